@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from shardsched.model.errors import InvalidInput
-from shardsched.model.numa.cpu_lists import from_list, numbers_in
+from shardsched.model.numa.cpu_lists import numbers_in, parse_mask
 from shardsched.model.numa.topology import CoreType, CpuKind, Device, HugePages, NumaNode
 
 Core = tuple[int, ...]
@@ -126,6 +126,6 @@ def _read_int(path: Path) -> int:
 
 def _read_cpu_mask(path: Path) -> int:
     try:
-        return from_list(_read_text(path))
+        return parse_mask(_read_text(path))
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from None

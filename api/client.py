@@ -187,9 +187,9 @@ class Client:
     def _decide(self, method: str, kind: Any, request: RequestLike) -> Any:
         return msgspec.convert(self._channel.call(method, {"request": msgspec.to_builtins(request)}), kind)
 
-    def _change(self, method: str, operation: str | None, **arguments: Any) -> Decision:
+    def _change(self, method: str, operation_id: str | None, **arguments: Any) -> Decision:
         # The id is generated here, so that the router recognizes a resent call as a repeat.
-        answer = self._channel.call(method, msgspec.to_builtins(arguments) | {"id": operation or new_id(method)})
+        answer = self._channel.call(method, msgspec.to_builtins(arguments) | {"id": operation_id or new_id(method)})
         decision: Decision = msgspec.convert(answer, Decision)
         return decision
 

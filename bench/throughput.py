@@ -117,7 +117,7 @@ def require_placed(decisions):
 def engine_microseconds(cloud):
     """Time one decision with its alternates, under the default rules, on the fleet as the rounds left it."""
     hosts = HostTable()
-    hosts.apply(cloud.ledger.view("default").refresh())
+    hosts.apply(cloud.ledger.shard_view("default").refresh())
     engine = Engine("default", hosts, Framework(resolve(cloud.loaded.settings.rules, "default", ()).rules, CONSTRAINTS))
     return 1000 * timing.median_ms(engine.decide, [parse_request(request) for request in requests(3000)])
 

@@ -130,7 +130,9 @@ def allocated(hosts, pods, policy, seed):
     while demand + gpu_milli(copy := rng.choice(pods)) <= DEMAND_OVER_CAPACITY * capacity:
         arrivals.append(copy)
         demand += gpu_milli(copy)
-    rules = Rules((), ("FragmentationWeigher",) * (policy == "fragmentation"), OPTIONS, alternates=0, random_seed=seed)
+    rules = Rules(
+        (), ("FragmentationWeigher",) * (policy == "fragmentation"), OPTIONS, max_alternates=0, random_seed=seed
+    )
     engine = Engine("bench", table_of(hosts), Framework(rules, CONSTRAINTS))
     if policy == "best fit":
         engine.framework.weighers.append(BestFit(rules))
@@ -140,7 +142,7 @@ def allocated(hosts, pods, policy, seed):
 
 def alibaba(folder, seeds, policies):
     file = read_trace(str(folder))
-    hosts, pods = msgspec.to_builtins(file.hosts().hosts), [arrival.request for arrival in file.trace.arrivals]
+    hosts, pods = msgspec.to_builtins(file.read_hosts().hosts), [arrival.request for arrival in file.trace.arrivals]
     for policy in policies:
         started = time.process_time()
         shares = [allocated(hosts, pods, policy, seed) for seed in range(seeds)]

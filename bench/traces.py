@@ -82,7 +82,7 @@ def as_json(arrivals):
 
 def huawei(cloud, folder, cluster):
     file, replay = read_trace(str(folder / f"VM_data_{cluster}.csv")), Replay(cloud)
-    hosts = msgspec.to_builtins(file.hosts().hosts)
+    hosts = msgspec.to_builtins(file.read_hosts().hosts)
     replay.load(hosts)
     requests = as_json(file.trace.arrivals)
     for first in range(0, len(requests), 200):

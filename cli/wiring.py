@@ -32,7 +32,7 @@ def build_database(settings: Settings) -> Database:
 def open_ledger(settings: Settings) -> Iterator[Ledger]:
     with closing(build_database(settings)) as database:
         require_current(database)
-        ledger = Ledger(database, mirrored=settings.nova is not None)
+        ledger = Ledger(database, nova_mode=settings.nova is not None)
         if settings.transport_url is None:
             # Without a broker there are no workers running, so each command expires claims and queued requests itself.
             ledger.expire(record_history=settings.router.history_size > 0)
@@ -48,7 +48,7 @@ def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
         # so placing here could ignore the routers' routes and quotas.
         if settings.transport_url is not None or ledger.queue.has_routers():
             return
-        if ledger.daemon_sets.stored():
+        if ledger.daemon_sets.read_sets():
             from shardsched.shards.local import LocalWorkers
 
             with closing(LocalWorkers(ledger, settings)) as workers:
@@ -68,7 +68,7 @@ def _open_rpc_client(loaded: Loaded) -> Iterator[Client]:
     from shardsched.rpc.transport import open_transport
 
     router = loaded.settings.router
-    transport = open_transport(loaded.oslo)
+    transport = open_transport(loaded.oslo_conf)
     try:
         client = Client(transport, topic=router.topic, timeout=router.timeout + 10)
         # The broker's queue outlives the routers. If none is running, a ping fails much sooner than a real call.
@@ -110,9 +110,9 @@ def _run_queue(settings: Settings, ledger: Ledger, router: "Router") -> None:
             ledger.queue.expire()
             runner = QueueRunner(router, ledger, settings.rules)
             runner.run_until_idle()
-            if runner.placed:
-                noun = "request" if runner.placed == 1 else "requests"
-                messages.note(f"The queue ran, and placed {runner.placed:,} {noun}.")
+            if runner.placed_count:
+                noun = "request" if runner.placed_count == 1 else "requests"
+                messages.note(f"The queue ran, and placed {runner.placed_count:,} {noun}.")
         ledger.queue.discard_notifications()
         ledger.queue.delete_old(settings.router.queue.keep_outcomes)
     except SchedulerError as error:

@@ -29,7 +29,7 @@ class Loaded:
     _values: Mapping[str, Mapping[str, Any]] = field(repr=False)
 
     @functools.cached_property
-    def oslo(self) -> cfg.ConfigOpts:
+    def oslo_conf(self) -> cfg.ConfigOpts:
         """A private ConfigOpts object for oslo.messaging and oslo.log. The first access imports both libraries."""
         return libraries.build_config_opts(self._values)
 

@@ -13,7 +13,7 @@ _REQUIRES_RESTART = {
 }
 
 
-def carry_over(running: Settings, reloaded: Settings) -> tuple[Settings, list[str]]:
+def merge_reloaded(running: Settings, reloaded: Settings) -> tuple[Settings, list[str]]:
     """Return `running` updated with the reloadable settings, and a list of the changes that need a restart."""
     changes = [label for name, label in _REQUIRES_RESTART.items() if getattr(running, name) != getattr(reloaded, name)]
     if running.router.topic != reloaded.router.topic:

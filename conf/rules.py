@@ -51,7 +51,7 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pr
     resolved_rules = Rules(
         filters=options.pop("enabled_filters"),
         weighers=options.pop("weight_classes"),
-        alternates=options.pop("max_attempts") - 1,
+        max_alternates=options.pop("max_attempts") - 1,
         host_subset_size=options.pop("host_subset_size"),
         random_seed=options.pop("random_seed"),
         max_report_age=options.pop("max_report_age"),
@@ -60,12 +60,12 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pr
         profile=options.pop("profile"),
         pool_sizes=None if pool_sizes == PoolSizes() else pool_sizes,
         options=options,
-        is_dry_run=rules.rehearsal,
+        is_dry_run=rules.is_dry_run,
     )
     return ShardRules(resolved_rules, settings, tuple(warnings))
 
 
-def check_overrides(inventory: Inventory) -> None:
+def check_conf_metadata(inventory: Inventory) -> None:
     """Raise InvalidInput for the first `conf:` metadata entry that is invalid or belongs to no shard."""
     opts = get_shard_opts() if any(map(_list_conf_keys, inventory.aggregates)) else {}
     for index, aggregate in enumerate(inventory.aggregates):

@@ -69,7 +69,7 @@ class RuleSettings:
     base: Mapping[str, Setting]
     shards: Mapping[str, Mapping[str, Setting]]
     profiles: Mapping[str, Mapping[str, Setting]] = field(default_factory=dict)
-    rehearsal: bool = False  # True in a simulation, which skips the plugins that act on a placement or observe it.
+    is_dry_run: bool = False  # True in a simulation, which skips the plugins that act on a placement or observe it.
 
 
 @dataclass(frozen=True)

@@ -22,15 +22,15 @@ def of_router(router: RouterSettings) -> dict[str, str]:
     )
 
 
-def of_rules(settings: Mapping[str, Setting]) -> dict[str, str]:
+def as_texts(settings: Mapping[str, Setting]) -> dict[str, str]:
     return {name: format_value(name, setting.value) for name, setting in settings.items()}
 
 
-def of_shard(rules: RuleSettings, shard: str) -> dict[str, Setting]:
+def shard_settings(rules: RuleSettings, shard: str) -> dict[str, Setting]:
     """Return a shard's settings from the configuration files, plus a `profile:NAME` entry for each profile."""
     settings = {**rules.base, **rules.shards.get(shard, {})}
     for name, profile in rules.profiles.items():
-        text = "; ".join(f"{option} = {value}" for option, value in sorted(of_rules(profile).items()))
+        text = "; ".join(f"{option} = {value}" for option, value in sorted(as_texts(profile).items()))
         settings[f"profile:{name}"] = Setting(text, f"[profile:{name}]")
     return settings
 

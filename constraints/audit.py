@@ -32,7 +32,7 @@ class Violation(NamedTuple):
 
 def is_verified(placed: PlacedInstance) -> bool:
     """Return whether the scheduler checked the instance against its host's current attributes."""
-    return not placed.is_excused and placed.is_node_unchanged
+    return not placed.rules_skipped and placed.is_node_unchanged
 
 
 class FleetSnapshot:
@@ -40,9 +40,9 @@ class FleetSnapshot:
 
     def __init__(self, instances: Sequence[PlacedInstance], nodes_by_shard: Mapping[str, Sequence[Node]]) -> None:
         self.nodes = {node.id: node for nodes in nodes_by_shard.values() for node in nodes}
-        self.all = TopologyCounts()
-        self.scheduled = TopologyCounts()  # Omits "excused" instances, which were placed without checking the rules.
-        self.verified = TopologyCounts()  # Counts only the instances that pass `is_verified`.
+        self.all_counts = TopologyCounts()
+        self.scheduled_counts = TopologyCounts()  # Omits the instances that were placed without checking the rules.
+        self.verified_counts = TopologyCounts()  # Counts only the instances that pass `is_verified`.
         self.members_by_host: dict[str | None, Counter[str]] = {}
         # Maps a group's key and policy to the number of verified members in each domain.
         self.verified_members: dict[tuple[str | None, str], Counter[str | None]] = {}
@@ -50,11 +50,11 @@ class FleetSnapshot:
         self._tables: dict[str, HostTable] = {}
         for placed in instances:
             request, node = placed.request, self.nodes[placed.node_id]
-            self.all.add(request, node.host, node.labels)
-            if not placed.is_excused:
-                self.scheduled.add(request, node.host, node.labels)
+            self.all_counts.add(request, node.host, node.labels)
+            if not placed.rules_skipped:
+                self.scheduled_counts.add(request, node.host, node.labels)
             if is_verified(placed):
-                self.verified.add(request, node.host, node.labels)
+                self.verified_counts.add(request, node.host, node.labels)
             if group := request.group:
                 self.members_by_host.setdefault(request.group_key, Counter())[node.host] += 1
                 if is_verified(placed):
@@ -70,7 +70,7 @@ class FleetSnapshot:
     def group_counts(self, placed: PlacedInstance, over: str) -> Mapping[str, int]:
         """Count the members of the instance's group in each domain of the topology key `over`."""
         key = placed.request.group_key
-        return self.all.members(key, self.members_by_host[key], over).by_domain
+        return self.all_counts.members(key, self.members_by_host[key], over).by_domain
 
 
 def other_matches(counts: TopologyCounts, term: AffinityTerm, placed: PlacedInstance, node: Node) -> MatchingInstances:

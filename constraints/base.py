@@ -28,7 +28,7 @@ class ProposedClaim(NamedTuple):
     request: Request
     plan: Plan
     selection: Selection
-    is_enabled: bool
+    is_node_enabled: bool
     resources: Mapping[str, Resource]
     usage: NodeUsage
     group: GroupMembers

@@ -47,14 +47,14 @@ class ConstraintRegistry:
         self.weighers = weighers
         self._candidates, self._fit = candidates, fit
         self._by_shape: dict[tuple[bytes, frozenset[Waiver]], dict[str, list[Constraint]]] = {}
-        self._overriding = {
+        self._by_method = {
             method: [rule for rule in (*candidates, *fit) if getattr(type(rule), method) is not default]
             for method, default in vars(Constraint).items()
             if callable(default)
         }
 
     def validate(self, request: Request) -> None:
-        for constraint in self._overriding["validate"]:
+        for constraint in self._by_method["validate"]:
             constraint.validate(request)
 
     def dependencies(self, request: Request) -> Dependencies:
@@ -93,8 +93,8 @@ class ConstraintRegistry:
         return self._selected(request)["allows"]
 
     def needs_audit(self, request: Request, node: Node) -> bool:
-        needs = (rule.applies(request) and rule.needs_audit(request, node) for rule in self._overriding["needs_audit"])
-        return dependencies_of(request).exist or any(needs)
+        needs = (rule.applies(request) and rule.needs_audit(request, node) for rule in self._by_method["needs_audit"])
+        return dependencies_of(request).has_any or any(needs)
 
     def violations(
         self, instances: Sequence[PlacedInstance], nodes_by_shard: Mapping[str, Sequence[Node]]
@@ -107,13 +107,13 @@ class ConstraintRegistry:
         return [
             violation
             for placed in instances
-            for constraint in self._overriding["violations"]
+            for constraint in self._by_method["violations"]
             if constraint.applies(placed.request)
             for violation in constraint.violations(placed, fleet.nodes[placed.node_id], fleet)
         ]
 
     def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterator[str]:
-        for constraint in self._overriding["group_violations"]:
+        for constraint in self._by_method["group_violations"]:
             if constraint.applies(request):
                 yield from constraint.group_violations(request, members_by_host)
 
@@ -121,8 +121,8 @@ class ConstraintRegistry:
         """Return the constraints that apply to the request, by method name. Identical requests share the result."""
         key = (request.shape, request.waivers)
         if (selected := self._by_shape.get(key)) is None:
-            selected = {method: _select(constraints, request) for method, constraints in self._overriding.items()}
-            selected["dependencies"] = [rule for rule in self._overriding["dependencies"] if rule.applies(request)]
+            selected = {method: _select(constraints, request) for method, constraints in self._by_method.items()}
+            selected["dependencies"] = [rule for rule in self._by_method["dependencies"] if rule.applies(request)]
             if len(self._by_shape) >= _MAX_CACHED_SHAPES:
                 self._by_shape.clear()
             if len(request.shape) <= _MAX_CACHED_SHAPE_BYTES:

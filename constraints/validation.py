@@ -19,7 +19,7 @@ def check_at(path: Path, check: Callable[[T], object], value: T) -> None:
     try:
         check(value)
     except InvalidInput as error:
-        raise error.within(*path) from None
+        raise error.under_path(*path) from None
 
 
 def check_each(values: Sequence[T], check: Callable[[T], object], path: Path) -> None:

@@ -9,8 +9,8 @@ LEASED, TARGET and HELD have `expires_at`, and `expiry.sweep` deletes a claim th
 in any state is also provisional while permit and bind plugins run. The same sweep deletes a provisional claim that its
 worker stops renewing. `release` deletes an instance's claims in every state.
 
-In Nova mode, only the Nova sync service writes LEFT claims. That service also takes over the expiry of HELD claims,
-because Placement may already have their allocations.
+In Nova mode, only the Nova sync service writes ON_OLD_HOST claims. That service also takes over the expiry of HELD
+claims, because Placement may already have their allocations.
 """
 
 from enum import StrEnum
@@ -32,4 +32,4 @@ class ClaimState(StrEnum):
     # The destination of a move.
     TARGET = "target"
     # Capacity that is still allocated on a host that the instance has left.
-    LEFT = "left"
+    ON_OLD_HOST = "left"

@@ -30,9 +30,9 @@ class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
     """The record of resizes and moves in a claim's `note` column."""
 
     # On an instance's current claim: the ids of its last change and its last move, and how that move ended.
-    operation: str = ""
-    move: str = ""
-    outcome: MoveOutcome | None = None
+    operation_id: str = msgspec.field(default="", name="operation")
+    move_id: str = msgspec.field(default="", name="move")
+    move_outcome: MoveOutcome | None = msgspec.field(default=None, name="outcome")
     # On the current claim: the hosts on which the instance's build failed.
     failed_hosts: tuple[str, ...] = ()
     # The remaining fields are set on a destination claim. `digest` identifies the call that began the change.
@@ -41,8 +41,9 @@ class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
     # The extra amounts that count against the quota, and the `charge` that the claim gets when it is confirmed.
     growth: dict[str, int] = {}
     charge: str | None = None
-    # While plugins run for any change, a destination claim reserves the capacity. These claims are written on success.
-    deferred: str | None = None
+    # While permit and bind plugins run for a change, its destination claim only reserves the capacity. This field has
+    # the claims, as JSON, that replace the instance's claims if the plugins succeed.
+    deferred_claims: str | None = msgspec.field(default=None, name="deferred")
 
 
 _encoder = msgspec.json.Encoder(order="deterministic")

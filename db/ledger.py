@@ -33,7 +33,7 @@ from shardsched.db.services.worker_registrations import WorkerRegistrations
 from shardsched.db.sql.database import Database, chunks
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model import limits
-from shardsched.model.batching import leading_batch
+from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import InvalidInput
 from shardsched.model.fleet import GroupMembers, Plan
@@ -70,7 +70,7 @@ _NOVA_EQUIVALENTS = {
 }
 
 
-def refusal_in_nova_mode(action: str) -> InvalidInput:
+def nova_mode_error(action: str) -> InvalidInput:
     """Return the error for an action that Nova mode does not allow. `action` is a key of `_NOVA_EQUIVALENTS`."""
     name, instead = _NOVA_EQUIVALENTS[action]
     return InvalidInput(f"{name} is refused in Nova mode, where Nova manages the fleet; use `openstack {instead}`")
@@ -79,19 +79,19 @@ def refusal_in_nova_mode(action: str) -> InvalidInput:
 class Ledger:
     """The database of hosts and claims. Arguments must already be validated, and every method may raise Unreachable.
 
-    A `mirrored` ledger is a copy of Nova's fleet. Only the Nova sync service and holds (temporary claims) change it.
+    A `nova_mode` ledger is a copy of Nova's fleet. Only the Nova sync service and holds (temporary claims) change it.
     `clock` is the wall clock that workers use to decide whether an image pull has finished.
     """
 
-    def __init__(self, database: Database, *, mirrored: bool = False, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, database: Database, *, nova_mode: bool = False, clock: Callable[[], float] = time.time) -> None:
         self._database, self._clock = database, clock
         self._host_labels = HostLabelCache()
-        self.mirrored = mirrored
+        self.nova_mode = nova_mode
         self.workers = WorkerRegistrations(database)
         self.daemon_sets = DaemonSets(database)
         self.history = History(database)
         self.processes = Processes(database)
-        self.holds = Holds(database, mirrored=mirrored)
+        self.holds = Holds(database, nova_mode=nova_mode)
         self.provisional = ProvisionalClaims(database)
         self.mirror = MirrorState(database)
 
@@ -99,9 +99,9 @@ class Ledger:
     def queue(self) -> QueueStore:
         return QueueStore(self._database, self._host_labels)
 
-    def require_not_mirrored(self, action: str) -> None:
-        if self.mirrored:
-            raise refusal_in_nova_mode(action)
+    def require_not_nova_mode(self, action: str) -> None:
+        if self.nova_mode:
+            raise nova_mode_error(action)
 
     def on_behalf_of(self, call: str | None) -> "Ledger":
         """Return a ledger whose writes raise Abandoned if the call with this token has been cancelled."""
@@ -111,34 +111,34 @@ class Ledger:
         ledger._database = self._database.checked_by(functools.partial(cancellation.require_not_cancelled, token=call))
         return ledger
 
-    def cancel(self, calls: Sequence[str]) -> None:
+    def cancel_calls(self, calls: Sequence[str]) -> None:
         cancellation.cancel(self._database, calls)
 
-    def cancelled(self) -> frozenset[str]:
+    def cancelled_calls(self) -> frozenset[str]:
         return self._database.read(cancellation.cancelled)
 
     def now(self) -> float:
         return self._database.read(read_clock)
 
-    def view(self, shard: str) -> ShardView:
+    def shard_view(self, shard: str) -> ShardView:
         return ShardView(self._database, shard, self._clock)
 
-    def member_cache(self, last: MemberCache | None = None) -> MemberCache:
+    def member_cache(self, previous: MemberCache | None = None) -> MemberCache:
         """Return the cache that a batch's `related_instances` and `claim` share.
 
-        The `last` batch's cache is reused until it expires, except in a mirror, where it would seldom be valid.
+        The `previous` batch's cache is reused until it expires, except in a mirror, where it would seldom be valid.
         """
-        if last and not self.mirrored and time.monotonic() < last.created_at + _MEMBER_CACHE_SECONDS:
-            return last
+        if previous and not self.nova_mode and time.monotonic() < previous.created_at + _MEMBER_CACHE_SECONDS:
+            return previous
         return MemberCache(self._host_labels)
 
-    def members(self, requests: Sequence[Request]) -> dict[str, GroupMembers]:
+    def group_members(self, requests: Sequence[Request]) -> dict[str, GroupMembers]:
         """Return the members of the requests' server groups, by `Request.group_key`."""
         keys = groups.keys_of(requests)
         return self._database.read(lambda connection: groups.members(connection, keys)) if keys else {}
 
     def related_instances(self, requests: Sequence[Request], cache: MemberCache) -> related.RelatedInstances:
-        if not any(dependencies_of(request).exist for request in requests):
+        if not any(dependencies_of(request).has_any for request in requests):
             return related.RelatedInstances({}, TopologyCounts())
         return self._database.read(lambda connection: related.read(connection, requests, cache))
 
@@ -152,7 +152,7 @@ class Ledger:
         cache: MemberCache | None = None,
         optimistic: OptimisticClaim | None = None,
     ) -> commit.PlanResult:
-        """Commit plans whose requests form one batch, as `leading_batch` defines it."""
+        """Commit plans whose requests form one batch, as `first_batch_size` defines it."""
         cache = cache or self.member_cache()
         result = self._database.write(lambda connection: commit.commit(connection, plans, token, cache, optimistic))
         if committed := list(itertools.compress(plans, result.accepted)):
@@ -167,7 +167,7 @@ class Ledger:
         """Return the status of these disruption budgets, or of all, by `Request.budget_key`."""
         return self._database.snapshot(lambda connection: disruptions.read_statuses(connection, keys))
 
-    def waiting(self) -> list[Waiter]:
+    def queue_waiters(self) -> list[Waiter]:
         """Return the queued requests, oldest first. A gang's requests form one Waiter, even if it is incomplete."""
         return self._database.read(tickets.waiters)
 
@@ -176,71 +176,71 @@ class Ledger:
         return self._database.read(lambda it: insert.find_previous_results(it, requests)) if requests else []
 
     def adopt(self, requests: Sequence[Request]) -> list[Decision]:
-        self.require_not_mirrored("adopt")
+        self.require_not_nova_mode("adopt")
         decisions: list[Decision] = []
         while remaining := requests[len(decisions) :]:
             try:
-                batch = remaining[: leading_batch(remaining)]
+                batch = remaining[: first_batch_size(remaining)]
                 decisions += self._database.write(functools.partial(adopt.adopt, requests=batch))
             except insert.AlreadyAnswered:
                 continue
         return decisions
 
     def release(self, instances: Sequence[str]) -> Released:
-        self.require_not_mirrored("release")
+        self.require_not_nova_mode("release")
         freed: set[str] = set()
         for chunk in chunks(instances, limits.INSTANCES_PER_REQUEST):
             freed |= self._database.write(functools.partial(records.release, instances=chunk))
         unknown = tuple(name for name in instances if name not in freed)
         return Released(tuple(name for name in instances if name in freed), unknown)
 
-    def instance_status(self, instance: str, operation: str) -> status.InstanceStatus:
-        return self._database.snapshot(lambda connection: status.read(connection, instance, operation))
+    def instance_status(self, instance: str, operation_id: str) -> status.InstanceStatus:
+        return self._database.snapshot(lambda connection: status.read(connection, instance, operation_id))
 
     def confirm_or_revert(
-        self, action: ConfirmOrRevert, operation: str, instances: Sequence[str]
+        self, action: ConfirmOrRevert, operation_id: str, instances: Sequence[str]
     ) -> list[HistoryEntry]:
         """Confirm or revert the instances, which must be distinct. Each returned entry has one instance's decision."""
-        self.require_not_mirrored(action)
-        work = functools.partial(confirm.confirm_or_revert, action=action, operation=operation)
+        self.require_not_nova_mode(action)
+        work = functools.partial(confirm.confirm_or_revert, action=action, operation_id=operation_id)
         parts = (self._database.write(functools.partial(work, instances=chunk)) for chunk in chunks(instances, 1000))
         return [entry for part in parts for entry in part]
 
     def expire(self, *, record_history: bool) -> int:
         """End every expired claim, nomination and incomplete gang. Return the number of leases and moves that ended."""
         count = 0
-        for entries in expiry.sweep(self._database, mirrored=self.mirrored):
+        for entries in expiry.sweep(self._database, nova_mode=self.nova_mode):
             count += len(entries)
             if entries and record_history:
                 self.history.append(entries)
-        if not self.mirrored:
+        if not self.nova_mode:
             self.queue.expire()
         return count
 
-    def unconfirmed(self) -> list[confirm.Unconfirmed]:
-        return self._database.read(confirm.unconfirmed)
+    def count_unconfirmed(self) -> list[confirm.Unconfirmed]:
+        return self._database.read(confirm.count_unconfirmed)
 
     def report(self, inventory: Inventory, memberships: Mapping[str, Membership] | None = None) -> Reported:
-        """Add or replace hosts and aggregates, all or none. Validate `conf:` metadata first, with `check_overrides`.
+        """Add or replace hosts and aggregates, all or none. Call `check_conf_metadata` on the inventory first.
 
         `memberships` is for a format such as CSV, in which each host states its own membership. The host's aggregates
         become exactly the named aggregates, which are created if missing. The host stays in its shard unless one of
         those aggregates names another shard. A membership's `shard` removes the host from other shards' aggregates
         and, if needed, adds the host to an aggregate named after that shard. No other host and no metadata changes.
         """
-        self.require_not_mirrored("report")
+        self.require_not_nova_mode("report")
         return self._database.write_long(lambda connection: updates.report(connection, inventory, memberships or {}))
 
     def set_enabled(self, hosts: Sequence[str], enabled: bool) -> None:
         """Enable or disable hosts. Raises InvalidInput for an unknown host, and then changes none."""
-        self.require_not_mirrored("enable" if enabled else "disable")
+        self.require_not_nova_mode("enable" if enabled else "disable")
         self._database.write_long(lambda connection: updates.set_enabled(connection, hosts, enabled))
 
     def remove(
         self, hosts: Sequence[str], aggregate_names: Sequence[str] = (), set_names: Sequence[str] = ()
     ) -> Removed:
         """Remove items, and report unknown names. Raises Conflict if a host has instances, and then removes nothing."""
-        self.require_not_mirrored("remove")
+        self.require_not_nova_mode("remove")
         removed = self._database.write_long(lambda it: updates.remove(it, hosts, aggregate_names, set_names))
         if set_names:
             self.daemon_sets.release_orphans()
@@ -287,11 +287,11 @@ class Ledger:
         """Return the aggregates that name a shard, with their metadata but not their hosts."""
         return self._database.snapshot(aggregates.of_shard)
 
-    def hosts_in_several_shards(self) -> dict[str, str]:
+    def multi_shard_warnings(self) -> dict[str, str]:
         """Return a warning message for each host whose aggregates name several shards."""
-        return self._database.read(aggregates.in_several_shards)
+        return self._database.read(aggregates.multi_shard_warnings)
 
-    def summaries(self, extra_shards: Sequence[str] = ()) -> list[listings.ShardSummary]:
+    def shard_summaries(self, extra_shards: Sequence[str] = ()) -> list[listings.ShardSummary]:
         """Summarize the default shard, `extra_shards`, and every shard that has hosts, aggregates or workers."""
         counts = Counter(worker.shard for worker in self.workers.list_live().workers)
         return self._database.snapshot(lambda connection: listings.summaries(connection, counts, extra_shards))

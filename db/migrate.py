@@ -14,13 +14,13 @@ _LOCK_NUMBER = 0x7368617264
 _FOREIGN_TABLES = {"cell_mappings": "Nova's", "compute_nodes": "Nova's", "resource_providers": "Placement's"}
 
 
-class Synced(NamedTuple):
+class UpgradeResult(NamedTuple):
     database: str
     before: str | None  # The old revision, or None if the database had no schema.
     after: str
 
 
-def sync(url: str) -> Synced:
+def sync(url: str) -> UpgradeResult:
     """Upgrade the database to this version's schema."""
     with closing(Database(url)) as database:
         return _sync(database)
@@ -35,23 +35,23 @@ def require_current(database: Database) -> None:
     if database.backend == "sqlite":
         _sync(database)
     else:
-        _refuse_newer(database, revision)
+        _reject_newer_schema(database, revision)
         has = f"has schema {revision}, and this version needs {schema.REVISION}" if revision else "has no schema yet"
-        raise InvalidInput(f"the database {database.where} {has}; run `shardsched db sync`")
+        raise InvalidInput(f"the database {database.location} {has}; run `shardsched db sync`")
 
 
-def _sync(database: Database) -> Synced:
+def _sync(database: Database) -> UpgradeResult:
     # Import alembic only here, because it takes longer to import than most commands take to run.
     from alembic import command
     from alembic.config import Config
 
-    def upgrade(connection: sa.Connection) -> Synced:
+    def upgrade(connection: sa.Connection) -> UpgradeResult:
         _lock(connection)
         try:
             before = _revision(connection)
-            _refuse_newer(database, before)
+            _reject_newer_schema(database, before)
             if before is None:
-                _refuse_foreign(database, set(sa.inspect(connection).get_table_names()))
+                _reject_foreign_tables(database, set(sa.inspect(connection).get_table_names()))
             config = Config(attributes={"connection": connection})
             config.set_main_option("script_location", "shardsched.db:migrations")
             command.upgrade(config, "head")
@@ -59,7 +59,7 @@ def _sync(database: Database) -> Synced:
         finally:
             if database.backend == "mysql" and not connection.invalidated:
                 connection.execute(sa.select(sa.func.release_lock(schema.VERSION_TABLE)))
-        return Synced(database.where, before, schema.REVISION)
+        return UpgradeResult(database.location, before, schema.REVISION)
 
     _make_sqlite_folder(database)
     return database.write_long(upgrade)
@@ -85,25 +85,25 @@ def _revision(connection: sa.Connection) -> str | None:
     return connection.scalar(sa.select(sa.column("version_num", sa.String)).select_from(sa.table(schema.VERSION_TABLE)))
 
 
-def _refuse_newer(database: Database, revision: str | None) -> None:
+def _reject_newer_schema(database: Database, revision: str | None) -> None:
     # Revisions are numbered in order.
     if revision is not None and revision > schema.REVISION:
-        cause = f"the database {database.where} has schema {revision}, from a later version of shardsched"
+        cause = f"the database {database.location} has schema {revision}, from a later version of shardsched"
         raise InvalidInput(f"{cause}; this one knows up to {schema.REVISION}")
 
 
-def _refuse_foreign(database: Database, tables: set[str]) -> None:
+def _reject_foreign_tables(database: Database, tables: set[str]) -> None:
     for table, owner in _FOREIGN_TABLES.items():
         if table in tables:
-            raise InvalidInput(f"the database {database.where} is {owner}; give shardsched a database of its own")
+            raise InvalidInput(f"the database {database.location} is {owner}; give shardsched a database of its own")
     if clashing := sorted(tables.intersection(schema.metadata.tables)):
-        cause = f"the database {database.where} already has tables named {', '.join(clashing)}"
+        cause = f"the database {database.location} already has tables named {', '.join(clashing)}"
         raise InvalidInput(f"{cause}, but no shardsched schema; give shardsched an empty database")
 
 
 def _make_sqlite_folder(database: Database) -> None:
     try:
         if database.backend == "sqlite":
-            Path(database.where).parent.mkdir(parents=True, exist_ok=True)
+            Path(database.location).parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise Unreachable(f"cannot make the folder of the database {database.where}: {error.strerror}") from None
+        raise Unreachable(f"cannot make the folder of the database {database.location}: {error.strerror}") from None

@@ -6,7 +6,7 @@ from shardsched.model import limits
 from shardsched.model.request import Request
 
 
-def leading_batch(requests: Iterable[Request]) -> int:
+def first_batch_size(requests: Iterable[Request]) -> int:
     """Return how many requests from the start of the list fit in one batch. The first request always fits.
 
     A batch stays within the size limits and names no instance twice. A resize or move is always alone, because it is

@@ -22,7 +22,7 @@ def instance_name(name: str, host: str) -> str:
     return full_name[: limits.NAME_LENGTH - 16] + _digest(full_name.encode())
 
 
-def set_name(instance: str) -> str:
+def daemon_set_name(instance: str) -> str:
     return instance.removeprefix(INSTANCE_PREFIX).partition("@")[0]
 
 

@@ -59,7 +59,7 @@ class InvalidInput(SchedulerError):
         where = "".join(f"[{step}]" if isinstance(step, int) else f".{_shorten(step)}" for step in self.path)
         return f"{where.removeprefix('.')}: {self.cause}" if where else self.cause
 
-    def within(self, *outer: str | int) -> "InvalidInput":
+    def under_path(self, *outer: str | int) -> "InvalidInput":
         return InvalidInput(self.cause, outer + self.path)
 
 
@@ -113,7 +113,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {quoted(by_folded[nearest[0]])}?" if nearest else ""
 
 
-def unknown_host(host: str, known: Iterable[str], path: Path) -> InvalidInput:
+def unknown_host_error(host: str, known: Iterable[str], path: Path) -> InvalidInput:
     hint = suggestion(host, itertools.islice(known, limits.NAMES_SUGGESTED_FROM))
     return InvalidInput(f"no host is named {quoted(host)}{hint}", path)
 

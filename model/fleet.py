@@ -47,7 +47,7 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
     used: dict[str, int] = {}
     instances: int = 0
     # Usage above capacity that the scheduler did not cause, because the node shrank or instances were adopted.
-    excused: dict[str, int] = {}
+    accepted_excess: dict[str, int] = msgspec.field(default={}, name="excused")
     # Values that a mirrored node reports and that change with its usage, such as `free_ram_mb`.
     gauges: dict[str, float] = {}
     # Capacity that is set aside for queued requests. It is not part of `used`, and the sum may exceed capacity.
@@ -55,11 +55,11 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
     # The sum of the claims' exact CPUs, pages and devices.
     numa: NumaUsage = msgspec.field(default=NO_NUMA_USAGE, name="taken")
     # True if `numa` does not fit the node's topology, for a reason that the scheduler did not cause.
-    is_numa_excused: bool = msgspec.field(default=False, name="outgrown")
+    numa_excess_accepted: bool = msgspec.field(default=False, name="outgrown")
     # A mirrored node's last report of its NUMA cells and PCI pools, as JSON.
     numa_report: str = msgspec.field(default="", name="report")
 
-    def unavailable(self, resource_class: str) -> int:
+    def used_or_nominated(self, resource_class: str) -> int:
         return self.used.get(resource_class, 0) + self.nominated.get(resource_class, 0)
 
     def nominate(self, amounts: Mapping[str, int], count: int = 1) -> None:
@@ -108,7 +108,7 @@ class GroupMembers(msgspec.Struct):
     is_moving: bool = False  # True if a member has a move that is neither confirmed nor reverted.
 
     @property
-    def is_in_transit(self) -> bool:
+    def is_split_by_move(self) -> bool:
         """True while a move splits the group across hosts. The final host is unknown, so affinity admits no member."""
         return self.is_moving and len(self.by_host) > 1
 
@@ -141,7 +141,7 @@ class PlacedInstance(NamedTuple):
     # False while the claim is leased, is provisional, is the target of a move, or awaits an adapter's confirmation.
     is_final: bool = True
     # True if the instance was adopted, forced or mirrored, so that the scheduler did not check its constraints.
-    is_excused: bool = False
+    rules_skipped: bool = False
     # True if the host's attributes are still those that the scheduler checked.
     is_node_unchanged: bool = True
     # The capacity that the claim takes, or None if another claim accounts for the instance.
@@ -186,18 +186,18 @@ class Plan(msgspec.Struct, frozen=True):
     request: Request
     selections: tuple[Selection, ...]
     scores: tuple[ScoreDetails, ...] = ()
-    provisional: ProvisionalToken | None = None
+    provisional_token: ProvisionalToken | None = msgspec.field(default=None, name="provisional")
     spread_domains: Mapping[str, Collection[str]] = {}
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        is_external = self.request.is_external
+        is_from_adapter = self.request.is_from_adapter
         return tuple(
             Placement(
                 instance,
                 selection.node.host,
                 tuple(node.host for node in selection.alternates),
-                nodes=tuple(node.uuid for node in (selection.node, *selection.alternates)) if is_external else (),
+                nodes=tuple(node.uuid for node in (selection.node, *selection.alternates)) if is_from_adapter else (),
                 **public_fields(selection.assignment),
                 needed_images=selection.startup.needed if selection.startup else None,
                 startup_seconds=selection.startup.seconds if selection.startup else None,

@@ -64,7 +64,8 @@ class StartupEstimate(msgspec.Struct, frozen=True, omit_defaults=True):
 
     needed: tuple[str, ...]  # The images that the host must pull for the instance.
     seconds: float
-    awaited: dict[str, float] = {}  # When each image that is needed, or is already being pulled, should arrive.
+    # When each image that is needed, or is already being pulled, should arrive.
+    arrival_times: dict[str, float] = msgspec.field(default={}, name="awaited")
 
 
 NodeImages = Mapping[str, float]

@@ -30,13 +30,13 @@ class Resource(InputStruct, frozen=True):
         return whole if (whole := int(exact)) == exact else int(round(exact, 6))
 
     @property
-    def largest(self) -> int:
+    def max_amount(self) -> int:
         """The largest amount that one instance may take."""
         return self.total if self.max_unit is None else self.max_unit
 
     def allows(self, amount: int) -> bool:
         """Return whether the unit limits allow one instance to take this amount, ignoring current usage."""
-        return self.min_unit <= amount <= self.largest and amount % self.step_size == 0
+        return self.min_unit <= amount <= self.max_amount and amount % self.step_size == 0
 
 
 class Host(InputStruct, frozen=True):

@@ -24,5 +24,5 @@ def check_name(name: str, path: Path) -> None:
         raise InvalidInput(f"the name {quoted(name)} has a control character or is not valid Unicode", path)
 
 
-def new_id(operation: str) -> str:
-    return f"{operation}-{secrets.token_hex(16)}"
+def new_id(prefix: str) -> str:
+    return f"{prefix}-{secrets.token_hex(16)}"

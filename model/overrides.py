@@ -33,16 +33,16 @@ class NodeRule(msgspec.Struct, frozen=True, omit_defaults=True):
     """Requires a node's `field` to have one of `values`, or none of them with `negate`."""
 
     # The rule's name in a refusal's funnel (the host count after each filter).
-    step: str
+    step_name: str = msgspec.field(name="step")
     field: Literal["name", "uuid", "lowercase_host", "cell", "cell_status", "aggregate"]
     values: tuple[str, ...]
     # The message when no node passes.
     reason: str
     negate: bool = False
     # True if a spread rule compares only the domains that pass this rule.
-    narrows_spread: bool = False
+    limits_spread_domains: bool = msgspec.field(default=False, name="narrows_spread")
     # True if a node that fails the rule only takes no new instances, and may keep its current instances.
-    is_temporary: bool = False
+    blocks_new_only: bool = msgspec.field(default=False, name="is_temporary")
 
 
 class ExternalImage(msgspec.Struct, frozen=True):
@@ -56,7 +56,7 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     """An adapter's additions to a request. They are stored with its claims, so they must hold no token or URL."""
 
     # "hold" makes a temporary claim that the adapter must confirm. With "none", hosts are chosen but not claimed.
-    claim: Literal["final", "hold", "none"] = "final"
+    claim_mode: Literal["final", "hold", "none"] = msgspec.field(default="final", name="claim")
     # A digest of the original call. A repeat has the same key, although the looked-up fields below may differ.
     idempotency_key: str = ""
     waivers: frozenset[Waiver] = frozenset()

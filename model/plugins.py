@@ -39,7 +39,7 @@ class Rules:
     filters: tuple[str, ...]
     weighers: tuple[str, ...]
     options: Mapping[str, Any]
-    alternates: int = 2
+    max_alternates: int = 2
     host_subset_size: int = 1
     random_seed: int | None = None
     max_report_age: int = 0

@@ -68,7 +68,7 @@ class QuotaUsage:
         return demands
 
 
-def over_quota(shard: str, hosts: int, message: str) -> Refused:
+def quota_refusal(shard: str, hosts: int, message: str) -> Refused:
     funnel = FunnelStep("shard", hosts), FunnelStep("quota", 0)
     return Refused(shard=shard, error=ErrorCode.OVER_QUOTA, message=message, funnel=funnel)
 

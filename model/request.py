@@ -162,19 +162,19 @@ class Request(InputStruct, frozen=True, dict=True):
         return bool(self.cpu_pools or self.memory or self.devices)
 
     @property
-    def is_external(self) -> bool:
+    def is_from_adapter(self) -> bool:
         """True if an adapter made the request for another system, which has its own records and its own tenants."""
-        return self.overrides.claim != "final"
+        return self.overrides.claim_mode != "final"
 
     @property
-    def may_be_placed(self) -> bool:
+    def may_have_claims(self) -> bool:
         """True if the instances may already have claims. An adapter's request may be a move without saying so."""
-        return self.change is not None or self.is_external
+        return self.change is not None or self.is_from_adapter
 
     @property
     def waivers(self) -> frozenset[Waiver]:
         waivers = self.overrides.waivers
-        return waivers | {Waiver.SHRINK} if self.change and self.change.shrinks else waivers
+        return waivers | {Waiver.SHRINK} if self.change and self.change.only_shrinks else waivers
 
     def with_overrides(self, **changes: Any) -> "Request":
         return msgspec.structs.replace(self, overrides=msgspec.structs.replace(self.overrides, **changes))
@@ -183,7 +183,7 @@ class Request(InputStruct, frozen=True, dict=True):
     def shape(self) -> bytes:
         """The request as canonical JSON, without its id, its instances and other data that is specific to one call."""
         shared = self
-        if self.is_external:
+        if self.is_from_adapter:
             slots = self.overrides.provider_slots and {}  # Drop the contents, but keep None distinct from a dict.
             shared = self.with_overrides(idempotency_key="", provider_slots=slots, provider_devices=None)
         return canonical(msgspec.structs.replace(shared, id="", instances=(), change=None))
@@ -197,15 +197,15 @@ class Request(InputStruct, frozen=True, dict=True):
         if self.own_resources is not None:
             # The overhead is ignored because it may have been reconfigured since the first copy.
             return msgspec.structs.replace(self, resources=self.own_resources, own_resources=None).fingerprint
-        content = canonical((self.id, self.overrides.idempotency_key)) if self.is_external else self.shape
+        content = canonical((self.id, self.overrides.idempotency_key)) if self.is_from_adapter else self.shape
         return _digest(content + canonical(sorted(self.instances)))
 
     @functools.cached_property
     def group_key(self) -> str | None:
         """The key of the group in the ledger. Groups with the same name in different projects have different keys."""
-        if self.group is None:
+        if (group := self.group) is None:
             return None
-        return external_group_key(self.group.name) if self.is_external else digest_of((self.project, self.group.name))
+        return external_group_key(group.name) if self.is_from_adapter else digest_of((self.project, group.name))
 
     @property
     def gang_key(self) -> str | None:

@@ -21,16 +21,16 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     kind: ChangeKind
     digest: str  # A digest of the caller's arguments, without the id.
     claim_digest: str  # The change commits only if the claim still has this digest, which the router read.
-    node: int  # The instance's current node.
-    host: str  # The instance's current host.
-    charge: dict[str, int]  # The instance's current resources.
+    node_id: int = msgspec.field(name="node")  # The node that the instance is on now.
+    current_host: str = msgspec.field(name="host")
+    current_resources: dict[str, int] = msgspec.field(name="charge")
     assignment: str | None  # The instance's current `Assignment`, encoded.
-    shape: str  # The new `Request.shape` (the request as JSON) to store in the claim.
+    new_shape: str = msgspec.field(name="shape")  # The new `Request.shape` (the request as JSON) to store in the claim.
     growth: dict[str, int] = {}  # How far the new size exceeds the old size. Only the growth counts against a quota.
     is_resized: bool = False
     is_in_place: bool = False
     # True if the instance stays on its host and needs nothing more, so the host's rules cannot refuse the change.
-    shrinks: bool = False
+    only_shrinks: bool = msgspec.field(default=False, name="shrinks")
     alternates: tuple[str, ...] = ()  # These hosts are chosen first if they still pass the filters.
     lease: int | None = None  # Seconds until the new claim expires.
 

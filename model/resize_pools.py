@@ -11,7 +11,7 @@ from shardsched.model.request import Request
 _POOL, _DEVICE = "pool:", "device:"
 
 
-def resized(request: Request, old_size: Mapping[str, int], amounts: Mapping[str, int]) -> Request:
+def with_new_size(request: Request, old_size: Mapping[str, int], amounts: Mapping[str, int]) -> Request:
     """Return the resized request. Raises InvalidInput for an unknown pool or device.
 
     `old_size` excludes overhead. `amounts` may name `pool:NAME` and `device:MODEL` as well as resource classes.

@@ -44,19 +44,19 @@ class Snapshot(NamedTuple):
     """A copy of the ledger at one moment. Any number of sandboxes can start from it."""
 
     path: Path
-    moment: float
+    taken_at: float
 
     @contextlib.contextmanager
     def sandbox(self, settings: Settings, seed: int = 0) -> Iterator["Sandbox"]:
         """Open a sandbox on a private copy. `seed` breaks ties, unless the configuration sets `random_seed`."""
-        rules = dataclasses.replace(settings.rules, rehearsal=True)
+        rules = dataclasses.replace(settings.rules, is_dry_run=True)
         if rules.base["random_seed"].value is None:
             rules = dataclasses.replace(rules, base={**rules.base, "random_seed": Setting(seed, "the trial")})
         routing = dataclasses.replace(settings.router, timeout=_TIMEOUT_SECONDS, history_size=0)
         trial = dataclasses.replace(settings, transport_url=None, nova=None, rules=rules, router=routing)
         with tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
             path = shutil.copyfile(self.path, Path(folder, "trial.db"))
-            database = scratch.ScratchDatabase(path, self.moment)
+            database = scratch.ScratchDatabase(path, self.taken_at)
             with closing(database), closing(Sandbox(database, trial)) as sandbox:
                 sandbox.place_daemons()
                 yield sandbox
@@ -88,8 +88,8 @@ class Sandbox:
 
     def __init__(self, database: scratch.ScratchDatabase, settings: Settings) -> None:
         self.database, self.settings = database, settings
-        self.elapsed = 0.0  # Seconds added to the workers' wall clock.
-        self.ledger = Ledger(database, clock=lambda: database.frozen_time + self.elapsed)
+        self.elapsed_seconds = 0.0  # Seconds added to the workers' wall clock.
+        self.ledger = Ledger(database, clock=lambda: database.frozen_time + self.elapsed_seconds)
         self.workers = LocalWorkers(self.ledger, settings)
         # The router sends one batch at a time, so that shards never race and a seed always gives the same result.
         self.router = Router(settings.router, self.ledger, self.workers, max_worker_calls=1)
@@ -101,13 +101,13 @@ class Sandbox:
 
     def place_daemons(self) -> None:
         """Place daemons on the hosts that lack them, as running workers would have done."""
-        if self.ledger.daemon_sets.stored():
+        if self.ledger.daemon_sets.read_sets():
             self.workers.catch_up(self.ledger.shard_names())
 
     def new_name(self) -> str:
         return f"shardsched-trial-{next(self._numbers)}"
 
-    def routed(self, requests: Sequence[Request]) -> Iterator[tuple[Request, tuple[str, ...]]]:
+    def route_all(self, requests: Sequence[Request]) -> Iterator[tuple[Request, tuple[str, ...]]]:
         """Yield each request with its route's profile applied, and the shards that the route allows."""
         for request, order in zip(requests, self._routing.choose_shards(requests), strict=True):
             if isinstance(order, Failed):
@@ -116,7 +116,7 @@ class Sandbox:
 
     def with_overhead(self, request: Request) -> Request:
         """Add the runtime class's overhead. A request from the ledger or from Nova already includes the overhead."""
-        needs_overhead = request.runtime_class and request.own_resources is None and not request.is_external
+        needs_overhead = request.runtime_class and request.own_resources is None and not request.is_from_adapter
         return with_overhead(request, self.settings.router.runtime_classes) if needs_overhead else request
 
     def schedule(self, requests: Sequence[Request]) -> list[Decision]:
@@ -155,13 +155,13 @@ class Sandbox:
             refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
             # Do not skip a request that depends on other instances, because a later placement can make it feasible.
             for unit in refused:
-                if not any(dependencies_of(request).exist for request in unit):
+                if not any(dependencies_of(request).has_any for request in unit):
                     refused_shapes.add(shapes_of(unit))
             size = min(2 * size, limits.REQUESTS_PER_CALL)
         return outcomes
 
     def explain_in(self, shard: str, request: Request) -> ShardTrial:
-        """Explain how one shard would schedule a request. The request must come from `routed`."""
+        """Explain how one shard would schedule a request. The request must come from `route_all`."""
         worker = next(worker for worker in self.workers.list_workers([shard]).workers if worker.shard == shard)
         trial = self.workers.explain(worker, request, _TIMEOUT_SECONDS)
         return trial if isinstance(trial, ShardTrial) else ShardTrial(shard, False, trial.message)
@@ -176,7 +176,7 @@ class Sandbox:
     def shards(self) -> dict[str, ShardState]:
         """Return each shard's current state, as a worker would see it. Callers must not change the states."""
         for shard in self.ledger.shard_names().difference(self._states):
-            view = self.ledger.view(shard)
+            view = self.ledger.shard_view(shard)
             self._states[shard] = ShardState(shard, view, self.settings.rules, FrameworkCache(), None)
         for state in self._states.values():
             state.refresh()

@@ -13,7 +13,7 @@ from shardsched.api.validation.coerce import coerce
 from shardsched.api.validation.requests import parse_inventory, parse_names, parse_request
 from shardsched.api.validation.resize import parse_change_request, parse_id
 from shardsched.api.validation.runtime_classes import check_runtime_classes, with_overhead
-from shardsched.conf.rules import check_overrides
+from shardsched.conf.rules import check_conf_metadata
 from shardsched.conf.settings import RuleSettings
 from shardsched.db.ledger import Ledger
 from shardsched.model import limits
@@ -90,13 +90,13 @@ class Endpoint:
 
     @_rpc_method
     def schedule(self, call: CallContext, request: object) -> object:
-        self._ledger.require_not_mirrored("schedule")
+        self._ledger.require_not_nova_mode("schedule")
         parsed = self._parse_and_count_errors(request)
         return self._router.schedule([parsed], call.deadline, call.token, resent=call.resent)[0]
 
     @_rpc_method
     def schedule_many(self, call: CallContext, requests: object) -> object:
-        self._ledger.require_not_mirrored("schedule")
+        self._ledger.require_not_nova_mode("schedule")
         decide = partial(self._router.schedule, deadline=call.deadline, call_token=call.token, resent=call.resent)
         return _decide_each(call, requests, self._parse_and_count_errors, decide)
 
@@ -112,31 +112,31 @@ class Endpoint:
 
     @_rpc_method
     def submit(self, call: CallContext, requests: object) -> object:
-        self._ledger.require_not_mirrored("submit")
+        self._ledger.require_not_nova_mode("submit")
         queue, settings = self._ledger.on_behalf_of(call.token).queue, self._router.settings.queue
         accept = partial(queue.submit, gang_timeout=settings.gang_timeout, max_open=settings.max_waiting)
         items = _require_list(requests)
         results = _handle_each(call, items, self._parse_and_count_errors, accept)
         self._on_submit()
         return [
-            Ticket.rejected(result, _printable_id(item)) if isinstance(result, Failed) else result
+            Ticket.from_failure(result, _printable_id(item)) if isinstance(result, Failed) else result
             for item, result in zip(items, results, strict=True)
         ]
 
     @_rpc_method
     def cancel(self, call: CallContext, ids: object) -> object:
-        self._ledger.require_not_mirrored("cancel")
+        self._ledger.require_not_nova_mode("cancel")
         queue = self._ledger.on_behalf_of(call.token).queue
         return queue.cancel(_parse_ids(ids), self._router.settings.queue.gang_timeout)
 
     @_rpc_method
     def outcome(self, call: CallContext, ids: object) -> object:
-        self._ledger.require_not_mirrored("outcome")
+        self._ledger.require_not_nova_mode("outcome")
         return self._ledger.queue.outcomes(_parse_ids(ids))
 
     @_rpc_method
     def pending(self, call: CallContext, marker: object = None, limit: object = None) -> object:
-        self._ledger.require_not_mirrored("pending")
+        self._ledger.require_not_nova_mode("pending")
         after, rows = _parse_page(marker, limit)
         return self._ledger.queue.pending(_parse_ticket_marker(after), rows)
 
@@ -188,7 +188,7 @@ class Endpoint:
     @_rpc_method
     def report(self, call: CallContext, inventory: object) -> object:
         parsed = parse_inventory(inventory)
-        check_overrides(parsed)
+        check_conf_metadata(parsed)
         check_runtime_classes(parsed, self._router.settings.runtime_classes)
         reported = self._ledger.on_behalf_of(call.token).report(parsed)
         for warning in reported.warnings:
@@ -239,11 +239,11 @@ class Endpoint:
         by_name = dict(zip(names, decisions, strict=True))
         return [by_name[name] for name in coerce(instances, tuple[str, ...])]
 
-    def _parse(self, raw: object, *, adopting: bool = False) -> Request:
-        return with_overhead(parse_request(raw, adopting=adopting), self._router.settings.runtime_classes)
+    def _parse(self, raw: object, *, already_running: bool = False) -> Request:
+        return with_overhead(parse_request(raw, already_running=already_running), self._router.settings.runtime_classes)
 
     def _parse_adopted(self, raw: object) -> Request:
-        request = self._parse(raw, adopting=True)
+        request = self._parse(raw, already_running=True)
         if request.host is None:
             raise InvalidInput("the field 'host' is missing; adopting needs the host where the instances run")
         if request.lease is not None:

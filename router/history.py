@@ -47,7 +47,7 @@ class HistoryRecorder:
                 request.project,
                 now,
                 seconds,
-                (routed.order.route, routed.order.reason, routed.order.shards),
+                (routed.shard_order.route, routed.shard_order.reason, routed.shard_order.shards),
                 routed.visits,
                 routed.decision,
                 request.change.kind if request.change else "schedule",

@@ -8,7 +8,7 @@ from shardsched.api.validation.resize import ChangeRequest
 from shardsched.concurrency.retry import Backoff
 from shardsched.db.claim_states import ClaimState
 from shardsched.db.claims import status
-from shardsched.db.claims.confirm import not_placed
+from shardsched.db.claims.confirm import not_placed_message
 from shardsched.db.claims.status import ClaimOnHost, InstanceStatus
 from shardsched.db.documents import decode_names, decode_note, decode_shape
 from shardsched.db.ledger import Ledger
@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.1
 
 
 def resize_or_move(router: Router, ledger: Ledger, operation: ChangeRequest, call: CallContext) -> Decision:
-    ledger.require_not_mirrored(operation.kind)
+    ledger.require_not_nova_mode(operation.kind)
     decision = _schedule(router, ledger, operation, call)
     router.metrics.record_changes(operation.kind, [decision])
     return decision
@@ -64,20 +64,20 @@ def _schedule(router: Router, ledger: Ledger, operation: ChangeRequest, call: Ca
 
 def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Placed:
     """Return the request that carries out the operation, or Placed if nothing is left to do. Raises Conflict."""
-    main, target, completed_digest, _ = current
+    main, target, prior_signature, _ = current
     name = quoted(operation.instance)
     if main is None:
-        raise Conflict(not_placed(operation.instance))
+        raise Conflict(not_placed_message(operation.instance))
     old = decode_shape(main.claim.request)
-    if old.is_external:
+    if old.is_from_adapter:
         raise Conflict(f"{name} was placed through Nova's methods, so only they can change it")
     if main.claim.request_id.startswith(REQUEST_PREFIX) and operation.instance.startswith(INSTANCE_PREFIX):
         raise Conflict(f"{name} belongs to a daemon set; change the set instead")
     new = operation.applied_to(old)
     pools_or_devices_differ = pool_and_device_sizes(new) != pool_and_device_sizes(old)
     is_resized = new.resources != old.resources or new.flavor != old.flavor or pools_or_devices_differ
-    if completed_digest:
-        return _result_of_repeat(operation, completed_digest, main, target, is_resized=is_resized)
+    if prior_signature:
+        return _result_of_repeat(operation, prior_signature, main, target, is_resized=is_resized)
     if target and decode_note(target.claim.note).digest == operation.digest:
         return target.as_decision
     if target:
@@ -92,13 +92,13 @@ def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Pla
 
 
 def _result_of_repeat(
-    operation: ChangeRequest, completed_digest: str, main: ClaimOnHost, target: ClaimOnHost | None, *, is_resized: bool
+    operation: ChangeRequest, prior_signature: str, main: ClaimOnHost, target: ClaimOnHost | None, *, is_resized: bool
 ) -> Placed:
     """Return the result of an operation whose id has already taken effect. Raises Conflict."""
-    if completed_digest != operation.digest:
+    if prior_signature != operation.digest:
         raise Conflict(f"the id {quoted(operation.id)} belongs to another call")
     note = decode_note(main.claim.note)
-    if operation.kind == "move" and note.move == operation.id and note.outcome in (None, "confirmed"):
+    if operation.kind == "move" and note.move_id == operation.id and note.move_outcome in (None, "confirmed"):
         return (target or main).as_decision
     if operation.kind != "move" and not is_resized:
         return main.as_decision
@@ -113,7 +113,7 @@ def _build_request(
 ) -> Request:
     claim, in_place = main.claim, operation.kind == "resize" or operation.host == main.host
     # A move drops the stored request's `host`, which applied only to the first placement. A reschedule keeps `host`,
-    # unless the claim is excused (placed without the scheduler's checks, as an adopted instance is).
+    # unless the placement rules were skipped for the claim (its column `excused`), as they are for an adopted instance.
     if not in_place and (operation.kind == "move" or claim.excused):
         new = msgspec.structs.replace(new, host=None)
     extra_resources = growth(old.resources, new.resources)
@@ -131,7 +131,7 @@ def _build_request(
         growth=extra_resources,
         is_resized=is_resized,
         is_in_place=in_place,
-        shrinks=in_place and not grows and new.flavor == old.flavor,
+        only_shrinks=in_place and not grows and new.flavor == old.flavor,
         alternates=decode_names(claim.alternates) if is_reschedule else (),
         lease=old.lease if is_reschedule and claim.state == ClaimState.LEASED else operation.lease,
     )
@@ -140,7 +140,7 @@ def _build_request(
         new,
         host=main.host if in_place else operation.host or new.host,
         exclude=(*new.exclude, *excluded),
-        group=None if change.shrinks else new.group,
+        group=None if change.only_shrinks else new.group,
         # Skip affinity and spread if the instance stays on its host. Its size does not affect these constraints, and
         # releases of other instances may have broken them since the instance was placed.
         affinity=() if in_place else new.affinity,

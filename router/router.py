@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.ledger import Ledger
-from shardsched.model.batching import leading_batch
+from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Decision, Explanation, Failed, InProgress, Placed, Refused, ShardTrial
 from shardsched.model.errors import ErrorCode, SchedulerError
 from shardsched.model.history import Account, ids_of
-from shardsched.model.quotas import applicable_quotas, over_quota
+from shardsched.model.quotas import applicable_quotas, quota_refusal
 from shardsched.model.request import Request
 from shardsched.router.dispatch.dispatcher import MAX_WORKER_CALLS, Dispatcher
 from shardsched.router.dispatch.pacing import Pacer
@@ -35,7 +35,7 @@ class Router:
         self._ledger, self._pacer = ledger, Pacer()
         self.routes = RouteTable(settings.routes, ledger)
         self.dispatcher = Dispatcher(settings, workers, ledger, max_worker_calls)
-        self.metrics = RouterMetrics(self.dispatcher.loads)
+        self.metrics = RouterMetrics(self.dispatcher.load_by_shard)
         count_dropped = self.metrics.history_dropped.inc
         self.recorder = HistoryRecorder(ledger.history, lambda: self.settings.history_size, count_dropped)
 
@@ -46,7 +46,7 @@ class Router:
 
     def cancel(self, call_tokens: Sequence[str]) -> None:
         """Make sure that these copies of calls have no further effect, wherever they are stuck."""
-        self._ledger.cancel(call_tokens)
+        self._ledger.cancel_calls(call_tokens)
         self.dispatcher.registry.refresh()
 
     def schedule(
@@ -115,9 +115,9 @@ class Router:
         self._mark_short_of_quota(results)
         started = time.monotonic()
         decide_in_order(results, self.dispatcher.submit, deadline, call_token)
-        if results and all(routed.is_unverified for routed in results):
+        if results and all(routed.failed_in_router for routed in results):
             self._pacer.wait_for_turn(started, deadline)
-        uncertain = [each for each in results if each.is_unverified or (resent and isinstance(each.decision, Failed))]
+        uncertain = [it for it in results if it.failed_in_router or (resent and isinstance(it.decision, Failed))]
         self._verify_failures(uncertain)
         return results
 
@@ -138,7 +138,7 @@ class Router:
         usage = self._ledger.quota_usage(applicable_quotas(self.settings.quotas, [request]))
         if not (excess := usage.find_excess([request])):
             return trial
-        refusal = over_quota(trial.shard, trial.funnel[0].left if trial.funnel else 0, excess)
+        refusal = quota_refusal(trial.shard, trial.funnel[0].left if trial.funnel else 0, excess)
         return ShardTrial(trial.shard, False, refusal.message, refusal.funnel, profile=trial.profile)
 
     def _describe_previous_result(self, request: Request) -> str:
@@ -152,7 +152,7 @@ class Router:
     def _verify_failures(self, failed: list[RoutedRequest]) -> None:
         """Look for the failed requests in the ledger, in case an earlier copy or a crashed worker placed them."""
         while failed:
-            count = leading_batch(routed.request for routed in failed)
+            count = first_batch_size(routed.request for routed in failed)
             try:
                 previous_results = self._ledger.find_previous_results([routed.request for routed in failed[:count]])
             except SchedulerError as error:

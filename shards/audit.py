@@ -39,7 +39,7 @@ def audit(ledger: Ledger, settings: RuleSettings, quotas: Quotas | None = None) 
     snapshot = ledger.audit_snapshot()
     findings = [*check(snapshot), *_check_quotas(snapshot.claim_counts, quotas or {}), *ledger.queue.findings()]
     # A ledger that mirrors Nova does not know what the mirrored instances requested.
-    if not ledger.mirrored:
+    if not ledger.nova_mode:
         for shard, state in snapshot.shards.items():
             findings += _check_filters(shard, state, snapshot.claim_counts, settings)
         findings += _check_constraints(snapshot)

@@ -49,22 +49,22 @@ class DaemonSetController:
         # By daemon set: the resources of one instance, and the hosts that lack the capacity for it.
         self._without_capacity: dict[str, tuple[Mapping[str, int], frozenset[str]]] = {}
         self._last_warnings: dict[str, str] = {}
-        state.watchers.append(self._on_delta)
+        state.delta_callbacks.append(self._on_delta)
 
     @property
-    def is_active(self) -> bool:
+    def has_work(self) -> bool:
         """Whether `place` may have anything to do."""
         return self._resync_at is not None
 
     def place(self, settings: RouterSettings, registration: WorkerRegistration, decide: _Decide) -> bool:
         """Remove and place daemons, and return whether any request was decided. The host table must be fresh."""
-        if not self.is_active or self._is_placing:
+        if not self.has_work or self._is_placing:
             return False
         self._is_placing = True
         try:
             requests = self._reconcile(settings.runtime_classes)
             for chunk in chunks(requests, limits.REQUESTS_PER_CALL):
-                epoch = self._ledger.workers.current(registration).epoch
+                epoch = self._ledger.workers.live_worker(registration).epoch
                 deadline = self._ledger.now() + settings.timeout
                 batch = BatchRequest(tuple(chunk), epoch, deadline, quotas=applicable_quotas(settings.quotas, chunk))
                 for request, decision in zip(chunk, decide(batch), strict=True):
@@ -94,7 +94,7 @@ class DaemonSetController:
             if not self._changed_hosts:
                 return []
         host_names = None if is_resync else self._changed_hosts
-        sets, placed = self._ledger.daemon_sets.placed(self._shard, host_names)
+        sets, placed = self._ledger.daemon_sets.read_placed(self._shard, host_names)
         rows = range(len(hosts)) if host_names is None else hosts.named(host_names).nonzero()[0].tolist()
         nodes = {hosts.nodes[row].id: hosts.nodes[row] for row in rows} if sets else {}
         if unwanted := _unwanted(sets, placed, nodes, functools.partial(self._can_grow, classes)):
@@ -148,7 +148,7 @@ class DaemonSetController:
     def _warn_once(self, subject: str, message: str) -> None:
         if self._last_warnings.get(subject) != message:
             self._last_warnings[subject] = message
-            LOG.warning("Daemon set %s in the shard %s: %s", rules.set_name(subject), self._shard, message)
+            LOG.warning("Daemon set %s in the shard %s: %s", rules.daemon_set_name(subject), self._shard, message)
 
 
 def _unwanted(
@@ -157,12 +157,12 @@ def _unwanted(
     revisions = {each.name: (each, rules.revision(each)) for each in sets}
 
     def stays(daemon: Daemon) -> bool:
-        daemon_set, revision = revisions.get(rules.set_name(daemon.instance), (None, ""))
+        daemon_set, revision = revisions.get(rules.daemon_set_name(daemon.instance), (None, ""))
         if daemon_set is None:
             return False
         # A node that has changed since the table was read is checked after the next refresh.
         node = nodes.get(daemon.node_id)
-        if node is None or node.version != daemon.version:
+        if node is None or node.version != daemon.node_version:
             return True
         is_current = daemon.request_id.startswith(revision)
         return rules.should_stay_on(daemon_set, node) and (is_current or not can_grow(daemon, daemon_set, node))

@@ -31,13 +31,13 @@ class LocalWorkers:
                 self._ledger.clean_up(shard)
                 worker.expire_claims()
             registrations = [worker.registration for worker, _ in self._running.values()]
-        return LiveWorkers(tuple(map(self._ledger.workers.current, registrations)), self._ledger.now())
+        return LiveWorkers(tuple(map(self._ledger.workers.live_worker, registrations)), self._ledger.now())
 
     def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse:
         return self._running[worker.shard][0].schedule(batch)
 
     def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> BatchResponse:
-        return self._running[worker.shard][0].waiting.collect(job_ids, timeout)
+        return self._running[worker.shard][0].waiting_requests.collect(job_ids, timeout)
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
         return self._running[worker.shard][0].explain(request)

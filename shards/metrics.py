@@ -9,7 +9,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from shardsched.engine.framework.profile import Framework, name_of
+from shardsched.engine.framework.profile import Framework, plugin_name
 from shardsched.engine.plugins.base import Filter, Plugin
 from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.rpc.protocol import MetricFamily
@@ -39,17 +39,17 @@ class WorkerMetrics:
         self._attempt_seconds = histogram("attempt_duration_seconds", help_text, buckets=_ATTEMPT_BUCKETS)
         help_text = "Seconds for one run of a filter or weigher, in a sample of the decisions."
         self._plugin_time = histogram("plugin_duration_seconds", help_text, ["plugin", "kind"], buckets=_PLUGIN_BUCKETS)
-        self.expired = counter("lapsed", "Leases and moves that expired unconfirmed.")
+        self.expired_claims = counter("lapsed", "Leases and moves that expired unconfirmed.")
         self.table_nodes = gauge("table_nodes", "Nodes in the worker's table.")
         self.table_age = gauge("table_age_seconds", "Time since the worker's table was last refreshed.")
-        self.deferred = gauge("requests_deferred", "Requests that wait for an advisor, a permit or a bind.")
+        self.waiting_requests = gauge("requests_deferred", "Requests that wait for an advisor, a permit or a bind.")
         help_text = "Decisions that an observer failed on, or missed because it was too far behind."
         self._unobserved = counter("observations_missed", help_text, ["plugin", "cause"])
         self.stopwatch = Stopwatch(time.perf_counter, self._record_plugin_time)
         self._decisions = itertools.count()
 
     def start_decision(self) -> None:
-        self.stopwatch.running = next(self._decisions) % _DECISIONS_PER_SAMPLE == 0
+        self.stopwatch.is_sampling = next(self._decisions) % _DECISIONS_PER_SAMPLE == 0
 
     def record_attempts(self, results: Mapping[str, int], seconds: float) -> None:
         observe = self._attempt_seconds.observe
@@ -89,7 +89,7 @@ def _gather_plugin_metrics(frameworks: Mapping[str | None, Framework]) -> list[M
                 for family in list(_families_of(plugin, {"profile": profile} if profile and is_per_instance else {})):
                     families.setdefault(family.name, family._replace(samples=[])).samples.extend(family.samples)
             except Exception as error:
-                LOG.warning("The metrics of the plugin %s are left out: %s", name_of(plugin), error)
+                LOG.warning("The metrics of the plugin %s are left out: %s", plugin_name(plugin), error)
     return list(families.values())
 
 

@@ -46,7 +46,7 @@ class WorkerPeriodicTasks:
         self._worker.close()
 
     def _expire(self) -> None:
-        self._worker.waiting.discard_uncollected()
+        self._worker.waiting_requests.discard_uncollected()
         self._worker.expire_claims()
         self._worker.proposer.finish_overdue()
 

@@ -38,7 +38,7 @@ class WorkerEndpoint:
         return protocol.encode(self._worker.schedule(protocol.decode_batch_request(batch)))
 
     def collect(self, _context: object, job_ids: list[str], seconds: float) -> str:
-        return protocol.encode(self._worker.waiting.collect(job_ids, seconds))
+        return protocol.encode(self._worker.waiting_requests.collect(job_ids, seconds))
 
     def explain(self, _context: object, request: str) -> str:
         return protocol.encode(self._worker.explain(protocol.decode_request(request)))
@@ -83,7 +83,7 @@ class WorkerService:
         self._tasks.set_addressable(False)
         time.sleep(_DRAIN_SECONDS)
         give_up_at = time.monotonic() + self._worker.settings.router.timeout
-        while len(self._worker.waiting) and time.monotonic() < give_up_at:
+        while len(self._worker.waiting_requests) and time.monotonic() < give_up_at:
             time.sleep(_DRAIN_SECONDS)
         with self._server_lock:
             self._stop_listening()
@@ -93,8 +93,8 @@ class WorkerService:
     def _describe_process(self) -> ProcessInfo:
         """Describe this process with only its own shard's rules, as each shard may have its own configuration file."""
         settings, shard = self._worker.settings, self._worker.shard
-        rules = summaries.of_shard(settings.rules, shard)
-        texts = summaries.of_rules(rules) | {"topic": settings.router.topic}
+        rules = summaries.shard_settings(settings.rules, shard)
+        texts = summaries.as_texts(rules) | {"topic": settings.router.topic}
         return ProcessInfo("worker", settings.host, texts, summaries.sources(rules), shard)
 
     def _listen(self) -> None:

@@ -33,7 +33,7 @@ class ShardState:
     ) -> None:
         self.view = view
         self.hosts = HostTable()
-        self.watchers: list[Callable[[ShardDelta], None]] = []
+        self.delta_callbacks: list[Callable[[ShardDelta], None]] = []
         self.refreshed_at = time.monotonic()
         self._frameworks, self._was_unchanged = frameworks, False
         self.shard, self._settings, self._stopwatch = shard, settings, stopwatch
@@ -54,7 +54,7 @@ class ShardState:
         self._was_unchanged = changelog_positions == self.view.heads
         self.hosts.apply(delta)
         self.hosts.images.now = self.view.clock()
-        for watcher in self.watchers:
+        for watcher in self.delta_callbacks:
             watcher(delta)
         self.refreshed_at = time.monotonic()
         if delta.aggregates is not None:
@@ -64,9 +64,9 @@ class ShardState:
             self._last_seen = sources
             self._apply_settings(*sources)
         if seconds := self._rules.max_report_age:
-            self.hosts.set_silent(self.view.silent(seconds))
+            self.hosts.set_silent_nodes(self.view.silent_node_ids(seconds))
 
-    def skip_refresh(self) -> bool:
+    def try_skip_refresh(self) -> bool:
         """Return whether a refresh would probably find no change, so that an optimistic claim may be tried instead."""
         self.hosts.images.now = self.view.clock()
         return self._was_unchanged and self._settings == self._last_seen[0] and not self._rules.max_report_age
@@ -79,10 +79,10 @@ class ShardState:
             engine = self._engines[name] = Engine(self.shard, self.hosts, framework, self._stopwatch)
         return engine
 
-    def record_new(self, request: Request) -> None:
+    def record_request_type(self, request: Request) -> None:
         """Count a request in the engine's statistics of request sizes, unless its profile is unusable."""
         with contextlib.suppress(InvalidInput, PluginFailed):
-            self.engine(request.profile).record_new(request)
+            self.engine(request.profile).record_request_type(request)
 
     def find_framework(self, profile: str | None = None) -> Framework | None:
         """Return a profile's plugins, or None if they cannot be built."""

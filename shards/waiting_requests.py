@@ -67,7 +67,7 @@ class WaitingRequests:
     def has_capacity(self) -> bool:
         return len(self._running) < _MAX_WAITING
 
-    def take(self, jobs: Sequence[Job]) -> dict[int, str]:
+    def take_over(self, jobs: Sequence[Job]) -> dict[int, str]:
         """Take over the jobs that are waiting for something, and return their job ids by index."""
         if not (job_ids := {index: secrets.token_hex(8) for index, job in enumerate(jobs) if job.waiting_for}):
             return {}
@@ -144,9 +144,9 @@ class WaitingRequests:
 
     def _bind(self, job: Job, cycle: BindingCycle, deadline: float) -> None:
         """Run the permit and bind plugins. If the provisional claims are lost meanwhile, the job gets no decision."""
-        plan, token = cycle.plan, cycle.plan.provisional
+        plan, token = cycle.plan, cycle.plan.provisional_token
         assert token
-        with self._renewer.renewing({token: cycle}), contextlib.suppress(Interrupted):
+        with self._renewer.keep_renewed({token: cycle}), contextlib.suppress(Interrupted):
             job.decision = cycle.permit_and_bind(deadline)
             if job.decision is None and _retry_until(deadline, lambda: self._confirm(token)):
                 job.decision, job.binding_cycle = Placed(self._worker.shard, plan.placements), None

@@ -19,12 +19,12 @@ from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.ledger import Ledger
 from shardsched.engine.framework.advisors import AdviceNeeded, AdviceRequest
 from shardsched.engine.framework.cycle import Engine
-from shardsched.model.batching import leading_batch
+from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Decision, Failed, InProgress, Placed, Refused, ShardTrial
 from shardsched.model.errors import Conflict, InvalidInput, Overloaded, PluginFailed, SchedulerError, Unreachable
 from shardsched.model.fleet import Plan, ProvisionalToken, ShardDelta
 from shardsched.model.history import ids_of
-from shardsched.model.quotas import Quotas, QuotaUsage, over_quota
+from shardsched.model.quotas import Quotas, QuotaUsage, quota_refusal
 from shardsched.model.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse, MetricFamily
 from shardsched.shards.advice import CollectedAdvice, decide_with_advice
@@ -58,14 +58,14 @@ class Worker:
         self._ledger, self._member_cache = ledger, ledger.member_cache()
         self._metrics = WorkerMetrics()
         frameworks = cache or FrameworkCache()
-        self._state = ShardState(shard, ledger.view(shard), settings.rules, frameworks, self._metrics.stopwatch)
+        self._state = ShardState(shard, ledger.shard_view(shard), settings.rules, frameworks, self._metrics.stopwatch)
         self._daemons = DaemonSetController(ledger, self._state)
         self._lock = threading.Lock()
         self._busy_since: float | None = None
         self._state.refresh()
         self.registration = ledger.workers.register(shard, settings.host)
         self.renewer = ClaimRenewer(ledger.provisional)
-        self.waiting = WaitingRequests(self, ledger, self.renewer)
+        self.waiting_requests = WaitingRequests(self, ledger, self.renewer)
         self._observers = ObserverRunner(self._metrics.record_missed_observation)
         self.bindings = PendingBindings(shard, self.renewer, self._observers)
         self.proposer = Proposer(self._state, ledger, self._locked, self._prepare, self.bindings)
@@ -81,20 +81,20 @@ class Worker:
         self.settings = settings
 
     def schedule(self, batch: BatchRequest) -> BatchResponse:
-        may_wait = batch.may_wait and self.waiting.has_capacity
+        may_wait = batch.may_wait and self.waiting_requests.has_capacity
         deadlines = batch.deadlines or (batch.deadline,) * len(batch.requests)
         pairs = zip(batch.requests, deadlines, strict=True)
         jobs = [Job(request, batch, deadline, may_wait) for request, deadline in pairs]
         self._decide_batch(jobs)
         self.report_finished(jobs)
-        return build_response(jobs, self.waiting.take(jobs))
+        return build_response(jobs, self.waiting_requests.take_over(jobs))
 
     def resume(self, jobs: Sequence[Job]) -> None:
         """Decide jobs again after they have waited for a plugin. They may come from different batches."""
         for epoch in {job.batch.epoch for job in jobs}:
             remaining = [job for job in jobs if job.batch.epoch == epoch]
             while remaining:
-                count = leading_batch(job.request for job in remaining)
+                count = first_batch_size(job.request for job in remaining)
                 self._decide_batch(remaining[:count])
                 remaining = remaining[count:]
 
@@ -118,11 +118,11 @@ class Worker:
         """Return the metrics. This does not take the worker's lock, so it works while the worker is busy or stuck."""
         self._metrics.table_nodes.set(len(self._state.hosts))
         self._metrics.table_age.set(time.monotonic() - self._state.refreshed_at)
-        self._metrics.deferred.set(len(self.waiting))
+        self._metrics.waiting_requests.set(len(self.waiting_requests))
         return self._metrics.families(self._state.built_frameworks())
 
     def expire_claims(self) -> None:
-        self._metrics.expired.inc(self._ledger.expire(record_history=self.settings.router.history_size > 0))
+        self._metrics.expired_claims.inc(self._ledger.expire(record_history=self.settings.router.history_size > 0))
 
     def explain(self, request: Request) -> ShardTrial | Failed:
         def attempt(advice: CollectedAdvice) -> tuple[ShardTrial | None, Sequence[AdviceRequest]]:
@@ -191,20 +191,20 @@ class Worker:
 
     def _decide_daemons(self, batch: BatchRequest) -> Sequence[Decision | None]:
         """Decide the daemon set controller's requests, with the lock held. No router collects deferred decisions."""
-        jobs = [Job(request, batch, batch.deadline, self.waiting.has_capacity) for request in batch.requests]
+        jobs = [Job(request, batch, batch.deadline, self.waiting_requests.has_capacity) for request in batch.requests]
         try:
             self._decide_all(jobs)
         finally:
             for job in _pending(jobs):
                 job.unreserve()
         self.report_finished(jobs)
-        return build_response(jobs, self.waiting.take(jobs)).decisions
+        return build_response(jobs, self.waiting_requests.take_over(jobs)).decisions
 
     def _place_optimistically(self, job: Job) -> bool:
         """Try to place a simple request without refreshing the table. Any outcome but a placement is discarded."""
         request, state, started = job.request, self._state, time.monotonic()
-        reads_more = dependencies_of(request).exist or request.may_be_placed or job.batch.quotas
-        if reads_more or len(request.instances) > 1 or self._daemons.is_active or not state.skip_refresh():
+        reads_more = dependencies_of(request).has_any or request.may_have_claims or job.batch.quotas
+        if reads_more or len(request.instances) > 1 or self._daemons.has_work or not state.try_skip_refresh():
             return False
         framework = state.built_framework(request.profile)
         # These plugins would observe a decision that may be discarded.
@@ -261,7 +261,7 @@ class Worker:
             elif job not in committed:
                 any_lost = True
                 results["lost_race"] += 0 if job in unclaimed else 1
-            elif outcome.provisional:
+            elif outcome.provisional_token:
                 job.waiting_for, job.scores = job.binding_cycle, outcome.scores
                 results["deferred"] += 1
             else:
@@ -292,14 +292,14 @@ class Worker:
     def _decide(self, job: Job, attempt: int, quota_usage: QuotaUsage) -> Plan | Decision | AdviceRequest:
         request = job.request
         if excess := quota_usage.find_excess([request]):
-            return over_quota(self.shard, len(self._state.hosts), excess)
+            return quota_refusal(self.shard, len(self._state.hosts), excess)
         self._metrics.start_decision()
         try:
             engine = self._state.engine(request.profile)
             engine.records_scores = job.batch.with_details
             is_new, job.is_new = job.is_new, False
             outcome = engine.decide(request, attempt, job.advice, is_new=is_new)
-            if isinstance(outcome, Plan) and request.overrides.claim == "none":
+            if isinstance(outcome, Plan) and request.overrides.claim_mode == "none":
                 engine.withdraw(outcome)
                 job.scores = outcome.scores
                 return Placed(self.shard, outcome.placements)
@@ -325,7 +325,7 @@ class Worker:
                 if not job.may_wait:
                     raise self._too_many_waiting()
                 token = ProvisionalToken(secrets.token_hex(16), job.request.instances, job.deadline)
-                cycle.plan = msgspec.structs.replace(plan, provisional=token)
+                cycle.plan = msgspec.structs.replace(plan, provisional_token=token)
             outcome = cycle.reserve() or cycle.plan
             return outcome
         finally:

@@ -12,10 +12,10 @@ T = TypeVar("T")
 class FieldReader:
     """Reads one YAML or JSON map, or raises InvalidInput. Field names ignore case, as in a kube-scheduler Policy."""
 
-    def __init__(self, raw: object, path: Path = (), *, unquoted: bool) -> None:
+    def __init__(self, raw: object, path: Path = (), *, from_yaml: bool) -> None:
         if not isinstance(raw, dict | None):
             raise InvalidInput("expected a map", path)
-        self.path, self._unquoted = path, unquoted
+        self.path, self._from_yaml = path, from_yaml
         self._raw = {str(key).lower(): (str(key), value) for key, value in (raw or {}).items() if value is not None}
         self._read_names: dict[str, str] = {}
         self._children: list[FieldReader] = []
@@ -33,9 +33,10 @@ class FieldReader:
 
     def get(self, name: str, value_type: type[T], default: T) -> T:
         try:
-            return default if (raw := self.get_raw(name)) is None else coerce(raw, value_type, unquoted=self._unquoted)
+            raw = self.get_raw(name)
+            return default if raw is None else coerce(raw, value_type, from_yaml=self._from_yaml)
         except InvalidInput as error:
-            raise error.within(*self.path_of(name)) from None
+            raise error.under_path(*self.path_of(name)) from None
 
     def require_text(self, name: str) -> str:
         if not (value := self.get(name, str, "")):
@@ -43,14 +44,14 @@ class FieldReader:
         return value
 
     def get_map(self, name: str) -> "FieldReader":
-        self._children.append(FieldReader(self.get_raw(name), self.path_of(name), unquoted=self._unquoted))
+        self._children.append(FieldReader(self.get_raw(name), self.path_of(name), from_yaml=self._from_yaml))
         return self._children[-1]
 
     def get_maps(self, name: str) -> list["FieldReader"]:
         if not isinstance(raw := self.get_raw(name), list | None):
             raise InvalidInput("expected a list", self.path_of(name))
         path = self.path_of(name)
-        readers = [FieldReader(item, (*path, index), unquoted=self._unquoted) for index, item in enumerate(raw or ())]
+        readers = [FieldReader(item, (*path, index), from_yaml=self._from_yaml) for index, item in enumerate(raw or ())]
         self._children += readers
         return readers
 

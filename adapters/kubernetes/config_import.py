@@ -26,13 +26,13 @@ class ImportResult(NamedTuple):
 
 def kind_of(raw: object) -> object:
     """Return the document's `kind`. A Policy file without a `kind` is recognized by its other fields."""
-    fields = FieldReader(raw if isinstance(raw, dict) else None, unquoted=False)
+    fields = FieldReader(raw if isinstance(raw, dict) else None, from_yaml=False)
     return fields.get_raw("kind") or ("Policy" if "predicates" in fields or "priorities" in fields else None)
 
 
-def translate(raw: object, *, unquoted: bool) -> ImportResult:
+def translate(raw: object, *, from_yaml: bool) -> ImportResult:
     """Convert a document whose kind is in KINDS. Raises InvalidInput."""
-    root = FieldReader(raw, unquoted=unquoted)
+    root = FieldReader(raw, from_yaml=from_yaml)
     root.get_raw("kind")  # Mark the field as read.
     omissions: list[Omission] = []
     if kind_of(raw) == "Policy":
@@ -57,7 +57,7 @@ def _build_profiles(root: FieldReader, omissions: list[Omission]) -> dict[str, P
         expected = f"{_API_GROUP} followed by one of {', '.join(config_profile.DEFAULT_WEIGHTS)}"
         raise InvalidInput(f"expected {expected}, got {quoted(api_version)}", root.path_of("apiVersion"))
     builders: dict[str, ProfileBuilder] = {}
-    for profile in root.get_maps("profiles") or [FieldReader(None, unquoted=False)]:
+    for profile in root.get_maps("profiles") or [FieldReader(None, from_yaml=False)]:
         try:
             name = normalize_profile_name(profile.get("schedulerName", str, _DEFAULT_PROFILE))
         except ValueError as error:

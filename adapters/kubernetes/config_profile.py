@@ -91,7 +91,7 @@ def translate(profile: FieldReader, version: str, builder: ProfileBuilder) -> No
             builder.omit(entry.path, f"the arguments of {quoted(name)} have no equivalent")
             entry.ignore_all()
     for name, plugin in scoring.items():
-        _add_score_plugin(name, plugin, arguments.get(name) or FieldReader(None, plugin.path, unquoted=False), builder)
+        _add_score_plugin(name, plugin, arguments.get(name) or FieldReader(None, plugin.path, from_yaml=False), builder)
     if "PodTopologySpread" in scoring:
         builder.omit((), "PodTopologySpread's default constraints do not apply; a request states its own spread")
 

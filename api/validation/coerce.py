@@ -31,9 +31,9 @@ class UnquotedText(str):
     __slots__ = ()
 
 
-def coerce(raw: object, kind: type[T], *, unquoted: bool = False) -> T:
-    """Convert `raw` to the type `kind`. Pass `unquoted` if `raw` may contain `UnquotedText`."""
-    if not unquoted:
+def coerce(raw: object, kind: type[T], *, from_yaml: bool = False) -> T:
+    """Convert `raw` to the type `kind`. Pass `from_yaml` if `raw` may contain `UnquotedText`."""
+    if not from_yaml:
         try:
             return msgspec.convert(raw, kind)
         except (msgspec.ValidationError, UnicodeError):

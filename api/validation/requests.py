@@ -9,7 +9,7 @@ import msgspec
 
 from shardsched.api.validation.coerce import coerce, plain_json
 from shardsched.api.validation.images import validate_and_normalize_images
-from shardsched.api.validation.topology import check_adoption_fields, check_range, check_topology, with_pools_counted
+from shardsched.api.validation.topology import check_adoption_fields, check_range, check_topology, with_pool_resources
 from shardsched.constraints.hosts.taints import check_taints
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.model import limits
@@ -34,11 +34,11 @@ _NOVA_HINTS = {
 _NOVA_SPEC = re.compile(r"(resources|trait)[\w-]*:(.+)")
 
 
-def parse_request(raw: object, *, unquoted: bool = False, adopting: bool = False) -> Request:
+def parse_request(raw: object, *, from_yaml: bool = False, already_running: bool = False) -> Request:
     """Validate one request, and give it an id if it has none."""
     if isinstance(raw, dict) and raw.get("resources") is None and (raw.get("cpu_pools") or raw.get("devices")):
         raw = raw | {"resources": {}}
-    request = coerce(raw, Request, unquoted=unquoted)
+    request = coerce(raw, Request, from_yaml=from_yaml)
     if request.overrides is not NO_OVERRIDES:
         raise InvalidInput("unknown field 'overrides'", ("overrides",))
     if request.own_resources is not None:
@@ -50,8 +50,8 @@ def parse_request(raw: object, *, unquoted: bool = False, adopting: bool = False
         request = msgspec.structs.replace(request, id=new_id("req"))
     _check_instances(request.instances)
     if request.needs_assignment:
-        request = with_pools_counted(request)
-        check_adoption_fields(request, adopting=adopting)
+        request = with_pool_resources(request)
+        check_adoption_fields(request, already_running=already_running)
     _check_amounts(request)
     for path, name in (
         (("id",), request.id),
@@ -78,9 +78,9 @@ def parse_request(raw: object, *, unquoted: bool = False, adopting: bool = False
     return request
 
 
-def parse_inventory(raw: object, *, unquoted: bool = False) -> Inventory:
+def parse_inventory(raw: object, *, from_yaml: bool = False) -> Inventory:
     """Validate an inventory. The ledger (the scheduler's database) checks later that the aggregates' hosts exist."""
-    inventory = coerce(_expand_totals(raw), Inventory, unquoted=unquoted)
+    inventory = coerce(_expand_totals(raw), Inventory, from_yaml=from_yaml)
     _check_unique([host.name for host in inventory.hosts], ("hosts",))
     _check_unique([aggregate.name for aggregate in inventory.aggregates], ("aggregates",))
     for index, host in enumerate(inventory.hosts):
@@ -99,7 +99,7 @@ def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
     try:
         names = coerce(raw, tuple[str, ...])
     except InvalidInput as error:
-        raise error.within(argument) from None
+        raise error.under_path(argument) from None
     check_count(len(names), maximum, "names per call", (argument,))
     _check_names(names, (argument,))
     return tuple(dict.fromkeys(names))
@@ -255,7 +255,7 @@ def _check_daemon_set(daemon_set: DaemonSet, path: Path) -> None:
     try:
         parse_request(msgspec.to_builtins(request_for(daemon_set, "host")))
     except InvalidInput as error:
-        raise error.within(*path) from None
+        raise error.under_path(*path) from None
 
 
 def _check_text_map(entries: Mapping[str, str], path: Path) -> None:

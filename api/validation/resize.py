@@ -12,7 +12,7 @@ from shardsched.model.errors import InvalidInput
 from shardsched.model.names import check_name, new_id
 from shardsched.model.request import Flavor, InputStruct, Request, digest_of
 from shardsched.model.resize import ChangeKind, growth
-from shardsched.model.resize_pools import resized
+from shardsched.model.resize_pools import with_new_size
 
 
 class ChangeRequest(InputStruct, frozen=True):
@@ -32,7 +32,7 @@ class ChangeRequest(InputStruct, frozen=True):
     def applied_to(self, request: Request) -> Request:
         """Return the request with its new size. Raises InvalidInput if `schedule` would reject the result."""
         without_overhead = request.own_resources or request.resources
-        new = resized(request, without_overhead, self.resources)
+        new = with_new_size(request, without_overhead, self.resources)
         new = replace(new, id=self.id, instances=(self.instance,), own_resources=None)
         parsed = parse_request(msgspec.to_builtins(replace(new, flavor=self.flavor or request.flavor)))
         if request.own_resources is None:
@@ -59,10 +59,10 @@ def parse_change_request(kind: ChangeKind, arguments: Mapping[str, object]) -> C
     return replace(change, id=parse_id(change.id, kind))
 
 
-def parse_id(raw: object, operation: str) -> str:
+def parse_id(raw: object, action: str) -> str:
     """Validate an operation's idempotency key, or generate one if it is empty."""
     if raw is None or raw == "":
-        return new_id(operation)
+        return new_id(action)
     if not isinstance(raw, str):
         raise InvalidInput("expected text", ("id",))
     check_name(raw, ("id",))

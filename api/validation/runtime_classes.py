@@ -37,4 +37,4 @@ def check_runtime_classes(inventory: Inventory, classes: RuntimeClasses) -> None
             if daemon_set.runtime_class is not None:
                 overhead_of(daemon_set.runtime_class, classes)
         except InvalidInput as error:
-            raise error.within("daemon_sets", index) from None
+            raise error.under_path("daemon_sets", index) from None

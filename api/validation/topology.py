@@ -10,7 +10,7 @@ from shardsched.model.errors import InvalidInput, Path, quoted
 from shardsched.model.inventory import Host
 from shardsched.model.names import check_count, check_name
 from shardsched.model.numa import topology
-from shardsched.model.numa.cpu_lists import from_list, mask_of, to_list
+from shardsched.model.numa.cpu_lists import format_mask, mask_of, parse_mask
 from shardsched.model.numa.topology import MEMORY, VCPU, CpuPool, DevicesWanted, HugePages, NumaNode
 from shardsched.model.numa.topology_masks import device_slots, node_id
 from shardsched.model.request import Request
@@ -40,14 +40,14 @@ def check_topology(host: Host, path: Path) -> None:
     _check_unique((slot.id for slot in device_slots(topology.Topology(host.numa))), "device", (*path, "numa"))
     reserved = _cpu_mask(host.reserved_cpus, 0, (*path, "reserved_cpus"))
     if invalid := reserved & ~cpus:
-        raise InvalidInput(f"no core has the CPUs {to_list(invalid)}", (*path, "reserved_cpus"))
+        raise InvalidInput(f"no core has the CPUs {format_mask(invalid)}", (*path, "reserved_cpus"))
     if sizes := host.pool_sizes:
         usable = (cpus & ~reserved).bit_count()
         check_range(sizes.shared, 0, usable, (*path, "pool_sizes", "shared"))
         check_range(sizes.exclusive, 0, usable - (sizes.shared or 0), (*path, "pool_sizes", "exclusive"))
 
 
-def with_pools_counted(request: Request) -> Request:
+def with_pool_resources(request: Request) -> Request:
     """Validate CPU pools, memory and devices. Derive VCPU and MEMORY_MB from pools and huge pages, if omitted."""
     check_count(len(request.cpu_pools), limits.CPU_POOLS, "pools per instance", ("cpu_pools",))
     check_count(len(request.devices), limits.DEVICE_ENTRIES, "entries in `devices`", ("devices",))
@@ -68,17 +68,17 @@ def with_pools_counted(request: Request) -> Request:
     return msgspec.structs.replace(request, resources=resources, memory=memory)
 
 
-def check_adoption_fields(request: Request, *, adopting: bool) -> None:
+def check_adoption_fields(request: Request, *, already_running: bool) -> None:
     """Require `cpuset` and device `ids` when adopting, and reject them otherwise."""
     pools = ((index, pool) for index, pool in enumerate(request.cpu_pools) if pool.type == "exclusive")
     adoption_fields = [(("cpu_pools", index, "cpuset"), pool.cpuset is not None) for index, pool in pools]
     adoption_fields += [(("devices", index, "ids"), bool(entry.ids)) for index, entry in enumerate(request.devices)]
     for path, is_given in adoption_fields:
-        if is_given and not adopting:
+        if is_given and not already_running:
             raise InvalidInput("this is only for adopting; the scheduler chooses the CPUs and the devices", path)
-        if adopting and not is_given:
+        if already_running and not is_given:
             raise InvalidInput("adopting needs this, to know what the instance already has", path)
-    if adopting and adoption_fields and len(request.instances) > 1:
+    if already_running and adoption_fields and len(request.instances) > 1:
         raise InvalidInput("adopt instances that have CPUs or devices of their own one by one", ("instances",))
 
 
@@ -93,7 +93,7 @@ def _check_node(node: NumaNode, earlier_cpus: int, path: Path) -> int:
     cores = [mask_of(core) for core in node.cores]
     clustered = _check_core_sets(node.cache_clusters, cores, (*path, "cache_clusters"))
     if node.cache_clusters and (missing := cpus & ~clustered):
-        raise InvalidInput(f"no cluster has the CPUs {to_list(missing)}", (*path, "cache_clusters"))
+        raise InvalidInput(f"no cluster has the CPUs {format_mask(missing)}", (*path, "cache_clusters"))
     _check_core_sets([kind.cpus for kind in node.cpu_kinds], cores, (*path, "cpu_kinds"))
     for index, kind in enumerate(node.cpu_kinds):
         check_range(kind.mhz, 0, _MAX_MHZ, (*path, "cpu_kinds", index, "mhz"))
@@ -123,7 +123,7 @@ def _check_core_sets(cpu_sets: Sequence[Sequence[int]], cores: Sequence[int], pa
     for index, cpu_set in enumerate(cpu_sets):
         cpus = _cpu_mask(cpu_set, seen, (*path, index))
         if invalid := cpus & ~sum(core for core in cores if core & cpus == core):
-            raise InvalidInput(f"the CPUs {to_list(invalid)} are not whole cores of this node", (*path, index))
+            raise InvalidInput(f"the CPUs {format_mask(invalid)} are not whole cores of this node", (*path, index))
         seen |= cpus
     return seen
 
@@ -153,7 +153,7 @@ def _check_pool(pool: CpuPool, has_devices: bool, path: Path) -> None:
         raise InvalidInput("one type is required, so another cannot be preferred", (*path, "core_type"))
     if pool.near_devices and not has_devices:
         raise InvalidInput("this needs the request to have `devices`", (*path, "near_devices"))
-    if pool.cpuset is not None and from_list(pool.cpuset, (*path, "cpuset")).bit_count() < pool.cpus:
+    if pool.cpuset is not None and parse_mask(pool.cpuset, (*path, "cpuset")).bit_count() < pool.cpus:
         raise InvalidInput(f"{quoted(pool.cpuset)} has fewer than the pool's {pool.cpus} CPUs", (*path, "cpuset"))
 
 

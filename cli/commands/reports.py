@@ -7,7 +7,7 @@ import msgspec
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.views import messages
 from shardsched.cli.views.fleet import draw_allocations, draw_quotas, draw_routers, draw_shards
-from shardsched.cli.views.history import draw_account
+from shardsched.cli.views.history import draw_past_decision
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, Styled, plural, print_json
 from shardsched.cli.views.progress import Progress
@@ -53,7 +53,7 @@ def _draw_status(deployment: warnings.DeploymentStatus, *, has_broker: bool) -> 
     if deployment.quota_usage.limits:
         screen.line()
         draw_quotas(screen, deployment.quota_usage)
-    if deployment.queue.first:
+    if deployment.queue.first_tickets:
         screen.line()
         queued = deployment.queue.waiting + deployment.queue.gathering
         screen.line(f"{plural(queued, 'request')} in the queue; see `shardsched pending`.")
@@ -91,7 +91,7 @@ def why(args: Namespace) -> int:
     for index, account in enumerate(accounts):
         if index:
             screen.line()
-        draw_account(screen, account, args.id)
+        draw_past_decision(screen, account, args.id)
     return Exit.DONE
 
 

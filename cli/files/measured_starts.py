@@ -61,10 +61,10 @@ def _bytes_pulled(cells: CsvRecord, host: str, sizes: _ImageSizes) -> int:
     if not (present := cells.text("image_present")) and not cells.text("bytes"):
         raise InvalidInput("say in `image_present` whether the host had the image, or in `bytes` how much it pulled")
     try:
-        if present and coerce(UnquotedText(present), bool, unquoted=True):
+        if present and coerce(UnquotedText(present), bool, from_yaml=True):
             return 0
     except InvalidInput as error:
-        raise error.within("image_present") from None
+        raise error.under_path("image_present") from None
     return cells.integer("bytes") if cells.text("bytes") else sizes.of(cells.required("image"), host)
 
 

@@ -30,9 +30,9 @@ class PublicTrace(NamedTuple):
     credit: str  # The source and licence to cite in reports.
     default_file: str  # The file to read when the user names a folder.
     recognizes: Callable[[InputFile], bool]
-    arrivals: Callable[[InputFile, int], list[Arrival]]  # Takes the file and a random seed.
+    read_arrivals: Callable[[InputFile, int], list[Arrival]]  # Takes the file and a random seed.
     hosts_file: str | None = None  # The list of hosts, in the same folder as the trace.
-    hosts: Callable[[InputFile], Inventory] | None = None
+    read_hosts: Callable[[InputFile], Inventory] | None = None
 
 
 def _vm_request(name: str, vcpu: int, gigabytes: float, **fields: object) -> Request:

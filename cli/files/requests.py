@@ -13,11 +13,11 @@ T = TypeVar("T")
 RequestCheck = Callable[[Request], None]
 
 
-def read_requests(path: str, check: RequestCheck | None = None, *, adopting: bool = False) -> list[Request]:
+def read_requests(path: str, check: RequestCheck | None = None, *, already_running: bool = False) -> list[Request]:
     """Validate the file's requests, call `check` on each request, and return them in order."""
 
-    def read(raw: object, unquoted: bool) -> Request:
-        request = parse_request(raw, unquoted=unquoted, adopting=adopting)
+    def read(raw: object, from_yaml: bool) -> Request:
+        request = parse_request(raw, from_yaml=from_yaml, already_running=already_running)
         if check:
             check(request)
         return request
@@ -34,7 +34,7 @@ def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T
         is_list = isinstance(document.value, list)
         for index, raw in enumerate(document.value if is_list else [document.value]):
             try:
-                entries.append(read(raw, document.unquoted))
+                entries.append(read(raw, document.from_yaml))
             except InvalidInput as error:
                 path = (index, *error.path) if is_list else error.path
                 raise source.error_at(document.line_of(path), error) from None

@@ -19,7 +19,7 @@ from shardsched.planning.simulation.trace import MAX_SECONDS, Arrival, Departure
 
 class TraceFile(NamedTuple):
     trace: Trace
-    hosts: Callable[[], Inventory] | None = None  # Reads the hosts that were published with the trace.
+    read_hosts: Callable[[], Inventory] | None = None  # Reads the hosts that were published with the trace.
 
 
 class _Timing(InputStruct, frozen=True):
@@ -36,11 +36,11 @@ def read_trace(path: str, seed: int = 0) -> TraceFile:
     source = read_input_file(_default_file(Path(path)) if Path(path).is_dir() else path)
     is_document = source.suffix in JSON_SUFFIXES + YAML_SUFFIXES
     public = None if is_document else next((reader for reader in PUBLIC_TRACES if reader.recognizes(source)), None)
-    events = sorted(public.arrivals(source, seed) if public else _read_events(source), key=lambda event: event.at)
+    events = sorted(public.read_arrivals(source, seed) if public else _read_events(source), key=lambda event: event.at)
     trace = Trace(Path(source.name).name, events, public.credit if public else "")
     if not trace.arrivals:
         raise InvalidInput(f"{source.name} holds no requests")
-    if public and (read_hosts := public.hosts) and public.hosts_file:
+    if public and (read_hosts := public.read_hosts) and public.hosts_file:
         hosts_path = str(Path(source.name).with_name(public.hosts_file))
         return TraceFile(trace, lambda: read_hosts(read_input_file(hosts_path)))
     return TraceFile(trace)
@@ -56,20 +56,20 @@ def _default_file(folder: Path) -> str:
 def _read_events(source: InputFile) -> list[Arrival | Departure]:
     now = 0.0
 
-    def read(raw: object, unquoted: bool) -> Arrival | Departure:
+    def read(raw: object, from_yaml: bool) -> Arrival | Departure:
         nonlocal now
         if not isinstance(raw, dict):
             raise InvalidInput("expected a request with `at`, or a `release` with `at`; or is this a public trace?")
         rest = dict(raw)
         timing_keys = ("at",) if "release" in rest else ("at", "duration")
-        timing = coerce({key: rest.pop(key) for key in timing_keys if key in rest}, _Timing, unquoted=unquoted)
+        timing = coerce({key: rest.pop(key) for key in timing_keys if key in rest}, _Timing, from_yaml=from_yaml)
         for key, seconds in (("at", timing.at), ("duration", timing.duration)):
             if seconds is not None and not 0 <= seconds <= MAX_SECONDS:  # This also rejects NaN.
                 raise InvalidInput(f"expected seconds from 0 to {MAX_SECONDS:,}, got {seconds:g}", (key,))
         now = now if timing.at is None else timing.at
         if "release" in rest:
-            names = list(coerce(rest, _Release, unquoted=unquoted).release)
+            names = list(coerce(rest, _Release, from_yaml=from_yaml).release)
             return Departure(now, parse_names(names, "release", limits.INSTANCES_PER_REQUEST))
-        return Arrival(now, parse_request(rest, unquoted=unquoted), timing.duration)
+        return Arrival(now, parse_request(rest, from_yaml=from_yaml), timing.duration)
 
     return read_entries(source, read)

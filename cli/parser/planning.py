@@ -37,7 +37,7 @@ def add_planning_commands(commands: CommandGroup) -> None:
     fit = startup.add("fit", "planning.startup_fit:fit", text, _FIT_EPILOG, ("table", "json", "yaml"))
     fit.add_argument("files", metavar="FILE", nargs="+", help="measured starts as CSV; - for standard input")
     text = "measure the prediction error on the starts in these files"
-    fit.add_argument("--check", metavar="FILE", nargs="+", action="extend", default=[], help=text)
+    fit.add_argument("--check", dest="check_files", metavar="FILE", nargs="+", action="extend", default=[], help=text)
     text = "read image sizes and host architectures from this file instead of the ledger"
     fit.add_argument("--inventory", metavar="FILE", help=text)
 
@@ -70,9 +70,9 @@ def _add_capacity_commands(commands: CommandGroup) -> None:
     _add_request_options(plan, required=False)
     plan.add_argument("--count", metavar="N", type=int, help="with --flavor: the number of servers (default: 1)")
     text = "an inventory with one host of each type that may be added (default: the types already in the fleet)"
-    plan.add_argument("--kinds", metavar="FILE", help=text)
+    plan.add_argument("--kinds", dest="host_types_file", metavar="FILE", help=text)
     text = "stop after finding N hosts that are in use and could be emptied (default: %(default)s)"
-    plan.add_argument("--empty", metavar="N", type=int, default=10, help=text)
+    plan.add_argument("--empty", dest="max_emptied", metavar="N", type=int, default=10, help=text)
 
 
 def _add_request_options(parser: argparse.ArgumentParser, *, required: bool) -> None:

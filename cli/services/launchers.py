@@ -86,9 +86,9 @@ def _set_up_process(load_config: ConfigLoader) -> Loaded:
             "the services need a broker: set [DEFAULT] transport_url, such as rabbit://guest:guest@127.0.0.1:5672/. "
             "Without one, each command runs the router and the workers itself"
         )
-    log.setup(loaded.oslo, "shardsched")
+    log.setup(loaded.oslo_conf, "shardsched")
     apply_patches()
-    set_rabbit_default = functools.partial(set_default, loaded.oslo, "oslo_messaging_rabbit")
+    set_rabbit_default = functools.partial(set_default, loaded.oslo_conf, "oslo_messaging_rabbit")
     set_rabbit_default("rabbit_qos_prefetch_count", _PREFETCH_COUNT)
     if loaded.settings.nova is None:
         # Nova never retries a call whose reply is lost, so Nova mode keeps the library's longer wait of one minute.

@@ -14,7 +14,7 @@ from shardsched.adapters.nova.mirror.service import SyncService
 from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.placement.client import PlacementClient
 from shardsched.adapters.nova.rpc.service import NovaFrontend, require_ready
-from shardsched.adapters.nova.rpc.topic_check import refuse_a_clouds_topic
+from shardsched.adapters.nova.rpc.topic_check import require_no_nova_on_topic
 from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.cli.wiring import open_ledger
 from shardsched.concurrency.retry import Backoff
@@ -47,9 +47,9 @@ def check_before_routing(loaded: Loaded) -> None:
         with closing(NovaDatabases(nova)) as databases:
             databases.check_schemas()
         return
-    transport = open_transport(loaded.oslo)
+    transport = open_transport(loaded.oslo_conf)
     try:
-        refuse_a_clouds_topic(transport, loaded.settings.router.topic)
+        require_no_nova_on_topic(transport, loaded.settings.router.topic)
     finally:
         transport.cleanup()
 
@@ -105,11 +105,11 @@ def _refresh_mirror(ledger: Ledger, settings: Settings) -> None:
     pass_number = ledger.mirror.request_pass()
     sync = SyncService(ledger, settings)
     try:
-        while (status := ledger.mirror.cached_status(0)).last_finished < pass_number:
+        while (status := ledger.mirror.cached_status(0)).last_finished_pass < pass_number:
             if sync.failure:
                 raise sync.failure
             # The stored error may be from an earlier run. It is surely current only once a later pass has started.
-            if (status.error and status.last_started > pass_number) or not backoff.pause():
+            if (status.error and status.last_started_pass > pass_number) or not backoff.pause():
                 raise StaleMirror(status.stale_message)
     finally:
         sync.stop()

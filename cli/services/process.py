@@ -15,7 +15,7 @@ from shardsched.cli.wiring import open_ledger
 from shardsched.concurrency.retry import Backoff, retry
 from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.loading import Loaded
-from shardsched.conf.reloading import carry_over
+from shardsched.conf.reloading import merge_reloaded
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import InvalidInput, Unreachable
@@ -74,7 +74,7 @@ def reload_settings(load_config: ConfigLoader, current: Settings, apply: Callabl
     """Reload and apply the configuration. Return the new settings, or None if loading or `apply` rejects them."""
     try:
         loaded = load_config()
-        settings, restart_options = carry_over(current, loaded.settings)
+        settings, restart_options = merge_reloaded(current, loaded.settings)
         apply(settings)
     except InvalidInput as error:
         for line in str(error).splitlines():
@@ -121,7 +121,7 @@ def run(
 def _open_service(loaded: Loaded, settings: Settings, start_service: ServiceFactory, resources: ExitStack) -> Service:
     with ExitStack() as stack:
         ledger = stack.enter_context(open_ledger(settings))
-        transport = open_transport(loaded.oslo)
+        transport = open_transport(loaded.oslo_conf)
         stack.callback(transport.cleanup)
         service = start_service(transport, ledger, settings)
         stack.callback(service.stop)

@@ -17,7 +17,7 @@ SUCCESS_LABELS = {
 }
 
 
-def draw_account(screen: Screen, account: Account, queried_name: str) -> None:
+def draw_past_decision(screen: Screen, account: Account, queried_name: str) -> None:
     """Print one past decision. If `queried_name` is one of its instances, show only that instance's host choice."""
     decision = account.decision
     if account.ticket and not account.visits:

@@ -37,7 +37,7 @@ def summarize_plan(plan: FleetPlan) -> str:
     return f"Add {plural(hosts, 'host') if hosts else 'no host'} for {requests}.{rest}"
 
 
-def draw_plan(screen: Screen, plan: FleetPlan) -> None:
+def draw_fleet_plan(screen: Screen, plan: FleetPlan) -> None:
     screen.line(summarize_plan(plan))
     if plan.add:
         additions = ((new.count, new.like, new.shard, format_resources(new.resources)) for new in plan.add)
@@ -52,13 +52,13 @@ def draw_plan(screen: Screen, plan: FleetPlan) -> None:
         screen.table(["HOST", "SHARD", "MOVES"], rows, indent=2)
 
 
-def draw_proposal(screen: Screen, proposal: RebalancePlan, *, is_applied: bool) -> None:
+def draw_rebalance_plan(screen: Screen, proposal: RebalancePlan, *, moves_started: bool) -> None:
     if moves := proposal.moves:
         rows = ([move.instance, move.source, move.destination, move.reason, f"it {move.detail}"] for move in moves)
         screen.table(["INSTANCE", "FROM", "TO", "REASON", "DETAIL"], rows)
         freed = f", of which packing empties {plural(len(proposal.emptied), 'host')}" if proposal.emptied else ""
         more = " --limit was reached, so there may be more." if proposal.reached_limit else ""
-        screen.line(f"{plural(len(moves), 'move')}{freed}.{more}", "" if is_applied else " Nothing was changed.")
+        screen.line(f"{plural(len(moves), 'move')}{freed}.{more}", "" if moves_started else " Nothing was changed.")
     else:
         screen.line("No move to propose.")
     if proposal.stuck:

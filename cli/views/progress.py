@@ -33,7 +33,7 @@ class Progress:
         self._is_shown = False
 
     @classmethod
-    def reading(cls, path: str) -> Self:
+    def for_file(cls, path: str) -> Self:
         """Return a spinner for reading a file. For stdin it is hidden, so as not to overwrite what the user types."""
         return cls("Reading", hidden=path == "-")
 

@@ -86,7 +86,7 @@ class NumaAssignmentFits(_TopologyFilter):
         def free_amount(state: HostNumaState | None) -> float:
             if state is None:
                 return -1
-            return sum(state.devices.values()) if self._demand.devices else state.spare_cpus
+            return sum(state.free_devices.values()) if self._demand.devices else state.spare_cpus
 
         key = (NumaAssignmentFits, bool(self._demand.devices))
         rows = left.nonzero()[0]
@@ -107,8 +107,8 @@ class SharedCpusFit(_TopologyFilter):
         state, host = self._state(hosts, row), hosts.nodes[row].host
         if state is None or state.violations:
             return f"{host} {shortage(state, NumaDemand())}"
-        requested, shared = request.resources.get(VCPU, 0), state.shared.bit_count()
-        most = f"the most is {state.unpooled_free}, on {host}'s {shared} CPUs"
+        requested, shared = request.resources.get(VCPU, 0), state.shared_cpus.bit_count()
+        most = f"the most is {state.free_non_pool_vcpus}, on {host}'s {shared} CPUs"
         return f"none has {requested} VCPU free in its shared set; {most}"
 
     def _free(self, hosts: HostTable) -> Vector:
@@ -117,7 +117,7 @@ class SharedCpusFit(_TopologyFilter):
         def read(node: Node, usage: NodeUsage) -> float:
             if (state := numa_state_of(node, usage, sizes)) is None:
                 return math.inf
-            return -1 if state.violations else state.unpooled_free
+            return -1 if state.violations else state.free_non_pool_vcpus
 
         return hosts.by_state((SharedCpusFit, sizes), read)
 

@@ -32,7 +32,7 @@ class ResourceFit(Constraint):
             if amount and not (change and change.has_enough(name)):
                 if not (resource := claim.resources.get(name)) or not resource.allows(amount):
                     return False
-                if claim.usage.unavailable(name) + amount > resource.capacity:
+                if claim.usage.used_or_nominated(name) + amount > resource.capacity:
                     return False
         return True
 
@@ -55,7 +55,7 @@ class UnitLimits(_ResourceFilter):
         return hosts.cached((UnitLimits, self.resource_class, self.amount), lambda: self._allowed(hosts))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        largest = int(self._limit(hosts, "largest")[left].max())
+        largest = int(self._limit(hosts, "max_amount")[left].max())
         if not largest:
             classes = {name for node in hosts.nodes for name in node.resources}
             hint = "" if self.resource_class in classes else suggestion(self.resource_class, classes)
@@ -65,7 +65,7 @@ class UnitLimits(_ResourceFilter):
         return f"{self.amount} {self.name} breaks the min_unit, max_unit or step_size of each"
 
     def _allowed(self, hosts: HostTable) -> Mask:
-        allowed = (self._limit(hosts, "min_unit") <= self.amount) & (self.amount <= self._limit(hosts, "largest"))
+        allowed = (self._limit(hosts, "min_unit") <= self.amount) & (self.amount <= self._limit(hosts, "max_amount"))
         steps = self._limit(hosts, "step_size")
         if (has_step := steps > 1).any():
             allowed[has_step] &= self.amount % steps[has_step] == 0

@@ -9,7 +9,7 @@ from shardsched.model.request import Request
 class ComputeFilter(SimpleConstraint):
     name = "enabled"
     reads_use = False
-    is_temporary = True
+    blocks_new_only = True
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return hosts.where(ComputeFilter, lambda node: node.enabled)
@@ -18,4 +18,4 @@ class ComputeFilter(SimpleConstraint):
         return "none is enabled"
 
     def allows(self, claim: ProposedClaim) -> bool:
-        return claim.is_enabled
+        return claim.is_node_enabled

@@ -19,6 +19,6 @@ class ExcludedHosts(SimpleConstraint):
         return ~hosts.named(request.exclude)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        if request.change and request.change.host in request.exclude:
+        if request.change and request.change.current_host in request.exclude:
             return "the instance is there now, or its build failed there, or its request excludes them"
         return "the request excludes them all"

@@ -65,7 +65,7 @@ class HostPreferenceWeigher(PreferenceWeigher):
 
     multiplier_option = "host_preference_weight_multiplier"
     options = (Option(multiplier_option, float, 2.0, "How much a request's host_preferences count.", 0),)
-    floor = 0.0
+    minval = 0.0
 
     def applies(self, request: Request) -> bool:
         return bool(request.host_preferences)

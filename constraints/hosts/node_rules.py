@@ -42,13 +42,13 @@ class NodeRuleFilter(Filter):
     reads_use = False
 
     def __init__(self, rule: NodeRule) -> None:
-        self._rule, self.name, self.is_temporary = rule, rule.step, rule.is_temporary
+        self._rule, self.name, self.blocks_new_only = rule, rule.step_name, rule.blocks_new_only
         self.waived_by = frozenset([Waiver.REBUILD] if rule.field == "aggregate" else [])
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         field, values = self._rule.field, frozenset(self._rule.values)
         if field in _INDEXED_FIELDS:
-            matches = hosts.keyed(_INDEXED_FIELDS[field], values)
+            matches = hosts.where_key_in(_INDEXED_FIELDS[field], values)
         else:
             read = _SHARED_FIELDS[field]
             matches = hosts.where((NodeRuleFilter, field, values), lambda node: not values.isdisjoint(read(node)))
@@ -58,5 +58,5 @@ class NodeRuleFilter(Filter):
         return self._rule.reason
 
 
-def rules_that_narrow_spread(request: Request) -> list[NodeRule]:
-    return [rule for rule in request.overrides.node_rules if rule.narrows_spread]
+def spread_domain_rules(request: Request) -> list[NodeRule]:
+    return [rule for rule in request.overrides.node_rules if rule.limits_spread_domains]

@@ -28,7 +28,7 @@ class Taints(SimpleConstraint):
             check_each(request.tolerations, lambda text: check_name(text, ()), ("tolerations",))
             check_each(request.tolerations, taints.parse_toleration, ("tolerations",))
 
-    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+    def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
         return _any_host_has(hosts, taints.BLOCKING_EFFECTS)
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:

@@ -28,7 +28,7 @@ class InstanceAffinity(DomainAffinity):
     def applies(self, request: Request) -> bool:
         return bool(request.affinity)
 
-    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+    def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
         return bool(required_affinity(request))
 
     def dependencies(self, request: Request) -> Iterator[Dependency]:
@@ -42,7 +42,7 @@ class InstanceAffinity(DomainAffinity):
 
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
         for term in required_affinity(placed.request):
-            others = other_matches(fleet.all, term, placed, node)
+            others = other_matches(fleet.all_counts, term, placed, node)
             if (domain := domain_of(node.host, node.labels, term.over)) is None:
                 yield Violation.missing_label(placed, self.name, term.over)
             elif not (others.count(domain) or others.would_be_first(placed.request)):

@@ -24,7 +24,7 @@ class InstanceAntiAffinity(DomainAntiAffinity):
     def applies(self, request: Request) -> bool:
         return bool(request.anti_affinity)
 
-    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+    def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
         return bool(required_anti_affinity(request))
 
     def dependencies(self, request: Request) -> Iterator[Dependency]:
@@ -37,12 +37,12 @@ class InstanceAntiAffinity(DomainAntiAffinity):
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
         for term in required_anti_affinity(placed.request):
             domain = domain_of(node.host, node.labels, term.over)
-            if other_matches(fleet.all, term, placed, node).count(domain):
-                # Blame the scheduler only if it checked both instances ("excused" instances were not checked).
+            if other_matches(fleet.all_counts, term, placed, node).count(domain):
+                # Blame the scheduler only if it checked both instances.
                 # Labels can change, so a domain defined by a label also needs hosts that are unchanged since placement.
                 by_host = term.over == HOST
-                was_checked = not placed.is_excused if by_host else is_verified(placed)
-                checked = fleet.scheduled if by_host else fleet.verified
+                was_checked = not placed.rules_skipped if by_host else is_verified(placed)
+                checked = fleet.scheduled_counts if by_host else fleet.verified_counts
                 is_fault = was_checked and other_matches(checked, term, placed, node).count(domain) > 0
                 detail = f"shares the {term.over} {domain} with an {describe_term(term)}"
                 yield Violation.of(placed, self.name, detail, is_fault=is_fault)

@@ -55,7 +55,7 @@ class _DomainRule(SimpleConstraint):
     def _allows_domain(self, request: Request, matches: MatchingInstances, domain: str | None) -> bool:
         raise NotImplementedError
 
-    def _describe(self, hosts: HostTable, matches: MatchingInstances, holds: str, instance: str) -> str:
+    def _describe(self, hosts: HostTable, matches: MatchingInstances, verb: str, instance: str) -> str:
         raise NotImplementedError
 
 
@@ -69,8 +69,8 @@ class DomainAntiAffinity(_DomainRule):
     def _allows_domain(self, request: Request, matches: MatchingInstances, domain: str | None) -> bool:
         return not matches.count(domain)
 
-    def _describe(self, hosts: HostTable, matches: MatchingInstances, holds: str, instance: str) -> str:
-        return f"each {holds} {instance}"
+    def _describe(self, hosts: HostTable, matches: MatchingInstances, verb: str, instance: str) -> str:
+        return f"each {verb} {instance}"
 
 
 class DomainAffinity(_DomainRule):
@@ -87,11 +87,11 @@ class DomainAffinity(_DomainRule):
     def _allows_domain(self, request: Request, matches: MatchingInstances, domain: str | None) -> bool:
         return matches.count(domain) > 0 or matches.would_be_first(request)
 
-    def _describe(self, hosts: HostTable, matches: MatchingInstances, holds: str, instance: str) -> str:
+    def _describe(self, hosts: HostTable, matches: MatchingInstances, verb: str, instance: str) -> str:
         if matches.is_empty:
-            return f"none {holds} {instance}; the project has no such instance in any {matches.over}"
+            return f"none {verb} {instance}; the project has no such instance in any {matches.over}"
         elsewhere = "" if hosts.domains.occupied(matches).any() else "; those that do are in other shards"
-        return f"none {holds} {instance}{elsewhere}"
+        return f"none {verb} {instance}{elsewhere}"
 
 
 def describe_term(term: AffinityTerm) -> str:

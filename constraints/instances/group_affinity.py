@@ -27,12 +27,12 @@ class ServerGroupAffinityFilter(SimpleConstraint):
         return request.group is not None and request.group.requires_one_host
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        if hosts.group(request).is_in_transit:
+        if hosts.group(request).is_split_by_move:
             return np.zeros(len(hosts), bool)
         return hosts.members(request) > 0 if hosts.group(request).by_host else np.ones(len(hosts), bool)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        if hosts.group(request).is_in_transit:
+        if hosts.group(request).is_split_by_move:
             return _IN_TRANSIT
         if hosts.members(request).any():
             return "affinity needs the group's host, which an earlier step removed"
@@ -45,7 +45,7 @@ class ServerGroupAffinityFilter(SimpleConstraint):
     def allows(self, claim: ProposedClaim) -> bool:
         host, group = claim.selection.node.host, claim.group
         is_with_group = not group.by_host or host in group.by_host or host in claim.request.overrides.known_members
-        return is_with_group and not group.is_in_transit
+        return is_with_group and not group.is_split_by_move
 
     def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterator[str]:
         if len(members_by_host) > 1:
@@ -64,17 +64,17 @@ class GroupDomainAffinity(DomainAffinity):
         return [group_members(counts, request, group.by_host, group_of(request).over)]
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        if _is_in_transit(hosts.domains.topology_counts, request, hosts.group(request)):
+        if _is_split_by_move(hosts.domains.topology_counts, request, hosts.group(request)):
             return np.zeros(len(hosts), bool)
         return super().passes(hosts, request)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        if _is_in_transit(hosts.domains.topology_counts, request, hosts.group(request)):
+        if _is_split_by_move(hosts.domains.topology_counts, request, hosts.group(request)):
             return _IN_TRANSIT
         return super().reason(hosts, request, left)
 
     def allows(self, claim: ProposedClaim) -> bool:
-        return not _is_in_transit(claim.counts, claim.request, claim.group) and super().allows(claim)
+        return not _is_split_by_move(claim.counts, claim.request, claim.group) and super().allows(claim)
 
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
         group = group_of(placed.request)
@@ -87,13 +87,13 @@ class GroupDomainAffinity(DomainAffinity):
             yield Violation.of(placed, self.name, detail, is_fault=is_fault)
 
 
-def is_split(counts: TopologyCounts, request: Request, members: GroupMembers) -> bool:
+def is_group_split(counts: TopologyCounts, request: Request, members: GroupMembers) -> bool:
     """Return whether the request has an affinity group whose members are in more than one domain."""
     if not (request.group and request.group.policy == "affinity"):
         return False
     return len(counts.members(request.group_key, members.by_host, request.group.over).by_domain) > 1
 
 
-def _is_in_transit(counts: TopologyCounts, request: Request, members: GroupMembers) -> bool:
+def _is_split_by_move(counts: TopologyCounts, request: Request, members: GroupMembers) -> bool:
     """Return whether a pending move puts the group in two domains, so that its final domain is unknown."""
-    return members.is_moving and is_split(counts, request, members)
+    return members.is_moving and is_group_split(counts, request, members)

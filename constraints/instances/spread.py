@@ -11,7 +11,7 @@ from shardsched.constraints.audit import FleetSnapshot, Violation
 from shardsched.constraints.base import PreferenceWeigher, ProposedClaim, SimpleConstraint
 from shardsched.constraints.hosts.enabled import ComputeFilter
 from shardsched.constraints.hosts.host_selector import HostSelector, describe_missing_label
-from shardsched.constraints.hosts.node_rules import NodeRuleFilter, rules_that_narrow_spread
+from shardsched.constraints.hosts.node_rules import NodeRuleFilter, spread_domain_rules
 from shardsched.constraints.hosts.traits import RequiredTraits
 from shardsched.constraints.hosts.zone import Zone
 from shardsched.constraints.instances.domain_rules import describe_term
@@ -49,7 +49,7 @@ class TopologySpread(SimpleConstraint):
     def applies(self, request: Request) -> bool:
         return bool(request.spread)
 
-    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+    def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
         return bool(_hard_rules(request))
 
     def dependencies(self, request: Request) -> Iterator[Dependency]:
@@ -87,7 +87,7 @@ class TopologySpread(SimpleConstraint):
             matches = _counted_by(claim.counts, request, claim.group.by_host, rule)
             if (count := matches.count(domain)) >= rule.max_skew:
                 domains = claim.plan.spread_domains.get(rule.over, ())
-                if count > _max_count(request, rule, matches, matches.fewest(domains), len(domains)):
+                if count > _max_count(request, rule, matches, matches.min_count(domains), len(domains)):
                     return False
         return True
 
@@ -97,11 +97,11 @@ class TopologySpread(SimpleConstraint):
             if (domain := domain_of(node.host, node.labels, rule.over)) is None:
                 yield Violation.missing_label(placed, self.name, rule.over)
                 continue
-            matches = _counted_by(fleet.all, request, fleet.members_by_host.get(request.group_key, {}), rule)
+            matches = _counted_by(fleet.all_counts, request, fleet.members_by_host.get(request.group_key, {}), rule)
             if (count := matches.count(domain)) <= rule.max_skew:
                 continue
             domains = _eligible_domains(fleet.host_table(placed.shard), request, rule.over).names
-            fewest = matches.fewest(domains)
+            fewest = matches.min_count(domains)
             if count - matches.includes(request) > _max_count(request, rule, matches, fewest, len(domains)):
                 counted = describe_term(matches.term) if matches.term else f"member of {group_of(request).name}"
                 detail = f"is in the {rule.over} {domain}, which holds {count} against {fewest} in the emptiest, "
@@ -175,7 +175,7 @@ def _eligible_domains(hosts: HostTable, request: Request, over: str) -> _Eligibl
         filters: list[Filter] = [ComputeFilter(), RequiredTraits(), HostSelector()]
         if Waiver.ZONE not in request.waivers:
             filters.append(Zone())
-        filters += map(NodeRuleFilter, rules_that_narrow_spread(request))
+        filters += map(NodeRuleFilter, spread_domain_rules(request))
         masks = [step.passes(hosts, request) for step in filters if step.applies(request)]
         masks += [hosts.domains.has_label(label) for label in (over, *(rule.over for rule in _hard_rules(request)))]
         codes = np.unique(hosts.domains.codes(over)[np.logical_and.reduce(masks)])
@@ -188,5 +188,5 @@ def _eligible_domains(hosts: HostTable, request: Request, over: str) -> _Eligibl
 def _eligibility_key(request: Request) -> bytes:
     """Return every part of a request that `_eligible_domains` reads."""
     labels = [rule.over for rule in _hard_rules(request)]
-    node_rules = rules_that_narrow_spread(request)
+    node_rules = spread_domain_rules(request)
     return canonical((labels, request.host_selector, request.zone, request.traits, node_rules, request.waivers))

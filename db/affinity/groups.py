@@ -27,12 +27,12 @@ def keys_of(requests: Iterable[Request]) -> set[str]:
     return {key for request in requests if (key := request.group_key)}
 
 
-def members(connection: sa.Connection, keys: Collection[str], without: str | None = None) -> dict[str, GroupMembers]:
+def members(connection: sa.Connection, keys: Collection[str], excluding: str | None = None) -> dict[str, GroupMembers]:
     """Return each group's members. The policy of scheduled members takes precedence over that of adopted ones."""
     groups = {key: GroupMembers() for key in keys}
     if keys:
-        query = _OTHER_MEMBERS if without else _MEMBERS
-        rows = connection.execute(query, {"keys": list(keys), "without": without}).all()
+        query = _OTHER_MEMBERS if excluding else _MEMBERS
+        rows = connection.execute(query, {"keys": list(keys), "without": excluding}).all()
         scheduled_first = sorted(rows, key=lambda row: (not row[4], row[5] or ""))
         for key, host, shard, count, scheduled_policy, any_policy, moves in scheduled_first:
             group = groups[key]

@@ -63,7 +63,7 @@ class HostLabelCache:
             if rows:
                 # Host names are interned, as in a worker's table, so that lookups there succeed on identity.
                 labels = {sys.intern(row.host): decode_attributes(row.facts).labels for row in rows}
-                self.labels = self.labels.updated(labels)
+                self.labels = self.labels.with_labels(labels)
             for node_id, name, shard, _ in rows:
                 host = sys.intern(name)
                 self.shard_of[host], self.host_of[node_id] = shard, host
@@ -79,7 +79,7 @@ class MemberCache:
     """
 
     def __init__(self, hosts: HostLabelCache) -> None:
-        self.hosts, self.created_at = hosts, time.monotonic()
+        self.host_cache, self.created_at = hosts, time.monotonic()
         self._heads: set[tuple[str, str, int]] = set()
         self._unloaded_node_ids: set[int] = set()
         self._label_sets: dict[str, dict[str, int]] = {}
@@ -94,7 +94,7 @@ class MemberCache:
         return {key: by_host.copy() for key in keys if (by_host := self._label_sets[key])}
 
     def read_groups(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, GroupMembers]:
-        """Return each group's members. `shard_of` is left empty, because `self.hosts` has the shards.
+        """Return each group's members. `shard_of` is left empty, because `host_cache` has the shards.
 
         The cache counts claims, so it omits any group in which a member may have two claims.
         """
@@ -105,7 +105,7 @@ class MemberCache:
 
     def add_committed(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
         """Add the worker's own plans, which were committed as entry `head + 1` of its changelog stream."""
-        if any(plan.request.may_be_placed for plan in plans) or (shard, stream, head) not in self._heads:
+        if any(plan.request.may_have_claims for plan in plans) or (shard, stream, head) not in self._heads:
             # Invalidate the cache. After a restore from backup, this commit could make the heads match by chance.
             self._heads = set()
             return
@@ -131,7 +131,7 @@ class MemberCache:
             self._label_sets.clear()
             self._groups.clear()
         elif self._unloaded_node_ids:
-            self.hosts.load(connection, self._unloaded_node_ids)
+            self.host_cache.load(connection, self._unloaded_node_ids)
         self._unloaded_node_ids.clear()
         return [key for key in keys if key not in cache]
 
@@ -149,11 +149,11 @@ class MemberCache:
         return {key: GroupMembers(by_host, rule=rules.get(key)) for key, by_host in by_group.items()}
 
     def _by_host(self, connection: sa.Connection, nodes_of: Mapping[str, list[int]]) -> dict[str, dict[str, int]]:
-        """Count the nodes by host. This also loads the current labels of those hosts into `hosts`."""
+        """Count the nodes by host. This also loads the current labels of those hosts into `host_cache`."""
         if any(nodes_of.values()):
-            self.hosts.load(connection, chain.from_iterable(nodes_of.values()))
+            self.host_cache.load(connection, chain.from_iterable(nodes_of.values()))
         # A node that was just removed has no host here, and its claims are gone too.
-        host_of = self.hosts.host_of.get
+        host_of = self.host_cache.host_of.get
         return {key: _count_hosts(list(filter(None, map(host_of, node_ids)))) for key, node_ids in nodes_of.items()}
 
 

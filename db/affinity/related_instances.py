@@ -27,7 +27,7 @@ def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCa
     members, cached_keys = _read_groups(connection, requests, cache)
     if not (dependent := [request for request in requests if dependencies_of(request).need_domains]):
         return RelatedInstances(members, TopologyCounts())
-    hosts = cache.hosts
+    hosts = cache.host_cache
     label_sets = _relevant_label_sets(connection, dependent)
     by_label_set = cache.read_label_sets(connection, label_sets)
     # The cache has just loaded the labels of the hosts that it returned. Other groups' hosts are loaded here.
@@ -39,7 +39,7 @@ def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCa
     counts = TopologyCounts(hosts.labels)
     for key, by_host in by_label_set.items():
         counts.add_label_set(label_sets[key], by_host)
-    names = [name for request in dependent if by_label_set and request.may_be_placed for name in request.instances]
+    names = [name for request in dependent if by_label_set and request.may_have_claims for name in request.instances]
     for instance, key, node_id in rows_among(connection, _CLAIMS, claims.c.instance, names):
         if hosts.host_of.get(node_id) in by_label_set.get(key, ()):
             counts.moving.setdefault(instance, []).append((label_sets[key], hosts.host_of[node_id]))
@@ -53,13 +53,13 @@ def _read_groups(
     keys = groups.keys_of(requests)
     if requests and requests[0].change:
         # An instance that is being resized or moved must not count against itself.
-        return groups.members(connection, keys, without=requests[0].instances[0]), set()
+        return groups.members(connection, keys, excluding=requests[0].instances[0]), set()
     # Groups that are counted by domain can be large, and the cache reads large groups faster.
     by_domain = (request for request in requests if dependencies_of(request).count_group_by_domain)
-    cached = cache.read_groups(connection, groups.keys_of(it for it in by_domain if not it.may_be_placed))
+    cached = cache.read_groups(connection, groups.keys_of(it for it in by_domain if not it.may_have_claims))
     colocating = (request for request in requests if request.group and request.group.prefers_colocation)
     for key in groups.keys_of(colocating) & cached.keys():
-        cached[key].shard_of = {host: cache.hosts.shard_of[host] for host in cached[key].by_host}
+        cached[key].shard_of = {host: cache.host_cache.shard_of[host] for host in cached[key].by_host}
     return cached | groups.members(connection, keys - cached.keys()), set(cached)
 
 

@@ -41,9 +41,9 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
                 continue
             node.usage.add(request.resources, len(request.instances))
             node.usage.assign(assignment, len(request.instances))
-            numa.update_numa_excused(topologies.get(node_id), node.usage)
-            node.usage.excused = node.usage.excess(node.resources)
-            rows += insert.rows_for(request, [(node_id, (), assignment)] * len(request.instances), excused=True)
+            numa.accept_numa_excess(topologies.get(node_id), node.usage)
+            node.usage.accepted_excess = node.usage.excess(node.resources)
+            rows += insert.rows_for(request, [(node_id, (), assignment)] * len(request.instances), rules_skipped=True)
             running.append((node_id, request))
             assigned = public_fields(assignment)
             placements = tuple(Placement(name, request.host or "", (), **assigned) for name in request.instances)

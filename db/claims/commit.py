@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import sqlalchemy as sa
 
 from shardsched.constraints.base import ProposedClaim
-from shardsched.constraints.instances.group_affinity import is_split
+from shardsched.constraints.instances.group_affinity import is_group_split
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.db.affinity import groups, label_index, related_instances
 from shardsched.db.affinity.member_cache import MemberCache
@@ -102,10 +102,10 @@ def commit(
     selected = [selection.node.id for plan in plans for selection in plan.selections]
     # A resize, move or reschedule is always alone in its batch, and also locks the instance's current node.
     wanted_change = requests[0].change if requests else None
-    node_ids = [*selected, wanted_change.node] if wanted_change else selected
+    node_ids = [*selected, wanted_change.node_id] if wanted_change else selected
     nodes = optimistic.as_locked() if optimistic else node_locks.lock(connection, node_ids)
     change = resize.ClaimChange(connection, requests[0], wanted_change, nodes) if wanted_change else None
-    if change and not change.main:
+    if change and not change.main_claim:
         raise insert.AlreadyAnswered
     accepted: list[bool] = []
     rows: list[dict[str, Any]] = []
@@ -117,17 +117,17 @@ def commit(
         if not accepted[-1]:
             continue
         quota_usage.spend([request])
-        excused = is_split(counts, request, group) or Waiver.AUDIT in request.waivers
-        if request.overrides.claim == "hold":
-            holds += insert.hold_rows(plan, committer.deadline, excused=excused)
+        rules_skipped = is_group_split(counts, request, group) or Waiver.AUDIT in request.waivers
+        if request.overrides.claim_mode == "hold":
+            holds += insert.hold_rows(plan, committer.deadline, rules_skipped=rules_skipped)
         else:
-            rows += insert.plan_rows(plan, excused=excused)
+            rows += insert.plan_rows(plan, rules_skipped=rules_skipped)
     if optimistic and not all(accepted):
         raise StaleCopy
     if change:
         if rows:
             pulling = images.record_pulls(connection, plans, rows)
-            changed = change.write(rows[0], shard, plans[0].provisional)
+            changed = change.write(rows[0], shard, plans[0].provisional_token)
             provisional.mark(connection, plans)
             committer.finish(Pipeline(connection), changed)
             records.log_changes(connection, nodes, pulling, changelog.EntryKind.IMAGES)
@@ -159,7 +159,7 @@ def _write(
             insert.insert(pipeline, rows)
         if holds:
             insert.insert_holds(pipeline, holds)
-        if any(plan.provisional for plan in plans):
+        if any(plan.provisional_token for plan in plans):
             pipeline.flush()
             provisional.mark(connection, plans)
         committer.finish(pipeline, changed)
@@ -197,10 +197,10 @@ def _add_plan(plan: Plan, shard: str, nodes: LockedNodes, group: GroupMembers, c
                 add(earlier, -1)
             return False
         add(selection, 1)
-        nodes[selection.node.id].usage.is_numa_excused = False
+        nodes[selection.node.id].usage.numa_excess_accepted = False
     return True
 
 
 def _require_advanced(reply: Reply) -> None:
-    if not reply.matched:
+    if not reply.rowcount:
         raise StaleFencingToken

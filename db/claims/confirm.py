@@ -42,28 +42,30 @@ class _Outcome(NamedTuple):
     new_claims: Sequence[Claim] | None = None
 
 
-def not_placed(instance: str) -> str:
+def not_placed_message(instance: str) -> str:
     return f"{quoted(instance)} is not placed; it never was, or it was released, or its lease expired"
 
 
 def confirm_or_revert(
-    connection: sa.Connection, action: ConfirmOrRevert, operation: str, instances: Sequence[str]
+    connection: sa.Connection, action: ConfirmOrRevert, operation_id: str, instances: Sequence[str]
 ) -> list[HistoryEntry]:
     locked, stored_claims = records.lock_following_moves(connection, instances)
-    statuses = status.of_claims(connection, stored_claims, operation)
+    statuses = status.of_claims(connection, stored_claims, operation_id)
     now = read_clock(connection)
-    outcomes = {name: _decide(action, operation, name, statuses.get(name, InstanceStatus()), now) for name in instances}
+    not_found = InstanceStatus()
+    outcomes = {name: _decide(action, operation_id, name, statuses.get(name, not_found), now) for name in instances}
     edited = {name: outcome.new_claims for name, outcome in outcomes.items() if outcome.new_claims is not None}
     before = [claim for claim in stored_claims if claim.instance in edited and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
     after = [claim for new_claims in edited.values() for claim in new_claims]
     changed = records.replace(connection, locked, before, after)
-    status.record_operation(connection, operation, action, edited, now)
+    status.record_operation(connection, operation_id, action, edited, now)
     records.log_changes(connection, locked, changed)
     mains = {claim.instance: claim for claim in (*stored_claims, *after) if claim.slot == MAIN_SLOT}
-    return [history_entry(action, operation, name, mains.get(name), outcomes[name].decision, now) for name in outcomes]
+    decisions = {name: outcome.decision for name, outcome in outcomes.items()}
+    return [history_entry(action, operation_id, name, mains.get(name), decisions[name], now) for name in decisions]
 
 
-def unconfirmed(connection: sa.Connection) -> list[Unconfirmed]:
+def count_unconfirmed(connection: sa.Connection) -> list[Unconfirmed]:
     on_host = sa.select(nodes.c.shard).join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     leased = on_host.add_columns(sa.func.count()).where(claims.c.state == ClaimState.LEASED.value)
     leases: Counter[str] = Counter(dict(connection.execute(leased.group_by(nodes.c.shard)).all()))
@@ -74,27 +76,27 @@ def unconfirmed(connection: sa.Connection) -> list[Unconfirmed]:
     return [Unconfirmed(shard, leases[shard], len(ages[shard]), max(ages[shard], default=0)) for shard in sorted(ages)]
 
 
-def _decide(action: ConfirmOrRevert, operation: str, instance: str, current: InstanceStatus, now: float) -> _Outcome:
-    main, target, completed_digest, is_provisional = current
+def _decide(action: ConfirmOrRevert, operation_id: str, instance: str, current: InstanceStatus, now: float) -> _Outcome:
+    main, target, prior_signature, is_provisional = current
     if main is None:
-        return _conflict(not_placed(instance))
-    if completed_digest == action:
+        return _conflict(not_placed_message(instance))
+    if prior_signature == action:
         return _Outcome(main.as_decision)
-    if completed_digest:
-        return _conflict(f"the id {quoted(operation)} belongs to another call")
+    if prior_signature:
+        return _conflict(f"the id {quoted(operation_id)} belongs to another call")
     if is_provisional:
         return _conflict(f"plugins are still deciding on {quoted(instance)}; wait for that answer")
     if action == "confirm" and (target or main).claim.is_expired(now):
         return _conflict(expiry_failure(target or main).message)
     if target and action == "confirm":
-        moved = with_move_outcome(main.claim, _as_main_claim(target.claim), operation, "confirmed")
+        moved = with_move_outcome(main.claim, _as_main_claim(target.claim), operation_id, "confirmed")
         return _Outcome(target.as_decision, [moved])
     if target:
-        return _Outcome(main.as_decision, [with_move_outcome(main.claim, main.claim, operation, "reverted")])
+        return _Outcome(main.as_decision, [with_move_outcome(main.claim, main.claim, operation_id, "reverted")])
     if main.claim.state == ClaimState.LEASED and action == "confirm":
         return _Outcome(main.as_decision, [main.claim._replace(state=ClaimState.PLACED.value, expires_at=None)])
     # Nothing is left to do, so return success only if the instance is already in the requested state.
-    outcome = decode_note(main.claim.note).outcome
+    outcome = decode_note(main.claim.note).move_outcome
     if outcome in ((None, "confirmed") if action == "confirm" else ("reverted", "lapsed")):
         return _Outcome(main.as_decision)
     return _conflict(f"{quoted(instance)} is on {quoted(main.host)}, and {_NO_MOVE[outcome]}")
@@ -106,8 +108,8 @@ def _as_main_claim(target: Claim) -> Claim:
     return target._replace(slot=MAIN_SLOT, state=ClaimState.PLACED.value, expires_at=None, charge=charge, tally=tally)
 
 
-def with_move_outcome(main: Claim, kept: Claim, operation: str, outcome: MoveOutcome) -> Claim:
-    note: ChangeNote = msgspec.structs.replace(decode_note(main.note), operation=operation, outcome=outcome)
+def with_move_outcome(main: Claim, kept: Claim, operation_id: str, outcome: MoveOutcome) -> Claim:
+    note: ChangeNote = msgspec.structs.replace(decode_note(main.note), operation_id=operation_id, move_outcome=outcome)
     return kept._replace(note=encode(note))
 
 
@@ -122,9 +124,9 @@ def _conflict(message: str) -> _Outcome:
 
 
 def history_entry(
-    operation: str, name: str, instance: str, claim: Claim | None, decision: Decision, now: float
+    action: str, request_id: str, instance: str, claim: Claim | None, decision: Decision, now: float
 ) -> HistoryEntry:
     shape = claim and decode_shape(claim.request)
     request_fields = (shape.resources, shape.flavor.name, shape.project) if shape else ({}, None, None)
     route = None, "it needs no shard", ()
-    return HistoryEntry(name, (instance,), *request_fields, now, 0.0, route, [], decision, operation)
+    return HistoryEntry(request_id, (instance,), *request_fields, now, 0.0, route, [], decision, action)

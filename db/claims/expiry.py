@@ -24,24 +24,24 @@ _EXPIRED_CLAIMS = sa.select(claims.c.instance).where(_IS_EXPIRED).limit(_MAX_ROW
 _EXPIRED_TOKENS = sa.select(holders.c.token).where(holders.c.expires_at <= Now()).limit(_MAX_ROWS)
 
 
-def sweep(database: Database, *, mirrored: bool) -> Iterator[list[HistoryEntry]]:
+def sweep(database: Database, *, nova_mode: bool) -> Iterator[list[HistoryEntry]]:
     """Delete the expired claims of all shards. Yield each transaction's history entries for leases and moves."""
 
     def find_expired(connection: sa.Connection) -> tuple[Sequence[str], Sequence[str]]:
         tokens = connection.scalars(_EXPIRED_TOKENS).all()
         # In a mirror of Nova, only provisional claims expire here. The Nova sync service ends all other claims.
-        instances = () if mirrored else connection.scalars(_EXPIRED_CLAIMS).all()
+        instances = () if nova_mode else connection.scalars(_EXPIRED_CLAIMS).all()
         return tokens, instances
 
     while any(expired := database.read(find_expired)):
-        entries, any_deleted = database.write(lambda connection: _expire(connection, *expired, mirrored=mirrored))
+        entries, any_deleted = database.write(lambda connection: _expire(connection, *expired, nova_mode=nova_mode))
         yield entries
         if not any_deleted or max(map(len, expired)) < _MAX_ROWS:
             return
 
 
 def _expire(
-    connection: sa.Connection, tokens: Sequence[str], instances: Sequence[str], *, mirrored: bool
+    connection: sa.Connection, tokens: Sequence[str], instances: Sequence[str], *, nova_mode: bool
 ) -> tuple[list[HistoryEntry], bool]:
     expired_tokens = provisional.delete_expired(connection, tokens)
     entries: list[HistoryEntry] = []
@@ -51,7 +51,7 @@ def _expire(
         now = read_clock(connection)
         removed = {claim for claim in stored_claims if claim.holder in expired_tokens}
         rewritten: list[Claim] = []
-        remaining = [] if mirrored else [claim for claim in stored_claims if claim not in removed]
+        remaining = [] if nova_mode else [claim for claim in stored_claims if claim not in removed]
         removed.update(claim for claim in remaining if claim.state == ClaimState.HELD and claim.is_expired(now))
         for name, (main, target, *_) in status.of_claims(connection, remaining, "").items():
             if main and main.claim.is_expired(now):
@@ -60,7 +60,7 @@ def _expire(
             elif main and target and target.claim.is_expired(now):
                 removed.update((main.claim, target.claim))
                 rewritten.append(confirm.with_move_outcome(main.claim, main.claim, "", "lapsed"))
-                entries.append(_history_entry(decode_note(main.claim.note).move, name, target, now))
+                entries.append(_history_entry(decode_note(main.claim.note).move_id, name, target, now))
         records.log_changes(connection, nodes, records.replace(connection, nodes, removed, rewritten))
         any_deleted = any_deleted or bool(removed)
     return entries, any_deleted

@@ -60,8 +60,8 @@ class Hold(NamedTuple):
 class Holds:
     """Reads and ends holds. A request's id and fingerprint identify its holds. Every method is idempotent."""
 
-    def __init__(self, database: Database, *, mirrored: bool) -> None:
-        self._database, self._mirrored = database, mirrored
+    def __init__(self, database: Database, *, nova_mode: bool) -> None:
+        self._database, self._nova_mode = database, nova_mode
 
     def find(self, requests: Sequence[Request]) -> list[tuple[Hold, ...] | None]:
         """Return each request's holds in the order of its instances, or None if any instance has no hold."""
@@ -96,7 +96,7 @@ class Holds:
 
         return self._database.read(read)
 
-    def reports(self, node_ids: Sequence[int]) -> dict[int, HostNumaReport]:
+    def numa_reports(self, node_ids: Sequence[int]) -> dict[int, HostNumaReport]:
         query = sa.select(nodes.c.id, nodes.c.usage)
         rows = self._database.read(lambda connection: rows_among(connection, query, nodes.c.id, node_ids))
         return {node_id: read_report(decode_usage(usage).numa_report) for node_id, usage in rows}
@@ -119,17 +119,17 @@ class Holds:
         locked, before = records.lock(connection, _instances(requests))
         by_request = _claims_by_request(requests, before)
         after = {(claim.instance, claim.slot): claim for claim in before}
-        last_pass = connection.scalar(sa.select(mirror.c.begun)) if self._mirrored else None
+        last_pass = connection.scalar(sa.select(mirror.c.begun)) if self._nova_mode else None
         for hold in chain.from_iterable(filter(None, by_request)):
             if hold.expires_at is None:
                 continue
             charge = encode(allocated[hold.instance]) if hold.instance in allocated else hold.charge
             confirmed = hold._replace(charge=charge, expires_at=None, after_pass=last_pass)
-            if not self._mirrored:
+            if not self._nova_mode:
                 after.pop((hold.instance, hold.slot), None)
                 confirmed = confirmed._replace(slot=MAIN_SLOT, state=ClaimState.PLACED.value)
             after[confirmed.instance, confirmed.slot] = confirmed
-        changed = records.replace(connection, locked, before, after.values(), excusing=self._mirrored)
+        changed = records.replace(connection, locked, before, after.values(), accept_excess=self._nova_mode)
         records.log_changes(connection, locked, changed)
         return [request_claims is not None for request_claims in by_request]
 

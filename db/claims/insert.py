@@ -54,7 +54,7 @@ class AlreadyAnswered(Exception):
 ClaimLocation = tuple[int, Sequence[str], Assignment | None]
 
 
-def rows_for(request: Request, locations: Sequence[ClaimLocation], *, excused: bool) -> Iterator[dict[str, Any]]:
+def rows_for(request: Request, locations: Sequence[ClaimLocation], *, rules_skipped: bool) -> Iterator[dict[str, Any]]:
     shared = {
         "request_id": request.id,
         "fingerprint": request.fingerprint,
@@ -63,7 +63,7 @@ def rows_for(request: Request, locations: Sequence[ClaimLocation], *, excused: b
         "group_rule": request.group.rule if request.group else None,
         "kind": label_index.key_of(request),
         "node_version": None,
-        "excused": excused,
+        "excused": rules_skipped,
         "priority": request.priority,
         "gang_key": request.gang_key,
         "budget_key": request.budget_key,
@@ -76,16 +76,17 @@ def rows_for(request: Request, locations: Sequence[ClaimLocation], *, excused: b
         yield {"instance": instance, **location, **shared}
 
 
-def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
+def plan_rows(plan: Plan, *, rules_skipped: bool) -> Iterator[dict[str, Any]]:
     locations = [(it.node.id, [node.host for node in it.alternates], it.assignment) for it in plan.selections]
-    for selection, row in zip(plan.selections, rows_for(plan.request, locations, excused=excused), strict=True):
+    rows = rows_for(plan.request, locations, rules_skipped=rules_skipped)
+    for selection, row in zip(plan.selections, rows, strict=True):
         row["node_version"] = selection.node.version
         yield row
 
 
-def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
+def hold_rows(plan: Plan, deadline: float, *, rules_skipped: bool) -> Iterator[dict[str, Any]]:
     """Yield a hold's rows. The primary key includes the request's fingerprint, so only a repeated request collides."""
-    for selection, row in zip(plan.selections, plan_rows(plan, excused=excused), strict=True):
+    for selection, row in zip(plan.selections, plan_rows(plan, rules_skipped=rules_skipped), strict=True):
         held = {"slot": row["fingerprint"], "state": ClaimState.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
         yield row | held | {"alternate_ids": encode([node.id for node in selection.alternates])}
 
@@ -146,7 +147,7 @@ def find_previous_results(connection: sa.Connection, requests: Sequence[Request]
         if request.change:
             results.append(resize.find_previous_result(connection, request, request.change))
         else:
-            existing = by_fingerprint.get(request.fingerprint, {}) if request.is_external else main
+            existing = by_fingerprint.get(request.fingerprint, {}) if request.is_from_adapter else main
             results.append(_previous_result(request, existing, released, uuids))
     return results
 

@@ -63,5 +63,5 @@ class OptimisticClaim(NamedTuple):
 
 
 def _require_match(reply: Reply) -> None:
-    if not reply.matched:
+    if not reply.rowcount:
         raise StaleCopy

@@ -35,7 +35,7 @@ def mark(connection: sa.Connection, plans: Sequence[Plan]) -> None:
 
     The claims of a resize or move are left to `resize.ClaimChange`, because the existing claim must stay final.
     """
-    if not (pending := [(plan.request, plan.provisional) for plan in plans if plan.provisional]):
+    if not (pending := [(plan.request, plan.provisional_token) for plan in plans if plan.provisional_token]):
         return
     now = read_clock(connection)
     rows, marks = [], []
@@ -117,7 +117,7 @@ def confirm(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> l
     complete = _complete_tokens(connection, pending)
     valid = _live(connection, undecided) & complete
     delete_among(connection, holders.c.token, valid)
-    resize.finish(connection, [provisional for provisional in pending if provisional.token in valid])
+    resize.apply_deferred(connection, [provisional for provisional in pending if provisional.token in valid])
     _drop(connection, {token: instances for token, instances in undecided.items() if token not in valid})
     # If a token has all its claims but no row in `holders`, an earlier attempt confirmed the token and lost the reply.
     confirmed = valid | complete.difference(undecided)

@@ -19,7 +19,7 @@ NO_CHARGE: Final = "{}"
 
 
 class Claim(NamedTuple):
-    """A row of the table `claims`."""
+    """A row of the table `claims`. The fields have the names of the columns, which `db.schema` describes."""
 
     instance: str
     slot: str
@@ -32,7 +32,7 @@ class Claim(NamedTuple):
     group_rule: str | None = None
     alternates: str = "[]"
     alternate_ids: str | None = None
-    excused: bool = False
+    excused: bool = False  # True if the placement rules were skipped, as for an adopted instance.
     charge: str | None = None
     expires_at: float | None = None
     after_pass: int | None = None
@@ -49,13 +49,13 @@ class Claim(NamedTuple):
 
     @property
     def resources(self) -> Mapping[str, int] | None:
-        return charged(self.request, self.charge)
+        return charged_resources(self.request, self.charge)
 
     def is_expired(self, now: float) -> bool:
         return self.expires_at is not None and self.expires_at < now
 
 
-def charged(request: str, charge: str | None) -> Mapping[str, int] | None:
+def charged_resources(request: str, charge: str | None) -> Mapping[str, int] | None:
     """Return the amounts that a claim takes from its node, or None if it does not even count as an instance."""
     return decode_shape(request).resources if charge is None else decode_amounts(charge) or None
 
@@ -108,11 +108,11 @@ def replace(
     before: Iterable[Claim],
     after: Iterable[Claim],
     *,
-    excusing: bool = False,
+    accept_excess: bool = False,
 ) -> set[int]:
     """Replace the locked claims `before` with `after`, and return the nodes whose usage or members changed.
 
-    With `excusing`, any resulting usage above capacity is recorded as not caused by the scheduler.
+    With `accept_excess`, any resulting usage above capacity is recorded as not caused by the scheduler.
     """
     old, new = set(before), set(after)
     removed, added = old - new, new - old
@@ -121,9 +121,9 @@ def replace(
     add_to_usage(nodes, added, 1)
     for node_id in old_usage:
         usage = nodes[node_id].usage
-        excess = usage.excess(nodes[node_id].resources) if excusing or usage.excused else {}
-        still_excused = {name: min(most, excess[name]) for name, most in usage.excused.items() if name in excess}
-        usage.excused = excess if excusing else still_excused
+        excess = usage.excess(nodes[node_id].resources) if accept_excess or usage.accepted_excess else {}
+        remaining = {name: min(most, excess[name]) for name, most in usage.accepted_excess.items() if name in excess}
+        usage.accepted_excess = excess if accept_excess else remaining
     changed = {node_id for node_id, text in old_usage.items() if encode(nodes[node_id].usage) != text}
     node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
     _delete(connection, removed)

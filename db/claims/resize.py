@@ -23,18 +23,18 @@ _decode_claims = msgspec.json.Decoder(list[Claim]).decode
 
 
 class ClaimChange:
-    """Applies a resize, move or reschedule to `main`, the instance's current claim.
+    """Applies a resize, move or reschedule to `main_claim`, the instance's current claim.
 
-    The constructor subtracts `main` from the usage in `nodes`. `main` is None if the claim has changed since planning.
+    The constructor subtracts that claim from the usage in `nodes`. It is None if it has changed since planning.
     """
 
     def __init__(self, connection: sa.Connection, request: Request, change: Change, nodes: LockedNodes) -> None:
         self._connection, self._request, self._change = connection, request, change
         self._nodes = {node_id: node._replace(usage=copy.deepcopy(node.usage)) for node_id, node in nodes.items()}
         mains = (claim for claim in records.read_for_update(connection, request.instances) if claim.slot == MAIN_SLOT)
-        self.main = next((claim for claim in mains if status.claim_digest(claim) == change.claim_digest), None)
-        if self.main:
-            records.add_to_usage(nodes, [self.main], -1)
+        self.main_claim = next((claim for claim in mains if status.claim_digest(claim) == change.claim_digest), None)
+        if self.main_claim:
+            records.add_to_usage(nodes, [self.main_claim], -1)
 
     @property
     def usage(self) -> dict[int, NodeUsage]:
@@ -42,12 +42,12 @@ class ClaimChange:
 
     def write(self, row: Mapping[str, Any], shard: str, token: ProvisionalToken | None) -> Collection[int]:
         """Apply the change, given the row that a new instance would get. Return this shard's nodes that changed."""
-        connection, change, old = self._connection, self._change, self.main
+        connection, change, old = self._connection, self._change, self.main_claim
         assert old is not None
         now = read_clock(connection)
         # The claim keeps its original request's identity, so a repeat of that request gets the instance's current host.
         new = Claim(**{"slot": MAIN_SLOT, "state": old.state, **row})._replace(
-            request=change.shape,
+            request=change.new_shape,
             request_id=old.request_id,
             fingerprint=old.fingerprint,
             group_key=old.group_key,
@@ -58,17 +58,17 @@ class ClaimChange:
         )
         if new.node_id == old.node_id:
             new = new._replace(alternates=old.alternates, excused=old.excused, node_version=old.node_version)
-        note = msgspec.structs.replace(decode_note(old.note), operation=self._request.id)
+        note = msgspec.structs.replace(decode_note(old.note), operation_id=self._request.id)
         if change.kind == "reschedule":
-            note = msgspec.structs.replace(note, failed_hosts=(*note.failed_hosts, change.host))
+            note = msgspec.structs.replace(note, failed_hosts=(*note.failed_hosts, change.current_host))
         if change.kind == "move":
-            note = msgspec.structs.replace(note, move=self._request.id, outcome=None)
+            note = msgspec.structs.replace(note, move_id=self._request.id, move_outcome=None)
             after = [old._replace(note=encode(note)), self._target(old, new, now)]
         else:
             after = [new._replace(note=encode(note))]
         if token:
             # Defer the change, but rewrite the old claim's note now, so that concurrent changes fail the digest check.
-            waiting = msgspec.structs.replace(decode_note(old.note), operation=token.token)
+            waiting = msgspec.structs.replace(decode_note(old.note), operation_id=token.token)
             target = self._target(old, new._replace(expires_at=None), now, deferred=encode(after))
             after = [old._replace(note=encode(waiting)), target]
         else:
@@ -87,7 +87,7 @@ class ClaimChange:
         """
         change, same_node = self._change, new.node_id == old.node_id
         note = ChangeNote(
-            digest=change.digest, began_at=now, growth=change.growth, charge=new.charge, deferred=deferred
+            digest=change.digest, began_at=now, growth=change.growth, charge=new.charge, deferred_claims=deferred
         )
         before, after = decode_assignment(old.assignment), decode_assignment(new.assignment)
         return new._replace(
@@ -100,7 +100,7 @@ class ClaimChange:
         )
 
 
-def finish(connection: sa.Connection, allowed: Sequence[ProvisionalToken]) -> None:
+def apply_deferred(connection: sa.Connection, allowed: Sequence[ProvisionalToken]) -> None:
     """Apply the resizes, moves and reschedules that were deferred until the permit and bind plugins succeeded."""
     tokens = {provisional.token for provisional in allowed}
     unlocked_claims = records.read(connection, [provisional.instances[0] for provisional in allowed])
@@ -111,9 +111,9 @@ def finish(connection: sa.Connection, allowed: Sequence[ProvisionalToken]) -> No
     notes = {claim.instance: decode_note(claim.note) for claim in stored_claims if _is_waiting_for(claim, tokens)}
     after: list[Claim] = []
     for instance, note in sorted(notes.items()):
-        deferred_claims = _decode_claims(note.deferred or "[]")
+        deferred_claims = _decode_claims(note.deferred_claims or "[]")
         after += deferred_claims
-        operation = decode_note(deferred_claims[0].note).operation
+        operation = decode_note(deferred_claims[0].note).operation_id
         status.record_operation(connection, operation, note.digest, [instance], read_clock(connection))
     before = [claim for claim in stored_claims if claim.instance in notes and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
     records.log_changes(connection, nodes, records.replace(connection, nodes, before, after))
@@ -129,6 +129,6 @@ def find_previous_result(connection: sa.Connection, request: Request, change: Ch
     main, target = current.main, current.target
     if main and status.claim_digest(main.claim) == change.claim_digest:
         return None
-    if main and decode_note(main.claim.note).operation == request.id:
+    if main and decode_note(main.claim.note).operation_id == request.id:
         return (target or main).as_decision
     return Failed(ErrorCode.CONFLICT, f"{quoted(request.instances[0])} was changed or released meanwhile")

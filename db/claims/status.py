@@ -33,25 +33,25 @@ class InstanceStatus(NamedTuple):
     # The instance's current claim, and the claim on the destination of its move.
     main: ClaimOnHost | None = None
     target: ClaimOnHost | None = None
-    # The digest of the queried operation, if that operation has taken effect.
-    completed_digest: str | None = None
+    # If the queried operation id has taken effect: the digest of that call's arguments, or "confirm" or "revert".
+    prior_signature: str | None = None
     # True while plugins are still running for the instance's placement, resize or move.
     is_provisional: bool = False
 
 
-def read(connection: sa.Connection, instance: str, operation: str) -> InstanceStatus:
+def read(connection: sa.Connection, instance: str, operation_id: str) -> InstanceStatus:
     """Read one instance's status. The connection must be in a snapshot."""
-    return of_claims(connection, records.read(connection, [instance]), operation).get(instance, InstanceStatus())
+    return of_claims(connection, records.read(connection, [instance]), operation_id).get(instance, InstanceStatus())
 
 
-def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation: str) -> dict[str, InstanceStatus]:
+def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation_id: str) -> dict[str, InstanceStatus]:
     query = sa.select(nodes.c.id, nodes.c.host, nodes.c.shard)
     node_rows = {row.id: row for row in rows_among(connection, query, nodes.c.id, {claim.node_id for claim in claims})}
     on_hosts = [ClaimOnHost(claim, node.host, node.shard) for claim in claims if (node := node_rows.get(claim.node_id))]
     mains = {on_host.claim.instance: on_host for on_host in on_hosts if on_host.claim.slot == MAIN_SLOT}
     targets = {on_host.claim.instance: on_host for on_host in on_hosts if on_host.claim.slot == TARGET_SLOT}
     instances = {claim.instance for claim in claims}
-    recent = sa.select(operations.c.instance, operations.c.digest).where(operations.c.id == operation)
+    recent = sa.select(operations.c.instance, operations.c.digest).where(operations.c.id == operation_id)
     digests = dict(rows_among(connection, recent, operations.c.instance, instances))
     tokens = {claim.holder for claim in claims if claim.holder}
     undecided = {token for (token,) in rows_among(connection, sa.select(holders.c.token), holders.c.token, tokens)}
@@ -68,8 +68,9 @@ def claim_digest(main: Claim) -> str:
 
 
 def record_operation(
-    connection: sa.Connection, operation: str, digest: str, instances: Iterable[str], now: float
+    connection: sa.Connection, operation_id: str, signature: str, instances: Iterable[str], now: float
 ) -> None:
     """Record a completed operation, so that a delayed duplicate of the operation does nothing."""
-    if rows := [{"instance": name, "id": operation, "digest": digest, "done_at": now} for name in sorted(instances)]:
+    shared = {"id": operation_id, "digest": signature, "done_at": now}
+    if rows := [{"instance": name, **shared} for name in sorted(instances)]:
         upsert(connection, operations, rows, {"done_at": Now()})

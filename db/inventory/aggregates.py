@@ -23,7 +23,7 @@ def shard_of(host: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
     return sa.func.coalesce(of_host.scalar_subquery(), DEFAULT_SHARD)
 
 
-def in_several_shards(connection: sa.Connection, hosts: Sequence[str] | None = None) -> dict[str, str]:
+def multi_shard_warnings(connection: sa.Connection, hosts: Sequence[str] | None = None) -> dict[str, str]:
     """Return a warning for each host whose aggregates name more than one shard."""
     query = sa.select(aggregate_hosts.c.host, aggregate_metadata.c.value).select_from(_MEMBERSHIP)
     shards_by_host: dict[str, set[str]] = {}

@@ -33,7 +33,7 @@ class Daemon(NamedTuple):
     instance: str
     request_id: str
     node_id: int
-    version: int  # The node's version.
+    node_version: int  # The node's version.
     request: str  # The request of the daemon's claim, as stored JSON.
 
     @property
@@ -45,10 +45,10 @@ class DaemonSets:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def stored(self) -> tuple[DaemonSet, ...]:
+    def read_sets(self) -> tuple[DaemonSet, ...]:
         return self._database.read(read)
 
-    def placed(self, shard: str, hosts: Collection[str] | None) -> tuple[tuple[DaemonSet, ...], list[Daemon]]:
+    def read_placed(self, shard: str, hosts: Collection[str] | None) -> tuple[tuple[DaemonSet, ...], list[Daemon]]:
         """Return the daemon sets and, from the same snapshot, their instances on these hosts or on the whole shard."""
         query = _DAEMONS.where(nodes.c.shard == shard)
         sets, rows = self._database.snapshot(lambda it: (read(it), rows_among(it, query, nodes.c.host, hosts)))
@@ -63,7 +63,7 @@ class DaemonSets:
         """Delete the instances of daemon sets that have been removed."""
         sets, rows = self._database.snapshot(lambda connection: (read(connection), connection.execute(_DAEMONS).all()))
         names = {daemon_set.name for daemon_set in sets}
-        self.release([Daemon._make(row) for row in rows if rules.set_name(row.instance) not in names])
+        self.release([Daemon._make(row) for row in rows if rules.daemon_set_name(row.instance) not in names])
 
 
 def read(connection: sa.Connection) -> tuple[DaemonSet, ...]:

@@ -23,7 +23,7 @@ def check_hosts(hosts: Iterable[Host]) -> Iterator[str]:
         for trait in host.traits:
             traits.setdefault(trait, host.name)
     for name, example in classes.items():
-        if meant := standard_class_near(name):
+        if meant := similar_standard_class(name):
             yield f"the host {quoted(example)} has the custom class {quoted(name)}; did you mean {meant!r}?"
     for trait, example in traits.items():
         if trait != trait.strip():
@@ -41,7 +41,7 @@ def check_aggregates(aggregates: Iterable[Aggregate]) -> Iterator[str]:
                 yield f"{prefix} and no zone; did you mean {ZONE_KEY!r}?"
 
 
-def standard_class_near(name: str) -> str | None:
+def similar_standard_class(name: str) -> str | None:
     if name in os_resource_classes.STANDARDS or name.startswith("CUSTOM_"):
         return None
     return next(iter(difflib.get_close_matches(name.strip().upper()[:255], STANDARD_CLASSES, 1, 0.7)), None)

@@ -25,7 +25,7 @@ def apply_memberships(
         try:
             after = _new_aggregates(membership[host], before, metadata)
         except InvalidInput as error:
-            raise error.within("hosts", index) from None
+            raise error.under_path("hosts", index) from None
         for name in sorted(before - after):
             members[name].remove(host)
             if lost := sorted(set(metadata[name]) - {SHARD_KEY}):

@@ -48,7 +48,7 @@ class ShardView:
         self._node_ids.update(node.id for node in delta.nodes)
         return delta
 
-    def silent(self, seconds: float) -> frozenset[int]:
+    def silent_node_ids(self, seconds: float) -> frozenset[int]:
         """Return the nodes whose hosts have not reported for this long."""
         return self._database.read(lambda connection: host_reports.silent_node_ids(connection, self._shard, seconds))
 

@@ -15,7 +15,7 @@ from shardsched.db.nodes import changelog, images, node_locks, numa
 from shardsched.db.schema import aggregate_hosts, fleet, nodes
 from shardsched.db.sql.database import chunks, delete_among, rows_among
 from shardsched.model import limits
-from shardsched.model.errors import Conflict, InvalidInput, Path, quoted, unknown_host
+from shardsched.model.errors import Conflict, InvalidInput, Path, quoted, unknown_host_error
 from shardsched.model.fleet import NodeUsage
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
 from shardsched.model.listings import Removed, Reported
@@ -49,8 +49,8 @@ def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping
     if changed_daemon_sets := daemon_sets.put(connection, inventory.daemon_sets):
         shards |= set(connection.scalars(_EVERY_SHARD))
     node_edits = _edits_by_node(connection, affected_hosts, edits)
-    publish(connection, version, node_edits, shards | image_shards, image_changes=image_changes)
-    warnings += aggregates.in_several_shards(connection, sorted(affected_hosts)).values()
+    publish_edits(connection, version, node_edits, shards | image_shards, image_changes=image_changes)
+    warnings += aggregates.multi_shard_warnings(connection, sorted(affected_hosts)).values()
     if len(warnings) > _MAX_WARNINGS:
         warnings[_MAX_WARNINGS:] = [f"and {len(warnings) - _MAX_WARNINGS:,} more warnings"]
     changed_hosts = {*(host.name for host in new_hosts), *edits, *image_changes.values()}
@@ -60,7 +60,7 @@ def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping
 
 
 def put_aggregates(connection: sa.Connection, updates: Sequence[Aggregate]) -> tuple[set[str], set[str], int]:
-    """Add or replace aggregates. Return the hosts and shards to pass to `publish`, and how many aggregates changed."""
+    """Add or replace aggregates. Return the hosts and shards for `publish_edits`, and how many aggregates changed."""
     stored_by_name = aggregates.read(connection, [aggregate.name for aggregate in updates])
     changed_aggregates = [aggregate for aggregate in updates if aggregate != stored_by_name.get(aggregate.name)]
     aggregates.write(connection, changed_aggregates, stored_by_name)
@@ -82,11 +82,11 @@ def set_enabled(connection: sa.Connection, hosts: Sequence[str], enabled: bool) 
         if host not in known_hosts:
             raise _unknown_host(connection, host, ())
     edits = {row.host: {"enabled": enabled} for row in rows if row.enabled != enabled}
-    publish(connection, version, _edits_by_node(connection, edits, edits), ())
+    publish_edits(connection, version, _edits_by_node(connection, edits, edits), ())
 
 
 def remove(
-    connection: sa.Connection, hosts: Sequence[str], aggregate_names: Sequence[str], set_names: Sequence[str]
+    connection: sa.Connection, hosts: Sequence[str], aggregate_names: Sequence[str], daemon_set_names: Sequence[str]
 ) -> Removed:
     version = lock_inventory(connection)
     removed_aggregates = aggregates.read(connection, aggregate_names)
@@ -104,15 +104,15 @@ def remove(
     delete_among(connection, aggregate_hosts.c.host, hosts)
     delete_among(connection, nodes.c.id, host_of)
     deleted_nodes = [(node_id, locked[node_id].shard) for node_id in host_of]
-    removed_sets = daemon_sets.delete(connection, set_names)
+    removed_sets = daemon_sets.delete(connection, daemon_set_names)
     shards = _shards_named(removed_aggregates.values())
     if removed_sets:
         shards |= set(connection.scalars(_EVERY_SHARD))
-    publish(connection, version, _edits_by_node(connection, members, {}), shards, deleted_nodes)
+    publish_edits(connection, version, _edits_by_node(connection, members, {}), shards, deleted_nodes)
     known_hosts = set(host_of.values())
     unknown = [name for name in hosts if name not in known_hosts]
     unknown += [name for name in aggregate_names if name not in removed_aggregates]
-    unknown += [name for name in set_names if name not in removed_sets]
+    unknown += [name for name in daemon_set_names if name not in removed_sets]
     removed_hosts = tuple(name for name in hosts if name in known_hosts)
     return Removed(removed_hosts, tuple(removed_aggregates), tuple(unknown), tuple(removed_sets))
 
@@ -167,7 +167,7 @@ def _require_members(connection: sa.Connection, inventory: Inventory) -> None:
 
 def _unknown_host(connection: sa.Connection, host: str, path: Path) -> InvalidInput:
     known_hosts = connection.scalars(sa.select(nodes.c.host).limit(limits.NAMES_SUGGESTED_FROM))
-    return unknown_host(host, known_hosts, path)
+    return unknown_host_error(host, known_hosts, path)
 
 
 def _nodes_of(connection: sa.Connection, hosts: Iterable[str]) -> dict[int, str]:
@@ -182,7 +182,7 @@ def _edits_by_node(connection: sa.Connection, hosts: Iterable[str], edits: Mappi
     return {node_id: edits.get(host, {}) for node_id, host in _nodes_of(connection, hosts).items()}
 
 
-def publish(
+def publish_edits(
     connection: sa.Connection,
     version: int,
     edits: Mapping[int, Columns],
@@ -200,16 +200,16 @@ def publish(
     if edited:
         update = nodes.update().where(nodes.c.id == sa.bindparam("node_id"))
         connection.execute(update, [{"node_id": node_id, **columns} for node_id, columns in edited.items()])
-    # An edit can leave a node over capacity. Record that excess as excused, so that the audit reports no fault.
+    # An edit can leave a node over capacity. Record that excess as accepted, so that the audit reports no fault.
     new_usage = {}
     for node_id, columns in edited.items():
-        usage = locked[node_id].usage
-        if "resources" in columns and (excess := usage.excess(decode_resources(columns["resources"]))) != usage.excused:
-            new_usage[node_id] = msgspec.structs.replace(usage, excused=excess)
+        usage, accepted = locked[node_id].usage, locked[node_id].usage.accepted_excess
+        if "resources" in columns and (excess := usage.excess(decode_resources(columns["resources"]))) != accepted:
+            new_usage[node_id] = msgspec.structs.replace(usage, accepted_excess=excess)
     in_use = [node_id for node_id in edited if "topology" in edited[node_id] and locked[node_id].usage.instances]
     for node_id, topology in numa.read_topologies(connection, in_use).items():
         usage = new_usage.get(node_id, locked[node_id].usage)
-        if numa.update_numa_excused(topology, usage):
+        if numa.accept_numa_excess(topology, usage):
             new_usage[node_id] = usage
     node_locks.save_usage(connection, new_usage)
     for ids in chunks(sorted(locked)):

@@ -31,7 +31,7 @@ class ObservedInstance(NamedTuple):
 
     allocations: Mapping[int, Mapping[str, int]]  # By node id.
     current_node: int | None = None  # Where the instance runs.
-    resizing: bool = False  # True until the instance has its new flavor.
+    is_resizing: bool = False  # True until the instance has its new flavor.
     project: str | None = None
     membership: GroupMembership | None = None
 
@@ -54,7 +54,7 @@ def reconcile(
             continue
         elif hold.node_id in dead_nodes:
             desired.add(hold)
-        elif observed.current_node == hold.node_id and not observed.resizing:
+        elif observed.current_node == hold.node_id and not observed.is_resizing:
             origins[hold.node_id] = hold
         else:
             desired.add(hold._replace(charge=NO_CHARGE, expires_at=None, after_pass=hold.after_pass or 0))
@@ -63,7 +63,7 @@ def reconcile(
         if node_id is None or node_id in dead_nodes:
             continue
         claim = _build_mirrored_claim(instance, node_id, observed, origins.get(node_id))
-        if claim.state != ClaimState.LEFT:
+        if claim.state != ClaimState.ON_OLD_HOST:
             # Nova does not store an instance's labels, so they are copied from its earlier claims.
             claim = claim._replace(kind=origins[node_id].kind if node_id in origins else kind)
         existing = mirrored.get(node_id)
@@ -99,7 +99,7 @@ def write(
         # A node can be missing only if another sync process has taken over, and then this transaction will not commit.
         if claim.node_id in locked
     ]
-    records.log_changes(connection, locked, records.replace(connection, locked, before, after, excusing=True))
+    records.log_changes(connection, locked, records.replace(connection, locked, before, after, accept_excess=True))
     return _held_instances(before)
 
 
@@ -124,9 +124,9 @@ def _build_mirrored_claim(instance: str, node_id: int, observed: ObservedInstanc
     else:
         # In a migration, the migration record takes over the source allocation, so the instance's allocation is on the
         # destination. An evacuated instance keeps both allocations, so its other allocation is on the node it left.
-        state = ClaimState.LEFT if observed.current_node in observed.allocations else ClaimState.TARGET
+        state = ClaimState.ON_OLD_HOST if observed.current_node in observed.allocations else ClaimState.TARGET
     resources = observed.allocations.get(node_id, {})
-    membership = None if state is ClaimState.LEFT else observed.membership
+    membership = None if state is ClaimState.ON_OLD_HOST else observed.membership
     claim = Claim(
         instance,
         f"on {node_id}",

@@ -40,7 +40,7 @@ class StoredNode(NamedTuple):
 class StoredFleet(NamedTuple):
     nodes: dict[str, StoredNode]  # By uuid.
     gauges: dict[int, dict[str, float]]  # Metrics such as `free_ram_mb`, by node id.
-    reports: dict[int, str]  # NUMA reports, by node id.
+    numa_reports: dict[int, str]  # NUMA reports, by node id.
     aggregates: dict[str, Aggregate]  # By name.
     aggregate_uuids: dict[str, str | None]
 
@@ -52,7 +52,7 @@ def read(connection: sa.Connection) -> StoredFleet:
         record = NodeRecord._make(columns)
         stored.nodes[record.uuid] = _to_stored_node(node_id, record)
         usage = decode_usage(usage_json)
-        stored.gauges[node_id], stored.reports[node_id] = usage.gauges, usage.numa_report
+        stored.gauges[node_id], stored.numa_reports[node_id] = usage.gauges, usage.numa_report
     return stored
 
 
@@ -68,7 +68,7 @@ def put_aggregates(
         update = schema.aggregates.update().where(schema.aggregates.c.name == aggregate.name)
         connection.execute(update.values(uuid=uuids[aggregate.name]))
     node_ids = [node_id for (node_id,) in rows_among(connection, sa.select(nodes.c.id), nodes.c.host, hosts)]
-    updates.publish(connection, version, {node_id: {} for node_id in node_ids}, shards)
+    updates.publish_edits(connection, version, {node_id: {} for node_id in node_ids}, shards)
 
 
 def put_nodes(
@@ -86,7 +86,7 @@ def put_nodes(
         connection.execute(nodes.insert(), rows)
     ids_by_uuid = dict(rows_among(connection, query, nodes.c.uuid, uuids)) if rows else existing_ids
     edits = {ids_by_uuid[node.uuid]: _mutable_columns(node) if node.uuid in existing_ids else {} for node in records}
-    updates.publish(connection, version, edits, ())
+    updates.publish_edits(connection, version, edits, ())
     return {record.uuid: _to_stored_node(ids_by_uuid[record.uuid], record) for record in records}
 
 
@@ -97,14 +97,14 @@ def remove_nodes(connection: sa.Connection, node_ids: Sequence[int]) -> None:
     in_any_state = claims.c.state.in_([state.value for state in ClaimState])
     connection.execute(claims.delete().where(in_any_state, claims.c.node_id.in_(node_ids)))
     connection.execute(nodes.delete().where(nodes.c.id.in_(node_ids)))
-    updates.publish(connection, version, {}, (), [(node_id, node.shard) for node_id, node in locked.items()])
+    updates.publish_edits(connection, version, {}, (), [(node_id, node.shard) for node_id, node in locked.items()])
 
 
 def put_gauges(connection: sa.Connection, gauges: Mapping[int, dict[str, float]]) -> None:
     _put_usage_field(connection, "gauges", gauges)
 
 
-def put_reports(connection: sa.Connection, reports: Mapping[int, str]) -> None:
+def put_numa_reports(connection: sa.Connection, reports: Mapping[int, str]) -> None:
     _put_usage_field(connection, "numa_report", reports)
 
 

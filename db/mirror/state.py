@@ -32,23 +32,23 @@ class SyncFindings(msgspec.Struct, frozen=True, omit_defaults=True):
 
     dead_cells: dict[str, str] = {}
     warnings: tuple[str, ...] = ()
-    off_root_classes: tuple[str, ...] = ()
+    non_root_classes: tuple[str, ...] = msgspec.field(default=(), name="off_root_classes")
     oldest_compute_version: int = 0
-    pins_on_vcpu: bool = False
+    has_legacy_pinning: bool = msgspec.field(default=False, name="pins_on_vcpu")
 
 
 class MirrorStatus(NamedTuple):
     """How fresh the mirror (the ledger's copy of Nova's state) is."""
 
-    active: bool  # Whether a sync process holds the lease.
+    has_leader: bool  # Whether a sync process holds the lease.
     age: float | None  # The seconds since the last finished pass began.
     error: str | None  # Why a later pass failed.
     findings: SyncFindings
     fleet_version: int
     # Pass numbers.
-    last_started: int
-    last_finished: int
-    last_requested: int
+    last_started_pass: int
+    last_finished_pass: int
+    last_requested_pass: int
 
     @property
     def dead_cells(self) -> dict[str, str]:
@@ -61,7 +61,7 @@ class MirrorStatus(NamedTuple):
     @property
     def stale_message(self) -> str:
         """The error message for a caller that timed out waiting for a pass."""
-        cause = self.error or ("its sync is slow" if self.active else "no `shardsched nova sync` is running")
+        cause = self.error or ("its sync is slow" if self.has_leader else "no `shardsched nova sync` is running")
         age = "has never been filled" if self.age is None else f"is stale, {self.age:.0f} s old"
         return f"the mirror of Nova's databases {age}: {cause}"
 
@@ -105,22 +105,22 @@ class MirrorState:
     def request_pass(self) -> int:
         """Ask the sync service to start a pass soon. Return the lowest number that the pass can have."""
         status = self.status()
-        number = status.last_started + 1
-        if status.last_requested < number:
+        number = status.last_started_pass + 1
+        if status.last_requested_pass < number:
             self._database.execute(mirror.update().where(mirror.c.wanted < number).values(wanted=number))
         return number
 
     def wait_for_pass(self, deadline: float) -> MirrorStatus:
         """Wait for a pass that starts after this call. Raises StaleMirror at the monotonic `deadline`."""
         number, backoff = self.request_pass(), Backoff(_POLL_SECONDS, deadline=deadline)
-        while (status := self.cached_status(_POLL_SECONDS)).last_finished < number:
+        while (status := self.cached_status(_POLL_SECONDS)).last_finished_pass < number:
             if not backoff.pause():
                 raise StaleMirror(status.stale_message)
         return status
 
     def acquire_lease(self) -> str | None:
         """Become the leader and return the owner token, or return None if another sync process is the leader."""
-        if self.status().active:
+        if self.status().has_leader:
             return None
         owner = secrets.token_hex(16)
         available = (mirror.c.expires_at <= Now()) | (mirror.c.owner == owner)

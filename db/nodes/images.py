@@ -49,17 +49,17 @@ def put_known(connection: sa.Connection, known_images: Sequence[KnownImage], ver
     return len(changed_names), set(connection.scalars(sa.select(nodes.c.shard).distinct()) if changed_names else ())
 
 
-def put_reported(connection: sa.Connection, hosts: Sequence[Host], also_locking: Collection[str]) -> dict[int, str]:
+def put_reported(connection: sa.Connection, hosts: Sequence[Host], hosts_to_lock: Collection[str]) -> dict[int, str]:
     """Store the images that the hosts report. Return the host of each node that changed.
 
     A report may be older than a placement, so an image is kept if it is still being pulled for an instance there.
-    `also_locking` are hosts that the transaction needs later. They are locked now, to keep one lock order.
+    `hosts_to_lock` are hosts that the transaction needs later. They are locked now, to keep one lock order.
     """
     reported = {host.name: host.images for host in hosts if host.images is not None}
     if not reported:
         return {}
     query = sa.select(nodes.c.id, nodes.c.host)
-    host_of = dict(rows_among(connection, query, nodes.c.host, list({*reported, *also_locking})))
+    host_of = dict(rows_among(connection, query, nodes.c.host, list({*reported, *hosts_to_lock})))
     node_locks.lock(connection, host_of)
     # Each image maps to its arrival time. A reported image is already there, so its time is 0.
     after = {node_id: dict.fromkeys(reported[host], 0.0) for node_id, host in host_of.items() if host in reported}
@@ -88,8 +88,8 @@ def record_pulls(connection: sa.Connection, plans: Iterable[Plan], rows: Sequenc
             for instance, selection in zip(plan.request.instances, plan.selections, strict=True):
                 startup = selection.startup or StartupEstimate((), 0)
                 estimates[instance] = encode(StartupEstimate(startup.needed, startup.seconds))
-                if startup.awaited:
-                    awaited.setdefault(selection.node.id, {}).update(startup.awaited)
+                if startup.arrival_times:
+                    awaited.setdefault(selection.node.id, {}).update(startup.arrival_times)
     if estimates:
         for row in rows:
             row["start"] = estimates.get(row["instance"])

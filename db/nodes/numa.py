@@ -9,13 +9,13 @@ from shardsched.db.claim_states import ClaimState
 from shardsched.db.documents import decode_assignment, decode_resources, decode_topology, decode_usage
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.database import rows_among
-from shardsched.engine.numa.host_state import by_page_size, numa_state_of, violations
+from shardsched.engine.numa.host_state import memory_by_page_size, numa_state_of, violations
 from shardsched.model.decision import DeviceShare
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.listings import HostCpus
 from shardsched.model.numa.assignment import Assignment, PoolCpus
-from shardsched.model.numa.cpu_lists import from_list, mask_of, to_list
+from shardsched.model.numa.cpu_lists import format_mask, mask_of, parse_mask
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.request import Request
@@ -29,11 +29,11 @@ def read_topologies(connection: sa.Connection, node_ids: Sequence[int]) -> dict[
     return {row.id: _node(row) for row in rows}
 
 
-def update_numa_excused(node: Node | None, usage: NodeUsage) -> bool:
+def accept_numa_excess(node: Node | None, usage: NodeUsage) -> bool:
     """Flag NUMA usage that exceeds the topology as not the scheduler's fault. Return whether the flag changed."""
-    was_excused = usage.is_numa_excused
-    usage.is_numa_excused = node is not None and bool(violations(node, usage))
-    return was_excused != usage.is_numa_excused
+    was_excused = usage.numa_excess_accepted
+    usage.numa_excess_accepted = node is not None and bool(violations(node, usage))
+    return was_excused != usage.numa_excess_accepted
 
 
 def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) -> Assignment | None:
@@ -45,15 +45,15 @@ def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) ->
     masks = state.masks
     pools = []
     for index, pool in enumerate(request.cpu_pools):
-        cpus = from_list(pool.cpuset) if pool.cpuset else masks.reserved
+        cpus = parse_mask(pool.cpuset) if pool.cpuset else masks.reserved
         if missing := cpus & ~masks.cpus:
-            raise InvalidInput(f"the host has no CPUs {to_list(missing)}", ("cpu_pools", index, "cpuset"))
+            raise InvalidInput(f"the host has no CPUs {format_mask(missing)}", ("cpu_pools", index, "cpuset"))
         pools.append(PoolCpus(pool.name, pool.type, pool.cpus, cpus, masks.cpus if pool.type == "shared" else 0))
     pinned = Assignment(tuple(pools)).pinned
     local_nodes = [number for number, cpus in masks.nodes.items() if cpus & pinned]
-    memory = tuple(sorted(_memory(request, state.memory, local_nodes, list(masks.nodes))))
+    memory = tuple(sorted(_memory(request, state.free_memory, local_nodes, list(masks.nodes))))
     assignment = Assignment(tuple(pools), memory, mask_of(local_nodes), tuple(_devices(request, masks)))
-    return assignment.with_shared_cpus(state.shared & ~pinned)
+    return assignment.with_shared_cpus(state.shared_cpus & ~pinned)
 
 
 def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> HostCpus:
@@ -67,11 +67,11 @@ def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> 
     # An instance with two claims on this host runs on the CPUs of its PLACED claim, which sorts last and wins.
     rows = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == ClaimState.PLACED))
     cpusets = {
-        claim.instance: assignment.with_shared_cpus(state.shared).public_fields()["cpusets"]
+        claim.instance: assignment.with_shared_cpus(state.shared_cpus).public_fields()["cpusets"]
         for claim in rows
         if (assignment := decode_assignment(claim.assignment)) and assignment.pools
     }
-    reserved, shared, pinned = map(to_list, (state.masks.reserved, state.shared, state.numa_usage.pinned))
+    reserved, shared, pinned = map(format_mask, (state.masks.reserved, state.shared_cpus, state.numa_usage.pinned))
     return HostCpus(host, reserved, shared, pinned, cpusets)
 
 
@@ -85,7 +85,7 @@ def _memory(
     """Count an adopted instance's memory where the kernel would allocate it, on its CPUs' NUMA nodes first."""
     if not (local_nodes or request.memory):
         return
-    for size, total_kb in by_page_size(request):
+    for size, total_kb in memory_by_page_size(request):
         remaining_kb = total_kb
         by_node = {}
         for node in dict.fromkeys((*local_nodes, *all_nodes)):

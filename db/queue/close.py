@@ -26,7 +26,7 @@ _ANYTHING_DUE = sa.select(sa.exists().where(_IS_OVERDUE), _EXPIRED_NOMINATIONS.e
 def cancel(connection: sa.Connection, names: Sequence[str], gang_timeout: float) -> list[Ticket]:
     """Cancel the named tickets that are open, and return the resulting state of every named ticket."""
     head = tickets.lock_head(connection)
-    numbers = [row.number for row in tickets.named(connection, names).values() if row.status.is_open]
+    numbers = [row.number for row in tickets.by_id_or_instance(connection, names).values() if row.status.is_open]
     _close(connection, head, dict.fromkeys(numbers), gang_timeout)
     return tickets.outcomes(connection, names)
 
@@ -82,7 +82,7 @@ def _close(connection: sa.Connection, head: QueueHead, outcomes: Mapping[int, _O
         if row.number not in outcomes and row.status is TicketStatus.WAITING and row.request.gang_key in broken_gangs
     ]
     tickets.save(connection, ended + regathering, head.version)
-    notifications.post(connection, (row.ticket(head.now) for row in ended))
+    notifications.post(connection, (row.to_ticket(head.now) for row in ended))
     nominations.release(connection, [row.number for row in ended + regathering])
 
 
@@ -100,7 +100,7 @@ def _time_out(connection: sa.Connection) -> None:
         failure = Failed(ErrorCode.DEADLINE_EXCEEDED, message)
         ended += [_ended(row, failure, head.now)._replace(status=TicketStatus.TIMED_OUT) for row in members]
     tickets.save(connection, ended, head.version)
-    notifications.post(connection, (row.ticket(head.now) for row in ended))
+    notifications.post(connection, (row.to_ticket(head.now) for row in ended))
 
 
 def _expire_nominations(connection: sa.Connection) -> None:

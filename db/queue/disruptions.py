@@ -28,10 +28,10 @@ IS_STILL_PLACED: Final = sa.exists().where(
 
 class NotifiedVictims(NamedTuple):
     leaving: frozenset[str]  # Victims that are still placed, and still have time to stop.
-    spared: frozenset[str]  # Victims that are still placed, although their time to stop has run out.
+    overdue: frozenset[str]  # Victims that are still placed, although their time to stop has run out.
 
 
-def notified(connection: sa.Connection) -> NotifiedVictims:
+def notified_victims(connection: sa.Connection) -> NotifiedVictims:
     query = sa.select(evictions.c.instance, evictions.c.expires_at > Now())
     rows = connection.execute(query.where(evictions.c.expires_at > Now() - SPARED_SECONDS, IS_STILL_PLACED)).all()
     leaving = frozenset(instance for instance, has_time in rows if has_time)
@@ -43,7 +43,7 @@ def read_statuses(connection: sa.Connection, keys: Collection[str] | None) -> di
     rows = rows_among(connection, query.where(claims.c.budget_key.is_not(None)), claims.c.budget_key, keys)
     if not rows:
         return {}
-    leaving = notified(connection).leaving | {row.instance for row in rows if row.state == ClaimState.TARGET}
+    leaving = notified_victims(connection).leaving | {row.instance for row in rows if row.state == ClaimState.TARGET}
     placed = [row for row in rows if row.state in (ClaimState.PLACED, ClaimState.LEASED)]
     members = Counter(row.budget_key for row in placed)
     leaving_counts = Counter(row.budget_key for row in placed if row.instance in leaving)

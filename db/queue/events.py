@@ -43,12 +43,12 @@ class ClusterEvents(NamedTuple):
 
 
 class QueueUpdate(NamedTuple):
-    """The result of one poll. `rows` are all waiting tickets if `is_complete`, and otherwise the changed tickets."""
+    """The result of one poll. `rows` are all waiting tickets if `has_all_rows`, and otherwise the changed tickets."""
 
     now: float
     rows: list[TicketRow]
-    is_complete: bool
-    nominated: list[NominatedCapacity]
+    has_all_rows: bool
+    nominations: list[NominatedCapacity]
     events: ClusterEvents
 
 
@@ -60,7 +60,7 @@ class QueueWatcher:
         self._heads: dict[str, int] = {}  # The last changelog sequence number that was read in each shard.
         self._skipped: set[tuple[str, int]] = set()
 
-    def skip_entries(self, heads_by_shard: Mapping[str, int]) -> None:
+    def skip_log_entries(self, heads_by_shard: Mapping[str, int]) -> None:
         """Ignore these changelog entries, which are known to have freed nothing."""
         self._skipped.update((shard, seq) for shard, seq in heads_by_shard.items() if seq > self._heads.get(shard, 0))
 

@@ -34,10 +34,10 @@ class Nomination(NamedTuple):
     # The nodes whose entire capacity is nominated.
     whole_nodes: Collection[int]
     # The nodes that need not have enough free capacity yet, even once the victims have left.
-    draining: Collection[int]
+    draining_nodes: Collection[int]
     # The other tickets whose nominated capacity the plans may take.
-    usable_tickets: Collection[int]
-    seconds: float
+    usable_nominations: Collection[int]
+    ttl_seconds: float
 
 
 class StaleNomination(Exception):
@@ -60,7 +60,7 @@ def displaced_by(
     return [capacity for capacity in existing if has_conflict or capacity.ticket in own_tickets]
 
 
-def free(connection: sa.Connection, existing: Sequence[NominatedCapacity], locked: LockedNodes) -> set[int]:
+def release_locked(connection: sa.Connection, existing: Sequence[NominatedCapacity], locked: LockedNodes) -> set[int]:
     """Delete nominations whose tickets and nodes are locked, and return the nodes that changed."""
     changed = {capacity.node_id for capacity in existing if capacity.node_id in locked}
     for capacity in existing:
@@ -75,7 +75,7 @@ def release(connection: sa.Connection, numbers: Collection[int]) -> None:
     """Delete the nominations of these locked tickets. Call this last, because it writes the changelog."""
     if existing := read(connection, numbers):
         locked = node_locks.lock(connection, (capacity.node_id for capacity in existing))
-        changed = free(connection, existing, locked)
+        changed = release_locked(connection, existing, locked)
         withdraw_victims(connection, existing)
         records.log_changes(connection, locked, changed)
 
@@ -97,7 +97,7 @@ def withdraw_victims(connection: sa.Connection, ended: Sequence[NominatedCapacit
     keys = [{"of_ticket": number, "of_instance": instance} for number, instance in sorted(staying)]
     connection.execute(evictions.delete().where(is_victim_row), keys)
     # Do not report a victim as spared if another preemptor is still waiting for it to leave.
-    spared = {instance for _, instance in staying} - disruptions.notified(connection).leaving
+    spared = {instance for _, instance in staying} - disruptions.notified_victims(connection).leaving
     preemptors = [tickets.with_victims(ticket, spared) for ticket in preemptors]
     notifications.post(connection, [ticket for ticket in preemptors if ticket.victims], "preemption.withdrawn")
 
@@ -105,25 +105,25 @@ def withdraw_victims(connection: sa.Connection, ended: Sequence[NominatedCapacit
 def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) -> None:
     """Replace the tickets' earlier nominations with `nomination`, and announce its victims. Raises StaleNomination."""
     plans, victims = nomination.plans, nomination.victims
-    if not tickets.lock_waiting(connection, {*plans, *nomination.usable_tickets}).issuperset(plans):
+    if not tickets.lock_waiting(connection, {*plans, *nomination.usable_nominations}).issuperset(plans):
         raise StaleNomination
     budgets = {key for victim in victims if (key := victim.request.budget_key)}
     groups.lock(connection, budgets)
     if quotas.find_excess(connection, limits, [plan.request for plan in plans.values()]):
         raise StaleNomination
     node_ids = {selection.node.id for plan in plans.values() for selection in plan.selections}
-    existing = read(connection, {*plans, *nomination.usable_tickets})
+    existing = read(connection, {*plans, *nomination.usable_nominations})
     displaced = displaced_by(existing, plans, node_ids)
     victim_node_ids = {victim.node_id for victim in victims}
     locked = node_locks.lock(connection, node_ids | {old.node_id for old in displaced} | victim_node_ids)
-    changed = free(connection, displaced, locked)
+    changed = release_locked(connection, displaced, locked)
     amounts_by_ticket = {number: _amounts_by_node(plan, locked) for number, plan in plans.items()}
-    _require_capacity(amounts_by_ticket, locked, victims, set(nomination.draining) if victims else node_ids)
+    _require_capacity(amounts_by_ticket, locked, victims, set(nomination.draining_nodes) if victims else node_ids)
     if victims:
         _require_numa_fit(nomination, locked)
     # Replacing a nomination does not extend its expiry time, unless the old or the new nomination preempts.
     earlier_expiries = [old.expires_at for old in existing if old.ticket in plans and not (victims or old.preempts)]
-    expires_at = min(earlier_expiries, default=read_clock(connection) + nomination.seconds)
+    expires_at = min(earlier_expiries, default=read_clock(connection) + nomination.ttl_seconds)
     for node_id in nomination.whole_nodes:
         first_ticket_amounts = next(by_node[node_id] for by_node in amounts_by_ticket.values() if node_id in by_node)
         first_ticket_amounts |= {name: resource.capacity for name, resource in locked[node_id].resources.items()}
@@ -164,7 +164,7 @@ def _require_capacity(
     for node_id, amounts in needed.items():
         usage, inventory = locked[node_id].usage, locked[node_id].resources
         for name, amount in amounts.items():
-            taken = usage.nominated.get(name, 0) if node_id in draining else usage.unavailable(name)
+            taken = usage.nominated.get(name, 0) if node_id in draining else usage.used_or_nominated(name)
             is_wanted = any(by_node[node_id][name] for by_node in amounts_by_ticket.values() if node_id in by_node)
             if is_wanted and taken + amount > inventory[name].capacity:
                 raise StaleNomination
@@ -172,7 +172,7 @@ def _require_capacity(
 
 def _require_numa_fit(nomination: Nomination, locked: LockedNodes) -> None:
     """Check NUMA fit again, because a CPU or device may have been claimed since the victims were chosen."""
-    plans, victims, draining = nomination.plans.values(), nomination.victims, nomination.draining
+    plans, victims, draining = nomination.plans.values(), nomination.victims, nomination.draining_nodes
     selections = [(plan.request, it) for plan in plans for it in plan.selections if it.node.topology]
     after = {selection.node.id: copy.deepcopy(locked[selection.node.id].usage) for _, selection in selections}
     for victim in victims:
@@ -192,11 +192,11 @@ def _announce_victims(connection: sa.Connection, nomination: Nomination, budgets
     number, victims = min(nomination.plans), nomination.victims
     names = [victim.instance for victim in victims]
     current_victims = preemptible.add_gang_members(connection, preemptible.find_by_name(connection, names))
-    notified, statuses = disruptions.notified(connection), disruptions.read_statuses(connection, budgets)
+    notified, statuses = disruptions.notified_victims(connection), disruptions.read_statuses(connection, budgets)
     disrupted = [victim.request for victim in victims if victim.instance not in notified.leaving]
     if set(map(_identity, current_victims)) != set(map(_identity, victims)):
         raise StaleNomination
-    if not notified.spared.isdisjoint(names) or DisruptionsAllowed(statuses).broken_by(disrupted):
+    if not notified.overdue.isdisjoint(names) or DisruptionsAllowed(statuses).broken_by(disrupted):
         raise StaleNomination
     for chunk in chunks(names):
         connection.execute(evictions.delete().where(evictions.c.ticket == number, evictions.c.instance.in_(chunk)))

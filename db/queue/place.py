@@ -27,12 +27,12 @@ class ProposedPlacement(NamedTuple):
     """The shard and plan for each ticket of one queued request or gang, by ticket number, in decision order."""
 
     plans: Mapping[int, tuple[str, Plan]]
-    usable_tickets: Collection[int] = ()
+    usable_nominations: Collection[int] = ()
 
     @property
     def provisional_tokens(self) -> list[ProvisionalToken]:
         """The tokens of the provisional claims. A placement with such claims is not final until `confirm`."""
-        return [plan.provisional for _, plan in self.plans.values() if plan.provisional]
+        return [plan.provisional_token for _, plan in self.plans.values() if plan.provisional_token]
 
 
 # Placements by an index that the caller chooses.
@@ -40,14 +40,14 @@ Placements = Mapping[int, ProposedPlacement]
 
 
 class PlacementResult(NamedTuple):
-    """The outcomes by placement index. A placement that lost a race is in neither `placed` nor `ended`."""
+    """The outcomes by placement index. A placement that lost a race is in neither `placed` nor `no_longer_waiting`."""
 
     # The tickets of each claimed placement. The list is empty while the placement is provisional.
     placed: dict[int, list[Ticket]]
     # The placements with a ticket that was no longer waiting.
-    ended: set[int]
+    no_longer_waiting: set[int]
     # By shard, the number of the changelog entry written, if the entry freed no capacity and need not wake the queue.
-    own_entries: dict[str, int]
+    own_log_entries: dict[str, int]
 
 
 class PartialPlacement(Exception):
@@ -92,7 +92,7 @@ def place(
         groups.lock(connection, groups.keys_of(plan.request for plan in plans))
         quotas.lock(connection, limits, [plan.request for plan in plans])
         locked = node_locks.lock(connection, [*_nodes_of(plans), *(capacity.node_id for capacity in displaced)])
-        freed_node_ids = nominations.free(connection, displaced, locked)
+        freed_node_ids = nominations.release_locked(connection, displaced, locked)
         freed = changelog.by_shard((node_id, locked[node_id].shard) for node_id in freed_node_ids)
     won: set[int] = set()
     lost: set[int] = set()
@@ -136,7 +136,7 @@ def _lock(connection: sa.Connection, placements: Placements) -> tuple[dict[int, 
 
 
 def _ticket_numbers(placements: Iterable[ProposedPlacement]) -> set[int]:
-    return {number for placement in placements for number in (*placement.plans, *placement.usable_tickets)}
+    return {number for placement in placements for number in (*placement.plans, *placement.usable_nominations)}
 
 
 def _nodes_of(plans: Iterable[Plan]) -> set[int]:
@@ -165,7 +165,7 @@ def _finish(
         for number, (shard, plan) in placement.plans.items()
     ]
     tickets.save(connection, ended)
-    finished = tickets.to_tickets(connection, ended) if with_victims else [row.ticket(now) for row in ended]
+    finished = tickets.to_tickets(connection, ended) if with_victims else [row.to_ticket(now) for row in ended]
     notifications.post(connection, finished)
     ticket_iterator = iter(finished)
     return {index: [next(ticket_iterator) for _ in placement.plans] for index, placement in placements.items()}

@@ -27,11 +27,11 @@ class QueueSummary(NamedTuple):
     waiting: int  # Tickets (queued requests) that wait for capacity.
     gathering: int  # Tickets whose gang is incomplete.
     nominated: int  # Tickets that have capacity reserved.
-    leaving: int  # Preemption victims that are due to stop.
-    unsent: int  # Rows of unsent notifications.
+    leaving_victims: int  # Preemption victims that are due to stop.
+    unsent_notifications: int  # Rows of unsent notifications.
     oldest_seconds: float
     typical_wait: float | None  # The median time from submission to placement, among the latest outcomes.
-    first: list[Ticket]  # The tickets with nominations, followed by the oldest open tickets.
+    first_tickets: list[Ticket]  # The tickets with nominations, followed by the oldest open tickets.
 
 
 def summary(connection: sa.Connection) -> QueueSummary:
@@ -48,7 +48,7 @@ def summary(connection: sa.Connection) -> QueueSummary:
         counts.get(TicketStatus.WAITING, 0),
         counts.get(TicketStatus.GATHERING, 0),
         len(nominated),
-        len(disruptions.notified(connection).leaving),
+        len(disruptions.notified_victims(connection).leaving),
         connection.execute(sa.select(sa.func.count()).select_from(notices)).scalar_one(),
         read_clock(connection) - oldest[0].submitted_at if oldest else 0.0,
         statistics.median(waits) if waits else None,
@@ -103,5 +103,5 @@ def _check_gangs(connection: sa.Connection) -> Iterator[Finding]:
 
 
 def _check_victims(connection: sa.Connection) -> Iterator[Finding]:
-    for instance in sorted(disruptions.notified(connection).spared):
+    for instance in sorted(disruptions.notified_victims(connection).overdue):
         yield Finding("notice", "victim", instance, f"{instance} was preempted, and was not released in time")

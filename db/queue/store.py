@@ -18,7 +18,7 @@ from shardsched.db.schema import queue_head
 from shardsched.db.schema import tickets as table
 from shardsched.db.sql.database import Database, chunks
 from shardsched.db.sql.dialects import Now
-from shardsched.model.batching import leading_batch
+from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Failed, Placed, Refused
 from shardsched.model.fleet import PlacedInstance
 from shardsched.model.limits import PAGE_ROWS
@@ -38,8 +38,8 @@ class PreemptionCandidates(NamedTuple):
     """The instances that might be preempted, with the other members of their gangs, and the limits on choosing them."""
 
     instances: list[PlacedInstance]
-    notified: disruptions.NotifiedVictims
-    statuses: dict[str, DisruptionStatus]
+    notified_victims: disruptions.NotifiedVictims
+    budget_statuses: dict[str, DisruptionStatus]
 
 
 class QueueStore:
@@ -49,7 +49,7 @@ class QueueStore:
     def submit(self, requests: Sequence[Request], gang_timeout: float, max_open: int) -> list[Ticket]:
         results: list[Ticket] = []
         while remaining := requests[len(results) :]:
-            batch = remaining[: leading_batch(remaining)]
+            batch = remaining[: first_batch_size(remaining)]
             work = functools.partial(submit.submit, requests=batch, gang_timeout=gang_timeout, max_open=max_open)
             results += self._database.write(work)
         return results
@@ -92,7 +92,7 @@ class QueueStore:
     def delete_old(self, kept_seconds: float) -> None:
         close.delete_old(self._database, kept_seconds)
 
-    def deliver(self, send: Send) -> int:
+    def deliver_notifications(self, send: Send) -> int:
         return deliver(self._database, send)
 
     def discard_notifications(self) -> None:
@@ -111,7 +111,7 @@ class QueueStore:
         if self.has_open():
             self._database.write(lambda it: changelog.log_changes(it, changelog.EntryKind.ATTRIBUTES, {shard: ()}))
 
-    def lead(self, runner: str, *, is_leading: bool) -> bool:
+    def try_lead(self, runner: str, *, is_leading: bool) -> bool:
         """Acquire or renew the leadership. Having one leader only avoids duplicate work, so two at once are safe."""
         is_free = (queue_head.c.runner == runner) | (queue_head.c.expires_at <= Now())
         if not is_leading and not self._database.read(lambda connection: connection.scalar(sa.select(is_free))):
@@ -129,7 +129,7 @@ class QueueStore:
     def project_use(self) -> ProjectUse:
         return self._database.read(preemptible.read_project_usage)
 
-    def nominated(self, numbers: Collection[int] | None = None) -> list[NominatedCapacity]:
+    def read_nominations(self, numbers: Collection[int] | None = None) -> list[NominatedCapacity]:
         """Return the nominations (reserved capacity) of these tickets, or of all tickets if `numbers` is None."""
         return self._database.read(lambda connection: nominations.read(connection, numbers))
 
@@ -139,7 +139,7 @@ class QueueStore:
             lower = preemptible.find_below_priority(connection, shard, priority)
             instances = preemptible.add_gang_members(connection, lower)
             budgets = {key for placed in instances if (key := placed.request.budget_key)}
-            notified = disruptions.notified(connection)
+            notified = disruptions.notified_victims(connection)
             return PreemptionCandidates(instances, notified, disruptions.read_statuses(connection, budgets))
 
         return self._database.snapshot(read)
@@ -170,7 +170,7 @@ class QueueStore:
         """Count an attempt for each ticket, and return the tickets that are no longer waiting."""
         return self._database.write(lambda it: tickets.record_refusals(it, refusals)) if refusals else set()
 
-    def finish(self, results: Mapping[int, Placed | Failed], gang_timeout: float) -> None:
+    def end_tickets(self, results: Mapping[int, Placed | Failed], gang_timeout: float) -> None:
         if results:
             self._database.write(lambda connection: close.finish(connection, results, gang_timeout))
 

@@ -19,23 +19,23 @@ from shardsched.model.request import Request
 
 
 def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout: float, max_open: int) -> list[Ticket]:
-    """Submit requests that form one batch, as `leading_batch` defines it."""
+    """Submit requests that form one batch, as `first_batch_size` defines it."""
     head = tickets.lock_head(connection)
     submission = _Submission(connection, requests, head, gang_timeout, max_open)
     # Read the claims after the tickets, so that a request placed meanwhile is found as an open ticket or as a claim.
     previous = insert.find_previous_results(connection, requests)
     answers = [submission.admit(request, answer) for request, answer in zip(requests, previous, strict=True)]
     rows = submission.write(connection)
-    repeated = [rows[answer] for answer in answers if isinstance(answer, int) and answer <= head.issued]
+    repeated = [rows[answer] for answer in answers if isinstance(answer, int) and answer <= head.last_number]
     gathering = [row for row in rows.values() if row.status is TicketStatus.GATHERING]
     detailed_rows = {row.number: row for row in (*repeated, *gathering)}
     detailed_tickets = dict(
         zip(detailed_rows, tickets.to_tickets(connection, list(detailed_rows.values())), strict=True)
     )
     return [
-        Ticket.rejected(answer, request.id)
+        Ticket.from_failure(answer, request.id)
         if isinstance(answer, Failed)
-        else detailed_tickets.get(answer) or rows[answer].ticket(head.now)
+        else detailed_tickets.get(answer) or rows[answer].to_ticket(head.now)
         for request, answer in zip(requests, answers, strict=True)
     ]
 
@@ -54,9 +54,9 @@ class _Submission:
         for row in tickets.read_where_in(connection, table.c.gang_key, gang_keys, IS_OPEN):
             self._gangs.setdefault(row.request.gang_key, []).append(row)
         self._answered: dict[int, TicketRow] = {}
-        self._issued = head.issued
+        self._issued = head.last_number
         self._completed: list[int] = []
-        self._free_slots = _count_free_slots(connection, head.issued, len(requests), max_open)
+        self._free_slots = _count_free_slots(connection, head.last_number, len(requests), max_open)
 
     def admit(self, request: Request, previous: Placed | Failed | None) -> int | Failed:
         """Return the number of the request's ticket, or the reason why it is rejected."""
@@ -85,14 +85,14 @@ class _Submission:
         head, completed = self._head, set(self._completed)
         for number in completed & self._answered.keys():
             self._answered[number] = self._answered[number]._replace(status=TicketStatus.WAITING, due_at=None)
-        if new := [row for row in self._answered.values() if row.number > head.issued]:
+        if new := [row for row in self._answered.values() if row.number > head.last_number]:
             connection.execute(table.insert(), [_to_columns(row, head.version) for row in new])
             instance_rows = [{"instance": name, "ticket": row.number} for row in new for name in row.request.instances]
             if reused := [name for row in new for name in row.request.instances if name in self._by_instance]:
                 connection.execute(ticket_instances.delete().where(ticket_instances.c.instance.in_(reused)))
             connection.execute(ticket_instances.insert(), instance_rows)
             connection.execute(queue_head.update().values(issued=self._issued))
-        for numbers in chunks([number for number in self._completed if number <= head.issued]):
+        for numbers in chunks([number for number in self._completed if number <= head.last_number]):
             ready = {"status": TicketStatus.WAITING.value, "due_at": None, "version": head.version}
             connection.execute(table.update().where(table.c.number.in_(numbers)).values(ready))
         return self._answered

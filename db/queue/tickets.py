@@ -30,7 +30,7 @@ _VICTIMS = sa.select(evictions.c.ticket, evictions.c.victim, IS_STILL_PLACED).or
 
 class QueueHead(NamedTuple):
     version: int  # The queue's version, which this transaction gives to the tickets that it changes.
-    issued: int  # The number of the last ticket.
+    last_number: int  # The number of the last ticket.
     now: float
 
 
@@ -44,7 +44,7 @@ class TicketRow(NamedTuple):
     attempts: int = 0
     decision: Decision | None = None
 
-    def ticket(self, now: float, **details: Any) -> Ticket:
+    def to_ticket(self, now: float, **details: Any) -> Ticket:
         request, decision = self.request, self.decision
         fields: dict[str, Any] = {}
         if isinstance(decision, Placed):
@@ -128,14 +128,14 @@ def of_instances(connection: sa.Connection, instances: Sequence[str]) -> dict[st
     return {instance: rows[number] for instance, number in numbers.items() if number in rows}
 
 
-def named(connection: sa.Connection, names: Sequence[str]) -> dict[str, TicketRow]:
+def by_id_or_instance(connection: sa.Connection, names: Sequence[str]) -> dict[str, TicketRow]:
     """Return, for each name, the latest ticket of the request with that id, or else of the instance with that name."""
     by_id = {row.request.id: row for row in read_where_in(connection, tickets.c.request_id, names)}
     return of_instances(connection, [name for name in names if name not in by_id]) | by_id
 
 
 def outcomes(connection: sa.Connection, names: Sequence[str]) -> list[Ticket]:
-    rows = named(connection, names)
+    rows = by_id_or_instance(connection, names)
     by_name = dict(zip(rows, to_tickets(connection, list(rows.values())), strict=True))
     return [by_name.get(name) or Ticket(status=TicketStatus.UNKNOWN, id=name) for name in names]
 
@@ -143,7 +143,7 @@ def outcomes(connection: sa.Connection, names: Sequence[str]) -> list[Ticket]:
 def tickets_for(connection: sa.Connection, name: str) -> list[Ticket]:
     """Return the ticket of a request or instance, and the tickets that preempted the instance, oldest first."""
     preemptors = connection.scalars(sa.select(evictions.c.ticket).where(evictions.c.instance == name)).all()
-    numbers = [row.number for row in named(connection, [name]).values()]
+    numbers = [row.number for row in by_id_or_instance(connection, [name]).values()]
     return to_tickets(connection, by_numbers(connection, {*numbers, *preemptors}))
 
 
@@ -189,7 +189,7 @@ def to_tickets(connection: sa.Connection, rows: Sequence[TicketRow]) -> list[Tic
         progress = f"{arrived.get(row.request.gang_key)} of {row.request.gang and row.request.gang.size}"
         seconds_left = max(0.0, (row.due_at or now) - now)
         details[row.number]["message"] = f"its gang has {progress} members, and times out in {seconds_left:.0f} s"
-    return [row.ticket(now, victims=tuple(victims.get(row.number, ())), **details[row.number]) for row in rows]
+    return [row.to_ticket(now, victims=tuple(victims.get(row.number, ())), **details[row.number]) for row in rows]
 
 
 def _update(connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> None:

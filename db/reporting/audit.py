@@ -67,12 +67,13 @@ def read_snapshot(connection: sa.Connection) -> AuditSnapshot:
     for instance_claims in placed_instances.read_all(connection):
         for claim in _count_once_in_group(instance_claims):
             amounts = _freeze(claim.charge), _freeze(claim.growth)
-            key = claim.node_id, id(claim.request), claim.is_excused, claim.group_key, amounts
+            key = claim.node_id, id(claim.request), claim.rules_skipped, claim.group_key, amounts
             examples.setdefault(key, claim)
             counts[key] += 1
             if claim.assignment and claim.node_id in usage:
                 usage[claim.node_id].assign(claim.assignment)
-        current = next((it for it in instance_claims if it.state not in (ClaimState.TARGET, ClaimState.LEFT)), None)
+        elsewhere = ClaimState.TARGET, ClaimState.ON_OLD_HOST
+        current = next((claim for claim in instance_claims if claim.state not in elsewhere), None)
         if current and (node := nodes_by_id.get(current.node_id)) and CONSTRAINTS.needs_audit(current.request, node):
             constrained.append(current)
     claim_counts = [(examples[key], count) for key, count in counts.items()]
@@ -111,7 +112,7 @@ def _freeze(amounts: Mapping[str, int] | None) -> tuple[tuple[str, int], ...] | 
 
 
 def _check_shard_membership(connection: sa.Connection) -> Iterator[Finding]:
-    for host, warning in aggregates.in_several_shards(connection).items():
+    for host, warning in aggregates.multi_shard_warnings(connection).items():
         yield Finding("notice", "shard", host, warning)
     computed_shard = aggregates.shard_of(nodes.c.host)
     mismatches = sa.select(nodes.c.host, nodes.c.shard, computed_shard).where(nodes.c.shard != computed_shard)
@@ -141,7 +142,7 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
     for name, used in actual.excess(node.resources).items():
         capacity = node.resources[name].capacity if name in node.resources else 0
         problem = f"holds {used} {name}, and its capacity is {capacity}"
-        if used <= stored.excused.get(name, 0):
+        if used <= stored.accepted_excess.get(name, 0):
             yield report("notice", "capacity", f"{problem}; its capacity was reduced, or instances were adopted")
         else:
             yield report("fault", "capacity", problem)
@@ -149,7 +150,7 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
         problem = f"is recorded as having allocated {describe_usage(stored.numa)}"
         yield report("fault", "usage", f"{problem}, but its claims have {describe_usage(actual.numa)}")
     for problem in violations(node, actual):
-        if stored.is_numa_excused:
+        if stored.numa_excess_accepted:
             yield report("notice", "topology", f"{problem}; its topology changed, or instances were adopted")
         else:
             yield report("fault", "topology", problem)
@@ -166,7 +167,7 @@ def _format(usage: NodeUsage) -> str:
 def _check_group(members: list[tuple[PlacedInstance, int]]) -> Iterator[Finding]:
     request = members[0][0].request
     name = "/".join(filter(None, (request.project, request.group.name if request.group else None)))
-    if faults := _group_violations([(member, count) for member, count in members if not member.is_excused]):
+    if faults := _group_violations([(member, count) for member, count in members if not member.rules_skipped]):
         yield from (Finding("fault", "group", name, f"the group {name} {violation}") for violation in faults)
     else:
         for violation in _group_violations(members):

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from shardsched.db import documents
 from shardsched.db.claim_states import TARGET_SLOT, ClaimState
-from shardsched.db.claims.records import NO_CHARGE, charged
+from shardsched.db.claims.records import NO_CHARGE, charged_resources
 from shardsched.db.documents import NodeAttributes, decode_attributes, decode_resources, decode_usage
 from shardsched.db.inventory import aggregates, daemon_sets
 from shardsched.db.nodes import images
@@ -90,7 +90,7 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
         rows = rows[:limit]
     items = []
     for row in rows:
-        request, resources = documents.decode_shape(row.request), dict(charged(row.request, row.charge) or {})
+        request, resources = documents.decode_shape(row.request), dict(charged_resources(row.request, row.charge) or {})
         group = request.group.name if request.group else None
         owner = row.request_id, request.project, group, row.state, row.expires_at
         assigned = public_fields(documents.decode_assignment(row.assignment))
@@ -158,7 +158,7 @@ def _sum(parts: Sequence[Resource]) -> Resource:
     total, reserved = sum(part.total for part in parts), sum(part.reserved for part in parts)
     capacity = sum(part.capacity for part in parts)
     ratio = capacity / (total - reserved) if capacity else 1.0
-    min_unit, max_unit = min(part.min_unit for part in parts), max(part.largest for part in parts)
+    min_unit, max_unit = min(part.min_unit for part in parts), max(part.max_amount for part in parts)
     return Resource(total, reserved, ratio, min_unit, max_unit, math.gcd(*(part.step_size for part in parts)))
 
 

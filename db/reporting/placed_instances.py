@@ -39,9 +39,9 @@ def read_all(connection: sa.Connection) -> Iterator[list[PlacedInstance]]:
 
 def read_after_moves(connection: sa.Connection) -> Iterator[PlacedInstance]:
     """Stream every instance once, on the node where it will be when its move, if any, is confirmed."""
-    for instance_claims in read_all(connection):
-        destination = max(instance_claims, key=lambda it: (it.state != ClaimState.LEFT, it.state != ClaimState.PLACED))
-        sources = [claim for claim in instance_claims if claim.state == ClaimState.PLACED and claim is not destination]
+    for placed in read_all(connection):
+        destination = max(placed, key=lambda it: (it.state != ClaimState.ON_OLD_HOST, it.state != ClaimState.PLACED))
+        sources = [claim for claim in placed if claim.state == ClaimState.PLACED and claim is not destination]
         yield destination._replace(source_node_id=sources[0].node_id) if sources else destination
 
 
@@ -51,7 +51,7 @@ def _execute(connection: sa.Connection, query: sa.Executable) -> Iterator[Placed
     with connection.execute(query) as rows:
         for row in rows:
             instance, shape, node_id, host, shard, request_id, assignment, group_key, state = row[:9]
-            is_provisional, is_excused, is_node_unchanged, charge, move_note = row[9:]
+            is_provisional, rules_skipped, is_node_unchanged, charge, move_note = row[9:]
             request = requests.get(shape) or requests.setdefault(shape, decode_shape(shape))
             yield PlacedInstance(
                 instance,
@@ -64,7 +64,7 @@ def _execute(connection: sa.Connection, query: sa.Executable) -> Iterator[Placed
                 group_key,
                 state,
                 is_final=state == ClaimState.PLACED and not is_provisional,
-                is_excused=is_excused,
+                rules_skipped=rules_skipped,
                 is_node_unchanged=bool(is_node_unchanged),
                 charge=request.resources if charge is None else decode_amounts(charge) or None,
                 growth=decode_note(move_note).growth if move_note else None,

@@ -87,7 +87,7 @@ class WorkerRegistrations:
         update = workers.update().where(_named(worker.shard, worker.name), workers.c.epoch == worker.epoch)
         self._database.execute(update.values(epoch=worker.epoch + 1))
 
-    def current(self, registration: WorkerRegistration) -> LiveWorker:
+    def live_worker(self, registration: WorkerRegistration) -> LiveWorker:
         """Return the worker as a router addresses it."""
         shard, name, _ = registration
         epoch = sa.select(workers.c.epoch).where(_named(shard, name))

@@ -48,7 +48,7 @@ class Database:
         self._snapshot_engine = self._create_engine("REPEATABLE READ", _LONG_IDLE_SECONDS, "BEGIN")
 
     @property
-    def where(self) -> str:
+    def location(self) -> str:
         """The database's URL without credentials, or the path of a SQLite file."""
         if self.backend == "sqlite":
             return str(self.url.database)
@@ -123,17 +123,18 @@ class Database:
             except IntegrityError:
                 raise
             except sa.exc.TimeoutError:
-                raise Unreachable(f"every connection to the database {self.where} is busy") from None
+                raise Unreachable(f"every connection to the database {self.location} is busy") from None
             except DBAPIError as error:
                 if dialects.is_contention(self.backend, error):
                     if not backoff.pause():
-                        raise Unreachable(f"the database {self.where} stays locked: {_driver_message(error)}") from None
+                        cause = _driver_message(error)
+                        raise Unreachable(f"the database {self.location} stays locked: {cause}") from None
                 elif connected and not dialects.is_outage(self.backend, error):
-                    raise SchedulerError(f"the database {self.where} failed: {_driver_message(error)}") from error
+                    raise SchedulerError(f"the database {self.location} failed: {_driver_message(error)}") from error
                 elif connected and reconnects_left > 0:
                     reconnects_left -= 1
                 else:
-                    raise Unreachable(f"cannot reach the database {self.where}: {_driver_message(error)}") from None
+                    raise Unreachable(f"cannot reach the database {self.location}: {_driver_message(error)}") from None
 
 
 def _commit(connection: sa.Connection) -> None:

@@ -26,7 +26,7 @@ _MAX_QUERY_CHARACTERS = 250_000
 class Reply(NamedTuple):
     """The result of one statement: how many rows it matched, and the rows that it returned."""
 
-    matched: int
+    rowcount: int
     rows: Sequence[tuple[Any, ...]]
 
 

@@ -14,7 +14,7 @@ from numbers import Real
 import numpy as np
 
 from shardsched.engine.columns import Mask, Vector
-from shardsched.engine.framework.profile import name_of, run
+from shardsched.engine.framework.profile import call_plugin, plugin_name
 from shardsched.engine.plugins.base import Filter, Weigher
 from shardsched.engine.plugins.extension_points import Advice, Advisor
 from shardsched.engine.table.host_table import HostTable
@@ -47,8 +47,8 @@ class AdviceRequest:
     def ask(self, advice: AdvisorResults | None) -> AdvisorResults:
         """Call the advisor and add its answer to `advice`. Any thread may call this. Raises PluginFailed."""
         advice = advice or {}
-        name = name_of(self.advisor)
-        answer = run(self.advisor, self.advisor.advise, self.request, self.nodes, returns=Advice)
+        name = plugin_name(self.advisor)
+        answer = call_plugin(self.advisor, self.advisor.advise, self.request, self.nodes, returns=Advice)
         if not all(map(_is_finite, answer.scores.values())):
             raise PluginFailed.from_error(name, ValueError("advise() must give finite scores"))
         result = advice.setdefault(name, AdvisorResult())
@@ -71,10 +71,10 @@ class AdviceFilter(Filter, Weigher):
     name = ""  # Each filter is named after its advisor.
 
     def __init__(self, advisor: Advisor, advice: AdvisorResults, hosts: HostTable) -> None:
-        self.advisor, self.name = advisor, name_of(advisor)
+        self.advisor, self.name = advisor, plugin_name(advisor)
         self._result = result = advice.get(self.name) or AdvisorResult()
         self._passed = hosts.named(result.passed)
-        self.unanswered = ~(self._passed | hosts.named(result.rejected))
+        self.unasked_nodes = ~(self._passed | hosts.named(result.rejected))
         self._scores = np.array([result.scores.get(node.host, 0.0) for node in hosts.nodes]) if result.scores else None
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
@@ -95,10 +95,10 @@ def _is_finite(score: object) -> bool:
     return isinstance(score, Real) and math.isfinite(score)
 
 
-def require_asked(advice_filters: Sequence[AdviceFilter], hosts: HostTable, request: Request, left: Mask) -> None:
+def require_advice(advice_filters: Sequence[AdviceFilter], hosts: HostTable, request: Request, left: Mask) -> None:
     """Raise AdviceNeeded if an advisor has not been asked about a node in `left`, which passed the other filters."""
     for step in advice_filters:
-        if rows := (left & step.unanswered).nonzero()[0].tolist():
+        if rows := (left & step.unasked_nodes).nonzero()[0].tolist():
             nodes = {node.host: node for node in map(hosts.nodes.__getitem__, rows)}
             raise AdviceNeeded(AdviceRequest(step.advisor, request, tuple(nodes.values())))
         left = left & step.passes(hosts, request)

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from shardsched.engine.columns import Mask, Vector, read_only
 from shardsched.engine.filters.guest_numa import NUMATopologyFilter
-from shardsched.engine.framework.advisors import AdviceFilter, AdvisorResults, require_asked
+from shardsched.engine.framework.advisors import AdviceFilter, AdvisorResults, require_advice
 from shardsched.engine.framework.colocation import DomainFitsAll, UntriedDomains
 from shardsched.engine.framework.drivers import DriverRun
 from shardsched.engine.framework.filter_chain import FilterChain, Funnel
 from shardsched.engine.framework.no_fit import NoFit
 from shardsched.engine.framework.numa_fitter import NumaFitter
 from shardsched.engine.framework.pre_filters import run_pre_filters
-from shardsched.engine.framework.profile import Framework, applying, name_of, run
+from shardsched.engine.framework.profile import Framework, applicable_plugins, call_plugin, plugin_name
 from shardsched.engine.framework.resize import alternates_first, without_current_claim
 from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS, Filter
 from shardsched.engine.plugins.stopwatch import Stopwatch
@@ -77,9 +77,9 @@ class Engine:
     def decide(
         self, request: Request, attempt: int = 0, advice: AdvisorResults | None = None, *, is_new: bool = True
     ) -> Plan | Refused:
-        """Return the result of `search` as a plan or a refusal. With `is_new`, also call `record_new`."""
+        """Return the result of `search` as a plan or a refusal. With `is_new`, also call `record_request_type`."""
         if is_new:
-            self.record_new(request)
+            self.record_request_type(request)
         outcome = self.search(request, attempt, advice)
         return outcome if isinstance(outcome, Plan) else outcome.to_refusal(request)
 
@@ -96,9 +96,9 @@ class Engine:
                 return self._search(request, attempt, advice, filters)
         return self._search(request, attempt, advice, filters)
 
-    def record_new(self, request: Request) -> None:
+    def record_request_type(self, request: Request) -> None:
         """Add a request to the shard's statistics of request types. A retry or a dry run must not be added."""
-        self._hosts.mix.record(self._prepare_shape(request).fitter.request_type)
+        self._hosts.request_mix.record(self._prepare_shape(request).fitter.request_type)
 
     def withdraw(self, plan: Plan) -> None:
         self._undo(plan.request, plan.selections)
@@ -115,9 +115,9 @@ class Engine:
         funnel = shape.filters.funnel(request, filters).steps
         message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
         if driver := self.framework.driver:
-            message += f", and the driver {name_of(driver)} proposes {outcome.selections[0].node.host}"
+            message += f", and the driver {plugin_name(driver)} proposes {outcome.selections[0].node.host}"
             return ShardTrial(self._shard, True, message, funnel, profile=self.rules.profile)
-        fits = shape.filters.passing(request, filters)
+        fits = shape.filters.passing_nodes(request, filters)
         self._pre_score(request, fits)
         breakdown = ScoreBreakdown()
         best = []
@@ -125,16 +125,16 @@ class Engine:
         for row in islice(shape.scorer.ranking(request, fits, rng, breakdown, extra.advisors), _HOSTS_EXPLAINED):
             shares = tuple(Share(*share) for share in breakdown.shares(row))
             best.append(Candidate(self._hosts.nodes[row].host, math.fsum(part.share for part in shares), shares))
-        return ShardTrial(self._shard, True, message, funnel, tuple(best), breakdown.tied, self.rules.profile)
+        return ShardTrial(self._shard, True, message, funnel, tuple(best), breakdown.tied_count, self.rules.profile)
 
-    def eligible(self, request: Request) -> Mask:
+    def eligible_nodes(self, request: Request) -> Mask:
         """Return the nodes that pass the filters which read only host attributes."""
-        return self._prepare_shape(request).filters.eligible
+        return self._prepare_shape(request).filters.eligible_nodes
 
-    def passing(self, request: Request, filters: Sequence[Filter] = ()) -> Mask:
+    def passing_nodes(self, request: Request, filters: Sequence[Filter] = ()) -> Mask:
         """Return the nodes that could take one instance now, without asking advisors or a driver."""
         extra = [*self._plugin_filters(request, None).filters, *filters]
-        return self._prepare_shape(request).filters.passing(request, extra)
+        return self._prepare_shape(request).filters.passing_nodes(request, extra)
 
     def colocations(self, request: Request) -> dict[str, str]:
         """Return the topology keys whose domain all instances must share, each with a filter name for refusals."""
@@ -167,8 +167,8 @@ class Engine:
         if not (pre_filters or advisors) or request.waivers & ALL_FILTER_WAIVERS:
             return _NO_EXTRA_FILTERS
         filters = list(run_pre_filters(pre_filters, self._hosts, request))
-        advice_filters = [AdviceFilter(plugin, advice or {}, self._hosts) for plugin in applying(advisors, request)]
-        return _ExtraFilters(filters, advice_filters)
+        applicable = applicable_plugins(advisors, request)
+        return _ExtraFilters(filters, [AdviceFilter(plugin, advice or {}, self._hosts) for plugin in applicable])
 
     def _request_filters(self, request: Request) -> list[Filter]:
         return self._constraints.request_filters(self._hosts, request, self.rules)
@@ -177,10 +177,10 @@ class Engine:
         steps = partial.funnel.steps
         narrowing = [after for before, after in pairwise(steps) if after.left < before.left]
         no_fit = NoFit(self._shard, len(partial.selections), (steps[0], *narrowing), partial.funnel.reason)
-        for plugin in applying(self.framework.post_filters, request):
+        for plugin in applicable_plugins(self.framework.post_filters, request):
             refusal = no_fit.to_refusal(request)
-            if remark := run(plugin, plugin.post_filter, self._hosts, request, refusal, returns=str | None):
-                no_fit = no_fit.with_remark(f"{name_of(plugin)}: {remark}")
+            if remark := call_plugin(plugin, plugin.post_filter, self._hosts, request, refusal, returns=str | None):
+                no_fit = no_fit.with_remark(f"{plugin_name(plugin)}: {remark}")
         return no_fit
 
     def _search_domains(self, request: Request, attempt: int, extra: _ExtraFilters) -> tuple[_Outcome, list[Filter]]:
@@ -222,7 +222,7 @@ class Engine:
                 ranking = self._rank(request, shape, filters, extra.advisors, driver, rng, breakdown)
                 if not (shortlist := list(islice(ranking, self.rules.host_subset_size))):
                     if extra.advisors:
-                        require_asked(extra.advisors, hosts, request, shape.filters.passing(request, filters))
+                        require_advice(extra.advisors, hosts, request, shape.filters.passing_nodes(request, filters))
                     filters = [*filters, *extra.advisors, *([driver.as_reject_all_filter()] if driver else [])]
                     return _PartialSearch(shape.filters.funnel(request, filters), selections)
                 row = shortlist.pop(rng.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
@@ -231,7 +231,7 @@ class Engine:
                 selection = shape.fitter.assign(selection, request)
                 selections.append(selection)
                 if self.records_scores:
-                    scores.append((len(hosts), breakdown.passed, breakdown.shares(row), []))
+                    scores.append((len(hosts), breakdown.passed_count, breakdown.shares(row), []))
                 hosts.add(selection.node, request, 1, selection.assignment)
                 if startup:
                     hosts.images.start_pulls(selection.node, startup)
@@ -258,9 +258,9 @@ class Engine:
         """Return the rows that pass the filters, best first."""
         if advisors:
             filters = [*filters, *advisors]
-        fits = shape.filters.passing(request, filters)
-        breakdown.passed = int(np.count_nonzero(fits))
-        if not breakdown.passed:
+        fits = shape.filters.passing_nodes(request, filters)
+        breakdown.passed_count = int(np.count_nonzero(fits))
+        if not breakdown.passed_count:
             return iter(())
         if driver:
             return iter(driver.rows(fits, lambda nodes: shape.filters.failing_filter(request, filters, nodes)))
@@ -270,8 +270,8 @@ class Engine:
         return alternates_first(self._hosts, request.change, fits, ranking) if request.change else ranking
 
     def _pre_score(self, request: Request, fits: Mask) -> None:
-        for plugin in applying(self.framework.pre_scores, request):
-            run(plugin, plugin.pre_score, self._hosts, request, read_only(fits))
+        for plugin in applicable_plugins(self.framework.pre_scores, request):
+            call_plugin(plugin, plugin.pre_score, self._hosts, request, read_only(fits))
 
     def _runners_up(self, winner: int, ranking: Iterator[int], scores: dict[int, float]) -> list[tuple[str, float]]:
         # Each row read from `ranking` is added to `scores`. Finding alternates has usually read enough rows already.
@@ -286,11 +286,11 @@ class Engine:
         identity = attrgetter("host" if request.group else "id")
         used = {identity(selection.node) for selection in chosen}
         by_cell: dict[str, list[Node]] = {selection.node.cell: [] for selection in chosen}
-        missing = self.rules.alternates * len(by_cell)
+        missing = self.rules.max_alternates * len(by_cell)
         while missing and (row := next(rows, None)) is not None:
             node = self._hosts.nodes[row]
             alternates = by_cell.get(node.cell)
-            if alternates is not None and len(alternates) < self.rules.alternates and identity(node) not in used:
+            if alternates is not None and len(alternates) < self.rules.max_alternates and identity(node) not in used:
                 alternates.append(node)
                 missing -= 1
         return tuple([replace(each, alternates=tuple(by_cell[each.node.cell])) for each in chosen])
@@ -313,12 +313,12 @@ class Engine:
             return _PreparedShape(
                 FilterChain(hosts, request, filters, self._stopwatch),
                 Scorer(hosts, request, self.framework.weighers, self._score_caches, self._stopwatch),
-                hosts.images.known(request),
-                NumaFitter(hosts, request, self.rules.pool_sizes, limited=limited),
+                hosts.images.known_names(request),
+                NumaFitter(hosts, request, self.rules.pool_sizes, applies_ratios=limited),
             )
 
         change = request.change
-        in_place = (change.shrinks, *change.growth) if change and change.is_in_place else None
+        in_place = (change.only_shrinks, *change.growth) if change and change.is_in_place else None
         # The key includes the order of the resources, because their filters run and are reported in that order.
-        shape: _PreparedShape = hosts.shapes.get((self, request.shape, in_place, *request.resources), prepare)
+        shape: _PreparedShape = hosts.shape_cache.get((self, request.shape, in_place, *request.resources), prepare)
         return shape

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardsched.engine.columns import Mask
 from shardsched.engine.framework.pre_filters import PrecomputedFilter
-from shardsched.engine.framework.profile import name_of, run
+from shardsched.engine.framework.profile import call_plugin, plugin_name
 from shardsched.engine.plugins.extension_points import Driver
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import PluginFailed, quoted
@@ -22,12 +22,12 @@ class DriverRun:
     def rows(self, fits: Mask, failing_filter: Callable[[Mask], str]) -> list[int]:
         """Return the driver's next proposed row, if any. `failing_filter` names the filter that rejects a proposal."""
         self._fits = fits
-        if (host := run(self._driver, self.propose, returns=str | None)) is None:
+        if (host := call_plugin(self._driver, self.propose, returns=str | None)) is None:
             return []
         named = self._hosts.named([host])
         if not (named & fits).any():
             cause = f"does not pass {failing_filter(named)}" if named.any() else "is not in the shard"
-            raise PluginFailed(f"the driver {name_of(self._driver)} proposed {quoted(host)}, which {cause}")
+            raise PluginFailed(f"the driver {plugin_name(self._driver)} proposed {quoted(host)}, which {cause}")
         return [int((named & fits).argmax())]
 
     def propose(self) -> str | None:

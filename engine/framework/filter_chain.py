@@ -31,7 +31,7 @@ class FilterChain:
         self.instance_limits: list[Vector] = []
         for step in steps:
             try:
-                if step.applies_in(hosts, request):
+                if step.applies_to_hosts(hosts, request):
                     self._steps.append(step)
                     (self._usage_filters if step.reads_use_for(request) else self._attribute_filters).append(step)
                     if (limit := step.instance_limit(hosts)) is not None:
@@ -41,9 +41,9 @@ class FilterChain:
         self._eligible = np.ones(len(hosts), bool)
         for step in self._attribute_filters:
             self._eligible &= self._run(step, request)
-        self.eligible = read_only(self._eligible)
+        self.eligible_nodes = read_only(self._eligible)
 
-    def passing(self, request: Request, extra: Sequence[Filter] = ()) -> Mask:
+    def passing_nodes(self, request: Request, extra: Sequence[Filter] = ()) -> Mask:
         fits = self._eligible.copy()
         for step in (*self._usage_filters, *extra):
             fits &= self._run(step, request)
@@ -77,7 +77,7 @@ class FilterChain:
         """Return the attribute filters that reject a node. Filters that only stop new instances are left out."""
         if self._eligible[row]:
             return []
-        lasting = (step for step in self._attribute_filters if not step.is_temporary)
+        lasting = (step for step in self._attribute_filters if not step.blocks_new_only)
         return [step.name for step in lasting if not self._run(step, request)[row]]
 
     def instance_capacity(self, request: Request) -> Vector | None:
@@ -86,7 +86,7 @@ class FilterChain:
             return None
         bounds = [self._hosts.free(name) // amount for name, amount in request.resources.items() if amount]
         bounds += [np.ceil(limit - self._hosts.instances) for limit in self.instance_limits]
-        return np.where(self.passing(request), np.min(bounds, axis=0), 0.0) if bounds else None
+        return np.where(self.passing_nodes(request), np.min(bounds, axis=0), 0.0) if bounds else None
 
     def instance_limit(self, row: int) -> float:
         return min((float(limits[row]) for limits in self.instance_limits), default=math.inf)
@@ -97,7 +97,7 @@ class FilterChain:
 
     def _run(self, step: Filter, request: Request) -> Mask:
         try:
-            if self._stopwatch and self._stopwatch.running:
+            if self._stopwatch and self._stopwatch.is_sampling:
                 mask = np.asarray(self._stopwatch.time(step, step.passes, self._hosts, request))
             else:
                 mask = np.asarray(step.passes(self._hosts, request))

@@ -7,10 +7,10 @@ from shardsched.model.request import Request
 
 
 class NoFit(NamedTuple):
-    """Why the instance at `position` found no host. Identical requests can share a NoFit, which has no request id."""
+    """Why the instance at `instance_index` found no host. It has no request id, so identical requests can share it."""
 
     shard: str
-    position: int
+    instance_index: int
     funnel: tuple[FunnelStep, ...]
     reason: str
     remarks: tuple[str, ...] = ()
@@ -23,10 +23,10 @@ class NoFit(NamedTuple):
         return Refused(shard=self.shard, message=message, funnel=self.funnel)
 
     def _subject(self, request: Request) -> str:
-        instance, count = request.instances[self.position], len(request.instances)
+        instance, count = request.instances[self.instance_index], len(request.instances)
         if not (change := request.change):
-            which = f" (instance {self.position + 1} of {count})" if count > 1 else ""
+            which = f" (instance {self.instance_index + 1} of {count})" if count > 1 else ""
             return f"no host in shard {self.shard} for {instance}{which}"
-        if change.kind != "reschedule" and request.host == change.host:
-            return f"cannot resize {instance} on {change.host}, even with what it holds there"
-        return f"no host in shard {self.shard} to {change.kind} {instance} to, from {change.host}"
+        if change.kind != "reschedule" and request.host == change.current_host:
+            return f"cannot resize {instance} on {change.current_host}, even with what it holds there"
+        return f"no host in shard {self.shard} to {change.kind} {instance} to, from {change.current_host}"

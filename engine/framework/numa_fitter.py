@@ -18,12 +18,12 @@ from shardsched.model.request import Request
 
 
 class NumaFitter:
-    def __init__(self, hosts: HostTable, request: Request, sizes: PoolSizes | None, *, limited: bool) -> None:
+    def __init__(self, hosts: HostTable, request: Request, sizes: PoolSizes | None, *, applies_ratios: bool) -> None:
         self._hosts, self._sizes, self._resources = hosts, sizes, request.resources
         self.request_type = request_type_of(request)
         guest = request.overrides.guest
-        # `limited` says whether allocation ratios apply to the guest's NUMA cells.
-        self._guest = guest and replace(guest, limited=limited)
+        # `applies_ratios` says whether allocation ratios apply to the guest's NUMA cells.
+        self._guest = guest and replace(guest, applies_ratios=applies_ratios)
 
     def assign(self, selection: Selection, request: Request) -> Selection:
         """Return the selection with its assignment. The node must have passed the filters."""
@@ -34,7 +34,7 @@ class NumaFitter:
         row = self._hosts.row_of(node)
         demand, change = self.request_type.demand, request.change
         state = demand and numa_state_of(node, self._hosts.usage(row), self._sizes)
-        current = assignment_of(change) if change and change.node == node.id else None
+        current = assignment_of(change) if change and change.node_id == node.id else None
         assignment = self._choose(row, state, demand, current) if state and demand else None
         return replace(selection, assignment=assignment, pool_sizes=self._sizes)
 
@@ -52,16 +52,16 @@ class NumaFitter:
 
     def _with_shared_set(self, selection: Selection) -> Selection:
         state = numa_state_of(selection.node, self._hosts.usage(self._hosts.row_of(selection.node)), self._sizes)
-        assignment = state and selection.assignment and selection.assignment.with_shared_cpus(state.shared)
+        assignment = state and selection.assignment and selection.assignment.with_shared_cpus(state.shared_cpus)
         return replace(selection, assignment=assignment)
 
     def _choose(self, row: int, state: HostNumaState, demand: NumaDemand, current: Assignment | None) -> Assignment:
         """Return the layout that leaves the most capacity usable by the shard's typical requests."""
-        mix = self._hosts.mix.snapshot
+        mix = self._hosts.request_mix.snapshot
         candidates = best_layouts(state, demand, TieBreaks(current, mix.scarce_cpus(state.masks)))
         if len(candidates) == 1:
             return candidates[0].assignment
         free = free_amounts(self._hosts.nodes[row], self._hosts.usage(row))
         free_after = mix.amounts([{name: amount - self._resources.get(name, 0) for name, amount in free.items()}])
-        usable = mix.usable_capacity([candidate.after for candidate in candidates], free_after)
+        usable = mix.usable_capacity([candidate.state_after for candidate in candidates], free_after)
         return candidates[int(usable.round(9).argmax())].assignment

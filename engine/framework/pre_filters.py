@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shardsched.engine.columns import Mask
-from shardsched.engine.framework.profile import applying, name_of, run
+from shardsched.engine.framework.profile import applicable_plugins, call_plugin, plugin_name
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.plugins.extension_points import PreFilter, Reject
 from shardsched.engine.table.host_table import HostTable
@@ -16,7 +16,7 @@ class PrecomputedFilter(Filter):
     name = ""  # Each filter is named after its plugin.
 
     def __init__(self, plugin: object, mask: Mask, reason: str) -> None:
-        self.name, self._mask, self._reason = name_of(plugin), mask, reason
+        self.name, self._mask, self._reason = plugin_name(plugin), mask, reason
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return self._mask
@@ -26,8 +26,8 @@ class PrecomputedFilter(Filter):
 
 
 def run_pre_filters(pre_filters: Sequence[PreFilter], hosts: HostTable, request: Request) -> Iterator[Filter]:
-    for plugin in applying(pre_filters, request):
-        result = run(plugin, plugin.pre_filter, hosts, request, returns=np.ndarray | Reject | None)
+    for plugin in applicable_plugins(pre_filters, request):
+        result = call_plugin(plugin, plugin.pre_filter, hosts, request, returns=np.ndarray | Reject | None)
         if isinstance(result, Reject):
             yield PrecomputedFilter(plugin, np.zeros(len(hosts), bool), result.reason)
             return

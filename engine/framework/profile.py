@@ -58,7 +58,7 @@ class Framework:
         self.queue_orders: list[extension_points.QueueOrder] = implementing(extension_points.QueueOrder)
         self.pre_filters: list[extension_points.PreFilter] = implementing(extension_points.PreFilter)
         self.post_filters: list[extension_points.PostFilter] = implementing(extension_points.PostFilter)
-        self.preemptors: list[extension_points.MakeRoom] = implementing(extension_points.MakeRoom)
+        self.preemption_plugins: list[extension_points.MakeRoom] = implementing(extension_points.MakeRoom)
         self.pre_scores: list[extension_points.PreScore] = implementing(extension_points.PreScore)
         self.advisors: list[extension_points.Advisor] = implementing(extension_points.Advisor)
         self.reserves: list[extension_points.Reserve] = implementing(extension_points.Reserve)
@@ -87,25 +87,25 @@ class Framework:
                 keys = [plugin.queue_key(request_of(each)) for each in ordered]
                 ordered = [ordered[index] for index in sorted(range(len(keys)), key=keys.__getitem__)]
             except Exception as error:
-                raise PluginFailed.from_error(name_of(plugin), error) from error
+                raise PluginFailed.from_error(plugin_name(plugin), error) from error
         return ordered
 
 
-def name_of(plugin: object) -> str:
+def plugin_name(plugin: object) -> str:
     return getattr(plugin, "name", type(plugin).__name__)
 
 
-def run(plugin: object, method: Callable[..., T], *arguments: object, returns: Any = object) -> T:
+def call_plugin(plugin: object, method: Callable[..., T], *arguments: object, returns: Any = object) -> T:
     """Call a plugin's method. Raise PluginFailed if it raises, or if its result is not of the type `returns`."""
     try:
         result = method(*arguments)
         if not isinstance(result, returns):
             raise TypeError(f"{method.__name__}() cannot return {type(result).__name__}")
     except Exception as error:
-        raise PluginFailed.from_error(name_of(plugin), error) from error
+        raise PluginFailed.from_error(plugin_name(plugin), error) from error
     return result
 
 
-def applying(candidates: Iterable[T], request: Request) -> list[T]:
+def applicable_plugins(candidates: Iterable[T], request: Request) -> list[T]:
     """Return the plugins that apply to the request. A plugin without an `applies` method always applies."""
-    return [each for each in candidates if not (test := getattr(each, "applies", None)) or run(each, test, request)]
+    return [it for it in candidates if not (test := getattr(it, "applies", None)) or call_plugin(it, test, request)]

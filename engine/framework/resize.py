@@ -20,11 +20,11 @@ def assignment_of(change: Change) -> Assignment | None:
 def without_current_claim(hosts: HostTable, change: Change) -> Iterator[None]:
     """Remove the instance's current usage from the table during a search. Group counts already omit the instance."""
     assignment = assignment_of(change)
-    hosts.adjust_usage(change.node, change.charge, assignment, -1)
+    hosts.adjust_usage(change.node_id, change.current_resources, assignment, -1)
     try:
         yield
     finally:
-        hosts.adjust_usage(change.node, change.charge, assignment, 1)
+        hosts.adjust_usage(change.node_id, change.current_resources, assignment, 1)
 
 
 def alternates_first(hosts: HostTable, change: Change, fits: Mask, ranking: Iterator[int]) -> Iterator[int]:

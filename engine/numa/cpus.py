@@ -8,21 +8,21 @@ from shardsched.engine.numa.host_state import HostNumaState
 from shardsched.engine.numa.partitions import SearchBudget
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.numa.cpu_lists import bits
-from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
+from shardsched.model.numa.shared_cpus import SharedCpuDemand, can_supply
 from shardsched.model.numa.topology_masks import CoreGroup
 
 Demands = Sequence[SharedCpuDemand]
 
 
 class CpuRequirement(NamedTuple):
-    within: int  # The mask of CPUs to choose from.
+    cpu_mask: int  # The mask of CPUs to choose from.
     cpus: int  # The minimum number of CPUs to pin.
-    whole: bool = False  # True to pin whole cores, as few as possible.
+    whole_cores: bool = False  # True to pin whole cores, as few as possible.
 
 
 class TieBreaks(NamedTuple):
-    current: Assignment | None = None  # Among equal layouts, prefer to keep this assignment.
-    scarce: int = 0  # Among equal layouts, avoid the CPUs in this mask.
+    current_assignment: Assignment | None = None  # Among equal layouts, prefer to keep this assignment.
+    scarce_cpus: int = 0  # Among equal layouts, avoid the CPUs in this mask.
 
 
 def pin(
@@ -37,18 +37,18 @@ def pin(
 
     Requirements for whole cores must come first in `parts`.
     """
-    usable = (state.free | state.shared) & ~taken_cpus
+    usable = (state.free_cpus | state.shared_cpus) & ~taken_cpus
     if not parts:
-        return [] if taken_cpus or covers(usable, shared_demands) else None
+        return [] if taken_cpus or can_supply(usable, shared_demands) else None
     part, rest = parts[0], parts[1:]
-    others = [*((later_part.within, later_part.cpus) for later_part in rest), *shared_demands]
-    part = CpuRequirement(part.within & usable, part.cpus, part.whole)
-    choices = _whole_cores(state, part, others, ties) if part.whole else _threads(state, part, usable, others, ties)
-    for cpus in choices:
+    others = [*((later_part.cpu_mask, later_part.cpus) for later_part in rest), *shared_demands]
+    part = CpuRequirement(part.cpu_mask & usable, part.cpus, part.whole_cores)
+    masks = _whole_cores(state, part, others, ties) if part.whole_cores else _threads(state, part, usable, others, ties)
+    for cpus in masks:
         budget.spend()
         if cpus.bit_count() < part.cpus:
             return None
-        if covers(usable & ~cpus, others):
+        if can_supply(usable & ~cpus, others):
             later = pin(state, rest, shared_demands, ties, budget, taken_cpus | cpus)
             if later is not None:
                 return [cpus, *later]
@@ -57,8 +57,8 @@ def pin(
 
 def _whole_cores(state: HostNumaState, part: CpuRequirement, others: Demands, ties: TieBreaks) -> Iterator[int]:
     cores = [core for _, whole in _groups_in_order(state, part, ties) for core in whole]
-    if ties.current:
-        pinned = ties.current.pinned
+    if ties.current_assignment:
+        pinned = ties.current_assignment.pinned
         cores.sort(key=lambda core: not core & pinned)
     yield _take_until(cores, part.cpus)
     # The first choice used cores that another requirement needs. Cores that are interchangeable for all other
@@ -83,12 +83,12 @@ def _threads(
     state: HostNumaState, part: CpuRequirement, usable: int, others: Demands, ties: TieBreaks
 ) -> Iterator[int]:
     def in_order() -> Iterator[int]:
-        kept = ties.current.pinned & part.within if ties.current else 0
+        kept = ties.current_assignment.pinned & part.cpu_mask if ties.current_assignment else 0
         given = kept.bit_count()
         yield from bits(kept)
-        for group, whole in _groups_in_order(state, part._replace(within=part.within & ~kept), ties):
+        for group, whole in _groups_in_order(state, part._replace(cpu_mask=part.cpu_mask & ~kept), ties):
             # Prefer threads whose siblings are in use, but take fewer of them if that avoids splitting a free core.
-            cpus = group.cpus & part.within & ~kept
+            cpus = group.cpus & part.cpu_mask & ~kept
             single_threads = list(bits(cpus & ~sum(whole)))
             cpus_needed = part.cpus - given
             split_cores = min(len(whole), max(0, -(-(cpus_needed - len(single_threads)) // group.threads)))
@@ -101,7 +101,7 @@ def _threads(
     # The first choice failed. Skipping each CPU that another requirement needs finds a solution whenever one exists.
     selected_cpus, cpus_needed = 0, part.cpus
     for cpu in in_order():
-        if covers(usable & ~selected_cpus & ~cpu, [(part.within, cpus_needed - 1), *others]):
+        if can_supply(usable & ~selected_cpus & ~cpu, [(part.cpu_mask, cpus_needed - 1), *others]):
             selected_cpus, cpus_needed = selected_cpus | cpu, cpus_needed - 1
             if not cpus_needed:
                 yield selected_cpus
@@ -122,18 +122,18 @@ def _groups_in_order(state: HostNumaState, part: CpuRequirement, ties: TieBreaks
 
     The fullest cache cluster that has enough CPUs comes first. If no cluster has enough, the emptiest comes first.
     """
-    within = part.within
+    within = part.cpu_mask
     groups = [
         (group, [core for core in whole if core & within == core])
         for group, whole in zip(state.masks.groups, state.whole_cores, strict=True)
         if group.cpus & within
     ]
     if len(groups) > 1:
-        usable = sum(sum(whole) for _, whole in groups) if part.whole else within
+        usable = sum(sum(whole) for _, whole in groups) if part.whole_cores else within
 
         def rank(group: CoreGroup) -> tuple[bool, bool, int]:
             free = (group.cache & usable).bit_count()
-            return bool(group.cpus & ties.scarce), free < part.cpus, free if free >= part.cpus else -free
+            return bool(group.cpus & ties.scarce_cpus), free < part.cpus, free if free >= part.cpus else -free
 
         groups.sort(key=lambda pair: rank(pair[0]))
     return groups

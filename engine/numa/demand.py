@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from shardsched.engine.numa.host_state import by_page_size
+from shardsched.engine.numa.host_state import memory_by_page_size
 from shardsched.model.numa.topology import VCPU, CoreType, CpuPool, DevicesWanted, Memory, PoolType
 from shardsched.model.request import Request
 
@@ -15,17 +15,17 @@ class PoolDemand(NamedTuple):
     amount: int  # The requested number of CPUs.
     cpus: int  # The number of CPUs to look for. A burst (optional extra CPUs) makes this larger than `amount`.
     spread: int = 1  # The number of NUMA nodes to spread over.
-    whole: bool = False  # True if the pool needs whole cores.
+    whole_cores: bool = False  # True if the pool needs whole cores.
     same_cache: bool = False
-    near: bool = False  # True if the pool must be on the NUMA nodes of the instance's devices.
+    near_devices: bool = False  # True if the pool must be on the NUMA nodes of the instance's devices.
     core_type: CoreType | None = None
-    mhz: int = 0
+    min_mhz: int = 0
 
 
 class SoftPreference(NamedTuple):
     """A preference, as the `field` and `value` to set in order to turn the preference into a requirement."""
 
-    pool: int | None  # The index of the pool that has the field, or None for a field of NumaDemand.
+    pool_index: int | None  # The index of the pool that has the field, or None for a field of NumaDemand.
     field: str
     value: Any
 
@@ -37,7 +37,7 @@ class NumaDemand(msgspec.Struct, frozen=True, cache_hash=True):
     devices: tuple[DevicesWanted, ...] = ()
     memory: tuple[tuple[int, int], ...] = ()  # The kilobytes for each page size.
     policy: str = "preferred"
-    plain: int = 0  # The VCPU that belongs to no pool.
+    non_pool_vcpus: int = 0  # The VCPU that belongs to no pool.
     preferences: tuple[SoftPreference, ...] = ()
     bursts: tuple[SoftPreference, ...] = ()
     has_preferences: bool = False  # The default preference for local memory does not count.
@@ -66,13 +66,13 @@ def demand_of(request: Request) -> NumaDemand | None:
     )
     has_preferences = bool(preferences or bursts)
     policy = (request.memory or Memory()).policy
-    memory = by_page_size(request) if request.memory or any(pool.type != "system" for pool in pools) else ()
+    memory = memory_by_page_size(request) if request.memory or any(pool.type != "system" for pool in pools) else ()
     if memory and policy == "preferred":
         preferences.append(SoftPreference(None, "policy", "bound"))
         has_preferences = has_preferences or request.memory is not None
-    plain = request.resources.get(VCPU, 0) - sum(pool.cpus for pool in pools)
+    non_pool = request.resources.get(VCPU, 0) - sum(pool.cpus for pool in pools)
     demands = tuple(map(_pool_demand, pools))
-    return NumaDemand(demands, request.devices, memory, policy, plain, tuple(preferences), bursts, has_preferences)
+    return NumaDemand(demands, request.devices, memory, policy, non_pool, tuple(preferences), bursts, has_preferences)
 
 
 def _pool_demand(pool: CpuPool) -> PoolDemand:
@@ -84,10 +84,10 @@ def _pool_demand(pool: CpuPool) -> PoolDemand:
 def _pool_preferences(index: int, pool: CpuPool) -> list[SoftPreference]:
     """Return the pool's preferences, the most important first."""
     preferred = {
-        "near": pool.near_devices == "preferred",
+        "near_devices": pool.near_devices == "preferred",
         "core_type": pool.core_type.preferred,
-        "mhz": pool.min_mhz.preferred,
-        "whole": pool.siblings == "preferred",
+        "min_mhz": pool.min_mhz.preferred,
+        "whole_cores": pool.siblings == "preferred",
         "same_cache": pool.same_cache == "preferred",
     }
     return [SoftPreference(index, field, value) for field, value in preferred.items() if value]

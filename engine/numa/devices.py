@@ -30,10 +30,11 @@ def choices(
         return
     entry = requests[0]
     taken_ids = {share.id for share in earlier_shares}
-    current_ids = {share.id for share in ties.current.devices} if ties.current else set()
+    current_ids = {share.id for share in ties.current_assignment.devices} if ties.current_assignment else set()
     equivalent: dict[tuple[bool, int, int, str], list[HostDevice]] = {}
     for device in matching_devices(state.masks, entry):
-        if (free := state.devices[device.id]) >= entry.milli and device.node in nodes and device.id not in taken_ids:
+        free = state.free_devices[device.id]
+        if free >= entry.milli and device.node in nodes and device.id not in taken_ids:
             equivalent.setdefault((device.id not in current_ids, free, device.node, device.model), []).append(device)
     classes = [equivalent[key] for key in sorted(equivalent)]
     for counts in splits(entry.count, [len(devices) for devices in classes]):

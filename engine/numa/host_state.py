@@ -8,8 +8,8 @@ import msgspec
 
 from shardsched.model.fleet import Node, NodeUsage, Selection
 from shardsched.model.numa.assignment import ORDINARY_PAGES, Assignment, NumaUsage
-from shardsched.model.numa.cpu_lists import to_list
-from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
+from shardsched.model.numa.cpu_lists import format_mask
+from shardsched.model.numa.shared_cpus import SharedCpuDemand, can_supply
 from shardsched.model.numa.topology import MEMORY, VCPU, WHOLE_DEVICE, PoolSizes
 from shardsched.model.numa.topology_masks import HostTopologyMasks, topology_masks
 from shardsched.model.request import Request
@@ -18,33 +18,33 @@ from shardsched.model.request import Request
 class HostNumaState:
     """An immutable view of a host's free CPUs, memory and devices.
 
-    `unpooled` is the VCPU in use outside any pool. A shared or reserved CPU supplies `ratio` VCPU.
+    `non_pool_vcpus` is the VCPU in use outside any pool. A shared or reserved CPU supplies `cpu_ratio` VCPU.
     The shared set is never stored. It is computed as the sharable CPUs minus the pinned CPUs, so the two never overlap.
     """
 
-    def __init__(self, masks: HostTopologyMasks, numa_usage: NumaUsage, unpooled: int, ratio: float) -> None:
-        self.masks, self.numa_usage, self.unpooled, self.ratio = masks, numa_usage, unpooled, ratio
-        self.free = masks.pinnable & ~numa_usage.pinned
-        self.shared = masks.sharable & ~numa_usage.pinned
-        self.memory = dict(masks.memory)
+    def __init__(self, masks: HostTopologyMasks, numa_usage: NumaUsage, non_pool_vcpus: int, ratio: float) -> None:
+        self.masks, self.numa_usage, self.non_pool_vcpus, self.cpu_ratio = masks, numa_usage, non_pool_vcpus, ratio
+        self.free_cpus = masks.pinnable & ~numa_usage.pinned
+        self.shared_cpus = masks.sharable & ~numa_usage.pinned
+        self.free_memory = dict(masks.memory)
         for key, kilobytes in numa_usage.memory:
-            self.memory[key] = self.memory.get(key, 0) - kilobytes
-        self.devices = {device.id: WHOLE_DEVICE for device in masks.devices}
+            self.free_memory[key] = self.free_memory.get(key, 0) - kilobytes
+        self.free_devices = {device.id: WHOLE_DEVICE for device in masks.devices}
         for device, milli in numa_usage.devices:
-            self.devices[device] = self.devices.get(device, 0) - milli
-        self.system_free = self._vcpu_of(masks.reserved.bit_count()) - numa_usage.system
-        self.unguaranteed = self.shared.bit_count() - sum(count for _, count in numa_usage.shared)
+            self.free_devices[device] = self.free_devices.get(device, 0) - milli
+        self.free_system_vcpus = self._vcpu_of(masks.reserved.bit_count()) - numa_usage.system_vcpus
+        self.unguaranteed_cpus = self.shared_cpus.bit_count() - sum(count for _, count in numa_usage.shared_demands)
         self.violations = tuple(self._find_violations())
 
     @property
-    def unpooled_free(self) -> float:
-        """How much more unpooled VCPU the shared set can supply. A topology that lists no cores sets no limit."""
-        return self._vcpu_of(self.unguaranteed) - self.unpooled if self.masks.cpus else math.inf
+    def free_non_pool_vcpus(self) -> float:
+        """How much more non-pool VCPU the shared set can supply. A topology that lists no cores sets no limit."""
+        return self._vcpu_of(self.unguaranteed_cpus) - self.non_pool_vcpus if self.masks.cpus else math.inf
 
     @functools.cached_property
     def whole_cores(self) -> list[list[int]]:
         """For each core group, the cores whose threads are all free to pin."""
-        free = self.free
+        free = self.free_cpus
         return [[core for core in group.cores if core & free == core] for group in self.masks.groups]
 
     @functools.cached_property
@@ -56,58 +56,58 @@ class HostNumaState:
         """A key that is equal for states that fit the same requests, even if different cores or devices are free."""
         masks, numa_usage = self.masks, self.numa_usage
         cpus = tuple(
-            (len(whole), (group.cpus & self.free).bit_count(), (group.cpus & self.shared).bit_count())
+            (len(whole), (group.cpus & self.free_cpus).bit_count(), (group.cpus & self.shared_cpus).bit_count())
             for group, whole in zip(masks.groups, self.whole_cores, strict=True)
         )
-        devices = tuple(sorted((device.model, device.node, self.devices[device.id]) for device in masks.devices))
-        amounts = numa_usage.shared, numa_usage.system, numa_usage.memory, self.unpooled, self.ratio
-        return _EquivalenceKey((masks, cpus, devices, *amounts, self.violations))
+        devices = tuple(sorted((device.model, device.node, self.free_devices[device.id]) for device in masks.devices))
+        amounts = numa_usage.shared_demands, numa_usage.system_vcpus, numa_usage.memory, self.non_pool_vcpus
+        return _EquivalenceKey((masks, cpus, devices, *amounts, self.cpu_ratio, self.violations))
 
     @functools.cached_property
     def spare_cpus(self) -> int:
         """The largest number of CPUs that can still be pinned."""
-        demands = sum(count for _, count in self.guarantees())
-        return max(0, min(self.free.bit_count(), (self.free | self.shared).bit_count() - demands))
+        demands = sum(count for _, count in self.shared_cpu_demands())
+        return max(0, min(self.free_cpus.bit_count(), (self.free_cpus | self.shared_cpus).bit_count() - demands))
 
-    def unguaranteed_on(self, node: int) -> int:
+    def unguaranteed_cpus_on(self, node: int) -> int:
         """Return how many of a NUMA node's CPUs are neither pinned nor guaranteed to shared pools on it."""
         cpus = self.masks.nodes[node]
-        guaranteed = sum(count for mask, count in self.numa_usage.shared if mask & cpus == mask)
-        return (cpus & (self.free | self.shared)).bit_count() - guaranteed
+        guaranteed = sum(count for mask, count in self.numa_usage.shared_demands if mask & cpus == mask)
+        return (cpus & (self.free_cpus | self.shared_cpus)).bit_count() - guaranteed
 
-    def pinnable_on(self, node: int, cpus: int) -> int:
-        return max(0, min((self.masks.nodes[node] & cpus).bit_count(), self.unguaranteed_on(node)))
+    def pinnable_cpus_on(self, node: int, cpus: int) -> int:
+        return max(0, min((self.masks.nodes[node] & cpus).bit_count(), self.unguaranteed_cpus_on(node)))
 
-    def guarantees(self, extra_unpooled: int = 0) -> list[SharedCpuDemand]:
+    def shared_cpu_demands(self, extra_vcpus: int = 0) -> list[SharedCpuDemand]:
         """Return the number of CPUs that the shared set must supply within each mask."""
         sharable = self.masks.sharable
-        demands = [(mask & sharable, count) for mask, count in self.numa_usage.shared]
-        if self.masks.cpus and (unpooled := self.unpooled + extra_unpooled):
-            demands.append((sharable, math.ceil(round(unpooled / self.ratio, 6))))
+        demands = [(mask & sharable, count) for mask, count in self.numa_usage.shared_demands]
+        if self.masks.cpus and (non_pool_vcpus := self.non_pool_vcpus + extra_vcpus):
+            demands.append((sharable, math.ceil(round(non_pool_vcpus / self.cpu_ratio, 6))))
         return demands
 
-    def after(self, assignment: Assignment | None, extra_unpooled: int = 0) -> "HostNumaState":
+    def with_assignment(self, assignment: Assignment | None, extra_vcpus: int = 0) -> "HostNumaState":
         numa_usage = self.numa_usage.plus(assignment) if assignment else self.numa_usage
-        return _cached_state(self.masks, numa_usage, self.unpooled + extra_unpooled, self.ratio)
+        return _cached_state(self.masks, numa_usage, self.non_pool_vcpus + extra_vcpus, self.cpu_ratio)
 
     def _vcpu_of(self, cpus: int) -> int:
-        return math.floor(round(cpus * self.ratio, 6))
+        return math.floor(round(cpus * self.cpu_ratio, 6))
 
     def _find_violations(self) -> Iterator[str]:
         masks, numa_usage = self.masks, self.numa_usage
-        if len(numa_usage.layers) > 1:
-            yield f"has given the CPUs {to_list(numa_usage.layers[1])} to more than one exclusive pool"
+        if len(numa_usage.pinned_layers) > 1:
+            yield f"has given the CPUs {format_mask(numa_usage.pinned_layers[1])} to more than one exclusive pool"
         if invalid := numa_usage.pinned & (masks.reserved | ~masks.cpus):
-            yield f"has exclusive pools on the CPUs {to_list(invalid)}, which are reserved or missing"
-        if not covers(self.shared, demands := self.guarantees()):
-            total = sum(count for _, count in demands)
-            yield f"has guaranteed {total} shared CPUs, which its shared set ({to_list(self.shared)}) cannot supply"
-        if self.system_free < 0:
-            yield f"has {numa_usage.system} VCPU of system pools on {masks.reserved.bit_count()} reserved CPUs"
-        for (node, size), free in self.memory.items():
+            yield f"has exclusive pools on the CPUs {format_mask(invalid)}, which are reserved or missing"
+        if not can_supply(self.shared_cpus, demands := self.shared_cpu_demands()):
+            total, shared = sum(count for _, count in demands), format_mask(self.shared_cpus)
+            yield f"has guaranteed {total} shared CPUs, which its shared set ({shared}) cannot supply"
+        if self.free_system_vcpus < 0:
+            yield f"has {numa_usage.system_vcpus} VCPU of system pools on {masks.reserved.bit_count()} reserved CPUs"
+        for (node, size), free in self.free_memory.items():
             if free < 0:
                 yield f"is short of {describe_memory(-free, size)} on NUMA node {node}"
-        for device, free in self.devices.items():
+        for device, free in self.free_devices.items():
             if free < 0:
                 yield f"has allocated {-free} thousandths more of the device {device} than it has"
 
@@ -124,8 +124,8 @@ def numa_state_of(node: Node, usage: NodeUsage, sizes: PoolSizes | None) -> Host
     if node.topology is None:
         return None
     ratio = node.resources[VCPU].allocation_ratio if VCPU in node.resources else 1.0
-    unpooled = max(0, usage.used.get(VCPU, 0) - usage.numa.pooled)
-    return _cached_state(topology_masks(node.topology, sizes), usage.numa, unpooled, ratio)
+    non_pool_vcpus = max(0, usage.used.get(VCPU, 0) - usage.numa.pool_vcpus)
+    return _cached_state(topology_masks(node.topology, sizes), usage.numa, non_pool_vcpus, ratio)
 
 
 def ordinary_memory_free(node: Node, usage: NodeUsage) -> float:
@@ -159,9 +159,9 @@ def selection_fits(selection: Selection, usage: NodeUsage, resources: Mapping[st
 
 
 def describe_usage(numa_usage: NumaUsage) -> str:
-    parts = [f"the CPUs {to_list(layer)}" for layer in numa_usage.layers]
-    parts += [f"{count} shared CPUs within {to_list(mask)}" for mask, count in numa_usage.shared]
-    parts += [f"{numa_usage.pooled} VCPU in pools"] if numa_usage.pooled else []
+    parts = [f"the CPUs {format_mask(layer)}" for layer in numa_usage.pinned_layers]
+    parts += [f"{count} shared CPUs within {format_mask(mask)}" for mask, count in numa_usage.shared_demands]
+    parts += [f"{numa_usage.pool_vcpus} VCPU in pools"] if numa_usage.pool_vcpus else []
     parts += [f"{describe_memory(kb, size)} on NUMA node {node}" for (node, size), kb in numa_usage.memory]
     parts += [f"{milli} thousandths of {device}" for device, milli in numa_usage.devices]
     parts += [f"{count} of the guest {guest}" for guest, count in numa_usage.guests]
@@ -173,14 +173,14 @@ def describe_memory(kilobytes: int, size: int) -> str:
 
 
 def free_amounts(node: Node, usage: NodeUsage) -> dict[str, int]:
-    return {name: resource.capacity - usage.unavailable(name) for name, resource in node.resources.items()}
+    return {name: resource.capacity - usage.used_or_nominated(name) for name, resource in node.resources.items()}
 
 
 def huge_kb(request: Request) -> int:
     return request.memory.huge_pages.kilobytes if request.memory and request.memory.huge_pages else 0
 
 
-def by_page_size(request: Request) -> tuple[tuple[int, int], ...]:
+def memory_by_page_size(request: Request) -> tuple[tuple[int, int], ...]:
     """Return the kilobytes of an instance's memory for each page size, with huge pages first."""
     pages = request.memory.huge_pages if request.memory else None
     amounts = [(pages.size_kb, pages.kilobytes)] if pages else []

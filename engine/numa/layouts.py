@@ -17,12 +17,12 @@ _NO_TIE_BREAKS = TieBreaks()
 
 class Layouts(NamedTuple):
     assignments: tuple[Assignment, ...]  # All are equally good.
-    missed: float = 0.0  # The number of unmet preferences. A partly met burst (extra CPUs) counts as a fraction.
+    unmet_preferences: float = 0.0  # A partly met burst (extra CPUs) counts as a fraction.
 
 
 class LayoutResult(NamedTuple):
     assignment: Assignment
-    after: HostNumaState
+    state_after: HostNumaState
 
 
 def fits(state: HostNumaState | None, demand: NumaDemand) -> bool:
@@ -34,10 +34,11 @@ def best_layouts(state: HostNumaState, demand: NumaDemand, ties: TieBreaks = _NO
     """Return the best layouts for the instance, each with the host's resulting state, the tightest fit first."""
     assignments = layouts(state, demand, ties).assignments
     if len(assignments) > 1:
-        ranks = [(-_retention_score(layout, ties.current), len(_nodes_used(state, layout))) for layout in assignments]
+        current = ties.current_assignment
+        ranks = [(-_retention_score(layout, current), len(_nodes_used(state, layout))) for layout in assignments]
         best = min(ranks)
         assignments = tuple(assignment for assignment, rank in zip(assignments, ranks, strict=True) if rank == best)
-    results = (LayoutResult(assignment, state.after(assignment, demand.plain)) for assignment in assignments)
+    results = (LayoutResult(layout, state.with_assignment(layout, demand.non_pool_vcpus)) for layout in assignments)
     return tuple(sorted(results, key=lambda result: _remaining_capacity(*result)) if len(assignments) > 1 else results)
 
 
@@ -73,7 +74,7 @@ def _retention_score(assignment: Assignment, current: Assignment | None) -> floa
 
 
 def _nodes_used(state: HostNumaState, assignment: Assignment) -> set[int]:
-    cpus = union(pool.cpus | pool.within for pool in assignment.pools if pool.type != "system")
+    cpus = union(pool.cpus | pool.cpu_mask for pool in assignment.pools if pool.type != "system")
     device_nodes = {share.node for share in assignment.devices}
     return {node for node, node_cpus in state.masks.nodes.items() if node_cpus & cpus} | device_nodes
 
@@ -82,10 +83,10 @@ def _remaining_capacity(assignment: Assignment, after: HostNumaState) -> tuple[i
     """Return a sort key: the capacity left on the assignment's devices, and then on its NUMA nodes."""
     nodes = _nodes_used(after, assignment) or {node for (node, _), _ in assignment.memory}
     return (
-        sum(after.devices[share.id] for share in assignment.devices),
-        sum(after.devices[device.id] for device in after.masks.devices if device.node in nodes),
-        sum(map(after.unguaranteed_on, nodes)),
-        sum(free for (node, _), free in after.memory.items() if node in nodes),
+        sum(after.free_devices[share.id] for share in assignment.devices),
+        sum(after.free_devices[device.id] for device in after.masks.devices if device.node in nodes),
+        sum(map(after.unguaranteed_cpus_on, nodes)),
+        sum(free for (node, _), free in after.free_memory.items() if node in nodes),
     )
 
 
@@ -96,7 +97,7 @@ def _first_layout(state: HostNumaState, demand: NumaDemand, original: NumaDemand
 def _largest_burst(
     state: HostNumaState, tightened: NumaDemand, original: NumaDemand, preference: SoftPreference
 ) -> tuple[int, Assignment | None]:
-    index = preference.pool or 0
+    index = preference.pool_index or 0
     low, high, best = tightened.pools[index].cpus, preference.value, None
     trying = high
     while low < high:

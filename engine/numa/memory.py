@@ -20,7 +20,7 @@ def place_memory(state: HostNumaState, demand: NumaDemand, local_nodes: Set[int]
     for size, kilobytes in demand.memory:
         unit = size or 1024
         units_needed = kilobytes // unit
-        free = {node: state.memory.get((node, size), 0) // unit for node in state.masks.nodes}
+        free = {node: state.free_memory.get((node, size), 0) // unit for node in state.masks.nodes}
         nodes = interleaved_over(state.masks, size, local_nodes) if demand.policy == "interleaved" else local_nodes
         parts = divide_evenly(units_needed, {node: free[node] for node in sorted(nodes)})
         if demand.policy == "preferred" and (short := units_needed - sum(parts.values())):
@@ -39,7 +39,7 @@ def interleaved_over(masks: HostTopologyMasks, size: int, local_nodes: Set[int])
     return local_nodes if len(local_nodes) > 1 else {node for node in masks.nodes if masks.memory.get((node, size))}
 
 
-def fits_no_node(topology: HostTopologyMasks, demand: NumaDemand) -> bool:
-    """Return whether no NUMA node is large enough to hold all the requested memory, even on an empty host."""
+def memory_fits_one_node(topology: HostTopologyMasks, demand: NumaDemand) -> bool:
+    """Return whether some NUMA node is large enough to hold all the requested memory when the host is empty."""
     memory, needs = topology.memory, demand.memory
-    return all(any(memory.get((node, size), 0) < kilobytes for size, kilobytes in needs) for node in topology.nodes)
+    return any(all(memory.get((node, size), 0) >= kilobytes for size, kilobytes in needs) for node in topology.nodes)

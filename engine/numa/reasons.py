@@ -43,11 +43,11 @@ def _host_shortages(state: HostNumaState, demand: NumaDemand) -> Iterator[str]:
             yield f"has no device of the model {quoted(wanted.model)}{suggestion(wanted.model, models)}"
         free = {node: _devices_free(state, wanted, node) for node in topology.nodes}
         if (total_free := sum(free.values())) < wanted.count:
-            most = max(state.devices[device.id] for device in matching_devices(topology, wanted))
+            most = max(state.free_devices[device.id] for device in matching_devices(topology, wanted))
             emptiest = f"; the emptiest has {most} thousandths free" if 0 < most < wanted.milli else ""
             yield f"has {total_free} of the {_devices_text(wanted)} needed ({_by_node(free)}{emptiest})"
-    if (system := sum(pool.cpus for pool in demand.pools if pool.type == "system")) > state.system_free:
-        yield f"has {state.system_free} of the {system} reserved CPUs that system pools need"
+    if (system := sum(pool.cpus for pool in demand.pools if pool.type == "system")) > state.free_system_vcpus:
+        yield f"has {state.free_system_vcpus} of the {system} reserved CPUs that system pools need"
     for pool in demand.pools:
         if pool.spread > len(topology.nodes):
             yield f"has {len(topology.nodes)} of the {pool.spread} NUMA nodes that {quoted(pool.name)} spreads over"
@@ -56,7 +56,7 @@ def _host_shortages(state: HostNumaState, demand: NumaDemand) -> Iterator[str]:
             if sum(free.values()) < pool.cpus:
                 yield f"has {sum(free.values())} of the {_cpus_text(pool, pool.cpus)} ({_by_node(free)})"
     for size, kilobytes in demand.memory:
-        free = {node: state.memory.get((node, size), 0) // (size or 1024) for node in topology.nodes}
+        free = {node: state.free_memory.get((node, size), 0) // (size or 1024) for node in topology.nodes}
         if (size or demand.policy != "preferred") and sum(free.values()) * (size or 1024) < kilobytes:
             yield f"has {sum(free.values())} of the {describe_memory(kilobytes, size)} needed ({_by_node(free)})"
 
@@ -69,7 +69,7 @@ def _node_shortages(state: HostNumaState, demand: NumaDemand, node: int) -> Iter
     for pool, cpus in per_node:
         if (free := _cpus_free(state, pool, node)) < cpus:
             yield f"{free} of the {_cpus_text(pool, cpus)}"
-    if any(pool.near for pool in pools):
+    if any(pool.near_devices for pool in pools):
         for wanted in demand.devices:
             if (free := _devices_free(state, wanted, node)) < wanted.count:
                 yield f"{free} of the {_devices_text(wanted)} needed near the CPUs"
@@ -79,17 +79,17 @@ def _node_shortages(state: HostNumaState, demand: NumaDemand, node: int) -> Iter
             nodes = interleaved_over(topology, size, set()) if demand.policy == "interleaved" and spread == 1 else None
             unit = size or 1024
             share = -(-kilobytes // unit // (len(nodes) if nodes else spread))
-            if (not nodes or node in nodes) and (free := state.memory.get((node, size), 0) // unit) < share:
+            if (not nodes or node in nodes) and (free := state.free_memory.get((node, size), 0) // unit) < share:
                 yield f"{free} of the {describe_memory(share * unit, size)} needed"
     wanted_cpus = sum(cpus for _, cpus in per_node)
-    if (free := state.unguaranteed_on(node)) < wanted_cpus:
+    if (free := state.unguaranteed_cpus_on(node)) < wanted_cpus:
         yield f"{free} of the {wanted_cpus} CPUs that the pools need together"
 
 
 def _shared_set_shortage(state: HostNumaState, demand: NumaDemand) -> str:
-    promised = sum(count for _, count in state.guarantees(demand.plain))
+    promised = sum(count for _, count in state.shared_cpu_demands(demand.non_pool_vcpus))
     wanted = sum(pool.cpus for pool in demand.pools if pool.type != "system")
-    free = {node: (cpus & state.shared).bit_count() for node, cpus in state.masks.nodes.items()}
+    free = {node: (cpus & state.shared_cpus).bit_count() for node, cpus in state.masks.nodes.items()}
     if wanted and promised:
         has = f"has {sum(free.values())} CPUs in its shared set ({_by_node(free)}) and must keep {promised}"
         return f"{has} for their users, so it cannot spare the {wanted} that the pools need"
@@ -104,20 +104,21 @@ def _may_span_nodes(state: HostNumaState, pool: PoolDemand) -> bool:
 
 def _cpus_free(state: HostNumaState, pool: PoolDemand, node: int) -> int:
     topology = state.masks
-    usable = state.shared if pool.type == "shared" else state.in_whole_cores if pool.whole else state.free
+    pinnable = state.in_whole_cores if pool.whole_cores else state.free_cpus
+    usable = state.shared_cpus if pool.type == "shared" else pinnable
     places = topology.caches[node] if pool.same_cache else (topology.nodes[node],)
     free = max(((place & usable & eligible_cpus(topology, pool)).bit_count() for place in places), default=0)
-    return min(free, state.unguaranteed_on(node))
+    return min(free, state.unguaranteed_cpus_on(node))
 
 
 def _devices_free(state: HostNumaState, wanted: DevicesWanted, node: int) -> int:
     devices = matching_devices(state.masks, wanted)
-    return sum(device.node == node and state.devices[device.id] >= wanted.milli for device in devices)
+    return sum(device.node == node and state.free_devices[device.id] >= wanted.milli for device in devices)
 
 
 def _cpus_text(pool: PoolDemand, count: int) -> str:
-    words = [str(count), pool.type, pool.core_type, "CPUs", f"of {pool.mhz} MHz or more" if pool.mhz else None]
-    words += ["in whole cores" if pool.whole else None, "in one cache cluster" if pool.same_cache else None]
+    words = [str(count), pool.type, pool.core_type, "CPUs", f"of {pool.min_mhz} MHz or more" if pool.min_mhz else None]
+    words += ["in whole cores" if pool.whole_cores else None, "in one cache cluster" if pool.same_cache else None]
     return f"{' '.join(filter(None, words))} that {quoted(pool.name)} needs"
 
 

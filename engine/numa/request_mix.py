@@ -139,7 +139,7 @@ class MixSnapshot:
         return self._usable.get(state.equivalence_key, usable)
 
     def _usable_milli(self, state: HostNumaState) -> Vector:
-        free = np.array([state.devices[device.id] for device in state.masks.devices], np.float64)
+        free = np.array([state.free_devices[device.id] for device in state.masks.devices], np.float64)
         fitting = self._facts_of(state.masks).matching & (free >= self._milli[:, None])
         in_pieces = free - free % np.maximum(self._milli, 1)[:, None]
         usable: Vector = (fitting * in_pieces).sum(axis=1) * (fitting.sum(axis=1) >= self._count)
@@ -147,13 +147,13 @@ class MixSnapshot:
 
     def _usable_cpus(self, state: HostNumaState) -> Vector:
         facts, nodes = self._facts_of(state.masks), state.masks.nodes
-        threads = [state.pinnable_on(node, state.free) for node in nodes]
-        in_cores = [state.pinnable_on(node, state.in_whole_cores) for node in nodes]
+        threads = [state.pinnable_cpus_on(node, state.free_cpus) for node in nodes]
+        in_cores = [state.pinnable_cpus_on(node, state.in_whole_cores) for node in nodes]
         usable = np.zeros(len(self._share))
         for index, pool in enumerate(self._pools):
             if pool is None:
                 continue
-            free = in_cores if pool.whole else threads
+            free = in_cores if pool.whole_cores else threads
             if facts.spanning[index]:
                 copies = sum(free) // pool.cpus
             else:
@@ -161,8 +161,8 @@ class MixSnapshot:
                 parts = [cpus * pool.spread // pool.cpus for cpus in free]
                 if pages := self._pages[index]:
                     size, kilobytes = pages
-                    memory_limits = (state.memory.get((node, size), 0) * pool.spread // kilobytes for node in nodes)
-                    parts = list(map(min, parts, memory_limits))
+                    by_memory = (state.free_memory.get((node, size), 0) * pool.spread // kilobytes for node in nodes)
+                    parts = list(map(min, parts, by_memory))
                 copies = sum(parts) if pool.spread == 1 else min(sum(parts) // pool.spread, sum(parts) - max(parts))
             usable[index] = min(copies, state.spare_cpus // pool.cpus) * pool.cpus
         return usable
@@ -175,8 +175,8 @@ class _TopologyFacts:
         self.spanning = [bool(pool and exceeds_one_node(topology, pool)) for pool in pools]
         matches = [[bool(wanted and wanted.matches(device.model)) for device in topology.devices] for wanted in devices]
         self.matching: Mask = np.array(matches, bool).reshape(len(devices), len(topology.devices))
-        selective = (pool for pool in pools if pool and (pool.core_type or pool.mhz))
-        self.scarce_cpus = union(topology.matching_cpus(pool.core_type, pool.mhz) for pool in selective)
+        selective = (pool for pool in pools if pool and (pool.core_type or pool.min_mhz))
+        self.scarce_cpus = union(topology.matching_cpus(pool.core_type, pool.min_mhz) for pool in selective)
 
 
 def _exclusive(demand: NumaDemand) -> list[PoolDemand]:

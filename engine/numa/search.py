@@ -9,12 +9,12 @@ from shardsched.engine.numa import devices
 from shardsched.engine.numa.cpus import CpuRequirement, TieBreaks, pin
 from shardsched.engine.numa.demand import NumaDemand, PoolDemand
 from shardsched.engine.numa.host_state import HostNumaState
-from shardsched.engine.numa.memory import fits_no_node, place_memory
+from shardsched.engine.numa.memory import memory_fits_one_node, place_memory
 from shardsched.engine.numa.partitions import SearchBudget, SearchBudgetExhausted, splits
 from shardsched.model.decision import DeviceShare
 from shardsched.model.numa.assignment import Assignment, PoolCpus
 from shardsched.model.numa.cpu_lists import mask_of, union
-from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
+from shardsched.model.numa.shared_cpus import SharedCpuDemand, can_supply
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 
 # The maximum number of layouts per NUMA node, and across nodes. The best come first, so more would rarely help.
@@ -35,10 +35,10 @@ PlacedPools = Sequence[tuple[PoolDemand, PoolPlacement]]
 @functools.lru_cache(maxsize=4096)
 def eligible_cpus(topology: HostTopologyMasks, pool: PoolDemand) -> int:
     """Return the CPUs that the pool could use on an empty host."""
-    cpus = topology.matching_cpus(pool.core_type, pool.mhz)
+    cpus = topology.matching_cpus(pool.core_type, pool.min_mhz)
     if pool.type != "exclusive":
         return cpus
-    return topology.in_whole_cores(cpus & topology.pinnable) if pool.whole else cpus & topology.pinnable
+    return topology.in_whole_cores(cpus & topology.pinnable) if pool.whole_cores else cpus & topology.pinnable
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,21 +59,21 @@ class LayoutSearch:
         self.gave_up = False
         self._state, self._topology = state, state.masks
         self._demand, self._original, self._tie_breaks = demand, original, ties
-        self._shared_demands = state.guarantees(demand.plain)
+        self._shared_demands = state.shared_cpu_demands(demand.non_pool_vcpus)
         self._budget = SearchBudget()
 
     def layouts(self) -> Iterator[Assignment]:
         """Yield the single-node layouts. If there are none, or this is a resize, also yield multi-node layouts."""
         state, nodes = self._state, tuple(self._topology.nodes)
         system_cpus = sum(pool.cpus for pool in self._demand.pools if pool.type == "system")
-        if state.violations or system_cpus > state.system_free:
+        if state.violations or system_cpus > state.free_system_vcpus:
             return
         has_single_node_layout = False
         for node in nodes:
             for layout in self._limited_layouts_on((node,)):
                 has_single_node_layout = True
                 yield layout
-        if len(nodes) > 1 and (not has_single_node_layout or self._tie_breaks.current):
+        if len(nodes) > 1 and (not has_single_node_layout or self._tie_breaks.current_assignment):
             yield from self._limited_layouts_on(nodes)
 
     def _limited_layouts_on(self, nodes: NodeIds) -> Iterator[Assignment]:
@@ -100,13 +100,14 @@ class LayoutSearch:
         if pool.type == "system":
             yield from self._place_pools(nodes, near, (*placements, PoolPlacement((), ())), shared_demands)
             return
-        usable = state.shared if pool.type == "shared" else state.in_whole_cores if pool.whole else state.free
+        pinnable = state.in_whole_cores if pool.whole_cores else state.free_cpus
+        usable = state.shared_cpus if pool.type == "shared" else pinnable
         for placement in self._options(pool, self._original.pools[len(placements)], nodes, usable):
             self._budget.spend()
-            if pool.near and not near.issubset(placement.nodes):
+            if pool.near_devices and not near.issubset(placement.nodes):
                 continue
             extended = [*shared_demands, (union(placement.masks) & usable, pool.cpus)]
-            if covers(state.free | state.shared, extended):
+            if can_supply(state.free_cpus | state.shared_cpus, extended):
                 yield from self._place_pools(nodes, near, (*placements, placement), extended)
 
     def _options(self, pool: PoolDemand, original: PoolDemand, nodes: NodeIds, usable: int) -> Iterator[PoolPlacement]:
@@ -132,7 +133,8 @@ class LayoutSearch:
         placed_pools = list(zip(demand.pools, placements, strict=True))
         cpu_nodes = _nodes_of(placed_pools, "exclusive") or _nodes_of(placed_pools, "shared")
         local_nodes = cpu_nodes or {share.node for share in shares}
-        if not local_nodes and len(nodes) > 1 and demand.policy == "bound" and not fits_no_node(self._topology, demand):
+        spans_nodes = not local_nodes and len(nodes) > 1
+        if spans_nodes and demand.policy == "bound" and memory_fits_one_node(self._topology, demand):
             return None
         if (memory := place_memory(state, demand, local_nodes or set(nodes))) is None:
             return None
@@ -141,7 +143,7 @@ class LayoutSearch:
         exclusive = [(pool, placement) for pool, placement in placed_pools if pool.type == "exclusive"]
         if (pinned := self._pin_pools(exclusive, [], [*self._shared_demands, *shared])) is None:
             return None
-        still_shared = state.shared & ~union(pinned.values())
+        still_shared = state.shared_cpus & ~union(pinned.values())
 
         def pool_cpus(pool: PoolDemand, placement: PoolPlacement) -> PoolCpus:
             if pool.type == "shared":
@@ -158,7 +160,7 @@ class LayoutSearch:
         """Return each exclusive pool's CPUs, using the first division of the pools over their NUMA nodes that works."""
         state = self._state
         if not placed_pools:
-            parts = sorted(parts, key=lambda named: not named[1].whole)
+            parts = sorted(parts, key=lambda named: not named[1].whole_cores)
             cpu_masks = pin(state, [part for _, part in parts], shared_demands, self._tie_breaks, self._budget)
             if cpu_masks is None:
                 return None
@@ -167,13 +169,14 @@ class LayoutSearch:
                 pinned[name] = pinned.get(name, 0) | cpus
             return pinned
         pool, placement = placed_pools[0]
-        most = [(mask & (state.in_whole_cores if pool.whole else state.free)).bit_count() for mask in placement.masks]
+        pinnable = state.in_whole_cores if pool.whole_cores else state.free_cpus
+        most = [(mask & pinnable).bit_count() for mask in placement.masks]
         if pool.spread > 1:
             most = [min(free, -(-pool.cpus // pool.spread)) for free in most]
         for counts in splits(pool.cpus, most, pool.cpus // pool.spread if pool.spread > 1 else 1):
             self._budget.spend()
             node_shares = zip(placement.masks, counts, strict=True)
-            pool_parts = [(pool.name, CpuRequirement(mask, count, pool.whole)) for mask, count in node_shares]
+            pool_parts = [(pool.name, CpuRequirement(mask, count, pool.whole_cores)) for mask, count in node_shares]
             if (later := self._pin_pools(placed_pools[1:], [*parts, *pool_parts], shared_demands)) is not None:
                 return later
         return None

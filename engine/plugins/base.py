@@ -33,7 +33,7 @@ class Plugin:
         """Return False to skip the plugin. The answer must not depend on the request's `id` or `instances`."""
         return True
 
-    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+    def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
         """Like `applies`, for a filter or weigher whose answer depends on the hosts' attributes."""
         return self.applies(request)
 
@@ -44,7 +44,7 @@ class Filter(Plugin):
 
     waived_by: frozenset[Waiver] = ALL_FILTER_WAIVERS
     """The filter is skipped for a request that has one of these waivers."""
-    is_temporary: bool = False
+    blocks_new_only: bool = False
     """True if failing this filter only blocks new instances, so that existing instances may stay on the node."""
     is_count_based: ClassVar[bool] = False
     """True if free amounts and `instance_limit` fully determine the result, so that capacity can be calculated."""
@@ -72,7 +72,7 @@ class Weigher(Plugin):
     multiplier_option: ClassVar[str | None] = None
     """The name of the multiplier's option. Aggregate metadata with the same name overrides the option per host."""
 
-    floor: ClassVar[float | None] = None
+    minval: ClassVar[float | None] = None
     """The raw value at or below which a host scores 0. The default is the lowest among the hosts that passed."""
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:

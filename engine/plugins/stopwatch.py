@@ -11,10 +11,10 @@ T = TypeVar("T")
 
 
 class Stopwatch:
-    """Times plugins while `running` is true. The worker sets `running` for a sample of the decisions."""
+    """Times plugins while `is_sampling` is true. The worker sets `is_sampling` for a sample of the decisions."""
 
     def __init__(self, clock: Callable[[], float], record: Callable[[Plugin, float], None]) -> None:
-        self.running = False
+        self.is_sampling = False
         self._clock, self._record = clock, record
 
     def time(self, plugin: Plugin, method: Callable[[HostTable, Request], T], hosts: HostTable, request: Request) -> T:

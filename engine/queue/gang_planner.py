@@ -59,14 +59,14 @@ class GangPlanner:
         return self._engine_of(request.profile)
 
     @property
-    def preemptors(self) -> Sequence[MakeRoom]:
+    def preemption_plugins(self) -> Sequence[MakeRoom]:
         """The default profile's preemption plugins. Other profiles are ignored, as callers can name any profile."""
-        return self._engine_of(None).framework.preemptors
+        return self._engine_of(None).framework.preemption_plugins
 
-    def eligible(self, request: Request) -> Mask:
+    def eligible_nodes(self, request: Request) -> Mask:
         """Return the nodes whose attributes and topology could take the request."""
         engine, demand = self.engine(request), demand_of(request)
-        eligible = engine.eligible(request)
+        eligible = engine.eligible_nodes(request)
         return eligible & fits_when_empty(self.hosts, demand, engine.rules.pool_sizes) if demand else eligible
 
     def search(self, request: Request, filters: Sequence[Filter] = ()) -> Plan | NoFit:
@@ -140,7 +140,7 @@ class GangPlanner:
         """Return the event that a refused request should wait for, and whether nominating capacity might help it."""
         hosts = self.hosts
         instance_count = len(request.instances)
-        eligible = self.eligible(request)
+        eligible = self.eligible_nodes(request)
         if count_fitting(hosts, hosts.capacity_of, request.resources)[eligible].sum() < instance_count:
             return RequeueOn.HOST_CHANGE, False
         fitting_counts = count_fitting(hosts, hosts.free, request.resources)[eligible]

@@ -20,14 +20,14 @@ class UnplacedInstance:
     def __init__(self, planner: GangPlanner, request: Request, filters: Sequence[HostFitsGang]) -> None:
         self.hosts, self.request = planner.hosts, request
         self.need = {name: n for name, n in (filters[0].amounts if filters else request.resources).items() if n}
-        self.eligible = planner.eligible(request)
+        self.eligible_nodes = planner.eligible_nodes(request)
         self._engine, self._filters = planner.engine(request), filters
 
     def shortfall(self, row: int) -> dict[str, float]:
         return {name: short for name, amount in self.need.items() if (short := amount - self.hosts.free(name)[row]) > 0}
 
     def fits(self, row: int) -> bool:
-        return bool(self._engine.passing(self.request, self._filters)[row])
+        return bool(self._engine.passing_nodes(self.request, self._filters)[row])
 
 
 class PreemptionDryRun:
@@ -56,7 +56,7 @@ class PreemptionDryRun:
         """Plan the instances in turn, calling `make_room` when an instance finds no host. Then withdraw the plans."""
         planner = self._planner
         # Requests with the fewest eligible hosts go first, and requests that need another member go last.
-        ordered = sorted(requests, key=lambda req: (needs_other_member(req, requests), planner.eligible(req).sum()))
+        ordered = sorted(requests, key=lambda it: (needs_other_member(it, requests), planner.eligible_nodes(it).sum()))
         singles = [replace(request, instances=(name,)) for request in ordered for name in request.instances]
         plans: list[Plan] = []
         try:
@@ -75,7 +75,7 @@ class PreemptionDryRun:
 
     def _count(self, placed: PlacedInstance, times: int) -> None:
         hosts = self._planner.hosts
-        if node := hosts.node_with(placed.node_id):
+        if node := hosts.node_by_id(placed.node_id):
             hosts.add(node, placed.request, times, placed.assignment)
 
 
@@ -93,7 +93,7 @@ def plan_after_drain(
         return freed or (may_wait_for_members and free_a_node(unplaced, None))
 
     def free_a_node(unplaced: UnplacedInstance, spared_group: str | None) -> bool:
-        for row in _nearest(hosts, unplaced.eligible & ~hosts.has_nominations, unplaced.need)[:_MAX_NODES]:
+        for row in _nearest(hosts, unplaced.eligible_nodes & ~hosts.has_nominations, unplaced.need)[:_MAX_NODES]:
             removed_here: list[PlacedInstance] = []
             for placed in instances_on(hosts.nodes[row].id):
                 is_spared = spared_group and placed.request.group_key == spared_group

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardsched.engine.framework.profile import applying, name_of, run
+from shardsched.engine.framework.profile import applicable_plugins, call_plugin, plugin_name
 from shardsched.engine.queue.gang_planner import GangPlanner
 from shardsched.engine.queue.preemption_dry_run import PreemptionDryRun, UnplacedInstance
 from shardsched.model.errors import PluginFailed
@@ -44,7 +44,7 @@ class Occupancy:
     """The occupants that may be preempted, by node. Victims chosen for one gang count as leaving for later gangs."""
 
     def __init__(
-        self, instances: Iterable[PlacedInstance], leaving: Collection[str], spared: Collection[str], budgets: Budgets
+        self, instances: Iterable[PlacedInstance], leaving: Collection[str], overdue: Collection[str], budgets: Budgets
     ) -> None:
         self.budgets_left = DisruptionsAllowed(budgets)
         self.by_node: dict[int, list[Occupant]] = {}
@@ -54,17 +54,17 @@ class Occupancy:
             key = (placed.request.gang_key,) if placed.request.gang else placed.instance
             by_gang.setdefault(key, []).append(placed)
         for members in by_gang.values():
-            if not any(placed.instance in spared for placed in members):
+            if not any(placed.instance in overdue for placed in members):
                 is_leaving = all(placed.instance in leaving for placed in members)
                 occupant = Occupant(members, max(placed.request.priority for placed in members), is_leaving)
                 for node_id in {placed.node_id for placed in members}:
                     self.by_node.setdefault(node_id, []).append(occupant)
 
-    def disrupted(self, victims: Iterable[Occupant]) -> list[Request]:
+    def requests_of(self, victims: Iterable[Occupant]) -> list[Request]:
         return [placed.request for unit in victims for placed in unit.instances if placed.instance not in self._leaving]
 
     def preempt(self, occupants: Sequence[Occupant]) -> None:
-        self.budgets_left.spend(self.disrupted(occupants))
+        self.budgets_left.spend(self.requests_of(occupants))
         for occupant in occupants:
             occupant.is_leaving = True
             self._leaving.update(placed.instance for placed in occupant.instances)
@@ -88,8 +88,8 @@ class Vacancy:
 
     def rows(self) -> list[int]:
         """Return the rows of the nodes that have occupants and whose attributes suit the request."""
-        eligible, hosts = self._unplaced.eligible, self.hosts
-        nodes = filter(None, map(hosts.node_with, self._occupancy.by_node))
+        eligible, hosts = self._unplaced.eligible_nodes, self.hosts
+        nodes = filter(None, map(hosts.node_by_id, self._occupancy.by_node))
         return [row for row in map(hosts.row_of, nodes) if eligible[row]]
 
     def occupants(self, row: int) -> list[Occupant]:
@@ -104,7 +104,7 @@ class Vacancy:
 
     def allows(self, victims: Iterable[Occupant]) -> bool:
         """Return whether the disruption budgets allow these victims."""
-        return not self._occupancy.budgets_left.broken_by(self._occupancy.disrupted([*self._victims, *victims]))
+        return not self._occupancy.budgets_left.broken_by(self._occupancy.requests_of([*self._victims, *victims]))
 
     def fits_without(self, row: int, victims: Iterable[Occupant]) -> bool:
         """Return whether the node would pass every filter without these victims."""
@@ -125,9 +125,9 @@ def preempt(planner: GangPlanner, requests: Sequence[Request], priority: int, oc
     whole_nodes: set[int] = set()
 
     def make_room(unplaced: UnplacedInstance) -> bool:
-        for plugin in applying(planner.preemptors, unplaced.request):
+        for plugin in applicable_plugins(planner.preemption_plugins, unplaced.request):
             vacancy = Vacancy(unplaced, priority, occupancy, dry_run, all_victims)
-            choice = run(plugin, plugin.make_room, vacancy, returns=tuple | None)
+            choice = call_plugin(plugin, plugin.make_room, vacancy, returns=tuple | None)
             vacancy.try_without(())
             if choice:
                 row, victims = _validated(plugin, vacancy, choice)
@@ -162,5 +162,5 @@ def _validated(plugin: object, vacancy: Vacancy, choice: tuple[int, Sequence[Occ
         if not set(victims) <= set(vacancy.occupants(row)) or not vacancy.allows(victims):
             raise ValueError("make_room() must pick among the row's occupants, and within disruption budgets")
     except (TypeError, ValueError, IndexError) as error:
-        raise PluginFailed.from_error(name_of(plugin), error) from error
+        raise PluginFailed.from_error(plugin_name(plugin), error) from error
     return row, victims

@@ -9,7 +9,7 @@ The saving matters most when filters exclude the highest-scoring hosts (see "Opt
 import numpy as np
 
 from shardsched.engine.columns import ChangedRows, Mask, Rows
-from shardsched.engine.scoring.ranking import best_rows, lowest_tied_score, masked
+from shardsched.engine.scoring.ranking import best_rows, lowest_tied_score, masked_scores
 from shardsched.engine.scoring.score_cache import ScoreCache
 
 _UNKNOWN: Rows = np.zeros(0, np.intp)
@@ -22,7 +22,7 @@ class BestHostsCache:
         self.scores, self._changed_rows, self._position = scores, changed_rows, changed_rows.position
         self._in_range = fits.copy()
         self._extremes = [(part.raw, part.high) for part in scores.parts]
-        self._extremes += [(part.raw, part.low) for part in scores.parts if not part.has_floor]
+        self._extremes += [(part.raw, part.low) for part in scores.parts if not part.has_minval]
         self._rows_of_extremes = [0] * len(self._extremes)
         self._best, self._best_score = _UNKNOWN, 0.0
 
@@ -40,7 +40,7 @@ class BestHostsCache:
     def best(self, fits: Mask) -> Rows | None:
         """Return the best nodes in `fits`, or None if that needs a full scan. `covers(fits)` must be true."""
         if not len(self._best):
-            scores = masked(self.scores.totals, self._in_range)
+            scores = masked_scores(self.scores.totals, self._in_range)
             self._best = best_rows(scores)
             self._best_score = scores.item(self._best.item(0))
         fitting = fits.take(self._best)
@@ -62,8 +62,8 @@ class BestHostsCache:
         if (changed := self._changed_rows.since(self._position)) is None or not self.scores.update():
             return False
         for row in filter(self._in_range.item, changed):
-            for _, _, raw, low, high, has_floor, _ in self.scores.parts:
-                if not ((value := raw.item(row)) <= high and (has_floor or low <= value)):
+            for _, _, raw, low, high, has_minval, _ in self.scores.parts:
+                if not ((value := raw.item(row)) <= high and (has_minval or low <= value)):
                     return False
             if len(self._best):
                 self._update_best(row)

@@ -23,7 +23,7 @@ def rng_for(request: Request, seed: int | None, attempt: int) -> random.Random:
     return random.Random(int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()))
 
 
-def masked(totals: Vector, fits: Mask) -> Vector:
+def masked_scores(totals: Vector, fits: Mask) -> Vector:
     """Return a copy of the totals with minus infinity for the nodes that do not fit."""
     count = np.count_nonzero(fits)
     if 2 * count < len(totals):
@@ -47,11 +47,11 @@ def lowest_tied_score(best: float) -> float:
     return best - _TIE_TOLERANCE * max(1.0, abs(best))
 
 
-def tiers(totals: Vector, fits: Mask, first: Rows | None = None) -> Iterator[Rows]:
+def score_tiers(totals: Vector, fits: Mask, first: Rows | None = None) -> Iterator[Rows]:
     """Yield the rows that fit, grouped by equal score, best first. `first` is the best group, if it is known."""
     if first is not None:
         yield first
-    scores = masked(totals, fits)
+    scores = masked_scores(totals, fits)
     if first is not None:
         scores[first] = -math.inf
     while len(best := best_rows(scores)):

@@ -19,7 +19,7 @@ class WeigherScores(NamedTuple):
     raw: Vector  # The weigher's value for each node.
     low: float  # The raw value that normalizes to 0.
     high: float  # The raw value that normalizes to 1.
-    has_floor: bool = False  # True if `low` is the weigher's fixed `floor`.
+    has_minval: bool = False  # True if `low` is the weigher's fixed `minval`.
     normalized: Vector | None = None  # The result of the weigher's `normalise` method, if the weigher has that method.
 
 
@@ -27,8 +27,8 @@ def cache_key(parts: Sequence[WeigherScores]) -> object:
     """Return a key that is equal for parts that give the same scores, provided that their arrays stay alive."""
     return tuple(
         [
-            (name, multiplier if isinstance(multiplier, float) else id(multiplier), id(raw), low, high, has_floor)
-            for name, multiplier, raw, low, high, has_floor, _ in parts
+            (name, multiplier if isinstance(multiplier, float) else id(multiplier), id(raw), low, high, has_minval)
+            for name, multiplier, raw, low, high, has_minval, _ in parts
         ]
     )
 

@@ -11,7 +11,7 @@ from shardsched.engine.columns import LruCache, Mask, Rows, Vector, read_only
 from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.scoring.best_hosts_cache import BestHostsCache
-from shardsched.engine.scoring.ranking import ranked, tiers
+from shardsched.engine.scoring.ranking import ranked, score_tiers
 from shardsched.engine.scoring.score_cache import ScoreCache, WeigherScores, cache_key, totals_of
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import PluginFailed
@@ -31,10 +31,10 @@ class ScoreCaches:
 class ScoreBreakdown:
     """The inputs of one ranking. The `raw` columns may be the table's own, so read them before the table changes."""
 
-    __slots__ = ("parts", "passed", "ranked_scores", "tied")
+    __slots__ = ("parts", "passed_count", "ranked_scores", "tied_count")
 
     def __init__(self) -> None:
-        self.passed = self.tied = 0
+        self.passed_count = self.tied_count = 0
         self.parts: Sequence[WeigherScores] = ()
         self.ranked_scores: dict[int, float] = {}
 
@@ -63,7 +63,7 @@ class Scorer:
         self._active: list[tuple[Weigher, float | Vector]] = []
         for weigher in weighers:
             try:
-                multiplier = _multiplier(hosts, weigher) if weigher.applies_in(hosts, request) else 0.0
+                multiplier = _multiplier(hosts, weigher) if weigher.applies_to_hosts(hosts, request) else 0.0
             except Exception as error:
                 raise PluginFailed.from_error(weigher.name, error) from error
             if not isinstance(multiplier, float) or multiplier:
@@ -87,9 +87,9 @@ class Scorer:
             passed = _PassingRows(fits)
             breakdown.parts = [_score_weigher(*pair, raw, passed) for pair, raw in zip(weighers, raws, strict=True)]
             totals = self._totals(key, breakdown.parts, fits)
-        by_score = tiers(totals, fits, best)
+        by_score = score_tiers(totals, fits, best)
         best = next(by_score)
-        breakdown.tied = len(best)
+        breakdown.tied_count = len(best)
         return ranked(chain([best], by_score), totals, rng, breakdown.ranked_scores)
 
     def _totals(self, best_hosts_key: Hashable, parts: Sequence[WeigherScores], fits: Mask) -> Vector:
@@ -97,9 +97,9 @@ class Scorer:
         cache = self._caches.scores.peek(key)
         if not (cache and cache.update()):
             # Cache the totals only if every raw array is a column of the host table. Columns are read-only, so test
-            # the `writeable` flag first, which rules out most plugin arrays more cheaply than `owns`.
+            # the `writeable` flag first, which rules out most plugin arrays more cheaply than `owns_column`.
             may_be_columns = not any(part.normalized is not None or part.raw.flags.writeable for part in parts)
-            if not (may_be_columns and all(self._hosts.owns(part.raw) for part in parts)):
+            if not (may_be_columns and all(self._hosts.owns_column(part.raw) for part in parts)):
                 return totals_of(parts, len(fits))
             cache = ScoreCache(parts, len(fits), self._hosts.changed_rows)
             self._caches.scores.put(key, cache)
@@ -111,7 +111,7 @@ class Scorer:
 
     def _raw(self, weigher: Weigher, request: Request) -> Vector:
         try:
-            if self._stopwatch and self._stopwatch.running:
+            if self._stopwatch and self._stopwatch.is_sampling:
                 return np.asarray(self._stopwatch.time(weigher, weigher.weigh, self._hosts, request), np.float64)
             return np.asarray(weigher.weigh(self._hosts, request), np.float64)
         except Exception as error:
@@ -145,10 +145,10 @@ def _score_weigher(weigher: Weigher, multiplier: float | Vector, raw: Vector, pa
             normalized = _checked(normalise(raw, read_only(fits)), fits)
             return WeigherScores(weigher.name, multiplier, raw, 0.0, 0.0, normalized=normalized)
         high = passed.extreme(raw, largest=True)
-        low = passed.extreme(raw, largest=False) if weigher.floor is None else weigher.floor
+        low = passed.extreme(raw, largest=False) if weigher.minval is None else weigher.minval
     except Exception as error:
         raise PluginFailed.from_error(weigher.name, error) from error
-    return WeigherScores(weigher.name, multiplier, raw, low, high, weigher.floor is not None)
+    return WeigherScores(weigher.name, multiplier, raw, low, high, weigher.minval is not None)
 
 
 def _checked(normalized: Vector, fits: Mask) -> Vector:

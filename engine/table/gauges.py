@@ -40,7 +40,7 @@ def reported_free(usage: NodeUsage, resource_class: str) -> float | None:
     return None
 
 
-def instances(usage: NodeUsage) -> float:
+def instance_count(usage: NodeUsage) -> float:
     reported = adjusted_value(usage, "num_instances") if usage.gauges else None
     return usage.instances if reported is None else reported
 

@@ -41,15 +41,15 @@ class HostTable(NodeTable):
         super().__init__()
         self.images = ImageTable()
         self.changed_rows = ChangedRows()
-        self.shapes: LruCache[Any] = LruCache(_MAX_SHAPES)
+        self.shape_cache: LruCache[Any] = LruCache(_MAX_SHAPES)
         self._usage: list[NodeUsage] = []
         self._free_columns: dict[str, dict[tuple[Ceiling, bool], Column]] = {}
         self._states: LruCache[Column] = LruCache(_MAX_STATE_COLUMNS)
         self._gauges: LruCache[Column] = LruCache(MAX_CACHED_COLUMNS)
         self._threshold_masks: LruCache[ThresholdMask] = LruCache(_MAX_THRESHOLD_MASKS)
-        self._instances = Column(lambda row: gauges.instances(self._usage[row]), np.zeros(0))
+        self._instances = Column(lambda row: gauges.instance_count(self._usage[row]), np.zeros(0))
         self._within_capacity = Column(self._is_within_capacity, np.zeros(0, bool))
-        self.mix = RequestMix()
+        self.request_mix = RequestMix()
         self._groups: dict[str, GroupMembers] = {}
         self._member_counts: LruCache[Vector] = LruCache(MAX_CACHED_COLUMNS)
         self.domains = DomainColumns(lambda key, read: self._attribute_column(key, read, np.intp))
@@ -130,7 +130,7 @@ class HostTable(NodeTable):
     def unclaimed_instances(self, row: int) -> float:
         """Return the number of instances that Nova reports on the node, minus the number that have claims."""
         usage = self._usage[row]
-        return gauges.instances(usage) - usage.instances
+        return gauges.instance_count(usage) - usage.instances
 
     def include_members(self, request: Request, at_least: Mapping[str, int]) -> None:
         """Add members of the request's group that the caller reports and the database lacks."""
@@ -191,7 +191,7 @@ class HostTable(NodeTable):
     def apply(self, delta: ShardDelta) -> None:
         if delta.removed or delta.nodes or delta.images is not None:
             self._update_nodes(delta.removed, delta.nodes)
-            self.shapes.clear()
+            self.shape_cache.clear()
             self._member_counts.clear()
             self.domains.update_nodes(delta.nodes)
         self.images.apply(delta, self._nodes, self._row_of_id)
@@ -203,7 +203,7 @@ class HostTable(NodeTable):
                 self._usage[row] = usage
                 self._reread(row, columns)
 
-    def owns(self, values: Vector) -> bool:
+    def owns_column(self, values: Vector) -> bool:
         """Return whether an array is one of the table's own columns, whose changes the table tracks."""
         return any(values is column.view for column in self._all_columns())
 
@@ -227,7 +227,7 @@ class HostTable(NodeTable):
             if reported and usage.gauges and (reported_free := gauges.reported_free(usage, resource_class)) is not None:
                 return reported_free
             resource = self._nodes[row].resources.get(resource_class)
-            return (ceiling(resource) if resource else 0) - usage.unavailable(resource_class)
+            return (ceiling(resource) if resource else 0) - usage.used_or_nominated(resource_class)
 
         return self._usage_column(read)
 

@@ -43,7 +43,7 @@ class ImageTable:
         self._busy_until: Vector | None = None
         self._architectures: tuple[list[str], np.typing.NDArray[np.intp]] | None = None
 
-    def known(self, request: Request) -> tuple[str, ...]:
+    def known_names(self, request: Request) -> tuple[str, ...]:
         """Return the full names of the request's images whose size is known."""
         if not self._builds or request.overrides.image:
             return ()
@@ -56,13 +56,13 @@ class ImageTable:
         """Return the size of each layer of a known image, for the node's architecture."""
         return self._build(name, node.architecture)[1]
 
-    def on(self, node: Node) -> NodeImages:
+    def on_node(self, node: Node) -> NodeImages:
         return self._images_by_node.get(node.id, {})
 
     def image_set(self, names: tuple[str, ...]) -> ImageSet:
         return self._image_sets.get(names, lambda: self._build_image_set(names))
 
-    def arrival(self, names: frozenset[str]) -> Vector:
+    def arrival_times(self, names: frozenset[str]) -> Vector:
         """Return when each node will have the first of these images, or infinity if it is not pulling any."""
 
         def build() -> tuple[frozenset[str], Vector]:
@@ -75,7 +75,7 @@ class ImageTable:
 
         return self._arrivals.get(names, build)[1]
 
-    def busy_until(self) -> Vector:
+    def pulls_end_at(self) -> Vector:
         """Return when each node is expected to finish the pulls that it has started."""
         if self._busy_until is None:
             self._busy_until = np.zeros(len(self._nodes))
@@ -85,11 +85,12 @@ class ImageTable:
 
     def start_pulls(self, node: Node, startup: StartupEstimate) -> None:
         if startup.needed:
-            self._set_images(node.id, {**startup.awaited, **self.on(node)})
+            self._set_images(node.id, {**startup.arrival_times, **self.on_node(node)})
 
     def cancel_pulls(self, node: Node, startup: StartupEstimate) -> None:
         if startup.needed:
-            self._set_images(node.id, {name: at for name, at in self.on(node).items() if name not in startup.needed})
+            kept = {name: at for name, at in self.on_node(node).items() if name not in startup.needed}
+            self._set_images(node.id, kept)
 
     def apply(self, delta: ShardDelta, nodes: Sequence[Node], row_of: Mapping[int, int]) -> None:
         """Apply a delta. `nodes` and `row_of` belong to the host table, which has already applied the delta."""

@@ -87,7 +87,7 @@ class NodeTable:
             self._indexes[key_of] = index
         return self._indexes[key_of]
 
-    def keyed(self, key_of: Callable[[Node], str], keys: Iterable[str]) -> Mask:
+    def where_key_in(self, key_of: Callable[[Node], str], keys: Iterable[str]) -> Mask:
         """Return the nodes for which `key_of` gives one of the keys."""
         index, mask = self.rows_by(key_of), np.zeros(len(self), bool)
         mask[[row for key in keys for row in index.get(key, ())]] = True
@@ -96,16 +96,16 @@ class NodeTable:
     def row_of(self, node: Node) -> int:
         return self._row_of_id[node.id]
 
-    def node_with(self, node_id: int) -> Node | None:
+    def node_by_id(self, node_id: int) -> Node | None:
         row = self._row_of_id.get(node_id)
         return None if row is None else self._nodes[row]
 
     def recently_reported(self) -> Mask:
-        """Return a mask that is False for nodes whose reports are overdue, as last passed to `set_silent`."""
+        """Return a mask that is False for nodes whose reports are overdue, as last passed to `set_silent_nodes`."""
         silent = self._silent
         return self.where(("silent", silent), lambda node: node.id not in silent)
 
-    def set_silent(self, node_ids: frozenset[int]) -> None:
+    def set_silent_nodes(self, node_ids: frozenset[int]) -> None:
         if node_ids != self._silent:
             self._attribute_columns.forget((np.bool_, ("silent", self._silent)))
             self._silent = node_ids

@@ -29,15 +29,15 @@ def startup_parameter(metadata: Metadata, option: Option, settings: Mapping[str,
 
 def has_image_of_known_size(hosts: HostTable, request: Request) -> bool:
     image = request.overrides.image
-    return bool(image.size if image else hosts.images.known(request))
+    return bool(image.size if image else hosts.images.known_names(request))
 
 
 def find_images(hosts: HostTable, request: Request) -> tuple[list[tuple[Mask, Vector | int]], int]:
     """Return a pair (nodes that have the image, size) per image of known size, and the request's number of images."""
     if image := request.overrides.image:
         return [(hosts.gauge(f"{IN_USE}{image.id}") > 0, image.size)], 1
-    sizes = hosts.images.image_set(hosts.images.known(request)).sizes
-    masks_and_sizes = ((hosts.images.arrival(frozenset([name])) < np.inf, size) for name, size in sizes.items())
+    sizes = hosts.images.image_set(hosts.images.known_names(request)).sizes
+    masks_and_sizes = ((hosts.images.arrival_times(frozenset([name])) < np.inf, size) for name, size in sizes.items())
     return list(masks_and_sizes), len(images_of(request))
 
 
@@ -56,13 +56,13 @@ class StartupEstimator:
         if image := request.overrides.image:
             is_missing: Mask = hosts.gauge(f"{IN_USE}{image.id}") == 0
             return self._base + is_missing * self._seconds_per_byte * image.size
-        return self._base + self._until_unpacked(hosts, hosts.images.known(request), slice(None))
+        return self._base + self._until_unpacked(hosts, hosts.images.known_names(request), slice(None))
 
     def estimate(self, hosts: HostTable, names: tuple[str, ...], row: int) -> StartupEstimate:
         """Estimate the start-up of an instance with these known images on one node."""
         self._refresh(hosts)
         images = hosts.images
-        present = images.on(hosts.nodes[row])
+        present = images.on_node(hosts.nodes[row])
         if all(present.get(name, np.inf) <= images.now for name in names):
             return StartupEstimate((), round(self._base.item(row), 3))
         wait = self._until_unpacked(hosts, names, slice(row, row + 1)).item()
@@ -72,10 +72,10 @@ class StartupEstimator:
 
     def _until_unpacked(self, hosts: HostTable, names: tuple[str, ...], rows: slice) -> Vector:
         images = hosts.images
-        busy_until = images.busy_until()[rows]
+        busy_until = images.pulls_end_at()[rows]
         missing, ready = np.zeros(len(busy_until)), np.full(len(busy_until), images.now)
         for layers in images.image_set(names).shared_layers:
-            arrival, size = images.arrival(layers.images)[rows], layers.size[rows]
+            arrival, size = images.arrival_times(layers.images)[rows], layers.size[rows]
             is_missing = arrival == np.inf
             missing += size * is_missing
             np.maximum(ready, np.where(is_missing, busy_until, arrival), out=ready, where=size > 0)

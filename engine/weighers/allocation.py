@@ -57,7 +57,7 @@ _CURVE = Option("utilization_curve", list, ("0:0", "100:10"), _CURVE_HELP, check
 
 
 class _FullnessWeigher(Weigher):
-    floor = 0.0
+    minval = 0.0
     _classes_option = _RESOURCES
 
     def __init__(self, rules: Rules) -> None:

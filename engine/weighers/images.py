@@ -31,7 +31,7 @@ class StartupTimeWeigher(Weigher):
         super().__init__(rules)
         self._estimator = StartupEstimator(self.settings)
 
-    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+    def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
         return has_image_of_known_size(hosts, request)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
@@ -49,7 +49,7 @@ class ImageLocalityWeigher(Weigher):
     multiplier_option = "image_locality_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "The weight of having the request's images."),)
 
-    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+    def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
         return has_image_of_known_size(hosts, request)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:

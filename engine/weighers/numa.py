@@ -43,7 +43,7 @@ class TopologyPreferenceWeigher(_TopologyWeigher):
         preference_count = len(demand.preferences) + len(demand.bursts)
 
         def met(state: HostNumaState | None) -> float:
-            return 1 - layouts(state, demand).missed / preference_count if state else 0.0
+            return 1 - layouts(state, demand).unmet_preferences / preference_count if state else 0.0
 
         return numa_states(hosts, self._sizes).evaluate((layouts, demand), lambda distinct: [*map(met, distinct)])
 
@@ -58,7 +58,7 @@ class FragmentationWeigher(_TopologyWeigher):
     options = (Option(multiplier_option, float, 1.0, "The weight of leaving capacity that typical requests can use."),)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        sizes, mix, request_type = self._sizes, hosts.mix.snapshot, request_type_of(request)
+        sizes, mix, request_type = self._sizes, hosts.request_mix.snapshot, request_type_of(request)
         representatives: LruCache[HostNumaState] = LruCache(_MAX_CACHED_STATES)
 
         def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostState]:
@@ -88,5 +88,5 @@ def _states_after(state: HostNumaState | None, request_type: RequestType) -> Seq
     if state is None:
         return (None,)
     if request_type.demand is None:
-        return (state.after(None, dict(request_type.resources).get(VCPU, 0)),)
-    return [outcome.after for outcome in best_layouts(state, request_type.demand)] or (state,)
+        return (state.with_assignment(None, dict(request_type.resources).get(VCPU, 0)),)
+    return [outcome.state_after for outcome in best_layouts(state, request_type.demand)] or (state,)

@@ -13,7 +13,7 @@ class RAMWeigher(Weigher):
 
     multiplier_option = "ram_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much free memory counts. Below 0, instances stack."),)
-    floor = 0.0
+    minval = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         return hosts.free("MEMORY_MB", _physical, reported=True)
@@ -24,7 +24,7 @@ class CPUWeigher(Weigher):
 
     multiplier_option = "cpu_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much free VCPU counts. Below 0, instances stack."),)
-    floor = 0.0
+    minval = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         return hosts.free("VCPU", _overcommitted, reported=True)
@@ -35,7 +35,7 @@ class DiskWeigher(Weigher):
 
     multiplier_option = "disk_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much free disk counts. Below 0, instances stack."),)
-    floor = 0.0
+    minval = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         return hosts.free("DISK_GB", _physical, reported=True)

@@ -30,11 +30,11 @@ class Dependencies(NamedTuple):
     """A summary of the dependencies of all of a request's constraints."""
 
     # True if the request depends on any other instance.
-    exist: bool = False
+    has_any: bool = False
     # True if the request needs counts by topology domain, beyond the number of group members on each host.
     need_domains: bool = False
     # True if counts by domain can rule a host out, rather than only lower its score.
-    restrict_domains: bool = False
+    can_exclude_hosts: bool = False
     count_group_by_domain: bool = False
     group_spans_shards: bool = False
     terms: tuple[AffinityTerm, ...] = ()
@@ -48,9 +48,9 @@ class Dependencies(NamedTuple):
             return NO_DEPENDENCIES
         by_domain = [each for each in listed if each.needs_domains]
         return cls(
-            exist=True,
+            has_any=True,
             need_domains=bool(by_domain),
-            restrict_domains=any(each.is_required for each in by_domain),
+            can_exclude_hosts=any(each.is_required for each in by_domain),
             count_group_by_domain=any(each.is_group for each in by_domain),
             group_spans_shards=any(each.is_group and each.spans_shards for each in listed),
             terms=tuple(each.term for each in listed if each.term),

@@ -12,21 +12,21 @@ _MAX_INDEXES = 16
 class HostLabels:
     """An immutable snapshot of every host's labels, which threads can share.
 
-    An update does not copy every host. It goes into the small map `recent`, which overrides the indexed labels. The two
-    are merged once the size of `recent` exceeds the square root of the number of indexed hosts.
+    An update does not copy every host. It goes into the small map `recent_changes`, which overrides the indexed
+    labels. The two are merged once the size of that map exceeds the square root of the number of indexed hosts.
     """
 
     def __init__(self) -> None:
-        self.recent: Mapping[str, Labels] = {}
+        self.recent_changes: Mapping[str, Labels] = {}
         self._indexed: Mapping[str, Labels] = {}
         self._indexes: dict[str, Mapping[str, str | None]] = {}
 
-    def updated(self, labels_by_host: Mapping[str, Labels]) -> "HostLabels":
+    def with_labels(self, labels_by_host: Mapping[str, Labels]) -> "HostLabels":
         """Return a snapshot in which these hosts have these labels."""
         changed = {host: labels for host, labels in labels_by_host.items() if labels != self.labels(host)}
-        recent, snapshot = {**self.recent, **changed}, HostLabels()
+        recent, snapshot = {**self.recent_changes, **changed}, HostLabels()
         if len(recent) ** 2 <= len(self._indexed):
-            snapshot.recent, snapshot._indexed, snapshot._indexes = recent, self._indexed, self._indexes
+            snapshot.recent_changes, snapshot._indexed, snapshot._indexes = recent, self._indexed, self._indexes
         else:
             snapshot._indexed = {**self._indexed, **recent}
             for topology_key, index in self._indexes.copy().items():
@@ -34,10 +34,10 @@ class HostLabels:
         return snapshot
 
     def labels(self, host: str) -> Labels:
-        return self.recent[host] if host in self.recent else self._indexed.get(host, _NO_LABELS)
+        return self.recent_changes[host] if host in self.recent_changes else self._indexed.get(host, _NO_LABELS)
 
     def domains(self, topology_key: str) -> Mapping[str, str | None]:
-        """Return the topology domain of each indexed host. The caller must apply `recent` on top of the result."""
+        """Return the topology domain of each indexed host. The caller must apply `recent_changes` on top."""
         if (index := self._indexes.get(topology_key)) is None:
             if len(self._indexes) >= _MAX_INDEXES:
                 self._indexes.clear()

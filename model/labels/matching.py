@@ -22,7 +22,7 @@ class MatchingInstances(NamedTuple):
         count = 0 if domain is None else self.counts.by_domain.get(domain, 0)
         return max(0, count - self.own_domains.count(domain)) if self.own_domains else count
 
-    def fewest(self, domains: Collection[str]) -> int:
+    def min_count(self, domains: Collection[str]) -> int:
         counts = map(self.count, domains) if self.own_domains else map(self.counts.by_domain.get, domains, repeat(0))
         return min(counts, default=0)
 

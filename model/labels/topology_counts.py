@@ -122,7 +122,7 @@ class TopologyCounts:
     def __init__(self, host_labels: HostLabels | None = None) -> None:
         self._host_labels = host_labels or HostLabels()
         # These labels override the index in `host_labels`.
-        self._label_overrides: dict[str, Labels] = dict(self._host_labels.recent)
+        self._label_overrides: dict[str, Labels] = dict(self._host_labels.recent_changes)
         self._hosts_of: dict[LabelSet, dict[str, int]] = {}
         self._label_sets: dict[LabelIndexKey, list[LabelSet]] = {}
         self._anti_affinity_index: dict[LabelIndexKey, dict[AffinityTerm, list[LabelSet]]] = {}

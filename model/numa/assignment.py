@@ -6,7 +6,7 @@ from typing import Any, Final, NamedTuple, TypeVar
 import msgspec
 
 from shardsched.model.decision import DeviceShare
-from shardsched.model.numa.cpu_lists import mask_of, to_list, union
+from shardsched.model.numa.cpu_lists import format_mask, mask_of, union
 from shardsched.model.numa.topology import PoolType
 
 ORDINARY_PAGES: Final = 0
@@ -22,7 +22,7 @@ class PoolCpus(NamedTuple):
     type: PoolType
     amount: int  # The VCPU that the pool counts as.
     cpus: int
-    within: int = 0  # A shared pool runs on the unpinned CPUs in this mask.
+    cpu_mask: int = 0  # A shared pool runs on the unpinned CPUs in this mask.
 
 
 class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -41,7 +41,7 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def with_shared_cpus(self, shared: int) -> "Assignment":
         """Return the assignment with its shared pools updated for the host's current shared CPUs."""
-        pools = (pool._replace(cpus=pool.within & shared) if pool.type == "shared" else pool for pool in self.pools)
+        pools = (pool._replace(cpus=pool.cpu_mask & shared) if pool.type == "shared" else pool for pool in self.pools)
         return msgspec.structs.replace(self, pools=tuple(pools))
 
     def minus(self, old: "Assignment") -> "Assignment":
@@ -64,9 +64,9 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
         """Return the fields that a Placement and an Allocation show."""
         cpus = {pool.name: pool.cpus.bit_count() if pool.type == "exclusive" else pool.amount for pool in self.pools}
         return {
-            "cpusets": {pool.name: to_list(pool.cpus) for pool in self.pools},
+            "cpusets": {pool.name: format_mask(pool.cpus) for pool in self.pools},
             "cpu_shares": {name: _SHARES_PER_CPU * count for name, count in cpus.items()},
-            "memory_nodes": to_list(self.memory_nodes | mask_of(node for (node, _), _ in self.memory)),
+            "memory_nodes": format_mask(self.memory_nodes | mask_of(node for (node, _), _ in self.memory)),
             "huge_pages": {str(node): kilobytes // size for (node, size), kilobytes in self.memory if size},
             "devices": self.devices,
         }
@@ -79,29 +79,30 @@ def public_fields(assignment: Assignment | None) -> dict[str, Any]:
 class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """The sum of a node's assignments. Equal sums compare equal."""
 
-    # `layers[n]` has the CPUs that more than n claims pin, so removing a claim never frees another claim's CPUs.
-    layers: tuple[int, ...] = ()
-    pooled: int = 0  # The VCPU of all pools, including system pools.
-    system: int = 0
-    shared: tuple[tuple[int, int], ...] = ()  # For each mask, the number of CPUs that are guaranteed within the mask.
+    # Entry n has the CPUs that more than n claims pin, so removing a claim never frees another claim's CPUs.
+    pinned_layers: tuple[int, ...] = msgspec.field(default=(), name="layers")
+    pool_vcpus: int = msgspec.field(default=0, name="pooled")  # The VCPU of all pools, including system pools.
+    system_vcpus: int = msgspec.field(default=0, name="system")
+    # For each mask, the number of CPUs that are guaranteed within the mask.
+    shared_demands: tuple[tuple[int, int], ...] = msgspec.field(default=(), name="shared")
     memory: tuple[tuple[tuple[int, int], int], ...] = ()
     devices: tuple[tuple[str, int], ...] = ()
     guests: tuple[tuple[str, int], ...] = ()
 
     @property
     def pinned(self) -> int:
-        return self.layers[0] if self.layers else 0
+        return self.pinned_layers[0] if self.pinned_layers else 0
 
     def plus(self, assignment: Assignment, count: int = 1) -> "NumaUsage":
         """Return the sum with an assignment added. A negative count subtracts it."""
-        pools, layers = assignment.pools, self.layers
+        pools, layers = assignment.pools, self.pinned_layers
         for _ in range(abs(count)):
             layers = _add_layer(layers, assignment.pinned) if count > 0 else _remove_layer(layers, assignment.pinned)
         return NumaUsage(
             layers,
-            self.pooled + count * sum(pool.amount for pool in pools),
-            self.system + count * sum(pool.amount for pool in pools if pool.type == "system"),
-            _summed(self.shared, [(pool.within, pool.amount) for pool in pools if pool.type == "shared"], count),
+            self.pool_vcpus + count * sum(pool.amount for pool in pools),
+            self.system_vcpus + count * sum(pool.amount for pool in pools if pool.type == "system"),
+            _summed(self.shared_demands, [(it.cpu_mask, it.amount) for it in pools if it.type == "shared"], count),
             _summed(self.memory, assignment.memory, count),
             _summed(self.devices, [(device.id, device.milli) for device in assignment.devices], count),
             _summed(self.guests, [(assignment.guest, 1)] if assignment.guest else (), count),

@@ -32,7 +32,7 @@ def numbers_in(mask: int) -> tuple[int, ...]:
     return tuple(bit.bit_length() - 1 for bit in bits(mask))
 
 
-def to_list(mask: int) -> str:
+def format_mask(mask: int) -> str:
     ranges = []
     while mask:
         lowest = mask & -mask
@@ -44,7 +44,7 @@ def to_list(mask: int) -> str:
     return ",".join(ranges)
 
 
-def from_list(text: str, path: Path = ()) -> int:
+def parse_mask(text: str, path: Path = ()) -> int:
     if not text.strip():
         return 0
     mask = 0

@@ -30,11 +30,11 @@ class Networks(_Value, frozen=True):
 
 
 class GuestCell(_Value, frozen=True):
-    """One of a guest's NUMA nodes. `dedicated` is None unless its CPU policy is dedicated or mixed."""
+    """One of a guest's NUMA nodes. `dedicated_cpus` is None unless its CPU policy is dedicated or mixed."""
 
     memory_mb: int
-    shared: int = 0
-    dedicated: int | None = None
+    shared_cpus: int = msgspec.field(default=0, name="shared")
+    dedicated_cpus: int | None = msgspec.field(default=None, name="dedicated")
     thread_policy: str | None = None
     page_kb: int | None = None
 
@@ -52,8 +52,8 @@ class Guest(_Value, frozen=True):
     isolates_emulator: bool = False
     devices: tuple[GuestPciRequest, ...] = ()
     networks: Networks = Networks()
-    packs: bool = False  # True if the fullest cells are tried first.
-    limited: bool = True  # True if allocation ratios apply.
+    packs_cells: bool = msgspec.field(default=False, name="packs")  # True if the fullest cells are tried first.
+    applies_ratios: bool = msgspec.field(default=True, name="limited")  # True if allocation ratios apply.
     providers: DeviceProviders = ()
 
 
@@ -68,9 +68,9 @@ class HostCell(_Value, frozen=True):
 
     id: int
     memory_mb: int
-    shared: int = 0
-    dedicated: int = 0
-    cores: tuple[int, ...] = ()  # The sets of sibling threads in `dedicated`.
+    shared_cpus: int = msgspec.field(default=0, name="shared")
+    dedicated_cpus: int = msgspec.field(default=0, name="dedicated")
+    cores: tuple[int, ...] = ()  # The sets of sibling threads in `dedicated_cpus`.
     pinned: int = 0
     shared_used: int = 0
     memory_used: int = 0
@@ -79,8 +79,8 @@ class HostCell(_Value, frozen=True):
     networks: Networks = Networks()
 
     @property
-    def free(self) -> int:
-        return self.dedicated & ~self.pinned
+    def free_cpus(self) -> int:
+        return self.dedicated_cpus & ~self.pinned
 
 
 class PciPool(_Value, frozen=True):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 SharedCpuDemand = tuple[int, int]  # One guarantee: a CPU mask, and the number of CPUs needed from that mask.
 
 
-def covers(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
+def can_supply(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
     """Return whether every guarantee can be given CPUs that no other guarantee uses."""
     has_overlap = False
     for mask, _ in guarantees:

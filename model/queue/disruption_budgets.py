@@ -10,17 +10,17 @@ from shardsched.model.request import DisruptionBudget, Request
 class DisruptionStatus(NamedTuple):
     """The state of one budget's instances in all shards."""
 
-    rules: frozenset[DisruptionBudget]  # Every rule that any member has. The strictest rule applies.
+    budgets: frozenset[DisruptionBudget]  # Every rule that any member has. The strictest rule applies.
     members: int
     leaving: int = 0  # The members that are being preempted or moved.
     missing: int = 0  # The recently preempted members that have not been replaced.
 
     @property
-    def allowed(self) -> int:
+    def disruptions_allowed(self) -> int:
         """The number of further members that may be disrupted now."""
         available, unavailable = self.members - self.leaving, self.leaving + self.missing
-        bounds = [available - rule.min_available for rule in self.rules]
-        bounds += [rule.max_unavailable - unavailable for rule in self.rules if rule.max_unavailable is not None]
+        bounds = [available - rule.min_available for rule in self.budgets]
+        bounds += [rule.max_unavailable - unavailable for rule in self.budgets if rule.max_unavailable is not None]
         return max(0, min(bounds, default=available))
 
 
@@ -29,7 +29,7 @@ class DisruptionsAllowed:
 
     def __init__(self, statuses: Mapping[str, DisruptionStatus]) -> None:
         """`statuses` is keyed by `Request.budget_key`."""
-        self._remaining = {key: status.allowed for key, status in statuses.items()}
+        self._remaining = {key: status.disruptions_allowed for key, status in statuses.items()}
 
     def broken_by(self, disrupted: Iterable[Request]) -> DisruptionBudget | None:
         """Return a budget that does not allow all of these disruptions together, if there is one."""

@@ -42,7 +42,8 @@ class SchedulingUnit(msgspec.Struct, frozen=True):
     tickets: tuple[int, ...]  # The ticket numbers of the whole gang.
     priority: int = 0
     other_shard_plans: tuple[Plan, ...] = ()  # The plans that other shards have just proposed for the gang.
-    usable_tickets: tuple[int, ...] = ()  # The unit may use the capacity that is set aside for these tickets.
+    # The unit may use the capacity that is set aside for these tickets.
+    usable_nominations: tuple[int, ...] = msgspec.field(default=(), name="usable_tickets")
     may_preempt: bool = False  # If the unit does not fit, the worker may look for victims.
     may_nominate: bool = False  # If the unit does not fit, the worker may look for the hosts that come closest.
     is_new: bool = False  # True when this shard is first asked, so that its request-size statistics count a unit once.

@@ -63,7 +63,7 @@ class Ticket(msgspec.Struct, frozen=True, kw_only=True):
     victims: tuple[Victim, ...] = ()
 
     @classmethod
-    def rejected(cls, failure: Failed, request_id: str = "") -> "Ticket":
+    def from_failure(cls, failure: Failed, request_id: str = "") -> "Ticket":
         return cls(status=TicketStatus.ERROR, id=request_id, error=failure.error, message=failure.message)
 
 

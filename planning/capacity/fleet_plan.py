@@ -16,7 +16,7 @@ from shardsched.model.inventory import Inventory, Membership
 from shardsched.model.request import Request
 from shardsched.planning.capacity.host_types import HostType, host_types_from, host_types_in
 from shardsched.planning.capacity.scale_up import ScaleUpPlanner, Trial, Unit
-from shardsched.planning.rebalance.consolidation import empty_hosts, unused_hosts
+from shardsched.planning.rebalance.consolidation import unused_hosts, vacate_hosts
 from shardsched.planning.rebalance.mover import Move, Mover
 from shardsched.planning.sandbox import GENERATED_NAME, Sandbox, Snapshot
 from shardsched.planning.simulation.results import supply_of
@@ -68,7 +68,7 @@ def plan_fleet(
 ) -> tuple[FleetPlan, Inventory]:
     """Return the plan, and an inventory of the new hosts with the aggregates that they join."""
     with snapshot.sandbox(settings) as sandbox:
-        queued = sorted(sandbox.ledger.waiting(), key=lambda entry: (-entry.priority, entry.number))
+        queued = sorted(sandbox.ledger.queue_waiters(), key=lambda entry: (-entry.priority, entry.number))
         waiting = [request for entry in queued for request in entry.requests]
         requests = [*waiting, *plan_input.requests]
         units, unplaced = _group_into_units(requests)
@@ -90,9 +90,9 @@ def plan_fleet(
             if not isinstance(decision, Placed):
                 message = GENERATED_NAME.sub("it", decision.message)
                 unplaced += (Unplaced(request.instances, message) for request in unit)
-        shard_of = trial.sandbox.ledger.shards_of_hosts([hosts[0].name for hosts in trial.added.values()])
+        shard_of = trial.sandbox.ledger.shards_of_hosts([hosts[0].name for hosts in trial.added_hosts.values()])
         additions = []
-        for type_index, hosts in trial.added.items():
+        for type_index, hosts in trial.added_hosts.items():
             model, aggregate_names = host_types[type_index]
             new = hosts[0]
             additions.append(Addition(model.name, len(hosts), shard_of[new.name], supply_of(new), aggregate_names))
@@ -143,16 +143,16 @@ def _removable_hosts(trial: Trial, plan_input: PlanInput, advance: Callable[[int
             for placement in decision.placements:
                 # An instance that is not final is never moved, so the planned requests stay on their hosts.
                 fleet.put(fleet.instances[placement.instance]._replace(is_final=False))
-    new = {host.name for hosts in trial.added.values() for host in hosts}
+    new = {host.name for hosts in trial.added_hosts.values() for host in hosts}
     yield from (RemovableHost(host, fleet.shard_of[host], []) for host in unused_hosts(fleet) if host not in new)
     moves_before = 0
-    for host in itertools.islice(empty_hosts(mover, (), math.inf, advance), plan_input.max_emptied):
+    for host in itertools.islice(vacate_hosts(mover, (), math.inf, advance), plan_input.max_emptied):
         yield RemovableHost(host, fleet.shard_of[host], mover.moves[moves_before:])
         moves_before = len(mover.moves)
 
 
 def _as_inventory(trial: Trial) -> Inventory:
-    hosts = tuple(itertools.chain(*trial.added.values()))
+    hosts = tuple(itertools.chain(*trial.added_hosts.values()))
     names = {host.name for host in hosts}
     aggregates = trial.sandbox.ledger.dump().aggregates if hosts else ()
     return Inventory(hosts, tuple(aggregate for aggregate in aggregates if not names.isdisjoint(aggregate.hosts)))

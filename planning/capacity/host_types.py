@@ -17,15 +17,15 @@ _SUFFIX_LENGTH = 16
 class HostType(NamedTuple):
     """An example host, and the aggregates that its copies join. The aggregates decide their shard and zone."""
 
-    model: Host
+    host: Host
     aggregates: tuple[str, ...]
 
     def copies(self, taken_names: Collection[str]) -> Iterator[Host]:
-        stem = self.model.name[: limits.NAME_LENGTH - _SUFFIX_LENGTH]
+        stem = self.host.name[: limits.NAME_LENGTH - _SUFFIX_LENGTH]
         names = (f"{stem}-new-{number}" for number in itertools.count(1))
         for name in (name for name in names if name not in taken_names):
-            labels = {key: name if value == self.model.name else value for key, value in self.model.labels.items()}
-            yield replace(self.model, name=name, labels=labels, enabled=None)
+            labels = {key: name if value == self.host.name else value for key, value in self.host.labels.items()}
+            yield replace(self.host, name=name, labels=labels, enabled=None)
 
 
 def host_types_from(hosts: Sequence[Host], fleet: Inventory) -> list[HostType]:

@@ -61,7 +61,7 @@ def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None])
 
 def _fill_by_arithmetic(sandbox: Sandbox, request: Request) -> Counter[str]:
     """Fill shards by calculation where the hosts' capacities are independent. Return the copies added per shard."""
-    [(routed, shards)] = sandbox.routed([request])
+    [(routed, shards)] = sandbox.route_all([request])
     copies_by_shard: Counter[str] = Counter()
     if routed.project in sandbox.settings.router.quotas:
         return copies_by_shard
@@ -76,7 +76,7 @@ def _fill_by_arithmetic(sandbox: Sandbox, request: Request) -> Counter[str]:
 
 def _hosts_removed_by_step(sandbox: Sandbox, request: Request) -> Counter[str]:
     """Count the hosts that each filter step removes, over all shards that the request may be routed to."""
-    [(routed, shards)] = sandbox.routed([request])
+    [(routed, shards)] = sandbox.route_all([request])
     removed: Counter[str] = Counter()
     for shard in shards:
         trial = sandbox.explain_in(shard, routed)

@@ -32,7 +32,7 @@ class Trial(NamedTuple):
     """The result of scheduling all requests in a sandbox with extra hosts."""
 
     sandbox: Sandbox
-    added: Mapping[int, Sequence[Host]]  # The extra hosts, by the index of their type.
+    added_hosts: Mapping[int, Sequence[Host]]  # The extra hosts, by the index of their type.
     outcomes: Sequence[Sequence[Decision]]
 
     @property
@@ -89,7 +89,7 @@ class ScaleUpPlanner:
     def _hosts_for_refused(self, trial: Trial) -> Counts:
         sandbox = trial.sandbox
         hosts_to_add: Counts = Counter()
-        taken = {*self.existing_names, *(host.name for hosts in trial.added.values() for host in hosts)}
+        taken = {*self.existing_names, *(host.name for hosts in trial.added_hosts.values() for host in hosts)}
         refused = [self.units[index] for index in sorted(trial.unplaced) if _is_no_valid_host(trial.outcomes[index][0])]
         useful_types = all_types = list(range(len(self.host_types)))
         while refused:

@@ -17,13 +17,13 @@ def unused_hosts(fleet: PlannedFleet) -> list[str]:
     return sorted(host for host, instances in fleet.instances_on.items() if not instances and host not in reserved)
 
 
-def empty_hosts(
+def vacate_hosts(
     mover: Mover, excluded: Collection[str], max_moves: float, advance: Callable[[int], None]
 ) -> Iterator[str]:
     """Empty and yield each host whose instances can all move, least full first. `excluded` hosts are never used."""
     fleet = mover.fleet
     reserved_hosts = _reserved_hosts(fleet)
-    violating = set(fleet.in_conflict())
+    violating = set(fleet.find_conflicts())
     used = {host: _usage_of(fleet, host) for host in fleet.instances_on}
     sizes = {host: _capacity_of(fleet, host) for host in fleet.instances_on}
     in_use = [host for host in sorted(fleet.instances_on) if fleet.instances_on[host] and host not in excluded]
@@ -60,12 +60,12 @@ def _try_to_empty(mover: Mover, host: str, choices: Sequence[set[str]], violatin
         group = placed.request.group
         peer_hosts = fleet.hosts_of_group(placed) if group and group.policy == "soft-anti-affinity" else set()
         exclusions = dict.fromkeys(frozenset(all_hosts - (hosts - peer_hosts)) for hosts in choices)
-        has_moved = any(mover.start(placed.instance, cause, avoid) is None for avoid in exclusions)
+        has_moved = any(mover.start_move(placed.instance, cause, avoid) is None for avoid in exclusions)
         if not has_moved or fleet.shard_of[fleet.host_of(placed.instance)] != shard:
             mover.undo_after(moves_before)
             return False
-    projects = {placed.request.project for placed in leaving if dependencies_of(placed.request).exist}
-    if projects and not violating.issuperset(fleet.in_conflict(projects)):
+    projects = {placed.request.project for placed in leaving if dependencies_of(placed.request).has_any}
+    if projects and not violating.issuperset(fleet.find_conflicts(projects)):
         mover.undo_after(moves_before)
     return len(mover.moves) > moves_before
 
@@ -75,9 +75,9 @@ def _is_movable(mover: Mover, host: str) -> bool:
     instances = [fleet.instances[name] for name in fleet.instances_on[host]]
     return (
         len(fleet.nodes_of[host]) == 1
-        and all(placed.is_final and not fleet.is_pinned(placed) for placed in instances)
+        and all(placed.is_final and not fleet.asked_for_host(placed) for placed in instances)
         and not any(_prefers_apart(placed.request) for placed in instances)
-        and not mover.allowances.broken_by(placed.request for placed in instances)
+        and not mover.disruptions_allowed.broken_by(placed.request for placed in instances)
     )
 
 

@@ -49,7 +49,7 @@ class PlannedFleet:
                 self.instances_on[self.host_of(name)].add(name)
             if placed.group_key:
                 self._groups.setdefault(placed.group_key, []).append(name)
-        self._related = [name for name, placed in self.instances.items() if dependencies_of(placed.request).exist]
+        self._related = [name for name, placed in self.instances.items() if dependencies_of(placed.request).has_any]
 
     def host_of(self, instance: str) -> str:
         return self.nodes[self.instances[instance].node_id].host
@@ -62,14 +62,14 @@ class PlannedFleet:
         self.instances[placed.instance] = placed
         self.instances_on[self.host_of(placed.instance)].add(placed.instance)
 
-    def misplaced(self) -> dict[str, Cause]:
+    def find_misplaced(self) -> dict[str, Cause]:
         """Return the instances that are in the wrong shard or fail a filter on their host, ignoring other instances."""
         causes: dict[str, Cause] = {}
         final = (placed for placed in self.instances.values() if placed.is_final)
         movable = (placed for placed in final if not placed.instance.startswith(INSTANCE_PREFIX))
         # Keep the instances that share a Request object together, so that the engine prepares each request once.
         for chunk in chunks(sorted(movable, key=lambda placed: id(placed.request))):
-            routed = self._sandbox.routed([self._as_new(placed) for placed in chunk])
+            routed = self._sandbox.route_all([self._as_new(placed) for placed in chunk])
             for placed, (request, shards) in zip(chunk, routed, strict=True):
                 node = self.nodes[placed.node_id]
                 if (shard := self.shard_of[node.host]) not in shards:
@@ -82,7 +82,7 @@ class PlannedFleet:
                     causes[placed.instance] = Cause(steps[0], f"would not pass {', '.join(steps)} on {node.host}")
         return dict(sorted(causes.items()))
 
-    def in_conflict(self, projects: Collection[str | None] | None = None) -> dict[str, Cause]:
+    def find_conflicts(self, projects: Collection[str | None] | None = None) -> dict[str, Cause]:
         """Return the instances that violate an inter-instance rule, such as affinity. No such rule spans projects."""
         related = [self.instances[name] for name in self._related]
         related = [placed for placed in related if projects is None or placed.request.project in projects]
@@ -104,12 +104,13 @@ class PlannedFleet:
                 yield instance, Cause("group", f"is one of {counts[host]} members of the group {group.name} on {host}")
 
     def _as_new(self, placed: PlacedInstance) -> Request:
-        """Return the instance's request as if it were new. The requested host is kept only for a pinned instance."""
+        """Return the instance's request as if it were new. Its `host` is kept only if `asked_for_host`."""
         request = placed.request
-        if request.is_external:
+        if request.is_from_adapter:
             return request.with_overrides(source_host=None)
-        return replace(request, instances=(placed.instance,), host=request.host if self.is_pinned(placed) else None)
+        host = request.host if self.asked_for_host(placed) else None
+        return replace(request, instances=(placed.instance,), host=host)
 
-    def is_pinned(self, placed: PlacedInstance) -> bool:
+    def asked_for_host(self, placed: PlacedInstance) -> bool:
         """Return whether the instance is on the host that it requested, and was not adopted, forced or mirrored."""
-        return not placed.is_excused and placed.request.host == self.nodes[placed.node_id].host
+        return not placed.rules_skipped and placed.request.host == self.nodes[placed.node_id].host

@@ -35,17 +35,17 @@ class Mover:
     def __init__(self, sandbox: Sandbox, move_requests: Mapping[str, Request] | None = None) -> None:
         self._sandbox = sandbox
         self.fleet = PlannedFleet(sandbox, move_requests)
-        self.allowances = DisruptionsAllowed(sandbox.ledger.disruption_statuses())
+        self.disruptions_allowed = DisruptionsAllowed(sandbox.ledger.disruption_statuses())
         self.moves: list[Move] = []
         # For each move, the instance as it was before the move, and the request that moved it.
         self._undo_log: list[tuple[PlacedInstance, Request]] = []
 
-    def start(self, instance: str, cause: Cause, avoid: Collection[str]) -> str | None:
+    def start_move(self, instance: str, cause: Cause, avoid: Collection[str]) -> str | None:
         """Move the instance to a host outside `avoid`, chosen by the scheduler. On failure, return the reason."""
         placed, source = self.fleet.instances[instance], self.fleet.host_of(instance)
         if not placed.is_final:
             return "it is moving or not yet confirmed, or its original request is not known"
-        if budget := self.allowances.broken_by([placed.request]):
+        if budget := self.disruptions_allowed.broken_by([placed.request]):
             return f"the disruption budget {budget.name} allows no more moves for now"
         request = self._request(placed)
         request = replace(request, exclude=(*request.exclude, *sorted(avoid)))
@@ -53,7 +53,7 @@ class Mover:
         if not isinstance(decision, Placed):
             return decision.message
         destination = decision.placements[0].host
-        self.allowances.spend([placed.request])
+        self.disruptions_allowed.spend([placed.request])
         node_id, shard = self.fleet.nodes_of[destination][0].id, self.fleet.shard_of[destination]
         self.fleet.put(placed._replace(node_id=node_id, host=destination, shard=shard, is_final=False))
         self.moves.append(Move(instance, source, destination, *cause))
@@ -65,17 +65,17 @@ class Mover:
         while len(self.moves) > count:
             self.moves.pop()
             before, request = self._undo_log.pop()
-            if request.is_external:
+            if request.is_from_adapter:
                 self._sandbox.ledger.holds.drop([request])
                 self._sandbox.provider_slots_used.pop(before.instance, None)
             else:
                 self._sandbox.ledger.confirm_or_revert("revert", self._sandbox.new_name(), [before.instance])
-            self.allowances.spend([before.request], -1)
+            self.disruptions_allowed.spend([before.request], -1)
             self.fleet.put(before)
 
     def _request(self, placed: PlacedInstance) -> Request:
         name = self._sandbox.new_name()
-        if placed.request.is_external:
+        if placed.request.is_from_adapter:
             # A Nova request claims its destination with a hold (a temporary claim), which `undo_after` can drop.
-            return replace(placed.request, id=name).with_overrides(claim="hold")
+            return replace(placed.request, id=name).with_overrides(claim_mode="hold")
         return resize.request_for(ChangeRequest("move", placed.instance, name), self._sandbox.ledger)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from shardsched.planning.rebalance.consolidation import empty_hosts
+from shardsched.planning.rebalance.consolidation import vacate_hosts
 from shardsched.planning.rebalance.layout import Cause, PlannedFleet
 from shardsched.planning.rebalance.mover import Move, Mover
 
@@ -17,7 +17,7 @@ from shardsched.planning.rebalance.mover import Move, Mover
 class RebalanceOptions(NamedTuple):
     max_moves: int
     drain: Collection[str] = ()  # The hosts to drain. Disabled hosts are always drained too.
-    pack: bool = True
+    consolidate: bool = True
 
 
 class Stuck(msgspec.Struct, frozen=True):
@@ -47,7 +47,7 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
         for instance in sorted(fleet.instances_on[host])
     }
     leaving = _unconfirmed_moves(fleet, options.drain)
-    misplaced = fleet.misplaced()
+    misplaced = fleet.find_misplaced()
     stuck: dict[str, Stuck] = {}
 
     def record_attempt(instance: str, cause: Cause, obstacle: str | None) -> None:
@@ -63,13 +63,13 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
             if instance in misplaced and misplaced[instance].rule == "shard":
                 # Without this, the move would try the instance's current shard first.
                 avoid.update(node.host for node in fleet.shards[fleet.shard_of[fleet.host_of(instance)]].hosts.nodes)
-            record_attempt(instance, cause, mover.start(instance, cause, avoid))
-    violating = fleet.in_conflict()
+            record_attempt(instance, cause, mover.start_move(instance, cause, avoid))
+    violating = fleet.find_conflicts()
     for instance in list(violating):
         if instance in violating and instance not in stuck and len(mover.moves) < options.max_moves:
             record_attempt(instance, violating[instance], _repair(mover, instance, violating, options.drain))
-    may_pack = options.pack and len(mover.moves) < options.max_moves
-    emptied = list(empty_hosts(mover, set(draining), options.max_moves, report_progress)) if may_pack else []
+    may_pack = options.consolidate and len(mover.moves) < options.max_moves
+    emptied = list(vacate_hosts(mover, set(draining), options.max_moves, report_progress)) if may_pack else []
     unresolved = [entry for name, entry in stuck.items() if name in causes or name in violating]
     return RebalancePlan(mover.moves, leaving + unresolved, emptied, len(mover.moves) >= options.max_moves)
 
@@ -90,10 +90,10 @@ def _repair(mover: Mover, instance: str, violating: dict[str, Cause], avoid: Col
     On success, update `violating` and return None. On failure, return the reason.
     """
     instances, moves_before = mover.fleet.instances, len(mover.moves)
-    if obstacle := mover.start(instance, violating[instance], avoid):
+    if obstacle := mover.start_move(instance, violating[instance], avoid):
         return obstacle
     project = instances[instance].request.project
-    violations = mover.fleet.in_conflict([project])
+    violations = mover.fleet.find_conflicts([project])
     if violator := next((name for name in violations if name == instance or name not in violating), None):
         mover.undo_after(moves_before)
         return f"after the best move, {violator} {violations[violator].detail}"

@@ -15,9 +15,9 @@ Points = Sequence[tuple[float, float]]
 class Axis(NamedTuple):
     """An axis that starts at 0."""
 
-    label: Callable[[float], str]  # Formats a tick's value.
+    format_tick: Callable[[float], str]  # Formats a tick's value.
     title: str = ""
-    whole: bool = False  # If true, ticks are only at whole numbers.
+    integer_ticks: bool = False  # If true, ticks are only at whole numbers.
 
 
 class Chart(NamedTuple):
@@ -42,8 +42,8 @@ def chart(title: str, series: Sequence[Points], x: Axis, y: Axis) -> Chart:
     return Chart(
         title,
         x.title,
-        [(to_x(value), x.label(value)) for value in _ticks(max_x, x) if to_x(value) <= RIGHT],
-        [(to_y(value), y.label(value)) for value in y_ticks],
+        [(to_x(value), x.format_tick(value)) for value in _ticks(max_x, x) if to_x(value) <= RIGHT],
+        [(to_y(value), y.format_tick(value)) for value in y_ticks],
         [" ".join(f"{to_x(first)},{to_y(second)}" for first, second in line) for line in series],
     )
 
@@ -52,5 +52,5 @@ def _ticks(maximum: float, axis: Axis) -> list[float]:
     """Return round tick values from 0 to `maximum` or just beyond it."""
     power = 10.0 ** math.floor(math.log10(maximum / _MAX_TICK_INTERVALS))
     step = next(power * times for times in (1, 2, 5, 10, 20) if power * times * _MAX_TICK_INTERVALS >= maximum)
-    step = max(step, 1) if axis.whole else step
+    step = max(step, 1) if axis.integer_ticks else step
     return [step * index for index in range(math.ceil(round(maximum / step, 9)) + 1)]

@@ -11,7 +11,7 @@ _NONE: Final = "-"
 
 class ReportSection(NamedTuple):
     shard: str | None  # None means the whole fleet.
-    records: Sequence[ShardResults]  # The shard's results under each configuration.
+    results: Sequence[ShardResults]  # The shard's results under each configuration.
 
 
 def sections_of(outcomes: Sequence[SimulationResult]) -> list[ReportSection]:
@@ -20,12 +20,12 @@ def sections_of(outcomes: Sequence[SimulationResult]) -> list[ReportSection]:
     by_shard = [
         ReportSection(shard, [outcome.shards.get(shard, ShardResults()) for outcome in outcomes]) for shard in shards
     ]
-    return [ReportSection(None, [outcome.whole for outcome in outcomes]), *(by_shard if len(shards) > 1 else ())]
+    return [ReportSection(None, [outcome.all_shards for outcome in outcomes]), *(by_shard if len(shards) > 1 else ())]
 
 
 def rows_of(section: ReportSection) -> list[list[str]]:
     """Return the table rows that apply to the trace. Each row has a label, then one cell per configuration."""
-    return [[label, *cells] for label, cells in _rows([record.figures() for record in section.records])]
+    return [[label, *cells] for label, cells in _rows([record.figures() for record in section.results])]
 
 
 def format_percent(fraction: float | None) -> str:

@@ -39,7 +39,7 @@ class Network:
         self._active: dict[LayerStore, list[Pull]] = {}
         self._rates: dict[LayerStore, float] | None = None
 
-    def begin(self, store: LayerStore, layers: Mapping[str, int], unpack_seconds: float) -> None:
+    def start_pulls(self, store: LayerStore, layers: Mapping[str, int], unpack_seconds: float) -> None:
         pull = Pull(sum(layers.values()), unpack_seconds)
         store.layers.update(dict.fromkeys(layers, pull))
         self._active.setdefault(store, []).append(pull)

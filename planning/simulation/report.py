@@ -15,8 +15,8 @@ from shardsched.router.status.page import ENVIRONMENT
 
 _UNITS: Final = (("days", 86_400), ("hours", 3600), ("minutes", 60))
 _SHARE: Final = Axis(lambda value: f"{value * 100:.4g}%")
-_COUNT: Final = Axis(lambda value: f"{value:,.0f}", whole=True)
-_BYTES: Final = Axis(format_bytes, whole=True)
+_COUNT: Final = Axis(lambda value: f"{value:,.0f}", integer_ticks=True)
+_BYTES: Final = Axis(format_bytes, integer_ticks=True)
 _QUANTILES: Final = np.linspace(0, 1, 201)
 
 
@@ -37,7 +37,7 @@ def _charts(section: ReportSection, times: Sequence[float]) -> Iterator[Chart]:
     def over_time(title: str, read: Callable[[Sample], float | None], axis: Axis) -> Chart:
         series = [
             [(at, value) for at, value in zip(moments, map(read, record.samples), strict=False) if value is not None]
-            for record in section.records
+            for record in section.results
         ]
         return chart(title, series, _number_axis(unit), axis)
 
@@ -47,14 +47,14 @@ def _charts(section: ReportSection, times: Sequence[float]) -> Iterator[Chart]:
 
     yield over_time("Accepted so far", _acceptance, _SHARE)
     yield over_time("Hosts in use", lambda sample: sample.hosts_in_use, _COUNT)
-    for name in dict.fromkeys(name for record in section.records for name in record.classes):
+    for name in dict.fromkeys(name for record in section.results for name in record.classes):
         yield from of_class(name)
-    if any(any(record.waits) or any(sample.waiting for sample in record.samples) for record in section.records):
+    if any(any(record.waits) or any(sample.waiting for sample in record.samples) for record in section.results):
         yield over_time("Requests waiting", lambda sample: sample.waiting, _COUNT)
-        waits = [_distribution(record.waits) for record in section.records]
+        waits = [_distribution(record.waits) for record in section.results]
         yield chart("Placed within", waits, _number_axis("seconds"), _SHARE)
-    if any(record.startups for record in section.records):
-        startups = [_distribution(record.startups) for record in section.records]
+    if any(record.startups for record in section.results):
+        startups = [_distribution(record.startups) for record in section.results]
         yield chart("Started within", startups, _number_axis("seconds"), _SHARE)
         yield over_time("Pulled so far", lambda sample: sample.bytes_pulled, _BYTES)
 

@@ -116,7 +116,7 @@ class SimulationResult(NamedTuple):
     configuration: str
     times: Sequence[float]  # The sample times, in seconds from the trace's first event.
     shards: dict[str, ShardResults]
-    whole: ShardResults  # The sum over all shards.
+    all_shards: ShardResults  # The sum over all shards.
     decisions: int
 
 

@@ -26,9 +26,9 @@ SAMPLES: Final = 200
 
 class SimulationOptions(NamedTuple):
     seed: int = 0
-    patience: float = 0.0  # How many seconds a refused request waits for capacity.
+    max_wait: float = 0.0  # How many seconds a refused request waits for capacity.
     registry_mbps: float = math.inf
-    step: float = 0.0  # If not 0, requests are scheduled only at this interval, in seconds.
+    step_seconds: float = 0.0  # If not 0, requests are scheduled only at this interval, in seconds.
 
 
 @dataclass(eq=False, slots=True)
@@ -74,7 +74,7 @@ class Simulation:
             now = self._next_moment()
             self._sample(before=now)
             self._network.advance(now)
-            self._sandbox.elapsed = now
+            self._sandbox.elapsed_seconds = now
             count = len(self._events)
             self._process_events(now)
             advance(count - len(self._events))
@@ -90,9 +90,9 @@ class Simulation:
         """Return the time of the next step. An instance's end needs a step only if a request waits for capacity."""
         due = [self._events[0].at - self._origin] if self._events else []
         if self._waiting:
-            due += [self._waiting[0].at + self._options.patience, self._network.next_completion()]
+            due += [self._waiting[0].at + self._options.max_wait, self._network.next_completion()]
             due += [self._end_times[0][0]] if self._end_times else []
-        step = self._options.step
+        step = self._options.step_seconds
         return max(min(due), math.ceil(min(due) / step) * step) if step else min(due)
 
     def _process_events(self, now: float) -> None:
@@ -117,7 +117,7 @@ class Simulation:
             if not self._record_decisions(unit, decisions, now):
                 self._waiting.append(unit)
                 self._record(unit.shard).waiting += len(unit.arrivals)
-        for unit in self._pop_waiting(lambda unit: unit.at + self._options.patience <= now):
+        for unit in self._pop_waiting(lambda unit: unit.at + self._options.max_wait <= now):
             self._give_up(unit)
 
     def _pop_finished(self, now: float) -> list[str]:

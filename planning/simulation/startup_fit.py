@@ -19,7 +19,7 @@ _FASTEST_UNPACKING: Final = 100_000 * BYTES_PER_MEGABYTE
 class MeasuredStart(NamedTuple):
     host: str
     host_class: str
-    pulled: int  # The bytes pulled, which is 0 if the host had the image.
+    bytes_pulled: int  # The bytes pulled, which is 0 if the host had the image.
     mbps: float | None  # None if the link speed is unknown.
     seconds: float
 
@@ -44,9 +44,9 @@ class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "clas
 
     def pull_seconds(self, start: MeasuredStart) -> float:
         link = (start.mbps or self.bandwidth_mbps) * BYTES_PER_MEGABIT
-        return start.pulled / link + start.pulled / (self.unpack_mb_per_second * BYTES_PER_MEGABYTE)
+        return start.bytes_pulled / link + start.bytes_pulled / (self.unpack_mb_per_second * BYTES_PER_MEGABYTE)
 
-    def error(self, start: MeasuredStart) -> float:
+    def relative_error(self, start: MeasuredStart) -> float:
         """Return the estimate's error as a fraction of the measured time."""
         return abs(self.base_seconds + self.pull_seconds(start) - start.seconds) / start.seconds
 
@@ -77,19 +77,19 @@ def fit(starts: Iterable[MeasuredStart], defaults: StartupParameters) -> list[St
     return [_fit_class(name, by_class[name], defaults) for name in sorted(by_class)]
 
 
-def errors(fitted: Iterable[StartupParameters], starts: Sequence[MeasuredStart]) -> EstimateErrors:
+def estimate_errors(fitted: Iterable[StartupParameters], starts: Sequence[MeasuredStart]) -> EstimateErrors:
     """Return the median errors over the starts, ignoring any start whose class was not fitted."""
     by_class = {params.host_class: params for params in fitted}
     checked = [start for start in starts if start.host_class in by_class]
-    warm = [by_class[start.host_class].error(start) for start in checked if not start.pulled]
-    cold = [by_class[start.host_class].error(start) for start in checked if start.pulled]
+    warm = [by_class[start.host_class].relative_error(start) for start in checked if not start.bytes_pulled]
+    cold = [by_class[start.host_class].relative_error(start) for start in checked if start.bytes_pulled]
     warm_error, cold_error = (round(statistics.median(values), 4) if values else None for values in (warm, cold))
     return EstimateErrors(len(warm), len(cold), warm_error, cold_error)
 
 
 def _fit_class(name: str, starts: Sequence[MeasuredStart], defaults: StartupParameters) -> StartupParameters:
-    warm = [start.seconds for start in starts if not start.pulled]
-    cold = [start for start in starts if start.pulled]
+    warm = [start.seconds for start in starts if not start.bytes_pulled]
+    cold = [start for start in starts if start.bytes_pulled]
     base = statistics.median(warm) if warm else defaults.base_seconds
     unpacking, mbps = _rates(cold, base, defaults) if cold else (defaults.unpack_mb_per_second, defaults.bandwidth_mbps)
     hosts = tuple(sorted({start.host for start in starts}))
@@ -106,10 +106,10 @@ def _rates(cold: Sequence[MeasuredStart], base: float, defaults: StartupParamete
     def time_beyond_download(starts: Sequence[MeasuredStart], default_mbps: float) -> float:
         """Return the seconds per byte, beyond the download time, that minimize the sum of relative errors."""
         per_byte = [
-            (start.seconds - base) / start.pulled - 1 / ((start.mbps or default_mbps) * BYTES_PER_MEGABIT)
+            (start.seconds - base) / start.bytes_pulled - 1 / ((start.mbps or default_mbps) * BYTES_PER_MEGABIT)
             for start in starts
         ]
-        return _weighted_median(per_byte, [start.pulled / start.seconds for start in starts])
+        return _weighted_median(per_byte, [start.bytes_pulled / start.seconds for start in starts])
 
     known_link, unknown_link = [start for start in cold if start.mbps], [start for start in cold if not start.mbps]
     mbps = defaults.bandwidth_mbps

@@ -29,7 +29,7 @@ class StartupSimulator:
     def __init__(self, shards: dict[str, ShardState], network: Network, seed: int) -> None:
         self._network, self._seed = network, seed
         self._initial_state = {
-            node.host: (state, node, tuple(state.hosts.images.on(node)))
+            node.host: (state, node, tuple(state.hosts.images.on_node(node)))
             for state in shards.values()
             for node in state.hosts.nodes
         }
@@ -42,14 +42,14 @@ class StartupSimulator:
         rng = random.Random(f"{self._seed} {instance}")
         base = host.base * rng.lognormvariate(0, host.base_spread)
         pull_factor = rng.lognormvariate(0, host.pull_spread)
-        images = (host.images.layers(name, host.node) for name in host.images.known(request))
+        images = (host.images.layers(name, host.node) for name in host.images.known_names(request))
         layers = {digest: size for image in images for digest, size in image.items()}
         missing = {digest: size for digest, size in layers.items() if digest not in host.store.layers}
         if size := sum(missing.values()):
             download_seconds = size / host.store.bytes_per_second
             # The random factor is for the whole pull. Downloads are simulated exactly, so unpacking gets the variation.
             pull_seconds = pull_factor * (download_seconds + size / host.unpack_rate)
-            self._network.begin(host.store, missing, max(0, pull_seconds - download_seconds))
+            self._network.start_pulls(host.store, missing, max(0, pull_seconds - download_seconds))
         pulls = {pull for digest in layers if (pull := host.store.layers.get(digest))}
         times = [self._network.now]
 
@@ -74,7 +74,7 @@ class StartupSimulator:
             startup_parameter(node.metadata, option, settings)
             for option in (BASE_SECONDS, BASE_SPREAD, UNPACK_RATE, PULL_SPREAD, BANDWIDTH)
         )
-        known_images = images.known(Request((), {}, images=image_names))
+        known_images = images.known_names(Request((), {}, images=image_names))
         layers = dict.fromkeys(digest for image in known_images for digest in images.layers(image, node))
         store = LayerStore((node.bandwidth_mbps or default_mbps) * BYTES_PER_MEGABIT, layers)
         return _Host(node, images, store, base, base_spread, unpack_rate * BYTES_PER_MEGABYTE, pull_spread)

@@ -44,7 +44,7 @@ class Dispatcher:
         except Overloaded as error:
             return Failed.of(error, shard)
 
-    def loads(self) -> dict[str, Load]:
+    def load_by_shard(self) -> dict[str, Load]:
         return {shard: queue.load() for shard, queue in list(self._queues.items())}
 
     def close(self) -> None:

@@ -20,10 +20,10 @@ class DeferredJob(NamedTuple):
 class ShardBatch:
     """One call's requests for one shard, to be decided in order. The dicts are keyed by index in `requests`.
 
-    When `on_done` is called, each request is in `decisions` or in `deferred`, or else `failure` says why not.
+    When `on_done` is called, each request is in `decisions` or in `deferred_jobs`, or else `failure` says why not.
 
-    A batch that is submitted with `deferred` already filled only collects the decisions of those jobs, all from one
-    worker. That batch is done as soon as one job ends, and a request that came back undecided is in neither dict.
+    A batch that is submitted with `deferred_jobs` already filled only collects the decisions of those jobs, all from
+    one worker. That batch is done as soon as one job ends, and a request that came back undecided is in neither dict.
     """
 
     shard: str
@@ -31,20 +31,20 @@ class ShardBatch:
     deadline: float  # On the monotonic clock.
     on_done: Callable[["ShardBatch"], None]
     call_token: str | None = None  # The caller can cancel the batch by this token.
-    deferred: dict[int, DeferredJob] = field(default_factory=dict)
+    deferred_jobs: dict[int, DeferredJob] = field(default_factory=dict)
     decisions: dict[int, Decision] = field(default_factory=dict)
     failure: Failed | None = None
     timed_out: bool = False  # True if a worker was sent the batch and never replied.
     last_error: str | None = None
     # The remaining fields are for the history.
     last_worker: str | None = None
-    sends: int = 0
+    send_count: int = 0
     traces: dict[int, tuple[str | None, int, bytes]] = field(default_factory=dict)
 
     def trace(self, index: int) -> tuple[str | None, int, bytes]:
         """Return the request's last worker, the number of sends that got no decision, and its encoded scores."""
-        return self.traces.get(index) or (self.last_worker, self.sends, b"")
+        return self.traces.get(index) or (self.last_worker, self.send_count, b"")
 
     def unanswered_indexes(self) -> list[int]:
         indexes = range(len(self.requests))
-        return [index for index in indexes if index not in self.decisions and index not in self.deferred]
+        return [index for index in indexes if index not in self.decisions and index not in self.deferred_jobs]

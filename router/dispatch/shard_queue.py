@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 from shardsched.concurrency.retry import Backoff, retry
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.services.worker_registrations import LiveWorker
-from shardsched.model.batching import leading_batch
+from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Failed
 from shardsched.model.errors import Abandoned, ErrorCode, Overloaded, SchedulerError, Unreachable
 from shardsched.model.history import ids_of
@@ -61,7 +61,7 @@ class ShardQueue:
         self._call_count = self._request_count = 0
 
     def submit(self, batch: ShardBatch) -> None:
-        if batch.deferred:
+        if batch.deferred_jobs:
             self._collecting.add(batch)
             self._spawn(partial(self._collect, batch))
             return
@@ -185,7 +185,7 @@ class ShardQueue:
 
     def _take_batches(self) -> list[ShardBatch]:
         """Remove and return as many of the first batches as fit in one call. The first batch is always taken."""
-        remaining = leading_batch(request for batch in self._waiting for request in batch.requests)
+        remaining = first_batch_size(request for batch in self._waiting for request in batch.requests)
         batches = [self._waiting.popleft()]
         remaining -= len(batches[0].requests)
         while self._waiting and (remaining := remaining - len(self._waiting[0].requests)) >= 0:
@@ -195,12 +195,12 @@ class ShardQueue:
     def _send(self, worker: LiveWorker, batches: list[ShardBatch]) -> None:
         slots = [(batch, index) for batch in batches for index in batch.unanswered_indexes()]
         for batch in batches:
-            batch.last_worker, batch.sends = worker.name, batch.sends + 1
+            batch.last_worker, batch.send_count = worker.name, batch.send_count + 1
         self._call_worker(worker, batches, slots, lambda: self._schedule(worker, batches, slots))
         with self._lock:
             self._busy_workers.remove(worker.name)
             for batch in reversed(batches):
-                if batch.failure or len(batch.decisions) + len(batch.deferred) == len(batch.requests):
+                if batch.failure or len(batch.decisions) + len(batch.deferred_jobs) == len(batch.requests):
                     self._finish(batch)
                 else:
                     self._waiting.appendleft(batch)
@@ -222,17 +222,17 @@ class ShardQueue:
         return self._workers.schedule(worker, message, max(0, deadline - time.monotonic()) + _REPLY_GRACE_SECONDS)
 
     def _collect(self, batch: ShardBatch) -> None:
-        deferred, batch.deferred = batch.deferred, {}
+        deferred, batch.deferred_jobs = batch.deferred_jobs, {}
         worker, job_ids = next(iter(deferred.values())).worker, [job.id for job in deferred.values()]
-        batch.last_worker, batch.sends = worker.name, 1
+        batch.last_worker, batch.send_count = worker.name, 1
         timeout = max(0, batch.deadline + _REPLY_GRACE_SECONDS - time.monotonic())
         slots = [(batch, index) for index in deferred]
         self._call_worker(worker, [batch], slots, lambda: self._workers.collect(worker, job_ids, timeout))
-        give_up_at = batch.deadline + (_REPLY_GRACE_SECONDS if batch.deferred else 0)
+        give_up_at = batch.deadline + (_REPLY_GRACE_SECONDS if batch.deferred_jobs else 0)
         if len(batch.decisions) < len(deferred) and time.monotonic() >= give_up_at:
             message = f"the plugins of the shard {self._shard} did not finish within {self._settings().timeout:g} s"
             too_slow = Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
-            batch.deferred = {}
+            batch.deferred_jobs = {}
             batch.failure = self._deadline_exceeded(batch) if batch.timed_out else too_slow
         self._collecting.remove(batch)
         batch.on_done(batch)
@@ -308,11 +308,11 @@ def _record_response(worker: LiveWorker, slots: Sequence[_Slot], response: Batch
     for (batch, index), decision, encoded_scores in zip(slots, response.decisions, scores, strict=True):
         if decision is not None:
             batch.decisions[index] = decision
-            batch.traces[index] = worker.name, batch.sends - 1, encoded_scores
+            batch.traces[index] = worker.name, batch.send_count - 1, encoded_scores
     for position, job_id in response.job_ids.items():
         batch, index = slots[position]
-        batch.deferred[index] = DeferredJob(worker, job_id)
-        batch.traces[index] = worker.name, batch.sends - 1, b""
+        batch.deferred_jobs[index] = DeferredJob(worker, job_id)
+        batch.traces[index] = worker.name, batch.send_count - 1, b""
     return sum(decision is None for decision in response.decisions) == len(response.job_ids)
 
 

@@ -42,7 +42,7 @@ class WorkerRegistry:
                 # Cancelling a call increments every worker's epoch (fencing token). Read the cancellations before using
                 # a new epoch, or a cancelled call could be sent under that epoch.
                 if live.workers != self._workers:
-                    self.cancelled_calls, self._workers = self._ledger.cancelled(), live.workers
+                    self.cancelled_calls, self._workers = self._ledger.cancelled_calls(), live.workers
             except SchedulerError as error:
                 if not self.last_error:
                     LOG.warning("Cannot read which workers are alive: %s", error)

@@ -32,8 +32,8 @@ _Rights = Mapping[QueueEntry, "NominationRights"]
 
 
 class NominationRights(NamedTuple):
-    usable_tickets: tuple[int, ...] = ()  # The queued requests whose nominated capacity the entry may use.
-    nominated: Sequence[NominatedCapacity] = ()  # The capacity that is nominated for the entry itself.
+    usable_nominations: tuple[int, ...] = ()  # The queued requests whose nominated capacity the entry may use.
+    own_nominations: Sequence[NominatedCapacity] = ()  # The capacity that is nominated for the entry itself.
     nomination_seconds: float = 0.0  # 0 unless the entry may nominate hosts and wait for their instances to leave.
 
 
@@ -43,13 +43,13 @@ class AttemptResult:
 
     entries: list[QueueEntry]
     placed: dict[QueueEntry, tuple[ProposedPlacement, list[Ticket]]] = field(default_factory=dict)
-    ended: set[QueueEntry] = field(default_factory=set)
+    no_longer_waiting: set[QueueEntry] = field(default_factory=set)
     refused: dict[QueueEntry, AttemptFailure] = field(default_factory=dict)
-    own_entries: dict[str, int] = field(default_factory=dict)  # The changelog entry that was written in each shard.
+    own_log_entries: dict[str, int] = field(default_factory=dict)  # The changelog entry that was written in each shard.
     most_free: dict[str, dict[str, float]] = field(default_factory=dict)
     workers: dict[str, str] = field(default_factory=dict)
     changed_nominations: bool = False
-    failed: bool = False
+    has_crashed: bool = False
 
 
 class Attempt:
@@ -101,9 +101,9 @@ class Attempt:
                 elif answer:
                     alone = Failed(ErrorCode.CONFLICT, f"{quoted(row.request.id)} was adopted without its gang")
                     answers[row.number] = alone if row.request.gang and isinstance(answer, Placed) else answer
-                    result.ended.add(entry)
-        self._queue.finish(answers, self._settings.queue.gang_timeout)
-        return [entry for entry in entries if entry not in result.ended and entry not in result.refused]
+                    result.no_longer_waiting.add(entry)
+        self._queue.end_tickets(answers, self._settings.queue.gang_timeout)
+        return [entry for entry in entries if entry not in result.no_longer_waiting and entry not in result.refused]
 
     def _request_proposals(self, entries: Sequence[QueueEntry], shards: Set[str], *, check_only: bool) -> None:
         self._proposals = {entry: {} for entry in entries}
@@ -121,16 +121,16 @@ class Attempt:
 
     def _build_unit(self, entry: QueueEntry, shard: str, *, check_only: bool) -> SchedulingUnit:
         progress, rights = entry.current_attempt, self._rights[entry]
-        is_preempting = any(capacity.preempts for capacity in rights.nominated)
+        is_preempting = any(capacity.preempts for capacity in rights.own_nominations)
         may_make_room = progress.may_make_room and not check_only and not is_preempting
         is_new = not entry.was_tried_before and shard not in entry.asked_shards
         entry.asked_shards.add(shard)
         return SchedulingUnit(
             progress.requests_in(shard),
-            entry.numbers,
+            entry.ticket_numbers,
             entry.waiter.priority,
             other_shard_plans=tuple(plan for each in self._proposals[entry].values() if each for plan in each.plans),
-            usable_tickets=rights.usable_tickets,
+            usable_nominations=rights.usable_nominations,
             may_preempt=may_make_room,
             may_nominate=may_make_room and rights.nomination_seconds > 0,
             is_new=is_new,
@@ -169,14 +169,14 @@ class Attempt:
             if not any(proposal.must_bind for proposal in proposals.values()):
                 return plan
             token = ProvisionalToken(secrets.token_hex(16), plan.request.instances, self._deadline)
-            return replace(plan, provisional=token)
+            return replace(plan, provisional_token=token)
 
         plans = {
             entry.rows[plan.request.id].number: (shard, with_token_if_needed(plan))
             for shard, proposal in proposals.items()
             for plan in proposal.plans
         }
-        return ProposedPlacement(plans, self._rights[entry].usable_tickets)
+        return ProposedPlacement(plans, self._rights[entry].usable_nominations)
 
     def _claim(self, placements: _Placements) -> tuple[_Placements, bool]:
         """Claim the placements. Return the provisional placements, and whether every claim succeeded."""
@@ -185,8 +185,8 @@ class Attempt:
             outcome = self._queue.place(by_number, self._limits, self._deadline)
         except AlreadyAnswered:
             outcome = PlacementResult({}, set(), {})
-        self._result.own_entries = outcome.own_entries
-        self._result.changed_nominations |= any(placement.usable_tickets for placement in placements.values())
+        self._result.own_log_entries = outcome.own_log_entries
+        self._result.changed_nominations |= any(placement.usable_nominations for placement in placements.values())
         claimed = {entry: placement for entry, placement in placements.items() if entry.number in outcome.placed}
         provisional = {entry: placement for entry, placement in claimed.items() if placement.provisional_tokens}
         final = {entry: placement for entry, placement in placements.items() if entry not in provisional}
@@ -197,8 +197,8 @@ class Attempt:
         for entry, placement in placements.items():
             if entry.number in outcome.placed:
                 result.placed[entry] = placement, outcome.placed[entry.number]
-            elif entry.number in outcome.ended:
-                result.ended.add(entry)
+            elif entry.number in outcome.no_longer_waiting:
+                result.no_longer_waiting.add(entry)
             else:
                 self._record_lost_race(entry, result)
 
@@ -217,7 +217,7 @@ class Attempt:
             list(victims.values()),
             [node_id for proposal in proposals.values() for node_id in proposal.whole_nodes],
             [selection.node.id for plan in draining for selection in plan.selections],
-            rights.usable_tickets,
+            rights.usable_nominations,
             self._settings.queue.preemption_hold if victims else rights.nomination_seconds,
         )
         if not self._queue.nominate(nomination, self._limits):
@@ -237,28 +237,28 @@ class Attempt:
         if not entry.current_attempt.fall_back(shard, proposal):
             self._result.refused[entry] = failure = entry.current_attempt.to_failure()
             rights = self._rights[entry]
-            if rights.nominated and rights.nomination_seconds and failure.requeue_on is not RequeueOn.BACKOFF:
+            if rights.own_nominations and rights.nomination_seconds and failure.requeue_on is not RequeueOn.BACKOFF:
                 self._release_nominations(entry)
 
     def _release_nominations(self, entry: QueueEntry) -> None:
-        self._queue.release_nominations(entry.numbers)
+        self._queue.release_nominations(entry.ticket_numbers)
         self._result.changed_nominations = True
 
     def _store_refusals(self, result: AttemptResult) -> None:
         to_store: dict[QueueEntry, Refused | Failed] = {}
         for entry, failure in result.refused.items():
-            if failure.requeue_on is RequeueOn.RELEASE and self._rights[entry].nominated:
+            if failure.requeue_on is RequeueOn.RELEASE and self._rights[entry].own_nominations:
                 self._release_nominations(entry)
             # Limit the writes of repeated refusals, because thousands of entries may be refused without a worker call.
             is_repeat = failure.used_no_worker and getattr(entry.last_decision, "error", None) == failure.decision.error
             if not is_repeat or len(to_store) < _MAX_REPEATS_STORED:
                 to_store[entry] = failure.decision
-        by_ticket = {number: decision for entry, decision in to_store.items() for number in entry.numbers}
+        by_ticket = {number: decision for entry, decision in to_store.items() for number in entry.ticket_numbers}
         ended_tickets = self._queue.record_refusals(by_ticket)
         for entry, decision in to_store.items():
             entry.last_decision = decision
-            if not ended_tickets.isdisjoint(entry.numbers):
-                result.ended.add(entry)
+            if not ended_tickets.isdisjoint(entry.ticket_numbers):
+                result.no_longer_waiting.add(entry)
 
     def _bind(self, provisional: _Placements) -> AttemptResult:
         result = AttemptResult(list(provisional), workers=self._result.workers)

@@ -67,7 +67,7 @@ class AttemptProgress:
             return False
         self.may_make_room = True
         for routed in self.routed:
-            routed.shards = routed.order.shards
+            routed.shards = routed.shard_order.shards
         return True
 
     def record_refusal(self, shard: str, proposal: Proposal) -> None:
@@ -89,8 +89,8 @@ class AttemptProgress:
 @dataclass(eq=False, slots=True)
 class BackoffState:
     failure: AttemptFailure | None = None  # None before the first attempt, and once the failure is out of date.
-    failures: int = 0
-    due: float = 0.0
+    failure_count: int = 0
+    retry_at: float = 0.0
     unschedulable_since: float = 0.0
     # The indexes of unschedulable entries that this entry is in.
     indexes: list[dict[int, "QueueEntry"]] = field(default_factory=list)
@@ -104,11 +104,11 @@ class QueueEntry:
         self.waiter = waiter_of(members)
         self.number = self.waiter.number
         self.rows = {row.request.id: row for row in members}
-        self.numbers = tuple(row.number for row in members)
+        self.ticket_numbers = tuple(row.number for row in members)
         self.shapes = shapes_of(self.waiter.requests)
         self.arrived_at = max(row.submitted_at for row in members)
         # The start of the wait after which capacity may be nominated (set aside) for the entry.
-        self.since = max(row.due_at or row.submitted_at for row in members)
+        self.waiting_since = max(row.due_at or row.submitted_at for row in members)
         self.last_decision = members[0].decision
         self.backoff = BackoffState()
         self.shard_orders: Sequence[ShardOrder] | None = None

@@ -18,7 +18,7 @@ from shardsched.model.decision import Failed
 from shardsched.model.errors import SchedulerError
 from shardsched.model.inventory import DEFAULT_SHARD
 from shardsched.model.queue.proposals import RequeueOn
-from shardsched.model.quotas import QuotaUsage, applicable_quotas, over_quota
+from shardsched.model.quotas import QuotaUsage, applicable_quotas, quota_refusal
 from shardsched.router.queue.attempt import Attempt, AttemptResult, NominationRights
 from shardsched.router.queue.batching import AttemptBatch, build_batches, find_quota_starved
 from shardsched.router.queue.entry import AttemptFailure, AttemptProgress, QueueEntry
@@ -45,7 +45,7 @@ class QueueRunner:
     """Runs the queue on one thread. All of its state is read from the ledger, so it can be discarded at any time."""
 
     def __init__(self, router: Router, ledger: Ledger, rules: RuleSettings) -> None:
-        self.placed = 0
+        self.placed_count = 0
         self._router, self._ledger, self._rules, self._settings = router, ledger, rules, router.settings
         self._queue, self._watcher = SchedulingQueue(router.settings.queue), ledger.queue.watch()
         self._sorter = self._new_sorter()
@@ -99,7 +99,7 @@ class QueueRunner:
         return QueueSorter(self._settings.queue.order, rules, self._ledger.queue.project_use)
 
     def _poll(self) -> None:
-        update = self._watcher.poll(self._queue.short_of_capacity)
+        update = self._watcher.poll(self._queue.shards_short_of_capacity)
         self._clock_offset = update.now - time.monotonic()
         self._queue.apply_update(update)
 
@@ -152,7 +152,7 @@ class QueueRunner:
 
     def _starved_entry_finder(self, quota_usage: QuotaUsage, now: float) -> Callable[[QueueEntry], QueueEntry | None]:
         after = self._settings.queue.reserve_after
-        waiting = (*self._queue.short_of_quota(), *self._queue.active.values())
+        waiting = (*self._queue.entries_over_quota(), *self._queue.active.values())
         starved = find_quota_starved(waiting, quota_usage, now - after) if after and quota_usage.limits else {}
 
         def yields_to(entry: QueueEntry) -> QueueEntry | None:
@@ -170,18 +170,18 @@ class QueueRunner:
 
     def _is_due(self, entry: QueueEntry, now: float) -> bool:
         if not self._ignores_backoff:
-            return entry.backoff.due <= now
-        return not entry.backoff.due or not _waits_for_time(entry)
+            return entry.backoff.retry_at <= now
+        return not entry.backoff.retry_at or not _waits_for_time(entry)
 
     def _ready(self, now: float) -> list[QueueEntry]:
         """Return the entries that are due, and the entries in backoff that a later entry would otherwise overtake."""
         active = self._queue.active.values()
         if self._ignores_backoff:
             return [entry for entry in active if self._is_due(entry, now)]
-        due = [entry for entry in active if entry.backoff.due <= now]
+        due = [entry for entry in active if entry.backoff.retry_at <= now]
         if not due or not self._queue.is_below_retry_rate(now):
             return due
-        return due + [entry for entry in active if entry.backoff.due > now and not _waits_for_time(entry)]
+        return due + [entry for entry in active if entry.backoff.retry_at > now and not _waits_for_time(entry)]
 
     def _route(self, entries: Sequence[QueueEntry]) -> dict[QueueEntry, AttemptFailure]:
         """Choose the shards of the entries that start a new attempt. Return the entries that cannot be routed."""
@@ -192,7 +192,7 @@ class QueueRunner:
         all_orders = iter(self._router.routes.choose_shards(requests))
         failed: dict[QueueEntry, AttemptFailure] = {}
         for entry in to_route:
-            orders = [next(all_orders) for _ in entry.numbers]
+            orders = [next(all_orders) for _ in entry.ticket_numbers]
             entry.shard_orders = [order for order in orders if isinstance(order, ShardOrder)]
             if failure := next((order for order in orders if isinstance(order, Failed)), None):
                 entry.shard_orders = None
@@ -225,7 +225,7 @@ class QueueRunner:
                 log("A queue attempt failed: %s", error)
                 failure = Failed.of(error if isinstance(error, SchedulerError) else SchedulerError(str(error)))
                 failures = dict.fromkeys(unfinished, AttemptFailure(failure, RequeueOn.BACKOFF, used_no_worker=True))
-                result = AttemptResult(list(unfinished), refused=failures, failed=True)
+                result = AttemptResult(list(unfinished), refused=failures, has_crashed=True)
             report(result, is_last=True)
 
         self._queue.start_attempt(batch.entries)
@@ -236,44 +236,44 @@ class QueueRunner:
 
     def _nomination_rights(self, entry: QueueEntry, now: float) -> NominationRights:
         scheduling_queue, settings = self._queue, self._settings.queue
-        if not scheduling_queue.nominated and not entry.may_nominate:
+        if not scheduling_queue.nominations and not entry.may_nominate:
             return NominationRights()
         nominations = scheduling_queue.nominations_of(entry)
-        usable_tickets = {capacity.ticket for capacity in nominations}
-        for number, (capacity, *_) in scheduling_queue.nominated.items():
+        usable_nominations = {capacity.ticket for capacity in nominations}
+        for number, (capacity, *_) in scheduling_queue.nominations.items():
             owner = None if capacity.preempts else scheduling_queue.entry_of(number)
             if owner and self._may_overtake(entry, owner, now):
-                usable_tickets.update(owner.numbers)
+                usable_nominations.update(owner.ticket_numbers)
         # Let the entry nominate again if the hosts have changed, because its nomination may be on the wrong nodes.
         is_outdated = bool(nominations) and not nominations[0].preempts and entry.backoff.failure is None
         # The nomination lasts as long as the entry has waited, so it eventually outlasts the instances in the way.
         seconds = max(now - entry.arrived_at, settings.preemption_hold) if entry.may_nominate or is_outdated else 0.0
-        return NominationRights(tuple(sorted(usable_tickets)), nominations, seconds)
+        return NominationRights(tuple(sorted(usable_nominations)), nominations, seconds)
 
     def _apply_result(self, batch: AttemptBatch, result: AttemptResult, *, is_last: bool) -> None:
         scheduling_queue, now = self._queue, self._now()
         if is_last:
             self._attempt_count -= 1
         self._busy = {shard: use for shard, use in self._busy.items() if use[0] is not batch}
-        self._watcher.skip_entries(result.own_entries)
-        self._has_changed |= bool(result.placed or result.ended) or result.changed_nominations
-        if result.changed_nominations or result.failed:
+        self._watcher.skip_log_entries(result.own_log_entries)
+        self._has_changed |= bool(result.placed or result.no_longer_waiting) or result.changed_nominations
+        if result.changed_nominations or result.has_crashed:
             try:
-                scheduling_queue.set_nominated(self._ledger.queue.nominated(), now)
+                scheduling_queue.set_nominations(self._ledger.queue.read_nominations(), now)
             except SchedulerError as error:
                 LOG.debug("Cannot read the nominations until the next poll: %s", error)
         missed_events = list(result.entries[0].backoff.missed_events) if result.entries else []
-        for entry in (*result.placed, *result.ended):
+        for entry in (*result.placed, *result.no_longer_waiting):
             scheduling_queue.remove(entry)
         returned = [entry for entry in result.entries if scheduling_queue.end_attempt(entry)]
         refused = {entry: result.refused[entry] for entry in returned if entry in result.refused}
         scheduling_queue.mark_unschedulable(refused, now)
         for shard, most_free in result.most_free.items():
-            scheduling_queue.mark_still_short(shard, most_free, missed_events, now)
+            scheduling_queue.mark_still_unschedulable(shard, most_free, missed_events, now)
         for entry, (placement, tickets) in result.placed.items():
-            self.placed += len(tickets)
+            self.placed_count += len(tickets)
             self._sorter.record_placed(entry.waiter)
-            routes = {routed.request.id: routed.order[:3] for routed in entry.current_attempt.routed}
+            routes = {routed.request.id: routed.shard_order[:3] for routed in entry.current_attempt.routed}
             self._router.recorder.add(entries_of(placement, tickets, routes, result.workers))
         self._router.metrics.queue.record_attempts(len(result.placed), len(result.refused))
 
@@ -283,5 +283,5 @@ def _waits_for_time(entry: QueueEntry) -> bool:
 
 
 def _over_quota(entry: QueueEntry, excess: str) -> AttemptFailure:
-    refusal = over_quota(min(entry.current_attempt.shards), 0, excess)
+    refusal = quota_refusal(min(entry.current_attempt.shards), 0, excess)
     return AttemptFailure(replace(refusal, funnel=()), RequeueOn.RELEASE, used_no_worker=True)

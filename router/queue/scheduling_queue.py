@@ -26,7 +26,7 @@ class SchedulingQueue:
         self.settings = settings
         self.active: dict[int, QueueEntry] = {}
         self.in_flight: dict[int, QueueEntry] = {}
-        self.nominated: dict[int, list[NominatedCapacity]] = {}  # The capacity that is set aside, by ticket number.
+        self.nominations: dict[int, list[NominatedCapacity]] = {}  # The capacity that is set aside, by ticket number.
         self._by_ticket: dict[int, QueueEntry] = {}
         self._unschedulable: dict[int, QueueEntry] = {}
         self._by_event: dict[RequeueOn, dict[int, QueueEntry]] = {RequeueOn.RELEASE: {}, RequeueOn.ANY_CHANGE: {}}
@@ -42,36 +42,36 @@ class SchedulingQueue:
         return self._by_ticket.get(ticket)
 
     def nominations_of(self, entry: QueueEntry) -> list[NominatedCapacity]:
-        if not self.nominated:
+        if not self.nominations:
             return []
-        return [capacity for number in entry.numbers for capacity in self.nominated.get(number, ())]
+        return [capacity for number in entry.ticket_numbers for capacity in self.nominations.get(number, ())]
 
     def preemptors(self) -> set[QueueEntry]:
-        owners = (self._by_ticket.get(number) for number, nominated in self.nominated.items() if nominated[0].preempts)
+        owners = (self._by_ticket.get(number) for number, parts in self.nominations.items() if parts[0].preempts)
         return {entry for entry in owners if entry}
 
-    def short_of_capacity(self) -> set[str]:
+    def shards_short_of_capacity(self) -> set[str]:
         """Return the shards in which freed capacity could help an entry."""
         unschedulable = {shard for shard, by_class in self._short_of_capacity.items() if any(by_class.values())}
         in_attempts = (routed for entry in self._mid_attempt() for routed in entry.current_attempt.routed)
-        return unschedulable.union(*(routed.order.shards for routed in in_attempts))
+        return unschedulable.union(*(routed.shard_order.shards for routed in in_attempts))
 
     def is_below_retry_rate(self, now: float) -> bool:
         """Return whether retries are below their rate limit, so that an entry may be tried before its backoff ends."""
         return self._rate_limited_until < now + 1
 
     def apply_update(self, update: QueueUpdate) -> None:
-        stale = self._by_ticket if update.is_complete else [row.number for row in update.rows]
+        stale = self._by_ticket if update.has_all_rows else [row.number for row in update.rows]
         for entry in {self._by_ticket[number] for number in stale if number in self._by_ticket}:
             self.remove(entry)
         for members in by_gang(row for row in update.rows if row.status is TicketStatus.WAITING):
             entry = QueueEntry(members)
             self.active[entry.number] = entry
-            self._by_ticket.update(dict.fromkeys(entry.numbers, entry))
-        self.set_nominated(update.nominated, update.now)
+            self._by_ticket.update(dict.fromkeys(entry.ticket_numbers, entry))
+        self.set_nominations(update.nominations, update.now)
         self._apply_events(update.events)
 
-    def short_of_quota(self) -> Iterable[QueueEntry]:
+    def entries_over_quota(self) -> Iterable[QueueEntry]:
         return self._by_event[RequeueOn.RELEASE].values()
 
     def remove(self, entry: QueueEntry) -> None:
@@ -80,7 +80,7 @@ class SchedulingQueue:
         for table in (self.active, self.in_flight):
             if table.get(entry.number) is entry:
                 del table[entry.number]
-        for number in entry.numbers:
+        for number in entry.ticket_numbers:
             if self._by_ticket.get(number) is entry:
                 del self._by_ticket[number]
 
@@ -93,7 +93,7 @@ class SchedulingQueue:
         if self.in_flight.get(entry.number) is not entry:
             return False
         self.active[entry.number] = self.in_flight.pop(entry.number)
-        entry.backoff.due = 0.0
+        entry.backoff.retry_at = 0.0
         return True
 
     def mark_unschedulable(self, refused: Mapping[QueueEntry, AttemptFailure], now: float) -> None:
@@ -103,7 +103,8 @@ class SchedulingQueue:
             missed_events = entry.backoff.missed_events
             is_shared = failure.applies_to_shape and not self._uses_nominations(entry)
             same_shape = by_shape.get(entry.shapes) if is_shared else None
-            self._record_failure(entry, failure, now, missed_events, same_shape[0].backoff.due if same_shape else None)
+            retry_at = same_shape[0].backoff.retry_at if same_shape else None
+            self._record_failure(entry, failure, now, missed_events, retry_at)
             if is_shared:
                 by_shape.setdefault(entry.shapes, (entry, failure, missed_events))
         if not by_shape:
@@ -111,9 +112,9 @@ class SchedulingQueue:
         for entry in [entry for entry in self.active.values() if entry.shapes in by_shape]:
             first, failure, missed_events = by_shape[entry.shapes]
             if entry.last_decision and entry not in refused and not self._uses_nominations(entry):
-                self._record_failure(entry, failure, now, missed_events, first.backoff.due)
+                self._record_failure(entry, failure, now, missed_events, first.backoff.retry_at)
 
-    def mark_still_short(self, shard: str, most_free: Mapping[str, float], missed: _Missed, now: float) -> None:
+    def mark_still_unschedulable(self, shard: str, most_free: Mapping[str, float], missed: _Missed, now: float) -> None:
         """Mark entries as unschedulable again if other requests have taken the capacity that they were woken for."""
         if not most_free or any(shard in events.freed for events in missed):
             return
@@ -130,7 +131,7 @@ class SchedulingQueue:
         for entry in set(self._by_ticket.values()):
             failure = entry.backoff.failure
             if shards is None or (failure and not shards.isdisjoint(failure.shards)):
-                entry.shard_orders, entry.backoff.due = None, 0.0
+                entry.shard_orders, entry.backoff.retry_at = None, 0.0
                 self._wake(entry, forget_failure=True)
 
     def wake_overdue(self, now: float) -> bool:
@@ -143,7 +144,7 @@ class SchedulingQueue:
             self._wake(entry, forget_failure=True)
         if not (after := self.settings.reserve_after):
             return False
-        nominated_shards = {each.shard for owned in self.nominated.values() for each in owned if not each.preempts}
+        nominated_shards = {each.shard for owned in self.nominations.values() for each in owned if not each.preempts}
         starving = []
         for entry in (*self._unschedulable.values(), *self.active.values(), *self.in_flight.values()):
             if (failure := entry.backoff.failure) and entry.may_nominate:
@@ -151,10 +152,10 @@ class SchedulingQueue:
             elif (
                 failure
                 and failure.could_nominate_in
-                and entry.since <= now - after
+                and entry.waiting_since <= now - after
                 and entry.number not in self.in_flight
             ):
-                starving.append((entry.since, entry.number, entry, failure.could_nominate_in))
+                starving.append((entry.waiting_since, entry.number, entry, failure.could_nominate_in))
         any_promoted = False
         for _, _, entry, shards in sorted(starving):
             nominated = self.nominations_of(entry)
@@ -162,20 +163,20 @@ class SchedulingQueue:
             is_preempting = any(each.preempts for each in nominated)
             if not is_preempting and (nominated or nominated_shards.isdisjoint(shards)):
                 nominated_shards |= shards
-                entry.may_nominate, entry.backoff.due = True, 0.0
+                entry.may_nominate, entry.backoff.retry_at = True, 0.0
                 any_promoted = True
                 self._wake(entry)
         return any_promoted
 
-    def set_nominated(self, nominated: Sequence[NominatedCapacity], now: float) -> None:
-        before, self.nominated = self.nominated, {}
+    def set_nominations(self, nominated: Sequence[NominatedCapacity], now: float) -> None:
+        before, self.nominations = self.nominations, {}
         for capacity in nominated:
-            self.nominated.setdefault(capacity.ticket, []).append(capacity)
-        for number in before.keys() - self.nominated.keys():
+            self.nominations.setdefault(capacity.ticket, []).append(capacity)
+        for number in before.keys() - self.nominations.keys():
             if entry := self._by_ticket.get(number):
                 # Restart the entry's wait if its nomination expired. A displaced entry keeps its turn.
-                entry.since = now if before[number][0].expires_at <= now else entry.arrived_at
-                entry.backoff.due = 0.0
+                entry.waiting_since = now if before[number][0].expires_at <= now else entry.arrived_at
+                entry.backoff.retry_at = 0.0
                 self._wake(entry, forget_failure=True)
 
     def _mid_attempt(self) -> list[QueueEntry]:
@@ -191,7 +192,7 @@ class SchedulingQueue:
             return
         for entry in self._mid_attempt():
             entry.backoff.missed_events.append(events)
-        woken = [*self._by_event[RequeueOn.ANY_CHANGE].values(), *(self.short_of_quota() if events.freed else ())]
+        woken = [*self._by_event[RequeueOn.ANY_CHANGE].values(), *(self.entries_over_quota() if events.freed else ())]
         for shard, free_amounts in events.freed.items():
             if not free_amounts:
                 continue
@@ -210,21 +211,21 @@ class SchedulingQueue:
         self, entry: QueueEntry, failure: AttemptFailure, now: float, missed: _Missed, due: float | None
     ) -> None:
         backoff, settings, nominated = entry.backoff, self.settings, self.nominations_of(entry)
-        backoff.failures += 1
+        backoff.failure_count += 1
         if failure.requeue_on is not RequeueOn.RELEASE:
             self._release_reserved_quota(entry)
         if due is None:
-            doublings = 0 if nominated else min(backoff.failures - 1, 32)
+            doublings = 0 if nominated else min(backoff.failure_count - 1, 32)
             longest = max(settings.max_backoff, settings.initial_backoff)
             due = now + min(settings.initial_backoff * 2**doublings, longest)
-            if backoff.failures > 1 and not (failure.used_no_worker or nominated):
+            if backoff.failure_count > 1 and not (failure.used_no_worker or nominated):
                 self._rate_limited_until = max(self._rate_limited_until, now) + 1 / _RETRIES_PER_SECOND
-                due = max(due, self._rate_limited_until) if backoff.failures > 2 else due
+                due = max(due, self._rate_limited_until) if backoff.failure_count > 2 else due
         if any(capacity.preempts for capacity in nominated) and failure.requeue_on is not RequeueOn.BACKOFF:
             failure, due = failure._replace(requeue_on=RequeueOn.FREE_CAPACITY), now
         if entry.may_nominate:
-            entry.may_nominate, entry.since = False, now
-        backoff.due, backoff.missed_events, entry.progress = due, [], None
+            entry.may_nominate, entry.waiting_since = False, now
+        backoff.retry_at, backoff.missed_events, entry.progress = due, [], None
         self._add_to_indexes(entry, failure, now)
         for events in missed:
             if _shards_changed(entry, events):
@@ -253,7 +254,7 @@ class SchedulingQueue:
     def _release_reserved_quota(self, entry: QueueEntry) -> None:
         if entry.has_quota_reserved:
             entry.has_quota_reserved = False
-            for other in list(self.short_of_quota()):
+            for other in list(self.entries_over_quota()):
                 self._wake(other)
 
     def _wake(self, entry: QueueEntry, *, forget_failure: bool = False) -> None:

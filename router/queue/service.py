@@ -52,8 +52,8 @@ class QueueService:
 
     def _renew(self) -> None:
         was_leading = self._is_leading
-        self._is_leading = self._ledger.queue.lead(self._name, is_leading=was_leading)
-        self._router.metrics.queue.leading.set(self._is_leading)
+        self._is_leading = self._ledger.queue.try_lead(self._name, is_leading=was_leading)
+        self._router.metrics.queue.is_leader.set(self._is_leading)
         if self._is_leading != was_leading:
             LOG.info("This router %s the queue", "runs" if self._is_leading else "no longer runs")
         if self._is_leading:
@@ -79,7 +79,7 @@ class QueueService:
             self._send(event, payload)
             self._router.metrics.queue.record_notification(event, payload)
 
-        while self._is_leading and not self._closing.is_set() and self._ledger.queue.deliver(send):
+        while self._is_leading and not self._closing.is_set() and self._ledger.queue.deliver_notifications(send):
             pass
 
     def _delete_old_tickets(self) -> None:

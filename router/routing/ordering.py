@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from shardsched.constraints.registry import dependencies_of
 from shardsched.db.history import StoredVisit
-from shardsched.model.batching import leading_batch
+from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode
 from shardsched.model.labels.topology_counts import index_keys_of_labels, index_keys_of_term, label_set_of
@@ -38,7 +38,7 @@ def decide_in_order(
     while undecided := [routed for routed in requests if routed.decision is None]:
         busy_shards = {batch.shard for batch, members in in_flight.items() if not members[0].is_deferred}
         for ready in _find_ready(undecided, busy_shards).values():
-            send(ready[: leading_batch(routed.request for routed in ready)])
+            send(ready[: first_batch_size(routed.request for routed in ready)])
         try:
             batch = finished.get(timeout=max(0, deadline + _OVERRUN_SECONDS - time.monotonic()))
         except queue.Empty:
@@ -49,9 +49,9 @@ def decide_in_order(
         members = in_flight.pop(batch)
         for index, routed in enumerate(members):
             _apply_result(routed, batch, index)
-        for worker in {job.worker for job in batch.deferred.values()}:
-            indexes = [index for index, job in batch.deferred.items() if job.worker == worker]
-            send([members[index] for index in indexes], [batch.deferred[index] for index in indexes])
+        for worker in {job.worker for job in batch.deferred_jobs.values()}:
+            indexes = [index for index, job in batch.deferred_jobs.items() if job.worker == worker]
+            send([members[index] for index in indexes], [batch.deferred_jobs[index] for index in indexes])
 
 
 def _find_ready(undecided: Sequence[RoutedRequest], blocked_shards: set[str]) -> dict[str, list[RoutedRequest]]:
@@ -103,7 +103,7 @@ def _apply_result(routed: RoutedRequest, batch: ShardBatch, index: int) -> None:
     """Give the request its decision, move it to its next shard, or leave it to be sent again."""
     decision = batch.decisions.get(index)
     worker, resends, scores = batch.trace(index)
-    routed.is_deferred = index in batch.deferred
+    routed.is_deferred = index in batch.deferred_jobs
     routed.resends, routed.timed_out = routed.resends + resends, routed.timed_out or batch.timed_out
     if routed.is_deferred or (result := decision or batch.failure) is None:
         return
@@ -119,4 +119,4 @@ def _apply_result(routed: RoutedRequest, batch: ShardBatch, index: int) -> None:
         routed.fall_back()
     else:
         routed.decision = combine_refusals(routed.refusals)
-        routed.is_unverified = decision is None and result.error is not ErrorCode.OVERLOADED
+        routed.failed_in_router = decision is None and result.error is not ErrorCode.OVERLOADED

@@ -30,12 +30,12 @@ class ShardOrder(NamedTuple):
 class RoutedRequest:
     request: Request
     shards: tuple[str, ...]  # The shards that remain to be tried, starting with the current one.
-    order: ShardOrder = ShardOrder(None, "it could not be routed", ())  # noqa: RUF009
+    shard_order: ShardOrder = ShardOrder(None, "it could not be routed", ())  # noqa: RUF009
     decision: Decision | None = None
     refusals: list[Refused | Failed] = field(default_factory=list)
     visits: list[StoredVisit] = field(default_factory=list)
     # True if `decision` is the router's own failure, reached without any worker having read the ledger.
-    is_unverified: bool = False
+    failed_in_router: bool = False
     short_of_quota: bool = False  # True if the project's quota does not cover everything that the call asks for.
     is_deferred: bool = False  # True while the request waits on a worker for a slow plugin.
     # `resends` and `timed_out` describe the current shard only.

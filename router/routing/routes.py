@@ -61,7 +61,7 @@ class RouteTable:
         shard_by_host = self._ledger.shards_of_hosts(list(hosts))
         routed = [(request, route) for request, route in matches if isinstance(route, _CompiledRoute)]
         with_choice = [request for request, route in routed if _has_group_affinity(request) and route.all_shards[1:]]
-        groups = self._ledger.members(with_choice)
+        groups = self._ledger.group_members(with_choice)
         totals = Counter(route for _, route in routed)
         first_rotation = {route: next(route.round_robin) for route in totals}
         routed_so_far: Counter[_CompiledRoute] = Counter()
@@ -115,7 +115,7 @@ def _order_for_group(request: Request, members: GroupMembers, route: _CompiledRo
 def _source_host(request: Request) -> str | None:
     """Return the host that a moving instance is leaving, if its shard should be tried first."""
     if request.change and not request.host:
-        return None if request.change.is_resized else request.change.host
+        return None if request.change.is_resized else request.change.current_host
     return None if request.host else request.overrides.source_host
 
 

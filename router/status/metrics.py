@@ -92,7 +92,7 @@ class QueueMetrics:
     """The queue's metrics, which only the leading router counts."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        self.leading = Gauge("shardsched_queue_runner", "Whether this router runs the queue.", registry=registry)
+        self.is_leader = Gauge("shardsched_queue_runner", "Whether this router runs the queue.", registry=registry)
         counter = partial(Counter, namespace="shardsched", registry=registry)
         self._attempts = counter("queue_attempts", "Attempts to place a queued request or gang, by result.", ["result"])
         self._events = counter("queue_events", "Outcomes and preemptions that were announced.", ["event"])

@@ -9,7 +9,7 @@ from shardsched.db.services.processes import ProcessHeartbeat, ProcessInfo
 from shardsched.router.status.collector import Broker, StatusCollector
 from shardsched.router.status.http_server import Listener
 from shardsched.router.status.metrics import RouterMetrics
-from shardsched.router.status.warnings import destinations
+from shardsched.router.status.warnings import route_shards
 
 
 class Monitoring:
@@ -34,7 +34,7 @@ class Monitoring:
 
     def _describe_process(self) -> ProcessInfo:
         settings = self._settings()
-        routes = destinations(settings.router.routes)
+        routes = route_shards(settings.router.routes)
         for shards in routes.values():
             for shard in shards:
                 self._metrics.add_shard(shard)

@@ -68,13 +68,13 @@ def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> li
     if workers := deployment.workers(shard):
         texts, sources = workers[0].settings, workers[0].sources
     else:
-        rules = summaries.of_shard(settings.rules, shard)
-        texts, sources = summaries.of_rules(rules), summaries.sources(rules)
+        rules = summaries.shard_settings(settings.rules, shard)
+        texts, sources = summaries.as_texts(rules), summaries.sources(rules)
     # Only the profiles' names are needed, to validate `conf:profile`. Their options are listed separately.
     profiles: dict[str, dict[str, Setting]] = {key.partition("profile:")[2]: {} for key in texts if "profile:" in key}
-    with_metadata = resolve(RuleSettings(settings.rules.base, {}, profiles), shard, deployment.aggregates).settings
-    metadata = {name: each for name, each in with_metadata.items() if each is not settings.rules.base.get(name)}
-    texts, sources = texts | summaries.of_rules(metadata), sources | summaries.sources(metadata)
+    resolved = resolve(RuleSettings(settings.rules.base, {}, profiles), shard, deployment.aggregates).settings
+    metadata = {name: each for name, each in resolved.items() if each is not settings.rules.base.get(name)}
+    texts, sources = texts | summaries.as_texts(metadata), sources | summaries.sources(metadata)
     names = sorted(texts.keys() - {"topic"}, key=lambda name: (name not in sources, name))
     return [_Option(name, texts[name], sources.get(name, "")) for name in names]
 

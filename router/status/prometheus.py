@@ -71,8 +71,8 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
     for name, help_text, value in (
         ("queue_oldest_seconds", "How long the oldest request in the queue has waited.", queue.oldest_seconds),
         ("queue_holding", "Queued requests for which capacity is reserved.", queue.nominated),
-        ("queue_unsent", "Transactions whose notifications are still to be sent.", queue.unsent),
-        ("preemption_victims_leaving", "Victims that have not been released yet.", queue.leaving),
+        ("queue_unsent", "Transactions whose notifications are still to be sent.", queue.unsent_notifications),
+        ("preemption_victims_leaving", "Victims that have not been released yet.", queue.leaving_victims),
     ):
         yield _gauge(name, help_text, [], [((), value)])
     running = Counter((process.role, process.version) for process in deployment.processes)

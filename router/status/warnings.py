@@ -54,17 +54,17 @@ class DeploymentStatus(NamedTuple):
     @classmethod
     def of(cls, ledger: Ledger, settings: Settings) -> "DeploymentStatus":
         processes = ledger.processes.running()
-        tables = [destinations(settings.router.routes), *(process.routes for process in processes)]
+        tables = [route_shards(settings.router.routes), *(process.routes for process in processes)]
         named = {*settings.rules.shards, *(shard for table in tables for shards in table.values() for shard in shards)}
         mirror = ledger.mirror.status()
         return cls(
-            ledger.summaries(sorted(named)),
+            ledger.shard_summaries(sorted(named)),
             ledger.shard_aggregates(),
-            ledger.hosts_in_several_shards(),
+            ledger.multi_shard_warnings(),
             processes,
-            mirror if ledger.mirrored or mirror.last_started else None,
+            mirror if ledger.nova_mode or mirror.last_started_pass else None,
             ledger.quota_usage(settings.router.quotas),
-            ledger.unconfirmed(),
+            ledger.count_unconfirmed(),
             ledger.queue.summary(),
         )
 
@@ -76,7 +76,7 @@ class DeploymentStatus(NamedTuple):
         return [process for process in self.processes if process.shard == shard]
 
 
-def destinations(routes: Iterable[Route]) -> dict[str, tuple[str, ...]]:
+def route_shards(routes: Iterable[Route]) -> dict[str, tuple[str, ...]]:
     """Return the shards of each reachable route. The name '' stands for requests that match no route."""
     shards_by_route = {}
     for route in routes:
@@ -88,7 +88,7 @@ def destinations(routes: Iterable[Route]) -> dict[str, tuple[str, ...]]:
 
 def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool = False) -> list[ShardingWarning]:
     """Return the warnings. With `as_running`, check the running routers' routes, as local files may have no routes."""
-    tables = [router.routes for router in deployment.routers if as_running] or [destinations(settings.router.routes)]
+    tables = [router.routes for router in deployment.routers if as_running] or [route_shards(settings.router.routes)]
     all_warnings = [
         *_in_routes(deployment, tables),
         *_in_aggregates(deployment, settings),
@@ -137,7 +137,7 @@ def _in_mirror(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iterator[S
     for cell, cause in mirror.dead_cells.items():
         yield ShardingWarning("dead_cell", cell, f"ignoring the hosts of {cause}")
     # Before the switch to shardsched, nothing refreshes the mirror and nothing depends on it.
-    if deployment.processes and (mirror.error or not mirror.active or (mirror.age or 0) > _STALE_SECONDS):
+    if deployment.processes and (mirror.error or not mirror.has_leader or (mirror.age or 0) > _STALE_SECONDS):
         yield ShardingWarning("stale_mirror", "nova", mirror.stale_message)
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from types import MappingProxyType
 
-from shardsched.engine.framework.profile import Framework, applying, name_of, run
+from shardsched.engine.framework.profile import Framework, applicable_plugins, call_plugin, plugin_name
 from shardsched.engine.plugins.extension_points import Binding, Permit, Reject, Reserve, Wait
 from shardsched.model.decision import Failed, FunnelStep, Refused
 from shardsched.model.errors import ErrorCode, PluginFailed
@@ -31,11 +31,11 @@ class BindingCycle:
         self.plan = plan
         self.claims_lost = threading.Event()
         self._shard, self._binding = shard, Binding(request, MappingProxyType(nodes))
-        self._reserves = applying(framework.reserves, request)
-        self._permits = applying(framework.permits, request)
+        self._reserves = applicable_plugins(framework.reserves, request)
+        self._permits = applicable_plugins(framework.permits, request)
         self._binds: list[tuple[object, Callable[[Binding], Reject | None]]] = [
-            *((plugin, plugin.pre_bind) for plugin in applying(framework.pre_binds, request)),
-            *((plugin, plugin.bind) for plugin in applying(framework.binds, request)),
+            *((plugin, plugin.pre_bind) for plugin in applicable_plugins(framework.pre_binds, request)),
+            *((plugin, plugin.bind) for plugin in applicable_plugins(framework.binds, request)),
         ]
         self._reserved: list[Reserve] = []
 
@@ -47,7 +47,7 @@ class BindingCycle:
     def reserve(self) -> Refused | None:
         for plugin in self._reserves:
             self._reserved.append(plugin)
-            if rejected := run(plugin, plugin.reserve, self._binding, returns=Reject | None):
+            if rejected := call_plugin(plugin, plugin.reserve, self._binding, returns=Reject | None):
                 return self._refusal(plugin, rejected.reason)
         return None
 
@@ -55,7 +55,7 @@ class BindingCycle:
         while self._reserved:
             plugin = self._reserved.pop()
             try:
-                run(plugin, plugin.unreserve, self._binding)
+                call_plugin(plugin, plugin.unreserve, self._binding)
             except PluginFailed as error:
                 LOG.exception("Request %r: %s", self.plan.request.id, error)
 
@@ -67,7 +67,7 @@ class BindingCycle:
             for plugin, step in self._binds:
                 if self.claims_lost.is_set() or time.monotonic() >= deadline:
                     raise Interrupted
-                if rejected := run(plugin, step, self._binding, returns=Reject | None):
+                if rejected := call_plugin(plugin, step, self._binding, returns=Reject | None):
                     return self._refusal(plugin, rejected.reason)
         except PluginFailed as error:
             LOG.exception("Request %r: %s", self.plan.request.id, error)
@@ -80,7 +80,7 @@ class BindingCycle:
         while True:
             waits: list[tuple[Permit, Wait]] = []
             for plugin in permits:
-                result = run(plugin, plugin.permit, self._binding, returns=Reject | Wait | None)
+                result = call_plugin(plugin, plugin.permit, self._binding, returns=Reject | Wait | None)
                 if isinstance(result, Reject):
                     return self._refusal(plugin, result.reason)
                 if result:
@@ -92,7 +92,7 @@ class BindingCycle:
             if now >= started + wait.seconds:
                 return self._refusal(plugin, f"after a wait of {wait.seconds:g} s, {wait.reason}")
             if now >= deadline:
-                message = f"{name_of(plugin)} was still waiting at the request's deadline: {wait.reason}"
+                message = f"{plugin_name(plugin)} was still waiting at the request's deadline: {wait.reason}"
                 return Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
             if self.claims_lost.wait(min(pause, started + wait.seconds - now, deadline - now)):
                 raise Interrupted
@@ -100,7 +100,7 @@ class BindingCycle:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _refusal(self, plugin: object, reason: str) -> Refused:
-        name, instances = name_of(plugin), self.plan.request.instances
+        name, instances = plugin_name(plugin), self.plan.request.instances
         message = f"{name} rejected the hosts that shard {self._shard} picked for {instances[0]}: {reason}"
         picked = len({selection.node.id for selection in self.plan.selections})
         return Refused(shard=self._shard, message=message, funnel=(FunnelStep("picked", picked), FunnelStep(name, 0)))

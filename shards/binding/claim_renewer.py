@@ -18,7 +18,7 @@ class ClaimRenewer:
         self._cycles: dict[ProvisionalToken, BindingCycle | None] = {}
 
     @contextmanager
-    def renewing(self, cycles: CyclesByToken) -> Iterator[None]:
+    def keep_renewed(self, cycles: CyclesByToken) -> Iterator[None]:
         """Renew these tokens until the block ends. If a token's claims are lost, interrupt its cycle."""
         with self._lock:
             self._cycles.update(cycles)

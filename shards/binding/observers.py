@@ -6,7 +6,7 @@ import queue
 from collections.abc import Callable, Sequence
 
 from shardsched.concurrency.threads import start_daemon_thread
-from shardsched.engine.framework.profile import applying, name_of, run
+from shardsched.engine.framework.profile import applicable_plugins, call_plugin, plugin_name
 from shardsched.engine.plugins.extension_points import Observer
 from shardsched.model.decision import Decision
 from shardsched.model.errors import PluginFailed
@@ -32,7 +32,7 @@ class ObserverRunner:
             self._waiting.put((observers, request, decision))
             return
         for observer in observers:
-            self._on_missed(name_of(observer), "behind")
+            self._on_missed(plugin_name(observer), "behind")
 
     def close(self) -> None:
         self._waiting.put(None)
@@ -44,10 +44,10 @@ class ObserverRunner:
             for observer in observers:
                 try:
                     # A decision is immutable, so only the request is copied.
-                    if applying([observer], request_copy := copy.deepcopy(request)):
-                        run(observer, observer.observe, request_copy, decision)
+                    if applicable_plugins([observer], request_copy := copy.deepcopy(request)):
+                        call_plugin(observer, observer.observe, request_copy, decision)
                 except PluginFailed as error:
-                    self._on_missed(name := name_of(observer), "failed")
+                    self._on_missed(name := plugin_name(observer), "failed")
                     level = logging.DEBUG if name in self._logged_failures else logging.ERROR
                     LOG.log(level, "Request %r: %s", request.id, error, exc_info=True)
                     self._logged_failures.add(name)

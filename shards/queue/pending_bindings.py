@@ -62,7 +62,7 @@ class PendingBindings:
 
         bindings = {token: pending for token in outcomes if (pending := self._pending.get(token))}
         cycles = {pending.cycle.plan.request.instances: pending.cycle for pending in bindings.values()}
-        with self._renewer.renewing({token: cycles.get(token.instances) for token in message.claims}):
+        with self._renewer.keep_renewed({token: cycles.get(token.instances) for token in message.claims}):
             threads = [start_daemon_thread(bind_one, token, pending) for token, pending in bindings.items()]
             for thread, pending in zip(threads, bindings.values(), strict=True):
                 thread.join(max(0, pending.deadline - time.monotonic()))
@@ -80,7 +80,7 @@ class PendingBindings:
                     pending.cycle.claims_lost.set()
                     pending.cycle.unreserve()
 
-    def overdue(self) -> dict[str, Plan]:
+    def overdue_plans(self) -> dict[str, Plan]:
         """Return the plans whose router has died or could not reach this worker."""
         cutoff = time.monotonic() - _GRACE_SECONDS
         return {token: each.cycle.plan for token, each in self._pending.copy().items() if each.deadline < cutoff}

@@ -53,8 +53,8 @@ class ProposalBuilder:
         self.advice_requests: list[AdviceRequest] = []
         self._state, self._queue, self._bindings, self._message = state, queue, bindings, message
         self._planner = GangPlanner(state.hosts, self._engine, advice)
-        usable = {number for unit in message.units for number in unit.usable_tickets}
-        self._nominations = queue.nominated(usable) if usable else []
+        usable = {number for unit in message.units for number in unit.usable_nominations}
+        self._nominations = queue.read_nominations(usable) if usable else []
         self._refused: dict[object, _CachedRefusal] = {}
         self._searches = 0
         self._undo = ExitStack()
@@ -77,7 +77,7 @@ class ProposalBuilder:
     def _propose(self, unit: SchedulingUnit) -> Proposal | None:
         if cached := self._refused.get(_refusal_key(unit)):
             return cached.for_unit(unit)
-        usable = [nomination for nomination in self._nominations if nomination.ticket in unit.usable_tickets]
+        usable = [nomination for nomination in self._nominations if nomination.ticket in unit.usable_nominations]
         self._count_nominations(usable, -1)
         self._count_other_shards(unit.other_shard_plans)
         try:
@@ -112,7 +112,7 @@ class ProposalBuilder:
             return proposal
 
     def _handle_no_fit(self, unit: SchedulingUnit, failure: GangFailure) -> Proposal:
-        could_preempt = failure.requeue_on > RequeueOn.HOST_CHANGE and bool(self._planner.preemptors)
+        could_preempt = failure.requeue_on > RequeueOn.HOST_CHANGE and bool(self._planner.preemption_plugins)
         no_fit = failure.no_fit
         proposal = Proposal(
             refusal=no_fit.to_refusal(failure.requests[0]),
@@ -142,14 +142,14 @@ class ProposalBuilder:
     def _has_stale_nomination(self, unit: SchedulingUnit) -> bool:
         hosts = self._state.hosts
         nominations = (each for each in self._nominations if each.preempts and each.ticket in unit.tickets)
-        rows = [hosts.row_of(node) for nomination in nominations if (node := hosts.node_with(nomination.node_id))]
-        return any(not any(self._planner.eligible(request)[row] for request in unit.requests) for row in rows)
+        rows = [hosts.row_of(node) for nomination in nominations if (node := hosts.node_by_id(nomination.node_id))]
+        return any(not any(self._planner.eligible_nodes(request)[row] for request in unit.requests) for row in rows)
 
     @cached_property
     def _occupancy(self) -> Occupancy:
         priority = max(unit.priority for unit in self._message.units if unit.may_preempt)
         candidates = self._queue.preemption_candidates(self._state.shard, priority)
-        return Occupancy(candidates.instances, *candidates.notified, candidates.statuses)
+        return Occupancy(candidates.instances, *candidates.notified_victims, candidates.budget_statuses)
 
     def _nominate(self, proposal: Proposal, plans: Sequence[Plan], whole_nodes: Iterable[int]) -> Proposal:
         """Propose a nomination, and record it in the host table so that later units cannot use the capacity."""
@@ -157,7 +157,7 @@ class ProposalBuilder:
         nominated = [(selection.node, plan.request.resources) for plan in plans for selection in plan.selections]
         # Nominate the whole node if it has a NUMA topology, as amounts cannot keep exact CPUs, pages or devices free.
         whole_nodes = sorted({*whole_nodes, *(node.id for node, _ in nominated if node.topology)})
-        whole = filter(None, map(hosts.node_with, whole_nodes))
+        whole = filter(None, map(hosts.node_by_id, whole_nodes))
         nominated += [(node, {name: resource.capacity for name, resource in node.resources.items()}) for node in whole]
         for node, amounts in nominated:
             hosts.nominate(node, amounts)
@@ -173,7 +173,7 @@ class ProposalBuilder:
     def _count_nominations(self, nominations: Iterable[NominatedCapacity], times: int) -> None:
         hosts = self._state.hosts
         for nomination in nominations:
-            if node := hosts.node_with(nomination.node_id):
+            if node := hosts.node_by_id(nomination.node_id):
                 hosts.nominate(node, nomination.amounts, times)
 
     def _count_other_shards(self, plans: Iterable[Plan]) -> None:
@@ -210,4 +210,4 @@ class _CachedRefusal(NamedTuple):
 
 
 def _refusal_key(unit: SchedulingUnit) -> object:
-    return shapes_of(unit.requests), unit.usable_tickets, unit.may_preempt, unit.may_nominate
+    return shapes_of(unit.requests), unit.usable_nominations, unit.may_preempt, unit.may_nominate

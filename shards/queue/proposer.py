@@ -40,7 +40,7 @@ class Proposer:
             with self._lock():
                 self._prepare(requests)
                 while new_requests:
-                    self._state.record_new(new_requests.pop(0))
+                    self._state.record_request_type(new_requests.pop(0))
                 builder = ProposalBuilder(self._state, self._ledger.queue, self._bindings, message, advice.results)
                 response = builder.build()
                 if needed := [each for each in builder.advice_requests if each.request.id not in advice.failures]:
@@ -64,7 +64,7 @@ class Proposer:
             self._bindings.finish(placed)
 
     def finish_overdue(self) -> None:
-        if plans := self._bindings.overdue():
+        if plans := self._bindings.overdue_plans():
             previous_results = self._ledger.find_previous_results([plan.request for plan in plans.values()])
             pairs = zip(plans.items(), previous_results, strict=True)
             self.finish({token: result == Placed(self._shard, plan.placements) for (token, plan), result in pairs})

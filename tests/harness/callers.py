@@ -218,7 +218,7 @@ def violations(callers, cloud):
     ]
     found += [f"{name} is placed {n} times" for name, n in Counter(row.instance for row in rows).items() if n > 1]
     found += [f"{row.instance} of {row.request_id} is left claimed" for row in rows if row.instance not in reported]
-    found += [f"{entry.requests[0].id} is left in the queue" for entry in cloud.ledger.waiting()]
+    found += [f"{entry.requests[0].id} is left in the queue" for entry in cloud.ledger.queue_waiters()]
     found += [f"audit: {finding.message}" for finding in cloud.findings()]
     return found + _broken_rules(placed_requests, cloud.ledger.hosts().items)
 

@@ -54,6 +54,6 @@ def pass_time(cloud, seconds):
 def unsent_notifications(cloud):
     """Return the unsent notifications, each with its ticket."""
     sent = []
-    while cloud.ledger.queue.deliver(lambda *notification: sent.append(notification)):
+    while cloud.ledger.queue.deliver_notifications(lambda *notification: sent.append(notification)):
         pass
     return sent

@@ -32,11 +32,11 @@ class Reference:
         nodes = self.passing(request)
         totals = dict.fromkeys((node.id for node in nodes), 0.0)
         for name in {*self.rules.weighers, *constraints.PREFERENCE_WEIGHERS} if nodes else ():
-            option, has_floor, weigh = WEIGHERS[name]
+            option, has_minval, weigh = WEIGHERS[name]
             raw = {node.id: weigh(self, node, request) for node in nodes}
-            if has_floor:
+            if has_minval:
                 raw = {key: max(value, 0) for key, value in raw.items()}
-            low, high = 0 if has_floor else min(raw.values()), max(raw.values())
+            low, high = 0 if has_minval else min(raw.values()), max(raw.values())
             for node in nodes if high != low else ():
                 totals[node.id] += self.number(node, option, float) * (raw[node.id] - low) / (high - low)
         return totals

@@ -10,7 +10,7 @@ class StaleWorker:
 
     def __init__(self, cloud):
         self.ledger = cloud.ledger
-        self.nodes = {node.host: node for node in cloud.ledger.view("default").refresh().nodes}
+        self.nodes = {node.host: node for node in cloud.ledger.shard_view("default").refresh().nodes}
         self.registration = cloud.ledger.workers.register("default", "stale")
         self.head = 0
 

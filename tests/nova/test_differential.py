@@ -87,7 +87,7 @@ def test_feasible_hosts_and_best_scores_match_novas(fleet, stock, neutron_url):
         instances = {host.name: [instance.uuid for instance in host.instances] for host in hosts}
         with ShardschedEvaluator(fleet, neutron_url) as ours:
             for _ in range(CASES_PER_FLEET // CASES_PER_CONFIGURATION):
-                settings = cases.settings(rng, hosts, fleets.pins_on_vcpu(number))
+                settings = cases.settings(rng, hosts, fleets.has_legacy_pinning(number))
                 calls = [cases.call(rng, hosts) for _ in range(CASES_PER_CONFIGURATION)]
                 calls.append(cases.plain_call(plain_rng))
                 uncovered = [rule for rule in RULES if decisive[rule] < MIN_CASES_PER_RULE]

@@ -85,7 +85,7 @@ def test_each_guests_predicted_fit_matches_the_computes(packs):
         compute = Compute(rng)
         for _ in range(GUESTS_PER_HOST):
             spec, before = random_spec(rng), compute.report()
-            guest = guest_of(as_read(spec), packs=packs)
+            guest = guest_of(as_read(spec), pack_cells=packs)
             foreseen = fit_guest(before, guest)
             try:
                 fits = compute.claim(spec)
@@ -105,4 +105,4 @@ def test_a_flavor_alone_gets_the_cells_that_nova_api_gives_it():
     for _ in range(100):
         spec = as_read(random_spec(rng))
         ours = replace(spec, numa_topology=topology_of(replace(spec, numa_topology=NumaTopology())))
-        assert guest_of(ours, packs=False) == guest_of(spec, packs=False)
+        assert guest_of(ours, pack_cells=False) == guest_of(spec, pack_cells=False)

@@ -86,7 +86,7 @@ def test_the_broker_permissions_let_a_caller_reach_the_routers_and_nothing_else(
 
         assert "queued" in wait_until(notification, "a notification").body
 
-    transport = open_transport(cloud.loaded.oslo, callers_url)
+    transport = open_transport(cloud.loaded.oslo_conf, callers_url)
     target = oslo_messaging.Target(
         topic=protocol.shard_topic(protocol.TOPIC, "default"), namespace=protocol.WORKER_NAMESPACE
     )

@@ -33,7 +33,7 @@ def outcomes(decisions):
 
 def bare_client(deployment, timeout):
     """Return a client that never retries, on its own transport."""
-    transport = open_transport(deployment.loaded.oslo)
+    transport = open_transport(deployment.loaded.oslo_conf)
     target = oslo_messaging.Target(topic=protocol.TOPIC, namespace=protocol.NAMESPACE, version=protocol.VERSION)
     return oslo_messaging.get_rpc_client(transport, target, timeout=timeout)
 

@@ -37,12 +37,12 @@ class ReplayFinding(msgspec.Struct, frozen=True):
 @dataclasses.dataclass(frozen=True)
 class Replay:
     ledger: Ledger
-    stored: StoredSpecs
+    stored_specs: StoredSpecs
     translator: Translator
-    route: Callable[[Request], Sequence[str]]  # Returns the shards that a request's route allows.
+    shards_for: Callable[[Request], Sequence[str]]  # Returns the shards that a request's route allows.
     explain: Callable[[Request], Explanation | Failed]
 
-    def translation(self, spec: RequestSpec) -> Translation:
+    def translate(self, spec: RequestSpec) -> Translation:
         """Translate a stored spec. Raises Refusal."""
         translation = self.translator.translate(spec, None, "replay", time.monotonic() + _LOOKUP_SECONDS)
         request, group = translation.request, translation.request.group
@@ -52,28 +52,28 @@ class Replay:
             request = request.with_overrides(known_members=dict.fromkeys(hosts, 1))
         return dataclasses.replace(translation, request=request)
 
-    def boot(self, flavor: str, project: str | None, zone: str | None) -> Request:
+    def boot_request(self, flavor: str, project: str | None, zone: str | None) -> Request:
         """Return a request that boots one server of the flavor. Raises InvalidInput."""
-        spec = replace(self.stored.boot_spec(flavor), project_id=project, availability_zone=zone)
+        spec = replace(self.stored_specs.boot_spec(flavor), project_id=project, availability_zone=zone)
         try:
-            translation = self.translation(spec)
+            translation = self.translate(spec)
         except Refusal as refusal:
             raise InvalidInput(f"the flavor {quoted(flavor)} cannot be scheduled: {refusal}") from None
         # A planner places many copies of this request, so count how many instances each node's providers can take.
-        counts = translation.candidates.offers(limits.INSTANCES_PER_REQUEST) if translation.candidates else None
-        return translation.request.with_overrides(claim="hold", provider_slots=counts)
+        counts = translation.candidates.slots_by_node(limits.INSTANCES_PER_REQUEST) if translation.candidates else None
+        return translation.request.with_overrides(claim_mode="hold", provider_slots=counts)
 
-    def evacuations(self, servers: Sequence[Server]) -> Iterator[tuple[str, Request]]:
+    def evacuation_requests(self, servers: Sequence[Server]) -> Iterator[tuple[str, Request]]:
         """Yield the uuid and evacuation request of each server that is on a host and whose spec can be translated."""
-        for server, spec in self.stored.specs([server for server in servers if server.host]):
+        for server, spec in self.stored_specs.specs([server for server in servers if server.host]):
             if isinstance(spec, RequestSpec):
                 with contextlib.suppress(Refusal):
-                    yield server.uuid, self.translation(spec).request
+                    yield server.uuid, self.translate(spec).request
 
     def findings(self, servers: Sequence[Server]) -> Iterator[list[ReplayFinding]]:
         """Yield the findings of each server. Each replay assumes that no other server moves."""
         shards = self.ledger.shards_of_hosts(sorted({server.host for server in servers if server.host}))
-        for server, spec in self.stored.specs(servers):
+        for server, spec in self.stored_specs.specs(servers):
             shard = shards.get(server.host or "")
             problems = self._problems(server, spec, shard)
             yield [ReplayFinding(server.uuid, server.name, server.host, shard, *problem) for problem in problems]
@@ -83,7 +83,7 @@ class Replay:
             yield "unsupported", str(spec)
             return
         try:
-            request = self.translation(spec).request
+            request = self.translate(spec).request
         except Refusal as refusal:
             if isinstance(refusal, Unsupported):
                 yield "unsupported", str(refusal)
@@ -97,6 +97,6 @@ class Replay:
             raise SchedulerError(f"cannot replay {server.uuid}: {answer.message}")
         if not answer.fits:
             yield "cannot_evacuate", answer.message
-        route_shards = self.route(request.with_overrides(source_host=None))
+        route_shards = self.shards_for(request.with_overrides(source_host=None))
         if shard and shard not in route_shards:
             yield "routes_away", f"it is in the shard {shard}, and its route leads to {', '.join(sorted(route_shards))}"

@@ -99,7 +99,7 @@ class SourceDatabase:
             raise Unreachable(f"{self._label}: the driver failed with {type(error).__name__}") from None
 
     def _check_schema(self, connection: sa.Connection) -> None:
-        schema, where = self._schema, f"{self._label} ({self._database.where})"
+        schema, where = self._schema, f"{self._label} ({self._database.location})"
         if not self._schema_checked and not sa.inspect(connection).has_table(schema.table):
             raise MissingSchema(f"{where} is not {schema.name}: it has no table {schema.table}")
         has_version_table = self._schema_checked or sa.inspect(connection).has_table("alembic_version")

@@ -1,4 +1,7 @@
-"""Filters for the scheduler hints that place an instance near other instances or away from them."""
+"""Filters for the scheduler hints that place an instance near other instances or away from them.
+
+In `plugin_data`, the instances that `same_host` and `different_host` name are already resolved to host names.
+"""
 
 import ipaddress
 

@@ -18,7 +18,7 @@ class IoOpsFilter(Filter):
         self._is_enabled = not rules.is_dry_run
 
     def applies(self, request: Request) -> bool:
-        return self._is_enabled and request.is_external
+        return self._is_enabled and request.is_from_adapter
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return hosts.gauge("num_io_ops") < self._limit(hosts)

@@ -19,7 +19,7 @@ class MetricsFilter(Filter):
         self._names = [name for name, _ in parse_ratios(self.settings[WEIGHT_SETTING.name])]
 
     def applies(self, request: Request) -> bool:
-        return request.is_external and bool(self._names)
+        return request.is_from_adapter and bool(self._names)
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return np.isfinite(sum((hosts.gauge(METRIC + name, math.nan) for name in self._names), np.zeros(len(hosts))))

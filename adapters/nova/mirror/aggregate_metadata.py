@@ -6,7 +6,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from shardsched.api.validation.requests import check_shard_name
-from shardsched.conf.rules import check_overrides
+from shardsched.conf.rules import check_conf_metadata
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.inventory import SHARD_KEY, Aggregate, Inventory
 from shardsched.model.labels import taints
@@ -49,7 +49,7 @@ def _find_error(name: str, key: str, value: str, valid: Mapping[str, str]) -> st
                 taints.parse_taint(taint)
         elif key.lower().startswith(_PREFIX):
             return f"it is not known{suggestion(key, [_TAINTS_KEY, _LABEL_PREFIX + key.rpartition(':')[2]])}"
-        check_overrides(Inventory(aggregates=(Aggregate(name, metadata={**shard, key: value}),)))
+        check_conf_metadata(Inventory(aggregates=(Aggregate(name, metadata={**shard, key: value}),)))
     except InvalidInput as error:
         return error.cause
     return None

@@ -20,8 +20,8 @@ class LedgerCloud:
             aggregates = tuple(self._ledger.aggregate_metadata().items())
             self._aggregates = status.fleet_version, aggregates
         findings = status.findings
-        off_root, dead_cells = frozenset(findings.off_root_classes), tuple(findings.dead_cells)
-        return CloudOverview(aggregates, off_root, findings.oldest_compute_version, dead_cells, findings.pins_on_vcpu)
+        classes, version = frozenset(findings.non_root_classes), findings.oldest_compute_version
+        return CloudOverview(aggregates, classes, version, tuple(findings.dead_cells), findings.has_legacy_pinning)
 
     def nodes_named(self, host: str | None, node: str | None) -> Sequence[NamedNode]:
         return [NamedNode(ref.host, ref.name, ref.uuid) for ref in self._ledger.holds.nodes_named(host, node)]

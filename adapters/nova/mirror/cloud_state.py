@@ -26,7 +26,7 @@ class CloudState:
         self._settings = settings
         self.api, self.placement = ApiCache(open_api(settings)), PlacementCache(open_placement(settings))
         self.dirty = DirtySet()
-        self.off_root_classes: tuple[str, ...] = ()
+        self.non_root_classes: tuple[str, ...] = ()
         self._labels_by_host: Mapping[str, LabelsAndTaints] = {}
         self._cells: dict[str, CellMonitor] = {}
         self._live_cells: list[tuple[CellMonitor, CellCache]] = []
@@ -37,12 +37,12 @@ class CloudState:
         for monitor in self._cells.values():
             monitor.start_read(self.dirty, with_images=with_images)
         if self.placement.refresh(self.dirty):
-            self.off_root_classes = tuple(sorted(self.placement.classes_off_root()))
+            self.non_root_classes = tuple(sorted(self.placement.non_root_classes()))
         for monitor in self._cells.values():
             monitor.finish_read(self.dirty)
         live_cells = [(cell, cell.cache) for cell in self._cells.values() if cell.cache and not cell.error]
         # Changes to an unreachable cell's nodes were skipped, so a cell that recovers needs a full comparison.
-        self.dirty.everything |= any(cell not in self._live_cells for cell in live_cells)
+        self.dirty.all_changed |= any(cell not in self._live_cells for cell in live_cells)
         self._live_cells = live_cells
         # The API database is read last, because an instance joins its group before other databases list it.
         self.api.refresh(self.dirty)
@@ -78,7 +78,7 @@ class CloudState:
         """Build the node's ledger row. Return None unless a live cell has both the node and its compute service."""
         for monitor, cell, row in self._find_node_rows(uuid):
             service, mapping = cell.services[row.host], monitor.mapping
-            root, member_of = self.placement.root(uuid), self.placement.aggregates(uuid)
+            root, member_of = self.placement.root_provider(uuid), self.placement.aggregates(uuid)
             fields, state = row._asdict(), service._asdict()
             attributes = node_attributes.build_attributes(
                 fields, member_of=member_of, cell_uuid=mapping.uuid, cell_disabled=mapping.disabled, service=state
@@ -106,7 +106,7 @@ class CloudState:
         return next((parse_numa_report(row._asdict()) for _, _, row in self._find_node_rows(uuid)), None)
 
     def has_pcpu(self, uuid: str) -> bool:
-        return (root := self.placement.root(uuid)) is not None and "PCPU" in root.resources
+        return (root := self.placement.root_provider(uuid)) is not None and "PCPU" in root.resources
 
     def observe_instance(self, instance: str, stored: Mapping[str, StoredNode]) -> ObservedInstance:
         allocations: dict[int, Counter[str]] = {}
@@ -135,7 +135,7 @@ class CloudState:
     def _refresh_cell_mappings(self) -> None:
         mappings = {mapping.uuid: mapping for mapping in self.api.source.snapshot(read_cell_mappings)}
         for uuid, monitor in list(self._cells.items()):
-            self.dirty.everything |= mappings.get(uuid) != monitor.mapping
+            self.dirty.all_changed |= mappings.get(uuid) != monitor.mapping
             if uuid in mappings and mappings[uuid].url == monitor.mapping.url:
                 monitor.mapping = mappings[uuid]
             else:

@@ -57,8 +57,8 @@ def _convert_cell(cell: _NUMACell) -> HostCell:
     return HostCell(
         cell.id,
         cell.memory,
-        shared=mask_of(cell.cpuset),
-        dedicated=mask_of(cell.pcpuset),
+        shared_cpus=mask_of(cell.cpuset),
+        dedicated_cpus=mask_of(cell.pcpuset),
         cores=tuple(map(mask_of, cell.siblings)),
         pinned=mask_of(cell.pinned_cpus),
         shared_used=cell.cpu_usage,

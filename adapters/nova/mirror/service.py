@@ -75,7 +75,7 @@ class SyncService:
         if self._failing_since or time.monotonic() >= self._next_pass_at:
             return True
         status = self._state.status()
-        return status.last_requested > status.last_finished
+        return status.last_requested_pass > status.last_finished_pass
 
     def _run_pass(self) -> None:
         started_at = time.monotonic()

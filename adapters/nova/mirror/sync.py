@@ -86,12 +86,12 @@ class MirrorSync:
         stored, self._stored = self._stored, None
         if stored is None:
             stored = self._load_stored_fleet()
-            dirty.everything = True
-        if dirty.everything:
+            dirty.all_changed = True
+        if dirty.all_changed:
             dirty.nodes |= cloud.all_nodes() | stored.nodes.keys()
             dirty.instances |= cloud.all_instances() | self._state.read(claims.all_instances)
         # Aggregates are written first, so that a new node is never in the wrong shard.
-        if dirty.aggregates or dirty.everything:
+        if dirty.aggregates_changed or dirty.all_changed:
             self._write_aggregates(sync_pass, stored)
         self._write_nodes(sync_pass, stored, dirty)
         # Write NUMA reports before claims, so that a guest is in its node's report before its temporary claim ends.
@@ -99,11 +99,11 @@ class MirrorSync:
         held_instances = self._write_claims(sync_pass, stored, dirty)
         self._write_gauges(sync_pass, stored, dirty)
         # Instances with holds (temporary claims) stay dirty, so their allocations count as soon as the holds end.
-        cloud.dirty = DirtySet(instances=held_instances, everything=False)
+        cloud.dirty = DirtySet(instances=held_instances, all_changed=False)
         self._stored = stored
         warnings = (*self._aggregate_warnings, *sorted(self._duplicates.values()))[:_MAX_WARNINGS]
-        version, pins_on_vcpu = cloud.oldest_compute_version, bool(self._nodes_without_pcpu)
-        return SyncFindings(cloud.dead_cells, warnings, cloud.off_root_classes, version, pins_on_vcpu)
+        version, has_legacy_pinning = cloud.oldest_compute_version, bool(self._nodes_without_pcpu)
+        return SyncFindings(cloud.dead_cells, warnings, cloud.non_root_classes, version, has_legacy_pinning)
 
     def _load_stored_fleet(self) -> StoredFleet:
         stored = self._state.read(nodes.read)
@@ -134,7 +134,7 @@ class MirrorSync:
             del stored.aggregates[name], stored.aggregate_uuids[name]
         stored.aggregates.update(current)
         stored.aggregate_uuids.update(uuids)
-        self._aggregate_warnings = [*warnings, *self._state.read(aggregates.in_several_shards).values()]
+        self._aggregate_warnings = [*warnings, *self._state.read(aggregates.multi_shard_warnings).values()]
         for aggregate in current.values():
             weighers = aggregate.metadata.get(OVERRIDE_PREFIX + _WEIGHERS, "")
             self._needs_images |= OVERRIDE_PREFIX + _IMAGE_MULTIPLIER in aggregate.metadata
@@ -158,7 +158,7 @@ class MirrorSync:
             self._commit(sync_pass, nodes.remove_nodes, node_ids)
             for node_id in node_ids:
                 del stored.gauges[node_id]
-                stored.reports.pop(node_id, None)
+                stored.numa_reports.pop(node_id, None)
         records = self._drop_duplicates(records, stored)
         added = {record.uuid: record.host for record in records if record.uuid not in stored.nodes}
         for batch in chunks(records, _NODE_BATCH):
@@ -166,7 +166,7 @@ class MirrorSync:
             stored.nodes.update(self._commit(sync_pass, nodes.put_nodes, batch, gauges))
             stored.gauges.update((stored.nodes[uuid].id, values) for uuid, values in gauges.items())
         dirty.gauges |= dirty.nodes - added.keys()
-        if (removed or added) and not dirty.everything:
+        if (removed or added) and not dirty.all_changed:
             dirty.instances |= self._cloud.instances_on(removed | added)
 
     def _drop_duplicates(self, records: list[NodeRecord], stored: StoredFleet) -> list[NodeRecord]:
@@ -187,13 +187,13 @@ class MirrorSync:
         for uuid in dirty.nodes:
             if (node := stored.nodes.get(uuid)) and (report := self._cloud.numa_report(uuid)) is not None:
                 text = "" if report is NO_REPORT else as_text(report)
-                if text != stored.reports.get(node.id, ""):
+                if text != stored.numa_reports.get(node.id, ""):
                     changed[node.id] = text
-                if any(cell.dedicated for cell in report.cells) and not self._cloud.has_pcpu(uuid):
+                if any(cell.dedicated_cpus for cell in report.cells) and not self._cloud.has_pcpu(uuid):
                     self._nodes_without_pcpu.add(uuid)
         for node_ids in chunks(sorted(changed), _NODE_BATCH):
-            self._commit(sync_pass, nodes.put_reports, {node_id: changed[node_id] for node_id in node_ids})
-        stored.reports.update(changed)
+            self._commit(sync_pass, nodes.put_numa_reports, {node_id: changed[node_id] for node_id in node_ids})
+        stored.numa_reports.update(changed)
 
     def _write_claims(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> set[str]:
         """Reconcile the claims of every instance that changed or has a hold. Return the instances with holds."""

@@ -25,13 +25,13 @@ class Candidates:
             for uuid in nodes.intersection(candidate["allocations"]):
                 self._by_node.setdefault(uuid, []).append(candidate)
 
-    def offers(self, instances: int) -> dict[str, int]:
+    def slots_by_node(self, instances: int) -> dict[str, int]:
         """Return how many of the instances fit on each node, considering each node separately."""
         if instances == 1:
             return dict.fromkeys(self._by_node, 1)
         return {node: self._count_fitting(node, instances) for node in self._by_node}
 
-    def device_offers(self) -> dict[str, tuple[DeviceProviders, ...]] | None:
+    def device_choices(self) -> dict[str, tuple[DeviceProviders, ...]] | None:
         """Return each node's distinct choices of PCI device providers, or None if no device is in Placement."""
         if not any(any(self._device_providers(candidates[0])) for candidates in self._by_node.values()):
             return None
@@ -40,7 +40,7 @@ class Candidates:
     def allocations(self, nodes: Iterable[str], device_providers: Iterable[DeviceProviders]) -> list[AllocationRequest]:
         """Choose an allocation request for one instance on each node in turn, avoiding providers that are used up.
 
-        `device_providers` gives, for each instance, the entry of `device_offers` that suits its NUMA cells.
+        `device_providers` gives, for each instance, the entry of `device_choices` that suits its NUMA cells.
         """
         used: _ProviderUsage = Counter()
         # Several nodes can exhaust a provider that they share. Placement then rejects the write, as it would for Nova.

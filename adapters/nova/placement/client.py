@@ -77,7 +77,7 @@ class PlacementClient:
     def candidates(self, query: str, timeout: float) -> Any:
         return self._get(f"/allocation_candidates?{query}", timeout)
 
-    def find(self, path: str, timeout: float) -> Any:
+    def get_or_none(self, path: str, timeout: float) -> Any:
         """GET a path, and return None for a 404."""
         response = self._send("GET", path, timeout)
         return None if response.status_code == 404 else _parse_body(response)

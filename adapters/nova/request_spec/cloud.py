@@ -16,12 +16,12 @@ class CloudOverview:
     # The uuid and metadata of each aggregate. Outside Nova mode, an aggregate's name is used as its uuid.
     aggregates: tuple[tuple[str, Mapping[str, str]], ...] = ()
     # The resource classes that some nested or sharing provider has in its inventory.
-    off_root_classes: frozenset[str] = frozenset()
+    non_root_classes: frozenset[str] = frozenset()
     # The lowest `services.version` of any nova-compute.
     oldest_compute_version: int = 0
     dead_cells: tuple[str, ...] = ()
     # Whether some compute can pin CPUs although it has no PCPU inventory.
-    pins_on_vcpu: bool = False
+    has_legacy_pinning: bool = False
 
 
 class Cloud(Protocol):

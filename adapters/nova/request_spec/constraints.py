@@ -18,7 +18,7 @@ Values = tuple[str, ...]
 _NUMBER = re.compile(r"[0-9]{1,15}")
 
 
-def labels(request: Request, values: Values) -> Request:
+def add_labels(request: Request, values: Values) -> Request:
     """Add labels. The flavor's labels are parsed first, and a hint cannot change them."""
     parsed = {}
     for item in _split_items(values, ";,"):
@@ -29,7 +29,7 @@ def labels(request: Request, values: Values) -> Request:
     return replace(request, labels=parsed | request.labels)
 
 
-def host_selector(request: Request, values: Values) -> Request:
+def add_host_selector(request: Request, values: Values) -> Request:
     """Add host selectors. A host must match one selector of every value, so a hint can only narrow the choice."""
     any_of = [str(selector) for selector in selectors.alternatives(request.host_selector)]
     for value in values:
@@ -39,33 +39,33 @@ def host_selector(request: Request, values: Values) -> Request:
     return replace(request, host_selector=tuple(any_of))
 
 
-def host_preferences(request: Request, values: Values) -> Request:
+def add_host_preferences(request: Request, values: Values) -> Request:
     rules = (Preference(text, **options) for text, options in _parse_rules(values, "weight"))
     return replace(request, host_preferences=(*request.host_preferences, *rules))
 
 
-def tolerations(request: Request, values: Values) -> Request:
+def add_tolerations(request: Request, values: Values) -> Request:
     return replace(request, tolerations=(*request.tolerations, *_split_items(values, ";,")))
 
 
-def affinity(request: Request, values: Values) -> Request:
+def add_affinity(request: Request, values: Values) -> Request:
     return replace(request, affinity=(*request.affinity, *_parse_affinities(values)))
 
 
-def anti_affinity(request: Request, values: Values) -> Request:
+def add_anti_affinity(request: Request, values: Values) -> Request:
     return replace(request, anti_affinity=(*request.anti_affinity, *_parse_affinities(values)))
 
 
-def spread(request: Request, values: Values) -> Request:
+def add_spread(request: Request, values: Values) -> Request:
     return replace(request, spread=(*request.spread, *_parse_spreads(values)))
 
 
-def flavor_spread(request: Request, values: Values) -> Request:
+def add_flavor_spread(request: Request, values: Values) -> Request:
     """Add a flavor's spread rules. Rules that need a group are skipped for a server that has none."""
     return replace(request, spread=tuple(rule for rule in _parse_spreads(values) if rule.selector or request.group))
 
 
-def group_over(request: Request, values: Values) -> Request:
+def set_group_over(request: Request, values: Values) -> Request:
     if request.group is None:
         raise InvalidInput("the server is in no group")
     if request.group.policy == "affinity":
@@ -79,16 +79,16 @@ def group_over(request: Request, values: Values) -> Request:
     return replace(request, group=replace(request.group, over=over))
 
 
-def flavor_group_over(request: Request, values: Values) -> Request:
-    return group_over(request, values) if request.group else request
+def set_flavor_group_over(request: Request, values: Values) -> Request:
+    return set_group_over(request, values) if request.group else request
 
 
-def runtime_class(request: Request, values: Values) -> Request:
+def set_runtime_class(request: Request, values: Values) -> Request:
     """Record the runtime class. Its overhead is already in the resources, because Placement allocates that too."""
     return replace(request, runtime_class=values[0].strip(), own_resources=request.resources)
 
 
-def profile(request: Request, values: Values) -> Request:
+def set_profile(request: Request, values: Values) -> Request:
     return replace(request, profile=values[0].strip())
 
 

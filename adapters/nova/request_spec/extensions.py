@@ -16,22 +16,22 @@ PREFIX: Final = "shardsched:"
 Extension = Callable[[Request, tuple[str, ...]], Request]
 
 HINTS: Final[Mapping[str, Extension]] = {
-    "shardsched:labels": constraints.labels,
-    "shardsched:host_selector": constraints.host_selector,
-    "shardsched:host_preferences": constraints.host_preferences,
-    "shardsched:affinity": constraints.affinity,
-    "shardsched:anti_affinity": constraints.anti_affinity,
-    "shardsched:spread": constraints.spread,
-    "shardsched:group_over": constraints.group_over,
+    "shardsched:labels": constraints.add_labels,
+    "shardsched:host_selector": constraints.add_host_selector,
+    "shardsched:host_preferences": constraints.add_host_preferences,
+    "shardsched:affinity": constraints.add_affinity,
+    "shardsched:anti_affinity": constraints.add_anti_affinity,
+    "shardsched:spread": constraints.add_spread,
+    "shardsched:group_over": constraints.set_group_over,
 }
 # Any user can set a hint, so only a flavor may set tolerations, a runtime class or a profile.
 EXTRA_SPECS: Final[Mapping[str, Extension]] = {
     **HINTS,
-    "shardsched:spread": constraints.flavor_spread,
-    "shardsched:group_over": constraints.flavor_group_over,
-    "shardsched:profile": constraints.profile,
-    "shardsched:tolerations": constraints.tolerations,
-    constraints.RUNTIME_CLASS: constraints.runtime_class,
+    "shardsched:spread": constraints.add_flavor_spread,
+    "shardsched:group_over": constraints.set_flavor_group_over,
+    "shardsched:profile": constraints.set_profile,
+    "shardsched:tolerations": constraints.add_tolerations,
+    constraints.RUNTIME_CLASS: constraints.set_runtime_class,
 }
 
 

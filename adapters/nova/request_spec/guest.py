@@ -11,13 +11,13 @@ from shardsched.model.numa.guest import Guest, GuestCell, GuestPciRequest, Netwo
 _NOT_TAGS = frozenset(("resource_class", "traits", "rp_uuids"))
 
 
-def guest_of(spec: RequestSpec, *, packs: bool) -> Guest | None:
+def guest_of(spec: RequestSpec, *, pack_cells: bool) -> Guest | None:
     topology = spec.numa_topology
     devices = tuple(map(_pci_request, spec.pci_requests.requests))
     if not topology.cells:
         return Guest(devices=devices) if devices else None
     isolates = topology.emulator_threads_policy == "isolate"
-    return Guest(tuple(map(_cell, topology.cells)), isolates, devices, networks_of(spec.network_metadata), packs)
+    return Guest(tuple(map(_cell, topology.cells)), isolates, devices, networks_of(spec.network_metadata), pack_cells)
 
 
 def networks_of(metadata: NetworkMetadata) -> Networks:

@@ -5,7 +5,7 @@ from oslo_utils.strutils import bool_from_string, string_to_bytes
 from shardsched.adapters.nova.objects.request_spec import NumaCell, NumaTopology, RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.numa.cpu_lists import from_list, numbers_in
+from shardsched.model.numa.cpu_lists import numbers_in, parse_mask
 from shardsched.model.numa.guest import ANY_PAGES, LARGE_PAGES, SMALL_PAGES
 
 _PAGE_SIZES = {"small": SMALL_PAGES, "large": LARGE_PAGES, "any": ANY_PAGES}
@@ -79,8 +79,8 @@ def _parse_mask(spec: RequestSpec, text: str) -> int:
     """Parse a CPU list such as `0-3,^2`. A list that starts with an exclusion subtracts from all vCPUs."""
     parts = [part.strip() for part in text.split(",") if part.strip()]
     try:
-        included = from_list(",".join(part for part in parts if part[0] != "^"))
-        excluded = from_list(",".join(part[1:] for part in parts if part[0] == "^"))
+        included = parse_mask(",".join(part for part in parts if part[0] != "^"))
+        excluded = parse_mask(",".join(part[1:] for part in parts if part[0] == "^"))
     except InvalidInput:
         raise Refusal(f"{quoted(text)} is not a list of vCPUs") from None
     return (included | (_all_vcpus(spec) if text.lstrip().startswith("^") else 0)) & ~excluded

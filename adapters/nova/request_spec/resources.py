@@ -21,7 +21,7 @@ _STANDARD_CLASSES = frozenset(os_resource_classes.STANDARDS)
 class MemberOf(NamedTuple):
     """Requires a node to be in one of the aggregates, or in none of them if `is_forbidden`."""
 
-    step: str  # The rule's name in a refusal message.
+    step_name: str  # The rule's name in a refusal message.
     aggregates: tuple[str, ...]
     is_forbidden: bool = False
 
@@ -78,8 +78,8 @@ class ResourceRequest:
         return urlencode(sorted((key, value) for key, value in pairs if value))
 
 
-def build_resource_request(spec: RequestSpec, *, pinning: bool = True, rebuild: bool = False) -> ResourceRequest:
-    """Build the request before pre-filters. Without `pinning`, dedicated CPUs are requested as VCPU. Raises Refusal."""
+def build_resource_request(spec: RequestSpec, *, use_pcpu: bool = True, rebuild: bool = False) -> ResourceRequest:
+    """Build the request before pre-filters. Without `use_pcpu`, dedicated CPUs count as VCPU. Raises Refusal."""
     params, destination = spec.request_level_params, spec.requested_destination
     request = ResourceRequest(root_required=set(params.root_required), root_forbidden=set(params.root_forbidden))
     request.same_subtree = params.same_subtree
@@ -89,7 +89,7 @@ def build_resource_request(spec: RequestSpec, *, pinning: bool = True, rebuild: 
     _add_extra_specs(request, spec.flavor.extra_specs)
     groups_of_flavor = len(request.suffixed)
     request.main.required_traits.update(spec.image.properties.get("traits_required", ()))
-    if pinning:
+    if use_pcpu:
         _add_pinning(request.main, spec)
     for group in spec.requested_resources:
         if not group.requester_id or group.requester_id in request.suffixed:

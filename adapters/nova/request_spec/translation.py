@@ -53,8 +53,8 @@ class Translation:
 
     def with_candidates(self, bodies: Sequence[Mapping[str, Any]]) -> "Translation":
         candidates = Candidates(bodies, self.spec.pci_requests.requests)
-        counts = candidates.offers(len(self.request.instances))
-        request = self.request.with_overrides(provider_slots=counts, provider_devices=candidates.device_offers())
+        counts = candidates.slots_by_node(len(self.request.instances))
+        request = self.request.with_overrides(provider_slots=counts, provider_devices=candidates.device_choices())
         return dataclasses.replace(self, request=request, candidates=candidates)
 
     def excluding(self, nodes: Iterable[str]) -> "Translation":
@@ -100,7 +100,7 @@ def translate(
         raise Refusal("the flavor asks for no resources")
 
     # shardsched copies only root providers, so Placement is queried for any class that other providers might supply.
-    provider_classes = overview.off_root_classes.union(*(group.resources for group in primary.suffixed.values()))
+    provider_classes = overview.non_root_classes.union(*(group.resources for group in primary.suffixed.values()))
     provider_classes |= {"PCPU"} if len(resource_requests) > 1 else set()
     uses_root_only = rebuild or (not primary.suffixed and provider_classes.isdisjoint(resources))
     required, forbidden = primary.root_required, primary.root_forbidden
@@ -118,7 +118,7 @@ def translate(
     if is_forced:
         waivers |= {Waiver.FORCED_HOST, Waiver.AUDIT}
     overrides = Overrides(
-        claim="hold" if instance_uuids and not rebuild else "none",
+        claim_mode="hold" if instance_uuids and not rebuild else "none",
         idempotency_key=digest_of(spec),
         waivers=waivers,
         node_rules=tuple(rules),
@@ -126,7 +126,7 @@ def translate(
         provider_slots=None if uses_root_only else {},
         provider_resources={name: amount for name, amount in resources.items() if name in provider_classes},
         provider_traits=() if uses_root_only else tuple(sorted(primary.group_traits)),
-        guest=None if rebuild else guest_of(spec, packs=settings.packing_host_numa_cells_allocation_strategy),
+        guest=None if rebuild else guest_of(spec, pack_cells=settings.packing_host_numa_cells_allocation_strategy),
         image=ExternalImage(spec.image.id, max(spec.image.size or 0, 0) if spec.image.id else 0),
     )
     request = Request(
@@ -152,9 +152,9 @@ def _build_resource_requests(context: PrefilterContext, runtime_classes: Runtime
     """Return the resource request, and a VCPU fallback for computes that pin CPUs without `cpu_dedicated_set`."""
     spec = context.spec
     resource_requests = [build_resource_request(spec)]
-    may_pin_on_vcpu = context.cloud.pins_on_vcpu or spec.force_hosts or spec.force_nodes
+    may_pin_on_vcpu = context.cloud.has_legacy_pinning or spec.force_hosts or spec.force_nodes
     if may_pin_on_vcpu and cpu_policy(spec) == "dedicated" and not context.settings.disable_fallback_pcpu_query:
-        resource_requests.append(build_resource_request(spec, pinning=False))
+        resource_requests.append(build_resource_request(spec, use_pcpu=False))
     if overhead_amounts := overhead(spec.flavor.extra_specs, runtime_classes):
         for resource_request in resource_requests:
             resource_request.main.resources = Counter(resource_request.main.resources) + Counter(overhead_amounts)

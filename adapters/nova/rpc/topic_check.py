@@ -37,7 +37,7 @@ class BaseApi:
         """Return None, because shardsched has no eventlet backdoor."""
 
 
-def refuse_a_clouds_topic(transport: Any, topic: str) -> None:
+def require_no_nova_on_topic(transport: Any, topic: str) -> None:
     """Raise InvalidInput if nova-scheduler, or a router in Nova mode, consumes from the topic's queue."""
     if not (probes := min(_PROBES_PER_CONSUMER * _count_consumers(transport, topic), _MAX_PROBES)):
         return

@@ -163,7 +163,7 @@ class DestinationSelector:
             raise (_TransientRouterFailure if decision.error in _TRANSIENT_ERRORS else _RouterFailure)(decision.message)
         if isinstance(decision, Refused):
             return decision
-        if translation.overrides.claim == "none":
+        if translation.overrides.claim_mode == "none":
             holds = self._backend.check_hosts(call, translation, self._look_up_nodes(decision))
             allocations = translation.allocations([hold.node.uuid for hold in holds])
             selections: Sequence[NodeSelection] = list(map(NodeSelection, (hold.node for hold in holds), allocations))
@@ -180,7 +180,7 @@ class DestinationSelector:
                     self._holds.drop([translation.request])
                 raise
         # Nova claims alternates without calling us, and its late group check ignores our topology constraints.
-        gives_alternates = call.wants_alternates and not dependencies_of(translation.request).restrict_domains
+        gives_alternates = call.wants_alternates and not dependencies_of(translation.request).can_exclude_hosts
         # Nova also cannot be told which of an alternate's providers have devices near the guest's cells.
         if translation.overrides.provider_devices and call.spec.numa_topology.cells:
             gives_alternates = False
@@ -189,7 +189,7 @@ class DestinationSelector:
             for selection, hold in zip(selections, holds, strict=True)
         ]
         guest = holds[0].guest or translation.overrides.guest
-        return self._with_limits(choices, guest) if guest and guest.cells and guest.limited else choices
+        return self._with_limits(choices, guest) if guest and guest.cells and guest.applies_ratios else choices
 
     def _describe_for_tenant(self, call: SelectCall, refusal: _AnyRefusal, tracked: TrackedCall) -> str:
         if not isinstance(refusal, Refused):
@@ -200,7 +200,7 @@ class DestinationSelector:
         return tenant_messages.describe_refusal(refusal, group_shards, shards_tried=len(tracked.refusals))
 
     def _with_limits(self, choices: NodeSelections, guest: Guest) -> NodeSelections:
-        reports = self._holds.reports(list({choice.node.id for ranked in choices for choice in ranked}))
+        reports = self._holds.numa_reports(list({choice.node.id for ranked in choices for choice in ranked}))
         limits = {
             node_id: NumaLimits(report.cpu_ratio, report.ram_ratio, guest.networks)
             for node_id, report in reports.items()

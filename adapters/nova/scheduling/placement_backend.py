@@ -71,7 +71,7 @@ class PlacementBackend:
             self._request_sync()
         bad_holds = [hold for hold in holds if hold.node.host in unusable_hosts and not hold.confirmed]
         # An earlier attempt at this request may have claimed the host. Choosing another host would then claim twice.
-        if bad_holds and not (translation.overrides.claim == "hold" and self._is_in_placement(call, bad_holds[0])):
+        if bad_holds and not (translation.overrides.claim_mode == "hold" and self._is_in_placement(call, bad_holds[0])):
             raise NodesUnusable([hold.node.uuid for hold in bad_holds])
         return [
             hold._replace(alternates=tuple(node for node in hold.alternates if node.host not in unusable_hosts))

@@ -39,7 +39,7 @@ class Translator:
         networks = None
         if settings.requests.query_placement_for_routed_network_aggregates:
             neutron = partial(_get_from_neutron, keystone.connect("neutron", "network", settings.neutron))
-            networks = NetworkServices(neutron, partial(placement.find, timeout=_LOOKUP_SECONDS))
+            networks = NetworkServices(neutron, partial(placement.get_or_none, timeout=_LOOKUP_SECONDS))
         self._translate = partial(translate, cloud=self.cloud, settings=settings.requests, networks=networks)
 
     def check_placement(self) -> None:

@@ -13,7 +13,7 @@ _MAX_DEVICES = 100
 
 class NovaWeigher(Weigher):
     def applies(self, request: Request) -> bool:
-        return request.is_external
+        return request.is_from_adapter
 
 
 class IoOpsWeigher(NovaWeigher):
@@ -21,7 +21,7 @@ class IoOpsWeigher(NovaWeigher):
 
     multiplier_option = "io_ops_weight_multiplier"
     options = (Option(multiplier_option, float, -1.0, "The weight of a host's I/O load. Below 0 avoids busy hosts."),)
-    floor = 0.0
+    minval = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         return hosts.gauge("num_io_ops")

@@ -24,7 +24,7 @@ class ImagePropertiesWeigher(Weigher):
 
     def applies(self, request: Request) -> bool:
         # Only the configured multiplier enables this weigher. A multiplier in a host's aggregate metadata cannot.
-        return request.is_external and bool(self.settings[_MULTIPLIER.name] and request.image.properties)
+        return request.is_from_adapter and bool(self.settings[_MULTIPLIER.name] and request.image.properties)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         total = np.zeros(len(hosts))

@@ -39,7 +39,7 @@ class MetricsWeigher(Weigher):
         self._ratios = parse_ratios(self.settings[WEIGHT_SETTING.name])
 
     def applies(self, request: Request) -> bool:
-        return request.is_external and bool(self._ratios)
+        return request.is_from_adapter and bool(self._ratios)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         total, unavailable = np.zeros(len(hosts)), np.zeros(len(hosts), bool)

@@ -83,16 +83,16 @@ def _read_database(settings: Settings) -> _DatabaseState:
     """Read the database without changing it. `open_ledger` is not used because it can create or upgrade a schema."""
     database = Database(settings.database.url)
     try:
-        if database.backend == "sqlite" and not Path(database.where).exists():
-            return _DatabaseState(database.where, "the database does not exist yet, so there is no conf: metadata")
+        if database.backend == "sqlite" and not Path(database.location).exists():
+            return _DatabaseState(database.location, "the database does not exist yet, so there is no conf: metadata")
         if database.backend != "sqlite":
             require_current(database)
-        ledger = Ledger(database, mirrored=settings.nova is not None)
-        if ledger.mirrored and ledger.mirror.status().age is None:
-            return _DatabaseState(database.where, "the mirror is empty until `nova check` or `serve` has run")
-        return _DatabaseState(database.where, "", warnings.DeploymentStatus.of(ledger, settings))
+        ledger = Ledger(database, nova_mode=settings.nova is not None)
+        if ledger.nova_mode and ledger.mirror.status().age is None:
+            return _DatabaseState(database.location, "the mirror is empty until `nova check` or `serve` has run")
+        return _DatabaseState(database.location, "", warnings.DeploymentStatus.of(ledger, settings))
     except SchedulerError as error:
-        return _DatabaseState(database.where, f"conf: metadata is not shown: {error}")
+        return _DatabaseState(database.location, f"conf: metadata is not shown: {error}")
     finally:
         database.close()
 

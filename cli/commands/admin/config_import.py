@@ -20,7 +20,7 @@ def import_config(args: Namespace) -> int:
         raise InvalidInput(f"{file.name} must contain one {expected}, but contains {len(configurations) or 'none'}")
     [(source, document)] = configurations
     try:
-        imported = translate(document.value, unquoted=document.unquoted)
+        imported = translate(document.value, from_yaml=document.from_yaml)
     except InvalidInput as error:
         raise source.error_at(document.line_of(error.path), error) from None
     errors = (InvalidInput(reason, path) for path, reason in imported.omissions)

@@ -34,7 +34,7 @@ def check(args: Namespace) -> int:
     findings: list[ReplayFinding] = []
     with nova_wiring.open_replay(settings, nova_wiring.require_nova_mode(settings, "`nova check`")) as replay:
         replay.translator.check_placement()
-        servers, cell_errors = replay.stored.servers()
+        servers, cell_errors = replay.stored_specs.servers()
         with Progress("Replaying", len(servers)) as progress:
             for server_findings in replay.findings(servers):
                 findings += server_findings
@@ -55,7 +55,7 @@ def explain(args: Namespace) -> int:
     nova = nova_wiring.require_nova_mode(settings, "--flavor" if args.instance is None else "--instance")
     try:
         with Progress("Explaining"), nova_wiring.open_replay(settings, nova) as replay:
-            request = replay.translation(_load_request_spec(args, replay.stored)).request
+            request = replay.translate(_load_request_spec(args, replay.stored_specs)).request
             explanation = replay.explain(request)
     except Refusal as refusal:
         if args.format == "json":

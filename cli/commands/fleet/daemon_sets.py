@@ -42,14 +42,14 @@ def remove(args: Namespace) -> int:
 
 
 def _summarize_daemon_sets(ledger: Ledger) -> list[dict[str, Any]]:
-    stored_sets = ledger.daemon_sets.stored()
+    stored_sets = ledger.daemon_sets.read_sets()
     shards = sorted(ledger.shard_names()) if stored_sets else []
-    nodes = [node for shard in shards for node in ledger.view(shard).refresh().nodes]
-    placed = {daemon.instance for shard in shards for daemon in ledger.daemon_sets.placed(shard, None)[1]}
+    nodes = [node for shard in shards for node in ledger.shard_view(shard).refresh().nodes]
+    placed = {daemon.instance for shard in shards for daemon in ledger.daemon_sets.read_placed(shard, None)[1]}
     rows = []
     for daemon_set in stored_sets:
         name = daemon_set.name
-        count = sum(daemon_sets.set_name(instance) == name for instance in placed)
+        count = sum(daemon_sets.daemon_set_name(instance) == name for instance in placed)
         without_daemon = (node for node in nodes if daemon_sets.instance_name(name, node.host) not in placed)
         missing = sorted(node.host for node in without_daemon if daemon_sets.should_run_on(daemon_set, node))
         rows.append({"name": name, "resources": daemon_set.resources, "placed": count, "missing": missing})

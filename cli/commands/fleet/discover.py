@@ -12,7 +12,7 @@ from shardsched.cli.files.inventory.writer import to_builtins, to_yaml
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import encode_json_line, print_bytes
 from shardsched.model.inventory import Host, Inventory, Resource
-from shardsched.model.numa.cpu_lists import from_list, numbers_in
+from shardsched.model.numa.cpu_lists import numbers_in, parse_mask
 from shardsched.model.numa.topology import MEMORY, VCPU
 
 
@@ -21,7 +21,7 @@ def discover(args: Namespace) -> int:
     name = socket.gethostname() if args.name is None else args.name
     cpus = sum(len(core) for cell in numa for core in cell.cores)
     resources = {VCPU: Resource(cpus), MEMORY: Resource(sum(cell.memory_mb for cell in numa))}
-    reserved_cpus = numbers_in(from_list(args.reserved_cpus, ("--reserved-cpus",)))
+    reserved_cpus = numbers_in(parse_mask(args.reserved_cpus, ("--reserved-cpus",)))
     host = Host(name, resources, numa=numa, reserved_cpus=reserved_cpus)
     inventory = parse_inventory(msgspec.to_builtins(Inventory((host,))))
     print_bytes([encode_json_line(to_builtins(inventory)) if args.format == "json" else to_yaml(inventory).encode()])

@@ -18,13 +18,13 @@ from shardsched.model.errors import InvalidInput
 
 def load(args: Namespace) -> int:
     settings = load_configuration(args).settings
-    with Progress.reading(args.file):
+    with Progress.for_file(args.file):
         file = read_checked_inventory(args.file, settings)
     with Progress(f"Loading {plural(len(file.inventory.hosts), 'host')}"), open_ledger_for_update(settings) as ledger:
         try:
             result = ledger.report(file.inventory, file.memberships)
         except InvalidInput as error:
-            raise file.locate(error) from None
+            raise file.locate_error(error) from None
     result = msgspec.structs.replace(result, warnings=(*file.warnings, *result.warnings))
     for warning in result.warnings:
         messages.warn(warning)

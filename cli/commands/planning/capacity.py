@@ -11,7 +11,7 @@ from shardsched.cli.files.requests import read_requests
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, print_bytes, print_json
-from shardsched.cli.views.planning import draw_capacities, draw_plan, summarize_plan
+from shardsched.cli.views.planning import draw_capacities, draw_fleet_plan, summarize_plan
 from shardsched.cli.views.progress import Progress
 from shardsched.conf.settings import Settings
 from shardsched.model import limits
@@ -40,17 +40,18 @@ def capacity(args: Namespace) -> int:
 
 def plan(args: Namespace) -> int:
     settings = load_configuration(args).settings
-    require_between("--empty", args.empty, 0, limits.HOSTS)
+    require_between("--empty", args.max_emptied, 0, limits.HOSTS)
     require_between("--count", args.count, 1, limits.HOSTS)
     if args.count and not args.flavor:
         raise InvalidInput("--count requires --flavor")
     requests = _read_request_file(args, settings)
-    host_types = read_checked_inventory(args.kinds, settings) if args.kinds else None
+    host_types = read_checked_inventory(args.host_types_file, settings) if args.host_types_file else None
     with Progress("Planning") as progress, open_current_fleet(settings) as fleet:
         if args.flavor:
             requests = fleet.flavor_requests(args.flavor, args.project, args.zone, args.count or 1)
             _require_predictable(requests[0], has_host_types=host_types is not None)
-        plan_input = PlanInput(requests, args.empty, move_requests=fleet.move_requests(read_servers=args.empty > 0))
+        move_requests = fleet.move_requests(read_servers=args.max_emptied > 0)
+        plan_input = PlanInput(requests, args.max_emptied, move_requests=move_requests)
         if host_types:
             plan_input = plan_input._replace(host_types=host_types.inventory, memberships=host_types.memberships)
         result, inventory = plan_fleet(fleet.snapshot, settings, plan_input, progress.advance)
@@ -60,7 +61,7 @@ def plan(args: Namespace) -> int:
         print_bytes([to_yaml(inventory).encode()])
         messages.note(summarize_plan(result))
     else:
-        draw_plan(Screen(), result)
+        draw_fleet_plan(Screen(), result)
     return Exit.REFUSED if result.unplaced else Exit.DONE
 
 

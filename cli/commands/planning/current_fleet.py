@@ -25,7 +25,7 @@ class CurrentFleet(NamedTuple):
         """Return `count` requests for a Nova flavor. If `count` is None, return one request named after the flavor."""
         if self.nova is None:
             return []
-        request = self.nova.boot(flavor, project, zone)
+        request = self.nova.boot_request(flavor, project, zone)
         names = [f"{request.instances[0]}-{number + 1}" for number in range(count or 0)]
         return [replace(request, id=name, instances=(name,)) for name in names] or [request]
 
@@ -33,10 +33,10 @@ class CurrentFleet(NamedTuple):
         """Return the request that Nova would send to move each server, or None outside Nova mode."""
         if self.nova is None:
             return None
-        servers, errors = self.nova.stored.servers() if read_servers else ([], [])
+        servers, errors = self.nova.stored_specs.servers() if read_servers else ([], [])
         for error in errors:
             messages.warn(f"some servers are not considered for moves: {error}")
-        return dict(self.nova.evacuations(servers))
+        return dict(self.nova.evacuation_requests(servers))
 
 
 @contextmanager

@@ -9,11 +9,11 @@ from shardsched.cli.configuration import load_configuration
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit, exit_status_for
 from shardsched.cli.views.output import Screen, plural, print_json
-from shardsched.cli.views.planning import draw_proposal
+from shardsched.cli.views.planning import draw_rebalance_plan
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_scheduler
 from shardsched.conf.loading import Loaded
-from shardsched.db.ledger import refusal_in_nova_mode
+from shardsched.db.ledger import nova_mode_error
 from shardsched.model import limits
 from shardsched.model.decision import Placed
 from shardsched.model.errors import InvalidInput, quoted, suggestion
@@ -29,7 +29,7 @@ def rebalance(args: Namespace) -> int:
     if args.lease and not args.apply:
         raise InvalidInput("--lease requires --apply")
     if args.apply and settings.nova:
-        raise refusal_in_nova_mode("move")
+        raise nova_mode_error("move")
     progress = Progress("Trying moves")
     with progress, open_current_fleet(settings) as fleet, fleet.snapshot.sandbox(settings) as sandbox:
         mover = Mover(sandbox, fleet.move_requests())
@@ -42,7 +42,7 @@ def rebalance(args: Namespace) -> int:
     if args.format == "json":
         print_json([*plan.moves, *plan.stuck])
     else:
-        draw_proposal(Screen(), plan, is_applied=args.apply)
+        draw_rebalance_plan(Screen(), plan, moves_started=args.apply)
     status = _start_moves(loaded, plan.moves, args.lease) if args.apply and plan.moves else Exit.DONE
     return max(status, Exit.REFUSED if any(stuck.host in args.drain for stuck in plan.stuck) else Exit.DONE)
 

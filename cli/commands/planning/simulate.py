@@ -39,7 +39,7 @@ def simulate(args: Namespace) -> int:
     configurations = {"current": settings} | dict(_settings_to_compare(args))
     if args.report and (Path(args.report).is_dir() or not Path(args.report).parent.is_dir()):
         raise InvalidInput(f"--report: {args.report} is not a file in an existing directory")
-    with Progress.reading(args.trace):
+    with Progress.for_file(args.trace):
         file = read_trace(args.trace, args.seed)
     trace = file.trace.without_departures() if args.fill else file.trace
     outcomes = []
@@ -57,7 +57,7 @@ def simulate(args: Namespace) -> int:
     description = _describe(trace, options, outcomes[0])
     if args.report:
         Path(args.report).write_text(report.render(trace, outcomes, description), "utf-8")
-    whole = outcomes[0].whole
+    whole = outcomes[0].all_shards
     if whole.waits and not whole.startups and any(images_of(arrival.request) for arrival in trace.arrivals):
         messages.warn("the simulated fleet lists none of the trace's images, so there are no start-up times")
     if args.format == "json":
@@ -97,20 +97,20 @@ def _open_snapshot(args: Namespace, settings: Settings, file: TraceFile, stack: 
         try:
             return stack.enter_context(snapshot_from(inventory_file.inventory, inventory_file.memberships))
         except InvalidInput as error:
-            raise inventory_file.locate(error) from None
+            raise inventory_file.locate_error(error) from None
     if args.hosts:
         hosts = tuple(Host(f"host-{number}", _DEFAULT_HOST_RESOURCES) for number in range(args.hosts))
         return stack.enter_context(snapshot_from(Inventory(hosts)))
-    if file.hosts:
-        return stack.enter_context(snapshot_from(file.hosts()))
+    if file.read_hosts:
+        return stack.enter_context(snapshot_from(file.read_hosts()))
     return stack.enter_context(open_current_fleet(settings)).snapshot
 
 
 def _describe(trace: Trace, options: SimulationOptions, outcome: SimulationResult) -> str:
     words = f"{plural(len(trace.arrivals), 'request')} arriving over {outcome.times[-1]:,.0f} s"
-    words += f" on {plural(outcome.whole.hosts, 'host')}, with seed {options.seed}"
-    if options.patience:
-        words += f"; a refused request waits up to {options.patience:,g} s"
+    words += f" on {plural(outcome.all_shards.hosts, 'host')}, with seed {options.seed}"
+    if options.max_wait:
+        words += f"; a refused request waits up to {options.max_wait:,g} s"
     if options.registry_mbps < math.inf:
         words += f"; the registry bandwidth is {options.registry_mbps:,g} Mbit/s"
     return words + "."
@@ -118,7 +118,7 @@ def _describe(trace: Trace, options: SimulationOptions, outcome: SimulationResul
 
 def _as_json(outcome: SimulationResult) -> dict[str, object]:
     shards = {shard: record.figures() for shard, record in outcome.shards.items()}
-    whole = msgspec.structs.asdict(outcome.whole.figures())
+    whole = msgspec.structs.asdict(outcome.all_shards.figures())
     return {"configuration": outcome.configuration, "decisions": outcome.decisions, **whole, "shards": shards}
 
 

@@ -32,7 +32,7 @@ def fit(args: Namespace) -> int:
             return ledger.dump()
 
     starts = [start for path in args.files for start in read_measured_starts(path, inventory)]
-    check_starts = [start for path in args.check for start in read_measured_starts(path, inventory)]
+    check_starts = [start for path in args.check_files for start in read_measured_starts(path, inventory)]
     options = {name: setting.value for name, setting in settings.rules.base.items()}
     defaults = [startup_parameter({}, option, options) for option in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH)]
     fitted = startup_fit.fit(starts, StartupParameters("", (), 0, 0, *defaults))
@@ -40,15 +40,15 @@ def fit(args: Namespace) -> int:
         messages.warn(f"these classes were not fitted, so they are not checked: {', '.join(sorted(unseen))}")
     if too_fast := [params.host_class for params in fitted if params.is_faster_than_link]:
         messages.warn(f"{abbreviate(too_fast)} started faster than the link allows; check the bandwidths and sizes")
-    errors = startup_fit.errors(fitted, check_starts or starts)
-    summary = _summary(errors, is_check=bool(check_starts))
+    errors = startup_fit.estimate_errors(fitted, check_starts or starts)
+    summary = _summary(errors, is_held_out=bool(check_starts))
     if args.format == "json":
         print_json([{"classes": fitted, "checked" if check_starts else "fitted": errors}])
     elif args.format == "yaml":
         print_bytes([to_yaml(Inventory(aggregates=tuple(params.as_aggregate() for params in fitted))).encode()])
         messages.note(summary)
     else:
-        _draw(fitted, [startup_fit.errors([params], check_starts or starts) for params in fitted])
+        _draw(fitted, [startup_fit.estimate_errors([params], check_starts or starts) for params in fitted])
         Screen().line(summary, " To use the classes, load the output of --format yaml.")
     return Exit.DONE
 
@@ -65,9 +65,9 @@ def _draw(fitted: Sequence[StartupParameters], errors: Sequence[EstimateErrors])
     Screen().table(["CLASS", *map(RightAligned, _COLUMNS)], map(row, fitted, errors))
 
 
-def _summary(errors: EstimateErrors, *, is_check: bool) -> str:
+def _summary(errors: EstimateErrors, *, is_held_out: bool) -> str:
     cold = ("cold start", errors.cold_starts, errors.cold_error)
     warm = ("warm start", errors.warm_starts, errors.warm_error)
     parts = [f"{error:.1%} over {plural(number, kind)}" for kind, number, error in (cold, warm) if error is not None]
-    which = "that were not fitted" if is_check else "that were fitted"
+    which = "that were not fitted" if is_held_out else "that were fitted"
     return f"Median error on the starts {which}: {', '.join(parts) or 'none to check'}."

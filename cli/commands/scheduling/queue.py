@@ -23,7 +23,7 @@ _FAILED_STATUSES = (TicketStatus.ERROR, TicketStatus.TIMED_OUT, TicketStatus.UNK
 
 def submit(args: Namespace) -> int:
     loaded = load_standalone_configuration(args, "submit")
-    with Progress.reading(args.file):
+    with Progress.for_file(args.file):
         requests = read_requests(args.file)
     tickets: list[Ticket] = []
     with Progress("Submitting", len(requests)) as progress, open_scheduler(loaded) as client:
@@ -50,7 +50,7 @@ def submit(args: Namespace) -> int:
 
 def pending(args: Namespace) -> int:
     with Progress("Reading the queue"), open_ledger(load_configuration(args).settings) as ledger:
-        ledger.require_not_mirrored("pending")
+        ledger.require_not_nova_mode("pending")
         tickets = list(all_rows(lambda marker: ledger.queue.pending(int(marker or 0))))
     if tickets or args.format == "json":
         _print_tickets(args, sorted(tickets, key=lambda ticket: -ticket.priority))
@@ -62,7 +62,7 @@ def pending(args: Namespace) -> int:
 def outcome(args: Namespace) -> int:
     ids = parse_names(args.ids, "ID", len(args.ids))
     with Progress("Reading the queue"), open_ledger(load_configuration(args).settings) as ledger:
-        ledger.require_not_mirrored("outcome")
+        ledger.require_not_nova_mode("outcome")
         tickets = ledger.queue.outcomes(ids)
     _print_tickets(args, tickets)
     return Exit.REFUSED if any(ticket.status in _FAILED_STATUSES for ticket in tickets) else Exit.DONE

@@ -16,11 +16,11 @@ from shardsched.cli.views.output import Screen, plural, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.conf.loading import Loaded
-from shardsched.db.ledger import refusal_in_nova_mode
+from shardsched.db.ledger import nova_mode_error
 from shardsched.db.sql.database import chunks
 from shardsched.model import limits
 from shardsched.model.decision import Placed
-from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted, unknown_host
+from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted, unknown_host_error
 from shardsched.model.listings import Released
 from shardsched.model.request import Request
 
@@ -30,7 +30,7 @@ _BYTES_PER_CALL = 4 * 2**20
 
 
 def schedule(args: Namespace) -> int:
-    return _place_requests(args, load_standalone_configuration(args, "schedule"), _reject_gang, adopting=False)
+    return _place_requests(args, load_standalone_configuration(args, "schedule"), _reject_gang, already_running=False)
 
 
 def explain(args: Namespace) -> int:
@@ -72,9 +72,9 @@ def adopt(args: Namespace) -> int:
         if request.lease is not None:
             raise InvalidInput("an instance that is already running cannot have a lease", ("lease",))
         if request.host not in host_names():
-            raise unknown_host(request.host, host_names(), ("host",))
+            raise unknown_host_error(request.host, host_names(), ("host",))
 
-    return _place_requests(args, loaded, check, adopting=True)
+    return _place_requests(args, loaded, check, already_running=True)
 
 
 def release(args: Namespace) -> int:
@@ -122,14 +122,14 @@ def load_standalone_configuration(args: Namespace, action: str) -> Loaded:
     loaded = load_configuration(args)
     # Do not leave this check to the router, because the call might reach nova-scheduler, which uses the same topic.
     if loaded.settings.nova:
-        raise refusal_in_nova_mode(action)
+        raise nova_mode_error(action)
     return loaded
 
 
-def _place_requests(args: Namespace, loaded: Loaded, check: RequestCheck, *, adopting: bool) -> int:
-    with Progress.reading(args.file):
-        requests = read_requests(args.file, check, adopting=adopting)
-    progress_label, success_label = ("Adopting", "adopted") if adopting else ("Scheduling", "placed")
+def _place_requests(args: Namespace, loaded: Loaded, check: RequestCheck, *, already_running: bool) -> int:
+    with Progress.for_file(args.file):
+        requests = read_requests(args.file, check, already_running=already_running)
+    progress_label, success_label = ("Adopting", "adopted") if already_running else ("Scheduling", "placed")
     screen = Screen()
     table = DecisionTable(screen, success_label)
     statuses: set[Exit] = set()
@@ -137,7 +137,7 @@ def _place_requests(args: Namespace, loaded: Loaded, check: RequestCheck, *, ado
     with Progress(progress_label, len(requests)) as progress, open_scheduler(loaded) as client:
         try:
             for batch in split_into_batches(requests):
-                decisions = client.adopt(batch) if adopting else client.schedule_many(batch)
+                decisions = client.adopt(batch) if already_running else client.schedule_many(batch)
                 answered += len(batch)
                 for decision in decisions:
                     statuses.add(Exit.DONE if isinstance(decision, Placed) else exit_status_for(decision.error))

@@ -80,5 +80,5 @@ def _parse_decimal(text: str) -> int | float:
     return int(number) if number == int(number) else float(number)
 
 
-def underscored(heading: str) -> str:
+def with_underscores(heading: str) -> str:
     return re.sub(r"[ -]+", "_", heading)

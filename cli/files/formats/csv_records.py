@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
-from shardsched.cli.files.formats.csv_cells import is_totals_label, read_number, underscored
+from shardsched.cli.files.formats.csv_cells import is_totals_label, read_number, with_underscores
 from shardsched.cli.files.formats.csv_table import find_table, first_row
 from shardsched.cli.files.formats.input_file import InputFile
 from shardsched.model.errors import InvalidInput, quoted, suggestion
@@ -57,7 +57,7 @@ def read_records(source: InputFile, required: Collection[str], read: Callable[[C
     """
     table = find_table(source, next(iter(required)))
     header = table.header if table else first_row(source)
-    columns = [underscored(cell.lower()) for cell in header.cells]
+    columns = [with_underscores(cell.lower()) for cell in header.cells]
     missing = [column for column in required if column not in columns]
     if missing or table is None:
         hint = suggestion(missing[0], columns).replace("did you mean", "is it") if missing else ""

@@ -42,7 +42,7 @@ class Document(NamedTuple):
     """One top-level value of a JSON or YAML file."""
 
     value: Any
-    unquoted: bool  # True for YAML, whose scalars may have no quotes.
+    from_yaml: bool  # True for YAML, whose scalars may have no quotes.
     # Returns the line number of the value at a key path, or of the value's nearest existing parent.
     # Each call parses the text again, because only an error message needs positions.
     line_of: Callable[[Path], int]

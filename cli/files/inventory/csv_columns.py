@@ -4,8 +4,8 @@ import difflib
 import re
 from typing import NamedTuple
 
-from shardsched.cli.files.formats.csv_cells import underscored, unescape_formula
-from shardsched.db.inventory.lint import STANDARD_CLASSES, standard_class_near
+from shardsched.cli.files.formats.csv_cells import unescape_formula, with_underscores
+from shardsched.db.inventory.lint import STANDARD_CLASSES, similar_standard_class
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.inventory import Resource
 
@@ -26,14 +26,14 @@ class CsvColumn(NamedTuple):
 
 def read_heading(heading: str) -> CsvColumn:
     heading = unescape_formula(heading)
-    if (plain := underscored(heading.lower())) in FIELDS:
+    if (plain := with_underscores(heading.lower())) in FIELDS:
         return CsvColumn(plain)
     prefix, colon, rest = (part.strip() for part in heading.partition(":"))
     if colon and prefix.lower() == "label":
         # Label keys are case-sensitive, but `LABEL:RACK` suggests that the whole header was converted to upper case.
         return CsvColumn("label", rest if prefix == "label" else rest.lower())
     if colon:
-        field = underscored(rest.lower())
+        field = with_underscores(rest.lower())
         if field not in RESOURCE_FIELDS:
             hint = suggestion(field, RESOURCE_FIELDS) or suggestion(heading, [f"label:{rest}"])
             forms = f"write label:KEY, or CLASS:FIELD with one of {', '.join(RESOURCE_FIELDS)}"
@@ -56,11 +56,11 @@ def heading_warning(heading: str, column: CsvColumn) -> str | None:
     if column.field != "total" or column.key in STANDARD_CLASSES or column.key.startswith("CUSTOM_"):
         return None
     # A misspelled standard class needs no warning here, because the database layer warns about it for every format.
-    if heading == column.key or standard_class_near(column.key):
+    if heading == column.key or similar_standard_class(column.key):
         return None
     warning = f"the column {quoted(heading)} is read as a resource class of your own, {quoted(column.key)}"
     return f"{warning}; for a label write {quoted(f'label:{heading}')}"
 
 
 def _resource_class(heading: str) -> str:
-    return underscored(heading.upper()) if _WORDS.fullmatch(heading) else heading
+    return with_underscores(heading.upper()) if _WORDS.fullmatch(heading) else heading

@@ -28,7 +28,7 @@ class Sheet:
     lines: list[int] = field(default_factory=list)  # The line number of each host.
     warnings: list[str] = field(default_factory=list)
 
-    def locate(self, error: InvalidInput) -> InvalidInput:
+    def locate_error(self, error: InvalidInput) -> InvalidInput:
         match error.path:
             case ("hosts", int(index), *inner) if index < len(self.lines):
                 return self.source.error_at(self.lines[index], f"{_column_at(tuple(inner))}{error.cause}")
@@ -53,7 +53,7 @@ def read_sheet(source: InputFile, table: Table) -> Sheet:
     return sheet
 
 
-def missing_header(source: InputFile) -> InvalidInput:
+def missing_header_error(source: InputFile) -> InvalidInput:
     row = first_row(source)
     similar = next((cell for cell in row.cells if "name" in cell or cell == "host" or suggestion(cell, ["name"])), None)
     hint = f"; rename {quoted(similar)} to 'name'" if similar and similar != "name" else ""
@@ -139,7 +139,7 @@ def _set_cell(host: dict[str, Any], column: CsvColumn, cell: str) -> None:
         case "traits" | "taints" | "conditions" | "images":
             host[column.kind] = csv_cells.read_traits(cell)
         case "enabled":
-            host["enabled"] = coerce(UnquotedText(cell), bool, unquoted=True)
+            host["enabled"] = coerce(UnquotedText(cell), bool, from_yaml=True)
         case "shard":
             host["shard"] = csv_cells.unescape_formula(cell)
             check_shard_name(host["shard"])

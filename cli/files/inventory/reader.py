@@ -9,8 +9,8 @@ from shardsched.api.validation.runtime_classes import check_runtime_classes
 from shardsched.cli.files.formats.csv_table import find_table
 from shardsched.cli.files.formats.documents import JSON_SUFFIXES, YAML_SUFFIXES, read_documents
 from shardsched.cli.files.formats.input_file import InputFile, read_input_file
-from shardsched.cli.files.inventory.csv_reader import missing_header, read_sheet
-from shardsched.conf.rules import check_overrides
+from shardsched.cli.files.inventory.csv_reader import missing_header_error, read_sheet
+from shardsched.conf.rules import check_conf_metadata
 from shardsched.conf.settings import Settings
 from shardsched.model.errors import InvalidInput
 from shardsched.model.inventory import Inventory, Membership
@@ -24,7 +24,7 @@ _OPENS_WITH_KEY = re.compile(r"(?:\s++|#.*+)*+[\w-]++:\s")
 
 class InventoryFile(NamedTuple):
     inventory: Inventory
-    locate: Callable[[InvalidInput], InvalidInput]  # Adds the file name and line number to an error found later.
+    locate_error: Callable[[InvalidInput], InvalidInput]  # Adds the file name and line number to an error found later.
     memberships: dict[str, Membership] | None = None  # From a CSV file's `shard` and `aggregates` columns.
     warnings: tuple[str, ...] = ()
 
@@ -41,11 +41,11 @@ def parse_inventory_file(source: InputFile) -> InventoryFile:
         return _from_document(source)
     if table := find_table(source, "name"):
         sheet = read_sheet(source, table)
-        inventory = _parse({"hosts": sheet.hosts}, False, sheet.locate)
-        return InventoryFile(inventory, sheet.locate, sheet.memberships, tuple(sheet.warnings))
+        inventory = _parse({"hosts": sheet.hosts}, False, sheet.locate_error)
+        return InventoryFile(inventory, sheet.locate_error, sheet.memberships, tuple(sheet.warnings))
     if not is_csv and _OPENS_WITH_KEY.match(source.text):
         return _from_document(source)
-    raise missing_header(source)
+    raise missing_header_error(source)
 
 
 def _from_document(source: InputFile) -> InventoryFile:
@@ -59,12 +59,12 @@ def _from_document(source: InputFile) -> InventoryFile:
     def locate(error: InvalidInput) -> InvalidInput:
         return source.error_at(document.line_of(error.path), error)
 
-    return InventoryFile(_parse(document.value, document.unquoted, locate), locate)
+    return InventoryFile(_parse(document.value, document.from_yaml, locate), locate)
 
 
-def _parse(raw: object, unquoted: bool, locate: Callable[[InvalidInput], InvalidInput]) -> Inventory:
+def _parse(raw: object, from_yaml: bool, locate: Callable[[InvalidInput], InvalidInput]) -> Inventory:
     try:
-        return parse_inventory(raw, unquoted=unquoted)
+        return parse_inventory(raw, from_yaml=from_yaml)
     except InvalidInput as error:
         raise locate(error) from None
 
@@ -73,8 +73,8 @@ def read_checked_inventory(path: str, settings: Settings) -> InventoryFile:
     """Read an inventory, and check its `conf:` metadata and runtime classes against the settings."""
     file = read_inventory(path)
     try:
-        check_overrides(file.inventory)
+        check_conf_metadata(file.inventory)
         check_runtime_classes(file.inventory, settings.router.runtime_classes)
     except InvalidInput as error:
-        raise file.locate(error) from None
+        raise file.locate_error(error) from None
     return file

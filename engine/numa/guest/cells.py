@@ -17,10 +17,10 @@ def fit_cell(host: HostCell, cell: GuestCell, emulators: int, ratios: tuple[floa
         return pages
     if reason := _shared_cpu_shortage(host, cell, ratios):
         return reason
-    pinned = 0 if cell.dedicated is None else _pin_cpus(host, cell.dedicated, cell.thread_policy, emulators)
+    pinned = 0 if cell.dedicated_cpus is None else _pin_cpus(host, cell.dedicated_cpus, cell.thread_policy, emulators)
     if isinstance(pinned, str):
         return pinned
-    used = {"shared_used": host.shared_used + cell.shared, "memory_used": host.memory_used + cell.memory_mb}
+    used = {"shared_used": host.shared_used + cell.shared_cpus, "memory_used": host.memory_used + cell.memory_mb}
     return replace(host, pinned=host.pinned | pinned, pages=pages, **used)
 
 
@@ -34,7 +34,7 @@ def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
 
 def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
     # Only a guest that neither pins CPUs nor requests a page size may overcommit memory.
-    overcommits = cell.dedicated is None and not cell.page_kb
+    overcommits = cell.dedicated_cpus is None and not cell.page_kb
     if not host.pages and not cell.page_kb:
         available = host.memory_mb - (0 if overcommits else host.memory_used)
         if cell.memory_mb > available:
@@ -59,21 +59,21 @@ def _sizes_allowed(host: HostCell, page_kb: int) -> tuple[PagePool, ...]:
 
 
 def _shared_cpu_shortage(host: HostCell, cell: GuestCell, ratios: tuple[float, float] | None) -> str | None:
-    cpus = host.shared.bit_count()
-    if cell.shared > cpus:
-        return f"needs {cell.shared} shared CPUs and has {cpus}"
-    if ratios is None or not cell.shared:
+    cpus = host.shared_cpus.bit_count()
+    if cell.shared_cpus > cpus:
+        return f"needs {cell.shared_cpus} shared CPUs and has {cpus}"
+    if ratios is None or not cell.shared_cpus:
         return None
     cpu_ratio, ram_ratio = ratios
-    if cell.shared > (headroom := cpus * cpu_ratio - host.shared_used):
-        return f"needs {cell.shared} shared vCPUs and has {max(0, int(headroom))} free"
+    if cell.shared_cpus > (headroom := cpus * cpu_ratio - host.shared_used):
+        return f"needs {cell.shared_cpus} shared vCPUs and has {max(0, int(headroom))} free"
     if cell.memory_mb > (headroom := host.memory_mb * ram_ratio - host.memory_used):
         return f"needs {cell.memory_mb} MB of memory and has {max(0, int(headroom))} free"
     return None
 
 
 def _pin_cpus(host: HostCell, cpus: int, policy: str | None, emulators: int) -> int | str:
-    free = host.free
+    free = host.free_cpus
     if cpus + emulators > free.bit_count():
         return f"needs {cpus + emulators} dedicated CPUs and has {free.bit_count()} free"
     if policy == "isolate":
@@ -98,10 +98,10 @@ def _pin_cpus(host: HostCell, cpus: int, policy: str | None, emulators: int) -> 
 def _pin_isolated(host: HostCell, cpus: int, emulators: int) -> int | str:
     """Pin one whole core for each CPU and leave its siblings idle, as the `isolate` thread policy requires."""
     threads = max((core.bit_count() for core in host.cores), default=1)
-    if threads > 1 and host.dedicated != host.shared:
+    if threads > 1 and host.dedicated_cpus != host.shared_cpus:
         return "has sibling threads, which the thread policy isolate forbids"
-    whole = [core for core in host.cores if (core & host.free).bit_count() == threads]
-    spare = [core for core in host.cores if core & host.free and core not in whole[:cpus]]
+    whole = [core for core in host.cores if (core & host.free_cpus).bit_count() == threads]
+    spare = [core for core in host.cores if core & host.free_cpus and core not in whole[:cpus]]
     if not 0 < cpus <= len(whole) or len(spare) < emulators:
         return f"needs {cpus + emulators} whole cores and has {len(whole)} free"
     return union([*whole[:cpus], *spare[:emulators]])

@@ -43,7 +43,7 @@ def _cell_choices(report: HostNumaReport, guest: Guest, reasons: dict[str, None]
     budget = SearchBudget()
     tried: set[frozenset[int]] = set()
     cells = list(guest.cells)
-    ratios = (report.cpu_ratio, report.ram_ratio) if guest.limited else None
+    ratios = (report.cpu_ratio, report.ram_ratio) if guest.applies_ratios else None
 
     @functools.cache
     def fit_at(host: HostCell, position: int) -> HostCell | str:
@@ -76,12 +76,12 @@ def _ordered_cells(report: HostNumaReport, guest: Guest) -> Sequence[HostCell]:
     """
     if len(report.cells) == len(guest.cells):
         return report.cells
-    pins = guest.cells[0].dedicated is not None
-    sign = 1 if guest.packs else -1
+    pins = guest.cells[0].dedicated_cpus is not None
+    sign = 1 if guest.packs_cells else -1
 
     def rank(cell: HostCell) -> tuple[int, int, int]:
         devices = sum(pool.free for pool in report.pools if pool.cell == cell.id)
-        cpus = cell.free.bit_count() if pins else -cell.shared_used
+        cpus = cell.free_cpus.bit_count() if pins else -cell.shared_used
         return -devices if guest.devices else devices, sign * cpus, sign * (cell.memory_mb - cell.memory_used)
 
     return sorted(report.cells, key=rank)

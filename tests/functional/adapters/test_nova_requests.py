@@ -61,7 +61,7 @@ class Cloud:
         )
 
     def overview(self):
-        return CloudOverview(off_root_classes=frozenset({"VGPU"}))
+        return CloudOverview(non_root_classes=frozenset({"VGPU"}))
 
     def nodes_named(self, host, node):
         return [NamedNode(each.host, each.name, each.uuid) for each in self.hosts.nodes if each.host == host]
@@ -102,7 +102,7 @@ def test_a_numa_guest_can_be_rebuilt_on_its_full_host(cloud):
     assert full.place(full.translate(spec(force_hosts=["a"]), 8)) == ["a"] * 8
     hints = {"_nova_check_type": ["rebuild"]}
     rebuild = full.translate(spec(numa_topology=wrapped(cells=[{}]), force_hosts=["a"], scheduler_hints=hints))
-    assert (full.place(rebuild), rebuild.overrides.claim, rebuild.allocations(["a"])) == (["a"], "none", [None])
+    assert (full.place(rebuild), rebuild.overrides.claim_mode, rebuild.allocations(["a"])) == (["a"], "none", [None])
 
 
 @pytest.mark.parametrize("raw", [None, [], wrapped(), wrapped(flavor=wrapped(vcpus="many", memory_mb=1))])
@@ -124,7 +124,7 @@ def test_legacy_request_dicts_carry_a_group_and_devices(cloud):
     group = {"group_updated": True, "group_policies": ["affinity"], "group_hosts": ["b"], "group_members": []}
     two = cloud({"a": {}, "b": {}})
     translation = two.translate(read_legacy_spec(old, group), 0)
-    assert (two.place(translation), translation.overrides.claim) == (["b", "b"], "none")
+    assert (two.place(translation), translation.overrides.claim_mode) == (["b", "b"], "none")
     old["instance_properties"]["pci_requests"] = '[{"count": 1}]'
     assert [wanted.count for wanted in two.translate(read_legacy_spec(old, {})).overrides.guest.devices] == [1]
 
@@ -132,7 +132,7 @@ def test_legacy_request_dicts_carry_a_group_and_devices(cloud):
 def test_a_cells_passwords_are_not_stored(cloud):
     cell = wrapped(uuid="cell1", transport_url="rabbit://u:hunter2@h/", database_connection="mysql://u:hunter2@h/c")
     translation = cloud({"a": {}}).translate(spec(requested_destination=wrapped(cell=cell)))
-    assert [rule.values for rule in translation.overrides.node_rules if rule.step == "cell"] == [("cell1",)]
+    assert [rule.values for rule in translation.overrides.node_rules if rule.step_name == "cell"] == [("cell1",)]
     assert "hunter2" not in repr(translation)
 
 

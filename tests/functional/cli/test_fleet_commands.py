@@ -137,6 +137,6 @@ def test_a_misspelt_shard_key_is_a_warning(run):
 def test_a_database_only_command_does_not_run_the_queue_while_routers_are_running(run, deploy):
     cloud = deploy()
     cloud.client.submit([{"instances": ["a"], "resources": {"VCPU": 1}}])
-    assert cloud.ledger.queue.lead("a router", is_leading=False)
+    assert cloud.ledger.queue.try_lead("a router", is_leading=False)
     assert run("inventory load", "--config-file", str(cloud.config_file), file="name,VCPU\nh,8\n").status == 0
     assert cloud.placed() == {}

@@ -161,7 +161,7 @@ def test_a_claim_that_is_too_long_for_one_statement_is_still_all_or_nothing(clou
 def test_a_claim_checks_the_nodes_row_even_if_the_changelog_shows_no_change(cloud):
     worker = StaleWorker(cloud)
     plan = worker.plan(request("i"), "a")
-    view = cloud.ledger.view("default")
+    view = cloud.ledger.shard_view("default")
     view.refresh()
     optimistic = OptimisticClaim("default", view.heads, worker.nodes["a"], encode(NodeUsage()))
     update = schema.nodes.update().where(schema.nodes.c.host == "a")

@@ -66,7 +66,7 @@ def test_nothing_is_claimed_after_the_deadline_or_after_fencing(cloud):
     worker = StaleWorker(cloud)
     with pytest.raises(StaleFencingToken):
         worker.claim(worker.plan(request("i"), "a"), seconds=-0.01)
-    cloud.ledger.workers.fence(cloud.ledger.workers.current(worker.registration))
+    cloud.ledger.workers.fence(cloud.ledger.workers.live_worker(worker.registration))
     with pytest.raises(StaleFencingToken):
         worker.claim(worker.plan(request("i"), "a"))
     assert cloud.placed() == {}

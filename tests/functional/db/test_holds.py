@@ -25,7 +25,7 @@ def cloud(deploy, database_url):
 
 
 def held(name, *instances, on, vcpu=2):
-    return Request(instances, {"VCPU": vcpu}, name, host=on, overrides=Overrides(claim="hold"))
+    return Request(instances, {"VCPU": vcpu}, name, host=on, overrides=Overrides(claim_mode="hold"))
 
 
 def used(cloud):

@@ -118,7 +118,7 @@ class Follower:
 
 def test_a_refresh_reads_only_what_changed(cloud):
     cloud.client.report({"hosts": [host(name) for name in "abc"]})
-    view = cloud.ledger.view("default")
+    view = cloud.ledger.shard_view("default")
     assert len(view.refresh().nodes) == 3
     assert view.refresh().usage == {}
     cloud.client.schedule(request("i"))
@@ -142,19 +142,19 @@ def test_a_view_misses_nothing_while_others_commit_in_any_order(deploy, database
             if rng.random() < 0.2:
                 client.report({"aggregates": [shard("away", rng.sample(names, 3))]})
 
-    follower = Follower(clouds[0].ledger.view("default"))
+    follower = Follower(clouds[0].ledger.shard_view("default"))
     with ThreadPoolExecutor() as pool:
         running = [pool.submit(churn, number) for number in range(3)]
         while not all(each.done() for each in running):
             follower.refresh()
         for each in running:
             each.result()
-    assert follower.refresh() == Follower(clouds[0].ledger.view("default")).refresh()
+    assert follower.refresh() == Follower(clouds[0].ledger.shard_view("default")).refresh()
 
 
 def test_a_view_recovers_when_the_log_is_pruned_past_it(cloud, monkeypatch):
     cloud.client.report({"hosts": [host(name) for name in "abcd"]})
-    follower = Follower(cloud.ledger.view("default"))
+    follower = Follower(cloud.ledger.shard_view("default"))
     follower.refresh()
     for name in "abc":
         cloud.client.schedule(request(name, host=name))
@@ -167,7 +167,7 @@ def test_a_view_recovers_when_the_log_is_pruned_past_it(cloud, monkeypatch):
 
 def test_a_view_recovers_when_an_expired_worker_is_deleted(deploy, cloud):
     cloud.client.report({"hosts": [host("a")]})
-    follower = Follower(cloud.ledger.view("default"))
+    follower = Follower(cloud.ledger.shard_view("default"))
     follower.refresh()
     with deploy(cloud.database_url, audited=False) as brief:
         brief.client.schedule(request("i"))

@@ -81,7 +81,7 @@ def test_a_change_counts_only_once_its_permits_allow_it(monkeypatch, deploy, dat
 
 
 def test_nova_mode_refuses_each_change_by_name(deploy, monkeypatch):
-    monkeypatch.setattr(wiring, "Ledger", lambda database, mirrored: Ledger(database, mirrored=True))
+    monkeypatch.setattr(wiring, "Ledger", lambda database, nova_mode: Ledger(database, nova_mode=True))
     client = deploy(audited=False).client
     answers = {
         "resize": client.resize("x", {"VCPU": 1}),

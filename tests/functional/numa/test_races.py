@@ -54,10 +54,10 @@ def test_the_commit_rejects_plans_made_on_stale_state(deploy, database_url):
     ledger, rules = cloud.ledger, resolve(cloud.loaded.settings.rules, "default", ()).rules
     registration = ledger.workers.register("default", "racer")
     for turn in range(12):
-        view, plans = ledger.view("default"), []
+        view, plans = ledger.shard_view("default"), []
         for racer in range(5):
             table = HostTable()
-            table.apply(ledger.view("default").refresh())
+            table.apply(ledger.shard_view("default").refresh())
             plans.append(
                 Engine("default", table, Framework(rules, CONSTRAINTS)).decide(
                     parse_request(some_request(rng, f"{turn}-{racer}"))

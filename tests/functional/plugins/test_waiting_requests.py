@@ -165,7 +165,7 @@ def test_an_adapters_hold_passes_the_permits_first(using):
     workers = cloud.enter_context(contextlib.closing(LocalWorkers(cloud.ledger, settings)))
     router = cloud.enter_context(contextlib.closing(Router(settings.router, cloud.ledger, workers)))
     sent = [
-        Request((name,), {"VCPU": 1}, name, profile="slow", overrides=Overrides(claim="hold"))
+        Request((name,), {"VCPU": 1}, name, profile="slow", overrides=Overrides(claim_mode="hold"))
         for name in ("barred", "welcome")
     ]
     assert [type(each) for each in router.schedule(sent)] == [Refused, Placed]

@@ -122,7 +122,7 @@ _QUERIES = [
 ]
 
 
-def settings(rng, hosts, pins_on_vcpu):
+def settings(rng, hosts, has_legacy_pinning):
     """Return random settings, as {section: {option: value}}."""
     filters = [*_ALWAYS, *(name for name, chance in _FILTERS.items() if rng.random() < chance)]
     multipliers = {
@@ -160,7 +160,7 @@ def settings(rng, hosts, pins_on_vcpu):
     switches = {name: rng.random() < chance for name, chance in _SWITCHES.items()}
     # With the filter off, Nova's second query sends pinned guests to hosts that cannot pin. shardsched makes no such
     # query.
-    no_fallback = rng.random() < 0.3 or not (pins_on_vcpu or "NUMATopologyFilter" in filters)
+    no_fallback = rng.random() < 0.3 or not (has_legacy_pinning or "NUMATopologyFilter" in filters)
     return {
         "filter_scheduler": rules | multipliers,
         "metrics": metrics,

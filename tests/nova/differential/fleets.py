@@ -31,7 +31,7 @@ def seed(fleet, rng, number):
     shared_disk, old_compute, closed_cell = (number % 5 == turn for turn in (1, 2, 3))
     hosts = [_host(rng, index, shared_disk) for index in range(_HOSTS)]
     for host in hosts:
-        _add_parts(rng, host, [None, "shared", *["split"] * 4, *["legacy"] * 2 * pins_on_vcpu(number)])
+        _add_parts(rng, host, [None, "shared", *["split"] * 4, *["legacy"] * 2 * has_legacy_pinning(number)])
     hosts[0].service["disabled"] = True
     hosts[1].service["forced_down"] = True
     hosts[2].service["last_seen_up"] = "2001-01-01 00:00:00"
@@ -123,7 +123,7 @@ def _add_parts(rng, host, kinds):
         host.traits += ("HW_CPU_HYPERTHREADING",)
 
 
-def pins_on_vcpu(number):
+def has_legacy_pinning(number):
     """Whether this fleet has computes that pin CPUs with no PCPU inventory."""
     return number % 2 == 1
 

@@ -40,7 +40,7 @@ class ShardschedEvaluator:
         self._url = f"sqlite:///{tempfile.mkdtemp(dir=fleet.folder)}/ledger.sqlite"
         migrate.sync(self._url)
         self._database = Database(self._url)
-        self._ledger = Ledger(self._database, mirrored=True)
+        self._ledger = Ledger(self._database, nova_mode=True)
         self._networks = NetworkServices(lambda path: _get(neutron_url + path), fleet.placement.get)
         sync = MirrorSync(self._ledger, self._load({"filter_scheduler": {"image_props_weight_multiplier": 1}}))
         try:
@@ -48,7 +48,7 @@ class ShardschedEvaluator:
         finally:
             sync.close()
         self._hosts = HostTable()
-        self._hosts.apply(self._ledger.view("default").refresh())
+        self._hosts.apply(self._ledger.shard_view("default").refresh())
 
     def __enter__(self):
         return self
@@ -80,7 +80,7 @@ class ShardschedEvaluator:
                 # shardsched refuses a request whose query Placement rejects.
                 return Outcome([], None, str(error))
             translation = translation.with_candidates(bodies)
-        self._hosts.set_groups(self._ledger.members([translation.request]))
+        self._hosts.set_groups(self._ledger.group_members([translation.request]))
         trial = engine.explain(translation.request)
         # Excluding each chosen node in turn lists every node that passes.
         nodes = []

@@ -64,9 +64,9 @@ def test_a_pass_mirrors_the_hosts_of_every_cell_with_their_nodes_and_usage(mirro
     dump = mirror.ledger.dump()
     assert [host.name for host in dump.hosts] == ["a", "b", "gpu", "ironic"]
     gold = dump.hosts[-1].resources["CUSTOM_GOLD"]
-    assert (gold.capacity, gold.largest, dump.aggregates[0].hosts) == (2, 1, ("ironic",))
+    assert (gold.capacity, gold.max_amount, dump.aggregates[0].hosts) == (2, 1, ("ironic",))
     overview = mirror.cloud.overview()
-    assert (overview.off_root_classes, overview.aggregates) == ({"VGPU"}, ((uuid_of("metal"), {"shard": "metal"}),))
+    assert (overview.non_root_classes, overview.aggregates) == ({"VGPU"}, ((uuid_of("metal"), {"shard": "metal"}),))
     assert overview.oldest_compute_version > 60
     assert sorted(node.name for node in mirror.cloud.nodes_named("IRONIC", None)) == ["n1", "n2"]
 
@@ -303,7 +303,7 @@ def test_changes_that_would_bypass_nova_are_refused_by_name(quick_mirror_of, tmp
 
 def test_the_sync_refuses_a_ledger_that_has_a_native_fleet(quick_mirror_of):
     mirror = quick_mirror_of(two_cells(), filled=False)
-    mirror.ledger.mirrored = False
+    mirror.ledger.nova_mode = False
     mirror.ledger.report(parse_inventory({"hosts": [{"name": "ours", "resources": {"VCPU": 1}}]}))
     with pytest.raises(InvalidInput, match="hosts that are not Nova's"):
         mirror.run_pass()

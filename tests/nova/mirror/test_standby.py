@@ -76,13 +76,13 @@ def test_a_pass_that_had_already_begun_does_not_end_the_wait(mirror_of):
 
         def begin_waiting():
             waits.append(pool.submit(state.wait_for_pass, soon()))
-            wait_until(lambda: state.status().last_requested, "the request for a pass")
+            wait_until(lambda: state.status().last_requested_pass, "the request for a pass")
 
         mirror.run_pass(after_reading=begin_waiting)
         with pytest.raises(TimeoutError):
             waits[0].result(0.2)
         mirror.run_pass()
-        assert waits[0].result().last_finished == 3
+        assert waits[0].result().last_finished_pass == 3
 
 
 def test_waiting_for_a_pass_turns_a_stale_refusal_into_a_host(mirror_of):

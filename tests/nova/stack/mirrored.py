@@ -65,7 +65,7 @@ class Mirrored(contextlib.ExitStack):
 
     def request(self, *instances, vcpu=1, host=None, group=None, **fields):
         rules = tuple(node_rules.build((), None, tuple(self.ledger.mirror.status().dead_cells), (), ()))
-        overrides = Overrides(claim="hold", waivers=NOVA_WAIVERS, node_rules=rules, **fields)
+        overrides = Overrides(claim_mode="hold", waivers=NOVA_WAIVERS, node_rules=rules, **fields)
         return Request(instances, {"VCPU": vcpu}, f"req-{new_uuid()}", host=host, group=group, overrides=overrides)
 
     def schedule(self, request):
@@ -91,15 +91,15 @@ class Mirrored(contextlib.ExitStack):
         return {name: row.used["VCPU"] for name, row in self.hosts().items() if row.used.get("VCPU")}
 
     def nodes(self, shard="default"):
-        return {node.name: node for node in self.ledger.view(shard).refresh().nodes}
+        return {node.name: node for node in self.ledger.shard_view(shard).refresh().nodes}
 
     def gauges(self, name):
-        delta = self.ledger.view("default").refresh()
+        delta = self.ledger.shard_view("default").refresh()
         return next(delta.usage[node.id].gauges for node in delta.nodes if node.name == name)
 
     def members(self, group):
         request = self.request("anyone", group=group)
-        return self.ledger.members([request])[request.group_key].by_host
+        return self.ledger.group_members([request])[request.group_key].by_host
 
     def states(self, instance):
         """Return (host, state) for each of the instance's claims."""

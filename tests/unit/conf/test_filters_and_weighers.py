@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardsched.conf.rules import check_overrides, resolve
+from shardsched.conf.rules import check_conf_metadata, resolve
 from shardsched.conf.settings import Setting
 from shardsched.model.errors import InvalidInput
 from shardsched.model.inventory import Aggregate, Inventory
@@ -24,7 +24,7 @@ def test_the_defaults_are_novas(rules_of):
         *("ServerGroupAntiAffinityFilter", "ServerGroupAffinityFilter"),
     )
     assert {"RAMWeigher", "CPUWeigher", "DiskWeigher", "ServerGroupSoftAntiAffinityWeigher"} < set(rules.weighers)
-    assert (rules.alternates, rules.host_subset_size, rules.random_seed) == (2, 1, None)
+    assert (rules.max_alternates, rules.host_subset_size, rules.random_seed) == (2, 1, None)
     assert (rules.options["ram_weight_multiplier"], rules.options["max_instances_per_host"]) == (1.0, 50)
 
 
@@ -43,7 +43,7 @@ def test_aggregate_metadata_overrides_the_shard_section_which_overrides_the_comm
         Setting(0, "default"),
     ]
     rules = resolved.rules
-    assert (rules.filters, rules.alternates, rules.random_seed) == (("AllHostsFilter",), 0, 0)
+    assert (rules.filters, rules.max_alternates, rules.random_seed) == (("AllHostsFilter",), 0, 0)
     assert (rules.options["ram_weight_multiplier"], resolved.warnings) == (-3, ())
 
 
@@ -70,7 +70,7 @@ def test_the_first_valid_aggregate_by_name_wins_a_disagreement(rules_of):
 def test_a_bad_override_is_refused_at_load_and_ignored_at_run_time(rules_of, key, text, says):
     bad = Aggregate("bad", metadata={"shard": "ssd", key: text})
     with pytest.raises(InvalidInput) as raised:
-        check_overrides(Inventory(aggregates=(aggregate("good", max_attempts="5"), bad)))
+        check_conf_metadata(Inventory(aggregates=(aggregate("good", max_attempts="5"), bad)))
     assert raised.value.path == ("aggregates", 1, "metadata", key)
     assert says in raised.value.cause
     resolved = rules_of("", bad)
@@ -80,7 +80,7 @@ def test_a_bad_override_is_refused_at_load_and_ignored_at_run_time(rules_of, key
 
 def test_an_override_needs_a_shard():
     with pytest.raises(InvalidInput, match="names no shard"):
-        check_overrides(Inventory(aggregates=(Aggregate("a", metadata={"conf:host_subset_size": "2"}),)))
+        check_conf_metadata(Inventory(aggregates=(Aggregate("a", metadata={"conf:host_subset_size": "2"}),)))
 
 
 def test_novas_dotted_paths_name_the_same_plugins(rules_of):

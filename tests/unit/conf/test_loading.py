@@ -43,7 +43,7 @@ def test_files_are_found_and_ordered_as_in_oslo_config(write, files, dirs):
     oslo.register_opt(cfg.StrOpt("topic"), "router")
     oslo([f"--config-file={file}" for file in files] + [f"--config-dir={d}" for d in dirs], project="shardsched")
     loaded = loading.load(files, dirs)
-    assert loaded.oslo.oslo_messaging_notifications.driver == oslo.oslo_messaging_notifications.driver
+    assert loaded.oslo_conf.oslo_messaging_notifications.driver == oslo.oslo_messaging_notifications.driver
     assert loaded.settings.router.topic == oslo.router.topic
 
 
@@ -88,8 +88,8 @@ def test_the_environment_overrides_files_and_is_checked(load, problems, monkeypa
 )
 def test_a_password_reaches_the_library_unchanged(load, written, meant):
     loaded = load(f"[DEFAULT]\ntransport_url = rabbit://me:{written}@127.0.0.1:1,me:b@[::1]:2/")
-    assert loaded.oslo.transport_url == loaded.settings.transport_url
-    assert oslo_messaging.TransportURL.parse(loaded.oslo).hosts[0].password == meant
+    assert loaded.oslo_conf.transport_url == loaded.settings.transport_url
+    assert oslo_messaging.TransportURL.parse(loaded.oslo_conf).hosts[0].password == meant
     assert meant not in repr(loaded)
 
 
@@ -104,13 +104,13 @@ def test_library_options_go_into_a_private_config_object(load):
         [oslo_messaging_rabbit]
         rabbit_quorum_queue = true
     """)
-    oslo = loaded.oslo
+    oslo = loaded.oslo_conf
     oslo_messaging.get_rpc_transport(oslo)
     assert (oslo.control_exchange, oslo.debug, oslo.log_file) == ("nova", True, "node-1.scheduler.log")
     assert oslo.default_log_levels == ["amqp=WARN", "kombu=INFO"]
     assert oslo.oslo_messaging_rabbit.rabbit_quorum_queue is True
-    assert load("[DEFAULT]\ncontrol_exchange = ours").oslo.control_exchange == "ours"
-    assert load("").oslo.debug is False
+    assert load("[DEFAULT]\ncontrol_exchange = ours").oslo_conf.control_exchange == "ours"
+    assert load("").oslo_conf.debug is False
     assert oslo.control_exchange == "nova"
 
 
@@ -119,7 +119,7 @@ def test_a_failed_reload_keeps_the_earlier_settings(load):
     with pytest.raises(InvalidInput):
         load("[DEFAULT]\ndebug = perhaps")
     assert load("[router]\ntimeout = 2").settings.router.timeout == 2
-    assert (first.settings.router.timeout, first.oslo.debug) == (1, True)
+    assert (first.settings.router.timeout, first.oslo_conf.debug) == (1, True)
 
 
 @pytest.mark.parametrize(("query", "joined"), [("", "?b=2"), ("?a=1", "?a=1&b=2")])

@@ -88,8 +88,8 @@ def test_only_the_scheduler_options_of_nova_conf_are_read(check):
     assert (nova.service_down_time, nova.requests.default_availability_zone) == (120, "core")
     assert nova.requests.limit_tenants_to_placement_aggregate
     assert [settings.rules.base[name].value for name in ("max_attempts", "ram_weight_multiplier")] == [5, -1.0]
-    assert loaded.oslo.log_dir == "/var/lib/nova/log"
-    assert loaded.oslo.oslo_messaging_rabbit.rabbit_quorum_queue
+    assert loaded.oslo_conf.log_dir == "/var/lib/nova/log"
+    assert loaded.oslo_conf.oslo_messaging_rabbit.rabbit_quorum_queue
 
 
 @pytest.mark.parametrize(

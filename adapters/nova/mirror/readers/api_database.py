@@ -27,7 +27,7 @@ class ApiCache:
         changes = self.source.snapshot(lambda connection: [cache.read_changes(connection) for cache in caches])
         updates = map(TableCache.update, caches, changes)
         *aggregate_updates, _, (old_policies, new_policies), (old_members, new_members) = updates
-        dirty.aggregates |= any(old_rows or new_rows for old_rows, new_rows in aggregate_updates)
+        dirty.aggregates_changed |= any(old_rows or new_rows for old_rows, new_rows in aggregate_updates)
         for row in old_policies:
             self._policy_by_group.pop(row.group_id, None)
         self._policy_by_group.update((row.group_id, row) for row in new_policies)

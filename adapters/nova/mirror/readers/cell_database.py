@@ -35,7 +35,7 @@ class CellChanges(NamedTuple):
 
 
 class CellCache:
-    """A cell's cached rows and indexes. Call `read` on any thread, but `accept` only on the sync pass's thread."""
+    """A cell's cached rows and indexes. Call `read` on any thread, but `apply_changes` only on the sync thread."""
 
     def __init__(self, source: SourceDatabase, service_down_time: int) -> None:
         self.source = source
@@ -83,7 +83,7 @@ class CellCache:
 
         return self.source.snapshot(read)
 
-    def accept(self, changes: CellChanges, dirty: DirtySet) -> None:
+    def apply_changes(self, changes: CellChanges, dirty: DirtySet) -> None:
         before, after = self._nodes.update(changes.nodes)
         _reindex(self.nodes, self.nodes_by_host, before, after)
         for row in before:

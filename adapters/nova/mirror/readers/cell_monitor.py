@@ -74,7 +74,7 @@ class CellMonitor:
         self._responsive = False
         try:
             if pending and self.cache:
-                self.cache.accept(pending.result(), dirty)
+                self.cache.apply_changes(pending.result(), dirty)
                 self._was_read = self._responsive = True
         except SchedulerError as error:
             # A new cell is often mapped before its tables are created, so a missing schema is not fatal.

@@ -25,8 +25,8 @@ class DirtySet:
     # The nodes whose gauges (reported numbers, such as free RAM) may have changed even if nothing else did.
     gauges: set[str] = field(default_factory=set)
     instances: set[str] = field(default_factory=set)
-    aggregates: bool = False
-    everything: bool = True
+    aggregates_changed: bool = False
+    all_changed: bool = True
 
 
 class RowChanges(NamedTuple):
@@ -47,7 +47,7 @@ class ChangeTracker:
         self._max_id = -1
 
     def read_changes(self, connection: sa.Connection, values: Mapping[str, Any] | None = None) -> RowChanges:
-        """Return the changes since the last `accept`. The connection must be in a snapshot transaction."""
+        """Return the changes since the last `mark_seen`. The connection must be in a snapshot transaction."""
 
         def fetch(query: "sa.Select[*tuple[Any, ...]]") -> Sequence[Any]:
             return connection.execute(query.where(*self._where), values).all()
@@ -72,7 +72,7 @@ class ChangeTracker:
         rows += [row for chunk in chunks(changed_ids) for row in fetch(all_rows.where(key.in_(chunk)))]
         return RowChanges(rows, [row_id for index in stale for row_id in self._hashes[index] if row_id not in hashes])
 
-    def accept(self, changes: RowChanges) -> None:
+    def mark_seen(self, changes: RowChanges) -> None:
         for key in changes.deleted_ids:
             self._sums[key % _BUCKETS] -= self._hashes[key % _BUCKETS].pop(key)
         for key, row_hash, *_ in changes.rows:
@@ -91,7 +91,7 @@ class TableCache(ChangeTracker):
 
     def update(self, changes: RowChanges) -> tuple[list[Any], Sequence[Any]]:
         """Accept the changes, and return the old and the new versions of the affected rows."""
-        self.accept(changes)
+        self.mark_seen(changes)
         row_ids = (*changes.deleted_ids, *(row.id for row in changes.rows))
         old_rows = [self.rows.pop(row_id) for row_id in row_ids if row_id in self.rows]
         self.rows.update((row.id, row) for row in changes.rows)

@@ -27,7 +27,7 @@ _TRAITS = sa.select(_provider_traits.c.resource_provider_id, _traits.c.name).joi
 
 class ResourceProvider(NamedTuple):
     uuid: str
-    root: int
+    root_id: int
     resources: dict[str, Resource]
     traits: frozenset[str]
 
@@ -86,17 +86,17 @@ class PlacementCache:
         dirty.nodes.update(self._root_uuid(link.resource_provider_id) for link in (*old_links, *new_links))
         return providers_changed
 
-    def root(self, uuid: str) -> ResourceProvider | None:
+    def root_provider(self, uuid: str) -> ResourceProvider | None:
         return self._providers.get(self._id_by_uuid.get(uuid, -1))
 
     def aggregates(self, uuid: str) -> list[str]:
         return [self._aggregates.rows[key].uuid for key in self._aggregate_ids.get(self._id_by_uuid.get(uuid, -1), ())]
 
-    def classes_off_root(self) -> set[str]:
+    def non_root_classes(self) -> set[str]:
         """Return the resource classes that some nested or sharing provider has in its inventory."""
         classes: set[str] = set()
         for provider_id, provider in self._providers.items():
-            if provider.root != provider_id or "MISC_SHARES_VIA_AGGREGATE" in provider.traits:
+            if provider.root_id != provider_id or "MISC_SHARES_VIA_AGGREGATE" in provider.traits:
                 classes.update(provider.resources)
         return classes
 
@@ -134,7 +134,7 @@ class PlacementCache:
         return _PlacementChanges(providers, details, allocations, links, classes, aggregates)
 
     def _apply_allocations(self, changes: RowChanges, dirty: DirtySet) -> None:
-        self._allocations.accept(changes)
+        self._allocations.mark_seen(changes)
         providers: set[int] = set()
         for key in (*changes.deleted_ids, *(row[0] for row in changes.rows)):
             if row := self._allocation_rows.pop(key, None):
@@ -153,7 +153,7 @@ class PlacementCache:
         dirty.gauges.update(map(self._root_uuid, providers))
 
     def _apply_providers(self, changes: _PlacementChanges, dirty: DirtySet) -> bool:
-        self._generations.accept(changes.providers)
+        self._generations.mark_seen(changes.providers)
         # Most generation increments come from new allocations, and leave the provider itself unchanged.
         changed = {key: new for key, new in changes.details.items() if new != self._providers.get(key)}
         stale_ids = (*changes.providers.deleted_ids, *changed)
@@ -161,10 +161,10 @@ class PlacementCache:
         dirty.nodes.update(map(self._root_uuid, replaced))
         for key, old in replaced.items():
             del self._providers[key], self._id_by_uuid[old.uuid]
-            self._trees[old.root].discard(key)
+            self._trees[old.root_id].discard(key)
         for key, new in changed.items():
             self._providers[key], self._id_by_uuid[new.uuid] = new, key
-            self._trees.setdefault(new.root, set()).add(key)
+            self._trees.setdefault(new.root_id, set()).add(key)
         dirty.nodes.update(map(self._root_uuid, changed))
         moved = (key for key, old in replaced.items() if key in changed and changed[key][:2] != old[:2])
         dirty.instances.update(self._consumers_of(moved))
@@ -172,7 +172,7 @@ class PlacementCache:
 
     def _root_uuid(self, key: int) -> str:
         provider = self._providers.get(key)
-        root = provider and self._providers.get(provider.root)
+        root = provider and self._providers.get(provider.root_id)
         return root.uuid if root else ""
 
 

@@ -17,7 +17,7 @@ from shardsched.engine.numa.host_state import selection_fits
 from shardsched.engine.numa.partitions import splits
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node, NodeUsage, Plan, ShardDelta
-from shardsched.model.numa.shared_cpus import covers
+from shardsched.model.numa.shared_cpus import can_supply
 from shardsched.model.plugins import Rules
 
 
@@ -119,7 +119,7 @@ def test_overlapping_shared_cpu_guarantees_agree_with_halls_condition():
     for _ in range(2000):
         cpus, owed = rng.getrandbits(9), [(rng.getrandbits(9), rng.randint(0, 2)) for _ in range(rng.randint(1, 4))]
         promises = [(brute_force.members(mask), amount) for mask, amount in owed]
-        assert covers(cpus, owed) == brute_force.can_serve(brute_force.members(cpus), promises)
+        assert can_supply(cpus, owed) == brute_force.can_serve(brute_force.members(cpus), promises)
 
 
 def test_splits_are_complete_and_fill_the_first_parts_first():

@@ -8,9 +8,9 @@ from shardsched.model.labels.topology_counts import TopologyCounts
 
 
 def test_a_new_host_does_not_copy_the_index():
-    before = HostLabels().updated({f"h{number}": {"rack": "r1"} for number in range(1000)})
+    before = HostLabels().with_labels({f"h{number}": {"rack": "r1"} for number in range(1000)})
     index = before.domains("rack")
-    after = before.updated({"new": {"rack": "r2"}})
+    after = before.with_labels({"new": {"rack": "r2"}})
     assert after.domains("rack") is index
     assert (before.labels("new"), after.labels("new")) == ({}, {"rack": "r2"})
 
@@ -21,7 +21,7 @@ def test_each_snapshot_counts_under_its_own_labels():
         snapshot, labels_by_host = snapshots[-1]
         snapshot.domains("rack")
         update = {f"h{rng.randrange(60)}": rng.choice([{}, {"rack": "r1"}, {"rack": "r2"}])}
-        snapshots.append((snapshot.updated(update), labels_by_host | update))
+        snapshots.append((snapshot.with_labels(update), labels_by_host | update))
     for snapshot, labels_by_host in snapshots:
         counts = TopologyCounts(snapshot).members("group", dict.fromkeys(labels_by_host, 1), "rack")
         assert counts.by_domain == Counter(labels["rack"] for labels in labels_by_host.values() if labels)
