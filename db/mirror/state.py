@@ -35,6 +35,8 @@ class SyncFindings(msgspec.Struct, frozen=True, omit_defaults=True):
     non_root_classes: tuple[str, ...] = msgspec.field(default=(), name="off_root_classes")
     oldest_compute_version: int = 0
     has_legacy_pinning: bool = msgspec.field(default=False, name="pins_on_vcpu")
+    # The name of every cell that the sync reads, by uuid. It includes the dead cells, but not cell0.
+    cells: dict[str, str] = {}
 
 
 class MirrorStatus(NamedTuple):
@@ -49,6 +51,10 @@ class MirrorStatus(NamedTuple):
     last_started_pass: int
     last_finished_pass: int
     last_requested_pass: int
+
+    @property
+    def cells(self) -> dict[str, str]:
+        return self.findings.cells
 
     @property
     def dead_cells(self) -> dict[str, str]:

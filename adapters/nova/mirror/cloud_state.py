@@ -48,6 +48,10 @@ class CloudState:
         self.api.refresh(self.dirty)
 
     @property
+    def cell_names(self) -> dict[str, str]:
+        return {uuid: monitor.mapping.name for uuid, monitor in self._cells.items()}
+
+    @property
     def dead_cells(self) -> dict[str, str]:
         return {uuid: monitor.error for uuid, monitor in self._cells.items() if monitor.error}
 

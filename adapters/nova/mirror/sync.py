@@ -102,8 +102,14 @@ class MirrorSync:
         cloud.dirty = DirtySet(instances=held_instances, all_changed=False)
         self._stored = stored
         warnings = (*self._aggregate_warnings, *sorted(self._duplicates.values()))[:_MAX_WARNINGS]
-        version, has_legacy_pinning = cloud.oldest_compute_version, bool(self._nodes_without_pcpu)
-        return SyncFindings(cloud.dead_cells, warnings, cloud.non_root_classes, version, has_legacy_pinning)
+        return SyncFindings(
+            cells=cloud.cell_names,
+            dead_cells=cloud.dead_cells,
+            warnings=warnings,
+            non_root_classes=cloud.non_root_classes,
+            oldest_compute_version=cloud.oldest_compute_version,
+            has_legacy_pinning=bool(self._nodes_without_pcpu),
+        )
 
     def _load_stored_fleet(self) -> StoredFleet:
         stored = self._state.read(nodes.read)

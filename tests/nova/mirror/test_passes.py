@@ -216,6 +216,7 @@ def test_a_dead_cell_affects_only_its_own_hosts_and_hides_its_password(mirror_of
             mirror.sync = mirror.new_sync()
         mirror.run_pass()
         assert mirror.cloud.overview().dead_cells == (uuid_of("cell2"),)
+        assert mirror.ledger.mirror.status().cells == {uuid_of(name): name for name in ("cell1", "cell2")}
         assert mirror.schedule(mirror.request(new_uuid(), host="b")).funnel[-1].step == "cell database"
         assert mirror.hold(mirror.request(new_uuid())) == "a"
         with contextlib.closing(service_check.ServiceChecker(mirror.settings.nova)) as checker:
