@@ -9,7 +9,7 @@ from typing import Any
 
 from oslo_config import cfg
 
-from shardsched.conf import nova_mode, plugin_catalog
+from shardsched.conf import nova_mode, plugin_catalog, stock_scheduler
 from shardsched.conf.opts import database, libraries, named_sections, scheduler, service
 from shardsched.conf.parsing import ini, sources, values
 from shardsched.conf.parsing.problems import Location, Problem, format_header
@@ -65,7 +65,7 @@ def check(
         router=_build_router_settings(sections, problems, in_nova_mode=in_nova_mode),
         rules=_build_rule_settings(sections, problems, in_nova_mode=in_nova_mode),
         status_listen=sections["status"].values.get("listen"),
-        nova=nova_mode.build_settings(sections) if in_nova_mode else None,
+        nova=nova_mode.build_settings(sections, stock_scheduler.build_settings(blocks)) if in_nova_mode else None,
     )
     file_order: dict[str | None, int] = {file: index for index, file in enumerate(files)}
     problems = sorted(dict.fromkeys(problems), key=lambda issue: (file_order.get(issue.file, -1), issue.line or 0))

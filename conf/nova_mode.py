@@ -8,7 +8,7 @@ from shardsched.conf.opts import nova
 from shardsched.conf.opts.database import build_database_settings
 from shardsched.conf.parsing.ini import Block
 from shardsched.conf.parsing.problems import Problem
-from shardsched.conf.settings import NovaRequestSettings, NovaSettings
+from shardsched.conf.settings import NovaRequestSettings, NovaSettings, StockSettings
 from shardsched.conf.validation.sections import Sections
 
 _REQUIRED_OPTIONS = (
@@ -32,7 +32,7 @@ def is_nova_file(blocks: Sequence[Block]) -> bool:
     return is_enabled(blocks) or not any(nova.is_shardsched_section(block.header) for block in blocks)
 
 
-def build_settings(sections: Sections) -> NovaSettings:
+def build_settings(sections: Sections, stock: StockSettings) -> NovaSettings:
     values: dict[str, Any] = {}
     for name, opts in nova.OPTS_BY_SECTION.items():
         values |= {key: sections[name].values.get(key, opt.default) for key, opt in opts.items()}
@@ -48,6 +48,7 @@ def build_settings(sections: Sections) -> NovaSettings:
         service_down_time=down_time if down_time > report_interval else int(report_interval * 2.5),
         report_interval=report_interval,
         discover_hosts_in_cells_interval=values["discover_hosts_in_cells_interval"],
+        stock=stock,
     )
 
 

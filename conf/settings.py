@@ -88,6 +88,22 @@ class NovaRequestSettings:
 
 
 @dataclass(frozen=True)
+class StockSettings:
+    """The options that decide which hosts nova-scheduler keeps apart, as nova.conf alone sets them."""
+
+    enabled_filters: tuple[str, ...] = (
+        "ComputeFilter",
+        "ComputeCapabilitiesFilter",
+        "ImagePropertiesFilter",
+        "ServerGroupAntiAffinityFilter",
+        "ServerGroupAffinityFilter",
+    )
+    enable_isolated_aggregate_filtering: bool = False
+    limit_tenants_to_placement_aggregate: bool = False
+    placement_aggregate_required_for_tenants: bool = False
+
+
+@dataclass(frozen=True)
 class NovaSettings:
     api_database: DatabaseSettings
     cell0_database: DatabaseSettings  # Nova's `[database]`, which fills in the URL templates of Nova cells.
@@ -98,6 +114,7 @@ class NovaSettings:
     service_down_time: int = 60
     report_interval: int = 10
     discover_hosts_in_cells_interval: int = -1
+    stock: StockSettings = StockSettings()
 
 
 @dataclass(frozen=True)

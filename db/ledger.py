@@ -283,6 +283,10 @@ class Ledger:
     def shard_names(self) -> set[str]:
         return self._database.read(listings.shard_names)
 
+    def all_aggregates(self) -> tuple[Aggregate, ...]:
+        """Return every aggregate, with its metadata and its hosts."""
+        return tuple(self._database.snapshot(aggregates.read).values())
+
     def shard_aggregates(self) -> tuple[Aggregate, ...]:
         """Return the aggregates that name a shard, with their metadata but not their hosts."""
         return self._database.snapshot(aggregates.of_shard)

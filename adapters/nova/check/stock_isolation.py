@@ -1,0 +1,124 @@
+"""Finds the isolated shards whose hosts stock nova-scheduler would give to requests that are routed elsewhere.
+
+nova-scheduler knows neither shards nor routes. It can limit a host to certain projects, to certain flavors, or to
+requests that require a trait. A shard stays apart if those limits admit only requests whose route leads there.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Final, NamedTuple
+
+from shardsched.conf.settings import Route, Settings, StockSettings
+from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
+from shardsched.model.isolation import isolated_shards
+
+TENANT_FILTER: Final = "AggregateMultiTenancyIsolation"
+TENANT_KEY: Final = "filter_tenant_id"
+FLAVOR_FILTER: Final = "AggregateTypeAffinityFilter"
+FLAVOR_KEY: Final = "instance_type"
+
+
+class StockLimits(NamedTuple):
+    """The requests that nova-scheduler admits to a host. An empty set is no limit."""
+
+    projects: frozenset[str] = frozenset()
+    flavors: frozenset[str] = frozenset()
+    required_traits: frozenset[str] = frozenset()
+
+
+class OpenShard(NamedTuple):
+    name: str
+    # The hosts that nova-scheduler would give to other requests, each with its limits.
+    open_hosts: dict[str, StockLimits]
+    # The hosts that are also in another shard, and so must take nothing. nova-scheduler has no such rule.
+    shared_hosts: tuple[str, ...]
+
+
+def shards_open_under_stock(aggregates: Iterable[Aggregate], settings: Settings) -> list[str]:
+    """Return the names of the isolated shards that nova-scheduler would not keep apart.
+
+    `aggregates` are all of the ledger's aggregates, with their hosts.
+    """
+    return [shard.name for shard in find_open_shards(aggregates, settings)]
+
+
+def find_open_shards(aggregates: Iterable[Aggregate], settings: Settings) -> list[OpenShard]:
+    aggregates = list(aggregates)
+    stock, routes = settings.nova.stock if settings.nova else StockSettings(), settings.router.routes
+    by_host: dict[str, list[Aggregate]] = {}
+    for aggregate in aggregates:
+        for host in aggregate.hosts:
+            by_host.setdefault(host, []).append(aggregate)
+    shards_of = {host: {it.metadata.get(SHARD_KEY) for it in joined} - {None} for host, joined in by_host.items()}
+    open_shards = []
+    for shard in sorted(isolated_shards(aggregates)):
+        limits = {host: _limits_of(by_host[host], stock) for host in sorted(by_host) if shard in shards_of[host]}
+        too_wide = {each for each in set(limits.values()) if not _admits_only(shard, each, routes)}
+        open_hosts = {host: each for host, each in limits.items() if each in too_wide}
+        shared_hosts = tuple(host for host in limits if len(shards_of[host]) > 1)
+        # The default shard also has every host that is in no aggregate, and such a host has no limits.
+        if open_hosts or shared_hosts or (shard == DEFAULT_SHARD and not _admits_only(shard, StockLimits(), routes)):
+            open_shards.append(OpenShard(shard, open_hosts, shared_hosts))
+    return open_shards
+
+
+def leads_to(route: Route, shard: str) -> bool:
+    return shard in (*route.shards, *route.fallback)
+
+
+def _limits_of(aggregates: Sequence[Aggregate], stock: StockSettings) -> StockLimits:
+    entries = [entry for aggregate in aggregates for entry in aggregate.metadata.items()]
+    tenant_lists = [value for key, value in entries if key.startswith(TENANT_KEY)]
+    # Nova 29's filter ignores a key with a suffix, so only the exact key is sure to close the host.
+    filters_tenants = TENANT_FILTER in stock.enabled_filters and any(key == TENANT_KEY for key, _ in entries)
+    prefilters_tenants = stock.limit_tenants_to_placement_aggregate and stock.placement_aggregate_required_for_tenants
+    flavor_lists = [value for key, value in entries if key == FLAVOR_KEY]
+    traits = (key.removeprefix("trait:") for key, value in entries if key.startswith("trait:") and value == "required")
+    return StockLimits(
+        _split(tenant_lists if filters_tenants or prefilters_tenants else ()),
+        _split(flavor_lists if FLAVOR_FILTER in stock.enabled_filters else ()),
+        frozenset(traits if stock.enable_isolated_aggregate_filtering else ()),
+    )
+
+
+def _split(lists: Iterable[str]) -> frozenset[str]:
+    return frozenset(item.strip() for text in lists for item in text.split(","))
+
+
+def _admits_only(shard: str, limits: StockLimits, routes: Sequence[Route]) -> bool:
+    """Return whether every request that the limits admit is routed to the shard."""
+    # An empty set stands for any project or flavor.
+    projects, flavors = ([{name} for name in names] or [set()] for names in (limits.projects, limits.flavors))
+    return all(
+        _is_routed_to(shard, {"project": project, "flavor": flavor, "traits": set(limits.required_traits)}, routes)
+        for project, flavor in itertools.product(projects, flavors)
+    )
+
+
+def _is_routed_to(shard: str, known: dict[str, set[str]], routes: Sequence[Route]) -> bool:
+    """Return whether a request belongs in the shard. `known` has its values for a route's keys, where they are known.
+
+    Aggregates do not show which flavors and images require a trait. A request that requires the host's trait is
+    therefore taken to match the keys of the shard's routes that describe a flavor or an image.
+    """
+    has_trait = bool(known["traits"])
+    may_go_elsewhere = False
+    for route in routes:
+        unknown_keys = {key for key in route.match if not known.get(key)}
+        if not all(_matches(known[key], route.match[key]) for key in route.match.keys() - unknown_keys):
+            # A request can require more traits than the host's, so it may still match the route.
+            may_go_elsewhere |= "traits" in route.match and not leads_to(route, shard)
+        elif not leads_to(route, shard):
+            if not unknown_keys:
+                return False
+            may_go_elsewhere = True
+        elif not route.match:
+            return has_trait or not may_go_elsewhere
+        elif not unknown_keys or (has_trait and "project" not in unknown_keys):
+            return True
+    return shard == DEFAULT_SHARD and (has_trait or not may_go_elsewhere)
+
+
+def _matches(values: Iterable[str], globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(value, glob) for value in values for glob in globs)

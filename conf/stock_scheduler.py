@@ -1,0 +1,36 @@
+"""Reads the settings that nova-scheduler would run with, which shardsched's own files do not override."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from oslo_config import types
+
+from shardsched.conf import nova_mode
+from shardsched.conf.parsing.ini import Block
+from shardsched.conf.settings import StockSettings
+
+_FLAGS = (
+    "enable_isolated_aggregate_filtering",
+    "limit_tenants_to_placement_aggregate",
+    "placement_aggregate_required_for_tenants",
+)
+
+
+def build_settings(all_blocks: Iterable[Block]) -> StockSettings:
+    """Read nova.conf, and Nova's other files in or below its folder. Later blocks take precedence."""
+    blocks_by_file: dict[str, list[Block]] = {}
+    for block in all_blocks:
+        if block.location.file and not block.location.in_environment:
+            blocks_by_file.setdefault(block.location.file, []).append(block)
+    folder = next((Path(file).parent for file, blocks in blocks_by_file.items() if nova_mode.is_enabled(blocks)), None)
+    texts = {
+        (block.header.lower(), entry.key): entry.text
+        for file, blocks in blocks_by_file.items()
+        if folder and Path(file).absolute().is_relative_to(folder.absolute()) and nova_mode.is_nova_file(blocks)
+        for block in blocks
+        for entry in block.entries
+    }
+    flags = {name: texts.get(("scheduler", name), "").lower() in types.Boolean.TRUE_VALUES for name in _FLAGS}
+    if (filters := texts.get(("filter_scheduler", "enabled_filters"))) is None:
+        return StockSettings(StockSettings.enabled_filters, **flags)
+    return StockSettings(tuple(name for part in filters.split(",") if (name := part.strip())), **flags)
