@@ -7,10 +7,12 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db import schema
+from shardsched.db.migration_lock import migration_lock
 from shardsched.db.sql.database import Database
+from shardsched.db.sql.dialects import Now
 from shardsched.model.errors import InvalidInput, Unreachable
 
-_LOCK_NUMBER = 0x7368617264
+_FILLED_BY_MIGRATION = (schema.fleet, schema.mirror, schema.queue_head)
 _FOREIGN_TABLES = {"cell_mappings": "Nova's", "compute_nodes": "Nova's", "resource_providers": "Placement's"}
 
 
@@ -40,43 +42,60 @@ def require_current(database: Database) -> None:
         raise InvalidInput(f"the database {database.location} {has}; run `shardsched db sync`")
 
 
-def _sync(database: Database) -> UpgradeResult:
+def create_or_upgrade(database: Database) -> UpgradeResult:
+    """Like `sync`, but for a service that is starting: raise Unreachable while older processes use the database."""
+    _make_sqlite_folder(database)
+    if database.read(_revision) == schema.REVISION:
+        return UpgradeResult(database.location, schema.REVISION, schema.REVISION)
+    return _sync(database, waits_for_older_processes=True)
+
+
+def _sync(database: Database, *, waits_for_older_processes: bool = False) -> UpgradeResult:
     # Import alembic only here, because it takes longer to import than most commands take to run.
     from alembic import command
     from alembic.config import Config
 
     def upgrade(connection: sa.Connection) -> UpgradeResult:
-        _lock(connection)
-        try:
+        with migration_lock(database, connection):
             before = _revision(connection)
             _reject_newer_schema(database, before)
             if before is None:
+                _drop_unfinished_schema(connection)
                 _reject_foreign_tables(database, set(sa.inspect(connection).get_table_names()))
+            elif waits_for_older_processes and before != schema.REVISION:
+                _require_no_live_process(database, connection, before)
             config = Config(attributes={"connection": connection})
             config.set_main_option("script_location", "shardsched.db:migrations")
             command.upgrade(config, "head")
             connection.commit()
-        finally:
-            if database.backend == "mysql" and not connection.invalidated:
-                connection.execute(sa.select(sa.func.release_lock(schema.VERSION_TABLE)))
         return UpgradeResult(database.location, before, schema.REVISION)
 
     _make_sqlite_folder(database)
     return database.write_long(upgrade)
 
 
-def _lock(connection: sa.Connection) -> None:
-    """Serialize concurrent schema upgrades. SQLite needs no lock, because it runs one write transaction at a time."""
-    if connection.dialect.name == "postgresql":
-        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK_NUMBER)))
-    elif connection.dialect.name == "mysql" and not _is_galera(connection):
-        connection.execute(sa.select(sa.func.get_lock(schema.VERSION_TABLE, 600)))
+def _require_no_live_process(database: Database, connection: sa.Connection, revision: str) -> None:
+    # Every schema has these columns.
+    expiries = (schema.processes.c.expires_at, schema.workers.c.expires_at, schema.mirror.c.expires_at)
+    if any(connection.execute(sa.select(column).where(column > Now()).limit(1)).first() for column in expiries):
+        raise Unreachable(
+            f"the database {database.location} needs an upgrade from schema {revision} to {schema.REVISION}, "
+            "which starts once the processes of the older shardsched have stopped"
+        )
 
 
-def _is_galera(connection: sa.Connection) -> bool:
-    """Return whether the server is part of a Galera cluster, which has no named locks."""
-    row = connection.exec_driver_sql("SHOW VARIABLES LIKE 'wsrep_on'").first()
-    return row is not None and row[1] == "ON"
+def _drop_unfinished_schema(connection: sa.Connection) -> None:
+    """Drop the tables of a first migration that was interrupted, since MySQL cannot roll their creation back."""
+    names = set(sa.inspect(connection).get_table_names())
+    # Alembic creates its version table before any other, and stores the revision in it last.
+    if schema.VERSION_TABLE not in names:
+        return
+    tables = [table for table in reversed(schema.metadata.sorted_tables) if table.name in names]
+    # Tables with a user's data belong to a ledger that has lost its revision, and are kept.
+    counts = (sa.select(sa.func.count()).select_from(table) for table in tables if table not in _FILLED_BY_MIGRATION)
+    if not any(map(connection.scalar, counts)):
+        for table in tables:
+            table.drop(connection)
 
 
 def _revision(connection: sa.Connection) -> str | None:

@@ -5,13 +5,11 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing, suppress
-
-from oslo_log import log
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 
 from shardsched.cli.configuration import configured_shards
-from shardsched.cli.services import nova, process
+from shardsched.cli.services import logs, nova, process
 from shardsched.cli.services.process import ConfigLoader, ServiceFactory, SignalQueue, retry_until_reachable
 from shardsched.cli.services.supervisor import Supervisor
 from shardsched.cli.wiring import build_database, open_ledger
@@ -20,6 +18,7 @@ from shardsched.conf.loading import Loaded
 from shardsched.conf.opts.libraries import set_default
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
+from shardsched.db.migrate import create_or_upgrade
 from shardsched.model.errors import InvalidInput, Unreachable
 from shardsched.model.inventory import Aggregate
 from shardsched.router.status.http_server import check_address
@@ -30,6 +29,7 @@ from shardsched.shards.service import WorkerService
 LOG = logging.getLogger(__name__)
 
 _ROUTER = "router"
+_TITLE_FORMAT = "shardsched: {}"
 _WORKER_START_TIMEOUT = 30
 # The limit on unacknowledged messages per process. A frozen process therefore blocks only a few calls.
 _PREFETCH_COUNT = 8
@@ -40,62 +40,78 @@ _ShardLister = Callable[[Ledger, Settings], set[str]]
 
 
 def run_router(load_config: ConfigLoader) -> int:
-    loaded = _set_up_process(load_config)
-    retry_until_reachable(lambda: nova.check_before_routing(loaded))
-    return process.run(loaded, loaded.settings, load_config, nova.start_router)
+    with _service_process(load_config) as loaded:
+        retry_until_reachable(lambda: nova.check_before_routing(loaded))
+        return process.run(loaded, loaded.settings, load_config, nova.start_router)
 
 
 def run_service(load_config: ConfigLoader, start_service: ServiceFactory) -> int:
-    loaded = _set_up_process(load_config)
-    return process.run(loaded, loaded.settings, load_config, start_service)
+    with _service_process(load_config) as loaded:
+        return process.run(loaded, loaded.settings, load_config, start_service)
 
 
 def run_workers(load_config: ConfigLoader, shard: str, count: int | None) -> int:
     """Run one worker in this process or, if `count` is given, supervise that many worker processes."""
-    loaded = _set_up_process(load_config)
-    if shard not in retry_until_reachable(lambda: _read_shard_names(loaded.settings)):
-        LOG.warning("No aggregate, route or section names the shard %s", shard)
-    if count is None:
-        return process.run(loaded, loaded.settings, load_config, functools.partial(WorkerService, shard))
-    return _ServiceGroup(loaded, load_config, count, lambda _ledger, _settings: {shard}).run({})
+    with _service_process(load_config) as loaded:
+        if shard not in retry_until_reachable(lambda: _read_shard_names(loaded.settings)):
+            LOG.warning("No aggregate, route or section names the shard %s", shard)
+        if count is None:
+            return process.run(loaded, loaded.settings, load_config, functools.partial(WorkerService, shard))
+        return _ServiceGroup(loaded, load_config, count, lambda _ledger, _settings: {shard}, _TITLE_FORMAT).run({})
 
 
-def serve(load_config: ConfigLoader, workers_per_shard: int) -> int:
-    loaded = _set_up_process(load_config)
-    retry_until_reachable(lambda: nova.check_before_routing(loaded))
-    if loaded.settings.status_listen:
-        check_address(loaded.settings.status_listen)
-    initial_shards = retry_until_reachable(lambda: _read_shard_names(loaded.settings))
+def serve(load_config: ConfigLoader, workers_per_shard: int, title_format: str = _TITLE_FORMAT) -> int:
+    with _service_process(load_config) as loaded:
+        retry_until_reachable(lambda: nova.check_before_routing(loaded))
+        if loaded.settings.status_listen:
+            check_address(loaded.settings.status_listen)
+        initial_shards = retry_until_reachable(lambda: _read_shard_names(loaded.settings))
 
-    def list_shards(ledger: Ledger, settings: Settings) -> set[str]:
-        shards = initial_shards | configured_shards(settings)
-        with suppress(Unreachable):
-            shards |= ledger.shard_names()
-        return shards
+        def list_shards(ledger: Ledger, settings: Settings) -> set[str]:
+            shards = initial_shards | configured_shards(settings)
+            with suppress(Unreachable):
+                shards |= ledger.shard_names()
+            return shards
 
-    other_services: dict[str, ServiceFactory] = {"nova sync": nova.SyncProcess} if loaded.settings.nova else {}
-    other_services[_ROUTER] = nova.start_router
-    return _ServiceGroup(loaded, load_config, workers_per_shard, list_shards).run(other_services)
+        other_services: dict[str, ServiceFactory] = {"nova sync": nova.SyncProcess} if loaded.settings.nova else {}
+        other_services[_ROUTER] = nova.start_router
+        return _ServiceGroup(loaded, load_config, workers_per_shard, list_shards, title_format).run(other_services)
 
 
-def _set_up_process(load_config: ConfigLoader) -> Loaded:
+@contextmanager
+def _service_process(load_config: ConfigLoader) -> Iterator[Loaded]:
+    """Load the configuration, and prepare the log, the messaging library and, in Nova mode, the mirror's tables."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     loaded = load_config()
+    logs.set_up_logging(loaded)
+    with logs.log_fatal_error():
+        _set_up_messaging(loaded)
+        for warning in loaded.warnings:
+            LOG.warning("%s", warning)
+        if loaded.settings.nova:
+            retry_until_reachable(lambda: _prepare_mirror_tables(loaded.settings))
+        yield loaded
+
+
+def _prepare_mirror_tables(settings: Settings) -> None:
+    with closing(build_database(settings)) as database:
+        result = create_or_upgrade(database)
+    if result.before != result.after:
+        LOG.info("The mirror's database %s now has schema %s", result.database, result.after)
+
+
+def _set_up_messaging(loaded: Loaded) -> None:
     if loaded.settings.transport_url is None:
         raise InvalidInput(
             "the services need a broker: set [DEFAULT] transport_url, such as rabbit://guest:guest@127.0.0.1:5672/. "
             "Without one, each command runs the router and the workers itself"
         )
-    log.setup(loaded.oslo_conf, "shardsched")
     apply_patches()
     set_rabbit_default = functools.partial(set_default, loaded.oslo_conf, "oslo_messaging_rabbit")
     set_rabbit_default("rabbit_qos_prefetch_count", _PREFETCH_COUNT)
     if loaded.settings.nova is None:
         # Nova never retries a call whose reply is lost, so Nova mode keeps the library's longer wait of one minute.
         set_rabbit_default("kombu_missing_consumer_retry_timeout", _MISSING_REPLY_QUEUE_TIMEOUT)
-    for warning in loaded.warnings:
-        LOG.warning("%s", warning)
-    return loaded
 
 
 def _read_shard_names(settings: Settings) -> set[str]:
@@ -106,12 +122,14 @@ def _read_shard_names(settings: Settings) -> set[str]:
 class _ServiceGroup:
     """Supervises the workers of every shard, and any other services. `list_shards` is polled for new shards."""
 
-    def __init__(self, loaded: Loaded, load_config: ConfigLoader, workers: int, list_shards: _ShardLister) -> None:
+    def __init__(
+        self, loaded: Loaded, load_config: ConfigLoader, workers: int, list_shards: _ShardLister, title_format: str
+    ) -> None:
         self._loaded, self._settings, self._load_config = loaded, loaded.settings, load_config
         self._workers_per_shard, self._list_shards = workers, list_shards
         self._database = build_database(loaded.settings)
         self._ledger = Ledger(self._database)
-        self._supervisor = Supervisor(before_fork=self._database.close)
+        self._supervisor = Supervisor(self._database.close, title_format)
         self._served_shards: set[str] = set()
 
     def run(self, other_services: Mapping[str, ServiceFactory]) -> int:

@@ -38,8 +38,9 @@ class _Child:
 class Supervisor:
     """Forks the children. The calling process must have one thread, and `before_fork` must close its connections."""
 
-    def __init__(self, before_fork: Callable[[], None]) -> None:
-        self._before_fork = before_fork
+    def __init__(self, before_fork: Callable[[], None], title_format: str) -> None:
+        """`title_format` gives a child's title in the process list, with `{}` for its name."""
+        self._before_fork, self._title_format = before_fork, title_format
         self._children: dict[str, _Child] = {}
 
     @property
@@ -83,7 +84,8 @@ class Supervisor:
 
     def _fork(self, name: str, target: Callable[[], int]) -> BaseProcess:
         self._before_fork()
-        process = multiprocessing.get_context("fork").Process(target=_run_child, args=(name, target), name=name)
+        title = self._title_format.format(name)
+        process = multiprocessing.get_context("fork").Process(target=_run_child, args=(title, target), name=name)
         # Block signals until the child installs its own handlers. The inherited handlers would drop the signals.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
@@ -93,10 +95,14 @@ class Supervisor:
         return process
 
 
-def _run_child(name: str, target: Callable[[], int]) -> None:
-    setproctitle(f"shardsched: {name}")
+def _run_child(title: str, target: Callable[[], int]) -> None:
+    setproctitle(title)
     try:
         sys.exit(target())
     except SchedulerError as error:
         LOG.error("%s", error)
+        sys.exit(1)
+    except Exception:
+        # multiprocessing would print the traceback on stderr only.
+        LOG.exception("The process failed")
         sys.exit(1)

@@ -1,14 +1,18 @@
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
+from multiprocessing import get_context
 
 import pytest
 import sqlalchemy as sa
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from harness.deployments import host, hosts_of, request
 from shardsched.api import InvalidInput, Unreachable
 from shardsched.db import schema
-from shardsched.db.migrate import require_current, sync
+from shardsched.db.migrate import create_or_upgrade, require_current, sync
 from shardsched.db.sql.database import Database
 
 
@@ -32,6 +36,48 @@ def test_the_migrations_build_what_the_models_describe(database_url):
         differences, keys = database.snapshot(compare)
     assert differences == []
     assert keys == {name: table.primary_key.columns.keys() for name, table in schema.metadata.tables.items()}
+
+
+def test_an_interrupted_first_sync_is_finished_by_the_next(mariadb):
+    url = mariadb.new_database()
+    sync(url)
+    run_sql(url, f"DELETE FROM {schema.VERSION_TABLE}")
+    run_sql(url, "DROP TABLE processes")
+    assert sync(url)[1:] == (None, schema.REVISION)
+    run_sql(url, "SELECT * FROM processes")
+
+
+def test_a_ledger_that_has_lost_its_revision_is_not_emptied(deploy, mariadb):
+    url = mariadb.new_database()
+    client = deploy(url).client
+    client.report({"hosts": [host("a")]})
+    run_sql(url, f"DELETE FROM {schema.VERSION_TABLE}")
+    with pytest.raises(InvalidInput, match="already has tables named"):
+        sync(url)
+    assert [row.name for row in client.hosts()] == ["a"]
+
+
+def test_of_several_syncs_at_once_on_a_galera_cluster_one_creates_the_schema(galera):
+    urls = galera.new_database() * 2
+    # Alembic keeps global state, so each sync needs its own process.
+    with ProcessPoolExecutor(len(urls), get_context("spawn")) as pool:
+        found = [result.before for result in pool.map(sync, urls)]
+    assert (found.count(None), found.count(schema.REVISION)) == (1, len(urls) - 1)
+
+
+def test_a_starting_service_upgrades_the_schema_only_when_no_older_process_is_live(database_url):
+    def create_first_schema(connection):
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "shardsched.db:migrations")
+        command.upgrade(config, "0001")
+
+    with closing(Database(database_url)) as database:
+        database.write_long(create_first_schema)
+        database.execute(schema.processes.insert().values(id="old", expires_at=1e12, profile="{}"))
+        with pytest.raises(Unreachable, match="once the processes of the older shardsched have stopped"):
+            create_or_upgrade(database)
+        database.execute(schema.processes.update().values(expires_at=1))
+        assert create_or_upgrade(database)[1:] == ("0001", schema.REVISION)
 
 
 def test_a_schema_from_a_later_version_is_left_alone(database_url):

@@ -1,0 +1,71 @@
+"""The lock that lets one process at a time change the schema."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import sqlalchemy as sa
+from sqlalchemy.exc import IntegrityError
+
+from shardsched.concurrency.periodic import PeriodicTasks
+from shardsched.concurrency.retry import Backoff
+from shardsched.db import schema
+from shardsched.db.sql.database import Database
+from shardsched.db.sql.dialects import Now
+
+_LOCK_NUMBER = 0x7368617264
+_WAIT_SECONDS = 600
+_LEASE_SECONDS = 30.0
+# No migration creates this table, because the lock is needed before the first migration.
+_LEASE = sa.Table(
+    "shardsched_migration_lease",
+    sa.MetaData(),
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("owner", sa.String(32), nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+)
+
+
+@contextmanager
+def migration_lock(database: Database, connection: sa.Connection) -> Iterator[None]:
+    """Hold the lock for `connection`. SQLite needs none, because it runs one write transaction at a time."""
+    if database.backend != "mysql":
+        if database.backend == "postgresql":
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK_NUMBER)))
+        yield
+    elif _is_galera(connection):
+        with _lease(database):
+            yield
+    else:
+        connection.execute(sa.select(sa.func.get_lock(schema.VERSION_TABLE, _WAIT_SECONDS)))
+        try:
+            yield
+        finally:
+            if not connection.invalidated:
+                connection.execute(sa.select(sa.func.release_lock(schema.VERSION_TABLE)))
+
+
+def _is_galera(connection: sa.Connection) -> bool:
+    row = connection.exec_driver_sql("SHOW VARIABLES LIKE 'wsrep_on'").first()
+    return row is not None and row[1] == "ON"
+
+
+@contextmanager
+def _lease(database: Database) -> Iterator[None]:
+    """Hold a row that expires unless it is renewed, because Galera shares no named locks between its servers."""
+    owner = secrets.token_hex(16)
+    is_ours, expiry = _LEASE.c.owner == owner, Now() + _LEASE_SECONDS
+    database.execute(sa.schema.CreateTable(_LEASE, if_not_exists=True))
+    with suppress(IntegrityError):
+        database.execute(_LEASE.insert().values(id=1, owner="", expires_at=0))
+    take = _LEASE.update().where(is_ours | (_LEASE.c.expires_at <= Now())).values(owner=owner, expires_at=expiry)
+    backoff = Backoff(0.2)
+    while not database.execute(take):
+        backoff.pause()
+    tasks, renew = PeriodicTasks(), _LEASE.update().where(is_ours).values(expires_at=expiry)
+    tasks.start("renew the lock on the schema", _LEASE_SECONDS / 10, lambda: database.execute(renew))
+    try:
+        yield
+    finally:
+        tasks.stop()
+        database.execute(_LEASE.update().where(is_ours).values(owner="", expires_at=0))
