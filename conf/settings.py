@@ -23,6 +23,10 @@ class Route:
     fallback: tuple[str, ...] = ()
     profile: str | None = None
 
+    @property
+    def all_shards(self) -> tuple[str, ...]:
+        return (*self.shards, *self.fallback)
+
 
 @dataclass(frozen=True)
 class QueueSettings:

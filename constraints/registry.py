@@ -12,6 +12,7 @@ from shardsched.constraints.hosts.architecture import Architecture
 from shardsched.constraints.hosts.enabled import ComputeFilter
 from shardsched.constraints.hosts.exclude import ExcludedHosts
 from shardsched.constraints.hosts.host_selector import HostPreferenceWeigher, HostSelector
+from shardsched.constraints.hosts.isolation import RoutedToIsolatedShard, UnambiguousShard
 from shardsched.constraints.hosts.node_rules import NodeRules
 from shardsched.constraints.hosts.report_age import ReportAge
 from shardsched.constraints.hosts.requested_host import RequestedHost
@@ -140,6 +141,8 @@ CONSTRAINTS = ConstraintRegistry(
     # These constraints decide which hosts are eligible, whatever their usage. The shard's attribute filters run next.
     candidates=(
         RequestedHost(),
+        UnambiguousShard(),
+        RoutedToIsolatedShard(),
         NodeRules("name", "cell", "cell_status"),
         ComputeFilter(),
         ReportAge(),

@@ -1,11 +1,12 @@
 """Turns a daemon set into one request for each matching host."""
 
 import hashlib
+from collections.abc import Collection
 from typing import Final
 
 import msgspec
 
-from shardsched.model import limits, selectors
+from shardsched.model import isolation, limits, selectors
 from shardsched.model.fleet import Node
 from shardsched.model.inventory import ZONE_KEY, DaemonSet
 from shardsched.model.labels import taints
@@ -48,8 +49,10 @@ def should_stay_on(daemon_set: DaemonSet, node: Node) -> bool:
     )
 
 
-def should_run_on(daemon_set: DaemonSet, node: Node) -> bool:
-    """Return whether the node should get an instance, if it has none."""
+def should_run_on(daemon_set: DaemonSet, node: Node, routed_shards: Collection[str]) -> bool:
+    """Return whether the node should get an instance, if it has none. The set's route leads to `routed_shards`."""
+    if isolation.takes_nothing(node) or isolation.isolated_shard_of(node) not in (None, *routed_shards):
+        return False
     untolerated = taints.untolerated(node.taints, daemon_set.tolerations, taints.BLOCKING_EFFECTS)
     return node.enabled and not untolerated and should_stay_on(daemon_set, node)
 

@@ -39,6 +39,7 @@ class Node(msgspec.Struct, frozen=True):
     topology: Topology | None = None
     architecture: str = ""
     bandwidth_mbps: float = 0.0
+    is_isolated: bool = False  # See `model.isolation`.
 
 
 class NodeUsage(msgspec.Struct, omit_defaults=True):

@@ -1,10 +1,11 @@
 """Isolated shards, whose hosts take only the requests that a route sends there."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Final
 
 from shardsched.model.errors import quoted
-from shardsched.model.inventory import SHARD_KEY, Aggregate
+from shardsched.model.fleet import Metadata, Node
+from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 
 ISOLATED_KEY: Final = "shardsched:isolated"
 
@@ -23,6 +24,22 @@ def isolated_shards(aggregates: Iterable[Aggregate]) -> set[str]:
     return {each.metadata[SHARD_KEY] for each in aggregates if is_isolated(each) and SHARD_KEY in each.metadata}
 
 
+def is_host_isolated(metadata: Metadata, isolated: Collection[str]) -> bool:
+    """Return whether a host with this merged metadata is in an isolated aggregate or in an `isolated` shard."""
+    return _has_isolated_aggregate(metadata) or any(shard in isolated for shard in _shards_named(metadata))
+
+
+def takes_nothing(node: Node) -> bool:
+    """Return whether the node is isolated although its aggregates name several shards, or none."""
+    shard_count = len(node.metadata.get(SHARD_KEY, ()))
+    return node.is_isolated and (shard_count > 1 or (not shard_count and _has_isolated_aggregate(node.metadata)))
+
+
+def isolated_shard_of(node: Node) -> str | None:
+    """Return the shard that a route must lead to for a request to use the node, if there is one."""
+    return min(_shards_named(node.metadata)) if node.is_isolated and not takes_nothing(node) else None
+
+
 def find_mistakes(aggregate: Aggregate) -> Iterator[str]:
     """Yield a warning for each way in which the aggregate's ISOLATED_KEY may not do what the operator meant."""
     if not is_isolated(aggregate):
@@ -32,3 +49,11 @@ def find_mistakes(aggregate: Aggregate) -> Iterator[str]:
         yield f"{subject} has {ISOLATED_KEY}={quoted(value)}, which is neither true nor false, so it counts as true"
     if SHARD_KEY not in aggregate.metadata:
         yield f"{subject} is isolated but names no shard, so those of its hosts that are in no shard take nothing"
+
+
+def _has_isolated_aggregate(metadata: Metadata) -> bool:
+    return any(map(means_isolated, metadata.get(ISOLATED_KEY, ())))
+
+
+def _shards_named(metadata: Metadata) -> Collection[str]:
+    return metadata.get(SHARD_KEY) or (DEFAULT_SHARD,)

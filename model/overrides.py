@@ -80,6 +80,8 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     image: ExternalImage | None = None
     # Data for the adapter's own filters and weighers.
     plugin_data: dict[str, tuple[str, ...]] = {}
+    # A shard that the request tries although its route does not lead there. Routing sets it, and it is not stored.
+    unrouted_shard: str | None = None
 
     def __reduce_ex__(self, _protocol: object) -> Any:
         # msgspec omits a default only if it is the same object, so a copied request must keep NO_OVERRIDES itself.

@@ -179,13 +179,20 @@ class Request(InputStruct, frozen=True, dict=True):
     def with_overrides(self, **changes: Any) -> "Request":
         return msgspec.structs.replace(self, overrides=msgspec.structs.replace(self.overrides, **changes))
 
+    def with_unrouted_shard(self, shard: str | None) -> "Request":
+        if shard == self.overrides.unrouted_shard:
+            return self
+        overrides = msgspec.structs.replace(self.overrides, unrouted_shard=shard)
+        # The shape omits the overrides only if they are NO_OVERRIDES itself.
+        return msgspec.structs.replace(self, overrides=NO_OVERRIDES if overrides == NO_OVERRIDES else overrides)
+
     @functools.cached_property
     def shape(self) -> bytes:
         """The request as canonical JSON, without its id, its instances and other data that is specific to one call."""
-        shared = self
+        shared = self.with_unrouted_shard(None)
         if self.is_from_adapter:
             slots = self.overrides.provider_slots and {}  # Drop the contents, but keep None distinct from a dict.
-            shared = self.with_overrides(idempotency_key="", provider_slots=slots, provider_devices=None)
+            shared = shared.with_overrides(idempotency_key="", provider_slots=slots, provider_devices=None)
         return canonical(msgspec.structs.replace(shared, id="", instances=(), change=None))
 
     @property

@@ -112,7 +112,7 @@ class Sandbox:
         for request, order in zip(requests, self._routing.choose_shards(requests), strict=True):
             if isinstance(order, Failed):
                 raise SchedulerError(order.message)
-            yield order.apply_profile(request), order.shards
+            yield order.apply_to(request), order.shards
 
     def with_overhead(self, request: Request) -> Request:
         """Add the runtime class's overhead. A request from the ledger or from Nova already includes the overhead."""

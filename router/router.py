@@ -83,7 +83,7 @@ class Router:
         trials: list[ShardTrial] = []
         unavailable: list[Failed] = []
         for shard in order.shards:
-            trial = self.dispatcher.explain(shard, order.apply_profile(request), deadline)
+            trial = self.dispatcher.explain(shard, order.apply_to(request), deadline)
             if isinstance(trial, ShardTrial):
                 trials.append(trial)
                 if trial.fits:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from shardsched.api.validation.runtime_classes import RuntimeClasses, with_overhead
+from shardsched.conf.route_matching import routed_shards
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.inventory.daemon_sets import Daemon
 from shardsched.db.ledger import Ledger
@@ -62,7 +63,7 @@ class DaemonSetController:
             return False
         self._is_placing = True
         try:
-            requests = self._reconcile(settings.runtime_classes)
+            requests = self._reconcile(settings)
             for chunk in chunks(requests, limits.REQUESTS_PER_CALL):
                 epoch = self._ledger.workers.live_worker(registration).epoch
                 deadline = self._ledger.now() + settings.timeout
@@ -82,7 +83,7 @@ class DaemonSetController:
         if self._sets:
             self._changed_hosts.update(node.host for node in delta.nodes)
 
-    def _reconcile(self, classes: RuntimeClasses) -> list[Request]:
+    def _reconcile(self, settings: RouterSettings) -> list[Request]:
         """Release the daemons that should not run, and return a request for each missing daemon that fits."""
         hosts = self._state.hosts
         is_resync = time.monotonic() >= (self._resync_at or 0.0)
@@ -97,16 +98,16 @@ class DaemonSetController:
         sets, placed = self._ledger.daemon_sets.read_placed(self._shard, host_names)
         rows = range(len(hosts)) if host_names is None else hosts.named(host_names).nonzero()[0].tolist()
         nodes = {hosts.nodes[row].id: hosts.nodes[row] for row in rows} if sets else {}
-        if unwanted := _unwanted(sets, placed, nodes, functools.partial(self._can_grow, classes)):
+        if unwanted := _unwanted(sets, placed, nodes, functools.partial(self._can_grow, settings.runtime_classes)):
             self._ledger.daemon_sets.release(unwanted)
             # Refresh the table, because the replacement daemons need the freed capacity.
             self._state.refresh()
-            return self._reconcile(classes)
+            return self._reconcile(settings)
         if is_resync:
             self._without_capacity.clear()
             self._resync_at = time.monotonic() + _RESYNC_SECONDS if self._sets else None
         present = {daemon.instance for daemon in placed}
-        requests = [request for each in sets for request in self._missing(each, nodes, present, classes)]
+        requests = [request for each in sets for request in self._missing(each, nodes, present, settings)]
         self._changed_hosts = set()
         return requests
 
@@ -122,9 +123,9 @@ class DaemonSetController:
         return fits
 
     def _missing(
-        self, daemon_set: DaemonSet, nodes: Mapping[int, Node], present: set[str], classes: RuntimeClasses
+        self, daemon_set: DaemonSet, nodes: Mapping[int, Node], present: set[str], settings: RouterSettings
     ) -> list[Request]:
-        hosts = self._state.hosts
+        hosts, classes = self._state.hosts, settings.runtime_classes
         try:
             resources = with_overhead(rules.request_for(daemon_set, ""), classes).resources
         except InvalidInput as error:
@@ -132,7 +133,8 @@ class DaemonSetController:
             return []
         has_capacity = _has_capacity(hosts, resources)
         absent = (node for node in nodes.values() if rules.instance_name(daemon_set.name, node.host) not in present)
-        lacking = [node for node in absent if rules.should_run_on(daemon_set, node)]
+        shards = routed_shards(settings.routes, rules.request_for(daemon_set, ""))
+        lacking = [node for node in absent if rules.should_run_on(daemon_set, node, shards)]
         _, full_hosts = self._without_capacity.pop(daemon_set.name, (resources, frozenset[str]()))
         newly_full = (node.host for node in lacking if not has_capacity[hosts.row_of(node)])
         full_hosts = (full_hosts - self._changed_hosts).union(newly_full)
@@ -143,7 +145,8 @@ class DaemonSetController:
         # Use a new id each time. With the id of a released daemon, the request would be rejected as a late duplicate.
         request_id = f"{rules.revision(daemon_set)}-{secrets.token_hex(8)}"
         fitting = (node.host for node in lacking if node.host not in full_hosts)
-        return [with_overhead(rules.request_for(daemon_set, host, request_id), classes) for host in fitting]
+        requests = (with_overhead(rules.request_for(daemon_set, host, request_id), classes) for host in fitting)
+        return [request.with_unrouted_shard(None if self._shard in shards else self._shard) for request in requests]
 
     def _warn_once(self, subject: str, message: str) -> None:
         if self._last_warnings.get(subject) != message:

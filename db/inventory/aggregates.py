@@ -1,12 +1,13 @@
 """Reads and writes aggregates, and defines the query that derives a host's shard from them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from shardsched.db.schema import aggregate_hosts, aggregate_metadata, aggregates
+from shardsched.db.schema import aggregate_hosts, aggregate_metadata, aggregates, nodes
 from shardsched.db.sql.database import chunks, delete_among, rows_among
+from shardsched.model import isolation
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 
 _IS_SHARD_KEY = aggregate_metadata.c.key == SHARD_KEY
@@ -29,11 +30,35 @@ def multi_shard_warnings(connection: sa.Connection, hosts: Sequence[str] | None 
     shards_by_host: dict[str, set[str]] = {}
     for host, shard in rows_among(connection, query, aggregate_hosts.c.host, hosts):
         shards_by_host.setdefault(host, set()).add(shard)
-    return {
-        host: f"the host {host} is in the shards {' and '.join(sorted(shards))}, so it counts as in {DEFAULT_SHARD}"
-        for host, shards in sorted(shards_by_host.items())
-        if len(shards) > 1
-    }
+    shared = {host: shards for host, shards in sorted(shards_by_host.items()) if len(shards) > 1}
+    isolating = _isolating(connection, with_hosts=True) if shared else []
+    isolated, isolated_hosts = isolation.isolated_shards(isolating), {host for it in isolating for host in it.hosts}
+    warnings = {}
+    for host, shards in shared.items():
+        is_isolated = host in isolated_hosts or shards & isolated
+        effect = "and is isolated, so it takes nothing" if is_isolated else f"so it counts as in {DEFAULT_SHARD}"
+        warnings[host] = f"the host {host} is in the shards {' and '.join(sorted(shards))}, {effect}"
+    return warnings
+
+
+def isolated_shards(connection: sa.Connection) -> set[str]:
+    return isolation.isolated_shards(_isolating(connection, with_hosts=False))
+
+
+def _isolating(connection: sa.Connection, *, with_hosts: bool) -> list[Aggregate]:
+    query = sa.select(aggregates.c.name).join(aggregate_metadata)
+    names = connection.scalars(query.where(aggregate_metadata.c.key == isolation.ISOLATED_KEY)).all()
+    return list(filter(isolation.is_isolated, read(connection, names, with_hosts=with_hosts).values()))
+
+
+def hosts_in_shards(connection: sa.Connection, shards: Collection[str]) -> set[str]:
+    """Return the hosts that these shards serve, and those that are in one of these shards and in another."""
+    members = sa.select(aggregate_hosts.c.host).select_from(_MEMBERSHIP)
+    rows = [
+        *rows_among(connection, members, aggregate_metadata.c.value, shards),
+        *rows_among(connection, sa.select(nodes.c.host), nodes.c.shard, shards),
+    ]
+    return {host for (host,) in rows}
 
 
 def read(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
 
+from shardsched.model import isolation
 from shardsched.model.errors import quoted
 from shardsched.model.inventory import SHARD_KEY, ZONE_KEY, Aggregate, Host
 
@@ -32,6 +33,7 @@ def check_hosts(hosts: Iterable[Host]) -> Iterator[str]:
 
 def check_aggregates(aggregates: Iterable[Aggregate]) -> Iterator[str]:
     for aggregate in aggregates:
+        yield from isolation.find_mistakes(aggregate)
         for key in aggregate.metadata:
             folded = key.strip().lower()
             prefix = f"the aggregate {quoted(aggregate.name)} has the key {quoted(key)}"
@@ -39,6 +41,8 @@ def check_aggregates(aggregates: Iterable[Aggregate]) -> Iterator[str]:
                 yield f"{prefix} and no shard; did you mean {SHARD_KEY!r}?"
             elif ZONE_KEY not in aggregate.metadata and difflib.get_close_matches(folded, [ZONE_KEY], cutoff=0.85):
                 yield f"{prefix} and no zone; did you mean {ZONE_KEY!r}?"
+            elif key != isolation.ISOLATED_KEY and difflib.get_close_matches(folded, [isolation.ISOLATED_KEY], 1, 0.85):
+                yield f"{prefix}, which isolates nothing; did you mean {isolation.ISOLATED_KEY!r}?"
 
 
 def similar_standard_class(name: str) -> str | None:

@@ -12,6 +12,7 @@ from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.schema import changes as log
 from shardsched.db.schema import nodes
 from shardsched.db.sql.database import Database, chunks, rows_among
+from shardsched.model import isolation
 from shardsched.model.fleet import Metadata, Node, NodeUsage, ShardDelta
 from shardsched.model.images import KnownImage
 from shardsched.model.inventory import Aggregate
@@ -120,6 +121,8 @@ def read_shard(
     combinations = {names: names for names in ((), *names_of.values())}
     by_name = aggregates.read(connection, list({name for names in combinations for name in names}), with_hosts=False)
     metadata = {names: _merge(by_name[name] for name in names) for names in combinations}
+    isolated_shards = aggregates.isolated_shards(connection)
+    is_isolated = {names: isolation.is_host_isolated(metadata[names], isolated_shards) for names in combinations}
 
     def node(row: sa.Row[tuple[object, ...]]) -> Node:
         attributes, names = decode_attributes(row.facts), combinations[names_of.get(row.host, ())]
@@ -141,6 +144,7 @@ def read_shard(
             topology=decode_topology(row.topology),
             architecture=attributes.architecture,
             bandwidth_mbps=attributes.bandwidth_mbps,
+            is_isolated=is_isolated[names],
         )
 
     return tuple(map(node, rows)), {row.id: decode_usage(row.usage) for row in rows}

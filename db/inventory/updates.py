@@ -14,7 +14,7 @@ from shardsched.db.inventory.memberships import apply_memberships
 from shardsched.db.nodes import changelog, images, node_locks, numa
 from shardsched.db.schema import aggregate_hosts, fleet, nodes
 from shardsched.db.sql.database import chunks, delete_among, rows_among
-from shardsched.model import limits
+from shardsched.model import isolation, limits
 from shardsched.model.errors import Conflict, InvalidInput, Path, quoted, unknown_host_error
 from shardsched.model.fleet import NodeUsage
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
@@ -71,6 +71,9 @@ def put_aggregates(connection: sa.Connection, updates: Sequence[Aggregate]) -> t
         same_metadata = before.metadata == after.metadata
         hosts |= set(before.hosts) ^ set(after.hosts) if same_metadata else {*before.hosts, *after.hosts}
         shards |= _shards_named([before, after])
+        # Isolation covers the hosts of the shard's other aggregates too. A new version voids the plans made for them.
+        changed_isolation = isolation.isolated_shards([before]) ^ isolation.isolated_shards([after])
+        hosts |= aggregates.hosts_in_shards(connection, changed_isolation)
     return hosts, shards, len(changed_aggregates)
 
 
@@ -92,6 +95,7 @@ def remove(
     removed_aggregates = aggregates.read(connection, aggregate_names)
     host_of = _nodes_of(connection, hosts)
     members = {host for aggregate in removed_aggregates.values() for host in aggregate.hosts}
+    members |= aggregates.hosts_in_shards(connection, isolation.isolated_shards(removed_aggregates.values()))
     locked = node_locks.lock(connection, [*host_of, *_nodes_of(connection, list(members))])
     daemon_sets.release_on_nodes(connection, locked, host_of.keys())
     for node_id, host in host_of.items():

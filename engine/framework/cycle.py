@@ -320,5 +320,6 @@ class Engine:
         change = request.change
         in_place = (change.only_shrinks, *change.growth) if change and change.is_in_place else None
         # The key includes the order of the resources, because their filters run and are reported in that order.
-        shape: _PreparedShape = hosts.shape_cache.get((self, request.shape, in_place, *request.resources), prepare)
+        key = (self, request.shape, request.overrides.unrouted_shard, in_place, *request.resources)
+        shape: _PreparedShape = hosts.shape_cache.get(key, prepare)
         return shape

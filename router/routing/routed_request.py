@@ -19,8 +19,11 @@ class ShardOrder(NamedTuple):
     reason: str
     shards: tuple[str, ...]
     profile: str | None = None  # The route's default profile.
+    unrouted_shard: str | None = None  # The shard of a named host or a move's source, if the route does not lead there.
 
-    def apply_profile(self, request: Request) -> Request:
+    def apply_to(self, request: Request) -> Request:
+        """Return the request as the workers get it."""
+        request = request.with_unrouted_shard(self.unrouted_shard)
         if self.profile is None or request.profile is not None:
             return request
         return msgspec.structs.replace(request, profile=self.profile)
@@ -46,7 +49,7 @@ class RoutedRequest:
     def start(cls, request: Request, order: ShardOrder | Failed) -> "RoutedRequest":
         if isinstance(order, Failed):
             return cls(request, (), decision=order)
-        return cls(order.apply_profile(request), order.shards, order)
+        return cls(order.apply_to(request), order.shards, order)
 
     def can_fall_back(self, refusal: Refused | Failed) -> bool:
         """Return whether the request may try its next shard. A worker that timed out may already have placed it."""

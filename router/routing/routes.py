@@ -5,38 +5,26 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 
+from shardsched.conf.route_matching import RouteMatcher
 from shardsched.conf.settings import Route
 from shardsched.db.ledger import Ledger
-from shardsched.model import plugins
 from shardsched.model.decision import Failed
 from shardsched.model.errors import PluginFailed, quoted
 from shardsched.model.fleet import GroupMembers
 from shardsched.model.inventory import DEFAULT_SHARD
 from shardsched.model.request import Request
-from shardsched.router.routing.matchers import Matcher
 from shardsched.router.routing.routed_request import ShardOrder
 
 _DEFAULT_ORDER = ShardOrder(None, "no route matches", (DEFAULT_SHARD,))
 
 
-class _CompiledRoute:
+class _CompiledRoute(RouteMatcher):
     def __init__(self, config: Route) -> None:
-        classes = plugins.installed(plugins.MATCHERS).classes
-        self.config = config
-        self.all_shards = (*config.shards, *config.fallback)
+        super().__init__(config)
+        self.all_shards = config.all_shards
         self.round_robin = itertools.count()
-        self._matchers: dict[str, Matcher] = {key: classes[key](values) for key, values in config.match.items()}
         conditions = " and ".join(f"{key} matches {', '.join(values)}" for key, values in config.match.items())
         self._reason = conditions or "it matches every request"
-
-    def matches(self, request: Request) -> bool:
-        for key, matcher in self._matchers.items():
-            try:
-                if not matcher.matches(request):
-                    return False
-            except Exception as error:
-                raise PluginFailed.from_error(f"{key} (of the route {self.config.name})", error) from error
-        return True
 
     def shard_order(self, rotation: int) -> ShardOrder:
         """Return the route's primary shards, rotated by `rotation`, followed by its fallbacks."""
@@ -90,8 +78,10 @@ class RouteTable:
 
 def _order_for_host(host: str, shard: str, route: _CompiledRoute | Failed | None) -> ShardOrder:
     """Route to the named host's shard, keeping the profile of a matching route that includes that shard."""
-    profile = route.config.profile if isinstance(route, _CompiledRoute) and shard in route.all_shards else None
-    return ShardOrder(None, f"it names the host {quoted(host)}", (shard,), profile)
+    order = ShardOrder(None, f"it names the host {quoted(host)}", (shard,))
+    if isinstance(route, _CompiledRoute) and shard in route.all_shards:
+        return order._replace(profile=route.config.profile)
+    return order if route is None and shard == DEFAULT_SHARD else order._replace(unrouted_shard=shard)
 
 
 def _has_group_affinity(request: Request) -> bool:
@@ -124,5 +114,8 @@ def _prefer_source_shard(order: ShardOrder | Failed, request: Request, shard_of:
     source = shard_of.get(_source_host(request) or "")
     if source is None or isinstance(order, Failed) or order.shards[0] == source:
         return order
-    shards = tuple(dict.fromkeys((source, *order.shards)))
-    return order._replace(reason=f"{order.reason}, and it moves from the shard {source}", shards=shards)
+    return order._replace(
+        reason=f"{order.reason}, and it moves from the shard {source}",
+        shards=tuple(dict.fromkeys((source, *order.shards))),
+        unrouted_shard=None if source in order.shards else source,
+    )

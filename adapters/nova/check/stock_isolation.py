@@ -63,10 +63,6 @@ def find_open_shards(aggregates: Iterable[Aggregate], settings: Settings) -> lis
     return open_shards
 
 
-def leads_to(route: Route, shard: str) -> bool:
-    return shard in (*route.shards, *route.fallback)
-
-
 def _limits_of(aggregates: Sequence[Aggregate], stock: StockSettings) -> StockLimits:
     entries = [entry for aggregate in aggregates for entry in aggregate.metadata.items()]
     tenant_lists = [value for key, value in entries if key.startswith(TENANT_KEY)]
@@ -108,8 +104,8 @@ def _is_routed_to(shard: str, known: dict[str, set[str]], routes: Sequence[Route
         unknown_keys = {key for key in route.match if not known.get(key)}
         if not all(_matches(known[key], route.match[key]) for key in route.match.keys() - unknown_keys):
             # A request can require more traits than the host's, so it may still match the route.
-            may_go_elsewhere |= "traits" in route.match and not leads_to(route, shard)
-        elif not leads_to(route, shard):
+            may_go_elsewhere |= "traits" in route.match and shard not in route.all_shards
+        elif shard not in route.all_shards:
             if not unknown_keys:
                 return False
             may_go_elsewhere = True

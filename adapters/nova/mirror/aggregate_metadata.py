@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from shardsched.api.validation.requests import check_shard_name
 from shardsched.conf.rules import check_conf_metadata
+from shardsched.model import isolation
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.inventory import SHARD_KEY, Aggregate, Inventory
 from shardsched.model.labels import taints
@@ -33,7 +34,9 @@ def drop_invalid_metadata(aggregate: Aggregate, previous: Mapping[str, str], war
             valid[key], action = previous[key], f"{quoted(previous[key])} stays"
         subject = f"the property {quoted(key)} of the aggregate {quoted(name)}"
         warnings.append(f"{subject} is not valid, so {action}: {error}")
-    return replace(aggregate, metadata=valid)
+    validated = replace(aggregate, metadata=valid)
+    warnings += isolation.find_mistakes(validated)
+    return validated
 
 
 def _find_error(name: str, key: str, value: str, valid: Mapping[str, str]) -> str | None:
@@ -47,8 +50,9 @@ def _find_error(name: str, key: str, value: str, valid: Mapping[str, str]) -> st
             for taint in _split_commas(value):
                 check_name(taint, ())
                 taints.parse_taint(taint)
-        elif key.lower().startswith(_PREFIX):
-            return f"it is not known{suggestion(key, [_TAINTS_KEY, _LABEL_PREFIX + key.rpartition(':')[2]])}"
+        elif key.lower().startswith(_PREFIX) and key != isolation.ISOLATED_KEY:
+            known_keys = [_TAINTS_KEY, isolation.ISOLATED_KEY, _LABEL_PREFIX + key.rpartition(":")[2]]
+            return f"it is not known{suggestion(key, known_keys)}"
         check_conf_metadata(Inventory(aggregates=(Aggregate(name, metadata={**shard, key: value}),)))
     except InvalidInput as error:
         return error.cause

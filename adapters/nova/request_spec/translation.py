@@ -90,8 +90,8 @@ def translate(
     rebuild = spec.scheduler_hints.get(_CHECK_HINT) == ("rebuild",)
     overview = cloud.overview()
     if rebuild:
-        group = RequestGroup(resources=build_resource_request(spec, rebuild=True).resources)
-        resource_requests = [ResourceRequest(group)]
+        as_boot = build_resource_request(spec, rebuild=True)
+        resource_requests = [ResourceRequest(RequestGroup(resources=as_boot.resources))]
     else:
         context = PrefilterContext(spec, overview, settings, networks)
         resource_requests = _build_resource_requests(context, runtime_classes or {})
@@ -106,6 +106,10 @@ def translate(
     required, forbidden = primary.root_required, primary.root_forbidden
     if uses_root_only:
         required, forbidden = required | primary.main.required_traits, forbidden | primary.main.forbidden_traits
+    provider_traits = set() if uses_root_only else primary.group_traits
+    if rebuild:
+        # A rebuild checks no traits, but they still decide whether its route leads to its host's shard.
+        provider_traits = as_boot.group_traits | as_boot.root_required
 
     named_nodes = _named_nodes(spec, cloud)
     destination = spec.requested_destination
@@ -125,7 +129,7 @@ def translate(
         plugin_data={PREFERRED_CELL: (cell,)} if cell and destination.allow_cross_cell_move else {},
         provider_slots=None if uses_root_only else {},
         provider_resources={name: amount for name, amount in resources.items() if name in provider_classes},
-        provider_traits=() if uses_root_only else tuple(sorted(primary.group_traits)),
+        provider_traits=tuple(sorted(provider_traits)),
         guest=None if rebuild else guest_of(spec, pack_cells=settings.packing_host_numa_cells_allocation_strategy),
         image=ExternalImage(spec.image.id, max(spec.image.size or 0, 0) if spec.image.id else 0),
     )

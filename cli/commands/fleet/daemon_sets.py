@@ -1,6 +1,7 @@
 """The `daemon-set list` and `daemon-set remove` commands. Daemon sets are added or changed by `inventory load`."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import Any
 
 from shardsched.api.validation.requests import parse_names
@@ -10,14 +11,17 @@ from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import RightAligned, Screen, abbreviate, plural, print_json, print_result
 from shardsched.cli.views.resources import format_resources
 from shardsched.cli.wiring import open_ledger, open_ledger_for_update
+from shardsched.conf.route_matching import routed_shards
+from shardsched.conf.settings import Route
 from shardsched.db.ledger import Ledger
 from shardsched.model import daemon_sets, limits
 from shardsched.model.errors import quoted
 
 
 def list_daemon_sets(args: Namespace) -> int:
-    with open_ledger(load_configuration(args).settings) as ledger:
-        rows = _summarize_daemon_sets(ledger)
+    settings = load_configuration(args).settings
+    with open_ledger(settings) as ledger:
+        rows = _summarize_daemon_sets(ledger, settings.router.routes)
     if args.format == "json":
         print_json(rows)
     elif rows:
@@ -41,7 +45,7 @@ def remove(args: Namespace) -> int:
     return Exit.DONE
 
 
-def _summarize_daemon_sets(ledger: Ledger) -> list[dict[str, Any]]:
+def _summarize_daemon_sets(ledger: Ledger, routes: Sequence[Route]) -> list[dict[str, Any]]:
     stored_sets = ledger.daemon_sets.read_sets()
     shards = sorted(ledger.shard_names()) if stored_sets else []
     nodes = [node for shard in shards for node in ledger.shard_view(shard).refresh().nodes]
@@ -51,6 +55,7 @@ def _summarize_daemon_sets(ledger: Ledger) -> list[dict[str, Any]]:
         name = daemon_set.name
         count = sum(daemon_sets.daemon_set_name(instance) == name for instance in placed)
         without_daemon = (node for node in nodes if daemon_sets.instance_name(name, node.host) not in placed)
-        missing = sorted(node.host for node in without_daemon if daemon_sets.should_run_on(daemon_set, node))
+        routed = routed_shards(routes, daemon_sets.request_for(daemon_set, ""))
+        missing = sorted(node.host for node in without_daemon if daemon_sets.should_run_on(daemon_set, node, routed))
         rows.append({"name": name, "resources": daemon_set.resources, "placed": count, "missing": missing})
     return rows

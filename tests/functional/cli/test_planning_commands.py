@@ -170,3 +170,15 @@ def test_packing_respects_soft_anti_affinity(cloud):
     cloud("schedule", file=[request("x", "y", group={"name": "g"}, spread=[{"over": "rack", "soft": True}])])
     assert len(set(where(cloud).values())) == 2
     assert cloud("rebalance -f json").rows == []
+
+
+def test_plans_keep_other_requests_out_of_an_isolated_shard(cloud):
+    cloud("schedule", file=[request("stray", host="s1"), request("kept", host="s1", **SSD)])
+    aggregates = [shard("ssd", ["s1", "s2", "a2"], **{"shardsched:isolated": "true"}), shard("other", ["a2"])]
+    cloud("inventory load", file=[{"hosts": [host("s2")], "aggregates": aggregates}])
+    assert cloud("capacity -f json", file=[request("vm")]).rows[0]["fits"] == 16
+    assert cloud("capacity -f json", file=[request("vm", host="s2")]).rows[0]["fits"] == 0
+    [move] = cloud("rebalance --no-pack -f json").rows
+    assert (move["instance"], move["reason"], move["to"] in ("a1", "b1")) == ("stray", "isolation", True)
+    [plan] = cloud("plan -f json", file=[request(f"vm-{number}", vcpu=8) for number in range(4)]).rows
+    assert [(each["like"] != "a2", each["count"]) for each in plan["add"]] == [(True, 2)]

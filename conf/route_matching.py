@@ -1,0 +1,34 @@
+"""Tests requests against the configured routes."""
+
+from collections.abc import Iterable
+
+from shardsched.conf.settings import Route
+from shardsched.model import plugins
+from shardsched.model.errors import PluginFailed
+from shardsched.model.inventory import DEFAULT_SHARD
+from shardsched.model.request import Request
+
+
+class RouteMatcher:
+    def __init__(self, route: Route) -> None:
+        classes = plugins.installed(plugins.MATCHERS).classes
+        self.config = route
+        self._matchers = {key: classes[key](values) for key, values in route.match.items()}
+
+    def matches(self, request: Request) -> bool:
+        """Return whether the request matches every key of the route. Raises PluginFailed."""
+        for key, matcher in self._matchers.items():
+            try:
+                if not matcher.matches(request):
+                    return False
+            except Exception as error:
+                raise PluginFailed.from_error(f"{key} (of the route {self.config.name})", error) from error
+        return True
+
+
+def routed_shards(routes: Iterable[Route], request: Request) -> tuple[str, ...]:
+    """Return the shards that the request's route leads to. If a matcher raises, the route leads to no shard."""
+    try:
+        return next((route.all_shards for route in routes if RouteMatcher(route).matches(request)), (DEFAULT_SHARD,))
+    except PluginFailed:
+        return ()

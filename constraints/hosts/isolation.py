@@ -1,0 +1,45 @@
+"""The hosts of an isolated shard take only requests whose route leads there, and none while their shard is unclear."""
+
+from shardsched.constraints.base import SimpleConstraint
+from shardsched.engine.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model import isolation
+from shardsched.model.overrides import Waiver
+from shardsched.model.request import Request
+
+
+class UnambiguousShard(SimpleConstraint):
+    """Rejects an isolated host that is in several shards or in none, even if an administrator forces the host."""
+
+    name = "isolation"
+    reads_use = False
+    blocks_new_only = True
+    waived_by = frozenset({Waiver.SHRINK})
+
+    def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
+        return not self.passes(hosts, request).all()
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.where(UnambiguousShard, lambda node: not isolation.takes_nothing(node))
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return "each is isolated, and takes nothing until its aggregates name exactly one shard"
+
+
+class RoutedToIsolatedShard(SimpleConstraint):
+    """Rejects the isolated hosts of a shard that a request tries only for a named host or for the source of a move."""
+
+    name = "isolation"
+    reads_use = False
+    # A rebuild is checked, because its new image may have another route.
+    waived_by = frozenset({Waiver.FORCED_HOST, Waiver.SHRINK})
+
+    def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
+        return request.overrides.unrouted_shard is not None and not self.passes(hosts, request).all()
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        shard = request.overrides.unrouted_shard
+        return hosts.where((RoutedToIsolatedShard, shard), lambda node: isolation.isolated_shard_of(node) != shard)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return "each is isolated, and the request's route does not lead to their shard"
