@@ -21,8 +21,9 @@ _CLIENT_MULTI_STATEMENTS = 1 << 16
 # Before adding a version, check what pipeline.py and mysql_tls.py assume of the driver, and run the database tests.
 _KNOWN_PYMYSQL_VERSIONS = ">=1.1,<1.3"
 
-# Record changed since it was read, lock wait timeout, and deadlock. Galera reports a write conflict as a deadlock.
-_MYSQL_CONTENTION = {1020, 1205, 1213}
+# Record changed since it was read, lock wait timeout, deadlock, and table altered since the snapshot began. Galera
+# reports a write conflict as a deadlock.
+_MYSQL_CONTENTION = {1020, 1205, 1213, 1412}
 # Too many connections, Galera node not ready, server shutting down, connection killed, and client errors (2xxx).
 _MYSQL_OUTAGE = {1040, 1047, 1053, 1180, 1317, 1927, 2002, 2003, 2006, 2013, 2055, 4031}
 _POSTGRESQL_CONTENTION = {"40001", "40P01", "55P03"}

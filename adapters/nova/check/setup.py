@@ -13,15 +13,16 @@ from shardsched.model.errors import SchedulerError, Unreachable
 
 def check_connections(settings: NovaSettings) -> list[Problem]:
     """Run read-only checks. An unreachable service is only a warning, because the command may run on any machine."""
+    problems: list[Problem] = []
 
     def check_databases() -> None:
         with closing(NovaDatabases(settings)) as databases:
-            databases.check_schemas()
+            warnings = [*databases.check_schemas(), *databases.check_cells()]
+        problems.extend(Problem("Nova", None, warning, is_error=False) for warning in warnings)
 
     checks: list[Callable[[], object]] = [check_databases, lambda: PlacementClient(settings.placement).check()]
     if settings.requests.query_placement_for_routed_network_aggregates:
         checks.append(lambda: keystone.connect("neutron", "network", settings.neutron))
-    problems = []
     for check in checks:
         try:
             check()

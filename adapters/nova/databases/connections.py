@@ -1,13 +1,15 @@
-"""Connections to Nova's and Placement's databases, with a check of each database's schema revision."""
+"""Connections to Nova's and Placement's databases."""
 
+import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Final, NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Final, TypeVar
 from urllib.parse import urlparse
 
 import sqlalchemy as sa
 
-from shardsched.conf.settings import NovaSettings
+from shardsched.adapters.nova.databases import schemas
+from shardsched.conf.settings import DatabaseSettings, NovaSettings
 from shardsched.db.sql.database import Database
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted
 
@@ -15,29 +17,20 @@ T = TypeVar("T")
 
 # Without this timeout, a server that accepts a connection and never responds would block a thread forever.
 _READ_TIMEOUT_SECONDS: Final = 30
-
-
-class SupportedSchema(NamedTuple):
-    name: str
-    table: str  # A table whose presence identifies the database.
-    revisions: tuple[str, ...]  # The alembic revisions that shardsched can read.
-
-
-_API_SCHEMA = SupportedSchema("Nova's API database", "cell_mappings", ("b30f573d3377", "cdeec0c85668"))
-_CELL_REVISIONS = ("1acf2c98e646", "13863f4e1612", "d60bddf7a903", "2903cd72dc14", "ab450ba04102")
-_CELL_SCHEMA = SupportedSchema("a Nova cell's database", "compute_nodes", _CELL_REVISIONS)
-_PLACEMENT_SCHEMA = SupportedSchema("Placement's database", "resource_providers", ("422ece571366", "a082b8bb98d0"))
+# A process keeps few connections open, because it runs few queries at a time in any one of these databases.
+_POOL_SIZE: Final = 2
 
 _CELL0_UUID = "00000000-0000-0000-0000-000000000000"
-_REVISION = sa.select(sa.column("version_num", sa.String)).select_from(sa.table("alembic_version"))
+_CELLS = schemas.API.table("cell_mappings")
+_REVISIONS = sa.select(sa.column("version_num", sa.String)).select_from(sa.table("alembic_version"))
 
 
-class UnknownSchema(InvalidInput):
-    """Raised for an unsupported schema revision. `nova sync` stops rather than risk misreading the data."""
+class UnreadableSchema(InvalidInput):
+    """Raised when a database lacks a table or a column that shardsched uses."""
 
 
-class MissingSchema(UnknownSchema):
-    """Raised when the database is empty or belongs to another service."""
+class _QueryRejected(Unreachable):
+    """Raised when the server answers a query with an error."""
 
 
 @dataclass(frozen=True)
@@ -54,19 +47,24 @@ class CellMapping:
 
 
 class SourceDatabase:
-    """One of Nova's or Placement's databases. Error messages name it by `label` and never include credentials."""
+    """One of Nova's or Placement's databases. Error messages name it by `label` and never include credentials.
 
-    def __init__(self, label: str, url: str, schema: SupportedSchema) -> None:
-        self._label, self._schema, self._schema_checked = label, schema, False
+    `revision_warning` is set if the last snapshot found a schema revision that shardsched does not know.
+    """
+
+    def __init__(self, label: str, settings: DatabaseSettings, schema: schemas.SourceSchema) -> None:
+        self._label, self._schema = label, schema
+        self._has_revision_table = False
+        self.revision_warning: str | None = None
         try:
-            parsed = sa.make_url(url)
-            if parsed.get_backend_name() in ("mysql", "mariadb"):
-                # These two parameters belong to oslo.db, and the driver does not accept them.
-                parsed = parsed.difference_update_query(["plugin", "binary_prefix"])
-                parsed = parsed.update_query_dict({"read_timeout": str(_READ_TIMEOUT_SECONDS)})
-            self._database = Database(parsed.render_as_string(hide_password=False), pool_size=2)
-        except (sa.exc.ArgumentError, ValueError, InvalidInput):
-            # The library's message would quote the password.
+            self._database = Database(
+                _driver_url(settings.url),
+                pool_size=min(settings.max_pool_size or _POOL_SIZE, _POOL_SIZE),
+                max_overflow=settings.max_overflow,
+                recycle_seconds=settings.connection_recycle_time,
+            )
+        except Exception:
+            # A URL's driver and options can raise any error, and its message would quote the password.
             raise InvalidInput(f"{label} is not the URL of a MySQL, MariaDB or PostgreSQL database") from None
         if self._database.backend == "sqlite":
             raise InvalidInput(f"{label} is an SQLite file; only MySQL, MariaDB and PostgreSQL can be mirrored")
@@ -75,79 +73,105 @@ class SourceDatabase:
         return self._run(self._database.read, work)
 
     def snapshot(self, work: Callable[[sa.Connection], T]) -> T:
-        """Run `work` in a snapshot transaction. Raises UnknownSchema."""
+        """Run `work` in a snapshot transaction. Raises UnreadableSchema if it fails for want of a table or a column."""
 
-        def check_and_work(connection: sa.Connection) -> T:
-            # Check on every call, because Nova's schema can be upgraded while this process runs.
-            self._check_schema(connection)
+        def read_revision_and_work(connection: sa.Connection) -> T:
+            # The revision is read every time, because a schema can be upgraded while this process runs.
+            self._read_revision(connection)
             return work(connection)
 
-        return self._run(self._database.snapshot, check_and_work)
+        try:
+            return self._run(self._database.snapshot, read_revision_and_work)
+        except _QueryRejected:
+            self._has_revision_table = False
+            self._require_columns()
+            raise
+
+    def check_schema(self) -> None:
+        """Raise UnreadableSchema unless the database has every column that shardsched uses, and read its revision."""
+        self._require_columns()
+        self.read(self._read_revision)
 
     def close(self) -> None:
         self._database.close()
 
+    @property
+    def _where(self) -> str:
+        return f"{self._label} ({self._database.location})"
+
     def _run(self, transaction: Callable[[Callable[[sa.Connection], T]], T], work: Callable[[sa.Connection], T]) -> T:
+        connected = False
+
+        def note_connection_and_work(connection: sa.Connection) -> T:
+            nonlocal connected
+            connected = True
+            return work(connection)
+
         try:
-            return transaction(work)
-        except UnknownSchema:
-            raise
+            return transaction(note_connection_and_work)
         except SchedulerError as error:
-            raise Unreachable(f"{self._label}: {error}") from None
-        except (TypeError, ValueError, OSError) as error:
-            # Drivers raise these errors for bad URL options, and their messages may quote the options.
+            is_rejected = isinstance(error.__cause__, sa.exc.DBAPIError)
+            raise (_QueryRejected if is_rejected else Unreachable)(f"{self._label}: {error}") from None
+        except Exception as error:
+            if connected:
+                raise
+            # Drivers raise errors of any type for bad URL options, and their messages may quote the options.
             raise Unreachable(f"{self._label}: the driver failed with {type(error).__name__}") from None
 
-    def _check_schema(self, connection: sa.Connection) -> None:
-        schema, where = self._schema, f"{self._label} ({self._database.location})"
-        if not self._schema_checked and not sa.inspect(connection).has_table(schema.table):
-            raise MissingSchema(f"{where} is not {schema.name}: it has no table {schema.table}")
-        has_version_table = self._schema_checked or sa.inspect(connection).has_table("alembic_version")
-        revision = connection.scalar(_REVISION) if has_version_table else None
-        if revision not in schema.revisions:
-            description = f"the schema revision {quoted(revision)}" if revision else "no schema revision"
-            raise UnknownSchema(
-                f"{where} has {description}, and this version of shardsched knows only {', '.join(schema.revisions)}; "
-                "use a version of shardsched that knows this release, or go back to nova-scheduler"
-            )
-        self._schema_checked = True
+    def _require_columns(self) -> None:
+        if missing := self.read(self._schema.describe_missing):
+            raise UnreadableSchema(f"{self._where} {missing}") from None
+
+    def _read_revision(self, connection: sa.Connection) -> None:
+        self._has_revision_table = self._has_revision_table or sa.inspect(connection).has_table("alembic_version")
+        revisions = connection.scalars(_REVISIONS).all() if self._has_revision_table else []
+        unknown = sorted(set(revisions).difference(self._schema.revisions))
+        if revisions and not unknown:
+            self.revision_warning = None
+            return
+        found = f"the unknown schema revision {', '.join(map(quoted, unknown))}" if unknown else "no schema revision"
+        self.revision_warning = f"{self._where} has {found}; this version of shardsched was not tested with it"
+
+
+def _driver_url(text: str) -> str:
+    # These two parameters are for oslo.db's engines, and the driver does not accept them.
+    url = sa.make_url(text).difference_update_query(["plugin", "binary_prefix"])
+    if url.get_backend_name() in ("mysql", "mariadb") and "read_timeout" not in url.query:
+        url = url.update_query_dict({"read_timeout": str(_READ_TIMEOUT_SECONDS)})
+    return url.render_as_string(hide_password=False)
 
 
 def open_api(settings: NovaSettings) -> SourceDatabase:
-    return SourceDatabase("[api_database] connection", settings.api_database.url, _API_SCHEMA)
+    return SourceDatabase("[api_database] connection", settings.api_database, schemas.API)
 
 
 def open_placement(settings: NovaSettings) -> SourceDatabase:
-    return SourceDatabase("[placement_database] connection", settings.placement_database.url, _PLACEMENT_SCHEMA)
+    return SourceDatabase("[placement_database] connection", settings.placement_database, schemas.PLACEMENT)
 
 
 def open_cell0(settings: NovaSettings) -> SourceDatabase:
-    return SourceDatabase("[database] connection", settings.cell0_database.url, _CELL_SCHEMA)
+    return SourceDatabase("[database] connection", settings.cell0_database, schemas.CELL)
 
 
 def open_cell(mapping: CellMapping, settings: NovaSettings) -> SourceDatabase:
-    """Open a cell's database. A URL template is filled in from `[database] connection`. Raises InvalidInput."""
-    url = mapping.url
-    if "{" in url:
-        try:
-            base = urlparse(settings.cell0_database.url)
-            names = ("scheme", "username", "password", "hostname", "port", "query", "fragment")
-            url = url.format(path=base.path.lstrip("/"), **{name: getattr(base, name) for name in names})
-        except (LookupError, ValueError, AttributeError):
-            message = f"{mapping.label}: its URL is a template that [database] connection cannot fill"
-            raise InvalidInput(message) from None
-    return SourceDatabase(mapping.label, url, _CELL_SCHEMA)
+    """Open a cell's database with the other options of `[database]`, as Nova does. Raises InvalidInput."""
+    url = _fill_template(mapping.url, settings.cell0_database.url)
+    return SourceDatabase(mapping.label, replace(settings.cell0_database, url=url), schemas.CELL)
+
+
+def _fill_template(url: str, cell0_url: str) -> str:
+    # As in Nova, a URL that cannot be filled in is used as it is, because its password may contain a brace.
+    with contextlib.suppress(LookupError, ValueError, AttributeError, TypeError):
+        base = urlparse(cell0_url)
+        names = ("scheme", "username", "password", "hostname", "port", "query", "fragment")
+        return url.format(path=base.path.lstrip("/"), **{name: getattr(base, name) for name in names})
+    return url
 
 
 def read_cell_mappings(connection: sa.Connection, *, with_cell0: bool = False) -> list[CellMapping]:
     """List the Nova cells. Cell0 is omitted by default, because it has no hosts, only unscheduled instances."""
-    cells = table("cell_mappings", "id uuid name disabled database_connection")
     return [
         CellMapping(row.id, row.uuid, row.name or row.uuid, bool(row.disabled), row.database_connection or "")
-        for row in connection.execute(sa.select(cells).order_by(cells.c.id))
+        for row in connection.execute(sa.select(_CELLS).order_by(_CELLS.c.id))
         if with_cell0 or row.uuid != _CELL0_UUID
     ]
-
-
-def table(name: str, columns: str) -> sa.TableClause:
-    return sa.table(name, *map(sa.column, columns.split()))

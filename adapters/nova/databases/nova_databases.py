@@ -5,12 +5,13 @@ from contextlib import closing
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases import connections
+from shardsched.adapters.nova.databases.schemas import API
 from shardsched.api.validation.requests import check_shard_name
 from shardsched.conf.settings import NovaSettings
-from shardsched.model.errors import InvalidInput
+from shardsched.model.errors import InvalidInput, SchedulerError
 from shardsched.model.inventory import SHARD_KEY
 
-_METADATA = connections.table("aggregate_metadata", "key value")
+_METADATA = API.table("aggregate_metadata")
 
 
 class NovaDatabases:
@@ -18,11 +19,24 @@ class NovaDatabases:
         self._settings = settings
         self.api = connections.open_api(settings)
 
-    def check_schemas(self) -> None:
-        """Raise InvalidInput if the API or Placement schema is unsupported. Opening a snapshot makes that check."""
-        self.api.snapshot(lambda _connection: None)
+    def check_schemas(self) -> list[str]:
+        """Raise InvalidInput if the API or Placement database lacks a column. Return warnings of unknown revisions."""
         with closing(connections.open_placement(self._settings)) as placement:
-            placement.snapshot(lambda _connection: None)
+            self.api.check_schema()
+            placement.check_schema()
+            return [source.revision_warning for source in (self.api, placement) if source.revision_warning]
+
+    def check_cells(self) -> list[str]:
+        """Return a warning for each cell that cannot be read or has an unknown schema revision."""
+        warnings = []
+        for cell in self.list_cells():
+            try:
+                with closing(self.open_cell(cell)) as source:
+                    source.check_schema()
+                warnings += [source.revision_warning] if source.revision_warning else []
+            except SchedulerError as error:
+                warnings.append(f"no host would be used in {error}")
+        return warnings
 
     def list_cells(self, *, with_cell0: bool = False) -> list[connections.CellMapping]:
         return self.api.read(lambda connection: connections.read_cell_mappings(connection, with_cell0=with_cell0))

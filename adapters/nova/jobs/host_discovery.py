@@ -7,8 +7,9 @@ from typing import Any
 import oslo_messaging
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.databases.connections import CellMapping, table
+from shardsched.adapters.nova.databases.connections import CellMapping
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
+from shardsched.adapters.nova.databases.schemas import API, CELL
 from shardsched.adapters.nova.objects.primitives import to_primitive
 from shardsched.model.errors import SchedulerError
 from shardsched.rpc.transport import SEND_RETRIES, translate_errors
@@ -16,8 +17,8 @@ from shardsched.rpc.transport import SEND_RETRIES, translate_errors
 LOG = logging.getLogger(__name__)
 
 _RPC_TIMEOUT = 30
-_MAPPINGS = table("host_mappings", "host")
-_NODES = table("compute_nodes", "host mapped deleted")
+_MAPPINGS = API.table("host_mappings")
+_NODES = CELL.table("compute_nodes")
 _NEW_HOSTS = sa.select(_NODES.c.host).where(_NODES.c.deleted == 0, _NODES.c.mapped < 1).distinct()
 
 

@@ -6,13 +6,11 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.databases.connections import SourceDatabase, table
+from shardsched.adapters.nova.databases.connections import SourceDatabase
+from shardsched.adapters.nova.databases.schemas import CELL
 
 _BINARY = "nova-scheduler"
-_SERVICES = table(
-    "services",
-    "uuid host binary topic report_count disabled forced_down version last_seen_up created_at updated_at deleted",
-)
+_SERVICES = CELL.table("services")
 _LIVE = _SERVICES.c.deleted == 0
 
 

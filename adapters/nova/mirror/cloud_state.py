@@ -30,16 +30,18 @@ class CloudState:
         self._labels_by_host: Mapping[str, LabelsAndTaints] = {}
         self._cells: dict[str, CellMonitor] = {}
         self._live_cells: list[tuple[CellMonitor, CellCache]] = []
+        self._is_first_pass = True
 
     def refresh(self, *, with_images: bool) -> None:
-        """Read all databases. Raises UnknownSchema, or Unreachable if the API or Placement database is down."""
+        """Read all databases. Raises Unreachable or UnreadableSchema for the API or Placement database, but no cell."""
         self._refresh_cell_mappings()
         for monitor in self._cells.values():
             monitor.start_read(self.dirty, with_images=with_images)
         if self.placement.refresh(self.dirty):
             self.non_root_classes = tuple(sorted(self.placement.non_root_classes()))
         for monitor in self._cells.values():
-            monitor.finish_read(self.dirty)
+            monitor.finish_read(self.dirty, is_first_pass=self._is_first_pass)
+        self._is_first_pass = False
         live_cells = [(cell, cell.cache) for cell in self._cells.values() if cell.cache and not cell.error]
         # Changes to an unreachable cell's nodes were skipped, so a cell that recovers needs a full comparison.
         self.dirty.all_changed |= any(cell not in self._live_cells for cell in live_cells)
@@ -54,6 +56,12 @@ class CloudState:
     @property
     def dead_cells(self) -> dict[str, str]:
         return {uuid: monitor.error for uuid, monitor in self._cells.items() if monitor.error}
+
+    @property
+    def warnings(self) -> list[str]:
+        sources = (self.api.source, self.placement.source)
+        revisions = [source.revision_warning for source in sources if source.revision_warning]
+        return [*revisions, *(warning for monitor in self._cells.values() for warning in monitor.warnings)]
 
     @property
     def oldest_compute_version(self) -> int:
@@ -83,11 +91,12 @@ class CloudState:
         for monitor, cell, row in self._find_node_rows(uuid):
             service, mapping = cell.services[row.host], monitor.mapping
             root, member_of = self.placement.root_provider(uuid), self.placement.aggregates(uuid)
-            fields, state = row._asdict(), service._asdict()
+            fields, state = cell.node_fields(row), service._asdict()
             attributes = node_attributes.build_attributes(
                 fields, member_of=member_of, cell_uuid=mapping.uuid, cell_disabled=mapping.disabled, service=state
             )
-            enabled = bool(service.up and not service.disabled and not service.forced_down)
+            is_up = bool(service.up and not service.disabled and not service.forced_down)
+            enabled = is_up and uuid not in cell.malformed_nodes
             resources = encode(root.resources if root else {})
             labels, taints = self._labels_by_host.get(row.host, ({}, ()))
             document = encode(NodeAttributes(root.traits if root else frozenset(), labels, attributes, taints))
@@ -97,7 +106,7 @@ class CloudState:
     def gauges(self, uuid: str) -> dict[str, float] | None:
         for _, cell, row in self._find_node_rows(uuid):
             allocated, consumers = self.placement.usage(uuid)
-            gauges = node_attributes.build_gauges(row._asdict(), allocated=allocated, consumers=consumers)
+            gauges = node_attributes.build_gauges(cell.node_fields(row), allocated=allocated, consumers=consumers)
             instances = cell.instances_by_host.get(row.host, ())
             if cell.image_properties:
                 gauges |= node_attributes.build_image_gauges(cell.image_properties.get(key, {}) for key in instances)
@@ -107,7 +116,7 @@ class CloudState:
         return None
 
     def numa_report(self, uuid: str) -> HostNumaReport | None:
-        return next((parse_numa_report(row._asdict()) for _, _, row in self._find_node_rows(uuid)), None)
+        return next((parse_numa_report(cell.node_fields(row)) for _, cell, row in self._find_node_rows(uuid)), None)
 
     def has_pcpu(self, uuid: str) -> bool:
         return (root := self.placement.root_provider(uuid)) is not None and "PCPU" in root.resources

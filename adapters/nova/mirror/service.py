@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Final
 
+from shardsched.adapters.nova.databases.connections import UnreadableSchema
 from shardsched.adapters.nova.mirror.sync import MirrorSync
 from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.conf.settings import Settings
@@ -55,6 +56,9 @@ class SyncService:
                 self._run_pass()
         except LeadershipLost:
             LOG.warning("Another sync has taken over; standing by")
+        except UnreadableSchema as error:
+            # A table or a column may be missing only while Nova or Placement is being upgraded.
+            self._recover(error)
         except InvalidInput as error:
             LOG.error("The sync has stopped: %s", error)
             self._record_error(str(error))

@@ -9,8 +9,8 @@ import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from shardsched.adapters.nova.databases.connections import table
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
+from shardsched.adapters.nova.databases.schemas import API, CELL
 from shardsched.adapters.nova.objects import request_spec
 from shardsched.adapters.nova.objects.request_spec import NovaFlavor, RequestSpec, read_spec
 from shardsched.adapters.nova.refusals import Refusal
@@ -18,12 +18,12 @@ from shardsched.adapters.nova.request_spec.pinning import topology_of
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.model.errors import InvalidInput, SchedulerError, quoted, suggestion
 
-_SPECS = table("request_specs", "instance_uuid spec")
-_GROUPS = table("instance_groups", "id uuid")
-_MEMBERS = table("instance_group_member", "group_id instance_uuid")
-_FLAVORS = table("flavors", "id flavorid name vcpus memory_mb root_gb ephemeral_gb swap")
-_EXTRA_SPECS = table("flavor_extra_specs", "flavor_id key value")
-_INSTANCES = table("instances", "uuid display_name host hidden deleted")
+_SPECS = API.table("request_specs")
+_GROUPS = API.table("instance_groups")
+_MEMBERS = API.table("instance_group_member")
+_FLAVORS = API.table("flavors")
+_EXTRA_SPECS = API.table("flavor_extra_specs")
+_INSTANCES = CELL.table("instances")
 # During a cross-cell resize an instance exists in both cells, and is hidden in one.
 _LIVE = sa.select(_INSTANCES.c.uuid, _INSTANCES.c.display_name, _INSTANCES.c.host).where(
     _INSTANCES.c.deleted == 0, _INSTANCES.c.hidden.is_not(True)

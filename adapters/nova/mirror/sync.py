@@ -59,7 +59,7 @@ class MirrorSync:
         return self.owner is not None
 
     def run_pass(self) -> SyncFindings:
-        """Raises Unreachable, InvalidInput (which is fatal), or LeadershipLost if another sync process is active."""
+        """Raises Unreachable, UnreadableSchema, any other InvalidInput (which is fatal), or LeadershipLost."""
         if not self.take_over():
             raise LeadershipLost
         try:
@@ -101,7 +101,7 @@ class MirrorSync:
         # Instances with holds (temporary claims) stay dirty, so their allocations count as soon as the holds end.
         cloud.dirty = DirtySet(instances=held_instances, all_changed=False)
         self._stored = stored
-        warnings = (*self._aggregate_warnings, *sorted(self._duplicates.values()))[:_MAX_WARNINGS]
+        warnings = (*cloud.warnings, *self._aggregate_warnings, *sorted(self._duplicates.values()))[:_MAX_WARNINGS]
         return SyncFindings(
             cells=cloud.cell_names,
             dead_cells=cloud.dead_cells,

@@ -8,7 +8,6 @@ import time
 import pytest
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.databases.connections import UnknownSchema
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.mirror import service_check
 from shardsched.adapters.nova.mirror.readers import cell_monitor
@@ -19,31 +18,14 @@ from shardsched.cli.main import main
 from shardsched.conf.rules import resolve
 from shardsched.db import schema
 from stack.fleet import Aggregate, Host, Instance, uuid_of
-from stack.mirrored import new_uuid, on_every_database, small
+from stack.mirrored import cell2_at, new_uuid, on_every_database, small, two_cells
 
 PASSWORD = "pw-that-must-stay-secret"
-
-
-def two_cells():
-    return [
-        Host("a", resources=small(), instances=[Instance(uuid_of("on-a"), {"VCPU": 1})]),
-        Host("b", "cell2", resources=small(), instances=[Instance(uuid_of("on-b"), {"VCPU": 2})]),
-    ]
 
 
 def contents(mirror):
     tables = set(schema.metadata.tables) - {"mirror", "workers"}
     return {name: sorted(map(repr, mirror.in_ledger(f"SELECT * FROM {name}"))) for name in tables}
-
-
-@contextlib.contextmanager
-def cell2_at(mirror, url):
-    point = "UPDATE cell_mappings SET database_connection = :url WHERE name = 'cell2'"
-    mirror.sql("api", point, url=url)
-    try:
-        yield
-    finally:
-        mirror.sql("api", point, url=mirror.fleet.databases["cell2"])
 
 
 @on_every_database
@@ -262,19 +244,6 @@ def test_a_cells_url_may_be_a_template_and_a_bad_one_is_not_quoted(quick_mirror_
         with cell2_at(mirror, url):
             [why] = mirror.run_pass().dead_cells.values()
             assert PASSWORD not in why
-
-
-@pytest.mark.parametrize("database", ["api", "cell2", "placement"])
-def test_the_sync_stops_at_an_unknown_schema(quick_mirror_of, database):
-    mirror = quick_mirror_of(two_cells())
-    mirror.sql(database, "UPDATE alembic_version SET version_num = CONCAT('new', version_num)")
-    try:
-        mirror.delete(uuid_of("on-a"))
-        with pytest.raises(UnknownSchema, match=r"schema revision 'new\w+', and this version of shardsched knows"):
-            mirror.run_pass()
-    finally:
-        mirror.sql(database, "UPDATE alembic_version SET version_num = SUBSTRING(version_num, 4)")
-    assert mirror.used() == {"a": 1, "b": 2}
 
 
 def test_changes_that_would_bypass_nova_are_refused_by_name(quick_mirror_of, tmp_path, capsys):

@@ -130,12 +130,14 @@ def test_a_standby_takes_over_from_a_frozen_process_within_ten_seconds(mirror_on
     assert mirror.used() == {}
 
 
-def test_the_command_ends_with_a_message_at_an_unknown_schema(quick_mirror_of, tmp_path):
+def test_the_command_outlasts_a_missing_column(quick_mirror_of, tmp_path):
     mirror = quick_mirror_of(full_host(), filled=False)
-    mirror.sql("cell1", "UPDATE alembic_version SET version_num = CONCAT('new', version_num)")
+    mirror.sql("placement", "ALTER TABLE allocations RENAME COLUMN used TO amount")
     try:
-        assert start_sync(mirror, log := tmp_path / "sync.log").wait(60) == 2
+        process = start_sync(mirror, log := tmp_path / "sync.log")
+        wait_until(lambda: "lacks the column allocations.used" in log.read_text(), "the warning")
     finally:
-        mirror.sql("cell1", "UPDATE alembic_version SET version_num = SUBSTRING(version_num, 4)")
-    assert "schema revision 'new" in log.read_text()
+        mirror.sql("placement", "ALTER TABLE allocations RENAME COLUMN amount TO used")
+    mirror.ledger.mirror.wait_for_pass(soon())
+    assert (process.poll(), mirror.used()) == (None, {"a": 4})
     assert "Traceback" not in log.read_text()

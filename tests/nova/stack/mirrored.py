@@ -20,7 +20,7 @@ from shardsched.router.router import Router
 from shardsched.shards.audit import audit
 from shardsched.shards.local import LocalWorkers
 from stack.deployment import write_conf
-from stack.fleet import PROJECT, USER, uuid_of
+from stack.fleet import PROJECT, USER, Host, Instance, uuid_of
 
 on_every_database = pytest.mark.parametrize("ledger_url", ["sqlite", "mariadb", "postgresql"], indirect=True)
 
@@ -31,6 +31,23 @@ def small(vcpu=4):
 
 def new_uuid():
     return str(uuid.uuid4())
+
+
+def two_cells():
+    return [
+        Host("a", resources=small(), instances=[Instance(uuid_of("on-a"), {"VCPU": 1})]),
+        Host("b", "cell2", resources=small(), instances=[Instance(uuid_of("on-b"), {"VCPU": 2})]),
+    ]
+
+
+@contextlib.contextmanager
+def cell2_at(mirror, url):
+    point = "UPDATE cell_mappings SET database_connection = :url WHERE name = 'cell2'"
+    mirror.sql("api", point, url=url)
+    try:
+        yield
+    finally:
+        mirror.sql("api", point, url=mirror.fleet.databases["cell2"])
 
 
 class Mirrored(contextlib.ExitStack):

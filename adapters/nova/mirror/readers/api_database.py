@@ -3,7 +3,8 @@
 import json
 from typing import Any, get_args
 
-from shardsched.adapters.nova.databases.connections import SourceDatabase, table
+from shardsched.adapters.nova.databases.connections import SourceDatabase
+from shardsched.adapters.nova.databases.schemas import API
 from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, TableCache
 from shardsched.db.mirror.claims import GroupMembership
 from shardsched.model.inventory import Aggregate
@@ -13,12 +14,12 @@ from shardsched.model.request import Group, Policy, external_group_key
 class ApiCache:
     def __init__(self, source: SourceDatabase) -> None:
         self.source = source
-        self._aggregates = _cache_table("aggregates", "uuid name")
-        self._hosts = _cache_table("aggregate_hosts", "aggregate_id host")
-        self._metadata = _cache_table("aggregate_metadata", "aggregate_id key value")
-        self._groups = _cache_table("instance_groups", "uuid")
-        self._policies = _cache_table("instance_group_policy", "group_id policy rules")
-        self._members = _cache_table("instance_group_member", "group_id instance_uuid")
+        self._aggregates = _cache_table("aggregates")
+        self._hosts = _cache_table("aggregate_hosts")
+        self._metadata = _cache_table("aggregate_metadata")
+        self._groups = _cache_table("instance_groups")
+        self._policies = _cache_table("instance_group_policy")
+        self._members = _cache_table("instance_group_member")
         self._policy_by_group: dict[int, Any] = {}
         self._group_by_instance: dict[str, int] = {}
 
@@ -63,8 +64,8 @@ class ApiCache:
         return aggregates
 
 
-def _cache_table(name: str, column_names: str) -> TableCache:
-    key, *columns = table(name, f"id {column_names}").c
+def _cache_table(name: str) -> TableCache:
+    key, *columns = API.table(name).c
     return TableCache(key, columns)
 
 

@@ -6,7 +6,9 @@ from typing import Any, Final, NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.databases.connections import SourceDatabase, table
+from shardsched.adapters.nova.databases.connections import SourceDatabase
+from shardsched.adapters.nova.databases.schemas import CELL
+from shardsched.adapters.nova.mirror.malformed_nodes import describe_malformed, without_json
 from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, RowChanges, TableCache
 
 # An instance has one of these task states from before its resize is scheduled until the resize ends.
@@ -19,11 +21,11 @@ NODE_COLUMNS: Final = (
     *("cpu_info", "supported_instances", "numa_topology", "pci_stats", "metrics", "stats"),
 )
 
-services = table("services", "id host binary disabled forced_down last_seen_up created_at version deleted")
+services = CELL.table("services")
 IS_COMPUTE: Final = (services.c.binary == "nova-compute") & (services.c.deleted == 0)
-_nodes = table("compute_nodes", " ".join(("id", "deleted", *NODE_COLUMNS)))
-_instances = table("instances", "id uuid host node project_id image_ref task_state hidden deleted")
-_metadata = table("instance_system_metadata", "id instance_uuid key value deleted")
+_nodes = CELL.table("compute_nodes")
+_instances = CELL.table("instances")
+_metadata = CELL.table("instance_system_metadata")
 
 
 class CellChanges(NamedTuple):
@@ -46,7 +48,10 @@ class CellCache:
         up = last_seen.between(sa.bindparam("earliest"), sa.bindparam("latest")).label("up")
         columns = [service.host, service.disabled, service.forced_down, service.version, up]
         self._services = TableCache(service.id, columns, IS_COMPUTE)
-        self._nodes = TableCache(_nodes.c.id, [_nodes.c[name] for name in NODE_COLUMNS], _nodes.c.deleted == 0)
+        node = _nodes.c
+        # These two columns are nullable, and Nova cannot schedule to a node that lacks either.
+        is_named = node.uuid.is_not(None) & node.host.is_not(None)
+        self._nodes = TableCache(node.id, [node[name] for name in NODE_COLUMNS], node.deleted == 0, is_named)
         resizing = instance.task_state.in_(_RESIZE_TASK_STATES).label("resizing")
         # During a cross-cell resize the instance exists in both cells. The cell that does not run it hides it.
         visible = instance.hidden.is_(None) | (instance.hidden == sa.false())
@@ -61,6 +66,7 @@ class CellCache:
         self.image_ids: dict[str, str] = {}
         self.services: dict[str, Any] = {}
         self.nodes: dict[str, Any] = {}
+        self.malformed_nodes: dict[str, str] = {}  # A warning for each node whose row cannot be parsed, by uuid.
         self.instances: dict[str, Any] = {}
         self.nodes_by_host: dict[str, set[str]] = {}
         self.node_by_name: dict[tuple[str, str], str] = {}
@@ -83,11 +89,18 @@ class CellCache:
 
         return self.source.snapshot(read)
 
+    def node_fields(self, row: Any) -> dict[str, Any]:
+        """Return the columns of a node's row, without the JSON columns if they cannot be parsed."""
+        fields: dict[str, Any] = row._asdict()
+        return without_json(fields) if row.uuid in self.malformed_nodes else fields
+
     def apply_changes(self, changes: CellChanges, dirty: DirtySet) -> None:
         before, after = self._nodes.update(changes.nodes)
         _reindex(self.nodes, self.nodes_by_host, before, after)
         for row in before:
             self.node_by_name.pop((row.host, row.hypervisor_hostname), None)
+            self.malformed_nodes.pop(row.uuid, None)
+        self.malformed_nodes.update((row.uuid, why) for row in after if (why := describe_malformed(row._asdict())))
         self.node_by_name.update(((row.host, row.hypervisor_hostname), row.uuid) for row in after)
         dirty.nodes.update(row.uuid for row in (*before, *after))
         before, after = self._services.update(changes.services)
@@ -102,9 +115,11 @@ class CellCache:
         hosts = {row.host for row in (*before, *after)} if self.image_properties or self.image_ids else set()
         before, after = self._image_properties.update(changes.image_properties)
         for row in before:
-            self.image_properties[row.instance_uuid].pop(row.key, None)
-            if not self.image_properties[row.instance_uuid]:
-                del self.image_properties[row.instance_uuid]
+            # Nothing in the schema stops two rows from having the same instance and key.
+            properties = self.image_properties.get(row.instance_uuid, {})
+            properties.pop(row.key, None)
+            if not properties:
+                self.image_properties.pop(row.instance_uuid, None)
         for row in after:
             self.image_properties.setdefault(row.instance_uuid, {})[row.key] = row.value
         instance_uuids = {row.instance_uuid for row in (*before, *after)}

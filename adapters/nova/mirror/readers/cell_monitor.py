@@ -1,21 +1,24 @@
-"""Reads each Nova cell on its own thread during a sync pass, so a dead (unreachable) cell delays no other cell."""
+"""Reads each Nova cell on its own thread during a sync pass, so a dead (unreadable) cell affects no other cell."""
 
 import contextlib
+import logging
 import threading
 import time
 from concurrent.futures import Future
 from typing import Final
 
-from shardsched.adapters.nova.databases.connections import CellMapping, MissingSchema, UnknownSchema, open_cell
+from shardsched.adapters.nova.databases.connections import CellMapping, open_cell
 from shardsched.adapters.nova.mirror.readers.cell_database import CellCache, CellChanges
 from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet
 from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import SchedulerError
 
+LOG = logging.getLogger(__name__)
+
 CELL_TIMEOUT_SECONDS: Final = 4.0
-# The first read fetches every row, so it gets more time once the server has responded.
-_FIRST_READ_TIMEOUT_SECONDS: Final = 60.0
+# The sync's first pass fetches every row, so it gives a cell more time once the server has responded.
+_FIRST_PASS_TIMEOUT_SECONDS: Final = 60.0
 # A cell that was dead gets a short timeout so that it does not slow every pass. Its read continues in the background.
 _DEAD_CELL_TIMEOUT_SECONDS: Final = 0.1
 
@@ -30,10 +33,17 @@ class CellMonitor:
         self._pending: Future[CellChanges] | None = None
         self._connected = threading.Event()
         self._started_at = 0.0
-        self._started_this_pass = self._was_read = self._responsive = False
+        self._started_this_pass = self._responsive = False
+
+    @property
+    def warnings(self) -> list[str]:
+        if self.error or not self.cache:
+            return []
+        revision = [self.cache.source.revision_warning] if self.cache.source.revision_warning else []
+        return [*revision, *(f"{self.mapping.label}: {why}" for why in sorted(self.cache.malformed_nodes.values()))]
 
     def start_read(self, dirty: DirtySet, *, with_images: bool) -> None:
-        """Start a read unless an earlier read is still running. Raises UnknownSchema, as `finish_read` does."""
+        """Start a read unless an earlier read is still running."""
         if self._pending and self._pending.done():
             self._apply_result(dirty)
         self._started_this_pass = self._pending is None
@@ -50,13 +60,13 @@ class CellMonitor:
         self._pending = run_in_thread(lambda: cache.read(connected, with_images=with_images))
         self._pending.add_done_callback(lambda _: connected.set())
 
-    def finish_read(self, dirty: DirtySet) -> None:
+    def finish_read(self, dirty: DirtySet, *, is_first_pass: bool) -> None:
         # A read that started in an earlier pass may have missed changes that this pass must see.
         if self._pending is None or not self._started_this_pass:
             return
         timeout = _DEAD_CELL_TIMEOUT_SECONDS if self.error and not self._responsive else CELL_TIMEOUT_SECONDS
         if self._connected.wait(max(0, self._started_at + timeout - time.monotonic())):
-            timeout = CELL_TIMEOUT_SECONDS if self._was_read else _FIRST_READ_TIMEOUT_SECONDS
+            timeout = _FIRST_PASS_TIMEOUT_SECONDS if is_first_pass else timeout
             with contextlib.suppress(TimeoutError):
                 self._pending.exception(max(0, self._started_at + timeout - time.monotonic()))
         if not self._pending.done():
@@ -75,10 +85,14 @@ class CellMonitor:
         try:
             if pending and self.cache:
                 self.cache.apply_changes(pending.result(), dirty)
-                self._was_read = self._responsive = True
+                self._responsive = True
         except SchedulerError as error:
-            # A new cell is often mapped before its tables are created, so a missing schema is not fatal.
-            if isinstance(error, UnknownSchema) and not isinstance(error, MissingSchema):
-                raise
             self.error = str(error)
+        except Exception as error:
+            message = f"{self.mapping.label}: reading its rows failed with {type(error).__name__}; see the sync's log"
+            if message != self.error:
+                LOG.exception("Cannot read %s", self.mapping.label)
+            # The cache may hold only some of the changes, so the next read starts from nothing.
+            self.close()
+            self.error, self.cache = message, None
         return self._responsive

@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.databases.connections import SourceDatabase, table
+from shardsched.adapters.nova.databases.connections import SourceDatabase
+from shardsched.adapters.nova.databases.schemas import PLACEMENT
 from shardsched.adapters.nova.mirror.readers.change_tracker import ChangeTracker, DirtySet, RowChanges, TableCache
 from shardsched.db.sql.database import rows_among
 from shardsched.model.inventory import Resource
 
-_providers = table("resource_providers", "id uuid generation root_provider_id")
-_allocations = table("allocations", "id resource_provider_id resource_class_id consumer_id used")
-_INVENTORY_FIELDS = "total reserved allocation_ratio min_unit max_unit step_size"
-_inventories = table("inventories", f"resource_provider_id resource_class_id {_INVENTORY_FIELDS}")
-_classes = table("resource_classes", "id name")
-_traits = table("traits", "id name")
-_provider_traits = table("resource_provider_traits", "resource_provider_id trait_id")
-_aggregates = table("placement_aggregates", "id uuid")
-_links = table("resource_provider_aggregates", "resource_provider_id aggregate_id")
+_providers = PLACEMENT.table("resource_providers")
+_allocations = PLACEMENT.table("allocations")
+_inventories = PLACEMENT.table("inventories")
+_classes = PLACEMENT.table("resource_classes")
+_traits = PLACEMENT.table("traits")
+_provider_traits = PLACEMENT.table("resource_provider_traits")
+_aggregates = PLACEMENT.table("placement_aggregates")
+_links = PLACEMENT.table("resource_provider_aggregates")
 
 _TRAITS = sa.select(_provider_traits.c.resource_provider_id, _traits.c.name).join_from(
     _provider_traits, _traits, _provider_traits.c.trait_id == _traits.c.id
