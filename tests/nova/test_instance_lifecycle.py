@@ -276,6 +276,8 @@ def test_servers_go_through_their_whole_life_cycle(expected, ours):
 
         assert consumers(cloud.transport_url, "scheduler") == 1
         side_jobs(cloud)
+        # This command waits for a sync pass, after which the weighers no longer count the servers just deleted.
+        ours.rows("explain", "--flavor", expected.small)
         boots(expected)
         groups(expected)
         a_stray_keeps_its_shard_until_it_is_resized(expected, stray)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-import sysconfig
 from pathlib import Path
 
 from harness.servers import free_port
 from stack.clients import Compute
 from stack.deployment import Deployment, launcher, write_conf
 from stack.fleet import Host, uuid_of
+from stack.releases import UNDER_TEST, python_of
 from stack.schedulers import consumers
 from stack.stubs import Stubs
 
@@ -74,10 +74,11 @@ class Cloud(Deployment):
 
     def _spawn_api(self):
         # Nova has no mode without Keystone. Without the token middleware, it trusts the client's identity headers.
-        pipelines = Path(sysconfig.get_path("data"), "etc/nova/api-paste.ini").read_text()
+        pipelines = (Path(python_of(UNDER_TEST)).parent.parent / "etc/nova/api-paste.ini").read_text()
         (self.folder / "api-paste.ini").write_text(pipelines.replace(" osprofiler authtoken ", " "))
         command = self._gunicorn(self._api_port, "--threads=16", "stack.api_wsgi:application()")
-        self.spawn("nova-api", command, OS_NOVA_CONFIG_DIR=str(self.folder))
+        # An older Nova would otherwise patch gunicorn's threads with eventlet after they have started.
+        self.spawn("nova-api", command, OS_NOVA_CONFIG_DIR=str(self.folder), OS_NOVA_DISABLE_EVENTLET_PATCHING="true")
 
     def _spawn_conductor(self, name, *files):
         self.spawn(name, launcher("nova-conductor", *(f"--config-file={file}" for file in files)))

@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +14,7 @@ import sqlalchemy
 from harness.servers import Process, ServerFailed, free_port
 from stack.clients import Placement
 from stack.fleet import CELLS, uuid_of
+from stack.releases import UNDER_TEST, python_of
 
 
 def write_conf(path, *layers):
@@ -33,9 +33,14 @@ def environment(**more):
     return {"PATH": os.defpath, "PYTHONPATH": str(stack_parent), "PYTHONWARNINGS": "ignore", **more}
 
 
-def launcher(program, *arguments):
-    """Return the command line of an installed program, such as nova-manage."""
-    return [sys.executable, "-P", "-m", "stack.launch", program, *map(str, arguments)]
+def module_command(module, *arguments, release=UNDER_TEST):
+    """Return the command line that runs a module of the tests beside a release of Nova."""
+    return [python_of(release), "-P", "-m", module, *map(str, arguments)]
+
+
+def launcher(program, *arguments, release=UNDER_TEST):
+    """Return the command line of a program that is installed with a release of Nova, such as nova-manage."""
+    return module_command("stack.launch", program, *arguments, release=release)
 
 
 class Deployment:
@@ -126,7 +131,7 @@ class Deployment:
         cells = [{"name": "cell0", "uuid": str(uuid.UUID(int=0)), "transport_url": "none:///"}]
         cells += [{"name": c, "uuid": uuid_of(c), "transport_url": url} for c, url in self.cell_transport_urls.items()]
         cells = [cell | {"database_connection": self.databases[cell["name"]]} for cell in cells]
-        self._run([sys.executable, "-P", "-m", "stack.schema", self.nova_conf, json.dumps(cells)])
+        self._run(module_command("stack.schema", self.nova_conf, json.dumps(cells)))
 
     def _start_placement(self):
         settings = {
@@ -136,7 +141,7 @@ class Deployment:
         conf = write_conf(self.folder / "placement.conf", settings)
         self._run(launcher("placement-manage", "--config-file", conf, "db", "sync"))
         command = self._gunicorn(self._placement_port, f"--workers={self._placement_workers}")
-        command.append("placement.wsgi.api:application")
+        command.append("placement.wsgi:init_application()")
         self.spawn("placement", command, OS_PLACEMENT_CONFIG_DIR=str(self.folder)).wait_until(self.placement.is_up)
 
     @staticmethod
