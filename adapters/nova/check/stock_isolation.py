@@ -29,8 +29,8 @@ class StockLimits(NamedTuple):
 
 class OpenShard(NamedTuple):
     name: str
-    # The hosts that nova-scheduler would give to other requests, each with its limits.
-    open_hosts: dict[str, StockLimits]
+    admits_others: bool  # True if nova-scheduler would give some host to a request that is routed elsewhere.
+    open_hosts: tuple[str, ...]  # Those of such hosts that are in one of the shard's aggregates.
     # The hosts that are also in another shard, and so must take nothing. nova-scheduler has no such rule.
     shared_hosts: tuple[str, ...]
 
@@ -40,12 +40,11 @@ def shards_open_under_stock(aggregates: Iterable[Aggregate], settings: Settings)
 
     `aggregates` are all of the ledger's aggregates, with their hosts.
     """
-    return [shard.name for shard in find_open_shards(aggregates, settings)]
+    stock = settings.nova.stock if settings.nova else StockSettings()
+    return [shard.name for shard in find_open_shards(list(aggregates), settings.router.routes, stock)]
 
 
-def find_open_shards(aggregates: Iterable[Aggregate], settings: Settings) -> list[OpenShard]:
-    aggregates = list(aggregates)
-    stock, routes = settings.nova.stock if settings.nova else StockSettings(), settings.router.routes
+def find_open_shards(aggregates: Sequence[Aggregate], routes: Sequence[Route], stock: StockSettings) -> list[OpenShard]:
     by_host: dict[str, list[Aggregate]] = {}
     for aggregate in aggregates:
         for host in aggregate.hosts:
@@ -55,11 +54,12 @@ def find_open_shards(aggregates: Iterable[Aggregate], settings: Settings) -> lis
     for shard in sorted(isolated_shards(aggregates)):
         limits = {host: _limits_of(by_host[host], stock) for host in sorted(by_host) if shard in shards_of[host]}
         too_wide = {each for each in set(limits.values()) if not _admits_only(shard, each, routes)}
-        open_hosts = {host: each for host, each in limits.items() if each in too_wide}
+        open_hosts = tuple(host for host, each in limits.items() if each in too_wide)
         shared_hosts = tuple(host for host in limits if len(shards_of[host]) > 1)
         # The default shard also has every host that is in no aggregate, and such a host has no limits.
-        if open_hosts or shared_hosts or (shard == DEFAULT_SHARD and not _admits_only(shard, StockLimits(), routes)):
-            open_shards.append(OpenShard(shard, open_hosts, shared_hosts))
+        admits_others = bool(open_hosts) or (shard == DEFAULT_SHARD and not _admits_only(shard, StockLimits(), routes))
+        if admits_others or shared_hosts:
+            open_shards.append(OpenShard(shard, admits_others, open_hosts, shared_hosts))
     return open_shards
 
 

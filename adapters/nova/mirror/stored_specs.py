@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import msgspec
@@ -95,6 +95,21 @@ class StoredSpecs:
             return replace(spec, numa_topology=topology_of(spec))
         except Refusal as refusal:
             raise InvalidInput(str(refusal)) from None
+
+    def flavor_specs(self) -> dict[str, RequestSpec]:
+        """Return, by flavor id, a spec that has only the flavor. A flavor that cannot be read is left out."""
+
+        def read(connection: sa.Connection) -> dict[str, RequestSpec]:
+            extra_specs: dict[int, dict[str, str]] = defaultdict(dict)
+            for row in connection.execute(sa.select(_EXTRA_SPECS)).all():
+                extra_specs[row.flavor_id][row.key] = row.value
+            specs = {}
+            for row in connection.execute(sa.select(_FLAVORS)).all():
+                with suppress(Refusal):
+                    specs[row.flavorid] = read_spec({"flavor": row._asdict() | {"extra_specs": extra_specs[row.id]}})
+            return specs
+
+        return self._api.snapshot(read)
 
     def _specs(self, instances: Sequence[str]) -> dict[str, SpecOrRefusal]:
         rows = self._api.read(lambda conn: rows_among(conn, sa.select(_SPECS), _SPECS.c.instance_uuid, instances))

@@ -1,11 +1,14 @@
 """The commands for an OpenStack Nova cloud: `nova check`, `nova sync`, and `explain` with --instance or --flavor."""
 
+import textwrap
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from shardsched.adapters.nova.check.replay import ReplayFinding
+from shardsched.adapters.nova.check.replay import Replay, ReplayFinding
+from shardsched.adapters.nova.check.stock_commands import ShardFinding, StockAdvisor
 from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
@@ -17,6 +20,7 @@ from shardsched.cli.views.explanation import draw_explanation, exit_status_for_e
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, Styled, plural, print_json
 from shardsched.cli.views.progress import Progress
+from shardsched.conf.settings import Route, StockSettings
 from shardsched.model.decision import Failed
 from shardsched.model.errors import ErrorCode, InvalidInput, Unreachable, quoted
 
@@ -32,22 +36,25 @@ def sync(args: Namespace) -> int:
 def check(args: Namespace) -> int:
     settings = load_configuration(args).settings
     findings: list[ReplayFinding] = []
-    with nova_wiring.open_replay(settings, nova_wiring.require_nova_mode(settings, "`nova check`")) as replay:
+    nova = nova_wiring.require_nova_mode(settings, "`nova check`")
+    with nova_wiring.open_replay(settings, nova) as replay:
         replay.translator.check_placement()
+        open_shards = _find_open_shards(replay, settings.router.routes, nova.stock)
         servers, cell_errors = replay.stored_specs.servers()
         with Progress("Replaying", len(servers)) as progress:
             for server_findings in replay.findings(servers):
                 findings += server_findings
                 progress.advance(1)
     if args.format == "json":
-        print_json(findings)
+        print_json([*findings, *open_shards])
     else:
         _draw_findings(findings, len(servers))
+        _draw_open_shards(open_shards)
     for cell_error in cell_errors:
         messages.error(f"the servers of a Nova cell were not checked: {cell_error}")
     if cell_errors:
         return Exit.UNREACHABLE
-    return Exit.REFUSED if findings else Exit.DONE
+    return Exit.REFUSED if findings or open_shards else Exit.DONE
 
 
 def explain(args: Namespace) -> int:
@@ -68,6 +75,14 @@ def explain(args: Namespace) -> int:
     else:
         draw_explanation(Screen(), request, explanation)
     return exit_status_for_explanation(explanation)
+
+
+def _find_open_shards(replay: Replay, routes: Sequence[Route], stock: StockSettings) -> list[ShardFinding]:
+    def providers_of(host: str) -> list[str]:
+        return [node.uuid for node in replay.translator.cloud.nodes_named(host, None)]
+
+    flavors = replay.stored_specs.flavor_specs()
+    return list(StockAdvisor(replay.ledger.all_aggregates(), routes, stock, flavors, providers_of).findings())
 
 
 def _load_request_spec(args: Namespace, stored: StoredSpecs) -> RequestSpec:
@@ -96,3 +111,26 @@ def _draw_findings(findings: list[ReplayFinding], server_count: int) -> None:
     totals = Counter[str](finding.problem for finding in findings)
     summary = ", ".join(f"{totals[problem]:,} {label}" for problem, label in _PROBLEM_LABELS.items())
     screen.line(f"Replayed {plural(server_count, 'server')}: {summary}.")
+
+
+def _draw_open_shards(findings: list[ShardFinding]) -> None:
+    """Print what would close the shards as a shell script, in which everything but the commands is a comment."""
+    screen = Screen()
+
+    def comment(text: str, style: str = "") -> None:
+        for line in textwrap.wrap(text, 100, break_long_words=False, break_on_hyphens=False):
+            screen.line(Styled(f"# {line}", style) if style else f"# {line}")
+
+    for finding in findings:
+        screen.line()
+        comment(f"The isolated shard {finding.shard} is open under stock: {finding.detail}.", "yellow")
+        for command in finding.commands:
+            screen.line(command)
+        for note in finding.notes:
+            comment(note)
+    if findings and findings[-1].nova_conf:
+        screen.line()
+        comment("Then set these options in nova.conf, and restart nova-scheduler and shardsched:")
+        for section, options in findings[-1].nova_conf.items():
+            for line in (f"[{section}]", *(f"{name} = {value}" for name, value in options.items())):
+                screen.line(f"#   {line}")

@@ -1,0 +1,226 @@
+"""Works out the `openstack` commands and nova.conf options that make nova-scheduler keep isolated shards apart."""
+
+import contextlib
+import dataclasses
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Final, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from shardsched.adapters.nova.check import stock_isolation
+from shardsched.adapters.nova.check.stock_isolation import FLAVOR_KEY, TENANT_KEY, OpenShard
+from shardsched.adapters.nova.objects.request_spec import RequestSpec
+from shardsched.adapters.nova.refusals import Refusal
+from shardsched.adapters.nova.request_spec.resources import build_resource_request
+from shardsched.conf.route_matching import RouteMatcher, routed_shards
+from shardsched.conf.settings import Route, StockSettings
+from shardsched.model.errors import quoted
+from shardsched.model.inventory import SHARD_KEY, Aggregate
+from shardsched.model.isolation import isolated_shards
+from shardsched.model.request import Flavor, Request, Traits
+
+# The length of Nova's column for a value of aggregate metadata.
+_MAX_VALUE_LENGTH: Final = 255
+_PLACEMENT: Final = "openstack --os-placement-api-version 1.6"
+_FLAVOR_KEYS: Final = frozenset({"flavor", "extra_specs", "resources", "traits"})
+_GLOB: Final = re.compile(r"[*?\[]")
+
+
+class ShardFinding(msgspec.Struct, frozen=True):
+    """An isolated shard that nova-scheduler would not keep apart, and what would close it."""
+
+    shard: str
+    detail: str
+    commands: tuple[str, ...]  # Shell commands, in the order in which to run them.
+    nova_conf: dict[str, dict[str, str]]  # Options by section. They include those of the earlier findings.
+    notes: tuple[str, ...]
+    problem: Literal["open_under_stock"] = "open_under_stock"
+
+
+@dataclass
+class _Limit:
+    """One way to limit the requests that nova-scheduler admits to a shard's hosts."""
+
+    metadata: dict[str, str]  # For the shard's aggregates.
+    filter_name: str | None = None  # None if the limit is a trait, which a pre-filter enforces.
+    commands: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class StockAdvisor:
+    aggregates: Sequence[Aggregate]
+    routes: Sequence[Route]
+    stock: StockSettings
+    flavors: Mapping[str, RequestSpec]  # A boot spec for each flavor, by id.
+    providers_of: Callable[[str], Iterable[str]]  # Returns the uuids of a host's root providers.
+
+    def findings(self) -> Iterator[ShardFinding]:
+        stock = self.stock
+        for shard in stock_isolation.find_open_shards(self.aggregates, self.routes, self.stock):
+            limits, notes = self._choose_limits(shard)
+            stock = _with_limits(stock, limits)
+            removals, removal_notes = self._remove_shared_hosts(shard)
+            commands = [*removals, *(command for limit in limits for command in limit.commands)]
+            # The aggregates change last, so that no request is refused for a trait that it does not have yet.
+            commands += self._set_metadata(shard, limits)
+            notes += [*removal_notes, *(note for limit in limits for note in limit.notes)]
+            yield ShardFinding(shard.name, _describe(shard), tuple(commands), self._options(stock), tuple(notes))
+
+    def _choose_limits(self, shard: OpenShard) -> tuple[list[_Limit], list[str]]:
+        """Return the simplest limits that close the shard. A trait comes last, as existing servers cannot get one."""
+        if self._is_closed_by(shard, []):
+            return [], []
+        routes = [route for route in self.routes if shard.name in route.all_shards]
+        projects = self._limit_projects(routes)
+        others = [[], self._limit_flavors(routes), self._limit_trait(shard, routes)]
+        for limits in (*others, *([*projects, *other] for other in others)):
+            if self._is_closed_by(shard, limits):
+                return limits, []
+        if not routes:
+            return [], ["No route leads to the shard. Add one, and check again."]
+        note = (
+            "No command can close the shard. nova-scheduler needs every host in one of the shard's aggregates, and can "
+            "limit hosts only to project ids that all of the shard's routes list, to flavors or to a trait. "
+            "Change the routes, or disable the hosts before nova-scheduler runs."
+        )
+        return [], [note]
+
+    def _is_closed_by(self, shard: OpenShard, limits: Sequence[_Limit]) -> bool:
+        metadata = {key: value for limit in limits for key, value in limit.metadata.items()}
+        aggregates = [
+            replace(each, metadata=each.metadata | metadata) if _has_open_hosts(each, shard) else each
+            for each in self.aggregates
+        ]
+        still_open = stock_isolation.find_open_shards(aggregates, self.routes, _with_limits(self.stock, limits))
+        return not any(each.name == shard.name and each.admits_others for each in still_open)
+
+    def _limit_projects(self, routes: Sequence[Route]) -> list[_Limit]:
+        projects = sorted({project for route in routes for project in route.match.get("project", ("*",))})
+        if not projects or any(map(_GLOB.search, projects)):
+            return []
+        # The pre-filter reads a value as one project. Nova 29's filter reads only the first key, so otherwise fill it.
+        per_key = _MAX_VALUE_LENGTH // (max(map(len, projects)) + 1) or 1
+        per_key = 1 if self.stock.limit_tenants_to_placement_aggregate else per_key
+        values = (",".join(projects[start : start + per_key]) for start in range(0, len(projects), per_key))
+        metadata = {f"{TENANT_KEY}{number or ''}": value for number, value in enumerate(values)}
+        notes = [f"Nova 29 admits only the projects in the key {TENANT_KEY} itself."] if len(metadata) > 1 else []
+        return [_Limit(metadata, stock_isolation.TENANT_FILTER, notes=notes)]
+
+    def _limit_flavors(self, routes: Sequence[Route]) -> list[_Limit]:
+        globs = tuple(glob for route in routes for glob in route.match.get("flavor", ()))
+        if not globs or not all("flavor" in route.match for route in routes):
+            return []
+        matcher = RouteMatcher(Route("flavors", {"flavor": globs}, ()))
+        names = sorted(request.flavor.name or "" for request in self._requests().values() if matcher.matches(request))
+        value = ",".join(names)
+        if not value or len(value) > _MAX_VALUE_LENGTH or any("," in name for name in names):
+            return []
+        note = f"Add each new flavor of the shard to {FLAVOR_KEY}, because both schedulers apply that key."
+        return [_Limit({FLAVOR_KEY: value}, stock_isolation.FLAVOR_FILTER, notes=[note])]
+
+    def _limit_trait(self, shard: OpenShard, routes: Sequence[Route]) -> list[_Limit]:
+        listed = {trait for route in routes for trait in route.match.get("traits", ("*",))}
+        if len(listed) == 1 and not _GLOB.search(trait := min(listed)):
+            # Every request of the shard already requires this trait.
+            return [_Limit({f"trait:{trait}": "required"})]
+        trait = f"CUSTOM_SHARD_{shard.name.upper().replace('-', '_')}"
+        required = f"trait:{trait}=required"
+        limit = _Limit({f"trait:{trait}": "required"}, commands=[f"{_PLACEMENT} trait create {trait}"])
+        hosts = {host for each in self.aggregates if each.metadata.get(SHARD_KEY) == shard.name for host in each.hosts}
+        limit.commands += [_add_trait(uuid, trait) for host in sorted(hosts) for uuid in self.providers_of(host)]
+        for flavor_id, request in self._requests().items():
+            if shard.name in routed_shards(self.routes, request) and trait not in request.traits.required:
+                limit.commands.append(f"openstack flavor set --property {required} -- {shlex.quote(flavor_id)}")
+        for route in routes:
+            if image_commands := list(_set_image_property(route, required)):
+                limit.commands += image_commands
+            elif not route.match.keys() <= _FLAVOR_KEYS:
+                limit.notes.append(f"Give the route {route.name} flavors or images of its own that have {required}.")
+        limit.notes.append(f"The shard's new hosts need {trait}, and its new flavors, images and volumes {required}.")
+        # A request with one of these flavors or images may also match an earlier route.
+        reachable = self.routes[: self.routes.index(routes[-1]) + 1] if routes else ()
+        if others := ", ".join(sorted({name for route in reachable for name in route.all_shards} - {shard.name})):
+            limit.notes.append(f"If such a request is routed to {others}, it fits only hosts that you give {trait}.")
+        limit.notes.append(
+            "Its existing servers do not require the trait, so they cannot move within the shard while "
+            "enable_isolated_aggregate_filtering is on. shardsched's own file can turn that off for shardsched."
+        )
+        return [limit]
+
+    def _requests(self) -> dict[str, Request]:
+        """Return what routes read of each flavor, by the flavor's id."""
+        requests = {}
+        for flavor_id, spec in sorted(self.flavors.items()):
+            with contextlib.suppress(Refusal):
+                wanted = build_resource_request(spec)
+                flavor, traits = Flavor(spec.flavor.name, spec.flavor.extra_specs), tuple(wanted.group_traits)
+                requests[flavor_id] = Request((), dict(wanted.resources), flavor=flavor, traits=Traits(traits))
+        return requests
+
+    def _set_metadata(self, shard: OpenShard, limits: Sequence[_Limit]) -> Iterator[str]:
+        for aggregate in (each for each in self.aggregates if _has_open_hosts(each, shard)):
+            entries = (entry for limit in limits for entry in limit.metadata.items())
+            if new := [f"{key}={value}" for key, value in entries if aggregate.metadata.get(key) != value]:
+                options = (word for entry in new for word in ("--property", entry))
+                yield shlex.join(["openstack", "aggregate", "set", *options, "--", aggregate.name])
+
+    def _remove_shared_hosts(self, shard: OpenShard) -> tuple[list[str], list[str]]:
+        """Return commands that leave each shared host in this shard alone, and notes where only the operator can."""
+        isolated, commands, notes = isolated_shards(self.aggregates), [], []
+        for aggregate in self.aggregates:
+            other = aggregate.metadata.get(SHARD_KEY, shard.name)
+            for host in sorted(set(shard.shared_hosts).intersection(aggregate.hosts)) if other != shard.name else ():
+                if other in isolated:
+                    notes.append(f"Remove the host {quoted(host)} from either this shard or the shard {other}.")
+                else:
+                    commands.append(f"openstack aggregate remove host -- {shlex.join([aggregate.name, host])}")
+        return commands, notes
+
+    def _options(self, wanted: StockSettings) -> dict[str, dict[str, str]]:
+        options = {}
+        if wanted.enable_isolated_aggregate_filtering != self.stock.enable_isolated_aggregate_filtering:
+            options["scheduler"] = {"enable_isolated_aggregate_filtering": "true"}
+        if wanted.enabled_filters != self.stock.enabled_filters:
+            options["filter_scheduler"] = {"enabled_filters": ",".join(wanted.enabled_filters)}
+        return options
+
+
+def _has_open_hosts(aggregate: Aggregate, shard: OpenShard) -> bool:
+    return aggregate.metadata.get(SHARD_KEY) == shard.name and not set(shard.open_hosts).isdisjoint(aggregate.hosts)
+
+
+def _with_limits(stock: StockSettings, limits: Sequence[_Limit]) -> StockSettings:
+    filters = dict.fromkeys((*stock.enabled_filters, *(limit.filter_name for limit in limits if limit.filter_name)))
+    uses_traits = stock.enable_isolated_aggregate_filtering or any(not limit.filter_name for limit in limits)
+    return dataclasses.replace(stock, enabled_filters=tuple(filters), enable_isolated_aggregate_filtering=uses_traits)
+
+
+def _add_trait(provider: str, trait: str) -> str:
+    """Return a command that adds a trait. `trait set` replaces all traits, so it runs only if they could be listed."""
+    command, uuid = f"{_PLACEMENT} resource provider trait", shlex.quote(provider)
+    all_traits = f"$(printf '%s\\n' $traits {trait} | sort -u | sed 's/^/--trait /')"
+    return f"traits=$({command} list -f value {uuid}) && {command} set {all_traits} {uuid}"
+
+
+def _set_image_property(route: Route, entry: str) -> Iterator[str]:
+    """Yield commands that set a property on the route's images, if one key without globs selects those images."""
+    option = {"image": "--name", "image_properties": "--property"}.get(",".join(route.match))
+    patterns = [pattern for patterns in route.match.values() for pattern in patterns]
+    if option and not any(map(_GLOB.search, patterns)):
+        for pattern in patterns:
+            value = pattern if option == "--name" else "=".join(part.strip() for part in pattern.split("=", 1))
+            images = f"openstack image list --all {shlex.quote(f'{option}={value}')} -f value -c ID"
+            yield f"{images} | xargs -r -n 1 openstack image set --property {entry}"
+
+
+def _describe(shard: OpenShard) -> str:
+    causes = ["nova-scheduler would give its hosts to requests that are routed elsewhere"] * shard.admits_others
+    if shard.shared_hosts:
+        count = len(shard.shared_hosts)
+        causes.append(f"nova-scheduler would use the {count:,} of its hosts that are also in another shard")
+    return ", and ".join(causes)
