@@ -80,6 +80,10 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     image: ExternalImage | None = None
     # Data for the adapter's own filters and weighers.
     plugin_data: dict[str, tuple[str, ...]] = {}
+    # The request as the other system sent it, for out-of-tree classes. It is not in the shape, so it is not stored.
+    original_request: str = ""
+    # True if the caller of `explain` reads only whether the request fits, so the funnel's counts need not be exact.
+    is_fit_check: bool = False
     # A shard that the request tries although its route does not lead there. Routing sets it, and it is not stored.
     unrouted_shard: str | None = None
 

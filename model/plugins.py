@@ -9,6 +9,7 @@ from typing import Any, Final
 from stevedore import ExtensionManager
 
 from shardsched.model.numa.topology import PoolSizes
+from shardsched.model.out_of_tree import OutOfTreeClasses
 
 FILTERS: Final = "shardsched.filters"
 WEIGHERS: Final = "shardsched.weighers"
@@ -49,6 +50,7 @@ class Rules:
     pool_sizes: PoolSizes | None = None
     is_dry_run: bool = False
     """True when decisions are only a prediction that is made on a copy of the ledger."""
+    out_of_tree: OutOfTreeClasses | None = None
 
 
 @dataclass(frozen=True)

@@ -192,7 +192,9 @@ class Request(InputStruct, frozen=True, dict=True):
         shared = self.with_unrouted_shard(None)
         if self.is_from_adapter:
             slots = self.overrides.provider_slots and {}  # Drop the contents, but keep None distinct from a dict.
-            shared = shared.with_overrides(idempotency_key="", provider_slots=slots, provider_devices=None)
+            shared = shared.with_overrides(
+                idempotency_key="", original_request="", provider_slots=slots, provider_devices=None
+            )
         return canonical(msgspec.structs.replace(shared, id="", instances=(), change=None))
 
     @property

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from shardsched.engine.framework.advisors import AdviceRequest, AdvisorResults
+from shardsched.engine.framework.advice_results import AdviceRequest, AdvisorResults
 from shardsched.model.errors import PluginFailed
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ class CollectedAdvice:
     def ask(self, needed: AdviceRequest) -> None:
         request_id = needed.request.id
         try:
-            self.results[request_id] = needed.ask(self.results.get(request_id))
+            self.results[request_id] = needed.ask()
         except PluginFailed as error:
             self.failures[request_id] = error
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardsched.engine.framework.advisors import AdviceRequest, AdvisorResults
+from shardsched.engine.framework.advice_results import AdviceRequest, AdvisorResults
 from shardsched.model.decision import Decision, InProgress
 from shardsched.model.fleet import ScoreDetails
 from shardsched.model.history import encode_details

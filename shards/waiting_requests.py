@@ -16,7 +16,7 @@ from shardsched.concurrency.coalescer import Coalescer
 from shardsched.concurrency.retry import Backoff, retry
 from shardsched.concurrency.threads import start_daemon_thread
 from shardsched.db.ledger import Ledger
-from shardsched.engine.framework.advisors import AdviceRequest
+from shardsched.engine.framework.advice_results import AdviceRequest
 from shardsched.model.decision import Failed, InProgress, Placed
 from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
 from shardsched.rpc.protocol import BatchResponse
@@ -119,7 +119,7 @@ class WaitingRequests:
             while waiting_for := job.waiting_for:
                 job.waiting_for = None
                 if isinstance(waiting_for, AdviceRequest):
-                    job.advice = waiting_for.ask(job.advice)
+                    job.advice = waiting_for.ask()
                 elif isinstance(waiting_for, InProgress):
                     self._await_other_copy(job, deadline)
                 else:

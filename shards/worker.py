@@ -17,7 +17,7 @@ from shardsched.db.claims.commit import FencingToken, StaleFencingToken
 from shardsched.db.claims.insert import AlreadyAnswered
 from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.ledger import Ledger
-from shardsched.engine.framework.advisors import AdviceNeeded, AdviceRequest
+from shardsched.engine.framework.advice_results import AdviceNeeded, AdviceRequest
 from shardsched.engine.framework.cycle import Engine
 from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Decision, Failed, InProgress, Placed, Refused, ShardTrial

@@ -1,104 +1,243 @@
-"""Lets the engine use slow Advisor plugins without waiting for them.
+"""Lets the engine use slow advisors without waiting for them.
 
-A host that an advisor has not been asked about does not pass. The first search therefore fails, and raises AdviceNeeded
-with the hosts that passed everything else. The worker asks the advisor outside its lock, and then searches again with
-the answers.
+A node that an advisor has not been asked about does not pass. The first search therefore raises AdviceNeeded with the
+nodes that passed everything else. The worker asks the advisor outside its lock, and then searches again with the
+answers. An advisor that judges each instance by the earlier ones is asked once for each, and every later search repeats
+the choices that it was told about.
 """
 
-import math
+import random
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from numbers import Real
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from shardsched.engine.columns import Mask, Vector
-from shardsched.engine.framework.profile import call_plugin, plugin_name
+from shardsched.engine.framework.advice_results import AdviceNeeded, AdviceRequest, AdvisorResults, Choice
 from shardsched.engine.plugins.base import Filter, Weigher
-from shardsched.engine.plugins.extension_points import Advice, Advisor
+from shardsched.engine.plugins.questions import AdviceScope, Answer, Question, QuestionAdvisor, Rejection, Weights
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.errors import PluginFailed
-from shardsched.model.fleet import Node
+from shardsched.model.fleet import Node, NodeUsage, ScoreDetails
 from shardsched.model.request import Request
 
 _MAX_REASONS_SHOWN = 3
+# An advisor is always asked about this many nodes or fewer, so that their scores are scaled exactly as in Nova.
+_FEW_NODES = 100
+# A question wants this many nodes more than the request needs, because other requests may fill the best meanwhile.
+_SPARE_NODES = 16
+_cell_of = attrgetter("cell")
+
+# Returns every node's total score, scaled over the given nodes and with these extra weighers.
+ScoreNodes = Callable[[Mask, Sequence[Weigher]], Vector]
 
 
-@dataclass
-class AdvisorResult:
-    """Everything that one advisor has answered about one request, by host."""
+class Advisors(NamedTuple):
+    """The advisors that apply to a request, and their answers so far."""
 
-    passed: set[str] = field(default_factory=set)
-    rejected: dict[str, str] = field(default_factory=dict)
-    scores: dict[str, float] = field(default_factory=dict)
-
-
-# The results by advisor name.
-AdvisorResults = dict[str, AdvisorResult]
+    scopes: Sequence[tuple[QuestionAdvisor, AdviceScope]]
+    results: AdvisorResults
+    asks_about_all: bool = False  # True if the funnel's counts must be exact.
 
 
-@dataclass(frozen=True)
-class AdviceRequest:
-    advisor: Advisor
-    request: Request
-    nodes: tuple[Node, ...]
+class Advised(NamedTuple):
+    """The advisors' effect on one instance."""
 
-    def ask(self, advice: AdvisorResults | None) -> AdvisorResults:
-        """Call the advisor and add its answer to `advice`. Any thread may call this. Raises PluginFailed."""
-        advice = advice or {}
-        name = plugin_name(self.advisor)
-        answer = call_plugin(self.advisor, self.advisor.advise, self.request, self.nodes, returns=Advice)
-        if not all(map(_is_finite, answer.scores.values())):
-            raise PluginFailed.from_error(name, ValueError("advise() must give finite scores"))
-        result = advice.setdefault(name, AdvisorResult())
-        result.passed.update(node.host for node in self.nodes if node.host not in answer.rejected)
-        result.rejected.update(answer.rejected)
-        result.scores.update(answer.scores)
-        return advice
+    passed: Mask
+    scaled_over: Mask  # The nodes over which the weighers' values are scaled.
+    weighers: Sequence[Weigher] = ()
 
 
-class AdviceNeeded(Exception):
-    """Raised when a search cannot continue until an advisor has answered. The host table is unchanged."""
+class AdviceRun:
+    """Applies the advisors' answers to one pass over a request's instances.
 
-    def __init__(self, advice_request: AdviceRequest) -> None:
-        self.advice_request = advice_request
+    `needed` is the number of nodes that the choice of one host and its alternates uses.
+    """
+
+    def __init__(
+        self, advisors: Advisors, hosts: HostTable, request: Request, needed: int, score: ScoreNodes, rng: random.Random
+    ) -> None:
+        self._advisors, self._hosts, self._request, self._score, self._rng = advisors, hosts, request, score, rng
+        self._needed, self._fits = needed, np.zeros(len(hosts), bool)
+        self._states = [_AdvisorState(*pair, hosts, advisors.results) for pair in advisors.scopes]
+        self._results, self._earlier = advisors.results, list[Node]()
+        self.is_per_instance = len(request.instances) > 1 and any(it.scope.is_per_instance for it in self._states)
+
+    def apply(self, fits: Mask, *, repeats_choice: bool) -> Advised:
+        """Narrow the nodes that passed the other filters. Raises AdviceNeeded if only unasked nodes may pass."""
+        self._fits = fits
+        for row in self._current_rows(choice.node for choice in self._results.choices) if repeats_choice else ():
+            if fits[row]:
+                return Advised(np.arange(len(fits)) == row, fits)
+        passed = scaled_over = fits
+        for state in self._states:
+            before, passed = passed, passed & state.passed
+            if not state.leaves_range_unknown(before):
+                scaled_over = scaled_over & state.passed
+        if not passed.any():
+            self._ask_about(fits)
+        return Advised(passed, scaled_over, [weigher for state in self._states for weigher in state.weighers()])
+
+    def choose(self, node: Node, scores: ScoreDetails | None) -> ScoreDetails | None:
+        """Move on to the next instance. Return the scores from the search that first chose this node."""
+        if not self.is_per_instance:
+            return scores
+        choices = self._results.choices
+        same = (it for it in choices if (it.node.id, it.node.version) == (node.id, node.version))
+        if (choice := next(same, None)) is None:
+            choices.append(choice := Choice(node, scores))
+        self._results = choice.next
+        self._earlier.append(node)
+        for state in self._states:
+            if state.scope.is_per_instance:
+                state.move_to(choice.next)
+        return choice.scores
+
+    def ask_for_alternates(self, cells: Collection[str]) -> None:
+        """Raise AdviceNeeded if these cells, which lack alternates, have nodes that were not among the best."""
+        if cells and not all(state.scope.needs_all_nodes for state in self._states):
+            self._ask_about(self._fits & self._hosts.where_key_in(_cell_of, cells))
+
+    def filters(self) -> list[Filter]:
+        """Return the steps of a funnel. They remove only the nodes that were asked about."""
+        return [
+            _RejectionFilter(name, [(row, it.reason) for row, it in state.rejected.items() if it.filter_name == name])
+            for state in self._states
+            for name in state.scope.filter_names
+        ]
+
+    def _current_rows(self, nodes: Iterable[Node]) -> Iterator[int]:
+        return (row for node in nodes if (row := _current_row(self._hosts, node)) is not None)
+
+    def _ask_about(self, left: Mask) -> None:
+        weighers: list[Weigher] = []
+        for state in self._states:
+            if (unasked := left & state.unasked()).any():
+                question = self._question(state, unasked, weighers)
+                raise AdviceNeeded(AdviceRequest(state.advisor, question, self._advisors.results, state.answers))
+            left = left & state.passed
+            weighers += state.weighers()
+
+    def _question(self, state: "_AdvisorState", unasked: Mask, weighers: Sequence[Weigher]) -> Question:
+        hosts, rows, wanted = self._hosts, unasked.nonzero()[0], None
+        if not (state.scope.needs_all_nodes or self._advisors.asks_about_all or len(rows) <= _FEW_NODES):
+            # Shuffle first, so that concurrent requests do not all ask about the same few of many tied nodes.
+            rows = np.random.default_rng(self._rng.getrandbits(64)).permutation(rows)
+            rows = rows[np.argsort(-self._score(self._fits, weighers)[rows], kind="stable")]
+            later_instances = 0 if state.scope.is_per_instance else len(self._request.instances) - 1
+            # Each further question about an instance doubles the number of nodes that have passed.
+            wanted = _SPARE_NODES + self._needed + later_instances + int(np.count_nonzero(state.passed))
+        nodes = tuple(map(hosts.nodes.__getitem__, rows.tolist()))
+        earlier = tuple(self._earlier) if state.scope.is_per_instance else ()
+        digests = hosts.by_state(_report_digest, _report_digest)[rows]
+        return Question(self._request, nodes, wanted, earlier, state.passed_before(), hosts.attributes_version, digests)
 
 
-class AdviceFilter(Filter, Weigher):
-    """Applies one advisor's answers so far, as the last filter and as an extra weigher."""
+class _AdvisorState:
+    """One advisor's answers for the current instance, by row. An answer about a node that has changed is ignored."""
 
-    name = ""  # Each filter is named after its advisor.
+    def __init__(self, advisor: QuestionAdvisor, scope: AdviceScope, hosts: HostTable, first: AdvisorResults) -> None:
+        self.advisor, self.scope, self._hosts = advisor, scope, hosts
+        # As in Nova, a node that is rejected for one instance stays rejected for the later instances.
+        self.rejected: dict[int, Rejection] = {}
+        self.answers: list[Answer] = []
+        self._earlier_answers: list[Answer] = []
+        self.move_to(first)
 
-    def __init__(self, advisor: Advisor, advice: AdvisorResults, hosts: HostTable) -> None:
-        self.advisor, self.name = advisor, plugin_name(advisor)
-        self._result = result = advice.get(self.name) or AdvisorResult()
-        self._passed = hosts.named(result.passed)
-        self.unasked_nodes = ~(self._passed | hosts.named(result.rejected))
-        self._scores = np.array([result.scores.get(node.host, 0.0) for node in hosts.nodes]) if result.scores else None
+    def move_to(self, results: AdvisorResults) -> None:
+        self._earlier_answers += self.answers
+        self.answers = results.answers_of(self.advisor)
+        self._passed: Mask | None = None
+        self._weighers: list[Weigher] | None = None
+        for rejection in (rejection for answer in self.answers for rejection in answer.rejected):
+            if (row := _current_row(self._hosts, rejection.node)) is not None:
+                self.rejected[row] = rejection
 
-    def passes(self, hosts: HostTable, request: Request) -> Mask:
+    @property
+    def passed(self) -> Mask:
+        if self._passed is None:
+            self._passed = np.zeros(len(self._hosts), bool)
+            for answer in self.answers:
+                self._passed[self._rows_of(answer)[0]] = True
         return self._passed
 
+    def unasked(self) -> Mask:
+        unasked = ~self.passed
+        unasked[list(self.rejected)] = False
+        return unasked
+
+    def passed_before(self) -> set[int]:
+        nodes = (node for answer in self._earlier_answers for node in answer.passed)
+        return {node.id for node in nodes if _current_row(self._hosts, node) is not None}
+
+    def leaves_range_unknown(self, nodes: Mask) -> bool:
+        """Return whether the advisor may have been asked about only the best nodes, and so may pass any of the rest.
+
+        This does not look at what was asked, so that `explain`, which asks about all, shows the ranking that is used.
+        """
+        has_enough = int(np.count_nonzero(self.passed)) > _SPARE_NODES
+        return not self.scope.needs_all_nodes and has_enough and int(np.count_nonzero(nodes)) > _FEW_NODES
+
+    def weighers(self) -> list[Weigher]:
+        if self._weighers is None:
+            by_position: dict[int, _AdviceWeigher] = {}
+            for answer in self.answers:
+                rows, indexes = self._rows_of(answer) if answer.weights else ([], [])
+                for position, weights in enumerate(answer.weights):
+                    weigher = by_position.setdefault(position, _AdviceWeigher(weights.name, len(self._hosts)))
+                    weigher.add(weights, rows, indexes)
+            self._weighers = list(by_position.values())
+        return self._weighers
+
+    def _rows_of(self, answer: Answer) -> tuple[list[int], list[int]]:
+        """Return the rows of the nodes that passed, and their indexes in the answer."""
+        rows = [_current_row(self._hosts, node) for node in answer.passed]
+        return [row for row in rows if row is not None], [index for index, row in enumerate(rows) if row is not None]
+
+
+class _RejectionFilter(Filter):
+    name = ""  # Each filter is named by its advisor.
+
+    def __init__(self, name: str, reasons: Iterable[tuple[int, str]]) -> None:
+        self.name, self._reasons = name, dict(reasons)
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        passed = np.ones(len(hosts), bool)
+        passed[list(self._reasons)] = False
+        return passed
+
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        counts = Counter(self._result.rejected.get(hosts.nodes[row].host, "") for row in left.nonzero()[0].tolist())
-        return "; ".join(f"{reason} ({count})" for reason, count in counts.most_common(_MAX_REASONS_SHOWN))
+        counts = Counter(filter(None, map(self._reasons.get, left.nonzero()[0].tolist())))
+        shown = "; ".join(f"{reason} ({count})" for reason, count in counts.most_common(_MAX_REASONS_SHOWN))
+        return shown or super().reason(hosts, request, left)
+
+
+class _AdviceWeigher(Weigher):
+    name = ""  # Each weigher is named by its advisor.
+
+    def __init__(self, name: str, node_count: int) -> None:
+        self.name = name
+        self._raw, self._normalized, self._multipliers = np.zeros((3, node_count))
+
+    def add(self, weights: Weights, rows: list[int], indexes: list[int]) -> None:
+        columns = np.array([weights.raw, weights.normalized, weights.multipliers], np.float64)[:, indexes]
+        self._raw[rows], self._normalized[rows], self._multipliers[rows] = columns
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return np.zeros(len(hosts)) if self._scores is None else self._scores
+        return self._raw
 
     def normalise(self, raw: Vector, passed: Mask) -> Vector:
-        return raw
+        return self._normalized
+
+    def multiplier(self, hosts: HostTable) -> Vector:
+        return self._multipliers
 
 
-def _is_finite(score: object) -> bool:
-    return isinstance(score, Real) and math.isfinite(score)
+def _current_row(hosts: HostTable, node: Node) -> int | None:
+    current = hosts.node_by_id(node.id)
+    return hosts.row_of(current) if current is not None and current.version == node.version else None
 
 
-def require_advice(advice_filters: Sequence[AdviceFilter], hosts: HostTable, request: Request, left: Mask) -> None:
-    """Raise AdviceNeeded if an advisor has not been asked about a node in `left`, which passed the other filters."""
-    for step in advice_filters:
-        if rows := (left & step.unasked_nodes).nonzero()[0].tolist():
-            nodes = {node.host: node for node in map(hosts.nodes.__getitem__, rows)}
-            raise AdviceNeeded(AdviceRequest(step.advisor, request, tuple(nodes.values())))
-        left = left & step.passes(hosts, request)
+def _report_digest(_node: Node, usage: NodeUsage) -> float:
+    return float(hash((frozenset(usage.gauges.items()), usage.numa_report)))

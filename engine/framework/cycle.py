@@ -12,16 +12,19 @@ from msgspec.structs import replace
 
 from shardsched.engine.columns import Mask, Vector, read_only
 from shardsched.engine.filters.guest_numa import NUMATopologyFilter
-from shardsched.engine.framework.advisors import AdviceFilter, AdvisorResults, require_advice
+from shardsched.engine.framework.advice_results import AdvisorResults
+from shardsched.engine.framework.advisors import AdviceRun, Advisors
 from shardsched.engine.framework.colocation import DomainFitsAll, UntriedDomains
 from shardsched.engine.framework.drivers import DriverRun
 from shardsched.engine.framework.filter_chain import FilterChain, Funnel
+from shardsched.engine.framework.host_advisor import HostAdvisor
 from shardsched.engine.framework.no_fit import NoFit
 from shardsched.engine.framework.numa_fitter import NumaFitter
 from shardsched.engine.framework.pre_filters import run_pre_filters
 from shardsched.engine.framework.profile import Framework, applicable_plugins, call_plugin, plugin_name
 from shardsched.engine.framework.resize import alternates_first, without_current_claim
-from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS, Filter
+from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS, Filter, Weigher
+from shardsched.engine.plugins.questions import QuestionAdvisor
 from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.scoring.ranking import rng_for
 from shardsched.engine.scoring.scorer import ScoreBreakdown, ScoreCaches, Scorer
@@ -46,7 +49,7 @@ class _PreparedShape(NamedTuple):
 
 class _ExtraFilters(NamedTuple):
     filters: Sequence[Filter] = ()  # The filters that are specific to one search.
-    advisors: Sequence[AdviceFilter] = ()  # The advisors' filters, which run last.
+    advisors: Advisors | None = None  # The advisors, which come after all filters.
 
 
 _NO_EXTRA_FILTERS = _ExtraFilters()
@@ -73,6 +76,7 @@ class Engine:
         self._estimator = StartupEstimator(self.rules.options)
         self._score_caches = ScoreCaches()
         self._attributes_version = hosts.attributes_version
+        self._advisors = [it if isinstance(it, QuestionAdvisor) else HostAdvisor(it) for it in framework.advisors]
 
     def decide(
         self, request: Request, attempt: int = 0, advice: AdvisorResults | None = None, *, is_new: bool = True
@@ -105,24 +109,25 @@ class Engine:
 
     def explain(self, request: Request, advice: AdvisorResults | None = None) -> ShardTrial:
         extra = self._plugin_filters(request, advice)
+        if extra.advisors and not request.overrides.is_fit_check:
+            extra = extra._replace(advisors=extra.advisors._replace(asks_about_all=True))
         outcome, first_filters = self._search_domains(request, 0, extra)
         if isinstance(outcome, _PartialSearch):
             message = self._no_fit(request, outcome).to_refusal(request).message
             return ShardTrial(self._shard, False, message, outcome.funnel.steps, profile=self.rules.profile)
         self.withdraw(outcome)
         shape = self._prepare_shape(request)
-        filters = [*extra.filters, *self._request_filters(request), *first_filters, *extra.advisors]
-        funnel = shape.filters.funnel(request, filters).steps
+        filters = [*extra.filters, *self._request_filters(request), *first_filters]
+        rng = rng_for(request, self.rules.random_seed, 0)
+        advice_run = self._start_advice(request, shape, extra, rng)
+        funnel = shape.filters.funnel(request, [*filters, *(advice_run.filters() if advice_run else ())]).steps
         message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
         if driver := self.framework.driver:
             message += f", and the driver {plugin_name(driver)} proposes {outcome.selections[0].node.host}"
             return ShardTrial(self._shard, True, message, funnel, profile=self.rules.profile)
-        fits = shape.filters.passing_nodes(request, filters)
-        self._pre_score(request, fits)
         breakdown = ScoreBreakdown()
         best = []
-        rng = rng_for(request, self.rules.random_seed, 0)
-        for row in islice(shape.scorer.ranking(request, fits, rng, breakdown, extra.advisors), _HOSTS_EXPLAINED):
+        for row in islice(self._rank(request, shape, filters, advice_run, None, rng, breakdown), _HOSTS_EXPLAINED):
             shares = tuple(Share(*share) for share in breakdown.shares(row))
             best.append(Candidate(self._hosts.nodes[row].host, math.fsum(part.share for part in shares), shares))
         return ShardTrial(self._shard, True, message, funnel, tuple(best), breakdown.tied_count, self.rules.profile)
@@ -163,12 +168,28 @@ class Engine:
         return outcome if isinstance(outcome, Plan) else self._no_fit(request, outcome)
 
     def _plugin_filters(self, request: Request, advice: AdvisorResults | None) -> _ExtraFilters:
-        pre_filters, advisors = self.framework.pre_filters, self.framework.advisors
-        if not (pre_filters or advisors) or request.waivers & ALL_FILTER_WAIVERS:
+        pre_filters = self.framework.pre_filters
+        if not (pre_filters or self._advisors):
             return _NO_EXTRA_FILTERS
-        filters = list(run_pre_filters(pre_filters, self._hosts, request))
-        applicable = applicable_plugins(advisors, request)
-        return _ExtraFilters(filters, [AdviceFilter(plugin, advice or {}, self._hosts) for plugin in applicable])
+        is_waived = request.waivers & ALL_FILTER_WAIVERS
+        filters = [] if is_waived else list(run_pre_filters(pre_filters, self._hosts, request))
+        scopes = [(advisor, scope) for advisor in self._advisors if (scope := advisor.advice_scope(request))]
+        return _ExtraFilters(filters, Advisors(scopes, advice or AdvisorResults()) if scopes else None)
+
+    def _start_advice(
+        self, request: Request, shape: _PreparedShape, extra: _ExtraFilters, rng: random.Random
+    ) -> AdviceRun | None:
+        if extra.advisors is None:
+            return None
+
+        def score(fits: Mask, weighers: Sequence[Weigher]) -> Vector:
+            self._pre_score(request, fits)
+            return shape.scorer.score(request, fits, ScoreBreakdown(), weighers)[0]
+
+        # A driver may choose any host, and not only one of the best.
+        advisors = extra.advisors._replace(asks_about_all=True) if self.framework.driver else extra.advisors
+        needed = self.rules.host_subset_size + self.rules.max_alternates
+        return AdviceRun(advisors, self._hosts, request, needed, score, rng)
 
     def _request_filters(self, request: Request) -> list[Filter]:
         return self._constraints.request_filters(self._hosts, request, self.rules)
@@ -215,30 +236,40 @@ class Engine:
         plan = None
         own_filters = [*extra.filters, *self._request_filters(request)]
         driver = DriverRun(self.framework.driver, hosts, request) if self.framework.driver else None
+        advice = self._start_advice(request, shape, extra, rng)
         try:
             for position in range(len(request.instances)):
                 filters = own_filters if position else [*own_filters, *first_only]
                 breakdown = ScoreBreakdown()
-                ranking = self._rank(request, shape, filters, extra.advisors, driver, rng, breakdown)
+                ranking = self._rank(request, shape, filters, advice, driver, rng, breakdown, repeats_choice=not driver)
                 if not (shortlist := list(islice(ranking, self.rules.host_subset_size))):
-                    if extra.advisors:
-                        require_advice(extra.advisors, hosts, request, shape.filters.passing_nodes(request, filters))
-                    filters = [*filters, *extra.advisors, *([driver.as_reject_all_filter()] if driver else [])]
+                    filters = [*filters, *(advice.filters() if advice else ())]
+                    filters += [driver.as_reject_all_filter()] if driver else []
                     return _PartialSearch(shape.filters.funnel(request, filters), selections)
                 row = shortlist.pop(rng.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
                 startup = self._estimator.estimate(hosts, shape.images, row) if shape.images else None
                 selection = Selection(hosts.nodes[row], shape.filters.claim_limit(row), startup=startup)
                 selection = shape.fitter.assign(selection, request)
                 selections.append(selection)
+                details: ScoreDetails | None = None
                 if self.records_scores:
-                    scores.append((len(hosts), breakdown.passed_count, breakdown.shares(row), []))
+                    details = len(hosts), breakdown.passed_count, breakdown.shares(row), []
+                if details := advice.choose(selection.node, details) if advice else details:
+                    scores.append(details)
                 hosts.add(selection.node, request, 1, selection.assignment)
                 if startup:
                     hosts.images.start_pulls(selection.node, startup)
             updated = shape.fitter.update_shared_cpus(selections)
+            if advice and advice.is_per_instance and self.rules.max_alternates and not driver:
+                # Any instance may move to an alternate, so the advisors judge the alternates by all of the instances.
+                shortlist, breakdown = [], ScoreBreakdown()
+                ranking = self._rank(request, shape, own_filters, advice, None, rng, breakdown)
             final = self._add_alternates(request, updated, chain(shortlist, ranking))
+            if advice:
+                lacking = (each for each in final if len(each.alternates) < self.rules.max_alternates)
+                advice.ask_for_alternates({each.node.cell for each in lacking})
             if self.records_scores:
-                scores[-1][3].extend(self._runners_up(row, ranking, breakdown.ranked_scores))
+                scores[-1][3][:] = self._runners_up(row, ranking, breakdown.ranked_scores)
             plan = self._constraints.add_to_plan(hosts, Plan(request, final, tuple(scores)))
             return plan
         finally:
@@ -250,23 +281,27 @@ class Engine:
         request: Request,
         shape: _PreparedShape,
         filters: Sequence[Filter],
-        advisors: Sequence[AdviceFilter],
+        advice: AdviceRun | None,
         driver: DriverRun | None,
         rng: random.Random,
         breakdown: ScoreBreakdown,
+        *,
+        repeats_choice: bool = False,
     ) -> Iterator[int]:
-        """Return the rows that pass the filters, best first."""
-        if advisors:
-            filters = [*filters, *advisors]
-        fits = shape.filters.passing_nodes(request, filters)
-        breakdown.passed_count = int(np.count_nonzero(fits))
-        if not breakdown.passed_count:
+        """Return the rows that pass the filters and the advisors, best first. Raises AdviceNeeded."""
+        fits = scaled_over = shape.filters.passing_nodes(request, filters)
+        weighers: Sequence[Weigher] = ()
+        if advice:
+            fits, scaled_over, weighers = advice.apply(fits, repeats_choice=repeats_choice)
+        breakdown.passed_count = int(np.count_nonzero(scaled_over))
+        if not (fits.any() if advice else breakdown.passed_count):
             return iter(())
         if driver:
+            filters = [*filters, *(advice.filters() if advice else ())]
             return iter(driver.rows(fits, lambda nodes: shape.filters.failing_filter(request, filters, nodes)))
         if self.framework.pre_scores:
-            self._pre_score(request, fits)
-        ranking = shape.scorer.ranking(request, fits, rng, breakdown, advisors)
+            self._pre_score(request, scaled_over)
+        ranking = shape.scorer.ranking(request, scaled_over, rng, breakdown, weighers, fits if advice else None)
         return alternates_first(self._hosts, request.change, fits, ranking) if request.change else ranking
 
     def _pre_score(self, request: Request, fits: Mask) -> None:

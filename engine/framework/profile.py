@@ -5,6 +5,7 @@ from typing import Any, Protocol, TypeVar
 
 from shardsched.engine.plugins import extension_points
 from shardsched.engine.plugins.base import Filter, Weigher
+from shardsched.engine.plugins.questions import QuestionAdvisor
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model import plugins
 from shardsched.model.errors import PluginFailed
@@ -39,6 +40,8 @@ class Framework:
                 cls = plugins.installed(kind).classes[name]
                 if cls not in built:
                     built[cls] = cls(rules)
+            except PluginFailed:
+                raise
             except Exception as error:
                 raise PluginFailed.from_error(name, error) from error
             return built[cls]
@@ -60,7 +63,8 @@ class Framework:
         self.post_filters: list[extension_points.PostFilter] = implementing(extension_points.PostFilter)
         self.preemption_plugins: list[extension_points.MakeRoom] = implementing(extension_points.MakeRoom)
         self.pre_scores: list[extension_points.PreScore] = implementing(extension_points.PreScore)
-        self.advisors: list[extension_points.Advisor] = implementing(extension_points.Advisor)
+        self.advisors: list[extension_points.Advisor | QuestionAdvisor] = implementing(extension_points.Advisor)
+        self.advisors += implementing(QuestionAdvisor)
         self.reserves: list[extension_points.Reserve] = implementing(extension_points.Reserve)
         self.permits: list[extension_points.Permit] = implementing(extension_points.Permit)
         self.pre_binds: list[extension_points.PreBind] = implementing(extension_points.PreBind)
@@ -74,7 +78,7 @@ class Framework:
         for name, plugin in zip(rules.plugins, extras, strict=True):
             if hasattr(plugin, "reserve") != hasattr(plugin, "unreserve"):
                 raise PluginFailed(f"the plugin {name} must have both reserve() and unreserve(), or neither")
-            if not isinstance(plugin, (Filter, Weigher, *extension_points.PLUGIN_POINTS)):
+            if not isinstance(plugin, (Filter, Weigher, QuestionAdvisor, *extension_points.PLUGIN_POINTS)):
                 raise PluginFailed(f"the plugin {name} has no method of an extension point, such as bind()")
         if rules.driver and not hasattr(self.driver, "propose"):
             raise PluginFailed(f"the driver {rules.driver} has no method propose()")

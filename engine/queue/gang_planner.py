@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardsched.engine.columns import Mask
-from shardsched.engine.framework.advisors import AdvisorResults
+from shardsched.engine.framework.advice_results import AdvisorResults
 from shardsched.engine.framework.colocation import UntriedDomains, count_fitting
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.no_fit import NoFit

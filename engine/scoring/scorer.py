@@ -73,10 +73,26 @@ class Scorer:
         )
 
     def ranking(
-        self, request: Request, fits: Mask, rng: random.Random, breakdown: ScoreBreakdown, extra: Sequence[Weigher] = ()
+        self,
+        request: Request,
+        fits: Mask,
+        rng: random.Random,
+        breakdown: ScoreBreakdown,
+        extra: Sequence[Weigher] = (),
+        only: Mask | None = None,
     ) -> Iterator[int]:
-        """Return the rows that fit, best first. At least one row must fit."""
-        weighers = [*self._active, *((weigher, 1.0) for weigher in extra)] if extra else self._active
+        """Return the rows that fit, best first, or `only` some of them. There must be at least one such row."""
+        totals, best = self.score(request, fits, breakdown, extra)
+        by_score = score_tiers(totals, fits, best) if only is None else score_tiers(totals, only)
+        best = next(by_score)
+        breakdown.tied_count = len(best)
+        return ranked(chain([best], by_score), totals, rng, breakdown.ranked_scores)
+
+    def score(
+        self, request: Request, fits: Mask, breakdown: ScoreBreakdown, extra: Sequence[Weigher] = ()
+    ) -> tuple[Vector, Rows | None]:
+        """Return every node's score, scaled over the nodes that fit, and the best of those if they are cached."""
+        weighers = [*self._active, *((it, it.multiplier(self._hosts)) for it in extra)] if extra else self._active
         raws = [self._raw(weigher, request) for weigher, _ in weighers]
         # Key the cache by array id. A cache entry keeps its arrays alive, so their ids cannot be reused.
         key = (self._weights_key, *map(id, raws))
@@ -87,10 +103,7 @@ class Scorer:
             passed = _PassingRows(fits)
             breakdown.parts = [_score_weigher(*pair, raw, passed) for pair, raw in zip(weighers, raws, strict=True)]
             totals = self._totals(key, breakdown.parts, fits)
-        by_score = score_tiers(totals, fits, best)
-        best = next(by_score)
-        breakdown.tied_count = len(best)
-        return ranked(chain([best], by_score), totals, rng, breakdown.ranked_scores)
+        return totals, best
 
     def _totals(self, best_hosts_key: Hashable, parts: Sequence[WeigherScores], fits: Mask) -> Vector:
         key = cache_key(parts)

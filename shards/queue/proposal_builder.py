@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from shardsched.db.queue.nominations import displaced_by
 from shardsched.db.queue.store import QueueStore
-from shardsched.engine.framework.advisors import AdviceNeeded, AdviceRequest, AdvisorResults
+from shardsched.engine.framework.advice_results import AdviceNeeded, AdviceRequest, AdvisorResults
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.no_fit import NoFit
 from shardsched.engine.queue.gang_planner import GangFailure, GangPlanner

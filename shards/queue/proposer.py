@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from shardsched.db.ledger import Ledger
-from shardsched.engine.framework.advisors import AdviceRequest
+from shardsched.engine.framework.advice_results import AdviceRequest
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import SchedulerError
 from shardsched.model.queue.proposals import Proposal, ProposeRequest, ProposeResponse

@@ -1,0 +1,37 @@
+"""Lets a plugin with an `advise` method answer the engine's questions."""
+
+import math
+from numbers import Real
+
+from shardsched.engine.framework.profile import applicable_plugins, call_plugin, plugin_name
+from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS
+from shardsched.engine.plugins.extension_points import Advice, Advisor
+from shardsched.engine.plugins.questions import AdviceScope, Answer, Question, Rejection, Weights
+from shardsched.model.errors import PluginFailed
+from shardsched.model.request import Request
+
+
+class HostAdvisor:
+    """Asks the plugin once about every host that is left. Its scores are added as they are."""
+
+    def __init__(self, plugin: Advisor) -> None:
+        self._plugin, self._name = plugin, plugin_name(plugin)
+
+    def advice_scope(self, request: Request) -> AdviceScope | None:
+        applies = not request.waivers & ALL_FILTER_WAIVERS and applicable_plugins([self._plugin], request)
+        return AdviceScope([self._name]) if applies else None
+
+    def answer(self, question: Question) -> Answer:
+        one_per_host = tuple({node.host: node for node in question.nodes}.values())
+        advice = call_plugin(self._plugin, self._plugin.advise, question.request, one_per_host, returns=Advice)
+        if not all(map(_is_finite, advice.scores.values())):
+            raise PluginFailed.from_error(self._name, ValueError("advise() must give finite scores"))
+        reasons = advice.rejected
+        passed = [node for node in question.nodes if node.host not in reasons]
+        rejected = [Rejection(node, self._name, reasons[node.host]) for node in question.nodes if node.host in reasons]
+        scores = [advice.scores.get(node.host, 0.0) for node in passed]
+        return Answer(passed, rejected, [Weights(self._name, scores, scores, [1.0] * len(passed))])
+
+
+def _is_finite(score: object) -> bool:
+    return isinstance(score, Real) and math.isfinite(score)

@@ -1,0 +1,60 @@
+"""The questions that the engine asks advisors, and their answers. `framework/advisors.py` adapts `advise` to these."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from shardsched.engine.columns import Vector
+from shardsched.model.fleet import Node
+from shardsched.model.request import Request
+
+
+class AdviceScope(NamedTuple):
+    """What an advisor must be asked about one request."""
+
+    filter_names: Sequence[str]  # The advisor's steps in a funnel, in order.
+    needs_all_nodes: bool = True  # False if it judges each node by itself, so that the best nodes are enough.
+    is_per_instance: bool = False  # True if its answer depends on the hosts of the request's earlier instances.
+
+
+@dataclass(frozen=True)
+class Question:
+    request: Request
+    nodes: Sequence[Node]  # These have passed every other filter.
+    wanted: int | None  # If set, the best nodes come first, and the advisor may stop once this many have passed.
+    earlier: Sequence[Node]  # The nodes of the request's earlier instances.
+    passed_before: Container[int]  # The ids of the nodes that the advisor passed for an earlier instance.
+    # These fields tell an advisor when to read again what it has cached about the nodes.
+    attributes_version: int  # Rises when an attribute of any node changes.
+    report_digests: Vector  # For each of `nodes`, a number that changes with the usage that the node reports.
+
+
+class Rejection(NamedTuple):
+    node: Node
+    filter_name: str
+    reason: str = ""
+
+
+class Weights(NamedTuple):
+    """One weigher's numbers for each node that passed. A node's score gains `normalized` times its multiplier."""
+
+    name: str
+    raw: Sequence[float]
+    normalized: Sequence[float]
+    multipliers: Sequence[float]
+
+
+@dataclass
+class Answer:
+    passed: list[Node] = field(default_factory=list)
+    rejected: list[Rejection] = field(default_factory=list)
+    weights: list[Weights] = field(default_factory=list)
+
+
+@runtime_checkable
+class QuestionAdvisor(Protocol):
+    def advice_scope(self, request: Request) -> AdviceScope | None:
+        """Return None if the advisor has nothing to say about the request. This must be fast."""
+
+    def answer(self, question: Question) -> Answer:
+        """This runs on other threads, and may be slow. Raises PluginFailed."""

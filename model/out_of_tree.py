@@ -1,0 +1,47 @@
+"""The settings of out-of-tree classes, which are filters and weighers that were written for nova-scheduler."""
+
+from dataclasses import dataclass
+from typing import Final
+
+# The entry point of the plugin that runs the classes.
+PLUGIN_NAME: Final = "OutOfTreeClasses"
+ALL_NOVA_FILTERS: Final = "nova.scheduler.filters.all_filters"
+
+
+@dataclass(frozen=True)
+class OutOfTreeSettings:
+    """Where the classes come from. No shard can override these settings."""
+
+    python: str | None = None  # None stands for this process's own Python.
+    timeout: float = 20.0
+    available_filters: tuple[str, ...] = (ALL_NOVA_FILTERS,)
+    config_files: tuple[str, ...] = ()
+    # The classes read options of their own, so a reload restarts them if the files' content has changed.
+    config_digest: str = ""
+
+    def lists_filter(self, name: str) -> bool:
+        """Return whether `available_filters` has the path of a class with this name that is not Nova's."""
+        return any(path.endswith(f".{name}") and not path.startswith("nova.") for path in self.available_filters)
+
+    def may_provide(self, name: str) -> bool:
+        """Return whether a filter's name or a weigher's path may be a class. If not, it is surely a mistake.
+
+        Only loading tells what a function in `available_filters` returns, or what a fork of Nova has added.
+        """
+        if self.python:
+            return True
+        if "." in name:
+            return not name.startswith("nova.")
+        last_parts = [path.rpartition(".")[2] for path in self.available_filters if path != ALL_NOVA_FILTERS]
+        return any(part == name or part.islower() for part in last_parts)
+
+
+@dataclass(frozen=True)
+class OutOfTreeClasses:
+    """The classes that one shard enables."""
+
+    settings: OutOfTreeSettings
+    filters: tuple[str, ...]  # Class names.
+    weighers: tuple[str, ...]  # Dotted paths.
+    built_in: tuple[str, ...]  # The shard's other filters.
+    has_weighers_from_metadata: bool
