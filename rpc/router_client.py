@@ -12,6 +12,7 @@ from oslo_config import cfg
 from shardsched.concurrency.retry import Backoff, retry
 from shardsched.model.errors import Unreachable
 from shardsched.rpc import protocol
+from shardsched.rpc.transient_queues import require_reply_queue_permitted
 from shardsched.rpc.transport import SEND_RETRIES, open_transport, translate_errors
 
 _RETRY_PAUSE_SECONDS = 0.25
@@ -48,6 +49,7 @@ class RouterClient:
             # for its reply queue ignores `retry`. A cast needs no reply queue.
             with translate_errors(self._callee):
                 self._client.cast({}, "ping")
+                require_reply_queue_permitted(self._transport)
             self._has_connected = True
         tokens: list[str] = []
 

@@ -9,7 +9,7 @@ from amqp.exceptions import AMQPError
 from kombu.exceptions import KombuError
 from oslo_config import cfg
 
-from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable
+from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted
 
 # By default oslo.messaging retries a send for ever, and a call's timeout starts only after the send has succeeded.
 SEND_RETRIES = 2
@@ -23,6 +23,11 @@ def open_transport(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
     except (oslo_messaging.InvalidTransportURL, oslo_messaging.DriverLoadFailure):
         # The library's message is dropped because it may contain the password.
         raise InvalidInput("transport_url is not a broker's URL, such as rabbit://USER:PASSWORD@HOST:5672/") from None
+    except cfg.NoSuchOptError as error:
+        name = quoted(error.opt_name)
+        raise InvalidInput(f"transport_url sets {name}, which is not an option of [oslo_messaging_rabbit]") from None
+    except ValueError:
+        raise InvalidInput("transport_url has an invalid port, or an invalid value of an option after `?`") from None
     if "oslo_messaging_rabbit" in conf and "rabbit_interval_max" in conf.oslo_messaging_rabbit:
         conf.set_default("rabbit_interval_max", _MAX_RECONNECT_PAUSE_SECONDS, "oslo_messaging_rabbit")
     return transport
@@ -40,4 +45,5 @@ def translate_errors(callee: str) -> Iterator[None]:
     except oslo_messaging.RemoteError as error:
         raise SchedulerError(f"the {callee} failed: {error.exc_type}: {error.value}") from None
     except (oslo_messaging.MessagingException, KombuError, AMQPError, OSError) as error:
-        raise Unreachable(f"cannot reach the broker: {error}") from None
+        hint = "; use the same queue options as the services" if "PRECONDITION_FAILED" in str(error) else ""
+        raise Unreachable(f"cannot reach the broker: {error}{hint}") from None

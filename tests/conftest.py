@@ -1,6 +1,7 @@
 """Servers and settings for every test. A test that stops or kills a server starts one of its own."""
 
 import contextlib
+import functools
 import gc
 import os
 
@@ -9,7 +10,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness.servers import Galera, MariaDB, NotInstalled, PostgreSQL, RabbitMQ  # noqa: E402
+from harness.servers import Galera, MariaDB, MySQL, NotInstalled, PgBouncer, PostgreSQL, RabbitMQ, RabbitMQ4  # noqa: E402
 
 gc.set_threshold(50_000)
 
@@ -29,6 +30,11 @@ hypothesis.settings.load_profile("repeatable")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+    parser.addoption(
+        "--other-servers",
+        metavar="CONDA_ENVIRONMENT",
+        help="use this environment's MySQL for MariaDB and its RabbitMQ 4, and reach PostgreSQL through PgBouncer",
+    )
 
 
 def pytest_itemcollected(item):
@@ -61,20 +67,35 @@ def _installed(server_class, **options):
 
 
 @pytest.fixture(scope="session")
-def rabbitmq():
-    with _installed(RabbitMQ, vhosts=16) as server:
+def server_classes(pytestconfig):
+    """The class that makes the server of each of the next three fixtures."""
+    if (environment := pytestconfig.getoption("--other-servers")) is None:
+        return {"rabbitmq": RabbitMQ, "mariadb": MariaDB, "postgresql": PostgreSQL}
+    rabbitmq4, mysql = functools.partial(RabbitMQ4, environment), functools.partial(MySQL, environment)
+    return {"rabbitmq": rabbitmq4, "mariadb": mysql, "postgresql": PgBouncer}
+
+
+@pytest.fixture(scope="session")
+def rabbitmq(server_classes):
+    with _installed(server_classes["rabbitmq"], vhosts=16) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
-def mariadb():
-    with _installed(MariaDB) as server:
+def mariadb(server_classes):
+    with _installed(server_classes["mariadb"]) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
-def postgresql():
-    with _installed(PostgreSQL) as server:
+def postgresql(server_classes):
+    with _installed(server_classes["postgresql"]) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer():
+    with _installed(PgBouncer) as server:
         yield server
 
 

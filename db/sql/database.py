@@ -103,8 +103,9 @@ class Database:
             from shardsched.db.sql import mysql_tls
 
             sa.event.listen(engine, "do_connect", mysql_tls.connect)
-        if self.backend == "sqlite" and sqlite_begin:
-            sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(sqlite_begin))
+        first_statements = {"sqlite": sqlite_begin, "postgresql": dialects.postgresql_timeouts(idle_seconds)}
+        if isolation != "AUTOCOMMIT" and (first_statement := first_statements.get(self.backend)):
+            sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(first_statement).close())
         return engine
 
     def _run(self, engine: sa.Engine, work: Work[T], *, commit: bool) -> T:
@@ -129,6 +130,10 @@ class Database:
                     if not backoff.pause():
                         cause = _driver_message(error)
                         raise Unreachable(f"the database {self.location} stays locked: {cause}") from None
+                elif dialects.is_missing_table(self.backend, error):
+                    # Services wait for the table as they do for a server, because it may be being restored or rebuilt.
+                    cause = _driver_message(error)
+                    raise Unreachable(f"the database {self.location} has lost a table: {cause}") from error
                 elif connected and not dialects.is_outage(self.backend, error):
                     raise SchedulerError(f"the database {self.location} failed: {_driver_message(error)}") from error
                 elif connected and reconnects_left > 0:

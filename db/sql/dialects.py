@@ -28,6 +28,7 @@ _MYSQL_CONTENTION = {1020, 1205, 1213, 1412}
 _MYSQL_OUTAGE = {1040, 1047, 1053, 1180, 1317, 1927, 2002, 2003, 2006, 2013, 2055, 4031}
 _POSTGRESQL_CONTENTION = {"40001", "40P01", "55P03"}
 _POSTGRESQL_OUTAGE = ("08", "25P03", "53300", "57P")
+_MYSQL_NO_SUCH_TABLE, _POSTGRESQL_NO_SUCH_TABLE = 1146, "42P01"
 
 
 class Now(sa.sql.expression.FunctionElement[float]):
@@ -88,22 +89,21 @@ def connect_arguments(url: sa.URL) -> dict[str, Any]:
         "postgresql": {"connect_timeout": CONNECT_SECONDS, "client_encoding": "utf8"},
     }
     defaults = by_backend[url.get_backend_name()]
+    if url.get_driver_name() == "psycopg":
+        # A prepared statement belongs to a server session, and PgBouncer can change the session between transactions.
+        defaults["prepare_threshold"] = None
     return {name: value for name, value in defaults.items() if name not in url.query}
 
 
 def prepare_session(backend: str, connection: Any, idle_seconds: int) -> None:
-    """Configure a new driver connection. MariaDB and PostgreSQL end a transaction idle for `idle_seconds`."""
+    """Configure a new driver connection. MariaDB ends a transaction that is idle for `idle_seconds`."""
     cursor = connection.cursor()
     if backend == "sqlite":
         connection.isolation_level = None
         cursor.execute("PRAGMA journal_mode = WAL")
         cursor.execute("PRAGMA synchronous = FULL")
         cursor.execute("PRAGMA foreign_keys = ON")
-    elif backend == "postgresql":
-        cursor.execute(f"SET idle_in_transaction_session_timeout = '{idle_seconds}s'")
-        cursor.execute(f"SET lock_timeout = '{LOCK_WAIT_SECONDS}s'")
-        connection.commit()
-    else:
+    elif backend == "mysql":
         variables = {
             "time_zone": "'+00:00'",
             "sql_mode": "'TRADITIONAL'",
@@ -123,6 +123,12 @@ def prepare_session(backend: str, connection: Any, idle_seconds: int) -> None:
     cursor.close()
 
 
+def postgresql_timeouts(idle_seconds: int) -> str:
+    """Return the first statement of a transaction. Behind PgBouncer, a session's settings would reach other clients."""
+    timeouts = {"idle_in_transaction_session_timeout": idle_seconds, "lock_timeout": LOCK_WAIT_SECONDS}
+    return "SELECT " + ", ".join(f"set_config('{name}', '{seconds}s', true)" for name, seconds in timeouts.items())
+
+
 def is_contention(backend: str, error: DBAPIError) -> bool:
     """Return whether the transaction conflicted with another transaction, and can be retried."""
     if backend == "sqlite":
@@ -139,6 +145,12 @@ def is_outage(backend: str, error: DBAPIError) -> bool:
     if backend == "postgresql" and isinstance(error, sa.exc.OperationalError | sa.exc.InternalError):
         return _error_code(error) is None or str(_error_code(error)).startswith(_POSTGRESQL_OUTAGE)
     return False
+
+
+def is_missing_table(backend: str, error: DBAPIError) -> bool:
+    if backend == "sqlite":
+        return str(error.orig).startswith("no such table")
+    return _error_code(error) == (_MYSQL_NO_SUCH_TABLE if backend == "mysql" else _POSTGRESQL_NO_SUCH_TABLE)
 
 
 def _error_code(error: DBAPIError) -> object:

@@ -4,18 +4,17 @@ import contextlib
 
 import pytest
 
-from harness.servers import MariaDB, PostgreSQL, RabbitMQ
 from shardsched.api.validation.requests import parse_inventory
 
 
 @pytest.fixture(scope="package")
-def _breakable(rabbitmq, mariadb, postgresql):
+def _breakable(server_classes, rabbitmq, mariadb, postgresql):
     """Return a fixture for a private server.
 
     It requests the shared server only to be skipped if that is not installed.
     """
     with contextlib.ExitStack() as stack:
-        servers = {kind: kind() for kind in (RabbitMQ, MariaDB, PostgreSQL)}
+        servers = {kind: server_class() for kind, server_class in server_classes.items()}
         for server in servers.values():
             stack.callback(server.close)
 
@@ -28,17 +27,17 @@ def _breakable(rabbitmq, mariadb, postgresql):
 
 @pytest.fixture
 def own_broker(_breakable):
-    return _breakable(RabbitMQ)
+    return _breakable("rabbitmq")
 
 
 @pytest.fixture
 def own_mariadb(_breakable):
-    return _breakable(MariaDB)
+    return _breakable("mariadb")
 
 
 @pytest.fixture
 def own_postgresql(_breakable):
-    return _breakable(PostgreSQL)
+    return _breakable("postgresql")
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from amqp.exceptions import AccessRefused, NotFound
 
 from harness.deployments import host, hosts_of, request, shard, wait_until
 from harness.pausable import HUGE_VCPU, SteadyLoad
+from harness.servers.rabbitmq import amqp_url_of, vhost_of
 from shardsched.api import Client, Placed, Refused
 from shardsched.rpc import protocol
 from shardsched.rpc.transport import open_transport
@@ -49,17 +50,17 @@ def test_adding_a_shard_and_moving_a_host_refuse_no_request(make_deployment):
             deployment.reload(route("fast"), routers)
 
 
-def test_running_workers_follow_a_restore(make_deployment):
+def test_running_workers_follow_a_restore(make_deployment, mariadb):
     with make_deployment("", {"hosts": [host("h1", vcpu=2)]}) as deployment:
         deployment.reset(default=1)
         url = sa.make_url(deployment.database_url)
         server = ["--no-defaults", f"--host={url.host}", f"--port={url.port}", "--user=root", url.database]
         assert isinstance(deployment.client.schedule(request("older")), Placed)
-        backup = subprocess.check_output(["mariadb-dump", *server, "--single-transaction"])
+        backup = subprocess.check_output([mariadb.dumper, *server, "--single-transaction"])
         assert isinstance(deployment.client.schedule(request("newer")), Placed)
         assert isinstance(deployment.client.schedule(request("extra")), Refused)
 
-        subprocess.run(["mariadb", *server], input=backup, check=True)
+        subprocess.run([mariadb.client, *server], input=backup, check=True)
         wait_until(lambda: deployment.live_workers("default"), "the worker's lease")
         assert deployment.placed() == {"older": "h1"}
         assert hosts_of(deployment.client.schedule(request("extra"))) == ["h1"]
@@ -69,7 +70,7 @@ def test_the_broker_permissions_let_a_caller_reach_the_routers_and_nothing_else(
     for user in ("shardsched", "caller"):
         rabbitmq.control("add_user", user, "secret")
     for line in re.findall(r"^rabbitmqctl (.*)", PAGE.read_text(), re.MULTILINE):
-        rabbitmq.control(*shlex.split(line.replace("VHOST", transport_url.rpartition("/")[2])))
+        rabbitmq.control(*shlex.split(line.replace("VHOST", vhost_of(transport_url))))
     cloud = deploy(transport_url=transport_url.replace("guest:guest", "shardsched:secret"))
     cloud.start_all(default=1)
 
@@ -78,7 +79,7 @@ def test_the_broker_permissions_let_a_caller_reach_the_routers_and_nothing_else(
         client.report({"hosts": [host("h1")]})
         assert hosts_of(client.schedule(request("vm"))) == ["h1"]
         client.submit([request("queued")])
-    with kombu.Connection(transport_url.replace("rabbit://", "amqp://")) as connection:
+    with kombu.Connection(amqp_url_of(transport_url)) as connection:
 
         def notification():
             with contextlib.suppress(NotFound), connection.channel() as channel:

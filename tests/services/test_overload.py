@@ -8,6 +8,7 @@ import pytest
 
 from harness.deployments import wait_until
 from harness.pausable import flavor_request, fleet, routes
+from harness.servers.rabbitmq import amqp_url_of
 from shardsched.api import ErrorCode, Placed
 from shardsched.rpc import protocol
 from shardsched.rpc.transport import open_transport
@@ -136,7 +137,7 @@ def test_a_disconnected_caller_delays_no_other(deployment):
         assert isinstance(call.exception(), oslo_messaging.MessagingTimeout)
     reply_queue = leaving.transport._driver._reply_q
     leaving.transport.cleanup()
-    with kombu.Connection(deployment.transport_url.replace("rabbit:", "amqp:")) as connection:
+    with kombu.Connection(amqp_url_of(deployment.transport_url)) as connection:
         connection.channel().queue_delete(reply_queue)
     deployment.open_gates()
     first.result()

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.deployments import host, request, shard
+from harness.servers.rabbitmq import vhost_of
 from shardsched.api import ErrorCode, Placed, Refused
 from shardsched.cli.wiring import open_scheduler
 
@@ -60,7 +61,7 @@ def test_workers_race_over_quorum_queues(deploy, mariadb, rabbitmq, transport_ur
     cloud.start_all(routers=2, left=2, right=2)
     cloud.client = cloud.enter_context(open_scheduler(cloud.loaded))
     check_races(cloud)
-    kinds = rabbitmq.control("list_queues", "--vhost", transport_url.rpartition("/")[2], "type")
+    kinds = rabbitmq.control("list_queues", "--vhost", vhost_of(transport_url), "type")
     assert set(kinds.split()) == {"quorum", "stream"}
 
 

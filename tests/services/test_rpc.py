@@ -9,6 +9,7 @@ import pytest
 from oslo_config import cfg
 
 from harness.deployments import Deployment, host, hosts_of, request, shard, wait_until
+from harness.servers.rabbitmq import amqp_url_of, vhost_of
 from shardsched.api import Client, ErrorCode, Unreachable
 
 ROUTES = """
@@ -161,9 +162,7 @@ def test_the_client_says_when_no_router_has_ever_listened(transport_url):
 def test_only_shared_queues_wait_for_acknowledgements(cloud, call, rabbitmq):
     """Without this test, a later version of the library could silently disable the patches to its private parts."""
     call("explain", request=request("vm"))
-    listed = rabbitmq.control(
-        "list_consumers", "-p", cloud.transport_url.rpartition("/")[2], "queue_name", "ack_required"
-    )
+    listed = rabbitmq.control("list_consumers", "-p", vhost_of(cloud.transport_url), "queue_name", "ack_required")
     waits = dict(line.split() for line in listed.splitlines())
     assert waits["scheduler"] == "true"
     assert {waits[name] for name in waits if name.startswith("scheduler.default.worker")} == {"false"}
@@ -173,7 +172,7 @@ def test_only_shared_queues_wait_for_acknowledgements(cloud, call, rabbitmq):
 def test_a_routers_messages_equal_those_that_the_library_would_send(cloud, call):
     """From its second call on, a router builds its messages without the library."""
     call("explain", request=request("vm"))
-    with kombu.Connection(cloud.transport_url.replace("rabbit://", "amqp://")) as connection:
+    with kombu.Connection(amqp_url_of(cloud.transport_url)) as connection:
         channel = connection.channel()
         copies, *_ = channel.queue_declare(exclusive=True)
         channel.queue_bind(copies, "nova", "scheduler.#")

@@ -1,6 +1,5 @@
 """The manual's examples run, its links resolve, and its list of public names matches the code."""
 
-import json
 import re
 import shlex
 import subprocess
@@ -9,18 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from harness.deployments import host
+from harness.markdown import blocks
 from shardsched.cli.main import main
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # The shell examples of the other pages need a server or a cloud, or depend on steps that are not shown.
 SELF_CONTAINED = ("README", "constraints", "queue", "planning", "changes")
-
-
-def blocks(page):
-    found = re.findall(r"^( *)```(\w*)\n(.*?)^ *```", page.read_text(), re.MULTILINE | re.DOTALL)
-    return [(kind, re.sub(f"(?m)^{indent}", "", text)) for indent, kind, text in found]
 
 
 @pytest.fixture
@@ -80,19 +74,6 @@ def test_the_examples_work(run, page):
             assert run("--config-file", "-", "config", "check", text=text) == 0, text
         else:
             run_script(run, text)
-
-
-def test_the_python_examples_place_their_instances(deploy, transport_url):
-    cloud = deploy(transport_url=transport_url)
-    cloud.start_all(default=1)
-    cloud.client.report({"hosts": [host("a"), host("b")]})
-    code = "\n".join(
-        text for page in (PAGES[0], ROOT / "docs/api.md") for kind, text in blocks(page) if kind == "python"
-    )
-    code = code.replace('"rabbit://guest:guest@127.0.0.1:5672/"', json.dumps(transport_url))
-    assert "5672/" not in code
-    subprocess.run([sys.executable, "-I", "-c", code], check=True)
-    assert cloud.placed().keys() == {"api-1", "api-2", "db-7", "db-8"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -58,6 +58,13 @@ def find_program(name, package, folders=()):
     return found
 
 
+def find_conda_program(environment, path):
+    """Find a program in a conda environment, and never another version of it on PATH."""
+    if not (program := Path(environment, path)).exists():
+        raise NotInstalled(f"{program} does not exist; `tools/test -e other_servers` installs it")
+    return str(program.absolute())
+
+
 class Process:
     """A background program that logs to a file and does not outlive this process, even if that is killed."""
 

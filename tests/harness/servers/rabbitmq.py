@@ -3,10 +3,24 @@
 import json
 import os
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import amqp
 
-from harness.servers.base import LOOPBACK, Process, Server, find_program, free_port, is_listening
+from harness.servers.base import LOOPBACK, Process, Server, find_conda_program, find_program, free_port, is_listening
+
+
+def vhost_of(transport_url):
+    return urlsplit(transport_url).path[1:]
+
+
+def without_options(transport_url):
+    return transport_url.partition("?")[0]
+
+
+def amqp_url_of(transport_url):
+    """Return the URL with which kombu reaches the same virtual host."""
+    return without_options(transport_url).replace("rabbit://", "amqp://")
 
 
 class RabbitMQ(Server):
@@ -15,12 +29,10 @@ class RabbitMQ(Server):
     Every rabbitmqctl call is slow, so virtual hosts are created `vhosts` at a time. Each one makes a restart slower.
     """
 
+    _url_query = _more_settings = ""
+
     def __init__(self, *, durable=False, vhosts=3):
-        # Debian's scripts on PATH are wrappers that switch to the system's own account and data.
-        real_scripts = ["/usr/lib/rabbitmq/bin"]
-        self._server = find_program("rabbitmq-server", "rabbitmq-server", real_scripts)
-        self._control = find_program("rabbitmqctl", "rabbitmq-server", real_scripts)
-        self._epmd = find_program("epmd", "rabbitmq-server")
+        self._server, self._control, self._epmd = self._find_programs()
         super().__init__(durable=durable)
         self._distribution_port = free_port()
         self._epmd_port = free_port()
@@ -31,7 +43,7 @@ class RabbitMQ(Server):
     @property
     def url(self):
         """The oslo.messaging transport URL of the default virtual host."""
-        return f"rabbit://guest:guest@{LOOPBACK}:{self.port}/"
+        return self._url_of("")
 
     def new_vhost(self):
         """Return the transport URL of an unused virtual host."""
@@ -40,7 +52,7 @@ class RabbitMQ(Server):
             self._run([self._control, "import_definitions", self._define(vhosts, "more.json")], env=self._environment())
             self._process.wait_until(lambda: all(map(self._opens, vhosts)))
             self._unused_vhosts = vhosts
-        return self.url + self._unused_vhosts.pop(0)
+        return self._url_of(self._unused_vhosts.pop(0))
 
     def control(self, *arguments):
         """Run rabbitmqctl, and return what it prints."""
@@ -53,6 +65,14 @@ class RabbitMQ(Server):
     def kill(self):
         super().kill()
         self._end_port_mapper()
+
+    def _find_programs(self):
+        # Debian's scripts on PATH are wrappers that switch to the system's own account and data.
+        names = ("rabbitmq-server", "rabbitmqctl", "epmd")
+        return [find_program(name, "rabbitmq-server", ["/usr/lib/rabbitmq/bin"]) for name in names]
+
+    def _url_of(self, vhost):
+        return f"rabbit://guest:guest@{LOOPBACK}:{self.port}/{vhost}{self._url_query}"
 
     def _end_port_mapper(self):
         if self._port_mapper is not None:
@@ -82,7 +102,7 @@ class RabbitMQ(Server):
         (self.folder / "rabbitmq.conf").write_text(
             f"listeners.tcp.1 = {LOOPBACK}:{self.port}\n"
             f"distribution.listener.interface = {LOOPBACK}\n"
-            f"load_definitions = {definitions}\n"
+            f"load_definitions = {definitions}\n{self._more_settings}"
         )
 
     def _environment(self):
@@ -121,3 +141,18 @@ class RabbitMQ(Server):
                 return True
         except (OSError, amqp.AMQPError):
             return False
+
+
+class RabbitMQ4(RabbitMQ):
+    """RabbitMQ 4 from a conda environment. Like 4.3, it denies transient queues, so its URLs ask for quorum queues."""
+
+    _url_query = "?rabbit_quorum_queue=true&rabbit_transient_quorum_queue=true"
+    _more_settings = "deprecated_features.permit.transient_nonexcl_queues = false\n"
+
+    def __init__(self, environment, **options):
+        self._conda_environment = environment
+        super().__init__(**options)
+
+    def _find_programs(self):
+        paths = ("lib/rabbitmq/sbin/rabbitmq-server", "lib/rabbitmq/sbin/rabbitmqctl", "bin/epmd")
+        return [find_conda_program(self._conda_environment, path) for path in paths]

@@ -9,7 +9,7 @@ from pathlib import Path
 import psycopg
 import pymysql
 
-from harness.servers.base import LOOPBACK, Process, Server, find_program
+from harness.servers.base import LOOPBACK, Process, Server, find_conda_program, find_program, free_port, is_listening
 
 MAX_CONNECTIONS = 500
 
@@ -20,6 +20,7 @@ class MariaDB(Server):
     def __init__(self, *, durable=False):
         self._server = find_program("mariadbd", "mariadb-server", ["/usr/sbin", "/usr/libexec"])
         self._installer = find_program("mariadb-install-db", "mariadb-server")
+        self.client, self.dumper = (find_program(name, "mariadb-client") for name in ("mariadb", "mariadb-dump"))
         super().__init__(durable=durable)
 
     def new_database(self, name=None):
@@ -79,6 +80,36 @@ class MariaDB(Server):
         return True
 
 
+class MySQL(MariaDB):
+    """MySQL from a conda environment, with its own default collation and authentication."""
+
+    def __init__(self, environment):
+        programs = (find_conda_program(environment, f"bin/{name}") for name in ("mysqld", "mysql", "mysqldump"))
+        self._server, self.client, self.dumper = programs
+        Server.__init__(self)
+
+    def _options(self):
+        return [
+            "--no-defaults",
+            f"--datadir={self.folder / 'data'}",
+            f"--tmpdir={self.folder}",
+            *(["--user=root"] if os.geteuid() == 0 else []),
+            "--innodb-flush-log-at-trx-commit=2",
+            "--innodb-flush-method=nosync",
+            "--innodb-doublewrite=0",
+            "--skip-log-bin",
+            "--performance-schema=0",
+        ]
+
+    def _initialize(self):
+        self._run([self._server, *self._options(), "--initialize-insecure"])
+
+    def _launch(self):
+        listening = [f"--bind-address={LOOPBACK}", f"--port={self.port}", "--socket=socket", "--mysqlx=0"]
+        command = [self._server, *self._options(), *listening, f"--max-connections={MAX_CONNECTIONS}"]
+        return Process(command, self.folder / "log", cwd=self.folder)
+
+
 class PostgreSQL(Server):
     stop_signal = signal.SIGINT  # SIGTERM would wait for every client to leave.
 
@@ -135,3 +166,43 @@ class PostgreSQL(Server):
         except psycopg.OperationalError:
             return False
         return True
+
+
+class PgBouncer(PostgreSQL):
+    """PostgreSQL behind PgBouncer in transaction mode. `new_database` returns a URL that leads through PgBouncer."""
+
+    def __init__(self):
+        self._pooler_program = find_program("pgbouncer", "pgbouncer", ["/usr/sbin"])
+        super().__init__()
+        self._pooler_port, self._pooler = free_port(), None
+
+    def new_database(self, name=None):
+        return super().new_database(name).replace(f":{self.port}/", f":{self._pooler_port}/")
+
+    def close(self):
+        if self._pooler is not None:
+            self._pooler.kill()
+            self._pooler = None
+        super().close()
+
+    def _initialize(self):
+        super()._initialize()
+        settings = {
+            "listen_addr": LOOPBACK,
+            "listen_port": self._pooler_port,
+            "unix_socket_dir": "",
+            "auth_type": "any",
+            "pool_mode": "transaction",
+            "max_client_conn": MAX_CONNECTIONS,
+            # A client's next transaction then runs on another server connection whenever there is one.
+            "server_round_robin": 1,
+            # Each test has a database of its own, whose connections must not pile up.
+            "server_idle_timeout": 5,
+            "server_login_retry": 1,
+        }
+        lines = ["[databases]", f"* = host={LOOPBACK} port={self.port} user=postgres", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        (self.folder / "pgbouncer.ini").write_text("\n".join([*lines, ""]))
+        command = [self._pooler_program, *(["--user=nobody"] if self._account else []), "pgbouncer.ini"]
+        self._pooler = Process(command, self.folder / "pgbouncer.log", cwd=self.folder)
+        self._pooler.wait_until(lambda: is_listening(self._pooler_port))
