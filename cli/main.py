@@ -6,11 +6,12 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shardsched.cli.parser.commands import parse
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
+from shardsched.model.errors import SchedulerError
 
 # With Python's default of 700, the imports or one large batch trigger dozens of garbage collections,
 # and some of those traverse every host.
@@ -18,6 +19,11 @@ _GC_THRESHOLD = 50_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return run(lambda: _run_subcommand(argv))
+
+
+def run(command: Callable[[], int]) -> int:
+    """Run a command, print its error if it raises one, and return its exit status."""
     gc.set_threshold(_GC_THRESHOLD)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Escape characters that the locale cannot encode, instead of crashing.
@@ -26,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # If Nova is installed, oslo imports eventlet to detect it, which prints many deprecation warnings.
         warnings.filterwarnings("ignore", module=r"(dns|oslo_utils)\.")
     try:
-        status = _run_command(argv)
+        status = _catch_scheduler_error(command)
         sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         messages.error("interrupted", interrupt)
@@ -43,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _run_command(argv: Sequence[str] | None) -> int:
+def _run_subcommand(argv: Sequence[str] | None) -> int:
     try:
         args = parse(argv)
     except SystemExit as parser_exit:
@@ -51,13 +57,13 @@ def _run_command(argv: Sequence[str] | None) -> int:
     if args.run is None:
         args.parser.print_help(sys.stderr)
         return Exit.BAD_INPUT
-
-    from shardsched.model.errors import SchedulerError
-
     module, _, function = args.run.partition(":")
-    command = getattr(importlib.import_module(f"shardsched.cli.commands.{module}"), function)
+    return int(getattr(importlib.import_module(f"shardsched.cli.commands.{module}"), function)(args))
+
+
+def _catch_scheduler_error(command: Callable[[], int]) -> int:
     try:
-        return int(command(args))
+        return command()
     except SchedulerError as error:
         messages.error(error, error)
         return messages.exit_status_for(error.code)

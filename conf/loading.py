@@ -34,11 +34,24 @@ class Loaded:
         return libraries.build_config_opts(self._values)
 
 
+class InvalidConfiguration(InvalidInput):
+    """Has one line for each error. `valid_part` lacks the invalid values, and is only for finding the log."""
+
+    def __init__(self, valid_part: Loaded, problems: Sequence[Problem]) -> None:
+        super().__init__("\n".join(str(problem) for problem in problems if problem.is_error))
+        self.valid_part = valid_part
+
+
 def load(config_files: Sequence[str] = (), config_dirs: Sequence[str] = (), last: Sequence[str] = ()) -> Loaded:
-    """Load the configuration, or raise InvalidInput with one line per error. Files in `last` override other files."""
-    config, problems = check(config_files, config_dirs, last)
-    if config is None:
-        raise InvalidInput("\n".join(str(problem) for problem in problems if problem.is_error))
+    """Load the configuration, or raise InvalidConfiguration. Files in `last` override other files."""
+    return load_in_order(sources.with_defaults(config_files, config_dirs, last), {})
+
+
+def load_in_order(paths: Sequence[sources.Source], flags: Mapping[str, str]) -> Loaded:
+    """Load exactly these files and folders. `flags` are [DEFAULT] options that override them."""
+    config, problems = _read(paths, flags)
+    if any(problem.is_error for problem in problems):
+        raise InvalidConfiguration(config, problems)
     return config
 
 
@@ -46,11 +59,16 @@ def check(
     config_files: Sequence[str] = (), config_dirs: Sequence[str] = (), last: Sequence[str] = ()
 ) -> tuple[Loaded | None, list[Problem]]:
     """Return the configuration (None if it has an error) and all errors and warnings, in file order."""
+    config, problems = _read(sources.with_defaults(config_files, config_dirs, last), {})
+    return None if any(problem.is_error for problem in problems) else config, problems
+
+
+def _read(paths: Sequence[sources.Source], flags: Mapping[str, str]) -> tuple[Loaded, list[Problem]]:
     problems: list[Problem] = []
     hostname = socket.gethostname()
-    files = [*sources.find_files(config_files, config_dirs, problems), *last]
+    files = sources.list_files(paths, problems)
     blocks, nova_files = _parse_sources(files, problems)
-    sections = merge_blocks(blocks, hostname, problems, nova_files)
+    sections = merge_blocks([*blocks, *sources.read_flags(flags)], hostname, problems, nova_files)
     in_nova_mode = nova_files is not None
     problems += nova_mode.find_problems(sections) if in_nova_mode else nova_mode.find_unused_databases(sections)
     ledger_section = "shardsched_database" if in_nova_mode else "database"
@@ -69,8 +87,6 @@ def check(
     )
     file_order: dict[str | None, int] = {file: index for index, file in enumerate(files)}
     problems = sorted(dict.fromkeys(problems), key=lambda issue: (file_order.get(issue.file, -1), issue.line or 0))
-    if any(problem.is_error for problem in problems):
-        return None, problems
     if in_nova_mode:
         # Turn off oslo's queue manager, which names queues after the program and needs Nova's lock folder.
         # RPC callers work without the queue manager.

@@ -49,6 +49,9 @@ def build_settings(sections: Sections, stock: StockSettings) -> NovaSettings:
         report_interval=report_interval,
         discover_hosts_in_cells_interval=values["discover_hosts_in_cells_interval"],
         stock=stock,
+        notification_format=values["notification_format"] or NovaSettings.notification_format,
+        versioned_notifications_topics=tuple(values["versioned_notifications_topics"] or ()),
+        reports_dir=values["log_dir"],
     )
 
 
@@ -71,10 +74,6 @@ def find_problems(sections: Sections) -> Iterator[Problem]:
         if section.values.get("max_report_age"):
             message = "max_report_age is refused in Nova mode, where service_down_time decides when a host is down"
             yield section.locations["max_report_age"].error(message)
-    notifications = sections["oslo_messaging_notifications"]
-    if set(notifications.values.get("driver", ())) - {"noop", "", None}:
-        message = "shardsched does not send the scheduler.select_destinations.start and .end notifications"
-        yield notifications.locations["driver"].warning(message)
 
 
 def find_unused_databases(sections: Sections) -> Iterator[Problem]:

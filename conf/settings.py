@@ -52,6 +52,8 @@ class RouterSettings:
     queue: QueueSettings = QueueSettings()
     quotas: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     runtime_classes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    step_back_after: float = 15.0
+    detailed_faults: bool = False
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,9 @@ class NovaSettings:
     report_interval: int = 10
     discover_hosts_in_cells_interval: int = -1
     stock: StockSettings = StockSettings()
+    notification_format: str = "unversioned"
+    versioned_notifications_topics: tuple[str, ...] = ("versioned_notifications",)
+    reports_dir: str | None = None  # `[oslo_reports] log_dir`. Without it, reports go to stderr.
 
 
 @dataclass(frozen=True)

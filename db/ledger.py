@@ -283,6 +283,9 @@ class Ledger:
     def shard_names(self) -> set[str]:
         return self._database.read(listings.shard_names)
 
+    def shards_with_hosts(self) -> set[str]:
+        return self._database.read(listings.shards_with_hosts)
+
     def all_aggregates(self) -> tuple[Aggregate, ...]:
         """Return every aggregate, with its metadata and its hosts."""
         return tuple(self._database.snapshot(aggregates.read).values())

@@ -24,6 +24,27 @@ groups:
         annotations:
           summary: The router {{ $labels.instance }} cannot reach the broker.
 
+      - alert: ShardschedRouterNotReady
+        expr: shardsched_ready == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The router {{ $labels.instance }} cannot answer every request. Its /readyz names the cause.
+
+      - alert: ShardschedPlacementUnreachable
+        expr: shardsched_placement_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The router {{ $labels.instance }} cannot use Placement. Its /readyz names the cause.
+
+      - alert: ShardschedCellUnreadable
+        expr: max by (cell, name) (shardsched_cell_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The hosts of the Nova cell {{ $labels.name }} get no servers. `shardsched status` names the cause.
+
       - alert: ShardschedShardHasNoWorker
         expr: max by (shard) (shardsched_workers) == 0 and max by (shard) (shardsched_hosts) > 0
         for: 1m
@@ -103,11 +124,10 @@ groups:
           summary: "{{ $labels.kind }}: {{ $labels.subject }}. `shardsched status` tells more."
 
       - alert: ShardschedMirrorBehind
-        expr: max by (kind, subject) (shardsched_sharding_mistakes{kind=~"stale_mirror|dead_cell"}) > 0
-        for: 1m
+        expr: min(shardsched_mirror_age_seconds) > 60
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.kind }}: {{ $labels.subject }}. `shardsched status` names the cause."
+          summary: The mirror of Nova's databases is over a minute old. `shardsched status` names the cause.
 
       - alert: ShardschedHistoryIncomplete
         expr: increase(shardsched_history_dropped_total[15m]) > 0

@@ -3,19 +3,25 @@
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
-from typing import Any, Final, Protocol
+from functools import partial
+from typing import Any, Protocol
 
 import oslo_messaging
 
+from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers, WorkerRegistrations
 from shardsched.model.decision import Failed, Refused, ShardTrial
 from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse, pack, unpack
+from shardsched.model.readiness import Check, Readiness, RouterState
 from shardsched.model.request import Request
 from shardsched.router.endpoint import Endpoint
 from shardsched.router.queue.notifier import Notifier
 from shardsched.router.queue.service import QueueService
+from shardsched.router.readiness.monitor import ReadinessMonitor
+from shardsched.router.readiness.shards import shard_check
+from shardsched.router.readiness.shared_queue import SharedQueue
 from shardsched.router.router import Router
 from shardsched.router.status.monitoring import Monitoring
 from shardsched.rpc import protocol
@@ -26,14 +32,17 @@ LOG = logging.getLogger(__name__)
 
 # A call occupies a thread until it is answered. Calls per shard are limited, so no shard can take every thread.
 _THREADS = 8192
+_READINESS_SECONDS = 0.1
 
 
 class RpcWorkerClient:
-    def __init__(self, transport: Any, topic: str, registrations: WorkerRegistrations) -> None:
+    def __init__(self, transport: Any, topic: str, router_name: str, registrations: WorkerRegistrations) -> None:
         self._topic, self._registrations = topic, registrations
         target = oslo_messaging.Target(namespace=protocol.WORKER_NAMESPACE, version=protocol.WORKER_VERSION)
         self._client = oslo_messaging.get_rpc_client(transport, target, retry=0)
-        self._routers = self._client.prepare(topic=topic, namespace=protocol.NAMESPACE, version=protocol.VERSION)
+        self._own_queue = self._client.prepare(
+            topic=topic, server=router_name, namespace=protocol.NAMESPACE, version=protocol.VERSION
+        )
 
     def list_workers(self, needed_shards: Collection[str]) -> LiveWorkers:
         return self._registrations.list_live()
@@ -66,7 +75,7 @@ class RpcWorkerClient:
     def probe(self) -> None:
         """Raise Unreachable unless the broker accepts a message. No other process has to reply."""
         with translate_errors("broker"):
-            self._routers.cast({}, "ping")
+            self._own_queue.cast({}, "ping")
 
     def _call(self, worker: LiveWorker, timeout: float, method: str, **arguments: object) -> Any:
         topic = protocol.shard_topic(self._topic, worker.shard)
@@ -86,39 +95,55 @@ class Frontend(Protocol):
     @property
     def endpoints(self) -> list[object]: ...
 
+    @property
+    def checks(self) -> Sequence[Check]:
+        """The readiness checks of whatever else the endpoints depend on."""
+
+    def may_step_back(self) -> bool:
+        """Return whether the other system's own scheduler may get the calls while this router cannot answer them."""
+
+    def prepare_to_stop(self) -> None:
+        """End any wait that would only delay the router's shutdown."""
+
     def close(self) -> None:
         """Release resources. The router calls this after it has answered its last call."""
+
+
+FrontendFactory = Callable[[Router, Callable[[], Settings]], Frontend]
 
 
 class RouterService:
     """A running router. It serves until `stop`, and consumes no message before `open_frontend` has returned."""
 
-    def __init__(
-        self, transport: Any, ledger: Ledger, settings: Settings, open_frontend: Callable[[Router], Frontend]
-    ) -> None:
-        topic = settings.router.topic
-        self._settings, workers = settings, RpcWorkerClient(transport, topic, ledger.workers)
-        self._router = Router(settings.router, ledger, workers)
+    def __init__(self, transport: Any, ledger: Ledger, settings: Settings, open_frontend: FrontendFactory) -> None:
         # The server listens on TOPIC.NAME, and a shard on TOPIC.SHARD. No shard name has "@", so the two never clash.
-        name = f"router@{settings.host}"
-        with ExitStack() as on_failure:
-            on_failure.callback(self._router.close)
-            self._monitoring = Monitoring(ledger, workers, self._router.metrics, lambda: self._settings)
-            on_failure.callback(self._monitoring.close)
-            self._frontend = open_frontend(self._router)
-            self._queue_resources = ExitStack()
-            on_failure.push(self._queue_resources)
-            wake_queue = self._start_queue(transport, ledger) if settings.nova is None else lambda: None
-            on_failure.pop_all()
+        topic, name = settings.router.topic, f"router@{settings.host}"
+        self._settings, workers = settings, RpcWorkerClient(transport, topic, name, ledger.workers)
+        self._router = Router(settings.router, ledger, workers)
+        self._state = RouterState.STARTING
+        self._tasks = PeriodicTasks()
+        with ExitStack() as resources:
+            resources.callback(self._router.close)
+            self._frontend = resources.enter_context(closing(open_frontend(self._router, lambda: self._settings)))
+            checks = [shard_check(ledger, lambda: self._settings.router.routes), *self._frontend.checks]
+            self._checks = resources.enter_context(closing(ReadinessMonitor(checks)))
+            monitoring = Monitoring(ledger, workers, self._router.metrics, lambda: self._settings, self._readiness)
+            resources.callback(monitoring.close)
+            wake_queue = self._start_queue(transport, ledger, resources) if settings.nova is None else lambda: None
+            self._resources = resources.pop_all()
         endpoint = _NamespacedEndpoint(
             self._router, ledger, lambda: self._settings.rules, waits_for_database=True, on_submit=wake_queue
         )
-        # With Nova, register as the preferred consumer, so that this router gets every call. Otherwise boots would
-        # fail while nova-scheduler stops, because a stopping nova-scheduler drops the calls that it receives.
-        role: Final = "preferred" if settings.nova else "peer"
-        self._server = start_server(transport, topic, name, [endpoint, *self._frontend.endpoints], _THREADS, role)
-        self._monitoring.set_serving(True)
-        LOG.info("Serving the topic %s as %s", topic, name)
+        endpoints = [endpoint, *self._frontend.endpoints]
+        if settings.nova:
+            # Deployment tools probe nova-scheduler on TOPIC.HOST.
+            self._server = start_server(transport, topic, [name, settings.host], endpoints, _THREADS, "standby")
+            follow = partial(self._follow_readiness, SharedQueue(topic, name, self._server.set_priority))
+            self._tasks.start("join or leave the topic", _READINESS_SECONDS, follow)
+        else:
+            self._server = start_server(transport, topic, [name], endpoints, _THREADS)
+            self._state = RouterState.SERVING
+            LOG.info("Serving the topic %s as %s", topic, name)
 
     def reconfigure(self, settings: Settings) -> None:
         self._router.reconfigure(settings.router)
@@ -126,15 +151,22 @@ class RouterService:
 
     def stop(self) -> None:
         """Stop consuming, and finish the calls in progress."""
-        self._monitoring.set_serving(False)
+        self._tasks.stop()
+        self._state = RouterState.STOPPING
         self._server.stop()
+        self._frontend.prepare_to_stop()
         self._server.wait()
-        self._queue_resources.close()
-        self._frontend.close()
-        self._monitoring.close()
-        self._router.close()
+        self._resources.close()
 
-    def _start_queue(self, transport: Any, ledger: Ledger) -> Callable[[], None]:
-        notifier = self._queue_resources.enter_context(closing(Notifier(transport.conf, self._settings.host)))
+    def _readiness(self) -> Readiness:
+        return Readiness(self._state, self._checks.problems())
+
+    def _follow_readiness(self, queue: SharedQueue) -> None:
+        step_back_after = self._settings.router.step_back_after
+        queue.update(self._checks.problems(), step_back_after, may_step_back=self._frontend.may_step_back())
+        self._state = queue.state
+
+    def _start_queue(self, transport: Any, ledger: Ledger, resources: ExitStack) -> Callable[[], None]:
+        notifier = resources.enter_context(closing(Notifier(transport.conf, self._settings.host)))
         queue = QueueService(self._router, ledger, lambda: self._settings, notifier.send)
-        return self._queue_resources.enter_context(closing(queue)).wake
+        return resources.enter_context(closing(queue)).wake

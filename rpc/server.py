@@ -1,34 +1,38 @@
 """Starts RPC servers that send heartbeats for long calls and lose no calls when they stop."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import oslo_messaging
 from oslo_messaging.rpc.server import RPCServer
 
-from shardsched.rpc import library_patches
+from shardsched.rpc import callers, library_patches
 from shardsched.rpc.heartbeats import HeartbeatSender
 
-ServerRole = Literal["peer", "preferred", "direct"]
+ServerRole = Literal["peer", "standby", "direct"]
 
 
 def start_server(
-    transport: Any, topic: str, name: str, endpoints: list[object], threads: int, role: ServerRole = "peer"
+    transport: Any, topic: str, names: Sequence[str], endpoints: list[object], threads: int, role: ServerRole = "peer"
 ) -> Any:
     """Start an RPC server and return it. This blocks for as long as the broker is unreachable.
 
-    A `peer` shares the topic's calls with the other servers. While a `preferred` server listens, the broker sends no
-    calls to the peers. A `direct` server is only ever called by its name.
+    Every server takes the calls that are addressed to one of its `names`. A `peer` also shares the topic's own queue
+    with the other servers. A `standby` does so only as its `set_priority` says, and a `direct` server never does.
     """
-    target = oslo_messaging.Target(topic=topic, server=name)
-    server_class = {"peer": _PeerServer, "preferred": _PreferredServer, "direct": _DirectServer}[role]
+    target = oslo_messaging.Target(topic=topic, server=names[0])
+    server_class = {"peer": _PeerServer, "standby": _StandbyServer, "direct": _DirectServer}[role]
     server = oslo_messaging.get_rpc_server(transport, target, endpoints, server_cls=server_class)
+    server.other_names = names[1:]
     server.start(override_pool_size=threads)
     return server
 
 
 class _PeerServer(RPCServer):  # type: ignore[misc]
+    other_names: Sequence[str] = ()
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         # The library's own pool starts a thread for every call until it is full, and each idle thread polls.
@@ -38,10 +42,15 @@ class _PeerServer(RPCServer):  # type: ignore[misc]
     def _create_listener(self) -> Any:
         listener = super()._create_listener()
         # Only the RabbitMQ driver has this connection.
-        if connection := getattr(getattr(listener, "_poll_style_listener", None), "conn", None):
+        poller = getattr(listener, "_poll_style_listener", None)
+        if poller is not None and (connection := getattr(poller, "conn", None)):
+            topic = self._target.topic
+            for name in self.other_names:
+                connection.declare_topic_consumer(poller.driver._get_exchange(self._target), f"{topic}.{name}", poller)
             _requeue_unread_calls_on_stop(listener, connection)
             for consumer in connection._consumers:
                 _configure_on_each_declare(consumer, self._configure_queue)
+            self._set_up_shared_queue(poller, next(it for it in connection._consumers if it.queue_name == topic))
         original_cleanup = listener.cleanup
 
         # This runs after the last call is answered. Overriding `wait` instead would drop the decorator with which
@@ -57,21 +66,70 @@ class _PeerServer(RPCServer):  # type: ignore[misc]
         with self._heartbeats.monitor(incoming[0]):
             super()._process_incoming(incoming)
 
+    def _set_up_shared_queue(self, poller: Any, consumer: Any) -> None:
+        """Hook for subclasses to change the consumer of the topic's own queue, before it starts."""
+
     def _configure_queue(self, queue: Any) -> None:
         """Hook for subclasses to set the consumer options of one of the server's queues."""
 
 
-class _PreferredServer(_PeerServer):
+class _StandbyServer(_PeerServer):
+    _priority: int | None = None
+    _poller: Any = None
+
+    def set_priority(self, priority: int | None) -> None:
+        """Consume the topic's own queue with a priority, or stop if it is None. The highest priority gets the calls."""
+
+        def apply() -> None:
+            _stop_consuming(self._poller.conn, self._shared_consumer)
+            self._priority = priority
+            if priority is not None:
+                _start_consuming(self._poller.conn, self._shared_consumer)
+
+        # kombu is not thread-safe, so the thread that reads the connection makes the change.
+        if self._poller:
+            self._poller._message_operations_handler.do(apply)
+
+    def _set_up_shared_queue(self, poller: Any, consumer: Any) -> None:
+        self._poller, self._shared_consumer = poller, consumer
+        _stop_consuming(poller.conn, consumer)
+
     def _configure_queue(self, queue: Any) -> None:
-        if queue.name == self._target.topic:
-            queue.consumer_arguments = (queue.consumer_arguments or {}) | {"x-priority": 1}
+        if queue.name == self._target.topic and self._priority is not None:
+            queue.consumer_arguments = (queue.consumer_arguments or {}) | {"x-priority": self._priority}
+
+    def _process_incoming(self, incoming: Any) -> None:
+        # A call may have waited in the queue for a long time while this server was not consuming.
+        with callers.serving(callers.Caller(self.transport, incoming[0])):
+            super()._process_incoming(incoming)
 
 
 class _DirectServer(_PeerServer):
+    def _set_up_shared_queue(self, poller: Any, consumer: Any) -> None:
+        # A shard's topic is TOPIC.SHARD, which is also the queue of a router whose host has the shard's name.
+        _stop_consuming(poller.conn, consumer)
+
     def _configure_queue(self, queue: Any) -> None:
         # No other server reads this queue, so the broker need not redeliver an unfinished call.
         if queue.name == f"{self._target.topic}.{self._target.server}":
             library_patches.skip_acknowledgements(queue)
+
+
+def _stop_consuming(connection: Any, consumer: Any) -> None:
+    # A reconnection restores only the consumers that the connection lists.
+    if (tag := connection._consumers.pop(consumer, None)) is None:
+        return
+    connection._new_tags.discard(tag)
+    # If the connection is lost, the broker has already cancelled the consumer.
+    with contextlib.suppress(Exception):
+        consumer.cancel(tag)
+
+
+def _start_consuming(connection: Any, consumer: Any) -> None:
+    """List a consumer for the next read to start. `declare_consumer` would block for as long as the broker is down."""
+    consumer._declared_on = None
+    connection._consumers[consumer] = tag = next(connection._tags)
+    connection._new_tags.add(tag)
 
 
 def _requeue_unread_calls_on_stop(listener: Any, connection: Any) -> None:

@@ -102,7 +102,7 @@ class WorkerService:
             self._stop_listening()
             endpoints: list[object] = [WorkerEndpoint(self._worker)]
             name = self._worker.registration.name
-            self._server = start_server(self._transport, self._topic, name, endpoints, _THREADS, "direct")
+            self._server = start_server(self._transport, self._topic, [name], endpoints, _THREADS, "direct")
 
     def _stop_listening(self) -> None:
         if self._server is not None:

@@ -9,12 +9,14 @@ from shardsched.cli.views import messages
 from shardsched.cli.views.fleet import draw_allocations, draw_quotas, draw_routers, draw_shards
 from shardsched.cli.views.history import draw_past_decision
 from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.nova import draw_nova_status, nova_status
 from shardsched.cli.views.output import Screen, Styled, plural, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
 from shardsched.model.errors import quoted
 from shardsched.model.listings import all_rows
 from shardsched.model.names import check_name
+from shardsched.model.readiness import PLACEMENT
 from shardsched.router.status import warnings
 
 
@@ -36,7 +38,10 @@ def status(args: Namespace) -> int:
     with Progress("Reading shards"), open_ledger(settings) as ledger:
         deployment = warnings.DeploymentStatus.of(ledger, settings)
     if args.format == "json":
-        print_json(msgspec.structs.asdict(shard) | {"routers": len(deployment.routers)} for shard in deployment.shards)
+        shared: dict[str, object] = {"routers": len(deployment.routers)}
+        if deployment.mirror:
+            shared["nova"] = nova_status(deployment.mirror, deployment.routers)
+        print_json(msgspec.structs.asdict(shard) | shared for shard in deployment.shards)
     else:
         _draw_status(deployment, has_broker=settings.transport_url is not None)
     for warning in warnings.find(deployment, settings, as_running=True):
@@ -57,6 +62,9 @@ def _draw_status(deployment: warnings.DeploymentStatus, *, has_broker: bool) -> 
         screen.line()
         queued = deployment.queue.waiting + deployment.queue.gathering
         screen.line(f"{plural(queued, 'request')} in the queue; see `shardsched pending`.")
+    if deployment.mirror:
+        screen.line()
+        draw_nova_status(screen, deployment.mirror, deployment.routers)
     if deployment.routers:
         screen.line()
         draw_routers(screen, deployment.routers)
@@ -65,6 +73,11 @@ def _draw_status(deployment: warnings.DeploymentStatus, *, has_broker: bool) -> 
         return
     if not deployment.routers:
         messages.warn("no router is running; run `shardsched router` or `shardsched serve`")
+    for router in deployment.routers:
+        # The other warnings name the other problems, which every router shares.
+        for problem in router.readiness.problems:
+            if problem.kind in (PLACEMENT, "no_route"):
+                messages.warn(f"the router {router.name} is not ready: {problem.message}")
     if unserved := ", ".join(shard.shard for shard in deployment.shards if shard.hosts and not shard.workers):
         messages.warn(f"no worker serves {unserved}; run `shardsched worker --shard NAME` or `shardsched serve`")
 

@@ -181,7 +181,7 @@ def _add_resize_commands(commands: CommandGroup) -> None:
         parser.add_argument("--spec", metavar="KEY=VALUE", action="append", default=[], help=text)
     move.add_argument("--host", metavar="NAME", help="move to this host only")
     text = "revert the move if it is not confirmed within this time"
-    move.add_argument("--lease", metavar="SECONDS", type=_parse_positive_int, help=text)
+    move.add_argument("--lease", metavar="SECONDS", type=parse_positive_int, help=text)
     for parser in (resize, move, reschedule, confirm, revert):
         text = "an idempotency key: repeating the command with it has no effect"
         parser.add_argument("--id", metavar="NAME", help=text)
@@ -225,12 +225,12 @@ def _add_admin_commands(commands: CommandGroup) -> None:
     worker = commands.add("worker", "admin.services:worker", "run one shard's workers", formats=())
     worker.add_argument("--shard", metavar="NAME", required=True, help="the shard to serve")
     text = "workers per shard (default: 1)"
-    serve.add_argument("--workers", metavar="N", type=_parse_positive_int, default=1, help=text)
+    serve.add_argument("--workers", metavar="N", type=parse_positive_int, default=1, help=text)
     text = "supervise N worker processes (default: run one worker in this process)"
-    worker.add_argument("--workers", metavar="N", type=_parse_positive_int, help=text)
+    worker.add_argument("--workers", metavar="N", type=parse_positive_int, help=text)
 
 
-def _parse_positive_int(text: str) -> int:
+def parse_positive_int(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
     return int(text)

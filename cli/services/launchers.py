@@ -7,14 +7,15 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from typing import NamedTuple
 
 from shardsched.cli.configuration import configured_shards
-from shardsched.cli.services import logs, nova, process
+from shardsched.cli.services import logs, nova, process, reports
 from shardsched.cli.services.process import ConfigLoader, ServiceFactory, SignalQueue, retry_until_reachable
 from shardsched.cli.services.supervisor import Supervisor
 from shardsched.cli.wiring import build_database, open_ledger
 from shardsched.concurrency.retry import Backoff
-from shardsched.conf.loading import Loaded
+from shardsched.conf.loading import InvalidConfiguration, Loaded
 from shardsched.conf.opts.libraries import set_default
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
@@ -29,7 +30,6 @@ from shardsched.shards.service import WorkerService
 LOG = logging.getLogger(__name__)
 
 _ROUTER = "router"
-_TITLE_FORMAT = "shardsched: {}"
 _WORKER_START_TIMEOUT = 30
 # The limit on unacknowledged messages per process. A frozen process therefore blocks only a few calls.
 _PREFETCH_COUNT = 8
@@ -37,6 +37,14 @@ _PREFETCH_COUNT = 8
 _MISSING_REPLY_QUEUE_TIMEOUT = 15
 
 _ShardLister = Callable[[Ledger, Settings], set[str]]
+
+
+class Program(NamedTuple):
+    name: str  # The name of its log file and of its reports.
+    title_format: str  # The title of a child process, with `{}` for the child's name.
+
+
+_SHARDSCHED = Program("shardsched", "shardsched: {}")
 
 
 def run_router(load_config: ConfigLoader) -> int:
@@ -57,11 +65,11 @@ def run_workers(load_config: ConfigLoader, shard: str, count: int | None) -> int
             LOG.warning("No aggregate, route or section names the shard %s", shard)
         if count is None:
             return process.run(loaded, loaded.settings, load_config, functools.partial(WorkerService, shard))
-        return _ServiceGroup(loaded, load_config, count, lambda _ledger, _settings: {shard}, _TITLE_FORMAT).run({})
+        return _ServiceGroup(loaded, load_config, count, lambda _ledger, _settings: {shard}, _SHARDSCHED).run({})
 
 
-def serve(load_config: ConfigLoader, workers_per_shard: int, title_format: str = _TITLE_FORMAT) -> int:
-    with _service_process(load_config) as loaded:
+def serve(load_config: ConfigLoader, workers_per_shard: int, program: Program = _SHARDSCHED) -> int:
+    with _service_process(load_config, program) as loaded:
         retry_until_reachable(lambda: nova.check_before_routing(loaded))
         if loaded.settings.status_listen:
             check_address(loaded.settings.status_listen)
@@ -75,15 +83,25 @@ def serve(load_config: ConfigLoader, workers_per_shard: int, title_format: str =
 
         other_services: dict[str, ServiceFactory] = {"nova sync": nova.SyncProcess} if loaded.settings.nova else {}
         other_services[_ROUTER] = nova.start_router
-        return _ServiceGroup(loaded, load_config, workers_per_shard, list_shards, title_format).run(other_services)
+        return _ServiceGroup(loaded, load_config, workers_per_shard, list_shards, program).run(other_services)
 
 
 @contextmanager
-def _service_process(load_config: ConfigLoader) -> Iterator[Loaded]:
+def _service_process(load_config: ConfigLoader, program: Program = _SHARDSCHED) -> Iterator[Loaded]:
     """Load the configuration, and prepare the log, the messaging library and, in Nova mode, the mirror's tables."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    loaded = load_config()
-    logs.set_up_logging(loaded)
+    try:
+        loaded = load_config()
+    except InvalidConfiguration as error:
+        logs.log_invalid_configuration(error, program.name)
+        raise
+    if loaded.settings.transport_url is None:
+        raise InvalidInput(
+            "the services need a broker: set [DEFAULT] transport_url, such as rabbit://guest:guest@127.0.0.1:5672/. "
+            "Without one, each command runs the router and the workers itself"
+        )
+    logs.set_up_logging(loaded, program.name)
+    reports.report_on_sigusr2(loaded.settings, program.name)
     with logs.log_fatal_error():
         _set_up_messaging(loaded)
         for warning in loaded.warnings:
@@ -101,11 +119,6 @@ def _prepare_mirror_tables(settings: Settings) -> None:
 
 
 def _set_up_messaging(loaded: Loaded) -> None:
-    if loaded.settings.transport_url is None:
-        raise InvalidInput(
-            "the services need a broker: set [DEFAULT] transport_url, such as rabbit://guest:guest@127.0.0.1:5672/. "
-            "Without one, each command runs the router and the workers itself"
-        )
     apply_patches()
     set_rabbit_default = functools.partial(set_default, loaded.oslo_conf, "oslo_messaging_rabbit")
     set_rabbit_default("rabbit_qos_prefetch_count", _PREFETCH_COUNT)
@@ -123,13 +136,13 @@ class _ServiceGroup:
     """Supervises the workers of every shard, and any other services. `list_shards` is polled for new shards."""
 
     def __init__(
-        self, loaded: Loaded, load_config: ConfigLoader, workers: int, list_shards: _ShardLister, title_format: str
+        self, loaded: Loaded, load_config: ConfigLoader, workers: int, list_shards: _ShardLister, program: Program
     ) -> None:
         self._loaded, self._settings, self._load_config = loaded, loaded.settings, load_config
         self._workers_per_shard, self._list_shards = workers, list_shards
         self._database = build_database(loaded.settings)
         self._ledger = Ledger(self._database)
-        self._supervisor = Supervisor(self._database.close, title_format)
+        self._supervisor = Supervisor(self._database.close, program.title_format)
         self._served_shards: set[str] = set()
 
     def run(self, other_services: Mapping[str, ServiceFactory]) -> int:

@@ -3,20 +3,33 @@
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from oslo_log import log
 
-from shardsched.conf.loading import Loaded
+from shardsched.conf.loading import InvalidConfiguration, Loaded
 from shardsched.model.errors import SchedulerError
 
 LOG = logging.getLogger(__name__)
 
 
-def set_up_logging(loaded: Loaded) -> None:
-    log.setup(loaded.oslo_conf, "shardsched")
+def set_up_logging(loaded: Loaded, program: str) -> None:
+    conf = loaded.oslo_conf
+    if conf.log_dir and not conf.log_file:
+        conf.set_override("log_file", f"{program}.log")
+    log.setup(conf, "shardsched")
     # oslo.log does this for the main thread only.
     threading.excepthook = _log_thread_error
+
+
+def log_invalid_configuration(error: InvalidConfiguration, program: str) -> None:
+    """Log the errors too, if the valid part of the configuration names a log other than the console."""
+    conf = error.valid_part.oslo_conf
+    if conf.log_file or conf.log_dir or conf.log_config_append or conf.use_syslog or conf.use_journal:
+        # The caller reports the configuration's errors, which matter more than a log that cannot be opened.
+        with suppress(Exception):
+            set_up_logging(error.valid_part, program)
+            _log_stop(error)
 
 
 @contextmanager
@@ -25,9 +38,13 @@ def log_fatal_error() -> Iterator[None]:
     try:
         yield
     except SchedulerError as error:
-        for line in str(error).splitlines():
-            LOG.critical("Stopping: %s", line)
+        _log_stop(error)
         raise
+
+
+def _log_stop(error: SchedulerError) -> None:
+    for line in str(error).splitlines():
+        LOG.critical("Stopping: %s", line)
 
 
 def _log_thread_error(failure: threading.ExceptHookArgs) -> None:

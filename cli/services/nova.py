@@ -13,7 +13,7 @@ from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.mirror.service import SyncService
 from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.placement.client import PlacementClient
-from shardsched.adapters.nova.rpc.service import NovaFrontend, require_ready
+from shardsched.adapters.nova.rpc.service import NovaFrontend
 from shardsched.adapters.nova.rpc.topic_check import require_no_nova_on_topic
 from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.cli.wiring import open_ledger
@@ -55,10 +55,7 @@ def check_before_routing(loaded: Loaded) -> None:
 
 
 def start_router(transport: Any, ledger: Ledger, settings: Settings) -> RouterService:
-    """Start a router. A Nova-mode router that is not ready raises Unreachable before it consumes any message."""
-    if settings.nova:
-        require_ready(ledger, settings.nova)
-    return RouterService(transport, ledger, settings, functools.partial(NovaFrontend, transport, ledger, settings))
+    return RouterService(transport, ledger, settings, functools.partial(NovaFrontend, transport, ledger))
 
 
 class SyncProcess:

@@ -40,8 +40,8 @@ def draw_shards(screen: Screen, shards: Sequence[ShardSummary], *, needs_workers
 
 
 def draw_routers(screen: Screen, routers: Sequence[ProcessInfo]) -> None:
-    rows = ([router.name, router.version, digest(router.settings)] for router in routers)
-    screen.table(["ROUTER", "VERSION", "SETTINGS"], rows)
+    rows = ([router.name, router.version, digest(router.settings), router.readiness.state] for router in routers)
+    screen.table(["ROUTER", "VERSION", "SETTINGS", "STATE"], rows)
 
 
 def draw_allocations(screen: Screen, allocations: Sequence[Allocation]) -> None:

@@ -67,6 +67,15 @@ OPTS_BY_SECTION: Final = {
         ValidatedOpt("available_filters", _validate_filter_path),
     ),
     "compute": index_opts(_request_flag("packing_host_numa_cells_allocation_strategy")),
+    "notifications": index_opts(
+        cfg.StrOpt(
+            "notification_format",
+            default=NovaSettings.notification_format,
+            choices=("unversioned", "versioned", "both"),
+        ),
+        cfg.ListOpt("versioned_notifications_topics", default=list(NovaSettings.versioned_notifications_topics)),
+    ),
+    "oslo_reports": index_opts(cfg.StrOpt("log_dir")),
     "workarounds": index_opts(_request_flag("disable_fallback_pcpu_query")),
 }
 OPTS_BY_SECTION["filter_scheduler"]["available_filters"].multi = True

@@ -90,6 +90,18 @@ ROUTER_OPTS: Final = index_opts(
         help="Number of instances whose latest decisions are kept for `shardsched why` and the status page. "
         "0 disables the history.",
     ),
+    cfg.FloatOpt(
+        "step_back_after",
+        default=RouterSettings.step_back_after,
+        min=0,
+        help="In Nova mode, the seconds for which Placement, the mirror, the database or the workers may fail "
+        "before the router leaves Nova's requests to other schedulers.",
+    ),
+    cfg.BoolOpt(
+        "detailed_faults",
+        default=RouterSettings.detailed_faults,
+        help="Put host counts, shard names and errors into the fault messages that Nova shows to tenants.",
+    ),
     cfg.BoolOpt(
         "nova_protocol",
         default=RouterSettings.nova_protocol,
@@ -132,7 +144,7 @@ STATUS_OPTS: Final = index_opts(
     ValidatedOpt(
         "listen",
         _parse_address,
-        help="HOST:PORT on which a router serves its status page, /metrics and /healthz. They are read-only and have "
-        "no authentication. If unset, they are not served. Changing this option requires a restart.",
+        help="HOST:PORT on which a router serves its status page, /metrics, /healthz and /readyz. They are read-only "
+        "and have no authentication. If unset, they are not served. Changing this option requires a restart.",
     )
 )

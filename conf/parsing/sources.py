@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 from oslo_config import cfg
 
@@ -16,18 +16,35 @@ from shardsched.model.errors import suggestion
 PROJECT: Final = "shardsched"
 
 
-def find_files(config_files: Sequence[str], config_dirs: Sequence[str], problems: list[Problem]) -> list[str]:
-    """Return the files to read, lowest precedence first.
+class Source(NamedTuple):
+    path: str
+    is_folder: bool = False
+    is_default: bool = False  # A default folder may be empty.
 
-    As in any oslo service, `config_files` replaces the default file and `config_dirs` replaces the default folder.
-    """
-    files = [] if config_files else cfg.find_config_files(PROJECT, PROJECT)[:1]
-    for folder in [] if config_dirs else cfg.find_config_dirs(PROJECT, PROJECT)[:1]:
-        files += _list_conf_files(folder, problems, may_be_empty=True)
-    # Unlike Path.expanduser, os.path.expanduser does not raise for an unknown user.
-    files += map(os.path.expanduser, config_files)
-    for folder in map(os.path.expanduser, config_dirs):
-        files += _list_conf_files(folder, problems)
+
+def default_sources(project: str, program: str, *, files: bool, folders: bool) -> list[Source]:
+    """Return the files and folders that an oslo service reads when its command line names none of that kind."""
+    found = [Source(path, is_default=True) for path in cfg.find_config_files(project, program) if files]
+    found += [
+        Source(path, is_folder=True, is_default=True) for path in cfg.find_config_dirs(project, program) if folders
+    ]
+    # If the project and the program have the same name, oslo.config finds each path twice.
+    return list(dict.fromkeys(found))
+
+
+def with_defaults(config_files: Sequence[str], config_dirs: Sequence[str], last: Sequence[str]) -> list[Source]:
+    """Return the sources of a shardsched command, lowest precedence first."""
+    defaults = default_sources(PROJECT, PROJECT, files=not config_files, folders=not config_dirs)
+    folders = (Source(folder, is_folder=True) for folder in config_dirs)
+    return [*defaults, *map(Source, config_files), *folders, *map(Source, last)]
+
+
+def list_files(sources: Sequence[Source], problems: list[Problem]) -> list[str]:
+    files = []
+    for source in sources:
+        # Unlike Path.expanduser, os.path.expanduser does not raise for an unknown user.
+        path = os.path.expanduser(source.path)  # noqa: PTH111
+        files += _list_conf_files(path, problems, may_be_empty=source.is_default) if source.is_folder else [path]
     return files
 
 
@@ -57,6 +74,13 @@ def read_environment() -> Iterator[Block]:
             location = Location(f"${name}")
             header = "DEFAULT" if match[1] == "DEFAULT" else match[1].lower()
             yield Block(header, location, [Entry(match[2].lower(), text.strip(), location)])
+
+
+def read_flags(flags: Mapping[str, str]) -> Iterator[Block]:
+    """Yield a block for each [DEFAULT] option that the command line sets."""
+    for name, text in flags.items():
+        location = Location(f"--{name.replace('_', '-')}")
+        yield Block("DEFAULT", location, [Entry(name, text, location)])
 
 
 def _list_conf_files(folder: str, problems: list[Problem], *, may_be_empty: bool = False) -> list[str]:

@@ -23,6 +23,7 @@ from shardsched.model.errors import Unreachable
 T = TypeVar("T")
 
 LEASE_SECONDS: Final = 4.0
+_STALE_SECONDS: Final = 60.0
 _POLL_SECONDS: Final = 0.02
 _STATUS = sa.select(mirror, Now().label("now"), sa.select(fleet.c.version).label("fleet_version"))
 
@@ -63,6 +64,11 @@ class MirrorStatus(NamedTuple):
     @property
     def warnings(self) -> tuple[str, ...]:
         return self.findings.warnings
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the sync is failing, not running, or far behind."""
+        return bool(self.error) or not self.has_leader or self.age is None or self.age > _STALE_SECONDS
 
     @property
     def stale_message(self) -> str:

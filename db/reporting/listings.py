@@ -166,6 +166,10 @@ def shard_names(connection: sa.Connection) -> set[str]:
     return {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates.of_shard(connection)}
 
 
+def shards_with_hosts(connection: sa.Connection) -> set[str]:
+    return set(connection.scalars(sa.select(nodes.c.shard).distinct()))
+
+
 def summaries(connection: sa.Connection, workers: Counter[str], extra_shards: Sequence[str]) -> list[ShardSummary]:
     names = {*shard_names(connection), *workers, *extra_shards}
     by_shard = {shard: ShardSummary(shard, workers=workers[shard]) for shard in names}

@@ -16,6 +16,7 @@ from shardsched.db.schema import processes
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now
 from shardsched.model.errors import SchedulerError
+from shardsched.model.readiness import Readiness
 
 LOG = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class ProcessInfo(msgspec.Struct, frozen=True):
     sources: dict[str, str] = {}  # Where each setting was set. A default has no entry.
     shard: str | None = None
     routes: dict[str, tuple[str, ...]] = {}  # The shards that each route names.
+    readiness: Readiness = Readiness()  # A router's own view.
     pid: int = msgspec.field(default_factory=os.getpid)
     version: str = version("shardsched")
 

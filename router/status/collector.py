@@ -14,6 +14,7 @@ from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.errors import SchedulerError
 from shardsched.model.history import Account
+from shardsched.model.readiness import Readiness, RouterState
 from shardsched.router.status.warnings import DeploymentStatus
 from shardsched.rpc.protocol import MetricFamily
 
@@ -47,9 +48,10 @@ class Health(NamedTuple):
 
 
 class StatusCollector:
-    def __init__(self, ledger: Ledger, broker: Broker, settings: Callable[[], Settings]) -> None:
-        self.settings = settings
-        self.is_serving = False
+    def __init__(
+        self, ledger: Ledger, broker: Broker, settings: Callable[[], Settings], readiness: Callable[[], Readiness]
+    ) -> None:
+        self.settings, self.readiness = settings, readiness
         self._ledger, self._broker = ledger, broker
         self._calls = _BackgroundCalls()
 
@@ -57,11 +59,16 @@ class StatusCollector:
         deadline = time.monotonic() + _ANSWER_SECONDS
         database = self._calls.submit("clock", self._ledger.now)
         broker = self._calls.submit("broker", self._broker.probe)
+        is_running = self.readiness().state not in (RouterState.STARTING, RouterState.STOPPING)
         return Health(
             _describe_error(database, "the database", deadline),
             _describe_error(broker, "the broker", deadline),
-            None if self.is_serving else "the router is starting or stopping, and takes no calls",
+            None if is_running else "the router is starting or stopping, and takes no calls",
         )
+
+    def readiness_errors(self) -> list[str]:
+        """Return every reason why a request could fail now."""
+        return list(dict.fromkeys([*self.health().errors, *(it.message for it in self.readiness().problems)]))
 
     def deployment_status(self) -> DeploymentStatus | None:
         return self._read("deployment", lambda: DeploymentStatus.of(self._ledger, self.settings()))

@@ -27,7 +27,7 @@ class _Reply(NamedTuple):
 
 
 def _not_found() -> _Reply:
-    return _Reply(b"There are /, /metrics and /healthz.\n", status=HTTPStatus.NOT_FOUND)
+    return _Reply(b"There are /, /metrics, /healthz and /readyz.\n", status=HTTPStatus.NOT_FOUND)
 
 
 class Listener:
@@ -38,7 +38,8 @@ class Listener:
         self._server.pages = {
             "/": lambda: _Reply(page.render(collector), "text/html; charset=utf-8"),
             "/metrics": lambda: _Reply(prometheus.render(collector, metrics), prometheus.CONTENT_TYPE),
-            "/healthz": lambda: _health(collector),
+            "/healthz": lambda: _ok_unless(collector.health().errors),
+            "/readyz": lambda: _ok_unless(collector.readiness_errors()),
         }
         start_daemon_thread(self._server.serve_forever, 0.1)
         host = f"[{address[0]}]" if ":" in address[0] else address[0]
@@ -54,8 +55,8 @@ def check_address(address: tuple[str, int]) -> None:
     _bind(address).server_close()
 
 
-def _health(collector: StatusCollector) -> _Reply:
-    if errors := collector.health().errors:
+def _ok_unless(errors: list[str]) -> _Reply:
+    if errors:
         return _Reply("".join(f"{error}\n" for error in errors).encode(), status=HTTPStatus.SERVICE_UNAVAILABLE)
     return _Reply(b"ok\n")
 

@@ -6,6 +6,7 @@ from shardsched.conf import summaries
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.processes import ProcessHeartbeat, ProcessInfo
+from shardsched.model.readiness import Readiness
 from shardsched.router.status.collector import Broker, StatusCollector
 from shardsched.router.status.http_server import Listener
 from shardsched.router.status.metrics import RouterMetrics
@@ -13,19 +14,19 @@ from shardsched.router.status.warnings import route_shards
 
 
 class Monitoring:
-    """Runs the heartbeat and the HTTP listener, which reports the router as unhealthy until `set_serving` is called."""
-
     def __init__(
-        self, ledger: Ledger, broker: Broker, metrics: RouterMetrics, settings: Callable[[], Settings]
+        self,
+        ledger: Ledger,
+        broker: Broker,
+        metrics: RouterMetrics,
+        settings: Callable[[], Settings],
+        readiness: Callable[[], Readiness],
     ) -> None:
-        self._settings, self._metrics = settings, metrics
-        self._collector = StatusCollector(ledger, broker, settings)
+        self._settings, self._metrics, self._readiness = settings, metrics, readiness
+        collector = StatusCollector(ledger, broker, settings, readiness)
         address = settings().status_listen
-        self._listener = Listener(address, self._collector, metrics) if address else None
+        self._listener = Listener(address, collector, metrics) if address else None
         self._heartbeat = ProcessHeartbeat(ledger.processes, self._describe_process)
-
-    def set_serving(self, is_serving: bool) -> None:
-        self._collector.is_serving = is_serving
 
     def close(self) -> None:
         if self._listener:
@@ -38,4 +39,5 @@ class Monitoring:
         for shards in routes.values():
             for shard in shards:
                 self._metrics.add_shard(shard)
-        return ProcessInfo("router", settings.host, summaries.of_router(settings.router), routes=routes)
+        options = summaries.of_router(settings.router)
+        return ProcessInfo("router", settings.host, options, routes=routes, readiness=self._readiness())

@@ -1,5 +1,6 @@
 """Renders `/metrics` from this router's metrics, the ledger, and every live worker's metrics."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -7,7 +8,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from shardsched.conf.settings import Settings
+from shardsched.db.mirror.state import MirrorStatus
 from shardsched.db.services.worker_registrations import LiveWorker
+from shardsched.model.readiness import PLACEMENT
 from shardsched.router.status import warnings
 from shardsched.router.status.collector import StatusCollector
 from shardsched.router.status.metrics import RouterMetrics
@@ -32,11 +35,17 @@ class _FamilyCollector:
 
 
 def render(collector: StatusCollector, router_metrics: RouterMetrics) -> bytes:
-    health, settings = collector.health(), collector.settings()
+    health, settings, readiness = collector.health(), collector.settings(), collector.readiness()
+    is_ready = not (health.errors or readiness.problems)
     families = [
         _gauge("database_up", "Whether this router can read the ledger.", [], [((), not health.database_error)]),
         _gauge("broker_up", "Whether this router can send to the broker.", [], [((), not health.broker_error)]),
+        _gauge("ready", "Whether this router's /readyz succeeds.", [], [((), is_ready)]),
+        _gauge("router_state", "Whether this router takes calls from the topic.", ["state"], [([readiness.state], 1)]),
     ]
+    if settings.nova:
+        placement_up = [((), not readiness.has(PLACEMENT))]
+        families.append(_gauge("placement_up", "Whether this router can use Placement.", [], placement_up))
     if not health.database_error:
         families += _worker_metrics(collector.worker_metrics())
         if deployment := collector.deployment_status():
@@ -65,6 +74,8 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
         )
         yield _gauge(f"resource_{name}", help_text, ["shard", "resource"], amounts)
     yield from _claim_and_quota_metrics(deployment)
+    if deployment.mirror:
+        yield from _mirror_metrics(deployment.mirror)
     queue = deployment.queue
     states = ((["waiting"], queue.waiting), (["gathering"], queue.gathering))
     yield _gauge("queue_requests", "Submitted requests that are in the queue.", ["status"], states)
@@ -82,6 +93,13 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
     for kind in warnings.KINDS:
         counts.update([(kind, each.subject) for each in mistakes if each.kind == kind][:_MAX_WARNINGS_PER_KIND])
     yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", ["kind", "subject"], counts.items())
+
+
+def _mirror_metrics(mirror: MirrorStatus) -> Iterator[Metric]:
+    age = [((), math.inf if mirror.age is None else mirror.age)]
+    yield _gauge("mirror_age_seconds", "The time since the mirror's last complete pass began.", [], age)
+    cells = (([uuid, name], uuid not in mirror.dead_cells) for uuid, name in mirror.findings.cells.items())
+    yield _gauge("cell_up", "Whether the sync can read a Nova cell's database.", ["cell", "name"], cells)
 
 
 def _claim_and_quota_metrics(deployment: DeploymentStatus) -> Iterator[Metric]:

@@ -31,7 +31,6 @@ KINDS: Final = (
     "settings_differ",
 )
 _MAX_HOSTS_NAMED: Final = 10
-_STALE_SECONDS: Final = 60
 _Destinations = Mapping[str, Sequence[str]]
 
 
@@ -137,7 +136,7 @@ def _in_mirror(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iterator[S
     for cell, cause in mirror.dead_cells.items():
         yield ShardingWarning("dead_cell", cell, f"ignoring the hosts of {cause}")
     # Before the switch to shardsched, nothing refreshes the mirror and nothing depends on it.
-    if deployment.processes and (mirror.error or not mirror.has_leader or (mirror.age or 0) > _STALE_SECONDS):
+    if deployment.processes and mirror.is_stale:
         yield ShardingWarning("stale_mirror", "nova", mirror.stale_message)
 
 

@@ -19,6 +19,12 @@ class StatusClient:
         cloud.wait_for_log(router, "The status page is at")
         self.port = int(re.search(r"page is at http://127.0.0.1:(\d+)/", router.log.read_text())[1])
 
+    @classmethod
+    def at(cls, port):
+        client = cls.__new__(cls)
+        client.port = int(port)
+        return client
+
     def fetch(self, path, method="GET"):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=20)
         try:

@@ -76,7 +76,7 @@ def running(fleet):
     with PlacementProxy(fleet.placement.url) as relay:
         settings = {
             "DEFAULT": {"debug": True},
-            "router": {"timeout": 300},
+            "router": {"timeout": 300, "detailed_faults": True},
             "runtime_class:kata": {"overhead": "MEMORY_MB:256"},
             "placement": {"endpoint": relay.url, "endpoint_override": relay.url},
             "filter_scheduler": {"enabled_filters": filters},
@@ -181,9 +181,9 @@ def test_heartbeats_keep_a_slow_call_alive(nova):
     assert monitored.call(new_context(), "select_destinations", spec_obj=spec, instance_uuids=[spec.instance_uuid])
 
 
-def test_a_refusal_names_its_step_but_no_host_or_tenant(nova):
-    assert refusal(nova, spec_for("private")) == (
-        "AggregateMultiTenancyIsolation removed the last 2 hosts in the shard default."
+def test_a_detailed_refusal_names_its_step_but_no_host_or_tenant(nova):
+    assert refusal(nova, spec_for("private")).startswith(
+        "AggregateMultiTenancyIsolation removed the last 2 hosts in the shard default. (Request req-"
     )
     assert refusal(nova, spec_for("any", ram=2**20)).startswith("MEMORY_MB removed the last ")
     assert refusal(nova, spec_for("any", force_hosts=["nowhere"])).startswith("No such host")

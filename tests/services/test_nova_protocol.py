@@ -58,7 +58,7 @@ def test_with_nova_protocol_the_ledger_places_moves_and_refuses(deploy, transpor
     [moved] = select(conductor, spec(ignore_hosts=[chosen["service_host"]], requested_destination=cell), instance)
     assert cloud.placed() == {instance: moved["service_host"]} == {instance: alternate["service_host"]}
 
-    with pytest.raises(oslo_messaging.RemoteError, match="VCPU removed the last 2 hosts") as caught:
+    with pytest.raises(oslo_messaging.RemoteError, match=r"has enough free VCPU\. \(Request req-big\)") as caught:
         select(conductor, spec(vcpus=9), str(uuid.uuid4()), "req-big")
     assert caught.value.exc_type == "NoValidHost"
     # The request was decided twice, and Nova got one reply.
@@ -72,9 +72,13 @@ def test_with_nova_protocol_the_ledger_places_moves_and_refuses(deploy, transpor
         assert waiting.result()[0]["service_host"] == "fast"
 
 
-def test_at_the_deadline_a_failure_arrives_as_no_valid_host(deploy, transport_url, conductor):
-    deploy(transport_url=transport_url, config="[router]\nnova_protocol = true\ntimeout = 2\n").start_all()
-    with pytest.raises(oslo_messaging.RemoteError, match=r"No valid host was found\. The shard default ") as caught:
+@pytest.mark.parametrize(
+    ("detailed", "cause"), [(True, "The shard default "), (False, "The scheduler is temporarily unavailable")]
+)
+def test_at_the_deadline_a_failure_arrives_as_no_valid_host(deploy, transport_url, conductor, detailed, cause):
+    config = f"[router]\nnova_protocol = true\ntimeout = 2\ndetailed_faults = {detailed}\n"
+    deploy(transport_url=transport_url, config=config).start_all()
+    with pytest.raises(oslo_messaging.RemoteError, match=rf"No valid host was found\. {cause}") as caught:
         select(conductor, spec(), str(uuid.uuid4()))
     assert caught.value.exc_type == "NoValidHost"
 

@@ -1,25 +1,29 @@
-"""Implements nova-scheduler's RPC methods. Only ids are read from a call's context, never its auth token."""
+"""Implements nova-scheduler's RPC methods."""
 
 import logging
 import re
 import time
-import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import oslo_messaging
 
+from shardsched.adapters.nova.notifications.notifier import SchedulerNotifier
+from shardsched.adapters.nova.notifications.payloads import with_instance_uuid
+from shardsched.adapters.nova.objects.context import CallContext
 from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
 from shardsched.adapters.nova.refusals import Refusal
+from shardsched.adapters.nova.rpc.abandoned_calls import AbandonedCalls
 from shardsched.adapters.nova.rpc.errors import NoValidHost, raise_to_caller
 from shardsched.adapters.nova.scheduling import selections, tenant_messages
 from shardsched.adapters.nova.scheduling.destination_selector import DestinationSelector, NoHost, SelectCall
+from shardsched.conf.settings import RouterSettings
 from shardsched.model.errors import SchedulerError
+from shardsched.rpc.callers import current_caller
 
 LOG = logging.getLogger(__name__)
 
 _UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
-_REQUEST_ID = re.compile(r"[\w.:-]{1,255}", re.ASCII)
 
 
 class SchedulerEndpoint:
@@ -28,36 +32,40 @@ class SchedulerEndpoint:
     def __init__(
         self,
         selector: DestinationSelector,
-        timeout: Callable[[], float],
+        settings: Callable[[], RouterSettings],
         default_zone: str,
         aggregates_changed: Callable[[], None],
+        abandoned_calls: AbandonedCalls | None = None,
+        notifier: SchedulerNotifier | None = None,
     ) -> None:
-        self._selector, self._timeout, self._default_zone = selector, timeout, default_zone
-        self._aggregates_changed = aggregates_changed
+        self._selector, self._settings, self._default_zone = selector, settings, default_zone
+        self._aggregates_changed, self._abandoned_calls, self._notifier = aggregates_changed, abandoned_calls, notifier
 
     def select_destinations(
         self,
         context: Mapping[str, Any],
         request_spec: object = None,
         filter_properties: object = None,
-        spec_obj: object = None,
+        spec_obj: Any = None,
         instance_uuids: Any = None,
         return_objects: bool = False,
         return_alternates: bool = False,
     ) -> object:
-        deadline = time.monotonic() + self._timeout()
-        request_id = _read_id(context, "request_id") or f"req-{uuid.uuid4()}"
-        global_id = _read_id(context, "global_request_id") or request_id
-        try:
-            spec = read_legacy_spec(request_spec, filter_properties) if spec_obj is None else read_spec(spec_obj)
-            project, user = spec.project_id or context.get("project_id"), spec.user_id or context.get("user_id")
-            instances = _parse_uuids(instance_uuids)
-            wants_alternates = return_objects and return_alternates
-            call = SelectCall(spec, instances, request_id, project, user, wants_alternates, deadline, global_id)
-            choices = self._selector.select(call)
-        except Exception as error:
-            raise_to_caller(NoValidHost(_describe_failure(error, request_id)))
-        LOG.debug("Request %s got %r", request_id, [ranked[0].node.name for ranked in choices])
+        call_context, settings = CallContext(context), self._settings()
+        deadline, request_id = time.monotonic() + settings.timeout, call_context.request_id
+        with call_context.in_log_lines():
+            try:
+                spec = read_legacy_spec(request_spec, filter_properties) if spec_obj is None else read_spec(spec_obj)
+                project, user = spec.project_id or context.get("project_id"), spec.user_id or context.get("user_id")
+                instances = _parse_uuids(instance_uuids)
+                wants_alternates = return_objects and return_alternates
+                global_id = call_context.global_request_id or request_id
+                call = SelectCall(spec, instances, request_id, project, user, wants_alternates, deadline, global_id)
+                choices = self._select(call, call_context, spec_obj)
+            except Exception as error:
+                cause = _describe_failure(error, request_id, in_detail=settings.detailed_faults)
+                raise_to_caller(NoValidHost(f"{cause} (Request {request_id})"))
+            LOG.debug("Request %s got %r", request_id, [ranked[0].node.name for ranked in choices])
         return selections.as_objects(choices, self._default_zone) if return_objects else selections.as_dicts(choices)
 
     def update_aggregates(self, _context: object, aggregates: object) -> None:
@@ -77,10 +85,20 @@ class SchedulerEndpoint:
     def sync_instance_info(self, _context: object, host_name: object, instance_uuids: object) -> None:
         pass
 
-
-def _read_id(context: Mapping[str, Any], key: str) -> str | None:
-    value = context.get(key)
-    return value if isinstance(value, str) and _REQUEST_ID.fullmatch(value) else None
+    def _select(self, call: SelectCall, context: CallContext, spec_obj: Any) -> selections.NodeSelections:
+        caller, abandoned_calls = current_caller.get(), self._abandoned_calls
+        if caller and abandoned_calls and (proof := abandoned_calls.find_proof(caller, context, call.instances or ())):
+            reason = f"the call waited in the queue and was dropped, because {proof}"
+            self._selector.record_dropped(call, reason)
+            raise SchedulerError(reason)
+        if not (self._notifier and spec_obj):
+            return self._selector.select(call)
+        self._notifier.notify("start", context, spec_obj)
+        choices = self._selector.select(call)
+        # Like nova-scheduler's, the second notification names the last server of a multi-create.
+        last_spec = with_instance_uuid(spec_obj, call.instances[-1]) if call.instances else spec_obj
+        self._notifier.notify("end", context, last_spec)
+        return choices
 
 
 def _parse_uuids(value: object) -> list[str] | None:
@@ -91,13 +109,14 @@ def _parse_uuids(value: object) -> list[str] | None:
     raise Refusal("instance_uuids must be a list of uuids")
 
 
-def _describe_failure(error: Exception, request_id: str) -> str:
+def _describe_failure(error: Exception, request_id: str, *, in_detail: bool) -> str:
     """Log the full cause, and return the part that a tenant may see."""
     if isinstance(error, NoHost):
         LOG.info("Request %s is refused: %s", request_id, " ".join(f"{error} {error.note}".split()))
-        return f"{error.tenant_message} {error.note}".rstrip()
+        note = error.note if in_detail else error.note and "Some hosts cannot be reached at the moment."
+        return f"{error.tenant_message} {note}".rstrip()
     if isinstance(error, Refusal | SchedulerError):
         LOG.warning("Request %s failed: %s", request_id, error)
-        return tenant_messages.describe_error(error)
-    LOG.error("Request %s failed", request_id, exc_info=error)
-    return f"The scheduler failed with {type(error).__name__}; see its log."
+    else:
+        LOG.error("Request %s failed", request_id, exc_info=error)
+    return tenant_messages.describe_error(error, in_detail=in_detail)

@@ -1,8 +1,10 @@
 """Adds nova-scheduler's RPC endpoints and periodic tasks to a router."""
 
-import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
+
+from oslo_messaging.rpc.dispatcher import PingEndpoint
 
 from shardsched.adapters.nova.databases.connections import open_cell0
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
@@ -10,80 +12,101 @@ from shardsched.adapters.nova.jobs.host_discovery import HostDiscovery
 from shardsched.adapters.nova.jobs.service_record import ServiceRecord
 from shardsched.adapters.nova.mirror.service_check import ServiceChecker
 from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
+from shardsched.adapters.nova.notifications.notifier import SchedulerNotifier, has_driver
 from shardsched.adapters.nova.placement.allocation_writer import AllocationWriter
-from shardsched.adapters.nova.placement.client import PlacementClient, PlacementRejected
+from shardsched.adapters.nova.placement.client import PlacementClient
+from shardsched.adapters.nova.rpc.abandoned_calls import AbandonedCalls
 from shardsched.adapters.nova.rpc.endpoint import SchedulerEndpoint
+from shardsched.adapters.nova.rpc.readiness import NovaReadiness
 from shardsched.adapters.nova.rpc.topic_check import BaseApi
 from shardsched.adapters.nova.scheduling.destination_selector import DestinationSelector, SchedulingRouter
 from shardsched.adapters.nova.scheduling.ledger_backend import LedgerBackend
 from shardsched.adapters.nova.scheduling.placement_backend import PlacementBackend
 from shardsched.adapters.nova.scheduling.translator import Translator
+from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.concurrency.periodic import PeriodicTasks
-from shardsched.concurrency.retry import Backoff
 from shardsched.conf.settings import NovaRequestSettings, NovaSettings, Settings
 from shardsched.db.ledger import Ledger
-from shardsched.model.errors import Unreachable
+from shardsched.model.readiness import Check
 
-_MIRROR_TIMEOUT_SECONDS = 10.0
-# One shard must not block the other shards, so start-up waits only this long for every shard to have a worker.
-_WORKERS_TIMEOUT_SECONDS = 15.0
 # Nova uses this interval for a periodic task whose configured interval is 0.
 _DEFAULT_INTERVAL_SECONDS = 60
 _STOP_TIMEOUT_SECONDS = 2.0
 
 
-def require_ready(ledger: Ledger, settings: NovaSettings) -> None:
-    """Raise Unreachable unless Placement, `nova sync` and the workers are ready. Nova never retries a failed call."""
-    try:
-        PlacementClient(settings.placement).check()
-    except PlacementRejected as error:
-        raise Unreachable(str(error)) from None
-    ledger.mirror.wait_for_pass(time.monotonic() + _MIRROR_TIMEOUT_SECONDS)
-    shards = ledger.shard_names()
-    backoff = Backoff(0.1, deadline=time.monotonic() + _WORKERS_TIMEOUT_SECONDS)
-    while not shards <= (live_shards := {worker.shard for worker in ledger.workers.list_live().workers}):
-        if not backoff.pause():
-            if live_shards:
-                return
-            raise Unreachable("no shard has a live worker")
-
-
 class NovaFrontend:
     """The Nova endpoints that a router serves on its topic, and the connections and threads that they need."""
 
-    def __init__(self, transport: Any, ledger: Ledger, settings: Settings, router: SchedulingRouter) -> None:
-        nova = settings.nova
-        nova_protocol = nova is not None or settings.router.nova_protocol
+    def __init__(
+        self, transport: Any, ledger: Ledger, router: SchedulingRouter, settings: Callable[[], Settings]
+    ) -> None:
+        self._transport, self._ledger, self._router, self._settings = transport, ledger, router, settings
+        nova = settings().nova
+        nova_protocol = nova is not None or router.settings.nova_protocol
         self.endpoints: list[object] = [BaseApi(nova_protocol=nova_protocol, nova_mode=nova is not None)]
-        self._runtime_classes = lambda: router.settings.runtime_classes
-        self._resources = ExitStack()
-        if not nova_protocol:
-            return
-        with self._resources:
-            placement_backend = self._start_nova_mode(transport, ledger, nova, settings.host) if nova else None
-            backend = placement_backend or LedgerBackend(ledger, self._runtime_classes)
-            zone = (nova.requests if nova else NovaRequestSettings()).default_availability_zone
-            selector = DestinationSelector(router, ledger.holds, backend)
-            endpoint = SchedulerEndpoint(selector, lambda: router.settings.timeout, zone, backend.aggregates_changed)
-            self.endpoints.append(endpoint)
-            self._resources = self._resources.pop_all()
+        # oslo.messaging reads this option only from the global configuration, which shardsched does not use.
+        if getattr(transport.conf, "rpc_ping_enabled", False):
+            self.endpoints.append(PingEndpoint())
+        self._readiness: NovaReadiness | None = None
+        self._abandoned_calls: AbandonedCalls | None = None
+        with ExitStack() as resources:
+            if nova:
+                self.endpoints.append(self._start_nova_mode(nova, resources))
+            elif nova_protocol:
+                backend = LedgerBackend(ledger, self._runtime_classes)
+                self.endpoints.append(self._build_endpoint(backend, NovaRequestSettings(), None))
+            self._resources = resources.pop_all()
+
+    @property
+    def checks(self) -> Sequence[Check]:
+        return self._readiness.checks if self._readiness else ()
+
+    def may_step_back(self) -> bool:
+        return not (self._readiness and self._readiness.stock_would_break_isolation)
+
+    def prepare_to_stop(self) -> None:
+        if self._abandoned_calls:
+            self._abandoned_calls.stop_waiting()
 
     def close(self) -> None:
         self._resources.close()
 
-    def _start_nova_mode(self, transport: Any, ledger: Ledger, nova: NovaSettings, host: str) -> PlacementBackend:
-        enter = self._resources.enter_context
+    def _runtime_classes(self) -> RuntimeClasses:
+        return self._router.settings.runtime_classes
+
+    def _start_nova_mode(self, nova: NovaSettings, resources: ExitStack) -> SchedulerEndpoint:
+        enter, ledger, host = resources.enter_context, self._ledger, self._settings().host
         placement, databases = PlacementClient(nova.placement), enter(closing(NovaDatabases(nova)))
         translator = Translator(ledger, nova, placement, StoredSpecs(databases), self._runtime_classes)
         writer = AllocationWriter(placement)
-        self._resources.callback(writer.batcher.close)
+        resources.callback(writer.batcher.close)
         checker = enter(closing(ServiceChecker(nova)))
         record = ServiceRecord(enter(closing(open_cell0(nova))), host)
         tasks = PeriodicTasks()
-        self._resources.callback(tasks.stop, _STOP_TIMEOUT_SECONDS)
+        resources.callback(tasks.stop, _STOP_TIMEOUT_SECONDS)
         if nova.report_interval:
             tasks.start("report to Nova's services table", nova.report_interval, record.report, run_at_once=True)
         if (interval := nova.discover_hosts_in_cells_interval) >= 0:
-            discovery = HostDiscovery(databases, transport)
+            discovery = HostDiscovery(databases, self._transport)
             tasks.start("discover hosts", interval or _DEFAULT_INTERVAL_SECONDS, discovery.run, run_at_once=True)
-        return PlacementBackend(ledger, translator, writer, checker, nova.requests.default_availability_zone)
+        self._readiness = NovaReadiness(ledger, placement, self._settings)
+        self._abandoned_calls = AbandonedCalls(databases)
+        conf = self._transport.conf
+        notifier = enter(closing(SchedulerNotifier(conf, nova, host))) if has_driver(conf) else None
+        backend = PlacementBackend(ledger, translator, writer, checker, nova.requests.default_availability_zone)
+        return self._build_endpoint(backend, nova.requests, notifier)
+
+    def _build_endpoint(
+        self,
+        backend: LedgerBackend | PlacementBackend,
+        requests: NovaRequestSettings,
+        notifier: SchedulerNotifier | None,
+    ) -> SchedulerEndpoint:
+        return SchedulerEndpoint(
+            DestinationSelector(self._router, self._ledger.holds, backend),
+            lambda: self._router.settings,
+            requests.default_availability_zone,
+            backend.aggregates_changed,
+            self._abandoned_calls,
+            notifier,
+        )

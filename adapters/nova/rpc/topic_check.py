@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final
 
 import oslo_messaging
-from amqp.exceptions import AMQPError, NotFound
 
 from shardsched.adapters.nova.rpc.errors import raise_to_caller
-from shardsched.model.errors import InvalidInput, Unreachable
+from shardsched.model.errors import InvalidInput
 from shardsched.rpc import protocol
+from shardsched.rpc.queues import count_consumers
 
 _PROBE: Final = "shardsched: who is there?"
 _STANDALONE_SERVICE: Final = "shardsched"
@@ -39,7 +39,8 @@ class BaseApi:
 
 def require_no_nova_on_topic(transport: Any, topic: str) -> None:
     """Raise InvalidInput if nova-scheduler, or a router in Nova mode, consumes from the topic's queue."""
-    if not (probes := min(_PROBES_PER_CONSUMER * _count_consumers(transport, topic), _MAX_PROBES)):
+    # A probe would time out if the queue had no consumer.
+    if not (probes := min(_PROBES_PER_CONSUMER * count_consumers(transport, topic), _MAX_PROBES)):
         return
     # A queue's name does not include the exchange, so a different control_exchange would still share the queue.
     exchanges = {transport.conf.control_exchange, protocol.EXCHANGE}
@@ -51,19 +52,6 @@ def require_no_nova_on_topic(transport: Any, topic: str) -> None:
             "a share of that cloud's requests. To serve the cloud, pass its nova.conf with --config-file; "
             "for a trial, use another virtual host or [router] topic"
         )
-
-
-def _count_consumers(transport: Any, queue: str) -> int:
-    """Count consumers through oslo.messaging's private API, because a probe times out if there is no consumer."""
-    if not hasattr(transport._driver, "_get_connection"):
-        return 0
-    with transport._driver._get_connection("listen") as connection:
-        try:
-            return int(connection.channel.queue_declare(queue, passive=True).consumer_count)
-        except NotFound:
-            return 0
-        except AMQPError as error:
-            raise Unreachable(f"cannot inspect the queue {queue}: {error}") from None
 
 
 def _probe(transport: Any, topic: str, exchange: str) -> str | None:

@@ -102,8 +102,7 @@ class DestinationSelector:
 
     def select(self, call: SelectCall) -> NodeSelections:
         """Return the hosts of each instance, and record the outcome in the history. Raises NoHost or SchedulerError."""
-        instances = tuple(call.instances or filter(None, [call.spec.instance_uuid]))
-        tracked = self._router.track(Request(instances, {}, call.request_id, project=call.project))
+        tracked = self._track(call)
         try:
             return self._select_with_retries(call, tracked)
         except NoHost as error:
@@ -121,6 +120,16 @@ class DestinationSelector:
             raise
         finally:
             tracked.end()
+
+    def record_dropped(self, call: SelectCall, reason: str) -> None:
+        """Record in the history that a call was not scheduled, because its caller has gone."""
+        tracked = self._track(call)
+        tracked.fail(ErrorCode.DEADLINE_EXCEEDED, reason)
+        tracked.end()
+
+    def _track(self, call: SelectCall) -> TrackedCall:
+        instances = tuple(call.instances or filter(None, [call.spec.instance_uuid]))
+        return self._router.track(Request(instances, {}, call.request_id, project=call.project))
 
     def _select_with_retries(self, call: SelectCall, tracked: TrackedCall) -> NodeSelections:
         rejected: set[str] = set()
@@ -193,11 +202,13 @@ class DestinationSelector:
 
     def _describe_for_tenant(self, call: SelectCall, refusal: _AnyRefusal, tracked: TrackedCall) -> str:
         if not isinstance(refusal, Refused):
-            return tenant_messages.describe_error(refusal)
+            return tenant_messages.describe_error(refusal, in_detail=False)
+        if not self._router.settings.detailed_faults:
+            return tenant_messages.describe_refusal(refusal)
         group, group_shards = call.spec.instance_group, set()
         if group and "affinity" in (group.policy, *group.policies) and refusal.funnel[-1].step == "group":
             group_shards = {node.shard for node in self._holds.nodes(hosts=list(group.hosts))}
-        return tenant_messages.describe_refusal(refusal, group_shards, shards_tried=len(tracked.refusals))
+        return tenant_messages.describe_refusal_in_detail(refusal, group_shards, shards_tried=len(tracked.refusals))
 
     def _with_limits(self, choices: NodeSelections, guest: Guest) -> NodeSelections:
         reports = self._holds.numa_reports(list({choice.node.id for ranked in choices for choice in ranked}))

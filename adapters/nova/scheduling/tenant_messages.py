@@ -1,20 +1,57 @@
-"""Builds the message that Nova shows to a tenant as a server's fault. It names no host and no other tenant."""
+"""Builds the message that Nova shows to a tenant as a server's fault. It names no host and no other tenant.
+
+By default it gives only the cause. With `[router] detailed_faults`, it also has host counts, shards and errors.
+"""
 
 import re
 from collections.abc import Collection
+from typing import Final
 
+from shardsched.adapters.nova.refusals import Refusal
 from shardsched.model.decision import Refused
+from shardsched.model.errors import ErrorCode, SchedulerError
 
 # Everything from a database's address onwards is the driver's text, which may name servers and accounts.
 _ADDRESS = re.compile(r"[ (]*\b\w+://.*|\(/.*| /.*", re.DOTALL)
+_RESOURCE_CLASS = re.compile(r"[A-Z0-9_]+")
+_FAILED_PLUGIN = re.compile(r"the plugin ([\w.]+) failed")
+_NO_HOST: Final = "No host is available for this server."
+# Each cause lists the steps of a funnel that can remove the last hosts for that cause.
+_CAUSES: Final = {
+    _NO_HOST: "shard enabled silent ComputeFilter cell exclude MetricsFilter isolated",
+    "No host has room for this server.": "overfull claim held NumInstancesFilter AggregateNumInstancesFilter",
+    "Every suitable host is busy. Try again later.": "IoOpsFilter AggregateIoOpsFilter",
+    "The requested host is not available.": "host",
+    "No suitable host is in the requested availability zone.": "zone",
+    "No host has the features that the flavor or the image requires.": (
+        "traits architecture host_selector ComputeCapabilitiesFilter ImagePropertiesFilter"
+    ),
+    "No host accepts this flavor.": "taints AggregateInstanceExtraSpecsFilter AggregateTypeAffinityFilter",
+    "No host accepts this image.": "AggregateImagePropertiesIsolation IsolatedHostsFilter",
+    "No suitable host is open to this project.": "AggregateMultiTenancyIsolation",
+    "No suitable host satisfies the server group's policy.": "group spread affinity anti_affinity",
+    "No suitable host satisfies the scheduler hints.": (
+        "SameHostFilter DifferentHostFilter SimpleCIDRAffinityFilter JsonFilter"
+    ),
+    "No host has room for the server's CPU and NUMA layout.": "topology NUMATopologyFilter",
+    "No host has the devices or other resources that the server needs.": "providers PciPassthroughFilter",
+}
+_CAUSE_BY_STEP: Final = {step: cause for cause, steps in _CAUSES.items() for step in steps.split()}
 
 
-def describe_refusal(refused: Refused, group_shards: Collection[str], shards_tried: int) -> str:
-    """Describe a refusal by its funnel (the number of hosts left after each filter).
+def describe_refusal(refused: Refused) -> str:
+    """Describe a refusal by the step that removed the last hosts. The filters' messages may reveal host data."""
+    step = refused.funnel[-1].step if refused.funnel[1:] else "shard"
+    if step in _CAUSE_BY_STEP:
+        return _CAUSE_BY_STEP[step]
+    if _RESOURCE_CLASS.fullmatch(step):
+        return f"No suitable host has enough free {step}."
+    # Only its name says what an operator's own filter is for.
+    return f"No suitable host passed {step}." if step[:1].isupper() else _NO_HOST
 
-    The filters' messages are not used, because they may reveal host data.
-    `group_shards` are the shards with members of the affinity group, if the group rule removed the last hosts.
-    """
+
+def describe_refusal_in_detail(refused: Refused, group_shards: Collection[str], shards_tried: int) -> str:
+    """`group_shards` are the shards with members of the affinity group, if the group rule removed the last hosts."""
     *earlier_steps, last = refused.funnel
     if not earlier_steps:
         return f"The shard {refused.shard} has no hosts."
@@ -25,8 +62,16 @@ def describe_refusal(refused: Refused, group_shards: Collection[str], shards_tri
     return f"{last.step} removed the last {hosts} in the shard {refused.shard}{elsewhere}.{others}"
 
 
-def describe_error(cause: object) -> str:
-    text = str(cause)
-    if (shortened := _ADDRESS.sub("", text)) != text:
-        text = f"{shortened}; see the scheduler's log"
-    return f"{text[:1].upper()}{text[1:].rstrip('.')}."
+def describe_error(error: Exception, *, in_detail: bool) -> str:
+    if isinstance(error, Refusal) or (in_detail and isinstance(error, SchedulerError)):
+        text = str(error)
+        if (shortened := _ADDRESS.sub("", text)) != text:
+            text = f"{shortened}; see the scheduler's log"
+        return f"{text[:1].upper()}{text[1:].rstrip('.')}."
+    if in_detail:
+        return f"The scheduler failed with {type(error).__name__}; see its log."
+    if plugin := _FAILED_PLUGIN.match(str(error)):
+        return f"The scheduler's plugin {plugin[1]} failed."
+    if getattr(error, "code", None) is ErrorCode.UNREACHABLE:
+        return "The scheduler is temporarily unavailable. Try again later."
+    return "The scheduler could not complete the request."

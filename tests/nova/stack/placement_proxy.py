@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 class PlacementProxy(ThreadingHTTPServer):
     """The proxy.
 
-    `calls` lists (method, path, body). `on_write(body, forward)` returns a POST's response, or None to disconnect.
+    `calls` lists (method, path, body), except for readiness checks. `on_write(body, forward)` returns a POST's
+    response, or None to disconnect. While `is_down` is set, every call is disconnected.
     """
 
     def __init__(self, placement_url):
@@ -21,7 +22,7 @@ class PlacementProxy(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def reset(self):
-        self.calls = []
+        self.calls, self.is_down = [], False
         self.on_write = lambda _body, forward: forward()
 
     def __exit__(self, *exception):
@@ -33,7 +34,10 @@ class _Handler(BaseHTTPRequestHandler):
     def proxy(self):
         data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = json.loads(data) if data else None
-        self.server.calls.append((self.command, self.path, body))
+        if self.server.is_down:
+            return
+        if self.path != "/resource_classes/VCPU":
+            self.server.calls.append((self.command, self.path, body))
 
         def forward():
             connection = http.client.HTTPConnection(self.server.upstream, timeout=120)

@@ -31,9 +31,17 @@ class Scheduler:
         self._command = command
         self._listeners = listeners
 
+    @property
+    def pid(self):
+        return self._deployment.processes[self._name].pid
+
+    def spawn(self):
+        """Start the command without waiting for it."""
+        return self._deployment.spawn(self._name, self._command)
+
     def start(self):
         expected = self._consumers() + self._listeners
-        self._deployment.spawn(self._name, self._command).wait_until(lambda: self._consumers() >= expected)
+        self.spawn().wait_until(lambda: self._consumers() >= expected)
 
     def stop(self):
         """Stop the scheduler gracefully, letting it finish the requests that it has received."""

@@ -1,12 +1,15 @@
 """Runs shardsched as a deployment's scheduler, configured with nova.conf and one file of its own."""
 
 import json
+import re
 import subprocess
 import sys
 import uuid
 
 import sqlalchemy
 
+from harness.monitoring import StatusClient
+from stack.clients import eventually
 from stack.deployment import environment, write_conf
 from stack.schedulers import Scheduler
 
@@ -19,7 +22,7 @@ class Shardsched(Scheduler):
     `settings`, as {section: {option: value}}, goes into shardsched's own file.
     """
 
-    def __init__(self, deployment, *, settings=None):
+    def __init__(self, deployment, *, settings=None, db_sync=True):
         name = f"shardsched_{uuid.uuid4().hex[:8]}"
         with deployment.connect("api") as connection:
             connection.exec_driver_sql(f"CREATE DATABASE {name}")
@@ -32,8 +35,13 @@ class Shardsched(Scheduler):
         self.log = deployment.folder / f"{name}.log"
         self._program = [*COMMAND, "--config-file", str(deployment.nova_conf), "--config-file", str(self.conf)]
         super().__init__(deployment, name, [*self._program, "serve"])
-        synced = self.run("db", "sync")
-        assert synced.returncode == 0, synced.stderr
+        if db_sync:
+            synced = self.run("db", "sync")
+            assert synced.returncode == 0, synced.stderr
+
+    def status_client(self):
+        """Return a client of the running router's status server, which needs `[status] listen`."""
+        return StatusClient.at(eventually(lambda: re.findall(r"page is at http://.*:(\d+)/", self.log.read_text()))[-1])
 
     def run(self, *arguments):
         """Run another shardsched command and wait for it."""

@@ -6,6 +6,10 @@ tests:
     input_series:
       - {series: 'shardsched_database_up{instance="r1"}', values: 1x60}
       - {series: 'shardsched_broker_up{instance="r1"}', values: 1x60}
+      - {series: 'shardsched_ready{instance="r1"}', values: 1x60}
+      - {series: 'shardsched_placement_up{instance="r1"}', values: 1x60}
+      - {series: 'shardsched_cell_up{instance="r1", cell="c", name="cell1"}', values: 1x60}
+      - {series: 'shardsched_mirror_age_seconds{instance="r1"}', values: 5x60}
       - {series: 'shardsched_workers{shard="default"}', values: 0x60}
       - {series: 'shardsched_hosts{shard="default"}', values: 0x60}
       - {series: 'shardsched_worker_up{instance="r1", shard="a", worker="w"}', values: 0x60}
@@ -30,6 +34,10 @@ tests:
     input_series:
       - {series: 'shardsched_database_up{instance="r1"}', values: 0x60}
       - {series: 'shardsched_broker_up{instance="r1"}', values: 0x60}
+      - {series: 'shardsched_ready{instance="r1"}', values: 0x60}
+      - {series: 'shardsched_placement_up{instance="r1"}', values: 0x60}
+      - {series: 'shardsched_cell_up{instance="r1", cell="c", name="cell1"}', values: 0x60}
+      - {series: 'shardsched_mirror_age_seconds{instance="r1"}', values: 0+60x60}
       - {series: 'shardsched_workers{shard="a"}', values: 0x60}
       - {series: 'shardsched_hosts{shard="a"}', values: 3x60}
       - {series: 'shardsched_worker_up{shard="a", worker="w"}', values: 0x60}
@@ -50,7 +58,7 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 50m
-        exp_samples: [{labels: '{}', value: 13}]
+        exp_samples: [{labels: '{}', value: 17}]
     alert_rule_test:
       - alertname: ShardschedShardingMistake
         eval_time: 50m

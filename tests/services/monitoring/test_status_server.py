@@ -22,6 +22,8 @@ ALERTS = ROOT / "etc" / "alerts.yaml"
 ROUTES = "[router]\nroutes = ssd\n[route:ssd]\nflavor = ssd.*\nshard = ssd\nfallback = default\n"
 HOSTILE = "<script>document.title='ran'</script><img src=x>\"'{{7*7}}"
 SSD = {"name": "ssd.small"}
+# tests/nova/test_stepping_back.py checks the alerts on these.
+NOVA_METRICS = {"shardsched_placement_up", "shardsched_cell_up", "shardsched_mirror_age_seconds"}
 
 
 @pytest.fixture(scope="module")
@@ -77,14 +79,16 @@ def test_alerts_and_the_manual_name_the_metrics_that_are_exported(cloud):
         labels_of.setdefault(sample.name, {"instance"}).update(sample.labels)
     results = {sample.labels["result"] for sample in scrape.matching("requests_total")}
     for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]:
+        assert f"`{rule['alert']}`" in manual
         names = set(re.findall(r"shardsched_\w+", rule["expr"]))
+        if names <= NOVA_METRICS:
+            continue
         assert names <= labels_of.keys()
         grouped = {label for labels in re.findall(r"by \((.*?)\)", rule["expr"]) for label in labels.split(", ")}
         shown = set(re.findall(r"\$labels\.(\w+)", rule["annotations"]["summary"]))
         assert grouped | shown <= set().union(*(labels_of[name] for name in names))
         for wanted in re.findall(r'result=~?"(.*?)"', rule["expr"]):
             assert set(wanted.split("|")) <= results
-        assert f"`{rule['alert']}`" in manual
     for family in re.findall(r"^# TYPE shardsched_(\w+)", scrape.text, re.MULTILINE):
         assert f"`{family}`" in manual
 
@@ -171,11 +175,15 @@ def test_a_frozen_worker_costs_only_its_own_series(cloud):
 def test_the_status_server_follows_a_reload_and_reports_a_database_outage(deploy, transport_url):
     with PostgreSQL() as server:
         cloud = deploy(server.new_database(), transport_url, LISTEN, audited=False)
-        [router] = cloud.start_all()
+        router, _worker = cloud.start_all(default=1)
         site = StatusClient(cloud, router)
         cloud.configure(LISTEN + ROUTES)
         router.send_signal(signal.SIGHUP)
         wait_until(lambda: site.scrape().matching("sharding_mistakes", subject="ssd"), "the new route")
+        wait_until(lambda: site.fetch("/readyz").status == 200, "readiness")
+        cloud.client.report({"hosts": [host("s")], "aggregates": [shard("ssd", ["s"])]})
+        wait_until(lambda: site.fetch("/readyz").text == "no worker serves ssd\n", "a shard without a worker")
+        assert (site.fetch("/readyz").status, site.fetch("/healthz").status) == (503, 200)
         server.stop()
         wait_until(lambda: site.fetch("/healthz").status == 503, "ill health")
         scrape = site.scrape()

@@ -104,7 +104,6 @@ def test_only_the_scheduler_options_of_nova_conf_are_read(check):
         ("[routr]", "did you mean 'router'", True),
         ("use_baremetal_filters = true", "unknown option 'use_baremetal_filters'", False),
         ("[scheduler]\nworkers = 8", "serve --workers", False),
-        ("[oslo_messaging_notifications]\ndriver = messagingv2", "does not send", False),
     ],
 )
 def test_an_unsupported_option_is_reported_with_its_line(check, nova, says, is_error):

@@ -1,0 +1,1 @@
+"""Sends the notifications that nova-scheduler sends."""

@@ -1,0 +1,93 @@
+"""Looks for proof that the caller of `select_destinations` has gone, since nothing would release what it claims.
+
+A call stays in the broker for 30 minutes, but Nova gives up after one. The message does not say when it was sent.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Final
+
+import sqlalchemy as sa
+
+from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
+from shardsched.adapters.nova.objects.context import CallContext
+from shardsched.model.errors import SchedulerError
+from shardsched.rpc.callers import Caller
+
+LOG = logging.getLogger(__name__)
+
+_RECENT_SECONDS: Final = 5.0
+_POLL_SECONDS: Final = 0.5
+# This is Nova's default rpc_response_timeout.
+_DEFAULT_TIMEOUT_SECONDS: Final = 60.0
+# The conductor records one of these events around each call for a server that already exists. Other events can fail
+# while it goes on, as when a live migration's first destination rejects the server.
+_CONDUCTOR_EVENTS: Final = (
+    "conductor_migrate_server",
+    "conductor_live_migrate_instance",
+    "rebuild_server",
+    "schedule_instances",
+)
+# These tables are not in `databases.schemas`, because a cloud that lacks them can still be served.
+_MAPPINGS = sa.table("instance_mappings", *map(sa.column, ("instance_uuid", "cell_id", "queued_for_delete")))
+_ACTIONS = sa.table("instance_actions", *map(sa.column, ("id", "instance_uuid", "request_id")))
+_EVENTS = sa.table("instance_actions_events", *map(sa.column, ("action_id", "event", "result")))
+
+
+class AbandonedCalls:
+    def __init__(self, databases: NovaDatabases) -> None:
+        self._databases = databases
+        self._stopping = threading.Event()
+
+    def find_proof(self, caller: Caller, context: CallContext, instances: Sequence[str]) -> str | None:
+        """Return the proof as a message, or None if the caller may still be waiting."""
+        timeout = caller.timeout or _DEFAULT_TIMEOUT_SECONDS
+        # A call is younger than its API request, so a recent request needs no check. An old request proves nothing.
+        age = context.seconds_since_api_request()
+        if age is not None and abs(age) < min(_RECENT_SECONDS, timeout / 2):
+            return None
+        # The heartbeat comes first, so that a caller that is about to time out cannot do so after the checks.
+        caller.send_heartbeat()
+        try:
+            return self._proof_in_nova(context.request_id, instances) or self._proof_in_broker(caller, timeout)
+        except SchedulerError as error:
+            LOG.warning("Cannot tell whether Nova still waits for request %s: %s", context.request_id, error)
+            return None
+
+    def stop_waiting(self) -> None:
+        self._stopping.set()
+
+    def _proof_in_nova(self, request_id: str, instances: Sequence[str]) -> str | None:
+        query = sa.select(_MAPPINGS).where(_MAPPINGS.c.instance_uuid.in_(instances))
+        mappings = self._databases.api.read(lambda connection: connection.execute(query).all())
+        if not mappings or len(mappings) < len(instances):
+            return None
+        if all(row.queued_for_delete for row in mappings):
+            return "its servers have been deleted"
+        # A server that is being booted has no cell yet.
+        if (cell_id := next(row.cell_id for row in mappings if not row.queued_for_delete)) is None:
+            return None
+        # The list lacks cell0, where Nova puts the servers that it could not schedule.
+        if not (cell := next((cell for cell in self._databases.list_cells() if cell.id == cell_id), None)):
+            return "Nova has already failed the boot"
+        failed_events = sa.select(_EVENTS.c.event).where(
+            _EVENTS.c.action_id == _ACTIONS.c.id,
+            _ACTIONS.c.instance_uuid == instances[0],
+            _ACTIONS.c.request_id == request_id,
+            _EVENTS.c.event.in_(_CONDUCTOR_EVENTS),
+            _EVENTS.c.result == "Error",
+        )
+        with closing(self._databases.open_cell(cell)) as database:
+            has_failed = database.read(lambda connection: connection.execute(failed_events).first())
+        return "Nova has already failed the operation" if has_failed else None
+
+    def _proof_in_broker(self, caller: Caller, timeout: float) -> str | None:
+        # The caller may only be reconnecting. But once it has read nothing for its whole timeout, it has given up.
+        deadline = time.monotonic() + timeout
+        while not caller.is_listening():
+            if time.monotonic() > deadline or self._stopping.wait(_POLL_SECONDS):
+                return "no process reads its caller's reply queue"
+        return None

@@ -1,0 +1,56 @@
+"""The readiness checks of Nova mode: Placement, the mirror and the cells."""
+
+from collections.abc import Callable
+from functools import partial
+
+from shardsched.adapters.nova.check.stock_isolation import shards_open_under_stock
+from shardsched.adapters.nova.placement.client import PlacementClient
+from shardsched.conf.settings import Settings
+from shardsched.db.ledger import Ledger
+from shardsched.model.errors import SchedulerError
+from shardsched.model.isolation import isolated_shards
+from shardsched.model.readiness import PLACEMENT, Check, Problem
+
+
+class NovaReadiness:
+    def __init__(self, ledger: Ledger, placement: PlacementClient, settings: Callable[[], Settings]) -> None:
+        self._ledger, self._settings = ledger, settings
+        self._first_pass: int | None = None
+        self._has_seen_first_pass = False
+        self._isolation_inputs: object = None
+        # This keeps its last value while the database does not answer.
+        self.stock_would_break_isolation = False
+        self.checks = [
+            Check(PLACEMENT, "Placement", 5.0, partial(_check_placement, placement)),
+            Check("database", "the database", 0.5, self._check_mirror),
+        ]
+
+    def _check_mirror(self) -> list[Problem]:
+        # The router has missed Nova's casts about aggregates until now, so it waits for a pass that starts later.
+        self._first_pass = self._first_pass or self._ledger.mirror.request_pass()
+        mirror = self._ledger.mirror.status()
+        self._has_seen_first_pass |= mirror.last_finished_pass >= self._first_pass
+        self._check_isolation(mirror.fleet_version)
+        if mirror.is_stale or not self._has_seen_first_pass:
+            return [Problem("stale_mirror", mirror.stale_message)]
+        cells = mirror.findings.cells
+        if cells and cells.keys() <= mirror.dead_cells.keys():
+            message = f"no cell's database can be read ({', '.join(sorted(cells.values()))})"
+            return [Problem("no_cell", message, fails_at_once=True)]
+        return []
+
+    def _check_isolation(self, fleet_version: int) -> None:
+        settings = self._settings()
+        if (fleet_version, settings) != self._isolation_inputs:
+            # Reading every aggregate's hosts is slow in a large cloud, and most clouds have no isolated shard.
+            aggregates = self._ledger.all_aggregates() if isolated_shards(self._ledger.shard_aggregates()) else ()
+            self.stock_would_break_isolation = bool(shards_open_under_stock(aggregates, settings))
+            self._isolation_inputs = fleet_version, settings
+
+
+def _check_placement(placement: PlacementClient) -> list[Problem]:
+    try:
+        placement.check()
+    except SchedulerError as error:
+        return [Problem(PLACEMENT, str(error))]
+    return []

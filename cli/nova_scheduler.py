@@ -1,0 +1,64 @@
+"""Entry point of `shardsched-nova-scheduler`, which is `shardsched serve` with nova-scheduler's command line."""
+
+import argparse
+import functools
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Final
+
+from oslo_config import cfg
+from oslo_log import log
+from setproctitle import setproctitle
+
+from shardsched.cli import main as command
+from shardsched.cli.parser.commands import parse_positive_int
+from shardsched.cli.services import launchers
+from shardsched.conf import loading
+from shardsched.conf.opts.libraries import get_log_opts
+from shardsched.conf.parsing.sources import PROJECT, Source, default_sources
+from shardsched.model.errors import InvalidInput
+
+# Health checks look for a process with this name, and log collectors for a file with it.
+_PROGRAM: Final = launchers.Program("nova-scheduler", "nova-scheduler: {} (shardsched)")
+_DESCRIPTION: Final = (
+    "Serves Nova's scheduler API with a router, each shard's workers and the mirror's sync. "
+    "It also takes oslo.log's flags, such as --debug and --log-file."
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="shardsched-nova-scheduler", description=_DESCRIPTION, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"shardsched {version('shardsched')}")
+    # Both flags add to one list, because oslo.config reads files and folders in the order in which they are given.
+    for flag, source, default in (
+        ("--config-file", Source, "nova.conf, nova-scheduler.conf and shardsched.conf"),
+        ("--config-dir", functools.partial(Source, is_folder=True), "the .d folders of those files"),
+    ):
+        text = f"repeatable (default: {default})"
+        parser.add_argument(flag, dest="sources", action="append", type=source, metavar="PATH", help=text)
+    text = "workers per shard (default: 1)"
+    parser.add_argument("--workers", metavar="N", type=parse_positive_int, default=1, help=text)
+    args, log_arguments = parser.parse_known_args(argv)
+    load = functools.partial(_load, args.sources or [], _parse_log_flags(log_arguments))
+    setproctitle(_PROGRAM.title_format.format("master"))
+    return command.run(lambda: launchers.serve(load, args.workers, _PROGRAM))
+
+
+def _parse_log_flags(arguments: Sequence[str]) -> dict[str, str]:
+    conf = cfg.ConfigOpts()
+    log.register_options(conf)
+    conf(arguments, prog="shardsched-nova-scheduler", default_config_files=[], default_config_dirs=[], use_env=False)
+    origins = {name: conf.get_location(name) for name in get_log_opts() if name in conf}
+    given = (name for name, origin in origins.items() if origin and origin.location is cfg.Locations.command_line)
+    return {name: str(conf[name]) for name in given}
+
+
+def _load(sources: Sequence[Source], flags: dict[str, str]) -> loading.Loaded:
+    """Load the files that nova-scheduler would read and, where their defaults apply, shardsched's own after them."""
+    unnamed = {"files": all(it.is_folder for it in sources), "folders": not any(it.is_folder for it in sources)}
+    nova_defaults = default_sources("nova", _PROGRAM.name, **unnamed)
+    loaded = loading.load_in_order([*nova_defaults, *sources, *default_sources(PROJECT, PROJECT, **unnamed)], flags)
+    if loaded.settings.nova is None:
+        read = ", ".join(loaded.files) or "no file"
+        raise InvalidInput(f"[api_database] connection is not set (read: {read}); pass nova.conf with --config-file")
+    return loaded

@@ -1,0 +1,30 @@
+"""Shows the state of the Nova cloud as the sync and the routers see it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardsched.cli.views.output import Screen, Styled
+from shardsched.db.mirror.state import MirrorStatus
+from shardsched.db.services.processes import ProcessInfo
+from shardsched.model.readiness import PLACEMENT
+
+
+def nova_status(mirror: MirrorStatus, routers: Sequence[ProcessInfo]) -> dict[str, Any]:
+    """Return the status as JSON. Only routers check Placement, so `placement_up` is None if none is running."""
+    cells = [
+        {"uuid": uuid, "name": name, "up": uuid not in mirror.dead_cells, "error": mirror.dead_cells.get(uuid)}
+        for uuid, name in mirror.findings.cells.items()
+    ]
+    placement_up = not any(router.readiness.has(PLACEMENT) for router in routers) if routers else None
+    return {"mirror_age": mirror.age, "mirror_stale": mirror.is_stale, "cells": cells, "placement_up": placement_up}
+
+
+def draw_nova_status(screen: Screen, mirror: MirrorStatus, routers: Sequence[ProcessInfo]) -> None:
+    age = "never filled" if mirror.age is None else f"{mirror.age:,.0f} s old"
+    screen.field("Mirror", Styled(age, "red" if mirror.is_stale else "green"))
+    if failing := [router.name for router in routers if router.readiness.has(PLACEMENT)]:
+        screen.field("API", "Placement: ", Styled(f"down, as seen from {', '.join(failing)}", "red"))
+    else:
+        screen.field("API", "Placement: ", Styled("up", "green") if routers else "not checked, as no router is running")
+    for uuid, name in mirror.findings.cells.items():
+        screen.field("Cell", f"{name}: ", Styled("down", "red") if uuid in mirror.dead_cells else Styled("up", "green"))

@@ -1,0 +1,1 @@
+"""Checks whether the router could answer requests, and decides whether it should take them."""

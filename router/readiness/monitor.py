@@ -1,0 +1,52 @@
+"""Runs the readiness checks in the background, and keeps their latest results."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Final
+
+from shardsched.concurrency.periodic import PeriodicTasks
+from shardsched.model.readiness import Check, Problem
+
+_ANSWER_SECONDS: Final = 10.0
+_STOP_TIMEOUT_SECONDS: Final = 0.5
+
+
+class ReadinessMonitor:
+    """Each check has its own thread, so a check that hangs is reported and delays no other."""
+
+    def __init__(self, checks: Sequence[Check]) -> None:
+        self._checks = checks
+        self._results: dict[Check, Sequence[Problem]] = {}
+        self._answered_at = dict.fromkeys(checks, time.monotonic())
+        self._tasks = PeriodicTasks()
+        for check in checks:
+            self._tasks.start(f"check {check.subject}", check.interval, partial(self._run, check), run_at_once=True)
+
+    def problems(self) -> tuple[Problem, ...]:
+        now = time.monotonic()
+        problems: list[Problem] = []
+        for check in self._checks:
+            if now - self._answered_at[check] > check.interval + _ANSWER_SECONDS:
+                problems.append(_no_answer(check))
+            else:
+                unchecked = Problem("unchecked", f"{check.subject} has not been checked yet")
+                problems += self._results.get(check, [unchecked])
+        return tuple(dict.fromkeys(problems))
+
+    def close(self) -> None:
+        self._tasks.stop(_STOP_TIMEOUT_SECONDS)
+
+    def _run(self, check: Check) -> None:
+        try:
+            self._results[check] = check.run()
+        except Exception:
+            # The error's text may name an account, so it goes only to the log.
+            self._results[check] = [_no_answer(check)]
+            raise
+        finally:
+            self._answered_at[check] = time.monotonic()
+
+
+def _no_answer(check: Check) -> Problem:
+    return Problem(check.kind, f"{check.subject} does not answer")
