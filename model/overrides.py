@@ -7,6 +7,9 @@ import msgspec
 
 from shardsched.model.numa.guest import DeviceProviders, Guest
 
+# Which metadata keys list a host's projects: `filter_tenant_id` alone, or every key that starts with it.
+TenantKeyMatch = Literal["exact", "prefix"]
+
 
 class Waiver(StrEnum):
     """A reason to skip some rules. Each filter and constraint lists the waivers under which it is skipped."""
@@ -86,6 +89,8 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     is_fit_check: bool = False
     # A shard that the request tries although its route does not lead there. Routing sets it, and it is not stored.
     unrouted_shard: str | None = None
+    # A host must accept the project under each of these readings of its keys.
+    tenant_key_matches: tuple[TenantKeyMatch, ...] = ("prefix",)
 
     def __reduce_ex__(self, _protocol: object) -> Any:
         # msgspec omits a default only if it is the same object, so a copied request must keep NO_OVERRIDES itself.

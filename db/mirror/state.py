@@ -38,6 +38,8 @@ class SyncFindings(msgspec.Struct, frozen=True, omit_defaults=True):
     has_legacy_pinning: bool = msgspec.field(default=False, name="pins_on_vcpu")
     # The name of every cell that the sync reads, by uuid. It includes the dead cells, but not cell0.
     cells: dict[str, str] = {}
+    # The major versions of Nova that the controllers may be running. Usually there is one.
+    nova_releases: tuple[int, ...] = ()
 
 
 class MirrorStatus(NamedTuple):

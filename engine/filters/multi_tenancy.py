@@ -5,18 +5,26 @@ from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.aggregate_metadata import metadata_values
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Metadata
+from shardsched.model.overrides import TenantKeyMatch
 from shardsched.model.request import Request
+
+_KEY = "filter_tenant_id"
 
 
 class AggregateMultiTenancyIsolation(Filter):
     reads_use = False
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        def accepts(metadata: Metadata) -> bool:
-            keys = [key for key in metadata if key.startswith("filter_tenant_id")]
+        matches = request.overrides.tenant_key_matches
+
+        def accepts_by(metadata: Metadata, match: TenantKeyMatch) -> bool:
+            keys = [key for key in metadata if (key == _KEY if match == "exact" else key.startswith(_KEY))]
             return not keys or any(request.project in metadata_values(metadata, key) for key in keys)
 
-        return hosts.where_metadata((AggregateMultiTenancyIsolation, request.project), accepts)
+        def accepts(metadata: Metadata) -> bool:
+            return all(accepts_by(metadata, match) for match in matches)
+
+        return hosts.where_metadata((AggregateMultiTenancyIsolation, request.project, matches), accepts)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return "each is reserved for other projects"

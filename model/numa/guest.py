@@ -37,6 +37,8 @@ class GuestCell(_Value, frozen=True):
     dedicated_cpus: int | None = msgspec.field(default=None, name="dedicated")
     thread_policy: str | None = None
     page_kb: int | None = None
+    # True if the host cell's free memory must cover this cell. Free pages are then needed only for a `page_kb`.
+    needs_free_memory: bool = False
 
 
 class GuestPciRequest(_Value, frozen=True):

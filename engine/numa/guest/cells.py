@@ -15,6 +15,8 @@ def fit_cell(host: HostCell, cell: GuestCell, emulators: int, ratios: tuple[floa
     """
     if isinstance(pages := _pages_after(host, cell), str):
         return pages
+    if cell.needs_free_memory and cell.memory_mb > (free := host.memory_mb - host.memory_used):
+        return f"needs {cell.memory_mb} MB of memory and has {max(0, free)} free"
     if reason := _shared_cpu_shortage(host, cell, ratios):
         return reason
     pinned = 0 if cell.dedicated_cpus is None else _pin_cpus(host, cell.dedicated_cpus, cell.thread_policy, emulators)
@@ -33,8 +35,8 @@ def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
 
 
 def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
-    # Only a guest that neither pins CPUs nor requests a page size may overcommit memory.
-    overcommits = cell.dedicated_cpus is None and not cell.page_kb
+    # A guest that requests a page size may not overcommit pages. Nor may a pinned one, unless free memory limits it.
+    overcommits = (cell.dedicated_cpus is None or cell.needs_free_memory) and not cell.page_kb
     if not host.pages and not cell.page_kb:
         available = host.memory_mb - (0 if overcommits else host.memory_used)
         if cell.memory_mb > available:
