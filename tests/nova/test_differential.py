@@ -1,6 +1,7 @@
 """On generated cases, the hosts that pass and the best score are those of Nova's own code and real Placement.
 
 CI runs a sample. For the whole: DIFFERENTIAL_CASES=2000 tools/test -e nova -- tests/nova/test_differential.py -s
+The environments nova29 to nova33 compare with those releases.
 """
 
 import contextlib
@@ -8,15 +9,13 @@ import json
 import os
 import random
 import subprocess
-import sys
 from collections import Counter
 
 import pytest
 from differential import cases, fleets, neutron
 from differential.shardsched_side import ShardschedEvaluator
-from nova.scheduler import filters, request_filter, weights
 
-from stack.deployment import environment, write_conf
+from stack.deployment import describe, environment, module_command, write_conf
 
 CASES = int(os.environ.get("DIFFERENTIAL_CASES", "200"))
 CASES_PER_FLEET = min(200, CASES // 4)
@@ -26,9 +25,6 @@ MIN_CASES_PER_RULE = 20 if CASES >= 2000 else 1
 
 # This rule removes no host, by design.
 NEVER_DECISIVE = {"AllHostsFilter"}
-RULES = {
-    rule.__name__ for rule in (*request_filter.ALL_REQUEST_FILTERS, *filters.all_filters(), *weights.all_weighers())
-} - NEVER_DECISIVE
 
 
 @pytest.fixture
@@ -42,7 +38,7 @@ def stock(fleet, neutron_url):
     service = {"auth_type": "admin_token", "token": "admin", "endpoint": neutron_url, "endpoint_override": neutron_url}
     log = fleet.folder / "differential-stock.log"
     conf = write_conf(fleet.folder / "differential-stock.conf", {"neutron": service})
-    command = [sys.executable, "-P", "-m", "differential.stock", fleet.nova_conf, conf]
+    command = module_command("differential.stock", fleet.nova_conf, conf)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with log.open("w") as errors, subprocess.Popen(command, env=environment(), stderr=errors, **pipes) as process:
 
@@ -76,11 +72,12 @@ def disagreement(theirs, ours):
 
 @pytest.mark.timeout(100 + 3 * CASES)
 def test_feasible_hosts_and_best_scores_match_novas(fleet, stock, neutron_url):
+    rules = set(describe().rules) - NEVER_DECISIVE
     decisive, passing, faults, stock_at_odds = Counter(), [], [], 0
     report = fleet.folder / "differences.json"
     for number in range(3 * CASES // CASES_PER_FLEET):
         # The test runs beyond its number of cases only for a rule that has not yet affected an outcome.
-        if number * CASES_PER_FLEET >= CASES and all(decisive[rule] >= MIN_CASES_PER_RULE for rule in RULES):
+        if number * CASES_PER_FLEET >= CASES and all(decisive[rule] >= MIN_CASES_PER_RULE for rule in rules):
             break
         rng, plain_rng = random.Random(number), random.Random(f"plain {number}")
         hosts = fleets.seed(fleet, rng, number)
@@ -90,7 +87,7 @@ def test_feasible_hosts_and_best_scores_match_novas(fleet, stock, neutron_url):
                 settings = cases.settings(rng, hosts, fleets.has_legacy_pinning(number))
                 calls = [cases.call(rng, hosts) for _ in range(CASES_PER_CONFIGURATION)]
                 calls.append(cases.plain_call(plain_rng))
-                uncovered = [rule for rule in RULES if decisive[rule] < MIN_CASES_PER_RULE]
+                uncovered = [rule for rule in rules if decisive[rule] < MIN_CASES_PER_RULE]
                 stock_results = stock(settings=settings, instances=instances, calls=calls, uncovered=uncovered)
                 for call, theirs, outcome in zip(calls, stock_results, ours.evaluate(settings, calls), strict=True):
                     decisive.update(theirs["decisive"])
@@ -102,7 +99,7 @@ def test_feasible_hosts_and_best_scores_match_novas(fleet, stock, neutron_url):
                             continue
                         faults.append({"fault": fault, "why": outcome.why, "fleet": number, **settings, **call})
                         report.write_text(json.dumps(faults))
-        seldom = {rule: decisive[rule] for rule in RULES if decisive[rule] < MIN_CASES_PER_RULE}
+        seldom = {rule: decisive[rule] for rule in rules if decisive[rule] < MIN_CASES_PER_RULE}
         print(f"{len(passing)} cases, {len(faults)} differ; seldom decisive: {seldom}", flush=True)
 
     choices = sum(count > 1 for count in passing)
@@ -114,4 +111,4 @@ def test_feasible_hosts_and_best_scores_match_novas(fleet, stock, neutron_url):
     assert [fault["fault"] for fault in faults] == [], f"the cases are in {report}"
     assert len(passing) >= CASES
     assert choices > len(passing) / 2
-    assert {rule: decisive[rule] for rule in RULES if decisive[rule] < MIN_CASES_PER_RULE} == {}
+    assert {rule: decisive[rule] for rule in rules if decisive[rule] < MIN_CASES_PER_RULE} == {}

@@ -9,8 +9,9 @@ from oslo_serialization import jsonutils
 from differential import machines
 from differential.fleets import DISTROS, FLAVORS, MULTIPLIERS, PROJECTS, SEGMENTS, ZONES
 from differential.neutron import ADDRESSED_PORT, BARE_PORT, FLAT_NETWORK, REMOTE_PORT, ROUTED_NETWORK
+from stack.deployment import describe
 from stack.fleet import CELLS, uuid_of
-from stack.rpc import request_spec, server_group
+from stack.rpc import primitive_of, request_spec, server_group
 
 _ALWAYS = ("ComputeFilter", "ServerGroupAffinityFilter", "ServerGroupAntiAffinityFilter")
 # This is each other filter's chance of being enabled. Those that remove hosts for every request are rarer.
@@ -161,8 +162,9 @@ def settings(rng, hosts, has_legacy_pinning):
     # With the filter off, Nova's second query sends pinned guests to hosts that cannot pin. shardsched makes no such
     # query.
     no_fallback = rng.random() < 0.3 or not (has_legacy_pinning or "NUMATopologyFilter" in filters)
+    known = describe().filter_options
     return {
-        "filter_scheduler": rules | multipliers,
+        "filter_scheduler": {name: value for name, value in (rules | multipliers).items() if name in known},
         "metrics": metrics,
         "scheduler": switches,
         "workarounds": {"disable_fallback_pcpu_query": no_fallback},
@@ -202,7 +204,7 @@ def call(rng, hosts):
         machines.add_devices(rng, spec, in_placement=rng.random() < 0.3)
     if cells and rng.random() < 0.3:
         machines.add_networks(rng, spec)
-    return _wire({"spec_obj": spec.obj_to_primitive(), "instance_uuids": [spec.instance_uuid]})
+    return _wire({"spec_obj": primitive_of(spec), "instance_uuids": [spec.instance_uuid]})
 
 
 def plain_call(rng):
@@ -210,7 +212,7 @@ def plain_call(rng):
     sizes = {"vcpus": rng.choice([1, 2]), "ram": rng.choice([512, 2048]), "flavor": rng.choice(FLAVORS)}
     instance = str(uuid.UUID(int=rng.getrandbits(128)))
     spec = request_spec(**sizes, instance_uuid=instance, project_id=rng.choice(PROJECTS), scheduler_hints={})
-    return _wire({"spec_obj": spec.obj_to_primitive(), "instance_uuids": [instance]})
+    return _wire({"spec_obj": primitive_of(spec), "instance_uuids": [instance]})
 
 
 def _draw(rng, table):

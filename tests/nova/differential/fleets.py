@@ -3,6 +3,7 @@
 import json
 
 from differential import machines
+from stack.deployment import describe
 from stack.fleet import CELLS, Aggregate, Host, Instance, uuid_of
 
 PROJECTS = ("a" * 32, "b" * 32, "c" * 32)
@@ -36,7 +37,7 @@ def seed(fleet, rng, number):
     hosts[1].service["forced_down"] = True
     hosts[2].service["last_seen_up"] = "2001-01-01 00:00:00"
     if old_compute:
-        hosts[3].service["version"] = 72
+        hosts[3].service["version"] = describe().service_version - 2
     hosts.append(_ironic())
     fleet.seed(hosts, _aggregates(rng, hosts))
     with fleet.connect("api") as connection:
@@ -69,7 +70,8 @@ def _host(rng, index, shared_disk):
         size = {"VCPU": rng.choice([1, 2]), "MEMORY_MB": rng.choice([1024, 4096]), "DISK_GB": 20, "VGPU": 1}
         has = {*resources, *(["VGPU"] if children and not count and rng.random() < 0.4 else [])}
         instances.append(Instance(uuid_of(f"{name}.{count}"), {key: size[key] for key in size if key in has}))
-    traits = tuple(trait for trait in _LIKELY_TRAITS if rng.random() < 0.75)
+    known_traits = {"CUSTOM_GOLD", *describe().traits}
+    traits = tuple(trait for trait in _LIKELY_TRAITS if rng.random() < 0.75 and trait in known_traits)
     reported = _reported(rng, index, len(instances))
     return Host(name, CELLS[index % 2], (), resources, traits, children, instances, compute_node=reported)
 

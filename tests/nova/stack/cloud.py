@@ -6,18 +6,22 @@ from pathlib import Path
 
 from harness.servers import free_port
 from stack.clients import Compute
-from stack.deployment import Deployment, launcher, write_conf
+from stack.deployment import Deployment, describe, launcher, write_conf
 from stack.fleet import Host, uuid_of
-from stack.releases import UNDER_TEST, python_of
+from stack.releases import OF_COMPUTES, UNDER_TEST, python_of
 from stack.schedulers import consumers
 from stack.stubs import Stubs
+
+# These are the traits that libvirt's driver reports on a host with swtpm, each with the first release that does so.
+_FIRST_RELEASE_WITH = {"TPM_2_0": 29, "TPM_TIS": 30, "TPM_SECRET_SECURITY_USER": 33}
+_TPM_TRAITS = tuple(f"COMPUTE_SECURITY_{name}" for name, first in _FIRST_RELEASE_WITH.items() if first <= OF_COMPUTES)
 
 # A move stays in its cell, so cell1 has enough hosts for two shards of two.
 HOSTS = (
     Host("ssd1", traits=("STORAGE_DISK_SSD",)),
     Host("ssd2", traits=("STORAGE_DISK_SSD",)),
     Host("hdd1"),
-    Host("hdd2"),
+    Host("hdd2", traits=_TPM_TRAITS),
     Host("gpu1", "cell2", children={"card0": {"VGPU": 4}}),
     Host("rack1", "cell2", nodes=("rack1-a", "rack1-b", "rack1-c")),
 )
@@ -48,6 +52,7 @@ class Cloud(Deployment):
         return settings | {
             "glance": {"endpoint_override": self._stubs.url},
             "neutron": self._service_at(self._stubs.url),
+            "upgrade_levels": {"compute": describe(OF_COMPUTES).compute_rpc_version},
             "vnc": {"enabled": False},
             "wsgi": {"api_paste_config": self.folder / "api-paste.ini"},
             "quota": {"driver": "nova.quota.NoopQuotaDriver"},
@@ -99,7 +104,7 @@ class Cloud(Deployment):
         }
         settings = {"DEFAULT": own, "oslo_concurrency": {"lock_path": state}}
         conf = write_conf(state / "nova.conf", self._shared_settings(), settings)
-        self.spawn(host.name, launcher("nova-compute", "--config-file", conf))
+        self.spawn(host.name, launcher("nova-compute", "--config-file", conf, release=OF_COMPUTES))
 
     def _await_compute(self, host):
         # A compute listens only after it has reported its nodes to Placement.

@@ -2,9 +2,11 @@
 
 import configparser
 import contextlib
+import functools
 import json
 import os
 import subprocess
+import types
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -41,6 +43,13 @@ def module_command(module, *arguments, release=UNDER_TEST):
 def launcher(program, *arguments, release=UNDER_TEST):
     """Return the command line of a program that is installed with a release of Nova, such as nova-manage."""
     return module_command("stack.launch", program, *arguments, release=release)
+
+
+@functools.cache
+def describe(release=UNDER_TEST):
+    """Return the fields that `stack.describe` prints for a release, as attributes."""
+    printed = subprocess.check_output(module_command("stack.describe", release=release), env=environment())
+    return types.SimpleNamespace(**json.loads(printed))
 
 
 class Deployment:

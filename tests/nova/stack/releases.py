@@ -1,7 +1,8 @@
 """Finds the Python that has each release of Nova and Placement.
 
 The tests and shardsched run beside the newest release. No older release admits shardsched's oslo.messaging, so each has
-a virtual environment of its own, as in a real cloud. NOVA_RELEASE names the release that the tests' clouds run.
+a virtual environment of its own, as in a real cloud. NOVA_RELEASE names the release that the tests' clouds run,
+and NOVA_COMPUTE_RELEASE may name an older one for their computes, as in the middle of an upgrade.
 """
 
 import fcntl
@@ -15,6 +16,7 @@ from pathlib import Path
 
 OLDEST, NEWEST = 29, 34
 UNDER_TEST = int(os.environ.get("NOVA_RELEASE", NEWEST))
+OF_COMPUTES = int(os.environ.get("NOVA_COMPUTE_RELEASE", UNDER_TEST))
 
 _PINS = Path(__file__).resolve().parent.parent / "releases"
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardsched")

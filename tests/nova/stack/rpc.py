@@ -8,6 +8,7 @@ from nova.scheduler import rpcapi
 from nova.virt import hardware
 
 from stack.clients import TOKEN
+from stack.deployment import describe
 from stack.fleet import PROJECT, USER
 
 objects.register_all()
@@ -36,6 +37,11 @@ def request_spec(*, vcpus=2, ram=2048, disk=20, flavor="small", extra_specs=None
         assert name in spec.fields, f"a RequestSpec has no {name}"
         setattr(spec, name, value)
     return spec
+
+
+def primitive_of(spec):
+    """Serialize a spec with the object versions of the release under test, which drops the fields that it lacks."""
+    return spec.obj_to_primitive(version_manifest=describe().object_versions)
 
 
 def server_group(policy, *, members=(), hosts=(), **rules):

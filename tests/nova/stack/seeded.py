@@ -5,10 +5,11 @@ import datetime
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from nova.objects.service import SERVICE_VERSION
+from oslo_serialization import jsonutils
 
-from stack.deployment import Deployment
+from stack.deployment import Deployment, describe
 from stack.fleet import CELLS, USER, inventory_of, uuid_of
+from stack.rpc import primitive_of, request_spec
 
 _DEFAULT_TRAITS = ("COMPUTE_NODE", "COMPUTE_IMAGE_TYPE_RAW", "OWNER_NOVA")
 _CELL_TABLES = ("services", "compute_nodes", "instances")
@@ -41,6 +42,20 @@ class SeededFleet(Deployment):
             for filling in [pool.submit(self._fill, database, rows) for database in _TABLES]:
                 filling.result()
 
+    def record_release(self):
+        """Write the rows that a conductor and a boot would have left, which show the cloud's release."""
+        conductor = {"host": "controller", "binary": "nova-conductor", "version": describe().service_version}
+        with self.connect("cell0") as connection:
+            _replace(connection, "services", [conductor | {"report_count": 1, "deleted": 0}])
+        spec = request_spec()
+        stored = {"instance_uuid": spec.instance_uuid, "spec": jsonutils.dumps(primitive_of(spec))}
+        with self.connect("api") as connection:
+            _replace(connection, "request_specs", [stored | {"created_at": _now()}])
+
+    def _start(self):
+        super()._start()
+        self.record_release()
+
     def _fill(self, database, rows):
         with self.connect(database) as connection:
             connection.exec_driver_sql("SET foreign_key_checks = 0")
@@ -64,6 +79,10 @@ class SeededFleet(Deployment):
             return dict(connection.exec_driver_sql("SELECT name, id FROM cell_mappings").all())
 
 
+def _now():
+    return datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+
 def _replace(connection, table, rows):
     connection.exec_driver_sql(f"DELETE FROM {table}")
     by_columns = collections.defaultdict(list)
@@ -83,7 +102,7 @@ class _Rows:
     def __init__(self, class_ids, trait_ids, cell_ids):
         self.tables = collections.defaultdict(list)
         self._class_ids, self._trait_ids, self._cell_ids = class_ids, trait_ids, cell_ids
-        self._now = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M:%S")
+        self._now = _now()
         self._roots = collections.defaultdict(list)
         self._projects = {}
         self._user = self._add("placement", "users", external_id=USER)
@@ -95,7 +114,7 @@ class _Rows:
             "host": host.name,
             "binary": "nova-compute",
             "topic": "compute",
-            "version": SERVICE_VERSION,
+            "version": describe().service_version,
             "report_count": 1,
             "last_seen_up": self._now,
             "disabled": False,
