@@ -1,5 +1,6 @@
 """Creates, upgrades and checks the schema."""
 
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -50,11 +51,26 @@ def create_or_upgrade(database: Database) -> UpgradeResult:
     return _sync(database, waits_for_older_processes=True)
 
 
-def _sync(database: Database, *, waits_for_older_processes: bool = False) -> UpgradeResult:
-    # Import alembic only here, because it takes longer to import than most commands take to run.
-    from alembic import command
-    from alembic.config import Config
+def recreate_if(database: Database, is_needed: Callable[[sa.Connection], bool]) -> bool:
+    """Replace all our tables with empty ones if `is_needed`, which is called under the lock. Return its answer."""
 
+    def recreate(connection: sa.Connection) -> bool:
+        with migration_lock(database, connection):
+            if not is_needed(connection):
+                return False
+            _reject_newer_schema(database, _revision(connection))
+            _reject_other_service(database, set(sa.inspect(connection).get_table_names()))
+            # The revision is removed first, so that a process that starts meanwhile waits for the lock.
+            version_table = sa.Table(schema.VERSION_TABLE, sa.MetaData())
+            version_table.drop(connection, checkfirst=True)
+            schema.metadata.drop_all(connection)
+            _migrate(connection)
+        return True
+
+    return database.write_long(recreate)
+
+
+def _sync(database: Database, *, waits_for_older_processes: bool = False) -> UpgradeResult:
     def upgrade(connection: sa.Connection) -> UpgradeResult:
         with migration_lock(database, connection):
             before = _revision(connection)
@@ -64,14 +80,22 @@ def _sync(database: Database, *, waits_for_older_processes: bool = False) -> Upg
                 _reject_foreign_tables(database, set(sa.inspect(connection).get_table_names()))
             elif waits_for_older_processes and before != schema.REVISION:
                 _require_no_live_process(database, connection, before)
-            config = Config(attributes={"connection": connection})
-            config.set_main_option("script_location", "shardsched.db:migrations")
-            command.upgrade(config, "head")
-            connection.commit()
+            _migrate(connection)
         return UpgradeResult(database.location, before, schema.REVISION)
 
     _make_sqlite_folder(database)
     return database.write_long(upgrade)
+
+
+def _migrate(connection: sa.Connection) -> None:
+    # Import alembic only here, because it takes longer to import than most commands take to run.
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "shardsched.db:migrations")
+    command.upgrade(config, "head")
+    connection.commit()
 
 
 def _require_no_live_process(database: Database, connection: sa.Connection, revision: str) -> None:
@@ -111,10 +135,14 @@ def _reject_newer_schema(database: Database, revision: str | None) -> None:
         raise InvalidInput(f"{cause}; this one knows up to {schema.REVISION}")
 
 
-def _reject_foreign_tables(database: Database, tables: set[str]) -> None:
+def _reject_other_service(database: Database, tables: set[str]) -> None:
     for table, owner in _FOREIGN_TABLES.items():
         if table in tables:
             raise InvalidInput(f"the database {database.location} is {owner}; give shardsched a database of its own")
+
+
+def _reject_foreign_tables(database: Database, tables: set[str]) -> None:
+    _reject_other_service(database, tables)
     if clashing := sorted(tables.intersection(schema.metadata.tables)):
         cause = f"the database {database.location} already has tables named {', '.join(clashing)}"
         raise InvalidInput(f"{cause}, but no shardsched schema; give shardsched an empty database")

@@ -103,7 +103,9 @@ class MirrorState:
         self._cached: tuple[float, MirrorStatus] | None = None
 
     def status(self) -> MirrorStatus:
-        row = self._database.read(lambda connection: connection.execute(_STATUS).one())
+        row = self._database.read(lambda connection: connection.execute(_STATUS).one_or_none())
+        if row is None or row.fleet_version is None:
+            raise Unreachable(f"the database {self._database.location} has lost its rows")
         findings = msgspec.json.decode(row.findings, type=SyncFindings)
         age = row.now - row.fresh_at if row.finished else None
         passes = (row.begun, row.finished, row.wanted)

@@ -1,6 +1,7 @@
 """Tests a broker and a database that are down when the services start, and that restart while they run."""
 
 import pytest
+import sqlalchemy as sa
 
 from harness.deployments import host, hosts_of, request
 from harness.pausable import HUGE_VCPU, SteadyLoad
@@ -33,3 +34,18 @@ def test_services_start_before_their_servers_and_survive_restarts(own_broker, ow
             server.restart()
             load.wait_for_replies()
     assert (router.poll(), worker.poll()) == (None, None)
+
+
+def test_a_lost_ledger_is_not_created_again_outside_nova_mode(deploy, mariadb, transport_url):
+    cloud = deploy(mariadb.new_database(), transport_url, "[router]\ntimeout = 5", audited=False)
+    service = cloud.start("serve")
+    for line in ("Serving the topic", "Serving the shard"):
+        cloud.wait_for_log(service, line)
+    cloud.client.report({"hosts": [host("h1")]})
+    name = sa.make_url(cloud.database_url).database
+    for statement in (f"DROP DATABASE {name}", f"CREATE DATABASE {name}"):
+        with sa.create_engine(mariadb.new_database(), poolclass=sa.NullPool).begin() as connection:
+            connection.exec_driver_sql(statement)
+    assert "has lost a table" in cloud.client.schedule(request("vm")).message
+    with sa.create_engine(cloud.database_url, poolclass=sa.NullPool).connect() as connection:
+        assert (sa.inspect(connection).get_table_names(), service.poll()) == ([], None)

@@ -11,7 +11,9 @@ from shardsched.adapters.nova.mirror.sync import MirrorSync
 from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
+from shardsched.db.mirror.rebuild import MirrorRebuilder
 from shardsched.db.mirror.state import LEASE_SECONDS, LeadershipLost, SyncFindings
+from shardsched.db.sql.database import Database
 from shardsched.model.errors import InvalidInput, SchedulerError
 
 LOG = logging.getLogger(__name__)
@@ -25,6 +27,8 @@ _STANDBY_SECONDS: Final = 0.5
 # After failing for this long, the service releases its lease, because a standby may be able to reach the databases.
 _STEP_DOWN_AFTER_SECONDS: Final = 5.0
 _STOP_TIMEOUT_SECONDS: Final = 5.0
+# A lost database is rebuilt once it has not changed for this long, so that a restore in progress can finish first.
+_REBUILD_DELAY_SECONDS: Final = 3.0
 
 
 class SyncService:
@@ -34,6 +38,9 @@ class SyncService:
         self.failure: InvalidInput | None = None
         self._state, self._on_failure = ledger.mirror, on_failure
         self._sync = MirrorSync(ledger, settings)
+        self._database = Database(settings.database.url, pool_size=1)
+        self._rebuilder = MirrorRebuilder(self._database)
+        self._is_new_leader = False
         self._logged_messages: set[str] = set()
         self._failing_since: float | None = None
         self._next_pass_at = 0.0
@@ -49,10 +56,11 @@ class SyncService:
         self._tasks.stop(_STOP_TIMEOUT_SECONDS)
         self._step_down()
         self._sync.close()
+        self._database.close()
 
     def _poll(self) -> None:
         try:
-            if self._is_pass_due():
+            if self._is_pass_due() and self._is_mirror_intact() and self._lead():
                 self._run_pass()
         except LeadershipLost:
             LOG.warning("Another sync has taken over; standing by")
@@ -70,20 +78,44 @@ class SyncService:
             self._recover(error)
 
     def _is_pass_due(self) -> bool:
+        if self._sync.owner is None or self._failing_since or time.monotonic() >= self._next_pass_at:
+            return True
+        status = self._state.status()
+        return status.last_requested_pass > status.last_finished_pass
+
+    def _is_mirror_intact(self) -> bool:
+        """Return False after a step towards rebuilding a database that has been lost. Standbys do this too."""
+        if (loss := self._rebuilder.find_loss()) is None:
+            return True
+        self._log_once(f"The mirror's database is lost: {loss.cause}")
+        # Giving up the lease also discards what the sync remembers of the database's contents.
+        self._step_down()
+        is_stopping = self._tasks.stopping.wait(_REBUILD_DELAY_SECONDS)
+        if not is_stopping and self._rebuilder.find_loss() == loss and self._rebuilder.rebuild():
+            LOG.warning("The mirror's database has new tables, which the next pass fills")
+        return False
+
+    def _lead(self) -> bool:
+        """Return whether this process is the active sync. It takes over if no other is."""
         if self._sync.owner is None:
             if not self._sync.take_over():
                 self._tasks.stopping.wait(_STANDBY_SECONDS)
                 return False
             LOG.info("This is now the active sync")
-            return True
-        if self._failing_since or time.monotonic() >= self._next_pass_at:
-            return True
-        status = self._state.status()
-        return status.last_requested_pass > status.last_finished_pass
+            self._is_new_leader = True
+        return True
 
     def _run_pass(self) -> None:
         started_at = time.monotonic()
+        # The database may have been replaced before this process took over, while routers and workers kept running.
+        if self._is_new_leader:
+            self._rebuilder.advance_versions()
         self._log_new_warnings(self._sync.run_pass())
+        if self._is_new_leader:
+            self._rebuilder.reload_workers()
+            self._is_new_leader = False
+        # This notes the pass's number, so that even the loss of this one pass is detected.
+        self._rebuilder.find_loss()
         self._failing_since = None
         duration = time.monotonic() - started_at
         LOG.debug("A pass took %.3f s", duration)
@@ -92,9 +124,7 @@ class SyncService:
     def _recover(self, error: Exception) -> None:
         expected = isinstance(error, SchedulerError)
         message = str(error) if expected else f"its sync failed with {type(error).__name__}; see its log"
-        if message not in self._logged_messages:
-            LOG.warning("The mirror is going stale: %s", message, exc_info=not expected)
-        self._logged_messages.add(message)
+        self._log_once(f"The mirror is going stale: {message}", exc_info=not expected)
         self._record_error(message)
         self._failing_since = self._failing_since or time.monotonic()
         if time.monotonic() - self._failing_since > _STEP_DOWN_AFTER_SECONDS:
@@ -102,6 +132,12 @@ class SyncService:
             self._step_down()
             self._tasks.stopping.wait(_STANDBY_SECONDS)
         self._tasks.stopping.wait(_STANDBY_SECONDS)
+
+    def _log_once(self, message: str, *, exc_info: bool = False) -> None:
+        """Log a warning, unless it has been logged since the last successful pass."""
+        if message not in self._logged_messages:
+            LOG.warning("%s", message, exc_info=exc_info)
+        self._logged_messages.add(message)
 
     def _log_new_warnings(self, findings: SyncFindings) -> None:
         warnings = {*findings.warnings, *(f"ignoring the hosts of {why}" for why in findings.dead_cells.values())}
