@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from shardsched.conf.route_matching import routed_shards
 from shardsched.conf.rules import resolve
-from shardsched.conf.settings import RuleSettings
+from shardsched.conf.settings import Route, RouterSettings, RuleSettings
 from shardsched.constraints.hosts.host_selector import HostSelector
 from shardsched.constraints.hosts.taints import Taints
 from shardsched.constraints.registry import CONSTRAINTS
@@ -17,7 +18,7 @@ from shardsched.db.reporting.audit import AuditSnapshot, Finding, ShardSnapshot,
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model import plugins
+from shardsched.model import isolation, plugins
 from shardsched.model.fleet import PlacedInstance, ShardDelta
 from shardsched.model.overrides import Waiver
 from shardsched.model.quotas import Quotas
@@ -35,13 +36,14 @@ class AuditReport(msgspec.Struct, frozen=True):
         return sum(finding.level == "fault" for finding in self.findings)
 
 
-def audit(ledger: Ledger, settings: RuleSettings, quotas: Quotas | None = None) -> AuditReport:
-    snapshot = ledger.audit_snapshot()
-    findings = [*check(snapshot), *_check_quotas(snapshot.claim_counts, quotas or {}), *ledger.queue.findings()]
+def audit(ledger: Ledger, settings: RuleSettings, router: RouterSettings | None = None) -> AuditReport:
+    snapshot, router = ledger.audit_snapshot(), router or RouterSettings()
+    findings = [*check(snapshot), *_check_quotas(snapshot.claim_counts, router.quotas), *ledger.queue.findings()]
     # A ledger that mirrors Nova does not know what the mirrored instances requested.
     if not ledger.nova_mode:
         for shard, state in snapshot.shards.items():
             findings += _check_filters(shard, state, snapshot.claim_counts, settings)
+            findings += _check_isolation(shard, state, snapshot.claim_counts, router.routes)
         findings += _check_constraints(snapshot)
     hosts = {node.host for state in snapshot.shards.values() for node in state.nodes}
     counts = (count for claim, count in snapshot.claim_counts if claim.charge is not None and claim.growth is None)
@@ -72,6 +74,18 @@ def _check_constraints(snapshot: AuditSnapshot) -> Iterator[Finding]:
     for (rule, detail, is_fault), (first, *others) in instances_by_violation.items():
         more = f" (and so for {len(others):,} more)" if others else ""
         yield Finding("fault" if is_fault else "notice", rule, first, f"{first} {detail}{more}")
+
+
+def _check_isolation(
+    shard: str, state: ShardSnapshot, claims: _ClaimCounts, routes: Sequence[Route]
+) -> Iterator[Finding]:
+    """Report misplaced instances as notices, because they may be adopted, or older than the isolation or the routes."""
+    isolated_hosts = {node.id: node.host for node in state.nodes if isolation.isolated_shard_of(node)}
+    for claim, count in claims:
+        if claim.node_id in isolated_hosts and shard not in routed_shards(routes, claim.request):
+            subject = claim.instance + (f" and {count - 1} like it" if count > 1 else "")
+            place = f"on {isolated_hosts[claim.node_id]} in the isolated shard {shard}"
+            yield Finding("notice", "isolation", claim.instance, f"the route of {subject}, {place}, leads elsewhere")
 
 
 def _check_filters(shard: str, state: ShardSnapshot, claims: _ClaimCounts, settings: RuleSettings) -> Iterator[Finding]:

@@ -114,7 +114,7 @@ def audit(args: Namespace) -> int:
 
     settings = load_configuration(args).settings
     with Progress("Auditing"), open_ledger(settings) as ledger:
-        report = auditing.audit(ledger, settings.rules, settings.router.quotas)
+        report = auditing.audit(ledger, settings.rules, settings.router)
     notices = len(report.findings) - report.faults
     if args.format == "json":
         print_json([{"faults": report.faults, "notices": notices} | msgspec.structs.asdict(report)])

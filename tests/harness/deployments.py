@@ -122,7 +122,7 @@ class Deployment(contextlib.ExitStack):
 
     def findings(self):
         settings = self.loaded.settings
-        return audit(self.ledger, settings.rules, settings.router.quotas).findings
+        return audit(self.ledger, settings.rules, settings.router).findings
 
     def placed(self):
         """Return each instance's host according to the ledger."""

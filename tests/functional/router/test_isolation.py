@@ -54,7 +54,8 @@ def test_a_named_host_takes_a_request_only_while_its_route_leads_there(make, dat
     assert hosts_of(schedule(request("windows", host="w2", **WINDOWS))) == ["w2"]
     assert hosts_of(schedule(request("by-fallback", host="w2", flavor={"name": "ssd"}))) == ["w2"]
     assert hosts_of(cloud.client.adopt([request("adopted", host="w1")])[0]) == ["w1"]
-    assert cloud.findings() == ()
+    notices = [(finding.level, finding.check, finding.subject) for finding in cloud.findings()]
+    assert notices == [("notice", "isolation", "adopted"), ("notice", "isolation", "before")]
     cloud.client.remove(aggregates=["windows"])
     assert hosts_of(schedule(request("linux", host="w2"))) == ["w2"]
 
