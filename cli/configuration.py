@@ -26,8 +26,12 @@ def config_loader(args: Namespace) -> Callable[[], loading.Loaded]:
     return functools.partial(loading.load, args.config_files, args.config_dirs)
 
 
-def load_configuration(args: Namespace) -> loading.Loaded:
+def log_to_stderr() -> None:
     logging.basicConfig(format="%(message)s", handlers=[_StderrHandler()])
+
+
+def load_configuration(args: Namespace) -> loading.Loaded:
+    log_to_stderr()
     loaded = loading.load(args.config_files, args.config_dirs)
     for warning in loaded.warnings:
         messages.warn(warning)

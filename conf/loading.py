@@ -87,10 +87,6 @@ def _read(paths: Sequence[sources.Source], flags: Mapping[str, str]) -> tuple[Lo
     )
     file_order: dict[str | None, int] = {file: index for index, file in enumerate(files)}
     problems = sorted(dict.fromkeys(problems), key=lambda issue: (file_order.get(issue.file, -1), issue.line or 0))
-    if in_nova_mode:
-        # Turn off oslo's queue manager, which names queues after the program and needs Nova's lock folder.
-        # RPC callers work without the queue manager.
-        sections["oslo_messaging_rabbit"].values.pop("use_queue_manager", None)
     all_values = {name: section.values for name, section in sections.items()} | {"DEFAULT": general}
     return Loaded(settings, tuple(files), tuple(problems), all_values), problems
 

@@ -68,6 +68,9 @@ def find_problems(sections: Sections) -> Iterator[Problem]:
         if (url := sections[name].values.get("connection")) and url == ledger.values.get("connection"):
             message = f"[shardsched_database] connection is the same as in [{name}]"
             yield ledger.locations["connection"].error(f"{message}; shardsched needs a database of its own")
+    if sections["DEFAULT"].values.get("config_source"):
+        message = "shardsched does not read config_source; copy any scheduler options from there into its own file"
+        yield sections["DEFAULT"].locations["config_source"].warning(message)
     if location := sections["scheduler"].locations.get("workers"):
         yield location.warning("[scheduler] workers has no effect; `serve --workers N` sets the workers of each shard")
     for section in sections.values():
@@ -86,5 +89,13 @@ def find_unused_databases(sections: Sections) -> Iterator[Problem]:
 
 def _get_keystoneauth_options(sections: Sections, name: str) -> dict[str, str]:
     values = sections[name].values
-    values = values | sections[str(values.get("auth_section")).lower()].values
+    if auth_section := values.get("auth_section"):
+        # Only the login comes from that section. [keystone_authtoken] often also has `service_type = compute`.
+        login = sections[auth_section.lower()].values
+        values = {key: text for key, text in values.items() if not _is_login_option(key)}
+        values |= {key: text for key, text in login.items() if _is_login_option(key)}
     return {key: text for key, text in values.items() if text is not None and key != "auth_section"}
+
+
+def _is_login_option(key: str) -> bool:
+    return key.replace("-", "_") not in nova.SESSION_AND_ADAPTER_OPTIONS

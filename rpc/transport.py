@@ -8,8 +8,10 @@ import oslo_messaging
 from amqp.exceptions import AMQPError
 from kombu.exceptions import KombuError
 from oslo_config import cfg
+from oslo_messaging._drivers.impl_rabbit import RabbitDriver
 
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted
+from shardsched.rpc.rabbit_connection import RabbitConnection
 
 # By default oslo.messaging retries a send for ever, and a call's timeout starts only after the send has succeeded.
 SEND_RETRIES = 2
@@ -17,10 +19,13 @@ SEND_RETRIES = 2
 _MAX_RECONNECT_PAUSE_SECONDS = 2
 
 
-def open_transport(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
+def open_transport(conf: cfg.ConfigOpts, url: str | None = None, *, for_notifications: bool = False) -> Any:
+    get_transport = oslo_messaging.get_notification_transport if for_notifications else oslo_messaging.get_rpc_transport
     try:
-        transport = oslo_messaging.get_rpc_transport(conf, url=url)
-    except (oslo_messaging.InvalidTransportURL, oslo_messaging.DriverLoadFailure):
+        transport = get_transport(conf, url=url)
+    except (oslo_messaging.InvalidTransportURL, oslo_messaging.DriverLoadFailure) as error:
+        if type(cause := getattr(error, "ex", None)) is RuntimeError:
+            raise InvalidInput(f"[oslo_messaging_rabbit]: {cause}") from None
         # The library's message is dropped because it may contain the password.
         raise InvalidInput("transport_url is not a broker's URL, such as rabbit://USER:PASSWORD@HOST:5672/") from None
     except cfg.NoSuchOptError as error:
@@ -28,6 +33,8 @@ def open_transport(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
         raise InvalidInput(f"transport_url sets {name}, which is not an option of [oslo_messaging_rabbit]") from None
     except ValueError:
         raise InvalidInput("transport_url has an invalid port, or an invalid value of an option after `?`") from None
+    if isinstance(transport._driver, RabbitDriver):
+        transport._driver._connection_pool.connection_cls = RabbitConnection
     if "oslo_messaging_rabbit" in conf and "rabbit_interval_max" in conf.oslo_messaging_rabbit:
         conf.set_default("rabbit_interval_max", _MAX_RECONNECT_PAUSE_SECONDS, "oslo_messaging_rabbit")
     return transport

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import os
+import socket
 
 import hypothesis
 import pytest
@@ -117,6 +118,13 @@ def database_url(request, tmp_path_factory):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path_factory.mktemp('sqlite') / 'test.db'}"
     return request.getfixturevalue(request.param).new_database()
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield unused.getsockname()[1]
 
 
 @pytest.fixture

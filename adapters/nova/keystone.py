@@ -1,5 +1,6 @@
 """Builds a keystoneauth client for an OpenStack service from its section of nova.conf."""
 
+import os
 from collections.abc import Mapping
 
 import requests
@@ -8,7 +9,7 @@ from keystoneauth1.adapter import Adapter
 from keystoneauth1.session import TCPKeepAliveAdapter
 from oslo_config import cfg
 
-from shardsched.model.errors import InvalidInput
+from shardsched.model.errors import InvalidInput, Unreachable, quoted
 
 _POOL_SIZE = 64
 
@@ -25,6 +26,7 @@ def connect(section: str, service_type: str, options: Mapping[str, str]) -> Adap
             opts += loading.get_auth_plugin_conf_options(plugin)
         for opt in opts:
             _register_and_set(conf, section, opt, options)
+        _require_tls_files(section, conf[section])
         auth = loading.load_auth_from_conf_options(conf, section)
         pool = requests.Session()
         for scheme in ("http://", "https://"):
@@ -33,6 +35,54 @@ def connect(section: str, service_type: str, options: Mapping[str, str]) -> Adap
         return loading.load_adapter_from_conf_options(conf, section, session=session, raise_exc=False)
     except (exceptions.ClientException, TypeError) as error:
         raise InvalidInput(f"[{section}]: {' '.join(str(error).split())}") from None
+
+
+def check_endpoint(section: str, adapter: Adapter) -> None:
+    """Log in, and look the service up in Keystone's catalog. Raises InvalidInput or Unreachable."""
+    try:
+        adapter.get_token()
+        if not adapter.get_endpoint():
+            raise exceptions.EndpointNotFound
+    except exceptions.ClientException as error:
+        if mistake := describe_mistake(section, adapter, error):
+            raise InvalidInput(mistake) from None
+        raise Unreachable(f"the Keystone in [{section}] did not answer ({type(error).__name__})") from None
+
+
+def describe_mistake(section: str, adapter: Adapter, error: exceptions.ClientException) -> str | None:
+    """Return what to change if the section's options caused the error. The text has no address and no secret."""
+    if isinstance(error, exceptions.HTTPClientError | exceptions.AuthPluginException):
+        return f"Keystone refused the credentials in [{section}]"
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return f"the certificate of Keystone or of {section.title()} is not trusted; check [{section}] cafile"
+    if isinstance(error, exceptions.EndpointNotFound):
+        return _describe_missing_endpoint(section, adapter)
+    return None
+
+
+def _describe_missing_endpoint(section: str, adapter: Adapter) -> str:
+    access = getattr(adapter.session.auth, "auth_ref", None)
+    endpoints = (
+        access.service_catalog.get_endpoints(adapter.service_type).get(adapter.service_type, []) if access else []
+    )
+    # The catalog comes with the token, so an endpoint that is added later is found only with a new token.
+    adapter.invalidate()
+    subject = f"Keystone's catalog has no {adapter.service_type} endpoint"
+    regions = sorted({endpoint.get("region_id") or endpoint.get("region") or "" for endpoint in endpoints})
+    if not regions:
+        return f"{subject}; register one, or set [{section}] endpoint_override"
+    if adapter.region_name and adapter.region_name not in regions:
+        choices = " or ".join(map(quoted, regions))
+        return f"{subject} in the region {quoted(adapter.region_name)}; set [{section}] region_name to {choices}"
+    interfaces = ", ".join(sorted({str(endpoint.get("interface")) for endpoint in endpoints}))
+    return f"{subject} that [{section}] valid_interfaces and service_name allow; it has the interfaces {interfaces}"
+
+
+def _require_tls_files(section: str, options: Mapping[str, str | None]) -> None:
+    """requests would raise a bare OSError for an unreadable file, and only on the first call."""
+    for name in ("certfile", "keyfile", *(() if options["insecure"] else ("cafile",))):
+        if (path := options[name]) and not os.access(path, os.R_OK):
+            raise InvalidInput(f"[{section}] {name}: the file is missing, or shardsched's user cannot read it")
 
 
 def _register_and_set(conf: cfg.ConfigOpts, section: str, opt: cfg.Opt, options: Mapping[str, str]) -> None:

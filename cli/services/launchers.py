@@ -10,13 +10,12 @@ from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
 from shardsched.cli.configuration import configured_shards
-from shardsched.cli.services import logs, nova, process, reports
+from shardsched.cli.services import broker, logs, nova, process, reports
 from shardsched.cli.services.process import ConfigLoader, ServiceFactory, SignalQueue, retry_until_reachable
 from shardsched.cli.services.supervisor import Supervisor
 from shardsched.cli.wiring import build_database, open_ledger
 from shardsched.concurrency.retry import Backoff
 from shardsched.conf.loading import InvalidConfiguration, Loaded
-from shardsched.conf.opts.libraries import set_default
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import create_or_upgrade
@@ -31,10 +30,6 @@ LOG = logging.getLogger(__name__)
 
 _ROUTER = "router"
 _WORKER_START_TIMEOUT = 30
-# The limit on unacknowledged messages per process. A frozen process therefore blocks only a few calls.
-_PREFETCH_COUNT = 8
-# How long a reply waits for a missing reply queue to reappear. The wait occupies a thread and delays shutdown.
-_MISSING_REPLY_QUEUE_TIMEOUT = 15
 
 _ShardLister = Callable[[Ledger, Settings], set[str]]
 
@@ -120,11 +115,12 @@ def _prepare_mirror_tables(settings: Settings) -> None:
 
 def _set_up_messaging(loaded: Loaded) -> None:
     apply_patches()
-    set_rabbit_default = functools.partial(set_default, loaded.oslo_conf, "oslo_messaging_rabbit")
-    set_rabbit_default("rabbit_qos_prefetch_count", _PREFETCH_COUNT)
-    if loaded.settings.nova is None:
-        # Nova never retries a call whose reply is lost, so Nova mode keeps the library's longer wait of one minute.
-        set_rabbit_default("kombu_missing_consumer_retry_timeout", _MISSING_REPLY_QUEUE_TIMEOUT)
+    broker.set_service_defaults(loaded)
+    try:
+        broker.check_broker(loaded)
+    except Unreachable as error:
+        # A service may start before its broker. oslo.messaging then waits for it.
+        LOG.warning("Waiting: %s", error)
 
 
 def _read_shard_names(settings: Settings) -> set[str]:

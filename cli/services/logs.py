@@ -7,17 +7,33 @@ from contextlib import contextmanager, suppress
 
 from oslo_log import log
 
+from shardsched.cli.services.log_destinations import find_fallbacks, only_stderr
 from shardsched.conf.loading import InvalidConfiguration, Loaded
 from shardsched.model.errors import SchedulerError
 
 LOG = logging.getLogger(__name__)
 
+_OUR_LOGGER = "shardsched"
+
 
 def set_up_logging(loaded: Loaded, program: str) -> None:
+    """Log where the options say. A destination that cannot be used is replaced by stderr, with a warning."""
     conf = loaded.oslo_conf
+    fallbacks = list(find_fallbacks(conf))
+    for fallback in fallbacks:
+        fallback.apply(conf)
     if conf.log_dir and not conf.log_file:
         conf.set_override("log_file", f"{program}.log")
-    log.setup(conf, "shardsched")
+    try:
+        log.setup(conf, _OUR_LOGGER)
+    except Exception as error:  # A handler can raise any exception.
+        fallbacks.append(only_stderr(error))
+        fallbacks[-1].apply(conf)
+        log.setup(conf, _OUR_LOGGER)
+    if conf.log_config_append:
+        _log_like_nova()
+    for fallback in fallbacks:
+        LOG.warning("%s", fallback.warning)
     # oslo.log does this for the main thread only.
     threading.excepthook = _log_thread_error
 
@@ -40,6 +56,17 @@ def log_fatal_error() -> Iterator[None]:
     except SchedulerError as error:
         _log_stop(error)
         raise
+
+
+def _log_like_nova() -> None:
+    """Treat our logger as a logging configuration treats nova-scheduler's, unless the configuration names ours."""
+    ours, theirs = logging.getLogger(_OUR_LOGGER), logging.getLogger("nova.scheduler")
+    if ours.handlers or ours.level:
+        return
+    ours.setLevel(theirs.getEffectiveLevel())
+    for logger in (theirs, logging.getLogger("nova")):
+        if ours.propagate:
+            ours.handlers, ours.propagate = [*ours.handlers, *logger.handlers], logger.propagate
 
 
 def _log_stop(error: SchedulerError) -> None:

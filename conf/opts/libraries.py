@@ -12,6 +12,10 @@ from oslo_config import cfg
 from shardsched.conf.parsing.sources import PROJECT
 from shardsched.conf.parsing.values import index_opts
 
+# The queue manager names queues after the program and needs a lock folder, and its peers work with a process that does
+# not use it. Our oslo.messaging has dropped the other option, and rejects a URL that sets it.
+_IGNORED_RABBIT_OPTIONS = ("use_queue_manager", "heartbeat_in_pthread")
+
 
 @functools.cache
 def get_log_opts() -> dict[str, cfg.Opt]:
@@ -39,9 +43,10 @@ def build_config_opts(values: Mapping[str, Mapping[str, Any]]) -> cfg.ConfigOpts
     for section, opts in opts_by_section.items():
         group = None if section == "DEFAULT" else section
         for name, value in values.get(section, {}).items():
-            if name in opts and value is not None:
+            if name in opts and value is not None and name not in _IGNORED_RABBIT_OPTIONS:
                 conf.register_opt(opts[name], group)
-                conf.set_override(name, _escape_dollars(value), group)
+                usable_value = _drop_ignored_parameters(value) if name == "transport_url" else value
+                conf.set_override(name, _escape_dollars(usable_value), group)
     return conf
 
 
@@ -49,6 +54,13 @@ def set_default(conf: cfg.ConfigOpts, section: str, name: str, value: object) ->
     """Change the default of an oslo.messaging option. A value that the operator set still takes precedence."""
     conf.register_opt(get_messaging_opts()[section][name], section)
     conf.set_default(name, value, section)
+
+
+def _drop_ignored_parameters(url: str) -> str:
+    """A parameter of a transport URL sets the option of the same name."""
+    address, _, query = url.partition("?")
+    kept = "&".join(part for part in query.split("&") if part.partition("=")[0] not in _IGNORED_RABBIT_OPTIONS)
+    return f"{address}?{kept}" if kept else address
 
 
 def _escape_dollars(value: Any) -> Any:

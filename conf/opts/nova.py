@@ -11,6 +11,16 @@ from shardsched.conf.settings import NovaRequestSettings, NovaSettings
 
 # The options of these sections depend on their `auth_type`, so any option is accepted as text for keystoneauth.
 KEYSTONEAUTH_SECTIONS: Final = ("placement", "neutron")
+# The options of those sections that keystoneauth does not take from an `auth_section`.
+SESSION_AND_ADAPTER_OPTIONS: Final = frozenset(
+    (
+        *("cafile", "certfile", "keyfile", "insecure", "tls_ciphers", "tls_min_version"),
+        *("timeout", "collect_timing", "split_loggers", "connect_retries", "connect_retry_delay"),
+        *("status_code_retries", "status_code_retry_delay", "retriable_status_codes"),
+        *("service_type", "service_name", "valid_interfaces", "interface", "region_name", "endpoint_override"),
+        *("version", "min_version", "max_version"),
+    )
+)
 # Unknown options in nova.conf are reported only in these sections. Elsewhere they belong to other Nova services.
 SCHEDULING_SECTIONS: Final = ("scheduler", "filter_scheduler", "metrics")
 # Nova does not have these sections.
@@ -25,7 +35,10 @@ def is_shardsched_section(header: str) -> bool:
 
 def _validate_servicegroup_driver(name: str) -> str:
     if name != "db":
-        raise ValueError(f"shardsched reads compute heartbeats from the database, so {quote_masked(name)} cannot work")
+        raise ValueError(
+            f"shardsched reads compute heartbeats from the database, so {quote_masked(name)} cannot work; "
+            "set it to db on every Nova service, including the computes"
+        )
     return name
 
 
@@ -47,6 +60,7 @@ OPTS_BY_SECTION: Final = {
         cfg.StrOpt("default_availability_zone", default=NovaRequestSettings.default_availability_zone),
         cfg.IntOpt("service_down_time", default=NovaSettings.service_down_time),
         cfg.IntOpt("report_interval", default=NovaSettings.report_interval, min=0),
+        cfg.StrOpt("config_source"),
         cfg.BoolOpt("enable_new_services", default=True),
         ValidatedOpt("servicegroup_driver", _validate_servicegroup_driver, default="db"),
     ),

@@ -33,7 +33,7 @@ class ReferenceExpander:
                 # In a password, the text after the $ is part of the secret, so the message must not quote that text.
                 subject = "a $ in the value" if is_secret or mask_password(text) != text else f"${name[:80]}"
                 cause = f"{subject} is read as the name of an option, but there is none"
-                raise ValueError(f"{cause}; write $$ for a dollar sign")
+                raise ValueError(f"{cause}; set that option even if Nova has a default, or write $$ for a dollar sign")
             target_section, opt = target
             if opt.secret and not is_secret:
                 raise ValueError(f"${name} may hold a password, so it cannot be used here")

@@ -7,6 +7,7 @@ from typing import Any
 
 from oslo_config import cfg
 
+from shardsched.conf.old_names import renamed_blocks
 from shardsched.conf.opts import nova
 from shardsched.conf.parsing import values
 from shardsched.conf.parsing.ini import Block, Entry
@@ -57,7 +58,8 @@ def merge_blocks(
     sections = Sections(Section)
     assignments: list[_Assignment] = []
     texts = {("DEFAULT", "host"): hostname}
-    for block in blocks:
+    renamed = renamed_blocks(block for block in blocks if block.location.file in (nova_files or ()))
+    for block in (*renamed, *blocks):
         location, from_nova = block.location, False
         if nova_files is not None:
             in_nova_source = location.file in nova_files or location.in_environment

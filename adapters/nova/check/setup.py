@@ -22,7 +22,9 @@ def check_connections(settings: NovaSettings) -> list[Problem]:
 
     checks: list[Callable[[], object]] = [check_databases, lambda: PlacementClient(settings.placement).check()]
     if settings.requests.query_placement_for_routed_network_aggregates:
-        checks.append(lambda: keystone.connect("neutron", "network", settings.neutron))
+        checks.append(
+            lambda: keystone.check_endpoint("neutron", keystone.connect("neutron", "network", settings.neutron))
+        )
     for check in checks:
         try:
             check()

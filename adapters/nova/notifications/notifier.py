@@ -11,6 +11,7 @@ from shardsched.adapters.nova.notifications.payloads import Primitive, legacy_pa
 from shardsched.adapters.nova.objects.context import CallContext
 from shardsched.concurrency.threads import start_daemon_thread
 from shardsched.conf.settings import NovaSettings
+from shardsched.rpc.transport import open_transport
 
 LOG = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def has_driver(conf: cfg.ConfigOpts) -> bool:
 
 class SchedulerNotifier:
     def __init__(self, conf: cfg.ConfigOpts, settings: NovaSettings, host: str) -> None:
-        self._transport = oslo_messaging.get_notification_transport(conf)
+        self._transport = open_transport(conf, for_notifications=True)
         self._formats = []
         if settings.notification_format != "versioned":
             self._formats.append((oslo_messaging.Notifier(self._transport, f"scheduler.{host}"), legacy_payload))

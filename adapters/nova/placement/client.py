@@ -123,8 +123,8 @@ class PlacementClient:
         except exceptions.ClientException as error:
             # The library's message contains addresses, so it is logged and left out of the fault that the tenant sees.
             LOG.warning("A call to Placement failed: %s", error)
-            if isinstance(error, exceptions.HTTPClientError | exceptions.AuthPluginException):
-                raise PlacementRejected("Keystone refused the credentials in [placement]") from None
+            if mistake := keystone.describe_mistake("placement", self._api, error):
+                raise PlacementRejected(mistake) from None
             raise Unreachable(f"Placement did not answer ({type(error).__name__})") from None
         if response.status_code >= 500:
             raise Unreachable(f"Placement failed with status {response.status_code}")

@@ -99,7 +99,8 @@ FILES = {
     "trace.jsonl": ("simulate --hosts 1", '{"at": 1, "duration": 5.5, "instances": ["a"], "resources": {"VCPU": 1}}'),
     "starts.csv": ("startup fit", STARTS),
     "kube.yaml": ("config import", (ETC / "kube-scheduler.yaml").read_text()),
-    "a.conf": ("config check --config-file", (ETC / "shardsched.conf").read_text()),
+    # Damage could turn the example's broker from a comment into a setting, and `config check` would connect to it.
+    "a.conf": ("config check --config-file", (ETC / "shardsched.conf").read_text().replace("#transport_url =", "#")),
 }
 
 
