@@ -38,11 +38,9 @@ class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
     # The remaining fields are set on a destination claim. `digest` identifies the call that began the change.
     digest: str = ""
     began_at: float = 0.0
-    # The extra amounts that count against the quota, and the `charge` that the claim gets when it is confirmed.
-    growth: dict[str, int] = {}
-    charge: str | None = None
-    # While permit and bind plugins run for a change, its destination claim only reserves the capacity. This field has
-    # the claims, as JSON, that replace the instance's claims if the plugins succeed.
+    growth: dict[str, int] = {}  # The extra amounts that count against the quota.
+    charge: str | None = None  # The amounts, as JSON, that the claim will take from its node once it is confirmed.
+    # The instance's final claims, as JSON. They are written once the permit and bind plugins have succeeded.
     deferred_claims: str | None = msgspec.field(default=None, name="deferred")
 
 

@@ -90,7 +90,7 @@ def _register_and_set(conf: cfg.ConfigOpts, section: str, opt: cfg.Opt, options:
     names = [opt.dest, *((alias.name or "").replace("-", "_") for alias in opt.deprecated_opts)]
     if text := next(filter(None, map(options.get, names)), None):
         try:
-            # oslo.config substitutes `$name` even in overrides, but loading has already done so. Escape each `$`.
+            # `$name` was expanded when nova.conf was read, so escape `$` to stop oslo.config from expanding it again.
             conf.set_override(opt.dest, text.replace("$", r"\$"), section)
         except ValueError:
             raise InvalidInput(f"[{section}] {opt.dest}: expected a valid {opt.type.type_name}") from None

@@ -49,7 +49,7 @@ CSV:
   ssd-01,64,262144,ssd,az1;fast,HW_CPU_X86_AVX2,r1
 
 The hosts and aggregates in the file are added or replaced in one transaction.
-A CSV row changes only that host's aggregate memberships. Allocations are never changed."""
+A CSV row sets its host's aggregates, and leaves their other members alone. Allocations never change."""
 
 _SCHEDULE_EPILOG = """\
 example request (only `instances` and `resources` are required; resources are per instance):

@@ -17,33 +17,33 @@ SUCCESS_LABELS = {
 }
 
 
-def draw_past_decision(screen: Screen, account: Account, queried_name: str) -> None:
+def draw_past_decision(screen: Screen, record: Account, queried_name: str) -> None:
     """Print one past decision. If `queried_name` is one of its instances, show only that instance's host choice."""
-    decision = account.decision
-    if account.ticket and not account.visits:
-        draw_ticket(screen, account.ticket, queried_name)
+    decision = record.decision
+    if record.ticket and not record.visits:
+        draw_ticket(screen, record.ticket, queried_name)
         return
     assert decision
-    instances = abbreviate(account.instances, 1)
-    route = f"{account.route}: {account.route_reason}" if account.route else account.route_reason
-    success_label = SUCCESS_LABELS.get(account.operation, "placed")
+    instances = abbreviate(record.instances, 1)
+    route = f"{record.route}: {record.route_reason}" if record.route else record.route_reason
+    success_label = SUCCESS_LABELS.get(record.operation, "placed")
     result = Styled(success_label, "green") if isinstance(decision, Placed) else Styled(decision.error.value, "yellow")
-    title = "Request" if account.operation in ("schedule", "submit") else account.operation.capitalize()
-    screen.field(title, f"{account.request_id}, for {instances}: {format_resources(account.resources)}")
-    duration = "" if account.ticket else f", in {1000 * account.seconds:,.1f} ms"
-    screen.field("Result", result, f" at {format_time(account.answered_at)}{duration}")
-    if account.ticket:
-        draw_queue_wait(screen, account.ticket, queried_name)
-    if account.operation not in ("confirm", "revert", "lapse"):
+    title = "Request" if record.operation in ("schedule", "submit") else record.operation.capitalize()
+    screen.field(title, f"{record.request_id}, for {instances}: {format_resources(record.resources)}")
+    duration = "" if record.ticket else f", in {1000 * record.seconds:,.1f} ms"
+    screen.field("Result", result, f" at {format_time(record.answered_at)}{duration}")
+    if record.ticket:
+        draw_queue_wait(screen, record.ticket, queried_name)
+    if record.operation not in ("confirm", "revert", "lapse"):
         screen.field("Route", route)
-    if account.shards:
-        screen.field("Shards", ", then ".join(account.shards))
-    for visit in account.visits:
+    if record.shards:
+        screen.field("Shards", ", then ".join(record.shards))
+    for visit in record.visits:
         screen.line()
         _draw_visit(screen, visit)
     if isinstance(decision, Placed):
-        _draw_placement(screen, account, decision, queried_name)
-    elif not any((visit.shard, visit.error) == (decision.shard, decision.error) for visit in account.visits):
+        _draw_placement(screen, record, decision, queried_name)
+    elif not any((visit.shard, visit.error) == (decision.shard, decision.error) for visit in record.visits):
         # The error did not come from a shard, so it has not been printed yet.
         screen.line(f"  {decision.message}")
 
@@ -60,14 +60,14 @@ def _draw_visit(screen: Screen, visit: Visit) -> None:
         draw_funnel(screen, visit.funnel)
 
 
-def _draw_placement(screen: Screen, account: Account, decision: Placed, queried_name: str) -> None:
+def _draw_placement(screen: Screen, record: Account, decision: Placed, queried_name: str) -> None:
     queried = [placement for placement in decision.placements if placement.instance == queried_name]
     placements = queried or decision.placements
-    choices = {choice.instance: choice for choice in account.choices}
+    choices = {choice.instance: choice for choice in record.choices}
     for placement in placements[:_MAX_CHOICES]:
         if choice := choices.get(placement.instance):
             _draw_choice(screen, choice)
-        elif account.operation != "schedule":
+        elif record.operation != "schedule":
             screen.line(f"  {placement.instance} is on {placement.host}.")
         else:
             screen.line(f"  {placement.instance} was already on {placement.host}, because the request was a repeat.")

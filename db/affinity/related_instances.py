@@ -15,7 +15,7 @@ from shardsched.model.labels import topology_counts
 from shardsched.model.labels.topology_counts import LabelSet, TopologyCounts, index_keys_of_labels, index_keys_of_term
 from shardsched.model.request import Request
 
-_CLAIMS = sa.select(claims.c.instance, claims.c.kind, claims.c.node_id)
+_CLAIMS = sa.select(claims.c.instance, claims.c.kind.label("label_set_key"), claims.c.node_id)
 
 
 class RelatedInstances(NamedTuple):
@@ -30,7 +30,7 @@ def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCa
     hosts = cache.host_cache
     label_sets = _relevant_label_sets(connection, dependent)
     by_label_set = cache.read_label_sets(connection, label_sets)
-    # The cache has just loaded the labels of the hosts that it returned. Other groups' hosts are loaded here.
+    # The hosts' labels are already loaded for the groups that came from the cache, so load them for the rest.
     domain_keys = groups.keys_of(request for request in dependent if dependencies_of(request).count_group_by_domain)
     group_hosts = [host for key in domain_keys - cached_keys for host in members[key].by_host]
     group_hosts += [host for request in dependent for host in request.overrides.known_members]
@@ -39,6 +39,7 @@ def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCa
     counts = TopologyCounts(hosts.labels)
     for key, by_host in by_label_set.items():
         counts.add_label_set(label_sets[key], by_host)
+    # An instance that is being moved must not count against itself, so its current hosts are recorded.
     names = [name for request in dependent if by_label_set and request.may_have_claims for name in request.instances]
     for instance, key, node_id in rows_among(connection, _CLAIMS, claims.c.instance, names):
         if hosts.host_of.get(node_id) in by_label_set.get(key, ()):

@@ -30,10 +30,10 @@ def read_topologies(connection: sa.Connection, node_ids: Sequence[int]) -> dict[
 
 
 def accept_numa_excess(node: Node | None, usage: NodeUsage) -> bool:
-    """Flag NUMA usage that exceeds the topology as not the scheduler's fault. Return whether the flag changed."""
-    was_excused = usage.numa_excess_accepted
+    """Record that NUMA usage already exceeds the topology, for the audit. Return whether the record changed."""
+    was_accepted = usage.numa_excess_accepted
     usage.numa_excess_accepted = node is not None and bool(violations(node, usage))
-    return was_excused != usage.numa_excess_accepted
+    return was_accepted != usage.numa_excess_accepted
 
 
 def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) -> Assignment | None:
@@ -41,7 +41,7 @@ def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) ->
     if not request.needs_assignment:
         return None
     if node is None or (state := numa_state_of(node, usage, None)) is None:
-        raise InvalidInput("the host has no `numa` topology, so no pools, memory nodes or devices", ("host",))
+        raise InvalidInput("the host has no `numa` topology, so it cannot provide pools, memory or devices", ("host",))
     masks = state.masks
     pools = []
     for index, pool in enumerate(request.cpu_pools):

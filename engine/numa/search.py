@@ -17,7 +17,7 @@ from shardsched.model.numa.cpu_lists import mask_of, union
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, can_supply
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 
-# The maximum number of layouts per NUMA node, and across nodes. The best come first, so more would rarely help.
+# The most layouts to take from one search. The best come first, so more would rarely help.
 _LAYOUTS_COMPARED = 16
 
 
@@ -51,7 +51,8 @@ def exceeds_one_node(topology: HostTopologyMasks, pool: PoolDemand) -> bool:
 class LayoutSearch:
     """One bounded search for layouts.
 
-    `original` is the demand before any preference became a requirement. Only `original` decides whether a pool may
+    The caller may try preferences as requirements, and `original` is the demand without that change.
+    Only `original` decides whether a pool may
     span NUMA nodes, so that a preference never causes a pool to span nodes.
     """
 
@@ -111,6 +112,7 @@ class LayoutSearch:
                 yield from self._place_pools(nodes, near, (*placements, placement), extended)
 
     def _options(self, pool: PoolDemand, original: PoolDemand, nodes: NodeIds, usable: int) -> Iterator[PoolPlacement]:
+        """Yield each set of NUMA nodes, or of caches within them, that has enough usable CPUs for the pool."""
         topology = self._topology
         cpus = eligible_cpus(topology, pool)
         may_span = not pool.same_cache and len(nodes) > 1

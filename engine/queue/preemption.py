@@ -27,7 +27,7 @@ class Preemption(Plugin):
 
 
 class _CandidateNode:
-    """Searches for victims on one node. Free amounts prune the search, and the filters decide if the request fits."""
+    """Searches for victims on one node. It skips the sets that free too little, and runs the filters on the rest."""
 
     def __init__(self, vacancy: Vacancy, row: int, occupants: Sequence[Occupant]) -> None:
         self._vacancy, self.row = vacancy, row
@@ -57,7 +57,8 @@ class _CandidateNode:
         return None
 
     def _cheapest(self, pool: Sequence[Occupant]) -> list[Occupant] | None:
-        # Greedily spare occupants: prefer occupants with a disruption budget, then high priority, then small size.
+        # Start with every occupant as a victim, and keep as many running as possible: first those with a disruption
+        # budget, then those with a high priority, then the small ones.
         order = sorted(pool, key=lambda occupant: (not _has_budget(occupant), -occupant.priority, self._size(occupant)))
         needed_victims = self._without_unneeded([*self._leaving, *pool], order)
         greedy = [victim for victim in needed_victims if not victim.is_leaving]

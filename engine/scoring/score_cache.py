@@ -1,6 +1,6 @@
 """Caches every node's total score from one decision to the next.
 
-A decision changes one row, and seldom the minimum and maximum that scores are normalized by. The next decision
+A decision changes one node's row. It rarely changes the range that normalizes the scores. The next decision
 therefore rescores only the changed rows, with exactly the result of scoring all of them. That makes bulk scheduling
 about a tenth faster (see "Optimizations" in docs/performance.md).
 """

@@ -21,7 +21,7 @@ Codes = NDArray[np.intp]
 # The code of the nodes that lack the label. Its count is always 0.
 NO_DOMAIN: Final = 0
 
-# This exceeds the number of labels that one request's spread can name, so no numbering is evicted during a search.
+# The cache is large enough for the domain codes of every topology key in one request.
 _MAX_NUMBERINGS = limits.RULES_PER_FIELD + 1
 _MAX_COUNT_ARRAYS = 256
 

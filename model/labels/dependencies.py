@@ -13,8 +13,8 @@ from shardsched.model.labels.topology_counts import AffinityTerm
 class Dependency(NamedTuple):
     """One set of instances that a rule counts.
 
-    The set is the instances that match `term`, or else the request's group if `is_group`. With neither, it is the
-    instances whose own anti-affinity matches the request's labels.
+    If `term` is set, they are the instances that match it. If `is_group` is set, they are the request's group.
+    Otherwise they are the instances whose own anti-affinity matches the request's labels.
     """
 
     is_required: bool

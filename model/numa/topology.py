@@ -84,7 +84,7 @@ class FrequencyWanted(_HashableInput, frozen=True):
 class CpuPool(_HashableInput, frozen=True):
     """A set of CPUs for an instance.
 
-    `spread` is a number of NUMA nodes. `cpuset` is for adoption, and lists the CPUs that an exclusive pool already has.
+    `spread` is a number of NUMA nodes. Only `adopt` sets `cpuset`, the CPUs that a running instance has pinned.
     """
 
     name: str
@@ -106,7 +106,10 @@ class Memory(_HashableInput, frozen=True):
 
 
 class DevicesWanted(_HashableInput, frozen=True):
-    """A request for `milli` thousandths of each of `count` devices that match the glob `model`. Adoption sets `ids`."""
+    """A request for `milli` thousandths of each of `count` devices that match the glob `model`.
+
+    Only `adopt` sets `ids`, the devices that a running instance already has.
+    """
 
     model: str
     count: int = 1

@@ -123,7 +123,7 @@ class SyncService:
 
     def _recover(self, error: Exception) -> None:
         expected = isinstance(error, SchedulerError)
-        message = str(error) if expected else f"its sync failed with {type(error).__name__}; see its log"
+        message = str(error) if expected else f"the sync failed with {type(error).__name__}; see the sync's log"
         self._log_once(f"The mirror is going stale: {message}", exc_info=not expected)
         self._record_error(message)
         self._failing_since = self._failing_since or time.monotonic()
@@ -140,7 +140,8 @@ class SyncService:
         self._logged_messages.add(message)
 
     def _log_new_warnings(self, findings: SyncFindings) -> None:
-        warnings = {*findings.warnings, *(f"ignoring the hosts of {why}" for why in findings.dead_cells.values())}
+        dead_cells = (f"ignoring the hosts of {cell_and_cause}" for cell_and_cause in findings.dead_cells.values())
+        warnings = {*findings.warnings, *dead_cells}
         for warning in sorted(warnings - self._logged_messages):
             LOG.warning("%s", warning)
         self._logged_messages = warnings

@@ -42,8 +42,8 @@ def apply_extensions(request: Request) -> Request:
         for key, value in entries.items():
             if key.lower().startswith(PREFIX):
                 if key not in extensions:
-                    hint = "; only a flavor can set it" if key in EXTRA_SPECS else suggestion(key, extensions)
-                    raise Unsupported(f"the {noun} {quoted(key)} is not known{hint}")
+                    advice = "; only a flavor can set it" if key in EXTRA_SPECS else suggestion(key, extensions)
+                    raise Unsupported(f"the {noun} {quoted(key)} is not known{advice}")
                 try:
                     request = extensions[key](request, (value,) if isinstance(value, str) else value)
                     CONSTRAINTS.validate(request)

@@ -35,7 +35,9 @@ def topology_of(spec: RequestSpec) -> NumaTopology:
     """Build the NUMA topology for a spec that did not come from nova-api. Raises Refusal."""
     specs, flavor, policy = spec.flavor.extra_specs, spec.flavor, cpu_policy(spec)
     if "resources:PCPU" in specs and not policy:
-        raise Refusal("this flavor sets resources:PCPU without hw:cpu_policy; run `explain` on a server that has it")
+        raise Refusal(
+            "the flavor has resources:PCPU but no hw:cpu_policy; use `explain --instance` on one of its servers"
+        )
     pins = policy in ("dedicated", "mixed")
     if not pins and specs.keys().isdisjoint(("hw:numa_nodes", "hw:mem_page_size", "hw:pmem")):
         return NumaTopology()
