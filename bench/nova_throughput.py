@@ -97,17 +97,16 @@ def verify_and_release(fleet, allocated):
         placement.exec_driver_sql("DELETE FROM consumers WHERE uuid IN %s", (list(allocated),))
 
 
-def measure(fleet, client, hosts, callers, seconds):
-    caller = Caller(client)
+def measure(fleet, caller, hosts, callers, seconds, programs=PROGRAMS):
     # Each process's first request fills its caches.
     with ThreadPoolExecutor(PROCESSES) as pool:
         list(pool.map(lambda _: caller.boot(), range(PROCESSES)))
     latency = median_ms(caller, seconds / 2)
     # The emptiest hosts have room for 32 and the fullest for 16, so nothing is refused.
     specs = [request_spec() for _ in range(min(60 * callers, 10 * len(hosts)))]
-    earlier, spent = len(caller.allocated), timing.cpu_seconds(PROGRAMS)
+    earlier, spent = len(caller.allocated), timing.cpu_seconds(programs)
     rate = per_second(caller, callers, seconds, specs)
-    spent = timing.cpu_seconds(PROGRAMS) - spent
+    spent = timing.cpu_seconds(programs) - spent
     cpu_ms = {name: 1000 * seconds / (len(caller.allocated) - earlier) for name, seconds in spent.items()}
     verify_and_release(fleet, caller.allocated)
     return Figures(latency, rate, len(caller.allocated), cpu_ms)
@@ -123,9 +122,9 @@ def compare(fleet, count, seconds, rounds):
                 # Computes send these lists too. Without them, nova-scheduler would query each host's instances for
                 # every request.
                 client.announce(hosts)
-                stock = measure(fleet, client, hosts, STOCK_CALLERS, seconds)
+                stock = measure(fleet, Caller(client), hosts, STOCK_CALLERS, seconds)
             with Shardsched(fleet):
-                yield stock, measure(fleet, client, hosts, OUR_CALLERS, seconds)
+                yield stock, measure(fleet, Caller(client), hosts, OUR_CALLERS, seconds)
 
 
 def report(count, rounds):
@@ -138,7 +137,11 @@ def report(count, rounds):
         theirs, own = (statistics.median(getattr(each, field) for each in side) for side in zip(*rounds, strict=True))
         verdict = f"target {target}: {'met' if statistics.median(ratios) >= target else 'MISSED'}" if target else ""
         print(f"{name:<20}{theirs:>10.2f}{own:>12.2f}  {timing.format_ratios(ratios)}  {verdict}")
-    for name, side in zip(("stock", "shardsched"), zip(*rounds, strict=True), strict=True):
+    report_cpu(("stock", "shardsched"), rounds)
+
+
+def report_cpu(names, rounds):
+    for name, side in zip(names, zip(*rounds, strict=True), strict=True):
         spent = sum((Counter(each.cpu_ms) for each in side), Counter())
         shares = ", ".join(f"{program} {ms / len(side):.1f}" for program, ms in spent.most_common())
         verified = sum(each.requests for each in side)

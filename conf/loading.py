@@ -4,12 +4,12 @@ import functools
 import itertools
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oslo_config import cfg
 
-from shardsched.conf import nova_mode, plugin_catalog, stock_scheduler
+from shardsched.conf import nova_mode, out_of_tree, plugin_catalog, stock_scheduler
 from shardsched.conf.opts import database, libraries, named_sections, scheduler, service
 from shardsched.conf.parsing import ini, sources, values
 from shardsched.conf.parsing.problems import Location, Problem, format_header
@@ -76,12 +76,17 @@ def _read(paths: Sequence[sources.Source], flags: Mapping[str, str]) -> tuple[Lo
         if key not in database.DATABASE_OPTS:
             problems.append(location.warning(f"[{ledger_section}] {key} has no effect on shardsched; remove it"))
     general = sections["DEFAULT"].with_defaults(service.DEFAULT_OPTS)
+    rules = _build_rule_settings(sections, problems, in_nova_mode=in_nova_mode)
+    if nova_files is not None:
+        class_settings = out_of_tree.build_settings(sections, blocks, nova_files)
+        problems += out_of_tree.find_unknown_classes(sections, class_settings)
+        rules = replace(rules, out_of_tree=class_settings)
     settings = Settings(
         host=general["host"] or hostname,
         transport_url=general["transport_url"],
         database=database.build_database_settings(sections[ledger_section].values),
         router=_build_router_settings(sections, problems, in_nova_mode=in_nova_mode),
-        rules=_build_rule_settings(sections, problems, in_nova_mode=in_nova_mode),
+        rules=rules,
         status_listen=sections["status"].values.get("listen"),
         nova=nova_mode.build_settings(sections, stock_scheduler.build_settings(blocks)) if in_nova_mode else None,
     )

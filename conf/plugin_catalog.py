@@ -1,7 +1,7 @@
 """Validates the plugin names in the configuration, and collects the options that plugins declare."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -31,6 +31,10 @@ NOVA_WEIGHERS: Final = (
 _RETIRED_FILTERS: Final = ("AvailabilityZoneFilter", "CoreFilter", "DiskFilter", "RamFilter", "RetryFilter")
 _NOVA_PATH = re.compile(r"^nova\.scheduler\.(filters|weights)\.(\w+\.)?")
 _OPTION_BY_GROUP = {FILTERS: "enabled_filters", WEIGHERS: "weight_classes", PLUGINS: "plugins", DRIVERS: "driver"}
+_HOW_TO_NAME_A_CLASS = {
+    FILTERS: "an out-of-tree filter has its path in available_filters, and only its class name here",
+    WEIGHERS: "an out-of-tree weigher is named by its path, and one in a fork of Nova needs [out_of_tree] python",
+}
 _RESERVED_OPTION_NAMES: Final = (
     *_OPTION_BY_GROUP.values(),
     "profile",
@@ -40,6 +44,8 @@ _RESERVED_OPTION_NAMES: Final = (
     "shuffle_best_same_weighed_hosts",
     "max_attempts",
 )
+
+NameTest = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
@@ -64,19 +70,29 @@ def catalog() -> PluginCatalog:
     return PluginCatalog({group: InstalledPlugins(classes[group], broken[group]) for group in classes}, options)
 
 
-def resolve_filters(names: Iterable[str]) -> tuple[str, ...]:
-    """Return the entry point names of filters, which may be given by their dotted paths in Nova."""
-    return _validate_names([_NOVA_PATH.sub("", name) for name in names], FILTERS, "filter")
+def resolve_filters(names: Iterable[str], may_be_out_of_tree: NameTest | None = None) -> tuple[str, ...]:
+    """Return the entry point names of filters, which may be given by their dotted paths in Nova.
+
+    `may_be_out_of_tree` accepts the class names of out-of-tree filters. It is None outside Nova mode.
+    """
+    names = [_NOVA_PATH.sub("", name) for name in names]
+    unknown = (name for name in names if name.isidentifier() and not _is_known(name))
+    return _validate_names(names, FILTERS, "filter", may_be_out_of_tree, unknown)
 
 
-def resolve_weighers(names: Iterable[str]) -> tuple[str, ...]:
-    """Return the entry point names of weighers, with `all_weighers` expanded."""
+def resolve_weighers(names: Iterable[str], may_be_out_of_tree: NameTest | None = None) -> tuple[str, ...]:
+    """Return the entry point names of weighers, with `all_weighers` expanded, and the paths of out-of-tree weighers."""
     weighers = plugins.installed(WEIGHERS)
     all_names = [name for name in NOVA_WEIGHERS if name in weighers.broken or _is_built_in(weighers.classes.get(name))]
     expanded_names: list[str] = []
-    for name in (_NOVA_PATH.sub("", name) for name in names):
-        expanded_names += all_names if name == ALL_WEIGHERS else [name]
-    return _validate_names(expanded_names, WEIGHERS, "weigher")
+    for path in names:
+        name = _NOVA_PATH.sub("", path)
+        expanded_names += all_names if name == ALL_WEIGHERS else [name if _is_known(name) else path]
+    return _validate_names(expanded_names, WEIGHERS, "weigher", may_be_out_of_tree, filter(is_path, expanded_names))
+
+
+def is_path(name: str) -> bool:
+    return "." in name and all(part.isidentifier() for part in name.split("."))
 
 
 def resolve_plugins(names: Iterable[str]) -> tuple[str, ...]:
@@ -94,16 +110,31 @@ def resolve_queue_order(name: str) -> str:
     return name
 
 
-def _validate_names(names: Iterable[str], group: str, noun: str) -> tuple[str, ...]:
-    """Return the names without duplicates. Raise ValueError unless each name is a usable plugin of the group."""
+def _is_known(name: str) -> bool:
+    groups = map(plugins.installed, _OPTION_BY_GROUP)
+    return name in _RETIRED_FILTERS or any(name in group.classes or name in group.broken for group in groups)
+
+
+def _validate_names(
+    names: Iterable[str], group: str, noun: str, may_be_out_of_tree: NameTest | None = None, unknown: Iterable[str] = ()
+) -> tuple[str, ...]:
+    """Return the names without duplicates, or raise ValueError.
+
+    Each must be a usable plugin of the group, or be one of the `unknown` names that `may_be_out_of_tree` accepts.
+    """
     installed = catalog().plugins_by_group
     names = tuple(dict.fromkeys(names))
-    if unusable_names := [name for name in names if name not in installed[group].classes]:
-        raise ValueError(join_messages(_explain_unusable(name, installed, group, noun) for name in unusable_names))
+    usable = {*installed[group].classes, *(filter(may_be_out_of_tree, unknown) if may_be_out_of_tree else ())}
+    if unusable_names := [name for name in names if name not in usable]:
+        in_nova_mode = may_be_out_of_tree is not None
+        causes = (_explain_unusable(name, installed, group, noun, in_nova_mode) for name in unusable_names)
+        raise ValueError(join_messages(causes))
     return names
 
 
-def _explain_unusable(name: str, installed: Mapping[str, InstalledPlugins], group: str, noun: str) -> str:
+def _explain_unusable(
+    name: str, installed: Mapping[str, InstalledPlugins], group: str, noun: str, in_nova_mode: bool
+) -> str:
     if name in installed[group].broken:
         return f"the {noun} {name} failed to load ({' '.join(installed[group].broken[name].split())}); fix or remove it"
     if group == FILTERS and name in _RETIRED_FILTERS:
@@ -115,8 +146,10 @@ def _explain_unusable(name: str, installed: Mapping[str, InstalledPlugins], grou
         return f"separate the names in {quote_masked(name)} with commas"
     choices = sorted(installed[group].classes) + ([ALL_WEIGHERS] if group == WEIGHERS else [])
     hint = suggestion(name.rpartition(".")[2], choices) or f"; the installed ones are {', '.join(choices) or 'none'}"
-    if "." in name.strip("."):
-        hint = f" (an out-of-tree class for Nova must be ported to a {group} plugin){hint}"
+    if in_nova_mode:
+        hint = f" ({_HOW_TO_NAME_A_CLASS[group]}){hint}"
+    elif "." in name.strip("."):
+        hint = f" (an out-of-tree class for Nova runs only in Nova mode){hint}"
     return f"no {noun} named {quote_masked(name)} is installed{hint}"
 
 

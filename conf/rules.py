@@ -5,7 +5,7 @@ whose key starts with `conf:`, and a profile.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from oslo_config import cfg
@@ -13,10 +13,13 @@ from oslo_config import cfg
 from shardsched.conf.opts.named_sections import describe_unknown_profile
 from shardsched.conf.opts.scheduler import get_shard_opts
 from shardsched.conf.parsing import values
+from shardsched.conf.plugin_catalog import is_path
 from shardsched.conf.settings import RuleSettings, Setting
+from shardsched.model import plugins
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.inventory import OVERRIDE_PREFIX, SHARD_KEY, Aggregate, Inventory
 from shardsched.model.numa.topology import PoolSizes
+from shardsched.model.out_of_tree import PLUGIN_NAME, OutOfTreeClasses, OutOfTreeSettings
 from shardsched.model.plugins import Rules
 
 
@@ -34,7 +37,8 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pr
     raises InvalidInput, which is the only error.
     """
     shard_aggregates = [aggregate for aggregate in aggregates if aggregate.metadata.get(SHARD_KEY) == shard]
-    overrides, warnings = _read_conf_metadata(sorted(shard_aggregates, key=lambda aggregate: aggregate.name))
+    shard_aggregates.sort(key=lambda aggregate: aggregate.name)
+    overrides, warnings = _read_conf_metadata(shard_aggregates, rules.out_of_tree)
     if (override := overrides.get("profile")) and override.value and override.value not in rules.profiles:
         cause = describe_unknown_profile(override.value, rules.profiles)
         warnings.append(f"'conf:profile' on {override.source} is ignored: {cause}")
@@ -62,12 +66,34 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pr
         options=options,
         is_dry_run=rules.is_dry_run,
     )
+    if rules.out_of_tree:
+        from_metadata = settings["weight_classes"] is overrides.get("weight_classes")
+        resolved_rules = _separate_out_of_tree(resolved_rules, rules.out_of_tree, from_metadata)
     return ShardRules(resolved_rules, settings, tuple(warnings))
 
 
-def check_conf_metadata(inventory: Inventory) -> None:
+def _separate_out_of_tree(rules: Rules, settings: OutOfTreeSettings, has_weighers_from_metadata: bool) -> Rules:
+    """Move the out-of-tree classes from the lists of filters and weighers to the plugin that runs them."""
+    installed = plugins.installed(plugins.FILTERS).classes
+    filters = tuple(name for name in rules.filters if name not in installed or settings.lists_filter(name))
+    weighers = tuple(name for name in rules.weighers if is_path(name))
+    rules = replace(
+        rules,
+        filters=tuple(name for name in rules.filters if name not in filters),
+        weighers=tuple(name for name in rules.weighers if name not in weighers),
+    )
+    # A driver replaces the weighers.
+    weighers = () if rules.driver else weighers
+    if not (filters or weighers):
+        return rules
+    classes = OutOfTreeClasses(settings, filters, weighers, rules.filters, has_weighers_from_metadata)
+    # The classes read the real cloud from Nova's databases, so they cannot judge a simulated one.
+    return replace(rules, out_of_tree=classes, plugins=rules.plugins + (() if rules.is_dry_run else (PLUGIN_NAME,)))
+
+
+def check_conf_metadata(inventory: Inventory, out_of_tree: OutOfTreeSettings | None = None) -> None:
     """Raise InvalidInput for the first `conf:` metadata entry that is invalid or belongs to no shard."""
-    opts = get_shard_opts() if any(map(_list_conf_keys, inventory.aggregates)) else {}
+    opts = _opts_for(inventory.aggregates, out_of_tree)
     for index, aggregate in enumerate(inventory.aggregates):
         for key in _list_conf_keys(aggregate):
             path = ("aggregates", index, "metadata", key)
@@ -80,9 +106,11 @@ def check_conf_metadata(inventory: Inventory) -> None:
                 raise InvalidInput(f"{cause}; add `{SHARD_KEY}: NAME` to its metadata", path)
 
 
-def _read_conf_metadata(aggregates: list[Aggregate]) -> tuple[dict[str, Setting], list[str]]:
+def _read_conf_metadata(
+    aggregates: list[Aggregate], out_of_tree: OutOfTreeSettings | None
+) -> tuple[dict[str, Setting], list[str]]:
     """Return the settings in the aggregates' `conf:` metadata, and any warnings. The first valid value is used."""
-    opts = get_shard_opts() if any(map(_list_conf_keys, aggregates)) else {}
+    opts = _opts_for(aggregates, out_of_tree)
     settings: dict[str, Setting] = {}
     warnings = []
     for aggregate in aggregates:
@@ -97,6 +125,13 @@ def _read_conf_metadata(aggregates: list[Aggregate]) -> tuple[dict[str, Setting]
             if first.value != value:
                 warnings.append(f"{first.source} and {source} disagree on {key}; the one that sorts first is used")
     return settings, warnings
+
+
+def _opts_for(aggregates: Iterable[Aggregate], out_of_tree: OutOfTreeSettings | None) -> dict[str, cfg.Opt]:
+    """Return the options that `conf:` keys can set. Building them is slow, so that is skipped if there are no keys."""
+    if not any(map(_list_conf_keys, aggregates)):
+        return {}
+    return get_shard_opts(out_of_tree.may_provide if out_of_tree else None)
 
 
 def _list_conf_keys(aggregate: Aggregate) -> list[str]:

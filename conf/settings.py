@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardsched.model.out_of_tree import OutOfTreeSettings
+
 
 @dataclass(frozen=True)
 class DatabaseSettings:
@@ -76,6 +78,7 @@ class RuleSettings:
     shards: Mapping[str, Mapping[str, Setting]]
     profiles: Mapping[str, Mapping[str, Setting]] = field(default_factory=dict)
     is_dry_run: bool = False  # True in a simulation, which skips the plugins that act on a placement or observe it.
+    out_of_tree: OutOfTreeSettings | None = None  # Set only in Nova mode.
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,10 @@ class FrameworkCache:
         return framework
 
     def keep_only(self, is_current: Callable[[Rules], bool]) -> None:
-        self._frameworks = [each for each in self._frameworks if is_current(each.rules)]
+        outdated = [each for each in self._frameworks if not is_current(each.rules)]
+        self._frameworks = [each for each in self._frameworks if each not in outdated]
+        for framework in outdated:
+            framework.close()
 
     def find_error(
         self, settings: RuleSettings, shard: str, aggregates: Sequence[Aggregate], profile: str | None = None

@@ -112,8 +112,6 @@ class ShardState:
         # Plugins may keep state, so they are rebuilt only if their own rules have changed.
         self._engines = {name: engine for name, engine in self._engines.items() if self._is_current(engine.rules)}
         self._frameworks.keep_only(self._is_current)
-        # The cached shapes would keep the old plugins alive, and with them any processes that they started.
-        self.hosts.shape_cache.clear()
 
     def _rules_of(self, profile: str | None) -> Rules:
         settings, aggregates = self._resolved_from

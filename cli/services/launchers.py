@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
+from shardsched.adapters.nova.out_of_tree.fork_server import fork_server_for
 from shardsched.cli.configuration import configured_shards
 from shardsched.cli.services import broker, logs, nova, process, reports
 from shardsched.cli.services.process import ConfigLoader, ServiceFactory, SignalQueue, retry_until_reachable
@@ -185,7 +186,11 @@ class _ServiceGroup:
         aggregates: tuple[Aggregate, ...] = ()
         with suppress(Unreachable):
             aggregates = self._ledger.shard_aggregates()
-        FrameworkCache().require_usable(settings.rules, self._list_shards(self._ledger, settings), aggregates)
+        try:
+            FrameworkCache().require_usable(settings.rules, self._list_shards(self._ledger, settings), aggregates)
+        finally:
+            # Each worker starts its own processes for out-of-tree classes, so end the ones that the check started.
+            fork_server_for.cache_clear()
 
     def _wait_for_workers(self, shards: Iterable[str]) -> None:
         backoff = Backoff(0.1, deadline=time.monotonic() + _WORKER_START_TIMEOUT)

@@ -7,6 +7,7 @@ from oslo_config import cfg
 from shardsched.conf.opts.named_sections import PREFIXES
 from shardsched.conf.parsing.problems import quote_masked
 from shardsched.conf.parsing.values import ValidatedOpt, index_opts
+from shardsched.conf.plugin_catalog import is_path
 from shardsched.conf.settings import NovaRequestSettings, NovaSettings
 
 # The options of these sections depend on their `auth_type`, so any option is accepted as text for keystoneauth.
@@ -24,7 +25,7 @@ SESSION_AND_ADAPTER_OPTIONS: Final = frozenset(
 # Unknown options in nova.conf are reported only in these sections. Elsewhere they belong to other Nova services.
 SCHEDULING_SECTIONS: Final = ("scheduler", "filter_scheduler", "metrics")
 # Nova does not have these sections.
-SHARDSCHED_SECTIONS: Final = ("router", "queue", "status", "shardsched_database", "placement_database")
+SHARDSCHED_SECTIONS: Final = ("router", "queue", "status", "out_of_tree", "shardsched_database", "placement_database")
 # `[metrics] required` sets the plugin option `metrics_required`, so that a shard can override the value.
 METRICS_PREFIX: Final = "metrics_"
 
@@ -43,11 +44,8 @@ def _validate_servicegroup_driver(name: str) -> str:
 
 
 def _validate_filter_path(path: str) -> str:
-    if not path.startswith("nova.scheduler.filters."):
-        raise ValueError(
-            f"{quote_masked(path)} is an out-of-tree class, which needs Nova's code and cannot be loaded; "
-            "port it to a shardsched.filters plugin, and override this option in shardsched's own file"
-        )
+    if not is_path(path):
+        raise ValueError(f"expected the dotted path of one class or function, got {quote_masked(path)}")
     return path
 
 

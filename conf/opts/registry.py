@@ -16,6 +16,7 @@ def get_opts_by_section() -> dict[str, dict[str, cfg.Opt]]:
         "status": service.STATUS_OPTS,
         "scheduler": scheduler.SCHEDULER_OPTS,
         "filter_scheduler": scheduler.get_filter_scheduler_opts(),
+        "out_of_tree": scheduler.OUT_OF_TREE_OPTS,
         **database.NOVA_MODE_SECTIONS,
     }
 

@@ -1,5 +1,6 @@
-"""Options of the [scheduler] and [filter_scheduler] sections, which a shard or a profile can override."""
+"""Options of [scheduler] and [filter_scheduler], which a shard or a profile can override, and of [out_of_tree]."""
 
+import functools
 from typing import Any, Final
 
 from oslo_config import cfg, types
@@ -7,6 +8,8 @@ from oslo_config import cfg, types
 from shardsched.conf import plugin_catalog
 from shardsched.conf.opts.named_sections import normalize_profile_name
 from shardsched.conf.parsing.values import ValidatedOpt, index_opts
+from shardsched.conf.plugin_catalog import NameTest
+from shardsched.model.out_of_tree import OutOfTreeSettings
 from shardsched.model.plugins import Option
 
 SCHEDULER_OPTS: Final = index_opts(
@@ -17,6 +20,22 @@ SCHEDULER_OPTS: Final = index_opts(
         help="Number of hosts returned for each instance: the selected host plus its alternates. "
         "A [shard:NAME] section can override this option.",
     )
+)
+
+# These are not options of [filter_scheduler], because aggregate metadata must not choose a program to run.
+OUT_OF_TREE_OPTS: Final = index_opts(
+    cfg.StrOpt(
+        "python",
+        help="In Nova mode, the Python that has the cloud's Nova and its out-of-tree filters and weighers. "
+        "The default is the Python that runs shardsched.",
+    ),
+    cfg.FloatOpt(
+        "timeout",
+        default=OutOfTreeSettings.timeout,
+        min=0.1,
+        help="Seconds that one call to an out-of-tree class may take. After that its request fails, and its process "
+        "is replaced. Keep it below [router] timeout.",
+    ),
 )
 
 _FILTER_SCHEDULER_OPTS: Final = index_opts(
@@ -83,23 +102,35 @@ _FILTER_SCHEDULER_OPTS: Final = index_opts(
         help="Accepted for compatibility with Nova, and ignored. Ties are always broken at random.",
     ),
 )
+# The options that can name out-of-tree classes, each with the function that validates it.
+CLASS_LISTS: Final = {
+    "enabled_filters": plugin_catalog.resolve_filters,
+    "weight_classes": plugin_catalog.resolve_weighers,
+}
 # These options affect the state of a shard's hosts, which all of the shard's profiles share.
 _NOT_IN_PROFILES: Final = ("profile", "max_report_age", "exclusive_pool_cpus", "shared_pool_cpus")
 
 
-def get_filter_scheduler_opts() -> dict[str, cfg.Opt]:
-    """Return the built-in options of [filter_scheduler], followed by the installed plugins' options."""
+def get_filter_scheduler_opts(may_be_out_of_tree: NameTest | None = None) -> dict[str, cfg.Opt]:
+    """Return the built-in options of [filter_scheduler], followed by the installed plugins' options.
+
+    In Nova mode, `may_be_out_of_tree` says which other names of filters and weighers are valid.
+    """
     plugin_options = sorted(plugin_catalog.catalog().options.items())
-    return _FILTER_SCHEDULER_OPTS | {name: _to_oslo_opt(option) for name, option in plugin_options}
+    opts = _FILTER_SCHEDULER_OPTS | {name: _to_oslo_opt(option) for name, option in plugin_options}
+    for name, resolve in CLASS_LISTS.items():
+        validate, opt = functools.partial(resolve, may_be_out_of_tree=may_be_out_of_tree), opts[name]
+        opts[name] = ValidatedOpt(name, validate, opt.type, default=opt.default, help=opt.help)
+    return opts
 
 
-def get_shard_opts() -> dict[str, cfg.Opt]:
+def get_shard_opts(may_be_out_of_tree: NameTest | None = None) -> dict[str, cfg.Opt]:
     """Return the options that a [shard:NAME] section or `conf:` aggregate metadata can set."""
-    return get_filter_scheduler_opts() | SCHEDULER_OPTS
+    return get_filter_scheduler_opts(may_be_out_of_tree) | SCHEDULER_OPTS
 
 
-def get_profile_opts() -> dict[str, cfg.Opt]:
-    return {name: opt for name, opt in get_shard_opts().items() if name not in _NOT_IN_PROFILES}
+def get_profile_opts(may_be_out_of_tree: NameTest | None = None) -> dict[str, cfg.Opt]:
+    return {name: opt for name, opt in get_shard_opts(may_be_out_of_tree).items() if name not in _NOT_IN_PROFILES}
 
 
 def _to_oslo_opt(option: Option) -> cfg.Opt:

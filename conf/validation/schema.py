@@ -21,11 +21,14 @@ class Schema:
     """The valid sections and options. `auth_sections` are the sections that `auth_section` options refer to."""
 
     def __init__(self, *, nova_mode: bool, auth_sections: Collection[str]) -> None:
+        # Which out-of-tree classes may exist depends on other options, so `conf/out_of_tree.py` checks that later.
+        any_name = (lambda _: True) if nova_mode else None
         self._fixed_sections = registry.get_opts_by_section()
+        self._fixed_sections["filter_scheduler"] = scheduler.get_filter_scheduler_opts(any_name)
         self._named_sections = {
-            named_sections.SHARD_PREFIX: scheduler.get_shard_opts(),
+            named_sections.SHARD_PREFIX: scheduler.get_shard_opts(any_name),
             named_sections.ROUTE_PREFIX: named_sections.get_route_opts(),
-            named_sections.PROFILE_PREFIX: scheduler.get_profile_opts(),
+            named_sections.PROFILE_PREFIX: scheduler.get_profile_opts(any_name),
             named_sections.QUOTA_PREFIX: named_sections.QUOTA_OPTS,
             named_sections.RUNTIME_CLASS_PREFIX: named_sections.RUNTIME_CLASS_OPTS,
         }

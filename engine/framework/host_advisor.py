@@ -32,6 +32,9 @@ class HostAdvisor:
         scores = [advice.scores.get(node.host, 0.0) for node in passed]
         return Answer(passed, rejected, [Weights(self._name, scores, scores, [1.0] * len(passed))])
 
+    def close(self) -> None:
+        pass
+
 
 def _is_finite(score: object) -> bool:
     return isinstance(score, Real) and math.isfinite(score)

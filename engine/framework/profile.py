@@ -83,6 +83,11 @@ class Framework:
         if rules.driver and not hasattr(self.driver, "propose"):
             raise PluginFailed(f"the driver {rules.driver} has no method propose()")
 
+    def close(self) -> None:
+        for advisor in self.advisors:
+            if isinstance(advisor, QuestionAdvisor):
+                advisor.close()
+
     def sort_waiting(self, waiting: Iterable[T], request_of: Callable[[T], Request]) -> list[T]:
         """Sort stably by the QueueOrder plugins' keys. The first plugin takes precedence. Raises PluginFailed."""
         ordered = list(waiting)

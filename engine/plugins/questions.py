@@ -58,3 +58,6 @@ class QuestionAdvisor(Protocol):
 
     def answer(self, question: Question) -> Answer:
         """This runs on other threads, and may be slow. Raises PluginFailed."""
+
+    def close(self) -> None:
+        """Called when other settings replace the advisor. It must still answer the questions that are under way."""

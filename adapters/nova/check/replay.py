@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardsched.adapters.nova.mirror.stored_specs import Server, SpecOrRefusal, StoredSpecs
-from shardsched.adapters.nova.objects.request_spec import RequestSpec
+from shardsched.adapters.nova.objects.request_spec import RequestSpec, with_updated_original
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.scheduling.translator import Translator
@@ -44,13 +44,12 @@ class Replay:
 
     def translate(self, spec: RequestSpec) -> Translation:
         """Translate a stored spec. Raises Refusal."""
-        translation = self.translator.translate(spec, None, "replay", time.monotonic() + _LOOKUP_SECONDS)
-        request, group = translation.request, translation.request.group
-        if group and group.policy == "affinity" and spec.instance_group:
+        if group := spec.instance_group:
             # The conductor adds the group's hosts, which a stored spec lacks.
-            hosts = self.translator.cloud.hosts_of(spec.instance_group.members).values()
-            request = request.with_overrides(known_members=dict.fromkeys(hosts, 1))
-        return dataclasses.replace(translation, request=request)
+            hosts = set(self.translator.cloud.hosts_of(group.members).values())
+            spec = replace(spec, instance_group=replace(group, hosts=tuple(sorted(hosts))))
+        spec = with_updated_original(spec)
+        return self.translator.translate(spec, None, "replay", time.monotonic() + _LOOKUP_SECONDS)
 
     def boot_request(self, flavor: str, project: str | None, zone: str | None) -> Request:
         """Return a request that boots one server of the flavor. Raises InvalidInput."""
@@ -92,7 +91,7 @@ class Replay:
             return
         if server.host is None:
             return
-        answer = self.explain(request)
+        answer = self.explain(request.with_overrides(is_fit_check=True))
         if isinstance(answer, Failed):
             raise SchedulerError(f"cannot replay {server.uuid}: {answer.message}")
         if not answer.fits:

@@ -12,6 +12,7 @@ from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.inventory import SHARD_KEY, Aggregate, Inventory
 from shardsched.model.labels import taints
 from shardsched.model.names import check_name
+from shardsched.model.out_of_tree import OutOfTreeSettings
 
 _PREFIX: Final = "shardsched:"
 _LABEL_PREFIX: Final = f"{_PREFIX}label:"
@@ -20,17 +21,19 @@ _TAINTS_KEY: Final = f"{_PREFIX}taints"
 LabelsAndTaints = tuple[dict[str, str], tuple[str, ...]]
 
 
-def drop_invalid_metadata(aggregate: Aggregate, previous: Mapping[str, str], warnings: list[str]) -> Aggregate:
+def drop_invalid_metadata(
+    aggregate: Aggregate, previous: Mapping[str, str], warnings: list[str], out_of_tree: OutOfTreeSettings | None
+) -> Aggregate:
     """Warn about each invalid value. Use the key's valid value from `previous` instead, or else drop the key."""
     name = aggregate.name
     valid: dict[str, str] = {}
     # The shard is validated first, because a `conf:` key is valid only on an aggregate that names a shard.
     for key, value in sorted(aggregate.metadata.items(), key=lambda entry: (entry[0] != SHARD_KEY, entry[0])):
-        if (error := _find_error(name, key, value, valid)) is None:
+        if (error := _find_error(name, key, value, valid, out_of_tree)) is None:
             valid[key] = value
             continue
         action = "it is ignored"
-        if key in previous and _find_error(name, key, previous[key], valid) is None:
+        if key in previous and _find_error(name, key, previous[key], valid, out_of_tree) is None:
             valid[key], action = previous[key], f"{quoted(previous[key])} stays"
         subject = f"the property {quoted(key)} of the aggregate {quoted(name)}"
         warnings.append(f"{subject} is not valid, so {action}: {error}")
@@ -39,7 +42,9 @@ def drop_invalid_metadata(aggregate: Aggregate, previous: Mapping[str, str], war
     return validated
 
 
-def _find_error(name: str, key: str, value: str, valid: Mapping[str, str]) -> str | None:
+def _find_error(
+    name: str, key: str, value: str, valid: Mapping[str, str], out_of_tree: OutOfTreeSettings | None
+) -> str | None:
     shard = {SHARD_KEY: valid[SHARD_KEY]} if SHARD_KEY in valid else {}
     try:
         if key == SHARD_KEY:
@@ -53,7 +58,7 @@ def _find_error(name: str, key: str, value: str, valid: Mapping[str, str]) -> st
         elif key.lower().startswith(_PREFIX) and key != isolation.ISOLATED_KEY:
             known_keys = [_TAINTS_KEY, isolation.ISOLATED_KEY, _LABEL_PREFIX + key.rpartition(":")[2]]
             return f"it is not known{suggestion(key, known_keys)}"
-        check_conf_metadata(Inventory(aggregates=(Aggregate(name, metadata={**shard, key: value}),)))
+        check_conf_metadata(Inventory(aggregates=(Aggregate(name, metadata={**shard, key: value}),)), out_of_tree)
     except InvalidInput as error:
         return error.cause
     return None

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.databases.schemas import API, CELL
 from shardsched.adapters.nova.objects import request_spec
+from shardsched.adapters.nova.objects.original_spec import encode_boot_spec
 from shardsched.adapters.nova.objects.request_spec import NovaFlavor, RequestSpec, read_spec
 from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.request_spec.pinning import topology_of
@@ -92,7 +93,8 @@ class StoredSpecs:
             raise InvalidInput(cause)
         try:
             spec = read_spec({"flavor": row._asdict() | {"extra_specs": extra_specs}, "instance_uuid": row.name})
-            return replace(spec, numa_topology=topology_of(spec))
+            original = encode_boot_spec(row._asdict() | {"extra_specs": extra_specs})
+            return replace(spec, numa_topology=topology_of(spec), original=original)
         except Refusal as refusal:
             raise InvalidInput(str(refusal)) from None
 

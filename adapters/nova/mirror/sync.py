@@ -40,6 +40,8 @@ class MirrorSync:
         self._cloud = CloudState(settings.nova)
         self._needs_images = False
         self.reconfigure(settings)
+        # A reload can make a `conf:` key's class name valid, so the aggregates are then validated again.
+        self._validated_with = settings.rules.out_of_tree
         self.owner: str | None = None
         self._stored: StoredFleet | None = None
         self._aggregate_warnings: list[str] = []
@@ -48,6 +50,7 @@ class MirrorSync:
 
     def reconfigure(self, settings: Settings) -> None:
         """Start mirroring the instances' image ids and properties if a configured weigher needs them."""
+        self._out_of_tree = settings.rules.out_of_tree
         for layer in (settings.rules.base, *settings.rules.shards.values(), *settings.rules.profiles.values()):
             self._needs_images |= _IMAGE_MULTIPLIER in layer and bool(layer[_IMAGE_MULTIPLIER].value)
             self._needs_images |= _WEIGHERS in layer and not _IMAGE_WEIGHERS.isdisjoint(layer[_WEIGHERS].value)
@@ -91,7 +94,7 @@ class MirrorSync:
             dirty.nodes |= cloud.all_nodes() | stored.nodes.keys()
             dirty.instances |= cloud.all_instances() | self._state.read(claims.all_instances)
         # Aggregates are written first, so that a new node is never in the wrong shard.
-        if dirty.aggregates_changed or dirty.all_changed:
+        if dirty.aggregates_changed or dirty.all_changed or self._validated_with != self._out_of_tree:
             self._write_aggregates(sync_pass, stored)
         self._write_nodes(sync_pass, stored, dirty)
         # Write NUMA reports before claims, so that a guest is in its node's report before its temporary claim ends.
@@ -127,8 +130,9 @@ class MirrorSync:
         previous = {stored.aggregate_uuids[name]: aggregate.metadata for name, aggregate in stored.aggregates.items()}
         warnings: list[str] = []
         current, uuids = {}, {}
+        out_of_tree = self._validated_with = self._out_of_tree
         for uuid, aggregate in self._cloud.api.aggregates().items():
-            current[aggregate.name] = drop_invalid_metadata(aggregate, previous.get(uuid, {}), warnings)
+            current[aggregate.name] = drop_invalid_metadata(aggregate, previous.get(uuid, {}), warnings, out_of_tree)
             uuids[aggregate.name] = uuid
         self._cloud.set_host_labels(labels_by_host(current.values(), warnings))
         old = {name: (aggregate, stored.aggregate_uuids[name]) for name, aggregate in stored.aggregates.items()}

@@ -1,4 +1,4 @@
-"""Parses the parts of Nova's RequestSpec that scheduling uses. Everything else, including cell URLs, is dropped.
+"""Parses the parts of Nova's RequestSpec that scheduling uses. Cell URLs are dropped.
 
 A repeated call is recognized by a stored hash of these structs' JSON, so field names and order must not change.
 """
@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from shardsched.adapters.nova.objects.image_properties import normalize_properties
+from shardsched.adapters.nova.objects.original_spec import encode_spec, with_conductor_fields
 from shardsched.adapters.nova.refusals import Refusal
 
 _DATA_KEY = "nova_object.data"
+_REPLAYED_FIELDS = ("num_instances", "project_id", "availability_zone", "ignore_hosts", "force_hosts", "force_nodes")
 
 
 class NovaFlavor(msgspec.Struct, frozen=True):
@@ -131,12 +134,14 @@ class RequestSpec(msgspec.Struct, frozen=True):
     numa_topology: NumaTopology = NumaTopology()
     network_metadata: NetworkMetadata = NetworkMetadata()
     pci_requests: PciRequests = PciRequests()
+    # The whole spec as JSON, for out-of-tree classes. An unset field is left out of the JSON that is hashed.
+    original: str | msgspec.UnsetType = msgspec.UNSET
 
 
 def read_spec(spec_obj: object) -> RequestSpec:
     """Parse a RequestSpec from an RPC call or from the `request_specs` table. Raises Refusal."""
     try:
-        return msgspec.convert(unwrap(spec_obj), RequestSpec, strict=False)
+        return replace(msgspec.convert(unwrap(spec_obj), RequestSpec, strict=False), original=encode_spec(spec_obj))
     except (msgspec.ValidationError, RecursionError) as error:
         raise Refusal(f"the RequestSpec is malformed: {error}") from None
 
@@ -147,6 +152,17 @@ def read_legacy_spec(request_spec: object, filter_properties: object) -> Request
         return read_spec(_convert_legacy_dicts(unwrap(request_spec), unwrap(filter_properties) or {}))
     except (AttributeError, TypeError, ValueError, RecursionError):
         raise Refusal("request_spec and filter_properties are not the dicts of version 4.0") from None
+
+
+def with_updated_original(spec: RequestSpec) -> RequestSpec:
+    """Copy into `original` the fields that the replay of a stored spec has changed."""
+    if not spec.original:
+        return spec
+    fields = {name: getattr(spec, name) for name in _REPLAYED_FIELDS}
+    group, cell = spec.instance_group, spec.requested_destination.cell
+    group_fields = {"members": group.members, "hosts": group.hosts} if group else None
+    original = with_conductor_fields(spec.original, fields, group_fields, cell.uuid if cell else None)
+    return replace(spec, original=original)
 
 
 def unwrap(value: Any) -> Any:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast, get_args
 
+import msgspec
+
 from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
 from shardsched.adapters.nova.placement.candidates import AllocationRequest, Candidates
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
@@ -123,7 +125,8 @@ def translate(
         waivers |= {Waiver.FORCED_HOST, Waiver.AUDIT}
     overrides = Overrides(
         claim_mode="hold" if instance_uuids and not rebuild else "none",
-        idempotency_key=digest_of(spec),
+        idempotency_key=digest_of(msgspec.structs.replace(spec, original=msgspec.UNSET)),
+        original_request=spec.original or "",
         waivers=waivers,
         node_rules=tuple(rules),
         plugin_data={PREFERRED_CELL: (cell,)} if cell and destination.allow_cross_cell_move else {},

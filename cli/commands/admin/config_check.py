@@ -67,10 +67,11 @@ def check(args: Namespace) -> int:
 
 def _plugin_problems(rules: RuleSettings, shards: Sequence[str], aggregates: Sequence[Aggregate]) -> Iterator[Problem]:
     """Build each shard's plugins as a worker would, and yield the failures."""
+    frameworks = FrameworkCache()
     for profile in (None, *rules.profiles):
         failures: dict[str, list[str]] = {}
         for shard in shards:
-            if fault := FrameworkCache().find_error(rules, shard, aggregates, profile):
+            if fault := frameworks.find_error(rules, shard, aggregates, profile):
                 failures.setdefault(fault, []).append(shard)
         # A profile that fails in only some shards is just a warning, because it may be meant for the other shards.
         is_error = profile is None or sum(map(len, failures.values())) == len(shards)

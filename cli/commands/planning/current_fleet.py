@@ -1,15 +1,19 @@
 """Opens a snapshot of the current fleet for the planning commands."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
+from shardsched.cli.configuration import configured_shards
 from shardsched.cli.views import messages
 from shardsched.cli.wiring import open_ledger
+from shardsched.conf.rules import resolve
 from shardsched.conf.settings import Settings
 from shardsched.model.errors import InvalidInput
+from shardsched.model.inventory import SHARD_KEY, Aggregate
 from shardsched.model.request import Request
 from shardsched.planning.sandbox import Snapshot, snapshot_of
 
@@ -48,7 +52,16 @@ def open_current_fleet(settings: Settings) -> Iterator[CurrentFleet]:
     from shardsched.cli.services.nova import open_replay
 
     with open_replay(settings, settings.nova) as replay, snapshot_of(replay.ledger) as snapshot:
+        warn_of_out_of_tree_classes(settings, replay.ledger.shard_aggregates())
         yield CurrentFleet(snapshot, replay)
+
+
+def warn_of_out_of_tree_classes(settings: Settings, aggregates: Sequence[Aggregate] = ()) -> None:
+    shards = configured_shards(settings) | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates}
+    pairs = itertools.product(shards, (None, *settings.rules.profiles))
+    enabled = (resolve(settings.rules, shard, aggregates, profile).rules.out_of_tree for shard, profile in pairs)
+    if names := sorted({name for classes in enabled if classes for name in (*classes.filters, *classes.weighers)}):
+        messages.warn(f"out-of-tree classes cannot judge a copy of the fleet, so this leaves out {', '.join(names)}")
 
 
 def require_between(option: str, value: float | None, minimum: float, maximum: float) -> None:

@@ -9,7 +9,11 @@ from pathlib import Path
 
 import msgspec
 
-from shardsched.cli.commands.planning.current_fleet import open_current_fleet, require_between
+from shardsched.cli.commands.planning.current_fleet import (
+    open_current_fleet,
+    require_between,
+    warn_of_out_of_tree_classes,
+)
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.files.inventory.reader import read_checked_inventory
 from shardsched.cli.files.traces import TraceFile, read_trace
@@ -92,6 +96,8 @@ def _settings_to_compare(args: Namespace) -> Iterator[tuple[str, Settings]]:
 
 
 def _open_snapshot(args: Namespace, settings: Settings, file: TraceFile, stack: ExitStack) -> Snapshot:
+    if args.inventory or args.hosts or file.read_hosts:
+        warn_of_out_of_tree_classes(settings)
     if args.inventory:
         inventory_file = read_checked_inventory(args.inventory, settings)
         try:

@@ -31,6 +31,9 @@ def advised(using):
                         answer.rejected.append(Rejection(node, "Picky"))
                 return answer
 
+            def close(self):
+                pass
+
         cloud = using(Picky)
         hosts = [host(f"h{n}", memory=10**6 - 1000 * n, labels={"rack": f"r{n // 10}"}) for n in range(300)]
         cloud.client.report({"hosts": hosts})

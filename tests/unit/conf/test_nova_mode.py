@@ -95,9 +95,7 @@ def test_only_the_scheduler_options_of_nova_conf_are_read(check):
 @pytest.mark.parametrize(
     ("nova", "says", "is_error"),
     [
-        ("available_filters = acme.filters.Licence", "'acme.filters.Licence' is an out-of-tree class", True),
         ("enabled_filters = ComputeFilter,LicenceFilter", "no filter named 'LicenceFilter'", True),
-        ("weight_classes = acme.weights.Price", "'acme.weights.Price' is installed (an out-of-tree class", True),
         ("[DEFAULT]\nservicegroup_driver = mc", "so 'mc' cannot work", True),
         ("[scheduler]\nmax_placement_results = many", "expected a whole number", True),
         ("[shard:ssd]\nram_weight_multiplir = 2", "did you mean 'ram_weight_multiplier'", True),

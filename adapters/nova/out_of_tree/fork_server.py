@@ -1,0 +1,87 @@
+"""Starts the runner under the cloud's Python, and asks it to fork the processes in which the classes run."""
+
+import functools
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from shardsched.adapters.nova.out_of_tree.connection import CallFailed, Connection
+from shardsched.model.out_of_tree import OutOfTreeSettings
+
+_MAIN = Path(__file__).with_name("runner") / "main.py"
+# Importing Nova takes a few seconds, and far longer on a controller that starts all of its services at once.
+_START_SECONDS = 120.0
+# Forking and importing the classes get this long, even if the option `timeout` is much shorter.
+LOAD_SECONDS = 30.0
+_STDERR = 2
+
+
+class ForkServer:
+    """A runner that starts on first use, and again if it has died. It ends when nothing refers to this object."""
+
+    def __init__(self, settings: OutOfTreeSettings) -> None:
+        self._settings, self._lock = settings, threading.Lock()
+        self._runner: _Runner | None = None
+
+    def fork(self) -> tuple[Connection, int]:
+        """Return a connection to a new process, and the id of that process. Raises CallFailed."""
+        ours, theirs = socket.socketpair()
+        connection = Connection(ours)
+        try:
+            with theirs, self._lock:
+                if not (self._runner and self._runner.is_alive):
+                    self._runner = _Runner(self._settings)
+                with suppress(OSError):  # If the runner has just died, the read below reports that.
+                    socket.send_fds(self._runner.control, [b"f"], [theirs.fileno()])
+            return connection, connection.read_result(LOAD_SECONDS)
+        except CallFailed:
+            connection.close()
+            raise
+
+
+@functools.lru_cache(maxsize=1)
+def fork_server_for(settings: OutOfTreeSettings) -> ForkServer:
+    """Return a server that all shards and profiles in this process share, so that Nova is imported only once."""
+    return ForkServer(settings)
+
+
+class _Runner:
+    def __init__(self, settings: OutOfTreeSettings) -> None:
+        python = settings.python or sys.executable
+        self.control, theirs = socket.socketpair()
+        command = [python, str(_MAIN), str(theirs.fileno()), *settings.config_files]
+        try:
+            # What a class prints must not mix with a command's output. The new session keeps Ctrl-C from the runner.
+            with theirs:
+                self._process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=_STDERR,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+        except OSError as error:
+            self.control.close()
+            raise CallFailed("", f"cannot run {python}: {error.strerror}; check [out_of_tree] python") from None
+        stop = weakref.finalize(self, _stop, self._process, self.control)
+        try:
+            Connection(self.control).read_result(_START_SECONDS)
+        except CallFailed as error:
+            stop()
+            remedy = "set [out_of_tree] python to the Python that runs nova-scheduler"
+            raise CallFailed("", f"{python} cannot load Nova and its configuration ({error}); {remedy}") from None
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+
+def _stop(process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
+    """Close the socket, on which the runner's watchdog kills its process group."""
+    control.close()
+    process.kill()
+    process.wait()

@@ -1,0 +1,141 @@
+"""Answers a worker's calls: `load` once, and for each question `begin`, `filter` one or more times, and `weigh`."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import logging
+import math
+import os
+from typing import Any
+
+import nova.conf
+import nova.weights
+from nova import objects
+from nova.scheduler import weights
+
+from . import loading
+from .channel import Channel, LogForwarder, describe
+from .host_reads import Host, HostReads
+from .host_states import HostState, build_states
+from .request_specs import build_spec
+
+LOG = logging.getLogger("nova.scheduler")
+
+
+def answer_calls(channel: Channel) -> None:
+    channel.send(result=os.getpid())
+    calls = Calls(channel)
+    for call in channel.receive():
+        try:
+            channel.send(result=getattr(calls, call["method"])(**call["arguments"]))
+        except BaseException as error:  # A class may even call sys.exit().
+            LOG.exception("An out-of-tree class failed")
+            channel.send(error=describe(error))
+
+
+class Question:
+    """The RequestSpec and the hosts for one instance of a request.
+
+    `earlier` has the uuid and the host of the node that each earlier instance was given.
+    """
+
+    def __init__(self, spec: str, request_id: str, instances: list[str], earlier: list[tuple[str, str]]) -> None:
+        # The question about the alternates comes after the last instance, and Nova gives it that instance's index.
+        self.index = min(len(earlier), len(instances) - 1)
+        self.spec = self.first_spec = build_spec(spec, request_id)
+        self.first_spec.instance_uuid = instances[0]
+        self.passed: list[HostState] = []
+        self._earlier_instances = collections.defaultdict(list)
+        if earlier:
+            self.spec = build_spec(spec, request_id)
+            self.spec.instance_uuid = instances[self.index]
+        for instance, (node_uuid, host) in zip(instances, earlier):
+            self._earlier_instances[node_uuid].append(instance)
+            if self.spec.instance_group is not None:
+                self.spec.instance_group.hosts.append(host)
+
+    def add_earlier_instances(self, state: HostState) -> None:
+        for instance in self._earlier_instances.get(state.uuid, ()):
+            state.pci_stats = copy.deepcopy(state.pci_stats)  # Other requests share the cached object.
+            state.consume_from_request(self.spec)
+            if self.spec.instance_group is not None:
+                state.instances.setdefault(instance, objects.Instance(uuid=instance))
+
+
+class Calls:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._reads = HostReads(channel.restart_timeout)
+        self._filters: list[Any] = []
+        self._weighers: list[Any] = []
+        self._resources: dict[str, int] = {}
+        self._question: Question
+
+    def load(self, log_level: int, filters: dict[str, Any], weighers: dict[str, Any]) -> dict[str, bool]:
+        """Load the classes, and return what they need to be asked."""
+        _forward_logs(self._channel, log_level)
+        self._filters = loading.load_filters(self._channel, **filters)
+        self._weighers = loading.load_weighers(self._channel, **weighers)
+        return {
+            "overrides_filter_all": any(map(loading.overrides_filter_all, self._filters)),
+            "filters_run_once": all(map(loading.runs_once, self._filters)),
+        }
+
+    def begin(self, attributes_version: int, resources: dict[str, int], question: dict[str, Any]) -> None:
+        self._reads.aggregates.wanted_version = attributes_version
+        self._resources, self._question = resources, Question(**question)
+
+    def filter(self, hosts: list[list[Any]], passed_before: list[str], is_forced: bool) -> dict[str, str]:
+        """Return, by uuid, the filter that rejected each node. An earlier instance has passed `passed_before`."""
+        question, rejected = self._question, dict[str, str]()
+        states = build_states(self._reads, [Host(*host) for host in hosts], self._resources)
+        filters = [] if is_forced else self._filters
+        if question.index:
+            # In Nova, a later instance chooses among the hosts that the first instance passed.
+            known = set(passed_before)
+            self._run_filters(filters, [it for it in states if it.uuid not in known], question.first_spec, 0, rejected)
+            states = [state for state in states if state.uuid not in rejected]
+            for state in states:
+                question.add_earlier_instances(state)
+        question.passed += self._run_filters(filters, states, question.spec, question.index, rejected)
+        return rejected
+
+    def weigh(self) -> list[dict[str, Any]]:
+        """Return each weigher's numbers for the nodes that passed, in the order in which the nodes were sent."""
+        hosts = [weights.WeighedHost(state, 0.0) for state in self._question.passed]
+        # Like Nova, do not weigh a single host.
+        return [self._run_weigher(weigher, hosts) for weigher in self._weighers] if len(hosts) > 1 else []
+
+    def _run_filters(
+        self, filters: list[Any], states: list[HostState], spec: Any, index: int, rejected: dict[str, str]
+    ) -> list[HostState]:
+        for host_filter in filters:
+            name = type(host_filter).__name__
+            self._channel.set_running(name)
+            if states and host_filter.run_filter_for_index(index):
+                passed = host_filter.filter_all(list(states), spec) or ()
+                uuids = {state.uuid for state in passed if state.allocation_candidates}
+                rejected.update((state.uuid, name) for state in states if state.uuid not in uuids)
+                states = [state for state in states if state.uuid in uuids]
+        return states
+
+    def _run_weigher(self, weigher: Any, hosts: list[Any]) -> dict[str, Any]:
+        self._channel.set_running(name := type(weigher).__name__)
+        raw = [float(weight) for weight in weigher.weigh_objects(hosts, self._question.spec)]
+        normalized = list(nova.weights.normalize(raw, minval=weigher.minval, maxval=weigher.maxval))
+        multipliers = [float(weigher.weight_multiplier(host.obj)) for host in hosts]
+        if len(raw) != len(hosts) or not all(map(math.isfinite, (*raw, *normalized, *multipliers))):
+            raise ValueError("a weigher must give a finite weight and multiplier for each host")
+        for host, weight, multiplier in zip(hosts, normalized, multipliers):
+            host.weight += weight * multiplier
+        return {"name": name, "raw": raw, "normalized": normalized, "multipliers": multipliers}
+
+
+def _forward_logs(channel: Channel, level: int) -> None:
+    logging.basicConfig(level=level, format="%(message)s", handlers=[LogForwarder(channel)], force=True)
+    for entry in nova.conf.CONF.default_log_levels:
+        name, _, level_name = entry.partition("=")
+        logger = logging.getLogger(name)
+        logger.setLevel(int(level_name) if level_name.isdigit() else level_name)
+        logger.setLevel(max(logger.level, level))

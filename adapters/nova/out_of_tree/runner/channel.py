@@ -1,0 +1,58 @@
+"""The runner's end of a socket to the worker. Each message is one line of JSON.
+
+The worker sends a `method` and its `arguments`. The runner replies with any number of `running` and `log` messages,
+and then with a `result` or an `error`. Standard output is not used, so a class may print.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._lock = threading.RLock()  # A class may log from threads of its own.
+        self._running = ""
+
+    def receive(self) -> Iterator[dict[str, Any]]:
+        return map(json.loads, self._connection.makefile("rb"))
+
+    def send(self, **message: object) -> None:
+        line = json.dumps(message).encode() + b"\n"
+        with self._lock:
+            self._connection.sendall(line)
+
+    def set_running(self, name: str) -> None:
+        """Name the class that runs next. The worker starts its time-out again, and blames this class for a failure."""
+        self._running = name
+        self.send(running=name)
+
+    def restart_timeout(self) -> None:
+        self.send(running=self._running)
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class LogForwarder(logging.Handler):
+    """Sends log records to the worker, which writes them to its own log."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._channel.send(log=[record.levelno, f"{record.name}: {self.format(record)}"])
+        except Exception:
+            self.handleError(record)
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

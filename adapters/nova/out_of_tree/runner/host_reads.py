@@ -1,0 +1,133 @@
+"""Reads the parts of a HostState from Nova's databases with Nova's own objects, and caches them."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import nova.conf
+from nova import context, objects
+from nova.db.main import api, models
+from nova.scheduler import host_manager
+
+# Reading this many hosts takes milliseconds, so they are read for every request, as nova-scheduler reads all hosts.
+_FEW_HOSTS = 100
+_HOSTS_PER_QUERY = 500
+# This bounds the age of the few values whose changes shardsched's mirror does not show.
+_MAX_AGE_SECONDS = 600
+
+
+class Host(NamedTuple):
+    """A compute node, as the worker describes it."""
+
+    uuid: str
+    host: str
+    nodename: str
+    cell_uuid: str
+    report_digest: float  # Changes when the node reports other usage.
+    version: int  # Changes with the node's other attributes.
+
+
+Attributes = dict[str, Any]
+# Takes a context that targets the hosts' cell, and returns each host's attributes in order.
+_Read = Callable[[Any, Sequence[Host]], list[Attributes]]
+
+
+class CellData:
+    """The cache of one kind of attributes that come from the cells' databases."""
+
+    def __init__(self, read: _Read, max_age: float, on_progress: Callable[[], None]) -> None:
+        self._read, self._max_age, self._on_progress = read, max_age, on_progress
+        self._entries: dict[str, tuple[Host, float, Attributes]] = {}
+
+    def refresh(self, hosts: Sequence[Host]) -> None:
+        now = time.monotonic()
+        stale_by_cell = collections.defaultdict(list)
+        for host in hosts:
+            entry = self._entries.get(host.uuid)
+            if len(hosts) <= _FEW_HOSTS or not entry or entry[0] != host or now - entry[1] > self._max_age:
+                stale_by_cell[host.cell_uuid].append(host)
+        admin = context.get_admin_context()
+        for cell_uuid, stale in stale_by_cell.items():
+            with context.target_cell(admin, objects.CellMapping.get_by_uuid(admin, cell_uuid)) as cell:
+                for start in range(0, len(stale), _HOSTS_PER_QUERY):
+                    page = stale[start : start + _HOSTS_PER_QUERY]
+                    entries = zip(page, itertools.repeat(now), self._read(cell, page))
+                    self._entries.update((entry[0].uuid, entry) for entry in entries)
+                    self._on_progress()
+
+    def of(self, host: Host) -> Attributes:
+        return self._entries[host.uuid][2]
+
+
+class Aggregates:
+    """The cache of all aggregates. The worker's table has a new version after any change to its hosts' aggregates."""
+
+    def __init__(self) -> None:
+        self.wanted_version = 0
+        self._version, self._read_at = -1, 0.0
+        self._by_host: dict[str, list[Any]] = {}
+
+    def refresh(self, _hosts: Sequence[Host]) -> None:
+        now = time.monotonic()
+        if self._version < self.wanted_version or now - self._read_at > _MAX_AGE_SECONDS:
+            by_host = collections.defaultdict(list)
+            for aggregate in objects.AggregateList.get_all(context.get_admin_context()):
+                for host in aggregate.hosts:
+                    by_host[host].append(aggregate)
+            self._by_host, self._version, self._read_at = by_host, self.wanted_version, now
+
+    def of(self, host: Host) -> Attributes:
+        return {"aggregates": self._by_host.get(host.host, [])}
+
+
+class HostReads:
+    """`on_progress` is called after each query, so that a long read does not count as a class that hangs."""
+
+    def __init__(self, on_progress: Callable[[], None]) -> None:
+        self.aggregates = Aggregates()
+        self._compute_nodes = CellData(_read_compute_nodes, _MAX_AGE_SECONDS, on_progress)
+        self._by_attribute: dict[str, Aggregates | CellData] = {
+            "aggregates": self.aggregates,
+            "instances": CellData(_read_instances, _MAX_AGE_SECONDS, on_progress),
+            # A class may check a service's heartbeat.
+            "service": CellData(_read_services, nova.conf.CONF.report_interval, on_progress),
+        }
+
+    def source_of(self, attribute: str) -> Aggregates | CellData:
+        return self._by_attribute.get(attribute, self._compute_nodes)
+
+
+def _read_compute_nodes(cell: Any, hosts: Sequence[Host]) -> list[Attributes]:
+    """A node that has just been deleted keeps HostState's defaults. Placement then refuses a claim on it."""
+    nodes = {node.uuid: node for node in objects.ComputeNodeList.get_all_by_uuids(cell, [host.uuid for host in hosts])}
+    results = []
+    for host in hosts:
+        state = host_manager.HostState(host.host, host.nodename, host.cell_uuid)
+        state.update(compute=nodes.get(host.uuid))
+        del state.aggregates, state.instances
+        results.append(vars(state))
+    return results
+
+
+def _read_instances(cell: Any, hosts: Sequence[Host]) -> list[Attributes]:
+    by_host: dict[str, dict[str, Any]] = {host.host: {} for host in hosts}
+    conditions = {"host": list(by_host), "deleted": False}
+    # Nova loads an instance's flavor and metadata when a class first reads them.
+    for instance in objects.InstanceList.get_by_filters(cell, conditions, expected_attrs=[]):
+        by_host.setdefault(instance.host, {})[instance.uuid] = instance
+    return [{"instances": by_host[host.host]} for host in hosts]
+
+
+def _read_services(cell: Any, hosts: Sequence[Host]) -> list[Attributes]:
+    # Nova has no query for the services of several hosts.
+    @api.pick_context_manager_reader  # type: ignore[untyped-decorator]
+    def query(reader: Any) -> Any:
+        services = api.model_query(reader, models.Service, read_deleted="no").filter_by(binary="nova-compute")
+        return services.filter(models.Service.host.in_({host.host for host in hosts})).all()
+
+    services = {row.host: dict(objects.Service._from_db_object(cell, objects.Service(), row)) for row in query(cell)}
+    return [{"service": host_manager.ReadOnlyDict(services.get(host.host))} for host in hosts]

@@ -1,0 +1,44 @@
+"""Builds the HostStates of one request. Nova's databases are read only for the attributes that the classes use."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nova.scheduler import host_manager
+
+from .host_reads import Attributes, Host, HostReads
+
+
+class HostState(host_manager.HostState):  # type: ignore[misc]
+    """Nova's HostState, with attributes that are filled in on first use. No other request sees changes to it."""
+
+    def __init__(self, host: Host, read: Callable[[Host, str], Attributes]) -> None:
+        self.uuid, self.host, self.nodename, self.cell_uuid = host[:4]
+        self._description, self._read = host, read
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("__"):
+            for key, value in self._read(self._description, name).items():
+                self.__dict__.setdefault(key, copy.copy(value) if isinstance(value, (dict, list)) else value)
+        return object.__getattribute__(self, name)
+
+
+def build_states(reads: HostReads, hosts: Sequence[Host], resources: dict[str, int]) -> list[HostState]:
+    refreshed = set()
+
+    def read(host: Host, attribute: str) -> Attributes:
+        source = reads.source_of(attribute)
+        # A class that reads an attribute of one host will read it of the others, so they share one query.
+        if source not in refreshed:
+            source.refresh(hosts)
+            refreshed.add(source)
+        return source.of(host)
+
+    states = [HostState(host, read) for host in hosts]
+    for state in states:
+        allocations = {state.uuid: {"resources": dict(resources)}}
+        state.allocation_candidates = [{"allocations": allocations, "mappings": {"": [state.uuid]}}]
+        state.limits = {}
+    return states

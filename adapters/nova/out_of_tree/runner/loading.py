@@ -1,0 +1,56 @@
+"""Imports and instantiates the configured classes, by the names that nova-scheduler accepts."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from typing import Any
+
+from nova.scheduler import filters, weights
+from oslo_utils import importutils
+
+from .channel import Channel
+
+# The fork server imports Nova's own filters, so that each new process need not.
+filters.all_filters()
+
+
+def load_filters(channel: Channel, available: list[str], names: list[str], built_in: list[str]) -> list[Any]:
+    """Instantiate the filters in `names`. `built_in` names the enabled filters that shardsched runs itself."""
+    importlib.invalidate_caches()  # A package may have been installed since the fork server started.
+    classes = {}
+    for path in available:
+        channel.set_running(path)
+        for cls in filters.HostFilterHandler().get_matching_classes([path]):
+            if cls.__name__ in built_in and not cls.__module__.startswith("nova.scheduler.filters."):
+                own_path = f"{cls.__module__}.{cls.__name__}"
+                raise LookupError(f"it replaces Nova's {cls.__name__}; add {own_path} to available_filters")
+            classes[cls.__name__] = cls
+    loaded = []
+    for name in names:
+        channel.set_running(name)
+        if name not in classes:
+            raise LookupError("no entry of available_filters has a filter with this name")
+        loaded.append(classes[name]())
+    return loaded
+
+
+def load_weighers(channel: Channel, paths: list[str], may_call_functions: bool) -> list[Any]:
+    loaded = []
+    for path in paths:
+        channel.set_running(path)
+        # Nova calls a function to get a list of classes. Aggregate metadata must not be able to call any function.
+        if not may_call_functions and not inspect.isclass(importutils.import_class(path)):
+            raise TypeError("an aggregate's conf:weight_classes can name only classes")
+        loaded += [cls() for cls in weights.HostWeightHandler().get_matching_classes([path])]
+    return loaded
+
+
+def overrides_filter_all(host_filter: Any) -> bool:
+    return getattr(host_filter.filter_all, "__func__", None) is not filters.BaseHostFilter.filter_all
+
+
+def runs_once(host_filter: Any) -> bool:
+    """Return whether the filter is sure to run for only the first instance of a request."""
+    is_overridden = type(host_filter).run_filter_for_index is not filters.BaseHostFilter.run_filter_for_index
+    return bool(host_filter.run_filter_once_per_request) and not is_overridden

@@ -1,0 +1,22 @@
+"""Starts the runner: `python main.py SOCKET_FD NOVA_CONF...`."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+_PACKAGE = "shardsched_runner"
+
+
+def main() -> None:
+    folder = Path(__file__).resolve().parent
+    # On the path, this folder's modules could hide those that a class imports. So it is imported as a package.
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]
+    spec = importlib.util.spec_from_file_location(_PACKAGE, folder / "__init__.py")
+    assert spec
+    sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
+    importlib.import_module(f"{_PACKAGE}.fork_server").serve(int(sys.argv[1]), sys.argv[2:])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Builds the settings of out-of-tree classes, and checks the names of classes against those settings."""
+
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from shardsched.conf.opts import scheduler
+from shardsched.conf.parsing.ini import Block
+from shardsched.conf.parsing.problems import Problem, format_header
+from shardsched.conf.validation.sections import Sections
+from shardsched.model.out_of_tree import OutOfTreeSettings
+
+
+def build_settings(sections: Sections, blocks: Sequence[Block], nova_files: Collection[str]) -> OutOfTreeSettings:
+    blocks = [block for block in blocks if block.location.file in nova_files]
+    files = dict.fromkeys(str(Path(block.location.file or "").absolute()) for block in blocks)
+    content = [(block.header, entry.key, entry.text) for block in blocks for entry in block.entries]
+    available = sections["filter_scheduler"].values.get("available_filters", OutOfTreeSettings.available_filters)
+    return OutOfTreeSettings(
+        **sections["out_of_tree"].with_defaults(scheduler.OUT_OF_TREE_OPTS),
+        available_filters=tuple(filter(None, available)),
+        config_files=tuple(files),
+        config_digest=hashlib.blake2b(repr(content).encode()).hexdigest(),
+    )
+
+
+def find_unknown_classes(sections: Sections, settings: OutOfTreeSettings) -> Iterator[Problem]:
+    """Report the names that no class can have. They were accepted while `available_filters` was not yet known."""
+    for name, section in sections.items():
+        for key, resolve in scheduler.CLASS_LISTS.items():
+            if key in section.values and (name == "filter_scheduler" or ":" in name):
+                try:
+                    resolve(section.values[key], settings.may_provide)
+                except ValueError as error:
+                    yield section.locations[key].error(f"{format_header(name)} {key}: {error}")
