@@ -21,6 +21,7 @@ function configure_shardsched {
     install -m 600 /dev/null "$SHARDSCHED_CONF"
     iniset "$SHARDSCHED_CONF" shardsched_database connection "$(database_connection_url shardsched)"
     iniset "$SHARDSCHED_CONF" placement_database connection "$(database_connection_url placement)"
+    iniset "$SHARDSCHED_CONF" out_of_tree python "$PYTHON"
 }
 
 function start_shardsched {
