@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shardsched.cli.configuration import configured_shards
+from shardsched.cli.configuration import configured_shards, log_to_stderr
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, Styled, TableCell, plural, print_json
@@ -30,6 +30,7 @@ class _DatabaseState(NamedTuple):
 
 
 def check(args: Namespace) -> int:
+    log_to_stderr()
     loaded, problems = loading.check(args.config_files, args.config_dirs)
     if loaded is None:
         _print_problems(args, problems)
@@ -39,6 +40,10 @@ def check(args: Namespace) -> int:
         database_state = _read_database(settings)
     shards = configured_shards(settings)
     aggregates = database_state.status.aggregates if database_state.status else ()
+    if settings.transport_url:
+        from shardsched.cli.services.checks import find_service_problems
+
+        problems += find_service_problems(loaded)
     if settings.nova:
         from shardsched.adapters.nova.check.setup import check_connections
 
