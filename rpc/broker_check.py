@@ -12,6 +12,7 @@ from oslo_config import cfg
 from oslo_messaging._drivers import common
 
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted
+from shardsched.rpc import transient_queues
 from shardsched.rpc.rabbit_connection import RabbitConnection
 from shardsched.rpc.transport import open_transport
 
@@ -51,7 +52,7 @@ class _Unopened(RabbitConnection):
 
 
 def check_broker(conf: cfg.ConfigOpts, topic: str, own_queues: Sequence[str]) -> None:
-    """Raise InvalidInput with the options to change, or Unreachable. No queue or exchange is created or changed.
+    """Raise InvalidInput with the options to change, or Unreachable. No lasting queue or exchange is changed or made.
 
     Others may share the queue `topic`. `own_queues` are further topics that only our services declare.
     """
@@ -63,6 +64,8 @@ def check_broker(conf: cfg.ConfigOpts, topic: str, own_queues: Sequence[str]) ->
     with _connect_to_any(conf, url) as broker:
         _check_shared_flags(broker, conf, url, topic)
         unopened = _unopened(conf, url, {})
+        if not (unopened.durable and unopened.rabbit_transient_quorum_queue):
+            transient_queues.require_permitted(broker)
         for queue in own_queues:
             unopened.declare_topic_consumer(conf.control_exchange, queue)
         if mismatch := _first_mismatch(broker, unopened.declared):

@@ -58,5 +58,7 @@ class WorkerPeriodicTasks:
             if not workers.renew(worker.registration, addressable=self._addressable and not is_stuck):
                 old_name = worker.registration.name
                 worker.registration = workers.register(worker.shard, worker.settings.host)
-                LOG.warning("Another worker took the name %s; continuing as %s", old_name, worker.registration.name)
-                self._on_renamed()
+                # The name stays free if the registration was lost with the database's tables.
+                if (name := worker.registration.name) != old_name:
+                    LOG.warning("Another worker took the name %s; continuing as %s", old_name, name)
+                    self._on_renamed()

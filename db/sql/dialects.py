@@ -24,8 +24,9 @@ _KNOWN_PYMYSQL_VERSIONS = ">=1.1,<1.3"
 # Record changed since it was read, lock wait timeout, deadlock, and table altered since the snapshot began. Galera
 # reports a write conflict as a deadlock.
 _MYSQL_CONTENTION = {1020, 1205, 1213, 1412}
-# Too many connections, Galera node not ready, server shutting down, connection killed, and client errors (2xxx).
-_MYSQL_OUTAGE = {1040, 1047, 1053, 1180, 1317, 1927, 2002, 2003, 2006, 2013, 2055, 4031}
+# Too many connections, Galera node not ready, database dropped, server shutting down, connection killed, and client
+# errors (2xxx).
+_MYSQL_OUTAGE = {1040, 1047, 1049, 1053, 1180, 1317, 1927, 2002, 2003, 2006, 2013, 2055, 4031}
 _POSTGRESQL_CONTENTION = {"40001", "40P01", "55P03"}
 _POSTGRESQL_OUTAGE = ("08", "25P03", "53300", "57P")
 _MYSQL_NO_SUCH_TABLE, _POSTGRESQL_NO_SUCH_TABLE = 1146, "42P01"

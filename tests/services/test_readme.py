@@ -80,6 +80,13 @@ def test_a_client_that_lacks_a_queue_option_is_told_so(deploy, rabbitmq, transpo
         client.ping()
 
 
+def test_config_check_asks_for_the_queue_options_if_the_broker_needs_them(deploy, rabbitmq, transport_url):
+    command = deploy(transport_url=without_options(transport_url)).command("config", "check")
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    is_denied = "denies transient queues" in " ".join((done.stdout + done.stderr).split())
+    assert (done.returncode, is_denied) == ((2, True) if isinstance(rabbitmq, RabbitMQ4) else (0, False))
+
+
 @pytest.mark.parametrize(
     ("query", "cause"),
     [("rabbit_quorum=true", "'rabbit_quorum', which is not an option"), ("rabbit_quorum_queue=sure", "invalid value")],
