@@ -49,6 +49,7 @@ def build_settings(sections: Sections, stock: StockSettings) -> NovaSettings:
         report_interval=report_interval,
         discover_hosts_in_cells_interval=values["discover_hosts_in_cells_interval"],
         stock=stock,
+        release=sections["DEFAULT"].values.get("nova_release"),
         notification_format=values["notification_format"] or NovaSettings.notification_format,
         versioned_notifications_topics=tuple(values["versioned_notifications_topics"] or ()),
         reports_dir=values["log_dir"],

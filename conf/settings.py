@@ -124,6 +124,7 @@ class NovaSettings:
     report_interval: int = 10
     discover_hosts_in_cells_interval: int = -1
     stock: StockSettings = StockSettings()
+    release: int | None = None  # None if the release is detected.
     notification_format: str = "unversioned"
     versioned_notifications_topics: tuple[str, ...] = ("versioned_notifications",)
     reports_dir: str | None = None  # `[oslo_reports] log_dir`. Without it, reports go to stderr.

@@ -50,6 +50,12 @@ DEFAULT_OPTS: Final = index_opts(
         sample_default="<this machine's name>",
         help="The name under which the router and the workers on this machine register.",
     ),
+    cfg.IntOpt(
+        "nova_release",
+        min=29,
+        max=34,
+        help="In Nova mode, the major version of Nova whose scheduler to follow. If unset, it is detected.",
+    ),
 )
 
 ROUTER_OPTS: Final = index_opts(

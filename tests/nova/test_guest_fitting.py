@@ -19,6 +19,7 @@ from oslo_serialization import jsonutils
 
 from shardsched.adapters.nova.mirror.node_numa import parse_numa_report
 from shardsched.adapters.nova.objects.request_spec import NumaTopology, read_spec
+from shardsched.adapters.nova.releases import CloudRelease
 from shardsched.adapters.nova.request_spec.guest import guest_of
 from shardsched.adapters.nova.request_spec.pinning import topology_of
 from shardsched.engine.numa.guest.fit import fit_guest
@@ -85,7 +86,7 @@ def test_each_guests_predicted_fit_matches_the_computes(packs):
         compute = Compute(rng)
         for _ in range(GUESTS_PER_HOST):
             spec, before = random_spec(rng), compute.report()
-            guest = guest_of(as_read(spec), pack_cells=packs)
+            guest = guest_of(as_read(spec), CloudRelease(), pack_cells=packs)
             foreseen = fit_guest(before, guest)
             try:
                 fits = compute.claim(spec)
@@ -105,4 +106,4 @@ def test_a_flavor_alone_gets_the_cells_that_nova_api_gives_it():
     for _ in range(100):
         spec = as_read(random_spec(rng))
         ours = replace(spec, numa_topology=topology_of(replace(spec, numa_topology=NumaTopology())))
-        assert guest_of(ours, pack_cells=False) == guest_of(spec, pack_cells=False)
+        assert guest_of(ours, CloudRelease(), pack_cells=False) == guest_of(spec, CloudRelease(), pack_cells=False)

@@ -7,6 +7,7 @@ import pytest
 
 from stack.clients import TOKEN, eventually
 from stack.fleet import PROJECT, uuid_of
+from stack.releases import OF_COMPUTES, UNDER_TEST
 from stack.schedulers import consumers, stock_scheduler
 from stack.shardsched_service import Shardsched, trial_router
 
@@ -70,6 +71,13 @@ def expected(cloud):
     return ExpectedAllocations(cloud)
 
 
+def boot_with_a_tpm(expected):
+    """Return the host of a server with a virtual TPM, or None. Its traits differ from release to release."""
+    server = expected.nova.boot(expected.nova.new_flavor(extra_specs={"hw:tpm_version": "2.0"}))
+    expected.delete(server)
+    return server.host
+
+
 def make_shards(nova):
     stacking = {"shard": "ssd", "conf:weight_classes": "RAMWeigher", "conf:ram_weight_multiplier": "-1.0"}
     nova.new_aggregate("ssd", SSD_HOSTS, stacking)
@@ -86,6 +94,7 @@ def check_before_the_switch(expected, ours, old_timer, stray):
     found = {(row["instance"], row["problem"]): row for row in ours.rows("nova", "check", status=1)}
     assert found.keys() == {(stray.id, "routes_away"), (lone.id, "cannot_evacuate")}
     assert found[stray.id, "routes_away"]["detail"] == "it is in the shard ssd, and its route leads to default"
+    assert ours.run("nova", "check").stdout.startswith(f"Following Nova {UNDER_TEST} (")
 
     [moving] = ours.rows("explain", "--instance", old_timer.id)
     assert (moving["shard"], [best["host"] for best in moving["best"]]) == ("ssd", [*SSD_HOSTS - {old_timer.host}])
@@ -269,6 +278,9 @@ def test_servers_go_through_their_whole_life_cycle(expected, ours):
     with stock_scheduler(cloud, settings={"oslo_messaging_rabbit": {"use_queue_manager": False}}) as stock:
         old_timer, stray = nova.boot(expected.ssd_small, host="ssd1"), nova.boot(expected.small, host="ssd1")
         expected.check_active(old_timer, stray)
+        tpm_host = boot_with_a_tpm(expected)
+        # In the middle of an upgrade, nova-scheduler may require a trait that the computes do not report yet.
+        assert tpm_host == "hdd2" or OF_COMPUTES < UNDER_TEST
         make_shards(nova)
         a_trial_stays_off_the_queue(cloud)
         check_before_the_switch(expected, ours, old_timer, stray)
@@ -279,6 +291,7 @@ def test_servers_go_through_their_whole_life_cycle(expected, ours):
         # This command waits for a sync pass, after which the weighers no longer count the servers just deleted.
         ours.rows("explain", "--flavor", expected.small)
         boots(expected)
+        assert boot_with_a_tpm(expected) == tpm_host
         groups(expected)
         a_stray_keeps_its_shard_until_it_is_resized(expected, stray)
         evacuate(expected, rebuild_and_shelve(expected, moves(expected, old_timer)))

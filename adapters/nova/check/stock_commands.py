@@ -15,6 +15,7 @@ from shardsched.adapters.nova.check import stock_isolation
 from shardsched.adapters.nova.check.stock_isolation import FLAVOR_KEY, TENANT_KEY, OpenShard
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
+from shardsched.adapters.nova.releases import CloudRelease
 from shardsched.adapters.nova.request_spec.resources import build_resource_request
 from shardsched.conf.route_matching import RouteMatcher, routed_shards
 from shardsched.conf.settings import Route, StockSettings
@@ -58,6 +59,7 @@ class StockAdvisor:
     stock: StockSettings
     flavors: Mapping[str, RequestSpec]  # A boot spec for each flavor, by id.
     providers_of: Callable[[str], Iterable[str]]  # Returns the uuids of a host's root providers.
+    release: CloudRelease = field(default_factory=CloudRelease)
 
     def findings(self) -> Iterator[ShardFinding]:
         stock = self.stock
@@ -157,7 +159,7 @@ class StockAdvisor:
         requests = {}
         for flavor_id, spec in sorted(self.flavors.items()):
             with contextlib.suppress(Refusal):
-                wanted = build_resource_request(spec)
+                wanted = build_resource_request(spec, self.release)
                 flavor, traits = Flavor(spec.flavor.name, spec.flavor.extra_specs), tuple(wanted.group_traits)
                 requests[flavor_id] = Request((), dict(wanted.resources), flavor=flavor, traits=Traits(traits))
         return requests

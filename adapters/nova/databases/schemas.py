@@ -44,7 +44,7 @@ API: Final = SourceSchema(
         "instance_groups": "id uuid",
         "instance_group_policy": "id group_id policy rules",
         "instance_group_member": "id group_id instance_uuid",
-        "request_specs": "instance_uuid spec",
+        "request_specs": "id instance_uuid spec created_at",
         "flavors": "id flavorid name vcpus memory_mb root_gb ephemeral_gb swap",
         "flavor_extra_specs": "flavor_id key value",
     },

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from shardsched.adapters.nova.releases import CloudRelease
 from shardsched.adapters.nova.request_spec.cloud import CloudOverview, NamedNode
 from shardsched.db.ledger import Ledger
 
@@ -20,8 +21,14 @@ class LedgerCloud:
             aggregates = tuple(self._ledger.aggregate_metadata().items())
             self._aggregates = status.fleet_version, aggregates
         findings = status.findings
-        classes, version = frozenset(findings.non_root_classes), findings.oldest_compute_version
-        return CloudOverview(aggregates, classes, version, tuple(findings.dead_cells), findings.has_legacy_pinning)
+        return CloudOverview(
+            aggregates,
+            frozenset(findings.non_root_classes),
+            findings.oldest_compute_version,
+            tuple(findings.dead_cells),
+            findings.has_legacy_pinning,
+            CloudRelease.among(findings.nova_releases),
+        )
 
     def nodes_named(self, host: str | None, node: str | None) -> Sequence[NamedNode]:
         return [NamedNode(ref.host, ref.name, ref.uuid) for ref in self._ledger.holds.nodes_named(host, node)]

@@ -13,6 +13,7 @@ from shardsched.adapters.nova.mirror.readers.cell_database import CellCache
 from shardsched.adapters.nova.mirror.readers.cell_monitor import CellMonitor
 from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet
 from shardsched.adapters.nova.mirror.readers.placement_database import PlacementCache
+from shardsched.adapters.nova.mirror.release_detector import ReleaseDetector
 from shardsched.conf.settings import NovaSettings
 from shardsched.db.documents import NodeAttributes, encode
 from shardsched.db.mirror.claims import ObservedInstance
@@ -25,6 +26,7 @@ class CloudState:
     def __init__(self, settings: NovaSettings) -> None:
         self._settings = settings
         self.api, self.placement = ApiCache(open_api(settings)), PlacementCache(open_placement(settings))
+        self.release = ReleaseDetector(settings, self.api.source, self.placement.source)
         self.dirty = DirtySet()
         self.non_root_classes: tuple[str, ...] = ()
         self._labels_by_host: Mapping[str, LabelsAndTaints] = {}
@@ -48,6 +50,7 @@ class CloudState:
         self._live_cells = live_cells
         # The API database is read last, because an instance joins its group before other databases list it.
         self.api.refresh(self.dirty)
+        self.release.refresh(self.oldest_compute_version)
 
     @property
     def cell_names(self) -> dict[str, str]:
@@ -61,7 +64,8 @@ class CloudState:
     def warnings(self) -> list[str]:
         sources = (self.api.source, self.placement.source)
         revisions = [source.revision_warning for source in sources if source.revision_warning]
-        return [*revisions, *(warning for monitor in self._cells.values() for warning in monitor.warnings)]
+        of_cells = (warning for monitor in self._cells.values() for warning in monitor.warnings)
+        return [*self.release.warnings, *revisions, *of_cells]
 
     @property
     def oldest_compute_version(self) -> int:
@@ -137,6 +141,7 @@ class CloudState:
     def close(self) -> None:
         self.api.source.close()
         self.placement.source.close()
+        self.release.close()
         for cell in self._cells.values():
             cell.close()
 

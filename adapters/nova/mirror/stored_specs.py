@@ -114,7 +114,8 @@ class StoredSpecs:
         return self._api.snapshot(read)
 
     def _specs(self, instances: Sequence[str]) -> dict[str, SpecOrRefusal]:
-        rows = self._api.read(lambda conn: rows_among(conn, sa.select(_SPECS), _SPECS.c.instance_uuid, instances))
+        query = sa.select(_SPECS.c.instance_uuid, _SPECS.c.spec)
+        rows = self._api.read(lambda connection: rows_among(connection, query, _SPECS.c.instance_uuid, instances))
         return {instance: _parse(text) for instance, text in rows}
 
     def _members(self, groups: Sequence[str]) -> dict[str, list[str]]:

@@ -111,6 +111,7 @@ class MirrorSync:
             warnings=warnings,
             non_root_classes=cloud.non_root_classes,
             oldest_compute_version=cloud.oldest_compute_version,
+            nova_releases=cloud.release.possible,
             has_legacy_pinning=bool(self._nodes_without_pcpu),
         )
 

@@ -1,8 +1,10 @@
 """Interfaces through which RequestSpec translation looks up aggregates, hosts and networks."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
+
+from shardsched.adapters.nova.releases import CloudRelease
 
 
 class NamedNode(NamedTuple):
@@ -22,6 +24,7 @@ class CloudOverview:
     dead_cells: tuple[str, ...] = ()
     # Whether some compute can pin CPUs although it has no PCPU inventory.
     has_legacy_pinning: bool = False
+    release: CloudRelease = field(default_factory=CloudRelease)
 
 
 class Cloud(Protocol):

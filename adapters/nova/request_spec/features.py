@@ -9,6 +9,7 @@ from oslo_utils.strutils import bool_from_string
 
 from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
+from shardsched.adapters.nova.releases import Change, CloudRelease
 from shardsched.model.errors import quoted
 
 _SECURE_BOOT = {"required": "COMPUTE_SECURITY_UEFI_SECURE_BOOT", "optional": None, "disabled": None}
@@ -47,7 +48,7 @@ def trait_for(spec: RequestSpec, key: str, traits: Mapping[str, str | None], def
     return traits[value]
 
 
-def add_features(group: RequestGroup, spec: RequestSpec) -> None:
+def add_features(group: RequestGroup, spec: RequestSpec, release: CloudRelease) -> None:
     image = spec.image.properties
     traits = [
         trait_for(spec, "os:secure_boot", _SECURE_BOOT),
@@ -55,12 +56,16 @@ def add_features(group: RequestGroup, spec: RequestSpec) -> None:
         trait_for(spec, "hw:pci_numa_affinity_policy", _PCI_AFFINITY),
     ]
     if version := trait_for(spec, "hw:tpm_version", _TPM_VERSION):
-        traits += [version, trait_for(spec, "hw:tpm_model", _TPM_MODEL, "tpm-tis")]
-    if image.get("hw_firmware_type") == "uefi" and bool_from_string(image.get("hw_firmware_stateless", False)):
+        traits.append(version)
+        if release.has(Change.TPM_MODEL_TRAIT):
+            traits.append(trait_for(spec, "hw:tpm_model", _TPM_MODEL, "tpm-tis"))
+    is_stateless = image.get("hw_firmware_type") == "uefi" and bool_from_string(image.get("hw_firmware_stateless"))
+    if is_stateless and release.has(Change.STATELESS_FIRMWARE_TRAIT):
         traits.append("COMPUTE_SECURITY_STATELESS_FIRMWARE")
     if is_feature_enabled(spec, "hw:mem_encryption"):
         group.resources["MEM_ENCRYPTION_CONTEXT"] = 1
-        traits.append(trait_for(spec, "hw:mem_encryption_model", _MEMORY_ENCRYPTION, "amd-sev"))
+        if release.has(Change.MEMORY_ENCRYPTION_TRAIT):
+            traits.append(trait_for(spec, "hw:mem_encryption_model", _MEMORY_ENCRYPTION, "amd-sev"))
     group.required_traits.update(trait for trait in traits if trait)
 
     labels = filter(None, map(str.strip, spec.flavor.extra_specs.get("hw:pmem", "").split(",")))

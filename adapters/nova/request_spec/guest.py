@@ -5,19 +5,21 @@ from collections.abc import Mapping
 from oslo_utils.strutils import bool_from_string
 
 from shardsched.adapters.nova.objects.request_spec import NetworkMetadata, NumaCell, PciRequest, RequestSpec
+from shardsched.adapters.nova.releases import Change, CloudRelease
 from shardsched.model.numa.guest import Guest, GuestCell, GuestPciRequest, Networks, Tags
 
 # These keys of a PCI spec are for Placement. No PCI pool has them as tags.
 _NOT_TAGS = frozenset(("resource_class", "traits", "rp_uuids"))
 
 
-def guest_of(spec: RequestSpec, *, pack_cells: bool) -> Guest | None:
+def guest_of(spec: RequestSpec, release: CloudRelease, *, pack_cells: bool) -> Guest | None:
     topology = spec.numa_topology
     devices = tuple(map(_pci_request, spec.pci_requests.requests))
     if not topology.cells:
         return Guest(devices=devices) if devices else None
     isolates = topology.emulator_threads_policy == "isolate"
-    return Guest(tuple(map(_cell, topology.cells)), isolates, devices, networks_of(spec.network_metadata), pack_cells)
+    cells = tuple(_cell(cell, release) for cell in topology.cells)
+    return Guest(cells, isolates, devices, networks_of(spec.network_metadata), pack_cells)
 
 
 def networks_of(metadata: NetworkMetadata) -> Networks:
@@ -32,13 +34,20 @@ def tags_of(fields: Mapping[str, object]) -> Tags:
     return tuple((key, None if fields[key] is None else text(key, fields[key])) for key in keys)
 
 
-def _cell(cell: NumaCell) -> GuestCell:
+def _cell(cell: NumaCell, release: CloudRelease) -> GuestCell:
     shared, dedicated = len(cell.cpuset), len(cell.pcpuset)
     if cell.cpu_policy == "dedicated":
         # A spec stored before Nova added `pcpuset` has its dedicated CPUs in `cpuset`.
         shared, dedicated = 0, dedicated or shared
     pins = cell.cpu_policy in ("dedicated", "mixed")
-    return GuestCell(cell.memory, shared, dedicated if pins else None, cell.cpu_thread_policy, cell.pagesize)
+    return GuestCell(
+        cell.memory,
+        shared,
+        dedicated if pins else None,
+        cell.cpu_thread_policy,
+        cell.pagesize,
+        needs_free_memory=pins and not release.has(Change.PINNED_GUESTS_NEED_FREE_PAGES),
+    )
 
 
 def _pci_request(request: PciRequest) -> GuestPciRequest:

@@ -11,6 +11,7 @@ import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
 
 from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
+from shardsched.adapters.nova.releases import CloudRelease
 from shardsched.adapters.nova.request_spec.features import add_features
 from shardsched.adapters.nova.request_spec.pinning import pinned_resources, thread_policy
 
@@ -78,7 +79,9 @@ class ResourceRequest:
         return urlencode(sorted((key, value) for key, value in pairs if value))
 
 
-def build_resource_request(spec: RequestSpec, *, use_pcpu: bool = True, rebuild: bool = False) -> ResourceRequest:
+def build_resource_request(
+    spec: RequestSpec, release: CloudRelease, *, use_pcpu: bool = True, rebuild: bool = False
+) -> ResourceRequest:
     """Build the request before pre-filters. Without `use_pcpu`, dedicated CPUs count as VCPU. Raises Refusal."""
     params, destination = spec.request_level_params, spec.requested_destination
     request = ResourceRequest(root_required=set(params.root_required), root_forbidden=set(params.root_forbidden))
@@ -96,7 +99,7 @@ def build_resource_request(spec: RequestSpec, *, use_pcpu: bool = True, rebuild:
             raise Refusal("each of the requested_resources needs a requester_id of its own")
         request.suffixed[group.requester_id] = copy.deepcopy(group)
     _add_sizes(request, spec)
-    add_features(request.main, spec)
+    add_features(request.main, spec, release)
     _drop_zeros(request)
     if len(request.suffixed) > 1 and not request.group_policy:
         # Placement rejects several groups without a policy. A rebuild is exempt, because it never queries Placement.

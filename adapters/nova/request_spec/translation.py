@@ -11,6 +11,7 @@ import msgspec
 from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
 from shardsched.adapters.nova.placement.candidates import AllocationRequest, Candidates
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
+from shardsched.adapters.nova.releases import Change, CloudRelease
 from shardsched.adapters.nova.request_spec import node_rules
 from shardsched.adapters.nova.request_spec.cloud import Cloud, NamedNode, NetworkServices
 from shardsched.adapters.nova.request_spec.extensions import apply_extensions, overhead
@@ -23,7 +24,7 @@ from shardsched.conf.settings import NovaRequestSettings
 from shardsched.model import limits
 from shardsched.model.errors import quoted
 from shardsched.model.numa.guest import Guest
-from shardsched.model.overrides import ExternalImage, Overrides, Waiver
+from shardsched.model.overrides import ExternalImage, Overrides, TenantKeyMatch, Waiver
 from shardsched.model.request import Flavor, Group, Image, Policy, Request, Traits, digest_of
 
 # The key in `Overrides.plugin_data` that CrossCellWeigher reads.
@@ -92,7 +93,7 @@ def translate(
     rebuild = spec.scheduler_hints.get(_CHECK_HINT) == ("rebuild",)
     overview = cloud.overview()
     if rebuild:
-        as_boot = build_resource_request(spec, rebuild=True)
+        as_boot = build_resource_request(spec, overview.release, rebuild=True)
         resource_requests = [ResourceRequest(RequestGroup(resources=as_boot.resources))]
     else:
         context = PrefilterContext(spec, overview, settings, networks)
@@ -123,6 +124,7 @@ def translate(
     waivers = NOVA_WAIVERS | {Waiver.REBUILD} if rebuild else NOVA_WAIVERS
     if is_forced:
         waivers |= {Waiver.FORCED_HOST, Waiver.AUDIT}
+    pack_cells = settings.packing_host_numa_cells_allocation_strategy
     overrides = Overrides(
         claim_mode="hold" if instance_uuids and not rebuild else "none",
         idempotency_key=digest_of(msgspec.structs.replace(spec, original=msgspec.UNSET)),
@@ -133,7 +135,8 @@ def translate(
         provider_slots=None if uses_root_only else {},
         provider_resources={name: amount for name, amount in resources.items() if name in provider_classes},
         provider_traits=tuple(sorted(provider_traits)),
-        guest=None if rebuild else guest_of(spec, pack_cells=settings.packing_host_numa_cells_allocation_strategy),
+        guest=None if rebuild else guest_of(spec, overview.release, pack_cells=pack_cells),
+        tenant_key_matches=_tenant_key_matches(overview.release),
         image=ExternalImage(spec.image.id, max(spec.image.size or 0, 0) if spec.image.id else 0),
     )
     request = Request(
@@ -157,17 +160,24 @@ def translate(
 
 def _build_resource_requests(context: PrefilterContext, runtime_classes: RuntimeClasses) -> list[ResourceRequest]:
     """Return the resource request, and a VCPU fallback for computes that pin CPUs without `cpu_dedicated_set`."""
-    spec = context.spec
-    resource_requests = [build_resource_request(spec)]
+    spec, release = context.spec, context.cloud.release
+    resource_requests = [build_resource_request(spec, release)]
     may_pin_on_vcpu = context.cloud.has_legacy_pinning or spec.force_hosts or spec.force_nodes
     if may_pin_on_vcpu and cpu_policy(spec) == "dedicated" and not context.settings.disable_fallback_pcpu_query:
-        resource_requests.append(build_resource_request(spec, use_pcpu=False))
+        resource_requests.append(build_resource_request(spec, release, use_pcpu=False))
     if overhead_amounts := overhead(spec.flavor.extra_specs, runtime_classes):
         for resource_request in resource_requests:
             resource_request.main.resources = Counter(resource_request.main.resources) + Counter(overhead_amounts)
     primary, *fallbacks = resource_requests
     apply_prefilters(primary, context)
     return [primary, *(dataclasses.replace(primary, main=fallback.main) for fallback in fallbacks)]
+
+
+def _tenant_key_matches(release: CloudRelease) -> tuple[TenantKeyMatch, ...]:
+    if release.has(Change.TENANT_KEY_PREFIX):
+        return ("prefix",)
+    # Each reading of the keys admits a project that the other does not, so an uncertain release needs both.
+    return ("exact", "prefix") if release.may_have(Change.TENANT_KEY_PREFIX) else ("exact",)
 
 
 def _instances(spec: RequestSpec, uuids: Sequence[str] | None) -> tuple[str, ...]:

@@ -39,6 +39,7 @@ def check(args: Namespace) -> int:
     nova = nova_wiring.require_nova_mode(settings, "`nova check`")
     with nova_wiring.open_replay(settings, nova) as replay:
         replay.translator.check_placement()
+        release = replay.translator.cloud.overview().release
         open_shards = _find_open_shards(replay, settings.router.routes, nova.stock)
         servers, cell_errors = replay.stored_specs.servers()
         with Progress("Replaying", len(servers)) as progress:
@@ -48,6 +49,7 @@ def check(args: Namespace) -> int:
     if args.format == "json":
         print_json([*findings, *open_shards])
     else:
+        Screen().line(f"Following {release}.")
         _draw_findings(findings, len(servers))
         _draw_open_shards(open_shards)
     for cell_error in cell_errors:
@@ -81,8 +83,8 @@ def _find_open_shards(replay: Replay, routes: Sequence[Route], stock: StockSetti
     def providers_of(host: str) -> list[str]:
         return [node.uuid for node in replay.translator.cloud.nodes_named(host, None)]
 
-    flavors = replay.stored_specs.flavor_specs()
-    return list(StockAdvisor(replay.ledger.all_aggregates(), routes, stock, flavors, providers_of).findings())
+    flavors, release = replay.stored_specs.flavor_specs(), replay.translator.cloud.overview().release
+    return list(StockAdvisor(replay.ledger.all_aggregates(), routes, stock, flavors, providers_of, release).findings())
 
 
 def _load_request_spec(args: Namespace, stored: StoredSpecs) -> RequestSpec:

@@ -1,0 +1,81 @@
+"""The Nova releases that shardsched follows, and how their schedulers differ."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Final, NamedTuple
+
+
+class Change(Enum):
+    """A change in how nova-scheduler chooses hosts."""
+
+    # AggregateMultiTenancyIsolation reads every key that starts with `filter_tenant_id`, and not only that key.
+    TENANT_KEY_PREFIX = auto()
+    # A guest with pinned CPUs needs free pages on a NUMA cell. Before, it needed free memory of any page size.
+    PINNED_GUESTS_NEED_FREE_PAGES = auto()
+    # With each of these, a request for the feature requires a trait that older computes do not report.
+    TPM_MODEL_TRAIT = auto()
+    STATELESS_FIRMWARE_TRAIT = auto()
+    VIRTIO_SOUND_TRAIT = auto()
+    MEMORY_ENCRYPTION_TRAIT = auto()
+    TPM_SECRET_TRAIT = auto()
+    # Every request requires OWNER_NOVA, once no compute is older than FIRST_COMPUTE_VERSION_WITH_OWNER.
+    OWNER_TRAIT = auto()
+
+
+class Release(NamedTuple):
+    number: int
+    series: str  # OpenStack's name for the release.
+    service_version: int  # What its services write to `services.version`.
+    changes: tuple[Change, ...] = ()
+    # These two are given only for a release that has the same service version as the one before it.
+    image_properties_version: tuple[int, ...] = ()  # The version of ImageMetaProps in the RequestSpecs that it stores.
+    new_trait: str | None = None  # A standard trait that it needs Placement to know.
+
+
+RELEASES: Final = (
+    Release(29, "2024.1", 67),
+    Release(
+        30,
+        "2024.2",
+        67,
+        (
+            Change.TENANT_KEY_PREFIX,
+            Change.PINNED_GUESTS_NEED_FREE_PAGES,
+            Change.TPM_MODEL_TRAIT,
+            Change.STATELESS_FIRMWARE_TRAIT,
+        ),
+        image_properties_version=(1, 38),
+        new_trait="COMPUTE_SECURITY_TPM_TIS",
+    ),
+    Release(31, "2025.1", 68),
+    Release(32, "2025.2", 70, (Change.VIRTIO_SOUND_TRAIT, Change.MEMORY_ENCRYPTION_TRAIT)),
+    Release(33, "2026.1", 72, (Change.TPM_SECRET_TRAIT,)),
+    Release(34, "2026.2", 74, (Change.OWNER_TRAIT,)),
+)
+FIRST_COMPUTE_VERSION_WITH_OWNER: Final = 73
+
+_FIRST_RELEASE_WITH: Final = {change: release.number for release in RELEASES for change in release.changes}
+_SERIES: Final = {release.number: release.series for release in RELEASES}
+
+
+class CloudRelease(NamedTuple):
+    """The release that the cloud's own scheduler would run. The two numbers differ if the evidence allows several."""
+
+    oldest: int = RELEASES[-1].number
+    newest: int = RELEASES[-1].number
+
+    @classmethod
+    def among(cls, numbers: Sequence[int]) -> "CloudRelease":
+        """Return the range of these releases. With none, as outside Nova mode, return the newest release."""
+        return cls(min(numbers), max(numbers)) if numbers else cls()
+
+    def has(self, change: Change) -> bool:
+        """Return whether every possible release has the change."""
+        return self.oldest >= _FIRST_RELEASE_WITH[change]
+
+    def may_have(self, change: Change) -> bool:
+        return self.newest >= _FIRST_RELEASE_WITH[change]
+
+    def __str__(self) -> str:
+        numbers = range(self.oldest, self.newest + 1)
+        return "Nova " + " or ".join(f"{n} ({_SERIES[n]})" if n in _SERIES else str(n) for n in numbers)
