@@ -9,10 +9,18 @@ from shardsched.model.out_of_tree import OutOfTreeSettings
 
 @dataclass(frozen=True)
 class DatabaseSettings:
-    url: str = field(repr=False)  # An SQLAlchemy URL, which may contain a password.
+    connection: str = field(repr=False)  # An SQLAlchemy URL, which may contain a password.
+    connection_parameters: str = field(default="", repr=False)
     max_pool_size: int = 5
     max_overflow: int = 50
     connection_recycle_time: int = 3600
+
+    @property
+    def url(self) -> str:
+        """`connection`, with `connection_parameters` added to its query."""
+        if not (parameters := self.connection_parameters.lstrip("?&")):
+            return self.connection
+        return f"{self.connection}{'&' if '?' in self.connection.rpartition('@')[2] else '?'}{parameters}"
 
 
 @dataclass(frozen=True)
@@ -115,7 +123,7 @@ class StockSettings:
 @dataclass(frozen=True)
 class NovaSettings:
     api_database: DatabaseSettings
-    cell0_database: DatabaseSettings  # Nova's `[database]`, which fills in the URL templates of Nova cells.
+    cell0_database: DatabaseSettings  # Nova's `[database]`, whose options apply to every cell.
     placement_database: DatabaseSettings
     placement: Mapping[str, str] = field(default_factory=dict, repr=False)  # The keystoneauth options of `[placement]`.
     neutron: Mapping[str, str] = field(default_factory=dict, repr=False)  # The keystoneauth options of `[neutron]`.

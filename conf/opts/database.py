@@ -52,10 +52,7 @@ NOVA_MODE_SECTIONS: Final = {
 
 def build_database_settings(section_values: Mapping[str, Any]) -> DatabaseSettings:
     values = {name: section_values.get(name, opt.default) for name, opt in DATABASE_OPTS.items()}
-    url = values.pop("connection") or _build_default_url()
-    if parameters := values.pop("connection_parameters").lstrip("?&"):
-        url += f"{'&' if '?' in url.rpartition('@')[2] else '?'}{parameters}"
-    return DatabaseSettings(url, **values)
+    return DatabaseSettings(values.pop("connection") or _build_default_url(), **values)
 
 
 def _build_default_url() -> str:

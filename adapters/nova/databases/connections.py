@@ -155,8 +155,8 @@ def open_cell0(settings: NovaSettings) -> SourceDatabase:
 
 def open_cell(mapping: CellMapping, settings: NovaSettings) -> SourceDatabase:
     """Open a cell's database with the other options of `[database]`, as Nova does. Raises InvalidInput."""
-    url = _fill_template(mapping.url, settings.cell0_database.url)
-    return SourceDatabase(mapping.label, replace(settings.cell0_database, url=url), schemas.CELL)
+    url = _fill_template(mapping.url, settings.cell0_database.connection)
+    return SourceDatabase(mapping.label, replace(settings.cell0_database, connection=url), schemas.CELL)
 
 
 def _fill_template(url: str, cell0_url: str) -> str:

@@ -1,8 +1,10 @@
 """Tests how the sync reaches Nova's and Placement's databases, and that upgrades and bad cells do not stop it."""
 
 import contextlib
+import uuid
 
 import pytest
+import sqlalchemy as sa
 
 from harness.deployments import wait_until
 from shardsched.adapters.nova.databases.connections import UnreadableSchema
@@ -144,6 +146,21 @@ def test_an_unexpected_error_in_one_cells_rows_affects_only_that_cell(quick_mirr
         assert mirror.used() == {"b": 2}
     wait_for_every_cell(mirror)
     assert not mirror.hosts()["b"].enabled
+
+
+@pytest.mark.parametrize("query", ["", "?charset=utf8", "?{query}"])
+def test_connection_parameters_apply_to_every_cell(quick_mirror_of, fleet, query):
+    """Only the parameters have the account's password, so no cell can be read without them."""
+    user = f"reader_{uuid.uuid4().hex[:8]}"
+    with fleet.connect("api") as connection:
+        connection.exec_driver_sql(f"CREATE USER {user}@'127.0.0.1' IDENTIFIED BY 'secret'")
+        connection.exec_driver_sql(f"GRANT SELECT ON *.* TO {user}@'127.0.0.1'")
+    settings = {"database": {"connection_parameters": f"user={user}&password=secret"}}
+    mirror = quick_mirror_of(two_cells(), settings=settings, filled=False)
+    url = sa.make_url(fleet.databases["cell2"]).set(username=user)
+    with cell2_at(mirror, f"{url}{query}"), contextlib.closing(ServiceChecker(mirror.settings.nova)) as checker:
+        assert (mirror.run_pass().dead_cells, mirror.used()) == ({}, {"a": 1, "b": 2})
+        assert checker.find_unavailable(mirror.ledger.holds.nodes(hosts=["a", "b"])) == {}
 
 
 def test_a_cells_password_may_contain_a_brace(quick_mirror_of):

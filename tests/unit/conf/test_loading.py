@@ -126,7 +126,7 @@ def test_a_failed_reload_keeps_the_earlier_settings(load):
 def test_database_options_are_read_and_checked(load, query, joined):
     url = "mysql+pymysql://me:p/w#?@127.0.0.1:3306/db"
     database = load(f"[database]\nconnection = {url}{query}\nconnection_parameters = b=2\nmax_pool_size = 9")
-    assert database.settings.database == DatabaseSettings(url + joined, max_pool_size=9)
+    assert (database.settings.database.url, database.settings.database.max_pool_size) == (url + joined, 9)
 
 
 def test_loading_our_own_options_imports_no_heavy_library(write):
