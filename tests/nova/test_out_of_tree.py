@@ -20,6 +20,10 @@ from stack.rpc import SchedulerClient, request_spec, server_group
 from stack.schedulers import stock_scheduler
 from stack.shardsched_service import Shardsched
 
+pytestmark = pytest.mark.skipif(
+    releases.UNDER_TEST != releases.NEWEST, reason="only the newest nova-scheduler has the published filters installed"
+)
+
 OURS = "out_of_tree.classes"
 OWN_FILTERS = ("ClosedHostsFilter", "FaultyFilter", "ExpressionFilter", "OnceFilter", "RebuildFilter")
 FILTERS = ", ".join(("ComputeFilter", "BlazarFilter", "FailureDomainFilter", *OWN_FILTERS))

@@ -16,7 +16,7 @@ from shardsched.conf.parsing.problems import mask_password
 LOG = logging.getLogger(__name__)
 
 _READ_BYTES = 1 << 18
-_SLOW_SECONDS = 0.1
+_SLOW_SECONDS = 0.25
 
 
 class CallFailed(Exception):

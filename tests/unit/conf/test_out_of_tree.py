@@ -124,4 +124,5 @@ def test_the_runner_needs_only_python_3_9_and_what_nova_needs(file):
     nodes = list(ast.walk(ast.parse(file.read_text(), feature_version=(3, 9))))
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    assert {module.partition(".")[0] for module in modules} <= {*sys.stdlib_module_names, "nova", "oslo_utils"}
+    allowed = {*sys.stdlib_module_names, "nova", "oslo_utils", "sqlalchemy"}
+    assert {module.partition(".")[0] for module in modules} <= allowed

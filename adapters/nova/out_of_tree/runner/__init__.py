@@ -1,5 +1,5 @@
 """The program that runs under the Python of the cloud's Nova.
 
-That Python may be as old as 3.9, and has neither shardsched nor its dependencies. These modules therefore import only
-the standard library, Nova and each other.
+That Python may be as old as 3.9, and does not have shardsched. These modules therefore import only each other, the
+standard library, Nova and Nova's libraries.
 """

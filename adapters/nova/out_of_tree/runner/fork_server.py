@@ -7,6 +7,7 @@ database connection, so it cannot hang and is safe to fork.
 from __future__ import annotations
 
 import functools
+import gc
 import logging
 import os
 import select
@@ -48,11 +49,15 @@ def _import_nova(config_files: list[str]) -> Callable[[Channel], None]:
     warnings.simplefilter("ignore")
     logging.getLogger().addHandler(logging.NullHandler())
     from nova import config, objects
+    from sqlalchemy import orm
 
     objects.register_all()
     config.parse_args(["nova-scheduler", *(f"--config-file={file}" for file in config_files)])
     from .calls import answer_calls
 
+    # Otherwise each new process would repeat this work, and its first garbage collection would copy all shared memory.
+    orm.configure_mappers()
+    gc.freeze()
     return answer_calls
 
 
