@@ -1,6 +1,7 @@
 """The router service: serves the RPC API on the message broker, and calls workers through it."""
 
 import logging
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -162,8 +163,8 @@ class RouterService:
         return Readiness(self._state, self._checks.problems())
 
     def _follow_readiness(self, queue: SharedQueue) -> None:
-        step_back_after = self._settings.router.step_back_after
-        queue.update(self._checks.problems(), step_back_after, may_step_back=self._frontend.may_step_back())
+        problems, step_back_after = self._checks.problems(), self._settings.router.step_back_after
+        queue.update(problems, time.monotonic(), step_back_after, may_step_back=self._frontend.may_step_back())
         self._state = queue.state
 
     def _start_queue(self, transport: Any, ledger: Ledger, resources: ExitStack) -> Callable[[], None]:

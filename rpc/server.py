@@ -13,6 +13,9 @@ from shardsched.rpc.heartbeats import HeartbeatSender
 
 ServerRole = Literal["peer", "standby", "direct"]
 
+# An idle server would read for 5 s at a time, and a standby server joins or leaves its queue only between reads.
+_LONGEST_READ_SECONDS = 0.25
+
 
 def start_server(
     transport: Any, topic: str, names: Sequence[str], endpoints: list[object], threads: int, role: ServerRole = "peer"
@@ -49,7 +52,8 @@ class _PeerServer(RPCServer):  # type: ignore[misc]
                 connection.declare_topic_consumer(poller.driver._get_exchange(self._target), f"{topic}.{name}", poller)
             _requeue_unread_calls_on_stop(listener, connection)
             for consumer in connection._consumers:
-                _configure_on_each_declare(consumer, self._configure_queue)
+                self._configure_queue(consumer.queue)
+                _after_each_declare(consumer, self._configure_queue)
             self._set_up_shared_queue(poller, next(it for it in connection._consumers if it.queue_name == topic))
         original_cleanup = listener.cleanup
 
@@ -74,25 +78,40 @@ class _PeerServer(RPCServer):  # type: ignore[misc]
 
 
 class _StandbyServer(_PeerServer):
+    _wanted_priority: int | None = None
     _priority: int | None = None
-    _poller: Any = None
+    _connection: Any = None
 
-    def set_priority(self, priority: int | None) -> None:
-        """Consume the topic's own queue with a priority, or stop if it is None. The highest priority gets the calls."""
+    def set_priority(self, priority: int | None) -> bool:
+        """Consume the topic's own queue with a priority, or stop if it is None. The highest priority gets the calls.
 
-        def apply() -> None:
-            _stop_consuming(self._poller.conn, self._shared_consumer)
-            self._priority = priority
-            if priority is not None:
-                _start_consuming(self._poller.conn, self._shared_consumer)
-
-        # kombu is not thread-safe, so the thread that reads the connection makes the change.
-        if self._poller:
-            self._poller._message_operations_handler.do(apply)
+        This does not wait for the broker. It returns whether the priority is in effect yet.
+        """
+        self._wanted_priority = priority
+        if self._connection is None:
+            return True
+        # The connection lists a consumer's tag as new until the broker has started that consumer.
+        return self._priority == priority and (priority is None or not self._connection._new_tags)
 
     def _set_up_shared_queue(self, poller: Any, consumer: Any) -> None:
-        self._poller, self._shared_consumer = poller, consumer
-        _stop_consuming(poller.conn, consumer)
+        self._connection = connection = poller.conn
+        _stop_consuming(connection, consumer)
+        # A broker that restarts loses the queue, and drops the calls to it until some server declares it again.
+        own_name = f"{self._target.topic}.{self._target.server}"
+        own_consumer = next(it for it in connection._consumers if it.queue_name == own_name)
+        _after_each_declare(own_consumer, lambda _queue: consumer.declare(connection))
+        original_consume = connection.consume
+
+        # kombu is not thread-safe, so the thread that reads the connection changes the priority between its reads.
+        def consume(timeout: float) -> None:
+            if (priority := self._wanted_priority) != self._priority:
+                _stop_consuming(connection, consumer)
+                if priority is not None:
+                    _start_consuming(connection, consumer)
+                self._priority = priority
+            original_consume(timeout=min(timeout, _LONGEST_READ_SECONDS))
+
+        connection.consume = consume
 
     def _configure_queue(self, queue: Any) -> None:
         if queue.name == self._target.topic and self._priority is not None:
@@ -148,13 +167,12 @@ def _requeue_unread_calls_on_stop(listener: Any, connection: Any) -> None:
     listener.stop = stop
 
 
-def _configure_on_each_declare(consumer: Any, configure: Callable[[Any], None]) -> None:
-    """Configure the consumer's queue now and after each reconnection, when the library creates a new queue object."""
+def _after_each_declare(consumer: Any, action: Callable[[Any], None]) -> None:
+    """Call `action` with the consumer's queue after each reconnection, when the library creates a new queue object."""
     original_declare = consumer.declare
 
     def declare(connection: Any) -> None:
         original_declare(connection)
-        configure(consumer.queue)
+        action(consumer.queue)
 
-    configure(consumer.queue)
     consumer.declare = declare

@@ -1,6 +1,6 @@
 """Decides from a router's problems whether it takes the calls that other schedulers could take instead."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Final
 
 from shardsched.model.readiness import Problem, RouterState
@@ -15,12 +15,12 @@ CONSUMER_PRIORITIES: Final = {
 
 
 def choose_state(
-    current: RouterState, problem_ages: Mapping[Problem, float], step_back_after: float, *, may_step_back: bool
+    current: RouterState, problems: Sequence[Problem], *, is_overdue: bool, may_step_back: bool
 ) -> RouterState:
-    """Return the next state. `problem_ages` has the seconds for which each problem has lasted."""
-    lasting = [problem for problem, age in problem_ages.items() if problem.fails_at_once or age >= step_back_after]
+    """Return the next state. `is_overdue` says that the router has had problems for all of `step_back_after`."""
+    lasting = [problem for problem in problems if problem.fails_at_once or is_overdue]
     # One shard must not keep the others from being served, so a start waits only a short time for a partial problem.
-    if not current.takes_calls and any(not (problem.is_partial and problem in lasting) for problem in problem_ages):
+    if not current.takes_calls and any(not (problem.is_partial and problem in lasting) for problem in problems):
         return current if current is RouterState.STARTING or may_step_back else RouterState.PROTECTING_ISOLATION
     if not lasting:
         return RouterState.SERVING

@@ -1,7 +1,6 @@
 """Joins and leaves the queue that a router shares with other schedulers, as its problems come and go."""
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 from typing import Final
 
@@ -23,26 +22,30 @@ _WARNINGS: Final = {
 
 
 class SharedQueue:
-    """`set_priority` sets the router's priority as a consumer of the queue. With None, the router leaves the queue."""
+    """`set_priority` sets the router's priority as a consumer of the queue, and returns whether it is in effect yet.
 
-    def __init__(self, topic: str, router_name: str, set_priority: Callable[[int | None], None]) -> None:
+    With None, the router leaves the queue. `state` changes only once its priority is in effect.
+    """
+
+    def __init__(self, topic: str, router_name: str, set_priority: Callable[[int | None], bool]) -> None:
         self.state = RouterState.STARTING
         self._topic, self._router_name, self._set_priority = topic, router_name, set_priority
-        self._first_seen: dict[str, float] = {}
+        self._problems_since: float | None = None
         self._logged: tuple[object, ...] = ()
 
-    def update(self, problems: Sequence[Problem], step_back_after: float, *, may_step_back: bool) -> None:
-        now = time.monotonic()
-        self._first_seen = {problem.kind: self._first_seen.get(problem.kind, now) for problem in problems}
-        ages = {problem: now - self._first_seen[problem.kind] for problem in problems}
-        state = choose_state(self.state, ages, step_back_after, may_step_back=may_step_back)
-        if state is not self.state:
-            self._set_priority(CONSUMER_PRIORITIES.get(state))
+    def update(self, problems: Sequence[Problem], now: float, step_back_after: float, *, may_step_back: bool) -> None:
+        # Requests keep failing when one problem gives way to another, so only a time without any restarts the count.
+        since = now if self._problems_since is None else self._problems_since
+        self._problems_since = since if problems else None
+        is_overdue = now - since >= step_back_after
+        state = choose_state(self.state, problems, is_overdue=is_overdue, may_step_back=may_step_back)
+        is_in_effect = self._set_priority(CONSUMER_PRIORITIES.get(state))
+        if is_in_effect and state is not self.state:
             if state is RouterState.SERVING or (state.takes_calls and self.state is RouterState.STARTING):
                 LOG.info("Serving the topic %s as %s", self._topic, self._router_name)
             self.state = state
-        if state is RouterState.STARTING:
-            problems = [it for it in problems if it.fails_at_once or ages[it] > _QUIET_START_SECONDS]
+        if self.state is RouterState.STARTING and now - since <= _QUIET_START_SECONDS:
+            problems = [problem for problem in problems if problem.fails_at_once]
         self._warn_once(problems)
 
     def _warn_once(self, problems: Sequence[Problem]) -> None:
