@@ -12,6 +12,7 @@ from shardsched.concurrency.retry import Backoff
 from shardsched.db import schema
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now
+from shardsched.model.errors import Unreachable
 
 _LOCK_NUMBER = 0x7368617264
 _WAIT_SECONDS = 600
@@ -37,12 +38,23 @@ def migration_lock(database: Database, connection: sa.Connection) -> Iterator[No
         with _lease(database):
             yield
     else:
-        connection.execute(sa.select(sa.func.get_lock(schema.VERSION_TABLE, _WAIT_SECONDS)))
+        _take_named_lock(database, connection)
         try:
             yield
         finally:
             if not connection.invalidated:
                 connection.execute(sa.select(sa.func.release_lock(schema.VERSION_TABLE)))
+
+
+def _take_named_lock(database: Database, connection: sa.Connection) -> None:
+    # GET_LOCK raises no error. It returns 0 after the timeout, and NULL if the server ended the wait.
+    result = connection.scalar(sa.select(sa.func.get_lock(schema.VERSION_TABLE, _WAIT_SECONDS)))
+    if result != 1:
+        cause = f"another process has held it for {_WAIT_SECONDS} s" if result == 0 else "the server ended the wait"
+        raise Unreachable(
+            f"cannot take the lock on the schema of the database {database.location}, because {cause}; "
+            f"nothing was changed, and `SELECT IS_USED_LOCK('{schema.VERSION_TABLE}')` shows which connection has it"
+        )
 
 
 def _is_galera(connection: sa.Connection) -> bool:

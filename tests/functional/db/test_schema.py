@@ -11,7 +11,7 @@ from alembic.migration import MigrationContext
 
 from harness.deployments import host, hosts_of, request
 from shardsched.api import InvalidInput, Unreachable
-from shardsched.db import schema
+from shardsched.db import migration_lock, schema
 from shardsched.db.migrate import create_or_upgrade, require_current, sync
 from shardsched.db.sql.database import Database
 
@@ -63,6 +63,21 @@ def test_of_several_syncs_at_once_on_a_galera_cluster_one_creates_the_schema(gal
     with ProcessPoolExecutor(len(urls), get_context("spawn")) as pool:
         found = [result.before for result in pool.map(sync, urls)]
     assert (found.count(None), found.count(schema.REVISION)) == (1, len(urls) - 1)
+
+
+def test_a_sync_that_does_not_get_the_lock_fails_and_changes_nothing(mariadb, monkeypatch):
+    url = mariadb.new_database()
+    with closing(Database(url)) as database:
+
+        def sync_while_locked(connection):
+            with migration_lock.migration_lock(database, connection), monkeypatch.context() as patch:
+                patch.setattr(migration_lock, "_WAIT_SECONDS", 0)
+                with pytest.raises(Unreachable, match=r"cannot take the lock on the schema .* another process"):
+                    sync(url)
+                return sa.inspect(connection).get_table_names()
+
+        assert database.write_long(sync_while_locked) == []
+    assert sync(url)[1:] == (None, schema.REVISION)
 
 
 def test_a_starting_service_upgrades_the_schema_only_when_no_older_process_is_live(database_url):
