@@ -3,10 +3,11 @@
 import functools
 import logging
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from shardsched.cli.views import messages
 from shardsched.conf import loading
+from shardsched.conf.parsing import sources
 from shardsched.conf.settings import Settings
 from shardsched.model.inventory import DEFAULT_SHARD
 
@@ -21,9 +22,24 @@ class _StderrHandler(logging.Handler):
             messages.warn(record.getMessage())
 
 
+def config_sources(args: Namespace) -> list[sources.Source]:
+    """Return the files and folders that the command reads, lowest precedence first."""
+    named = [sources.Source(path, is_folder) for path, is_folder in args.config_paths]
+    if args.as_nova_scheduler:
+        return sources.with_nova_scheduler_defaults(named)
+    files, folders = [it.path for it in named if not it.is_folder], [it.path for it in named if it.is_folder]
+    return sources.with_defaults(files, folders, ())
+
+
+def read_configuration(args: Namespace, last: Sequence[str] = ()) -> loading.Loaded:
+    """Load the configuration, and print nothing. Files in `last` override the others."""
+    paths = [*config_sources(args), *map(sources.Source, last)]
+    return loading.load_in_order(paths, {}, needs_nova=args.as_nova_scheduler)
+
+
 def config_loader(args: Namespace) -> Callable[[], loading.Loaded]:
     """Return a function that loads a service's configuration. Logging is not set up, because services use oslo.log."""
-    return functools.partial(loading.load, args.config_files, args.config_dirs)
+    return functools.partial(read_configuration, args)
 
 
 def log_to_stderr() -> None:
@@ -32,7 +48,7 @@ def log_to_stderr() -> None:
 
 def load_configuration(args: Namespace) -> loading.Loaded:
     log_to_stderr()
-    loaded = loading.load(args.config_files, args.config_dirs)
+    loaded = read_configuration(args)
     for warning in loaded.warnings:
         messages.warn(warning)
     return loaded

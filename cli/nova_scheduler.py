@@ -15,14 +15,14 @@ from shardsched.cli.parser.commands import parse_positive_int
 from shardsched.cli.services import launchers
 from shardsched.conf import loading
 from shardsched.conf.opts.libraries import get_log_opts
-from shardsched.conf.parsing.sources import PROJECT, Source, default_sources
-from shardsched.model.errors import InvalidInput
+from shardsched.conf.parsing.sources import Source, with_nova_scheduler_defaults
 
 # Health checks look for a process with this name, and log collectors for a file with it.
 _PROGRAM: Final = launchers.Program("nova-scheduler", "nova-scheduler: {} (shardsched)")
 _DESCRIPTION: Final = (
     "Serves Nova's scheduler API with a router, each shard's workers and the mirror's sync. "
-    "It also takes oslo.log's flags, such as --debug and --log-file."
+    "It also takes oslo.log's flags, such as --debug and --log-file. "
+    "To check the same files first, run `shardsched --as-nova-scheduler config check`."
 )
 
 
@@ -54,11 +54,4 @@ def _parse_log_flags(arguments: Sequence[str]) -> dict[str, str]:
 
 
 def _load(sources: Sequence[Source], flags: dict[str, str]) -> loading.Loaded:
-    """Load the files that nova-scheduler would read and, where their defaults apply, shardsched's own after them."""
-    unnamed = {"files": all(it.is_folder for it in sources), "folders": not any(it.is_folder for it in sources)}
-    nova_defaults = default_sources("nova", _PROGRAM.name, **unnamed)
-    loaded = loading.load_in_order([*nova_defaults, *sources, *default_sources(PROJECT, PROJECT, **unnamed)], flags)
-    if loaded.settings.nova is None:
-        read = ", ".join(loaded.files) or "no file"
-        raise InvalidInput(f"[api_database] connection is not set (read: {read}); pass nova.conf with --config-file")
-    return loaded
+    return loading.load_in_order(with_nova_scheduler_defaults(sources), flags, needs_nova=True)

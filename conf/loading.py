@@ -47,29 +47,37 @@ def load(config_files: Sequence[str] = (), config_dirs: Sequence[str] = (), last
     return load_in_order(sources.with_defaults(config_files, config_dirs, last), {})
 
 
-def load_in_order(paths: Sequence[sources.Source], flags: Mapping[str, str]) -> Loaded:
+def load_in_order(paths: Sequence[sources.Source], flags: Mapping[str, str], *, needs_nova: bool = False) -> Loaded:
     """Load exactly these files and folders. `flags` are [DEFAULT] options that override them."""
-    config, problems = _read(paths, flags)
+    config, problems = _read(paths, flags, needs_nova=needs_nova)
     if any(problem.is_error for problem in problems):
         raise InvalidConfiguration(config, problems)
     return config
 
 
-def check(
-    config_files: Sequence[str] = (), config_dirs: Sequence[str] = (), last: Sequence[str] = ()
-) -> tuple[Loaded | None, list[Problem]]:
+def check(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> tuple[Loaded | None, list[Problem]]:
     """Return the configuration (None if it has an error) and all errors and warnings, in file order."""
-    config, problems = _read(sources.with_defaults(config_files, config_dirs, last), {})
+    return check_in_order(sources.with_defaults(config_files, config_dirs, ()))
+
+
+def check_in_order(paths: Sequence[sources.Source], *, needs_nova: bool = False) -> tuple[Loaded | None, list[Problem]]:
+    """Like `check`, but read exactly these files and folders."""
+    config, problems = _read(paths, {}, needs_nova=needs_nova)
     return None if any(problem.is_error for problem in problems) else config, problems
 
 
-def _read(paths: Sequence[sources.Source], flags: Mapping[str, str]) -> tuple[Loaded, list[Problem]]:
+def _read(
+    paths: Sequence[sources.Source], flags: Mapping[str, str], *, needs_nova: bool
+) -> tuple[Loaded, list[Problem]]:
     problems: list[Problem] = []
     hostname = socket.gethostname()
     files = sources.list_files(paths, problems)
     blocks, nova_files = _parse_sources(files, problems)
     sections = merge_blocks([*blocks, *sources.read_flags(flags)], hostname, problems, nova_files)
     in_nova_mode = nova_files is not None
+    if needs_nova and not in_nova_mode:
+        cause = f"[api_database] connection is not set (read: {', '.join(files) or 'no file'})"
+        problems.append(Problem("Nova", None, f"{cause}; pass nova.conf with --config-file"))
     problems += nova_mode.find_problems(sections) if in_nova_mode else nova_mode.find_unused_databases(sections)
     ledger_section = "shardsched_database" if in_nova_mode else "database"
     for key, location in sections[ledger_section].locations.items():

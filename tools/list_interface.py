@@ -37,7 +37,7 @@ _HEADINGS = {
     "StartupParameters": "Fitted",
     "EstimateErrors": "Errors",
 }
-_COMMON_FLAGS = {"--help", "--config-file", "--config-dir"}
+_COMMON_FLAGS = {"--help", "--config-file", "--config-dir", "--as-nova-scheduler"}
 # Only the listed members of these classes are public. All members of the other classes are public.
 _PUBLIC_MEMBERS = {
     "Filter": "passes reads_use reason",

@@ -2,12 +2,18 @@
 
 import argparse
 import difflib
+import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from shardsched.cli.views.messages import escape_unprintable
 
 REQUEST_FILE_HELP = "requests as JSON Lines, JSON or YAML; - for standard input"
+
+
+class ConfigPath(NamedTuple):
+    path: str
+    is_folder: bool
 
 
 class Parser(argparse.ArgumentParser):
@@ -61,12 +67,28 @@ class CommandGroup:
 
 
 def add_config_options(parser: argparse.ArgumentParser, dest_prefix: str = "") -> None:
+    # Both flags add to one list, because nova-scheduler reads files and folders in the order in which they are given.
+    dest = f"{dest_prefix}config_paths"
     for kind, help_text in (
         ("file", "a configuration file; repeatable, and later files override earlier ones"),
         ("dir", "a directory of *.conf files, read after the files; repeatable"),
     ):
-        dest, metavar = f"{dest_prefix}config_{kind}s", kind.upper()
-        parser.add_argument(f"--config-{kind}", dest=dest, action="append", default=[], metavar=metavar, help=help_text)
+        to_path = functools.partial(ConfigPath, is_folder=kind == "dir")
+        parser.add_argument(
+            f"--config-{kind}",
+            dest=dest,
+            action="append",
+            type=to_path,
+            default=[],
+            metavar=kind.upper(),
+            help=help_text,
+        )
+    parser.add_argument(
+        "--as-nova-scheduler",
+        dest=f"{dest_prefix}as_nova_scheduler",
+        action="store_true",
+        help="read the files that shardsched-nova-scheduler would read, in its order",
+    )
 
 
 def _suggest(word: str, choices: Sequence[str]) -> str:

@@ -83,8 +83,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if unknown:
         args.parser.reject_argument(unknown[0])
     # argparse would let the options after a command replace those before it, so they are stored separately.
-    args.config_files += getattr(args, "command_config_files", [])
-    args.config_dirs += getattr(args, "command_config_dirs", [])
+    args.config_paths += getattr(args, "command_config_paths", [])
+    args.as_nova_scheduler |= getattr(args, "command_as_nova_scheduler", False)
     return args
 
 

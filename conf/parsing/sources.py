@@ -39,6 +39,13 @@ def with_defaults(config_files: Sequence[str], config_dirs: Sequence[str], last:
     return [*defaults, *map(Source, config_files), *folders, *map(Source, last)]
 
 
+def with_nova_scheduler_defaults(named: Sequence[Source]) -> list[Source]:
+    """Return the sources that nova-scheduler would read, followed by shardsched's own where defaults apply."""
+    unnamed = {"files": all(it.is_folder for it in named), "folders": not any(it.is_folder for it in named)}
+    nova_defaults = default_sources("nova", "nova-scheduler", **unnamed)
+    return [*nova_defaults, *named, *default_sources(PROJECT, PROJECT, **unnamed)]
+
+
 def list_files(sources: Sequence[Source], problems: list[Problem]) -> list[str]:
     files = []
     for source in sources:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shardsched.cli.configuration import configured_shards, log_to_stderr
+from shardsched.cli.configuration import config_sources, configured_shards, log_to_stderr
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, Styled, TableCell, plural, print_json
@@ -31,7 +31,7 @@ class _DatabaseState(NamedTuple):
 
 def check(args: Namespace) -> int:
     log_to_stderr()
-    loaded, problems = loading.check(args.config_files, args.config_dirs)
+    loaded, problems = loading.check_in_order(config_sources(args), needs_nova=args.as_nova_scheduler)
     if loaded is None:
         _print_problems(args, problems)
         return Exit.BAD_INPUT

@@ -14,14 +14,13 @@ from shardsched.cli.commands.planning.current_fleet import (
     require_between,
     warn_of_out_of_tree_classes,
 )
-from shardsched.cli.configuration import load_configuration
+from shardsched.cli.configuration import load_configuration, read_configuration
 from shardsched.cli.files.inventory.reader import read_checked_inventory
 from shardsched.cli.files.traces import TraceFile, read_trace
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import RightAligned, Screen, plural, print_json
 from shardsched.cli.views.progress import Progress
-from shardsched.conf import loading
 from shardsched.conf.settings import Settings
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
@@ -85,9 +84,9 @@ def _simulation_options(args: Namespace) -> SimulationOptions:
 
 def _settings_to_compare(args: Namespace) -> Iterator[tuple[str, Settings]]:
     stems = ["current", *(Path(path).stem for path in args.compare)]
-    base_warnings = set(loading.load(args.config_files, args.config_dirs).warnings)
+    base_warnings = set(read_configuration(args).warnings)
     for path, stem in zip(args.compare, stems[1:], strict=True):
-        loaded = loading.load(args.config_files, args.config_dirs, last=[path])
+        loaded = read_configuration(args, last=[path])
         for warning in loaded.warnings:
             if warning not in base_warnings:
                 messages.warn(warning)
