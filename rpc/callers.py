@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from shardsched.rpc.queues import count_consumers
+from shardsched.rpc.transport import translate_errors
 
 
 class Caller:
@@ -24,6 +25,17 @@ class Caller:
     def is_listening(self) -> bool:
         """Return whether a process reads the caller's reply queue. Raises Unreachable."""
         return not self._message.reply_q or count_consumers(self._transport, self._message.reply_q) > 0
+
+    def requeue_call(self) -> None:
+        """Put the call back in its queue for another server, and send no reply to it. Raises Unreachable."""
+        # The library acknowledges a call when it arrives, so the broker no longer has it and it must be sent again.
+        original = self._message.message._raw_message
+        exchange, topic = original.delivery_info["exchange"], original.delivery_info["routing_key"]
+        expiration = original.properties.get("expiration")
+        seconds = int(expiration) / 1000 if expiration else None
+        with translate_errors("broker"), self._transport._driver._get_connection() as connection:
+            connection.topic_send(exchange, topic, original.payload, timeout=seconds, retry=1)
+        self._message.reply = lambda *_arguments, **_options: None
 
 
 current_caller: ContextVar[Caller | None] = ContextVar("current_caller", default=None)

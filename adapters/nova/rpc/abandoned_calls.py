@@ -37,13 +37,17 @@ _ACTIONS = sa.table("instance_actions", *map(sa.column, ("id", "instance_uuid", 
 _EVENTS = sa.table("instance_actions_events", *map(sa.column, ("action_id", "event", "result")))
 
 
+class RouterStopping(Exception):
+    """Raised when the router stops before it can tell whether a caller has gone or is only reconnecting."""
+
+
 class AbandonedCalls:
     def __init__(self, databases: NovaDatabases) -> None:
         self._databases = databases
         self._stopping = threading.Event()
 
     def find_proof(self, caller: Caller, context: CallContext, instances: Sequence[str]) -> str | None:
-        """Return the proof as a message, or None if the caller may still be waiting."""
+        """Return the proof as a message, or None if the caller may still be waiting. Raises RouterStopping."""
         timeout = caller.timeout or _DEFAULT_TIMEOUT_SECONDS
         # A call is younger than its API request, so a recent request needs no check. An old request proves nothing.
         age = context.seconds_since_api_request()
@@ -88,6 +92,8 @@ class AbandonedCalls:
         # The caller may only be reconnecting. But once it has read nothing for its whole timeout, it has given up.
         deadline = time.monotonic() + timeout
         while not caller.is_listening():
-            if time.monotonic() > deadline or self._stopping.wait(_POLL_SECONDS):
+            if time.monotonic() > deadline:
                 return "no process reads its caller's reply queue"
+            if self._stopping.wait(_POLL_SECONDS):
+                raise RouterStopping
         return None

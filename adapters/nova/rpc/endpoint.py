@@ -4,7 +4,8 @@ import logging
 import re
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import oslo_messaging
 
@@ -13,13 +14,13 @@ from shardsched.adapters.nova.notifications.payloads import with_instance_uuid
 from shardsched.adapters.nova.objects.context import CallContext
 from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
 from shardsched.adapters.nova.refusals import Refusal
-from shardsched.adapters.nova.rpc.abandoned_calls import AbandonedCalls
+from shardsched.adapters.nova.rpc.abandoned_calls import AbandonedCalls, RouterStopping
 from shardsched.adapters.nova.rpc.errors import NoValidHost, raise_to_caller
 from shardsched.adapters.nova.scheduling import selections, tenant_messages
 from shardsched.adapters.nova.scheduling.destination_selector import DestinationSelector, NoHost, SelectCall
 from shardsched.conf.settings import RouterSettings
-from shardsched.model.errors import SchedulerError
-from shardsched.rpc.callers import current_caller
+from shardsched.model.errors import SchedulerError, Unreachable
+from shardsched.rpc.callers import Caller, current_caller
 
 LOG = logging.getLogger(__name__)
 
@@ -61,6 +62,10 @@ class SchedulerEndpoint:
                 wants_alternates = return_objects and return_alternates
                 global_id = call_context.global_request_id or request_id
                 call = SelectCall(spec, instances, request_id, project, user, wants_alternates, deadline, global_id)
+                if not self._keep_call(call, call_context):
+                    return None
+                # The wait for a caller that was reconnecting must not use up the time for scheduling.
+                call = replace(call, deadline=time.monotonic() + settings.timeout)
                 choices = self._select(call, call_context, spec_obj)
             except Exception as error:
                 cause = _describe_failure(error, request_id, in_detail=settings.detailed_faults)
@@ -85,12 +90,32 @@ class SchedulerEndpoint:
     def sync_instance_info(self, _context: object, host_name: object, instance_uuids: object) -> None:
         pass
 
+    def _keep_call(self, call: SelectCall, context: CallContext) -> bool:
+        """Return False if the call went back to the queue. Raise SchedulerError if it is dropped."""
+        if not ((caller := current_caller.get()) and self._abandoned_calls):
+            return True
+        try:
+            proof = self._abandoned_calls.find_proof(caller, context, call.instances or ())
+        except RouterStopping:
+            self._requeue(call, caller)
+            return False
+        if proof:
+            self._drop(call, f"the call waited in the queue and was dropped, because {proof}")
+        return True
+
+    def _requeue(self, call: SelectCall, caller: Caller) -> None:
+        cause = "the router stopped while it waited for the caller to reconnect"
+        try:
+            caller.requeue_call()
+        except Unreachable as error:
+            self._drop(call, f"{cause}, and could not put the call back in the queue: {error}")
+        LOG.info("Request %s is back in the queue, because %s", call.request_id, cause)
+
+    def _drop(self, call: SelectCall, reason: str) -> NoReturn:
+        self._selector.record_dropped(call, reason)
+        raise SchedulerError(reason)
+
     def _select(self, call: SelectCall, context: CallContext, spec_obj: Any) -> selections.NodeSelections:
-        caller, abandoned_calls = current_caller.get(), self._abandoned_calls
-        if caller and abandoned_calls and (proof := abandoned_calls.find_proof(caller, context, call.instances or ())):
-            reason = f"the call waited in the queue and was dropped, because {proof}"
-            self._selector.record_dropped(call, reason)
-            raise SchedulerError(reason)
         if not (self._notifier and spec_obj):
             return self._selector.select(call)
         self._notifier.notify("start", context, spec_obj)
