@@ -70,6 +70,15 @@ class StatusCollector:
         """Return every reason why a request could fail now."""
         return list(dict.fromkeys([*self.health().errors, *(it.message for it in self.readiness().problems)]))
 
+    def readiness_notes(self) -> list[str]:
+        """Describe the requests that would fail under any scheduler. They do not make the router unready.
+
+        Every router would be unready for as long as a cell is down, which would block their rolling restart.
+        """
+        mirror = self._read("mirror", self._ledger.mirror.status) if self.settings().nova else None
+        names = sorted(name for cell, name in mirror.cells.items() if cell in mirror.dead_cells) if mirror else []
+        return [f"requests that need the cell {name} fail, because its database cannot be read" for name in names]
+
     def deployment_status(self) -> DeploymentStatus | None:
         return self._read("deployment", lambda: DeploymentStatus.of(self._ledger, self.settings()))
 

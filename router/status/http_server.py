@@ -39,7 +39,7 @@ class Listener:
             "/": lambda: _Reply(page.render(collector), "text/html; charset=utf-8"),
             "/metrics": lambda: _Reply(prometheus.render(collector, metrics), prometheus.CONTENT_TYPE),
             "/healthz": lambda: _ok_unless(collector.health().errors),
-            "/readyz": lambda: _ok_unless(collector.readiness_errors()),
+            "/readyz": lambda: _readiness(collector),
         }
         start_daemon_thread(self._server.serve_forever, 0.1)
         host = f"[{address[0]}]" if ":" in address[0] else address[0]
@@ -53,6 +53,12 @@ class Listener:
 def check_address(address: tuple[str, int]) -> None:
     """Check that the address can be bound, so that the parent process does not keep restarting a failing child."""
     _bind(address).server_close()
+
+
+def _readiness(collector: StatusCollector) -> _Reply:
+    if errors := collector.readiness_errors():
+        return _ok_unless(errors)
+    return _Reply("".join(f"ok, but {note}\n" for note in collector.readiness_notes()).encode() or b"ok\n")
 
 
 def _ok_unless(errors: list[str]) -> _Reply:

@@ -41,7 +41,7 @@ def nova(running):
     yield running
     running.relay.reset()
     wait_for_state(running, "serving")
-    eventually(lambda: running.site.fetch("/readyz").status == 200)
+    eventually(lambda: running.site.fetch("/readyz").text == "ok\n")
     eventually(lambda: who_answers(running) == "shardsched")
 
 
@@ -51,7 +51,7 @@ def wait_for_state(nova, state):
 
 def wait_until_only_stock_listens(nova):
     wait_for_state(nova, "stepped_back")
-    eventually(lambda: consumers(nova.fleet.transport_url, "scheduler") == 1)
+    assert consumers(nova.fleet.transport_url, "scheduler") == 1
 
 
 def who_answers(nova, **fields):
@@ -139,7 +139,9 @@ def test_the_router_steps_back_only_when_no_cell_is_readable(nova):
     with unreadable(nova, "cell2"):
         eventually(lambda: nova.site.scrape().total("cell_up", cell=uuid_of("cell2")) == 0)
         assert who_answers(nova) == "shardsched"
-        assert nova.site.fetch("/readyz").status == 200
+        note = "ok, but requests that need the cell cell2 fail, because its database cannot be read\n"
+        assert eventually(lambda: nova.site.fetch("/readyz"), lambda reply: reply.text == note).status == 200
+        assert nova.site.scrape().matching("router_state", state="serving")
         with unreadable(nova, "cell1"):
             wait_until_only_stock_listens(nova)
             assert not_ready_because(nova) == "no cell's database can be read (cell1, cell2)\n"
