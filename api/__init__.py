@@ -5,7 +5,7 @@ from shardsched.model.decision import Decision, Explanation, Failed, FunnelStep,
 from shardsched.model.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
 from shardsched.model.history import Account
 from shardsched.model.images import KnownImage, Layer
-from shardsched.model.inventory import Aggregate, DaemonSet, Host, Inventory, Resource
+from shardsched.model.inventory import Aggregate, DaemonSet, Host, Inventory
 from shardsched.model.listings import Allocation, HostCpus, HostRow, Released, Removed, Reported
 from shardsched.model.numa.topology import (
     CoreTypeWanted,
@@ -33,6 +33,7 @@ from shardsched.model.request import (
     Spread,
     Traits,
 )
+from shardsched.model.resources import Resource
 
 __all__ = [
     "Account",

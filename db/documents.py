@@ -8,10 +8,10 @@ import msgspec
 
 from shardsched.model.fleet import NodeUsage
 from shardsched.model.images import StartupEstimate
-from shardsched.model.inventory import Resource
 from shardsched.model.numa.assignment import Assignment, public_fields
 from shardsched.model.numa.topology import Topology
 from shardsched.model.request import Request
+from shardsched.model.resources import Resource
 
 MoveOutcome = Literal["confirmed", "reverted", "lapsed"]
 

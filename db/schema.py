@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from shardsched.db.types import Document, Id, Name, sparse_index
 
-REVISION = "0002"
+REVISION = "0003"
 VERSION_TABLE = "shardsched_version"
 
 metadata = sa.MetaData(
@@ -47,6 +47,9 @@ nodes = _table(
     sa.Column("facts", Document, nullable=False),  # A `NodeAttributes`.
     sa.Column("usage", Document, nullable=False),
     sa.Column("topology", Document),
+    # The node's nested providers, and their uuids. They are separate, so that like nodes have equal `children`.
+    sa.Column("children", Document),
+    sa.Column("child_uuids", Document),
     sa.UniqueConstraint("host", "name"),
     sqlite_autoincrement=True,
 )
@@ -150,6 +153,9 @@ mirror = _table(
     sa.Column("wanted", sa.BigInteger, nullable=False),
     sa.Column("begun", sa.BigInteger, nullable=False),
     sa.Column("finished", sa.BigInteger, nullable=False),
+    # Like `wanted` and `finished`, but only for passes that read everything.
+    sa.Column("wanted_full", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("finished_full", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("fresh_at", sa.Double, nullable=False),
     sa.Column("findings", Document, nullable=False),
     sa.Column("trouble", Document),

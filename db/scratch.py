@@ -1,6 +1,6 @@
 """A temporary copy of the ledger in an SQLite file, for planning and simulation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
@@ -8,11 +8,14 @@ import sqlalchemy as sa
 
 from shardsched.db import schema
 from shardsched.db.claims import records
+from shardsched.db.documents import encode
+from shardsched.db.inventory import updates
 from shardsched.db.nodes import node_locks
 from shardsched.db.reporting import placed_instances
-from shardsched.db.sql.database import Database
+from shardsched.db.sql.database import Database, rows_among
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model.fleet import PlacedInstance
+from shardsched.model.providers import Provider, read_children
 
 # These tables describe the processes and calls of the real deployment, which the copy does not have.
 _LEFT_EMPTY: Final = ("cancelled_calls", "changes", "history", "notices", "processes", "releases", "shards", "workers")
@@ -36,6 +39,23 @@ class ScratchDatabase(Database):
                 node.usage.add(resources, counts[node_id])
             node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
             records.log_changes(connection, locked, locked)
+
+        self.write(write)
+
+    def children_by_host(self) -> dict[str, tuple[Provider, ...]]:
+        query = sa.select(schema.nodes.c.host, schema.nodes.c.children).where(schema.nodes.c.children.is_not(None))
+        return {host: read_children(text) for host, text in self.read(lambda it: it.execute(query).all())}
+
+    def add_children(self, hosts: Sequence[str], children: Sequence[Provider]) -> None:
+        """Give each of the hosts these nested providers, which an inventory cannot describe."""
+
+        def write(connection: sa.Connection) -> None:
+            version, nodes = updates.lock_inventory(connection), schema.nodes
+            edits: dict[int, dict[str, object]] = {}
+            for (node_id,) in rows_among(connection, sa.select(nodes.c.id), nodes.c.host, hosts):
+                uuids = [f"{node_id}.{position}" for position in range(len(children))]
+                edits[node_id] = {"children": encode(children), "child_uuids": encode(uuids)}
+            updates.publish_edits(connection, version, edits, ())
 
         self.write(write)
 

@@ -1,16 +1,18 @@
 """Data exchanged by the ledger (the database) and the engine that chooses hosts: a shard's state, and claim plans."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Final, NamedTuple
 
 import msgspec
 
 from shardsched.model.decision import Placement
 from shardsched.model.images import KnownImage, NodeImages, StartupEstimate
-from shardsched.model.inventory import Aggregate, DaemonSet, Resource
-from shardsched.model.numa.assignment import NO_NUMA_USAGE, Assignment, NumaUsage, public_fields
+from shardsched.model.inventory import Aggregate, DaemonSet
+from shardsched.model.numa.assignment import NO_NUMA_USAGE, Assignment, NumaUsage, public_fields, summed
 from shardsched.model.numa.topology import PoolSizes, Topology
+from shardsched.model.providers import Provider, ProviderAmounts
 from shardsched.model.request import Group, Request
+from shardsched.model.resources import Resource
 
 Metadata = Mapping[str, frozenset[str]]
 
@@ -40,6 +42,8 @@ class Node(msgspec.Struct, frozen=True):
     architecture: str = ""
     bandwidth_mbps: float = 0.0
     is_isolated: bool = False  # See `model.isolation`.
+    children: tuple[Provider, ...] = ()  # The nested providers of a node that is mirrored from Nova.
+    child_uuids: tuple[str, ...] = ()
 
 
 class NodeUsage(msgspec.Struct, omit_defaults=True):
@@ -59,6 +63,9 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
     numa_excess_accepted: bool = msgspec.field(default=False, name="outgrown")
     # A mirrored node's last report of its NUMA cells and PCI pools, as JSON.
     numa_report: str = msgspec.field(default="", name="report")
+    # The amounts that claims take from the node's children, and that its holds take from sharing providers.
+    on_children: ProviderAmounts = ()
+    on_sharing: ProviderAmounts = ()
 
     def used_or_nominated(self, resource_class: str) -> int:
         return self.used.get(resource_class, 0) + self.nominated.get(resource_class, 0)
@@ -70,18 +77,24 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
 
     def add(self, resources: Mapping[str, int], count: int = 1) -> None:
         self.instances += count
-        for name, amount in resources.items():
+        self._add_used(resources.items(), count)
+
+    def _add_used(self, amounts: Iterable[tuple[str, int]], count: int) -> None:
+        for name, amount in amounts:
             if total := self.used.get(name, 0) + amount * count:
                 self.used[name] = total
             else:
                 self.used.pop(name, None)
 
     def assign(self, assignment: Assignment | None, count: int = 1) -> None:
-        """Add a claim's exact CPUs, pages and devices, which `add` does not count."""
+        """Add a claim's exact CPUs, pages, devices and provider amounts, which `add` does not count."""
         if assignment:
             total_numa = self.numa.plus(assignment, count)
             # The stored JSON omits a field only if it is the default object itself.
             self.numa = NO_NUMA_USAGE if total_numa == NO_NUMA_USAGE else total_numa
+            self._add_used(assignment.on_root, count)
+            self.on_children = summed(self.on_children, assignment.on_children, count)
+            self.on_sharing = summed(self.on_sharing, assignment.on_sharing, count)
 
     def excess(self, totals: Mapping[str, Resource]) -> dict[str, int]:
         """Return the usage of each resource class that is over capacity."""

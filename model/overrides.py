@@ -5,7 +5,8 @@ from typing import Any, Final, Literal
 
 import msgspec
 
-from shardsched.model.numa.guest import DeviceProviders, Guest
+from shardsched.model.numa.guest import Guest
+from shardsched.model.providers import ProviderQuery, SharingProvider
 
 # Which metadata keys list a host's projects: `filter_tenant_id` alone, or every key that starts with it.
 TenantKeyMatch = Literal["exact", "prefix"]
@@ -65,13 +66,14 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     waivers: frozenset[Waiver] = frozenset()
     node_rules: tuple[NodeRule, ...] = ()
     # Resources and traits that providers other than the node may supply. Routes match on these.
-    # `provider_slots` enforces them.
+    # `provider_queries` enforces them.
     provider_resources: dict[str, int] = {}
     provider_traits: tuple[str, ...] = ()
-    # The only nodes whose providers can supply the request. Maps each node's uuid to the number of instances that fit.
-    provider_slots: dict[str, int] | None = None
-    # By node uuid, the ways in which its providers can supply the guest's devices.
-    provider_devices: dict[str, tuple[DeviceProviders, ...]] | None = None
+    # A node's providers must be able to supply one of these. Earlier queries are preferred.
+    provider_queries: tuple[ProviderQuery, ...] = ()
+    # The suffixes of the queries' groups, and the sharing providers that they could use. Neither is in the shape.
+    provider_suffixes: tuple[str, ...] = ()
+    sharing_providers: tuple[SharingProvider, ...] = ()
     # The NUMA cells and PCI devices that the host itself will assign.
     guest: Guest | None = None
     # The number of group members on each host according to the caller, even if the ledger does not have them.

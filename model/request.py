@@ -11,16 +11,13 @@ from shardsched.model.numa.topology import CpuPool, DevicesWanted, Memory
 from shardsched.model.overrides import NO_OVERRIDES, Overrides, Waiver
 from shardsched.model.resize import Change
 from shardsched.model.selectors import RawSelector
+from shardsched.model.structs import InputStruct
 
 T = TypeVar("T")
 Policy = Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]
 
 # The topology key that stands for the host's name rather than for a label.
 HOST: Final = "host"
-
-
-class InputStruct(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The base class of values that users write. They are immutable, and unknown fields are errors."""
 
 
 class Flavor(InputStruct, frozen=True):
@@ -191,9 +188,8 @@ class Request(InputStruct, frozen=True, dict=True):
         """The request as canonical JSON, without its id, its instances and other data that is specific to one call."""
         shared = self.with_unrouted_shard(None)
         if self.is_from_adapter:
-            slots = self.overrides.provider_slots and {}  # Drop the contents, but keep None distinct from a dict.
             shared = shared.with_overrides(
-                idempotency_key="", original_request="", provider_slots=slots, provider_devices=None
+                idempotency_key="", original_request="", provider_suffixes=(), sharing_providers=()
             )
         return canonical(msgspec.structs.replace(shared, id="", instances=(), change=None))
 

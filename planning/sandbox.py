@@ -6,7 +6,6 @@ import itertools
 import re
 import shutil
 import tempfile
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -96,8 +95,6 @@ class Sandbox:
         self._routing = RouteTable(settings.router.routes, self.ledger)
         self._states: dict[str, ShardState] = {}
         self._numbers = itertools.count()
-        # Maps an instance to its node, if the instance uses one of Placement's allocation candidates.
-        self.provider_slots_used: dict[str, str] = {}
 
     def place_daemons(self) -> None:
         """Place daemons on the hosts that lack them, as running workers would have done."""
@@ -122,11 +119,8 @@ class Sandbox:
     def schedule(self, requests: Sequence[Request]) -> list[Decision]:
         """Schedule the requests. Raise InvalidInput for an invalid request, and SchedulerError if a plugin fails."""
         decisions: list[Decision] = []
-        if any(request.overrides.provider_slots is not None for request in requests):
-            decisions += map(self._schedule_with_provider_slots, requests)
-        else:
-            for batch in chunks(requests, limits.REQUESTS_PER_CALL):
-                decisions += self.router.schedule(list(map(self.with_overhead, batch)))
+        for batch in chunks(requests, limits.REQUESTS_PER_CALL):
+            decisions += self.router.schedule(list(map(self.with_overhead, batch)))
         for decision in decisions:
             if isinstance(decision, Failed) and decision.error not in _EXPECTED_ERRORS:
                 raise SchedulerError(decision.message)
@@ -170,8 +164,6 @@ class Sandbox:
         placed = (decision for decision in decisions if isinstance(decision, Placed))
         instances = [placement.instance for decision in placed for placement in decision.placements]
         self.ledger.release(instances)
-        for instance in instances:
-            self.provider_slots_used.pop(instance, None)
 
     def shards(self) -> dict[str, ShardState]:
         """Return each shard's current state, as a worker would see it. Callers must not change the states."""
@@ -185,19 +177,6 @@ class Sandbox:
     def close(self) -> None:
         self.router.close()
         self.workers.close()
-
-    def _schedule_with_provider_slots(self, request: Request) -> Decision:
-        """Schedule a request whose `provider_slots` say how many instances Placement has room for on each node.
-
-        Placement never sees the sandbox's claims, so the sandbox subtracts them from the slots.
-        """
-        if (slots := request.overrides.provider_slots) is None:
-            return self.router.schedule([self.with_overhead(request)])[0]
-        free_slots = dict(Counter(slots) - Counter(self.provider_slots_used.values()))
-        [decision] = self.router.schedule([request.with_overrides(provider_slots=free_slots)])
-        if isinstance(decision, Placed):
-            self.provider_slots_used |= {placement.instance: placement.nodes[0] for placement in decision.placements}
-        return decision
 
     def _schedule_gang(self, members: Sequence[Request]) -> list[Decision]:
         decisions = self.schedule([replace(member, gang=None) for member in members])

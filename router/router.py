@@ -183,6 +183,11 @@ class TrackedRequest:
         self._routed = RoutedRequest(placeholder, ())
 
     @property
+    def request(self) -> Request:
+        """The request of the last `schedule`."""
+        return self._routed.request
+
+    @property
     def refusals(self) -> Sequence[Refused | Failed]:
         """The replies of the shards that did not place the request in the last `schedule`, in the order tried."""
         return self._routed.refusals

@@ -15,10 +15,11 @@ from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.model import limits
 from shardsched.model.daemon_sets import request_for
 from shardsched.model.errors import InvalidInput, Path, quoted
-from shardsched.model.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, Host, Inventory, Resource
+from shardsched.model.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, Host, Inventory
 from shardsched.model.names import check_count, check_name, new_id
 from shardsched.model.overrides import NO_OVERRIDES
 from shardsched.model.request import Request
+from shardsched.model.resources import Resource
 
 _SHARD_NAME = re.compile(r"[a-z0-9_-]+")
 

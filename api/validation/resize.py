@@ -10,9 +10,10 @@ from shardsched.api.validation.coerce import coerce, plain_json
 from shardsched.api.validation.requests import check_amount, check_lease, parse_request
 from shardsched.model.errors import InvalidInput
 from shardsched.model.names import check_name, new_id
-from shardsched.model.request import Flavor, InputStruct, Request, digest_of
+from shardsched.model.request import Flavor, Request, digest_of
 from shardsched.model.resize import ChangeKind, growth
 from shardsched.model.resize_pools import with_new_size
+from shardsched.model.structs import InputStruct
 
 
 class ChangeRequest(InputStruct, frozen=True):

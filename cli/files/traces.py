@@ -13,7 +13,7 @@ from shardsched.cli.files.requests import read_entries
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
 from shardsched.model.inventory import Inventory
-from shardsched.model.request import InputStruct
+from shardsched.model.structs import InputStruct
 from shardsched.planning.simulation.trace import MAX_SECONDS, Arrival, Departure, Trace
 
 

@@ -102,7 +102,7 @@ def _refresh_mirror(ledger: Ledger, settings: Settings) -> None:
     pass_number = ledger.mirror.request_pass()
     sync = SyncService(ledger, settings)
     try:
-        while (status := ledger.mirror.cached_status(0)).last_finished_pass < pass_number:
+        while not (status := ledger.mirror.cached_status(0)).has_finished(pass_number):
             if sync.failure:
                 raise sync.failure
             # The stored error may be from an earlier run. It is surely current only once a later pass has started.

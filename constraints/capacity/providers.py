@@ -1,45 +1,48 @@
-"""Limits a request to the nodes whose nested or sharing resource providers in Placement can supply the request."""
+"""A request's provider queries: a node's nested and sharing providers must be able to supply one of them."""
 
-from collections.abc import Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
 
-import numpy as np
-
-from shardsched.constraints.base import Constraint
+from shardsched.constraints.base import Constraint, ProposedClaim
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
+from shardsched.engine.providers.fit import ProviderFit
+from shardsched.engine.providers.reasons import describe_shortage
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request
 
-_UUID_OF = attrgetter("uuid")
 
-
-class ProviderSlots(Constraint):
+class ProvidersFit(Constraint):
     waived_by = frozenset()
 
     def applies(self, request: Request) -> bool:
-        return request.overrides.provider_slots is not None
+        return bool(request.overrides.provider_queries)
 
-    def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
-        return [ProviderSlotsFilter(hosts, request.overrides.provider_slots or {})]
+    def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
+        return [ProvidersFilter(rules)]
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        """Check the root and its children. Claims on other nodes use a sharing provider too, so Placement judges it."""
+        node, usage, assignment = claim.selection.node, claim.usage, claim.selection.assignment
+        if assignment is None:
+            return False
+        if any(
+            usage.used.get(name, 0) + amount > claim.resources[name].capacity for name, amount in assignment.on_root
+        ):
+            return False
+        used, children = dict(usage.on_children), dict(zip(node.child_uuids, node.children, strict=True))
+        return all(
+            used.get((uuid, name), 0) + amount <= dict(children[uuid].resources)[name].capacity
+            for (uuid, name), amount in assignment.on_children
+        )
 
 
-class ProviderSlotsFilter(Filter):
+class ProvidersFilter(Filter):
     name = "providers"
-
-    def __init__(self, hosts: HostTable, slots_by_uuid: Mapping[str, int]) -> None:
-        # A node has one slot for each instance that its providers can supply, according to the adapter.
-        # Each instance added to the node since the search began uses one slot.
-        rows_by_uuid = hosts.rows_by(_UUID_OF)
-        slots = {row: count for uuid, count in slots_by_uuid.items() for row in rows_by_uuid.get(uuid, ())}
-        self._max_instances = np.array(hosts.instances)
-        self._max_instances[list(slots)] += list(slots.values())
+    waived_by = frozenset()
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.instances < self._max_instances
+        return ProviderFit(hosts, request).passing_nodes()
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        overrides = request.overrides
-        needs = [f"{amount} {name}" for name, amount in overrides.provider_resources.items()]
-        return f"none has providers that can supply {', '.join([*needs, *overrides.provider_traits]) or 'the request'}"
+        return describe_shortage(hosts, request, left)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardsched.constraints.base import Constraint, ProposedClaim
-from shardsched.engine.columns import Mask, Vector, read_only
+from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
+from shardsched.engine.table.unit_limits import allows_amount, unit_limit
 from shardsched.model.errors import suggestion
 from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Rules
@@ -52,10 +53,10 @@ class UnitLimits(_ResourceFilter):
     waived_by = frozenset()
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.cached((UnitLimits, self.resource_class, self.amount), lambda: self._allowed(hosts))
+        return allows_amount(hosts, self.resource_class, self.amount)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        largest = int(self._limit(hosts, "max_amount")[left].max())
+        largest = int(unit_limit(hosts, self.resource_class, "max_amount")[left].max())
         if not largest:
             classes = {name for node in hosts.nodes for name in node.resources}
             hint = "" if self.resource_class in classes else suggestion(self.resource_class, classes)
@@ -63,17 +64,6 @@ class UnitLimits(_ResourceFilter):
         if largest < self.amount:
             return f"none lets one instance take {self.amount} {self.name}; the most is {largest}"
         return f"{self.amount} {self.name} breaks the min_unit, max_unit or step_size of each"
-
-    def _allowed(self, hosts: HostTable) -> Mask:
-        allowed = (self._limit(hosts, "min_unit") <= self.amount) & (self.amount <= self._limit(hosts, "max_amount"))
-        steps = self._limit(hosts, "step_size")
-        if (has_step := steps > 1).any():
-            allowed[has_step] &= self.amount % steps[has_step] == 0
-        return read_only(allowed)
-
-    def _limit(self, hosts: HostTable, field: str) -> Vector:
-        name = self.resource_class
-        return hosts.column((UnitLimits, name, field), lambda node: getattr(node.resources.get(name), field, 0))
 
 
 class FreeCapacity(_ResourceFilter):

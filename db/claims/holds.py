@@ -4,7 +4,7 @@ A worker commits a hold like any other claim. Confirming a hold places the insta
 Nova cloud), where Placement is the source of truth. There a hold stays until the Nova sync service sees the allocation.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,15 +13,14 @@ import sqlalchemy as sa
 from shardsched.db.claim_states import MAIN_SLOT, ClaimState
 from shardsched.db.claims import records
 from shardsched.db.claims.records import Claim
-from shardsched.db.documents import decode_assignment, decode_ids, decode_usage, encode
+from shardsched.db.documents import decode_assignment, decode_ids, decode_usage
 from shardsched.db.schema import aggregate_hosts, aggregate_metadata, claims, mirror, nodes
 from shardsched.db.sql.database import Database, rows_among
 from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.inventory import ZONE_KEY
 from shardsched.model.numa.guest import Guest, HostNumaReport, read_guest, read_report
+from shardsched.model.providers import ProviderAllocation
 from shardsched.model.request import Request
-
-Amounts = Mapping[str, int]
 
 _ZONE = (
     sa.select(sa.func.min(aggregate_metadata.c.value))
@@ -55,6 +54,7 @@ class Hold(NamedTuple):
     alternates: tuple[NodeRef, ...]
     confirmed: bool
     guest: Guest | None = None
+    allocations: tuple[ProviderAllocation, ...] = ()  # On the node and its alternates, if other providers take part.
 
 
 class Holds:
@@ -67,21 +67,13 @@ class Holds:
         """Return each request's holds in the order of its instances, or None if any instance has no hold."""
         return self._database.read(lambda connection: _find(connection, requests)) if requests else []
 
-    def confirm(self, requests: Sequence[Request], allocated: Mapping[str, Amounts] | None = None) -> list[bool]:
-        """Confirm each request's holds, all or none. The result is False for a request that has lost any hold.
+    def confirm(self, requests: Sequence[Request]) -> list[bool]:
+        """Confirm each request's holds, all or none. The result is False for a request that has lost any hold."""
+        return self._database.write(lambda connection: self._confirm(connection, requests)) if requests else []
 
-        `allocated` has the amounts that an instance was actually allocated, if they differ from its request.
-        """
-        if not requests:
-            return []
-        return self._database.write(lambda connection: self._confirm(connection, requests, allocated or {}))
-
-    def confirm_allocated(self, requests: Sequence[Request], allocated: Mapping[str, Amounts]) -> None:
+    def confirm_allocated(self, requests: Sequence[Request]) -> None:
         """Confirm holds in a mirror. Placement already has the allocations, so a lost hold does not matter."""
-        if allocated:
-            self.confirm(requests, allocated)
-            return
-        # Confirm with a single update, because the amounts are as requested and so no node's usage changes.
+        # A single update is enough, because no node's usage changes.
         slots = [request.fingerprint for request in requests]
         self._database.write(lambda connection: _CONFIRM.run(connection, instances=_instances(requests), slots=slots))
 
@@ -113,9 +105,7 @@ class Holds:
 
         return list(map(NodeRef._make, self._database.read(read)))
 
-    def _confirm(
-        self, connection: sa.Connection, requests: Sequence[Request], allocated: Mapping[str, Amounts]
-    ) -> list[bool]:
+    def _confirm(self, connection: sa.Connection, requests: Sequence[Request]) -> list[bool]:
         locked, before = records.lock(connection, _instances(requests))
         by_request = _claims_by_request(requests, before)
         after = {(claim.instance, claim.slot): claim for claim in before}
@@ -123,8 +113,7 @@ class Holds:
         for hold in chain.from_iterable(filter(None, by_request)):
             if hold.expires_at is None:
                 continue
-            charge = encode(allocated[hold.instance]) if hold.instance in allocated else hold.charge
-            confirmed = hold._replace(charge=charge, expires_at=None, after_pass=last_pass)
+            confirmed = hold._replace(expires_at=None, after_pass=last_pass)
             if not self._nova_mode:
                 after.pop((hold.instance, hold.slot), None)
                 confirmed = confirmed._replace(slot=MAIN_SLOT, state=ClaimState.PLACED.value)
@@ -153,7 +142,8 @@ def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[
         alternates = tuple(refs[node_id] for node_id in _alternates(claim) if node_id in refs)
         assignment = decode_assignment(claim.assignment)
         guest = read_guest(assignment.guest) if assignment and assignment.guest else None
-        return Hold(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None, guest)
+        allocations = assignment.allocations if assignment else ()
+        return Hold(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None, guest, allocations)
 
     return [
         tuple(map(to_hold, holds)) if holds and all(hold.node_id in refs for hold in holds) else None

@@ -14,6 +14,7 @@ from shardsched.db.nodes.node_locks import LockedNode, LockedNodes
 from shardsched.db.schema import claims, releases
 from shardsched.db.sql.database import chunks
 from shardsched.db.sql.dialects import Now, read_clock, upsert
+from shardsched.db.sql.pipeline import pipelined
 
 NO_CHARGE: Final = "{}"
 
@@ -128,7 +129,8 @@ def replace(
     node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
     _delete(connection, removed)
     if added:
-        connection.execute(claims.insert(), [claim._asdict() for claim in sorted(added, key=lambda claim: claim[:2])])
+        with pipelined(connection) as pipeline:
+            pipeline.insert(claims, [claim._asdict() for claim in sorted(added, key=lambda claim: claim[:2])])
     # Also return the nodes whose members changed. A claim without a charge still counts for affinity, and workers
     # cache the affinity counts until a changelog stream advances.
     old_members, new_members = _members(removed), _members(added)

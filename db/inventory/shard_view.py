@@ -5,7 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import sqlalchemy as sa
 
-from shardsched.db.documents import decode_attributes, decode_ids, decode_resources, decode_topology, decode_usage
+from shardsched.db.documents import (
+    decode_attributes,
+    decode_ids,
+    decode_names,
+    decode_resources,
+    decode_topology,
+    decode_usage,
+)
 from shardsched.db.inventory import aggregates, daemon_sets, host_reports
 from shardsched.db.nodes import changelog, images
 from shardsched.db.nodes.changelog import EntryKind
@@ -17,6 +24,7 @@ from shardsched.model.fleet import Metadata, Node, NodeUsage, ShardDelta
 from shardsched.model.images import KnownImage
 from shardsched.model.inventory import Aggregate
 from shardsched.model.labels.taints import effective_taints
+from shardsched.model.providers import read_children
 
 _ENTRIES = sa.select(log.c.kind, log.c.node_ids).where(
     log.c.shard == sa.bindparam("shard"),
@@ -145,6 +153,8 @@ def read_shard(
             architecture=attributes.architecture,
             bandwidth_mbps=attributes.bandwidth_mbps,
             is_isolated=is_isolated[names],
+            children=read_children(row.children),
+            child_uuids=decode_names(row.child_uuids or "[]"),
         )
 
     return tuple(map(node, rows)), {row.id: decode_usage(row.usage) for row in rows}

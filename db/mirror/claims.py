@@ -15,10 +15,14 @@ import sqlalchemy as sa
 from shardsched.db.claim_states import ClaimState
 from shardsched.db.claims import records
 from shardsched.db.claims.records import NO_CHARGE, Claim
-from shardsched.db.documents import encode
+from shardsched.db.documents import decode_assignment, encode
 from shardsched.db.mirror.state import SyncPass
 from shardsched.db.schema import claims
+from shardsched.model.numa.assignment import Assignment
+from shardsched.model.providers import ProviderAmounts
 from shardsched.model.request import Group, Request
+
+_NO_ASSIGNMENT = Assignment()
 
 
 class GroupMembership(NamedTuple):
@@ -29,11 +33,12 @@ class GroupMembership(NamedTuple):
 class ObservedInstance(NamedTuple):
     """The state of one instance, or of another Placement consumer, as a sync pass read it."""
 
-    allocations: Mapping[int, Mapping[str, int]]  # By node id.
+    allocations: Mapping[int, Mapping[str, int]]  # By node id, the amounts on the node's own provider.
     current_node: int | None = None  # Where the instance runs.
     is_resizing: bool = False  # True until the instance has its new flavor.
     project: str | None = None
     membership: GroupMembership | None = None
+    on_children: Mapping[int, ProviderAmounts] = {}  # By node id.
 
 
 def reconcile(
@@ -54,10 +59,11 @@ def reconcile(
             continue
         elif hold.node_id in dead_nodes:
             desired.add(hold)
-        elif observed.current_node == hold.node_id and not observed.is_resizing:
+        elif observed.current_node == hold.node_id and not (observed.is_resizing or sync_pass.is_quick):
             origins[hold.node_id] = hold
         else:
-            desired.add(hold._replace(charge=NO_CHARGE, expires_at=None, after_pass=hold.after_pass or 0))
+            # The instance is not on the node yet, or a quick pass has not read whether it is.
+            desired.add(_without_capacity(hold)._replace(expires_at=None, after_pass=hold.after_pass or 0))
     desired.update(claim for node_id, claim in mirrored.items() if node_id in dead_nodes)
     for node_id in {*observed.allocations, observed.current_node}:
         if node_id is None or node_id in dead_nodes:
@@ -67,9 +73,9 @@ def reconcile(
             # Nova does not store an instance's labels, so they are copied from its earlier claims.
             claim = claim._replace(kind=origins[node_id].kind if node_id in origins else kind)
         existing = mirrored.get(node_id)
-        if node_id in pending_nodes and claim.resources and not (existing and existing.resources == claim.resources):
+        if node_id in pending_nodes and not (existing and _capacity_of(existing) == _capacity_of(claim)):
             # The hold already takes capacity for this allocation, so the mirrored claim must take none.
-            claim = claim._replace(charge=NO_CHARGE)
+            claim = _without_capacity(claim)
         desired.add(claim)
     return desired
 
@@ -80,9 +86,14 @@ def find_outdated(
     """Return the instances whose claims need an update, and the instances that have holds. Takes no lock."""
     rows = records.read(connection, list(observed))
     stored = _group_by_instance(rows)
-    desired = {name: reconcile(name, stored[name], state, sync_pass, dead_nodes) for name, state in observed.items()}
-    outdated = [name for name in observed if desired[name] != set(stored[name])]
-    return outdated, _held_instances(rows)
+
+    def is_outdated(name: str, state: ObservedInstance) -> bool:
+        # A new instance needs no comparison, and every instance is new in the first pass.
+        if not stored[name] and state.allocations and not dead_nodes:
+            return True
+        return reconcile(name, stored[name], state, sync_pass, dead_nodes) != set(stored[name])
+
+    return [name for name, state in observed.items() if is_outdated(name, state)], _held_instances(rows)
 
 
 def write(
@@ -118,6 +129,19 @@ def _pass_began_after_write(hold: Claim, sync_pass: SyncPass) -> bool:
     return (hold.after_pass or 0) < sync_pass.number
 
 
+def _capacity_of(claim: Claim) -> object:
+    return claim.resources, (decode_assignment(claim.assignment) or _NO_ASSIGNMENT).on_children
+
+
+def _without_capacity(claim: Claim) -> Claim:
+    assignment = decode_assignment(claim.assignment) or _NO_ASSIGNMENT
+    return claim._replace(charge=NO_CHARGE, assignment=_encode(assignment.without_provider_amounts()))
+
+
+def _encode(assignment: Assignment) -> str | None:
+    return None if assignment == _NO_ASSIGNMENT else encode(assignment)
+
+
 def _build_mirrored_claim(instance: str, node_id: int, observed: ObservedInstance, origin: Claim | None) -> Claim:
     if node_id == observed.current_node or (observed.current_node is None and len(observed.allocations) == 1):
         state = ClaimState.PLACED
@@ -125,7 +149,7 @@ def _build_mirrored_claim(instance: str, node_id: int, observed: ObservedInstanc
         # In a migration, the migration record takes over the source allocation, so the instance's allocation is on the
         # destination. An evacuated instance keeps both allocations, so its other allocation is on the node it left.
         state = ClaimState.ON_OLD_HOST if observed.current_node in observed.allocations else ClaimState.TARGET
-    resources = observed.allocations.get(node_id, {})
+    resources, on_children = observed.allocations.get(node_id, {}), observed.on_children.get(node_id, ())
     membership = None if state is ClaimState.ON_OLD_HOST else observed.membership
     claim = Claim(
         instance,
@@ -136,11 +160,14 @@ def _build_mirrored_claim(instance: str, node_id: int, observed: ObservedInstanc
         group_key=membership.key if membership else None,
         excused=True,
         charge=None if resources else NO_CHARGE,
+        assignment=encode(Assignment(on_children=on_children)) if on_children else None,
     )
     if origin is None or node_id not in observed.allocations:
         return claim
-    # These fields let a repeat of the original request be recognized.
+    # These fields let a repeat of the original request be recognized and answered.
+    allocations = (decode_assignment(origin.assignment) or _NO_ASSIGNMENT).allocations
     return claim._replace(
+        assignment=_encode(Assignment(on_children=on_children, allocations=allocations)),
         request_id=origin.request_id,
         fingerprint=origin.fingerprint,
         alternates=origin.alternates,

@@ -13,6 +13,7 @@ from shardsched.db.inventory import aggregates, updates
 from shardsched.db.nodes import node_locks
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.database import rows_among
+from shardsched.db.sql.pipeline import pipelined
 from shardsched.model.fleet import NodeUsage
 from shardsched.model.inventory import DEFAULT_SHARD, Aggregate
 
@@ -27,6 +28,8 @@ class NodeRecord(NamedTuple):
     enabled: bool
     resources: str
     facts: str
+    children: str | None = None
+    child_uuids: str | None = None
 
 
 class StoredNode(NamedTuple):
@@ -83,7 +86,8 @@ def put_nodes(
     blank = {"shard": DEFAULT_SHARD, "version": 0}
     rows = [{**blank, "usage": encode(NodeUsage(gauges=gauges[record.uuid])), **record._asdict()} for record in new]
     if rows:
-        connection.execute(nodes.insert(), rows)
+        with pipelined(connection) as pipeline:
+            pipeline.insert(nodes, rows)
     ids_by_uuid = dict(rows_among(connection, query, nodes.c.uuid, uuids)) if rows else existing_ids
     edits = {ids_by_uuid[node.uuid]: _mutable_columns(node) if node.uuid in existing_ids else {} for node in records}
     updates.publish_edits(connection, version, edits, ())
@@ -117,7 +121,7 @@ def _put_usage_field(connection: sa.Connection, field: str, values: Mapping[int,
 
 
 def _mutable_columns(record: NodeRecord) -> dict[str, object]:
-    return {"cell": record.cell, "enabled": record.enabled, "resources": record.resources, "facts": record.facts}
+    return {name: value for name, value in record._asdict().items() if name not in ("uuid", "host", "name")}
 
 
 def _to_stored_node(node_id: int, record: NodeRecord) -> StoredNode:

@@ -1,7 +1,8 @@
 """Leader election and freshness tracking for the sync service, which copies Nova's state into the ledger.
 
 The service works in passes, and each pass gets its number before it reads anything. If the last started pass is N,
-pass N + 1 is therefore sure to see everything that has happened so far.
+pass N + 1 is therefore sure to see everything that has happened so far. A quick pass is the exception: it reads
+Placement, the services and the aggregates, but not the instances or the computes' reports.
 """
 
 import secrets
@@ -19,12 +20,13 @@ from shardsched.db.schema import fleet, mirror
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now, plus_one
 from shardsched.model.errors import Unreachable
+from shardsched.model.providers import SharingProvider
 
 T = TypeVar("T")
 
 LEASE_SECONDS: Final = 4.0
 _STALE_SECONDS: Final = 60.0
-_POLL_SECONDS: Final = 0.02
+_POLL_SECONDS: Final = 0.005
 _STATUS = sa.select(mirror, Now().label("now"), sa.select(fleet.c.version).label("fleet_version"))
 
 
@@ -40,6 +42,7 @@ class SyncFindings(msgspec.Struct, frozen=True, omit_defaults=True):
     cells: dict[str, str] = {}
     # The major versions of Nova that the controllers may be running. Usually there is one.
     nova_releases: tuple[int, ...] = ()
+    sharing_providers: tuple[SharingProvider, ...] = ()
 
 
 class MirrorStatus(NamedTuple):
@@ -54,6 +57,19 @@ class MirrorStatus(NamedTuple):
     last_started_pass: int
     last_finished_pass: int
     last_requested_pass: int
+    last_finished_full_pass: int
+    last_requested_full_pass: int
+
+    @property
+    def is_pass_requested(self) -> bool:
+        return self.last_requested_pass > self.last_finished_pass or self.is_full_pass_requested
+
+    @property
+    def is_full_pass_requested(self) -> bool:
+        return self.last_requested_full_pass > self.last_finished_full_pass
+
+    def has_finished(self, number: int, *, is_quick: bool = False) -> bool:
+        return (self.last_finished_pass if is_quick else self.last_finished_full_pass) >= number
 
     @property
     def cells(self) -> dict[str, str]:
@@ -84,6 +100,7 @@ class SyncPass(NamedTuple):
     owner: str  # The leader's fencing token.
     number: int
     began_at: float  # On the database's clock.
+    is_quick: bool = False
 
 
 class StaleMirror(Unreachable):
@@ -108,7 +125,7 @@ class MirrorState:
             raise Unreachable(f"the database {self._database.location} has lost its rows")
         findings = msgspec.json.decode(row.findings, type=SyncFindings)
         age = row.now - row.fresh_at if row.finished else None
-        passes = (row.begun, row.finished, row.wanted)
+        passes = (row.begun, row.finished, row.wanted, row.finished_full, row.wanted_full)
         return MirrorStatus(row.expires_at > row.now, age, row.trouble, findings, row.fleet_version, *passes)
 
     def cached_status(self, max_age: float) -> MirrorStatus:
@@ -118,18 +135,22 @@ class MirrorState:
                 self._cached = time.monotonic(), self.status()
             return self._cached[1]
 
-    def request_pass(self) -> int:
+    def request_pass(self, *, is_quick: bool = False) -> int:
         """Ask the sync service to start a pass soon. Return the lowest number that the pass can have."""
         status = self.status()
         number = status.last_started_pass + 1
-        if status.last_requested_pass < number:
-            self._database.execute(mirror.update().where(mirror.c.wanted < number).values(wanted=number))
+        if (status.last_requested_pass if is_quick else status.last_requested_full_pass) < number:
+            column = mirror.c.wanted if is_quick else mirror.c.wanted_full
+            self._database.execute(mirror.update().where(column < number).values({column: number}))
         return number
 
-    def wait_for_pass(self, deadline: float) -> MirrorStatus:
-        """Wait for a pass that starts after this call. Raises StaleMirror at the monotonic `deadline`."""
-        number, backoff = self.request_pass(), Backoff(_POLL_SECONDS, deadline=deadline)
-        while (status := self.cached_status(_POLL_SECONDS)).last_finished_pass < number:
+    def wait_for_pass(self, deadline: float, *, is_quick: bool = False) -> MirrorStatus:
+        """Wait for a pass that starts after this call. Raises StaleMirror at the monotonic `deadline`.
+
+        All the calls that wait when a pass starts share that pass.
+        """
+        number, backoff = self.request_pass(is_quick=is_quick), Backoff(_POLL_SECONDS, deadline=deadline)
+        while not (status := self.cached_status(_POLL_SECONDS)).has_finished(number, is_quick=is_quick):
             if not backoff.pause():
                 raise StaleMirror(status.stale_message)
         return status
@@ -149,10 +170,11 @@ class MirrorState:
     def release_lease(self, owner: str) -> None:
         self._database.write(lambda connection: _update_as_owner(connection, owner, owner="", expires_at=0))
 
-    def begin_pass(self, owner: str) -> SyncPass:
+    def begin_pass(self, owner: str, *, is_quick: bool = False) -> SyncPass:
         def start(connection: sa.Connection) -> SyncPass:
             _update_as_owner(connection, owner, begun=plus_one(mirror.c.begun), expires_at=Now() + LEASE_SECONDS)
-            return SyncPass(owner, *connection.execute(sa.select(mirror.c.begun, Now())).one())
+            number, now = connection.execute(sa.select(mirror.c.begun, Now())).one()
+            return SyncPass(owner, number, now, is_quick)
 
         return self._database.write(start)
 
@@ -171,8 +193,9 @@ class MirrorState:
         return self._database.write(fenced)
 
     def finish_pass(self, sync_pass: SyncPass, findings: SyncFindings) -> None:
-        owner, number, began_at = sync_pass
-        values = {"finished": number, "fresh_at": began_at, "findings": encode(findings), "trouble": None}
+        owner, number, began_at, is_quick = sync_pass
+        values: dict[str, object] = {"finished": number, "findings": encode(findings), "trouble": None}
+        values |= {} if is_quick else {"finished_full": number, "fresh_at": began_at}
         self._database.write(lambda connection: _update_as_owner(connection, owner, **values))
 
     def record_error(self, owner: str, error: str) -> None:

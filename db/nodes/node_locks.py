@@ -11,7 +11,7 @@ from shardsched.db.sql.database import chunks
 from shardsched.db.sql.pipeline import Pipeline, fetch
 from shardsched.db.sql.prepared import BoundStatement, PreparedStatement
 from shardsched.model.fleet import NodeUsage
-from shardsched.model.inventory import Resource
+from shardsched.model.resources import Resource
 
 # The server tries the branches of a CASE one by one, so the cost grows with the square of this number.
 _ROWS_PER_UPDATE = 250

@@ -20,6 +20,7 @@ from shardsched.model.fleet import Node, NodeUsage, PlacedInstance
 from shardsched.model.inventory import Aggregate
 from shardsched.model.numa.assignment import NO_NUMA_USAGE
 from shardsched.model.overrides import Waiver
+from shardsched.model.providers import totals_by_class
 
 _LONG_MOVE_SECONDS: Final = 3600
 
@@ -146,6 +147,9 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
             yield report("notice", "capacity", f"{problem}; its capacity was reduced, or instances were adopted")
         else:
             yield report("fault", "capacity", problem)
+    if (stored.on_children, stored.on_sharing) != (actual.on_children, actual.on_sharing):
+        recorded, claimed = (totals_by_class(it.on_children + it.on_sharing) for it in (stored, actual))
+        yield report("fault", "usage", f"is recorded as taking {recorded} from other providers, but takes {claimed}")
     if stored.numa != actual.numa:
         problem = f"is recorded as having allocated {describe_usage(stored.numa)}"
         yield report("fault", "usage", f"{problem}, but its claims have {describe_usage(actual.numa)}")

@@ -17,9 +17,11 @@ from shardsched.db.nodes import images
 from shardsched.db.reporting.placed_instances import IS_PROVISIONAL
 from shardsched.db.schema import claims, node_images, nodes
 from shardsched.db.sql.database import rows_among
-from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Resource
+from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory
 from shardsched.model.listings import Allocation, HostRow, Page
 from shardsched.model.numa.assignment import public_fields
+from shardsched.model.providers import read_children, total_capacity, totals_by_class
+from shardsched.model.resources import Resource
 
 
 class ShardSummary(msgspec.Struct):
@@ -47,8 +49,10 @@ def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[Hos
         instances = 0
         for node in host_nodes:
             capacity.update({key: resource.capacity for key, resource in decode_resources(node.resources).items()})
+            capacity.update(total_capacity(read_children(node.children)))
             usage = decode_usage(node.usage)
             used.update(usage.used)
+            used.update(totals_by_class(usage.on_children))
             instances += usage.instances
         attributes = _merge_attributes(host_nodes)
         return HostRow(
@@ -93,7 +97,11 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
         request, resources = documents.decode_shape(row.request), dict(charged_resources(row.request, row.charge) or {})
         group = request.group.name if request.group else None
         owner = row.request_id, request.project, group, row.state, row.expires_at
-        assigned = public_fields(documents.decode_assignment(row.assignment))
+        assignment = documents.decode_assignment(row.assignment)
+        if assignment and (assignment.on_root or assignment.on_children):
+            other_amounts = Counter(dict(assignment.on_root)) + Counter(totals_by_class(assignment.on_children))
+            resources = dict(Counter(resources) + other_amounts)
+        assigned = public_fields(assignment)
         items.append(Allocation(row.instance, row.host, row.shard, resources, *owner, **assigned))
     return Page(tuple(items), items[-1].instance if more and items else None)
 
@@ -173,15 +181,16 @@ def shards_with_hosts(connection: sa.Connection) -> set[str]:
 def summaries(connection: sa.Connection, workers: Counter[str], extra_shards: Sequence[str]) -> list[ShardSummary]:
     names = {*shard_names(connection), *workers, *extra_shards}
     by_shard = {shard: ShardSummary(shard, workers=workers[shard]) for shard in names}
-    group_by = (nodes.c.shard, nodes.c.resources, nodes.c.usage)
+    group_by = (nodes.c.shard, nodes.c.resources, nodes.c.children, nodes.c.usage)
     equal_nodes = sa.select(*group_by, sa.func.count()).group_by(*group_by)
-    for shard, resources, usage_text, count in connection.execute(equal_nodes):
+    for shard, resources, children, usage_text, count in connection.execute(equal_nodes):
         summary, usage = by_shard.setdefault(shard, ShardSummary(shard)), decode_usage(usage_text)
         summary.instances += usage.instances * count
-        for name, resource in decode_resources(resources).items():
-            summary.capacity[name] = summary.capacity.get(name, 0) + resource.capacity * count
+        on_root = ((name, resource.capacity) for name, resource in decode_resources(resources).items())
+        for name, capacity in (*on_root, *total_capacity(read_children(children)).items()):
+            summary.capacity[name] = summary.capacity.get(name, 0) + capacity * count
             summary.used.setdefault(name, 0)
-        for name, used in usage.used.items():
+        for name, used in (*usage.used.items(), *totals_by_class(usage.on_children).items()):
             summary.used[name] = summary.used.get(name, 0) + used * count
     distinct = sa.func.count(nodes.c.host.distinct())
     disabled = sa.func.count(sa.case((~nodes.c.enabled, nodes.c.host)).distinct())

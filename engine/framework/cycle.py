@@ -265,6 +265,7 @@ class Engine:
                 shortlist, breakdown = [], ScoreBreakdown()
                 ranking = self._rank(request, shape, own_filters, advice, None, rng, breakdown)
             final = self._add_alternates(request, updated, chain(shortlist, ranking))
+            final = shape.fitter.allocate_on_alternates(final, request)
             if advice:
                 lacking = (each for each in final if len(each.alternates) < self.rules.max_alternates)
                 advice.ask_for_alternates({each.node.cell for each in lacking})

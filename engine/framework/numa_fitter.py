@@ -1,18 +1,19 @@
-"""Assigns exact CPUs, memory and devices on the chosen host, leaving as much as possible for later requests."""
+"""Assigns exact CPUs, memory, devices and providers on the chosen host, leaving the most room for later requests."""
 
 from msgspec.structs import replace
 
 from shardsched.engine.framework.resize import assignment_of
 from shardsched.engine.numa.cpus import TieBreaks
 from shardsched.engine.numa.demand import NumaDemand
-from shardsched.engine.numa.guest.in_flight import PendingGuests, with_providers
+from shardsched.engine.numa.guest.in_flight import PendingGuests
 from shardsched.engine.numa.host_state import HostNumaState, free_amounts, numa_state_of
 from shardsched.engine.numa.layouts import best_layouts
 from shardsched.engine.numa.request_mix import request_type_of
+from shardsched.engine.providers.fit import ProviderFit
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Selection
 from shardsched.model.numa.assignment import Assignment
-from shardsched.model.numa.guest import Guest, as_text
+from shardsched.model.numa.guest import as_text
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.request import Request
 
@@ -27,8 +28,8 @@ class NumaFitter:
 
     def assign(self, selection: Selection, request: Request) -> Selection:
         """Return the selection with its assignment. The node must have passed the filters."""
-        if self._guest:
-            return self._with_guest(selection, self._guest, request)
+        if self._guest or request.overrides.provider_queries:
+            return self._assign_as_nova(selection, request)
         if (node := selection.node).topology is None:
             return selection
         row = self._hosts.row_of(node)
@@ -44,11 +45,33 @@ class NumaFitter:
             return selections
         return [self._with_shared_set(selection) for selection in selections]
 
-    def _with_guest(self, selection: Selection, guest: Guest, request: Request) -> Selection:
-        pending = PendingGuests.of(self._hosts.usage(self._hosts.row_of(selection.node)))
-        if provider_devices := request.overrides.provider_devices:
-            guest = with_providers(pending, guest, provider_devices.get(selection.node.uuid, ()))
-        return replace(selection, assignment=Assignment(guest=as_text(guest)), guest_state=pending)
+    def allocate_on_alternates(self, selections: tuple[Selection, ...], request: Request) -> tuple[Selection, ...]:
+        """Add an allocation on each alternate's providers, for Nova's conductor to claim if it needs that alternate."""
+        if not request.overrides.provider_queries:
+            return selections
+        # The alternates passed the filters before the last instance took its part of the sharing providers.
+        fit = ProviderFit(self._hosts, request, (selections[-1].assignment or Assignment()).on_sharing)
+        nodes = {node.id: node for selection in selections for node in selection.alternates}
+        by_id = {node_id: fit.choose(self._hosts.row_of(node), self._guest)[0] for node_id, node in nodes.items()}
+
+        def with_alternates(selection: Selection) -> Selection:
+            assignment = selection.assignment or Assignment()
+            allocations = (*assignment.allocations, *(by_id[node.id] for node in selection.alternates))
+            return replace(selection, assignment=replace(assignment, allocations=allocations))
+
+        return tuple(map(with_alternates, selections))
+
+    def _assign_as_nova(self, selection: Selection, request: Request) -> Selection:
+        """Choose the providers and record the guest. nova-compute chooses the CPUs and devices within them."""
+        row, guest, assignment = self._hosts.row_of(selection.node), self._guest, Assignment()
+        if request.overrides.provider_queries:
+            allocation, query, devices = ProviderFit(self._hosts, request).choose(row, guest)
+            assignment = Assignment.of_allocation(allocation, selection.node.child_uuids, query.root_classes)
+            guest = guest and replace(guest, providers=devices)
+        if guest is None:
+            return replace(selection, assignment=assignment)
+        pending = PendingGuests.of(self._hosts.usage(row))
+        return replace(selection, assignment=replace(assignment, guest=as_text(guest)), guest_state=pending)
 
     def _with_shared_set(self, selection: Selection) -> Selection:
         state = numa_state_of(selection.node, self._hosts.usage(self._hosts.row_of(selection.node)), self._sizes)

@@ -1,6 +1,7 @@
 """The host table: a row for each node of a shard, with columns for its attributes and its usage."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, cast
 
@@ -14,10 +15,10 @@ from shardsched.engine.table.images import ImageTable
 from shardsched.engine.table.node_table import MAX_CACHED_COLUMNS, NodeTable
 from shardsched.engine.table.state_cache import State, StateCache
 from shardsched.model.fleet import GroupMembers, Node, NodeUsage, ShardDelta
-from shardsched.model.inventory import Resource
 from shardsched.model.labels.topology_counts import TopologyCounts, label_set_of
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.request import Request
+from shardsched.model.resources import Resource
 
 _MAX_RESOURCE_CLASSES = 64
 _MAX_THRESHOLD_MASKS = 64
@@ -42,6 +43,8 @@ class HostTable(NodeTable):
         self.images = ImageTable()
         self.changed_rows = ChangedRows()
         self.shape_cache: LruCache[Any] = LruCache(_MAX_SHAPES)
+        # The amounts that this shard's holds take from sharing providers, by provider uuid and resource class.
+        self.held_on_sharing: Counter[tuple[str, str]] = Counter()
         self._usage: list[NodeUsage] = []
         self._free_columns: dict[str, dict[tuple[Ceiling, bool], Column]] = {}
         self._states: LruCache[Column] = LruCache(_MAX_STATE_COLUMNS)
@@ -164,6 +167,10 @@ class HostTable(NodeTable):
         for resource_class, amount in request.resources.items():
             for column in self._free_columns.get(resource_class, {}).values():
                 column.values[row] -= amount * count
+        if assignment and assignment.on_sharing:
+            self.held_on_sharing.update({key: amount * count for key, amount in assignment.on_sharing})
+        if assignment and assignment.on_root:
+            self._reread(row, self._usage_columns())
         if self._states:
             for column in self._states.values():
                 column.values[row] = column.read(row)
@@ -200,6 +207,9 @@ class HostTable(NodeTable):
         for node_id, usage in delta.usage.items():
             row = self._row_of_id.get(node_id)
             if row is not None and (node_id in updated_ids or usage != self._usage[row]):
+                if usage.on_sharing or self._usage[row].on_sharing:
+                    self.held_on_sharing.subtract(dict(self._usage[row].on_sharing))
+                    self.held_on_sharing.update(dict(usage.on_sharing))
                 self._usage[row] = usage
                 self._reread(row, columns)
 
@@ -241,6 +251,9 @@ class HostTable(NodeTable):
     def _keep_rows(self, kept: list[int]) -> None:
         super()._keep_rows(kept)
         self._usage = [self._usage[row] for row in kept]
+        self.held_on_sharing = Counter()
+        for usage in self._usage:
+            self.held_on_sharing.update(dict(usage.on_sharing))
 
     def _add_rows(self, count: int) -> None:
         super()._add_rows(count)

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from shardsched.engine.columns import Column, Key, LruCache, Vector
+from shardsched.engine.columns import Column, Key, LruCache, Mask, Vector
 
 _MAX_CACHED_FUNCTIONS = 256
 _SPARE_STATES = 4096
@@ -31,9 +31,16 @@ class StateCache(Column, Generic[State]):
         super().__init__(self._code, np.fromiter(map(self._code, range(rows)), np.intp, rows))
 
     def evaluate(
-        self, key: Key, compute: Callable[[Sequence[State]], Sequence[float] | Vector], version: object = None
+        self,
+        key: Key,
+        compute: Callable[[Sequence[State]], Sequence[float] | Vector],
+        version: object = None,
+        among: Mask | None = None,
     ) -> Vector:
-        """Return a number for each node. `compute` gets the states that are not cached for this `key` and `version`."""
+        """Return a number for each node, with 0 for those that are not `among` the given nodes.
+
+        `compute` gets the states that are not cached for this `key` and `version`.
+        """
         if len(self._states) > 2 * len(self.values) + _SPARE_STATES:
             self._drop_unused_states()
         cached = self._results.get(key, lambda: _Results(np.zeros(0), version))
@@ -42,13 +49,17 @@ class StateCache(Column, Generic[State]):
         if (missing := len(self._states) - len(cached.values)) > 0:
             cached.values = np.concatenate([cached.values, np.full(missing + len(self._states) // 4, np.nan)])
         by_code = cached.values
-        by_row = by_code.take(self.values)
+        by_row = by_code.take(self.values) if among is None else np.where(among, by_code.take(self.values), 0.0)
         if len(rows := np.isnan(by_row).nonzero()[0]):
             codes = self.values[rows]
             distinct = list(set(codes.tolist()))
             by_code[distinct] = compute([self._states[code] for code in distinct])
             by_row[rows] = by_code[codes]
         return by_row
+
+    def among(self, nodes: Mask) -> list[State]:
+        """Return the distinct states of these nodes."""
+        return [self._states[code] for code in np.unique(self.values[nodes]).tolist()]
 
     def _code(self, row: int) -> int:
         equivalence_key, state = self._describe(row)

@@ -3,9 +3,9 @@
 from shardsched.engine.columns import Vector
 from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.inventory import Resource
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
+from shardsched.model.resources import Resource
 
 
 class RAMWeigher(Weigher):

@@ -1,6 +1,6 @@
 """The exact CPUs, memory and devices of one instance, and their sum over a node. CPU sets are bit masks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Final, NamedTuple, TypeVar
 
 import msgspec
@@ -8,12 +8,13 @@ import msgspec
 from shardsched.model.decision import DeviceShare
 from shardsched.model.numa.cpu_lists import format_mask, mask_of, union
 from shardsched.model.numa.topology import PoolType
+from shardsched.model.providers import ProviderAllocation, ProviderAmounts
 
 ORDINARY_PAGES: Final = 0
 # Container runtimes give a control group this weight, which is Linux's default, for each CPU.
 _SHARES_PER_CPU = 1024
 
-Key = TypeVar("Key", int, str, tuple[int, int])
+Key = TypeVar("Key", int, str, tuple[int, int], tuple[str, str])
 Totals = tuple[tuple[Key, int], ...]
 
 
@@ -32,8 +33,32 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
     memory: tuple[tuple[tuple[int, int], int], ...] = ()  # Kilobytes, by NUMA node and page size.
     memory_nodes: int = 0
     devices: tuple[DeviceShare, ...] = ()
-    # A Nova guest's `Guest`, as JSON. No other field is set then, because nova-compute chooses the CPUs and devices.
+    # The remaining fields are for Nova, and the fields above are then not set. `guest` is a `Guest`, as JSON.
     guest: str = ""
+    # The amounts that the instance takes beyond its request's `resources`, from the node itself and other providers.
+    on_root: tuple[tuple[str, int], ...] = ()
+    on_children: ProviderAmounts = ()
+    on_sharing: ProviderAmounts = ()
+    # The whole allocation on the node, and then on each alternate. They are kept for the reply, and take no capacity.
+    allocations: tuple[ProviderAllocation, ...] = ()
+
+    @classmethod
+    def of_allocation(
+        cls, allocation: ProviderAllocation, children: Collection[str], in_request: Collection[str]
+    ) -> "Assignment":
+        """`in_request` are the classes whose amounts the request's own `resources` already claim."""
+        amounts, root = allocation.amounts, allocation.node
+        return cls(
+            on_root=tuple(
+                (name, amount) for (uuid, name), amount in amounts if uuid == root and name not in in_request
+            ),
+            on_children=tuple(entry for entry in amounts if entry[0][0] in children),
+            on_sharing=tuple(entry for entry in amounts if entry[0][0] != root and entry[0][0] not in children),
+            allocations=(allocation,),
+        )
+
+    def without_provider_amounts(self) -> "Assignment":
+        return msgspec.structs.replace(self, on_root=(), on_children=(), on_sharing=())
 
     @property
     def pinned(self) -> int:
@@ -102,10 +127,10 @@ class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True
             layers,
             self.pool_vcpus + count * sum(pool.amount for pool in pools),
             self.system_vcpus + count * sum(pool.amount for pool in pools if pool.type == "system"),
-            _summed(self.shared_demands, [(it.cpu_mask, it.amount) for it in pools if it.type == "shared"], count),
-            _summed(self.memory, assignment.memory, count),
-            _summed(self.devices, [(device.id, device.milli) for device in assignment.devices], count),
-            _summed(self.guests, [(assignment.guest, 1)] if assignment.guest else (), count),
+            summed(self.shared_demands, [(it.cpu_mask, it.amount) for it in pools if it.type == "shared"], count),
+            summed(self.memory, assignment.memory, count),
+            summed(self.devices, [(device.id, device.milli) for device in assignment.devices], count),
+            summed(self.guests, [(assignment.guest, 1)] if assignment.guest else (), count),
         )
 
 
@@ -128,7 +153,7 @@ def _remove_layer(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
     return tuple(filter(None, reversed(stack)))
 
 
-def _summed(totals: Totals[Key], amounts: Sequence[tuple[Key, int]], count: int) -> Totals[Key]:
+def summed(totals: Totals[Key], amounts: Sequence[tuple[Key, int]], count: int) -> Totals[Key]:
     if not amounts:
         return totals
     sums = dict(totals)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from shardsched.conf.settings import Settings
 from shardsched.model.decision import Placed
 from shardsched.model.inventory import Inventory, Membership
+from shardsched.model.providers import total_capacity
 from shardsched.model.request import Request
 from shardsched.planning.capacity.host_types import HostType, host_types_from, host_types_in
 from shardsched.planning.capacity.scale_up import ScaleUpPlanner, Trial, Unit
@@ -93,9 +94,9 @@ def plan_fleet(
         shard_of = trial.sandbox.ledger.shards_of_hosts([hosts[0].name for hosts in trial.added_hosts.values()])
         additions = []
         for type_index, hosts in trial.added_hosts.items():
-            model, aggregate_names = host_types[type_index]
-            new = hosts[0]
-            additions.append(Addition(model.name, len(hosts), shard_of[new.name], supply_of(new), aggregate_names))
+            model, aggregate_names, children = host_types[type_index]
+            supply = dict(Counter(supply_of(hosts[0])) + Counter(total_capacity(children)))
+            additions.append(Addition(model.name, len(hosts), shard_of[hosts[0].name], supply, aggregate_names))
         removable = list(_removable_hosts(trial, plan_input, report_progress))
         return FleetPlan(len(requests), len(waiting), additions, unplaced, removable), _as_inventory(trial)
 
@@ -125,7 +126,9 @@ def _host_types(
     """Return the host types and the new aggregates that they need. Existing aggregates keep their metadata."""
     if plan_input.host_types is None:
         nodes = Counter(node.host for state in sandbox.shards().values() for node in state.hosts.nodes)
-        return host_types_in(fleet, requests, {host for host, count in nodes.items() if count > 1}), Inventory()
+        return host_types_in(
+            fleet, sandbox.database.children_by_host(), requests, {host for host, count in nodes.items() if count > 1}
+        ), Inventory()
     examples = plan_input.host_types
     existing = {aggregate.name: aggregate for aggregate in fleet.aggregates}
     aggregates = [replace(existing.get(listed.name, listed), hosts=listed.hosts) for listed in examples.aggregates]

@@ -1,7 +1,7 @@
 """Finds the types of host that a plan may add. Each type is defined by one example host, which new hosts copy."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from shardsched.model import limits
 from shardsched.model.inventory import Host, Inventory
+from shardsched.model.providers import Provider
 from shardsched.model.request import Request
 
 _SUFFIX_LENGTH = 16
@@ -19,6 +20,7 @@ class HostType(NamedTuple):
 
     host: Host
     aggregates: tuple[str, ...]
+    children: tuple[Provider, ...] = ()  # The nested providers of a host that is mirrored from Nova.
 
     def copies(self, taken_names: Collection[str]) -> Iterator[Host]:
         stem = self.host.name[: limits.NAME_LENGTH - _SUFFIX_LENGTH]
@@ -37,7 +39,12 @@ def host_types_from(hosts: Sequence[Host], fleet: Inventory) -> list[HostType]:
     return [HostType(host, tuple(aggregates_of_host.get(host.name, ()))) for host in hosts]
 
 
-def host_types_in(fleet: Inventory, requests: Sequence[Request], excluded: Collection[str]) -> list[HostType]:
+def host_types_in(
+    fleet: Inventory,
+    children: Mapping[str, tuple[Provider, ...]],
+    requests: Sequence[Request],
+    excluded: Collection[str],
+) -> list[HostType]:
     """Return the distinct types among the enabled hosts."""
     # A label distinguishes two types only if a request or a daemon set mentions its key.
     request_json = b"".join({request.shape for request in requests}) + msgspec.json.encode(fleet.daemon_sets)
@@ -45,9 +52,10 @@ def host_types_in(fleet: Inventory, requests: Sequence[Request], excluded: Colle
     relevant_keys = {key for key in keys if msgspec.json.encode(key)[1:-1] in request_json}
     usable = [host for host in fleet.hosts if host.enabled and host.name not in excluded]
     host_types: dict[bytes, HostType] = {}
-    for host, aggregates in host_types_from(usable, fleet):
+    for host, aggregates, _ in host_types_from(usable, fleet):
         model = replace(host, conditions=(), images=None)
         labels = {key: value for key, value in host.labels.items() if key in relevant_keys and value != host.name}
-        signature = replace(model, name="", labels=labels, attributes={}), aggregates
-        host_types.setdefault(msgspec.json.encode(signature, order="deterministic"), HostType(model, aggregates))
+        host_type = HostType(model, aggregates, children.get(host.name, ()))
+        signature = host_type._replace(host=replace(model, name="", labels=labels, attributes={}))
+        host_types.setdefault(msgspec.json.encode(signature, order="deterministic"), host_type)
     return list(host_types.values())

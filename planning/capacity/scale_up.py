@@ -137,6 +137,9 @@ class ScaleUpPlanner:
             memberships |= {host.name: Membership(aggregates=host_type.aggregates) for host in added[type_index]}
         if added:
             sandbox.ledger.report(Inventory(tuple(itertools.chain(*added.values()))), memberships)
+            for type_index, hosts in added.items():
+                if children := self.host_types[type_index].children:
+                    sandbox.database.add_children([host.name for host in hosts], children)
             sandbox.place_daemons()
         return added
 

@@ -67,7 +67,6 @@ class Mover:
             before, request = self._undo_log.pop()
             if request.is_from_adapter:
                 self._sandbox.ledger.holds.drop([request])
-                self._sandbox.provider_slots_used.pop(before.instance, None)
             else:
                 self._sandbox.ledger.confirm_or_revert("revert", self._sandbox.new_name(), [before.instance])
             self.disruptions_allowed.spend([before.request], -1)

@@ -12,6 +12,7 @@ from compatibility.databases import Databases, count_values, run_sql
 from compatibility.installations import OLD_SCHEMA
 from compatibility.ledger_contents import CONFIG, NOVA_CONFIG
 from compatibility.old_ledger import run_old_script, write_ledger
+from shardsched.db import schema
 
 
 class OldLedgers:
@@ -159,7 +160,7 @@ def test_old_claims_that_are_not_final_expire(ledgers):
 def test_the_first_release_refuses_an_upgraded_ledger(old, cli):
     result = old.run(*cli.options, "allocations")
     assert result.status != 0
-    assert "0002" in result.err
+    assert schema.REVISION in result.err
 
 
 def test_the_migration_leaves_no_request_in_the_old_format(ledgers):

@@ -251,6 +251,36 @@ def rebuild_and_shelve(expected, server):
     return unshelved
 
 
+def a_server_with_two_cards(expected, ours):
+    """The server needs both cards of a host, so every move must claim the other host's."""
+    nova = expected.nova
+    cards = {"resources1:FPGA": "1", "resources2:FPGA": "1", "group_policy": "isolate"}
+    flavor = nova.new_flavor(extra_specs=cards | {"trait:STORAGE_DISK_SSD": "required"})
+
+    def held_by(server):
+        return {server.node: SMALL, f"{server.node}_card0": {"FPGA": 1}, f"{server.node}_card1": {"FPGA": 1}}
+
+    def check_active(server, also=None):
+        expected.check_active(server, also={server.id: held_by(server)} | (also or {}))
+        return server
+
+    server = check_active(nova.boot(flavor))
+    moves = {row["instance"]: row["to"] for row in ours.rows("rebalance", "--no-pack", "--drain", server.host)}
+    assert {moves[server.id], server.host} == SSD_HOSTS
+    for finish in (nova.revert, nova.confirm):
+        migrated = nova.migrate(server)
+        migration = nova.migrations(migrated)[-1]["uuid"]
+        expected.check({migration: held_by(server), server.id: held_by(migrated)})
+        expected.check_refused(nova.boot(flavor))
+        server = check_active(finish(migrated), {migration: None})
+    server = check_active(nova.live_migrate(server))
+    server = check_active(nova.rebuild(server, expected.cloud.new_image(name="newer")))
+    nova.shelve(server)
+    expected.check({server.id: None})
+    server = check_active(nova.unshelve(server))
+    expected.delete(server)
+
+
 def evacuate(expected, server):
     nova = expected.nova
     expected.cloud.kill(server.host)
@@ -292,6 +322,7 @@ def test_servers_go_through_their_whole_life_cycle(expected, ours):
         ours.rows("explain", "--flavor", expected.small)
         boots(expected)
         assert boot_with_a_tpm(expected) == tpm_host
+        a_server_with_two_cards(expected, ours)
         groups(expected)
         a_stray_keeps_its_shard_until_it_is_resized(expected, stray)
         evacuate(expected, rebuild_and_shelve(expected, moves(expected, old_timer)))

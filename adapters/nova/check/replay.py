@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
@@ -15,12 +14,9 @@ from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.db.ledger import Ledger
-from shardsched.model import limits
 from shardsched.model.decision import Explanation, Failed
 from shardsched.model.errors import InvalidInput, SchedulerError, quoted
 from shardsched.model.request import Request
-
-_LOOKUP_SECONDS = 60.0
 
 ReplayProblem = Literal["unsupported", "cannot_evacuate", "routes_away"]
 
@@ -49,7 +45,7 @@ class Replay:
             hosts = set(self.translator.cloud.hosts_of(group.members).values())
             spec = replace(spec, instance_group=replace(group, hosts=tuple(sorted(hosts))))
         spec = with_updated_original(spec)
-        return self.translator.translate(spec, None, "replay", time.monotonic() + _LOOKUP_SECONDS)
+        return self.translator.translate(spec, None, "replay")
 
     def boot_request(self, flavor: str, project: str | None, zone: str | None) -> Request:
         """Return a request that boots one server of the flavor. Raises InvalidInput."""
@@ -58,9 +54,7 @@ class Replay:
             translation = self.translate(spec)
         except Refusal as refusal:
             raise InvalidInput(f"the flavor {quoted(flavor)} cannot be scheduled: {refusal}") from None
-        # A planner places many copies of this request, so count how many instances each node's providers can take.
-        counts = translation.candidates.slots_by_node(limits.INSTANCES_PER_REQUEST) if translation.candidates else None
-        return translation.request.with_overrides(claim_mode="hold", provider_slots=counts)
+        return translation.request.with_overrides(claim_mode="hold")
 
     def evacuation_requests(self, servers: Sequence[Server]) -> Iterator[tuple[str, Request]]:
         """Yield the uuid and evacuation request of each server that is on a host and whose spec can be translated."""

@@ -87,6 +87,10 @@ class SourceDatabase:
             self._require_columns()
             raise
 
+    @property
+    def table_names(self) -> list[str]:
+        return list(self._schema.columns)
+
     def check_schema(self) -> None:
         """Raise UnreadableSchema unless the database has every column that shardsched uses, and read its revision."""
         self._require_columns()

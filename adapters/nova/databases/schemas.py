@@ -73,7 +73,7 @@ PLACEMENT: Final = SourceSchema(
     "Placement's database",
     ("422ece571366", "a082b8bb98d0"),
     {
-        "resource_providers": "id uuid generation root_provider_id",
+        "resource_providers": "id uuid generation root_provider_id parent_provider_id",
         "allocations": "id resource_provider_id resource_class_id consumer_id used",
         "inventories": (
             "resource_provider_id resource_class_id total reserved allocation_ratio min_unit max_unit step_size"

@@ -28,6 +28,7 @@ class LedgerCloud:
             tuple(findings.dead_cells),
             findings.has_legacy_pinning,
             CloudRelease.among(findings.nova_releases),
+            findings.sharing_providers,
         )
 
     def nodes_named(self, host: str | None, node: str | None) -> Sequence[NamedNode]:

@@ -1,6 +1,5 @@
 """Combines the caches of Nova's and Placement's databases into the nodes and instances that shardsched stores."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from shardsched.adapters.nova.mirror.node_numa import parse_numa_report
 from shardsched.adapters.nova.mirror.readers.api_database import ApiCache
 from shardsched.adapters.nova.mirror.readers.cell_database import CellCache
 from shardsched.adapters.nova.mirror.readers.cell_monitor import CellMonitor
-from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet
+from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, ReadScope
 from shardsched.adapters.nova.mirror.readers.placement_database import PlacementCache
 from shardsched.adapters.nova.mirror.release_detector import ReleaseDetector
 from shardsched.conf.settings import NovaSettings
@@ -19,6 +18,7 @@ from shardsched.db.documents import NodeAttributes, encode
 from shardsched.db.mirror.claims import ObservedInstance
 from shardsched.db.mirror.nodes import NodeRecord, StoredNode
 from shardsched.engine.table.images import IN_USE
+from shardsched.model.numa.assignment import summed
 from shardsched.model.numa.guest import HostNumaReport
 
 
@@ -34,12 +34,12 @@ class CloudState:
         self._live_cells: list[tuple[CellMonitor, CellCache]] = []
         self._is_first_pass = True
 
-    def refresh(self, *, with_images: bool) -> None:
+    def refresh(self, *, scope: ReadScope) -> None:
         """Read all databases. Raises Unreachable or UnreadableSchema for the API or Placement database, but no cell."""
         self._refresh_cell_mappings()
         for monitor in self._cells.values():
-            monitor.start_read(self.dirty, with_images=with_images)
-        if self.placement.refresh(self.dirty):
+            monitor.start_read(self.dirty, scope)
+        if self.placement.refresh(self.dirty, scope):
             self.non_root_classes = tuple(sorted(self.placement.non_root_classes()))
         for monitor in self._cells.values():
             monitor.finish_read(self.dirty, is_first_pass=self._is_first_pass)
@@ -49,8 +49,9 @@ class CloudState:
         self.dirty.all_changed |= any(cell not in self._live_cells for cell in live_cells)
         self._live_cells = live_cells
         # The API database is read last, because an instance joins its group before other databases list it.
-        self.api.refresh(self.dirty)
-        self.release.refresh(self.oldest_compute_version)
+        self.api.refresh(self.dirty, scope)
+        if not scope.is_quick:
+            self.release.refresh(self.oldest_compute_version)
 
     @property
     def cell_names(self) -> dict[str, str]:
@@ -104,7 +105,10 @@ class CloudState:
             resources = encode(root.resources if root else {})
             labels, taints = self._labels_by_host.get(row.host, ({}, ()))
             document = encode(NodeAttributes(root.traits if root else frozenset(), labels, attributes, taints))
-            return NodeRecord(uuid, row.host, row.hypervisor_hostname or "", mapping.uuid, enabled, resources, document)
+            children, child_uuids = self.placement.children(uuid)
+            tree = (encode(children), encode(child_uuids)) if children else (None, None)
+            name = row.hypervisor_hostname or ""
+            return NodeRecord(uuid, row.host, name, mapping.uuid, enabled, resources, document, *tree)
         return None
 
     def gauges(self, uuid: str) -> dict[str, float] | None:
@@ -126,17 +130,27 @@ class CloudState:
         return (root := self.placement.root_provider(uuid)) is not None and "PCPU" in root.resources
 
     def observe_instance(self, instance: str, stored: Mapping[str, StoredNode]) -> ObservedInstance:
-        allocations: dict[int, Counter[str]] = {}
-        for root, on_root, resource_class, used in self.placement.allocations(instance):
+        allocations: dict[int, dict[str, int]] = {}
+        nested: dict[int, list[tuple[tuple[str, str], int]]] = {}
+        for root, provider, resource_class, used in self.placement.allocations(instance):
             if node := stored.get(root):
-                # Only the root's inventory is mirrored, but a nested allocation still links the instance to the node.
-                allocations.setdefault(node.id, Counter()).update({resource_class: used} if on_root else {})
-        membership = self.api.membership(instance)
+                on_root = allocations.setdefault(node.id, {})
+                if provider == root:
+                    on_root[resource_class] = on_root.get(resource_class, 0) + used
+                else:
+                    nested.setdefault(node.id, []).append(((provider, resource_class), used))
+        on_children = {node_id: summed((), amounts, 1) for node_id, amounts in nested.items()}
+        observed = ObservedInstance(allocations, membership=self.api.membership(instance), on_children=on_children)
         for _, cell in self._live_cells:
             if row := cell.instances.get(instance):
                 node = _find_current_node(cell, row, stored)
-                return ObservedInstance(allocations, node and node.id, bool(row.resizing), row.project_id, membership)
-        return ObservedInstance(allocations, membership=membership)
+                current = {
+                    "current_node": node and node.id,
+                    "is_resizing": bool(row.resizing),
+                    "project": row.project_id,
+                }
+                return observed._replace(**current)
+        return observed
 
     def close(self) -> None:
         self.api.source.close()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Final
 
 from shardsched.adapters.nova.databases.connections import UnreadableSchema
+from shardsched.adapters.nova.mirror.readers.change_tracker import ReadScope
 from shardsched.adapters.nova.mirror.sync import MirrorSync
 from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.conf.settings import Settings
@@ -22,7 +23,9 @@ LOG = logging.getLogger(__name__)
 _IDLE_FACTOR: Final = 10
 _MIN_IDLE_SECONDS: Final = 1.0
 _MAX_IDLE_SECONDS: Final = 5.0
-_POLL_SECONDS: Final = 0.05
+_POLL_SECONDS: Final = 0.025
+# A routine pass skips idle tables, but all tables are scanned this often in case the server's write times mislead.
+_FULL_SCAN_SECONDS: Final = 30.0
 _STANDBY_SECONDS: Final = 0.5
 # After failing for this long, the service releases its lease, because a standby may be able to reach the databases.
 _STEP_DOWN_AFTER_SECONDS: Final = 5.0
@@ -43,7 +46,7 @@ class SyncService:
         self._is_new_leader = False
         self._logged_messages: set[str] = set()
         self._failing_since: float | None = None
-        self._next_pass_at = 0.0
+        self._next_pass_at = self._next_full_scan_at = 0.0
         self._tasks = PeriodicTasks()
         self._tasks.start("sync the mirror", _POLL_SECONDS, self._poll, run_at_once=True)
         # Renewal has its own thread, so that the lease does not expire during a long pass.
@@ -60,8 +63,8 @@ class SyncService:
 
     def _poll(self) -> None:
         try:
-            if self._is_pass_due() and self._is_mirror_intact() and self._lead():
-                self._run_pass()
+            if (scope := self._due_pass()) and self._is_mirror_intact() and self._lead():
+                self._run_pass(scope)
         except LeadershipLost:
             LOG.warning("Another sync has taken over; standing by")
         except UnreadableSchema as error:
@@ -77,11 +80,19 @@ class SyncService:
         except Exception as error:
             self._recover(error)
 
-    def _is_pass_due(self) -> bool:
-        if self._sync.owner is None or self._failing_since or time.monotonic() >= self._next_pass_at:
-            return True
-        status = self._state.status()
-        return status.last_requested_pass > status.last_finished_pass
+    def _due_pass(self) -> ReadScope | None:
+        """Return what the next pass must read, or None if no pass is due."""
+        now = time.monotonic()
+        if self._sync.owner is None or self._failing_since or now >= self._next_full_scan_at:
+            return ReadScope()
+        try:
+            status = self._state.status()
+        except SchedulerError:
+            # A pass finds out whether the database is lost or only unreachable.
+            return ReadScope()
+        if now >= self._next_pass_at:
+            return ReadScope(skips_idle_tables=not status.is_pass_requested)
+        return ReadScope(is_quick=not status.is_full_pass_requested) if status.is_pass_requested else None
 
     def _is_mirror_intact(self) -> bool:
         """Return False after a step towards rebuilding a database that has been lost. Standbys do this too."""
@@ -105,12 +116,12 @@ class SyncService:
             self._is_new_leader = True
         return True
 
-    def _run_pass(self) -> None:
+    def _run_pass(self, scope: ReadScope) -> None:
         started_at = time.monotonic()
         # The database may have been replaced before this process took over, while routers and workers kept running.
         if self._is_new_leader:
             self._rebuilder.advance_versions()
-        self._log_new_warnings(self._sync.run_pass())
+        self._log_new_warnings(self._sync.run_pass(scope))
         if self._is_new_leader:
             self._rebuilder.reload_workers()
             self._is_new_leader = False
@@ -119,7 +130,11 @@ class SyncService:
         self._failing_since = None
         duration = time.monotonic() - started_at
         LOG.debug("A pass took %.3f s", duration)
-        self._next_pass_at = time.monotonic() + min(max(_MIN_IDLE_SECONDS, _IDLE_FACTOR * duration), _MAX_IDLE_SECONDS)
+        if not scope.is_quick:
+            idle_seconds = min(max(_MIN_IDLE_SECONDS, _IDLE_FACTOR * duration), _MAX_IDLE_SECONDS)
+            self._next_pass_at = time.monotonic() + idle_seconds
+            if not scope.skips_idle_tables:
+                self._next_full_scan_at = time.monotonic() + _FULL_SCAN_SECONDS
 
     def _recover(self, error: Exception) -> None:
         expected = isinstance(error, SchedulerError)

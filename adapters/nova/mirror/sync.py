@@ -7,7 +7,7 @@ from typing import Final, TypeVar
 from shardsched.adapters.nova.mirror.aggregate_metadata import drop_invalid_metadata, labels_by_host
 from shardsched.adapters.nova.mirror.cloud_state import CloudState
 from shardsched.adapters.nova.mirror.node_numa import NO_REPORT
-from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet
+from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, ReadScope
 from shardsched.conf.settings import Settings
 from shardsched.db.inventory import aggregates
 from shardsched.db.ledger import Ledger
@@ -25,6 +25,7 @@ T = TypeVar("T")
 _NODE_BATCH: Final = 500
 _INSTANCE_BATCH: Final = 1000
 _MAX_WARNINGS: Final = 100
+_EVERYTHING: Final = ReadScope()
 _IMAGE_MULTIPLIER: Final = "image_props_weight_multiplier"
 _WEIGHERS: Final = "weight_classes"
 _IMAGE_WEIGHERS: Final = frozenset(("StartupTimeWeigher", "ImageLocalityWeigher"))
@@ -61,13 +62,13 @@ class MirrorSync:
             self.owner, self._stored = self._state.acquire_lease(), None
         return self.owner is not None
 
-    def run_pass(self) -> SyncFindings:
+    def run_pass(self, scope: ReadScope = _EVERYTHING) -> SyncFindings:
         """Raises Unreachable, UnreadableSchema, any other InvalidInput (which is fatal), or LeadershipLost."""
         if not self.take_over():
             raise LeadershipLost
         try:
-            sync_pass = self._state.begin_pass(self.owner or "")
-            self._cloud.refresh(with_images=self._needs_images)
+            sync_pass = self._state.begin_pass(self.owner or "", is_quick=scope.is_quick)
+            self._cloud.refresh(scope=scope._replace(with_images=self._needs_images))
             findings = self._write(sync_pass)
             self._state.finish_pass(sync_pass, findings)
         except LeadershipLost:
@@ -112,6 +113,7 @@ class MirrorSync:
             non_root_classes=cloud.non_root_classes,
             oldest_compute_version=cloud.oldest_compute_version,
             nova_releases=cloud.release.possible,
+            sharing_providers=cloud.placement.sharing_providers(),
             has_legacy_pinning=bool(self._nodes_without_pcpu),
         )
 
@@ -176,7 +178,7 @@ class MirrorSync:
             gauges = {record.uuid: self._cloud.gauges(record.uuid) or {} for record in batch if record.uuid in added}
             stored.nodes.update(self._commit(sync_pass, nodes.put_nodes, batch, gauges))
             stored.gauges.update((stored.nodes[uuid].id, values) for uuid, values in gauges.items())
-        dirty.gauges |= dirty.nodes - added.keys()
+        dirty.gauges = (dirty.gauges | dirty.nodes) - added.keys()
         if (removed or added) and not dirty.all_changed:
             dirty.instances |= self._cloud.instances_on(removed | added)
 
@@ -211,7 +213,9 @@ class MirrorSync:
         dead_cells = self._cloud.dead_cells
         dead_nodes = {node.id for node in stored.nodes.values() if node.cell in dead_cells} if dead_cells else set()
         held_instances: set[str] = set()
-        for batch in chunks(sorted(dirty.instances | self._state.read(claims.instances_with_holds)), _INSTANCE_BATCH):
+        instances = dirty.instances | self._state.read(claims.instances_with_holds)
+        # A node's instances go into one batch, so that its row is locked and written only once.
+        for batch in chunks(sorted(instances, key=self._cloud.placement.first_provider_of), _INSTANCE_BATCH):
             observed = {instance: self._cloud.observe_instance(instance, stored.nodes) for instance in batch}
             find_outdated = partial(claims.find_outdated, observed=observed, sync_pass=sync_pass, dead_nodes=dead_nodes)
             outdated, held = self._state.read(find_outdated)

@@ -74,9 +74,6 @@ class PlacementClient:
         body = self._get(f"/allocations/{consumer}", timeout)
         return ConsumerAllocations(amounts_of(body), body.get("consumer_generation"))
 
-    def candidates(self, query: str, timeout: float) -> Any:
-        return self._get(f"/allocation_candidates?{query}", timeout)
-
     def get_or_none(self, path: str, timeout: float) -> Any:
         """GET a path, and return None for a 404."""
         response = self._send("GET", path, timeout)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from shardsched.adapters.nova.releases import CloudRelease
+from shardsched.model.providers import SharingProvider
 
 
 class NamedNode(NamedTuple):
@@ -25,6 +26,7 @@ class CloudOverview:
     # Whether some compute can pin CPUs although it has no PCPU inventory.
     has_legacy_pinning: bool = False
     release: CloudRelease = field(default_factory=CloudRelease)
+    sharing_providers: tuple[SharingProvider, ...] = ()
 
 
 class Cloud(Protocol):

@@ -4,8 +4,7 @@ import copy
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-from urllib.parse import urlencode
+from typing import NamedTuple
 
 import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
 
@@ -55,29 +54,6 @@ class ResourceRequest:
     def group_traits(self) -> set[str]:
         return {trait for group in self.groups for trait in group.required_traits}
 
-    def query(self, in_tree: str | None) -> str:
-        """Return the query for GET /allocation_candidates. It sets no `limit`, so that no suitable host is missed."""
-        pairs: list[tuple[str, Any]] = [
-            ("group_policy", self.group_policy),
-            ("root_required", _traits(self.root_required, self.root_forbidden)),
-            *(("same_subtree", ",".join(sorted(suffixes))) for suffixes in self.same_subtree),
-        ]
-        forbidding_rules = [rule for rule in self.member_of if rule.is_forbidden]
-        main = copy.copy(self.main)
-        main.in_tree = in_tree
-        main.aggregates = tuple(rule.aggregates for rule in self.member_of if not rule.is_forbidden)
-        main.forbidden_aggregates = frozenset(uuid for rule in forbidding_rules for uuid in rule.aggregates)
-        for suffix, group in {"": main, **self.suffixed}.items():
-            forbidden = ",".join(sorted(group.forbidden_aggregates))
-            pairs += [
-                (f"resources{suffix}", ",".join(f"{name}:{amount}" for name, amount in group.resources.items())),
-                (f"required{suffix}", _traits(group.required_traits, group.forbidden_traits)),
-                *((f"member_of{suffix}", "in:" + ",".join(uuids)) for uuids in group.aggregates),
-                (f"member_of{suffix}", forbidden and f"!in:{forbidden}"),
-                (f"in_tree{suffix}", group.in_tree),
-            ]
-        return urlencode(sorted((key, value) for key, value in pairs if value))
-
 
 def build_resource_request(
     spec: RequestSpec, release: CloudRelease, *, use_pcpu: bool = True, rebuild: bool = False
@@ -113,7 +89,8 @@ def _add_extra_specs(request: ResourceRequest, extra_specs: dict[str, str]) -> N
     """Add `resources` and `trait` extra specs. Like Nova, ignore unknown classes and invalid amounts or values."""
     if extra_specs.get("group_policy") in ("none", "isolate"):
         request.group_policy = extra_specs["group_policy"]
-    for key, value in extra_specs.items():
+    # A hold's mappings refer to the groups by position, so a repeated call must list them in the same order.
+    for key, value in sorted(extra_specs.items()):
         if not (match := _GROUP_SPEC.fullmatch(key)):
             continue
         kind, suffix, name = match.groups()
@@ -152,7 +129,3 @@ def _drop_zeros(request: ResourceRequest) -> None:
     for suffix, group in list(request.suffixed.items()):
         if not (group.resources or group.required_traits or group.forbidden_traits or group.aggregates):
             del request.suffixed[suffix]
-
-
-def _traits(required: set[str], forbidden: set[str]) -> str:
-    return ",".join([*sorted(required), *(f"!{trait}" for trait in sorted(forbidden))])

@@ -2,29 +2,29 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast, get_args
+from typing import cast, get_args
 
 import msgspec
 
 from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
-from shardsched.adapters.nova.placement.candidates import AllocationRequest, Candidates
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.releases import Change, CloudRelease
-from shardsched.adapters.nova.request_spec import node_rules
+from shardsched.adapters.nova.request_spec import node_rules, provider_queries
 from shardsched.adapters.nova.request_spec.cloud import Cloud, NamedNode, NetworkServices
 from shardsched.adapters.nova.request_spec.extensions import apply_extensions, overhead
 from shardsched.adapters.nova.request_spec.guest import guest_of
 from shardsched.adapters.nova.request_spec.pinning import cpu_policy
 from shardsched.adapters.nova.request_spec.prefilters import PrefilterContext, apply_prefilters
+from shardsched.adapters.nova.request_spec.provider_queries import AllocationRequest
 from shardsched.adapters.nova.request_spec.resources import ResourceRequest, build_resource_request
 from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaRequestSettings
 from shardsched.model import limits
 from shardsched.model.errors import quoted
-from shardsched.model.numa.guest import Guest
 from shardsched.model.overrides import ExternalImage, Overrides, TenantKeyMatch, Waiver
+from shardsched.model.providers import ProviderAllocation, ProviderQuery
 from shardsched.model.request import Flavor, Group, Image, Policy, Request, Traits, digest_of
 
 # The key in `Overrides.plugin_data` that CrossCellWeigher reads.
@@ -34,17 +34,12 @@ PREFERRED_CELL = "preferred_cell"
 NOVA_WAIVERS = frozenset({Waiver.QUOTA, Waiver.GROUP_POLICY, Waiver.ZONE, Waiver.OVERFULL})
 _CHECK_HINT = "_nova_check_type"
 _INSTANCE_HINTS = ("same_host", "different_host")
-_Guests = Sequence[Guest | None]
 
 
 @dataclass(frozen=True)
 class Translation:
-    """A translated spec. Send any `queries` to GET /allocation_candidates, and then call `with_candidates`."""
-
     request: Request
     spec: RequestSpec
-    queries: tuple[str, ...] = ()
-    candidates: Candidates | None = None
 
     @property
     def overrides(self) -> Overrides:
@@ -54,29 +49,22 @@ class Translation:
     def is_rebuild(self) -> bool:
         return Waiver.REBUILD in self.overrides.waivers
 
-    def with_candidates(self, bodies: Sequence[Mapping[str, Any]]) -> "Translation":
-        candidates = Candidates(bodies, self.spec.pci_requests.requests)
-        counts = candidates.slots_by_node(len(self.request.instances))
-        request = self.request.with_overrides(provider_slots=counts, provider_devices=candidates.device_choices())
-        return dataclasses.replace(self, request=request, candidates=candidates)
-
     def excluding(self, nodes: Iterable[str]) -> "Translation":
         """Return a translation that excludes these nodes, for a retry after Placement rejected the claim on them."""
         rules = (*self.overrides.node_rules, node_rules.exclude_rejected(nodes))
         return dataclasses.replace(self, request=self.request.with_overrides(node_rules=rules))
 
-    def allocations(self, nodes: Sequence[str], guests: _Guests = ()) -> Sequence[AllocationRequest | None]:
-        """Return the allocation request of an instance on each of these nodes, or None for a rebuild.
+    def allocation_request(self, node: str, chosen: Sequence[ProviderAllocation]) -> AllocationRequest | None:
+        """Return an instance's allocation request on a node. `chosen` has the allocations of its hold.
 
-        Pass all chosen nodes in one call, in order, and each alternate in its own call. `guests` are the guests as
-        they were fitted to those nodes.
+        The result is None for a rebuild, and for a request that needs providers but made no hold.
         """
-        if self.is_rebuild:
-            return [None] * len(nodes)
-        if self.candidates:
-            return self.candidates.allocations(nodes, [guest.providers if guest else () for guest in guests])
-        resources = self.request.resources
-        return [{"allocations": {node: {"resources": dict(resources)}}, "mappings": {"": [node]}} for node in nodes]
+        if allocation := next((each for each in chosen if each.node == node), None):
+            suffixes = self.overrides.provider_suffixes
+            return provider_queries.as_allocation_request(allocation, suffixes)
+        if self.is_rebuild or self.overrides.provider_queries:
+            return None
+        return {"allocations": {node: {"resources": dict(self.request.resources)}}, "mappings": {"": [node]}}
 
 
 def translate(
@@ -102,10 +90,8 @@ def translate(
     if not (resources := primary.resources) and not rebuild:
         raise Refusal("the flavor asks for no resources")
 
-    # shardsched copies only root providers, so Placement is queried for any class that other providers might supply.
-    provider_classes = overview.non_root_classes.union(*(group.resources for group in primary.suffixed.values()))
-    provider_classes |= {"PCPU"} if len(resource_requests) > 1 else set()
-    uses_root_only = rebuild or (not primary.suffixed and provider_classes.isdisjoint(resources))
+    root_classes = provider_queries.root_classes_of(resource_requests, () if rebuild else overview.non_root_classes)
+    uses_root_only = not primary.suffixed and root_classes == resources.keys() and len(resource_requests) == 1
     required, forbidden = primary.root_required, primary.root_forbidden
     if uses_root_only:
         required, forbidden = required | primary.main.required_traits, forbidden | primary.main.forbidden_traits
@@ -120,7 +106,13 @@ def translate(
     is_forced = bool(spec.force_hosts or spec.force_nodes) and not spec.scheduler_hints.get(_CHECK_HINT)
     node_names = [node.name for node in named_nodes] if destination.node or spec.force_nodes else []
     required_cell = None if destination.allow_cross_cell_move else cell
-    rules = node_rules.build(node_names, required_cell, overview.dead_cells, spec.ignore_hosts, primary.member_of)
+    # The unsuffixed group's aggregates apply to the node itself only if the node must supply part of that group.
+    member_of = primary.member_of if uses_root_only or not root_classes.isdisjoint(primary.main.resources) else []
+    rules = node_rules.build(node_names, required_cell, overview.dead_cells, spec.ignore_hosts, member_of)
+    queries: tuple[ProviderQuery, ...] = ()
+    if not uses_root_only:
+        devices, in_tree = spec.pci_requests.requests, named_nodes[0].uuid if len(named_nodes) == 1 else ""
+        queries = tuple(provider_queries.build_query(it, root_classes, devices, in_tree) for it in resource_requests)
     waivers = NOVA_WAIVERS | {Waiver.REBUILD} if rebuild else NOVA_WAIVERS
     if is_forced:
         waivers |= {Waiver.FORCED_HOST, Waiver.AUDIT}
@@ -132,8 +124,10 @@ def translate(
         waivers=waivers,
         node_rules=tuple(rules),
         plugin_data={PREFERRED_CELL: (cell,)} if cell and destination.allow_cross_cell_move else {},
-        provider_slots=None if uses_root_only else {},
-        provider_resources={name: amount for name, amount in resources.items() if name in provider_classes},
+        provider_queries=queries,
+        provider_suffixes=tuple(primary.suffixed),
+        sharing_providers=provider_queries.useful_sharing_providers(queries, overview.sharing_providers),
+        provider_resources={name: amount for name, amount in resources.items() if name not in root_classes},
         provider_traits=tuple(sorted(provider_traits)),
         guest=None if rebuild else guest_of(spec, overview.release, pack_cells=pack_cells),
         tenant_key_matches=_tenant_key_matches(overview.release),
@@ -141,7 +135,7 @@ def translate(
     )
     request = Request(
         instances=_instances(spec, instance_uuids),
-        resources={name: amount for name, amount in resources.items() if name not in provider_classes},
+        resources={name: amount for name, amount in resources.items() if name in root_classes},
         id=request_id,
         flavor=Flavor(spec.flavor.name, spec.flavor.extra_specs),
         image=Image(spec.image.name or None, {key: str(value) for key, value in spec.image.properties.items()}),
@@ -153,9 +147,7 @@ def translate(
         group=_group(spec),
         overrides=overrides,
     )
-    in_tree = named_nodes[0].uuid if len(named_nodes) == 1 else None
-    queries = () if uses_root_only else tuple(variant.query(in_tree) for variant in resource_requests)
-    return Translation(apply_extensions(_with_instance_hosts(request, spec, cloud)), spec, queries)
+    return Translation(apply_extensions(_with_instance_hosts(request, spec, cloud)), spec)
 
 
 def _build_resource_requests(context: PrefilterContext, runtime_classes: RuntimeClasses) -> list[ResourceRequest]:

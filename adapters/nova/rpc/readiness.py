@@ -18,7 +18,7 @@ class NovaReadiness:
         self._first_pass: int | None = None
         self._has_seen_first_pass = False
         self._isolation_inputs: object = None
-        # This keeps its last value while the database does not answer.
+        # This keeps its last value while the database does not answer or the mirror is empty.
         self.stock_would_break_isolation = False
         self.checks = [
             Check(PLACEMENT, "Placement", 5.0, partial(_check_placement, placement)),
@@ -29,10 +29,14 @@ class NovaReadiness:
         # The router has missed Nova's casts about aggregates until now, so it waits for a pass that starts later.
         self._first_pass = self._first_pass or self._ledger.mirror.request_pass()
         mirror = self._ledger.mirror.status()
-        self._has_seen_first_pass |= mirror.last_finished_pass >= self._first_pass
-        self._check_isolation(mirror.fleet_version)
+        self._has_seen_first_pass |= mirror.has_finished(self._first_pass)
+        # A mirror that is being filled again may still lack the isolated aggregates.
+        if mirror.age is not None:
+            self._check_isolation(mirror.fleet_version)
         if mirror.is_stale or not self._has_seen_first_pass:
-            return [Problem("stale_mirror", mirror.stale_message)]
+            # Anyone can read a probe's answer, and the sync's error can name a database account.
+            public = mirror._replace(error=mirror.error and "its sync is failing, and `shardsched status` says why")
+            return [Problem("stale_mirror", public.stale_message)]
         cells = mirror.findings.cells
         if cells and cells.keys() <= mirror.dead_cells.keys():
             message = f"no cell's database can be read ({', '.join(sorted(cells.values()))})"

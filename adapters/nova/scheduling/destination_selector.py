@@ -8,12 +8,13 @@ from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.scheduling import tenant_messages
+from shardsched.adapters.nova.scheduling.refresh import needs_only_quick_pass
 from shardsched.adapters.nova.scheduling.selections import NodeSelection, NodeSelections, NumaLimits
 from shardsched.concurrency.coalescer import Coalescer
 from shardsched.concurrency.retry import Backoff
 from shardsched.conf.settings import RouterSettings
 from shardsched.constraints.registry import dependencies_of
-from shardsched.db.claims.holds import Hold, Holds
+from shardsched.db.claims.holds import Hold, Holds, NodeRef
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
 from shardsched.model.numa.guest import Guest
@@ -51,6 +52,9 @@ class TrackedCall(Protocol):
     @property
     def refusals(self) -> Sequence[Refused | Failed]: ...
 
+    @property
+    def request(self) -> Request: ...
+
     def schedule(self, request: Request, deadline: float) -> Decision: ...
 
     def fail(self, code: ErrorCode, message: str) -> None: ...
@@ -69,7 +73,7 @@ class ClaimBackend(Protocol):
 
     def translate(self, call: SelectCall) -> Translation: ...
 
-    def wait_for_sync(self, deadline: float) -> str:
+    def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
         """Wait until the ledger has all changes made before this call. Return a note about unreachable cells, or ''."""
 
     def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
@@ -133,7 +137,7 @@ class DestinationSelector:
 
     def _select_with_retries(self, call: SelectCall, tracked: TrackedCall) -> NodeSelections:
         rejected: set[str] = set()
-        rejections, refreshes, note = 0, 0, ""
+        rejections, refreshes, note, has_read_all = 0, 0, "", False
         # Nova never repeats a call, so transient errors are retried here.
         backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, deadline=call.deadline)
         while True:
@@ -145,7 +149,7 @@ class DestinationSelector:
                 rejected.update(unusable.nodes)
                 rejections += 1
                 if rejections % _REJECTIONS_PER_REFRESH == 0:
-                    self._backend.wait_for_sync(call.deadline)
+                    self._backend.wait_for_sync(call.deadline, is_quick=True)
                 continue
             except Unreachable:
                 if not backoff.pause():
@@ -153,11 +157,16 @@ class DestinationSelector:
                 continue
             if not isinstance(outcome, _AnyRefusal):
                 return outcome
+            is_quick = isinstance(outcome, Refused) and needs_only_quick_pass(
+                tracked.request, [outcome, *tracked.refusals]
+            )
+            is_fresh = refreshes > 0 and (is_quick or has_read_all)
             # A rejected node may still have capacity for fewer instances, so refresh the ledger and try it again.
-            if isinstance(outcome, Unsupported) or (refreshes and not rejected) or refreshes == _MAX_REFRESHES:
+            is_final = is_fresh and (not rejected or refreshes >= _MAX_REFRESHES)
+            if is_final or isinstance(outcome, Unsupported):
                 raise NoHost(outcome, self._describe_for_tenant(call, outcome, tracked), note)
-            refreshes += 1
-            note = self._backend.wait_for_sync(call.deadline)
+            refreshes, has_read_all = refreshes + 1, has_read_all or not is_quick
+            note = self._backend.wait_for_sync(call.deadline, is_quick=is_quick)
             rejected.clear()
 
     def _attempt(self, call: SelectCall, rejected: set[str], tracked: TrackedCall) -> NodeSelections | _AnyRefusal:
@@ -174,8 +183,7 @@ class DestinationSelector:
             return decision
         if translation.overrides.claim_mode == "none":
             holds = self._backend.check_hosts(call, translation, self._look_up_nodes(decision))
-            allocations = translation.allocations([hold.node.uuid for hold in holds])
-            selections: Sequence[NodeSelection] = list(map(NodeSelection, (hold.node for hold in holds), allocations))
+            selections: Sequence[NodeSelection] = [_selection(translation, hold, hold.node) for hold in holds]
         else:
             if (stored_holds := self._find_holds(translation.request)) is None:
                 raise NodesUnusable(())
@@ -190,11 +198,8 @@ class DestinationSelector:
                 raise
         # Nova claims alternates without calling us, and its late group check ignores our topology constraints.
         gives_alternates = call.wants_alternates and not dependencies_of(translation.request).can_exclude_hosts
-        # Nova also cannot be told which of an alternate's providers have devices near the guest's cells.
-        if translation.overrides.provider_devices and call.spec.numa_topology.cells:
-            gives_alternates = False
         choices = [
-            [selection, *_alternates(translation, hold)] if gives_alternates else [selection]
+            [selection, *(_selection(translation, hold, node) for node in hold.alternates if gives_alternates)]
             for selection, hold in zip(selections, holds, strict=True)
         ]
         guest = holds[0].guest or translation.overrides.guest
@@ -228,7 +233,5 @@ class DestinationSelector:
         return tuple(Hold(instance, node, tuple(alternates), False) for instance, (node, *alternates) in ranked)
 
 
-def _alternates(translation: Translation, hold: Hold) -> list[NodeSelection]:
-    offers = translation.overrides.provider_slots
-    nodes = [node for node in hold.alternates if offers is None or node.uuid in offers]
-    return [NodeSelection(node, translation.allocations([node.uuid])[0]) for node in nodes]
+def _selection(translation: Translation, hold: Hold, node: NodeRef) -> NodeSelection:
+    return NodeSelection(node, translation.allocation_request(node.uuid, hold.allocations))

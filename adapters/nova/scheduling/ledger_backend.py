@@ -33,11 +33,11 @@ class LedgerBackend:
         if translation.overrides.guest or "PCPU" in translation.request.resources:
             filters = "NUMATopologyFilter and PciPassthroughFilter"
             raise Unsupported(f"{filters} need the computes' reports, which only Nova mode has")
-        if translation.queries:
+        if translation.overrides.provider_queries:
             raise Unsupported("the request has groups of resources, which need Placement and therefore Nova mode")
         return translation
 
-    def wait_for_sync(self, deadline: float) -> str:
+    def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
         return ""
 
     def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
@@ -46,5 +46,4 @@ class LedgerBackend:
     def claim(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[NodeSelection]:
         if self._ledger.holds.confirm([translation.request]) != [True]:
             raise NodesUnusable(())
-        allocations = translation.allocations([hold.node.uuid for hold in holds])
-        return [NodeSelection(hold.node, allocation) for hold, allocation in zip(holds, allocations, strict=True)]
+        return [NodeSelection(hold.node, translation.allocation_request(hold.node.uuid, ())) for hold in holds]

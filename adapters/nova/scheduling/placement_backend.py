@@ -6,23 +6,23 @@ A hold is a temporary claim in shardsched's database. It is confirmed once Place
 import contextlib
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from shardsched.adapters.nova.mirror.service_check import ServiceChecker, Unavailable
 from shardsched.adapters.nova.placement.allocation_writer import AllocationWriter
-from shardsched.adapters.nova.placement.candidates import AllocationRequest
-from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacity, amounts_of, as_allocations
+from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacity, amounts_of
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.scheduling.destination_selector import NodesUnusable, SelectCall
 from shardsched.adapters.nova.scheduling.selections import NodeSelection
 from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.concurrency.coalescer import Coalescer
-from shardsched.db.claims.holds import Amounts, Hold
+from shardsched.db.claims.holds import Hold
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror.state import StaleMirror
 from shardsched.model.errors import SchedulerError
 from shardsched.model.history import ids_of
 from shardsched.model.inventory import ZONE_KEY
+from shardsched.model.isolation import isolated_shards
 from shardsched.model.overrides import Waiver
 from shardsched.model.request import Request
 
@@ -51,13 +51,18 @@ class PlacementBackend:
         # A zone or isolated aggregate restricts nothing until it is copied from Nova, so wait for the copy.
         changes = self._aggregate_changes
         if changes != self._synced_aggregate_changes or self._is_new_zone(call.spec.availability_zone):
-            with contextlib.suppress(StaleMirror):
-                self._ledger.mirror.wait_for_pass(min(call.deadline, time.monotonic() + _AGGREGATES_SECONDS))
+            deadline = min(call.deadline, time.monotonic() + _AGGREGATES_SECONDS)
+            try:
+                self._ledger.mirror.wait_for_pass(deadline, is_quick=True)
+            except StaleMirror:
+                # The change may have added a host to an isolated shard, which other requests must then stay off.
+                if isolated_shards(self._ledger.shard_aggregates()):
+                    raise
             self._synced_aggregate_changes = max(changes, self._synced_aggregate_changes)
-        return self._translator.translate(call.spec, call.instances, call.request_id, call.deadline)
+        return self._translator.translate(call.spec, call.instances, call.request_id)
 
-    def wait_for_sync(self, deadline: float) -> str:
-        dead = len(self._ledger.mirror.wait_for_pass(deadline).dead_cells)
+    def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
+        dead = len(self._ledger.mirror.wait_for_pass(deadline, is_quick=is_quick).dead_cells)
         count = "one cell" if dead == 1 else f"{dead} cells"
         return f"The hosts of {count} whose database does not answer were left out." if dead else ""
 
@@ -82,7 +87,9 @@ class PlacementBackend:
         if not call.project or not call.user:
             raise SchedulerError("the request names no project or no user to own the allocation")
         is_repeat = all(hold.confirmed for hold in holds)
-        allocations = self._allocations(call, translation, holds)
+        allocations = [it for hold in holds if (it := translation.allocation_request(hold.node.uuid, hold.allocations))]
+        if len(allocations) < len(holds):
+            raise SchedulerError("an earlier version placed the request, and did not record its providers")
         claims = [
             AllocationWrite(hold.instance, amounts_of(allocation), call.project, call.user)
             for hold, allocation in zip(holds, allocations, strict=True)
@@ -97,38 +104,19 @@ class PlacementBackend:
             full_nodes = [hold.node.uuid for hold, claim in pairs if refusal.provider in claim.amounts_by_provider]
             raise NodesUnusable(full_nodes or [hold.node.uuid for hold in holds]) from None
         if not is_repeat:
-            from_candidates = pairs if translation.candidates else []
-            amounts = {hold.instance: claim.amounts_by_provider[hold.node.uuid] for hold, claim in from_candidates}
-            self._confirm((translation.request, amounts))
+            self._confirm(translation.request)
         return [NodeSelection(hold.node, allocation) for hold, allocation in zip(holds, allocations, strict=True)]
-
-    def _allocations(
-        self, call: SelectCall, translation: Translation, holds: Sequence[Hold]
-    ) -> list[AllocationRequest]:
-        if translation.candidates and self._is_in_placement(call, holds[0]):
-            # An earlier attempt's claim may have used up the devices, so read it back instead of using the candidates.
-            if call.spec.requested_resources:
-                raise SchedulerError("the request was already placed, and its ports' providers were not recorded")
-            written = (self._writer.get_allocations(hold.instance, call.deadline).amounts_by_provider for hold in holds)
-            return [{"allocations": as_allocations(amounts), "mappings": {"": sorted(amounts)}} for amounts in written]
-        offers, nodes = translation.overrides.provider_slots, [hold.node.uuid for hold in holds]
-        if offers is not None and (missing_nodes := set(nodes) - offers.keys()):
-            raise NodesUnusable(list(missing_nodes))
-        guests = [hold.guest for hold in holds]
-        return [allocation for allocation in translation.allocations(nodes, guests) if allocation]
 
     def _is_in_placement(self, call: SelectCall, hold: Hold) -> bool:
         return hold.node.uuid in self._writer.get_allocations(hold.instance, call.deadline).amounts_by_provider
 
-    def _confirm_all(self, batch: Sequence[tuple[Request, Mapping[str, Amounts]]]) -> list[None]:
+    def _confirm_all(self, requests: Sequence[Request]) -> list[None]:
         """Confirm the holds. A failure is only logged, because `nova sync` will find the claims in Placement."""
-        all_amounts = {instance: amounts for _, by_instance in batch for instance, amounts in by_instance.items()}
-        requests = [request for request, _ in batch]
         try:
-            self._ledger.holds.confirm_allocated(requests, all_amounts)
+            self._ledger.holds.confirm_allocated(requests)
         except SchedulerError as error:
             LOG.warning("Cannot confirm the holds of requests %s: %s", ids_of(requests), error)
-        return [None] * len(batch)
+        return [None] * len(requests)
 
     def _is_new_zone(self, zone: str | None) -> bool:
         if not zone or zone == self._default_zone:
@@ -138,4 +126,4 @@ class PlacementBackend:
 
     def _request_sync(self) -> None:
         with contextlib.suppress(SchedulerError):
-            self._ledger.mirror.request_pass()
+            self._ledger.mirror.request_pass(is_quick=True)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shardsched.adapters.nova.objects.primitives import to_primitive
-from shardsched.adapters.nova.placement.candidates import AllocationRequest
 from shardsched.adapters.nova.placement.client import MICROVERSION
+from shardsched.adapters.nova.request_spec.provider_queries import AllocationRequest
 from shardsched.db.claims.holds import NodeRef
 from shardsched.model.numa.guest import Networks
 

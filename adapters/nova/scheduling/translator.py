@@ -1,7 +1,6 @@
 """Translates a RequestSpec, with the necessary lookups in shardsched's database, Placement and Neutron."""
 
 import dataclasses
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -45,15 +44,9 @@ class Translator:
     def check_placement(self) -> None:
         self._placement.check(_LOOKUP_SECONDS)
 
-    def translate(
-        self, spec: RequestSpec, instances: Sequence[str] | None, request_id: str, deadline: float
-    ) -> Translation:
-        """Translate a spec and fetch its allocation candidates. Raises Refusal or SchedulerError."""
+    def translate(self, spec: RequestSpec, instances: Sequence[str] | None, request_id: str) -> Translation:
+        """Translate a spec. Raises Refusal or SchedulerError."""
         translation = self._translate(spec, instances, request_id=request_id, runtime_classes=self._runtime_classes())
-        if translation.queries:
-            seconds = max(1.0, deadline - time.monotonic())
-            bodies = [self._placement.candidates(query, seconds) for query in translation.queries]
-            translation = translation.with_candidates(bodies)
         request = translation.request
         moves_to_any_host = spec.requested_destination.cell and not request.host
         if moves_to_any_host and (host := self._find_source_host(spec, request.instances[0])):

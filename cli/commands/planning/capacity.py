@@ -67,8 +67,8 @@ def plan(args: Namespace) -> int:
 
 def _require_predictable(request: Request, *, has_host_types: bool) -> None:
     """Reject a Nova request if `plan` cannot predict whether it would fit on a new host."""
-    if request.overrides.provider_slots is not None or request.overrides.guest:
-        cause = "`plan` cannot predict the NUMA cells, PCI devices or nested providers that this flavor needs"
+    if request.overrides.guest:
+        cause = "`plan` cannot predict the NUMA cells or PCI devices that a new host will report"
         raise InvalidInput(f"{cause}; `capacity` says how many fit now")
     if has_host_types and any(rule.field == "aggregate" and not rule.negate for rule in request.overrides.node_rules):
         raise InvalidInput("this request needs a Nova zone or aggregate, but the hosts from --kinds are not in any")

@@ -25,7 +25,8 @@ from shardsched.conf.settings import Settings
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
 from shardsched.model.images import images_of
-from shardsched.model.inventory import Host, Inventory, Resource
+from shardsched.model.inventory import Host, Inventory
+from shardsched.model.resources import Resource
 from shardsched.planning.sandbox import Snapshot, snapshot_from
 from shardsched.planning.simulation import report
 from shardsched.planning.simulation.comparison import rows_of, sections_of

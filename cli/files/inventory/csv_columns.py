@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardsched.cli.files.formats.csv_cells import unescape_formula, with_underscores
 from shardsched.db.inventory.lint import STANDARD_CLASSES, similar_standard_class
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.inventory import Resource
+from shardsched.model.resources import Resource
 
 FIELDS = (
     *("name", "shard", "aggregates", "enabled", "traits", "taints", "conditions", "attributes"),

@@ -4,11 +4,9 @@ from collections.abc import Iterable, Sequence
 from itertools import permutations
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from shardsched.engine.numa.guest.fit import fit_guest
 from shardsched.model.fleet import NodeUsage
-from shardsched.model.numa.guest import DeviceProviders, Guest, HostNumaReport, read_guest, read_report
+from shardsched.model.numa.guest import Guest, HostNumaReport, read_guest, read_report
 
 _MAX_GUESTS_FOR_ALL_ORDERS = 4
 
@@ -33,17 +31,6 @@ def failure_reason(pending: PendingGuests, guest: Guest) -> str | None:
                 return f"{after}, counting {len(in_flight)} in flight" if in_flight else after
             state = after
     return None
-
-
-def with_providers(pending: PendingGuests, guest: Guest, candidates: Sequence[DeviceProviders]) -> Guest:
-    """Return the guest with the device providers of the first Placement allocation candidate that fits it.
-
-    If no candidate fits, use the first candidate that has the guest's devices, and otherwise the first candidate.
-    """
-    variants = [replace(guest, providers=providers) for providers in candidates]
-    fitting = (variant for variant in variants if not failure_reason(pending, variant))
-    with_devices = (variant for variant in variants if not failure_reason(pending, replace(variant, cells=())))
-    return next(fitting, None) or next(with_devices, None) or next(iter(variants), guest)
 
 
 def _still_to_fit(report: HostNumaReport, pending: PendingGuests) -> list[Guest]:

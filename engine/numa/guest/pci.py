@@ -12,6 +12,7 @@ from shardsched.model.numa.guest import Guest, GuestPciRequest, HostNumaReport, 
 # A device with one of these tags is only given to a request that names the tag.
 _EXPLICIT_TAGS = (("dev_type", "type-pf"), ("dev_type", "vdpa"), ("remote_managed", "true"))
 _PROVIDER = "rp_uuid"
+_IDENTITY_TAGS = (_PROVIDER, "address", "parent_addr", "parent_ifname")
 PciPools = tuple[PciPool, ...]
 
 
@@ -35,6 +36,16 @@ def allocate_pci_devices(report: HostNumaReport, guest: Guest, cells: Collection
         for index, count in zip(usable, counts, strict=True):
             pools[index] = replace(pools[index], free=pools[index].free - (by_pool[index] if providers else count))
     return tuple(pools)
+
+
+def pools_by_provider(report: HostNumaReport) -> dict[str | None, PciPools]:
+    """Return each resource provider's pools, without the tags that differ between like devices."""
+    pools: dict[str | None, PciPools] = {}
+    for pool in report.pools:
+        provider = dict(pool.tags).get(_PROVIDER)
+        like_tags = tuple(tag for tag in pool.tags if tag[0] not in _IDENTITY_TAGS)
+        pools[provider] = (*pools.get(provider, ()), replace(pool, tags=like_tags))
+    return pools
 
 
 def _matches(pool: PciPool, spec: Tags) -> bool:

@@ -35,6 +35,6 @@ def test_a_table_cache_follows_any_edits_and_fetches_only_changed_rows(server, r
                     pair, deleted = generator.choice([("x", None), (None, "x"), ("x", "y")]), generator.random() < 0.2
                     connection.execute(THINGS.insert().values((key, *pair, int(deleted))))
                     live |= {} if deleted else {key: pair}
-            _, fetched = copy.update(copy.read_changes(connection))
+            _, fetched = copy.update(copy.read_changes(connection, {}))
             assert {key: (row.near, row.far) for key, row in copy.rows.items()} == live
             assert {row.id for row in fetched} == {key for key in live if live[key] != before.get(key)}

@@ -4,6 +4,7 @@ import json
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from shardsched.adapters.nova.mirror import node_attributes
 from shardsched.adapters.nova.mirror.readers.cell_database import NODE_COLUMNS
@@ -22,8 +23,9 @@ from shardsched.engine.table.images import IN_USE
 from shardsched.model.decision import Refused
 from shardsched.model.errors import InvalidInput
 from shardsched.model.fleet import Node, NodeUsage, ShardDelta
-from shardsched.model.inventory import Resource
+from shardsched.model.providers import Provider
 from shardsched.model.request import Request
+from shardsched.model.resources import Resource
 
 ROW = dict.fromkeys(NODE_COLUMNS) | {
     "vcpus": 8,
@@ -102,7 +104,11 @@ def test_a_numa_guest_can_be_rebuilt_on_its_full_host(cloud):
     assert full.place(full.translate(spec(force_hosts=["a"]), 8)) == ["a"] * 8
     hints = {"_nova_check_type": ["rebuild"]}
     rebuild = full.translate(spec(numa_topology=wrapped(cells=[{}]), force_hosts=["a"], scheduler_hints=hints))
-    assert (full.place(rebuild), rebuild.overrides.claim_mode, rebuild.allocations(["a"])) == (["a"], "none", [None])
+    assert (full.place(rebuild), rebuild.overrides.claim_mode, rebuild.allocation_request("a", ())) == (
+        ["a"],
+        "none",
+        None,
+    )
 
 
 @pytest.mark.parametrize("raw", [None, [], wrapped(), wrapped(flavor=wrapped(vcpus="many", memory_mb=1))])
@@ -182,20 +188,17 @@ def test_a_hosts_other_nodes_are_alternates(cloud):
 
 
 def test_instances_get_different_devices_and_no_more_than_there_are(cloud):
-    def provider(parent, resources):
-        stock = {name: {"capacity": amount, "used": 0} for name, amount in resources.items()}
-        return {"parent_provider_uuid": parent, "traits": [], "resources": stock}
-
-    shares = {"a": {"resources": {"VCPU": 1}}}
-    body = {
-        "provider_summaries": {"a": provider(None, {"VCPU": 8}), **{gpu: provider("a", {"VGPU": 1}) for gpu in "xy"}},
-        "allocation_requests": [{"allocations": shares | {gpu: {"resources": {"VGPU": 1}}}} for gpu in "xy"],
-    }
     two, sent = cloud({"a": {}, "b": {}}), spec({"resources:VGPU": "1"})
-    assert two.place(two.translate(sent)).funnel[-1].step == "providers", "nothing is offered until Placement is asked"
-    assert two.place(two.translate(sent, 3).with_candidates([body])).funnel[-1].step == "providers"
-    pair = two.translate(sent, 2).with_candidates([body])
-    assert pair.allocations(two.place(pair)) == body["allocation_requests"]
+    assert two.place(two.translate(sent)).funnel[-1].step == "providers"
+    card = Provider((("VGPU", Resource(1)),))
+    with_cards = replace(two.hosts.nodes[0], children=(card, card), child_uuids=("x", "y"))
+    two.hosts.apply(ShardDelta((with_cards,), {0: two.hosts.usage(0)}))
+    assert two.place(two.translate(sent, 3)).funnel[-1].step == "providers"
+    pair = two.translate(sent, 2)
+    selections = two.engine.decide(pair.request).selections
+    requests = [pair.allocation_request("a", each.assignment.allocations) for each in selections]
+    assert [each["mappings"] for each in requests] == [{"": ["a", "x"]}, {"": ["a", "y"]}]
+    assert requests[1]["allocations"]["y"] == {"resources": {"VGPU": 1}}
 
 
 @pytest.mark.parametrize("query", ["{", '["xor", 1]', '"text"', "[" * 5000, '["not",' * 40 + "1" + "]" * 40])

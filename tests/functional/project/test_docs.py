@@ -56,7 +56,7 @@ EXAMPLES = {page.stem: found for page in PAGES if (found := [it for it in blocks
 
 
 def test_each_page_with_examples_is_covered():
-    with_none = {"CONTRIBUTING", "architecture", "commands", "interface", "performance", "release-notes"}
+    with_none = {"CONTRIBUTING", "architecture", "commands", "interface", "performance", "providers", "release-notes"}
     # These pages' examples need a cloud or an installed package, which tests/nova and tests/services set up.
     tested_elsewhere = {"deploying", "nova", "out-of-tree", "plugins"}
     assert {page.stem for page in PAGES} - EXAMPLES.keys() == with_none | tested_elsewhere

@@ -20,7 +20,6 @@ from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Plan
-from stack.clients import ApiError
 from stack.deployment import write_conf
 
 
@@ -71,15 +70,6 @@ class ShardschedEvaluator:
             translation = translate(spec, call.get("instance_uuids"), request_id="req", **context)
         except Refusal as refusal:
             return Outcome([], None, str(refusal))
-        if translation.queries:
-            try:
-                bodies = [self._fleet.placement.get(f"/allocation_candidates?{it}") for it in translation.queries]
-            except ApiError as error:
-                if error.status != 400:
-                    raise
-                # shardsched refuses a request whose query Placement rejects.
-                return Outcome([], None, str(error))
-            translation = translation.with_candidates(bodies)
         self._hosts.set_groups(self._ledger.group_members([translation.request]))
         trial = engine.explain(translation.request)
         # Excluding each chosen node in turn lists every node that passes.

@@ -9,6 +9,7 @@ import pytest
 
 from shardsched.adapters.nova.request_spec import node_rules
 from shardsched.api import Refused
+from shardsched.model.providers import ProviderQuery, RequestGroup
 from stack.clients import ApiError
 from stack.fleet import Aggregate, Host, uuid_of
 from stack.mirrored import new_uuid, on_every_database, small
@@ -199,11 +200,24 @@ def test_a_hold_ends_when_the_conductor_moves_on_to_an_alternate(mirror, vm):
     assert (mirror.used(), mirror.members(group)) == ({"b": 1}, {"b": 1})
 
 
-def test_a_confirmation_counts_the_resources_that_were_really_claimed(mirror, vm):
-    request = mirror.request(vm, host="a")
-    mirror.hold(request)
-    mirror.ledger.holds.confirm([request], {vm: {"VCPU": 1, "MEMORY_MB": 512}})
-    assert mirror.hosts()["a"].used == {"VCPU": 1, "MEMORY_MB": 512}
+@on_every_database
+def test_a_boot_counts_once_on_its_child_provider_at_every_step(mirror_of, vm):
+    mirror = mirror_of([Host("a", resources=small(), children={"card": {"VGPU": 2}})])
+    query = ProviderQuery((RequestGroup((("VCPU", 1), ("VGPU", 1))),), root_classes=frozenset(ONE))
+    request = mirror.request(vm, provider_queries=(query,))
+    steps = [
+        lambda: mirror.hold(request),
+        lambda: mirror.allocate(vm, {"a": ONE, "a_card": {"VGPU": 1}}),
+        lambda: mirror.ledger.holds.confirm([request]),
+        lambda: mirror.run(vm, "a"),
+    ]
+    for step in steps:
+        for act in (step, mirror.run_pass):
+            act()
+            assert (mirror.hosts()["a"].used, mirror.faults()) == ({"VCPU": 1, "MEMORY_MB": 0, "VGPU": 1}, [])
+    mirror.delete(vm)
+    mirror.run_pass()
+    assert not any(mirror.hosts()["a"].used.values())
 
 
 @on_every_database

@@ -76,7 +76,7 @@ def test_a_pass_that_had_already_begun_does_not_end_the_wait(mirror_of):
 
         def begin_waiting():
             waits.append(pool.submit(state.wait_for_pass, soon()))
-            wait_until(lambda: state.status().last_requested_pass, "the request for a pass")
+            wait_until(lambda: state.status().last_requested_full_pass, "the request for a pass")
 
         mirror.run_pass(after_reading=begin_waiting)
         with pytest.raises(TimeoutError):

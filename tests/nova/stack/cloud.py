@@ -18,8 +18,8 @@ _TPM_TRAITS = tuple(f"COMPUTE_SECURITY_{name}" for name, first in _FIRST_RELEASE
 
 # A move stays in its cell, so cell1 has enough hosts for two shards of two.
 HOSTS = (
-    Host("ssd1", traits=("STORAGE_DISK_SSD",)),
-    Host("ssd2", traits=("STORAGE_DISK_SSD",)),
+    Host("ssd1", traits=("STORAGE_DISK_SSD",), children={"card0": {"FPGA": 1}, "card1": {"FPGA": 1}}),
+    Host("ssd2", traits=("STORAGE_DISK_SSD",), children={"card0": {"FPGA": 1}, "card1": {"FPGA": 1}}),
     Host("hdd1"),
     Host("hdd2", traits=_TPM_TRAITS),
     Host("gpu1", "cell2", children={"card0": {"VGPU": 4}}),

@@ -100,6 +100,10 @@ class Deployment:
     def kill(self, name):
         self.processes.pop(name).kill()
 
+    def restart_placement(self):
+        self.kill("placement")
+        self._start_placement()
+
     def manage(self, *arguments):
         """Run nova-manage and return what it printed."""
         return self._run(launcher("nova-manage", "--config-file", self.nova_conf, *arguments))

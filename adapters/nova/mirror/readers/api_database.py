@@ -5,7 +5,8 @@ from typing import Any, get_args
 
 from shardsched.adapters.nova.databases.connections import SourceDatabase
 from shardsched.adapters.nova.databases.schemas import API
-from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, TableCache
+from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, ReadScope, TableCache
+from shardsched.adapters.nova.mirror.readers.write_times import read_write_times
 from shardsched.db.mirror.claims import GroupMembership
 from shardsched.model.inventory import Aggregate
 from shardsched.model.request import Group, Policy, external_group_key
@@ -23,9 +24,10 @@ class ApiCache:
         self._policy_by_group: dict[int, Any] = {}
         self._group_by_instance: dict[str, int] = {}
 
-    def refresh(self, dirty: DirtySet) -> None:
+    def refresh(self, dirty: DirtySet, scope: ReadScope) -> None:
+        times = read_write_times(self.source) if scope.skips_idle_tables else {}
         caches = (self._aggregates, self._hosts, self._metadata, self._groups, self._policies, self._members)
-        changes = self.source.snapshot(lambda connection: [cache.read_changes(connection) for cache in caches])
+        changes = self.source.snapshot(lambda connection: [cache.read_changes(connection, times) for cache in caches])
         updates = map(TableCache.update, caches, changes)
         *aggregate_updates, _, (old_policies, new_policies), (old_members, new_members) = updates
         dirty.aggregates_changed |= any(old_rows or new_rows for old_rows, new_rows in aggregate_updates)

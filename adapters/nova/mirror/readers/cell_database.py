@@ -9,7 +9,14 @@ import sqlalchemy as sa
 from shardsched.adapters.nova.databases.connections import SourceDatabase
 from shardsched.adapters.nova.databases.schemas import CELL
 from shardsched.adapters.nova.mirror.malformed_nodes import describe_malformed, without_json
-from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, RowChanges, TableCache
+from shardsched.adapters.nova.mirror.readers.change_tracker import (
+    ChangeTracker,
+    DirtySet,
+    ReadScope,
+    RowChanges,
+    TableCache,
+)
+from shardsched.adapters.nova.mirror.readers.write_times import read_write_times
 
 # An instance has one of these task states from before its resize is scheduled until the resize ends.
 _RESIZE_TASK_STATES: Final = ("resize_prep", "resize_migrating", "resize_migrated", "resize_finish")
@@ -30,10 +37,11 @@ _metadata = CELL.table("instance_system_metadata")
 
 class CellChanges(NamedTuple):
     services: RowChanges
-    nodes: RowChanges
-    instances: RowChanges
-    image_properties: RowChanges
-    image_ids: RowChanges
+    node_hosts: RowChanges
+    nodes: RowChanges = RowChanges()
+    instances: RowChanges = RowChanges()
+    image_properties: RowChanges = RowChanges()
+    image_ids: RowChanges = RowChanges()
 
 
 class CellCache:
@@ -52,6 +60,7 @@ class CellCache:
         # These two columns are nullable, and Nova cannot schedule to a node that lacks either.
         is_named = node.uuid.is_not(None) & node.host.is_not(None)
         self._nodes = TableCache(node.id, [node[name] for name in NODE_COLUMNS], node.deleted == 0, is_named)
+        self._node_hosts = ChangeTracker(node.id, [node.host], node.deleted == 0, is_named)
         resizing = instance.task_state.in_(_RESIZE_TASK_STATES).label("resizing")
         # During a cross-cell resize the instance exists in both cells. The cell that does not run it hides it.
         visible = instance.hidden.is_(None) | (instance.hidden == sa.false())
@@ -74,18 +83,21 @@ class CellCache:
         self.instances_by_host: dict[str, set[str]] = {}
         self.image_properties: dict[str, dict[str, str]] = {}
 
-    def read(self, connected: threading.Event, *, with_images: bool) -> CellChanges:
+    def read(self, connected: threading.Event, scope: ReadScope) -> CellChanges:
+        times = read_write_times(self.source) if scope.skips_idle_tables else {}
+
         def read(connection: sa.Connection) -> CellChanges:
             connected.set()
             now = datetime.datetime.now(datetime.UTC).replace(tzinfo=None)
             window = {"earliest": now - self._down_time, "latest": now + self._down_time}
-            return CellChanges(
-                self._services.read_changes(connection, window),
-                self._nodes.read_changes(connection),
-                self._instances.read_changes(connection),
-                self._image_properties.read_changes(connection) if with_images else RowChanges(),
-                self._image_ids.read_changes(connection) if with_images else RowChanges(),
-            )
+            # A service goes down without any write, so its table is never skipped.
+            services = self._services.read_changes(connection, {}, window)
+            node_hosts = self._node_hosts.read_changes(connection, times)
+            if scope.is_quick and not (node_hosts.rows or node_hosts.deleted_ids):
+                return CellChanges(services, node_hosts)
+            images = (self._image_properties, self._image_ids) if scope.with_images else ()
+            caches = (self._nodes, self._instances, *images)
+            return CellChanges(services, node_hosts, *(cache.read_changes(connection, times) for cache in caches))
 
         return self.source.snapshot(read)
 
@@ -95,6 +107,7 @@ class CellCache:
         return without_json(fields) if row.uuid in self.malformed_nodes else fields
 
     def apply_changes(self, changes: CellChanges, dirty: DirtySet) -> None:
+        self._node_hosts.mark_seen(changes.node_hosts)
         before, after = self._nodes.update(changes.nodes)
         _reindex(self.nodes, self.nodes_by_host, before, after)
         for row in before:

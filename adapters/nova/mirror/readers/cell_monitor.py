@@ -9,7 +9,7 @@ from typing import Final
 
 from shardsched.adapters.nova.databases.connections import CellMapping, open_cell
 from shardsched.adapters.nova.mirror.readers.cell_database import CellCache, CellChanges
-from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet
+from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, ReadScope
 from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import SchedulerError
@@ -42,7 +42,7 @@ class CellMonitor:
         revision = [self.cache.source.revision_warning] if self.cache.source.revision_warning else []
         return [*revision, *(f"{self.mapping.label}: {why}" for why in sorted(self.cache.malformed_nodes.values()))]
 
-    def start_read(self, dirty: DirtySet, *, with_images: bool) -> None:
+    def start_read(self, dirty: DirtySet, scope: ReadScope) -> None:
         """Start a read unless an earlier read is still running."""
         if self._pending and self._pending.done():
             self._apply_result(dirty)
@@ -54,10 +54,12 @@ class CellMonitor:
         except SchedulerError as error:
             self.error = str(error)
             return
+        # A cell that was dead may have missed any change, so it is read in full.
+        scope = ReadScope(scope.with_images) if self.error or not self.cache else scope
         self.cache = cache
         connected = self._connected = threading.Event()
         self._started_at = time.monotonic()
-        self._pending = run_in_thread(lambda: cache.read(connected, with_images=with_images))
+        self._pending = run_in_thread(lambda: cache.read(connected, scope))
         self._pending.add_done_callback(lambda _: connected.set())
 
     def finish_read(self, dirty: DirtySet, *, is_first_pass: bool) -> None:

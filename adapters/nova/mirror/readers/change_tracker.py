@@ -4,12 +4,14 @@ A cursor cannot work, because deletions leave no trace, timestamps have one-seco
 out of order. Instead the server sums a hash of each row, and only the rows that changed the sum are fetched.
 """
 
+import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
 import sqlalchemy as sa
 
+from shardsched.adapters.nova.mirror.readers.write_times import WriteTimes
 from shardsched.db.sql.database import chunks
 
 # The bucket count is prime, so that ids with a fixed step, as on Galera, still fill every `id % _BUCKETS`.
@@ -29,9 +31,20 @@ class DirtySet:
     all_changed: bool = True
 
 
+class ReadScope(NamedTuple):
+    """How much of the cloud a sync pass reads."""
+
+    with_images: bool = False
+    # True to skip the instances and the computes' reports, unless a compute node was added or removed.
+    is_quick: bool = False
+    # True to skip the tables that the server says were not written since they were last read.
+    skips_idle_tables: bool = False
+
+
 class RowChanges(NamedTuple):
     rows: Sequence[Any] = ()  # The new and updated rows. Each row starts with the columns `id` and `hash`.
     deleted_ids: Sequence[int] = ()
+    written_at: datetime.datetime | None = None  # The table's entry in WriteTimes.
 
 
 class ChangeTracker:
@@ -45,10 +58,17 @@ class ChangeTracker:
         self._hashes: list[dict[int, int]] = [{} for _ in range(_BUCKETS)]
         self._sums = [0] * _BUCKETS
         self._max_id = -1
+        self._table, self._written_at = columns[0].table.name, RowChanges().written_at
 
-    def read_changes(self, connection: sa.Connection, values: Mapping[str, Any] | None = None) -> RowChanges:
+    def read_changes(
+        self, connection: sa.Connection, write_times: WriteTimes, values: Mapping[str, Any] | None = None
+    ) -> RowChanges:
         """Return the changes since the last `mark_seen`. The connection must be in a snapshot transaction."""
+        written_at = write_times.get(self._table)
+        is_idle = written_at is not None and written_at == self._written_at
+        return (RowChanges() if is_idle else self._scan(connection, values))._replace(written_at=written_at)
 
+    def _scan(self, connection: sa.Connection, values: Mapping[str, Any] | None) -> RowChanges:
         def fetch(query: "sa.Select[*tuple[Any, ...]]") -> Sequence[Any]:
             return connection.execute(query.where(*self._where), values).all()
 
@@ -73,6 +93,7 @@ class ChangeTracker:
         return RowChanges(rows, [row_id for index in stale for row_id in self._hashes[index] if row_id not in hashes])
 
     def mark_seen(self, changes: RowChanges) -> None:
+        self._written_at = changes.written_at
         for key in changes.deleted_ids:
             self._sums[key % _BUCKETS] -= self._hashes[key % _BUCKETS].pop(key)
         for key, row_hash, *_ in changes.rows:

@@ -1,5 +1,6 @@
 """Cache of the resource providers and allocations in Placement's database."""
 
+import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,18 @@ import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases.connections import SourceDatabase
 from shardsched.adapters.nova.databases.schemas import PLACEMENT
-from shardsched.adapters.nova.mirror.readers.change_tracker import ChangeTracker, DirtySet, RowChanges, TableCache
+from shardsched.adapters.nova.mirror.readers.change_tracker import (
+    ChangeTracker,
+    DirtySet,
+    ReadScope,
+    RowChanges,
+    TableCache,
+)
+from shardsched.adapters.nova.mirror.readers.write_times import WriteTimes, read_write_times
+from shardsched.db.documents import encode
 from shardsched.db.sql.database import rows_among
-from shardsched.model.inventory import Resource
+from shardsched.model.providers import SHARING_TRAIT, Provider, SharingProvider
+from shardsched.model.resources import Resource
 
 _providers = PLACEMENT.table("resource_providers")
 _allocations = PLACEMENT.table("allocations")
@@ -25,9 +35,14 @@ _TRAITS = sa.select(_provider_traits.c.resource_provider_id, _traits.c.name).joi
 )
 
 
+# Like inventories share one object.
+_resource_of = functools.lru_cache(maxsize=4096)(Resource)
+
+
 class ResourceProvider(NamedTuple):
     uuid: str
     root_id: int
+    parent_id: int | None
     resources: dict[str, Resource]
     traits: frozenset[str]
 
@@ -66,14 +81,16 @@ class PlacementCache:
         self._providers: dict[int, ResourceProvider] = {}
         self._id_by_uuid: dict[str, int] = {}
         self._trees: dict[int, set[int]] = {}
+        self._sharing_ids: set[int] = set()
         self._aggregate_ids: dict[int, set[int]] = {}
         self._allocation_rows: dict[int, AllocationRow] = {}
         self._by_consumer: dict[str, list[AllocationRow]] = {}
         self._by_provider: dict[int, list[AllocationRow]] = {}
 
-    def refresh(self, dirty: DirtySet) -> bool:
+    def refresh(self, dirty: DirtySet, scope: ReadScope) -> bool:
         """Read the changes, and return whether any resource provider changed."""
-        changes = self.source.snapshot(self._read)
+        times = read_write_times(self.source) if scope.skips_idle_tables else {}
+        changes = self.source.snapshot(lambda connection: self._read(connection, times))
         self._classes.update(changes.classes)
         self._aggregates.update(changes.aggregates)
         providers_changed = self._apply_providers(changes, dirty)
@@ -86,6 +103,32 @@ class PlacementCache:
         dirty.nodes.update(self._root_uuid(link.resource_provider_id) for link in (*old_links, *new_links))
         return providers_changed
 
+    def children(self, root_uuid: str) -> tuple[list[Provider], list[str]]:
+        """Return the nested providers and their uuids, in an order that is the same for like trees."""
+        root_id = self._id_by_uuid.get(root_uuid, -1)
+        by_parent: dict[int | None, list[int]] = {}
+        for key in self._trees.get(root_id, ()):
+            by_parent.setdefault(self._providers[key].parent_id, []).append(key)
+        ids, children = [root_id], []
+        # The loop appends to `ids`, and so visits the tree breadth first.
+        for position, parent_id in enumerate(ids):
+            siblings = [(self._as_provider(key, position), key) for key in by_parent.get(parent_id, ())]
+            for child, key in sorted(siblings, key=lambda pair: (encode(pair[0]), pair[1])):
+                children.append(child)
+                ids.append(key)
+        return children, [self._providers[key].uuid for key in ids[1:]]
+
+    def sharing_providers(self) -> tuple[SharingProvider, ...]:
+        def describe(key: int) -> SharingProvider:
+            uuid, ancestors, ancestor = self._providers[key].uuid, [], self._providers[key]
+            while ancestor.parent_id in self._providers:
+                ancestor = self._providers[ancestor.parent_id]
+                ancestors.append(ancestor.uuid)
+            used = tuple(sorted(self.usage(uuid)[0].items()))
+            return SharingProvider(uuid, self._as_provider(key, 0), used, tuple(ancestors))
+
+        return tuple(map(describe, sorted(self._sharing_ids)))
+
     def root_provider(self, uuid: str) -> ResourceProvider | None:
         return self._providers.get(self._id_by_uuid.get(uuid, -1))
 
@@ -96,18 +139,23 @@ class PlacementCache:
         """Return the resource classes that some nested or sharing provider has in its inventory."""
         classes: set[str] = set()
         for provider_id, provider in self._providers.items():
-            if provider.root_id != provider_id or "MISC_SHARES_VIA_AGGREGATE" in provider.traits:
+            if provider.root_id != provider_id or provider_id in self._sharing_ids:
                 classes.update(provider.resources)
         return classes
 
     def consumers(self) -> Collection[str]:
         return self._by_consumer.keys()
 
-    def allocations(self, consumer: str) -> Iterator[tuple[str, bool, str, int]]:
-        """Yield (root provider's uuid, whether the allocation is on that root, resource class, amount)."""
+    def first_provider_of(self, consumer: str) -> int:
+        """Return the lowest id among the consumer's providers, which is usually its node's, or 0 if it has none."""
+        return min((row.provider for row in self._by_consumer.get(consumer, ())), default=0)
+
+    def allocations(self, consumer: str) -> Iterator[tuple[str, str, str, int]]:
+        """Yield (root provider's uuid, provider's uuid, resource class, amount)."""
         for row in self._by_consumer.get(consumer, ()):
             root, resource_class = self._root_uuid(row.provider), self._classes.rows[row.resource_class].name
-            yield root, self._id_by_uuid.get(root) == row.provider, resource_class, row.used
+            if root:
+                yield root, self._providers[row.provider].uuid, resource_class, row.used
 
     def usage(self, uuid: str) -> tuple[dict[str, int], int]:
         """Return the amounts allocated from the provider itself, and the number of its consumers."""
@@ -122,15 +170,20 @@ class PlacementCache:
         root_ids = (self._id_by_uuid.get(uuid, -1) for uuid in root_uuids)
         return self._consumers_of(key for root_id in root_ids for key in self._trees.get(root_id, ()))
 
+    def _as_provider(self, key: int, parent_position: int) -> Provider:
+        provider = self._providers[key]
+        resources, aggregates = tuple(sorted(provider.resources.items())), frozenset(self.aggregates(provider.uuid))
+        shared_as = provider.uuid if key in self._sharing_ids else ""
+        return Provider(resources, provider.traits, aggregates, parent_position, shared_as)
+
     def _consumers_of(self, providers: Iterable[int]) -> set[str]:
         return {allocation.consumer for key in providers for allocation in self._by_provider.get(key, ())}
 
-    def _read(self, connection: sa.Connection) -> _PlacementChanges:
-        providers, classes = self._generations.read_changes(connection), self._classes.read_changes(connection)
+    def _read(self, connection: sa.Connection, times: WriteTimes) -> _PlacementChanges:
+        trackers = (self._generations, self._classes, self._allocations, self._links, self._aggregates)
+        providers, classes, allocations, links, aggregates = (it.read_changes(connection, times) for it in trackers)
         names = {row.id: row.name for row in (*self._classes.rows.values(), *classes.rows)}
         details = _read_providers(connection, providers.rows, names, everything=not self._providers)
-        allocations, links = self._allocations.read_changes(connection), self._links.read_changes(connection)
-        aggregates = self._aggregates.read_changes(connection)
         return _PlacementChanges(providers, details, allocations, links, classes, aggregates)
 
     def _apply_allocations(self, changes: RowChanges, dirty: DirtySet) -> None:
@@ -162,9 +215,12 @@ class PlacementCache:
         for key, old in replaced.items():
             del self._providers[key], self._id_by_uuid[old.uuid]
             self._trees[old.root_id].discard(key)
+            self._sharing_ids.discard(key)
         for key, new in changed.items():
             self._providers[key], self._id_by_uuid[new.uuid] = new, key
             self._trees.setdefault(new.root_id, set()).add(key)
+            if SHARING_TRAIT in new.traits:
+                self._sharing_ids.add(key)
         dirty.nodes.update(map(self._root_uuid, changed))
         moved = (key for key, old in replaced.items() if key in changed and changed[key][:2] != old[:2])
         dirty.instances.update(self._consumers_of(moved))
@@ -183,7 +239,7 @@ def _read_providers(
     resources: dict[int, dict[str, Resource]] = {}
     inventories = rows_among(connection, sa.select(_inventories), _inventories.c.resource_provider_id, provider_ids)
     for key, class_id, *fields in inventories:
-        resources.setdefault(key, {})[classes[class_id]] = Resource(*fields)
+        resources.setdefault(key, {})[classes[class_id]] = _resource_of(*fields)
     traits: dict[int, list[str]] = {}
     for key, name in rows_among(connection, _TRAITS, _provider_traits.c.resource_provider_id, provider_ids):
         traits.setdefault(key, []).append(name)
@@ -192,6 +248,6 @@ def _read_providers(
     details = {}
     for row in rows:
         names = frozenset(traits.get(row.id, ()))
-        root = row.root_provider_id or row.id
-        details[row.id] = ResourceProvider(row.uuid, root, resources.get(row.id, {}), interned.setdefault(names, names))
+        tree, names = (row.root_provider_id or row.id, row.parent_provider_id), interned.setdefault(names, names)
+        details[row.id] = ResourceProvider(row.uuid, *tree, resources.get(row.id, {}), names)
     return details

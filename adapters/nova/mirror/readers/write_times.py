@@ -1,0 +1,34 @@
+"""Asks MariaDB when each table was last written, so that a routine pass need not scan an idle table.
+
+MySQL caches this time for a day, and PostgreSQL does not record it, so their tables are always scanned.
+"""
+
+import datetime
+from collections.abc import Mapping
+from typing import Final
+
+import sqlalchemy as sa
+
+from shardsched.adapters.nova.databases.connections import SourceDatabase
+
+WriteTimes = Mapping[str, datetime.datetime]
+"""The tables that have been idle for a while, each with a time that changes with its next write."""
+
+# The time has a resolution of one second, so a second write could leave a recent time unchanged.
+_SETTLE_TIME: Final = datetime.timedelta(seconds=2)
+_QUERY = sa.text(
+    "SELECT table_name, COALESCE(update_time, create_time), NOW() FROM information_schema.tables "
+    "WHERE table_schema = DATABASE() AND engine = 'InnoDB' AND table_name IN :names"
+).bindparams(sa.bindparam("names", expanding=True))
+
+
+def read_write_times(source: SourceDatabase) -> WriteTimes:
+    """Call this before the snapshot in which the tables are read, so that no write falls between the two."""
+    return source.read(lambda connection: _read(connection, source.table_names))
+
+
+def _read(connection: sa.Connection, names: list[str]) -> WriteTimes:
+    if not getattr(connection.dialect, "is_mariadb", False):
+        return {}
+    rows = connection.execute(_QUERY, {"names": names})
+    return {name: written_at for name, written_at, now in rows if written_at and now - written_at >= _SETTLE_TIME}

@@ -1,0 +1,22 @@
+"""Decides how much of the mirror must be read again before a refusal is known to be true."""
+
+from collections.abc import Iterable
+from typing import Final
+
+from shardsched.model.decision import Failed, Refused
+from shardsched.model.request import Request
+
+# These steps read only what a quick pass refreshes: Placement, the services, the cells and the aggregates.
+_QUICK_STEPS: Final = frozenset({"shard", "host", "enabled", "traits", "providers"})
+
+
+def needs_only_quick_pass(request: Request, refusals: Iterable[Refused | Failed]) -> bool:
+    """Return whether every host was removed by a step that a quick pass refreshes.
+
+    A funnel lists each step that removed a host, so no change to anything else could let a host pass.
+    """
+    # The computes' reports decide whether pinned CPUs may come from VCPU instead.
+    if "PCPU" in request.resources | request.overrides.provider_resources:
+        return False
+    steps = {*_QUICK_STEPS, *request.resources, *(rule.step_name for rule in request.overrides.node_rules)}
+    return all(each.step in steps for it in refusals if isinstance(it, Refused) for each in it.funnel)

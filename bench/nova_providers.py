@@ -1,0 +1,182 @@
+"""Compares requests for nested and sharing providers, and refusals, with a plain boot and with nova-scheduler.
+
+Every host has eight child providers. It needs Nova and Placement installed beside shardsched, as in tox's `nova`
+environment. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import contextlib
+import statistics
+import sys
+import tempfile
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "nova"))
+
+import stack  # noqa: F401  # isort: skip
+
+import oslo_messaging
+import psutil
+import timing
+from nova import exception, objects
+
+from harness.servers import MariaDB, RabbitMQ
+from stack.fleet import identical_hosts
+from stack.provider_trees import ExtraProvider, add_providers
+from stack.rpc import SchedulerClient, request_spec
+from stack.schedulers import stock_scheduler
+from stack.seeded import SeededFleet
+from stack.shardsched_service import Shardsched
+
+BANDWIDTH = "NET_BW_EGR_KILOBIT_PER_SEC"
+CALLERS, LATENCY_SAMPLES, RATE_SAMPLES = 32, 15, 160
+# Placement lists every permutation of like devices, which can take minutes and gigabytes.
+STOCK_SECONDS, PLACEMENT_BYTES = 20, 4 * 2**30
+MAX_MEGABYTES = 500
+REFUSAL, SHARED_DISK = "a refusal", "shared disk"
+
+
+def gpus(count):
+    groups = {f"resources{number}:PGPU": "1" for number in range(1, count + 1)}
+    return lambda: request_spec(extra_specs=groups | {"group_policy": "isolate"})
+
+
+def two_ports():
+    wanted = {"resources": {BANDWIDTH: 1000}, "required_traits": {"CUSTOM_PHYSNET_1"}}
+    return request_spec(
+        requested_resources=[objects.RequestGroup(requester_id=str(uuid.uuid4()), **wanted) for _ in "ab"]
+    )
+
+
+WORKLOADS = {
+    "a numbered group": lambda: request_spec(extra_specs={"resources1:VCPU": "2"}),
+    "one vGPU": lambda: request_spec(extra_specs={"resources:VGPU": "1"}),
+    "2 of 8 GPUs": gpus(2),
+    "8 of 8 GPUs": gpus(8),
+    "two ports with bandwidth": two_ports,
+    REFUSAL: lambda: request_spec(ram=2**18),
+    SHARED_DISK: lambda: request_spec(disk=4000),
+}
+
+
+def providers_of(hosts):
+    """Yield eight GPUs for most hosts, eight vGPU cards for a tenth, and eight network interfaces for another tenth."""
+    kinds = {0: ({"VGPU": 16}, ()), 1: ({BANDWIDTH: 25_000_000}, ("CUSTOM_PHYSNET_1",))}
+    for number, host in enumerate(hosts):
+        resources, traits = kinds.get(number % 10, ({"PGPU": 1}, ()))
+        yield from (ExtraProvider(f"{host.name}_{index}", host.name, resources, traits) for index in range(8))
+
+
+def add_shared_disk(fleet, hosts):
+    """Add a pool that every host uses. A plain boot could use it too, so this comes after the other workloads."""
+    pool = ExtraProvider("pool", None, {"DISK_GB": 2 * 10**9}, ("MISC_SHARES_VIA_AGGREGATE",), ("storage",))
+    add_providers(fleet, [pool, *(ExtraProvider(host.name, aggregates=("storage",)) for host in hosts)])
+
+
+def seconds_for(client, name, spec):
+    started = time.perf_counter()
+    with contextlib.suppress(*[exception.NoValidHost] * (name == REFUSAL)):
+        client.select(spec)
+        if name == REFUSAL:
+            sys.exit("the request that should be refused was placed")
+    return time.perf_counter() - started
+
+
+def release(fleet, specs):
+    with fleet.connect("placement") as placement:
+        consumers = ([spec.instance_uuid for spec in specs],)
+        placement.exec_driver_sql("DELETE FROM allocations WHERE consumer_id IN %s", consumers)
+        placement.exec_driver_sql("DELETE FROM consumers WHERE uuid IN %s", consumers)
+
+
+def measure(fleet, client, name, make_spec):
+    """Return the median latency with one caller in ms, and the rate with many."""
+    specs = [make_spec() for _ in range(1 + LATENCY_SAMPLES + RATE_SAMPLES)]
+    _warm_up, *latencies = (seconds_for(client, name, spec) for spec in specs[: 1 + LATENCY_SAMPLES])
+    started = time.perf_counter()
+    with ThreadPoolExecutor(CALLERS) as pool:
+        list(pool.map(lambda spec: seconds_for(client, name, spec), specs[-RATE_SAMPLES:]))
+    rate = RATE_SAMPLES / (time.perf_counter() - started)
+    release(fleet, specs)
+    # A refusal waits until the mirror has the release, so that this work does not overlap the next measurement.
+    seconds_for(client, REFUSAL, WORKLOADS[REFUSAL]())
+    return 1000 * statistics.median(latencies), rate
+
+
+def stock_latency(fleet, client, name, make_spec):
+    """Time one request. If it takes too long or Placement runs out of memory, restart Placement and return None."""
+    master = psutil.Process(fleet.processes["placement"].pid)
+    for process in (master, *master.children()):
+        process.rlimit(psutil.RLIMIT_AS, (PLACEMENT_BYTES, PLACEMENT_BYTES))
+    spec = make_spec()
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(seconds_for, client, name, spec)
+        try:
+            return 1000 * answer.result(STOCK_SECONDS)
+        except (TimeoutError, exception.NoValidHost, oslo_messaging.MessagingException):
+            fleet.restart_placement()
+            return None
+        finally:
+            answer.exception()
+            release(fleet, [spec])
+
+
+def megabytes(scheduler):
+    children = psutil.Process(scheduler.pid).children()
+    titled = ((" ".join(child.cmdline()), child.memory_info().rss / 2**20) for child in children)
+    return {role: size for title, size in titled for role in ("sync", "worker") if role in title}
+
+
+def run(fleet, count, *, with_stock):
+    """Print one table, and return the names of the missed targets."""
+    hosts, ours, stock = identical_hosts(count), {}, {}
+    fleet.seed(hosts)
+    add_providers(fleet, list(providers_of(hosts)))
+    workloads = {"a plain boot": request_spec} | WORKLOADS
+    with SchedulerClient(fleet) as client:
+        with Shardsched(fleet) as scheduler:
+            for name, make_spec in workloads.items():
+                if name == SHARED_DISK:
+                    add_shared_disk(fleet, hosts)
+                    seconds_for(client, REFUSAL, WORKLOADS[REFUSAL]())
+                ours[name] = measure(fleet, client, name, make_spec)
+            memory = megabytes(scheduler)
+        if with_stock:
+            with stock_scheduler(fleet):
+                client.announce(hosts)
+                stock = {name: stock_latency(fleet, client, name, make_spec) for name, make_spec in workloads.items()}
+    plain_ms, plain_rate = ours["a plain boot"]
+    missed = [role for role, size in memory.items() if size > MAX_MEGABYTES]
+    print(f"\n{f'{count:,} hosts':26}{'ms':>8}{'x plain':>9}{'per s':>8}{'x plain':>9}{'stock ms':>12}")
+    for name, (ms, rate) in ours.items():
+        most = 3 if name == REFUSAL and count >= 10_000 else 2
+        is_met = ms <= most * plain_ms and (name == REFUSAL or rate >= plain_rate / 2)
+        missed += [] if is_met else [name]
+        theirs = "" if name not in stock else f"{stock[name]:,.0f}" if stock[name] else "gave up"
+        figures = f"{ms:8.0f}{ms / plain_ms:9.2f}{rate:8.1f}{rate / plain_rate:9.2f}{theirs:>12}"
+        print(f"{name:26}{figures}{'' if is_met else '  MISSED'}")
+    print(", ".join(f"{role} {size:.0f} MB" for role, size in memory.items()), flush=True)
+    return missed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hosts", type=int, nargs="+", default=[1000, 10_000])
+    parser.add_argument("--no-stock", action="store_true", help="do not measure nova-scheduler")
+    args = parser.parse_args()
+    print(f"{timing.describe_machine()}; latency with one caller, rate with {CALLERS}")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        RabbitMQ(durable=True) as broker,
+        MariaDB(durable=True) as database,
+        SeededFleet(folder, broker, database) as fleet,
+    ):
+        missed = [name for count in args.hosts for name in run(fleet, count, with_stock=not args.no_stock)]
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

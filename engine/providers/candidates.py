@@ -1,0 +1,128 @@
+"""Lists the providers that one node can use for one query, and says which request groups each can supply."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from shardsched.model.fleet import MEMBER_OF, Node, NodeUsage
+from shardsched.model.providers import SHARING_TRAIT, Provider, ProviderQuery, RequestGroup, SharingProvider
+
+
+class TreeState(NamedTuple):
+    """A node's providers and its children's usage. Nodes that differ only in their root's inventory are equal."""
+
+    root: Provider
+    children: tuple[Provider, ...]
+    used: tuple[tuple[int, str, int], ...]  # Each entry has a child's position in the tree, a class and an amount.
+
+    @classmethod
+    def of(cls, node: Node, usage: NodeUsage) -> "TreeState":
+        shared_as = node.uuid if SHARING_TRAIT in node.traits else ""
+        root = Provider((), node.traits, frozenset(node.attributes.get(MEMBER_OF, ())), shared_as=shared_as)
+        if not usage.on_children:
+            return cls(root, node.children, ())
+        position_of = {uuid: position for position, uuid in enumerate(node.child_uuids, 1)}
+        used = ((position_of[uuid], name, amount) for (uuid, name), amount in usage.on_children if uuid in position_of)
+        return cls(root, node.children, tuple(sorted(used)))
+
+
+class Supply(NamedTuple):
+    """What one provider can give of one class."""
+
+    free: int
+    limit: int  # The most that one instance can take in total.
+    amounts: frozenset[int]  # The requested amounts that its unit limits allow.
+
+
+RootSupply = tuple[tuple[str, Supply], ...]
+
+
+class Candidate(NamedTuple):
+    provider: Provider
+    supply: Mapping[str, Supply]
+    ancestors: frozenset[int]  # The positions of this candidate and its ancestors in the list of candidates.
+    sharing: SharingProvider | None = None  # Set for a provider outside the node's tree.
+    shared_by_tree: frozenset[str] = frozenset()  # For one inside it, the uuids of the tree's own sharing providers.
+
+    def can_supply(self, resources: Iterable[tuple[str, int]]) -> bool:
+        return all(
+            (supply := self.supply.get(name)) and amount in supply.amounts and amount <= supply.limit
+            for name, amount in resources
+        )
+
+    def has_traits(self, group: RequestGroup) -> bool:
+        return self.lacks_forbidden_traits(group) and _has_one_of_each(self.provider.traits, group.required)
+
+    def lacks_forbidden_traits(self, group: RequestGroup) -> bool:
+        return self.provider.traits.isdisjoint(group.forbidden)
+
+
+def requested_amounts(query: ProviderQuery) -> dict[str, list[int]]:
+    amounts: dict[str, list[int]] = {}
+    for group in query.groups:
+        for name, amount in group.resources:
+            amounts.setdefault(name, []).append(amount)
+    return amounts
+
+
+def list_candidates(
+    state: TreeState, root_supply: RootSupply, sharing: Sequence[SharingProvider], query: ProviderQuery
+) -> list[Candidate]:
+    """Return the root, then its children in order, and then the sharing providers that the tree can use."""
+    requested = {name: it for name, it in requested_amounts(query).items() if name not in query.root_classes}
+    used: dict[int, dict[str, int]] = {}
+    for position, name, amount in state.used:
+        used.setdefault(position, {})[name] = amount
+    own = frozenset(it.shared_as for it in (state.root, *state.children) if it.shared_as) if sharing else frozenset()
+    candidates = [Candidate(state.root, dict(root_supply), frozenset([0]), shared_by_tree=own)]
+    # A child always comes after its parent.
+    for position, child in enumerate(state.children, 1):
+        supply = _supply_of(child, used.get(position, {}), requested)
+        candidates.append(Candidate(child, supply, candidates[child.parent].ancestors | {position}, None, own))
+    aggregates = frozenset[str]().union(*(it.provider.aggregates for it in candidates if sharing))
+    usable = [it for it in sharing if it.uuid not in own and not aggregates.isdisjoint(it.provider.aggregates)]
+    position_of = {shared.uuid: position for position, shared in enumerate(usable, len(candidates))}
+    for shared in usable:
+        ancestors = frozenset(position_of[uuid] for uuid in (shared.uuid, *shared.ancestors) if uuid in position_of)
+        supply = _supply_of(shared.provider, dict(shared.used), requested)
+        candidates.append(Candidate(shared.provider, supply, ancestors, shared))
+    return candidates
+
+
+def is_in_aggregates(candidate: Candidate, group: RequestGroup, root: Candidate | None) -> bool:
+    """With `root`, as for the unsuffixed group, the root's aggregates count for its children too."""
+    aggregates = candidate.provider.aggregates
+    if not aggregates.isdisjoint(group.not_member_of):
+        return False
+    if root and not root.provider.aggregates.isdisjoint(group.not_member_of):
+        return False
+    if _has_one_of_each(aggregates, group.member_of):
+        return True
+    return root is not None and not candidate.sharing and _has_one_of_each(root.provider.aggregates, group.member_of)
+
+
+def is_in_tree(candidate: Candidate, group: RequestGroup, sharing: Sequence[SharingProvider]) -> bool:
+    """If `in_tree` names no sharing provider, the caller has checked that it names a provider of this node."""
+    if not group.in_tree:
+        return True
+    named = sharing_in_tree(group.in_tree, sharing)
+    if candidate.sharing:
+        return candidate.sharing.uuid in named
+    return not named or not named.isdisjoint(candidate.shared_by_tree)
+
+
+def sharing_in_tree(uuid: str, sharing: Sequence[SharingProvider]) -> set[str]:
+    return {shared.uuid for shared in sharing if uuid in (shared.uuid, *shared.ancestors)}
+
+
+def _supply_of(provider: Provider, used: Mapping[str, int], requested: Mapping[str, list[int]]) -> dict[str, Supply]:
+    supply = {}
+    for name, resource in provider.resources:
+        if name in requested:
+            free = resource.capacity - used.get(name, 0)
+            allowed = frozenset(amount for amount in requested[name] if resource.allows(amount))
+            supply[name] = Supply(free, min(free, resource.max_amount), allowed)
+    return supply
+
+
+def _has_one_of_each(names: frozenset[str], sets: Iterable[frozenset[str]]) -> bool:
+    return not any(names.isdisjoint(choices) for choices in sets)

@@ -1,0 +1,240 @@
+"""Finds the nodes whose providers can supply a request, and chooses the allocation on one of them."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
+from typing import Final, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.numa.guest.in_flight import PendingGuests, failure_reason
+from shardsched.engine.numa.guest.pci import pools_by_provider
+from shardsched.engine.providers.candidates import (
+    Candidate,
+    RootSupply,
+    Supply,
+    TreeState,
+    list_candidates,
+    requested_amounts,
+    sharing_in_tree,
+)
+from shardsched.engine.providers.search import Choice, Search, list_parts, room_left
+from shardsched.engine.table.host_table import HostTable
+from shardsched.engine.table.unit_limits import allows_amount, unit_limit
+from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.numa.guest import DeviceProviders, Guest, read_report
+from shardsched.model.providers import ProviderAllocation, ProviderAmounts, ProviderQuery, SharingProvider
+from shardsched.model.request import Request
+
+# The search starts with the fullest providers, so the best allocation is nearly always among its first few.
+_ALLOCATIONS_COMPARED: Final = 64
+
+
+class Problem(NamedTuple):
+    """Everything but a node's tree that decides whether a query fits there."""
+
+    query: ProviderQuery
+    sharing: tuple[SharingProvider, ...]
+    root_supply: RootSupply
+
+    def candidates(self, tree: TreeState) -> list[Candidate]:
+        return list_candidates(tree, self.root_supply, self.sharing, self.query)
+
+    def search(self, candidates: Sequence[Candidate], labels: dict[int, Hashable]) -> Iterator[Choice]:
+        return iter(Search(self.query, candidates, list_parts(self.query, candidates, self.sharing), labels))
+
+
+class _NodeState(NamedTuple):
+    """A tree with the uuids and the NUMA report that link its providers to the host's PCI devices."""
+
+    tree: TreeState
+    uuids: tuple[str, ...]
+    pending: PendingGuests
+
+
+class ProviderFit:
+    """Evaluates a request's provider queries on the table as it is now. The first query that fits a node applies."""
+
+    def __init__(self, hosts: HostTable, request: Request, released: ProviderAmounts = ()) -> None:
+        """`released` are amounts that are held on sharing providers, but that this request may use."""
+        self._hosts, self._queries, self._released = hosts, request.overrides.provider_queries, dict(released)
+        self._sharing = tuple(map(self._with_held_amounts, request.overrides.sharing_providers))
+
+    def passing_nodes(self, guest: Guest | None = None) -> Mask:
+        """With `guest`, an allocation counts only if the guest's cells fit beside the devices that it chooses."""
+        if guest is None:
+            return self._evaluate(TreeState, describe_tree, _fits, None)
+        return self._evaluate(_NodeState, _describe_node, partial(_fits_with_guest, guest=guest), guest)
+
+    def choose(self, row: int, guest: Guest | None) -> tuple[ProviderAllocation, ProviderQuery, DeviceProviders]:
+        """Return the best allocation on a node that passes, its query, and the providers of the guest's devices."""
+        node = self._hosts.nodes[row]
+        state = _describe_node(node, self._hosts.usage(row), always=True)[1]
+        # If no filter has checked the guest, an allocation may have to ignore its cells, or even its devices.
+        requirements = (guest, replace(guest, cells=()), None) if guest and has_devices(self._queries) else (None,)
+        for required in requirements:
+            for query in self._queries:
+                problem = Problem(query, self._sharing, self._root_supply(query, row))
+                if self._named_nodes(query)[row] and (found := _best_choice(problem, state, required)):
+                    choice, uuids = found
+                    devices = _device_providers(query, choice, uuids, guest) if guest else ()
+                    return _to_allocation(query, choice, uuids), query, devices
+        raise AssertionError(f"the providers of {node.host} cannot supply a request that passed the filter")
+
+    def problems(self, among: Mask) -> Iterator[tuple[Problem, Mask]]:
+        """Split the nodes by query and by what their roots can supply, which has few distinct values."""
+        for query in self._queries:
+            columns, left = self._root_columns(query), among & self._named_nodes(query)
+            sharing = tuple(_without_surplus(shared, query) for shared in self._sharing)
+            while left.any():
+                row = int(left.argmax())
+                same = left.copy()
+                for column in columns:
+                    same &= column == column[row]
+                yield Problem(query, sharing, self._root_supply(query, row, is_exact=False)), same
+                left &= ~same
+
+    def _evaluate(
+        self,
+        kind: type,
+        describe: Callable[[Node, NodeUsage], tuple[Hashable, Hashable]],
+        fits: Callable[..., bool],
+        key: Hashable,
+    ) -> Mask:
+        states, passing = self._hosts.distinct_states(kind, describe), np.zeros(len(self._hosts), bool)
+        for problem, rows in self.problems(~passing):
+            passing |= states.evaluate((problem, key), partial(_test_each, partial(fits, problem)), among=rows) > 0
+        return passing
+
+    def _with_held_amounts(self, shared: SharingProvider) -> SharingProvider:
+        used = Counter(dict(shared.used))
+        for name, _ in shared.provider.resources:
+            used[name] += self._hosts.held_on_sharing[shared.uuid, name] - self._released.get((shared.uuid, name), 0)
+        return replace(shared, used=tuple(sorted(used.items())))
+
+    def _named_nodes(self, query: ProviderQuery) -> Mask:
+        """Return the nodes that have every provider that an `in_tree` names, other than sharing providers."""
+        named = {it.in_tree for it in query.groups if it.in_tree and not sharing_in_tree(it.in_tree, self._sharing)}
+        mask = np.ones(len(self._hosts), bool)
+        for uuid in named:
+            rows = self._hosts.cached(ProviderFit, self._rows_by_provider)
+            mask &= np.arange(len(mask)) == rows.get(uuid, -1)
+        return mask
+
+    def _rows_by_provider(self) -> dict[str, int]:
+        return {uuid: row for row, node in enumerate(self._hosts.nodes) for uuid in (node.uuid, *node.child_uuids)}
+
+    def _root_columns(self, query: ProviderQuery) -> list[Vector | Mask]:
+        """Return the columns that decide a root's supply. Amounts that the query cannot tell apart are made equal."""
+        columns: list[Vector | Mask] = []
+        for name, amounts in requested_amounts(query).items():
+            columns += [allows_amount(self._hosts, name, amount) for amount in set(amounts)]
+            if name not in query.root_classes:
+                limit = np.minimum(self._hosts.free(name), unit_limit(self._hosts, name, "max_amount"))
+                columns.append(np.where(limit < min(amounts), 0, np.minimum(limit, sum(amounts))))
+        return columns
+
+    def _root_supply(self, query: ProviderQuery, row: int, *, is_exact: bool = True) -> RootSupply:
+        supply = []
+        for name, amounts in requested_amounts(query).items():
+            if not (resource := self._hosts.nodes[row].resources.get(name)):
+                continue
+            # The request's own `resources` have already checked the total of a root class.
+            free = sum(amounts) if name in query.root_classes else int(self._hosts.free(name)[row])
+            limit = free if name in query.root_classes else min(free, resource.max_amount, sum(amounts))
+            if limit >= min(amounts):
+                allowed = frozenset(filter(resource.allows, amounts))
+                supply.append((name, Supply(free if is_exact else limit, limit, allowed)))
+        return tuple(supply)
+
+
+def has_devices(queries: Sequence[ProviderQuery]) -> bool:
+    """Return whether providers supply some of the guest's PCI devices."""
+    return any(group.device is not None for query in queries for group in query.groups)
+
+
+def describe_tree(node: Node, usage: NodeUsage) -> tuple[Hashable, TreeState]:
+    state = TreeState.of(node, usage)
+    return state, state
+
+
+def _describe_node(node: Node, usage: NodeUsage, *, always: bool = False) -> tuple[Hashable, _NodeState]:
+    # A node without children has no use for its uuids, and without them it is like many other nodes.
+    uuids = (node.uuid if always or node.children else "", *node.child_uuids)
+    state = _NodeState(TreeState.of(node, usage), uuids, PendingGuests.of(usage))
+    return state, state
+
+
+def _without_surplus(shared: SharingProvider, query: ProviderQuery) -> SharingProvider:
+    """Raise the provider's usage until only the query's total is free, so that cached results outlive other claims."""
+    totals, used = {name: sum(amounts) for name, amounts in requested_amounts(query).items()}, dict(shared.used)
+    raised = (
+        (name, max(used.get(name, 0), it.capacity - totals.get(name, 0))) for name, it in shared.provider.resources
+    )
+    return replace(shared, used=tuple(raised))
+
+
+def _test_each(test: Callable[[Hashable], bool], states: Sequence[Hashable]) -> list[bool]:
+    return list(map(test, states))
+
+
+def _fits(problem: Problem, tree: TreeState) -> bool:
+    return next(problem.search(problem.candidates(tree), {}), None) is not None
+
+
+def _fits_with_guest(problem: Problem, state: _NodeState, guest: Guest) -> bool:
+    candidates = problem.candidates(state.tree)
+    return next(_choices(problem, state, candidates, guest, is_exact=False), None) is not None
+
+
+def _best_choice(problem: Problem, state: _NodeState, guest: Guest | None) -> tuple[Choice, list[str]] | None:
+    candidates = problem.candidates(state.tree)
+    choices = list(islice(_choices(problem, state, candidates, guest, is_exact=True), _ALLOCATIONS_COMPARED))
+    # The exact search tells more providers apart, so it can run out of steps where the filter's search did not.
+    if not (choices := choices or list(islice(_choices(problem, state, candidates, guest, is_exact=False), 1))):
+        return None
+    best = choices[0] if len(choices) == 1 else max(choices, key=partial(room_left, candidates))
+    return best, _uuids_of(state, candidates)
+
+
+def _choices(
+    problem: Problem, state: _NodeState, candidates: Sequence[Candidate], guest: Guest | None, *, is_exact: bool
+) -> Iterator[Choice]:
+    """Yield the allocations that suit the guest. With `is_exact`, unequal free amounts make providers unlike."""
+    uuids, pools = _uuids_of(state, candidates), pools_by_provider(read_report(state.pending.report)) if guest else {}
+    labels: dict[int, Hashable] = {}
+    for position, candidate in enumerate(candidates):
+        free = tuple(supply.free for supply in candidate.supply.values()) if is_exact or guest else ()
+        labels[position] = free, is_exact and candidate.ancestors - {position}, pools.get(uuids[position])
+    for choice in problem.search(candidates, labels):
+        if guest is None:
+            yield choice
+        else:
+            providers = _device_providers(problem.query, choice, uuids, guest)
+            if not failure_reason(state.pending, replace(guest, providers=providers)):
+                yield choice
+
+
+def _uuids_of(state: _NodeState, candidates: Sequence[Candidate]) -> list[str]:
+    return list(chain(state.uuids, (candidate.sharing.uuid for candidate in candidates if candidate.sharing)))
+
+
+def _device_providers(query: ProviderQuery, choice: Choice, uuids: Sequence[str], guest: Guest) -> DeviceProviders:
+    if not has_devices([query]):
+        return ()
+    return tuple(
+        tuple(sorted(uuids[position] for part, position in choice if query.groups[part.group].device == device))
+        for device in range(len(guest.devices))
+    )
+
+
+def _to_allocation(query: ProviderQuery, choice: Choice, uuids: Sequence[str]) -> ProviderAllocation:
+    amounts: Counter[tuple[str, str]] = Counter()
+    mappings: list[set[str]] = [set() for _ in query.groups]
+    for part, position in choice:
+        amounts.update({(uuids[position], name): amount for name, amount in part.resources})
+        mappings[part.group].add(uuids[position])
+    return ProviderAllocation(uuids[0], tuple(sorted(amounts.items())), tuple(tuple(sorted(it)) for it in mappings))

@@ -1,0 +1,216 @@
+"""Searches one node's providers for the allocations of a query.
+
+Like providers are interchangeable, and so are like groups. The search tries only one of each, so taking 8 of 8 like
+devices costs 8 steps, where Placement lists 40,320 candidates.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Final, NamedTuple
+
+from shardsched.engine.providers.candidates import Candidate, is_in_aggregates, is_in_tree, requested_amounts
+from shardsched.model.providers import ProviderQuery, RequestGroup, SharingProvider
+
+# Packing unlike groups onto unlike providers can take exponential time, so a search ends after this many steps.
+MAX_STEPS: Final = 20_000
+
+
+class Part(NamedTuple):
+    """What must come from one provider: a suffixed group, or one class of the unsuffixed group."""
+
+    group: int  # Its position in the query.
+    resources: tuple[tuple[str, int], ...]
+    options: tuple[int, ...]  # The positions of the candidates that could supply it alone.
+    kind: Hashable  # Parts of one kind are interchangeable.
+
+
+# The position of the chosen candidate for each part.
+Choice = tuple[tuple[Part, int], ...]
+
+
+def list_parts(query: ProviderQuery, candidates: Sequence[Candidate], sharing: Sequence[SharingProvider]) -> list[Part]:
+    """Return the unsuffixed group's parts, and then the other groups with the hardest to place first."""
+    main = query.groups[0]
+    usable = [
+        position
+        for position, it in enumerate(candidates)
+        if it.lacks_forbidden_traits(main) and is_in_aggregates(it, main, candidates[0])
+        if is_in_tree(it, main, sharing) and not (it.sharing and main.in_tree)
+    ]
+    parts = [
+        Part(0, (wanted,), tuple(at for at in usable if candidates[at].can_supply([wanted])), wanted)
+        for wanted in main.resources
+    ]
+    by_kind: dict[tuple[tuple[int, ...], RequestGroup], list[int]] = {}
+    for index, group in enumerate(query.groups[1:], 1):
+        subtrees = tuple(number for number, members in enumerate(query.same_subtree) if index in members)
+        by_kind.setdefault((subtrees, group), []).append(index)
+    options = {group: _options(group, candidates, sharing) for _, group in by_kind}
+
+    def difficulty(kind: tuple[tuple[int, ...], RequestGroup]) -> tuple[object, ...]:
+        subtrees, group = kind
+        return not subtrees, subtrees, len(options[group]), -sum(amount for _, amount in group.resources)
+
+    for number, kind in enumerate(sorted(by_kind, key=difficulty)):
+        parts += [Part(index, kind[1].resources, options[kind[1]], number) for index in by_kind[kind]]
+    return parts
+
+
+def _options(
+    group: RequestGroup, candidates: Sequence[Candidate], sharing: Sequence[SharingProvider]
+) -> tuple[int, ...]:
+    # Placement finds no provider for a group that only forbids traits or aggregates.
+    if not (group.resources or group.required or group.member_of):
+        return ()
+    return tuple(
+        position
+        for position, it in enumerate(candidates)
+        if it.can_supply(group.resources) and it.has_traits(group)
+        if is_in_aggregates(it, group, None) and is_in_tree(it, group, sharing)
+    )
+
+
+class Search:
+    """Iterates over a node's distinct allocations, starting with those that use the fullest providers.
+
+    Providers with different `labels` are never interchangeable.
+    """
+
+    def __init__(
+        self,
+        query: ProviderQuery,
+        candidates: Sequence[Candidate],
+        parts: Sequence[Part],
+        labels: Mapping[int, Hashable] = {},
+    ) -> None:
+        self._query, self._candidates, self._labels = query, candidates, labels
+        self._parts = [part._replace(options=self._fullest_first(part)) for part in parts]
+        totals = {name: sum(amounts) for name, amounts in requested_amounts(query).items()}
+        self._left = [{name: min(it.limit, totals[name]) for name, it in each.supply.items()} for each in candidates]
+        self._taken_kinds: list[tuple[Hashable, ...]] = [() for _ in candidates]
+        self._isolated: set[int] = set()
+        self._chosen: list[int] = []
+        self._steps = 0
+
+    def __iter__(self) -> Iterator[Choice]:
+        if all(part.options for part in self._parts) and self._has_enough_in_total():
+            self._signatures = [self._signature(position) for position in range(len(self._candidates))]
+            yield from self._extend(0)
+
+    def _fullest_first(self, part: Part) -> tuple[int, ...]:
+        def room(position: int) -> tuple[int, int]:
+            candidate = self._candidates[position]
+            return sum(candidate.supply[name].free for name, _ in part.resources), len(candidate.provider.traits)
+
+        return tuple(sorted(part.options, key=room)) if len(part.options) > 1 else part.options
+
+    def _signature(self, position: int) -> Hashable:
+        """Return a value that is equal for two candidates only if they are interchangeable in this query."""
+        candidate, main = self._candidates[position], self._query.groups[0]
+        is_leaf = self._query.same_subtree and sum(position in it.ancestors for it in self._candidates) == 1
+        place = (candidate.ancestors - {position} if is_leaf else position) if self._query.same_subtree else None
+        return (
+            position == 0,
+            place,
+            tuple(position in part.options for part in self._parts),
+            tuple(sorted(self._left[position].items())),
+            tuple(candidate.provider.traits.isdisjoint(traits) for traits in main.required),
+            self._labels.get(position),
+        )
+
+    def _has_enough_in_total(self) -> bool:
+        """Rule out the usual impossible requests, which the search would take longest to exhaust."""
+        needed: Counter[str] = Counter()
+        suppliers: dict[str, set[int]] = {}
+        for part in self._parts:
+            for name, amount in part.resources:
+                needed[name] += amount
+                suppliers.setdefault(name, set()).update(part.options)
+        if any(sum(self._left[at][name] for at in suppliers[name]) < amount for name, amount in needed.items()):
+            return False
+        suffixed = [part for part in self._parts if part.group]
+        if self._query.isolate and len({at for part in suffixed for at in part.options}) < len(suffixed):
+            return False
+        counts, examples = Counter(part.kind for part in suffixed), {part.kind: part for part in suffixed}
+        return all(self._room(part, part.options) >= counts[kind] for kind, part in examples.items())
+
+    def _room(self, part: Part, options: Sequence[int]) -> int:
+        """Return how many parts like this one the candidates can still take."""
+        most, is_isolated = len(self._parts), self._query.isolate and part.group
+        room = 0
+        for position in options:
+            count = min((self._left[position][name] // amount for name, amount in part.resources), default=most)
+            room += min(count, position not in self._isolated) if is_isolated else count
+        return room
+
+    def _extend(self, first_option: int) -> Iterator[Choice]:
+        index = len(self._chosen)
+        if index == len(self._parts):
+            # Nova ignores an allocation request that has nothing from the compute node's own provider.
+            if any(at == 0 and part.resources for part, at in zip(self._parts, self._chosen, strict=True)):
+                yield tuple(zip(self._parts, self._chosen, strict=True))
+            return
+        part, tried = self._parts[index], set()
+        like_parts = sum(later.kind == part.kind for later in self._parts[index:])
+        if like_parts > 1 and self._room(part, part.options[first_option:]) < like_parts:
+            return
+        for option in range(first_option, len(part.options)):
+            position = part.options[option]
+            state = self._signatures[position], self._taken_kinds[position]
+            if state in tried or not self._room(part, [position]) or self._steps >= MAX_STEPS:
+                continue
+            tried.add(state)
+            self._steps += 1
+            self._take(part, position)
+            if self._meets_group_rules():
+                # Like parts take their providers in order, so that no permutation of them is tried.
+                yield from self._extend(option if like_parts > 1 else 0)
+            self._give_back(part, position)
+
+    def _take(self, part: Part, position: int) -> None:
+        self._chosen.append(position)
+        self._taken_kinds[position] += (part.kind,)
+        for name, amount in part.resources:
+            self._left[position][name] -= amount
+        if part.group and self._query.isolate:
+            self._isolated.add(position)
+
+    def _give_back(self, part: Part, position: int) -> None:
+        self._chosen.pop()
+        self._taken_kinds[position] = self._taken_kinds[position][:-1]
+        for name, amount in part.resources:
+            self._left[position][name] += amount
+        if part.group:
+            self._isolated.discard(position)
+
+    def _meets_group_rules(self) -> bool:
+        """Check each rule that spans several parts, if the part that was just placed is the last of them."""
+        main, group = self._query.groups[0], self._parts[len(self._chosen) - 1].group
+        if not group:
+            if len(self._chosen) < len(main.resources):
+                return True
+            used = [self._candidates[position].provider.traits for position in self._chosen]
+            return all(any(not traits.isdisjoint(choices) for traits in used) for choices in main.required)
+        subtrees = [members for members in self._query.same_subtree if group in members]
+        by_group = {part.group: at for part, at in zip(self._parts, self._chosen, strict=False)} if subtrees else {}
+        return all(
+            self._is_one_subtree({by_group[it] for it in each}) for each in subtrees if by_group.keys() >= {*each}
+        )
+
+    def _is_one_subtree(self, positions: set[int]) -> bool:
+        """Return whether one of the candidates is an ancestor of all the others."""
+        return bool(positions.intersection(*(self._candidates[position].ancestors for position in positions)))
+
+
+def room_left(candidates: Sequence[Candidate], choice: Choice) -> tuple[int, int]:
+    """Rate an allocation by the room that it leaves for large requests, first on providers and then in subtrees.
+
+    The sum of the squares of the free amounts is highest when those amounts are concentrated.
+    """
+    free = Counter({(at, name): it.free for at, each in enumerate(candidates) for name, it in each.supply.items()})
+    for part, position in choice:
+        free.subtract({(position, name): amount for name, amount in part.resources})
+    in_subtrees: Counter[tuple[int, str]] = Counter()
+    for (position, name), amount in free.items():
+        in_subtrees.update({(ancestor, name): max(0, amount) for ancestor in candidates[position].ancestors})
+    return sum(max(0, amount) ** 2 for amount in free.values()), sum(amount**2 for amount in in_subtrees.values())

@@ -1,0 +1,24 @@
+"""Columns for the min_unit, max_unit and step_size of each node's inventory."""
+
+from shardsched.engine.columns import Mask, Vector, read_only
+from shardsched.engine.table.host_table import HostTable
+
+
+def unit_limit(hosts: HostTable, resource_class: str, field: str) -> Vector:
+    """Return a field of each node's `Resource`, or 0 for a node that lacks the class."""
+    key = (unit_limit, resource_class, field)
+    return hosts.column(key, lambda node: getattr(node.resources.get(resource_class), field, 0))
+
+
+def allows_amount(hosts: HostTable, resource_class: str, amount: int) -> Mask:
+    """Return the nodes whose unit limits let one instance take this amount."""
+
+    def derive() -> Mask:
+        fields = ("min_unit", "max_amount", "step_size")
+        smallest, largest, steps = (unit_limit(hosts, resource_class, field) for field in fields)
+        allowed = (smallest <= amount) & (amount <= largest)
+        if (has_step := steps > 1).any():
+            allowed[has_step] &= amount % steps[has_step] == 0
+        return read_only(allowed)
+
+    return hosts.cached((allows_amount, resource_class, amount), derive)

@@ -1,0 +1,88 @@
+"""Placement's nested and sharing resource providers, and the request groups that they supply."""
+
+import functools
+from typing import Final
+
+import msgspec
+
+from shardsched.model.resources import Resource
+
+SHARING_TRAIT: Final = "MISC_SHARES_VIA_AGGREGATE"
+
+ProviderAmounts = tuple[tuple[tuple[str, str], int], ...]
+"""Amounts by provider uuid and resource class, in sorted order."""
+
+
+class _Value(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    pass
+
+
+class Provider(_Value, frozen=True):
+    """A provider without its uuid, so that nodes with like devices have equal providers."""
+
+    resources: tuple[tuple[str, Resource], ...] = ()
+    traits: frozenset[str] = frozenset()
+    aggregates: frozenset[str] = frozenset()
+    parent: int = 0  # The parent's position in the tree. The root is 0, and the node's `children` start at 1.
+    shared_as: str = ""  # The uuid of a provider that other trees can use as a sharing provider.
+
+
+class SharingProvider(_Value, frozen=True):
+    """A provider that supplies every tree with which it has an aggregate in common."""
+
+    uuid: str
+    provider: Provider
+    used: tuple[tuple[str, int], ...] = ()
+    ancestors: tuple[str, ...] = ()
+
+
+class RequestGroup(_Value, frozen=True):
+    resources: tuple[tuple[str, int], ...] = ()
+    required: tuple[frozenset[str], ...] = ()  # At least one trait of each set is required.
+    forbidden: frozenset[str] = frozenset()
+    member_of: tuple[frozenset[str], ...] = ()  # At least one aggregate of each set is required.
+    not_member_of: frozenset[str] = frozenset()
+    in_tree: str = ""
+    device: int | None = None  # The position of the guest's PCI request that this group supplies.
+
+
+class ProviderQuery(_Value, frozen=True):
+    """What GET /allocation_candidates would be asked. Groups have no suffixes, so that like requests are equal.
+
+    The first group is the unsuffixed one, whose classes can come from different providers. Each other group takes one
+    provider.
+    """
+
+    groups: tuple[RequestGroup, ...]
+    isolate: bool = False
+    same_subtree: tuple[tuple[int, ...], ...] = ()  # Sets of positions in `groups`.
+    # The classes that only a root can supply. The request's own `resources` have their totals, and claim them.
+    root_classes: frozenset[str] = frozenset()
+
+
+class ProviderAllocation(_Value, frozen=True):
+    """An allocation request on one node. `mappings` has the providers of each of the query's groups."""
+
+    node: str
+    amounts: ProviderAmounts
+    mappings: tuple[tuple[str, ...], ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def read_children(text: str | None) -> tuple[Provider, ...]:
+    return msgspec.json.decode(text or "[]", type=tuple[Provider, ...])
+
+
+def total_capacity(children: tuple[Provider, ...]) -> dict[str, int]:
+    totals: dict[str, int] = {}
+    for child in children:
+        for name, resource in child.resources:
+            totals[name] = totals.get(name, 0) + resource.capacity
+    return totals
+
+
+def totals_by_class(amounts: ProviderAmounts) -> dict[str, int]:
+    totals: dict[str, int] = {}
+    for (_, name), amount in amounts:
+        totals[name] = totals.get(name, 0) + amount
+    return totals
