@@ -186,7 +186,7 @@ def test_a_detailed_refusal_names_its_step_but_no_host_or_tenant(nova):
         "AggregateMultiTenancyIsolation removed the last 2 hosts in the shard default. (Request req-"
     )
     assert refusal(nova, spec_for("any", ram=2**20)).startswith("MEMORY_MB removed the last ")
-    assert refusal(nova, spec_for("any", force_hosts=["nowhere"])).startswith("No such host")
+    assert "nowhere" not in refusal(nova, spec_for("any", force_hosts=["nowhere"]))
     assert "PCPU removed the last 8 hosts" in refusal(nova, spec_for("any", {"hw:cpu_policy": "dedicated"}))
     assert "must be a list of uuids" in refusal(nova, spec_for("any"), ["../resource_providers"])
 

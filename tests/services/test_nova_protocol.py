@@ -72,6 +72,18 @@ def test_with_nova_protocol_the_ledger_places_moves_and_refuses(deploy, transpor
         assert waiting.result()[0]["service_host"] == "fast"
 
 
+def test_a_refusals_reason_reaches_the_log_and_the_history_but_not_the_tenant(deploy, transport_url, conductor):
+    cloud = deploy(transport_url=transport_url, config="[router]\nnova_protocol = true\n")
+    processes = cloud.start_all(default=1)
+    cloud.client.report({"hosts": [host("a")]})
+    with pytest.raises(oslo_messaging.RemoteError, match=r"\(Request req-gone\)") as caught:
+        select(conductor, spec(force_hosts=["compute-17"]), str(uuid.uuid4()), "req-gone")
+    assert "compute-17" not in str(caught.value)
+    [account] = wait_until(lambda: cloud.client.why("req-gone"), "the history")
+    log = "".join(process.log.read_text() for process in processes)
+    assert ("compute-17" in account.decision.message, "compute-17" in log) == (True, True)
+
+
 @pytest.mark.parametrize(
     ("detailed", "cause"), [(True, "The shard default "), (False, "The scheduler is temporarily unavailable")]
 )

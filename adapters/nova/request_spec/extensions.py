@@ -43,12 +43,13 @@ def apply_extensions(request: Request) -> Request:
             if key.lower().startswith(PREFIX):
                 if key not in extensions:
                     advice = "; only a flavor can set it" if key in EXTRA_SPECS else suggestion(key, extensions)
-                    raise Unsupported(f"the {noun} {quoted(key)} is not known{advice}")
+                    raise Unsupported.shown_to_tenant(f"the {noun} {quoted(key)} is not known{advice}")
                 try:
                     request = extensions[key](request, (value,) if isinstance(value, str) else value)
                     CONSTRAINTS.validate(request)
                 except InvalidInput as error:
-                    raise Unsupported(f"the {noun} {quoted(key)} is not valid: {error.cause}") from None
+                    reason = f"the {noun} {quoted(key)} is not valid: {error.cause}"
+                    raise Unsupported.shown_to_tenant(reason) from None
     return request
 
 
@@ -59,4 +60,6 @@ def overhead(extra_specs: Mapping[str, str], classes: RuntimeClasses) -> Mapping
     try:
         return overhead_of(name.strip(), classes)
     except InvalidInput as error:
-        raise Unsupported(f"the extra spec {quoted(constraints.RUNTIME_CLASS)} is not valid: {error.cause}") from None
+        # The tenant does not get the cause, which names a section of the configuration or another runtime class.
+        summary = f"the extra spec {quoted(constraints.RUNTIME_CLASS)} is not valid"
+        raise Unsupported(f"{summary}: {error.cause}", summary) from None

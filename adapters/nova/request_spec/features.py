@@ -44,7 +44,7 @@ def trait_for(spec: RequestSpec, key: str, traits: Mapping[str, str | None], def
     if (value := get_feature(spec, key) or default) is None:
         return None
     if not isinstance(value, str) or value not in traits:
-        raise Refusal(f"{key} is {quoted(value)}, which is not one of {', '.join(traits)}")
+        raise Refusal.shown_to_tenant(f"{key} is {quoted(value)}, which is not one of {', '.join(traits)}")
     return traits[value]
 
 
@@ -77,4 +77,4 @@ def _flavor_and_image_values(spec: RequestSpec, key: str) -> tuple[Any, Any]:
 
 
 def _conflict_error(key: str) -> Refusal:
-    return Refusal(f"the flavor's {key} and the image's {key.replace(':', '_')} disagree")
+    return Refusal.shown_to_tenant(f"the flavor's {key} and the image's {key.replace(':', '_')} disagree")

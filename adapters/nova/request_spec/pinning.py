@@ -73,7 +73,7 @@ def _dedicated_mask(spec: RequestSpec) -> int:
 
 def _all_vcpus(spec: RequestSpec) -> int:
     if not 0 < spec.flavor.vcpus <= _MAX_VCPUS:
-        raise Refusal(f"a flavor of {spec.flavor.vcpus} vCPUs cannot be pinned")
+        raise Refusal.shown_to_tenant(f"a flavor of {spec.flavor.vcpus} vCPUs cannot be pinned")
     return (1 << spec.flavor.vcpus) - 1
 
 
@@ -84,7 +84,7 @@ def _parse_mask(spec: RequestSpec, text: str) -> int:
         included = parse_mask(",".join(part for part in parts if part[0] != "^"))
         excluded = parse_mask(",".join(part[1:] for part in parts if part[0] == "^"))
     except InvalidInput:
-        raise Refusal(f"{quoted(text)} is not a list of vCPUs") from None
+        raise Refusal.shown_to_tenant(f"{quoted(text)} is not a list of vCPUs") from None
     return (included | (_all_vcpus(spec) if text.lstrip().startswith("^") else 0)) & ~excluded
 
 

@@ -65,7 +65,8 @@ def _aggregate_rules(context: PrefilterContext, traits: set[str]) -> Iterator[Me
         if uuids := tuple(uuid for uuid, metadata in aggregates if _lists_project(metadata, project)):
             yield MemberOf("tenant", uuids)
         elif settings.placement_aggregate_required_for_tenants:
-            raise Refusal("the project has no aggregate, and placement_aggregate_required_for_tenants is set")
+            reason = "the project has no aggregate, and placement_aggregate_required_for_tenants is set"
+            raise Refusal(reason, "no suitable host is open to this project")
     zone = (spec.availability_zone or "").lower()
     if zone and (uuids := tuple(uuid for uuid, metadata in aggregates if metadata.get(ZONE_KEY, "").lower() == zone)):
         yield MemberOf("zone", uuids)

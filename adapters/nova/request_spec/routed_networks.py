@@ -17,13 +17,15 @@ def segment_aggregates(request: NetworkRequest, services: NetworkServices | None
     if not request.port_id and request.network_id in _NO_NETWORK:
         return ()
     if services is None:
-        raise Unsupported("query_placement_for_routed_network_aggregates is set, but Neutron is not configured")
+        reason = "query_placement_for_routed_network_aggregates is set, but Neutron is not configured"
+        raise Unsupported(reason, "the scheduler cannot look up the server's networks")
     uuids: set[str] = set()
     subject = f"network or port {quoted(request.port_id or request.network_id)}"
     for segment in _segments(request, services, subject):
         body = services.placement(f"/resource_providers/{quote(segment, safe='')}/aggregates")
         if not body or not body["aggregates"]:
-            raise Refusal(f"a segment of the routed {subject} has no aggregate")
+            reason = f"a segment of the routed {subject} has no aggregate"
+            raise Refusal(reason, f"no host is known to reach the {subject}")
         uuids.update(body["aggregates"])
     return tuple(sorted(uuids))
 
@@ -31,7 +33,7 @@ def segment_aggregates(request: NetworkRequest, services: NetworkServices | None
 def _segments(request: NetworkRequest, services: NetworkServices, subject: str) -> set[str]:
     def get(path: str, name: str, key: str) -> Any:
         if (body := services.neutron(f"/v2.0/{path}{quote(name, safe='')}")) is None:
-            raise Refusal(f"Neutron does not know the {subject}")
+            raise Refusal.shown_to_tenant(f"Neutron does not know the {subject}")
         return body[key]
 
     network = request.network_id or ""

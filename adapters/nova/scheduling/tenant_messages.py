@@ -63,11 +63,13 @@ def describe_refusal_in_detail(refused: Refused, group_shards: Collection[str], 
 
 
 def describe_error(error: Exception, *, in_detail: bool) -> str:
-    if isinstance(error, Refusal) or (in_detail and isinstance(error, SchedulerError)):
+    if in_detail and isinstance(error, Refusal | SchedulerError):
         text = str(error)
         if (shortened := _ADDRESS.sub("", text)) != text:
             text = f"{shortened}; see the scheduler's log"
-        return f"{text[:1].upper()}{text[1:].rstrip('.')}."
+        return _as_sentence(text)
+    if isinstance(error, Refusal):
+        return _as_sentence(error.tenant_message)
     if in_detail:
         return f"The scheduler failed with {type(error).__name__}; see its log."
     if plugin := _FAILED_PLUGIN.match(str(error)):
@@ -75,3 +77,7 @@ def describe_error(error: Exception, *, in_detail: bool) -> str:
     if getattr(error, "code", None) is ErrorCode.UNREACHABLE:
         return "The scheduler is temporarily unavailable. Try again later."
     return "The scheduler could not complete the request."
+
+
+def _as_sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:].rstrip('.')}."
