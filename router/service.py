@@ -14,6 +14,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers, WorkerRegistrations
 from shardsched.model.decision import Failed, Refused, ShardTrial
+from shardsched.model.errors import InvalidInput
 from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse, pack, unpack
 from shardsched.model.readiness import Check, Readiness, RouterState
 from shardsched.model.request import Request
@@ -168,6 +169,10 @@ class RouterService:
         self._state = queue.state
 
     def _start_queue(self, transport: Any, ledger: Ledger, resources: ExitStack) -> Callable[[], None]:
-        notifier = resources.enter_context(closing(Notifier(transport.conf, self._settings.host)))
-        queue = QueueService(self._router, ledger, lambda: self._settings, notifier.send)
+        try:
+            send = resources.enter_context(closing(Notifier(transport.conf, self._settings.host))).send
+        except InvalidInput as error:
+            LOG.error("Running without notifications: %s", error)
+            send = None
+        queue = QueueService(self._router, ledger, lambda: self._settings, send)
         return resources.enter_context(closing(queue)).wake

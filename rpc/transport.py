@@ -1,7 +1,9 @@
 """Opens oslo.messaging transports, and translates the library's exceptions into ours."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.metadata import entry_points
 from typing import Any
 
 import oslo_messaging
@@ -11,6 +13,7 @@ from oslo_config import cfg
 from oslo_messaging._drivers.impl_rabbit import RabbitDriver
 
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted
+from shardsched.model.urls import validate_transport_url
 from shardsched.rpc.rabbit_connection import RabbitConnection
 
 # By default oslo.messaging retries a send for ever, and a call's timeout starts only after the send has succeeded.
@@ -19,20 +22,40 @@ SEND_RETRIES = 2
 _MAX_RECONNECT_PAUSE_SECONDS = 2
 
 
-def open_transport(conf: cfg.ConfigOpts, url: str | None = None, *, for_notifications: bool = False) -> Any:
-    get_transport = oslo_messaging.get_notification_transport if for_notifications else oslo_messaging.get_rpc_transport
+def open_transport(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
+    return _open(functools.partial(oslo_messaging.get_rpc_transport, url=url), conf, "transport_url")
+
+
+def open_notification_transport(conf: cfg.ConfigOpts) -> Any:
+    """Raise InvalidInput if the notifications' URL cannot be used. No connection is made."""
+    option = "transport_url"
+    if url := getattr(getattr(conf, "oslo_messaging_notifications", None), "transport_url", None):
+        option = "[oslo_messaging_notifications] transport_url"
+        # Loading does not validate this URL, because a mistake in it must not stop a service.
+        try:
+            validate_transport_url(url, tuple(sorted(entry_points(group="oslo.messaging.drivers").names)))
+        except ValueError as error:
+            raise InvalidInput(f"{option}: {error}") from None
+    return _open(oslo_messaging.get_notification_transport, conf, option)
+
+
+def _open(get_transport: Callable[[cfg.ConfigOpts], Any], conf: cfg.ConfigOpts, option: str) -> Any:
+    """`option` names the URL in messages."""
     try:
-        transport = get_transport(conf, url=url)
+        transport = get_transport(conf)
     except (oslo_messaging.InvalidTransportURL, oslo_messaging.DriverLoadFailure) as error:
         if type(cause := getattr(error, "ex", None)) is RuntimeError:
             raise InvalidInput(f"[oslo_messaging_rabbit]: {cause}") from None
         # The library's message is dropped because it may contain the password.
-        raise InvalidInput("transport_url is not a broker's URL, such as rabbit://USER:PASSWORD@HOST:5672/") from None
+        raise InvalidInput(f"{option} is not a broker's URL, such as rabbit://USER:PASSWORD@HOST:5672/") from None
+    except ImportError as error:
+        cause = f"{option} needs the Python package {error.name}, which cannot be imported"
+        raise InvalidInput(f"{cause}; install it in shardsched's environment") from None
     except cfg.NoSuchOptError as error:
-        name = quoted(error.opt_name)
-        raise InvalidInput(f"transport_url sets {name}, which is not an option of [oslo_messaging_rabbit]") from None
+        section = f"[{error.group.name}]" if error.group else "its driver"
+        raise InvalidInput(f"{option} sets {quoted(error.opt_name)}, which is not an option of {section}") from None
     except ValueError:
-        raise InvalidInput("transport_url has an invalid port, or an invalid value of an option after `?`") from None
+        raise InvalidInput(f"{option} has an invalid port, or an invalid value of an option after `?`") from None
     if isinstance(transport._driver, RabbitDriver):
         transport._driver._connection_pool.connection_cls = RabbitConnection
     if "oslo_messaging_rabbit" in conf and "rabbit_interval_max" in conf.oslo_messaging_rabbit:

@@ -1,19 +1,43 @@
-"""Finds, for `config check`, what a service would report about its log and its broker when it starts."""
+"""Finds, for `config check`, what a service would report about its log, broker and notifications."""
 
 from collections.abc import Iterator
+from importlib.metadata import entry_points
 
+from shardsched.adapters.nova.notifications.notifier import SchedulerNotifier, has_driver
 from shardsched.cli.services import broker
 from shardsched.cli.services.log_destinations import find_fallbacks
 from shardsched.conf.loading import Loaded
 from shardsched.conf.parsing.problems import Problem
-from shardsched.model.errors import SchedulerError, Unreachable
+from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted, suggestion
+from shardsched.router.queue.notifier import Notifier
 
 
 def find_service_problems(loaded: Loaded) -> Iterator[Problem]:
     """An unreachable broker is only a warning, because the command may run on any machine."""
     yield from (Problem("log", None, fallback.warning, is_error=False) for fallback in find_fallbacks(loaded.oslo_conf))
     broker.set_service_defaults(loaded)
+    broker_error = None
     try:
         broker.check_broker(loaded)
     except SchedulerError as error:
-        yield Problem("broker", None, str(error), is_error=not isinstance(error, Unreachable))
+        broker_error = str(error)
+        yield Problem("broker", None, broker_error, is_error=not isinstance(error, Unreachable))
+    # Notifications share the broker's options, so the same mistake may be found twice.
+    yield from (problem for problem in _find_notification_problems(loaded) if problem.message != broker_error)
+
+
+def _find_notification_problems(loaded: Loaded) -> Iterator[Problem]:
+    """Build the notifier as a router would. That makes no connection."""
+    conf, nova, host = loaded.oslo_conf, loaded.settings.nova, loaded.settings.host
+    if nova and not has_driver(conf):
+        return
+    try:
+        notifier = SchedulerNotifier(conf, nova, host) if nova else Notifier(conf, host)
+    except InvalidInput as error:
+        yield Problem("notifications", None, str(error))
+        return
+    notifier.close()
+    installed = entry_points(group="oslo.messaging.notify.drivers").names
+    for name in sorted(set(conf.oslo_messaging_notifications.driver) - installed - {""}):
+        message = f"[oslo_messaging_notifications] driver {quoted(name)} is not installed, so it is skipped"
+        yield Problem("notifications", None, message + suggestion(name, installed), is_error=False)

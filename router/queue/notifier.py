@@ -6,7 +6,7 @@ import oslo_messaging
 from oslo_config import cfg
 
 from shardsched.model.errors import Unreachable
-from shardsched.rpc.transport import SEND_RETRIES
+from shardsched.rpc.transport import SEND_RETRIES, open_notification_transport
 
 
 class _CheckedTransport(oslo_messaging.transport.NotificationTransport):  # type: ignore[misc]
@@ -25,7 +25,7 @@ class Notifier:
     """Sends notifications as `[oslo_messaging_notifications]` says, except that the default driver is messagingv2."""
 
     def __init__(self, conf: cfg.ConfigOpts, host: str) -> None:
-        self._transport = _CheckedTransport(oslo_messaging.get_notification_transport(conf)._driver)
+        self._transport = _CheckedTransport(open_notification_transport(conf)._driver)
         driver = None if conf.oslo_messaging_notifications.driver else "messagingv2"
         self._notifier = oslo_messaging.Notifier(self._transport, f"shardsched.{host}", driver, retry=SEND_RETRIES)
 

@@ -24,10 +24,13 @@ _FINISH_SECONDS = 5.0
 
 
 class QueueService:
-    """The queue's background tasks, which run until `close`. `send` must raise a SchedulerError if sending fails."""
+    """The queue's background tasks, which run until `close`.
 
-    def __init__(self, router: Router, ledger: Ledger, settings: Callable[[], Settings], send: Send) -> None:
-        self._router, self._ledger, self._settings, self._send = router, ledger, settings, send
+    `send` must raise a SchedulerError if sending fails. Without `send`, the notifications stay in the database.
+    """
+
+    def __init__(self, router: Router, ledger: Ledger, settings: Callable[[], Settings], send: Send | None) -> None:
+        self._router, self._ledger, self._settings = router, ledger, settings
         self._name = secrets.token_hex(16)
         self._runner: QueueRunner | None = None
         self._is_leading = False
@@ -35,7 +38,10 @@ class QueueService:
         self._closing = tasks.stopping
         tasks.start("renew the queue's leadership", _RENEW_SECONDS, self._renew, run_at_once=True)
         tasks.start("run the queue", 0.0, self._run, run_at_once=True)
-        tasks.start("send notifications", 2 * _POLL_SECONDS, self._send_notifications, run_at_once=True)
+        if send:
+            tasks.start(
+                "send notifications", 2 * _POLL_SECONDS, lambda: self._send_notifications(send), run_at_once=True
+            )
         tasks.start("delete old tickets", _CLEAN_UP_SECONDS, self._delete_old_tickets, run_at_once=True)
 
     def wake(self) -> None:
@@ -74,12 +80,12 @@ class QueueService:
             self._runner = None
             raise
 
-    def _send_notifications(self) -> None:
-        def send(event: str, payload: dict[str, Any]) -> None:
-            self._send(event, payload)
+    def _send_notifications(self, send: Send) -> None:
+        def deliver(event: str, payload: dict[str, Any]) -> None:
+            send(event, payload)
             self._router.metrics.queue.record_notification(event, payload)
 
-        while self._is_leading and not self._closing.is_set() and self._ledger.queue.deliver_notifications(send):
+        while self._is_leading and not self._closing.is_set() and self._ledger.queue.deliver_notifications(deliver):
             pass
 
     def _delete_old_tickets(self) -> None:

@@ -131,6 +131,33 @@ def test_a_fatal_error_reaches_the_log_file(nova, tmp_path, text, cause):
     assert re.search(f"CRITICAL .*{re.escape(cause)}", (tmp_path / "fatal.log").read_text())
 
 
+def test_with_an_unusable_notification_url_the_check_fails_and_the_scheduler_still_answers(nova, closed_port):
+    extra = nova.home / ".nova/nova.conf.d/unusable.conf"
+    url = f"kafka://user:hunter2@127.0.0.1:{closed_port}/"
+    write_conf(extra, {"oslo_messaging_notifications": {"transport_url": url}})
+    cause = "[oslo_messaging_notifications] transport_url needs the Python package confluent_kafka"
+    check = [
+        "env",
+        f"HOME={nova.home}",
+        Path(COMMAND).with_name("shardsched"),
+        "--as-nova-scheduler",
+        "config",
+        "check",
+    ]
+    try:
+        done = subprocess.run(check, env=environment(), capture_output=True, text=True, timeout=120, check=False)
+        nova.ours.stop()
+        nova.ours.start()
+        assert select(nova, new_context(), request_spec())
+    finally:
+        extra.unlink()
+        nova.ours.stop()
+        nova.ours.start()
+    assert (done.returncode, cause in done.stdout) == (2, True)
+    assert re.search(f"ERROR .*Running without notifications: {re.escape(cause)}", nova.log.read_text())
+    assert "hunter2" not in done.stdout + done.stderr + nova.log.read_text()
+
+
 @contextlib.contextmanager
 def notifications(transport_url):
     """Return a function that waits for a number of notifications, and returns them by topic and event."""

@@ -17,6 +17,7 @@ from shardsched.rpc.transport import open_transport
 
 QUORUM = {"rabbit_quorum_queue": "true"}
 STREAMS = QUORUM | {"rabbit_transient_quorum_queue": "true", "rabbit_stream_fanout": "true"}
+NOTIFYING = "[oslo_messaging_notifications]\ndriver = messagingv2\ntransport_url = "
 LOG_CONFIG = """
 [loggers]
 keys = root, nova
@@ -82,11 +83,12 @@ def assert_service_exits_with(cloud, message):
 
 
 def assert_services_work(cloud):
-    cloud.start_all(default=1)
+    processes = cloud.start_all(default=1)
     cloud.client.report({"hosts": [host("a")]})
     (cloud.folder / "request.json").write_text(json.dumps(request("vm")))
     assert main(cloud.arguments("schedule", str(cloud.folder / "request.json"))) == 0
     assert isinstance(cloud.client.schedule(request("vm")), Placed)
+    return processes
 
 
 def listen(cloud, **rabbit_options):
@@ -166,6 +168,39 @@ def test_a_mistake_in_the_connection_is_an_error_and_a_closed_port_a_warning(clo
     assert (problems(), "cannot reach the broker" in problems("warning")[0]) == ([], True)
     cloud.set_options(broker_url.replace("//", f"//{closed},"))
     assert problems() == problems("warning") == []
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("kafka://user:hunter2@{address}/", "needs the Python package confluent_kafka"),
+        ("rabit://user:hunter2@{address}/", "did you mean 'rabbit'"),
+        ("user:hunter2@{address}", "expected a URL"),
+        ("rabbit://user:hunter2@127.0.0.1:port/", "expected HOST or HOST:PORT"),
+        ("rabbit://{address}?hunter2=x@{address}/", "cannot separate the password"),
+        ("rabbit://user:hunter2@{address}/?colour=red", "'colour', which is not an option of [oslo_messaging_rabbit]"),
+        ("rabbit://user:hunter2@{address}/?ssl=perhaps", "an invalid value"),
+    ],
+)
+def test_the_check_names_an_unusable_notification_url_without_its_password(cloud, problems, closed_port, url, cause):
+    cloud.set_options(general=NOTIFYING + url.format(address=f"127.0.0.1:{closed_port}"))
+    [message] = problems()
+    assert message.startswith("[oslo_messaging_notifications] transport_url")
+    assert (cause in message, "hunter2" in message) == (True, False), message
+
+
+def test_the_check_does_not_connect_for_notifications_and_warns_of_an_unknown_driver(cloud, problems, closed_port):
+    cloud.set_options(general=f"{NOTIFYING}rabbit://127.0.0.1:{closed_port}/\ndriver = loog")
+    [warning] = problems("warning")
+    assert (problems(), "driver 'loog' is not installed" in warning) == ([], True)
+
+
+def test_a_router_with_an_unusable_notification_url_logs_an_error_and_schedules(cloud, problems, closed_port):
+    cloud.set_options(general=f"{NOTIFYING}kafka://user:hunter2@127.0.0.1:{closed_port}/")
+    [message] = problems()
+    log = "".join(process.log.read_text() for process in assert_services_work(cloud))
+    assert re.search(f"ERROR .*Running without notifications: {re.escape(message)}", log)
+    assert "hunter2" not in log
 
 
 def test_a_certificate_for_another_name_is_accepted_only_on_request(cloud, problems, broker_url):

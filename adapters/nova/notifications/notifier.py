@@ -11,7 +11,7 @@ from shardsched.adapters.nova.notifications.payloads import Primitive, legacy_pa
 from shardsched.adapters.nova.objects.context import CallContext
 from shardsched.concurrency.threads import start_daemon_thread
 from shardsched.conf.settings import NovaSettings
-from shardsched.rpc.transport import open_transport
+from shardsched.rpc.transport import open_notification_transport
 
 LOG = logging.getLogger(__name__)
 
@@ -27,8 +27,10 @@ def has_driver(conf: cfg.ConfigOpts) -> bool:
 
 
 class SchedulerNotifier:
+    """The constructor makes no connection, and raises InvalidInput if the settings cannot be used."""
+
     def __init__(self, conf: cfg.ConfigOpts, settings: NovaSettings, host: str) -> None:
-        self._transport = open_transport(conf, for_notifications=True)
+        self._transport = open_notification_transport(conf)
         self._formats = []
         if settings.notification_format != "versioned":
             self._formats.append((oslo_messaging.Notifier(self._transport, f"scheduler.{host}"), legacy_payload))

@@ -1,5 +1,6 @@
 """Adds nova-scheduler's RPC endpoints and periodic tasks to a router."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
@@ -27,7 +28,10 @@ from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.conf.settings import NovaRequestSettings, NovaSettings, Settings
 from shardsched.db.ledger import Ledger
+from shardsched.model.errors import InvalidInput
 from shardsched.model.readiness import Check
+
+LOG = logging.getLogger(__name__)
 
 # Nova uses this interval for a periodic task whose configured interval is 0.
 _DEFAULT_INTERVAL_SECONDS = 60
@@ -91,10 +95,18 @@ class NovaFrontend:
             tasks.start("discover hosts", interval or _DEFAULT_INTERVAL_SECONDS, discovery.run, run_at_once=True)
         self._readiness = NovaReadiness(ledger, placement, self._settings)
         self._abandoned_calls = AbandonedCalls(databases)
-        conf = self._transport.conf
-        notifier = enter(closing(SchedulerNotifier(conf, nova, host))) if has_driver(conf) else None
+        notifier = self._start_notifier(nova, host, resources)
         backend = PlacementBackend(ledger, translator, writer, checker, nova.requests.default_availability_zone)
         return self._build_endpoint(backend, nova.requests, notifier)
+
+    def _start_notifier(self, nova: NovaSettings, host: str, resources: ExitStack) -> SchedulerNotifier | None:
+        if not has_driver(conf := self._transport.conf):
+            return None
+        try:
+            return resources.enter_context(closing(SchedulerNotifier(conf, nova, host)))
+        except InvalidInput as error:
+            LOG.error("Running without notifications: %s", error)
+            return None
 
     def _build_endpoint(
         self,

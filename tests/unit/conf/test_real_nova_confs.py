@@ -3,7 +3,7 @@
 import pytest
 
 from shardsched.conf import loading
-from shardsched.rpc.transport import open_transport
+from shardsched.rpc.transport import open_notification_transport, open_transport
 
 NOVA_CONF = """\
 [api_database]
@@ -97,8 +97,8 @@ def test_the_options_of_a_deployment_tool_load_and_suit_the_messaging_library(wr
     loaded = loading.load([write(NOVA_CONF + BY_TOOL[tool], "nova.conf"), write(OUR_CONF)])
     assert loaded.warnings == ()
     # A transport makes no connection until it is used.
-    for for_notifications in (False, True):
-        open_transport(loaded.oslo_conf, for_notifications=for_notifications).cleanup()
+    open_transport(loaded.oslo_conf).cleanup()
+    open_notification_transport(loaded.oslo_conf).cleanup()
 
 
 def test_options_from_another_source_get_a_warning(write):

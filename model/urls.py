@@ -15,8 +15,8 @@ _DATABASE_SCHEMES = ("mysql", "mariadb", "postgresql", "sqlite")
 _ESCAPE_HINT = "in a password, write @ as %40, / as %2F, # as %23, ? as %3F and a comma as %2C"
 
 
-def validate_transport_url(url: str) -> str:
-    rest = _strip_scheme(url, _BROKER_SCHEMES, "rabbit://USER:PASSWORD@HOST:5672/")
+def validate_transport_url(url: str, schemes: tuple[str, ...] = _BROKER_SCHEMES) -> str:
+    rest = _strip_scheme(url, schemes, "rabbit://USER:PASSWORD@HOST:5672/")
     servers, *tail = re.split(r"[/?#]", rest, maxsplit=1)
     if ":" in servers and "@" not in servers and "@" in "".join(tail):
         raise ValueError(f"cannot separate the password from the host; {_ESCAPE_HINT}")
