@@ -80,7 +80,8 @@ def build_resource_request(
     if len(request.suffixed) > 1 and not request.group_policy:
         # Placement rejects several groups without a policy. A rebuild is exempt, because it never queries Placement.
         if groups_of_flavor > 1 and not rebuild:
-            raise Refusal("the flavor has several numbered request groups, so it needs the extra spec group_policy")
+            reason = "the flavor has several numbered request groups, so it needs the extra spec group_policy"
+            raise Refusal.shown_to_tenant(reason)
         request.group_policy = "none"
     return request
 

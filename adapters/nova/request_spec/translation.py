@@ -88,7 +88,7 @@ def translate(
         resource_requests = _build_resource_requests(context, runtime_classes or {})
     primary = resource_requests[0]
     if not (resources := primary.resources) and not rebuild:
-        raise Refusal("the flavor asks for no resources")
+        raise Refusal.shown_to_tenant("the flavor asks for no resources")
 
     root_classes = provider_queries.root_classes_of(resource_requests, () if rebuild else overview.non_root_classes)
     uses_root_only = not primary.suffixed and root_classes == resources.keys() and len(resource_requests) == 1
@@ -175,7 +175,7 @@ def _tenant_key_matches(release: CloudRelease) -> tuple[TenantKeyMatch, ...]:
 def _instances(spec: RequestSpec, uuids: Sequence[str] | None) -> tuple[str, ...]:
     count = len(uuids) if uuids else spec.num_instances
     if not 1 <= count <= limits.INSTANCES_PER_REQUEST:
-        raise Refusal(f"a request takes 1 to {limits.INSTANCES_PER_REQUEST:,} instances, not {count:,}")
+        raise Refusal.shown_to_tenant(f"a request takes 1 to {limits.INSTANCES_PER_REQUEST:,} instances, not {count:,}")
     if not uuids:
         first = spec.instance_uuid or "instance"
         return (first, *(f"{first}+{number}" for number in range(1, count)))
@@ -195,7 +195,7 @@ def _named_nodes(spec: RequestSpec, cloud: Cloud) -> list[NamedNode]:
     nodes = [node for node in nodes if not forced_hosts or node.host.lower() in forced_hosts]
     nodes = [node for node in nodes if not spec.force_nodes or node.name in spec.force_nodes]
     if not nodes:
-        raise Refusal(f"No such host - host: {host_name} node: {node_name} ")
+        raise Refusal(f"No such host - host: {host_name} node: {node_name} ", "the requested host is not available")
     return [node for node in nodes if node.host == nodes[0].host]
 
 
@@ -204,7 +204,7 @@ def _group(spec: RequestSpec) -> Group | None:
     if group is None or not (policy := group.policy or next(iter(group.policies), None)):
         return None
     if policy not in get_args(Policy):
-        raise Unsupported(f"the server group's policy {quoted(policy)} is not known")
+        raise Unsupported.shown_to_tenant(f"the server group's policy {quoted(policy)} is not known")
     # Scheduler RPC API 4.0 may leave the uuid out.
     name = group.uuid or next(iter(spec.scheduler_hints.get("group", ())), None) or spec.instance_uuid
     max_per_host = group.rules.get("max_server_per_host") if policy == "anti-affinity" else None

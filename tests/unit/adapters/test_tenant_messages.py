@@ -59,6 +59,7 @@ ON_NETWORK = {"requested_networks": wrapped(objects=[wrapped(network_id="net")])
             "[runtime_class:NAME]",
             "The extra spec 'shardsched:runtime_class' is not valid.",
         ),
+        ({"force_hosts": ["compute-17"]}, "compute-17", "The requested host is not available."),
     ],
 )
 def test_only_the_operator_reads_of_the_clouds_settings(case, for_operator, for_tenant):
@@ -70,6 +71,7 @@ def test_only_the_operator_reads_of_the_clouds_settings(case, for_operator, for_
 @pytest.mark.parametrize(
     ("case", "cause"),
     [
+        ({"instance_group": wrapped(policy="sociable")}, "policy 'sociable' is not known"),
         ({"scheduler_hints": {"shardsched:labels": ["web"]}}, "expected KEY=VALUE, got 'web'"),
         ({"scheduler_hints": {"shardsched:sprea": ["rack"]}}, "did you mean 'shardsched:spread'"),
         (
