@@ -80,12 +80,17 @@ def _suffixed_group(suffix: str, group: request_spec.RequestGroup, devices: Sequ
 
 def _validate(request: ResourceRequest, main: RequestGroup) -> None:
     if len(request.suffixed) > _MAX_GROUPS:
-        raise Unsupported(f"the request has {len(request.suffixed):,} request groups, and the limit is {_MAX_GROUPS}")
+        count = len(request.suffixed)
+        raise Unsupported.shown_to_tenant(f"the request has {count:,} request groups, and the limit is {_MAX_GROUPS}")
     if not main.resources and main != RequestGroup():
-        raise Refusal("the unsuffixed group has traits, aggregates or a host, but no resources")
+        raise Refusal.shown_to_tenant("the unsuffixed group has traits, aggregates or a host, but no resources")
     in_subtrees = {suffix for suffixes in request.same_subtree for suffix in suffixes}
     if unknown := sorted(in_subtrees - request.suffixed.keys()):
-        raise Refusal(f"same_subtree names the group {quoted(unknown[0])}, which the request does not have")
+        raise Refusal.shown_to_tenant(
+            f"same_subtree names the group {quoted(unknown[0])}, which the request does not have"
+        )
     for suffix, group in request.suffixed.items():
         if not group.resources and suffix not in in_subtrees:
-            raise Refusal(f"the group {quoted(suffix)} asks for no resources, and is in no same_subtree")
+            raise Refusal.shown_to_tenant(
+                f"the group {quoted(suffix)} asks for no resources, and is in no same_subtree"
+            )
