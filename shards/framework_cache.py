@@ -19,9 +19,13 @@ class FrameworkCache:
 
     def get(self, rules: Rules) -> Framework:
         """Return the framework for the rules, building it if necessary. Raises PluginFailed."""
-        if (framework := next((each for each in self._frameworks if each.rules == rules), None)) is None:
+        if (framework := self.find(rules)) is None:
             self._frameworks.append(framework := Framework(rules, CONSTRAINTS))
         return framework
+
+    def find(self, rules: Rules) -> Framework | None:
+        """Return the framework for the rules only if it is already built. Any thread may call this."""
+        return next((each for each in self._frameworks if each.rules == rules), None)
 
     def keep_only(self, is_current: Callable[[Rules], bool]) -> None:
         outdated = [each for each in self._frameworks if not is_current(each.rules)]

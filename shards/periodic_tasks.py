@@ -9,13 +9,14 @@ from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.db.claims.provisional import PROVISIONAL_SECONDS
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import REGISTRATION_SECONDS
-from shardsched.model.errors import SchedulerError
+from shardsched.model.errors import PluginFailed, SchedulerError
 from shardsched.shards.worker import Worker
 
 LOG = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 1.0
 _EXPIRE_SECONDS = 1.0
+_CHECK_PLUGINS_SECONDS = 5.0
 _CLEAN_UP_SECONDS = 20.0
 
 
@@ -25,12 +26,14 @@ class WorkerPeriodicTasks:
     def __init__(self, worker: Worker, ledger: Ledger, on_renamed: Callable[[], None]) -> None:
         self._worker, self._ledger, self._on_renamed = worker, ledger, on_renamed
         self._addressable = False
+        self._plugins_work = True
         self._renewal_lock = threading.Lock()
         self._tasks = PeriodicTasks()
         self._tasks.start("renew the worker's registration", REGISTRATION_SECONDS / 4, self._renew)
         self._tasks.start("renew provisional claims", PROVISIONAL_SECONDS / 5, worker.renewer.renew)
         self._tasks.start("refresh the host table", _REFRESH_SECONDS, worker.refresh_if_idle)
         self._tasks.start("expire claims", _EXPIRE_SECONDS, self._expire)
+        self._tasks.start(f"serve the shard {worker.shard}", _CHECK_PLUGINS_SECONDS, self._check_plugins)
         self._tasks.start("clean up the ledger", _CLEAN_UP_SECONDS, lambda: ledger.clean_up(worker.shard))
 
     def set_addressable(self, addressable: bool) -> None:
@@ -50,12 +53,24 @@ class WorkerPeriodicTasks:
         self._worker.expire_claims()
         self._worker.proposer.finish_overdue()
 
+    def _check_plugins(self) -> None:
+        """Withdraw the worker while its plugins cannot run, so that routers use another worker or step back."""
+        try:
+            self._worker.check_plugins()
+        except PluginFailed:
+            self._plugins_work = False
+            raise
+        if not self._plugins_work:
+            LOG.info("The plugins of the shard %s work again", self._worker.shard)
+        self._plugins_work = True
+
     def _renew(self) -> None:
         worker, workers = self._worker, self._ledger.workers
         with self._renewal_lock:
             # A worker that is stuck past every deadline, as in a plugin that never returns, should get no more work.
             is_stuck = worker.busy_seconds > worker.settings.router.timeout
-            if not workers.renew(worker.registration, addressable=self._addressable and not is_stuck):
+            addressable = self._addressable and self._plugins_work and not is_stuck
+            if not workers.renew(worker.registration, addressable=addressable):
                 old_name = worker.registration.name
                 worker.registration = workers.register(worker.shard, worker.settings.host)
                 # The name stays free if the registration was lost with the database's tables.

@@ -98,6 +98,11 @@ class ShardState:
     def built_frameworks(self) -> dict[str | None, Framework]:
         return {name: engine.framework for name, engine in self._engines.copy().items()}
 
+    def check_plugins(self) -> None:
+        """Raise PluginFailed if the default profile's plugins would fail every request. Any thread may call this."""
+        if framework := self._frameworks.find(self._rules):
+            framework.check()
+
     def _apply_settings(self, settings: RuleSettings, aggregates: tuple[Aggregate, ...]) -> None:
         resolved = resolve(settings, self.shard, aggregates)
         for warning in resolved.warnings:

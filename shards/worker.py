@@ -121,6 +121,10 @@ class Worker:
         self._metrics.waiting_requests.set(len(self.waiting_requests))
         return self._metrics.families(self._state.built_frameworks())
 
+    def check_plugins(self) -> None:
+        """Raise PluginFailed if the shard's plugins would fail every request. This does not take the worker's lock."""
+        self._state.check_plugins()
+
     def expire_claims(self) -> None:
         self._metrics.expired_claims.inc(self._ledger.expire(record_history=self.settings.router.history_size > 0))
 

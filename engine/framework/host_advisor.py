@@ -32,6 +32,9 @@ class HostAdvisor:
         scores = [advice.scores.get(node.host, 0.0) for node in passed]
         return Answer(passed, rejected, [Weights(self._name, scores, scores, [1.0] * len(passed))])
 
+    def check(self) -> None:
+        pass
+
     def close(self) -> None:
         pass
 

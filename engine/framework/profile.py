@@ -83,6 +83,12 @@ class Framework:
         if rules.driver and not hasattr(self.driver, "propose"):
             raise PluginFailed(f"the driver {rules.driver} has no method propose()")
 
+    def check(self) -> None:
+        """Raise PluginFailed if an advisor could answer no question now. This may be slow."""
+        for advisor in self.advisors:
+            if isinstance(advisor, QuestionAdvisor):
+                advisor.check()
+
     def close(self) -> None:
         for advisor in self.advisors:
             if isinstance(advisor, QuestionAdvisor):

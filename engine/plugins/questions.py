@@ -59,5 +59,8 @@ class QuestionAdvisor(Protocol):
     def answer(self, question: Question) -> Answer:
         """This runs on other threads, and may be slow. Raises PluginFailed."""
 
+    def check(self) -> None:
+        """Raise PluginFailed if the advisor could answer no question now. This may be slow."""
+
     def close(self) -> None:
         """Called when other settings replace the advisor. It must still answer the questions that are under way."""

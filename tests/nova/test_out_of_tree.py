@@ -190,6 +190,7 @@ def shardsched(seeded, python=sys.executable, **sections):
     settings = {
         "out_of_tree": {"python": python_on_loopback(python, seeded.folder), "timeout": 8},
         "router": {"routes": "priced, tagged"},
+        "status": {"listen": "127.0.0.1:0"},
         "route:priced": {"traits": "CUSTOM_PRICED", "shard": "priced"},
         "route:tagged": {"traits": "CUSTOM_TAGGED", "shard": "tagged"},
         "shard:priced": ALL_CLASSES,
@@ -346,6 +347,20 @@ class TestRunning:
         for process in processes:
             process.kill()
         eventually(lambda: not any(is_running(process.pid) for process in processes))
+        assert host_for(seeded, spec_for("many")) == "many60"
+
+    def test_a_worker_withdraws_while_it_cannot_restart_its_runner(self, seeded, scheduler):
+        site, python = scheduler.status_client(), seeded.folder / "python-on-loopback"
+        processes = runner_processes(seeded, scheduler)
+        python.chmod(0o644)
+        try:
+            for process in processes:
+                process.kill()
+            eventually(lambda: site.fetch("/readyz").text == "no worker serves default, priced\n")
+            assert "Cannot serve the shard priced: the plugin " in scheduler.log.read_text()
+        finally:
+            python.chmod(0o755)
+        eventually(lambda: site.fetch("/readyz").status == 200, timeout=120)
         assert host_for(seeded, spec_for("many")) == "many60"
 
     def test_explain_shows_each_class_as_a_step(self, seeded, scheduler):

@@ -33,14 +33,23 @@ class ForkServer:
         connection = Connection(ours)
         try:
             with theirs, self._lock:
-                if not (self._runner and self._runner.is_alive):
-                    self._runner = _Runner(self._settings)
+                runner = self._live_runner()
                 with suppress(OSError):  # If the runner has just died, the read below reports that.
-                    socket.send_fds(self._runner.control, [b"f"], [theirs.fileno()])
+                    socket.send_fds(runner.control, [b"f"], [theirs.fileno()])
             return connection, connection.read_result(LOAD_SECONDS)
         except CallFailed:
             connection.close()
             raise
+
+    def start_unless_alive(self) -> None:
+        """Raises CallFailed."""
+        with self._lock:
+            self._live_runner()
+
+    def _live_runner(self) -> "_Runner":
+        if not (self._runner and self._runner.is_alive):
+            self._runner = _Runner(self._settings)
+        return self._runner
 
 
 @functools.lru_cache(maxsize=1)

@@ -44,6 +44,12 @@ class OutOfTreeClasses(Plugin):
         except CallFailed as error:
             raise self._failure(error, "failed") from None
 
+    def check(self) -> None:
+        try:
+            self._pool.replace_dead_processes()
+        except CallFailed as error:
+            raise self._failure(error, "failed to load") from None
+
     def close(self) -> None:
         self._pool.close()
 

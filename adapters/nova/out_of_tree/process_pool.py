@@ -75,6 +75,13 @@ class ProcessPool:
             finally:
                 self._give_back(process)
 
+    def replace_dead_processes(self) -> None:
+        """Make sure that the runner is alive, and that one process has the classes loaded. Raises CallFailed."""
+        if server := self._server:
+            server.start_unless_alive()
+            with self.borrow(request_id=""):
+                pass
+
     def close(self) -> None:
         """End the idle processes now, and each of the others after its question."""
         with self._lock:
