@@ -1,11 +1,12 @@
 """Compares requests for nested and sharing providers, and refusals, with a plain boot and with nova-scheduler.
 
-Every host has eight child providers. It needs Nova and Placement installed beside shardsched, as in tox's `nova`
-environment. The exit status is 1 if a target is missed.
+Every host has eight child providers, which are partly in use. It needs Nova and Placement installed beside
+shardsched, as in tox's `nova` environment. The exit status is 1 if a target is missed.
 """
 
 import argparse
 import contextlib
+import random
 import statistics
 import sys
 import tempfile
@@ -35,8 +36,11 @@ BANDWIDTH = "NET_BW_EGR_KILOBIT_PER_SEC"
 CALLERS, LATENCY_SAMPLES, RATE_SAMPLES = 32, 15, 160
 # Placement lists every permutation of like devices, which can take minutes and gigabytes.
 STOCK_SECONDS, PLACEMENT_BYTES = 20, 4 * 2**30
-MAX_MEGABYTES = 500
-REFUSAL, SHARED_DISK = "a refusal", "shared disk"
+MAX_MEGABYTES, MAX_START_SECONDS, MAX_IDLE_PERCENT = 500, 10, 5
+# The sync skips a table after it has been idle for a minute, and scans every table twice a minute.
+SETTLE_SECONDS, IDLE_SECONDS = 60, 30
+REFUSAL, VGPU_REFUSAL, SHARED_DISK = "a refusal", "a refusal of vGPUs", "shared disk"
+REFUSALS = (REFUSAL, VGPU_REFUSAL)
 
 
 def gpus(count):
@@ -57,17 +61,21 @@ WORKLOADS = {
     "2 of 8 GPUs": gpus(2),
     "8 of 8 GPUs": gpus(8),
     "two ports with bandwidth": two_ports,
-    REFUSAL: lambda: request_spec(ram=2**18),
-    SHARED_DISK: lambda: request_spec(disk=4000),
+    REFUSAL: lambda: request_spec(ram=2**20),
+    VGPU_REFUSAL: lambda: request_spec(extra_specs={"resources:VGPU": "17"}),
 }
 
 
 def providers_of(hosts):
     """Yield eight GPUs for most hosts, eight vGPU cards for a tenth, and eight network interfaces for another tenth."""
     kinds = {0: ({"VGPU": 16}, ()), 1: ({BANDWIDTH: 25_000_000}, ("CUSTOM_PHYSNET_1",))}
+    rng = random.Random(0)
     for number, host in enumerate(hosts):
         resources, traits = kinds.get(number % 10, ({"PGPU": 1}, ()))
-        yield from (ExtraProvider(f"{host.name}_{index}", host.name, resources, traits) for index in range(8))
+        for index in range(8):
+            is_used = number % 10 < 5 and rng.random() < 0.5
+            used = {name: rng.randint(1, total) for name, total in resources.items() if is_used}
+            yield ExtraProvider(f"{host.name}_{index}", host.name, resources, traits, used=used)
 
 
 def add_shared_disk(fleet, hosts):
@@ -78,9 +86,9 @@ def add_shared_disk(fleet, hosts):
 
 def seconds_for(client, name, spec):
     started = time.perf_counter()
-    with contextlib.suppress(*[exception.NoValidHost] * (name == REFUSAL)):
+    with contextlib.suppress(*[exception.NoValidHost] * (name in REFUSALS)):
         client.select(spec)
-        if name == REFUSAL:
+        if name in REFUSALS:
             sys.exit("the request that should be refused was placed")
     return time.perf_counter() - started
 
@@ -130,34 +138,49 @@ def megabytes(scheduler):
     return {role: size for title, size in titled for role in ("sync", "worker") if role in title}
 
 
+def idle_percent():
+    """Return the share of one core that the database server uses while nothing changes."""
+    time.sleep(SETTLE_SECONDS)
+    [server] = (child for child in psutil.Process().children(recursive=True) if child.name() == "mariadbd")
+    return server.cpu_percent(IDLE_SECONDS)
+
+
+def measure_stock(fleet, client, hosts, workloads):
+    with stock_scheduler(fleet):
+        client.announce(hosts)
+        return {name: stock_latency(fleet, client, name, make_spec) for name, make_spec in workloads.items()}
+
+
 def run(fleet, count, *, with_stock):
     """Print one table, and return the names of the missed targets."""
-    hosts, ours, stock = identical_hosts(count), {}, {}
+    hosts = identical_hosts(count)
     fleet.seed(hosts)
     add_providers(fleet, list(providers_of(hosts)))
-    workloads = {"a plain boot": request_spec} | WORKLOADS
+    workloads, on_pool = {"a plain boot": request_spec} | WORKLOADS, {SHARED_DISK: lambda: request_spec(disk=4000)}
     with SchedulerClient(fleet) as client:
-        with Shardsched(fleet) as scheduler:
-            for name, make_spec in workloads.items():
-                if name == SHARED_DISK:
-                    add_shared_disk(fleet, hosts)
-                    seconds_for(client, REFUSAL, WORKLOADS[REFUSAL]())
-                ours[name] = measure(fleet, client, name, make_spec)
+        scheduler, started = Shardsched(fleet), time.perf_counter()
+        with scheduler:
+            start_seconds = time.perf_counter() - started
+            idle = idle_percent() if count >= 10_000 else None
+            ours = {name: measure(fleet, client, name, make_spec) for name, make_spec in workloads.items()}
             memory = megabytes(scheduler)
-        if with_stock:
-            with stock_scheduler(fleet):
-                client.announce(hosts)
-                stock = {name: stock_latency(fleet, client, name, make_spec) for name, make_spec in workloads.items()}
+        stock = measure_stock(fleet, client, hosts, workloads) if with_stock else {}
+        add_shared_disk(fleet, hosts)
+        with scheduler:
+            ours[SHARED_DISK] = measure(fleet, client, SHARED_DISK, on_pool[SHARED_DISK])
+        stock |= measure_stock(fleet, client, hosts, on_pool) if with_stock else {}
     plain_ms, plain_rate = ours["a plain boot"]
     missed = [role for role, size in memory.items() if size > MAX_MEGABYTES]
+    missed += ["start"] * (start_seconds > MAX_START_SECONDS) + ["idle"] * ((idle or 0) > MAX_IDLE_PERCENT)
     print(f"\n{f'{count:,} hosts':26}{'ms':>8}{'x plain':>9}{'per s':>8}{'x plain':>9}{'stock ms':>12}")
     for name, (ms, rate) in ours.items():
-        most = 3 if name == REFUSAL and count >= 10_000 else 2
-        is_met = ms <= most * plain_ms and (name == REFUSAL or rate >= plain_rate / 2)
+        most = 3 if name in REFUSALS and count >= 10_000 else 2
+        is_met = ms <= most * plain_ms and (name in REFUSALS or rate >= plain_rate / 2)
         missed += [] if is_met else [name]
         theirs = "" if name not in stock else f"{stock[name]:,.0f}" if stock[name] else "gave up"
         figures = f"{ms:8.0f}{ms / plain_ms:9.2f}{rate:8.1f}{rate / plain_rate:9.2f}{theirs:>12}"
         print(f"{name:26}{figures}{'' if is_met else '  MISSED'}")
+    print(f"a start on an empty mirror {start_seconds:.1f} s" + ("" if idle is None else f", idle MariaDB {idle:.1f}%"))
     print(", ".join(f"{role} {size:.0f} MB" for role, size in memory.items()), flush=True)
     return missed
 

@@ -6,7 +6,7 @@ from shardsched.constraints.audit import FleetSnapshot, Violation
 from shardsched.constraints.base import Constraint
 from shardsched.constraints.capacity.numa import NumaFit
 from shardsched.constraints.capacity.overfull import NotOverfull
-from shardsched.constraints.capacity.providers import ProvidersFit
+from shardsched.constraints.capacity.providers import ProviderCapacity
 from shardsched.constraints.capacity.resources import ResourceFit
 from shardsched.constraints.hosts.architecture import Architecture
 from shardsched.constraints.hosts.enabled import ComputeFilter
@@ -162,7 +162,7 @@ CONSTRAINTS = ConstraintRegistry(
         InstanceAffinity(),
         NumaFit(),
         ResourceFit(),
-        ProvidersFit(),
+        ProviderCapacity(),
         NotOverfull(),
         ServerGroupAntiAffinityFilter(),
         GroupDomainAntiAffinity(),

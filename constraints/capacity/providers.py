@@ -12,7 +12,7 @@ from shardsched.model.plugins import Rules
 from shardsched.model.request import Request
 
 
-class ProvidersFit(Constraint):
+class ProviderCapacity(Constraint):
     waived_by = frozenset()
 
     def applies(self, request: Request) -> bool:

@@ -118,6 +118,15 @@ def instances_with_holds(connection: sa.Connection) -> set[str]:
     return set(connection.scalars(sa.select(claims.c.instance).where(claims.c.state == ClaimState.HELD.value)))
 
 
+def held_on_sharing_providers(connection: sa.Connection) -> dict[str, ProviderAmounts]:
+    """Return the amounts that each instance's holds still take on sharing providers."""
+    holds = sa.select(claims.c.instance, claims.c.assignment).where(claims.c.state == ClaimState.HELD.value)
+    held: dict[str, ProviderAmounts] = {}
+    for instance, text in connection.execute(holds):
+        held[instance] = held.get(instance, ()) + (decode_assignment(text) or _NO_ASSIGNMENT).on_sharing
+    return held
+
+
 def all_instances(connection: sa.Connection) -> set[str]:
     return set(connection.scalars(sa.select(claims.c.instance)))
 
@@ -134,6 +143,7 @@ def _capacity_of(claim: Claim) -> object:
 
 
 def _without_capacity(claim: Claim) -> Claim:
+    """From now on the mirrored claim counts the node's amounts, and the pass's findings count a sharing provider's."""
     assignment = decode_assignment(claim.assignment) or _NO_ASSIGNMENT
     return claim._replace(charge=NO_CHARGE, assignment=_encode(assignment.without_provider_amounts()))
 

@@ -29,7 +29,7 @@ class NumaFitter:
     def assign(self, selection: Selection, request: Request) -> Selection:
         """Return the selection with its assignment. The node must have passed the filters."""
         if self._guest or request.overrides.provider_queries:
-            return self._assign_as_nova(selection, request)
+            return self._assign_providers_and_guest(selection, request)
         if (node := selection.node).topology is None:
             return selection
         row = self._hosts.row_of(node)
@@ -61,7 +61,7 @@ class NumaFitter:
 
         return tuple(map(with_alternates, selections))
 
-    def _assign_as_nova(self, selection: Selection, request: Request) -> Selection:
+    def _assign_providers_and_guest(self, selection: Selection, request: Request) -> Selection:
         """Choose the providers and record the guest. nova-compute chooses the CPUs and devices within them."""
         row, guest, assignment = self._hosts.row_of(selection.node), self._guest, Assignment()
         if request.overrides.provider_queries:

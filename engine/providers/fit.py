@@ -94,7 +94,7 @@ class ProviderFit:
                 same = left.copy()
                 for column in columns:
                     same &= column == column[row]
-                yield Problem(query, sharing, self._root_supply(query, row, is_exact=False)), same
+                yield Problem(query, sharing, self._root_supply(query, row, caps_free=True)), same
                 left &= ~same
 
     def _evaluate(
@@ -137,7 +137,8 @@ class ProviderFit:
                 columns.append(np.where(limit < min(amounts), 0, np.minimum(limit, sum(amounts))))
         return columns
 
-    def _root_supply(self, query: ProviderQuery, row: int, *, is_exact: bool = True) -> RootSupply:
+    def _root_supply(self, query: ProviderQuery, row: int, *, caps_free: bool = False) -> RootSupply:
+        """With `caps_free`, no free amount exceeds what the query can take, so that more roots are equal."""
         supply = []
         for name, amounts in requested_amounts(query).items():
             if not (resource := self._hosts.nodes[row].resources.get(name)):
@@ -147,7 +148,7 @@ class ProviderFit:
             limit = free if name in query.root_classes else min(free, resource.max_amount, sum(amounts))
             if limit >= min(amounts):
                 allowed = frozenset(filter(resource.allows, amounts))
-                supply.append((name, Supply(free if is_exact else limit, limit, allowed)))
+                supply.append((name, Supply(limit if caps_free else free, limit, allowed)))
         return tuple(supply)
 
 
@@ -208,7 +209,8 @@ def _choices(
     labels: dict[int, Hashable] = {}
     for position, candidate in enumerate(candidates):
         free = tuple(supply.free for supply in candidate.supply.values()) if is_exact or guest else ()
-        labels[position] = free, is_exact and candidate.ancestors - {position}, pools.get(uuids[position])
+        ancestors = candidate.ancestors - {position} if is_exact else None
+        labels[position] = free, ancestors, pools.get(uuids[position])
     for choice in problem.search(candidates, labels):
         if guest is None:
             yield choice

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Final, NamedTuple
 
 from msgspec.structs import replace
@@ -24,53 +25,72 @@ class _Seen(NamedTuple):
     problem: Problem
 
 
+class _Need(NamedTuple):
+    text: str
+    test: Callable[[_Seen], bool]
+
+
 def describe_shortage(hosts: HostTable, request: Request, left: Mask) -> str:
-    query, trees = request.overrides.provider_queries[0], hosts.distinct_states(TreeState, describe_tree)
-    seen = [
-        _Seen(candidate, candidates[0], problem)
-        for problem, rows in ProviderFit(hosts, request).problems(left)
-        if problem.query == query
-        for candidates in map(problem.candidates, trees.among(rows))
-        for candidate in candidates
+    query, suffixes = request.overrides.provider_queries[0], request.overrides.provider_suffixes
+    problems = [
+        (problem, rows) for problem, rows in ProviderFit(hosts, request).problems(left) if problem.query == query
     ]
-    if not seen:
+    if not problems:
         return "none has the provider that the request names with in_tree"
-    main, suffixes = query.groups[0], request.overrides.provider_suffixes
-    # Each class of the unsuffixed group can come from another provider, and any of those can have its traits.
-    main_parts = [("", replace(main, resources=(wanted,), required=())) for wanted in main.resources]
-    for suffix, group in (*main_parts, *zip(suffixes, query.groups[1:], strict=False)):
-        if unmet := _unmet_needs(group, seen, is_main=not suffix):
+    trees = hosts.distinct_states(TreeState, describe_tree)
+    for suffix, key, needs in _needs_of_each_group(query, suffixes):
+        # The counts are cached for each distinct tree, because a full cloud refuses the same request again and again.
+        met = max(
+            int(trees.evaluate((_Need, problem, key), partial(_count_needs_met, problem, needs), among=rows).max())
+            for problem, rows in problems
+        )
+        if met < len(needs):
+            unmet = " and ".join(need.text for need in needs[: met + 1])
             return f"none has a provider for {f'the group {suffix}' if suffix else 'the unsuffixed group'} {unmet}"
-    suppliers = [it.candidate for it in seen if any(it.candidate.can_supply([wanted]) for wanted in main.resources)]
-    for traits in main.required:
-        if all(candidate.provider.traits.isdisjoint(traits) for candidate in suppliers):
-            return f"none has a provider for the unsuffixed group with the trait {' or '.join(sorted(traits))}"
     return _describe_combination(query, suffixes)
 
 
-def _unmet_needs(group: RequestGroup, seen: Sequence[_Seen], *, is_main: bool) -> str | None:
-    """Apply the group's needs one at a time, and list them up to the first that leaves no provider."""
-    texts = []
-    for text, test in _needs(group, is_main=is_main):
-        texts.append(text)
-        if not (seen := list(filter(test, seen))):
-            return " and ".join(texts)
-    return None
+def _needs_of_each_group(query: ProviderQuery, suffixes: Sequence[str]) -> Iterator[tuple[str, object, list[_Need]]]:
+    """Yield a group's suffix, a cache key, and the needs that one provider must meet together."""
+    main = query.groups[0]
+    # Each class of the unsuffixed group can come from another provider, and any of those can have its traits.
+    for name, amount in main.resources:
+        needs = list(_needs(replace(main, resources=((name, amount),), required=()), is_main=True))
+        # An earlier step has already checked the amount of a class that only roots have.
+        if name not in query.root_classes or len(needs) > 1:
+            yield "", name, needs
+    for suffix, group in zip(suffixes, query.groups[1:], strict=False):
+        yield suffix, group, list(_needs(group, is_main=False))
+    for traits in main.required:
+        yield "", traits, [_Need(_with_trait(traits), partial(_supplies_with_trait, main, traits))]
 
 
-def _needs(group: RequestGroup, *, is_main: bool) -> Iterator[tuple[str, Callable[[_Seen], bool]]]:
+def _count_needs_met(problem: Problem, needs: Sequence[_Need], trees: Sequence[TreeState]) -> list[int]:
+    """Return, for each tree, the most needs that one of its providers meets, counting from the first need."""
+
+    def count(seen: _Seen) -> int:
+        return len(list(takewhile(lambda need: need.test(seen), needs)))
+
+    return [max(count(_Seen(it, each[0], problem)) for it in each) for each in map(problem.candidates, trees)]
+
+
+def _needs(group: RequestGroup, *, is_main: bool) -> Iterator[_Need]:
     for name, amount in group.resources:
-        yield f"with {amount} {name} free", partial(_can_supply, name, amount)
+        yield _Need(f"with {amount} {name} free", partial(_can_supply, name, amount))
     for traits in group.required:
-        yield f"with the trait {' or '.join(sorted(traits))}", partial(_has_any_trait, traits)
+        yield _Need(_with_trait(traits), partial(_has_any_trait, traits))
     if group.forbidden:
         text = f"without the trait {' or '.join(sorted(group.forbidden))}"
-        yield text, lambda it: it.candidate.lacks_forbidden_traits(group)
+        yield _Need(text, lambda it: it.candidate.lacks_forbidden_traits(group))
     if group.member_of or group.not_member_of:
         text = "in the required aggregates" if group.member_of else "outside the forbidden aggregates"
-        yield text, lambda it: is_in_aggregates(it.candidate, group, it.root if is_main else None)
+        yield _Need(text, lambda it: is_in_aggregates(it.candidate, group, it.root if is_main else None))
     if group.in_tree:
-        yield f"in the tree of {group.in_tree}", lambda it: is_in_tree(it.candidate, group, it.problem.sharing)
+        yield _Need(f"in the tree of {group.in_tree}", lambda it: is_in_tree(it.candidate, group, it.problem.sharing))
+
+
+def _with_trait(traits: frozenset[str]) -> str:
+    return f"with the trait {' or '.join(sorted(traits))}"
 
 
 def _can_supply(name: str, amount: int, seen: _Seen) -> bool:
@@ -79,6 +99,10 @@ def _can_supply(name: str, amount: int, seen: _Seen) -> bool:
 
 def _has_any_trait(traits: frozenset[str], seen: _Seen) -> bool:
     return not seen.candidate.provider.traits.isdisjoint(traits)
+
+
+def _supplies_with_trait(group: RequestGroup, traits: frozenset[str], seen: _Seen) -> bool:
+    return _has_any_trait(traits, seen) and any(seen.candidate.can_supply([wanted]) for wanted in group.resources)
 
 
 def _describe_combination(query: ProviderQuery, suffixes: Sequence[str]) -> str:

@@ -57,10 +57,6 @@ class StateCache(Column, Generic[State]):
             by_row[rows] = by_code[codes]
         return by_row
 
-    def among(self, nodes: Mask) -> list[State]:
-        """Return the distinct states of these nodes."""
-        return [self._states[code] for code in np.unique(self.values[nodes]).tolist()]
-
     def _code(self, row: int) -> int:
         equivalence_key, state = self._describe(row)
         code = self._code_of.setdefault(equivalence_key, len(self._states))

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import amqp
 import oslo_messaging
 import pytest
+import sqlalchemy
 from nova import baserpc, context, exception, objects
 
 from stack.clients import TOKEN, eventually
@@ -312,6 +313,13 @@ def test_a_repeat_gets_the_same_host_before_and_after_a_mirror_pass(nova, name, 
     held = nova.placement.allocations(spec.instance_uuid)
     assert ask() == first
     refusal(nova, spec_for("private"))  # This call waits for a mirror pass.
+    assert ask() == first
+    # The first release did not record a claim's providers.
+    with sqlalchemy.create_engine(nova.scheduler.ledger_url, poolclass=sqlalchemy.NullPool).begin() as ledger:
+        ledger.exec_driver_sql(
+            "UPDATE claims SET assignment = JSON_REMOVE(assignment, '$.allocations') WHERE instance = %s",
+            (spec.instance_uuid,),
+        )
     assert ask() == first
     assert nova.placement.allocations(spec.instance_uuid) == held
 

@@ -106,6 +106,7 @@ class MirrorSync:
         cloud.dirty = DirtySet(instances=held_instances, all_changed=False)
         self._stored = stored
         warnings = (*cloud.warnings, *self._aggregate_warnings, *sorted(self._duplicates.values()))[:_MAX_WARNINGS]
+        held = self._state.read(claims.held_on_sharing_providers) if cloud.placement.has_sharing_providers else {}
         return SyncFindings(
             cells=cloud.cell_names,
             dead_cells=cloud.dead_cells,
@@ -113,7 +114,7 @@ class MirrorSync:
             non_root_classes=cloud.non_root_classes,
             oldest_compute_version=cloud.oldest_compute_version,
             nova_releases=cloud.release.possible,
-            sharing_providers=cloud.placement.sharing_providers(),
+            sharing_providers=cloud.placement.sharing_providers(held),
             has_legacy_pinning=bool(self._nodes_without_pcpu),
         )
 

@@ -137,7 +137,7 @@ class DestinationSelector:
 
     def _select_with_retries(self, call: SelectCall, tracked: TrackedCall) -> NodeSelections:
         rejected: set[str] = set()
-        rejections, refreshes, note, has_read_all = 0, 0, "", False
+        rejections, refreshes, note, has_had_full_pass = 0, 0, "", False
         # Nova never repeats a call, so transient errors are retried here.
         backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, deadline=call.deadline)
         while True:
@@ -160,12 +160,12 @@ class DestinationSelector:
             is_quick = isinstance(outcome, Refused) and needs_only_quick_pass(
                 tracked.request, [outcome, *tracked.refusals]
             )
-            is_fresh = refreshes > 0 and (is_quick or has_read_all)
+            is_fresh = refreshes > 0 and (is_quick or has_had_full_pass)
             # A rejected node may still have capacity for fewer instances, so refresh the ledger and try it again.
             is_final = is_fresh and (not rejected or refreshes >= _MAX_REFRESHES)
             if is_final or isinstance(outcome, Unsupported):
                 raise NoHost(outcome, self._describe_for_tenant(call, outcome, tracked), note)
-            refreshes, has_read_all = refreshes + 1, has_read_all or not is_quick
+            refreshes, has_had_full_pass = refreshes + 1, has_had_full_pass or not is_quick
             note = self._backend.wait_for_sync(call.deadline, is_quick=is_quick)
             rejected.clear()
 

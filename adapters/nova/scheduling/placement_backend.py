@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 from shardsched.adapters.nova.mirror.service_check import ServiceChecker, Unavailable
 from shardsched.adapters.nova.placement.allocation_writer import AllocationWriter
-from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacity, amounts_of
+from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacity, amounts_of, as_allocations
+from shardsched.adapters.nova.request_spec.provider_queries import AllocationRequest
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.scheduling.destination_selector import NodesUnusable, SelectCall
 from shardsched.adapters.nova.scheduling.selections import NodeSelection
@@ -87,9 +88,10 @@ class PlacementBackend:
         if not call.project or not call.user:
             raise SchedulerError("the request names no project or no user to own the allocation")
         is_repeat = all(hold.confirmed for hold in holds)
-        allocations = [it for hold in holds if (it := translation.allocation_request(hold.node.uuid, hold.allocations))]
-        if len(allocations) < len(holds):
-            raise SchedulerError("an earlier version placed the request, and did not record its providers")
+        allocations = [
+            translation.allocation_request(hold.node.uuid, hold.allocations) or self._read_back(call, hold)
+            for hold in holds
+        ]
         claims = [
             AllocationWrite(hold.instance, amounts_of(allocation), call.project, call.user)
             for hold, allocation in zip(holds, allocations, strict=True)
@@ -106,6 +108,15 @@ class PlacementBackend:
         if not is_repeat:
             self._confirm(translation.request)
         return [NodeSelection(hold.node, allocation) for hold, allocation in zip(holds, allocations, strict=True)]
+
+    def _read_back(self, call: SelectCall, hold: Hold) -> AllocationRequest:
+        """Return the allocation of a hold that does not record its providers, such as one of an earlier version."""
+        amounts = self._writer.get_allocations(hold.instance, call.deadline).amounts_by_provider
+        if hold.node.uuid not in amounts:
+            raise NodesUnusable(())
+        if call.spec.requested_resources:
+            raise SchedulerError("the request was already placed, and its ports' providers were not recorded")
+        return {"allocations": as_allocations(amounts), "mappings": {"": sorted(amounts)}}
 
     def _is_in_placement(self, call: SelectCall, hold: Hold) -> bool:
         return hold.node.uuid in self._writer.get_allocations(hold.instance, call.deadline).amounts_by_provider

@@ -18,5 +18,8 @@ def needs_only_quick_pass(request: Request, refusals: Iterable[Refused | Failed]
     # The computes' reports decide whether pinned CPUs may come from VCPU instead.
     if "PCPU" in request.resources | request.overrides.provider_resources:
         return False
+    # The instance's current host decides the shard of a move.
+    if request.overrides.source_host:
+        return False
     steps = {*_QUICK_STEPS, *request.resources, *(rule.step_name for rule in request.overrides.node_rules)}
     return all(each.step in steps for it in refusals if isinstance(it, Refused) for each in it.funnel)

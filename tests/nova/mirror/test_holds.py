@@ -9,10 +9,11 @@ import pytest
 
 from shardsched.adapters.nova.request_spec import node_rules
 from shardsched.api import Refused
-from shardsched.model.providers import ProviderQuery, RequestGroup
+from shardsched.model.providers import SHARING_TRAIT, ProviderQuery, RequestGroup
 from stack.clients import ApiError
 from stack.fleet import Aggregate, Host, uuid_of
 from stack.mirrored import new_uuid, on_every_database, small
+from stack.provider_trees import ExtraProvider, add_providers
 
 ONE, TWO = {"VCPU": 1}, {"VCPU": 2}
 
@@ -218,6 +219,21 @@ def test_a_boot_counts_once_on_its_child_provider_at_every_step(mirror_of, vm):
     mirror.delete(vm)
     mirror.run_pass()
     assert not any(mirror.hosts()["a"].used.values())
+
+
+def test_a_hold_that_is_already_in_placement_counts_once_on_a_sharing_provider(mirror, vm):
+    pool = ExtraProvider("pool", None, {"DISK_GB": 100}, (SHARING_TRAIT,), ("storage",))
+    add_providers(mirror.fleet, [pool, ExtraProvider("a", aggregates=("storage",))])
+    query = ProviderQuery((RequestGroup((("DISK_GB", 50), ("VCPU", 1))),), root_classes=frozenset(ONE))
+
+    def request_for(instance):
+        sharing = mirror.run_pass().sharing_providers
+        return mirror.request(instance, provider_queries=(query,), sharing_providers=sharing)
+
+    mirror.hold(request_for(vm))
+    mirror.allocate(vm, {"a": ONE, "pool": {"DISK_GB": 50}})
+    assert mirror.hold(request_for(new_uuid())) == "a"
+    assert isinstance(mirror.schedule(request_for(new_uuid())), Refused)
 
 
 @on_every_database

@@ -1,9 +1,11 @@
 """A pass that reads only part of the cloud misses nothing that its caller relies on."""
 
+import datetime
 import time
 
 import pytest
 
+from shardsched.adapters.nova.mirror.readers import write_times
 from shardsched.adapters.nova.mirror.readers.change_tracker import ReadScope
 from stack.fleet import Host
 from stack.mirrored import new_uuid, small
@@ -25,9 +27,15 @@ def test_a_quick_pass_reads_allocations_and_services_but_does_not_count_as_a_ful
     assert (status.has_finished(wanted, is_quick=True), status.has_finished(wanted)) == (True, False)
 
 
-def test_a_pass_that_skips_idle_tables_sees_every_write_to_one(mirror):
+def test_a_quick_pass_sees_a_renamed_node(mirror):
+    mirror.sql("cell1", "UPDATE compute_nodes SET hypervisor_hostname = 'renamed'")
+    mirror.sync.run_pass(ReadScope(is_quick=True))
+    assert list(mirror.nodes()) == ["renamed"]
+
+
+def test_a_pass_that_skips_idle_tables_sees_every_write_to_one(mirror, monkeypatch):
+    monkeypatch.setattr(write_times, "_SETTLE_TIME", datetime.timedelta(seconds=2))
     routine, vm = ReadScope(skips_idle_tables=True), new_uuid()
-    # A table counts as idle two seconds after its last write.
     time.sleep(3)
     mirror.sync.run_pass(routine)
     for amount in (1, 2, 3):

@@ -60,7 +60,8 @@ class CellCache:
         # These two columns are nullable, and Nova cannot schedule to a node that lacks either.
         is_named = node.uuid.is_not(None) & node.host.is_not(None)
         self._nodes = TableCache(node.id, [node[name] for name in NODE_COLUMNS], node.deleted == 0, is_named)
-        self._node_hosts = ChangeTracker(node.id, [node.host], node.deleted == 0, is_named)
+        names = [node.uuid, node.host, node.hypervisor_hostname]
+        self._node_hosts = ChangeTracker(node.id, names, node.deleted == 0, is_named)
         resizing = instance.task_state.in_(_RESIZE_TASK_STATES).label("resizing")
         # During a cross-cell resize the instance exists in both cells. The cell that does not run it hides it.
         visible = instance.hidden.is_(None) | (instance.hidden == sa.false())
@@ -93,7 +94,8 @@ class CellCache:
             # A service goes down without any write, so its table is never skipped.
             services = self._services.read_changes(connection, {}, window)
             node_hosts = self._node_hosts.read_changes(connection, times)
-            if scope.is_quick and not (node_hosts.rows or node_hosts.deleted_ids):
+            # A malformed node is disabled, and only its whole row can show that it has been repaired.
+            if scope.is_quick and not (node_hosts.rows or node_hosts.deleted_ids or self.malformed_nodes):
                 return CellChanges(services, node_hosts)
             images = (self._image_properties, self._image_ids) if scope.with_images else ()
             caches = (self._nodes, self._instances, *images)

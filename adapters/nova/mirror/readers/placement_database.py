@@ -1,7 +1,8 @@
 """Cache of the resource providers and allocations in Placement's database."""
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -18,7 +19,7 @@ from shardsched.adapters.nova.mirror.readers.change_tracker import (
 from shardsched.adapters.nova.mirror.readers.write_times import WriteTimes, read_write_times
 from shardsched.db.documents import encode
 from shardsched.db.sql.database import rows_among
-from shardsched.model.providers import SHARING_TRAIT, Provider, SharingProvider
+from shardsched.model.providers import SHARING_TRAIT, Provider, ProviderAmounts, SharingProvider
 from shardsched.model.resources import Resource
 
 _providers = PLACEMENT.table("resource_providers")
@@ -118,13 +119,23 @@ class PlacementCache:
                 ids.append(key)
         return children, [self._providers[key].uuid for key in ids[1:]]
 
-    def sharing_providers(self) -> tuple[SharingProvider, ...]:
+    @property
+    def has_sharing_providers(self) -> bool:
+        return bool(self._sharing_ids)
+
+    def sharing_providers(self, held: Mapping[str, ProviderAmounts]) -> tuple[SharingProvider, ...]:
+        """Return them without the allocations that are also `held`, by consumer, since workers count the holds."""
+        counted_twice: Counter[tuple[str, str]] = Counter()
+        for consumer, amounts in held.items():
+            allocated = Counter({(uuid, name): amount for _, uuid, name, amount in self.allocations(consumer)})
+            counted_twice += allocated & Counter(dict(amounts))
+
         def describe(key: int) -> SharingProvider:
             uuid, ancestors, ancestor = self._providers[key].uuid, [], self._providers[key]
             while ancestor.parent_id in self._providers:
                 ancestor = self._providers[ancestor.parent_id]
                 ancestors.append(ancestor.uuid)
-            used = tuple(sorted(self.usage(uuid)[0].items()))
+            used = tuple((name, it - counted_twice[uuid, name]) for name, it in sorted(self.usage(uuid)[0].items()))
             return SharingProvider(uuid, self._as_provider(key, 0), used, tuple(ancestors))
 
         return tuple(map(describe, sorted(self._sharing_ids)))

@@ -14,8 +14,9 @@ from shardsched.adapters.nova.databases.connections import SourceDatabase
 WriteTimes = Mapping[str, datetime.datetime]
 """The tables that have been idle for a while, each with a time that changes with its next write."""
 
-# The time has a resolution of one second, so a second write could leave a recent time unchanged.
-_SETTLE_TIME: Final = datetime.timedelta(seconds=2)
+# MariaDB records the second in which the last committed transaction began. Another transaction that began in that
+# second could commit later and leave the time unchanged, so the time must be older than the lock wait timeout of 50 s.
+_SETTLE_TIME: Final = datetime.timedelta(seconds=60)
 _QUERY = sa.text(
     "SELECT table_name, COALESCE(update_time, create_time), NOW() FROM information_schema.tables "
     "WHERE table_schema = DATABASE() AND engine = 'InnoDB' AND table_name IN :names"
