@@ -1,6 +1,5 @@
 """Discovers the NUMA topology, CPUs and PCI devices of a Linux machine from sysfs."""
 
-import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from shardsched.model.errors import InvalidInput
-from shardsched.model.numa.cpu_lists import numbers_in, parse_mask
+from shardsched.model.numa.cpu_lists import numbers_in, parse_mask, union
 from shardsched.model.numa.topology import CoreType, CpuKind, Device, HugePages, NumaNode
 
 Core = tuple[int, ...]
@@ -21,26 +20,49 @@ _CONSOLE_VENDORS = {"1a03", "102b", "19e5", "1234", "1013", "15ad", "1b36", "1af
 # A CPU whose `cpu_capacity` is below this fraction of the machine's highest `cpu_capacity` is an efficiency core.
 _EFFICIENCY_CORE_RATIO = 0.75
 _MEMORY_TOTAL = re.compile(r"MemTotal:\s*(\d+) kB")
+_GPU_NODE = re.compile(r"Node:\s*(\d+)")
 
 
 def discover(root: Path) -> tuple[NumaNode, ...]:
-    """Return the machine's NUMA cells, without offline CPUs. Raises InvalidInput if `root` is not a sysfs."""
-    cpus = _CpuReader(root)
+    """Return the machine's NUMA cells, without offline CPUs. Raises InvalidInput if `root` is not a sysfs.
+
+    The `proc` folder beside `root` is read for what sysfs does not say.
+    """
+    cpus, proc = _CpuReader(root), root.resolve().parent / "proc"
     if not cpus.online:
         raise InvalidInput(f"{root}/devices/system/cpu/online lists no CPUs; this needs the sysfs of a Linux machine")
     folders = {int(path.name[4:]): path for path in (root / "devices/system/node").glob("node[0-9]*")}
     devices = list(_read_devices(root))
     if not folders:
         # The kernel was built without NUMA support.
-        memory_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+        if not (memory_mb := _read_memory_mb(proc)):
+            raise InvalidInput(f"{root} has no NUMA nodes, so the size of the memory must come from {proc}/meminfo")
         return (cpus.read_node(0, cpus.online, memory_mb, root / "kernel/mm", (device for _, device in devices)),)
+    masks = {node_id: _read_cpus(it / "cpulist", it / "cpumap") & cpus.online for node_id, it in folders.items()}
+    # A CPU stays online when its NUMA node is offline, and the node then has no folder.
+    first_unused_id = min(set(range(len(folders) + 1)) - folders.keys())
+    for cpu in numbers_in(cpus.online & ~union(masks.values())):
+        node_id = next(cpus.linked_nodes(cpu), first_unused_id)
+        masks[node_id] = masks.get(node_id, 0) | 1 << cpu
+    gpu_memory = _gpu_memory_nodes(proc)
+    masks = {node_id: mask for node_id, mask in masks.items() if mask or node_id not in gpu_memory}
     nodes = []
-    for node_id, folder in sorted(folders.items()):
-        total = _MEMORY_TOTAL.search(_read_text(folder / "meminfo"))
-        local_devices = (device for node, device in devices if (node if node in folders else min(folders)) == node_id)
-        online = _read_cpu_mask(folder / "cpulist") & cpus.online
-        nodes.append(cpus.read_node(node_id, online, int(total[1]) >> 10 if total else 0, folder, local_devices))
+    for node_id, mask in sorted(masks.items()):
+        folder = root / f"devices/system/node/node{node_id}"
+        local_devices = (device for node, device in devices if (node if node in masks else min(masks)) == node_id)
+        nodes.append(cpus.read_node(node_id, mask, _read_memory_mb(folder), folder, local_devices))
     return tuple(nodes)
+
+
+def _gpu_memory_nodes(proc: Path) -> set[int]:
+    """Return the NUMA nodes that are the memory of NVIDIA GPUs. Other nodes without CPUs are the host's memory."""
+    statuses = map(_read_text, proc.glob("driver/nvidia/gpus/*/numa_status"))
+    return {int(node_id) for status in statuses for node_id in _GPU_NODE.findall(status)}
+
+
+def _read_memory_mb(folder: Path) -> int:
+    total = _MEMORY_TOTAL.search(_read_text(folder / "meminfo"))
+    return int(total[1]) >> 10 if total else 0
 
 
 class _CpuReader:
@@ -50,11 +72,15 @@ class _CpuReader:
         self._atom_cpus = _read_cpu_mask(root / "devices/cpu_atom/cpus")
         self._max_capacity = max((self._read_number(cpu, "cpu_capacity") for cpu in numbers_in(self.online)), default=0)
 
+    def linked_nodes(self, cpu: int) -> Iterator[int]:
+        return (int(link.name[4:]) for link in (self._folder / f"cpu{cpu}").glob("node[0-9]*"))
+
     def read_node(self, node_id: int, mask: int, memory_mb: int, folder: Path, devices: Iterable[Device]) -> NumaNode:
         cores, ungrouped_cpus = [], mask
         for cpu in numbers_in(mask):
             if ungrouped_cpus & (1 << cpu):
-                siblings = _read_cpu_mask(self._folder / f"cpu{cpu}/topology/thread_siblings_list")
+                topology = self._folder / f"cpu{cpu}/topology"
+                siblings = _read_cpus(topology / "thread_siblings_list", topology / "thread_siblings")
                 threads = (siblings | (1 << cpu)) & ungrouped_cpus
                 cores.append(numbers_in(threads))
                 ungrouped_cpus &= ~threads
@@ -74,7 +100,9 @@ class _CpuReader:
     def _last_level_cache(self, cpu: int) -> int:
         """Return the mask of the CPUs that share this CPU's last-level cache."""
         folders = (self._folder / f"cpu{cpu}/cache").glob("index[0-9]*")
-        caches = ((_read_int(folder / "level"), _read_cpu_mask(folder / "shared_cpu_list")) for folder in folders)
+        caches = (
+            (_read_int(it / "level"), _read_cpus(it / "shared_cpu_list", it / "shared_cpu_map")) for it in folders
+        )
         return max(caches, default=(0, 0))[1]
 
     def _core_kind(self, cpu: int) -> tuple[CoreType, int]:
@@ -122,6 +150,14 @@ def _read_text(path: Path) -> str:
 def _read_int(path: Path) -> int:
     text = _read_text(path)
     return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else -1
+
+
+def _read_cpus(list_file: Path, bitmap_file: Path) -> int:
+    """Read a set of CPUs. Old kernels write only the bitmap, in hexadecimal."""
+    try:
+        return _read_cpu_mask(list_file) or int(_read_text(bitmap_file).replace(",", "") or "0", 16)
+    except ValueError:
+        raise InvalidInput(f"{bitmap_file}: expected a bitmap of CPUs, such as 00000000,000000ff") from None
 
 
 def _read_cpu_mask(path: Path) -> int:

@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -93,7 +94,10 @@ class HTTPExtender(Plugin):
         with self._advise_slots:
             if verb := self._config["filter_verb"]:
                 hosts, args = {node.host for node in nodes}, self._build_extender_args(request, nodes)
-                reasons = self._call(verb, args, lambda body: messages.parse_filter_result(body, hosts))
+                parse = partial(
+                    messages.parse_filter_result, hosts=hosts, sent_names=self._config["node_cache_capable"]
+                )
+                reasons = self._call(verb, args, parse)
                 rejected = {host: reason[:_MAX_REASON_LENGTH] for host, reason in (reasons or {}).items()}
             verb = self._config["prioritize_verb"]
             if verb and (feasible := [node for node in nodes if node.host not in rejected]):

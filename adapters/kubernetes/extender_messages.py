@@ -47,16 +47,17 @@ def build_binding_args(request: Request, instance: str, host: str) -> dict[str, 
     return {"PodName": name, "PodNamespace": namespace, "PodUID": uid, "Node": host}
 
 
-def parse_filter_result(body: bytes, hosts: Collection[str]) -> dict[str, str]:
+def parse_filter_result(body: bytes, hosts: Collection[str], *, sent_names: bool) -> dict[str, str]:
     """Return the reason for each host that the extender rejected. Raises ErrorResponse or ValueError."""
     result = _convert(msgspec.json.decode(body), _FilterResult)
     if result.error:
         raise ErrorResponse(result.error)
-    if result.nodenames is None:
+    # An extender that was sent whole nodes answers in `Nodes`, and may leave anything in `NodeNames`.
+    if result.nodenames is None or (result.nodes is not None and not sent_names):
         items = _convert(result.nodes or {}, _NodeList).items or []
         passing_hosts = {_convert(_convert(item, _NodeObject).metadata, _Metadata).name for item in items}
     else:
-        passing_hosts = set(result.nodenames)
+        passing_hosts = set(result.nodenames) - {""}
     if unknown_hosts := passing_hosts.difference(hosts):
         raise ValueError(f"the host {quoted(min(unknown_hosts))} was not in the request")
     reasons = (result.failednodes or {}) | (result.failedandunresolvablenodes or {})

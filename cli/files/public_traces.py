@@ -3,6 +3,7 @@
 A request's flavor is `large.N` if it has at least 4 CPUs, and `small.N` otherwise.
 """
 
+import itertools
 import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -134,8 +135,12 @@ def _alibaba_resources(cells: CsvRecord) -> dict[str, int]:
 
 
 def _alibaba_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
+    # The `multigpu` variants have no times, so one request arrives each second and none departs.
+    has_times = any(find_table(source, column) for column in ("creation_time", "deletion_time"))
+    seconds = itertools.count()
+
     def read(cells: CsvRecord) -> Arrival:
-        count, at = cells.integer("num_gpu"), cells.number("creation_time")
+        count, at = cells.integer("num_gpu"), cells.number("creation_time") if has_times else next(seconds)
         devices = [{"model": "*", "count": count, "milli": cells.integer("gpu_milli")}] if count else []
         pod = {"instances": [cells.required("name")], "resources": _alibaba_resources(cells), "devices": devices}
         if cells.text("gpu_spec"):
@@ -143,7 +148,8 @@ def _alibaba_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
         duration = max(0.0, cells.number("deletion_time") - at) if cells.text("deletion_time") else None
         return Arrival(at, parse_request(pod), duration)
 
-    return read_records(source, ("gpu_milli", "name", "cpu_milli", "memory_mib", "num_gpu", "creation_time"), read)
+    columns = ("gpu_milli", "name", "cpu_milli", "memory_mib", "num_gpu")
+    return read_records(source, (*columns, "creation_time") if has_times else columns, read)
 
 
 def _alibaba_hosts(source: InputFile) -> Inventory:

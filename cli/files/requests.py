@@ -1,16 +1,20 @@
 """Reads requests from JSON Lines, JSON or YAML."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import TypeVar
 
 from shardsched.api.validation.requests import parse_request
 from shardsched.cli.files.formats.documents import read_documents
 from shardsched.cli.files.formats.input_file import InputFile, read_input_file
-from shardsched.model.errors import InvalidInput
+from shardsched.cli.views.messages import warn
+from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.request import Request
 
 T = TypeVar("T")
 RequestCheck = Callable[[Request], None]
+
+_MAX_WARNINGS = 10
 
 
 def read_requests(path: str, check: RequestCheck | None = None, *, already_running: bool = False) -> list[Request]:
@@ -22,7 +26,19 @@ def read_requests(path: str, check: RequestCheck | None = None, *, already_runni
             check(request)
         return request
 
-    return read_entries(read_input_file(path), read)
+    requests = read_entries(read_input_file(path), read)
+    padded = dict.fromkeys(name for request in requests for name in _names_in(request) if name != name.strip())
+    for name in islice(padded, _MAX_WARNINGS):
+        warn(f"the name {quoted(name)} has white space; did you mean {quoted(name.strip())}?")
+    return requests
+
+
+def _names_in(request: Request) -> Iterator[str]:
+    owners = (request.flavor, request.image, request.group, request.gang)
+    yield from filter(None, (owner.name for owner in owners if owner))
+    yield from filter(None, (request.id, request.project, request.zone, request.host, request.profile))
+    yield from (*request.instances, *request.resources, *request.exclude)
+    yield from (*request.traits.required, *request.traits.forbidden)
 
 
 def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T]:

@@ -27,6 +27,15 @@ def test_a_likely_typo_in_an_inventory_is_loaded_with_a_warning(run, inventory, 
     assert (ran.status, warning in reported, warning in ran.err) == (0, True, True)
 
 
+@pytest.mark.parametrize(
+    "fields", [{"instances": ["web "]}, {"project": "web "}, {"group": {"name": "web ", "policy": "affinity"}}]
+)
+def test_a_padded_name_in_a_request_is_placed_with_a_warning(run, fields):
+    run("inventory load", file=FLEET)
+    ran = run("schedule", file=[on("ssd-01") | fields])
+    assert (ran.status, "'web ' has white space; did you mean 'web'?" in ran.err) == (0, True)
+
+
 def test_a_custom_resource_class_causes_no_warning(run):
     hosts = [{"name": "a", "resources": {"CUSTOM_VCPU": 1, "LICENCES": 2, "NUMA_MEMORY_MB": 1, "VCPU": 1}}]
     assert run("inventory load -f json", file=json.dumps({"hosts": hosts})).rows[0]["warnings"] == []

@@ -79,6 +79,11 @@ PUBLIC = {
         "a,1000,1024,1,600,0,10\nb,1000,1024,1,600,5,20\nc,1000,1024,1,600,11,20\n",
         "openb_node_list_gpu_node.csv": "sn,cpu_milli,memory_mib,gpu,model\nn,8000,8192,1,T4\n",
     },
+    "alibaba-without-times": {
+        "openb_pod_list_default.csv": "name,cpu_milli,memory_mib,num_gpu,gpu_milli\n"
+        "a,1000,1024,1,600\nb,1000,1024,1,600\nc,1000,1024,1,400\n",
+        "openb_node_list_gpu_node.csv": "sn,cpu_milli,memory_mib,gpu,model\nn,8000,8192,1,T4\n",
+    },
     "azure": {
         "v1.dev.txt": "0 a,|,a\n600 a\n",
         "v1.dev.c2100000.txt": "0 U0,|,C0\n600 C0\n",

@@ -84,6 +84,41 @@ def test_a_discovered_machine_loads_and_takes_pools(run, tmp_path):
     assert ["-", "shared", "1,3-4"] in map(str.split, run("host cpusets m1").out.splitlines())
 
 
+def discovered(run, root, files):
+    write(root, {"sys/devices/system/cpu/online": "0-3"} | files)
+    (host,) = run("inventory discover --sysfs sys --format json").rows[0]["hosts"]
+    return host["resources"], {node["id"]: node.get("cores", []) for node in host["numa"]}
+
+
+def node_files(number, **files):
+    files |= {"meminfo": f"Node {number} MemTotal: 1048576 kB"}
+    return {f"sys/devices/system/node/node{number}/{name}": text for name, text in files.items()}
+
+
+def test_online_cpus_of_an_offline_node_are_kept(run, tmp_path):
+    resources, cores = discovered(run, tmp_path, node_files(1, cpulist="2-3"))
+    assert (resources, cores) == ({"VCPU": 4, "MEMORY_MB": 1024}, {0: [[0], [1]], 1: [[2], [3]]})
+
+
+def test_gpu_memory_is_left_out_and_other_nodes_without_cpus_are_kept(run, tmp_path):
+    files = node_files(0, cpulist="0-3") | node_files(1, cpulist="") | node_files(255, cpulist="")
+    files["proc/driver/nvidia/gpus/0004:04:00.0/numa_status"] = "Node: 255\nStatus: online"
+    resources, cores = discovered(run, tmp_path, files)
+    assert (resources["MEMORY_MB"], list(cores)) == (2048, [0, 1])
+
+
+def test_an_old_kernels_bitmaps_are_read(run, tmp_path):
+    files = node_files(0, cpumap="00000000,00000005") | node_files(1, cpumap="00000000,0000000a")
+    files["sys/devices/system/cpu/cpu0/topology/thread_siblings"] = "00000005"
+    assert discovered(run, tmp_path, files)[1] == {0: [[0, 2]], 1: [[1], [3]]}
+
+
+def test_without_numa_nodes_the_memory_comes_from_the_same_machines_proc(run, tmp_path):
+    write(tmp_path, {"sys/devices/system/cpu/online": "0-3"})
+    assert "proc/meminfo" in run("inventory discover --sysfs sys").err
+    assert discovered(run, tmp_path, {"proc/meminfo": "MemTotal: 2097152 kB"})[0] == {"VCPU": 4, "MEMORY_MB": 2048}
+
+
 def test_this_machine_is_discovered(run):
     (host,) = run("inventory discover --format json").rows[0]["hosts"]
     assert {cpu for node in host["numa"] for core in node.get("cores", ()) for cpu in core} >= os.sched_getaffinity(0)

@@ -95,6 +95,15 @@ def test_the_extenders_reasons_reach_the_caller_and_it_is_called_only_for_its_re
     assert message["Pod"]["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "1"}
 
 
+@pytest.mark.parametrize(("is_cache_capable", "expected"), [(False, "a"), (True, "b")])
+def test_node_names_take_precedence_only_from_a_node_cache_capable_extender(
+    extended, server, is_cache_capable, expected
+):
+    cloud = extended(f"extender_filter_verb = filter\nextender_node_cache_capable = {is_cache_capable}\n")
+    server.answers["filter"] = {"Nodes": {"items": [{"metadata": {"name": "a"}}]}, "NodeNames": ["b", ""]}
+    assert hosts_of(cloud.client.schedule(request("vm"))) == [expected]
+
+
 def drip(handler):
     handler.reply(200, b"", length=1000)
     for _ in range(1000):
