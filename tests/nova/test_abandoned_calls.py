@@ -1,6 +1,7 @@
 """A call whose caller has gone claims nothing, and a call from an old API request is still served."""
 
 import datetime
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +47,8 @@ def test_only_the_calls_that_nobody_waits_for_are_dropped(cloud):
 
     with ThreadPoolExecutor() as pool:
         command = [sys.executable, "-P", "-c", CALL_AND_EXIT, cloud.nova_conf]
-        exited = pool.submit(subprocess.check_output, command, env=environment(), text=True, timeout=120)
+        same_imports = environment(PYTHONPATH=os.pathsep.join(sys.path))
+        exited = pool.submit(subprocess.check_output, command, env=same_imports, text=True, timeout=120)
         nova.call("POST", f"/servers/{migrating.id}/action", {"migrate": None})
         anywhere = {"host": None, "block_migration": "auto"}
         nova.call("POST", f"/servers/{live_migrating.id}/action", {"os-migrateLive": anywhere})
