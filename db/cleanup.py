@@ -1,4 +1,4 @@
-"""Deletes rows that are no longer needed, a limited number at a time. Any worker may do this at any moment."""
+"""Deletes all rows that are no longer needed, in short transactions. Any worker may do this at any moment."""
 
 from typing import Final
 
@@ -11,7 +11,7 @@ from shardsched.db.nodes import changelog
 from shardsched.db.schema import changes as log
 from shardsched.db.schema import claims, kind_tags, operations, releases, scopes, workers
 from shardsched.db.services import cancellation
-from shardsched.db.sql.database import Database
+from shardsched.db.sql.database import Database, chunks
 from shardsched.db.sql.dialects import read_clock
 
 # The entries kept in each stream of the changelog. A worker that falls further behind reloads its shard.
@@ -28,14 +28,15 @@ def delete_old_rows(database: Database, shard: str) -> None:
             database.execute(in_stream.where(log.c.seq <= head - ENTRIES_KEPT))
     expired = releases.c.released_at < now - LATE_COPY_SECONDS
     cut_at = sa.select(releases.c.released_at).where(expired).order_by(releases.c.released_at).offset(_MAX_DELETED)
-    cut = database.read(lambda connection: connection.scalar(cut_at.limit(1)))
-    database.execute(releases.delete().where(expired if cut is None else releases.c.released_at <= cut))
+    while (cut := database.read(lambda connection: connection.scalar(cut_at.limit(1)))) is not None:
+        database.execute(releases.delete().where(releases.c.released_at <= cut))
+    database.execute(releases.delete().where(expired))
     database.execute(operations.delete().where(operations.c.done_at < now - OPERATION_RETENTION_SECONDS))
     label_index.delete_unused(database)
     no_member = ~sa.exists().where(claims.c.group_key == scopes.c.key)
     no_label = ~sa.exists().where(kind_tags.c.tag == sa.func.coalesce(scopes.c.parent, scopes.c.key))
-    unused_lock_rows = sa.select(scopes.c.key).where(no_member, no_label).limit(_MAX_DELETED)
-    if keys := database.read(lambda connection: connection.scalars(unused_lock_rows).all()):
+    unused_lock_rows = sa.select(scopes.c.key).where(no_member, no_label)
+    for keys in chunks(database.read(lambda connection: connection.scalars(unused_lock_rows).all())):
         database.execute(scopes.delete().where(scopes.c.key.in_(keys)))
     cancellation.delete_old(database, now)
     database.write(lambda connection: _delete_dead_workers(connection, shard, now))

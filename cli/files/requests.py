@@ -43,10 +43,8 @@ def _names_in(request: Request) -> Iterator[str]:
 
 def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T]:
     """Call `read(value, unquoted)` for each document, or for each item if the document is a list."""
-    if not (documents := read_documents(source)):
-        raise InvalidInput(f"{source.name} holds no requests")
-    entries = []
-    for document in documents:
+    entries, document = [], None
+    for document in read_documents(source):
         is_list = isinstance(document.value, list)
         for index, raw in enumerate(document.value if is_list else [document.value]):
             try:
@@ -54,4 +52,6 @@ def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T
             except InvalidInput as error:
                 path = (index, *error.path) if is_list else error.path
                 raise source.error_at(document.line_of(path), error) from None
+    if document is None:
+        raise InvalidInput(f"{source.name} holds no requests")
     return entries

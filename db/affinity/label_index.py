@@ -23,7 +23,7 @@ from shardsched.model.labels import topology_counts
 from shardsched.model.labels.topology_counts import AffinityTerm, LabelSet, index_keys_of_labels, index_keys_of_term
 from shardsched.model.request import Request, digest_of
 
-_MAX_DELETED: Final = 1000
+_DELETED_AT_ONCE: Final = 1000
 # Stands in for a shard name when adopting. Adoption ignores constraints, so it locks only to block the clean-up.
 _ADOPTION: Final = ""
 
@@ -60,8 +60,10 @@ def find_label_sets(
 
 
 def delete_unused(database: Database) -> None:
-    if unused := database.read(lambda connection: connection.execute(_UNUSED.limit(_MAX_DELETED)).all()):
-        database.write(lambda connection: _delete(connection, {key: _decode(text) for key, text in unused}))
+    """Delete every label set that no claim has, in short transactions, because each one blocks claims."""
+    unused = database.read(lambda connection: connection.execute(_UNUSED).all())
+    for rows in chunks(unused, _DELETED_AT_ONCE):
+        database.write(functools.partial(_delete, unused={key: _decode(text) for key, text in rows}))
 
 
 def _lock(connection: sa.Connection, shard: str, own_tags: Set[str], cross_shard_tags: Set[str]) -> None:

@@ -8,6 +8,7 @@ WIDTH: Final = 420
 HEIGHT: Final = 210
 LEFT, RIGHT, TOP, BOTTOM = 58, 404, 10, 174
 _MAX_TICK_INTERVALS: Final = 5
+_SMALLEST_RANGE: Final = 1e-9
 
 Points = Sequence[tuple[float, float]]
 
@@ -29,8 +30,9 @@ class Chart(NamedTuple):
 
 
 def chart(title: str, series: Sequence[Points], x: Axis, y: Axis) -> Chart:
-    max_x = max((point[0] for line in series for point in line), default=0) or 1
-    max_y = max((point[1] for line in series for point in line), default=0) or 1
+    # A range that is too small to divide into ticks is drawn like an empty one.
+    max_x = max((point[0] for line in series for point in line if point[0] >= _SMALLEST_RANGE), default=1)
+    max_y = max((point[1] for line in series for point in line if point[1] >= _SMALLEST_RANGE), default=1)
     y_ticks = _ticks(max_y, y)
 
     def to_x(value: float) -> float:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 from shardsched.api.validation.requests import parse_inventory
@@ -49,7 +50,7 @@ def parse_inventory_file(source: InputFile) -> InventoryFile:
 
 
 def _from_document(source: InputFile) -> InventoryFile:
-    if not (documents := read_documents(source)):
+    if not (documents := list(islice(read_documents(source), 2))):
         raise InvalidInput(f"{source.name} is empty")
     document, *others = documents
     if others:

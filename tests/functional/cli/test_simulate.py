@@ -129,6 +129,13 @@ def test_the_report_is_one_file_that_a_browser_draws_and_names_stay_text(run, tm
     assert "75.00%" in page
 
 
+@pytest.mark.parametrize("seconds", [1e-300, 5e-324])
+def test_a_report_is_written_for_a_trace_that_lasts_almost_no_time(run, seconds):
+    trace = [request("a", at=0), request("b", at=seconds)]
+    assert run("simulate --hosts 2 --report r.html", file=trace).status == 0
+    assert "<polyline" in Path("r.html").read_text()
+
+
 def test_an_instance_name_that_is_reused_while_running_needs_its_own_capacity(simulate):
     trace = [request("vm", vcpu=4, at=at, duration=100) for at in (0, 0, 1, 200)]
     assert simulate(trace)[0]["placed"] == 3

@@ -13,7 +13,7 @@ from shardsched.api import ErrorCode, InvalidInput, Placed
 from shardsched.api.validation.requests import parse_request
 from shardsched.cli.wiring import build_database, open_scheduler
 from shardsched.db import schema
-from shardsched.db.affinity import related_instances
+from shardsched.db.affinity import label_index, related_instances
 
 RACKS = {"a1": "a", "a2": "a", "b1": "b", "b2": "b"}
 WEB, DB = {"app": "web"}, {"app": "db"}
@@ -107,7 +107,7 @@ def test_a_rule_waits_for_a_labelled_claim_in_another_shard_but_two_labelled_cla
     assert (accepted, refusal.funnel[-1].step) == ([True], "anti_affinity")
 
 
-def test_label_sets_and_lock_scopes_are_deleted_with_their_last_instance(any_cloud):
+def test_label_sets_and_lock_scopes_are_deleted_with_their_last_instance(any_cloud, monkeypatch):
     cloud = any_cloud
 
     def rows():
@@ -119,6 +119,8 @@ def test_label_sets_and_lock_scopes_are_deleted_with_their_last_instance(any_clo
     cloud.ledger.clean_up("default")
     assert cloud.client.schedule(request("late", labels=WEB, host="a2")).funnel[-1].step == "others' anti_affinity"
     cloud.client.release(["shy", "web"])
+    # One clean-up must delete them all, however many transactions that takes.
+    monkeypatch.setattr(label_index, "_DELETED_AT_ONCE", 1)
     cloud.ledger.clean_up("default")
     assert rows() == [0, 0, 0]
 

@@ -49,6 +49,8 @@ def test_every_form_gives_the_same_requests_in_order(read, text):
         (f"{A}\n{B[:-1]}", 2, "ends too soon"),
         (f'{A}\n{B[:-1]}, "id": "c"}}', 2, "'id' is given twice"),
         (f"{A}\n7", 2, "expected a map"),
+        # The rest of the file is not parsed, so a huge file is rejected at once.
+        ("{}\n{}\n{oops", 1, "'instances' is missing"),
         (f"---\n---\n{BLOCK.format('a')}---\n{BLOCK.format('b').replace('1', '1.5')}", 11, "whole number"),
     ],
 )
