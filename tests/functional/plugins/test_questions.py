@@ -31,6 +31,9 @@ def advised(using):
                         answer.rejected.append(Rejection(node, "Picky"))
                 return answer
 
+            def check(self):
+                pass
+
             def close(self):
                 pass
 
