@@ -11,11 +11,6 @@ from stack.shardsched_service import Shardsched
 SCHEDULERS = {"stock": stock_scheduler, "shardsched": Shardsched}
 
 
-def pytest_itemcollected(item):
-    # Both deployments are slow to start, so each is started once, in its own test process.
-    item.add_marker(pytest.mark.xdist_group("cloud" if "cloud" in item.fixturenames else "fleet"))
-
-
 @pytest.fixture(scope="module")
 def cloud(rabbitmq, mariadb, tmp_path_factory):
     """A running cloud with no scheduler. It is slow to start, and its services are busy even when idle."""

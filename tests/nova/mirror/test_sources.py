@@ -1,16 +1,16 @@
 """Tests how the sync reaches Nova's and Placement's databases, and that upgrades and bad cells do not stop it."""
 
 import contextlib
+import subprocess
 import uuid
 
 import pytest
 import sqlalchemy as sa
 
-from harness.deployments import wait_until
+from harness.deployments import COMMAND, wait_until
 from shardsched.adapters.nova.databases.connections import UnreadableSchema
 from shardsched.adapters.nova.mirror.readers import cell_database
 from shardsched.adapters.nova.mirror.service_check import ServiceChecker
-from shardsched.cli.main import main
 from stack.fleet import Host, uuid_of
 from stack.mirrored import cell2_at, new_uuid, small, two_cells
 
@@ -31,27 +31,28 @@ def column_renamed(mirror, database, table, column):
     return changed(mirror, database, f"{rename} {column} TO renamed", f"{rename} renamed TO {column}")
 
 
-def config_check(mirror, capsys):
+def config_check(mirror):
+    """Run it in a process of its own, because Nova's client changes oslo.messaging's defaults in this one."""
     options = [part for file in mirror.files for part in ("--config-file", file)]
-    status = main([*options, "config", "check"])
-    return status, " ".join("".join(capsys.readouterr()).split())
+    done = subprocess.run([*COMMAND, *options, "config", "check"], capture_output=True, text=True, check=False)
+    return done.returncode, " ".join((done.stdout + done.stderr).split())
 
 
 def wait_for_every_cell(mirror):
     wait_until(lambda: not mirror.run_pass().dead_cells, "every cell to be read")
 
 
-def test_the_schemas_of_this_release_are_known(quick_mirror_of, capsys):
+def test_the_schemas_of_this_release_are_known(quick_mirror_of):
     mirror = quick_mirror_of(two_cells())
     assert mirror.run_pass().warnings == ()
-    status, said = config_check(mirror, capsys)
+    status, said = config_check(mirror)
     assert (status, "schema revision" in said, "lacks" in said) == (0, False, False)
 
 
 @pytest.mark.parametrize(
     ("database", "table"), [("api", "aggregates"), ("cell2", "compute_nodes"), ("placement", "allocations")]
 )
-def test_a_new_revision_with_a_new_column_is_only_a_warning(quick_mirror_of, capsys, database, table):
+def test_a_new_revision_with_a_new_column_is_only_a_warning(quick_mirror_of, database, table):
     mirror = quick_mirror_of(two_cells())
     set_revision = "UPDATE alembic_version SET version_num ="
     with (
@@ -66,28 +67,28 @@ def test_a_new_revision_with_a_new_column_is_only_a_warning(quick_mirror_of, cap
             assert (findings.dead_cells, mirror.used()) == ({}, {"a": 1})
             mirror.sync.step_down()
             mirror.sync = mirror.new_sync()
-        status, said = config_check(mirror, capsys)
+        status, said = config_check(mirror)
         assert (status, "unknown schema revision 'new" in said) == (0, True)
     assert mirror.run_pass().warnings == ()
 
 
-def test_a_cell_that_lacks_a_column_is_dead_until_it_has_it(quick_mirror_of, capsys):
+def test_a_cell_that_lacks_a_column_is_dead_until_it_has_it(quick_mirror_of):
     mirror = quick_mirror_of(two_cells())
     with column_renamed(mirror, "cell2", "compute_nodes", "pci_stats"):
         mirror.delete(uuid_of("on-a"))
         assert "lacks the column compute_nodes.pci_stats" in mirror.run_pass().dead_cells[CELL2]
         assert (mirror.used(), mirror.hold(mirror.request(new_uuid()))) == ({"b": 2}, "a")
-        status, said = config_check(mirror, capsys)
+        status, said = config_check(mirror)
         assert (status, "no host would be used in the cell 'cell2'" in said) == (0, True)
     wait_for_every_cell(mirror)
 
 
-def test_a_column_that_the_api_database_lacks_is_named(quick_mirror_of, capsys):
+def test_a_column_that_the_api_database_lacks_is_named(quick_mirror_of):
     mirror = quick_mirror_of(two_cells())
     with column_renamed(mirror, "api", "instance_group_policy", "rules"):
         with pytest.raises(UnreadableSchema, match=r"\[api_database\].* lacks the column instance_group_policy.rules"):
             mirror.run_pass()
-        status, said = config_check(mirror, capsys)
+        status, said = config_check(mirror)
         assert (status, "lacks the column instance_group_policy.rules" in said) == (2, True)
     assert mirror.run_pass().dead_cells == {}
 
