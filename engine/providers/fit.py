@@ -21,7 +21,7 @@ from shardsched.engine.providers.candidates import (
     requested_amounts,
     sharing_in_tree,
 )
-from shardsched.engine.providers.search import Choice, Search, list_parts, room_left
+from shardsched.engine.providers.search import AllocationSearch, Choice, list_parts, room_left
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.unit_limits import allows_amount, unit_limit
 from shardsched.model.fleet import Node, NodeUsage
@@ -33,7 +33,7 @@ from shardsched.model.request import Request
 _ALLOCATIONS_COMPARED: Final = 64
 
 
-class Problem(NamedTuple):
+class QueryContext(NamedTuple):
     """Everything but a node's tree that decides whether a query fits there."""
 
     query: ProviderQuery
@@ -44,7 +44,7 @@ class Problem(NamedTuple):
         return list_candidates(tree, self.root_supply, self.sharing, self.query)
 
     def search(self, candidates: Sequence[Candidate], labels: dict[int, Hashable]) -> Iterator[Choice]:
-        return iter(Search(self.query, candidates, list_parts(self.query, candidates, self.sharing), labels))
+        return iter(AllocationSearch(self.query, candidates, list_parts(self.query, candidates, self.sharing), labels))
 
 
 class _NodeState(NamedTuple):
@@ -77,14 +77,14 @@ class ProviderFit:
         requirements = (guest, replace(guest, cells=()), None) if guest and has_devices(self._queries) else (None,)
         for required in requirements:
             for query in self._queries:
-                problem = Problem(query, self._sharing, self._root_supply(query, row))
-                if self._named_nodes(query)[row] and (found := _best_choice(problem, state, required)):
+                context = QueryContext(query, self._sharing, self._root_supply(query, row))
+                if self._named_nodes(query)[row] and (found := _best_choice(context, state, required)):
                     choice, uuids = found
                     devices = _device_providers(query, choice, uuids, guest) if guest else ()
                     return _to_allocation(query, choice, uuids), query, devices
         raise AssertionError(f"the providers of {node.host} cannot supply a request that passed the filter")
 
-    def problems(self, among: Mask) -> Iterator[tuple[Problem, Mask]]:
+    def contexts(self, among: Mask) -> Iterator[tuple[QueryContext, Mask]]:
         """Split the nodes by query and by what their roots can supply, which has few distinct values."""
         for query in self._queries:
             columns, left = self._root_columns(query), among & self._named_nodes(query)
@@ -94,7 +94,7 @@ class ProviderFit:
                 same = left.copy()
                 for column in columns:
                     same &= column == column[row]
-                yield Problem(query, sharing, self._root_supply(query, row, caps_free=True)), same
+                yield QueryContext(query, sharing, self._root_supply(query, row, caps_free=True)), same
                 left &= ~same
 
     def _evaluate(
@@ -105,8 +105,8 @@ class ProviderFit:
         key: Hashable,
     ) -> Mask:
         states, passing = self._hosts.distinct_states(kind, describe), np.zeros(len(self._hosts), bool)
-        for problem, rows in self.problems(~passing):
-            passing |= states.evaluate((problem, key), partial(_test_each, partial(fits, problem)), among=rows) > 0
+        for context, rows in self.contexts(~passing):
+            passing |= states.evaluate((context, key), partial(_test_each, partial(fits, context)), among=rows) > 0
         return passing
 
     def _with_held_amounts(self, shared: SharingProvider) -> SharingProvider:
@@ -182,27 +182,27 @@ def _test_each(test: Callable[[Hashable], bool], states: Sequence[Hashable]) -> 
     return list(map(test, states))
 
 
-def _fits(problem: Problem, tree: TreeState) -> bool:
-    return next(problem.search(problem.candidates(tree), {}), None) is not None
+def _fits(context: QueryContext, tree: TreeState) -> bool:
+    return next(context.search(context.candidates(tree), {}), None) is not None
 
 
-def _fits_with_guest(problem: Problem, state: _NodeState, guest: Guest) -> bool:
-    candidates = problem.candidates(state.tree)
-    return next(_choices(problem, state, candidates, guest, is_exact=False), None) is not None
+def _fits_with_guest(context: QueryContext, state: _NodeState, guest: Guest) -> bool:
+    candidates = context.candidates(state.tree)
+    return next(_choices(context, state, candidates, guest, is_exact=False), None) is not None
 
 
-def _best_choice(problem: Problem, state: _NodeState, guest: Guest | None) -> tuple[Choice, list[str]] | None:
-    candidates = problem.candidates(state.tree)
-    choices = list(islice(_choices(problem, state, candidates, guest, is_exact=True), _ALLOCATIONS_COMPARED))
+def _best_choice(context: QueryContext, state: _NodeState, guest: Guest | None) -> tuple[Choice, list[str]] | None:
+    candidates = context.candidates(state.tree)
+    choices = list(islice(_choices(context, state, candidates, guest, is_exact=True), _ALLOCATIONS_COMPARED))
     # The exact search tells more providers apart, so it can run out of steps where the filter's search did not.
-    if not (choices := choices or list(islice(_choices(problem, state, candidates, guest, is_exact=False), 1))):
+    if not (choices := choices or list(islice(_choices(context, state, candidates, guest, is_exact=False), 1))):
         return None
     best = choices[0] if len(choices) == 1 else max(choices, key=partial(room_left, candidates))
     return best, _uuids_of(state, candidates)
 
 
 def _choices(
-    problem: Problem, state: _NodeState, candidates: Sequence[Candidate], guest: Guest | None, *, is_exact: bool
+    context: QueryContext, state: _NodeState, candidates: Sequence[Candidate], guest: Guest | None, *, is_exact: bool
 ) -> Iterator[Choice]:
     """Yield the allocations that suit the guest. With `is_exact`, unequal free amounts make providers unlike."""
     uuids, pools = _uuids_of(state, candidates), pools_by_provider(read_report(state.pending.report)) if guest else {}
@@ -211,11 +211,11 @@ def _choices(
         free = tuple(supply.free for supply in candidate.supply.values()) if is_exact or guest else ()
         ancestors = candidate.ancestors - {position} if is_exact else None
         labels[position] = free, ancestors, pools.get(uuids[position])
-    for choice in problem.search(candidates, labels):
+    for choice in context.search(candidates, labels):
         if guest is None:
             yield choice
         else:
-            providers = _device_providers(problem.query, choice, uuids, guest)
+            providers = _device_providers(context.query, choice, uuids, guest)
             if not failure_reason(state.pending, replace(guest, providers=providers)):
                 yield choice
 

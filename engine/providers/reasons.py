@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shardsched.engine.columns import Mask
 from shardsched.engine.providers.candidates import Candidate, TreeState, is_in_aggregates, is_in_tree
-from shardsched.engine.providers.fit import Problem, ProviderFit, describe_tree
+from shardsched.engine.providers.fit import ProviderFit, QueryContext, describe_tree
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.providers import ProviderQuery, RequestGroup
 from shardsched.model.request import Request
@@ -17,32 +17,32 @@ from shardsched.model.request import Request
 _MAX_GROUPS_NAMED: Final = 8
 
 
-class _Seen(NamedTuple):
+class _UsableProvider(NamedTuple):
     """A provider that one of the remaining nodes can use."""
 
     candidate: Candidate
     root: Candidate
-    problem: Problem
+    context: QueryContext
 
 
 class _Need(NamedTuple):
     text: str
-    test: Callable[[_Seen], bool]
+    test: Callable[[_UsableProvider], bool]
 
 
 def describe_shortage(hosts: HostTable, request: Request, left: Mask) -> str:
     query, suffixes = request.overrides.provider_queries[0], request.overrides.provider_suffixes
-    problems = [
-        (problem, rows) for problem, rows in ProviderFit(hosts, request).problems(left) if problem.query == query
+    contexts = [
+        (context, rows) for context, rows in ProviderFit(hosts, request).contexts(left) if context.query == query
     ]
-    if not problems:
+    if not contexts:
         return "none has the provider that the request names with in_tree"
     trees = hosts.distinct_states(TreeState, describe_tree)
     for suffix, key, needs in _needs_of_each_group(query, suffixes):
         # The counts are cached for each distinct tree, because a full cloud refuses the same request again and again.
         met = max(
-            int(trees.evaluate((_Need, problem, key), partial(_count_needs_met, problem, needs), among=rows).max())
-            for problem, rows in problems
+            int(trees.evaluate((_Need, context, key), partial(_count_needs_met, context, needs), among=rows).max())
+            for context, rows in contexts
         )
         if met < len(needs):
             unmet = " and ".join(need.text for need in needs[: met + 1])
@@ -65,13 +65,13 @@ def _needs_of_each_group(query: ProviderQuery, suffixes: Sequence[str]) -> Itera
         yield "", traits, [_Need(_with_trait(traits), partial(_supplies_with_trait, main, traits))]
 
 
-def _count_needs_met(problem: Problem, needs: Sequence[_Need], trees: Sequence[TreeState]) -> list[int]:
+def _count_needs_met(context: QueryContext, needs: Sequence[_Need], trees: Sequence[TreeState]) -> list[int]:
     """Return, for each tree, the most needs that one of its providers meets, counting from the first need."""
 
-    def count(seen: _Seen) -> int:
-        return len(list(takewhile(lambda need: need.test(seen), needs)))
+    def count(usable: _UsableProvider) -> int:
+        return len(list(takewhile(lambda need: need.test(usable), needs)))
 
-    return [max(count(_Seen(it, each[0], problem)) for it in each) for each in map(problem.candidates, trees)]
+    return [max(count(_UsableProvider(it, each[0], context)) for it in each) for each in map(context.candidates, trees)]
 
 
 def _needs(group: RequestGroup, *, is_main: bool) -> Iterator[_Need]:
@@ -86,23 +86,23 @@ def _needs(group: RequestGroup, *, is_main: bool) -> Iterator[_Need]:
         text = "in the required aggregates" if group.member_of else "outside the forbidden aggregates"
         yield _Need(text, lambda it: is_in_aggregates(it.candidate, group, it.root if is_main else None))
     if group.in_tree:
-        yield _Need(f"in the tree of {group.in_tree}", lambda it: is_in_tree(it.candidate, group, it.problem.sharing))
+        yield _Need(f"in the tree of {group.in_tree}", lambda it: is_in_tree(it.candidate, group, it.context.sharing))
 
 
 def _with_trait(traits: frozenset[str]) -> str:
     return f"with the trait {' or '.join(sorted(traits))}"
 
 
-def _can_supply(name: str, amount: int, seen: _Seen) -> bool:
-    return seen.candidate.can_supply([(name, amount)])
+def _can_supply(name: str, amount: int, usable: _UsableProvider) -> bool:
+    return usable.candidate.can_supply([(name, amount)])
 
 
-def _has_any_trait(traits: frozenset[str], seen: _Seen) -> bool:
-    return not seen.candidate.provider.traits.isdisjoint(traits)
+def _has_any_trait(traits: frozenset[str], usable: _UsableProvider) -> bool:
+    return not usable.candidate.provider.traits.isdisjoint(traits)
 
 
-def _supplies_with_trait(group: RequestGroup, traits: frozenset[str], seen: _Seen) -> bool:
-    return _has_any_trait(traits, seen) and any(seen.candidate.can_supply([wanted]) for wanted in group.resources)
+def _supplies_with_trait(group: RequestGroup, traits: frozenset[str], usable: _UsableProvider) -> bool:
+    return _has_any_trait(traits, usable) and any(usable.candidate.can_supply([wanted]) for wanted in group.resources)
 
 
 def _describe_combination(query: ProviderQuery, suffixes: Sequence[str]) -> str:

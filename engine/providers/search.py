@@ -15,7 +15,7 @@ from shardsched.model.providers import ProviderQuery, RequestGroup, SharingProvi
 MAX_STEPS: Final = 20_000
 
 
-class Part(NamedTuple):
+class GroupPart(NamedTuple):
     """What must come from one provider: a suffixed group, or one class of the unsuffixed group."""
 
     group: int  # Its position in the query.
@@ -25,10 +25,12 @@ class Part(NamedTuple):
 
 
 # The position of the chosen candidate for each part.
-Choice = tuple[tuple[Part, int], ...]
+Choice = tuple[tuple[GroupPart, int], ...]
 
 
-def list_parts(query: ProviderQuery, candidates: Sequence[Candidate], sharing: Sequence[SharingProvider]) -> list[Part]:
+def list_parts(
+    query: ProviderQuery, candidates: Sequence[Candidate], sharing: Sequence[SharingProvider]
+) -> list[GroupPart]:
     """Return the unsuffixed group's parts, and then the other groups with the hardest to place first."""
     main = query.groups[0]
     usable = [
@@ -38,7 +40,7 @@ def list_parts(query: ProviderQuery, candidates: Sequence[Candidate], sharing: S
         if is_in_tree(it, main, sharing) and not (it.sharing and main.in_tree)
     ]
     parts = [
-        Part(0, (wanted,), tuple(at for at in usable if candidates[at].can_supply([wanted])), wanted)
+        GroupPart(0, (wanted,), tuple(at for at in usable if candidates[at].can_supply([wanted])), wanted)
         for wanted in main.resources
     ]
     by_kind: dict[tuple[tuple[int, ...], RequestGroup], list[int]] = {}
@@ -52,7 +54,7 @@ def list_parts(query: ProviderQuery, candidates: Sequence[Candidate], sharing: S
         return not subtrees, subtrees, len(options[group]), -sum(amount for _, amount in group.resources)
 
     for number, kind in enumerate(sorted(by_kind, key=difficulty)):
-        parts += [Part(index, kind[1].resources, options[kind[1]], number) for index in by_kind[kind]]
+        parts += [GroupPart(index, kind[1].resources, options[kind[1]], number) for index in by_kind[kind]]
     return parts
 
 
@@ -70,7 +72,7 @@ def _options(
     )
 
 
-class Search:
+class AllocationSearch:
     """Iterates over a node's distinct allocations, starting with those that use the fullest providers.
 
     Providers with different `labels` are never interchangeable.
@@ -80,7 +82,7 @@ class Search:
         self,
         query: ProviderQuery,
         candidates: Sequence[Candidate],
-        parts: Sequence[Part],
+        parts: Sequence[GroupPart],
         labels: Mapping[int, Hashable] = {},
     ) -> None:
         self._query, self._candidates, self._labels = query, candidates, labels
@@ -97,7 +99,7 @@ class Search:
             self._signatures = [self._signature(position) for position in range(len(self._candidates))]
             yield from self._extend(0)
 
-    def _fullest_first(self, part: Part) -> tuple[int, ...]:
+    def _fullest_first(self, part: GroupPart) -> tuple[int, ...]:
         def room(position: int) -> tuple[int, int]:
             candidate = self._candidates[position]
             return sum(candidate.supply[name].free for name, _ in part.resources), len(candidate.provider.traits)
@@ -134,7 +136,7 @@ class Search:
         counts, examples = Counter(part.kind for part in suffixed), {part.kind: part for part in suffixed}
         return all(self._room(part, part.options) >= counts[kind] for kind, part in examples.items())
 
-    def _room(self, part: Part, options: Sequence[int]) -> int:
+    def _room(self, part: GroupPart, options: Sequence[int]) -> int:
         """Return how many parts like this one the candidates can still take."""
         most, is_isolated = len(self._parts), self._query.isolate and part.group
         room = 0
@@ -167,7 +169,7 @@ class Search:
                 yield from self._extend(option if like_parts > 1 else 0)
             self._give_back(part, position)
 
-    def _take(self, part: Part, position: int) -> None:
+    def _take(self, part: GroupPart, position: int) -> None:
         self._chosen.append(position)
         self._taken_kinds[position] += (part.kind,)
         for name, amount in part.resources:
@@ -175,7 +177,7 @@ class Search:
         if part.group and self._query.isolate:
             self._isolated.add(position)
 
-    def _give_back(self, part: Part, position: int) -> None:
+    def _give_back(self, part: GroupPart, position: int) -> None:
         self._chosen.pop()
         self._taken_kinds[position] = self._taken_kinds[position][:-1]
         for name, amount in part.resources:
