@@ -21,6 +21,11 @@ MEMBER_OF: Final = "member_of"
 CELL_DISABLED: Final = "cell_disabled"
 
 
+def hypervisor_of(hypervisor_type: object, version: object) -> str:
+    """Return the value by which a node rule on the field `hypervisor` names one version of a hypervisor."""
+    return f"{hypervisor_type} {version}"
+
+
 class Node(msgspec.Struct, frozen=True):
     """A compute node's attributes, without its usage. Most hosts have one node."""
 

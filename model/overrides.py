@@ -38,7 +38,7 @@ class NodeRule(msgspec.Struct, frozen=True, omit_defaults=True):
 
     # The rule's name in a refusal's funnel (the host count after each filter).
     step_name: str = msgspec.field(name="step")
-    field: Literal["name", "uuid", "lowercase_host", "cell", "cell_status", "aggregate"]
+    field: Literal["name", "uuid", "lowercase_host", "cell", "cell_status", "aggregate", "hypervisor"]
     values: tuple[str, ...]
     # The message when no node passes.
     reason: str

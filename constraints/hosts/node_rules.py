@@ -6,7 +6,7 @@ from shardsched.constraints.base import Constraint
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import CELL_DISABLED, MEMBER_OF, Node
+from shardsched.model.fleet import CELL_DISABLED, MEMBER_OF, Node, hypervisor_of
 from shardsched.model.overrides import NodeRule, Waiver
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request
@@ -19,6 +19,7 @@ _INDEXED_FIELDS: dict[str, Callable[[Node], str]] = {
 _SHARED_FIELDS: dict[str, Callable[[Node], Iterable[str]]] = {
     "cell": lambda node: (node.cell,),
     "cell_status": lambda node: ("disabled" if node.attributes.get(CELL_DISABLED) else "enabled",),
+    "hypervisor": lambda node: (hypervisor_of(*map(node.attributes.get, ("hypervisor_type", "hypervisor_version"))),),
     # Only nodes mirrored from Nova have aggregate uuids. For other nodes, the aggregate names are used.
     "aggregate": lambda node: node.attributes.get(MEMBER_OF, node.aggregates),
 }

@@ -64,7 +64,14 @@ CELL: Final = SourceSchema(
             "id deleted uuid host binary topic version disabled forced_down "
             "report_count last_seen_up created_at updated_at"
         ),
-        "instances": "id deleted uuid display_name host node project_id image_ref task_state hidden",
+        "instances": (
+            "id deleted uuid display_name host node project_id image_ref task_state hidden "
+            "vm_state power_state locked_by"
+        ),
+        "instance_extra": "instance_uuid pci_requests",
+        "instance_faults": "id instance_uuid created_at message",
+        "instance_info_caches": "instance_uuid network_info",
+        "migrations": "id deleted uuid instance_uuid migration_type status source_compute dest_compute created_at",
         "instance_system_metadata": "id deleted instance_uuid key value",
     },
 )
