@@ -4,10 +4,12 @@ import dataclasses
 import json
 from pathlib import Path
 
+import sqlalchemy
+
 from harness.servers import free_port
 from stack.clients import Compute
 from stack.deployment import Deployment, describe, launcher, write_conf
-from stack.fleet import Host, uuid_of
+from stack.fleet import ADMIN_TOKEN, MEMBER_TOKEN, Host, uuid_of
 from stack.releases import OF_COMPUTES, UNDER_TEST, python_of
 from stack.schedulers import consumers
 from stack.stubs import Stubs
@@ -46,6 +48,37 @@ class Cloud(Deployment):
         """Restart a compute that `kill(name)` ended. Its fake hypervisor has lost its guests."""
         self._spawn_compute(self.hosts[name])
         self._await_compute(self.hosts[name])
+
+    def hold_migrations(self, *servers):
+        """Keep each migration of these servers running until it is aborted, or until `release_migrations`."""
+        for server in servers:
+            (self.folder / f"hold.{server.id}").touch()
+
+    def release_migrations(self, *servers):
+        for server in servers:
+            (self.folder / f"hold.{server.id}").unlink(missing_ok=True)
+
+    def fail_migrations(self, server, *destinations):
+        """Make the hypervisor roll back each live migration of the server to these hosts."""
+        for destination in destinations:
+            (self.folder / f"fail.{server.id}.{destination}").touch()
+
+    def set_hypervisor(self, host, hypervisor_type="fake", version=1000):
+        values = {"hypervisor_type": hypervisor_type, "hypervisor_version": version}
+        (self.folder / f"hypervisor.{host}").write_text(json.dumps(values))
+        # The compute would report the change only on its next periodic task.
+        update = "UPDATE compute_nodes SET hypervisor_type = :hypervisor_type, hypervisor_version = :hypervisor_version"
+        with self.connect(self.hosts[host].cell) as cell:
+            cell.execute(sqlalchemy.text(f"{update} WHERE host = :host"), values | {"host": host})
+
+    def write_clouds_file(self):
+        """Write a clouds.yaml whose clouds, `admin` and `member`, lead only to this cloud's API. Return its path."""
+        clouds = {
+            name: {"auth_type": "admin_token", "auth": {"endpoint": self.compute.url, "token": token}}
+            for name, token in {"admin": ADMIN_TOKEN, "member": MEMBER_TOKEN}.items()
+        }
+        (self.folder / "clouds.yaml").write_text(json.dumps({"clouds": clouds}))
+        return self.folder / "clouds.yaml"
 
     def _shared_settings(self):
         settings = super()._shared_settings()

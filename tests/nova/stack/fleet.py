@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 PROJECT = "5" * 32
 USER = "6" * 32
+ADMIN_TOKEN, MEMBER_TOKEN = "admin-token-that-must-stay-secret", "member-token-that-must-stay-secret"
+ROLES_BY_TOKEN = {ADMIN_TOKEN: "admin,member,reader", MEMBER_TOKEN: "member,reader"}
 CELLS = ("cell1", "cell2")
 
 

@@ -48,6 +48,11 @@ class Shardsched(Scheduler):
         command = [*self._program, *arguments]
         return subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=120, check=False)
 
+    def start_command(self, *arguments, **variables):
+        """Start another shardsched command, with these environment variables. Return its `subprocess.Popen`."""
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([*self._program, *arguments], env=environment(**variables), **pipes)
+
     def rows(self, *arguments, status=0):
         done = self.run(*arguments, "--format", "json")
         assert done.returncode == status, done.stdout + done.stderr
