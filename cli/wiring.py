@@ -1,7 +1,7 @@
 """Uses the configuration to build a command's scheduler client and its ledger (the database access object)."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from shardsched.api.client import Client
@@ -11,6 +11,7 @@ from shardsched.conf.loading import Loaded
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
+from shardsched.db.mirror.state import MirrorStatus
 from shardsched.db.sql.database import Database
 from shardsched.model.errors import SchedulerError
 from shardsched.rpc.protocol import READ_ONLY_METHODS
@@ -29,20 +30,37 @@ def build_database(settings: Settings) -> Database:
 
 
 @contextmanager
-def open_ledger(settings: Settings) -> Iterator[Ledger]:
+def open_ledger(settings: Settings, *, warn_if_stale: bool = True) -> Iterator[Ledger]:
+    """Open the ledger, and warn if it is a stale mirror. A caller that refreshes the mirror needs no warning."""
     with closing(build_database(settings)) as database:
         require_current(database)
         ledger = Ledger(database, nova_mode=settings.nova is not None)
         if settings.transport_url is None:
             # Without a broker there are no workers running, so each command expires claims and queued requests itself.
             ledger.expire(record_history=settings.router.history_size > 0)
+        if warn_if_stale:
+            _warn_of_stale_mirror(ledger)
         yield ledger
+
+
+def warn_of_dead_cells(mirror: MirrorStatus) -> None:
+    for cause in mirror.dead_cells.values():
+        messages.warn(f"the mirror is stale for the hosts and servers of {cause}")
+
+
+def _warn_of_stale_mirror(ledger: Ledger) -> None:
+    mirror = ledger.mirror.status()
+    # A configuration that names only the ledger does not select Nova mode, but the ledger may still be a mirror.
+    if ledger.nova_mode or mirror.last_started_pass:
+        if mirror.is_stale:
+            messages.warn(mirror.stale_message)
+        warn_of_dead_cells(mirror)
 
 
 @contextmanager
 def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
     """Open the ledger to change the inventory. Without a broker, place daemons and queued requests afterwards."""
-    with open_ledger(settings) as ledger:
+    with open_ledger(settings, warn_if_stale=False) as ledger:
         yield ledger
         # If routers are running, let them do the placing. This command's configuration may name only the database,
         # so placing here could ignore the routers' routes and quotas.
@@ -67,6 +85,10 @@ def open_scheduler(loaded: Loaded) -> AbstractContextManager[Client]:
 def _open_rpc_client(loaded: Loaded) -> Iterator[Client]:
     from shardsched.rpc.transport import open_transport
 
+    if loaded.settings.nova:
+        # The workers answer from the mirror. The call itself needs only the broker, so the database may be unreachable.
+        with suppress(SchedulerError), closing(build_database(loaded.settings)) as database:
+            _warn_of_stale_mirror(Ledger(database, nova_mode=True))
     router = loaded.settings.router
     transport = open_transport(loaded.oslo_conf)
     try:

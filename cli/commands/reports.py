@@ -5,6 +5,7 @@ from argparse import Namespace
 import msgspec
 
 from shardsched.cli.configuration import load_configuration
+from shardsched.cli.server_names import read_server_names
 from shardsched.cli.views import messages
 from shardsched.cli.views.fleet import draw_allocations, draw_quotas, draw_routers, draw_shards
 from shardsched.cli.views.history import draw_past_decision
@@ -24,10 +25,11 @@ def allocations(args: Namespace) -> int:
     settings = load_configuration(args).settings
     with Progress("Reading allocations"), open_ledger(settings) as ledger:
         rows = list(all_rows(ledger.allocations))
+        names = read_server_names(settings, (row.instance for row in rows))
     if args.format == "json":
-        print_json(rows)
+        print_json(names.add_to_json(row, row.instance) for row in rows)
     elif rows:
-        draw_allocations(Screen(), rows)
+        draw_allocations(Screen(), rows, names)
     else:
         messages.note("No instances are placed.")
     return Exit.DONE
@@ -45,7 +47,9 @@ def status(args: Namespace) -> int:
     else:
         _draw_status(deployment, has_broker=settings.transport_url is not None)
     for warning in warnings.find(deployment, settings, as_running=True):
-        messages.warn(warning.message)
+        # `open_ledger` has already given these two kinds of warning.
+        if warning.kind not in ("stale_mirror", "dead_cell"):
+            messages.warn(warning.message)
     return Exit.DONE
 
 

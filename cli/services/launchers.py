@@ -125,7 +125,7 @@ def _set_up_messaging(loaded: Loaded) -> None:
 
 
 def _read_shard_names(settings: Settings) -> set[str]:
-    with open_ledger(settings) as ledger:
+    with open_ledger(settings, warn_if_stale=False) as ledger:
         return ledger.shard_names() | configured_shards(settings) | nova.read_shard_names(settings)
 
 

@@ -16,7 +16,7 @@ from shardsched.adapters.nova.placement.client import PlacementClient
 from shardsched.adapters.nova.rpc.service import NovaFrontend
 from shardsched.adapters.nova.rpc.topic_check import require_no_nova_on_topic
 from shardsched.adapters.nova.scheduling.translator import Translator
-from shardsched.cli.wiring import open_ledger
+from shardsched.cli.wiring import open_ledger, warn_of_dead_cells
 from shardsched.concurrency.retry import Backoff
 from shardsched.conf.loading import Loaded
 from shardsched.conf.settings import NovaSettings, Settings
@@ -85,7 +85,7 @@ def read_shard_names(settings: Settings) -> set[str]:
 def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
     """Refresh the mirror (our copy of Nova's data), and yield a Replay whose router and workers run in this process."""
     with ExitStack() as stack:
-        ledger = stack.enter_context(open_ledger(settings))
+        ledger = stack.enter_context(open_ledger(settings, warn_if_stale=False))
         stored = StoredSpecs(stack.enter_context(closing(NovaDatabases(nova))))
         placement = PlacementClient(nova.placement)
         translator = Translator(ledger, nova, placement, stored, lambda: settings.router.runtime_classes)
@@ -110,6 +110,7 @@ def _refresh_mirror(ledger: Ledger, settings: Settings) -> None:
                 raise StaleMirror(status.stale_message)
     finally:
         sync.stop()
+    warn_of_dead_cells(status)
 
 
 def _route_request(routing: RouteTable, request: Request) -> tuple[str, ...]:

@@ -120,7 +120,7 @@ def run(
 
 def _open_service(loaded: Loaded, settings: Settings, start_service: ServiceFactory, resources: ExitStack) -> Service:
     with ExitStack() as stack:
-        ledger = stack.enter_context(open_ledger(settings))
+        ledger = stack.enter_context(open_ledger(settings, warn_if_stale=False))
         transport = open_transport(loaded.oslo_conf)
         stack.callback(transport.cleanup)
         service = start_service(transport, ledger, settings)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, format_time
 from shardsched.cli.views.resources import UsageColumns, format_resources
+from shardsched.cli.views.server_names import ServerNames
 from shardsched.conf.summaries import digest
 from shardsched.db.reporting.listings import ShardSummary
 from shardsched.db.services.processes import ProcessInfo
@@ -44,17 +45,17 @@ def draw_routers(screen: Screen, routers: Sequence[ProcessInfo]) -> None:
     screen.table(["ROUTER", "VERSION", "SETTINGS", "STATE"], rows)
 
 
-def draw_allocations(screen: Screen, allocations: Sequence[Allocation]) -> None:
+def draw_allocations(screen: Screen, allocations: Sequence[Allocation], names: ServerNames) -> None:
     has_states = any(allocation.state != "placed" for allocation in allocations)
     rows = []
     for claim in allocations:
-        row = [claim.instance, claim.host, claim.shard, claim.project or "-", claim.group or "-"]
+        row = [*names.cells(claim.instance), claim.host, claim.shard, claim.project or "-", claim.group or "-"]
         row.append(format_resources(claim.resources))
         if has_states:
             expiry = "" if claim.expires_at is None else f" until {format_time(claim.expires_at)}"
             row.append(claim.state + expiry)
         rows.append(row)
-    headings = ["INSTANCE", "HOST", "SHARD", "PROJECT", "GROUP", "RESOURCES"]
+    headings = [*names.headings, "HOST", "SHARD", "PROJECT", "GROUP", "RESOURCES"]
     screen.table([*headings, "STATE"] if has_states else headings, rows)
 
 

@@ -5,6 +5,7 @@ from typing import Final
 
 from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, plural
 from shardsched.cli.views.resources import format_resources
+from shardsched.cli.views.server_names import ServerNames
 from shardsched.planning.capacity.fleet_plan import FleetPlan
 from shardsched.planning.capacity.remaining import Capacity
 from shardsched.planning.rebalance.planner import RebalancePlan
@@ -37,7 +38,7 @@ def summarize_plan(plan: FleetPlan) -> str:
     return f"Add {plural(hosts, 'host') if hosts else 'no host'} for {requests}.{rest}"
 
 
-def draw_fleet_plan(screen: Screen, plan: FleetPlan) -> None:
+def draw_fleet_plan(screen: Screen, plan: FleetPlan, names: ServerNames) -> None:
     screen.line(summarize_plan(plan))
     if plan.add:
         additions = ((new.count, new.like, new.shard, format_resources(new.resources)) for new in plan.add)
@@ -47,15 +48,15 @@ def draw_fleet_plan(screen: Screen, plan: FleetPlan) -> None:
     if plan.empty:
         rows = []
         for removable in plan.empty:
-            moves = ", ".join(f"{move.instance} to {move.destination}" for move in removable.moves)
+            moves = ", ".join(f"{names.label(move.instance)} to {move.destination}" for move in removable.moves)
             rows.append([removable.host, removable.shard, moves or "none"])
         screen.table(["HOST", "SHARD", "MOVES"], rows, indent=2)
 
 
-def draw_rebalance_plan(screen: Screen, proposal: RebalancePlan, *, moves_started: bool) -> None:
+def draw_rebalance_plan(screen: Screen, proposal: RebalancePlan, names: ServerNames, *, moves_started: bool) -> None:
     if moves := proposal.moves:
-        rows = ([move.instance, move.source, move.destination, move.reason, f"it {move.detail}"] for move in moves)
-        screen.table(["INSTANCE", "FROM", "TO", "REASON", "DETAIL"], rows)
+        rows = ([*names.cells(it.instance), it.source, it.destination, it.reason, f"it {it.detail}"] for it in moves)
+        screen.table([*names.headings, "FROM", "TO", "REASON", "DETAIL"], rows)
         freed = f", of which packing empties {plural(len(proposal.emptied), 'host')}" if proposal.emptied else ""
         more = " --limit was reached, so there may be more." if proposal.reached_limit else ""
         screen.line(f"{plural(len(moves), 'move')}{freed}.{more}", "" if moves_started else " Nothing was changed.")
@@ -63,7 +64,8 @@ def draw_rebalance_plan(screen: Screen, proposal: RebalancePlan, *, moves_starte
         screen.line("No move to propose.")
     if proposal.stuck:
         screen.line(Styled(f"{plural(len(proposal.stuck), 'instance')} should move but cannot:", "yellow"))
-        _draw_first_lines(screen, [f"{item.instance} {item.detail}, but {item.obstacle}" for item in proposal.stuck])
+        lines = [f"{names.label(item.instance)} {item.detail}, but {item.obstacle}" for item in proposal.stuck]
+        _draw_first_lines(screen, lines)
 
 
 def _draw_first_lines(screen: Screen, lines: Sequence[str]) -> None:

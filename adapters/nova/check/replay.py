@@ -8,7 +8,8 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from shardsched.adapters.nova.mirror.stored_specs import Server, SpecOrRefusal, StoredSpecs
+from shardsched.adapters.nova.databases.servers import Server
+from shardsched.adapters.nova.mirror.stored_specs import SpecOrRefusal, StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec, with_updated_original
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation

@@ -1,15 +1,21 @@
 """Occasional queries of Nova's databases, for periodic jobs and commands."""
 
+import functools
+from collections.abc import Callable
 from contextlib import closing
+from typing import TypeVar
 
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases import connections
 from shardsched.adapters.nova.databases.schemas import API
 from shardsched.api.validation.requests import check_shard_name
+from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import InvalidInput, SchedulerError
 from shardsched.model.inventory import SHARD_KEY
+
+T = TypeVar("T")
 
 _METADATA = API.table("aggregate_metadata")
 
@@ -43,6 +49,24 @@ class NovaDatabases:
 
     def open_cell(self, cell: connections.CellMapping) -> connections.SourceDatabase:
         return connections.open_cell(cell, self._settings)
+
+    def read_cells(
+        self, work: Callable[[sa.Connection], T], *, with_cell0: bool = False
+    ) -> tuple[dict[connections.CellMapping, T], dict[connections.CellMapping, str]]:
+        """Run `work` on a snapshot of every cell at once. Return the results, and each failed cell's error."""
+
+        def read(cell: connections.CellMapping) -> T:
+            with closing(self.open_cell(cell)) as source:
+                return source.snapshot(work)
+
+        reads = {cell: run_in_thread(functools.partial(read, cell)) for cell in self.list_cells(with_cell0=with_cell0)}
+        results, errors = {}, {}
+        for cell, future in reads.items():
+            try:
+                results[cell] = future.result()
+            except SchedulerError as error:
+                errors[cell] = str(error)
+        return results, errors
 
     def shard_names(self) -> set[str]:
         """Return the valid shard names in aggregate metadata. `nova sync` reports the invalid names."""

@@ -2,33 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
-from typing import NamedTuple
+from contextlib import suppress
 
 import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
 
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
-from shardsched.adapters.nova.databases.schemas import API, CELL
+from shardsched.adapters.nova.databases.schemas import API
+from shardsched.adapters.nova.databases.servers import FoundServers, Server, list_servers
 from shardsched.adapters.nova.objects import request_spec
 from shardsched.adapters.nova.objects.original_spec import encode_boot_spec
 from shardsched.adapters.nova.objects.request_spec import NovaFlavor, RequestSpec, read_spec
 from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.request_spec.pinning import topology_of
 from shardsched.db.sql.database import chunks, rows_among
-from shardsched.model.errors import InvalidInput, SchedulerError, quoted, suggestion
+from shardsched.model.errors import InvalidInput, quoted, suggestion
 
 _SPECS = API.table("request_specs")
 _GROUPS = API.table("instance_groups")
 _MEMBERS = API.table("instance_group_member")
 _FLAVORS = API.table("flavors")
 _EXTRA_SPECS = API.table("flavor_extra_specs")
-_INSTANCES = CELL.table("instances")
-# During a cross-cell resize an instance exists in both cells, and is hidden in one.
-_LIVE = sa.select(_INSTANCES.c.uuid, _INSTANCES.c.display_name, _INSTANCES.c.host).where(
-    _INSTANCES.c.deleted == 0, _INSTANCES.c.hidden.is_not(True)
-)
 _GROUP_MEMBERS = sa.select(_GROUPS.c.uuid, _MEMBERS.c.instance_uuid).select_from(
     _GROUPS.outerjoin(_MEMBERS, _MEMBERS.c.group_id == _GROUPS.c.id)
 )
@@ -37,32 +32,12 @@ _PAGE_SIZE = 500
 SpecOrRefusal = RequestSpec | Refusal
 
 
-class Server(NamedTuple):
-    uuid: str
-    name: str
-    host: str | None  # None if the server is shelved or was never scheduled.
-    cell: str
-
-
 class StoredSpecs:
     def __init__(self, databases: NovaDatabases) -> None:
         self._databases, self._api = databases, databases.api
 
-    def servers(self, name_or_uuid: str | None = None) -> tuple[list[Server], list[str]]:
-        """Return the undeleted servers, filtered by `name_or_uuid` if given, and an error for each unreadable cell."""
-        matches = (_INSTANCES.c.uuid == name_or_uuid) | (_INSTANCES.c.display_name == name_or_uuid)
-        query = _LIVE.where(matches) if name_or_uuid else _LIVE
-        servers: list[Server] = []
-        errors = []
-        for cell in self._databases.list_cells(with_cell0=name_or_uuid is not None):
-            try:
-                with closing(self._databases.open_cell(cell)) as source:
-                    rows = source.snapshot(lambda connection: connection.execute(query).all())
-            except SchedulerError as error:
-                errors.append(str(error))
-            else:
-                servers += (Server(uuid, name or "", host, cell.uuid) for uuid, name, host in rows)
-        return sorted(servers, key=lambda server: (server.host or "", server.uuid)), errors
+    def servers(self) -> FoundServers:
+        return list_servers(self._databases)
 
     def specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, SpecOrRefusal]]:
         """Yield each server with its evacuation spec if it is on a host, and otherwise with its boot spec."""

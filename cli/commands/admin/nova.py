@@ -13,6 +13,7 @@ from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
 from shardsched.cli.configuration import config_loader, load_configuration
+from shardsched.cli.server_names import require_server
 from shardsched.cli.services import launchers
 from shardsched.cli.services import nova as nova_wiring
 from shardsched.cli.views import messages
@@ -20,9 +21,9 @@ from shardsched.cli.views.explanation import draw_explanation, exit_status_for_e
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, Styled, plural, print_json
 from shardsched.cli.views.progress import Progress
-from shardsched.conf.settings import Route, StockSettings
+from shardsched.conf.settings import NovaSettings, Route, StockSettings
 from shardsched.model.decision import Failed
-from shardsched.model.errors import ErrorCode, InvalidInput, Unreachable, quoted
+from shardsched.model.errors import ErrorCode
 
 _PROBLEM_LABELS = {"unsupported": "unsupported", "cannot_evacuate": "cannot be evacuated", "routes_away": "routed away"}
 
@@ -64,7 +65,7 @@ def explain(args: Namespace) -> int:
     nova = nova_wiring.require_nova_mode(settings, "--flavor" if args.instance is None else "--instance")
     try:
         with Progress("Explaining"), nova_wiring.open_replay(settings, nova) as replay:
-            request = replay.translate(_load_request_spec(args, replay.stored_specs)).request
+            request = replay.translate(_load_request_spec(args, nova, replay.stored_specs)).request
             explanation = replay.explain(request)
     except Refusal as refusal:
         if args.format == "json":
@@ -87,17 +88,10 @@ def _find_open_shards(replay: Replay, routes: Sequence[Route], stock: StockSetti
     return list(StockAdvisor(replay.ledger.all_aggregates(), routes, stock, flavors, providers_of, release).findings())
 
 
-def _load_request_spec(args: Namespace, stored: StoredSpecs) -> RequestSpec:
+def _load_request_spec(args: Namespace, nova: NovaSettings, stored: StoredSpecs) -> RequestSpec:
     if args.instance is None:
         return replace(stored.boot_spec(args.flavor), project_id=args.project, availability_zone=args.zone)
-    servers, cell_errors = stored.servers(name_or_uuid=args.instance)
-    if len(servers) > 1:
-        uuids = ", ".join(server.uuid for server in servers[:5])
-        raise InvalidInput(f"{len(servers)} servers are named {quoted(args.instance)}; give a uuid, such as {uuids}")
-    if not servers:
-        not_found = InvalidInput(f"Nova has no server {quoted(args.instance)}")
-        raise Unreachable(cell_errors[0]) if cell_errors else not_found
-    [(_, spec)] = stored.specs(servers)
+    [(_, spec)] = stored.specs([require_server(nova, args.instance)])
     if isinstance(spec, Refusal):
         raise spec
     return spec

@@ -2,12 +2,15 @@
 
 from argparse import Namespace
 
+import msgspec
+
 from shardsched.api.validation.runtime_classes import with_overhead
 from shardsched.cli.commands.planning.current_fleet import open_current_fleet, require_between
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.files.inventory.reader import read_checked_inventory
 from shardsched.cli.files.inventory.writer import to_yaml
 from shardsched.cli.files.requests import read_requests
+from shardsched.cli.server_names import read_server_names
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, print_bytes, print_json
@@ -55,13 +58,17 @@ def plan(args: Namespace) -> int:
         if host_types:
             plan_input = plan_input._replace(host_types=host_types.inventory, memberships=host_types.memberships)
         result, inventory = plan_fleet(fleet.snapshot, settings, plan_input, progress.advance)
+    names = read_server_names(settings, (move.instance for host in result.empty for move in host.moves))
     if args.format == "json":
-        print_json([result])
+        document = msgspec.to_builtins(result)
+        for host in document["empty"]:
+            host["moves"] = [names.add_to_json(move, move["instance"]) for move in host["moves"]]
+        print_json([document])
     elif args.format == "yaml":
         print_bytes([to_yaml(inventory).encode()])
         messages.note(summarize_plan(result))
     else:
-        draw_fleet_plan(Screen(), result)
+        draw_fleet_plan(Screen(), result, names)
     return Exit.REFUSED if result.unplaced else Exit.DONE
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from shardsched.api.validation.requests import check_lease
 from shardsched.cli.commands.planning.current_fleet import open_current_fleet, require_between
 from shardsched.cli.configuration import load_configuration
+from shardsched.cli.server_names import read_server_names
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit, exit_status_for
 from shardsched.cli.views.output import Screen, plural, print_json
@@ -39,10 +40,12 @@ def rebalance(args: Namespace) -> int:
                 raise InvalidInput(f"--drain: no host is named {quoted(host)}{hint}")
         options = planner.RebalanceOptions(args.limit, frozenset(args.drain), not args.no_pack)
         plan = planner.rebalance(mover, options, progress.advance)
+    rows: list[Move | planner.Stuck] = [*plan.moves, *plan.stuck]
+    names = read_server_names(settings, (row.instance for row in rows))
     if args.format == "json":
-        print_json([*plan.moves, *plan.stuck])
+        print_json(names.add_to_json(row, row.instance) for row in rows)
     else:
-        draw_rebalance_plan(Screen(), plan, moves_started=args.apply)
+        draw_rebalance_plan(Screen(), plan, names, moves_started=args.apply)
     status = _start_moves(loaded, plan.moves, args.lease) if args.apply and plan.moves else Exit.DONE
     return max(status, Exit.REFUSED if any(stuck.host in args.drain for stuck in plan.stuck) else Exit.DONE)
 

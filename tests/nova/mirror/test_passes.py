@@ -9,9 +9,9 @@ import pytest
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
+from shardsched.adapters.nova.databases.servers import matching
 from shardsched.adapters.nova.mirror import service_check
 from shardsched.adapters.nova.mirror.readers import cell_monitor
-from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.api import InvalidInput
 from shardsched.api.validation.requests import parse_inventory
 from shardsched.cli.main import main
@@ -285,5 +285,5 @@ def test_a_server_in_a_cross_cell_resize_is_listed_once(quick_mirror_of):
     mirror.run(uuid_of("on-a"), "b", cell="cell2")
     mirror.sql("cell2", "UPDATE instances SET hidden = 1 WHERE uuid = :uuid", uuid=uuid_of("on-a"))
     with contextlib.closing(NovaDatabases(mirror.settings.nova)) as databases:
-        servers, errors = StoredSpecs(databases).servers(uuid_of("on-a"))
+        servers, errors = matching(databases, uuid_of("on-a"))
     assert ([server.host for server in servers], errors) == (["a"], [])

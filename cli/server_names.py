@@ -1,0 +1,80 @@
+"""Lets commands take and show the names of Nova's servers, which the ledger knows only by UUID.
+
+Outside Nova mode an instance's id is already its name, so these functions read nothing and change nothing.
+"""
+
+from collections.abc import Iterable
+from contextlib import closing
+
+from shardsched.adapters.nova.databases import servers
+from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
+from shardsched.adapters.nova.databases.servers import Server
+from shardsched.cli.views import messages
+from shardsched.cli.views.server_names import ServerNames
+from shardsched.conf.settings import NovaSettings, Settings
+from shardsched.model.errors import InvalidInput, Unreachable, quoted
+from shardsched.model.names import check_name
+
+_MAX_SERVERS_LISTED = 20
+
+
+def read_server_names(settings: Settings, instances: Iterable[str]) -> ServerNames:
+    """Read the names of these instances. If Nova's databases fail, warn and return the names that could be read."""
+    if settings.nova is None or not (uuids := set(instances)):
+        return ServerNames(None if settings.nova is None else {})
+    try:
+        with closing(NovaDatabases(settings.nova)) as databases:
+            found, errors = servers.with_uuids(databases, uuids)
+    except Unreachable as error:
+        found, errors = [], [str(error)]
+    if len(found) < len(uuids):
+        for cause in errors:
+            messages.warn(f"some servers' names are not shown: {cause}")
+    return ServerNames({server.uuid: server.name for server in found})
+
+
+def resolve_instance(settings: Settings, text: str) -> str:
+    """Return the UUID of the server that `text` names, even if it is deleted, or else `text`, which may be another id.
+
+    Raises InvalidInput if several servers have the name.
+    """
+    if settings.nova is None:
+        return text
+    try:
+        server = _find_server(settings.nova, text)
+    except Unreachable as error:
+        messages.warn(error)
+        return text
+    return server.uuid if server else text
+
+
+def require_server(nova: NovaSettings, name_or_uuid: str) -> Server:
+    """Return the one server with this name or UUID. Raises InvalidInput if it is unknown, deleted or ambiguous."""
+    server = _find_server(nova, name_or_uuid)
+    if server is None:
+        raise InvalidInput(f"Nova has no server {quoted(name_or_uuid)}")
+    if server.is_deleted:
+        raise InvalidInput(f"the server {quoted(server.name)} ({server.uuid}) has been deleted")
+    return server
+
+
+def _find_server(nova: NovaSettings, text: str) -> Server | None:
+    check_name(text, ())
+    with closing(NovaDatabases(nova)) as databases:
+        found, errors = servers.matching(databases, text)
+    if len(found) > 1:
+        raise InvalidInput(_describe_ambiguity(text, found))
+    if errors and not found:
+        raise Unreachable(f"a server {quoted(text)} may be in a cell that cannot be read: {errors[0]}")
+    if errors and found[0].uuid != text.lower():
+        messages.warn(f"another server may also be named {quoted(text)}, in a cell that cannot be read: {errors[0]}")
+    return found[0] if found else None
+
+
+def _describe_ambiguity(name: str, found: list[Server]) -> str:
+    noun = "deleted servers" if found[0].is_deleted else "servers"
+    lines = [f"{len(found):,} {noun} are named {quoted(name)}; give one of their UUIDs:"]
+    lines += [f"  {server.uuid} on {server.host or 'no host'}" for server in found[:_MAX_SERVERS_LISTED]]
+    if len(found) > _MAX_SERVERS_LISTED:
+        lines.append(f"  and {len(found) - _MAX_SERVERS_LISTED:,} more")
+    return "\n".join(lines)
