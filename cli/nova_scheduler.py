@@ -11,7 +11,7 @@ from oslo_log import log
 from setproctitle import setproctitle
 
 from shardsched.cli import main as command
-from shardsched.cli.parser.commands import parse_positive_int
+from shardsched.cli.parser.values import parse_positive_int
 from shardsched.cli.services import launchers
 from shardsched.conf import loading
 from shardsched.conf.opts.libraries import get_log_opts

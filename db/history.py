@@ -11,7 +11,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import Final
+from typing import Final, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -19,12 +19,13 @@ import sqlalchemy as sa
 from shardsched.db.schema import history
 from shardsched.db.sql.database import Database
 from shardsched.model.decision import Decision, Failed, Placed, Refused, Share
-from shardsched.model.history import Account, Choice, RunnerUp, Visit, decode_details
+from shardsched.model.history import Account, Choice, HistoryFilter, RunnerUp, Visit, cause_of, decode_details
 
 # The longest that a router buffers an entry before it starts to write it.
 LINGER_SECONDS: Final = 0.25
 ACCOUNTS_SHOWN: Final = 20
 _MAX_TRIMMED_ROWS: Final = 20_000
+_ROWS_PER_READ: Final = 500
 
 
 class StoredVisit(msgspec.Struct, array_like=True, gc=False):
@@ -38,7 +39,10 @@ class StoredVisit(msgspec.Struct, array_like=True, gc=False):
 
 
 class HistoryEntry(msgspec.Struct, array_like=True, gc=False):
-    """The stored form of an Account (a decision record). The request's hints and image properties are never stored."""
+    """The stored form of an Account (a decision record). The request's hints and image properties are never stored.
+
+    Fields are stored by position, so a new field goes at the end and has a default.
+    """
 
     request_id: str
     instances: tuple[str, ...]
@@ -51,6 +55,15 @@ class HistoryEntry(msgspec.Struct, array_like=True, gc=False):
     visits: list[StoredVisit]
     decision: Decision
     operation: str = "schedule"
+    zone: str | None = None
+    source_host: str | None = None
+    reason: str | None = None
+
+
+class SearchResult(NamedTuple):
+    accounts: list[Account]  # Oldest first.
+    begins_at: float | None  # The time of the history's oldest entry, whether it matches or not.
+    instances: int  # The number of instances that the whole history covers.
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -106,6 +119,32 @@ class History:
         """Return the latest refusals, newest first."""
         return self._latest(history.c.refusals > 0, lambda entry: isinstance(entry.decision, Refused), count)
 
+    def search(self, wanted: HistoryFilter, *, in_detail: bool) -> SearchResult:
+        """Read the whole history. Without `in_detail` the records have no visits or choices, which is much faster."""
+        accounts, begins_at, instances = [], math.inf, 0
+        for entry in self._all_entries():
+            begins_at, instances = min(begins_at, entry.answered_at), instances + len(entry.instances)
+            if wanted.matches(entry.answered_at, entry.project, entry.flavor, entry.decision):
+                accounts.append(_account(entry, in_detail=in_detail))
+        accounts.sort(key=lambda account: account.answered_at)
+        return SearchResult(accounts, None if begins_at == math.inf else begins_at, instances)
+
+    def _all_entries(self) -> Iterator[HistoryEntry]:
+        def read_rows(before: int) -> Sequence[sa.Row[int, str]]:
+            query = sa.select(history.c.id, history.c.entries).where(history.c.id < before)
+            query = query.order_by(history.c.id.desc()).limit(_ROWS_PER_READ)
+            return self._database.read(lambda connection: connection.execute(query).all())
+
+        # Reading from the newest row backwards ends even while routers keep adding rows.
+        newest = self._database.read(lambda connection: connection.scalar(sa.select(sa.func.max(history.c.id))))
+        before, packed_rows = (newest or 0) + 1, list[str]()
+        while rows := read_rows(before):
+            before = rows[-1].id
+            packed_rows += (row.entries for row in rows)
+        # A write that is retried after a lost connection can leave two copies of a row.
+        for packed in dict.fromkeys(reversed(packed_rows)):
+            yield from _unpack(packed)
+
     def _latest(
         self, where: sa.ColumnElement[bool], matches: Callable[[HistoryEntry], bool], count: int
     ) -> list[Account]:
@@ -117,7 +156,7 @@ class History:
                 packed = connection.scalar(sa.select(history.c.entries).where(history.c.id == row_id))
                 if packed and packed not in seen:
                     seen.add(packed)
-                    yield from filter(matches, reversed(_decode(zlib.decompress(base64.b64decode(packed)))))
+                    yield from filter(matches, reversed(_unpack(packed)))
 
         latest_entries = self._database.read(lambda connection: list(islice(entries(connection), count)))
         return [_account(entry) for entry in sorted(latest_entries, key=lambda entry: -entry.answered_at)]
@@ -127,10 +166,32 @@ def _checksums(names: Sequence[str]) -> str:
     return struct.pack(f">{len(names)}I", *map(zlib.crc32, map(str.encode, names))).hex(" ", 4)
 
 
-def _account(entry: HistoryEntry) -> Account:
-    request_fields = entry.request_id, entry.instances, entry.resources, entry.flavor, entry.project
-    outcome = tuple(map(_visit, entry.visits)), entry.decision, tuple(_choices(entry))
-    return Account(*request_fields, entry.answered_at, entry.seconds, *entry.route, *outcome, entry.operation)
+def _unpack(packed: str) -> list[HistoryEntry]:
+    return _decode(zlib.decompress(base64.b64decode(packed)))
+
+
+def _account(entry: HistoryEntry, *, in_detail: bool = True) -> Account:
+    route, route_reason, shards = entry.route
+    return Account(
+        request_id=entry.request_id,
+        instances=entry.instances,
+        resources=entry.resources,
+        flavor=entry.flavor,
+        project=entry.project,
+        answered_at=entry.answered_at,
+        seconds=entry.seconds,
+        route=route,
+        route_reason=route_reason,
+        shards=shards,
+        visits=tuple(map(_visit, entry.visits)) if in_detail else (),
+        decision=entry.decision,
+        choices=tuple(_choices(entry)) if in_detail else (),
+        operation=entry.operation,
+        zone=entry.zone,
+        source_host=entry.source_host,
+        reason=entry.reason,
+        cause=cause_of(entry.decision),
+    )
 
 
 def _choices(entry: HistoryEntry) -> Iterator[Choice]:

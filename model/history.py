@@ -1,10 +1,12 @@
-"""The record of what happened to a request, as `why` returns it."""
+"""The record of what happened to a request, as `why` and `history` return it."""
 
+import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import msgspec
 
-from shardsched.model.decision import Decision, FunnelStep, Share
+from shardsched.model.decision import Decision, FunnelStep, Placed, Refused, Share
 from shardsched.model.errors import ErrorCode
 from shardsched.model.fleet import ScoreDetails
 from shardsched.model.queue.tickets import Ticket
@@ -35,7 +37,7 @@ class Visit(msgspec.Struct, frozen=True):
     worker: str | None
     attempts: int  # How often the worker decided the request. More than 1 means that a claim lost a race.
     resends: int  # How often the router sent the request to a worker and got no decision.
-    error: ErrorCode | None  # None if the request was placed in this shard.
+    error: ErrorCode | None  # None if the shard chose hosts. Under Nova, the claim in Placement may still have failed.
     message: str
     funnel: tuple[FunnelStep, ...]  # The number of hosts left after each filter.
 
@@ -46,7 +48,10 @@ class Account(msgspec.Struct, frozen=True):
     `shards` lists the shards that the route allowed, in order. `visits` covers the shards that were tried.
     `choices` is empty for a repeated request, which gets its earlier hosts.
     `operation` is the command, such as `schedule` or `move`, or `lapse` for an expired lease or move.
+    Under Nova it is Nova's operation, such as `boot` or `evacuate`, or `schedule` if that could not be told.
     `ticket` is set for a queued request, which has no `decision` before its first attempt or once it is cancelled.
+    `source_host` is the host that the instance was on, and `reason` says why the operation was started, if known.
+    `cause` is the step that removed the last hosts, or else the error's code. It is None if the request succeeded.
     """
 
     request_id: str
@@ -64,6 +69,34 @@ class Account(msgspec.Struct, frozen=True):
     choices: tuple[Choice, ...]
     operation: str = "schedule"
     ticket: Ticket | None = None
+    zone: str | None = None
+    source_host: str | None = None
+    reason: str | None = None
+    cause: str | None = None
+
+
+class HistoryFilter(NamedTuple):
+    """Selects records of the history. Times are seconds since the epoch, and an empty set selects every value."""
+
+    failures_only: bool = False
+    since: float = -math.inf
+    until: float = math.inf
+    projects: frozenset[str] = frozenset()
+    flavors: frozenset[str] = frozenset()
+
+    def matches(self, answered_at: float, project: str | None, flavor: str | None, decision: Decision | None) -> bool:
+        return (
+            self.since <= answered_at <= self.until
+            and not (self.failures_only and isinstance(decision, Placed))
+            and (not self.projects or project in self.projects)
+            and (not self.flavors or flavor in self.flavors)
+        )
+
+
+def cause_of(decision: Decision | None) -> str | None:
+    if decision is None or isinstance(decision, Placed):
+        return None
+    return decision.funnel[-1].step if isinstance(decision, Refused) and decision.funnel else decision.error.value
 
 
 # These details are built for every request, so they are plain tuples. Only `why` converts them to the types above.

@@ -51,6 +51,8 @@ class HistoryRecorder:
                 routed.visits,
                 routed.decision,
                 request.change.kind if request.change else "schedule",
+                request.zone,
+                request.change.current_host if request.change else None,
             )
             for routed in results
             if routed.decision

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from shardsched.cli.parser.base import REQUEST_FILE_HELP, CommandGroup, Parser, add_config_options
+from shardsched.cli.parser.history import add_history_commands
 from shardsched.cli.parser.planning import add_planning_commands
+from shardsched.cli.parser.values import parse_positive_int
 
 _DESCRIPTION = """\
 Chooses hosts for instances. A router sends each request to a shard, a worker of that
@@ -200,8 +202,7 @@ def _add_queue_commands(commands: CommandGroup) -> None:
 def _add_report_commands(commands: CommandGroup) -> None:
     commands.add("allocations", "reports:allocations", "list placed instances and their hosts")
     commands.add("status", "reports:status", "show each shard's hosts, workers and usage, and warn of misconfiguration")
-    why = commands.add("why", "reports:why", "show how a past request was routed, and why it was placed or refused")
-    why.add_argument("id", metavar="ID", help="an instance name or a request id")
+    add_history_commands(commands)
     commands.add("audit", "reports:audit", "recompute usage and check constraints, and report inconsistencies")
 
 
@@ -228,9 +229,3 @@ def _add_admin_commands(commands: CommandGroup) -> None:
     serve.add_argument("--workers", metavar="N", type=parse_positive_int, default=1, help=text)
     text = "supervise N worker processes (default: run one worker in this process)"
     worker.add_argument("--workers", metavar="N", type=parse_positive_int, help=text)
-
-
-def parse_positive_int(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
-    return int(text)

@@ -26,12 +26,10 @@ def draw_past_decision(screen: Screen, record: Account, queried_name: str) -> No
     assert decision
     instances = abbreviate(record.instances, 1)
     route = f"{record.route}: {record.route_reason}" if record.route else record.route_reason
-    success_label = SUCCESS_LABELS.get(record.operation, "placed")
-    result = Styled(success_label, "green") if isinstance(decision, Placed) else Styled(decision.error.value, "yellow")
     title = "Request" if record.operation in ("schedule", "submit") else record.operation.capitalize()
     screen.field(title, f"{record.request_id}, for {instances}: {format_resources(record.resources)}")
     duration = "" if record.ticket else f", in {1000 * record.seconds:,.1f} ms"
-    screen.field("Result", result, f" at {format_time(record.answered_at)}{duration}")
+    screen.field("Result", describe_result(record), f" at {format_time(record.answered_at)}{duration}")
     if record.ticket:
         draw_queue_wait(screen, record.ticket, queried_name)
     if record.operation not in ("confirm", "revert", "lapse"):
@@ -46,6 +44,13 @@ def draw_past_decision(screen: Screen, record: Account, queried_name: str) -> No
     elif not any((visit.shard, visit.error) == (decision.shard, decision.error) for visit in record.visits):
         # The error did not come from a shard, so it has not been printed yet.
         screen.line(f"  {decision.message}")
+
+
+def describe_result(record: Account) -> Styled:
+    if isinstance(record.decision, Placed):
+        return Styled(SUCCESS_LABELS.get(record.operation, "placed"), "green")
+    assert record.decision
+    return Styled(record.decision.error.value, "yellow")
 
 
 def _draw_visit(screen: Screen, visit: Visit) -> None:

@@ -129,4 +129,5 @@ def history_entry(
     shape = claim and decode_shape(claim.request)
     request_fields = (shape.resources, shape.flavor.name, shape.project) if shape else ({}, None, None)
     route = None, "it needs no shard", ()
-    return HistoryEntry(request_id, (instance,), *request_fields, now, 0.0, route, [], decision, action)
+    zone = shape.zone if shape else None
+    return HistoryEntry(request_id, (instance,), *request_fields, now, 0.0, route, [], decision, action, zone)

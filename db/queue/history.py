@@ -1,4 +1,4 @@
-"""Adds tickets (queued requests) to the decision history that the `why` command shows."""
+"""Adds tickets (queued requests) to the decision history that the `why` and `history` commands show."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,10 +6,12 @@ from msgspec.structs import replace
 
 from shardsched.db.history import HistoryEntry, StoredVisit
 from shardsched.db.queue.place import ProposedPlacement
+from shardsched.db.queue.tickets import TicketAndRequest
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode
-from shardsched.model.history import Account, encode_details
+from shardsched.model.history import Account, cause_of, encode_details
 from shardsched.model.queue.tickets import Ticket, TicketStatus
+from shardsched.model.request import Request
 
 Route = tuple[str | None, str, tuple[str, ...]]
 
@@ -22,26 +24,47 @@ def entries_of(
         request_fields = ticket.id, ticket.instances, ticket.resources, plan.request.flavor.name, ticket.project
         times = (ticket.submitted_at or 0) + ticket.wait_seconds, ticket.wait_seconds
         visit = StoredVisit(shard, workers.get(shard), 0, encode_details((ticket.attempts, plan.scores)), None)
-        decision = Placed(shard, ticket.placements)
-        entries.append(HistoryEntry(*request_fields, *times, routes[ticket.id], [visit], decision, "submit"))
+        route, decision = routes[ticket.id], Placed(shard, ticket.placements)
+        entries.append(HistoryEntry(*request_fields, *times, route, [visit], decision, "submit", plan.request.zone))
     return entries
 
 
-def with_tickets(accounts: Sequence[Account], tickets: Sequence[Ticket]) -> list[Account]:
+def with_tickets(accounts: Sequence[Account], tickets: Sequence[TicketAndRequest]) -> list[Account]:
     """Attach each ticket to the Account (decision record) of its placement, or else build a new Account for it."""
     merged = list(accounts)
-    for ticket in tickets:
+    for ticket, request in tickets:
         finished_at = (ticket.submitted_at or 0) + ticket.wait_seconds
         for index, account in enumerate(merged):
             if account.request_id == ticket.id and abs(account.answered_at - finished_at) < 1e-3:
                 merged[index] = replace(account, ticket=ticket)
                 break
         else:
-            request = ticket.id, ticket.instances, ticket.resources, None, ticket.project
-            times = finished_at, ticket.wait_seconds
-            decision = _decision(ticket)
-            merged.append(Account(*request, *times, None, "it was queued", (), (), decision, (), "submit", ticket))
+            merged.append(account_of(ticket, request))
     return sorted(merged, key=lambda account: account.answered_at) if tickets else merged
+
+
+def account_of(ticket: Ticket, request: Request) -> Account:
+    """Return the record of a ticket that has no entry in the history."""
+    decision = _decision(ticket)
+    return Account(
+        request_id=ticket.id,
+        instances=ticket.instances,
+        resources=ticket.resources,
+        flavor=request.flavor.name,
+        project=ticket.project,
+        answered_at=(ticket.submitted_at or 0) + ticket.wait_seconds,
+        seconds=ticket.wait_seconds,
+        route=None,
+        route_reason="it was queued",
+        shards=(),
+        visits=(),
+        decision=decision,
+        choices=(),
+        operation="submit",
+        ticket=ticket,
+        zone=request.zone,
+        cause=cause_of(decision),
+    )
 
 
 def _decision(ticket: Ticket) -> Decision | None:

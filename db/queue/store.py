@@ -63,8 +63,11 @@ class QueueStore:
     def outcomes(self, names: Sequence[str]) -> list[Ticket]:
         return self._database.snapshot(lambda connection: tickets.outcomes(connection, names))
 
-    def tickets_for(self, name: str) -> list[Ticket]:
+    def tickets_for(self, name: str) -> list[tickets.TicketAndRequest]:
         return self._database.snapshot(lambda connection: tickets.tickets_for(connection, name))
+
+    def failed_tickets(self) -> list[tickets.TicketAndRequest]:
+        return self._database.snapshot(tickets.failed)
 
     def pending(self, after: int, limit: int = PAGE_ROWS) -> Page[Ticket]:
         """Return a page of open tickets, oldest first. The marker is a ticket number, to pass as `after`."""

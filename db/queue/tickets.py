@@ -18,6 +18,8 @@ from shardsched.model.request import Request
 OPEN: Final = (TicketStatus.GATHERING.value, TicketStatus.WAITING.value)
 IS_OPEN: Final = tickets.c.status.in_(OPEN)
 
+TicketAndRequest = tuple[Ticket, Request]
+
 _ROWS_PER_UPDATE = 250
 _decode_request = msgspec.json.Decoder(Request).decode
 _decode_decision = msgspec.json.Decoder(Decision).decode
@@ -140,11 +142,21 @@ def outcomes(connection: sa.Connection, names: Sequence[str]) -> list[Ticket]:
     return [by_name.get(name) or Ticket(status=TicketStatus.UNKNOWN, id=name) for name in names]
 
 
-def tickets_for(connection: sa.Connection, name: str) -> list[Ticket]:
+def tickets_for(connection: sa.Connection, name: str) -> list[TicketAndRequest]:
     """Return the ticket of a request or instance, and the tickets that preempted the instance, oldest first."""
     preemptors = connection.scalars(sa.select(evictions.c.ticket).where(evictions.c.instance == name)).all()
     numbers = [row.number for row in by_id_or_instance(connection, [name]).values()]
-    return to_tickets(connection, by_numbers(connection, {*numbers, *preemptors}))
+    return _with_requests(connection, by_numbers(connection, {*numbers, *preemptors}))
+
+
+def failed(connection: sa.Connection) -> list[TicketAndRequest]:
+    """Return the tickets that timed out or ended in an error, oldest first."""
+    has_failed = tickets.c.status.in_((TicketStatus.TIMED_OUT.value, TicketStatus.ERROR.value))
+    return _with_requests(connection, read(connection, has_failed))
+
+
+def _with_requests(connection: sa.Connection, rows: Sequence[TicketRow]) -> list[TicketAndRequest]:
+    return list(zip(to_tickets(connection, rows), (row.request for row in rows), strict=True))
 
 
 def with_victims(ticket: Ticket, names: Collection[str]) -> Ticket:
