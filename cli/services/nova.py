@@ -89,14 +89,14 @@ def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
         stored = StoredSpecs(stack.enter_context(closing(NovaDatabases(nova))))
         placement = PlacementClient(nova.placement)
         translator = Translator(ledger, nova, placement, stored, lambda: settings.router.runtime_classes)
-        _refresh_mirror(ledger, settings)
+        refresh_mirror(ledger, settings)
         workers = stack.enter_context(closing(LocalWorkers(ledger, settings)))
         router = stack.enter_context(closing(Router(settings.router, ledger, workers)))
         route = functools.partial(_route_request, RouteTable(settings.router.routes, ledger))
         yield Replay(ledger, stored, translator, route, router.explain)
 
 
-def _refresh_mirror(ledger: Ledger, settings: Settings) -> None:
+def refresh_mirror(ledger: Ledger, settings: Settings) -> None:
     """Wait for a complete sync pass. The SyncService started here stays on standby if another sync is active."""
     backoff = Backoff(0.1, deadline=time.monotonic() + _SYNC_TIMEOUT)
     pass_number = ledger.mirror.request_pass()
