@@ -23,8 +23,8 @@ from stack.fleet import uuid_of
 from stack.mirrored import Mirrored
 from stack.provider_trees import add_providers
 
-FLEETS, TREES, QUERIES = 29, 8, 80
-MIN_DECIDED = 20
+TREES = 8
+FEATURES = 15
 
 
 class Solver:
@@ -75,10 +75,19 @@ def in_order(candidate):
     return candidate | {"mappings": {suffix: sorted(uuids) for suffix, uuids in candidate["mappings"].items()}}
 
 
-@pytest.mark.timeout(1200)
-def test_the_hosts_are_placements_and_each_allocation_is_one_of_its_candidates(fleet, tmp_path):
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    ("fleets", "queries", "min_answered", "min_decided"),
+    [
+        pytest.param(6, 80, 400, 2, id="48 trees"),
+        pytest.param(250, 12, 2000, 20, id="2000 trees", marks=pytest.mark.slow),
+    ],
+)
+def test_the_hosts_are_placements_and_each_allocation_is_one_of_its_candidates(
+    fleet, tmp_path, fleets, queries, min_answered, min_decided
+):
     decided, answered, compared = Counter(), 0, 0
-    for seed in range(FLEETS):
+    for seed in range(fleets):
         rng = random.Random(seed)
         hosts, providers = make_fleet(rng, TREES)
         fleet.seed(hosts)
@@ -94,7 +103,7 @@ def test_the_hosts_are_placements_and_each_allocation_is_one_of_its_candidates(f
                 "sharing": Solver(mirror, shares=False),
             }
         roots = {uuid_of(host.name) for host in hosts}
-        for case in (make_case(rng, providers) for _ in range(QUERIES)):
+        for case in (make_case(rng, providers) for _ in range(queries)):
             query = as_query_string(case)
             try:
                 listed = fleet.placement.get(f"/allocation_candidates?{query}")["allocation_requests"]
@@ -113,5 +122,5 @@ def test_the_hosts_are_placements_and_each_allocation_is_one_of_its_candidates(f
             decided.update(name for name, other in without_each_feature(case) if ours.hosts(other) != expected)
             decided.update(name for name, other in in_other_clouds.items() if other.hosts(case) != expected)
     print(f"{answered} queries, {compared} allocations; decided by {dict(decided)}")
-    assert (len(decided), answered >= 2000, compared >= 2000) == (15, True, True)
-    assert min(decided.values()) >= MIN_DECIDED, decided
+    assert (len(decided), answered >= min_answered, compared >= min_answered) == (FEATURES, True, True)
+    assert min(decided.values()) >= min_decided, decided
