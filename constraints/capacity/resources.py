@@ -1,5 +1,6 @@
 """The request's `resources`: each amount must be within the host's unit limits, and free on the host."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from shardsched.constraints.base import Constraint, ProposedClaim
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
+from shardsched.engine.providers.reasons import name_groups_that_ask_for
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.unit_limits import allows_amount, unit_limit
 from shardsched.model.errors import suggestion
@@ -45,6 +47,12 @@ class _ResourceFilter(Filter):
         self.name = self.resource_class = resource_class
         self.amount = amount
 
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return self._describe_shortage(hosts, left) + name_groups_that_ask_for(request, self.resource_class)
+
+    @abstractmethod
+    def _describe_shortage(self, hosts: HostTable, left: Mask) -> str: ...
+
 
 class UnitLimits(_ResourceFilter):
     """Passes the nodes that have the resource class, and whose min_unit, max_unit and step_size allow the amount."""
@@ -55,7 +63,7 @@ class UnitLimits(_ResourceFilter):
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return allows_amount(hosts, self.resource_class, self.amount)
 
-    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+    def _describe_shortage(self, hosts: HostTable, left: Mask) -> str:
         largest = int(unit_limit(hosts, self.resource_class, "max_amount")[left].max())
         if not largest:
             classes = {name for node in hosts.nodes for name in node.resources}
@@ -73,7 +81,7 @@ class FreeCapacity(_ResourceFilter):
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return hosts.has_free(self.resource_class, self.amount)
 
-    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+    def _describe_shortage(self, hosts: HostTable, left: Mask) -> str:
         most = max(0, int(hosts.free(self.resource_class)[left].max()))
         rows = np.flatnonzero(left & hosts.has_nominations).tolist()
         nominated = sum(hosts.usage(row).nominated.get(self.resource_class, 0) for row in rows)

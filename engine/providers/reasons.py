@@ -50,6 +50,15 @@ def describe_shortage(hosts: HostTable, request: Request, left: Mask) -> str:
     return _describe_combination(query, suffixes)
 
 
+def name_groups_that_ask_for(request: Request, resource_class: str) -> str:
+    """Return a remark that names the suffixed groups with this class, or an empty string if there are none."""
+    queries, suffixes = request.overrides.provider_queries, request.overrides.provider_suffixes
+    groups = zip(suffixes, queries[0].groups[1:], strict=False) if queries else ()
+    amounts = ((suffix, dict(group.resources).get(resource_class)) for suffix, group in groups)
+    named = [f"the group {suffix} asks for {amount}" for suffix, amount in amounts if amount]
+    return f" ({', '.join(named[:_MAX_GROUPS_NAMED])})" if named else ""
+
+
 def _needs_of_each_group(query: ProviderQuery, suffixes: Sequence[str]) -> Iterator[tuple[str, object, list[_Need]]]:
     """Yield a group's suffix, a cache key, and the needs that one provider must meet together."""
     main = query.groups[0]
