@@ -36,6 +36,7 @@ def build_settings(sections: Sections, stock: StockSettings) -> NovaSettings:
     values: dict[str, Any] = {}
     for name, opts in nova.OPTS_BY_SECTION.items():
         values |= {key: sections[name].values.get(key, opt.default) for key, opt in opts.items()}
+    values["pci_aliases"] = tuple(filter(None, values["alias"] or ()))
     down_time, report_interval = values["service_down_time"], values["report_interval"]
     return NovaSettings(
         api_database=build_database_settings(sections["api_database"].values),

@@ -102,6 +102,8 @@ class NovaRequestSettings:
     image_metadata_prefilter: bool = False
     disable_fallback_pcpu_query: bool = False
     packing_host_numa_cells_allocation_strategy: bool = False
+    pci_in_placement: bool = False
+    pci_aliases: tuple[str, ...] = ()  # The values of `[pci] alias`, which are JSON.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A temporary copy of the ledger in an SQLite file, for planning and simulation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
@@ -10,12 +10,14 @@ from shardsched.db import schema
 from shardsched.db.claims import records
 from shardsched.db.documents import encode
 from shardsched.db.inventory import updates
+from shardsched.db.mirror.nodes import put_numa_reports
 from shardsched.db.nodes import node_locks
 from shardsched.db.reporting import placed_instances
 from shardsched.db.sql.database import Database, rows_among
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model.fleet import PlacedInstance
-from shardsched.model.providers import Provider, read_children
+from shardsched.model.numa.guest import HostNumaReport, as_text
+from shardsched.model.providers import Provider
 
 # These tables describe the processes and calls of the real deployment, which the copy does not have.
 _LEFT_EMPTY: Final = ("cancelled_calls", "changes", "history", "notices", "processes", "releases", "shards", "workers")
@@ -42,20 +44,21 @@ class ScratchDatabase(Database):
 
         self.write(write)
 
-    def children_by_host(self) -> dict[str, tuple[Provider, ...]]:
-        query = sa.select(schema.nodes.c.host, schema.nodes.c.children).where(schema.nodes.c.children.is_not(None))
-        return {host: read_children(text) for host, text in self.read(lambda it: it.execute(query).all())}
-
-    def add_children(self, hosts: Sequence[str], children: Sequence[Provider]) -> None:
-        """Give each of the hosts these nested providers, which an inventory cannot describe."""
+    def add_hardware(
+        self, hosts: Sequence[str], children: Sequence[Provider], report_for: Callable[[Sequence[str]], HostNumaReport]
+    ) -> None:
+        """Give each host these nested providers, and the NUMA report that `report_for` returns for their uuids."""
 
         def write(connection: sa.Connection) -> None:
             version, nodes = updates.lock_inventory(connection), schema.nodes
             edits: dict[int, dict[str, object]] = {}
+            reports = {}
             for (node_id,) in rows_among(connection, sa.select(nodes.c.id), nodes.c.host, hosts):
                 uuids = [f"{node_id}.{position}" for position in range(len(children))]
                 edits[node_id] = {"children": encode(children), "child_uuids": encode(uuids)}
+                reports[node_id] = as_text(report_for(uuids))
             updates.publish_edits(connection, version, edits, ())
+            put_numa_reports(connection, reports)
 
         self.write(write)
 

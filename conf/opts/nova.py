@@ -74,7 +74,7 @@ OPTS_BY_SECTION: Final = {
         cfg.IntOpt("workers", min=0),
     ),
     "filter_scheduler": index_opts(
-        cfg.BoolOpt("pci_in_placement"),
+        _request_flag("pci_in_placement"),
         cfg.BoolOpt("track_instance_changes", default=True),
         ValidatedOpt("available_filters", _validate_filter_path),
     ),
@@ -88,6 +88,8 @@ OPTS_BY_SECTION: Final = {
         cfg.ListOpt("versioned_notifications_topics", default=list(NovaSettings.versioned_notifications_topics)),
     ),
     "oslo_reports": index_opts(cfg.StrOpt("log_dir")),
+    "pci": index_opts(cfg.StrOpt("alias")),
     "workarounds": index_opts(_request_flag("disable_fallback_pcpu_query")),
 }
 OPTS_BY_SECTION["filter_scheduler"]["available_filters"].multi = True
+OPTS_BY_SECTION["pci"]["alias"].multi = True

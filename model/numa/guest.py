@@ -7,11 +7,14 @@ import functools
 from typing import Final
 
 import msgspec
+from msgspec.structs import replace
 
 # A guest may ask for one of these instead of an exact page size. The values are Nova's.
 SMALL_PAGES: Final = -1
 LARGE_PAGES: Final = -2
 ANY_PAGES: Final = -3
+# The tag of a PCI pool that has the uuid of its resource provider, if Placement tracks the devices.
+PROVIDER_TAG: Final = "rp_uuid"
 
 Tags = tuple[tuple[str, str | None], ...]
 """Sorted key-value pairs, with the values in lower case."""
@@ -63,6 +66,7 @@ class PagePool(_Value, frozen=True, array_like=True):
     size_kb: int
     total: int
     free: int
+    reserved: int = 0
 
 
 class HostCell(_Value, frozen=True):
@@ -84,6 +88,10 @@ class HostCell(_Value, frozen=True):
     def free_cpus(self) -> int:
         return self.dedicated_cpus & ~self.pinned
 
+    def without_guests(self) -> "HostCell":
+        pages = tuple(replace(pool, free=pool.total - pool.reserved) for pool in self.pages)
+        return replace(self, pinned=0, shared_used=0, memory_used=0, pages=pages)
+
 
 class PciPool(_Value, frozen=True):
     """A number of identical free PCI devices."""
@@ -91,6 +99,13 @@ class PciPool(_Value, frozen=True):
     free: int
     tags: Tags
     cell: int | None = None
+
+    @property
+    def provider(self) -> str | None:
+        return dict(self.tags).get(PROVIDER_TAG)
+
+    def on_provider(self, uuid: str) -> "PciPool":
+        return replace(self, tags=tuple(sorted((dict(self.tags) | {PROVIDER_TAG: uuid}).items())))
 
 
 class HostNumaReport(_Value, frozen=True):

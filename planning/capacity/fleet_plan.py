@@ -16,6 +16,7 @@ from shardsched.model.inventory import Inventory, Membership
 from shardsched.model.providers import total_capacity
 from shardsched.model.request import Request
 from shardsched.planning.capacity.host_types import HostType, host_types_from, host_types_in
+from shardsched.planning.capacity.new_hardware import predict_hardware, requested_device_tags
 from shardsched.planning.capacity.scale_up import ScaleUpPlanner, Trial, Unit
 from shardsched.planning.rebalance.consolidation import unused_hosts, vacate_hosts
 from shardsched.planning.rebalance.mover import Move, Mover
@@ -94,8 +95,8 @@ def plan_fleet(
         shard_of = trial.sandbox.ledger.shards_of_hosts([hosts[0].name for hosts in trial.added_hosts.values()])
         additions = []
         for type_index, hosts in trial.added_hosts.items():
-            model, aggregate_names, children = host_types[type_index]
-            supply = dict(Counter(supply_of(hosts[0])) + Counter(total_capacity(children)))
+            model, aggregate_names, hardware = host_types[type_index]
+            supply = dict(Counter(supply_of(hosts[0])) + Counter(total_capacity(hardware.children)))
             additions.append(Addition(model.name, len(hosts), shard_of[hosts[0].name], supply, aggregate_names))
         removable = list(_removable_hosts(trial, plan_input, report_progress))
         return FleetPlan(len(requests), len(waiting), additions, unplaced, removable), _as_inventory(trial)
@@ -125,10 +126,15 @@ def _host_types(
 ) -> tuple[list[HostType], Inventory]:
     """Return the host types and the new aggregates that they need. Existing aggregates keep their metadata."""
     if plan_input.host_types is None:
-        nodes = Counter(node.host for state in sandbox.shards().values() for node in state.hosts.nodes)
-        return host_types_in(
-            fleet, sandbox.database.children_by_host(), requests, {host for host, count in nodes.items() if count > 1}
-        ), Inventory()
+        tables, tags_by_class = [state.hosts for state in sandbox.shards().values()], requested_device_tags(requests)
+        hardware = {
+            node.host: predict_hardware(node, table.usage(row), tags_by_class)
+            for table in tables
+            for row, node in enumerate(table.nodes)
+        }
+        node_counts = Counter(node.host for table in tables for node in table.nodes)
+        with_several_nodes = {host for host, count in node_counts.items() if count > 1}
+        return host_types_in(fleet, hardware, requests, with_several_nodes), Inventory()
     examples = plan_input.host_types
     existing = {aggregate.name: aggregate for aggregate in fleet.aggregates}
     aggregates = [replace(existing.get(listed.name, listed), hosts=listed.hosts) for listed in examples.aggregates]

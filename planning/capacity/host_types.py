@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from shardsched.model import limits
 from shardsched.model.inventory import Host, Inventory
-from shardsched.model.providers import Provider
 from shardsched.model.request import Request
+from shardsched.planning.capacity.new_hardware import NewHardware
 
 _SUFFIX_LENGTH = 16
 
@@ -20,7 +20,7 @@ class HostType(NamedTuple):
 
     host: Host
     aggregates: tuple[str, ...]
-    children: tuple[Provider, ...] = ()  # The nested providers of a host that is mirrored from Nova.
+    hardware: NewHardware = NewHardware()
 
     def copies(self, taken_names: Collection[str]) -> Iterator[Host]:
         stem = self.host.name[: limits.NAME_LENGTH - _SUFFIX_LENGTH]
@@ -41,7 +41,7 @@ def host_types_from(hosts: Sequence[Host], fleet: Inventory) -> list[HostType]:
 
 def host_types_in(
     fleet: Inventory,
-    children: Mapping[str, tuple[Provider, ...]],
+    hardware_by_host: Mapping[str, NewHardware],
     requests: Sequence[Request],
     excluded: Collection[str],
 ) -> list[HostType]:
@@ -55,7 +55,10 @@ def host_types_in(
     for host, aggregates, _ in host_types_from(usable, fleet):
         model = replace(host, conditions=(), images=None)
         labels = {key: value for key, value in host.labels.items() if key in relevant_keys and value != host.name}
-        host_type = HostType(model, aggregates, children.get(host.name, ()))
-        signature = host_type._replace(host=replace(model, name="", labels=labels, attributes={}))
-        host_types.setdefault(msgspec.json.encode(signature, order="deterministic"), host_type)
+        hardware = hardware_by_host.get(host.name, NewHardware())
+        # The PCI pools of like hosts differ with their use, so the host that shows the most devices is the example.
+        signature = replace(model, name="", labels=labels, attributes={}), aggregates, hardware.children
+        key = msgspec.json.encode((signature, hardware.report.cells), order="deterministic")
+        if key not in host_types or hardware.device_count > host_types[key].hardware.device_count:
+            host_types[key] = HostType(model, aggregates, hardware)
     return list(host_types.values())

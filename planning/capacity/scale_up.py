@@ -17,6 +17,7 @@ from shardsched.model.errors import ErrorCode
 from shardsched.model.inventory import Host, Inventory, Membership
 from shardsched.model.request import Request
 from shardsched.planning.capacity.host_types import HostType
+from shardsched.planning.capacity.new_hardware import NewHardware
 from shardsched.planning.sandbox import Sandbox
 from shardsched.planning.simulation.results import demand_of, supply_of
 
@@ -138,8 +139,10 @@ class ScaleUpPlanner:
         if added:
             sandbox.ledger.report(Inventory(tuple(itertools.chain(*added.values()))), memberships)
             for type_index, hosts in added.items():
-                if children := self.host_types[type_index].children:
-                    sandbox.database.add_children([host.name for host in hosts], children)
+                if (hardware := self.host_types[type_index].hardware) != NewHardware():
+                    sandbox.database.add_hardware(
+                        [host.name for host in hosts], hardware.children, hardware.report_with
+                    )
             sandbox.place_daemons()
         return added
 

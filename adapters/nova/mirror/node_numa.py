@@ -63,7 +63,7 @@ def _convert_cell(cell: _NUMACell) -> HostCell:
         pinned=mask_of(cell.pinned_cpus),
         shared_used=cell.cpu_usage,
         memory_used=cell.memory_usage,
-        pages=tuple(PagePool(pool.size_kb, pool.total, pool.total - pool.used - pool.reserved) for pool in pools),
+        pages=tuple(PagePool(it.size_kb, it.total, it.total - it.used - it.reserved, it.reserved) for it in pools),
         socket=cell.socket,
         networks=networks_of(cell.network_metadata),
     )

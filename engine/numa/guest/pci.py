@@ -7,12 +7,11 @@ from itertools import zip_longest
 from msgspec.structs import replace
 
 from shardsched.engine.numa.partitions import splits
-from shardsched.model.numa.guest import Guest, GuestPciRequest, HostNumaReport, PciPool, Tags
+from shardsched.model.numa.guest import PROVIDER_TAG, Guest, GuestPciRequest, HostNumaReport, PciPool, Tags
 
 # A device with one of these tags is only given to a request that names the tag.
 _EXPLICIT_TAGS = (("dev_type", "type-pf"), ("dev_type", "vdpa"), ("remote_managed", "true"))
-_PROVIDER = "rp_uuid"
-_IDENTITY_TAGS = (_PROVIDER, "address", "parent_addr", "parent_ifname")
+_IDENTITY_TAGS = (PROVIDER_TAG, "address", "parent_addr", "parent_ifname")
 PciPools = tuple[PciPool, ...]
 
 
@@ -27,7 +26,7 @@ def allocate_pci_devices(report: HostNumaReport, guest: Guest, cells: Collection
         usable = [index for index in usable if not any(tag in pools[index].tags for tag in not_requested)]
         if providers:
             shares = Counter(providers)
-            by_pool = {index: shares[dict(pools[index].tags).get(_PROVIDER)] for index in usable}
+            by_pool = {index: shares[pools[index].provider] for index in usable}
             usable = [index for index in usable if 0 < by_pool[index] <= pools[index].free]
         free = [pools[index].free for index in usable]
         if (counts := next(splits(wanted.count, free), None)) is None:
@@ -42,7 +41,7 @@ def pools_by_provider(report: HostNumaReport) -> dict[str | None, PciPools]:
     """Return each resource provider's pools, without the tags that differ between like devices."""
     pools: dict[str | None, PciPools] = {}
     for pool in report.pools:
-        provider = dict(pool.tags).get(_PROVIDER)
+        provider = pool.provider
         like_tags = tuple(tag for tag in pool.tags if tag[0] not in _IDENTITY_TAGS)
         pools[provider] = (*pools.get(provider, ()), replace(pool, tags=like_tags))
     return pools

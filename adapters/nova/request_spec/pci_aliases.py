@@ -1,0 +1,90 @@
+"""Adds to a flavor's boot spec the PCI requests that nova-api would make from the flavor's aliases.
+
+Only commands that take `--flavor` need this. A spec that comes from Nova already has its PCI requests.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import os_resource_classes  # type: ignore[import-untyped]
+import os_traits  # type: ignore[import-untyped]
+from msgspec.structs import replace
+from oslo_utils.strutils import bool_from_string
+
+from shardsched.adapters.nova.objects.request_spec import PciRequest, PciRequests, RequestGroup, RequestSpec
+from shardsched.adapters.nova.refusals import Refusal
+from shardsched.conf.settings import NovaRequestSettings
+from shardsched.model.errors import quoted
+
+_ALIAS_KEY = "pci_passthrough:alias"
+_POLICY_KEY = "hw:pci_numa_affinity_policy"
+_MAX_DEVICES = 256
+
+# One `[pci] alias` line.
+_Definition = dict[str, str]
+
+
+def with_pci_requests(spec: RequestSpec, settings: NovaRequestSettings) -> RequestSpec:
+    """Raises Refusal if the flavor's aliases are malformed, or if nova.conf does not define them."""
+    extra_specs = spec.flavor.extra_specs
+    if _ALIAS_KEY not in extra_specs:
+        return spec
+    definitions = [_parse_definition(text) for text in settings.pci_aliases]
+    requests = tuple(
+        _build_request(position, entry, definitions, extra_specs.get(_POLICY_KEY))
+        for position, entry in enumerate(extra_specs[_ALIAS_KEY].split(","))
+    )
+    groups = [group for request in requests for group in _request_groups(request)] if settings.pci_in_placement else []
+    return replace(spec, pci_requests=PciRequests(requests), requested_resources=tuple(groups))
+
+
+def _parse_definition(text: str) -> _Definition:
+    try:
+        return msgspec.json.decode(text, type=_Definition)
+    except msgspec.DecodeError as error:
+        raise Refusal(f"[pci] alias {quoted(text)} is not a JSON object of strings: {error}") from None
+
+
+def _build_request(position: int, entry: str, definitions: Sequence[_Definition], policy: str | None) -> PciRequest:
+    name, _, count = (part.strip() for part in entry.partition(":"))
+    if not (count.isdecimal() and int(count) <= _MAX_DEVICES):
+        raise Refusal(f"{_ALIAS_KEY} has {quoted(entry)}, which is not NAME:COUNT with at most {_MAX_DEVICES} devices")
+    if not (named := [each for each in definitions if each.get("name", "").strip() == name]):
+        raise Refusal(f"no [pci] alias is named {quoted(name)}; pass the nova.conf of nova-api, which defines it")
+    policy = policy or named[0].get("numa_policy")
+    # The dot keeps one request's id from being the prefix of another's.
+    return PciRequest(int(count), tuple(map(_device_spec, named)), name, f"pci{position}.", policy)
+
+
+def _device_spec(definition: _Definition) -> dict[str, str | None]:
+    spec: dict[str, str | None] = {
+        key: value for key, value in definition.items() if key not in ("name", "numa_policy")
+    }
+    if "device_type" in spec:
+        spec["dev_type"] = spec.pop("device_type")
+    if "live_migratable" in spec:
+        spec["live_migratable"] = str(bool_from_string(spec["live_migratable"])).lower()
+    return spec
+
+
+def _request_groups(request: PciRequest) -> Iterator[RequestGroup]:
+    """Yield one group for each device, because the devices may come from different providers."""
+    spec, *others = request.spec
+    if others:
+        raise Refusal(f"[pci] alias defines {quoted(request.alias_name)} twice, which pci_in_placement does not allow")
+    name = spec.get("resource_class") or f"CUSTOM_PCI_{spec.get('vendor_id')}_{spec.get('product_id')}"
+    traits = {_trait_name(trait) for trait in (spec.get("traits") or "").split(",") if trait}
+    for number in range(request.count):
+        yield RequestGroup(f"{request.request_id}{number}", {_class_name(name.upper()): 1}, set(traits))
+
+
+def _class_name(name: str) -> str:
+    is_valid = name in os_resource_classes.STANDARDS or os_resource_classes.is_custom(name)
+    return name if is_valid else str(os_resource_classes.normalize_name(name))
+
+
+def _trait_name(name: str) -> str:
+    standard, _ = os_traits.check_traits([name])
+    if standard:
+        return name
+    return name.upper() if os_traits.is_custom(name.upper()) else str(os_traits.normalize_name(name))
