@@ -5,7 +5,7 @@ from typing import Final, TypeVar
 
 from shardsched.model import limits, selectors
 from shardsched.model.errors import InvalidInput, Path, quoted
-from shardsched.model.labels.topology_counts import index_keys_of_term, term_of
+from shardsched.model.labels.topology_counts import index_keys_by_requirement, term_of
 from shardsched.model.names import check_count, check_name
 from shardsched.model.request import Affinity, Request, Spread
 from shardsched.model.selectors import RawSelector
@@ -61,9 +61,9 @@ def check_term(request: Request, rule: Affinity | Spread) -> None:
     check_name(rule.over, ("over",))
     if rule.selector is not None:
         check_at(("selector",), check_selector, rule.selector)
-        if not (index_keys := index_keys_of_term(term_of(request, rule))):
+        if not (choices := index_keys_by_requirement(term_of(request, rule))):
             cause = "this would match instances that have no labels; also require a label, as in app,app!=web"
             raise InvalidInput(cause, ("selector",))
-        check_count(len(index_keys), limits.RULES_PER_FIELD, "values", ("selector",))
+        check_count(len(choices[0]), limits.RULES_PER_FIELD, "values", ("selector",))
     if isinstance(rule, Affinity):
         check_weight(rule.weight)

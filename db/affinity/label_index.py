@@ -1,12 +1,16 @@
 """The index from labels to claims, and the locks on labels.
 
 Each claim refers to a `LabelSet` (the instance's labels and anti-affinity), which is a row of the table `kinds`. The
-table `kind_tags` lists a label set under a tag for each of its labels ("has") and for each label that its anti-affinity
-selects ("shuns"). The cost of a lookup in either direction therefore depends only on the number of matches.
+table `kind_tags` lists a label set under a tag for each of its labels ("has") and for a label that each of its
+anti-affinity terms selects ("shuns"). The cost of a lookup in either direction therefore follows the number of matches.
+
+A matching instance has a label for every requirement of a selector, so any one requirement is enough to search by, to
+list a term under, or to lock. The rarest one is used. Two processes need not choose the same one.
 """
 
 import functools
 import hashlib
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence, Set
 from typing import Final
 
@@ -20,14 +24,31 @@ from shardsched.db.schema import claims, kind_tags, kinds, scopes
 from shardsched.db.sql.database import Database, chunks, rows_among
 from shardsched.db.sql.dialects import plus_one, upsert
 from shardsched.model.labels import topology_counts
-from shardsched.model.labels.topology_counts import AffinityTerm, LabelSet, index_keys_of_labels, index_keys_of_term
+from shardsched.model.labels.topology_counts import (
+    AffinityTerm,
+    LabelIndexKey,
+    LabelSet,
+    index_keys_by_requirement,
+    index_keys_of_labels,
+    rarest_index_keys,
+)
 from shardsched.model.request import Request, digest_of
 
 _DELETED_AT_ONCE: Final = 1000
+# A tag's label sets are counted only up to this number, so that a common label costs little.
+_COUNTED_AT_ONCE: Final = 1000
 # Stands in for a shard name when adopting. Adoption ignores constraints, so it locks only to block the clean-up.
 _ADOPTION: Final = ""
 
 _TAGGED = sa.select(kinds.c.key, kinds.c.description).join_from(kind_tags, kinds, kind_tags.c.kind == kinds.c.key)
+_FIRST_ROWS = (
+    sa.select(kind_tags.c.tag)
+    .where(kind_tags.c.tag.in_(sa.bindparam("tags", expanding=True)))
+    .order_by(kind_tags.c.tag)
+    .limit(_COUNTED_AT_ONCE)
+    .subquery()
+)
+_ROW_COUNTS = sa.select(_FIRST_ROWS.c.tag, sa.func.count()).group_by(_FIRST_ROWS.c.tag)
 _CHILDREN = sa.select(scopes.c.key, scopes.c.parent)
 _LOCK_COUNTS = sa.select(scopes.c.key, scopes.c.turns)
 _UNUSED = sa.select(kinds.c.key, kinds.c.description).where(~sa.exists().where(claims.c.kind == kinds.c.key))
@@ -46,15 +67,15 @@ def lock_and_index(connection: sa.Connection, requests: Iterable[Request], shard
     cross_shard_terms = terms if shard else set()
     if label_sets or cross_shard_terms:
         own_tags = {tag for label_set in label_sets for tag in _tags_to_lock(label_set)}
-        _lock(connection, shard or _ADOPTION, own_tags, set(_selected_tags(cross_shard_terms)))
+        _lock(connection, shard or _ADOPTION, own_tags, _selected_tags(connection, cross_shard_terms, label_sets))
         _insert(connection, {_key(label_set): label_set for label_set in label_sets})
 
 
 def find_label_sets(
-    connection: sa.Connection, terms: Iterable[AffinityTerm], own_label_sets: Iterable[LabelSet]
+    connection: sa.Connection, terms: Collection[AffinityTerm], own_label_sets: Collection[LabelSet]
 ) -> dict[str, LabelSet]:
     """Return the label sets that may match the terms, or whose anti-affinity may match `own_label_sets`."""
-    tags = set(_selected_tags(terms))
+    tags = _selected_tags(connection, terms, own_label_sets)
     tags.update(_tag_key("shuns", tag) for label_set in own_label_sets for tag in index_keys_of_labels(label_set))
     return {key: _decode(text) for key, text in rows_among(connection, _TAGGED, kind_tags.c.tag, tags)}
 
@@ -106,7 +127,8 @@ def _insert(connection: sa.Connection, label_sets: dict[str, LabelSet]) -> None:
         # Use upserts, because another shard may be inserting the same label set.
         label_set_rows = [{"key": key, "description": encode(label_sets[key])} for key in new_keys]
         upsert(connection, kinds, label_set_rows, {"description": kinds.c.description})
-        tag_rows = [{"tag": tag, "kind": key} for key in new_keys for tag in _tags_to_index(label_sets[key])]
+        tags = _tags_to_index(connection, [label_sets[key] for key in new_keys])
+        tag_rows = [{"tag": tag, "kind": key} for key in new_keys for tag in tags[label_sets[key]]]
         upsert(connection, kind_tags, tag_rows, {"kind": kind_tags.c.kind})
 
 
@@ -119,24 +141,65 @@ def _decode(text: str) -> LabelSet:
 
 @functools.lru_cache(maxsize=4096)
 def _tags_to_lock(label_set: LabelSet) -> Sequence[str]:
-    return [*_label_tags(label_set), *_selected_tags(label_set.anti_affinity)]
+    """Return the tags that a claim locks in its own shard. They never vary, because the clean-up relies on them."""
+    avoided = (key for term in label_set.anti_affinity for key in index_keys_by_requirement(term)[0])
+    return [*_label_tags(label_set), *(_tag_key("has", key) for key in avoided)]
 
 
-def _tags_to_index(label_set: LabelSet) -> Collection[str]:
-    anti_affinity = {_tag_key("shuns", tag) for term in label_set.anti_affinity for tag in index_keys_of_term(term)}
-    return sorted(anti_affinity.union(_label_tags(label_set)))
+def _tags_to_index(connection: sa.Connection, label_sets: Collection[LabelSet]) -> dict[LabelSet, list[str]]:
+    terms = {term for label_set in label_sets for term in label_set.anti_affinity}
+    # Terms count too, so that they do not gather under a label that no instance has yet.
+    counts = _count_label_sets(connection, terms, label_sets, ("has", "shuns"))
+    tags = {}
+    for label_set in label_sets:
+        avoided = {key for term in label_set.anti_affinity for key in rarest_index_keys(term, counts.__getitem__)}
+        counts.update(avoided)
+        tags[label_set] = sorted({*_label_tags(label_set), *(_tag_key("shuns", key) for key in avoided)})
+    return tags
 
 
 def _label_tags(label_set: LabelSet) -> Iterable[str]:
     return (_tag_key("has", tag) for tag in index_keys_of_labels(label_set))
 
 
-def _selected_tags(terms: Iterable[AffinityTerm]) -> Iterable[str]:
-    return (_tag_key("has", tag) for term in terms for tag in index_keys_of_term(term))
+def _selected_tags(connection: sa.Connection, terms: Collection[AffinityTerm], new: Iterable[LabelSet]) -> set[str]:
+    """Return tags of which every instance that matches one of the terms has at least one."""
+    counts = _count_label_sets(connection, terms, new, ("has",))
+    return {_tag_key("has", key) for term in terms for key in rarest_index_keys(term, counts.__getitem__)}
+
+
+def _count_label_sets(
+    connection: sa.Connection, terms: Iterable[AffinityTerm], new: Iterable[LabelSet], relations: Sequence[str]
+) -> Counter[LabelIndexKey]:
+    """Count the stored and `new` label sets under the keys of each term that has a choice of requirements."""
+    with_choice = (choices for choices in map(index_keys_by_requirement, terms) if len(choices) > 1)
+    if not (keys := {key for choices in with_choice for choice in choices for key in choice}):
+        return Counter()
+    counts = Counter(key for label_set in new for key in index_keys_of_labels(label_set))
+    key_of_tag = {_tag_key(relation, key): key for key in keys for relation in relations}
+    for tag, count in _count_rows(connection, key_of_tag).items():
+        counts[key_of_tag[tag]] += count
+    return counts
+
+
+def _count_rows(connection: sa.Connection, tags: Iterable[str]) -> dict[str, int]:
+    """Count the rows of each tag in `kind_tags`, up to a limit."""
+    counts: dict[str, int] = {}
+    for chunk in chunks(sorted(tags), _COUNTED_AT_ONCE // 4):
+        remaining = list(chunk)
+        while remaining:
+            counted = dict(connection.execute(_ROW_COUNTS, {"tags": remaining}).tuples().all())
+            counts |= counted
+            if sum(counted.values()) < _COUNTED_AT_ONCE:
+                break
+            # The limit cut the last tag's rows short. Count that tag again, unless it reached the limit by itself.
+            last = remaining.index(max(counted))
+            remaining = remaining[last + 1 if len(counted) == 1 else last :]
+    return counts
 
 
 @functools.lru_cache(maxsize=16384)
-def _tag_key(relation: str, tag: topology_counts.LabelIndexKey) -> str:
+def _tag_key(relation: str, tag: LabelIndexKey) -> str:
     return digest_of((relation, tag))
 
 

@@ -12,7 +12,7 @@ from shardsched.db.schema import claims
 from shardsched.db.sql.database import rows_among
 from shardsched.model.fleet import GroupMembers
 from shardsched.model.labels import topology_counts
-from shardsched.model.labels.topology_counts import LabelSet, TopologyCounts, index_keys_of_labels, index_keys_of_term
+from shardsched.model.labels.topology_counts import LabelIndex, LabelSet, TopologyCounts
 from shardsched.model.request import Request
 
 _CLAIMS = sa.select(claims.c.instance, claims.c.kind.label("label_set_key"), claims.c.node_id)
@@ -65,21 +65,15 @@ def _read_groups(
 
 
 def _relevant_label_sets(connection: sa.Connection, requests: Sequence[Request]) -> dict[str, LabelSet]:
-    """Return the label sets that match the requests' terms, or whose anti-affinity may match the requests."""
+    """Return the label sets that match the requests' terms, or whose anti-affinity matches the requests."""
     terms = {term for request in requests for term in dependencies_of(request).terms}
     own_label_sets = {label_set for it in requests if it.labels and (label_set := topology_counts.label_set_of(it))}
-    own_keys = {key for label_set in own_label_sets for key in index_keys_of_labels(label_set)}
-    terms_by_key: dict[topology_counts.LabelIndexKey, list[topology_counts.AffinityTerm]] = {}
-    for term in terms:
-        for index_key in index_keys_of_term(term):
-            terms_by_key.setdefault(index_key, []).append(term)
+    batch = LabelIndex(terms, own_label_sets)
 
     # The index matches only one requirement of a selector, so the whole selector is checked here.
     def is_relevant(label_set: LabelSet) -> bool:
-        candidates = (term for key in index_keys_of_labels(label_set) for term in terms_by_key.get(key, ()))
-        is_matched = any(topology_counts.matches_term(label_set, term) for term in candidates)
-        avoided = (key for term in label_set.anti_affinity for key in index_keys_of_term(term))
-        return is_matched or not own_keys.isdisjoint(avoided)
+        avoided = (own for term in label_set.anti_affinity for own in batch.label_sets_matching(term))
+        return bool(batch.terms_matching(label_set)) or any(avoided)
 
     index_matches = label_index.find_label_sets(connection, terms, own_label_sets)
     return {key: label_set for key, label_set in index_matches.items() if is_relevant(label_set)}

@@ -6,13 +6,13 @@ choose hosts. The claim transaction reads the counts again under its locks, and 
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import TypeVar, cast
 
 import msgspec
 
-from shardsched.model import selectors
+from shardsched.model import limits, selectors
 from shardsched.model.labels.host_labels import HostLabels, Labels
 from shardsched.model.request import HOST, Affinity, Request, Spread, cached_per_request
 from shardsched.model.selectors import Selector
@@ -20,6 +20,11 @@ from shardsched.model.selectors import Selector
 T = TypeVar("T", bound=Hashable)
 # A project, a label key, and the label's value or None for any value. Selectors find instances through these keys.
 LabelIndexKey = tuple[str | None, str, str | None]
+# The index keys of one requirement of a selector. An instance that meets the requirement has exactly one of them.
+RequirementKeys = tuple[LabelIndexKey, ...]
+
+# This bounds the work of choosing among the requirements of a very long selector.
+_MAX_KEYS_PER_TERM = 2 * limits.RULES_PER_FIELD
 
 
 class AffinityTerm(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
@@ -97,20 +102,70 @@ def index_keys_of_labels(label_set: LabelSet) -> tuple[LabelIndexKey, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def index_keys_of_term(term: AffinityTerm) -> tuple[LabelIndexKey, ...]:
-    """Return the index keys to search, of which each matching instance has exactly one.
+def index_keys_by_requirement(term: AffinityTerm) -> tuple[RequirementKeys, ...]:
+    """Return the keys of each requirement that needs a label. A search by any one of these finds every match.
 
     The result is empty if an instance without labels would match.
     """
     positive = [each for each in term.selector.requirements if each.operator not in ("notin", "absent")]
-    if requirement := next((each for each in positive if each.operator == "in"), None):
-        return tuple((term.project, requirement.key, value) for value in requirement.values)
-    return tuple((term.project, each.key, None) for each in positive[:1])
+    positive.sort(key=lambda each: (len(each.values) > limits.RULES_PER_FIELD, each.operator != "in"))
+    choices: list[RequirementKeys] = []
+    total = 0
+    for requirement in positive:
+        values = requirement.values if requirement.operator == "in" else (None,)
+        total += len(values)
+        if choices and total > _MAX_KEYS_PER_TERM:
+            break
+        choices.append(tuple((term.project, requirement.key, value) for value in values))
+    return tuple(choices)
+
+
+def rarest_index_keys(term: AffinityTerm, count: Callable[[LabelIndexKey], int]) -> RequirementKeys:
+    """Return the keys of the requirement with the lowest `count`, so that a selector's order does not affect cost."""
+    choices = index_keys_by_requirement(term)
+    return choices[0] if len(choices) == 1 else min(choices, key=lambda keys: sum(map(count, keys)))
 
 
 @functools.lru_cache(maxsize=16384)
 def matches_term(label_set: LabelSet, term: AffinityTerm) -> bool:
     return label_set.project == term.project and term.selector.matches(dict(label_set.labels))
+
+
+class LabelIndex:
+    """Finds the terms that match a label set, and the label sets that match a term, without trying every pair."""
+
+    def __init__(self, terms: Iterable[AffinityTerm] = (), label_sets: Iterable[LabelSet] = ()) -> None:
+        self._added: set[AffinityTerm | LabelSet] = set()
+        self._terms: dict[LabelIndexKey, list[AffinityTerm]] = {}
+        self._label_sets: dict[LabelIndexKey, list[LabelSet]] = {}
+        for label_set in label_sets:
+            self.add_label_set(label_set)
+        for term in terms:
+            self.add_term(term)
+
+    def add_label_set(self, label_set: LabelSet) -> None:
+        if label_set not in self._added:
+            self._added.add(label_set)
+            for key in index_keys_of_labels(label_set):
+                self._label_sets.setdefault(key, []).append(label_set)
+
+    def add_term(self, term: AffinityTerm) -> None:
+        if term not in self._added:
+            self._added.add(term)
+            # Terms count too, so that they do not gather under a common label before any label set has been added.
+            for key in rarest_index_keys(term, lambda key: self._label_set_count(key) + len(self._terms.get(key, ()))):
+                self._terms.setdefault(key, []).append(term)
+
+    def terms_matching(self, label_set: LabelSet) -> list[AffinityTerm]:
+        candidates = (term for key in index_keys_of_labels(label_set) for term in self._terms.get(key, ()))
+        return [term for term in candidates if matches_term(label_set, term)]
+
+    def label_sets_matching(self, term: AffinityTerm) -> Iterator[LabelSet]:
+        for key in rarest_index_keys(term, self._label_set_count):
+            yield from (label_set for label_set in self._label_sets.get(key, ()) if matches_term(label_set, term))
+
+    def _label_set_count(self, key: LabelIndexKey) -> int:
+        return len(self._label_sets.get(key, ()))
 
 
 class TopologyCounts:
@@ -124,9 +179,9 @@ class TopologyCounts:
         # These labels override the index in `host_labels`.
         self._label_overrides: dict[str, Labels] = dict(self._host_labels.recent_changes)
         self._hosts_of: dict[LabelSet, dict[str, int]] = {}
-        self._label_sets: dict[LabelIndexKey, list[LabelSet]] = {}
-        self._anti_affinity_index: dict[LabelIndexKey, dict[AffinityTerm, list[LabelSet]]] = {}
-        self._matching: dict[LabelIndexKey, dict[AffinityTerm, DomainCounts]] = {}
+        self._index = LabelIndex()
+        self._with_anti_affinity: dict[AffinityTerm, list[LabelSet]] = {}
+        self._matching: dict[AffinityTerm, DomainCounts] = {}
         self._anti_affinity_counts: dict[AffinityTerm, DomainCounts] = {}
         self._members: dict[str | None, dict[str, DomainCounts]] = {}
         self.moving: dict[str, list[tuple[LabelSet, str]]] = {}
@@ -137,25 +192,21 @@ class TopologyCounts:
         return domain_of(host, labels, over)
 
     def matching(self, term: AffinityTerm) -> DomainCounts:
-        index_keys = index_keys_of_term(term)
-        if (domain_counts := self._matching.get(index_keys[0], {}).get(term)) is None:
-            label_sets = (label_set for key in index_keys for label_set in self._label_sets.get(key, ()))
-            hosts = [self._hosts_of[label_set] for label_set in label_sets if matches_term(label_set, term)]
-            domain_counts = self._count_by_domain(hosts, term.over)
-            for index_key in index_keys:
-                self._matching.setdefault(index_key, {})[term] = domain_counts
+        if (domain_counts := self._matching.get(term)) is None:
+            hosts = [self._hosts_of[label_set] for label_set in self._index.label_sets_matching(term)]
+            domain_counts = self._matching[term] = self._count_by_domain(hosts, term.over)
+            self._index.add_term(term)
         return domain_counts
 
     def anti_affine_to(self, label_set: LabelSet) -> list[tuple[AffinityTerm, DomainCounts]]:
         """Return each required anti-affinity term that matches the label set, with counts of instances that have it."""
         term_counts = []
-        for index_key in index_keys_of_labels(label_set):
-            for term, label_sets in self._anti_affinity_index.get(index_key, {}).items():
-                if matches_term(label_set, term):
-                    if (domain_counts := self._anti_affinity_counts.get(term)) is None:
-                        domain_counts = self._count_by_domain([self._hosts_of[each] for each in label_sets], term.over)
-                        self._anti_affinity_counts[term] = domain_counts
-                    term_counts.append((term, domain_counts))
+        for term in self._index.terms_matching(label_set):
+            if label_sets := self._with_anti_affinity.get(term):
+                if (domain_counts := self._anti_affinity_counts.get(term)) is None:
+                    domain_counts = self._count_by_domain([self._hosts_of[each] for each in label_sets], term.over)
+                    self._anti_affinity_counts[term] = domain_counts
+                term_counts.append((term, domain_counts))
         return term_counts
 
     def members(self, key: str | None, by_host: Mapping[str, int], over: str) -> DomainCounts:
@@ -183,19 +234,18 @@ class TopologyCounts:
 
     def add_label_set(self, label_set: LabelSet, by_host: dict[str, int]) -> None:
         """Count instances with this label set. This object may keep `by_host` and modify it."""
-        index_keys, anti_affinity = index_keys_of_labels(label_set), dict.fromkeys(label_set.anti_affinity)
+        anti_affinity = dict.fromkeys(label_set.anti_affinity)
         if (hosts := self._hosts_of.get(label_set)) is None:
             self._hosts_of[label_set] = by_host
-            for index_key in index_keys:
-                self._label_sets.setdefault(index_key, []).append(label_set)
+            self._index.add_label_set(label_set)
             for term in anti_affinity:
-                for index_key in index_keys_of_term(term):
-                    self._anti_affinity_index.setdefault(index_key, {}).setdefault(term, []).append(label_set)
+                self._index.add_term(term)
+                self._with_anti_affinity.setdefault(term, []).append(label_set)
         else:
             for host, count in by_host.items():
                 hosts[host] = hosts.get(host, 0) + count
-        cached = (pair for index_key in index_keys for pair in self._matching.get(index_key, {}).items())
-        affected = [(term, domain_counts) for term, domain_counts in cached if matches_term(label_set, term)]
+        matched = self._index.terms_matching(label_set) if self._matching else ()
+        affected = [(term, self._matching[term]) for term in matched if term in self._matching]
         anti_counts = self._anti_affinity_counts
         affected += [(term, anti_counts[term]) for term in anti_affinity if term in anti_counts]
         for term, domain_counts in affected:

@@ -14,7 +14,7 @@ from shardsched.db.history import StoredVisit
 from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode
-from shardsched.model.labels.topology_counts import index_keys_of_labels, index_keys_of_term, label_set_of
+from shardsched.model.labels.topology_counts import LabelIndex, label_set_of
 from shardsched.router.dispatch.shard_batch import DeferredJob, ShardBatch
 from shardsched.router.routing.routed_request import RoutedRequest, combine_refusals
 
@@ -73,17 +73,26 @@ def _find_ready(undecided: Sequence[RoutedRequest], blocked_shards: set[str]) ->
 
 
 class _CrossShardDependencies:
-    """Records, for each group, label and quota, the shards of the earlier requests that depend on it or change it."""
+    """Records, for each group, selector and quota, the shards of the earlier requests that read or change it."""
 
     def __init__(self) -> None:
         self._readers: dict[Hashable, set[str]] = {}
         self._writers: dict[Hashable, set[str]] = {}
+        self._labels = LabelIndex()
 
     def add(self, routed: RoutedRequest) -> set[str]:
         """Add a request, and return the shards of the earlier requests that it affects or is affected by."""
         request, dependencies = routed.request, dependencies_of(routed.request)
-        reads: list[Hashable] = [key for term in dependencies.cross_shard_terms for key in index_keys_of_term(term)]
-        writes: list[Hashable] = list(index_keys_of_labels(labels)) if (labels := label_set_of(request)) else []
+        reads: list[Hashable] = list(dependencies.cross_shard_terms)
+        writes: list[Hashable] = []
+        for term in dependencies.cross_shard_terms:
+            if term not in self._readers:
+                matches = self._labels.label_sets_matching(term)
+                self._writers[term] = {shard for label_set in matches for shard in self._writers[label_set]}
+                self._labels.add_term(term)
+        if label_set := label_set_of(request):
+            self._labels.add_label_set(label_set)
+            writes += [label_set, *self._labels.terms_matching(label_set)]
         if request.group:
             writes.append(request.group_key)
             if dependencies.group_spans_shards:
