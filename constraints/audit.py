@@ -1,14 +1,14 @@
 """The snapshot of the fleet against which constraints check placed instances."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
 from shardsched.model.fleet import Node, PlacedInstance, ShardDelta
 from shardsched.model.labels.matching import MatchingInstances
-from shardsched.model.labels.topology_counts import AffinityTerm, TopologyCounts, domain_of
+from shardsched.model.labels.topology_counts import AffinityTerm, DomainCounts, TopologyCounts, domain_of
 
 
 class Violation(NamedTuple):
@@ -36,9 +36,14 @@ def is_verified(placed: PlacedInstance) -> bool:
 
 
 class FleetSnapshot:
-    """The instances of all shards, counted by topology domain."""
+    """The instances of all shards, counted by topology domain. A shard's table is built unless `tables` has it."""
 
-    def __init__(self, instances: Sequence[PlacedInstance], nodes_by_shard: Mapping[str, Sequence[Node]]) -> None:
+    def __init__(
+        self,
+        instances: Sequence[PlacedInstance],
+        nodes_by_shard: Mapping[str, Sequence[Node]],
+        tables: Mapping[str, HostTable],
+    ) -> None:
         self.nodes = {node.id: node for nodes in nodes_by_shard.values() for node in nodes}
         self.all_counts = TopologyCounts()
         self.scheduled_counts = TopologyCounts()  # Omits the instances that were placed without checking the rules.
@@ -47,7 +52,8 @@ class FleetSnapshot:
         # Maps a group's key and policy to the number of verified members in each domain.
         self.verified_members: dict[tuple[str | None, str], Counter[str | None]] = {}
         self._nodes_by_shard = nodes_by_shard
-        self._tables: dict[str, HostTable] = {}
+        self._tables = dict(tables)
+        self._min_counts: dict[tuple[DomainCounts, tuple[str, ...], int], tuple[int, Collection[str]]] = {}
         for placed in instances:
             request, node = placed.request, self.nodes[placed.node_id]
             self.all_counts.add(request, node.host, node.labels)
@@ -66,6 +72,13 @@ class FleetSnapshot:
             self._tables[shard] = HostTable()
             self._tables[shard].apply(ShardDelta(tuple(self._nodes_by_shard[shard])))
         return self._tables[shard]
+
+    def min_count(self, matches: MatchingInstances, domains: Collection[str]) -> int:
+        """Return the lowest count among the domains. It is computed once for all the instances that share a rule."""
+        if (key := (matches.counts, matches.own_domains, id(domains))) not in self._min_counts:
+            # The entry keeps `domains` alive, so that its id is not reused.
+            self._min_counts[key] = matches.min_count(domains), domains
+        return self._min_counts[key][0]
 
     def group_counts(self, placed: PlacedInstance, over: str) -> Mapping[str, int]:
         """Count the members of the instance's group in each domain of the topology key `over`."""

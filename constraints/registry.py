@@ -98,13 +98,16 @@ class ConstraintRegistry:
         return dependencies_of(request).has_any or any(needs)
 
     def violations(
-        self, instances: Sequence[PlacedInstance], nodes_by_shard: Mapping[str, Sequence[Node]]
+        self,
+        instances: Sequence[PlacedInstance],
+        nodes_by_shard: Mapping[str, Sequence[Node]],
+        tables: Mapping[str, HostTable] | None = None,
     ) -> list[Violation]:
         """Return the constraints that the instances of all shards break now.
 
         Each instance is checked as if it alone were removed and requested again, so one move may fix many violations.
         """
-        fleet = FleetSnapshot(instances, nodes_by_shard)
+        fleet = FleetSnapshot(instances, nodes_by_shard, tables or {})
         return [
             violation
             for placed in instances

@@ -84,6 +84,7 @@ class Spread(InputStruct, frozen=True):
     soft: bool = False
     selector: RawSelector | None = None
     min_domains: int = 1
+    honor_taints: bool = False  # If true, a domain counts only if it has a host whose taints the request tolerates.
 
 
 class Gang(InputStruct, frozen=True):

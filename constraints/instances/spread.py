@@ -12,6 +12,7 @@ from shardsched.constraints.base import PreferenceWeigher, ProposedClaim, Simple
 from shardsched.constraints.hosts.enabled import ComputeFilter
 from shardsched.constraints.hosts.host_selector import HostSelector, describe_missing_label
 from shardsched.constraints.hosts.node_rules import NodeRuleFilter, spread_domain_rules
+from shardsched.constraints.hosts.taints import Taints
 from shardsched.constraints.hosts.traits import RequiredTraits
 from shardsched.constraints.hosts.zone import Zone
 from shardsched.constraints.instances.domain_rules import describe_term
@@ -64,19 +65,23 @@ class TopologySpread(SimpleConstraint):
         for rule in _hard_rules(request):
             if not hosts.domains.codes(rule.over)[left].any():
                 return describe_missing_label(hosts, rule.over)
-            if not (left := left & _within_skew(hosts, request, rule)).any():
+            left_before, left = left, left & _within_skew(hosts, request, rule)
+            if not left.any():
                 break
-        domains = _eligible_domains(hosts, request, rule.over).names
+        domains = eligible_domains(hosts, request, rule).names
         if len(domains) < rule.min_domains:
             return f"with {len(domains)} of the {rule.min_domains} min_domains, a {rule.over} may hold {rule.max_skew}"
         matches = _counted_by(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
         emptiest = min(domains, key=matches.count)
         ahead = f"each would put its {rule.over} more than {rule.max_skew} ahead of the emptiest"
-        return f"{ahead}, {emptiest}, which holds {matches.count(emptiest)} and cannot take it"
+        reason = f"{ahead}, {emptiest}, which holds {matches.count(emptiest)} and cannot take it"
+        if (left_before & _within_skew(hosts, request, replace(rule, honor_taints=True))).any():
+            return f'{reason}; to leave out the domains whose taints are not tolerated, set "honor_taints": true'
+        return reason
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
         request = plan.request
-        domains = {rule.over: _eligible_domains(hosts, request, rule.over).names for rule in _hard_rules(request)}
+        domains = {_plan_key(rule): eligible_domains(hosts, request, rule).names for rule in _hard_rules(request)}
         return replace(plan, spread_domains=domains)
 
     def allows(self, claim: ProposedClaim) -> bool:
@@ -86,7 +91,7 @@ class TopologySpread(SimpleConstraint):
                 return False
             matches = _counted_by(claim.counts, request, claim.group.by_host, rule)
             if (count := matches.count(domain)) >= rule.max_skew:
-                domains = claim.plan.spread_domains.get(rule.over, ())
+                domains = claim.plan.spread_domains.get(_plan_key(rule), ())
                 if count > _max_count(request, rule, matches, matches.min_count(domains), len(domains)):
                     return False
         return True
@@ -100,8 +105,8 @@ class TopologySpread(SimpleConstraint):
             matches = _counted_by(fleet.all_counts, request, fleet.members_by_host.get(request.group_key, {}), rule)
             if (count := matches.count(domain)) <= rule.max_skew:
                 continue
-            domains = _eligible_domains(fleet.host_table(placed.shard), request, rule.over).names
-            fewest = matches.min_count(domains)
+            domains = eligible_domains(fleet.host_table(placed.shard), request, rule).names
+            fewest = fleet.min_count(matches, domains)
             if count - matches.includes(request) > _max_count(request, rule, matches, fewest, len(domains)):
                 counted = describe_term(matches.term) if matches.term else f"member of {group_of(request).name}"
                 detail = f"is in the {rule.over} {domain}, which holds {count} against {fewest} in the emptiest, "
@@ -130,7 +135,7 @@ class SpreadWeigher(PreferenceWeigher):
         return total
 
 
-class _EligibleDomains(NamedTuple):
+class EligibleDomains(NamedTuple):
     codes: Codes
     names: tuple[str, ...]
 
@@ -138,6 +143,11 @@ class _EligibleDomains(NamedTuple):
 @cached_per_request
 def _hard_rules(request: Request) -> list[Spread]:
     return [rule for rule in request.spread if not rule.soft]
+
+
+def _plan_key(rule: Spread) -> str:
+    """Return the rule's key in `Plan.spread_domains`. No label has a newline, so the two forms cannot collide."""
+    return f"{rule.over}\nhonor_taints" if rule.honor_taints else rule.over
 
 
 def _counted_by(counts: TopologyCounts, request: Request, group: Mapping[str, int], rule: Spread) -> MatchingInstances:
@@ -154,7 +164,7 @@ def _max_count(request: Request, rule: Spread, matches: MatchingInstances, fewes
 def _excess_skew(hosts: HostTable, request: Request, rule: Spread) -> Vector:
     """Return how far one more instance would exceed the skew in each domain. A value of 0 or less meets the rule."""
     matches = _counted_by(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
-    counts, codes = hosts.domains.counts(matches), _eligible_domains(hosts, request, rule.over).codes
+    counts, codes = hosts.domains.counts(matches), eligible_domains(hosts, request, rule).codes
     fewest = int((eligible := counts[codes]).item(eligible.argmin())) if len(codes) else 0
     return counts - _max_count(request, rule, matches, fewest, len(codes))
 
@@ -165,28 +175,32 @@ def _within_skew(hosts: HostTable, request: Request, rule: Spread) -> Mask:
     return allowed.take(hosts.domains.codes(rule.over))
 
 
-def _eligible_domains(hosts: HostTable, request: Request, over: str) -> _EligibleDomains:
-    """Return the domains with an enabled host that matches the request, even if that host is full or tainted.
+def eligible_domains(hosts: HostTable, request: Request, rule: Spread) -> EligibleDomains:
+    """Return the domains that a rule compares: those with an enabled host that matches the request, even if it is full.
 
     `host` and `exclude` are ignored, because naming a host would otherwise bypass the rule.
     """
+    over = rule.over
 
-    def find() -> _EligibleDomains:
+    def find() -> EligibleDomains:
         filters: list[Filter] = [ComputeFilter(), RequiredTraits(), HostSelector()]
+        if rule.honor_taints:
+            filters.append(Taints())
         if Waiver.ZONE not in request.waivers:
             filters.append(Zone())
         filters += map(NodeRuleFilter, spread_domain_rules(request))
         masks = [step.passes(hosts, request) for step in filters if step.applies(request)]
-        masks += [hosts.domains.has_label(label) for label in (over, *(rule.over for rule in _hard_rules(request)))]
+        masks += [hosts.domains.has_label(label) for label in (over, *(hard.over for hard in _hard_rules(request)))]
         codes = np.unique(hosts.domains.codes(over)[np.logical_and.reduce(masks)])
-        return _EligibleDomains(codes, hosts.domains.names(over, codes))
+        return EligibleDomains(codes, hosts.domains.names(over, codes))
 
-    return hosts.cached((_eligible_domains, hosts.domains.numbering(over), _eligibility_key(request)), find)
+    tolerations = request.tolerations if rule.honor_taints else None
+    return hosts.cached((eligible_domains, hosts.domains.numbering(over), tolerations, _eligibility_key(request)), find)
 
 
 @cached_per_request
 def _eligibility_key(request: Request) -> bytes:
-    """Return every part of a request that `_eligible_domains` reads."""
+    """Return every part of a request that `eligible_domains` reads, other than its tolerations."""
     labels = [rule.over for rule in _hard_rules(request)]
     node_rules = spread_domain_rules(request)
     return canonical((labels, request.host_selector, request.zone, request.traits, node_rules, request.waivers))

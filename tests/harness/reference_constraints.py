@@ -58,7 +58,7 @@ def skew(state, node, request, rule):
     def is_eligible(other):
         return (
             other.enabled
-            and selected(other, request)
+            and (passes_labels(state, other, request) if rule.honor_taints else selected(other, request))
             and (request.zone is None or request.zone in other.metadata.get("availability_zone", ()))
             and set(request.traits.required) <= other.traits
             and not other.traits & set(request.traits.forbidden)

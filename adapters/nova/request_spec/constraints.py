@@ -16,6 +16,8 @@ RUNTIME_CLASS: Final = "shardsched:runtime_class"
 Values = tuple[str, ...]
 
 _NUMBER = re.compile(r"[0-9]{1,15}")
+# These options take no value.
+_FLAGS = ("soft", "honor_taints")
 
 
 def add_labels(request: Request, values: Values) -> Request:
@@ -97,7 +99,7 @@ def _parse_affinities(values: Values) -> Iterator[Affinity]:
 
 
 def _parse_spreads(values: Values) -> Iterator[Spread]:
-    for text, options in _parse_rules(values, "over", "max_skew", "min_domains", "soft"):
+    for text, options in _parse_rules(values, "over", "max_skew", "min_domains", *_FLAGS):
         if "over" not in options and re.search(r"[\s=]", text):
             raise InvalidInput(f"expected LABEL or SELECTOR over LABEL, as in: rack max_skew 2; got {quoted(text)}")
         yield Spread(selector=text, **options) if "over" in options else Spread(text, **options)
@@ -108,9 +110,9 @@ def _parse_rules(values: Values, *names: str) -> Iterator[tuple[str, dict[str, A
     for item in _split_items(values):
         words, options = item.split(), dict[str, Any]()
         while words[1:]:
-            if words[-1] == "soft" and "soft" in names and words[-2] not in ("over", "="):
+            if words[-1] in _FLAGS and words[-1] in names and words[-2] not in ("over", "="):
                 options[words.pop()] = True
-            elif words[2:] and words[-2] in names and words[-2] not in (*options, "soft"):
+            elif words[2:] and words[-2] in names and words[-2] not in (*options, *_FLAGS):
                 value, name = words.pop(), words.pop()
                 if name != "over" and not _NUMBER.fullmatch(value):
                     raise InvalidInput(f"{name} takes a whole number, got {quoted(value)}")

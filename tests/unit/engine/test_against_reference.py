@@ -297,7 +297,8 @@ class ConstrainedScenario(Scenario):
 
         def spread():
             selector = rng.choice(SELECTORS) if group is None or rng.random() < 0.3 else None
-            return Spread(over(), rng.choice([1, 1, 2]), rng.random() < 0.3, selector, rarely(rng, [3], 1))
+            soft, honor_taints = rng.random() < 0.3, rng.random() < 0.4
+            return Spread(over(), rng.choice([1, 1, 2]), soft, selector, rarely(rng, [3], 1), honor_taints)
 
         group = rarely(rng, DOMAIN_GROUPS, None, 0.4)
         return Request(
