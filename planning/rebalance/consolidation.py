@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from shardsched.constraints.registry import dependencies_of
 from shardsched.engine.columns import Mask
-from shardsched.engine.framework.colocation import count_fitting
+from shardsched.model.fleet import PlacedInstance
 from shardsched.model.request import Request
+from shardsched.planning.rebalance.destinations import DestinationFinder
 from shardsched.planning.rebalance.layout import Cause, PlannedFleet
 from shardsched.planning.rebalance.mover import Mover
 
@@ -18,12 +18,15 @@ def unused_hosts(fleet: PlannedFleet) -> list[str]:
 
 
 def vacate_hosts(
-    mover: Mover, excluded: Collection[str], max_moves: float, advance: Callable[[int], None]
+    mover: Mover,
+    excluded: Collection[str],
+    max_moves: float,
+    advance: Callable[[int], None],
+    must_stay: Collection[str] = (),
 ) -> Iterator[str]:
     """Empty and yield each host whose instances can all move, least full first. `excluded` hosts are never used."""
-    fleet = mover.fleet
+    fleet, finder = mover.fleet, DestinationFinder(mover)
     reserved_hosts = _reserved_hosts(fleet)
-    violating = set(fleet.find_conflicts())
     used = {host: _usage_of(fleet, host) for host in fleet.instances_on}
     sizes = {host: _capacity_of(fleet, host) for host in fleet.instances_on}
     in_use = [host for host in sorted(fleet.instances_on) if fleet.instances_on[host] and host not in excluded]
@@ -32,42 +35,55 @@ def vacate_hosts(
     for host in reversed(in_use):
         in_shard.setdefault(fleet.shard_of[host], []).append(host)
     # Prefer the fullest hosts that together could hold every instance, so that the other hosts can still be emptied.
-    preferred = {shard: _hosts_to_keep(hosts, used, sizes) for shard, hosts in in_shard.items()}
-    open_hosts = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in in_shard.items()}
+    kept = {shard: _hosts_to_keep(hosts, used, sizes) for shard, hosts in in_shard.items()}
+    preferred = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in kept.items()}
+    open_nodes = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in in_shard.items()}
+    # A host can be emptied only if enough other hosts remain to hold all of the shard's instances.
+    spare_hosts = {shard: len(hosts) - len(kept[shard]) for shard, hosts in in_shard.items()}
     for host in in_use:
         advance(1)
-        shard = fleet.shard_of[host]
-        total_moves = len(mover.moves) + len(fleet.instances_on[host])
-        if host in reserved_hosts or total_moves > max_moves or not _is_movable(mover, host):
+        shard, instances = fleet.shard_of[host], fleet.instances_on[host]
+        if not spare_hosts[shard] or len(mover.moves) + len(instances) > max_moves:
             continue
-        if not all(_has_room(fleet, name, open_hosts[shard]) for name in fleet.instances_on[host]):
+        if host in reserved_hosts or any(name in must_stay for name in instances) or not _is_movable(mover, host):
             continue
-        other_hosts = {other for other in in_shard[shard] if other != host and fleet.instances_on[other]}
-        choices = [preferred[shard] & other_hosts, other_hosts]
-        # This host can be emptied only if enough other hosts remain to hold all of the shard's instances.
-        if len(preferred[shard]) <= len(other_hosts) and _try_to_empty(mover, host, choices, violating):
+        others = open_nodes[shard] & ~fleet.shards[shard].hosts.named([host])
+        if _try_to_empty(mover, finder, host, [preferred[shard] & others, others]):
+            open_nodes[shard] = others
+            spare_hosts[shard] -= 1
             yield host
 
 
-def _try_to_empty(mover: Mover, host: str, choices: Sequence[set[str]], violating: set[str]) -> bool:
+def _try_to_empty(mover: Mover, finder: DestinationFinder, host: str, choices: Sequence[Mask]) -> bool:
     """Move all of the host's instances or none. `choices` are the sets of allowed destinations, best first."""
     fleet, moves_before = mover.fleet, len(mover.moves)
-    shard = fleet.shard_of[host]
-    cause = Cause("pack", f"is on {host}, which can be emptied")
-    all_hosts = {node.host for node in fleet.shards[shard].hosts.nodes}
-    leaving = [fleet.instances[name] for name in sorted(fleet.instances_on[host])]
-    for placed in sorted(leaving, key=lambda placed: -sum(placed.request.resources.values())):
-        group = placed.request.group
-        peer_hosts = fleet.hosts_of_group(placed) if group and group.policy == "soft-anti-affinity" else set()
-        exclusions = dict.fromkeys(frozenset(all_hosts - (hosts - peer_hosts)) for hosts in choices)
-        has_moved = any(mover.start_move(placed.instance, cause, avoid) is None for avoid in exclusions)
-        if not has_moved or fleet.shard_of[fleet.host_of(placed.instance)] != shard:
-            mover.undo_after(moves_before)
-            return False
-    projects = {placed.request.project for placed in leaving if dependencies_of(placed.request).has_any}
-    if projects and not violating.issuperset(fleet.find_conflicts(projects)):
+    on_host = (fleet.instances[name] for name in sorted(fleet.instances_on[host]))
+    leaving = sorted(on_host, key=lambda placed: -sum(placed.request.resources.values()))
+    # An instance with affinity may get a destination only after its partner has moved.
+    if not all(it.request.affinity or (finder.allowed(it.instance) & choices[-1]).any() for it in leaving):
+        return False
+    dependents = fleet.dependents_of(fleet.instances_on[host])
+    violating = fleet.find_conflicts(dependents)
+    have_moved = all(_move_within_shard(mover, finder, placed, choices) for placed in leaving)
+    if not (have_moved and fleet.find_conflicts(dependents).keys() <= violating.keys()):
         mover.undo_after(moves_before)
     return len(mover.moves) > moves_before
+
+
+def _move_within_shard(
+    mover: Mover, finder: DestinationFinder, placed: PlacedInstance, choices: Sequence[Mask]
+) -> bool:
+    fleet, group = mover.fleet, placed.request.group
+    hosts, allowed = fleet.shards[placed.shard].hosts, finder.allowed(placed.instance)
+    if group and group.policy == "soft-anti-affinity":
+        allowed &= ~hosts.named(fleet.hosts_of_group(placed))
+    cause = Cause("pack", f"is on {placed.host}, which can be emptied")
+    for nodes in (allowed & choice for choice in choices):
+        if nodes.any():
+            avoid = {node.host for node in hosts.nodes} - {hosts.nodes[row].host for row in nodes.nonzero()[0].tolist()}
+            if mover.start_move(placed.instance, cause, avoid) is None:
+                return fleet.instances[placed.instance].shard == placed.shard
+    return False
 
 
 def _is_movable(mover: Mover, host: str) -> bool:
@@ -83,16 +99,6 @@ def _is_movable(mover: Mover, host: str) -> bool:
 
 def _prefers_apart(request: Request) -> bool:
     return any(rule.soft for rule in request.spread) or any(rule.weight for rule in request.anti_affinity)
-
-
-def _has_room(fleet: PlannedFleet, instance: str, candidate_hosts: Mask) -> bool:
-    """Return whether another host had room for the instance before any move. If not, a trial move would fail."""
-    placed = fleet.instances[instance]
-    node = fleet.nodes[placed.node_id]
-    hosts = fleet.shards[fleet.shard_of[node.host]].hosts
-    fits = candidate_hosts & (count_fitting(hosts, hosts.free, placed.request.resources) >= 1)
-    fits[hosts.row_of(node)] = False
-    return bool(fits.any())
 
 
 def _hosts_to_keep(hosts: Sequence[str], used: dict[str, Counter[str]], sizes: dict[str, Counter[str]]) -> set[str]:

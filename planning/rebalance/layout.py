@@ -1,16 +1,19 @@
 """Tracks where every instance will be after the planned moves, and which rules are then violated."""
 
+import functools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shardsched.constraints.registry import CONSTRAINTS, dependencies_of
+from shardsched.constraints.registry import CONSTRAINTS
+from shardsched.db.inventory import updates
 from shardsched.db.sql.database import chunks
 from shardsched.model.daemon_sets import INSTANCE_PREFIX
 from shardsched.model.fleet import Node, PlacedInstance
 from shardsched.model.request import Request
+from shardsched.planning.rebalance.relations import InstanceRelations
 from shardsched.planning.sandbox import Sandbox
 
 
@@ -24,17 +27,13 @@ class Cause(NamedTuple):
 class PlannedFleet:
     """The fleet after the planned moves. Daemons never move or block a drain, but they count for affinity rules.
 
-    In Nova mode, `move_requests` has the request that Nova would send to move each instance.
+    In Nova mode, `move_requests` has the request that Nova would send to move each instance. A caller limits an
+    instance's destinations by adding node rules to that request.
     """
 
     def __init__(self, sandbox: Sandbox, move_requests: Mapping[str, Request] | None = None) -> None:
         self._sandbox = sandbox
-        self.shards = sandbox.shards()
-        self.nodes = {node.id: node for state in self.shards.values() for node in state.hosts.nodes}
-        self.shard_of = {node.host: shard for shard, state in self.shards.items() for node in state.hosts.nodes}
-        self.nodes_of: dict[str, list[Node]] = {}
-        for node in self.nodes.values():
-            self.nodes_of.setdefault(node.host, []).append(node)
+        self._read_nodes()
         all_instances = sandbox.database.list_instances()
         self.instances = {placed.instance: placed for placed in all_instances if placed.node_id in self.nodes}
         if move_requests is not None:
@@ -49,7 +48,20 @@ class PlannedFleet:
                 self.instances_on[self.host_of(name)].add(name)
             if placed.group_key:
                 self._groups.setdefault(placed.group_key, []).append(name)
-        self._related = [name for name, placed in self.instances.items() if dependencies_of(placed.request).has_any]
+
+    @functools.cached_property
+    def relations(self) -> InstanceRelations:
+        return InstanceRelations(self.instances)
+
+    def disable(self, hosts: Collection[str]) -> None:
+        """Disable hosts in the sandbox, even if it is a copy of a mirror. This must come before any move."""
+        self._sandbox.database.write(lambda connection: updates.set_enabled(connection, sorted(hosts), False))
+        self._read_nodes()
+
+    def route(self, request: Request) -> Request:
+        """Return the request with its route's profile."""
+        [(routed, _)] = self._sandbox.route_all([request])
+        return routed
 
     def host_of(self, instance: str) -> str:
         return self.nodes[self.instances[instance].node_id].host
@@ -62,10 +74,10 @@ class PlannedFleet:
         self.instances[placed.instance] = placed
         self.instances_on[self.host_of(placed.instance)].add(placed.instance)
 
-    def find_misplaced(self) -> dict[str, Cause]:
-        """Return the instances that are in the wrong shard or fail a filter on their host, ignoring other instances."""
+    def find_misplaced(self, names: Iterable[str]) -> dict[str, Cause]:
+        """Return those instances that are in the wrong shard or fail a filter, ignoring other instances."""
         causes: dict[str, Cause] = {}
-        final = (placed for placed in self.instances.values() if placed.is_final)
+        final = (placed for name in names if (placed := self.instances[name]).is_final)
         movable = (placed for placed in final if not placed.instance.startswith(INSTANCE_PREFIX))
         # Keep the instances that share a Request object together, so that the engine prepares each request once.
         for chunk in chunks(sorted(movable, key=lambda placed: id(placed.request))):
@@ -82,15 +94,35 @@ class PlannedFleet:
                     causes[placed.instance] = Cause(steps[0], f"would not pass {', '.join(steps)} on {node.host}")
         return dict(sorted(causes.items()))
 
-    def find_conflicts(self, projects: Collection[str | None] | None = None) -> dict[str, Cause]:
-        """Return the instances that violate an inter-instance rule, such as affinity. No such rule spans projects."""
-        related = [self.instances[name] for name in self._related]
-        related = [placed for placed in related if projects is None or placed.request.project in projects]
-        violations = CONSTRAINTS.violations(related, {shard: state.hosts.nodes for shard, state in self.shards.items()})
+    def dependents_of(self, names: Iterable[str]) -> set[str]:
+        """Return the instances whose affinity or spread a move of these could break.
+
+        The scheduler does not check that. It does check anti-affinity in both directions.
+        """
+        requests = ((name, self.instances[name].request) for name in self.relations.counting(names))
+        return {
+            name for name, it in requests if it.affinity or it.spread or (it.group and it.group.policy == "affinity")
+        }
+
+    def find_conflicts(self, names: Collection[str]) -> dict[str, Cause]:
+        """Return those instances that violate an inter-instance rule, such as affinity."""
+        if not (wanted := set(names)):
+            return {}
+        related = [self.instances[name] for name in wanted | self.relations.counted_by(wanted)]
+        tables = {shard: state.hosts for shard, state in self.shards.items()}
+        violations = CONSTRAINTS.violations(related, {shard: hosts.nodes for shard, hosts in tables.items()}, tables)
         causes = {violation.instance: Cause(violation.rule, violation.detail) for violation in reversed(violations)}
         for key in {placed.group_key for placed in related if placed.group_key}:
             causes.update(self._group_conflicts(self._groups[key]))
-        return {name: cause for name, cause in sorted(causes.items()) if not name.startswith(INSTANCE_PREFIX)}
+        return {name: causes[name] for name in sorted(causes.keys() & wanted) if not name.startswith(INSTANCE_PREFIX)}
+
+    def _read_nodes(self) -> None:
+        self.shards = self._sandbox.shards()
+        self.nodes = {node.id: node for state in self.shards.values() for node in state.hosts.nodes}
+        self.shard_of = {node.host: shard for shard, state in self.shards.items() for node in state.hosts.nodes}
+        self.nodes_of: dict[str, list[Node]] = {}
+        for node in self.nodes.values():
+            self.nodes_of.setdefault(node.host, []).append(node)
 
     def _group_conflicts(self, members: list[str]) -> Iterator[tuple[str, Cause]]:
         """Yield the violations of a server group's policy, which only adoption and forced hosts can cause."""

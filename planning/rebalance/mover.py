@@ -40,15 +40,15 @@ class Mover:
         # For each move, the instance as it was before the move, and the request that moved it.
         self._undo_log: list[tuple[PlacedInstance, Request]] = []
 
-    def start_move(self, instance: str, cause: Cause, avoid: Collection[str]) -> str | None:
-        """Move the instance to a host outside `avoid`, chosen by the scheduler. On failure, return the reason."""
+    def start_move(self, instance: str, cause: Cause, avoid: Collection[str], host: str | None = None) -> str | None:
+        """Move the instance to `host`, or to the scheduler's choice outside `avoid`. On failure, return the reason."""
         placed, source = self.fleet.instances[instance], self.fleet.host_of(instance)
         if not placed.is_final:
             return "it is moving or not yet confirmed, or its original request is not known"
         if budget := self.disruptions_allowed.broken_by([placed.request]):
             return f"the disruption budget {budget.name} allows no more moves for now"
         request = self._request(placed)
-        request = replace(request, exclude=(*request.exclude, *sorted(avoid)))
+        request = replace(request, host=host or request.host, exclude=(*request.exclude, *sorted(avoid)))
         [decision] = self._sandbox.schedule([request])
         if not isinstance(decision, Placed):
             return decision.message

@@ -1,23 +1,32 @@
-"""Plans moves in three phases: drain hosts, repair rule violations, and pack instances onto fewer hosts.
+"""Plans moves in three phases: drain hosts, repair rule violations, and either pack instances or level their use.
 
-The phases lower, in turn, the number of instances on an unsuitable host, of instances that violate a rule, and of hosts
-in use. No phase raises the number that an earlier phase lowers, so repeated runs eventually propose no more moves.
+The phases lower, in turn, the number of instances on an unsuitable host, the number that violate a rule, and either the
+number of hosts in use or the use of the fullest hosts. No phase raises what an earlier phase lowers, so repeated runs
+eventually propose no more moves.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
+from shardsched.constraints.instances.spread import eligible_domains
+from shardsched.model.labels.topology_counts import domain_of
 from shardsched.planning.rebalance.consolidation import vacate_hosts
 from shardsched.planning.rebalance.layout import Cause, PlannedFleet
+from shardsched.planning.rebalance.levelling import Leveller, LevelOptions
 from shardsched.planning.rebalance.mover import Move, Mover
+from shardsched.planning.rebalance.spreading import spreading_shards
+from shardsched.planning.rebalance.use import allocated_use
 
 
 class RebalanceOptions(NamedTuple):
     max_moves: int
     drain: Collection[str] = ()  # The hosts to drain. Disabled hosts are always drained too.
     consolidate: bool = True
+    level: LevelOptions | None = None  # If this is set, the last phase levels use instead of packing.
+    must_stay: Mapping[str, str] = {}  # The instances that may not move, each with the reason.
+    drain_only: bool = False  # If true, the plan has only the moves off the hosts in `drain`.
 
 
 class Stuck(msgspec.Struct, frozen=True):
@@ -35,43 +44,74 @@ class RebalancePlan(NamedTuple):
     stuck: list[Stuck]
     emptied: list[str]  # The hosts that packing frees.
     reached_limit: bool  # True if the plan has `max_moves` moves.
+    # The drained hosts that must be disabled before the moves start, because a spread would otherwise count them.
+    hosts_to_disable: Sequence[str] = ()
+    # If the plan may pack, the shards whose weighers do the opposite.
+    spreading_shards: Sequence[str] = ()
 
 
 def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable[[int], None]) -> RebalancePlan:
     fleet = mover.fleet
-    disabled = (host for host, nodes in fleet.nodes_of.items() if not any(node.enabled for node in nodes))
-    draining = sorted({*options.drain, *disabled})
+    enabled = {host for host, nodes in fleet.nodes_of.items() if any(node.enabled for node in nodes)}
+    # A host that is being drained is planned as disabled. It then takes no instance, and is no domain of a spread.
+    if newly_disabled := enabled.intersection(options.drain):
+        fleet.disable(newly_disabled)
+    draining = sorted({*options.drain, *(() if options.drain_only else fleet.nodes_of.keys() - enabled)})
+    use = options.level and (options.level.use or allocated_use(fleet))
+    stuck = _unconfirmed_moves(fleet, options.drain) + _move_misplaced(mover, draining, options, report_progress)
+    emptied: list[str] = []
+    spreading: list[str] = []
+    if not options.drain_only:
+        stuck += _repair_conflicts(mover, {entry.instance for entry in stuck}, options, report_progress)
+        if options.level and use:
+            Leveller(mover, use, options.level.min_gap, options.must_stay).run(options.max_moves, report_progress)
+        elif options.consolidate:
+            emptied += vacate_hosts(mover, set(draining), options.max_moves, report_progress, options.must_stay)
+            spreading += spreading_shards(fleet)
+    to_disable = _hosts_that_spreads_ignored(mover, newly_disabled)
+    return RebalancePlan(mover.moves, stuck, emptied, len(mover.moves) >= options.max_moves, to_disable, spreading)
+
+
+def _move_misplaced(
+    mover: Mover, draining: Sequence[str], options: RebalanceOptions, report_progress: Callable[[int], None]
+) -> list[Stuck]:
+    """Move the instances off the `draining` hosts, and then those whose host or shard no longer suits them."""
+    fleet = mover.fleet
     causes = {
         instance: Cause("drain", f"is on {host}, which is {'to be drained' if host in options.drain else 'disabled'}")
         for host in draining
         for instance in sorted(fleet.instances_on[host])
     }
-    leaving = _unconfirmed_moves(fleet, options.drain)
-    misplaced = fleet.find_misplaced()
-    stuck: dict[str, Stuck] = {}
-
-    def record_attempt(instance: str, cause: Cause, obstacle: str | None) -> None:
-        report_progress(1)
-        if obstacle:
-            stuck[instance] = Stuck(instance, fleet.host_of(instance), *cause, obstacle)
-
+    misplaced = fleet.find_misplaced(causes if options.drain_only else fleet.instances)
     for instance, cause in misplaced.items():
         causes.setdefault(instance, cause)
+    stuck = []
     for instance, cause in causes.items():
-        if len(mover.moves) < options.max_moves:
-            avoid = set(options.drain)
-            if instance in misplaced and misplaced[instance].rule == "shard":
-                # Without this, the move would try the instance's current shard first.
-                avoid.update(node.host for node in fleet.shards[fleet.shard_of[fleet.host_of(instance)]].hosts.nodes)
-            record_attempt(instance, cause, mover.start_move(instance, cause, avoid))
-    violating = fleet.find_conflicts()
+        if len(mover.moves) >= options.max_moves:
+            break
+        avoid = []
+        if instance in misplaced and misplaced[instance].rule == "shard":
+            # Without this, the move would try the instance's current shard first.
+            avoid = [node.host for node in fleet.shards[fleet.shard_of[fleet.host_of(instance)]].hosts.nodes]
+        if obstacle := options.must_stay.get(instance) or mover.start_move(instance, cause, avoid):
+            stuck.append(Stuck(instance, fleet.host_of(instance), *cause, obstacle))
+        report_progress(1)
+    return stuck
+
+
+def _repair_conflicts(
+    mover: Mover, skipped: Collection[str], options: RebalanceOptions, report_progress: Callable[[int], None]
+) -> list[Stuck]:
+    """Move the instances that violate a rule on other instances. One move may end several violations."""
+    violating = mover.fleet.find_conflicts(mover.fleet.relations.related())
+    stuck = []
     for instance in list(violating):
-        if instance in violating and instance not in stuck and len(mover.moves) < options.max_moves:
-            record_attempt(instance, violating[instance], _repair(mover, instance, violating, options.drain))
-    may_pack = options.consolidate and len(mover.moves) < options.max_moves
-    emptied = list(vacate_hosts(mover, set(draining), options.max_moves, report_progress)) if may_pack else []
-    unresolved = [entry for name, entry in stuck.items() if name in causes or name in violating]
-    return RebalancePlan(mover.moves, leaving + unresolved, emptied, len(mover.moves) >= options.max_moves)
+        if instance in violating and instance not in skipped and len(mover.moves) < options.max_moves:
+            cause = violating[instance]
+            if obstacle := options.must_stay.get(instance) or _repair(mover, instance, violating):
+                stuck.append(Stuck(instance, mover.fleet.host_of(instance), *cause, obstacle))
+            report_progress(1)
+    return [entry for entry in stuck if entry.instance in violating]
 
 
 def _unconfirmed_moves(fleet: PlannedFleet, hosts: Collection[str]) -> list[Stuck]:
@@ -84,20 +124,32 @@ def _unconfirmed_moves(fleet: PlannedFleet, hosts: Collection[str]) -> list[Stuc
     ]
 
 
-def _repair(mover: Mover, instance: str, violating: dict[str, Cause], avoid: Collection[str]) -> str | None:
+def _repair(mover: Mover, instance: str, violating: dict[str, Cause]) -> str | None:
     """Try a move that ends the instance's violation and causes no new violation.
 
     On success, update `violating` and return None. On failure, return the reason.
     """
-    instances, moves_before = mover.fleet.instances, len(mover.moves)
-    if obstacle := mover.start_move(instance, violating[instance], avoid):
+    moves_before = len(mover.moves)
+    if obstacle := mover.start_move(instance, violating[instance], ()):
         return obstacle
-    project = instances[instance].request.project
-    violations = mover.fleet.find_conflicts([project])
+    affected = {instance, *mover.fleet.relations.counting([instance])}
+    violations = mover.fleet.find_conflicts(affected)
     if violator := next((name for name in violations if name == instance or name not in violating), None):
         mover.undo_after(moves_before)
         return f"after the best move, {violator} {violations[violator].detail}"
-    for name in [name for name in violating if instances[name].request.project == project]:
-        del violating[name]
+    for name in affected:
+        violating.pop(name, None)
     violating.update(violations)
     return None
+
+
+def _hosts_that_spreads_ignored(mover: Mover, disabled: Collection[str]) -> list[str]:
+    """Return those of the `disabled` hosts whose whole domain was left out of a moved instance's hard spread."""
+    fleet, hosts = mover.fleet, set[str]()
+    moved = (fleet.instances[move.instance] for move in mover.moves)
+    for placed in {(id(each.request), each.shard): each for each in moved}.values():
+        nodes = [node for host in disabled if fleet.shard_of[host] == placed.shard for node in fleet.nodes_of[host]]
+        for rule in (rule for rule in placed.request.spread if not rule.soft):
+            compared = {None, *eligible_domains(fleet.shards[placed.shard].hosts, placed.request, rule).names}
+            hosts.update(node.host for node in nodes if domain_of(node.host, node.labels, rule.over) not in compared)
+    return sorted(hosts)

@@ -1,0 +1,113 @@
+"""Runs the filters in memory to find where an instance could move, which costs far less than a trial move.
+
+The result may include a host that the scheduler then refuses, because advisors are not asked and the exact CPUs of
+planned moves are not counted. Only the mover's answer is final.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from shardsched.constraints.base import PreferenceWeigher
+from shardsched.engine.columns import Mask
+from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.framework.profile import call_plugin
+from shardsched.engine.table.host_table import HostTable
+from shardsched.engine.weighers.groups import ServerGroupSoftAffinityWeigher, ServerGroupSoftAntiAffinityWeigher
+from shardsched.model.fleet import GroupMembers, PlacedInstance
+from shardsched.model.labels.host_labels import HostLabels
+from shardsched.model.labels.topology_counts import TopologyCounts
+from shardsched.model.request import Request
+from shardsched.planning.rebalance.mover import Move, Mover
+
+_PREFERENCES = (PreferenceWeigher, ServerGroupSoftAffinityWeigher, ServerGroupSoftAntiAffinityWeigher)
+
+
+class DestinationFinder:
+    """Answers with masks over the table of the instance's own shard.
+
+    It adds the mover's moves to the fleet's host tables, so there must be only one finder for each mover.
+    """
+
+    def __init__(self, mover: Mover) -> None:
+        self._mover, self._fleet = mover, mover.fleet
+        self._counted_moves: list[Move] = []
+        self._routed: dict[int, Request] = {}  # The keys are the identities of the fleet's requests.
+        fleet, sources = mover.fleet, {move.instance: move.source for move in mover.moves}
+        labels = {host: nodes[0].labels for host, nodes in fleet.nodes_of.items()}
+        counts = TopologyCounts(HostLabels().with_labels(labels))
+        groups: dict[str, GroupMembers] = {}
+        for name in fleet.relations.related():
+            request, host = fleet.instances[name].request, sources.get(name) or fleet.host_of(name)
+            counts.add(request, host, labels[host])
+            if request.group and request.group_key:
+                groups.setdefault(request.group_key, GroupMembers()).add(request.group, host)
+        for state in fleet.shards.values():
+            state.hosts.set_groups(groups)
+            state.hosts.set_topology_counts(counts)
+
+    def allowed(self, instance: str) -> Mask:
+        """Return the nodes, other than the instance's own, that pass every filter."""
+        with self._leaving(self._fleet.instances[instance]) as (engine, hosts, request):
+            nodes = engine.passing_nodes(request)
+        return nodes & ~hosts.named([self._fleet.host_of(instance)])
+
+    def no_less_preferred(self, instance: str) -> Mask:
+        """Return the nodes that meet each of the request's preferences at least as well as its current node does."""
+        placed = self._fleet.instances[instance]
+        with self._leaving(placed) as (engine, hosts, request):
+            nodes, row = ~hosts.named([placed.host]), hosts.row_of(self._fleet.nodes[placed.node_id])
+            for weigher in engine.framework.weighers:
+                if isinstance(weigher, _PREFERENCES) and weigher.applies_to_hosts(hosts, request):
+                    scores = call_plugin(weigher, weigher.weigh, hosts, request) * weigher.multiplier(hosts)
+                    nodes &= scores >= scores[row]
+        return nodes
+
+    def request_alone(self, instance: str) -> Request:
+        """Return the instance's request without its source host and its rules on other instances.
+
+        Many instances have an equal result, and it passes on every node that `allowed` returns for any of them.
+        """
+        request = self._route(self._fleet.instances[instance])
+        alone = replace(request, exclude=(), group=None, labels={}, affinity=(), anti_affinity=(), spread=())
+        return alone.with_overrides(source_host=None, known_members={}) if alone.is_from_adapter else alone
+
+    def passing(self, shard: str, request: Request) -> Mask:
+        self._count_new_moves()
+        return self._fleet.shards[shard].engine(request.profile).passing_nodes(request)
+
+    @contextmanager
+    def _leaving(self, placed: PlacedInstance) -> Iterator[tuple[Engine, HostTable, Request]]:
+        """Take the instance out of the counts of groups and labels for a while, since it must not count itself."""
+        self._count_new_moves()
+        state, node = self._fleet.shards[placed.shard], self._fleet.nodes[placed.node_id]
+        request = self._route(placed)
+        without_resources = replace(request, resources={})
+        state.hosts.add(node, without_resources, -1)
+        try:
+            yield state.engine(request.profile), state.hosts, request
+        finally:
+            state.hosts.add(node, without_resources, 1)
+
+    def _route(self, placed: PlacedInstance) -> Request:
+        """Return the request with its route's profile, and without the host of its first placement."""
+        if (request := self._routed.get(id(placed.request))) is None:
+            request = self._fleet.route(replace(placed.request, instances=(placed.instance,), host=None))
+            # The instance is taken out of the counts instead, and Nova's `current_hosts` would do that a second time.
+            request = request.with_overrides(current_hosts=()) if request.is_from_adapter else request
+            self._routed[id(placed.request)] = request
+        return request
+
+    def _count_new_moves(self) -> None:
+        """Catch up with the mover. As in the ledger, an instance that is moving counts on both of its hosts."""
+        moves, counted = self._mover.moves, self._counted_moves
+        while counted and (len(counted) > len(moves) or counted[-1] is not moves[len(counted) - 1]):
+            self._count(counted.pop(), -1)
+        for move in moves[len(counted) :]:
+            self._count(move, 1)
+            counted.append(move)
+
+    def _count(self, move: Move, count: int) -> None:
+        hosts = self._fleet.shards[self._fleet.shard_of[move.destination]].hosts
+        hosts.add(self._fleet.nodes_of[move.destination][0], self._fleet.instances[move.instance].request, count)

@@ -1,0 +1,172 @@
+"""Evens out use within each shard, by moving instances from the fullest hosts to the emptiest.
+
+Each move lowers one resource of its source, and raises no resource of its destination as high as that one was. Repeated
+runs therefore end, and no instance moves back.
+"""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from shardsched.engine.columns import Mask, Vector
+from shardsched.planning.rebalance.destinations import DestinationFinder
+from shardsched.planning.rebalance.layout import Cause
+from shardsched.planning.rebalance.mover import Move, Mover
+from shardsched.planning.rebalance.shard_use import ShardUse, Source
+from shardsched.planning.rebalance.use import FleetUse
+
+# A migration has a fixed cost, and copies the instance's memory. The two are taken to be equal at this size.
+_MEMORY_MB_PER_FIXED_COST: Final = 16_384
+# An instance that uses less than this share of the mean on its host would give too little relief.
+_MIN_SHARE_OF_MEAN: Final = 0.1
+# The plan gives up on an instance or a destination after the scheduler has refused it this often.
+_MAX_REFUSALS: Final = 3
+
+
+class LevelOptions(NamedTuple):
+    min_gap: float = 0.1  # A move needs a destination that is this far below the source, as a fraction of capacity.
+    use: FleetUse | None = None  # The default is the fleet's allocations.
+
+
+class _Candidate(NamedTuple):
+    gain_per_cost: float
+    instance: str
+    row: int  # The destination's row in the shard's host table.
+
+
+class Leveller:
+    def __init__(self, mover: Mover, use: FleetUse, min_gap: float, must_stay: Collection[str]) -> None:
+        self._mover, self._fleet, self._use, self._min_gap = mover, mover.fleet, use, min_gap
+        self._finder = DestinationFinder(mover)
+        self._shards = {shard: ShardUse(state.hosts, use, min_gap) for shard, state in self._fleet.shards.items()}
+        self._must_stay = set(must_stay)
+        self._refused: dict[str, list[str]] = {}  # The destinations that the scheduler refused, by instance.
+        self._refusals_by_host: Counter[str] = Counter()
+        self._closed_hosts: list[str] = []
+        # The lowest level among the hosts that accept a request, by shard, resource and shape.
+        self._lowest: dict[tuple[str, str, bytes], float] = {}
+        self._shapes: dict[int, bytes] = {}  # The keys are the identities of the fleet's requests.
+        for move in mover.moves:
+            self._count(move)
+
+    def run(self, max_moves: int, advance: Callable[[int], None]) -> None:
+        """Relieve the fullest host of all shards, again and again, until no move is worthwhile."""
+        heap = [(-self._level(source), source) for source in self._sources()]
+        heapq.heapify(heap)
+        while heap and len(self._mover.moves) < max_moves:
+            negated_level, source = heapq.heappop(heap)
+            if -negated_level == self._level(source):
+                advance(1)
+                if not (best := self._best_candidate(source)):
+                    continue
+                self._try(source, best)
+            heapq.heappush(heap, (-self._level(source), source))
+
+    def _sources(self) -> Iterator[Source]:
+        for shard, use in self._shards.items():
+            nodes = self._fleet.shards[shard].hosts.nodes
+            for resource, levels in use.levels.items():
+                is_high = np.isfinite(levels) & (levels >= use.lowest(resource) + self._min_gap)
+                yield from (Source(nodes[row].host, row, resource) for row in is_high.nonzero()[0].tolist())
+
+    def _level(self, source: Source) -> float:
+        return self._shards[self._fleet.shard_of[source.host]].level(source)
+
+    def _best_candidate(self, source: Source) -> _Candidate | None:
+        """Return the move off the source that gains the most for its cost."""
+        use, best = self._shards[self._fleet.shard_of[source.host]], None
+        # A move gains at most its relief, so the search can end at the first instance whose relief is too small.
+        bounds = {
+            name: use.relief(source, self._use.instances[name]) / self._cost(name) for name in self._movable(source)
+        }
+        for instance in sorted(bounds, key=lambda name: (-bounds[name], name)):
+            if best and bounds[instance] <= best.gain_per_cost:
+                break
+            if (row := self._best_destination(source, instance)) is not None:
+                gain = use.gain(source, self._use.instances[instance], row) / self._cost(instance)
+                if best is None or gain > best.gain_per_cost:
+                    best = _Candidate(gain, instance, row)
+        return best
+
+    def _movable(self, source: Source) -> Iterator[str]:
+        fleet, use = self._fleet, self._shards[self._fleet.shard_of[source.host]]
+        instances = fleet.instances_on[source.host]
+        for name in instances:
+            placed, relief = fleet.instances[name], use.relief(source, self._use.instances.get(name, {}))
+            if relief <= _MIN_SHARE_OF_MEAN * use.level(source) / len(instances):
+                continue
+            is_free = placed.is_final and name not in self._must_stay and not fleet.asked_for_host(placed)
+            if is_free and not self._mover.disruptions_allowed.broken_by([placed.request]):
+                yield name
+
+    def _cost(self, instance: str) -> float:
+        return 1 + self._fleet.instances[instance].request.resources.get("MEMORY_MB", 0) / _MEMORY_MB_PER_FIXED_COST
+
+    def _best_destination(self, source: Source, instance: str) -> int | None:
+        shard, amounts = self._fleet.shard_of[source.host], self._use.instances[instance]
+        use, hosts = self._shards[shard], self._fleet.shards[shard].hosts
+        if not use.may_gain(source, amounts, self._lowest_for(source, instance)):
+            return None
+        peaks = use.peaks_after(amounts)
+        nodes = use.worthwhile(source, amounts, peaks)
+        if nodes.any():
+            nodes &= self._finder.allowed(instance)
+        if nodes.any():
+            nodes &= self._finder.no_less_preferred(instance)
+            nodes &= ~hosts.named([*self._closed_hosts, *self._refused.get(instance, ())])
+        if nodes.any():
+            return _lowest_row(peaks, nodes)
+        # The hosts that were lowest may have filled up since that was computed.
+        del self._lowest[self._lowest_key(source, instance)]
+        return None
+
+    def _lowest_for(self, source: Source, instance: str) -> float:
+        """Return a lower bound for the instance's destinations. An empty host that takes nothing must not set it."""
+        if (key := self._lowest_key(source, instance)) not in self._lowest:
+            shard = self._fleet.shard_of[source.host]
+            nodes = self._finder.passing(shard, self._finder.request_alone(instance))
+            self._lowest[key] = self._shards[shard].lowest(source.resource, nodes)
+        return self._lowest[key]
+
+    def _lowest_key(self, source: Source, instance: str) -> tuple[str, str, bytes]:
+        if (identity := id(self._fleet.instances[instance].request)) not in self._shapes:
+            self._shapes[identity] = self._finder.request_alone(instance).shape
+        return self._fleet.shard_of[source.host], source.resource, self._shapes[identity]
+
+    def _try(self, source: Source, candidate: _Candidate) -> None:
+        mover, instance, shard = self._mover, candidate.instance, self._fleet.shard_of[source.host]
+        destination = self._fleet.shards[shard].hosts.nodes[candidate.row].host
+        low = self._shards[shard].levels[source.resource].item(candidate.row)
+        detail = f"is on {source.host}, which uses {self._level(source):.0%} of its {source.resource}"
+        cause = Cause("level", f"{detail} while {destination} uses {low:.0%}")
+        dependents, moves_before = self._fleet.dependents_of([instance]), len(mover.moves)
+        violating = self._fleet.find_conflicts(dependents)
+        if mover.start_move(instance, cause, (), destination):
+            self._record_refusal(instance, destination)
+        elif self._fleet.find_conflicts(dependents).keys() <= violating.keys():
+            self._count(mover.moves[-1])
+        else:
+            mover.undo_after(moves_before)
+            self._must_stay.add(instance)
+
+    def _record_refusal(self, instance: str, destination: str) -> None:
+        self._refused.setdefault(instance, []).append(destination)
+        if len(self._refused[instance]) == _MAX_REFUSALS:
+            self._must_stay.add(instance)
+        self._refusals_by_host[destination] += 1
+        if self._refusals_by_host[destination] == _MAX_REFUSALS:
+            self._closed_hosts.append(destination)
+
+    def _count(self, move: Move) -> None:
+        for host, count in ((move.source, -1), (move.destination, 1)):
+            shard = self._fleet.shard_of[host]
+            row = self._fleet.shards[shard].hosts.row_of(self._fleet.nodes_of[host][0])
+            self._shards[shard].add(row, self._use.instances.get(move.instance, {}), count)
+
+
+def _lowest_row(values: Vector, nodes: Mask) -> int:
+    return int(np.where(nodes, values, math.inf).argmin())

@@ -1,0 +1,75 @@
+"""The use of one shard's hosts as arrays, and the arithmetic that judges a move between two of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse
+
+_NO_USE = HostUse({}, {})
+
+
+class Source(NamedTuple):
+    """A host that is to be relieved of one resource. `row` is its row in the shard's host table."""
+
+    host: str
+    row: int
+    resource: str
+
+
+class ShardUse:
+    """A host's level is the fraction of a resource that is in use. It is infinite if the host cannot take part."""
+
+    def __init__(self, hosts: HostTable, use: FleetUse, min_gap: float) -> None:
+        self._min_gap = min_gap
+        rows = [use.hosts.get(node.host, _NO_USE) if node.enabled else _NO_USE for node in hosts.nodes]
+        self.levels: dict[str, Vector] = {}
+        self._per_unit: dict[str, Vector] = {}  # How much one unit of the resource adds to each host's level.
+        for name in sorted({name for row in rows for name in row.capacity}):
+            capacity = np.array([row.capacity.get(name, 0) for row in rows], np.float64)
+            used = np.array([row.used.get(name, 0) for row in rows], np.float64)
+            self._per_unit[name] = np.divide(1, capacity, out=np.zeros(len(rows)), where=capacity > 0)
+            self.levels[name] = np.where(capacity > 0, used * self._per_unit[name], np.inf)
+
+    def add(self, row: int, amounts: Amounts, count: int) -> None:
+        for name in amounts.keys() & self.levels.keys():
+            self.levels[name][row] += count * amounts[name] * self._per_unit[name][row]
+
+    def level(self, source: Source) -> float:
+        return self.levels[source.resource].item(source.row)
+
+    def relief(self, source: Source, amounts: Amounts) -> float:
+        """Return how far the source's level falls if these amounts leave."""
+        return amounts.get(source.resource, 0) * self._per_unit[source.resource].item(source.row)
+
+    def lowest(self, resource: str, nodes: Mask | None = None) -> float:
+        return float(np.min(self.levels[resource], initial=np.inf, where=True if nodes is None else nodes))
+
+    def may_gain(self, source: Source, amounts: Amounts, lowest: float) -> bool:
+        """Return False if `worthwhile` cannot hold for any host whose level is `lowest` or more. This is cheap."""
+        return self.level(source) - self.relief(source, amounts) / 2 - lowest >= self._min_gap
+
+    def peaks_after(self, amounts: Amounts) -> Vector:
+        """Return each host's highest level, among the resources in `amounts`, if it were to receive them."""
+        names = (name for name in self.levels if amounts.get(name))
+        peaks: Vector = np.max([self.levels[name] + amounts[name] * self._per_unit[name] for name in names], axis=0)
+        return peaks
+
+    def worthwhile(self, source: Source, amounts: Amounts, peaks: Vector) -> Mask:
+        """Return the destinations that are far enough below the source, and would not end up as high as it is.
+
+        The gap is measured halfway through the move, so a move that would only reverse the gap gains nothing.
+        """
+        name, level = source.resource, self.level(source)
+        halfway = self.levels[name] + amounts[name] / 2 * self._per_unit[name]
+        gap = level - self.relief(source, amounts) / 2 - halfway
+        destinations: Mask = (gap >= self._min_gap) & (peaks < level)
+        return destinations
+
+    def gain(self, source: Source, amounts: Amounts, row: int) -> float:
+        """Return how far a move to this row lowers the higher of the two hosts' levels."""
+        name = source.resource
+        destination_after = self.levels[name].item(row) + amounts[name] * self._per_unit[name].item(row)
+        return min(self.relief(source, amounts), self.level(source) - destination_after)

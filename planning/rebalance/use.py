@@ -1,0 +1,41 @@
+"""The use of hosts and instances that levelling evens out. It is their allocations, unless a caller passes another."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Final, NamedTuple
+
+from shardsched.planning.rebalance.layout import PlannedFleet
+
+_LEVELLED_CLASSES: Final[tuple[str, ...]] = ("VCPU", "PCPU", "MEMORY_MB")
+
+# Amounts by the name of a resource. The names and units are free, but hosts and instances must agree on them.
+Amounts = Mapping[str, float]
+
+
+class HostUse(NamedTuple):
+    used: Amounts
+    capacity: Amounts
+
+
+class FleetUse(NamedTuple):
+    """The use before any planned move. Levelling leaves alone the hosts and instances that are not listed."""
+
+    hosts: Mapping[str, HostUse]
+    instances: Mapping[str, Amounts]  # The amounts that a move takes from one host and adds to another.
+
+
+def allocated_use(fleet: PlannedFleet) -> FleetUse:
+    """Return the allocations of CPU and memory. An instance that is moving counts only on its destination."""
+    used = {host: Counter[str]() for host in fleet.nodes_of}
+    instances = {}
+    for name, placed in fleet.instances.items():
+        resources = placed.request.resources
+        instances[name] = amounts = {each: resources[each] for each in _LEVELLED_CLASSES if each in resources}
+        used[placed.host].update(amounts)
+    hosts = {}
+    for host, (node, *other_nodes) in fleet.nodes_of.items():
+        # A move names only a host, so it cannot choose among several nodes.
+        if not other_nodes:
+            capacity = {each: node.resources[each].capacity for each in _LEVELLED_CLASSES if each in node.resources}
+            hosts[host] = HostUse(used[host], capacity)
+    return FleetUse(hosts, instances)
