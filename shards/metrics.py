@@ -49,7 +49,7 @@ class WorkerMetrics:
         self._decisions = itertools.count()
 
     def start_decision(self) -> None:
-        self.stopwatch.is_sampling = next(self._decisions) % _DECISIONS_PER_SAMPLE == 0
+        self.stopwatch.start_decision(is_sampled=next(self._decisions) % _DECISIONS_PER_SAMPLE == 0)
 
     def record_attempts(self, results: Mapping[str, int], seconds: float) -> None:
         observe = self._attempt_seconds.observe

@@ -9,16 +9,24 @@ from shardsched.model.request import Request
 
 T = TypeVar("T")
 
+# Timing a plugin costs as much as running it, and a request of many instances runs each plugin for every instance.
+_MAX_TIMINGS_PER_DECISION = 200
+
 
 class Stopwatch:
-    """Times plugins while `is_sampling` is true. The worker sets `is_sampling` for a sample of the decisions."""
+    """Times plugins while `is_sampling` is true. The worker turns it on for a sample of the decisions."""
 
     def __init__(self, clock: Callable[[], float], record: Callable[[Plugin, float], None]) -> None:
         self.is_sampling = False
-        self._clock, self._record = clock, record
+        self._clock, self._record, self._timings = clock, record, 0
+
+    def start_decision(self, *, is_sampled: bool) -> None:
+        self.is_sampling, self._timings = is_sampled, 0
 
     def time(self, plugin: Plugin, method: Callable[[HostTable, Request], T], hosts: HostTable, request: Request) -> T:
         started = self._clock()
         result = method(hosts, request)
         self._record(plugin, self._clock() - started)
+        self._timings += 1
+        self.is_sampling = self._timings < _MAX_TIMINGS_PER_DECISION
         return result
