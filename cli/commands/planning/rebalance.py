@@ -1,7 +1,6 @@
 """The `rebalance` command, which proposes instance moves and, with --apply, starts them."""
 
 from argparse import Namespace
-from collections.abc import Sequence
 
 from shardsched.api.validation.requests import check_lease
 from shardsched.cli.commands.planning.current_fleet import open_current_fleet, require_between
@@ -12,7 +11,7 @@ from shardsched.cli.views.messages import Exit, exit_status_for
 from shardsched.cli.views.output import Screen, plural, print_json
 from shardsched.cli.views.planning import draw_rebalance_plan
 from shardsched.cli.views.progress import Progress
-from shardsched.cli.wiring import open_scheduler
+from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.conf.loading import Loaded
 from shardsched.db.ledger import nova_mode_error
 from shardsched.model import limits
@@ -46,13 +45,20 @@ def rebalance(args: Namespace) -> int:
         print_json(names.add_to_json(row, row.instance) for row in rows)
     else:
         draw_rebalance_plan(Screen(), plan, names, moves_started=args.apply)
-    status = _start_moves(loaded, plan.moves, args.lease) if args.apply and plan.moves else Exit.DONE
+    if plan.hosts_to_disable and not args.apply:
+        messages.note(f"Disable {', '.join(plan.hosts_to_disable)} first, or a spread will refuse some of these moves.")
+    status = _start_moves(loaded, plan, args.lease) if args.apply and plan.moves else Exit.DONE
     return max(status, Exit.REFUSED if any(stuck.host in args.drain for stuck in plan.stuck) else Exit.DONE)
 
 
-def _start_moves(loaded: Loaded, moves: Sequence[Move], lease: int | None) -> Exit:
+def _start_moves(loaded: Loaded, plan: planner.RebalancePlan, lease: int | None) -> Exit:
     """Start the moves in order. Stop at the first failure, because later moves may depend on earlier ones."""
-    status, started = Exit.DONE, 0
+    moves, status, started = plan.moves, Exit.DONE, 0
+    if plan.hosts_to_disable:
+        with open_ledger(loaded.settings) as ledger:
+            ledger.set_enabled(plan.hosts_to_disable, False)
+        hosts = ", ".join(plan.hosts_to_disable)
+        messages.note(f"Disabled {hosts}, as a spread needs. Undo that with `shardsched host enable`.")
     try:
         with Progress("Starting moves", len(moves)) as progress, open_scheduler(loaded) as client:
             for move in moves:

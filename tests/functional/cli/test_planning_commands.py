@@ -144,6 +144,23 @@ def test_a_drain_respects_the_disruption_budget_and_reports_what_cannot_move(clo
     assert "did you mean 'a1'" in cloud("rebalance --drain a1x").err
 
 
+@pytest.mark.parametrize(("added", "destinations", "disabled"), [("c2", "bc", ["a1"]), ("a2", "aa", [])])
+def test_a_drained_zone_does_not_count_as_the_emptiest(run, added, destinations, disabled):
+    def load(*names):
+        run("inventory load", file=[{"hosts": [host(name, 4, labels={"zone": name[0]}) for name in names]}])
+
+    load("a1", "b1", "c1")
+    run("schedule", file=[request(*"uvwxyz", group={"name": "g"}, spread=[{"over": "zone"}])])
+    load(added)
+    ran = run("rebalance --no-pack -f json --drain a1")
+    assert sorted(move["to"][0] for move in ran.rows) == list(destinations)
+    assert ("Disable a1 first" in ran.err) == bool(disabled)
+    assert run("rebalance --no-pack --drain a1 --apply").status == 0
+    assert run("confirm", *(move["instance"] for move in ran.rows)).status == 0
+    assert [row["name"] for row in run("host list -f json").rows if not row["enabled"]] == disabled
+    assert (run("rebalance --no-pack -f json").rows, run("audit -f json").rows[0]["findings"]) == ([], [])
+
+
 def test_a_host_is_not_drained_until_its_moves_are_confirmed(cloud):
     cloud("adopt", file=[request("x", host="a1")])
     assert cloud("rebalance --no-pack --drain a1 --apply").status == 0
