@@ -54,6 +54,7 @@ def build_settings(sections: Sections, stock: StockSettings) -> NovaSettings:
         notification_format=values["notification_format"] or NovaSettings.notification_format,
         versioned_notifications_topics=tuple(values["versioned_notifications_topics"] or ()),
         reports_dir=values["log_dir"],
+        skip_hypervisor_version_check_on_lm=bool(values["skip_hypervisor_version_check_on_lm"]),
     )
 
 

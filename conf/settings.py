@@ -138,6 +138,7 @@ class NovaSettings:
     notification_format: str = "unversioned"
     versioned_notifications_topics: tuple[str, ...] = ("versioned_notifications",)
     reports_dir: str | None = None  # `[oslo_reports] log_dir`. Without it, reports go to stderr.
+    skip_hypervisor_version_check_on_lm: bool = False  # True if the conductor live-migrates to older hypervisors.
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,10 @@ OPTS_BY_SECTION: Final = {
     ),
     "oslo_reports": index_opts(cfg.StrOpt("log_dir")),
     "pci": index_opts(cfg.StrOpt("alias")),
-    "workarounds": index_opts(_request_flag("disable_fallback_pcpu_query")),
+    "workarounds": index_opts(
+        _request_flag("disable_fallback_pcpu_query"),
+        cfg.BoolOpt("skip_hypervisor_version_check_on_lm", default=NovaSettings.skip_hypervisor_version_check_on_lm),
+    ),
 }
 OPTS_BY_SECTION["filter_scheduler"]["available_filters"].multi = True
 OPTS_BY_SECTION["pci"]["alias"].multi = True
