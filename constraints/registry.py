@@ -151,7 +151,7 @@ CONSTRAINTS = ConstraintRegistry(
         ReportAge(),
         ExcludedHosts(),
         Zone(),
-        NodeRules("lowercase_host", "uuid", "aggregate"),
+        NodeRules("hypervisor", "lowercase_host", "uuid", "aggregate"),
         RequiredTraits(),
         Architecture(),
         HostSelector(),
