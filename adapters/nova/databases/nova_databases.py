@@ -22,12 +22,12 @@ _METADATA = API.table("aggregate_metadata")
 
 class NovaDatabases:
     def __init__(self, settings: NovaSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self.api = connections.open_api(settings)
 
     def check_schemas(self) -> list[str]:
         """Raise InvalidInput if the API or Placement database lacks a column. Return warnings of unknown revisions."""
-        with closing(connections.open_placement(self._settings)) as placement:
+        with closing(connections.open_placement(self.settings)) as placement:
             self.api.check_schema()
             placement.check_schema()
             return [source.revision_warning for source in (self.api, placement) if source.revision_warning]
@@ -48,7 +48,7 @@ class NovaDatabases:
         return self.api.read(lambda connection: connections.read_cell_mappings(connection, with_cell0=with_cell0))
 
     def open_cell(self, cell: connections.CellMapping) -> connections.SourceDatabase:
-        return connections.open_cell(cell, self._settings)
+        return connections.open_cell(cell, self.settings)
 
     def read_cells(
         self, work: Callable[[sa.Connection], T], *, with_cell0: bool = False

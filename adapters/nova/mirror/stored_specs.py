@@ -15,6 +15,7 @@ from shardsched.adapters.nova.objects import request_spec
 from shardsched.adapters.nova.objects.original_spec import encode_boot_spec
 from shardsched.adapters.nova.objects.request_spec import NovaFlavor, RequestSpec, read_spec
 from shardsched.adapters.nova.refusals import Refusal
+from shardsched.adapters.nova.request_spec.pci_aliases import with_pci_requests
 from shardsched.adapters.nova.request_spec.pinning import topology_of
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.model.errors import InvalidInput, quoted, suggestion
@@ -63,12 +64,10 @@ class StoredSpecs:
         row = matches[0]
         pairs = sa.select(_EXTRA_SPECS.c["key"], _EXTRA_SPECS.c.value).where(_EXTRA_SPECS.c.flavor_id == row.id)
         extra_specs = {key: value for key, value in self._api.read(lambda connection: connection.execute(pairs).all())}  # noqa: C416
-        if "pci_passthrough:alias" in extra_specs:
-            cause = "only nova-api knows what this flavor's PCI aliases mean; run `explain` on a server that has it"
-            raise InvalidInput(cause)
         try:
             spec = read_spec({"flavor": row._asdict() | {"extra_specs": extra_specs}, "instance_uuid": row.name})
             original = encode_boot_spec(row._asdict() | {"extra_specs": extra_specs})
+            spec = with_pci_requests(spec, self._databases.settings.requests)
             return replace(spec, numa_topology=topology_of(spec), original=original)
         except Refusal as refusal:
             raise InvalidInput(str(refusal)) from None

@@ -6,8 +6,8 @@ Only commands that take `--flavor` need this. A spec that comes from Nova alread
 from collections.abc import Iterator, Sequence
 
 import msgspec
-import os_resource_classes  # type: ignore[import-untyped]
-import os_traits  # type: ignore[import-untyped]
+import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
+import os_traits  # type: ignore[import-untyped, unused-ignore]
 from msgspec.structs import replace
 from oslo_utils.strutils import bool_from_string
 

@@ -33,7 +33,7 @@ class Translator:
         stored_specs: StoredSpecs,
         runtime_classes: Callable[[], RuntimeClasses],
     ) -> None:
-        self.cloud, self.settings = LedgerCloud(ledger), settings.requests
+        self.cloud = LedgerCloud(ledger)
         self._placement, self._stored_specs, self._runtime_classes = placement, stored_specs, runtime_classes
         networks = None
         if settings.requests.query_placement_for_routed_network_aggregates:
