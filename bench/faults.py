@@ -1,4 +1,4 @@
-"""Send requests while workers and routers are killed and frozen, and the broker and the database are restarted.
+"""Send requests while workers, routers, the broker and the database are killed and frozen, and connections go silent.
 
 Then compare the ledger with the callers' own record: every placement that was reported is on that host, nothing is
 placed twice, nothing else is left claimed, nothing that the queue accepted is lost, no gang is partly placed, and the

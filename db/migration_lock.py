@@ -1,6 +1,7 @@
 """The lock that lets one process at a time change the schema."""
 
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -10,7 +11,7 @@ from sqlalchemy.exc import IntegrityError
 from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.concurrency.retry import Backoff
 from shardsched.db import schema
-from shardsched.db.sql.database import Database
+from shardsched.db.sql.database import LONG_IDLE_SECONDS, Database
 from shardsched.db.sql.dialects import Now
 from shardsched.model.errors import Unreachable
 
@@ -38,12 +39,16 @@ def migration_lock(database: Database, connection: sa.Connection) -> Iterator[No
         with _lease(database):
             yield
     else:
+        # A named lock outlasts transactions, so a frozen process loses it only when the server closes the connection.
+        usual_timeout = connection.exec_driver_sql("SELECT @@wait_timeout").scalar_one()
+        connection.exec_driver_sql(f"SET SESSION wait_timeout = {LONG_IDLE_SECONDS}")
         _take_named_lock(database, connection)
         try:
             yield
         finally:
             if not connection.invalidated:
                 connection.execute(sa.select(sa.func.release_lock(schema.VERSION_TABLE)))
+                connection.exec_driver_sql(f"SET SESSION wait_timeout = {int(usual_timeout)}")
 
 
 def _take_named_lock(database: Database, connection: sa.Connection) -> None:
@@ -71,9 +76,13 @@ def _lease(database: Database) -> Iterator[None]:
     with suppress(IntegrityError):
         database.execute(_LEASE.insert().values(id=1, owner="", expires_at=0))
     take = _LEASE.update().where(is_ours | (_LEASE.c.expires_at <= Now())).values(owner=owner, expires_at=expiry)
-    backoff = Backoff(0.2)
+    backoff = Backoff(0.2, deadline=time.monotonic() + _WAIT_SECONDS)
     while not database.execute(take):
-        backoff.pause()
+        if not backoff.pause():
+            raise Unreachable(
+                f"cannot take the lock on the schema of the database {database.location}, because another process has "
+                f"held it for {_WAIT_SECONDS} s; nothing was changed"
+            )
     tasks, renew = PeriodicTasks(), _LEASE.update().where(is_ours).values(expires_at=expiry)
     tasks.start("renew the lock on the schema", _LEASE_SECONDS / 10, lambda: database.execute(renew))
     try:

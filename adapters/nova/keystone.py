@@ -6,12 +6,13 @@ from collections.abc import Mapping
 import requests
 from keystoneauth1 import exceptions, loading
 from keystoneauth1.adapter import Adapter
-from keystoneauth1.session import TCPKeepAliveAdapter
 from oslo_config import cfg
 
+from shardsched.adapters.nova.keystone_session import SessionLoader, TimeLimitedHttpAdapter, time_limit
 from shardsched.model.errors import InvalidInput, Unreachable, quoted
 
 _POOL_SIZE = 64
+_CHECK_SECONDS = 10.0
 
 
 def connect(section: str, service_type: str, options: Mapping[str, str]) -> Adapter:
@@ -30,8 +31,8 @@ def connect(section: str, service_type: str, options: Mapping[str, str]) -> Adap
         auth = loading.load_auth_from_conf_options(conf, section)
         pool = requests.Session()
         for scheme in ("http://", "https://"):
-            pool.mount(scheme, TCPKeepAliveAdapter(pool_maxsize=_POOL_SIZE))
-        session = loading.load_session_from_conf_options(conf, section, auth=auth, session=pool, app_name="shardsched")
+            pool.mount(scheme, TimeLimitedHttpAdapter(pool_maxsize=_POOL_SIZE))
+        session = SessionLoader().load_from_conf_options(conf, section, auth=auth, session=pool, app_name="shardsched")
         return loading.load_adapter_from_conf_options(conf, section, session=session, raise_exc=False)
     except (exceptions.ClientException, TypeError) as error:
         raise InvalidInput(f"[{section}]: {' '.join(str(error).split())}") from None
@@ -40,9 +41,10 @@ def connect(section: str, service_type: str, options: Mapping[str, str]) -> Adap
 def check_endpoint(section: str, adapter: Adapter) -> None:
     """Log in, and look the service up in Keystone's catalog. Raises InvalidInput or Unreachable."""
     try:
-        adapter.get_token()
-        if not adapter.get_endpoint():
-            raise exceptions.EndpointNotFound
+        with time_limit(_CHECK_SECONDS):
+            adapter.get_token()
+            if not adapter.get_endpoint():
+                raise exceptions.EndpointNotFound
     except exceptions.ClientException as error:
         if mistake := describe_mistake(section, adapter, error):
             raise InvalidInput(mistake) from None

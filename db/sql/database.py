@@ -5,16 +5,18 @@ level. On SQLite, oslo.db's engines also have no pool and do not take the write 
 """
 
 import copy
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError
+from sqlalchemy.exc import ArgumentError, DBAPIError, DisconnectionError, IntegrityError
 
 from shardsched.concurrency.retry import Backoff
 from shardsched.db.sql import dialects
+from shardsched.db.sql.watchdog import UNREACHABLE_SECONDS, Watchdog
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable
 
 T = TypeVar("T")
@@ -22,7 +24,9 @@ Work = Callable[[sa.Connection], T]
 
 # The server ends a transaction that is idle for this long, so that a frozen process cannot keep its locks.
 _IDLE_SECONDS: Final = 3
-_LONG_IDLE_SECONDS: Final = 60
+LONG_IDLE_SECONDS: Final = 60
+# A pooled connection is replaced if the server would close it for idleness within this time.
+_IDLE_MARGIN_SECONDS: Final = 0.5
 _CONTENTION_TIMEOUT_SECONDS: Final = 40
 # Few reconnects are needed: after a server restart, the first failure discards all the dead connections in the pool.
 _MAX_RECONNECTS: Final = 2
@@ -31,7 +35,8 @@ _MAX_RECONNECTS: Final = 2
 class Database:
     """Runs functions on pooled connections.
 
-    A function is called again after a deadlock, a lock timeout or a lost connection, so it must be idempotent.
+    A function must be idempotent, because it is called again after a deadlock, a lock timeout, or a connection that
+    is lost or silent.
     """
 
     def __init__(self, url: str, *, pool_size: int = 5, max_overflow: int = 50, recycle_seconds: int = 3600) -> None:
@@ -39,13 +44,17 @@ class Database:
         self.backend = self.url.get_backend_name()
         self._before_commit: Work[None] = lambda _connection: None
         self._pool_options = {"pool_size": pool_size, "max_overflow": max_overflow, "pool_recycle": recycle_seconds}
+        self._watchdog = Watchdog(self.location, on_silence=self._empty_pools)
         try:
             self._read_engine = self._create_engine("AUTOCOMMIT", _IDLE_SECONDS, None)
         except (ImportError, ArgumentError, ValueError, TypeError) as error:
             raise InvalidInput(f"[database] connection: cannot use {self.url.drivername}: {error}") from None
         self._write_engine = self._create_engine("READ COMMITTED", _IDLE_SECONDS, "BEGIN IMMEDIATE")
-        self._long_write_engine = self._create_engine("READ COMMITTED", _LONG_IDLE_SECONDS, "BEGIN IMMEDIATE")
-        self._snapshot_engine = self._create_engine("REPEATABLE READ", _LONG_IDLE_SECONDS, "BEGIN")
+        self._long_write_engine = self._create_engine("READ COMMITTED", LONG_IDLE_SECONDS, "BEGIN IMMEDIATE")
+        self._snapshot_engine = self._create_engine("REPEATABLE READ", LONG_IDLE_SECONDS, "BEGIN")
+        if self.backend != "sqlite":
+            options = {"connect_args": dialects.connect_arguments(self.url), "isolation_level": "AUTOCOMMIT"}
+            self._watchdog.ask_through(sa.create_engine(self.url, poolclass=sa.NullPool, **options))
 
     @property
     def location(self) -> str:
@@ -73,6 +82,10 @@ class Database:
         """Like `write`, but with a longer idle timeout, for work that computes a lot between its statements."""
         return self._run(self._long_write_engine, work, commit=True)
 
+    def write_probably_short(self, work: Work[T]) -> T:
+        """Like `write`, but if the server ends the transaction, repeat it with the idle timeout of `write_long`."""
+        return self._run(self._write_engine, work, commit=True, engine_after_loss=self._long_write_engine)
+
     def checked_by(self, check: Work[None]) -> "Database":
         """Return a Database that shares these pools and runs `check` just before every commit."""
         checked = copy.copy(self)
@@ -80,6 +93,10 @@ class Database:
         return checked
 
     def close(self) -> None:
+        self._watchdog.close()
+        self._empty_pools()
+
+    def _empty_pools(self) -> None:
         for engine in (self._read_engine, self._write_engine, self._long_write_engine, self._snapshot_engine):
             engine.dispose()
 
@@ -92,27 +109,31 @@ class Database:
             # `_run` ends every transaction itself, so a rollback on return would be a wasted round trip.
             pool_reset_on_return=None,
             skip_autocommit_rollback=isolation == "AUTOCOMMIT",
+            # The connection that was used last is the least likely to have been closed for idleness.
+            pool_use_lifo=True,
             **self._pool_options,
         )
 
         @sa.event.listens_for(engine, "connect")
-        def prepare_session(connection: Any, _record: object) -> None:
-            dialects.prepare_session(self.backend, connection, idle_seconds)
+        def prepare_session(connection: Any, record: Any) -> None:
+            if dialects.prepare_session(self.backend, connection, None if isolation == "AUTOCOMMIT" else idle_seconds):
+                record.info["usable_idle_seconds"] = idle_seconds - _IDLE_MARGIN_SECONDS
 
-        if dialects.is_known_pymysql(engine.dialect):
-            from shardsched.db.sql import mysql_tls
-
-            sa.event.listen(engine, "do_connect", mysql_tls.connect)
+        if self.backend == "mysql":
+            sa.event.listen(engine, "checkin", _note_idle_deadline)
+            sa.event.listen(engine, "checkout", _replace_if_idle_too_long)
+        if self.backend != "sqlite":
+            self._watchdog.watch(engine)
         first_statements = {"sqlite": sqlite_begin, "postgresql": dialects.postgresql_timeouts(idle_seconds)}
         if isolation != "AUTOCOMMIT" and (first_statement := first_statements.get(self.backend)):
             sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(first_statement).close())
         return engine
 
-    def _run(self, engine: sa.Engine, work: Work[T], *, commit: bool) -> T:
+    def _run(self, engine: sa.Engine, work: Work[T], *, commit: bool, engine_after_loss: sa.Engine | None = None) -> T:
         backoff = Backoff(0.002, 0.2, deadline=time.monotonic() + _CONTENTION_TIMEOUT_SECONDS)
         reconnects_left = _MAX_RECONNECTS
         while True:
-            connected = False
+            connected, times_given_up = False, self._watchdog.times_given_up
             try:
                 with engine.connect() as connection:
                     connected = True
@@ -136,10 +157,23 @@ class Database:
                     raise Unreachable(f"the database {self.location} has lost a table: {cause}") from error
                 elif connected and not dialects.is_outage(self.backend, error):
                     raise SchedulerError(f"the database {self.location} failed: {_driver_message(error)}") from error
+                elif self._watchdog.times_given_up != times_given_up:
+                    cause = f"it has not answered for {UNREACHABLE_SECONDS:g} s"
+                    raise Unreachable(f"cannot reach the database {self.location}: {cause}") from None
                 elif connected and reconnects_left > 0:
-                    reconnects_left -= 1
+                    engine, reconnects_left = engine_after_loss or engine, reconnects_left - 1
                 else:
                     raise Unreachable(f"cannot reach the database {self.location}: {_driver_message(error)}") from None
+
+
+def _note_idle_deadline(_connection: object, record: Any) -> None:
+    if seconds := record.info.get("usable_idle_seconds"):
+        record.info["usable_until"] = time.monotonic() + seconds
+
+
+def _replace_if_idle_too_long(_connection: object, record: Any, _proxy: object) -> None:
+    if time.monotonic() > record.info.get("usable_until", math.inf):
+        raise DisconnectionError("the server closes a connection that is idle for this long")
 
 
 def _commit(connection: sa.Connection) -> None:

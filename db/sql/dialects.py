@@ -96,9 +96,12 @@ def connect_arguments(url: sa.URL) -> dict[str, Any]:
     return {name: value for name, value in defaults.items() if name not in url.query}
 
 
-def prepare_session(backend: str, connection: Any, idle_seconds: int) -> None:
-    """Configure a new driver connection. MariaDB ends a transaction that is idle for `idle_seconds`."""
-    cursor = connection.cursor()
+def prepare_session(backend: str, connection: Any, idle_seconds: int | None) -> bool:
+    """Configure a new driver connection. MariaDB and MySQL end a transaction that is idle for `idle_seconds`.
+
+    Return whether the server also closes the connection when it is idle for that long between transactions.
+    """
+    cursor, closes_when_idle = connection.cursor(), False
     if backend == "sqlite":
         connection.isolation_level = None
         cursor.execute("PRAGMA journal_mode = WAL")
@@ -110,7 +113,6 @@ def prepare_session(backend: str, connection: Any, idle_seconds: int) -> None:
             "sql_mode": "'TRADITIONAL'",
             "default_storage_engine": "InnoDB",
             "innodb_lock_wait_timeout": LOCK_WAIT_SECONDS,
-            "idle_transaction_timeout": idle_seconds,
             # A long IN list must stay an index range, or a locking read would lock other shards' rows.
             "in_predicate_conversion_threshold": 0,
             # MemberCache reads many node ids as one value, which the default limit would silently truncate.
@@ -118,15 +120,25 @@ def prepare_session(backend: str, connection: Any, idle_seconds: int) -> None:
             # On Galera, each statement must see everything that other servers committed before it.
             "wsrep_sync_wait": 7,
         }
+        if idle_seconds:
+            # A client can also freeze in the middle of a statement or of its result.
+            timeouts = ("idle_transaction_timeout", "net_read_timeout", "net_write_timeout")
+            variables |= dict.fromkeys(timeouts, idle_seconds)
         cursor.execute("SHOW VARIABLES WHERE Variable_name IN %s", (tuple(variables),))
-        supported = [name for name, _ in cursor.fetchall()]
-        cursor.execute("SET SESSION " + ", ".join(f"{name} = {variables[name]}" for name in supported))
+        supported = {name: variables[name] for name, _ in cursor.fetchall()}
+        if idle_seconds and "idle_transaction_timeout" not in supported:
+            # MySQL has only this timeout. To set it for each transaction would cost a claim two more round trips.
+            supported["wait_timeout"], closes_when_idle = idle_seconds, True
+        cursor.execute("SET SESSION " + ", ".join(f"{name} = {value}" for name, value in supported.items()))
     cursor.close()
+    return closes_when_idle
 
 
 def postgresql_timeouts(idle_seconds: int) -> str:
     """Return the first statement of a transaction. Behind PgBouncer, a session's settings would reach other clients."""
     timeouts = {"idle_in_transaction_session_timeout": idle_seconds, "lock_timeout": LOCK_WAIT_SECONDS}
+    # A session is not idle while it sends a large result, which a frozen client does not read.
+    timeouts["tcp_user_timeout"] = idle_seconds
     return "SELECT " + ", ".join(f"set_config('{name}', '{seconds}s', true)" for name, seconds in timeouts.items())
 
 

@@ -11,16 +11,11 @@ from typing import Any
 import pymysql
 
 
-class _SharedContextConnection(pymysql.Connection):  # type: ignore[misc]
+class SharedContextConnection(pymysql.Connection):  # type: ignore[misc]
     _default_context: ssl.SSLContext | None = None
 
     def _create_ssl_ctx(self, options: Any) -> Any:
         if options:
             return super()._create_ssl_ctx(options)
-        _SharedContextConnection._default_context = self._default_context or super()._create_ssl_ctx(options)
+        SharedContextConnection._default_context = self._default_context or super()._create_ssl_ctx(options)
         return self._default_context
-
-
-def connect(_dialect: object, _record: object, arguments: list[Any], options: dict[str, Any]) -> Any:
-    """Open a connection. This is a listener for SQLAlchemy's `do_connect` event."""
-    return _SharedContextConnection(*arguments, **options)

@@ -16,6 +16,7 @@ from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from shardsched.db.sql.dialects import is_known_pymysql
 from shardsched.db.sql.prepared import BoundStatement, PreparedStatement
+from shardsched.db.sql.watchdog import end_wait, start_wait
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -153,6 +154,7 @@ class _MultiStatementPipeline(Pipeline):
         """Return the results of the statements that succeeded, and the error at which the server stopped, if any."""
         replies: list[Reply] = []
         cursor, driver_error = self._driver_connection.cursor(), self.dialect.loaded_dbapi.Error
+        start_wait(self._connection)
         try:
             cursor.execute(text)
             while not replies or cursor.nextset():
@@ -167,6 +169,7 @@ class _MultiStatementPipeline(Pipeline):
             # The connection has unread results, so it cannot be used again.
             self._connection.invalidate()
             raise
+        end_wait(self._connection)
         return replies, None
 
 

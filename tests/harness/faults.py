@@ -1,4 +1,4 @@
-"""Runs a mixed workload while services are killed and frozen, and while the broker and the database restart."""
+"""Runs a mixed workload while services and servers are killed and frozen, and while their connections go silent."""
 
 import random
 import signal
@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from harness import callers
+from harness.silent_proxy import SilentProxy
 from shardsched.api import Client
 
 CONFIG = f"[router]\nroutes = fast, any\ntimeout = 30\n{callers.ROUTES}"
@@ -16,7 +17,10 @@ CLIENTS, CALLERS = 4, 16
 
 
 class Fault(NamedTuple):
-    """One fault. `action` is kill, stop (gracefully) or freeze. The target is restarted or resumed after `seconds`."""
+    """One fault. The target is restarted or resumed after `seconds`.
+
+    `action` is kill, stop (gracefully), freeze, or silence, after which a server's open connections never answer again.
+    """
 
     action: str
     target: str
@@ -34,10 +38,18 @@ _SERVICE_FAULTS = [
     for target in ("worker", "router")
     for action, seconds in (("kill", 0), ("kill", 0), ("stop", 0), ("freeze", SHORT), ("freeze", 3.5), ("freeze", LONG))
 ]
-_SERVER_FAULTS = [Fault(action, target) for target in ("database", "broker") for action in ("kill", "stop")]
+_SERVER_FAULTS = [Fault(action, target) for target in ("database", "broker") for action in ("kill", "stop", "silence")]
+# The longer freeze of the broker outlasts its connections' heartbeats.
+_SERVER_FAULTS += [Fault("freeze", "broker", LONG), Fault("freeze", "broker", 20), Fault("freeze", "database", LONG)]
 
 BRIEF_PLAN = [
-    [Fault("kill", "worker"), Fault("freeze", "router", LONG), Fault("freeze", "worker", SHORT)],
+    [
+        Fault("kill", "worker"),
+        Fault("freeze", "router", LONG),
+        Fault("freeze", "worker", SHORT),
+        Fault("silence", "database"),
+        Fault("freeze", "broker", 3.5),
+    ],
     [Fault("kill", "router"), Fault("freeze", "worker", LONG), Fault("kill", "database")],
     [Fault("kill", "broker"), Fault("freeze", "router", SHORT)],
 ]
@@ -67,6 +79,10 @@ class _Services:
         self._cloud, self._servers, self._random = cloud, servers, random.Random(seed)
         workers = [("worker", "--shard", name) for name in callers.SHARDS] * WORKERS_PER_SHARD
         self._commands = [("router",)] * ROUTERS + workers
+        self._proxies = {name: cloud.enter_context(SilentProxy(server.port)) for name, server in servers.items()}
+        cloud.database_url = self._proxies["database"].url_for(cloud.database_url)
+        cloud.transport_url = self._proxies["broker"].url_for(cloud.transport_url)
+        cloud.configure(CONFIG)
         self._running = [cloud.start(*command) for command in self._commands]
 
     def wait_until_serving(self):
@@ -86,10 +102,7 @@ class _Services:
 
     def inject(self, fault, slot, before_recovery):
         if slot is None:
-            server = self._servers[fault.target]
-            server.kill() if fault.action == "kill" else server.stop()
-            before_recovery()
-            server.start()
+            self._inject_into_server(fault, before_recovery)
             return
         process = self._running[slot]
         process.send_signal({"kill": signal.SIGKILL, "stop": signal.SIGTERM, "freeze": signal.SIGSTOP}[fault.action])
@@ -100,6 +113,20 @@ class _Services:
         else:
             process.wait(90)
             self._running[slot] = self._cloud.start(*self._commands[slot])
+
+    def _inject_into_server(self, fault, before_recovery):
+        server = self._servers[fault.target]
+        if fault.action == "silence":
+            self._proxies[fault.target].silence_open_connections()
+            before_recovery()
+        elif fault.action == "freeze":
+            with server.frozen():
+                time.sleep(fault.seconds)
+                before_recovery()
+        else:
+            server.kill() if fault.action == "kill" else server.stop()
+            before_recovery()
+            server.start()
 
     def drain(self):
         """Stop all services, routers first, so that any duplicate call still in flight reaches a worker."""

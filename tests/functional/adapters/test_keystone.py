@@ -2,14 +2,18 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from harness.deployments import wait_until
+from harness.silent_proxy import SilentProxy
 from harness.tls_proxy import make_certificate, tls_proxy
 from shardsched.adapters.nova.placement.client import PlacementClient, PlacementRejected
 from shardsched.cli.main import main
 from shardsched.conf.loading import load
+from shardsched.model.errors import Unreachable
 
 NOVA_CONF = """\
 [DEFAULT]
@@ -108,6 +112,22 @@ def test_an_untrusted_certificate_is_an_error(keystone, errors, tmp_path):
 def test_an_auth_section_supplies_only_the_login(keystone, errors):
     shared = f"[keystone_authtoken]\n{keystone.login}service_type = compute\nregion_name = Other\n"
     assert errors(f"{shared}[placement]\nauth_section = keystone_authtoken\nregion_name = RegionOne\ncafile =\n") == []
+
+
+@pytest.mark.parametrize("auth_type", ["password", "v3password"])
+def test_a_silent_keystone_holds_no_call_beyond_its_own_timeout(keystone, nova_conf, auth_type):
+    with ThreadPoolExecutor() as pool, SilentProxy(keystone.server_port) as proxy:
+        options = f"[placement]\n{proxy.url_for(keystone.login)}auth_type = {auth_type}\n"
+        client = PlacementClient(load([nova_conf(options)]).settings.nova.placement)
+        proxy.silences_new_connections = True
+        assert isinstance(pool.submit(client.check, 0.2).exception(30), Unreachable)
+
+        # This call is in the middle of its login for as long as the proxy is open.
+        count = proxy.connection_count
+        patient = pool.submit(client.check, 200)
+        wait_until(lambda: proxy.connection_count > count, "the login")
+        assert isinstance(pool.submit(client.check, 0.2).exception(30), Unreachable)
+        assert not patient.done()
 
 
 def test_an_endpoint_that_is_registered_later_is_found_without_a_restart(keystone, nova_conf):

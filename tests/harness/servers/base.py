@@ -109,6 +109,11 @@ class Process:
     def kill(self):
         self._kill_all(self._process_tree())
 
+    def send_signal(self, number):
+        for member in self._process_tree():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.send_signal(number)
+
     def _process_tree(self):
         """Return the program's process and its descendants, some of which leave its process group."""
         if self.running:
@@ -180,6 +185,15 @@ class Server:
         if self._process is not None:
             self._process.kill()
             self._process = None
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Pause the server during the block. The kernel still accepts connections and data for it."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
 
     def restart(self):
         self.stop()

@@ -1,0 +1,76 @@
+"""A keystoneauth session in which one timeout covers a whole call, with its login and its discovery of versions.
+
+keystoneauth applies a call's timeout only to the last of these requests.
+"""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import urllib3
+from keystoneauth1 import exceptions, session
+from keystoneauth1.loading import session as session_loading
+
+# The limit for a call that names none, if the service's section has no `timeout` either.
+_DEFAULT_SECONDS = 10.0
+
+_deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Make the block's requests raise ConnectTimeout once they have taken `seconds` together. An outer limit wins."""
+    token = _deadline.set(_deadline.get() or time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+class _TimeLimitedSession(session.Session):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._login_lock = threading.RLock()
+
+    def get_auth_headers(self, *arguments: Any, **options: Any) -> Any:
+        # The plugin's own lock has no timeout, so each caller would wait for the logins of all the callers before it.
+        if not self._login_lock.acquire(timeout=_seconds_left()):
+            raise exceptions.ConnectTimeout("Another call's login to Keystone did not end in time")
+        try:
+            return super().get_auth_headers(*arguments, **options)
+        finally:
+            self._login_lock.release()
+
+    def request(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            # The login and the discovery are requests of their own, which are made inside this one.
+            with time_limit(options.get("timeout") or self.timeout or _DEFAULT_SECONDS):
+                return super().request(*arguments, **options)
+        except exceptions.ConnectTimeout:
+            # The pool's other connections are most likely silent too.
+            self.session.close()
+            raise
+
+
+class TimeLimitedHttpAdapter(session.TCPKeepAliveAdapter):
+    def send(self, request: Any, *arguments: Any, **options: Any) -> Any:
+        seconds = _seconds_left()
+        options["timeout"] = urllib3.Timeout(total=min(seconds, options.get("timeout") or seconds))
+        return super().send(request, *arguments, **options)
+
+
+class SessionLoader(session_loading.Session):
+    @property
+    def plugin_class(self) -> type[session.Session]:
+        return _TimeLimitedSession
+
+
+def _seconds_left() -> float:
+    if (deadline := _deadline.get()) is None:
+        return _DEFAULT_SECONDS
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise exceptions.ConnectTimeout("The call's time ran out before this request was sent")
+    return seconds

@@ -1,0 +1,99 @@
+"""Opens a driver's connection in such a way that another thread can end a wait for its reply."""
+
+import os
+import select
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import sqlalchemy as sa
+
+from shardsched.db.sql import dialects, server_sessions
+
+# MySQL's client error for a server that cannot be reached.
+_CANNOT_CONNECT = 2003
+
+
+class WatchedConnection:
+    """One connection's socket and session. Times are on the watchdog's clock."""
+
+    def __init__(self, descriptor: int, connect_seconds: float) -> None:
+        self._descriptor, self._identity = descriptor, os.fstat(descriptor)
+        self.connect_seconds = connect_seconds
+        self.session: str | None = None
+        self.is_open = False  # True once the login and the session's settings are complete.
+        self.clock: Callable[[], float]  # The watchdog sets this.
+        self.waiting_since: float | None = None
+        self.last_sign_of_life = self.last_found_idle = 0.0
+
+    def has_unread_data(self) -> bool:
+        with suppress(OSError), self._socket() as own:
+            poll = select.poll()
+            poll.register(own, select.POLLIN)
+            return bool(poll.poll(0))
+        return False
+
+    def shut_down(self) -> bool:
+        """Make the driver's read or write fail, as if the server had closed the connection. Return whether it did."""
+        with suppress(OSError), self._socket() as own:
+            own.shutdown(socket.SHUT_RDWR)
+            return True
+        return False
+
+    @contextmanager
+    def _socket(self) -> Iterator[socket.socket]:
+        # The driver may have closed the descriptor, whose number may then belong to another file.
+        duplicate = os.dup(self._descriptor)
+        if not os.path.samestat(os.fstat(duplicate), self._identity):
+            os.close(duplicate)
+            raise ConnectionError
+        with socket.socket(fileno=duplicate) as own:
+            yield own
+
+
+def connect(
+    dialect: sa.Dialect, arguments: list[Any], options: dict[str, Any], watch: Callable[[WatchedConnection], None]
+) -> Any:
+    """Return a new connection of the driver. `watch` is called before the first wait that the driver does not bound."""
+    connect_seconds = max(float(options.get("connect_timeout", 0)), dialects.CONNECT_SECONDS)
+    if dialect.name == "postgresql":
+        name = server_sessions.new_postgresql_name(options.get("application_name"))
+        connection: Any = dialect.connect(*arguments, **options | {"application_name": name})
+        watched = WatchedConnection(connection.fileno(), connect_seconds)
+        watched.session = name
+        watch(watched)
+        return connection
+    if dialect.driver != "pymysql":
+        # MySQL's other drivers do not accept a socket.
+        return dialect.connect(*arguments, **options)
+    connection = _unopened_pymysql(dialect, arguments, options)
+    if connection.unix_socket:
+        # PyMySQL cannot log in to MySQL 8 on a Unix socket that it did not open itself.
+        connection.connect()
+        return connection
+    opened = _open_socket(dialect, connection)
+    watch(watched := WatchedConnection(opened.fileno(), connect_seconds))
+    connection.connect(opened)
+    watched.session = server_sessions.read_mysql_name(connection)
+    return connection
+
+
+def _unopened_pymysql(dialect: sa.Dialect, arguments: list[Any], options: dict[str, Any]) -> Any:
+    if not dialects.is_known_pymysql(dialect):
+        return dialect.connect(*arguments, **options, defer_connect=True)
+    from shardsched.db.sql.mysql_tls import SharedContextConnection
+
+    return SharedContextConnection(*arguments, **options, defer_connect=True)
+
+
+def _open_socket(dialect: sa.Dialect, connection: Any) -> socket.socket:
+    source = (connection.bind_address, 0) if connection.bind_address else None
+    try:
+        opened = socket.create_connection((connection.host, connection.port), connection.connect_timeout, source)
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    except OSError as error:
+        message = f"Can't connect to MySQL server on {connection.host!r} ({error})"
+        raise dialect.loaded_dbapi.OperationalError(_CANNOT_CONNECT, message) from None
+    return opened
