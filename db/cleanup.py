@@ -10,7 +10,7 @@ from shardsched.db.claims.status import OPERATION_RETENTION_SECONDS
 from shardsched.db.nodes import changelog
 from shardsched.db.schema import changes as log
 from shardsched.db.schema import claims, kind_tags, operations, releases, scopes, workers
-from shardsched.db.services import cancellation
+from shardsched.db.services import cancellation, message_parts
 from shardsched.db.sql.database import Database, chunks
 from shardsched.db.sql.dialects import read_clock
 
@@ -39,6 +39,7 @@ def delete_old_rows(database: Database, shard: str) -> None:
     for keys in chunks(database.read(lambda connection: connection.scalars(unused_lock_rows).all())):
         database.execute(scopes.delete().where(scopes.c.key.in_(keys)))
     cancellation.delete_old(database, now)
+    message_parts.delete_old(database, now)
     database.write(lambda connection: _delete_dead_workers(connection, shard, now))
 
 

@@ -28,6 +28,7 @@ from shardsched.db.queue.history import with_tickets
 from shardsched.db.queue.store import QueueStore
 from shardsched.db.reporting import audit, listings
 from shardsched.db.services import cancellation
+from shardsched.db.services.message_parts import MessageParts
 from shardsched.db.services.processes import Processes
 from shardsched.db.services.worker_registrations import WorkerRegistrations
 from shardsched.db.sql.database import Database, chunks
@@ -91,6 +92,7 @@ class Ledger:
         self.daemon_sets = DaemonSets(database)
         self.history = History(database)
         self.processes = Processes(database)
+        self.message_parts = MessageParts(database)
         self.holds = Holds(database, nova_mode=nova_mode)
         self.provisional = ProvisionalClaims(database)
         self.mirror = MirrorState(database)

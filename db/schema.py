@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from shardsched.db.types import Document, Id, Name, sparse_index
 
-REVISION = "0003"
+REVISION = "0004"
 VERSION_TABLE = "shardsched_version"
 
 metadata = sa.MetaData(
@@ -191,6 +191,15 @@ cancelled_calls = _table(
     "cancelled_calls",
     sa.Column("token", Name(64), primary_key=True),
     sa.Column("cancelled_at", sa.Double, nullable=False),
+)
+
+# The parts of RPC messages that are too large for the broker. See `rpc.large_messages`.
+message_parts = _table(
+    "message_parts",
+    sa.Column("token", Name(32), primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("text", Document, nullable=False),
+    sa.Column("stored_at", sa.Double, nullable=False),
 )
 
 # Recent releases, so that a delayed duplicate of a request cannot place its instance again.
