@@ -1,6 +1,6 @@
 """The typed Python client for the scheduling API."""
 
-import itertools
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
@@ -9,7 +9,7 @@ import msgspec
 
 from shardsched.model import limits
 from shardsched.model.decision import Decision, Explanation, Failed
-from shardsched.model.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
+from shardsched.model.errors import InvalidInput, raise_if_failed
 from shardsched.model.history import Account
 from shardsched.model.inventory import Inventory
 from shardsched.model.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported, all_rows
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 RequestLike = Request | Mapping[str, Any]
 FlavorLike = Flavor | Mapping[str, Any]
-
-_ERRORS_BY_CODE = {kind.code: kind for kind in (InvalidInput, Conflict, Unreachable)}
 
 
 class Channel(Protocol):
@@ -173,7 +171,7 @@ class Client:
 
     def ping(self, timeout: float = 10) -> None:
         """Raise Unreachable unless a router answers in time."""
-        _raise_if_failed(self._channel.call("ping", {}, timeout))
+        raise_if_failed(self._channel.call("ping", {}, timeout))
 
     def close(self) -> None:
         self._channel.close()
@@ -194,25 +192,28 @@ class Client:
         return decision
 
     def _call(self, method: str, kind: type[T], **arguments: Any) -> T:
-        _raise_if_failed(answer := self._channel.call(method, arguments))
+        raise_if_failed(answer := self._channel.call(method, arguments))
         return msgspec.convert(answer, kind)
 
     def _call_in_chunks(self, method: str, kind: type[list[T]], argument: str, items: Iterable[object]) -> list[T]:
         if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
             raise InvalidInput(f"expected a list, got {'text' if isinstance(items, str) else 'one item'}", (argument,))
-        answers: list[T] = []
-        remaining = iter(items)
-        while chunk := list(itertools.islice(remaining, limits.REQUESTS_PER_CALL)):
-            answers += self._call(method, kind, **{argument: msgspec.to_builtins(chunk)})
-        return answers
+        return [answer for chunk in _chunks(items) for answer in self._call(method, kind, **{argument: chunk})]
 
     def _pages(self, method: str, kind: type[Page[T]]) -> Iterator[T]:
         return all_rows(lambda marker: self._call(method, kind, marker=marker))
 
 
-def _raise_if_failed(answer: object) -> None:
-    if isinstance(answer, dict) and answer.get("status") == "error":
-        code = ErrorCode(answer["error"])
-        error = _ERRORS_BY_CODE.get(code, SchedulerError)(answer["message"])
-        error.code = code
-        raise error
+def _chunks(items: Iterable[object]) -> Iterator[list[Any]]:
+    """Convert the items to plain JSON values, and split them by count and by size into one list for each call."""
+    chunk: list[Any] = []
+    chunk_bytes = 0
+    for item in map(msgspec.to_builtins, items):
+        item_bytes = len(json.dumps(item))
+        if chunk and (len(chunk) == limits.REQUESTS_PER_CALL or chunk_bytes + item_bytes > limits.BATCH_BYTES):
+            yield chunk
+            chunk, chunk_bytes = [], 0
+        chunk.append(item)
+        chunk_bytes += item_bytes
+    if chunk:
+        yield chunk

@@ -6,16 +6,20 @@ import io
 import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 
 from shardsched.cli.parser.commands import parse
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
 from shardsched.model.errors import SchedulerError
+from shardsched.model.names import padding_warnings
 
 # With Python's default of 700, the imports or one large batch trigger dozens of garbage collections,
 # and some of those traverse every host.
 _GC_THRESHOLD = 50_000
+# The arguments of any command that hold a name or a list of names.
+_NAME_ARGUMENTS = ("flavor", "host", "id", "ids", "instance", "name", "names", "project", "zone")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,8 +61,17 @@ def _run_subcommand(argv: Sequence[str] | None) -> int:
     if args.run is None:
         args.parser.print_help(sys.stderr)
         return Exit.BAD_INPUT
+    _warn_of_padded_names(args)
     module, _, function = args.run.partition(":")
     return int(getattr(importlib.import_module(f"shardsched.cli.commands.{module}"), function)(args))
+
+
+def _warn_of_padded_names(args: Namespace) -> None:
+    names = [item.partition("=")[0] for item in getattr(args, "spec", ())]
+    for value in (getattr(args, argument, None) for argument in _NAME_ARGUMENTS):
+        names += value if isinstance(value, list) else [value]
+    for warning in padding_warnings(names):
+        messages.warn(warning)
 
 
 def _catch_scheduler_error(command: Callable[[], int]) -> int:

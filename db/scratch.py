@@ -20,7 +20,17 @@ from shardsched.model.numa.guest import HostNumaReport, as_text
 from shardsched.model.providers import Provider
 
 # These tables describe the processes and calls of the real deployment, which the copy does not have.
-_LEFT_EMPTY: Final = ("cancelled_calls", "changes", "history", "notices", "processes", "releases", "shards", "workers")
+_LEFT_EMPTY: Final = (
+    "cancelled_calls",
+    "changes",
+    "history",
+    "message_parts",
+    "notices",
+    "processes",
+    "releases",
+    "shards",
+    "workers",
+)
 _ROWS_PER_CHUNK: Final = 10_000
 _JULIAN_DAY_OF_1970: Final = 2440587.5
 

@@ -13,10 +13,13 @@ def first_batch_size(requests: Iterable[Request]) -> int:
     decided on a view of the fleet that leaves its instance out.
     """
     instances: set[str] = set()
-    count = 0
+    count = sent_bytes = stored_bytes = 0
     for request in requests:
         size = len(instances) + len(request.instances)
-        full = count == limits.REQUESTS_PER_CALL or size > limits.INSTANCES_PER_REQUEST
+        sent_bytes += len(request.shape) + len(request.overrides.original_request) + sum(map(len, request.instances))
+        stored_bytes += len(request.shape) * len(request.instances)
+        too_large = sent_bytes > limits.BATCH_BYTES or stored_bytes > limits.STORED_BYTES_PER_REQUEST
+        full = too_large or count == limits.REQUESTS_PER_CALL or size > limits.INSTANCES_PER_REQUEST
         if count and (full or request.change or not instances.isdisjoint(request.instances)):
             break
         instances.update(request.instances)

@@ -81,6 +81,12 @@ class Overloaded(SchedulerError):
     code = ErrorCode.OVERLOADED
 
 
+class DeadlineExceeded(SchedulerError):
+    """Raised when a worker stops its work on a request because the deadline has passed."""
+
+    code = ErrorCode.DEADLINE_EXCEEDED
+
+
 class Abandoned(SchedulerError):
     """Raised when the caller has cancelled this copy of a call, so that it must have no effect."""
 
@@ -98,6 +104,21 @@ class PluginFailed(SchedulerError):
     @classmethod
     def from_error(cls, plugin: str, error: Exception) -> "PluginFailed":
         return cls(f"the plugin {plugin} failed: {type(error).__name__}: {error}")
+
+
+_ERRORS_BY_CODE = {kind.code: kind for kind in (InvalidInput, Conflict, Unreachable)}
+
+
+def error_with_code(code: ErrorCode, message: str) -> SchedulerError:
+    error = _ERRORS_BY_CODE.get(code, SchedulerError)(message)
+    error.code = code
+    return error
+
+
+def raise_if_failed(answer: object) -> None:
+    """Raise the exception that an RPC method's error answer stands for."""
+    if isinstance(answer, dict) and answer.get("status") == "error":
+        raise error_with_code(ErrorCode(answer["error"]), answer["message"])
 
 
 def quoted(value: object) -> str:

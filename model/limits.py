@@ -11,9 +11,16 @@ NAME_LENGTH: Final = 255
 HOSTS: Final = 200_000
 FILE_BYTES: Final = 256 * 1024 * 1024
 NESTING: Final = 32
+# This is for a list inside a request or an inventory. A file's own list of requests may be of any length.
+LIST_ENTRIES: Final = 2 * HOSTS
 DAEMON_SETS: Final = 256
 RULES_PER_FIELD: Final = 64
 SELECTOR_LENGTH: Final = 4096
+# These limits are for one new request. A request that was stored before they existed may exceed them.
+RESOURCE_CLASSES: Final = 1_000
+SELECTOR_REQUIREMENTS: Final = 256
+# The operators and operands in Nova's hint `query`, each of which is evaluated for every host.
+QUERY_TERMS: Final = 1_000
 PAGE_ROWS: Final = 10_000
 NAMES_PER_CALL: Final = 200_000
 
@@ -23,6 +30,10 @@ AMOUNT: Final = 10**15
 # Each claim stores its request, so a request's text is written once for each instance.
 REQUEST_BYTES: Final = 1024 * 1024
 STORED_BYTES_PER_REQUEST: Final = 64 * 1024 * 1024
+# The JSON of one call's arguments or of its reply.
+MESSAGE_BYTES: Final = 256 * 1024 * 1024
+# Requests are sent in batches of about this size, so that a batch is one message and is decided quickly.
+BATCH_BYTES: Final = 2 * 1024 * 1024
 LEASE_SECONDS: Final = 30 * 86_400
 
 # A shard's name is part of its queue names, which AMQP limits to 255 bytes.

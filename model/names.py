@@ -2,11 +2,14 @@
 
 import re
 import secrets
+from collections.abc import Iterable
+from itertools import islice
 
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_MAX_WARNINGS = 10
 
 
 def check_count(count: int, maximum: int, what: str, path: Path) -> None:
@@ -22,6 +25,13 @@ def check_name(name: str, path: Path) -> None:
     check_count(len(name), limits.NAME_LENGTH, "characters in a name", path)
     if _UNPRINTABLE.search(name):
         raise InvalidInput(f"the name {quoted(name)} has a control character or is not valid Unicode", path)
+
+
+def padding_warnings(names: Iterable[str | None]) -> list[str]:
+    """Return warnings for names that start or end with white space. They are valid, but seldom what was meant."""
+    padded = dict.fromkeys(name for name in names if name and name != name.strip())
+    shown = islice(padded, _MAX_WARNINGS)
+    return [f"the name {quoted(name)} has white space; did you mean {quoted(name.strip())}?" for name in shown]
 
 
 def new_id(prefix: str) -> str:

@@ -21,6 +21,17 @@ _SIGNS: dict[str, Operator] = {"=": "in", "==": "in", "!=": "notin", ">": ">", "
 _FORMS = "key=value, key!=value, key in (a,b), key notin (a,b), key, !key, key>N or key<N, with commas between them"
 
 
+class _ValueSet(tuple[str, ...]):
+    """The values of `in` or `notin` in their written order. A lookup takes the same time however many there are."""
+
+    @functools.cached_property
+    def _members(self) -> frozenset[str]:
+        return frozenset(self)
+
+    def __contains__(self, value: object) -> bool:
+        return value in self._members
+
+
 class Requirement(NamedTuple):
     key: str
     operator: Operator
@@ -88,7 +99,7 @@ def _requirement(parsed: re.Match[str]) -> Requirement:
     if parsed["absent"]:
         return Requirement(parsed["absent"], "absent")
     if parsed["set"]:
-        values = tuple(dict.fromkeys(value.strip() for value in parsed["values"].split(",")))
+        values = _ValueSet(dict.fromkeys(value.strip() for value in parsed["values"].split(",")))
         if not all(re.fullmatch(_WORD, value) for value in values):
             raise InvalidInput(f"expected values with commas between them, got {quoted(parsed['values'])}")
         return Requirement(parsed["key"], "in" if parsed["set"] == "in" else "notin", values)

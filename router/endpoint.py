@@ -3,14 +3,14 @@
 import inspect
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, wraps
 from typing import Any, TypeVar
 
 import msgspec
 
 from shardsched.api.validation.coerce import coerce
-from shardsched.api.validation.requests import parse_inventory, parse_names, parse_request
+from shardsched.api.validation.requests import names_in, parse_inventory, parse_names, parse_request
 from shardsched.api.validation.resize import parse_change_request, parse_id
 from shardsched.api.validation.runtime_classes import check_runtime_classes, with_overhead
 from shardsched.conf.rules import check_conf_metadata
@@ -38,7 +38,7 @@ _Handler = Callable[[Sequence[Request]], list[T]]
 _DEFAULT_PAGE_ROWS = 1000
 
 
-def _rpc_method(handler: Callable[..., object]) -> Callable[..., Any]:
+def rpc_method(handler: Callable[..., object]) -> Callable[..., Any]:
     """Adapt a handler to oslo.messaging. The handler never sees the raw context, which may contain secrets."""
     parameters = list(inspect.signature(handler).parameters.values())[2:]
     accepted = [parameter.name for parameter in parameters]
@@ -88,29 +88,29 @@ class Endpoint:
         self._router, self._ledger, self._rules = router, ledger, rules
         self._waits_for_database, self._on_submit = waits_for_database, on_submit
 
-    @_rpc_method
+    @rpc_method
     def schedule(self, call: CallContext, request: object) -> object:
         self._ledger.require_not_nova_mode("schedule")
         parsed = self._parse_and_count_errors(request)
         return self._router.schedule([parsed], call.deadline, call.token, resent=call.resent)[0]
 
-    @_rpc_method
+    @rpc_method
     def schedule_many(self, call: CallContext, requests: object) -> object:
         self._ledger.require_not_nova_mode("schedule")
         decide = partial(self._router.schedule, deadline=call.deadline, call_token=call.token, resent=call.resent)
         return _decide_each(call, requests, self._parse_and_count_errors, decide)
 
-    @_rpc_method
+    @rpc_method
     def explain(self, call: CallContext, request: object) -> object:
         return self._router.explain(self._parse(request))
 
-    @_rpc_method
+    @rpc_method
     def why(self, call: CallContext, id: object) -> object:  # noqa: A002
         name = coerce({"id": id}, _IdArgument).id
         check_name(name, ("id",))
         return self._router.why(name)
 
-    @_rpc_method
+    @rpc_method
     def submit(self, call: CallContext, requests: object) -> object:
         self._ledger.require_not_nova_mode("submit")
         queue, settings = self._ledger.on_behalf_of(call.token).queue, self._router.settings.queue
@@ -123,32 +123,32 @@ class Endpoint:
             for item, result in zip(items, results, strict=True)
         ]
 
-    @_rpc_method
+    @rpc_method
     def cancel(self, call: CallContext, ids: object) -> object:
         self._ledger.require_not_nova_mode("cancel")
         queue = self._ledger.on_behalf_of(call.token).queue
         return queue.cancel(_parse_ids(ids), self._router.settings.queue.gang_timeout)
 
-    @_rpc_method
+    @rpc_method
     def outcome(self, call: CallContext, ids: object) -> object:
         self._ledger.require_not_nova_mode("outcome")
         return self._ledger.queue.outcomes(_parse_ids(ids))
 
-    @_rpc_method
+    @rpc_method
     def pending(self, call: CallContext, marker: object = None, limit: object = None) -> object:
         self._ledger.require_not_nova_mode("pending")
         after, rows = _parse_page(marker, limit)
         return self._ledger.queue.pending(_parse_ticket_marker(after), rows)
 
-    @_rpc_method
+    @rpc_method
     def adopt(self, call: CallContext, requests: object) -> object:
         return _decide_each(call, requests, self._parse_adopted, self._ledger.on_behalf_of(call.token).adopt)
 
-    @_rpc_method
+    @rpc_method
     def release(self, call: CallContext, instances: object) -> object:
         return self._ledger.on_behalf_of(call.token).release(parse_names(instances, "instances", limits.NAMES_PER_CALL))
 
-    @_rpc_method
+    @rpc_method
     def resize(
         self,
         call: CallContext,
@@ -159,7 +159,7 @@ class Endpoint:
     ) -> object:
         return self._resize_or_move(call, "resize", instance=instance, resources=resources, flavor=flavor, id=id)
 
-    @_rpc_method
+    @rpc_method
     def move(
         self,
         call: CallContext,
@@ -173,19 +173,19 @@ class Endpoint:
         size = {"resources": resources, "flavor": flavor}
         return self._resize_or_move(call, "move", instance=instance, host=host, lease=lease, id=id, **size)
 
-    @_rpc_method
+    @rpc_method
     def reschedule(self, call: CallContext, instance: object, id: object = None) -> object:  # noqa: A002
         return self._resize_or_move(call, "reschedule", instance=instance, id=id)
 
-    @_rpc_method
+    @rpc_method
     def confirm(self, call: CallContext, instances: object, id: object = None) -> object:  # noqa: A002
         return self._confirm_or_revert(call, "confirm", instances, id)
 
-    @_rpc_method
+    @rpc_method
     def revert(self, call: CallContext, instances: object, id: object = None) -> object:  # noqa: A002
         return self._confirm_or_revert(call, "revert", instances, id)
 
-    @_rpc_method
+    @rpc_method
     def report(self, call: CallContext, inventory: object) -> object:
         parsed = parse_inventory(inventory)
         check_conf_metadata(parsed)
@@ -195,7 +195,7 @@ class Endpoint:
             LOG.warning("%s", warning)
         return reported
 
-    @_rpc_method
+    @rpc_method
     def remove(
         self, call: CallContext, hosts: object = None, aggregates: object = None, daemon_sets: object = None
     ) -> object:
@@ -205,25 +205,28 @@ class Endpoint:
             parse_names(() if daemon_sets is None else daemon_sets, "daemon_sets", limits.DAEMON_SETS),
         )
 
-    @_rpc_method
+    @rpc_method
     def hosts(self, call: CallContext, marker: object = None, limit: object = None) -> object:
         return self._ledger.hosts(*_parse_page(marker, limit))
 
-    @_rpc_method
+    @rpc_method
     def allocations(self, call: CallContext, marker: object = None, limit: object = None) -> object:
         return self._ledger.allocations(*_parse_page(marker, limit))
 
-    @_rpc_method
+    @rpc_method
     def cpusets(self, call: CallContext, host: object) -> object:
         return read_cpusets(coerce({"host": host}, _HostArgument).host, self._ledger, self._rules())
 
-    @_rpc_method
+    @rpc_method
     def ping(self, call: CallContext) -> object:
         return {"status": "ok", "version": protocol.VERSION}
 
     def _resize_or_move(self, call: CallContext, kind: ChangeKind, **arguments: object) -> Decision:
         # Parse once, outside the retries, because parsing may generate the operation's id.
         operation = parse_change_request(kind, arguments)
+        flavor_names = (operation.flavor.name, *operation.flavor.extra_specs) if operation.flavor else ()
+        names = (operation.id, operation.instance, operation.host, *operation.resources, *flavor_names)
+        self._log_padded_names(operation.id, names)
         return call.retry(lambda: resize.resize_or_move(self._router, self._ledger, operation, call))
 
     def _confirm_or_revert(
@@ -240,7 +243,12 @@ class Endpoint:
         return [by_name[name] for name in coerce(instances, tuple[str, ...])]
 
     def _parse(self, raw: object, *, already_running: bool = False) -> Request:
-        return with_overhead(parse_request(raw, already_running=already_running), self._router.settings.runtime_classes)
+        request = parse_request(raw, already_running=already_running)
+        self._log_padded_names(request.id, names_in(request))
+        return with_overhead(request, self._router.settings.runtime_classes)
+
+    def _log_padded_names(self, request_id: str, names: Iterable[str | None]) -> None:
+        """Do nothing, because a command that runs its own router has already warned of the names."""
 
     def _parse_adopted(self, raw: object) -> Request:
         request = self._parse(raw, already_running=True)

@@ -12,13 +12,13 @@ import oslo_messaging
 from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
-from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers, WorkerRegistrations
+from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers
 from shardsched.model.decision import Failed, Refused, ShardTrial
 from shardsched.model.errors import InvalidInput
 from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse, pack, unpack
 from shardsched.model.readiness import Check, Readiness, RouterState
 from shardsched.model.request import Request
-from shardsched.router.endpoint import Endpoint
+from shardsched.router.broker_endpoint import BrokerEndpoint
 from shardsched.router.queue.notifier import Notifier
 from shardsched.router.queue.service import QueueService
 from shardsched.router.readiness.monitor import ReadinessMonitor
@@ -27,6 +27,7 @@ from shardsched.router.readiness.shared_queue import SharedQueue
 from shardsched.router.router import Router
 from shardsched.router.status.monitoring import Monitoring
 from shardsched.rpc import protocol
+from shardsched.rpc.large_messages import call_with_parts
 from shardsched.rpc.server import start_server
 from shardsched.rpc.transport import translate_errors
 
@@ -38,8 +39,8 @@ _READINESS_SECONDS = 0.1
 
 
 class RpcWorkerClient:
-    def __init__(self, transport: Any, topic: str, router_name: str, registrations: WorkerRegistrations) -> None:
-        self._topic, self._registrations = topic, registrations
+    def __init__(self, transport: Any, topic: str, router_name: str, ledger: Ledger) -> None:
+        self._topic, self._registrations, self._parts = topic, ledger.workers, ledger.message_parts
         target = oslo_messaging.Target(namespace=protocol.WORKER_NAMESPACE, version=protocol.WORKER_VERSION)
         self._client = oslo_messaging.get_rpc_client(transport, target, retry=0)
         self._own_queue = self._client.prepare(
@@ -83,12 +84,12 @@ class RpcWorkerClient:
         topic = protocol.shard_topic(self._topic, worker.shard)
         monitor = protocol.CALL_MONITOR_SECONDS if timeout > protocol.CALL_MONITOR_SECONDS else None
         client = self._client.prepare(topic=topic, server=worker.name, timeout=timeout, call_monitor_timeout=monitor)
-        with translate_errors("worker"):
-            return client.call({}, method, **arguments)
 
+        def send(sent_arguments: dict[str, Any]) -> Any:
+            with translate_errors("worker"):
+                return client.call({protocol.PARTS_KEY: True}, method, **sent_arguments)
 
-class _NamespacedEndpoint(Endpoint):
-    target = oslo_messaging.Target(namespace=protocol.NAMESPACE, version=protocol.VERSION)
+        return call_with_parts(self._parts, send, arguments)
 
 
 class Frontend(Protocol):
@@ -120,7 +121,7 @@ class RouterService:
     def __init__(self, transport: Any, ledger: Ledger, settings: Settings, open_frontend: FrontendFactory) -> None:
         # The server listens on TOPIC.NAME, and a shard on TOPIC.SHARD. No shard name has "@", so the two never clash.
         topic, name = settings.router.topic, f"router@{settings.host}"
-        self._settings, workers = settings, RpcWorkerClient(transport, topic, name, ledger.workers)
+        self._settings, workers = settings, RpcWorkerClient(transport, topic, name, ledger)
         self._router = Router(settings.router, ledger, workers)
         self._state = RouterState.STARTING
         self._tasks = PeriodicTasks()
@@ -133,17 +134,18 @@ class RouterService:
             resources.callback(monitoring.close)
             wake_queue = self._start_queue(transport, ledger, resources) if settings.nova is None else lambda: None
             self._resources = resources.pop_all()
-        endpoint = _NamespacedEndpoint(
+        endpoint = BrokerEndpoint(
             self._router, ledger, lambda: self._settings.rules, waits_for_database=True, on_submit=wake_queue
         )
-        endpoints = [endpoint, *self._frontend.endpoints]
+        endpoints, parts = [endpoint, *self._frontend.endpoints], ledger.message_parts
         if settings.nova:
             # Deployment tools probe nova-scheduler on TOPIC.HOST.
-            self._server = start_server(transport, topic, [name, settings.host], endpoints, _THREADS, "standby")
+            names = [name, settings.host]
+            self._server = start_server(transport, topic, names, endpoints, _THREADS, "standby", parts=parts)
             follow = partial(self._follow_readiness, SharedQueue(topic, name, self._server.set_priority))
             self._tasks.start("join or leave the topic", _READINESS_SECONDS, follow)
         else:
-            self._server = start_server(transport, topic, [name], endpoints, _THREADS)
+            self._server = start_server(transport, topic, [name], endpoints, _THREADS, parts=parts)
             self._state = RouterState.SERVING
             LOG.info("Serving the topic %s as %s", topic, name)
 

@@ -20,8 +20,12 @@ CALL_MONITOR_SECONDS: Final = 4
 CALL_KEY: Final = "shardsched_call"
 ABANDONED_KEY: Final = "shardsched_abandoned"
 MAX_ABANDONED_TOKENS: Final = 1000
+# In a context, this key says that the caller can read a reply that is stored in parts. In the arguments or the reply,
+# it refers to the parts. See `rpc.large_messages`.
+PARTS_KEY: Final = "shardsched_parts"
+# These methods change neither the fleet nor the queue, so an unanswered attempt need not be cancelled.
 READ_ONLY_METHODS: Final = frozenset(
-    {"allocations", "cpusets", "explain", "hosts", "outcome", "pending", "ping", "why"}
+    {"allocations", "cpusets", "explain", "get_part", "hosts", "outcome", "pending", "ping", "put_part", "why"}
 )
 
 WORKER_NAMESPACE: Final = "shardsched.worker"
@@ -47,6 +51,8 @@ class BatchRequest(msgspec.Struct, frozen=True):
     deadlines: tuple[float, ...] = ()
     # If this is false, a request that would have to wait for a plugin fails instead.
     may_wait: bool = True
+    # The time from sending the batch until `deadline`. It lets the worker stop without reading the database's clock.
+    seconds_left: float | None = None
 
 
 class BatchResponse(msgspec.Struct, frozen=True):

@@ -1,17 +1,19 @@
 """Sends a client's calls to the routers, and retries them when a router dies or the broker restarts."""
 
+import functools
 import secrets
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import oslo_messaging
 from oslo_config import cfg
 
 from shardsched.concurrency.retry import Backoff, retry
-from shardsched.model.errors import Unreachable
+from shardsched.model.errors import Unreachable, raise_if_failed
 from shardsched.rpc import protocol
+from shardsched.rpc.large_messages import call_with_parts
 from shardsched.rpc.transient_queues import require_reply_queue_permitted
 from shardsched.rpc.transport import SEND_RETRIES, open_transport, translate_errors
 
@@ -51,6 +53,16 @@ class RouterClient:
                 self._client.cast({}, "ping")
                 require_reply_queue_permitted(self._transport)
             self._has_connected = True
+        # The arguments are read more than once, which an iterator does not allow.
+        reusable = {name: list(value) if isinstance(value, Iterator) else value for name, value in arguments.items()}
+        send = functools.partial(self._send_until_answered, deadline)
+        return call_with_parts(_RouterPartStore(send), functools.partial(send, method), reusable)
+
+    def close(self) -> None:
+        if self._owns_transport:
+            self._transport.cleanup()
+
+    def _send_until_answered(self, deadline: float, method: str, arguments: Mapping[str, Any]) -> Any:
         tokens: list[str] = []
 
         def attempt() -> Any:
@@ -58,10 +70,6 @@ class RouterClient:
             return self._send(method, arguments, deadline - time.monotonic(), tokens)
 
         return retry(attempt, Unreachable, Backoff(_RETRY_PAUSE_SECONDS, deadline=deadline - _MIN_ATTEMPT_SECONDS))
-
-    def close(self) -> None:
-        if self._owns_transport:
-            self._transport.cleanup()
 
     def _send(self, method: str, arguments: Mapping[str, Any], timeout: float, tokens: list[str]) -> Any:
         """Make one attempt. `tokens` has one token per attempt of this call, and the last is the current attempt's."""
@@ -74,16 +82,36 @@ class RouterClient:
         del abandoned[protocol.MAX_ABANDONED_TOKENS :]
         monitor_timeout = protocol.CALL_MONITOR_SECONDS if timeout > protocol.CALL_MONITOR_SECONDS else None
         client = self._client.prepare(timeout=max(timeout, _MIN_ATTEMPT_SECONDS), call_monitor_timeout=monitor_timeout)
+        context = {protocol.CALL_KEY: token, protocol.ABANDONED_KEY: abandoned, protocol.PARTS_KEY: True}
         try:
             with translate_errors(self._callee):
-                reply = client.call({protocol.CALL_KEY: token, protocol.ABANDONED_KEY: abandoned}, method, **arguments)
+                reply = client.call(context, method, **arguments)
         except Unreachable:
             if is_write:
                 with self._lock:
                     self._unanswered_tokens.add(token)
             raise
         # After an error reply the tokens are kept, because the router may have failed to cancel them.
-        if abandoned and not (isinstance(reply, dict) and reply.get("status") == "error"):
+        if abandoned and not _is_error(reply):
             with self._lock:
                 self._unanswered_tokens.difference_update(abandoned)
         return reply
+
+
+def _is_error(reply: object) -> bool:
+    content = reply.get(protocol.PARTS_KEY, reply) if isinstance(reply, dict) else {}
+    return bool(content.get("status") == "error")
+
+
+class _RouterPartStore:
+    """Stores and reads the parts of large messages through the routers, because a client has no database."""
+
+    def __init__(self, send: Callable[[str, Mapping[str, Any]], Any]) -> None:
+        self._send = send
+
+    def put_part(self, token: str, number: int, text: str) -> None:
+        raise_if_failed(self._send("put_part", {"token": token, "number": number, "text": text}))
+
+    def get_part(self, token: str, number: int) -> str:
+        raise_if_failed(reply := self._send("get_part", {"token": token, "number": number}))
+        return str(reply["text"])

@@ -10,6 +10,7 @@ from oslo_messaging.rpc.server import RPCServer
 
 from shardsched.rpc import callers, library_patches
 from shardsched.rpc.heartbeats import HeartbeatSender
+from shardsched.rpc.large_messages import LargeMessageDispatcher, PartStore
 
 ServerRole = Literal["peer", "standby", "direct"]
 
@@ -18,17 +19,27 @@ _LONGEST_READ_SECONDS = 0.25
 
 
 def start_server(
-    transport: Any, topic: str, names: Sequence[str], endpoints: list[object], threads: int, role: ServerRole = "peer"
+    transport: Any,
+    topic: str,
+    names: Sequence[str],
+    endpoints: list[object],
+    threads: int,
+    role: ServerRole = "peer",
+    *,
+    parts: PartStore | None = None,
 ) -> Any:
     """Start an RPC server and return it. This blocks for as long as the broker is unreachable.
 
     Every server takes the calls that are addressed to one of its `names`. A `peer` also shares the topic's own queue
     with the other servers. A `standby` does so only as its `set_priority` says, and a `direct` server never does.
+    With `parts`, calls and replies may be larger than the broker allows.
     """
     target = oslo_messaging.Target(topic=topic, server=names[0])
     server_class = {"peer": _PeerServer, "standby": _StandbyServer, "direct": _DirectServer}[role]
     server = oslo_messaging.get_rpc_server(transport, target, endpoints, server_cls=server_class)
     server.other_names = names[1:]
+    if parts:
+        server.dispatcher = LargeMessageDispatcher(server.dispatcher, parts)
     server.start(override_pool_size=threads)
     return server
 

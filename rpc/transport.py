@@ -1,6 +1,7 @@
 """Opens oslo.messaging transports, and translates the library's exceptions into ours."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import entry_points
@@ -20,6 +21,8 @@ from shardsched.rpc.rabbit_connection import RabbitConnection
 SEND_RETRIES = 2
 # By default the pause between reconnections grows to 30 s, so a service could recover that long after the broker.
 _MAX_RECONNECT_PAUSE_SECONDS = 2
+# oslo.messaging passes on only the text of the broker's error.
+_SIZE_REFUSAL = re.compile(r"message size (\d+) is larger than (?:configured )?max size (\d+)")
 
 
 def open_transport(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
@@ -63,6 +66,13 @@ def _open(get_transport: Callable[[cfg.ConfigOpts], Any], conf: cfg.ConfigOpts, 
     return transport
 
 
+def size_refusal(error: Exception) -> str | None:
+    """Return a message if the error says that the broker refused a message for its size."""
+    if not (sizes := _SIZE_REFUSAL.search(str(error))):
+        return None
+    return f"the broker refused a message of {int(sizes[1]):,} bytes, because its max_message_size is {int(sizes[2]):,}"
+
+
 @contextmanager
 def translate_errors(callee: str) -> Iterator[None]:
     """Raise Unreachable or SchedulerError for a failed call. `callee` names the service in the message."""
@@ -75,5 +85,8 @@ def translate_errors(callee: str) -> Iterator[None]:
     except oslo_messaging.RemoteError as error:
         raise SchedulerError(f"the {callee} failed: {error.exc_type}: {error.value}") from None
     except (oslo_messaging.MessagingException, KombuError, AMQPError, OSError) as error:
+        if refusal := size_refusal(error):
+            # This is not Unreachable, because the broker would refuse the message again.
+            raise InvalidInput(refusal) from None
         hint = "; use the same queue options as the services" if "PRECONDITION_FAILED" in str(error) else ""
         raise Unreachable(f"cannot reach the broker: {error}{hint}") from None

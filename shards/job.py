@@ -1,5 +1,6 @@
 """The state of one request while a worker handles it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ class Job:
     batch: BatchRequest  # The job may claim only under `batch.epoch`, the worker's fencing token.
     deadline: float  # On the database's clock. Nothing is claimed after the deadline.
     may_wait: bool
+    stop_at: float = math.inf  # The deadline on the monotonic clock, after which the engine stops working on the job.
     attempts: int = 0
     is_new: bool = True  # True until the engine has counted the request in its statistics of request sizes.
     scores: tuple[ScoreDetails, ...] = ()

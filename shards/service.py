@@ -101,8 +101,8 @@ class WorkerService:
         with self._server_lock:
             self._stop_listening()
             endpoints: list[object] = [WorkerEndpoint(self._worker)]
-            name = self._worker.registration.name
-            self._server = start_server(self._transport, self._topic, [name], endpoints, _THREADS, "direct")
+            names, parts = [self._worker.registration.name], self._ledger.message_parts
+            self._server = start_server(self._transport, self._topic, names, endpoints, _THREADS, "direct", parts=parts)
 
     def _stop_listening(self) -> None:
         if self._server is not None:

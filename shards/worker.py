@@ -1,6 +1,7 @@
 """The worker's loop for one batch: refresh the table, decide, commit, and repeat for the requests that lost a race."""
 
 import logging
+import math
 import secrets
 import threading
 import time
@@ -21,7 +22,15 @@ from shardsched.engine.framework.advice_results import AdviceNeeded, AdviceReque
 from shardsched.engine.framework.cycle import Engine
 from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Decision, Failed, InProgress, Placed, Refused, ShardTrial
-from shardsched.model.errors import Conflict, InvalidInput, Overloaded, PluginFailed, SchedulerError, Unreachable
+from shardsched.model.errors import (
+    Conflict,
+    DeadlineExceeded,
+    InvalidInput,
+    Overloaded,
+    PluginFailed,
+    SchedulerError,
+    Unreachable,
+)
 from shardsched.model.fleet import Plan, ProvisionalToken, ShardDelta
 from shardsched.model.history import ids_of
 from shardsched.model.quotas import Quotas, QuotaUsage, quota_refusal
@@ -38,6 +47,7 @@ from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposer import Proposer
 from shardsched.shards.state import ShardState
+from shardsched.shards.time_limit import time_limit
 from shardsched.shards.waiting_requests import WaitingRequests
 
 LOG = logging.getLogger(__name__)
@@ -84,7 +94,8 @@ class Worker:
         may_wait = batch.may_wait and self.waiting_requests.has_capacity
         deadlines = batch.deadlines or (batch.deadline,) * len(batch.requests)
         pairs = zip(batch.requests, deadlines, strict=True)
-        jobs = [Job(request, batch, deadline, may_wait) for request, deadline in pairs]
+        stop_at = math.inf if batch.seconds_left is None else time.monotonic() + batch.seconds_left
+        jobs = [Job(request, batch, at, may_wait, stop_at + at - batch.deadline) for request, at in pairs]
         self._decide_batch(jobs)
         self.report_finished(jobs)
         return build_response(jobs, self.waiting_requests.take_over(jobs))
@@ -129,13 +140,16 @@ class Worker:
         self._metrics.expired_claims.inc(self._ledger.expire(record_history=self.settings.router.history_size > 0))
 
     def explain(self, request: Request) -> ShardTrial | Failed:
+        stop_at = time.monotonic() + self.settings.router.timeout
+
         def attempt(advice: CollectedAdvice) -> tuple[ShardTrial | None, Sequence[AdviceRequest]]:
             if advice.failures:
                 raise advice.failures[request.id]
             try:
                 with self._locked():
                     self._prepare([request])
-                    return self._state.engine(request.profile).explain(request, advice.results.get(request.id)), ()
+                    with time_limit(self._state.hosts, stop_at):
+                        return self._state.engine(request.profile).explain(request, advice.results.get(request.id)), ()
             except AdviceNeeded as needed:
                 return None, [needed.advice_request]
 
@@ -302,7 +316,8 @@ class Worker:
             engine = self._state.engine(request.profile)
             engine.records_scores = job.batch.with_details
             is_new, job.is_new = job.is_new, False
-            outcome = engine.decide(request, attempt, job.advice, is_new=is_new)
+            with time_limit(self._state.hosts, job.stop_at):
+                outcome = engine.decide(request, attempt, job.advice, is_new=is_new)
             if isinstance(outcome, Plan) and request.overrides.claim_mode == "none":
                 engine.withdraw(outcome)
                 job.scores = outcome.scores
@@ -311,7 +326,7 @@ class Worker:
                 outcome = self._reserve(job, engine, outcome)
         except AdviceNeeded as needed:
             return needed.advice_request if job.may_wait else Failed.of(self._too_many_waiting(), self.shard)
-        except (Conflict, InvalidInput, Overloaded) as error:
+        except (Conflict, DeadlineExceeded, InvalidInput, Overloaded) as error:
             return Failed.of(error, self.shard)
         except PluginFailed as error:
             LOG.exception("Request %r: %s", request.id, error)

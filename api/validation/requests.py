@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -12,13 +12,13 @@ from shardsched.api.validation.images import validate_and_normalize_images
 from shardsched.api.validation.topology import check_adoption_fields, check_range, check_topology, with_pool_resources
 from shardsched.constraints.hosts.taints import check_taints
 from shardsched.constraints.registry import CONSTRAINTS
-from shardsched.model import limits
+from shardsched.model import limits, selectors
 from shardsched.model.daemon_sets import request_for
 from shardsched.model.errors import InvalidInput, Path, quoted
 from shardsched.model.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, Host, Inventory
 from shardsched.model.names import check_count, check_name, new_id
 from shardsched.model.overrides import NO_OVERRIDES
-from shardsched.model.request import Request
+from shardsched.model.request import Affinity, Preference, Request, Spread
 from shardsched.model.resources import Resource
 
 _SHARD_NAME = re.compile(r"[a-z0-9_-]+")
@@ -36,7 +36,17 @@ _NOVA_SPEC = re.compile(r"(resources|trait)[\w-]*:(.+)")
 
 
 def parse_request(raw: object, *, from_yaml: bool = False, already_running: bool = False) -> Request:
-    """Validate one request, and give it an id if it has none."""
+    """Validate one new request, and give it an id if it has none."""
+    request = parse_stored_request(raw, from_yaml=from_yaml, already_running=already_running)
+    check_resource_classes(request.resources)
+    if request.host_selector or request.host_preferences or request.affinity or request.anti_affinity or request.spread:
+        count = _count_requirements(request)
+        check_count(count, limits.SELECTOR_REQUIREMENTS, "requirements in all of a request's selectors", ())
+    return request
+
+
+def parse_stored_request(raw: object, *, from_yaml: bool = False, already_running: bool = False) -> Request:
+    """Validate a request that an earlier release may have accepted, so without the limits that were added later."""
     if isinstance(raw, dict) and raw.get("resources") is None and (raw.get("cpu_pools") or raw.get("devices")):
         raw = raw | {"resources": {}}
     request = coerce(raw, Request, from_yaml=from_yaml)
@@ -106,9 +116,23 @@ def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def names_in(request: Request) -> Iterator[str | None]:
+    """Yield the names that a request compares byte for byte. A name that is not set is None."""
+    owners = (request.flavor, request.image, request.group, request.gang, request.disruption_budget)
+    yield from (owner.name for owner in owners if owner)
+    yield from (request.id, request.project, request.zone, request.host, request.profile)
+    yield from (*request.instances, *request.resources, *request.exclude, *request.images)
+    yield from (*request.traits.required, *request.traits.forbidden, *request.labels, *request.labels.values())
+    yield from (*request.flavor.extra_specs, *request.image.properties, *request.hints)
+
+
 def check_amount(name: str, amount: int) -> None:
     check_name(name, ("resources", name))
     check_range(amount, 0, limits.AMOUNT, ("resources", name))
+
+
+def check_resource_classes(resources: Mapping[str, int]) -> None:
+    check_count(len(resources), limits.RESOURCE_CLASSES, "resource classes", ("resources",))
 
 
 def check_lease(seconds: int | None) -> None:
@@ -149,6 +173,13 @@ def _check_amounts(request: Request) -> None:
         check_amount(name, amount)
     if not (request.devices or any(request.resources.values())):
         raise InvalidInput("request a positive amount of at least one resource, such as VCPU", ("resources",))
+
+
+def _count_requirements(request: Request) -> int:
+    rules: tuple[Preference | Affinity | Spread, ...]
+    rules = (*request.host_preferences, *request.affinity, *request.anti_affinity, *request.spread)
+    parsed = [selectors.parse(rule.selector) for rule in rules if rule.selector is not None]
+    return sum(len(selector.requirements) for selector in (*parsed, *selectors.alternatives(request.host_selector)))
 
 
 def _check_queue_fields(request: Request) -> None:
@@ -254,7 +285,8 @@ def _check_daemon_set(daemon_set: DaemonSet, path: Path) -> None:
         cause = f"a daemon set's name is 1 to 64 letters, digits and . - _, got {quoted(daemon_set.name)}"
         raise InvalidInput(cause, (*path, "name"))
     try:
-        parse_request(msgspec.to_builtins(request_for(daemon_set, "host")))
+        # A dump has the stored daemon sets, and must load again.
+        parse_stored_request(msgspec.to_builtins(request_for(daemon_set, "host")))
     except InvalidInput as error:
         raise error.under_path(*path) from None
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardsched.api.validation.coerce import coerce, plain_json
-from shardsched.api.validation.requests import check_amount, check_lease, parse_request
+from shardsched.api.validation.requests import check_amount, check_lease, check_resource_classes, parse_stored_request
 from shardsched.model.errors import InvalidInput
 from shardsched.model.names import check_name, new_id
 from shardsched.model.request import Flavor, Request, digest_of
@@ -35,7 +35,9 @@ class ChangeRequest(InputStruct, frozen=True):
         without_overhead = request.own_resources or request.resources
         new = with_new_size(request, without_overhead, self.resources)
         new = replace(new, id=self.id, instances=(self.instance,), own_resources=None)
-        parsed = parse_request(msgspec.to_builtins(replace(new, flavor=self.flavor or request.flavor)))
+        if len(new.resources) > len(without_overhead):
+            check_resource_classes(new.resources)
+        parsed = parse_stored_request(msgspec.to_builtins(replace(new, flavor=self.flavor or request.flavor)))
         if request.own_resources is None:
             return parsed
         # The instance keeps its original overhead, even if its runtime class has been reconfigured.

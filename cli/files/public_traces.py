@@ -20,7 +20,7 @@ from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.inventory import Inventory
 from shardsched.model.names import check_count
 from shardsched.model.request import Request
-from shardsched.planning.simulation.trace import Arrival
+from shardsched.planning.simulation.trace import MAX_SECONDS, Arrival
 
 # Huawei's trace does not define a fault domain, so it is treated as soft anti-affinity.
 _POLICIES: Final = {"affinity": "affinity", "anti-affinity": "anti-affinity", "fault_domain": "soft-anti-affinity"}
@@ -34,6 +34,12 @@ class PublicTrace(NamedTuple):
     read_arrivals: Callable[[InputFile, int], list[Arrival]]  # Takes the file and a random seed.
     hosts_file: str | None = None  # The list of hosts, in the same folder as the trace.
     read_hosts: Callable[[InputFile], Inventory] | None = None
+
+
+def check_seconds(seconds: float, path: tuple[str, ...] = ()) -> float:
+    if not 0 <= seconds <= MAX_SECONDS:  # This also rejects NaN.
+        raise InvalidInput(f"expected seconds from 0 to {MAX_SECONDS:,}, got {quoted(seconds)}", path)
+    return seconds
 
 
 def _vm_request(name: str, vcpu: int, gigabytes: float, **fields: object) -> Request:
@@ -53,7 +59,7 @@ def _read_pairs(source: InputFile, read: Callable[[str, str], Any]) -> Iterator[
         try:
             if words := line.split():
                 yield number, read(words[0], "".join(words[1:]))
-        except (ValueError, InvalidInput):
+        except (ValueError, OverflowError, InvalidInput):
             raise source.error_at(number, f"this is not a line of Azure's trace: {quoted(line)}") from None
 
 
@@ -63,7 +69,11 @@ def _azure_flavor(size: str, letter: str) -> tuple[str, Request]:
 
 
 def _azure_moment(moment: str, tokens: str) -> tuple[int, list[str]]:
-    return int(moment), tokens.split(",")
+    return _azure_seconds(moment), tokens.split(",")
+
+
+def _azure_seconds(text: str) -> int:
+    return int(check_seconds(int(text)))
 
 
 def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
@@ -76,7 +86,7 @@ def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
     flavors = dict(flavor for _, flavor in _read_pairs(flavors_file, _azure_flavor))
     # A lifetime code is "U" followed by the name of a range, or starts with "C" if the VM outlives the trace.
     lifetimes: dict[str, list[int]] = {}
-    for _, (seconds, name) in _read_pairs(ranges_file, lambda seconds, name: (int(seconds), name)):
+    for _, (seconds, name) in _read_pairs(ranges_file, lambda seconds, name: (_azure_seconds(seconds), name)):
         lifetimes.setdefault(f"U{name}", []).append(seconds)
     codes_at = dict(line for _, line in _read_pairs(lifetimes_file, _azure_moment))
     rng = random.Random(seed)
@@ -139,13 +149,16 @@ def _alibaba_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
     has_times = any(find_table(source, column) for column in ("creation_time", "deletion_time"))
     seconds = itertools.count()
 
+    def time_in(cells: CsvRecord, column: str) -> float:
+        return check_seconds(cells.number(column), (column,))
+
     def read(cells: CsvRecord) -> Arrival:
-        count, at = cells.integer("num_gpu"), cells.number("creation_time") if has_times else next(seconds)
+        count, at = cells.integer("num_gpu"), time_in(cells, "creation_time") if has_times else next(seconds)
         devices = [{"model": "*", "count": count, "milli": cells.integer("gpu_milli")}] if count else []
         pod = {"instances": [cells.required("name")], "resources": _alibaba_resources(cells), "devices": devices}
         if cells.text("gpu_spec"):
             pod["host_selector"] = f"gpu in ({cells.text('gpu_spec').replace('|', ',')})"
-        duration = max(0.0, cells.number("deletion_time") - at) if cells.text("deletion_time") else None
+        duration = max(0.0, time_in(cells, "deletion_time") - at) if cells.text("deletion_time") else None
         return Arrival(at, parse_request(pod), duration)
 
     columns = ("gpu_milli", "name", "cpu_milli", "memory_mib", "num_gpu")

@@ -1,20 +1,18 @@
 """Reads requests from JSON Lines, JSON or YAML."""
 
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from shardsched.api.validation.requests import parse_request
+from shardsched.api.validation.requests import names_in, parse_request
 from shardsched.cli.files.formats.documents import read_documents
 from shardsched.cli.files.formats.input_file import InputFile, read_input_file
 from shardsched.cli.views.messages import warn
-from shardsched.model.errors import InvalidInput, quoted
+from shardsched.model.errors import InvalidInput
+from shardsched.model.names import padding_warnings
 from shardsched.model.request import Request
 
 T = TypeVar("T")
 RequestCheck = Callable[[Request], None]
-
-_MAX_WARNINGS = 10
 
 
 def read_requests(path: str, check: RequestCheck | None = None, *, already_running: bool = False) -> list[Request]:
@@ -27,18 +25,13 @@ def read_requests(path: str, check: RequestCheck | None = None, *, already_runni
         return request
 
     requests = read_entries(read_input_file(path), read)
-    padded = dict.fromkeys(name for request in requests for name in _names_in(request) if name != name.strip())
-    for name in islice(padded, _MAX_WARNINGS):
-        warn(f"the name {quoted(name)} has white space; did you mean {quoted(name.strip())}?")
+    warn_of_padded_names(requests)
     return requests
 
 
-def _names_in(request: Request) -> Iterator[str]:
-    owners = (request.flavor, request.image, request.group, request.gang)
-    yield from filter(None, (owner.name for owner in owners if owner))
-    yield from filter(None, (request.id, request.project, request.zone, request.host, request.profile))
-    yield from (*request.instances, *request.resources, *request.exclude)
-    yield from (*request.traits.required, *request.traits.forbidden)
+def warn_of_padded_names(requests: Iterable[Request]) -> None:
+    for warning in padding_warnings(name for request in requests for name in names_in(request)):
+        warn(warning)
 
 
 def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T]:
@@ -46,7 +39,7 @@ def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T
     entries, document = [], None
     for document in read_documents(source):
         is_list = isinstance(document.value, list)
-        for index, raw in enumerate(document.value if is_list else [document.value]):
+        for index, raw in enumerate(document.value if is_list else [document.value], document.first_index):
             try:
                 entries.append(read(raw, document.from_yaml))
             except InvalidInput as error:

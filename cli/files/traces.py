@@ -8,13 +8,13 @@ from shardsched.api.validation.coerce import coerce
 from shardsched.api.validation.requests import parse_names, parse_request
 from shardsched.cli.files.formats.documents import JSON_SUFFIXES, YAML_SUFFIXES
 from shardsched.cli.files.formats.input_file import InputFile, read_input_file
-from shardsched.cli.files.public_traces import PUBLIC_TRACES
-from shardsched.cli.files.requests import read_entries
+from shardsched.cli.files.public_traces import PUBLIC_TRACES, check_seconds
+from shardsched.cli.files.requests import read_entries, warn_of_padded_names
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
 from shardsched.model.inventory import Inventory
 from shardsched.model.structs import InputStruct
-from shardsched.planning.simulation.trace import MAX_SECONDS, Arrival, Departure, Trace
+from shardsched.planning.simulation.trace import Arrival, Departure, Trace
 
 
 class TraceFile(NamedTuple):
@@ -40,6 +40,7 @@ def read_trace(path: str, seed: int = 0) -> TraceFile:
     trace = Trace(Path(source.name).name, events, public.credit if public else "")
     if not trace.arrivals:
         raise InvalidInput(f"{source.name} holds no requests")
+    warn_of_padded_names(arrival.request for arrival in trace.arrivals)
     if public and (read_hosts := public.read_hosts) and public.hosts_file:
         hosts_path = str(Path(source.name).with_name(public.hosts_file))
         return TraceFile(trace, lambda: read_hosts(read_input_file(hosts_path)))
@@ -64,8 +65,8 @@ def _read_events(source: InputFile) -> list[Arrival | Departure]:
         timing_keys = ("at",) if "release" in rest else ("at", "duration")
         timing = coerce({key: rest.pop(key) for key in timing_keys if key in rest}, _Timing, from_yaml=from_yaml)
         for key, seconds in (("at", timing.at), ("duration", timing.duration)):
-            if seconds is not None and not 0 <= seconds <= MAX_SECONDS:  # This also rejects NaN.
-                raise InvalidInput(f"expected seconds from 0 to {MAX_SECONDS:,}, got {seconds:g}", (key,))
+            if seconds is not None:
+                check_seconds(seconds, (key,))
         now = now if timing.at is None else timing.at
         if "release" in rest:
             names = list(coerce(rest, _Release, from_yaml=from_yaml).release)

@@ -3,10 +3,14 @@
 An extra spec with no scope (no `prefix:`) is checked only on hosts that have an attribute or label of that name.
 """
 
+import functools
+import itertools
+from collections.abc import Callable
+
 from shardsched.engine.columns import Mask
-from shardsched.engine.filters.extra_specs_ops import satisfies
+from shardsched.engine.filters.extra_specs_ops import parse_spec
 from shardsched.engine.plugins.base import Filter
-from shardsched.engine.table.host_attributes import changes_with_use, value_at
+from shardsched.engine.table.host_attributes import changes_with_use, split_path, value_at
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.request import Request
@@ -25,10 +29,12 @@ class ComputeCapabilitiesFilter(Filter):
         return any(changes_with_use(_path(key)) for key, _ in _specs(request))
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
+        # The column keeps its function, so the specs are parsed only if the column is built or updated.
         specs = _specs(request)
+        parse = functools.cache(lambda: _parse_specs(specs))
 
         def meets_all(node: Node, usage: NodeUsage | None = None) -> bool:
-            return all(_meets(node, usage, *spec) for spec in specs)
+            return parse()(node, usage)
 
         key = (ComputeCapabilitiesFilter, specs)
         return hosts.by_state(key, meets_all) > 0 if self.reads_use_for(request) else hosts.where(key, meets_all)
@@ -46,9 +52,22 @@ def _specs(request: Request) -> tuple[tuple[str, str], ...]:
 
 
 def _path(key: str) -> list[str]:
-    return key.removeprefix(_SCOPE).split(":")
+    return split_path(key.removeprefix(_SCOPE), ":")
 
 
-def _meets(node: Node, usage: NodeUsage | None, key: str, spec: str) -> bool:
-    value = value_at(node, _path(key), usage)
-    return not key.startswith(_SCOPE) if value is None else satisfies(str(value), spec)
+def _parse_specs(specs: tuple[tuple[str, str], ...]) -> Callable[[Node, NodeUsage | None], bool]:
+    """Return a test of a node. Of the unscoped specs, it looks only at those that the node has a value for."""
+    tests = {key: (_path(key), parse_spec(spec)) for key, spec in specs}
+    always_checked = [key for key, (path, _) in tests.items() if key.startswith(_SCOPE) or changes_with_use(path)]
+    unscoped = tests.keys() - always_checked
+
+    def meets(node: Node, usage: NodeUsage | None, key: str) -> bool:
+        path, is_met = tests[key]
+        value = value_at(node, path, usage)
+        return not key.startswith(_SCOPE) if value is None else is_met(str(value))
+
+    def meets_all(node: Node, usage: NodeUsage | None) -> bool:
+        present = unscoped.intersection(itertools.chain(node.attributes, node.labels)) if unscoped else ()
+        return all(meets(node, usage, key) for key in itertools.chain(always_checked, present))
+
+    return meets_all

@@ -1,11 +1,9 @@
 """A filter that matches a flavor's extra specs against the metadata of the host's aggregates."""
 
-import functools
-
 import numpy as np
 
 from shardsched.engine.columns import Mask
-from shardsched.engine.filters.extra_specs_ops import satisfies
+from shardsched.engine.filters.extra_specs_ops import parse_spec
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.aggregate_metadata import metadata_values
 from shardsched.engine.table.host_table import HostTable
@@ -23,7 +21,12 @@ class AggregateInstanceExtraSpecsFilter(Filter):
         return bool(_specs(request))
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return functools.reduce(np.logical_and, (_matching_hosts(hosts, key, spec) for key, spec in _specs(request)))
+        passing = np.ones(len(hosts), bool)
+        for key, spec in _specs(request):
+            passing &= _matching_hosts(hosts, key, spec)
+            if not passing.any():
+                break
+        return passing
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         for key, spec in _specs(request):
@@ -38,7 +41,8 @@ def _specs(request: Request) -> list[tuple[str, str]]:
 
 
 def _matching_hosts(hosts: HostTable, key: str, spec: str) -> Mask:
+    is_met = parse_spec(spec)
     return hosts.where_metadata(
         (AggregateInstanceExtraSpecsFilter, key, spec),
-        lambda metadata: any(satisfies(value, spec) for value in metadata_values(metadata, key)),
+        lambda metadata: any(map(is_met, metadata_values(metadata, key))),
     )

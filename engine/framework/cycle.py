@@ -1,5 +1,6 @@
 """The scheduling cycle: filter, weigh and select a host, once for each instance of a request."""
 
+import hashlib
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -36,6 +37,7 @@ from shardsched.model.request import Request
 
 _HOSTS_EXPLAINED = 5
 _RUNNERS_UP = 2
+_MAX_SHAPE_KEY_BYTES = 4096
 
 
 class _PreparedShape(NamedTuple):
@@ -63,6 +65,12 @@ class _PartialSearch(NamedTuple):
 
 
 _Outcome = Plan | _PartialSearch
+
+
+def _shape_key(request: Request) -> bytes:
+    """Return the shape, or a digest of a large one, so that thousands of cached shapes take little memory."""
+    shape = request.shape
+    return shape if len(shape) <= _MAX_SHAPE_KEY_BYTES else hashlib.blake2b(shape).digest()
 
 
 class Engine:
@@ -239,6 +247,7 @@ class Engine:
         advice = self._start_advice(request, shape, extra, rng)
         try:
             for position in range(len(request.instances)):
+                hosts.check_time()
                 filters = own_filters if position else [*own_filters, *first_only]
                 breakdown = ScoreBreakdown()
                 ranking = self._rank(request, shape, filters, advice, driver, rng, breakdown, repeats_choice=not driver)
@@ -356,6 +365,6 @@ class Engine:
         change = request.change
         in_place = (change.only_shrinks, *change.growth) if change and change.is_in_place else None
         # The key includes the order of the resources, because their filters run and are reported in that order.
-        key = (self, request.shape, request.overrides.unrouted_shard, in_place, *request.resources)
+        key = (self, _shape_key(request), request.overrides.unrouted_shard, in_place, *request.resources)
         shape: _PreparedShape = hosts.shape_cache.get(key, prepare)
         return shape

@@ -41,11 +41,15 @@ class FilterChain:
         self._eligible = np.ones(len(hosts), bool)
         for step in self._attribute_filters:
             self._eligible &= self._run(step, request)
+            if not self._eligible.any():
+                # A request may have thousands of filters, and none of the others could change the result.
+                break
+        self._is_any_eligible = bool(self._eligible.any())
         self.eligible_nodes = read_only(self._eligible)
 
     def passing_nodes(self, request: Request, extra: Sequence[Filter] = ()) -> Mask:
         fits = self._eligible.copy()
-        for step in (*self._usage_filters, *extra):
+        for step in (*self._usage_filters, *extra) if self._is_any_eligible else ():
             fits &= self._run(step, request)
         return fits
 
@@ -84,6 +88,8 @@ class FilterChain:
         """Return how many instances fit on each node, or None if a filter that reads usage is not count-based."""
         if not all(step.is_count_based for step in self._usage_filters):
             return None
+        if not self._is_any_eligible:
+            return np.zeros(len(self._hosts))
         bounds = [self._hosts.free(name) // amount for name, amount in request.resources.items() if amount]
         bounds += [np.ceil(limit - self._hosts.instances) for limit in self.instance_limits]
         return np.where(self.passing_nodes(request), np.min(bounds, axis=0), 0.0) if bounds else None
@@ -96,6 +102,7 @@ class FilterChain:
         return self.instance_limit(row) - self._hosts.unclaimed_instances(row) if self.instance_limits else math.inf
 
     def _run(self, step: Filter, request: Request) -> Mask:
+        self._hosts.check_time()
         try:
             if self._stopwatch and self._stopwatch.is_sampling:
                 mask = np.asarray(self._stopwatch.time(step, step.passes, self._hosts, request))

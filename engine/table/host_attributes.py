@@ -4,9 +4,15 @@ import json
 from collections.abc import Mapping, Sequence
 
 from shardsched.engine.table import gauges
+from shardsched.model import limits
 from shardsched.model.fleet import Node, NodeUsage
 
 _STATS = "stats"
+
+
+def split_path(text: str, separator: str) -> list[str]:
+    """Split a path into its steps. No attribute is nested so deeply that more steps could find it."""
+    return text.split(separator, limits.NESTING)
 
 
 def changes_with_use(path: Sequence[str]) -> bool:

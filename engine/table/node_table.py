@@ -24,6 +24,8 @@ class NodeTable:
 
     def __init__(self) -> None:
         self.attributes_version = 0
+        # This is called before each pass over the nodes. A worker sets it to a function that raises after a deadline.
+        self.check_time: Callable[[], None] = lambda: None
         self._nodes: list[Node] = []
         self._row_of_id: dict[int, int] = {}
         self._rows_of_host: dict[str, list[int]] = {}
@@ -131,6 +133,7 @@ class NodeTable:
 
     def _attribute_column(self, key: Key, read: Callable[[Node], Any], dtype: type[np.generic]) -> NDArray[Any]:
         def build() -> Column:
+            self.check_time()
             return Column(read, np.fromiter(map(read, self._nodes), dtype, len(self)))
 
         return self._attribute_columns.get((dtype, key), build).view

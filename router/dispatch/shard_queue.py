@@ -210,6 +210,7 @@ class ShardQueue:
         settings, to_database_time = self._settings(), self._registry.to_database_time
         deadline = min(batch.deadline for batch in batches)
         requests = tuple(batch.requests[index] for batch, index in slots)
+        seconds_left = max(0, deadline - time.monotonic())
         message = BatchRequest(
             requests,
             worker.epoch,
@@ -218,8 +219,9 @@ class ShardQueue:
             quotas=applicable_quotas(settings.quotas, requests),
             deadlines=tuple(to_database_time(batch.deadline) for batch, _ in slots) if len(batches) > 1 else (),
             may_wait=len(self._collecting) < settings.max_calls_per_shard,
+            seconds_left=seconds_left,
         )
-        return self._workers.schedule(worker, message, max(0, deadline - time.monotonic()) + _REPLY_GRACE_SECONDS)
+        return self._workers.schedule(worker, message, seconds_left + _REPLY_GRACE_SECONDS)
 
     def _collect(self, batch: ShardBatch) -> None:
         deferred, batch.deferred_jobs = batch.deferred_jobs, {}

@@ -1,5 +1,6 @@
 """The worker's side of the queue, which proposes hosts and learns which proposals were placed."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
@@ -13,6 +14,7 @@ from shardsched.shards.advice import CollectedAdvice, decide_with_advice
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposal_builder import ProposalBuilder
 from shardsched.shards.state import ShardState
+from shardsched.shards.time_limit import time_limit
 
 
 class Proposer:
@@ -30,7 +32,7 @@ class Proposer:
         self._lock, self._prepare, self._bindings = lock, prepare, bindings
 
     def propose(self, message: ProposeRequest) -> ProposeResponse:
-        units = message.units
+        units, stop_at = message.units, time.monotonic() + message.seconds
         requests: list[Request] = []
         for unit in units:
             requests += [*unit.requests, *(plan.request for plan in unit.other_shard_plans)]
@@ -42,7 +44,8 @@ class Proposer:
                 while new_requests:
                     self._state.record_request_type(new_requests.pop(0))
                 builder = ProposalBuilder(self._state, self._ledger.queue, self._bindings, message, advice.results)
-                response = builder.build()
+                with time_limit(self._state.hosts, stop_at):
+                    response = builder.build()
                 if needed := [each for each in builder.advice_requests if each.request.id not in advice.failures]:
                     tokens = (token for each in response.proposals if each for token in each.binding_tokens)
                     self._bindings.finish(dict.fromkeys(tokens, False))

@@ -50,6 +50,14 @@ def _empty_fleet(cloud):
     cloud.client.remove([row.name for row in cloud.client.hosts()], ["ssd"])
 
 
+def test_the_router_logs_a_padded_name(cloud, call):
+    call("schedule", request=request("i", id="padded", project="shop "))
+    call("move", instance="i", host=" a", id="padded-move")
+    router = cloud.processes[0]
+    cloud.wait_for_log(router, "Request 'padded': the name 'shop ' has white space; did you mean 'shop'?")
+    cloud.wait_for_log(router, "Request 'padded-move': the name ' a' has white space; did you mean 'a'?")
+
+
 def test_every_method_speaks_plain_json(call):
     assert call("report", inventory={"hosts": [host("a", vcpu=4), host("b", vcpu=2)]})["changed"] == 2
     assert call("schedule", request=request("i", zone=None, host=None, hints={})) == {

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardsched.engine import Filter, HostTable, Mask
-from shardsched.engine.table.host_attributes import value_at
+from shardsched.engine.table.host_attributes import split_path, value_at
 from shardsched.model import limits
 from shardsched.model.errors import quoted
 from shardsched.model.fleet import Node, NodeUsage
@@ -67,6 +67,8 @@ def _parse(text: str | tuple[str, ...]) -> _Expression | str:
     if not isinstance(text, str):
         return "give it once"
     try:
+        if text.count(",") >= limits.QUERY_TERMS:
+            return f"it is over the limit of {limits.QUERY_TERMS:,} terms"
         query = json.loads(text) or []
         return _compile(query, 0) if isinstance(query, list) else "it must be a JSON list"
     except (ValueError, RecursionError) as error:
@@ -77,7 +79,7 @@ def _compile(expression: Any, depth: int) -> _Expression:
     if depth > limits.NESTING:
         raise ValueError(f"more than {limits.NESTING} levels of nesting")
     if isinstance(expression, str) and expression.startswith("$"):
-        path = expression[1:].split(".")
+        path = split_path(expression[1:], ".")
         return lambda node, usage: value_at(node, path, usage)
     if not expression or not isinstance(expression, list):
         constant = True if expression == [] else None if expression == "" else expression

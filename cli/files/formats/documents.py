@@ -13,6 +13,8 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 YAML_SUFFIXES = (".yaml", ".yml")
 
 _OPENS_WITH_BRACKET = re.compile(r"(?:\s++|(?:#|//).*+)*+[{\[]")
+# A file that starts with a bracket is JSON if this many of its documents are.
+_DOCUMENTS_READ_AHEAD = 1000
 
 
 def read_documents(source: InputFile) -> Iterator[Document]:
@@ -23,13 +25,15 @@ def read_documents(source: InputFile) -> Iterator[Document]:
         return read_yaml(source)
     # YAML's flow style also starts with a bracket. JSON is tried first because it parses much faster.
     try:
-        documents = read_json(source)
-        # YAML needs `---` between documents, so a file that starts with two JSON values is not YAML.
-        return chain(list(islice(documents, 2)), documents)
+        return _read_ahead(read_json(source))
     except NotJson as not_json:
         try:
-            return iter(list(read_yaml(source)))
+            return _read_ahead(read_yaml(source))
         except InvalidInput:
             if source.suffix in YAML_SUFFIXES:
                 raise
             raise not_json from None
+
+
+def _read_ahead(documents: Iterator[Document]) -> Iterator[Document]:
+    return chain(list(islice(documents, _DOCUMENTS_READ_AHEAD)), documents)

@@ -39,13 +39,24 @@ class InputFile(NamedTuple):
 
 
 class Document(NamedTuple):
-    """One top-level value of a JSON or YAML file."""
+    """One top-level value of a JSON or YAML file.
+
+    A top-level list comes as one document for each item, so that a huge list is rejected at its first invalid item.
+    The value of each is a list of that item alone.
+    """
 
     value: Any
     from_yaml: bool  # True for YAML, whose scalars may have no quotes.
     # Returns the line number of the value at a key path, or of the value's nearest existing parent.
     # Each call parses the text again, because only an error message needs positions.
     line_of: Callable[[Path], int]
+    first_index: int = 0  # If the value is part of a top-level list, its position in that list.
+
+
+def list_limit(key: str | None) -> tuple[int, str]:
+    """Return how many entries a list may have under this key of a document, and the error message for one more."""
+    maximum, what = (limits.HOSTS, "hosts") if key == "hosts" else (limits.LIST_ENTRIES, "entries in a list")
+    return maximum, f"this entry is over the limit of {maximum:,} {what}"
 
 
 def read_input_file(path: str) -> InputFile:

@@ -1,16 +1,20 @@
 """Reads a JSON or JSON Lines file as a sequence of top-level values."""
 
+import contextlib
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from shardsched.cli.files.formats.input_file import TOO_DEEP, Document, InputFile
+from shardsched.cli.files.formats.input_file import TOO_DEEP, Document, InputFile, list_limit
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted
 
 _BETWEEN_VALUES = re.compile(r"(?:\s++|(?:#|//).*+)*+")
+_SPACE = re.compile(r"[ \t\n]*")
+_DELIMITER = re.compile(r"[ \t\n]*([,:\]}]?)[ \t\n]*")
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}\[\]]|[^\s,:{}\[\]"]++')
 _SYNTAX_HINTS = (
     (re.compile(r"//|/\*|#"), "JSON has no comments; remove it, or use YAML"),
@@ -29,23 +33,95 @@ class _RepeatedKey(Exception):
 
 
 def read_json(source: InputFile) -> Iterator[Document]:
-    decoder = json.JSONDecoder(object_pairs_hook=_reject_repeated_keys)
     start = _skip(source.text, 0)
     while start < len(source.text):
+        parser, line_of = _Parser(source, start), functools.partial(_line_of, source, start)
         try:
-            value, end = decoder.raw_decode(source.text, start)
+            for index, value in enumerate(parser.values()):
+                if _is_too_deep(value):
+                    raise _structural_error(source, start)
+                yield Document(value, False, line_of, index)
         except json.JSONDecodeError as error:
             raise NotJson(str(source.error_at(error.lineno, _syntax_cause(source, start, error)))) from None
         except (_RepeatedKey, RecursionError, ValueError):
             raise _structural_error(source, start) from None
-        if _is_too_deep(value):
-            raise _structural_error(source, start)
-        yield Document(value, False, functools.partial(_line_of, source, start))
-        start = _skip(source.text, end)
+        start = _skip(source.text, parser.offset)
 
 
-def _skip(text: str, offset: int) -> int:
-    gap = _BETWEEN_VALUES.match(text, offset)
+class _Parser:
+    """Parses one top-level value. Its outer lists are decoded entry by entry, so that their length can be limited."""
+
+    def __init__(self, source: InputFile, offset: int) -> None:
+        self._source, self._text, self.offset = source, source.text, offset
+
+    def values(self) -> Iterator[Any]:
+        """Yield the value of each Document."""
+        if self._is_at("{"):
+            yield self._map()
+        elif not self._is_at("["):
+            yield self._value()
+        else:
+            index = None
+            for index in self._entries("]"):  # noqa: B007
+                yield [self._value()]
+            if index is None:
+                yield []
+
+    def _map(self) -> Any:
+        # A line of JSON Lines is decoded in one call, which is several times faster.
+        end = self._text.find("\n", self.offset, self.offset + limits.HOSTS)
+        if end > 0 and self._text[end - 1] == "}":
+            with contextlib.suppress(json.JSONDecodeError):
+                value, length = _decode(self._text[self.offset : end])
+                self.offset += length
+                return value
+        pairs = []
+        for _ in self._entries("}"):
+            if not self._is_at('"'):
+                raise json.JSONDecodeError("Expecting property name enclosed in double quotes", self._text, self.offset)
+            key = self._value()
+            self._delimiter(":")
+            pairs.append((key, self._list(key) if self._is_at("[") else self._value()))
+        return _reject_repeated_keys(pairs)
+
+    def _list(self, key: str) -> list[Any]:
+        maximum, too_long = list_limit(key)
+        items = []
+        for index in self._entries("]"):
+            if index == maximum:
+                raise self._source.error_at(self._source.line_at(self.offset), too_long)
+            items.append(self._value())
+        return items
+
+    def _entries(self, closing: str) -> Iterator[int]:
+        """Yield the index of each entry of the list or map that starts here. The caller must then parse that entry."""
+        self.offset = _skip(self._text, self.offset + 1, _SPACE)
+        if self._is_at(closing):
+            self.offset += 1
+            return
+        for index in itertools.count():
+            yield index
+            if self._delimiter(",", closing) == closing:
+                return
+
+    def _delimiter(self, *expected: str) -> str:
+        found = _DELIMITER.match(self._text, self.offset)
+        assert found
+        if found[1] not in expected:
+            raise json.JSONDecodeError(f"Expecting {expected[0]!r} delimiter", self._text, found.start(1))
+        self.offset = found.end()
+        return found[1]
+
+    def _value(self) -> Any:
+        value, self.offset = _decode(self._text, self.offset)
+        return value
+
+    def _is_at(self, character: str) -> bool:
+        return self._text.startswith(character, self.offset)
+
+
+def _skip(text: str, offset: int, pattern: re.Pattern[str] = _BETWEEN_VALUES) -> int:
+    gap = pattern.match(text, offset)
     return gap.end() if gap else offset
 
 
@@ -54,6 +130,9 @@ def _reject_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(entries) < len(pairs):
         raise _RepeatedKey
     return entries
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_reject_repeated_keys).raw_decode
 
 
 def _is_too_deep(value: object) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from shardsched.api.validation.coerce import UnquotedText
-from shardsched.cli.files.formats.input_file import TOO_DEEP, Document, InputFile
+from shardsched.cli.files.formats.input_file import TOO_DEEP, Document, InputFile, list_limit
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted
 
@@ -23,14 +23,19 @@ _TEXT_TAGS = frozenset({"!", f"{_CORE}str"})
 _KNOWN_TAGS = _TEXT_TAGS | {None, *(_CORE + name for name in ("int", "float", "bool", "null", "map", "seq"))}
 
 # Limits on how far aliases may expand a file. They allow a template shared by every host, but not an alias bomb.
+# The ratio is to the keys and values that are written out, so that a comment or a long text allows no larger bomb.
 _BASE_EXPANSION = 4 * 2**20
 _EXPANSION_RATIO = 200
 _NODE_SIZE = 4
+# This limit is for one value at `_ENTRY_DEPTH`, such as a host.
+_MAX_NODES_PER_ENTRY = 1_000_000
+_ENTRY_DEPTH = 2
 
 
 class _Anchored(NamedTuple):
     value: Any
     size: int  # How much each alias of the value adds to the expanded size of the file.
+    nodes: int  # How many keys and values it has, with its own aliases expanded.
     height: int  # The levels of nesting inside the value.
 
 
@@ -51,27 +56,43 @@ class _Builder:
         self._source = source
         self._next = _Parser(source.text).get_event
         self._anchors: dict[str, _Anchored] = {}
-        self._size = 0
-        self._size_limit = min(limits.FILE_BYTES, _BASE_EXPANSION + _EXPANSION_RATIO * len(source.text))
+        self._size = self._written_size = 0
+        self._nodes = self._nodes_before_entry = 0
         self._deepest = 0
 
     def documents(self) -> Iterator[Document]:
         number = 0
         while not isinstance(event := self._next(), yaml.StreamEndEvent):
             if isinstance(event, yaml.DocumentStartEvent):
-                if (value := self._node(self._next(), 0)) is not None:
-                    yield Document(value, True, functools.partial(_line_of, self._source, number))
+                line_of = functools.partial(_line_of, self._source, number)
+                for index, value in enumerate(self._document_values(self._next())):
+                    yield Document(value, True, line_of, index)
                 number += 1
 
-    def _node(self, event: Any, depth: int) -> Any:
+    def _document_values(self, event: Any) -> Iterator[Any]:
+        if type(event) is not yaml.SequenceStartEvent or event.tag not in _KNOWN_TAGS:
+            if (value := self._node(event, 0)) is not None:
+                yield value
+            return
+        if type(event := self._next()) is yaml.SequenceEndEvent:
+            yield []
+        while type(event) is not yaml.SequenceEndEvent:
+            yield [self._node(event, 1)]
+            event = self._next()
+
+    def _node(self, event: Any, depth: int, key: str | None = None) -> Any:
+        """`key` is the key under which a top-level map has this value."""
+        if depth <= _ENTRY_DEPTH:
+            self._nodes_before_entry = self._nodes
         if type(event) is yaml.AliasEvent:
             return self._alias(event, depth)
         if event.anchor is None:
-            return self._build(event, depth)
-        size_before, deepest_before = self._size, self._deepest
+            return self._build(event, depth, key)
+        size_before, nodes_before, deepest_before = self._size, self._nodes, self._deepest
         self._deepest = depth
-        value = self._build(event, depth)
-        self._anchors[event.anchor] = _Anchored(value, self._size - size_before, self._deepest - depth)
+        value = self._build(event, depth, key)
+        size, nodes = self._size - size_before, self._nodes - nodes_before
+        self._anchors[event.anchor] = _Anchored(value, size, nodes, self._deepest - depth)
         self._deepest = max(self._deepest, deepest_before)
         return value
 
@@ -80,25 +101,35 @@ class _Builder:
             raise self._error_at(event, f"the alias *{event.anchor} must come after the value marked &{event.anchor}")
         self._descend(event, depth + anchored.height)
         self._size += anchored.size
-        if self._size > self._size_limit:
-            raise self._error_at(event, f"aliases expand this file past its limit of {self._size_limit // 2**20} MB")
+        self._nodes += anchored.nodes
+        self._written_size += _NODE_SIZE
+        if self._size > (limit := min(limits.FILE_BYTES, _BASE_EXPANSION + _EXPANSION_RATIO * self._written_size)):
+            raise self._error_at(event, f"aliases expand this file past its limit of {limit // 2**20} MB")
+        if self._nodes - self._nodes_before_entry > _MAX_NODES_PER_ENTRY:
+            raise self._error_at(event, f"aliases expand this entry past its limit of {_MAX_NODES_PER_ENTRY:,} values")
         return anchored.value
 
-    def _build(self, event: Any, depth: int) -> Any:
+    def _build(self, event: Any, depth: int, key: str | None) -> Any:
         if event.tag not in _KNOWN_TAGS:
             raise self._error_at(event, f"the tag {quoted(event.tag.replace(_CORE, '!!'))} is not supported")
         self._size += _NODE_SIZE
+        self._written_size += _NODE_SIZE
+        self._nodes += 1
         if type(event) is yaml.ScalarEvent:
             text = event.value
-            self._size += len(text)
+            self._size += (length := len(text))
+            self._written_size += min(length, limits.NAME_LENGTH)
             if event.tag in _TEXT_TAGS or (event.style and event.tag is None):
                 return text
             return None if text in _NULLS else UnquotedText(text)
         self._descend(event, depth + 1)
         if type(event) is yaml.MappingStartEvent:
             return self._mapping(depth + 1)
-        items = []
+        maximum, too_long = list_limit(key)
+        items: list[Any] = []
         while type(event := self._next()) is not yaml.SequenceEndEvent:
+            if len(items) == maximum:
+                raise self._error_at(event, too_long)
             items.append(self._node(event, depth + 1))
         return items
 
@@ -111,7 +142,9 @@ class _Builder:
                 raise self._error_at(event, "a key must be text")
             if key in entries:
                 raise self._error_at(event, f"the key {quoted(key)} is given twice; keep one")
-            value = self._node(self._next(), depth)
+            if len(entries) == limits.LIST_ENTRIES:
+                raise self._error_at(event, f"this key is over the limit of {limits.LIST_ENTRIES:,} keys in a map")
+            value = self._node(self._next(), depth, key if depth == 1 else None)
             if key == "<<" and isinstance(key, UnquotedText):
                 self._merge(event, value, merged)
             else:

@@ -33,7 +33,19 @@ def test_a_likely_typo_in_an_inventory_is_loaded_with_a_warning(run, inventory, 
 def test_a_padded_name_in_a_request_is_placed_with_a_warning(run, fields):
     run("inventory load", file=FLEET)
     ran = run("schedule", file=[on("ssd-01") | fields])
-    assert (ran.status, "'web ' has white space; did you mean 'web'?" in ran.err) == (0, True)
+    assert (ran.status, ran.err.count("'web ' has white space; did you mean 'web'?")) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "arguments", [("move", "vm", "--host", "web "), ("resize", "vm", "--flavor", "web "), ("release", "vm", "web ")]
+)
+def test_a_padded_name_in_an_argument_causes_a_warning(run, arguments):
+    assert run(*arguments).err.count("'web ' has white space; did you mean 'web'?") == 1
+
+
+def test_a_padded_name_in_a_trace_causes_a_warning(run):
+    ran = run("simulate --hosts 1", file=[on(None) | {"at": 0, "project": "web "}])
+    assert (ran.status, ran.err.count("'web ' has white space; did you mean 'web'?")) == (0, 1)
 
 
 def test_a_custom_resource_class_causes_no_warning(run):

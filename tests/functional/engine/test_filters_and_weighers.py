@@ -7,7 +7,7 @@ import pytest
 from harness.deployments import host, hosts_of, request, shard
 from shardsched.api import ErrorCode, Refused
 from shardsched.db.schema import host_reports
-from shardsched.engine.filters.extra_specs_ops import satisfies
+from shardsched.engine.filters.extra_specs_ops import parse_spec
 
 
 def funnel(decision):
@@ -36,7 +36,7 @@ def funnel(decision):
     ],
 )
 def test_extra_spec_operators_match_as_in_nova(value, spec, expected):
-    assert satisfies(value, spec) is expected
+    assert parse_spec(spec)(value) is expected
 
 
 def test_a_refusal_counts_the_hosts_lost_at_each_step(deploy):

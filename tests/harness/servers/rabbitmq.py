@@ -9,6 +9,9 @@ import amqp
 
 from harness.servers.base import LOOPBACK, Process, Server, find_conda_program, find_program, free_port, is_listening
 
+# This is the default of RabbitMQ 4. Older versions accept more.
+MAX_MESSAGE_BYTES = 16 * 2**20
+
 
 def vhost_of(transport_url):
     return urlsplit(transport_url).path[1:]
@@ -102,6 +105,7 @@ class RabbitMQ(Server):
         (self.folder / "rabbitmq.conf").write_text(
             f"listeners.tcp.1 = {LOOPBACK}:{self.port}\n"
             f"distribution.listener.interface = {LOOPBACK}\n"
+            f"max_message_size = {MAX_MESSAGE_BYTES}\n"
             f"load_definitions = {definitions}\n{self._more_settings}"
         )
 

@@ -159,6 +159,32 @@ def test_an_alias_bomb_is_refused(read):
         read("\n".join(["l0: &l0 x", *levels]), "bomb.yaml")
 
 
+@pytest.mark.parametrize(
+    "padding", [f"# {'x' * 200_000}", f"text: {'x' * 200_000}", f"list: [{'x,' * 50_000}]"], ids=lambda text: text[:4]
+)
+def test_padding_does_not_let_an_alias_bomb_through(read, padding):
+    levels = [f"      l{level}: &l{level} [{', '.join([f'*l{level - 1}'] * 9)}]" for level in range(1, 8)]
+    with pytest.raises(InvalidInput, match="aliases expand"):
+        read("\n".join([padding, "hosts:", "  - attributes:", "      l0: &l0 x", *levels]), "bomb.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "error"),
+    [
+        ('{"hosts": [\n{},\n{},\n{},\n{oops', "fleet.json", "line 4: this entry is over the limit of 2 hosts"),
+        ("hosts:\n- {}\n- {}\n- {}\n- {oops", "fleet.yaml", "line 4: this entry is over the limit of 2 hosts"),
+        ('{"images": [1, 2, 3, 4, 5, oops', "fleet.json", "line 1: this entry is over the limit of 4 entries"),
+        ("images: [[1, 2, 3, 4, 5, {oops", "fleet.yaml", "line 1: this entry is over the limit of 4 entries"),
+        ("- a\n- b\n- {oops", "fleet.yaml", "line 1: expected a map with the fields hosts.*, got a list"),
+    ],
+)
+def test_a_list_is_refused_without_parsing_the_rest_of_the_file(read, monkeypatch, text, name, error):
+    monkeypatch.setattr(limits, "HOSTS", 2)
+    monkeypatch.setattr(limits, "LIST_ENTRIES", 4)
+    with pytest.raises(InvalidInput, match=error):
+        read(text, name)
+
+
 def test_a_file_over_the_size_limit_is_refused_without_being_read(tmp_path):
     with (tmp_path / "big.csv").open("wb") as sparse:
         sparse.truncate(limits.FILE_BYTES + 1)

@@ -50,7 +50,13 @@ def test_every_form_gives_the_same_requests_in_order(read, text):
         (f'{A}\n{B[:-1]}, "id": "c"}}', 2, "'id' is given twice"),
         (f"{A}\n7", 2, "expected a map"),
         # The rest of the file is not parsed, so a huge file is rejected at once.
-        ("{}\n{}\n{oops", 1, "'instances' is missing"),
+        pytest.param("{}\n" * 2000 + "{oops", 1, "'instances' is missing", id="lines"),
+        pytest.param("[" + "{},\n" * 2000 + "{oops", 1, "'instances' is missing", id="json list"),
+        pytest.param("[" + "a,\n" * 2000 + "{oops", 1, "expected a map", id="yaml flow list"),
+        ("- a\n- b\n- {oops", 1, "expected a map"),
+        (f"- {A}\n-\n- {B}\n", 2, "got nothing"),
+        (f"[{A},\n{B},\n]\n{A}", 3, "remove the comma"),
+        (f"[{A}\n{B}]", 2, "expecting ',' delimiter"),
         (f"---\n---\n{BLOCK.format('a')}---\n{BLOCK.format('b').replace('1', '1.5')}", 11, "whole number"),
     ],
 )

@@ -1,0 +1,32 @@
+"""Stops the engine's work on a request when its deadline passes, so that other requests get the worker."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import DeadlineExceeded
+
+
+class _Interrupt(BaseException):
+    """This is not an Exception, so that neither a plugin nor the handler for a plugin's errors catches it."""
+
+
+@contextmanager
+def time_limit(hosts: HostTable, stop_at: float) -> Iterator[None]:
+    """Raise DeadlineExceeded if the block still searches the table after `stop_at`, which is on the monotonic clock."""
+    previous_check = hosts.check_time
+
+    def check_time() -> None:
+        if time.monotonic() > stop_at:
+            # The engine must be able to undo its changes to the table without a second interruption.
+            hosts.check_time = previous_check
+            raise _Interrupt
+
+    hosts.check_time = check_time
+    try:
+        yield
+    except _Interrupt:
+        raise DeadlineExceeded("the deadline passed before hosts were chosen") from None
+    finally:
+        hosts.check_time = previous_check
