@@ -73,10 +73,10 @@ def plan(args: Namespace) -> int:
 
 
 def _require_predictable(request: Request, *, has_host_types: bool) -> None:
-    """Reject a Nova request if `plan` cannot predict whether it would fit on a new host."""
-    if request.overrides.guest:
-        cause = "`plan` cannot predict the NUMA cells or PCI devices that a new host will report"
-        raise InvalidInput(f"{cause}; `capacity` says how many fit now")
+    """Reject a Nova request if `plan` cannot predict whether it would fit on a host from --kinds."""
+    if has_host_types and request.overrides.guest:
+        cause = "this request needs NUMA cells or PCI devices, which --kinds cannot describe to Nova"
+        raise InvalidInput(f"{cause}; omit --kinds to add copies of the hosts that are in the cloud")
     if has_host_types and any(rule.field == "aggregate" and not rule.negate for rule in request.overrides.node_rules):
         raise InvalidInput("this request needs a Nova zone or aggregate, but the hosts from --kinds are not in any")
 
