@@ -84,11 +84,15 @@ def _add_request_options(parser: argparse.ArgumentParser, *, required: bool) -> 
 
 
 def _add_rebalance_command(commands: CommandGroup) -> None:
-    text = "propose moves that drain hosts, fix constraint violations and consolidate instances"
+    text = "propose moves that drain hosts, fix constraint violations, and pack or level instances"
     rebalance = commands.add("rebalance", "planning.rebalance:rebalance", text)
     text = "move all instances off these hosts; disabled hosts are always drained"
     rebalance.add_argument("--drain", metavar="HOST", nargs="+", action="extend", default=[], help=text)
-    rebalance.add_argument("--no-pack", action="store_true", help="do not propose moves just to empty a host")
+    goal = rebalance.add_mutually_exclusive_group()
+    goal.add_argument("--no-pack", action="store_true", help="do not propose moves just to empty a host")
+    goal.add_argument("--level", action="store_true", help="even out use within each shard, instead of packing")
+    text = "with --level: move only between hosts whose use differs by this much of their capacity (default: 10)"
+    rebalance.add_argument("--min-gap", metavar="PERCENT", type=float, help=text)
     text = "the maximum number of moves (default: %(default)s)"
     rebalance.add_argument("--limit", metavar="N", type=int, default=20, help=text)
     rebalance.add_argument("--apply", action="store_true", help="start the moves; end each with `confirm` or `revert`")

@@ -1,7 +1,7 @@
 """Evens out use within each shard, by moving instances from the fullest hosts to the emptiest.
 
 Each move lowers one resource of its source, and raises no resource of its destination as high as that one was. Repeated
-runs therefore end, and no instance moves back.
+runs therefore end, and never return to an earlier layout.
 """
 
 import heapq

@@ -20,7 +20,7 @@ from shardsched.router import resize
 
 
 class Move(msgspec.Struct, frozen=True, rename={"source": "from", "destination": "to"}):
-    """A planned move. `reason` is `drain`, `pack`, `shard`, or the filter step that the instance no longer passes."""
+    """A planned move. `reason` is `drain`, `pack`, `level`, `shard`, or the step that the instance no longer passes."""
 
     instance: str
     source: str

@@ -46,6 +46,7 @@ class RebalancePlan(NamedTuple):
     reached_limit: bool  # True if the plan has `max_moves` moves.
     # The drained hosts that must be disabled before the moves start, because a spread would otherwise count them.
     hosts_to_disable: Sequence[str] = ()
+    may_pack: bool = False  # True if the last phase looked for hosts to empty.
     # If the plan may pack, the shards whose weighers do the opposite.
     spreading_shards: Sequence[str] = ()
 
@@ -60,16 +61,22 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
     use = options.level and (options.level.use or allocated_use(fleet))
     stuck = _unconfirmed_moves(fleet, options.drain) + _move_misplaced(mover, draining, options, report_progress)
     emptied: list[str] = []
-    spreading: list[str] = []
+    may_pack = options.consolidate and not (options.drain_only or options.level)
     if not options.drain_only:
         stuck += _repair_conflicts(mover, {entry.instance for entry in stuck}, options, report_progress)
         if options.level and use:
             Leveller(mover, use, options.level.min_gap, options.must_stay).run(options.max_moves, report_progress)
-        elif options.consolidate:
+        elif may_pack:
             emptied += vacate_hosts(mover, set(draining), options.max_moves, report_progress, options.must_stay)
-            spreading += spreading_shards(fleet)
-    to_disable = _hosts_that_spreads_ignored(mover, newly_disabled)
-    return RebalancePlan(mover.moves, stuck, emptied, len(mover.moves) >= options.max_moves, to_disable, spreading)
+    return RebalancePlan(
+        mover.moves,
+        stuck,
+        emptied,
+        reached_limit=len(mover.moves) >= options.max_moves,
+        hosts_to_disable=_hosts_that_spreads_ignored(mover, newly_disabled),
+        may_pack=may_pack,
+        spreading_shards=list(spreading_shards(fleet)) if may_pack else (),
+    )
 
 
 def _move_misplaced(

@@ -9,6 +9,7 @@ from shardsched.cli.server_names import read_server_names
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit, exit_status_for
 from shardsched.cli.views.output import Screen, plural, print_json
+from shardsched.cli.views.packing import note_packing
 from shardsched.cli.views.planning import draw_rebalance_plan
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_scheduler
@@ -18,6 +19,7 @@ from shardsched.model import limits
 from shardsched.model.decision import Placed
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.planning.rebalance import planner
+from shardsched.planning.rebalance.levelling import LevelOptions
 from shardsched.planning.rebalance.mover import Move, Mover
 
 
@@ -25,6 +27,7 @@ def rebalance(args: Namespace) -> int:
     loaded = load_configuration(args)
     settings = loaded.settings
     require_between("--limit", args.limit, 1, limits.INSTANCES_PER_REQUEST)
+    level = _level_options(args)
     check_lease(args.lease)
     if args.lease and not args.apply:
         raise InvalidInput("--lease requires --apply")
@@ -37,7 +40,7 @@ def rebalance(args: Namespace) -> int:
             if host not in mover.fleet.instances_on:
                 hint = suggestion(host, mover.fleet.instances_on)
                 raise InvalidInput(f"--drain: no host is named {quoted(host)}{hint}")
-        options = planner.RebalanceOptions(args.limit, frozenset(args.drain), not args.no_pack)
+        options = planner.RebalanceOptions(args.limit, frozenset(args.drain), not args.no_pack, level)
         plan = planner.rebalance(mover, options, progress.advance)
     rows: list[Move | planner.Stuck] = [*plan.moves, *plan.stuck]
     names = read_server_names(settings, (row.instance for row in rows))
@@ -45,10 +48,20 @@ def rebalance(args: Namespace) -> int:
         print_json(names.add_to_json(row, row.instance) for row in rows)
     else:
         draw_rebalance_plan(Screen(), plan, names, moves_started=args.apply)
+    note_packing(plan)
     if plan.hosts_to_disable and not args.apply:
         messages.note(f"Disable {', '.join(plan.hosts_to_disable)} first, or a spread will refuse some of these moves.")
     status = _start_moves(loaded, plan, args.lease) if args.apply and plan.moves else Exit.DONE
     return max(status, Exit.REFUSED if any(stuck.host in args.drain for stuck in plan.stuck) else Exit.DONE)
+
+
+def _level_options(args: Namespace) -> LevelOptions | None:
+    require_between("--min-gap", args.min_gap, 1, 100)
+    if args.min_gap is None:
+        return LevelOptions() if args.level else None
+    if not args.level:
+        raise InvalidInput("--min-gap requires --level")
+    return LevelOptions(args.min_gap / 100)
 
 
 def _start_moves(loaded: Loaded, plan: planner.RebalancePlan, lease: int | None) -> Exit:

@@ -1,0 +1,15 @@
+"""Says that a plan packs, because a reader may expect `rebalance` to even out use."""
+
+from shardsched.cli.views import messages
+from shardsched.cli.views.output import abbreviate
+from shardsched.planning.rebalance.planner import RebalancePlan
+
+
+def note_packing(plan: RebalancePlan) -> None:
+    if not plan.may_pack:
+        return
+    text = "`rebalance` packs instances onto fewer hosts."
+    if shards := plan.spreading_shards:
+        noun = "shard" if len(shards) == 1 else "shards"
+        text += f" The weighers of the {noun} {abbreviate(shards)} spread them, so you may want `rebalance --level`."
+    messages.note(text)
