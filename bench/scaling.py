@@ -17,6 +17,7 @@ from pathlib import Path
 import timing
 
 from harness.deployments import Deployment, host, request, shard
+from harness.queues import PREEMPTING, lasting_queue, submit
 from shardsched.api import Placed
 from shardsched.cli.main import main as run_command
 
@@ -159,8 +160,51 @@ def rebalance(cloud, size, hosts_each, fields):
     return lambda: command(cloud, "rebalance")
 
 
+def fill_hosts(cloud, count):
+    """Add hosts of 8 VCPU, each full with four instances of the priorities 0 to 2."""
+    add_hosts(cloud, count, vcpu=8)
+    cloud.client.adopt([request(f"vm-{n}", vcpu=2, host=f"h{n // 4}", priority=n % 3) for n in range(4 * count)])
+
+
+@case("preemptors, on 2,000 hosts", 50, hosts=2000)
+@case("100 preemptors, by hosts", 200, CONSTANT, preemptors=100)
+@case("20 preemptors with rack affinity, by hosts", 200, preemptors=20, over="rack")
+def preemption(cloud, size, hosts=None, preemptors=None, over=None):
+    def preemptor(name):
+        if over is None:
+            return request(name, vcpu=4, priority=9)
+        group = {"name": name, "policy": "affinity", "over": over}
+        return request(f"{name}-a", f"{name}-b", vcpu=4, priority=9, group=group)
+
+    def work():
+        tickets = submit(cloud, *(preemptor(f"urgent-{number}") for number in range(preemptors or size)))
+        if not all(ticket.victims for ticket in tickets):
+            sys.exit("a preemptor found no victims")
+
+    fill_hosts(cloud, hosts or size)
+    return work
+
+
+@case("20 releases, beside N waiting requests", 1000, CONSTANT)
+def releases_beside_waiting(cloud, size):
+    def work():
+        for number in range(20):
+            cloud.client.release([f"vm-{number}"])
+            run_queue()
+        if len(cloud.placed()) != 400:
+            sys.exit("freed capacity was left unused")
+
+    fill_hosts(cloud, 100)
+    cloud.client.submit([request(f"waiting-{n}", vcpu=2 + n % 2, project=f"p{n % 5}") for n in range(size)])
+    run_queue = cloud.enter_context(lasting_queue(cloud))
+    return work
+
+
 def cost(prepare, size):
-    with tempfile.TemporaryDirectory() as folder, Deployment(Path(folder), f"sqlite:///{folder}/ledger.db") as cloud:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Deployment(Path(folder), f"sqlite:///{folder}/ledger.db", config=PREEMPTING) as cloud,
+    ):
         work = prepare(cloud, size)
         started = time.process_time()
         work()

@@ -24,6 +24,7 @@ from shardsched.constraints.instances.anti_affinity import ExistingAntiAffinity,
 from shardsched.constraints.instances.group_affinity import GroupDomainAffinity, ServerGroupAffinityFilter
 from shardsched.constraints.instances.group_anti_affinity import GroupDomainAntiAffinity, ServerGroupAntiAffinityFilter
 from shardsched.constraints.instances.group_policy import GroupPolicy
+from shardsched.constraints.instances.nominees import NomineeRules
 from shardsched.constraints.instances.spread import SpreadWeigher, TopologySpread
 from shardsched.engine.plugins.base import Filter, Weigher
 from shardsched.engine.table.host_table import HostTable
@@ -172,6 +173,7 @@ CONSTRAINTS = ConstraintRegistry(
         InstanceAntiAffinity(),
         ExistingAntiAffinity(),
         TopologySpread(),
+        NomineeRules(),
     ),
     weighers=(
         TaintTolerationWeigher,

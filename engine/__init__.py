@@ -26,7 +26,8 @@ from shardsched.engine.plugins.extension_points import (
     Wait,
 )
 from shardsched.engine.plugins.per_host import HostFilter, HostView, HostWeigher
-from shardsched.engine.queue.victims import Occupant, Vacancy
+from shardsched.engine.queue.occupancy import Occupant
+from shardsched.engine.queue.victims import Vacancy
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node
 from shardsched.model.plugins import Rules

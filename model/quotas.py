@@ -1,7 +1,8 @@
 """Quotas, which limit what a project may use across all shards."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from shardsched.model.decision import FunnelStep, Refused
 from shardsched.model.errors import ErrorCode, quoted
@@ -18,11 +19,31 @@ def applicable_quotas(quotas: Quotas, requests: Iterable[Request]) -> Quotas:
     return {project: quotas[project] for request in requests if (project := _charged_project(request)) in quotas}
 
 
+class QuotaShortfall(NamedTuple):
+    """The amounts by which some requests of one project would exceed its quota, and the message that says so."""
+
+    amounts: Mapping[str, int]
+    message: str
+
+    def adjusted(self, added: Iterable[Request] = (), removed: Iterable[Request] = ()) -> "QuotaShortfall | None":
+        """Return what remains if the project gains and loses one instance of each of these requests."""
+        amounts = dict(self.amounts)
+        for sign, requests in ((1, added), (-1, removed)):
+            for request in requests:
+                amounts = {name: short + sign * request.resources.get(name, 0) for name, short in amounts.items()}
+        remaining = {name: short for name, short in amounts.items() if short > 0}
+        return self._replace(amounts=remaining) if remaining else None
+
+
 class QuotaUsage:
     """The limits and current usage of some projects."""
 
     def __init__(self, limits: Quotas, used: Mapping[str, Counter[str]]) -> None:
         self.limits, self.used = limits, used
+        self._projects_with_preemptors: set[str] = set()
+
+    def copy(self) -> "QuotaUsage":
+        return QuotaUsage(self.limits, {project: Counter(amounts) for project, amounts in self.used.items()})
 
     def rows(self) -> list[tuple[str, str, int, int]]:
         """Return the project, resource class, usage and limit of each quota."""
@@ -40,8 +61,26 @@ class QuotaUsage:
             for name, limit in self.limits[project].items():
                 if demand[name] and (used := self.used[project][name]) + demand[name] > limit:
                     usage = f"the project {quoted(project)} holds {used} {name} of its quota of {limit}"
-                    return f"{usage}, and this needs {demand[name]} more"
+                    has_preemptors = project in self._projects_with_preemptors
+                    reserved = ", counting the quota reserved for its preemptors" if has_preemptors else ""
+                    return f"{usage}, and this needs {demand[name]} more{reserved}"
         return None
+
+    def find_shortfall(self, requests: Sequence[Request]) -> QuotaShortfall | None:
+        """Return by how much the requests would exceed a quota. They must belong to one project."""
+        if not (message := self.find_excess(requests)):
+            return None
+        [(project, demand)] = self._requested_amounts(requests).items()
+        totals, limits = self.used[project] + demand, self.limits[project]
+        amounts = {
+            name: totals[name] - limit for name, limit in limits.items() if demand[name] and totals[name] > limit
+        }
+        return QuotaShortfall(amounts, message)
+
+    def exceeds_limit_alone(self, requests: Sequence[Request]) -> bool:
+        """Return whether the requests would exceed a quota even if their project had no instances."""
+        demands = self._requested_amounts(requests).items()
+        return any(demand[name] > limit for project, demand in demands for name, limit in self.limits[project].items())
 
     def shares_a_limit(self, requests: Iterable[Request], others: Iterable[Request]) -> bool:
         """Return whether the requests use a resource class in which `others` would exceed the quota."""
@@ -57,6 +96,17 @@ class QuotaUsage:
         if self.limits:
             for project, demand in self._requested_amounts(requests).items():
                 self.used[project].update(demand)
+
+    def reserve(self, preemptors: Sequence[Request]) -> None:
+        """Count requests whose victims have been announced, so that no other request takes their quota."""
+        self.spend(preemptors)
+        self._projects_with_preemptors.update(map(_charged_project, preemptors))
+
+    def free(self, instances: Iterable[Request]) -> None:
+        """Stop counting one instance of each of these requests."""
+        for request in instances:
+            if (project := _charged_project(request)) in self.limits:
+                self.used[project].subtract(request.resources)
 
     def _requested_amounts(self, requests: Iterable[Request]) -> dict[str, Counter[str]]:
         demands: dict[str, Counter[str]] = {}

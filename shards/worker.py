@@ -33,6 +33,8 @@ from shardsched.model.errors import (
 )
 from shardsched.model.fleet import Plan, ProvisionalToken, ShardDelta
 from shardsched.model.history import ids_of
+from shardsched.model.labels.relations import has_relations
+from shardsched.model.queue.nominees import Nominees
 from shardsched.model.quotas import Quotas, QuotaUsage, quota_refusal
 from shardsched.model.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse, MetricFamily
@@ -78,7 +80,7 @@ class Worker:
         self.waiting_requests = WaitingRequests(self, ledger, self.renewer)
         self._observers = ObserverRunner(self._metrics.record_missed_observation)
         self.bindings = PendingBindings(shard, self.renewer, self._observers)
-        self.proposer = Proposer(self._state, ledger, self._locked, self._prepare, self.bindings)
+        self.proposer = Proposer(self._state, ledger, self._locked, self._prepare_for_queue, self.bindings)
 
     @property
     def busy_seconds(self) -> float:
@@ -186,6 +188,27 @@ class Worker:
         groups, counts = self._ledger.related_instances(requests, self._member_cache)
         self._state.hosts.set_groups(groups)
         self._state.hosts.set_topology_counts(counts)
+        # A ledger that mirrors another system has no queue.
+        needs_nominees = any(has_relations(request) and not request.is_from_adapter for request in requests)
+        self._state.hosts.nominees = Nominees(self._ledger.queue.nominees() if needs_nominees else ())
+
+    def _prepare_to_place(self, requests: Sequence[Request]) -> None:
+        self._prepare(requests)
+        # Place daemons first, so that other instances cannot take the capacity that a daemon is waiting for.
+        if self._daemons.place(self.settings.router, self.registration, self._decide_daemons):
+            self._prepare(requests)
+
+    def _prepare_for_queue(self, requests: Sequence[Request]) -> None:
+        try:
+            self._prepare_to_place(requests)
+        except StaleFencingToken:
+            raise Conflict(f"the shard {self.shard} must place its daemons first, and was interrupted") from None
+
+    def _read_quota_usage(self, quotas: Quotas) -> QuotaUsage:
+        usage = self._ledger.quota_usage(quotas)
+        if quotas:
+            usage.reserve(list({each.request.id: each.request for each in self._ledger.queue.nominees()}.values()))
+        return usage
 
     def _decide_batch(self, jobs: list[Job]) -> None:
         """Decide jobs that form one batch and have the same epoch (the worker's fencing token)."""
@@ -259,12 +282,9 @@ class Worker:
     def _run_round(self, pending: list[Job], attempt: int, results: Counter[str]) -> None:
         for job in pending:
             job.attempts += 1
-        self._prepare([job.request for job in pending])
-        # Place daemons first, so that other instances cannot fill a new host before its daemons are placed.
-        if self._daemons.place(self.settings.router, self.registration, self._decide_daemons):
-            self._prepare([job.request for job in pending])
+        self._prepare_to_place([job.request for job in pending])
         quotas = quotas_of(pending)
-        quota_usage = self._ledger.quota_usage(quotas)
+        quota_usage = self._read_quota_usage(quotas)
         outcomes = {job: self._decide(job, attempt, quota_usage) for job in self._order_jobs(pending, results)}
         try:
             committed = self._commit({job: plan for job, plan in outcomes.items() if isinstance(plan, Plan)}, quotas)

@@ -49,13 +49,28 @@ def lock(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request])
     return read(connection, limits)
 
 
-def find_excess(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> str | None:
-    """Return a message if the requests together exceed a quota. The projects stay locked until the commit."""
-    return lock(connection, quotas, requests).find_excess(requests)
+def find_excess(
+    connection: sa.Connection, quotas: Quotas, requests: Sequence[Request], leaving: Sequence[Request] = ()
+) -> str | None:
+    """Return a message if the requests together exceed a quota, once an instance of each of `leaving` has left.
+
+    The projects stay locked until the commit.
+    """
+    usage = lock(connection, quotas, requests)
+    usage.free(leaving)
+    return usage.find_excess(requests)
+
+
+def is_charged_to(project: str) -> sa.ColumnElement[bool]:
+    return claims.c.tally.between(*_tally_range(project))
+
+
+def _tally_range(project: str) -> tuple[str, str]:
+    return _digest(project) + "0" * _DIGITS, _digest(project) + "f" * _DIGITS
 
 
 def _project_usage(connection: sa.Connection, project: str) -> Counter[str]:
-    span = {"first": _digest(project) + "0" * _DIGITS, "last": _digest(project) + "f" * _DIGITS}
+    span = dict(zip(("first", "last"), _tally_range(project), strict=True))
     usage: Counter[str] = Counter()
     for row in {row.tally: row for row in connection.execute(_USAGE, span).all()}.values():
         amounts = decode_note(row.note).growth if row.slot == TARGET_SLOT else decode_shape(row.request).resources

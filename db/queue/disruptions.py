@@ -19,11 +19,12 @@ MISSING_SECONDS: Final = 3600
 # For this long, a victim that did not stop is not chosen again.
 SPARED_SECONDS: Final = 600
 
-IS_STILL_PLACED: Final = sa.exists().where(
+_IS_VICTIMS_CLAIM = sa.and_(
     claims.c.instance == evictions.c.instance,
     claims.c.slot == MAIN_SLOT,
     claims.c.request_id == evictions.c.request_id,
 )
+IS_STILL_PLACED: Final = sa.exists().where(_IS_VICTIMS_CLAIM)
 
 
 class NotifiedVictims(NamedTuple):
@@ -31,11 +32,25 @@ class NotifiedVictims(NamedTuple):
     overdue: frozenset[str]  # Victims that are still placed, although their time to stop has run out.
 
 
-def notified_victims(connection: sa.Connection) -> NotifiedVictims:
+def notified_victims(connection: sa.Connection, among: Collection[str] | None = None) -> NotifiedVictims:
     query = sa.select(evictions.c.instance, evictions.c.expires_at > Now())
-    rows = connection.execute(query.where(evictions.c.expires_at > Now() - SPARED_SECONDS, IS_STILL_PLACED)).all()
+    query = query.where(evictions.c.expires_at > Now() - SPARED_SECONDS, IS_STILL_PLACED)
+    rows = rows_among(connection, query, evictions.c.instance, among)
     leaving = frozenset(instance for instance, has_time in rows if has_time)
     return NotifiedVictims(leaving, frozenset(instance for instance, _ in rows) - leaving)
+
+
+class LeavingVictims(NamedTuple):
+    """The tickets that have a victim which still has time to stop, and the nodes of those victims."""
+
+    tickets: Collection[int] = frozenset()
+    node_ids: Collection[int] = frozenset()
+
+
+def leaving_victims(connection: sa.Connection, now: float) -> LeavingVictims:
+    query = sa.select(evictions.c.ticket, claims.c.node_id).join_from(evictions, claims, _IS_VICTIMS_CLAIM)
+    rows = connection.execute(query.where(evictions.c.expires_at > now)).all()
+    return LeavingVictims({ticket for ticket, _ in rows}, {node_id for _, node_id in rows})
 
 
 def read_statuses(connection: sa.Connection, keys: Collection[str] | None) -> dict[str, DisruptionStatus]:

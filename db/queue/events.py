@@ -1,5 +1,6 @@
 """Polls the ledger for new and cancelled tickets (queued requests), and for changes that may let a ticket fit."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import sqlalchemy as sa
 from shardsched.db.documents import decode_ids, decode_resources, decode_usage
 from shardsched.db.nodes.changelog import SHARD_STREAM, EntryKind
 from shardsched.db.queue import nominations, tickets
+from shardsched.db.queue.disruptions import LeavingVictims, leaving_victims
 from shardsched.db.queue.tickets import TicketRow
 from shardsched.db.schema import changes as log
 from shardsched.db.schema import nodes, queue_head, reservations, shards, workers
@@ -49,6 +51,7 @@ class QueueUpdate(NamedTuple):
     rows: list[TicketRow]
     has_all_rows: bool
     nominations: list[NominatedCapacity]
+    leaving_victims: LeavingVictims
     events: ClusterEvents
 
 
@@ -79,7 +82,10 @@ class QueueWatcher:
             changes = (frozenset(), {}) if is_complete else self._changes(connection, heads, short_of_capacity)
             events = ClusterEvents(*changes, (by_shards, by_workers) != self._totals)
             nominated = nominations.read(connection) if any_nominations else []
-            return version, (by_shards, by_workers), heads, QueueUpdate(now, rows, is_complete, nominated, events)
+            # The victims are read last, so that no nomination is seen without its victims.
+            leaving = leaving_victims(connection, now) if any(it.preempts for it in nominated) else LeavingVictims()
+            update = QueueUpdate(now, rows, is_complete, nominated, leaving, events)
+            return version, (by_shards, by_workers), heads, update
 
         self._version, self._totals, self._heads, update = self._database.read(read)
         self._skipped = {(shard, seq) for shard, seq in self._skipped if seq > self._heads.get(shard, 0)}
@@ -106,7 +112,8 @@ class QueueWatcher:
 
 def _free_amounts(connection: sa.Connection, node_ids: Collection[int]) -> list[dict[str, int]]:
     amounts = []
-    for resources, usage in {tuple(row) for row in rows_among(connection, _NODE_RESOURCES, nodes.c.id, node_ids)}:
+    rows = Counter(map(tuple, rows_among(connection, _NODE_RESOURCES, nodes.c.id, node_ids)))
+    for (resources, usage), count in rows.items():
         used, inventory = decode_usage(usage).used, decode_resources(resources)
-        amounts.append({name: resource.capacity - used.get(name, 0) for name, resource in inventory.items()})
+        amounts += [{name: resource.capacity - used.get(name, 0) for name, resource in inventory.items()}] * count
     return amounts

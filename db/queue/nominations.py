@@ -8,6 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.affinity import groups
+from shardsched.db.affinity.member_cache import HostLabelCache
 from shardsched.db.claims import quotas, records
 from shardsched.db.documents import decode_amounts, encode
 from shardsched.db.nodes import node_locks
@@ -19,11 +20,13 @@ from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.engine.numa.host_state import selection_fits
 from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed
+from shardsched.model.queue.nominees import Nominee
 from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import Victim
 from shardsched.model.quotas import Quotas
 
 _NOMINATIONS = sa.select(reservations, nodes.c.shard).outerjoin(nodes, reservations.c.node_id == nodes.c.id)
+_PREEMPTORS_NODES = sa.select(reservations.c.ticket, reservations.c.node_id).where(reservations.c.preempts)
 
 
 class Nomination(NamedTuple):
@@ -49,6 +52,19 @@ def read(connection: sa.Connection, numbers: Collection[int] | None = None) -> l
     return [
         NominatedCapacity(row.ticket, row.node_id, row.shard, decode_amounts(row.amounts), row.preempts, row.expires_at)
         for row in rows
+    ]
+
+
+def read_nominees(connection: sa.Connection, hosts: HostLabelCache) -> list[Nominee]:
+    """Return each preemptor's request once for each node that is reserved for it."""
+    if not (reserved := connection.execute(_PREEMPTORS_NODES).all()):
+        return []
+    requests = {row.number: row.request for row in tickets.by_numbers(connection, {number for number, _ in reserved})}
+    hosts.load(connection, [node_id for _, node_id in reserved])
+    return [
+        Nominee(requests[number], host, hosts.labels.labels(host))
+        for number, node_id in reserved
+        if number in requests and (host := hosts.host_of.get(node_id))
     ]
 
 
@@ -109,7 +125,8 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
         raise StaleNomination
     budgets = {key for victim in victims if (key := victim.request.budget_key)}
     groups.lock(connection, budgets)
-    if quotas.find_excess(connection, limits, [plan.request for plan in plans.values()]):
+    requests = [plan.request for plan in plans.values()]
+    if quotas.find_excess(connection, limits, requests, [victim.request for victim in victims]):
         raise StaleNomination
     node_ids = {selection.node.id for plan in plans.values() for selection in plan.selections}
     existing = read(connection, {*plans, *nomination.usable_nominations})
@@ -192,7 +209,7 @@ def _announce_victims(connection: sa.Connection, nomination: Nomination, budgets
     number, victims = min(nomination.plans), nomination.victims
     names = [victim.instance for victim in victims]
     current_victims = preemptible.add_gang_members(connection, preemptible.find_by_name(connection, names))
-    notified, statuses = disruptions.notified_victims(connection), disruptions.read_statuses(connection, budgets)
+    notified, statuses = disruptions.notified_victims(connection, names), disruptions.read_statuses(connection, budgets)
     disrupted = [victim.request for victim in victims if victim.instance not in notified.leaving]
     if set(map(_identity, current_victims)) != set(map(_identity, victims)):
         raise StaleNomination

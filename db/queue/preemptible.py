@@ -1,11 +1,13 @@
 """Reads the placed instances that preemption may choose from, and the usage that fair share compares."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 import sqlalchemy as sa
 
 from shardsched.db.claim_states import MAIN_SLOT
+from shardsched.db.claims import quotas
 from shardsched.db.documents import decode_resources, decode_shape
 from shardsched.db.reporting import placed_instances
 from shardsched.db.reporting.placed_instances import IS_PROVISIONAL
@@ -22,6 +24,12 @@ _IS_NOT_DAEMON = ~claims.c.request_id.startswith(daemon_sets.REQUEST_PREFIX)
 def find_below_priority(connection: sa.Connection, shard: str, priority: int) -> list[PlacedInstance]:
     """Return the shard's instances of a lower priority. A claim whose plugins are still running is left out."""
     return _read(connection, _IS_NOT_DAEMON, nodes.c.shard == shard, claims.c.priority < priority, ~IS_PROVISIONAL)
+
+
+def lowest_priority(connection: sa.Connection, project: str | None) -> float:
+    """Return the lowest priority among the project's instances, or infinity if it has none."""
+    lowest = connection.scalar(sa.select(sa.func.min(claims.c.priority)).where(quotas.is_charged_to(project or "")))
+    return math.inf if lowest is None else lowest
 
 
 def find_on_node(connection: sa.Connection, node_id: int) -> list[PlacedInstance]:

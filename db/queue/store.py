@@ -24,6 +24,7 @@ from shardsched.model.fleet import PlacedInstance
 from shardsched.model.limits import PAGE_ROWS
 from shardsched.model.listings import Page
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
+from shardsched.model.queue.nominees import Nominee
 from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import ProjectUse, Ticket
 from shardsched.model.quotas import Quotas
@@ -136,8 +137,13 @@ class QueueStore:
         """Return the nominations (reserved capacity) of these tickets, or of all tickets if `numbers` is None."""
         return self._database.read(lambda connection: nominations.read(connection, numbers))
 
-    def preemption_candidates(self, shard: str, priority: int) -> PreemptionCandidates:
+    def nominees(self) -> list[Nominee]:
+        return self._database.read(lambda connection: nominations.read_nominees(connection, self._host_labels))
 
+    def lowest_priority(self, project: str | None) -> float:
+        return self._database.read(lambda connection: preemptible.lowest_priority(connection, project))
+
+    def preemption_candidates(self, shard: str, priority: int) -> PreemptionCandidates:
         def read(connection: sa.Connection) -> PreemptionCandidates:
             lower = preemptible.find_below_priority(connection, shard, priority)
             instances = preemptible.add_gang_members(connection, lower)

@@ -146,7 +146,7 @@ class Engine:
 
     def passing_nodes(self, request: Request, filters: Sequence[Filter] = ()) -> Mask:
         """Return the nodes that could take one instance now, without asking advisors or a driver."""
-        extra = [*self._plugin_filters(request, None).filters, *filters]
+        extra = [*self._plugin_filters(request, None).filters, *self._request_filters(request), *filters]
         return self._prepare_shape(request).filters.passing_nodes(request, extra)
 
     def colocations(self, request: Request) -> dict[str, str]:

@@ -16,7 +16,8 @@ from shardsched.model.queue.tickets import ProjectUse, Waiter
 from shardsched.model.request import Request
 
 if TYPE_CHECKING:
-    from shardsched.engine.queue.victims import Occupant, Vacancy
+    from shardsched.engine.queue.occupancy import Occupant
+    from shardsched.engine.queue.victims import Vacancy
 
 
 @dataclass(frozen=True)

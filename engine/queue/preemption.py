@@ -1,28 +1,34 @@
 """The Preemption plugin, which chooses the lowest-priority victims and, on a tie, the fewest victims."""
 
-from collections.abc import Collection, Iterator, Sequence
-from itertools import accumulate, chain, combinations, islice
+from collections.abc import Collection, Sequence
+from itertools import accumulate, chain, combinations
 
 from shardsched.engine.plugins.base import Plugin
-from shardsched.engine.queue.victims import Occupant, Vacancy
+from shardsched.engine.queue.occupancy import NO_COST, Cost, Occupant, cost_of
+from shardsched.engine.queue.victims import Vacancy
 
-# The choice is optimal within these limits. Nodes with the lowest-priority instances are examined first.
+# The choice is optimal within these limits. The nodes whose victims could cost the least are examined first.
 _MAX_NODES = 300
 _MAX_VICTIM_SETS = 3000
-
-# The highest priority among the new victims, their number of instances, and the sum of their priorities.
-Cost = tuple[float, int, int]
-_NO_COST: Cost = (float("-inf"), 0, 0)
 
 
 class Preemption(Plugin):
     def make_room(self, vacancy: Vacancy) -> tuple[int, Sequence[Occupant]] | None:
         best: tuple[Cost, int, list[Occupant]] | None = None
-        for candidate in sorted(islice(_candidate_nodes(vacancy), _MAX_NODES), key=lambda node: node.least_cost):
-            if best and best[0] <= candidate.least_cost:
+        examined = 0
+        for least_cost, row in vacancy.rows_by_least_cost():
+            if best and best[0] <= least_cost:
                 break
-            if (victims := candidate.victims()) and (best is None or _cost(victims) < best[0]):
-                best = _cost(victims), candidate.row, victims
+            if examined == _MAX_NODES:
+                vacancy.is_cut_off = True
+                break
+            if not (candidate := _CandidateNode(vacancy, row, vacancy.occupants(row))).pools:
+                continue
+            examined += 1
+            if best and best[0] <= candidate.least_cost:
+                continue
+            if (victims := candidate.victims()) and (best is None or cost_of(victims) < best[0]):
+                best = cost_of(victims), row, victims
         return best and best[1:]
 
 
@@ -46,7 +52,7 @@ class _CandidateNode:
     @property
     def least_cost(self) -> Cost:
         if not (pool := self.pools[0]):
-            return _NO_COST
+            return NO_COST
         count = self._fewest(pool)
         return pool[-1].priority, count, pool[-1].priority + (count - 1) * pool[0].priority
 
@@ -59,13 +65,16 @@ class _CandidateNode:
     def _cheapest(self, pool: Sequence[Occupant]) -> list[Occupant] | None:
         # Start with every occupant as a victim, and keep as many running as possible: first those with a disruption
         # budget, then those with a high priority, then the small ones.
-        order = sorted(pool, key=lambda occupant: (not _has_budget(occupant), -occupant.priority, self._size(occupant)))
+        order = sorted(pool, key=lambda occupant: (not occupant.has_budget, -occupant.priority, self._size(occupant)))
         needed_victims = self._without_unneeded([*self._leaving, *pool], order)
         greedy = [victim for victim in needed_victims if not victim.is_leaving]
         best = greedy if self._vacancy.allows(greedy) else None
         sizes = range(self._fewest(pool), len(pool) + 1)
-        for victims in islice(chain.from_iterable(combinations(pool, size) for size in sizes), _MAX_VICTIM_SETS):
-            if best is not None and len(victims) > _cost(best)[1]:
+        for tried, victims in enumerate(chain.from_iterable(combinations(pool, size) for size in sizes)):
+            if best is not None and len(victims) > cost_of(best)[1]:
+                break
+            if tried == _MAX_VICTIM_SETS:
+                self._vacancy.is_cut_off = True
                 break
             is_better = best is None or self._rank(victims) < self._rank(best)
             if is_better and self._fits(victims) and self._vacancy.allows(victims):
@@ -98,19 +107,4 @@ class _CandidateNode:
         return sum(self._frees[occupant][name] / missing for name, missing in self._shortfall.items())
 
     def _rank(self, victims: Collection[Occupant]) -> tuple[Cost, float]:
-        return _cost(victims), sum(map(self._size, victims))
-
-
-def _candidate_nodes(vacancy: Vacancy) -> Iterator[_CandidateNode]:
-    occupied = [(row, occupants) for row in vacancy.rows() if (occupants := vacancy.occupants(row))]
-    occupied.sort(key=lambda pair: min((not occupant.is_leaving, occupant.priority) for occupant in pair[1]))
-    return (candidate for pair in occupied if (candidate := _CandidateNode(vacancy, *pair)).pools)
-
-
-def _cost(victims: Collection[Occupant]) -> Cost:
-    priorities = [occupant.priority for occupant in victims if not occupant.is_leaving for _ in occupant.instances]
-    return (max(priorities), len(priorities), sum(priorities)) if priorities else _NO_COST
-
-
-def _has_budget(occupant: Occupant) -> bool:
-    return any(placed.request.disruption_budget for placed in occupant.instances)
+        return cost_of(victims), sum(map(self._size, victims))

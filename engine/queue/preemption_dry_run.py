@@ -9,6 +9,7 @@ from shardsched.engine.columns import Mask
 from shardsched.engine.queue.gang_planner import GangPlanner, HostFitsGang, has_topology, needs_other_member
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import PlacedInstance, Plan
+from shardsched.model.labels.topology_counts import label_set_of
 from shardsched.model.request import Request
 
 _MAX_NODES = 20
@@ -77,6 +78,14 @@ class PreemptionDryRun:
         hosts = self._planner.hosts
         if node := hosts.node_by_id(placed.node_id):
             hosts.add(node, placed.request, times, placed.assignment)
+            return
+        # A gang's member in another shard still counts in its group and in its topology domains.
+        request, counts = placed.request, hosts.domains.topology_counts
+        if request.group:
+            hosts.group(request).add(request.group, placed.host, times)
+            counts.forget_members(request.group_key)
+        if label_set := label_set_of(request):
+            counts.add_label_set(label_set, {placed.host: times})
 
 
 def plan_after_drain(

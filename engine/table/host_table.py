@@ -17,6 +17,7 @@ from shardsched.engine.table.state_cache import State, StateCache
 from shardsched.model.fleet import GroupMembers, Node, NodeUsage, ShardDelta
 from shardsched.model.labels.topology_counts import TopologyCounts, label_set_of
 from shardsched.model.numa.assignment import Assignment
+from shardsched.model.queue.nominees import Nominees
 from shardsched.model.request import Request
 from shardsched.model.resources import Resource
 
@@ -53,6 +54,7 @@ class HostTable(NodeTable):
         self._instances = Column(lambda row: gauges.instance_count(self._usage[row]), np.zeros(0))
         self._within_capacity = Column(self._is_within_capacity, np.zeros(0, bool))
         self.request_mix = RequestMix()
+        self.nominees = Nominees()  # The preemptors of all shards, which are read again for each batch.
         self._groups: dict[str, GroupMembers] = {}
         self._member_counts: LruCache[Vector] = LruCache(MAX_CACHED_COLUMNS)
         self.domains = DomainColumns(lambda key, read: self._attribute_column(key, read, np.intp))

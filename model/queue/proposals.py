@@ -9,6 +9,7 @@ import msgspec
 
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.fleet import PlacedInstance, Plan, ProvisionalToken
+from shardsched.model.quotas import QuotaShortfall
 from shardsched.model.request import Request
 
 T = TypeVar("T")
@@ -47,6 +48,9 @@ class SchedulingUnit(msgspec.Struct, frozen=True):
     may_preempt: bool = False  # If the unit does not fit, the worker may look for victims.
     may_nominate: bool = False  # If the unit does not fit, the worker may look for the hosts that come closest.
     is_new: bool = False  # True when this shard is first asked, so that its request-size statistics count a unit once.
+    # If this is set, the unit can be placed only after victims of its own project have freed this much quota.
+    quota_shortfall: QuotaShortfall | None = None
+    has_later_shards: bool = False  # True if more shards will be asked about the gang. They may free the quota instead.
 
 
 class ProposeRequest(msgspec.Struct, frozen=True):

@@ -35,6 +35,11 @@ class NominationRights(NamedTuple):
     usable_nominations: tuple[int, ...] = ()  # The queued requests whose nominated capacity the entry may use.
     own_nominations: Sequence[NominatedCapacity] = ()  # The capacity that is nominated for the entry itself.
     nomination_seconds: float = 0.0  # 0 unless the entry may nominate hosts and wait for their instances to leave.
+    victims_have_left: bool = False  # True if the entry has preempted, and has no victim left to wait for.
+
+    @property
+    def awaits_victims(self) -> bool:
+        return not self.victims_have_left and any(capacity.preempts for capacity in self.own_nominations)
 
 
 @dataclass
@@ -121,8 +126,9 @@ class Attempt:
 
     def _build_unit(self, entry: QueueEntry, shard: str, *, check_only: bool) -> SchedulingUnit:
         progress, rights = entry.current_attempt, self._rights[entry]
-        is_preempting = any(capacity.preempts for capacity in rights.own_nominations)
-        may_make_room = progress.may_make_room and not check_only and not is_preempting
+        may_make_room = progress.may_make_room and not check_only and not rights.awaits_victims
+        victims = (victim.request for each in self._proposals[entry].values() if each for victim in each.victims)
+        own_victims = (victim for victim in victims if victim.project == entry.waiter.project)
         is_new = not entry.was_tried_before and shard not in entry.asked_shards
         entry.asked_shards.add(shard)
         return SchedulingUnit(
@@ -134,6 +140,8 @@ class Attempt:
             may_preempt=may_make_room,
             may_nominate=may_make_room and rights.nomination_seconds > 0,
             is_new=is_new,
+            quota_shortfall=progress.quota_shortfall and progress.quota_shortfall.adjusted(removed=own_victims),
+            has_later_shards=shard != max(progress.shards),
         )
 
     def _refuse_infeasible(self) -> _Placements:
@@ -237,7 +245,8 @@ class Attempt:
         if not entry.current_attempt.fall_back(shard, proposal):
             self._result.refused[entry] = failure = entry.current_attempt.to_failure()
             rights = self._rights[entry]
-            if rights.own_nominations and rights.nomination_seconds and failure.requeue_on is not RequeueOn.BACKOFF:
+            could_replace = rights.nomination_seconds or rights.victims_have_left
+            if rights.own_nominations and could_replace and failure.requeue_on is not RequeueOn.BACKOFF:
                 self._release_nominations(entry)
 
     def _release_nominations(self, entry: QueueEntry) -> None:
@@ -247,7 +256,10 @@ class Attempt:
     def _store_refusals(self, result: AttemptResult) -> None:
         to_store: dict[QueueEntry, Refused | Failed] = {}
         for entry, failure in result.refused.items():
-            if failure.requeue_on is RequeueOn.RELEASE and self._rights[entry].own_nominations:
+            # An entry that lacks quota reserves no capacity, unless its victims may still free the quota.
+            rights = self._rights[entry]
+            is_quota_expected = rights.awaits_victims and failure.could_preempt
+            if failure.requeue_on is RequeueOn.RELEASE and rights.own_nominations and not is_quota_expected:
                 self._release_nominations(entry)
             # Limit the writes of repeated refusals, because thousands of entries may be refused without a worker call.
             is_repeat = failure.used_no_worker and getattr(entry.last_decision, "error", None) == failure.decision.error

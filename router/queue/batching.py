@@ -1,8 +1,6 @@
 """Chooses the queue entries to send to each shard, in queue order. No shard has to wait for a slow shard."""
 
-import copy
 import math
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +11,7 @@ from shardsched.router.queue.entry import QueueEntry
 _MAX_ENTRIES = 500
 _MAX_BYTES = 4 * 2**20
 _YieldsTo = Callable[[QueueEntry], QueueEntry | None]
+_LowestPriority = Callable[[str | None], float]
 
 
 @dataclass(eq=False)
@@ -38,10 +37,10 @@ class AttemptBatch:
 def find_quota_starved(entries: Iterable[QueueEntry], usage: QuotaUsage, since: float) -> dict[str | None, QueueEntry]:
     """Return each project's oldest entry that arrived before `since` and is over quota, but would fit at zero usage."""
     starved: dict[str | None, QueueEntry] = {}
-    no_usage = QuotaUsage(usage.limits, defaultdict(Counter))
     for entry in sorted((each for each in entries if each.arrived_at < since), key=lambda each: each.number):
         requests = entry.waiter.requests
-        if entry.waiter.project not in starved and usage.find_excess(requests) and not no_usage.find_excess(requests):
+        is_first = entry.waiter.project not in starved
+        if is_first and usage.find_excess(requests) and not usage.exceeds_limit_alone(requests):
             starved[entry.waiter.project] = entry
     return starved
 
@@ -54,14 +53,15 @@ def build_batches(
     usage: QuotaUsage,
     preemptors: Collection[QueueEntry],  # These entries have announced victims, so their quota is reserved.
     yields_to: _YieldsTo,  # Returns the starving entry, if any, for which an entry must leave its project's quota free.
+    lowest_priority: _LowestPriority,  # Returns the lowest priority among a project's instances.
 ) -> tuple[list[AttemptBatch], dict[QueueEntry, str]]:
     """Return the batches to start, and a message for each entry that is over its quota."""
     batches: dict[frozenset[str], AttemptBatch] = {}
     over_quota: dict[QueueEntry, str] = {}
     blocked_shards, used_shards = set(busy_shards), set[str]()
-    with_preemptors = QuotaUsage(usage.limits, copy.deepcopy(usage.used))
-    with_preemptors.spend([request for entry in preemptors for request in entry.waiter.requests])
-    with_earlier_entries = QuotaUsage(usage.limits, copy.deepcopy(with_preemptors.used))
+    with_preemptors = usage.copy()
+    with_preemptors.reserve([request for entry in preemptors for request in entry.waiter.requests])
+    with_earlier_entries = with_preemptors.copy()
     # For each shard, the highest priority of an entry that may still fall back to that shard.
     top_priority: dict[str, int] = {}
 
@@ -77,20 +77,20 @@ def build_batches(
         progress = entry.current_attempt
         requests = () if entry in preemptors else entry.waiter.requests  # A preemptor's quota is already counted.
         shards = frozenset(progress.shards)
-        excess = usage.find_excess(entry.waiter.requests)
-        if not excess and requests:
-            excess = _find_reserved_quota(entry, with_preemptors, yields_to)
-        if excess:
-            over_quota[entry] = excess
+        shortfall = (with_preemptors if requests else usage).find_shortfall(entry.waiter.requests)
+        progress.quota_shortfall = shortfall
+        if refusal := _find_quota_refusal(entry, usage, entry in preemptors, yields_to, lowest_priority):
+            over_quota[entry] = refusal
             continue
         if not shards.isdisjoint(slow_shards):
             continue
         expect(entry, progress.later_shards - shards)
-        if with_earlier_entries.find_excess(requests):
+        if not shortfall and with_earlier_entries.find_excess(requests):
             # Postpone this entry, because whether it is over quota depends on the outcome of the earlier entries.
             expect(entry, shards)
             continue
-        with_earlier_entries.spend(requests)
+        # An entry that has found no victims before must not delay its project's other entries on every retry.
+        with_earlier_entries.spend(() if shortfall and entry.backoff.failure else requests)
         is_outranked = any(top_priority.get(shard, -math.inf) > entry.waiter.priority for shard in shards)
         is_free = blocked_shards.isdisjoint(shards) and (shards in batches or used_shards.isdisjoint(shards))
         may_send = is_free and not is_outranked
@@ -102,10 +102,16 @@ def build_batches(
     return list(batches.values()), over_quota
 
 
-def _find_reserved_quota(entry: QueueEntry, with_preemptors: QuotaUsage, yields_to: _YieldsTo) -> str | None:
-    if excess := with_preemptors.find_excess(entry.waiter.requests):
-        return f"{excess}, counting the quota reserved for its preemptors"
-    if starved_entry := yields_to(entry):
+def _find_quota_refusal(
+    entry: QueueEntry, usage: QuotaUsage, is_preemptor: bool, yields_to: _YieldsTo, lowest_priority: _LowestPriority
+) -> str | None:
+    """Return why the entry's quota keeps it from being sent to a shard. It is sent if victims might free the quota."""
+    waiter = entry.waiter
+    if shortfall := entry.current_attempt.quota_shortfall:
+        is_hopeless = entry.backoff.shards_without_preemption or usage.exceeds_limit_alone(waiter.requests)
+        may_preempt = not is_hopeless and (is_preemptor or lowest_priority(waiter.project) < waiter.priority)
+        return None if may_preempt else shortfall.message
+    if not is_preemptor and (starved_entry := yields_to(entry)):
         starved_entry.has_quota_reserved = True
         return f"its project's freed quota is reserved for {starved_entry.waiter.requests[0].id!r}"
     return None

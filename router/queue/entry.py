@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from shardsched.db.queue.events import ClusterEvents
 from shardsched.db.queue.tickets import TicketRow, waiter_of
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.queue.proposals import Proposal, RequeueOn, shapes_of
+from shardsched.model.quotas import QuotaShortfall
 from shardsched.model.request import Request
 from shardsched.router.routing.routed_request import RoutedRequest, ShardOrder, allows_fallback, combine_refusals
 
@@ -22,6 +25,7 @@ class AttemptFailure(NamedTuple):
     applies_to_shape: bool = False  # True if entries with identical requests would fail too.
     could_nominate_in: frozenset[str] = frozenset()  # The shards in which setting capacity aside might help.
     used_no_worker: bool = False  # True if the attempt took no worker's time.
+    could_preempt: bool = False  # True if a shard that was asked has preemption, and victims there might help.
 
 
 class AttemptProgress:
@@ -35,6 +39,7 @@ class AttemptProgress:
         self.may_make_room = not any(order.shards[1:] for order in orders)
         self.passed_fit_check = False
         self.lost_races = 0
+        self.quota_shortfall: QuotaShortfall | None = None  # The quota that victims must free.
         self._refusals: dict[str, Proposal] = {}
 
     @property
@@ -55,7 +60,10 @@ class AttemptProgress:
     def fall_back(self, shard: str, proposal: Proposal) -> bool:
         """Record a refusal, and return whether there is anything left to try."""
         self.record_refusal(shard, proposal)
-        if not (refusal := proposal.refusal) or not allows_fallback(refusal):
+        if (refusal := proposal.refusal) and refusal.error is ErrorCode.OVER_QUOTA:
+            # Unlike `schedule`, the queue may find victims that free the quota in another shard.
+            refusal = replace(refusal, error=ErrorCode.NO_VALID_HOST)
+        if not refusal or not allows_fallback(refusal):
             return False
         movable = [routed for routed in self.routed if routed.shards[0] == shard and routed.can_fall_back(refusal)]
         # If the unplaced requests have no other shard, move the rest of the gang, which may free enough capacity.
@@ -75,7 +83,8 @@ class AttemptProgress:
 
     def to_failure(self) -> AttemptFailure:
         proposals = self._refusals
-        refusals = [proposal.refusal for proposal in proposals.values() if proposal.refusal]
+        # Several shards may report the same excess of quota.
+        refusals = list({each.refusal.message: each.refusal for each in proposals.values() if each.refusal}.values())
         return AttemptFailure(
             combine_refusals(refusals),
             max(proposal.requeue_on for proposal in proposals.values()),
@@ -83,6 +92,7 @@ class AttemptProgress:
             all(proposal.applies_to_shape for proposal in proposals.values()),
             frozenset(shard for shard, proposal in proposals.items() if proposal.could_nominate),
             all(refusal.error is ErrorCode.SHARD_UNAVAILABLE for refusal in refusals),
+            any(proposal.could_preempt for proposal in proposals.values()),
         )
 
 
@@ -92,6 +102,8 @@ class BackoffState:
     failure_count: int = 0
     retry_at: float = 0.0
     unschedulable_since: float = 0.0
+    # The entry's shards, once they have all answered that they cannot preempt to free its quota.
+    shards_without_preemption: frozenset[str] = frozenset()
     # The indexes of unschedulable entries that this entry is in.
     indexes: list[dict[int, "QueueEntry"]] = field(default_factory=list)
     missed_events: list[ClusterEvents] = field(default_factory=list)  # The events during the current attempt.

@@ -139,7 +139,10 @@ class QueueRunner:
         slow = {shard for shard, (_, since) in self._busy.items() if since < slow_before}
         preemptors = scheduling_queue.preemptors()
         yields_to = self._starved_entry_finder(quota_usage, now)
-        batches, excesses = build_batches(ordered, in_flight, self._busy, slow, quota_usage, preemptors, yields_to)
+        lowest_priority = functools.cache(self._ledger.queue.lowest_priority)
+        batches, excesses = build_batches(
+            ordered, in_flight, self._busy, slow, quota_usage, preemptors, yields_to, lowest_priority
+        )
         refused = unrouted | {entry: _over_quota(entry, excess) for entry, excess in excesses.items()}
         for start in range(0, len(refused), _REFUSALS_PER_ATTEMPT):
             chunk = dict(list(refused.items())[start : start + _REFUSALS_PER_ATTEMPT])
@@ -246,9 +249,13 @@ class QueueRunner:
                 usable_nominations.update(owner.ticket_numbers)
         # Let the entry nominate again if the hosts have changed, because its nomination may be on the wrong nodes.
         is_outdated = bool(nominations) and not nominations[0].preempts and entry.backoff.failure is None
+        # A starving gang may have preempted in one shard, and may still wait for instances to leave in another.
+        victims_have_left = entry in scheduling_queue.preemptors_without_victims
+        is_starving = victims_have_left and 0 < settings.reserve_after <= now - entry.arrived_at
+        may_nominate = entry.may_nominate or is_outdated or is_starving
         # The nomination lasts as long as the entry has waited, so it eventually outlasts the instances in the way.
-        seconds = max(now - entry.arrived_at, settings.preemption_hold) if entry.may_nominate or is_outdated else 0.0
-        return NominationRights(tuple(sorted(usable_nominations)), nominations, seconds)
+        seconds = max(now - entry.arrived_at, settings.preemption_hold) if may_nominate else 0.0
+        return NominationRights(tuple(sorted(usable_nominations)), nominations, seconds, victims_have_left)
 
     def _apply_result(self, batch: AttemptBatch, result: AttemptResult, *, is_last: bool) -> None:
         scheduling_queue, now = self._queue, self._now()
@@ -284,4 +291,6 @@ def _waits_for_time(entry: QueueEntry) -> bool:
 
 def _over_quota(entry: QueueEntry, excess: str) -> AttemptFailure:
     refusal = quota_refusal(min(entry.current_attempt.shards), 0, excess)
-    return AttemptFailure(replace(refusal, funnel=()), RequeueOn.RELEASE, used_no_worker=True)
+    # New rules in these shards may turn preemption on.
+    shards = entry.backoff.shards_without_preemption
+    return AttemptFailure(replace(refusal, funnel=()), RequeueOn.RELEASE, shards, used_no_worker=True)

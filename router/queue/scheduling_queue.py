@@ -1,21 +1,22 @@
 """Tracks whether each queue entry is active, in flight, or unschedulable until a cluster event wakes the entry."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 
 from shardsched.conf.settings import QueueSettings
 from shardsched.db.queue.events import ClusterEvents, QueueUpdate
 from shardsched.db.queue.tickets import by_gang
-from shardsched.model.decision import Refused
 from shardsched.model.queue.proposals import NominatedCapacity, RequeueOn
 from shardsched.model.queue.tickets import TicketStatus
+from shardsched.router.queue.capacity_index import CapacityIndex, largest_amounts, might_fit
 from shardsched.router.queue.entry import AttemptFailure, QueueEntry
 
 # The rate limit for retries of entries that keep failing. Entries with identical requests count as one.
 _RETRIES_PER_SECOND = 50
 # An unschedulable entry is retried after this long, in case something changed that the ledger does not show.
 _MAX_UNSCHEDULABLE_SECONDS = 300
+# These orders never put an entry before an older one with identical requests. Another plugin might.
+_ORDERS_BY_AGE = ("Priority", "FairShare")
 _Missed = Sequence[ClusterEvents]
 
 
@@ -27,12 +28,12 @@ class SchedulingQueue:
         self.active: dict[int, QueueEntry] = {}
         self.in_flight: dict[int, QueueEntry] = {}
         self.nominations: dict[int, list[NominatedCapacity]] = {}  # The capacity that is set aside, by ticket number.
+        # The preemptors that had no victim left to wait for at the last poll, if no nomination has changed since.
+        self.preemptors_without_victims: set[QueueEntry] = set()
         self._by_ticket: dict[int, QueueEntry] = {}
         self._unschedulable: dict[int, QueueEntry] = {}
         self._by_event: dict[RequeueOn, dict[int, QueueEntry]] = {RequeueOn.RELEASE: {}, RequeueOn.ANY_CHANGE: {}}
-        # The entries that lack capacity, by shard and resource class, and the smallest amount that any of them needs.
-        self._short_of_capacity: dict[str, dict[str, dict[int, QueueEntry]]] = defaultdict(lambda: defaultdict(dict))
-        self._smallest_need: dict[tuple[str, str], float] = {}
+        self._short_of_capacity = CapacityIndex()
         self._rate_limited_until = 0.0
 
     def __bool__(self) -> bool:
@@ -52,9 +53,8 @@ class SchedulingQueue:
 
     def shards_short_of_capacity(self) -> set[str]:
         """Return the shards in which freed capacity could help an entry."""
-        unschedulable = {shard for shard, by_class in self._short_of_capacity.items() if any(by_class.values())}
         in_attempts = (routed for entry in self._mid_attempt() for routed in entry.current_attempt.routed)
-        return unschedulable.union(*(routed.shard_order.shards for routed in in_attempts))
+        return self._short_of_capacity.shards().union(*(routed.shard_order.shards for routed in in_attempts))
 
     def is_below_retry_rate(self, now: float) -> bool:
         """Return whether retries are below their rate limit, so that an entry may be tried before its backoff ends."""
@@ -70,11 +70,14 @@ class SchedulingQueue:
             self._by_ticket.update(dict.fromkeys(entry.ticket_numbers, entry))
         self.set_nominations(update.nominations, update.now)
         self._apply_events(update.events)
+        self._wake_preemptors(update)
 
     def entries_over_quota(self) -> Iterable[QueueEntry]:
         return self._by_event[RequeueOn.RELEASE].values()
 
     def remove(self, entry: QueueEntry) -> None:
+        if not self._short_of_capacity.includes(entry):
+            self._wake_next_like(entry)
         self._remove_from_indexes(entry)
         self._release_reserved_quota(entry)
         for table in (self.active, self.in_flight):
@@ -121,7 +124,7 @@ class SchedulingQueue:
         for entry in list(self.active.values()):
             failure = entry.backoff.failure
             is_short = failure and failure.requeue_on is RequeueOn.FREE_CAPACITY and failure.shards == {shard}
-            if failure and is_short and not entry.may_nominate and not _might_fit(entry, most_free, math.inf):
+            if failure and is_short and not entry.may_nominate and not might_fit(entry, most_free, math.inf):
                 entry.progress = None
                 self._add_to_indexes(entry, failure, now)
 
@@ -169,7 +172,7 @@ class SchedulingQueue:
         return any_promoted
 
     def set_nominations(self, nominated: Sequence[NominatedCapacity], now: float) -> None:
-        before, self.nominations = self.nominations, {}
+        before, self.nominations, self.preemptors_without_victims = self.nominations, {}, set()
         for capacity in nominated:
             self.nominations.setdefault(capacity.ticket, []).append(capacity)
         for number in before.keys() - self.nominations.keys():
@@ -178,6 +181,18 @@ class SchedulingQueue:
                 entry.waiting_since = now if before[number][0].expires_at <= now else entry.arrived_at
                 entry.backoff.retry_at = 0.0
                 self._wake(entry, forget_failure=True)
+
+    def _wake_preemptors(self, update: QueueUpdate) -> None:
+        """Wake the preemptors whose victims have left. A victim may have freed only quota or a topology domain."""
+        tickets, node_ids = update.leaving_victims
+
+        def is_waiting(capacity: NominatedCapacity) -> bool:
+            return capacity.ticket in tickets or capacity.node_id in node_ids or capacity.expires_at <= update.now
+
+        for entry in self.preemptors():
+            if not any(map(is_waiting, self.nominations_of(entry))):
+                self.preemptors_without_victims.add(entry)
+                self._wake(entry)
 
     def _mid_attempt(self) -> list[QueueEntry]:
         """Return the entries in the middle of an attempt, whose refusals may be stale when the attempt ends."""
@@ -193,13 +208,7 @@ class SchedulingQueue:
         for entry in self._mid_attempt():
             entry.backoff.missed_events.append(events)
         woken = [*self._by_event[RequeueOn.ANY_CHANGE].values(), *(self.entries_over_quota() if events.freed else ())]
-        for shard, free_amounts in events.freed.items():
-            if not free_amounts:
-                continue
-            most_free = _largest_amounts(free_amounts)
-            for name, entries in self._short_of_capacity[shard].items():
-                if most_free.get(name, 0) >= self._smallest_need[shard, name]:
-                    woken += [entry for entry in entries.values() if _might_fit(entry, most_free, 0)]
+        woken += self._short_of_capacity.helped_by(events.freed)
         if events.changed_shards:
             for entry in [*self._unschedulable.values(), *self.active.values()]:
                 if _shards_changed(entry, events):
@@ -214,6 +223,8 @@ class SchedulingQueue:
         backoff.failure_count += 1
         if failure.requeue_on is not RequeueOn.RELEASE:
             self._release_reserved_quota(entry)
+        elif not failure.could_preempt:
+            backoff.shards_without_preemption = failure.shards
         if due is None:
             doublings = 0 if nominated else min(backoff.failure_count - 1, 32)
             longest = max(settings.max_backoff, settings.initial_backoff)
@@ -223,6 +234,7 @@ class SchedulingQueue:
                 due = max(due, self._rate_limited_until) if backoff.failure_count > 2 else due
         if any(capacity.preempts for capacity in nominated) and failure.requeue_on is not RequeueOn.BACKOFF:
             failure, due = failure._replace(requeue_on=RequeueOn.FREE_CAPACITY), now
+            self._wake_next_like(entry)
         if entry.may_nominate:
             entry.may_nominate, entry.waiting_since = False, now
         backoff.retry_at, backoff.missed_events, entry.progress = due, [], None
@@ -240,12 +252,10 @@ class SchedulingQueue:
             return
         del self.active[entry.number]
         backoff.indexes = [self._unschedulable]
-        if failure.requeue_on is RequeueOn.FREE_CAPACITY:
-            name, amount = _scarcest(entry, failure)
-            for shard in failure.shards:
-                index = self._short_of_capacity[shard][name]
-                self._smallest_need[shard, name] = min(amount, self._smallest_need[shard, name]) if index else amount
-                backoff.indexes.append(index)
+        could_preempt_capacity = failure.requeue_on is RequeueOn.ANY_CHANGE and failure.applies_to_shape
+        if failure.requeue_on is RequeueOn.FREE_CAPACITY or could_preempt_capacity:
+            follows_identical = self.settings.order in _ORDERS_BY_AGE and not self._uses_nominations(entry)
+            self._short_of_capacity.add(entry, failure, follows_identical=follows_identical)
         elif failure.requeue_on is not RequeueOn.HOST_CHANGE:
             backoff.indexes.append(self._by_event[failure.requeue_on])
         for index in backoff.indexes:
@@ -259,11 +269,16 @@ class SchedulingQueue:
 
     def _wake(self, entry: QueueEntry, *, forget_failure: bool = False) -> None:
         if forget_failure:
-            entry.backoff.failure = None
+            entry.backoff.failure, entry.backoff.shards_without_preemption = None, frozenset()
         if self._remove_from_indexes(entry):
             self.active[entry.number] = entry
 
+    def _wake_next_like(self, entry: QueueEntry) -> None:
+        for other in self._short_of_capacity.next_like(entry):
+            self._wake(other)
+
     def _remove_from_indexes(self, entry: QueueEntry) -> bool:
+        self._short_of_capacity.discard(entry)
         indexes, entry.backoff.indexes = entry.backoff.indexes, []
         for index in indexes:
             del index[entry.number]
@@ -280,25 +295,5 @@ def _shards_changed(entry: QueueEntry, events: ClusterEvents) -> bool:
 
 def _is_helped(entry: QueueEntry, failure: AttemptFailure, events: ClusterEvents) -> bool:
     if failure.requeue_on is RequeueOn.FREE_CAPACITY:
-        return any(_might_fit(entry, _largest_amounts(events.freed.get(shard, ())), 0) for shard in failure.shards)
+        return any(might_fit(entry, largest_amounts(events.freed.get(shard, ())), 0) for shard in failure.shards)
     return bool(events.freed) if failure.requeue_on is RequeueOn.RELEASE else failure.requeue_on is RequeueOn.ANY_CHANGE
-
-
-def _scarcest(entry: QueueEntry, failure: AttemptFailure) -> tuple[str, int]:
-    """Return the resource class that every host lacked, and the amount needed. A gang gets "", for any class."""
-    request, *others = entry.waiter.requests
-    funnel = failure.decision.funnel if isinstance(failure.decision, Refused) else ()
-    name = funnel[-1].step if funnel and not others else ""
-    return (name, request.resources[name]) if name in request.resources else ("", 0)
-
-
-def _largest_amounts(free_amounts: Iterable[Mapping[str, int]]) -> dict[str, float]:
-    most: dict[str, float] = {}
-    for amounts in free_amounts:
-        most |= {name: amount for name, amount in amounts.items() if amount > most.get(name, 0)}
-    return most
-
-
-def _might_fit(entry: QueueEntry, free: Mapping[str, float], default_free: float) -> bool:
-    needs = (request.resources.items() for request in entry.waiter.requests)
-    return any(all(amount <= max(0, free.get(name, default_free)) for name, amount in need) for need in needs)

@@ -16,12 +16,15 @@ from shardsched.db.queue.store import QueueStore
 from shardsched.engine.framework.advice_results import AdviceNeeded, AdviceRequest, AdvisorResults
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.no_fit import NoFit
+from shardsched.engine.queue.backtracking import Backtracking
+from shardsched.engine.queue.eviction import Eviction, EvictionPlanner
 from shardsched.engine.queue.gang_planner import GangFailure, GangPlanner
+from shardsched.engine.queue.occupancy import Occupancy
 from shardsched.engine.queue.preemption_dry_run import plan_after_drain
-from shardsched.engine.queue.victims import Occupancy, preempt
-from shardsched.model.decision import Failed
-from shardsched.model.errors import Conflict, InvalidInput, PluginFailed
+from shardsched.model.decision import Failed, Refused
+from shardsched.model.errors import Conflict, ErrorCode, InvalidInput, PluginFailed
 from shardsched.model.fleet import Plan
+from shardsched.model.queue.nominees import Nominee
 from shardsched.model.queue.proposals import (
     NominatedCapacity,
     Proposal,
@@ -31,13 +34,16 @@ from shardsched.model.queue.proposals import (
     SchedulingUnit,
     shapes_of,
 )
+from shardsched.model.quotas import QuotaShortfall
+from shardsched.model.request import Request
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.state import ShardState
 
 LOG = logging.getLogger(__name__)
 
-# Limit the searches for victims per message, because they are slow and other callers wait for the worker meanwhile.
-_MAX_PREEMPTION_SEARCHES = 16
+# Other callers wait for the worker while it backtracks or looks for victims, so that work is limited in each message.
+# It is counted in searches for one instance's host.
+_MAX_WORK = 3000
 _Advice = Mapping[str, AdvisorResults]
 
 
@@ -56,7 +62,11 @@ class ProposalBuilder:
         usable = {number for unit in message.units for number in unit.usable_nominations}
         self._nominations = queue.read_nominations(usable) if usable else []
         self._refused: dict[object, _CachedRefusal] = {}
-        self._searches = 0
+        # The remarks on the units that have found no victims since the table last changed.
+        self._without_victims: dict[object, str] = {}
+        # For each project, the request of every instance that this message adds to its usage.
+        self._charged: dict[str | None, list[Request]] = {}
+        self._work = 0.0
         self._undo = ExitStack()
 
     def build(self) -> ProposeResponse:
@@ -64,7 +74,7 @@ class ProposalBuilder:
         with self._undo:
             for unit in self._message.units:
                 # At the search limit, postpone all remaining units, so that none takes an earlier unit's capacity.
-                proposals.append(self._propose(unit) if self._searches < _MAX_PREEMPTION_SEARCHES else None)
+                proposals.append(self._propose(unit) if self._work < _MAX_WORK else None)
                 if self._message.check_only:
                     self._undo.close()
             return ProposeResponse(proposals, self._most_free())
@@ -92,13 +102,32 @@ class ProposalBuilder:
             return Proposal(refusal=Failed.of(error, self._state.shard), requeue_on=requeue_on)
         finally:
             self._count_nominations(usable, 1)
-        if proposal.plans and usable and not self._message.check_only:
-            node_ids = {selection.node.id for plan in proposal.plans for selection in plan.selections}
-            self._displace(displaced_by(usable, unit.tickets, node_ids))
+        if proposal.plans and not self._message.check_only:
+            self._record_plans(unit, proposal, usable)
         return proposal
 
+    def _record_plans(self, unit: SchedulingUnit, proposal: Proposal, usable: Sequence[NominatedCapacity]) -> None:
+        """Let the later units of the message see the effects that the plans have outside the host table's usage."""
+        self._without_victims.clear()
+        nominees = self._state.hosts.nominees
+        # The queue has already counted the quota of a unit that has preempted.
+        has_preempted = any(each.preempts and each.ticket in unit.tickets for each in usable)
+        for request, selections in ((plan.request, plan.selections) for plan in proposal.plans):
+            if not has_preempted and (proposal.victims or not proposal.refusal):
+                self._charged.setdefault(request.project, []).extend([request] * len(selections))
+            nominees.remove(request)
+            for selection in selections if proposal.victims else ():
+                nominees.add(Nominee(request, selection.node.host, selection.node.labels))
+        if usable:
+            node_ids = {selection.node.id for plan in proposal.plans for selection in plan.selections}
+            self._displace(displaced_by(usable, unit.tickets, node_ids))
+
     def _decide(self, unit: SchedulingUnit) -> Proposal:
-        outcome = self._planner.place(unit.requests)
+        if unit.quota_shortfall:
+            proposal = self._handle_over_quota(unit, unit.quota_shortfall)
+            if proposal.plans or not (unit.may_preempt and unit.has_later_shards):
+                return proposal
+        outcome = self._place(unit.requests)
         if isinstance(outcome, GangFailure):
             return self._handle_no_fit(unit, outcome)
         with ExitStack() as unless_proposed:
@@ -110,6 +139,33 @@ class ProposalBuilder:
             if proposal.plans:
                 self._undo.push(unless_proposed.pop_all())
             return proposal
+
+    def _place(self, requests: Sequence[Request]) -> list[Plan] | GangFailure:
+        outcome = self._planner.place(requests)
+        has_many_instances = len(requests) > 1 or len(requests[0].instances) > 1
+        if not (isinstance(outcome, GangFailure) and has_many_instances and self._planner.preemption_plugins):
+            return outcome
+        # Nothing may be preempted for a unit that fits, and a preemptor must find the placement that its victims allow.
+        search = Backtracking(self._planner, requests)
+        plans = search.place()
+        self._work += search.steps
+        return plans or outcome
+
+    def _handle_over_quota(self, unit: SchedulingUnit, shortfall: QuotaShortfall) -> Proposal:
+        refusal = Refused(shard=self._state.shard, error=ErrorCode.OVER_QUOTA, message=shortfall.message, funnel=())
+        proposal = Proposal(
+            refusal=refusal,
+            requeue_on=RequeueOn.RELEASE,
+            unplaced_ids=tuple(request.id for request in unit.requests),
+            could_preempt=bool(self._planner.preemption_plugins),
+            has_stale_nomination=self._has_stale_nomination(unit),
+        )
+        if not (proposal.could_preempt and unit.may_preempt):
+            return proposal
+        shortfall = shortfall.adjusted(added=self._charged.get(unit.requests[0].project, ())) or shortfall
+        if isinstance(eviction := self._preempt(unit, shortfall.amounts), Eviction):
+            return self._propose_eviction(proposal, eviction)
+        return replace(proposal, refusal=replace(refusal, message=f"{refusal.message}. {eviction}"))
 
     def _handle_no_fit(self, unit: SchedulingUnit, failure: GangFailure) -> Proposal:
         could_preempt = failure.requeue_on > RequeueOn.HOST_CHANGE and bool(self._planner.preemption_plugins)
@@ -124,13 +180,10 @@ class ProposalBuilder:
             could_nominate=failure.could_nominate,
             has_stale_nomination=self._has_stale_nomination(unit),
         )
-        if could_preempt and unit.may_preempt and self._occupancy.by_node:
-            self._searches += 1
-            if eviction := preempt(self._planner, unit.requests, unit.priority, self._occupancy):
-                proposal = replace(proposal, victims=tuple(eviction.victims))
-                return self._nominate(proposal, eviction.plans, eviction.whole_nodes)
-            remark = "No instances of a lower priority that may be preempted would free enough capacity"
-            no_fit = no_fit.with_remark(remark)
+        if could_preempt and unit.may_preempt and self._occupancy.occupants:
+            if isinstance(eviction := self._preempt(unit, {}), Eviction):
+                return self._propose_eviction(proposal, eviction)
+            no_fit = no_fit.with_remark(eviction)
             proposal = replace(proposal, refusal=no_fit.to_refusal(failure.requests[0]))
         may_drain = failure.could_nominate and unit.may_nominate
         if may_drain and (plans := plan_after_drain(self._planner, unit.requests, cache(self._queue.instances_on))):
@@ -138,6 +191,22 @@ class ProposalBuilder:
         if proposal.applies_to_shape:
             self._refused[_refusal_key(unit)] = _CachedRefusal(unit, proposal, no_fit)
         return proposal
+
+    def _preempt(self, unit: SchedulingUnit, quota_shortfall: Mapping[str, int]) -> Eviction | str:
+        key = _refusal_key(unit), *quota_shortfall.items()
+        if remark := self._without_victims.get(key):
+            return remark
+        planner = EvictionPlanner(self._planner, self._occupancy)
+        outcome = planner.preempt(unit.requests, unit.priority, quota_shortfall)
+        self._work += planner.work
+        if isinstance(outcome, str):
+            self._without_victims[key] = outcome
+        return outcome
+
+    def _propose_eviction(self, proposal: Proposal, eviction: Eviction) -> Proposal:
+        requeue_on = max(proposal.requeue_on, RequeueOn.ANY_CHANGE)
+        proposal = replace(proposal, victims=tuple(eviction.victims), requeue_on=requeue_on)
+        return self._nominate(proposal, eviction.plans, eviction.whole_nodes)
 
     def _has_stale_nomination(self, unit: SchedulingUnit) -> bool:
         hosts = self._state.hosts
@@ -149,7 +218,8 @@ class ProposalBuilder:
     def _occupancy(self) -> Occupancy:
         priority = max(unit.priority for unit in self._message.units if unit.may_preempt)
         candidates = self._queue.preemption_candidates(self._state.shard, priority)
-        return Occupancy(candidates.instances, *candidates.notified_victims, candidates.budget_statuses)
+        hosts = self._state.hosts
+        return Occupancy(hosts, candidates.instances, *candidates.notified_victims, candidates.budget_statuses)
 
     def _nominate(self, proposal: Proposal, plans: Sequence[Plan], whole_nodes: Iterable[int]) -> Proposal:
         """Propose a nomination, and record it in the host table so that later units cannot use the capacity."""
@@ -210,4 +280,5 @@ class _CachedRefusal(NamedTuple):
 
 
 def _refusal_key(unit: SchedulingUnit) -> object:
-    return shapes_of(unit.requests), unit.usable_nominations, unit.may_preempt, unit.may_nominate
+    rights = unit.usable_nominations, unit.may_preempt, unit.may_nominate
+    return shapes_of(unit.requests), unit.priority, unit.quota_shortfall is None, *rights

@@ -1,7 +1,12 @@
 """Helpers that submit requests, read their tickets and advance the queue's time."""
 
+from contextlib import closing, contextmanager
+
 from harness.deployments import request
 from shardsched.db.schema import evictions, reservations, tickets
+from shardsched.router.queue.runner import QueueRunner
+from shardsched.router.router import Router
+from shardsched.shards.local import LocalWorkers
 
 ROUTES = """
 [router]
@@ -49,6 +54,17 @@ def pass_time(cloud, seconds):
         cloud.run_sql(table.update().values(expires_at=table.c.expires_at - seconds))
     cloud.client.release([])
     list(cloud.client.pending())
+
+
+@contextmanager
+def lasting_queue(cloud):
+    """Yield a function that runs the queue. As in a router service, the queue keeps its state between the runs."""
+    settings = cloud.loaded.settings
+    workers = LocalWorkers(cloud.ledger, settings)
+    with closing(workers), closing(Router(settings.router, cloud.ledger, workers)) as router:
+        runner = QueueRunner(router, cloud.ledger, settings.rules)
+        runner.run_until_idle()
+        yield runner.run_until_idle
 
 
 def unsent_notifications(cloud):

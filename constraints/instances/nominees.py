@@ -1,0 +1,71 @@
+"""Keeps a request from breaking the rules of a preemptor, whose victims would then have stopped for nothing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardsched.constraints.base import Constraint
+from shardsched.engine.columns import Mask
+from shardsched.engine.plugins.base import Filter
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted
+from shardsched.model.labels import relations
+from shardsched.model.labels.topology_counts import domain_of, required_affinity
+from shardsched.model.plugins import Rules
+from shardsched.model.queue.nominees import Nominee
+from shardsched.model.request import Request
+
+
+class NomineeRules(Constraint):
+    """The commit does not check this again. A preemptor that loses such a race chooses new victims."""
+
+    def applies(self, request: Request) -> bool:
+        return relations.has_relations(request)
+
+    def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
+        # A preemptor was checked against the earlier nominees, and the later ones were checked against it.
+        if hosts.nominees.includes(request) or (request.change and request.change.is_in_place):
+            return ()
+        filters = []
+        for nominees in hosts.nominees.of_project(request.project):
+            other = nominees[0].request
+            # A spread may have no room for one more instance, so its whole domain is reserved.
+            apart = relations.spread_keys(other, request) | relations.spread_keys(request, other)
+            apart |= relations.anti_affinity_keys(request, other)
+            together = _keys_to_join(hosts, request, other)
+            filters += [ReservedDomains(nominees, over, must_join=False) for over in sorted(apart)]
+            filters += [ReservedDomains(nominees, over, must_join=True) for over in together]
+        return filters
+
+
+class ReservedDomains(Filter):
+    """Passes the hosts outside the nominees' topology domains, or with `must_join` the hosts inside them."""
+
+    name = "held"
+
+    def __init__(self, nominees: Sequence[Nominee], over: str, *, must_join: bool) -> None:
+        self._nominees, self._over, self._must_join = nominees, over, must_join
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        codes, code_of = hosts.domains.codes(self._over), hosts.domains.numbering(self._over).code_of
+        domains = {domain_of(nominee.host, nominee.labels, self._over) for nominee in self._nominees} - {None}
+        return np.isin(codes, [code_of[domain] for domain in domains if domain in code_of], invert=not self._must_join)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        if self._must_join:
+            instance = quoted(self._nominees[0].request.instances[0])
+            return f"affinity needs the {self._over} that is reserved for {instance}, which waits for its victims"
+        return f"anti-affinity or a spread reserves the {self._over} of each for a request that waits for its victims"
+
+
+def _keys_to_join(hosts: HostTable, request: Request, other: Request) -> list[str]:
+    """Return the keys of the affinity rules under which the first of the two requests would decide the domain."""
+    keys = {
+        term.over
+        for term in (*required_affinity(request), *required_affinity(other))
+        if relations.is_selected(request, term) and relations.is_selected(other, term)
+        if not hosts.domains.topology_counts.matching(term).by_domain
+    }
+    if (group := other.group) and group.policy == "affinity" and request.group_key == other.group_key:
+        keys.add(group.over)
+    return sorted(keys)

@@ -1,0 +1,120 @@
+"""Places a few instances by trying every host and every order, where the greedy gang planner finds no plan."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.framework.colocation import count_fitting
+from shardsched.engine.plugins.base import Filter
+from shardsched.engine.queue.gang_planner import GangPlanner
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Plan
+from shardsched.model.labels.relations import has_relations
+from shardsched.model.request import Request, total_resources
+
+_MAX_INSTANCES = 16
+_MAX_STEPS = 200
+
+
+class _AmongNodes(Filter):
+    name = "untried"
+
+    def __init__(self, nodes: Mask) -> None:
+        self._nodes = nodes
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return self._nodes
+
+
+class Backtracking:
+    """One search. If `place` returns None and `is_cut_off` is false, the requests have no placement."""
+
+    def __init__(self, planner: GangPlanner, requests: Sequence[Request]) -> None:
+        self.steps, self.is_cut_off = 0, False
+        self._planner, self._requests = planner, requests
+        self._order_matters = any(has_relations(request) or request.needs_assignment for request in requests)
+        self._plans: list[Plan] = []  # The plan of each instance that has a host so far.
+        self._seen: set[object] = set()
+
+    def place(self) -> list[Plan] | None:
+        """Plan every request, or none. The plans are in decision order, and their usage is in the table."""
+        if not has_capacity(self._planner, self._requests, self._planner.hosts.free):
+            return None
+        if sum(len(request.instances) for request in self._requests) > _MAX_INSTANCES:
+            self.is_cut_off = True
+            return None
+        try:
+            is_placed = self._place_requests(self._requests)
+        except BaseException:
+            self._planner.withdraw(self._plans)
+            raise
+        return self._merged_plans() if is_placed else None
+
+    def _place_requests(self, waiting: Sequence[Request]) -> bool:
+        if not waiting:
+            return True
+        candidates = waiting if self._order_matters else waiting[:1]
+        distinct = {(request.shape, len(request.instances)): request for request in candidates}.values()
+        return any(self._place_instances(it, 0, [other for other in waiting if other is not it]) for it in distinct)
+
+    def _place_instances(self, request: Request, index: int, later: Sequence[Request]) -> bool:
+        if index == len(request.instances):
+            return self._place_requests(later)
+        planner, single = self._planner, replace(request, instances=(request.instances[index],))
+        untried = planner.engine(single).passing_nodes(single)
+        while untried.any():
+            if self.steps == _MAX_STEPS:
+                self.is_cut_off = True
+                return False
+            self.steps += 1
+            if not isinstance(plan := planner.search(single, [_AmongNodes(untried)]), Plan):
+                return False
+            self._plans.append(plan)
+            if self._is_new_state(later) and self._place_instances(request, index + 1, later):
+                return True
+            planner.withdraw([self._plans.pop()])
+            untried[planner.hosts.row_of(plan.selections[0].node)] = False
+        return False
+
+    def _is_new_state(self, later: Sequence[Request]) -> bool:
+        # The sort is stable, because the order of the instances on one node decides which CPUs each of them gets.
+        by_node = sorted(self._plans, key=lambda plan: plan.selections[0].node.id)
+        state = tuple((plan.selections[0].node.id, plan.request.id) for plan in by_node), *(it.id for it in later)
+        is_new = state not in self._seen
+        self._seen.add(state)
+        return is_new
+
+    def _merged_plans(self) -> list[Plan]:
+        parts: dict[str, list[Plan]] = {}
+        for plan in self._plans:
+            parts.setdefault(plan.request.id, []).append(plan)
+        requests = {request.id: request for request in self._requests}
+        return [
+            replace(
+                plans[0],
+                request=requests[request_id],
+                # An instance's alternates must not be the hosts of the request's other instances.
+                selections=tuple(replace(plan.selections[0], alternates=()) for plan in plans),
+                scores=tuple(score for plan in plans for score in plan.scores),
+            )
+            for request_id, plans in parts.items()
+        ]
+
+
+def has_capacity(planner: GangPlanner, requests: Sequence[Request], available: Callable[[str], Vector]) -> bool:
+    """Return False if the `available` amounts are too small for the requests, whatever their other rules allow."""
+    counts: Counter[bytes] = Counter()
+    for request in requests:
+        counts[request.shape] += len(request.instances)
+    usable = np.zeros(len(planner.hosts), bool)
+    for shape, request in {request.shape: request for request in requests}.items():
+        fitting = np.where(
+            planner.eligible_nodes(request), count_fitting(planner.hosts, available, request.resources), 0
+        )
+        if fitting.sum() < counts[shape]:
+            return False
+        usable |= fitting > 0
+    return all(np.maximum(available(name), 0)[usable].sum() >= n for name, n in total_resources(requests).items())

@@ -1,0 +1,181 @@
+"""The instances that preemption may choose from, with columns of the capacity that they would free on each node."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import PlacedInstance
+from shardsched.model.queue.disruption_budgets import DisruptionsAllowed, DisruptionStatus
+from shardsched.model.request import Request
+
+# The highest priority among the new victims, their number of instances, and the sum of their priorities.
+Cost = tuple[float, float, float]
+NO_COST: Cost = (-math.inf, 0, 0)
+
+
+@dataclass(eq=False)
+class Occupant:
+    """The unit of preemption, which is an instance or a whole gang."""
+
+    instances: Sequence[PlacedInstance]
+    priority: int
+    is_leaving: bool  # True if the occupant has already been chosen as a victim.
+
+    @property
+    def level(self) -> float:
+        """The priority by which victims are compared. An occupant that is leaving anyway comes before all others."""
+        return -math.inf if self.is_leaving else self.priority
+
+    @cached_property
+    def has_budget(self) -> bool:
+        return any(placed.request.disruption_budget for placed in self.instances)
+
+    def frees(self, node_id: int) -> Counter[str]:
+        freed: Counter[str] = Counter()
+        for placed in self.instances:
+            if placed.node_id == node_id:
+                freed.update(placed.request.resources)
+        return freed
+
+
+def cost_of(victims: Iterable[Occupant]) -> Cost:
+    priorities = [occupant.priority for occupant in victims if not occupant.is_leaving for _ in occupant.instances]
+    return (max(priorities), len(priorities), sum(priorities)) if priorities else NO_COST
+
+
+class Occupancy:
+    """The occupants that may be preempted. Victims chosen for one gang count as leaving for later gangs.
+
+    The columns have an entry for each instance in the shard. They are sorted by the node's row, and then by priority.
+    """
+
+    def __init__(
+        self,
+        hosts: HostTable,
+        instances: Iterable[PlacedInstance],
+        leaving: Collection[str],
+        overdue: Collection[str],
+        budgets: Mapping[str, DisruptionStatus],
+    ) -> None:
+        self.occupants = _occupants_of(instances, leaving, overdue)
+        self._budgets_left, self._leaving, self._row_count = DisruptionsAllowed(budgets), set(leaving), len(hosts)
+        row_of_id = {node.id: row for row, node in enumerate(hosts.nodes)}
+        entries = [
+            (row_of_id[placed.node_id], occupant.priority, index, placed.request)
+            for index, occupant in enumerate(self.occupants)
+            for placed in occupant.instances
+            if placed.node_id in row_of_id
+        ]
+        entries.sort(key=lambda entry: entry[:2])
+        self._rows = np.array([entry[0] for entry in entries], np.intp)
+        self._priorities = np.array([entry[1] for entry in entries], np.float64)
+        self._owners = np.array([entry[2] for entry in entries], np.intp)
+        self._requests = [entry[3] for entry in entries]
+        self._first_entries = np.searchsorted(self._rows, np.arange(len(hosts) + 1))
+        self._index_of = {occupant: index for index, occupant in enumerate(self.occupants)}
+        self._is_leaving = np.array([occupant.is_leaving for occupant in self.occupants], bool)
+        self._sizes = np.array([len(occupant.instances) for occupant in self.occupants], np.float64)
+        self._amount_columns: dict[str, Vector] = {}
+
+    @property
+    def instance_counts(self) -> Vector:
+        """The number of instances on each node that belong to an occupant."""
+        return np.diff(self._first_entries).astype(np.float64)
+
+    def on_row(self, row: int) -> list[Occupant]:
+        owners = self._owners[self._first_entries[row] : self._first_entries[row + 1]]
+        return [self.occupants[index] for index in dict.fromkeys(owners.tolist())]
+
+    def levels(self, below: int) -> list[float]:
+        """Return the distinct levels of the occupants whose priority is below `below`, lowest first."""
+        levels: list[float] = np.unique(self._levels()[self._priorities < below]).tolist()
+        return levels
+
+    def freeable(self, resource_class: str, below: int, level: float) -> Vector:
+        """Return the amount that each node would gain if all occupants up to `level` left."""
+        return self._sum_by_row(self._amounts(resource_class) * (self._priorities < below) * (self._levels() <= level))
+
+    def rows_by_least_cost(
+        self, eligible: Mask, shortfalls: Mapping[str, Vector], below: int, excluded: Iterable[Occupant]
+    ) -> Iterator[tuple[Cost, int]]:
+        """Yield the rows where victims could free the shortfall, each with a lower bound of the cost, lowest first."""
+        is_excluded = np.zeros(len(self.occupants), bool)
+        is_excluded[[self._index_of[occupant] for occupant in excluded]] = True
+        rows, is_usable = self._rows, (self._priorities < below) & ~is_excluded[self._owners]
+        is_leaving = is_usable & self._is_leaving[self._owners]
+        is_staying = is_usable & ~is_leaving
+        missing = {name: gap - self._sum_by_row(self._amounts(name) * is_leaving) for name, gap in shortfalls.items()}
+        # An entry is sufficient if it frees enough together with the earlier entries of its node.
+        is_sufficient, needs_no_victim = is_staying.copy(), self._sum_by_row(is_leaving.astype(np.float64)) > 0
+        for name, gap in missing.items():
+            totals = np.concatenate(([0], np.cumsum(self._amounts(name) * is_staying)))
+            is_sufficient &= totals[1:] - totals[self._first_entries[rows]] >= gap[rows]
+            needs_no_victim &= gap <= 0
+        yield from ((NO_COST, row) for row in np.flatnonzero(eligible & needs_no_victim).tolist())
+        levels = self._min_by_row(self._priorities, is_sufficient)
+        candidates = np.flatnonzero(eligible & ~needs_no_victim & (levels < math.inf))
+        in_pool = is_staying & (self._priorities <= levels[rows])
+        # The victims include at least one whole occupant, and none of them frees more than the largest instance.
+        counts = self._min_by_row(self._sizes[self._owners], in_pool)[candidates]
+        for name, gap in missing.items():
+            largest = -self._min_by_row(-self._amounts(name), in_pool)[candidates]
+            counts = np.maximum(counts, np.ceil(gap[candidates] / np.maximum(largest, 1)))
+        lowest: Vector = self._min_by_row(self._priorities, in_pool)[candidates]
+        sums = np.add(levels[candidates], np.multiply(counts - 1, lowest))
+        for index in np.lexsort((sums, counts, levels[candidates])).tolist():
+            row = int(candidates[index])
+            yield (float(levels[row]), float(counts[index]), float(sums[index])), row
+
+    def allows(self, victims: Iterable[Occupant]) -> bool:
+        """Return whether the disruption budgets allow these victims."""
+        return not self._budgets_left.broken_by(self._new_disruptions(each for each in victims if each.has_budget))
+
+    def preempt(self, occupants: Sequence[Occupant]) -> None:
+        self._budgets_left.spend(self._new_disruptions(occupants))
+        for occupant in occupants:
+            occupant.is_leaving = self._is_leaving[self._index_of[occupant]] = True
+            self._leaving.update(placed.instance for placed in occupant.instances)
+
+    def _new_disruptions(self, victims: Iterable[Occupant]) -> list[Request]:
+        return [placed.request for unit in victims for placed in unit.instances if placed.instance not in self._leaving]
+
+    def _levels(self) -> Vector:
+        return np.where(self._is_leaving[self._owners], -math.inf, self._priorities)
+
+    def _amounts(self, name: str) -> Vector:
+        if name not in self._amount_columns:
+            self._amount_columns[name] = np.array([each.resources.get(name, 0) for each in self._requests], np.float64)
+        return self._amount_columns[name]
+
+    def _sum_by_row(self, values: Vector) -> Vector:
+        return np.bincount(self._rows, values, self._row_count).astype(np.float64)
+
+    def _min_by_row(self, values: Vector, among: Mask) -> Vector:
+        """Return the smallest of each node's chosen values, or infinity if the node has none."""
+        smallest, occupied = np.full(self._row_count, math.inf), np.flatnonzero(self.instance_counts)
+        smallest[occupied] = np.minimum.reduceat(np.where(among, values, math.inf), self._first_entries[occupied])
+        return smallest
+
+
+def _occupants_of(
+    instances: Iterable[PlacedInstance], leaving: Collection[str], overdue: Collection[str]
+) -> list[Occupant]:
+    """Group the instances by gang, and leave out each victim that did not stop in time, together with its gang."""
+    occupants: list[Occupant] = []
+    gangs: dict[str | None, list[PlacedInstance]] = {}
+    for placed in instances:
+        if placed.request.gang:
+            gangs.setdefault(placed.request.gang_key, []).append(placed)
+        elif placed.instance not in overdue:
+            occupants.append(Occupant([placed], placed.request.priority, placed.instance in leaving))
+    for members in gangs.values():
+        if not any(placed.instance in overdue for placed in members):
+            is_leaving = all(placed.instance in leaving for placed in members)
+            occupants.append(Occupant(members, max(placed.request.priority for placed in members), is_leaving))
+    return occupants

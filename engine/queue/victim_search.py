@@ -1,0 +1,166 @@
+"""Searches for the victims of a whole gang at once, on any node of the shard.
+
+This finds what a search of one node for one instance cannot: victims in another topology domain, victims that only a
+rule objects to, and victims that only hold quota.
+
+The departure of most occupants can only help the gang, so they are all removed together, and the needless ones are
+spared afterwards. Two kinds of occupants need a search of their subsets. The gang's affinity or spread may need the
+occupants that it counts, and a disruption budget allows only some of its members to leave.
+"""
+
+import bisect
+import math
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsched.engine.columns import Vector
+from shardsched.engine.framework.colocation import count_fitting
+from shardsched.engine.queue.backtracking import has_capacity
+from shardsched.engine.queue.occupancy import Occupancy, Occupant, cost_of
+from shardsched.engine.queue.victim_trials import OutOfWork, VictimTrials
+from shardsched.engine.queue.victims import VictimChoice
+from shardsched.model.labels import relations
+from shardsched.model.request import Request
+
+# Each set of nodes that is emptied is this many times as large as the one before.
+_GROWTH = 4
+_WORK_PER_BUDGET_CHECK = 0.1
+
+
+class _Candidates(NamedTuple):
+    """The occupants whose departure could make a difference. Only `counted` can make the gang fit less well."""
+
+    counted: list[Occupant]  # The gang's affinity or spread counts these.
+    repelling: list[Occupant]  # Anti-affinity keeps the gang away from these.
+    holding_quota: list[Occupant]
+    by_node: list[list[Occupant]]  # The occupants of each node that could take an instance, the emptiest node first.
+
+    @property
+    def uncounted(self) -> list[Occupant]:
+        return _distinct(self.repelling, self.holding_quota, *self.by_node)
+
+
+class VictimSearch:
+    def __init__(self, trials: VictimTrials, occupancy: Occupancy, priority: int) -> None:
+        self.is_cut_off = False
+        self._trials, self._occupancy, self._priority = trials, occupancy, priority
+        self._hosts, self._shapes = trials.planner.hosts, list({it.shape: it for it in trials.requests}.values())
+        # The search must be created while the table has all of its occupants.
+        self._free = {name: self._hosts.free(name).copy() for request in self._shapes for name in request.resources}
+
+    def find(self, below_level: float = math.inf) -> VictimChoice | None:
+        """Return victims whose highest priority is as low as possible, and lower than `below_level`."""
+        levels = [level for level in self._occupancy.levels(self._priority) if level < below_level]
+        low, high = bisect.bisect_left(levels, True, key=self._has_capacity), len(levels)
+        # The highest level goes first, because no lower level can succeed if it fails.
+        best, index = None, high - 1
+        try:
+            while low < high:
+                if choice := self._find_up_to(levels[index]):
+                    best, high = choice, bisect.bisect_left(levels, cost_of(choice.victims)[0])
+                else:
+                    low = index + 1
+                index = (low + high) // 2
+        except OutOfWork:
+            self.is_cut_off = True
+        return best
+
+    def _available(self, name: str, level: float) -> Vector:
+        return self._free[name] + self._occupancy.freeable(name, self._priority, level)
+
+    def _has_capacity(self, level: float) -> bool:
+        available = {name: self._available(name, level) for name in self._free}
+        return has_capacity(self._trials.planner, self._trials.requests, available.__getitem__)
+
+    def _find_up_to(self, level: float) -> VictimChoice | None:
+        trials, allows, candidates = self._trials, self._occupancy.allows, self._candidates(level)
+        uncounted = candidates.uncounted
+        if not trials.frees_quota([*candidates.holding_quota, *candidates.counted]):
+            return None
+        for victims in self._small_sets(candidates):
+            if choice := trials.try_without(victims):
+                return trials.spare_in_bulk(choice)
+        with_budget = [occupant for occupant in uncounted if occupant.has_budget]
+        without_budget = [occupant for occupant in uncounted if not occupant.has_budget]
+        for counted in self._subsets_of_counted(candidates.counted):
+            # If the gang does not fit even when the budgets are ignored, no subset of their members needs a trial.
+            if not (choice := trials.try_without([*uncounted, *counted])):
+                continue
+            if allows((choice := trials.spare_in_bulk(choice)).victims):
+                return choice
+            for members in self._allowed_subsets(with_budget, counted):
+                if choice := trials.try_without([*without_budget, *members, *counted]):
+                    return trials.spare_in_bulk(choice)
+        return None
+
+    def _small_sets(self, candidates: _Candidates) -> Iterator[list[Occupant]]:
+        """Yield sets that empty only some of the nodes. They are quick to try, and tend to have few victims."""
+        holding_quota = (occupant for occupant in candidates.holding_quota if not occupant.has_budget)
+        for_quota, _ = self._trials.take_for_quota(holding_quota)
+        node_count = self._trials.instance_count
+        while node_count < len(candidates.by_node):
+            occupants = _distinct(candidates.repelling, for_quota, *candidates.by_node[:node_count])
+            yield [occupant for occupant in occupants if not occupant.has_budget]
+            node_count *= _GROWTH
+
+    def _subsets_of_counted(self, counted: Sequence[Occupant]) -> Iterator[Sequence[Occupant]]:
+        yield ()
+        # A large shard has too many subsets, and removing all of them often leads to a set of victims at once.
+        if counted:
+            yield counted
+        yield from (subset for subset in self._allowed_subsets(counted, ()) if 0 < len(subset) < len(counted))
+
+    def _allowed_subsets(self, pool: Sequence[Occupant], others: Sequence[Occupant]) -> Iterator[Sequence[Occupant]]:
+        """Yield the subsets that the budgets allow together with `others`, smallest first."""
+        for size in range(len(pool) + 1):
+            is_any_allowed = False
+            for subset in combinations(pool, size):
+                self._trials.spend(_WORK_PER_BUDGET_CHECK)
+                if self._occupancy.allows([*others, *subset]):
+                    is_any_allowed = True
+                    yield subset
+            if not is_any_allowed:
+                return
+
+    def _candidates(self, level: float) -> _Candidates:
+        occupancy, planner = self._occupancy, self._trials.planner
+        lower = (each for each in occupancy.occupants if each.priority < self._priority and each.level <= level)
+        allowed = [occupant for occupant in lower if not occupant.has_budget or occupancy.allows([occupant])]
+        self._trials.spend(len(occupancy.occupants) / 200)
+        # Instances with equal requests share one object, so each distinct request is compared with the gang once.
+        requests = {id(placed.request): placed.request for occupant in allowed for placed in occupant.instances}
+        counted = _having(allowed, {key for key, other in requests.items() if self._counts(other)})
+        uncounted = set(allowed).difference(counted)
+        repelling = _having(allowed, {key for key, other in requests.items() if self._is_repelled_by(other)})
+        project = self._shapes[0].project
+        own = [it for it in allowed if self._trials.quota_shortfall and it.instances[0].request.project == project]
+        own.sort(key=lambda occupant: (occupant.level, -sum(occupant.instances[0].request.resources.values())))
+        usable = np.zeros(len(self._hosts), bool)
+        available = {name: self._available(name, level) for name in self._free}
+        for request in self._shapes:
+            fitting = count_fitting(self._hosts, available.__getitem__, request.resources)
+            usable |= planner.eligible_nodes(request) & (fitting > 0)
+        rows = sorted(np.flatnonzero(usable).tolist(), key=occupancy.instance_counts.__getitem__)
+        groups = [repelling, own, *map(occupancy.on_row, rows)]
+        repelling, own, *by_node = ([each for each in group if each in uncounted] for group in groups)
+        return _Candidates(counted, repelling, own, by_node)
+
+    def _counts(self, other: Request) -> bool:
+        return any(relations.affinity_keys(it, other) or relations.spread_keys(it, other) for it in self._shapes)
+
+    def _is_repelled_by(self, other: Request) -> bool:
+        return any(relations.anti_affinity_keys(request, other) for request in self._shapes)
+
+
+def _having(occupants: Sequence[Occupant], request_ids: set[int]) -> list[Occupant]:
+    """Return the occupants that have an instance whose request object has one of these ids."""
+    if not request_ids:
+        return []
+    return [each for each in occupants if any(id(placed.request) in request_ids for placed in each.instances)]
+
+
+def _distinct(*groups: Sequence[Occupant]) -> list[Occupant]:
+    return list(dict.fromkeys(occupant for group in groups for occupant in group))

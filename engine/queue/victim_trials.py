@@ -1,0 +1,159 @@
+"""Tests whether a gang would be placed without a set of victims, and reduces such a set to the victims it needs."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from shardsched.engine.queue.backtracking import Backtracking, has_capacity
+from shardsched.engine.queue.gang_planner import GangFailure, GangPlanner
+from shardsched.engine.queue.occupancy import Occupant
+from shardsched.engine.queue.preemption_dry_run import PreemptionDryRun
+from shardsched.engine.queue.victims import VictimChoice
+from shardsched.model.fleet import Plan
+from shardsched.model.request import Request
+
+# Work is counted in searches for one instance's host. This many changes to the table take as long as one search.
+_CHANGES_PER_SEARCH = 25
+# A gang may take this much work, and as much more as a few plans of the whole gang take.
+_MAX_WORK = 3000
+_MAX_WHOLE_PLANS = 20
+
+
+class OutOfWork(Exception):
+    """Raised when a search for victims has done as much work as it may."""
+
+
+class VictimTrials:
+    """Runs the planners that place the gang once its victims have left. `dry_run` must have removed nothing yet.
+
+    `quota_shortfall` has the amounts that victims of the gang's own project must free.
+    """
+
+    def __init__(
+        self,
+        planner: GangPlanner,
+        dry_run: PreemptionDryRun,
+        requests: Sequence[Request],
+        quota_shortfall: Mapping[str, int],
+    ) -> None:
+        self.planner, self.requests, self.quota_shortfall = planner, requests, quota_shortfall
+        self.instance_count = sum(len(request.instances) for request in requests)
+        self.work = 0.0
+        self.is_cut_off = False  # True once a trial has failed without trying every placement.
+        self._dry_run, self._removed = dry_run, set[Occupant]()
+        self._max_work: float = _MAX_WORK + _MAX_WHOLE_PLANS * self.instance_count
+
+    def spend(self, work: float) -> None:
+        self.work += work
+        if self.work > self._max_work:
+            raise OutOfWork
+
+    def try_without(self, victims: Collection[Occupant]) -> VictimChoice | None:
+        """Return the victims with the gang's plans, if the gang fits without them. Raises OutOfWork."""
+        self.spend(1 + len(victims) / 1000)
+        if not self.frees_quota(victims):
+            return None
+        self.remove_only(victims)
+        if (plans := self._place()) is None:
+            return None
+        self.planner.withdraw(plans)
+        return VictimChoice(plans, list(victims))
+
+    def frees_quota(self, victims: Iterable[Occupant]) -> bool:
+        return all(amount <= 0 for amount in self.take_for_quota(victims)[1].values())
+
+    def take_for_quota(self, occupants: Iterable[Occupant]) -> tuple[list[Occupant], dict[str, int]]:
+        """Return the first occupants that together free the quota, and the amounts that would still be missing."""
+        taken, missing = [], dict(self.quota_shortfall)
+        for occupant in occupants:
+            if not (short := [name for name, amount in missing.items() if amount > 0]):
+                break
+            requests = [placed.request for placed in occupant.instances]
+            if requests[0].project == self.requests[0].project:
+                freed = {name: sum(request.resources.get(name, 0) for request in requests) for name in short}
+                missing |= {name: missing[name] - amount for name, amount in freed.items()}
+                taken += [occupant] if any(freed.values()) else []
+        return taken, missing
+
+    def remove_only(self, victims: Iterable[Occupant]) -> None:
+        """Remove exactly these occupants from the table, and restore every other occupant."""
+        to_remove = set(victims)
+        restored, removed = self._removed - to_remove, to_remove - self._removed
+        self._dry_run.restore(placed for occupant in restored for placed in occupant.instances)
+        self._dry_run.remove(placed for occupant in removed for placed in occupant.instances)
+        self._removed = to_remove
+        # The limit grows as well, so that the size of the shard does not decide how many trials there are.
+        self.work += (work := (len(restored) + len(removed)) / _CHANGES_PER_SEARCH)
+        self._max_work += work / 2
+
+    def spare_in_bulk(self, choice: VictimChoice) -> VictimChoice:
+        """Spare most of the needless victims of a large set in a few trials. Raises OutOfWork."""
+        batches = [self._not_needed_for_capacity(choice)]
+        while batches:
+            spared = set(batch := batches.pop())
+            if fewer := self.try_without([victim for victim in choice.victims if victim not in spared]):
+                choice = fewer
+            elif middle := len(batch) // 2:
+                batches += [batch[middle:], batch[:middle]]
+        return choice
+
+    def spare_each(self, choice: VictimChoice) -> VictimChoice:
+        """Spare victims one at a time, until the gang needs every victim or the work runs out."""
+        if self.instance_count * len(choice.victims) > _MAX_WORK:
+            return choice
+        self._max_work = self.work + _MAX_WORK
+        untried = _in_sparing_order(choice)
+        try:
+            while untried:
+                spared = untried.pop(0)
+                if fewer := self.try_without([victim for victim in choice.victims if victim is not spared]):
+                    # Start again, because under affinity or spread the spared instance may make others needless.
+                    choice, untried = fewer, _in_sparing_order(fewer)
+        except OutOfWork:
+            pass
+        return choice
+
+    def _place(self) -> list[Plan] | None:
+        if not has_capacity(self.planner, self.requests, self.planner.hosts.free):
+            return None
+        if self.instance_count > 1:
+            self.work += self.instance_count
+            if not isinstance(outcome := self.planner.place(self.requests), GangFailure):
+                return outcome
+        search = Backtracking(self.planner, self.requests)
+        plans = search.place()
+        self.work += search.steps
+        self.is_cut_off |= search.is_cut_off
+        return plans
+
+    def _not_needed_for_capacity(self, choice: VictimChoice) -> list[Occupant]:
+        """Return the victims that the planned nodes have capacity for, starting with those that are best spared."""
+        self.remove_only(choice.victims)
+        hosts, slack = self.planner.hosts, dict[tuple[int, str], float]()
+        for plan in choice.plans:
+            for selection in plan.selections:
+                for name, amount in plan.request.resources.items():
+                    key = selection.node.id, name
+                    slack[key] = slack.get(key, hosts.free(name)[hosts.row_of(selection.node)]) - amount
+        not_needed = []
+        for victim in _in_sparing_order(choice):
+            taken: Counter[tuple[int, str]] = Counter()
+            for placed in victim.instances:
+                for name, amount in placed.request.resources.items():
+                    if (placed.node_id, name) in slack:
+                        taken[placed.node_id, name] += amount
+            if all(amount <= slack[key] for key, amount in taken.items()):
+                slack |= {key: slack[key] - amount for key, amount in taken.items()}
+                not_needed.append(victim)
+        return not_needed
+
+
+def _in_sparing_order(choice: VictimChoice) -> list[Occupant]:
+    """Put first the victims of a high priority, and among equals those that free the least on the planned nodes."""
+    planned = {selection.node.id for plan in choice.plans for selection in plan.selections}
+
+    def rank(victim: Occupant) -> tuple[float, bool, int, int]:
+        is_on_planned_node = any(placed.node_id in planned for placed in victim.instances)
+        size = sum(victim.instances[0].request.resources.values())
+        return -victim.level, is_on_planned_node, -len(victim.instances), size
+
+    return sorted(choice.victims, key=rank)

@@ -1,0 +1,44 @@
+"""The preemptors that are waiting for their victims to leave, and the hosts that are reserved for them."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from shardsched.model.labels.host_labels import Labels
+from shardsched.model.labels.relations import has_relations
+from shardsched.model.request import Request
+
+
+class Nominee(NamedTuple):
+    """A preemptor's request, with one of its reserved hosts and that host's labels."""
+
+    request: Request
+    host: str
+    labels: Labels
+
+
+class Nominees:
+    """The nominees of all shards that a rule can link to another request."""
+
+    def __init__(self, nominees: Iterable[Nominee] = ()) -> None:
+        self._by_project: dict[str | None, dict[bytes, list[Nominee]]] = {}
+        self._instances: set[str] = set()
+        for nominee in nominees:
+            self.add(nominee)
+
+    def add(self, nominee: Nominee) -> None:
+        if has_relations(request := nominee.request):
+            self._by_project.setdefault(request.project, {}).setdefault(request.shape, []).append(nominee)
+            self._instances.update(request.instances)
+
+    def remove(self, request: Request) -> None:
+        if self.includes(request):
+            self._instances.difference_update(request.instances)
+            for same_shape in self._by_project.get(request.project, {}).values():
+                same_shape[:] = [nominee for nominee in same_shape if nominee.request.id != request.id]
+
+    def includes(self, request: Request) -> bool:
+        return request.instances[0] in self._instances
+
+    def of_project(self, project: str | None) -> list[Sequence[Nominee]]:
+        """Return the project's nominees, grouped by the shape of their requests."""
+        return [same_shape for same_shape in self._by_project.get(project, {}).values() if same_shape]
