@@ -1,5 +1,7 @@
 """Requests for nested and sharing providers, sent to the running service by Nova's own client."""
 
+import itertools
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -18,6 +20,7 @@ from stack.rpc import SchedulerClient, request_spec
 from stack.shardsched_service import Shardsched
 
 CARD = machines.CARD_CLASS
+ALIAS = {"name": "card", "vendor_id": "10de", "product_id": "20b0", "device_type": "type-PCI"}
 SIZE = {"VCPU": 2, "MEMORY_MB": 2048, "DISK_GB": 20}
 
 
@@ -64,7 +67,12 @@ def running(fleet):
     with PlacementProxy(fleet.placement.url) as relay, SchedulerClient(fleet) as client:
         placement = {"endpoint": relay.url, "endpoint_override": relay.url}
         filters = {"enabled_filters": "ComputeFilter,NUMATopologyFilter,PciPassthroughFilter"}
-        settings = {"placement": placement, "filter_scheduler": filters, "status": {"listen": "127.0.0.1:0"}}
+        settings = {
+            "placement": placement,
+            "filter_scheduler": filters | {"pci_in_placement": True},
+            "pci": {"alias": jsonutils.dumps(ALIAS)},
+            "status": {"listen": "127.0.0.1:0"},
+        }
         with Shardsched(fleet, settings=settings) as ours:
             yield SimpleNamespace(fleet=fleet, relay=relay, ours=ours, client=client)
 
@@ -141,6 +149,23 @@ def test_a_sharing_provider_supplies_the_disk_until_it_is_full(nova):
     assert booted == [{"diskless": {"VCPU": 2, "MEMORY_MB": 2048}, "pool": {"DISK_GB": 4000}}] * 2 + [None]
 
 
+def test_concurrent_writes_to_a_sharing_provider_never_overlap(nova, monkeypatch):
+    spans = []
+
+    def record_span(_body, forward):
+        started = time.monotonic()
+        response = forward()
+        spans.append((started, time.monotonic()))
+        return response
+
+    monkeypatch.setattr(nova.relay, "on_write", record_span)
+    with ThreadPoolExecutor(4) as pool:
+        booted = list(pool.map(lambda _: boot(nova, request_spec(disk=2100)), range(4)))
+    assert [allocations["pool"] for allocations in booted] == [{"DISK_GB": 2100}] * 4
+    # A write stops waiting for a call that takes over two seconds, which can happen on a busy machine.
+    assert all(later >= min(end, start + 1.5) for (start, end), (later, _) in itertools.pairwise(sorted(spans)))
+
+
 def test_a_device_that_was_just_freed_is_not_refused(nova):
     for _ in range(3):
         spec = request_spec(extra_specs={"resources:VGPU": "4"})
@@ -152,6 +177,7 @@ def test_a_device_that_was_just_freed_is_not_refused(nova):
     ("extra_specs", "reason"),
     [
         ({"resources_big:VGPU": "5"}, "the group _big with 5 VGPU free"),
+        ({"resources_many:VCPU": "9000"}, "(the group _many asks for 9000)"),
         (
             {"resources_fast:VGPU": "1", "trait_fast:CUSTOM_FAST": "required"},
             "the group _fast with 1 VGPU free and with the trait CUSTOM_FAST",
@@ -165,6 +191,38 @@ def test_a_device_that_was_just_freed_is_not_refused(nova):
 def test_a_refusal_names_the_group_and_the_class_and_the_trait(nova, extra_specs, reason):
     assert boot(nova, request_spec(extra_specs=extra_specs)) is None
     eventually(nova.ours.log.read_text, lambda log: reason in log, timeout=10)
+
+
+def planned_hosts(nova, flavor, count):
+    [plan] = nova.ours.rows("plan", "--flavor", flavor, "--count", str(count), "--empty", "0")
+    assert plan["unplaced"] == []
+    return {each["like"]: each["count"] for each in plan["add"]}
+
+
+def test_capacity_and_plan_take_a_flavor_with_a_pci_alias_and_numa_cells(nova):
+    in_one_cell = {"hw:numa_nodes": "1", "hw:mem_page_size": "small", "hw:pci_numa_affinity_policy": "required"}
+    add_flavor(nova, "any-card", {"pci_passthrough:alias": "card:1"})
+    add_flavor(nova, "local-card", {"pci_passthrough:alias": " card : 1"} | in_one_cell)
+    fits = [nova.ours.rows("capacity", "--flavor", flavor)[0]["fits"] for flavor in ("any-card", "local-card")]
+    assert fits == [2, 1]
+    # The example host has one cell that is full, but each new host has two empty cells with a card in each.
+    assert planned_hosts(nova, "local-card", 5) == {"numa": 2}
+
+    add_flavor(nova, "undefined", {"pci_passthrough:alias": "nic:1"})
+    done = nova.ours.run("capacity", "--flavor", "undefined")
+    assert (done.returncode, "no [pci] alias is named 'nic'" in done.stderr) == (2, True), done.stderr
+
+
+def test_plan_counts_the_devices_that_a_full_host_no_longer_reports(nova):
+    add_flavor(nova, "two-cards", {"pci_passthrough:alias": "card:2"})
+    update = "UPDATE compute_nodes SET pci_stats = %s WHERE host = 'numa'"
+    with nova.fleet.connect("cell1") as cell:
+        cell.exec_driver_sql(update, (None,))
+    try:
+        assert planned_hosts(nova, "two-cards", 3) == {"numa": 3}
+    finally:
+        with nova.fleet.connect("cell1") as cell:
+            cell.exec_driver_sql(update, (numa_host().compute_node["pci_stats"],))
 
 
 def test_reports_and_plans_count_the_resources_of_child_providers(nova):

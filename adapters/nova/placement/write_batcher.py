@@ -1,8 +1,12 @@
-"""Combines concurrent allocation writes into one call, which costs Placement far less than separate calls."""
+"""Combines concurrent allocation writes into one call, which costs Placement far less than separate calls.
+
+Two open calls that name the same provider, such as a shared disk, conflict on its generation, and Placement must repeat
+one of them. A write therefore waits for the call that names its provider, and joins the next one.
+"""
 
 import threading
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -16,6 +20,8 @@ _BATCH_CONSUMERS = 32
 # A timeout leaves a write's outcome unknown, so even a write sent just before its deadline gets this timeout.
 _MIN_TIMEOUT_SECONDS = 10.0
 _MAX_THROTTLE_SECONDS = 0.5
+# A call that hangs delays other writes to its providers by no more than this.
+_MAX_PROVIDER_WAIT_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -25,12 +31,18 @@ class _PendingWrite:
     request_id: str
     result: Future[None] = field(default_factory=Future)
 
+    @property
+    def providers(self) -> set[str]:
+        return {provider for claim in self.claims for provider in claim.amounts_by_provider}
+
 
 class WriteBatcher:
     def __init__(self, placement: PlacementClient) -> None:
         self._placement = placement
-        self._lock = threading.Condition()
-        self._waiting: deque[_PendingWrite] = deque()
+        self._lock = threading.Lock()
+        self._has_work, self._has_room = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._waiting: list[_PendingWrite] = []
+        self._providers_in_flight: Counter[str] = Counter()
         self._senders = 0
         self._threads = ThreadPoolExecutor(_MAX_SENDERS, "placement")
 
@@ -39,6 +51,8 @@ class WriteBatcher:
         write = _PendingWrite(claims, deadline, request_id)
         with self._lock:
             self._waiting.append(write)
+            # A sender that waits for a provider may be able to send this write.
+            self._has_work.notify()
             is_backed_up = len(self._waiting) >= _BATCH_CONSUMERS and self._senders < _MAX_SENDERS
             if self._senders < _NORMAL_SENDERS or is_backed_up:
                 self._senders += 1
@@ -49,7 +63,7 @@ class WriteBatcher:
         """Delay a request while writes are queued. Its write would wait anyway, and delayed requests form a batch."""
         with self._lock:
             if self._waiting and self._senders >= _NORMAL_SENDERS:
-                self._lock.wait(min(_MAX_THROTTLE_SECONDS, (deadline - time.monotonic()) / 2))
+                self._has_room.wait(min(_MAX_THROTTLE_SECONDS, (deadline - time.monotonic()) / 2))
 
     def close(self) -> None:
         self._threads.shutdown()
@@ -57,22 +71,24 @@ class WriteBatcher:
     def _run_sender(self) -> None:
         while batch := self._next_batch():
             self._send(batch)
+            with self._lock:
+                self._providers_in_flight -= _count_providers(batch)
 
     def _next_batch(self) -> list[_PendingWrite]:
         """Take the next writes from the queue. An empty batch ends the calling sender."""
-        batch: list[_PendingWrite] = []
-        consumers: set[str] = set()
         with self._lock:
-            while self._waiting:
-                next_consumers = {claim.consumer for claim in self._waiting[0].claims}
-                if batch and (len(consumers) + len(next_consumers) > _BATCH_CONSUMERS or consumers & next_consumers):
-                    break
-                batch.append(self._waiting.popleft())
-                consumers |= next_consumers
+            self._has_work.wait_for(lambda: not self._waiting or self._without_conflicts(), _MAX_PROVIDER_WAIT_SECONDS)
+            batch = _first_batch(self._without_conflicts() or self._waiting)
+            self._waiting = [write for write in self._waiting if write not in batch]
+            self._providers_in_flight += _count_providers(batch)
             if not batch:
                 self._senders -= 1
-            self._lock.notify_all()
+            self._has_work.notify_all()
+            self._has_room.notify_all()
         return batch
+
+    def _without_conflicts(self) -> list[_PendingWrite]:
+        return [write for write in self._waiting if self._providers_in_flight.keys().isdisjoint(write.providers)]
 
     def _send(self, writes: list[_PendingWrite]) -> None:
         now = time.monotonic()
@@ -98,10 +114,27 @@ class WriteBatcher:
                 write.result.set_result(None)
 
 
+def _first_batch(writes: Sequence[_PendingWrite]) -> list[_PendingWrite]:
+    """Return as many of the first writes as fit in one call, which names no consumer twice."""
+    batch: list[_PendingWrite] = []
+    consumers: set[str] = set()
+    for write in writes:
+        next_consumers = {claim.consumer for claim in write.claims}
+        if batch and (len(consumers) + len(next_consumers) > _BATCH_CONSUMERS or consumers & next_consumers):
+            break
+        batch.append(write)
+        consumers |= next_consumers
+    return batch
+
+
+def _count_providers(writes: Sequence[_PendingWrite]) -> Counter[str]:
+    return Counter(provider for write in writes for provider in write.providers)
+
+
 def _split(writes: list[_PendingWrite], error: PlacementRejected) -> tuple[list[_PendingWrite], list[_PendingWrite]]:
     """Split a rejected batch in two. If the error names a provider, the second part has that provider's writes."""
     provider = error.provider if isinstance(error, NoCapacity) else None
-    suspects = [write for write in writes if any(provider in claim.amounts_by_provider for claim in write.claims)]
+    suspects = [write for write in writes if provider in write.providers]
     if 0 < len(suspects) < len(writes):
         return [write for write in writes if write not in suspects], suspects
     return writes[: len(writes) // 2], writes[len(writes) // 2 :]
