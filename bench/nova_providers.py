@@ -114,6 +114,20 @@ def measure(fleet, client, name, make_spec):
     return 1000 * statistics.median(latencies), rate
 
 
+def measure_in_rounds(fleet, client, workloads, rounds):
+    """Return each workload's median latency and rate. The workloads alternate, so that drift affects all alike."""
+    results = [{name: measure(fleet, client, name, spec) for name, spec in workloads.items()} for _ in range(rounds)]
+    figures = {name: zip(*(result[name] for result in results), strict=True) for name in workloads}
+    return {name: tuple(map(statistics.median, columns)) for name, columns in figures.items()}
+
+
+def seconds_to_start(scheduler):
+    """Start the scheduler on an empty mirror, and return the time until it takes Nova's requests."""
+    seconds = timing.seconds(lambda _: scheduler.start(), None)
+    scheduler.stop()
+    return seconds
+
+
 def stock_latency(fleet, client, name, make_spec):
     """Time one request. If it takes too long or Placement runs out of memory, restart Placement and return None."""
     master = psutil.Process(fleet.processes["placement"].pid)
@@ -151,23 +165,24 @@ def measure_stock(fleet, client, hosts, workloads):
         return {name: stock_latency(fleet, client, name, make_spec) for name, make_spec in workloads.items()}
 
 
-def run(fleet, count, *, with_stock):
+def run(fleet, count, rounds, *, with_stock):
     """Print one table, and return the names of the missed targets."""
     hosts = identical_hosts(count)
     fleet.seed(hosts)
+    start_seconds = seconds_to_start(Shardsched(fleet))
     add_providers(fleet, list(providers_of(hosts)))
     workloads, on_pool = {"a plain boot": request_spec} | WORKLOADS, {SHARED_DISK: lambda: request_spec(disk=4000)}
     with SchedulerClient(fleet) as client:
         scheduler, started = Shardsched(fleet), time.perf_counter()
         with scheduler:
-            start_seconds = time.perf_counter() - started
+            start_with_children = time.perf_counter() - started
             idle = idle_percent() if count >= 10_000 else None
-            ours = {name: measure(fleet, client, name, make_spec) for name, make_spec in workloads.items()}
+            ours = measure_in_rounds(fleet, client, workloads, rounds)
             memory = megabytes(scheduler)
         stock = measure_stock(fleet, client, hosts, workloads) if with_stock else {}
         add_shared_disk(fleet, hosts)
         with scheduler:
-            ours[SHARED_DISK] = measure(fleet, client, SHARED_DISK, on_pool[SHARED_DISK])
+            ours |= measure_in_rounds(fleet, client, on_pool, rounds)
         stock |= measure_stock(fleet, client, hosts, on_pool) if with_stock else {}
     plain_ms, plain_rate = ours["a plain boot"]
     missed = [role for role, size in memory.items() if size > MAX_MEGABYTES]
@@ -180,7 +195,9 @@ def run(fleet, count, *, with_stock):
         theirs = "" if name not in stock else f"{stock[name]:,.0f}" if stock[name] else "gave up"
         figures = f"{ms:8.0f}{ms / plain_ms:9.2f}{rate:8.1f}{rate / plain_rate:9.2f}{theirs:>12}"
         print(f"{name:26}{figures}{'' if is_met else '  MISSED'}")
-    print(f"a start on an empty mirror {start_seconds:.1f} s" + ("" if idle is None else f", idle MariaDB {idle:.1f}%"))
+    print(f"a start on an empty mirror {start_seconds:.1f} s, or {start_with_children:.1f} s with the child providers")
+    if idle is not None:
+        print(f"idle MariaDB {idle:.1f}%")
     print(", ".join(f"{role} {size:.0f} MB" for role, size in memory.items()), flush=True)
     return missed
 
@@ -188,6 +205,7 @@ def run(fleet, count, *, with_stock):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, nargs="+", default=[1000, 10_000])
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-stock", action="store_true", help="do not measure nova-scheduler")
     args = parser.parse_args()
     print(f"{timing.describe_machine()}; latency with one caller, rate with {CALLERS}")
@@ -197,7 +215,7 @@ def main():
         MariaDB(durable=True) as database,
         SeededFleet(folder, broker, database) as fleet,
     ):
-        missed = [name for count in args.hosts for name in run(fleet, count, with_stock=not args.no_stock)]
+        missed = [name for count in args.hosts for name in run(fleet, count, args.rounds, with_stock=not args.no_stock)]
     return int(bool(missed))
 
 

@@ -23,7 +23,8 @@ LOG = logging.getLogger(__name__)
 _IDLE_FACTOR: Final = 10
 _MIN_IDLE_SECONDS: Final = 1.0
 _MAX_IDLE_SECONDS: Final = 5.0
-_POLL_SECONDS: Final = 0.025
+# A refused request waits for a pass. Refusals come in bursts, so the sync polls more often for a while after each one.
+_BURST_POLL_SECONDS, _IDLE_POLL_SECONDS, _BURST_SECONDS = 0.004, 0.025, 2.0
 # A routine pass skips idle tables, but all tables are scanned this often in case the server's write times mislead.
 _FULL_SCAN_SECONDS: Final = 30.0
 _STANDBY_SECONDS: Final = 0.5
@@ -46,9 +47,9 @@ class SyncService:
         self._is_new_leader = False
         self._logged_messages: set[str] = set()
         self._failing_since: float | None = None
-        self._next_pass_at = self._next_full_scan_at = 0.0
+        self._next_pass_at = self._next_full_scan_at = self._burst_ends_at = 0.0
         self._tasks = PeriodicTasks()
-        self._tasks.start("sync the mirror", _POLL_SECONDS, self._poll, run_at_once=True)
+        self._tasks.start("sync the mirror", _BURST_POLL_SECONDS, self._poll, run_at_once=True)
         # Renewal has its own thread, so that the lease does not expire during a long pass.
         self._tasks.start("renew the mirror's lease", LEASE_SECONDS / 4, self._renew_lease)
 
@@ -65,6 +66,8 @@ class SyncService:
         try:
             if (scope := self._due_pass()) and self._is_mirror_intact() and self._lead():
                 self._run_pass(scope)
+            elif time.monotonic() > self._burst_ends_at:
+                self._tasks.stopping.wait(_IDLE_POLL_SECONDS - _BURST_POLL_SECONDS)
         except LeadershipLost:
             LOG.warning("Another sync has taken over; standing by")
         except UnreadableSchema as error:
@@ -90,6 +93,8 @@ class SyncService:
         except SchedulerError:
             # A pass finds out whether the database is lost or only unreachable.
             return ReadScope()
+        if status.is_pass_requested:
+            self._burst_ends_at = now + _BURST_SECONDS
         if now >= self._next_pass_at:
             return ReadScope(skips_idle_tables=not status.is_pass_requested)
         return ReadScope(is_quick=not status.is_full_pass_requested) if status.is_pass_requested else None

@@ -27,6 +27,19 @@ def test_a_quick_pass_reads_allocations_and_services_but_does_not_count_as_a_ful
     assert (status.has_finished(wanted, is_quick=True), status.has_finished(wanted)) == (True, False)
 
 
+def test_a_quick_pass_sees_a_release_even_if_a_new_allocation_keeps_the_count_the_same(mirror):
+    first, second, quick = new_uuid(), new_uuid(), ReadScope(is_quick=True)
+    mirror.allocate(first, {"a": {"VCPU": 3}})
+    mirror.sync.run_pass(quick)
+    mirror.fleet.placement.release(first)
+    mirror.allocate(second, {"a": {"VCPU": 1}})
+    mirror.sync.run_pass(quick)
+    assert mirror.used() == {"a": 1}
+    mirror.fleet.placement.release(second)
+    mirror.sync.run_pass(quick)
+    assert mirror.used() == {}
+
+
 def test_a_quick_pass_sees_a_renamed_node(mirror):
     mirror.sql("cell1", "UPDATE compute_nodes SET hypervisor_hostname = 'renamed'")
     mirror.sync.run_pass(ReadScope(is_quick=True))

@@ -68,6 +68,11 @@ class ChangeTracker:
         is_idle = written_at is not None and written_at == self._written_at
         return (RowChanges() if is_idle else self._scan(connection, values))._replace(written_at=written_at)
 
+    def has_same_count(self, connection: sa.Connection) -> bool:
+        """Return whether the table has as many rows as were last seen. This costs a third of `read_changes`."""
+        count = sa.select(sa.func.count()).select_from(sa.table(self._table)).where(*self._where)
+        return connection.scalar(count) == sum(map(len, self._hashes))
+
     def _scan(self, connection: sa.Connection, values: Mapping[str, Any] | None) -> RowChanges:
         def fetch(query: "sa.Select[*tuple[Any, ...]]") -> Sequence[Any]:
             return connection.execute(query.where(*self._where), values).all()

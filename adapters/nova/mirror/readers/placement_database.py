@@ -69,7 +69,9 @@ class PlacementCache:
         self.source = source
         # Any change to a provider's inventory or traits increments its generation. Deleting an allocation does not, and
         # a change of aggregates may not, so those two tables are tracked separately.
-        self._generations = ChangeTracker(_providers.c.id, list(_providers.c)[1:])
+        provider = _providers.c
+        mutable_columns = [provider.generation, provider.root_provider_id, provider.parent_provider_id]
+        self._generations = ChangeTracker(provider.id, list(provider)[1:], hash_columns=mutable_columns)
         allocation = _allocations.c
         # Placement replaces allocation rows and never updates them. The hashed columns are all in one index.
         hash_columns = [allocation.resource_provider_id, allocation.used]
@@ -91,7 +93,7 @@ class PlacementCache:
     def refresh(self, dirty: DirtySet, scope: ReadScope) -> bool:
         """Read the changes, and return whether any resource provider changed."""
         times = read_write_times(self.source) if scope.skips_idle_tables else {}
-        changes = self.source.snapshot(lambda connection: self._read(connection, times))
+        changes = self.source.snapshot(lambda connection: self._read(connection, times, is_quick=scope.is_quick))
         self._classes.update(changes.classes)
         self._aggregates.update(changes.aggregates)
         providers_changed = self._apply_providers(changes, dirty)
@@ -190,9 +192,15 @@ class PlacementCache:
     def _consumers_of(self, providers: Iterable[int]) -> set[str]:
         return {allocation.consumer for key in providers for allocation in self._by_provider.get(key, ())}
 
-    def _read(self, connection: sa.Connection, times: WriteTimes) -> _PlacementChanges:
-        trackers = (self._generations, self._classes, self._allocations, self._links, self._aggregates)
-        providers, classes, allocations, links, aggregates = (it.read_changes(connection, times) for it in trackers)
+    def _read(self, connection: sa.Connection, times: WriteTimes, *, is_quick: bool) -> _PlacementChanges:
+        trackers = (self._generations, self._classes, self._links, self._aggregates)
+        providers, classes, links, aggregates = (it.read_changes(connection, times) for it in trackers)
+        # A new allocation increments its provider's generation. If no provider has changed, allocations can only have
+        # been deleted, and their count shows that.
+        if is_quick and not (providers.rows or providers.deleted_ids) and self._allocations.has_same_count(connection):
+            allocations = RowChanges()
+        else:
+            allocations = self._allocations.read_changes(connection, times)
         names = {row.id: row.name for row in (*self._classes.rows.values(), *classes.rows)}
         details = _read_providers(connection, providers.rows, names, everything=not self._providers)
         return _PlacementChanges(providers, details, allocations, links, classes, aggregates)
