@@ -16,6 +16,7 @@ from shardsched.model.decision import Decision, Placed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.inventory import Host, Inventory, Membership
 from shardsched.model.request import Request
+from shardsched.planning.capacity.host_bounds import HostBounds
 from shardsched.planning.capacity.host_types import HostType
 from shardsched.planning.capacity.new_hardware import NewHardware
 from shardsched.planning.sandbox import Sandbox
@@ -83,9 +84,19 @@ class ScaleUpPlanner:
             with self.trial(Counter({**counts, type_index: count})) as trial:
                 return trial.unplaced <= unplaced
 
-        most = counts[type_index]
-        # Usually no host can be removed, and one trial shows that.
-        return bisect.bisect_left(range(most - 1), True, key=is_enough) if is_enough(most - 1) else most
+        most, fewest = counts[type_index], self._lower_bound(counts, type_index, unplaced)
+        # Usually no host can be removed, or else the bound is exact. One trial shows each of these.
+        if fewest >= most or not is_enough(most - 1):
+            return most
+        if fewest == most - 1 or is_enough(fewest):
+            return fewest
+        return bisect.bisect_left(range(most - 1), True, lo=fewest + 1, key=is_enough)
+
+    def _lower_bound(self, counts: Counts, type_index: int, unplaced: set[int]) -> int:
+        requests = (request for index, unit in enumerate(self.units) if index not in unplaced for request in unit)
+        with self.open_sandbox() as sandbox:
+            added = [host.name for host in self._add(sandbox, counts, self.existing_names)[type_index]]
+            return int(min(HostBounds(sandbox, added, len(added)).fewest_copies(requests), len(added)))
 
     def _hosts_for_refused(self, trial: Trial) -> Counts:
         sandbox = trial.sandbox
@@ -117,16 +128,21 @@ class ScaleUpPlanner:
     def _probe(self, sandbox: Sandbox, types: Collection[int], units: Sequence[Unit], taken: set[str]) -> _Probe | None:
         """Try 1, 2, 4… hosts of each given type until some unit is placed. The sandbox is restored afterwards."""
         largest_unit = max(sum(len(request.instances) for request in unit) for unit in units)
-        count = 1
+        count, fewest = 1, 0.0
         while types and count < 2 * largest_unit:
             added = self._add(sandbox, Counter(dict.fromkeys(types, count)), taken)
+            names = [host.name for hosts in added.values() for host in hosts]
             placed = _placed(sandbox.schedule_what_fits(units))
+            if not placed and count == 1 < largest_unit:
+                distinct = {tuple((it.shape, len(it.instances)) for it in unit): unit for unit in units}
+                fewest = min(map(HostBounds(sandbox, names, count).fewest_copies, distinct.values()))
             sandbox.release(itertools.chain(*placed.values()))
-            sandbox.ledger.remove([host.name for hosts in added.values() for host in hosts])
+            sandbox.ledger.remove(names)
             self.report_progress(1)
             if placed:
                 return _to_probe(added, units, placed)
-            count *= 2
+            # Skip the counts that are too small for any unit.
+            count = max(2 * count, int(min(fewest, 2 * largest_unit)))
         return None
 
     def _add(self, sandbox: Sandbox, counts: Counts, taken_names: Collection[str]) -> dict[int, list[Host]]:
