@@ -46,10 +46,11 @@ def log_to_stderr() -> None:
     logging.basicConfig(format="%(message)s", handlers=[_StderrHandler()])
 
 
-def load_configuration(args: Namespace) -> loading.Loaded:
+def load_configuration(args: Namespace, *, print_warnings: bool = False) -> loading.Loaded:
+    """Load a command's configuration. Only the commands that set up or inspect a deployment print its warnings."""
     log_to_stderr()
     loaded = read_configuration(args)
-    for warning in loaded.warnings:
+    for warning in loaded.warnings if print_warnings else ():
         messages.warn(warning)
     return loaded
 

@@ -66,6 +66,11 @@ def check_in_order(paths: Sequence[sources.Source], *, needs_nova: bool = False)
     return None if any(problem.is_error for problem in problems) else config, problems
 
 
+def default_rules(*, in_nova_mode: bool) -> RuleSettings:
+    """Return the filter and weigher options of a configuration that sets none."""
+    return _build_rule_settings(Sections(Section), [], in_nova_mode=in_nova_mode)
+
+
 def _read(
     paths: Sequence[sources.Source], flags: Mapping[str, str], *, needs_nova: bool
 ) -> tuple[Loaded, list[Problem]]:

@@ -1,5 +1,6 @@
 """Creates, upgrades and checks the schema."""
 
+import logging
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -88,6 +89,8 @@ def _sync(database: Database, *, waits_for_older_processes: bool = False) -> Upg
 
 
 def _migrate(connection: sa.Connection) -> None:
+    # Alembic logs its plugins and each step at INFO. The callers report the result themselves.
+    logging.getLogger("alembic").setLevel(logging.WARNING)
     # Import alembic only here, because it takes longer to import than most commands take to run.
     from alembic import command
     from alembic.config import Config

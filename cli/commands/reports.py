@@ -1,38 +1,22 @@
-"""The read-only reporting commands: `allocations`, `status`, `why` and `audit`."""
+"""The read-only reporting commands: `status` and `why`."""
 
 from argparse import Namespace
 
 import msgspec
 
 from shardsched.cli.configuration import load_configuration
-from shardsched.cli.server_names import read_server_names
 from shardsched.cli.views import messages
-from shardsched.cli.views.fleet import draw_allocations, draw_quotas, draw_routers, draw_shards
+from shardsched.cli.views.fleet import draw_quotas, draw_routers, draw_shards
 from shardsched.cli.views.history import draw_past_decision
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.nova import draw_nova_status, nova_status
-from shardsched.cli.views.output import Screen, Styled, plural, print_json
+from shardsched.cli.views.output import Screen, plural, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
 from shardsched.model.errors import quoted
-from shardsched.model.listings import all_rows
 from shardsched.model.names import check_name
 from shardsched.model.readiness import PLACEMENT
 from shardsched.router.status import warnings
-
-
-def allocations(args: Namespace) -> int:
-    settings = load_configuration(args).settings
-    with Progress("Reading allocations"), open_ledger(settings) as ledger:
-        rows = list(all_rows(ledger.allocations))
-        names = read_server_names(settings, (row.instance for row in rows))
-    if args.format == "json":
-        print_json(names.add_to_json(row, row.instance) for row in rows)
-    elif rows:
-        draw_allocations(Screen(), rows, names)
-    else:
-        messages.note("No instances are placed.")
-    return Exit.DONE
 
 
 def status(args: Namespace) -> int:
@@ -110,24 +94,3 @@ def why(args: Namespace) -> int:
             screen.line()
         draw_past_decision(screen, account, args.id)
     return Exit.DONE
-
-
-def audit(args: Namespace) -> int:
-    # This import loads the engine, which the other reports do not need.
-    from shardsched.shards import audit as auditing
-
-    settings = load_configuration(args).settings
-    with Progress("Auditing"), open_ledger(settings) as ledger:
-        report = auditing.audit(ledger, settings.rules, settings.router)
-    notices = len(report.findings) - report.faults
-    if args.format == "json":
-        print_json([{"faults": report.faults, "notices": notices} | msgspec.structs.asdict(report)])
-    else:
-        screen = Screen()
-        if report.findings:
-            colours = {"fault": "red", "notice": "yellow"}
-            rows = ((Styled(row.level, colours[row.level]), row.check, row.message) for row in report.findings)
-            screen.table(["LEVEL", "CHECK", "FINDING"], rows)
-        checked = f"{plural(report.instances, 'instance')} on {plural(report.hosts, 'host')}"
-        screen.line(f"Audited {checked}: {plural(report.faults, 'fault')}, {plural(notices, 'notice')}.")
-    return Exit.REFUSED if report.faults else Exit.DONE

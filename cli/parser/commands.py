@@ -122,6 +122,7 @@ def _add_fleet_commands(commands: CommandGroup) -> None:
     host = commands.add_group("host", "list, enable, disable or remove hosts")
     host_list = host.add("list", "fleet.hosts:list_hosts", "list hosts with their shard and usage")
     host_list.add_argument("--shard", metavar="NAME", help="list only the hosts of this shard")
+    _add_host_filters(host_list, "only")
     cpusets = host.add("cpusets", "fleet.hosts:cpusets", "show a host's reserved, shared and exclusive CPUs")
     cpusets.add_argument("name", metavar="NAME", help="a host")
     for name, summary in (
@@ -200,16 +201,26 @@ def _add_queue_commands(commands: CommandGroup) -> None:
 
 
 def _add_report_commands(commands: CommandGroup) -> None:
-    commands.add("allocations", "reports:allocations", "list placed instances and their hosts")
+    allocations = commands.add("allocations", "fleet.allocations:allocations", "list placed instances and their hosts")
+    text = "only this instance, or the Nova server with this name or UUID; repeatable"
+    allocations.add_argument("--instance", dest="instances", metavar="ID", action="append", default=[], help=text)
+    _add_host_filters(allocations, "only the instances on")
     commands.add("status", "reports:status", "show each shard's hosts, workers and usage, and warn of misconfiguration")
     add_history_commands(commands)
-    commands.add("audit", "reports:audit", "recompute usage and check constraints, and report inconsistencies")
+    commands.add("audit", "audit:audit", "check usage and constraints, and find leaked allocations in Placement")
+
+
+def _add_host_filters(parser: argparse.ArgumentParser, lead: str) -> None:
+    for kind, hosts in (("host", "this host"), ("aggregate", "this aggregate's hosts"), ("zone", "this zone's hosts")):
+        text = f"{lead} {hosts}; repeatable"
+        parser.add_argument(f"--{kind}", dest=f"{kind}s", metavar="NAME", action="append", default=[], help=text)
 
 
 def _add_admin_commands(commands: CommandGroup) -> None:
     config = commands.add_group("config", "check the configuration, or import a kube-scheduler configuration")
-    text = "list all problems, and show each shard's settings and their sources"
-    config.add("check", "admin.config_check:check", text)
+    text = "list all problems, and show the settings that differ from the defaults"
+    config_check = config.add("check", "admin.config_check:check", text)
+    config_check.add_argument("--all", action="store_true", help="also show the settings that have their defaults")
     text = "convert a kube-scheduler configuration to profiles"
     config_import = config.add("import", "admin.config_import:import_config", text)
     config_import.add_argument("file", metavar="FILE", help="a KubeSchedulerConfiguration or a Policy; - for stdin")

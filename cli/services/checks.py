@@ -1,10 +1,10 @@
-"""Finds, for `config check`, what a service would report about its log, broker and notifications."""
+"""Finds, for `config check`, what a service would report about its log, tracing, broker and notifications."""
 
 from collections.abc import Iterator
 from importlib.metadata import entry_points
 
 from shardsched.adapters.nova.notifications.notifier import SchedulerNotifier, has_driver
-from shardsched.cli.services import broker
+from shardsched.cli.services import broker, tracing
 from shardsched.cli.services.log_destinations import find_fallbacks
 from shardsched.conf.loading import Loaded
 from shardsched.conf.parsing.problems import Problem
@@ -15,6 +15,8 @@ from shardsched.router.queue.notifier import Notifier
 def find_service_problems(loaded: Loaded) -> Iterator[Problem]:
     """An unreachable broker is only a warning, because the command may run on any machine."""
     yield from (Problem("log", None, fallback.warning, is_error=False) for fallback in find_fallbacks(loaded.oslo_conf))
+    if warning := tracing.describe_missing_packages(loaded.oslo_conf):
+        yield Problem("tracing", None, warning, is_error=False)
     broker.set_service_defaults(loaded)
     broker_error = None
     try:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shardsched.adapters.nova.out_of_tree.fork_server import fork_server_for
 from shardsched.cli.configuration import configured_shards
-from shardsched.cli.services import broker, logs, nova, process, reports
+from shardsched.cli.services import broker, logs, nova, process, reports, tracing
 from shardsched.cli.services.process import ConfigLoader, ServiceFactory, SignalQueue, retry_until_reachable
 from shardsched.cli.services.supervisor import Supervisor
 from shardsched.cli.wiring import build_database, open_ledger
@@ -116,6 +116,9 @@ def _prepare_mirror_tables(settings: Settings) -> None:
 
 def _set_up_messaging(loaded: Loaded) -> None:
     apply_patches()
+    if warning := tracing.describe_missing_packages(loaded.oslo_conf):
+        LOG.warning("%s", warning)
+        tracing.turn_off(loaded.oslo_conf)
     broker.set_service_defaults(loaded)
     try:
         broker.check_broker(loaded)

@@ -70,7 +70,9 @@ def retry_until_reachable(attempt: Callable[[], T]) -> T:
     return retry(attempt_and_log, Unreachable, Backoff(1))
 
 
-def reload_settings(load_config: ConfigLoader, current: Settings, apply: Callable[[Settings], None]) -> Settings | None:
+def reload_settings(
+    load_config: ConfigLoader, current: Settings, apply: Callable[[Settings], None], *, log_warnings: bool = True
+) -> Settings | None:
     """Reload and apply the configuration. Return the new settings, or None if loading or `apply` rejects them."""
     try:
         loaded = load_config()
@@ -80,8 +82,9 @@ def reload_settings(load_config: ConfigLoader, current: Settings, apply: Callabl
         for line in str(error).splitlines():
             LOG.error("Not reloading, and keeping the old settings: %s", line)
         return None
-    for warning in (*loaded.warnings, *(f"{option} changes only with a restart" for option in restart_options)):
-        LOG.warning("%s", warning)
+    if log_warnings:
+        for warning in (*loaded.warnings, *(f"{option} changes only with a restart" for option in restart_options)):
+            LOG.warning("%s", warning)
     return settings
 
 
@@ -102,7 +105,8 @@ def run(
         service = starting.result() if starting.done() else None
         if service is not None and wants_reload:
             wants_reload = False
-            if new_settings := reload_settings(load_config, settings, service.reconfigure):
+            # A parent process logs the warnings before it passes the signal on.
+            if new_settings := reload_settings(load_config, settings, service.reconfigure, log_warnings=not parent_pid):
                 settings = new_settings
                 LOG.info("Reloaded the configuration")
     if not wait([starting], timeout=2).done:

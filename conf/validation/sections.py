@@ -12,6 +12,7 @@ from shardsched.conf.opts import nova
 from shardsched.conf.parsing import values
 from shardsched.conf.parsing.ini import Block, Entry
 from shardsched.conf.parsing.problems import Location, Problem, format_header
+from shardsched.conf.removed_options import describe_removal
 from shardsched.conf.validation.references import ReferenceExpander
 from shardsched.conf.validation.schema import Schema, UnknownNameError, is_misspelled_section
 
@@ -103,9 +104,10 @@ def _match_entries(
         try:
             opt = schema.find_opt(section, entry.key)
         except UnknownNameError as error:
-            if not from_nova or section in nova.SCHEDULING_SECTIONS:
+            removal = describe_removal(section, entry.key) if from_nova or section != "DEFAULT" else None
+            if removal or not from_nova or section in nova.SCHEDULING_SECTIONS:
                 report = entry.location.warning if entry.location.in_environment or from_nova else entry.location.error
-                problems.append(report(str(error)))
+                problems.append(report(removal or str(error)))
             continue
         if not from_nova and any(deprecated.name == entry.key != opt.dest for deprecated in opt.deprecated_opts):
             problems.append(entry.location.warning(f"{entry.key} is deprecated; write {opt.dest}"))

@@ -32,6 +32,8 @@ class Finding(msgspec.Struct, frozen=True):
     check: str
     subject: str
     message: str
+    commands: tuple[str, ...] = ()  # The shell commands that mend it, if any are known.
+    name: str | None = None  # The name of the Nova server that it is about.
 
 
 class ShardSnapshot(NamedTuple):
@@ -158,7 +160,8 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
             yield report("notice", "topology", f"{problem}; its topology changed, or instances were adopted")
         else:
             yield report("fault", "topology", problem)
-    if node.topology is None and actual.numa != NO_NUMA_USAGE:
+    # A Nova guest is fitted to its compute's own report, so its node never has a topology.
+    if node.topology is None and msgspec.structs.replace(actual.numa, guests=()) != NO_NUMA_USAGE:
         problem = f"no longer reports a topology, but has allocated {describe_usage(actual.numa)}"
         yield report("notice", "topology", problem)
 

@@ -9,6 +9,7 @@ import msgspec
 from shardsched.model.fleet import Node, NodeUsage, Selection
 from shardsched.model.numa.assignment import ORDINARY_PAGES, Assignment, NumaUsage
 from shardsched.model.numa.cpu_lists import format_mask
+from shardsched.model.numa.guest import Guest, read_guest
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, can_supply
 from shardsched.model.numa.topology import MEMORY, VCPU, WHOLE_DEVICE, PoolSizes
 from shardsched.model.numa.topology_masks import HostTopologyMasks, topology_masks
@@ -164,8 +165,20 @@ def describe_usage(numa_usage: NumaUsage) -> str:
     parts += [f"{numa_usage.pool_vcpus} VCPU in pools"] if numa_usage.pool_vcpus else []
     parts += [f"{describe_memory(kb, size)} on NUMA node {node}" for (node, size), kb in numa_usage.memory]
     parts += [f"{milli} thousandths of {device}" for device, milli in numa_usage.devices]
-    parts += [f"{count} of the guest {guest}" for guest, count in numa_usage.guests]
+    parts += [f"{count} of {_describe_guest(read_guest(text))}" for text, count in numa_usage.guests]
     return ", ".join(parts) or "nothing"
+
+
+def _describe_guest(guest: Guest) -> str:
+    counts = {
+        "NUMA cell": len(guest.cells),
+        "dedicated CPU": sum(cell.dedicated_cpus or 0 for cell in guest.cells),
+        "shared CPU": sum(cell.shared_cpus for cell in guest.cells),
+        "PCI device": sum(request.count for request in guest.devices),
+    }
+    parts = [f"{count} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items() if count]
+    parts += [f"{sum(cell.memory_mb for cell in guest.cells)} MB of memory"] if guest.cells else []
+    return f"the guest ({', '.join(parts)})"
 
 
 def describe_memory(kilobytes: int, size: int) -> str:

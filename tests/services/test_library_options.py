@@ -195,6 +195,15 @@ def test_the_check_does_not_connect_for_notifications_and_warns_of_an_unknown_dr
     assert (problems(), "driver 'loog' is not installed" in warning) == ([], True)
 
 
+def test_tracing_without_opentelemetry_gives_one_warning(cloud, problems):
+    cloud.set_options(general="[oslo_messaging_tracing]\ntracing_enabled = true")
+    [warning] = problems("warning")
+    assert "pip install 'oslo.messaging[tracing-http]'" in warning
+    for process in assert_services_work(cloud):
+        log = process.log.read_text()
+        assert (log.count(warning), "Traceback" in log) == (1, False)
+
+
 def test_a_router_with_an_unusable_notification_url_logs_an_error_and_schedules(cloud, problems, closed_port):
     cloud.set_options(general=f"{NOTIFYING}kafka://user:hunter2@127.0.0.1:{closed_port}/")
     [message] = problems()

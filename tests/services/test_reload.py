@@ -66,8 +66,9 @@ def test_serve_reloads_its_children_grows_with_the_fleet_and_stops_in_order(depl
         deployment.send_sighup([serve], KEPT)
         assert hosts_of(load.wait_for_replies()) == ["blue-big"]
 
-        deployment.configure(REROUTED + STACKING.format("green"))
+        deployment.configure(REROUTED + STACKING.format("green") + "[route:spare]\nshard = default\n")
         deployment.send_sighup([serve], "Reloaded the configuration", times=4)
+        assert serve.log.read_text().count("[route:spare] is not used") == 1
         assert hosts_of(load.wait_for_replies()) == ["green-small"]
 
         deployment.client.report(fleet("new"))

@@ -38,6 +38,8 @@ API: Final = SourceSchema(
     {
         "cell_mappings": "id uuid name disabled database_connection",
         "host_mappings": "host",
+        "instance_mappings": "instance_uuid cell_id project_id",
+        "build_requests": "instance_uuid",
         "aggregates": "id uuid name",
         "aggregate_hosts": "id aggregate_id host",
         "aggregate_metadata": "id aggregate_id key value",
@@ -66,12 +68,15 @@ CELL: Final = SourceSchema(
         ),
         "instances": (
             "id deleted uuid display_name host node project_id image_ref task_state hidden "
-            "vm_state power_state locked_by"
+            "user_id vm_state power_state locked_by"
         ),
-        "instance_extra": "instance_uuid pci_requests",
+        "instance_extra": "instance_uuid flavor pci_requests",
         "instance_faults": "id instance_uuid created_at message",
         "instance_info_caches": "instance_uuid network_info",
-        "migrations": "id deleted uuid instance_uuid migration_type status source_compute dest_compute created_at",
+        "migrations": (
+            "id deleted uuid instance_uuid migration_type status source_compute source_node dest_compute created_at"
+        ),
+        "block_device_mapping": "deleted instance_uuid boot_index destination_type",
         "instance_system_metadata": "id deleted instance_uuid key value",
     },
 )
@@ -80,7 +85,9 @@ PLACEMENT: Final = SourceSchema(
     "Placement's database",
     ("422ece571366", "a082b8bb98d0"),
     {
-        "resource_providers": "id uuid generation root_provider_id parent_provider_id",
+        "resource_providers": "id uuid generation root_provider_id parent_provider_id name",
+        "consumers": "uuid consumer_type_id",
+        "consumer_types": "id name",
         "allocations": "id resource_provider_id resource_class_id consumer_id used",
         "inventories": (
             "resource_provider_id resource_class_id total reserved allocation_ratio min_unit max_unit step_size"

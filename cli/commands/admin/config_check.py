@@ -1,24 +1,29 @@
 """The `config check` command, which validates the configuration and shows each shard's effective settings."""
 
+import contextlib
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from shardsched.adapters.nova.check.route_values import read_route_values
 from shardsched.cli.configuration import config_sources, configured_shards, log_to_stderr
 from shardsched.cli.views import messages
+from shardsched.cli.views.configuration import draw_configuration, draw_problems
 from shardsched.cli.views.messages import Exit
-from shardsched.cli.views.output import Screen, Styled, TableCell, plural, print_json
+from shardsched.cli.views.output import Screen, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.conf import loading
 from shardsched.conf.parsing.problems import Problem
-from shardsched.conf.rules import ShardRules, resolve
-from shardsched.conf.settings import RuleSettings, Setting, Settings
+from shardsched.conf.route_values import KnownValues, find_unmatched_values
+from shardsched.conf.rules import resolve
+from shardsched.conf.settings import RuleSettings, Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
 from shardsched.db.sql.database import Database
 from shardsched.model.errors import SchedulerError
-from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
+from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, ZONE_KEY, Aggregate
+from shardsched.model.listings import all_rows
 from shardsched.router.status import warnings
 from shardsched.shards.framework_cache import FrameworkCache
 
@@ -27,6 +32,7 @@ class _DatabaseState(NamedTuple):
     location: str
     problem: str  # Why `status` could not be read. Empty if there is a status.
     status: warnings.DeploymentStatus | None = None
+    route_values: KnownValues | None = None  # Set only outside Nova mode.
 
 
 def check(args: Namespace) -> int:
@@ -59,14 +65,17 @@ def check(args: Namespace) -> int:
         shards |= shards_in_fleet
     rules_by_shard = {shard: resolve(settings.rules, shard, aggregates) for shard in sorted(shards)}
     problems += _plugin_problems(settings.rules, list(rules_by_shard), aggregates)
+    problems += _route_problems(settings, database_state)
     if args.format == "json":
         print_json({"shard": shard, "settings": rules.settings} for shard, rules in rules_by_shard.items())
         print_json({"profile": name, "settings": overrides} for name, overrides in settings.rules.profiles.items())
         if database_state.status is None:
             messages.warn(database_state.problem)
+        _print_problems(args, problems)
     else:
-        _draw_configuration(loaded, database_state, rules_by_shard)
-    _print_problems(args, problems)
+        _print_problems(args, problems)
+        database = database_state.location + (f" ({database_state.problem})" if database_state.problem else "")
+        draw_configuration(Screen(), loaded, database, rules_by_shard, with_defaults=args.all)
     return Exit.BAD_INPUT if any(problem.is_error for problem in problems) else Exit.DONE
 
 
@@ -96,67 +105,37 @@ def _read_database(settings: Settings) -> _DatabaseState:
         ledger = Ledger(database, nova_mode=settings.nova is not None)
         if ledger.nova_mode and ledger.mirror.status().age is None:
             return _DatabaseState(database.location, "the mirror is empty until `nova check` or `serve` has run")
-        return _DatabaseState(database.location, "", warnings.DeploymentStatus.of(ledger, settings))
+        values = _read_fleet_values(ledger) if settings.router.routes and not settings.nova else None
+        return _DatabaseState(database.location, "", warnings.DeploymentStatus.of(ledger, settings), values)
     except SchedulerError as error:
         return _DatabaseState(database.location, f"conf: metadata is not shown: {error}")
     finally:
         database.close()
 
 
+def _read_fleet_values(ledger: Ledger) -> KnownValues | None:
+    """Outside Nova mode, callers choose their own flavors and projects, so only the hosts' values are known."""
+    if not (hosts := list(all_rows(ledger.hosts))):
+        return None
+    return {
+        "zone": {metadata[ZONE_KEY] for metadata in ledger.aggregate_metadata().values() if ZONE_KEY in metadata},
+        "resources": {name for host in hosts for name in host.capacity},
+        "traits": {trait for host in hosts for trait in host.traits},
+    }
+
+
+def _route_problems(settings: Settings, database_state: _DatabaseState) -> Iterator[Problem]:
+    known = database_state.route_values
+    if settings.nova and settings.router.routes:
+        # `check_connections` has already reported a database that cannot be read.
+        with contextlib.suppress(SchedulerError):
+            known = read_route_values(settings.nova)
+    return find_unmatched_values(settings.router.routes, known or {})
+
+
 def _print_problems(args: Namespace, problems: list[Problem]) -> None:
     if args.format == "json":
         fields = ("severity", "file", "line", "message")
         print_json({field: getattr(problem, field) for field in fields} for problem in problems)
-        return
-    screen = Screen()
-    for problem in problems:
-        screen.line(Styled(problem.severity, "red" if problem.is_error else "yellow"), f": {problem}")
-    errors = sum(problem.is_error for problem in problems)
-    screen.line(f"{plural(errors, 'error')}, {plural(len(problems) - errors, 'warning')}.")
-
-
-def _draw_configuration(loaded: loading.Loaded, state: _DatabaseState, shard_rules: Mapping[str, ShardRules]) -> None:
-    screen, settings = Screen(), loaded.settings
-    broker = f"configured, topic {settings.router.topic}" if settings.transport_url else "none; commands run in process"
-    files = ", ".join(loaded.files) or "none; all settings are defaults"
-    database = f"{state.location} ({state.problem})" if state.problem else state.location
-    for title, text in (("Files", files), ("Broker", broker), ("Database", database)):
-        screen.line(Styled(f"{title:<10}", "bold"), text)
-    screen.line()
-    routes = [
-        [
-            route.name,
-            ", ".join(route.shards) + (f" (profile {route.profile})" if route.profile else ""),
-            ", ".join(route.fallback) or "-",
-            "; ".join(f"{key} = {', '.join(values)}" for key, values in route.match.items()) or "every request",
-        ]
-        for route in settings.router.routes
-    ]
-    screen.table(["ROUTE", "SHARD", "FALLBACK", "MATCHES"], [*routes, ["-", DEFAULT_SHARD, "-", "any other request"]])
-    screen.line()
-    _draw_settings(screen, "Every shard", settings.rules.base)
-    for shard, rules in shard_rules.items():
-        overrides = {name: value for name, value in rules.settings.items() if value != settings.rules.base.get(name)}
-        _draw_settings(screen, f"Shard {shard}", overrides)
-    for name, profile in settings.rules.profiles.items():
-        _draw_settings(screen, f"Profile {name}", profile)
-
-
-def _draw_settings(screen: Screen, title: str, settings: Mapping[str, Setting]) -> None:
-    screen.line(Styled(title, "bold"), "" if settings else ": no settings of its own")
-    rows: list[list[TableCell]] = []
-    for name, setting in sorted(settings.items()):
-        first, *rest = _format_value(setting.value)
-        rows.append([name, first, setting.source])
-        rows.extend(["", line, ""] for line in rest)
-    if rows:
-        screen.table(["OPTION", "VALUE", "SOURCE"], rows, indent=2)
-    screen.line()
-
-
-def _format_value(value: object) -> list[str]:
-    if isinstance(value, tuple):
-        return [str(item) for item in value] or ["(empty)"]
-    if isinstance(value, bool):
-        return [str(value).lower()]
-    return ["(unset)" if value is None else str(value)]
+    else:
+        draw_problems(Screen(), problems)

@@ -10,7 +10,7 @@ from shardsched.db import migrate
 
 
 def sync(args: Namespace) -> int:
-    url = load_configuration(args).settings.database.url
+    url = load_configuration(args, print_warnings=True).settings.database.url
     with Progress("Syncing the schema"):
         result = migrate.sync(url)
     if result.before is None:

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from shardsched.api.validation.requests import parse_names
 from shardsched.cli.configuration import load_configuration
+from shardsched.cli.host_filters import select_hosts
 from shardsched.cli.views import messages
 from shardsched.cli.views.fleet import draw_cpusets, draw_hosts
 from shardsched.cli.views.messages import Exit
@@ -23,10 +24,14 @@ def list_hosts(args: Namespace) -> int:
             hint = suggestion(args.shard, shard_names) or f"; the shards are {', '.join(sorted(shard_names))}"
             raise InvalidInput(f"no shard is named {quoted(args.shard)}{hint}")
         hosts = [host for host in all_rows(ledger.hosts) if args.shard in (None, host.shard)]
+        if (selected := select_hosts(args, ledger, settings)) is not None:
+            hosts = [host for host in hosts if host.name in selected]
     if args.format == "json":
         print_json(hosts)
     elif hosts:
         draw_hosts(Screen(), hosts)
+    elif selected is not None or args.shard:
+        messages.note("No host matches.")
     else:
         messages.note("No hosts. Add some with `shardsched inventory load FILE`.")
     return Exit.DONE

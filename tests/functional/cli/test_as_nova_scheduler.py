@@ -65,8 +65,8 @@ def files_of_drop_in(monkeypatch):
 def test_the_check_reads_the_files_of_the_drop_in_command_in_its_order(run, files_of_drop_in, arguments, count):
     expected = files_of_drop_in(arguments)
     assert len(expected) == count
-    first_line = run(f"--as-nova-scheduler {arguments} config check").out.splitlines()[0]
-    assert first_line.split(maxsplit=1) == ["Files", ", ".join(expected)]
+    lines = run(f"--as-nova-scheduler {arguments} config check").out.splitlines()
+    assert ["Files", ", ".join(expected)] in [line.split(maxsplit=1) for line in lines]
 
 
 @pytest.mark.parametrize("name", DEFAULT_FILES[1:])

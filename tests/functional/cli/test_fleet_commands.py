@@ -130,6 +130,30 @@ def test_a_plugin_that_cannot_be_built_fails_the_config_check_but_not_requests_i
     assert (ran.status, "set extender_url" in ran.err, "Traceback" in ran.err) == (2, True, False)
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--host small --host ssd-1", ["small", "ssd-1"]),
+        ("--aggregate fast", ["ssd-1"]),
+        ("--zone az1", ["ssd-1"]),
+        ("--zone az1 --host small", []),
+    ],
+)
+def test_hosts_and_allocations_are_selected_by_host_aggregate_and_zone(run, options, expected):
+    run("adopt", file=[{"instances": [name], "resources": {"VCPU": 1}, "host": name} for name in hosts(run, "name")])
+    assert [row["name"] for row in run(f"host list -f json {options}").rows] == expected
+    assert [row["host"] for row in run(f"allocations -f json {options}").rows] == expected
+
+
+def test_a_filter_that_names_nothing_is_an_error(run):
+    for option, typo, name in (("host", "smal", "small"), ("aggregate", "fats", "fast"), ("zone", "az9", "az1")):
+        ran = run(f"allocations --{option} {typo}")
+        assert (ran.status, ran.err) == (
+            2,
+            f"error: --{option}: no {option} is named {typo!r}; did you mean {name!r}?\n",
+        )
+
+
 def test_a_misspelt_shard_key_is_a_warning(run):
     assert "did you mean 'shard'" in run("inventory load", file="aggregates: [{name: x, metadata: {Shrad: ssd}}]").err
 

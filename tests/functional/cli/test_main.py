@@ -95,6 +95,31 @@ def test_config_check_shows_every_error(run):
     assert "did you mean 'timeout'" in run("--config-file a.conf config check").out
 
 
+@pytest.mark.usefixtures("fleet")
+def test_config_check_leads_with_the_problems_and_hides_the_defaults(run):
+    Path("a.conf").write_text(
+        "[router]\nroutes = r\ntimeout = 9\n[route:r]\nshard = ssd, default\nzone = az1, az9\nresources = VCPUS\n"
+        "flavor = any\n[filter_scheduler]\nram_weight_multiplier = 2\ncpu_weight_multiplier = 1.0\n"
+    )
+    printed = run("--config-file a.conf config check").out
+    assert printed.splitlines()[:3] == [
+        "warning: routes: [route:r] zone: 'az9' matches no availability zone; did you mean 'az1'?",
+        "warning: routes: [route:r] resources: 'VCPUS' matches no resource class that a host has; did you mean 'VCPU'?",
+        "0 errors, 2 warnings.",
+    ]
+    options = ("timeout", "ram_weight_multiplier", "cpu_weight_multiplier", "history_size", "enabled_filters")
+    assert [name for name in options if name in printed] == ["timeout", "ram_weight_multiplier"]
+    everything = run("--config-file a.conf config check --all").out
+    assert [name for name in options if name not in everything] == []
+
+
+def test_a_configuration_warning_is_not_repeated_by_every_command(run):
+    Path("shardsched.conf").write_text("[route:spare]\nshard = default\n")
+    results = {command: run(command) for command in ("db sync", "config check", "host list", "allocations", "audit")}
+    counts = {command: (ran.out + ran.err).count("[route:spare] is not used") for command, ran in results.items()}
+    assert counts == {"db sync": 1, "config check": 1, "host list": 0, "allocations": 0, "audit": 0}
+
+
 def test_config_check_shows_sources_and_creates_no_database(run, tmp_path):
     Path("a.conf").write_text("[shard:ssd]\nram_weight_multiplier = -1\ncpu_weight_multiplier = -1\n")
     assert "[shard:ssd] in a.conf:2" in run("--config-file a.conf config check").out

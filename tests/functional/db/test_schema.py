@@ -21,6 +21,13 @@ def run_sql(url, statement):
         database.write(lambda connection: connection.exec_driver_sql(statement))
 
 
+def test_alembic_does_not_log_its_steps(tmp_path, caplog):
+    caplog.set_level("NOTSET", "alembic")
+    caplog.set_level("INFO")
+    assert sync(f"sqlite:///{tmp_path}/ledger.db").after == schema.REVISION
+    assert [record.message for record in caplog.records if record.name.startswith("alembic")] == []
+
+
 def test_the_migrations_build_what_the_models_describe(database_url):
     assert sync(database_url)[1:] == (None, schema.REVISION)
     assert sync(database_url)[1:] == (schema.REVISION, schema.REVISION)

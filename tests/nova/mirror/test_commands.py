@@ -1,14 +1,17 @@
 """Tests that commands take and show servers' names, and say when the mirror is stale."""
 
 import json
+import re
+import subprocess
 
 import pytest
 
 from harness.servers import free_port
 from shardsched.cli.main import main
 from shardsched.cli.server_names import resolve_instance
-from stack.fleet import uuid_of
+from stack.fleet import PROJECT, uuid_of
 from stack.mirrored import cell2_at, new_uuid, two_cells
+from stack.shardsched_service import COMMAND
 
 ON_A, ON_B = uuid_of("on-a"), uuid_of("on-b")
 ODD_NAME = "[red]it's\x1b[2J %_"
@@ -64,6 +67,31 @@ def test_a_name_must_belong_to_one_server(mirror, run):
     mirror.delete(ON_A)
     assert resolve_instance(mirror.settings, "web") == failed
     assert "has been deleted" in run("explain", f"--instance={ON_A}", status=2).err
+
+
+def test_listings_select_by_name_and_by_the_default_zone(run):
+    assert [
+        json.loads(line)["instance"] for line in run("allocations", "--instance=web", "-fjson").out.splitlines()
+    ] == [ON_A]
+    assert len(run("host", "list", "--zone=nova", "-fjson").out.splitlines()) == 2
+
+
+def test_the_config_check_warns_of_route_values_that_match_nothing(mirror, tmp_path):
+    size = "vcpus, memory_mb, swap"
+    mirror.sql("api", f"INSERT INTO flavors (flavorid, name, {size}) VALUES ('win', 'win.large', 1, 512, 0)")
+    (routes := tmp_path / "routes.conf").write_text(
+        "[router]\nroutes = r\n[route:r]\nshard = default\nflavor = wn.*, win.*\nzone = az9, nova\n"
+        f"project = shop, {PROJECT}\nresources = VCPUS, VCPU\ntraits = COMPUTE_NODE\n"
+    )
+    try:
+        # Nova's client changes oslo.messaging's defaults in this process.
+        command = [*COMMAND, *(f"--config-file={file}" for file in (*mirror.files, routes)), "config", "check"]
+        printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    finally:
+        mirror.sql("api", "DELETE FROM flavors WHERE flavorid = 'win'")
+    assert re.findall(r"\[route:r\] \w+: '(.*?)' matches no", printed) == ["wn.*", "az9", "shop", "VCPUS"]
+    assert "did you mean 'win.*'?" in printed
+    assert "needs the project's id and not its name" in printed
 
 
 def test_commands_say_once_that_the_mirror_is_stale(mirror, run):

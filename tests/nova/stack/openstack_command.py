@@ -1,6 +1,7 @@
 """Stands in for the `openstack` command on a seeded fleet, which has no nova-api and no Glance.
 
-Traits go to real Placement. Aggregate metadata and extra specs go to Nova's API database, as nova-api would write them.
+Traits and allocations go to real Placement.
+Aggregate metadata and extra specs go to Nova's API database, as nova-api would write them.
 Images are the properties in a JSON file, by id. An unknown command or option fails.
 """
 
@@ -18,7 +19,7 @@ import requests
 def placement(method, path, body=None):
     with requests.Session() as session:
         session.trust_env = False
-        headers = {"X-Auth-Token": "admin", "OpenStack-API-Version": "placement 1.6"}
+        headers = {"X-Auth-Token": "admin", "OpenStack-API-Version": "placement 1.28"}
         response = session.request(method, os.environ["PLACEMENT_URL"] + path, json=body, headers=headers, timeout=90)
     response.raise_for_status()
     return response.json() if response.content else None
@@ -31,12 +32,39 @@ def change_api_database(statement, *values):
         assert connection.cursor().execute(statement, values), f"nothing matches {values}"
 
 
-def main():
+def change_allocations(action, consumer, args):
+    path = f"/allocations/{consumer}"
+    if action == "delete":
+        return placement("DELETE", path)
+    body = placement("GET", path)
+    if action == "unset":
+        body["allocations"] = {key: share for key, share in body["allocations"].items() if key not in args.provider}
+    else:
+        shares = [dict(pair.split("=") for pair in text.split(",")) for text in args.allocation]
+        providers = [share.pop("rp") for share in shares]
+        amounts = [{"resources": {name: int(amount) for name, amount in share.items()}} for share in shares]
+        body = {
+            "allocations": dict(zip(providers, amounts, strict=True)),
+            "consumer_generation": body.get("consumer_generation"),
+            "project_id": args.project_id[0],
+            "user_id": args.user_id[0],
+        }
+    return placement("PUT", path, body)
+
+
+def build_parser():
     parser = argparse.ArgumentParser()
     parser.add_argument("words", nargs="+")
     parser.add_argument("--all", action="store_true")
     for option in ("--os-placement-api-version", "--property", "--trait", "-f", "-c"):
         parser.add_argument(option, action="append", default=[])
+    for option in ("--allocation", "--provider", "--project-id", "--user-id"):
+        parser.add_argument(option, action="append", default=[])
+    return parser
+
+
+def main():
+    parser = build_parser()
     args = parser.parse_intermixed_args()
     properties = dict(entry.split("=", 1) for entry in args.property)
     image_file = Path(os.environ["IMAGES"])
@@ -51,6 +79,8 @@ def main():
         case ["resource", "provider", "trait", "set", provider]:
             path = f"/resource_providers/{provider}/traits"
             placement("PUT", path, placement("GET", path) | {"traits": args.trait})
+        case ["resource", "provider", "allocation", "set" | "unset" | "delete" as action, consumer]:
+            change_allocations(action, consumer, args)
         case ["aggregate", "set", name]:
             insert = (
                 "REPLACE aggregate_metadata (aggregate_id, `key`, value, created_at) SELECT id, %s, %s, UTC_TIMESTAMP()"

@@ -100,7 +100,10 @@ def test_only_the_scheduler_options_of_nova_conf_are_read(check):
         ("[scheduler]\nmax_placement_results = many", "expected a whole number", True),
         ("[shard:ssd]\nram_weight_multiplir = 2", "did you mean 'ram_weight_multiplier'", True),
         ("[routr]", "did you mean 'router'", True),
-        ("use_baremetal_filters = true", "unknown option 'use_baremetal_filters'", False),
+        ("use_baremetal_filters = true", "use_baremetal_filters was removed in Nova 18", False),
+        ("[scheduler]\nquery_placement_for_availability_zone = true", "was removed in Nova 28", False),
+        ("[scheduler]\ndriver = filter_scheduler", "was removed in Nova 23", False),
+        ("[DEFAULT]\nscheduler_default_filters = RamFilter", "set [filter_scheduler] enabled_filters instead", False),
         ("[scheduler]\nworkers = 8", "serve --workers", False),
     ],
 )

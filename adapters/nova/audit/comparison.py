@@ -1,0 +1,195 @@
+"""Finds the allocations that differ from what Nova's records call for, and the command that mends each."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Final, Literal
+
+from shardsched.adapters.nova.audit import commands
+from shardsched.adapters.nova.audit.nova_records import Amounts, MigrationRecord, NovaRecords, ServerRecord, ServerSize
+from shardsched.adapters.nova.audit.placement_records import PlacementRecords, ProviderRecord
+from shardsched.adapters.nova.placement.client import AmountsByProvider
+from shardsched.db.reporting.audit import Finding
+from shardsched.model.errors import quoted
+
+# Only the flavor decides these amounts. Ports, PCI devices and accelerators may add to any other class.
+_FLAVOR_CLASSES: Final = frozenset(("VCPU", "PCPU", "MEMORY_MB", "DISK_GB"))
+_NOVA_CONSUMER_TYPES: Final = (None, "INSTANCE", "MIGRATION")
+_UNKNOWN_PROVIDER: Final = "PROVIDER_OF_"
+
+
+class AllocationComparison:
+    def __init__(self, nova: NovaRecords, placement: PlacementRecords) -> None:
+        self._nova, self._placement, self._providers = nova, placement, placement.providers
+        self._node_uuids = {(node.host, node.name): node.uuid for node in nova.nodes.values() if not node.is_deleted}
+        self._trees: dict[str, list[ProviderRecord]] = defaultdict(list)
+        for provider in placement.providers.values():
+            self._trees[provider.root].append(provider)
+        self._sharing = [provider for provider in placement.providers.values() if provider.is_sharing]
+        # Old clouds have many migrations that never got a final status. Those without an allocation change nothing.
+        migrations = (nova.migrations[uuid] for uuid in nova.migrations.keys() & placement.allocations.keys())
+        self._moving = {migration.server for migration in migrations if migration.is_in_progress}
+        self._evacuated_from: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        for migration in nova.migrations.values():
+            if migration.is_uncleaned_evacuation:
+                self._evacuated_from[migration.server].add(migration.source)
+
+    def findings(self) -> Iterator[Finding]:
+        nova = self._nova
+        for consumer in {*self._placement.allocations, *nova.servers} - nova.unavailable_servers:
+            held = self._placement.allocations.get(consumer, {})
+            if server := nova.servers.get(consumer):
+                finding = None if self.is_in_flight(server) else self._check_server(server, held)
+            elif migration := nova.migrations.get(consumer):
+                finding = self._check_migration(migration, held)
+            else:
+                finding = self._check_unknown_consumer(consumer, held)
+            if finding:
+                yield finding
+
+    def is_in_flight(self, server: ServerRecord) -> bool:
+        return server.is_busy or server.uuid in self._moving
+
+    def _check_unknown_consumer(self, consumer: str, held: AmountsByProvider) -> Finding | None:
+        def is_like_a_server(provider: str) -> bool:
+            node = self._nova.nodes.get(provider)
+            return node is not None and (node.is_bare_metal or not _FLAVOR_CLASSES.isdisjoint(held[provider]))
+
+        if self._placement.consumer_types.get(consumer) in _NOVA_CONSUMER_TYPES and any(map(is_like_a_server, held)):
+            message = f"{consumer} holds {self._describe(held)}, but Nova has no such server or migration"
+            return Finding("fault", "leaked_allocation", consumer, message, (commands.delete_allocations(consumer),))
+        return None
+
+    def _check_migration(self, migration: MigrationRecord, held: AmountsByProvider) -> Finding | None:
+        server = self._nova.servers.get(migration.server)
+        if migration.server in self._nova.unavailable_servers or (server and server.is_busy):
+            return None
+        name = server.name if server else None
+        subject = f"the migration {migration.uuid} of {_label(server) if server else migration.server}"
+        message = f"{subject} holds {self._describe(held)}"
+        if migration.is_in_progress:
+            # Only the operator can tell whether the hypervisors are still working, so no command is given.
+            message += f" and has the status {migration.status}, but the server has no task; check whether it is stuck"
+            return Finding("notice", "migration", migration.uuid, message, name=name)
+        message += f", but has ended with the status {migration.status}"
+        mend = (commands.delete_allocations(migration.uuid),)
+        return Finding("fault", "leaked_allocation", migration.uuid, message, mend, name)
+
+    def _check_server(self, server: ServerRecord, held: AmountsByProvider) -> Finding | None:
+        if server.is_deleted or server.host is None:
+            if not held:
+                return None
+            problem = f"holds {self._describe(held)}, but {'is deleted' if server.is_deleted else 'is on no host'}"
+            return _finding("fault", "leaked_allocation", server, problem, commands.delete_allocations(server.uuid))
+        root = self._node_uuids.get((server.host, server.node or ""))
+        if root is None or root not in self._providers:
+            lacking = "Nova has no compute node" if root is None else "Placement has no resource provider"
+            problem = f"is on {server.host}, but {lacking} for {quoted(server.node)}; check that host's nova-compute"
+            return _finding("notice", "node", server, problem)
+        return self._check_placed_server(server, root, held)
+
+    def _check_placed_server(self, server: ServerRecord, root: str, held: AmountsByProvider) -> Finding | None:
+        own, on_evacuated, misplaced = self._split_by_host(server, root, held)
+        if not any(self._providers[uuid].root == root for uuid in own):
+            if misplaced:
+                check, problem = "wrong_host", f"is on {server.host}, but holds {self._describe(misplaced)}"
+            else:
+                check, problem = "missing_allocation", f"is on {server.host}, but has no allocation there"
+            if not held and self._can_nova_heal(server, root):
+                return _finding("fault", check, server, problem, commands.heal_allocations(server))
+            # Amounts that the flavor does not explain, such as a port's bandwidth, move to the right host too.
+            wanted = _totals(misplaced) | _totals(own)
+            if server.size:
+                wanted = _with_size(wanted, self._size_on(root, server.size))
+            return self._with_set_command(check, server, problem, {**on_evacuated, **self._allocate(wanted, root, own)})
+        wanted = totals = _totals(own)
+        problems = [f"is on {server.host}, but also holds {self._describe(misplaced)}"] if misplaced else []
+        if server.size and totals != _with_size(totals, server.size.legacy_resources):
+            wanted = _with_size(totals, self._size_on(root, server.size))
+        if server.size and wanted != totals:
+            differing = {name for name in (*totals, *wanted) if totals.get(name) != wanted.get(name)}
+            has, needs = (_format({name: it.get(name, 0) for name in differing}) for it in (totals, wanted))
+            problems.append(f"holds {has} on {server.host}, but its flavor {quoted(server.size.flavor)} needs {needs}")
+            mended = {**on_evacuated, **self._allocate(wanted, root, own)}
+            return self._with_set_command("wrong_size", server, "; it ".join(problems), mended)
+        if misplaced:
+            mend = commands.remove_providers(server.uuid, misplaced)
+            return _finding("fault", "wrong_host", server, problems[0], mend)
+        return None
+
+    def _split_by_host(self, server: ServerRecord, root: str, held: AmountsByProvider) -> list[AmountsByProvider]:
+        """Return the server's own allocations, those on the sources of its evacuations, and those on other nodes."""
+        own, on_evacuated, misplaced = {}, {}, {}
+        for uuid, amounts in held.items():
+            provider = self._providers[uuid]
+            node = self._nova.nodes.get(provider.root)
+            # A tree that has CPUs is a compute node's, even if the node's record is archived or cannot be read.
+            is_on_node = node is not None or not self._providers[provider.root].classes.isdisjoint(("VCPU", "PCPU"))
+            node_name = node.name if node else self._providers[provider.root].name
+            if provider.root == root or provider.is_sharing or not is_on_node:
+                own[uuid] = amounts
+            elif any(name == node_name for _, name in self._evacuated_from.get(server.uuid, ())):
+                on_evacuated[uuid] = amounts
+            else:
+                misplaced[uuid] = amounts
+        return [own, on_evacuated, misplaced]
+
+    def _size_on(self, root: str, size: ServerSize) -> Amounts:
+        has_pcpu = any("PCPU" in provider.classes for provider in self._trees[root])
+        return size.resources if has_pcpu else size.legacy_resources
+
+    def _can_nova_heal(self, server: ServerRecord, root: str) -> bool:
+        """`heal_allocations` also restores ports' allocations, but it ignores the image and uses only the root."""
+        if server.size is None:
+            return True
+        return not server.is_pinned_by_image and server.size.resources.keys() <= self._providers[root].classes
+
+    def _allocate(self, wanted: Amounts, root: str, current: AmountsByProvider) -> AmountsByProvider:
+        """Choose providers for the wanted amounts. A class whose total is already right stays where it is."""
+        allocations: dict[str, dict[str, int]] = defaultdict(dict)
+        tree = self._trees[root]
+        aggregates = set().union(*(provider.aggregates for provider in tree))
+        reachable = [*tree, *(it for it in self._sharing if it.root != root and it.aggregates & aggregates)]
+        for name, amount in wanted.items():
+            shares = {uuid: amounts[name] for uuid, amounts in current.items() if name in amounts}
+            if sum(shares.values()) != amount:
+                candidates = list(shares) or [provider.uuid for provider in reachable if name in provider.classes]
+                shares = {candidates[0] if len(candidates) == 1 else _UNKNOWN_PROVIDER + name: amount}
+            for uuid, share in shares.items():
+                allocations[uuid][name] = share
+        return allocations
+
+    def _with_set_command(self, check: str, server: ServerRecord, problem: str, mended: AmountsByProvider) -> Finding:
+        if not mended:
+            return _finding("fault", check, server, problem, commands.heal_allocations(server))
+        if unknown := sorted(uuid for uuid in mended if uuid not in self._providers):
+            problem += f"; replace {' and '.join(unknown)} in the command with the provider that the server uses"
+        return _finding("fault", check, server, problem, commands.set_allocations(server, mended))
+
+    def _describe(self, held: AmountsByProvider) -> str:
+        by_name = sorted((self._providers[uuid].name, _format(amounts)) for uuid, amounts in held.items())
+        return " and ".join(f"{amounts} on {name}" for name, amounts in by_name)
+
+
+def _with_size(totals: Amounts, size: Amounts) -> dict[str, int]:
+    """Return the totals with the flavor's amounts in place of those that contradict the flavor."""
+    others = {name: amount for name, amount in totals.items() if name not in _FLAVOR_CLASSES}
+    return others | {name: max(amount, others.get(name, 0)) for name, amount in size.items()}
+
+
+def _totals(allocations: AmountsByProvider) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for amounts in allocations.values():
+        totals.update(amounts)
+    return dict(totals)
+
+
+def _format(amounts: Amounts) -> str:
+    return ", ".join(f"{amount} {name}" for name, amount in sorted(amounts.items()))
+
+
+def _label(server: ServerRecord) -> str:
+    return f"the server {quoted(server.name)} ({server.uuid})"
+
+
+def _finding(level: Literal["fault", "notice"], check: str, server: ServerRecord, problem: str, *mend: str) -> Finding:
+    return Finding(level, check, server.uuid, f"{_label(server)} {problem}", mend, server.name)

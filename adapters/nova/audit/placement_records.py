@@ -1,0 +1,70 @@
+"""Reads every allocation and resource provider from Placement's database."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Final, NamedTuple
+
+import sqlalchemy as sa
+
+from shardsched.adapters.nova.databases.schemas import PLACEMENT
+from shardsched.model.providers import SHARING_TRAIT
+
+_providers = PLACEMENT.table("resource_providers").c
+_allocations = PLACEMENT.table("allocations").c
+_inventories = PLACEMENT.table("inventories").c
+_classes = PLACEMENT.table("resource_classes").c
+_traits = PLACEMENT.table("traits").c
+_provider_traits = PLACEMENT.table("resource_provider_traits").c
+_links = PLACEMENT.table("resource_provider_aggregates").c
+_consumers = PLACEMENT.table("consumers").c
+_types = PLACEMENT.table("consumer_types").c
+
+_ALLOCATIONS: Final = sa.select(
+    _allocations.consumer_id, _allocations.resource_provider_id, _allocations.resource_class_id, _allocations.used
+)
+_INVENTORIES: Final = sa.select(_inventories.resource_provider_id, _inventories.resource_class_id)
+_TYPES: Final = sa.select(_consumers.uuid, _types.name).where(_consumers.consumer_type_id == _types.id)
+_SHARING: Final = sa.select(_provider_traits.resource_provider_id).where(
+    _provider_traits.trait_id == _traits.id, _traits.name == SHARING_TRAIT
+)
+
+
+class ProviderRecord(NamedTuple):
+    uuid: str
+    name: str
+    root: str  # The UUID of the root of its tree.
+    classes: set[str]  # The resource classes in its inventory.
+    aggregates: set[int]
+    is_sharing: bool
+
+
+class PlacementRecords(NamedTuple):
+    providers: Mapping[str, ProviderRecord]
+    allocations: Mapping[str, Mapping[str, Mapping[str, int]]]  # By consumer, provider and resource class.
+    consumer_types: Mapping[str, str]  # Nova gives its consumers no type.
+
+
+def read_placement_records(connection: sa.Connection) -> PlacementRecords:
+    class_names = dict(connection.execute(sa.select(_classes.id, _classes.name)).tuples().all())
+    sharing_ids = set(connection.scalars(_SHARING))
+    rows = connection.execute(sa.select(_providers.id, _providers.uuid, _providers.name, _providers.root_provider_id))
+    by_id = {row.id: row for row in rows}
+    providers = {
+        key: ProviderRecord(
+            row.uuid, row.name, by_id.get(row.root_provider_id, row).uuid, set(), set(), key in sharing_ids
+        )
+        for key, row in by_id.items()
+    }
+    # Placement's tables have no foreign keys to their providers, so a row may have outlived its provider.
+    for key, class_id in connection.execute(_INVENTORIES):
+        if key in providers:
+            providers[key].classes.add(class_names[class_id])
+    for key, aggregate in connection.execute(sa.select(_links.resource_provider_id, _links.aggregate_id)):
+        if key in providers:
+            providers[key].aggregates.add(aggregate)
+    allocations: dict[str, dict[str, dict[str, int]]] = defaultdict(dict)
+    for consumer, key, class_id, used in connection.execute(_ALLOCATIONS):
+        if key in providers:
+            allocations[consumer].setdefault(providers[key].uuid, {})[class_names[class_id]] = used
+    types = dict(connection.execute(_TYPES).tuples().all())
+    return PlacementRecords({provider.uuid: provider for provider in providers.values()}, dict(allocations), types)

@@ -1,0 +1,37 @@
+"""Selects hosts by the options --host, --aggregate and --zone."""
+
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from shardsched.conf.settings import Settings
+from shardsched.db.ledger import Ledger
+from shardsched.model.errors import InvalidInput, quoted, suggestion
+from shardsched.model.inventory import ZONE_KEY
+from shardsched.model.listings import all_rows
+
+
+def select_hosts(args: Namespace, ledger: Ledger, settings: Settings) -> set[str] | None:
+    """Return the hosts that match a value of each option, or None if no option is given. Raises InvalidInput."""
+    if not (args.hosts or args.aggregates or args.zones):
+        return None
+    selected = {host.name for host in all_rows(ledger.hosts)}
+    aggregates = ledger.all_aggregates()
+    hosts_by_zone: dict[str, set[str]] = defaultdict(set)
+    for aggregate in aggregates:
+        if zone := aggregate.metadata.get(ZONE_KEY):
+            hosts_by_zone[zone].update(aggregate.hosts)
+    if settings.nova and (without_zone := selected.difference(*hosts_by_zone.values())):
+        hosts_by_zone[settings.nova.requests.default_availability_zone].update(without_zone)
+    options: list[tuple[str, list[str], Mapping[str, Collection[str]]]] = [
+        ("host", args.hosts, {host: (host,) for host in selected}),
+        ("aggregate", args.aggregates, {aggregate.name: aggregate.hosts for aggregate in aggregates}),
+        ("zone", args.zones, hosts_by_zone),
+    ]
+    for kind, names, hosts_by_name in options:
+        for name in names:
+            if name not in hosts_by_name:
+                raise InvalidInput(f"--{kind}: no {kind} is named {quoted(name)}{suggestion(name, hosts_by_name)}")
+        if names:
+            selected &= {host for name in names for host in hosts_by_name[name]}
+    return selected

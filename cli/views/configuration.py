@@ -1,0 +1,97 @@
+"""Prints the result of `config check`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardsched.cli.views.output import Screen, Styled, TableCell, plural
+from shardsched.conf import loading
+from shardsched.conf.parsing.problems import Problem
+from shardsched.conf.rules import ShardRules
+from shardsched.conf.settings import Route, Setting, Settings
+from shardsched.model.inventory import DEFAULT_SHARD
+
+
+def draw_problems(screen: Screen, problems: Sequence[Problem]) -> None:
+    for problem in sorted(problems, key=lambda problem: not problem.is_error):
+        screen.line(Styled(problem.severity, "red" if problem.is_error else "yellow"), f": {problem}")
+    errors = sum(problem.is_error for problem in problems)
+    screen.line(f"{plural(errors, 'error')}, {plural(len(problems) - errors, 'warning')}.")
+
+
+def draw_configuration(
+    screen: Screen, loaded: loading.Loaded, database: str, shard_rules: Mapping[str, ShardRules], *, with_defaults: bool
+) -> None:
+    settings = loaded.settings
+    broker = f"configured, topic {settings.router.topic}" if settings.transport_url else "none; commands run in process"
+    files = ", ".join(loaded.files) or "none; all settings are defaults"
+    screen.line()
+    for title, text in (("Files", files), ("Broker", broker), ("Database", database)):
+        screen.line(Styled(f"{title:<10}", "bold"), text)
+    screen.line()
+    _draw_routes(screen, settings.router.routes)
+    _draw_service_settings(screen, settings, with_defaults=with_defaults)
+    base, defaults = settings.rules.base, loading.default_rules(in_nova_mode=settings.nova is not None).base
+    changed = {name: it for name, it in base.items() if name not in defaults or it.value != defaults[name].value}
+    sections = {"Every shard": base if with_defaults else changed}
+    for shard, rules in shard_rules.items():
+        sections[f"Shard {shard}"] = {name: it for name, it in rules.settings.items() if it != base.get(name)}
+    sections |= {f"Profile {name}": profile for name, profile in settings.rules.profiles.items()}
+    for title, section in sections.items():
+        if section or with_defaults:
+            _draw_rule_settings(screen, title, section)
+    if not with_defaults:
+        screen.line()
+        screen.line("The settings that have their default values are left out; --all shows them.")
+
+
+def _draw_routes(screen: Screen, routes: Sequence[Route]) -> None:
+    rows = [
+        [
+            route.name,
+            ", ".join(route.shards) + (f" (profile {route.profile})" if route.profile else ""),
+            ", ".join(route.fallback) or "-",
+            "; ".join(f"{key} = {', '.join(values)}" for key, values in route.match.items()) or "every request",
+        ]
+        for route in routes
+    ]
+    screen.table(["ROUTE", "SHARD", "FALLBACK", "MATCHES"], [*rows, ["-", DEFAULT_SHARD, "-", "any other request"]])
+
+
+def _draw_service_settings(screen: Screen, settings: Settings, *, with_defaults: bool) -> None:
+    groups: dict[str, list[Any]] = {"Router": [settings.router], "Queue": [settings.router.queue]}
+    if settings.nova:
+        groups["Nova"] = [settings.nova, settings.nova.requests]
+    for title, parts in groups.items():
+        rows = [
+            [field.name, *_format_value(value), *_format_value(field.default)]
+            for part in parts
+            for field in dataclasses.fields(part)
+            # The other fields are shown elsewhere, or have credentials.
+            if isinstance(value := getattr(part, field.name), str | int | float)
+            and (with_defaults or value != field.default)
+        ]
+        if rows:
+            screen.line()
+            screen.line(Styled(title, "bold"))
+            screen.table(["OPTION", "VALUE", "DEFAULT"], sorted(rows), indent=2)
+
+
+def _draw_rule_settings(screen: Screen, title: str, settings: Mapping[str, Setting]) -> None:
+    screen.line()
+    screen.line(Styled(title, "bold"), "" if settings else ": no settings of its own")
+    rows: list[list[TableCell]] = []
+    for name, setting in sorted(settings.items()):
+        first, *rest = _format_value(setting.value)
+        rows.append([name, first, setting.source])
+        rows.extend(["", line, ""] for line in rest)
+    if rows:
+        screen.table(["OPTION", "VALUE", "SOURCE"], rows, indent=2)
+
+
+def _format_value(value: object) -> list[str]:
+    if isinstance(value, tuple):
+        return [str(item) for item in value] or ["(empty)"]
+    if isinstance(value, bool):
+        return [str(value).lower()]
+    return ["(unset)" if value is None else str(value)]

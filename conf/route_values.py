@@ -1,0 +1,46 @@
+"""Finds the values in routes that match nothing in the cloud."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Final
+
+from shardsched.conf.parsing.problems import Problem, quote_masked
+from shardsched.conf.settings import Route
+from shardsched.model.errors import suggestion
+
+KnownValues = Mapping[str, Collection[str]]
+"""The values that exist, by the key of a route that matches them. An extra spec is written as `key=value`."""
+
+_NOUNS: Final = {
+    "flavor": "flavor",
+    "project": "project that has a server",
+    "zone": "availability zone",
+    "resources": "resource class that a host has",
+    "traits": "trait that a host has",
+    "extra_specs": "extra spec of a flavor",
+}
+_PROJECT_ID = re.compile(r"[0-9a-f-]{32,64}")
+
+
+def find_unmatched_values(routes: Iterable[Route], known: KnownValues) -> Iterator[Problem]:
+    """Yield a warning for each value that matches nothing. A key that is not in `known` is not checked."""
+    for route in routes:
+        for key, values in route.match.items():
+            for value in values if key in known else ():
+                pattern = "=".join(part.strip() for part in value.split("=", 1))
+                if not any(fnmatch.fnmatchcase(name, pattern) for name in known[key]):
+                    message = f"[route:{route.name}] {key}: {quote_masked(value)} matches no {_NOUNS[key]}"
+                    yield Problem("routes", None, message + _advise(key, pattern, known[key]), is_error=False)
+
+
+def _advise(key: str, pattern: str, names: Collection[str]) -> str:
+    if key == "project":
+        if _PROJECT_ID.fullmatch(pattern):
+            return "; check the id, unless the project is new"
+        return "; a route needs the project's id and not its name, and `openstack project list` shows both"
+    if pattern.endswith("*"):
+        # A mistyped prefix is compared with prefixes of about its length, because whole names are too unlike it.
+        length = len(pattern) - 1
+        names = {f"{name[:end]}*" for name in names for end in (length, length + 1)}
+    return suggestion(pattern, names) or "; correct the value, or remove it"
