@@ -137,7 +137,16 @@ def _huawei_hosts(source: InputFile) -> Inventory:
         return {"resources": {"VCPU": len(cores), "MEMORY_MB": sum(sizes_mb)}, "numa": numa}
 
     hosts = read_records(source, ("cpu1", "ram1", "cpu2", "ram2"), read)
-    return parse_inventory({"hosts": [{"name": f"host-{row}", **host} for row, host in enumerate(hosts)]})
+    return _as_inventory(source, [{"name": f"host-{row}", **host} for row, host in enumerate(hosts)])
+
+
+def _as_inventory(source: InputFile, hosts: list[dict[str, object]]) -> Inventory:
+    if not hosts:
+        raise InvalidInput(f"{source.name} holds no hosts")
+    try:
+        return parse_inventory({"hosts": hosts})
+    except InvalidInput as error:
+        raise InvalidInput(f"{source.name}: {error}") from None
 
 
 def _alibaba_resources(cells: CsvRecord) -> dict[str, int]:
@@ -173,7 +182,7 @@ def _alibaba_hosts(source: InputFile) -> Inventory:
             host |= {"numa": [{"devices": [{"model": model, "count": count}]}], "labels": {"gpu": model}}
         return host
 
-    return parse_inventory({"hosts": read_records(source, ("sn", "cpu_milli", "memory_mib", "gpu"), read)})
+    return _as_inventory(source, read_records(source, ("sn", "cpu_milli", "memory_mib", "gpu"), read))
 
 
 AZURE: Final = PublicTrace(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 from shardsched.cli.files.formats.csv_cells import is_totals_label, read_number, with_underscores
-from shardsched.cli.files.formats.csv_table import find_table, first_row
+from shardsched.cli.files.formats.csv_table import find_table, first_row, starts_with_comment
 from shardsched.cli.files.formats.input_file import InputFile
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 
@@ -64,7 +64,7 @@ def read_records(source: InputFile, required: Collection[str], read: Callable[[C
         raise source.error_at(header.line, f"expected a header with the columns {', '.join(missing or required)}{hint}")
     if repeated := next((column for column in columns if column and columns.count(column) > 1), None):
         raise source.error_at(header.line, f"the column {quoted(repeated)} appears twice; keep one")
-    rows = [row for row in table.rows if row.cells != header.cells and not row.cells[0].startswith("#")]
+    rows = [row for row in table.rows if row.cells != header.cells and not starts_with_comment(source, row)]
     if len(rows) > 1 and is_totals_label(name := rows[-1].cells[0]):
         cause = f"{quoted(name)} looks like a row of totals; remove it, or else move it up"
         raise source.error_at(rows[-1].line, cause)

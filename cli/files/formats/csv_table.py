@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from shardsched.cli.files.formats.csv_cells import with_underscores
 from shardsched.cli.files.formats.input_file import InputFile
-from shardsched.model.errors import InvalidInput
+from shardsched.model.errors import InvalidInput, quoted
 
 SEPARATORS = (",", ";", "\t", "|")
 
@@ -17,6 +18,8 @@ _NON_BLANK_LINE = re.compile(r"[^\s,;|][^\n]*")
 _DECLARED_SEPARATOR = re.compile(r'\s*"?sep=([^\w\n"])', re.IGNORECASE)
 _PADDING_AFTER_QUOTE = re.compile(r"(?<=\")[ \xa0]++(?=[,;\t|\n]|\Z)")
 _INVISIBLE = "\u200b\ufeff"
+# A spreadsheet writes a value such as #N/A, #REF! or #NAME? for a formula that has failed.
+_FORMULA_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 
 
 class Row(NamedTuple):
@@ -37,9 +40,9 @@ def find_table(source: InputFile, key_column: str) -> Table | None:
     for non_blank in islice(_NON_BLANK_LINE.finditer(source.text), _LINES_BEFORE_HEADER):
         start = source.text.rfind("\n", 0, non_blank.start()) + 1
         text = source.text[start : non_blank.end()]
-        if key_column not in text.lower():
+        if key_column not in with_underscores(text.lower()):
             continue
-        splits = {separator: _split(text, separator) for separator in separators}
+        splits = {separator: list(map(with_underscores, _split(text, separator))) for separator in separators}
         candidates = [separator for separator, cells in splits.items() if len(cells) > 1 and key_column in cells]
         if candidates:
             separator = max(candidates, key=lambda separator: len(splits[separator]))
@@ -56,6 +59,13 @@ def first_row(source: InputFile) -> Row:
     )
     cells, offset = max(splits, key=lambda split: len(split[0]), default=([], 0))
     return Row(source.line_at(offset), cells)
+
+
+def starts_with_comment(source: InputFile, row: Row) -> bool:
+    """Raise InvalidInput if the first cell only looks like a comment, because skipping the row would lose data."""
+    if _FORMULA_ERROR.fullmatch(row.cells[0]):
+        raise source.error_at(row.line, f"{quoted(row.cells[0])} is a spreadsheet's error; write the cell's value")
+    return row.cells[0].startswith("#")
 
 
 def _split(line: str, separator: str) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from shardsched.api.validation.coerce import UnquotedText, coerce
 from shardsched.api.validation.requests import check_shard_name
 from shardsched.cli.files.formats import csv_cells
-from shardsched.cli.files.formats.csv_table import Row, Table, first_row
+from shardsched.cli.files.formats.csv_table import Row, Table, first_row, starts_with_comment
 from shardsched.cli.files.formats.input_file import InputFile
 from shardsched.cli.files.formats.json_documents import read_json
 from shardsched.cli.files.inventory.csv_columns import FIELDS, CsvColumn, heading_warning, read_heading
@@ -39,7 +39,7 @@ def read_sheet(source: InputFile, table: Table) -> Sheet:
     sheet = Sheet(source)
     columns = _read_header(sheet, table.header)
     _check_title(source, table)
-    rows = list(islice(_host_rows(table, name_is_first=columns[0] == CsvColumn("name")), limits.HOSTS + 1))
+    rows = list(islice(_host_rows(source, table, name_is_first=columns[0] == CsvColumn("name")), limits.HOSTS + 1))
     if len(rows) > limits.HOSTS:
         raise source.error_at(rows[-1].line, f"this row is over the limit of {limits.HOSTS:,} hosts")
     for row in rows:
@@ -61,10 +61,10 @@ def missing_header_error(source: InputFile) -> InvalidInput:
     return source.error_at(row.line, cause)
 
 
-def _host_rows(table: Table, *, name_is_first: bool) -> Iterator[Row]:
+def _host_rows(source: InputFile, table: Table, *, name_is_first: bool) -> Iterator[Row]:
     header = [cell.lower() for cell in table.header.cells]
     for row in table.rows:
-        is_comment = row.cells[0].startswith("#") and (name_is_first or len(row.cells) == 1)
+        is_comment = (name_is_first or len(row.cells) == 1) and starts_with_comment(source, row)
         # Files joined with `cat` repeat their header.
         is_header = row.cells[-1].lower() == header[-1] and [cell.lower() for cell in row.cells] == header
         if not (is_comment or is_header):

@@ -103,6 +103,22 @@ def test_the_public_traces_are_read_as_they_are_published(run, name):
 
 
 @pytest.mark.parametrize(
+    ("name", "old", "new", "status", "text"),
+    [
+        ("huawei", "\n4,8,2", "\n#DIV/0!,8,2", 2, "VM_data_C1.csv, line 2: '#DIV/0!' is a spreadsheet's error"),
+        ("huawei", "4,16,5,16\n", "", 2, "PM_res.csv holds no hosts"),
+        ("alibaba", "\nn,", "\nn\x1b,", 2, "openb_node_list_gpu_node.csv: hosts[0].name"),
+        ("alibaba", "gpu_milli,creation_time,deletion_time", "GPU Milli,Creation Time,Deletion Time", 0, '"placed":2'),
+    ],
+)
+def test_an_edited_public_trace_is_read_whole_or_gives_a_clear_error(run, name, old, new, status, text):
+    for file, published in PUBLIC[name].items():
+        Path(file).write_text(published.replace(old, new))
+    ran = run("simulate -f json .")
+    assert (ran.status, text in ran.err + ran.out.replace(" ", "")) == (status, True)
+
+
+@pytest.mark.parametrize(
     ("trace", "cause"),
     [
         ([request("a", at=0), request("b", at=-1)], "input, line 2: at"),

@@ -111,6 +111,7 @@ def test_untidy_csv_reads_as_the_clean_file(read, text):
         ("f.csv", "hostname,VCPU\na,1\n", 1, "rename 'hostname'"),
         ("f.csv", "a,1\nname,VCPU\nb,1\n", 1, "looks like a host"),
         ("f.csv", "name,VCPU\na,1\nTotal,1\n", 3, "row of totals"),
+        ("f.csv", "name,VCPU\n#a,1\n#N/A,1\n", 3, "'#N/A' is a spreadsheet's error"),
         ("f.csv", 'name,VCPU,label:x\na,1,"two\nlines"\na,2\n', 4, "'a' is listed twice"),
         ("f.csv", 'name,VCPU,label:x\na,1,"open\nb,1,\n', 2, "never closed"),
         ("f.csv", "name,VCPU,aggregates\na,1,rack 1\n", 2, "'rack;1' for several"),
