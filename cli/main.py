@@ -19,7 +19,7 @@ from shardsched.model.names import padding_warnings
 # and some of those traverse every host.
 _GC_THRESHOLD = 50_000
 # The arguments of any command that hold a name or a list of names.
-_NAME_ARGUMENTS = ("flavor", "host", "id", "ids", "instance", "name", "names", "project", "zone")
+_NAME_ARGUMENTS = ("drain", "flavor", "host", "id", "ids", "instance", "name", "names", "project", "shard", "zone")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -37,7 +37,14 @@ def test_a_padded_name_in_a_request_is_placed_with_a_warning(run, fields):
 
 
 @pytest.mark.parametrize(
-    "arguments", [("move", "vm", "--host", "web "), ("resize", "vm", "--flavor", "web "), ("release", "vm", "web ")]
+    "arguments",
+    [
+        ("move", "vm", "--host", "web "),
+        ("resize", "vm", "--flavor", "web "),
+        ("resize", "vm", "--flavor", "large", "--spec", "web =1"),
+        ("release", "vm", "web "),
+        ("host", "list", "--shard", "web "),
+    ],
 )
 def test_a_padded_name_in_an_argument_causes_a_warning(run, arguments):
     assert run(*arguments).err.count("'web ' has white space; did you mean 'web'?") == 1
