@@ -6,14 +6,14 @@ Placement, the services and the aggregates, but not the instances or the compute
 """
 
 import secrets
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
+from shardsched.concurrency.coalescer import Coalescer
 from shardsched.concurrency.retry import Backoff
 from shardsched.db.documents import encode
 from shardsched.db.schema import fleet, mirror
@@ -116,7 +116,8 @@ class MirrorState:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._cache_lock = threading.Lock()
+        # Callers share a failed read too. With a plain lock, each would wait for the timeouts of all those before it.
+        self._refresh_cache = Coalescer(self._read_unless_cached)
         self._cached: tuple[float, MirrorStatus] | None = None
 
     def status(self) -> MirrorStatus:
@@ -130,10 +131,17 @@ class MirrorState:
 
     def cached_status(self, max_age: float) -> MirrorStatus:
         """Return a status at most `max_age` seconds old, and no older than the last result of `wait_for_pass`."""
-        with self._cache_lock:
-            if self._cached is None or time.monotonic() - self._cached[0] >= max_age:
-                self._cached = time.monotonic(), self.status()
-            return self._cached[1]
+        return self._cached_within(max_age) or self._refresh_cache(max_age)
+
+    def _cached_within(self, max_age: float) -> MirrorStatus | None:
+        cached = self._cached
+        return cached[1] if cached and time.monotonic() - cached[0] < max_age else None
+
+    def _read_unless_cached(self, max_ages: Sequence[float]) -> list[MirrorStatus]:
+        if (status := self._cached_within(min(max_ages))) is None:
+            started_at, status = time.monotonic(), self.status()
+            self._cached = started_at, status
+        return [status] * len(max_ages)
 
     def request_pass(self, *, is_quick: bool = False) -> int:
         """Ask the sync service to start a pass soon. Return the lowest number that the pass can have."""
