@@ -4,6 +4,7 @@ A unit is one request or one gang. A nomination is capacity that is set aside fo
 """
 
 import logging
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property
@@ -22,7 +23,7 @@ from shardsched.engine.queue.gang_planner import GangFailure, GangPlanner
 from shardsched.engine.queue.occupancy import Occupancy
 from shardsched.engine.queue.preemption_dry_run import plan_after_drain
 from shardsched.model.decision import Failed, Refused
-from shardsched.model.errors import Conflict, ErrorCode, InvalidInput, PluginFailed
+from shardsched.model.errors import Conflict, DeadlineExceeded, ErrorCode, InvalidInput, PluginFailed
 from shardsched.model.fleet import Plan
 from shardsched.model.queue.nominees import Nominee
 from shardsched.model.queue.proposals import (
@@ -38,6 +39,7 @@ from shardsched.model.quotas import QuotaShortfall
 from shardsched.model.request import Request
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.state import ShardState
+from shardsched.shards.time_limit import time_limit
 
 LOG = logging.getLogger(__name__)
 
@@ -69,12 +71,13 @@ class ProposalBuilder:
         self._work = 0.0
         self._undo = ExitStack()
 
-    def build(self) -> ProposeResponse:
+    def build(self, stop_at: float) -> ProposeResponse:
+        """The unit that is being decided at `stop_at`, which is on the monotonic clock, fails alone."""
         proposals: list[Proposal | None] = []
         with self._undo:
             for unit in self._message.units:
                 # At the search limit, postpone all remaining units, so that none takes an earlier unit's capacity.
-                proposals.append(self._propose(unit) if self._work < _MAX_WORK else None)
+                proposals.append(self._propose(unit, stop_at) if self._work < _MAX_WORK else None)
                 if self._message.check_only:
                     self._undo.close()
             return ProposeResponse(proposals, self._most_free())
@@ -84,14 +87,18 @@ class ProposalBuilder:
         engine.records_scores = self._message.with_details
         return engine
 
-    def _propose(self, unit: SchedulingUnit) -> Proposal | None:
+    def _propose(self, unit: SchedulingUnit, stop_at: float) -> Proposal | None:
         if cached := self._refused.get(_refusal_key(unit)):
             return cached.for_unit(unit)
         usable = [nomination for nomination in self._nominations if nomination.ticket in unit.usable_nominations]
         self._count_nominations(usable, -1)
         self._count_other_shards(unit.other_shard_plans)
         try:
-            proposal = self._decide(unit)
+            with time_limit(self._state.hosts, stop_at):
+                proposal = self._decide(unit)
+        except DeadlineExceeded as error:
+            self._work = math.inf
+            return Proposal(refusal=Failed.of(error, self._state.shard))
         except AdviceNeeded as needed:
             self.advice_requests.append(needed.advice_request)
             return None

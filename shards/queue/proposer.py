@@ -14,7 +14,9 @@ from shardsched.shards.advice import CollectedAdvice, decide_with_advice
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposal_builder import ProposalBuilder
 from shardsched.shards.state import ShardState
-from shardsched.shards.time_limit import time_limit
+
+# The rest of a message's time is left for the reply, and for the claims of the units that were decided in time.
+_SEARCH_SHARE = 0.75
 
 
 class Proposer:
@@ -32,7 +34,7 @@ class Proposer:
         self._lock, self._prepare, self._bindings = lock, prepare, bindings
 
     def propose(self, message: ProposeRequest) -> ProposeResponse:
-        units, stop_at = message.units, time.monotonic() + message.seconds
+        units, stop_at = message.units, time.monotonic() + _SEARCH_SHARE * message.seconds
         requests: list[Request] = []
         for unit in units:
             requests += [*unit.requests, *(plan.request for plan in unit.other_shard_plans)]
@@ -44,8 +46,7 @@ class Proposer:
                 while new_requests:
                     self._state.record_request_type(new_requests.pop(0))
                 builder = ProposalBuilder(self._state, self._ledger.queue, self._bindings, message, advice.results)
-                with time_limit(self._state.hosts, stop_at):
-                    response = builder.build()
+                response = builder.build(stop_at)
                 if needed := [each for each in builder.advice_requests if each.request.id not in advice.failures]:
                     tokens = (token for each in response.proposals if each for token in each.binding_tokens)
                     self._bindings.finish(dict.fromkeys(tokens, False))

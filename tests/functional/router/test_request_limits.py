@@ -66,6 +66,19 @@ def test_a_worker_stops_in_the_middle_of_a_request_at_its_deadline(deploy, monke
     worker.close()
 
 
+def test_a_queued_request_that_runs_out_of_time_fails_alone(deploy, monkeypatch):
+    cloud = deploy(config="[router]\ntimeout = 400")
+    cloud.client.report({"hosts": [host("a", vcpu=2000)]})
+    ticks = iter(range(10**6))
+    clock = SimpleNamespace(monotonic=lambda: next(ticks))
+    for module in ("time_limit", "queue.proposer"):
+        monkeypatch.setattr(f"shardsched.shards.{module}.time", clock)
+    slow = request(*(f"slow-{number}" for number in range(1000)), id="slow")
+    cloud.client.submit([request("before"), slow, request("after")])
+    assert "the deadline passed" in str(cloud.client.outcome(["slow"])[0])
+    assert set(cloud.placed()) == {"before", "after"}
+
+
 def test_a_batch_is_cut_by_the_bytes_that_it_sends_and_stores():
     def batch_size(text_bytes, instances):
         hints = {"notes": "x" * text_bytes}
