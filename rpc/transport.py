@@ -21,6 +21,8 @@ from shardsched.rpc.rabbit_connection import RabbitConnection
 SEND_RETRIES = 2
 # By default the pause between reconnections grows to 30 s, so a service could recover that long after the broker.
 _MAX_RECONNECT_PAUSE_SECONDS = 2
+# A connection is replaced after two heartbeat timeouts of silence, which with the library's default takes two minutes.
+_HEARTBEAT_TIMEOUT_SECONDS = 8
 # oslo.messaging passes on only the text of the broker's error.
 _SIZE_REFUSAL = re.compile(r"message size (\d+) is larger than (?:configured )?max size (\d+)")
 
@@ -63,6 +65,7 @@ def _open(get_transport: Callable[[cfg.ConfigOpts], Any], conf: cfg.ConfigOpts, 
         transport._driver._connection_pool.connection_cls = RabbitConnection
     if "oslo_messaging_rabbit" in conf and "rabbit_interval_max" in conf.oslo_messaging_rabbit:
         conf.set_default("rabbit_interval_max", _MAX_RECONNECT_PAUSE_SECONDS, "oslo_messaging_rabbit")
+        conf.set_default("heartbeat_timeout_threshold", _HEARTBEAT_TIMEOUT_SECONDS, "oslo_messaging_rabbit")
     return transport
 
 

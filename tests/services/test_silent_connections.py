@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
+from oslo_config import cfg
 
 from harness.deployments import host, hosts_of, request, wait_until
 from harness.pausable import HUGE_VCPU, SteadyLoad
 from harness.silent_proxy import SilentProxy
 from shardsched.api import Client, Placed, Unreachable
+from shardsched.rpc.transport import open_transport
 
 QUICK_HEARTBEATS = "heartbeat_timeout_threshold=2"
 
@@ -69,6 +71,16 @@ def test_silent_broker_connections_are_replaced(deploy, mariadb, rabbitmq, trans
     with SteadyLoad(cloud, request):
         pass
     cloud.client.close()
+
+
+@pytest.mark.parametrize(("option", "seconds"), [("", 8), (QUICK_HEARTBEATS, 2)])
+def test_the_heartbeat_timeout_is_short_unless_it_is_set(transport_url, option, seconds):
+    conf = cfg.ConfigOpts()
+    conf([], default_config_files=[])
+    transport = open_transport(conf, with_option(transport_url, option))
+    with transport._driver._get_connection() as pooled:
+        assert pooled.connection.connection.get_heartbeat_interval() == seconds
+    transport.cleanup()
 
 
 @pytest.mark.slow
