@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import heapq
 import itertools
 import time
 from collections import Counter
@@ -22,6 +23,7 @@ from shardsched.db.inventory import aggregates, updates
 from shardsched.db.inventory.daemon_sets import DaemonSets
 from shardsched.db.inventory.shard_view import ShardView
 from shardsched.db.mirror.state import MirrorState
+from shardsched.db.moves import Moves
 from shardsched.db.nodes import numa
 from shardsched.db.queue import disruptions, tickets
 from shardsched.db.queue.history import with_tickets
@@ -96,6 +98,7 @@ class Ledger:
         self.holds = Holds(database, nova_mode=nova_mode)
         self.provisional = ProvisionalClaims(database)
         self.mirror = MirrorState(database)
+        self.moves = Moves(database)
 
     @property
     def queue(self) -> QueueStore:
@@ -162,8 +165,9 @@ class Ledger:
         return result
 
     def why(self, name: str) -> list[Account]:
-        """Return the history of a request or an instance, including time spent in the queue and any preemption."""
-        return with_tickets(self.history.why(name), self.queue.tickets_for(name))
+        """Return the history of a request or an instance, with its time in the queue, preemptions and migrations."""
+        accounts = with_tickets(self.history.why(name), self.queue.tickets_for(name))
+        return list(heapq.merge(accounts, self.moves.accounts(name), key=lambda account: account.answered_at))
 
     def disruption_statuses(self, keys: Collection[str] | None = None) -> dict[str, DisruptionStatus]:
         """Return the status of these disruption budgets, or of all, by `Request.budget_key`."""

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from shardsched.db.types import Document, Id, Name, sparse_index
 
-REVISION = "0004"
+REVISION = "0005"
 VERSION_TABLE = "shardsched_version"
 
 metadata = sa.MetaData(
@@ -341,4 +341,27 @@ notices = _table(
     sa.Column("id", Id, primary_key=True),
     sa.Column("events", Document, nullable=False),
     sqlite_autoincrement=True,
+)
+
+# The moves that `drain` and `rebalance` started. The columns are the fields of a `MoveRecord`.
+moves = _table(
+    "moves",
+    sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("instance", Name(), nullable=False),
+    sa.Column("source", Name(), nullable=False),
+    sa.Column("destination", Name(), nullable=False),
+    sa.Column("reason", Name(), nullable=False),
+    sa.Column("detail", Document, nullable=False),
+    sa.Column("is_live", sa.Boolean, nullable=False),
+    sa.Column("project", Name()),
+    sa.Column("flavor", Name()),
+    sa.Column("status", Name(16), nullable=False),
+    sa.Column("message", Document, nullable=False),
+    sa.Column("started_at", sa.Double, nullable=False),
+    sa.Column("deadline", sa.Double, nullable=False),
+    sa.Column("ended_at", sa.Double, index=True),
+    sa.Column("request_id", Name()),
+    sa.Column("called_at", sa.Double),
+    sa.Column("cell", Name(), nullable=False),
+    sa.Column("previous_migration", sa.BigInteger, nullable=False),
 )

@@ -25,6 +25,7 @@ _LEFT_EMPTY: Final = (
     "changes",
     "history",
     "message_parts",
+    "moves",
     "notices",
     "processes",
     "releases",

@@ -25,8 +25,9 @@ def history(args: Namespace) -> int:
         found = ledger.history.search(wanted, in_detail=is_json)
         # A queued request enters the history only when it is placed.
         queued = [account_of(*ticket) for ticket in ledger.queue.failed_tickets()]
-    queued = [each for each in queued if wanted.matches(each.answered_at, each.project, each.flavor, each.decision)]
-    accounts = sorted([*found.accounts, *queued], key=lambda account: account.answered_at)
+        others = [*queued, *ledger.moves.accounts()]
+    others = [each for each in others if wanted.matches(each.answered_at, each.project, each.flavor, each.decision)]
+    accounts = sorted([*found.accounts, *others], key=lambda account: account.answered_at)
     limit = args.limit or (len(accounts) if is_json else _DEFAULT_TABLE_ROWS)
     listed = accounts[-limit:]
     if is_json:

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from shardsched.cli.parser.base import REQUEST_FILE_HELP, CommandGroup, Parser, add_config_options
 from shardsched.cli.parser.history import add_history_commands
+from shardsched.cli.parser.moves import add_move_commands
 from shardsched.cli.parser.planning import add_planning_commands
 from shardsched.cli.parser.values import parse_positive_int
 
@@ -101,6 +102,7 @@ def _build_parser() -> Parser:
     _add_resize_commands(commands)
     _add_queue_commands(commands)
     _add_report_commands(commands)
+    add_move_commands(commands)
     add_planning_commands(commands)
     _add_admin_commands(commands)
     return root

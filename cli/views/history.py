@@ -11,6 +11,7 @@ _MAX_CHOICES = 5
 SUCCESS_LABELS = {
     "resize": "resized",
     "move": "moving",
+    "planned move": "moved",
     "reschedule": "rescheduled",
     "confirm": "confirmed",
     "revert": "reverted",

@@ -8,7 +8,7 @@ from shardsched.cli.views.resources import format_resources
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.planning.capacity.fleet_plan import FleetPlan
 from shardsched.planning.capacity.remaining import Capacity
-from shardsched.planning.rebalance.planner import RebalancePlan
+from shardsched.planning.rebalance.planner import RebalancePlan, Stuck
 
 _MAX_LINES: Final = 20
 
@@ -62,9 +62,13 @@ def draw_rebalance_plan(screen: Screen, proposal: RebalancePlan, names: ServerNa
         screen.line(f"{plural(len(moves), 'move')}{freed}.{more}", "" if moves_started else " Nothing was changed.")
     else:
         screen.line("No move to propose.")
-    if proposal.stuck:
-        screen.line(Styled(f"{plural(len(proposal.stuck), 'instance')} should move but cannot:", "yellow"))
-        lines = [f"{names.label(item.instance)} {item.detail}, but {item.obstacle}" for item in proposal.stuck]
+    draw_stuck(screen, proposal.stuck, names)
+
+
+def draw_stuck(screen: Screen, stuck: Sequence[Stuck], names: ServerNames) -> None:
+    if stuck:
+        screen.line(Styled(f"{plural(len(stuck), 'instance')} should move but cannot:", "yellow"))
+        lines = [f"{names.label(item.instance)} {item.detail}, but {item.obstacle}" for item in stuck]
         _draw_first_lines(screen, lines)
 
 

@@ -53,6 +53,9 @@ class Progress:
     def advance(self, steps: int) -> None:
         self._display.advance(self._task, steps)
 
+    def update(self, description: str, completed: int, total: int) -> None:
+        self._display.update(self._task, description=description, completed=completed, total=total)
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Clear the display while results are printed to the same terminal."""

@@ -7,7 +7,7 @@ runs therefore end, and never return to an earlier layout.
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ _MAX_REFUSALS: Final = 3
 class LevelOptions(NamedTuple):
     min_gap: float = 0.1  # A move needs a destination that is this far below the source, as a fraction of capacity.
     use: FleetUse | None = None  # The default is the fleet's allocations.
+    excluded_hosts: Mapping[str, Collection[str]] = {}  # By instance, the hosts that it may not move to.
 
 
 class _Candidate(NamedTuple):
@@ -39,7 +40,8 @@ class _Candidate(NamedTuple):
 
 
 class Leveller:
-    def __init__(self, mover: Mover, use: FleetUse, min_gap: float, must_stay: Collection[str]) -> None:
+    def __init__(self, mover: Mover, use: FleetUse, options: LevelOptions, must_stay: Collection[str]) -> None:
+        min_gap, self._excluded_hosts = options.min_gap, options.excluded_hosts
         self._mover, self._fleet, self._use, self._min_gap = mover, mover.fleet, use, min_gap
         self._finder = DestinationFinder(mover)
         self._shards = {shard: ShardUse(state.hosts, use, min_gap) for shard, state in self._fleet.shards.items()}
@@ -117,7 +119,8 @@ class Leveller:
             nodes &= self._finder.allowed(instance)
         if nodes.any():
             nodes &= self._finder.no_less_preferred(instance)
-            nodes &= ~hosts.named([*self._closed_hosts, *self._refused.get(instance, ())])
+            excluded = [*self._refused.get(instance, ()), *self._excluded_hosts.get(instance, ())]
+            nodes &= ~hosts.named([*self._closed_hosts, *excluded])
         if nodes.any():
             return _lowest_row(peaks, nodes)
         # The hosts that were lowest may have filled up since that was computed.

@@ -65,7 +65,7 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
     if not options.drain_only:
         stuck += _repair_conflicts(mover, {entry.instance for entry in stuck}, options, report_progress)
         if options.level and use:
-            Leveller(mover, use, options.level.min_gap, options.must_stay).run(options.max_moves, report_progress)
+            Leveller(mover, use, options.level, options.must_stay).run(options.max_moves, report_progress)
         elif may_pack:
             emptied += vacate_hosts(mover, set(draining), options.max_moves, report_progress, options.must_stay)
     return RebalancePlan(

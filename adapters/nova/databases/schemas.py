@@ -63,7 +63,7 @@ CELL: Final = SourceSchema(
             "cpu_info supported_instances numa_topology pci_stats metrics stats"
         ),
         "services": (
-            "id deleted uuid host binary topic version disabled forced_down "
+            "id deleted uuid host binary topic version disabled disabled_reason forced_down "
             "report_count last_seen_up created_at updated_at"
         ),
         "instances": (

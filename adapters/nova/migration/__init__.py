@@ -1,0 +1,1 @@
+"""Carries out planned moves as Nova migrations."""

@@ -1,0 +1,99 @@
+"""Calls Nova's compute API with the operator's own credentials. State is read from Nova's databases instead."""
+
+from typing import Any, Final, NamedTuple
+
+import openstack
+import requests
+import yaml
+from keystoneauth1 import exceptions as auth_errors
+from openstack import exceptions as sdk_errors
+
+from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable
+
+# From this microversion a live migration cannot be forced, so the scheduler always judges the destination.
+MICROVERSION: Final = "2.68"
+_CALL_TIMEOUT_SECONDS: Final = 60
+_CREDENTIALS_HINT: Final = "name a cloud of clouds.yaml with --os-cloud or OS_CLOUD, or set the OS_* variables"
+
+
+class CallRejected(SchedulerError):
+    """Raised when Nova rejects a call because of the state of the server or the host. Nothing was changed."""
+
+
+class ComputeService(NamedTuple):
+    uuid: str
+    is_disabled: bool
+    disabled_reason: str | None
+
+
+class ComputeApi:
+    """Every method raises InvalidInput if the credentials are refused, and Unreachable if the outcome is unknown."""
+
+    def __init__(self, cloud: str | None) -> None:
+        try:
+            self._connection = openstack.connect(cloud, app_name="shardsched")
+        except (sdk_errors.SDKException, auth_errors.ClientException) as error:
+            raise InvalidInput(
+                f"cannot use the OpenStack credentials: {_one_line(error)}; {_CREDENTIALS_HINT}"
+            ) from None
+        except yaml.YAMLError as error:
+            # The parser's own message may quote a line that has a password.
+            mark = getattr(error, "problem_mark", None)
+            where = f"{mark.name}, line {mark.line + 1}" if mark else "clouds.yaml"
+            raise InvalidInput(f"cannot use the OpenStack credentials: {where} is not valid YAML") from None
+
+    def services(self) -> dict[str, ComputeService]:
+        """Return each host's compute service. The services of a cell that is down are left out."""
+        listed = self._call("GET", "/os-services?binary=nova-compute").json()["services"]
+        return {
+            it["host"]: ComputeService(it["id"], it["status"] == "disabled", it["disabled_reason"]) for it in listed
+        }
+
+    def disable(self, service: ComputeService, reason: str) -> None:
+        self._call("PUT", f"/os-services/{service.uuid}", {"status": "disabled", "disabled_reason": reason})
+
+    def migrate(self, server: str, host: str, *, live: bool) -> str:
+        """Start a migration, and return the id of the request."""
+        action = {"os-migrateLive": {"host": host, "block_migration": "auto"}} if live else {"migrate": {"host": host}}
+        return self._call("POST", f"/servers/{server}/action", action).headers["x-openstack-request-id"]
+
+    def confirm(self, server: str) -> None:
+        self._call("POST", f"/servers/{server}/action", {"confirmResize": None})
+
+    def abort(self, server: str, migration_id: int) -> None:
+        self._call("DELETE", f"/servers/{server}/migrations/{migration_id}")
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> requests.Response:
+        try:
+            # The library must not retry: Nova would reject the second copy of a call that had started a migration.
+            response = self._connection.compute.request(
+                path,
+                method,
+                json=body,
+                microversion=MICROVERSION,
+                timeout=_CALL_TIMEOUT_SECONDS,
+                connect_retries=0,
+                status_code_retries=0,
+                skip_cache=True,
+            )
+            sdk_errors.raise_from_response(response)
+        except sdk_errors.HttpException as error:
+            if error.status_code in (401, 403):
+                raise InvalidInput(
+                    f"Nova refused the credentials, which need the admin role: {error.details}"
+                ) from None
+            if error.status_code in (400, 404, 406, 409):
+                raise CallRejected(error.details) from None
+            raise Unreachable(f"Nova's API answered with status {error.status_code}: {error.details}") from None
+        except (auth_errors.HTTPClientError, auth_errors.AuthPluginException, auth_errors.CatalogException) as error:
+            raise InvalidInput(f"cannot use the OpenStack credentials: {_one_line(error)}") from None
+        except (auth_errors.ClientException, sdk_errors.SDKException) as error:
+            raise Unreachable(f"cannot reach Nova's API: {_one_line(error)}") from None
+        return response
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()).removesuffix(".")

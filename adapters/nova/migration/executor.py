@@ -1,0 +1,150 @@
+"""Carries out a plan: starts its migrations as the limits allow, waits for them, and plans again when it must."""
+
+import time
+from collections.abc import Callable, Collection
+from typing import Final, NamedTuple, Protocol
+
+from shardsched.adapters.nova.migration.migrator import Migrator, Observation
+from shardsched.adapters.nova.migration.movable_servers import Exclusions
+from shardsched.adapters.nova.migration.run_state import RunState
+from shardsched.adapters.nova.migration.start_order import ConcurrencyLimits, PlannedMigration, choose_next
+from shardsched.model.errors import Unreachable
+from shardsched.model.moves import MoveRecord, MoveStatus
+
+_POLL_SECONDS: Final = 0.5
+# A move's end becomes visible a moment after its `ended_at`, so each read overlaps the one before by this much.
+_OVERLAP_SECONDS: Final = 60.0
+# How long a run waits for a service that does not answer, and for a move that is past its deadline.
+_PATIENCE_SECONDS: Final = 120.0
+
+
+class ApplyOptions(NamedTuple):
+    limits: ConcurrencyLimits
+    timeout: float  # Seconds after which a live migration is aborted.
+    max_failures: int  # No move starts after this many have failed in a row.
+    max_moves: int
+    drained_hosts: Collection[str] = ()
+
+
+class Planner(Protocol):
+    def plan(self, exclusions: Exclusions, max_moves: int) -> list[PlannedMigration]:
+        """Plan on the cloud as it is now."""
+
+    def find_change(self, planned: PlannedMigration) -> str | None:
+        """Return why the migration is no longer possible, or None."""
+
+
+class Listener(Protocol):
+    def started(self, move: MoveRecord) -> None: ...
+
+    def ended(self, move: MoveRecord) -> None: ...
+
+    def outdated(self, planned: PlannedMigration, cause: str) -> None: ...
+
+    def counted(self, completed: int, running: int, pending: int) -> None: ...
+
+    def warn(self, message: str) -> None:
+        """Show a warning. The same warning may be given again on every poll."""
+
+
+class Executor:
+    def __init__(
+        self, migrator: Migrator, planner: Planner, options: ApplyOptions, exclusions: Exclusions, began_at: float
+    ) -> None:
+        """`began_at` is the ledger's time before the first plan. `exclusions` apply to every plan."""
+        self._migrator, self._planner, self._options = migrator, planner, options
+        self.state = RunState(began_at, options.drained_hosts, exclusions)
+        self.running: list[MoveRecord] = []  # The open moves that the run follows.
+        self.stop_reason: str | None = None
+        self._pending: list[PlannedMigration] = []
+        self._began_at = self._read_at = self._changed_at = began_at
+        self._moving: Collection[str] = ()
+        self._must_plan = self._has_moved_since_plan = False
+
+    def plan(self) -> None:
+        """Replace the pending migrations with a new plan."""
+        self._pending = self._planner.plan(self.state.exclusions, self._options.max_moves - self.state.moves_made)
+        self._must_plan = self._has_moved_since_plan = False
+
+    def run(self, listener: Listener, is_interrupted: Callable[[], bool]) -> None:
+        """Carry out the plan until nothing is left to start or to wait for. Call `plan` first."""
+        answered_at = time.monotonic()
+        while True:
+            try:
+                if not self._step(listener, is_interrupted):
+                    return
+                answered_at = time.monotonic()
+            except Unreachable as error:
+                if is_interrupted() or time.monotonic() > answered_at + _PATIENCE_SECONDS:
+                    raise
+                listener.warn(f"{error}; trying again")
+                time.sleep(_POLL_SECONDS)
+
+    def _step(self, listener: Listener, is_interrupted: Callable[[], bool]) -> bool:
+        """Read the state and do the next thing, which may be to wait. Return False if the run is over."""
+        seen = self._observe(listener)
+        if self._migrator.advance(seen):
+            return True
+        if self.stop_reason is None and (reason := self._find_stop_reason(is_interrupted)):
+            self.stop_reason, self._pending = reason, []
+            waiting = "; waiting for the running moves, unless you press Ctrl-C" if self.running else ""
+            listener.warn(f"no more moves will start, because {reason}{waiting}")
+        listener.counted(len(self.state.completed), len(self.running), len(self._pending))
+        if self._must_plan and not self.stop_reason:
+            self.plan()
+        elif planned := choose_next(self._pending, seen.moving, self._options.limits):
+            self._start(planned, seen, listener, is_interrupted)
+        elif self._pending or any(map(self._is_awaited, self.running)):
+            time.sleep(_POLL_SECONDS)
+        elif self._options.drained_hosts and self._has_moved_since_plan:
+            # A drain is done only when a new plan has no move. A stopped run also plans, to show what is left.
+            self.plan()
+            self._pending = [] if self.stop_reason else self._pending
+        else:
+            return False
+        return True
+
+    def _observe(self, listener: Listener) -> Observation:
+        seen = self._migrator.observe(self._read_at - _OVERLAP_SECONDS)
+        self._read_at = seen.moves.read_at
+        for error in seen.nova.cell_errors.values():
+            listener.warn(f"the migrations of one cell are not counted: {error}")
+        if seen.moving.keys() != self._moving:
+            self._moving, self._changed_at = seen.moving.keys(), self._read_at
+        followed = [move for move in seen.moves.records if self.state.follows(move)]
+        self.running = [move for move in followed if move.ended_at is None]
+        for move in followed:
+            if move.ended_at is not None and move.id not in self.state.ended:
+                self.state.note_ended(move)
+                self._has_moved_since_plan, self._changed_at = True, self._read_at
+                self._must_plan |= move.status is not MoveStatus.COMPLETED
+                listener.ended(move)
+        return seen
+
+    def _find_stop_reason(self, is_interrupted: Callable[[], bool]) -> str | None:
+        if is_interrupted():
+            return "the command was interrupted"
+        if (count := self.state.failures_in_a_row) >= self._options.max_failures:
+            return f"{count} moves in a row did not complete" if count > 1 else "a move did not complete"
+        waited = self._read_at - self._changed_at
+        is_blocked = self._pending and not any(map(self._is_awaited, self.running))
+        if is_blocked and waited > self._options.timeout + _PATIENCE_SECONDS:
+            return f"the same migrations have used up the limits for {waited:,.0f} s"
+        return None
+
+    def _is_awaited(self, move: MoveRecord) -> bool:
+        """Return whether to keep waiting. Nova cannot abort a cold migration, or one whose host has died."""
+        return self._read_at < max(move.deadline, self._began_at) + _PATIENCE_SECONDS
+
+    def _start(
+        self, planned: PlannedMigration, seen: Observation, listener: Listener, is_interrupted: Callable[[], bool]
+    ) -> None:
+        if cause := self._planner.find_change(planned):
+            self.state.note_outdated(planned)
+            self._must_plan = True
+            listener.outdated(planned, cause)
+        elif not is_interrupted() and (move := self._migrator.record(planned, seen, self._options.timeout)):
+            self._pending.remove(planned)
+            self.state.own_ids.add(move.id)
+            self._migrator.start(move)
+            listener.started(move)

@@ -1,0 +1,81 @@
+"""Builds the planner's inputs for a Nova cloud: the request that moves each server, and why some servers must stay."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from shardsched.adapters.nova.check.replay import Replay
+from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
+from shardsched.adapters.nova.migration.restrictions import Restrictions, is_live
+from shardsched.adapters.nova.migration.server_states import ServerState, read_compute_hosts, read_server_states
+from shardsched.adapters.nova.migration.start_order import PlannedMigration
+from shardsched.conf.settings import NovaSettings
+from shardsched.model.decision import Failed
+from shardsched.model.errors import Unreachable
+from shardsched.model.overrides import NodeRule
+from shardsched.model.request import Request
+
+
+@dataclass
+class Exclusions:
+    """What a plan must leave out because of earlier moves. Both mappings are keyed by the server's UUID."""
+
+    must_stay: dict[str, str] = field(default_factory=dict)  # Why the server is not moved.
+    destinations: dict[str, set[str]] = field(default_factory=dict)  # The hosts that the server is not moved to.
+
+
+class MovableServers(NamedTuple):
+    """The mappings are keyed by the server's UUID."""
+
+    states: Mapping[str, ServerState]
+    requests: dict[str, Request]  # Each request allows only the destinations that Nova would accept.
+    must_stay: dict[str, str]
+    cell_errors: list[str]
+
+
+class MovableServerReader:
+    def __init__(self, replay: Replay, databases: NovaDatabases, settings: NovaSettings) -> None:
+        self._replay, self._databases, self._settings = replay, databases, settings
+
+    def read(self, exclusions: Exclusions, hosts: Collection[str] | None = None) -> MovableServers:
+        """Read the servers on these hosts, or on all hosts."""
+        return self._build(*read_server_states(self._databases, hosts=hosts), exclusions)
+
+    def find_change(self, planned: PlannedMigration) -> str | None:
+        """Return why a planned migration is no longer possible, or None if Nova should still accept it."""
+        now = self._build(*read_server_states(self._databases, uuid=planned.instance), Exclusions())
+        if (state := now.states.get(planned.instance)) is None or state.server.host != planned.source:
+            return f"it is no longer on {planned.source}"
+        if obstacle := now.must_stay.get(planned.instance):
+            return obstacle
+        if is_live(state) != planned.is_live:
+            return f"it is now {state.vm_state}"
+        # This is the request that the conductor will send. A request that names its host has no `source_host`.
+        request = replace(now.requests[planned.instance], host=planned.destination)
+        answer = self._replay.explain(request.with_overrides(source_host=None, is_fit_check=True))
+        if isinstance(answer, Failed):
+            raise Unreachable(answer.message)
+        return None if answer.fits else answer.message
+
+    def _build(self, states: dict[str, ServerState], cell_errors: list[str], exclusions: Exclusions) -> MovableServers:
+        hosts = read_compute_hosts(self._databases, self._settings.service_down_time)
+        restrictions = Restrictions(hosts, skips_version_check=self._settings.skip_hypervisor_version_check_on_lm)
+        requests = dict(self._replay.evacuation_requests([state.server for state in states.values()]))
+        must_stay = {}
+        for uuid, state in states.items():
+            if (request := requests.get(uuid)) is None:
+                must_stay[uuid] = "its RequestSpec cannot be scheduled; `shardsched nova check` says why"
+            elif obstacle := restrictions.obstacle(state, request) or exclusions.must_stay.get(uuid):
+                must_stay[uuid] = obstacle
+            elif rules := (*restrictions.destination_rules(state), *_excluding(exclusions.destinations.get(uuid, ()))):
+                requests[uuid] = request.with_overrides(node_rules=request.overrides.node_rules + rules)
+        return MovableServers(states, requests, must_stay, cell_errors)
+
+
+def _excluding(hosts: Collection[str]) -> list[NodeRule]:
+    names, reason = tuple(sorted(host.lower() for host in hosts)), "a move to each has already been tried"
+    return (
+        [NodeRule("earlier move", "lowercase_host", names, reason, negate=True, blocks_new_only=True)] if names else []
+    )

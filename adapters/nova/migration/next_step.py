@@ -1,0 +1,78 @@
+"""Decides what an open move needs next, from its record and from Nova's state. Nothing here does I/O.
+
+The decision does not depend on which run started the move, so a new run carries on where a killed one stopped.
+"""
+
+from typing import Final, NamedTuple
+
+from shardsched.adapters.nova.migration.migrations import ENDED_STATUSES, MOVING_TASK_STATES, Migration, ServerProgress
+from shardsched.model.moves import MoveRecord, MoveStatus
+
+# A call that Nova has not acted on after this long was lost or never sent. This is longer than a call's time-out.
+START_SECONDS: Final = 90.0
+_ABORTABLE_STATUSES: Final = ("queued", "preparing", "running")
+
+
+class Confirm(NamedTuple):
+    migration: Migration
+
+
+class Abort(NamedTuple):
+    migration: Migration
+
+
+class End(NamedTuple):
+    status: MoveStatus
+    message: str = ""
+
+
+def next_step(move: MoveRecord, server: ServerProgress | None, now: float) -> Confirm | Abort | End | None:
+    """Return the step, or None to wait. `server` is None if the server has been deleted."""
+    if server is None:
+        return End(MoveStatus.CANCELLED, "the server was deleted")
+    later = [migration for migration in server.migrations if migration.id > move.previous_migration]
+    is_being_moved = server.task_state in MOVING_TASK_STATES
+    if not later:
+        # If the conductor is busy, the server has its task state long before it has a migration.
+        is_lost = now > move.started_at + START_SECONDS and not is_being_moved
+        return End(MoveStatus.FAILED, "Nova did not start a migration") if is_lost else None
+    migration = later[0]
+    if not _belongs_to(migration, move):
+        return End(MoveStatus.CANCELLED, "somebody else started a migration of the server")
+    if migration.status in ENDED_STATUSES:
+        # Nova ends the migration just before it updates the server, and the next plan must see the updated server.
+        is_settling = len(later) == 1 and (is_being_moved or server.vm_state == "resized")
+        return None if is_settling and now < move.deadline else _ending(move, migration, server)
+    # A server is idle for a moment at the end of a migration. If it stays idle, somebody has reset its state.
+    is_idle = not is_being_moved and server.vm_state != "resized"
+    if len(later) > 1 or (is_idle and now > move.deadline + START_SECONDS):
+        return End(MoveStatus.FAILED, f"Nova left the migration in the status {migration.status}")
+    if migration.status == "finished" and server.vm_state == "resized" and not server.task_state:
+        return Confirm(migration)
+    if move.is_live and is_being_moved and now > move.deadline and migration.status in _ABORTABLE_STATUSES:
+        return Abort(migration)
+    return None
+
+
+def _belongs_to(migration: Migration, move: MoveRecord) -> bool:
+    """Return whether the move caused the migration. Nova stores nothing in a migration that names the call."""
+    return (
+        migration.kind == ("live-migration" if move.is_live else "migration")
+        and migration.source == move.source
+        and migration.destination in (None, move.destination)
+        # Without a request id, the run may have been killed before it called Nova.
+        and (move.request_id is not None or migration.created_at < move.started_at + START_SECONDS)
+    )
+
+
+def _ending(move: MoveRecord, migration: Migration, server: ServerProgress) -> End:
+    if migration.status in ("completed", "confirmed"):
+        return End(MoveStatus.COMPLETED)
+    if migration.status == "cancelled" and move.called_at is not None:
+        return End(MoveStatus.TIMED_OUT, f"it was aborted after {move.deadline - move.started_at:,.0f} s")
+    if migration.status in ("cancelled", "reverted"):
+        return End(MoveStatus.CANCELLED, f"Nova or somebody else {migration.status} the migration")
+    fault = server.last_fault
+    has_fault = fault is not None and fault.created_at >= migration.created_at
+    cause = fault.message.strip() if fault and has_fault else f"Nova gave no cause; see the log of {move.source}"
+    return End(MoveStatus.FAILED, f"the server is now in error: {cause}" if server.vm_state == "error" else cause)

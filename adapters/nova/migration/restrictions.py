@@ -1,0 +1,104 @@
+"""What Nova's API and conductor refuse to migrate, apart from what the scheduler refuses. Nothing here does I/O.
+
+The conductor also keeps a server in its cell. That rule is already part of every stored request (see `stored_specs`).
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Final
+
+from shardsched.adapters.nova.migration.server_states import ComputeHost, ServerState
+from shardsched.model.fleet import hypervisor_of
+from shardsched.model.overrides import NodeRule
+from shardsched.model.request import Request
+
+_POWER_STATE_RUNNING: Final = 1
+# These are the oldest versions that support each feature: two of nova-compute's service, and QEMU 8.1.0.
+_LIVE_TPM_SERVICE_VERSION: Final = 72
+_COLD_SHARE_SERVICE_VERSION: Final = 74
+_LIVE_VGPU_QEMU_VERSION: Final = 8_001_000
+
+
+def is_live(state: ServerState) -> bool:
+    """Return whether the server is live-migrated. Otherwise it is stopped, and is cold-migrated."""
+    return state.vm_state == "active"
+
+
+class Restrictions:
+    def __init__(self, hosts: Mapping[str, ComputeHost], *, skips_version_check: bool = False) -> None:
+        self._hosts, self._skips_version_check = hosts, skips_version_check
+        self._oldest_service = min((host.service_version for host in hosts.values()), default=0)
+        self._hypervisors = sorted({(host.hypervisor_type, host.hypervisor_version) for host in hosts.values()})
+        self._multi_node_hosts = tuple(sorted(name.lower() for name, host in hosts.items() if host.node_count > 1))
+
+    def obstacle(self, state: ServerState, request: Request) -> str | None:
+        """Return why the server must stay where it is, or None if it can be migrated."""
+        host = self._hosts.get(state.server.host or "")
+        if host is None or not host.is_up:
+            return "its host is down, so it can only be evacuated"
+        if host.hypervisor_type == "ironic":
+            return "it is a bare metal server"
+        if obstacle := _state_obstacle(state):
+            return obstacle
+        if request.group and request.group.policy == "affinity":
+            return f"it is in the affinity group {request.group.name}, whose members cannot move one at a time"
+        if request.flavor.extra_specs.get("accel:device_profile") or state.has_accelerator_port:
+            return "Nova cannot migrate a server that has an accelerator"
+        if state.has_share and self._oldest_service < _COLD_SHARE_SERVICE_VERSION:
+            return "this release of Nova cannot migrate a server that has a share attached"
+        if not is_live(state):
+            return None
+        if state.power_state != _POWER_STATE_RUNNING:
+            return "it is active, but its guest is not running"
+        if feature := self._feature_that_prevents_live_migration(state, request, host):
+            return f"Nova cannot live-migrate a server that has {feature}; it can move once it is stopped"
+        return None
+
+    def destination_rules(self, state: ServerState) -> Iterator[NodeRule]:
+        """Yield the rules for the destination of a server that has no obstacle."""
+        source = self._hosts[state.server.host or ""]
+        # The conductor checks the type only for a live migration, but a guest's disks would not suit another type.
+        same_type = [each for each in self._hypervisors if each[0] == source.hypervisor_type]
+        if len(same_type) < len(self._hypervisors):
+            yield _hypervisor_rule("hypervisor type", same_type, f"none has the hypervisor {source.hypervisor_type}")
+        new_enough = [each for each in same_type if each[1] >= source.hypervisor_version]
+        if is_live(state) and not self._skips_version_check and new_enough != same_type:
+            reason = f"each has an older hypervisor than the source's {source.hypervisor_version}"
+            yield _hypervisor_rule("hypervisor version", new_enough, reason)
+        if hosts := self._multi_node_hosts:
+            reason = "each has several nodes, and the compute API cannot name a destination node"
+            yield NodeRule("nodes", "lowercase_host", hosts, reason, negate=True, blocks_new_only=True)
+
+    def _feature_that_prevents_live_migration(
+        self, state: ServerState, request: Request, host: ComputeHost
+    ) -> str | None:
+        extra_specs = request.flavor.extra_specs
+        resources = request.resources | request.overrides.provider_resources
+        if "MEM_ENCRYPTION_CONTEXT" in resources:
+            return "encrypted memory"
+        if extra_specs.get("hw:tpm_version") or request.image.properties.get("hw_tpm_version"):
+            if self._oldest_service < _LIVE_TPM_SERVICE_VERSION:
+                return "a TPM"
+            if extra_specs.get("hw:tpm_secret_security") != "host":
+                return "a TPM without hw:tpm_secret_security=host"
+        # A PCI request without an alias is for a port, which Nova detaches and attaches again.
+        for pci in state.pci_requests:
+            if pci.alias_name and not (pci.spec and all(it.get("live_migratable") == "true" for it in pci.spec)):
+                return f"a PCI device whose alias {pci.alias_name} is not live_migratable"
+        if "VGPU" in resources and host.hypervisor_type == "QEMU" and host.hypervisor_version < _LIVE_VGPU_QEMU_VERSION:
+            return "a vGPU on a QEMU older than 8.1"
+        return "a share attached" if state.has_share else None
+
+
+def _state_obstacle(state: ServerState) -> str | None:
+    if state.task_state:
+        return f"it is busy with the task {state.task_state}"
+    if state.vm_state == "resized":
+        return "its last resize or migration is not yet confirmed"
+    if state.vm_state not in ("active", "stopped"):
+        return f"it is {state.vm_state}, and only active and stopped servers are moved"
+    return "it is locked" if state.is_locked else None
+
+
+def _hypervisor_rule(step: str, hypervisors: list[tuple[str, int]], reason: str) -> NodeRule:
+    values = tuple(hypervisor_of(*each) for each in hypervisors)
+    return NodeRule(step, "hypervisor", values, reason, blocks_new_only=True)

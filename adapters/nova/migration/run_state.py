@@ -1,0 +1,67 @@
+"""Tracks the results of one run, and decides from them what its next plan may contain. Nothing here does I/O."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Final
+
+from shardsched.adapters.nova.migration.movable_servers import Exclusions
+from shardsched.adapters.nova.migration.start_order import PlannedMigration
+from shardsched.model.moves import MoveRecord, MoveStatus
+
+_MAX_ATTEMPTS: Final = 2
+
+
+class RunState:
+    """A run follows its own moves, those that were open when it began, and those off the hosts that it drains."""
+
+    def __init__(self, began_at: float, drained_hosts: Collection[str], exclusions: Exclusions) -> None:
+        self._began_at, self._drained_hosts = began_at, drained_hosts
+        self.exclusions = exclusions
+        self.own_ids: set[int] = set()
+        self.ended: dict[int, MoveRecord] = {}
+        self.failures_in_a_row = 0
+        self._attempts: Counter[str] = Counter()
+        self._changes: Counter[tuple[str, str]] = Counter()
+
+    def follows(self, move: MoveRecord) -> bool:
+        if move.ended_at is not None and move.ended_at < self._began_at:
+            return False
+        return move.id in self.own_ids or move.started_at < self._began_at or move.source in self._drained_hosts
+
+    @property
+    def moves_made(self) -> int:
+        """The number of the run's own moves that are running or completed."""
+        return sum(key not in self.ended or self.ended[key].status is MoveStatus.COMPLETED for key in self.own_ids)
+
+    @property
+    def completed(self) -> list[MoveRecord]:
+        return [move for move in self.ended.values() if move.status is MoveStatus.COMPLETED]
+
+    @property
+    def not_moved(self) -> list[MoveRecord]:
+        """The last move of each server for which that move did not complete."""
+        last = {move.instance: move for _, move in sorted(self.ended.items())}
+        return [move for move in last.values() if move.status is not MoveStatus.COMPLETED]
+
+    def note_ended(self, move: MoveRecord) -> None:
+        self.ended[move.id] = move
+        if move.status is MoveStatus.COMPLETED:
+            self.failures_in_a_row = 0
+            if move.id in self.own_ids:
+                self.exclusions.must_stay[move.instance] = "this run has already moved it"
+            return
+        self.failures_in_a_row += 1
+        self._attempts[move.instance] += 1
+        self.exclusions.destinations.setdefault(move.instance, set()).add(move.destination)
+        # Another destination would not make a busy guest converge, and a cancellation is somebody's decision.
+        is_final = move.status in (MoveStatus.TIMED_OUT, MoveStatus.CANCELLED)
+        if is_final or self._attempts[move.instance] >= _MAX_ATTEMPTS:
+            self.exclusions.must_stay[move.instance] = (
+                f"its move to {move.destination} did not complete: {move.message}"
+            )
+
+    def note_outdated(self, planned: PlannedMigration) -> None:
+        """Note that a planned move was no longer possible. If that repeats, the move is not planned a third time."""
+        self._changes[planned.instance, planned.destination] += 1
+        if self._changes[planned.instance, planned.destination] >= _MAX_ATTEMPTS:
+            self.exclusions.destinations.setdefault(planned.instance, set()).add(planned.destination)

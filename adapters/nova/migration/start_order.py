@@ -1,0 +1,57 @@
+"""Decides which planned migration may start next, under the limits on migrations at once. Nothing here does I/O."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from shardsched.adapters.nova.migration.migrations import Migration
+from shardsched.model.moves import MoveRecord
+
+
+class PlannedMigration(NamedTuple):
+    instance: str
+    source: str
+    destination: str
+    reason: str = ""
+    detail: str = ""
+    is_live: bool = True
+    cell: str = ""
+    project: str | None = None
+    flavor: str | None = None
+    # The earlier servers of the plan whose moves must end first, because a rule such as anti-affinity relates them.
+    waits_for: frozenset[str] = frozenset()
+
+
+class ConcurrencyLimits(NamedTuple):
+    total: int
+    per_host: int  # A migration counts on its source and on its destination.
+
+
+def busy_hosts(migrations: Iterable[Migration], open_moves: Iterable[MoveRecord]) -> dict[str, set[str]]:
+    """Return the hosts of each server that is being moved.
+
+    Nova creates a migration only some time after it is called, so the stored moves of all runs are counted too.
+    """
+    hosts: dict[str, set[str]] = {}
+    moves: list[Migration | MoveRecord] = [*migrations, *open_moves]
+    for move in moves:
+        hosts.setdefault(move.instance, set()).update(filter(None, (move.source, move.destination)))
+    return hosts
+
+
+def choose_next(
+    pending: Sequence[PlannedMigration], moving: dict[str, set[str]], limits: ConcurrencyLimits
+) -> PlannedMigration | None:
+    """Return the first pending migration that may start now. `moving` is the result of `busy_hosts`.
+
+    Migrations may start out of order, because no planned move relies on capacity that another one frees.
+    """
+    if len(moving) >= limits.total:
+        return None
+    on_host = Counter(host for hosts in moving.values() for host in hosts)
+    unfinished = moving.keys() | {planned.instance for planned in pending}
+    for planned in pending:
+        has_room = max(on_host[planned.source], on_host[planned.destination]) < limits.per_host
+        if has_room and planned.instance not in moving and planned.waits_for.isdisjoint(unfinished):
+            return planned
+    return None

@@ -1,0 +1,179 @@
+"""`drain` and `rebalance` in Nova mode, where --apply makes the moves as migrations and waits for them."""
+
+import signal
+from argparse import Namespace
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
+from shardsched.adapters.nova.migration.compute_api import ComputeApi, ComputeService
+from shardsched.adapters.nova.migration.executor import ApplyOptions, Executor
+from shardsched.adapters.nova.migration.migrator import Migrator
+from shardsched.adapters.nova.migration.movable_servers import Exclusions
+from shardsched.adapters.nova.migration.openstack_commands import drain_commands
+from shardsched.adapters.nova.migration.server_states import read_compute_hosts
+from shardsched.adapters.nova.migration.start_order import ConcurrencyLimits
+from shardsched.cli.commands.planning.current_fleet import warn_of_out_of_tree_classes
+from shardsched.cli.parser.moves import APPLY_DEFAULTS
+from shardsched.cli.server_names import read_server_names
+from shardsched.cli.services.nova import open_replay, refresh_mirror
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.migrations import RunDisplay
+from shardsched.cli.views.moves import exit_status_of, print_plan, print_shell_script, warn_of_pause
+from shardsched.cli.views.output import abbreviate
+from shardsched.cli.views.progress import Progress
+from shardsched.cli.views.server_names import ServerNames
+from shardsched.conf.settings import NovaSettings, Settings
+from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable
+from shardsched.planning.rebalance.cool_down import CoolDown
+from shardsched.planning.rebalance.host_selection import HostSelection
+from shardsched.planning.rebalance.nova_planner import NovaPlanner
+from shardsched.planning.rebalance.planner import RebalanceOptions, RebalancePlan
+
+_RESUME_HINT = "The migrations that have started go on. Run the command again to wait for them and to carry on."
+
+
+def plan_and_migrate(
+    settings: Settings,
+    args: Namespace,
+    to_drain: HostSelection,
+    options: RebalanceOptions,
+    disable_reason: str | None,
+    cool_down: CoolDown | None,
+) -> int:
+    nova = settings.nova
+    assert nova
+    with ExitStack() as stack:
+        api = stack.enter_context(closing(ComputeApi(args.os_cloud))) if args.apply else None
+        databases = stack.enter_context(closing(NovaDatabases(nova)))
+        with Progress("Reading the cloud"):
+            replay = stack.enter_context(open_replay(settings, nova))
+            if any(to_drain):
+                hosts = to_drain.hosts_in(replay.ledger.dump(), nova.requests.default_availability_zone)
+                options = options._replace(drain=frozenset(hosts))
+        warn_of_out_of_tree_classes(settings, replay.ledger.shard_aggregates())
+        # Opening the replay has just refreshed the mirror, and without --apply there is only one plan.
+        refresh = (lambda: refresh_mirror(replay.ledger, settings)) if api else (lambda: None)
+        planner = NovaPlanner(replay, databases, settings, options, cool_down, refresh)
+        if pause := planner.pause_left():
+            warn_of_pause(pause)
+        if api is None:
+            return _propose(planner, databases, settings, args, options, disable_reason)
+        services = _read_services(api, databases, nova)
+        if disable_reason:
+            _disable(api, services, options.drain, disable_reason)
+        migrator = Migrator(replay.ledger.moves, databases, api)
+        executor = Executor(migrator, planner, _apply_options(args, options), Exclusions(), replay.ledger.now())
+        if pause:
+            # The run still finishes the moves that a killed run left open.
+            executor.stop_reason = "the last moves failed"
+        else:
+            with Progress("Trying moves"):
+                executor.plan()
+        if hosts := list(planner.latest.hosts_to_disable):
+            _disable(api, services, hosts, "drained by shardsched rebalance")
+        try:
+            return _apply(executor, planner, settings, args.format, options)
+        except InvalidInput as error:
+            # The exit status of InvalidInput would say that nothing was changed.
+            raise SchedulerError(f"{error}\n{_RESUME_HINT}") from None
+        except (SchedulerError, KeyboardInterrupt, BrokenPipeError) as error:
+            error.add_note(_RESUME_HINT)
+            raise
+
+
+def _propose(
+    planner: NovaPlanner,
+    databases: NovaDatabases,
+    settings: Settings,
+    args: Namespace,
+    options: RebalanceOptions,
+    disable_reason: str | None,
+) -> int:
+    assert settings.nova
+    with Progress("Trying moves"):
+        migrations = planner.plan(Exclusions(), options.max_moves)
+    for error in planner.cell_errors:
+        messages.warn(f"some servers are not considered for moves: {error}")
+    plan, names = planner.latest, _names_in(planner.latest, settings)
+    if args.format == "shell" and disable_reason:
+        hosts = read_compute_hosts(databases, settings.nova.service_down_time)
+        to_disable = set(options.drain).difference(name for name, host in hosts.items() if host.disabled_reason)
+        print_shell_script(drain_commands(sorted(to_disable), disable_reason, migrations), plan, names)
+    else:
+        print_plan(args.format, plan, names, is_applied=False)
+    return exit_status_of(plan, options.drain)
+
+
+def _apply(executor: Executor, planner: NovaPlanner, settings: Settings, output: str, options: RebalanceOptions) -> int:
+    first_plan = planner.latest
+    if output == "table" and not executor.stop_reason:
+        print_plan(output, first_plan, _names_in(first_plan, settings), is_applied=True)
+    with Progress("Moving", 0) as progress, _deferred_interrupt() as is_interrupted:
+        display = RunDisplay(output, progress, lambda instance: read_server_names(settings, [instance]))
+        executor.run(display, is_interrupted)
+    plan, state = planner.latest, executor.state
+    # A row of a plan that was made while the server was moving is out of date once the move has completed.
+    moved_off = {(move.instance, move.source) for move in state.completed}
+    plan = plan._replace(stuck=[row for row in plan.stuck if (row.instance, row.host) not in moved_off])
+    display.summarize(state, executor.running, plan, _names_in(plan, settings), _hosts_to_empty(options))
+    if is_interrupted():
+        return Exit.INTERRUPTED
+    # A drain ends with a new plan, which has whatever is left on the hosts.
+    is_unfinished = plan.moves if options.drain_only else executor.stop_reason or state.not_moved
+    return Exit.REFUSED if is_unfinished or executor.running else exit_status_of(plan, options.drain)
+
+
+def _hosts_to_empty(options: RebalanceOptions) -> Collection[str]:
+    """`drain` goes on until its hosts are empty, but `rebalance` ends when its plan has been carried out."""
+    return options.drain if options.drain_only else ()
+
+
+def _apply_options(args: Namespace, options: RebalanceOptions) -> ApplyOptions:
+    values = {name: getattr(args, name) or default for name, default in APPLY_DEFAULTS.items()}
+    limits = ConcurrencyLimits(values["max_concurrent"], values["max_per_host"])
+    return ApplyOptions(limits, values["timeout"], values["max_failures"], options.max_moves, _hosts_to_empty(options))
+
+
+def _read_services(api: ComputeApi, databases: NovaDatabases, nova: NovaSettings) -> dict[str, ComputeService]:
+    """Read the compute services. Raises InvalidInput if the credentials are refused or are for another cloud."""
+    services = api.services()
+    known = {host.service_uuid for host in read_compute_hosts(databases, nova.service_down_time).values()}
+    if known and known.isdisjoint(service.uuid for service in services.values()):
+        raise InvalidInput("the OpenStack credentials are for another cloud or region than the one in nova.conf")
+    return services
+
+
+def _disable(api: ComputeApi, services: dict[str, ComputeService], hosts: Collection[str], reason: str) -> None:
+    if missing := sorted(set(hosts).difference(services)):
+        raise Unreachable(f"Nova's API does not list the compute service of {missing[0]}, so its cell may be down")
+    to_disable = [host for host in sorted(hosts) if not (services[host].is_disabled and services[host].disabled_reason)]
+    with Progress("Disabling hosts", len(to_disable)) as progress:
+        for host in to_disable:
+            api.disable(services[host], reason)
+            progress.advance(1)
+    if to_disable:
+        undo = "openstack compute service set --enable HOST nova-compute"
+        messages.note(f"Disabled {abbreviate(to_disable)}. Undo that with `{undo}`.")
+
+
+def _names_in(plan: RebalancePlan, settings: Settings) -> ServerNames:
+    return read_server_names(settings, [*(move.instance for move in plan.moves), *(row.instance for row in plan.stuck)])
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[Callable[[], bool]]:
+    """Yield a function that says whether Ctrl-C was pressed. Only a second Ctrl-C raises KeyboardInterrupt."""
+    is_interrupted = False
+
+    def note_interrupt(_number: int, _frame: object) -> None:
+        nonlocal is_interrupted
+        is_interrupted = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    previous = signal.signal(signal.SIGINT, note_interrupt)
+    try:
+        yield lambda: is_interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,53 @@
+"""Defines the arguments and help of `drain` and `rebalance`."""
+
+import argparse
+from typing import Final
+
+from shardsched.cli.parser.base import CommandGroup
+from shardsched.cli.parser.values import parse_positive_int
+
+# The parser leaves these options as None, so that a command can reject one that does not apply.
+APPLY_DEFAULTS: Final = {"max_concurrent": 2, "max_per_host": 1, "timeout": 600, "max_failures": 3}
+DEFAULT_COOL_DOWN: Final = 3600
+
+_DRAIN_EPILOG = """\
+see the moves and what cannot move, and then carry them out:
+  shardsched drain compute-7
+  shardsched drain compute-7 --apply
+
+In Nova mode, --apply migrates the servers with the credentials of clouds.yaml or OS_*, and waits.
+Ctrl-C starts no more moves. If the command is killed, run it again.
+--format shell prints the `openstack` commands instead."""
+
+
+def add_move_commands(commands: CommandGroup) -> None:
+    _add_drain_command(commands)
+
+
+def _add_drain_command(commands: CommandGroup) -> None:
+    text = "propose the moves that empty some hosts"
+    drain = commands.add("drain", "planning.drain:drain", text, _DRAIN_EPILOG, ("table", "json", "shell"))
+    drain.add_argument("hosts", metavar="HOST", nargs="*", help="the hosts to drain")
+    for noun in ("aggregate", "zone"):
+        text = f"drain the hosts of this {noun}; repeatable"
+        drain.add_argument(f"--{noun}", metavar="NAME", action="append", default=[], help=text)
+    text = "in Nova mode: why the hosts are disabled; a host that already has a reason keeps it"
+    drain.add_argument("--reason", metavar="TEXT", help=text)
+    _add_apply_options(drain, "disable the hosts and start the moves")
+
+
+def _add_apply_options(parser: argparse.ArgumentParser, action: str) -> None:
+    text = f"{action}; in Nova mode wait for them, and otherwise end each with `confirm` or `revert`"
+    parser.add_argument("--apply", action="store_true", help=text)
+    text = "with --apply, outside Nova mode: revert the moves that are not confirmed within this time"
+    parser.add_argument("--lease", metavar="SECONDS", type=int, help=text)
+    nova = parser.add_argument_group("with --apply, in Nova mode")
+    nova.add_argument("--os-cloud", metavar="NAME", help="the cloud in clouds.yaml (default: OS_CLOUD, or OS_*)")
+    for name, metavar, text in (
+        ("max_concurrent", "N", "start no move while the cloud has N migrations, whoever started them"),
+        ("max_per_host", "N", "start no move to or from a host that has N migrations"),
+        ("timeout", "SECONDS", "abort a live migration that takes longer"),
+        ("max_failures", "N", "start no more moves after N in a row do not complete"),
+    ):
+        option, help_text = f"--{name.replace('_', '-')}", f"{text} (default: {APPLY_DEFAULTS[name]})"
+        nova.add_argument(option, metavar=metavar, type=parse_positive_int, help=help_text)

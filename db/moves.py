@@ -1,0 +1,116 @@
+"""Stores the moves that `drain` and `rebalance` started.
+
+In Nova mode a move is stored before Nova is called, and stays open until it has ended. Every run therefore counts it
+against the limits, and any run can finish it if the run that started it is killed.
+"""
+
+from typing import Any, Final, NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy.exc import IntegrityError
+
+from shardsched.db.schema import moves
+from shardsched.db.sql.database import Database
+from shardsched.db.sql.dialects import Now, read_clock
+from shardsched.model.history import Account
+from shardsched.model.moves import MoveRecord, MoveStatus
+
+RETENTION_SECONDS: Final = 90 * 86_400.0
+
+_IS_OPEN: Final = moves.c.ended_at.is_(None)
+_RECORDS: Final = sa.select(*(moves.c[name] for name in MoveRecord.__struct_fields__)).order_by(moves.c.id)
+
+
+class RecentMoves(NamedTuple):
+    """The moves that were open or had recently ended, as they were at one moment."""
+
+    records: list[MoveRecord]  # Oldest first.
+    next_id: int
+    read_at: float
+
+    @property
+    def open(self) -> list[MoveRecord]:
+        return [record for record in self.records if record.ended_at is None]
+
+
+class Moves:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def now(self) -> float:
+        return self._database.read(read_clock)
+
+    def since(self, time: float) -> RecentMoves:
+        """Return the open moves, and those that ended at `time` or later."""
+
+        def read(connection: sa.Connection) -> RecentMoves:
+            now = read_clock(connection)
+            last_id = connection.scalar(sa.select(sa.func.max(moves.c.id))) or 0
+            rows = connection.execute(_RECORDS.where(_IS_OPEN | (moves.c.ended_at >= time)))
+            return RecentMoves(list(map(_record, rows)), last_id + 1, now)
+
+        return self._database.snapshot(read)
+
+    def accounts(self, name: str | None = None) -> list[Account]:
+        """Return the history's records of all migrations, or of those with this instance or request, oldest first."""
+        query = _RECORDS.where(moves.c.status != MoveStatus.STARTED.value)
+        if name is not None:
+            query = query.where((moves.c.instance == name) | (moves.c.request_id == name))
+        rows = self._database.read(lambda connection: connection.execute(query).all())
+        return sorted((_record(row).as_account() for row in rows), key=lambda account: account.answered_at)
+
+    def add(self, record: MoveRecord) -> bool:
+        """Store a move whose id is the `next_id` of a read. Return False if another move was added since that read.
+
+        Two runs that decide on the same read therefore cannot both start a move. This also holds on Galera.
+        """
+
+        def write(connection: sa.Connection) -> None:
+            connection.execute(moves.insert(), msgspec.structs.asdict(record) | {"status": record.status.value})
+            # Old moves are deleted only here, so that the highest id is never deleted and used again.
+            connection.execute(moves.delete().where(moves.c.ended_at < Now() - RETENTION_SECONDS))
+
+        try:
+            self._database.write(write)
+        except IntegrityError:
+            return False
+        return True
+
+    def add_started(self, instance: str, source: str, destination: str, reason: str, detail: str) -> None:
+        """Store a move outside Nova mode. It is never open, because it is the operator who ends it."""
+        is_added = False
+        while not is_added:
+            seen = self.since(self.now())
+            record = MoveRecord(
+                id=seen.next_id,
+                instance=instance,
+                source=source,
+                destination=destination,
+                reason=reason,
+                detail=detail,
+                is_live=False,
+                status=MoveStatus.STARTED,
+                started_at=seen.read_at,
+                deadline=seen.read_at,
+                ended_at=seen.read_at,
+            )
+            is_added = self.add(record)
+
+    def set_request_id(self, move_id: int, request_id: str) -> None:
+        self._database.execute(moves.update().where(moves.c.id == move_id).values(request_id=request_id))
+
+    def claim_call(self, move_id: int, interval: float) -> bool:
+        """Return whether the caller may confirm or abort the move now. Only one caller may in each `interval`."""
+        is_due = moves.c.called_at.is_(None) | (moves.c.called_at < Now() - interval)
+        return bool(self._database.execute(moves.update().where(moves.c.id == move_id, is_due).values(called_at=Now())))
+
+    def end(self, move_id: int, status: MoveStatus, message: str = "") -> None:
+        """Store how a move ended, unless another run has already done so."""
+        open_move = moves.update().where(moves.c.id == move_id, _IS_OPEN)
+        self._database.execute(open_move.values(status=status.value, message=message, ended_at=Now()))
+
+
+def _record(row: sa.Row[Any]) -> MoveRecord:
+    fields: dict[str, Any] = row._asdict() | {"status": MoveStatus(row.status)}
+    return MoveRecord(**fields)

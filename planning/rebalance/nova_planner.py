@@ -1,0 +1,115 @@
+"""Plans moves on a Nova cloud's mirror, within what Nova can migrate, and turns them into migrations."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from shardsched.adapters.nova.check.replay import Replay
+from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
+from shardsched.adapters.nova.databases.servers import with_uuids
+from shardsched.adapters.nova.migration.migrations import ENDED_STATUSES, migrations_since, migrations_with_uuids
+from shardsched.adapters.nova.migration.movable_servers import Exclusions, MovableServerReader, MovableServers
+from shardsched.adapters.nova.migration.restrictions import is_live
+from shardsched.adapters.nova.migration.start_order import PlannedMigration
+from shardsched.conf.settings import Settings
+from shardsched.constraints.registry import dependencies_of
+from shardsched.planning.rebalance.cool_down import CoolDown, PastMove, past_moves
+from shardsched.planning.rebalance.mover import Move, Mover
+from shardsched.planning.rebalance.planner import RebalanceOptions, RebalancePlan, Stuck, rebalance
+from shardsched.planning.sandbox import snapshot_of
+
+
+class NovaPlanner:
+    """Makes the plans of one run. `latest` has the rows of the last plan, and `cell_errors` its unreadable cells."""
+
+    def __init__(
+        self,
+        replay: Replay,
+        databases: NovaDatabases,
+        settings: Settings,
+        options: RebalanceOptions,
+        cool_down: CoolDown | None,
+        refresh_mirror: Callable[[], None],
+    ) -> None:
+        assert settings.nova
+        self._replay, self._settings, self._options, self._refresh_mirror = replay, settings, options, refresh_mirror
+        self._databases, self._cool_down = databases, cool_down
+        self._reader = MovableServerReader(replay, databases, settings.nova)
+        self.latest = RebalancePlan([], [], [], reached_limit=False)
+        self.cell_errors: list[str] = []
+
+    def plan(self, exclusions: Exclusions, max_moves: int) -> list[PlannedMigration]:
+        self._refresh_mirror()
+        options = self._options._replace(max_moves=max_moves)
+        with snapshot_of(self._replay.ledger) as snapshot, snapshot.sandbox(self._settings) as sandbox:
+            servers = self._reader.read(exclusions, options.drain if options.drain_only else None)
+            options = options._replace(must_stay=servers.must_stay)
+            if self._cool_down:
+                options = self._cool_down.restrict(options, self._read_past_moves(self._cool_down.window))
+            plan = rebalance(Mover(sandbox, servers.requests), options, lambda _steps: None)
+        self.latest = plan._replace(stuck=self._explain_other_consumers(plan.stuck, servers))
+        self.cell_errors = servers.cell_errors
+        return list(_migrations(plan.moves, servers))
+
+    def find_change(self, planned: PlannedMigration) -> str | None:
+        return self._reader.find_change(planned)
+
+    def pause_left(self) -> float:
+        """Return the seconds for which earlier failures forbid new moves, or 0."""
+        return self._cool_down.pause_left(self._read_past_moves(self._cool_down.window)) if self._cool_down else 0.0
+
+    def _read_past_moves(self, window: float) -> list[PastMove]:
+        """Return our moves and all of Nova's migrations, so that levelling does not undo what an operator did."""
+        moves = self._replay.ledger.moves
+        recent = moves.since(moves.now() - window)
+        migrations = (
+            PastMove(each.instance, each.source, each.destination, recent.read_at - each.created_at)
+            for each in migrations_since(self._databases, recent.read_at - window)
+            if each.source and each.destination and each.source != each.destination
+        )
+        return [*past_moves(recent.records, recent.read_at, {}), *migrations]
+
+    def _explain_other_consumers(self, stuck: Sequence[Stuck], servers: MovableServers) -> list[Stuck]:
+        """Correct the rows of the Placement consumers that are not servers, which the planner takes for instances."""
+        if not (unknown := {row.instance for row in stuck}.difference(servers.states)):
+            return list(stuck)
+        migrations = migrations_with_uuids(self._databases, unknown)
+        found, cell_errors = with_uuids(self._databases, unknown)
+        unknown -= {server.uuid for server in found if not server.is_deleted}
+        rows: dict[tuple[str, str], Stuck] = {}
+        for row in stuck:
+            # A migration holds its server's allocation on the source host until just after it has ended.
+            if (migration := migrations.get(row.instance)) and migration.status in ENDED_STATUSES:
+                continue
+            if migration:
+                obstacle = f"its migration away from the host has the status {migration.status}"
+                rows[migration.instance, row.host] = replace(row, instance=migration.instance, obstacle=obstacle)
+            elif row.instance in unknown and not cell_errors:
+                obstacle = "it is an allocation in Placement that belongs to no server; run `shardsched audit`"
+                rows[row.instance, row.host] = replace(row, obstacle=obstacle)
+            else:
+                rows.setdefault((row.instance, row.host), row)
+        return list(rows.values())
+
+
+def _migrations(moves: Sequence[Move], servers: MovableServers) -> Iterator[PlannedMigration]:
+    last_in_scope: dict[tuple[str, str | None], str] = {}
+    for move in moves:
+        state, request = servers.states[move.instance], servers.requests[move.instance]
+        # A group's rule relates its members. A rule with a selector can relate any labelled servers of a project.
+        scopes: list[tuple[str, str | None]] = [("group", request.group_key)] if request.group else []
+        if request.labels or dependencies_of(request).terms:
+            scopes.append(("project", request.project))
+        yield PlannedMigration(
+            move.instance,
+            move.source,
+            move.destination,
+            move.reason,
+            move.detail,
+            is_live(state),
+            state.server.cell,
+            request.project,
+            request.flavor.name,
+            waits_for=frozenset(last_in_scope[scope] for scope in scopes if scope in last_in_scope),
+        )
+        last_in_scope |= dict.fromkeys(scopes, move.instance)
