@@ -26,6 +26,9 @@ LINEAR = 20
 # The limit for a case that does the same work at both sizes, beside ten times as much unrelated state.
 CONSTANT = 3
 
+# No waiting request reserves capacity, so that the results do not depend on how long a case takes to prepare.
+CONFIG = f"{PREEMPTING}[queue]\nreserve_after = 0\n"
+
 CASES = {}
 
 
@@ -167,7 +170,7 @@ def fill_hosts(cloud, count):
 
 
 @case("preemptors, on 2,000 hosts", 50, hosts=2000)
-@case("100 preemptors, by hosts", 200, CONSTANT, preemptors=100)
+@case("100 preemptors, by hosts", 500, CONSTANT, preemptors=100)
 @case("20 preemptors with rack affinity, by hosts", 200, preemptors=20, over="rack")
 def preemption(cloud, size, hosts=None, preemptors=None, over=None):
     def preemptor(name):
@@ -203,7 +206,7 @@ def releases_beside_waiting(cloud, size):
 def cost(prepare, size):
     with (
         tempfile.TemporaryDirectory() as folder,
-        Deployment(Path(folder), f"sqlite:///{folder}/ledger.db", config=PREEMPTING) as cloud,
+        Deployment(Path(folder), f"sqlite:///{folder}/ledger.db", config=CONFIG) as cloud,
     ):
         work = prepare(cloud, size)
         started = time.process_time()

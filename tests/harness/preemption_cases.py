@@ -14,6 +14,7 @@ from harness.reference_constraints import passes_affinity_and_spread, passes_lab
 from shardsched.api.validation.requests import parse_request
 
 VCPU, CPUS_PER_NUMA_NODE, PRIORITY, QUOTA = 4, 2, 5, 7
+MEMORY_MB, MAX_INSTANCES = 4096, 3
 LIMITED_PROJECT = "shop"
 OVERS = ("host", "rack", "zone")
 
@@ -28,6 +29,8 @@ class Case:
         self._groups = {
             name: {"name": name, "policy": name, "over": rng.choice(OVERS)} for name in ("affinity", "anti-affinity")
         }
+        if self._groups["anti-affinity"]["over"] == "host":
+            self._groups["anti-affinity"]["max_per_host"] = rng.choice([1, 2])
         self._budget = {"name": f"db-{seed}", "max_unavailable": rng.choice([0, 1, 1, 2])}
         self.hosts = [self._new_host(f"h{number}") for number in range(rng.randint(2, 4))]
         self.running = [each for listed in self.hosts for each in self._fill(listed["name"])]
@@ -85,7 +88,7 @@ class Case:
         new, state = waiting[0], SimpleNamespace(nodes=list(self._nodes.values()), placed=on_nodes)
         for (name, index), amount in free.items():
             node, left = self._nodes[name], amount - new.resources["VCPU"]
-            rules = (passes_labels, _passes_host_group, passes_affinity_and_spread)
+            rules = (passes_labels, _passes_traits, _passes_host_totals, _passes_host_group, passes_affinity_and_spread)
             passes = left >= 0 and all(rule(state, node, new) for rule in rules)
             if passes and self._can_place(waiting[1:], [*on_nodes, (node, new)], {**free, (name, index): left}):
                 return True
@@ -95,13 +98,15 @@ class Case:
         rng = self._rng
         labels = {"rack": rng.choice("abc"), "zone": rng.choice("xy"), "disk": rng.choice(["ssd", "ssd", "hdd"])}
         fields = {"labels": labels, "taints": ["spare:NoSchedule"] * (rng.random() < 0.15)}
+        fields["traits"] = ["CUSTOM_FAST"] * (rng.random() < 0.7)
         if self._has_numa:
-            return numa_host(name, cores=CPUS_PER_NUMA_NODE, threads=1, **fields)
-        return host(name, VCPU, **fields)
+            devices = [{"devices": [{"model": "a100", "id": f"gpu-{index}"}]} for index in range(2)]
+            return numa_host(name, cores=CPUS_PER_NUMA_NODE, threads=1, each=devices, **fields)
+        return host(name, VCPU, MEMORY_MB, **fields)
 
     def _fill(self, name):
         rng, first_cpu = self._rng, 0
-        for size in self._bins():
+        for index, size in enumerate(self._bins()):
             patterns = [[2], [2], [1, 1], [1]] if self._has_numa else [[4], [2, 2], [3, 1], [2, 1], [2, 1, 1], [1], []]
             cpu = first_cpu
             for vcpu in rng.choice(patterns):
@@ -109,7 +114,12 @@ class Case:
                 fields["project"] = rng.choice([self._project] * 3 + ["other"])
                 fields |= {"disruption_budget": self._budget} if rng.random() < 0.3 else {}
                 fields |= {"anti_affinity": [self._term()]} if rng.random() < 0.12 else {}
-                fields |= {"cpu_pools": [pool(vcpu, cpuset=f"{cpu}-{cpu + vcpu - 1}")]} if self._has_numa else {}
+                if self._has_numa:
+                    fields["cpu_pools"] = [pool(vcpu, cpuset=f"{cpu}-{cpu + vcpu - 1}")]
+                    has_device = cpu == first_cpu and rng.random() < 0.6
+                    fields["devices"] = [{"model": "a100", "ids": [f"gpu-{index}"]}] * has_device
+                else:
+                    fields["resources"] = {"VCPU": vcpu, "MEMORY_MB": vcpu * rng.choice([256, MEMORY_MB // VCPU])}
                 yield request(f"{self._seed}-{name}-{cpu}", vcpu=vcpu, **fields)
                 cpu += vcpu
             first_cpu += size
@@ -129,9 +139,12 @@ class Case:
             for chance, field, value in (
                 (len(counts) > 1, "gang", {"name": f"new-{self._seed}", "size": len(counts)}),
                 (self._has_numa, "cpu_pools", [pool(vcpu)]),
+                (0.5 * self._has_numa, "devices", [{"model": "a100"}]),
+                (0.3 * (not self._has_numa), "resources", {"VCPU": vcpu, "MEMORY_MB": rng.choice([1024, 3072])}),
                 (0.2, "affinity", [self._term()]),
                 (0.25, "anti_affinity", [self._term()]),
-                (0.3, "spread", [self._term() | {"max_skew": rng.choice([1, 1, 2])}]),
+                (0.3, "spread", [self._spread(has_group="group" in fields)]),
+                (0.1, "traits", {"required": ["CUSTOM_FAST"]}),
                 (0.15, "host_selector", "disk=ssd"),
                 (0.5, "tolerations", ["spare"]),
             ):
@@ -144,17 +157,36 @@ class Case:
         labels = {"labels": {"app": rng.choice(["web", "db"])}} if rng.random() < 0.7 else {}
         return labels | ({"group": rng.choice(list(self._groups.values()))} if rng.random() < 0.3 else {})
 
+    def _spread(self, has_group):
+        rng = self._rng
+        rule = {"over": rng.choice(OVERS)} if has_group and rng.random() < 0.5 else self._term()
+        limits = {"max_skew": rng.choice([1, 1, 2]), "min_domains": rng.choice([1, 1, 3])}
+        return rule | limits | {"honor_taints": rng.random() < 0.5}
+
     def _term(self):
         return {"selector": {"app": self._rng.choice(["web", "db"])}, "over": self._rng.choice(OVERS)}
 
 
 def _node_of(listed):
-    fields = {"enabled": True, "traits": set(), "metadata": {}}
+    fields = {"enabled": True, "traits": set(listed["traits"]), "metadata": {}}
     return SimpleNamespace(host=listed["name"], labels=listed["labels"], taints=listed["taints"], **fields)
+
+
+def _passes_traits(_, node, new):
+    return set(new.traits.required) <= node.traits
+
+
+def _passes_host_totals(state, node, new):
+    """Check the number of instances, the memory and the two devices of the host."""
+    together = [new, *(other for on, other in state.placed if on is node)]
+    memory = sum(each.resources.get("MEMORY_MB", 0) for each in together)
+    return len(together) <= MAX_INSTANCES and memory <= MEMORY_MB and sum(len(each.devices) for each in together) <= 2
 
 
 def _passes_host_group(state, node, new):
     if not new.group or new.group.over != "host":
         return True
-    hosts = {on.host for on, other in state.placed if (other.project, other.group) == (new.project, new.group)}
-    return node.host not in hosts if new.group.policy == "anti-affinity" else node.host in hosts or not hosts
+    hosts = [on.host for on, other in state.placed if (other.project, other.group) == (new.project, new.group)]
+    if new.group.policy == "anti-affinity":
+        return hosts.count(node.host) < new.group.max_per_host
+    return node.host in hosts or not hosts

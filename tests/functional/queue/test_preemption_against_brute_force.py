@@ -4,11 +4,17 @@ from collections import Counter
 
 import pytest
 
-from harness.preemption_cases import LIMITED_PROJECT, QUOTA, Case
+from harness.preemption_cases import LIMITED_PROJECT, MAX_INSTANCES, QUOTA, Case
 from harness.queues import PREEMPTING, statuses, submit
 from shardsched.api import Placed
 
-CONFIG = f"{PREEMPTING}random_seed = 1\n[quota:{LIMITED_PROJECT}]\nlimits = VCPU:{QUOTA}\n"
+CONFIG = f"""{PREEMPTING}
+random_seed = 1
+enabled_filters = NumInstancesFilter
+max_instances_per_host = {MAX_INSTANCES}
+[quota:{LIMITED_PROJECT}]
+limits = VCPU:{QUOTA}
+"""
 
 
 def check(cloud, case):
