@@ -53,6 +53,7 @@ def point_cell2_at(cloud, url):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.skipif(not shutil.which("openstack"), reason="python-openstackclient and osc-placement are not installed")
 def test_the_audit_finds_only_real_leaks_and_its_commands_mend_them(cloud):
     nova, ours = cloud.compute, Shardsched(cloud)
     small, with_card = nova.new_flavor(), nova.new_flavor(extra_specs={"resources:FPGA": "1"})
@@ -111,4 +112,3 @@ def test_the_audit_finds_only_real_leaks_and_its_commands_mend_them(cloud):
         run_printed_command(cloud, command)
     assert cloud.placement.all_allocations() == correct
     assert ours.rows("audit")[0]["findings"] == []
-    print(printed)
