@@ -15,7 +15,7 @@ from pathlib import Path
 
 import timing
 from constrained_requests import KINDS, fill, hosts
-from throughput import new_request, require_placed
+from workload import new_request, require_placed
 
 from compatibility.installations import CHECKOUT, Installation, create_environment, pip_install
 from harness.deployments import wait_until

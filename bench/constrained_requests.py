@@ -11,7 +11,7 @@ import sys
 import time
 
 import timing
-from throughput import fleet, new_request, require_placed
+from workload import fleet, new_request, require_placed
 
 CALLS = 2
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 import timing
-from throughput import fleet, new_request, require_placed
+from workload import fleet, new_request, require_placed
 
 from harness.deployments import Deployment, shard
 from harness.pausable import routes

@@ -1,8 +1,6 @@
 """Measures rates and latency on RabbitMQ and MariaDB, each against a no-op oslo.messaging call in the same round."""
 
 import argparse
-import itertools
-import random
 import signal
 import statistics
 import subprocess
@@ -13,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import timing
+from workload import fleet, new_request, populate, releasing, requests, require_placed
 
 from shardsched.api.validation.requests import parse_request
 from shardsched.conf.rules import resolve
@@ -20,31 +19,6 @@ from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-
-FLAVORS = [(1, 2048, 20), (2, 4096, 40), (4, 8192, 80), (8, 16384, 160)]
-_numbers = itertools.count()
-_rng = random.Random(0)
-
-
-def fleet(size):
-    sizes = [(64, 262144, 4000), (96, 393216, 6000), (128, 524288, 8000)]
-    for number in range(size):
-        vcpu, memory, disk = _rng.choice(sizes)
-        resources = {"VCPU": {"total": vcpu, "allocation_ratio": 4.0}, "MEMORY_MB": memory, "DISK_GB": disk}
-        yield {"name": f"host-{number:06}", "resources": resources, "labels": {"rack": f"r{number // 40}"}}
-
-
-def new_request(instances=1):
-    vcpu, memory, disk = _rng.choice(FLAVORS)
-    return {
-        "instances": [f"vm-{_rng.getrandbits(64):016x}-{next(_numbers)}" for _ in range(instances)],
-        "resources": {"VCPU": vcpu, "MEMORY_MB": memory, "DISK_GB": disk},
-        "flavor": {"name": f"m{vcpu}"},
-    }
-
-
-def requests(count):
-    return [new_request() for _ in range(count)]
 
 
 def measure_round(scheduler, baseline):
@@ -108,12 +82,6 @@ def compare_history(cloud, rounds):
         )
 
 
-def require_placed(decisions):
-    for decision in decisions:
-        if decision["status"] != "placed":
-            sys.exit(f"not placed: {decision}")
-
-
 def engine_microseconds(cloud):
     """Time one decision with its alternates, under the default rules, on the fleet as the rounds left it."""
     hosts = HostTable()
@@ -144,9 +112,9 @@ def report(rounds, engine, numpy, megabytes):
             f"({min(ratios):.2f} to {max(ratios):.2f})  target {target}: {'met' if meets(ratio) else 'MISSED'}"
         )
 
-    row("schedule, 32 callers", "/s", "rate", "noop_rate", "at least 0.7", lambda ratio: ratio >= 0.7)
+    row("schedule, 32 callers", "/s", "rate", "noop_rate", "at least 0.8", lambda ratio: ratio >= 0.8)
     row("schedule, one caller, median", "ms", "one_ms", "noop_ms", "at most 3.5", lambda ratio: ratio <= 3.5)
-    row("schedule_many, placements", "/s", "bulk_rate", "noop_rate", "at least 10", lambda ratio: ratio >= 10)
+    row("schedule_many, placements", "/s", "bulk_rate", "noop_rate", "at least 12", lambda ratio: ratio >= 12)
     row("one request for 1,000 instances", "ms", "large_ms", "noop_ms", "at most 100", lambda ratio: ratio <= 100)
     print(f"{'one decision in the engine':36} {engine:8.1f} us  bare NumPy {numpy:.1f}, target at most 500")
     print(f"{'worker, peak resident memory':36} {megabytes:8.1f} MB  target under 200")
@@ -167,13 +135,13 @@ def main():
     with timing.deployment() as cloud:
         url = cloud.transport_url
         _, worker, *_ = cloud.start_all(default=args.workers)
-        cloud.client.report({"hosts": list(fleet(args.hosts))})
+        existing = populate(cloud.client, list(fleet(args.hosts)))
         if args.history:
             print(f"{args.hosts:,} hosts, {args.workers} worker(s), {timing.describe_machine()}")
             compare_history(cloud, args.rounds)
             return
         noop = [sys.executable, Path(__file__).with_name("noop_server.py"), url]
-        with subprocess.Popen(noop, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        with subprocess.Popen(noop, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server, releasing(url, existing):
             server.stdout.readline()
             clients = timing.bare_client(url), timing.bare_client(url, "noop", None)
             started = time.monotonic()

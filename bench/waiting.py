@@ -10,7 +10,7 @@ import sys
 import time
 
 import timing
-from throughput import fleet, new_request, requests
+from workload import fleet, new_request, requests
 
 from harness.deployments import wait_until
 from shardsched.api import Placed
