@@ -1,18 +1,22 @@
 """Caches the normalization range and the best-scoring nodes from one decision to the next.
 
 A decision can skip the scan of every score if two conditions hold. All of its feasible nodes must be in the cache,
-and they must still include a node with the minimum, a node with the maximum and a best node.
+and they must still include a node with the minimum and a node with the maximum of each weigher. It then looks for its
+host and alternates among the best nodes, and scans the others only if too few of those are feasible.
 The result equals the result of a full scan, except within rounding error of a tie.
-The saving matters most when filters exclude the highest-scoring hosts (see "Optimizations" in docs/performance.md).
 """
+
+import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from shardsched.engine.columns import ChangedRows, Mask, Rows
-from shardsched.engine.scoring.ranking import best_rows, lowest_tied_score, masked_scores
+from shardsched.engine.scoring.ranking import lowest_tied_score, score_tiers
 from shardsched.engine.scoring.score_cache import ScoreCache
 
-_UNKNOWN: Rows = np.zeros(0, np.intp)
+# Each decision usually uses up one of the best nodes, so they last for about this many decisions.
+_BEST_COUNT = 128
 
 
 class BestHostsCache:
@@ -24,29 +28,43 @@ class BestHostsCache:
         self._extremes = [(part.raw, part.high) for part in scores.parts]
         self._extremes += [(part.raw, part.low) for part in scores.parts if not part.has_minval]
         self._rows_of_extremes = [0] * len(self._extremes)
-        self._best, self._best_score = _UNKNOWN, 0.0
+        # These rows include every node in range whose score is at least the threshold. None means not yet known.
+        self._best: Rows | None = None
+        self._threshold = 0.0
 
     def extend(self, fits: Mask) -> bool:
         """Add nodes that were found to have the same range. Return False if the cache is no longer valid."""
         if is_valid := self._update():
             self._in_range |= fits
-            self._best = _UNKNOWN
+            self._best = None
         return is_valid
 
     def covers(self, fits: Mask) -> bool:
         """Return whether these nodes are known to have the cached range. The slowest check, `_update`, comes last."""
         return not np.count_nonzero(fits > self._in_range) and self._has_extremes(fits) and self._update()
 
-    def best(self, fits: Mask) -> Rows | None:
-        """Return the best nodes in `fits`, or None if that needs a full scan. `covers(fits)` must be true."""
-        if not len(self._best):
-            scores = masked_scores(self.scores.totals, self._in_range)
-            self._best = best_rows(scores)
-            self._best_score = scores.item(self._best.item(0))
-        fitting = fits.take(self._best)
-        if (count := np.count_nonzero(fitting)) == len(fitting):
-            return self._best
-        return self._best[fitting] if count else None
+    def score_tiers(self, fits: Mask) -> Iterator[Rows]:
+        """Yield the rows in `fits`, grouped by equal score, best first. The cache must cover those rows."""
+        totals = self.scores.totals
+        if self._best is None:
+            self._best = self._find_best()
+        best, threshold = self._best, self._threshold
+        rows = best[fits.take(best)]
+        scores, yielded_down_to = totals.take(rows), math.inf
+        while len(rows) and (lowest := lowest_tied_score(scores.item(scores.argmax()))) >= threshold:
+            tied = (scores >= lowest).nonzero()[0]
+            yield rows.take(tied)
+            scores[tied], yielded_down_to = -math.inf, lowest
+        # The best nodes are found again if most are used up, but not if this request's filters merely reject them.
+        if np.count_nonzero(totals.take(best) >= threshold) < _BEST_COUNT // 4:
+            self._best = None
+        yield from score_tiers(totals, fits & (totals < yielded_down_to))
+
+    def _find_best(self) -> Rows:
+        rows = self._in_range.nonzero()[0]
+        scores, position = self.scores.totals.take(rows), max(0, len(rows) - _BEST_COUNT)
+        self._threshold = lowest_tied_score(np.partition(scores, position).item(position))
+        return rows[scores >= self._threshold]
 
     def _has_extremes(self, fits: Mask) -> bool:
         for index, (column, value) in enumerate(self._extremes):
@@ -65,16 +83,9 @@ class BestHostsCache:
             for _, _, raw, low, high, has_minval, _ in self.scores.parts:
                 if not ((value := raw.item(row)) <= high and (has_minval or low <= value)):
                     return False
-            if len(self._best):
-                self._update_best(row)
+            if self._best is not None and self.scores.totals.item(row) >= self._threshold:
+                index = int(self._best.searchsorted(row))
+                if index == len(self._best) or self._best.item(index) != row:
+                    self._best = None
         self._position = self._changed_rows.position
         return True
-
-    def _update_best(self, row: int) -> None:
-        index, total = int(self._best.searchsorted(row)), self.scores.totals.item(row)
-        was_best = index < len(self._best) and self._best.item(index) == row
-        if total < lowest_tied_score(self._best_score):
-            if was_best:
-                self._best = np.concatenate((self._best[:index], self._best[index + 1 :]))
-        elif total > self._best_score or not was_best:
-            self._best = _UNKNOWN

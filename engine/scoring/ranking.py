@@ -47,13 +47,9 @@ def lowest_tied_score(best: float) -> float:
     return best - _TIE_TOLERANCE * max(1.0, abs(best))
 
 
-def score_tiers(totals: Vector, fits: Mask, first: Rows | None = None) -> Iterator[Rows]:
-    """Yield the rows that fit, grouped by equal score, best first. `first` is the best group, if it is known."""
-    if first is not None:
-        yield first
+def score_tiers(totals: Vector, fits: Mask) -> Iterator[Rows]:
+    """Yield the rows that fit, grouped by equal score, best first."""
     scores = masked_scores(totals, fits)
-    if first is not None:
-        scores[first] = -math.inf
     while len(best := best_rows(scores)):
         yield best
         scores[best] = -math.inf

@@ -82,28 +82,27 @@ class Scorer:
         only: Mask | None = None,
     ) -> Iterator[int]:
         """Return the rows that fit, best first, or `only` some of them. There must be at least one such row."""
-        totals, best = self.score(request, fits, breakdown, extra)
-        by_score = score_tiers(totals, fits, best) if only is None else score_tiers(totals, only)
+        totals, cache = self.score(request, fits, breakdown, extra)
+        wanted = fits if only is None else only
+        by_score = cache.score_tiers(wanted) if cache else score_tiers(totals, wanted)
         best = next(by_score)
         breakdown.tied_count = len(best)
         return ranked(chain([best], by_score), totals, rng, breakdown.ranked_scores)
 
     def score(
         self, request: Request, fits: Mask, breakdown: ScoreBreakdown, extra: Sequence[Weigher] = ()
-    ) -> tuple[Vector, Rows | None]:
-        """Return every node's score, scaled over the nodes that fit, and the best of those if they are cached."""
+    ) -> tuple[Vector, BestHostsCache | None]:
+        """Return every node's score, scaled over the nodes that fit, and the cache of the best if it covers them."""
         weighers = [*self._active, *((it, it.multiplier(self._hosts)) for it in extra)] if extra else self._active
         raws = [self._raw(weigher, request) for weigher, _ in weighers]
         # Key the cache by array id. A cache entry keeps its arrays alive, so their ids cannot be reused.
         key = (self._weights_key, *map(id, raws))
-        best = None
         if (cache := self._caches.best_hosts.peek(key)) and cache.covers(fits):
-            breakdown.parts, totals, best = cache.scores.parts, cache.scores.totals, cache.best(fits)
-        else:
-            passed = _PassingRows(fits)
-            breakdown.parts = [_score_weigher(*pair, raw, passed) for pair, raw in zip(weighers, raws, strict=True)]
-            totals = self._totals(key, breakdown.parts, fits)
-        return totals, best
+            breakdown.parts = cache.scores.parts
+            return cache.scores.totals, cache
+        passed = _PassingRows(fits)
+        breakdown.parts = [_score_weigher(*pair, raw, passed) for pair, raw in zip(weighers, raws, strict=True)]
+        return self._totals(key, breakdown.parts, fits), None
 
     def _totals(self, best_hosts_key: Hashable, parts: Sequence[WeigherScores], fits: Mask) -> Vector:
         key = cache_key(parts)

@@ -257,6 +257,30 @@ def test_a_long_run_with_tied_hosts_matches_a_new_engine_for_each_decision(rng):
             plans.append(outcome)
 
 
+@pytest.mark.parametrize("multiplier", [1.0, -1.0], ids=["spreading", "stacking"])
+def test_a_fleet_with_more_hosts_than_are_cached_is_ranked_as_by_a_new_engine(multiplier):
+    rng, hosts, plans = random.Random(0), HostTable(), []
+    options = dict.fromkeys(("ram_weight_multiplier", "cpu_weight_multiplier"), multiplier)
+    rules = Rules(filters=(), weighers=("RAMWeigher", "CPUWeigher"), options=options, random_seed=1)
+    # The first two hosts set the weighers' ranges, and are so poor in the other resource that they are seldom chosen.
+    sizes = [(60, 12), (4, 900), *((rng.randrange(20, 40), rng.randrange(300, 600)) for _ in range(400))]
+    nodes = [
+        Node(number, f"h{number}", {"VCPU": Resource(vcpu), "MEMORY_MB": Resource(memory)})
+        for number, (vcpu, memory) in enumerate(sizes)
+    ]
+    hosts.apply(ShardDelta(tuple(nodes), {node.id: NodeUsage() for node in nodes}))
+    framework = Framework(rules, CONSTRAINTS)
+    engine, most_hosts = Engine("s", hosts, framework), tuple(node.host for node in nodes[2:390])
+    for number in range(400):
+        if plans and rng.random() < 0.1:
+            engine.withdraw(plans.pop(rng.randrange(len(plans))))
+        resources = {"VCPU": rng.choice((1, 4)), "MEMORY_MB": 12}
+        request = Request((f"i{number}",), resources, exclude=most_hosts if number % 20 == 19 else ())
+        assert engine.explain(request) == Engine("s", hosts, framework).explain(request)
+        plans.append(engine.decide(request))
+    assert all(isinstance(plan, Plan) for plan in plans)
+
+
 HOST_SELECTORS = ["ssd", "!ssd", "rack in (r0,r1)", "rack notin (r2),ssd=1", "ssd>1", "ssd<2", "row!=a", {"row": "a"}]
 SELECTORS = ["app=web", {"app": "db"}, "app in (web,db),tier!=2", "tier", "tier>1"]
 TAINTS = ["ml=a:NoSchedule", "ml=b:NoExecute", "old:PreferNoSchedule", "slow=1:PreferNoSchedule"]
