@@ -1,6 +1,6 @@
 """A temporary copy of the ledger in an SQLite file, for planning and simulation."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Final
 
@@ -42,18 +42,6 @@ class ScratchDatabase(Database):
     def __init__(self, path: Path, frozen_time: float) -> None:
         self.frozen_time = frozen_time
         super().__init__(sa.URL.create("sqlite", database=str(path)).render_as_string())
-
-    def add_usage(self, counts: Mapping[int, int], resources: Mapping[str, int]) -> None:
-        """Add this many instances to each node's usage, without the cost of a claim for each."""
-
-        def write(connection: sa.Connection) -> None:
-            locked = node_locks.lock(connection, counts)
-            for node_id, node in locked.items():
-                node.usage.add(resources, counts[node_id])
-            node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
-            records.log_changes(connection, locked, locked)
-
-        self.write(write)
 
     def add_hardware(
         self, hosts: Sequence[str], children: Sequence[Provider], report_for: Callable[[Sequence[str]], HostNumaReport]

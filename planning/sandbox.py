@@ -21,7 +21,7 @@ from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
 from shardsched.db.sql.database import chunks
 from shardsched.model import limits
-from shardsched.model.decision import Decision, Failed, Placed, ShardTrial
+from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import ErrorCode, InvalidInput, SchedulerError
 from shardsched.model.inventory import Inventory, Membership
 from shardsched.model.queue.proposals import shapes_of
@@ -154,20 +154,14 @@ class Sandbox:
             size = min(2 * size, limits.REQUESTS_PER_CALL)
         return outcomes
 
-    def explain_in(self, shard: str, request: Request) -> ShardTrial:
-        """Explain how one shard would schedule a request. The request must come from `route_all`."""
-        worker = next(worker for worker in self.workers.list_workers([shard]).workers if worker.shard == shard)
-        trial = self.workers.explain(worker, request, _TIMEOUT_SECONDS)
-        return trial if isinstance(trial, ShardTrial) else ShardTrial(shard, False, trial.message)
-
     def release(self, decisions: Iterable[Decision]) -> None:
         placed = (decision for decision in decisions if isinstance(decision, Placed))
         instances = [placement.instance for decision in placed for placement in decision.placements]
         self.ledger.release(instances)
 
-    def shards(self) -> dict[str, ShardState]:
-        """Return each shard's current state, as a worker would see it. Callers must not change the states."""
-        for shard in self.ledger.shard_names().difference(self._states):
+    def shards(self, extra_shards: Iterable[str] = ()) -> dict[str, ShardState]:
+        """Return each shard's current state, as a worker would see it. A caller that changes one must restore it."""
+        for shard in self.ledger.shard_names().union(extra_shards).difference(self._states):
             view = self.ledger.shard_view(shard)
             self._states[shard] = ShardState(shard, view, self.settings.rules, FrameworkCache(), None)
         for state in self._states.values():

@@ -14,6 +14,7 @@ from shardsched.cli.parser.commands import parse
 from shardsched.conf.opts import registry
 from shardsched.model import listings, plugins
 from shardsched.planning.capacity import fleet_plan, remaining
+from shardsched.planning.failover.check import Failover
 from shardsched.planning.rebalance import planner
 from shardsched.planning.simulation import results, startup_fit
 from shardsched.router.endpoint import Endpoint
@@ -23,6 +24,7 @@ _DATA = (
     *(listings.Allocation, listings.HostRow, listings.HostCpus, listings.Released, listings.Removed, listings.Reported),
     *(
         remaining.Capacity,
+        Failover,
         fleet_plan.FleetPlan,
         results.Figures,
         planner.Stuck,

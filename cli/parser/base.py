@@ -16,11 +16,24 @@ class ConfigPath(NamedTuple):
     is_folder: bool
 
 
+class _StoreOnce(argparse.Action):
+    """Stores an option's value. argparse's own action would silently keep only the last of several values."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, option: str | None = None
+    ) -> None:
+        given = vars(namespace).setdefault("given_values", {})
+        if (first := given.setdefault(self.dest, value)) != value:
+            parser.error(f"{option} takes one value, but got {first!r} and {value!r}")
+        setattr(namespace, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
     """Argument parser that reports errors briefly and suggests corrections for typos."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+        self.register("action", None, _StoreOnce)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {escape_unprintable(message)}\nSee `{self.prog} --help`.\n")
@@ -57,7 +70,8 @@ class CommandGroup:
         parser.set_defaults(run=run, parser=parser)
         if formats:
             help_text = "output format; json prints one object per line (default: %(default)s)"
-            parser.add_argument("--format", "-f", choices=formats, default=formats[0], help=help_text)
+            # The last format wins, so that a command line can override an alias or a wrapper script.
+            parser.add_argument("--format", "-f", action="store", choices=formats, default=formats[0], help=help_text)
         add_config_options(parser, dest_prefix="command_")
         return parser
 

@@ -1,6 +1,4 @@
-"""Defines the arguments and help of `simulate`, `capacity`, `plan`, `rebalance` and `startup fit`."""
-
-import argparse
+"""Defines the arguments and help of `simulate`, `capacity`, `failover`, `plan`, `rebalance` and `startup fit`."""
 
 from shardsched.cli.parser.base import REQUEST_FILE_HELP, CommandGroup
 
@@ -23,6 +21,17 @@ a trace lists requests and releases, with times in seconds:
 The Azure 2017, Huawei and Alibaba GPU traces are also accepted; give the file or its directory.
 The simulation runs on a copy of the ledger, unless the trace or an option provides the hosts."""
 
+_CAPACITY_EPILOG = """\
+With no FILE and no --flavor, every flavor is counted. Outside Nova mode, the flavors are
+those of the placed instances. Each row supposes that nothing else is added:
+  shardsched capacity --flavor m1.small --flavor m1.large --by zone"""
+
+_FAILOVER_EPILOG = """\
+Each domain is lost in turn, on a copy of the fleet, and all of its instances are placed on
+the other hosts, largest first. The exit status is 1 if any instance would be stranded:
+  shardsched failover
+  shardsched failover --over rack r1 r2"""
+
 _PLAN_EPILOG = """\
 --format yaml prints the new hosts as an inventory, with generated names:
   shardsched plan requests.jsonl --format yaml | shardsched inventory load -"""
@@ -30,7 +39,9 @@ _PLAN_EPILOG = """\
 
 def add_planning_commands(commands: CommandGroup) -> None:
     _add_simulate_command(commands)
-    _add_capacity_commands(commands)
+    _add_capacity_command(commands)
+    _add_failover_command(commands)
+    _add_plan_command(commands)
     _add_rebalance_command(commands)
     startup = commands.add_group("startup", "estimate how long instances take to start")
     text = "estimate the start-up parameters of each host class from measured starts"
@@ -62,25 +73,40 @@ def _add_simulate_command(commands: CommandGroup) -> None:
         simulate.add_argument(option, metavar=metavar, type=value_type, default=default, help=text)
 
 
-def _add_capacity_commands(commands: CommandGroup) -> None:
-    text = "show how many more copies of each request fit, and what runs out first"
-    _add_request_options(commands.add("capacity", "planning.capacity:capacity", text), required=True)
+def _add_capacity_command(commands: CommandGroup) -> None:
+    text = "show how many more instances of each flavor or request fit, and what runs out first"
+    capacity = commands.add("capacity", "planning.capacity:capacity", text, _CAPACITY_EPILOG)
+    source = capacity.add_mutually_exclusive_group()
+    source.add_argument("file", metavar="FILE", nargs="?", help=REQUEST_FILE_HELP)
+    text = "count this flavor; repeatable"
+    source.add_argument("--flavor", dest="flavors", metavar="NAME", action="append", default=[], help=text)
+    capacity.add_argument("--project", metavar="ID", help="the project that boots the flavors")
+    text = "count in this availability zone; repeatable"
+    capacity.add_argument("--zone", dest="zones", metavar="NAME", action="append", default=[], help=text)
+    capacity.add_argument("--by", choices=("zone",), help="count in each availability zone separately")
+
+
+def _add_failover_command(commands: CommandGroup) -> None:
+    text = "show whether the instances of each host, rack, zone or shard would fit on the other hosts"
+    failover = commands.add("failover", "planning.failover:failover", text, _FAILOVER_EPILOG)
+    failover.add_argument("domains", metavar="DOMAIN", nargs="*", help="check only these (default: every one)")
+    text = "what fails together: host, zone, shard, or a host label such as rack (default: %(default)s)"
+    failover.add_argument("--over", metavar="LABEL", default="host", help=text)
+
+
+def _add_plan_command(commands: CommandGroup) -> None:
     text = "show which hosts to add for the queued and given requests, and which hosts could be emptied"
-    plan = commands.add("plan", "planning.capacity:plan", text, _PLAN_EPILOG, ("table", "json", "yaml"))
-    _add_request_options(plan, required=False)
+    plan = commands.add("plan", "planning.plan:plan", text, _PLAN_EPILOG, ("table", "json", "yaml"))
+    source = plan.add_mutually_exclusive_group()
+    source.add_argument("file", metavar="FILE", nargs="?", help=REQUEST_FILE_HELP)
+    source.add_argument("--flavor", metavar="NAME", help="in Nova mode: use a request to boot this flavor")
+    plan.add_argument("--project", metavar="ID", help="with --flavor: the server's project")
+    plan.add_argument("--zone", metavar="NAME", help="with --flavor: the availability zone")
     plan.add_argument("--count", metavar="N", type=int, help="with --flavor: the number of servers (default: 1)")
     text = "an inventory with one host of each type that may be added (default: the types already in the fleet)"
     plan.add_argument("--kinds", dest="host_types_file", metavar="FILE", help=text)
     text = "stop after finding N hosts that are in use and could be emptied (default: %(default)s)"
     plan.add_argument("--empty", dest="max_emptied", metavar="N", type=int, default=10, help=text)
-
-
-def _add_request_options(parser: argparse.ArgumentParser, *, required: bool) -> None:
-    source = parser.add_mutually_exclusive_group(required=required)
-    source.add_argument("file", metavar="FILE", nargs="?", help=REQUEST_FILE_HELP)
-    source.add_argument("--flavor", metavar="NAME", help="in Nova mode: use a request to boot this flavor")
-    parser.add_argument("--project", metavar="ID", help="with --flavor: the server's project")
-    parser.add_argument("--zone", metavar="NAME", help="with --flavor: the availability zone")
 
 
 def _add_rebalance_command(commands: CommandGroup) -> None:

@@ -1,32 +1,15 @@
-"""Prints the results of `capacity`, `plan` and `rebalance`."""
+"""Prints the results of `plan` and `rebalance`."""
 
 from collections.abc import Sequence
 from typing import Final
 
-from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, plural
+from shardsched.cli.views.output import RightAligned, Screen, Styled, plural
 from shardsched.cli.views.resources import format_resources
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.planning.capacity.fleet_plan import FleetPlan
-from shardsched.planning.capacity.remaining import Capacity
 from shardsched.planning.rebalance.planner import RebalancePlan, Stuck
 
 _MAX_LINES: Final = 20
-
-
-def draw_capacities(screen: Screen, capacities: Sequence[Capacity]) -> None:
-    def row(capacity: Capacity) -> list[TableCell]:
-        count = f"over {capacity.fits:,}" if capacity.at_least else f"{capacity.fits:,}"
-        fits = count if capacity.fits else Styled(count, "red")
-        shards = ", ".join(f"{shard} {number:,}" for shard, number in capacity.by_shard.items())
-        causes = ", ".join(f"{step} ({plural(hosts, 'host')})" for step, hosts in capacity.stopped.items())
-        return [capacity.instance, fits, capacity.instances, shards or "-", causes or "-"]
-
-    headings = ["REQUEST", RightAligned("FITS"), RightAligned("INSTANCES"), "BY SHARD", "RUNS OUT"]
-    screen.table(headings, map(row, capacities))
-    for capacity in capacities:
-        # The `topology` step covers several resources, and only the refusal message says which one ran out.
-        if not capacity.fits or "topology" in capacity.stopped:
-            screen.line(f"{capacity.instance}: {capacity.message}")
 
 
 def summarize_plan(plan: FleetPlan) -> str:

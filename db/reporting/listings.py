@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import sqlalchemy as sa
@@ -22,6 +22,12 @@ from shardsched.model.listings import Allocation, HostRow, Page
 from shardsched.model.numa.assignment import public_fields
 from shardsched.model.providers import read_children, total_capacity, totals_by_class
 from shardsched.model.resources import Resource
+
+
+class NodeTotals(Protocol):
+    instances: int
+    capacity: dict[str, int]
+    used: dict[str, int]
 
 
 class ShardSummary(msgspec.Struct):
@@ -183,21 +189,26 @@ def summaries(connection: sa.Connection, workers: Counter[str], extra_shards: Se
     by_shard = {shard: ShardSummary(shard, workers=workers[shard]) for shard in names}
     group_by = (nodes.c.shard, nodes.c.resources, nodes.c.children, nodes.c.usage)
     equal_nodes = sa.select(*group_by, sa.func.count()).group_by(*group_by)
-    for shard, resources, children, usage_text, count in connection.execute(equal_nodes):
-        summary, usage = by_shard.setdefault(shard, ShardSummary(shard)), decode_usage(usage_text)
-        summary.instances += usage.instances * count
-        on_root = ((name, resource.capacity) for name, resource in decode_resources(resources).items())
-        for name, capacity in (*on_root, *total_capacity(read_children(children)).items()):
-            summary.capacity[name] = summary.capacity.get(name, 0) + capacity * count
-            summary.used.setdefault(name, 0)
-        for name, used in (*usage.used.items(), *totals_by_class(usage.on_children).items()):
-            summary.used[name] = summary.used.get(name, 0) + used * count
+    for shard, resources, children, usage, count in connection.execute(equal_nodes):
+        add_nodes(by_shard.setdefault(shard, ShardSummary(shard)), resources, children, usage, count)
     distinct = sa.func.count(nodes.c.host.distinct())
     disabled = sa.func.count(sa.case((~nodes.c.enabled, nodes.c.host)).distinct())
     host_counts = sa.select(nodes.c.shard, distinct, disabled).group_by(nodes.c.shard)
     for shard, total, disabled_count in connection.execute(host_counts):
         by_shard[shard].hosts, by_shard[shard].disabled = total, disabled_count
     return [by_shard[shard] for shard in sorted(by_shard)]
+
+
+def add_nodes(totals: NodeTotals, resources: str, children: str | None, usage_text: str, count: int) -> None:
+    """Add `count` nodes that have these stored columns to the totals."""
+    usage = decode_usage(usage_text)
+    totals.instances += usage.instances * count
+    on_root = ((name, resource.capacity) for name, resource in decode_resources(resources).items())
+    for name, capacity in (*on_root, *total_capacity(read_children(children)).items()):
+        totals.capacity[name] = totals.capacity.get(name, 0) + capacity * count
+        totals.used.setdefault(name, 0)
+    for name, used in (*usage.used.items(), *totals_by_class(usage.on_children).items()):
+        totals.used[name] = totals.used.get(name, 0) + used * count
 
 
 def shards_of_hosts(connection: sa.Connection, names: Sequence[str]) -> dict[str, str]:

@@ -4,10 +4,10 @@ import itertools
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from typing import Protocol
 
 from shardsched.conf.route_matching import RouteMatcher
 from shardsched.conf.settings import Route
-from shardsched.db.ledger import Ledger
 from shardsched.model.decision import Failed
 from shardsched.model.errors import PluginFailed, quoted
 from shardsched.model.fleet import GroupMembers
@@ -16,6 +16,14 @@ from shardsched.model.request import Request
 from shardsched.router.routing.routed_request import ShardOrder
 
 _DEFAULT_ORDER = ShardOrder(None, "no route matches", (DEFAULT_SHARD,))
+
+
+class FleetLookups(Protocol):
+    """What routing reads from the ledger."""
+
+    def shards_of_hosts(self, hosts: Sequence[str]) -> dict[str, str]: ...
+
+    def group_members(self, requests: Sequence[Request]) -> dict[str, GroupMembers]: ...
 
 
 class _CompiledRoute(RouteMatcher):
@@ -35,7 +43,7 @@ class _CompiledRoute(RouteMatcher):
 
 
 class RouteTable:
-    def __init__(self, routes: Sequence[Route], ledger: Ledger) -> None:
+    def __init__(self, routes: Sequence[Route], ledger: FleetLookups) -> None:
         self._routes = [_CompiledRoute(route) for route in routes]
         self._ledger = ledger
 

@@ -54,6 +54,7 @@ class StatusCollector:
         self.settings, self.readiness = settings, readiness
         self._ledger, self._broker = ledger, broker
         self._calls = _BackgroundCalls()
+        self._searching = threading.Lock()
 
     def health(self) -> Health:
         deadline = time.monotonic() + _ANSWER_SECONDS
@@ -84,6 +85,20 @@ class StatusCollector:
 
     def refusals(self) -> list[Account] | None:
         return self._read("refusals", lambda: self._ledger.history.refusals(_REFUSALS_SHOWN))
+
+    def find_request(self, name: str) -> list[Account] | None:
+        """Return the history of a request or an instance, newest first, or None if it cannot be read in time."""
+
+        def search() -> list[Account]:
+            # A search scans the history, so searches take turns, and cannot use up the router's database connections.
+            if not self._searching.acquire(timeout=_LEDGER_SECONDS):
+                raise TimeoutError
+            try:
+                return self._ledger.why(name)[::-1]
+            finally:
+                self._searching.release()
+
+        return self._read(f"request {name}", search)
 
     def worker_metrics(self) -> dict[LiveWorker, list[MetricFamily] | None]:
         """Return each live worker's metrics, or None for a worker that did not answer."""

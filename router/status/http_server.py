@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
 
 from shardsched.concurrency.threads import start_daemon_thread
 from shardsched.model.errors import InvalidInput
@@ -26,7 +27,7 @@ class _Reply(NamedTuple):
     status: HTTPStatus = HTTPStatus.OK
 
 
-def _not_found() -> _Reply:
+def _not_found(_query: Mapping[str, str]) -> _Reply:
     return _Reply(b"There are /, /metrics, /healthz and /readyz.\n", status=HTTPStatus.NOT_FOUND)
 
 
@@ -36,10 +37,10 @@ class Listener:
     def __init__(self, address: tuple[str, int], collector: StatusCollector, metrics: RouterMetrics) -> None:
         self._server = _bind(address)
         self._server.pages = {
-            "/": lambda: _Reply(page.render(collector), "text/html; charset=utf-8"),
-            "/metrics": lambda: _Reply(prometheus.render(collector, metrics), prometheus.CONTENT_TYPE),
-            "/healthz": lambda: _ok_unless(collector.health().errors),
-            "/readyz": lambda: _readiness(collector),
+            "/": lambda query: _Reply(page.render(collector, query.get("id", "").strip()), "text/html; charset=utf-8"),
+            "/metrics": lambda _: _Reply(prometheus.render(collector, metrics), prometheus.CONTENT_TYPE),
+            "/healthz": lambda _: _ok_unless(collector.health().errors),
+            "/readyz": lambda _: _readiness(collector),
         }
         start_daemon_thread(self._server.serve_forever, 0.1)
         host = f"[{address[0]}]" if ":" in address[0] else address[0]
@@ -72,7 +73,7 @@ class _Server(socketserver.ThreadingTCPServer):
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = _MAX_CONNECTIONS
-    pages: Mapping[str, Callable[[], _Reply]]
+    pages: Mapping[str, Callable[[Mapping[str, str]], _Reply]]
 
     def __init__(self, family: socket.AddressFamily, address: Any) -> None:
         self.address_family = family
@@ -105,9 +106,9 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 5
 
     def do_GET(self) -> None:
-        render = self.server.pages.get(self.path.partition("?")[0], _not_found)
+        path, _, query = self.path.partition("?")
         try:
-            reply = render()
+            reply = self.server.pages.get(path, _not_found)(dict(parse_qsl(query)))
         except Exception:
             LOG.exception("Cannot show %r", self.path)
             reply = _Reply(b"The request failed; see the router's log.\n", status=HTTPStatus.INTERNAL_SERVER_ERROR)

@@ -5,7 +5,7 @@ import datetime
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import NamedTuple
 
@@ -16,6 +16,9 @@ from shardsched.conf import summaries
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings, Setting, Settings
 from shardsched.db.reporting.listings import ShardSummary
+from shardsched.model.errors import InvalidInput
+from shardsched.model.history import Account
+from shardsched.model.names import check_name
 from shardsched.router.status import warnings
 from shardsched.router.status.collector import StatusCollector
 from shardsched.router.status.warnings import DeploymentStatus
@@ -26,7 +29,7 @@ _STYLE = _FILES.joinpath("page.css").read_text("utf-8")
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
 
 POLICY = (
-    f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
 )
 
 
@@ -36,7 +39,13 @@ class _Option(NamedTuple):
     source: str
 
 
-def render(collector: StatusCollector) -> bytes:
+class _Search(NamedTuple):
+    text: str
+    accounts: Sequence[Account] = ()
+    problem: str = ""  # Why there are no accounts.
+
+
+def render(collector: StatusCollector, searched_id: str) -> bytes:
     health, settings = collector.health(), collector.settings()
     deployment = None if health.database_error else collector.deployment_status()
     shards = deployment.shards if deployment else []
@@ -52,8 +61,21 @@ def render(collector: StatusCollector) -> bytes:
         options={each.shard: _options(deployment, each.shard, settings) for each in shards if deployment},
         sharding_warnings=warnings.find(deployment, settings) if deployment else [],
         refusals=collector.refusals() if deployment else None,
+        search=_search(collector, searched_id) if searched_id else None,
     )
     return text.encode(errors="replace")
+
+
+def _search(collector: StatusCollector, text: str) -> _Search:
+    try:
+        check_name(text, ())
+    except InvalidInput as error:
+        return _Search(text, problem=f"This is not an id: {error}.")
+    if (accounts := collector.find_request(text)) is None:
+        return _Search(text, problem="The history could not be read. Try again.")
+    size = collector.settings().router.history_size
+    retention = f"keeps the decisions for the last {size:,} instances" if size else "is off: see [router] history_size"
+    return _Search(text, accounts, f"No request or instance has this id in the history, which {retention}.")
 
 
 def _columns(shards: Iterable[ShardSummary]) -> list[str]:

@@ -48,6 +48,12 @@ class Replay:
         spec = with_updated_original(spec)
         return self.translator.translate(spec, None, "replay")
 
+    def flavor_names(self) -> list[str]:
+        """Return what `boot_request` takes for each flavor: its name, or its id if the name is some flavor's id."""
+        specs = self.stored_specs.flavor_specs()
+        names = ((key, spec.flavor.name) for key, spec in specs.items())
+        return sorted(name if name and name not in specs else key for key, name in names)
+
     def boot_request(self, flavor: str, project: str | None, zone: str | None) -> Request:
         """Return a request that boots one server of the flavor. Raises InvalidInput."""
         spec = replace(self.stored_specs.boot_spec(flavor), project_id=project, availability_zone=zone)

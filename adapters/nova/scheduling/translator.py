@@ -46,12 +46,18 @@ class Translator:
 
     def translate(self, spec: RequestSpec, instances: Sequence[str] | None, request_id: str) -> Translation:
         """Translate a spec. Raises Refusal or SchedulerError."""
-        translation = self._translate(spec, instances, request_id=request_id, runtime_classes=self._runtime_classes())
+        translation = self.translate_without_source(spec, instances, request_id)
         request = translation.request
         moves_to_any_host = spec.requested_destination.cell and not request.host
         if moves_to_any_host and (host := self._find_source_host(spec, request.instances[0])):
             request = request.with_overrides(source_host=host)
         return dataclasses.replace(translation, request=request)
+
+    def translate_without_source(
+        self, spec: RequestSpec, instances: Sequence[str] | None, request_id: str
+    ) -> Translation:
+        """Like `translate`, but do not look up the host that a move leaves."""
+        return self._translate(spec, instances, request_id=request_id, runtime_classes=self._runtime_classes())
 
     def _find_source_host(self, spec: RequestSpec, instance: str) -> str | None:
         """Return a move's source host, if any. Return None for a resize, which is routed by its new flavor instead."""

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from shardsched.adapters.nova.check.replay import Replay, ReplayFinding
 from shardsched.adapters.nova.check.stock_commands import ShardFinding, StockAdvisor
-from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
+from shardsched.cli.commands.planning.current_fleet import read_zones, warn_of_project_name
 from shardsched.cli.configuration import config_loader, load_configuration
 from shardsched.cli.server_names import require_server
 from shardsched.cli.services import launchers
@@ -21,7 +21,7 @@ from shardsched.cli.views.explanation import draw_explanation, exit_status_for_e
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, Styled, plural, print_json
 from shardsched.cli.views.progress import Progress
-from shardsched.conf.settings import NovaSettings, Route, StockSettings
+from shardsched.conf.settings import NovaSettings, Route, Settings, StockSettings
 from shardsched.model.decision import Failed
 from shardsched.model.errors import ErrorCode
 
@@ -65,7 +65,7 @@ def explain(args: Namespace) -> int:
     nova = nova_wiring.require_nova_mode(settings, "--flavor" if args.instance is None else "--instance")
     try:
         with Progress("Explaining"), nova_wiring.open_replay(settings, nova) as replay:
-            request = replay.translate(_load_request_spec(args, nova, replay.stored_specs)).request
+            request = replay.translate(_load_request_spec(args, settings, nova, replay)).request
             explanation = replay.explain(request)
     except Refusal as refusal:
         if args.format == "json":
@@ -88,9 +88,12 @@ def _find_open_shards(replay: Replay, routes: Sequence[Route], stock: StockSetti
     return list(StockAdvisor(replay.ledger.all_aggregates(), routes, stock, flavors, providers_of, release).findings())
 
 
-def _load_request_spec(args: Namespace, nova: NovaSettings, stored: StoredSpecs) -> RequestSpec:
+def _load_request_spec(args: Namespace, settings: Settings, nova: NovaSettings, replay: Replay) -> RequestSpec:
+    stored = replay.stored_specs
     if args.instance is None:
-        return replace(stored.boot_spec(args.flavor), project_id=args.project, availability_zone=args.zone)
+        warn_of_project_name(args.project)
+        zone = None if args.zone is None else read_zones(replay.ledger, settings).require_known(args.zone)
+        return replace(stored.boot_spec(args.flavor), project_id=args.project, availability_zone=zone)
     [(_, spec)] = stored.specs([require_server(nova, args.instance)])
     if isinstance(spec, Refusal):
         raise spec

@@ -1,94 +1,85 @@
-"""The `capacity` command (how many more requests fit) and the `plan` command (which hosts to add or remove)."""
+"""The `capacity` command, which counts how many more instances of each flavor or request fit."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 
-import msgspec
+from msgspec.structs import replace
 
-from shardsched.api.validation.runtime_classes import with_overhead
-from shardsched.cli.commands.planning.current_fleet import open_current_fleet, require_between
+from shardsched.cli.commands.planning.current_fleet import (
+    CurrentFleet,
+    open_sandbox,
+    read_request_file,
+    warn_of_project_name,
+)
 from shardsched.cli.configuration import load_configuration
-from shardsched.cli.files.inventory.reader import read_checked_inventory
-from shardsched.cli.files.inventory.writer import to_yaml
-from shardsched.cli.files.requests import read_requests
-from shardsched.cli.server_names import read_server_names
 from shardsched.cli.views import messages
+from shardsched.cli.views.capacity import draw_capacities
 from shardsched.cli.views.messages import Exit
-from shardsched.cli.views.output import Screen, print_bytes, print_json
-from shardsched.cli.views.planning import draw_capacities, draw_fleet_plan, summarize_plan
+from shardsched.cli.views.output import Screen, print_json
 from shardsched.cli.views.progress import Progress
-from shardsched.conf.settings import Settings
-from shardsched.model import limits
-from shardsched.model.errors import InvalidInput
+from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.request import Request
-from shardsched.planning.capacity.fleet_plan import PlanInput, plan_fleet
-from shardsched.planning.capacity.remaining import capacity as count_capacity
+from shardsched.planning.capacity.flavors import PlacedFlavors
+from shardsched.planning.capacity.remaining import count_capacities
+from shardsched.planning.sandbox import Sandbox
 
 
 def capacity(args: Namespace) -> int:
     settings = load_configuration(args).settings
-    requests = _read_request_file(args, settings)
-    capacities = []
-    with Progress("Counting") as progress, open_current_fleet(settings) as fleet:
-        if args.flavor is not None:
-            requests = fleet.flavor_requests(args.flavor, args.project, args.zone, None)
-        for request in requests:
-            with fleet.snapshot.sandbox(settings) as sandbox:
-                capacities.append(count_capacity(sandbox, request, progress.advance))
+    if args.file and args.project:
+        raise InvalidInput("--project applies to flavors; give the file's requests a `project` instead")
+    requests = read_request_file(args.file, settings)
+    by_zone = bool(args.by or args.zones)
+    with open_sandbox(settings) as (fleet, sandbox):
+        zones = _choose_zones(args, fleet, sandbox) if by_zone else [None]
+        if args.file is None:
+            requests = _flavor_requests(args, fleet, sandbox, zones)
+        elif by_zone:
+            requests = [each for request in requests for each in _in_zones(request, zones, is_chosen=bool(args.zones))]
+        if by_zone:
+            requests = list(map(fleet.zones.confine, requests))
+        with Progress("Counting", len(requests)) as progress:
+            capacities = list(count_capacities(sandbox, requests, progress.advance))
     if args.format == "json":
         print_json(capacities)
     else:
-        draw_capacities(Screen(), capacities)
+        draw_capacities(Screen(), capacities, of_flavors=args.file is None, by_zone=by_zone)
     return Exit.DONE
 
 
-def plan(args: Namespace) -> int:
-    settings = load_configuration(args).settings
-    require_between("--empty", args.max_emptied, 0, limits.HOSTS)
-    require_between("--count", args.count, 1, limits.HOSTS)
-    if args.count and not args.flavor:
-        raise InvalidInput("--count requires --flavor")
-    requests = _read_request_file(args, settings)
-    host_types = read_checked_inventory(args.host_types_file, settings) if args.host_types_file else None
-    with Progress("Planning") as progress, open_current_fleet(settings) as fleet:
-        if args.flavor:
-            requests = fleet.flavor_requests(args.flavor, args.project, args.zone, args.count or 1)
-            _require_predictable(requests[0], has_host_types=host_types is not None)
-        move_requests = fleet.move_requests(read_servers=args.max_emptied > 0)
-        plan_input = PlanInput(requests, args.max_emptied, move_requests=move_requests)
-        if host_types:
-            plan_input = plan_input._replace(host_types=host_types.inventory, memberships=host_types.memberships)
-        result, inventory = plan_fleet(fleet.snapshot, settings, plan_input, progress.advance)
-    names = read_server_names(settings, (move.instance for host in result.empty for move in host.moves))
-    if args.format == "json":
-        document = msgspec.to_builtins(result)
-        for host in document["empty"]:
-            host["moves"] = [names.add_to_json(move, move["instance"]) for move in host["moves"]]
-        print_json([document])
-    elif args.format == "yaml":
-        print_bytes([to_yaml(inventory).encode()])
-        messages.note(summarize_plan(result))
-    else:
-        draw_fleet_plan(Screen(), result, names)
-    return Exit.REFUSED if result.unplaced else Exit.DONE
+def _choose_zones(args: Namespace, fleet: CurrentFleet, sandbox: Sandbox) -> list[str | None]:
+    """Return the zones after --zone, or else those that have hosts. None stands for the hosts that are in no zone."""
+    if args.zones:
+        return list(dict.fromkeys(map(fleet.zones.require_known, args.zones)))
+    nodes = (node for state in sandbox.shards().values() for node in state.hosts.nodes)
+    zones = {zone for node in nodes for zone in fleet.zones.of_node(node)}
+    return sorted(zones, key=lambda zone: (zone is None, zone)) or [None]
 
 
-def _require_predictable(request: Request, *, has_host_types: bool) -> None:
-    """Reject a Nova request if `plan` cannot predict whether it would fit on a host from --kinds."""
-    if has_host_types and request.overrides.guest:
-        cause = "this request needs NUMA cells or PCI devices, which --kinds cannot describe to Nova"
-        raise InvalidInput(f"{cause}; omit --kinds to add copies of the hosts that are in the cloud")
-    if has_host_types and any(rule.field == "aggregate" and not rule.negate for rule in request.overrides.node_rules):
-        raise InvalidInput("this request needs a Nova zone or aggregate, but the hosts from --kinds are not in any")
+def _in_zones(request: Request, zones: Sequence[str | None], *, is_chosen: bool) -> list[Request]:
+    if request.zone is None:
+        return [replace(request, zone=zone) for zone in zones]
+    if is_chosen and request.zone not in zones:
+        raise InvalidInput(f"{quoted(request.instances[0])} needs the zone {quoted(request.zone)}, which --zone omits")
+    return [request]
 
 
-def _read_request_file(args: Namespace, settings: Settings) -> list[Request]:
-    if args.flavor is None and (args.project or args.zone):
-        raise InvalidInput("--project and --zone require --flavor")
-    if args.flavor is not None and settings.nova is None:
-        raise InvalidInput("--flavor needs Nova mode: pass nova.conf, which sets [api_database] connection")
-
-    def check(request: Request) -> None:
-        if request.runtime_class:
-            with_overhead(request, settings.router.runtime_classes)  # Raises if the runtime class is unknown.
-
-    return [] if args.file is None else read_requests(args.file, check)
+def _flavor_requests(
+    args: Namespace, fleet: CurrentFleet, sandbox: Sandbox, zones: Sequence[str | None]
+) -> list[Request]:
+    """Return a request for each flavor in each zone. With no --flavor, one that cannot be counted is only a warning."""
+    catalog = fleet.nova or PlacedFlavors(sandbox.database.list_instances())
+    if fleet.nova:
+        warn_of_project_name(args.project)
+    requests = []
+    for flavor in dict.fromkeys(args.flavors) or catalog.flavor_names():
+        try:
+            requests += [catalog.boot_request(flavor, args.project, zone) for zone in zones]
+        except InvalidInput as error:
+            if args.flavors:
+                raise
+            messages.warn(f"the flavor {quoted(flavor)} is left out: {error}")
+    if not requests:
+        lack = "Nova has no flavor that can be counted" if fleet.nova else "no placed instance names a flavor"
+        raise InvalidInput(f"{lack}; give a FILE of requests")
+    return requests

@@ -1,37 +1,47 @@
 """Opens a snapshot of the current fleet for the planning commands."""
 
 import itertools
+import re
+import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
+from shardsched.api.validation.runtime_classes import with_overhead
 from shardsched.cli.configuration import configured_shards
+from shardsched.cli.files.requests import read_requests
 from shardsched.cli.views import messages
+from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import Settings
-from shardsched.model.errors import InvalidInput
+from shardsched.db.ledger import Ledger
+from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.inventory import SHARD_KEY, Aggregate
 from shardsched.model.request import Request
-from shardsched.planning.sandbox import Snapshot, snapshot_of
+from shardsched.planning.sandbox import Sandbox, Snapshot, snapshot_of
+from shardsched.planning.zones import Zones
 
 if TYPE_CHECKING:
     from shardsched.adapters.nova.check.replay import Replay
 
+_KEYSTONE_ID = re.compile(r"[0-9a-f-]{32,64}")
+
 
 class CurrentFleet(NamedTuple):
     snapshot: Snapshot
+    zones: Zones
     nova: "Replay | None" = None  # Reads Nova's flavors and servers. None outside Nova mode.
 
-    def flavor_requests(self, flavor: str, project: str | None, zone: str | None, count: int | None) -> list[Request]:
-        """Return `count` requests for a Nova flavor. If `count` is None, return one request named after the flavor."""
-        if self.nova is None:
-            return []
-        request = self.nova.boot_request(flavor, project, zone)
-        names = [f"{request.instances[0]}-{number + 1}" for number in range(count or 0)]
-        return [replace(request, id=name, instances=(name,)) for name in names] or [request]
+    def flavor_requests(self, flavor: str, project: str | None, zone: str | None, count: int) -> list[Request]:
+        """Return `count` requests for a Nova flavor."""
+        assert self.nova
+        warn_of_project_name(project)
+        request = self.nova.boot_request(flavor, project, None if zone is None else self.zones.require_known(zone))
+        names = [f"{request.instances[0]}-{number + 1}" for number in range(count)]
+        return [replace(request, id=name, instances=(name,)) for name in names]
 
     def move_requests(self, *, read_servers: bool = True) -> dict[str, Request] | None:
         """Return the request that Nova would send to move each server, or None outside Nova mode."""
@@ -47,13 +57,47 @@ class CurrentFleet(NamedTuple):
 def open_current_fleet(settings: Settings) -> Iterator[CurrentFleet]:
     if settings.nova is None:
         with open_ledger(settings) as ledger, snapshot_of(ledger) as snapshot:
-            yield CurrentFleet(snapshot)
+            yield CurrentFleet(snapshot, read_zones(ledger, settings))
         return
     from shardsched.cli.services.nova import open_replay
 
     with open_replay(settings, settings.nova) as replay, snapshot_of(replay.ledger) as snapshot:
         warn_of_out_of_tree_classes(settings, replay.ledger.shard_aggregates())
-        yield CurrentFleet(snapshot, replay)
+        yield CurrentFleet(snapshot, read_zones(replay.ledger, settings), replay)
+
+
+@contextmanager
+def open_sandbox(settings: Settings) -> Iterator[tuple[CurrentFleet, Sandbox]]:
+    """Copy the current fleet into a sandbox, and show a spinner until its hosts are loaded."""
+    with ExitStack() as stack:
+        with Progress("Copying the fleet"):
+            fleet = stack.enter_context(open_current_fleet(settings))
+            sandbox = stack.enter_context(fleet.snapshot.sandbox(settings))
+            sandbox.shards()
+        yield fleet, sandbox
+
+
+def read_zones(ledger: Ledger, settings: Settings) -> Zones:
+    return Zones(
+        ledger.aggregate_metadata(), settings.nova.requests.default_availability_zone if settings.nova else None
+    )
+
+
+def read_request_file(path: str | None, settings: Settings) -> list[Request]:
+    def check(request: Request) -> None:
+        if request.runtime_class:
+            with_overhead(request, settings.router.runtime_classes)  # Raises if the runtime class is unknown.
+
+    return [] if path is None else read_requests(path, check)
+
+
+def warn_of_project_name(project: str | None) -> None:
+    """Warn if --project does not look like a Keystone id. Only Keystone knows whether the project exists."""
+    if project is not None and not _KEYSTONE_ID.fullmatch(project):
+        messages.warn(
+            f"--project {quoted(project)} does not look like an id, and Nova's rules do not know projects' names; "
+            f"`openstack project show {shlex.quote(project)}` gives the id"
+        )
 
 
 def warn_of_out_of_tree_classes(settings: Settings, aggregates: Sequence[Aggregate] = ()) -> None:

@@ -56,12 +56,13 @@ def _parse_new_size(args: Namespace) -> dict[str, Any]:
         if match[1] in resources:
             raise InvalidInput(f"--set names {quoted(match[1])} twice; keep one")
         resources[match[1]] = int(match[2])
-    specs = {}
+    specs: dict[str, str] = {}
     for item in args.spec:
         key, equals, value = item.partition("=")
         if not (key and equals and args.flavor):
             raise InvalidInput(f"--spec takes KEY=VALUE and requires --flavor, got {quoted(item)}")
-        specs[key] = value
+        if specs.setdefault(key, value) != value:
+            raise InvalidInput(f"--spec names {quoted(key)} twice; keep one")
     return {"resources": resources, "flavor": {"name": args.flavor, "extra_specs": specs} if args.flavor else None}
 
 

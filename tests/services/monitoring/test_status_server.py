@@ -7,6 +7,7 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlencode
 
 import psutil
 import pytest
@@ -37,7 +38,8 @@ def cloud(tmp_path_factory, rabbitmq, postgresql):
         cloud.wait_for_log(ssd_worker, "Serving the ")
         hosts = [host("a", 1000), host("b", 1000), host("s", 2), host("l")]
         fast = shard("ssd", ["s"], **{"conf:host_subset_size": "3"}) | {"name": HOSTILE}
-        cloud.client.report({"hosts": hosts, "aggregates": [fast, shard("lost", ["l"])]})
+        zone = {"name": "east", "hosts": ["a", "b"], "metadata": {"availability_zone": "<az1>"}}
+        cloud.client.report({"hosts": hosts, "aggregates": [fast, shard("lost", ["l"]), zone]})
         cloud.site = StatusClient(cloud, cloud.router)
         with ThreadPoolExecutor(8) as callers:
             list(callers.map(cloud.client.schedule, [request(f"vm-{number}") for number in range(200)]))
@@ -118,6 +120,28 @@ def test_the_page_in_a_browser(cloud):
     assert "no worker serves lost" in text
     [funnel] = re.findall(r'<table class="funnel">.*?</table>', page, re.DOTALL)
     assert re.findall(r'<rect x="[^"]*" width="([\d.]+)%"', funnel) == ["100.0", "0.0"]
+
+
+def section(cloud, name, **query):
+    """Return the text of one section of the page."""
+    page = cloud.site.fetch(f"/?{urlencode(query)}").text
+    assert not re.search(r"<(script|img)\b", page)
+    [markup] = re.findall(rf'<section id="{name}">.*?</section>', page, re.DOTALL)
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+def test_the_page_finds_a_request_by_its_id_or_its_instance(cloud):
+    [account] = cloud.client.why("fell-back")
+    for name in ("fell-back", f" {account.request_id} "):
+        found = section(cloud, "found", id=name)
+        assert f"fell-back went to {account.decision.placements[0].host}" in found
+        assert "Shards ssd, then default" in found
+        assert account.visits[0].message in found
+    refused = section(cloud, "found", id=HOSTILE)
+    assert f"History of {HOSTILE}" in refused
+    assert (refused.count("no_valid_host"), refused.count("no host in shard default")) == (1, 1)
+    assert "No request or instance has this id" in section(cloud, "found", id="%")
+    assert "This is not an id" in section(cloud, "found", id="a\0b")
 
 
 def test_the_status_server_is_read_only_and_shows_no_credentials(cloud):

@@ -1,0 +1,87 @@
+"""The `failover` command, which shows whether the loss of a host, a rack, a zone or a shard would strand instances."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from shardsched.cli.commands.planning.current_fleet import CurrentFleet, open_sandbox
+from shardsched.cli.configuration import load_configuration
+from shardsched.cli.views import messages
+from shardsched.cli.views.capacity import draw_failovers
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Screen, abbreviate, plural, print_json
+from shardsched.cli.views.progress import Progress
+from shardsched.model.errors import InvalidInput, quoted, suggestion
+from shardsched.model.inventory import ZONE_KEY
+from shardsched.model.request import HOST
+from shardsched.planning.dry_run import DryRunScheduler
+from shardsched.planning.failover.check import FailoverCheck
+from shardsched.planning.failover.instances import RunningInstance, running_instances
+from shardsched.planning.sandbox import Sandbox
+from shardsched.planning.zones import Zones
+
+
+def failover(args: Namespace) -> int:
+    settings = load_configuration(args).settings
+    with open_sandbox(settings) as (fleet, sandbox):
+        scheduler = DryRunScheduler(sandbox)
+        domains = _choose_domains(_hosts_by_domain(scheduler, fleet.zones, args.over), args.over, args.domains)
+        instances, cell_errors = _read_instances(fleet, sandbox)
+        check = FailoverCheck(scheduler, instances)
+        with Progress(f"Losing each {args.over}", check.count_instances(domains.values())) as progress:
+            results = [check.lose(domain, hosts, progress.advance) for domain, hosts in domains.items()]
+    if args.format == "json":
+        print_json(results)
+    elif results:
+        draw_failovers(Screen(), results, args.over)
+    else:
+        messages.note("No hosts. Add some with `shardsched inventory load FILE`.")
+    for cause in cell_errors:
+        messages.error(f"the servers of a Nova cell were not checked, so its hosts appear empty: {cause}")
+    if cell_errors:
+        return Exit.UNREACHABLE
+    return Exit.REFUSED if any(result.stranded for result in results) else Exit.DONE
+
+
+def _hosts_by_domain(scheduler: DryRunScheduler, zones: Zones, over: str) -> dict[str | None, list[str]]:
+    """Return each domain's hosts. The hosts that are in no domain are under None."""
+    hosts: dict[str | None, list[str]] = {}
+    for host, (node, *_) in sorted(scheduler.nodes_of.items()):
+        built_in = {HOST: [host], "shard": [scheduler.shard_of[host]], "zone": zones.of_node(node)}
+        domains = built_in.get(over, [node.labels.get(over)])
+        # A fleet that has no zones may have a label of that name.
+        for domain in [node.labels.get(over)] if over == "zone" and not zones.names else domains:
+            hosts.setdefault(domain, []).append(host)
+    if hosts.keys() == {None}:
+        labels = {label for nodes in scheduler.nodes_of.values() for label in nodes[0].labels}
+        choices = [HOST, "shard", *(["zone"] if zones.names else []), *sorted(labels)]
+        lack = f"an aggregate with {ZONE_KEY}" if over == "zone" else f"the label {quoted(over)}"
+        hint = suggestion(over, choices) or f"; choose from {abbreviate(choices, 20)}"
+        raise InvalidInput(f"--over: no host has {lack}{hint}")
+    return hosts
+
+
+def _choose_domains(hosts: dict[str | None, list[str]], over: str, chosen: Sequence[str]) -> dict[str, list[str]]:
+    known = {domain for domain in hosts if domain is not None}
+    for domain in chosen:
+        if domain not in known:
+            raise InvalidInput(f"no {over} is named {quoted(domain)}{suggestion(domain, known)}")
+    if not chosen and (others := hosts.get(None)):
+        messages.warn(f"the loss of {plural(len(others), 'host')} in no {over} is not checked: {abbreviate(others)}")
+    return {domain: hosts[domain] for domain in sorted(set(chosen) or known)}
+
+
+def _read_instances(fleet: CurrentFleet, sandbox: Sandbox) -> tuple[list[RunningInstance], list[str]]:
+    """Return the instances that are on hosts, and an error for each Nova cell that could not be read."""
+    if fleet.nova is None:
+        with Progress("Reading the instances"):
+            return running_instances(sandbox.database.list_instances()), []
+    from shardsched.adapters.nova.check.evacuations import shared_evacuation_requests
+
+    all_servers, cell_errors = fleet.nova.stored_specs.servers()
+    servers = [server for server in all_servers if server.host]
+    instances = []
+    with Progress("Reading request specs", len(servers)) as progress:
+        for server, request in shared_evacuation_requests(fleet.nova, servers):
+            instances.append(RunningInstance(server.uuid, server.host or "", request, server.name))
+            progress.advance(1)
+    return instances, cell_errors

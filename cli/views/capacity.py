@@ -1,0 +1,60 @@
+"""Prints the results of `capacity` and `failover`."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, plural
+from shardsched.cli.views.server_names import ServerNames
+from shardsched.model.request import HOST
+from shardsched.planning.capacity.remaining import Capacity
+from shardsched.planning.failover.check import Failover, StrandedInstance
+
+_MAX_CAUSES: Final = 20
+
+
+def draw_capacities(screen: Screen, capacities: Sequence[Capacity], *, of_flavors: bool, by_zone: bool) -> None:
+    def row(capacity: Capacity) -> list[TableCell]:
+        count = f"over {capacity.fits:,}" if capacity.at_least else f"{capacity.fits:,}"
+        fits = count if capacity.fits else Styled(count, "red")
+        shards = ", ".join(f"{shard} {number:,}" for shard, number in capacity.by_shard.items())
+        causes = ", ".join(f"{step} ({plural(hosts, 'host')})" for step, hosts in capacity.stopped.items())
+        zone = [capacity.zone or "-"] if by_zone else []
+        instances = [] if of_flavors else [capacity.instances]
+        return [capacity.instance, *zone, fits, *instances, shards or "-", causes or "-"]
+
+    subject = ["FLAVOR" if of_flavors else "REQUEST", *(["ZONE"] if by_zone else [])]
+    counts = [RightAligned("FITS"), *([] if of_flavors else [RightAligned("INSTANCES")])]
+    screen.table([*subject, *counts, "BY SHARD", "RUNS OUT"], map(row, capacities))
+    for capacity in capacities:
+        # The `topology` step covers several resources, and only the refusal message says which one ran out.
+        if not capacity.fits or "topology" in capacity.stopped:
+            where = f" in {capacity.zone or 'no zone'}" if by_zone else ""
+            screen.line(f"{capacity.instance}{where}: {capacity.message}")
+
+
+def draw_failovers(screen: Screen, failovers: Sequence[Failover], over: str) -> None:
+    def row(failover: Failover) -> list[TableCell]:
+        stranded = Styled(f"{failover.stranded:,}", "red") if failover.stranded else 0
+        causes = ", ".join(f"{step} ({plural(count, 'instance')})" for step, count in failover.ran_out.items())
+        hosts = [] if over == HOST else [failover.hosts]
+        return [failover.domain, *hosts, failover.instances, stranded, causes or "-"]
+
+    counts = [*([] if over == HOST else ["HOSTS"]), "INSTANCES", "STRANDED"]
+    # The domains that strand instances come last, where a terminal still shows them after thousands of rows.
+    rows = map(row, sorted(failovers, key=lambda failover: failover.stranded))
+    screen.table([over.upper(), *map(RightAligned, counts), "RAN OUT"], rows)
+    screen.line()
+    if not (unsafe := sorted((it for it in failovers if it.stranded), key=lambda failover: -failover.stranded)):
+        screen.line(f"Checked {plural(len(failovers), 'domain')}: none would strand an instance if it were lost.")
+        return
+    causes = [(failover, step) for failover in unsafe for step in failover.ran_out]
+    for failover, step in causes[:_MAX_CAUSES]:
+        first = next(each for each in failover.stranded_instances if each.limited_by == step)
+        others = f" and {failover.ran_out[step] - 1:,} more" if failover.ran_out[step] > 1 else ""
+        screen.line(f"Losing {failover.domain} strands {_label(first)}{others}: {first.reason}")
+    summary = f"Checked {plural(len(failovers), 'domain')}: {len(unsafe):,} would strand instances if lost."
+    screen.line(Styled(summary, "yellow"), " --format json lists every stranded instance.")
+
+
+def _label(stranded: StrandedInstance) -> str:
+    return ServerNames({stranded.instance: stranded.name or ""}).label(stranded.instance)

@@ -1,0 +1,48 @@
+"""Learns the flavors from the placed instances, because outside Nova mode nothing else defines them."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from shardsched.model.errors import InvalidInput, quoted, suggestion
+from shardsched.model.fleet import PlacedInstance
+from shardsched.model.request import Request
+
+
+class PlacedFlavors:
+    """A flavor has the size and the extra specs that most of its instances have."""
+
+    def __init__(self, instances: Iterable[PlacedInstance]) -> None:
+        self._requests: dict[str, list[Request]] = {}
+        for placed in instances:
+            if placed.request.flavor.name:
+                self._requests.setdefault(placed.request.flavor.name, []).append(placed.request)
+        self._sizes: dict[str, Request] = {}
+
+    def flavor_names(self) -> list[str]:
+        return sorted(self._requests)
+
+    def boot_request(self, flavor: str, project: str | None, zone: str | None) -> Request:
+        """Return a request for one more instance of the flavor. Raises InvalidInput."""
+        if flavor not in self._requests:
+            advice = suggestion(flavor, self._requests) or "; give a FILE of requests, or pass nova.conf for Nova's"
+            raise InvalidInput(f"no placed instance has the flavor {quoted(flavor)}{advice}")
+        if flavor not in self._sizes:
+            sizes = [_size_of(request) for request in self._requests[flavor]]
+            [(commonest, _)] = Counter(size.shape for size in sizes).most_common(1)
+            self._sizes[flavor] = next(size for size in sizes if size.shape == commonest)
+        return replace(self._sizes[flavor], instances=(flavor,), project=project, zone=zone)
+
+
+def _size_of(request: Request) -> Request:
+    return Request(
+        instances=(),
+        resources=request.resources,
+        flavor=request.flavor,
+        cpu_pools=request.cpu_pools,
+        memory=request.memory,
+        devices=request.devices,
+        runtime_class=request.runtime_class,
+        own_resources=request.own_resources,
+    )

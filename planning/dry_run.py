@@ -1,0 +1,184 @@
+"""Routes and places requests on a sandbox's host tables alone, for questions that need very many placements.
+
+The routes, constraints, filters and weighers are the real ones. Nothing is committed, so one copy of the fleet can
+answer any number of questions, and a placement costs much less than through the sandbox's router.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from shardsched.db.affinity.related_instances import RelatedInstances
+from shardsched.engine.framework.advice_results import AdviceNeeded, AdvisorResults
+from shardsched.engine.framework.no_fit import NoFit
+from shardsched.engine.framework.profile import Framework
+from shardsched.model.decision import Failed, FunnelStep, ShardTrial
+from shardsched.model.errors import Conflict, SchedulerError
+from shardsched.model.fleet import GroupMembers, Node, Plan, ShardDelta
+from shardsched.model.labels.topology_counts import TopologyCounts
+from shardsched.model.request import Request
+from shardsched.planning.sandbox import Sandbox
+from shardsched.router.routing.routes import RouteTable
+from shardsched.shards.state import ShardState
+
+T = TypeVar("T")
+
+
+class DryRunScheduler:
+    """Changes the sandbox's host tables. Call the methods that change them only inside `trial`."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        routes = sandbox.settings.router.routes
+        self._states = sandbox.shards(shard for route in routes for shard in route.all_shards)
+        self.nodes_of: dict[str, list[Node]] = {}
+        self.shard_of: dict[str, str] = {}
+        for shard, state in self._states.items():
+            for node in state.hosts.nodes:
+                self.nodes_of.setdefault(node.host, []).append(node)
+                self.shard_of[node.host] = shard
+        self._routes = RouteTable(routes, self)
+        self._groups: dict[str, GroupMembers] = {}
+        self.topology_counts = TopologyCounts()
+        tables = (state.hosts for state in self._states.values())
+        metadata = (metadata for table in tables for metadata in table.distinct_metadata())
+        text = " ".join({value for each in metadata for values in each.values() for value in values})
+        self._is_in_metadata = functools.cache(lambda project: project in text)
+        self._undo = contextlib.ExitStack()
+
+    def set_related_instances(self, related: RelatedInstances) -> None:
+        """Set the placed instances that groups, affinity and spread count. All shards share them."""
+        self._groups, self.topology_counts = related
+        for state in self._states.values():
+            state.hosts.set_topology_counts(related.counts)
+
+    def trial(self) -> contextlib.ExitStack:
+        """Return a context that undoes, at its end, every change that was made in it."""
+        return self._undo
+
+    def disable(self, hosts: Sequence[str]) -> None:
+        nodes_by_shard: dict[str, list[Node]] = {}
+        for host in hosts:
+            nodes_by_shard.setdefault(self.shard_of[host], []).extend(self.nodes_of[host])
+        for shard, nodes in nodes_by_shard.items():
+            table = self._states[shard].hosts
+            table.apply(ShardDelta(tuple(replace(node, enabled=False) for node in nodes)))
+            self._undo.callback(table.apply, ShardDelta(tuple(nodes)))
+
+    def stop_counting(self, request: Request, host: str) -> None:
+        """Remove an instance from the counts of groups and labels. Its host's usage does not change."""
+        self._count(request, host, -1)
+        self._undo.callback(self._count, request, host, 1)
+
+    def route(self, request: Request) -> tuple[Request, tuple[str, ...]]:
+        """Return the request as the workers would get it, and the shards that it would try, in order."""
+        [order] = self._routes.choose_shards([request])
+        if isinstance(order, Failed):
+            raise SchedulerError(order.message)
+        return order.apply_to(request), order.shards
+
+    def place(self, request: Request) -> Plan | list[NoFit]:
+        """Place the request, or return why each shard of its route refused it."""
+        routed, shards = self.route(request)
+        return self.place_in(self.without_unused_fields(routed, shards), shards)
+
+    def place_in(self, routed: Request, shards: Sequence[str]) -> Plan | list[NoFit]:
+        refusals = []
+        for shard in shards:
+            engine = self._prepare(shard, routed).engine(routed.profile)
+            try:
+                outcome = _with_advice(functools.partial(engine.search, routed, 0))
+            except Conflict as conflict:
+                return [NoFit(shard, 0, (FunnelStep("group", 0),), str(conflict))]
+            if isinstance(outcome, Plan):
+                self._undo.callback(self._withdraw, shard, outcome)
+                return outcome
+            refusals.append(outcome)
+        return refusals
+
+    def explain(self, shard: str, routed: Request) -> ShardTrial:
+        try:
+            return _with_advice(functools.partial(self._prepare(shard, routed).engine(routed.profile).explain, routed))
+        except Conflict as conflict:
+            return ShardTrial(shard, False, str(conflict))
+
+    def count_passing_nodes(self, routed: Request, shards: Sequence[str]) -> int:
+        engines = (self._prepare(shard, routed).engine(routed.profile) for shard in shards)
+        return sum(int(np.count_nonzero(engine.passing_nodes(routed))) for engine in engines)
+
+    def has_only_built_in_plugins(self, routed: Request, shards: Sequence[str]) -> bool:
+        """Return whether it is known what the shards' plugins read, and that they judge each node by itself."""
+        return all(_is_built_in(self._states[shard].engine(routed.profile).framework) for shard in shards)
+
+    def without_unused_fields(self, routed: Request, shards: Sequence[str]) -> Request:
+        """Drop what only routing reads, so that more requests share the filters that were prepared for their shape."""
+        if routed.overrides.source_host:
+            routed = routed.with_overrides(source_host=None)
+        has_rules = routed.group or routed.labels or routed.affinity or routed.anti_affinity or routed.spread
+        if (
+            has_rules
+            or self._is_in_metadata(routed.project or "")
+            or not self.has_only_built_in_plugins(routed, shards)
+        ):
+            return routed
+        return replace(routed, project=None)
+
+    def fill(self, shard: str, routed: Request) -> int:
+        """Fill the shard with instances if arithmetic can tell how many fit. Return how many were added."""
+        if (capacities := self._prepare(shard, routed).engine(routed.profile).instance_capacity(routed)) is None:
+            return 0
+        table = self._states[shard].hosts
+        counts = [(table.nodes[row], int(capacities.item(row))) for row in capacities.nonzero()[0].tolist()]
+        self._add(shard, routed, counts, 1)
+        self._undo.callback(self._add, shard, routed, counts, -1)
+        return sum(count for _, count in counts)
+
+    def shards_of_hosts(self, hosts: Sequence[str]) -> dict[str, str]:
+        return {host: self.shard_of[host] for host in hosts if host in self.shard_of}
+
+    def group_members(self, requests: Sequence[Request]) -> dict[str, GroupMembers]:
+        return {request.group_key: self.members_of(request) for request in requests if request.group_key}
+
+    def members_of(self, request: Request) -> GroupMembers:
+        members = self._groups.setdefault(request.group_key or "", GroupMembers())
+        if request.group and request.group.prefers_colocation:
+            members.shard_of = self.shards_of_hosts(list(members.by_host))
+        return members
+
+    def _prepare(self, shard: str, request: Request) -> ShardState:
+        """Return a shard's state, whose table knows where the request's group is now."""
+        state = self._states[shard]
+        if request.group:
+            state.hosts.set_groups(self.group_members([request]))
+        return state
+
+    def _count(self, request: Request, host: str, count: int) -> None:
+        if request.group:
+            self.members_of(request).add(request.group, host, count)
+        self.topology_counts.add(request, host, self.nodes_of[host][0].labels, count)
+
+    def _add(self, shard: str, request: Request, counts: Sequence[tuple[Node, int]], sign: int) -> None:
+        table = self._prepare(shard, request).hosts
+        for node, count in counts:
+            table.add(node, request, sign * count)
+
+    def _withdraw(self, shard: str, plan: Plan) -> None:
+        self._prepare(shard, plan.request).engine(plan.request.profile).withdraw(plan)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_built_in(framework: Framework) -> bool:
+    is_own = all(type(plugin).__module__.startswith("shardsched.") for plugin in framework.all_plugins)
+    return is_own and not (framework.advisors or framework.driver)
+
+
+def _with_advice(decide: Callable[[AdvisorResults | None], T]) -> T:
+    advice = None
+    while True:
+        try:
+            return decide(advice)
+        except AdviceNeeded as needed:
+            advice = needed.advice_request.ask()

@@ -1,0 +1,34 @@
+"""The instances that a failover must place again."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from shardsched.model.fleet import PlacedInstance
+from shardsched.model.request import Request
+
+
+class RunningInstance(NamedTuple):
+    """An instance, with the request that would give it a new host. Instances with equal requests share the object."""
+
+    instance: str
+    host: str
+    request: Request | str  # A text says why no request can be made.
+    name: str | None = None  # The name of a Nova server.
+
+    def own_request(self) -> Request:
+        assert isinstance(self.request, Request)
+        request = replace(self.request, id=self.instance, instances=(self.instance,))
+        # An evacuation tries its source's shard first.
+        return request.with_overrides(source_host=self.host) if request.is_from_adapter else request
+
+
+def running_instances(placed_instances: Iterable[PlacedInstance]) -> list[RunningInstance]:
+    """Return the ledger's instances. As in a move, a request's `host` applied only to its first placement."""
+    requests: dict[bytes, Request] = {}
+    running = []
+    for placed in placed_instances:
+        request = replace(placed.request, host=None, gang=None, lease=None)
+        running.append(RunningInstance(placed.instance, placed.host, requests.setdefault(request.shape, request)))
+    return running

@@ -1,0 +1,43 @@
+"""The availability zones of a fleet, and the requests that stay in one of them."""
+
+from collections.abc import Mapping, Sequence
+
+from shardsched.model.errors import InvalidInput, quoted
+from shardsched.model.fleet import Node
+from shardsched.model.inventory import ZONE_KEY
+from shardsched.model.overrides import NodeRule
+from shardsched.model.request import Request
+
+
+class Zones:
+    """`default` is the zone of the hosts whose aggregates name none. Only Nova has such a zone."""
+
+    def __init__(self, aggregate_metadata: Mapping[str, Mapping[str, str]], default: str | None) -> None:
+        self.default = default
+        self._zone_of = {
+            key: metadata[ZONE_KEY] for key, metadata in aggregate_metadata.items() if ZONE_KEY in metadata
+        }
+
+    @property
+    def names(self) -> list[str]:
+        return sorted({*self._zone_of.values(), *filter(None, [self.default])})
+
+    def of_node(self, node: Node) -> Sequence[str | None]:
+        return sorted(node.metadata.get(ZONE_KEY, ())) or [self.default]
+
+    def require_known(self, zone: str) -> str:
+        """Return the zone's own spelling, since Nova ignores case. Raises InvalidInput."""
+        if zone in (names := self.names):
+            return zone
+        if self.default and (match := next((name for name in names if name.lower() == zone.lower()), None)):
+            return match
+        known = f"the zones are {', '.join(names)}" if names else f"no aggregate has the metadata {ZONE_KEY}"
+        raise InvalidInput(f"--zone: no zone is named {quoted(zone)}; {known}")
+
+    def confine(self, request: Request) -> Request:
+        """Keep a request that names the default zone, or no zone, out of the other zones. Nova itself would not."""
+        if request.zone != self.default:
+            return request
+        others = tuple(key for key, zone in self._zone_of.items() if zone != self.default)
+        rule = NodeRule("zone", "aggregate", others, "each is in another zone", negate=True, limits_spread_domains=True)
+        return request.with_overrides(node_rules=(*request.overrides.node_rules, rule))
