@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from shardsched.constraints.registry import dependencies_of
 from shardsched.db import cleanup, scratch
@@ -33,7 +34,7 @@ from shardsched.db.services import cancellation
 from shardsched.db.services.message_parts import MessageParts
 from shardsched.db.services.processes import Processes
 from shardsched.db.services.worker_registrations import WorkerRegistrations
-from shardsched.db.sql.database import Database, chunks
+from shardsched.db.sql.database import Database, Work, chunks
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model import limits
 from shardsched.model.batching import first_batch_size
@@ -51,6 +52,10 @@ from shardsched.model.quotas import Quotas, QuotaUsage
 from shardsched.model.request import Request
 from shardsched.model.resize import ConfirmOrRevert
 
+T = TypeVar("T")
+
+# A change to more hosts than this may compute for longer between its statements than an ordinary transaction may.
+_LARGE_CHANGE_HOSTS = 10_000
 # A member cache grows with every label set and group that it reads, so it is replaced after this long.
 _MEMBER_CACHE_SECONDS = 10.0
 _NOVA_EQUIVALENTS = {
@@ -235,22 +240,28 @@ class Ledger:
         and, if needed, adds the host to an aggregate named after that shard. No other host and no metadata changes.
         """
         self.require_not_nova_mode("report")
-        return self._database.write_long(lambda connection: updates.report(connection, inventory, memberships or {}))
+        work = functools.partial(updates.report, inventory=inventory, memberships=memberships or {})
+        return self._change_inventory(len(inventory.hosts), work)
 
     def set_enabled(self, hosts: Sequence[str], enabled: bool) -> None:
         """Enable or disable hosts. Raises InvalidInput for an unknown host, and then changes none."""
         self.require_not_nova_mode("enable" if enabled else "disable")
-        self._database.write_long(lambda connection: updates.set_enabled(connection, hosts, enabled))
+        self._change_inventory(len(hosts), lambda connection: updates.set_enabled(connection, hosts, enabled))
 
     def remove(
         self, hosts: Sequence[str], aggregate_names: Sequence[str] = (), set_names: Sequence[str] = ()
     ) -> Removed:
         """Remove items, and report unknown names. Raises Conflict if a host has instances, and then removes nothing."""
         self.require_not_nova_mode("remove")
-        removed = self._database.write_long(lambda it: updates.remove(it, hosts, aggregate_names, set_names))
+        removed = self._change_inventory(len(hosts), lambda it: updates.remove(it, hosts, aggregate_names, set_names))
         if set_names:
             self.daemon_sets.release_orphans()
         return removed
+
+    def _change_inventory(self, host_count: int, work: Work[T]) -> T:
+        """Run a transaction whose locks stall claims, so that a process that freezes in a small one soon loses them."""
+        is_large = host_count > _LARGE_CHANGE_HOSTS
+        return self._database.write_long(work) if is_large else self._database.write_probably_short(work)
 
     def clean_up(self, shard: str) -> None:
         cleanup.delete_old_rows(self._database, shard)

@@ -1,6 +1,7 @@
 """Tests the commit of plans that were made on state which has since changed."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
@@ -8,10 +9,12 @@ import sqlalchemy as sa
 from harness.deployments import host, hosts_of, request, shard
 from harness.stale_worker import StaleWorker
 from shardsched.api import ErrorCode, Failed
+from shardsched.api.validation.requests import parse_inventory
 from shardsched.db import schema
 from shardsched.db.claims import insert
 from shardsched.db.claims.commit import StaleFencingToken
 from shardsched.db.claims.insert import AlreadyAnswered
+from shardsched.db.ledger import Ledger
 from shardsched.db.nodes import node_locks
 from shardsched.db.sql.database import Database
 
@@ -145,6 +148,31 @@ def test_the_largest_request_is_placed_repeated_and_released(cloud):
     assert len(hosts_of(placed)) == 10_000
     assert cloud.client.schedule(sent) == placed
     assert len(cloud.client.release(sent["instances"]).released) == 10_000
+
+
+@pytest.mark.parametrize("server", ["mariadb", "postgresql"])
+def test_a_frozen_report_loses_its_locks_and_is_repeated_when_it_resumes(deploy, request, server):
+    cloud = deploy(request.getfixturevalue(server).new_database())
+    cloud.client.report({"hosts": [host("a")]})
+    locked, thawed = threading.Event(), threading.Event()
+    database = Database(cloud.database_url)
+    cloud.callback(database.close)
+
+    def freeze_before_commit(_connection):
+        locked.set()
+        thawed.wait()
+
+    with ThreadPoolExecutor() as pool:
+        ledger = Ledger(database.checked_by(freeze_before_commit))
+        report = pool.submit(ledger.report, parse_inventory({"hosts": [host("a", labels={"rack": "r1"})]}))
+        try:
+            assert locked.wait(60)
+            assert hosts_of(cloud.client.schedule({"instances": ["vm"], "resources": {"VCPU": 1}})) == ["a"]
+            assert cloud.client.release(["vm"]).released == ("vm",)
+        finally:
+            thawed.set()
+    assert report.result().changed == 1
+    assert [row.labels for row in cloud.client.hosts()] == [{"rack": "r1"}]
 
 
 @pytest.mark.parametrize("server", ["mariadb", "postgresql"])
