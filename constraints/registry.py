@@ -26,6 +26,7 @@ from shardsched.constraints.instances.group_anti_affinity import GroupDomainAnti
 from shardsched.constraints.instances.group_policy import GroupPolicy
 from shardsched.constraints.instances.nominees import NomineeRules
 from shardsched.constraints.instances.spread import SpreadWeigher, TopologySpread
+from shardsched.constraints.validation import check_rule_count
 from shardsched.engine.plugins.base import Filter, Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.weighers.numa import TopologyPreferenceWeigher
@@ -58,6 +59,7 @@ class ConstraintRegistry:
     def validate(self, request: Request) -> None:
         for constraint in self._by_method["validate"]:
             constraint.validate(request)
+        check_rule_count(request)
 
     def dependencies(self, request: Request) -> Dependencies:
         """Include constraints that the request may skip, because other instances' rules still count this instance."""

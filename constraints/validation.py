@@ -57,6 +57,12 @@ def check_positive(number: int, path: Path) -> None:
         raise InvalidInput(f"expected a whole number from 1 to {limits.AMOUNT:,}, got {quoted(number)}", path)
 
 
+def check_rule_count(request: Request) -> None:
+    count = (len(request.affinity) + len(request.anti_affinity) + len(request.spread)) * len(request.instances)
+    what = "for the number of instances times the number of affinity, anti-affinity and spread rules"
+    check_count(count, limits.RULES_TIMES_INSTANCES, what, ())
+
+
 def check_term(request: Request, rule: Affinity | Spread) -> None:
     check_name(rule.over, ("over",))
     if rule.selector is not None:

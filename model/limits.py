@@ -19,6 +19,8 @@ SELECTOR_LENGTH: Final = 4096
 # These limits are for one new request. A request that was stored before they existed may exceed them.
 RESOURCE_CLASSES: Final = 1_000
 SELECTOR_REQUIREMENTS: Final = 256
+# Each rule about other instances is evaluated again for each instance of the request.
+RULES_TIMES_INSTANCES: Final = 100_000
 # The operators and operands in Nova's hint `query`, each of which is evaluated for every host.
 QUERY_TERMS: Final = 1_000
 PAGE_ROWS: Final = 10_000

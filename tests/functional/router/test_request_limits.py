@@ -23,6 +23,10 @@ SELECTOR = ",".join(f"!k{number}" for number in range(limits.SELECTOR_REQUIREMEN
         ({"resources": CLASSES}, "resources: 1,001 is over the limit of 1,000 resource classes"),
         ({"host_selector": SELECTOR}, "257 is over the limit of 256 requirements"),
         ({"anti_affinity": [{"selector": "a,b,c,d,e"}] * 52}, "260 is over the limit of 256 requirements"),
+        (
+            {"instances": list(map(str, range(2001))), "spread": [{"selector": "a", "over": "rack"}] * 50},
+            "100,050 is over the limit of 100,000 for the number of instances times",
+        ),
     ],
 )
 def test_a_request_over_a_limit_is_invalid(deploy, fields, cause):
