@@ -22,6 +22,7 @@ Ctrl-C starts no more moves. If the command is killed, run it again.
 
 def add_move_commands(commands: CommandGroup) -> None:
     _add_drain_command(commands)
+    _add_rebalance_command(commands)
 
 
 def _add_drain_command(commands: CommandGroup) -> None:
@@ -34,6 +35,26 @@ def _add_drain_command(commands: CommandGroup) -> None:
     text = "in Nova mode: why the hosts are disabled; a host that already has a reason keeps it"
     drain.add_argument("--reason", metavar="TEXT", help=text)
     _add_apply_options(drain, "disable the hosts and start the moves")
+
+
+def _add_rebalance_command(commands: CommandGroup) -> None:
+    text = "propose moves that drain hosts, fix constraint violations, and pack or level instances"
+    rebalance = commands.add("rebalance", "planning.rebalance:rebalance", text)
+    text = "move all instances off these hosts; disabled hosts are always drained"
+    rebalance.add_argument("--drain", metavar="HOST", nargs="+", action="extend", default=[], help=text)
+    goal = rebalance.add_mutually_exclusive_group()
+    goal.add_argument("--no-pack", action="store_true", help="do not propose moves just to empty a host")
+    goal.add_argument("--level", action="store_true", help="even out use within each shard, instead of packing")
+    text = "with --level: move only between hosts whose use differs by this much of their capacity (default: 10)"
+    rebalance.add_argument("--min-gap", metavar="PERCENT", type=float, help=text)
+    text = (
+        "with --level: how long an instance stays after a move, and how long --apply pauses after repeated failures; "
+        f"0 ignores all earlier moves (default: {DEFAULT_COOL_DOWN})"
+    )
+    rebalance.add_argument("--cool-down", metavar="SECONDS", type=int, help=text)
+    text = "the maximum number of moves (default: %(default)s)"
+    rebalance.add_argument("--limit", metavar="N", type=int, default=20, help=text)
+    _add_apply_options(rebalance, "start the moves")
 
 
 def _add_apply_options(parser: argparse.ArgumentParser, action: str) -> None:

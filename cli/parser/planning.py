@@ -1,4 +1,4 @@
-"""Defines the arguments and help of `simulate`, `capacity`, `failover`, `plan`, `rebalance` and `startup fit`."""
+"""Defines the arguments and help of `simulate`, `capacity`, `failover`, `plan` and `startup fit`."""
 
 from shardsched.cli.parser.base import REQUEST_FILE_HELP, CommandGroup
 
@@ -42,7 +42,6 @@ def add_planning_commands(commands: CommandGroup) -> None:
     _add_capacity_command(commands)
     _add_failover_command(commands)
     _add_plan_command(commands)
-    _add_rebalance_command(commands)
     startup = commands.add_group("startup", "estimate how long instances take to start")
     text = "estimate the start-up parameters of each host class from measured starts"
     fit = startup.add("fit", "planning.startup_fit:fit", text, _FIT_EPILOG, ("table", "json", "yaml"))
@@ -107,20 +106,3 @@ def _add_plan_command(commands: CommandGroup) -> None:
     plan.add_argument("--kinds", dest="host_types_file", metavar="FILE", help=text)
     text = "stop after finding N hosts that are in use and could be emptied (default: %(default)s)"
     plan.add_argument("--empty", dest="max_emptied", metavar="N", type=int, default=10, help=text)
-
-
-def _add_rebalance_command(commands: CommandGroup) -> None:
-    text = "propose moves that drain hosts, fix constraint violations, and pack or level instances"
-    rebalance = commands.add("rebalance", "planning.rebalance:rebalance", text)
-    text = "move all instances off these hosts; disabled hosts are always drained"
-    rebalance.add_argument("--drain", metavar="HOST", nargs="+", action="extend", default=[], help=text)
-    goal = rebalance.add_mutually_exclusive_group()
-    goal.add_argument("--no-pack", action="store_true", help="do not propose moves just to empty a host")
-    goal.add_argument("--level", action="store_true", help="even out use within each shard, instead of packing")
-    text = "with --level: move only between hosts whose use differs by this much of their capacity (default: 10)"
-    rebalance.add_argument("--min-gap", metavar="PERCENT", type=float, help=text)
-    text = "the maximum number of moves (default: %(default)s)"
-    rebalance.add_argument("--limit", metavar="N", type=int, default=20, help=text)
-    rebalance.add_argument("--apply", action="store_true", help="start the moves; end each with `confirm` or `revert`")
-    text = "with --apply: revert the moves that are not confirmed within this time"
-    rebalance.add_argument("--lease", metavar="SECONDS", type=int, help=text)

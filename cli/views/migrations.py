@@ -65,7 +65,8 @@ class RunDisplay:
         """Print the result. After a drain, `plan` was made after the last move, and has what is left on the hosts."""
         for move in running:
             server = self._read_name(move.instance).label(move.instance)
-            self.warn(f"the move of {server} is past its time-out and still running; the next run will finish it")
+            text = f"the move of {server} is past its time-out and still running; the next run will finish it"
+            messages.warn(messages.escape_unprintable(text))
         if self._is_json:
             print_json([*map(self._as_json, running), *(names.add_to_json(row, row.instance) for row in plan.stuck)])
             return

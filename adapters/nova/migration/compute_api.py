@@ -1,5 +1,7 @@
 """Calls Nova's compute API with the operator's own credentials. State is read from Nova's databases instead."""
 
+import os
+from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 import openstack
@@ -7,6 +9,7 @@ import requests
 import yaml
 from keystoneauth1 import exceptions as auth_errors
 from openstack import exceptions as sdk_errors
+from openstack.config.loader import CONFIG_FILES
 
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable
 
@@ -31,6 +34,7 @@ class ComputeApi:
 
     def __init__(self, cloud: str | None) -> None:
         try:
+            _parse_clouds_file()
             self._connection = openstack.connect(cloud, app_name="shardsched")
         except (sdk_errors.SDKException, auth_errors.ClientException) as error:
             raise InvalidInput(
@@ -93,6 +97,15 @@ class ComputeApi:
         except (auth_errors.ClientException, sdk_errors.SDKException) as error:
             raise Unreachable(f"cannot reach Nova's API: {_one_line(error)}") from None
         return response
+
+
+def _parse_clouds_file() -> None:
+    """Raise YAMLError for a broken clouds.yaml. Recent releases of the library would use the next file instead."""
+    paths = (os.environ.get("OS_CLIENT_CONFIG_FILE", ""), *CONFIG_FILES)
+    first = next((path for path in paths if os.access(path, os.R_OK) and Path(path).is_file()), None)
+    if first and not first.endswith(".json"):
+        with Path(first).open("rb") as file:
+            yaml.safe_load(file)
 
 
 def _one_line(error: Exception) -> str:

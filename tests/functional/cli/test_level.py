@@ -94,7 +94,7 @@ def test_repeated_runs_end_and_never_move_an_instance_back(run, seed):
     run("host enable h2 h3 h4 h5")
     visited = {(row["instance"], row["host"]) for row in run("allocations -f json").rows}
     count = len(visited)
-    while moves := level(run, "--apply", "--limit", "8"):
+    while moves := level(run, "--apply", "--limit", "8", "--cool-down", "0"):
         assert visited.isdisjoint(moves)
         visited.update(moves)
         assert run("confirm", *dict(moves)).status == 0
