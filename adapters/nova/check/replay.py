@@ -9,9 +9,11 @@ import msgspec
 from msgspec.structs import replace
 
 from shardsched.adapters.nova.databases.servers import Server
+from shardsched.adapters.nova.mirror.cloud_lookups import CachedHostsCloud
 from shardsched.adapters.nova.mirror.stored_specs import SpecOrRefusal, StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec, with_updated_original
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
+from shardsched.adapters.nova.request_spec.cloud import Cloud
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.db.ledger import Ledger
@@ -41,12 +43,7 @@ class Replay:
 
     def translate(self, spec: RequestSpec) -> Translation:
         """Translate a stored spec. Raises Refusal."""
-        if group := spec.instance_group:
-            # The conductor adds the group's hosts, which a stored spec lacks.
-            hosts = set(self.translator.cloud.hosts_of(group.members).values())
-            spec = replace(spec, instance_group=replace(group, hosts=tuple(sorted(hosts))))
-        spec = with_updated_original(spec)
-        return self.translator.translate(spec, None, "replay")
+        return self.translator.translate(_with_group_hosts(spec, self.translator.cloud), None, "replay")
 
     def flavor_names(self) -> list[str]:
         """Return what `boot_request` takes for each flavor: its name, or its id if the name is some flavor's id."""
@@ -65,10 +62,15 @@ class Replay:
 
     def evacuation_requests(self, servers: Sequence[Server]) -> Iterator[tuple[str, Request]]:
         """Yield the uuid and evacuation request of each server that is on a host and whose spec can be translated."""
-        for server, spec in self.stored_specs.specs([server for server in servers if server.host]):
+        on_hosts, cloud = [server for server in servers if server.host], CachedHostsCloud(self.ledger)
+        # The hosts are read together, because `translate` would make several queries for each server.
+        hosts = cloud.hosts_of([server.uuid for server in on_hosts])
+        for server, spec in self.stored_specs.specs(on_hosts):
             if isinstance(spec, RequestSpec):
                 with contextlib.suppress(Refusal):
-                    yield server.uuid, self.translate(spec).request
+                    sent = _with_group_hosts(spec, cloud)
+                    request = self.translator.translate_without_source(sent, None, "replay", cloud).request
+                    yield server.uuid, request.with_overrides(source_host=hosts.get(server.uuid))
 
     def findings(self, servers: Sequence[Server]) -> Iterator[list[ReplayFinding]]:
         """Yield the findings of each server. Each replay assumes that no other server moves."""
@@ -100,3 +102,11 @@ class Replay:
         route_shards = self.shards_for(request.with_overrides(source_host=None))
         if shard and shard not in route_shards:
             yield "routes_away", f"it is in the shard {shard}, and its route leads to {', '.join(sorted(route_shards))}"
+
+
+def _with_group_hosts(spec: RequestSpec, cloud: Cloud) -> RequestSpec:
+    """Add the hosts of the server's group, as the conductor does. A stored spec lacks them."""
+    if group := spec.instance_group:
+        hosts = set(cloud.hosts_of(group.members).values())
+        spec = replace(spec, instance_group=replace(group, hosts=tuple(sorted(hosts))))
+    return with_updated_original(spec)

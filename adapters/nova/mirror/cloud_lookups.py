@@ -36,3 +36,17 @@ class LedgerCloud:
 
     def hosts_of(self, instances: Collection[str]) -> Mapping[str, str]:
         return self._ledger.hosts_of(list(instances))
+
+
+class CachedHostsCloud(LedgerCloud):
+    """Reads each instance's host only once. It serves one translation of many specs, and is then discarded."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger)
+        self._hosts: dict[str, str | None] = {}
+
+    def hosts_of(self, instances: Collection[str]) -> Mapping[str, str]:
+        if unread := [name for name in instances if name not in self._hosts]:
+            self._hosts.update(dict.fromkeys(unread))
+            self._hosts.update(super().hosts_of(unread))
+        return {name: host for name in instances if (host := self._hosts[name])}

@@ -14,7 +14,7 @@ from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
 from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.placement.client import PlacementClient
-from shardsched.adapters.nova.request_spec.cloud import NetworkServices
+from shardsched.adapters.nova.request_spec.cloud import Cloud, NetworkServices
 from shardsched.adapters.nova.request_spec.translation import Translation, translate
 from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaSettings
@@ -39,7 +39,7 @@ class Translator:
         if settings.requests.query_placement_for_routed_network_aggregates:
             neutron = partial(_get_from_neutron, keystone.connect("neutron", "network", settings.neutron))
             networks = NetworkServices(neutron, partial(placement.get_or_none, timeout=_LOOKUP_SECONDS))
-        self._translate = partial(translate, cloud=self.cloud, settings=settings.requests, networks=networks)
+        self._translate = partial(translate, settings=settings.requests, networks=networks)
 
     def check_placement(self) -> None:
         self._placement.check(_LOOKUP_SECONDS)
@@ -54,10 +54,11 @@ class Translator:
         return dataclasses.replace(translation, request=request)
 
     def translate_without_source(
-        self, spec: RequestSpec, instances: Sequence[str] | None, request_id: str
+        self, spec: RequestSpec, instances: Sequence[str] | None, request_id: str, cloud: Cloud | None = None
     ) -> Translation:
-        """Like `translate`, but do not look up the host that a move leaves."""
-        return self._translate(spec, instances, request_id=request_id, runtime_classes=self._runtime_classes())
+        """Like `translate`, but do not look up the host that a move leaves. `cloud` answers the other lookups."""
+        cloud, classes = cloud or self.cloud, self._runtime_classes()
+        return self._translate(spec, instances, request_id=request_id, cloud=cloud, runtime_classes=classes)
 
     def _find_source_host(self, spec: RequestSpec, instance: str) -> str | None:
         """Return a move's source host, if any. Return None for a resize, which is routed by its new flavor instead."""
