@@ -31,6 +31,7 @@ class ReplayFinding(msgspec.Struct, frozen=True):
     shard: str | None
     problem: ReplayProblem
     detail: str
+    step: str | None = None  # The constraint or filter that removed the last hosts, if one did.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,20 +78,22 @@ class Replay:
         shards = self.ledger.shards_of_hosts(sorted({server.host for server in servers if server.host}))
         for server, spec in self.stored_specs.specs(servers):
             shard = shards.get(server.host or "")
-            problems = self._problems(server, spec, shard)
-            yield [ReplayFinding(server.uuid, server.name, server.host, shard, *problem) for problem in problems]
+            yield list(self._find_problems(server, spec, shard))
 
-    def _problems(self, server: Server, spec: SpecOrRefusal, shard: str | None) -> Iterator[tuple[ReplayProblem, str]]:
+    def _find_problems(self, server: Server, spec: SpecOrRefusal, shard: str | None) -> Iterator[ReplayFinding]:
+        def finding(problem: ReplayProblem, detail: str, step: str | None = None) -> ReplayFinding:
+            return ReplayFinding(server.uuid, server.name, server.host, shard, problem, detail, step)
+
         if isinstance(spec, Refusal):
-            yield "unsupported", str(spec)
+            yield finding("unsupported", str(spec))
             return
         try:
             request = self.translate(spec).request
         except Refusal as refusal:
             if isinstance(refusal, Unsupported):
-                yield "unsupported", str(refusal)
+                yield finding("unsupported", str(refusal))
             elif server.host:
-                yield "cannot_evacuate", str(refusal)
+                yield finding("cannot_evacuate", str(refusal))
             return
         if server.host is None:
             return
@@ -98,9 +101,10 @@ class Replay:
         if isinstance(answer, Failed):
             raise SchedulerError(f"cannot replay {server.uuid}: {answer.message}")
         if not answer.fits:
-            yield "cannot_evacuate", answer.message
+            yield finding("cannot_evacuate", answer.message, answer.funnel[-1].step if answer.funnel else None)
         route_shards = self.shards_for(request.with_overrides(source_host=None))
         if shard and shard not in route_shards:
+<<<<<<< Updated upstream
             yield "routes_away", f"it is in the shard {shard}, and its route leads to {', '.join(sorted(route_shards))}"
 
 
@@ -110,3 +114,7 @@ def _with_group_hosts(spec: RequestSpec, cloud: Cloud) -> RequestSpec:
         hosts = set(cloud.hosts_of(group.members).values())
         spec = replace(spec, instance_group=replace(group, hosts=tuple(sorted(hosts))))
     return with_updated_original(spec)
+=======
+            detail = f"it is in the shard {shard}, and its route leads to {', '.join(sorted(route_shards))}"
+            yield finding("routes_away", detail)
+>>>>>>> Stashed changes

@@ -2,7 +2,6 @@
 
 import textwrap
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -19,13 +18,12 @@ from shardsched.cli.services import nova as nova_wiring
 from shardsched.cli.views import messages
 from shardsched.cli.views.explanation import draw_explanation, exit_status_for_explanation
 from shardsched.cli.views.messages import Exit
-from shardsched.cli.views.output import Screen, Styled, plural, print_json
+from shardsched.cli.views.nova_check import draw_findings
+from shardsched.cli.views.output import Screen, Styled, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.conf.settings import NovaSettings, Route, Settings, StockSettings
 from shardsched.model.decision import Failed
 from shardsched.model.errors import ErrorCode
-
-_PROBLEM_LABELS = {"unsupported": "unsupported", "cannot_evacuate": "cannot be evacuated", "routes_away": "routed away"}
 
 
 def sync(args: Namespace) -> int:
@@ -51,7 +49,7 @@ def check(args: Namespace) -> int:
         print_json([*findings, *open_shards])
     else:
         Screen().line(f"Following {release}.")
-        _draw_findings(findings, len(servers))
+        draw_findings(Screen(), findings, len(servers))
         _draw_open_shards(open_shards)
     for cell_error in cell_errors:
         messages.error(f"the servers of a Nova cell were not checked: {cell_error}")
@@ -98,18 +96,6 @@ def _load_request_spec(args: Namespace, settings: Settings, nova: NovaSettings, 
     if isinstance(spec, Refusal):
         raise spec
     return spec
-
-
-def _draw_findings(findings: list[ReplayFinding], server_count: int) -> None:
-    screen = Screen()
-    if findings:
-        labels = {problem: Styled(label, "yellow") for problem, label in _PROBLEM_LABELS.items()}
-        rows = ((row.instance, row.name, row.host or "-", labels[row.problem], row.detail) for row in findings)
-        screen.table(["INSTANCE", "NAME", "HOST", "PROBLEM", "DETAIL"], rows)
-        screen.line()
-    totals = Counter[str](finding.problem for finding in findings)
-    summary = ", ".join(f"{totals[problem]:,} {label}" for problem, label in _PROBLEM_LABELS.items())
-    screen.line(f"Replayed {plural(server_count, 'server')}: {summary}.")
 
 
 def _draw_open_shards(findings: list[ShardFinding]) -> None:
