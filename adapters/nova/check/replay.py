@@ -104,8 +104,8 @@ class Replay:
             yield finding("cannot_evacuate", answer.message, answer.funnel[-1].step if answer.funnel else None)
         route_shards = self.shards_for(request.with_overrides(source_host=None))
         if shard and shard not in route_shards:
-<<<<<<< Updated upstream
-            yield "routes_away", f"it is in the shard {shard}, and its route leads to {', '.join(sorted(route_shards))}"
+            detail = f"it is in the shard {shard}, and its route leads to {', '.join(sorted(route_shards))}"
+            yield finding("routes_away", detail)
 
 
 def _with_group_hosts(spec: RequestSpec, cloud: Cloud) -> RequestSpec:
@@ -114,7 +114,3 @@ def _with_group_hosts(spec: RequestSpec, cloud: Cloud) -> RequestSpec:
         hosts = set(cloud.hosts_of(group.members).values())
         spec = replace(spec, instance_group=replace(group, hosts=tuple(sorted(hosts))))
     return with_updated_original(spec)
-=======
-            detail = f"it is in the shard {shard}, and its route leads to {', '.join(sorted(route_shards))}"
-            yield finding("routes_away", detail)
->>>>>>> Stashed changes
