@@ -255,13 +255,14 @@ def a_server_with_two_cards(expected, ours):
     """The server needs both cards of a host, so every move must claim the other host's."""
     nova = expected.nova
     cards = {"resources1:FPGA": "1", "resources2:FPGA": "1", "group_policy": "isolate"}
-    flavor = nova.new_flavor(extra_specs=cards | {"trait:STORAGE_DISK_SSD": "required"})
+    extra_specs = cards | {"trait:STORAGE_DISK_SSD": "required"}
+    flavor = nova.new_flavor(extra_specs=extra_specs)
 
-    def held_by(server):
-        return {server.node: SMALL, f"{server.node}_card0": {"FPGA": 1}, f"{server.node}_card1": {"FPGA": 1}}
+    def held_by(server, size=SMALL):
+        return {server.node: size, f"{server.node}_card0": {"FPGA": 1}, f"{server.node}_card1": {"FPGA": 1}}
 
-    def check_active(server, also=None):
-        expected.check_active(server, also={server.id: held_by(server)} | (also or {}))
+    def check_active(server, also=None, size=SMALL):
+        expected.check_active(server, also={server.id: held_by(server, size)} | (also or {}))
         return server
 
     server = check_active(nova.boot(flavor))
@@ -278,20 +279,26 @@ def a_server_with_two_cards(expected, ours):
     nova.shelve(server)
     expected.check({server.id: None})
     server = check_active(nova.unshelve(server))
+
+    resized = nova.resize(server, nova.new_flavor(vcpus=2, ram=1024, disk=2, extra_specs=extra_specs))
+    migration = nova.migrations(resized)[-1]["uuid"]
+    expected.check({migration: held_by(server), server.id: held_by(resized, LARGE)})
+    server = check_active(nova.confirm(resized), {migration: None}, LARGE)
+    evacuate(expected, server, lambda each: held_by(each, LARGE))
     expected.delete(server)
 
 
-def evacuate(expected, server):
+def evacuate(expected, server, held_by=lambda server: {server.node: LARGE}):
     nova = expected.nova
     expected.cloud.kill(server.host)
     nova.update_service(server.host, forced_down=True)
     evacuated = nova.evacuate(server)
     assert {evacuated.host, server.host} == SSD_HOSTS
     # The dead host's allocation stays until that host is back and has cleaned up.
-    expected.check_active(evacuated, also={server.id: {server.node: LARGE, evacuated.node: LARGE}})
+    expected.check_active(evacuated, also={server.id: held_by(server) | held_by(evacuated)})
     expected.cloud.start_compute(server.host)
     nova.update_service(server.host, forced_down=False)
-    expected.check_active(evacuated, size=LARGE)
+    expected.check_active(evacuated, also={server.id: held_by(evacuated)})
 
 
 @pytest.fixture
