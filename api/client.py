@@ -80,6 +80,11 @@ class Client:
         explanation: Explanation | Failed = self._decide("explain", Explanation | Failed, request)
         return explanation
 
+    def explain_host(self, request: RequestLike, host: str) -> Explanation | Failed:
+        """Explain the request, and list in `nodes` every rule that the host fails."""
+        explanation: Explanation | Failed = self._decide("explain_host", Explanation | Failed, request, host=host)
+        return explanation
+
     def why(self, id: str) -> list[Account]:  # noqa: A002
         """Return the recent decision history of a request id or an instance name, oldest first."""
         return self._call("why", list[Account], id=id)
@@ -182,8 +187,8 @@ class Client:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _decide(self, method: str, kind: Any, request: RequestLike) -> Any:
-        return msgspec.convert(self._channel.call(method, {"request": msgspec.to_builtins(request)}), kind)
+    def _decide(self, method: str, kind: Any, request: RequestLike, **arguments: str) -> Any:
+        return msgspec.convert(self._channel.call(method, {"request": msgspec.to_builtins(request), **arguments}), kind)
 
     def _change(self, method: str, operation_id: str | None, **arguments: Any) -> Decision:
         # The id is generated here, so that the router recognizes a resent call as a repeat.

@@ -91,6 +91,23 @@ class Candidate(msgspec.Struct, frozen=True):
     shares: tuple[Share, ...]
 
 
+class FailedRule(msgspec.Struct, frozen=True):
+    rule: str  # The step's name in a funnel, or `route` or `quota`.
+    reason: str
+
+
+class NodeTrial(msgspec.Struct, frozen=True):
+    """Whether one node could take a request's first instance. It could if `failed_rules` is empty."""
+
+    host: str
+    node: str
+    shard: str
+    failed_rules: tuple[FailedRule, ...]
+    rank: int | None = None  # One more than the number of nodes with a higher score, if the node was scored.
+    candidate: Candidate | None = None
+    warnings: tuple[str, ...] = ()  # What may keep instances from the node although no rule does.
+
+
 class ShardTrial(msgspec.Struct, frozen=True, tag_field="status", tag="tried"):
     """What one shard would do with a request."""
 
@@ -101,6 +118,8 @@ class ShardTrial(msgspec.Struct, frozen=True, tag_field="status", tag="tried"):
     best: tuple[Candidate, ...] = ()  # The best hosts for the first instance.
     tied: int = 0  # The number of hosts that share the best score.
     profile: str | None = None
+    reasons: dict[str, str] = {}  # Why each step that left some hosts removed the others.
+    nodes: tuple[NodeTrial, ...] = ()  # The nodes of the host that the caller asked about.
 
 
 class Explanation(msgspec.Struct, frozen=True, tag_field="status", tag="explained"):
@@ -108,7 +127,8 @@ class Explanation(msgspec.Struct, frozen=True, tag_field="status", tag="explaine
 
     `route` is the matching route, if any, and `shards` are in the order in which they are tried.
     The fields from `shard` to `tied` describe the shard that would place the request, or else the first to refuse.
-    `others` describes the other shards that were asked.
+    `others` describes the other shards that were asked. `profile` and `reasons` belong to `shard`.
+    `nodes` describes the host that the caller asked about, whatever its shard.
     """
 
     route: str | None
@@ -122,3 +142,5 @@ class Explanation(msgspec.Struct, frozen=True, tag_field="status", tag="explaine
     tied: int
     others: tuple[ShardTrial, ...]
     profile: str | None = None
+    reasons: dict[str, str] = {}
+    nodes: tuple[NodeTrial, ...] = ()

@@ -48,7 +48,7 @@ class Account(msgspec.Struct, frozen=True):
     `shards` lists the shards that the route allowed, in order. `visits` covers the shards that were tried.
     `choices` is empty for a repeated request, which gets its earlier hosts.
     `operation` is the command, such as `schedule` or `move`, or `lapse` for an expired lease or move.
-    Under Nova it is Nova's operation, such as `boot` or `evacuate`, or `schedule` if that could not be told.
+    Under Nova it is Nova's operation, such as `boot` or `evacuate`, or `move` if the kind of move is not known.
     `ticket` is set for a queued request, which has no `decision` before its first attempt or once it is cancelled.
     `source_host` is the host that the instance was on, and `reason` says why the operation was started, if known.
     `cause` is the step that removed the last hosts, or else the error's code. It is None if the request succeeded.
@@ -73,6 +73,13 @@ class Account(msgspec.Struct, frozen=True):
     source_host: str | None = None
     reason: str | None = None
     cause: str | None = None
+
+
+class Operation(NamedTuple):
+    """What a request is for, and the host that its instance is on, if any."""
+
+    name: str = "schedule"
+    source_host: str | None = None
 
 
 class HistoryFilter(NamedTuple):

@@ -105,6 +105,12 @@ class Endpoint:
         return self._router.explain(self._parse(request))
 
     @rpc_method
+    def explain_host(self, call: CallContext, request: object, host: object) -> object:
+        name = coerce({"host": host}, _HostArgument).host
+        check_name(name, ("host",))
+        return self._router.explain(self._parse(request), name)
+
+    @rpc_method
     def why(self, call: CallContext, id: object) -> object:  # noqa: A002
         name = coerce({"id": id}, _IdArgument).id
         check_name(name, ("id",))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from shardsched.db.history import LINGER_SECONDS, History, HistoryEntry
 from shardsched.model.decision import Placed
 from shardsched.model.errors import ErrorCode, SchedulerError
+from shardsched.model.history import Operation
 from shardsched.router.routing.routed_request import RoutedRequest
 
 LOG = logging.getLogger(__name__)
@@ -33,11 +34,11 @@ class HistoryRecorder:
         self._thread = threading.Thread(target=self._run, name="write the history", daemon=True)
         self._thread.start()
 
-    def record(self, results: Sequence[RoutedRequest], seconds: float) -> None:
-        _log_decisions(results)
+    def record(self, results: Sequence[RoutedRequest], seconds: float, operation: Operation | None = None) -> None:
+        """Add the decisions to the history. Pass `operation` if the requests themselves do not show it."""
         if not self._get_size():
             return
-        now = time.time()
+        now, operation = time.time(), operation or Operation()
         entries = [
             HistoryEntry(
                 (request := routed.request).id,
@@ -50,9 +51,9 @@ class HistoryRecorder:
                 (routed.shard_order.route, routed.shard_order.reason, routed.shard_order.shards),
                 routed.visits,
                 routed.decision,
-                request.change.kind if request.change else "schedule",
+                request.change.kind if request.change else operation.name,
                 request.zone,
-                request.change.current_host if request.change else None,
+                request.change.current_host if request.change else operation.source_host,
             )
             for routed in results
             if routed.decision
@@ -128,7 +129,7 @@ class HistoryRecorder:
             self._closing.wait(LINGER_SECONDS)
 
 
-def _log_decisions(results: Sequence[RoutedRequest]) -> None:
+def log_decisions(results: Sequence[RoutedRequest]) -> None:
     """Log each decision. Placements and overload errors are too frequent for any level but DEBUG."""
     is_debug = LOG.isEnabledFor(logging.DEBUG)
     for routed in results:

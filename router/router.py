@@ -5,20 +5,33 @@ import logging
 import time
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.ledger import Ledger
 from shardsched.model.batching import first_batch_size
-from shardsched.model.decision import Decision, Explanation, Failed, InProgress, Placed, Refused, ShardTrial
-from shardsched.model.errors import ErrorCode, SchedulerError
-from shardsched.model.history import Account, ids_of
+from shardsched.model.decision import (
+    Decision,
+    Explanation,
+    Failed,
+    FailedRule,
+    InProgress,
+    NodeTrial,
+    Placed,
+    Refused,
+    ShardTrial,
+)
+from shardsched.model.errors import ErrorCode, SchedulerError, quoted, unknown_host_error
+from shardsched.model.history import Account, Operation, ids_of
+from shardsched.model.listings import all_rows
 from shardsched.model.quotas import applicable_quotas, quota_refusal
 from shardsched.model.request import Request
 from shardsched.router.dispatch.dispatcher import MAX_WORKER_CALLS, Dispatcher
 from shardsched.router.dispatch.pacing import Pacer
 from shardsched.router.dispatch.worker_client import WorkerClient
-from shardsched.router.history import HistoryRecorder
+from shardsched.router.history import HistoryRecorder, log_decisions
 from shardsched.router.routing.ordering import decide_in_order
-from shardsched.router.routing.routed_request import RoutedRequest, allows_fallback
+from shardsched.router.routing.routed_request import RoutedRequest, ShardOrder, allows_fallback
 from shardsched.router.routing.routes import RouteTable
 from shardsched.router.status.metrics import RouterMetrics
 
@@ -64,18 +77,20 @@ class Router:
         """
         started = time.monotonic()
         results = self._decide(requests, deadline or started + self.settings.timeout, call_token, resent=resent)
+        log_decisions(results)
         self._record(results, time.monotonic() - started)
         return [routed.decision for routed in results if routed.decision]
 
-    def track(self, placeholder: Request) -> "TrackedRequest":
-        return TrackedRequest(self, placeholder)
+    def track(self, placeholder: Request, operation: Operation) -> "TrackedRequest":
+        return TrackedRequest(self, placeholder, operation)
 
     def why(self, name: str) -> list[Account]:
         with contextlib.suppress(SchedulerError):
             self.recorder.flush()
         return self._ledger.why(name)
 
-    def explain(self, request: Request) -> Explanation | Failed:
+    def explain(self, request: Request, host: str | None = None) -> Explanation | Failed:
+        """Explain how a request would be decided now. With `host`, also list every rule that this host fails."""
         deadline = time.monotonic() + self.settings.timeout
         [order] = self.routes.choose_shards([request])
         if isinstance(order, Failed):
@@ -98,10 +113,13 @@ class Router:
         others = [trial for trial in trials if trial is not main]
         others += [ShardTrial(failure.shard or "", False, failure.message) for failure in unavailable]
         others.sort(key=lambda trial: order.shards.index(trial.shard))
+        nodes = () if host is None else self._explain_host(request, host, order, main, deadline)
+        if isinstance(nodes, Failed):
+            return nodes
         main = self._apply_quota(request, main)
         message = main.message + self._describe_previous_result(request)
-        result = main.shard, main.fits, message, main.funnel, main.best, main.tied
-        return Explanation(order.route, order.reason, order.shards, *result, tuple(others), main.profile)
+        result = main.shard, main.fits, message, main.funnel, main.best, main.tied, tuple(others)
+        return Explanation(order.route, order.reason, order.shards, *result, main.profile, main.reasons, nodes)
 
     def close(self) -> None:
         self.dispatcher.close()
@@ -121,9 +139,9 @@ class Router:
         self._verify_failures(uncertain)
         return results
 
-    def _record(self, results: Sequence[RoutedRequest], seconds: float) -> None:
+    def _record(self, results: Sequence[RoutedRequest], seconds: float, operation: Operation | None = None) -> None:
         self.metrics.record_decisions(results, seconds)
-        self.recorder.record(results, seconds)
+        self.recorder.record(results, seconds, operation)
 
     def _mark_short_of_quota(self, requests: Sequence[RoutedRequest]) -> None:
         if len(requests) > 1 and (limits := applicable_quotas(self.settings.quotas, (r.request for r in requests))):
@@ -134,9 +152,36 @@ class Router:
                     for routed in in_project:
                         routed.short_of_quota = True
 
+    def _explain_host(
+        self, request: Request, host: str, order: ShardOrder, main: ShardTrial, deadline: float
+    ) -> tuple[NodeTrial, ...] | Failed:
+        """Ask the host's shard about it, even if the route does not lead there, and add the router's own rules."""
+        if (shard := self._ledger.shards_of_hosts([host]).get(host)) is None:
+            raise unknown_host_error(host, (row.name for row in all_rows(self._ledger.hosts)), ())
+        trial = self.dispatcher.explain(shard, order.apply_to(request), deadline, host)
+        if isinstance(trial, Failed):
+            return trial
+        if not trial.nodes:
+            return Failed(ErrorCode.CONFLICT, f"the host {quoted(host)} has just left the shard {shard}; try again")
+        rules, warnings = [], []
+        if shard not in order.shards:
+            reason = f"it is in the shard {shard}, and the request goes to {', '.join(order.shards)} ({order.reason})"
+            rules.append(FailedRule("route", reason))
+        elif main.fits and order.shards.index(main.shard) < order.shards.index(shard):
+            warnings.append(f"it is in the shard {shard}, and {main.shard} is tried first and can take the request")
+        if excess := self._find_quota_excess(request):
+            rules.append(FailedRule("quota", excess))
+        nodes = [replace(node, rank=None, candidate=None) for node in trial.nodes] if rules else trial.nodes
+        return tuple(
+            replace(node, failed_rules=(*rules, *node.failed_rules), warnings=(*warnings, *node.warnings))
+            for node in nodes
+        )
+
+    def _find_quota_excess(self, request: Request) -> str | None:
+        return self._ledger.quota_usage(applicable_quotas(self.settings.quotas, [request])).find_excess([request])
+
     def _apply_quota(self, request: Request, trial: ShardTrial) -> ShardTrial:
-        usage = self._ledger.quota_usage(applicable_quotas(self.settings.quotas, [request]))
-        if not (excess := usage.find_excess([request])):
+        if not (excess := self._find_quota_excess(request)):
             return trial
         refusal = quota_refusal(trial.shard, trial.funnel[0].left if trial.funnel else 0, excess)
         return ShardTrial(trial.shard, False, refusal.message, refusal.funnel, profile=trial.profile)
@@ -176,9 +221,11 @@ class TrackedRequest:
     """A request that may be scheduled several times and may still fail afterwards, such as a request from Nova.
 
     The metrics and the history record only its final outcome. If it is never scheduled, they record `placeholder`.
+    The router does not log that outcome, because the caller does.
     """
 
-    def __init__(self, router: Router, placeholder: Request) -> None:
+    def __init__(self, router: Router, placeholder: Request, operation: Operation) -> None:
+        self.operation = operation
         self._router, self._started = router, time.monotonic()
         self._routed = RoutedRequest(placeholder, ())
 
@@ -203,7 +250,7 @@ class TrackedRequest:
         self._routed.decision = Failed(code, message, previous.shard if previous else None)
 
     def end(self) -> None:
-        self._router._record([self._routed], time.monotonic() - self._started)
+        self._router._record([self._routed], time.monotonic() - self._started, self.operation)
 
 
 def _reject_gang_member(request: Request) -> Failed | None:

@@ -58,8 +58,12 @@ class RpcWorkerClient:
         reply = self._call(worker, timeout + 1, "collect", job_ids=list(job_ids), seconds=timeout)
         return protocol.decode_batch_response(reply)
 
-    def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
-        reply = self._call(worker, timeout, "explain", request=protocol.encode(request))
+    def explain(
+        self, worker: LiveWorker, request: Request, timeout: float, host: str | None = None
+    ) -> ShardTrial | Failed:
+        # A worker of an earlier release does not take `host`.
+        arguments = {} if host is None else {"host": host}
+        reply = self._call(worker, timeout, "explain", request=protocol.encode(request), **arguments)
         trial: ShardTrial | Failed = protocol.decode_trial(reply)
         return trial
 

@@ -25,7 +25,19 @@ MAX_ABANDONED_TOKENS: Final = 1000
 PARTS_KEY: Final = "shardsched_parts"
 # These methods change neither the fleet nor the queue, so an unanswered attempt need not be cancelled.
 READ_ONLY_METHODS: Final = frozenset(
-    {"allocations", "cpusets", "explain", "get_part", "hosts", "outcome", "pending", "ping", "put_part", "why"}
+    {
+        "allocations",
+        "cpusets",
+        "explain",
+        "explain_host",
+        "get_part",
+        "hosts",
+        "outcome",
+        "pending",
+        "ping",
+        "put_part",
+        "why",
+    }
 )
 
 WORKER_NAMESPACE: Final = "shardsched.worker"

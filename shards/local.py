@@ -39,8 +39,10 @@ class LocalWorkers:
     def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> BatchResponse:
         return self._running[worker.shard][0].waiting_requests.collect(job_ids, timeout)
 
-    def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
-        return self._running[worker.shard][0].explain(request)
+    def explain(
+        self, worker: LiveWorker, request: Request, timeout: float, host: str | None = None
+    ) -> ShardTrial | Failed:
+        return self._running[worker.shard][0].explain(request, host)
 
     def catch_up(self, shards: Collection[str]) -> None:
         self.list_workers(shards)

@@ -40,8 +40,8 @@ class WorkerEndpoint:
     def collect(self, _context: object, job_ids: list[str], seconds: float) -> str:
         return protocol.encode(self._worker.waiting_requests.collect(job_ids, seconds))
 
-    def explain(self, _context: object, request: str) -> str:
-        return protocol.encode(self._worker.explain(protocol.decode_request(request)))
+    def explain(self, _context: object, request: str, host: str | None = None) -> str:
+        return protocol.encode(self._worker.explain(protocol.decode_request(request), host))
 
     def propose(self, _context: object, message: str) -> str:
         return proposals.pack(self._worker.proposer.propose(proposals.unpack(message, proposals.ProposeRequest)))

@@ -141,7 +141,7 @@ class Worker:
     def expire_claims(self) -> None:
         self._metrics.expired_claims.inc(self._ledger.expire(record_history=self.settings.router.history_size > 0))
 
-    def explain(self, request: Request) -> ShardTrial | Failed:
+    def explain(self, request: Request, host: str | None = None) -> ShardTrial | Failed:
         stop_at = time.monotonic() + self.settings.router.timeout
 
         def attempt(advice: CollectedAdvice) -> tuple[ShardTrial | None, Sequence[AdviceRequest]]:
@@ -151,7 +151,8 @@ class Worker:
                 with self._locked():
                     self._prepare([request])
                     with time_limit(self._state.hosts, stop_at):
-                        return self._state.engine(request.profile).explain(request, advice.results.get(request.id)), ()
+                        engine = self._state.engine(request.profile)
+                        return engine.explain(request, advice.results.get(request.id), host), ()
             except AdviceNeeded as needed:
                 return None, [needed.advice_request]
 

@@ -2,18 +2,25 @@
 
 import math
 from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
 
 from shardsched.cli.configuration import load_configuration
+from shardsched.cli.server_names import read_server_names, resolve_instance
 from shardsched.cli.views import messages
+from shardsched.cli.views.history import draw_past_decision
 from shardsched.cli.views.history_list import draw_causes, draw_requests
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, format_time, print_json
 from shardsched.cli.views.progress import Progress
+from shardsched.cli.views.server_names import ServerNames
 from shardsched.cli.wiring import open_ledger
+from shardsched.conf.settings import Settings
 from shardsched.db.history import SearchResult
 from shardsched.db.queue.history import account_of
-from shardsched.model.errors import InvalidInput
-from shardsched.model.history import HistoryFilter
+from shardsched.model.errors import InvalidInput, quoted
+from shardsched.model.history import Account, HistoryFilter
+from shardsched.model.names import check_name
 
 _DEFAULT_TABLE_ROWS = 50
 
@@ -30,11 +37,12 @@ def history(args: Namespace) -> int:
     accounts = sorted([*found.accounts, *others], key=lambda account: account.answered_at)
     limit = args.limit or (len(accounts) if is_json else _DEFAULT_TABLE_ROWS)
     listed = accounts[-limit:]
+    names = _read_names(settings, listed)
     if is_json:
-        print_json(listed)
+        print_json(_as_json(account, names) for account in listed)
     elif accounts:
         screen = Screen()
-        draw_requests(screen, listed)
+        draw_requests(screen, listed, names)
         screen.line()
         draw_causes(screen, accounts, len(listed))
     elif found.begins_at is not None:
@@ -43,6 +51,45 @@ def history(args: Namespace) -> int:
         messages.note("The history is empty.")
     _warn_if_incomplete(found, wanted, settings.router.history_size)
     return Exit.DONE
+
+
+def why(args: Namespace) -> int:
+    check_name(args.id, ("ID",))
+    settings = load_configuration(args).settings
+    with Progress("Reading the history"), open_ledger(settings) as ledger:
+        queried = resolve_instance(settings, args.id)
+        accounts = ledger.why(queried)
+        is_placed = not accounts and bool(ledger.instances_of([queried]) or ledger.hosts_of([queried]))
+    if not accounts:
+        size = settings.router.history_size
+        retention = f"keeps the decisions for the last {size:,} instances" if size else "is disabled"
+        if is_placed:
+            origin = "scheduled by nova-scheduler" if settings.nova else "adopted"
+            problem = f"is placed, but was {origin} or is no longer in the history"
+        else:
+            problem = "matches no instance or request in the history"
+        messages.error(f"{quoted(args.id)} {problem}; the history {retention} ([router] history_size)")
+        return Exit.REFUSED
+    names = _read_names(settings, accounts)
+    if args.format == "json":
+        print_json(_as_json(account, names) for account in accounts)
+        return Exit.DONE
+    screen = Screen()
+    for index, account in enumerate(accounts):
+        if index:
+            screen.line()
+        draw_past_decision(screen, account, queried, names)
+    return Exit.DONE
+
+
+def _read_names(settings: Settings, accounts: Sequence[Account]) -> ServerNames:
+    return read_server_names(settings, (instance for account in accounts for instance in account.instances))
+
+
+def _as_json(account: Account, names: ServerNames) -> dict[str, Any]:
+    """Return the record's JSON object. In Nova mode it gains the first server's `name`, and all their `names`."""
+    fields = names.add_to_json(account, next(iter(account.instances), ""))
+    return fields | {"names": [*map(names.get, account.instances)]} if "name" in fields else fields
 
 
 def _build_filter(args: Namespace) -> HistoryFilter:

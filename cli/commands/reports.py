@@ -1,4 +1,4 @@
-"""The read-only reporting commands: `status` and `why`."""
+"""The `status` command."""
 
 from argparse import Namespace
 
@@ -7,14 +7,11 @@ import msgspec
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.views import messages
 from shardsched.cli.views.fleet import draw_quotas, draw_routers, draw_shards
-from shardsched.cli.views.history import draw_past_decision
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.nova import draw_nova_status, nova_status
 from shardsched.cli.views.output import Screen, plural, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
-from shardsched.model.errors import quoted
-from shardsched.model.names import check_name
 from shardsched.model.readiness import PLACEMENT
 from shardsched.router.status import warnings
 
@@ -68,29 +65,3 @@ def _draw_status(deployment: warnings.DeploymentStatus, *, has_broker: bool) -> 
                 messages.warn(f"the router {router.name} is not ready: {problem.message}")
     if unserved := ", ".join(shard.shard for shard in deployment.shards if shard.hosts and not shard.workers):
         messages.warn(f"no worker serves {unserved}; run `shardsched worker --shard NAME` or `shardsched serve`")
-
-
-def why(args: Namespace) -> int:
-    check_name(args.id, ("ID",))
-    settings = load_configuration(args).settings
-    with Progress("Reading the history"), open_ledger(settings) as ledger:
-        accounts = ledger.why(args.id)
-        is_placed = not accounts and bool(ledger.instances_of([args.id]))
-    if not accounts:
-        size = settings.router.history_size
-        retention = f"keeps the decisions for the last {size:,} instances" if size else "is disabled"
-        if is_placed:
-            problem = "is placed, but was adopted or is no longer in the history"
-        else:
-            problem = "matches no instance or request in the history"
-        messages.error(f"{quoted(args.id)} {problem}; the history {retention} ([router] history_size)")
-        return Exit.REFUSED
-    if args.format == "json":
-        print_json(accounts)
-        return Exit.DONE
-    screen = Screen()
-    for index, account in enumerate(accounts):
-        if index:
-            screen.line()
-        draw_past_decision(screen, account, args.id)
-    return Exit.DONE

@@ -21,5 +21,5 @@ def add_history_commands(commands: CommandGroup) -> None:
     text = "list only the latest N; the summary counts all (default: 50 in a table, and all in JSON)"
     history.add_argument("--limit", metavar="N", type=parse_positive_int, help=text)
 
-    why = commands.add("why", "reports:why", "show how a past request was routed, and why it was placed or refused")
+    why = commands.add("why", "history:why", "show how a past request was routed, and why it was placed or refused")
     why.add_argument("id", metavar="ID", help="an instance name, a Nova server's name or UUID, or a request id")

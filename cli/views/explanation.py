@@ -1,32 +1,90 @@
 """Prints the result of `explain`: the route, then each shard's filter steps and best hosts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from shardsched.cli.views.messages import Exit, exit_status_for
-from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, abbreviate
+from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, abbreviate, plural
 from shardsched.cli.views.resources import format_resources
-from shardsched.model.decision import Candidate, Explanation, Failed, FunnelStep, ShardTrial
+from shardsched.cli.views.server_names import ServerNames
+from shardsched.model.decision import Candidate, Explanation, Failed, FunnelStep, NodeTrial, ShardTrial
 from shardsched.model.request import Request
 
 
 def exit_status_for_explanation(explanation: Explanation | Failed) -> Exit:
     if isinstance(explanation, Failed):
         return exit_status_for(explanation.error)
-    return Exit.DONE if explanation.fits else Exit.REFUSED
+    is_host_rejected = explanation.nodes and all(node.failed_rules for node in explanation.nodes)
+    return Exit.DONE if explanation.fits and not is_host_rejected else Exit.REFUSED
 
 
-def draw_explanation(screen: Screen, request: Request, explanation: Explanation | Failed) -> None:
-    screen.field("Request", f"{abbreviate(request.instances, 1)}: {format_resources(request.resources)}")
+def draw_explanation(
+    screen: Screen, request: Request, explanation: Explanation | Failed, names: ServerNames | None = None
+) -> None:
+    instances = [*map(names.label, request.instances)] if names else request.instances
+    screen.field("Request", f"{abbreviate(instances, 1)}: {format_resources(request.resources)}")
     if isinstance(explanation, Failed):
         screen.field("Result", Styled(explanation.error.value, "red"), f": {explanation.message}")
         return
     screen.field("Route", explanation.route_reason)
     screen.field("Shards", ", then ".join(explanation.shards))
+    if explanation.nodes:
+        screen.field("Result", explanation.message)
+        for node in explanation.nodes:
+            screen.line()
+            _draw_node(screen, node, explanation)
+        return
     order = {shard: index for index, shard in enumerate(explanation.shards)}
     trials: list[Explanation | ShardTrial] = [explanation, *explanation.others]
     for trial in sorted(trials, key=lambda trial: order.get(trial.shard, len(order))):
         screen.line()
         _draw_trial(screen, trial)
+
+
+def draw_host_by_flavor(screen: Screen, host: str, results: Mapping[str, Explanation | Failed]) -> None:
+    """Print what one host would do with each flavor. The flavors that fail for the same reason share a row."""
+    flavors_by_failure: dict[tuple[str, str], dict[str, None]] = {}
+    accepted, warnings = [], dict[str, None]()
+    for flavor, result in results.items():
+        if isinstance(result, Failed):
+            failures = [(result.error.value, result.message)]
+        else:
+            warnings |= {warning: None for node in result.nodes for warning in node.warnings}
+            is_rejected = all(node.failed_rules for node in result.nodes)
+            failures = [(it.rule, it.reason) for node in result.nodes for it in node.failed_rules if is_rejected]
+        if not failures:
+            accepted.append(flavor)
+        for failure in failures:
+            flavors_by_failure.setdefault(failure, {})[flavor] = None
+    listed = f": {abbreviate(accepted)}" if accepted else ""
+    screen.line(
+        Styled(f"Host {host}: ", "bold"), f"can take {len(accepted):,} of {plural(len(results), 'flavor')}{listed}"
+    )
+    for warning in warnings:
+        screen.line(Styled(f"  Note that {warning}.", "yellow"))
+    rows = [
+        ["all" if len(flavors) == len(results) else abbreviate(list(flavors), 3), *failure]
+        for failure, flavors in sorted(flavors_by_failure.items(), key=lambda item: -len(item[1]))
+    ]
+    if rows:
+        screen.line()
+        screen.table(["FLAVORS", "RULE", "WHY IT FAILS"], rows, indent=2)
+
+
+def _draw_node(screen: Screen, node: NodeTrial, explanation: Explanation) -> None:
+    name = node.host if node.node == node.host else f"{node.host}, node {node.node},"
+    verdict = Styled("passes every rule", "green")
+    if node.failed_rules:
+        verdict = Styled(f"fails {plural(len(node.failed_rules), 'rule')}", "yellow")
+    rank = f", and its score ranks number {node.rank:,} there" if node.rank else ""
+    screen.line(Styled(f"Host {name} in shard {node.shard}: ", "bold"), verdict, rank)
+    for warning in node.warnings:
+        screen.line(Styled(f"  Note that {warning}.", "yellow"))
+    if node.failed_rules:
+        screen.line()
+        screen.table(["RULE", "WHY IT FAILS"], [[each.rule, each.reason] for each in node.failed_rules], indent=2)
+    elif node.candidate:
+        better = explanation.best[:1] if explanation.shard == node.shard and node.rank != 1 else ()
+        draw_best_hosts(screen, [*better, node.candidate], "HOST")
 
 
 def _draw_trial(screen: Screen, trial: Explanation | ShardTrial) -> None:
@@ -35,14 +93,14 @@ def _draw_trial(screen: Screen, trial: Explanation | ShardTrial) -> None:
     screen.line(Styled(f"Shard {trial.shard}{profile}: ", "bold"), verdict)
     screen.line(f"  {trial.message}")
     if trial.funnel:
-        draw_funnel(screen, trial.funnel)
+        draw_funnel(screen, trial.funnel, trial.reasons)
     if trial.best:
         draw_best_hosts(screen, trial.best)
         if trial.tied > 1:
             screen.line(Styled(f"  {trial.tied:,} hosts have the best score; one is picked at random.", "dim"))
 
 
-def draw_funnel(screen: Screen, funnel: Sequence[FunnelStep]) -> None:
+def draw_funnel(screen: Screen, funnel: Sequence[FunnelStep], reasons: Mapping[str, str] | None = None) -> None:
     """Print the funnel: the number of hosts that are left after each filter step."""
     rows: list[list[TableCell]] = []
     total_hosts = before = funnel[0].left
@@ -53,9 +111,12 @@ def draw_funnel(screen: Screen, funnel: Sequence[FunnelStep]) -> None:
         before = step.left
     screen.line()
     screen.table(["STEP", RightAligned("REMOVED"), RightAligned("HOSTS LEFT"), ""], rows, indent=2)
+    if reasons:
+        screen.line()
+        screen.table(["STEP", "WHY IT REMOVED THOSE HOSTS"], reasons.items(), indent=2)
 
 
-def draw_best_hosts(screen: Screen, best: Sequence[Candidate]) -> None:
+def draw_best_hosts(screen: Screen, best: Sequence[Candidate], heading: str = "BEST HOSTS") -> None:
     multipliers: dict[str, set[float]] = {}
     for candidate in best:
         for share in candidate.shares:
@@ -67,6 +128,6 @@ def draw_best_hosts(screen: Screen, best: Sequence[Candidate]) -> None:
         shares = {share.weigher: f"{share.share:z.3f} ({share.raw:z,.10g})" for share in candidate.shares}
         rows.append([candidate.host, f"{candidate.score:z.3f}", *(shares.get(name, "") for name in multipliers)])
     screen.line()
-    screen.table(["BEST HOSTS", *(RightAligned(title) for title in ("SCORE", *titles))], rows, indent=2)
+    screen.table([heading, *(RightAligned(title) for title in ("SCORE", *titles))], rows, indent=2)
     if multipliers:
         screen.line(Styled("  Each weigher's share of the score, with its raw value in brackets.", "dim"))

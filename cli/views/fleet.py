@@ -17,7 +17,7 @@ def draw_hosts(screen: Screen, hosts: Sequence[HostRow]) -> None:
     taint_headings = ["TAINTS"] if any(host.taints or host.conditions for host in hosts) else []
     rows: list[list[TableCell]] = []
     for host in hosts:
-        state = "enabled" if host.enabled else Styled("disabled", "yellow")
+        state = Styled(", ".join(host.states), "yellow") if host.states else "enabled"
         taints = [", ".join((*host.conditions, *host.taints)) or "-"] if taint_headings else []
         rows.append([host.name, host.shard, state, host.instances, *usage.cells(host.used, host.capacity), *taints])
     screen.table(["HOST", "SHARD", "STATE", RightAligned("INSTANCES"), *usage.headings, *taint_headings], rows)

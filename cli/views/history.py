@@ -3,6 +3,7 @@
 from shardsched.cli.views.explanation import draw_best_hosts, draw_funnel
 from shardsched.cli.views.output import Screen, Styled, abbreviate, format_time, plural
 from shardsched.cli.views.resources import format_resources
+from shardsched.cli.views.server_names import ServerNames
 from shardsched.cli.views.tickets import draw_queue_wait, draw_ticket
 from shardsched.model.decision import Candidate, Placed
 from shardsched.model.history import Account, Choice, Visit
@@ -18,17 +19,16 @@ SUCCESS_LABELS = {
 }
 
 
-def draw_past_decision(screen: Screen, record: Account, queried_name: str) -> None:
+def draw_past_decision(screen: Screen, record: Account, queried_name: str, names: ServerNames) -> None:
     """Print one past decision. If `queried_name` is one of its instances, show only that instance's host choice."""
     decision = record.decision
     if record.ticket and not record.visits:
+        _draw_request(screen, record, queried_name, names)
         draw_ticket(screen, record.ticket, queried_name)
         return
     assert decision
-    instances = abbreviate(record.instances, 1)
     route = f"{record.route}: {record.route_reason}" if record.route else record.route_reason
-    title = "Request" if record.operation in ("schedule", "submit") else record.operation.capitalize()
-    screen.field(title, f"{record.request_id}, for {instances}: {format_resources(record.resources)}")
+    _draw_request(screen, record, queried_name, names)
     duration = "" if record.ticket else f", in {1000 * record.seconds:,.1f} ms"
     screen.field("Result", describe_result(record), f" at {format_time(record.answered_at)}{duration}")
     if record.ticket:
@@ -39,23 +39,43 @@ def draw_past_decision(screen: Screen, record: Account, queried_name: str) -> No
         screen.field("Shards", ", then ".join(record.shards))
     for visit in record.visits:
         screen.line()
-        _draw_visit(screen, visit)
+        _draw_visit(screen, visit, is_placed=isinstance(decision, Placed))
     if isinstance(decision, Placed):
-        _draw_placement(screen, record, decision, queried_name)
+        if record.visits and all(visit.error for visit in record.visits):
+            screen.line()
+            screen.line("The router then looked in the database, and found that the request had been placed.")
+        _draw_placement(screen, record, decision, queried_name, names)
+    elif record.visits and not record.visits[-1].error:
+        screen.line(f"  The request failed after that: {decision.message}")
     elif not any((visit.shard, visit.error) == (decision.shard, decision.error) for visit in record.visits):
         # The error did not come from a shard, so it has not been printed yet.
         screen.line(f"  {decision.message}")
 
 
+def _draw_request(screen: Screen, record: Account, queried_name: str, names: ServerNames) -> None:
+    queried_first = sorted(record.instances, key=lambda instance: instance != queried_name)
+    instances = abbreviate([*map(names.label, queried_first)], 1)
+    title = "Request" if record.operation in ("schedule", "submit") else record.operation.capitalize()
+    resources = f": {format_resources(record.resources)}" if record.resources else ""
+    screen.field(title, f"{record.request_id}, for {instances}{resources}")
+    details = {"Flavor": record.flavor, "Project": record.project, "Zone": record.zone}
+    for title, value in (details | {"Source": record.source_host, "Reason": record.reason}).items():
+        if value:
+            screen.field(title, value)
+
+
 def describe_result(record: Account) -> Styled:
     if isinstance(record.decision, Placed):
-        return Styled(SUCCESS_LABELS.get(record.operation, "placed"), "green")
+        # For Nova's resize, the scheduler only chooses a host.
+        is_resized_elsewhere = record.operation == "resize" and any(each.nodes for each in record.decision.placements)
+        return Styled("placed" if is_resized_elsewhere else SUCCESS_LABELS.get(record.operation, "placed"), "green")
     assert record.decision
     return Styled(record.decision.error.value, "yellow")
 
 
-def _draw_visit(screen: Screen, visit: Visit) -> None:
-    result = Styled(visit.error.value, "yellow") if visit.error else Styled("placed", "green")
+def _draw_visit(screen: Screen, visit: Visit, *, is_placed: bool) -> None:
+    success = Styled("placed", "green") if is_placed else "chose a host"
+    result = Styled(visit.error.value, "yellow") if visit.error else success
     details = [f"{plural(visit.attempts, 'attempt')} by {visit.worker}"] if visit.attempts else []
     if visit.resends:
         details.append(f"resent to another worker {plural(visit.resends, 'time')}")
@@ -66,23 +86,24 @@ def _draw_visit(screen: Screen, visit: Visit) -> None:
         draw_funnel(screen, visit.funnel)
 
 
-def _draw_placement(screen: Screen, record: Account, decision: Placed, queried_name: str) -> None:
+def _draw_placement(screen: Screen, record: Account, decision: Placed, queried_name: str, names: ServerNames) -> None:
     queried = [placement for placement in decision.placements if placement.instance == queried_name]
     placements = queried or decision.placements
     choices = {choice.instance: choice for choice in record.choices}
     for placement in placements[:_MAX_CHOICES]:
+        instance = names.get(placement.instance) or placement.instance
         if choice := choices.get(placement.instance):
-            _draw_choice(screen, choice)
-        elif record.operation != "schedule":
-            screen.line(f"  {placement.instance} is on {placement.host}.")
+            _draw_choice(screen, instance, choice)
+        elif record.operation in ("schedule", "boot") and not all(visit.error for visit in record.visits):
+            screen.line(f"  {instance} was already on {placement.host}, because the request was a repeat.")
         else:
-            screen.line(f"  {placement.instance} was already on {placement.host}, because the request was a repeat.")
+            screen.line(f"  {instance} is on {placement.host}.")
     if hidden_count := len(placements[_MAX_CHOICES:]):
         screen.line(Styled(f"  For the other {hidden_count:,}, give an instance name or use --format json.", "dim"))
 
 
-def _draw_choice(screen: Screen, choice: Choice) -> None:
+def _draw_choice(screen: Screen, instance: str, choice: Choice) -> None:
     passed = f"{choice.passed:,} of {plural(choice.hosts, 'host')} passed"
-    screen.line(f"  {choice.instance} went to ", Styled(choice.host, "bold"), f"; {passed}.")
+    screen.line(f"  {instance} went to ", Styled(choice.host, "bold"), f"; {passed}.")
     runners_up = (Candidate(other.host, other.score, ()) for other in choice.runners_up)
     draw_best_hosts(screen, [Candidate(choice.host, choice.score, choice.shares), *runners_up])

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 from shardsched.cli.views.history import describe_result
 from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, abbreviate, format_time, plural
+from shardsched.cli.views.server_names import ServerNames
 from shardsched.model.decision import Placed
 from shardsched.model.history import Account
 
 _VALUES_PER_CAUSE = 2
 
 
-def draw_requests(screen: Screen, accounts: Sequence[Account]) -> None:
+def draw_requests(screen: Screen, accounts: Sequence[Account], names: ServerNames) -> None:
     def build_row(account: Account) -> list[TableCell]:
-        request = [account.request_id, abbreviate(account.instances, 1), account.operation]
+        request = [account.request_id, abbreviate([*map(names.label, account.instances)], 1), account.operation]
         details = [account.flavor or "-", account.project or "-", account.zone or "-"]
         return [format_time(account.answered_at), *request, *details, describe_result(account), _outcome(account)]
 

@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.text import Text
 
 from shardsched.cli.views.messages import escape_unprintable
+from shardsched.model.phrases import abbreviate as abbreviate  # noqa: PLC0414
+from shardsched.model.phrases import plural as plural  # noqa: PLC0414
 
 _JSON_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x80, 0xA0), 0x2028, 0x2029)}
 
@@ -125,11 +127,3 @@ def _display_width(text: str) -> int:
 
 def format_time(timestamp: float) -> str:
     return f"{datetime.fromtimestamp(timestamp, UTC):%Y-%m-%d %H:%M:%S} UTC"
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def abbreviate(names: Sequence[str], limit: int = 4) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from shardsched.cli.views.explanation import draw_funnel
 from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, abbreviate, format_time, plural
-from shardsched.cli.views.resources import format_resources
 from shardsched.model.queue.tickets import Ticket, TicketStatus
 
 _COLOURS = {
@@ -28,9 +27,7 @@ def draw_tickets(screen: Screen, tickets: Sequence[Ticket]) -> None:
 
 
 def draw_ticket(screen: Screen, ticket: Ticket, queried_name: str) -> None:
-    """Print a ticket for which the history has no scheduling attempt."""
-    instances = abbreviate(ticket.instances, 1)
-    screen.field("Request", f"{ticket.id}, for {instances}: {format_resources(ticket.resources)}")
+    """Print the state of a ticket for which the history has no scheduling attempt."""
     screen.field("Result", _format_status(ticket))
     draw_queue_wait(screen, ticket, queried_name)
     if detail := _format_detail(ticket):

@@ -5,6 +5,7 @@ from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.overrides import Waiver
+from shardsched.model.phrases import abbreviate
 from shardsched.model.request import Request
 
 
@@ -17,7 +18,14 @@ class NotOverfull(SimpleConstraint):
         return hosts.within_capacity
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return "each is already over capacity in some resource"
+        rows = left.nonzero()[0].tolist()
+        classes = {name for row in rows for name in hosts.usage(row).excess(hosts.nodes[row].resources)}
+        return f"each is already over capacity in {' or '.join(sorted(classes))}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        excess = hosts.usage(row).excess(hosts.nodes[row].resources)
+        amounts = [f"{used} of {int(hosts.capacity_of(name)[row])} {name}" for name, used in excess.items()]
+        return f"it is over capacity, as it uses {abbreviate(amounts)}"
 
     def allows(self, claim: ProposedClaim) -> bool:
         return not claim.usage.excess(claim.resources)

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
+import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
 
 from shardsched.constraints.base import Constraint, ProposedClaim
 from shardsched.engine.columns import Mask
@@ -66,12 +67,23 @@ class UnitLimits(_ResourceFilter):
     def _describe_shortage(self, hosts: HostTable, left: Mask) -> str:
         largest = int(unit_limit(hosts, self.resource_class, "max_amount")[left].max())
         if not largest:
-            classes = {name for node in hosts.nodes for name in node.resources}
-            hint = "" if self.resource_class in classes else suggestion(self.resource_class, classes)
-            return f"none has any {self.name}{hint}"
+            return f"none has any {self.name} in its inventory{self._suggest_class(hosts)}"
         if largest < self.amount:
             return f"none lets one instance take {self.amount} {self.name}; the most is {largest}"
         return f"{self.amount} {self.name} breaks the min_unit, max_unit or step_size of each"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        if (resource := hosts.nodes[row].resources.get(self.name)) is None:
+            return f"it has no {self.name} in its inventory, and the request needs {self.amount}"
+        if resource.max_amount < self.amount:
+            return f"it lets one instance take at most {resource.max_amount}, and the request needs {self.amount}"
+        return f"{self.amount} breaks its min_unit of {resource.min_unit} or its step_size of {resource.step_size}"
+
+    def _suggest_class(self, hosts: HostTable) -> str:
+        if self.name in os_resource_classes.STANDARDS:
+            return ""
+        classes = {name for node in hosts.nodes for name in node.resources}
+        return "" if self.name in classes else suggestion(self.name, classes)
 
 
 class FreeCapacity(_ResourceFilter):
@@ -87,3 +99,9 @@ class FreeCapacity(_ResourceFilter):
         nominated = sum(hosts.usage(row).nominated.get(self.resource_class, 0) for row in rows)
         remark = f", since {nominated} are reserved for queued requests" if nominated else ""
         return f"none has {self.amount} {self.name} free; the most is {most}{remark}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        free, capacity = max(0, int(hosts.free(self.name)[row])), int(hosts.capacity_of(self.name)[row])
+        nominated = hosts.usage(row).nominated.get(self.name, 0)
+        remark = f"; {nominated} are reserved for queued requests" if nominated else ""
+        return f"it has {free} of {capacity} free, and the request needs {self.amount}{remark}"

@@ -4,6 +4,7 @@ from shardsched.constraints.base import SimpleConstraint
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.overrides import Waiver
+from shardsched.model.phrases import abbreviate
 from shardsched.model.request import Request
 
 
@@ -19,6 +20,13 @@ class ExcludedHosts(SimpleConstraint):
         return ~hosts.named(request.exclude)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        if request.change and request.change.current_host in request.exclude:
-            return "the instance is there now, or its build failed there, or its request excludes them"
-        return "the request excludes them all"
+        names = sorted({hosts.nodes[row].host for row in left.nonzero()[0].tolist()})
+        if not request.change:
+            return f"the request's `exclude` lists {abbreviate(names)}"
+        current = request.change.current_host
+        causes = [f"the instance is already on {current}"] if current in names else []
+        if others := abbreviate([name for name in names if name != current]):
+            is_reschedule = request.change.kind == "reschedule"
+            cause = "it failed to build on, or its request excludes," if is_reschedule else "its request excludes"
+            causes.append(f"{cause} {others}")
+        return ", and ".join(causes)

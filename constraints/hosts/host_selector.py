@@ -12,6 +12,7 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model import selectors
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.fleet import Node, PlacedInstance
+from shardsched.model.phrases import abbreviate
 from shardsched.model.plugins import Option
 from shardsched.model.request import Preference, Request
 from shardsched.model.selectors import Requirement, Selector
@@ -47,6 +48,13 @@ class HostSelector(SimpleConstraint):
                         return f"none matches {quoted(str(selector))}"
                     return describe_missing_label(hosts, requirement.key)
         return f"none matches {' or '.join(quoted(str(selector)) for selector in alternatives)}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        alternatives, labels = selectors.alternatives(request.host_selector), hosts.nodes[row].labels
+        unmet = (each.key for selector in alternatives for each in selector.requirements if not each.matches(labels))
+        values = [f"{key}={labels[key]}" if key in labels else f"no label {key}" for key in dict.fromkeys(unmet)]
+        required = " or ".join(quoted(str(selector)) for selector in alternatives)
+        return f"it has {abbreviate(values)}, which does not match {required}"
 
     def allows(self, claim: ProposedClaim) -> bool:
         return _matches(claim.request, claim.selection.node)

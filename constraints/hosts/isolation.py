@@ -5,6 +5,7 @@ from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model import isolation
 from shardsched.model.overrides import Waiver
+from shardsched.model.phrases import abbreviate
 from shardsched.model.request import Request
 
 
@@ -25,6 +26,10 @@ class UnambiguousShard(SimpleConstraint):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return "each is isolated, and takes nothing until its aggregates name exactly one shard"
 
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        aggregates = abbreviate(hosts.nodes[row].aggregates) or "none"
+        return f"it is isolated, and takes nothing until its aggregates ({aggregates}) name exactly one shard"
+
 
 class RoutedToIsolatedShard(SimpleConstraint):
     """Rejects the isolated hosts of a shard that a request tries only for a named host or for the source of a move."""
@@ -42,4 +47,4 @@ class RoutedToIsolatedShard(SimpleConstraint):
         return hosts.where((RoutedToIsolatedShard, shard), lambda node: isolation.isolated_shard_of(node) != shard)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return "each is isolated, and the request's route does not lead to their shard"
+        return f"the shard {request.overrides.unrouted_shard} is isolated, and the request's route does not lead to it"

@@ -3,11 +3,15 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from shardsched.constraints.base import Constraint
+from shardsched.constraints.hosts.zone import describe_other_zone
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
+from shardsched.engine.table.aggregate_metadata import describe_metadata
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import CELL_DISABLED, MEMBER_OF, Node, hypervisor_of
+from shardsched.model.inventory import ZONE_KEY
 from shardsched.model.overrides import NodeRule, Waiver
+from shardsched.model.phrases import abbreviate
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request
 
@@ -58,6 +62,35 @@ class NodeRuleFilter(Filter):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return self._rule.reason
 
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        rule, node = self._rule, hosts.nodes[row]
+        if rule.field == "aggregate":
+            return _describe_aggregates(rule, node, request)
+        if rule.field == "cell_status":
+            return f"its cell {node.cell} is disabled; `nova-manage cell_v2 update_cell --enable` enables it"
+        if rule.field == "cell" and rule.negate:
+            return f"the database of its cell {node.cell} does not answer; see `shardsched status`"
+        if rule.field == "cell":
+            return f"it is in the cell {node.cell}, and the instance must stay in {abbreviate(rule.values)}"
+        return rule.reason
+
 
 def spread_domain_rules(request: Request) -> list[NodeRule]:
     return [rule for rule in request.overrides.node_rules if rule.limits_spread_domains]
+
+
+def _describe_aggregates(rule: NodeRule, node: Node, request: Request) -> str:
+    if rule.step_name == "zone":
+        if (request.zone or "").lower() not in map(str.lower, node.metadata.get(ZONE_KEY, ())):
+            return describe_other_zone(node, request)
+        return "it is in the zone in Nova, but not in Placement; run `nova-manage placement sync_aggregates`"
+    if rule.step_name == "tenant":
+        projects = describe_metadata(node.metadata, "filter_tenant_id", is_prefix=True)
+        return f"it is in no Placement aggregate of the project {request.project}; its aggregates have {projects}"
+    if rule.step_name == "isolated aggregates":
+        traits = describe_metadata(node.metadata, "trait:", is_prefix=True)
+        return f"its aggregates have {traits}, and take only requests that require all of those traits"
+    if rule.negate:
+        forbidden = [uuid for uuid in _SHARED_FIELDS["aggregate"](node) if uuid in rule.values]
+        return f"it is in the forbidden aggregate {abbreviate(forbidden)}"
+    return f"it is in none of the required aggregates {abbreviate(rule.values)}"

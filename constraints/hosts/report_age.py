@@ -26,3 +26,6 @@ class ReportAgeFilter(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return f"none has reported in the last {self._seconds} s, which is the shard's max_report_age"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        return f"it has not reported in the last {self._seconds} s, which is the shard's max_report_age"

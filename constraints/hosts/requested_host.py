@@ -22,5 +22,9 @@ class RequestedHost(SimpleConstraint):
         return hosts.named([request.host or ""])
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        names = (node.host for node in hosts.nodes) if len(hosts) <= _MAX_HOSTS_FOR_SUGGESTION else ()
+        is_unknown = len(hosts) <= _MAX_HOSTS_FOR_SUGGESTION and not self.passes(hosts, request).any()
+        names = (node.host for node in hosts.nodes) if is_unknown else ()
         return f"none is named {quoted(request.host)}{suggestion(request.host or '', names)}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        return f"the request names the host {quoted(request.host)}"

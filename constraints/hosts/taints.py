@@ -12,6 +12,7 @@ from shardsched.model.fleet import Node, PlacedInstance
 from shardsched.model.inventory import Host
 from shardsched.model.labels import taints
 from shardsched.model.names import check_name
+from shardsched.model.phrases import abbreviate
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
 
@@ -38,8 +39,10 @@ class Taints(SimpleConstraint):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         taint_sets = {hosts.nodes[row].taints for row in left.nonzero()[0].tolist()}
         names = sorted({taint for taint_set in taint_sets for taint in _blocking(taint_set, request.tolerations)})
-        more = f" and {len(names) - _MAX_TAINTS_NAMED} more" if len(names) > _MAX_TAINTS_NAMED else ""
-        return f"each has a taint that the request does not tolerate: {', '.join(names[:_MAX_TAINTS_NAMED])}{more}"
+        return f"each has a taint that the request does not tolerate: {abbreviate(names, _MAX_TAINTS_NAMED)}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        return f"the request does not tolerate {', '.join(_blocking(hosts.nodes[row].taints, request.tolerations))}"
 
     def allows(self, claim: ProposedClaim) -> bool:
         node_taints = claim.selection.node.taints

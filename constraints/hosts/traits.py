@@ -23,10 +23,27 @@ class RequiredTraits(SimpleConstraint):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         # Check the distinct sets of traits instead of every host, because even a large fleet has few such sets.
         trait_sets = {hosts.nodes[row].traits for row in left.nonzero()[0].tolist()}
-        for trait in request.traits.required:
-            if not any(trait in traits for traits in trait_sets):
-                return f"none has the trait {trait}"
-        for trait in request.traits.forbidden:
-            if all(trait in traits for traits in trait_sets):
-                return f"all have the forbidden trait {trait}"
-        return "each host lacks a required trait or has a forbidden one"
+        required, forbidden = request.traits.required, request.traits.forbidden
+        if missing := [trait for trait in required if not any(trait in traits for traits in trait_sets)]:
+            return f"none has {_name_traits(missing, 'or')}"
+        if present := [trait for trait in forbidden if all(trait in traits for traits in trait_sets)]:
+            return f"all have {_name_traits(present, 'and', 'forbidden ')}"
+        missing = [trait for trait in required if any(trait not in traits for traits in trait_sets)]
+        present = [trait for trait in forbidden if any(trait in traits for traits in trait_sets)]
+        return f"each {_describe(missing, present, 'or')}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        traits = hosts.nodes[row].traits
+        missing = [trait for trait in request.traits.required if trait not in traits]
+        return f"it {_describe(missing, [trait for trait in request.traits.forbidden if trait in traits], 'and')}"
+
+
+def _describe(missing: list[str], forbidden: list[str], conjunction: str) -> str:
+    clauses = [f"lacks {_name_traits(missing, conjunction)}"] if missing else []
+    clauses += [f"has {_name_traits(forbidden, conjunction, 'forbidden ')}"] if forbidden else []
+    return f", {conjunction} ".join(clauses)
+
+
+def _name_traits(traits: list[str], conjunction: str, adjective: str = "") -> str:
+    plural = "s" if len(traits) > 1 and conjunction == "and" else ""
+    return f"the {adjective}trait{plural} {f' {conjunction} '.join(traits)}"

@@ -4,9 +4,11 @@ from shardsched.constraints.base import SimpleConstraint
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.errors import quoted, suggestion
+from shardsched.model.errors import quoted
+from shardsched.model.fleet import Node
 from shardsched.model.inventory import ZONE_KEY
 from shardsched.model.overrides import Waiver
+from shardsched.model.phrases import abbreviate
 from shardsched.model.request import Request
 
 
@@ -23,5 +25,22 @@ class Zone(SimpleConstraint):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         zones = {zone for metadata in hosts.distinct_metadata() for zone in metadata.get(ZONE_KEY, ())}
-        hint = "" if request.zone in zones else suggestion(request.zone or "", zones)
-        return f"none is in the zone {quoted(request.zone)}{hint}"
+        reason = f"none is in the zone {quoted(request.zone)}"
+        if request.zone in zones:
+            return reason
+        # Zones often differ by one character, so a merely similar name is probably another zone and not a typo.
+        if same := sorted(zone for zone in zones if _letters(zone) == _letters(request.zone or "")):
+            return f"{reason}; did you mean {quoted(same[0])}?"
+        return f"{reason}; the shard has {abbreviate(sorted(zones)) or 'no zones'}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        return describe_other_zone(hosts.nodes[row], request)
+
+
+def describe_other_zone(node: Node, request: Request) -> str:
+    zones = " and ".join(map(quoted, sorted(node.metadata.get(ZONE_KEY, ()))))
+    return f"it is in {f'the zone {zones}' if zones else 'no zone'}, and the request needs {quoted(request.zone)}"
+
+
+def _letters(zone: str) -> str:
+    return "".join(filter(str.isalnum, zone.casefold()))

@@ -10,9 +10,11 @@ from shardsched.constraints.instances.domain_rules import DomainAffinity
 from shardsched.constraints.instances.group_policy import group_of
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted
 from shardsched.model.fleet import GroupMembers, Node, PlacedInstance
 from shardsched.model.labels.matching import MatchingInstances, group_members
 from shardsched.model.labels.topology_counts import TopologyCounts
+from shardsched.model.phrases import abbreviate
 from shardsched.model.request import HOST, Request
 
 _IN_TRANSIT = "the group is moving, and takes no member until that move is confirmed or reverted"
@@ -22,6 +24,7 @@ class ServerGroupAffinityFilter(SimpleConstraint):
     """Passes the host that has the group's members, or every host if the group has no members yet."""
 
     name = "group"
+    requires_certain_hosts = True
 
     def applies(self, request: Request) -> bool:
         return request.group is not None and request.group.requires_one_host
@@ -32,12 +35,13 @@ class ServerGroupAffinityFilter(SimpleConstraint):
         return hosts.members(request) > 0 if hosts.group(request).by_host else np.ones(len(hosts), bool)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        if hosts.group(request).is_split_by_move:
+        members = hosts.group(request)
+        if members.is_split_by_move:
             return _IN_TRANSIT
+        reason = f"the affinity group {quoted(group_of(request).name)} is on {abbreviate(sorted(members.by_host))}"
         if hosts.members(request).any():
-            return "affinity needs the group's host, which an earlier step removed"
-        shards = ", ".join(sorted(set(hosts.group(request).shard_of.values())))
-        return f"affinity needs the group's host, and the group is elsewhere, in shard {shards}"
+            return reason
+        return f"{reason}, so the group is elsewhere, in shard {', '.join(sorted(set(members.shard_of.values())))}"
 
     def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
         return {HOST: self.name}

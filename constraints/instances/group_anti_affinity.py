@@ -8,9 +8,11 @@ from shardsched.constraints.instances.domain_rules import DomainAntiAffinity
 from shardsched.constraints.instances.group_policy import group_of
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted
 from shardsched.model.fleet import GroupMembers, Node, PlacedInstance
 from shardsched.model.labels.matching import MatchingInstances, group_members
 from shardsched.model.labels.topology_counts import TopologyCounts
+from shardsched.model.phrases import plural
 from shardsched.model.request import HOST, Request
 
 
@@ -28,7 +30,12 @@ class ServerGroupAntiAffinityFilter(SimpleConstraint):
         return is_below_limit | hosts.named(current_hosts) if current_hosts else is_below_limit
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return f"each already holds as many of the group's members as it may, which is {_limit(request)}"
+        members, name = plural(_limit(request), "member"), quoted(group_of(request).name)
+        return f"each already holds {members} of the group {name}, which is the most that one host may hold"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        members, name = plural(int(hosts.members(request)[row]), "member"), quoted(group_of(request).name)
+        return f"it holds {members} of the group {name}, which allows {_limit(request)} on a host"
 
     def allows(self, claim: ProposedClaim) -> bool:
         host = claim.selection.node.host

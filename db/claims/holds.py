@@ -13,10 +13,11 @@ import sqlalchemy as sa
 from shardsched.db.claim_states import MAIN_SLOT, ClaimState
 from shardsched.db.claims import records
 from shardsched.db.claims.records import Claim
-from shardsched.db.documents import decode_assignment, decode_ids, decode_usage
+from shardsched.db.documents import decode_assignment, decode_attributes, decode_ids, decode_usage
 from shardsched.db.schema import aggregate_hosts, aggregate_metadata, claims, mirror, nodes
 from shardsched.db.sql.database import Database, rows_among
 from shardsched.db.sql.prepared import PreparedStatement
+from shardsched.model.host_states import states_of
 from shardsched.model.inventory import ZONE_KEY
 from shardsched.model.numa.guest import Guest, HostNumaReport, read_guest, read_report
 from shardsched.model.providers import ProviderAllocation
@@ -87,6 +88,12 @@ class Holds:
             return sorted(set(map(NodeRef._make, of_hosts + rows_among(connection, _REFS, nodes.c.uuid, uuids))))
 
         return self._database.read(read)
+
+    def states_of_host(self, host: str) -> tuple[str, ...]:
+        """Return the ways in which a host is out of service. The nodes of one host share its service."""
+        query = sa.select(nodes.c.facts, nodes.c.enabled).where(nodes.c.host == host).limit(1)
+        row = self._database.read(lambda connection: connection.execute(query).first())
+        return states_of(decode_attributes(row.facts).attributes, is_enabled=row.enabled) if row else ()
 
     def numa_reports(self, node_ids: Sequence[int]) -> dict[int, HostNumaReport]:
         query = sa.select(nodes.c.id, nodes.c.usage)

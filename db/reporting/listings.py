@@ -17,6 +17,7 @@ from shardsched.db.nodes import images
 from shardsched.db.reporting.placed_instances import IS_PROVISIONAL
 from shardsched.db.schema import claims, node_images, nodes
 from shardsched.db.sql.database import rows_among
+from shardsched.model.host_states import states_of
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory
 from shardsched.model.listings import Allocation, HostRow, Page
 from shardsched.model.numa.assignment import public_fields
@@ -73,6 +74,7 @@ def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[Hos
             aggregates=names_of.get(name, ()),
             taints=attributes.taints,
             conditions=attributes.conditions,
+            states=states_of(attributes.attributes, is_enabled=any(node.enabled for node in host_nodes)),
         )
 
     return Page(tuple(map(row, shown)), shown[-1] if len(names) > limit else None)

@@ -12,7 +12,9 @@ from shardsched.engine.filters.extra_specs_ops import parse_spec
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_attributes import changes_with_use, split_path, value_at
 from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted
 from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.phrases import abbreviate
 from shardsched.model.request import Request
 
 _SCOPE = "capabilities:"
@@ -40,7 +42,17 @@ class ComputeCapabilitiesFilter(Filter):
         return hosts.by_state(key, meets_all) > 0 if self.reads_use_for(request) else hosts.where(key, meets_all)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return f"none has capabilities that meet the extra specs {', '.join(key for key, _ in _specs(request))}"
+        specs = abbreviate([f"{key}={spec}" for key, spec in _specs(request)])
+        return f"none has capabilities that meet the extra specs {specs}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        node, usage = hosts.nodes[row], hosts.usage(row)
+        unmet = [(key, spec) for key, spec in _specs(request) if not _parse_specs(((key, spec),))(node, usage)]
+        values = [value_at(node, _path(key), usage) for key, _ in unmet]
+        return "; ".join(
+            f"the flavor needs {key}={spec}, and the host reports {'nothing' if value is None else quoted(value)}"
+            for (key, spec), value in zip(unmet, values, strict=True)
+        )
 
 
 def _specs(request: Request) -> tuple[tuple[str, str], ...]:

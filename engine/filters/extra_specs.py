@@ -5,9 +5,10 @@ import numpy as np
 from shardsched.engine.columns import Mask
 from shardsched.engine.filters.extra_specs_ops import parse_spec
 from shardsched.engine.plugins.base import Filter
-from shardsched.engine.table.aggregate_metadata import metadata_values
+from shardsched.engine.table.aggregate_metadata import describe_metadata, metadata_values
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
+from shardsched.model.phrases import abbreviate
 from shardsched.model.request import Request
 
 # The filter checks the extra specs whose key has this prefix, or has no prefix.
@@ -32,7 +33,16 @@ class AggregateInstanceExtraSpecsFilter(Filter):
         for key, spec in _specs(request):
             if not (left & _matching_hosts(hosts, key, spec)).any():
                 return f"none has aggregate metadata {quoted(key)} that meets {quoted(spec)}"
-        return "none has aggregate metadata that meets all of the flavor's extra specs"
+        specs = abbreviate([f"{key}={spec}" for key, spec in _specs(request)])
+        return f"none has aggregate metadata that meets all of the flavor's extra specs {specs}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        metadata = hosts.nodes[row].metadata
+        return "; ".join(
+            f"its aggregates have {describe_metadata(metadata, key)}, and the flavor needs {key}={spec}"
+            for key, spec in _specs(request)
+            if not any(map(parse_spec(spec), metadata_values(metadata, key)))
+        )
 
 
 def _specs(request: Request) -> list[tuple[str, str]]:

@@ -50,9 +50,18 @@ class ImagePropertiesFilter(Filter):
         return mask
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        more = "".join(f" and sets {name}" for name in _EXTRA_PROPERTIES if name in request.image.properties)
-        required = ", ".join(sorted({min(names) for names in self._required(request)}))
-        return f"none supports an image that needs {required}{more}"
+        return f"none supports an image that needs {self._describe_needs(request)}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        node = hosts.nodes[row]
+        supported = f"supported_instances={node.attributes.get('supported_instances')}"
+        values = f"{supported}, hypervisor_version={hypervisor_version(node)} and {_address_bits(node)} address bits"
+        return f"the image needs {self._describe_needs(request)}, and the host reports {values}"
+
+    def _describe_needs(self, request: Request) -> str:
+        properties = request.image.properties
+        more = "".join(f" and sets {name}={properties[name]}" for name in _EXTRA_PROPERTIES if name in properties)
+        return ", ".join(sorted({min(names) for names in self._required(request)})) + more
 
     def _required(self, request: Request) -> frozenset[frozenset[str]]:
         """Return, for each property that the image has, the names that a host may use for its value."""

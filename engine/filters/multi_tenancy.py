@@ -2,8 +2,9 @@
 
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
-from shardsched.engine.table.aggregate_metadata import metadata_values
+from shardsched.engine.table.aggregate_metadata import describe_metadata, metadata_values
 from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted
 from shardsched.model.fleet import Metadata
 from shardsched.model.overrides import TenantKeyMatch
 from shardsched.model.request import Request
@@ -27,4 +28,12 @@ class AggregateMultiTenancyIsolation(Filter):
         return hosts.where_metadata((AggregateMultiTenancyIsolation, request.project, matches), accepts)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return "each is reserved for other projects"
+        return f"each has a {_KEY} that does not list {_name_project(request)}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        projects = describe_metadata(hosts.nodes[row].metadata, _KEY, is_prefix=True)
+        return f"its aggregates have {projects}, which does not list {_name_project(request)}"
+
+
+def _name_project(request: Request) -> str:
+    return f"the project {quoted(request.project)}" if request.project else "a request with no project"

@@ -4,6 +4,7 @@ from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.aggregate_metadata import smallest_number
 from shardsched.engine.table.host_table import HostTable
+from shardsched.model.phrases import plural
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
 
@@ -25,7 +26,13 @@ class NumInstancesFilter(Filter):
         return hosts.instances < self.instance_limit(hosts)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return f"each already holds its {_LIMIT.name}"
+        limits = self.instance_limit(hosts)[left]
+        amount = f"{limits.min():.0f}" + (f" to {limits.max():.0f}" if limits.max() > limits.min() else "")
+        return f"each already holds its {_LIMIT.name} of {amount}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        count, limit = int(hosts.instances[row]), self.instance_limit(hosts)[row]
+        return f"it holds {plural(count, 'instance')}, and its {_LIMIT.name} is {limit:.0f}"
 
 
 class AggregateNumInstancesFilter(NumInstancesFilter):

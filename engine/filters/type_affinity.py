@@ -2,7 +2,7 @@
 
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
-from shardsched.engine.table.aggregate_metadata import metadata_values
+from shardsched.engine.table.aggregate_metadata import describe_metadata, metadata_values
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
 from shardsched.model.request import Request
@@ -19,5 +19,12 @@ class AggregateTypeAffinityFilter(Filter):
         return hosts.where_metadata(key, lambda values: _KEY not in values or flavor in metadata_values(values, _KEY))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        flavor = f"the flavor {quoted(request.flavor.name)}" if request.flavor.name else "a request with no flavor"
-        return f"none has {_KEY} metadata that allows {flavor}"
+        return f"none has {_KEY} metadata that allows {_name_flavor(request)}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        flavors = describe_metadata(hosts.nodes[row].metadata, _KEY)
+        return f"its aggregates have {flavors}, which does not allow {_name_flavor(request)}"
+
+
+def _name_flavor(request: Request) -> str:
+    return f"the flavor {quoted(request.flavor.name)}" if request.flavor.name else "a request with no flavor"

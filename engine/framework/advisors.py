@@ -212,6 +212,9 @@ class _RejectionFilter(Filter):
         shown = "; ".join(f"{reason} ({count})" for reason, count in counts.most_common(_MAX_REASONS_SHOWN))
         return shown or super().reason(hosts, request, left)
 
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        return self._reasons[row] or super().reason_for_host(hosts, request, row)
+
 
 class _AdviceWeigher(Weigher):
     name = ""  # Each weigher is named by its advisor.

@@ -55,6 +55,10 @@ class UntriedDomains(Filter):
             untried_mask &= functools.reduce(np.logical_or, (codes != codes[row] for codes in columns))
         return untried_mask
 
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        domain = " and ".join(self._topology_keys)
+        return f"affinity needs all {len(request.instances)} instances in one {domain}, and they did not all fit there"
+
 
 def count_fitting(hosts: HostTable, available: Callable[[str], Vector], amounts: Mapping[str, int]) -> Vector:
     """Return how many times `amounts` fits into each node's `available` resources. Zero amounts give infinity."""

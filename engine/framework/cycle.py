@@ -1,7 +1,6 @@
 """The scheduling cycle: filter, weigh and select a host, once for each instance of a request."""
 
 import hashlib
-import math
 import random
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, pairwise
@@ -20,6 +19,7 @@ from shardsched.engine.framework.drivers import DriverRun
 from shardsched.engine.framework.filter_chain import FilterChain, Funnel
 from shardsched.engine.framework.host_advisor import HostAdvisor
 from shardsched.engine.framework.no_fit import NoFit
+from shardsched.engine.framework.node_trials import build_candidate, build_node_trials
 from shardsched.engine.framework.numa_fitter import NumaFitter
 from shardsched.engine.framework.pre_filters import run_pre_filters
 from shardsched.engine.framework.profile import Framework, applicable_plugins, call_plugin, plugin_name
@@ -31,7 +31,7 @@ from shardsched.engine.scoring.ranking import rng_for
 from shardsched.engine.scoring.scorer import ScoreBreakdown, ScoreCaches, Scorer
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.startup_time import StartupEstimator
-from shardsched.model.decision import Candidate, Refused, ShardTrial, Share
+from shardsched.model.decision import Refused, ShardTrial
 from shardsched.model.fleet import Node, Plan, ScoreDetails, Selection
 from shardsched.model.request import Request
 
@@ -115,30 +115,40 @@ class Engine:
     def withdraw(self, plan: Plan) -> None:
         self._undo(plan.request, plan.selections)
 
-    def explain(self, request: Request, advice: AdvisorResults | None = None) -> ShardTrial:
+    def explain(self, request: Request, advice: AdvisorResults | None = None, host: str | None = None) -> ShardTrial:
+        """Describe how the request would be decided. With `host`, also list every rule that this host's nodes fail."""
         extra = self._plugin_filters(request, advice)
         if extra.advisors and not request.overrides.is_fit_check:
             extra = extra._replace(advisors=extra.advisors._replace(asks_about_all=True))
         outcome, first_filters = self._search_domains(request, 0, extra)
-        if isinstance(outcome, _PartialSearch):
-            message = self._no_fit(request, outcome).to_refusal(request).message
-            return ShardTrial(self._shard, False, message, outcome.funnel.steps, profile=self.rules.profile)
-        self.withdraw(outcome)
-        shape = self._prepare_shape(request)
+        if isinstance(outcome, Plan):
+            self.withdraw(outcome)
+        shape, driver = self._prepare_shape(request), self.framework.driver
         filters = [*extra.filters, *self._request_filters(request), *first_filters]
         rng = rng_for(request, self.rules.random_seed, 0)
         advice_run = self._start_advice(request, shape, extra, rng)
-        funnel = shape.filters.funnel(request, [*filters, *(advice_run.filters() if advice_run else ())]).steps
-        message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
-        if driver := self.framework.driver:
-            message += f", and the driver {plugin_name(driver)} proposes {outcome.selections[0].node.host}"
-            return ShardTrial(self._shard, True, message, funnel, profile=self.rules.profile)
+        steps = [*filters, *(advice_run.filters() if advice_run else ())]
         breakdown = ScoreBreakdown()
-        best = []
-        for row in islice(self._rank(request, shape, filters, advice_run, None, rng, breakdown), _HOSTS_EXPLAINED):
-            shares = tuple(Share(*share) for share in breakdown.shares(row))
-            best.append(Candidate(self._hosts.nodes[row].host, math.fsum(part.share for part in shares), shares))
-        return ShardTrial(self._shard, True, message, funnel, tuple(best), breakdown.tied_count, self.rules.profile)
+        if isinstance(outcome, _PartialSearch):
+            message = self._no_fit(request, outcome).to_refusal(request).message
+            trial = ShardTrial(self._shard, False, message, outcome.funnel.steps, profile=self.rules.profile)
+        else:
+            funnel = shape.filters.funnel(request, steps).steps
+            message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
+            if driver:
+                message += f", and the driver {plugin_name(driver)} proposes {outcome.selections[0].node.host}"
+            ranking = () if driver else self._rank(request, shape, filters, advice_run, None, rng, breakdown)
+            rows = list(islice(ranking, None if host else _HOSTS_EXPLAINED))
+            best = tuple(build_candidate(self._hosts, breakdown, row) for row in rows[:_HOSTS_EXPLAINED])
+            trial = ShardTrial(self._shard, True, message, funnel, best, breakdown.tied_count, self.rules.profile)
+        if host:
+            rows = self._hosts.named([host]).nonzero()[0].tolist()
+            failed = shape.filters.failed_rules(request, steps, rows)
+            return replace(trial, nodes=tuple(build_node_trials(self._shard, self._hosts, rows, failed, breakdown)))
+        # The funnel of a later instance counted the earlier ones, which are no longer in the table.
+        if request.overrides.is_fit_check or (not trial.fits and outcome.selections):
+            return trial
+        return replace(trial, reasons=shape.filters.removal_reasons(request, steps))
 
     def eligible_nodes(self, request: Request) -> Mask:
         """Return the nodes that pass the filters which read only host attributes."""

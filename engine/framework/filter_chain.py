@@ -1,8 +1,8 @@
 """Runs the filters for one request shape. Requests have the same shape if they differ only in `id` and `instances`."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,9 +10,11 @@ from shardsched.engine.columns import Mask, Vector, read_only
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.decision import FunnelStep
+from shardsched.model.decision import FailedRule, FunnelStep
 from shardsched.model.errors import PluginFailed, quoted
 from shardsched.model.request import Request
+
+T = TypeVar("T")
 
 
 class Funnel(NamedTuple):
@@ -70,6 +72,30 @@ class FilterChain:
             left = after
         return Funnel(tuple(counts), "")
 
+    def removal_reasons(self, request: Request, extra: Sequence[Filter]) -> dict[str, str]:
+        """Say why each step removes the nodes that it does. A step that leaves none is described by the funnel."""
+        left = np.ones(len(self._hosts), bool)
+        reasons: dict[str, str] = {}
+        for step in (*self._steps, *extra):
+            if not (after := left & self._run(step, request)).any():
+                break
+            if (removed := left & ~after).any():
+                reason = self._call_reason(step, step.reason, request, removed)
+                reasons[step.name] = f"{reasons[step.name]}; {reason}" if step.name in reasons else reason
+            left = after
+        return reasons
+
+    def failed_rules(self, request: Request, extra: Sequence[Filter], rows: Sequence[int]) -> list[list[FailedRule]]:
+        """Return, for each of these nodes, every step that rejects it."""
+        failed: list[list[FailedRule]] = [[] for _ in rows]
+        for step in (*self._steps, *extra):
+            passed = self._run(step, request)
+            for row, rules in zip(rows, failed, strict=True):
+                # Consecutive steps with one name are one rule, as in a funnel, and the first has the basic cause.
+                if not passed[row] and not (rules and rules[-1].rule == step.name):
+                    rules.append(FailedRule(step.name, self._call_reason(step, step.reason_for_host, request, row)))
+        return failed
+
     def failing_filter(self, request: Request, extra: Sequence[Filter], nodes: Mask) -> str:
         """Return the name of the first step that rejects all of these nodes."""
         for step in (*self._steps, *extra):
@@ -118,8 +144,22 @@ class FilterChain:
 
     def _describe_failure(self, step: Filter, request: Request, left: Mask) -> str:
         count = np.count_nonzero(left)
+        reason = self._call_reason(step, step.reason, request, left)
+        if step.requires_certain_hosts:
+            reason += self._describe_required_host(step, request)
+        return f"{step.name} removed the last {'host' if count == 1 else f'{count} hosts'}: {reason}"
+
+    def _describe_required_host(self, step: Filter, request: Request) -> str:
+        """Say what is wrong with the first host that the step would pass, because that is what must be mended."""
+        rows = self._run(step, request).nonzero()[0][:1].tolist()
+        if not rows or not (rules := self.failed_rules(request, (), rows)[0]):
+            return ""
+        return f"; {self._hosts.nodes[rows[0]].host} fails {rules[0].rule}: {rules[0].reason}"
+
+    def _call_reason(
+        self, step: Filter, reason: Callable[[HostTable, Request, T], str], request: Request, nodes: T
+    ) -> str:
         try:
-            reason = step.reason(self._hosts, request, left)
+            return str(reason(self._hosts, request, nodes))
         except Exception as error:
             raise PluginFailed.from_error(step.name, error) from error
-        return f"{step.name} removed the last {'host' if count == 1 else f'{count} hosts'}: {reason}"

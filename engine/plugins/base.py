@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+import numpy as np
+
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.aggregate_metadata import smallest_number
 from shardsched.engine.table.host_table import HostTable
@@ -50,6 +52,8 @@ class Filter(Plugin):
     """True if free amounts and `instance_limit` fully determine the result, so that capacity can be calculated."""
     is_constraint: ClassVar[bool] = False
     """True if the filter always runs, so that listing it in `enabled_filters` changes nothing."""
+    requires_certain_hosts: ClassVar[bool] = False
+    """True if the filter passes only hosts that the request points to, so a refusal also says what removed those."""
 
     def reads_use_for(self, request: Request) -> bool:
         """Override this in a filter that reads usage only for some requests."""
@@ -60,8 +64,14 @@ class Filter(Plugin):
         raise NotImplementedError
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        """Say why no node passed. `left` marks the nodes that the earlier filters passed."""
+        """Say why the nodes in `left` fail. They passed the earlier filters."""
         return "none passes this filter"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        """Say why one node fails, with its own values, for `explain --host`."""
+        if type(self).reason is Filter.reason:
+            return "it does not pass this filter, which gives no reason"
+        return self.reason(hosts, request, np.arange(len(hosts)) == row)
 
     def instance_limit(self, hosts: HostTable) -> Vector | None:
         """Return the per-node instance limit that `passes` enforces. The commit rechecks the limit to prevent races."""

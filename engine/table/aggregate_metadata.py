@@ -5,6 +5,7 @@ import math
 from shardsched.engine.columns import Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Metadata
+from shardsched.model.phrases import abbreviate
 
 
 def metadata_values(metadata: Metadata, key: str) -> set[str]:
@@ -23,3 +24,10 @@ def smallest_number(hosts: HostTable, key: str, default: float, kind: type[float
         return min(numbers, default=default) if all(map(math.isfinite, numbers)) else default
 
     return hosts.by_metadata((smallest_number, key, default, kind), read)
+
+
+def describe_metadata(metadata: Metadata, key: str, *, is_prefix: bool = False) -> str:
+    """Format a host's values of a key, or of all keys that start with it, to follow "its aggregates have"."""
+    keys = sorted(name for name in metadata if name.startswith(key)) if is_prefix else [key]
+    pairs = [f"{name}={value}" for name in keys for value in sorted(metadata.get(name, ()))]
+    return abbreviate(pairs) or f"no {key}"

@@ -51,7 +51,7 @@ def _count(scheduler: DryRunScheduler, sandbox: Sandbox, template: Request) -> C
     size, by_shard = len(template.instances), Counter[str]()
 
     def result(stopped: dict[str, int], message: str) -> Capacity:
-        fits, message = by_shard.total(), GENERATED_NAME.sub("the next", message)
+        fits, message = by_shard.total(), GENERATED_NAME.sub("one more instance", message)
         limited_by = next(iter(stopped), None)
         return Capacity(template.instances[0], fits, fits * size, dict(+by_shard), limited_by, stopped, message)
 

@@ -36,11 +36,13 @@ class Dispatcher:
     def submit(self, batch: ShardBatch) -> None:
         self.queue_for(batch.shard).submit(batch)
 
-    def explain(self, shard: str, request: Request, deadline: float) -> ShardTrial | Failed:
+    def explain(self, shard: str, request: Request, deadline: float, host: str | None = None) -> ShardTrial | Failed:
         queue = self.queue_for(shard)
         try:
             with queue.admit_one():
-                return queue.query(lambda worker, timeout: self.workers.explain(worker, request, timeout), deadline)
+                return queue.query(
+                    lambda worker, timeout: self.workers.explain(worker, request, timeout, host), deadline
+                )
         except Overloaded as error:
             return Failed.of(error, shard)
 

@@ -21,7 +21,9 @@ class WorkerClient(Protocol):
     def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> BatchResponse:
         """Wait until one of the jobs ends, or until the timeout. Return the state of every job."""
 
-    def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed: ...
+    def explain(
+        self, worker: LiveWorker, request: Request, timeout: float, host: str | None = None
+    ) -> ShardTrial | Failed: ...
 
     def propose(self, worker: LiveWorker, message: ProposeRequest, timeout: float) -> ProposeResponse: ...
 

@@ -301,6 +301,31 @@ def evacuate(expected, server, held_by=lambda server: {server.node: LARGE}):
     expected.check_active(evacuated, also={server.id: held_by(evacuated)})
 
 
+def the_history_names_each_operation(ours, server):
+    def read_accounts():
+        return ours.rows("why", server.id)
+
+    accounts = eventually(read_accounts, lambda found: found[-1]["operation"] == "evacuate")
+    first, second = server.host, (SSD_HOSTS - {server.host}).pop()
+    assert [(each["operation"], each["source_host"]) for each in accounts[:5]] == [
+        ("resize", first),
+        ("migrate", second),
+        ("live-migrate", second),
+        ("rebuild", first),
+        ("unshelve", None),
+    ]
+    assert accounts[-1]["source_host"] in SSD_HOSTS
+    assert f"Source   {first}\n" in ours.run("why", accounts[0]["request_id"]).stdout
+    assert f"for {accounts[0]['name']} ({server.id})" in ours.run("why", server.id).stdout
+
+    refused = ours.rows("history", "--refused")
+    assert {(each["operation"], each["project"]) for each in refused} == {("boot", PROJECT)}
+    log = ours.log.read_text()
+    for each in refused:
+        lines = [line for line in log.splitlines() if " INFO " in line and each["request_id"] in line]
+        assert sum("removed the last" in line for line in lines) == 1, lines
+
+
 @pytest.fixture
 def ours(cloud):
     scheduler = Shardsched(cloud, settings=SETTINGS)
@@ -333,6 +358,7 @@ def test_servers_go_through_their_whole_life_cycle(expected, ours):
         groups(expected)
         a_stray_keeps_its_shard_until_it_is_resized(expected, stray)
         evacuate(expected, rebuild_and_shelve(expected, moves(expected, old_timer)))
+        the_history_names_each_operation(ours, old_timer)
         assert ours.run("audit").returncode == 0
 
         cut_over_under_load(expected, ours, stock)

@@ -310,10 +310,11 @@ class TestRunning:
             ("crash", "its process ended"),
         ],
     )
-    def test_a_class_that_fails_fails_its_own_request_by_name(self, seeded, scheduler, fault, cause):
+    def test_a_class_that_fails_fails_its_own_request_and_only_the_log_names_it(self, seeded, scheduler, fault, cause):
         spec = spec_for("few", fault=fault)
-        with pytest.raises(exception.NoValidHost, match="plugin FaultyFilter failed"):
+        with pytest.raises(exception.NoValidHost, match="The scheduler could not complete the request") as raised:
             seeded.client.select(spec)
+        assert "FaultyFilter" not in str(raised.value)
         assert seeded.fleet.placement.allocations(spec.instance_uuid) == {}
         assert f"the plugin FaultyFilter failed: {cause}" in scheduler.log.read_text()
         assert host_for(seeded, spec_for("few")) == "few0"

@@ -77,6 +77,7 @@ def test_every_method_speaks_plain_json(call):
     assert invalid == {"status": "error", "error": "invalid_request"}
     assert placed["status"] == "placed"
     assert call("explain", request=request("m"))["fits"] is True
+    assert call("explain_host", request=request("m", exclude=["b"]), host="b")["nodes"][0]["failed_rules"] != []
     assert call("adopt", requests=[request("n", host="b")])[0]["status"] == "placed"
 
     first = call("allocations", limit=2)

@@ -37,7 +37,7 @@ API: Final = SourceSchema(
     ("b30f573d3377", "cdeec0c85668"),
     {
         "cell_mappings": "id uuid name disabled database_connection",
-        "host_mappings": "host",
+        "host_mappings": "id host",
         "instance_mappings": "instance_uuid cell_id project_id",
         "build_requests": "instance_uuid",
         "aggregates": "id uuid name",

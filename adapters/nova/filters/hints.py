@@ -9,11 +9,13 @@ import numpy as np
 
 from shardsched.engine import Filter, HostTable, Mask
 from shardsched.model.fleet import Node
+from shardsched.model.phrases import abbreviate
 from shardsched.model.request import Request
 
 
 class SameHostFilter(Filter):
     reads_use = False
+    requires_certain_hosts = True
 
     def applies(self, request: Request) -> bool:
         return "same_host" in request.overrides.plugin_data
@@ -22,7 +24,7 @@ class SameHostFilter(Filter):
         return hosts.named(request.overrides.plugin_data["same_host"])
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return "none has an instance that the hint same_host names"
+        return _describe_hint(request, "same_host")
 
 
 class DifferentHostFilter(Filter):
@@ -35,7 +37,7 @@ class DifferentHostFilter(Filter):
         return ~hosts.named(request.overrides.plugin_data["different_host"])
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return "each has an instance that the hint different_host names"
+        return _describe_hint(request, "different_host")
 
 
 class SimpleCIDRAffinityFilter(Filter):
@@ -60,6 +62,16 @@ class SimpleCIDRAffinityFilter(Filter):
         if (network := _network(request)) is None:
             return "the hints build_near_host_ip and cidr are not a valid network"
         return f"none has an address in {network}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        if (network := _network(request)) is None:
+            return super().reason_for_host(hosts, request, row)
+        return f"its address {_address(hosts.nodes[row])} is not in {network}"
+
+
+def _describe_hint(request: Request, hint: str) -> str:
+    hosts = abbreviate(sorted(set(request.overrides.plugin_data[hint]))) or "no host"
+    return f"the instances that the hint {hint} names are on {hosts}"
 
 
 def _network(request: Request) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:

@@ -2,8 +2,10 @@
 
 from shardsched.engine import Filter, HostTable, Mask
 from shardsched.engine.plugins.base import IMAGE_FILTER_WAIVERS
-from shardsched.engine.table.aggregate_metadata import metadata_values
+from shardsched.engine.table.aggregate_metadata import describe_metadata, metadata_values
+from shardsched.model.errors import quoted
 from shardsched.model.fleet import Metadata
+from shardsched.model.phrases import abbreviate
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
 
@@ -39,7 +41,20 @@ class AggregateImagePropertiesIsolation(Filter):
         return hosts.where_metadata((AggregateImagePropertiesIsolation, properties), accepts)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return "each is reserved for images with other properties"
+        metadata = [hosts.nodes[row].metadata for row in left.nonzero()[0].tolist()]
+        properties = sorted({f"{key}={value}" for each in metadata for key, value in self._conflicts(each, request)})
+        return f"each has aggregate metadata that does not allow the image's {abbreviate(properties)}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        metadata = hosts.nodes[row].metadata
+        return "; ".join(
+            f"its aggregates have {describe_metadata(metadata, key)}, and the image has {quoted(value)}"
+            for key, value in self._conflicts(metadata, request)
+        )
+
+    def _conflicts(self, metadata: Metadata, request: Request) -> list[tuple[str, str]]:
+        listed = ((key, value) for key, value in self._image_properties(request) if key in metadata)
+        return [(key, value) for key, value in listed if value not in metadata_values(metadata, key)]
 
     def _image_properties(self, request: Request) -> tuple[tuple[str, str], ...]:
         namespace = self.settings[_NAMESPACE.name]
@@ -61,11 +76,15 @@ class IsolatedHostsFilter(Filter):
         return isolated if self._is_isolated(request) else ~isolated
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        image = f"the image {quoted(_image_of(request))}"
         if self._is_isolated(request):
-            return "the image is isolated, and none is an isolated host"
-        return "each is reserved for isolated images"
+            return f"{image} is in {_IMAGES.name}, so it runs only on the {_HOSTS.name}"
+        return f"{image} is not in {_IMAGES.name}, so it may not run on the {_HOSTS.name}"
 
     def _is_isolated(self, request: Request) -> bool:
-        # Only a request from Nova has an image id, so other requests are matched by the image's name.
-        image = request.overrides.image.id if request.overrides.image else request.image.name
-        return image in self.settings[_IMAGES.name]
+        return _image_of(request) in self.settings[_IMAGES.name]
+
+
+def _image_of(request: Request) -> str | None:
+    # Only a request from Nova has an image id, so other requests are matched by the image's name.
+    return request.overrides.image.id if request.overrides.image else request.image.name

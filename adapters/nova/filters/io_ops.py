@@ -1,5 +1,7 @@
 """Filters that limit how many builds, moves and snapshots a host has in progress."""
 
+import numpy as np
+
 from shardsched.engine import Filter, HostTable, Mask, Vector
 from shardsched.engine.table.aggregate_metadata import smallest_number
 from shardsched.model.plugins import Option, Rules
@@ -24,7 +26,12 @@ class IoOpsFilter(Filter):
         return hosts.gauge("num_io_ops") < self._limit(hosts)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return f"each has reached {_LIMIT.name}"
+        fewest = hosts.gauge("num_io_ops")[left].min()
+        return f"each has reached its {_LIMIT.name}, with at least {fewest:.0f} builds, moves or snapshots in progress"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        count, limit = hosts.gauge("num_io_ops")[row], np.broadcast_to(self._limit(hosts), len(hosts))[row]
+        return f"it has {count:.0f} builds, moves or snapshots in progress, and its {_LIMIT.name} is {limit:.0f}"
 
     def _limit(self, hosts: HostTable) -> float | Vector:
         return float(self.settings[_LIMIT.name])

@@ -26,3 +26,7 @@ class MetricsFilter(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return f"none reports all of the metrics {', '.join(self._names)}"
+
+    def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
+        missing = [name for name in self._names if math.isnan(hosts.gauge(METRIC + name, math.nan)[row])]
+        return f"it does not report {', '.join(missing)}"

@@ -18,6 +18,7 @@ from shardsched.db.documents import NodeAttributes, encode
 from shardsched.db.mirror.claims import ObservedInstance
 from shardsched.db.mirror.nodes import NodeRecord, StoredNode
 from shardsched.engine.table.images import IN_USE
+from shardsched.model import host_states
 from shardsched.model.numa.assignment import summed
 from shardsched.model.numa.guest import HostNumaReport
 
@@ -50,6 +51,10 @@ class CloudState:
         self._live_cells = live_cells
         # The API database is read last, because an instance joins its group before other databases list it.
         self.api.refresh(self.dirty, scope)
+        # No decision depends on the host mappings, so a refusal that waits for a quick pass does not wait for them.
+        if not (scope.is_quick and self.api.has_host_mappings):
+            for host in self.api.refresh_host_mappings():
+                self.dirty.nodes.update(*(cell.nodes_by_host.get(host, ()) for _, cell in self._live_cells))
         if not scope.is_quick:
             self.release.refresh(self.oldest_compute_version)
 
@@ -100,8 +105,9 @@ class CloudState:
             attributes = node_attributes.build_attributes(
                 fields, member_of=member_of, cell_uuid=mapping.uuid, cell_disabled=mapping.disabled, service=state
             )
-            is_up = bool(service.up and not service.disabled and not service.forced_down)
-            enabled = is_up and uuid not in cell.malformed_nodes
+            if states := self._states_of(cell, uuid, service):
+                attributes[host_states.STATES_KEY] = states
+            enabled = set(states) <= {host_states.UNMAPPED}
             resources = encode(root.resources if root else {})
             labels, taints = self._labels_by_host.get(row.host, ({}, ()))
             document = encode(NodeAttributes(root.traits if root else frozenset(), labels, attributes, taints))
@@ -158,6 +164,16 @@ class CloudState:
         self.release.close()
         for cell in self._cells.values():
             cell.close()
+
+    def _states_of(self, cell: CellCache, uuid: str, service: Any) -> list[str]:
+        conditions = {
+            host_states.DISABLED: service.disabled,
+            host_states.FORCED_DOWN: service.forced_down,
+            host_states.DOWN: not service.up and not service.forced_down,
+            host_states.MALFORMED: uuid in cell.malformed_nodes,
+            host_states.UNMAPPED: not self.api.is_mapped(service.host),
+        }
+        return [state for state, applies in conditions.items() if applies]
 
     def _find_node_rows(self, uuid: str) -> Iterator[tuple[CellMonitor, CellCache, Any]]:
         for monitor, cell in self._live_cells:

@@ -137,6 +137,10 @@ class RequestSpec(msgspec.Struct, frozen=True):
     # The whole spec as JSON, for out-of-tree classes. An unset field is left out of the JSON that is hashed.
     original: str | msgspec.UnsetType = msgspec.UNSET
 
+    @property
+    def is_rebuild(self) -> bool:
+        return self.scheduler_hints.get("_nova_check_type") == ("rebuild",)
+
 
 def read_spec(spec_obj: object) -> RequestSpec:
     """Parse a RequestSpec from an RPC call or from the `request_specs` table. Raises Refusal."""

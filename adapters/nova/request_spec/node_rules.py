@@ -4,9 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from shardsched.adapters.nova.request_spec.resources import MemberOf
 from shardsched.model.overrides import NodeRule
-
-_IN_FORBIDDEN_AGGREGATE = "each is in an aggregate that the request may not use"
-_NOT_IN_REQUIRED_AGGREGATE = "none is in an aggregate that the request must use"
+from shardsched.model.phrases import abbreviate
 
 
 def build(
@@ -17,23 +15,33 @@ def build(
     member_of: Sequence[MemberOf],
 ) -> Iterator[NodeRule]:
     if node_names:
-        yield NodeRule("host", "name", tuple(node_names), "none is the requested node")
+        yield NodeRule("host", "name", tuple(node_names), f"none is the requested node {abbreviate(node_names)}")
     # A request that is bound to a cell stays there even if the cell is disabled.
     if cell:
-        yield NodeRule("cell", "cell", (cell,), "none is in the instance's cell", limits_spread_domains=True)
+        yield NodeRule("cell", "cell", (cell,), f"none is in the instance's cell, {cell}", limits_spread_domains=True)
     else:
         yield NodeRule("cell", "cell_status", ("enabled",), "each is in a disabled cell", limits_spread_domains=True)
     if dead_cells:
-        reason = "each is in a cell whose database does not answer, so its state is unknown"
+        reason = f"each is in a cell whose database does not answer ({abbreviate(dead_cells)}); see `shardsched status`"
         yield NodeRule("cell database", "cell", tuple(dead_cells), reason, negate=True, blocks_new_only=True)
     if ignore_hosts:
-        hosts, reason = tuple(host.lower() for host in ignore_hosts), "the request excludes them all"
+        hosts, reason = tuple(host.lower() for host in ignore_hosts), _describe_ignored(ignore_hosts)
         yield NodeRule("exclude", "lowercase_host", hosts, reason, negate=True, blocks_new_only=True)
-    for step, aggregates, is_forbidden in member_of:
-        reason = _IN_FORBIDDEN_AGGREGATE if is_forbidden else _NOT_IN_REQUIRED_AGGREGATE
+    for step, aggregates, is_forbidden, description in member_of:
+        kind = "forbids" if is_forbidden else "requires"
+        where = description or f"an aggregate that the request {kind} ({abbreviate(aggregates)})"
+        reason = f"{'each' if is_forbidden else 'none'} is in {where}"
         yield NodeRule(step, "aggregate", aggregates, reason, negate=is_forbidden, limits_spread_domains=True)
 
 
+def _describe_ignored(hosts: Sequence[str]) -> str:
+    """Nova lists a move's source first, and then each host that has failed the checks for a live migration."""
+    source, *tried = hosts
+    if not tried:
+        return f"the server is leaving {source}"
+    return f"the server is leaving {source}, and Nova has already tried {abbreviate(tried)}; see nova-conductor's log"
+
+
 def exclude_rejected(node_uuids: Iterable[str]) -> NodeRule:
-    reason = "each has been tried, and could not be claimed"
+    reason = "each has been tried, and was then full in Placement or out of service"
     return NodeRule("claim", "uuid", tuple(sorted(node_uuids)), reason, negate=True, blocks_new_only=True)

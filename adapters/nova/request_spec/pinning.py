@@ -47,15 +47,40 @@ def topology_of(spec: RequestSpec) -> NumaTopology:
         count, pages = int(specs.get("hw:numa_nodes", 1)), _page_size(specs.get("hw:mem_page_size"))
         if not 0 < count <= flavor.vcpus:
             raise ValueError(f"{count} nodes cannot share {flavor.vcpus} vCPUs")
-        for number in range(count):
-            share, cpu_list = flavor.vcpus // count, specs.get(f"hw:numa_cpus.{number}")
-            cpus = _parse_mask(spec, cpu_list) if cpu_list else ((1 << share) - 1) << share * number
-            memory = int(specs.get(f"hw:numa_mem.{number}", flavor.memory_mb // count))
+        is_listed = "hw:numa_cpus.0" in specs or "hw:numa_mem.0" in specs
+        for cpus, memory in _listed_cells(spec, count) if is_listed else _equal_cells(spec, count):
             sets = numbers_in(cpus & ~dedicated), numbers_in(cpus & dedicated)
             cells.append(NumaCell(memory, *sets, pages, policy, thread_policy(spec)))
     except ValueError as error:
-        raise Refusal(f"the flavor's NUMA extra specs are malformed: {error}") from None
+        raise Refusal(f"the flavor's NUMA extra specs are malformed, so nova-api would reject it: {error}") from None
     return NumaTopology(tuple(cells), specs.get("hw:emulator_threads_policy"))
+
+
+def _equal_cells(spec: RequestSpec, count: int) -> list[tuple[int, int]]:
+    """Return each cell's mask of vCPUs and its memory. Raises ValueError."""
+    vcpus, memory = spec.flavor.vcpus, spec.flavor.memory_mb
+    if vcpus % count or memory % count:
+        raise ValueError(
+            f"{vcpus} vCPUs and {memory} MB cannot be split evenly over hw:numa_nodes={count}; "
+            "set hw:numa_cpus.N and hw:numa_mem.N for each node"
+        )
+    share = vcpus // count
+    return [(((1 << share) - 1) << share * number, memory // count) for number in range(count)]
+
+
+def _listed_cells(spec: RequestSpec, count: int) -> list[tuple[int, int]]:
+    """Return each cell's mask of vCPUs and its memory, as the extra specs list them. Raises ValueError."""
+    specs, flavor = spec.flavor.extra_specs, spec.flavor
+    for key in ("hw:numa_cpus", "hw:numa_mem"):
+        if f"{key}.{count}" in specs or any(f"{key}.{number}" not in specs for number in range(count)):
+            raise ValueError(f"hw:numa_nodes={count} needs {key}.N for exactly the nodes 0 to {count - 1}")
+    masks = [_parse_mask(spec, specs[f"hw:numa_cpus.{number}"]) for number in range(count)]
+    memory = [int(specs[f"hw:numa_mem.{number}"]) for number in range(count)]
+    if sorted(cpu for mask in masks for cpu in numbers_in(mask)) != list(range(flavor.vcpus)):
+        raise ValueError(f"hw:numa_cpus.N must list each of the vCPUs 0 to {flavor.vcpus - 1} once")
+    if sum(memory) != flavor.memory_mb:
+        raise ValueError(f"hw:numa_mem.N adds up to {sum(memory)} MB, and the flavor has {flavor.memory_mb} MB")
+    return list(zip(masks, memory, strict=True))
 
 
 def _dedicated_mask(spec: RequestSpec) -> int:

@@ -14,7 +14,9 @@ from shardsched.adapters.nova.request_spec.features import get_feature, is_featu
 from shardsched.adapters.nova.request_spec.resources import MemberOf, ResourceRequest
 from shardsched.adapters.nova.request_spec.routed_networks import segment_aggregates
 from shardsched.conf.settings import NovaRequestSettings
+from shardsched.model.errors import quoted
 from shardsched.model.inventory import ZONE_KEY
+from shardsched.model.phrases import abbreviate
 
 _STANDARD_TRAITS = frozenset(os_traits.get_traits())
 _IMAGE_TRAITS = {
@@ -46,7 +48,8 @@ def apply_prefilters(request: ResourceRequest, context: PrefilterContext) -> Non
     if settings.query_placement_for_routed_network_aggregates:
         for network in spec.requested_networks.objects:
             if uuids := segment_aggregates(network, networks):
-                request.member_of.append(MemberOf("routed network", uuids))
+                subject = f"port {network.port_id}" if network.port_id else f"network {network.network_id}"
+                request.member_of.append(MemberOf("routed network", uuids, description=f"a segment of the {subject}"))
     if _has_remote_managed_port(spec):
         request.root_required.add("COMPUTE_REMOTE_MANAGED_PORTS")
     request.root_required.update(filter(None, _feature_traits(spec, cloud.release)))
@@ -63,17 +66,24 @@ def _aggregate_rules(context: PrefilterContext, traits: set[str]) -> Iterator[Me
     if settings.limit_tenants_to_placement_aggregate:
         project = (spec.project_id or "").lower()
         if uuids := tuple(uuid for uuid, metadata in aggregates if _lists_project(metadata, project)):
-            yield MemberOf("tenant", uuids)
+            description = f"an aggregate whose filter_tenant_id is the project {quoted(spec.project_id)}"
+            yield MemberOf("tenant", uuids, description=description)
         elif settings.placement_aggregate_required_for_tenants:
-            reason = "the project has no aggregate, and placement_aggregate_required_for_tenants is set"
+            reason = (
+                f"no aggregate has the project {quoted(spec.project_id)} as its filter_tenant_id, "
+                "which [scheduler] placement_aggregate_required_for_tenants requires"
+            )
             raise Refusal(reason, "no suitable host is open to this project")
     zone = (spec.availability_zone or "").lower()
     if zone and (uuids := tuple(uuid for uuid, metadata in aggregates if metadata.get(ZONE_KEY, "").lower() == zone)):
-        yield MemberOf("zone", uuids)
+        yield MemberOf("zone", uuids, description=f"the zone {quoted(spec.availability_zone)}")
     if settings.enable_isolated_aggregate_filtering:
         requested = {f"trait:{trait}".lower() for trait in traits}
-        if uuids := tuple(uuid for uuid, metadata in aggregates if _requires_other_trait(metadata, requested)):
-            yield MemberOf("isolated aggregates", uuids, is_forbidden=True)
+        missing = {uuid: others for uuid, metadata in aggregates if (others := _other_traits(metadata, requested))}
+        if missing:
+            names = abbreviate(sorted(set[str]().union(*missing.values())))
+            description = f"an aggregate that requires a trait that the request does not, among {names}"
+            yield MemberOf("isolated aggregates", tuple(missing), is_forbidden=True, description=description)
 
 
 def _lists_project(metadata: Mapping[str, str], project: str) -> bool:
@@ -81,9 +91,10 @@ def _lists_project(metadata: Mapping[str, str], project: str) -> bool:
     return any(key.startswith("filter_tenant_id") and text.lower() == project for key, text in metadata.items())
 
 
-def _requires_other_trait(metadata: Mapping[str, str], requested: set[str]) -> bool:
+def _other_traits(metadata: Mapping[str, str], requested: set[str]) -> set[str]:
+    """Return the traits that an aggregate requires and the request does not."""
     required = (key.lower() for key, text in metadata.items() if text.lower() == "required")
-    return any(key.startswith("trait:") and key not in requested for key in required)
+    return {key.removeprefix("trait:").upper() for key in required if key.startswith("trait:") and key not in requested}
 
 
 def _image_and_device_traits(spec: RequestSpec, settings: NovaRequestSettings) -> Iterator[str]:

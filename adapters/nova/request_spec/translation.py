@@ -78,7 +78,7 @@ def translate(
     runtime_classes: RuntimeClasses | None = None,
 ) -> Translation:
     """Translate a spec. Raises Refusal. The result depends on `cloud`, so translate again after a sync pass."""
-    rebuild = spec.scheduler_hints.get(_CHECK_HINT) == ("rebuild",)
+    rebuild = spec.is_rebuild
     overview = cloud.overview()
     if rebuild:
         as_boot = build_resource_request(spec, overview.release, rebuild=True)

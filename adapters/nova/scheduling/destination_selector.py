@@ -8,6 +8,7 @@ from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.scheduling import tenant_messages
+from shardsched.adapters.nova.scheduling.operations import UNKNOWN_MOVE, infer_operation
 from shardsched.adapters.nova.scheduling.refresh import needs_only_quick_pass
 from shardsched.adapters.nova.scheduling.selections import NodeSelection, NodeSelections, NumaLimits
 from shardsched.concurrency.coalescer import Coalescer
@@ -17,8 +18,9 @@ from shardsched.constraints.registry import dependencies_of
 from shardsched.db.claims.holds import Hold, Holds, NodeRef
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
+from shardsched.model.history import Operation
 from shardsched.model.numa.guest import Guest
-from shardsched.model.request import Request
+from shardsched.model.request import Flavor, Request
 
 _TRANSIENT_ERRORS = (ErrorCode.SHARD_UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.UNREACHABLE)
 _FIRST_PAUSE_SECONDS = 0.02
@@ -49,6 +51,8 @@ class NodesUnusable(Exception):
 
 
 class TrackedCall(Protocol):
+    operation: Operation
+
     @property
     def refusals(self) -> Sequence[Refused | Failed]: ...
 
@@ -65,13 +69,16 @@ class TrackedCall(Protocol):
 class SchedulingRouter(Protocol):
     settings: RouterSettings
 
-    def track(self, placeholder: Request) -> TrackedCall: ...
+    def track(self, placeholder: Request, operation: Operation) -> TrackedCall: ...
 
 
 class ClaimBackend(Protocol):
     """The system of record for claims, which is either Placement or the ledger (shardsched's database)."""
 
     def translate(self, call: SelectCall) -> Translation: ...
+
+    def identify_move(self, call: SelectCall, request: Request, move: Operation) -> Operation:
+        """Return the kind of move that the call is for, as far as it can be told. This never raises SchedulerError."""
 
     def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
         """Wait until the ledger has all changes made before this call. Return a note about unreachable cells, or ''."""
@@ -133,7 +140,9 @@ class DestinationSelector:
 
     def _track(self, call: SelectCall) -> TrackedCall:
         instances = tuple(call.instances or filter(None, [call.spec.instance_uuid]))
-        return self._router.track(Request(instances, {}, call.request_id, project=call.project))
+        flavor, zone = Flavor(call.spec.flavor.name), call.spec.availability_zone or None
+        placeholder = Request(instances, {}, call.request_id, flavor, project=call.project, zone=zone)
+        return self._router.track(placeholder, infer_operation(call.spec, wants_alternates=call.wants_alternates))
 
     def _select_with_retries(self, call: SelectCall, tracked: TrackedCall) -> NodeSelections:
         rejected: set[str] = set()
@@ -156,6 +165,7 @@ class DestinationSelector:
                     raise
                 continue
             if not isinstance(outcome, _AnyRefusal):
+                self._identify_move(call, tracked)
                 return outcome
             is_quick = isinstance(outcome, Refused) and needs_only_quick_pass(
                 tracked.request, [outcome, *tracked.refusals]
@@ -164,10 +174,16 @@ class DestinationSelector:
             # A rejected node may still have capacity for fewer instances, so refresh the ledger and try it again.
             is_final = is_fresh and (not rejected or refreshes >= _MAX_REFRESHES)
             if is_final or isinstance(outcome, Unsupported):
+                if isinstance(outcome, Refused):
+                    self._identify_move(call, tracked)
                 raise NoHost(outcome, self._describe_for_tenant(call, outcome, tracked), note)
             refreshes, has_had_full_pass = refreshes + 1, has_had_full_pass or not is_quick
             note = self._backend.wait_for_sync(call.deadline, is_quick=is_quick)
             rejected.clear()
+
+    def _identify_move(self, call: SelectCall, tracked: TrackedCall) -> None:
+        if tracked.operation.name == UNKNOWN_MOVE and self._router.settings.history_size:
+            tracked.operation = self._backend.identify_move(call, tracked.request, tracked.operation)
 
     def _attempt(self, call: SelectCall, rejected: set[str], tracked: TrackedCall) -> NodeSelections | _AnyRefusal:
         try:
@@ -209,7 +225,7 @@ class DestinationSelector:
         if not isinstance(refusal, Refused):
             return tenant_messages.describe_error(refusal, in_detail=False)
         if not self._router.settings.detailed_faults:
-            return tenant_messages.describe_refusal(refusal)
+            return tenant_messages.describe_refusal(refusal, tracked.request.resources)
         group, group_shards = call.spec.instance_group, set()
         if group and "affinity" in (group.policy, *group.policies) and refusal.funnel[-1].step == "group":
             group_shards = {node.shard for node in self._holds.nodes(hosts=list(group.hosts))}

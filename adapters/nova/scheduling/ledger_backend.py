@@ -13,6 +13,8 @@ from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaRequestSettings
 from shardsched.db.claims.holds import Hold
 from shardsched.db.ledger import Ledger
+from shardsched.model.history import Operation
+from shardsched.model.request import Request
 
 
 class LedgerBackend:
@@ -36,6 +38,10 @@ class LedgerBackend:
         if translation.overrides.provider_queries:
             raise Unsupported("the request has groups of resources, which need Placement and therefore Nova mode")
         return translation
+
+    def identify_move(self, call: SelectCall, request: Request, move: Operation) -> Operation:
+        """Return the move as it is, because only Nova's databases show which kind it is."""
+        return move
 
     def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
         return ""

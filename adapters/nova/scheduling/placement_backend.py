@@ -14,6 +14,7 @@ from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacit
 from shardsched.adapters.nova.request_spec.provider_queries import AllocationRequest
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.scheduling.destination_selector import NodesUnusable, SelectCall
+from shardsched.adapters.nova.scheduling.operations import identify_move
 from shardsched.adapters.nova.scheduling.selections import NodeSelection
 from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.concurrency.coalescer import Coalescer
@@ -21,7 +22,7 @@ from shardsched.db.claims.holds import Hold
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror.state import StaleMirror
 from shardsched.model.errors import SchedulerError
-from shardsched.model.history import ids_of
+from shardsched.model.history import Operation, ids_of
 from shardsched.model.inventory import ZONE_KEY
 from shardsched.model.isolation import isolated_shards
 from shardsched.model.overrides import Waiver
@@ -61,6 +62,13 @@ class PlacementBackend:
                     raise
             self._synced_aggregate_changes = max(changes, self._synced_aggregate_changes)
         return self._translator.translate(call.spec, call.instances, call.request_id)
+
+    def identify_move(self, call: SelectCall, request: Request, move: Operation) -> Operation:
+        try:
+            return identify_move(self._ledger, request, move.source_host, wants_alternates=call.wants_alternates)
+        except SchedulerError:
+            # The history must not make a call fail.
+            return move
 
     def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
         dead = len(self._ledger.mirror.wait_for_pass(deadline, is_quick=is_quick).dead_cells)

@@ -1,6 +1,6 @@
 """Builds the message that Nova shows to a tenant as a server's fault. It names no host and no other tenant.
 
-By default it gives only the cause. With `[router] detailed_faults`, it also has host counts, shards and errors.
+By default it gives only the cause. With `[router] detailed_faults`, it adds host counts, shards, plugins and errors.
 """
 
 import re
@@ -13,8 +13,6 @@ from shardsched.model.errors import ErrorCode, SchedulerError
 
 # Everything from a database's address onwards is the driver's text, which may name servers and accounts.
 _ADDRESS = re.compile(r"[ (]*\b\w+://.*|\(/.*| /.*", re.DOTALL)
-_RESOURCE_CLASS = re.compile(r"[A-Z0-9_]+")
-_FAILED_PLUGIN = re.compile(r"the plugin ([\w.]+) failed")
 _NO_HOST: Final = "No host is available for this server."
 # Each cause lists the steps of a funnel that can remove the last hosts for that cause.
 _CAUSES: Final = {
@@ -39,15 +37,13 @@ _CAUSES: Final = {
 _CAUSE_BY_STEP: Final = {step: cause for cause, steps in _CAUSES.items() for step in steps.split()}
 
 
-def describe_refusal(refused: Refused) -> str:
+def describe_refusal(refused: Refused, resource_classes: Collection[str]) -> str:
     """Describe a refusal by the step that removed the last hosts. The filters' messages may reveal host data."""
     step = refused.funnel[-1].step if refused.funnel[1:] else "shard"
     if step in _CAUSE_BY_STEP:
         return _CAUSE_BY_STEP[step]
-    if _RESOURCE_CLASS.fullmatch(step):
-        return f"No suitable host has enough free {step}."
-    # Only its name says what an operator's own filter is for.
-    return f"No suitable host passed {step}." if step[:1].isupper() else _NO_HOST
+    # Any other step is an operator's own plugin, whose name is not for tenants to see.
+    return f"No suitable host has enough free {step}." if step in resource_classes else _NO_HOST
 
 
 def describe_refusal_in_detail(refused: Refused, group_shards: Collection[str], shards_tried: int) -> str:
@@ -72,8 +68,6 @@ def describe_error(error: Exception, *, in_detail: bool) -> str:
         return _as_sentence(error.tenant_message)
     if in_detail:
         return f"The scheduler failed with {type(error).__name__}; see its log."
-    if plugin := _FAILED_PLUGIN.match(str(error)):
-        return f"The scheduler's plugin {plugin[1]} failed."
     if getattr(error, "code", None) is ErrorCode.UNREACHABLE:
         return "The scheduler is temporarily unavailable. Try again later."
     return "The scheduler could not complete the request."

@@ -46,6 +46,7 @@ CALLS = {
     "schedule": {"request": RICH},
     "schedule_many": {"requests": [RICH]},
     "explain": {"request": RICH},
+    "explain_host": {"request": request("a"), "host": "h"},
     "submit": {"requests": [RICH | {"gang": {"name": "j", "size": 1}}]},
     "adopt": {"requests": [request("a", host="h", vcpu=2, cpu_pools=[pool(2, cpuset="1,9")])]},
     "report": {"inventory": FLEET},

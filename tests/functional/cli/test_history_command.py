@@ -1,14 +1,21 @@
 import base64
 import json
+import time
 import zlib
+from contextlib import closing
 
 import msgspec
 import pytest
 import sqlalchemy as sa
 
 from harness.deployments import host, request, wait_until
+from shardsched.api.validation.requests import parse_request
 from shardsched.cli.main import main
 from shardsched.db import schema
+from shardsched.model.errors import ErrorCode
+from shardsched.model.history import Operation
+from shardsched.router.router import Router
+from shardsched.shards.local import LocalWorkers
 
 BIG, SMALL = {"name": "big"}, {"name": "small"}
 
@@ -101,3 +108,33 @@ def test_an_entry_of_an_earlier_release_is_listed_once_even_if_it_was_written_tw
 def test_a_bad_time_is_an_error(capsys, arguments, error):
     assert main(["history", *arguments]) == 2
     assert error in capsys.readouterr().err
+
+
+def test_why_shows_what_was_asked_for(deploy, capsys):
+    cloud = with_a_night_of_requests(deploy())
+    assert main(cloud.arguments("why", "far")) == 0
+    printed = capsys.readouterr().out
+    assert "Flavor   small\nProject  lab\nZone     az9\n" in printed
+    assert "none is in the zone 'az9'; the shard has no zones" in printed
+    assert main(cloud.arguments("why", "req-6")) == 0
+    assert "Source   a\n" in capsys.readouterr().out
+
+
+def test_a_request_that_failed_after_a_host_was_chosen_is_not_called_placed(deploy, capsys):
+    cloud = deploy()
+    cloud.client.report({"hosts": [host("a")]})
+    settings, wanted = cloud.loaded.settings, parse_request(request("web"))
+    with (
+        closing(LocalWorkers(cloud.ledger, settings)) as workers,
+        closing(Router(settings.router, cloud.ledger, workers)) as router,
+    ):
+        tracked = router.track(wanted, Operation("boot"))
+        tracked.schedule(wanted, time.monotonic() + 60)
+        tracked.fail(ErrorCode.UNREACHABLE, "Placement does not answer")
+        tracked.end()
+    assert main(cloud.arguments("why", "web")) == 0
+    printed = capsys.readouterr().out
+    assert "Result   unreachable" in printed
+    assert "Shard default: chose a host" in printed
+    assert "The request failed after that: Placement does not answer" in printed
+    assert "placed" not in printed

@@ -105,3 +105,33 @@ def test_commands_say_once_that_the_mirror_is_stale(mirror, run):
     with cell2_at(mirror, unreachable_url()):
         mirror.run_pass()
     assert run("status").err.count("the mirror is stale for the hosts and servers of the cell 'cell2'") == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "state", "advice"),
+    [
+        ("disabled = 1", "disabled", "service is disabled; `openstack compute service list --long`"),
+        ("forced_down = 1", "forced down", "service is forced down; `openstack compute service set --up`"),
+        ("last_seen_up = '2001-01-01'", "down", "service is down, as it has not reported"),
+    ],
+)
+def test_a_host_that_is_out_of_service_says_how(mirror, run, change, state, advice):
+    mirror.sql("cell1", f"UPDATE services SET {change} WHERE host = 'a'")
+    mirror.run_pass()
+    assert f"a     default  {state}  " in run("host", "list").out
+    [node] = mirror.router.explain(mirror.request("new"), "a").nodes
+    assert [(each.rule, advice in each.reason) for each in node.failed_rules] == [("enabled", True)]
+    assert mirror.schedule(mirror.request("new", host="a")).message.endswith(f"the last host: a is {state}")
+
+
+def test_a_host_that_is_not_mapped_to_its_cell_is_named(mirror):
+    mirror.sql("api", "DELETE FROM host_mappings WHERE host = 'a'")
+    mirror.run_pass()
+    assert {name: row.states for name, row in mirror.hosts().items()} == {"a": ("unmapped",), "b": ()}
+    [node] = mirror.router.explain(mirror.request("new"), "a").nodes
+    assert (node.failed_rules, "discover_hosts" in node.warnings[0]) == ((), True)
+    mirror.sql(
+        "api", "INSERT INTO host_mappings (host, cell_id) SELECT 'a', id FROM cell_mappings WHERE name = 'cell1'"
+    )
+    mirror.run_pass()
+    assert mirror.hosts()["a"].states == ()

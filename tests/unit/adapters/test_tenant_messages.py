@@ -8,8 +8,10 @@ from shardsched.adapters.nova.objects.request_spec import read_spec
 from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.request_spec.cloud import CloudOverview
 from shardsched.adapters.nova.request_spec.translation import translate
-from shardsched.adapters.nova.scheduling.tenant_messages import describe_error
+from shardsched.adapters.nova.scheduling.tenant_messages import describe_error, describe_refusal
 from shardsched.conf.settings import NovaRequestSettings
+from shardsched.model.decision import FunnelStep, Refused
+from shardsched.model.errors import PluginFailed
 
 EMPTY_CLOUD = SimpleNamespace(overview=CloudOverview, nodes_named=lambda *_: [], hosts_of=lambda _: {})
 SEGMENT_WITHOUT_HOSTS = SimpleNamespace(neutron=lambda _: {"subnets": [{"segment_id": "s"}]}, placement=lambda _: None)
@@ -86,3 +88,16 @@ def test_the_tenant_reads_of_a_mistake_in_the_request(case, cause):
 
 def test_a_refusal_with_no_text_for_tenants_reveals_nothing():
     assert describe_error(Refusal("compute-17 is down"), in_detail=False) == "The server cannot be placed as requested."
+
+
+def test_the_tenant_never_reads_the_name_of_a_plugin():
+    failure = PluginFailed.from_error("acme.filters.SecretFilter", KeyError("rack-7"))
+    assert describe_error(failure, in_detail=False) == "The scheduler could not complete the request."
+    assert "SecretFilter" in describe_error(failure, in_detail=True)
+
+    def removed_by(step):
+        refused = Refused(shard="s", message="", funnel=(FunnelStep("shard", 3), FunnelStep(step, 0)))
+        return describe_refusal(refused, {"VCPU": 1})
+
+    assert removed_by("SecretFilter") == removed_by("ACL") == "No host is available for this server."
+    assert removed_by("VCPU") == "No suitable host has enough free VCPU."

@@ -1,4 +1,4 @@
-"""Cache of the aggregates and server groups in Nova's API database."""
+"""Cache of the aggregates, server groups and host mappings in Nova's API database."""
 
 import json
 from typing import Any, get_args
@@ -21,6 +21,8 @@ class ApiCache:
         self._groups = _cache_table("instance_groups")
         self._policies = _cache_table("instance_group_policy")
         self._members = _cache_table("instance_group_member")
+        self._host_mappings = _cache_table("host_mappings")
+        self._mapped_hosts: set[str] | None = None
         self._policy_by_group: dict[int, Any] = {}
         self._group_by_instance: dict[str, int] = {}
 
@@ -40,6 +42,21 @@ class ApiCache:
         dirty.instances.update(row.instance_uuid for row in (*old_members, *new_members))
         if group_ids := {row.group_id for row in (*old_policies, *new_policies)}:
             dirty.instances.update(uuid for uuid, group_id in self._group_by_instance.items() if group_id in group_ids)
+
+    def refresh_host_mappings(self) -> set[str]:
+        """Return the hosts that may have gained or lost their mapping to a cell."""
+        changes = self.source.snapshot(lambda connection: self._host_mappings.read_changes(connection, {}))
+        old_rows, new_rows = self._host_mappings.update(changes)
+        if old_rows or new_rows or self._mapped_hosts is None:
+            self._mapped_hosts = {row.host for row in self._host_mappings.rows.values()}
+        return {row.host for row in (*old_rows, *new_rows)}
+
+    @property
+    def has_host_mappings(self) -> bool:
+        return self._mapped_hosts is not None
+
+    def is_mapped(self, host: str) -> bool:
+        return host in (self._mapped_hosts or ())
 
     def membership(self, instance: str) -> GroupMembership | None:
         group_id = self._group_by_instance.get(instance, -1)
