@@ -47,7 +47,9 @@ def clear(cloud, case):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(100), pytest.param(range(100, 1500), marks=pytest.mark.slow)], ids=["quick", "long"]
+    "seeds",
+    [range(100), pytest.param(range(100, 1500), marks=[pytest.mark.slow, pytest.mark.timeout(1800)])],
+    ids=["quick", "long"],
 )
 def test_victims_are_found_whenever_some_would_do_and_none_is_needless(deploy, seeds):
     cloud, outcomes = deploy(config=CONFIG), Counter()
