@@ -17,6 +17,8 @@ from shardsched.model.plugins import Option
 from shardsched.model.request import Preference, Request
 from shardsched.model.selectors import Requirement, Selector
 
+_MAX_REQUIREMENTS_TESTED = 16
+
 
 class HostSelector(SimpleConstraint):
     name = "host_selector"
@@ -41,7 +43,10 @@ class HostSelector(SimpleConstraint):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         alternatives = selectors.alternatives(request.host_selector)
         if len(alternatives) == 1:
-            for requirement in alternatives[0].requirements:
+            # Each test reads every host, so only requirements that the first remaining host fails are tested.
+            labels = hosts.nodes[int(left.argmax())].labels if left.any() else {}
+            failed = [requirement for requirement in alternatives[0].requirements if not requirement.matches(labels)]
+            for requirement in failed[:_MAX_REQUIREMENTS_TESTED]:
                 selector = Selector((requirement,))
                 if not (_matching_hosts(hosts, selector) & left).any():
                     if _matching_hosts(hosts, Selector((Requirement(requirement.key, "exists"),))).any():
