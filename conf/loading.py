@@ -11,12 +11,14 @@ from oslo_config import cfg
 
 from shardsched.conf import nova_mode, out_of_tree, plugin_catalog, stock_scheduler
 from shardsched.conf.opts import database, libraries, named_sections, scheduler, service
+from shardsched.conf.opts.load import LOAD_OPTS
 from shardsched.conf.parsing import ini, sources, values
 from shardsched.conf.parsing.problems import Location, Problem, format_header
 from shardsched.conf.routes import build_routes
 from shardsched.conf.settings import QueueSettings, RouterSettings, RuleSettings, Setting, Settings
 from shardsched.conf.validation.sections import Section, Sections, merge_blocks
 from shardsched.model.errors import InvalidInput
+from shardsched.model.load import LoadSettings
 
 
 @dataclass(frozen=True)
@@ -141,9 +143,14 @@ def _build_router_settings(sections: Sections, problems: list[Problem], *, in_no
     runtime_classes = sections.with_prefix(named_sections.RUNTIME_CLASS_PREFIX)
     values = sections["router"].with_defaults(service.ROUTER_OPTS)
     values["routes"] = build_routes(sections, problems)
+    load_settings = LoadSettings(**sections["load"].with_defaults(LOAD_OPTS))
+    if load_settings.prometheus_url and load_settings.max_age <= load_settings.interval:
+        location = sections["load"].locations.get("interval") or sections["load"].locations["max_age"]
+        problems.append(location.error("[load] max_age must be more than interval, or load is stale between two reads"))
     return RouterSettings(
         **values,
         queue=QueueSettings(**sections["queue"].with_defaults(service.QUEUE_OPTS)),
+        load=load_settings,
         quotas=quotas,
         runtime_classes={name: section.values.get("overhead", {}) for name, section in runtime_classes.items()},
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardsched.model.load import LoadSettings
 from shardsched.model.out_of_tree import OutOfTreeSettings
 
 
@@ -64,6 +65,7 @@ class RouterSettings:
     runtime_classes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     step_back_after: float = 15.0
     detailed_faults: bool = False
+    load: LoadSettings = field(default_factory=LoadSettings)
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from shardsched.conf.settings import Route, RouterSettings, RuleSettings, Settin
 
 def of_router(router: RouterSettings) -> dict[str, str]:
     """Return the settings that should be equal on all routers. Limits that depend on a machine's size are omitted."""
-    omitted = ("max_calls_per_shard", "max_requests_per_shard", "routes", "queue", "quotas", "runtime_classes")
+    omitted = ("max_calls_per_shard", "max_requests_per_shard", "routes", "queue", "load", "quotas", "runtime_classes")
     scalar_names = (field.name for field in dataclasses.fields(router) if field.name not in omitted)
     return (
         {name: format_value(name, getattr(router, name)) for name in scalar_names}
         | {f"queue.{name}": format_value(name, value) for name, value in dataclasses.asdict(router.queue).items()}
+        | {f"load.{name}": format_value(name, getattr(router.load, name)) for name in ("max_age", "warm_up", "window")}
         | {"routes": ", ".join(route.name for route in router.routes)}
         | {f"route:{route.name}": _format_route(route) for route in router.routes}
         | {f"runtime_class:{name}": _format_amounts(overhead) for name, overhead in router.runtime_classes.items()}

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from shardsched.db.affinity import label_index
 from shardsched.db.claims.insert import LATE_COPY_SECONDS
 from shardsched.db.claims.status import OPERATION_RETENTION_SECONDS
+from shardsched.db.inventory import loads
 from shardsched.db.nodes import changelog
 from shardsched.db.schema import changes as log
 from shardsched.db.schema import claims, kind_tags, operations, releases, scopes, workers
@@ -40,6 +41,7 @@ def delete_old_rows(database: Database, shard: str) -> None:
         database.execute(scopes.delete().where(scopes.c.key.in_(keys)))
     cancellation.delete_old(database, now)
     message_parts.delete_old(database, now)
+    loads.delete_old(database, now)
     database.write(lambda connection: _delete_dead_workers(connection, shard, now))
 
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import sqlalchemy as sa
+
 from shardsched.constraints.registry import dependencies_of
 from shardsched.db import cleanup, scratch
 from shardsched.db.affinity import groups
@@ -20,7 +22,7 @@ from shardsched.db.claims.holds import Holds
 from shardsched.db.claims.optimistic import OptimisticClaim
 from shardsched.db.claims.provisional import ProvisionalClaims
 from shardsched.db.history import History, HistoryEntry
-from shardsched.db.inventory import aggregates, updates
+from shardsched.db.inventory import aggregates, loads, updates
 from shardsched.db.inventory.daemon_sets import DaemonSets
 from shardsched.db.inventory.shard_view import ShardView
 from shardsched.db.mirror.state import MirrorState
@@ -45,6 +47,7 @@ from shardsched.model.history import Account
 from shardsched.model.inventory import Aggregate, Inventory, Membership
 from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
+from shardsched.model.load import LoadSettings
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
 from shardsched.model.queue.tickets import Waiter
@@ -98,6 +101,7 @@ class Ledger:
         self.workers = WorkerRegistrations(database)
         self.daemon_sets = DaemonSets(database)
         self.history = History(database)
+        self.loads = loads.Loads(database)
         self.processes = Processes(database)
         self.message_parts = MessageParts(database)
         self.holds = Holds(database, nova_mode=nova_mode)
@@ -231,17 +235,33 @@ class Ledger:
     def count_unconfirmed(self) -> list[confirm.Unconfirmed]:
         return self._database.read(confirm.count_unconfirmed)
 
-    def report(self, inventory: Inventory, memberships: Mapping[str, Membership] | None = None) -> Reported:
+    def report(
+        self,
+        inventory: Inventory,
+        memberships: Mapping[str, Membership] | None = None,
+        load_settings: LoadSettings | None = None,
+    ) -> Reported:
         """Add or replace hosts and aggregates, all or none. Call `check_conf_metadata` on the inventory first.
 
         `memberships` is for a format such as CSV, in which each host states its own membership. The host's aggregates
         become exactly the named aggregates, which are created if missing. The host stays in its shard unless one of
         those aggregates names another shard. A membership's `shard` removes the host from other shards' aggregates
         and, if needed, adds the host to an aggregate named after that shard. No other host and no metadata changes.
+
+        A report that has only samples of load does not lock the inventory, and Nova mode accepts it.
         """
-        self.require_not_nova_mode("report")
-        work = functools.partial(updates.report, inventory=inventory, memberships=memberships or {})
-        return self._change_inventory(len(inventory.hosts), work)
+
+        def write(connection: sa.Connection) -> Reported:
+            reported = Reported(0, 0, 0, ())
+            if not inventory.has_only_load:
+                reported = updates.report(connection, inventory, memberships or {})
+            if inventory.load:
+                loads.report(connection, inventory.load, load_settings or LoadSettings())
+            return reported
+
+        if not inventory.has_only_load:
+            self.require_not_nova_mode("report")
+        return self._change_inventory(len(inventory.hosts) + len(inventory.load), write)
 
     def set_enabled(self, hosts: Sequence[str], enabled: bool) -> None:
         """Enable or disable hosts. Raises InvalidInput for an unknown host, and then changes none."""

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from shardsched.db.types import Document, Id, Name, sparse_index
 
-REVISION = "0005"
+REVISION = "0006"
 VERSION_TABLE = "shardsched_version"
 
 metadata = sa.MetaData(
@@ -185,6 +185,16 @@ host_reports = _table(
     "host_reports",
     sa.Column("host", Name(), primary_key=True),
     sa.Column("reported_at", sa.Double, nullable=False, index=True),
+)
+
+# The measured load of nodes. It is stale after `expires_at`. No claim reads or locks these rows.
+node_loads = _table(
+    "node_loads",
+    sa.Column("node_id", Id, primary_key=True, autoincrement=False),
+    sa.Column("measured_at", sa.Double, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+    sa.Column("summary", Document, nullable=False),  # A `NodeLoad`.
+    sa.Column("history", Document, nullable=False),  # A `LoadHistory`.
 )
 
 cancelled_calls = _table(

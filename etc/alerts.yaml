@@ -129,6 +129,15 @@ groups:
         annotations:
           summary: The mirror of Nova's databases is over a minute old. `shardsched status` names the cause.
 
+      - alert: ShardschedLoadStale
+        expr: sum by (shard) (max by (shard, state) (shardsched_load_hosts{state!="fresh"})) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value }} hosts of the shard {{ $labels.shard }} have no fresh load, so instances are placed on them by
+            allocations. `shardsched host load` lists them.
+
       - alert: ShardschedHistoryIncomplete
         expr: increase(shardsched_history_dropped_total[15m]) > 0
         labels: {severity: info}

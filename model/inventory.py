@@ -3,6 +3,7 @@
 from typing import Any, Final
 
 from shardsched.model.images import KnownImage
+from shardsched.model.load import HostSample
 from shardsched.model.numa.topology import NumaNode, PoolSizes, Topology
 from shardsched.model.request import Traits
 from shardsched.model.resources import Resource
@@ -69,6 +70,11 @@ class Inventory(InputStruct, frozen=True):
     aggregates: tuple[Aggregate, ...] = ()
     images: tuple[KnownImage, ...] = ()
     daemon_sets: tuple[DaemonSet, ...] = ()
+    load: tuple[HostSample, ...] = ()
+
+    @property
+    def has_only_load(self) -> bool:
+        return bool(self.load) and self == Inventory(load=self.load)
 
 
 class Membership(InputStruct, frozen=True):

@@ -1,4 +1,4 @@
-"""Validates broker and database URLs without quoting them in error messages.
+"""Validates broker, database and HTTP URLs without quoting them in error messages.
 
 The URL parsers of oslo.messaging and SQLAlchemy are not used, because they are slow to import. They also mistake the
 end of an unescaped password for a host or a port, and then print that part of the password in their errors.
@@ -35,6 +35,16 @@ def validate_database_url(url: str) -> str:
     if "@" in address.partition("?")[0]:
         raise ValueError(f"cannot separate the password from the host; {_ESCAPE_HINT}")
     _validate_address(re.split(r"[/?]", address, maxsplit=1)[0])
+    return url
+
+
+def validate_http_url(url: str) -> str:
+    server, _, path = _strip_scheme(url, ("http", "https"), "http://HOST:9090").partition("/")
+    if "@" in path or "?" in url or "#" in url:
+        raise ValueError(f"expected no query after the host; {_ESCAPE_HINT}")
+    if not (address := server.rpartition("@")[2]):
+        raise ValueError("expected a host after ://")
+    _validate_address(address)
     return url
 
 

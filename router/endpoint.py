@@ -196,7 +196,7 @@ class Endpoint:
         parsed = parse_inventory(inventory)
         check_conf_metadata(parsed)
         check_runtime_classes(parsed, self._router.settings.runtime_classes)
-        reported = self._ledger.on_behalf_of(call.token).report(parsed)
+        reported = self._ledger.on_behalf_of(call.token).report(parsed, None, self._router.settings.load)
         for warning in reported.warnings:
             LOG.warning("%s", warning)
         return reported

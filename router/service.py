@@ -19,6 +19,7 @@ from shardsched.model.queue.proposals import BindRequest, ProposeRequest, Propos
 from shardsched.model.readiness import Check, Readiness, RouterState
 from shardsched.model.request import Request
 from shardsched.router.broker_endpoint import BrokerEndpoint
+from shardsched.router.load.collector import LoadCollector
 from shardsched.router.queue.notifier import Notifier
 from shardsched.router.queue.service import QueueService
 from shardsched.router.readiness.monitor import ReadinessMonitor
@@ -136,6 +137,7 @@ class RouterService:
             self._checks = resources.enter_context(closing(ReadinessMonitor(checks)))
             monitoring = Monitoring(ledger, workers, self._router.metrics, lambda: self._settings, self._readiness)
             resources.callback(monitoring.close)
+            resources.enter_context(closing(LoadCollector(ledger.loads, lambda: self._settings.router.load)))
             wake_queue = self._start_queue(transport, ledger, resources) if settings.nova is None else lambda: None
             self._resources = resources.pop_all()
         endpoint = BrokerEndpoint(

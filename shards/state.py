@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -21,6 +22,9 @@ from shardsched.shards.framework_cache import FrameworkCache
 
 LOG = logging.getLogger(__name__)
 
+# Measured load is read at most once a second, and less often in a large shard, so that it takes little of the time.
+_LOAD_ROWS_PER_SECOND = 1000
+
 
 class ShardState:
     def __init__(
@@ -35,6 +39,7 @@ class ShardState:
         self.hosts = HostTable()
         self.delta_callbacks: list[Callable[[ShardDelta], None]] = []
         self.refreshed_at = time.monotonic()
+        self._load_due_at = -math.inf
         self._frameworks, self._was_unchanged = frameworks, False
         self.shard, self._settings, self._stopwatch = shard, settings, stopwatch
         self._rules = resolve(settings, shard, ()).rules
@@ -65,6 +70,10 @@ class ShardState:
             self._apply_settings(*sources)
         if seconds := self._rules.max_report_age:
             self.hosts.set_silent_nodes(self.view.silent_node_ids(seconds))
+        if self.refreshed_at >= self._load_due_at:
+            loads = self.view.fresh_loads()
+            self.hosts.set_loads(loads)
+            self._load_due_at = self.refreshed_at + max(len(loads) / _LOAD_ROWS_PER_SECOND, 1.0)
 
     def try_skip_refresh(self) -> bool:
         """Return whether a refresh would probably find no change, so that an optimistic claim may be tried instead."""

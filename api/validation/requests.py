@@ -9,6 +9,7 @@ import msgspec
 
 from shardsched.api.validation.coerce import coerce, plain_json
 from shardsched.api.validation.images import validate_and_normalize_images
+from shardsched.api.validation.load import check_sample
 from shardsched.api.validation.topology import check_adoption_fields, check_range, check_topology, with_pool_resources
 from shardsched.constraints.hosts.taints import check_taints
 from shardsched.constraints.registry import CONSTRAINTS
@@ -102,6 +103,9 @@ def parse_inventory(raw: object, *, from_yaml: bool = False) -> Inventory:
     _check_unique([daemon_set.name for daemon_set in inventory.daemon_sets], ("daemon_sets",))
     for index, daemon_set in enumerate(inventory.daemon_sets):
         _check_daemon_set(daemon_set, ("daemon_sets", index))
+    _check_unique([sample.host for sample in inventory.load], ("load",))
+    for index, sample in enumerate(inventory.load):
+        check_sample(sample, ("load", index))
     return validate_and_normalize_images(inventory)
 
 

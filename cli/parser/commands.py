@@ -125,6 +125,7 @@ def _add_fleet_commands(commands: CommandGroup) -> None:
     host_list = host.add("list", "fleet.hosts:list_hosts", "list hosts with their shard and usage")
     host_list.add_argument("--shard", metavar="NAME", help="list only the hosts of this shard")
     _add_host_filters(host_list, "only")
+    host.add("load", "fleet.host_load:list_load", "list the measured use of hosts' CPUs and memory")
     cpusets = host.add("cpusets", "fleet.hosts:cpusets", "show a host's reserved, shared and exclusive CPUs")
     cpusets.add_argument("name", metavar="NAME", help="a host")
     for name, summary in (

@@ -47,6 +47,8 @@ def _add_rebalance_command(commands: CommandGroup) -> None:
     goal.add_argument("--level", action="store_true", help="even out use within each shard, instead of packing")
     text = "with --level: move only between hosts whose use differs by this much of their capacity (default: 10)"
     rebalance.add_argument("--min-gap", metavar="PERCENT", type=float, help=text)
+    text = "with --level: even out allocations, even on hosts whose load is measured"
+    rebalance.add_argument("--by-allocations", action="store_true", help=text)
     text = (
         "with --level: how long an instance stays after a move, and how long --apply pauses after repeated failures; "
         f"0 ignores all earlier moves (default: {DEFAULT_COOL_DOWN})"

@@ -25,7 +25,15 @@ SESSION_AND_ADAPTER_OPTIONS: Final = frozenset(
 # Unknown options in nova.conf are reported only in these sections. Elsewhere they belong to other Nova services.
 SCHEDULING_SECTIONS: Final = ("scheduler", "filter_scheduler", "metrics")
 # Nova does not have these sections.
-SHARDSCHED_SECTIONS: Final = ("router", "queue", "status", "out_of_tree", "shardsched_database", "placement_database")
+SHARDSCHED_SECTIONS: Final = (
+    "router",
+    "queue",
+    "status",
+    "load",
+    "out_of_tree",
+    "shardsched_database",
+    "placement_database",
+)
 # `[metrics] required` sets the plugin option `metrics_required`, so that a shard can override the value.
 METRICS_PREFIX: Final = "metrics_"
 

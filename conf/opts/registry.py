@@ -4,7 +4,7 @@ import copy
 
 from oslo_config import cfg
 
-from shardsched.conf.opts import database, scheduler, service
+from shardsched.conf.opts import database, load, scheduler, service
 
 
 def get_opts_by_section() -> dict[str, dict[str, cfg.Opt]]:
@@ -14,6 +14,7 @@ def get_opts_by_section() -> dict[str, dict[str, cfg.Opt]]:
         "router": service.ROUTER_OPTS,
         "queue": service.QUEUE_OPTS,
         "status": service.STATUS_OPTS,
+        "load": load.LOAD_OPTS,
         "scheduler": scheduler.SCHEDULER_OPTS,
         "filter_scheduler": scheduler.get_filter_scheduler_opts(),
         "out_of_tree": scheduler.OUT_OF_TREE_OPTS,

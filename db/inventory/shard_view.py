@@ -13,7 +13,7 @@ from shardsched.db.documents import (
     decode_topology,
     decode_usage,
 )
-from shardsched.db.inventory import aggregates, daemon_sets, host_reports
+from shardsched.db.inventory import aggregates, daemon_sets, host_reports, loads
 from shardsched.db.nodes import changelog, images
 from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.schema import changes as log
@@ -24,6 +24,7 @@ from shardsched.model.fleet import Metadata, Node, NodeUsage, ShardDelta
 from shardsched.model.images import KnownImage
 from shardsched.model.inventory import Aggregate
 from shardsched.model.labels.taints import effective_taints
+from shardsched.model.load import NodeLoad
 from shardsched.model.providers import read_children
 
 _ENTRIES = sa.select(log.c.kind, log.c.node_ids).where(
@@ -60,6 +61,10 @@ class ShardView:
     def silent_node_ids(self, seconds: float) -> frozenset[int]:
         """Return the nodes whose hosts have not reported for this long."""
         return self._database.read(lambda connection: host_reports.silent_node_ids(connection, self._shard, seconds))
+
+    def fresh_loads(self) -> dict[int, NodeLoad]:
+        """Return the measured load of each node, by its id, unless it is stale."""
+        return self._database.read(lambda connection: loads.fresh_in_shard(connection, self._shard))
 
     @property
     def heads(self) -> Mapping[str, int]:

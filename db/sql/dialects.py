@@ -174,13 +174,18 @@ def _error_code(error: DBAPIError) -> object:
     return driver_error.args[0] if driver_error.args else None
 
 
-def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]], update: Mapping[str, Any]) -> None:
-    """Insert the rows in order. Where a row already exists, apply `update` to it instead.
+def upsert(
+    connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]], update: Mapping[str, Any] | None = None
+) -> None:
+    """Insert the rows in order. Where a row already exists, apply `update` to it instead, or by default replace it.
 
     `update` must have no bound parameters, which PyMySQL cannot place when it merges the rows into one statement.
     """
     # The import is here so that a process loads only its own dialect.
     insert = importlib.import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
+    if update is None:
+        new_row = insert.inserted if connection.dialect.name == "mysql" else insert.excluded
+        update = {column.name: new_row[column.name] for column in table.columns if not column.primary_key}
     if connection.dialect.name == "mysql":
         connection.execute(insert.on_duplicate_key_update(dict(update)), rows)
     else:

@@ -16,6 +16,7 @@ from shardsched.engine.table.node_table import MAX_CACHED_COLUMNS, NodeTable
 from shardsched.engine.table.state_cache import State, StateCache
 from shardsched.model.fleet import GroupMembers, Node, NodeUsage, ShardDelta
 from shardsched.model.labels.topology_counts import TopologyCounts, label_set_of
+from shardsched.model.load import NodeLoad
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.queue.nominees import Nominees
 from shardsched.model.request import Request
@@ -47,6 +48,7 @@ class HostTable(NodeTable):
         # The amounts that this shard's holds take from sharing providers, by provider uuid and resource class.
         self.held_on_sharing: Counter[tuple[str, str]] = Counter()
         self._usage: list[NodeUsage] = []
+        self._loads: Mapping[int, NodeLoad] = {}  # By node id.
         self._free_columns: dict[str, dict[tuple[Ceiling, bool], Column]] = {}
         self._states: LruCache[Column] = LruCache(_MAX_STATE_COLUMNS)
         self._gauges: LruCache[Column] = LruCache(MAX_CACHED_COLUMNS)
@@ -77,6 +79,26 @@ class HostTable(NodeTable):
     def by_state(self, key: Key, read: Callable[[Node, NodeUsage], float]) -> Vector:
         """Return a number for each node from its attributes and its usage. `read` must not raise."""
         return self._cached_column(self._states, key, lambda row: read(self._nodes[row], self._usage[row]))
+
+    def by_load(self, key: Key, read: Callable[[Node, NodeUsage, NodeLoad | None], float]) -> Vector:
+        """Like `by_state`, but `read` also gets the node's measured load, or None if that is missing or stale."""
+
+        def read_row(row: int) -> float:
+            node = self._nodes[row]
+            return read(node, self._usage[row], self.load_of(node))
+
+        return self._cached_column(self._states, key, read_row)
+
+    def load_of(self, node: Node) -> NodeLoad | None:
+        return self._loads.get(node.id)
+
+    def set_loads(self, loads: Mapping[int, NodeLoad]) -> None:
+        """Replace the measured load of all nodes. Like usage, it has no version."""
+        before, self._loads = self._loads, loads
+        columns = list(self._states.values())
+        for node_id in before.keys() | loads.keys():
+            if before.get(node_id) != loads.get(node_id) and (row := self._row_of_id.get(node_id)) is not None:
+                self._reread(row, columns)
 
     def gauge(self, name: str, missing: float = 0.0) -> Vector:
         """Return a usage figure that nodes mirrored from Nova report, such as `failed_builds`."""

@@ -12,6 +12,7 @@ from shardsched.db.inventory import updates
 from shardsched.db.sql.database import chunks
 from shardsched.model.daemon_sets import INSTANCE_PREFIX
 from shardsched.model.fleet import Node, PlacedInstance
+from shardsched.model.load import LoadRecord, LoadSettings
 from shardsched.model.request import Request
 from shardsched.planning.rebalance.relations import InstanceRelations
 from shardsched.planning.sandbox import Sandbox
@@ -22,6 +23,12 @@ class Cause(NamedTuple):
 
     rule: str  # Machine-readable, such as "drain".
     detail: str  # Text that follows the instance's name in a sentence.
+
+
+class MeasuredFleet(NamedTuple):
+    records: Mapping[int, LoadRecord]  # By node id. They include the stale ones.
+    now: float
+    settings: LoadSettings
 
 
 class PlannedFleet:
@@ -57,6 +64,10 @@ class PlannedFleet:
         """Disable hosts in the sandbox, even if it is a copy of a mirror. This must come before any move."""
         self._sandbox.database.write(lambda connection: updates.set_enabled(connection, sorted(hosts), False))
         self._read_nodes()
+
+    def read_loads(self) -> MeasuredFleet:
+        ledger = self._sandbox.ledger
+        return MeasuredFleet(ledger.loads.read_all(), ledger.now(), self._sandbox.settings.router.load)
 
     def route(self, request: Request) -> Request:
         """Return the request with its route's profile."""

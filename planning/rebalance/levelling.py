@@ -29,7 +29,8 @@ _MAX_REFUSALS: Final = 3
 
 class LevelOptions(NamedTuple):
     min_gap: float = 0.1  # A move needs a destination that is this far below the source, as a fraction of capacity.
-    use: FleetUse | None = None  # The default is the fleet's allocations.
+    use: FleetUse | None = None  # The default is the measured load of the hosts that have any, and else allocations.
+    by_allocations: bool = False  # If true, the default ignores measured load.
     excluded_hosts: Mapping[str, Collection[str]] = {}  # By instance, the hosts that it may not move to.
 
 
@@ -45,7 +46,7 @@ class Leveller:
         self._mover, self._fleet, self._use, self._min_gap = mover, mover.fleet, use, min_gap
         self._finder = DestinationFinder(mover)
         self._shards = {shard: ShardUse(state.hosts, use, min_gap) for shard, state in self._fleet.shards.items()}
-        self._must_stay = set(must_stay)
+        self._must_stay = {*must_stay, *use.must_stay}
         self._refused: dict[str, list[str]] = {}  # The destinations that the scheduler refused, by instance.
         self._refusals_by_host: Counter[str] = Counter()
         self._closed_hosts: list[str] = []

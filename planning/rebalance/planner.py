@@ -15,6 +15,7 @@ from shardsched.model.labels.topology_counts import domain_of
 from shardsched.planning.rebalance.consolidation import vacate_hosts
 from shardsched.planning.rebalance.layout import Cause, PlannedFleet
 from shardsched.planning.rebalance.levelling import Leveller, LevelOptions
+from shardsched.planning.rebalance.measured_use import measured_use
 from shardsched.planning.rebalance.mover import Move, Mover
 from shardsched.planning.rebalance.spreading import spreading_shards
 from shardsched.planning.rebalance.use import allocated_use
@@ -58,7 +59,8 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
     if newly_disabled := enabled.intersection(options.drain):
         fleet.disable(newly_disabled)
     draining = sorted({*options.drain, *(() if options.drain_only else fleet.nodes_of.keys() - enabled)})
-    use = options.level and (options.level.use or allocated_use(fleet))
+    level = options.level
+    use = level and (level.use or (allocated_use if level.by_allocations else measured_use)(fleet))
     stuck = _unconfirmed_moves(fleet, options.drain) + _move_misplaced(mover, draining, options, report_progress)
     emptied: list[str] = []
     may_pack = options.consolidate and not (options.drain_only or options.level)

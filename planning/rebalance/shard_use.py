@@ -27,6 +27,9 @@ class ShardUse:
         rows = [use.hosts.get(node.host, _NO_USE) if node.enabled else _NO_USE for node in hosts.nodes]
         self.levels: dict[str, Vector] = {}
         self._per_unit: dict[str, Vector] = {}  # How much one unit of the resource adds to each host's level.
+        self._host_limits = [row.limits for row in rows]
+        limited = {name for row in rows for name in row.limits}
+        self._limits = {name: np.array([row.limits.get(name, np.inf) for row in rows]) for name in limited}
         for name in sorted({name for row in rows for name in row.capacity}):
             capacity = np.array([row.capacity.get(name, 0) for row in rows], np.float64)
             used = np.array([row.used.get(name, 0) for row in rows], np.float64)
@@ -49,7 +52,8 @@ class ShardUse:
 
     def may_gain(self, source: Source, amounts: Amounts, lowest: float) -> bool:
         """Return False if `worthwhile` cannot hold for any host whose level is `lowest` or more. This is cheap."""
-        return self.level(source) - self.relief(source, amounts) / 2 - lowest >= self._min_gap
+        is_high = self.level(source) >= self._host_limits[source.row].get(source.resource, 0)
+        return is_high and self.level(source) - self.relief(source, amounts) / 2 - lowest >= self._min_gap
 
     def peaks_after(self, amounts: Amounts) -> Vector:
         """Return each host's highest level, among the resources in `amounts`, if it were to receive them."""
@@ -66,6 +70,8 @@ class ShardUse:
         halfway = self.levels[name] + amounts[name] / 2 * self._per_unit[name]
         gap = level - self.relief(source, amounts) / 2 - halfway
         destinations: Mask = (gap >= self._min_gap) & (peaks < level)
+        for limited in amounts.keys() & self._limits.keys():
+            destinations &= self.levels[limited] + amounts[limited] * self._per_unit[limited] < self._limits[limited]
         return destinations
 
     def gain(self, source: Source, amounts: Amounts, row: int) -> float:

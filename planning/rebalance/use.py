@@ -1,7 +1,7 @@
 """The use of hosts and instances that levelling evens out. It is their allocations, unless a caller passes another."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Final, NamedTuple
 
 from shardsched.planning.rebalance.layout import PlannedFleet
@@ -15,6 +15,9 @@ Amounts = Mapping[str, float]
 class HostUse(NamedTuple):
     used: Amounts
     capacity: Amounts
+    # The fraction of capacity at which a resource is hot. A resource with a limit is relieved only while it is hot, and
+    # no move makes it hot.
+    limits: Amounts = {}
 
 
 class FleetUse(NamedTuple):
@@ -22,6 +25,7 @@ class FleetUse(NamedTuple):
 
     hosts: Mapping[str, HostUse]
     instances: Mapping[str, Amounts]  # The amounts that a move takes from one host and adds to another.
+    must_stay: Collection[str] = ()  # The instances that levelling may not move.
 
 
 def allocated_use(fleet: PlannedFleet) -> FleetUse:

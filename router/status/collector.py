@@ -10,11 +10,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import Settings
+from shardsched.db.inventory.loads import Coverage
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.errors import SchedulerError
 from shardsched.model.history import Account
 from shardsched.model.readiness import Readiness, RouterState
+from shardsched.router.status.load_coverage import read_load_coverage
 from shardsched.router.status.warnings import DeploymentStatus
 from shardsched.rpc.protocol import MetricFamily
 
@@ -82,6 +84,9 @@ class StatusCollector:
 
     def deployment_status(self) -> DeploymentStatus | None:
         return self._read("deployment", lambda: DeploymentStatus.of(self._ledger, self.settings()))
+
+    def load_coverage(self) -> dict[str, Coverage] | None:
+        return self._read("load", lambda: read_load_coverage(self._ledger, self.settings()))
 
     def refusals(self) -> list[Account] | None:
         return self._read("refusals", lambda: self._ledger.history.refusals(_REFUSALS_SHOWN))

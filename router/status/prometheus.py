@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from shardsched.conf.settings import Settings
+from shardsched.db.inventory.loads import Coverage
 from shardsched.db.mirror.state import MirrorStatus
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.readiness import PLACEMENT
@@ -50,6 +51,7 @@ def render(collector: StatusCollector, router_metrics: RouterMetrics) -> bytes:
         families += _worker_metrics(collector.worker_metrics())
         if deployment := collector.deployment_status():
             families += _ledger_metrics(deployment, settings)
+            families.append(_load_metric(collector.load_coverage() or {}))
     registry = CollectorRegistry()
     registry.register(_FamilyCollector([*router_metrics.collect(), *families]))
     return generate_latest(registry)
@@ -93,6 +95,11 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
     for kind in warnings.KINDS:
         counts.update([(kind, each.subject) for each in mistakes if each.kind == kind][:_MAX_WARNINGS_PER_KIND])
     yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", ["kind", "subject"], counts.items())
+
+
+def _load_metric(coverage: Mapping[str, Coverage]) -> Metric:
+    counts = (([shard, state], count) for shard, each in coverage.items() for state, count in each._asdict().items())
+    return _gauge("load_hosts", "Enabled hosts, by the state of their measured load.", ["shard", "state"], counts)
 
 
 def _mirror_metrics(mirror: MirrorStatus) -> Iterator[Metric]:

@@ -22,7 +22,7 @@ def load(args: Namespace) -> int:
         file = read_checked_inventory(args.file, settings)
     with Progress(f"Loading {plural(len(file.inventory.hosts), 'host')}"), open_ledger_for_update(settings) as ledger:
         try:
-            result = ledger.report(file.inventory, file.memberships)
+            result = ledger.report(file.inventory, file.memberships, settings.router.load)
         except InvalidInput as error:
             raise file.locate_error(error) from None
     result = msgspec.structs.replace(result, warnings=(*file.warnings, *result.warnings))
@@ -32,7 +32,10 @@ def load(args: Namespace) -> int:
     counts = [plural(count, noun) for noun, count in optional_counts.items() if count]
     counts.append(f"{plural(result.hosts, 'host')} and {plural(result.aggregates, 'aggregate')}")
     changes = f"{result.changed:,} new or changed" if result.changed else "no change"
-    print_result(args.format, result, f"Loaded {', '.join(counts)}; {changes}.")
+    summary = [] if file.inventory.has_only_load else [f"Loaded {', '.join(counts)}; {changes}."]
+    if file.inventory.load:
+        summary.append(f"Recorded the load of {plural(len(file.inventory.load), 'host')}.")
+    print_result(args.format, result, " ".join(summary))
     return Exit.DONE
 
 

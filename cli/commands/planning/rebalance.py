@@ -6,6 +6,10 @@ from shardsched.cli.commands.planning.current_fleet import require_between
 from shardsched.cli.commands.planning.moves import plan_and_apply
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.parser.moves import DEFAULT_COOL_DOWN
+from shardsched.cli.views import messages
+from shardsched.cli.views.output import plural
+from shardsched.cli.wiring import open_ledger
+from shardsched.conf.settings import Settings
 from shardsched.db.moves import RETENTION_SECONDS
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
@@ -18,16 +22,27 @@ def rebalance(args: Namespace) -> int:
     loaded = load_configuration(args)
     require_between("--limit", args.limit, 1, limits.INSTANCES_PER_REQUEST)
     options = RebalanceOptions(args.limit, consolidate=not args.no_pack, level=_level_options(args))
+    if args.level and not args.by_allocations:
+        _warn_of_stale_load(loaded.settings)
     return plan_and_apply(loaded, args, HostSelection(args.drain), options, cool_down_seconds=_cool_down_seconds(args))
 
 
 def _level_options(args: Namespace) -> LevelOptions | None:
     require_between("--min-gap", args.min_gap, 1, 100)
-    if args.min_gap is None:
-        return LevelOptions() if args.level else None
     if not args.level:
-        raise InvalidInput("--min-gap requires --level")
-    return LevelOptions(args.min_gap / 100)
+        if args.min_gap is not None or args.by_allocations:
+            raise InvalidInput(f"{'--by-allocations' if args.by_allocations else '--min-gap'} requires --level")
+        return None
+    options = LevelOptions(by_allocations=args.by_allocations)
+    return options if args.min_gap is None else options._replace(min_gap=args.min_gap / 100)
+
+
+def _warn_of_stale_load(settings: Settings) -> None:
+    with open_ledger(settings, warn_if_stale=False) as ledger:
+        stale = sum(each.stale for each in ledger.loads.coverage().values())
+    if stale:
+        advice = "`shardsched host load` lists them, and --by-allocations includes them"
+        messages.warn(f"levelling leaves hosts out, because the load of {plural(stale, 'host')} is stale; {advice}")
 
 
 def _cool_down_seconds(args: Namespace) -> int:

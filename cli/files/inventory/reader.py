@@ -18,7 +18,7 @@ from shardsched.model.inventory import Inventory, Membership
 
 _CSV_SUFFIXES = (".csv", ".tsv")
 _OPENS_AS_DOCUMENT = re.compile(
-    r"""(?:\s++|(?:#|//).*+)*+(?:[{\[]|---|%YAML|-\s|["']?(?:hosts|aggregates|images|daemon_sets)["']?\s*:)"""
+    r"""(?:\s++|(?:#|//).*+)*+(?:[{\[]|---|%YAML|-\s|["']?(?:hosts|aggregates|images|daemon_sets|load)["']?\s*:)"""
 )
 _OPENS_WITH_KEY = re.compile(r"(?:\s++|#.*+)*+[\w-]++:\s")
 

@@ -1,0 +1,189 @@
+"""Replays a day of PlanetLab's CPU use, and compares load-aware placement and levelling with two baselines.
+
+The data is CoMon's, as shipped in Cloudslab/cloudsim (Apache-2.0; Beloglazov and Buyya, CCPE 2012). FILE is a CSV file
+with a heading, and a row for each VM: its name, and then its CPU use in percent every 300 s. The data has no hosts,
+sizes or arrivals, so the sizes are drawn at random and the VMs arrive evenly over the first four hours. Host time is
+counted after that. A migration takes effect at the next sample, and costs no CPU.
+"""
+
+import argparse
+import contextlib
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from shardsched.api.validation.requests import parse_inventory, parse_request
+from shardsched.api.validation.resize import ChangeRequest
+from shardsched.conf.loading import load
+from shardsched.model.inventory import Inventory
+from shardsched.model.load import HostSample, InstanceSample
+from shardsched.planning.rebalance.levelling import LevelOptions
+from shardsched.planning.rebalance.mover import Mover
+from shardsched.planning.rebalance.planner import RebalanceOptions, rebalance
+from shardsched.planning.sandbox import Sandbox, snapshot_from, snapshot_of
+from shardsched.router.resize import request_for
+
+STEP_SECONDS, ARRIVAL_STEPS = 300, 48
+HOST_CPUS, VM_CPUS, MB_PER_CPU = 16, (1, 2, 4), 1024
+HOT = 0.9
+# The fleet is sized so that allocation-only placement is hot for a share of host time in this range.
+MIN_HOT_SHARE, MAX_HOT_SHARE = 0.05, 0.1
+LOAD_AWARE = """
+[filter_scheduler]
+enabled_filters = ComputeFilter, LoadFilter
+weight_classes = all_weighers, LoadWeigher
+"""
+
+
+class Day:
+    def __init__(self, path, seed):
+        rng = np.random.default_rng(seed)
+        percent = rng.permutation(np.genfromtxt(path, delimiter=",", skip_header=1)[:, 1:])
+        self.seed, (self.vms, self.steps) = seed, percent.shape
+        self.sizes = rng.choice(VM_CPUS, self.vms)
+        self.cpus = percent / 100 * self.sizes[:, None]
+        self.arrivals = np.arange(self.vms) * ARRIVAL_STEPS // self.vms
+
+    def levels(self, step, host_of, hosts):
+        """Return the fraction of each host's CPUs that its VMs want."""
+        running = self.arrivals <= step
+        return np.bincount(host_of[running], self.cpus[running, step], hosts) / HOST_CPUS
+
+    def hot_share(self, levels_by_step):
+        return float(np.mean(np.array(levels_by_step[ARRIVAL_STEPS:]) > HOT))
+
+
+@contextlib.contextmanager
+def open_cloud(hosts, config, seed):
+    """Yield the product's router and workers, on a ledger whose clock the caller sets."""
+    resources = {"VCPU": {"total": HOST_CPUS, "allocation_ratio": 16.0}, "MEMORY_MB": 16 * HOST_CPUS * MB_PER_CPU}
+    inventory = parse_inventory({"hosts": [{"name": str(each), "resources": resources} for each in range(hosts)]})
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "bench.conf").write_text(config)
+        settings = load([f"{folder}/bench.conf"], [folder]).settings
+        with snapshot_from(inventory) as snapshot, snapshot.sandbox(settings, seed) as cloud:
+            yield cloud
+
+
+def with_new_workers(cloud):
+    """A worker reads new samples only once a second, and many steps of the replay pass in that time."""
+    return contextlib.closing(Sandbox(cloud.database, cloud.settings))
+
+
+def boot(cloud, day, vms, host_of):
+    requests = []
+    for vm in vms:
+        resources = {"VCPU": int(day.sizes[vm]), "MEMORY_MB": int(day.sizes[vm]) * MB_PER_CPU}
+        requests.append(parse_request({"id": f"boot-{vm}", "instances": [str(vm)], "resources": resources}))
+    for vm, decision in zip(vms, cloud.schedule(requests), strict=True):
+        if not hasattr(decision, "placements"):
+            raise SystemExit(f"a VM was refused: {decision.message}")
+        host_of[vm] = int(decision.placements[0].host)
+
+
+def allocation_only(day, hosts):
+    """Return where the default filters and weighers put the VMs, and the share of host time that is then hot."""
+    host_of = np.zeros(day.vms, int)
+    with open_cloud(hosts, "", day.seed) as cloud:
+        boot(cloud, day, range(day.vms), host_of)
+    return host_of, day.hot_share([day.levels(step, host_of, hosts) for step in range(day.steps)])
+
+
+def size_fleet(day, *, largest):
+    hosts = int(day.cpus.sum(axis=0).mean() / HOST_CPUS / 0.75)
+    while (result := allocation_only(day, hosts))[1] > MAX_HOT_SHARE:
+        hosts += 1
+    while largest and (larger := allocation_only(day, hosts + 1))[1] >= MIN_HOT_SHARE:
+        hosts, result = hosts + 1, larger
+    return hosts, *result
+
+
+def usual_rule(day, hosts, first_hosts):
+    """At each sample, move the smallest VMs off each hot host to the least loaded, until it is no longer hot."""
+    host_of, seen, moves = first_hosts.copy(), [], 0
+    for step in range(day.steps):
+        levels = day.levels(step, host_of, hosts)
+        seen.append(levels.copy())
+        for source in np.flatnonzero(levels > HOT):
+            for vm in sorted(np.flatnonzero((host_of == source) & (day.arrivals <= step)), key=day.sizes.item):
+                destination, share = levels.argmin(), day.cpus[vm, step] / HOST_CPUS
+                if levels[source] <= HOT:
+                    break
+                if levels[destination] + share <= HOT:
+                    host_of[vm], moves = destination, moves + 1
+                    levels[source] -= share
+                    levels[destination] += share
+    return day.hot_share(seen), moves
+
+
+def report_load(cloud, day, step, host_of, hosts):
+    instances = [{} for _ in range(hosts)]
+    for vm in np.flatnonzero(day.arrivals <= step):
+        instances[host_of[vm]][str(vm)] = InstanceSample(day.cpus.item(vm, step), day.sizes.item(vm) * MB_PER_CPU)
+    samples = []
+    for host, on_host in enumerate(instances):
+        # A real host cannot report more busy CPUs than it has.
+        cpus = min(sum(each.cpus for each in on_host.values()), HOST_CPUS)
+        samples.append(HostSample(str(host), cpus, sum(each.memory_mb for each in on_host.values()), on_host))
+    cloud.ledger.report(Inventory(load=tuple(samples)), None, cloud.settings.router.load)
+
+
+def load_aware(day, hosts, config):
+    """Place with LoadFilter and LoadWeigher, and at each sample carry out the plan of `rebalance --level`."""
+    host_of, seen, moves = np.zeros(day.vms, int), [], []
+    with open_cloud(hosts, LOAD_AWARE + config, day.seed) as cloud:
+        for step in range(day.steps):
+            if len(arriving := np.flatnonzero(day.arrivals == step)):
+                with with_new_workers(cloud) as restarted:
+                    boot(restarted, day, arriving, host_of)
+            cloud.database.frozen_time += STEP_SECONDS
+            seen.append(day.levels(step, host_of, hosts))
+            report_load(cloud, day, step, host_of, hosts)
+            # The planner moves its own copy of the ledger.
+            with snapshot_of(cloud.ledger) as snapshot, snapshot.sandbox(cloud.settings) as sandbox:
+                plan = rebalance(Mover(sandbox), RebalanceOptions(20, level=LevelOptions()), lambda _: None)
+            for move in plan.moves:
+                migrate(cloud, move)
+                host_of[int(move.instance)] = int(move.destination)
+            moves += plan.moves
+    left = [(move.instance, move.source) for move in moves]
+    back = sum((move.instance, move.destination) in left[:index] for index, move in enumerate(moves))
+    return day.hot_share(seen), len(moves), back
+
+
+def migrate(cloud, move):
+    change = ChangeRequest("move", move.instance, cloud.new_name(), host=move.destination)
+    with with_new_workers(cloud) as restarted:
+        [decision] = restarted.schedule([request_for(change, cloud.ledger)])
+    if not hasattr(decision, "placements"):
+        raise SystemExit(f"a planned move was refused: {decision.message}")
+    cloud.ledger.confirm_or_revert("confirm", cloud.new_name(), [move.instance])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="each draws the VMs' sizes and order")
+    parser.add_argument("--largest", action="store_true", help="use the largest fleet in the range, not the smallest")
+    parser.add_argument("--config", default="", help="more lines of configuration for the load-aware run")
+    args = parser.parse_args()
+    for seed in args.seeds:
+        day = Day(args.file, seed)
+        hosts, first_hosts, plain = size_fleet(day, largest=args.largest)
+        usual, usual_moves = usual_rule(day, hosts, first_hosts)
+        ours, moves, back = load_aware(day, hosts, args.config)
+        print(f"Seed {seed}: {day.vms:,} VMs on {hosts} hosts, {day.sizes.sum() / hosts / HOST_CPUS:.1f} vCPUs a CPU")
+        print(f"  allocations only  {plain:6.2%} of host time over {HOT:.0%}")
+        print(f"  the usual rule    {usual:6.2%} {usual_moves:6,} migrations")
+        print(f"  shardsched        {ours:6.2%} {moves:6,} migrations, {back} of them back to a former host")
+        for target, is_met in (
+            ("a quarter of allocation-only's hot time", ours <= plain / 4),
+            ("no more hot time than the usual rule", ours <= usual),
+            ("a fifth of the usual rule's migrations", moves <= usual_moves / 5),
+        ):
+            print(f"  {target}: {'met' if is_met else 'MISSED'}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

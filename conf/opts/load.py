@@ -1,0 +1,44 @@
+"""Options of the [load] section."""
+
+from typing import Final
+
+from oslo_config import cfg
+
+from shardsched.conf.parsing.values import ValidatedOpt, index_opts
+from shardsched.model.load import LoadSettings
+from shardsched.model.urls import validate_http_url
+
+
+def _seconds_opt(name: str, minimum: float, help_text: str) -> cfg.Opt:
+    return cfg.FloatOpt(name, default=getattr(LoadSettings, name), min=minimum, max=86_400, help=help_text)
+
+
+def _query_opt(name: str, help_text: str) -> cfg.Opt:
+    return cfg.StrOpt(name, default=getattr(LoadSettings, name), help=help_text)
+
+
+LOAD_OPTS: Final = index_opts(
+    ValidatedOpt(
+        "prometheus_url",
+        validate_http_url,
+        secret=True,
+        help="The Prometheus from which routers read load, such as https://USER:PASSWORD@HOST:9090. "
+        "If unset, load comes only from agents' reports.",
+    ),
+    cfg.StrOpt("prometheus_ca_file", help="The certificates that verify Prometheus, instead of the system's."),
+    _seconds_opt("interval", 0.1, "Seconds between two reads of Prometheus."),
+    _seconds_opt("max_age", 0.1, "Seconds after which a host's last sample is stale."),
+    _seconds_opt("warm_up", 0, "Seconds after its arrival on a host until the samples show an instance's whole load."),
+    _seconds_opt(
+        "window",
+        0.1,
+        "Seconds over which load is smoothed. `rebalance --level` moves only instances that have been measured on "
+        "their host for this long.",
+    ),
+    _query_opt("host_cpu_query", "PromQL for each host's busy CPUs, with its name in the label `nodename`."),
+    _query_opt("host_memory_query", "PromQL for each host's bytes in use, with its name in the label `nodename`."),
+    _query_opt("instance_cpu_query", "PromQL for each instance's busy CPUs, with its id in the label `instance_id`."),
+    _query_opt(
+        "instance_memory_query", "PromQL for each instance's bytes in use, with its id in the label `instance_id`."
+    ),
+)

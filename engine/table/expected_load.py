@@ -1,0 +1,60 @@
+"""Estimates how busy a node is, as fractions of its CPUs and memory, from its samples and its newer allocations."""
+
+import math
+from typing import Final, NamedTuple
+
+from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.load import Load, NodeLoad
+from shardsched.model.plugins import Option
+
+# A host's usual peak is its smoothed mean plus this many standard deviations.
+DEVIATIONS: Final = 2.0
+
+MAX_CPU: Final = Option("max_cpu_load", float, 0.9, "A host is hot at this fraction of its CPUs in use.", 0.01)
+MAX_MEMORY: Final = Option("max_memory_load", float, 0.95, "A host is hot at this fraction of its memory in use.", 0.01)
+NEW_INSTANCE_CPU: Final = Option(
+    "new_instance_cpu_load",
+    float,
+    0.25,
+    "The fraction of its CPUs that an instance counts for until it is measured.",
+    0,
+)
+
+
+class Fractions(NamedTuple):
+    cpu: float
+    memory: float
+
+
+def usual_peak_cpus(mean: float, variance: float) -> float:
+    return mean + DEVIATIONS * math.sqrt(variance)
+
+
+def current_load(node: Node, usage: NodeUsage, load: NodeLoad, new_instance_cpu: float) -> Fractions:
+    return _with_new_instances(node, usage, load, load.total.latest.cpus, new_instance_cpu)
+
+
+def peak_load(node: Node, usage: NodeUsage, load: NodeLoad, new_instance_cpu: float) -> Fractions:
+    """Like `current_load`, but a node that is quieter than usual counts at its usual peak."""
+    latest, mean, variance = load.total
+    return _with_new_instances(
+        node, usage, load, max(latest.cpus, usual_peak_cpus(mean.cpus, variance)), new_instance_cpu
+    )
+
+
+def allocated_fractions(node: Node, usage: NodeUsage) -> Fractions:
+    return fractions(Load.allocated(usage.used), Load.allocatable(node.resources))
+
+
+def fractions(load: Load, size: Load) -> Fractions:
+    cpu = load.cpus / size.cpus if size.cpus else 0.0
+    return Fractions(cpu, load.memory_mb / size.memory_mb if size.memory_mb else 0.0)
+
+
+def _with_new_instances(
+    node: Node, usage: NodeUsage, load: NodeLoad, cpus: float, new_instance_cpu: float
+) -> Fractions:
+    allocated, measured = Load.allocated(usage.used), load.measured_allocations
+    cpus += new_instance_cpu * max(allocated.cpus - measured.cpus, 0)
+    memory_mb = load.total.latest.memory_mb + max(allocated.memory_mb - measured.memory_mb, 0)
+    return fractions(Load(cpus, memory_mb), Load.physical(node.resources))

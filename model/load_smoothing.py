@@ -1,0 +1,103 @@
+"""Adds a sample to a node's smoothed load.
+
+Each instance has its own averages, and the node's mean is their sum plus the use that belongs to no instance. The mean
+therefore follows a move at once, and a host that has been relieved does not look hot for another hour.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from shardsched.model.load import (
+    HostSample,
+    InstanceLoad,
+    InstanceSample,
+    Load,
+    LoadHistory,
+    LoadRecord,
+    LoadSettings,
+    NodeLoad,
+    Smoothed,
+)
+
+_UNMEASURED = InstanceSample()
+
+
+def add_sample(
+    previous: LoadRecord | None, sample: HostSample, allocations: Mapping[str, Load], now: float, settings: LoadSettings
+) -> LoadRecord:
+    """Return the node's new record. `allocations` has the instances that are on the node now."""
+    history = previous.history if previous else LoadHistory(now, {}, Load(), [])
+    elapsed = max(now - previous.measured_at, 0.0) if previous else 0.0
+    departed = [each.smoothed for name, each in history.instances.items() if name not in allocations]
+    departures = [(time, cpus) for time, cpus in history.departures if now - time < settings.warm_up]
+    if departed:
+        departures.append((now, sum(each.latest.cpus for each in departed)))
+    # A sample is an average over some minutes, so it may still include the instances that have left.
+    expected = history.other.cpus + sum(
+        each.smoothed.mean.cpus for name, each in history.instances.items() if name in allocations
+    )
+    cpus = max(min(sample.cpus, expected), sample.cpus - sum(cpus for _, cpus in departures))
+    loads = _instance_loads(Load(cpus, sample.memory_mb), sample.instances, allocations)
+
+    # Without a recent sample, nothing says which instances are new, and counting them all twice would fill the host.
+    new_warm_at = now + settings.warm_up if previous and now <= previous.expires_at else now
+    instances, deviation = {}, 0.0
+    for name, load in loads.items():
+        warm_at, smoothed = history.instances.get(name) or (new_warm_at, None)
+        if smoothed is None or now < warm_at:
+            instances[name] = InstanceLoad(warm_at, Smoothed(load, load))
+        else:
+            weight = _weight(elapsed, now - warm_at, settings.window)
+            deviation += load.cpus - smoothed.mean.cpus
+            variance = _variance(smoothed.cpu_variance, load.cpus - smoothed.mean.cpus, weight)
+            instances[name] = InstanceLoad(warm_at, Smoothed(load, _mean(smoothed.mean, load, weight), variance))
+
+    weight = _weight(elapsed, now - history.since, settings.window) if previous else 1.0
+    explained = _sum(loads.values())
+    unexplained = Load(cpus - explained.cpus, sample.memory_mb - explained.memory_mb)
+    other = _mean(history.other, unexplained, weight)
+    # The node has its own variance, which is more than the sum of its instances' if they are busy at the same times.
+    variance = previous.load.total.cpu_variance - sum(each.cpu_variance for each in departed) if previous else 0.0
+    variance = _variance(max(variance, 0.0), deviation + unexplained.cpus - history.other.cpus, weight)
+    mean = _sum([other, *(each.smoothed.mean for each in instances.values())])
+    warm = (allocations[name] for name, each in instances.items() if now >= each.warm_at)
+    node = NodeLoad(Smoothed(Load(sample.cpus, sample.memory_mb), mean, variance), _sum(warm))
+    return LoadRecord(now, now + settings.max_age, node, LoadHistory(history.since, instances, other, departures))
+
+
+def _instance_loads(
+    host: Load, samples: Mapping[str, InstanceSample], allocations: Mapping[str, Load]
+) -> dict[str, Load]:
+    measured = [samples.get(name, _UNMEASURED) for name in allocations]
+    sizes = allocations.values()
+    cpus = _fill_in(host.cpus, [each.cpus for each in measured], [each.cpus for each in sizes])
+    memory = _fill_in(host.memory_mb, [each.memory_mb for each in measured], [each.memory_mb for each in sizes])
+    return dict(zip(allocations, map(Load, cpus, memory), strict=True))
+
+
+def _fill_in(total: float, measured: list[float | None], sizes: list[float]) -> list[float]:
+    """Share what is left of the host's total among the instances that have no sample, by their allocations."""
+    pairs = list(zip(measured, sizes, strict=True))
+    left = total - sum(filter(None, measured))
+    unmeasured_size = sum(size for value, size in pairs if value is None)
+    share = min(max(left / unmeasured_size, 0.0), 1.0) if unmeasured_size else 0.0
+    return [share * size if value is None else value for value, size in pairs]
+
+
+def _weight(elapsed: float, age: float, window: float) -> float:
+    """Return the weight of a new sample. While the series is younger than the window, all samples count equally."""
+    return max(1 - math.exp(-elapsed / window), elapsed / (max(age, 0.0) + elapsed)) if elapsed else 0.0
+
+
+def _mean(mean: Load, sample: Load, weight: float) -> Load:
+    cpus = mean.cpus + weight * (sample.cpus - mean.cpus)
+    # Rounding keeps the stored JSON short.
+    return Load(round(cpus, 5), round(mean.memory_mb + weight * (sample.memory_mb - mean.memory_mb), 1))
+
+
+def _variance(variance: float, deviation: float, weight: float) -> float:
+    return round((1 - weight) * (variance + weight * deviation**2), 6)
+
+
+def _sum(loads: Iterable[Load]) -> Load:
+    return Load(*map(sum, zip(*loads, strict=True)))

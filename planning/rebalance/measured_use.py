@@ -1,0 +1,97 @@
+"""The use that levelling works on where load is measured, so that it relieves only the hosts that stay hot.
+
+A host whose load is stale takes no part. Levelling it by allocations during an outage of the monitoring would undo the
+moves that its load had called for.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Final
+
+from shardsched.engine.table.expected_load import DEVIATIONS, MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU, usual_peak_cpus
+from shardsched.model.load import Load, LoadRecord, Smoothed
+from shardsched.planning.rebalance.layout import MeasuredFleet, PlannedFleet
+from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse, allocated_use
+
+# These names complete the sentence "which uses 95% of its ...".
+_CPU: Final = "CPUs at peak"
+_MEMORY: Final = "memory"
+# A host has cooled down if its latest sample is this far below the limit, however hot it was before.
+_COOLED_BY: Final = 0.15
+
+
+def measured_use(fleet: PlannedFleet) -> FleetUse:
+    """Return the measured load of the hosts that have any, and the allocations of the others."""
+    allocated, measured = allocated_use(fleet), fleet.read_loads()
+    hosts, instances = dict(allocated.hosts), dict(allocated.instances)
+    must_stay = set[str]()
+    # An instance that has just moved still has its averages on its former host.
+    records = sorted(measured.records.values(), key=lambda record: record.measured_at)
+    known = {name: each.smoothed for record in records for name, each in record.history.instances.items()}
+    names_on: dict[str, list[str]] = {host: [] for host in fleet.nodes_of}
+    for name in fleet.instances:
+        names_on[fleet.host_of(name)].append(name)
+    for host in allocated.hosts:
+        node = fleet.nodes_of[host][0]
+        if (record := measured.records.get(node.id)) is None:
+            continue
+        if record.expires_at < measured.now:
+            del hosts[host]
+            continue
+        options = fleet.shards[fleet.shard_of[host]].engine().rules.options
+        sizes = {name: Load.allocated(fleet.instances[name].request.resources) for name in names_on[host]}
+        loads = _instance_loads(record, sizes, known, options[NEW_INSTANCE_CPU.name])
+        hosts[host], shares = _host_use(record, loads, Load.physical(node.resources), options)
+        instances |= shares
+        is_hot = _stays_hot(hosts[host], record.load.total.latest)
+        must_stay.update(name for name in sizes if not (is_hot and _is_watched(record, name, measured)))
+    return FleetUse(hosts, instances, must_stay)
+
+
+def _instance_loads(
+    record: LoadRecord, sizes: Mapping[str, Load], known: Mapping[str, Smoothed], new_instance_cpu: float
+) -> dict[str, Smoothed]:
+    """Return each instance's load. Until it has warmed up here, it counts for at least what LoadFilter assumes."""
+    loads = {}
+    for name, size in sizes.items():
+        on_host = record.history.instances.get(name)
+        if on_host and record.measured_at >= on_host.warm_at:
+            loads[name] = on_host.smoothed
+        else:
+            latest, mean, variance = known.get(name) or Smoothed(Load(), Load())
+            assumed = Load(max(mean.cpus, new_instance_cpu * size.cpus), max(mean.memory_mb, size.memory_mb))
+            loads[name] = Smoothed(latest, assumed, variance)
+    return loads
+
+
+def _host_use(
+    record: LoadRecord, loads: Mapping[str, Smoothed], size: Load, options: Mapping[str, Any]
+) -> tuple[HostUse, dict[str, Amounts]]:
+    """Return the host's use with the instances that it has now, and each instance's share of that use."""
+    history = record.history
+    cpus = history.other.cpus + sum(each.mean.cpus for each in loads.values())
+    memory_mb = history.other.memory_mb + sum(each.mean.memory_mb for each in loads.values())
+    variance = sum(each.cpu_variance for each in loads.values())
+    sampled_variance = sum(each.smoothed.cpu_variance for each in history.instances.values())
+    variance = max(variance + record.load.total.cpu_variance - sampled_variance, 0.0)
+    shares: dict[str, Amounts] = {}
+    for name, each in loads.items():
+        # The host's deviation is divided among its instances in proportion to their variances.
+        deviation = each.cpu_variance / math.sqrt(max(variance, each.cpu_variance)) if each.cpu_variance else 0.0
+        shares[name] = {_CPU: each.mean.cpus + DEVIATIONS * deviation, _MEMORY: each.mean.memory_mb}
+    used = {_CPU: usual_peak_cpus(cpus, variance), _MEMORY: memory_mb}
+    limits = {_CPU: options[MAX_CPU.name], _MEMORY: options[MAX_MEMORY.name]}
+    return HostUse(used, {_CPU: size.cpus, _MEMORY: size.memory_mb}, limits), shares
+
+
+def _stays_hot(use: HostUse, latest: Load) -> bool:
+    return any(
+        0 < use.limits[name] * use.capacity[name] <= min(use.used[name], now + _COOLED_BY * use.capacity[name])
+        for name, now in ((_CPU, latest.cpus), (_MEMORY, latest.memory_mb))
+    )
+
+
+def _is_watched(record: LoadRecord, instance: str, measured: MeasuredFleet) -> bool:
+    """Return whether the instance has been measured on this host for a whole window. That is also its cool-down."""
+    on_host = record.history.instances.get(instance)
+    return on_host is not None and record.measured_at >= on_host.warm_at + measured.settings.window

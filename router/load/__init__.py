@@ -1,0 +1,1 @@
+"""Reads measured load from Prometheus, and stores it in the ledger."""

@@ -1,0 +1,74 @@
+"""Copies load from Prometheus to the ledger in a background thread, which no request ever waits for."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Final
+
+from shardsched.concurrency.periodic import PeriodicTasks
+from shardsched.db.inventory.loads import Loads
+from shardsched.model import limits
+from shardsched.model.errors import quoted
+from shardsched.model.load import HostSample, InstanceSample, LoadSettings
+from shardsched.router.load import prometheus
+from shardsched.router.load.host_names import match_hosts
+from shardsched.router.load.prometheus import QueryFailed
+
+_BYTES_PER_MB: Final = 2**20
+# The settings are read again this often, so that a reload takes effect.
+_POLL_SECONDS: Final = 0.25
+
+
+class LoadCollector:
+    """Every router runs one. They need no leader, because a host that was just stored is skipped."""
+
+    def __init__(self, loads: Loads, settings: Callable[[], LoadSettings]) -> None:
+        self._loads, self._settings = loads, settings
+        self._started_at = -math.inf
+        self._tasks = PeriodicTasks()
+        self._tasks.start("read load from Prometheus", _POLL_SECONDS, self._collect_if_due)
+
+    def close(self) -> None:
+        # A query that hangs must not delay the router's shutdown.
+        self._tasks.stop(timeout=1)
+
+    def _collect_if_due(self) -> None:
+        settings = self._settings()
+        if settings.prometheus_url and time.monotonic() >= self._started_at + settings.interval:
+            self._started_at = time.monotonic()
+            collect(self._loads, settings)
+
+
+def collect(loads: Loads, settings: LoadSettings) -> None:
+    """Store a sample of each host. If only a query for instances fails, the hosts are stored before that is raised."""
+    if not (nodes := loads.node_names()):
+        return
+    cpus = _query(settings, "host_cpu_query", "nodename")
+    memory = _query(settings, "host_memory_query", "nodename", _BYTES_PER_MB)
+    measured = cpus.keys() & memory.keys()
+    if not measured:
+        raise QueryFailed("host_cpu_query and host_memory_query return no host in common")
+    if not (matches := match_hosts(nodes, measured)):
+        raise QueryFailed(f"no nodename, such as {quoted(min(measured))}, names a host, such as {quoted(nodes[0][0])}")
+    instance_cpus: dict[str, float] = {}
+    instance_memory: dict[str, float] = {}
+    try:
+        instance_cpus = _query(settings, "instance_cpu_query", "instance_id")
+        instance_memory = _query(settings, "instance_memory_query", "instance_id", _BYTES_PER_MB)
+    finally:
+        # The ledger knows each instance's host, so all the samples can share one mapping.
+        names = instance_cpus.keys() | instance_memory.keys()
+        instances = {name: InstanceSample(instance_cpus.get(name), instance_memory.get(name)) for name in names}
+        samples = [HostSample(host, cpus[name], memory[name], instances) for host, name in matches.items()]
+        loads.collect(samples, settings)
+
+
+def _query(settings: LoadSettings, option: str, label: str, unit: int = 1) -> dict[str, float]:
+    assert settings.prometheus_url
+    if not (expression := getattr(settings, option)):
+        return {}
+    try:
+        values = prometheus.query(settings.prometheus_url, settings.prometheus_ca_file, expression, label)
+    except QueryFailed as error:
+        raise QueryFailed(f"[load] {option} failed: {error}") from None
+    return {name: round(min(value / unit, limits.AMOUNT), 3) for name, value in values.items()}

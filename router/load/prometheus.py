@@ -1,0 +1,71 @@
+"""Runs instant queries on Prometheus. It ignores redirects and proxies, so it reaches only the configured URL."""
+
+import math
+from typing import Final
+from urllib.parse import unquote, urlencode
+
+import msgspec
+import urllib3
+
+from shardsched.model.errors import SchedulerError, quoted
+
+_TIMEOUT_SECONDS: Final = 30
+
+
+class QueryFailed(SchedulerError):
+    """The message never has the URL, which may contain a password."""
+
+
+class _Series(msgspec.Struct):
+    metric: dict[str, str]
+    value: tuple[float, str]
+
+
+class _Data(msgspec.Struct):
+    result: list[_Series] = []
+
+
+class _Response(msgspec.Struct):
+    status: str
+    data: _Data = msgspec.field(default_factory=_Data)
+    error: str = ""
+
+
+def query(url: str, ca_file: str | None, expression: str, label: str) -> dict[str, float]:
+    """Return the highest value for each value of `label`. Values that are negative or not finite are left out."""
+    response = _post(url, ca_file, expression)
+    try:
+        parsed = msgspec.json.decode(response.data, type=_Response)
+        pairs = [(series.metric.get(label), float(series.value[1])) for series in parsed.data.result]
+    except (msgspec.DecodeError, ValueError):
+        problem = "something other than an instant vector" if response.status == 200 else f"HTTP {response.status}"
+        raise QueryFailed(f"Prometheus answered with {problem}") from None
+    if parsed.status != "success":
+        raise QueryFailed(f"Prometheus answered {quoted(parsed.error)}")
+    if pairs and not any(name for name, _ in pairs):
+        raise QueryFailed(f"its series have no label named {label}")
+    values: dict[str, float] = {}
+    for name, value in pairs:
+        if name and math.isfinite(value) and value >= values.get(name, 0):
+            values[name] = value
+    return values
+
+
+def _post(url: str, ca_file: str | None, expression: str) -> urllib3.BaseHTTPResponse:
+    parts = urllib3.util.parse_url(url)
+    credentials = unquote(parts.auth) if parts.auth else None
+    headers = urllib3.make_headers(accept_encoding=True, basic_auth=credentials, basic_auth_encoding="utf-8")
+    address = parts._replace(auth=None, path=f"{(parts.path or '').rstrip('/')}/api/v1/query").url
+    headers["Content-Type"] = "application/x-www-form-urlencoded"
+    body = urlencode({"query": expression, "timeout": _TIMEOUT_SECONDS})
+    try:
+        with urllib3.PoolManager(ca_certs=ca_file, retries=False, timeout=_TIMEOUT_SECONDS) as pool:
+            return pool.urlopen("POST", address, redirect=False, body=body, headers=headers)
+    except urllib3.exceptions.NewConnectionError:
+        raise QueryFailed("Prometheus cannot be reached") from None
+    except urllib3.exceptions.TimeoutError:
+        raise QueryFailed(f"Prometheus did not answer within {_TIMEOUT_SECONDS} s") from None
+    except urllib3.exceptions.SSLError as error:
+        raise QueryFailed(f"TLS failed: {error}") from None
+    except urllib3.exceptions.HTTPError:
+        raise QueryFailed("the connection to Prometheus broke") from None
