@@ -117,11 +117,11 @@ groups:
           summary: The shard {{ $labels.shard }} has under 10% of its {{ $labels.resource }} left.
 
       - alert: ShardschedShardingMistake
-        expr: max by (kind, subject) (shardsched_sharding_mistakes) > 0
+        expr: max by (kind, subject, message) (shardsched_sharding_mistakes{kind!~"stale_mirror|dead_cell"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.kind }}: {{ $labels.subject }}. `shardsched status` tells more."
+          summary: "{{ $labels.message }}. `shardsched status` lists every such mistake."
 
       - alert: ShardschedMirrorBehind
         expr: min(shardsched_mirror_age_seconds) > 60

@@ -150,11 +150,13 @@ def _add_scheduling_commands(commands: CommandGroup) -> None:
         commands.add(name, run, summary, epilog).add_argument("file", metavar="FILE", help=REQUEST_FILE_HELP)
     text = "show how requests would be scheduled, without claiming anything"
     explain = commands.add("explain", "scheduling.schedule:explain", text, _SCHEDULE_EPILOG)
-    subject = explain.add_mutually_exclusive_group(required=True)
+    subject = explain.add_mutually_exclusive_group()
     subject.add_argument("file", metavar="FILE", nargs="?", help=REQUEST_FILE_HELP)
     text = "explain evacuating this Nova server (uuid or name), or booting it if it has no host"
     subject.add_argument("--instance", metavar="ID", help=text)
     subject.add_argument("--flavor", metavar="NAME", help="explain booting a server with this Nova flavor (name or id)")
+    text = "list every rule that this host fails; alone, try every Nova flavor, or else a request for 1 VCPU"
+    explain.add_argument("--host", metavar="NAME", help=text)
     explain.add_argument("--project", metavar="ID", help="with --flavor: the server's project")
     explain.add_argument("--zone", metavar="NAME", help="with --flavor: the availability zone")
     text = "release instances; unknown names are not an error"

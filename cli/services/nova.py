@@ -82,8 +82,11 @@ def read_shard_names(settings: Settings) -> set[str]:
 
 
 @contextmanager
-def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
-    """Refresh the mirror (our copy of Nova's data), and yield a Replay whose router and workers run in this process."""
+def open_replay(settings: Settings, nova: NovaSettings, explained_host: str | None = None) -> Iterator[Replay]:
+    """Refresh the mirror (our copy of Nova's data), and yield a Replay whose router and workers run in this process.
+
+    With `explained_host`, each explanation also lists the rules that this host fails.
+    """
     with ExitStack() as stack:
         ledger = stack.enter_context(open_ledger(settings, warn_if_stale=False))
         stored = StoredSpecs(stack.enter_context(closing(NovaDatabases(nova))))
@@ -93,7 +96,7 @@ def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
         workers = stack.enter_context(closing(LocalWorkers(ledger, settings)))
         router = stack.enter_context(closing(Router(settings.router, ledger, workers)))
         route = functools.partial(_route_request, RouteTable(settings.router.routes, ledger))
-        yield Replay(ledger, stored, translator, route, router.explain)
+        yield Replay(ledger, stored, translator, route, functools.partial(router.explain, host=explained_host))
 
 
 def refresh_mirror(ledger: Ledger, settings: Settings) -> None:

@@ -22,6 +22,9 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # An inventory may have any number of custom resource classes, so the number of series needs a limit.
 _CLASSES_PER_SHARD = 50
 _MAX_WARNINGS_PER_KIND = 50
+_MAX_MESSAGE_LENGTH = 400
+# These messages quote an age or a driver's error, so as labels they would start a new series at every scrape.
+_KINDS_WITH_CHANGING_MESSAGES = ("stale_mirror", "dead_cell")
 
 
 class _FamilyCollector:
@@ -91,10 +94,13 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
     running = Counter((process.role, process.version) for process in deployment.processes)
     yield _gauge("processes", "Routers and workers that are running.", ["role", "version"], running.items())
     mistakes = warnings.find(deployment, settings)
-    counts: Counter[tuple[str, str]] = Counter()
+    counts: Counter[tuple[str, str, str]] = Counter()
     for kind in warnings.KINDS:
-        counts.update([(kind, each.subject) for each in mistakes if each.kind == kind][:_MAX_WARNINGS_PER_KIND])
-    yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", ["kind", "subject"], counts.items())
+        of_kind = [each for each in mistakes if each.kind == kind][:_MAX_WARNINGS_PER_KIND]
+        length = 0 if kind in _KINDS_WITH_CHANGING_MESSAGES else _MAX_MESSAGE_LENGTH
+        counts.update((kind, each.subject, each.message[:length]) for each in of_kind)
+    labels = ["kind", "subject", "message"]
+    yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", labels, counts.items())
 
 
 def _load_metric(coverage: Mapping[str, Coverage]) -> Metric:

@@ -1,29 +1,20 @@
-"""The commands for an OpenStack Nova cloud: `nova check`, `nova sync`, and `explain` with --instance or --flavor."""
+"""The commands for an OpenStack Nova cloud: `nova check` and `nova sync`."""
 
 import textwrap
 from argparse import Namespace
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from shardsched.adapters.nova.check.replay import Replay, ReplayFinding
 from shardsched.adapters.nova.check.stock_commands import ShardFinding, StockAdvisor
-from shardsched.adapters.nova.objects.request_spec import RequestSpec
-from shardsched.adapters.nova.refusals import Refusal
-from shardsched.cli.commands.planning.current_fleet import read_zones, warn_of_project_name
 from shardsched.cli.configuration import config_loader, load_configuration
-from shardsched.cli.server_names import require_server
 from shardsched.cli.services import launchers
 from shardsched.cli.services import nova as nova_wiring
 from shardsched.cli.views import messages
-from shardsched.cli.views.explanation import draw_explanation, exit_status_for_explanation
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.nova_check import draw_findings
 from shardsched.cli.views.output import Screen, Styled, print_json
 from shardsched.cli.views.progress import Progress
-from shardsched.conf.settings import NovaSettings, Route, Settings, StockSettings
-from shardsched.model.decision import Failed
-from shardsched.model.errors import ErrorCode
+from shardsched.conf.settings import Route, StockSettings
 
 
 def sync(args: Namespace) -> int:
@@ -58,44 +49,12 @@ def check(args: Namespace) -> int:
     return Exit.REFUSED if findings or open_shards else Exit.DONE
 
 
-def explain(args: Namespace) -> int:
-    settings = load_configuration(args).settings
-    nova = nova_wiring.require_nova_mode(settings, "--flavor" if args.instance is None else "--instance")
-    try:
-        with Progress("Explaining"), nova_wiring.open_replay(settings, nova) as replay:
-            request = replay.translate(_load_request_spec(args, settings, nova, replay)).request
-            explanation = replay.explain(request)
-    except Refusal as refusal:
-        if args.format == "json":
-            print_json([Failed(ErrorCode.NO_VALID_HOST, str(refusal))])
-        else:
-            Screen().field("Result", Styled(ErrorCode.NO_VALID_HOST.value, "red"), f": {refusal}")
-        return Exit.REFUSED
-    if args.format == "json":
-        print_json([explanation])
-    else:
-        draw_explanation(Screen(), request, explanation)
-    return exit_status_for_explanation(explanation)
-
-
 def _find_open_shards(replay: Replay, routes: Sequence[Route], stock: StockSettings) -> list[ShardFinding]:
     def providers_of(host: str) -> list[str]:
         return [node.uuid for node in replay.translator.cloud.nodes_named(host, None)]
 
     flavors, release = replay.stored_specs.flavor_specs(), replay.translator.cloud.overview().release
     return list(StockAdvisor(replay.ledger.all_aggregates(), routes, stock, flavors, providers_of, release).findings())
-
-
-def _load_request_spec(args: Namespace, settings: Settings, nova: NovaSettings, replay: Replay) -> RequestSpec:
-    stored = replay.stored_specs
-    if args.instance is None:
-        warn_of_project_name(args.project)
-        zone = None if args.zone is None else read_zones(replay.ledger, settings).require_known(args.zone)
-        return replace(stored.boot_spec(args.flavor), project_id=args.project, availability_zone=zone)
-    [(_, spec)] = stored.specs([require_server(nova, args.instance)])
-    if isinstance(spec, Refusal):
-        raise spec
-    return spec
 
 
 def _draw_open_shards(findings: list[ShardFinding]) -> None:

@@ -22,11 +22,13 @@ from shardsched.model import limits
 from shardsched.model.decision import Placed
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted, unknown_host_error
 from shardsched.model.listings import Released
+from shardsched.model.names import check_name
 from shardsched.model.request import Request
 
 # One RPC call must finish within one deadline and fit in one message.
 _INSTANCES_PER_CALL = 5_000
 _BYTES_PER_CALL = 4 * 2**20
+_SMALLEST_REQUEST = Request(("a-new-instance",), {"VCPU": 1}, "explain-host")
 
 
 def schedule(args: Namespace) -> int:
@@ -34,18 +36,26 @@ def schedule(args: Namespace) -> int:
 
 
 def explain(args: Namespace) -> int:
-    if args.flavor is None and (args.project or args.zone):
-        raise InvalidInput("--project and --zone require --flavor")
-    if args.file is None:
-        from shardsched.cli.commands.admin.nova import explain as explain_in_nova
-
-        return explain_in_nova(args)
+    has_subject = (args.file, args.instance, args.flavor) != (None, None, None)
+    if not has_subject and args.host is None:
+        raise InvalidInput("explain needs a FILE, --instance, --flavor or --host")
+    if args.host is not None:
+        check_name(args.host, ("--host",))
     loaded = load_configuration(args)
-    requests = read_requests(args.file)
+    is_about_flavors = args.flavor is not None or (not has_subject and loaded.settings.nova is not None)
+    if not is_about_flavors and (args.project or args.zone):
+        raise InvalidInput("--project and --zone require --flavor")
+    if is_about_flavors or args.instance is not None:
+        from shardsched.cli.commands.scheduling.nova_explain import explain as explain_in_nova
+
+        return explain_in_nova(args, loaded.settings)
+    if args.file is None:
+        messages.note("Trying a request for 1 VCPU and nothing else. To try another request, give its FILE.")
+    requests = [_SMALLEST_REQUEST] if args.file is None else read_requests(args.file)
     screen, status = Screen(), Exit.DONE
     with Progress("Explaining", len(requests)) as progress, open_scheduler(loaded) as client:
         for index, request in enumerate(requests):
-            explanation = client.explain(request)
+            explanation = client.explain(request) if args.host is None else client.explain_host(request, args.host)
             progress.advance(1)
             with progress.paused():
                 if args.format == "json":

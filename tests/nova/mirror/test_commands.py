@@ -135,3 +135,20 @@ def test_a_host_that_is_not_mapped_to_its_cell_is_named(mirror):
     )
     mirror.run_pass()
     assert mirror.hosts()["a"].states == ()
+
+
+def test_explain_tries_every_flavor_on_a_host(mirror, run):
+    insert = (
+        "INSERT INTO flavors (flavorid, name, vcpus, memory_mb, root_gb, ephemeral_gb, swap) "
+        "VALUES (:name, :name, :vcpus, 512, 0, 0, 0)"
+    )
+    try:
+        for name, vcpus in (("one-cpu", 1), ("four-cpus", 4)):
+            mirror.sql("api", insert, name=name, vcpus=vcpus)
+        rows = map(json.loads, run("explain", "--host=a", "--format=json").out.splitlines())
+        rules = {row["flavor"]: [each["rule"] for each in row["nodes"][0]["failed_rules"]] for row in rows}
+        assert (rules["one-cpu"], rules["four-cpus"]) == ([], ["VCPU"])
+        assert "four-cpus  VCPU  it has 3 of 4 free, and the request needs 4" in run("explain", "--host=a").out
+        assert "fails 1 rule" in run("explain", "--host=a", "--flavor=four-cpus", status=1).out
+    finally:
+        mirror.sql("api", "DELETE FROM flavors WHERE name IN ('one-cpu', 'four-cpus')")

@@ -53,8 +53,9 @@ tests:
       - {series: 'shardsched_resource_used{shard="a", resource="VCPU"}', values: 95x60}
       - {series: 'shardsched_resource_capacity{shard="a", resource="VCPU"}', values: 100x60}
       - {series: 'shardsched_history_dropped_total{instance="r1"}', values: 0+1x60}
-      - {series: 'shardsched_sharding_mistakes{instance="r1", kind="empty_shard", subject="sdd"}', values: 1x60}
-      - {series: 'shardsched_sharding_mistakes{instance="r2", kind="empty_shard", subject="sdd"}', values: 1x60}
+      - {series: 'shardsched_sharding_mistakes{instance="r1", kind="empty_shard", subject="sdd", message="sdd has no hosts"}', values: 1x60}
+      - {series: 'shardsched_sharding_mistakes{instance="r2", kind="empty_shard", subject="sdd", message="sdd has no hosts"}', values: 1x60}
+      - {series: 'shardsched_sharding_mistakes{instance="r2", kind="stale_mirror", subject="nova"}', values: 1x60}
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 50m
@@ -63,5 +64,6 @@ tests:
       - alertname: ShardschedShardingMistake
         eval_time: 50m
         exp_alerts:
-          - exp_labels: {severity: warning, kind: empty_shard, subject: sdd}
-            exp_annotations: {summary: "empty_shard: sdd. `shardsched status` tells more."}
+          - exp_labels: {severity: warning, kind: empty_shard, subject: sdd, message: sdd has no hosts}
+            exp_annotations:
+              summary: "sdd has no hosts. `shardsched status` lists every such mistake."

@@ -67,9 +67,9 @@ def test_metrics_add_up_over_the_workers(cloud):
     assert scrape.total("resource_capacity", shard="default", resource="VCPU") == 2000
     assert scrape.total("resource_used", shard="default", resource="VCPU") == 204
     assert scrape.total("requests_waiting") == scrape.total("requests_in_hand") == 0
-    assert [each.labels for each in scrape.matching("sharding_mistakes")] == [
-        {"kind": "unreached_shard", "subject": "lost"}
-    ]
+    [mistake] = (each.labels for each in scrape.matching("sharding_mistakes"))
+    assert (mistake["kind"], mistake["subject"]) == ("unreached_shard", "lost")
+    assert mistake["message"].startswith("no route reaches the shard lost")
     assert all(sample.name.startswith("shardsched_") for sample in scrape.samples)
     assert "MADE_UP" not in scrape.text
 
