@@ -10,6 +10,8 @@ tests:
       - {series: 'shardsched_placement_up{instance="r1"}', values: 1x60}
       - {series: 'shardsched_cell_up{instance="r1", cell="c", name="cell1"}', values: 1x60}
       - {series: 'shardsched_mirror_age_seconds{instance="r1"}', values: 5x60}
+      - {series: 'shardsched_load_hosts{shard="a", state="fresh"}', values: 3x60}
+      - {series: 'shardsched_load_hosts{shard="a", state="stale"}', values: 0x60}
       - {series: 'shardsched_workers{shard="default"}', values: 0x60}
       - {series: 'shardsched_hosts{shard="default"}', values: 0x60}
       - {series: 'shardsched_worker_up{instance="r1", shard="a", worker="w"}', values: 0x60}
@@ -53,13 +55,14 @@ tests:
       - {series: 'shardsched_resource_used{shard="a", resource="VCPU"}', values: 95x60}
       - {series: 'shardsched_resource_capacity{shard="a", resource="VCPU"}', values: 100x60}
       - {series: 'shardsched_history_dropped_total{instance="r1"}', values: 0+1x60}
+      - {series: 'shardsched_load_hosts{shard="a", state="missing"}', values: 1x60}
       - {series: 'shardsched_sharding_mistakes{instance="r1", kind="empty_shard", subject="sdd", message="sdd has no hosts"}', values: 1x60}
       - {series: 'shardsched_sharding_mistakes{instance="r2", kind="empty_shard", subject="sdd", message="sdd has no hosts"}', values: 1x60}
       - {series: 'shardsched_sharding_mistakes{instance="r2", kind="stale_mirror", subject="nova"}', values: 1x60}
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 50m
-        exp_samples: [{labels: '{}', value: 17}]
+        exp_samples: [{labels: '{}', value: 18}]
     alert_rule_test:
       - alertname: ShardschedShardingMistake
         eval_time: 50m

@@ -75,6 +75,9 @@ def test_metrics_add_up_over_the_workers(cloud):
 
 
 def test_alerts_and_the_manual_name_the_metrics_that_are_exported(cloud):
+    # The metric of measured load has series only for a shard that uses load.
+    cloud.client.report({"load": [{"host": next(cloud.client.hosts()).name, "cpus": 0, "memory_mb": 0}]})
+    wait_until(lambda: cloud.site.scrape().matching("load_hosts"), "the metric of measured load")
     scrape, manual = cloud.site.scrape(), (ROOT / "docs" / "monitoring.md").read_text()
     labels_of = {}
     for sample in scrape.samples:
