@@ -5,11 +5,14 @@ import random
 import shlex
 import signal
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 import sqlalchemy
 
+from shardsched.db.moves import Moves
+from shardsched.db.sql.database import Database
+from shardsched.model.moves import MoveRecord
 from stack.clients import ApiError, eventually
 from stack.cloud import Cloud
 from stack.fleet import ADMIN_TOKEN, Host
@@ -180,12 +183,14 @@ def test_a_failed_move_is_planned_again_to_another_host_and_is_in_the_history(op
 def test_a_live_migration_is_aborted_at_its_time_out(operator):
     [server] = operator.boot(1)
     operator.cloud.hold_migrations(server)
-    operator.nova.update_service("source", status="disabled", disabled_reason="bad fan")
-    assert "--disable" not in operator.run("drain source --format shell")[0]
+    reason = "AUTO: Connection to libvirt lost"
+    operator.nova.update_service("source", status="disabled", disabled_reason=reason)
+    script, warnings = operator.run("drain source --format shell")
+    assert ("--disable" in script, "Nova disabled source by itself" in warnings) == (False, True)
     move, stuck = operator.rows("drain source --apply --timeout 1", status=1)
     assert (move["status"], "aborted after 1 s" in stuck["obstacle"]) == ("timed_out", True)
     assert (operator.hosts_of(server), operator.statuses_of(server)) == (["source"], [["cancelled"]])
-    assert operator.nova.services()["source"]["disabled_reason"] == "bad fan"
+    assert operator.nova.services()["source"]["disabled_reason"] == reason
 
 
 def test_a_drain_carries_on_after_a_kill_and_after_ctrl_c_and_repeats_nothing(operator):
@@ -208,6 +213,22 @@ def test_a_drain_carries_on_after_a_kill_and_after_ctrl_c_and_repeats_nothing(op
     out, _ = operator.run("drain source --apply")
     assert "Hosts that are now empty: 1 of 1." in out
     assert operator.statuses_of(*servers) == [["confirmed"], ["completed"], ["completed"]]
+
+
+@pytest.mark.slow
+def test_a_run_does_not_confirm_another_migration_to_the_destination_of_an_open_move(operator):
+    """The move's call was accepted, but it failed before Nova made a migration, and its run was killed."""
+    [server] = operator.boot(1)
+    operator.nova.act(server, "os-stop")
+    with closing(Database(operator.ours.ledger_url)) as database:
+        moves = Moves(database)
+        seen = moves.since(0)
+        times = {"started_at": seen.read_at, "deadline": seen.read_at + 600}
+        fields = {"source": "source", "destination": "big", "reason": "drain", "detail": "", "is_live": False}
+        assert moves.add(MoveRecord(id=seen.next_id, instance=server.id, request_id="req-lost", **times, **fields))
+    operator.nova.migrate(server, "big")
+    move, _stuck = operator.rows("drain source --apply", status=1)
+    assert (move["status"], operator.statuses_of(server)) == ("cancelled", [["finished"]])
 
 
 @pytest.mark.slow

@@ -70,6 +70,7 @@ CELL: Final = SourceSchema(
             "id deleted uuid display_name host node project_id image_ref task_state hidden "
             "user_id vm_state power_state locked_by"
         ),
+        "instance_actions": "id instance_uuid action request_id",
         "instance_extra": "instance_uuid flavor pci_requests",
         "instance_faults": "id instance_uuid created_at message",
         "instance_info_caches": "instance_uuid network_info",

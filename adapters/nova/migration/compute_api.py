@@ -9,7 +9,7 @@ import requests
 import yaml
 from keystoneauth1 import exceptions as auth_errors
 from openstack import exceptions as sdk_errors
-from openstack.config.loader import CONFIG_FILES
+from openstack.config.loader import CONFIG_FILES, SECURE_FILES
 
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable
 
@@ -34,8 +34,10 @@ class ComputeApi:
 
     def __init__(self, cloud: str | None) -> None:
         try:
-            _parse_clouds_file()
-            self._connection = openstack.connect(cloud, app_name="shardsched")
+            _parse_first_file(os.environ.get("OS_CLIENT_CONFIG_FILE", ""), *CONFIG_FILES)
+            _parse_first_file(os.environ.get("OS_CLIENT_SECURE_FILE", ""), *SECURE_FILES)
+            # The session's time-out also covers the login and the discovery of the API's version.
+            self._connection = openstack.connect(cloud, app_name="shardsched", api_timeout=_CALL_TIMEOUT_SECONDS)
         except (sdk_errors.SDKException, auth_errors.ClientException) as error:
             raise InvalidInput(
                 f"cannot use the OpenStack credentials: {_one_line(error)}; {_CREDENTIALS_HINT}"
@@ -43,7 +45,7 @@ class ComputeApi:
         except yaml.YAMLError as error:
             # The parser's own message may quote a line that has a password.
             mark = getattr(error, "problem_mark", None)
-            where = f"{mark.name}, line {mark.line + 1}" if mark else "clouds.yaml"
+            where = f"{mark.name}, line {mark.line + 1}" if mark else "clouds.yaml or secure.yaml"
             raise InvalidInput(f"cannot use the OpenStack credentials: {where} is not valid YAML") from None
 
     def services(self) -> dict[str, ComputeService]:
@@ -78,7 +80,6 @@ class ComputeApi:
                 method,
                 json=body,
                 microversion=MICROVERSION,
-                timeout=_CALL_TIMEOUT_SECONDS,
                 connect_retries=0,
                 status_code_retries=0,
                 skip_cache=True,
@@ -99,9 +100,11 @@ class ComputeApi:
         return response
 
 
-def _parse_clouds_file() -> None:
-    """Raise YAMLError for a broken clouds.yaml. Recent releases of the library would use the next file instead."""
-    paths = (os.environ.get("OS_CLIENT_CONFIG_FILE", ""), *CONFIG_FILES)
+def _parse_first_file(*paths: str) -> None:
+    """Raise YAMLError if the first readable file is broken.
+
+    Recent releases of the library would log the parser's message, which can quote a password, and use the next file.
+    """
     first = next((path for path in paths if os.access(path, os.R_OK) and Path(path).is_file()), None)
     if first and not first.endswith(".json"):
         with Path(first).open("rb") as file:

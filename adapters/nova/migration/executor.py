@@ -83,7 +83,7 @@ class Executor:
     def _step(self, listener: Listener, is_interrupted: Callable[[], bool]) -> bool:
         """Read the state and do the next thing, which may be to wait. Return False if the run is over."""
         seen = self._observe(listener)
-        if self._migrator.advance(seen):
+        if self._migrator.advance(seen, listener.warn):
             return True
         if self.stop_reason is None and (reason := self._find_stop_reason(is_interrupted)):
             self.stop_reason, self._pending = reason, []
@@ -129,7 +129,7 @@ class Executor:
         waited = self._read_at - self._changed_at
         is_blocked = self._pending and not any(map(self._is_awaited, self.running))
         if is_blocked and waited > self._options.timeout + _PATIENCE_SECONDS:
-            return f"the same migrations have used up the limits for {waited:,.0f} s"
+            return f"the migrations of {', '.join(sorted(self._moving))} have used up the limits for {waited:,.0f} s"
         return None
 
     def _is_awaited(self, move: MoveRecord) -> bool:

@@ -23,6 +23,7 @@ MOVING_TASK_STATES: Final = (
 _migrations = CELL.table("migrations")
 _instances = CELL.table("instances")
 _faults = CELL.table("instance_faults")
+_actions = CELL.table("instance_actions")
 _newer = _migrations.alias("newer")
 
 _COLUMNS: Final = ("id", "uuid", "instance_uuid", "migration_type", "status", "source_compute", "dest_compute")
@@ -45,6 +46,11 @@ _SERVERS: Final = sa.select(_instances.c.uuid, _instances.c.vm_state, _instances
     _instances.c.deleted == 0
 )
 _FAULTS: Final = sa.select(_faults.c.instance_uuid, _faults.c.created_at, _faults.c.message).order_by(_faults.c.id)
+_MOVE_REQUESTS: Final = (
+    sa.select(_actions.c.instance_uuid, _actions.c.request_id)
+    .where(_actions.c.action.in_(("live-migration", "migrate", "resize", "evacuate")))
+    .order_by(_actions.c.id)
+)
 
 
 class Migration(NamedTuple):
@@ -68,6 +74,7 @@ class ServerProgress(NamedTuple):
     task_state: str | None
     migrations: tuple[Migration, ...] = ()  # All of the server's migrations, oldest first.
     last_fault: Fault | None = None
+    last_request_id: str | None = None  # The id of the newest call that asked Nova to move the server.
 
 
 class MigrationState(NamedTuple):
@@ -81,9 +88,15 @@ def read_migration_state(databases: NovaDatabases, servers: Collection[str]) -> 
         migrations = list(map(_migration, rows_among(connection, _MIGRATIONS, _migrations.c.instance_uuid, servers)))
         fault_rows = rows_among(connection, _FAULTS, _faults.c.instance_uuid, servers)
         faults = {uuid: Fault(_timestamp(created_at), message or "") for uuid, created_at, message in fault_rows}
+        request_rows = rows_among(connection, _MOVE_REQUESTS, _actions.c.instance_uuid, servers)
+        request_ids = {row.instance_uuid: row.request_id for row in request_rows}
         progress = {
             uuid: ServerProgress(
-                vm_state, task, tuple(it for it in migrations if it.instance == uuid), faults.get(uuid)
+                vm_state,
+                task,
+                tuple(it for it in migrations if it.instance == uuid),
+                faults.get(uuid),
+                request_ids.get(uuid),
             )
             for uuid, vm_state, task in rows_among(connection, _SERVERS, _instances.c.uuid, servers)
         }

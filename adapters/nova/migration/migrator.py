@@ -1,6 +1,6 @@
 """Starts migrations and takes each through its steps. The state is in the ledger and in Nova, and none is kept here."""
 
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
@@ -34,7 +34,7 @@ class Migrator:
         moves = self._moves.since(ended_since)
         return Observation(moves, read_migration_state(self._databases, [move.instance for move in moves.open]))
 
-    def advance(self, seen: Observation) -> bool:
+    def advance(self, seen: Observation, warn: Callable[[str], None]) -> bool:
         """Take the next step of every open move, whichever run started it. Return whether any move ended."""
         has_ended = False
         for move in seen.moves.open:
@@ -45,15 +45,17 @@ class Migrator:
                 self._moves.end(move.id, *step)
                 has_ended = True
             elif step is not None and self._moves.claim_call(move.id, _REPEAT_SECONDS):
-                # Nova rejects the call if the migration has changed since it was read. The next read shows how.
-                with suppress(CallRejected):
-                    self._call(step)
+                self._confirm_or_abort(step, warn)
         return has_ended
 
     def record(self, planned: PlannedMigration, seen: Observation, timeout: float) -> MoveRecord | None:
-        """Store a move that is about to start. Return None if another run has started a move since `seen`."""
+        """Store a move that is about to start.
+
+        Return None if the server's state has changed, or if another run has started a move since `seen`.
+        """
         server = read_migration_state(self._databases, [planned.instance]).servers.get(planned.instance)
-        if server is None:
+        # Nova would also accept the cold migration of a server that its owner has just started, and would shut it down.
+        if server is None or server.task_state or server.vm_state != ("active" if planned.is_live else "stopped"):
             return None
         now = self._moves.now()
         move = MoveRecord(
@@ -76,8 +78,13 @@ class Migrator:
         else:
             self._moves.set_request_id(move.id, request_id)
 
-    def _call(self, step: Confirm | Abort) -> None:
-        if isinstance(step, Confirm):
-            self._api.confirm(step.migration.instance)
-        else:
-            self._api.abort(step.migration.instance, step.migration.id)
+    def _confirm_or_abort(self, step: Confirm | Abort, warn: Callable[[str], None]) -> None:
+        server = step.migration.instance
+        try:
+            if isinstance(step, Confirm):
+                self._api.confirm(server)
+            else:
+                self._api.abort(server, step.migration.id)
+        except CallRejected as error:
+            # The migration has changed since it was read, or its source is down. The move stays open in either case.
+            warn(f"Nova did not {'confirm' if isinstance(step, Confirm) else 'abort'} the move of {server}: {error}")

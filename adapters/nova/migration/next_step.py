@@ -37,7 +37,7 @@ def next_step(move: MoveRecord, server: ServerProgress | None, now: float) -> Co
         is_lost = now > move.started_at + START_SECONDS and not is_being_moved
         return End(MoveStatus.FAILED, "Nova did not start a migration") if is_lost else None
     migration = later[0]
-    if not _belongs_to(migration, move):
+    if not _belongs_to(migration, move, server):
         return End(MoveStatus.CANCELLED, "somebody else started a migration of the server")
     if migration.status in ENDED_STATUSES:
         # Nova ends the migration just before it updates the server, and the next plan must see the updated server.
@@ -54,15 +54,19 @@ def next_step(move: MoveRecord, server: ServerProgress | None, now: float) -> Co
     return None
 
 
-def _belongs_to(migration: Migration, move: MoveRecord) -> bool:
+def _belongs_to(migration: Migration, move: MoveRecord, server: ServerProgress) -> bool:
     """Return whether the move caused the migration. Nova stores nothing in a migration that names the call."""
-    return (
-        migration.kind == ("live-migration" if move.is_live else "migration")
-        and migration.source == move.source
-        and migration.destination in (None, move.destination)
-        # Without a request id, the run may have been killed before it called Nova.
-        and (move.request_id is not None or migration.created_at < move.started_at + START_SECONDS)
-    )
+    kind = "live-migration" if move.is_live else "migration"
+    if (migration.kind, migration.source) != (kind, move.source):
+        return False
+    if migration.destination not in (None, move.destination):
+        return False
+    if move.request_id is None:
+        # Nova's reply was not stored, so the run may have been killed before it called Nova.
+        return migration.created_at < move.started_at + START_SECONDS
+    # A call can fail before it has a migration. Nova accepts another call only when no migration is in progress, so a
+    # migration that is in progress belongs to the newest call.
+    return migration.status in ENDED_STATUSES or server.last_request_id == move.request_id
 
 
 def _ending(move: MoveRecord, migration: Migration, server: ServerProgress) -> End:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
-from shardsched.adapters.nova.migration.compute_api import ComputeApi, ComputeService
+from shardsched.adapters.nova.migration.compute_api import ComputeApi
 from shardsched.adapters.nova.migration.executor import ApplyOptions, Executor
 from shardsched.adapters.nova.migration.migrator import Migrator
 from shardsched.adapters.nova.migration.movable_servers import Exclusions
@@ -31,6 +31,8 @@ from shardsched.planning.rebalance.host_selection import HostSelection
 from shardsched.planning.rebalance.nova_planner import NovaPlanner
 from shardsched.planning.rebalance.planner import RebalanceOptions, RebalancePlan
 
+# nova-compute gives this prefix to the reason when it disables its own host, as it does while libvirt is down.
+_AUTOMATIC_REASON_PREFIX = "AUTO: "
 _RESUME_HINT = "The migrations that have started go on. Run the command again to wait for them and to carry on."
 
 
@@ -53,6 +55,8 @@ def plan_and_migrate(
                 hosts = to_drain.hosts_in(replay.ledger.dump(), nova.requests.default_availability_zone)
                 options = options._replace(drain=frozenset(hosts))
         warn_of_out_of_tree_classes(settings, replay.ledger.shard_aggregates())
+        if disable_reason:
+            _warn_of_automatic_reasons(databases, nova, options.drain)
         # Opening the replay has just refreshed the mirror, and without --apply there is only one plan.
         refresh = (lambda: refresh_mirror(replay.ledger, settings)) if api else (lambda: None)
         planner = NovaPlanner(replay, databases, settings, options, cool_down, refresh)
@@ -60,9 +64,9 @@ def plan_and_migrate(
             warn_of_pause(pause)
         if api is None:
             return _propose(planner, databases, settings, args, options, disable_reason)
-        services = _read_services(api, databases, nova)
+        _check_credentials(api, databases, nova)
         if disable_reason:
-            _disable(api, services, options.drain, disable_reason)
+            _disable(api, options.drain, disable_reason)
         migrator = Migrator(replay.ledger.moves, databases, api)
         executor = Executor(migrator, planner, _apply_options(args, options), Exclusions(), replay.ledger.now())
         if pause:
@@ -72,7 +76,7 @@ def plan_and_migrate(
             with Progress("Trying moves"):
                 executor.plan()
         if hosts := list(planner.latest.hosts_to_disable):
-            _disable(api, services, hosts, "drained by shardsched rebalance")
+            _disable(api, hosts, "drained by shardsched rebalance")
         try:
             return _apply(executor, planner, settings, args.format, options)
         except InvalidInput as error:
@@ -136,16 +140,26 @@ def _apply_options(args: Namespace, options: RebalanceOptions) -> ApplyOptions:
     return ApplyOptions(limits, values["timeout"], values["max_failures"], options.max_moves, _hosts_to_empty(options))
 
 
-def _read_services(api: ComputeApi, databases: NovaDatabases, nova: NovaSettings) -> dict[str, ComputeService]:
-    """Read the compute services. Raises InvalidInput if the credentials are refused or are for another cloud."""
+def _warn_of_automatic_reasons(databases: NovaDatabases, nova: NovaSettings, drained_hosts: Collection[str]) -> None:
+    for name, host in sorted(read_compute_hosts(databases, nova.service_down_time).items()):
+        if name in drained_hosts and (host.disabled_reason or "").startswith(_AUTOMATIC_REASON_PREFIX):
+            messages.warn(
+                f"Nova disabled {name} by itself, and will enable it when its hypervisor answers again; "
+                "to prevent that, give it another reason with `openstack compute service set`"
+            )
+
+
+def _check_credentials(api: ComputeApi, databases: NovaDatabases, nova: NovaSettings) -> None:
+    """Raise InvalidInput if the credentials are refused or are for another cloud."""
     services = api.services()
     known = {host.service_uuid for host in read_compute_hosts(databases, nova.service_down_time).values()}
     if known and known.isdisjoint(service.uuid for service in services.values()):
         raise InvalidInput("the OpenStack credentials are for another cloud or region than the one in nova.conf")
-    return services
 
 
-def _disable(api: ComputeApi, services: dict[str, ComputeService], hosts: Collection[str], reason: str) -> None:
+def _disable(api: ComputeApi, hosts: Collection[str], reason: str) -> None:
+    # The services are read again, because somebody may have given a host a reason while the plan was made.
+    services = api.services()
     if missing := sorted(set(hosts).difference(services)):
         raise Unreachable(f"Nova's API does not list the compute service of {missing[0]}, so its cell may be down")
     to_disable = [host for host in sorted(hosts) if not (services[host].is_disabled and services[host].disabled_reason)]

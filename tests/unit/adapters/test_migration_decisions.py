@@ -139,34 +139,47 @@ def test_a_migration_counts_once_and_a_busy_host_does_not_delay_the_others():
     assert choose_next(pending, moving, ConcurrencyLimits(2, 1)) == pending[1]
 
 
-def unconfirmed(**fields):
-    return ServerProgress("resized", None, (migration("finished", **{"kind": "migration"} | fields),))
+def progress(vm_state, task_state, *migrations, last_request_id="req-1"):
+    return ServerProgress(vm_state, task_state, migrations, last_request_id=last_request_id)
+
+
+def unconfirmed(last_request_id="req-1", **fields):
+    finished = migration("finished", **{"kind": "migration"} | fields)
+    return progress("resized", None, finished, last_request_id=last_request_id)
 
 
 @pytest.mark.parametrize(
     ("move", "server", "now", "expected"),
     [
         (LIVE, None, 1010, MoveStatus.CANCELLED),
-        (LIVE, ServerProgress("active", None, (migration("completed", id=6),)), 1010, None),
+        (LIVE, progress("active", None, migration("completed", id=6)), 1010, None),
         (UNANSWERED, ServerProgress("stopped", None), 1100, MoveStatus.FAILED),
         (LIVE, ServerProgress("active", "migrating"), 1100, None),
-        (LIVE, ServerProgress("active", "migrating", (migration("running"),)), 1599, None),
-        (LIVE, ServerProgress("active", "migrating", (migration("queued"),)), 1601, Abort),
-        (LIVE, ServerProgress("active", "migrating", (migration("accepted"),)), 1601, None),
-        (LIVE, ServerProgress("active", None, (migration("running"),)), 1601, None),
-        (LIVE, ServerProgress("error", None, (migration("running"),)), 1700, MoveStatus.FAILED),
-        (LIVE, ServerProgress("active", None, (migration("completed"),)), 9000, MoveStatus.COMPLETED),
-        (LIVE, ServerProgress("active", None, (migration("cancelled"),)), 9000, MoveStatus.CANCELLED),
+        (LIVE, progress("active", "migrating", migration("running")), 1599, None),
+        (LIVE, progress("active", "migrating", migration("queued")), 1601, Abort),
+        (LIVE, progress("active", "migrating", migration("accepted")), 1601, None),
+        (LIVE, progress("active", None, migration("running")), 1601, None),
+        (LIVE, progress("error", None, migration("running")), 1700, MoveStatus.FAILED),
+        (LIVE, progress("active", None, migration("completed")), 9000, MoveStatus.COMPLETED),
+        (LIVE, progress("active", None, migration("cancelled")), 9000, MoveStatus.CANCELLED),
         (
             replace(LIVE, called_at=1601),
-            ServerProgress("active", None, (migration("cancelled"),)),
+            progress("active", None, migration("cancelled")),
             1602,
             MoveStatus.TIMED_OUT,
         ),
-        (COLD, ServerProgress("stopped", "resize_migrating", (migration("migrating", "migration"),)), 9000, None),
+        (COLD, progress("stopped", "resize_migrating", migration("migrating", "migration")), 9000, None),
         (COLD, unconfirmed(), 9000, Confirm),
         (UNANSWERED, unconfirmed(), 9000, Confirm),
-        # Somebody else's resize or migration is never confirmed.
+        (LIVE, progress("active", None, migration("completed"), last_request_id="req-2"), 9000, MoveStatus.COMPLETED),
+        # Somebody else's resize or migration is never confirmed or aborted, even if it has the planned destination.
+        (COLD, unconfirmed(last_request_id="req-2"), 1010, MoveStatus.CANCELLED),
+        (
+            LIVE,
+            progress("active", "migrating", migration("running"), last_request_id="req-2"),
+            9000,
+            MoveStatus.CANCELLED,
+        ),
         (UNANSWERED, unconfirmed(created_at=5000), 9000, MoveStatus.CANCELLED),
         (COLD, unconfirmed(kind="resize"), 1010, MoveStatus.CANCELLED),
         (COLD, unconfirmed(destination="c"), 1010, MoveStatus.CANCELLED),
