@@ -8,11 +8,11 @@ from contextlib import closing
 
 from shardsched.adapters.nova.databases import servers
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
-from shardsched.adapters.nova.databases.servers import Server
+from shardsched.adapters.nova.databases.servers import FoundServers, Server
 from shardsched.cli.views import messages
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.conf.settings import NovaSettings, Settings
-from shardsched.model.errors import InvalidInput, Unreachable, quoted
+from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted
 from shardsched.model.names import check_name
 
 _MAX_SERVERS_LISTED = 20
@@ -25,7 +25,7 @@ def read_server_names(settings: Settings, instances: Iterable[str]) -> ServerNam
     try:
         with closing(NovaDatabases(settings.nova)) as databases:
             found, errors = servers.with_uuids(databases, uuids)
-    except Unreachable as error:
+    except SchedulerError as error:
         found, errors = [], [str(error)]
     if len(found) < len(uuids):
         for cause in errors:
@@ -40,17 +40,20 @@ def resolve_instance(settings: Settings, text: str) -> str:
     """
     if settings.nova is None:
         return text
+    check_name(text, ())
     try:
-        server = _find_server(settings.nova, text)
-    except Unreachable as error:
-        messages.warn(error)
+        matches = _read_matches(settings.nova, text)
+    except SchedulerError as error:
+        messages.warn(f"{quoted(text)} is taken as an id, because servers' names cannot be read: {error}")
         return text
+    server = _only_match(text, matches)
     return server.uuid if server else text
 
 
 def require_server(nova: NovaSettings, name_or_uuid: str) -> Server:
     """Return the one server with this name or UUID. Raises InvalidInput if it is unknown, deleted or ambiguous."""
-    server = _find_server(nova, name_or_uuid)
+    check_name(name_or_uuid, ())
+    server = _only_match(name_or_uuid, _read_matches(nova, name_or_uuid))
     if server is None:
         raise InvalidInput(f"Nova has no server {quoted(name_or_uuid)}")
     if server.is_deleted:
@@ -58,14 +61,18 @@ def require_server(nova: NovaSettings, name_or_uuid: str) -> Server:
     return server
 
 
-def _find_server(nova: NovaSettings, text: str) -> Server | None:
-    check_name(text, ())
+def _read_matches(nova: NovaSettings, text: str) -> FoundServers:
     with closing(NovaDatabases(nova)) as databases:
-        found, errors = servers.matching(databases, text)
+        matches = servers.matching(databases, text)
+    if matches.cell_errors and not matches.servers:
+        raise Unreachable(f"a server {quoted(text)} may be in a cell that cannot be read: {matches.cell_errors[0]}")
+    return matches
+
+
+def _only_match(text: str, matches: FoundServers) -> Server | None:
+    found, errors = matches
     if len(found) > 1:
         raise InvalidInput(_describe_ambiguity(text, found))
-    if errors and not found:
-        raise Unreachable(f"a server {quoted(text)} may be in a cell that cannot be read: {errors[0]}")
     if errors and found[0].uuid != text.lower():
         messages.warn(f"another server may also be named {quoted(text)}, in a cell that cannot be read: {errors[0]}")
     return found[0] if found else None

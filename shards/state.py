@@ -47,6 +47,7 @@ class ShardState:
         self._resolved_from: tuple[RuleSettings, tuple[Aggregate, ...]] = settings, ()
         self._last_seen: tuple[RuleSettings, tuple[Aggregate, ...]] = self._resolved_from
         self._engines: dict[str | None, Engine] = {}  # By profile name.
+        self._logged_problems: list[tuple[int, str]] = []  # The level and the text of each problem in the metadata.
 
     def reconfigure(self, settings: RuleSettings) -> None:
         """Use the new settings from the next refresh. Unusable settings raise InvalidInput and change nothing."""
@@ -114,18 +115,26 @@ class ShardState:
 
     def _apply_settings(self, settings: RuleSettings, aggregates: tuple[Aggregate, ...]) -> None:
         resolved = resolve(settings, self.shard, aggregates)
-        for warning in resolved.warnings:
-            LOG.warning("%s", warning)
+        problems = [(logging.WARNING, warning) for warning in resolved.warnings]
         needs_check = resolved.rules != self._rules and aggregates
         if needs_check and (error := self._frameworks.find_error(settings, self.shard, aggregates)):
-            LOG.error("Ignoring the `conf:` metadata of the shard %s, because with it %s", self.shard, error)
+            message = f"Ignoring the `conf:` metadata of the shard {self.shard}, because with it {error}"
+            problems.append((logging.ERROR, message))
             last_good = self._resolved_from[1]
             aggregates = () if self._frameworks.find_error(settings, self.shard, last_good) else last_good
             resolved = resolve(settings, self.shard, aggregates)
+        self._log_new_problems(problems)
         self._resolved_from, self._rules = (settings, aggregates), resolved.rules
         # Plugins may keep state, so they are rebuilt only if their own rules have changed.
         self._engines = {name: engine for name, engine in self._engines.items() if self._is_current(engine.rules)}
         self._frameworks.keep_only(self._is_current)
+
+    def _log_new_problems(self, problems: list[tuple[int, str]]) -> None:
+        """Log a problem when it appears, and not again on each reload or change of an aggregate."""
+        for level, message in problems:
+            if (level, message) not in self._logged_problems:
+                LOG.log(level, "%s", message)
+        self._logged_problems = problems
 
     def _rules_of(self, profile: str | None) -> Rules:
         settings, aggregates = self._resolved_from

@@ -15,7 +15,7 @@ from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.settings import Settings
 from shardsched.db.reporting.audit import Finding
-from shardsched.model.errors import Unreachable
+from shardsched.model.errors import SchedulerError
 from shardsched.shards import audit as ledger_audit
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def audit(args: Namespace) -> int:
     with Progress("Auditing"), open_ledger(settings) as ledger:
         report = ledger_audit.audit(ledger, settings.rules, settings.router)
     findings = _with_names(settings, report.findings)
-    of_placement, error = None, None
+    of_placement, placement_error = None, None
     if settings.nova:
         from shardsched.adapters.nova.audit.allocations import audit_allocations
 
@@ -38,21 +38,21 @@ def audit(args: Namespace) -> int:
             with Progress("Comparing Nova with Placement"):
                 of_placement = audit_allocations(settings.nova)
             findings += of_placement.findings
-        except Unreachable as cause:
-            error = f"Nova's servers were not compared with Placement: {cause}"
+        except SchedulerError as error:
+            # The ledger's audit needs none of Nova's databases, so its result and its exit status still stand.
+            placement_error = str(error)
+            messages.warn(f"Nova's servers were not compared with Placement, so no leak can be found: {error}")
     findings.sort(key=lambda finding: (finding.level, finding.check, finding.subject))
     report = replace(report, findings=tuple(findings))
     if args.format == "json":
-        totals = {"faults": report.faults, "notices": len(findings) - report.faults}
+        totals: dict[str, object] = {"faults": report.faults, "notices": len(findings) - report.faults}
         totals |= {"hosts": report.hosts, "instances": report.instances}
-        if of_placement:
-            totals |= {"servers": of_placement.servers, "in_flight": of_placement.in_flight}
+        if settings.nova:
+            servers, in_flight = (of_placement.servers, of_placement.in_flight) if of_placement else (0, 0)
+            totals |= {"servers": servers, "in_flight": in_flight, "placement_error": placement_error}
         print_json([{**totals, "findings": findings}])
     else:
-        _draw_report(report, of_placement)
-    if error:
-        messages.error(error)
-        return Exit.UNREACHABLE
+        _draw_report(report, of_placement, is_ledger_only=placement_error is not None)
     return Exit.REFUSED if report.faults else Exit.DONE
 
 
@@ -64,7 +64,9 @@ def _with_names(settings: Settings, findings: Sequence[Finding]) -> list[Finding
     ]
 
 
-def _draw_report(report: ledger_audit.AuditReport, of_placement: "AllocationAudit | None") -> None:
+def _draw_report(
+    report: ledger_audit.AuditReport, of_placement: "AllocationAudit | None", *, is_ledger_only: bool
+) -> None:
     screen = Screen()
     rows: list[list[TableCell]] = []
     for finding in report.findings:
@@ -77,4 +79,5 @@ def _draw_report(report: ledger_audit.AuditReport, of_placement: "AllocationAudi
         screen.line(f"Compared {plural(of_placement.servers, 'server')} with Placement{skipped}.")
     checked = f"{plural(report.instances, 'instance')} on {plural(report.hosts, 'host')}"
     notices = len(report.findings) - report.faults
-    screen.line(f"Audited {checked}: {plural(report.faults, 'fault')}, {plural(notices, 'notice')}.")
+    summary = f"Audited {checked}: {plural(report.faults, 'fault')}, {plural(notices, 'notice')}."
+    screen.line(summary, Styled(" Placement was not checked for leaks.", "yellow") if is_ledger_only else "")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Final
 
 from shardsched.cli.views.output import Screen, Styled, TableCell, plural
 from shardsched.conf import loading
@@ -10,6 +10,12 @@ from shardsched.conf.parsing.problems import Problem
 from shardsched.conf.rules import ShardRules
 from shardsched.conf.settings import Route, Setting, Settings
 from shardsched.model.inventory import DEFAULT_SHARD
+
+# These fields of the settings are shown elsewhere, or are not options.
+_UNLISTED_FIELDS: Final = ("routes", "queue", "requests", "stock", "config_files", "config_digest")
+# The names of the options whose fields are named differently.
+_OPTION_NAMES: Final = {"release": "nova_release", "reports_dir": "log_dir", "pci_aliases": "alias"}
+_OptionRow = tuple[str, object, object]  # An option's name, value and default.
 
 
 def draw_problems(screen: Screen, problems: Sequence[Problem]) -> None:
@@ -59,22 +65,48 @@ def _draw_routes(screen: Screen, routes: Sequence[Route]) -> None:
 
 
 def _draw_service_settings(screen: Screen, settings: Settings, *, with_defaults: bool) -> None:
-    groups: dict[str, list[Any]] = {"Router": [settings.router], "Queue": [settings.router.queue]}
-    if settings.nova:
-        groups["Nova"] = [settings.nova, settings.nova.requests]
-    for title, parts in groups.items():
+    for title, options in _group_service_options(settings).items():
         rows = [
-            [field.name, *_format_value(value), *_format_value(field.default)]
-            for part in parts
-            for field in dataclasses.fields(part)
-            # The other fields are shown elsewhere, or have credentials.
-            if isinstance(value := getattr(part, field.name), str | int | float)
-            and (with_defaults or value != field.default)
+            [name, ", ".join(_format_value(value)), ", ".join(_format_value(default))]
+            for name, value, default in options
+            if with_defaults or value != default
         ]
         if rows:
             screen.line()
             screen.line(Styled(title, "bold"))
             screen.table(["OPTION", "VALUE", "DEFAULT"], sorted(rows), indent=2)
+
+
+def _group_service_options(settings: Settings) -> dict[str, list[_OptionRow]]:
+    router, listen = settings.router, settings.status_listen
+    groups: dict[str, list[_OptionRow]] = {
+        "Router": _list_options(router),
+        "Queue": _list_options(router.queue),
+        "Database": _list_options(settings.database),
+        "Status page": [("listen", f"{listen[0]}, port {listen[1]}" if listen else None, None)],
+        "Quotas": _list_amounts(router.quotas),
+        "Runtime classes": _list_amounts(router.runtime_classes),
+    }
+    if settings.nova:
+        groups["Nova"] = [*_list_options(settings.nova), *_list_options(settings.nova.requests)]
+    if settings.rules.out_of_tree:
+        groups["Out-of-tree classes"] = _list_options(settings.rules.out_of_tree)
+    return groups
+
+
+def _list_options(settings: Any) -> list[_OptionRow]:
+    """List the fields that have a plain default. A field that is kept out of `repr` may contain a password."""
+    return [
+        (_OPTION_NAMES.get(field.name, field.name), getattr(settings, field.name), field.default)
+        for field in dataclasses.fields(settings)
+        if field.repr and field.name not in _UNLISTED_FIELDS and field.default is not dataclasses.MISSING
+    ]
+
+
+def _list_amounts(sections: Mapping[str, Mapping[str, int]]) -> list[_OptionRow]:
+    return [
+        (name, tuple(f"{key}:{amount}" for key, amount in amounts.items()), None) for name, amounts in sections.items()
+    ]
 
 
 def _draw_rule_settings(screen: Screen, title: str, settings: Mapping[str, Setting]) -> None:

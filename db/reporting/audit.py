@@ -160,9 +160,13 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
             yield report("notice", "topology", f"{problem}; its topology changed, or instances were adopted")
         else:
             yield report("fault", "topology", problem)
-    # A Nova guest is fitted to its compute's own report, so its node never has a topology.
-    if node.topology is None and msgspec.structs.replace(actual.numa, guests=()) != NO_NUMA_USAGE:
-        problem = f"no longer reports a topology, but has allocated {describe_usage(actual.numa)}"
+    if node.topology is None and actual.numa != NO_NUMA_USAGE:
+        allocated = describe_usage(actual.numa)
+        # A Nova guest is fitted to its compute's own report, so its node never has a topology.
+        if actual.numa.guests:
+            problem = f"has room held for {allocated} until its nova-compute reports the server; nothing needs mending"
+        else:
+            problem = f"no longer reports a topology, but has allocated {allocated}"
         yield report("notice", "topology", problem)
 
 

@@ -7,7 +7,7 @@ from typing import Final
 from shardsched.adapters.nova.audit.nova_records import ServerRecord
 from shardsched.adapters.nova.placement.client import AmountsByProvider
 
-# From this version, the client sends the consumer's generation, and a concurrent change makes the command fail.
+# From this version, `set` and `unset` fail if the allocations change while they run. `delete` has no such check.
 _ALLOCATION: Final = ("openstack", "--os-placement-api-version", "1.28", "resource", "provider", "allocation")
 
 

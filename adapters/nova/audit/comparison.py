@@ -21,6 +21,7 @@ class AllocationComparison:
     def __init__(self, nova: NovaRecords, placement: PlacementRecords) -> None:
         self._nova, self._placement, self._providers = nova, placement, placement.providers
         self._node_uuids = {(node.host, node.name): node.uuid for node in nova.nodes.values() if not node.is_deleted}
+        self._is_bare_metal = _find_compute_providers(nova, placement)
         self._trees: dict[str, list[ProviderRecord]] = defaultdict(list)
         for provider in placement.providers.values():
             self._trees[provider.root].append(provider)
@@ -51,8 +52,9 @@ class AllocationComparison:
 
     def _check_unknown_consumer(self, consumer: str, held: AmountsByProvider) -> Finding | None:
         def is_like_a_server(provider: str) -> bool:
-            node = self._nova.nodes.get(provider)
-            return node is not None and (node.is_bare_metal or not _FLAVOR_CLASSES.isdisjoint(held[provider]))
+            if provider not in self._is_bare_metal:
+                return False
+            return self._is_bare_metal[provider] or not _FLAVOR_CLASSES.isdisjoint(held[provider])
 
         if self._placement.consumer_types.get(consumer) in _NOVA_CONSUMER_TYPES and any(map(is_like_a_server, held)):
             message = f"{consumer} holds {self._describe(held)}, but Nova has no such server or migration"
@@ -168,6 +170,17 @@ class AllocationComparison:
     def _describe(self, held: AmountsByProvider) -> str:
         by_name = sorted((self._providers[uuid].name, _format(amounts)) for uuid, amounts in held.items())
         return " and ".join(f"{amounts} on {name}" for name, amounts in by_name)
+
+
+def _find_compute_providers(nova: NovaRecords, placement: PlacementRecords) -> dict[str, bool]:
+    """Return the UUIDs of the root providers of Nova's compute nodes, and whether each node is bare metal."""
+    recorded = {uuid: node.is_bare_metal for uuid, node in nova.nodes.items() if uuid in placement.providers}
+    # A provider outlives its node's archived record if it has allocations. But the record is also missing if its cell
+    # cannot be read, and all are missing if the databases belong to different clouds. Those allocations are not leaks.
+    if nova.cell_errors or not recorded:
+        return recorded
+    marked = (provider for provider in placement.providers.values() if provider.is_compute_node)
+    return {provider.uuid: _FLAVOR_CLASSES.isdisjoint(provider.classes) for provider in marked} | recorded
 
 
 def _with_size(totals: Amounts, size: Amounts) -> dict[str, int]:

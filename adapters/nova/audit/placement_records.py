@@ -24,9 +24,7 @@ _ALLOCATIONS: Final = sa.select(
 )
 _INVENTORIES: Final = sa.select(_inventories.resource_provider_id, _inventories.resource_class_id)
 _TYPES: Final = sa.select(_consumers.uuid, _types.name).where(_consumers.consumer_type_id == _types.id)
-_SHARING: Final = sa.select(_provider_traits.resource_provider_id).where(
-    _provider_traits.trait_id == _traits.id, _traits.name == SHARING_TRAIT
-)
+_WITH_TRAIT: Final = sa.select(_provider_traits.resource_provider_id).where(_provider_traits.trait_id == _traits.id)
 
 
 class ProviderRecord(NamedTuple):
@@ -36,6 +34,7 @@ class ProviderRecord(NamedTuple):
     classes: set[str]  # The resource classes in its inventory.
     aggregates: set[int]
     is_sharing: bool
+    is_compute_node: bool  # Whether it has the trait COMPUTE_NODE, which nova-compute gives to its root providers.
 
 
 class PlacementRecords(NamedTuple):
@@ -46,12 +45,19 @@ class PlacementRecords(NamedTuple):
 
 def read_placement_records(connection: sa.Connection) -> PlacementRecords:
     class_names = dict(connection.execute(sa.select(_classes.id, _classes.name)).tuples().all())
-    sharing_ids = set(connection.scalars(_SHARING))
+    sharing_ids = set(connection.scalars(_WITH_TRAIT.where(_traits.name == SHARING_TRAIT)))
+    compute_ids = set(connection.scalars(_WITH_TRAIT.where(_traits.name == "COMPUTE_NODE")))
     rows = connection.execute(sa.select(_providers.id, _providers.uuid, _providers.name, _providers.root_provider_id))
     by_id = {row.id: row for row in rows}
     providers = {
         key: ProviderRecord(
-            row.uuid, row.name, by_id.get(row.root_provider_id, row).uuid, set(), set(), key in sharing_ids
+            uuid=row.uuid,
+            name=row.name,
+            root=by_id.get(row.root_provider_id, row).uuid,
+            classes=set(),
+            aggregates=set(),
+            is_sharing=key in sharing_ids,
+            is_compute_node=key in compute_ids,
         )
         for key, row in by_id.items()
     }

@@ -61,6 +61,9 @@ def check(args: Namespace) -> int:
         unused_shards = sorted(shards - shards_in_fleet - reported_empty)
         texts = [f"no aggregate names the shard {name}, so it has no hosts" for name in unused_shards]
         texts += [warning.message for warning in status_warnings]
+        # `warnings.find` reports a stale mirror only while services run, but these checks have read it in any case.
+        if (mirror := database_state.status.mirror) and mirror.is_stale and mirror.stale_message not in texts:
+            messages.warn(mirror.stale_message)
         problems += [Problem("database", None, text, is_error=False) for text in texts]
         shards |= shards_in_fleet
     rules_by_shard = {shard: resolve(settings.rules, shard, aggregates) for shard in sorted(shards)}

@@ -113,6 +113,21 @@ def test_config_check_leads_with_the_problems_and_hides_the_defaults(run):
     assert [name for name in options if name not in everything] == []
 
 
+def test_config_check_shows_changed_settings_of_every_section_and_no_password(run):
+    Path("shardsched.conf").write_text(
+        "[database]\nmax_pool_size = 17\nconnection_parameters = password=secret\n[status]\nlisten = 127.0.0.1:8999\n"
+        "[quota:shop]\nlimits = VCPU:40\n[runtime_class:kata]\noverhead = MEMORY_MB:160\n"
+    )
+    rows = [line.split() for line in run("config check").out.splitlines() if line.startswith("  ")]
+    assert [row for row in rows if row[0] != "OPTION"] == [
+        ["max_pool_size", "17", "5"],
+        ["listen", "127.0.0.1,", "port", "8999", "(unset)"],
+        ["shop", "VCPU:40", "(unset)"],
+        ["kata", "MEMORY_MB:160", "(unset)"],
+    ]
+    assert "secret" not in run("config check --all").out
+
+
 def test_a_configuration_warning_is_not_repeated_by_every_command(run):
     Path("shardsched.conf").write_text("[route:spare]\nshard = default\n")
     results = {command: run(command) for command in ("db sync", "config check", "host list", "allocations", "audit")}

@@ -52,18 +52,21 @@ def test_a_move_takes_both_hosts_until_it_is_confirmed(cloud):
     assert used(cloud) == {"a": 0, "b": 2}
 
 
-def test_the_audit_describes_a_guest_in_words_and_only_if_its_record_is_wrong(cloud):
+def test_the_audit_describes_a_guest_in_words_and_as_a_fault_only_if_its_record_is_wrong(cloud):
     def store(statement, value):
         with sa.create_engine(cloud.loaded.settings.database.url, poolclass=sa.NullPool).begin() as connection:
             connection.execute(statement(msgspec.json.encode(value).decode()))
-        return [finding.message for finding in audit(cloud.ledger, cloud.loaded.settings.rules).findings]
+        return audit(cloud.ledger, cloud.loaded.settings.rules).findings
 
     cloud.hold(held("boot", "vm", on="a"))
     assignment = Assignment(guest=msgspec.json.encode(Guest((GuestCell(512, dedicated_cpus=2),))).decode())
-    [message] = store(lambda text: schema.claims.update().values(assignment=text), assignment)
-    assert message.endswith("have 1 of the guest (1 NUMA cell, 2 dedicated CPUs, 512 MB of memory)")
+    fault, notice = store(lambda text: schema.claims.update().values(assignment=text), assignment)
+    assert (fault.level, notice.level) == ("fault", "notice")
+    assert fault.message.endswith("have 1 of the guest (1 NUMA cell, 2 dedicated CPUs, 512 MB of memory)")
+    assert notice.message.endswith("until its nova-compute reports the server; nothing needs mending")
     usage = NodeUsage({"VCPU": 2}, 1, numa=NumaUsage().plus(assignment))
-    assert store(lambda text: schema.nodes.update().where(schema.nodes.c.host == "a").values(usage=text), usage) == []
+    update = schema.nodes.update().where(schema.nodes.c.host == "a")
+    assert store(lambda text: update.values(usage=text), usage) == (notice,)
 
 
 def test_a_release_frees_holds_too_and_they_cannot_be_confirmed_after_it(cloud):

@@ -1,3 +1,5 @@
+import dataclasses
+
 import msgspec
 import pytest
 
@@ -5,9 +7,12 @@ from harness.deployments import host, shard
 from shardsched.api import Aggregate, Inventory
 from shardsched.cli.main import main
 from shardsched.conf import summaries
+from shardsched.conf.settings import Setting
 from shardsched.db.mirror.state import SyncFindings
 from shardsched.db.services.processes import ProcessInfo
 from shardsched.router.status import warnings
+from shardsched.shards.framework_cache import FrameworkCache
+from shardsched.shards.state import ShardState
 
 ROUTE = "[router]\nroutes = ssd\n[route:ssd]\nflavor = ssd.*\nshard = ssd\n"
 
@@ -72,6 +77,24 @@ def test_conflicting_metadata_is_reported(cloud, capsys):
     cloud.client.report({"aggregates": aggregates})
     assert found(cloud) == [("bad_conf_metadata", "ssd")]
     assert_commands_say(cloud, capsys, f"'with1' and aggregate 'with2' disagree on {option}")
+
+
+def test_a_worker_logs_a_problem_in_the_metadata_only_when_it_appears(cloud, caplog):
+    rules = cloud.loaded.settings.rules
+    state = ShardState("ssd", cloud.ledger.shard_view("ssd"), rules, FrameworkCache(), None)
+
+    def count_after_setting(second_value):
+        values = {"first": "1", "second": second_value}
+        aggregates = [shard("ssd", [], **{"conf:max_attempts": it}) | {"name": name} for name, it in values.items()]
+        cloud.client.report({"aggregates": aggregates})
+        caplog.clear()
+        state.refresh()
+        return caplog.text.count("disagree on conf:max_attempts")
+
+    assert count_after_setting("2") == 1
+    state.reconfigure(dataclasses.replace(rules, shards={"ssd": {"host_subset_size": Setting(2, "a reload")}}))
+    assert [count_after_setting(value) for value in "2312"] == [0, 0, 0, 1]
+    assert state.engine().rules.host_subset_size == 2
 
 
 def test_an_invalid_shard_name_in_the_ledger_is_reported(cloud, capsys):

@@ -144,6 +144,23 @@ def test_what_only_looks_like_a_leak_is_not_reported(cloud):
         assert [(it["level"], it["check"]) for it in cloud.audit(0)["findings"]] == [("notice", "cell")]
 
 
+def test_a_leak_is_found_on_the_provider_of_an_archived_compute_node(cloud):
+    mirror, ghost = cloud.mirror, cloud.consumer({"b": SIZE})
+    # Another service's provider has CPUs too, but not the trait COMPUTE_NODE.
+    placement, provider = mirror.fleet.placement, uuid_of("containers")
+    placement.call("POST", "/resource_providers", {"uuid": provider, "name": "containers"})
+    inventory = {"resource_provider_generation": 0, "inventories": {"VCPU": {"total": 8}}}
+    placement.call("PUT", f"/resource_providers/{provider}/inventories", inventory)
+    cloud.consumer({"containers": {"VCPU": 1}})
+    mirror.sql("cell1", "DELETE FROM compute_nodes WHERE host = 'b'")
+    assert [(it["check"], it["subject"]) for it in cloud.audit(1)["findings"]] == [("leaked_allocation", ghost)]
+
+    # If Nova knows none of Placement's providers, the two databases are not of the same cloud.
+    for cell in ("cell1", "cell2"):
+        mirror.sql(cell, "DELETE FROM compute_nodes")
+    assert cloud.audit(0)["faults"] == 0
+
+
 def test_a_difference_that_ends_before_the_second_comparison_is_not_reported(cloud, monkeypatch):
     deleted = cloud.server("deleted", {"a": SIZE}, deleted=1)
     compare = allocations._compare

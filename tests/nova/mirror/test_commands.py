@@ -86,9 +86,12 @@ def test_the_config_check_warns_of_route_values_that_match_nothing(mirror, tmp_p
     try:
         # Nova's client changes oslo.messaging's defaults in this process.
         command = [*COMMAND, *(f"--config-file={file}" for file in (*mirror.files, routes)), "config", "check"]
-        printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        mirror.in_ledger("UPDATE mirror SET fresh_at = fresh_at - 600")
+        checked = subprocess.run(command, capture_output=True, text=True, check=True)
     finally:
         mirror.sql("api", "DELETE FROM flavors WHERE flavorid = 'win'")
+    printed = checked.stdout
+    assert (printed + checked.stderr).count("the mirror of Nova's databases is stale") == 1
     assert re.findall(r"\[route:r\] \w+: '(.*?)' matches no", printed) == ["wn.*", "az9", "shop", "VCPUS"]
     assert "did you mean 'win.*'?" in printed
     assert "needs the project's id and not its name" in printed
