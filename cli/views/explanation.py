@@ -31,7 +31,7 @@ def draw_explanation(
         screen.field("Result", explanation.message)
         for node in explanation.nodes:
             screen.line()
-            _draw_node(screen, node, explanation)
+            _draw_node(screen, node, explanation, len(request.instances))
         return
     order = {shard: index for index, shard in enumerate(explanation.shards)}
     trials: list[Explanation | ShardTrial] = [explanation, *explanation.others]
@@ -70,13 +70,14 @@ def draw_host_by_flavor(screen: Screen, host: str, results: Mapping[str, Explana
         screen.table(["FLAVORS", "RULE", "WHY IT FAILS"], rows, indent=2)
 
 
-def _draw_node(screen: Screen, node: NodeTrial, explanation: Explanation) -> None:
+def _draw_node(screen: Screen, node: NodeTrial, explanation: Explanation, instance_count: int) -> None:
     name = node.host if node.node == node.host else f"{node.host}, node {node.node},"
     verdict = Styled("passes every rule", "green")
     if node.failed_rules:
         verdict = Styled(f"fails {plural(len(node.failed_rules), 'rule')}", "yellow")
     rank = f", and its score ranks number {node.rank:,} there" if node.rank else ""
-    screen.line(Styled(f"Host {name} in shard {node.shard}: ", "bold"), verdict, rank)
+    scope = f" for the first of the {instance_count:,} instances" if instance_count > 1 else ""
+    screen.line(Styled(f"Host {name} in shard {node.shard}: ", "bold"), verdict, scope, rank)
     for warning in node.warnings:
         screen.line(Styled(f"  Note that {warning}.", "yellow"))
     if node.failed_rules:

@@ -36,8 +36,10 @@ def draw_shards(screen: Screen, shards: Sequence[ShardSummary], *, needs_workers
         workers = Styled("0", "red") if needs_workers and shard.hosts and not shard.workers else shard.workers
         counts = shard.hosts, shard.disabled, workers, shard.instances
         rows.append([shard.shard, *counts, *usage.cells(shard.used, shard.capacity)])
-    count_headings = (RightAligned(title) for title in ("HOSTS", "DISABLED", "WORKERS", "INSTANCES"))
+    count_headings = (RightAligned(title) for title in ("HOSTS", "OUT OF SERVICE", "WORKERS", "INSTANCES"))
     screen.table(["SHARD", *count_headings, *usage.headings], rows)
+    if any(shard.disabled for shard in shards):
+        screen.line(Styled("To see why a host is out of service, run `shardsched host list`.", "dim"))
 
 
 def draw_routers(screen: Screen, routers: Sequence[ProcessInfo]) -> None:

@@ -31,7 +31,7 @@ class Zone(SimpleConstraint):
         # Zones often differ by one character, so a merely similar name is probably another zone and not a typo.
         if same := sorted(zone for zone in zones if _letters(zone) == _letters(request.zone or "")):
             return f"{reason}; did you mean {quoted(same[0])}?"
-        return f"{reason}; the shard has {abbreviate(sorted(zones)) or 'no zones'}"
+        return f"{reason}; the shard has {f'only {abbreviate(sorted(zones))}' if zones else 'no zones'}"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
         return describe_other_zone(hosts.nodes[row], request)

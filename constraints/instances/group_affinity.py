@@ -41,7 +41,7 @@ class ServerGroupAffinityFilter(SimpleConstraint):
         reason = f"the affinity group {quoted(group_of(request).name)} is on {abbreviate(sorted(members.by_host))}"
         if hosts.members(request).any():
             return reason
-        return f"{reason}, so the group is elsewhere, in shard {', '.join(sorted(set(members.shard_of.values())))}"
+        return f"the group is elsewhere, in shard {', '.join(sorted(set(members.shard_of.values())))}; {reason}"
 
     def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
         return {HOST: self.name}

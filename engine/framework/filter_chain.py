@@ -62,13 +62,18 @@ class FilterChain:
         if not len(left):
             named = f", so none is named {quoted(request.host)}" if request.host else ""
             return Funnel(tuple(counts), f"it has no hosts{named}")
+        # If a rule such as affinity leaves only certain hosts, a later step's reason would mislead without that rule's.
+        narrowing: list[tuple[Filter, Mask]] = []
         for step in (*self._steps, *extra):
             after = left & self._run(step, request)
             if len(counts) > 1 and counts[-1].step == step.name:
                 counts.pop()
             counts.append(FunnelStep(step.name, int(np.count_nonzero(after))))
             if not counts[-1].left:
-                return Funnel(tuple(counts), self._describe_failure(step, request, left))
+                earlier = (self._call_reason(rule, rule.reason, request, removed) for rule, removed in narrowing)
+                return Funnel(tuple(counts), "; ".join([self._describe_failure(step, request, left), *earlier]))
+            if step.requires_certain_hosts and (removed := left & ~after).any():
+                narrowing.append((step, removed))
             left = after
         return Funnel(tuple(counts), "")
 

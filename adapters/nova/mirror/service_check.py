@@ -21,7 +21,7 @@ from shardsched.model.errors import SchedulerError, Unreachable
 _SERVICE_STATES = sa.select(services.c.host, services.c.disabled, services.c.forced_down).where(IS_COMPUTE)
 
 
-class Unavailable(enum.Enum):
+class Unavailable(enum.Flag):
     DISABLED = enum.auto()
     FORCED_DOWN = enum.auto()
     DELETED = enum.auto()
@@ -45,7 +45,7 @@ class ServiceChecker:
         self._busy_cells: set[str] = set()
 
     def find_unavailable(self, nodes: Iterable[NodeRef]) -> dict[str, Unavailable]:
-        """Map the name of each unavailable host to the reason."""
+        """Map the name of each unavailable host to the reason. A host can be both disabled and forced down."""
         hosts_by_cell: dict[str, set[str]] = {}
         for node in nodes:
             hosts_by_cell.setdefault(node.cell, set()).add(node.host)
@@ -95,7 +95,9 @@ class ServiceChecker:
             raise
         reasons = dict.fromkeys(set(hosts).difference(row.host for row in rows), Unavailable.DELETED)
         reasons |= {row.host: Unavailable.FORCED_DOWN for row in rows if row.forced_down}
-        return reasons | {row.host: Unavailable.DISABLED for row in rows if row.disabled}
+        for host in (row.host for row in rows if row.disabled):
+            reasons[host] = reasons.get(host, Unavailable(0)) | Unavailable.DISABLED
+        return reasons
 
     def _get_source(self, cell: str) -> SourceDatabase:
         if cell not in self._sources:

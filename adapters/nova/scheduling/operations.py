@@ -1,5 +1,6 @@
 """Infers the operation for which Nova asks for a host. A call does not name it, but each one sets different fields."""
 
+from shardsched.adapters.nova.mirror.service_check import ServiceChecker, Unavailable
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.db.ledger import Ledger
 from shardsched.model import host_states
@@ -10,7 +11,7 @@ UNKNOWN_MOVE = "move"
 
 
 def infer_operation(spec: RequestSpec, *, wants_alternates: bool) -> Operation:
-    """Return what the call alone shows. To tell one kind of move from another, use `identify_move`."""
+    """Return what the call alone shows. The other functions tell one kind of move from another."""
     destination = spec.requested_destination
     if spec.is_rebuild:
         return Operation("rebuild", next(iter(spec.force_hosts), destination.host))
@@ -22,14 +23,21 @@ def infer_operation(spec: RequestSpec, *, wants_alternates: bool) -> Operation:
     return Operation(UNKNOWN_MOVE if wants_alternates else "unshelve")
 
 
-def identify_move(ledger: Ledger, request: Request, source_host: str | None, *, wants_alternates: bool) -> Operation:
-    """Identify a move from its translated request, with at most one read of the ledger."""
-    if not wants_alternates:
-        # Nova evacuates only from a host that is down, and migrates live only from a host that is up.
-        is_down = {host_states.DOWN, host_states.FORCED_DOWN} & {*ledger.holds.states_of_host(source_host or "")}
-        return Operation("evacuate" if is_down else "live-migrate", source_host)
+def identify_move_without_alternates(ledger: Ledger, checker: ServiceChecker, source_host: str) -> Operation:
+    """Nova evacuates only from a host that is down, and migrates live only from a host that is up."""
+    # An evacuation often follows the forcing down of its host so closely that the mirror does not show that yet.
+    nodes = ledger.holds.nodes(hosts=[source_host])
+    reasons = checker.find_unavailable(nodes).get(source_host, Unavailable(0))
+    if not nodes or reasons & (Unavailable.CELL_DEAD | Unavailable.DELETED):
+        return Operation(UNKNOWN_MOVE, source_host)
+    is_down = Unavailable.FORCED_DOWN in reasons or host_states.DOWN in ledger.holds.states_of_host(source_host)
+    return Operation("evacuate" if is_down else "live-migrate", source_host)
+
+
+def identify_move_with_alternates(ledger: Ledger, request: Request, source_host: str | None) -> Operation:
+    """Tell a cold migration from a resize. `source_host` is from the call, so it is newer than the mirror's."""
     if request.overrides.source_host:
-        return Operation("migrate", request.overrides.source_host)
+        return Operation("migrate", source_host or request.overrides.source_host)
     # The translation omits the source if the flavor changes, or if a host is named, which a resize cannot do.
     instance = request.instances[0]
     if source_host := source_host or ledger.hosts_of([instance]).get(instance):

@@ -14,7 +14,10 @@ from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacit
 from shardsched.adapters.nova.request_spec.provider_queries import AllocationRequest
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.scheduling.destination_selector import NodesUnusable, SelectCall
-from shardsched.adapters.nova.scheduling.operations import identify_move
+from shardsched.adapters.nova.scheduling.operations import (
+    identify_move_with_alternates,
+    identify_move_without_alternates,
+)
 from shardsched.adapters.nova.scheduling.selections import NodeSelection
 from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.concurrency.coalescer import Coalescer
@@ -65,7 +68,9 @@ class PlacementBackend:
 
     def identify_move(self, call: SelectCall, request: Request, move: Operation) -> Operation:
         try:
-            return identify_move(self._ledger, request, move.source_host, wants_alternates=call.wants_alternates)
+            if move.source_host and not call.wants_alternates:
+                return identify_move_without_alternates(self._ledger, self._checker, move.source_host)
+            return identify_move_with_alternates(self._ledger, request, move.source_host)
         except SchedulerError:
             # The history must not make a call fail.
             return move

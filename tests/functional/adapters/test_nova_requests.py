@@ -12,6 +12,7 @@ from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.cloud import CloudOverview, NamedNode
 from shardsched.adapters.nova.request_spec.translation import translate
+from shardsched.adapters.nova.scheduling.operations import infer_operation
 from shardsched.api.validation.requests import parse_request
 from shardsched.conf import loading, rules
 from shardsched.conf.settings import NovaRequestSettings
@@ -236,3 +237,38 @@ def test_a_flavor_can_choose_a_profile_but_a_tenants_hint_cannot(cloud):
     assert one.translate(spec({"shardsched:profile": "pack"})).request.profile == "pack"
     with pytest.raises(Unsupported, match="shardsched:profile"):
         one.translate(spec(scheduler_hints={"shardsched:profile": ["pack"]}))
+
+
+@pytest.mark.parametrize(
+    ("fields", "ending"),
+    [
+        ({"availability_zone": "az1"}, "zone removed the last 2 hosts: none is in the zone 'az1'"),
+        ({"ignore_hosts": ["a", "b"]}, "is leaving a, and Nova has already tried b; see nova-conductor's log"),
+        ({"ignore_hosts": ["a"], "force_hosts": ["a"]}, "exclude removed the last host: the server is leaving a"),
+        ({"project_id": "shop"}, "none is in an aggregate whose filter_tenant_id is the project 'shop'"),
+    ],
+)
+def test_a_refusal_names_the_zone_source_or_project(cloud, fields, ending):
+    two = cloud({"a": {}, "b": {}})
+    aggregates = (("agg-1", {"availability_zone": "az1"}), ("agg-2", {"filter_tenant_id": "shop"}))
+    two.overview = lambda: CloudOverview(aggregates)
+    refusal = two.place(two.translate(spec(**fields), limit_tenants_to_placement_aggregate=True))
+    assert refusal.message.endswith(ending)
+
+
+IN_ITS_CELL = {"requested_destination": wrapped(cell=wrapped(uuid="cell-1"))}
+
+
+@pytest.mark.parametrize(
+    ("fields", "wants_alternates", "operation"),
+    [
+        ({}, True, ("boot", None)),
+        ({"requested_destination": wrapped(host="a")}, True, ("boot", None)),
+        ({"scheduler_hints": {"_nova_check_type": ["rebuild"]}, "force_hosts": ["a"]}, False, ("rebuild", "a")),
+        (IN_ITS_CELL, False, ("unshelve", None)),
+        (IN_ITS_CELL, True, ("move", None)),
+        (IN_ITS_CELL | {"ignore_hosts": ["a", "b"]}, False, ("move", "a")),
+    ],
+)
+def test_novas_operation_is_inferred_from_its_call(fields, wants_alternates, operation):
+    assert infer_operation(spec(**fields), wants_alternates=wants_alternates) == operation

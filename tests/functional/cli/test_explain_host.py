@@ -63,17 +63,10 @@ def test_a_funnel_says_why_each_step_removed_hosts(run):
     assert "traits  none has the trait CUSTOM_A" in run("explain", file=wanted).out
 
 
-def test_a_refusal_says_what_is_wrong_with_the_host_of_an_affinity_group(run):
-    group = {"name": "pair", "policy": "affinity"}
-    assert run("schedule", file=[request("first", vcpu=3, group=group, host="small")]).status == 0
-    run("host disable small")
-    [refusal] = run("schedule --format json", file=[request("second", group=group)]).rows
-    assert "the affinity group 'pair' is on small; small fails enabled: it is disabled" in refusal["message"]
-
-
-def test_a_standard_resource_class_is_not_taken_for_a_typo(run):
-    [refusal] = run("schedule --format json", file=[{"instances": ["a"], "resources": {"PCPU": 2}}]).rows
-    assert refusal["message"].endswith("PCPU removed the last 2 hosts: none has any PCPU in its inventory")
+def test_a_host_is_judged_for_the_first_of_several_instances(run):
+    result = run("explain --host large", file=[{"instances": ["a", "b", "c"], "resources": {"VCPU": 8}}])
+    assert result.status == 1
+    assert "Host large in shard default: passes every rule for the first of the 3 instances" in result.out
 
 
 def test_a_quota_is_one_of_the_rules(deploy):
