@@ -157,8 +157,8 @@ def _add_scheduling_commands(commands: CommandGroup) -> None:
     subject.add_argument("--flavor", metavar="NAME", help="explain booting a server with this Nova flavor (name or id)")
     text = "list every rule that this host fails; alone, try every Nova flavor, or else a request for 1 VCPU"
     explain.add_argument("--host", metavar="NAME", help=text)
-    explain.add_argument("--project", metavar="ID", help="with --flavor: the server's project")
-    explain.add_argument("--zone", metavar="NAME", help="with --flavor: the availability zone")
+    explain.add_argument("--project", metavar="ID", help="for Nova flavors: the server's project")
+    explain.add_argument("--zone", metavar="NAME", help="for Nova flavors: the availability zone")
     text = "release instances; unknown names are not an error"
     release = commands.add("release", "scheduling.schedule:release", text)
     text = "an instance name, or a request id to release all of its instances"
