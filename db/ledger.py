@@ -31,7 +31,7 @@ from shardsched.db.nodes import numa
 from shardsched.db.queue import disruptions, tickets
 from shardsched.db.queue.history import with_tickets
 from shardsched.db.queue.store import QueueStore
-from shardsched.db.reporting import audit, listings
+from shardsched.db.reporting import audit, listings, zones
 from shardsched.db.services import cancellation
 from shardsched.db.services.message_parts import MessageParts
 from shardsched.db.services.processes import Processes
@@ -339,6 +339,9 @@ class Ledger:
         """Summarize the default shard, `extra_shards`, and every shard that has hosts, aggregates or workers."""
         counts = Counter(worker.shard for worker in self.workers.list_live().workers)
         return self._database.snapshot(lambda connection: listings.summaries(connection, counts, extra_shards))
+
+    def zone_summaries(self, default_zone: str) -> list[zones.ZoneSummary]:
+        return self._database.snapshot(lambda connection: zones.summaries(connection, default_zone))
 
     def audit_snapshot(self) -> audit.AuditSnapshot:
         return self._database.snapshot(audit.read_snapshot)

@@ -8,21 +8,25 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: No shardsched router can be scraped.
+          summary: >-
+            No shardsched router can be scraped. Start one, or check `[status] listen` and the scrape configuration.
 
       - alert: ShardschedDatabaseUnreachable
         expr: shardsched_database_up == 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The router {{ $labels.instance }} cannot read the ledger.
+          summary: >-
+            The router {{ $labels.instance }} cannot read the ledger. Check the database of `[database] connection`.
 
       - alert: ShardschedBrokerUnreachable
         expr: shardsched_broker_up == 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The router {{ $labels.instance }} cannot reach the broker.
+          summary: >-
+            The router {{ $labels.instance }} cannot reach the broker. Check that RabbitMQ runs and has no memory or
+            disk alarm.
 
       - alert: ShardschedRouterNotReady
         expr: shardsched_ready == 0
@@ -50,71 +54,90 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: No worker serves the shard {{ $labels.shard }}.
+          summary: >-
+            No worker serves the shard {{ $labels.shard }}. Start `shardsched worker --shard {{ $labels.shard }}`.
 
       - alert: ShardschedRequestsFailing
         expr: |
           sum by (shard) (rate(shardsched_requests_total{result=~"shard_unavailable|deadline_exceeded|plugin_failed|unreachable|internal_error"}[5m]))
-            > 0.01 * sum by (shard) (rate(shardsched_requests_total[5m]))
+            / sum by (shard) (rate(shardsched_requests_total[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Over 1% of the requests for the shard {{ $labels.shard }} end in an error.
+          summary: >-
+            {{ $value | humanizePercentage }} of the requests {{ with $labels.shard }}for the shard
+            {{ . }}{{ else }}that have no shard{{ end }} end in an error. `shardsched history --refused` gives the
+            causes.
 
       - alert: ShardschedWorkerSilent
         expr: max by (shard, worker) (shardsched_worker_up) == 0
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.worker }} of the shard {{ $labels.shard }} is registered but does not answer."
+          summary: >-
+            The worker {{ $labels.worker }} of the shard {{ $labels.shard }} is registered but does not answer. Check
+            its connection to the broker, or restart it.
 
       - alert: ShardschedTableStale
         expr: min by (shard, worker) (shardsched_table_age_seconds) > 30
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.worker }} of the shard {{ $labels.shard }} has stopped refreshing its hosts."
+          summary: >-
+            The worker {{ $labels.worker }} of the shard {{ $labels.shard }} has not refreshed its hosts for
+            {{ $value | humanizeDuration }}. Read its log, and restart it.
 
       - alert: ShardschedOverloaded
         expr: sum by (shard) (rate(shardsched_requests_total{result="overloaded"}[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The shard {{ $labels.shard }} keeps rejecting requests as overloaded.
+          summary: >-
+            The shard {{ $labels.shard }} rejects {{ printf "%.2f" $value }} requests a second as overloaded. Add
+            workers, or slow the caller.
 
       - alert: ShardschedSlow
         expr: histogram_quantile(0.99, sum by (shard, le) (rate(shardsched_request_duration_seconds_bucket[5m]))) > 5
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Over 1% of the requests for the shard {{ $labels.shard }} take more than 5 s.
+          summary: >-
+            The slowest 1% of the requests {{ with $labels.shard }}for the shard {{ . }}{{ else }}that have no
+            shard{{ end }} take about {{ $value | humanizeDuration }} or more. Add workers if requests are waiting, and
+            otherwise check the plugins and the database.
 
       - alert: ShardschedManyLostRaces
         expr: |
           sum by (shard) (max by (shard, worker) (rate(shardsched_lost_races_total[10m])))
-            > 0.25 * sum by (shard) (max by (shard, worker, result) (rate(shardsched_attempts_total[10m])))
+            / sum by (shard) (max by (shard, worker, result) (rate(shardsched_attempts_total[10m]))) > 0.25
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Over a quarter of the attempts in the shard {{ $labels.shard }} lose a race.
+          summary: >-
+            {{ $value | humanizePercentage }} of the attempts in the shard {{ $labels.shard }} lose a race for a host.
+            Raise `host_subset_size`, or run fewer workers.
 
       - alert: ShardschedManyRefusals
         expr: |
           sum by (shard) (rate(shardsched_requests_total{result="no_valid_host"}[15m]))
-            > 0.1 * sum by (shard) (rate(shardsched_requests_total[15m]))
+            / sum by (shard) (rate(shardsched_requests_total[15m])) > 0.1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Over 10% of the requests for the shard {{ $labels.shard }} find no host.
+          summary: >-
+            {{ $value | humanizePercentage }} of the requests {{ with $labels.shard }}for the shard
+            {{ . }}{{ else }}that have no shard{{ end }} find no host. `shardsched history --refused` gives the causes.
 
       - alert: ShardschedShardNearlyFull
         expr: |
           max by (shard, resource) (shardsched_resource_used)
-            > 0.9 * max by (shard, resource) (shardsched_resource_capacity)
+            / max by (shard, resource) (shardsched_resource_capacity) > 0.9
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: The shard {{ $labels.shard }} has under 10% of its {{ $labels.resource }} left.
+          summary: >-
+            The shard {{ $labels.shard }} uses {{ $value | humanizePercentage }} of its {{ $labels.resource }}. Add
+            hosts to it. `shardsched capacity` counts what still fits.
 
       - alert: ShardschedShardingMistake
         expr: max by (kind, subject, message) (shardsched_sharding_mistakes{kind!~"stale_mirror|dead_cell"}) > 0
@@ -142,4 +165,6 @@ groups:
         expr: increase(shardsched_history_dropped_total[15m]) > 0
         labels: {severity: info}
         annotations:
-          summary: The router {{ $labels.instance }} could not record some decisions.
+          summary: >-
+            The router {{ $labels.instance }} could not record some decisions, so `why` will not know them. Check
+            whether the database is slow or unreachable.

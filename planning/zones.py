@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.fleet import Node
 from shardsched.model.inventory import ZONE_KEY
-from shardsched.model.overrides import NodeRule
+from shardsched.model.overrides import NodeRule, Waiver
 from shardsched.model.request import Request
 
 
@@ -40,4 +40,6 @@ class Zones:
             return request
         others = tuple(key for key, zone in self._zone_of.items() if zone != self.default)
         rule = NodeRule("zone", "aggregate", others, "each is in another zone", negate=True, limits_spread_domains=True)
-        return request.with_overrides(node_rules=(*request.overrides.node_rules, rule))
+        # The zone constraint knows only the zones that aggregates name, so it would refuse the default zone's hosts.
+        waivers = request.overrides.waivers | {Waiver.ZONE}
+        return request.with_overrides(node_rules=(*request.overrides.node_rules, rule), waivers=waivers)

@@ -26,6 +26,7 @@ from shardsched.router.readiness.monitor import ReadinessMonitor
 from shardsched.router.readiness.shards import shard_check
 from shardsched.router.readiness.shared_queue import SharedQueue
 from shardsched.router.router import Router
+from shardsched.router.status.collector import NameLookup
 from shardsched.router.status.monitoring import Monitoring
 from shardsched.rpc import protocol
 from shardsched.rpc.large_messages import call_with_parts
@@ -107,6 +108,10 @@ class Frontend(Protocol):
     def checks(self) -> Sequence[Check]:
         """The readiness checks of whatever else the endpoints depend on."""
 
+    @property
+    def name_lookup(self) -> NameLookup | None:
+        """The source of instances' names, if the other system has names besides the ids."""
+
     def may_step_back(self) -> bool:
         """Return whether the other system's own scheduler may get the calls while this router cannot answer them."""
 
@@ -135,7 +140,8 @@ class RouterService:
             self._frontend = resources.enter_context(closing(open_frontend(self._router, lambda: self._settings)))
             checks = [shard_check(ledger, lambda: self._settings.router.routes), *self._frontend.checks]
             self._checks = resources.enter_context(closing(ReadinessMonitor(checks)))
-            monitoring = Monitoring(ledger, workers, self._router.metrics, lambda: self._settings, self._readiness)
+            metrics, name_lookup = self._router.metrics, self._frontend.name_lookup
+            monitoring = Monitoring(ledger, workers, metrics, lambda: self._settings, self._readiness, name_lookup)
             resources.callback(monitoring.close)
             resources.enter_context(closing(LoadCollector(ledger.loads, lambda: self._settings.router.load)))
             wake_queue = self._start_queue(transport, ledger, resources) if settings.nova is None else lambda: None

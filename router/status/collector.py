@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -37,6 +37,14 @@ class Broker(Protocol):
     def probe(self) -> None: ...
 
 
+class NameLookup(Protocol):
+    """Translates between the ids of instances and their names in another system. Both may raise a SchedulerError."""
+
+    def names_of(self, instances: Collection[str]) -> dict[str, str]: ...
+
+    def instances_named(self, name: str) -> list[str]: ...
+
+
 class Health(NamedTuple):
     """An error message for each component. A healthy component has None."""
 
@@ -51,12 +59,17 @@ class Health(NamedTuple):
 
 class StatusCollector:
     def __init__(
-        self, ledger: Ledger, broker: Broker, settings: Callable[[], Settings], readiness: Callable[[], Readiness]
+        self,
+        ledger: Ledger,
+        broker: Broker,
+        settings: Callable[[], Settings],
+        readiness: Callable[[], Readiness],
+        name_lookup: NameLookup | None,
     ) -> None:
         self.settings, self.readiness = settings, readiness
-        self._ledger, self._broker = ledger, broker
+        self._ledger, self._broker, self._name_lookup = ledger, broker, name_lookup
         self._calls = _BackgroundCalls()
-        self._searching = threading.Lock()
+        self._history_lock, self._name_lookup_lock = threading.Lock(), threading.Lock()
 
     def health(self) -> Health:
         deadline = time.monotonic() + _ANSWER_SECONDS
@@ -93,17 +106,19 @@ class StatusCollector:
 
     def find_request(self, name: str) -> list[Account] | None:
         """Return the history of a request or an instance, newest first, or None if it cannot be read in time."""
+        return self._read_in_turn(self._history_lock, f"request {name}", lambda: self._ledger.why(name)[::-1])
 
-        def search() -> list[Account]:
-            # A search scans the history, so searches take turns, and cannot use up the router's database connections.
-            if not self._searching.acquire(timeout=_LEDGER_SECONDS):
-                raise TimeoutError
-            try:
-                return self._ledger.why(name)[::-1]
-            finally:
-                self._searching.release()
+    def instances_named(self, name: str) -> list[str] | None:
+        """Return the ids of the instances that have this name, or None if the names cannot be read in time."""
+        if (lookup := self._name_lookup) is None:
+            return []
+        return self._read_in_turn(self._name_lookup_lock, f"named {name}", lambda: lookup.instances_named(name))
 
-        return self._read(f"request {name}", search)
+    def names_of(self, instances: frozenset[str]) -> dict[str, str]:
+        """Return the names that can be read in time, by id."""
+        if (lookup := self._name_lookup) is None or not instances:
+            return {}
+        return self._read_in_turn(self._name_lookup_lock, instances, lambda: lookup.names_of(instances)) or {}
 
     def worker_metrics(self) -> dict[LiveWorker, list[MetricFamily] | None]:
         """Return each live worker's metrics, or None for a worker that did not answer."""
@@ -115,7 +130,20 @@ class StatusCollector:
         }
         return {worker: _or_none(future, deadline) for worker, future in futures.items()}
 
-    def _read(self, key: str, read: Callable[[], T]) -> T | None:
+    def _read_in_turn(self, lock: threading.Lock, key: Hashable, read: Callable[[], T]) -> T | None:
+        """Run one read at a time. Visitors choose what these reads ask, and must not use up the connections."""
+
+        def read_with_lock() -> T:
+            if not lock.acquire(timeout=_LEDGER_SECONDS):
+                raise TimeoutError
+            try:
+                return read()
+            finally:
+                lock.release()
+
+        return self._read(key, read_with_lock)
+
+    def _read(self, key: Hashable, read: Callable[[], T]) -> T | None:
         return _or_none(self._calls.submit(key, read), time.monotonic() + _LEDGER_SECONDS)
 
 

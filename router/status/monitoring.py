@@ -7,7 +7,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.processes import ProcessHeartbeat, ProcessInfo
 from shardsched.model.readiness import Readiness
-from shardsched.router.status.collector import Broker, StatusCollector
+from shardsched.router.status.collector import Broker, NameLookup, StatusCollector
 from shardsched.router.status.http_server import Listener
 from shardsched.router.status.metrics import RouterMetrics
 from shardsched.router.status.warnings import route_shards
@@ -21,9 +21,10 @@ class Monitoring:
         metrics: RouterMetrics,
         settings: Callable[[], Settings],
         readiness: Callable[[], Readiness],
+        name_lookup: NameLookup | None,
     ) -> None:
         self._settings, self._metrics, self._readiness = settings, metrics, readiness
-        collector = StatusCollector(ledger, broker, settings, readiness)
+        collector = StatusCollector(ledger, broker, settings, readiness, name_lookup)
         address = settings().status_listen
         self._listener = Listener(address, collector, metrics) if address else None
         self._heartbeat = ProcessHeartbeat(ledger.processes, self._describe_process)

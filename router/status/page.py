@@ -24,6 +24,7 @@ from shardsched.router.status.collector import StatusCollector
 from shardsched.router.status.warnings import DeploymentStatus
 
 _STANDARD_COLUMNS = ("VCPU", "MEMORY_MB", "DISK_GB")
+_MAX_NAMESAKES = 20
 _FILES = resources.files(__package__)
 _STYLE = _FILES.joinpath("page.css").read_text("utf-8")
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
@@ -43,13 +44,17 @@ class _Search(NamedTuple):
     text: str
     accounts: Sequence[Account] = ()
     problem: str = ""  # Why there are no accounts.
+    found_id: str = ""  # The id that the accounts are about. It differs from the text if that is a server's name.
+    namesakes: Sequence[str] = ()  # The ids to choose from, if several servers have the name.
 
 
-def render(collector: StatusCollector, searched_id: str) -> bytes:
+def render(collector: StatusCollector, searched_text: str) -> bytes:
     health, settings = collector.health(), collector.settings()
     deployment = None if health.database_error else collector.deployment_status()
     shards = deployment.shards if deployment else []
     is_too_slow = not (deployment or health.database_error)
+    refusals = collector.refusals() if deployment else None
+    search = _search(collector, searched_text) if searched_text else None
     text = _TEMPLATE.render(
         style=Markup(_STYLE),
         now=time.time(),
@@ -60,8 +65,9 @@ def render(collector: StatusCollector, searched_id: str) -> bytes:
         columns=_columns(shards),
         options={each.shard: _options(deployment, each.shard, settings) for each in shards if deployment},
         sharding_warnings=warnings.find(deployment, settings) if deployment else [],
-        refusals=collector.refusals() if deployment else None,
-        search=_search(collector, searched_id) if searched_id else None,
+        refusals=refusals,
+        search=search,
+        names=collector.names_of(_instances_in(refusals or (), search)),
     )
     return text.encode(errors="replace")
 
@@ -71,11 +77,35 @@ def _search(collector: StatusCollector, text: str) -> _Search:
         check_name(text, ())
     except InvalidInput as error:
         return _Search(text, problem=f"This is not an id: {error}.")
-    if (accounts := collector.find_request(text)) is None:
+    accounts = collector.find_request(text)
+    if accounts is None or accounts:
+        return _search_result(collector, text, text, accounts)
+    named = collector.instances_named(text)
+    if named is None:
+        problem = "The history does not have this id, and not all of Nova's cells could be searched for the name."
+        return _Search(text, problem=problem)
+    if len(named) > 1:
+        listed = "one" if len(named) <= _MAX_NAMESAKES else f"one of the first {_MAX_NAMESAKES}, or search for a UUID"
+        problem = f"{len(named):,} servers have this name. Choose {listed}:"
+        return _Search(text, problem=problem, namesakes=named[:_MAX_NAMESAKES])
+    if named:
+        return _search_result(collector, text, named[0], collector.find_request(named[0]))
+    return _search_result(collector, text, text, [])
+
+
+def _search_result(collector: StatusCollector, text: str, found_id: str, accounts: list[Account] | None) -> _Search:
+    if accounts is None:
         return _Search(text, problem="The history could not be read. Try again.")
     size = collector.settings().router.history_size
     retention = f"keeps the decisions for the last {size:,} instances" if size else "is off: see [router] history_size"
-    return _Search(text, accounts, f"No request or instance has this id in the history, which {retention}.")
+    lack = "No request or instance has this id" if found_id == text else f"The server {found_id} is not"
+    return _Search(text, accounts, f"{lack} in the history, which {retention}.", found_id)
+
+
+def _instances_in(refusals: Iterable[Account], search: _Search | None) -> frozenset[str]:
+    """Return the instances that the page may name. A refusal shows only its first instance."""
+    found = (instance for account in (search.accounts if search else ()) for instance in account.instances)
+    return frozenset((*found, *(instance for account in refusals for instance in account.instances[:1])))
 
 
 def _columns(shards: Iterable[ShardSummary]) -> list[str]:

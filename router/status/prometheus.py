@@ -10,6 +10,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from shardsched.conf.settings import Settings
 from shardsched.db.inventory.loads import Coverage
 from shardsched.db.mirror.state import MirrorStatus
+from shardsched.db.reporting.listings import ShardSummary
+from shardsched.db.reporting.zones import ZoneSummary
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.readiness import PLACEMENT
 from shardsched.router.status import warnings
@@ -20,7 +22,7 @@ from shardsched.rpc.protocol import MetricFamily
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # An inventory may have any number of custom resource classes, so the number of series needs a limit.
-_CLASSES_PER_SHARD = 50
+_MAX_CLASSES = 50
 _MAX_WARNINGS_PER_KIND = 50
 _MAX_MESSAGE_LENGTH = 400
 # These messages quote an age or a driver's error, so as labels they would start a new series at every scrape.
@@ -61,23 +63,10 @@ def render(collector: StatusCollector, router_metrics: RouterMetrics) -> bytes:
 
 
 def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterator[Metric]:
-    for name, help_text, field in (
-        ("hosts", "Hosts in the shard.", "hosts"),
-        ("hosts_disabled", "Hosts in the shard that are disabled.", "disabled"),
-        ("workers", "Live workers of the shard.", "workers"),
-        ("instances", "Instances on the shard's hosts.", "instances"),
-    ):
-        yield _gauge(name, help_text, ["shard"], (([each.shard], getattr(each, field)) for each in deployment.shards))
-    for name, help_text in (
-        ("capacity", "The shard's capacity of a resource class, including overcommit and disabled hosts."),
-        ("used", "The shard's usage of a resource class."),
-    ):
-        amounts = (
-            ([each.shard, resource], getattr(each, name).get(resource, 0))
-            for each in deployment.shards
-            for resource in sorted(each.capacity, key=lambda it: (it.startswith("CUSTOM_"), it))[:_CLASSES_PER_SHARD]
-        )
-        yield _gauge(f"resource_{name}", help_text, ["shard", "resource"], amounts)
+    workers = (([each.shard], each.workers) for each in deployment.shards)
+    yield _gauge("workers", "Live workers of the shard.", ["shard"], workers)
+    yield from _usage_metrics("", "shard", {each.shard: each for each in deployment.shards})
+    yield from _usage_metrics("zone_", "zone", {each.zone: each for each in deployment.zones})
     yield from _claim_and_quota_metrics(deployment)
     if deployment.mirror:
         yield from _mirror_metrics(deployment.mirror)
@@ -101,6 +90,27 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
         counts.update((kind, each.subject, each.message[:length]) for each in of_kind)
     labels = ["kind", "subject", "message"]
     yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", labels, counts.items())
+
+
+def _usage_metrics(prefix: str, label: str, summaries: Mapping[str, ShardSummary | ZoneSummary]) -> Iterator[Metric]:
+    """Yield the hosts, capacity and usage of each shard or of each zone."""
+    for name, help_text, field in (
+        ("hosts", f"Hosts in the {label}.", "hosts"),
+        ("hosts_disabled", f"Hosts in the {label} that are disabled.", "disabled"),
+        ("instances", f"Instances on the {label}'s hosts.", "instances"),
+    ):
+        counts = (([key], getattr(summary, field)) for key, summary in summaries.items())
+        yield _gauge(f"{prefix}{name}", help_text, [label], counts)
+    for name, help_text in (
+        ("capacity", f"The {label}'s capacity of a resource class, including overcommit and disabled hosts."),
+        ("used", f"The {label}'s usage of a resource class."),
+    ):
+        amounts = (
+            ([key, resource], getattr(summary, name).get(resource, 0))
+            for key, summary in summaries.items()
+            for resource in sorted(summary.capacity, key=lambda it: (it.startswith("CUSTOM_"), it))[:_MAX_CLASSES]
+        )
+        yield _gauge(f"{prefix}resource_{name}", help_text, [label, "resource"], amounts)
 
 
 def _load_metric(coverage: Mapping[str, Coverage]) -> Metric:

@@ -13,6 +13,7 @@ from shardsched.db.ledger import Ledger
 from shardsched.db.mirror.state import MirrorStatus
 from shardsched.db.queue.reporting import QueueSummary
 from shardsched.db.reporting.listings import ShardSummary
+from shardsched.db.reporting.zones import ZoneSummary
 from shardsched.db.services.processes import ProcessInfo
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
@@ -49,6 +50,7 @@ class DeploymentStatus(NamedTuple):
     quota_usage: QuotaUsage
     unconfirmed: Sequence[Unconfirmed]
     queue: QueueSummary
+    zones: list[ZoneSummary]  # Outside Nova mode, the hosts that are in no zone are under the name ''.
 
     @classmethod
     def of(cls, ledger: Ledger, settings: Settings) -> "DeploymentStatus":
@@ -65,6 +67,7 @@ class DeploymentStatus(NamedTuple):
             ledger.quota_usage(settings.router.quotas),
             ledger.count_unconfirmed(),
             ledger.queue.summary(),
+            ledger.zone_summaries(settings.nova.requests.default_availability_zone if settings.nova else ""),
         )
 
     @property

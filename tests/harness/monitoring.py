@@ -1,5 +1,6 @@
 """Reads a router's status server, as Prometheus and a browser do."""
 
+import html
 import http.client
 import os
 import re
@@ -7,6 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from urllib.parse import urlencode
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -39,6 +41,13 @@ class StatusClient:
         response = self.fetch("/metrics")
         assert response.status == 200
         return Scrape(response.text)
+
+    def section(self, name, **query):
+        """Return the text of one section of the page."""
+        page = self.fetch(f"/?{urlencode(query)}").text
+        assert not re.search(r"<(script|img)\b", page)
+        [markup] = re.findall(rf'<section id="{name}">.*?</section>', page, re.DOTALL)
+        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
 
     def browse(self, *options):
         return browse(f"http://127.0.0.1:{self.port}/", *options)

@@ -1,11 +1,15 @@
 """`failover` and `capacity` predict what the running service then does with Nova's evacuations and boots."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
 from differential import machines
 from nova import exception, objects
 
+from harness.deployments import wait_until
+from harness.monitoring import program
+from harness.servers.prometheus import Prometheus
 from stack.fleet import Aggregate, Host, Instance, uuid_of
 from stack.rpc import SchedulerClient, primitive_of, request_spec, server_group
 from stack.shardsched_service import Shardsched
@@ -102,6 +106,12 @@ def test_capacity_counts_every_flavor_in_every_zone(nova):
     assert {zone: int(fits) for flavor, zone, fits in rows if flavor == "small"} == expected
 
 
+def test_a_files_request_is_also_counted_in_the_default_zone(nova, tmp_path):
+    (file := tmp_path / "request.json").write_text(json.dumps({"instances": ["vm"], "resources": SIZE}))
+    rows = nova.ours.rows("capacity", str(file), "--zone", "nova", "--zone", "az1")
+    assert [(row["zone"], row["fits"]) for row in rows] == [("nova", 30), ("az1", 2)]
+
+
 @pytest.mark.parametrize(
     "command", ["capacity", *(pytest.param(it, marks=pytest.mark.slow) for it in ("explain", "plan"))]
 )
@@ -109,6 +119,17 @@ def test_an_unknown_zone_is_an_error(nova, command):
     done = nova.ours.run(command, "--flavor", "small", "--zone", "az9")
     assert (done.returncode, done.stdout) == (2, "")
     assert "no zone is named 'az9'; the zones are az1, cards, cells, nova, pair" in done.stderr
+
+
+def test_prometheus_gets_the_zones_and_novas_state(nova):
+    program("prometheus")
+    with Prometheus([nova.ours.status_client().port]) as prometheus:
+        wait_until(lambda: prometheus.dashboard()["Age of the mirror"], "a scrape")
+        panels = prometheus.dashboard()
+        assert panels["Readable cells"] == {"cell1": 1, "cell2": 1}
+        assert list(panels["Placement"].values()) == [1]
+        assert panels["Instances by zone"] == {"az1": 8, "cards": 2, "cells": 2, "nova": 4, "pair": 3}
+        assert panels["Use by zone"]["cards FPGA"] == 2 / 3
 
 
 def test_failover_strands_the_servers_that_an_evacuation_cannot_place(nova):
@@ -140,3 +161,22 @@ def test_failover_strands_the_servers_that_an_evacuation_cannot_place(nova):
         refused = {name for name in sorted(specs, key=uuid_of) if is_refused(specs[name], source)}
         stranded = rows[source]["stranded_instances"]
         assert refused == {each["name"] for each in stranded if each["instance"] != uuid_of("no-spec")}
+
+
+def test_the_status_page_takes_and_shows_the_names_of_servers(nova):
+    names = {"web-0": "<img src=x> web", "web-1": "twin", "web-2": "twin", "no-spec": "unscheduled"}
+    with nova.fleet.connect("cell1") as cell:
+        for server, name in names.items():
+            cell.exec_driver_sql("UPDATE instances SET display_name = %s WHERE uuid = %s", (name, uuid_of(server)))
+    spec = request_spec(extra_specs={"resources:VCPU": "1000"})
+    spec.instance_uuid = uuid_of("web-0")
+    with pytest.raises(exception.NoValidHost):
+        nova.client.select(spec)
+    site, label = nova.ours.status_client(), f"<img src=x> web ({spec.instance_uuid})"
+    wait_until(lambda: label in site.section("refusals"), "the refusal, with the server's name")
+    for text in (names["web-0"], spec.instance_uuid):
+        assert label in site.section("found", id=text)
+    twins = " ".join(sorted(map(uuid_of, ("web-1", "web-2"))))
+    assert f"2 servers have this name. Choose one: {twins}" in site.section("found", id="twin")
+    assert f"The server {uuid_of('no-spec')} is not in the history" in site.section("found", id="unscheduled")
+    assert "No request or instance has this id" in site.section("found", id="tw%")

@@ -8,6 +8,7 @@ from typing import Any
 from oslo_messaging.rpc.dispatcher import PingEndpoint
 
 from shardsched.adapters.nova.databases.connections import open_cell0
+from shardsched.adapters.nova.databases.name_lookup import ServerNameLookup
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.jobs.host_discovery import HostDiscovery
 from shardsched.adapters.nova.jobs.service_record import ServiceRecord
@@ -51,6 +52,7 @@ class NovaFrontend:
         # oslo.messaging reads this option only from the global configuration, which shardsched does not use.
         if getattr(transport.conf, "rpc_ping_enabled", False):
             self.endpoints.append(PingEndpoint())
+        self.name_lookup: ServerNameLookup | None = None
         self._readiness: NovaReadiness | None = None
         self._abandoned_calls: AbandonedCalls | None = None
         with ExitStack() as resources:
@@ -95,6 +97,7 @@ class NovaFrontend:
             tasks.start("discover hosts", interval or _DEFAULT_INTERVAL_SECONDS, discovery.run, run_at_once=True)
         self._readiness = NovaReadiness(ledger, placement, self._settings)
         self._abandoned_calls = AbandonedCalls(databases)
+        self.name_lookup = ServerNameLookup(databases)
         notifier = self._start_notifier(nova, host, resources)
         backend = PlacementBackend(ledger, translator, writer, checker, nova.requests.default_availability_zone)
         return self._build_endpoint(backend, nova.requests, notifier)

@@ -70,3 +70,21 @@ tests:
           - exp_labels: {severity: warning, kind: empty_shard, subject: sdd, message: sdd has no hosts}
             exp_annotations:
               summary: "sdd has no hosts. `shardsched status` lists every such mistake."
+      - alertname: ShardschedRequestsFailing
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: critical, shard: a}
+            exp_annotations:
+              summary: 33.33% of the requests for the shard a end in an error. `shardsched history --refused` gives the causes.
+
+  - name: requests fail before they reach a shard
+    interval: 1m
+    input_series:
+      - {series: 'shardsched_requests_total{result="unreachable"}', values: 0+10x60}
+    alert_rule_test:
+      - alertname: ShardschedRequestsFailing
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: 100% of the requests that have no shard end in an error. `shardsched history --refused` gives the causes.

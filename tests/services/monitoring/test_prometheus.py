@@ -10,7 +10,7 @@ from harness.monitoring import LISTEN, StatusClient, program
 from harness.servers.prometheus import ETC, Prometheus
 
 ROUTES = "[router]\nroutes = ssd\n[route:ssd]\nflavor = ssd\nshard = ssd\n"
-# These panels have data only in Nova mode.
+# tests/nova/test_failover.py runs these panels' queries under Nova.
 NOVA_PANELS = {"Age of the mirror", "Readable cells", "Placement"}
 
 
@@ -54,8 +54,11 @@ def test_the_dashboard_shows_the_fleet_once_although_two_routers_export_it(cloud
     assert panels["Shards with no worker"] == panels["Sharding mistakes"] == panels["Not placed"] == {"": 0}
     assert panels["Placed"][""] > 0
     assert panels["Requests by result"].keys() == {"placed"}
+    assert panels["Instances by zone"] == {"az1": 2, "az2": 1, "no zone": 0}
+    assert panels["Hosts by zone"].items() >= {"az1": 2, "az1 disabled": 1, "az2": 1, "no zone": 1}.items()
     assert panels["Workers and waiting requests"].items() >= {"default workers": 1, "ssd workers": 1}.items()
-    chosen = cloud.prometheus.dashboard(shard="default", resource="VCPU")
+    chosen = cloud.prometheus.dashboard(zone="az1|az2", shard="default", resource="VCPU")
+    assert chosen["Use by zone"] == chosen["Use by zone, now"] == {"az1 VCPU": 4 / 16, "az2 VCPU": 2 / 8}
     assert chosen["Use by shard"] == {"default VCPU": 6 / 24}
 
 
@@ -64,7 +67,7 @@ def test_the_dashboards_variables_offer_the_fleets_values(cloud):
     for variable in json.loads((ETC / "grafana-dashboard.json").read_text())["templating"]["list"][1:]:
         metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
         offered[variable["name"]] = cloud.prometheus.get(f"label/{label}/values", **{"match[]": metric})
-    assert offered == {"shard": ["default", "ssd"], "resource": ["MEMORY_MB", "VCPU"]}
+    assert offered == {"shard": ["default", "ssd"], "zone": ["az1", "az2"], "resource": ["MEMORY_MB", "VCPU"]}
 
 
 def test_alerts_follow_real_faults(cloud):
@@ -73,7 +76,7 @@ def test_alerts_follow_real_faults(cloud):
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
 
     cloud.client.schedule_many([request(name, vcpu=10, flavor={"name": "ssd"}) for name in ("fits", "refused")])
-    assert "The shard ssd has under 10% of its VCPU left" in wait_for_alerts(cloud, "ShardNearlyFull", "ManyRefusals")
+    assert "The shard ssd uses 100% of its VCPU" in wait_for_alerts(cloud, "ShardNearlyFull", "ManyRefusals")
 
     cloud.client.release(["fits"])
     cloud.ssd_worker.terminate()

@@ -7,7 +7,6 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from urllib.parse import urlencode
 
 import psutil
 import pytest
@@ -66,6 +65,9 @@ def test_metrics_add_up_over_the_workers(cloud):
     assert [sample.value for sample in scrape.matching("table_nodes", shard="default")] == [2, 2]
     assert scrape.total("resource_capacity", shard="default", resource="VCPU") == 2000
     assert scrape.total("resource_used", shard="default", resource="VCPU") == 204
+    by_zone = {each.labels["zone"]: each.value for each in scrape.matching("zone_resource_capacity", resource="VCPU")}
+    assert by_zone == {"<az1>": 2000, "": 10}
+    assert scrape.total("zone_resource_used", zone="<az1>", resource="VCPU") == 204
     assert scrape.total("requests_waiting") == scrape.total("requests_in_hand") == 0
     [mistake] = (each.labels for each in scrape.matching("sharding_mistakes"))
     assert (mistake["kind"], mistake["subject"]) == ("unreached_shard", "lost")
@@ -120,31 +122,29 @@ def test_the_page_in_a_browser(cloud):
     for part in ("204 / 2,000", "flavor = ssd.*", "ram_weight_multiplier = -7.5", "host_subset_size = 3"):
         assert part in text
     assert "no route reaches the shard lost" in text
-    assert "no worker serves lost" in text
+    assert "no worker serves the shard lost; start shardsched worker --shard lost" in text
     [funnel] = re.findall(r'<table class="funnel">.*?</table>', page, re.DOTALL)
     assert re.findall(r'<rect x="[^"]*" width="([\d.]+)%"', funnel) == ["100.0", "0.0"]
 
 
-def section(cloud, name, **query):
-    """Return the text of one section of the page."""
-    page = cloud.site.fetch(f"/?{urlencode(query)}").text
-    assert not re.search(r"<(script|img)\b", page)
-    [markup] = re.findall(rf'<section id="{name}">.*?</section>', page, re.DOTALL)
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+def test_the_page_shows_capacity_and_use_by_zone(cloud):
+    zones = cloud.site.section("zones")
+    assert "<az1> 2 201 204 / 2,000 10%" in zones
+    assert "in no zone 2 0 0 / 10 0%" in zones
 
 
 def test_the_page_finds_a_request_by_its_id_or_its_instance(cloud):
     [account] = cloud.client.why("fell-back")
     for name in ("fell-back", f" {account.request_id} "):
-        found = section(cloud, "found", id=name)
+        found = cloud.site.section("found", id=name)
         assert f"fell-back went to {account.decision.placements[0].host}" in found
         assert "Shards ssd, then default" in found
         assert account.visits[0].message in found
-    refused = section(cloud, "found", id=HOSTILE)
+    refused = cloud.site.section("found", id=HOSTILE)
     assert f"History of {HOSTILE}" in refused
     assert (refused.count("no_valid_host"), refused.count("no host in shard default")) == (1, 1)
-    assert "No request or instance has this id" in section(cloud, "found", id="%")
-    assert "This is not an id" in section(cloud, "found", id="a\0b")
+    assert "No request or instance has this id" in cloud.site.section("found", id="%")
+    assert "This is not an id" in cloud.site.section("found", id="a\0b")
 
 
 def test_the_status_server_is_read_only_and_shows_no_credentials(cloud):

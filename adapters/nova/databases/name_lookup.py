@@ -1,0 +1,23 @@
+"""Gives the status page the names of Nova's servers, which the ledger knows only by UUID."""
+
+from collections.abc import Collection
+
+from shardsched.adapters.nova.databases import servers
+from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
+from shardsched.model.errors import Unreachable
+
+
+class ServerNameLookup:
+    def __init__(self, databases: NovaDatabases) -> None:
+        self._databases = databases
+
+    def names_of(self, instances: Collection[str]) -> dict[str, str]:
+        """Return the names by UUID. The servers of a cell that cannot be read are left out."""
+        return {server.uuid: server.name for server in servers.with_uuids(self._databases, instances).servers}
+
+    def instances_named(self, name: str) -> list[str]:
+        """Return the UUIDs of the servers with this name. Raises Unreachable if only an unread cell could have one."""
+        found, cell_errors = servers.matching(self._databases, name)
+        if cell_errors and not found:
+            raise Unreachable(cell_errors[0])
+        return [server.uuid for server in found]
