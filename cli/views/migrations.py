@@ -44,8 +44,10 @@ class RunDisplay:
             text = f"Planning again, because {server} can no longer move to {planned.destination}: {cause}"
             messages.note(messages.escape_unprintable(text))
 
-    def counted(self, completed: int, running: int, pending: int) -> None:
-        description = f"{plural(running, 'move')} running" if running else "Waiting for other migrations"
+    def counted(self, completed: int, running: int, pending: int, others: int) -> None:
+        description = f"{plural(running, 'move')} running"
+        if others:
+            description += f", and {plural(others, 'other migration')}"
         self._progress.update(description, completed, completed + running + pending)
 
     def warn(self, message: str) -> None:

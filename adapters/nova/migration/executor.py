@@ -41,7 +41,8 @@ class Listener(Protocol):
 
     def outdated(self, planned: PlannedMigration, cause: str) -> None: ...
 
-    def counted(self, completed: int, running: int, pending: int) -> None: ...
+    def counted(self, completed: int, running: int, pending: int, others: int) -> None:
+        """Show the run's progress. `others` is the number of other migrations that count against the limits."""
 
     def warn(self, message: str) -> None:
         """Show a warning. The same warning may be given again on every poll."""
@@ -89,7 +90,8 @@ class Executor:
             self.stop_reason, self._pending = reason, []
             waiting = "; waiting for the running moves, unless you press Ctrl-C" if self.running else ""
             listener.warn(f"no more moves will start, because {reason}{waiting}")
-        listener.counted(len(self.state.completed), len(self.running), len(self._pending))
+        others = seen.moving.keys() - {move.instance for move in self.running}
+        listener.counted(len(self.state.completed), len(self.running), len(self._pending), len(others))
         if self._must_plan and not self.stop_reason:
             self.plan()
         elif planned := choose_next(self._pending, seen.moving, self._options.limits):
