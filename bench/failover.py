@@ -1,8 +1,9 @@
-"""Times `failover` and `capacity --by zone` on a large fleet, and compares them with listing every allocation.
+"""Times `failover`, `capacity`, `drain` and `rebalance --level` on a large fleet, against listing every allocation.
 
 The fleet has three zones, racks of 40 hosts, 20 flavors and 300 projects. Each host has ten instances. Half of them
 name their zone, and a tenth are in anti-affinity groups. With --nova, the fleet is in Nova's databases and a sync is
-running, which needs tox's `nova` environment. The exit status is 1 if a command takes over 60 s or 1 GB.
+running, which needs tox's `nova` environment. One host in a hundred is drained, and the level may plan as many moves as
+that drain. The exit status is 1 if a command takes over 1 GB or its time limit, or if a plan has no moves.
 """
 
 import argparse
@@ -28,7 +29,7 @@ from harness.servers import MariaDB, RabbitMQ
 from shardsched.api.validation.requests import parse_inventory
 from shardsched.model.request import Flavor, Group, Request
 
-MAX_SECONDS, MAX_MEGABYTES = 60, 1024
+MAX_SECONDS, MAX_PLAN_SECONDS, MAX_MEGABYTES = 60, 30, 1024
 INSTANCES_PER_HOST, HOSTS_PER_RACK, PROJECTS, GROUP_SIZE = 10, 40, 300, 3
 HOST_SIZE = {"VCPU": 160, "MEMORY_MB": 655_360, "DISK_GB": 4000}
 FLAVORS = {
@@ -36,7 +37,8 @@ FLAVORS = {
     for vcpu in (1, 2, 4, 8, 16)
     for ratio in (1, 2, 3, 4)
 }
-COMMANDS = ("allocations", "failover", "capacity --by zone", "failover --over rack", "failover --over zone")
+COMMANDS = ("allocations", "failover", "capacity --by zone")
+DOMAIN_COMMANDS = ("failover --over rack", "failover --over zone")
 
 
 class Server(NamedTuple):
@@ -122,6 +124,7 @@ def spec_primitives(servers):
     apart = server_group("anti-affinity").obj_to_primitive()
     for name, _, flavor, project, zone, group in servers:
         fields = {"instance_uuid": uuid_of(name), "project_id": project, "availability_zone": zone}
+        fields["scheduler_hints"] = {"group": [uuid_of(group)]} if group else {}
         yield with_fields(by_flavor[flavor], **fields, instance_group=group and with_fields(apart, uuid=uuid_of(group)))
 
 
@@ -139,6 +142,14 @@ def measure(command):
     return seconds, user + system, kilobytes / 1024, rows
 
 
+def describe(name, rows):
+    if name.startswith("failover"):
+        return f"{len(rows):,} rows, {sum(row['stranded'] for row in rows):,} stranded"
+    if sources := [row["from"] for row in rows if "from" in row]:
+        return f"{len(sources):,} moves off {len(set(sources)):,} hosts, {len(rows) - len(sources):,} stuck"
+    return f"{len(rows):,} rows"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=10_000)
@@ -147,17 +158,23 @@ def main():
     args = parser.parse_args()
     print(timing.describe_machine())
     hosts, servers = make_fleet(args.hosts)
+    drained = list(hosts)[::100]
+    questions = {name: name.split() for name in (*COMMANDS, *(DOMAIN_COMMANDS if args.domains else ()))}
+    plans = {
+        "drain": ["drain", *drained],
+        "rebalance --level": ["rebalance", "--level", "--limit", str(len(drained) * INSTANCES_PER_HOST)],
+    }
     is_missed, baseline = False, None
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as resources:
         program = (in_nova if args.nova else in_ledger)(resources, Path(folder), hosts, servers)
         print(f"{len(hosts):,} hosts, {len(servers):,} instances", flush=True)
-        for command in COMMANDS if args.domains else COMMANDS[:3]:
-            seconds, cpu, megabytes, rows = measure([*program, *command.split()])
+        for name, arguments in (questions | plans).items():
+            seconds, cpu, megabytes, rows = measure([*program, *arguments])
             baseline = baseline or seconds
-            stranded = f", {sum(row['stranded'] for row in rows):,} stranded" if "failover" in command else ""
             times = f"{seconds:5.1f} s ({seconds / baseline:4.1f} x), {cpu:5.1f} s of CPU"
-            print(f"{command:22} {times}, {megabytes:4.0f} MB; {len(rows):,} rows{stranded}", flush=True)
-            is_missed |= seconds > MAX_SECONDS or megabytes > MAX_MEGABYTES
+            print(f"{name:22} {times}, {megabytes:4.0f} MB; {describe(name, rows)}", flush=True)
+            is_missed |= seconds > (MAX_PLAN_SECONDS if name in plans else MAX_SECONDS) or megabytes > MAX_MEGABYTES
+            is_missed |= name in plans and not any("from" in row for row in rows)
     sys.exit(is_missed)
 
 

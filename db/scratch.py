@@ -99,9 +99,11 @@ def copy(source: Database, path: Path) -> float:
         for table in schema.metadata.sorted_tables:
             if table.name not in _LEFT_EMPTY:
                 query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_ROWS_PER_CHUNK)
+                # The driver takes the values of every column type as they are, and is much faster with plain tuples.
+                insert = str(table.insert().compile(writing))
                 with reading.execute(query) as rows:
-                    for chunk in rows.mappings().partitions():
-                        writing.execute(table.insert(), list(map(dict, chunk)))
+                    for chunk in rows.partitions():
+                        writing.exec_driver_sql(insert, list(map(tuple, chunk)))
         return read_clock(reading)
 
     try:

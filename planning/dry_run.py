@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from shardsched.db.affinity.related_instances import RelatedInstances
 from shardsched.engine.framework.advice_results import AdviceNeeded, AdvisorResults
 from shardsched.engine.framework.no_fit import NoFit
-from shardsched.engine.framework.profile import Framework
 from shardsched.model.decision import Failed, FunnelStep, ShardTrial
 from shardsched.model.errors import Conflict, SchedulerError
 from shardsched.model.fleet import GroupMembers, Node, Plan, ShardDelta
 from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.request import Request
 from shardsched.planning.sandbox import Sandbox
+from shardsched.planning.shared_shapes import SharedShapes
 from shardsched.router.routing.routes import RouteTable
 from shardsched.shards.state import ShardState
 
@@ -43,10 +43,7 @@ class DryRunScheduler:
         self._routes = RouteTable(routes, self)
         self._groups: dict[str, GroupMembers] = {}
         self.topology_counts = TopologyCounts()
-        tables = (state.hosts for state in self._states.values())
-        metadata = (metadata for table in tables for metadata in table.distinct_metadata())
-        text = " ".join({value for each in metadata for values in each.values() for value in values})
-        self._is_in_metadata = functools.cache(lambda project: project in text)
+        self.shapes = SharedShapes(self._states)
         self._undo = contextlib.ExitStack()
 
     def set_related_instances(self, related: RelatedInstances) -> None:
@@ -83,7 +80,7 @@ class DryRunScheduler:
     def place(self, request: Request) -> Plan | list[NoFit]:
         """Place the request, or return why each shard of its route refused it."""
         routed, shards = self.route(request)
-        return self.place_in(self.without_unused_fields(routed, shards), shards)
+        return self.place_in(self.shapes.without_unused_fields(routed, shards), shards)
 
     def place_in(self, routed: Request, shards: Sequence[str]) -> Plan | list[NoFit]:
         refusals = []
@@ -108,23 +105,6 @@ class DryRunScheduler:
     def count_passing_nodes(self, routed: Request, shards: Sequence[str]) -> int:
         engines = (self._prepare(shard, routed).engine(routed.profile) for shard in shards)
         return sum(int(np.count_nonzero(engine.passing_nodes(routed))) for engine in engines)
-
-    def has_only_built_in_plugins(self, routed: Request, shards: Sequence[str]) -> bool:
-        """Return whether it is known what the shards' plugins read, and that they judge each node by itself."""
-        return all(_is_built_in(self._states[shard].engine(routed.profile).framework) for shard in shards)
-
-    def without_unused_fields(self, routed: Request, shards: Sequence[str]) -> Request:
-        """Drop what only routing reads, so that more requests share the filters that were prepared for their shape."""
-        if routed.overrides.source_host:
-            routed = routed.with_overrides(source_host=None)
-        has_rules = routed.group or routed.labels or routed.affinity or routed.anti_affinity or routed.spread
-        if (
-            has_rules
-            or self._is_in_metadata(routed.project or "")
-            or not self.has_only_built_in_plugins(routed, shards)
-        ):
-            return routed
-        return replace(routed, project=None)
 
     def fill(self, shard: str, routed: Request) -> int:
         """Fill the shard with instances if arithmetic can tell how many fit. Return how many were added."""
@@ -167,12 +147,6 @@ class DryRunScheduler:
 
     def _withdraw(self, shard: str, plan: Plan) -> None:
         self._prepare(shard, plan.request).engine(plan.request.profile).withdraw(plan)
-
-
-@functools.lru_cache(maxsize=256)
-def _is_built_in(framework: Framework) -> bool:
-    is_own = all(type(plugin).__module__.startswith("shardsched.") for plugin in framework.all_plugins)
-    return is_own and not (framework.advisors or framework.driver)
 
 
 def _with_advice(decide: Callable[[AdvisorResults | None], T]) -> T:

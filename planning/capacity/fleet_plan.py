@@ -19,7 +19,7 @@ from shardsched.planning.capacity.host_types import HostType, host_types_from, h
 from shardsched.planning.capacity.new_hardware import predict_hardware, requested_device_tags
 from shardsched.planning.capacity.scale_up import ScaleUpPlanner, Trial, Unit
 from shardsched.planning.rebalance.consolidation import unused_hosts, vacate_hosts
-from shardsched.planning.rebalance.mover import Move, Mover
+from shardsched.planning.rebalance.mover import Move, Mover, MoveRequests
 from shardsched.planning.sandbox import GENERATED_NAME, Sandbox, Snapshot
 from shardsched.planning.simulation.results import supply_of
 
@@ -29,7 +29,7 @@ class PlanInput(NamedTuple):
     max_emptied: int  # The search for removable hosts stops after emptying this many hosts that are in use.
     host_types: Inventory | None = None  # One example host for each type. Defaults to the fleet's hosts.
     memberships: Mapping[str, Membership] | None = None
-    move_requests: Mapping[str, Request] | None = None  # In Nova mode, the request that would move each instance.
+    move_requests: MoveRequests | None = None
 
 
 class Addition(msgspec.Struct, frozen=True):

@@ -47,7 +47,7 @@ class RoomCounter:
         # Without what differs from group to group and from project to project, most requests have one of a few shapes.
         hints = {name: value for name, value in routed.hints.items() if name != "group"}
         alone = replace(routed, group=None, hints=hints, labels={}, anti_affinity=())
-        alone = self._scheduler.without_unused_fields(alone, shards)
+        alone = self._scheduler.shapes.without_unused_fields(alone, shards)
         if (key := (alone.shape, alone.overrides.unrouted_shard, shards)) not in self._by_shape:
             self._by_shape[key] = self._count_alone(alone, shards)
         nodes, refusals = self._by_shape[key]
@@ -57,7 +57,7 @@ class RoomCounter:
         # Under any of these, a placement on one node may change whether other nodes pass.
         if dependencies_of(request).can_exclude_hosts or request.overrides.sharing_providers:
             return _UNKNOWN
-        if not self._scheduler.has_only_built_in_plugins(request, shards):
+        if not self._scheduler.shapes.has_only_built_in_plugins(request, shards):
             return _UNKNOWN
         if nodes := self._scheduler.count_passing_nodes(request, shards):
             return Room(nodes)

@@ -20,6 +20,7 @@ from shardsched.model.labels.host_labels import HostLabels
 from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.request import Request
 from shardsched.planning.rebalance.mover import Move, Mover
+from shardsched.planning.shared_shapes import SharedShapes, without_instance_rules
 
 _PREFERENCES = (PreferenceWeigher, ServerGroupSoftAffinityWeigher, ServerGroupSoftAntiAffinityWeigher)
 
@@ -33,6 +34,7 @@ class DestinationFinder:
     def __init__(self, mover: Mover) -> None:
         self._mover, self._fleet = mover, mover.fleet
         self._counted_moves: list[Move] = []
+        self._shapes = SharedShapes(mover.fleet.shards)
         self._routed: dict[int, Request] = {}  # The keys are the identities of the fleet's requests.
         fleet, sources = mover.fleet, {move.instance: move.source for move in mover.moves}
         labels = {host: nodes[0].labels for host, nodes in fleet.nodes_of.items()}
@@ -49,8 +51,9 @@ class DestinationFinder:
 
     def allowed(self, instance: str) -> Mask:
         """Return the nodes, other than the instance's own, that pass every filter."""
-        with self._leaving(self._fleet.instances[instance]) as (engine, hosts, request):
-            nodes = engine.passing_nodes(request)
+        placed = self._fleet.instances[instance]
+        with self._leaving(placed) as (engine, hosts, request):
+            nodes = engine.passing_nodes(self._shapes.without_unused_fields(request, [placed.shard]))
         return nodes & ~hosts.named([self._fleet.host_of(instance)])
 
     def no_less_preferred(self, instance: str) -> Mask:
@@ -69,9 +72,9 @@ class DestinationFinder:
 
         Many instances have an equal result, and it passes on every node that `allowed` returns for any of them.
         """
-        request = self._route(self._fleet.instances[instance])
-        alone = replace(request, exclude=(), group=None, labels={}, affinity=(), anti_affinity=(), spread=())
-        return alone.with_overrides(source_host=None, known_members={}) if alone.is_from_adapter else alone
+        placed = self._fleet.instances[instance]
+        alone = without_instance_rules(replace(self._route(placed), exclude=()))
+        return self._shapes.without_unused_fields(alone, [placed.shard])
 
     def passing(self, shard: str, request: Request) -> Mask:
         self._count_new_moves()

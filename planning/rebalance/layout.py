@@ -16,6 +16,7 @@ from shardsched.model.load import LoadRecord, LoadSettings
 from shardsched.model.request import Request
 from shardsched.planning.rebalance.relations import InstanceRelations
 from shardsched.planning.sandbox import Sandbox
+from shardsched.planning.shared_shapes import SharedShapes
 
 
 class Cause(NamedTuple):
@@ -34,8 +35,7 @@ class MeasuredFleet(NamedTuple):
 class PlannedFleet:
     """The fleet after the planned moves. Daemons never move or block a drain, but they count for affinity rules.
 
-    In Nova mode, `move_requests` has the request that Nova would send to move each instance. A caller limits an
-    instance's destinations by adding node rules to that request.
+    In Nova mode, `move_requests` is `MoveRequests.shared`, and replaces the requests that the mirror has.
     """
 
     def __init__(self, sandbox: Sandbox, move_requests: Mapping[str, Request] | None = None) -> None:
@@ -90,16 +90,22 @@ class PlannedFleet:
         causes: dict[str, Cause] = {}
         final = (placed for name in names if (placed := self.instances[name]).is_final)
         movable = (placed for placed in final if not placed.instance.startswith(INSTANCE_PREFIX))
-        # Keep the instances that share a Request object together, so that the engine prepares each request once.
+        shapes = SharedShapes(self.shards)
+        # Keep the instances that share a Request object together, so that each request is routed and prepared once.
         for chunk in chunks(sorted(movable, key=lambda placed: id(placed.request))):
-            routed = self._sandbox.route_all([self._as_new(placed) for placed in chunk])
-            for placed, (request, shards) in zip(chunk, routed, strict=True):
-                node = self.nodes[placed.node_id]
+            requests = [self._as_new(placed) for placed in chunk]
+            distinct = {id(request): request for request in requests}
+            routed = dict(zip(distinct, self._sandbox.route_all([*distinct.values()]), strict=True))
+            to_judge: dict[tuple[int, str], Request] = {}
+            for placed, identity in zip(chunk, map(id, requests), strict=True):
+                node, (request, shards) = self.nodes[placed.node_id], routed[identity]
                 if (shard := self.shard_of[node.host]) not in shards:
                     detail = f"is in the shard {shard}, and its route leads to {', '.join(sorted(shards))}"
                     causes[placed.instance] = Cause("shard", detail)
                     continue
-                steps = self.shards[shard].engine(request.profile).failed_filters(replace(request, host=None), node)
+                if (identity, shard) not in to_judge:
+                    to_judge[identity, shard] = shapes.for_attribute_filters(replace(request, host=None), [shard])
+                steps = self.shards[shard].engine(request.profile).failed_filters(to_judge[identity, shard], node)
                 # The instance limit applies only to new instances, not to those that are already on the host.
                 if steps := [step for step in steps if step != "max_instances_per_host"]:
                     causes[placed.instance] = Cause(steps[0], f"would not pass {', '.join(steps)} on {node.host}")
@@ -150,7 +156,7 @@ class PlannedFleet:
         """Return the instance's request as if it were new. Its `host` is kept only if `asked_for_host`."""
         request = placed.request
         if request.is_from_adapter:
-            return request.with_overrides(source_host=None)
+            return request.with_overrides(source_host=None) if request.overrides.source_host else request
         host = request.host if self.asked_for_host(placed) else None
         return replace(request, instances=(placed.instance,), host=host)
 

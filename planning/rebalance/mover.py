@@ -5,6 +5,7 @@ moves can therefore be started one after another, without waiting for any to fin
 """
 
 from collections.abc import Collection, Mapping
+from typing import Protocol
 
 import msgspec
 from msgspec.structs import replace
@@ -29,12 +30,23 @@ class Move(msgspec.Struct, frozen=True, rename={"source": "from", "destination":
     detail: str
 
 
-class Mover:
-    """Starts and undoes moves in a sandbox, and tracks the resulting fleet. For `move_requests`, see PlannedFleet."""
+class MoveRequests(Protocol):
+    """In Nova mode, the requests that Nova would send to move the instances."""
 
-    def __init__(self, sandbox: Sandbox, move_requests: Mapping[str, Request] | None = None) -> None:
-        self._sandbox = sandbox
-        self.fleet = PlannedFleet(sandbox, move_requests)
+    @property
+    def shared(self) -> Mapping[str, Request]:
+        """By instance, its request without its name and its host. Instances that are alike share one object."""
+
+    def own(self, instance: str, /) -> Request | str:
+        """Return the instance's whole request, or the reason why it has none."""
+
+
+class Mover:
+    """Starts and undoes moves in a sandbox, and tracks the resulting fleet."""
+
+    def __init__(self, sandbox: Sandbox, move_requests: MoveRequests | None = None) -> None:
+        self._sandbox, self._move_requests = sandbox, move_requests
+        self.fleet = PlannedFleet(sandbox, move_requests.shared if move_requests else None)
         self.disruptions_allowed = DisruptionsAllowed(sandbox.ledger.disruption_statuses())
         self.moves: list[Move] = []
         # For each move, the instance as it was before the move, and the request that moved it.
@@ -47,7 +59,8 @@ class Mover:
             return "it is moving or not yet confirmed, or its original request is not known"
         if budget := self.disruptions_allowed.broken_by([placed.request]):
             return f"the disruption budget {budget.name} allows no more moves for now"
-        request = self._request(placed)
+        if isinstance(request := self._request(placed), str):
+            return request
         request = replace(request, host=host or request.host, exclude=(*request.exclude, *sorted(avoid)))
         [decision] = self._sandbox.schedule([request])
         if not isinstance(decision, Placed):
@@ -72,9 +85,12 @@ class Mover:
             self.disruptions_allowed.spend([before.request], -1)
             self.fleet.put(before)
 
-    def _request(self, placed: PlacedInstance) -> Request:
+    def _request(self, placed: PlacedInstance) -> Request | str:
         name = self._sandbox.new_name()
-        if placed.request.is_from_adapter:
+        request = self._move_requests.own(placed.instance) if self._move_requests else placed.request
+        if isinstance(request, str):
+            return request
+        if request.is_from_adapter:
             # A Nova request claims its destination with a hold (a temporary claim), which `undo_after` can drop.
-            return replace(placed.request, id=name).with_overrides(claim_mode="hold")
+            return replace(request, id=name).with_overrides(claim_mode="hold")
         return resize.request_for(ChangeRequest("move", placed.instance, name), self._sandbox.ledger)

@@ -95,7 +95,7 @@ class NovaPlanner:
 def _migrations(moves: Sequence[Move], servers: MovableServers) -> Iterator[PlannedMigration]:
     last_in_scope: dict[tuple[str, str | None], str] = {}
     for move in moves:
-        state, request = servers.states[move.instance], servers.requests[move.instance]
+        state, request = servers.states[move.instance], servers.requests.shared[move.instance]
         # A group's rule relates its members. A rule with a selector can relate any labelled servers of a project.
         scopes: list[tuple[str, str | None]] = [("group", request.group_key)] if request.group else []
         if request.labels or dependencies_of(request).terms:

@@ -86,10 +86,12 @@ def _move_misplaced(
 ) -> list[Stuck]:
     """Move the instances off the `draining` hosts, and then those whose host or shard no longer suits them."""
     fleet = mover.fleet
+    leaving = [(host, instance) for host in draining for instance in sorted(fleet.instances_on[host])]
+    # The largest go first, as in `failover`, so that small instances do not take the only room that a large one has.
+    leaving.sort(key=lambda pair: -sum(fleet.instances[pair[1]].request.resources.values()))
     causes = {
         instance: Cause("drain", f"is on {host}, which is {'to be drained' if host in options.drain else 'disabled'}")
-        for host in draining
-        for instance in sorted(fleet.instances_on[host])
+        for host, instance in leaving
     }
     misplaced = fleet.find_misplaced(causes if options.drain_only else fleet.instances)
     for instance, cause in misplaced.items():
@@ -98,14 +100,25 @@ def _move_misplaced(
     for instance, cause in causes.items():
         if len(mover.moves) >= options.max_moves:
             break
-        avoid = []
-        if instance in misplaced and misplaced[instance].rule == "shard":
-            # Without this, the move would try the instance's current shard first.
-            avoid = [node.host for node in fleet.shards[fleet.shard_of[fleet.host_of(instance)]].hosts.nodes]
-        if obstacle := options.must_stay.get(instance) or mover.start_move(instance, cause, avoid):
+        is_in_wrong_shard = instance in misplaced and misplaced[instance].rule == "shard"
+        move = _move_to_routed_shard if is_in_wrong_shard else _move_anywhere
+        if obstacle := options.must_stay.get(instance) or move(mover, instance, cause):
             stuck.append(Stuck(instance, fleet.host_of(instance), *cause, obstacle))
         report_progress(1)
     return stuck
+
+
+def _move_anywhere(mover: Mover, instance: str, cause: Cause) -> str | None:
+    return mover.start_move(instance, cause, ())
+
+
+def _move_to_routed_shard(mover: Mover, instance: str, cause: Cause) -> str | None:
+    """Move an instance out of the wrong shard. If that fails and its host must be emptied, it may stay in the shard."""
+    fleet = mover.fleet
+    # Without this, the move would try the instance's current shard first.
+    avoid = [node.host for node in fleet.shards[fleet.shard_of[fleet.host_of(instance)]].hosts.nodes]
+    obstacle = mover.start_move(instance, cause, avoid)
+    return _move_anywhere(mover, instance, cause) if obstacle and cause.rule == "drain" else obstacle
 
 
 def _repair_conflicts(

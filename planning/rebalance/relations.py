@@ -5,13 +5,16 @@ from collections.abc import Iterable, Mapping
 from shardsched.constraints.registry import dependencies_of
 from shardsched.model.fleet import PlacedInstance
 from shardsched.model.labels.topology_counts import AffinityTerm, LabelIndex, LabelSet, label_set_of
+from shardsched.planning.shared_shapes import has_instance_rules
 
 
 class InstanceRelations:
     """The links depend only on the instances' requests, so no move changes them."""
 
     def __init__(self, instances: Mapping[str, PlacedInstance]) -> None:
-        self._instances = {name: it for name, it in instances.items() if dependencies_of(it.request).has_any}
+        # The first test is much cheaper, and most instances fail it.
+        with_rules = ((name, it) for name, it in instances.items() if has_instance_rules(it.request))
+        self._instances = {name: it for name, it in with_rules if dependencies_of(it.request).has_any}
         self._with_labels: dict[LabelSet, list[str]] = {}
         self._with_term: dict[AffinityTerm, list[str]] = {}
         self._members: dict[str | None, list[str]] = {}

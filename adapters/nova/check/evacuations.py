@@ -1,15 +1,66 @@
 """Translates the stored RequestSpecs of a whole cloud into evacuation requests, once for each distinct spec."""
 
 from collections.abc import Iterator, Sequence
+from typing import Final
 
-import msgspec
 from msgspec.structs import replace
 
 from shardsched.adapters.nova.check.replay import Replay
 from shardsched.adapters.nova.databases.servers import Server
+from shardsched.adapters.nova.mirror.cloud_lookups import CachedHostsCloud
+from shardsched.adapters.nova.mirror.stored_specs import SpecOrRefusal
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
+from shardsched.adapters.nova.request_spec.cloud import Cloud
+from shardsched.model.overrides import NodeRule
 from shardsched.model.request import Request, digest_of
+
+NO_REQUEST: Final = "its RequestSpec cannot be scheduled; `shardsched nova check` says why"
+
+
+class EvacuationRequests:
+    """The requests that would move some servers, by UUID. `shared` lacks the servers that can have no request.
+
+    A plan judges every server but moves only a few, so a server's own request is made only when it is needed.
+    """
+
+    def __init__(self, replay: Replay, servers: Sequence[Server]) -> None:
+        self._replay, self._cloud = replay, CachedHostsCloud(replay.ledger)
+        self.shared: dict[str, Request] = {}
+        self._specs: dict[str, tuple[Server, RequestSpec]] = {}
+        for server, spec, request in _translate_shared(replay, [it for it in servers if it.host], self._cloud):
+            if isinstance(request, Request) and isinstance(spec, RequestSpec):
+                self.shared[server.uuid], self._specs[server.uuid] = request, (server, spec)
+        self._added_rules: dict[str, tuple[NodeRule, ...]] = {}
+        # By the identity of a spec and the added rules, the request that the servers with both of those share.
+        self._limited: dict[tuple[int, tuple[NodeRule, ...]], Request] = {}
+
+    def limit_destinations(self, uuid: str, rules: tuple[NodeRule, ...]) -> None:
+        """Add node rules to a server's request. Call this at most once for each server."""
+        self._added_rules[uuid], (_, spec) = rules, self._specs[uuid]
+        if (key := (id(spec), rules)) not in self._limited:
+            self._limited[key] = self._with_added_rules(uuid, self.shared[uuid])
+        self.shared[uuid] = self._limited[key]
+
+    def own(self, uuid: str) -> Request | str:
+        """Return the request that moves the server in a sandbox, or the reason why there is none."""
+        server, shared_spec = self._specs[uuid]
+        spec = self._replay.stored_specs.spec_for(server, shared_spec)
+        if group := spec.instance_group:
+            hosts = tuple(sorted(set(self._cloud.hosts_of([uuid, *group.members]).values())))
+            spec = replace(spec, instance_group=replace(group, hosts=hosts))
+        if isinstance(request := _translate(self._replay, spec, self._cloud), str):
+            return request
+        return self._with_added_rules(uuid, request).with_overrides(source_host=server.host)
+
+    def read_again(self, uuid: str) -> Request | str:
+        """Like `own`, but read the stored spec, so that the request has the original that out-of-tree classes get."""
+        server, _ = self._specs[uuid]
+        request = dict(self._replay.evacuation_requests([server])).get(uuid)
+        return self._with_added_rules(uuid, request) if request else NO_REQUEST
+
+    def _with_added_rules(self, uuid: str, request: Request) -> Request:
+        return request.with_overrides(node_rules=request.overrides.node_rules + self._added_rules.get(uuid, ()))
 
 
 def shared_evacuation_requests(replay: Replay, servers: Sequence[Server]) -> Iterator[tuple[Server, Request | str]]:
@@ -18,20 +69,35 @@ def shared_evacuation_requests(replay: Replay, servers: Sequence[Server]) -> Ite
     Servers whose specs are alike share one request. It therefore does not name the instance, its host or the hosts of
     its group, and the caller must supply those.
     """
-    requests: dict[str, Request | str] = {}
-    for server, spec in replay.stored_specs.specs(servers):
+    for server, _, request in _translate_shared(replay, servers, CachedHostsCloud(replay.ledger)):
+        yield server, request
+
+
+def _translate_shared(
+    replay: Replay, servers: Sequence[Server], cloud: Cloud
+) -> Iterator[tuple[Server, SpecOrRefusal, Request | str]]:
+    requests: dict[int, Request | str] = {}  # The keys are the identities of the specs.
+    for_any_project: dict[str, Request | str] = {}
+
+    def translate(spec: RequestSpec) -> Request | str:
+        if replay.translator.reads_project:
+            return _translate(replay, spec, cloud)
+        if (key := digest_of(replace(spec, project_id=None))) not in for_any_project:
+            for_any_project[key] = _translate(replay, spec, cloud)
+        request = for_any_project[key]
+        return replace(request, project=spec.project_id) if isinstance(request, Request) else request
+
+    for server, spec in replay.stored_specs.shared_specs(servers):
         if isinstance(spec, Refusal):
-            yield server, str(spec)
+            yield server, spec, str(spec)
             continue
-        shared = _without_server(spec)
-        if (key := digest_of(shared)) not in requests:
-            try:
-                requests[key] = replay.translator.translate_without_source(shared, None, "replay").request
-            except Refusal as refusal:
-                requests[key] = str(refusal)
-        yield server, requests[key]
+        if id(spec) not in requests:
+            requests[id(spec)] = translate(spec)
+        yield server, spec, requests[id(spec)]
 
 
-def _without_server(spec: RequestSpec) -> RequestSpec:
-    group = spec.instance_group and replace(spec.instance_group, members=(), hosts=())
-    return replace(spec, instance_uuid="", user_id=None, ignore_hosts=(), instance_group=group, original=msgspec.UNSET)
+def _translate(replay: Replay, spec: RequestSpec, cloud: Cloud) -> Request | str:
+    try:
+        return replay.translator.translate_without_source(spec, None, "replay", cloud).request
+    except Refusal as refusal:
+        return str(refusal)

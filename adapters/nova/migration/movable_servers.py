@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from shardsched.adapters.nova.check.evacuations import NO_REQUEST, EvacuationRequests
 from shardsched.adapters.nova.check.replay import Replay
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.migration.restrictions import Restrictions, is_live
@@ -15,7 +16,6 @@ from shardsched.conf.settings import NovaSettings
 from shardsched.model.decision import Failed
 from shardsched.model.errors import Unreachable
 from shardsched.model.overrides import NodeRule
-from shardsched.model.request import Request
 
 
 @dataclass
@@ -30,7 +30,7 @@ class MovableServers(NamedTuple):
     """The mappings are keyed by the server's UUID."""
 
     states: Mapping[str, ServerState]
-    requests: dict[str, Request]  # Each request allows only the destinations that Nova would accept.
+    requests: EvacuationRequests  # Each request allows only the destinations that Nova would accept.
     must_stay: dict[str, str]
     cell_errors: list[str]
 
@@ -52,8 +52,10 @@ class MovableServerReader:
             return obstacle
         if is_live(state) != planned.is_live:
             return f"it is now {state.vm_state}"
+        if isinstance(request := now.requests.read_again(planned.instance), str):
+            return request
         # This is the request that the conductor will send. A request that names its host has no `source_host`.
-        request = replace(now.requests[planned.instance], host=planned.destination)
+        request = replace(request, host=planned.destination)
         answer = self._replay.explain(request.with_overrides(source_host=None, is_fit_check=True))
         if isinstance(answer, Failed):
             raise Unreachable(answer.message)
@@ -62,15 +64,15 @@ class MovableServerReader:
     def _build(self, states: dict[str, ServerState], cell_errors: list[str], exclusions: Exclusions) -> MovableServers:
         hosts = read_compute_hosts(self._databases, self._settings.service_down_time)
         restrictions = Restrictions(hosts, skips_version_check=self._settings.skip_hypervisor_version_check_on_lm)
-        requests = dict(self._replay.evacuation_requests([state.server for state in states.values()]))
+        requests = EvacuationRequests(self._replay, [state.server for state in states.values()])
         must_stay = {}
         for uuid, state in states.items():
-            if (request := requests.get(uuid)) is None:
-                must_stay[uuid] = "its RequestSpec cannot be scheduled; `shardsched nova check` says why"
+            if (request := requests.shared.get(uuid)) is None:
+                must_stay[uuid] = NO_REQUEST
             elif obstacle := restrictions.obstacle(state, request) or exclusions.must_stay.get(uuid):
                 must_stay[uuid] = obstacle
             elif rules := (*restrictions.destination_rules(state), *_excluding(exclusions.destinations.get(uuid, ()))):
-                requests[uuid] = request.with_overrides(node_rules=request.overrides.node_rules + rules)
+                requests.limit_destinations(uuid, rules)
         return MovableServers(states, requests, must_stay, cell_errors)
 
 

@@ -39,11 +39,15 @@ class LedgerCloud:
 
 
 class CachedHostsCloud(LedgerCloud):
-    """Reads each instance's host only once. It serves one translation of many specs, and is then discarded."""
+    """Reads the overview and each instance's host only once. It serves one command or plan, and is then discarded."""
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)
         self._hosts: dict[str, str | None] = {}
+        self._overview = super().overview()
+
+    def overview(self) -> CloudOverview:
+        return self._overview
 
     def hosts_of(self, instances: Collection[str]) -> Mapping[str, str]:
         if unread := [name for name in instances if name not in self._hosts]:

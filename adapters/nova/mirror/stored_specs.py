@@ -1,5 +1,6 @@
 """Reads the RequestSpecs and flavors that Nova stores, in the form in which the conductor would send them now."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from shardsched.adapters.nova.request_spec.pci_aliases import with_pci_requests
 from shardsched.adapters.nova.request_spec.pinning import topology_of
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.model.errors import InvalidInput, quoted, suggestion
+from shardsched.model.request import digest_of
 
 _SPECS = API.table("request_specs")
 _GROUPS = API.table("instance_groups")
@@ -29,6 +31,7 @@ _GROUP_MEMBERS = sa.select(_GROUPS.c.uuid, _MEMBERS.c.instance_uuid).select_from
     _GROUPS.outerjoin(_MEMBERS, _MEMBERS.c.group_id == _GROUPS.c.id)
 )
 _PAGE_SIZE = 500
+_NO_SPEC = "Nova has no stored RequestSpec for the server"
 
 SpecOrRefusal = RequestSpec | Refusal
 
@@ -47,8 +50,42 @@ class StoredSpecs:
             groups = (spec.instance_group for spec in specs.values() if isinstance(spec, RequestSpec))
             members = self._members(list({group.uuid for group in groups if group and group.uuid}))
             for server in page:
-                spec = specs.get(server.uuid) or Refusal("Nova has no stored RequestSpec for the server")
+                spec = specs.get(server.uuid) or Refusal(_NO_SPEC)
                 yield server, _as_sent(spec, server, members) if isinstance(spec, RequestSpec) else spec
+
+    def shared_specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, SpecOrRefusal]]:
+        """Like `specs`, but leave out the server's UUID, user and host, and its group's members.
+
+        Equal specs are then one object, which stays alive until the iteration ends.
+        """
+        groups = self._api.read(lambda connection: connection.scalars(sa.select(_GROUPS.c.uuid)).all())
+        no_members: dict[str, list[str]] = {group: [] for group in groups}
+        by_text: dict[tuple[bytes, str, bool], SpecOrRefusal] = {}
+        by_value: dict[str, RequestSpec] = {}
+
+        def parse(text: str, server: Server) -> SpecOrRefusal:
+            if isinstance(spec := _parse(text), Refusal):
+                return spec
+            spec = _as_sent(spec, server, no_members)
+            spec = replace(spec, instance_uuid="", user_id=None, ignore_hosts=(), original=msgspec.UNSET)
+            return by_value.setdefault(digest_of(spec), spec)
+
+        for page in chunks(servers, _PAGE_SIZE):
+            texts = self._texts([server.uuid for server in page])
+            for server in page:
+                if (text := texts.get(server.uuid)) is None:
+                    yield server, Refusal(_NO_SPEC)
+                    continue
+                # Parsing is slow, and many texts differ only in the server's UUID.
+                digest = hashlib.sha256(text.replace(server.uuid, "UUID").encode()).digest()
+                if (key := (digest, server.cell, server.host is None)) not in by_text:
+                    by_text[key] = parse(text, server)
+                yield server, by_text[key]
+
+    def spec_for(self, server: Server, shared: RequestSpec) -> RequestSpec:
+        """Add the server's UUID and host, and its group's members, to its result from `shared_specs`."""
+        group = shared.instance_group
+        return _as_sent(shared, server, self._members([group.uuid]) if group and group.uuid else {})
 
     def flavor_of(self, instance: str) -> NovaFlavor | None:
         """Return the instance's current flavor. Nova saves the new flavor of a resize only after scheduling it."""
@@ -88,9 +125,12 @@ class StoredSpecs:
         return self._api.snapshot(read)
 
     def _specs(self, instances: Sequence[str]) -> dict[str, SpecOrRefusal]:
+        return {instance: _parse(text) for instance, text in self._texts(instances).items()}
+
+    def _texts(self, instances: Sequence[str]) -> dict[str, str]:
         query = sa.select(_SPECS.c.instance_uuid, _SPECS.c.spec)
         rows = self._api.read(lambda connection: rows_among(connection, query, _SPECS.c.instance_uuid, instances))
-        return {instance: _parse(text) for instance, text in rows}
+        return {row.instance_uuid: row.spec for row in rows}
 
     def _members(self, groups: Sequence[str]) -> dict[str, list[str]]:
         members: dict[str, list[str]] = defaultdict(list)

@@ -61,9 +61,14 @@ def apply_prefilters(request: ResourceRequest, context: PrefilterContext) -> Non
                 group.required_traits.add("OWNER_NOVA")
 
 
+def reads_project(settings: NovaRequestSettings) -> bool:
+    """Return whether a translation depends on the project, apart from copying it into the request."""
+    return settings.limit_tenants_to_placement_aggregate
+
+
 def _aggregate_rules(context: PrefilterContext, traits: set[str]) -> Iterator[MemberOf]:
     spec, aggregates, settings = context.spec, context.cloud.aggregates, context.settings
-    if settings.limit_tenants_to_placement_aggregate:
+    if reads_project(settings):
         project = (spec.project_id or "").lower()
         if uuids := tuple(uuid for uuid, metadata in aggregates if _lists_project(metadata, project)):
             description = f"an aggregate whose filter_tenant_id is the project {quoted(spec.project_id)}"

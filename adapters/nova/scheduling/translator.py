@@ -15,6 +15,7 @@ from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.placement.client import PlacementClient
 from shardsched.adapters.nova.request_spec.cloud import Cloud, NetworkServices
+from shardsched.adapters.nova.request_spec.prefilters import reads_project
 from shardsched.adapters.nova.request_spec.translation import Translation, translate
 from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaSettings
@@ -34,6 +35,7 @@ class Translator:
         runtime_classes: Callable[[], RuntimeClasses],
     ) -> None:
         self.cloud = LedgerCloud(ledger)
+        self.reads_project = reads_project(settings.requests)
         self._placement, self._stored_specs, self._runtime_classes = placement, stored_specs, runtime_classes
         networks = None
         if settings.requests.query_placement_for_routed_network_aggregates:

@@ -21,6 +21,7 @@ from shardsched.db.ledger import Ledger
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.inventory import SHARD_KEY, Aggregate
 from shardsched.model.request import Request
+from shardsched.planning.rebalance.mover import MoveRequests
 from shardsched.planning.sandbox import Sandbox, Snapshot, snapshot_of
 from shardsched.planning.zones import Zones
 
@@ -43,14 +44,16 @@ class CurrentFleet(NamedTuple):
         names = [f"{request.instances[0]}-{number + 1}" for number in range(count)]
         return [replace(request, id=name, instances=(name,)) for name in names]
 
-    def move_requests(self, *, read_servers: bool = True) -> dict[str, Request] | None:
+    def move_requests(self, *, read_servers: bool = True) -> MoveRequests | None:
         """Return the request that Nova would send to move each server, or None outside Nova mode."""
         if self.nova is None:
             return None
+        from shardsched.adapters.nova.check.evacuations import EvacuationRequests
+
         servers, errors = self.nova.stored_specs.servers() if read_servers else ([], [])
         for error in errors:
             messages.warn(f"some servers are not considered for moves: {error}")
-        return dict(self.nova.evacuation_requests(servers))
+        return EvacuationRequests(self.nova, servers)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.deployments import host, request
+from harness.deployments import host, request, shard
 
 RACK = {"name": "rack", "hosts": ["a1", "a2"], "metadata": {"availability_zone": "az1"}}
 
@@ -35,6 +35,23 @@ def test_apply_disables_the_hosts_and_starts_the_moves_and_reports_what_is_stuck
     assert cloud("confirm on-a1 on-a2").status == cloud("release pinned").status == 0
     ran = cloud("drain --zone az1")
     assert (ran.status, ran.out) == (0, "No move to propose.\n")
+
+
+def test_a_small_instance_does_not_take_the_only_room_of_a_large_one(run):
+    run("inventory load", file=[{"hosts": [host("a1"), host("a2"), host("four", 4), host("one", 1, 1024)]}])
+    run("adopt", file=[request("small", host="a1"), request("tall", vcpu=4, host="a2")])
+    assert {row["instance"]: row.get("to") for row in run("drain a1 a2 -f json").rows} == {
+        "small": "one",
+        "tall": "four",
+    }
+
+
+def test_an_instance_stays_in_its_shard_if_the_shard_of_its_route_is_full(run):
+    hosts = [host("a1"), host("a2"), host("routed", 1)]
+    run("inventory load", file=[{"hosts": hosts, "aggregates": [shard("old", ["a1", "a2"])]}])
+    run("adopt", file=[request("first", "second", host="a1")])
+    moves = {row["instance"]: row.get("to") for row in run("drain a1 -f json").rows}
+    assert moves == {"first": "routed", "second": "a2"}
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,8 @@ class _Rows:
         place = {"host": host.name, "node": host.nodes[0], "compute_id": node_id}
         vcpus, memory_mb, root_gb = _usage([instance])
         size = {"vcpus": vcpus, "memory_mb": memory_mb, "root_gb": root_gb}
-        self._add(host.cell, "instances", uuid=instance.uuid, vm_state="active", deleted=0, **owner, **place, **size)
+        running = {"vm_state": "active", "power_state": 1, "deleted": 0}
+        self._add(host.cell, "instances", uuid=instance.uuid, **running, **owner, **place, **size)
         mapping = {"instance_uuid": instance.uuid, "cell_id": self._cell_ids[host.cell], "queued_for_delete": False}
         self._add("api", "instance_mappings", **mapping, **owner)
         if instance.project not in self._projects:

@@ -1,0 +1,60 @@
+"""Removes from requests what no filter will read, so that many share the filters that were prepared for one shape."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from shardsched.engine.framework.profile import Framework
+from shardsched.model.request import Request
+from shardsched.shards.state import ShardState
+
+
+class SharedShapes:
+    """The methods take a request that has been routed, and the shards whose filters will judge it."""
+
+    def __init__(self, states: Mapping[str, ShardState]) -> None:
+        self._states = states
+        metadata = (metadata for state in states.values() for metadata in state.hosts.distinct_metadata())
+        text = " ".join({value for each in metadata for values in each.values() for value in values})
+        self._is_in_metadata = functools.cache(lambda project: project in text)
+
+    def has_only_built_in_plugins(self, routed: Request, shards: Sequence[str]) -> bool:
+        """Return whether it is known what the shards' plugins read, and that they judge each node by itself."""
+        return all(_is_built_in(self._states[shard].engine(routed.profile).framework) for shard in shards)
+
+    def without_unused_fields(self, routed: Request, shards: Sequence[str]) -> Request:
+        """Drop what only routing reads."""
+        if routed.overrides.source_host:
+            routed = routed.with_overrides(source_host=None)
+        if (
+            has_instance_rules(routed)
+            or self._is_in_metadata(routed.project or "")
+            or not self.has_only_built_in_plugins(routed, shards)
+        ):
+            return routed
+        return replace(routed, project=None)
+
+    def for_attribute_filters(self, routed: Request, shards: Sequence[str]) -> Request:
+        """Return a request for which the filters that read only a host's attributes give the same results."""
+        if not self.has_only_built_in_plugins(routed, shards):
+            return routed
+        return self.without_unused_fields(without_instance_rules(routed), shards)
+
+
+def has_instance_rules(request: Request) -> bool:
+    """Return whether the request has a group, labels or a rule on other instances."""
+    return bool(request.group or request.labels or request.affinity or request.anti_affinity or request.spread)
+
+
+def without_instance_rules(request: Request) -> Request:
+    """Return the request without its group, its labels and its rules on other instances."""
+    hints = {name: value for name, value in request.hints.items() if name != "group"}
+    alone = replace(request, group=None, hints=hints, labels={}, affinity=(), anti_affinity=(), spread=())
+    return alone.with_overrides(known_members={}) if alone.overrides.known_members else alone
+
+
+@functools.lru_cache(maxsize=256)
+def _is_built_in(framework: Framework) -> bool:
+    is_own = all(type(plugin).__module__.startswith("shardsched.") for plugin in framework.all_plugins)
+    return is_own and not (framework.advisors or framework.driver)
