@@ -163,10 +163,12 @@ def rebalance(cloud, size, hosts_each, fields):
     return lambda: command(cloud, "rebalance")
 
 
-def fill_hosts(cloud, count):
-    """Add hosts of 8 VCPU, each full with four instances of the priorities 0 to 2."""
+def fill_hosts(cloud, count, lowest_priority=0):
+    """Add hosts of 8 VCPU, each full with four instances of three priorities."""
     add_hosts(cloud, count, vcpu=8)
-    cloud.client.adopt([request(f"vm-{n}", vcpu=2, host=f"h{n // 4}", priority=n % 3) for n in range(4 * count)])
+    cloud.client.adopt(
+        [request(f"vm-{n}", vcpu=2, host=f"h{n // 4}", priority=lowest_priority + n % 3) for n in range(4 * count)]
+    )
 
 
 @case("preemptors, on 2,000 hosts", 50, hosts=2000)
@@ -188,17 +190,41 @@ def preemption(cloud, size, hosts=None, preemptors=None, over=None):
     return work
 
 
+@case("20 preemptors one at a time, by hosts", 200, CONSTANT)
+def lone_preemptors(cloud, size):
+    def preempt(name):
+        cloud.client.submit([request(name, vcpu=4, priority=9)])
+        run_queue()
+        if not cloud.ledger.queue.outcomes([name])[0].victims:
+            sys.exit("a preemptor found no victims")
+
+    fill_hosts(cloud, size)
+    run_queue = cloud.enter_context(lasting_queue(cloud))
+    preempt("first")  # The worker reads every instance of a lower priority for its first preemptor.
+    return lambda: [preempt(f"urgent-{number}") for number in range(20)]
+
+
+@case("20 releases, beside N labelled preemptors", 500, CONSTANT, has_own_label=True, priority=1)
+@case("20 releases, beside N with a label each", 500, CONSTANT, has_own_label=True)
 @case("20 releases, beside N waiting requests", 1000, CONSTANT)
-def releases_beside_waiting(cloud, size):
+def releases_beside_waiting(cloud, size, has_own_label=False, priority=0):
+    def waiting(number):
+        labels = {"name": f"n{number}"} if has_own_label else {}
+        vcpu = 2 + number % 2
+        return request(f"waiting-{number}", vcpu=vcpu, project=f"p{number % 5}", labels=labels, priority=priority)
+
     def work():
         for number in range(20):
             cloud.client.release([f"vm-{number}"])
             run_queue()
-        if len(cloud.placed()) != 400:
+        if sum(not name.startswith("low-") for name in cloud.placed()) != 400:
             sys.exit("freed capacity was left unused")
 
-    fill_hosts(cloud, 100)
-    cloud.client.submit([request(f"waiting-{n}", vcpu=2 + n % 2, project=f"p{n % 5}") for n in range(size)])
+    fill_hosts(cloud, 100, lowest_priority=priority)
+    if priority:
+        # Each host also has an instance of a lower priority, whose preemption would free nothing that is needed.
+        cloud.client.adopt([request(f"low-{n}", host=f"h{n}", resources={"MEMORY_MB": 1}) for n in range(100)])
+    cloud.client.submit(list(map(waiting, range(size))))
     run_queue = cloud.enter_context(lasting_queue(cloud))
     return work
 

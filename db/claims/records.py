@@ -1,6 +1,5 @@
 """Reads, locks, replaces and releases existing claims, and updates their nodes' usage to match."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
@@ -111,7 +110,7 @@ def replace(
     *,
     accept_excess: bool = False,
 ) -> set[int]:
-    """Replace the locked claims `before` with `after`, and return the nodes whose usage or members changed.
+    """Replace the locked claims `before` with `after`, and return the nodes whose usage or instances changed.
 
     With `accept_excess`, any resulting usage above capacity is recorded as not caused by the scheduler.
     """
@@ -131,10 +130,9 @@ def replace(
     if added:
         with pipelined(connection) as pipeline:
             pipeline.insert(claims, [claim._asdict() for claim in sorted(added, key=lambda claim: claim[:2])])
-    # Also return the nodes whose members changed. A claim without a charge still counts for affinity, and workers
-    # cache the affinity counts until a changelog stream advances.
-    old_members, new_members = _members(removed), _members(added)
-    return changed | {node_id for node_id, _, _ in (old_members - new_members) + (new_members - old_members)}
+    # Workers cache affinity counts and preemptible instances until the changelog shows a change, and those can change
+    # while the usage stays the same.
+    return changed | {identity[0] for identity in _identities(removed) ^ _identities(added)}
 
 
 def release(connection: sa.Connection, instances: Sequence[str]) -> set[str]:
@@ -151,8 +149,11 @@ def release(connection: sa.Connection, instances: Sequence[str]) -> set[str]:
     return {claim.instance for claim in freed}
 
 
-def _members(listed: Iterable[Claim]) -> Counter[tuple[int, str | None, str | None]]:
-    return Counter((claim.node_id, claim.kind, claim.group_key) for claim in listed if claim.kind or claim.group_key)
+def _identities(listed: Iterable[Claim]) -> set[tuple[int, *tuple[str | None, ...]]]:
+    return {
+        (it.node_id, it.instance, it.slot, it.request_id, it.request, it.assignment, it.kind, it.group_key)
+        for it in listed
+    }
 
 
 def add_to_usage(nodes: LockedNodes, listed: Iterable[Claim], times: int) -> None:

@@ -7,7 +7,6 @@ import sqlalchemy as sa
 
 from shardsched.db.documents import (
     decode_attributes,
-    decode_ids,
     decode_names,
     decode_resources,
     decode_topology,
@@ -16,7 +15,6 @@ from shardsched.db.documents import (
 from shardsched.db.inventory import aggregates, daemon_sets, host_reports, loads
 from shardsched.db.nodes import changelog, images
 from shardsched.db.nodes.changelog import EntryKind
-from shardsched.db.schema import changes as log
 from shardsched.db.schema import nodes
 from shardsched.db.sql.database import Database, chunks, rows_among
 from shardsched.model import isolation
@@ -27,11 +25,6 @@ from shardsched.model.labels.taints import effective_taints
 from shardsched.model.load import NodeLoad
 from shardsched.model.providers import read_children
 
-_ENTRIES = sa.select(log.c.kind, log.c.node_ids).where(
-    log.c.shard == sa.bindparam("shard"),
-    log.c.stream == sa.bindparam("stream"),
-    log.c.seq.between(sa.bindparam("first"), sa.bindparam("last")),
-)
 _USAGE = sa.select(nodes.c.id, nodes.c.usage).where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
 
 
@@ -81,7 +74,7 @@ class ShardView:
     def _read_usage(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta | None]:
         """Read the delta in the usual case that only usage has changed. Otherwise the delta is None."""
         heads = changelog.heads(connection, self._shard)
-        changed = self._changed(connection, heads)
+        changed = changelog.changed_nodes(connection, self._shard, self._cursors, heads)
         if EntryKind.ATTRIBUTES in changed or EntryKind.EVERYTHING in changed:
             return heads, None
         node_images = images.of_nodes(connection, changed[EntryKind.IMAGES]) if EntryKind.IMAGES in changed else {}
@@ -89,7 +82,7 @@ class ShardView:
 
     def _read_attributes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta, int]:
         heads = changelog.heads(connection, self._shard)
-        changed = self._changed(connection, heads)
+        changed = changelog.changed_nodes(connection, self._shard, self._cursors, heads)
         updated_ids = None if EntryKind.EVERYTHING in changed else changed.get(EntryKind.ATTRIBUTES, set())
         new_nodes, usage = read_shard(connection, self._shard, None if updated_ids is None else sorted(updated_ids))
         removed = (self._node_ids if updated_ids is None else updated_ids).difference(usage)
@@ -105,22 +98,6 @@ class ShardView:
         shard_aggregates, all_daemon_sets = aggregates.of_shard(connection, self._shard), daemon_sets.read(connection)
         delta = ShardDelta(new_nodes, usage, tuple(removed), shard_aggregates, all_images, node_images, all_daemon_sets)
         return heads, delta, version
-
-    def _changed(self, connection: sa.Connection, heads: Mapping[str, int]) -> dict[EntryKind, set[int]]:
-        # If a stream has vanished, the database was restored from a backup, so everything is read again.
-        if self._cursors is None or self._cursors.keys() - heads.keys():
-            return {EntryKind.EVERYTHING: set()}
-        changed: dict[EntryKind, set[int]] = {}
-        for stream, head in heads.items():
-            if behind := head - self.head_of(stream):
-                span = {"shard": self._shard, "stream": stream, "first": head - behind + 1, "last": head}
-                entries = connection.execute(_ENTRIES, span).all()
-                if len(entries) != behind:
-                    # The log was pruned past the cursor, or the database was restored from a backup.
-                    return {EntryKind.EVERYTHING: set()}
-                for kind, node_ids in entries:
-                    changed.setdefault(EntryKind(kind), set()).update(decode_ids(node_ids))
-        return changed
 
 
 def read_shard(

@@ -11,7 +11,7 @@ from typing import Final
 
 import sqlalchemy as sa
 
-from shardsched.db.documents import encode
+from shardsched.db.documents import decode_ids, encode
 from shardsched.db.schema import changes, shards, workers
 from shardsched.db.sql import prepared
 from shardsched.db.sql.dialects import plus_one, upsert
@@ -32,6 +32,12 @@ _ALL_HEADS = prepared.PreparedStatement(
     )
 )
 
+_ENTRIES = sa.select(changes.c.kind, changes.c.node_ids).where(
+    changes.c.shard == sa.bindparam("shard"),
+    changes.c.stream == sa.bindparam("stream"),
+    changes.c.seq.between(sa.bindparam("first"), sa.bindparam("last")),
+)
+
 
 class EntryKind(StrEnum):
     USAGE = "usage"
@@ -46,6 +52,26 @@ def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
 
 def all_heads(connection: sa.Connection) -> set[tuple[str, str, int]]:
     return set(fetch(connection, _ALL_HEADS.bind(connection.dialect)))
+
+
+def changed_nodes(
+    connection: sa.Connection, shard: str, cursors: Mapping[str, int] | None, new_heads: Mapping[str, int]
+) -> dict[EntryKind, set[int]]:
+    """Return the nodes in the entries after a reader's cursors. With `EVERYTHING`, the reader must reload its shard."""
+    # If a stream has vanished, the database was restored from a backup, so everything is read again.
+    if cursors is None or cursors.keys() - new_heads.keys():
+        return {EntryKind.EVERYTHING: set()}
+    changed: dict[EntryKind, set[int]] = {}
+    for stream, head in new_heads.items():
+        if behind := head - cursors.get(stream, 0):
+            span = {"shard": shard, "stream": stream, "first": head - behind + 1, "last": head}
+            entries = connection.execute(_ENTRIES, span).all()
+            if len(entries) != behind:
+                # The log was pruned past the cursor, or the database was restored from a backup.
+                return {EntryKind.EVERYTHING: set()}
+            for kind, node_ids in entries:
+                changed.setdefault(EntryKind(kind), set()).update(decode_ids(node_ids))
+    return changed
 
 
 def append(pipeline: Pipeline, shard: str, stream: str, seq: int, kind: EntryKind, node_ids: Iterable[int]) -> None:

@@ -2,28 +2,43 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 
-from shardsched.db.claim_states import MAIN_SLOT
+from shardsched.db.claim_states import MAIN_SLOT, ClaimState
 from shardsched.db.claims import quotas
-from shardsched.db.documents import decode_resources, decode_shape
+from shardsched.db.documents import decode_names, decode_resources, decode_shape
 from shardsched.db.reporting import placed_instances
 from shardsched.db.reporting.placed_instances import IS_PROVISIONAL
-from shardsched.db.schema import claims, nodes
-from shardsched.db.sql.database import chunks
+from shardsched.db.schema import claims, holders, nodes
+from shardsched.db.sql.database import chunks, rows_among
 from shardsched.model import daemon_sets
 from shardsched.model.fleet import PlacedInstance
 from shardsched.model.queue.tickets import ProjectUse
 
 # A daemon stays for as long as its host does, so the queue neither preempts it nor waits for it.
 _IS_NOT_DAEMON = ~claims.c.request_id.startswith(daemon_sets.REQUEST_PREFIX)
+# The index on a claim's node begins with its state, so a search by node must list the states.
+_IN_ANY_STATE = claims.c.state.in_([state.value for state in ClaimState])
 
 
-def find_below_priority(connection: sa.Connection, shard: str, priority: int) -> list[PlacedInstance]:
-    """Return the shard's instances of a lower priority. A claim whose plugins are still running is left out."""
-    return _read(connection, _IS_NOT_DAEMON, nodes.c.shard == shard, claims.c.priority < priority, ~IS_PROVISIONAL)
+def find_below_priority(
+    connection: sa.Connection, shard: str, priority: float, node_ids: Collection[int] | None
+) -> list[PlacedInstance]:
+    """Return the shard's instances of a lower priority on these nodes, or on all nodes if `node_ids` is None."""
+    conditions = _IS_NOT_DAEMON, nodes.c.shard == shard, claims.c.priority < priority
+    if node_ids is None:
+        return _read(connection, *conditions)
+    on_nodes = (claims.c.node_id.in_(chunk) for chunk in chunks(sorted(node_ids)))
+    return [placed for is_on_node in on_nodes for placed in _read(connection, *conditions, _IN_ANY_STATE, is_on_node)]
+
+
+def provisional_instances(connection: sa.Connection) -> set[str]:
+    """Return the instances whose permit and bind plugins are still running for their first claim."""
+    names = {name for listed in connection.scalars(sa.select(holders.c.instances)) for name in decode_names(listed)}
+    query = sa.select(claims.c.instance).where(claims.c.slot == MAIN_SLOT, IS_PROVISIONAL)
+    return {name for (name,) in rows_among(connection, query, claims.c.instance, names)}
 
 
 def lowest_priority(connection: sa.Connection, project: str | None) -> float:
@@ -33,7 +48,7 @@ def lowest_priority(connection: sa.Connection, project: str | None) -> float:
 
 
 def find_on_node(connection: sa.Connection, node_id: int) -> list[PlacedInstance]:
-    return _read(connection, _IS_NOT_DAEMON, claims.c.node_id == node_id)
+    return _read(connection, _IS_NOT_DAEMON, _IN_ANY_STATE, claims.c.node_id == node_id)
 
 
 def find_by_name(connection: sa.Connection, instances: Sequence[str]) -> list[PlacedInstance]:
@@ -42,7 +57,7 @@ def find_by_name(connection: sa.Connection, instances: Sequence[str]) -> list[Pl
 
 def add_gang_members(connection: sa.Connection, instances: Sequence[PlacedInstance]) -> list[PlacedInstance]:
     """Return the instances and the other members of their gangs, whatever the members' shard and priority."""
-    gang_keys = list({key for placed in instances if (key := placed.request.gang_key)})
+    gang_keys = list({placed.request.gang_key for placed in instances if placed.request.gang})
     members = [member for keys in chunks(gang_keys) for member in _read(connection, claims.c.gang_key.in_(keys))]
     return [placed for placed in instances if not placed.request.gang] + members
 

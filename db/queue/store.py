@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Final, NamedTuple
+from typing import Final
 
 import sqlalchemy as sa
 
 from shardsched.db.affinity.member_cache import HostLabelCache
 from shardsched.db.nodes import changelog
-from shardsched.db.queue import close, disruptions, nominations, place, preemptible, reporting, submit, tickets
+from shardsched.db.queue import close, nominations, place, preemptible, reporting, submit, tickets
 from shardsched.db.queue.events import QueueWatcher
 from shardsched.db.queue.notifications import Send, deliver
 from shardsched.db.queue.place import PlacementResult, Placements
+from shardsched.db.queue.preemptible_cache import PreemptibleCache
 from shardsched.db.reporting.audit import Finding
 from shardsched.db.schema import notices as unsent
 from shardsched.db.schema import queue_head
@@ -23,7 +24,6 @@ from shardsched.model.decision import Failed, Placed, Refused
 from shardsched.model.fleet import PlacedInstance
 from shardsched.model.limits import PAGE_ROWS
 from shardsched.model.listings import Page
-from shardsched.model.queue.disruption_budgets import DisruptionStatus
 from shardsched.model.queue.nominees import Nominee
 from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import ProjectUse, Ticket
@@ -33,14 +33,6 @@ from shardsched.model.request import Request
 LEADERSHIP_SECONDS: Final = 3.0
 _NAMES_PER_TRANSACTION: Final = 1000
 _RECENT_ROUTER_SECONDS: Final = 86_400
-
-
-class PreemptionCandidates(NamedTuple):
-    """The instances that might be preempted, with the other members of their gangs, and the limits on choosing them."""
-
-    instances: list[PlacedInstance]
-    notified_victims: disruptions.NotifiedVictims
-    budget_statuses: dict[str, DisruptionStatus]
 
 
 class QueueStore:
@@ -143,15 +135,8 @@ class QueueStore:
     def lowest_priority(self, project: str | None) -> float:
         return self._database.read(lambda connection: preemptible.lowest_priority(connection, project))
 
-    def preemption_candidates(self, shard: str, priority: int) -> PreemptionCandidates:
-        def read(connection: sa.Connection) -> PreemptionCandidates:
-            lower = preemptible.find_below_priority(connection, shard, priority)
-            instances = preemptible.add_gang_members(connection, lower)
-            budgets = {key for placed in instances if (key := placed.request.budget_key)}
-            notified = disruptions.notified_victims(connection)
-            return PreemptionCandidates(instances, notified, disruptions.read_statuses(connection, budgets))
-
-        return self._database.snapshot(read)
+    def preemptible_cache(self, shard: str) -> PreemptibleCache:
+        return PreemptibleCache(self._database, shard)
 
     def instances_on(self, node_id: int) -> list[PlacedInstance]:
         return self._database.read(lambda connection: preemptible.find_on_node(connection, node_id))

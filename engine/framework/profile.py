@@ -57,6 +57,7 @@ class Framework:
         self.weighers += [plugin for plugin in extras if isinstance(plugin, Weigher) and plugin not in self.weighers]
         self.weighers += [kind(rules) for kind in constraints.weighers if kind not in built and not rules.driver]
         self.driver: extension_points.Driver | None = build(plugins.DRIVERS, rules.driver) if rules.driver else None
+        self.has_external_filters = any(not type(it).__module__.startswith("shardsched.") for it in self.filters)
         self.all_plugins: list[object] = list(built.values())
         self.queue_orders: list[extension_points.QueueOrder] = implementing(extension_points.QueueOrder)
         self.pre_filters: list[extension_points.PreFilter] = implementing(extension_points.PreFilter)

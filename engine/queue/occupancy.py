@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from shardsched.model.request import Request
 # The highest priority among the new victims, their number of instances, and the sum of their priorities.
 Cost = tuple[float, float, float]
 NO_COST: Cost = (-math.inf, 0, 0)
+
+_OTHER_SHARD = -1  # The row of a gang's member that is not in this shard.
 
 
 @dataclass(eq=False)
@@ -63,25 +66,38 @@ class Occupancy:
         overdue: Collection[str],
         budgets: Mapping[str, DisruptionStatus],
     ) -> None:
-        self.occupants = _occupants_of(instances, leaving, overdue)
+        self._singles, self._gangs = singles, gangs = _group_by_gang(instances, overdue)
         self._budgets_left, self._leaving, self._row_count = DisruptionsAllowed(budgets), set(leaving), len(hosts)
+        # These three arrays have a value for each occupant. The gangs come after the single instances.
+        self._sizes = np.concatenate((np.ones(len(singles)), [len(gang) for gang in gangs]))
+        self._occupant_priorities = np.array(
+            [it.request.priority for it in singles] + [max(it.request.priority for it in gang) for gang in gangs], float
+        )
+        self._is_leaving = np.array(
+            [it.instance in leaving for it in singles] + [all(it.instance in leaving for it in gang) for gang in gangs],
+            bool,
+        )
+        entries = [*singles, *chain.from_iterable(gangs)]
+        owners = np.repeat(np.arange(len(self)), self._sizes.astype(np.intp))
         row_of_id = {node.id: row for row, node in enumerate(hosts.nodes)}
-        entries = [
-            (row_of_id[placed.node_id], occupant.priority, index, placed.request)
-            for index, occupant in enumerate(self.occupants)
-            for placed in occupant.instances
-            if placed.node_id in row_of_id
-        ]
-        entries.sort(key=lambda entry: entry[:2])
-        self._rows = np.array([entry[0] for entry in entries], np.intp)
-        self._priorities = np.array([entry[1] for entry in entries], np.float64)
-        self._owners = np.array([entry[2] for entry in entries], np.intp)
-        self._requests = [entry[3] for entry in entries]
+        rows = np.array([row_of_id.get(placed.node_id, _OTHER_SHARD) for placed in entries], np.intp)
+        order = np.lexsort((self._occupant_priorities[owners], rows))
+        order = order[rows[order] != _OTHER_SHARD]
+        self._rows, self._owners = rows[order], owners[order]
+        self._priorities = self._occupant_priorities[self._owners]
+        self._requests = [entries[index].request for index in order.tolist()]
         self._first_entries = np.searchsorted(self._rows, np.arange(len(hosts) + 1))
-        self._index_of = {occupant: index for index, occupant in enumerate(self.occupants)}
-        self._is_leaving = np.array([occupant.is_leaving for occupant in self.occupants], bool)
-        self._sizes = np.array([len(occupant.instances) for occupant in self.occupants], np.float64)
+        # Most searches examine only a few nodes, so an `Occupant` is created when it is first needed.
+        self._by_index: dict[int, Occupant] = {}
+        self._index_of: dict[Occupant, int] = {}
         self._amount_columns: dict[str, Vector] = {}
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    @cached_property
+    def occupants(self) -> list[Occupant]:
+        return [self._occupant(index) for index in range(len(self))]
 
     @property
     def instance_counts(self) -> Vector:
@@ -90,7 +106,7 @@ class Occupancy:
 
     def on_row(self, row: int) -> list[Occupant]:
         owners = self._owners[self._first_entries[row] : self._first_entries[row + 1]]
-        return [self.occupants[index] for index in dict.fromkeys(owners.tolist())]
+        return [self._occupant(index) for index in dict.fromkeys(owners.tolist())]
 
     def levels(self, below: int) -> list[float]:
         """Return the distinct levels of the occupants whose priority is below `below`, lowest first."""
@@ -105,7 +121,7 @@ class Occupancy:
         self, eligible: Mask, shortfalls: Mapping[str, Vector], below: int, excluded: Iterable[Occupant]
     ) -> Iterator[tuple[Cost, int]]:
         """Yield the rows where victims could free the shortfall, each with a lower bound of the cost, lowest first."""
-        is_excluded = np.zeros(len(self.occupants), bool)
+        is_excluded = np.zeros(len(self), bool)
         is_excluded[[self._index_of[occupant] for occupant in excluded]] = True
         rows, is_usable = self._rows, (self._priorities < below) & ~is_excluded[self._owners]
         is_leaving = is_usable & self._is_leaving[self._owners]
@@ -142,6 +158,14 @@ class Occupancy:
             occupant.is_leaving = self._is_leaving[self._index_of[occupant]] = True
             self._leaving.update(placed.instance for placed in occupant.instances)
 
+    def _occupant(self, index: int) -> Occupant:
+        if (occupant := self._by_index.get(index)) is None:
+            single_count = len(self._singles)
+            instances = [self._singles[index]] if index < single_count else self._gangs[index - single_count]
+            occupant = Occupant(instances, int(self._occupant_priorities[index]), bool(self._is_leaving[index]))
+            self._by_index[index], self._index_of[occupant] = occupant, index
+        return occupant
+
     def _new_disruptions(self, victims: Iterable[Occupant]) -> list[Request]:
         return [placed.request for unit in victims for placed in unit.instances if placed.instance not in self._leaving]
 
@@ -163,19 +187,15 @@ class Occupancy:
         return smallest
 
 
-def _occupants_of(
-    instances: Iterable[PlacedInstance], leaving: Collection[str], overdue: Collection[str]
-) -> list[Occupant]:
-    """Group the instances by gang, and leave out each victim that did not stop in time, together with its gang."""
-    occupants: list[Occupant] = []
+def _group_by_gang(
+    instances: Iterable[PlacedInstance], overdue: Collection[str]
+) -> tuple[list[PlacedInstance], list[list[PlacedInstance]]]:
+    """Return the single instances and the gangs. A victim that did not stop in time is left out, with its gang."""
+    singles: list[PlacedInstance] = []
     gangs: dict[str | None, list[PlacedInstance]] = {}
     for placed in instances:
         if placed.request.gang:
             gangs.setdefault(placed.request.gang_key, []).append(placed)
         elif placed.instance not in overdue:
-            occupants.append(Occupant([placed], placed.request.priority, placed.instance in leaving))
-    for members in gangs.values():
-        if not any(placed.instance in overdue for placed in members):
-            is_leaving = all(placed.instance in leaving for placed in members)
-            occupants.append(Occupant(members, max(placed.request.priority for placed in members), is_leaving))
-    return occupants
+            singles.append(placed)
+    return singles, [gang for gang in gangs.values() if not any(placed.instance in overdue for placed in gang)]

@@ -51,6 +51,8 @@ class SchedulingUnit(msgspec.Struct, frozen=True):
     # If this is set, the unit can be placed only after victims of its own project have freed this much quota.
     quota_shortfall: QuotaShortfall | None = None
     has_later_shards: bool = False  # True if more shards will be asked about the gang. They may free the quota instead.
+    # True if requests that differ only in their labels wait for this unit's outcome, and are not in the message.
+    represents_other_labels: bool = False
 
 
 class ProposeRequest(msgspec.Struct, frozen=True):
@@ -90,6 +92,13 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     must_bind: bool = False
     # True if a node that is nominated for this preemptor would no longer accept it.
     has_stale_nomination: bool = False
+    # True if every unit that differs only in its ids, instance names and labels would be refused too.
+    applies_to_any_labels: bool = False
+
+    @property
+    def may_depend_on_labels(self) -> bool:
+        """True if the unit got no hosts, but a unit with other labels might."""
+        return not self.plans and not self.applies_to_any_labels
 
 
 class ProposeResponse(msgspec.Struct, frozen=True):

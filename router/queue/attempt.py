@@ -61,8 +61,15 @@ class Attempt:
     """Runs on a separate thread, which is the only user of the entries' `progress` until the attempt ends."""
 
     def __init__(
-        self, rights: _Rights, ledger: Ledger, client: ProposalClient, settings: RouterSettings, database_now: float
+        self,
+        rights: _Rights,
+        representatives: Set[QueueEntry],  # Entries with other labels wait for the outcome of these entries.
+        ledger: Ledger,
+        client: ProposalClient,
+        settings: RouterSettings,
+        database_now: float,
     ) -> None:
+        self._representatives = representatives
         self._rights, self._ledger, self._client, self._settings = rights, ledger, client, settings
         self._queue, self._deadline = ledger.queue, database_now + settings.timeout
         self._requests = [request for entry in rights for request in entry.waiter.requests]
@@ -142,6 +149,7 @@ class Attempt:
             is_new=is_new,
             quota_shortfall=progress.quota_shortfall and progress.quota_shortfall.adjusted(removed=own_victims),
             has_later_shards=shard != max(progress.shards),
+            represents_other_labels=entry in self._representatives and not check_only,
         )
 
     def _refuse_infeasible(self) -> _Placements:

@@ -3,11 +3,13 @@
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from shardsched.model.decision import Refused
-from shardsched.model.queue.proposals import RequeueOn
+from shardsched.model.queue.proposals import RequeueOn, shapes_of
 from shardsched.router.queue.entry import AttemptFailure, QueueEntry
 
 _NUMBER = attrgetter("number")
@@ -19,13 +21,17 @@ _Lack = str | None
 class CapacityIndex:
     """Keeps identical entries in one list, oldest first. Only the front of a list is woken.
 
-    The rest of a list stays unschedulable, so the caller must wake `next_like` when it has found room for an entry.
+    Entries that differ only in their labels share a list if they would lack capacity with any labels. The rest of a
+    list stays unschedulable, so the caller must wake `next_like` when it has found room for an entry, and
+    `with_other_labels` when the entry's labels may have caused a refusal.
     """
 
     def __init__(self) -> None:
         self._lists: dict[str, dict[_Lack, dict[Hashable, list[QueueEntry]]]] = defaultdict(lambda: defaultdict(dict))
         self._smallest_need: dict[tuple[str, _Lack], float] = {}
         self._positions: dict[QueueEntry, tuple[frozenset[str], _Lack, Hashable]] = {}
+        # The entries of each shared list, grouped by their shapes, which include their labels.
+        self._shared: dict[Hashable, dict[Hashable, set[QueueEntry]]] = {}
 
     def shards(self) -> set[str]:
         return {shard for shard, by_lack in self._lists.items() if any(by_lack.values())}
@@ -36,7 +42,10 @@ class CapacityIndex:
     def add(self, entry: QueueEntry, failure: AttemptFailure, *, follows_identical: bool) -> None:
         """With `follows_identical`, the entry cannot be placed before an older entry with identical requests."""
         lack, amount = _scarcest(entry, failure) if failure.requeue_on is RequeueOn.FREE_CAPACITY else (None, 0)
-        key = entry.shapes if follows_identical else entry.number
+        key: Hashable = entry.shapes if follows_identical else entry.number
+        if follows_identical and failure.applies_to_any_labels:
+            key = entry.shared_list_key = shared_list_key(entry, failure)
+            self._shared.setdefault(key, {}).setdefault(entry.shapes, set()).add(entry)
         self._positions[entry] = failure.shards, lack, key
         for shard in failure.shards:
             lists = self._lists[shard][lack]
@@ -45,6 +54,12 @@ class CapacityIndex:
 
     def discard(self, entry: QueueEntry) -> None:
         shards, lack, key = self._positions.pop(entry, ((), None, None))
+        if by_shapes := self._shared.get(key):
+            by_shapes[entry.shapes].remove(entry)
+            if not by_shapes[entry.shapes]:
+                del by_shapes[entry.shapes]
+            if not by_shapes:
+                del self._shared[key]
         for shard in shards:
             entries = self._lists[shard][lack][key]
             del entries[bisect.bisect_left(entries, entry.number, key=_NUMBER)]
@@ -65,9 +80,21 @@ class CapacityIndex:
         return helped
 
     def next_like(self, entry: QueueEntry) -> list[QueueEntry]:
-        """Return the next identical entries. There are two, so that a long list is placed in few attempts."""
+        """Return the next entries of the entry's lists. There are two, so that a long list needs few attempts."""
+        keys = entry.shapes, entry.shared_list_key
         all_lists = (lists for by_lack in self._lists.values() for lists in by_lack.values())
-        return [other for lists in all_lists for other in lists.get(entry.shapes, [])[:2]]
+        return [other for lists in all_lists for key in keys for other in lists.get(key, [])[:2]]
+
+    def with_other_labels(self, entry: QueueEntry) -> Iterator[QueueEntry]:
+        """Yield the entries that have other labels and are still in the list that the entry last shared."""
+        for shapes, entries in self._shared.get(entry.shared_list_key, {}).items():
+            if shapes != entry.shapes:
+                yield from entries
+
+
+def shared_list_key(entry: QueueEntry, failure: AttemptFailure) -> Hashable:
+    """Return a key that is equal for entries that differ only in their labels, and were refused by the same shards."""
+    return shapes_of([replace(request, labels={}) for request in entry.waiter.requests]), failure.shards
 
 
 def largest_amounts(free_amounts: Iterable[_Amounts]) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """The leader router's in-memory state of one queued request or gang, and of the current attempt to place it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class AttemptFailure(NamedTuple):
     could_nominate_in: frozenset[str] = frozenset()  # The shards in which setting capacity aside might help.
     used_no_worker: bool = False  # True if the attempt took no worker's time.
     could_preempt: bool = False  # True if a shard that was asked has preemption, and victims there might help.
+    applies_to_any_labels: bool = False  # True if entries that differ only in their labels would fail too.
 
 
 class AttemptProgress:
@@ -39,6 +40,7 @@ class AttemptProgress:
         self.may_make_room = not any(order.shards[1:] for order in orders)
         self.passed_fit_check = False
         self.lost_races = 0
+        self.refusal_may_depend_on_labels = False
         self.quota_shortfall: QuotaShortfall | None = None  # The quota that victims must free.
         self._refusals: dict[str, Proposal] = {}
 
@@ -80,6 +82,7 @@ class AttemptProgress:
 
     def record_refusal(self, shard: str, proposal: Proposal) -> None:
         self._refusals[shard] = proposal
+        self.refusal_may_depend_on_labels |= proposal.may_depend_on_labels
 
     def to_failure(self) -> AttemptFailure:
         proposals = self._refusals
@@ -93,6 +96,7 @@ class AttemptProgress:
             frozenset(shard for shard, proposal in proposals.items() if proposal.could_nominate),
             all(refusal.error is ErrorCode.SHARD_UNAVAILABLE for refusal in refusals),
             any(proposal.could_preempt for proposal in proposals.values()),
+            all(proposal.applies_to_any_labels for proposal in proposals.values()),
         )
 
 
@@ -118,6 +122,8 @@ class QueueEntry:
         self.rows = {row.request.id: row for row in members}
         self.ticket_numbers = tuple(row.number for row in members)
         self.shapes = shapes_of(self.waiter.requests)
+        # The key of the last list in `CapacityIndex` that the entry shared with entries of other labels.
+        self.shared_list_key: Hashable | None = None
         self.arrived_at = max(row.submitted_at for row in members)
         # The start of the wait after which capacity may be nominated (set aside) for the entry.
         self.waiting_since = max(row.due_at or row.submitted_at for row in members)

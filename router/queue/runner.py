@@ -213,7 +213,8 @@ class QueueRunner:
             batch.entries = unchecked
         client = ProposalClient(self._router.dispatcher, self._settings.timeout)
         rights = {entry: self._nomination_rights(entry, now) for entry in batch.entries}
-        attempt = Attempt(rights, self._ledger, client, self._settings, now)
+        representatives = {entry for entry in batch.entries if self._queue.represents_other_labels(entry)}
+        attempt = Attempt(rights, representatives, self._ledger, client, self._settings, now)
         unfinished = set(batch.entries)
 
         def report(result: AttemptResult, *, is_last: bool = False) -> None:
@@ -274,6 +275,9 @@ class QueueRunner:
             scheduling_queue.remove(entry)
         returned = [entry for entry in result.entries if scheduling_queue.end_attempt(entry)]
         refused = {entry: result.refused[entry] for entry in returned if entry in result.refused}
+        for entry in returned:
+            if entry.progress and entry.progress.refusal_may_depend_on_labels:
+                scheduling_queue.wake_other_labels(entry)
         scheduling_queue.mark_unschedulable(refused, now)
         for shard, most_free in result.most_free.items():
             scheduling_queue.mark_still_unschedulable(shard, most_free, missed_events, now)

@@ -8,7 +8,7 @@ from shardsched.db.queue.events import ClusterEvents, QueueUpdate
 from shardsched.db.queue.tickets import by_gang
 from shardsched.model.queue.proposals import NominatedCapacity, RequeueOn
 from shardsched.model.queue.tickets import TicketStatus
-from shardsched.router.queue.capacity_index import CapacityIndex, largest_amounts, might_fit
+from shardsched.router.queue.capacity_index import CapacityIndex, largest_amounts, might_fit, shared_list_key
 from shardsched.router.queue.entry import AttemptFailure, QueueEntry
 
 # The rate limit for retries of entries that keep failing. Entries with identical requests count as one.
@@ -74,6 +74,15 @@ class SchedulingQueue:
 
     def entries_over_quota(self) -> Iterable[QueueEntry]:
         return self._by_event[RequeueOn.RELEASE].values()
+
+    def represents_other_labels(self, entry: QueueEntry) -> bool:
+        """Return whether entries that differ only in their labels stay unschedulable while this entry is retried."""
+        return any(self._short_of_capacity.with_other_labels(entry))
+
+    def wake_other_labels(self, entry: QueueEntry) -> None:
+        """Wake the entries that this entry represents, because its refusal says nothing about them."""
+        for other in list(self._short_of_capacity.with_other_labels(entry)):
+            self._wake(other)
 
     def remove(self, entry: QueueEntry) -> None:
         if not self._short_of_capacity.includes(entry):
@@ -238,6 +247,9 @@ class SchedulingQueue:
         if entry.may_nominate:
             entry.may_nominate, entry.waiting_since = False, now
         backoff.retry_at, backoff.missed_events, entry.progress = due, [], None
+        # An entry that has tried other shards this time says nothing about the entries that it represented.
+        if failure.applies_to_any_labels and entry.shared_list_key != shared_list_key(entry, failure):
+            self.wake_other_labels(entry)
         self._add_to_indexes(entry, failure, now)
         for events in missed:
             if _shards_changed(entry, events):

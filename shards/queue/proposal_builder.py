@@ -13,8 +13,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardsched.db.queue.nominations import displaced_by
+from shardsched.db.queue.preemptible_cache import PreemptibleCache
 from shardsched.db.queue.store import QueueStore
+from shardsched.engine.columns import Vector
 from shardsched.engine.framework.advice_results import AdviceNeeded, AdviceRequest, AdvisorResults
+from shardsched.engine.framework.colocation import count_fitting
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.no_fit import NoFit
 from shardsched.engine.queue.backtracking import Backtracking
@@ -56,11 +59,17 @@ class ProposalBuilder:
     """
 
     def __init__(
-        self, state: ShardState, queue: QueueStore, bindings: PendingBindings, message: ProposeRequest, advice: _Advice
+        self,
+        state: ShardState,
+        queue: QueueStore,
+        preemptible: PreemptibleCache,
+        bindings: PendingBindings,
+        message: ProposeRequest,
+        advice: _Advice,
     ) -> None:
         self.advice_requests: list[AdviceRequest] = []
         self._state, self._queue, self._bindings, self._message = state, queue, bindings, message
-        self._planner = GangPlanner(state.hosts, self._engine, advice)
+        self._planner, self._preemptible = GangPlanner(state.hosts, self._engine, advice), preemptible
         usable = {number for unit in message.units for number in unit.usable_nominations}
         self._nominations = queue.read_nominations(usable) if usable else []
         self._refused: dict[object, _CachedRefusal] = {}
@@ -73,13 +82,17 @@ class ProposalBuilder:
 
     def build(self, stop_at: float) -> ProposeResponse:
         """The unit that is being decided at `stop_at`, which is on the monotonic clock, fails alone."""
-        proposals: list[Proposal | None] = []
+        units = self._message.units
+        proposals: list[Proposal | None] = [None] * len(units)
         with self._undo:
-            for unit in self._message.units:
-                # At the search limit, postpone all remaining units, so that none takes an earlier unit's capacity.
-                proposals.append(self._propose(unit, stop_at) if self._work < _MAX_WORK else None)
+            for index, unit in enumerate(units):
+                proposal = proposals[index] = self._propose(unit, stop_at)
                 if self._message.check_only:
                     self._undo.close()
+                others_may_fit = unit.represents_other_labels and proposal and proposal.may_depend_on_labels
+                # All remaining units are postponed, so that none takes the capacity of a request that is ahead of it.
+                if others_may_fit or self._work >= _MAX_WORK:
+                    break
             return ProposeResponse(proposals, self._most_free())
 
     def _engine(self, profile: str | None) -> Engine:
@@ -187,7 +200,7 @@ class ProposalBuilder:
             could_nominate=failure.could_nominate,
             has_stale_nomination=self._has_stale_nomination(unit),
         )
-        if could_preempt and unit.may_preempt and self._occupancy.occupants:
+        if could_preempt and unit.may_preempt and len(self._occupancy):
             if isinstance(eviction := self._preempt(unit, {}), Eviction):
                 return self._propose_eviction(proposal, eviction)
             no_fit = no_fit.with_remark(eviction)
@@ -196,8 +209,26 @@ class ProposalBuilder:
         if may_drain and (plans := plan_after_drain(self._planner, unit.requests, cache(self._queue.instances_on))):
             return self._nominate(proposal, plans, ())
         if proposal.applies_to_shape:
+            proposal = replace(proposal, applies_to_any_labels=self._lacks_capacity(unit, could_preempt=could_preempt))
             self._refused[_refusal_key(unit)] = _CachedRefusal(unit, proposal, no_fit)
         return proposal
+
+    def _lacks_capacity(self, unit: SchedulingUnit, *, could_preempt: bool) -> bool:
+        """Return whether a labelled request would lack capacity with any labels, even after every possible victim."""
+        request, *others = unit.requests
+        if others or not request.labels:
+            return False
+
+        def available(name: str) -> Vector:
+            free = self._state.hosts.free(name)
+            may_have_victims = could_preempt and unit.may_preempt
+            return free + self._occupancy.freeable(name, unit.priority, math.inf) if may_have_victims else free
+
+        fitting = count_fitting(self._state.hosts, available, request.resources)
+        # A filter from another package may read the labels, so it may allow other nodes for other labels.
+        if not self._planner.engine(request).framework.has_external_filters:
+            fitting = fitting[self._planner.eligible_nodes(request)]
+        return bool(fitting.sum() < len(request.instances))
 
     def _preempt(self, unit: SchedulingUnit, quota_shortfall: Mapping[str, int]) -> Eviction | str:
         key = _refusal_key(unit), *quota_shortfall.items()
@@ -224,7 +255,7 @@ class ProposalBuilder:
     @cached_property
     def _occupancy(self) -> Occupancy:
         priority = max(unit.priority for unit in self._message.units if unit.may_preempt)
-        candidates = self._queue.preemption_candidates(self._state.shard, priority)
+        candidates = self._preemptible.candidates(priority)
         hosts = self._state.hosts
         return Occupancy(hosts, candidates.instances, *candidates.notified_victims, candidates.budget_statuses)
 

@@ -32,6 +32,7 @@ class Proposer:
     ) -> None:
         self._shard, self._state, self._ledger = state.shard, state, ledger
         self._lock, self._prepare, self._bindings = lock, prepare, bindings
+        self._preemptible = ledger.queue.preemptible_cache(state.shard)
 
     def propose(self, message: ProposeRequest) -> ProposeResponse:
         units, stop_at = message.units, time.monotonic() + _SEARCH_SHARE * message.seconds
@@ -45,7 +46,9 @@ class Proposer:
                 self._prepare(requests)
                 while new_requests:
                     self._state.record_request_type(new_requests.pop(0))
-                builder = ProposalBuilder(self._state, self._ledger.queue, self._bindings, message, advice.results)
+                builder = ProposalBuilder(
+                    self._state, self._ledger.queue, self._preemptible, self._bindings, message, advice.results
+                )
                 response = builder.build(stop_at)
                 if needed := [each for each in builder.advice_requests if each.request.id not in advice.failures]:
                     tokens = (token for each in response.proposals if each for token in each.binding_tokens)
