@@ -87,7 +87,7 @@ def _aggregate_rules(context: PrefilterContext, traits: set[str]) -> Iterator[Me
         missing = {uuid: others for uuid, metadata in aggregates if (others := _other_traits(metadata, requested))}
         if missing:
             names = abbreviate(sorted(set[str]().union(*missing.values())))
-            description = f"an aggregate that requires a trait that the request does not, among {names}"
+            description = f"an isolated aggregate whose traits the request does not require ({names})"
             yield MemberOf("isolated aggregates", tuple(missing), is_forbidden=True, description=description)
 
 
