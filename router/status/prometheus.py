@@ -96,7 +96,7 @@ def _usage_metrics(prefix: str, label: str, summaries: Mapping[str, ShardSummary
     """Yield the hosts, capacity and usage of each shard or of each zone."""
     for name, help_text, field in (
         ("hosts", f"Hosts in the {label}.", "hosts"),
-        ("hosts_disabled", f"Hosts in the {label} that are disabled.", "disabled"),
+        ("hosts_disabled", f"Hosts in the {label} that are disabled or down.", "disabled"),
         ("instances", f"Instances on the {label}'s hosts.", "instances"),
     ):
         counts = (([key], getattr(summary, field)) for key, summary in summaries.items())
