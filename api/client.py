@@ -26,7 +26,7 @@ RequestLike = Request | Mapping[str, Any]
 FlavorLike = Flavor | Mapping[str, Any]
 
 
-class Channel(Protocol):
+class RouterChannel(Protocol):
     """Carries a client's calls to a router, either over the broker or within one process."""
 
     def call(self, method: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Any: ...
@@ -59,17 +59,17 @@ class Client:
         """
         from shardsched.rpc.router_client import RouterClient
 
-        self._channel: Channel = RouterClient(transport, topic, exchange, timeout)
+        self._channel: RouterChannel = RouterClient(transport, topic, exchange, timeout)
 
     @classmethod
-    def _from_channel(cls, channel: Channel) -> Self:
+    def _from_channel(cls, channel: RouterChannel) -> Self:
         """Create a client that reaches its router without a broker."""
         client = cls.__new__(cls)
         client._channel = channel
         return client
 
     def schedule(self, request: RequestLike) -> Decision:
-        decision: Decision = self._decide("schedule", Decision, request)
+        decision: Decision = self._call_with_request("schedule", Decision, request)
         return decision
 
     def schedule_many(self, requests: Sequence[RequestLike]) -> list[Decision]:
@@ -77,12 +77,14 @@ class Client:
         return self._call_in_chunks("schedule_many", list[Decision], "requests", requests)
 
     def explain(self, request: RequestLike) -> Explanation | Failed:
-        explanation: Explanation | Failed = self._decide("explain", Explanation | Failed, request)
+        explanation: Explanation | Failed = self._call_with_request("explain", Explanation | Failed, request)
         return explanation
 
     def explain_host(self, request: RequestLike, host: str) -> Explanation | Failed:
         """Explain the request, and list in `nodes` every rule that the host fails."""
-        explanation: Explanation | Failed = self._decide("explain_host", Explanation | Failed, request, host=host)
+        explanation: Explanation | Failed = self._call_with_request(
+            "explain_host", Explanation | Failed, request, host=host
+        )
         return explanation
 
     def why(self, id: str) -> list[Account]:  # noqa: A002
@@ -127,7 +129,7 @@ class Client:
 
         A second call with the same `id` is a retry.
         """
-        return self._change("resize", id, instance=instance, resources=resources, flavor=flavor)
+        return self._call_with_operation_id("resize", id, instance=instance, resources=resources, flavor=flavor)
 
     def move(
         self,
@@ -140,11 +142,13 @@ class Client:
         id: str | None = None,  # noqa: A002
     ) -> Decision:
         """Claim a destination host. The move stays pending until `confirm`, `revert` or the end of `lease` seconds."""
-        return self._change("move", id, instance=instance, host=host, resources=resources, flavor=flavor, lease=lease)
+        return self._call_with_operation_id(
+            "move", id, instance=instance, host=host, resources=resources, flavor=flavor, lease=lease
+        )
 
     def reschedule(self, instance: str, *, id: str | None = None) -> Decision:  # noqa: A002
         """Move the claim of an instance whose build failed to an alternate host, or else to a newly chosen host."""
-        return self._change("reschedule", id, instance=instance)
+        return self._call_with_operation_id("reschedule", id, instance=instance)
 
     def confirm(self, instances: Sequence[str], *, id: str | None = None) -> list[Decision]:  # noqa: A002
         """Make moves and leases final. Return a decision for each instance, with its host."""
@@ -187,10 +191,10 @@ class Client:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _decide(self, method: str, kind: Any, request: RequestLike, **arguments: str) -> Any:
+    def _call_with_request(self, method: str, kind: Any, request: RequestLike, **arguments: str) -> Any:
         return msgspec.convert(self._channel.call(method, {"request": msgspec.to_builtins(request), **arguments}), kind)
 
-    def _change(self, method: str, operation_id: str | None, **arguments: Any) -> Decision:
+    def _call_with_operation_id(self, method: str, operation_id: str | None, **arguments: Any) -> Decision:
         # The id is generated here, so that the router recognizes a resent call as a repeat.
         answer = self._channel.call(method, msgspec.to_builtins(arguments) | {"id": operation_id or new_id(method)})
         decision: Decision = msgspec.convert(answer, Decision)

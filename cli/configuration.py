@@ -22,22 +22,22 @@ class _StderrHandler(logging.Handler):
             messages.warn(record.getMessage())
 
 
-def config_sources(args: Namespace) -> list[sources.Source]:
+def config_sources(args: Namespace) -> list[sources.ConfigSource]:
     """Return the files and folders that the command reads, lowest precedence first."""
-    named = [sources.Source(path, is_folder) for path, is_folder in args.config_paths]
+    named = [sources.ConfigSource(path, is_folder) for path, is_folder in args.config_paths]
     if args.as_nova_scheduler:
         return sources.with_nova_scheduler_defaults(named)
     files, folders = [it.path for it in named if not it.is_folder], [it.path for it in named if it.is_folder]
     return sources.with_defaults(files, folders, ())
 
 
-def read_configuration(args: Namespace, last: Sequence[str] = ()) -> loading.Loaded:
+def read_configuration(args: Namespace, last: Sequence[str] = ()) -> loading.LoadedConfig:
     """Load the configuration, and print nothing. Files in `last` override the others."""
-    paths = [*config_sources(args), *map(sources.Source, last)]
+    paths = [*config_sources(args), *map(sources.ConfigSource, last)]
     return loading.load_in_order(paths, {}, needs_nova=args.as_nova_scheduler)
 
 
-def config_loader(args: Namespace) -> Callable[[], loading.Loaded]:
+def config_loader(args: Namespace) -> Callable[[], loading.LoadedConfig]:
     """Return a function that loads a service's configuration. Logging is not set up, because services use oslo.log."""
     return functools.partial(read_configuration, args)
 
@@ -46,7 +46,7 @@ def log_to_stderr() -> None:
     logging.basicConfig(format="%(message)s", handlers=[_StderrHandler()])
 
 
-def load_configuration(args: Namespace, *, print_warnings: bool = False) -> loading.Loaded:
+def load_configuration(args: Namespace, *, print_warnings: bool = False) -> loading.LoadedConfig:
     """Load a command's configuration. Only the commands that set up or inspect a deployment print its warnings."""
     log_to_stderr()
     loaded = read_configuration(args)

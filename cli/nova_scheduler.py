@@ -15,10 +15,10 @@ from shardsched.cli.parser.values import parse_positive_int
 from shardsched.cli.services import launchers
 from shardsched.conf import loading
 from shardsched.conf.opts.libraries import get_log_opts
-from shardsched.conf.parsing.sources import Source, with_nova_scheduler_defaults
+from shardsched.conf.parsing.sources import ConfigSource, with_nova_scheduler_defaults
 
 # Health checks look for a process with this name, and log collectors for a file with it.
-_PROGRAM: Final = launchers.Program("nova-scheduler", "nova-scheduler: {} (shardsched)")
+_PROGRAM: Final = launchers.ProgramNames("nova-scheduler", "nova-scheduler: {} (shardsched)")
 _DESCRIPTION: Final = (
     "Serves Nova's scheduler API with a router, each shard's workers and the mirror's sync. "
     "It also takes oslo.log's flags, such as --debug and --log-file. "
@@ -31,8 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"shardsched {version('shardsched')}")
     # Both flags add to one list, because oslo.config reads files and folders in the order in which they are given.
     for flag, source, default in (
-        ("--config-file", Source, "nova.conf, nova-scheduler.conf and shardsched.conf"),
-        ("--config-dir", functools.partial(Source, is_folder=True), "the .d folders of those files"),
+        ("--config-file", ConfigSource, "nova.conf, nova-scheduler.conf and shardsched.conf"),
+        ("--config-dir", functools.partial(ConfigSource, is_folder=True), "the .d folders of those files"),
     ):
         text = f"repeatable (default: {default})"
         parser.add_argument(flag, dest="sources", action="append", type=source, metavar="PATH", help=text)
@@ -53,5 +53,5 @@ def _parse_log_flags(arguments: Sequence[str]) -> dict[str, str]:
     return {name: str(conf[name]) for name in given}
 
 
-def _load(sources: Sequence[Source], flags: dict[str, str]) -> loading.Loaded:
+def _load(sources: Sequence[ConfigSource], flags: dict[str, str]) -> loading.LoadedConfig:
     return loading.load_in_order(with_nova_scheduler_defaults(sources), flags, needs_nova=True)

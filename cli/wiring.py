@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from shardsched.api.client import Client
 from shardsched.cli.configuration import configured_shards
 from shardsched.cli.views import messages
-from shardsched.conf.loading import Loaded
+from shardsched.conf.loading import LoadedConfig
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
@@ -76,13 +76,13 @@ def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
                 _run_queue(settings, ledger, router)
 
 
-def open_scheduler(loaded: Loaded) -> AbstractContextManager[Client]:
+def open_scheduler(loaded: LoadedConfig) -> AbstractContextManager[Client]:
     """Open a scheduler client. Without a broker, the router and the workers run in this process."""
     return _open_local_client(loaded.settings) if loaded.settings.transport_url is None else _open_rpc_client(loaded)
 
 
 @contextmanager
-def _open_rpc_client(loaded: Loaded) -> Iterator[Client]:
+def _open_rpc_client(loaded: LoadedConfig) -> Iterator[Client]:
     from shardsched.rpc.transport import open_transport
 
     if loaded.settings.nova:

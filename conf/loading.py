@@ -22,7 +22,7 @@ from shardsched.model.load import LoadSettings
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedConfig:
     """A valid configuration. `files` lists the files that were read, lowest precedence first."""
 
     settings: Settings
@@ -39,17 +39,19 @@ class Loaded:
 class InvalidConfiguration(InvalidInput):
     """Has one line for each error. `valid_part` lacks the invalid values, and is only for finding the log."""
 
-    def __init__(self, valid_part: Loaded, problems: Sequence[Problem]) -> None:
+    def __init__(self, valid_part: LoadedConfig, problems: Sequence[Problem]) -> None:
         super().__init__("\n".join(str(problem) for problem in problems if problem.is_error))
         self.valid_part = valid_part
 
 
-def load(config_files: Sequence[str] = (), config_dirs: Sequence[str] = (), last: Sequence[str] = ()) -> Loaded:
+def load(config_files: Sequence[str] = (), config_dirs: Sequence[str] = (), last: Sequence[str] = ()) -> LoadedConfig:
     """Load the configuration, or raise InvalidConfiguration. Files in `last` override other files."""
     return load_in_order(sources.with_defaults(config_files, config_dirs, last), {})
 
 
-def load_in_order(paths: Sequence[sources.Source], flags: Mapping[str, str], *, needs_nova: bool = False) -> Loaded:
+def load_in_order(
+    paths: Sequence[sources.ConfigSource], flags: Mapping[str, str], *, needs_nova: bool = False
+) -> LoadedConfig:
     """Load exactly these files and folders. `flags` are [DEFAULT] options that override them."""
     config, problems = _read(paths, flags, needs_nova=needs_nova)
     if any(problem.is_error for problem in problems):
@@ -57,12 +59,16 @@ def load_in_order(paths: Sequence[sources.Source], flags: Mapping[str, str], *, 
     return config
 
 
-def check(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> tuple[Loaded | None, list[Problem]]:
+def check(
+    config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()
+) -> tuple[LoadedConfig | None, list[Problem]]:
     """Return the configuration (None if it has an error) and all errors and warnings, in file order."""
     return check_in_order(sources.with_defaults(config_files, config_dirs, ()))
 
 
-def check_in_order(paths: Sequence[sources.Source], *, needs_nova: bool = False) -> tuple[Loaded | None, list[Problem]]:
+def check_in_order(
+    paths: Sequence[sources.ConfigSource], *, needs_nova: bool = False
+) -> tuple[LoadedConfig | None, list[Problem]]:
     """Like `check`, but read exactly these files and folders."""
     config, problems = _read(paths, {}, needs_nova=needs_nova)
     return None if any(problem.is_error for problem in problems) else config, problems
@@ -74,8 +80,8 @@ def default_rules(*, in_nova_mode: bool) -> RuleSettings:
 
 
 def _read(
-    paths: Sequence[sources.Source], flags: Mapping[str, str], *, needs_nova: bool
-) -> tuple[Loaded, list[Problem]]:
+    paths: Sequence[sources.ConfigSource], flags: Mapping[str, str], *, needs_nova: bool
+) -> tuple[LoadedConfig, list[Problem]]:
     problems: list[Problem] = []
     hostname = socket.gethostname()
     files = sources.list_files(paths, problems)
@@ -108,7 +114,7 @@ def _read(
     file_order: dict[str | None, int] = {file: index for index, file in enumerate(files)}
     problems = sorted(dict.fromkeys(problems), key=lambda issue: (file_order.get(issue.file, -1), issue.line or 0))
     all_values = {name: section.values for name, section in sections.items()} | {"DEFAULT": general}
-    return Loaded(settings, tuple(files), tuple(problems), all_values), problems
+    return LoadedConfig(settings, tuple(files), tuple(problems), all_values), problems
 
 
 def _parse_sources(files: Sequence[str], problems: list[Problem]) -> tuple[list[ini.Block], set[str] | None]:

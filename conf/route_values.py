@@ -31,10 +31,10 @@ def find_unmatched_values(routes: Iterable[Route], known: KnownValues) -> Iterat
                 pattern = "=".join(part.strip() for part in value.split("=", 1))
                 if not any(fnmatch.fnmatchcase(name, pattern) for name in known[key]):
                     message = f"[route:{route.name}] {key}: {quote_masked(value)} matches no {_NOUNS[key]}"
-                    yield Problem("routes", None, message + _advise(key, pattern, known[key]), is_error=False)
+                    yield Problem("routes", None, message + _suggest_fix(key, pattern, known[key]), is_error=False)
 
 
-def _advise(key: str, pattern: str, names: Collection[str]) -> str:
+def _suggest_fix(key: str, pattern: str, names: Collection[str]) -> str:
     if key == "project":
         if _PROJECT_ID.fullmatch(pattern):
             return "; check the id, unless the project is new"

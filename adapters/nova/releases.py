@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Final, NamedTuple
 
 
-class Change(Enum):
+class BehaviorChange(Enum):
     """A change in how nova-scheduler chooses hosts."""
 
     # AggregateMultiTenancyIsolation reads every key that starts with `filter_tenant_id`, and not only that key.
@@ -26,7 +26,7 @@ class Release(NamedTuple):
     number: int
     series: str  # OpenStack's name for the release.
     service_version: int  # What its services write to `services.version`.
-    changes: tuple[Change, ...] = ()
+    changes: tuple[BehaviorChange, ...] = ()
     # These two are given only for a release that has the same service version as the one before it.
     image_properties_version: tuple[int, ...] = ()  # The version of ImageMetaProps in the RequestSpecs that it stores.
     new_trait: str | None = None  # A standard trait that it needs Placement to know.
@@ -39,18 +39,18 @@ RELEASES: Final = (
         "2024.2",
         67,
         (
-            Change.TENANT_KEY_PREFIX,
-            Change.PINNED_GUESTS_NEED_FREE_PAGES,
-            Change.TPM_MODEL_TRAIT,
-            Change.STATELESS_FIRMWARE_TRAIT,
+            BehaviorChange.TENANT_KEY_PREFIX,
+            BehaviorChange.PINNED_GUESTS_NEED_FREE_PAGES,
+            BehaviorChange.TPM_MODEL_TRAIT,
+            BehaviorChange.STATELESS_FIRMWARE_TRAIT,
         ),
         image_properties_version=(1, 38),
         new_trait="COMPUTE_SECURITY_TPM_TIS",
     ),
     Release(31, "2025.1", 68),
-    Release(32, "2025.2", 70, (Change.VIRTIO_SOUND_TRAIT, Change.MEMORY_ENCRYPTION_TRAIT)),
-    Release(33, "2026.1", 72, (Change.TPM_SECRET_TRAIT,)),
-    Release(34, "2026.2", 74, (Change.OWNER_TRAIT,)),
+    Release(32, "2025.2", 70, (BehaviorChange.VIRTIO_SOUND_TRAIT, BehaviorChange.MEMORY_ENCRYPTION_TRAIT)),
+    Release(33, "2026.1", 72, (BehaviorChange.TPM_SECRET_TRAIT,)),
+    Release(34, "2026.2", 74, (BehaviorChange.OWNER_TRAIT,)),
 )
 FIRST_COMPUTE_VERSION_WITH_OWNER: Final = 73
 
@@ -69,11 +69,11 @@ class CloudRelease(NamedTuple):
         """Return the range of these releases. With none, as outside Nova mode, return the newest release."""
         return cls(min(numbers), max(numbers)) if numbers else cls()
 
-    def has(self, change: Change) -> bool:
+    def has(self, change: BehaviorChange) -> bool:
         """Return whether every possible release has the change."""
         return self.oldest >= _FIRST_RELEASE_WITH[change]
 
-    def may_have(self, change: Change) -> bool:
+    def may_have(self, change: BehaviorChange) -> bool:
         return self.newest >= _FIRST_RELEASE_WITH[change]
 
     def __str__(self) -> str:

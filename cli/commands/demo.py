@@ -60,7 +60,7 @@ def _draw_heading(screen: Screen, text: str) -> None:
     screen.line(Styled(text, "bold cyan"))
 
 
-def _load_demo_configuration(folder: Path) -> loading.Loaded:
+def _load_demo_configuration(folder: Path) -> loading.LoadedConfig:
     """Load only the demo's configuration. Passing both a file and a directory disables the default locations."""
     (folder / "demo.conf").write_text(demo_data.CONFIGURATION)
     # OS_* variables override the files, and could send the demo's requests to a real broker.

@@ -45,7 +45,7 @@ class _ImageSizes:
         self._builds: dict[str, dict[str, dict[str, int]]] | None = None
         self._architectures: dict[str, str | None] = {}
 
-    def of(self, image: str, host: str) -> int:
+    def size_on_host(self, image: str, host: str) -> int:
         if self._builds is None:
             inventory = self._inventory()
             self._builds = {entry.name: entry.layers_by_architecture for entry in inventory.images}
@@ -65,7 +65,7 @@ def _bytes_pulled(cells: CsvRecord, host: str, sizes: _ImageSizes) -> int:
             return 0
     except InvalidInput as error:
         raise error.under_path("image_present") from None
-    return cells.integer("bytes") if cells.text("bytes") else sizes.of(cells.required("image"), host)
+    return cells.integer("bytes") if cells.text("bytes") else sizes.size_on_host(cells.required("image"), host)
 
 
 def _mbps(cells: CsvRecord) -> float | None:

@@ -22,12 +22,12 @@ class TraceFile(NamedTuple):
     read_hosts: Callable[[], Inventory] | None = None  # Reads the hosts that were published with the trace.
 
 
-class _Timing(InputStruct, frozen=True):
+class _EventTiming(InputStruct, frozen=True):
     at: float | None = None
     duration: float | None = None
 
 
-class _Release(InputStruct, frozen=True):
+class _ReleaseEvent(InputStruct, frozen=True):
     release: tuple[str, ...]
 
 
@@ -63,13 +63,13 @@ def _read_events(source: InputFile) -> list[Arrival | Departure]:
             raise InvalidInput("expected a request with `at`, or a `release` with `at`; or is this a public trace?")
         rest = dict(raw)
         timing_keys = ("at",) if "release" in rest else ("at", "duration")
-        timing = coerce({key: rest.pop(key) for key in timing_keys if key in rest}, _Timing, from_yaml=from_yaml)
+        timing = coerce({key: rest.pop(key) for key in timing_keys if key in rest}, _EventTiming, from_yaml=from_yaml)
         for key, seconds in (("at", timing.at), ("duration", timing.duration)):
             if seconds is not None:
                 check_seconds(seconds, (key,))
         now = now if timing.at is None else timing.at
         if "release" in rest:
-            names = list(coerce(rest, _Release, from_yaml=from_yaml).release)
+            names = list(coerce(rest, _ReleaseEvent, from_yaml=from_yaml).release)
             return Departure(now, parse_names(names, "release", limits.INSTANCES_PER_REQUEST))
         return Arrival(now, parse_request(rest, from_yaml=from_yaml), timing.duration)
 

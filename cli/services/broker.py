@@ -3,7 +3,7 @@
 import functools
 
 from shardsched.cli.configuration import configured_shards
-from shardsched.conf.loading import Loaded
+from shardsched.conf.loading import LoadedConfig
 from shardsched.conf.opts.libraries import set_default
 from shardsched.rpc import broker_check
 from shardsched.rpc.protocol import shard_topic
@@ -14,7 +14,7 @@ _PREFETCH_COUNT = 8
 _MISSING_REPLY_QUEUE_TIMEOUT = 15
 
 
-def set_service_defaults(loaded: Loaded) -> None:
+def set_service_defaults(loaded: LoadedConfig) -> None:
     set_rabbit_default = functools.partial(set_default, loaded.oslo_conf, "oslo_messaging_rabbit")
     set_rabbit_default("rabbit_qos_prefetch_count", _PREFETCH_COUNT)
     if loaded.settings.nova is None:
@@ -22,7 +22,7 @@ def set_service_defaults(loaded: Loaded) -> None:
         set_rabbit_default("kombu_missing_consumer_retry_timeout", _MISSING_REPLY_QUEUE_TIMEOUT)
 
 
-def check_broker(loaded: Loaded) -> None:
+def check_broker(loaded: LoadedConfig) -> None:
     """Raise InvalidInput or Unreachable unless the services could use the broker. No connection is left open."""
     settings, topic = loaded.settings, loaded.settings.router.topic
     queues = [f"{topic}.{settings.host}", *(shard_topic(topic, shard) for shard in sorted(configured_shards(settings)))]

@@ -6,13 +6,13 @@ from importlib.metadata import entry_points
 from shardsched.adapters.nova.notifications.notifier import SchedulerNotifier, has_driver
 from shardsched.cli.services import broker, tracing
 from shardsched.cli.services.log_destinations import find_fallbacks
-from shardsched.conf.loading import Loaded
+from shardsched.conf.loading import LoadedConfig
 from shardsched.conf.parsing.problems import Problem
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted, suggestion
 from shardsched.router.queue.notifier import Notifier
 
 
-def find_service_problems(loaded: Loaded) -> Iterator[Problem]:
+def find_service_problems(loaded: LoadedConfig) -> Iterator[Problem]:
     """An unreachable broker is only a warning, because the command may run on any machine."""
     yield from (Problem("log", None, fallback.warning, is_error=False) for fallback in find_fallbacks(loaded.oslo_conf))
     if warning := tracing.describe_missing_packages(loaded.oslo_conf):
@@ -28,7 +28,7 @@ def find_service_problems(loaded: Loaded) -> Iterator[Problem]:
     yield from (problem for problem in _find_notification_problems(loaded) if problem.message != broker_error)
 
 
-def _find_notification_problems(loaded: Loaded) -> Iterator[Problem]:
+def _find_notification_problems(loaded: LoadedConfig) -> Iterator[Problem]:
     """Build the notifier as a router would. That makes no connection."""
     conf, nova, host = loaded.oslo_conf, loaded.settings.nova, loaded.settings.host
     if nova and not has_driver(conf):

@@ -16,7 +16,7 @@ from shardsched.cli.services.process import ConfigLoader, ServiceFactory, Signal
 from shardsched.cli.services.supervisor import Supervisor
 from shardsched.cli.wiring import build_database, open_ledger
 from shardsched.concurrency.retry import Backoff
-from shardsched.conf.loading import InvalidConfiguration, Loaded
+from shardsched.conf.loading import InvalidConfiguration, LoadedConfig
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import create_or_upgrade
@@ -35,12 +35,12 @@ _WORKER_START_TIMEOUT = 30
 _ShardLister = Callable[[Ledger, Settings], set[str]]
 
 
-class Program(NamedTuple):
+class ProgramNames(NamedTuple):
     name: str  # The name of its log file and of its reports.
     title_format: str  # The title of a child process, with `{}` for the child's name.
 
 
-_SHARDSCHED = Program("shardsched", "shardsched: {}")
+_SHARDSCHED = ProgramNames("shardsched", "shardsched: {}")
 
 
 def run_router(load_config: ConfigLoader) -> int:
@@ -64,7 +64,7 @@ def run_workers(load_config: ConfigLoader, shard: str, count: int | None) -> int
         return _ServiceGroup(loaded, load_config, count, lambda _ledger, _settings: {shard}, _SHARDSCHED).run({})
 
 
-def serve(load_config: ConfigLoader, workers_per_shard: int, program: Program = _SHARDSCHED) -> int:
+def serve(load_config: ConfigLoader, workers_per_shard: int, program: ProgramNames = _SHARDSCHED) -> int:
     with _service_process(load_config, program) as loaded:
         retry_until_reachable(lambda: nova.check_before_routing(loaded))
         if loaded.settings.status_listen:
@@ -83,7 +83,7 @@ def serve(load_config: ConfigLoader, workers_per_shard: int, program: Program = 
 
 
 @contextmanager
-def _service_process(load_config: ConfigLoader, program: Program = _SHARDSCHED) -> Iterator[Loaded]:
+def _service_process(load_config: ConfigLoader, program: ProgramNames = _SHARDSCHED) -> Iterator[LoadedConfig]:
     """Load the configuration, and prepare the log, the messaging library and, in Nova mode, the mirror's tables."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
@@ -114,7 +114,7 @@ def _prepare_mirror_tables(settings: Settings) -> None:
         LOG.info("The mirror's database %s now has schema %s", result.database, result.after)
 
 
-def _set_up_messaging(loaded: Loaded) -> None:
+def _set_up_messaging(loaded: LoadedConfig) -> None:
     apply_patches()
     if warning := tracing.describe_missing_packages(loaded.oslo_conf):
         LOG.warning("%s", warning)
@@ -136,7 +136,12 @@ class _ServiceGroup:
     """Supervises the workers of every shard, and any other services. `list_shards` is polled for new shards."""
 
     def __init__(
-        self, loaded: Loaded, load_config: ConfigLoader, workers: int, list_shards: _ShardLister, program: Program
+        self,
+        loaded: LoadedConfig,
+        load_config: ConfigLoader,
+        workers: int,
+        list_shards: _ShardLister,
+        program: ProgramNames,
     ) -> None:
         self._loaded, self._settings, self._load_config = loaded, loaded.settings, load_config
         self._workers_per_shard, self._list_shards = workers, list_shards

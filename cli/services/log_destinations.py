@@ -22,7 +22,7 @@ _TO_STDERR = "so the log goes to stderr"
 _HAS_JOURNAL = handlers.journal is not None  # type: ignore[attr-defined]
 
 
-class Fallback(NamedTuple):
+class LogFallback(NamedTuple):
     warning: str
     overrides: dict[str, object]  # The values to give to oslo.log's options.
 
@@ -31,33 +31,33 @@ class Fallback(NamedTuple):
             conf.set_override(name, value)
 
 
-def find_fallbacks(conf: cfg.ConfigOpts) -> Iterator[Fallback]:
+def find_fallbacks(conf: cfg.ConfigOpts) -> Iterator[LogFallback]:
     if conf.log_config_append:
         if not (cause := _log_config_problem(conf.log_config_append)):
             # oslo.log ignores the other options.
             return
         subject = f"[DEFAULT] log_config_append: {quoted(conf.log_config_append)}"
         warning = f"{subject} cannot be used ({cause}), {_TO_STDERR}; fix the file, or override the option"
-        yield Fallback(warning, {"log_config_append": None, "use_stderr": True})
+        yield LogFallback(warning, {"log_config_append": None, "use_stderr": True})
     if conf.log_dir or conf.log_file:
         path = Path(conf.log_dir or "", conf.log_file or "")
         if cause := _file_problem(path) if conf.log_file else _folder_problem(path):
             option = "log_file" if conf.log_file else "log_dir"
             warning = f"[DEFAULT] {option}: {cause}, {_TO_STDERR}; run as Nova's user, or override {option}"
-            yield Fallback(warning, {"log_dir": None, "log_file": None, "use_stderr": True})
+            yield LogFallback(warning, {"log_dir": None, "log_file": None, "use_stderr": True})
     if conf.use_journal and not _HAS_JOURNAL:
         warning = f"[DEFAULT] use_journal needs the package systemd-python, {_TO_STDERR}, which systemd also journals"
-        yield Fallback(warning, {"use_journal": False, "use_stderr": True})
+        yield LogFallback(warning, {"use_journal": False, "use_stderr": True})
     if conf.publish_errors:
         # The library's handler reads the global configuration, which has none of nova.conf's options.
-        yield Fallback("[DEFAULT] publish_errors has no effect; errors are only logged", {"publish_errors": False})
+        yield LogFallback("[DEFAULT] publish_errors has no effect; errors are only logged", {"publish_errors": False})
 
 
-def only_stderr(error: Exception) -> Fallback:
+def only_stderr(error: Exception) -> LogFallback:
     """Return the fallback for an error that showed only when the log was opened."""
     files = dict.fromkeys(("log_config_append", "log_dir", "log_file"))
     others = {"use_journal": False, "use_syslog": False, "publish_errors": False, "default_log_levels": []}
-    return Fallback(f"The log cannot be set up ({error}), {_TO_STDERR}", {**files, **others, "use_stderr": True})
+    return LogFallback(f"The log cannot be set up ({error}), {_TO_STDERR}", {**files, **others, "use_stderr": True})
 
 
 def _log_config_problem(path: str) -> str | None:

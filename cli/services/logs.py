@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from oslo_log import log
 
 from shardsched.cli.services.log_destinations import find_fallbacks, only_stderr
-from shardsched.conf.loading import InvalidConfiguration, Loaded
+from shardsched.conf.loading import InvalidConfiguration, LoadedConfig
 from shardsched.model.errors import SchedulerError
 
 LOG = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ LOG = logging.getLogger(__name__)
 _OUR_LOGGER = "shardsched"
 
 
-def set_up_logging(loaded: Loaded, program: str) -> None:
+def set_up_logging(loaded: LoadedConfig, program: str) -> None:
     """Log where the options say. A destination that cannot be used is replaced by stderr, with a warning."""
     conf = loaded.oslo_conf
     fallbacks = list(find_fallbacks(conf))

@@ -18,7 +18,7 @@ from shardsched.adapters.nova.rpc.topic_check import require_no_nova_on_topic
 from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.cli.wiring import open_ledger, warn_of_dead_cells
 from shardsched.concurrency.retry import Backoff
-from shardsched.conf.loading import Loaded
+from shardsched.conf.loading import LoadedConfig
 from shardsched.conf.settings import NovaSettings, Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror.state import StaleMirror
@@ -40,7 +40,7 @@ def require_nova_mode(settings: Settings, command: str) -> NovaSettings:
     return settings.nova
 
 
-def check_before_routing(loaded: Loaded) -> None:
+def check_before_routing(loaded: LoadedConfig) -> None:
     """Raise if a router must not start. No connection is left open, so the process can fork afterwards."""
     if nova := loaded.settings.nova:
         PlacementClient(nova.placement)  # The constructor validates the [placement] options.

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 from shardsched.cli.wiring import open_ledger
 from shardsched.concurrency.retry import Backoff, retry
 from shardsched.concurrency.threads import run_in_thread
-from shardsched.conf.loading import Loaded
+from shardsched.conf.loading import LoadedConfig
 from shardsched.conf.reloading import merge_reloaded
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
@@ -36,7 +36,7 @@ class Service(Protocol):
 
 
 ServiceFactory = Callable[[Any, Ledger, Settings], Service]
-ConfigLoader = Callable[[], Loaded]
+ConfigLoader = Callable[[], LoadedConfig]
 
 
 class SignalQueue:
@@ -89,7 +89,11 @@ def reload_settings(
 
 
 def run(
-    loaded: Loaded, settings: Settings, load_config: ConfigLoader, start: ServiceFactory, parent_pid: int | None = None
+    loaded: LoadedConfig,
+    settings: Settings,
+    load_config: ConfigLoader,
+    start: ServiceFactory,
+    parent_pid: int | None = None,
 ) -> int:
     """Run a service until the process receives SIGTERM or SIGINT, or its parent exits."""
     # Ctrl-C is also delivered to child processes. They ignore it, so that the parent controls the shutdown order.
@@ -122,7 +126,9 @@ def run(
     return 0
 
 
-def _open_service(loaded: Loaded, settings: Settings, start_service: ServiceFactory, resources: ExitStack) -> Service:
+def _open_service(
+    loaded: LoadedConfig, settings: Settings, start_service: ServiceFactory, resources: ExitStack
+) -> Service:
     with ExitStack() as stack:
         ledger = stack.enter_context(open_ledger(settings, warn_if_stale=False))
         transport = open_transport(loaded.oslo_conf)

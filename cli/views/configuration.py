@@ -26,7 +26,12 @@ def draw_problems(screen: Screen, problems: Sequence[Problem]) -> None:
 
 
 def draw_configuration(
-    screen: Screen, loaded: loading.Loaded, database: str, shard_rules: Mapping[str, ShardRules], *, with_defaults: bool
+    screen: Screen,
+    loaded: loading.LoadedConfig,
+    database: str,
+    shard_rules: Mapping[str, ShardRules],
+    *,
+    with_defaults: bool,
 ) -> None:
     settings = loaded.settings
     broker = f"configured, topic {settings.router.topic}" if settings.transport_url else "none; commands run in process"

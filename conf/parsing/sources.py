@@ -16,37 +16,39 @@ from shardsched.model.errors import suggestion
 PROJECT: Final = "shardsched"
 
 
-class Source(NamedTuple):
+class ConfigSource(NamedTuple):
     path: str
     is_folder: bool = False
     is_default: bool = False  # A default folder may be empty.
 
 
-def default_sources(project: str, program: str, *, files: bool, folders: bool) -> list[Source]:
+def default_sources(project: str, program: str, *, files: bool, folders: bool) -> list[ConfigSource]:
     """Return the files and folders that an oslo service reads when its command line names none of that kind."""
-    found = [Source(path, is_default=True) for path in cfg.find_config_files(project, program) if files]
+    found = [ConfigSource(path, is_default=True) for path in cfg.find_config_files(project, program) if files]
     found += [
-        Source(path, is_folder=True, is_default=True) for path in cfg.find_config_dirs(project, program) if folders
+        ConfigSource(path, is_folder=True, is_default=True)
+        for path in cfg.find_config_dirs(project, program)
+        if folders
     ]
     # If the project and the program have the same name, oslo.config finds each path twice.
     return list(dict.fromkeys(found))
 
 
-def with_defaults(config_files: Sequence[str], config_dirs: Sequence[str], last: Sequence[str]) -> list[Source]:
+def with_defaults(config_files: Sequence[str], config_dirs: Sequence[str], last: Sequence[str]) -> list[ConfigSource]:
     """Return the sources of a shardsched command, lowest precedence first."""
     defaults = default_sources(PROJECT, PROJECT, files=not config_files, folders=not config_dirs)
-    folders = (Source(folder, is_folder=True) for folder in config_dirs)
-    return [*defaults, *map(Source, config_files), *folders, *map(Source, last)]
+    folders = (ConfigSource(folder, is_folder=True) for folder in config_dirs)
+    return [*defaults, *map(ConfigSource, config_files), *folders, *map(ConfigSource, last)]
 
 
-def with_nova_scheduler_defaults(named: Sequence[Source]) -> list[Source]:
+def with_nova_scheduler_defaults(named: Sequence[ConfigSource]) -> list[ConfigSource]:
     """Return the sources that nova-scheduler would read, followed by shardsched's own where defaults apply."""
     unnamed = {"files": all(it.is_folder for it in named), "folders": not any(it.is_folder for it in named)}
     nova_defaults = default_sources("nova", "nova-scheduler", **unnamed)
     return [*nova_defaults, *named, *default_sources(PROJECT, PROJECT, **unnamed)]
 
 
-def list_files(sources: Sequence[Source], problems: list[Problem]) -> list[str]:
+def list_files(sources: Sequence[ConfigSource], problems: list[Problem]) -> list[str]:
     files = []
     for source in sources:
         # Unlike Path.expanduser, os.path.expanduser does not raise for an unknown user.

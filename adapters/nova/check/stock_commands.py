@@ -43,7 +43,7 @@ class ShardFinding(msgspec.Struct, frozen=True):
 
 
 @dataclass
-class _Limit:
+class _AccessRule:
     """One way to limit the requests that nova-scheduler admits to a shard's hosts."""
 
     metadata: dict[str, str]  # For the shard's aggregates.
@@ -64,25 +64,27 @@ class StockAdvisor:
     def findings(self) -> Iterator[ShardFinding]:
         stock = self.stock
         for shard in stock_isolation.find_open_shards(self.aggregates, self.routes, self.stock):
-            limits, notes = self._choose_limits(shard)
-            stock = _with_limits(stock, limits)
+            rules, notes = self._choose_access_rules(shard)
+            stock = _with_access_rules(stock, rules)
             removals, removal_notes = self._remove_shared_hosts(shard)
-            commands = [*removals, *(command for limit in limits for command in limit.commands)]
+            commands = [*removals, *(command for rule in rules for command in rule.commands)]
             # The aggregates change last, so that no request is refused for a trait that it does not have yet.
-            commands += self._set_metadata(shard, limits)
-            notes += [*removal_notes, *(note for limit in limits for note in limit.notes)]
-            yield ShardFinding(shard.name, _describe(shard), tuple(commands), self._options(stock), tuple(notes))
+            commands += self._set_metadata(shard, rules)
+            notes += [*removal_notes, *(note for rule in rules for note in rule.notes)]
+            yield ShardFinding(
+                shard.name, _describe(shard), tuple(commands), self._changed_options(stock), tuple(notes)
+            )
 
-    def _choose_limits(self, shard: OpenShard) -> tuple[list[_Limit], list[str]]:
+    def _choose_access_rules(self, shard: OpenShard) -> tuple[list[_AccessRule], list[str]]:
         """Return the simplest limits that close the shard. A trait comes last, as existing servers cannot get one."""
         if self._is_closed_by(shard, []):
             return [], []
         routes = [route for route in self.routes if shard.name in route.all_shards]
-        projects = self._limit_projects(routes)
-        others = [[], self._limit_flavors(routes), self._limit_trait(shard, routes)]
-        for limits in (*others, *([*projects, *other] for other in others)):
-            if self._is_closed_by(shard, limits):
-                return limits, []
+        projects = self._project_rules(routes)
+        others = [[], self._flavor_rules(routes), self._trait_rules(shard, routes)]
+        for rules in (*others, *([*projects, *other] for other in others)):
+            if self._is_closed_by(shard, rules):
+                return rules, []
         if not routes:
             return [], ["No route leads to the shard. Add one, and check again."]
         note = (
@@ -92,16 +94,16 @@ class StockAdvisor:
         )
         return [], [note]
 
-    def _is_closed_by(self, shard: OpenShard, limits: Sequence[_Limit]) -> bool:
-        metadata = {key: value for limit in limits for key, value in limit.metadata.items()}
+    def _is_closed_by(self, shard: OpenShard, rules: Sequence[_AccessRule]) -> bool:
+        metadata = {key: value for rule in rules for key, value in rule.metadata.items()}
         aggregates = [
             replace(each, metadata=each.metadata | metadata) if _has_open_hosts(each, shard) else each
             for each in self.aggregates
         ]
-        still_open = stock_isolation.find_open_shards(aggregates, self.routes, _with_limits(self.stock, limits))
+        still_open = stock_isolation.find_open_shards(aggregates, self.routes, _with_access_rules(self.stock, rules))
         return not any(each.name == shard.name and each.admits_others for each in still_open)
 
-    def _limit_projects(self, routes: Sequence[Route]) -> list[_Limit]:
+    def _project_rules(self, routes: Sequence[Route]) -> list[_AccessRule]:
         projects = sorted({project for route in routes for project in route.match.get("project", ("*",))})
         if not projects or any(map(_GLOB.search, projects)):
             return []
@@ -111,50 +113,52 @@ class StockAdvisor:
         values = (",".join(projects[start : start + per_key]) for start in range(0, len(projects), per_key))
         metadata = {f"{TENANT_KEY}{number or ''}": value for number, value in enumerate(values)}
         notes = [f"Nova 29 admits only the projects in the key {TENANT_KEY} itself."] if len(metadata) > 1 else []
-        return [_Limit(metadata, stock_isolation.TENANT_FILTER, notes=notes)]
+        return [_AccessRule(metadata, stock_isolation.TENANT_FILTER, notes=notes)]
 
-    def _limit_flavors(self, routes: Sequence[Route]) -> list[_Limit]:
+    def _flavor_rules(self, routes: Sequence[Route]) -> list[_AccessRule]:
         globs = tuple(glob for route in routes for glob in route.match.get("flavor", ()))
         if not globs or not all("flavor" in route.match for route in routes):
             return []
         matcher = RouteMatcher(Route("flavors", {"flavor": globs}, ()))
-        names = sorted(request.flavor.name or "" for request in self._requests().values() if matcher.matches(request))
+        names = sorted(
+            request.flavor.name or "" for request in self._flavor_requests().values() if matcher.matches(request)
+        )
         value = ",".join(names)
         if not value or len(value) > _MAX_VALUE_LENGTH or any("," in name for name in names):
             return []
         note = f"Add each new flavor of the shard to {FLAVOR_KEY}, because both schedulers apply that key."
-        return [_Limit({FLAVOR_KEY: value}, stock_isolation.FLAVOR_FILTER, notes=[note])]
+        return [_AccessRule({FLAVOR_KEY: value}, stock_isolation.FLAVOR_FILTER, notes=[note])]
 
-    def _limit_trait(self, shard: OpenShard, routes: Sequence[Route]) -> list[_Limit]:
+    def _trait_rules(self, shard: OpenShard, routes: Sequence[Route]) -> list[_AccessRule]:
         listed = {trait for route in routes for trait in route.match.get("traits", ("*",))}
         if len(listed) == 1 and not _GLOB.search(trait := min(listed)):
             # Every request of the shard already requires this trait.
-            return [_Limit({f"trait:{trait}": "required"})]
+            return [_AccessRule({f"trait:{trait}": "required"})]
         trait = f"CUSTOM_SHARD_{shard.name.upper().replace('-', '_')}"
         required = f"trait:{trait}=required"
-        limit = _Limit({f"trait:{trait}": "required"}, commands=[f"{_PLACEMENT} trait create {trait}"])
+        rule = _AccessRule({f"trait:{trait}": "required"}, commands=[f"{_PLACEMENT} trait create {trait}"])
         hosts = {host for each in self.aggregates if each.metadata.get(SHARD_KEY) == shard.name for host in each.hosts}
-        limit.commands += [_add_trait(uuid, trait) for host in sorted(hosts) for uuid in self.providers_of(host)]
-        for flavor_id, request in self._requests().items():
+        rule.commands += [_add_trait(uuid, trait) for host in sorted(hosts) for uuid in self.providers_of(host)]
+        for flavor_id, request in self._flavor_requests().items():
             if shard.name in routed_shards(self.routes, request) and trait not in request.traits.required:
-                limit.commands.append(f"openstack flavor set --property {required} -- {shlex.quote(flavor_id)}")
+                rule.commands.append(f"openstack flavor set --property {required} -- {shlex.quote(flavor_id)}")
         for route in routes:
             if image_commands := list(_set_image_property(route, required)):
-                limit.commands += image_commands
+                rule.commands += image_commands
             elif not route.match.keys() <= _FLAVOR_KEYS:
-                limit.notes.append(f"Give the route {route.name} flavors or images of its own that have {required}.")
-        limit.notes.append(f"The shard's new hosts need {trait}, and its new flavors, images and volumes {required}.")
+                rule.notes.append(f"Give the route {route.name} flavors or images of its own that have {required}.")
+        rule.notes.append(f"The shard's new hosts need {trait}, and its new flavors, images and volumes {required}.")
         # A request with one of these flavors or images may also match an earlier route.
         reachable = self.routes[: self.routes.index(routes[-1]) + 1] if routes else ()
         if others := ", ".join(sorted({name for route in reachable for name in route.all_shards} - {shard.name})):
-            limit.notes.append(f"If such a request is routed to {others}, it fits only hosts that you give {trait}.")
-        limit.notes.append(
+            rule.notes.append(f"If such a request is routed to {others}, it fits only hosts that you give {trait}.")
+        rule.notes.append(
             "Its existing servers do not require the trait, so they cannot move within the shard while "
             "enable_isolated_aggregate_filtering is on. shardsched's own file can turn that off for shardsched."
         )
-        return [limit]
+        return [rule]
 
-    def _requests(self) -> dict[str, Request]:
+    def _flavor_requests(self) -> dict[str, Request]:
         """Return what routes read of each flavor, by the flavor's id."""
         requests = {}
         for flavor_id, spec in sorted(self.flavors.items()):
@@ -164,9 +168,9 @@ class StockAdvisor:
                 requests[flavor_id] = Request((), dict(wanted.resources), flavor=flavor, traits=Traits(traits))
         return requests
 
-    def _set_metadata(self, shard: OpenShard, limits: Sequence[_Limit]) -> Iterator[str]:
+    def _set_metadata(self, shard: OpenShard, rules: Sequence[_AccessRule]) -> Iterator[str]:
         for aggregate in (each for each in self.aggregates if _has_open_hosts(each, shard)):
-            entries = (entry for limit in limits for entry in limit.metadata.items())
+            entries = (entry for rule in rules for entry in rule.metadata.items())
             if new := [f"{key}={value}" for key, value in entries if aggregate.metadata.get(key) != value]:
                 options = (word for entry in new for word in ("--property", entry))
                 yield shlex.join(["openstack", "aggregate", "set", *options, "--", aggregate.name])
@@ -183,7 +187,7 @@ class StockAdvisor:
                     commands.append(f"openstack aggregate remove host -- {shlex.join([aggregate.name, host])}")
         return commands, notes
 
-    def _options(self, wanted: StockSettings) -> dict[str, dict[str, str]]:
+    def _changed_options(self, wanted: StockSettings) -> dict[str, dict[str, str]]:
         options = {}
         if wanted.enable_isolated_aggregate_filtering != self.stock.enable_isolated_aggregate_filtering:
             options["scheduler"] = {"enable_isolated_aggregate_filtering": "true"}
@@ -196,9 +200,9 @@ def _has_open_hosts(aggregate: Aggregate, shard: OpenShard) -> bool:
     return aggregate.metadata.get(SHARD_KEY) == shard.name and not set(shard.open_hosts).isdisjoint(aggregate.hosts)
 
 
-def _with_limits(stock: StockSettings, limits: Sequence[_Limit]) -> StockSettings:
-    filters = dict.fromkeys((*stock.enabled_filters, *(limit.filter_name for limit in limits if limit.filter_name)))
-    uses_traits = stock.enable_isolated_aggregate_filtering or any(not limit.filter_name for limit in limits)
+def _with_access_rules(stock: StockSettings, rules: Sequence[_AccessRule]) -> StockSettings:
+    filters = dict.fromkeys((*stock.enabled_filters, *(rule.filter_name for rule in rules if rule.filter_name)))
+    uses_traits = stock.enable_isolated_aggregate_filtering or any(not rule.filter_name for rule in rules)
     return dataclasses.replace(stock, enabled_filters=tuple(filters), enable_isolated_aggregate_filtering=uses_traits)
 
 

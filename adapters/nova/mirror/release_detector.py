@@ -49,7 +49,7 @@ class ReleaseDetector:
         if self._controller_version:
             releases = [release for release in releases if release.service_version == releases[0].service_version]
         if len(releases) > 1:
-            releases = self._narrow(releases)
+            releases = self._narrow_same_service_version(releases)
         detected = tuple(release.number for release in releases)
         self.possible = (self._configured,) if self._configured else detected
         self.warnings = []
@@ -77,7 +77,7 @@ class ReleaseDetector:
     def _start_read(self) -> Future[int | None]:
         return run_in_thread(lambda: self._cell0.read(lambda connection: connection.scalar(_CONTROLLER_VERSION)))
 
-    def _narrow(self, releases: Sequence[Release]) -> list[Release]:
+    def _narrow_same_service_version(self, releases: Sequence[Release]) -> list[Release]:
         """Tell apart the releases that have the same service version."""
         first, second, *_ = releases
         if first.service_version != second.service_version:

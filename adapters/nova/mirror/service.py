@@ -64,7 +64,7 @@ class SyncService:
 
     def _poll(self) -> None:
         try:
-            if (scope := self._due_pass()) and self._is_mirror_intact() and self._lead():
+            if (scope := self._scope_of_due_pass()) and self._is_mirror_intact() and self._ensure_active():
                 self._run_pass(scope)
             elif time.monotonic() > self._burst_ends_at:
                 self._tasks.stopping.wait(_IDLE_POLL_SECONDS - _BURST_POLL_SECONDS)
@@ -83,7 +83,7 @@ class SyncService:
         except Exception as error:
             self._recover(error)
 
-    def _due_pass(self) -> ReadScope | None:
+    def _scope_of_due_pass(self) -> ReadScope | None:
         """Return what the next pass must read, or None if no pass is due."""
         now = time.monotonic()
         if self._sync.owner is None or self._failing_since or now >= self._next_full_scan_at:
@@ -111,7 +111,7 @@ class SyncService:
             LOG.warning("The mirror's database has new tables, which the next pass fills")
         return False
 
-    def _lead(self) -> bool:
+    def _ensure_active(self) -> bool:
         """Return whether this process is the active sync. It takes over if no other is."""
         if self._sync.owner is None:
             if not self._sync.take_over():

@@ -21,7 +21,7 @@ from shardsched.model.errors import SchedulerError, Unreachable
 _SERVICE_STATES = sa.select(services.c.host, services.c.disabled, services.c.forced_down).where(IS_COMPUTE)
 
 
-class Unavailable(enum.Flag):
+class UnavailableReason(enum.Flag):
     DISABLED = enum.auto()
     FORCED_DOWN = enum.auto()
     DELETED = enum.auto()
@@ -31,7 +31,7 @@ class Unavailable(enum.Flag):
 @dataclass
 class _PendingQuery:
     hosts: set[str] = field(default_factory=set)
-    result: Future[dict[str, Unavailable]] = field(default_factory=Future)
+    result: Future[dict[str, UnavailableReason]] = field(default_factory=Future)
 
 
 class ServiceChecker:
@@ -44,19 +44,19 @@ class ServiceChecker:
         self._pending: dict[str, _PendingQuery] = {}
         self._busy_cells: set[str] = set()
 
-    def find_unavailable(self, nodes: Iterable[NodeRef]) -> dict[str, Unavailable]:
+    def find_unavailable(self, nodes: Iterable[NodeRef]) -> dict[str, UnavailableReason]:
         """Map the name of each unavailable host to the reason. A host can be both disabled and forced down."""
         hosts_by_cell: dict[str, set[str]] = {}
         for node in nodes:
             hosts_by_cell.setdefault(node.cell, set()).add(node.host)
         futures = {cell: self._enqueue(cell, hosts) for cell, hosts in hosts_by_cell.items()}
         deadline = time.monotonic() + CELL_TIMEOUT_SECONDS
-        unavailable: dict[str, Unavailable] = {}
+        unavailable: dict[str, UnavailableReason] = {}
         for cell, hosts in hosts_by_cell.items():
             try:
                 reasons = futures[cell].result(max(0, deadline - time.monotonic()))
             except (TimeoutError, SchedulerError):
-                reasons = dict.fromkeys(hosts, Unavailable.CELL_DEAD)
+                reasons = dict.fromkeys(hosts, UnavailableReason.CELL_DEAD)
             unavailable |= {host: reasons[host] for host in hosts if host in reasons}
         return unavailable
 
@@ -65,7 +65,7 @@ class ServiceChecker:
         for source in list(self._sources.values()):
             source.close()
 
-    def _enqueue(self, cell: str, hosts: set[str]) -> Future[dict[str, Unavailable]]:
+    def _enqueue(self, cell: str, hosts: set[str]) -> Future[dict[str, UnavailableReason]]:
         with self._lock:
             query = self._pending.setdefault(cell, _PendingQuery())
             query.hosts |= hosts
@@ -85,7 +85,7 @@ class ServiceChecker:
             except Exception as error:
                 query.result.set_exception(error)
 
-    def _query_services(self, cell: str, hosts: list[str]) -> dict[str, Unavailable]:
+    def _query_services(self, cell: str, hosts: list[str]) -> dict[str, UnavailableReason]:
         try:
             rows = self._get_source(cell).read(lambda conn: rows_among(conn, _SERVICE_STATES, services.c.host, hosts))
         except SchedulerError:
@@ -93,10 +93,10 @@ class ServiceChecker:
             if source := self._sources.pop(cell, None):
                 source.close()
             raise
-        reasons = dict.fromkeys(set(hosts).difference(row.host for row in rows), Unavailable.DELETED)
-        reasons |= {row.host: Unavailable.FORCED_DOWN for row in rows if row.forced_down}
+        reasons = dict.fromkeys(set(hosts).difference(row.host for row in rows), UnavailableReason.DELETED)
+        reasons |= {row.host: UnavailableReason.FORCED_DOWN for row in rows if row.forced_down}
         for host in (row.host for row in rows if row.disabled):
-            reasons[host] = reasons.get(host, Unavailable(0)) | Unavailable.DISABLED
+            reasons[host] = reasons.get(host, UnavailableReason(0)) | UnavailableReason.DISABLED
         return reasons
 
     def _get_source(self, cell: str) -> SourceDatabase:

@@ -46,12 +46,12 @@ class StoredSpecs:
     def specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, SpecOrRefusal]]:
         """Yield each server with its evacuation spec if it is on a host, and otherwise with its boot spec."""
         for page in chunks(servers, _PAGE_SIZE):
-            specs = self._specs([server.uuid for server in page])
+            specs = self._read_specs([server.uuid for server in page])
             groups = (spec.instance_group for spec in specs.values() if isinstance(spec, RequestSpec))
-            members = self._members(list({group.uuid for group in groups if group and group.uuid}))
+            members = self._read_group_members(list({group.uuid for group in groups if group and group.uuid}))
             for server in page:
                 spec = specs.get(server.uuid) or Refusal(_NO_SPEC)
-                yield server, _as_sent(spec, server, members) if isinstance(spec, RequestSpec) else spec
+                yield server, _as_conductor_sends_it(spec, server, members) if isinstance(spec, RequestSpec) else spec
 
     def shared_specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, SpecOrRefusal]]:
         """Like `specs`, but leave out the server's UUID, user and host, and its group's members.
@@ -66,12 +66,12 @@ class StoredSpecs:
         def parse(text: str, server: Server) -> SpecOrRefusal:
             if isinstance(spec := _parse(text), Refusal):
                 return spec
-            spec = _as_sent(spec, server, no_members)
+            spec = _as_conductor_sends_it(spec, server, no_members)
             spec = replace(spec, instance_uuid="", user_id=None, ignore_hosts=(), original=msgspec.UNSET)
             return by_value.setdefault(digest_of(spec), spec)
 
         for page in chunks(servers, _PAGE_SIZE):
-            texts = self._texts([server.uuid for server in page])
+            texts = self._read_spec_texts([server.uuid for server in page])
             for server in page:
                 if (text := texts.get(server.uuid)) is None:
                     yield server, Refusal(_NO_SPEC)
@@ -85,11 +85,13 @@ class StoredSpecs:
     def spec_for(self, server: Server, shared: RequestSpec) -> RequestSpec:
         """Add the server's UUID and host, and its group's members, to its result from `shared_specs`."""
         group = shared.instance_group
-        return _as_sent(shared, server, self._members([group.uuid]) if group and group.uuid else {})
+        return _as_conductor_sends_it(
+            shared, server, self._read_group_members([group.uuid]) if group and group.uuid else {}
+        )
 
     def flavor_of(self, instance: str) -> NovaFlavor | None:
         """Return the instance's current flavor. Nova saves the new flavor of a resize only after scheduling it."""
-        spec = self._specs([instance]).get(instance)
+        spec = self._read_specs([instance]).get(instance)
         return spec.flavor if isinstance(spec, RequestSpec) else None
 
     def boot_spec(self, flavor: str) -> RequestSpec:
@@ -124,15 +126,15 @@ class StoredSpecs:
 
         return self._api.snapshot(read)
 
-    def _specs(self, instances: Sequence[str]) -> dict[str, SpecOrRefusal]:
-        return {instance: _parse(text) for instance, text in self._texts(instances).items()}
+    def _read_specs(self, instances: Sequence[str]) -> dict[str, SpecOrRefusal]:
+        return {instance: _parse(text) for instance, text in self._read_spec_texts(instances).items()}
 
-    def _texts(self, instances: Sequence[str]) -> dict[str, str]:
+    def _read_spec_texts(self, instances: Sequence[str]) -> dict[str, str]:
         query = sa.select(_SPECS.c.instance_uuid, _SPECS.c.spec)
         rows = self._api.read(lambda connection: rows_among(connection, query, _SPECS.c.instance_uuid, instances))
         return {row.instance_uuid: row.spec for row in rows}
 
-    def _members(self, groups: Sequence[str]) -> dict[str, list[str]]:
+    def _read_group_members(self, groups: Sequence[str]) -> dict[str, list[str]]:
         members: dict[str, list[str]] = defaultdict(list)
         for group, member in self._api.read(lambda conn: rows_among(conn, _GROUP_MEMBERS, _GROUPS.c.uuid, groups)):
             members[group] += [member] if member else []
@@ -148,7 +150,7 @@ def _parse(text: str) -> SpecOrRefusal:
         return refusal
 
 
-def _as_sent(spec: RequestSpec, server: Server, members: dict[str, list[str]]) -> RequestSpec:
+def _as_conductor_sends_it(spec: RequestSpec, server: Server, members: dict[str, list[str]]) -> RequestSpec:
     group = spec.instance_group
     # Nova ignores a group that has been deleted.
     group = replace(group, members=tuple(members[group.uuid])) if group and group.uuid in members else None

@@ -9,7 +9,7 @@ from oslo_utils.strutils import bool_from_string
 
 from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
-from shardsched.adapters.nova.releases import Change, CloudRelease
+from shardsched.adapters.nova.releases import BehaviorChange, CloudRelease
 from shardsched.model.errors import quoted
 
 _SECURE_BOOT = {"required": "COMPUTE_SECURITY_UEFI_SECURE_BOOT", "optional": None, "disabled": None}
@@ -57,14 +57,14 @@ def add_features(group: RequestGroup, spec: RequestSpec, release: CloudRelease) 
     ]
     if version := trait_for(spec, "hw:tpm_version", _TPM_VERSION):
         traits.append(version)
-        if release.has(Change.TPM_MODEL_TRAIT):
+        if release.has(BehaviorChange.TPM_MODEL_TRAIT):
             traits.append(trait_for(spec, "hw:tpm_model", _TPM_MODEL, "tpm-tis"))
     is_stateless = image.get("hw_firmware_type") == "uefi" and bool_from_string(image.get("hw_firmware_stateless"))
-    if is_stateless and release.has(Change.STATELESS_FIRMWARE_TRAIT):
+    if is_stateless and release.has(BehaviorChange.STATELESS_FIRMWARE_TRAIT):
         traits.append("COMPUTE_SECURITY_STATELESS_FIRMWARE")
     if is_feature_enabled(spec, "hw:mem_encryption"):
         group.resources["MEM_ENCRYPTION_CONTEXT"] = 1
-        if release.has(Change.MEMORY_ENCRYPTION_TRAIT):
+        if release.has(BehaviorChange.MEMORY_ENCRYPTION_TRAIT):
             traits.append(trait_for(spec, "hw:mem_encryption_model", _MEMORY_ENCRYPTION, "amd-sev"))
     group.required_traits.update(trait for trait in traits if trait)
 

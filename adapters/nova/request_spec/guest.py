@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from oslo_utils.strutils import bool_from_string
 
 from shardsched.adapters.nova.objects.request_spec import NetworkMetadata, NumaCell, PciRequest, RequestSpec
-from shardsched.adapters.nova.releases import Change, CloudRelease
+from shardsched.adapters.nova.releases import BehaviorChange, CloudRelease
 from shardsched.model.numa.guest import Guest, GuestCell, GuestPciRequest, Networks, Tags
 
 # These keys of a PCI spec are for Placement. No PCI pool has them as tags.
@@ -46,7 +46,7 @@ def _cell(cell: NumaCell, release: CloudRelease) -> GuestCell:
         dedicated if pins else None,
         cell.cpu_thread_policy,
         cell.pagesize,
-        needs_free_memory=pins and not release.has(Change.PINNED_GUESTS_NEED_FREE_PAGES),
+        needs_free_memory=pins and not release.has(BehaviorChange.PINNED_GUESTS_NEED_FREE_PAGES),
     )
 
 

@@ -8,7 +8,7 @@ from oslo_utils.strutils import bool_from_string
 
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
-from shardsched.adapters.nova.releases import FIRST_COMPUTE_VERSION_WITH_OWNER, Change, CloudRelease
+from shardsched.adapters.nova.releases import FIRST_COMPUTE_VERSION_WITH_OWNER, BehaviorChange, CloudRelease
 from shardsched.adapters.nova.request_spec.cloud import CloudOverview, NetworkServices
 from shardsched.adapters.nova.request_spec.features import get_feature, is_feature_enabled, trait_for
 from shardsched.adapters.nova.request_spec.resources import MemberOf, ResourceRequest
@@ -53,7 +53,10 @@ def apply_prefilters(request: ResourceRequest, context: PrefilterContext) -> Non
     if _has_remote_managed_port(spec):
         request.root_required.add("COMPUTE_REMOTE_MANAGED_PORTS")
     request.root_required.update(filter(None, _feature_traits(spec, cloud.release)))
-    if cloud.release.has(Change.OWNER_TRAIT) and cloud.oldest_compute_version >= FIRST_COMPUTE_VERSION_WITH_OWNER:
+    if (
+        cloud.release.has(BehaviorChange.OWNER_TRAIT)
+        and cloud.oldest_compute_version >= FIRST_COMPUTE_VERSION_WITH_OWNER
+    ):
         request.root_required.add("OWNER_NOVA")
         aliases = tuple(pci.request_id for pci in spec.pci_requests.requests if pci.alias_name and pci.request_id)
         for suffix, group in request.suffixed.items():
@@ -128,7 +131,7 @@ def _feature_traits(spec: RequestSpec, release: CloudRelease) -> Iterator[str | 
     if is_feature_enabled(spec, "hw:ephemeral_encryption"):
         yield "COMPUTE_EPHEMERAL_ENCRYPTION"
         yield trait_for(spec, "hw:ephemeral_encryption_format", _ENCRYPTION_FORMATS)
-    if release.has(Change.VIRTIO_SOUND_TRAIT) and get_feature(spec, "hw:sound_model") == "virtio":
+    if release.has(BehaviorChange.VIRTIO_SOUND_TRAIT) and get_feature(spec, "hw:sound_model") == "virtio":
         yield "COMPUTE_SOUND_MODEL_VIRTIO"
-    if release.has(Change.TPM_SECRET_TRAIT) and get_feature(spec, "hw:tpm_version"):
+    if release.has(BehaviorChange.TPM_SECRET_TRAIT) and get_feature(spec, "hw:tpm_version"):
         yield trait_for(spec, "hw:tpm_secret_security", _TPM_SECRETS, "user")

@@ -10,7 +10,7 @@ import msgspec
 
 from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
-from shardsched.adapters.nova.releases import Change, CloudRelease
+from shardsched.adapters.nova.releases import BehaviorChange, CloudRelease
 from shardsched.adapters.nova.request_spec import node_rules, provider_queries
 from shardsched.adapters.nova.request_spec.cloud import Cloud, NamedNode, NetworkServices
 from shardsched.adapters.nova.request_spec.extensions import apply_extensions, overhead
@@ -166,10 +166,10 @@ def _build_resource_requests(context: PrefilterContext, runtime_classes: Runtime
 
 
 def _tenant_key_matches(release: CloudRelease) -> tuple[TenantKeyMatch, ...]:
-    if release.has(Change.TENANT_KEY_PREFIX):
+    if release.has(BehaviorChange.TENANT_KEY_PREFIX):
         return ("prefix",)
     # Each reading of the keys admits a project that the other does not, so an uncertain release needs both.
-    return ("exact", "prefix") if release.may_have(Change.TENANT_KEY_PREFIX) else ("exact",)
+    return ("exact", "prefix") if release.may_have(BehaviorChange.TENANT_KEY_PREFIX) else ("exact",)
 
 
 def _instances(spec: RequestSpec, uuids: Sequence[str] | None) -> tuple[str, ...]:

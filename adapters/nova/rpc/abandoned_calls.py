@@ -46,7 +46,7 @@ class AbandonedCalls:
         self._databases = databases
         self._stopping = threading.Event()
 
-    def find_proof(self, caller: Caller, context: CallContext, instances: Sequence[str]) -> str | None:
+    def find_proof_of_abandonment(self, caller: Caller, context: CallContext, instances: Sequence[str]) -> str | None:
         """Return the proof as a message, or None if the caller may still be waiting. Raises RouterStopping."""
         timeout = caller.timeout or _DEFAULT_TIMEOUT_SECONDS
         # A call is younger than its API request, so a recent request needs no check. An old request proves nothing.

@@ -54,7 +54,7 @@ class SchedulerEndpoint:
     ) -> object:
         call_context, settings = CallContext(context), self._settings()
         deadline, request_id = time.monotonic() + settings.timeout, call_context.request_id
-        with call_context.in_log_lines():
+        with call_context.ids_in_log_lines():
             try:
                 spec = read_legacy_spec(request_spec, filter_properties) if spec_obj is None else read_spec(spec_obj)
                 project, user = spec.project_id or context.get("project_id"), spec.user_id or context.get("user_id")
@@ -95,7 +95,7 @@ class SchedulerEndpoint:
         if not ((caller := current_caller.get()) and self._abandoned_calls):
             return True
         try:
-            proof = self._abandoned_calls.find_proof(caller, context, call.instances or ())
+            proof = self._abandoned_calls.find_proof_of_abandonment(caller, context, call.instances or ())
         except RouterStopping:
             self._requeue(call, caller)
             return False

@@ -1,6 +1,6 @@
 """Infers the operation for which Nova asks for a host. A call does not name it, but each one sets different fields."""
 
-from shardsched.adapters.nova.mirror.service_check import ServiceChecker, Unavailable
+from shardsched.adapters.nova.mirror.service_check import ServiceChecker, UnavailableReason
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.db.ledger import Ledger
 from shardsched.model import host_states
@@ -27,10 +27,10 @@ def identify_move_without_alternates(ledger: Ledger, checker: ServiceChecker, so
     """Nova evacuates only from a host that is down, and migrates live only from a host that is up."""
     # An evacuation often follows the forcing down of its host so closely that the mirror does not show that yet.
     nodes = ledger.holds.nodes(hosts=[source_host])
-    reasons = checker.find_unavailable(nodes).get(source_host, Unavailable(0))
-    if not nodes or reasons & (Unavailable.CELL_DEAD | Unavailable.DELETED):
+    reasons = checker.find_unavailable(nodes).get(source_host, UnavailableReason(0))
+    if not nodes or reasons & (UnavailableReason.CELL_DEAD | UnavailableReason.DELETED):
         return Operation(UNKNOWN_MOVE, source_host)
-    is_down = Unavailable.FORCED_DOWN in reasons or host_states.DOWN in ledger.holds.states_of_host(source_host)
+    is_down = UnavailableReason.FORCED_DOWN in reasons or host_states.DOWN in ledger.holds.states_of_host(source_host)
     return Operation("evacuate" if is_down else "live-migrate", source_host)
 
 

@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Sequence
 
-from shardsched.adapters.nova.mirror.service_check import ServiceChecker, Unavailable
+from shardsched.adapters.nova.mirror.service_check import ServiceChecker, UnavailableReason
 from shardsched.adapters.nova.placement.allocation_writer import AllocationWriter
 from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacity, amounts_of, as_allocations
 from shardsched.adapters.nova.request_spec.provider_queries import AllocationRequest
@@ -85,7 +85,7 @@ class PlacementBackend:
             return holds
         nodes = [node for hold in holds for node in (hold.node, *(hold.alternates if call.wants_alternates else ()))]
         reasons = self._checker.find_unavailable(nodes)
-        waived = {Unavailable.FORCED_DOWN} if Waiver.FORCED_HOST in translation.overrides.waivers else set()
+        waived = {UnavailableReason.FORCED_DOWN} if Waiver.FORCED_HOST in translation.overrides.waivers else set()
         if unusable_hosts := {host for host, reason in reasons.items() if reason not in waived}:
             self._request_sync()
         bad_holds = [hold for hold in holds if hold.node.host in unusable_hosts and not hold.confirmed]
@@ -102,7 +102,8 @@ class PlacementBackend:
             raise SchedulerError("the request names no project or no user to own the allocation")
         is_repeat = all(hold.confirmed for hold in holds)
         allocations = [
-            translation.allocation_request(hold.node.uuid, hold.allocations) or self._read_back(call, hold)
+            translation.allocation_request(hold.node.uuid, hold.allocations)
+            or self._read_allocation_from_placement(call, hold)
             for hold in holds
         ]
         claims = [
@@ -122,7 +123,7 @@ class PlacementBackend:
             self._confirm(translation.request)
         return [NodeSelection(hold.node, allocation) for hold, allocation in zip(holds, allocations, strict=True)]
 
-    def _read_back(self, call: SelectCall, hold: Hold) -> AllocationRequest:
+    def _read_allocation_from_placement(self, call: SelectCall, hold: Hold) -> AllocationRequest:
         """Return the allocation of a hold that does not record its providers, such as one of an earlier version."""
         amounts = self._writer.get_allocations(hold.instance, call.deadline).amounts_by_provider
         if hold.node.uuid not in amounts:

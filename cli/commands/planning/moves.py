@@ -13,7 +13,7 @@ from shardsched.cli.views.output import abbreviate, plural
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.cli.wiring import open_ledger, open_scheduler
-from shardsched.conf.loading import Loaded
+from shardsched.conf.loading import LoadedConfig
 from shardsched.conf.settings import Settings
 from shardsched.model.decision import Placed
 from shardsched.model.errors import InvalidInput
@@ -27,7 +27,7 @@ _NOVA_OPTIONS = ("os_cloud", "max_concurrent", "max_per_host", "timeout", "max_f
 
 
 def plan_and_apply(
-    loaded: Loaded,
+    loaded: LoadedConfig,
     args: Namespace,
     to_drain: HostSelection,
     options: RebalanceOptions,
@@ -92,7 +92,7 @@ def _disable(settings: Settings, hosts: Sequence[str]) -> None:
     messages.note(f"Disabled {abbreviate(hosts)}. Undo that with `shardsched host enable`.")
 
 
-def _start_moves(loaded: Loaded, plan: RebalancePlan, lease: int | None) -> Exit:
+def _start_moves(loaded: LoadedConfig, plan: RebalancePlan, lease: int | None) -> Exit:
     """Start the moves in order. Stop at the first failure, because later moves may depend on earlier ones."""
     moves, status, started = plan.moves, Exit.DONE, 0
     if plan.hosts_to_disable:

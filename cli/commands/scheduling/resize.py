@@ -15,7 +15,7 @@ from shardsched.cli.views.messages import Exit, exit_status_for
 from shardsched.cli.views.output import Screen, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_scheduler
-from shardsched.conf.loading import Loaded
+from shardsched.conf.loading import LoadedConfig
 from shardsched.model.decision import Decision, Placed
 from shardsched.model.errors import ErrorCode, InvalidInput, quoted
 from shardsched.model.request import Request
@@ -102,7 +102,7 @@ def _call_and_print(args: Namespace, names: Sequence[str], action: str, call: _C
     return max((exit_status_for(failure.error) for failure in failures), default=Exit.DONE)
 
 
-def _resolve_request_ids(loaded: Loaded, decisions: dict[str, Decision]) -> dict[str, list[str]]:
+def _resolve_request_ids(loaded: LoadedConfig, decisions: dict[str, Decision]) -> dict[str, list[str]]:
     """Find the rejected names that are request ids rather than instance names, and map each to its instances."""
     unknown = [name for name, decision in decisions.items() if getattr(decision, "error", None) is ErrorCode.CONFLICT]
     if not unknown:

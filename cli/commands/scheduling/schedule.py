@@ -15,7 +15,7 @@ from shardsched.cli.views.messages import Exit, exit_status_for
 from shardsched.cli.views.output import Screen, plural, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_scheduler
-from shardsched.conf.loading import Loaded
+from shardsched.conf.loading import LoadedConfig
 from shardsched.db.ledger import nova_mode_error
 from shardsched.db.sql.database import chunks
 from shardsched.model import limits
@@ -106,7 +106,7 @@ def release(args: Namespace) -> int:
     return Exit.DONE
 
 
-def _resolve_request_ids(loaded: Loaded, ids: Sequence[str]) -> dict[str, list[str]]:
+def _resolve_request_ids(loaded: LoadedConfig, ids: Sequence[str]) -> dict[str, list[str]]:
     """Map request ids to instances. Call this last, so that releasing by instance name needs no database access."""
     try:
         with open_ledger(loaded.settings) as ledger:
@@ -127,7 +127,7 @@ def _reject_gang(request: Request) -> None:
         raise InvalidInput("a gang's members wait for each other, so use `shardsched submit`", ("gang",))
 
 
-def load_standalone_configuration(args: Namespace, action: str) -> Loaded:
+def load_standalone_configuration(args: Namespace, action: str) -> LoadedConfig:
     """Load the configuration, and raise InvalidInput if it selects Nova mode, where `action` is not allowed."""
     loaded = load_configuration(args)
     # Do not leave this check to the router, because the call might reach nova-scheduler, which uses the same topic.
@@ -136,7 +136,7 @@ def load_standalone_configuration(args: Namespace, action: str) -> Loaded:
     return loaded
 
 
-def _place_requests(args: Namespace, loaded: Loaded, check: RequestCheck, *, already_running: bool) -> int:
+def _place_requests(args: Namespace, loaded: LoadedConfig, check: RequestCheck, *, already_running: bool) -> int:
     with Progress.for_file(args.file):
         requests = read_requests(args.file, check, already_running=already_running)
     progress_label, success_label = ("Adopting", "adopted") if already_running else ("Scheduling", "placed")

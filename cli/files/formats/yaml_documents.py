@@ -32,7 +32,7 @@ _MAX_NODES_PER_ENTRY = 1_000_000
 _ENTRY_DEPTH = 2
 
 
-class _Anchored(NamedTuple):
+class _AnchoredValue(NamedTuple):
     value: Any
     size: int  # How much each alias of the value adds to the expanded size of the file.
     nodes: int  # How many keys and values it has, with its own aliases expanded.
@@ -42,7 +42,7 @@ class _Anchored(NamedTuple):
 def read_yaml(source: InputFile) -> Iterator[Document]:
     """Yield the file's non-empty documents."""
     try:
-        yield from _Builder(source).documents()
+        yield from _DocumentBuilder(source).documents()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(source, error) from None
     except yaml.reader.ReaderError as error:
@@ -51,11 +51,11 @@ def read_yaml(source: InputFile) -> Iterator[Document]:
         raise source.error_at(line, f"YAML does not allow the character {quoted(character)}") from None
 
 
-class _Builder:
+class _DocumentBuilder:
     def __init__(self, source: InputFile) -> None:
         self._source = source
         self._next = _Parser(source.text).get_event
-        self._anchors: dict[str, _Anchored] = {}
+        self._anchors: dict[str, _AnchoredValue] = {}
         self._size = self._written_size = 0
         self._nodes = self._nodes_before_entry = 0
         self._deepest = 0
@@ -92,14 +92,14 @@ class _Builder:
         self._deepest = depth
         value = self._build(event, depth, key)
         size, nodes = self._size - size_before, self._nodes - nodes_before
-        self._anchors[event.anchor] = _Anchored(value, size, nodes, self._deepest - depth)
+        self._anchors[event.anchor] = _AnchoredValue(value, size, nodes, self._deepest - depth)
         self._deepest = max(self._deepest, deepest_before)
         return value
 
     def _alias(self, event: Any, depth: int) -> Any:
         if (anchored := self._anchors.get(event.anchor)) is None:
             raise self._error_at(event, f"the alias *{event.anchor} must come after the value marked &{event.anchor}")
-        self._descend(event, depth + anchored.height)
+        self._check_depth(event, depth + anchored.height)
         self._size += anchored.size
         self._nodes += anchored.nodes
         self._written_size += _NODE_SIZE
@@ -122,7 +122,7 @@ class _Builder:
             if event.tag in _TEXT_TAGS or (event.style and event.tag is None):
                 return text
             return None if text in _NULLS else UnquotedText(text)
-        self._descend(event, depth + 1)
+        self._check_depth(event, depth + 1)
         if type(event) is yaml.MappingStartEvent:
             return self._mapping(depth + 1)
         maximum, too_long = list_limit(key)
@@ -158,7 +158,7 @@ class _Builder:
             for key, value in template.items():
                 merged.setdefault(key, value)
 
-    def _descend(self, event: Any, depth: int) -> None:
+    def _check_depth(self, event: Any, depth: int) -> None:
         if depth > self._deepest:
             if depth > limits.NESTING:
                 raise self._error_at(event, TOO_DEEP)
@@ -171,7 +171,7 @@ class _Builder:
 def _syntax_error(source: InputFile, error: yaml.MarkedYAMLError) -> InvalidInput:
     cause = f"not valid YAML: {error.problem}"
     line = error.problem_mark.line + 1 if error.problem_mark else 1
-    # Report the parser's nesting error as TOO_DEEP. The parser reads ahead, so it can fail before `_descend` does.
+    # Report the parser's nesting error as TOO_DEEP. The parser reads ahead, so it can fail before `_check_depth` does.
     if "nesting depth" in cause:
         return source.error_at(line, TOO_DEEP)
     if error.context_mark and error.context_mark.line + 1 != line:

@@ -19,7 +19,7 @@ from shardsched.model.names import check_name
 
 
 @dataclass
-class Sheet:
+class ParsedCsv:
     """The parsed rows of a CSV file. The hosts are not yet validated."""
 
     source: InputFile
@@ -35,22 +35,22 @@ class Sheet:
         return InvalidInput(f"{self.source.name}: {error}")
 
 
-def read_sheet(source: InputFile, table: Table) -> Sheet:
-    sheet = Sheet(source)
-    columns = _read_header(sheet, table.header)
+def parse_csv(source: InputFile, table: Table) -> ParsedCsv:
+    parsed_csv = ParsedCsv(source)
+    columns = _read_header(parsed_csv, table.header)
     _check_title(source, table)
     rows = list(islice(_host_rows(source, table, name_is_first=columns[0] == CsvColumn("name")), limits.HOSTS + 1))
     if len(rows) > limits.HOSTS:
         raise source.error_at(rows[-1].line, f"this row is over the limit of {limits.HOSTS:,} hosts")
     for row in rows:
         try:
-            _add_row(sheet, table.header, columns, row)
+            _add_row(parsed_csv, table.header, columns, row)
         except InvalidInput as error:
             raise source.error_at(row.line, error) from None
-    if len(sheet.hosts) > 1 and csv_cells.is_totals_label(name := sheet.hosts[-1]["name"]):
+    if len(parsed_csv.hosts) > 1 and csv_cells.is_totals_label(name := parsed_csv.hosts[-1]["name"]):
         cause = f"{quoted(name)} looks like a row of totals; remove it, or move it up if it is a host"
-        raise source.error_at(sheet.lines[-1], cause)
-    return sheet
+        raise source.error_at(parsed_csv.lines[-1], cause)
+    return parsed_csv
 
 
 def missing_header_error(source: InputFile) -> InvalidInput:
@@ -71,23 +71,23 @@ def _host_rows(source: InputFile, table: Table, *, name_is_first: bool) -> Itera
             yield row
 
 
-def _read_header(sheet: Sheet, header: Row) -> list[CsvColumn | None]:
+def _read_header(parsed_csv: ParsedCsv, header: Row) -> list[CsvColumn | None]:
     columns: list[CsvColumn | None] = []
     headings: dict[CsvColumn, str] = {}
     for heading in header.cells:
         try:
             column = read_heading(heading) if heading else None
         except InvalidInput as error:
-            raise sheet.source.error_at(header.line, error) from None
+            raise parsed_csv.source.error_at(header.line, error) from None
         columns.append(column)
         if column is None:
             continue
         if column in headings:
             cause = f"{quoted(headings[column])} and {quoted(heading)} are the same column; keep one"
-            raise sheet.source.error_at(header.line, cause)
+            raise parsed_csv.source.error_at(header.line, cause)
         headings[column] = heading
         if warning := heading_warning(heading, column):
-            sheet.warnings.append(f"{sheet.source.name}, line {header.line}: {warning}")
+            parsed_csv.warnings.append(f"{parsed_csv.source.name}, line {header.line}: {warning}")
     return columns
 
 
@@ -100,7 +100,7 @@ def _check_title(source: InputFile, table: Table) -> None:
             raise source.error_at(row.line, cause)
 
 
-def _add_row(sheet: Sheet, header: Row, columns: list[CsvColumn | None], row: Row) -> None:
+def _add_row(parsed_csv: ParsedCsv, header: Row, columns: list[CsvColumn | None], row: Row) -> None:
     if len(row.cells) > len(columns):
         cause = f"{len(row.cells)} cells, but the header has {len(columns)}; quote any cell that holds the separator"
         raise InvalidInput(cause)
@@ -121,9 +121,9 @@ def _add_row(sheet: Sheet, header: Row, columns: list[CsvColumn | None], row: Ro
     shard = host.pop("shard", DEFAULT_SHARD if CsvColumn("shard") in columns else None)
     aggregates = host.pop("aggregates", () if CsvColumn("aggregates") in columns else None)
     if shard is not None or aggregates is not None:
-        sheet.memberships[host["name"]] = Membership(shard, aggregates)
-    sheet.hosts.append(host)
-    sheet.lines.append(row.line)
+        parsed_csv.memberships[host["name"]] = Membership(shard, aggregates)
+    parsed_csv.hosts.append(host)
+    parsed_csv.lines.append(row.line)
 
 
 def _set_cell(host: dict[str, Any], column: CsvColumn, cell: str) -> None:

@@ -30,7 +30,7 @@ def to_csv(inventory: Inventory) -> tuple[str, list[str]]:
         for name in aggregate.hosts:
             aggregates_of_host[name].append(aggregate)
     rows = [_row(host, aggregates_of_host[host.name]) for host in inventory.hosts]
-    columns = sorted({column for row in rows for column in row} or _EMPTY_FLEET_COLUMNS, key=_position)
+    columns = sorted({column for row in rows for column in row} or _EMPTY_FLEET_COLUMNS, key=_column_sort_key)
     for column in columns:
         _check_heading(column)
     text = io.StringIO()
@@ -74,7 +74,7 @@ def _row(host: Host, aggregates: list[Aggregate]) -> dict[CsvColumn, str]:
     return row
 
 
-def _position(column: CsvColumn) -> tuple[int, str, int]:
+def _column_sort_key(column: CsvColumn) -> tuple[int, str, int]:
     order = (*FIELDS[:2], "resource", *FIELDS[2:], "label")
     return order.index(column.kind), column.key, RESOURCE_FIELDS.index(column.field) if column.field else 0
 

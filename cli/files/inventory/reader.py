@@ -10,7 +10,7 @@ from shardsched.api.validation.runtime_classes import check_runtime_classes
 from shardsched.cli.files.formats.csv_table import find_table
 from shardsched.cli.files.formats.documents import JSON_SUFFIXES, YAML_SUFFIXES, read_documents
 from shardsched.cli.files.formats.input_file import InputFile, read_input_file
-from shardsched.cli.files.inventory.csv_reader import missing_header_error, read_sheet
+from shardsched.cli.files.inventory.csv_reader import missing_header_error, parse_csv
 from shardsched.conf.rules import check_conf_metadata
 from shardsched.conf.settings import Settings
 from shardsched.model.errors import InvalidInput
@@ -41,9 +41,9 @@ def parse_inventory_file(source: InputFile) -> InventoryFile:
     if source.suffix in JSON_SUFFIXES + YAML_SUFFIXES or (not is_csv and _OPENS_AS_DOCUMENT.match(source.text)):
         return _from_document(source)
     if table := find_table(source, "name"):
-        sheet = read_sheet(source, table)
-        inventory = _parse({"hosts": sheet.hosts}, False, sheet.locate_error)
-        return InventoryFile(inventory, sheet.locate_error, sheet.memberships, tuple(sheet.warnings))
+        parsed_csv = parse_csv(source, table)
+        inventory = _parse({"hosts": parsed_csv.hosts}, False, parsed_csv.locate_error)
+        return InventoryFile(inventory, parsed_csv.locate_error, parsed_csv.memberships, tuple(parsed_csv.warnings))
     if not is_csv and _OPENS_WITH_KEY.match(source.text):
         return _from_document(source)
     raise missing_header_error(source)

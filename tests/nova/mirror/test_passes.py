@@ -175,9 +175,9 @@ def test_the_cell_is_asked_directly_about_a_host_that_the_mirror_considers_usabl
     with contextlib.closing(service_check.ServiceChecker(mirror.settings.nova)) as checker:
         found = checker.find_unavailable(mirror.ledger.holds.nodes(hosts=list("abcd")))
     assert found == {
-        "a": service_check.Unavailable.DISABLED,
-        "b": service_check.Unavailable.FORCED_DOWN,
-        "c": service_check.Unavailable.DELETED,
+        "a": service_check.UnavailableReason.DISABLED,
+        "b": service_check.UnavailableReason.FORCED_DOWN,
+        "c": service_check.UnavailableReason.DELETED,
     }
     mirror.run_pass()
     assert {name: row.enabled for name, row in mirror.hosts().items()} == {"a": False, "b": False, "d": True}
@@ -203,7 +203,7 @@ def test_a_dead_cell_affects_only_its_own_hosts_and_hides_its_password(mirror_of
         assert mirror.hold(mirror.request(new_uuid())) == "a"
         with contextlib.closing(service_check.ServiceChecker(mirror.settings.nova)) as checker:
             assert checker.find_unavailable(mirror.ledger.holds.nodes(hosts=["a", "b"])) == {
-                "b": service_check.Unavailable.CELL_DEAD
+                "b": service_check.UnavailableReason.CELL_DEAD
             }
         assert PASSWORD not in caplog.text + repr(contents(mirror)) + repr(mirror.in_ledger("SELECT * FROM mirror"))
         mirror.delete(uuid_of("on-b"), "cell2")

@@ -15,26 +15,26 @@ from nova import objects
 from nova.scheduler import weights
 
 from . import loading
-from .channel import Channel, LogForwarder, describe
-from .host_reads import Host, HostReads
+from .channel import LogForwarder, WorkerConnection, describe_error
+from .host_reads import HostAttributeCaches, NodeInfo
 from .host_states import HostState, build_states
 from .request_specs import build_spec
 
 LOG = logging.getLogger("nova.scheduler")
 
 
-def answer_calls(channel: Channel) -> None:
+def answer_calls(channel: WorkerConnection) -> None:
     channel.send(result=os.getpid())
-    calls = Calls(channel)
+    calls = CallHandler(channel)
     for call in channel.receive():
         try:
             channel.send(result=getattr(calls, call["method"])(**call["arguments"]))
         except BaseException as error:  # A class may even call sys.exit().
             LOG.exception("An out-of-tree class failed")
-            channel.send(error=describe(error))
+            channel.send(error=describe_error(error))
 
 
-class Question:
+class InstanceRequest:
     """The RequestSpec and the hosts for one instance of a request.
 
     `earlier` has the uuid and the host of the node that each earlier instance was given.
@@ -63,14 +63,14 @@ class Question:
                 state.instances.setdefault(instance, objects.Instance(uuid=instance))
 
 
-class Calls:
-    def __init__(self, channel: Channel) -> None:
+class CallHandler:
+    def __init__(self, channel: WorkerConnection) -> None:
         self._channel = channel
-        self._reads = HostReads(channel.restart_timeout)
+        self._caches = HostAttributeCaches(channel.restart_timeout)
         self._filters: list[Any] = []
         self._weighers: list[Any] = []
         self._resources: dict[str, int] = {}
-        self._question: Question
+        self._request: InstanceRequest
 
     def load(self, log_level: int, filters: dict[str, Any], weighers: dict[str, Any]) -> dict[str, bool]:
         """Load the classes, and return what they need to be asked."""
@@ -83,27 +83,27 @@ class Calls:
         }
 
     def begin(self, attributes_version: int, resources: dict[str, int], question: dict[str, Any]) -> None:
-        self._reads.aggregates.wanted_version = attributes_version
-        self._resources, self._question = resources, Question(**question)
+        self._caches.aggregates.wanted_version = attributes_version
+        self._resources, self._request = resources, InstanceRequest(**question)
 
     def filter(self, hosts: list[list[Any]], passed_before: list[str], is_forced: bool) -> dict[str, str]:
         """Return, by uuid, the filter that rejected each node. An earlier instance has passed `passed_before`."""
-        question, rejected = self._question, dict[str, str]()
-        states = build_states(self._reads, [Host(*host) for host in hosts], self._resources)
+        request, rejected = self._request, dict[str, str]()
+        states = build_states(self._caches, [NodeInfo(*host) for host in hosts], self._resources)
         filters = [] if is_forced else self._filters
-        if question.index:
+        if request.index:
             # In Nova, a later instance chooses among the hosts that the first instance passed.
             known = set(passed_before)
-            self._run_filters(filters, [it for it in states if it.uuid not in known], question.first_spec, 0, rejected)
+            self._run_filters(filters, [it for it in states if it.uuid not in known], request.first_spec, 0, rejected)
             states = [state for state in states if state.uuid not in rejected]
             for state in states:
-                question.add_earlier_instances(state)
-        question.passed += self._run_filters(filters, states, question.spec, question.index, rejected)
+                request.add_earlier_instances(state)
+        request.passed += self._run_filters(filters, states, request.spec, request.index, rejected)
         return rejected
 
     def weigh(self) -> list[dict[str, Any]]:
         """Return each weigher's numbers for the nodes that passed, in the order in which the nodes were sent."""
-        hosts = [weights.WeighedHost(state, 0.0) for state in self._question.passed]
+        hosts = [weights.WeighedHost(state, 0.0) for state in self._request.passed]
         # Like Nova, do not weigh a single host.
         return [self._run_weigher(weigher, hosts) for weigher in self._weighers] if len(hosts) > 1 else []
 
@@ -122,7 +122,7 @@ class Calls:
 
     def _run_weigher(self, weigher: Any, hosts: list[Any]) -> dict[str, Any]:
         self._channel.set_running(name := type(weigher).__name__)
-        raw = [float(weight) for weight in weigher.weigh_objects(hosts, self._question.spec)]
+        raw = [float(weight) for weight in weigher.weigh_objects(hosts, self._request.spec)]
         normalized = list(nova.weights.normalize(raw, minval=weigher.minval, maxval=weigher.maxval))
         multipliers = [float(weigher.weight_multiplier(host.obj)) for host in hosts]
         if len(raw) != len(hosts) or not all(map(math.isfinite, (*raw, *normalized, *multipliers))):
@@ -132,7 +132,7 @@ class Calls:
         return {"name": name, "raw": raw, "normalized": normalized, "multipliers": multipliers}
 
 
-def _forward_logs(channel: Channel, level: int) -> None:
+def _forward_logs(channel: WorkerConnection, level: int) -> None:
     logging.basicConfig(level=level, format="%(message)s", handlers=[LogForwarder(channel)], force=True)
     for entry in nova.conf.CONF.default_log_levels:
         name, _, level_name = entry.partition("=")

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class Channel:
+class WorkerConnection:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._lock = threading.RLock()  # A class may log from threads of its own.
@@ -43,7 +43,7 @@ class Channel:
 class LogForwarder(logging.Handler):
     """Sends log records to the worker, which writes them to its own log."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: WorkerConnection) -> None:
         super().__init__()
         self._channel = channel
 
@@ -54,5 +54,5 @@ class LogForwarder(logging.Handler):
             self.handleError(record)
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"

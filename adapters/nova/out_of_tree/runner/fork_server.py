@@ -17,17 +17,17 @@ import traceback
 import warnings
 from collections.abc import Callable
 
-from .channel import Channel, describe
+from .channel import WorkerConnection, describe_error
 
 
 def serve(control_fd: int, config_files: list[str]) -> None:
     control = socket.socket(fileno=control_fd)
     _start_watchdog(control)
-    channel = Channel(control)
+    channel = WorkerConnection(control)
     try:
         answer_calls = _import_nova(config_files)
     except BaseException as error:
-        channel.send(error=describe(error))
+        channel.send(error=describe_error(error))
         return
     # The kernel reaps the children, because the worker watches their sockets and nothing reads their exit status.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -37,14 +37,14 @@ def serve(control_fd: int, config_files: list[str]) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.set_inheritable(fd, False)
         channel.close()
-        answer_calls(Channel(socket.socket(fileno=fd)))
+        answer_calls(WorkerConnection(socket.socket(fileno=fd)))
 
     while fds := socket.recv_fds(control, 1, 1)[1]:
         _fork(functools.partial(run_child, fds[0]))
         os.close(fds[0])
 
 
-def _import_nova(config_files: list[str]) -> Callable[[Channel], None]:
+def _import_nova(config_files: list[str]) -> Callable[[WorkerConnection], None]:
     # Nova's libraries would print their deprecations on every command.
     warnings.simplefilter("ignore")
     logging.getLogger().addHandler(logging.NullHandler())

@@ -20,7 +20,7 @@ _HOSTS_PER_QUERY = 500
 _MAX_AGE_SECONDS = 600
 
 
-class Host(NamedTuple):
+class NodeInfo(NamedTuple):
     """A compute node, as the worker describes it."""
 
     uuid: str
@@ -33,17 +33,17 @@ class Host(NamedTuple):
 
 Attributes = dict[str, Any]
 # Takes a context that targets the hosts' cell, and returns each host's attributes in order.
-_Read = Callable[[Any, Sequence[Host]], list[Attributes]]
+_Read = Callable[[Any, Sequence[NodeInfo]], list[Attributes]]
 
 
-class CellData:
+class CellAttributeCache:
     """The cache of one kind of attributes that come from the cells' databases."""
 
     def __init__(self, read: _Read, max_age: float, on_progress: Callable[[], None]) -> None:
         self._read, self._max_age, self._on_progress = read, max_age, on_progress
-        self._entries: dict[str, tuple[Host, float, Attributes]] = {}
+        self._entries: dict[str, tuple[NodeInfo, float, Attributes]] = {}
 
-    def refresh(self, hosts: Sequence[Host]) -> None:
+    def refresh(self, hosts: Sequence[NodeInfo]) -> None:
         now = time.monotonic()
         stale_by_cell = collections.defaultdict(list)
         for host in hosts:
@@ -59,11 +59,11 @@ class CellData:
                     self._entries.update((entry[0].uuid, entry) for entry in entries)
                     self._on_progress()
 
-    def of(self, host: Host) -> Attributes:
+    def attributes_of(self, host: NodeInfo) -> Attributes:
         return self._entries[host.uuid][2]
 
 
-class Aggregates:
+class AggregateCache:
     """The cache of all aggregates. The worker's table has a new version after any change to its hosts' aggregates."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class Aggregates:
         self._version, self._read_at = -1, 0.0
         self._by_host: dict[str, list[Any]] = {}
 
-    def refresh(self, _hosts: Sequence[Host]) -> None:
+    def refresh(self, _hosts: Sequence[NodeInfo]) -> None:
         now = time.monotonic()
         if self._version < self.wanted_version or now - self._read_at > _MAX_AGE_SECONDS:
             by_host = collections.defaultdict(list)
@@ -80,28 +80,28 @@ class Aggregates:
                     by_host[host].append(aggregate)
             self._by_host, self._version, self._read_at = by_host, self.wanted_version, now
 
-    def of(self, host: Host) -> Attributes:
+    def attributes_of(self, host: NodeInfo) -> Attributes:
         return {"aggregates": self._by_host.get(host.host, [])}
 
 
-class HostReads:
+class HostAttributeCaches:
     """`on_progress` is called after each query, so that a long read does not count as a class that hangs."""
 
     def __init__(self, on_progress: Callable[[], None]) -> None:
-        self.aggregates = Aggregates()
-        self._compute_nodes = CellData(_read_compute_nodes, _MAX_AGE_SECONDS, on_progress)
-        self._by_attribute: dict[str, Aggregates | CellData] = {
+        self.aggregates = AggregateCache()
+        self._compute_nodes = CellAttributeCache(_read_compute_nodes, _MAX_AGE_SECONDS, on_progress)
+        self._by_attribute: dict[str, AggregateCache | CellAttributeCache] = {
             "aggregates": self.aggregates,
-            "instances": CellData(_read_instances, _MAX_AGE_SECONDS, on_progress),
+            "instances": CellAttributeCache(_read_instances, _MAX_AGE_SECONDS, on_progress),
             # A class may check a service's heartbeat.
-            "service": CellData(_read_services, nova.conf.CONF.report_interval, on_progress),
+            "service": CellAttributeCache(_read_services, nova.conf.CONF.report_interval, on_progress),
         }
 
-    def source_of(self, attribute: str) -> Aggregates | CellData:
+    def cache_for(self, attribute: str) -> AggregateCache | CellAttributeCache:
         return self._by_attribute.get(attribute, self._compute_nodes)
 
 
-def _read_compute_nodes(cell: Any, hosts: Sequence[Host]) -> list[Attributes]:
+def _read_compute_nodes(cell: Any, hosts: Sequence[NodeInfo]) -> list[Attributes]:
     """A node that has just been deleted keeps HostState's defaults. Placement then refuses a claim on it."""
     nodes = {node.uuid: node for node in objects.ComputeNodeList.get_all_by_uuids(cell, [host.uuid for host in hosts])}
     results = []
@@ -113,7 +113,7 @@ def _read_compute_nodes(cell: Any, hosts: Sequence[Host]) -> list[Attributes]:
     return results
 
 
-def _read_instances(cell: Any, hosts: Sequence[Host]) -> list[Attributes]:
+def _read_instances(cell: Any, hosts: Sequence[NodeInfo]) -> list[Attributes]:
     by_host: dict[str, dict[str, Any]] = {host.host: {} for host in hosts}
     conditions = {"host": list(by_host), "deleted": False}
     # Nova loads an instance's flavor and metadata when a class first reads them.
@@ -122,7 +122,7 @@ def _read_instances(cell: Any, hosts: Sequence[Host]) -> list[Attributes]:
     return [{"instances": by_host[host.host]} for host in hosts]
 
 
-def _read_services(cell: Any, hosts: Sequence[Host]) -> list[Attributes]:
+def _read_services(cell: Any, hosts: Sequence[NodeInfo]) -> list[Attributes]:
     # Nova has no query for the services of several hosts.
     @api.pick_context_manager_reader  # type: ignore[untyped-decorator]
     def query(reader: Any) -> Any:

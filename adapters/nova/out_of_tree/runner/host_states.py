@@ -8,13 +8,13 @@ from typing import Any
 
 from nova.scheduler import host_manager
 
-from .host_reads import Attributes, Host, HostReads
+from .host_reads import Attributes, HostAttributeCaches, NodeInfo
 
 
 class HostState(host_manager.HostState):  # type: ignore[misc]
     """Nova's HostState, with attributes that are filled in on first use. No other request sees changes to it."""
 
-    def __init__(self, host: Host, read: Callable[[Host, str], Attributes]) -> None:
+    def __init__(self, host: NodeInfo, read: Callable[[NodeInfo, str], Attributes]) -> None:
         self.uuid, self.host, self.nodename, self.cell_uuid = host[:4]
         self._description, self._read = host, read
 
@@ -25,16 +25,16 @@ class HostState(host_manager.HostState):  # type: ignore[misc]
         return object.__getattribute__(self, name)
 
 
-def build_states(reads: HostReads, hosts: Sequence[Host], resources: dict[str, int]) -> list[HostState]:
+def build_states(caches: HostAttributeCaches, hosts: Sequence[NodeInfo], resources: dict[str, int]) -> list[HostState]:
     refreshed = set()
 
-    def read(host: Host, attribute: str) -> Attributes:
-        source = reads.source_of(attribute)
+    def read(host: NodeInfo, attribute: str) -> Attributes:
+        source = caches.cache_for(attribute)
         # A class that reads an attribute of one host will read it of the others, so they share one query.
         if source not in refreshed:
             source.refresh(hosts)
             refreshed.add(source)
-        return source.of(host)
+        return source.attributes_of(host)
 
     states = [HostState(host, read) for host in hosts]
     for state in states:

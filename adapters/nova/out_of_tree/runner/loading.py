@@ -9,13 +9,13 @@ from typing import Any
 from nova.scheduler import filters, weights
 from oslo_utils import importutils
 
-from .channel import Channel
+from .channel import WorkerConnection
 
 # The fork server imports Nova's own filters, so that each new process need not.
 filters.all_filters()
 
 
-def load_filters(channel: Channel, available: list[str], names: list[str], built_in: list[str]) -> list[Any]:
+def load_filters(channel: WorkerConnection, available: list[str], names: list[str], built_in: list[str]) -> list[Any]:
     """Instantiate the filters in `names`. `built_in` names the enabled filters that shardsched runs itself."""
     importlib.invalidate_caches()  # A package may have been installed since the fork server started.
     classes = {}
@@ -35,7 +35,7 @@ def load_filters(channel: Channel, available: list[str], names: list[str], built
     return loaded
 
 
-def load_weighers(channel: Channel, paths: list[str], may_call_functions: bool) -> list[Any]:
+def load_weighers(channel: WorkerConnection, paths: list[str], may_call_functions: bool) -> list[Any]:
     loaded = []
     for path in paths:
         channel.set_running(path)
