@@ -232,7 +232,7 @@ class Ledger:
             self.queue.expire()
         return count
 
-    def count_unconfirmed(self) -> list[confirm.Unconfirmed]:
+    def count_unconfirmed(self) -> list[confirm.UnconfirmedCounts]:
         return self._database.read(confirm.count_unconfirmed)
 
     def report(

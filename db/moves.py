@@ -100,7 +100,7 @@ class Moves:
     def set_request_id(self, move_id: int, request_id: str) -> None:
         self._database.execute(moves.update().where(moves.c.id == move_id).values(request_id=request_id))
 
-    def claim_call(self, move_id: int, interval: float) -> bool:
+    def try_reserve_call(self, move_id: int, interval: float) -> bool:
         """Return whether the caller may confirm or abort the move now. Only one caller may in each `interval`."""
         is_due = moves.c.called_at.is_(None) | (moves.c.called_at < Now() - interval)
         return bool(self._database.execute(moves.update().where(moves.c.id == move_id, is_due).values(called_at=Now())))

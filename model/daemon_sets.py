@@ -51,7 +51,10 @@ def should_stay_on(daemon_set: DaemonSet, node: Node) -> bool:
 
 def should_run_on(daemon_set: DaemonSet, node: Node, routed_shards: Collection[str]) -> bool:
     """Return whether the node should get an instance, if it has none. The set's route leads to `routed_shards`."""
-    if isolation.takes_nothing(node) or isolation.isolated_shard_of(node) not in (None, *routed_shards):
+    if isolation.is_isolated_without_single_shard(node) or isolation.isolated_shard_of(node) not in (
+        None,
+        *routed_shards,
+    ):
         return False
     untolerated = taints.untolerated(node.taints, daemon_set.tolerations, taints.BLOCKING_EFFECTS)
     return node.enabled and not untolerated and should_stay_on(daemon_set, node)

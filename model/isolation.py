@@ -29,7 +29,7 @@ def is_host_isolated(metadata: Metadata, isolated: Collection[str]) -> bool:
     return _has_isolated_aggregate(metadata) or any(shard in isolated for shard in _shards_named(metadata))
 
 
-def takes_nothing(node: Node) -> bool:
+def is_isolated_without_single_shard(node: Node) -> bool:
     """Return whether the node is isolated although its aggregates name several shards, or none."""
     shard_count = len(node.metadata.get(SHARD_KEY, ()))
     return node.is_isolated and (shard_count > 1 or (not shard_count and _has_isolated_aggregate(node.metadata)))
@@ -37,7 +37,9 @@ def takes_nothing(node: Node) -> bool:
 
 def isolated_shard_of(node: Node) -> str | None:
     """Return the shard that a route must lead to for a request to use the node, if there is one."""
-    return min(_shards_named(node.metadata)) if node.is_isolated and not takes_nothing(node) else None
+    return (
+        min(_shards_named(node.metadata)) if node.is_isolated and not is_isolated_without_single_shard(node) else None
+    )
 
 
 def find_mistakes(aggregate: Aggregate) -> Iterator[str]:

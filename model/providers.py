@@ -13,11 +13,11 @@ ProviderAmounts = tuple[tuple[tuple[str, str], int], ...]
 """Amounts by provider uuid and resource class, in sorted order."""
 
 
-class _Value(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+class _FrozenStruct(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     pass
 
 
-class Provider(_Value, frozen=True):
+class Provider(_FrozenStruct, frozen=True):
     """A provider without its uuid, so that nodes with like devices have equal providers."""
 
     resources: tuple[tuple[str, Resource], ...] = ()
@@ -27,7 +27,7 @@ class Provider(_Value, frozen=True):
     shared_as: str = ""  # The uuid of a provider that other trees can use as a sharing provider.
 
 
-class SharingProvider(_Value, frozen=True):
+class SharingProvider(_FrozenStruct, frozen=True):
     """A provider that supplies every tree with which it has an aggregate in common."""
 
     uuid: str
@@ -36,7 +36,7 @@ class SharingProvider(_Value, frozen=True):
     ancestors: tuple[str, ...] = ()
 
 
-class RequestGroup(_Value, frozen=True):
+class RequestGroup(_FrozenStruct, frozen=True):
     resources: tuple[tuple[str, int], ...] = ()
     required: tuple[frozenset[str], ...] = ()  # At least one trait of each set is required.
     forbidden: frozenset[str] = frozenset()
@@ -46,7 +46,7 @@ class RequestGroup(_Value, frozen=True):
     device: int | None = None  # The position of the guest's PCI request that this group supplies.
 
 
-class ProviderQuery(_Value, frozen=True):
+class ProviderQuery(_FrozenStruct, frozen=True):
     """What GET /allocation_candidates would be asked. Groups have no suffixes, so that like requests are equal.
 
     The first group is the unsuffixed one, whose classes can come from different providers. Each other group takes one
@@ -60,7 +60,7 @@ class ProviderQuery(_Value, frozen=True):
     root_classes: frozenset[str] = frozenset()
 
 
-class ProviderAllocation(_Value, frozen=True):
+class ProviderAllocation(_FrozenStruct, frozen=True):
     """An allocation request on one node. `mappings` has the providers of each of the query's groups."""
 
     node: str

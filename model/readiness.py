@@ -19,7 +19,7 @@ class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
     fails_at_once: bool = False  # False if a request is retried, so that a short outage only delays it.
 
 
-class Check(NamedTuple):
+class ReadinessCheck(NamedTuple):
     """A function that finds problems. If it raises or hangs, the problem is that `subject` does not answer."""
 
     kind: str

@@ -48,7 +48,7 @@ class Router:
         self._ledger, self._pacer = ledger, Pacer()
         self.routes = RouteTable(settings.routes, ledger)
         self.dispatcher = Dispatcher(settings, workers, ledger, max_worker_calls)
-        self.metrics = RouterMetrics(self.dispatcher.load_by_shard)
+        self.metrics = RouterMetrics(self.dispatcher.in_progress_by_shard)
         count_dropped = self.metrics.history_dropped.inc
         self.recorder = HistoryRecorder(ledger.history, lambda: self.settings.history_size, count_dropped)
 

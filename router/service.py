@@ -16,7 +16,7 @@ from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers
 from shardsched.model.decision import Failed, Refused, ShardTrial
 from shardsched.model.errors import InvalidInput
 from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse, pack, unpack
-from shardsched.model.readiness import Check, Readiness, RouterState
+from shardsched.model.readiness import Readiness, ReadinessCheck, RouterState
 from shardsched.model.request import Request
 from shardsched.router.broker_endpoint import BrokerEndpoint
 from shardsched.router.load.collector import LoadCollector
@@ -105,7 +105,7 @@ class Frontend(Protocol):
     def endpoints(self) -> list[object]: ...
 
     @property
-    def checks(self) -> Sequence[Check]:
+    def checks(self) -> Sequence[ReadinessCheck]:
         """The readiness checks of whatever else the endpoints depend on."""
 
     @property

@@ -32,7 +32,7 @@ _OPTION_OF_LIMIT: Final = {
 }
 
 
-class _Mismatch(NamedTuple):
+class _FlagMismatch(NamedTuple):
     """A flag in which an existing queue or exchange differs from what we would declare."""
 
     flag: str
@@ -41,7 +41,7 @@ class _Mismatch(NamedTuple):
     value: str | None  # The broker's value.
 
 
-class _Unopened(RabbitConnection):
+class _OfflineConnection(RabbitConnection):
     """Works out the connection's parameters and the queues' flags as the library would, but contacts no broker."""
 
     def ensure_connection(self) -> None:
@@ -63,23 +63,23 @@ def check_broker(conf: cfg.ConfigOpts, topic: str, own_queues: Sequence[str]) ->
         return
     with _connect_to_any(conf, url) as broker:
         _check_shared_flags(broker, conf, url, topic)
-        unopened = _unopened(conf, url, {})
-        if not (unopened.durable and unopened.rabbit_transient_quorum_queue):
+        offline = _offline_connection(conf, url, {})
+        if not (offline.durable and offline.rabbit_transient_quorum_queue):
             transient_queues.require_permitted(broker)
         for queue in own_queues:
-            unopened.declare_topic_consumer(conf.control_exchange, queue)
-        if mismatch := _first_mismatch(broker, unopened.declared):
+            offline.declare_topic_consumer(conf.control_exchange, queue)
+        if mismatch := _first_mismatch(broker, offline.declared):
             raise InvalidInput(
                 f"the broker's {mismatch.kind} {quoted(mismatch.name)} was declared with another {mismatch.flag}; "
                 f"stop its consumers and delete it with `rabbitmqctl delete_queue`, or restore [{_SECTION}]"
             )
 
 
-def _unopened(conf: cfg.ConfigOpts, url: Any, changes: Mapping[str, str]) -> _Unopened:
+def _offline_connection(conf: cfg.ConfigOpts, url: Any, changes: Mapping[str, str]) -> _OfflineConnection:
     # A parameter of the URL overrides the option of the same name.
     url = oslo_messaging.TransportURL(conf, url.transport, url.virtual_host, list(url.hosts), url.query | changes)
     try:
-        return _Unopened(common.ConfigOptsProxy(conf, url, _SECTION), url, common.PURPOSE_LISTEN)
+        return _OfflineConnection(common.ConfigOptsProxy(conf, url, _SECTION), url, common.PURPOSE_LISTEN)
     except RuntimeError as error:
         raise InvalidInput(f"[{_SECTION}]: {error}") from None
 
@@ -89,11 +89,11 @@ def _connect_to_any(conf: cfg.ConfigOpts, url: Any) -> Iterator[Any]:
     """Yield an amqp connection to the first of the URL's hosts that accepts one."""
     failures: list[SchedulerError] = []
     for hosts in [[host] for host in url.hosts] or [[]]:
-        unopened = _unopened(
+        offline = _offline_connection(
             conf, oslo_messaging.TransportURL(conf, url.transport, url.virtual_host, hosts, url.query), {}
         )
-        _require_tls_files(unopened)
-        client = unopened.connection
+        _require_tls_files(offline)
+        client = offline.connection
         client.connect_timeout = _TIMEOUT_SECONDS
         client.transport_options |= {"read_timeout": _TIMEOUT_SECONDS, "write_timeout": _TIMEOUT_SECONDS}
         try:
@@ -110,9 +110,9 @@ def _connect_to_any(conf: cfg.ConfigOpts, url: Any) -> Iterator[Any]:
     raise next((failure for failure in failures if isinstance(failure, InvalidInput)), failures[0])
 
 
-def _require_tls_files(unopened: _Unopened) -> None:
-    for option in ("ssl_ca_file", "ssl_cert_file", "ssl_key_file") if unopened.ssl else ():
-        if path := getattr(unopened, option):
+def _require_tls_files(offline: _OfflineConnection) -> None:
+    for option in ("ssl_ca_file", "ssl_cert_file", "ssl_key_file") if offline.ssl else ():
+        if path := getattr(offline, option):
             try:
                 with open(path, "rb"):  # noqa: PTH123
                     pass
@@ -144,13 +144,13 @@ def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str)
     changes: dict[str, str] = {}
     first = None
     while True:
-        unopened = _unopened(conf, url, changes)
+        offline = _offline_connection(conf, url, changes)
         try:
-            unopened.declare_topic_consumer(conf.control_exchange, topic)
-            unopened.declare_fanout_consumer(topic, None)
+            offline.declare_topic_consumer(conf.control_exchange, topic)
+            offline.declare_fanout_consumer(topic, None)
         except RuntimeError as error:
             raise InvalidInput(f"[{_SECTION}]: {error}") from None
-        mismatch = _first_mismatch(broker, unopened.declared)
+        mismatch = _first_mismatch(broker, offline.declared)
         first = first or mismatch
         # A correction that undoes an earlier one means that no options match both the queue and the exchange.
         if not mismatch or not (corrections := _corrections(mismatch, topic)).keys() - changes.keys():
@@ -170,7 +170,7 @@ def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str)
     raise InvalidInput(f"the broker's {first.kind} {quoted(first.name)} has another {first.flag} flag; {advice}")
 
 
-def _corrections(mismatch: _Mismatch, topic: str) -> dict[str, str]:
+def _corrections(mismatch: _FlagMismatch, topic: str) -> dict[str, str]:
     value = mismatch.value
     if mismatch.flag in _OPTION_OF_LIMIT:
         return {_OPTION_OF_LIMIT[mismatch.flag]: (value or "0").removesuffix("s")}
@@ -194,7 +194,7 @@ def _corrections(mismatch: _Mismatch, topic: str) -> dict[str, str]:
     return {}
 
 
-def _first_mismatch(broker: Any, consumers: Sequence[Any]) -> _Mismatch | None:
+def _first_mismatch(broker: Any, consumers: Sequence[Any]) -> _FlagMismatch | None:
     for consumer in consumers:
         mismatch = _compare(broker, consumer, consumer.durable, consumer.exchange_auto_delete)
         # After this mismatch the library declares both again as transient, which only a classic queue can be.
@@ -204,7 +204,7 @@ def _first_mismatch(broker: Any, consumers: Sequence[Any]) -> _Mismatch | None:
     return None
 
 
-def _compare(broker: Any, consumer: Any, durable: bool, exchange_auto_delete: bool) -> _Mismatch | None:
+def _compare(broker: Any, consumer: Any, durable: bool, exchange_auto_delete: bool) -> _FlagMismatch | None:
     def declare_queue(channel: Any, passive: bool) -> None:
         flags = {"durable": durable, "auto_delete": consumer.queue_auto_delete, "arguments": consumer.queue_arguments}
         channel.queue_declare(consumer.queue_name, passive, **flags)
@@ -215,7 +215,7 @@ def _compare(broker: Any, consumer: Any, durable: bool, exchange_auto_delete: bo
     return _redeclare(broker, declare_queue) or _redeclare(broker, declare_exchange)
 
 
-def _redeclare(broker: Any, declare: Callable[[Any, bool], None]) -> _Mismatch | None:
+def _redeclare(broker: Any, declare: Callable[[Any, bool], None]) -> _FlagMismatch | None:
     """Declare something only if it exists. The broker then compares the flags, and changes nothing."""
     with broker.channel() as channel:
         try:
@@ -228,5 +228,5 @@ def _redeclare(broker: Any, declare: Callable[[Any, bool], None]) -> _Mismatch |
         except exceptions.PreconditionFailed as error:
             if not (found := _MISMATCH.search(error.reply_text)):
                 raise InvalidInput(f"the broker refuses the flags in [{_SECTION}]: {error.reply_text}") from None
-            return _Mismatch(**found.groupdict())
+            return _FlagMismatch(**found.groupdict())
     return None

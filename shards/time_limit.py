@@ -8,7 +8,7 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import DeadlineExceeded
 
 
-class _Interrupt(BaseException):
+class _TimeLimitReached(BaseException):
     """This is not an Exception, so that neither a plugin nor the handler for a plugin's errors catches it."""
 
 
@@ -21,12 +21,12 @@ def time_limit(hosts: HostTable, stop_at: float) -> Iterator[None]:
         if time.monotonic() > stop_at:
             # The engine must be able to undo its changes to the table without a second interruption.
             hosts.check_time = previous_check
-            raise _Interrupt
+            raise _TimeLimitReached
 
     hosts.check_time = check_time
     try:
         yield
-    except _Interrupt:
+    except _TimeLimitReached:
         raise DeadlineExceeded("the deadline passed before hosts were chosen") from None
     finally:
         hosts.check_time = previous_check

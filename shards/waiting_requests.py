@@ -20,7 +20,7 @@ from shardsched.engine.framework.advice_results import AdviceRequest
 from shardsched.model.decision import Failed, InProgress, Placed
 from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
 from shardsched.rpc.protocol import BatchResponse
-from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
+from shardsched.shards.binding.binding_cycle import BindingCycle, BindingInterrupted
 from shardsched.shards.binding.claim_renewer import ClaimRenewer
 from shardsched.shards.job import Job, build_response
 
@@ -146,7 +146,7 @@ class WaitingRequests:
         """Run the permit and bind plugins. If the provisional claims are lost meanwhile, the job gets no decision."""
         plan, token = cycle.plan, cycle.plan.provisional_token
         assert token
-        with self._renewer.keep_renewed({token: cycle}), contextlib.suppress(Interrupted):
+        with self._renewer.keep_renewed({token: cycle}), contextlib.suppress(BindingInterrupted):
             job.decision = cycle.permit_and_bind(deadline)
             if job.decision is None and _retry_until(deadline, lambda: self._confirm(token)):
                 job.decision, job.binding_cycle = Placed(self._worker.shard, plan.placements), None

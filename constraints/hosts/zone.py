@@ -29,7 +29,9 @@ class Zone(SimpleConstraint):
         if request.zone in zones:
             return reason
         # Zones often differ by one character, so a merely similar name is probably another zone and not a typo.
-        if same := sorted(zone for zone in zones if _letters(zone) == _letters(request.zone or "")):
+        if same := sorted(
+            zone for zone in zones if _letters_and_digits(zone) == _letters_and_digits(request.zone or "")
+        ):
             return f"{reason}; did you mean {quoted(same[0])}?"
         return f"{reason}; the shard has {f'only {abbreviate(sorted(zones))}' if zones else 'no zones'}"
 
@@ -42,5 +44,5 @@ def describe_other_zone(node: Node, request: Request) -> str:
     return f"it is in {f'the zone {zones}' if zones else 'no zone'}, and the request needs {quoted(request.zone)}"
 
 
-def _letters(zone: str) -> str:
+def _letters_and_digits(zone: str) -> str:
     return "".join(filter(str.isalnum, zone.casefold()))

@@ -18,7 +18,7 @@ from shardsched.db.nodes.node_locks import LockedNodes
 from shardsched.db.schema import workers
 from shardsched.db.services.worker_registrations import WorkerRegistration
 from shardsched.db.sql.dialects import Now
-from shardsched.db.sql.pipeline import Pipeline, Reply, pipelined
+from shardsched.db.sql.pipeline import Pipeline, StatementResult, pipelined
 from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.fleet import GroupMembers, NodeUsage, Plan, Selection
 from shardsched.model.labels.topology_counts import TopologyCounts, label_set_of
@@ -201,6 +201,6 @@ def _add_plan(plan: Plan, shard: str, nodes: LockedNodes, group: GroupMembers, c
     return True
 
 
-def _require_advanced(reply: Reply) -> None:
+def _require_advanced(reply: StatementResult) -> None:
     if not reply.rowcount:
         raise StaleFencingToken

@@ -27,7 +27,7 @@ _NO_MOVE: Final[dict[MoveOutcome | None, str]] = {
 }
 
 
-class Unconfirmed(NamedTuple):
+class UnconfirmedCounts(NamedTuple):
     """A shard's number of unconfirmed leases and incoming moves, and the age of the oldest such move."""
 
     shard: str
@@ -36,7 +36,7 @@ class Unconfirmed(NamedTuple):
     oldest_move_seconds: float
 
 
-class _Outcome(NamedTuple):
+class _ClaimUpdate(NamedTuple):
     decision: Decision
     # The claims that replace the instance's claims, or None if nothing changes.
     new_claims: Sequence[Claim] | None = None
@@ -65,7 +65,7 @@ def confirm_or_revert(
     return [history_entry(action, operation_id, name, mains.get(name), decisions[name], now) for name in decisions]
 
 
-def count_unconfirmed(connection: sa.Connection) -> list[Unconfirmed]:
+def count_unconfirmed(connection: sa.Connection) -> list[UnconfirmedCounts]:
     on_host = sa.select(nodes.c.shard).join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     leased = on_host.add_columns(sa.func.count()).where(claims.c.state == ClaimState.LEASED.value)
     leases: Counter[str] = Counter(dict(connection.execute(leased.group_by(nodes.c.shard)).all()))
@@ -73,15 +73,19 @@ def count_unconfirmed(connection: sa.Connection) -> list[Unconfirmed]:
     ages: dict[str, list[float]] = {shard: [] for shard in leases}
     for shard, note, now in connection.execute(moving.add_columns(claims.c.note, Now())):
         ages.setdefault(shard, []).append(now - decode_note(note).began_at)
-    return [Unconfirmed(shard, leases[shard], len(ages[shard]), max(ages[shard], default=0)) for shard in sorted(ages)]
+    return [
+        UnconfirmedCounts(shard, leases[shard], len(ages[shard]), max(ages[shard], default=0)) for shard in sorted(ages)
+    ]
 
 
-def _decide(action: ConfirmOrRevert, operation_id: str, instance: str, current: InstanceStatus, now: float) -> _Outcome:
+def _decide(
+    action: ConfirmOrRevert, operation_id: str, instance: str, current: InstanceStatus, now: float
+) -> _ClaimUpdate:
     main, target, prior_signature, is_provisional = current
     if main is None:
         return _conflict(not_placed_message(instance))
     if prior_signature == action:
-        return _Outcome(main.as_decision)
+        return _ClaimUpdate(main.as_decision)
     if prior_signature:
         return _conflict(f"the id {quoted(operation_id)} belongs to another call")
     if is_provisional:
@@ -90,15 +94,15 @@ def _decide(action: ConfirmOrRevert, operation_id: str, instance: str, current: 
         return _conflict(expiry_failure(target or main).message)
     if target and action == "confirm":
         moved = with_move_outcome(main.claim, _as_main_claim(target.claim), operation_id, "confirmed")
-        return _Outcome(target.as_decision, [moved])
+        return _ClaimUpdate(target.as_decision, [moved])
     if target:
-        return _Outcome(main.as_decision, [with_move_outcome(main.claim, main.claim, operation_id, "reverted")])
+        return _ClaimUpdate(main.as_decision, [with_move_outcome(main.claim, main.claim, operation_id, "reverted")])
     if main.claim.state == ClaimState.LEASED and action == "confirm":
-        return _Outcome(main.as_decision, [main.claim._replace(state=ClaimState.PLACED.value, expires_at=None)])
+        return _ClaimUpdate(main.as_decision, [main.claim._replace(state=ClaimState.PLACED.value, expires_at=None)])
     # Nothing is left to do, so return success only if the instance is already in the requested state.
     outcome = decode_note(main.claim.note).move_outcome
     if outcome in ((None, "confirmed") if action == "confirm" else ("reverted", "lapsed")):
-        return _Outcome(main.as_decision)
+        return _ClaimUpdate(main.as_decision)
     return _conflict(f"{quoted(instance)} is on {quoted(main.host)}, and {_NO_MOVE[outcome]}")
 
 
@@ -119,8 +123,8 @@ def expiry_failure(on_host: ClaimOnHost) -> Failed:
     return Failed(ErrorCode.DEADLINE_EXCEEDED, f"{what} was not confirmed in time, and has expired", on_host.shard)
 
 
-def _conflict(message: str) -> _Outcome:
-    return _Outcome(Failed(ErrorCode.CONFLICT, message))
+def _conflict(message: str) -> _ClaimUpdate:
+    return _ClaimUpdate(Failed(ErrorCode.CONFLICT, message))
 
 
 def history_entry(

@@ -13,7 +13,7 @@ from shardsched.db.documents import decode_ids, decode_names, encode, encode_opt
 from shardsched.db.schema import claims, holders, nodes, releases
 from shardsched.db.sql.database import rows_among
 from shardsched.db.sql.dialects import Now, read_clock
-from shardsched.db.sql.pipeline import Pipeline, Reply
+from shardsched.db.sql.pipeline import Pipeline, StatementResult
 from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.decision import Failed, InProgress, Placed, Placement
 from shardsched.model.errors import ErrorCode, quoted
@@ -92,7 +92,7 @@ def hold_rows(plan: Plan, deadline: float, *, rules_skipped: bool) -> Iterator[d
 
 
 def insert_holds(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
-    def check(confirmed: Reply) -> None:
+    def check(confirmed: StatementResult) -> None:
         if not {row["fingerprint"] for row in rows}.isdisjoint(fingerprint for (fingerprint,) in confirmed.rows):
             raise AlreadyAnswered
 
@@ -105,7 +105,7 @@ def insert_holds(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
 def insert(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
     """Insert rows from `with_expiry_times`. Repeats are rare, so they are caught by the primary key, not by a read."""
 
-    def check(released: Reply) -> None:
+    def check(released: StatementResult) -> None:
         if released.rows and not set(map(itemgetter("request_id", "instance"), rows)).isdisjoint(released.rows):
             raise AlreadyAnswered
 

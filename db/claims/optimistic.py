@@ -13,7 +13,7 @@ from shardsched.db.documents import decode_usage, encode
 from shardsched.db.nodes import changelog
 from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.schema import nodes
-from shardsched.db.sql.pipeline import Pipeline, Reply
+from shardsched.db.sql.pipeline import Pipeline, StatementResult
 from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.fleet import Node, NodeUsage, Plan
 
@@ -57,11 +57,11 @@ class OptimisticClaim(NamedTuple):
         pipeline.run(_COMPARE_AND_SWAP.bind(pipeline.dialect, **values), _require_match)
         pipeline.run(changelog.HEADS.bind(pipeline.dialect, shard=self.shard), self._require_same_heads)
 
-    def _require_same_heads(self, reply: Reply) -> None:
+    def _require_same_heads(self, reply: StatementResult) -> None:
         if dict(reply.rows) != self.heads:
             raise StaleCopy
 
 
-def _require_match(reply: Reply) -> None:
+def _require_match(reply: StatementResult) -> None:
     if not reply.rowcount:
         raise StaleCopy

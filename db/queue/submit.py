@@ -64,12 +64,14 @@ class _Submission:
         for row in (self._by_id.get(request.id), *instance_tickets):
             if row and row.status.is_open:
                 is_repeat = row.request.fingerprint == request.fingerprint
-                return self._repeat(row) if is_repeat else _duplicate_conflict(request, row)
+                return self._reuse_ticket(row) if is_repeat else _duplicate_conflict(request, row)
         if isinstance(previous, Placed):
             last = instance_tickets[0]
             if last and last.status is TicketStatus.PLACED and last.request.fingerprint == request.fingerprint:
-                return self._repeat(last._replace(decision=previous))
-            return self._issue(request, TicketStatus.PLACED, finished_at=self._head.now, decision=previous).number
+                return self._reuse_ticket(last._replace(decision=previous))
+            return self._issue_ticket(
+                request, TicketStatus.PLACED, finished_at=self._head.now, decision=previous
+            ).number
         if previous and not isinstance(previous, InProgress):
             return previous
         if self._free_slots <= 0:
@@ -78,7 +80,7 @@ class _Submission:
         if conflict := self._gang_conflict(request):
             return Failed(ErrorCode.CONFLICT, conflict)
         self._free_slots -= 1
-        return self._join_gang(request) if request.gang else self._issue(request, TicketStatus.WAITING).number
+        return self._join_gang(request) if request.gang else self._issue_ticket(request, TicketStatus.WAITING).number
 
     def write(self, connection: sa.Connection) -> dict[int, TicketRow]:
         """Store the new tickets, and return every ticket that `admit` returned."""
@@ -97,11 +99,11 @@ class _Submission:
             connection.execute(table.update().where(table.c.number.in_(numbers)).values(ready))
         return self._answered
 
-    def _repeat(self, row: TicketRow) -> int:
+    def _reuse_ticket(self, row: TicketRow) -> int:
         self._answered[row.number] = row
         return row.number
 
-    def _issue(self, request: Request, status: TicketStatus, **fields: object) -> TicketRow:
+    def _issue_ticket(self, request: Request, status: TicketStatus, **fields: object) -> TicketRow:
         self._issued += 1
         row = TicketRow(self._issued, status, request, self._head.now, **fields)  # type: ignore[arg-type]
         self._answered[row.number] = self._by_id[request.id] = row
@@ -123,7 +125,7 @@ class _Submission:
     def _join_gang(self, request: Request) -> int:
         members = self._gangs.setdefault(request.gang_key, [])
         due_at = members[0].due_at if members else self._head.now + self._gang_timeout
-        members.append(self._issue(request, TicketStatus.GATHERING, due_at=due_at))
+        members.append(self._issue_ticket(request, TicketStatus.GATHERING, due_at=due_at))
         if request.gang and len(members) == request.gang.size:
             self._completed += [row.number for row in members]
         return members[-1].number

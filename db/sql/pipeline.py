@@ -24,7 +24,7 @@ Rows = Sequence[Mapping[str, Any]]
 _MAX_QUERY_CHARACTERS = 250_000
 
 
-class Reply(NamedTuple):
+class StatementResult(NamedTuple):
     """The result of one statement: how many rows it matched, and the rows that it returned."""
 
     rowcount: int
@@ -33,7 +33,7 @@ class Reply(NamedTuple):
 
 class _BufferedStatement(NamedTuple):
     sql: str
-    check: Callable[[Reply], None] | None
+    check: Callable[[StatementResult], None] | None
     on_duplicate: type[Exception] | None
 
 
@@ -50,7 +50,7 @@ def pipelined(connection: sa.Connection) -> Iterator["Pipeline"]:
 
 def fetch(connection: sa.Connection, statement: BoundStatement) -> Sequence[tuple[Any, ...]]:
     """Return the rows of one statement. With PyMySQL, this bypasses SQLAlchemy's result handling."""
-    replies: list[Reply] = []
+    replies: list[StatementResult] = []
     with pipelined(connection) as pipeline:
         pipeline.run(statement, replies.append)
     return replies[0].rows
@@ -62,14 +62,14 @@ class Pipeline:
     def __init__(self, connection: sa.Connection) -> None:
         self.dialect, self._connection = connection.dialect, connection
 
-    def run(self, statement: BoundStatement, check: Callable[[Reply], None] | None = None) -> None:
+    def run(self, statement: BoundStatement, check: Callable[[StatementResult], None] | None = None) -> None:
         """Run the statement and pass its result to `check`.
 
         If `check` raises, the caller must roll back, because later statements may already have run.
         """
         result: Any = self._connection.exec_driver_sql(*statement)
         if check:
-            check(Reply(result.rowcount, list(map(tuple, result)) if result.returns_rows else ()))
+            check(StatementResult(result.rowcount, list(map(tuple, result)) if result.returns_rows else ()))
 
     def insert(self, table: sa.Table, rows: Rows, on_duplicate: type[Exception] | None = None) -> None:
         """Insert the rows, and raise `on_duplicate` if any row has a duplicate key.
@@ -101,7 +101,7 @@ class _MultiStatementPipeline(Pipeline):
         self._buffer: list[_BufferedStatement] = []
         self._buffered_characters = 0
 
-    def run(self, statement: BoundStatement, check: Callable[[Reply], None] | None = None) -> None:
+    def run(self, statement: BoundStatement, check: Callable[[StatementResult], None] | None = None) -> None:
         self._add(_BufferedStatement(statement.sql % tuple(map(self._quote, statement.parameters)), check, None))
 
     def insert(self, table: sa.Table, rows: Rows, on_duplicate: type[Exception] | None = None) -> None:
@@ -150,15 +150,15 @@ class _MultiStatementPipeline(Pipeline):
         self._buffer.append(statement)
         self._buffered_characters += len(statement.sql)
 
-    def _send(self, text: str) -> tuple[list[Reply], Exception | None]:
+    def _send(self, text: str) -> tuple[list[StatementResult], Exception | None]:
         """Return the results of the statements that succeeded, and the error at which the server stopped, if any."""
-        replies: list[Reply] = []
+        replies: list[StatementResult] = []
         cursor, driver_error = self._driver_connection.cursor(), self.dialect.loaded_dbapi.Error
         start_wait(self._connection)
         try:
             cursor.execute(text)
             while not replies or cursor.nextset():
-                replies.append(Reply(cursor.rowcount, cursor.fetchall()))
+                replies.append(StatementResult(cursor.rowcount, cursor.fetchall()))
         except driver_error as error:
             if is_disconnected := self.dialect.is_disconnect(error, None, None):
                 # The pool's other connections are most likely dead too.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from shardsched.engine.plugins.questions import Answer, Question, QuestionAdvisor
+from shardsched.engine.plugins.questions import AdvisorAnswer, AdvisorQuestion, QuestionAdvisor
 from shardsched.model.fleet import Node, ScoreDetails
 from shardsched.model.request import Request
 
@@ -15,15 +15,15 @@ class AdvisorResults:
     """
 
     # The advisor is kept so that its id, which is the key, cannot be reused.
-    _answers: dict[int, tuple[QuestionAdvisor, list[Answer]]] = field(default_factory=dict)
-    choices: list["Choice"] = field(default_factory=list)
+    _answers: dict[int, tuple[QuestionAdvisor, list[AdvisorAnswer]]] = field(default_factory=dict)
+    choices: list["ChosenNode"] = field(default_factory=list)
 
-    def answers_of(self, advisor: QuestionAdvisor) -> list[Answer]:
+    def answers_of(self, advisor: QuestionAdvisor) -> list[AdvisorAnswer]:
         return self._answers.setdefault(id(advisor), (advisor, []))[1]
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenNode:
     """A node that a search chose for an instance, and the answers for the next instance."""
 
     node: Node
@@ -34,9 +34,9 @@ class Choice:
 @dataclass(frozen=True)
 class AdviceRequest:
     advisor: QuestionAdvisor
-    question: Question
+    question: AdvisorQuestion
     results: AdvisorResults  # The root.
-    answers: list[Answer]  # The list within `results` that gets the answer.
+    answers: list[AdvisorAnswer]  # The list within `results` that gets the answer.
 
     @property
     def request(self) -> Request:

@@ -15,9 +15,16 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsched.engine.columns import Mask, Vector
-from shardsched.engine.framework.advice_results import AdviceNeeded, AdviceRequest, AdvisorResults, Choice
+from shardsched.engine.framework.advice_results import AdviceNeeded, AdviceRequest, AdvisorResults, ChosenNode
 from shardsched.engine.plugins.base import Filter, Weigher
-from shardsched.engine.plugins.questions import AdviceScope, Answer, Question, QuestionAdvisor, Rejection, Weights
+from shardsched.engine.plugins.questions import (
+    AdviceScope,
+    AdvisorAnswer,
+    AdvisorQuestion,
+    QuestionAdvisor,
+    Rejection,
+    Weights,
+)
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node, NodeUsage, ScoreDetails
 from shardsched.model.request import Request
@@ -41,7 +48,7 @@ class Advisors(NamedTuple):
     asks_about_all: bool = False  # True if the funnel's counts must be exact.
 
 
-class Advised(NamedTuple):
+class AppliedAdvice(NamedTuple):
     """The advisors' effect on one instance."""
 
     passed: Mask
@@ -64,12 +71,12 @@ class AdviceRun:
         self._results, self._earlier = advisors.results, list[Node]()
         self.is_per_instance = len(request.instances) > 1 and any(it.scope.is_per_instance for it in self._states)
 
-    def apply(self, fits: Mask, *, repeats_choice: bool) -> Advised:
+    def apply(self, fits: Mask, *, repeats_choice: bool) -> AppliedAdvice:
         """Narrow the nodes that passed the other filters. Raises AdviceNeeded if only unasked nodes may pass."""
         self._fits = fits
         for row in self._current_rows(choice.node for choice in self._results.choices) if repeats_choice else ():
             if fits[row]:
-                return Advised(np.arange(len(fits)) == row, fits)
+                return AppliedAdvice(np.arange(len(fits)) == row, fits)
         passed = scaled_over = fits
         for state in self._states:
             before, passed = passed, passed & state.passed
@@ -77,7 +84,7 @@ class AdviceRun:
                 scaled_over = scaled_over & state.passed
         if not passed.any():
             self._ask_about(fits)
-        return Advised(passed, scaled_over, [weigher for state in self._states for weigher in state.weighers()])
+        return AppliedAdvice(passed, scaled_over, [weigher for state in self._states for weigher in state.weighers()])
 
     def choose(self, node: Node, scores: ScoreDetails | None) -> ScoreDetails | None:
         """Move on to the next instance. Return the scores from the search that first chose this node."""
@@ -86,7 +93,7 @@ class AdviceRun:
         choices = self._results.choices
         same = (it for it in choices if (it.node.id, it.node.version) == (node.id, node.version))
         if (choice := next(same, None)) is None:
-            choices.append(choice := Choice(node, scores))
+            choices.append(choice := ChosenNode(node, scores))
         self._results = choice.next
         self._earlier.append(node)
         for state in self._states:
@@ -119,7 +126,7 @@ class AdviceRun:
             left = left & state.passed
             weighers += state.weighers()
 
-    def _question(self, state: "_AdvisorState", unasked: Mask, weighers: Sequence[Weigher]) -> Question:
+    def _question(self, state: "_AdvisorState", unasked: Mask, weighers: Sequence[Weigher]) -> AdvisorQuestion:
         hosts, rows, wanted = self._hosts, unasked.nonzero()[0], None
         if not (state.scope.needs_all_nodes or self._advisors.asks_about_all or len(rows) <= _FEW_NODES):
             # Shuffle first, so that concurrent requests do not all ask about the same few of many tied nodes.
@@ -131,7 +138,9 @@ class AdviceRun:
         nodes = tuple(map(hosts.nodes.__getitem__, rows.tolist()))
         earlier = tuple(self._earlier) if state.scope.is_per_instance else ()
         digests = hosts.by_state(_report_digest, _report_digest)[rows]
-        return Question(self._request, nodes, wanted, earlier, state.passed_before(), hosts.attributes_version, digests)
+        return AdvisorQuestion(
+            self._request, nodes, wanted, earlier, state.passed_before(), hosts.attributes_version, digests
+        )
 
 
 class _AdvisorState:
@@ -141,8 +150,8 @@ class _AdvisorState:
         self.advisor, self.scope, self._hosts = advisor, scope, hosts
         # As in Nova, a node that is rejected for one instance stays rejected for the later instances.
         self.rejected: dict[int, Rejection] = {}
-        self.answers: list[Answer] = []
-        self._earlier_answers: list[Answer] = []
+        self.answers: list[AdvisorAnswer] = []
+        self._earlier_answers: list[AdvisorAnswer] = []
         self.move_to(first)
 
     def move_to(self, results: AdvisorResults) -> None:
@@ -190,7 +199,7 @@ class _AdvisorState:
             self._weighers = list(by_position.values())
         return self._weighers
 
-    def _rows_of(self, answer: Answer) -> tuple[list[int], list[int]]:
+    def _rows_of(self, answer: AdvisorAnswer) -> tuple[list[int], list[int]]:
         """Return the rows of the nodes that passed, and their indexes in the answer."""
         rows = [_current_row(self._hosts, node) for node in answer.passed]
         return [row for row in rows if row is not None], [index for index, row in enumerate(rows) if row is not None]

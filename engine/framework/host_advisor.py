@@ -6,7 +6,7 @@ from numbers import Real
 from shardsched.engine.framework.profile import applicable_plugins, call_plugin, plugin_name
 from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS
 from shardsched.engine.plugins.extension_points import Advice, Advisor
-from shardsched.engine.plugins.questions import AdviceScope, Answer, Question, Rejection, Weights
+from shardsched.engine.plugins.questions import AdviceScope, AdvisorAnswer, AdvisorQuestion, Rejection, Weights
 from shardsched.model.errors import PluginFailed
 from shardsched.model.request import Request
 
@@ -21,7 +21,7 @@ class HostAdvisor:
         applies = not request.waivers & ALL_FILTER_WAIVERS and applicable_plugins([self._plugin], request)
         return AdviceScope([self._name]) if applies else None
 
-    def answer(self, question: Question) -> Answer:
+    def answer(self, question: AdvisorQuestion) -> AdvisorAnswer:
         one_per_host = tuple({node.host: node for node in question.nodes}.values())
         advice = call_plugin(self._plugin, self._plugin.advise, question.request, one_per_host, returns=Advice)
         if not all(map(_is_finite, advice.scores.values())):
@@ -30,7 +30,7 @@ class HostAdvisor:
         passed = [node for node in question.nodes if node.host not in reasons]
         rejected = [Rejection(node, self._name, reasons[node.host]) for node in question.nodes if node.host in reasons]
         scores = [advice.scores.get(node.host, 0.0) for node in passed]
-        return Answer(passed, rejected, [Weights(self._name, scores, scores, [1.0] * len(passed))])
+        return AdvisorAnswer(passed, rejected, [Weights(self._name, scores, scores, [1.0] * len(passed))])
 
     def check(self) -> None:
         pass

@@ -18,7 +18,7 @@ class AdviceScope(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Question:
+class AdvisorQuestion:
     request: Request
     nodes: Sequence[Node]  # These have passed every other filter.
     wanted: int | None  # If set, the best nodes come first, and the advisor may stop once this many have passed.
@@ -45,7 +45,7 @@ class Weights(NamedTuple):
 
 
 @dataclass
-class Answer:
+class AdvisorAnswer:
     passed: list[Node] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
     weights: list[Weights] = field(default_factory=list)
@@ -56,7 +56,7 @@ class QuestionAdvisor(Protocol):
     def advice_scope(self, request: Request) -> AdviceScope | None:
         """Return None if the advisor has nothing to say about the request. This must be fast."""
 
-    def answer(self, question: Question) -> Answer:
+    def answer(self, question: AdvisorQuestion) -> AdvisorAnswer:
         """This runs on other threads, and may be slow. Raises PluginFailed."""
 
     def check(self) -> None:

@@ -36,7 +36,7 @@ class Supply(NamedTuple):
 RootSupply = tuple[tuple[str, Supply], ...]
 
 
-class Candidate(NamedTuple):
+class ProviderCandidate(NamedTuple):
     provider: Provider
     supply: Mapping[str, Supply]
     ancestors: frozenset[int]  # The positions of this candidate and its ancestors in the list of candidates.
@@ -66,29 +66,29 @@ def requested_amounts(query: ProviderQuery) -> dict[str, list[int]]:
 
 def list_candidates(
     state: TreeState, root_supply: RootSupply, sharing: Sequence[SharingProvider], query: ProviderQuery
-) -> list[Candidate]:
+) -> list[ProviderCandidate]:
     """Return the root, then its children in order, and then the sharing providers that the tree can use."""
     requested = {name: it for name, it in requested_amounts(query).items() if name not in query.root_classes}
     used: dict[int, dict[str, int]] = {}
     for position, name, amount in state.used:
         used.setdefault(position, {})[name] = amount
     own = frozenset(it.shared_as for it in (state.root, *state.children) if it.shared_as) if sharing else frozenset()
-    candidates = [Candidate(state.root, dict(root_supply), frozenset([0]), shared_by_tree=own)]
+    candidates = [ProviderCandidate(state.root, dict(root_supply), frozenset([0]), shared_by_tree=own)]
     # A child always comes after its parent.
     for position, child in enumerate(state.children, 1):
         supply = _supply_of(child, used.get(position, {}), requested)
-        candidates.append(Candidate(child, supply, candidates[child.parent].ancestors | {position}, None, own))
+        candidates.append(ProviderCandidate(child, supply, candidates[child.parent].ancestors | {position}, None, own))
     aggregates = frozenset[str]().union(*(it.provider.aggregates for it in candidates if sharing))
     usable = [it for it in sharing if it.uuid not in own and not aggregates.isdisjoint(it.provider.aggregates)]
     position_of = {shared.uuid: position for position, shared in enumerate(usable, len(candidates))}
     for shared in usable:
         ancestors = frozenset(position_of[uuid] for uuid in (shared.uuid, *shared.ancestors) if uuid in position_of)
         supply = _supply_of(shared.provider, dict(shared.used), requested)
-        candidates.append(Candidate(shared.provider, supply, ancestors, shared))
+        candidates.append(ProviderCandidate(shared.provider, supply, ancestors, shared))
     return candidates
 
 
-def is_in_aggregates(candidate: Candidate, group: RequestGroup, root: Candidate | None) -> bool:
+def is_in_aggregates(candidate: ProviderCandidate, group: RequestGroup, root: ProviderCandidate | None) -> bool:
     """With `root`, as for the unsuffixed group, the root's aggregates count for its children too."""
     aggregates = candidate.provider.aggregates
     if not aggregates.isdisjoint(group.not_member_of):
@@ -100,7 +100,7 @@ def is_in_aggregates(candidate: Candidate, group: RequestGroup, root: Candidate 
     return root is not None and not candidate.sharing and _has_one_of_each(root.provider.aggregates, group.member_of)
 
 
-def is_in_tree(candidate: Candidate, group: RequestGroup, sharing: Sequence[SharingProvider]) -> bool:
+def is_in_tree(candidate: ProviderCandidate, group: RequestGroup, sharing: Sequence[SharingProvider]) -> bool:
     """If `in_tree` names no sharing provider, the caller has checked that it names a provider of this node."""
     if not group.in_tree:
         return True

@@ -13,7 +13,7 @@ from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.numa.guest.in_flight import PendingGuests, failure_reason
 from shardsched.engine.numa.guest.pci import pools_by_provider
 from shardsched.engine.providers.candidates import (
-    Candidate,
+    ProviderCandidate,
     RootSupply,
     Supply,
     TreeState,
@@ -21,7 +21,7 @@ from shardsched.engine.providers.candidates import (
     requested_amounts,
     sharing_in_tree,
 )
-from shardsched.engine.providers.search import AllocationSearch, Choice, list_parts, room_left
+from shardsched.engine.providers.search import AllocationSearch, ChosenProviders, list_parts, room_left
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.unit_limits import allows_amount, unit_limit
 from shardsched.model.fleet import Node, NodeUsage
@@ -40,10 +40,10 @@ class QueryContext(NamedTuple):
     sharing: tuple[SharingProvider, ...]
     root_supply: RootSupply
 
-    def candidates(self, tree: TreeState) -> list[Candidate]:
+    def candidates(self, tree: TreeState) -> list[ProviderCandidate]:
         return list_candidates(tree, self.root_supply, self.sharing, self.query)
 
-    def search(self, candidates: Sequence[Candidate], labels: dict[int, Hashable]) -> Iterator[Choice]:
+    def search(self, candidates: Sequence[ProviderCandidate], labels: dict[int, Hashable]) -> Iterator[ChosenProviders]:
         return iter(AllocationSearch(self.query, candidates, list_parts(self.query, candidates, self.sharing), labels))
 
 
@@ -191,7 +191,9 @@ def _fits_with_guest(context: QueryContext, state: _NodeState, guest: Guest) -> 
     return next(_choices(context, state, candidates, guest, is_exact=False), None) is not None
 
 
-def _best_choice(context: QueryContext, state: _NodeState, guest: Guest | None) -> tuple[Choice, list[str]] | None:
+def _best_choice(
+    context: QueryContext, state: _NodeState, guest: Guest | None
+) -> tuple[ChosenProviders, list[str]] | None:
     candidates = context.candidates(state.tree)
     choices = list(islice(_choices(context, state, candidates, guest, is_exact=True), _ALLOCATIONS_COMPARED))
     # The exact search tells more providers apart, so it can run out of steps where the filter's search did not.
@@ -202,8 +204,13 @@ def _best_choice(context: QueryContext, state: _NodeState, guest: Guest | None) 
 
 
 def _choices(
-    context: QueryContext, state: _NodeState, candidates: Sequence[Candidate], guest: Guest | None, *, is_exact: bool
-) -> Iterator[Choice]:
+    context: QueryContext,
+    state: _NodeState,
+    candidates: Sequence[ProviderCandidate],
+    guest: Guest | None,
+    *,
+    is_exact: bool,
+) -> Iterator[ChosenProviders]:
     """Yield the allocations that suit the guest. With `is_exact`, unequal free amounts make providers unlike."""
     uuids, pools = _uuids_of(state, candidates), pools_by_provider(read_report(state.pending.report)) if guest else {}
     labels: dict[int, Hashable] = {}
@@ -220,11 +227,13 @@ def _choices(
                 yield choice
 
 
-def _uuids_of(state: _NodeState, candidates: Sequence[Candidate]) -> list[str]:
+def _uuids_of(state: _NodeState, candidates: Sequence[ProviderCandidate]) -> list[str]:
     return list(chain(state.uuids, (candidate.sharing.uuid for candidate in candidates if candidate.sharing)))
 
 
-def _device_providers(query: ProviderQuery, choice: Choice, uuids: Sequence[str], guest: Guest) -> DeviceProviders:
+def _device_providers(
+    query: ProviderQuery, choice: ChosenProviders, uuids: Sequence[str], guest: Guest
+) -> DeviceProviders:
     if not has_devices([query]):
         return ()
     return tuple(
@@ -233,7 +242,7 @@ def _device_providers(query: ProviderQuery, choice: Choice, uuids: Sequence[str]
     )
 
 
-def _to_allocation(query: ProviderQuery, choice: Choice, uuids: Sequence[str]) -> ProviderAllocation:
+def _to_allocation(query: ProviderQuery, choice: ChosenProviders, uuids: Sequence[str]) -> ProviderAllocation:
     amounts: Counter[tuple[str, str]] = Counter()
     mappings: list[set[str]] = [set() for _ in query.groups]
     for part, position in choice:

@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from shardsched.engine.columns import Mask
-from shardsched.engine.providers.candidates import Candidate, TreeState, is_in_aggregates, is_in_tree
+from shardsched.engine.providers.candidates import ProviderCandidate, TreeState, is_in_aggregates, is_in_tree
 from shardsched.engine.providers.fit import ProviderFit, QueryContext, describe_tree
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.providers import ProviderQuery, RequestGroup
@@ -20,12 +20,12 @@ _MAX_GROUPS_NAMED: Final = 8
 class _UsableProvider(NamedTuple):
     """A provider that one of the remaining nodes can use."""
 
-    candidate: Candidate
-    root: Candidate
+    candidate: ProviderCandidate
+    root: ProviderCandidate
     context: QueryContext
 
 
-class _Need(NamedTuple):
+class _ProviderRequirement(NamedTuple):
     text: str
     test: Callable[[_UsableProvider], bool]
 
@@ -41,7 +41,11 @@ def describe_shortage(hosts: HostTable, request: Request, left: Mask) -> str:
     for suffix, key, needs in _needs_of_each_group(query, suffixes):
         # The counts are cached for each distinct tree, because a full cloud refuses the same request again and again.
         met = max(
-            int(trees.evaluate((_Need, context, key), partial(_count_needs_met, context, needs), among=rows).max())
+            int(
+                trees.evaluate(
+                    (_ProviderRequirement, context, key), partial(_count_needs_met, context, needs), among=rows
+                ).max()
+            )
             for context, rows in contexts
         )
         if met < len(needs):
@@ -59,7 +63,9 @@ def name_groups_that_ask_for(request: Request, resource_class: str) -> str:
     return f" ({', '.join(named[:_MAX_GROUPS_NAMED])})" if named else ""
 
 
-def _needs_of_each_group(query: ProviderQuery, suffixes: Sequence[str]) -> Iterator[tuple[str, object, list[_Need]]]:
+def _needs_of_each_group(
+    query: ProviderQuery, suffixes: Sequence[str]
+) -> Iterator[tuple[str, object, list[_ProviderRequirement]]]:
     """Yield a group's suffix, a cache key, and the needs that one provider must meet together."""
     main = query.groups[0]
     # Each class of the unsuffixed group can come from another provider, and any of those can have its traits.
@@ -71,10 +77,12 @@ def _needs_of_each_group(query: ProviderQuery, suffixes: Sequence[str]) -> Itera
     for suffix, group in zip(suffixes, query.groups[1:], strict=False):
         yield suffix, group, list(_needs(group, is_main=False))
     for traits in main.required:
-        yield "", traits, [_Need(_with_trait(traits), partial(_supplies_with_trait, main, traits))]
+        yield "", traits, [_ProviderRequirement(_with_trait(traits), partial(_supplies_with_trait, main, traits))]
 
 
-def _count_needs_met(context: QueryContext, needs: Sequence[_Need], trees: Sequence[TreeState]) -> list[int]:
+def _count_needs_met(
+    context: QueryContext, needs: Sequence[_ProviderRequirement], trees: Sequence[TreeState]
+) -> list[int]:
     """Return, for each tree, the most needs that one of its providers meets, counting from the first need."""
 
     def count(usable: _UsableProvider) -> int:
@@ -83,19 +91,21 @@ def _count_needs_met(context: QueryContext, needs: Sequence[_Need], trees: Seque
     return [max(count(_UsableProvider(it, each[0], context)) for it in each) for each in map(context.candidates, trees)]
 
 
-def _needs(group: RequestGroup, *, is_main: bool) -> Iterator[_Need]:
+def _needs(group: RequestGroup, *, is_main: bool) -> Iterator[_ProviderRequirement]:
     for name, amount in group.resources:
-        yield _Need(f"with {amount} {name} free", partial(_can_supply, name, amount))
+        yield _ProviderRequirement(f"with {amount} {name} free", partial(_can_supply, name, amount))
     for traits in group.required:
-        yield _Need(_with_trait(traits), partial(_has_any_trait, traits))
+        yield _ProviderRequirement(_with_trait(traits), partial(_has_any_trait, traits))
     if group.forbidden:
         text = f"without the trait {' or '.join(sorted(group.forbidden))}"
-        yield _Need(text, lambda it: it.candidate.lacks_forbidden_traits(group))
+        yield _ProviderRequirement(text, lambda it: it.candidate.lacks_forbidden_traits(group))
     if group.member_of or group.not_member_of:
         text = "in the required aggregates" if group.member_of else "outside the forbidden aggregates"
-        yield _Need(text, lambda it: is_in_aggregates(it.candidate, group, it.root if is_main else None))
+        yield _ProviderRequirement(text, lambda it: is_in_aggregates(it.candidate, group, it.root if is_main else None))
     if group.in_tree:
-        yield _Need(f"in the tree of {group.in_tree}", lambda it: is_in_tree(it.candidate, group, it.context.sharing))
+        yield _ProviderRequirement(
+            f"in the tree of {group.in_tree}", lambda it: is_in_tree(it.candidate, group, it.context.sharing)
+        )
 
 
 def _with_trait(traits: frozenset[str]) -> str:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
 
-from shardsched.engine.providers.candidates import Candidate, is_in_aggregates, is_in_tree, requested_amounts
+from shardsched.engine.providers.candidates import ProviderCandidate, is_in_aggregates, is_in_tree, requested_amounts
 from shardsched.model.providers import ProviderQuery, RequestGroup, SharingProvider
 
 # Packing unlike groups onto unlike providers can take exponential time, so a search ends after this many steps.
@@ -25,11 +25,11 @@ class GroupPart(NamedTuple):
 
 
 # The position of the chosen candidate for each part.
-Choice = tuple[tuple[GroupPart, int], ...]
+ChosenProviders = tuple[tuple[GroupPart, int], ...]
 
 
 def list_parts(
-    query: ProviderQuery, candidates: Sequence[Candidate], sharing: Sequence[SharingProvider]
+    query: ProviderQuery, candidates: Sequence[ProviderCandidate], sharing: Sequence[SharingProvider]
 ) -> list[GroupPart]:
     """Return the unsuffixed group's parts, and then the other groups with the hardest to place first."""
     main = query.groups[0]
@@ -59,7 +59,7 @@ def list_parts(
 
 
 def _options(
-    group: RequestGroup, candidates: Sequence[Candidate], sharing: Sequence[SharingProvider]
+    group: RequestGroup, candidates: Sequence[ProviderCandidate], sharing: Sequence[SharingProvider]
 ) -> tuple[int, ...]:
     # Placement finds no provider for a group that only forbids traits or aggregates.
     if not (group.resources or group.required or group.member_of):
@@ -81,7 +81,7 @@ class AllocationSearch:
     def __init__(
         self,
         query: ProviderQuery,
-        candidates: Sequence[Candidate],
+        candidates: Sequence[ProviderCandidate],
         parts: Sequence[GroupPart],
         labels: Mapping[int, Hashable] = {},
     ) -> None:
@@ -94,7 +94,7 @@ class AllocationSearch:
         self._chosen: list[int] = []
         self._steps = 0
 
-    def __iter__(self) -> Iterator[Choice]:
+    def __iter__(self) -> Iterator[ChosenProviders]:
         if all(part.options for part in self._parts) and self._has_enough_in_total():
             self._signatures = [self._signature(position) for position in range(len(self._candidates))]
             yield from self._extend(0)
@@ -145,7 +145,7 @@ class AllocationSearch:
             room += min(count, position not in self._isolated) if is_isolated else count
         return room
 
-    def _extend(self, first_option: int) -> Iterator[Choice]:
+    def _extend(self, first_option: int) -> Iterator[ChosenProviders]:
         index = len(self._chosen)
         if index == len(self._parts):
             # Nova ignores an allocation request that has nothing from the compute node's own provider.
@@ -204,7 +204,7 @@ class AllocationSearch:
         return bool(positions.intersection(*(self._candidates[position].ancestors for position in positions)))
 
 
-def room_left(candidates: Sequence[Candidate], choice: Choice) -> tuple[int, int]:
+def room_left(candidates: Sequence[ProviderCandidate], choice: ChosenProviders) -> tuple[int, int]:
     """Rate an allocation by the room that it leaves for large requests, first on providers and then in subtrees.
 
     The sum of the squares of the free amounts is highest when those amounts are concentrated.

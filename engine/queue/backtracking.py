@@ -19,7 +19,7 @@ _MAX_INSTANCES = 16
 _MAX_STEPS = 200
 
 
-class _AmongNodes(Filter):
+class _UntriedNodesFilter(Filter):
     name = "untried"
 
     def __init__(self, nodes: Mask) -> None:
@@ -70,7 +70,7 @@ class Backtracking:
                 self.is_cut_off = True
                 return False
             self.steps += 1
-            if not isinstance(plan := planner.search(single, [_AmongNodes(untried)]), Plan):
+            if not isinstance(plan := planner.search(single, [_UntriedNodesFilter(untried)]), Plan):
                 return False
             self._plans.append(plan)
             if self._is_new_state(later) and self._place_instances(request, index + 1, later):

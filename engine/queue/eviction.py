@@ -59,18 +59,18 @@ class EvictionPlanner:
         # Only the occupants of its own node matter to a single instance that has no rules and has enough quota.
         is_local = trials.instance_count == 1 and not has_relations(requests[0]) and not trials.quota_shortfall
         if is_local and (choice or not is_cut_off):
-            return choice or (NO_VICTIMS if may_search else _nothing_chosen_by(plugins))
+            return choice or (NO_VICTIMS if may_search else _describe_no_choice(plugins))
         choice = choice and trials.try_without(choice.victims)
         if may_search and not (choice and plugins[1:]):
             choice = search.find(cost_of(choice.victims)[0] if choice else math.inf) or choice
         if choice:
             return trials.spare_each(choice)
         if not may_search:
-            return _nothing_chosen_by(plugins)
+            return _describe_no_choice(plugins)
         return CUT_OFF if search.is_cut_off or trials.is_cut_off else NO_VICTIMS
 
 
-def _nothing_chosen_by(plugins: Sequence[object]) -> str:
+def _describe_no_choice(plugins: Sequence[object]) -> str:
     return f"{', '.join(map(plugin_name, plugins))} chose no instances to preempt that would make room"
 
 

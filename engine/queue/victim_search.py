@@ -20,7 +20,7 @@ from shardsched.engine.columns import Vector
 from shardsched.engine.framework.colocation import count_fitting
 from shardsched.engine.queue.backtracking import has_capacity
 from shardsched.engine.queue.occupancy import Occupancy, Occupant, cost_of
-from shardsched.engine.queue.victim_trials import OutOfWork, VictimTrials
+from shardsched.engine.queue.victim_trials import VictimTrials, WorkLimitReached
 from shardsched.engine.queue.victims import VictimChoice
 from shardsched.model.labels import relations
 from shardsched.model.request import Request
@@ -30,7 +30,7 @@ _GROWTH = 4
 _WORK_PER_BUDGET_CHECK = 0.1
 
 
-class _Candidates(NamedTuple):
+class _VictimCandidates(NamedTuple):
     """The occupants whose departure could make a difference. Only `counted` can make the gang fit less well."""
 
     counted: list[Occupant]  # The gang's affinity or spread counts these.
@@ -64,7 +64,7 @@ class VictimSearch:
                 else:
                     low = index + 1
                 index = (low + high) // 2
-        except OutOfWork:
+        except WorkLimitReached:
             self.is_cut_off = True
         return best
 
@@ -96,7 +96,7 @@ class VictimSearch:
                     return trials.spare_in_bulk(choice)
         return None
 
-    def _small_sets(self, candidates: _Candidates) -> Iterator[list[Occupant]]:
+    def _small_sets(self, candidates: _VictimCandidates) -> Iterator[list[Occupant]]:
         """Yield sets that empty only some of the nodes. They are quick to try, and tend to have few victims."""
         holding_quota = (occupant for occupant in candidates.holding_quota if not occupant.has_budget)
         for_quota, _ = self._trials.take_for_quota(holding_quota)
@@ -125,16 +125,20 @@ class VictimSearch:
             if not is_any_allowed:
                 return
 
-    def _candidates(self, level: float) -> _Candidates:
+    def _candidates(self, level: float) -> _VictimCandidates:
         occupancy, planner = self._occupancy, self._trials.planner
         lower = (each for each in occupancy.occupants if each.priority < self._priority and each.level <= level)
         allowed = [occupant for occupant in lower if not occupant.has_budget or occupancy.allows([occupant])]
         self._trials.spend(len(occupancy.occupants) / 200)
         # Instances with equal requests share one object, so each distinct request is compared with the gang once.
         requests = {id(placed.request): placed.request for occupant in allowed for placed in occupant.instances}
-        counted = _having(allowed, {key for key, other in requests.items() if self._counts(other)})
+        counted = _occupants_with_requests(
+            allowed, {key for key, other in requests.items() if self._gang_counts(other)}
+        )
         uncounted = set(allowed).difference(counted)
-        repelling = _having(allowed, {key for key, other in requests.items() if self._is_repelled_by(other)})
+        repelling = _occupants_with_requests(
+            allowed, {key for key, other in requests.items() if self._is_repelled_by(other)}
+        )
         project = self._shapes[0].project
         own = [it for it in allowed if self._trials.quota_shortfall and it.instances[0].request.project == project]
         own.sort(key=lambda occupant: (occupant.level, -sum(occupant.instances[0].request.resources.values())))
@@ -146,16 +150,16 @@ class VictimSearch:
         rows = sorted(np.flatnonzero(usable).tolist(), key=occupancy.instance_counts.__getitem__)
         groups = [repelling, own, *map(occupancy.on_row, rows)]
         repelling, own, *by_node = ([each for each in group if each in uncounted] for group in groups)
-        return _Candidates(counted, repelling, own, by_node)
+        return _VictimCandidates(counted, repelling, own, by_node)
 
-    def _counts(self, other: Request) -> bool:
+    def _gang_counts(self, other: Request) -> bool:
         return any(relations.affinity_keys(it, other) or relations.spread_keys(it, other) for it in self._shapes)
 
     def _is_repelled_by(self, other: Request) -> bool:
         return any(relations.anti_affinity_keys(request, other) for request in self._shapes)
 
 
-def _having(occupants: Sequence[Occupant], request_ids: set[int]) -> list[Occupant]:
+def _occupants_with_requests(occupants: Sequence[Occupant], request_ids: set[int]) -> list[Occupant]:
     """Return the occupants that have an instance whose request object has one of these ids."""
     if not request_ids:
         return []

@@ -18,7 +18,7 @@ _MAX_WORK = 3000
 _MAX_WHOLE_PLANS = 20
 
 
-class OutOfWork(Exception):
+class WorkLimitReached(Exception):
     """Raised when a search for victims has done as much work as it may."""
 
 
@@ -45,10 +45,10 @@ class VictimTrials:
     def spend(self, work: float) -> None:
         self.work += work
         if self.work > self._max_work:
-            raise OutOfWork
+            raise WorkLimitReached
 
     def try_without(self, victims: Collection[Occupant]) -> VictimChoice | None:
-        """Return the victims with the gang's plans, if the gang fits without them. Raises OutOfWork."""
+        """Return the victims with the gang's plans, if the gang fits without them. Raises WorkLimitReached."""
         self.spend(1 + len(victims) / 1000)
         if not self.frees_quota(victims):
             return None
@@ -86,7 +86,7 @@ class VictimTrials:
         self._max_work += work / 2
 
     def spare_in_bulk(self, choice: VictimChoice) -> VictimChoice:
-        """Spare most of the needless victims of a large set in a few trials. Raises OutOfWork."""
+        """Spare most of the needless victims of a large set in a few trials. Raises WorkLimitReached."""
         batches = [self._not_needed_for_capacity(choice)]
         while batches:
             spared = set(batch := batches.pop())
@@ -108,7 +108,7 @@ class VictimTrials:
                 if fewer := self.try_without([victim for victim in choice.victims if victim is not spared]):
                     # Start again, because under affinity or spread the spared instance may make others needless.
                     choice, untried = fewer, _in_sparing_order(fewer)
-        except OutOfWork:
+        except WorkLimitReached:
             pass
         return choice
 

@@ -21,7 +21,7 @@ NEW_INSTANCE_CPU: Final = Option(
 )
 
 
-class Fractions(NamedTuple):
+class LoadFractions(NamedTuple):
     cpu: float
     memory: float
 
@@ -30,11 +30,11 @@ def usual_peak_cpus(mean: float, variance: float) -> float:
     return mean + DEVIATIONS * math.sqrt(variance)
 
 
-def current_load(node: Node, usage: NodeUsage, load: NodeLoad, new_instance_cpu: float) -> Fractions:
+def current_load(node: Node, usage: NodeUsage, load: NodeLoad, new_instance_cpu: float) -> LoadFractions:
     return _with_new_instances(node, usage, load, load.total.latest.cpus, new_instance_cpu)
 
 
-def peak_load(node: Node, usage: NodeUsage, load: NodeLoad, new_instance_cpu: float) -> Fractions:
+def peak_load(node: Node, usage: NodeUsage, load: NodeLoad, new_instance_cpu: float) -> LoadFractions:
     """Like `current_load`, but a node that is quieter than usual counts at its usual peak."""
     latest, mean, variance = load.total
     return _with_new_instances(
@@ -42,18 +42,18 @@ def peak_load(node: Node, usage: NodeUsage, load: NodeLoad, new_instance_cpu: fl
     )
 
 
-def allocated_fractions(node: Node, usage: NodeUsage) -> Fractions:
+def allocated_fractions(node: Node, usage: NodeUsage) -> LoadFractions:
     return fractions(Load.allocated(usage.used), Load.allocatable(node.resources))
 
 
-def fractions(load: Load, size: Load) -> Fractions:
+def fractions(load: Load, size: Load) -> LoadFractions:
     cpu = load.cpus / size.cpus if size.cpus else 0.0
-    return Fractions(cpu, load.memory_mb / size.memory_mb if size.memory_mb else 0.0)
+    return LoadFractions(cpu, load.memory_mb / size.memory_mb if size.memory_mb else 0.0)
 
 
 def _with_new_instances(
     node: Node, usage: NodeUsage, load: NodeLoad, cpus: float, new_instance_cpu: float
-) -> Fractions:
+) -> LoadFractions:
     allocated, measured = Load.allocated(usage.used), load.measured_allocations
     cpus += new_instance_cpu * max(allocated.cpus - measured.cpus, 0)
     memory_mb = load.total.latest.memory_mb + max(allocated.memory_mb - measured.memory_mb, 0)

@@ -15,7 +15,7 @@ State = TypeVar("State")
 
 
 @dataclass
-class _Results:
+class _CachedResults:
     values: Vector  # One function's results by state code, with NaN for a state that has not been evaluated.
     version: object
 
@@ -27,7 +27,7 @@ class StateCache(Column, Generic[State]):
         self._describe = describe
         self._code_of: dict[Hashable, int] = {}
         self._states: list[State] = []
-        self._results: LruCache[_Results] = LruCache(_MAX_CACHED_FUNCTIONS)
+        self._results: LruCache[_CachedResults] = LruCache(_MAX_CACHED_FUNCTIONS)
         super().__init__(self._code, np.fromiter(map(self._code, range(rows)), np.intp, rows))
 
     def evaluate(
@@ -43,7 +43,7 @@ class StateCache(Column, Generic[State]):
         """
         if len(self._states) > 2 * len(self.values) + _SPARE_STATES:
             self._drop_unused_states()
-        cached = self._results.get(key, lambda: _Results(np.zeros(0), version))
+        cached = self._results.get(key, lambda: _CachedResults(np.zeros(0), version))
         if cached.version is not version:
             cached.values, cached.version = np.zeros(0), version
         if (missing := len(self._states) - len(cached.values)) > 0:

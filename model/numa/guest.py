@@ -23,16 +23,16 @@ DeviceProviders = tuple[tuple[str, ...], ...]
 """For each of a guest's `devices`, the provider of each device, if Placement chooses the providers."""
 
 
-class _Value(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+class _FrozenStruct(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     pass
 
 
-class Networks(_Value, frozen=True):
+class Networks(_FrozenStruct, frozen=True):
     physical: tuple[str, ...] = ()
     tunneled: bool = False
 
 
-class GuestCell(_Value, frozen=True):
+class GuestCell(_FrozenStruct, frozen=True):
     """One of a guest's NUMA nodes. `dedicated_cpus` is None unless its CPU policy is dedicated or mixed."""
 
     memory_mb: int
@@ -44,7 +44,7 @@ class GuestCell(_Value, frozen=True):
     needs_free_memory: bool = False
 
 
-class GuestPciRequest(_Value, frozen=True):
+class GuestPciRequest(_FrozenStruct, frozen=True):
     """A request for `count` devices, each of which must have all the tags of one of `specs`."""
 
     count: int
@@ -52,7 +52,7 @@ class GuestPciRequest(_Value, frozen=True):
     affinity: str = "legacy"
 
 
-class Guest(_Value, frozen=True):
+class Guest(_FrozenStruct, frozen=True):
     cells: tuple[GuestCell, ...] = ()
     isolates_emulator: bool = False
     devices: tuple[GuestPciRequest, ...] = ()
@@ -62,14 +62,14 @@ class Guest(_Value, frozen=True):
     providers: DeviceProviders = ()
 
 
-class PagePool(_Value, frozen=True, array_like=True):
+class PagePool(_FrozenStruct, frozen=True, array_like=True):
     size_kb: int
     total: int
     free: int
     reserved: int = 0
 
 
-class HostCell(_Value, frozen=True):
+class HostCell(_FrozenStruct, frozen=True):
     """A host's NUMA cell. CPU sets are bit masks."""
 
     id: int
@@ -93,7 +93,7 @@ class HostCell(_Value, frozen=True):
         return replace(self, pinned=0, shared_used=0, memory_used=0, pages=pages)
 
 
-class PciPool(_Value, frozen=True):
+class PciPool(_FrozenStruct, frozen=True):
     """A number of identical free PCI devices."""
 
     free: int
@@ -108,7 +108,7 @@ class PciPool(_Value, frozen=True):
         return replace(self, tags=tuple(sorted((dict(self.tags) | {PROVIDER_TAG: uuid}).items())))
 
 
-class HostNumaReport(_Value, frozen=True):
+class HostNumaReport(_FrozenStruct, frozen=True):
     cells: tuple[HostCell, ...] = ()
     pools: tuple[PciPool, ...] = ()  # In the order in which the compute uses the pools.
     cpu_ratio: float = 1.0

@@ -17,7 +17,7 @@ from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.request import Request
 from shardsched.planning.dry_run import DryRunScheduler
 from shardsched.planning.failover.instances import RunningInstance
-from shardsched.planning.failover.room import RoomCounter
+from shardsched.planning.failover.room import FittingNodeCounter
 
 _NO_HOST_LEFT: Final = "hosts"
 _NO_REQUEST: Final = "request"
@@ -43,7 +43,7 @@ class Failover(msgspec.Struct, frozen=True):
     stranded_instances: tuple[StrandedInstance, ...]
 
 
-class _Obstacle(NamedTuple):
+class _StrandingCause(NamedTuple):
     limited_by: str
     reason: str
 
@@ -58,38 +58,38 @@ class FailoverCheck:
             if running.host in self._instances_on:
                 self._instances_on[running.host].append(running)
         scheduler.set_related_instances(self._count_related_instances())
-        self._room = RoomCounter(scheduler)
+        self._counter = FittingNodeCounter(scheduler)
 
     def count_instances(self, domains: Iterable[Sequence[str]]) -> int:
         return sum(len(self._instances_on[host]) for hosts in domains for host in hosts)
 
-    def lose(self, domain: str, hosts: Sequence[str], advance: Callable[[int], None]) -> Failover:
+    def simulate_loss(self, domain: str, hosts: Sequence[str], advance: Callable[[int], None]) -> Failover:
         """Try the loss of these hosts. `advance` receives numbers of instances, which add up to `count_instances`."""
         on_hosts = [running for host in hosts for running in self._instances_on[host]]
         # A daemon belongs to its host, so it needs no other.
         lost = sorted((it for it in on_hosts if not it.instance.startswith(INSTANCE_PREFIX)), key=_largest_first)
         # In a full fleet, most instances fit nowhere even now. For a larger domain, a trial gives a better reason.
-        refused_now = {it.instance: self._room.room_for(it).refusals for it in lost} if len(hosts) == 1 else {}
-        obstacles = {instance: _obstacle_of(refusals) for instance, refusals in refused_now.items() if refusals}
-        to_place = [running for running in lost if running.instance not in obstacles]
+        refused_now = {it.instance: self._counter.fitting_nodes(it).refusals for it in lost} if len(hosts) == 1 else {}
+        causes = {instance: _cause_of(refusals) for instance, refusals in refused_now.items() if refusals}
+        to_place = [running for running in lost if running.instance not in causes]
         # An instance that fits on more hosts than are lost or are used before its turn is sure to be placed. The trial
         # can therefore end with the last instance that is in doubt.
         while to_place and self._is_sure_to_fit(to_place[-1], len(hosts) + len(to_place) - 1):
             to_place.pop()
         advance(len(on_hosts) - len(to_place))
         if to_place:
-            obstacles |= self._run_trial(hosts, on_hosts, to_place, advance)
+            causes |= self._run_trial(hosts, on_hosts, to_place, advance)
         stranded = [
-            StrandedInstance(running.instance, running.name, running.host, *obstacles[running.instance])
+            StrandedInstance(running.instance, running.name, running.host, *causes[running.instance])
             for running in lost
-            if running.instance in obstacles
+            if running.instance in causes
         ]
         ran_out = dict(Counter(each.limited_by for each in stranded).most_common())
         limited_by = next(iter(ran_out), None)
         return Failover(domain, len(hosts), len(lost), len(stranded), limited_by, ran_out, tuple(stranded))
 
-    def _is_sure_to_fit(self, running: RunningInstance, spoiled_hosts: int) -> bool:
-        return self._room.room_for(running).at_least > spoiled_hosts * self._room.nodes_per_host
+    def _is_sure_to_fit(self, running: RunningInstance, unusable_hosts: int) -> bool:
+        return self._counter.fitting_nodes(running).at_least > unusable_hosts * self._counter.nodes_per_host
 
     def _run_trial(
         self,
@@ -97,10 +97,10 @@ class FailoverCheck:
         on_hosts: Sequence[RunningInstance],
         to_place: Sequence[RunningInstance],
         advance: Callable[[int], None],
-    ) -> dict[str, _Obstacle]:
-        """Disable the hosts and place the instances in order. Return the obstacles of those that are refused."""
-        obstacles: dict[str, _Obstacle] = {}
-        by_request: dict[tuple[int, str], _Obstacle] = {}
+    ) -> dict[str, _StrandingCause]:
+        """Disable the hosts and place the instances in order. Return the causes of those that are refused."""
+        causes: dict[str, _StrandingCause] = {}
+        by_request: dict[tuple[int, str], _StrandingCause] = {}
         with self._scheduler.trial():
             self._scheduler.disable(hosts)
             for running in on_hosts:
@@ -108,19 +108,19 @@ class FailoverCheck:
                     self._scheduler.stop_counting(running.request, running.host)
             for running in to_place:
                 key = id(running.request), self._scheduler.shard_of[running.host]
-                if obstacle := by_request.get(key) or self._place(running):
-                    obstacles[running.instance] = obstacle
+                if cause := by_request.get(key) or self._place(running):
+                    causes[running.instance] = cause
                     # The fleet only gets fuller, but a later placement may satisfy a rule on other instances.
                     if not _depends_on_others(running):
-                        by_request[key] = obstacle
+                        by_request[key] = cause
                 advance(1)
-        return obstacles
+        return causes
 
-    def _place(self, running: RunningInstance) -> _Obstacle | None:
+    def _place(self, running: RunningInstance) -> _StrandingCause | None:
         if isinstance(running.request, str):
-            return _Obstacle(_NO_REQUEST, running.request)
+            return _StrandingCause(_NO_REQUEST, running.request)
         outcome = self._scheduler.place(running.own_request())
-        return None if isinstance(outcome, Plan) else _obstacle_of(outcome)
+        return None if isinstance(outcome, Plan) else _cause_of(outcome)
 
     def _count_related_instances(self) -> RelatedInstances:
         labels = {host: nodes[0].labels for host, nodes in self._scheduler.nodes_of.items()}
@@ -148,10 +148,10 @@ def _depends_on_others(running: RunningInstance) -> bool:
     return isinstance(running.request, Request) and dependencies_of(running.request).has_any
 
 
-def _obstacle_of(refusals: Sequence[NoFit]) -> _Obstacle:
+def _cause_of(refusals: Sequence[NoFit]) -> _StrandingCause:
     """Blame the step that removed the last hosts in the first shard that still had some enabled."""
     if with_hosts := [it for it in refusals if it.funnel[-1].step not in ("shard", ComputeFilter.name)]:
         reasons = (f"in the shard {refusal.shard}, {refusal.reason}" for refusal in with_hosts)
-        return _Obstacle(with_hosts[0].funnel[-1].step, "; ".join(reasons))
+        return _StrandingCause(with_hosts[0].funnel[-1].step, "; ".join(reasons))
     shards = " or ".join(refusal.shard for refusal in refusals)
-    return _Obstacle(_NO_HOST_LEFT, f"no enabled host that it may use is left in the shard {shards}")
+    return _StrandingCause(_NO_HOST_LEFT, f"no enabled host that it may use is left in the shard {shards}")

@@ -15,67 +15,67 @@ from shardsched.planning.dry_run import DryRunScheduler
 from shardsched.planning.failover.instances import RunningInstance
 
 
-class Room(NamedTuple):
+class FittingNodes(NamedTuple):
     # At least this many nodes could take the instance. Another placement takes away the nodes of one host at most.
     at_least: int
     # Why each shard refuses the instance, if no node could take it even without its rules on other instances.
     refusals: Sequence[NoFit] = ()
 
 
-_UNKNOWN: Final = Room(0)
+_UNKNOWN: Final = FittingNodes(0)
 
 
-class RoomCounter:
+class FittingNodeCounter:
     """Use this outside the scheduler's trials, because it remembers what it counts."""
 
     def __init__(self, scheduler: DryRunScheduler) -> None:
         self._scheduler = scheduler
         self.nodes_per_host = max(map(len, scheduler.nodes_of.values()), default=1)
-        self._by_request: dict[tuple[int, str], Room] = {}
-        self._by_shape: dict[tuple[bytes, str | None, tuple[str, ...]], Room] = {}
+        self._by_request: dict[tuple[int, str], FittingNodes] = {}
+        self._by_shape: dict[tuple[bytes, str | None, tuple[str, ...]], FittingNodes] = {}
 
-    def room_for(self, running: RunningInstance) -> Room:
+    def fitting_nodes(self, running: RunningInstance) -> FittingNodes:
         key = id(running.request), self._scheduler.shard_of[running.host]
         if (room := self._by_request.get(key)) is None:
             room = self._by_request[key] = self._count(running) if isinstance(running.request, Request) else _UNKNOWN
         return room
 
-    def _count(self, running: RunningInstance) -> Room:
+    def _count(self, running: RunningInstance) -> FittingNodes:
         routed, shards = self._scheduler.route(running.own_request())
-        if (barred_hosts := self._count_barred_hosts(routed)) is None:
+        if (excluded_hosts := self._count_excluded_hosts(routed)) is None:
             return _UNKNOWN
         # Without what differs from group to group and from project to project, most requests have one of a few shapes.
         hints = {name: value for name, value in routed.hints.items() if name != "group"}
         alone = replace(routed, group=None, hints=hints, labels={}, anti_affinity=())
         alone = self._scheduler.shapes.without_unused_fields(alone, shards)
         if (key := (alone.shape, alone.overrides.unrouted_shard, shards)) not in self._by_shape:
-            self._by_shape[key] = self._count_alone(alone, shards)
+            self._by_shape[key] = self._count_without_instance_rules(alone, shards)
         nodes, refusals = self._by_shape[key]
-        return Room(nodes - barred_hosts * self.nodes_per_host, refusals)
+        return FittingNodes(nodes - excluded_hosts * self.nodes_per_host, refusals)
 
-    def _count_alone(self, request: Request, shards: Sequence[str]) -> Room:
+    def _count_without_instance_rules(self, request: Request, shards: Sequence[str]) -> FittingNodes:
         # Under any of these, a placement on one node may change whether other nodes pass.
         if dependencies_of(request).can_exclude_hosts or request.overrides.sharing_providers:
             return _UNKNOWN
         if not self._scheduler.shapes.has_only_built_in_plugins(request, shards):
             return _UNKNOWN
         if nodes := self._scheduler.count_passing_nodes(request, shards):
-            return Room(nodes)
+            return FittingNodes(nodes)
         with self._scheduler.trial():
             outcome = self._scheduler.place_in(request, shards)
-        return _UNKNOWN if isinstance(outcome, Plan) else Room(0, outcome)
+        return _UNKNOWN if isinstance(outcome, Plan) else FittingNodes(0, outcome)
 
-    def _count_barred_hosts(self, request: Request) -> int | None:
+    def _count_excluded_hosts(self, request: Request) -> int | None:
         """Return how many hosts its group and anti-affinity may bar, or None if one placement could bar several."""
-        barred = 0
+        excluded = 0
         if group := request.group:
             if group.policy == "affinity" or (group.policy == "anti-affinity" and group.over != HOST):
                 return None
-            barred += len(self._scheduler.members_of(request).by_host) if group.host_limit else 0
+            excluded += len(self._scheduler.members_of(request).by_host) if group.host_limit else 0
         counts = self._scheduler.topology_counts
         own = [matching.matching_term(counts, request, term) for term in required_anti_affinity(request)]
         for matches in (*own, *matching.anti_affine_to(counts, request)):
             if matches.over != HOST:
                 return None
-            barred += len(matches.counts.by_domain)
-        return barred
+            excluded += len(matches.counts.by_domain)
+        return excluded

@@ -7,7 +7,7 @@ from shardsched.engine.columns import Mask
 from shardsched.model.fleet import PlacedInstance
 from shardsched.model.request import Request
 from shardsched.planning.rebalance.destinations import DestinationFinder
-from shardsched.planning.rebalance.layout import Cause, PlannedFleet
+from shardsched.planning.rebalance.layout import MoveCause, PlannedFleet
 from shardsched.planning.rebalance.mover import Mover
 
 
@@ -77,7 +77,7 @@ def _move_within_shard(
     hosts, allowed = fleet.shards[placed.shard].hosts, finder.allowed(placed.instance)
     if group and group.policy == "soft-anti-affinity":
         allowed &= ~hosts.named(fleet.hosts_of_group(placed))
-    cause = Cause("pack", f"is on {placed.host}, which can be emptied")
+    cause = MoveCause("pack", f"is on {placed.host}, which can be emptied")
     for nodes in (allowed & choice for choice in choices):
         if nodes.any():
             avoid = {node.host for node in hosts.nodes} - {hosts.nodes[row].host for row in nodes.nonzero()[0].tolist()}

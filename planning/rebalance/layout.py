@@ -19,7 +19,7 @@ from shardsched.planning.sandbox import Sandbox
 from shardsched.planning.shared_shapes import SharedShapes
 
 
-class Cause(NamedTuple):
+class MoveCause(NamedTuple):
     """Why an instance should move."""
 
     rule: str  # Machine-readable, such as "drain".
@@ -85,9 +85,9 @@ class PlannedFleet:
         self.instances[placed.instance] = placed
         self.instances_on[self.host_of(placed.instance)].add(placed.instance)
 
-    def find_misplaced(self, names: Iterable[str]) -> dict[str, Cause]:
+    def find_misplaced(self, names: Iterable[str]) -> dict[str, MoveCause]:
         """Return those instances that are in the wrong shard or fail a filter, ignoring other instances."""
-        causes: dict[str, Cause] = {}
+        causes: dict[str, MoveCause] = {}
         final = (placed for name in names if (placed := self.instances[name]).is_final)
         movable = (placed for placed in final if not placed.instance.startswith(INSTANCE_PREFIX))
         shapes = SharedShapes(self.shards)
@@ -101,14 +101,14 @@ class PlannedFleet:
                 node, (request, shards) = self.nodes[placed.node_id], routed[identity]
                 if (shard := self.shard_of[node.host]) not in shards:
                     detail = f"is in the shard {shard}, and its route leads to {', '.join(sorted(shards))}"
-                    causes[placed.instance] = Cause("shard", detail)
+                    causes[placed.instance] = MoveCause("shard", detail)
                     continue
                 if (identity, shard) not in to_judge:
                     to_judge[identity, shard] = shapes.for_attribute_filters(replace(request, host=None), [shard])
                 steps = self.shards[shard].engine(request.profile).failed_filters(to_judge[identity, shard], node)
                 # The instance limit applies only to new instances, not to those that are already on the host.
                 if steps := [step for step in steps if step != "max_instances_per_host"]:
-                    causes[placed.instance] = Cause(steps[0], f"would not pass {', '.join(steps)} on {node.host}")
+                    causes[placed.instance] = MoveCause(steps[0], f"would not pass {', '.join(steps)} on {node.host}")
         return dict(sorted(causes.items()))
 
     def dependents_of(self, names: Iterable[str]) -> set[str]:
@@ -121,14 +121,14 @@ class PlannedFleet:
             name for name, it in requests if it.affinity or it.spread or (it.group and it.group.policy == "affinity")
         }
 
-    def find_conflicts(self, names: Collection[str]) -> dict[str, Cause]:
+    def find_conflicts(self, names: Collection[str]) -> dict[str, MoveCause]:
         """Return those instances that violate an inter-instance rule, such as affinity."""
         if not (wanted := set(names)):
             return {}
         related = [self.instances[name] for name in wanted | self.relations.counted_by(wanted)]
         tables = {shard: state.hosts for shard, state in self.shards.items()}
         violations = CONSTRAINTS.violations(related, {shard: hosts.nodes for shard, hosts in tables.items()}, tables)
-        causes = {violation.instance: Cause(violation.rule, violation.detail) for violation in reversed(violations)}
+        causes = {violation.instance: MoveCause(violation.rule, violation.detail) for violation in reversed(violations)}
         for key in {placed.group_key for placed in related if placed.group_key}:
             causes.update(self._group_conflicts(self._groups[key]))
         return {name: causes[name] for name in sorted(causes.keys() & wanted) if not name.startswith(INSTANCE_PREFIX)}
@@ -141,16 +141,19 @@ class PlannedFleet:
         for node in self.nodes.values():
             self.nodes_of.setdefault(node.host, []).append(node)
 
-    def _group_conflicts(self, members: list[str]) -> Iterator[tuple[str, Cause]]:
+    def _group_conflicts(self, members: list[str]) -> Iterator[tuple[str, MoveCause]]:
         """Yield the violations of a server group's policy, which only adoption and forced hosts can cause."""
         counts = Counter(map(self.host_of, members))
         main_host = max(sorted(counts), key=counts.__getitem__)
         for instance in members:
             group, host = self.instances[instance].request.group, self.host_of(instance)
             if group and group.requires_one_host and host != main_host:
-                yield instance, Cause("group", f"is on {host}, and the group {group.name} is on {main_host}")
+                yield instance, MoveCause("group", f"is on {host}, and the group {group.name} is on {main_host}")
             elif group and group.host_limit and counts[host] > group.host_limit:
-                yield instance, Cause("group", f"is one of {counts[host]} members of the group {group.name} on {host}")
+                yield (
+                    instance,
+                    MoveCause("group", f"is one of {counts[host]} members of the group {group.name} on {host}"),
+                )
 
     def _as_new(self, placed: PlacedInstance) -> Request:
         """Return the instance's request as if it were new. Its `host` is kept only if `asked_for_host`."""

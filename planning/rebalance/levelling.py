@@ -14,9 +14,9 @@ import numpy as np
 
 from shardsched.engine.columns import Mask, Vector
 from shardsched.planning.rebalance.destinations import DestinationFinder
-from shardsched.planning.rebalance.layout import Cause
+from shardsched.planning.rebalance.layout import MoveCause
 from shardsched.planning.rebalance.mover import Move, Mover
-from shardsched.planning.rebalance.shard_use import ShardUse, Source
+from shardsched.planning.rebalance.shard_use import ShardUse, SourceHost
 from shardsched.planning.rebalance.use import FleetUse
 
 # A migration has a fixed cost, and copies the instance's memory. The two are taken to be equal at this size.
@@ -34,7 +34,7 @@ class LevelOptions(NamedTuple):
     excluded_hosts: Mapping[str, Collection[str]] = {}  # By instance, the hosts that it may not move to.
 
 
-class _Candidate(NamedTuple):
+class _CandidateMove(NamedTuple):
     gain_per_cost: float
     instance: str
     row: int  # The destination's row in the shard's host table.
@@ -69,17 +69,17 @@ class Leveller:
                 self._try(source, best)
             heapq.heappush(heap, (-self._level(source), source))
 
-    def _sources(self) -> Iterator[Source]:
+    def _sources(self) -> Iterator[SourceHost]:
         for shard, use in self._shards.items():
             nodes = self._fleet.shards[shard].hosts.nodes
             for resource, levels in use.levels.items():
                 is_high = np.isfinite(levels) & (levels >= use.lowest(resource) + self._min_gap)
-                yield from (Source(nodes[row].host, row, resource) for row in is_high.nonzero()[0].tolist())
+                yield from (SourceHost(nodes[row].host, row, resource) for row in is_high.nonzero()[0].tolist())
 
-    def _level(self, source: Source) -> float:
+    def _level(self, source: SourceHost) -> float:
         return self._shards[self._fleet.shard_of[source.host]].level(source)
 
-    def _best_candidate(self, source: Source) -> _Candidate | None:
+    def _best_candidate(self, source: SourceHost) -> _CandidateMove | None:
         """Return the move off the source that gains the most for its cost."""
         use, best = self._shards[self._fleet.shard_of[source.host]], None
         # A move gains at most its relief, so the search can end at the first instance whose relief is too small.
@@ -92,10 +92,10 @@ class Leveller:
             if (row := self._best_destination(source, instance)) is not None:
                 gain = use.gain(source, self._use.instances[instance], row) / self._cost(instance)
                 if best is None or gain > best.gain_per_cost:
-                    best = _Candidate(gain, instance, row)
+                    best = _CandidateMove(gain, instance, row)
         return best
 
-    def _movable(self, source: Source) -> Iterator[str]:
+    def _movable(self, source: SourceHost) -> Iterator[str]:
         fleet, use = self._fleet, self._shards[self._fleet.shard_of[source.host]]
         instances = fleet.instances_on[source.host]
         for name in instances:
@@ -109,7 +109,7 @@ class Leveller:
     def _cost(self, instance: str) -> float:
         return 1 + self._fleet.instances[instance].request.resources.get("MEMORY_MB", 0) / _MEMORY_MB_PER_FIXED_COST
 
-    def _best_destination(self, source: Source, instance: str) -> int | None:
+    def _best_destination(self, source: SourceHost, instance: str) -> int | None:
         shard, amounts = self._fleet.shard_of[source.host], self._use.instances[instance]
         use, hosts = self._shards[shard], self._fleet.shards[shard].hosts
         if not use.may_gain(source, amounts, self._lowest_for(source, instance)):
@@ -128,7 +128,7 @@ class Leveller:
         del self._lowest[self._lowest_key(source, instance)]
         return None
 
-    def _lowest_for(self, source: Source, instance: str) -> float:
+    def _lowest_for(self, source: SourceHost, instance: str) -> float:
         """Return a lower bound for the instance's destinations. An empty host that takes nothing must not set it."""
         if (key := self._lowest_key(source, instance)) not in self._lowest:
             shard = self._fleet.shard_of[source.host]
@@ -136,17 +136,17 @@ class Leveller:
             self._lowest[key] = self._shards[shard].lowest(source.resource, nodes)
         return self._lowest[key]
 
-    def _lowest_key(self, source: Source, instance: str) -> tuple[str, str, bytes]:
+    def _lowest_key(self, source: SourceHost, instance: str) -> tuple[str, str, bytes]:
         if (identity := id(self._fleet.instances[instance].request)) not in self._shapes:
             self._shapes[identity] = self._finder.request_alone(instance).shape
         return self._fleet.shard_of[source.host], source.resource, self._shapes[identity]
 
-    def _try(self, source: Source, candidate: _Candidate) -> None:
+    def _try(self, source: SourceHost, candidate: _CandidateMove) -> None:
         mover, instance, shard = self._mover, candidate.instance, self._fleet.shard_of[source.host]
         destination = self._fleet.shards[shard].hosts.nodes[candidate.row].host
         low = self._shards[shard].levels[source.resource].item(candidate.row)
         detail = f"is on {source.host}, which uses {self._level(source):.0%} of its {source.resource}"
-        cause = Cause("level", f"{detail} while {destination} uses {low:.0%}")
+        cause = MoveCause("level", f"{detail} while {destination} uses {low:.0%}")
         dependents, moves_before = self._fleet.dependents_of([instance]), len(mover.moves)
         violating = self._fleet.find_conflicts(dependents)
         if mover.start_move(instance, cause, (), destination):

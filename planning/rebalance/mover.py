@@ -15,7 +15,7 @@ from shardsched.model.decision import Placed
 from shardsched.model.fleet import PlacedInstance
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed
 from shardsched.model.request import Request
-from shardsched.planning.rebalance.layout import Cause, PlannedFleet
+from shardsched.planning.rebalance.layout import MoveCause, PlannedFleet
 from shardsched.planning.sandbox import Sandbox
 from shardsched.router import resize
 
@@ -52,7 +52,9 @@ class Mover:
         # For each move, the instance as it was before the move, and the request that moved it.
         self._undo_log: list[tuple[PlacedInstance, Request]] = []
 
-    def start_move(self, instance: str, cause: Cause, avoid: Collection[str], host: str | None = None) -> str | None:
+    def start_move(
+        self, instance: str, cause: MoveCause, avoid: Collection[str], host: str | None = None
+    ) -> str | None:
         """Move the instance to `host`, or to the scheduler's choice outside `avoid`. On failure, return the reason."""
         placed, source = self.fleet.instances[instance], self.fleet.host_of(instance)
         if not placed.is_final:

@@ -13,7 +13,7 @@ import msgspec
 from shardsched.constraints.instances.spread import eligible_domains
 from shardsched.model.labels.topology_counts import domain_of
 from shardsched.planning.rebalance.consolidation import vacate_hosts
-from shardsched.planning.rebalance.layout import Cause, PlannedFleet
+from shardsched.planning.rebalance.layout import MoveCause, PlannedFleet
 from shardsched.planning.rebalance.levelling import Leveller, LevelOptions
 from shardsched.planning.rebalance.measured_use import measured_use
 from shardsched.planning.rebalance.mover import Move, Mover
@@ -90,7 +90,9 @@ def _move_misplaced(
     # The largest go first, as in `failover`, so that small instances do not take the only room that a large one has.
     leaving.sort(key=lambda pair: -sum(fleet.instances[pair[1]].request.resources.values()))
     causes = {
-        instance: Cause("drain", f"is on {host}, which is {'to be drained' if host in options.drain else 'disabled'}")
+        instance: MoveCause(
+            "drain", f"is on {host}, which is {'to be drained' if host in options.drain else 'disabled'}"
+        )
         for host, instance in leaving
     }
     misplaced = fleet.find_misplaced(causes if options.drain_only else fleet.instances)
@@ -108,11 +110,11 @@ def _move_misplaced(
     return stuck
 
 
-def _move_anywhere(mover: Mover, instance: str, cause: Cause) -> str | None:
+def _move_anywhere(mover: Mover, instance: str, cause: MoveCause) -> str | None:
     return mover.start_move(instance, cause, ())
 
 
-def _move_to_routed_shard(mover: Mover, instance: str, cause: Cause) -> str | None:
+def _move_to_routed_shard(mover: Mover, instance: str, cause: MoveCause) -> str | None:
     """Move an instance out of the wrong shard. If that fails and its host must be emptied, it may stay in the shard."""
     fleet = mover.fleet
     # Without this, the move would try the instance's current shard first.
@@ -146,7 +148,7 @@ def _unconfirmed_moves(fleet: PlannedFleet, hosts: Collection[str]) -> list[Stuc
     ]
 
 
-def _repair(mover: Mover, instance: str, violating: dict[str, Cause]) -> str | None:
+def _repair(mover: Mover, instance: str, violating: dict[str, MoveCause]) -> str | None:
     """Try a move that ends the instance's violation and causes no new violation.
 
     On success, update `violating` and return None. On failure, return the reason.

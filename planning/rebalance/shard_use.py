@@ -11,7 +11,7 @@ from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse
 _NO_USE = HostUse({}, {})
 
 
-class Source(NamedTuple):
+class SourceHost(NamedTuple):
     """A host that is to be relieved of one resource. `row` is its row in the shard's host table."""
 
     host: str
@@ -40,17 +40,17 @@ class ShardUse:
         for name in amounts.keys() & self.levels.keys():
             self.levels[name][row] += count * amounts[name] * self._per_unit[name][row]
 
-    def level(self, source: Source) -> float:
+    def level(self, source: SourceHost) -> float:
         return self.levels[source.resource].item(source.row)
 
-    def relief(self, source: Source, amounts: Amounts) -> float:
+    def relief(self, source: SourceHost, amounts: Amounts) -> float:
         """Return how far the source's level falls if these amounts leave."""
         return amounts.get(source.resource, 0) * self._per_unit[source.resource].item(source.row)
 
     def lowest(self, resource: str, nodes: Mask | None = None) -> float:
         return float(np.min(self.levels[resource], initial=np.inf, where=True if nodes is None else nodes))
 
-    def may_gain(self, source: Source, amounts: Amounts, lowest: float) -> bool:
+    def may_gain(self, source: SourceHost, amounts: Amounts, lowest: float) -> bool:
         """Return False if `worthwhile` cannot hold for any host whose level is `lowest` or more. This is cheap."""
         is_high = self.level(source) >= self._host_limits[source.row].get(source.resource, 0)
         return is_high and self.level(source) - self.relief(source, amounts) / 2 - lowest >= self._min_gap
@@ -61,7 +61,7 @@ class ShardUse:
         peaks: Vector = np.max([self.levels[name] + amounts[name] * self._per_unit[name] for name in names], axis=0)
         return peaks
 
-    def worthwhile(self, source: Source, amounts: Amounts, peaks: Vector) -> Mask:
+    def worthwhile(self, source: SourceHost, amounts: Amounts, peaks: Vector) -> Mask:
         """Return the destinations that are far enough below the source, and would not end up as high as it is.
 
         The gap is measured halfway through the move, so a move that would only reverse the gap gains nothing.
@@ -74,7 +74,7 @@ class ShardUse:
             destinations &= self.levels[limited] + amounts[limited] * self._per_unit[limited] < self._limits[limited]
         return destinations
 
-    def gain(self, source: Source, amounts: Amounts, row: int) -> float:
+    def gain(self, source: SourceHost, amounts: Amounts, row: int) -> float:
         """Return how far a move to this row lowers the higher of the two hosts' levels."""
         name = source.resource
         destination_after = self.levels[name].item(row) + amounts[name] * self._per_unit[name].item(row)

@@ -13,7 +13,7 @@ from shardsched.planning.simulation.image_pulls import LayerStore, Network
 from shardsched.shards.state import ShardState
 
 
-class _Host(NamedTuple):
+class _SimulatedHost(NamedTuple):
     node: Node
     images: ImageTable
     store: LayerStore
@@ -33,7 +33,7 @@ class StartupSimulator:
             for state in shards.values()
             for node in state.hosts.nodes
         }
-        self._hosts: dict[str, _Host] = {}
+        self._hosts: dict[str, _SimulatedHost] = {}
 
     def begin(self, instance: str, request: Request, host_name: str, on_ready: Callable[[float], None]) -> int:
         """Start an instance and return the bytes pulled. `on_ready` gets the ready time as soon as that is known."""
@@ -67,7 +67,7 @@ class StartupSimulator:
             on_ready(self._network.now + base)
         return size
 
-    def _host(self, name: str) -> _Host:
+    def _host(self, name: str) -> _SimulatedHost:
         state, node, image_names = self._initial_state[name]
         images, settings = state.hosts.images, state.engine().rules.options
         base, base_spread, unpack_rate, pull_spread, default_mbps = (
@@ -77,4 +77,4 @@ class StartupSimulator:
         known_images = images.known_names(Request((), {}, images=image_names))
         layers = dict.fromkeys(digest for image in known_images for digest in images.layers(image, node))
         store = LayerStore((node.bandwidth_mbps or default_mbps) * BYTES_PER_MEGABIT, layers)
-        return _Host(node, images, store, base, base_spread, unpack_rate * BYTES_PER_MEGABYTE, pull_spread)
+        return _SimulatedHost(node, images, store, base, base_spread, unpack_rate * BYTES_PER_MEGABYTE, pull_spread)

@@ -9,7 +9,7 @@ from shardsched.model.decision import Failed, ShardTrial
 from shardsched.model.errors import Overloaded
 from shardsched.model.request import Request
 from shardsched.router.dispatch.shard_batch import ShardBatch
-from shardsched.router.dispatch.shard_queue import Load, ShardQueue
+from shardsched.router.dispatch.shard_queue import InProgressCounts, ShardQueue
 from shardsched.router.dispatch.worker_client import WorkerClient
 from shardsched.router.dispatch.worker_registry import WorkerRegistry
 
@@ -46,8 +46,8 @@ class Dispatcher:
         except Overloaded as error:
             return Failed.of(error, shard)
 
-    def load_by_shard(self) -> dict[str, Load]:
-        return {shard: queue.load() for shard, queue in list(self._queues.items())}
+    def in_progress_by_shard(self) -> dict[str, InProgressCounts]:
+        return {shard: queue.in_progress() for shard, queue in list(self._queues.items())}
 
     def close(self) -> None:
         self._tasks.stop()

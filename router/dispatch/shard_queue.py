@@ -40,7 +40,7 @@ _QUERY_RETRY_SECONDS = 0.4
 _Slot = tuple[ShardBatch, int]  # Locates a request by its batch and its index in that batch.
 
 
-class Load(NamedTuple):
+class InProgressCounts(NamedTuple):
     waiting: int  # Requests that are queued in the router.
     in_flight: int  # Requests that have been sent to a worker.
     calls: int  # Open calls from clients.
@@ -109,10 +109,10 @@ class ShardQueue:
         message = f"no worker of the shard {self._shard} answered in time"
         return Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
 
-    def load(self) -> Load:
+    def in_progress(self) -> InProgressCounts:
         with self._lock:
             waiting = sum(len(batch.requests) for batch in self._waiting)
-            return Load(waiting, self._request_count - waiting, self._call_count)
+            return InProgressCounts(waiting, self._request_count - waiting, self._call_count)
 
     @contextmanager
     def admit_one(self) -> Iterator[None]:

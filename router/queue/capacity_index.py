@@ -15,21 +15,23 @@ from shardsched.router.queue.entry import AttemptFailure, QueueEntry
 _NUMBER = attrgetter("number")
 _Amounts = Mapping[str, int]
 # The resource class that the entries lacked. It is "" for any class, and None if any change may let them preempt.
-_Lack = str | None
+_LackingClass = str | None
 
 
 class CapacityIndex:
     """Keeps identical entries in one list, oldest first. Only the front of a list is woken.
 
     Entries that differ only in their labels share a list if they would lack capacity with any labels. The rest of a
-    list stays unschedulable, so the caller must wake `next_like` when it has found room for an entry, and
+    list stays unschedulable, so the caller must wake `next_identical` when it has found room for an entry, and
     `with_other_labels` when the entry's labels may have caused a refusal.
     """
 
     def __init__(self) -> None:
-        self._lists: dict[str, dict[_Lack, dict[Hashable, list[QueueEntry]]]] = defaultdict(lambda: defaultdict(dict))
-        self._smallest_need: dict[tuple[str, _Lack], float] = {}
-        self._positions: dict[QueueEntry, tuple[frozenset[str], _Lack, Hashable]] = {}
+        self._lists: dict[str, dict[_LackingClass, dict[Hashable, list[QueueEntry]]]] = defaultdict(
+            lambda: defaultdict(dict)
+        )
+        self._smallest_need: dict[tuple[str, _LackingClass], float] = {}
+        self._positions: dict[QueueEntry, tuple[frozenset[str], _LackingClass, Hashable]] = {}
         # The entries of each shared list, grouped by their shapes, which include their labels.
         self._shared: dict[Hashable, dict[Hashable, set[QueueEntry]]] = {}
 
@@ -76,10 +78,10 @@ class CapacityIndex:
                 if lack is None or (free_amounts and most_free.get(lack, 0) >= self._smallest_need[shard, lack]):
                     for entries in lists.values():
                         if lack is None or might_fit(entries[0], most_free, 0):
-                            helped += _front_of(entries, free_amounts)
+                            helped += _entries_to_wake(entries, free_amounts)
         return helped
 
-    def next_like(self, entry: QueueEntry) -> list[QueueEntry]:
+    def next_identical(self, entry: QueueEntry) -> list[QueueEntry]:
         """Return the next entries of the entry's lists. There are two, so that a long list needs few attempts."""
         keys = entry.shapes, entry.shared_list_key
         all_lists = (lists for by_lack in self._lists.values() for lists in by_lack.values())
@@ -109,7 +111,7 @@ def might_fit(entry: QueueEntry, free: Mapping[str, float], default_free: float)
     return any(all(amount <= max(0, free.get(name, default_free)) for name, amount in need) for need in needs)
 
 
-def _front_of(entries: Sequence[QueueEntry], free_amounts: Sequence[_Amounts]) -> Sequence[QueueEntry]:
+def _entries_to_wake(entries: Sequence[QueueEntry], free_amounts: Sequence[_Amounts]) -> Sequence[QueueEntry]:
     """Return as many entries as the amounts could hold, and one more, whose refusal shows that no capacity is left."""
     count = 1.0
     for request in entries[0].waiter.requests:

@@ -53,7 +53,7 @@ class SchedulingQueue:
 
     def shards_short_of_capacity(self) -> set[str]:
         """Return the shards in which freed capacity could help an entry."""
-        in_attempts = (routed for entry in self._mid_attempt() for routed in entry.current_attempt.routed)
+        in_attempts = (routed for entry in self._entries_being_attempted() for routed in entry.current_attempt.routed)
         return self._short_of_capacity.shards().union(*(routed.shard_order.shards for routed in in_attempts))
 
     def is_below_retry_rate(self, now: float) -> bool:
@@ -86,7 +86,7 @@ class SchedulingQueue:
 
     def remove(self, entry: QueueEntry) -> None:
         if not self._short_of_capacity.includes(entry):
-            self._wake_next_like(entry)
+            self._wake_next_identical(entry)
         self._remove_from_indexes(entry)
         self._release_reserved_quota(entry)
         for table in (self.active, self.in_flight):
@@ -203,7 +203,7 @@ class SchedulingQueue:
                 self.preemptors_without_victims.add(entry)
                 self._wake(entry)
 
-    def _mid_attempt(self) -> list[QueueEntry]:
+    def _entries_being_attempted(self) -> list[QueueEntry]:
         """Return the entries in the middle of an attempt, whose refusals may be stale when the attempt ends."""
         started = (entry for entry in self.active.values() if entry.progress and entry.progress.has_started)
         return [*(entry for entry in self.in_flight.values() if entry.progress), *started]
@@ -214,7 +214,7 @@ class SchedulingQueue:
     def _apply_events(self, events: ClusterEvents) -> None:
         if not events.any_change:
             return
-        for entry in self._mid_attempt():
+        for entry in self._entries_being_attempted():
             entry.backoff.missed_events.append(events)
         woken = [*self._by_event[RequeueOn.ANY_CHANGE].values(), *(self.entries_over_quota() if events.freed else ())]
         woken += self._short_of_capacity.helped_by(events.freed)
@@ -243,7 +243,7 @@ class SchedulingQueue:
                 due = max(due, self._rate_limited_until) if backoff.failure_count > 2 else due
         if any(capacity.preempts for capacity in nominated) and failure.requeue_on is not RequeueOn.BACKOFF:
             failure, due = failure._replace(requeue_on=RequeueOn.FREE_CAPACITY), now
-            self._wake_next_like(entry)
+            self._wake_next_identical(entry)
         if entry.may_nominate:
             entry.may_nominate, entry.waiting_since = False, now
         backoff.retry_at, backoff.missed_events, entry.progress = due, [], None
@@ -285,8 +285,8 @@ class SchedulingQueue:
         if self._remove_from_indexes(entry):
             self.active[entry.number] = entry
 
-    def _wake_next_like(self, entry: QueueEntry) -> None:
-        for other in self._short_of_capacity.next_like(entry):
+    def _wake_next_identical(self, entry: QueueEntry) -> None:
+        for other in self._short_of_capacity.next_identical(entry):
             self._wake(other)
 
     def _remove_from_indexes(self, entry: QueueEntry) -> bool:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Final
 
 from shardsched.concurrency.periodic import PeriodicTasks
-from shardsched.model.readiness import Check, Problem
+from shardsched.model.readiness import Problem, ReadinessCheck
 
 _ANSWER_SECONDS: Final = 10.0
 _STOP_TIMEOUT_SECONDS: Final = 0.5
@@ -15,9 +15,9 @@ _STOP_TIMEOUT_SECONDS: Final = 0.5
 class ReadinessMonitor:
     """Each check has its own thread, so a check that hangs is reported and delays no other."""
 
-    def __init__(self, checks: Sequence[Check]) -> None:
+    def __init__(self, checks: Sequence[ReadinessCheck]) -> None:
         self._checks = checks
-        self._results: dict[Check, Sequence[Problem]] = {}
+        self._results: dict[ReadinessCheck, Sequence[Problem]] = {}
         self._answered_at = dict.fromkeys(checks, time.monotonic())
         self._tasks = PeriodicTasks()
         for check in checks:
@@ -37,7 +37,7 @@ class ReadinessMonitor:
     def close(self) -> None:
         self._tasks.stop(_STOP_TIMEOUT_SECONDS)
 
-    def _run(self, check: Check) -> None:
+    def _run(self, check: ReadinessCheck) -> None:
         try:
             self._results[check] = check.run()
         except Exception:
@@ -48,5 +48,5 @@ class ReadinessMonitor:
             self._answered_at[check] = time.monotonic()
 
 
-def _no_answer(check: Check) -> Problem:
+def _no_answer(check: ReadinessCheck) -> Problem:
     return Problem(check.kind, f"{check.subject} does not answer")

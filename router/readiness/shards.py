@@ -4,16 +4,16 @@ from collections.abc import Callable, Collection, Sequence
 
 from shardsched.conf.settings import Route
 from shardsched.db.ledger import Ledger
-from shardsched.model.readiness import Check, Problem
+from shardsched.model.readiness import Problem, ReadinessCheck
 from shardsched.router.status.warnings import route_shards
 
 
-def shard_check(ledger: Ledger, routes: Callable[[], Sequence[Route]]) -> Check:
+def shard_check(ledger: Ledger, routes: Callable[[], Sequence[Route]]) -> ReadinessCheck:
     def run() -> list[Problem]:
         with_workers = {worker.shard for worker in ledger.workers.list_live().workers}
         return _find_problems(routes(), ledger.shards_with_hosts(), with_workers)
 
-    return Check("database", "the database", 1.0, run)
+    return ReadinessCheck("database", "the database", 1.0, run)
 
 
 def _find_problems(routes: Sequence[Route], with_hosts: set[str], with_workers: Collection[str]) -> list[Problem]:

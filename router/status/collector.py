@@ -128,7 +128,7 @@ class StatusCollector:
             worker: self._calls.submit(worker[:2], functools.partial(self._broker.metrics, worker, _ANSWER_SECONDS))
             for worker in (live.workers if live else ())
         }
-        return {worker: _or_none(future, deadline) for worker, future in futures.items()}
+        return {worker: _result_or_none(future, deadline) for worker, future in futures.items()}
 
     def _read_in_turn(self, lock: threading.Lock, key: Hashable, read: Callable[[], T]) -> T | None:
         """Run one read at a time. Visitors choose what these reads ask, and must not use up the connections."""
@@ -144,7 +144,7 @@ class StatusCollector:
         return self._read(key, read_with_lock)
 
     def _read(self, key: Hashable, read: Callable[[], T]) -> T | None:
-        return _or_none(self._calls.submit(key, read), time.monotonic() + _LEDGER_SECONDS)
+        return _result_or_none(self._calls.submit(key, read), time.monotonic() + _LEDGER_SECONDS)
 
 
 class _BackgroundCalls:
@@ -172,7 +172,7 @@ class _BackgroundCalls:
                 self._stale_at[key] = time.monotonic() + _FRESH_SECONDS
 
 
-def _or_none(future: Future[T], deadline: float) -> T | None:
+def _result_or_none(future: Future[T], deadline: float) -> T | None:
     try:
         return future.result(max(0, deadline - time.monotonic()))
     except (SchedulerError, TimeoutError):

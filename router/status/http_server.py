@@ -39,7 +39,7 @@ class Listener:
         self._server.pages = {
             "/": lambda query: _Reply(page.render(collector, query.get("id", "").strip()), "text/html; charset=utf-8"),
             "/metrics": lambda _: _Reply(prometheus.render(collector, metrics), prometheus.CONTENT_TYPE),
-            "/healthz": lambda _: _ok_unless(collector.health().errors),
+            "/healthz": lambda _: _ok_or_errors(collector.health().errors),
             "/readyz": lambda _: _readiness(collector),
         }
         start_daemon_thread(self._server.serve_forever, 0.1)
@@ -58,11 +58,11 @@ def check_address(address: tuple[str, int]) -> None:
 
 def _readiness(collector: StatusCollector) -> _Reply:
     if errors := collector.readiness_errors():
-        return _ok_unless(errors)
+        return _ok_or_errors(errors)
     return _Reply("".join(f"ok, but {note}\n" for note in collector.readiness_notes()).encode() or b"ok\n")
 
 
-def _ok_unless(errors: list[str]) -> _Reply:
+def _ok_or_errors(errors: list[str]) -> _Reply:
     if errors:
         return _Reply("".join(f"{error}\n" for error in errors).encode(), status=HTTPStatus.SERVICE_UNAVAILABLE)
     return _Reply(b"ok\n")

@@ -11,12 +11,12 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from shardsched.model.decision import Decision, Placed
 from shardsched.model.errors import ErrorCode
 from shardsched.model.resize import OPERATIONS
-from shardsched.router.dispatch.shard_queue import Load
+from shardsched.router.dispatch.shard_queue import InProgressCounts
 from shardsched.router.routing.routed_request import RoutedRequest
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _RESULTS = ("placed", *(code.value for code in ErrorCode))
-_LOAD = {
+_IN_PROGRESS_GAUGES = {
     "waiting": ("shardsched_requests_waiting", "Requests that wait in the router for a worker."),
     "in_flight": ("shardsched_requests_in_hand", "Requests that the router has sent to a worker."),
     "calls": ("shardsched_calls_in_hand", "Calls that count against max_calls_per_shard."),
@@ -29,8 +29,8 @@ _WAIT_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, 4 
 
 
 class RouterMetrics:
-    def __init__(self, loads: Callable[[], Mapping[str, Load]]) -> None:
-        self._loads = loads
+    def __init__(self, in_progress: Callable[[], Mapping[str, InProgressCounts]]) -> None:
+        self._in_progress = in_progress
         self._known: set[str] = set()
         self._registry = registry = CollectorRegistry()
         counter = partial(Counter, namespace="shardsched", registry=registry)
@@ -80,11 +80,11 @@ class RouterMetrics:
 
     def collect(self) -> Iterator[Metric]:
         yield from self._registry.collect()
-        loads = dict.fromkeys(list(self._known), Load(0, 0, 0)) | dict(self._loads())
-        for field, (name, help_text) in _LOAD.items():
+        in_progress = dict.fromkeys(list(self._known), InProgressCounts(0, 0, 0)) | dict(self._in_progress())
+        for field, (name, help_text) in _IN_PROGRESS_GAUGES.items():
             family = GaugeMetricFamily(name, help_text, labels=["shard"])
-            for shard, load in sorted(loads.items()):
-                family.add_metric([shard], getattr(load, field))
+            for shard, counts in sorted(in_progress.items()):
+                family.add_metric([shard], getattr(counts, field))
             yield family
 
 

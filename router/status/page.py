@@ -34,13 +34,13 @@ POLICY = (
 )
 
 
-class _Option(NamedTuple):
+class _OptionRow(NamedTuple):
     name: str
     value: str
     source: str
 
 
-class _Search(NamedTuple):
+class _SearchResult(NamedTuple):
     text: str
     accounts: Sequence[Account] = ()
     problem: str = ""  # Why there are no accounts.
@@ -72,37 +72,39 @@ def render(collector: StatusCollector, searched_text: str) -> bytes:
     return text.encode(errors="replace")
 
 
-def _search(collector: StatusCollector, text: str) -> _Search:
+def _search(collector: StatusCollector, text: str) -> _SearchResult:
     try:
         check_name(text, ())
     except InvalidInput as error:
-        return _Search(text, problem=f"This is not an id: {error}.")
+        return _SearchResult(text, problem=f"This is not an id: {error}.")
     accounts = collector.find_request(text)
     if accounts is None or accounts:
         return _search_result(collector, text, text, accounts)
     named = collector.instances_named(text)
     if named is None:
         problem = "The history does not have this id, and not all of Nova's cells could be searched for the name."
-        return _Search(text, problem=problem)
+        return _SearchResult(text, problem=problem)
     if len(named) > 1:
         listed = "one" if len(named) <= _MAX_NAMESAKES else f"one of the first {_MAX_NAMESAKES}, or search for a UUID"
         problem = f"{len(named):,} servers have this name. Choose {listed}:"
-        return _Search(text, problem=problem, namesakes=named[:_MAX_NAMESAKES])
+        return _SearchResult(text, problem=problem, namesakes=named[:_MAX_NAMESAKES])
     if named:
         return _search_result(collector, text, named[0], collector.find_request(named[0]))
     return _search_result(collector, text, text, [])
 
 
-def _search_result(collector: StatusCollector, text: str, found_id: str, accounts: list[Account] | None) -> _Search:
+def _search_result(
+    collector: StatusCollector, text: str, found_id: str, accounts: list[Account] | None
+) -> _SearchResult:
     if accounts is None:
-        return _Search(text, problem="The history could not be read. Try again.")
+        return _SearchResult(text, problem="The history could not be read. Try again.")
     size = collector.settings().router.history_size
     retention = f"keeps the decisions for the last {size:,} instances" if size else "is off: see [router] history_size"
     lack = "No request or instance has this id" if found_id == text else f"The server {found_id} is not"
-    return _Search(text, accounts, f"{lack} in the history, which {retention}.", found_id)
+    return _SearchResult(text, accounts, f"{lack} in the history, which {retention}.", found_id)
 
 
-def _instances_in(refusals: Iterable[Account], search: _Search | None) -> frozenset[str]:
+def _instances_in(refusals: Iterable[Account], search: _SearchResult | None) -> frozenset[str]:
     """Return the instances that the page may name. A refusal shows only its first instance."""
     found = (instance for account in (search.accounts if search else ()) for instance in account.instances)
     return frozenset((*found, *(instance for account in refusals for instance in account.instances[:1])))
@@ -115,7 +117,7 @@ def _columns(shards: Iterable[ShardSummary]) -> list[str]:
     return [name for name in _STANDARD_COLUMNS if name in shard_counts] or most_common
 
 
-def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> list[_Option]:
+def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> list[_OptionRow]:
     """Return a shard's options, preferring a running worker's report because a worker may have its own files."""
     if workers := deployment.workers(shard):
         texts, sources = workers[0].settings, workers[0].sources
@@ -128,7 +130,7 @@ def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> li
     metadata = {name: each for name, each in resolved.items() if each is not settings.rules.base.get(name)}
     texts, sources = texts | summaries.as_texts(metadata), sources | summaries.sources(metadata)
     names = sorted(texts.keys() - {"topic"}, key=lambda name: (name not in sources, name))
-    return [_Option(name, texts[name], sources.get(name, "")) for name in names]
+    return [_OptionRow(name, texts[name], sources.get(name, "")) for name in names]
 
 
 def _short(amount: float) -> str:

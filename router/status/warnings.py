@@ -8,7 +8,7 @@ import msgspec
 from shardsched.api.validation.requests import check_shard_name
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import Route, Settings
-from shardsched.db.claims.confirm import Unconfirmed
+from shardsched.db.claims.confirm import UnconfirmedCounts
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror.state import MirrorStatus
 from shardsched.db.queue.reporting import QueueSummary
@@ -48,7 +48,7 @@ class DeploymentStatus(NamedTuple):
     processes: list[ProcessInfo]
     mirror: MirrorStatus | None  # The state of the ledger's copy of a Nova cloud, or None outside Nova mode.
     quota_usage: QuotaUsage
-    unconfirmed: Sequence[Unconfirmed]
+    unconfirmed: Sequence[UnconfirmedCounts]
     queue: QueueSummary
     zones: list[ZoneSummary]  # Outside Nova mode, the hosts that are in no zone are under the name ''.
 
@@ -92,11 +92,11 @@ def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool =
     """Return the warnings. With `as_running`, check the running routers' routes, as local files may have no routes."""
     tables = [router.routes for router in deployment.routers if as_running] or [route_shards(settings.router.routes)]
     all_warnings = [
-        *_in_routes(deployment, tables),
-        *_in_aggregates(deployment, settings),
+        *_route_warnings(deployment, tables),
+        *_aggregate_warnings(deployment, settings),
         *(ShardingWarning("host_in_several_shards", host, text) for host, text in deployment.multi_shard_hosts.items()),
-        *(_in_mirror(deployment, deployment.mirror) if deployment.mirror else ()),
-        *_among_processes(deployment),
+        *(_mirror_warnings(deployment, deployment.mirror) if deployment.mirror else ()),
+        *_process_warnings(deployment),
     ]
     listed = []
     for kind in KINDS:
@@ -109,7 +109,7 @@ def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool =
     return listed
 
 
-def _in_routes(deployment: DeploymentStatus, tables: Sequence[_Destinations]) -> Iterator[ShardingWarning]:
+def _route_warnings(deployment: DeploymentStatus, tables: Sequence[_Destinations]) -> Iterator[ShardingWarning]:
     shards_with_hosts = [summary.shard for summary in deployment.shards if summary.hosts]
     for summary in deployment.shards:
         shard = summary.shard
@@ -123,7 +123,7 @@ def _in_routes(deployment: DeploymentStatus, tables: Sequence[_Destinations]) ->
             yield ShardingWarning("empty_shard", shard, f"{subject} to the shard {shard}, which has no hosts{advice}")
 
 
-def _in_aggregates(deployment: DeploymentStatus, settings: Settings) -> Iterator[ShardingWarning]:
+def _aggregate_warnings(deployment: DeploymentStatus, settings: Settings) -> Iterator[ShardingWarning]:
     for aggregate in deployment.aggregates:
         if error := _shard_name_error(aggregate.metadata[SHARD_KEY]):
             message = f"on the aggregate {quoted(aggregate.name)}, {error}"
@@ -133,7 +133,7 @@ def _in_aggregates(deployment: DeploymentStatus, settings: Settings) -> Iterator
             yield ShardingWarning("bad_conf_metadata", shard, f"in the shard {shard}, {warning}")
 
 
-def _in_mirror(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iterator[ShardingWarning]:
+def _mirror_warnings(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iterator[ShardingWarning]:
     reported = set(deployment.multi_shard_hosts.values())
     yield from (ShardingWarning("bad_in_nova", "nova", text) for text in mirror.warnings if text not in reported)
     for cell, cause in mirror.dead_cells.items():
@@ -151,7 +151,7 @@ def _shard_name_error(shard: str) -> str | None:
     return None
 
 
-def _among_processes(deployment: DeploymentStatus) -> Iterator[ShardingWarning]:
+def _process_warnings(deployment: DeploymentStatus) -> Iterator[ShardingWarning]:
     if differing := _describe_differences(deployment.processes, [process.version for process in deployment.processes]):
         yield ShardingWarning("versions_differ", "processes", f"processes run different versions: {differing}")
     # Workers of different shards are not compared, because each shard may have its own file.

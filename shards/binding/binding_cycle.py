@@ -18,7 +18,7 @@ _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 0.25
 
 
-class Interrupted(Exception):
+class BindingInterrupted(Exception):
     """Raised when the provisional claims have expired or been released, so that no further plugin runs."""
 
 
@@ -60,13 +60,13 @@ class BindingCycle:
                 LOG.exception("Request %r: %s", self.plan.request.id, error)
 
     def permit_and_bind(self, deadline: float) -> Refused | Failed | None:
-        """Run the blocking plugins, until `deadline` on the monotonic clock. Raises Interrupted."""
+        """Run the blocking plugins, until `deadline` on the monotonic clock. Raises BindingInterrupted."""
         try:
             if outcome := self._await_permits(deadline):
                 return outcome
             for plugin, step in self._binds:
                 if self.claims_lost.is_set() or time.monotonic() >= deadline:
-                    raise Interrupted
+                    raise BindingInterrupted
                 if rejected := call_plugin(plugin, step, self._binding, returns=Reject | None):
                     return self._refusal(plugin, rejected.reason)
         except PluginFailed as error:
@@ -95,7 +95,7 @@ class BindingCycle:
                 message = f"{plugin_name(plugin)} was still waiting at the request's deadline: {wait.reason}"
                 return Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
             if self.claims_lost.wait(min(pause, started + wait.seconds - now, deadline - now)):
-                raise Interrupted
+                raise BindingInterrupted
             permits = [permit for permit, _ in waits]
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 

@@ -14,7 +14,7 @@ from shardsched.model.decision import Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.fleet import Plan
 from shardsched.model.queue.proposals import BindRequest, Proposal, ProposeRequest
-from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
+from shardsched.shards.binding.binding_cycle import BindingCycle, BindingInterrupted
 from shardsched.shards.binding.claim_renewer import ClaimRenewer
 from shardsched.shards.binding.observers import ObserverRunner
 
@@ -57,7 +57,7 @@ class PendingBindings:
         outcomes: dict[str, Refused | Failed | None] = dict.fromkeys(message.binding_tokens, timed_out)
 
         def bind_one(token: str, pending: PendingBinding) -> None:
-            with suppress(Interrupted):
+            with suppress(BindingInterrupted):
                 outcomes[token] = pending.cycle.permit_and_bind(pending.deadline)
 
         bindings = {token: pending for token in outcomes if (pending := self._pending.get(token))}

@@ -44,7 +44,7 @@ class Migrator:
             if isinstance(step, End):
                 self._moves.end(move.id, *step)
                 has_ended = True
-            elif step is not None and self._moves.claim_call(move.id, _REPEAT_SECONDS):
+            elif step is not None and self._moves.try_reserve_call(move.id, _REPEAT_SECONDS):
                 self._confirm_or_abort(step, warn)
         return has_ended
 

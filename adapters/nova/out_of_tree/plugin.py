@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from shardsched.adapters.nova.out_of_tree.connection import CallFailed
 from shardsched.adapters.nova.out_of_tree.process_pool import ClassProcess, ProcessPool
 from shardsched.engine.plugins.base import Plugin
-from shardsched.engine.plugins.questions import AdviceScope, Answer, Question, Rejection, Weights
+from shardsched.engine.plugins.questions import AdviceScope, AdvisorAnswer, AdvisorQuestion, Rejection, Weights
 from shardsched.model.errors import PluginFailed
 from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Rules
@@ -33,7 +33,7 @@ class OutOfTreeClasses(Plugin):
         needs_all_nodes = bool(weighers) or self._pool.loaded["overrides_filter_all"]
         return AdviceScope(filters, needs_all_nodes, bool(weighers) or not self._pool.loaded["filters_run_once"])
 
-    def answer(self, question: Question) -> Answer:
+    def answer(self, question: AdvisorQuestion) -> AdvisorAnswer:
         try:
             with self._pool.borrow(question.request.id) as process:
                 _begin(process, question)
@@ -53,8 +53,8 @@ class OutOfTreeClasses(Plugin):
     def close(self) -> None:
         self._pool.close()
 
-    def _filter(self, process: ClassProcess, question: Question) -> Answer:
-        answer = Answer()
+    def _filter(self, process: ClassProcess, question: AdvisorQuestion) -> AdvisorAnswer:
+        answer = AdvisorAnswer()
         for batch in self._batches(question):
             nodes, digests = question.nodes[batch], question.report_digests[batch].tolist()
             hosts = [
@@ -69,7 +69,7 @@ class OutOfTreeClasses(Plugin):
                 break
         return answer
 
-    def _batches(self, question: Question) -> Iterator[slice]:
+    def _batches(self, question: AdvisorQuestion) -> Iterator[slice]:
         if self._pool.loaded["overrides_filter_all"]:
             yield slice(None)
             return
@@ -87,7 +87,7 @@ def _is_forced(request: Request) -> bool:
     return Waiver.FORCED_HOST in request.waivers
 
 
-def _begin(process: ClassProcess, question: Question) -> None:
+def _begin(process: ClassProcess, question: AdvisorQuestion) -> None:
     request = question.request
     if not (spec := request.overrides.original_request):
         raise CallFailed("", "the request came without a RequestSpec object")

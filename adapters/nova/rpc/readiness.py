@@ -9,7 +9,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import SchedulerError
 from shardsched.model.isolation import isolated_shards
-from shardsched.model.readiness import PLACEMENT, Check, Problem
+from shardsched.model.readiness import PLACEMENT, Problem, ReadinessCheck
 
 
 class NovaReadiness:
@@ -21,8 +21,8 @@ class NovaReadiness:
         # This keeps its last value while the database does not answer or the mirror is empty.
         self.stock_would_break_isolation = False
         self.checks = [
-            Check(PLACEMENT, "Placement", 5.0, partial(_check_placement, placement)),
-            Check("database", "the database", 0.5, self._check_mirror),
+            ReadinessCheck(PLACEMENT, "Placement", 5.0, partial(_check_placement, placement)),
+            ReadinessCheck("database", "the database", 0.5, self._check_mirror),
         ]
 
     def _check_mirror(self) -> list[Problem]:

@@ -30,7 +30,7 @@ from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.conf.settings import NovaRequestSettings, NovaSettings, Settings
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import InvalidInput
-from shardsched.model.readiness import Check
+from shardsched.model.readiness import ReadinessCheck
 
 LOG = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class NovaFrontend:
             self._resources = resources.pop_all()
 
     @property
-    def checks(self) -> Sequence[Check]:
+    def checks(self) -> Sequence[ReadinessCheck]:
         return self._readiness.checks if self._readiness else ()
 
     def may_step_back(self) -> bool:

@@ -28,7 +28,7 @@ def failover(args: Namespace) -> int:
         instances, cell_errors = _read_instances(fleet, sandbox)
         check = FailoverCheck(scheduler, instances)
         with Progress(f"Losing each {args.over}", check.count_instances(domains.values())) as progress:
-            results = [check.lose(domain, hosts, progress.advance) for domain, hosts in domains.items()]
+            results = [check.simulate_loss(domain, hosts, progress.advance) for domain, hosts in domains.items()]
     if args.format == "json":
         print_json(results)
     elif results:

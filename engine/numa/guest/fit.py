@@ -90,12 +90,14 @@ def _ordered_cells(report: HostNumaReport, guest: Guest) -> Sequence[HostCell]:
 def _remote_network(report: HostNumaReport, networks: Networks, host_cells: Sequence[HostCell]) -> str | None:
     """Return a reason if a requested network is attached only to other cells. Unattached networks suit any cell."""
     for name in networks.physical:
-        if _only_elsewhere([cell.id for cell in report.cells if name in cell.networks.physical], host_cells):
+        if _is_only_on_other_cells([cell.id for cell in report.cells if name in cell.networks.physical], host_cells):
             return f"is far from the physical network {name}"
-    if networks.tunneled and _only_elsewhere([cell.id for cell in report.cells if cell.networks.tunneled], host_cells):
+    if networks.tunneled and _is_only_on_other_cells(
+        [cell.id for cell in report.cells if cell.networks.tunneled], host_cells
+    ):
         return "is far from the tunneled networks"
     return None
 
 
-def _only_elsewhere(ids: Sequence[int], host_cells: Sequence[HostCell]) -> bool:
+def _is_only_on_other_cells(ids: Sequence[int], host_cells: Sequence[HostCell]) -> bool:
     return bool(ids) and all(cell.id not in ids for cell in host_cells)

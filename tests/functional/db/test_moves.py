@@ -31,7 +31,7 @@ def test_of_the_runs_that_read_the_same_state_one_starts_confirms_and_ends_a_mov
         added = list(pool.map(lambda instance: moves.add(record(seen, instance)), "uvwxyz"))
         assert added.count(True) == 1
         assert moves.since(0).open == [record(seen, "uvwxyz"[added.index(True)])]
-        assert list(pool.map(lambda _: moves.claim_call(seen.next_id, 600), range(6))).count(True) == 1
+        assert list(pool.map(lambda _: moves.try_reserve_call(seen.next_id, 600), range(6))).count(True) == 1
     moves.end(seen.next_id, MoveStatus.COMPLETED)
     moves.end(seen.next_id, MoveStatus.FAILED, "too late")
     after = moves.since(seen.read_at)

@@ -5,7 +5,7 @@ import pytest
 from harness.deployments import host, hosts_of, request
 from shardsched.api import Refused
 from shardsched.engine import Plugin
-from shardsched.engine.plugins.questions import AdviceScope, Answer, Rejection
+from shardsched.engine.plugins.questions import AdviceScope, AdvisorAnswer, Rejection
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def advised(using):
                 return AdviceScope(["Picky"], needs_all_nodes=False, is_per_instance=is_per_instance)
 
             def answer(self, question):
-                answer, earlier = Answer(), [int(node.host[1:]) for node in question.earlier]
+                answer, earlier = AdvisorAnswer(), [int(node.host[1:]) for node in question.earlier]
                 for node in question.nodes:
                     if len(answer.passed) == question.wanted:
                         break
