@@ -27,7 +27,7 @@ from shardsched.model.listings import all_rows
 from shardsched.model.quotas import applicable_quotas, quota_refusal
 from shardsched.model.request import Request
 from shardsched.router.dispatch.dispatcher import MAX_WORKER_CALLS, Dispatcher
-from shardsched.router.dispatch.pacing import Pacer
+from shardsched.router.dispatch.pacing import ReplyPacer
 from shardsched.router.dispatch.worker_client import WorkerClient
 from shardsched.router.history import HistoryRecorder, log_decisions
 from shardsched.router.routing.ordering import decide_in_order
@@ -45,7 +45,7 @@ class Router:
         self, settings: RouterSettings, ledger: Ledger, workers: WorkerClient, max_worker_calls: int = MAX_WORKER_CALLS
     ) -> None:
         self.settings = settings
-        self._ledger, self._pacer = ledger, Pacer()
+        self._ledger, self._pacer = ledger, ReplyPacer()
         self.routes = RouteTable(settings.routes, ledger)
         self.dispatcher = Dispatcher(settings, workers, ledger, max_worker_calls)
         self.metrics = RouterMetrics(self.dispatcher.in_progress_by_shard)

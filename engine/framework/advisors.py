@@ -80,7 +80,7 @@ class AdviceRun:
         passed = scaled_over = fits
         for state in self._states:
             before, passed = passed, passed & state.passed
-            if not state.leaves_range_unknown(before):
+            if not state.may_pass_unasked_nodes(before):
                 scaled_over = scaled_over & state.passed
         if not passed.any():
             self._ask_about(fits)
@@ -180,7 +180,7 @@ class _AdvisorState:
         nodes = (node for answer in self._earlier_answers for node in answer.passed)
         return {node.id for node in nodes if _current_row(self._hosts, node) is not None}
 
-    def leaves_range_unknown(self, nodes: Mask) -> bool:
+    def may_pass_unasked_nodes(self, nodes: Mask) -> bool:
         """Return whether the advisor may have been asked about only the best nodes, and so may pass any of the rest.
 
         This does not look at what was asked, so that `explain`, which asks about all, shows the ranking that is used.

@@ -93,7 +93,7 @@ class MixSnapshot:
         else:
             self._size = np.array([dict(kind.resources).get(VCPU, _UNLIMITED) for kind in request_types], np.float64)
         self._usable: LruCache[Vector] = LruCache(_STATE_CACHE_SIZE)
-        self._topology_facts: LruCache[_TopologyFacts] = LruCache(_TOPOLOGY_CACHE_SIZE)
+        self._topology_matches: LruCache[_TopologyMatches] = LruCache(_TOPOLOGY_CACHE_SIZE)
 
     def amounts(self, mappings: Sequence[Mapping[str, float]]) -> NDArray[np.float64]:
         """Return a matrix with a row for each mapping and a column for each resource class that the mix uses."""
@@ -119,10 +119,10 @@ class MixSnapshot:
 
     def scarce_cpus(self, topology: HostTopologyMasks) -> int:
         """Return the CPUs with a core type or frequency that some request type requires."""
-        return self._facts_of(topology).scarce_cpus
+        return self._matches_on(topology).scarce_cpus
 
-    def _facts_of(self, topology: HostTopologyMasks) -> "_TopologyFacts":
-        return self._topology_facts.get(topology, lambda: _TopologyFacts(topology, self._pools, self._devices))
+    def _matches_on(self, topology: HostTopologyMasks) -> "_TopologyMatches":
+        return self._topology_matches.get(topology, lambda: _TopologyMatches(topology, self._pools, self._devices))
 
     def _usable_of(self, state: HostNumaState | None) -> Vector:
         if state is None:
@@ -140,13 +140,13 @@ class MixSnapshot:
 
     def _usable_milli(self, state: HostNumaState) -> Vector:
         free = np.array([state.free_devices[device.id] for device in state.masks.devices], np.float64)
-        fitting = self._facts_of(state.masks).matching & (free >= self._milli[:, None])
+        fitting = self._matches_on(state.masks).matching & (free >= self._milli[:, None])
         in_pieces = free - free % np.maximum(self._milli, 1)[:, None]
         usable: Vector = (fitting * in_pieces).sum(axis=1) * (fitting.sum(axis=1) >= self._count)
         return usable
 
     def _usable_cpus(self, state: HostNumaState) -> Vector:
-        facts, nodes = self._facts_of(state.masks), state.masks.nodes
+        matches, nodes = self._matches_on(state.masks), state.masks.nodes
         threads = [state.pinnable_cpus_on(node, state.free_cpus) for node in nodes]
         in_cores = [state.pinnable_cpus_on(node, state.in_whole_cores) for node in nodes]
         usable = np.zeros(len(self._share))
@@ -154,7 +154,7 @@ class MixSnapshot:
             if pool is None:
                 continue
             free = in_cores if pool.whole_cores else threads
-            if facts.spanning[index]:
+            if matches.spanning[index]:
                 copies = sum(free) // pool.cpus
             else:
                 # A pool is split into `spread` parts, each on a different NUMA node. Count the parts that fit per node.
@@ -168,7 +168,7 @@ class MixSnapshot:
         return usable
 
 
-class _TopologyFacts:
+class _TopologyMatches:
     def __init__(
         self, topology: HostTopologyMasks, pools: Sequence[PoolDemand | None], devices: Sequence[DevicesWanted | None]
     ) -> None:

@@ -43,8 +43,12 @@ class QueryContext(NamedTuple):
     def candidates(self, tree: TreeState) -> list[ProviderCandidate]:
         return list_candidates(tree, self.root_supply, self.sharing, self.query)
 
-    def search(self, candidates: Sequence[ProviderCandidate], labels: dict[int, Hashable]) -> Iterator[ChosenProviders]:
-        return iter(AllocationSearch(self.query, candidates, list_parts(self.query, candidates, self.sharing), labels))
+    def search(
+        self, candidates: Sequence[ProviderCandidate], equivalence_keys: dict[int, Hashable]
+    ) -> Iterator[ChosenProviders]:
+        return iter(
+            AllocationSearch(self.query, candidates, list_parts(self.query, candidates, self.sharing), equivalence_keys)
+        )
 
 
 class _NodeState(NamedTuple):
@@ -213,12 +217,12 @@ def _choices(
 ) -> Iterator[ChosenProviders]:
     """Yield the allocations that suit the guest. With `is_exact`, unequal free amounts make providers unlike."""
     uuids, pools = _uuids_of(state, candidates), pools_by_provider(read_report(state.pending.report)) if guest else {}
-    labels: dict[int, Hashable] = {}
+    equivalence_keys: dict[int, Hashable] = {}
     for position, candidate in enumerate(candidates):
         free = tuple(supply.free for supply in candidate.supply.values()) if is_exact or guest else ()
         ancestors = candidate.ancestors - {position} if is_exact else None
-        labels[position] = free, ancestors, pools.get(uuids[position])
-    for choice in context.search(candidates, labels):
+        equivalence_keys[position] = free, ancestors, pools.get(uuids[position])
+    for choice in context.search(candidates, equivalence_keys):
         if guest is None:
             yield choice
         else:

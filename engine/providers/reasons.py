@@ -25,7 +25,7 @@ class _UsableProvider(NamedTuple):
     context: QueryContext
 
 
-class _ProviderRequirement(NamedTuple):
+class _ProviderNeed(NamedTuple):
     text: str
     test: Callable[[_UsableProvider], bool]
 
@@ -43,7 +43,7 @@ def describe_shortage(hosts: HostTable, request: Request, left: Mask) -> str:
         met = max(
             int(
                 trees.evaluate(
-                    (_ProviderRequirement, context, key), partial(_count_needs_met, context, needs), among=rows
+                    (_ProviderNeed, context, key), partial(_count_needs_met, context, needs), among=rows
                 ).max()
             )
             for context, rows in contexts
@@ -65,7 +65,7 @@ def name_groups_that_ask_for(request: Request, resource_class: str) -> str:
 
 def _needs_of_each_group(
     query: ProviderQuery, suffixes: Sequence[str]
-) -> Iterator[tuple[str, object, list[_ProviderRequirement]]]:
+) -> Iterator[tuple[str, object, list[_ProviderNeed]]]:
     """Yield a group's suffix, a cache key, and the needs that one provider must meet together."""
     main = query.groups[0]
     # Each class of the unsuffixed group can come from another provider, and any of those can have its traits.
@@ -77,12 +77,10 @@ def _needs_of_each_group(
     for suffix, group in zip(suffixes, query.groups[1:], strict=False):
         yield suffix, group, list(_needs(group, is_main=False))
     for traits in main.required:
-        yield "", traits, [_ProviderRequirement(_with_trait(traits), partial(_supplies_with_trait, main, traits))]
+        yield "", traits, [_ProviderNeed(_with_trait(traits), partial(_supplies_with_trait, main, traits))]
 
 
-def _count_needs_met(
-    context: QueryContext, needs: Sequence[_ProviderRequirement], trees: Sequence[TreeState]
-) -> list[int]:
+def _count_needs_met(context: QueryContext, needs: Sequence[_ProviderNeed], trees: Sequence[TreeState]) -> list[int]:
     """Return, for each tree, the most needs that one of its providers meets, counting from the first need."""
 
     def count(usable: _UsableProvider) -> int:
@@ -91,19 +89,19 @@ def _count_needs_met(
     return [max(count(_UsableProvider(it, each[0], context)) for it in each) for each in map(context.candidates, trees)]
 
 
-def _needs(group: RequestGroup, *, is_main: bool) -> Iterator[_ProviderRequirement]:
+def _needs(group: RequestGroup, *, is_main: bool) -> Iterator[_ProviderNeed]:
     for name, amount in group.resources:
-        yield _ProviderRequirement(f"with {amount} {name} free", partial(_can_supply, name, amount))
+        yield _ProviderNeed(f"with {amount} {name} free", partial(_can_supply, name, amount))
     for traits in group.required:
-        yield _ProviderRequirement(_with_trait(traits), partial(_has_any_trait, traits))
+        yield _ProviderNeed(_with_trait(traits), partial(_has_any_trait, traits))
     if group.forbidden:
         text = f"without the trait {' or '.join(sorted(group.forbidden))}"
-        yield _ProviderRequirement(text, lambda it: it.candidate.lacks_forbidden_traits(group))
+        yield _ProviderNeed(text, lambda it: it.candidate.lacks_forbidden_traits(group))
     if group.member_of or group.not_member_of:
         text = "in the required aggregates" if group.member_of else "outside the forbidden aggregates"
-        yield _ProviderRequirement(text, lambda it: is_in_aggregates(it.candidate, group, it.root if is_main else None))
+        yield _ProviderNeed(text, lambda it: is_in_aggregates(it.candidate, group, it.root if is_main else None))
     if group.in_tree:
-        yield _ProviderRequirement(
+        yield _ProviderNeed(
             f"in the tree of {group.in_tree}", lambda it: is_in_tree(it.candidate, group, it.context.sharing)
         )
 

@@ -75,7 +75,7 @@ def _options(
 class AllocationSearch:
     """Iterates over a node's distinct allocations, starting with those that use the fullest providers.
 
-    Providers with different `labels` are never interchangeable.
+    Providers with different `equivalence_keys` are never interchangeable.
     """
 
     def __init__(
@@ -83,9 +83,9 @@ class AllocationSearch:
         query: ProviderQuery,
         candidates: Sequence[ProviderCandidate],
         parts: Sequence[GroupPart],
-        labels: Mapping[int, Hashable] = {},
+        equivalence_keys: Mapping[int, Hashable] = {},
     ) -> None:
-        self._query, self._candidates, self._labels = query, candidates, labels
+        self._query, self._candidates, self._equivalence_keys = query, candidates, equivalence_keys
         self._parts = [part._replace(options=self._fullest_first(part)) for part in parts]
         totals = {name: sum(amounts) for name, amounts in requested_amounts(query).items()}
         self._left = [{name: min(it.limit, totals[name]) for name, it in each.supply.items()} for each in candidates]
@@ -117,7 +117,7 @@ class AllocationSearch:
             tuple(position in part.options for part in self._parts),
             tuple(sorted(self._left[position].items())),
             tuple(candidate.provider.traits.isdisjoint(traits) for traits in main.required),
-            self._labels.get(position),
+            self._equivalence_keys.get(position),
         )
 
     def _has_enough_in_total(self) -> bool:
@@ -153,8 +153,8 @@ class AllocationSearch:
                 yield tuple(zip(self._parts, self._chosen, strict=True))
             return
         part, tried = self._parts[index], set()
-        like_parts = sum(later.kind == part.kind for later in self._parts[index:])
-        if like_parts > 1 and self._room(part, part.options[first_option:]) < like_parts:
+        identical_parts = sum(later.kind == part.kind for later in self._parts[index:])
+        if identical_parts > 1 and self._room(part, part.options[first_option:]) < identical_parts:
             return
         for option in range(first_option, len(part.options)):
             position = part.options[option]
@@ -166,7 +166,7 @@ class AllocationSearch:
             self._take(part, position)
             if self._meets_group_rules():
                 # Like parts take their providers in order, so that no permutation of them is tried.
-                yield from self._extend(option if like_parts > 1 else 0)
+                yield from self._extend(option if identical_parts > 1 else 0)
             self._give_back(part, position)
 
     def _take(self, part: GroupPart, position: int) -> None:

@@ -26,7 +26,7 @@ _MAX_NUMBERINGS = limits.RULES_PER_FIELD + 1
 _MAX_COUNT_ARRAYS = 256
 
 
-class _DomainCodes:
+class _DomainNumbering:
     """The codes of one label's domains, assigned in order of first appearance."""
 
     def __init__(self, over: str) -> None:
@@ -40,7 +40,9 @@ class _DomainCodes:
 class _CountsByCode:
     """Domain counts as an array indexed by code. `seen` is the number of changes to the counts applied so far."""
 
-    def __init__(self, counts: DomainCounts, domains: _DomainCodes, node_codes: Codes, dtype: type[np.generic]) -> None:
+    def __init__(
+        self, counts: DomainCounts, domains: _DomainNumbering, node_codes: Codes, dtype: type[np.generic]
+    ) -> None:
         self.domains, self.node_codes, self.seen = domains, node_codes, len(counts.changed)
         self.values = np.zeros(len(domains.code_of), dtype)
         # Domains that exist only in other shards map to NO_DOMAIN.
@@ -54,7 +56,7 @@ class DomainColumns:
     def __init__(self, column: Callable[[Key, Callable[[Node], int]], Codes]) -> None:
         self.topology_counts = TopologyCounts()
         self._column = column
-        self._domains: LruCache[_DomainCodes] = LruCache(_MAX_NUMBERINGS)
+        self._domains: LruCache[_DomainNumbering] = LruCache(_MAX_NUMBERINGS)
         self._counted: LruCache[_CountsByCode] = LruCache(_MAX_COUNT_ARRAYS)
 
     def codes(self, over: str) -> Codes:
@@ -79,9 +81,9 @@ class DomainColumns:
         is_occupied, node_codes = self._by_code(matches, np.bool_)
         return is_occupied.take(node_codes)
 
-    def numbering(self, over: str) -> _DomainCodes:
+    def numbering(self, over: str) -> _DomainNumbering:
         """Return the label's numbering. A new object is made when the codes change, so it can serve as a cache key."""
-        return self._domains.get(over, lambda: _DomainCodes(over))
+        return self._domains.get(over, lambda: _DomainNumbering(over))
 
     def replace(self, topology_counts: TopologyCounts) -> None:
         self.topology_counts = topology_counts

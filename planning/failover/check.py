@@ -16,8 +16,8 @@ from shardsched.model.labels.host_labels import HostLabels
 from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.request import Request
 from shardsched.planning.dry_run import DryRunScheduler
+from shardsched.planning.failover.fitting_nodes import FittingNodeCounter
 from shardsched.planning.failover.instances import RunningInstance
-from shardsched.planning.failover.room import FittingNodeCounter
 
 _NO_HOST_LEFT: Final = "hosts"
 _NO_REQUEST: Final = "request"

@@ -7,8 +7,8 @@ from shardsched.engine.columns import Mask
 from shardsched.model.fleet import PlacedInstance
 from shardsched.model.request import Request
 from shardsched.planning.rebalance.destinations import DestinationFinder
-from shardsched.planning.rebalance.layout import MoveCause, PlannedFleet
 from shardsched.planning.rebalance.mover import Mover
+from shardsched.planning.rebalance.planned_fleet import MoveCause, PlannedFleet
 
 
 def unused_hosts(fleet: PlannedFleet) -> list[str]:

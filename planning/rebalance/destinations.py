@@ -52,14 +52,14 @@ class DestinationFinder:
     def allowed(self, instance: str) -> Mask:
         """Return the nodes, other than the instance's own, that pass every filter."""
         placed = self._fleet.instances[instance]
-        with self._leaving(placed) as (engine, hosts, request):
+        with self._not_counting(placed) as (engine, hosts, request):
             nodes = engine.passing_nodes(self._shapes.without_unused_fields(request, [placed.shard]))
         return nodes & ~hosts.named([self._fleet.host_of(instance)])
 
     def no_less_preferred(self, instance: str) -> Mask:
         """Return the nodes that meet each of the request's preferences at least as well as its current node does."""
         placed = self._fleet.instances[instance]
-        with self._leaving(placed) as (engine, hosts, request):
+        with self._not_counting(placed) as (engine, hosts, request):
             nodes, row = ~hosts.named([placed.host]), hosts.row_of(self._fleet.nodes[placed.node_id])
             for weigher in engine.framework.weighers:
                 if isinstance(weigher, _PREFERENCES) and weigher.applies_to_hosts(hosts, request):
@@ -67,7 +67,7 @@ class DestinationFinder:
                     nodes &= scores >= scores[row]
         return nodes
 
-    def request_alone(self, instance: str) -> Request:
+    def general_request(self, instance: str) -> Request:
         """Return the instance's request without its source host and its rules on other instances.
 
         Many instances have an equal result, and it passes on every node that `allowed` returns for any of them.
@@ -81,7 +81,7 @@ class DestinationFinder:
         return self._fleet.shards[shard].engine(request.profile).passing_nodes(request)
 
     @contextmanager
-    def _leaving(self, placed: PlacedInstance) -> Iterator[tuple[Engine, HostTable, Request]]:
+    def _not_counting(self, placed: PlacedInstance) -> Iterator[tuple[Engine, HostTable, Request]]:
         """Take the instance out of the counts of groups and labels for a while, since it must not count itself."""
         self._count_new_moves()
         state, node = self._fleet.shards[placed.shard], self._fleet.nodes[placed.node_id]

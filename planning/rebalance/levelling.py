@@ -14,8 +14,8 @@ import numpy as np
 
 from shardsched.engine.columns import Mask, Vector
 from shardsched.planning.rebalance.destinations import DestinationFinder
-from shardsched.planning.rebalance.layout import MoveCause
 from shardsched.planning.rebalance.mover import Move, Mover
+from shardsched.planning.rebalance.planned_fleet import MoveCause
 from shardsched.planning.rebalance.shard_use import ShardUse, SourceHost
 from shardsched.planning.rebalance.use import FleetUse
 
@@ -49,7 +49,7 @@ class Leveller:
         self._must_stay = {*must_stay, *use.must_stay}
         self._refused: dict[str, list[str]] = {}  # The destinations that the scheduler refused, by instance.
         self._refusals_by_host: Counter[str] = Counter()
-        self._closed_hosts: list[str] = []
+        self._refusing_hosts: list[str] = []
         # The lowest level among the hosts that accept a request, by shard, resource and shape.
         self._lowest: dict[tuple[str, str, bytes], float] = {}
         self._shapes: dict[int, bytes] = {}  # The keys are the identities of the fleet's requests.
@@ -66,7 +66,7 @@ class Leveller:
                 advance(1)
                 if not (best := self._best_candidate(source)):
                     continue
-                self._try(source, best)
+                self._try_move(source, best)
             heapq.heappush(heap, (-self._level(source), source))
 
     def _sources(self) -> Iterator[SourceHost]:
@@ -112,7 +112,7 @@ class Leveller:
     def _best_destination(self, source: SourceHost, instance: str) -> int | None:
         shard, amounts = self._fleet.shard_of[source.host], self._use.instances[instance]
         use, hosts = self._shards[shard], self._fleet.shards[shard].hosts
-        if not use.may_gain(source, amounts, self._lowest_for(source, instance)):
+        if not use.may_gain(source, amounts, self._lowest_destination_level(source, instance)):
             return None
         peaks = use.peaks_after(amounts)
         nodes = use.worthwhile(source, amounts, peaks)
@@ -121,27 +121,27 @@ class Leveller:
         if nodes.any():
             nodes &= self._finder.no_less_preferred(instance)
             excluded = [*self._refused.get(instance, ()), *self._excluded_hosts.get(instance, ())]
-            nodes &= ~hosts.named([*self._closed_hosts, *excluded])
+            nodes &= ~hosts.named([*self._refusing_hosts, *excluded])
         if nodes.any():
             return _lowest_row(peaks, nodes)
         # The hosts that were lowest may have filled up since that was computed.
         del self._lowest[self._lowest_key(source, instance)]
         return None
 
-    def _lowest_for(self, source: SourceHost, instance: str) -> float:
+    def _lowest_destination_level(self, source: SourceHost, instance: str) -> float:
         """Return a lower bound for the instance's destinations. An empty host that takes nothing must not set it."""
         if (key := self._lowest_key(source, instance)) not in self._lowest:
             shard = self._fleet.shard_of[source.host]
-            nodes = self._finder.passing(shard, self._finder.request_alone(instance))
+            nodes = self._finder.passing(shard, self._finder.general_request(instance))
             self._lowest[key] = self._shards[shard].lowest(source.resource, nodes)
         return self._lowest[key]
 
     def _lowest_key(self, source: SourceHost, instance: str) -> tuple[str, str, bytes]:
         if (identity := id(self._fleet.instances[instance].request)) not in self._shapes:
-            self._shapes[identity] = self._finder.request_alone(instance).shape
+            self._shapes[identity] = self._finder.general_request(instance).shape
         return self._fleet.shard_of[source.host], source.resource, self._shapes[identity]
 
-    def _try(self, source: SourceHost, candidate: _CandidateMove) -> None:
+    def _try_move(self, source: SourceHost, candidate: _CandidateMove) -> None:
         mover, instance, shard = self._mover, candidate.instance, self._fleet.shard_of[source.host]
         destination = self._fleet.shards[shard].hosts.nodes[candidate.row].host
         low = self._shards[shard].levels[source.resource].item(candidate.row)
@@ -163,7 +163,7 @@ class Leveller:
             self._must_stay.add(instance)
         self._refusals_by_host[destination] += 1
         if self._refusals_by_host[destination] == _MAX_REFUSALS:
-            self._closed_hosts.append(destination)
+            self._refusing_hosts.append(destination)
 
     def _count(self, move: Move) -> None:
         for host, count in ((move.source, -1), (move.destination, 1)):

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from shardsched.engine.table.expected_load import DEVIATIONS, MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU, usual_peak_cpus
 from shardsched.model.load import Load, LoadRecord, Smoothed
-from shardsched.planning.rebalance.layout import MeasuredFleet, PlannedFleet
+from shardsched.planning.rebalance.planned_fleet import MeasuredFleet, PlannedFleet
 from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse, allocated_use
 
 # These names complete the sentence "which uses 95% of its ...".
@@ -44,7 +44,7 @@ def measured_use(fleet: PlannedFleet) -> FleetUse:
         hosts[host], shares = _host_use(record, loads, Load.physical(node.resources), options)
         instances |= shares
         is_hot = _stays_hot(hosts[host], record.load.total.latest)
-        must_stay.update(name for name in sizes if not (is_hot and _is_watched(record, name, measured)))
+        must_stay.update(name for name in sizes if not (is_hot and _is_measured_for_window(record, name, measured)))
     return FleetUse(hosts, instances, must_stay)
 
 
@@ -91,7 +91,7 @@ def _stays_hot(use: HostUse, latest: Load) -> bool:
     )
 
 
-def _is_watched(record: LoadRecord, instance: str, measured: MeasuredFleet) -> bool:
+def _is_measured_for_window(record: LoadRecord, instance: str, measured: MeasuredFleet) -> bool:
     """Return whether the instance has been measured on this host for a whole window. That is also its cool-down."""
     on_host = record.history.instances.get(instance)
     return on_host is not None and record.measured_at >= on_host.warm_at + measured.settings.window

@@ -15,7 +15,7 @@ from shardsched.model.decision import Placed
 from shardsched.model.fleet import PlacedInstance
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed
 from shardsched.model.request import Request
-from shardsched.planning.rebalance.layout import MoveCause, PlannedFleet
+from shardsched.planning.rebalance.planned_fleet import MoveCause, PlannedFleet
 from shardsched.planning.sandbox import Sandbox
 from shardsched.router import resize
 

@@ -13,10 +13,10 @@ import msgspec
 from shardsched.constraints.instances.spread import eligible_domains
 from shardsched.model.labels.topology_counts import domain_of
 from shardsched.planning.rebalance.consolidation import vacate_hosts
-from shardsched.planning.rebalance.layout import MoveCause, PlannedFleet
 from shardsched.planning.rebalance.levelling import Leveller, LevelOptions
 from shardsched.planning.rebalance.measured_use import measured_use
 from shardsched.planning.rebalance.mover import Move, Mover
+from shardsched.planning.rebalance.planned_fleet import MoveCause, PlannedFleet
 from shardsched.planning.rebalance.spreading import spreading_shards
 from shardsched.planning.rebalance.use import allocated_use
 

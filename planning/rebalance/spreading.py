@@ -9,7 +9,7 @@ from shardsched.engine.scoring.scorer import ScoreBreakdown, ScoreCaches, Scorer
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import NodeUsage, ShardDelta
 from shardsched.model.request import Request
-from shardsched.planning.rebalance.layout import PlannedFleet
+from shardsched.planning.rebalance.planned_fleet import PlannedFleet
 
 
 def spreading_shards(fleet: PlannedFleet) -> Iterator[str]:

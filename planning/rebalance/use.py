@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Final, NamedTuple
 
-from shardsched.planning.rebalance.layout import PlannedFleet
+from shardsched.planning.rebalance.planned_fleet import PlannedFleet
 
 _LEVELLED_CLASSES: Final[tuple[str, ...]] = ("VCPU", "PCPU", "MEMORY_MB")
 

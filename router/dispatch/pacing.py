@@ -12,7 +12,7 @@ _MAX_DELAY_SECONDS = 2.0
 _FAST_FAILURE_SECONDS = 0.1
 
 
-class Pacer:
+class ReplyPacer:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._next_turn = 0.0

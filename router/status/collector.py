@@ -29,7 +29,7 @@ _FRESH_SECONDS = 0.5  # Results are cached this long, so that HTTP clients canno
 _REFUSALS_SHOWN = 12
 
 
-class Broker(Protocol):
+class BrokerCalls(Protocol):
     """The calls that the collector makes over the broker. Both raise a SchedulerError if they get no reply."""
 
     def metrics(self, worker: LiveWorker, timeout: float) -> list[MetricFamily]: ...
@@ -61,7 +61,7 @@ class StatusCollector:
     def __init__(
         self,
         ledger: Ledger,
-        broker: Broker,
+        broker: BrokerCalls,
         settings: Callable[[], Settings],
         readiness: Callable[[], Readiness],
         name_lookup: NameLookup | None,
@@ -106,19 +106,19 @@ class StatusCollector:
 
     def find_request(self, name: str) -> list[Account] | None:
         """Return the history of a request or an instance, newest first, or None if it cannot be read in time."""
-        return self._read_in_turn(self._history_lock, f"request {name}", lambda: self._ledger.why(name)[::-1])
+        return self._read_one_at_a_time(self._history_lock, f"request {name}", lambda: self._ledger.why(name)[::-1])
 
     def instances_named(self, name: str) -> list[str] | None:
         """Return the ids of the instances that have this name, or None if the names cannot be read in time."""
         if (lookup := self._name_lookup) is None:
             return []
-        return self._read_in_turn(self._name_lookup_lock, f"named {name}", lambda: lookup.instances_named(name))
+        return self._read_one_at_a_time(self._name_lookup_lock, f"named {name}", lambda: lookup.instances_named(name))
 
     def names_of(self, instances: frozenset[str]) -> dict[str, str]:
         """Return the names that can be read in time, by id."""
         if (lookup := self._name_lookup) is None or not instances:
             return {}
-        return self._read_in_turn(self._name_lookup_lock, instances, lambda: lookup.names_of(instances)) or {}
+        return self._read_one_at_a_time(self._name_lookup_lock, instances, lambda: lookup.names_of(instances)) or {}
 
     def worker_metrics(self) -> dict[LiveWorker, list[MetricFamily] | None]:
         """Return each live worker's metrics, or None for a worker that did not answer."""
@@ -130,7 +130,7 @@ class StatusCollector:
         }
         return {worker: _result_or_none(future, deadline) for worker, future in futures.items()}
 
-    def _read_in_turn(self, lock: threading.Lock, key: Hashable, read: Callable[[], T]) -> T | None:
+    def _read_one_at_a_time(self, lock: threading.Lock, key: Hashable, read: Callable[[], T]) -> T | None:
         """Run one read at a time. Visitors choose what these reads ask, and must not use up the connections."""
 
         def read_with_lock() -> T:

@@ -7,7 +7,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.processes import ProcessHeartbeat, ProcessInfo
 from shardsched.model.readiness import Readiness
-from shardsched.router.status.collector import Broker, NameLookup, StatusCollector
+from shardsched.router.status.collector import BrokerCalls, NameLookup, StatusCollector
 from shardsched.router.status.http_server import Listener
 from shardsched.router.status.metrics import RouterMetrics
 from shardsched.router.status.warnings import route_shards
@@ -17,7 +17,7 @@ class Monitoring:
     def __init__(
         self,
         ledger: Ledger,
-        broker: Broker,
+        broker: BrokerCalls,
         metrics: RouterMetrics,
         settings: Callable[[], Settings],
         readiness: Callable[[], Readiness],

@@ -19,8 +19,8 @@ from shardsched.model.decision import Placed
 from shardsched.model.errors import InvalidInput
 from shardsched.planning.rebalance.cool_down import CoolDown, PastMove, past_moves
 from shardsched.planning.rebalance.host_selection import HostSelection
-from shardsched.planning.rebalance.layout import PlannedFleet
 from shardsched.planning.rebalance.mover import Mover
+from shardsched.planning.rebalance.planned_fleet import PlannedFleet
 from shardsched.planning.rebalance.planner import RebalanceOptions, RebalancePlan, rebalance
 
 _NOVA_OPTIONS = ("os_cloud", "max_concurrent", "max_per_host", "timeout", "max_failures")

@@ -11,7 +11,7 @@ NOW = 100.0
 
 @pytest.fixture
 def pause(monkeypatch):
-    pacer, slept = pacing.Pacer(), []
+    pacer, slept = pacing.ReplyPacer(), []
     monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: NOW, sleep=slept.append))
 
     def pause_of(waited=3.0, left=50.0):

@@ -36,9 +36,9 @@ class FittingNodeCounter:
 
     def fitting_nodes(self, running: RunningInstance) -> FittingNodes:
         key = id(running.request), self._scheduler.shard_of[running.host]
-        if (room := self._by_request.get(key)) is None:
-            room = self._by_request[key] = self._count(running) if isinstance(running.request, Request) else _UNKNOWN
-        return room
+        if (fitting := self._by_request.get(key)) is None:
+            fitting = self._by_request[key] = self._count(running) if isinstance(running.request, Request) else _UNKNOWN
+        return fitting
 
     def _count(self, running: RunningInstance) -> FittingNodes:
         routed, shards = self._scheduler.route(running.own_request())
