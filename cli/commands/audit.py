@@ -30,14 +30,14 @@ def audit(args: Namespace) -> int:
     with Progress("Auditing"), open_ledger(settings) as ledger:
         report = ledger_audit.audit(ledger, settings.rules, settings.router)
     findings = _with_names(settings, report.findings)
-    of_placement, placement_error = None, None
+    placement_audit, placement_error = None, None
     if settings.nova:
         from shardsched.adapters.nova.audit.allocations import audit_allocations
 
         try:
             with Progress("Comparing Nova with Placement"):
-                of_placement = audit_allocations(settings.nova)
-            findings += of_placement.findings
+                placement_audit = audit_allocations(settings.nova)
+            findings += placement_audit.findings
         except SchedulerError as error:
             # The ledger's audit needs none of Nova's databases, so its result and its exit status still stand.
             placement_error = str(error)
@@ -48,11 +48,11 @@ def audit(args: Namespace) -> int:
         totals: dict[str, object] = {"faults": report.faults, "notices": len(findings) - report.faults}
         totals |= {"hosts": report.hosts, "instances": report.instances}
         if settings.nova:
-            servers, in_flight = (of_placement.servers, of_placement.in_flight) if of_placement else (0, 0)
+            servers, in_flight = (placement_audit.servers, placement_audit.in_flight) if placement_audit else (0, 0)
             totals |= {"servers": servers, "in_flight": in_flight, "placement_error": placement_error}
         print_json([{**totals, "findings": findings}])
     else:
-        _draw_report(report, of_placement, is_ledger_only=placement_error is not None)
+        _draw_report(report, placement_audit, is_ledger_only=placement_error is not None)
     return Exit.REFUSED if report.faults else Exit.DONE
 
 
@@ -65,7 +65,7 @@ def _with_names(settings: Settings, findings: Sequence[Finding]) -> list[Finding
 
 
 def _draw_report(
-    report: ledger_audit.AuditReport, of_placement: "AllocationAudit | None", *, is_ledger_only: bool
+    report: ledger_audit.AuditReport, placement_audit: "AllocationAudit | None", *, is_ledger_only: bool
 ) -> None:
     screen = Screen()
     rows: list[list[TableCell]] = []
@@ -74,9 +74,9 @@ def _draw_report(
         rows += (["", "", f"  {command}"] for command in finding.commands)
     if rows:
         screen.table(["LEVEL", "CHECK", "FINDING"], rows)
-    if of_placement:
-        skipped = f", and skipped {of_placement.in_flight:,} in flight" if of_placement.in_flight else ""
-        screen.line(f"Compared {plural(of_placement.servers, 'server')} with Placement{skipped}.")
+    if placement_audit:
+        skipped = f", and skipped {placement_audit.in_flight:,} in flight" if placement_audit.in_flight else ""
+        screen.line(f"Compared {plural(placement_audit.servers, 'server')} with Placement{skipped}.")
     checked = f"{plural(report.instances, 'instance')} on {plural(report.hosts, 'host')}"
     notices = len(report.findings) - report.faults
     summary = f"Audited {checked}: {plural(report.faults, 'fault')}, {plural(notices, 'notice')}."

@@ -210,7 +210,7 @@ def _add_report_commands(commands: CommandGroup) -> None:
     text = "only this instance, or the Nova server with this name or UUID; repeatable"
     allocations.add_argument("--instance", dest="instances", metavar="ID", action="append", default=[], help=text)
     _add_host_filters(allocations, "only the instances on")
-    commands.add("status", "reports:status", "show each shard's hosts, workers and usage, and warn of misconfiguration")
+    commands.add("status", "status:status", "show each shard's hosts, workers and usage, and warn of misconfiguration")
     add_history_commands(commands)
     commands.add("audit", "audit:audit", "check usage and constraints, and find leaked allocations in Placement")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shardsched.adapters.nova.out_of_tree.fork_server import fork_server_for
 from shardsched.cli.configuration import configured_shards
-from shardsched.cli.services import broker, logs, nova, process, reports, tracing
+from shardsched.cli.services import broker, guru_meditation, logs, nova, process, tracing
 from shardsched.cli.services.process import ConfigLoader, ServiceFactory, SignalQueue, retry_until_reachable
 from shardsched.cli.services.supervisor import Supervisor
 from shardsched.cli.wiring import build_database, open_ledger
@@ -97,7 +97,7 @@ def _service_process(load_config: ConfigLoader, program: ProgramNames = _SHARDSC
             "Without one, each command runs the router and the workers itself"
         )
     logs.set_up_logging(loaded, program.name)
-    reports.report_on_sigusr2(loaded.settings, program.name)
+    guru_meditation.report_on_sigusr2(loaded.settings, program.name)
     with logs.log_fatal_error():
         _set_up_messaging(loaded)
         for warning in loaded.warnings:

@@ -38,13 +38,13 @@ class RunDisplay:
         else:
             self._line(Styled(f"{move.status.replace('_', ' '):9}", "yellow"), move, f": {move.message}")
 
-    def outdated(self, planned: PlannedMigration, cause: str) -> None:
+    def plan_outdated(self, planned: PlannedMigration, cause: str) -> None:
         server = self._read_name(planned.instance).label(planned.instance)
         with self._progress.paused():
             text = f"Planning again, because {server} can no longer move to {planned.destination}: {cause}"
             messages.note(messages.escape_unprintable(text))
 
-    def counted(self, completed: int, running: int, pending: int, others: int) -> None:
+    def show_counts(self, completed: int, running: int, pending: int, others: int) -> None:
         description = f"{plural(running, 'move')} running"
         if others:
             description += f", and {plural(others, 'other migration')}"

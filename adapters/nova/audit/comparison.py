@@ -51,12 +51,14 @@ class AllocationComparison:
         return server.is_busy or server.uuid in self._moving
 
     def _check_unknown_consumer(self, consumer: str, held: AmountsByProvider) -> Finding | None:
-        def is_like_a_server(provider: str) -> bool:
+        def holds_server_resources(provider: str) -> bool:
             if provider not in self._is_bare_metal:
                 return False
             return self._is_bare_metal[provider] or not _FLAVOR_CLASSES.isdisjoint(held[provider])
 
-        if self._placement.consumer_types.get(consumer) in _NOVA_CONSUMER_TYPES and any(map(is_like_a_server, held)):
+        if self._placement.consumer_types.get(consumer) in _NOVA_CONSUMER_TYPES and any(
+            map(holds_server_resources, held)
+        ):
             message = f"{consumer} holds {self._describe(held)}, but Nova has no such server or migration"
             return Finding("fault", "leaked_allocation", consumer, message, (commands.delete_allocations(consumer),))
         return None
@@ -73,8 +75,8 @@ class AllocationComparison:
             message += f" and has the status {migration.status}, but the server has no task; check whether it is stuck"
             return Finding("notice", "migration", migration.uuid, message, name=name)
         message += f", but has ended with the status {migration.status}"
-        mend = (commands.delete_allocations(migration.uuid),)
-        return Finding("fault", "leaked_allocation", migration.uuid, message, mend, name)
+        fix = (commands.delete_allocations(migration.uuid),)
+        return Finding("fault", "leaked_allocation", migration.uuid, message, fix, name)
 
     def _check_server(self, server: ServerRecord, held: AmountsByProvider) -> Finding | None:
         if server.is_deleted or server.host is None:
@@ -102,7 +104,9 @@ class AllocationComparison:
             wanted = _totals(misplaced) | _totals(own)
             if server.size:
                 wanted = _with_size(wanted, self._size_on(root, server.size))
-            return self._with_set_command(check, server, problem, {**on_evacuated, **self._allocate(wanted, root, own)})
+            return self._with_set_command(
+                check, server, problem, {**on_evacuated, **self._choose_providers(wanted, root, own)}
+            )
         wanted = totals = _totals(own)
         problems = [f"is on {server.host}, but also holds {self._describe(misplaced)}"] if misplaced else []
         if server.size and totals != _with_size(totals, server.size.legacy_resources):
@@ -111,11 +115,11 @@ class AllocationComparison:
             differing = {name for name in (*totals, *wanted) if totals.get(name) != wanted.get(name)}
             has, needs = (_format({name: it.get(name, 0) for name in differing}) for it in (totals, wanted))
             problems.append(f"holds {has} on {server.host}, but its flavor {quoted(server.size.flavor)} needs {needs}")
-            mended = {**on_evacuated, **self._allocate(wanted, root, own)}
-            return self._with_set_command("wrong_size", server, "; it ".join(problems), mended)
+            corrected = {**on_evacuated, **self._choose_providers(wanted, root, own)}
+            return self._with_set_command("wrong_size", server, "; it ".join(problems), corrected)
         if misplaced:
-            mend = commands.remove_providers(server.uuid, misplaced)
-            return _finding("fault", "wrong_host", server, problems[0], mend)
+            fix = commands.remove_providers(server.uuid, misplaced)
+            return _finding("fault", "wrong_host", server, problems[0], fix)
         return None
 
     def _split_by_host(self, server: ServerRecord, root: str, held: AmountsByProvider) -> list[AmountsByProvider]:
@@ -145,7 +149,7 @@ class AllocationComparison:
             return True
         return not server.is_pinned_by_image and server.size.resources.keys() <= self._providers[root].classes
 
-    def _allocate(self, wanted: Amounts, root: str, current: AmountsByProvider) -> AmountsByProvider:
+    def _choose_providers(self, wanted: Amounts, root: str, current: AmountsByProvider) -> AmountsByProvider:
         """Choose providers for the wanted amounts. A class whose total is already right stays where it is."""
         allocations: dict[str, dict[str, int]] = defaultdict(dict)
         tree = self._trees[root]
@@ -160,12 +164,14 @@ class AllocationComparison:
                 allocations[uuid][name] = share
         return allocations
 
-    def _with_set_command(self, check: str, server: ServerRecord, problem: str, mended: AmountsByProvider) -> Finding:
-        if not mended:
+    def _with_set_command(
+        self, check: str, server: ServerRecord, problem: str, corrected: AmountsByProvider
+    ) -> Finding:
+        if not corrected:
             return _finding("fault", check, server, problem, commands.heal_allocations(server))
-        if unknown := sorted(uuid for uuid in mended if uuid not in self._providers):
+        if unknown := sorted(uuid for uuid in corrected if uuid not in self._providers):
             problem += f"; replace {' and '.join(unknown)} in the command with the provider that the server uses"
-        return _finding("fault", check, server, problem, commands.set_allocations(server, mended))
+        return _finding("fault", check, server, problem, commands.set_allocations(server, corrected))
 
     def _describe(self, held: AmountsByProvider) -> str:
         by_name = sorted((self._providers[uuid].name, _format(amounts)) for uuid, amounts in held.items())
@@ -204,5 +210,5 @@ def _label(server: ServerRecord) -> str:
     return f"the server {quoted(server.name)} ({server.uuid})"
 
 
-def _finding(level: Literal["fault", "notice"], check: str, server: ServerRecord, problem: str, *mend: str) -> Finding:
-    return Finding(level, check, server.uuid, f"{_label(server)} {problem}", mend, server.name)
+def _finding(level: Literal["fault", "notice"], check: str, server: ServerRecord, problem: str, *fix: str) -> Finding:
+    return Finding(level, check, server.uuid, f"{_label(server)} {problem}", fix, server.name)

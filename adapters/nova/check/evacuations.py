@@ -33,14 +33,14 @@ class EvacuationRequests:
                 self.shared[server.uuid], self._specs[server.uuid] = request, (server, spec)
         self._added_rules: dict[str, tuple[NodeRule, ...]] = {}
         # By the identity of a spec and the added rules, the request that the servers with both of those share.
-        self._limited: dict[tuple[int, tuple[NodeRule, ...]], Request] = {}
+        self._restricted_requests: dict[tuple[int, tuple[NodeRule, ...]], Request] = {}
 
     def limit_destinations(self, uuid: str, rules: tuple[NodeRule, ...]) -> None:
         """Add node rules to a server's request. Call this at most once for each server."""
         self._added_rules[uuid], (_, spec) = rules, self._specs[uuid]
-        if (key := (id(spec), rules)) not in self._limited:
-            self._limited[key] = self._with_added_rules(uuid, self.shared[uuid])
-        self.shared[uuid] = self._limited[key]
+        if (key := (id(spec), rules)) not in self._restricted_requests:
+            self._restricted_requests[key] = self._with_added_rules(uuid, self.shared[uuid])
+        self.shared[uuid] = self._restricted_requests[key]
 
     def own(self, uuid: str) -> Request | str:
         """Return the request that moves the server in a sandbox, or the reason why there is none."""
@@ -53,7 +53,7 @@ class EvacuationRequests:
             return request
         return self._with_added_rules(uuid, request).with_overrides(source_host=server.host)
 
-    def read_again(self, uuid: str) -> Request | str:
+    def from_stored_spec(self, uuid: str) -> Request | str:
         """Like `own`, but read the stored spec, so that the request has the original that out-of-tree classes get."""
         server, _ = self._specs[uuid]
         request = dict(self._replay.evacuation_requests([server])).get(uuid)

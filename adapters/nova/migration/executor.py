@@ -15,7 +15,7 @@ _POLL_SECONDS: Final = 0.5
 # A move's end becomes visible a moment after its `ended_at`, so each read overlaps the one before by this much.
 _OVERLAP_SECONDS: Final = 60.0
 # How long a run waits for a service that does not answer, and for a move that is past its deadline.
-_PATIENCE_SECONDS: Final = 120.0
+_MAX_WAIT_SECONDS: Final = 120.0
 
 
 class ApplyOptions(NamedTuple):
@@ -34,14 +34,14 @@ class Planner(Protocol):
         """Return why the migration is no longer possible, or None."""
 
 
-class Listener(Protocol):
+class ProgressListener(Protocol):
     def started(self, move: MoveRecord) -> None: ...
 
     def ended(self, move: MoveRecord) -> None: ...
 
-    def outdated(self, planned: PlannedMigration, cause: str) -> None: ...
+    def plan_outdated(self, planned: PlannedMigration, cause: str) -> None: ...
 
-    def counted(self, completed: int, running: int, pending: int, others: int) -> None:
+    def show_counts(self, completed: int, running: int, pending: int, others: int) -> None:
         """Show the run's progress. `others` is the number of other migrations that count against the limits."""
 
     def warn(self, message: str) -> None:
@@ -67,7 +67,7 @@ class Executor:
         self._pending = self._planner.plan(self.state.exclusions, self._options.max_moves - self.state.moves_made)
         self._must_plan = self._has_moved_since_plan = False
 
-    def run(self, listener: Listener, is_interrupted: Callable[[], bool]) -> None:
+    def run(self, listener: ProgressListener, is_interrupted: Callable[[], bool]) -> None:
         """Carry out the plan until nothing is left to start or to wait for. Call `plan` first."""
         answered_at = time.monotonic()
         while True:
@@ -76,12 +76,12 @@ class Executor:
                     return
                 answered_at = time.monotonic()
             except Unreachable as error:
-                if is_interrupted() or time.monotonic() > answered_at + _PATIENCE_SECONDS:
+                if is_interrupted() or time.monotonic() > answered_at + _MAX_WAIT_SECONDS:
                     raise
                 listener.warn(f"{error}; trying again")
                 time.sleep(_POLL_SECONDS)
 
-    def _step(self, listener: Listener, is_interrupted: Callable[[], bool]) -> bool:
+    def _step(self, listener: ProgressListener, is_interrupted: Callable[[], bool]) -> bool:
         """Read the state and do the next thing, which may be to wait. Return False if the run is over."""
         seen = self._observe(listener)
         if self._migrator.advance(seen, listener.warn):
@@ -91,7 +91,7 @@ class Executor:
             waiting = "; waiting for the running moves, unless you press Ctrl-C" if self.running else ""
             listener.warn(f"no more moves will start, because {reason}{waiting}")
         others = seen.moving.keys() - {move.instance for move in self.running}
-        listener.counted(len(self.state.completed), len(self.running), len(self._pending), len(others))
+        listener.show_counts(len(self.state.completed), len(self.running), len(self._pending), len(others))
         if self._must_plan and not self.stop_reason:
             self.plan()
         elif planned := choose_next(self._pending, seen.moving, self._options.limits):
@@ -106,7 +106,7 @@ class Executor:
             return False
         return True
 
-    def _observe(self, listener: Listener) -> Observation:
+    def _observe(self, listener: ProgressListener) -> Observation:
         seen = self._migrator.observe(self._read_at - _OVERLAP_SECONDS)
         self._read_at = seen.moves.read_at
         for error in seen.nova.cell_errors.values():
@@ -130,21 +130,25 @@ class Executor:
             return f"{count} moves in a row did not complete" if count > 1 else "a move did not complete"
         waited = self._read_at - self._changed_at
         is_blocked = self._pending and not any(map(self._is_awaited, self.running))
-        if is_blocked and waited > self._options.timeout + _PATIENCE_SECONDS:
+        if is_blocked and waited > self._options.timeout + _MAX_WAIT_SECONDS:
             return f"the migrations of {', '.join(sorted(self._moving))} have used up the limits for {waited:,.0f} s"
         return None
 
     def _is_awaited(self, move: MoveRecord) -> bool:
         """Return whether to keep waiting. Nova cannot abort a cold migration, or one whose host has died."""
-        return self._read_at < max(move.deadline, self._began_at) + _PATIENCE_SECONDS
+        return self._read_at < max(move.deadline, self._began_at) + _MAX_WAIT_SECONDS
 
     def _start(
-        self, planned: PlannedMigration, seen: Observation, listener: Listener, is_interrupted: Callable[[], bool]
+        self,
+        planned: PlannedMigration,
+        seen: Observation,
+        listener: ProgressListener,
+        is_interrupted: Callable[[], bool],
     ) -> None:
         if cause := self._planner.find_change(planned):
             self.state.note_outdated(planned)
             self._must_plan = True
-            listener.outdated(planned, cause)
+            listener.plan_outdated(planned, cause)
         elif not is_interrupted() and (move := self._migrator.record(planned, seen, self._options.timeout)):
             self._pending.remove(planned)
             self.state.own_ids.add(move.id)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from shardsched.adapters.nova.check.evacuations import NO_REQUEST, EvacuationRequests
 from shardsched.adapters.nova.check.replay import Replay
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
-from shardsched.adapters.nova.migration.restrictions import Restrictions, is_live
+from shardsched.adapters.nova.migration.restrictions import MigrationRestrictions, is_live
 from shardsched.adapters.nova.migration.server_states import ServerState, read_compute_hosts, read_server_states
 from shardsched.adapters.nova.migration.start_order import PlannedMigration
 from shardsched.conf.settings import NovaSettings
@@ -52,7 +52,7 @@ class MovableServerReader:
             return obstacle
         if is_live(state) != planned.is_live:
             return f"it is now {state.vm_state}"
-        if isinstance(request := now.requests.read_again(planned.instance), str):
+        if isinstance(request := now.requests.from_stored_spec(planned.instance), str):
             return request
         # This is the request that the conductor will send. A request that names its host has no `source_host`.
         request = replace(request, host=planned.destination)
@@ -63,7 +63,9 @@ class MovableServerReader:
 
     def _build(self, states: dict[str, ServerState], cell_errors: list[str], exclusions: Exclusions) -> MovableServers:
         hosts = read_compute_hosts(self._databases, self._settings.service_down_time)
-        restrictions = Restrictions(hosts, skips_version_check=self._settings.skip_hypervisor_version_check_on_lm)
+        restrictions = MigrationRestrictions(
+            hosts, skips_version_check=self._settings.skip_hypervisor_version_check_on_lm
+        )
         requests = EvacuationRequests(self._replay, [state.server for state in states.values()])
         must_stay = {}
         for uuid, state in states.items():
@@ -71,12 +73,15 @@ class MovableServerReader:
                 must_stay[uuid] = NO_REQUEST
             elif obstacle := restrictions.obstacle(state, request) or exclusions.must_stay.get(uuid):
                 must_stay[uuid] = obstacle
-            elif rules := (*restrictions.destination_rules(state), *_excluding(exclusions.destinations.get(uuid, ()))):
+            elif rules := (
+                *restrictions.destination_rules(state),
+                *_rules_excluding(exclusions.destinations.get(uuid, ())),
+            ):
                 requests.limit_destinations(uuid, rules)
         return MovableServers(states, requests, must_stay, cell_errors)
 
 
-def _excluding(hosts: Collection[str]) -> list[NodeRule]:
+def _rules_excluding(hosts: Collection[str]) -> list[NodeRule]:
     names, reason = tuple(sorted(host.lower() for host in hosts)), "a move to each has already been tried"
     return (
         [NodeRule("earlier move", "lowercase_host", names, reason, negate=True, blocks_new_only=True)] if names else []

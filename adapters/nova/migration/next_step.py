@@ -42,7 +42,7 @@ def next_step(move: MoveRecord, server: ServerProgress | None, now: float) -> Co
     if migration.status in ENDED_STATUSES:
         # Nova ends the migration just before it updates the server, and the next plan must see the updated server.
         is_settling = len(later) == 1 and (is_being_moved or server.vm_state == "resized")
-        return None if is_settling and now < move.deadline else _ending(move, migration, server)
+        return None if is_settling and now < move.deadline else _end_step(move, migration, server)
     # A server is idle for a moment at the end of a migration. If it stays idle, somebody has reset its state.
     is_idle = not is_being_moved and server.vm_state != "resized"
     if len(later) > 1 or (is_idle and now > move.deadline + START_SECONDS):
@@ -69,7 +69,7 @@ def _belongs_to(migration: Migration, move: MoveRecord, server: ServerProgress) 
     return migration.status in ENDED_STATUSES or server.last_request_id == move.request_id
 
 
-def _ending(move: MoveRecord, migration: Migration, server: ServerProgress) -> End:
+def _end_step(move: MoveRecord, migration: Migration, server: ServerProgress) -> End:
     if migration.status in ("completed", "confirmed"):
         return End(MoveStatus.COMPLETED)
     if migration.status == "cancelled" and move.called_at is not None:

@@ -23,7 +23,7 @@ def is_live(state: ServerState) -> bool:
     return state.vm_state == "active"
 
 
-class Restrictions:
+class MigrationRestrictions:
     def __init__(self, hosts: Mapping[str, ComputeHost], *, skips_version_check: bool = False) -> None:
         self._hosts, self._skips_version_check = hosts, skips_version_check
         self._oldest_service = min((host.service_version for host in hosts.values()), default=0)

@@ -21,7 +21,7 @@ class RunState:
         self.ended: dict[int, MoveRecord] = {}
         self.failures_in_a_row = 0
         self._attempts: Counter[str] = Counter()
-        self._changes: Counter[tuple[str, str]] = Counter()
+        self._outdated_counts: Counter[tuple[str, str]] = Counter()
 
     def follows(self, move: MoveRecord) -> bool:
         if move.ended_at is not None and move.ended_at < self._began_at:
@@ -62,6 +62,6 @@ class RunState:
 
     def note_outdated(self, planned: PlannedMigration) -> None:
         """Note that a planned move was no longer possible. If that repeats, the move is not planned a third time."""
-        self._changes[planned.instance, planned.destination] += 1
-        if self._changes[planned.instance, planned.destination] >= _MAX_ATTEMPTS:
+        self._outdated_counts[planned.instance, planned.destination] += 1
+        if self._outdated_counts[planned.instance, planned.destination] >= _MAX_ATTEMPTS:
             self.exclusions.destinations.setdefault(planned.instance, set()).add(planned.destination)

@@ -30,8 +30,10 @@ class OutOfTreeClasses(Plugin):
         filters, weighers = () if _is_forced(request) else self._classes.filters, self._classes.weighers
         if not (request.is_from_adapter and (filters or weighers)):
             return None
-        needs_all_nodes = bool(weighers) or self._pool.loaded["overrides_filter_all"]
-        return AdviceScope(filters, needs_all_nodes, bool(weighers) or not self._pool.loaded["filters_run_once"])
+        needs_all_nodes = bool(weighers) or self._pool.filter_features["overrides_filter_all"]
+        return AdviceScope(
+            filters, needs_all_nodes, bool(weighers) or not self._pool.filter_features["filters_run_once"]
+        )
 
     def answer(self, question: AdvisorQuestion) -> AdvisorAnswer:
         try:
@@ -70,7 +72,7 @@ class OutOfTreeClasses(Plugin):
         return answer
 
     def _batches(self, question: AdvisorQuestion) -> Iterator[slice]:
-        if self._pool.loaded["overrides_filter_all"]:
+        if self._pool.filter_features["overrides_filter_all"]:
             yield slice(None)
             return
         start, size = 0, min(question.wanted or _MAX_BATCH_SIZE, _MAX_BATCH_SIZE)

@@ -60,7 +60,7 @@ class ProcessPool:
         self._server: ForkServer | None = fork_server_for(classes.settings)
         self._quick_slots, self._slots = threading.Semaphore(_MAX_QUICK_QUESTIONS), threading.Semaphore(_MAX_PROCESSES)
         self._lock = threading.Lock()
-        first, self.loaded = self._start()
+        first, self.filter_features = self._start()
         self._idle = deque([first])  # The process that was used last is on the right.
         weakref.finalize(self, _kill_all, self._idle)
 
@@ -97,9 +97,11 @@ class ProcessPool:
         weighers = {"paths": classes.weighers, "may_call_functions": not classes.has_weighers_from_metadata}
         with ExitStack() as on_failure:
             on_failure.callback(process.kill)
-            loaded = process.connection.call("load", LOAD_SECONDS, log_level=level, filters=filters, weighers=weighers)
+            filter_features = process.connection.call(
+                "load", LOAD_SECONDS, log_level=level, filters=filters, weighers=weighers
+            )
             on_failure.pop_all()
-        return process, loaded
+        return process, filter_features
 
     def _take_idle(self) -> ClassProcess | None:
         with self._lock:

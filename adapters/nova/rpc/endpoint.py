@@ -62,7 +62,7 @@ class SchedulerEndpoint:
                 wants_alternates = return_objects and return_alternates
                 global_id = call_context.global_request_id or request_id
                 call = SelectCall(spec, instances, request_id, project, user, wants_alternates, deadline, global_id)
-                if not self._keep_call(call, call_context):
+                if not self._should_schedule(call, call_context):
                     return None
                 # The wait for a caller that was reconnecting must not use up the time for scheduling.
                 call = replace(call, deadline=time.monotonic() + settings.timeout)
@@ -90,7 +90,7 @@ class SchedulerEndpoint:
     def sync_instance_info(self, _context: object, host_name: object, instance_uuids: object) -> None:
         pass
 
-    def _keep_call(self, call: SelectCall, context: CallContext) -> bool:
+    def _should_schedule(self, call: SelectCall, context: CallContext) -> bool:
         """Return False if the call went back to the queue. Raise SchedulerError if it is dropped."""
         if not ((caller := current_caller.get()) and self._abandoned_calls):
             return True

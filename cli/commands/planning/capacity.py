@@ -35,7 +35,9 @@ def capacity(args: Namespace) -> int:
         if args.file is None:
             requests = _flavor_requests(args, fleet, sandbox, zones)
         elif by_zone:
-            requests = [each for request in requests for each in _in_zones(request, zones, is_chosen=bool(args.zones))]
+            requests = [
+                each for request in requests for each in _request_per_zone(request, zones, is_chosen=bool(args.zones))
+            ]
         if by_zone:
             requests = list(map(fleet.zones.confine, requests))
         with Progress("Counting", len(requests)) as progress:
@@ -56,7 +58,7 @@ def _choose_zones(args: Namespace, fleet: CurrentFleet, sandbox: Sandbox) -> lis
     return sorted(zones, key=lambda zone: (zone is None, zone)) or [None]
 
 
-def _in_zones(request: Request, zones: Sequence[str | None], *, is_chosen: bool) -> list[Request]:
+def _request_per_zone(request: Request, zones: Sequence[str | None], *, is_chosen: bool) -> list[Request]:
     if request.zone is None:
         return [replace(request, zone=zone) for zone in zones]
     if is_chosen and request.zone not in zones:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from shardsched.adapters.nova.databases.servers import Server
 from shardsched.adapters.nova.migration.migrations import Fault, Migration, ServerProgress
 from shardsched.adapters.nova.migration.next_step import Abort, Confirm, End, next_step
-from shardsched.adapters.nova.migration.restrictions import Restrictions
+from shardsched.adapters.nova.migration.restrictions import MigrationRestrictions
 from shardsched.adapters.nova.migration.server_states import ComputeHost, ServerState
 from shardsched.adapters.nova.migration.start_order import ConcurrencyLimits, PlannedMigration, busy_hosts, choose_next
 from shardsched.adapters.nova.objects.request_spec import PciRequest
@@ -53,7 +53,7 @@ def with_pci(**fields):
     ],
 )
 def test_a_server_that_nova_cannot_migrate_has_an_obstacle(state, moved, host, obstacle, moves_when_stopped):
-    restrictions = Restrictions({"a": host})
+    restrictions = MigrationRestrictions({"a": host})
     found = restrictions.obstacle(state, moved)
     assert obstacle in found if obstacle else found is None
     assert (restrictions.obstacle(state._replace(vm_state="stopped"), moved) is None) == moves_when_stopped
@@ -76,7 +76,9 @@ def test_a_destination_needs_the_same_hypervisor_and_one_node(vm_state, skips_ch
         "cluster": HOST._replace(node_count=2),
     }
     rules = list(
-        Restrictions(hosts, skips_version_check=skips_check).destination_rules(RUNNING._replace(vm_state=vm_state))
+        MigrationRestrictions(hosts, skips_version_check=skips_check).destination_rules(
+            RUNNING._replace(vm_state=vm_state)
+        )
     )
 
     def passes(name, rule):
