@@ -18,7 +18,8 @@ class Violation(NamedTuple):
     host: str
     rule: str
     detail: str  # The text that follows the instance's name in a message, as in "is on ...".
-    is_fault: bool = False  # True if the scheduler is to blame. False if an adoption, release or host change is.
+    # True if the scheduler caused the violation, and False if an adoption, a release or a change to a host did.
+    is_fault: bool = False
 
     @classmethod
     def of(cls, placed: PlacedInstance, rule: str, detail: str, *, is_fault: bool) -> "Violation":
@@ -36,7 +37,10 @@ def is_verified(placed: PlacedInstance) -> bool:
 
 
 class FleetSnapshot:
-    """The instances of all shards, counted by topology domain. A shard's table is built unless `tables` has it."""
+    """The instances of all shards, counted by topology domain.
+
+    A shard's host table is taken from `tables`, or else it is built.
+    """
 
     def __init__(
         self,

@@ -62,7 +62,10 @@ class ConstraintRegistry:
         check_rule_count(request)
 
     def dependencies(self, request: Request) -> Dependencies:
-        """Include constraints that the request may skip, because other instances' rules still count this instance."""
+        """Return the request's dependencies, including those of the constraints that it may skip.
+
+        Those are included because the rules of other instances still count this instance.
+        """
         constraints = self._selected(request)["dependencies"]
         return Dependencies.of([dependency for rule in constraints for dependency in rule.dependencies(request)])
 

@@ -279,7 +279,11 @@ class Ledger:
         return removed
 
     def _change_inventory(self, host_count: int, work: Work[T]) -> T:
-        """Run a transaction whose locks stall claims, so that a process that freezes in a small one soon loses them."""
+        """Run a transaction that changes the inventory.
+
+        Its locks block claims. A small change therefore gets a short idle timeout, so that a process that freezes
+        during the change soon loses the locks.
+        """
         is_large = host_count > _LARGE_CHANGE_HOSTS
         return self._database.write_long(work) if is_large else self._database.write_probably_short(work)
 

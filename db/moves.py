@@ -78,7 +78,10 @@ class Moves:
         return True
 
     def add_started(self, instance: str, source: str, destination: str, reason: str, detail: str) -> None:
-        """Store a move outside Nova mode. It is never open, because it is the operator who ends it."""
+        """Store a move that was started outside Nova mode.
+
+        It is stored as already ended, because the operator confirms or reverts it, and no run has to finish it.
+        """
         is_added = False
         while not is_added:
             seen = self.since(self.now())
@@ -101,7 +104,10 @@ class Moves:
         self._database.execute(moves.update().where(moves.c.id == move_id).values(request_id=request_id))
 
     def try_reserve_call(self, move_id: int, interval: float) -> bool:
-        """Return whether the caller may confirm or abort the move now. Only one caller may in each `interval`."""
+        """Return whether the caller may now ask Nova to confirm or abort the move.
+
+        At most one caller gets True in each `interval`.
+        """
         is_due = moves.c.called_at.is_(None) | (moves.c.called_at < Now() - interval)
         return bool(self._database.execute(moves.update().where(moves.c.id == move_id, is_due).values(called_at=Now())))
 

@@ -47,7 +47,8 @@ nodes = _table(
     sa.Column("facts", Document, nullable=False),  # A `NodeAttributes`.
     sa.Column("usage", Document, nullable=False),
     sa.Column("topology", Document),
-    # The node's nested providers, and their uuids. They are separate, so that like nodes have equal `children`.
+    # The node's nested providers, and their uuids. The uuids have their own column, so that nodes with identical
+    # providers have equal `children`.
     sa.Column("children", Document),
     sa.Column("child_uuids", Document),
     sa.UniqueConstraint("host", "name"),

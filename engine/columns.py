@@ -28,7 +28,7 @@ def read_only(column: NDArray[Element]) -> NDArray[Element]:
 
 
 class LruCache(Generic[Value]):
-    """A least-recently-used cache. Keys come from requests, so their number needs a limit."""
+    """A least-recently-used cache. Its size is limited because its keys come from requests."""
 
     def __init__(self, size: int) -> None:
         self._size = size

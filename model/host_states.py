@@ -28,7 +28,8 @@ def states_of(attributes: Mapping[str, Any], *, is_enabled: bool) -> tuple[str, 
     """Return a node's states, or nothing if it is in service."""
     listed = attributes.get(STATES_KEY)
     states = tuple(map(str, listed)) if isinstance(listed, list) else ()
-    # A copy of a mirror keeps the attribute when its hosts are enabled or disabled, so `is_enabled` takes precedence.
+    # In a sandbox copy of a mirror, enabling or disabling a host does not update the attribute, so `is_enabled` takes
+    # precedence.
     if is_enabled:
         return (UNMAPPED,) if UNMAPPED in states else ()
     return states if set(states) - {UNMAPPED} else (DISABLED, *states)

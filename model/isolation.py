@@ -11,7 +11,10 @@ ISOLATED_KEY: Final = "shardsched:isolated"
 
 
 def means_isolated(value: str) -> bool:
-    """Return whether a value of ISOLATED_KEY turns isolation on. A mistyped value does, so that it opens no host."""
+    """Return whether a value of ISOLATED_KEY turns isolation on.
+
+    Every value but "false" does, so that a typing mistake never opens a host to all requests.
+    """
     return value.strip().lower() != "false"
 
 

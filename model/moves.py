@@ -48,7 +48,10 @@ class MoveRecord(msgspec.Struct, frozen=True, kw_only=True, rename={"source": "f
     previous_migration: int = 0
 
     def as_account(self) -> Account:
-        """Return the move as `history` lists it. Like a move outside Nova mode, one that is running is a `move`."""
+        """Return the move as `history` lists it.
+
+        A running move has the operation `move`, as a move outside Nova mode does.
+        """
         has_failed = self.status not in (MoveStatus.RUNNING, MoveStatus.COMPLETED)
         decision: Decision = Placed("", (Placement(self.instance, self.destination, ()),))
         if has_failed:

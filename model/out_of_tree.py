@@ -24,9 +24,10 @@ class OutOfTreeSettings:
         return any(path.endswith(f".{name}") and not path.startswith("nova.") for path in self.available_filters)
 
     def may_provide(self, name: str) -> bool:
-        """Return whether a filter's name or a weigher's path may be a class. If not, it is surely a mistake.
+        """Return whether a filter's name or a weigher's path could refer to an out-of-tree class.
 
-        Only loading tells what a function in `available_filters` returns, or what a fork of Nova has added.
+        If it could not, it is certainly a mistake. Only loading the classes shows what a function in
+        `available_filters` returns, or what a fork of Nova has added.
         """
         if self.python:
             return True

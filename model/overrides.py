@@ -91,7 +91,7 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     is_fit_check: bool = False
     # A shard that the request tries although its route does not lead there. Routing sets it, and it is not stored.
     unrouted_shard: str | None = None
-    # A host must accept the project under each of these readings of its keys.
+    # A host must accept the project under each of these ways of matching its `filter_tenant_id` keys.
     tenant_key_matches: tuple[TenantKeyMatch, ...] = ("prefix",)
 
     def __reduce_ex__(self, _protocol: object) -> Any:

@@ -14,11 +14,11 @@ ProviderAmounts = tuple[tuple[tuple[str, str], int], ...]
 
 
 class _FrozenStruct(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    pass
+    """The base class of this module's types. They are immutable and hashable, so that they can be cache keys."""
 
 
 class Provider(_FrozenStruct, frozen=True):
-    """A provider without its uuid, so that nodes with like devices have equal providers."""
+    """A provider without its uuid, so that nodes with identical devices have equal providers."""
 
     resources: tuple[tuple[str, Resource], ...] = ()
     traits: frozenset[str] = frozenset()
@@ -47,10 +47,10 @@ class RequestGroup(_FrozenStruct, frozen=True):
 
 
 class ProviderQuery(_FrozenStruct, frozen=True):
-    """What GET /allocation_candidates would be asked. Groups have no suffixes, so that like requests are equal.
+    """The query that Nova would send to Placement's GET /allocation_candidates.
 
-    The first group is the unsuffixed one, whose classes can come from different providers. Each other group takes one
-    provider.
+    The groups' suffixes are left out, so that requests that differ only in them are equal. The first group is the
+    unsuffixed one, whose classes can come from different providers. Each other group takes one provider.
     """
 
     groups: tuple[RequestGroup, ...]

@@ -1,4 +1,4 @@
-"""Whether a router could answer a request now, and if not, why."""
+"""Types that describe whether a router could answer a request now, and if not, why."""
 
 from collections.abc import Callable, Sequence
 from enum import StrEnum
@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-# The kind of problem that the status and the metrics show separately.
+# The status and the metrics show problems of this kind separately from the others.
 PLACEMENT: Final = "placement"
 
 
@@ -20,7 +20,10 @@ class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class ReadinessCheck(NamedTuple):
-    """A function that finds problems. If it raises or hangs, the problem is that `subject` does not answer."""
+    """A function that the router runs every `interval` seconds to find problems.
+
+    If the function raises or hangs, the router reports that `subject` does not answer.
+    """
 
     kind: str
     subject: str
@@ -33,9 +36,10 @@ class RouterState(StrEnum):
 
     STARTING = "starting"
     SERVING = "serving"
-    # It takes calls only while no other scheduler is running.
+    # The router takes calls only while no other scheduler is running.
     LAST_RESORT = "last_resort"
-    # It takes calls that no ready router takes, because nova-scheduler would put them on an isolated shard's hosts.
+    # The router takes the calls that no ready router takes, because nova-scheduler would place their instances on an
+    # isolated shard's hosts.
     PROTECTING_ISOLATION = "protecting_isolation"
     STEPPED_BACK = "stepped_back"
     STOPPING = "stopping"

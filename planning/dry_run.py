@@ -1,7 +1,7 @@
-"""Routes and places requests on a sandbox's host tables alone, for questions that need very many placements.
+"""Routes and places requests in a sandbox's host tables without committing them, for commands that place very many.
 
-The routes, constraints, filters and weighers are the real ones. Nothing is committed, so one copy of the fleet can
-answer any number of questions, and a placement costs much less than through the sandbox's router.
+The routes, constraints, filters and weighers are the real ones. Nothing is committed, so one copy of the fleet can be
+used for any number of trials, and a placement costs much less than it does through the sandbox's router.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class DryRunScheduler:
-    """Changes the sandbox's host tables. Call the methods that change them only inside `trial`."""
+    """Places requests by changing the sandbox's host tables. Call the methods that do so only inside `trial`."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         routes = sandbox.settings.router.routes
@@ -107,7 +107,7 @@ class DryRunScheduler:
         return sum(int(np.count_nonzero(engine.passing_nodes(routed))) for engine in engines)
 
     def fill(self, shard: str, routed: Request) -> int:
-        """Fill the shard with instances if arithmetic can tell how many fit. Return how many were added."""
+        """Fill the shard with instances, if their number can be calculated without placing them. Return that number."""
         if (capacities := self._prepare(shard, routed).engine(routed.profile).instance_capacity(routed)) is None:
             return 0
         table = self._states[shard].hosts

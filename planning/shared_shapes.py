@@ -1,4 +1,7 @@
-"""Removes from requests what no filter will read, so that many share the filters that were prepared for one shape."""
+"""Removes the fields that no filter will read from requests, so that more requests have the same shape.
+
+A shape is a request without its id and instance names. The engine prepares its filters once for each shape.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,7 +14,7 @@ from shardsched.shards.state import ShardState
 
 
 class SharedShapes:
-    """The methods take a request that has been routed, and the shards whose filters will judge it."""
+    """Simplifies requests. Each method takes a routed request, and the shards whose filters will judge it."""
 
     def __init__(self, states: Mapping[str, ShardState]) -> None:
         self._states = states
@@ -20,11 +23,14 @@ class SharedShapes:
         self._is_in_metadata = functools.cache(lambda project: project in text)
 
     def has_only_built_in_plugins(self, routed: Request, shards: Sequence[str]) -> bool:
-        """Return whether it is known what the shards' plugins read, and that they judge each node by itself."""
+        """Return whether the shards use only built-in plugins.
+
+        Only for those is it known which fields they read, and that they judge each node by itself.
+        """
         return all(_is_built_in(self._states[shard].engine(routed.profile).framework) for shard in shards)
 
     def without_unused_fields(self, routed: Request, shards: Sequence[str]) -> Request:
-        """Drop what only routing reads."""
+        """Return the request without its source host, and without its project if no filter will read that."""
         if routed.overrides.source_host:
             routed = routed.with_overrides(source_host=None)
         if (

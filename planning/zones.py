@@ -1,4 +1,4 @@
-"""The availability zones of a fleet, and the requests that stay in one of them."""
+"""Looks up a fleet's availability zones, and restricts requests to the default zone."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,10 @@ from shardsched.model.request import Request
 
 
 class Zones:
-    """`default` is the zone of the hosts whose aggregates name none. Only Nova has such a zone."""
+    """A fleet's availability zones.
+
+    `default` is the zone of the hosts whose aggregates name no zone. Only Nova has such a zone.
+    """
 
     def __init__(self, aggregate_metadata: Mapping[str, Mapping[str, str]], default: str | None) -> None:
         self.default = default
@@ -26,7 +29,10 @@ class Zones:
         return sorted(node.metadata.get(ZONE_KEY, ())) or [self.default]
 
     def require_known(self, zone: str) -> str:
-        """Return the zone's own spelling, since Nova ignores case. Raises InvalidInput."""
+        """Return the zone's name as the fleet spells it, since Nova ignores case.
+
+        Raises InvalidInput if it is unknown.
+        """
         if zone in (names := self.names):
             return zone
         if self.default and (match := next((name for name in names if name.lower() == zone.lower()), None)):
@@ -35,7 +41,11 @@ class Zones:
         raise InvalidInput(f"--zone: no zone is named {quoted(zone)}; {known}")
 
     def confine(self, request: Request) -> Request:
-        """Keep a request that names the default zone, or no zone, out of the other zones. Nova itself would not."""
+        """Restrict a request for the default zone to that zone's hosts.
+
+        If the fleet has no default zone, a request without a zone is restricted to the hosts that are in no zone. Nova
+        itself would not keep such a request out of the other zones.
+        """
         if request.zone != self.default:
             return request
         others = tuple(key for key, zone in self._zone_of.items() if zone != self.default)

@@ -1,4 +1,4 @@
-"""The router's RPC methods as the service offers them on the broker."""
+"""The RPC endpoint that the router service serves on the broker. It adds the methods for large messages."""
 
 import logging
 from collections.abc import Iterable

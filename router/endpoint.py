@@ -254,7 +254,7 @@ class Endpoint:
         return with_overhead(request, self._router.settings.runtime_classes)
 
     def _log_padded_names(self, request_id: str, names: Iterable[str | None]) -> None:
-        """Do nothing, because a command that runs its own router has already warned of the names."""
+        """Log nothing about names with surrounding spaces, as a command that runs its own router has already warned."""
 
     def _parse_adopted(self, raw: object) -> Request:
         request = self._parse(raw, already_running=True)

@@ -1,4 +1,7 @@
-"""Checks that the broker accepts our connection and our queue flags. oslo.messaging would retry either for ever."""
+"""Checks that the broker accepts our connection and our queue flags.
+
+If the broker refused either of them, oslo.messaging would retry for ever.
+"""
 
 import re
 import ssl
@@ -140,7 +143,10 @@ def _describe_failure(error: Exception, address: str, virtual_host: str) -> Sche
 
 
 def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str) -> None:
-    """The broker names one differing flag at a time, so try each correction in turn to find them all."""
+    """Raise InvalidInput if the shared queue or its exchange has other flags than we would declare.
+
+    The broker names only one differing flag at a time, so each correction is tried in turn to find them all.
+    """
     changes: dict[str, str] = {}
     first = None
     while True:

@@ -14,7 +14,7 @@ from shardsched.rpc.large_messages import LargeMessageDispatcher, PartStore
 
 ServerRole = Literal["peer", "standby", "direct"]
 
-# An idle server would read for 5 s at a time, and a standby server joins or leaves its queue only between reads.
+# A standby server joins or leaves its queue only between reads, and by default an idle server's read lasts 5 s.
 _LONGEST_READ_SECONDS = 0.25
 
 

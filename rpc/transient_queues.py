@@ -13,7 +13,10 @@ _PROBE_EXPIRY_MILLISECONDS: Final = 1000
 
 
 def require_permitted(amqp_connection: Any) -> None:
-    """Raise InvalidInput if the broker denies transient queues. Otherwise it has an empty queue more for a second."""
+    """Raise InvalidInput if the broker denies transient queues.
+
+    The check declares an empty queue, which the broker deletes after a second.
+    """
     # The name is that of a reply queue, because every account may declare those.
     name, arguments = f"reply_{secrets.token_hex(16)}", {"x-expires": _PROBE_EXPIRY_MILLISECONDS}
     try:

@@ -36,7 +36,7 @@ def open_notification_transport(conf: cfg.ConfigOpts) -> Any:
     option = "transport_url"
     if url := getattr(getattr(conf, "oslo_messaging_notifications", None), "transport_url", None):
         option = "[oslo_messaging_notifications] transport_url"
-        # Loading does not validate this URL, because a mistake in it must not stop a service.
+        # This URL is not validated when the configuration is loaded, because a mistake in it must not stop a service.
         try:
             validate_transport_url(url, tuple(sorted(entry_points(group="oslo.messaging.drivers").names)))
         except ValueError as error:
@@ -45,7 +45,7 @@ def open_notification_transport(conf: cfg.ConfigOpts) -> Any:
 
 
 def _open(get_transport: Callable[[cfg.ConfigOpts], Any], conf: cfg.ConfigOpts, option: str) -> Any:
-    """`option` names the URL in messages."""
+    """Open a transport. `option` is the name of the URL's option, for error messages."""
     try:
         transport = get_transport(conf)
     except (oslo_messaging.InvalidTransportURL, oslo_messaging.DriverLoadFailure) as error:

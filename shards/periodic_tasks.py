@@ -73,7 +73,8 @@ class WorkerPeriodicTasks:
             if not workers.renew(worker.registration, addressable=addressable):
                 old_name = worker.registration.name
                 worker.registration = workers.register(worker.shard, worker.settings.host)
-                # The name stays free if the registration was lost with the database's tables.
+                # If the registration was lost with the database's tables, its name is still free and the worker gets it
+                # again.
                 if (name := worker.registration.name) != old_name:
                     LOG.warning("Another worker took the name %s; continuing as %s", old_name, name)
                     self._on_renamed()

@@ -9,7 +9,7 @@ from shardsched.model.errors import DeadlineExceeded
 
 
 class _TimeLimitReached(BaseException):
-    """This is not an Exception, so that neither a plugin nor the handler for a plugin's errors catches it."""
+    """Interrupts the engine. It is not an Exception, so that plugins and their error handlers do not catch it."""
 
 
 @contextmanager

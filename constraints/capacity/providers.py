@@ -22,7 +22,10 @@ class ProviderCapacity(Constraint):
         return [ProvidersFilter(rules)]
 
     def allows(self, claim: ProposedClaim) -> bool:
-        """Check the root and its children. Claims on other nodes use a sharing provider too, so Placement judges it."""
+        """Check the capacity of the root provider and its children.
+
+        Sharing providers are left to Placement, because claims on other nodes use them too.
+        """
         node, usage, assignment = claim.selection.node, claim.usage, claim.selection.assignment
         if assignment is None:
             return False

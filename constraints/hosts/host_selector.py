@@ -43,7 +43,8 @@ class HostSelector(SimpleConstraint):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         alternatives = selectors.alternatives(request.host_selector)
         if len(alternatives) == 1:
-            # Each test reads every host, so only requirements that the first remaining host fails are tested.
+            # Testing a requirement reads every host, so this tests only the requirements that the first remaining host
+            # fails.
             labels = hosts.nodes[int(left.argmax())].labels if left.any() else {}
             failed = [requirement for requirement in alternatives[0].requirements if not requirement.matches(labels)]
             for requirement in failed[:_MAX_REQUIREMENTS_TESTED]:

@@ -1,4 +1,7 @@
-"""The hosts of an isolated shard take only requests whose route leads there, and none while their shard is unclear."""
+"""The hosts of an isolated shard take only the requests whose route leads to that shard.
+
+An isolated host takes no requests at all while it is in several shards or in none.
+"""
 
 from shardsched.constraints.base import SimpleConstraint
 from shardsched.engine.columns import Mask
@@ -32,7 +35,10 @@ class UnambiguousShard(SimpleConstraint):
 
 
 class RoutedToIsolatedShard(SimpleConstraint):
-    """Rejects the isolated hosts of a shard that a request tries only for a named host or for the source of a move."""
+    """Rejects a shard's isolated hosts if the request's route does not lead to that shard.
+
+    A request tries such a shard only if it names a host there, or if it moves an instance that is there.
+    """
 
     name = "isolation"
     reads_use = False

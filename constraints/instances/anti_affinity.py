@@ -38,8 +38,8 @@ class InstanceAntiAffinity(DomainAntiAffinity):
         for term in required_anti_affinity(placed.request):
             domain = domain_of(node.host, node.labels, term.over)
             if other_matches(fleet.all_counts, term, placed, node).count(domain):
-                # Blame the scheduler only if it checked both instances.
-                # Labels can change, so a domain defined by a label also needs hosts that are unchanged since placement.
+                # The violation is the scheduler's fault only if it checked both instances. Labels can change, so if a
+                # label defines the domain, their hosts must also be unchanged since they were placed.
                 by_host = term.over == HOST
                 was_checked = not placed.rules_skipped if by_host else is_verified(placed)
                 checked = fleet.scheduled_counts if by_host else fleet.verified_counts

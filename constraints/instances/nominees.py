@@ -1,4 +1,8 @@
-"""Keeps a request from breaking the rules of a preemptor, whose victims would then have stopped for nothing."""
+"""Keeps new instances from breaking the affinity, anti-affinity and spread rules of nominees.
+
+A nominee is a preemptor that has reserved hosts and is waiting for its victims to leave. If another request broke its
+rules in the meantime, its victims would have been stopped for nothing.
+"""
 
 from collections.abc import Sequence
 
@@ -17,13 +21,17 @@ from shardsched.model.request import Request
 
 
 class NomineeRules(Constraint):
-    """The commit does not check this again. A preemptor that loses such a race chooses new victims."""
+    """Applies the rules that link a request to the nominees of its project.
+
+    The commit does not check these rules again. If a concurrent claim breaks them, the preemptor chooses new victims.
+    """
 
     def applies(self, request: Request) -> bool:
         return relations.has_relations(request)
 
     def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
-        # A preemptor was checked against the earlier nominees, and the later ones were checked against it.
+        # A request that is itself a nominee needs no check. It was checked against the earlier nominees, and the later
+        # nominees were checked against it.
         if hosts.nominees.includes(request) or (request.change and request.change.is_in_place):
             return ()
         filters = []
@@ -59,7 +67,10 @@ class ReservedDomains(Filter):
 
 
 def _keys_to_join(hosts: HostTable, request: Request, other: Request) -> list[str]:
-    """Return the keys of the affinity rules under which the first of the two requests would decide the domain."""
+    """Return the topology keys over which the request must join the domain of the nominee `other`.
+
+    These are the keys of the affinity rules for which whichever of the two is placed first would decide the domain.
+    """
     keys = {
         term.over
         for term in (*required_affinity(request), *required_affinity(other))

@@ -146,7 +146,10 @@ def _hard_rules(request: Request) -> list[Spread]:
 
 
 def _plan_key(rule: Spread) -> str:
-    """Return the rule's key in `Plan.spread_domains`. No label has a newline, so the two forms cannot collide."""
+    """Return the rule's key in `Plan.spread_domains`.
+
+    No label contains a newline, so a key with the suffix for `honor_taints` never equals a key without it.
+    """
     return f"{rule.over}\nhonor_taints" if rule.honor_taints else rule.over
 
 

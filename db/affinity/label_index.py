@@ -37,7 +37,8 @@ from shardsched.model.request import Request, digest_of
 _DELETED_AT_ONCE: Final = 1000
 # A tag's label sets are counted only up to this number, so that a common label costs little.
 _COUNTED_AT_ONCE: Final = 1000
-# Stands in for a shard name when adopting. Adoption ignores constraints, so it locks only to block the clean-up.
+# Adoption locks labels under this name in place of a shard's name. Adoption ignores constraints, so it takes the locks
+# only to keep the clean-up from deleting its label sets.
 _ADOPTION: Final = ""
 
 _TAGGED = sa.select(kinds.c.key, kinds.c.description).join_from(kind_tags, kinds, kind_tags.c.kind == kinds.c.key)
@@ -148,7 +149,8 @@ def _tags_to_lock(label_set: LabelSet) -> Sequence[str]:
 
 def _tags_to_index(connection: sa.Connection, label_sets: Collection[LabelSet]) -> dict[LabelSet, list[str]]:
     terms = {term for label_set in label_sets for term in label_set.anti_affinity}
-    # Terms count too, so that they do not gather under a label that no instance has yet.
+    # The counts include the terms that are listed under each label. Otherwise many terms would be listed under a label
+    # that looks rare only because no instance has it yet.
     counts = _count_label_sets(connection, terms, label_sets, ("has", "shuns"))
     tags = {}
     for label_set in label_sets:
@@ -163,7 +165,7 @@ def _label_tags(label_set: LabelSet) -> Iterable[str]:
 
 
 def _selected_tags(connection: sa.Connection, terms: Collection[AffinityTerm], new: Iterable[LabelSet]) -> set[str]:
-    """Return tags of which every instance that matches one of the terms has at least one."""
+    """Return a set of tags such that every instance that matches one of the terms has at least one of the tags."""
     counts = _count_label_sets(connection, terms, new, ("has",))
     return {_tag_key("has", key) for term in terms for key in rarest_index_keys(term, counts.__getitem__)}
 

@@ -40,7 +40,10 @@ _ADVANCE_STREAM = PreparedStatement(
 
 
 class FencingToken(NamedTuple):
-    """Lets a worker commit one batch. `head` is the last sequence number in the worker's changelog stream."""
+    """The token that permits a worker to commit one batch.
+
+    `head` is the last sequence number in the worker's changelog stream.
+    """
 
     registration: WorkerRegistration
     epoch: int

@@ -55,7 +55,8 @@ class Hold(NamedTuple):
     alternates: tuple[NodeRef, ...]
     confirmed: bool
     guest: Guest | None = None
-    allocations: tuple[ProviderAllocation, ...] = ()  # On the node and its alternates, if other providers take part.
+    # The allocations on the node and its alternates. They are set only if the request uses nested or sharing providers.
+    allocations: tuple[ProviderAllocation, ...] = ()
 
 
 class Holds:

@@ -35,6 +35,7 @@ _USAGE = sa.select(_SIZES.c.tally, _SIZES.c.times, claims.c.slot, claims.c.reque
 
 
 def tally(project: str | None, amounts: Mapping[str, int]) -> str | None:
+    """Return the value of a claim's `tally` column, which is a digest of its project and a digest of its amounts."""
     return project and _digest(project) + _digest(tuple(sorted(amounts.items())))
 
 
@@ -52,9 +53,9 @@ def lock(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request])
 def find_excess(
     connection: sa.Connection, quotas: Quotas, requests: Sequence[Request], leaving: Sequence[Request] = ()
 ) -> str | None:
-    """Return a message if the requests together exceed a quota, once an instance of each of `leaving` has left.
+    """Return a message if the requests together would exceed a quota.
 
-    The projects stay locked until the commit.
+    One instance of each request in `leaving` is counted as already gone. The projects stay locked until the commit.
     """
     usage = lock(connection, quotas, requests)
     usage.free(leaving)

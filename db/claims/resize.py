@@ -25,7 +25,8 @@ _decode_claims = msgspec.json.Decoder(list[Claim]).decode
 class ClaimChange:
     """Applies a resize, move or reschedule to `main_claim`, the instance's current claim.
 
-    The constructor subtracts that claim from the usage in `nodes`. It is None if it has changed since planning.
+    The constructor subtracts that claim from the usage in `nodes`. `main_claim` is None if the claim has changed since
+    the plan was made.
     """
 
     def __init__(self, connection: sa.Connection, request: Request, change: Change, nodes: LockedNodes) -> None:

@@ -143,7 +143,11 @@ def _capacity_of(claim: Claim) -> object:
 
 
 def _without_capacity(claim: Claim) -> Claim:
-    """From now on the mirrored claim counts the node's amounts, and the pass's findings count a sharing provider's."""
+    """Return a copy of the claim that takes no capacity, because its amounts are counted elsewhere.
+
+    Once a pass has seen a hold's allocation, the mirrored claim counts the amounts on the node, and the pass's findings
+    count the amounts on sharing providers.
+    """
     assignment = decode_assignment(claim.assignment) or _NO_ASSIGNMENT
     return claim._replace(charge=NO_CHARGE, assignment=_encode(assignment.without_provider_amounts()))
 

@@ -24,7 +24,10 @@ class MirrorLoss(NamedTuple):
 
 
 class MirrorRebuilder:
-    """Remembers the newest sync pass that it has seen. A database with an older one has been restored."""
+    """Detects a restored database by remembering the newest sync pass that it has seen.
+
+    If the database's latest pass is older than that, the database has been restored from a backup.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -63,7 +66,8 @@ class MirrorRebuilder:
 
     def _advance_to_clock(self, *counters: sa.Column[int]) -> None:
         def advance(connection: sa.Connection) -> None:
-            # No counter is incremented a million times a second, so none has ever been ahead of this number.
+            # No counter is incremented a million times a second, so the time in microseconds is higher than any counter
+            # has ever been.
             microseconds = int(read_clock(connection) * 1e6)
             for counter in counters:
                 connection.execute(counter.table.update().where(counter < microseconds).values({counter: microseconds}))

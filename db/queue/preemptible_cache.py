@@ -1,4 +1,4 @@
-"""Keeps a worker's copy of the instances that preemption may choose from, so that each preemptor reads only changes."""
+"""Caches the instances that preemption may choose from, so that a worker reads only what has changed."""
 
 import math
 from collections.abc import Mapping

@@ -108,7 +108,10 @@ class QueueStore:
             self._database.write(lambda it: changelog.log_changes(it, changelog.EntryKind.ATTRIBUTES, {shard: ()}))
 
     def try_lead(self, runner: str, *, is_leading: bool) -> bool:
-        """Acquire or renew the leadership. Having one leader only avoids duplicate work, so two at once are safe."""
+        """Acquire or renew the leadership of the queue.
+
+        The leadership exists only to avoid duplicate work, so it is safe if two routers lead at once.
+        """
         is_free = (queue_head.c.runner == runner) | (queue_head.c.expires_at <= Now())
         if not is_leading and not self._database.read(lambda connection: connection.scalar(sa.select(is_free))):
             return False

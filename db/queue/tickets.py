@@ -83,7 +83,7 @@ def lock_head(connection: sa.Connection) -> QueueHead:
 
 
 def lock(connection: sa.Connection, numbers: Collection[int]) -> list[TicketRow]:
-    """Lock tickets. The rows are updated, because Galera detects only conflicting writes."""
+    """Lock tickets by updating their rows, because Galera detects only conflicting writes."""
     for chunk in chunks(sorted(numbers)):
         connection.execute(tickets.update().where(tickets.c.number.in_(chunk)).values(turns=plus_one(tickets.c.turns)))
     return by_numbers(connection, numbers)

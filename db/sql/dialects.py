@@ -127,7 +127,8 @@ def prepare_session(backend: str, connection: Any, idle_seconds: int | None) -> 
         cursor.execute("SHOW VARIABLES WHERE Variable_name IN %s", (tuple(variables),))
         supported = {name: variables[name] for name, _ in cursor.fetchall()}
         if idle_seconds and "idle_transaction_timeout" not in supported:
-            # MySQL has only this timeout. To set it for each transaction would cost a claim two more round trips.
+            # MySQL lacks MariaDB's `idle_transaction_timeout`, so `wait_timeout` is set for the whole session. Setting
+            # it for each transaction would cost a claim two more round trips.
             supported["wait_timeout"], closes_when_idle = idle_seconds, True
         cursor.execute("SET SESSION " + ", ".join(f"{name} = {value}" for name, value in supported.items()))
     cursor.close()

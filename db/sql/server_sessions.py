@@ -13,7 +13,8 @@ _APPLICATION: Final = "shardsched"
 _MYSQL_NAME: Final = "CONCAT(id, ' from ', host)"
 _MYSQL_OWN_NAME: Final = f"SELECT {_MYSQL_NAME} FROM information_schema.processlist WHERE id = CONNECTION_ID()"
 
-# A session that has just been busy counts as busy, because one call of a driver can send many short statements.
+# A session that was busy in the last two seconds counts as busy, because one call to the driver can send many short
+# statements.
 _IS_BUSY: Final = {
     "mysql": f"""
         SELECT {_MYSQL_NAME}, command <> 'Sleep' OR time < 2
@@ -32,14 +33,17 @@ _END_FROZEN_BLOCKERS: Final = f"""
 
 
 def new_postgresql_name(operators_name: str | None) -> str:
-    """Return a unique `application_name`. Unlike a process id, PgBouncer carries it to each session that it assigns."""
+    """Return a unique `application_name` for a new connection.
+
+    PgBouncer sets this name on each server session that it assigns to the connection, whereas the process id changes.
+    """
     # PostgreSQL keeps 63 bytes of the name, and replaces any that are not ASCII.
     prefix = (operators_name or "").encode("ascii", "ignore").decode()[:32]
     return f"{prefix} {_APPLICATION}-{secrets.token_hex(8)}".lstrip()
 
 
 def read_mysql_name(driver_connection: Any) -> str | None:
-    """Return None if a proxy does not list the session."""
+    """Return the name of the connection's session on a MySQL server, or None if a proxy does not list it."""
     with driver_connection.cursor() as cursor:
         cursor.execute(_MYSQL_OWN_NAME)
         return next((str(name) for (name,) in cursor.fetchall()), None)

@@ -1,8 +1,8 @@
-"""Ends the wait on a database connection that has gone silent, as one does behind a proxy whose backend has died.
+"""Closes database connections that have stopped answering, such as those behind a proxy whose backend has died.
 
-Such a proxy still acknowledges packets, so TCP notices nothing. A fixed timeout cannot be both short enough for a
-claim and long enough for a migration. So when a reply is late, the watchdog asks the server over a new connection
-whether it is still running the statement, and closes the old connection only if it is not.
+Such a proxy still acknowledges packets, so TCP notices nothing. A fixed timeout cannot be both short enough for a claim
+and long enough for a migration. So when a reply is late, the watchdog asks the server over a new connection whether it
+is still running the statement, and closes the old connection only if it is not.
 """
 
 import logging
@@ -60,7 +60,10 @@ class Watchdog:
         self.times_given_up = 0
 
     def ask_through(self, engine: sa.Engine) -> None:
-        """Set the engine, which must have no pool, for questions to the server. Each gets as long as a login."""
+        """Set the engine through which the watchdog asks the server about late replies.
+
+        The engine must have no pool. Each question may take as long as a login may.
+        """
         self._question_engine = engine
         sa.event.listen(engine, "do_connect", self._connect)
 
@@ -118,7 +121,8 @@ class Watchdog:
 
     def _close_if_silent(self, watched: WatchedConnection, silent_since: float) -> None:
         seconds = self._now - silent_since
-        # Only a recent answer counts, because the statement may at first have been on its way to the server.
+        # The server must have reported the session as idle recently. At the time of an earlier report, the statement
+        # may still have been on its way to the server.
         is_answered = watched.last_found_idle >= silent_since + _SILENT_SECONDS - _ASK_AFTER_SECONDS
         if not watched.is_open:
             if seconds > watched.connect_seconds:

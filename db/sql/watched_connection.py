@@ -55,7 +55,10 @@ class WatchedConnection:
 def connect(
     dialect: sa.Dialect, arguments: list[Any], options: dict[str, Any], watch: Callable[[WatchedConnection], None]
 ) -> Any:
-    """Return a new connection of the driver. `watch` is called before the first wait that the driver does not bound."""
+    """Open and return a new driver connection.
+
+    `watch` is called before the first wait for which the driver has no timeout of its own.
+    """
     connect_seconds = max(float(options.get("connect_timeout", 0)), dialects.CONNECT_SECONDS)
     if dialect.name == "postgresql":
         name = server_sessions.new_postgresql_name(options.get("application_name"))

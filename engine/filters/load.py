@@ -11,7 +11,10 @@ from shardsched.model.request import Request
 
 
 class LoadFilter(Filter):
-    """Passes the hosts that are not hot. A host without fresh load passes, so that only its allocations limit it."""
+    """Passes the hosts whose CPU and memory load are both below their limits. The other hosts are called hot.
+
+    A host without a fresh measurement passes, so that only its allocations limit it.
+    """
 
     options = (MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU)
     blocks_new_only = True

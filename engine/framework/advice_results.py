@@ -1,4 +1,7 @@
-"""What the advisors have answered about one request. It is kept from one search to the next."""
+"""Holds the advisors' answers about one request, which are kept from one search for hosts to the next.
+
+An advisor is a slow plugin that filters and scores nodes outside the worker's lock.
+"""
 
 from dataclasses import dataclass, field
 
@@ -9,9 +12,10 @@ from shardsched.model.request import Request
 
 @dataclass
 class AdvisorResults:
-    """The answers for one instance, given the nodes of the earlier instances. The root is for the first instance.
+    """The advisors' answers for one instance, given the nodes that were chosen for the earlier instances.
 
-    The later instances' answers are kept for every node that was tried, because affinity may try several domains.
+    These objects form a tree, whose root is for the request's first instance. The later instances' answers are kept for
+    every node that was tried, because affinity may try several domains.
     """
 
     # The advisor is kept so that its id, which is the key, cannot be reused.
@@ -33,9 +37,11 @@ class ChosenNode:
 
 @dataclass(frozen=True)
 class AdviceRequest:
+    """A question that must be put to an advisor, and the place in which to store its answer."""
+
     advisor: QuestionAdvisor
     question: AdvisorQuestion
-    results: AdvisorResults  # The root.
+    results: AdvisorResults  # The root of the request's tree of results.
     answers: list[AdvisorAnswer]  # The list within `results` that gets the answer.
 
     @property

@@ -1,9 +1,9 @@
-"""Lets the engine use slow advisors without waiting for them.
+"""Lets the engine use advisors, which are slow plugins that filter and score nodes, without waiting for them.
 
 A node that an advisor has not been asked about does not pass. The first search therefore raises AdviceNeeded with the
 nodes that passed everything else. The worker asks the advisor outside its lock, and then searches again with the
-answers. An advisor that judges each instance by the earlier ones is asked once for each, and every later search repeats
-the choices that it was told about.
+answers. If an advisor's answer depends on the hosts of the earlier instances, it is asked once for each instance, and
+every later search chooses the same hosts that the advisor was told about.
 """
 
 import random
@@ -30,9 +30,11 @@ from shardsched.model.fleet import Node, NodeUsage, ScoreDetails
 from shardsched.model.request import Request
 
 _MAX_REASONS_SHOWN = 3
-# An advisor is always asked about this many nodes or fewer, so that their scores are scaled exactly as in Nova.
+# If at most this many nodes are left, an advisor is asked about all of them, so that their scores are scaled exactly as
+# in Nova.
 _FEW_NODES = 100
-# A question wants this many nodes more than the request needs, because other requests may fill the best meanwhile.
+# An advisor is asked to pass this many more nodes than the request needs, because other requests may fill the best
+# nodes in the meantime.
 _SPARE_NODES = 16
 _cell_of = attrgetter("cell")
 
@@ -59,7 +61,7 @@ class AppliedAdvice(NamedTuple):
 class AdviceRun:
     """Applies the advisors' answers to one pass over a request's instances.
 
-    `needed` is the number of nodes that the choice of one host and its alternates uses.
+    `needed` is the number of nodes that must pass so that one host and its alternates can be chosen.
     """
 
     def __init__(
@@ -102,7 +104,7 @@ class AdviceRun:
         return choice.scores
 
     def ask_for_alternates(self, cells: Collection[str]) -> None:
-        """Raise AdviceNeeded if these cells, which lack alternates, have nodes that were not among the best."""
+        """Raise AdviceNeeded if these cells, which lack alternates, have nodes that no advisor was asked about."""
         if cells and not all(state.scope.needs_all_nodes for state in self._states):
             self._ask_about(self._fits & self._hosts.where_key_in(_cell_of, cells))
 

@@ -145,7 +145,8 @@ class Engine:
             rows = self._hosts.named([host]).nonzero()[0].tolist()
             failed = shape.filters.failed_rules(request, steps, rows)
             return replace(trial, nodes=tuple(build_node_trials(self._shard, self._hosts, rows, failed, breakdown)))
-        # The funnel of a later instance counted the earlier ones, which are no longer in the table.
+        # If a later instance found no host, the reasons cannot be computed again, because its funnel counted the
+        # earlier instances and they are no longer in the table. A fit check does not read the reasons.
         if request.overrides.is_fit_check or (not trial.fits and outcome.selections):
             return trial
         return replace(trial, reasons=shape.filters.removal_reasons(request, steps))
@@ -280,7 +281,8 @@ class Engine:
                     hosts.images.start_pulls(selection.node, startup)
             updated = shape.fitter.update_shared_cpus(selections)
             if advice and advice.is_per_instance and self.rules.max_alternates and not driver:
-                # Any instance may move to an alternate, so the advisors judge the alternates by all of the instances.
+                # Any instance may move to an alternate, so the advisors must judge the alternates with all of the
+                # instances placed.
                 shortlist, breakdown = [], ScoreBreakdown()
                 ranking = self._rank(request, shape, own_filters, advice, None, rng, breakdown)
             final = self._add_alternates(request, updated, chain(shortlist, ranking))

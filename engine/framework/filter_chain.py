@@ -44,7 +44,7 @@ class FilterChain:
         for step in self._attribute_filters:
             self._eligible &= self._run(step, request)
             if not self._eligible.any():
-                # A request may have thousands of filters, and none of the others could change the result.
+                # The remaining filters cannot change the result, and a request may have thousands of them.
                 break
         self._is_any_eligible = bool(self._eligible.any())
         self.eligible_nodes = read_only(self._eligible)
@@ -62,7 +62,8 @@ class FilterChain:
         if not len(left):
             named = f", so none is named {quoted(request.host)}" if request.host else ""
             return Funnel(tuple(counts), f"it has no hosts{named}")
-        # If a rule such as affinity leaves only certain hosts, a later step's reason would mislead without that rule's.
+        # A rule such as affinity leaves only certain hosts. Its reason is added to the refusal, because the reason of
+        # the later step that removes those hosts would be misleading by itself.
         narrowing: list[tuple[Filter, Mask]] = []
         for step in (*self._steps, *extra):
             after = left & self._run(step, request)
@@ -96,7 +97,8 @@ class FilterChain:
         for step in (*self._steps, *extra):
             passed = self._run(step, request)
             for row, rules in zip(rows, failed, strict=True):
-                # Consecutive steps with one name are one rule, as in a funnel, and the first has the basic cause.
+                # As in a funnel, consecutive steps with the same name count as one rule. The first of them that fails
+                # gives the reason.
                 if not passed[row] and not (rules and rules[-1].rule == step.name):
                     rules.append(FailedRule(step.name, self._call_reason(step, step.reason_for_host, request, row)))
         return failed
@@ -155,7 +157,7 @@ class FilterChain:
         return f"{step.name} removed the last {'host' if count == 1 else f'{count} hosts'}: {reason}"
 
     def _describe_required_host(self, step: Filter, request: Request) -> str:
-        """Say what is wrong with the first host that the step would pass, because that is what must be mended."""
+        """Describe why the first host that this step passes fails another rule, since the operator must fix that."""
         rows = self._run(step, request).nonzero()[0][:1].tolist()
         if not rows or not (rules := self.failed_rules(request, (), rows)[0]):
             return ""

@@ -1,4 +1,4 @@
-"""Lets a plugin with an `advise` method answer the engine's questions."""
+"""Adapts a plugin that has an `advise` method to the engine's internal interface for advisors."""
 
 import math
 from numbers import Real
@@ -12,7 +12,7 @@ from shardsched.model.request import Request
 
 
 class HostAdvisor:
-    """Asks the plugin once about every host that is left. Its scores are added as they are."""
+    """Asks the plugin once about all of the remaining hosts. Its scores are added without being normalized."""
 
     def __init__(self, plugin: Advisor) -> None:
         self._plugin, self._name = plugin, plugin_name(plugin)

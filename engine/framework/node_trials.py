@@ -17,7 +17,10 @@ def build_candidate(hosts: HostTable, breakdown: ScoreBreakdown, row: int) -> Ca
 def build_node_trials(
     shard: str, hosts: HostTable, rows: Sequence[int], failed: Sequence[Sequence[FailedRule]], breakdown: ScoreBreakdown
 ) -> Iterator[NodeTrial]:
-    """`failed` has the rules that each row fails. `breakdown` must be of a ranking that was read to its end."""
+    """Yield, for each of these rows, the rules that its node fails and its rank among the scored nodes.
+
+    `failed` has the rules that each row fails. `breakdown` must come from a ranking that was read to its end.
+    """
     scores = breakdown.ranked_scores
     for row, rules in zip(rows, failed, strict=True):
         node = hosts.nodes[row]

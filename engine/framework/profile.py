@@ -85,7 +85,7 @@ class Framework:
             raise PluginFailed(f"the driver {rules.driver} has no method propose()")
 
     def check(self) -> None:
-        """Raise PluginFailed if an advisor could answer no question now. This may be slow."""
+        """Raise PluginFailed if an advisor is currently unable to answer any question. This may be slow."""
         for advisor in self.advisors:
             if isinstance(advisor, QuestionAdvisor):
                 advisor.check()

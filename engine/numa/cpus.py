@@ -98,7 +98,8 @@ def _threads(
             given += cpus.bit_count()
 
     yield _take_until(in_order(), part.cpus)
-    # The first choice failed. Skipping each CPU that another requirement needs finds a solution whenever one exists.
+    # The first choice failed. Now take a CPU only if the other requirements can still be met without it. This finds a
+    # solution whenever one exists.
     selected_cpus, cpus_needed = 0, part.cpus
     for cpu in in_order():
         if can_supply(usable & ~selected_cpus & ~cpu, [(part.cpu_mask, cpus_needed - 1), *others]):

@@ -169,6 +169,8 @@ class MixSnapshot:
 
 
 class _TopologyMatches:
+    """Which CPUs and devices of one host topology match each request type. It does not depend on usage."""
+
     def __init__(
         self, topology: HostTopologyMasks, pools: Sequence[PoolDemand | None], devices: Sequence[DevicesWanted | None]
     ) -> None:

@@ -51,9 +51,8 @@ def exceeds_one_node(topology: HostTopologyMasks, pool: PoolDemand) -> bool:
 class LayoutSearch:
     """One bounded search for layouts.
 
-    The caller may try preferences as requirements, and `original` is the demand without that change.
-    Only `original` decides whether a pool may
-    span NUMA nodes, so that a preference never causes a pool to span nodes.
+    The caller may turn preferences into requirements, and `original` is the demand without that change. Only `original`
+    decides whether a pool may span NUMA nodes, so that a preference never causes a pool to span nodes.
     """
 
     def __init__(self, state: HostNumaState, demand: NumaDemand, original: NumaDemand, ties: TieBreaks) -> None:

@@ -42,7 +42,10 @@ class Plugin:
 
 class Filter(Plugin):
     reads_use: ClassVar[bool] = True
-    """False caches the result of `passes`, which must then not read usage, or the request's `id` or `instances`."""
+    """If this is False, the result of `passes` is cached.
+
+    `passes` must then not read usage, or the request's `id` or `instances`.
+    """
 
     waived_by: frozenset[Waiver] = ALL_FILTER_WAIVERS
     """The filter is skipped for a request that has one of these waivers."""
@@ -53,7 +56,10 @@ class Filter(Plugin):
     is_constraint: ClassVar[bool] = False
     """True if the filter always runs, so that listing it in `enabled_filters` changes nothing."""
     requires_certain_hosts: ClassVar[bool] = False
-    """True if the filter passes only hosts that the request points to, so a refusal also says what removed those."""
+    """True if the filter passes only hosts that the request singles out, as affinity does.
+
+    If a later filter then removes those hosts, the refusal gives the reasons of both filters.
+    """
 
     def reads_use_for(self, request: Request) -> bool:
         """Override this in a filter that reads usage only for some requests."""

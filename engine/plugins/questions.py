@@ -1,4 +1,8 @@
-"""The questions that the engine asks advisors, and their answers. `framework/advisors.py` adapts `advise` to these."""
+"""Defines the questions that the engine asks advisors, and the answers that they give.
+
+An advisor is a slow plugin that filters and scores nodes outside the worker's lock. `framework/host_advisor.py` adapts
+plugins that have the public `advise` method to this internal interface.
+"""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +16,9 @@ from shardsched.model.request import Request
 class AdviceScope(NamedTuple):
     """What an advisor must be asked about one request."""
 
-    filter_names: Sequence[str]  # The advisor's steps in a funnel, in order.
-    needs_all_nodes: bool = True  # False if it judges each node by itself, so that the best nodes are enough.
+    filter_names: Sequence[str]  # The names under which the advisor's filters appear in a funnel, in order.
+    # False if the advisor judges each node by itself, so that it need only be asked about the best nodes.
+    needs_all_nodes: bool = True
     is_per_instance: bool = False  # True if its answer depends on the hosts of the request's earlier instances.
 
 
@@ -57,10 +62,10 @@ class QuestionAdvisor(Protocol):
         """Return None if the advisor has nothing to say about the request. This must be fast."""
 
     def answer(self, question: AdvisorQuestion) -> AdvisorAnswer:
-        """This runs on other threads, and may be slow. Raises PluginFailed."""
+        """Filter and score the question's nodes. This runs on other threads and may be slow. Raises PluginFailed."""
 
     def check(self) -> None:
-        """Raise PluginFailed if the advisor could answer no question now. This may be slow."""
+        """Raise PluginFailed if the advisor is currently unable to answer any question. This may be slow."""
 
     def close(self) -> None:
-        """Called when other settings replace the advisor. It must still answer the questions that are under way."""
+        """Release the advisor after new settings have replaced it. It must still answer the questions in progress."""

@@ -8,7 +8,10 @@ from shardsched.model.providers import SHARING_TRAIT, Provider, ProviderQuery, R
 
 
 class TreeState(NamedTuple):
-    """A node's providers and its children's usage. Nodes that differ only in their root's inventory are equal."""
+    """A node's providers and its children's usage.
+
+    The root's inventory is left out, so nodes that differ only in that inventory have equal states.
+    """
 
     root: Provider
     children: tuple[Provider, ...]
@@ -26,7 +29,7 @@ class TreeState(NamedTuple):
 
 
 class Supply(NamedTuple):
-    """What one provider can give of one class."""
+    """How much of one resource class one provider can supply."""
 
     free: int
     limit: int  # The most that one instance can take in total.
@@ -37,11 +40,14 @@ RootSupply = tuple[tuple[str, Supply], ...]
 
 
 class ProviderCandidate(NamedTuple):
+    """A provider that a node could use for a query. The search refers to it by its position in a list."""
+
     provider: Provider
     supply: Mapping[str, Supply]
     ancestors: frozenset[int]  # The positions of this candidate and its ancestors in the list of candidates.
     sharing: SharingProvider | None = None  # Set for a provider outside the node's tree.
-    shared_by_tree: frozenset[str] = frozenset()  # For one inside it, the uuids of the tree's own sharing providers.
+    # For a provider inside the node's tree, this has the uuids of the sharing providers that are in the same tree.
+    shared_by_tree: frozenset[str] = frozenset()
 
     def can_supply(self, resources: Iterable[tuple[str, int]]) -> bool:
         return all(
@@ -89,7 +95,10 @@ def list_candidates(
 
 
 def is_in_aggregates(candidate: ProviderCandidate, group: RequestGroup, root: ProviderCandidate | None) -> bool:
-    """With `root`, as for the unsuffixed group, the root's aggregates count for its children too."""
+    """Return whether the provider meets the group's required and forbidden aggregates.
+
+    Pass `root` for the unsuffixed group, where the root's aggregates also count for its children.
+    """
     aggregates = candidate.provider.aggregates
     if not aggregates.isdisjoint(group.not_member_of):
         return False
@@ -101,7 +110,10 @@ def is_in_aggregates(candidate: ProviderCandidate, group: RequestGroup, root: Pr
 
 
 def is_in_tree(candidate: ProviderCandidate, group: RequestGroup, sharing: Sequence[SharingProvider]) -> bool:
-    """If `in_tree` names no sharing provider, the caller has checked that it names a provider of this node."""
+    """Return whether the provider meets the group's `in_tree`.
+
+    Unless `in_tree` names a sharing provider, the caller must have checked that it names a provider of this node.
+    """
     if not group.in_tree:
         return True
     named = sharing_in_tree(group.in_tree, sharing)

@@ -63,12 +63,15 @@ class ProviderFit:
     """Evaluates a request's provider queries on the table as it is now. The first query that fits a node applies."""
 
     def __init__(self, hosts: HostTable, request: Request, released: ProviderAmounts = ()) -> None:
-        """`released` are amounts that are held on sharing providers, but that this request may use."""
+        """`released` has amounts that holds take from sharing providers, but that this request may use."""
         self._hosts, self._queries, self._released = hosts, request.overrides.provider_queries, dict(released)
         self._sharing = tuple(map(self._with_held_amounts, request.overrides.sharing_providers))
 
     def passing_nodes(self, guest: Guest | None = None) -> Mask:
-        """With `guest`, an allocation counts only if the guest's cells fit beside the devices that it chooses."""
+        """Return the nodes whose providers can supply one of the queries.
+
+        With `guest`, the guest's NUMA cells must also fit together with the devices that the allocation chooses.
+        """
         if guest is None:
             return self._evaluate(TreeState, describe_tree, _fits, None)
         return self._evaluate(_NodeState, _describe_node, partial(_fits_with_guest, guest=guest), guest)
@@ -89,7 +92,10 @@ class ProviderFit:
         raise AssertionError(f"the providers of {node.host} cannot supply a request that passed the filter")
 
     def contexts(self, among: Mask) -> Iterator[tuple[QueryContext, Mask]]:
-        """Split the nodes by query and by what their roots can supply, which has few distinct values."""
+        """Yield, for each query, the groups of nodes whose root providers can supply the same amounts.
+
+        There are only a few such groups.
+        """
         for query in self._queries:
             columns, left = self._root_columns(query), among & self._named_nodes(query)
             sharing = tuple(_without_surplus(shared, query) for shared in self._sharing)
@@ -142,7 +148,10 @@ class ProviderFit:
         return columns
 
     def _root_supply(self, query: ProviderQuery, row: int, *, caps_free: bool = False) -> RootSupply:
-        """With `caps_free`, no free amount exceeds what the query can take, so that more roots are equal."""
+        """Return what the node's root provider can supply for the query.
+
+        With `caps_free`, each free amount is capped at what the query can take, so that more roots compare equal.
+        """
         supply = []
         for name, amounts in requested_amounts(query).items():
             if not (resource := self._hosts.nodes[row].resources.get(name)):
@@ -167,14 +176,17 @@ def describe_tree(node: Node, usage: NodeUsage) -> tuple[Hashable, TreeState]:
 
 
 def _describe_node(node: Node, usage: NodeUsage, *, always: bool = False) -> tuple[Hashable, _NodeState]:
-    # A node without children has no use for its uuids, and without them it is like many other nodes.
+    # The uuid of a node without children is not needed. Leaving it out lets many such nodes share one cached result.
     uuids = (node.uuid if always or node.children else "", *node.child_uuids)
     state = _NodeState(TreeState.of(node, usage), uuids, PendingGuests.of(usage))
     return state, state
 
 
 def _without_surplus(shared: SharingProvider, query: ProviderQuery) -> SharingProvider:
-    """Raise the provider's usage until only the query's total is free, so that cached results outlive other claims."""
+    """Return a copy of the provider that has no more free than the query asks for in total.
+
+    Other claims seldom change that copy, so the results that are cached for it stay valid.
+    """
     totals, used = {name: sum(amounts) for name, amounts in requested_amounts(query).items()}, dict(shared.used)
     raised = (
         (name, max(used.get(name, 0), it.capacity - totals.get(name, 0))) for name, it in shared.provider.resources
@@ -200,7 +212,8 @@ def _best_choice(
 ) -> tuple[ChosenProviders, list[str]] | None:
     candidates = context.candidates(state.tree)
     choices = list(islice(_choices(context, state, candidates, guest, is_exact=True), _ALLOCATIONS_COMPARED))
-    # The exact search tells more providers apart, so it can run out of steps where the filter's search did not.
+    # The exact search treats fewer providers as interchangeable, so it can run out of steps where the filter's search
+    # did not.
     if not (choices := choices or list(islice(_choices(context, state, candidates, guest, is_exact=False), 1))):
         return None
     best = choices[0] if len(choices) == 1 else max(choices, key=partial(room_left, candidates))
@@ -215,7 +228,10 @@ def _choices(
     *,
     is_exact: bool,
 ) -> Iterator[ChosenProviders]:
-    """Yield the allocations that suit the guest. With `is_exact`, unequal free amounts make providers unlike."""
+    """Yield the allocations that suit the guest.
+
+    With `is_exact`, providers that have different free amounts are not interchangeable.
+    """
     uuids, pools = _uuids_of(state, candidates), pools_by_provider(read_report(state.pending.report)) if guest else {}
     equivalence_keys: dict[int, Hashable] = {}
     for position, candidate in enumerate(candidates):

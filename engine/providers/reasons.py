@@ -1,4 +1,4 @@
-"""Says which request group, class or trait no provider of the remaining nodes can meet."""
+"""Explains a refusal by naming the request group, resource class or trait that no remaining provider can supply."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -26,6 +26,8 @@ class _UsableProvider(NamedTuple):
 
 
 class _ProviderNeed(NamedTuple):
+    """One condition that a provider must meet for a request group, with its text for the refusal."""
+
     text: str
     test: Callable[[_UsableProvider], bool]
 
@@ -68,7 +70,8 @@ def _needs_of_each_group(
 ) -> Iterator[tuple[str, object, list[_ProviderNeed]]]:
     """Yield a group's suffix, a cache key, and the needs that one provider must meet together."""
     main = query.groups[0]
-    # Each class of the unsuffixed group can come from another provider, and any of those can have its traits.
+    # Each class of the unsuffixed group can come from a different provider, and any of those providers can supply the
+    # group's traits.
     for name, amount in main.resources:
         needs = list(_needs(replace(main, resources=((name, amount),), required=()), is_main=True))
         # An earlier step has already checked the amount of a class that only roots have.

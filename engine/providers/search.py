@@ -1,7 +1,7 @@
 """Searches one node's providers for the allocations of a query.
 
-Like providers are interchangeable, and so are like groups. The search tries only one of each, so taking 8 of 8 like
-devices costs 8 steps, where Placement lists 40,320 candidates.
+Identical providers are interchangeable, and so are identical request groups. The search tries only one of each, so
+taking 8 of 8 identical devices costs 8 steps, whereas Placement lists 40,320 candidates.
 """
 
 from collections import Counter
@@ -11,12 +11,12 @@ from typing import Final, NamedTuple
 from shardsched.engine.providers.candidates import ProviderCandidate, is_in_aggregates, is_in_tree, requested_amounts
 from shardsched.model.providers import ProviderQuery, RequestGroup, SharingProvider
 
-# Packing unlike groups onto unlike providers can take exponential time, so a search ends after this many steps.
+# Packing different groups onto different providers can take exponential time, so a search ends after this many steps.
 MAX_STEPS: Final = 20_000
 
 
 class GroupPart(NamedTuple):
-    """What must come from one provider: a suffixed group, or one class of the unsuffixed group."""
+    """The amounts that one provider must supply: a suffixed group, or one class of the unsuffixed group."""
 
     group: int  # Its position in the query.
     resources: tuple[tuple[str, int], ...]
@@ -121,7 +121,10 @@ class AllocationSearch:
         )
 
     def _has_enough_in_total(self) -> bool:
-        """Rule out the usual impossible requests, which the search would take longest to exhaust."""
+        """Return False if the providers have too little in total.
+
+        This rules out the usual impossible requests, on which the search would spend the most steps.
+        """
         needed: Counter[str] = Counter()
         suppliers: dict[str, set[int]] = {}
         for part in self._parts:
@@ -165,7 +168,7 @@ class AllocationSearch:
             self._steps += 1
             self._take(part, position)
             if self._meets_group_rules():
-                # Like parts take their providers in order, so that no permutation of them is tried.
+                # Identical parts take their providers in order, so that no permutation of them is tried.
                 yield from self._extend(option if identical_parts > 1 else 0)
             self._give_back(part, position)
 

@@ -1,4 +1,4 @@
-"""Places a few instances by trying every host and every order, where the greedy gang planner finds no plan."""
+"""Places a small gang by trying every host and every order, for use when the greedy gang planner finds no plan."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ class _UntriedNodesFilter(Filter):
 
 
 class Backtracking:
-    """One search. If `place` returns None and `is_cut_off` is false, the requests have no placement."""
+    """One backtracking search. If `place` returns None and `is_cut_off` is false, no placement exists."""
 
     def __init__(self, planner: GangPlanner, requests: Sequence[Request]) -> None:
         self.steps, self.is_cut_off = 0, False

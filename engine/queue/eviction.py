@@ -56,7 +56,8 @@ class EvictionPlanner:
         may_search = any(isinstance(plugin, Preemption) for plugin in plugins)
         search = VictimSearch(trials, self._occupancy, priority)
         choice, is_cut_off = ask_plugins(self._planner, requests, priority, self._occupancy)
-        # Only the occupants of its own node matter to a single instance that has no rules and has enough quota.
+        # For a single instance that has enough quota and no rules on other instances, only the victims on its own node
+        # can make a difference.
         is_local = trials.instance_count == 1 and not has_relations(requests[0]) and not trials.quota_shortfall
         if is_local and (choice or not is_cut_off):
             return choice or (NO_VICTIMS if may_search else _describe_no_choice(plugins))
@@ -75,7 +76,10 @@ def _describe_no_choice(plugins: Sequence[object]) -> str:
 
 
 def _nodes_with_capacity(hosts: HostTable, plans: Sequence[Plan], victims: Sequence[PlacedInstance]) -> list[int]:
-    """Return the victims' nodes that have capacity for the plans already, so that amounts would not reserve them."""
+    """Return the victims' nodes that already have enough free capacity for the plans.
+
+    The victims on these nodes leave for another reason, so reserving amounts alone would not keep the nodes free.
+    """
     planned: dict[int, Counter[str]] = {}
     for plan in plans:
         for selection in plan.selections:

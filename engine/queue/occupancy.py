@@ -1,4 +1,4 @@
-"""The instances that preemption may choose from, with columns of the capacity that they would free on each node."""
+"""Holds the instances that preemption may choose from, and computes how much capacity they would free on each node."""
 
 import math
 from collections import Counter
@@ -15,7 +15,8 @@ from shardsched.model.fleet import PlacedInstance
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed, DisruptionStatus
 from shardsched.model.request import Request
 
-# The highest priority among the new victims, their number of instances, and the sum of their priorities.
+# The cost of a set of victims is their highest priority, their number of instances, and the sum of their priorities.
+# Victims that were already leaving cost nothing.
 Cost = tuple[float, float, float]
 NO_COST: Cost = (-math.inf, 0, 0)
 
@@ -127,7 +128,7 @@ class Occupancy:
         is_leaving = is_usable & self._is_leaving[self._owners]
         is_staying = is_usable & ~is_leaving
         missing = {name: gap - self._sum_by_row(self._amounts(name) * is_leaving) for name, gap in shortfalls.items()}
-        # An entry is sufficient if it frees enough together with the earlier entries of its node.
+        # An entry is sufficient if it and the earlier entries of its node together free the missing amounts.
         is_sufficient, needs_no_victim = is_staying.copy(), self._sum_by_row(is_leaving.astype(np.float64)) > 0
         for name, gap in missing.items():
             totals = np.concatenate(([0], np.cumsum(self._amounts(name) * is_staying)))

@@ -91,7 +91,10 @@ class PreemptionDryRun:
 def plan_after_drain(
     planner: GangPlanner, requests: Sequence[Request], instances_on: Callable[[int], Sequence[PlacedInstance]]
 ) -> list[Plan] | None:
-    """Plan as if the nodes closest to fitting had drained enough, so that a starving request can reserve them."""
+    """Plan as if enough instances had left the nodes that are closest to fitting the requests.
+
+    A request that has waited too long can then reserve those nodes.
+    """
     hosts = planner.hosts
 
     def make_room(unplaced: UnplacedInstance) -> bool:

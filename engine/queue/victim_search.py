@@ -1,11 +1,11 @@
 """Searches for the victims of a whole gang at once, on any node of the shard.
 
-This finds what a search of one node for one instance cannot: victims in another topology domain, victims that only a
-rule objects to, and victims that only hold quota.
+Searching one node for one instance would miss three kinds of victims: those in another topology domain, those that are
+in the way only because of a rule such as anti-affinity, and those that only hold quota.
 
-The departure of most occupants can only help the gang, so they are all removed together, and the needless ones are
-spared afterwards. Two kinds of occupants need a search of their subsets. The gang's affinity or spread may need the
-occupants that it counts, and a disruption budget allows only some of its members to leave.
+Removing most occupants can only help the gang, so they are all removed together, and those that need not leave are
+spared afterwards. For two kinds of occupants, subsets must be tried instead. The gang's affinity or spread may need
+some of the occupants that it counts to stay, and a disruption budget allows only some of its members to leave.
 """
 
 import bisect
@@ -31,7 +31,7 @@ _WORK_PER_BUDGET_CHECK = 0.1
 
 
 class _VictimCandidates(NamedTuple):
-    """The occupants whose departure could make a difference. Only `counted` can make the gang fit less well."""
+    """The occupants whose removal could make a difference. Only removing `counted` ones can harm the gang."""
 
     counted: list[Occupant]  # The gang's affinity or spread counts these.
     repelling: list[Occupant]  # Anti-affinity keeps the gang away from these.
@@ -55,7 +55,7 @@ class VictimSearch:
         """Return victims whose highest priority is as low as possible, and lower than `below_level`."""
         levels = [level for level in self._occupancy.levels(self._priority) if level < below_level]
         low, high = bisect.bisect_left(levels, True, key=self._has_capacity), len(levels)
-        # The highest level goes first, because no lower level can succeed if it fails.
+        # The highest level is tried first, because if it fails, no lower level can succeed.
         best, index = None, high - 1
         try:
             while low < high:
@@ -108,7 +108,8 @@ class VictimSearch:
 
     def _subsets_of_counted(self, counted: Sequence[Occupant]) -> Iterator[Sequence[Occupant]]:
         yield ()
-        # A large shard has too many subsets, and removing all of them often leads to a set of victims at once.
+        # A large shard has too many subsets to try. Removing all of the counted occupants often succeeds at once, so
+        # that is tried early.
         if counted:
             yield counted
         yield from (subset for subset in self._allowed_subsets(counted, ()) if 0 < len(subset) < len(counted))

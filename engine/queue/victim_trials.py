@@ -13,7 +13,7 @@ from shardsched.model.request import Request
 
 # Work is counted in searches for one instance's host. This many changes to the table take as long as one search.
 _CHANGES_PER_SEARCH = 25
-# A gang may take this much work, and as much more as a few plans of the whole gang take.
+# The search for one gang may do `_MAX_WORK`, plus the work of planning the whole gang `_MAX_WHOLE_PLANS` times.
 _MAX_WORK = 3000
 _MAX_WHOLE_PLANS = 20
 
@@ -23,7 +23,7 @@ class WorkLimitReached(Exception):
 
 
 class VictimTrials:
-    """Runs the planners that place the gang once its victims have left. `dry_run` must have removed nothing yet.
+    """Tries to place the gang as if a set of victims had left. `dry_run` must not have removed anything yet.
 
     `quota_shortfall` has the amounts that victims of the gang's own project must free.
     """
@@ -86,7 +86,7 @@ class VictimTrials:
         self._max_work += work / 2
 
     def spare_in_bulk(self, choice: VictimChoice) -> VictimChoice:
-        """Spare most of the needless victims of a large set in a few trials. Raises WorkLimitReached."""
+        """Drop most of the unnecessary victims from a large set, using few trials. Raises WorkLimitReached."""
         batches = [self._not_needed_for_capacity(choice)]
         while batches:
             spared = set(batch := batches.pop())
@@ -126,7 +126,7 @@ class VictimTrials:
         return plans
 
     def _not_needed_for_capacity(self, choice: VictimChoice) -> list[Occupant]:
-        """Return the victims that the planned nodes have capacity for, starting with those that are best spared."""
+        """Return the victims that could stay without leaving the plans short of capacity, in the order of sparing."""
         self.remove_only(choice.victims)
         hosts, slack = self.planner.hosts, dict[tuple[int, str], float]()
         for plan in choice.plans:
@@ -148,7 +148,10 @@ class VictimTrials:
 
 
 def _in_sparing_order(choice: VictimChoice) -> list[Occupant]:
-    """Put first the victims of a high priority, and among equals those that free the least on the planned nodes."""
+    """Sort the victims so that those which it is best to spare come first.
+
+    Those are the victims with the highest priority, and among them those that free the least on the planned nodes.
+    """
     planned = {selection.node.id for plan in choice.plans for selection in plan.selections}
 
     def rank(victim: Occupant) -> tuple[float, bool, int, int]:

@@ -98,7 +98,8 @@ def ask_plugins(
 
     with PreemptionDryRun(planner) as dry_run:
         plans = dry_run.place(requests, make_room)
-    # An advisor may reject the node on which the plugins made room.
+    # An advisor may reject the node on which the plugins made room. Other victims might then still succeed, so a search
+    # that chose any victims counts as cut off.
     return VictimChoice(plans, all_victims) if plans else None, is_cut_off or bool(all_victims)
 
 

@@ -1,4 +1,7 @@
-"""Estimates how busy a node is, as fractions of its CPUs and memory, from its samples and its newer allocations."""
+"""Estimates the fractions of a node's CPUs and memory that are in use.
+
+The estimate is the node's measured load, plus an assumed load for the instances that are too new to be measured.
+"""
 
 import math
 from typing import Final, NamedTuple

@@ -13,7 +13,10 @@ from shardsched.model.request import Request
 
 
 class LoadWeigher(Weigher):
-    """An idle host's raw value is 1. A host without fresh load is weighed by the fractions that are allocated."""
+    """Prefers the hosts with the least load. An idle host's raw value is 1.
+
+    A host without a fresh measurement is weighed by the fractions of its CPUs and memory that are allocated.
+    """
 
     multiplier_option = "load_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much a low measured load counts."), NEW_INSTANCE_CPU)

@@ -152,7 +152,8 @@ class LabelIndex:
     def add_term(self, term: AffinityTerm) -> None:
         if term not in self._added:
             self._added.add(term)
-            # Terms count too, so that they do not gather under a common label before any label set has been added.
+            # The count includes the terms that are listed under each key. Otherwise, before any label set is added,
+            # many terms would be listed under the same common label.
             for key in rarest_index_keys(term, lambda key: self._label_set_count(key) + len(self._terms.get(key, ()))):
                 self._terms.setdefault(key, []).append(term)
 

@@ -46,7 +46,10 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
     def of_allocation(
         cls, allocation: ProviderAllocation, children: Collection[str], in_request: Collection[str]
     ) -> "Assignment":
-        """`in_request` are the classes whose amounts the request's own `resources` already claim."""
+        """Build the assignment for a provider allocation.
+
+        `in_request` has the resource classes whose amounts the request's own `resources` already claim.
+        """
         amounts, root = allocation.amounts, allocation.node
         return cls(
             on_root=tuple(

@@ -24,7 +24,7 @@ DeviceProviders = tuple[tuple[str, ...], ...]
 
 
 class _FrozenStruct(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    pass
+    """The base class of this module's types. They are immutable and hashable, so that they can be cache keys."""
 
 
 class Networks(_FrozenStruct, frozen=True):

@@ -17,7 +17,7 @@ class Nominee(NamedTuple):
 
 
 class Nominees:
-    """The nominees of all shards that a rule can link to another request."""
+    """The nominees of all shards that have labels, a group or a rule that could link them to another request."""
 
     def __init__(self, nominees: Iterable[Nominee] = ()) -> None:
         self._by_project: dict[str | None, dict[bytes, list[Nominee]]] = {}

@@ -11,7 +11,7 @@ from shardsched.model.request import Request
 
 
 class PlacedFlavors:
-    """A flavor has the size and the extra specs that most of its instances have."""
+    """The flavors of the placed instances. Each gets the size and extra specs that most of its instances have."""
 
     def __init__(self, instances: Iterable[PlacedInstance]) -> None:
         self._requests: dict[str, list[Request]] = {}

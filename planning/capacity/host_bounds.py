@@ -17,7 +17,10 @@ _SHAPES_COUNTED: Final = 8
 
 
 class HostBounds:
-    """`added` names the hosts of `copies` identical sets of new hosts, which are in the sandbox and still empty."""
+    """Calculates how many sets of new hosts a list of requests needs at least.
+
+    The sandbox must already contain `copies` identical sets of new, empty hosts. `added` has their names.
+    """
 
     def __init__(self, sandbox: Sandbox, added: Collection[str], copies: int) -> None:
         self._sandbox, self._copies = sandbox, copies
@@ -25,7 +28,7 @@ class HostBounds:
         self._is_added = {shard: state.hosts.named(added) for shard, state in self._states.items()}
 
     def fewest_copies(self, requests: Iterable[Request]) -> float:
-        """Return the number of sets below which the requests cannot all be placed, or infinity if none will do."""
+        """Return a lower bound on the sets of new hosts that the requests need, or infinity if no number is enough."""
         examples: dict[bytes, Request] = {}
         instances: Counter[bytes] = Counter()
         for request in requests:

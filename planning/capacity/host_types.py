@@ -56,7 +56,8 @@ def host_types_in(
         model = replace(host, conditions=(), images=None)
         labels = {key: value for key, value in host.labels.items() if key in relevant_keys and value != host.name}
         hardware = hardware_by_host.get(host.name, NewHardware())
-        # The PCI pools of like hosts differ with their use, so the host that shows the most devices is the example.
+        # A host reports only its free PCI devices, so the pools of identical hosts can differ. The host that reports
+        # the most devices becomes the example.
         signature = replace(model, name="", labels=labels, attributes={}), aggregates, hardware.children
         key = msgspec.json.encode((signature, hardware.report.cells), order="deterministic")
         if key not in host_types or hardware.device_count > host_types[key].hardware.device_count:

@@ -45,7 +45,10 @@ def requested_device_tags(requests: Sequence[Request]) -> dict[str, Tags]:
 
 
 def predict_hardware(node: Node, usage: NodeUsage, tags_by_class: Mapping[str, Tags]) -> NewHardware:
-    """A compute reports only its free PCI devices, so only Placement shows the devices that are in use."""
+    """Return the hardware that an empty copy of the node would report.
+
+    A compute reports only its free PCI devices, so the devices that are in use are taken from Placement.
+    """
     report = read_report(usage.numa_report)
     untracked = (pool for pool in report.pools if pool.provider is None)
     pools = (*untracked, *_tracked_pools(node, report, tags_by_class))

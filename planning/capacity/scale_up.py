@@ -85,7 +85,8 @@ class ScaleUpPlanner:
                 return trial.unplaced <= unplaced
 
         most, fewest = counts[type_index], self._lower_bound(counts, type_index, unplaced)
-        # Usually no host can be removed, or else the bound is exact. One trial shows each of these.
+        # Usually either no host can be removed, or the lower bound is enough. Each of these cases takes one trial to
+        # check, so they come before the binary search.
         if fewest >= most or not is_enough(most - 1):
             return most
         if fewest == most - 1 or is_enough(fewest):
@@ -113,8 +114,8 @@ class ScaleUpPlanner:
             # A gang or a spread constraint may need several host types at once.
             if not (best := best or self._probe(sandbox, all_types, refused, taken)):
                 break
-            # Scale the probe up to all refused units that are like the units it placed. Add only half of that many
-            # hosts, so that the remaining hosts can be of another type.
+            # Scale the probe up to all refused units that are identical to the units it placed. Add only half of that
+            # many hosts, so that the remaining hosts can be of another type.
             placed_shapes = {_shapes(refused[index]) for index in best.placed_indexes}
             times = max(1, sum(_shapes(unit) in placed_shapes for unit in refused) // len(best.placed_indexes) // 2)
             counts = Counter({type_index: count * times for type_index, count in best.used_hosts.items()})

@@ -1,4 +1,4 @@
-"""Loses one failure domain at a time in a dry run, and reports the instances that then find no host."""
+"""Simulates the loss of one failure domain at a time, and reports the instances that would then find no host."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -49,7 +49,7 @@ class _StrandingCause(NamedTuple):
 
 
 class FailoverCheck:
-    """Loses one domain at a time, and places all of its instances on the other hosts, largest first."""
+    """Simulates the loss of a domain by placing all of its instances on the other hosts, largest first."""
 
     def __init__(self, scheduler: DryRunScheduler, instances: Iterable[RunningInstance]) -> None:
         self._scheduler = scheduler
@@ -64,16 +64,20 @@ class FailoverCheck:
         return sum(len(self._instances_on[host]) for hosts in domains for host in hosts)
 
     def simulate_loss(self, domain: str, hosts: Sequence[str], advance: Callable[[int], None]) -> Failover:
-        """Try the loss of these hosts. `advance` receives numbers of instances, which add up to `count_instances`."""
+        """Simulate the loss of these hosts.
+
+        `advance` reports progress. It is called with numbers of instances that add up to `count_instances`.
+        """
         on_hosts = [running for host in hosts for running in self._instances_on[host]]
         # A daemon belongs to its host, so it needs no other.
         lost = sorted((it for it in on_hosts if not it.instance.startswith(INSTANCE_PREFIX)), key=_largest_first)
-        # In a full fleet, most instances fit nowhere even now. For a larger domain, a trial gives a better reason.
+        # In a full fleet, most instances fit on no other host even before the loss, so they need no trial. This
+        # shortcut is only for a single host, because for a larger domain a trial gives a better reason.
         refused_now = {it.instance: self._counter.fitting_nodes(it).refusals for it in lost} if len(hosts) == 1 else {}
         causes = {instance: _cause_of(refusals) for instance, refusals in refused_now.items() if refusals}
         to_place = [running for running in lost if running.instance not in causes]
-        # An instance that fits on more hosts than are lost or are used before its turn is sure to be placed. The trial
-        # can therefore end with the last instance that is in doubt.
+        # An instance is sure to be placed if it fits on more hosts than the lost hosts and the earlier instances can
+        # take away. The trial can therefore end with the last instance that is not sure to be placed.
         while to_place and self._is_sure_to_fit(to_place[-1], len(hosts) + len(to_place) - 1):
             to_place.pop()
         advance(len(on_hosts) - len(to_place))
@@ -98,7 +102,7 @@ class FailoverCheck:
         to_place: Sequence[RunningInstance],
         advance: Callable[[int], None],
     ) -> dict[str, _StrandingCause]:
-        """Disable the hosts and place the instances in order. Return the causes of those that are refused."""
+        """Disable the hosts and place the instances in order. Return the cause of each refusal, by instance."""
         causes: dict[str, _StrandingCause] = {}
         by_request: dict[tuple[int, str], _StrandingCause] = {}
         with self._scheduler.trial():
@@ -110,7 +114,8 @@ class FailoverCheck:
                 key = id(running.request), self._scheduler.shard_of[running.host]
                 if cause := by_request.get(key) or self._place(running):
                     causes[running.instance] = cause
-                    # The fleet only gets fuller, but a later placement may satisfy a rule on other instances.
+                    # The fleet only gets fuller, so an equal request would be refused too. The exception is a request
+                    # with a rule on other instances, which a later placement may satisfy.
                     if not _depends_on_others(running):
                         by_request[key] = cause
                 advance(1)
@@ -140,7 +145,10 @@ def _largest_first(running: RunningInstance) -> tuple[int, str]:
 
 
 def _is_bound_to_host(request: Request) -> bool:
-    """Nova counts a server on its failed host until it has moved, so an affinity group's members cannot leave."""
+    """Return whether the instance is a Nova server whose affinity group keeps it on its host.
+
+    Nova counts a server on its failed host until it has moved, so the members of such a group cannot leave.
+    """
     return request.is_from_adapter and request.group is not None and request.group.requires_one_host
 
 
@@ -149,7 +157,7 @@ def _depends_on_others(running: RunningInstance) -> bool:
 
 
 def _cause_of(refusals: Sequence[NoFit]) -> _StrandingCause:
-    """Blame the step that removed the last hosts in the first shard that still had some enabled."""
+    """Return the step that removed the last hosts, in the first shard that still had enabled hosts."""
     if with_hosts := [it for it in refusals if it.funnel[-1].step not in ("shard", ComputeFilter.name)]:
         reasons = (f"in the shard {refusal.shard}, {refusal.reason}" for refusal in with_hosts)
         return _StrandingCause(with_hosts[0].funnel[-1].step, "; ".join(reasons))

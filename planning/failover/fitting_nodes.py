@@ -1,4 +1,7 @@
-"""Counts the nodes that have room for an instance in the intact fleet, which often settles its fate without a trial."""
+"""Counts the nodes that could take an instance before any host is lost.
+
+The count often shows whether the instance would be placed or refused, so that no trial placement is needed.
+"""
 
 from collections.abc import Sequence
 from typing import Final, NamedTuple
@@ -16,7 +19,8 @@ from shardsched.planning.failover.instances import RunningInstance
 
 
 class FittingNodes(NamedTuple):
-    # At least this many nodes could take the instance. Another placement takes away the nodes of one host at most.
+    # At least this many nodes could take the instance. Each placement of another instance rules out the nodes of at
+    # most one host.
     at_least: int
     # Why each shard refuses the instance, if no node could take it even without its rules on other instances.
     refusals: Sequence[NoFit] = ()
@@ -26,7 +30,7 @@ _UNKNOWN: Final = FittingNodes(0)
 
 
 class FittingNodeCounter:
-    """Use this outside the scheduler's trials, because it remembers what it counts."""
+    """Counts the nodes that fit each instance. It caches the counts, so do not use it inside a scheduler's trial."""
 
     def __init__(self, scheduler: DryRunScheduler) -> None:
         self._scheduler = scheduler
@@ -44,7 +48,8 @@ class FittingNodeCounter:
         routed, shards = self._scheduler.route(running.own_request())
         if (excluded_hosts := self._count_excluded_hosts(routed)) is None:
             return _UNKNOWN
-        # Without what differs from group to group and from project to project, most requests have one of a few shapes.
+        # Once their group, labels and project are removed, most requests have one of a few shapes, so they can share a
+        # count.
         hints = {name: value for name, value in routed.hints.items() if name != "group"}
         alone = replace(routed, group=None, hints=hints, labels={}, anti_affinity=())
         alone = self._scheduler.shapes.without_unused_fields(alone, shards)
@@ -54,7 +59,8 @@ class FittingNodeCounter:
         return FittingNodes(nodes - excluded_hosts * self.nodes_per_host, refusals)
 
     def _count_without_instance_rules(self, request: Request, shards: Sequence[str]) -> FittingNodes:
-        # Under any of these, a placement on one node may change whether other nodes pass.
+        # With a rule that counts by domain, a sharing provider or an external plugin, a placement on one node may
+        # change whether other nodes pass.
         if dependencies_of(request).can_exclude_hosts or request.overrides.sharing_providers:
             return _UNKNOWN
         if not self._scheduler.shapes.has_only_built_in_plugins(request, shards):
@@ -66,7 +72,10 @@ class FittingNodeCounter:
         return _UNKNOWN if isinstance(outcome, Plan) else FittingNodes(0, outcome)
 
     def _count_excluded_hosts(self, request: Request) -> int | None:
-        """Return how many hosts its group and anti-affinity may bar, or None if one placement could bar several."""
+        """Return the most hosts that the request's group and anti-affinity rules can exclude.
+
+        Return None if a single placement could exclude several hosts.
+        """
         excluded = 0
         if group := request.group:
             if group.policy == "affinity" or (group.policy == "anti-affinity" and group.over != HOST):

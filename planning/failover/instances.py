@@ -14,7 +14,7 @@ class RunningInstance(NamedTuple):
 
     instance: str
     host: str
-    request: Request | str  # A text says why no request can be made.
+    request: Request | str  # If no request can be built, this is the reason.
     name: str | None = None  # The name of a Nova server.
 
     def own_request(self) -> Request:

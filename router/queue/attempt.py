@@ -63,7 +63,8 @@ class Attempt:
     def __init__(
         self,
         rights: _Rights,
-        representatives: Set[QueueEntry],  # Entries with other labels wait for the outcome of these entries.
+        # Entries that differ only in their labels wait for the outcome of these entries.
+        representatives: Set[QueueEntry],
         ledger: Ledger,
         client: ProposalClient,
         settings: RouterSettings,

@@ -14,7 +14,8 @@ from shardsched.router.queue.entry import AttemptFailure, QueueEntry
 
 _NUMBER = attrgetter("number")
 _Amounts = Mapping[str, int]
-# The resource class that the entries lacked. It is "" for any class, and None if any change may let them preempt.
+# The resource class that the entries lacked. It is "" if they may lack any class, and None if they are waiting for any
+# change that might let them preempt.
 _LackingClass = str | None
 
 
@@ -42,7 +43,10 @@ class CapacityIndex:
         return entry in self._positions
 
     def add(self, entry: QueueEntry, failure: AttemptFailure, *, follows_identical: bool) -> None:
-        """With `follows_identical`, the entry cannot be placed before an older entry with identical requests."""
+        """Add an entry that was refused for lack of capacity.
+
+        `follows_identical` says that the entry cannot be placed before an older entry with identical requests.
+        """
         lack, amount = _scarcest(entry, failure) if failure.requeue_on is RequeueOn.FREE_CAPACITY else (None, 0)
         key: Hashable = entry.shapes if follows_identical else entry.number
         if follows_identical and failure.applies_to_any_labels:
@@ -82,7 +86,10 @@ class CapacityIndex:
         return helped
 
     def next_identical(self, entry: QueueEntry) -> list[QueueEntry]:
-        """Return the next entries of the entry's lists. There are two, so that a long list needs few attempts."""
+        """Return the next entries in the lists of entries that are identical to this one.
+
+        Two are taken from each list, so that a long list needs few attempts.
+        """
         keys = entry.shapes, entry.shared_list_key
         all_lists = (lists for by_lack in self._lists.values() for lists in by_lack.values())
         return [other for lists in all_lists for key in keys for other in lists.get(key, [])[:2]]

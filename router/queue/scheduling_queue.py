@@ -80,7 +80,7 @@ class SchedulingQueue:
         return any(self._short_of_capacity.with_other_labels(entry))
 
     def wake_other_labels(self, entry: QueueEntry) -> None:
-        """Wake the entries that this entry represents, because its refusal says nothing about them."""
+        """Wake the entries that differ from this one only in their labels. Its refusal may not apply to them."""
         for other in list(self._short_of_capacity.with_other_labels(entry)):
             self._wake(other)
 
@@ -186,7 +186,8 @@ class SchedulingQueue:
             self.nominations.setdefault(capacity.ticket, []).append(capacity)
         for number in before.keys() - self.nominations.keys():
             if entry := self._by_ticket.get(number):
-                # Restart the entry's wait if its nomination expired. A displaced entry keeps its turn.
+                # Restart the entry's wait if its nomination expired. If another entry displaced the nomination, the
+                # wait still counts from the entry's arrival.
                 entry.waiting_since = now if before[number][0].expires_at <= now else entry.arrived_at
                 entry.backoff.retry_at = 0.0
                 self._wake(entry, forget_failure=True)
@@ -247,7 +248,8 @@ class SchedulingQueue:
         if entry.may_nominate:
             entry.may_nominate, entry.waiting_since = False, now
         backoff.retry_at, backoff.missed_events, entry.progress = due, [], None
-        # An entry that has tried other shards this time says nothing about the entries that it represented.
+        # If the entry tried different shards this time, its refusal does not apply to the entries with other labels
+        # that were waiting for its outcome.
         if failure.applies_to_any_labels and entry.shared_list_key != shared_list_key(entry, failure):
             self.wake_other_labels(entry)
         self._add_to_indexes(entry, failure, now)

@@ -19,7 +19,8 @@ def choose_state(
 ) -> RouterState:
     """Return the next state. `is_overdue` says that the router has had problems for all of `step_back_after`."""
     lasting = [problem for problem in problems if problem.fails_at_once or is_overdue]
-    # One shard must not keep the others from being served, so a start waits only a short time for a partial problem.
+    # A router starts taking calls only when it has no problems. The exception is a lasting problem that affects only
+    # some requests, because one shard must not keep the others from being served.
     if not current.takes_calls and any(not (problem.is_partial and problem in lasting) for problem in problems):
         return current if current is RouterState.STARTING or may_step_back else RouterState.PROTECTING_ISOLATION
     if not lasting:

@@ -22,9 +22,10 @@ _WARNINGS: Final = {
 
 
 class SharedQueue:
-    """`set_priority` sets the router's priority as a consumer of the queue, and returns whether it is in effect yet.
+    """Keeps the router's place in the shared queue in line with its problems.
 
-    With None, the router leaves the queue. `state` changes only once its priority is in effect.
+    `set_priority` sets the router's priority as a consumer of the queue, and returns whether it is in effect yet. With
+    None, the router leaves the queue. `state` changes only once its priority is in effect.
     """
 
     def __init__(self, topic: str, router_name: str, set_priority: Callable[[int | None], bool]) -> None:
@@ -34,7 +35,8 @@ class SharedQueue:
         self._logged: tuple[object, ...] = ()
 
     def update(self, problems: Sequence[Problem], now: float, step_back_after: float, *, may_step_back: bool) -> None:
-        # Requests keep failing when one problem gives way to another, so only a time without any restarts the count.
+        # Requests keep failing when one problem is followed by another, so the timer restarts only after a moment
+        # without any problem.
         since = now if self._problems_since is None else self._problems_since
         self._problems_since = since if problems else None
         is_overdue = now - since >= step_back_after

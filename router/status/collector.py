@@ -131,7 +131,7 @@ class StatusCollector:
         return {worker: _result_or_none(future, deadline) for worker, future in futures.items()}
 
     def _read_one_at_a_time(self, lock: threading.Lock, key: Hashable, read: Callable[[], T]) -> T | None:
-        """Run one read at a time. Visitors choose what these reads ask, and must not use up the connections."""
+        """Run one read at a time, so that the status page's visitors cannot use up the database connections."""
 
         def read_with_lock() -> T:
             if not lock.acquire(timeout=_LEDGER_SECONDS):

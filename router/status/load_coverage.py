@@ -9,7 +9,10 @@ _LOAD_PLUGINS = frozenset({"LoadFilter", "LoadWeigher"})
 
 
 def read_load_coverage(ledger: Ledger, settings: Settings) -> dict[str, Coverage]:
-    """Return the shards that have samples or enable a load plugin. Once Prometheus is configured, return all."""
+    """Return the counts of the shards that have samples or enable a load plugin.
+
+    If Prometheus is configured, return the counts of all shards.
+    """
     aggregates = ledger.shard_aggregates()
 
     def expects_load(shard: str) -> bool:

@@ -19,7 +19,10 @@ _CLOSE_TIMEOUT_SECONDS = 5.0
 
 
 class ObserverRunner:
-    """If an observer misses a decision, `on_missed` gets the observer's name and the cause: `behind` or `failed`."""
+    """Runs the Observer plugins on its own thread.
+
+    If an observer misses a decision, `on_missed` gets the observer's name and the cause: `behind` or `failed`.
+    """
 
     def __init__(self, on_missed: Callable[[str, str], None]) -> None:
         self._on_missed = on_missed

@@ -81,7 +81,10 @@ class ProposalBuilder:
         self._undo = ExitStack()
 
     def build(self, stop_at: float) -> ProposeResponse:
-        """The unit that is being decided at `stop_at`, which is on the monotonic clock, fails alone."""
+        """Return a proposal for each unit, or None for a unit that is postponed.
+
+        If the monotonic clock reaches `stop_at`, only the unit that is being decided at that moment fails.
+        """
         units = self._message.units
         proposals: list[Proposal | None] = [None] * len(units)
         with self._undo:
@@ -165,7 +168,8 @@ class ProposalBuilder:
         has_many_instances = len(requests) > 1 or len(requests[0].instances) > 1
         if not (isinstance(outcome, GangFailure) and has_many_instances and self._planner.preemption_plugins):
             return outcome
-        # Nothing may be preempted for a unit that fits, and a preemptor must find the placement that its victims allow.
+        # The greedy planner can miss a placement, so search exhaustively. Otherwise instances could be preempted for a
+        # unit that already fits, or a preemptor could fail to find the placement that its victims have made possible.
         search = Backtracking(self._planner, requests)
         plans = search.place()
         self._work += search.steps

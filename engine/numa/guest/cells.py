@@ -35,7 +35,8 @@ def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
 
 
 def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
-    # A guest that requests a page size may not overcommit pages. Nor may a pinned one, unless free memory limits it.
+    # A guest that requests a page size may not overcommit pages. A guest with pinned CPUs may overcommit them only if
+    # it is checked against the cell's free memory instead.
     overcommits = (cell.dedicated_cpus is None or cell.needs_free_memory) and not cell.page_kb
     if not host.pages and not cell.page_kb:
         available = host.memory_mb - (0 if overcommits else host.memory_used)

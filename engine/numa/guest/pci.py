@@ -38,7 +38,7 @@ def allocate_pci_devices(report: HostNumaReport, guest: Guest, cells: Collection
 
 
 def pools_by_provider(report: HostNumaReport) -> dict[str | None, PciPools]:
-    """Return each resource provider's pools, without the tags that differ between like devices."""
+    """Return each resource provider's pools, without the tags that differ between devices of the same kind."""
     pools: dict[str | None, PciPools] = {}
     for pool in report.pools:
         provider = pool.provider
