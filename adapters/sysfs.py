@@ -55,7 +55,7 @@ def discover(root: Path) -> tuple[NumaNode, ...]:
 
 
 def _gpu_memory_nodes(proc: Path) -> set[int]:
-    """Return the NUMA nodes that are the memory of NVIDIA GPUs. Other nodes without CPUs are the host's memory."""
+    """Return the NUMA nodes that represent the memory of NVIDIA GPUs. Any other node without CPUs is host memory."""
     statuses = map(_read_text, proc.glob("driver/nvidia/gpus/*/numa_status"))
     return {int(node_id) for status in statuses for node_id in _GPU_NODE.findall(status)}
 

@@ -17,7 +17,7 @@ from shardsched.conf import loading
 from shardsched.conf.opts.libraries import get_log_opts
 from shardsched.conf.parsing.sources import ConfigSource, with_nova_scheduler_defaults
 
-# Health checks look for a process with this name, and log collectors for a file with it.
+# Health checks look for a process with this name, and log collectors look for a file with this name.
 _PROGRAM: Final = launchers.ProgramNames("nova-scheduler", "nova-scheduler: {} (shardsched)")
 _DESCRIPTION: Final = (
     "Serves Nova's scheduler API with a router, each shard's workers and the mirror's sync. "

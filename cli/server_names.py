@@ -34,9 +34,10 @@ def read_server_names(settings: Settings, instances: Iterable[str]) -> ServerNam
 
 
 def resolve_instance(settings: Settings, text: str) -> str:
-    """Return the UUID of the server that `text` names, even if it is deleted, or else `text`, which may be another id.
+    """Return the UUID of the server that `text` names, even if that server is deleted.
 
-    Raises InvalidInput if several servers have the name.
+    If no server matches, return `text` unchanged, because it may be another kind of id. Raises InvalidInput if several
+    servers have the name.
     """
     if settings.nova is None:
         return text

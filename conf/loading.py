@@ -37,7 +37,10 @@ class LoadedConfig:
 
 
 class InvalidConfiguration(InvalidInput):
-    """Has one line for each error. `valid_part` lacks the invalid values, and is only for finding the log."""
+    """Raised for an invalid configuration. The message has one line for each error.
+
+    `valid_part` is the configuration without the invalid values. Use it only to find out where to log the errors.
+    """
 
     def __init__(self, valid_part: LoadedConfig, problems: Sequence[Problem]) -> None:
         super().__init__("\n".join(str(problem) for problem in problems if problem.is_error))

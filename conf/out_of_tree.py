@@ -25,7 +25,10 @@ def build_settings(sections: Sections, blocks: Sequence[Block], nova_files: Coll
 
 
 def find_unknown_classes(sections: Sections, settings: OutOfTreeSettings) -> Iterator[Problem]:
-    """Report the names that no class can have. They were accepted while `available_filters` was not yet known."""
+    """Report the filter and weigher names that no built-in or out-of-tree class can have.
+
+    The first validation accepts these names, because it does not yet know `available_filters`.
+    """
     for name, section in sections.items():
         for key, resolve in scheduler.CLASS_LISTS.items():
             if key in section.values and (name == "filter_scheduler" or ":" in name):

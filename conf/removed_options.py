@@ -3,7 +3,7 @@
 from typing import Final
 
 _BARE_METAL: Final = "bare-metal flavors now request a custom resource class"
-# The first release without the option, and what replaced it, by section and name.
+# This maps a section and an option's name to the first release without the option, and the reason for its removal.
 _REMOVED: Final = {
     ("scheduler", "host_manager"): (18, "one host manager now serves every hypervisor"),
     ("filter_scheduler", "use_baremetal_filters"): (18, _BARE_METAL),
@@ -12,7 +12,7 @@ _REMOVED: Final = {
     ("scheduler", "periodic_task_interval"): (23, "only other scheduler drivers used it"),
     ("scheduler", "query_placement_for_availability_zone"): (28, "availability zones are always enforced"),
 }
-# The old names that these options had in [DEFAULT], with the first release that ignores each and the current name.
+# This maps an old name in [DEFAULT] to the first release that ignores it, and the option's current name.
 _MOVED_FROM_DEFAULT: Final = {
     "scheduler_max_attempts": (24, "[scheduler] max_attempts"),
     "scheduler_available_filters": (24, "[filter_scheduler] available_filters"),

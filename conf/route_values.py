@@ -10,7 +10,7 @@ from shardsched.conf.settings import Route
 from shardsched.model.errors import suggestion
 
 KnownValues = Mapping[str, Collection[str]]
-"""The values that exist, by the key of a route that matches them. An extra spec is written as `key=value`."""
+"""Maps each key of a route, such as `flavor`, to the values that exist in the cloud. An extra spec is `key=value`."""
 
 _NOUNS: Final = {
     "flavor": "flavor",

@@ -82,7 +82,7 @@ def _separate_out_of_tree(rules: Rules, settings: OutOfTreeSettings, has_weigher
         filters=tuple(name for name in rules.filters if name not in filters),
         weighers=tuple(name for name in rules.weighers if name not in weighers),
     )
-    # A driver replaces the weighers.
+    # A driver (an external scheduler) chooses the host, so the weighers do not run.
     weighers = () if rules.driver else weighers
     if not (filters or weighers):
         return rules

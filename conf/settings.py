@@ -110,7 +110,10 @@ class NovaRequestSettings:
 
 @dataclass(frozen=True)
 class StockSettings:
-    """The options that decide which hosts nova-scheduler keeps apart, as nova.conf alone sets them."""
+    """The options with which stock nova-scheduler reserves hosts for certain requests.
+
+    They come only from Nova's own files, without the overrides in shardsched's files.
+    """
 
     enabled_filters: tuple[str, ...] = (
         "ComputeFilter",

@@ -1,4 +1,4 @@
-"""Reads the settings that nova-scheduler would run with, which shardsched's own files do not override."""
+"""Reads the settings that stock nova-scheduler would run with. Overrides in shardsched's own files are ignored."""
 
 from collections.abc import Iterable
 from pathlib import Path

@@ -56,7 +56,7 @@ class FieldReader:
         return readers
 
     def ignore_all(self) -> None:
-        """Do not report this map's fields as unread, because the whole map has been reported."""
+        """Stop reporting this map's fields as unread. Call this when the whole map has been reported as an omission."""
         self._raw, self._children = {}, []
 
     def unread_fields(self) -> Iterator[tuple[Path, str]]:

@@ -52,7 +52,10 @@ def check_endpoint(section: str, adapter: Adapter) -> None:
 
 
 def describe_mistake(section: str, adapter: Adapter, error: exceptions.ClientException) -> str | None:
-    """Return what to change if the section's options caused the error. The text has no address and no secret."""
+    """Say which option to correct, or return None if the section's options did not cause the error.
+
+    The text contains no address and no secret.
+    """
     if isinstance(error, exceptions.HTTPClientError | exceptions.AuthPluginException):
         return f"Keystone refused the credentials in [{section}]"
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
@@ -81,7 +84,7 @@ def _describe_missing_endpoint(section: str, adapter: Adapter) -> str:
 
 
 def _require_tls_files(section: str, options: Mapping[str, str | None]) -> None:
-    """requests would raise a bare OSError for an unreadable file, and only on the first call."""
+    """Check the files now, because `requests` would raise a bare OSError, and not until the first call."""
     for name in ("certfile", "keyfile", *(() if options["insecure"] else ("cafile",))):
         if (path := options[name]) and not os.access(path, os.R_OK):
             raise InvalidInput(f"[{section}] {name}: the file is missing, or shardsched's user cannot read it")

@@ -1,6 +1,6 @@
-"""A keystoneauth session in which one timeout covers a whole call, with its login and its discovery of versions.
+"""Provides a keystoneauth session in which one timeout covers a whole call, including login and version discovery.
 
-keystoneauth applies a call's timeout only to the last of these requests.
+keystoneauth itself applies a call's timeout only to the last of these requests.
 """
 
 import threading
@@ -14,7 +14,7 @@ import urllib3
 from keystoneauth1 import exceptions, session
 from keystoneauth1.loading import session as session_loading
 
-# The limit for a call that names none, if the service's section has no `timeout` either.
+# This timeout applies if neither the call nor the service's section of nova.conf sets one.
 _DEFAULT_SECONDS = 10.0
 
 _deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
@@ -22,7 +22,10 @@ _deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Make the block's requests raise ConnectTimeout once they have taken `seconds` together. An outer limit wins."""
+    """Make the HTTP requests in the `with` block raise ConnectTimeout once they have taken `seconds` together.
+
+    Inside another `time_limit` block, the outer block's deadline applies instead.
+    """
     token = _deadline.set(_deadline.get() or time.monotonic() + seconds)
     try:
         yield
@@ -50,7 +53,7 @@ class _TimeLimitedSession(session.Session):
             with time_limit(options.get("timeout") or self.timeout or _DEFAULT_SECONDS):
                 return super().request(*arguments, **options)
         except exceptions.ConnectTimeout:
-            # The pool's other connections are most likely silent too.
+            # The pool's other connections are probably unresponsive too, so they are closed.
             self.session.close()
             raise
 

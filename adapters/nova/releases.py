@@ -12,7 +12,7 @@ class BehaviorChange(Enum):
     TENANT_KEY_PREFIX = auto()
     # A guest with pinned CPUs needs free pages on a NUMA cell. Before, it needed free memory of any page size.
     PINNED_GUESTS_NEED_FREE_PAGES = auto()
-    # With each of these, a request for the feature requires a trait that older computes do not report.
+    # After each of the next five changes, a request for the feature requires a trait that older computes do not report.
     TPM_MODEL_TRAIT = auto()
     STATELESS_FIRMWARE_TRAIT = auto()
     VIRTIO_SOUND_TRAIT = auto()
@@ -27,7 +27,7 @@ class Release(NamedTuple):
     series: str  # OpenStack's name for the release.
     service_version: int  # What its services write to `services.version`.
     changes: tuple[BehaviorChange, ...] = ()
-    # These two are given only for a release that has the same service version as the one before it.
+    # The next two fields identify a release that has the same service version as the release before it.
     image_properties_version: tuple[int, ...] = ()  # The version of ImageMetaProps in the RequestSpecs that it stores.
     new_trait: str | None = None  # A standard trait that it needs Placement to know.
 
@@ -59,7 +59,10 @@ _SERIES: Final = {release.number: release.series for release in RELEASES}
 
 
 class CloudRelease(NamedTuple):
-    """The release that the cloud's own scheduler would run. The two numbers differ if the evidence allows several."""
+    """The release of nova-scheduler that the cloud would run.
+
+    `oldest` and `newest` differ if the detection cannot tell several releases apart.
+    """
 
     oldest: int = RELEASES[-1].number
     newest: int = RELEASES[-1].number

@@ -47,7 +47,7 @@ def parse_request(raw: object, *, from_yaml: bool = False, already_running: bool
 
 
 def parse_stored_request(raw: object, *, from_yaml: bool = False, already_running: bool = False) -> Request:
-    """Validate a request that an earlier release may have accepted, so without the limits that were added later."""
+    """Validate a request without the limits that later releases added, because an earlier release may have stored it."""
     if isinstance(raw, dict) and raw.get("resources") is None and (raw.get("cpu_pools") or raw.get("devices")):
         raw = raw | {"resources": {}}
     request = coerce(raw, Request, from_yaml=from_yaml)
@@ -121,7 +121,7 @@ def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
 
 
 def names_in(request: Request) -> Iterator[str | None]:
-    """Yield the names that a request compares byte for byte. A name that is not set is None."""
+    """Yield the names in a request that are compared byte for byte. A name that is not set is None."""
     owners = (request.flavor, request.image, request.group, request.gang, request.disruption_budget)
     yield from (owner.name for owner in owners if owner)
     yield from (request.id, request.project, request.zone, request.host, request.profile)
@@ -289,7 +289,8 @@ def _check_daemon_set(daemon_set: DaemonSet, path: Path) -> None:
         cause = f"a daemon set's name is 1 to 64 letters, digits and . - _, got {quoted(daemon_set.name)}"
         raise InvalidInput(cause, (*path, "name"))
     try:
-        # A dump has the stored daemon sets, and must load again.
+        # `inventory dump` prints the stored daemon sets, and its output must load again, so the newer limits are not
+        # applied.
         parse_stored_request(msgspec.to_builtins(request_for(daemon_set, "host")))
     except InvalidInput as error:
         raise error.under_path(*path) from None

@@ -17,6 +17,8 @@ from shardsched.model.structs import InputStruct
 
 
 class ChangeRequest(InputStruct, frozen=True):
+    """The arguments of one `resize`, `move` or `reschedule` call."""
+
     kind: ChangeKind
     instance: str
     id: str = ""

@@ -87,7 +87,7 @@ def _read_names(settings: Settings, accounts: Sequence[Account]) -> ServerNames:
 
 
 def _as_json(account: Account, names: ServerNames) -> dict[str, Any]:
-    """Return the record's JSON object. In Nova mode it gains the first server's `name`, and all their `names`."""
+    """Return the record's JSON object. In Nova mode, add `name` for the first server and `names` for all servers."""
     fields = names.add_to_json(account, next(iter(account.instances), ""))
     return fields | {"names": [*map(names.get, account.instances)]} if "name" in fields else fields
 

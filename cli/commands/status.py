@@ -1,4 +1,4 @@
-"""The `status` command."""
+"""The `status` command, which shows the shards, quotas, queue, mirror and routers, and warns of problems."""
 
 from argparse import Namespace
 
@@ -59,7 +59,7 @@ def _draw_status(deployment: warnings.DeploymentStatus, *, has_broker: bool) -> 
     if not deployment.routers:
         messages.warn("no router is running; run `shardsched router` or `shardsched serve`")
     for router in deployment.routers:
-        # The other warnings name the other problems, which every router shares.
+        # All routers share the other kinds of problem, and `warnings.find` already reports those.
         for problem in router.readiness.problems:
             if problem.kind in (PLACEMENT, "no_route"):
                 messages.warn(f"the router {router.name} is not ready: {problem.message}")

@@ -35,7 +35,7 @@ def warn_of_padded_names(requests: Iterable[Request]) -> None:
 
 
 def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T]:
-    """Call `read(value, unquoted)` for each document, or for each item if the document is a list."""
+    """Call `read(value, from_yaml)` for each document, or for each item if the document is a list."""
     entries, document = [], None
     for document in read_documents(source):
         is_list = isinstance(document.value, list)

@@ -1,4 +1,4 @@
-"""Answers SIGUSR2 with a Guru Meditation report, as other OpenStack services do. Child processes inherit this."""
+"""Writes a Guru Meditation report on SIGUSR2, as other OpenStack services do. Child processes inherit the handler."""
 
 from importlib.metadata import version
 from types import SimpleNamespace

@@ -36,7 +36,7 @@ _ShardLister = Callable[[Ledger, Settings], set[str]]
 
 
 class ProgramNames(NamedTuple):
-    name: str  # The name of its log file and of its reports.
+    name: str  # The name of the program's log file and of its Guru Meditation reports.
     title_format: str  # The title of a child process, with `{}` for the child's name.
 
 

@@ -1,6 +1,6 @@
-"""Finds the log destinations that nova-scheduler can use but this process cannot, and what to use instead.
+"""Finds the log destinations in nova.conf that this process cannot use, and chooses what to use instead.
 
-Nothing is opened here, because `config check` may run as root, and the service could not write a file that it left.
+No log file is opened here. `config check` may run as root, and the service could not write to a file that root created.
 """
 
 import ast
@@ -23,6 +23,8 @@ _HAS_JOURNAL = handlers.journal is not None  # type: ignore[attr-defined]
 
 
 class LogFallback(NamedTuple):
+    """The option values that replace an unusable log destination, and the warning that says so."""
+
     warning: str
     overrides: dict[str, object]  # The values to give to oslo.log's options.
 

@@ -59,7 +59,10 @@ def log_fatal_error() -> Iterator[None]:
 
 
 def _log_like_nova() -> None:
-    """Treat our logger as a logging configuration treats nova-scheduler's, unless the configuration names ours."""
+    """Give shardsched's logger the level and handlers that the logging configuration gives to nova-scheduler's.
+
+    Nothing changes if the configuration sets up shardsched's logger itself.
+    """
     ours, theirs = logging.getLogger(_OUR_LOGGER), logging.getLogger("nova.scheduler")
     if ours.handlers or ours.level:
         return

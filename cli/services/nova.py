@@ -108,7 +108,8 @@ def refresh_mirror(ledger: Ledger, settings: Settings) -> None:
         while not (status := ledger.mirror.cached_status(0)).has_finished(pass_number):
             if sync.failure:
                 raise sync.failure
-            # The stored error may be from an earlier run. It is surely current only once a later pass has started.
+            # The stored error may be from an earlier run. It is certain to be current only once a later pass has
+            # started.
             if (status.error and status.last_started_pass > pass_number) or not backoff.pause():
                 raise StaleMirror(status.stale_message)
     finally:

@@ -1,4 +1,4 @@
-"""Checks that oslo.messaging can send traces. If it cannot, it logs a traceback for every message."""
+"""Checks that the packages for tracing are installed. Without them, oslo.messaging logs a traceback for every message."""
 
 from importlib.util import find_spec
 

@@ -40,7 +40,7 @@ def draw_failovers(screen: Screen, failovers: Sequence[Failover], over: str) -> 
         return [failover.domain, *hosts, failover.instances, stranded, causes or "-"]
 
     counts = [*([] if over == HOST else ["HOSTS"]), "INSTANCES", "STRANDED"]
-    # The domains that strand instances come last, where a terminal still shows them after thousands of rows.
+    # The domains that strand instances are printed last, so that they are still on the screen after thousands of rows.
     rows = map(row, sorted(failovers, key=lambda failover: failover.stranded))
     screen.table([over.upper(), *map(RightAligned, counts), "RAN OUT"], rows)
     screen.line()

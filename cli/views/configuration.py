@@ -100,7 +100,7 @@ def _group_service_options(settings: Settings) -> dict[str, list[_OptionRow]]:
 
 
 def _list_options(settings: Any) -> list[_OptionRow]:
-    """List the fields that have a plain default. A field that is kept out of `repr` may contain a password."""
+    """List the fields that have a plain default. A field with `repr=False` is skipped, as it may have a password."""
     return [
         (_OPTION_NAMES.get(field.name, field.name), getattr(settings, field.name), field.default)
         for field in dataclasses.fields(settings)

@@ -66,7 +66,7 @@ def _draw_request(screen: Screen, record: Account, queried_name: str, names: Ser
 
 def describe_result(record: Account) -> Styled:
     if isinstance(record.decision, Placed):
-        # For Nova's resize, the scheduler only chooses a host.
+        # For a resize from Nova, the scheduler only chooses a host, so the result is "placed" and not "resized".
         is_resized_elsewhere = record.operation == "resize" and any(each.nodes for each in record.decision.placements)
         return Styled("placed" if is_resized_elsewhere else SUCCESS_LABELS.get(record.operation, "placed"), "green")
     assert record.decision

@@ -13,7 +13,8 @@ _SERVERS_PER_CAUSE = 5
 def draw_findings(screen: Screen, findings: Sequence[ReplayFinding], server_count: int) -> None:
     groups: dict[tuple[str, str, str], list[ReplayFinding]] = defaultdict(list)
     for finding in findings:
-        # One step's messages differ in their counts and values, although their cause is the same.
+        # Findings are grouped by filter step where possible, because one step's messages differ in their counts and
+        # values although the cause is the same.
         groups[finding.problem, finding.shard or "", finding.step or _reason_of(finding)].append(finding)
     for group in sorted(groups.values(), key=len, reverse=True):
         screen.line()
@@ -26,7 +27,7 @@ def draw_findings(screen: Screen, findings: Sequence[ReplayFinding], server_coun
 
 
 def _reason_of(finding: ReplayFinding) -> str:
-    """A refusal begins by naming its server. Only the rest can be the same for several servers."""
+    """Return the finding's text without the server's UUID at its start, so that equal reasons can be grouped."""
     return finding.detail.rpartition(f"{finding.instance}: ")[2]
 
 

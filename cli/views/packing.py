@@ -1,4 +1,4 @@
-"""Says that a plan packs, because a reader may expect `rebalance` to even out use."""
+"""Prints a note that `rebalance` packs instances onto fewer hosts, because a user may expect it to spread them."""
 
 from shardsched.cli.views import messages
 from shardsched.cli.views.output import abbreviate

@@ -12,8 +12,9 @@ from oslo_config import cfg
 from shardsched.conf.parsing.sources import PROJECT
 from shardsched.conf.parsing.values import index_opts
 
-# The queue manager names queues after the program and needs a lock folder, and its peers work with a process that does
-# not use it. Our oslo.messaging has dropped the other option, and rejects a URL that sets it.
+# These RabbitMQ options of nova.conf are not passed on. The queue manager names queues after the program and needs a
+# lock folder, and a service that uses it can still talk to one that does not. The oslo.messaging that shardsched uses
+# has dropped `heartbeat_in_pthread`, and rejects a URL that sets it.
 _IGNORED_RABBIT_OPTIONS = ("use_queue_manager", "heartbeat_in_pthread")
 
 
@@ -57,7 +58,7 @@ def set_default(conf: cfg.ConfigOpts, section: str, name: str, value: object) ->
 
 
 def _drop_ignored_parameters(url: str) -> str:
-    """A parameter of a transport URL sets the option of the same name."""
+    """Remove the ignored options from a transport URL, in which a parameter sets the option of the same name."""
     address, _, query = url.partition("?")
     kept = "&".join(part for part in query.split("&") if part.partition("=")[0] not in _IGNORED_RABBIT_OPTIONS)
     return f"{address}?{kept}" if kept else address

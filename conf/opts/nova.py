@@ -12,7 +12,7 @@ from shardsched.conf.settings import NovaRequestSettings, NovaSettings
 
 # The options of these sections depend on their `auth_type`, so any option is accepted as text for keystoneauth.
 KEYSTONEAUTH_SECTIONS: Final = ("placement", "neutron")
-# The options of those sections that keystoneauth does not take from an `auth_section`.
+# keystoneauth always reads these options from the section itself, and never from its `auth_section`.
 SESSION_AND_ADAPTER_OPTIONS: Final = frozenset(
     (
         *("cafile", "certfile", "keyfile", "insecure", "tls_ciphers", "tls_min_version"),

@@ -79,7 +79,8 @@ class _StrictParser(iniparser.BaseParser):
 
     def parse_lines(self, lines: list[str], first_number: int = 1) -> None:
         self.lineno = first_number - 1
-        # `assignment` counts back from the line after a value. The extra blank line gives the last value such a line.
+        # `assignment` computes a line number by counting back from the line after the value. The extra blank line
+        # ensures that the last value is followed by a line too.
         self.parse([*lines, ""])
 
     def new_section(self, section: str) -> None:

@@ -17,13 +17,19 @@ PROJECT: Final = "shardsched"
 
 
 class ConfigSource(NamedTuple):
+    """A configuration file, or a folder of such files."""
+
     path: str
     is_folder: bool = False
     is_default: bool = False  # A default folder may be empty.
 
 
 def default_sources(project: str, program: str, *, files: bool, folders: bool) -> list[ConfigSource]:
-    """Return the files and folders that an oslo service reads when its command line names none of that kind."""
+    """Return the files and folders that an oslo service reads by default.
+
+    `files` and `folders` select the kinds to return. A service uses the defaults of a kind only if its command line
+    names none of that kind.
+    """
     found = [ConfigSource(path, is_default=True) for path in cfg.find_config_files(project, program) if files]
     found += [
         ConfigSource(path, is_folder=True, is_default=True)
@@ -42,7 +48,10 @@ def with_defaults(config_files: Sequence[str], config_dirs: Sequence[str], last:
 
 
 def with_nova_scheduler_defaults(named: Sequence[ConfigSource]) -> list[ConfigSource]:
-    """Return the sources that nova-scheduler would read, followed by shardsched's own where defaults apply."""
+    """Return the sources that nova-scheduler would read, followed by shardsched's default files and folders.
+
+    Default files are read only if `named` has no file, and default folders only if it has no folder.
+    """
     unnamed = {"files": all(it.is_folder for it in named), "folders": not any(it.is_folder for it in named)}
     nova_defaults = default_sources("nova", "nova-scheduler", **unnamed)
     return [*nova_defaults, *named, *default_sources(PROJECT, PROJECT, **unnamed)]

@@ -1,4 +1,4 @@
-"""Audits Placement's allocations while the cloud keeps changing."""
+"""Audits Placement's allocations. It compares them with Nova twice, because the cloud changes while it is read."""
 
 import time
 from contextlib import closing
@@ -25,7 +25,10 @@ class AllocationAudit(msgspec.Struct, frozen=True):
 
 
 def audit_allocations(settings: NovaSettings) -> AllocationAudit:
-    """Report only the differences that two comparisons both find. Raises Unreachable, except for a cell."""
+    """Report only the differences that both of two comparisons find.
+
+    Raises Unreachable if Nova's API database or Placement's database cannot be read. An unreadable cell is a notice.
+    """
     with closing(NovaDatabases(settings)) as databases, closing(open_placement(settings)) as placement:
         first, cell_errors = _compare(databases, placement)
         result = first

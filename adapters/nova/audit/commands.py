@@ -1,4 +1,4 @@
-"""Builds the shell commands that mend a consumer's allocations. The `openstack` commands need osc-placement."""
+"""Builds the shell commands that repair a consumer's allocations. The `openstack` commands need osc-placement."""
 
 import shlex
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Finds the allocations that differ from what Nova's records call for, and the command that mends each."""
+"""Finds the allocations that disagree with Nova's records, and builds the command that repairs each of them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -18,6 +18,8 @@ _UNKNOWN_PROVIDER: Final = "PROVIDER_OF_"
 
 
 class AllocationComparison:
+    """Compares one snapshot of Nova's records with one snapshot of Placement's. It does no I/O."""
+
     def __init__(self, nova: NovaRecords, placement: PlacementRecords) -> None:
         self._nova, self._placement, self._providers = nova, placement, placement.providers
         self._node_uuids = {(node.host, node.name): node.uuid for node in nova.nodes.values() if not node.is_deleted}
@@ -26,7 +28,8 @@ class AllocationComparison:
         for provider in placement.providers.values():
             self._trees[provider.root].append(provider)
         self._sharing = [provider for provider in placement.providers.values() if provider.is_sharing]
-        # Old clouds have many migrations that never got a final status. Those without an allocation change nothing.
+        # Old clouds have many migrations that never got a final status. A server counts as moving only if such a
+        # migration still has an allocation.
         migrations = (nova.migrations[uuid] for uuid in nova.migrations.keys() & placement.allocations.keys())
         self._moving = {migration.server for migration in migrations if migration.is_in_progress}
         self._evacuated_from: dict[str, set[tuple[str, str]]] = defaultdict(set)
@@ -48,6 +51,7 @@ class AllocationComparison:
                 yield finding
 
     def is_in_flight(self, server: ServerRecord) -> bool:
+        """Return whether an operation on the server is in progress, so that its allocations may still change."""
         return server.is_busy or server.uuid in self._moving
 
     def _check_unknown_consumer(self, consumer: str, held: AmountsByProvider) -> Finding | None:
@@ -144,7 +148,11 @@ class AllocationComparison:
         return size.resources if has_pcpu else size.legacy_resources
 
     def _can_nova_heal(self, server: ServerRecord, root: str) -> bool:
-        """`heal_allocations` also restores ports' allocations, but it ignores the image and uses only the root."""
+        """Return whether `nova-manage placement heal_allocations` would create the right allocation.
+
+        That command is preferred, because it also restores the allocations of ports. However, it ignores the image's
+        properties and allocates only from the root provider.
+        """
         if server.size is None:
             return True
         return not server.is_pinned_by_image and server.size.resources.keys() <= self._providers[root].classes
@@ -181,8 +189,9 @@ class AllocationComparison:
 def _find_compute_providers(nova: NovaRecords, placement: PlacementRecords) -> dict[str, bool]:
     """Return the UUIDs of the root providers of Nova's compute nodes, and whether each node is bare metal."""
     recorded = {uuid: node.is_bare_metal for uuid, node in nova.nodes.items() if uuid in placement.providers}
-    # A provider outlives its node's archived record if it has allocations. But the record is also missing if its cell
-    # cannot be read, and all are missing if the databases belong to different clouds. Those allocations are not leaks.
+    # A provider that has allocations still exists after Nova archives its node's record, so it is recognized by its
+    # trait. The record is also missing if its cell cannot be read, and all records are missing if the two databases
+    # belong to different clouds. In those cases the allocations are not leaks, so only the recorded nodes are returned.
     if nova.cell_errors or not recorded:
         return recorded
     marked = (provider for provider in placement.providers.values() if provider.is_compute_node)

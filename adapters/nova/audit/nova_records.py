@@ -18,7 +18,8 @@ from shardsched.db.sql.database import chunks, rows_among
 Amounts = Mapping[str, int]
 
 _ENDED_STATUSES: Final = ("completed", "confirmed", "reverted", "done", "error", "failed", "cancelled")
-# The source's compute changes these statuses to `completed` when it starts again and removes its allocation.
+# When the source host's nova-compute restarts, it removes the evacuated server's allocation on that host and changes
+# these statuses to `completed`.
 _UNCLEANED_EVACUATION_STATUSES: Final = ("accepted", "pre-migrating", "done")
 _BUSY_VM_STATES: Final = ("building", "resized", "deleted")
 # These image properties decide how many of a server's vCPUs are PCPU.
@@ -38,7 +39,7 @@ _builds = API.table("build_requests").c
 class ServerSize(NamedTuple):
     flavor: str
     resources: Amounts
-    # What the server has instead if it is pinned on a host that reports its dedicated CPUs as VCPU.
+    # The amounts that a pinned server has instead, if its host reports dedicated CPUs as VCPU.
     legacy_resources: Amounts
 
 
@@ -78,7 +79,7 @@ class NovaRecords(NamedTuple):
     nodes: dict[str, NodeRecord]
     # The servers that are not in a cell yet, or are in a cell that cannot be read.
     unavailable_servers: set[str]
-    cell_errors: dict[str, str]  # By the cell's name.
+    cell_errors: dict[str, str]  # The error of each unreadable cell, by the cell's name.
 
 
 class _CellRecords(NamedTuple):
@@ -95,7 +96,8 @@ def read_nova_records(databases: NovaDatabases, consumers: Collection[str]) -> N
     if errors:
         mapped = sa.select(_mappings.instance_uuid).where(_mappings.cell_id.in_([cell.id for cell in errors]))
         unavailable.update(databases.api.snapshot(lambda connection: connection.scalars(mapped).all()))
-    # A cross-cell resize copies its records to the other cell. The last copy wins, so the current one is sorted last.
+    # A cross-cell resize copies its records to the other cell. The dicts below keep the last copy of a record, so the
+    # current copy is sorted last.
     servers = sorted((it for cell in cells.values() for it in cell.servers), key=lambda it: not it.is_deleted)
     migrations = sorted((it for cell in cells.values() for it in cell.migrations), key=lambda it: it.is_in_progress)
     nodes = sorted((it for cell in cells.values() for it in cell.nodes), key=lambda it: not it.is_deleted)

@@ -19,9 +19,11 @@ NO_REQUEST: Final = "its RequestSpec cannot be scheduled; `shardsched nova check
 
 
 class EvacuationRequests:
-    """The requests that would move some servers, by UUID. `shared` lacks the servers that can have no request.
+    """The evacuation requests of some servers.
 
-    A plan judges every server but moves only a few, so a server's own request is made only when it is needed.
+    `shared` maps a server's UUID to a request that all servers with an equal spec share. It omits the servers whose
+    spec cannot be translated. A plan considers every server but moves only a few, so `own` builds the complete request
+    of one server only when it is needed.
     """
 
     def __init__(self, replay: Replay, servers: Sequence[Server]) -> None:
@@ -32,7 +34,8 @@ class EvacuationRequests:
             if isinstance(request, Request) and isinstance(spec, RequestSpec):
                 self.shared[server.uuid], self._specs[server.uuid] = request, (server, spec)
         self._added_rules: dict[str, tuple[NodeRule, ...]] = {}
-        # By the identity of a spec and the added rules, the request that the servers with both of those share.
+        # Servers that have the same spec and the same added rules share one request. The key is `id(spec)` and the
+        # rules.
         self._restricted_requests: dict[tuple[int, tuple[NodeRule, ...]], Request] = {}
 
     def limit_destinations(self, uuid: str, rules: tuple[NodeRule, ...]) -> None:
@@ -54,7 +57,7 @@ class EvacuationRequests:
         return self._with_added_rules(uuid, request).with_overrides(source_host=server.host)
 
     def from_stored_spec(self, uuid: str) -> Request | str:
-        """Like `own`, but read the stored spec, so that the request has the original that out-of-tree classes get."""
+        """Like `own`, but read the stored spec again, so that the request has the JSON that out-of-tree classes need."""
         server, _ = self._specs[uuid]
         request = dict(self._replay.evacuation_requests([server])).get(uuid)
         return self._with_added_rules(uuid, request) if request else NO_REQUEST

@@ -25,6 +25,8 @@ ReplayProblem = Literal["unsupported", "cannot_evacuate", "routes_away"]
 
 
 class ReplayFinding(msgspec.Struct, frozen=True):
+    """A problem that shardsched would have if it scheduled an existing server again."""
+
     instance: str
     name: str
     host: str | None
@@ -36,6 +38,8 @@ class ReplayFinding(msgspec.Struct, frozen=True):
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
+    """Translates and explains Nova's stored RequestSpecs and flavors, without claiming anything."""
+
     ledger: Ledger
     stored_specs: StoredSpecs
     translator: Translator
@@ -47,7 +51,10 @@ class Replay:
         return self.translator.translate(_with_group_hosts(spec, self.translator.cloud), None, "replay")
 
     def flavor_names(self) -> list[str]:
-        """Return what `boot_request` takes for each flavor: its name, or its id if the name is some flavor's id."""
+        """Return an argument for `boot_request` for each flavor.
+
+        That is the flavor's name. It is the flavor's id if the name is missing, or is also the id of a flavor.
+        """
         specs = self.stored_specs.flavor_specs()
         names = ((key, spec.flavor.name) for key, spec in specs.items())
         return sorted(name if name and name not in specs else key for key, name in names)
@@ -64,7 +71,7 @@ class Replay:
     def evacuation_requests(self, servers: Sequence[Server]) -> Iterator[tuple[str, Request]]:
         """Yield the uuid and evacuation request of each server that is on a host and whose spec can be translated."""
         on_hosts, cloud = [server for server in servers if server.host], CachedHostsCloud(self.ledger)
-        # The hosts are read together, because `translate` would make several queries for each server.
+        # All servers' hosts are read at once, because `translate` would make several queries for each server.
         hosts = cloud.hosts_of([server.uuid for server in on_hosts])
         for server, spec in self.stored_specs.specs(on_hosts):
             if isinstance(spec, RequestSpec):

@@ -12,7 +12,7 @@ from shardsched.model.inventory import ZONE_KEY
 
 
 def read_route_values(settings: NovaSettings) -> KnownValues:
-    """Read Nova's and Placement's databases, since the mirror may not be filled yet. Raises Unreachable."""
+    """Read the values from Nova's and Placement's databases, because the mirror may be empty. Raises Unreachable."""
     with closing(open_api(settings)) as api, closing(open_placement(settings)) as placement:
         values = api.snapshot(_read_nova_values) | placement.snapshot(_read_placement_values)
     values["zone"].add(settings.requests.default_availability_zone)

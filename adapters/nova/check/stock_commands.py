@@ -1,4 +1,7 @@
-"""Works out the `openstack` commands and nova.conf options that make nova-scheduler keep isolated shards apart."""
+"""Builds the `openstack` commands and nova.conf options that make stock nova-scheduler respect isolated shards.
+
+A shard is open if nova-scheduler would give its hosts to requests that are routed elsewhere. Otherwise it is closed.
+"""
 
 import contextlib
 import dataclasses
@@ -32,7 +35,7 @@ _GLOB: Final = re.compile(r"[*?\[]")
 
 
 class ShardFinding(msgspec.Struct, frozen=True):
-    """An isolated shard that nova-scheduler would not keep apart, and what would close it."""
+    """An isolated shard that is open under nova-scheduler, with the commands and options that would close it."""
 
     shard: str
     detail: str
@@ -46,14 +49,16 @@ class ShardFinding(msgspec.Struct, frozen=True):
 class _AccessRule:
     """One way to limit the requests that nova-scheduler admits to a shard's hosts."""
 
-    metadata: dict[str, str]  # For the shard's aggregates.
-    filter_name: str | None = None  # None if the limit is a trait, which a pre-filter enforces.
+    metadata: dict[str, str]  # The metadata to set on the shard's aggregates.
+    filter_name: str | None = None  # None if the rule is a required trait, which a pre-filter enforces.
     commands: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class StockAdvisor:
+    """Finds the open shards, and works out how to close each of them."""
+
     aggregates: Sequence[Aggregate]
     routes: Sequence[Route]
     stock: StockSettings
@@ -76,7 +81,10 @@ class StockAdvisor:
             )
 
     def _choose_access_rules(self, shard: OpenShard) -> tuple[list[_AccessRule], list[str]]:
-        """Return the simplest limits that close the shard. A trait comes last, as existing servers cannot get one."""
+        """Return the simplest rules that close the shard, and any notes for the operator.
+
+        A required trait is tried last, because the requests of existing servers cannot be given a trait.
+        """
         if self._is_closed_by(shard, []):
             return [], []
         routes = [route for route in self.routes if shard.name in route.all_shards]
@@ -107,7 +115,8 @@ class StockAdvisor:
         projects = sorted({project for route in routes for project in route.match.get("project", ("*",))})
         if not projects or any(map(_GLOB.search, projects)):
             return []
-        # The pre-filter reads a value as one project. Nova 29's filter reads only the first key, so otherwise fill it.
+        # The pre-filter reads each value as a single project, so it needs one key for each project. Without the
+        # pre-filter, each key lists as many projects as fit, because Nova 29's filter reads only the first key.
         per_key = _MAX_VALUE_LENGTH // (max(map(len, projects)) + 1) or 1
         per_key = 1 if self.stock.limit_tenants_to_placement_aggregate else per_key
         values = (",".join(projects[start : start + per_key]) for start in range(0, len(projects), per_key))
@@ -159,7 +168,7 @@ class StockAdvisor:
         return [rule]
 
     def _flavor_requests(self) -> dict[str, Request]:
-        """Return what routes read of each flavor, by the flavor's id."""
+        """Return a request for each flavor, by the flavor's id. It has only the fields that routes match on."""
         requests = {}
         for flavor_id, spec in sorted(self.flavors.items()):
             with contextlib.suppress(Refusal):
@@ -176,7 +185,10 @@ class StockAdvisor:
                 yield shlex.join(["openstack", "aggregate", "set", *options, "--", aggregate.name])
 
     def _remove_shared_hosts(self, shard: OpenShard) -> tuple[list[str], list[str]]:
-        """Return commands that leave each shared host in this shard alone, and notes where only the operator can."""
+        """Return commands that remove this shard's hosts from other shards, and notes for the operator.
+
+        If the other shard is isolated too, only the operator can choose between them, so the host gets a note instead.
+        """
         isolated, commands, notes = isolated_shards(self.aggregates), [], []
         for aggregate in self.aggregates:
             other = aggregate.metadata.get(SHARD_KEY, shard.name)

@@ -20,7 +20,7 @@ FLAVOR_KEY: Final = "instance_type"
 
 
 class StockLimits(NamedTuple):
-    """The requests that nova-scheduler admits to a host. An empty set is no limit."""
+    """The requests that nova-scheduler admits to a host. An empty set means that there is no limit."""
 
     projects: frozenset[str] = frozenset()
     flavors: frozenset[str] = frozenset()
@@ -28,10 +28,12 @@ class StockLimits(NamedTuple):
 
 
 class OpenShard(NamedTuple):
+    """An isolated shard whose hosts nova-scheduler would not keep for the shard's own requests."""
+
     name: str
     admits_others: bool  # True if nova-scheduler would give some host to a request that is routed elsewhere.
-    open_hosts: tuple[str, ...]  # Those of such hosts that are in one of the shard's aggregates.
-    # The hosts that are also in another shard, and so must take nothing. nova-scheduler has no such rule.
+    open_hosts: tuple[str, ...]  # The hosts for which that is true and that are in one of the shard's aggregates.
+    # The hosts that are also in another shard. shardsched places nothing on them, but nova-scheduler would.
     shared_hosts: tuple[str, ...]
 
 

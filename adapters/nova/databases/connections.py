@@ -73,7 +73,7 @@ class SourceDatabase:
         return self._run(self._database.read, work)
 
     def snapshot(self, work: Callable[[sa.Connection], T]) -> T:
-        """Run `work` in a snapshot transaction. Raises UnreadableSchema if it fails for want of a table or a column."""
+        """Run `work` in a snapshot transaction. Raises UnreadableSchema if a table or a column is missing."""
 
         def read_revision_and_work(connection: sa.Connection) -> T:
             # The revision is read every time, because a schema can be upgraded while this process runs.
@@ -164,6 +164,7 @@ def open_cell(mapping: CellMapping, settings: NovaSettings) -> SourceDatabase:
 
 
 def _fill_template(url: str, cell0_url: str) -> str:
+    """Fill in a cell mapping's URL template, such as `{scheme}://{username}@...`, from cell0's URL."""
     # As in Nova, a URL that cannot be filled in is used as it is, because its password may contain a brace.
     with contextlib.suppress(LookupError, ValueError, AttributeError, TypeError):
         base = urlparse(cell0_url)

@@ -16,7 +16,10 @@ class ServerNameLookup:
         return {server.uuid: server.name for server in servers.with_uuids(self._databases, instances).servers}
 
     def instances_named(self, name: str) -> list[str]:
-        """Return the UUIDs of the servers with this name. Raises Unreachable if only an unread cell could have one."""
+        """Return the UUIDs of the servers with this name.
+
+        Raises Unreachable if no server was found and a cell could not be read.
+        """
         found, cell_errors = servers.matching(self._databases, name)
         if cell_errors and not found:
             raise Unreachable(cell_errors[0])

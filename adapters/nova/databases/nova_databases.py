@@ -1,4 +1,4 @@
-"""Occasional queries of Nova's databases, for periodic jobs and commands."""
+"""Opens Nova's API and cell databases for the occasional queries of periodic jobs and commands."""
 
 import functools
 from collections.abc import Callable

@@ -1,6 +1,7 @@
-"""The tables and columns that shardsched uses in Nova's and Placement's databases.
+"""Lists the tables and columns that shardsched uses in Nova's and Placement's databases.
 
-A schema is judged by these columns alone, so an upgrade that leaves them in place needs no new version of shardsched.
+A database is accepted if it has these columns, whatever its schema revision. An upgrade of Nova that keeps them
+therefore needs no new version of shardsched.
 """
 
 from collections.abc import Mapping

@@ -40,7 +40,10 @@ def with_uuids(databases: NovaDatabases, uuids: Collection[str]) -> FoundServers
 
 
 def matching(databases: NovaDatabases, name_or_uuid: str) -> FoundServers:
-    """Return the server with this UUID, or else those with this name. Deleted servers match only if no other does."""
+    """Return the server with this UUID, or else the servers with this name.
+
+    Deleted servers are returned only if no other server matches.
+    """
     uuid = name_or_uuid.lower()
     query = _VISIBLE.where((_INSTANCES.c.uuid == uuid) | (_INSTANCES.c.display_name == name_or_uuid))
     servers, cell_errors = _read(databases, query, None, with_cell0=True)

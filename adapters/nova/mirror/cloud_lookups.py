@@ -8,7 +8,10 @@ from shardsched.db.ledger import Ledger
 
 
 class LedgerCloud:
-    """Implements `Cloud`, in or outside Nova mode. Despite caching, results are current after `wait_for_pass`."""
+    """Implements `Cloud`, both in and outside Nova mode.
+
+    Results are cached for a short time, but they are always current after a call of the mirror's `wait_for_pass`.
+    """
 
     def __init__(self, ledger: Ledger, cache_seconds: float = 0.2) -> None:
         self._ledger, self._cache_seconds = ledger, cache_seconds

@@ -36,7 +36,11 @@ class CloudState:
         self._is_first_pass = True
 
     def refresh(self, *, scope: ReadScope) -> None:
-        """Read all databases. Raises Unreachable or UnreadableSchema for the API or Placement database, but no cell."""
+        """Read the changes in all databases.
+
+        Raises Unreachable or UnreadableSchema if the API or Placement database fails. A cell that fails raises nothing,
+        and is listed in `dead_cells`.
+        """
         self._refresh_cell_mappings()
         for monitor in self._cells.values():
             monitor.start_read(self.dirty, scope)
@@ -51,7 +55,8 @@ class CloudState:
         self._live_cells = live_cells
         # The API database is read last, because an instance joins its group before other databases list it.
         self.api.refresh(self.dirty, scope)
-        # No decision depends on the host mappings, so a refusal that waits for a quick pass does not wait for them.
+        # A quick pass skips the host mappings once they have been read. A request waits for that pass before it is
+        # refused, and no scheduling decision depends on the mappings.
         if not (scope.is_quick and self.api.has_host_mappings):
             for host in self.api.refresh_host_mappings():
                 self.dirty.nodes.update(*(cell.nodes_by_host.get(host, ()) for _, cell in self._live_cells))

@@ -1,4 +1,4 @@
-"""Finds the `compute_nodes` rows that cannot be parsed, so that such a row takes only its own node out of use."""
+"""Finds the `compute_nodes` rows that cannot be parsed, so that a bad row disables only its own node."""
 
 from collections.abc import Mapping
 from typing import Any, Final

@@ -1,6 +1,7 @@
-"""Detects the Nova release that the cloud's own scheduler would run.
+"""Detects which release of nova-scheduler the cloud would run, so that shardsched can behave like it.
 
-nova-scheduler is upgraded with the API and the top conductors, before any cell or compute, so their release counts.
+nova-scheduler is upgraded together with nova-api and the super-conductors, before any cell or compute. The release of
+those services is therefore the one to follow.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import SchedulerError
 
 _services, _specs, _traits = CELL.table("services").c, API.table("request_specs").c, PLACEMENT.table("traits").c
-# The row of a retired controller keeps its old version, so the highest version counts.
+# The row of a retired controller keeps its old version, so the highest version is used.
 _CONTROLLER_VERSION: Final = sa.select(sa.func.max(_services.version)).where(
     _services.deleted == 0, _services.binary.in_(("nova-conductor", "nova-osapi_compute"))
 )
@@ -29,7 +30,7 @@ _LAST_SPEC: Final = sa.select(_specs.spec, _specs.created_at).order_by(_specs.id
 
 
 class ReleaseDetector:
-    """After `refresh`, `possible` has the numbers of the releases that the evidence allows."""
+    """After `refresh`, `possible` lists the numbers of the releases that the cloud may be running."""
 
     def __init__(self, settings: NovaSettings, api: SourceDatabase, placement: SourceDatabase) -> None:
         self._cell0, self._api, self._placement = open_cell0(settings), api, placement
@@ -41,7 +42,10 @@ class ReleaseDetector:
         self.warnings: list[str] = []
 
     def refresh(self, oldest_compute_version: int) -> None:
-        """Read the evidence again. Raises SchedulerError for the API or Placement database, but not for cell0."""
+        """Detect the release again.
+
+        Raises SchedulerError if the API or Placement database cannot be read. An error from cell0 is ignored.
+        """
         self._read_controller_version()
         version = max(self._controller_version or 0, oldest_compute_version)
         # A version between two releases belongs to a preview of the later one.
@@ -65,7 +69,7 @@ class ReleaseDetector:
         self._cell0.close()
 
     def _read_controller_version(self) -> None:
-        """Only the first pass waits for cell0, because scheduling needs nothing else from it."""
+        """Read the version in the background. Only the first pass waits, because scheduling does not need cell0."""
         if self._pending is None:
             self._pending = self._start_read()
             wait([self._pending], CELL_TIMEOUT_SECONDS)
@@ -85,10 +89,10 @@ class ReleaseDetector:
         version, is_recent = self._last_boot()
         if version >= second.image_properties_version:
             return list(releases[1:])
-        # An API that stored a spec within service_down_time counts as running, as any other service would.
+        # If nova-api stored a spec of the older version within service_down_time, the older release is still running.
         if version and is_recent:
             return [first]
-        # Placement is upgraded before Nova.
+        # Placement is upgraded before Nova, so Nova cannot be the newer release if Placement lacks its new trait.
         query = sa.select(_traits.id).where(_traits.name == second.new_trait)
         return list(releases) if self._placement.read(lambda connection: connection.scalar(query)) else [first]
 

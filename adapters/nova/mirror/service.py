@@ -23,7 +23,8 @@ LOG = logging.getLogger(__name__)
 _IDLE_FACTOR: Final = 10
 _MIN_IDLE_SECONDS: Final = 1.0
 _MAX_IDLE_SECONDS: Final = 5.0
-# A refused request waits for a pass. Refusals come in bursts, so the sync polls more often for a while after each one.
+# A request waits for a pass before it is refused. Refusals come in bursts, so after each such pass the sync checks more
+# often whether another has been requested.
 _BURST_POLL_SECONDS, _IDLE_POLL_SECONDS, _BURST_SECONDS = 0.004, 0.025, 2.0
 # A routine pass skips idle tables, but all tables are scanned this often in case the server's write times mislead.
 _FULL_SCAN_SECONDS: Final = 30.0
@@ -100,7 +101,10 @@ class SyncService:
         return ReadScope(is_quick=not status.is_full_pass_requested) if status.is_pass_requested else None
 
     def _is_mirror_intact(self) -> bool:
-        """Return False after a step towards rebuilding a database that has been lost. Standbys do this too."""
+        """Return whether the mirror's database is intact. If it has been lost, try to rebuild it and return False.
+
+        A standby process does this too.
+        """
         if (loss := self._rebuilder.find_loss()) is None:
             return True
         self._log_once(f"The mirror's database is lost: {loss.cause}")
@@ -130,7 +134,7 @@ class SyncService:
         if self._is_new_leader:
             self._rebuilder.reload_workers()
             self._is_new_leader = False
-        # This notes the pass's number, so that even the loss of this one pass is detected.
+        # `find_loss` remembers the number of this pass, so that it later detects the loss of even this one pass.
         self._rebuilder.find_loss()
         self._failing_since = None
         duration = time.monotonic() - started_at

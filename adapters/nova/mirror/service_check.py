@@ -35,7 +35,10 @@ class _PendingQuery:
 
 
 class ServiceChecker:
-    """Thread-safe. Concurrent checks of a cell share one query, which starts only after all of those checks began."""
+    """Reads the current state of compute services. It can be shared between threads.
+
+    Concurrent checks of a cell share one query. That query starts after all of them began, so none gets an old result.
+    """
 
     def __init__(self, settings: NovaSettings) -> None:
         self._settings, self._api = settings, open_api(settings)

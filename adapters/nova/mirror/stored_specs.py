@@ -56,7 +56,7 @@ class StoredSpecs:
     def shared_specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, SpecOrRefusal]]:
         """Like `specs`, but leave out the server's UUID, user and host, and its group's members.
 
-        Equal specs are then one object, which stays alive until the iteration ends.
+        Servers whose specs are then equal get the same object, which stays alive until the iteration ends.
         """
         groups = self._api.read(lambda connection: connection.scalars(sa.select(_GROUPS.c.uuid)).all())
         no_members: dict[str, list[str]] = {group: [] for group in groups}
@@ -83,7 +83,7 @@ class StoredSpecs:
                 yield server, by_text[key]
 
     def spec_for(self, server: Server, shared: RequestSpec) -> RequestSpec:
-        """Add the server's UUID and host, and its group's members, to its result from `shared_specs`."""
+        """Complete a spec from `shared_specs` with the server's UUID, its host and its group's members."""
         group = shared.instance_group
         return _as_conductor_sends_it(
             shared, server, self._read_group_members([group.uuid]) if group and group.uuid else {}

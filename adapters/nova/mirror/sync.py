@@ -63,7 +63,10 @@ class MirrorSync:
         return self.owner is not None
 
     def run_pass(self, scope: ReadScope = _EVERYTHING) -> SyncFindings:
-        """Raises Unreachable, UnreadableSchema, any other InvalidInput (which is fatal), or LeadershipLost."""
+        """Copy the cloud's changes to the ledger once.
+
+        Raises Unreachable, UnreadableSchema or LeadershipLost. Any other InvalidInput that it raises is fatal.
+        """
         if not self.take_over():
             raise LeadershipLost
         try:

@@ -1,4 +1,4 @@
-"""The parts of an RPC call's context that shardsched reads. The auth token is never among them."""
+"""Holds the parts of an RPC call's context that shardsched reads. It never keeps the auth token."""
 
 import re
 import uuid

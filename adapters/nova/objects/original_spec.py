@@ -1,4 +1,4 @@
-"""Keeps a RequestSpec in Nova's own wire format, from which out-of-tree classes get the real object."""
+"""Keeps a RequestSpec as JSON in Nova's wire format, so that out-of-tree classes can be given Nova's real object."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -44,7 +44,7 @@ def encode_boot_spec(flavor: Mapping[str, Any]) -> str:
 def with_conductor_fields(
     text: str, fields: Mapping[str, Any], group_fields: Mapping[str, Any] | None, cell: str | None
 ) -> str:
-    """Add to a stored spec what the conductor would. `cell` is the cell that a move stays in."""
+    """Add the fields that the conductor would add to a stored spec. `cell` is the cell that a move must stay in."""
     primitive = msgspec.json.decode(text)
     stored_group = _fields_of(primitive).get("instance_group")
     group = _with_fields(stored_group, **group_fields) if stored_group and group_fields else None

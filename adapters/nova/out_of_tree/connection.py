@@ -20,7 +20,10 @@ _SLOW_SECONDS = 0.25
 
 
 class CallFailed(Exception):
-    """Raised when a call raises, times out or loses its process. `culprit` is the class that was running, if any."""
+    """Raised when a call raises an exception, times out, or its process ends.
+
+    `culprit` is the name of the class that was running, or is empty.
+    """
 
     def __init__(self, culprit: str, cause: str) -> None:
         super().__init__(mask_password(cause))
@@ -35,7 +38,7 @@ class Connection:
     def __init__(self, connected: socket.socket) -> None:
         self._socket, self._buffer = connected, bytearray()
         self.log_prefix = ""
-        # Called again and again while a reply takes longer than a quick class would.
+        # This function is called repeatedly while a reply has taken longer than _SLOW_SECONDS.
         self.on_slow: Callable[[], None] = lambda: None
 
     def call(self, method: str, timeout: float, **arguments: object) -> Any:

@@ -1,4 +1,7 @@
-"""Starts the runner under the cloud's Python, and asks it to fork the processes in which the classes run."""
+"""Starts the runner (the program in `runner/`) under the Python of the cloud's Nova.
+
+The runner forks the processes in which the out-of-tree classes run.
+"""
 
 import functools
 import socket
@@ -15,13 +18,13 @@ from shardsched.model.out_of_tree import OutOfTreeSettings
 _MAIN = Path(__file__).with_name("runner") / "main.py"
 # Importing Nova takes a few seconds, and far longer on a controller that starts all of its services at once.
 _START_SECONDS = 120.0
-# Forking and importing the classes get this long, even if the option `timeout` is much shorter.
+# A fork, and the import of the classes, may each take this long, even if the option `timeout` is much shorter.
 LOAD_SECONDS = 30.0
 _STDERR = 2
 
 
 class ForkServer:
-    """A runner that starts on first use, and again if it has died. It ends when nothing refers to this object."""
+    """Starts a runner on first use, and restarts it if it has died. It ends when this object is garbage collected."""
 
     def __init__(self, settings: OutOfTreeSettings) -> None:
         self._settings, self._lock = settings, threading.Lock()
@@ -42,7 +45,7 @@ class ForkServer:
             raise
 
     def start_unless_alive(self) -> None:
-        """Raises CallFailed."""
+        """Start the runner unless it is already running. Raises CallFailed."""
         with self._lock:
             self._live_runner()
 
@@ -90,7 +93,7 @@ class _Runner:
 
 
 def _stop(process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
-    """Close the socket, on which the runner's watchdog kills its process group."""
+    """Stop the runner. Closing the socket makes its watchdog kill its whole process group."""
     control.close()
     process.kill()
     process.wait()

@@ -1,4 +1,7 @@
-"""The plugin that asks a shard's out-of-tree classes about hosts. It is enabled by naming such a class."""
+"""The plugin that runs a shard's out-of-tree filters and weighers.
+
+It is enabled automatically when `enabled_filters` or `weight_classes` names such a class.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Keeps the processes that have one set of classes loaded. Each process answers one question at a time."""
+"""A pool of processes that have loaded the same out-of-tree classes. Each process handles one request at a time."""
 
 import logging
 import os
@@ -17,8 +17,9 @@ from shardsched.model.out_of_tree import OutOfTreeClasses
 
 LOG = logging.getLogger(__name__)
 
-# Quick questions share a few processes, whose caches stay warm. A slow question stops counting against that limit, so
-# a class that hangs delays no other request until all processes hang.
+# Only this many questions run at once, so that a few processes handle them and their caches stay warm. A question that
+# turns out to be slow no longer counts against this limit. A class that hangs therefore delays no other request until
+# all processes hang.
 _MAX_QUICK_QUESTIONS = 4
 _MAX_PROCESSES = 32
 _IDLE_SECONDS = 60.0
@@ -29,7 +30,8 @@ class ClassProcess:
 
     def __init__(self, server: ForkServer, timeout: float) -> None:
         self.connection, self._pid = server.fork()
-        self._server: ForkServer | None = server  # The process would end with its server, so it keeps that alive.
+        # This reference keeps the fork server alive, because the process would end with it.
+        self._server: ForkServer | None = server
         self._timeout, self.last_used = timeout, 0.0
 
     @property
@@ -83,7 +85,7 @@ class ProcessPool:
                 pass
 
     def close(self) -> None:
-        """End the idle processes now, and each of the others after its question."""
+        """End the idle processes now. Each busy process ends when it has answered its current question."""
         with self._lock:
             self._server = None
             _kill_all(self._idle)

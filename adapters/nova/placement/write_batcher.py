@@ -1,7 +1,7 @@
 """Combines concurrent allocation writes into one call, which costs Placement far less than separate calls.
 
-Two open calls that name the same provider, such as a shared disk, conflict on its generation, and Placement must repeat
-one of them. A write therefore waits for the call that names its provider, and joins the next one.
+Two concurrent calls that name the same provider, such as a shared disk, conflict on its generation, and Placement must
+repeat one of them. A write therefore waits until no call in progress names its provider, and then joins the next call.
 """
 
 import threading

@@ -25,7 +25,7 @@ _Definition = dict[str, str]
 
 
 def with_pci_requests(spec: RequestSpec, settings: NovaRequestSettings) -> RequestSpec:
-    """Raises Refusal if the flavor's aliases are malformed, or if nova.conf does not define them."""
+    """Add the PCI requests. Raises Refusal if the flavor's aliases are malformed or are not defined in nova.conf."""
     extra_specs = spec.flavor.extra_specs
     if _ALIAS_KEY not in extra_specs:
         return spec

@@ -1,4 +1,4 @@
-"""Turns a RequestSpec's request groups into the queries that a worker solves on each node's providers."""
+"""Turns a RequestSpec's request groups into queries, which a worker matches against each node's resource providers."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Final
@@ -16,7 +16,10 @@ _MAX_GROUPS: Final = 256
 
 
 def root_classes_of(variants: Sequence[ResourceRequest], non_root_classes: Collection[str]) -> frozenset[str]:
-    """Return the classes that only roots have, and of which every variant of the request asks the same total."""
+    """Return the resource classes that can be counted on the compute node alone.
+
+    Only root providers have such a class, and every variant of the request asks for the same total of it.
+    """
     first, *others = (variant.resources for variant in variants)
     agreed = (name for name, amount in first.items() if all(other.get(name) == amount for other in others))
     return frozenset(name for name in agreed if name not in non_root_classes)
@@ -25,7 +28,7 @@ def root_classes_of(variants: Sequence[ResourceRequest], non_root_classes: Colle
 def build_query(
     request: ResourceRequest, root_classes: frozenset[str], devices: Sequence[PciRequest], in_tree: str
 ) -> ProviderQuery:
-    """Build the query, with the suffixed groups in the request's order. Raises Refusal for what Placement rejects."""
+    """Build the query, with the suffixed groups in the request's order. Raises Refusal if Placement would reject it."""
     main = RequestGroup(
         tuple(sorted(request.main.resources.items())),
         tuple(frozenset([trait]) for trait in sorted(request.main.required_traits)),
@@ -47,6 +50,7 @@ def build_query(
 def useful_sharing_providers(
     queries: Sequence[ProviderQuery], sharing: Sequence[SharingProvider]
 ) -> tuple[SharingProvider, ...]:
+    """Return the sharing providers that could satisfy some request group of the queries."""
     groups = [group for query in queries for group in query.groups[1:]]
     if any(not group.resources for group in groups):
         return tuple(sharing)

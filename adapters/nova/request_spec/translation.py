@@ -168,7 +168,8 @@ def _build_resource_requests(context: PrefilterContext, runtime_classes: Runtime
 def _tenant_key_matches(release: CloudRelease) -> tuple[TenantKeyMatch, ...]:
     if release.has(BehaviorChange.TENANT_KEY_PREFIX):
         return ("prefix",)
-    # Each reading of the keys admits a project that the other does not, so an uncertain release needs both.
+    # Each way of matching the keys admits some project that the other rejects. If the release is uncertain, a host must
+    # pass both.
     return ("exact", "prefix") if release.may_have(BehaviorChange.TENANT_KEY_PREFIX) else ("exact",)
 
 

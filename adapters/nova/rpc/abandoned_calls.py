@@ -1,6 +1,7 @@
-"""Looks for proof that the caller of `select_destinations` has gone, since nothing would release what it claims.
+"""Detects a `select_destinations` call whose caller has given up. Nothing would release the claims of such a call.
 
-A call stays in the broker for 30 minutes, but Nova gives up after one. The message does not say when it was sent.
+A call can wait in the broker for 30 minutes, but Nova gives up after one minute. The message does not say when it was
+sent, so the proof must come from Nova's databases or from the caller's reply queue.
 """
 
 import logging
@@ -23,8 +24,9 @@ _RECENT_SECONDS: Final = 5.0
 _POLL_SECONDS: Final = 0.5
 # This is Nova's default rpc_response_timeout.
 _DEFAULT_TIMEOUT_SECONDS: Final = 60.0
-# The conductor records one of these events around each call for a server that already exists. Other events can fail
-# while it goes on, as when a live migration's first destination rejects the server.
+# The conductor records one of these events around each call for a server that already exists. Other events are ignored,
+# because they can fail while the conductor is still waiting, as when a live migration's first destination rejects the
+# server.
 _CONDUCTOR_EVENTS: Final = (
     "conductor_migrate_server",
     "conductor_live_migrate_instance",
@@ -49,7 +51,8 @@ class AbandonedCalls:
     def find_proof_of_abandonment(self, caller: Caller, context: CallContext, instances: Sequence[str]) -> str | None:
         """Return the proof as a message, or None if the caller may still be waiting. Raises RouterStopping."""
         timeout = caller.timeout or _DEFAULT_TIMEOUT_SECONDS
-        # A call is younger than its API request, so a recent request needs no check. An old request proves nothing.
+        # A call is sent after its API request began, so the call of a recent request cannot have timed out. An old API
+        # request does not prove that the call is old.
         age = context.seconds_since_api_request()
         if age is not None and abs(age) < min(_RECENT_SECONDS, timeout / 2):
             return None

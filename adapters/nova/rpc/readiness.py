@@ -26,7 +26,8 @@ class NovaReadiness:
         ]
 
     def _check_mirror(self) -> list[Problem]:
-        # The router has missed Nova's casts about aggregates until now, so it waits for a pass that starts later.
+        # The router did not receive Nova's casts about aggregates before it started, so it is ready only after a sync
+        # pass that begins later.
         self._first_pass = self._first_pass or self._ledger.mirror.request_pass()
         mirror = self._ledger.mirror.status()
         self._has_seen_first_pass |= mirror.has_finished(self._first_pass)

@@ -19,7 +19,11 @@ _MAX_PROBES = 192
 
 
 class BaseApi:
-    """The `baseapi` methods of every Nova service. A router outside Nova mode identifies itself to a probe."""
+    """Implements the `baseapi` methods that every Nova service has.
+
+    A router outside Nova mode gives a special reply to the probe of `require_no_nova_on_topic`, so that it is not
+    mistaken for a real cloud's scheduler.
+    """
 
     target = oslo_messaging.Target(namespace="baseapi", version="1.1")
 

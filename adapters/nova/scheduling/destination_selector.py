@@ -27,12 +27,14 @@ _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
 _REJECTIONS_PER_REFRESH = 4
 _MAX_REFRESHES = 3
-# The router returns Refused, and the translation raises Refusal.
+# A request can be refused in two ways: the router returns Refused, or the translation raises Refusal.
 _AnyRefusal = Refused | Refusal
 
 
 @dataclass(frozen=True)
 class SelectCall:
+    """The arguments of one `select_destinations` call."""
+
     spec: RequestSpec
     instances: Sequence[str] | None  # None if the caller makes the claims.
     request_id: str
@@ -51,6 +53,8 @@ class NodesUnusable(Exception):
 
 
 class TrackedCall(Protocol):
+    """Schedules one call through the router, and records all of its attempts as one entry in the history."""
+
     operation: Operation
 
     @property
@@ -78,7 +82,7 @@ class ClaimBackend(Protocol):
     def translate(self, call: SelectCall) -> Translation: ...
 
     def identify_move(self, call: SelectCall, request: Request, move: Operation) -> Operation:
-        """Return the kind of move that the call is for, as far as it can be told. This never raises SchedulerError."""
+        """Return the kind of move that the call is for, or `move` if that is unknown. Never raises SchedulerError."""
 
     def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
         """Wait until the ledger has all changes made before this call. Return a note about unreachable cells, or ''."""
@@ -171,7 +175,8 @@ class DestinationSelector:
                 tracked.request, [outcome, *tracked.refusals]
             )
             is_fresh = refreshes > 0 and (is_quick or has_had_full_pass)
-            # A rejected node may still have capacity for fewer instances, so refresh the ledger and try it again.
+            # A node that Placement rejected may still have room for fewer instances, so the ledger is refreshed and the
+            # node is tried again.
             is_final = is_fresh and (not rejected or refreshes >= _MAX_REFRESHES)
             if is_final or isinstance(outcome, Unsupported):
                 if isinstance(outcome, Refused):
@@ -212,7 +217,8 @@ class DestinationSelector:
                 if not isinstance(error, Unreachable):
                     self._holds.drop([translation.request])
                 raise
-        # Nova claims alternates without calling us, and its late group check ignores our topology constraints.
+        # Nova claims an alternate without calling the scheduler, and nova-compute's late check of server groups does
+        # not know shardsched's constraints. A request that depends on other instances therefore gets no alternates.
         gives_alternates = call.wants_alternates and not dependencies_of(translation.request).can_exclude_hosts
         choices = [
             [selection, *(_selection(translation, hold, node) for node in hold.alternates if gives_alternates)]

@@ -1,4 +1,7 @@
-"""Infers the operation for which Nova asks for a host. A call does not name it, but each one sets different fields."""
+"""Infers the operation, such as a boot or an evacuation, for which Nova asks for a host.
+
+A `select_destinations` call does not name its operation, but each operation sets different fields of the RequestSpec.
+"""
 
 from shardsched.adapters.nova.mirror.service_check import ServiceChecker, UnavailableReason
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
@@ -11,7 +14,7 @@ UNKNOWN_MOVE = "move"
 
 
 def infer_operation(spec: RequestSpec, *, wants_alternates: bool) -> Operation:
-    """Return what the call alone shows. The other functions tell one kind of move from another."""
+    """Infer the operation from the call alone. For UNKNOWN_MOVE, the `identify_move_*` functions can tell more."""
     destination = spec.requested_destination
     if spec.is_rebuild:
         return Operation("rebuild", next(iter(spec.force_hosts), destination.host))
@@ -24,8 +27,12 @@ def infer_operation(spec: RequestSpec, *, wants_alternates: bool) -> Operation:
 
 
 def identify_move_without_alternates(ledger: Ledger, checker: ServiceChecker, source_host: str) -> Operation:
-    """Nova evacuates only from a host that is down, and migrates live only from a host that is up."""
-    # An evacuation often follows the forcing down of its host so closely that the mirror does not show that yet.
+    """Tell an evacuation from a live migration.
+
+    Nova evacuates only from a host that is down, and live-migrates only from a host that is up.
+    """
+    # The cell's database is read, because an evacuation often starts before the mirror shows that its host was forced
+    # down.
     nodes = ledger.holds.nodes(hosts=[source_host])
     reasons = checker.find_unavailable(nodes).get(source_host, UnavailableReason(0))
     if not nodes or reasons & (UnavailableReason.CELL_DEAD | UnavailableReason.DELETED):
@@ -38,7 +45,8 @@ def identify_move_with_alternates(ledger: Ledger, request: Request, source_host:
     """Tell a cold migration from a resize. `source_host` is from the call, so it is newer than the mirror's."""
     if request.overrides.source_host:
         return Operation("migrate", source_host or request.overrides.source_host)
-    # The translation omits the source if the flavor changes, or if a host is named, which a resize cannot do.
+    # The translation omits the source host if the flavor changes, which is a resize. It also omits it if the call names
+    # a destination, which only a cold migration can do.
     instance = request.instances[0]
     if source_host := source_host or ledger.hosts_of([instance]).get(instance):
         return Operation("migrate" if request.host else "resize", source_host)

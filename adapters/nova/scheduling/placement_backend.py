@@ -72,7 +72,7 @@ class PlacementBackend:
                 return identify_move_without_alternates(self._ledger, self._checker, move.source_host)
             return identify_move_with_alternates(self._ledger, request, move.source_host)
         except SchedulerError:
-            # The history must not make a call fail.
+            # The kind of move is needed only for the history, so this error must not fail the call.
             return move
 
     def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
@@ -124,7 +124,10 @@ class PlacementBackend:
         return [NodeSelection(hold.node, allocation) for hold, allocation in zip(holds, allocations, strict=True)]
 
     def _read_allocation_from_placement(self, call: SelectCall, hold: Hold) -> AllocationRequest:
-        """Return the allocation of a hold that does not record its providers, such as one of an earlier version."""
+        """Read a hold's allocation from Placement.
+
+        This is for a hold that does not record its providers, such as one that an earlier version wrote.
+        """
         amounts = self._writer.get_allocations(hold.instance, call.deadline).amounts_by_provider
         if hold.node.uuid not in amounts:
             raise NodesUnusable(())

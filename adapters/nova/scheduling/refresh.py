@@ -1,4 +1,7 @@
-"""Decides how much of the mirror must be read again before a refusal is known to be true."""
+"""Decides whether a quick sync pass is enough to confirm a refusal, or whether a full pass is needed.
+
+The mirror may be slightly stale, so a request is tried again after a sync pass before it is finally refused.
+"""
 
 from collections.abc import Iterable
 from typing import Final
@@ -11,9 +14,9 @@ _QUICK_STEPS: Final = frozenset({"shard", "host", "enabled", "traits", "provider
 
 
 def needs_only_quick_pass(request: Request, refusals: Iterable[Refused | Failed]) -> bool:
-    """Return whether every host was removed by a step that a quick pass refreshes.
+    """Return whether every host was removed by a filter step whose data a quick pass refreshes.
 
-    A funnel lists each step that removed a host, so no change to anything else could let a host pass.
+    A refusal's funnel lists every step that removed a host, so a change to any other data could not let a host pass.
     """
     # The computes' reports decide whether pinned CPUs may come from VCPU instead.
     if "PCPU" in request.resources | request.overrides.provider_resources:

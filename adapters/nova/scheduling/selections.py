@@ -28,7 +28,7 @@ class NodeSelection(NamedTuple):
     limits: NumaLimits | None = None
 
 
-# Each instance has a list with its node first and its alternates after it.
+# There is one list for each instance. It has the chosen node first, and then the alternates.
 NodeSelections = Sequence[Sequence[NodeSelection]]
 
 

@@ -14,7 +14,7 @@ from shardsched.model.errors import ErrorCode, SchedulerError
 # Everything from a database's address onwards is the driver's text, which may name servers and accounts.
 _ADDRESS = re.compile(r"[ (]*\b\w+://.*|\(/.*| /.*", re.DOTALL)
 _NO_HOST: Final = "No host is available for this server."
-# Each cause lists the steps of a funnel that can remove the last hosts for that cause.
+# This maps each message to the filter steps that it describes. The step that removed the last hosts selects it.
 _CAUSES: Final = {
     _NO_HOST: "shard enabled silent ComputeFilter cell exclude MetricsFilter isolated",
     "No host has room for this server.": "overfull claim held NumInstancesFilter AggregateNumInstancesFilter",
@@ -47,7 +47,10 @@ def describe_refusal(refused: Refused, resource_classes: Collection[str]) -> str
 
 
 def describe_refusal_in_detail(refused: Refused, group_shards: Collection[str], shards_tried: int) -> str:
-    """`group_shards` are the shards with members of the affinity group, if the group rule removed the last hosts."""
+    """Describe a refusal with its filter step, its number of hosts and its shard.
+
+    If an affinity group's rule removed the last hosts, `group_shards` lists the shards that have the group's members.
+    """
     *earlier_steps, last = refused.funnel
     if not earlier_steps:
         return f"The shard {refused.shard} has no hosts."

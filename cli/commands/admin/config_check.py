@@ -61,7 +61,8 @@ def check(args: Namespace) -> int:
         unused_shards = sorted(shards - shards_in_fleet - reported_empty)
         texts = [f"no aggregate names the shard {name}, so it has no hosts" for name in unused_shards]
         texts += [warning.message for warning in status_warnings]
-        # `warnings.find` reports a stale mirror only while services run, but these checks have read it in any case.
+        # `warnings.find` reports a stale mirror only while services run. These checks have used the mirror even if none
+        # runs, so the warning is given here.
         if (mirror := database_state.status.mirror) and mirror.is_stale and mirror.stale_message not in texts:
             messages.warn(mirror.stale_message)
         problems += [Problem("database", None, text, is_error=False) for text in texts]
@@ -117,7 +118,10 @@ def _read_database(settings: Settings) -> _DatabaseState:
 
 
 def _read_fleet_values(ledger: Ledger) -> KnownValues | None:
-    """Outside Nova mode, callers choose their own flavors and projects, so only the hosts' values are known."""
+    """Return the hosts' zones, resource classes and traits, or None if there are no hosts.
+
+    Outside Nova mode, callers choose their own flavors and projects, so those values cannot be listed.
+    """
     if not (hosts := list(all_rows(ledger.hosts))):
         return None
     return {

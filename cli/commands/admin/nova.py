@@ -58,7 +58,7 @@ def _find_open_shards(replay: Replay, routes: Sequence[Route], stock: StockSetti
 
 
 def _draw_open_shards(findings: list[ShardFinding]) -> None:
-    """Print what would close the shards as a shell script, in which everything but the commands is a comment."""
+    """Print the commands that would isolate the shards under nova-scheduler as a shell script, with comments."""
     screen = Screen()
 
     def comment(text: str, style: str = "") -> None:

@@ -50,7 +50,7 @@ def capacity(args: Namespace) -> int:
 
 
 def _choose_zones(args: Namespace, fleet: CurrentFleet, sandbox: Sandbox) -> list[str | None]:
-    """Return the zones after --zone, or else those that have hosts. None stands for the hosts that are in no zone."""
+    """Return the zones given with --zone, or else all zones that have hosts. None stands for the hosts in no zone."""
     if args.zones:
         return list(dict.fromkeys(map(fleet.zones.require_known, args.zones)))
     nodes = (node for state in sandbox.shards().values() for node in state.hosts.nodes)
@@ -69,7 +69,10 @@ def _request_per_zone(request: Request, zones: Sequence[str | None], *, is_chose
 def _flavor_requests(
     args: Namespace, fleet: CurrentFleet, sandbox: Sandbox, zones: Sequence[str | None]
 ) -> list[Request]:
-    """Return a request for each flavor in each zone. With no --flavor, one that cannot be counted is only a warning."""
+    """Return a request for each flavor in each zone.
+
+    A flavor that cannot be counted is an error if --flavor names it. Otherwise it is skipped with a warning.
+    """
     catalog = fleet.nova or PlacedFlavors(sandbox.database.list_instances())
     if fleet.nova:
         warn_of_project_name(args.project)

@@ -56,7 +56,7 @@ def simulate(args: Namespace) -> int:
             with Progress(title, len(trace.events)) as progress, snapshot.sandbox(variant, args.seed) as sandbox:
                 if not sandbox.ledger.hosts(limit=1).items:
                     raise InvalidInput("the fleet has no hosts; load some, or pass --inventory FILE or --hosts N")
-                # A trace has no samples, so its instances would count as recent placements for ever.
+                # A trace has no load samples, so its instances would count as recent placements for ever.
                 sandbox.ledger.loads.forget_all()
                 outcomes.append(Simulation(sandbox, trace, options).run(name, progress.advance))
         seconds = time.monotonic() - started

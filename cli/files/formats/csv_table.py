@@ -62,7 +62,11 @@ def first_row(source: InputFile) -> Row:
 
 
 def starts_with_comment(source: InputFile, row: Row) -> bool:
-    """Raise InvalidInput if the first cell only looks like a comment, because skipping the row would lose data."""
+    """Return whether the row starts with `#`.
+
+    Raises InvalidInput if the first cell is a spreadsheet's error such as #N/A, because skipping the row would lose
+    data.
+    """
     if _FORMULA_ERROR.fullmatch(row.cells[0]):
         raise source.error_at(row.line, f"{quoted(row.cells[0])} is a spreadsheet's error; write the cell's value")
     return row.cells[0].startswith("#")

@@ -13,7 +13,7 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 YAML_SUFFIXES = (".yaml", ".yml")
 
 _OPENS_WITH_BRACKET = re.compile(r"(?:\s++|(?:#|//).*+)*+[{\[]")
-# A file that starts with a bracket is JSON if this many of its documents are.
+# A file that starts with a bracket is treated as JSON if this many of its first documents parse as JSON.
 _DOCUMENTS_READ_AHEAD = 1000
 
 

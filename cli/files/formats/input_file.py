@@ -41,8 +41,8 @@ class InputFile(NamedTuple):
 class Document(NamedTuple):
     """One top-level value of a JSON or YAML file.
 
-    A top-level list comes as one document for each item, so that a huge list is rejected at its first invalid item.
-    The value of each is a list of that item alone.
+    A top-level list is split into one Document for each item, so that a huge list is rejected at its first invalid
+    item. The `value` of such a Document is a list that has only that item.
     """
 
     value: Any

@@ -22,8 +22,9 @@ _CORE = "tag:yaml.org,2002:"
 _TEXT_TAGS = frozenset({"!", f"{_CORE}str"})
 _KNOWN_TAGS = _TEXT_TAGS | {None, *(_CORE + name for name in ("int", "float", "bool", "null", "map", "seq"))}
 
-# Limits on how far aliases may expand a file. They allow a template shared by every host, but not an alias bomb.
-# The ratio is to the keys and values that are written out, so that a comment or a long text allows no larger bomb.
+# These constants limit how far aliases may expand a file. They allow a template that every host shares, but not an
+# alias bomb. The ratio is relative to the keys and values that are written out in the file, so that comments and long
+# texts do not raise the limit.
 _BASE_EXPANSION = 4 * 2**20
 _EXPANSION_RATIO = 200
 _NODE_SIZE = 4
@@ -81,7 +82,7 @@ class _DocumentBuilder:
             event = self._next()
 
     def _node(self, event: Any, depth: int, key: str | None = None) -> Any:
-        """`key` is the key under which a top-level map has this value."""
+        """Build the value that starts with `event`. `key` is the value's key if its parent is a top-level map."""
         if depth <= _ENTRY_DEPTH:
             self._nodes_before_entry = self._nodes
         if type(event) is yaml.AliasEvent:

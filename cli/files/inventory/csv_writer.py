@@ -16,7 +16,8 @@ from shardsched.cli.views.output import abbreviate
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory
 
-# A spreadsheet that expects another separator would split the cell, and read the rest as a formula.
+# This matches a formula after a separator inside a cell. A spreadsheet that uses that separator would split the cell
+# and run the formula.
 _INNER_FORMULA = re.compile(r"""[;\t\n][\s"]*[=+\-@]""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _EMPTY_FLEET_COLUMNS = {CsvColumn("name"), CsvColumn("shard")}

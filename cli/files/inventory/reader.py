@@ -53,7 +53,8 @@ def _from_document(source: InputFile) -> InventoryFile:
     if not (documents := list(islice(read_documents(source), 2))):
         raise InvalidInput(f"{source.name} is empty")
     document, *others = documents
-    # The items of a list come as several documents. `_parse` says that a list is not an inventory.
+    # A top-level list is read as several documents. It is left to `_parse`, which reports that a list is not an
+    # inventory.
     if others and not others[0].first_index:
         cause = "a second document; an inventory is one map, with a list of `hosts` and a list of `aggregates`"
         raise source.error_at(others[0].line_of(()), cause)

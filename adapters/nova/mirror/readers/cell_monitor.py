@@ -17,7 +17,7 @@ from shardsched.model.errors import SchedulerError
 LOG = logging.getLogger(__name__)
 
 CELL_TIMEOUT_SECONDS: Final = 4.0
-# The sync's first pass fetches every row, so it gives a cell more time once the server has responded.
+# The sync's first pass fetches every row, so it gives a cell more time once the cell's server has responded.
 _FIRST_PASS_TIMEOUT_SECONDS: Final = 60.0
 # A cell that was dead gets a short timeout so that it does not slow every pass. Its read continues in the background.
 _DEAD_CELL_TIMEOUT_SECONDS: Final = 0.1

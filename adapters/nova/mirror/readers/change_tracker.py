@@ -21,7 +21,10 @@ _Column = sa.ColumnElement[Any]
 
 @dataclass
 class DirtySet:
-    """The uuids of changed objects that are not yet in shardsched's database. A failed sync pass keeps them."""
+    """The uuids of the objects that have changed in Nova and are not yet written to shardsched's database.
+
+    If a sync pass fails, the uuids stay in the set for the next pass.
+    """
 
     nodes: set[str] = field(default_factory=set)
     # The nodes whose gauges (reported numbers, such as free RAM) may have changed even if nothing else did.
@@ -35,7 +38,7 @@ class ReadScope(NamedTuple):
     """How much of the cloud a sync pass reads."""
 
     with_images: bool = False
-    # True to skip the instances and the computes' reports, unless a compute node was added or removed.
+    # A quick pass skips the instances and the `compute_nodes` rows, unless a compute node was added or removed.
     is_quick: bool = False
     # True to skip the tables that the server says were not written since they were last read.
     skips_idle_tables: bool = False
@@ -48,7 +51,10 @@ class RowChanges(NamedTuple):
 
 
 class ChangeTracker:
-    """Tracks `columns` of the rows that match `where`. `hash_columns` is a subset that suffices to detect changes."""
+    """Tracks changes to `columns` in the rows that match `where`.
+
+    If `hash_columns` is given, only those columns are hashed, so every change must affect one of them.
+    """
 
     def __init__(
         self, key: _Column, columns: Sequence[_Column], *where: _Column, hash_columns: Sequence[_Column] | None = None

@@ -36,7 +36,7 @@ _TRAITS = sa.select(_provider_traits.c.resource_provider_id, _traits.c.name).joi
 )
 
 
-# Like inventories share one object.
+# Equal inventories share one object.
 _resource_of = functools.lru_cache(maxsize=4096)(Resource)
 
 
@@ -107,7 +107,7 @@ class PlacementCache:
         return providers_changed
 
     def children(self, root_uuid: str) -> tuple[list[Provider], list[str]]:
-        """Return the nested providers and their uuids, in an order that is the same for like trees."""
+        """Return the nested providers and their uuids. Trees with equal contents give the same order."""
         root_id = self._id_by_uuid.get(root_uuid, -1)
         by_parent: dict[int | None, list[int]] = {}
         for key in self._trees.get(root_id, ()):
@@ -126,7 +126,11 @@ class PlacementCache:
         return bool(self._sharing_ids)
 
     def sharing_providers(self, held: Mapping[str, ProviderAmounts]) -> tuple[SharingProvider, ...]:
-        """Return them without the allocations that are also `held`, by consumer, since workers count the holds."""
+        """Return the sharing providers, with a usage that leaves out the allocations that are also in `held`.
+
+        `held` has each consumer's holds (temporary claims). Workers add the holds to the usage themselves, so those
+        amounts would otherwise be counted twice.
+        """
         counted_twice: Counter[tuple[str, str]] = Counter()
         for consumer, amounts in held.items():
             allocated = Counter({(uuid, name): amount for _, uuid, name, amount in self.allocations(consumer)})

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from shardsched.adapters.nova.databases.connections import SourceDatabase
 
 WriteTimes = Mapping[str, datetime.datetime]
-"""The tables that have been idle for a while, each with a time that changes with its next write."""
+"""Maps each table that has been idle for a while to a time that will change with the table's next write."""
 
 # MariaDB records the second in which the last committed transaction began. Another transaction that began in that
 # second could commit later and leave the time unchanged, so the time must be older than the lock wait timeout of 50 s.

@@ -1,4 +1,8 @@
-"""Answers a worker's calls: `load` once, and for each question `begin`, `filter` one or more times, and `weigh`."""
+"""Runs the out-of-tree filters and weighers when a shardsched worker calls for them.
+
+The worker calls `load` once. Each time that it needs hosts filtered and weighed, it calls `begin`, then `filter` once
+for each batch of hosts, and then `weigh` if there are weighers.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +45,7 @@ class InstanceRequest:
     """
 
     def __init__(self, spec: str, request_id: str, instances: list[str], earlier: list[tuple[str, str]]) -> None:
-        # The question about the alternates comes after the last instance, and Nova gives it that instance's index.
+        # The worker asks about the alternates after the last instance, and Nova uses that instance's index for them.
         self.index = min(len(earlier), len(instances) - 1)
         self.spec = self.first_spec = build_spec(spec, request_id)
         self.first_spec.instance_uuid = instances[0]
@@ -64,6 +68,8 @@ class InstanceRequest:
 
 
 class CallHandler:
+    """Each public method implements the worker's call of the same name."""
+
     def __init__(self, channel: WorkerConnection) -> None:
         self._channel = channel
         self._caches = HostAttributeCaches(channel.restart_timeout)
@@ -73,7 +79,7 @@ class CallHandler:
         self._request: InstanceRequest
 
     def load(self, log_level: int, filters: dict[str, Any], weighers: dict[str, Any]) -> dict[str, bool]:
-        """Load the classes, and return what they need to be asked."""
+        """Load the classes, and return the properties of the filters that decide how the worker must call them."""
         _forward_logs(self._channel, log_level)
         self._filters = loading.load_filters(self._channel, **filters)
         self._weighers = loading.load_weighers(self._channel, **weighers)
@@ -87,7 +93,10 @@ class CallHandler:
         self._resources, self._request = resources, InstanceRequest(**question)
 
     def filter(self, hosts: list[list[Any]], passed_before: list[str], is_forced: bool) -> dict[str, str]:
-        """Return, by uuid, the filter that rejected each node. An earlier instance has passed `passed_before`."""
+        """Filter a batch of nodes. Return the name of the filter that rejected each rejected node, by the node's uuid.
+
+        `passed_before` lists the nodes that have already passed the filters for an earlier instance of the request.
+        """
         request, rejected = self._request, dict[str, str]()
         states = build_states(self._caches, [NodeInfo(*host) for host in hosts], self._resources)
         filters = [] if is_forced else self._filters

@@ -13,7 +13,8 @@ from nova import context, objects
 from nova.db.main import api, models
 from nova.scheduler import host_manager
 
-# Reading this many hosts takes milliseconds, so they are read for every request, as nova-scheduler reads all hosts.
+# A request with at most this many hosts bypasses the cache. Reading them takes only milliseconds, and nova-scheduler
+# also reads its hosts for every request.
 _FEW_HOSTS = 100
 _HOSTS_PER_QUERY = 500
 # This bounds the age of the few values whose changes shardsched's mirror does not show.
@@ -64,7 +65,10 @@ class CellAttributeCache:
 
 
 class AggregateCache:
-    """The cache of all aggregates. The worker's table has a new version after any change to its hosts' aggregates."""
+    """The cache of all aggregates.
+
+    The worker raises `wanted_version` after any change to its hosts' aggregates, which makes the cache read them again.
+    """
 
     def __init__(self) -> None:
         self.wanted_version = 0
@@ -85,7 +89,10 @@ class AggregateCache:
 
 
 class HostAttributeCaches:
-    """`on_progress` is called after each query, so that a long read does not count as a class that hangs."""
+    """Holds the cache for each attribute of a HostState.
+
+    `on_progress` is called after each query, so that the worker does not mistake a long read for a class that hangs.
+    """
 
     def __init__(self, on_progress: Callable[[], None]) -> None:
         self.aggregates = AggregateCache()
@@ -102,7 +109,10 @@ class HostAttributeCaches:
 
 
 def _read_compute_nodes(cell: Any, hosts: Sequence[NodeInfo]) -> list[Attributes]:
-    """A node that has just been deleted keeps HostState's defaults. Placement then refuses a claim on it."""
+    """Read the nodes' attributes.
+
+    A node that has just been deleted gets HostState's defaults. Placement then refuses a claim on it.
+    """
     nodes = {node.uuid: node for node in objects.ComputeNodeList.get_all_by_uuids(cell, [host.uuid for host in hosts])}
     results = []
     for host in hosts:

@@ -30,7 +30,7 @@ def build_states(caches: HostAttributeCaches, hosts: Sequence[NodeInfo], resourc
 
     def read(host: NodeInfo, attribute: str) -> Attributes:
         source = caches.cache_for(attribute)
-        # A class that reads an attribute of one host will read it of the others, so they share one query.
+        # A class that reads an attribute of one host will read it for the other hosts too, so it is loaded for all.
         if source not in refreshed:
             source.refresh(hosts)
             refreshed.add(source)

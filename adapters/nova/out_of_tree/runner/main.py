@@ -10,7 +10,8 @@ _PACKAGE = "shardsched_runner"
 
 def main() -> None:
     folder = Path(__file__).resolve().parent
-    # On the path, this folder's modules could hide those that a class imports. So it is imported as a package.
+    # If this folder stayed on sys.path, its modules could hide those that an out-of-tree class imports. The folder is
+    # therefore imported as a package.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]
     spec = importlib.util.spec_from_file_location(_PACKAGE, folder / "__init__.py")
     assert spec

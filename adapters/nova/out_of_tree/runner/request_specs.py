@@ -28,7 +28,10 @@ def build_spec(text: str, request_id: str) -> Any:
 
 
 def _with_known_version(value: dict[str, Any]) -> dict[str, Any]:
-    """Let this Nova read an object from a newer conductor, as in an upgrade. It ignores the fields that it lacks."""
+    """Lower an object's version to one that this Nova knows, so that it can read a newer conductor's object.
+
+    That happens during an upgrade. Nova ignores the fields that it does not know.
+    """
     if _VERSION in value and (known := _newest_version(value[_NAME])):
         value[_VERSION] = min(value[_VERSION], known, key=versionutils.convert_version_to_tuple)
     return value
