@@ -1,8 +1,9 @@
 """Runs instant queries on Prometheus. It ignores redirects and proxies, so it reaches only the configured URL."""
 
+import base64
 import math
 from typing import Final
-from urllib.parse import unquote, urlencode
+from urllib.parse import unquote_to_bytes, urlencode
 
 import msgspec
 import urllib3
@@ -52,11 +53,13 @@ def query(url: str, ca_file: str | None, expression: str, label: str) -> dict[st
 
 
 def _post(url: str, ca_file: str | None, expression: str) -> urllib3.BaseHTTPResponse:
-    parts = urllib3.util.parse_url(url)
-    credentials = unquote(parts.auth) if parts.auth else None
-    headers = urllib3.make_headers(accept_encoding=True, basic_auth=credentials, basic_auth_encoding="utf-8")
-    address = parts._replace(auth=None, path=f"{(parts.path or '').rstrip('/')}/api/v1/query").url
-    headers["Content-Type"] = "application/x-www-form-urlencoded"
+    # urllib3 never gets the credentials in a URL. It would end the host at a backslash, and quote them in its error.
+    scheme, _, rest = url.partition("://")
+    credentials, _, location = rest.rpartition("@")
+    address = f"{scheme}://{location.rstrip('/')}/api/v1/query"
+    headers = {"Accept-Encoding": "gzip", "Content-Type": "application/x-www-form-urlencoded"}
+    if credentials:
+        headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(credentials)).decode()}"
     body = urlencode({"query": expression, "timeout": _TIMEOUT_SECONDS})
     try:
         with urllib3.PoolManager(ca_certs=ca_file, retries=False, timeout=_TIMEOUT_SECONDS) as pool:
