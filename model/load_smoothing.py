@@ -20,14 +20,25 @@ from shardsched.model.load import (
 )
 
 _UNMEASURED = InstanceSample()
+# A CPU counter that jumps gives an absurd rate, which would stay in the averages for days. The cap is a multiple of the
+# node's CPUs, because a machine can have more CPUs than it offers to instances.
+_MAX_CPU_LOAD = 2.0
 
 
 def add_sample(
-    previous: LoadRecord | None, sample: HostSample, allocations: Mapping[str, Load], now: float, settings: LoadSettings
+    previous: LoadRecord | None,
+    sample: HostSample,
+    node_cpus: float,
+    allocations: Mapping[str, Load],
+    now: float,
+    settings: LoadSettings,
 ) -> LoadRecord:
     """Return the node's new record. `allocations` has the instances that are on the node now."""
+    max_cpus = _MAX_CPU_LOAD * node_cpus
+    latest = Load(min(sample.cpus, max_cpus), sample.memory_mb)
     history = previous.history if previous else LoadHistory(now, {}, Load(), [])
-    elapsed = max(now - previous.measured_at, 0.0) if previous else 0.0
+    # One sample does not stand for a whole outage of the monitoring, or a spike after it would look like lasting load.
+    elapsed = min(max(now - previous.measured_at, 0.0), settings.max_age) if previous else 0.0
     departed = [each.smoothed for name, each in history.instances.items() if name not in allocations]
     departures = [(time, cpus) for time, cpus in history.departures if now - time < settings.warm_up]
     if departed:
@@ -36,8 +47,8 @@ def add_sample(
     expected = history.other.cpus + sum(
         each.smoothed.mean.cpus for name, each in history.instances.items() if name in allocations
     )
-    cpus = max(min(sample.cpus, expected), sample.cpus - sum(cpus for _, cpus in departures))
-    loads = _instance_loads(Load(cpus, sample.memory_mb), sample.instances, allocations)
+    cpus = max(min(latest.cpus, expected), latest.cpus - sum(cpus for _, cpus in departures))
+    loads = _instance_loads(Load(cpus, sample.memory_mb), sample.instances, allocations, max_cpus)
 
     # Without a recent sample, nothing says which instances are new, and counting them all twice would fill the host.
     new_warm_at = now + settings.warm_up if previous and now <= previous.expires_at else now
@@ -61,16 +72,17 @@ def add_sample(
     variance = _variance(max(variance, 0.0), deviation + unexplained.cpus - history.other.cpus, weight)
     mean = _sum([other, *(each.smoothed.mean for each in instances.values())])
     warm = (allocations[name] for name, each in instances.items() if now >= each.warm_at)
-    node = NodeLoad(Smoothed(Load(sample.cpus, sample.memory_mb), mean, variance), _sum(warm))
+    node = NodeLoad(Smoothed(latest, mean, variance), _sum(warm))
     return LoadRecord(now, now + settings.max_age, node, LoadHistory(history.since, instances, other, departures))
 
 
 def _instance_loads(
-    host: Load, samples: Mapping[str, InstanceSample], allocations: Mapping[str, Load]
+    host: Load, samples: Mapping[str, InstanceSample], allocations: Mapping[str, Load], max_cpus: float
 ) -> dict[str, Load]:
     measured = [samples.get(name, _UNMEASURED) for name in allocations]
     sizes = allocations.values()
-    cpus = _fill_in(host.cpus, [each.cpus for each in measured], [each.cpus for each in sizes])
+    measured_cpus = [None if each.cpus is None else min(each.cpus, max_cpus) for each in measured]
+    cpus = _fill_in(host.cpus, measured_cpus, [each.cpus for each in sizes])
     memory = _fill_in(host.memory_mb, [each.memory_mb for each in measured], [each.memory_mb for each in sizes])
     return dict(zip(allocations, map(Load, cpus, memory), strict=True))
 

@@ -151,10 +151,13 @@ def _store(
 ) -> None:
     """Add the samples to the nodes' records. If two processes do so at once, one of the two samples is kept."""
     now, stored = read_clock(connection), _read(connection, list(samples))
-    due = sorted(each for each in samples if each not in stored or abs(now - stored[each].measured_at) >= min_age)
+    due = [each for each in samples if each not in stored or abs(now - stored[each].measured_at) >= min_age]
     allocations, rows = _allocations(connection, due), []
-    for node_id in due:
-        record = add_sample(stored.get(node_id), samples[node_id], allocations.get(node_id, {}), now, settings)
+    resources = rows_among(connection, sa.select(nodes.c.id, nodes.c.resources), nodes.c.id, due)
+    # The rows are written in the order of their ids, so that two writers cannot deadlock.
+    for node_id, text in sorted(map(tuple, resources)):
+        cpus = Load.physical(decode_resources(text)).cpus
+        record = add_sample(stored.get(node_id), samples[node_id], cpus, allocations.get(node_id, {}), now, settings)
         row: dict[str, Any] = {"node_id": node_id, "measured_at": now, "expires_at": record.expires_at}
         rows.append(row | {"summary": encode(record.load), "history": encode(record.history)})
     for chunk in chunks(rows, _HOSTS_PER_TRANSACTION):

@@ -1,6 +1,7 @@
 """Measured load from agents' reports: LoadFilter, LoadWeigher, `host load` and `rebalance --level`."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -89,6 +90,16 @@ def test_a_hot_host_is_refused_until_it_cools_and_the_limit_can_be_raised(cloud)
     assert cloud.boot("y", host="a") == ["a"]
 
 
+def test_explain_gives_a_hot_hosts_load_with_its_recent_placements(cloud):
+    cloud.report(a=6)
+    cloud.adopt("a", "recent", vcpu=8)
+    ran = cloud.run("explain --host a", file=[request("x")])
+    assert ran.status == 1
+    assert re.search(r"LoadFilter +it uses 100% of its CPUs and \d+% of its memory, counting recent", ran.out)
+    assert "the limits are 90% and 95%" in " ".join(ran.out.split())
+    assert cloud.run("explain --host b", file=[request("x")]).status == 0
+
+
 def test_a_host_that_is_short_of_memory_is_hot(cloud):
     cloud.run("inventory load", file=[{"load": [{"host": "a", "cpus": 0, "memory_mb": 16000}]}])
     assert "LoadFilter" in cloud.boot("x", host="a")[0]
@@ -169,6 +180,25 @@ def test_a_spike_a_host_that_has_cooled_and_uneven_load_move_nothing(cloud):
     cloud.watch(64, a={"x": 2, "y": 2}, b={"v": 4, "w": 4}, c=0)
     cloud.watch(4, a={"x": 4, "y": 4}, b={"v": 2, "w": 2}, c=0)
     assert cloud.level() == []
+
+
+def test_a_spike_in_the_first_sample_after_an_outage_moves_nothing(cloud):
+    cloud.adopt("a", "x", "y")
+    cloud.watch(64, a={"x": 2, "y": 2}, b=0, c=0)
+    cloud.age(7200)
+    cloud.report(a={"x": 4, "y": 4}, b=0, c=0)
+    assert cloud.level() == []
+    cloud.watch(20, a={"x": 4, "y": 4}, b=0, c=0)
+    assert len(cloud.level()) == 1
+
+
+def test_an_absurd_sample_does_not_keep_new_instances_off_an_idle_host(cloud):
+    cloud.adopt("a", "x")
+    cloud.watch(60, a={"x": 0}, b=7, c=7)
+    cloud.watch(4, a={"x": 1e9}, b=7, c=7)
+    assert cloud.run("host load -f json").rows[0]["cpu"] == 2
+    cloud.watch(40, a={"x": 0}, b=7, c=7)
+    assert cloud.boot("y") == ["a"]
 
 
 def test_no_move_makes_its_destination_hot(cloud):
