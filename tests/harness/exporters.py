@@ -19,6 +19,8 @@ class ComputeNode:
 
     def __init__(self, nodename, instances=None, *, free_huge_mb=0):
         self.nodename, self.instances, self.free_huge_mb = nodename, instances or {}, free_huge_mb
+        # Prometheus does not extrapolate a counter below zero, so a counter that began there would give a low rate.
+        self._busy_seconds, self._last_stamp = 1e6, int(time.time() * 1000)
         node = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -45,9 +47,12 @@ class ComputeNode:
         yield f'node_uname_info{{nodename="{self.nodename}",sysname="Linux"}} 1'
         # Each counter has its own timestamp, so that its rate is exact however late the scrape is.
         stamp = int(now * 1000)
+        # The busy time is added up, so that the counters do not jump when a test changes `instances`.
+        self._busy_seconds += busy * (stamp - self._last_stamp) / 1000
+        self._last_stamp, per_cpu = stamp, self._busy_seconds / _CPUS
         for cpu in range(_CPUS):
-            for mode, rate in (("user", 0.75 * busy / _CPUS), ("system", 0.25 * busy / _CPUS), ("idle", 1)):
-                yield f'node_cpu_seconds_total{{cpu="{cpu}",mode="{mode}"}} {rate * stamp / 1000} {stamp}'
+            for mode, seconds in (("user", 0.75 * per_cpu), ("system", 0.25 * per_cpu), ("idle", stamp / 1000)):
+                yield f'node_cpu_seconds_total{{cpu="{cpu}",mode="{mode}"}} {seconds} {stamp}'
         yield f"node_memory_MemTotal_bytes {2**20 * MB}"
         yield f"node_memory_MemAvailable_bytes {(2**20 - used_mb - self.free_huge_mb) * MB}"
         if self.free_huge_mb:
