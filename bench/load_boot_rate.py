@@ -76,6 +76,16 @@ def boots_per_second(client, seconds):
     return count / (time.monotonic() - started)
 
 
+def measure_round(cloud, client, on, args):
+    reconfigure(cloud, OFF)
+    # Workers read fresh samples whichever plugins are enabled, and the baseline must not pay for that.
+    cloud.ledger.loads.forget_all()
+    off_rate = boots_per_second(client, args.seconds)
+    reconfigure(cloud, on)
+    wait_until(lambda: cloud.ledger.loads.coverage()["default"].fresh == args.hosts, "the first samples", 300)
+    return {"off": off_rate, "on": boots_per_second(client, args.seconds)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=10_000)
@@ -90,16 +100,8 @@ def main():
         for _ in range(args.instances // 1000):
             require_placed(client.call({}, "schedule_many", requests=requests(1000)))
         port = serve_samples([host["name"] for host in hosts], list(cloud.placed()))
-        on = ON.format(port=port, seconds=args.seconds + 2)
-        reconfigure(cloud, on)
-        wait_until(lambda: cloud.ledger.loads.coverage()["default"].fresh == args.hosts, "the first samples", 300)
-        rounds = []
-        for _ in range(args.rounds):
-            rates = {}
-            for name, config in (("off", OFF), ("on", on)):
-                reconfigure(cloud, config)
-                rates[name] = boots_per_second(client, args.seconds)
-            rounds.append(rates)
+        on = ON.format(port=port, seconds=args.seconds)
+        rounds = [measure_round(cloud, client, on, args) for _ in range(args.rounds)]
         ratios = [each["on"] / each["off"] for each in rounds]
         print(f"{args.hosts:,} hosts, {args.instances:,} instances at first, {timing.describe_machine()}")
         for name in ("off", "on"):

@@ -4,10 +4,13 @@ The data is CoMon's, as shipped in Cloudslab/cloudsim (Apache-2.0; Beloglazov an
 with a heading, and a row for each VM: its name, and then its CPU use in percent every 300 s. The data has no hosts,
 sizes or arrivals, so the sizes are drawn at random and the VMs arrive evenly over the first four hours. Host time is
 counted after that. A migration takes effect at the next sample, and costs no CPU.
+
+It reports every size of fleet on which allocation-only placement is over 90% CPU for 5 to 10% of host time.
 """
 
 import argparse
 import contextlib
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -15,9 +18,11 @@ import numpy as np
 
 from shardsched.api.validation.requests import parse_inventory, parse_request
 from shardsched.api.validation.resize import ChangeRequest
+from shardsched.cli.parser.moves import APPLY_DEFAULTS, DEFAULT_COOL_DOWN
 from shardsched.conf.loading import load
 from shardsched.model.inventory import Inventory
 from shardsched.model.load import HostSample, InstanceSample
+from shardsched.planning.rebalance.cool_down import CoolDown, PastMove
 from shardsched.planning.rebalance.levelling import LevelOptions
 from shardsched.planning.rebalance.mover import Mover
 from shardsched.planning.rebalance.planner import RebalanceOptions, rebalance
@@ -27,6 +32,7 @@ from shardsched.router.resize import request_for
 STEP_SECONDS, ARRIVAL_STEPS = 300, 48
 HOST_CPUS, VM_CPUS, MB_PER_CPU = 16, (1, 2, 4), 1024
 HOT = 0.9
+MAX_MOVES_PER_PLAN = 20
 # The fleet is sized so that allocation-only placement is hot for a share of host time in this range.
 MIN_HOT_SHARE, MAX_HOT_SHARE = 0.05, 0.1
 LOAD_AWARE = """
@@ -90,13 +96,15 @@ def allocation_only(day, hosts):
     return host_of, day.hot_share([day.levels(step, host_of, hosts) for step in range(day.steps)])
 
 
-def size_fleet(day, *, largest):
-    hosts = int(day.cpus.sum(axis=0).mean() / HOST_CPUS / 0.75)
-    while (result := allocation_only(day, hosts))[1] > MAX_HOT_SHARE:
-        hosts += 1
-    while largest and (larger := allocation_only(day, hosts + 1))[1] >= MIN_HOT_SHARE:
-        hosts, result = hosts + 1, larger
-    return hosts, *result
+def fleet_sizes(day):
+    """Yield each number of hosts on which allocation-only placement is hot for a share of time in the range."""
+    # The search starts at a mean use of 85%, and the hot share does not always fall when a host is added.
+    for hosts in itertools.count(max(int(day.cpus.sum(axis=0).mean() / HOST_CPUS / 0.85), 1)):
+        _, hot_share = allocation_only(day, hosts)
+        if hot_share < MIN_HOT_SHARE / 2:
+            return
+        if MIN_HOT_SHARE <= hot_share <= MAX_HOT_SHARE:
+            yield hosts
 
 
 def usual_rule(day, hosts, first_hosts):
@@ -131,7 +139,8 @@ def report_load(cloud, day, step, host_of, hosts):
 
 def load_aware(day, hosts, config):
     """Place with LoadFilter and LoadWeigher, and at each sample carry out the plan of `rebalance --level`."""
-    host_of, seen, moves = np.zeros(day.vms, int), [], []
+    host_of, seen, past = np.zeros(day.vms, int), [], []
+    cool_down = CoolDown(DEFAULT_COOL_DOWN, APPLY_DEFAULTS["max_failures"])
     with open_cloud(hosts, LOAD_AWARE + config, day.seed) as cloud:
         for step in range(day.steps):
             if len(arriving := np.flatnonzero(day.arrivals == step)):
@@ -140,16 +149,16 @@ def load_aware(day, hosts, config):
             cloud.database.frozen_time += STEP_SECONDS
             seen.append(day.levels(step, host_of, hosts))
             report_load(cloud, day, step, host_of, hosts)
+            past = [move._replace(age=move.age + STEP_SECONDS) for move in past]
+            options = cool_down.restrict(RebalanceOptions(MAX_MOVES_PER_PLAN, level=LevelOptions()), past)
             # The planner moves its own copy of the ledger.
             with snapshot_of(cloud.ledger) as snapshot, snapshot.sandbox(cloud.settings) as sandbox:
-                plan = rebalance(Mover(sandbox), RebalanceOptions(20, level=LevelOptions()), lambda _: None)
+                plan = rebalance(Mover(sandbox), options, lambda _: None)
             for move in plan.moves:
                 migrate(cloud, move)
                 host_of[int(move.instance)] = int(move.destination)
-            moves += plan.moves
-    left = [(move.instance, move.source) for move in moves]
-    back = sum((move.instance, move.destination) in left[:index] for index, move in enumerate(moves))
-    return day.hot_share(seen), len(moves), back
+                past.append(PastMove(move.instance, move.source, move.destination, age=0, has_failed=False))
+    return day.hot_share(seen), len(past)
 
 
 def migrate(cloud, move):
@@ -161,28 +170,36 @@ def migrate(cloud, move):
     cloud.ledger.confirm_or_revert("confirm", cloud.new_name(), [move.instance])
 
 
+def compare(day, hosts, config):
+    first_hosts, plain = allocation_only(day, hosts)
+    usual, usual_moves = usual_rule(day, hosts, first_hosts)
+    ours, moves = load_aware(day, hosts, config)
+    print(f"Seed {day.seed}: {day.vms:,} VMs on {hosts} hosts, {day.sizes.sum() / hosts / HOST_CPUS:.1f} vCPUs a CPU")
+    print(f"  allocations only  {plain:6.2%} of host time over {HOT:.0%}")
+    print(f"  the usual rule    {usual:6.2%} {usual_moves:6,} migrations")
+    print(f"  shardsched        {ours:6.2%} {moves:6,} migrations")
+    for target, is_met in (
+        ("a quarter of allocation-only's hot time", ours <= plain / 4),
+        ("no more hot time than the usual rule", ours <= usual),
+        ("a fifth of the usual rule's migrations", moves <= usual_moves / 5),
+    ):
+        print(f"  {target}: {'met' if is_met else 'MISSED'}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="each draws the VMs' sizes and order")
-    parser.add_argument("--largest", action="store_true", help="use the largest fleet in the range, not the smallest")
+    parser.add_argument("--hosts", type=int, nargs="+", help="the sizes of fleet, instead of all those in the range")
     parser.add_argument("--config", default="", help="more lines of configuration for the load-aware run")
     args = parser.parse_args()
     for seed in args.seeds:
         day = Day(args.file, seed)
-        hosts, first_hosts, plain = size_fleet(day, largest=args.largest)
-        usual, usual_moves = usual_rule(day, hosts, first_hosts)
-        ours, moves, back = load_aware(day, hosts, args.config)
-        print(f"Seed {seed}: {day.vms:,} VMs on {hosts} hosts, {day.sizes.sum() / hosts / HOST_CPUS:.1f} vCPUs a CPU")
-        print(f"  allocations only  {plain:6.2%} of host time over {HOT:.0%}")
-        print(f"  the usual rule    {usual:6.2%} {usual_moves:6,} migrations")
-        print(f"  shardsched        {ours:6.2%} {moves:6,} migrations, {back} of them back to a former host")
-        for target, is_met in (
-            ("a quarter of allocation-only's hot time", ours <= plain / 4),
-            ("no more hot time than the usual rule", ours <= usual),
-            ("a fifth of the usual rule's migrations", moves <= usual_moves / 5),
-        ):
-            print(f"  {target}: {'met' if is_met else 'MISSED'}", flush=True)
+        if not (sizes := args.hosts or list(fleet_sizes(day))):
+            raise SystemExit(f"with seed {seed}, no size of fleet is in the range; choose one with --hosts")
+        print(f"Seed {seed}: fleets of {', '.join(map(str, sizes))} hosts", flush=True)
+        for hosts in sizes:
+            compare(day, hosts, args.config)
 
 
 if __name__ == "__main__":
