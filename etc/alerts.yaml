@@ -1,4 +1,4 @@
-# Prometheus alert rules. docs/monitoring.md says what each means and what to do.
+# Prometheus alert rules. Each summary says what to do, and docs/monitoring.md lists the metrics.
 # Every router exports the workers' and the ledger's series, so those are reduced with max, never summed.
 groups:
   - name: shardsched
@@ -33,14 +33,18 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The router {{ $labels.instance }} cannot answer every request. Its /readyz names the cause.
+          summary: >-
+            The router {{ $labels.instance }} cannot answer every request. Its /readyz names the cause. Under Nova,
+            start nova-scheduler if the cause will last.
 
       - alert: ShardschedPlacementUnreachable
         expr: shardsched_placement_up == 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The router {{ $labels.instance }} cannot use Placement. Its /readyz names the cause.
+          summary: >-
+            The router {{ $labels.instance }} cannot use Placement. Its /readyz names the cause. Check Placement,
+            Keystone and the options of `[placement]`.
 
       - alert: ShardschedCellUnreadable
         expr: max by (cell, name) (shardsched_cell_up) == 0
@@ -94,7 +98,7 @@ groups:
         annotations:
           summary: >-
             The shard {{ $labels.shard }} rejects {{ printf "%.2f" $value }} requests a second as overloaded. Add
-            workers, or slow the caller.
+            workers, or slow the caller. Raise `max_calls_per_shard` or `max_requests_per_shard` only for short bursts.
 
       - alert: ShardschedSlow
         expr: histogram_quantile(0.99, sum by (shard, le) (rate(shardsched_request_duration_seconds_bucket[5m]))) > 5
@@ -137,7 +141,7 @@ groups:
         annotations:
           summary: >-
             The shard {{ $labels.shard }} uses {{ $value | humanizePercentage }} of its {{ $labels.resource }}. Add
-            hosts to it. `shardsched capacity` counts what still fits.
+            hosts to it, or give its route a fallback. `shardsched capacity` counts what still fits.
 
       - alert: ShardschedShardingMistake
         expr: max by (kind, subject, message) (shardsched_sharding_mistakes{kind!~"stale_mirror|dead_cell"}) > 0

@@ -1,4 +1,4 @@
-"""Follows the README's set-up on a broker and a database. Only the servers' addresses differ from the page."""
+"""Follows the README and docs/start.md on a broker and a database. Only the servers' addresses differ from them."""
 
 import contextlib
 import shlex
@@ -16,13 +16,13 @@ from harness.servers.rabbitmq import vhost_of, without_options
 from shardsched.api import Client, InvalidInput, Unreachable
 
 ROOT = Path(__file__).parents[2]
-README = blocks(ROOT / "README.md")
+STEPS = [*blocks(ROOT / "README.md"), *blocks(ROOT / "docs/start.md")]
 BROKER = "rabbit://guest:guest@127.0.0.1:5672/"
 OPTIONS = ["--config-file", "etc/shardsched.conf", "--config-dir", "etc/shardsched.conf.d"]
 
 
 def block_with(words):
-    [text] = [text for _, text in README if words in text]
+    [text] = [text for _, text in STEPS if words in text]
     return text
 
 
@@ -56,7 +56,7 @@ def test_the_set_up_serves_the_commands_and_the_python_examples(rabbitmq, mariad
         service.wait_until(lambda: all(line in service.log.read_text() for line in lines))
         for command in shardsched_commands(block_with("shardsched release")):
             run(*command, status=int("etc/too-big.json" in command))
-        for kind, text in (*README, *blocks(ROOT / "docs/api.md")):
+        for kind, text in (*STEPS, *blocks(ROOT / "docs/api.md")):
             if kind == "python":
                 assert BROKER in text
                 run(sys.executable, "-I", "-c", text.replace(BROKER, broker))

@@ -47,7 +47,7 @@ def is_runnable(page, kind, text):
     if kind == "sh":
         return page.stem in SELF_CONTAINED and "serve " not in text.replace("server ", "")
     if kind == "ini":
-        return page.stem not in ("README", "deploying", "nova", "out-of-tree", "plugins")
+        return page.stem not in ("start", "deploying", "nova", "out-of-tree", "plugins")
     starts = {"yaml": ("hosts:", "images:", "daemon_sets:"), "csv": ("name,",), "json": ('{"instances"', '{"id"')}
     return text.startswith(starts.get(kind, ()))
 
@@ -57,8 +57,8 @@ EXAMPLES = {page.stem: found for page in PAGES if (found := [it for it in blocks
 
 def test_each_page_with_examples_is_covered():
     with_none = {"CONTRIBUTING", "architecture", "commands", "interface", "performance", "providers", "release-notes"}
-    # These pages' examples need a cloud or an installed package, which tests/nova and tests/services set up.
-    tested_elsewhere = {"deploying", "nova", "out-of-tree", "plugins"}
+    # These pages' examples need servers, a cloud or an installed package, which tests/nova and tests/services set up.
+    tested_elsewhere = {"start", "deploying", "nova", "out-of-tree", "plugins"}
     assert {page.stem for page in PAGES} - EXAMPLES.keys() == with_none | tested_elsewhere
 
 
