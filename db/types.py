@@ -11,6 +11,8 @@ Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 
 class Name(sa.String):
+    """A short string that can be part of a key or an index."""
+
     def __init__(self, length: int = limits.NAME_LENGTH) -> None:
         super().__init__(length)
 

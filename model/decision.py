@@ -86,6 +86,8 @@ class Share(msgspec.Struct, frozen=True):
 
 
 class Candidate(msgspec.Struct, frozen=True):
+    """A host that passed the filters, with its score and each weigher's contribution to that score."""
+
     host: str
     score: float
     shares: tuple[Share, ...]

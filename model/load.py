@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from shardsched.model.resources import Resource
 from shardsched.model.structs import InputStruct
-
-_CPU_CLASSES: Final = ("VCPU", "PCPU")
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,8 @@ class HostSample(InputStruct, frozen=True):
 
 
 class Load(NamedTuple):
+    """A number of busy CPUs and an amount of memory in use."""
+
     cpus: float = 0.0
     memory_mb: float = 0.0
 
@@ -87,25 +87,31 @@ class NodeLoad(msgspec.Struct, frozen=True):
     """A node's load as workers read it. This is stored as JSON, so the field names must not change."""
 
     total: Smoothed
-    # The allocations of the instances that have warmed up. Whatever else is allocated is not yet in the samples.
+    # The allocations of the instances that have been on the node for long enough to show in the samples. Any other
+    # allocation is not yet in the samples.
     measured_allocations: Load
 
 
 class InstanceLoad(NamedTuple):
+    """One instance's smoothed load. The instance has "warmed up" on its node once `warm_at` has passed."""
+
     warm_at: float  # The time from which the samples show the instance's whole load on this node.
     smoothed: Smoothed
 
 
 class LoadHistory(msgspec.Struct, frozen=True):
-    """What the next sample and the planner need beyond a NodeLoad. This is stored as JSON too."""
+    """The details that smoothing and levelling need in addition to a NodeLoad. This is stored as JSON too."""
 
     since: float  # The time of the node's first sample.
     instances: dict[str, InstanceLoad]
     other: Load  # The smoothed use that belongs to no instance.
-    departures: list[tuple[float, float]]  # When each instance that left recently did so, and its busy CPUs.
+    # The time of each recent departure of instances, and the CPUs that they kept busy.
+    departures: list[tuple[float, float]]
 
 
 class LoadRecord(NamedTuple):
+    """Everything that the ledger stores about one node's load. It is stale after `expires_at`."""
+
     measured_at: float
     expires_at: float
     load: NodeLoad

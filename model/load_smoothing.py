@@ -1,7 +1,7 @@
 """Adds a sample to a node's smoothed load.
 
 Each instance has its own averages, and the node's mean is their sum plus the use that belongs to no instance. The mean
-therefore follows a move at once, and a host that has been relieved does not look hot for another hour.
+therefore follows a move at once, and a host does not look busy for another hour after its busy instances have left.
 """
 
 import math
@@ -37,7 +37,8 @@ def add_sample(
     max_cpus = _MAX_CPU_LOAD * node_cpus
     latest = Load(min(sample.cpus, max_cpus), sample.memory_mb)
     history = previous.history if previous else LoadHistory(now, {}, Load(), [])
-    # One sample does not stand for a whole outage of the monitoring, or a spike after it would look like lasting load.
+    # The weight of one sample must not cover a whole outage of the monitoring. Otherwise a spike after the outage would
+    # look like lasting load.
     elapsed = min(max(now - previous.measured_at, 0.0), settings.max_age) if previous else 0.0
     departed = [each.smoothed for name, each in history.instances.items() if name not in allocations]
     departures = [(time, cpus) for time, cpus in history.departures if now - time < settings.warm_up]
@@ -50,7 +51,8 @@ def add_sample(
     cpus = max(min(latest.cpus, expected), latest.cpus - sum(cpus for _, cpus in departures))
     loads = _instance_loads(Load(cpus, sample.memory_mb), sample.instances, allocations, max_cpus)
 
-    # Without a recent sample, nothing says which instances are new, and counting them all twice would fill the host.
+    # Without a recent sample, there is no way to tell which instances are new. Treating them all as new would count
+    # each one twice, in the sample and by its allocation, and the host would look full.
     new_warm_at = now + settings.warm_up if previous and now <= previous.expires_at else now
     instances, deviation = {}, 0.0
     for name, load in loads.items():
@@ -88,7 +90,7 @@ def _instance_loads(
 
 
 def _fill_in(total: float, measured: list[float | None], sizes: list[float]) -> list[float]:
-    """Share what is left of the host's total among the instances that have no sample, by their allocations."""
+    """Divide the rest of the host's total among the instances without a sample, in proportion to their sizes."""
     pairs = list(zip(measured, sizes, strict=True))
     left = total - sum(filter(None, measured))
     unmeasured_size = sum(size for value, size in pairs if value is None)

@@ -40,6 +40,8 @@ _CONFIRM = PreparedStatement(
 
 
 class NodeRef(NamedTuple):
+    """The ids, names and location of a node, as an adapter needs them for its reply."""
+
     id: int
     host: str
     name: str
@@ -50,6 +52,8 @@ class NodeRef(NamedTuple):
 
 
 class Hold(NamedTuple):
+    """One instance's temporary claim, with its node and its alternates."""
+
     instance: str
     node: NodeRef
     alternates: tuple[NodeRef, ...]

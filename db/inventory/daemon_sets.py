@@ -30,6 +30,8 @@ _DAEMONS = (
 
 
 class Daemon(NamedTuple):
+    """One placed instance of a daemon set."""
+
     instance: str
     request_id: str
     node_id: int

@@ -57,6 +57,8 @@ class MeasuredHost(NamedTuple):
 
 
 class Loads:
+    """Reads and stores the measured load of nodes."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -18,6 +18,8 @@ _PASSES = sa.select(mirror.c.begun, mirror.c.finished).where(sa.exists(fleet.sel
 
 
 class MirrorLoss(NamedTuple):
+    """The evidence that the mirror's database was emptied or restored."""
+
     cause: str
     # Whether each table that exists has rows. This changes while a backup is being restored.
     has_rows: dict[str, bool]

@@ -41,6 +41,8 @@ def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout:
 
 
 class _Submission:
+    """Decides which requests of one batch get a new ticket, repeat an earlier ticket or are rejected."""
+
     def __init__(
         self, connection: sa.Connection, requests: Sequence[Request], head: QueueHead, timeout: float, max_open: int
     ) -> None:

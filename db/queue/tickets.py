@@ -31,6 +31,8 @@ _VICTIMS = sa.select(evictions.c.ticket, evictions.c.victim, IS_STILL_PLACED).or
 
 
 class QueueHead(NamedTuple):
+    """The values of the single row of `queue_head`, with the database's time when it was locked."""
+
     version: int  # The queue's version, which this transaction gives to the tickets that it changes.
     last_number: int  # The number of the last ticket.
     now: float

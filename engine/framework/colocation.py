@@ -16,6 +16,8 @@ from shardsched.model.request import HOST, Request
 
 
 class DomainFitsAll(Filter):
+    """Passes the hosts whose domain has enough capacity for all of the request's instances."""
+
     name = ""  # Each filter is named after the constraint that requires the shared domain.
 
     def __init__(self, over: str, name: str, instance_limits: Sequence[Vector]) -> None:

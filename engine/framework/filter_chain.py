@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class Funnel(NamedTuple):
+    """How many hosts each filter left, as a refusal or an explanation shows it."""
+
     steps: tuple[FunnelStep, ...]  # The number of hosts left after each filter.
     reason: str  # Why no host is left. Empty if some hosts are left.
 

@@ -21,6 +21,8 @@ class CpuRequirement(NamedTuple):
 
 
 class TieBreaks(NamedTuple):
+    """The preferences that choose among layouts that are otherwise equally good."""
+
     current_assignment: Assignment | None = None  # Among equal layouts, prefer to keep this assignment.
     scarce_cpus: int = 0  # Among equal layouts, avoid the CPUs in this mask.
 

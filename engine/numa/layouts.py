@@ -21,6 +21,8 @@ class Layouts(NamedTuple):
 
 
 class LayoutResult(NamedTuple):
+    """One layout, with the state that the host would have after taking it."""
+
     assignment: Assignment
     state_after: HostNumaState
 

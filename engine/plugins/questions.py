@@ -24,6 +24,8 @@ class AdviceScope(NamedTuple):
 
 @dataclass(frozen=True)
 class AdvisorQuestion:
+    """Asks an advisor which of these nodes can take one instance of the request, and how they score."""
+
     request: Request
     nodes: Sequence[Node]  # These have passed every other filter.
     wanted: int | None  # If set, the best nodes come first, and the advisor may stop once this many have passed.
@@ -51,6 +53,8 @@ class Weights(NamedTuple):
 
 @dataclass
 class AdvisorAnswer:
+    """The nodes that an advisor passed and rejected, and its weighers' values for the nodes that passed."""
+
     passed: list[Node] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
     weights: list[Weights] = field(default_factory=list)
@@ -58,6 +62,8 @@ class AdvisorAnswer:
 
 @runtime_checkable
 class QuestionAdvisor(Protocol):
+    """The engine's internal interface to an advisor."""
+
     def advice_scope(self, request: Request) -> AdviceScope | None:
         """Return None if the advisor has nothing to say about the request. This must be fast."""
 

@@ -28,6 +28,8 @@ class _FrozenStruct(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=
 
 
 class Networks(_FrozenStruct, frozen=True):
+    """The physical networks, and the tunneled network, that a guest needs or that are attached to a NUMA cell."""
+
     physical: tuple[str, ...] = ()
     tunneled: bool = False
 

@@ -1,4 +1,4 @@
-"""Limits a levelling run by the moves that came before it, so that it is safe to repeat. Nothing here does I/O."""
+"""Restricts a levelling run according to the recent moves, so that it is safe to repeat. This module does no I/O."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +21,9 @@ class PastMove(NamedTuple):
 
 
 class CoolDown(NamedTuple):
-    seconds: float  # How long an instance stays after a move, and how long a pause lasts.
+    """The limits that keep an instance from moving again too soon, and that pause levelling after failures."""
+
+    seconds: float  # How long an instance must stay on its host after a move. A pause after failures lasts as long.
     max_failures: int  # A pause begins when this many moves in a row have failed.
 
     @property
@@ -38,7 +40,10 @@ class CoolDown(NamedTuple):
         return max(self.seconds - latest[0].age, 0.0)
 
     def restrict(self, options: RebalanceOptions, past: Sequence[PastMove]) -> RebalanceOptions:
-        """Return options under which no instance moves again too soon, or goes to a host that it left or missed."""
+        """Return options under which no instance moves again too soon.
+
+        Nor may an instance go to a host that it recently left, or to which a recent move of it failed.
+        """
         assert options.level
         must_stay: dict[str, str] = {}
         excluded_hosts: dict[str, set[str]] = {}
@@ -52,9 +57,10 @@ class CoolDown(NamedTuple):
 
 
 def past_moves(records: Sequence[MoveRecord], now: float, placed: Mapping[str, PlacedInstance]) -> Iterator[PastMove]:
-    """Convert stored moves, which are oldest first.
+    """Convert stored moves, which must be given oldest first.
 
-    A move that was only started has no stored outcome. It failed if its instance was on the source again afterwards.
+    A move with the status STARTED has no stored outcome. It counts as failed if its instance was on the source host
+    again afterwards.
     """
     next_source: dict[str, str] = {}
     for record in reversed(records):

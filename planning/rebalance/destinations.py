@@ -1,7 +1,7 @@
 """Runs the filters in memory to find where an instance could move, which costs far less than a trial move.
 
 The result may include a host that the scheduler then refuses, because advisors are not asked and the exact CPUs of
-planned moves are not counted. Only the mover's answer is final.
+planned moves are not counted. Only a trial move with `Mover` shows for certain that a host accepts the instance.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _PREFERENCES = (PreferenceWeigher, ServerGroupSoftAffinityWeigher, ServerGroupSo
 
 
 class DestinationFinder:
-    """Answers with masks over the table of the instance's own shard.
+    """Finds an instance's possible destinations, as masks over the host table of its own shard.
 
     It adds the mover's moves to the fleet's host tables, so there must be only one finder for each mover.
     """
@@ -70,7 +70,7 @@ class DestinationFinder:
     def general_request(self, instance: str) -> Request:
         """Return the instance's request without its source host and its rules on other instances.
 
-        Many instances have an equal result, and it passes on every node that `allowed` returns for any of them.
+        Many instances have the same general request. It passes on every node that `allowed` returns for any of them.
         """
         placed = self._fleet.instances[instance]
         alone = without_instance_rules(replace(self._route(placed), exclude=()))
@@ -82,7 +82,7 @@ class DestinationFinder:
 
     @contextmanager
     def _not_counting(self, placed: PlacedInstance) -> Iterator[tuple[Engine, HostTable, Request]]:
-        """Take the instance out of the counts of groups and labels for a while, since it must not count itself."""
+        """Leave the instance out of the counts of groups and labels during the block, as it must not count itself."""
         self._count_new_moves()
         state, node = self._fleet.shards[placed.shard], self._fleet.nodes[placed.node_id]
         request = self._route(placed)
@@ -97,13 +97,17 @@ class DestinationFinder:
         """Return the request with its route's profile, and without the host of its first placement."""
         if (request := self._routed.get(id(placed.request))) is None:
             request = self._fleet.route(replace(placed.request, instances=(placed.instance,), host=None))
-            # The instance is taken out of the counts instead, and Nova's `current_hosts` would do that a second time.
+            # `_not_counting` already takes the instance out of the counts, and Nova's `current_hosts` would take it out
+            # a second time.
             request = request.with_overrides(current_hosts=()) if request.is_from_adapter else request
             self._routed[id(placed.request)] = request
         return request
 
     def _count_new_moves(self) -> None:
-        """Catch up with the mover. As in the ledger, an instance that is moving counts on both of its hosts."""
+        """Update the host tables for the moves that the mover has made or undone since the last call.
+
+        As in the ledger, an instance that is moving counts on both of its hosts.
+        """
         moves, counted = self._mover.moves, self._counted_moves
         while counted and (len(counted) > len(moves) or counted[-1] is not moves[len(counted) - 1]):
             self._count(counted.pop(), -1)

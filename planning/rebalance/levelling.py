@@ -1,7 +1,8 @@
-"""Evens out use within each shard, by moving instances from the fullest hosts to the emptiest.
+"""Evens out the use of resources within each shard, by moving instances from the fullest hosts to the emptiest.
 
-Each move lowers one resource of its source, and raises no resource of its destination as high as that one was. Repeated
-runs therefore end, and never return to an earlier layout.
+A host's level is the fraction of a resource that is in use. Each move lowers the level of one resource on its source,
+and no resource that the instance uses ends up as high as that level on the destination. Repeated runs therefore end,
+and never return to an earlier placement of the instances.
 """
 
 import heapq
@@ -19,9 +20,10 @@ from shardsched.planning.rebalance.planned_fleet import MoveCause
 from shardsched.planning.rebalance.shard_use import ShardUse, SourceHost
 from shardsched.planning.rebalance.use import FleetUse
 
-# A migration has a fixed cost, and copies the instance's memory. The two are taken to be equal at this size.
+# The cost of a migration is a fixed part plus a part for copying the instance's memory. The two parts are assumed to be
+# equal for an instance with this much memory.
 _MEMORY_MB_PER_FIXED_COST: Final = 16_384
-# An instance that uses less than this share of the mean on its host would give too little relief.
+# An instance is not worth moving if it uses less than this fraction of the mean use of its host's instances.
 _MIN_SHARE_OF_MEAN: Final = 0.1
 # The plan gives up on an instance or a destination after the scheduler has refused it this often.
 _MAX_REFUSALS: Final = 3
@@ -29,7 +31,8 @@ _MAX_REFUSALS: Final = 3
 
 class LevelOptions(NamedTuple):
     min_gap: float = 0.1  # A move needs a destination that is this far below the source, as a fraction of capacity.
-    use: FleetUse | None = None  # The default is the measured load of the hosts that have any, and else allocations.
+    # The use to even out. By default this is the measured load, or the allocations for a host that has no measurements.
+    use: FleetUse | None = None
     by_allocations: bool = False  # If true, the default ignores measured load.
     excluded_hosts: Mapping[str, Collection[str]] = {}  # By instance, the hosts that it may not move to.
 
@@ -41,6 +44,8 @@ class _CandidateMove(NamedTuple):
 
 
 class Leveller:
+    """Chooses levelling moves one at a time, and tries each of them with the mover."""
+
     def __init__(self, mover: Mover, use: FleetUse, options: LevelOptions, must_stay: Collection[str]) -> None:
         min_gap, self._excluded_hosts = options.min_gap, options.excluded_hosts
         self._mover, self._fleet, self._use, self._min_gap = mover, mover.fleet, use, min_gap
@@ -57,7 +62,7 @@ class Leveller:
             self._count(move)
 
     def run(self, max_moves: int, advance: Callable[[int], None]) -> None:
-        """Relieve the fullest host of all shards, again and again, until no move is worthwhile."""
+        """Repeatedly move an instance off the fullest host of all shards, until no move is worthwhile."""
         heap = [(-self._level(source), source) for source in self._sources()]
         heapq.heapify(heap)
         while heap and len(self._mover.moves) < max_moves:
@@ -82,7 +87,8 @@ class Leveller:
     def _best_candidate(self, source: SourceHost) -> _CandidateMove | None:
         """Return the move off the source that gains the most for its cost."""
         use, best = self._shards[self._fleet.shard_of[source.host]], None
-        # A move gains at most its relief, so the search can end at the first instance whose relief is too small.
+        # A move's gain is at most its relief, which is how far the source's level falls. The search can therefore end
+        # at the first instance whose relief is too small.
         bounds = {
             name: use.relief(source, self._use.instances[name]) / self._cost(name) for name in self._movable(source)
         }
@@ -129,7 +135,11 @@ class Leveller:
         return None
 
     def _lowest_destination_level(self, source: SourceHost, instance: str) -> float:
-        """Return a lower bound for the instance's destinations. An empty host that takes nothing must not set it."""
+        """Return a lower bound on the level of the instance's possible destinations.
+
+        Only hosts that accept the request count, so that an empty host that takes no instances does not lower the
+        bound.
+        """
         if (key := self._lowest_key(source, instance)) not in self._lowest:
             shard = self._fleet.shard_of[source.host]
             nodes = self._finder.passing(shard, self._finder.general_request(instance))

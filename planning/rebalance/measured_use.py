@@ -1,7 +1,10 @@
-"""The use that levelling works on where load is measured, so that it relieves only the hosts that stay hot.
+"""Converts measured load into the use that levelling evens out, so that it moves instances only off hot hosts.
 
-A host whose load is stale takes no part. Levelling it by allocations during an outage of the monitoring would undo the
-moves that its load had called for.
+A host is hot while its usual peak of CPU use or its mean use of memory is at the configured limit or above, and its
+latest sample is not far below that limit.
+
+A host whose load is stale is left out of levelling. Levelling it by allocations during an outage of the monitoring
+would undo the moves that were made because of its load.
 """
 
 import math
@@ -92,6 +95,9 @@ def _stays_hot(use: HostUse, latest: Load) -> bool:
 
 
 def _is_measured_for_window(record: LoadRecord, instance: str, measured: MeasuredFleet) -> bool:
-    """Return whether the instance has been measured on this host for a whole window. That is also its cool-down."""
+    """Return whether the instance has been measured on this host for a whole smoothing window.
+
+    Requiring this also keeps an instance from being moved again soon after a move.
+    """
     on_host = record.history.instances.get(instance)
     return on_host is not None and record.measured_at >= on_host.warm_at + measured.settings.window

@@ -35,7 +35,7 @@ class MoveRequests(Protocol):
 
     @property
     def shared(self) -> Mapping[str, Request]:
-        """By instance, its request without its name and its host. Instances that are alike share one object."""
+        """Each instance's request without its name and its host. Instances with equal requests share one object."""
 
     def own(self, instance: str, /) -> Request | str:
         """Return the instance's whole request, or the reason why it has none."""

@@ -1,4 +1,4 @@
-"""Plans moves on a Nova cloud's mirror, within what Nova can migrate, and turns them into migrations."""
+"""Plans moves on the mirror of a Nova cloud for the servers that Nova can migrate, and turns them into migrations."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -70,7 +70,10 @@ class NovaPlanner:
         return [*past_moves(recent.records, recent.read_at, {}), *migrations]
 
     def _explain_other_consumers(self, stuck: Sequence[Stuck], servers: MovableServers) -> list[Stuck]:
-        """Correct the rows of the Placement consumers that are not servers, which the planner takes for instances."""
+        """Correct the entries of `stuck` that are Placement consumers other than servers.
+
+        The planner mistakes such consumers for instances.
+        """
         if not (unknown := {row.instance for row in stuck}.difference(servers.states)):
             return list(stuck)
         migrations = migrations_with_uuids(self._databases, unknown)

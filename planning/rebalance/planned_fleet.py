@@ -27,6 +27,8 @@ class MoveCause(NamedTuple):
 
 
 class MeasuredFleet(NamedTuple):
+    """The stored load of every node, with the time at which it was read."""
+
     records: Mapping[int, LoadRecord]  # By node id. They include the stale ones.
     now: float
     settings: LoadSettings
@@ -35,7 +37,7 @@ class MeasuredFleet(NamedTuple):
 class PlannedFleet:
     """The fleet after the planned moves. Daemons never move or block a drain, but they count for affinity rules.
 
-    In Nova mode, `move_requests` is `MoveRequests.shared`, and replaces the requests that the mirror has.
+    In Nova mode, pass `MoveRequests.shared` as `move_requests`. Those requests replace the ones that the mirror has.
     """
 
     def __init__(self, sandbox: Sandbox, move_requests: Mapping[str, Request] | None = None) -> None:

@@ -1,8 +1,8 @@
 """Plans moves in three phases: drain hosts, repair rule violations, and either pack instances or level their use.
 
-The phases lower, in turn, the number of instances on an unsuitable host, the number that violate a rule, and either the
-number of hosts in use or the use of the fullest hosts. No phase raises what an earlier phase lowers, so repeated runs
-eventually propose no more moves.
+The first phase lowers the number of instances on an unsuitable host, and the second the number that violate a rule. The
+third lowers either the number of hosts in use or the use of the fullest hosts. No phase raises what an earlier phase
+lowers, so repeated runs eventually propose no more moves.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -48,14 +48,15 @@ class RebalancePlan(NamedTuple):
     # The drained hosts that must be disabled before the moves start, because a spread would otherwise count them.
     hosts_to_disable: Sequence[str] = ()
     may_pack: bool = False  # True if the last phase looked for hosts to empty.
-    # If the plan may pack, the shards whose weighers do the opposite.
+    # If the plan may pack, this lists the shards whose weighers spread instances, and so work against packing.
     spreading_shards: Sequence[str] = ()
 
 
 def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable[[int], None]) -> RebalancePlan:
     fleet = mover.fleet
     enabled = {host for host, nodes in fleet.nodes_of.items() if any(node.enabled for node in nodes)}
-    # A host that is being drained is planned as disabled. It then takes no instance, and is no domain of a spread.
+    # The plan treats a host that is being drained as disabled. The host then takes no instances, and a spread does not
+    # count it as a domain.
     if newly_disabled := enabled.intersection(options.drain):
         fleet.disable(newly_disabled)
     draining = sorted({*options.drain, *(() if options.drain_only else fleet.nodes_of.keys() - enabled)})
@@ -87,7 +88,8 @@ def _move_misplaced(
     """Move the instances off the `draining` hosts, and then those whose host or shard no longer suits them."""
     fleet = mover.fleet
     leaving = [(host, instance) for host in draining for instance in sorted(fleet.instances_on[host])]
-    # The largest go first, as in `failover`, so that small instances do not take the only room that a large one has.
+    # The largest instances go first, as in `failover`, so that small ones do not take the only host that fits a large
+    # one.
     leaving.sort(key=lambda pair: -sum(fleet.instances[pair[1]].request.resources.values()))
     causes = {
         instance: MoveCause(

@@ -9,7 +9,10 @@ from shardsched.planning.shared_shapes import has_instance_rules
 
 
 class InstanceRelations:
-    """The links depend only on the instances' requests, so no move changes them."""
+    """An index of which instances' rules count which other instances.
+
+    It depends only on the instances' requests, so no move changes it.
+    """
 
     def __init__(self, instances: Mapping[str, PlacedInstance]) -> None:
         # The first test is much cheaper, and most instances fail it.

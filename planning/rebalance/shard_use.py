@@ -1,4 +1,4 @@
-"""The use of one shard's hosts as arrays, and the arithmetic that judges a move between two of them."""
+"""Holds the use of one shard's hosts as arrays, and calculates whether a move between two hosts is worthwhile."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ _NO_USE = HostUse({}, {})
 
 
 class SourceHost(NamedTuple):
-    """A host that is to be relieved of one resource. `row` is its row in the shard's host table."""
+    """A host on which levelling tries to lower the use of one resource. `row` is its row in the host table."""
 
     host: str
     row: int
@@ -20,7 +20,10 @@ class SourceHost(NamedTuple):
 
 
 class ShardUse:
-    """A host's level is the fraction of a resource that is in use. It is infinite if the host cannot take part."""
+    """The level of each resource on each host, which is the fraction of the resource that is in use.
+
+    The level is infinite for a host that levelling must leave alone.
+    """
 
     def __init__(self, hosts: HostTable, use: FleetUse, min_gap: float) -> None:
         self._min_gap = min_gap

@@ -1,4 +1,4 @@
-"""The use of hosts and instances that levelling evens out. It is their allocations, unless a caller passes another."""
+"""Defines the use of resources that levelling evens out, and computes that use from allocations."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -8,15 +8,15 @@ from shardsched.planning.rebalance.planned_fleet import PlannedFleet
 
 _LEVELLED_CLASSES: Final[tuple[str, ...]] = ("VCPU", "PCPU", "MEMORY_MB")
 
-# Amounts by the name of a resource. The names and units are free, but hosts and instances must agree on them.
+# Amounts by the name of a resource. Any names and units will do, but hosts and instances must use the same ones.
 Amounts = Mapping[str, float]
 
 
 class HostUse(NamedTuple):
     used: Amounts
     capacity: Amounts
-    # The fraction of capacity at which a resource is hot. A resource with a limit is relieved only while it is hot, and
-    # no move makes it hot.
+    # The fraction of capacity at which each resource counts as hot. If a resource has a limit, levelling lowers it only
+    # while it is hot, and no move may make it hot.
     limits: Amounts = {}
 
 

@@ -33,6 +33,8 @@ class LayerStore:
 
 
 class Network:
+    """The links between the registry and the hosts, with the pulls that are in progress on them."""
+
     def __init__(self, registry_bytes_per_second: float) -> None:
         self.now = 0.0
         self._registry = registry_bytes_per_second

@@ -41,6 +41,8 @@ _Slot = tuple[ShardBatch, int]  # Locates a request by its batch and its index i
 
 
 class InProgressCounts(NamedTuple):
+    """How much work a router has in progress for one shard."""
+
     waiting: int  # Requests that are queued in the router.
     in_flight: int  # Requests that have been sent to a worker.
     calls: int  # Open calls from clients.

@@ -20,7 +20,7 @@ _POLL_SECONDS: Final = 0.25
 
 
 class LoadCollector:
-    """Every router runs one. They need no leader, because a host that was just stored is skipped."""
+    """Polls Prometheus in each router. No leader is needed, because a host that was just stored is skipped."""
 
     def __init__(self, loads: Loads, settings: Callable[[], LoadSettings]) -> None:
         self._loads, self._settings = loads, settings
@@ -40,7 +40,10 @@ class LoadCollector:
 
 
 def collect(loads: Loads, settings: LoadSettings) -> None:
-    """Store a sample of each host. If only a query for instances fails, the hosts are stored before that is raised."""
+    """Store a sample of each host. Raises QueryFailed.
+
+    If only a query for instances fails, the hosts' samples are stored before the error is raised.
+    """
     if not (nodes := loads.node_names()):
         return
     cpus = _query(settings, "host_cpu_query", "nodename")

@@ -5,9 +5,10 @@ from collections.abc import Collection, Sequence
 
 
 def match_hosts(nodes: Sequence[tuple[str, str]], measured: Collection[str]) -> dict[str, str]:
-    """Return the name in `measured` of each host. `nodes` has each host with the name of its node.
+    """Return, for each host, its name in `measured`. `nodes` lists each host with the name of its node.
 
-    Either name may lack its domain. A name that could mean two hosts matches neither, unless it is an exact match.
+    The name in the ledger or the name in Prometheus may lack its domain. A name that could mean two hosts matches
+    neither, unless it is an exact match.
     """
     by_name = {name.lower(): name for name in measured}
     by_short_name: dict[str, list[str]] = {}

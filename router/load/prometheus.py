@@ -14,7 +14,7 @@ _TIMEOUT_SECONDS: Final = 30
 
 
 class QueryFailed(SchedulerError):
-    """The message never has the URL, which may contain a password."""
+    """Raised when a query fails. The message never includes the URL, which may contain a password."""
 
 
 class _Series(msgspec.Struct):
@@ -53,7 +53,8 @@ def query(url: str, ca_file: str | None, expression: str, label: str) -> dict[st
 
 
 def _post(url: str, ca_file: str | None, expression: str) -> urllib3.BaseHTTPResponse:
-    # urllib3 never gets the credentials in a URL. It would end the host at a backslash, and quote them in its error.
+    # The credentials are removed from the URL before urllib3 parses it. If they contained a backslash, urllib3 would
+    # take it for the end of the host name, and would quote the credentials in its error.
     scheme, _, rest = url.partition("://")
     credentials, _, location = rest.rpartition("@")
     address = f"{scheme}://{location.rstrip('/')}/api/v1/query"

@@ -32,6 +32,8 @@ _Rights = Mapping[QueueEntry, "NominationRights"]
 
 
 class NominationRights(NamedTuple):
+    """Which reserved capacity an entry may use in one attempt, and whether it may reserve some itself."""
+
     usable_nominations: tuple[int, ...] = ()  # The queued requests whose nominated capacity the entry may use.
     own_nominations: Sequence[NominatedCapacity] = ()  # The capacity that is nominated for the entry itself.
     nomination_seconds: float = 0.0  # 0 unless the entry may nominate hosts and wait for their instances to leave.

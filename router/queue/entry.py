@@ -102,6 +102,8 @@ class AttemptProgress:
 
 @dataclass(eq=False, slots=True)
 class BackoffState:
+    """An entry's last failure, and what it waits for before its next attempt."""
+
     failure: AttemptFailure | None = None  # None before the first attempt, and once the failure is out of date.
     failure_count: int = 0
     retry_at: float = 0.0
