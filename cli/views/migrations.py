@@ -18,7 +18,7 @@ _INTERNAL_FIELDS: Final = ("cell", "previous_migration", "called_at", "deadline"
 
 
 class RunDisplay:
-    """Prints a line as each move starts and ends. As JSON, it prints only an object as each move ends."""
+    """Prints a line when a move starts and when it ends. With --format json, prints one object when a move ends."""
 
     def __init__(self, output_format: str, progress: Progress, read_name: Callable[[str], ServerNames]) -> None:
         self._is_json, self._progress, self._screen = output_format == "json", progress, Screen()
@@ -64,7 +64,10 @@ class RunDisplay:
         names: ServerNames,
         drained_hosts: Collection[str],
     ) -> None:
-        """Print the result. After a drain, `plan` was made after the last move, and has what is left on the hosts."""
+        """Print the run's result.
+
+        After a drain, `plan` is a plan that was made after the last move, so it lists what is left on the hosts.
+        """
         for move in running:
             server = self._read_name(move.instance).label(move.instance)
             text = f"the move of {server} is past its time-out and still running; the next run will finish it"

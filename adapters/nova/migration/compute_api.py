@@ -13,7 +13,7 @@ from openstack.config.loader import CONFIG_FILES, SECURE_FILES
 
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable
 
-# From this microversion a live migration cannot be forced, so the scheduler always judges the destination.
+# From this microversion a live migration cannot be forced, so the scheduler always checks the destination.
 MICROVERSION: Final = "2.68"
 _CALL_TIMEOUT_SECONDS: Final = 60
 _CREDENTIALS_HINT: Final = "name a cloud of clouds.yaml with --os-cloud or OS_CLOUD, or set the OS_* variables"
@@ -30,7 +30,10 @@ class ComputeService(NamedTuple):
 
 
 class ComputeApi:
-    """Every method raises InvalidInput if the credentials are refused, and Unreachable if the outcome is unknown."""
+    """A client for the compute API calls that a migration needs.
+
+    Every method raises InvalidInput if the credentials are refused, and Unreachable if the call's outcome is unknown.
+    """
 
     def __init__(self, cloud: str | None) -> None:
         try:

@@ -1,4 +1,8 @@
-"""Carries out a plan: starts its migrations as the limits allow, waits for them, and plans again when it must."""
+"""Carries out a plan of migrations.
+
+It starts them as the concurrency limits allow and waits for them. It plans again if a move fails or is no longer
+possible.
+"""
 
 import time
 from collections.abc import Callable, Collection
@@ -12,9 +16,10 @@ from shardsched.model.errors import Unreachable
 from shardsched.model.moves import MoveRecord, MoveStatus
 
 _POLL_SECONDS: Final = 0.5
-# A move's end becomes visible a moment after its `ended_at`, so each read overlaps the one before by this much.
+# A move's end is committed slightly later than its `ended_at`, so each read of the moves overlaps the previous read by
+# this many seconds.
 _OVERLAP_SECONDS: Final = 60.0
-# How long a run waits for a service that does not answer, and for a move that is past its deadline.
+# A run waits this long for a service that does not answer, and this long for a move that is past its deadline.
 _MAX_WAIT_SECONDS: Final = 120.0
 
 
@@ -28,7 +33,7 @@ class ApplyOptions(NamedTuple):
 
 class Planner(Protocol):
     def plan(self, exclusions: Exclusions, max_moves: int) -> list[PlannedMigration]:
-        """Plan on the cloud as it is now."""
+        """Make a new plan from the cloud's current state."""
 
     def find_change(self, planned: PlannedMigration) -> str | None:
         """Return why the migration is no longer possible, or None."""
@@ -42,20 +47,25 @@ class ProgressListener(Protocol):
     def plan_outdated(self, planned: PlannedMigration, cause: str) -> None: ...
 
     def show_counts(self, completed: int, running: int, pending: int, others: int) -> None:
-        """Show the run's progress. `others` is the number of other migrations that count against the limits."""
+        """Show the run's progress.
+
+        `others` is the number of migrations that are not the run's, but count against its concurrency limits.
+        """
 
     def warn(self, message: str) -> None:
         """Show a warning. The same warning may be given again on every poll."""
 
 
 class Executor:
+    """One run of `drain --apply` or `rebalance --apply` in Nova mode."""
+
     def __init__(
         self, migrator: Migrator, planner: Planner, options: ApplyOptions, exclusions: Exclusions, began_at: float
     ) -> None:
         """`began_at` is the ledger's time before the first plan. `exclusions` apply to every plan."""
         self._migrator, self._planner, self._options = migrator, planner, options
         self.state = RunState(began_at, options.drained_hosts, exclusions)
-        self.running: list[MoveRecord] = []  # The open moves that the run follows.
+        self.running: list[MoveRecord] = []  # The moves that have not ended and that this run waits for.
         self.stop_reason: str | None = None
         self._pending: list[PlannedMigration] = []
         self._began_at = self._read_at = self._changed_at = began_at
@@ -82,7 +92,8 @@ class Executor:
                 time.sleep(_POLL_SECONDS)
 
     def _step(self, listener: ProgressListener, is_interrupted: Callable[[], bool]) -> bool:
-        """Read the state and do the next thing, which may be to wait. Return False if the run is over."""
+        """Read the current state, and then advance a move, plan, start a move or wait. Return False if the run is over.
+        """
         seen = self._observe(listener)
         if self._migrator.advance(seen, listener.warn):
             return True
@@ -99,7 +110,8 @@ class Executor:
         elif self._pending or any(map(self._is_awaited, self.running)):
             time.sleep(_POLL_SECONDS)
         elif self._options.drained_hosts and self._has_moved_since_plan:
-            # A drain is done only when a new plan has no move. A stopped run also plans, to show what is left.
+            # A drain is finished only when a new plan has no move. A run that has been stopped also plans again, but
+            # only to show what is left on the hosts.
             self.plan()
             self._pending = [] if self.stop_reason else self._pending
         else:
@@ -135,7 +147,10 @@ class Executor:
         return None
 
     def _is_awaited(self, move: MoveRecord) -> bool:
-        """Return whether to keep waiting. Nova cannot abort a cold migration, or one whose host has died."""
+        """Return whether to keep waiting for the move.
+
+        The wait is limited, because Nova cannot abort a cold migration, or a migration whose host has died.
+        """
         return self._read_at < max(move.deadline, self._began_at) + _MAX_WAIT_SECONDS
 
     def _start(

@@ -32,8 +32,8 @@ _MIGRATIONS: Final = (
     .where(_migrations.c.deleted == 0)
     .order_by(_migrations.c.id)
 )
-# Nova never ends a migration whose service crashed. Such a row must not use up a limit for ever, so a migration counts
-# only if it is the server's newest, and the server is still being moved.
+# Nova never ends a migration whose service crashed. Such a row must not count against the concurrency limits for ever,
+# so a migration counts only if it is the server's newest, and the server is still being moved.
 _IN_PROGRESS: Final = _MIGRATIONS.join(_instances, _instances.c.uuid == _migrations.c.instance_uuid).where(
     _migrations.c.status.not_in(ENDED_STATUSES),
     _instances.c.deleted == 0,
@@ -70,6 +70,8 @@ class Fault(NamedTuple):
 
 
 class ServerProgress(NamedTuple):
+    """What Nova's database says about a server that is being moved."""
+
     vm_state: str
     task_state: str | None
     migrations: tuple[Migration, ...] = ()  # All of the server's migrations, oldest first.
@@ -78,9 +80,9 @@ class ServerProgress(NamedTuple):
 
 
 class MigrationState(NamedTuple):
-    in_progress: list[Migration]  # Those of the whole cloud, whoever started them.
+    in_progress: list[Migration]  # The migrations in progress in the whole cloud, whoever started them.
     servers: dict[str, ServerProgress]  # The servers that were asked for, unless they are deleted.
-    cell_errors: dict[str, str]  # By UUID, why each unreadable cell could not be read.
+    cell_errors: dict[str, str]  # The error of each unreadable cell, by the cell's UUID.
 
 
 def read_migration_state(databases: NovaDatabases, servers: Collection[str]) -> MigrationState:

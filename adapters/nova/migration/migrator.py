@@ -1,4 +1,8 @@
-"""Starts migrations and takes each through its steps. The state is in the ledger and in Nova, and none is kept here."""
+"""Starts migrations, and confirms, aborts or ends them.
+
+A move is shardsched's record of a migration that it asked for. All state is in the ledger and in Nova, and none is kept
+here.
+"""
 
 from collections.abc import Callable
 from typing import Final, NamedTuple
@@ -17,11 +21,14 @@ _REPEAT_SECONDS: Final = 15.0
 
 
 class Observation(NamedTuple):
+    """The recent moves in the ledger and the migrations in Nova, as one poll read them."""
+
     moves: RecentMoves
     nova: MigrationState
 
     @property
     def moving(self) -> dict[str, set[str]]:
+        """The source and destination hosts of each server that is being moved."""
         return busy_hosts(self.nova.in_progress, self.moves.open)
 
 
@@ -30,7 +37,7 @@ class Migrator:
         self._moves, self._databases, self._api = moves, databases, api
 
     def observe(self, ended_since: float) -> Observation:
-        # The ledger is read first. If another run starts a move after that, `start` fails for this observation.
+        # The ledger is read first. If another run starts a move after that, `record` returns None for this observation.
         moves = self._moves.since(ended_since)
         return Observation(moves, read_migration_state(self._databases, [move.instance for move in moves.open]))
 
@@ -68,7 +75,10 @@ class Migrator:
         return move if self._moves.add(move) else None
 
     def start(self, move: MoveRecord) -> None:
-        """Call Nova. If this raises Unreachable the move stays open, because Nova may have started the migration."""
+        """Ask Nova to start the migration.
+
+        If this raises Unreachable, the move stays open, because Nova may have started the migration.
+        """
         try:
             request_id = self._api.migrate(move.instance, move.destination, live=move.is_live)
         except (CallRejected, InvalidInput) as error:

@@ -27,7 +27,7 @@ class Exclusions:
 
 
 class MovableServers(NamedTuple):
-    """The mappings are keyed by the server's UUID."""
+    """The servers that a plan may consider. The mappings are keyed by the server's UUID."""
 
     states: Mapping[str, ServerState]
     requests: EvacuationRequests  # Each request allows only the destinations that Nova would accept.

@@ -1,4 +1,4 @@
-"""Decides what an open move needs next, from its record and from Nova's state. Nothing here does I/O.
+"""Decides the next step of a move that has not ended, from its record and from Nova's state. Nothing here does I/O.
 
 The decision does not depend on which run started the move, so a new run carries on where a killed one stopped.
 """
@@ -8,20 +8,27 @@ from typing import Final, NamedTuple
 from shardsched.adapters.nova.migration.migrations import ENDED_STATUSES, MOVING_TASK_STATES, Migration, ServerProgress
 from shardsched.model.moves import MoveRecord, MoveStatus
 
-# A call that Nova has not acted on after this long was lost or never sent. This is longer than a call's time-out.
+# If Nova has not acted on a call after this long, the call was lost or never sent. This is longer than a call's
+# time-out.
 START_SECONDS: Final = 90.0
 _ABORTABLE_STATUSES: Final = ("queued", "preparing", "running")
 
 
 class Confirm(NamedTuple):
+    """The step that asks Nova to confirm a cold migration that has finished."""
+
     migration: Migration
 
 
 class Abort(NamedTuple):
+    """The step that asks Nova to abort a live migration that is past its deadline."""
+
     migration: Migration
 
 
 class End(NamedTuple):
+    """The step that records the move's final status in the ledger."""
+
     status: MoveStatus
     message: str = ""
 
@@ -55,7 +62,10 @@ def next_step(move: MoveRecord, server: ServerProgress | None, now: float) -> Co
 
 
 def _belongs_to(migration: Migration, move: MoveRecord, server: ServerProgress) -> bool:
-    """Return whether the move caused the migration. Nova stores nothing in a migration that names the call."""
+    """Return whether the move caused the migration.
+
+    This must be inferred, because a migration's row does not have the id of the API request.
+    """
     kind = "live-migration" if move.is_live else "migration"
     if (migration.kind, migration.source) != (kind, move.source):
         return False
@@ -64,8 +74,8 @@ def _belongs_to(migration: Migration, move: MoveRecord, server: ServerProgress) 
     if move.request_id is None:
         # Nova's reply was not stored, so the run may have been killed before it called Nova.
         return migration.created_at < move.started_at + START_SECONDS
-    # A call can fail before it has a migration. Nova accepts another call only when no migration is in progress, so a
-    # migration that is in progress belongs to the newest call.
+    # The move's call can fail before Nova creates a migration, so this migration may be from a later call. Nova accepts
+    # a call only when no migration is in progress, so a migration in progress belongs to the newest call.
     return migration.status in ENDED_STATUSES or server.last_request_id == move.request_id
 
 

@@ -1,6 +1,7 @@
-"""What Nova's API and conductor refuse to migrate, apart from what the scheduler refuses. Nothing here does I/O.
+"""Predicts the migrations that Nova's API or conductor would refuse. Nothing here does I/O.
 
-The conductor also keeps a server in its cell. That rule is already part of every stored request (see `stored_specs`).
+The scheduler's own rules are checked elsewhere. The conductor also keeps a server in its cell, but that rule is already
+part of every stored request (see `mirror/stored_specs.py`).
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,8 @@ from shardsched.model.overrides import NodeRule
 from shardsched.model.request import Request
 
 _POWER_STATE_RUNNING: Final = 1
-# These are the oldest versions that support each feature: two of nova-compute's service, and QEMU 8.1.0.
+# These are the oldest versions that support each feature. The first two are nova-compute's service versions, and the
+# third is QEMU 8.1.0.
 _LIVE_TPM_SERVICE_VERSION: Final = 72
 _COLD_SHARE_SERVICE_VERSION: Final = 74
 _LIVE_VGPU_QEMU_VERSION: Final = 8_001_000

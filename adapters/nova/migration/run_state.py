@@ -12,7 +12,11 @@ _MAX_ATTEMPTS: Final = 2
 
 
 class RunState:
-    """A run follows its own moves, those that were open when it began, and those off the hosts that it drains."""
+    """The results of one run of `--apply`.
+
+    A run follows (waits for and reports) its own moves, the moves that were open when it began, and the moves off the
+    hosts that it drains.
+    """
 
     def __init__(self, began_at: float, drained_hosts: Collection[str], exclusions: Exclusions) -> None:
         self._began_at, self._drained_hosts = began_at, drained_hosts
@@ -39,7 +43,7 @@ class RunState:
 
     @property
     def not_moved(self) -> list[MoveRecord]:
-        """The last move of each server for which that move did not complete."""
+        """The latest move of each server, if that move did not complete."""
         last = {move.instance: move for _, move in sorted(self.ended.items())}
         return [move for move in last.values() if move.status is not MoveStatus.COMPLETED]
 
@@ -53,7 +57,8 @@ class RunState:
         self.failures_in_a_row += 1
         self._attempts[move.instance] += 1
         self.exclusions.destinations.setdefault(move.instance, set()).add(move.destination)
-        # Another destination would not make a busy guest converge, and a cancellation is somebody's decision.
+        # Neither case is retried. A live migration that timed out has a guest that writes memory too fast, which
+        # another destination would not change. A cancellation is somebody's decision.
         is_final = move.status in (MoveStatus.TIMED_OUT, MoveStatus.CANCELLED)
         if is_final or self._attempts[move.instance] >= _MAX_ATTEMPTS:
             self.exclusions.must_stay[move.instance] = (

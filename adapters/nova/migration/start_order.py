@@ -1,4 +1,4 @@
-"""Decides which planned migration may start next, under the limits on migrations at once. Nothing here does I/O."""
+"""Decides which planned migration may start next within the concurrency limits. Nothing here does I/O."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,8 @@ class PlannedMigration(NamedTuple):
     cell: str = ""
     project: str | None = None
     flavor: str | None = None
-    # The earlier servers of the plan whose moves must end first, because a rule such as anti-affinity relates them.
+    # This migration starts only after the moves of these servers have ended. They come earlier in the plan, and a rule
+    # such as anti-affinity relates them to this server.
     waits_for: frozenset[str] = frozenset()
 
 
@@ -28,7 +29,7 @@ class ConcurrencyLimits(NamedTuple):
 
 
 def busy_hosts(migrations: Iterable[Migration], open_moves: Iterable[MoveRecord]) -> dict[str, set[str]]:
-    """Return the hosts of each server that is being moved.
+    """Return the source and destination hosts of each server that is being moved.
 
     Nova creates a migration only some time after it is called, so the stored moves of all runs are counted too.
     """

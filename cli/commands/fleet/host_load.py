@@ -15,7 +15,7 @@ from shardsched.model.load import Load
 
 
 class _Row(msgspec.Struct, frozen=True):
-    """The figures are fractions of the host's CPUs and memory."""
+    """One host's row of the output. The figures are fractions of the host's CPUs and memory."""
 
     name: str
     shard: str

@@ -1,4 +1,4 @@
-"""The part that `drain` and `rebalance` share: plans the moves and, with --apply, starts them."""
+"""The code that `drain` and `rebalance` share. It plans the moves and, with --apply, starts them."""
 
 from argparse import Namespace
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`drain` and `rebalance` in Nova mode, where --apply makes the moves as migrations and waits for them."""
+"""Runs `drain` and `rebalance` in Nova mode, where --apply carries out the moves as migrations and waits for them."""
 
 import signal
 from argparse import Namespace
@@ -31,7 +31,8 @@ from shardsched.planning.rebalance.host_selection import HostSelection
 from shardsched.planning.rebalance.nova_planner import NovaPlanner
 from shardsched.planning.rebalance.planner import RebalanceOptions, RebalancePlan
 
-# nova-compute gives this prefix to the reason when it disables its own host, as it does while libvirt is down.
+# nova-compute starts the disabled reason with this prefix when it disables its own host, as it does while libvirt is
+# down.
 _AUTOMATIC_REASON_PREFIX = "AUTO: "
 _RESUME_HINT = "The migrations that have started go on. Run the command again to wait for them and to carry on."
 
@@ -118,7 +119,8 @@ def _apply(executor: Executor, planner: NovaPlanner, settings: Settings, output:
         display = RunDisplay(output, progress, lambda instance: read_server_names(settings, [instance]))
         executor.run(display, is_interrupted)
     plan, state = planner.latest, executor.state
-    # A row of a plan that was made while the server was moving is out of date once the move has completed.
+    # A plan that was made during a server's migration may list that server as stuck. That is out of date once the move
+    # has completed.
     moved_off = {(move.instance, move.source) for move in state.completed}
     plan = plan._replace(stuck=[row for row in plan.stuck if (row.instance, row.host) not in moved_off])
     display.summarize(state, executor.running, plan, _names_in(plan, settings), _hosts_to_empty(options))
@@ -130,7 +132,7 @@ def _apply(executor: Executor, planner: NovaPlanner, settings: Settings, output:
 
 
 def _hosts_to_empty(options: RebalanceOptions) -> Collection[str]:
-    """`drain` goes on until its hosts are empty, but `rebalance` ends when its plan has been carried out."""
+    """Return the hosts that must be empty before the run ends. `rebalance` has none, as it ends with its plan."""
     return options.drain if options.drain_only else ()
 
 
