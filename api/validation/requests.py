@@ -47,7 +47,7 @@ def parse_request(raw: object, *, from_yaml: bool = False, already_running: bool
 
 
 def parse_stored_request(raw: object, *, from_yaml: bool = False, already_running: bool = False) -> Request:
-    """Validate a request without the limits that later releases added, because an earlier release may have stored it."""
+    """Validate a request that an earlier release may have stored. The limits that were added later are not applied."""
     if isinstance(raw, dict) and raw.get("resources") is None and (raw.get("cpu_pools") or raw.get("devices")):
         raw = raw | {"resources": {}}
     request = coerce(raw, Request, from_yaml=from_yaml)

@@ -1,4 +1,4 @@
-"""Checks that the packages for tracing are installed. Without them, oslo.messaging logs a traceback for every message."""
+"""Checks that the packages for tracing are installed. Otherwise oslo.messaging logs a traceback for each message."""
 
 from importlib.util import find_spec
 

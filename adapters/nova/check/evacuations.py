@@ -57,7 +57,7 @@ class EvacuationRequests:
         return self._with_added_rules(uuid, request).with_overrides(source_host=server.host)
 
     def from_stored_spec(self, uuid: str) -> Request | str:
-        """Like `own`, but read the stored spec again, so that the request has the JSON that out-of-tree classes need."""
+        """Like `own`, but read the stored spec again, so that the request has the JSON for out-of-tree classes."""
         server, _ = self._specs[uuid]
         request = dict(self._replay.evacuation_requests([server])).get(uuid)
         return self._with_added_rules(uuid, request) if request else NO_REQUEST

@@ -92,8 +92,7 @@ class Executor:
                 time.sleep(_POLL_SECONDS)
 
     def _step(self, listener: ProgressListener, is_interrupted: Callable[[], bool]) -> bool:
-        """Read the current state, and then advance a move, plan, start a move or wait. Return False if the run is over.
-        """
+        """Read the state, and then advance a move, plan, start a move or wait. Return False if the run is over."""
         seen = self._observe(listener)
         if self._migrator.advance(seen, listener.warn):
             return True

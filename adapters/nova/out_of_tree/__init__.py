@@ -1,1 +1,1 @@
-"""Runs filters and weighers that were written for nova-scheduler, in separate processes that import the cloud's Nova."""
+"""Runs filters and weighers that were written for nova-scheduler, in processes that import the cloud's Nova."""
