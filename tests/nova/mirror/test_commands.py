@@ -151,7 +151,9 @@ def test_explain_tries_every_flavor_on_a_host(mirror, run):
         rows = map(json.loads, run("explain", "--host=a", "--format=json").out.splitlines())
         rules = {row["flavor"]: [each["rule"] for each in row["nodes"][0]["failed_rules"]] for row in rows}
         assert (rules["one-cpu"], rules["four-cpus"]) == ([], ["VCPU"])
-        assert "four-cpus  VCPU  it has 3 of 4 free, and the request needs 4" in run("explain", "--host=a").out
+        # The columns' widths depend on the flavors that other tests have added.
+        table = " ".join(run("explain", "--host=a").out.split())
+        assert "four-cpus VCPU it has 3 of 4 free, and the request needs 4" in table
         assert "fails 1 rule" in run("explain", "--host=a", "--flavor=four-cpus", status=1).out
     finally:
         mirror.sql("api", "DELETE FROM flavors WHERE name IN ('one-cpu', 'four-cpus')")
