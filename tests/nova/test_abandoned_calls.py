@@ -37,6 +37,7 @@ def cloud(rabbitmq, mariadb, tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 def test_only_the_calls_that_nobody_waits_for_are_dropped(cloud):
     nova, ours = cloud.compute, Shardsched(cloud, db_sync=False)
     flavor = nova.new_flavor()

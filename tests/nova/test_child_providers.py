@@ -199,6 +199,7 @@ def planned_hosts(nova, flavor, count):
     return {each["like"]: each["count"] for each in plan["add"]}
 
 
+@pytest.mark.slow
 def test_capacity_and_plan_take_a_flavor_with_a_pci_alias_and_numa_cells(nova):
     in_one_cell = {"hw:numa_nodes": "1", "hw:mem_page_size": "small", "hw:pci_numa_affinity_policy": "required"}
     add_flavor(nova, "any-card", {"pci_passthrough:alias": "card:1"})
@@ -213,6 +214,7 @@ def test_capacity_and_plan_take_a_flavor_with_a_pci_alias_and_numa_cells(nova):
     assert (done.returncode, "no [pci] alias is named 'nic'" in done.stderr) == (2, True), done.stderr
 
 
+@pytest.mark.slow
 def test_plan_counts_the_devices_that_a_full_host_no_longer_reports(nova):
     add_flavor(nova, "two-cards", {"pci_passthrough:alias": "card:2"})
     update = "UPDATE compute_nodes SET pci_stats = %s WHERE host = 'numa'"

@@ -124,6 +124,7 @@ def test_shardsched_gives_isolated_hosts_only_to_the_requests_that_are_routed_th
         assert nova.hosts_for(instance_uuid=STRAY, ignore_hosts=["w1"]) == {"general"}
 
 
+@pytest.mark.slow
 def test_the_printed_commands_make_nova_scheduler_keep_the_shards_apart(nova):
     fleet, ours = nova.fleet, Shardsched(nova.fleet, settings=SETTINGS)
     every_host = {"scheduler": SETTINGS["scheduler"]}

@@ -131,6 +131,7 @@ def test_a_fatal_error_reaches_the_log_file(nova, tmp_path, text, cause):
     assert re.search(f"CRITICAL .*{re.escape(cause)}", (tmp_path / "fatal.log").read_text())
 
 
+@pytest.mark.slow
 def test_with_an_unusable_notification_url_the_check_fails_and_the_scheduler_still_answers(nova, closed_port):
     extra = nova.home / ".nova/nova.conf.d/unusable.conf"
     url = f"kafka://user:hunter2@127.0.0.1:{closed_port}/"

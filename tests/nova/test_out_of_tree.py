@@ -414,6 +414,7 @@ class TestRunning:
         assert weighed() == "tagged2"
         assert "os.abort failed to load: TypeError: an aggregate's conf:weight_classes" in scheduler.log.read_text()
 
+    @pytest.mark.slow
     def test_sighup_applies_a_classs_changed_option_and_ends_the_old_processes(self, seeded, scheduler):
         old = runner_processes(seeded, scheduler)
         seeded.fleet.nova_conf.write_text(seeded.conf + operator_settings("few0"))
@@ -425,6 +426,7 @@ class TestRunning:
         finally:
             seeded.fleet.nova_conf.write_text(seeded.conf + operator_settings("few7"))
 
+    @pytest.mark.slow
     def test_a_hanging_class_ends_with_its_killed_worker(self, seeded, scheduler, tmp_path):
         with ThreadPoolExecutor(1) as callers:
             _, [pid] = hang(seeded, callers, tmp_path, 1)

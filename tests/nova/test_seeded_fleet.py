@@ -9,6 +9,7 @@ from stack.rpc import SchedulerClient, request_spec, server_group
 SIZE = {"VCPU": 2, "MEMORY_MB": 2048, "DISK_GB": 20}
 
 
+@pytest.mark.slow
 def test_requests_find_the_seeded_hosts(fleet, make_scheduler):
     existing = Instance(uuid_of("existing"), SIZE | {"VGPU": 1})
     hosts = [

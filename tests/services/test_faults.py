@@ -7,6 +7,7 @@ from harness.deployments import request
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_the_ledger_matches_the_callers_record_after_every_kind_of_fault(deploy, own_broker, own_mariadb):
     cloud = deploy(own_mariadb.new_database(), own_broker.new_vhost(), faults.CONFIG)
     result = faults.run(cloud, own_broker, own_mariadb, 1500, faults.BRIEF_PLAN, seed=1)

@@ -56,6 +56,7 @@ def test_workers_race_through_different_servers_of_a_galera_cluster(galera, depl
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_workers_race_over_quorum_queues(deploy, mariadb, rabbitmq, transport_url):
     cloud = deploy(mariadb.new_database(), transport_url, CONFIG + QUORUM_QUEUES)
     cloud.start_all(routers=2, left=2, right=2)

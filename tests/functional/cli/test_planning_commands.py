@@ -66,7 +66,7 @@ def test_as_many_fit_as_capacity_says(cloud, fields, size, limited_by):
     ]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [*(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 1)), 2])
 def test_the_hosts_that_plan_adds_take_the_requests(cloud, seed):
     rng = random.Random(seed)
     kinds = [{}, {}, SSD, APART]

@@ -116,6 +116,7 @@ def test_db_sync_creates_the_schema(shardsched, tmp_path):
     assert any("claim" in name for name in tables)
 
 
+@pytest.mark.slow
 def test_the_steps_of_the_containerfile_replace_nova_scheduler_but_not_python(
     source_folder, offline_variables, tmp_path
 ):
@@ -143,6 +144,7 @@ def test_the_steps_of_the_containerfile_replace_nova_scheduler_but_not_python(
     assert in_container("python") == "python of the base image\n"
 
 
+@pytest.mark.slow
 def test_the_devstack_plugin_runs_shardsched_only_where_nova_scheduler_would_run(
     source_folder, offline_variables, tmp_path
 ):

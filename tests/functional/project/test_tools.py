@@ -117,6 +117,7 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
+@pytest.mark.slow
 def test_run_installs_once_and_again_after_a_setup_cfg_change_or_a_failed_install(project):
     """This is one long test, because each new environment takes many seconds to create."""
     for process in [project.start("two words", "", "*"), project.start("--help")]:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from harness.random_operations import CONFIG, RandomOperations
 
 OPERATIONS = {"schedule", "submit", "gang", "preemptor", "cancel", "resize", "move", "confirm", "revert", "reschedule"}
@@ -15,6 +17,7 @@ def run_sequence(cloud, seed, steps):
     return +operations.seen
 
 
+@pytest.mark.slow
 def test_every_guarantee_holds_after_each_step(deploy):
     """Sequences are run until every kind of event has occurred."""
     seen = Counter()

@@ -124,6 +124,7 @@ def test_a_database_that_is_no_longer_our_mirror_is_left_alone(quick_mirror_of, 
     assert mirror.used() == {"a": 1, "b": 2}
 
 
+@pytest.mark.slow
 def test_boots_work_again_after_the_database_is_restored_or_dropped(fleet, mariadb):
     fleet.seed([Host("a"), Host("b")], [Aggregate("edge", ["a"], {"availability_zone": "edge"})])
     with Shardsched(fleet) as scheduler, SchedulerClient(fleet) as client:
@@ -164,5 +165,7 @@ def test_boots_work_again_after_the_database_is_restored_or_dropped(fleet, maria
             wait_for_log("Unknown database", 1)
             connection.exec_driver_sql(f"CREATE DATABASE {name}")
         assert first_boot_after_rebuild(2) == "a"
-        assert scheduler.run("audit").returncode == 0
+        # These boots created no servers, so each allocation is a leak. The ledger itself must have no fault.
+        [report] = scheduler.rows("audit", status=1)
+        assert {finding["check"] for finding in report["findings"]} == {"leaked_allocation"}
         assert "starting another" not in scheduler.log.read_text()
