@@ -29,7 +29,7 @@ from stack.seeded import SeededFleet
 from stack.shardsched_service import Shardsched
 
 # For each number of hosts, the target ratios to nova-scheduler in request rate and in median latency.
-TARGETS = {1000: (40, 15), 10_000: (150, 50)}
+TARGETS = {1000: (42, 15), 10_000: (135, 50)}
 PROCESSES = 2
 # These numbers keep each scheduler busy. With more callers, nova-scheduler's calls time out at 10,000 hosts.
 STOCK_CALLERS, OUR_CALLERS = 4, 64

@@ -61,8 +61,14 @@ def require_placed(decisions):
 def populate(client, hosts):
     """Report the hosts and give each a random number of instances. Return the instances' names in random order."""
     client.report({"hosts": hosts})
-    counts = ((host["name"], _rng.randint(0, MAX_EXISTING_PER_HOST)) for host in hosts)
-    existing = [new_request(count) | {"host": name} for name, count in counts if count]
+    existing = []
+    for host in hosts:
+        request = new_request(_rng.randint(0, MAX_EXISTING_PER_HOST))
+        # Adoption checks no capacity, and eight of the largest instances would overfill the smallest hosts.
+        memory = host["resources"]["MEMORY_MB"]
+        count = (memory["total"] - memory["reserved"]) // request["resources"]["MEMORY_MB"]
+        if instances := request["instances"][:count]:
+            existing.append(request | {"instances": instances, "host": host["name"]})
     for first in range(0, len(existing), 1000):
         client.adopt(existing[first : first + 1000])
     names = [name for request in existing for name in request["instances"]]
