@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from shardsched.engine.framework.profile import Framework
+from shardsched.model.labels.relations import has_relations
 from shardsched.model.request import Request
 from shardsched.shards.state import ShardState
 
@@ -34,7 +35,7 @@ class SharedShapes:
         if routed.overrides.source_host:
             routed = routed.with_overrides(source_host=None)
         if (
-            has_instance_rules(routed)
+            has_relations(routed)
             or self._is_in_metadata(routed.project or "")
             or not self.has_only_built_in_plugins(routed, shards)
         ):
@@ -46,11 +47,6 @@ class SharedShapes:
         if not self.has_only_built_in_plugins(routed, shards):
             return routed
         return self.without_unused_fields(without_instance_rules(routed), shards)
-
-
-def has_instance_rules(request: Request) -> bool:
-    """Return whether the request has a group, labels or a rule on other instances."""
-    return bool(request.group or request.labels or request.affinity or request.anti_affinity or request.spread)
 
 
 def without_instance_rules(request: Request) -> Request:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from shardsched.constraints.registry import dependencies_of
 from shardsched.model.fleet import PlacedInstance
+from shardsched.model.labels.relations import has_relations
 from shardsched.model.labels.topology_counts import AffinityTerm, LabelIndex, LabelSet, label_set_of
-from shardsched.planning.shared_shapes import has_instance_rules
 
 
 class InstanceRelations:
@@ -16,7 +16,7 @@ class InstanceRelations:
 
     def __init__(self, instances: Mapping[str, PlacedInstance]) -> None:
         # The first test is much cheaper, and most instances fail it.
-        with_rules = ((name, it) for name, it in instances.items() if has_instance_rules(it.request))
+        with_rules = ((name, it) for name, it in instances.items() if has_relations(it.request))
         self._instances = {name: it for name, it in with_rules if dependencies_of(it.request).has_any}
         self._with_labels: dict[LabelSet, list[str]] = {}
         self._with_term: dict[AffinityTerm, list[str]] = {}
