@@ -75,7 +75,7 @@ class Load(NamedTuple):
         return cls.allocated({name: resource.capacity for name, resource in resources.items()})
 
 
-class Smoothed(NamedTuple):
+class SmoothedUse(NamedTuple):
     """The latest sample of a host or an instance, with exponential moving averages."""
 
     latest: Load
@@ -86,7 +86,7 @@ class Smoothed(NamedTuple):
 class NodeLoad(msgspec.Struct, frozen=True):
     """A node's load as workers read it. This is stored as JSON, so the field names must not change."""
 
-    total: Smoothed
+    total: SmoothedUse
     # The allocations of the instances that have been on the node for long enough to show in the samples. Any other
     # allocation is not yet in the samples.
     measured_allocations: Load
@@ -96,7 +96,7 @@ class InstanceLoad(NamedTuple):
     """One instance's smoothed load. The instance has "warmed up" on its node once `warm_at` has passed."""
 
     warm_at: float  # The time from which the samples show the instance's whole load on this node.
-    smoothed: Smoothed
+    smoothed: SmoothedUse
 
 
 class LoadHistory(msgspec.Struct, frozen=True):

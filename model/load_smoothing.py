@@ -16,7 +16,7 @@ from shardsched.model.load import (
     LoadRecord,
     LoadSettings,
     NodeLoad,
-    Smoothed,
+    SmoothedUse,
 )
 
 _UNMEASURED = InstanceSample()
@@ -58,12 +58,12 @@ def add_sample(
     for name, load in loads.items():
         warm_at, smoothed = history.instances.get(name) or (new_warm_at, None)
         if smoothed is None or now < warm_at:
-            instances[name] = InstanceLoad(warm_at, Smoothed(load, load))
+            instances[name] = InstanceLoad(warm_at, SmoothedUse(load, load))
         else:
             weight = _weight(elapsed, now - warm_at, settings.window)
             deviation += load.cpus - smoothed.mean.cpus
             variance = _variance(smoothed.cpu_variance, load.cpus - smoothed.mean.cpus, weight)
-            instances[name] = InstanceLoad(warm_at, Smoothed(load, _mean(smoothed.mean, load, weight), variance))
+            instances[name] = InstanceLoad(warm_at, SmoothedUse(load, _mean(smoothed.mean, load, weight), variance))
 
     weight = _weight(elapsed, now - history.since, settings.window) if previous else 1.0
     explained = _sum(loads.values())
@@ -74,7 +74,7 @@ def add_sample(
     variance = _variance(max(variance, 0.0), deviation + unexplained.cpus - history.other.cpus, weight)
     mean = _sum([other, *(each.smoothed.mean for each in instances.values())])
     warm = (allocations[name] for name, each in instances.items() if now >= each.warm_at)
-    node = NodeLoad(Smoothed(latest, mean, variance), _sum(warm))
+    node = NodeLoad(SmoothedUse(latest, mean, variance), _sum(warm))
     return LoadRecord(now, now + settings.max_age, node, LoadHistory(history.since, instances, other, departures))
 
 

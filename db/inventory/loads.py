@@ -39,7 +39,7 @@ _CLAIMS: Final = sa.select(
 ).where(claims.c.state.in_([state.value for state in ClaimState]))
 
 
-class Coverage(NamedTuple):
+class LoadCoverage(NamedTuple):
     """How many of a shard's enabled hosts have fresh load, stale load and none."""
 
     fresh: int
@@ -91,10 +91,10 @@ class Loads:
     def read_all(self) -> dict[int, LoadRecord]:
         return self._database.read(lambda connection: _read(connection, None))
 
-    def coverage(self) -> dict[str, Coverage]:
+    def coverage(self) -> dict[str, LoadCoverage]:
         rows = self._single_nodes(nodes.c.shard, nodes.c.enabled, _STATE)
         counts = Counter((shard, state) for _, shard, enabled, state in rows if enabled)
-        return {shard: Coverage(*(counts[shard, state] for state in Coverage._fields)) for shard, _ in counts}
+        return {shard: LoadCoverage(*(counts[shard, state] for state in LoadCoverage._fields)) for shard, _ in counts}
 
     def forget_all(self) -> None:
         self._database.execute(node_loads.delete())

@@ -183,7 +183,7 @@ def _describe_node(node: Node, usage: NodeUsage, *, always: bool = False) -> tup
 
 
 def _without_surplus(shared: SharingProvider, query: ProviderQuery) -> SharingProvider:
-    """Return a copy of the provider that has no more free than the query asks for in total.
+    """Return a copy of the provider whose free amounts are capped at the query's totals.
 
     Other claims seldom change that copy, so the results that are cached for it stay valid.
     """

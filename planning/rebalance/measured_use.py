@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from shardsched.engine.table.expected_load import DEVIATIONS, MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU, usual_peak_cpus
-from shardsched.model.load import Load, LoadRecord, Smoothed
+from shardsched.model.load import Load, LoadRecord, SmoothedUse
 from shardsched.planning.rebalance.planned_fleet import MeasuredFleet, PlannedFleet
 from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse, allocated_use
 
@@ -52,8 +52,8 @@ def measured_use(fleet: PlannedFleet) -> FleetUse:
 
 
 def _instance_loads(
-    record: LoadRecord, sizes: Mapping[str, Load], known: Mapping[str, Smoothed], new_instance_cpu: float
-) -> dict[str, Smoothed]:
+    record: LoadRecord, sizes: Mapping[str, Load], known: Mapping[str, SmoothedUse], new_instance_cpu: float
+) -> dict[str, SmoothedUse]:
     """Return each instance's load. Until it has warmed up here, it counts for at least what LoadFilter assumes."""
     loads = {}
     for name, size in sizes.items():
@@ -61,14 +61,14 @@ def _instance_loads(
         if on_host and record.measured_at >= on_host.warm_at:
             loads[name] = on_host.smoothed
         else:
-            latest, mean, variance = known.get(name) or Smoothed(Load(), Load())
+            latest, mean, variance = known.get(name) or SmoothedUse(Load(), Load())
             assumed = Load(max(mean.cpus, new_instance_cpu * size.cpus), max(mean.memory_mb, size.memory_mb))
-            loads[name] = Smoothed(latest, assumed, variance)
+            loads[name] = SmoothedUse(latest, assumed, variance)
     return loads
 
 
 def _host_use(
-    record: LoadRecord, loads: Mapping[str, Smoothed], size: Load, options: Mapping[str, Any]
+    record: LoadRecord, loads: Mapping[str, SmoothedUse], size: Load, options: Mapping[str, Any]
 ) -> tuple[HostUse, dict[str, Amounts]]:
     """Return the host's use with the instances that it has now, and each instance's share of that use."""
     history = record.history

@@ -22,13 +22,13 @@ class _Series(msgspec.Struct):
     value: tuple[float, str]
 
 
-class _Data(msgspec.Struct):
+class _QueryData(msgspec.Struct):
     result: list[_Series] = []
 
 
 class _Response(msgspec.Struct):
     status: str
-    data: _Data = msgspec.field(default_factory=_Data)
+    data: _QueryData = msgspec.field(default_factory=_QueryData)
     error: str = ""
 
 

@@ -131,7 +131,10 @@ def _entries_to_wake(entries: Sequence[QueueEntry], free_amounts: Sequence[_Amou
 
 
 def _scarcest(entry: QueueEntry, failure: AttemptFailure) -> tuple[str, int]:
-    """Return the resource class that every host lacked, and the amount needed. A gang gets "", for any class."""
+    """Return the resource class that every host lacked, and the amount needed.
+
+    For a gang the class is "", which stands for every class.
+    """
     request, *others = entry.waiter.requests
     funnel = failure.decision.funnel if isinstance(failure.decision, Refused) else ()
     name = funnel[-1].step if funnel and not others else ""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import Settings
-from shardsched.db.inventory.loads import Coverage
+from shardsched.db.inventory.loads import LoadCoverage
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.errors import SchedulerError
@@ -98,7 +98,7 @@ class StatusCollector:
     def deployment_status(self) -> DeploymentStatus | None:
         return self._read("deployment", lambda: DeploymentStatus.of(self._ledger, self.settings()))
 
-    def load_coverage(self) -> dict[str, Coverage] | None:
+    def load_coverage(self) -> dict[str, LoadCoverage] | None:
         return self._read("load", lambda: read_load_coverage(self._ledger, self.settings()))
 
     def refusals(self) -> list[Account] | None:

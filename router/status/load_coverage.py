@@ -2,13 +2,13 @@
 
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import Settings
-from shardsched.db.inventory.loads import Coverage
+from shardsched.db.inventory.loads import LoadCoverage
 from shardsched.db.ledger import Ledger
 
 _LOAD_PLUGINS = frozenset({"LoadFilter", "LoadWeigher"})
 
 
-def read_load_coverage(ledger: Ledger, settings: Settings) -> dict[str, Coverage]:
+def read_load_coverage(ledger: Ledger, settings: Settings) -> dict[str, LoadCoverage]:
     """Return the counts of the shards that have samples or enable a load plugin.
 
     If Prometheus is configured, return the counts of all shards.

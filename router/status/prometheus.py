@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from shardsched.conf.settings import Settings
-from shardsched.db.inventory.loads import Coverage
+from shardsched.db.inventory.loads import LoadCoverage
 from shardsched.db.mirror.state import MirrorStatus
 from shardsched.db.reporting.listings import ShardSummary
 from shardsched.db.reporting.zones import ZoneSummary
@@ -113,7 +113,7 @@ def _usage_metrics(prefix: str, label: str, summaries: Mapping[str, ShardSummary
         yield _gauge(f"{prefix}resource_{name}", help_text, [label, "resource"], amounts)
 
 
-def _load_metric(coverage: Mapping[str, Coverage]) -> Metric:
+def _load_metric(coverage: Mapping[str, LoadCoverage]) -> Metric:
     counts = (([shard, state], count) for shard, each in coverage.items() for state, count in each._asdict().items())
     return _gauge("load_hosts", "Enabled hosts, by the state of their measured load.", ["shard", "state"], counts)
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Final, NamedTuple, Protocol
 
-from shardsched.adapters.nova.migration.migrator import Migrator, Observation
+from shardsched.adapters.nova.migration.migrator import MigrationObservation, Migrator
 from shardsched.adapters.nova.migration.movable_servers import Exclusions
 from shardsched.adapters.nova.migration.run_state import RunState
 from shardsched.adapters.nova.migration.start_order import ConcurrencyLimits, PlannedMigration, choose_next
@@ -31,7 +31,7 @@ class ApplyOptions(NamedTuple):
     drained_hosts: Collection[str] = ()
 
 
-class Planner(Protocol):
+class MigrationPlanner(Protocol):
     def plan(self, exclusions: Exclusions, max_moves: int) -> list[PlannedMigration]:
         """Make a new plan from the cloud's current state."""
 
@@ -56,11 +56,16 @@ class ProgressListener(Protocol):
         """Show a warning. The same warning may be given again on every poll."""
 
 
-class Executor:
+class MigrationExecutor:
     """One run of `drain --apply` or `rebalance --apply` in Nova mode."""
 
     def __init__(
-        self, migrator: Migrator, planner: Planner, options: ApplyOptions, exclusions: Exclusions, began_at: float
+        self,
+        migrator: Migrator,
+        planner: MigrationPlanner,
+        options: ApplyOptions,
+        exclusions: Exclusions,
+        began_at: float,
     ) -> None:
         """`began_at` is the ledger's time before the first plan. `exclusions` apply to every plan."""
         self._migrator, self._planner, self._options = migrator, planner, options
@@ -117,7 +122,7 @@ class Executor:
             return False
         return True
 
-    def _observe(self, listener: ProgressListener) -> Observation:
+    def _observe(self, listener: ProgressListener) -> MigrationObservation:
         seen = self._migrator.observe(self._read_at - _OVERLAP_SECONDS)
         self._read_at = seen.moves.read_at
         for error in seen.nova.cell_errors.values():
@@ -155,7 +160,7 @@ class Executor:
     def _start(
         self,
         planned: PlannedMigration,
-        seen: Observation,
+        seen: MigrationObservation,
         listener: ProgressListener,
         is_interrupted: Callable[[], bool],
     ) -> None:

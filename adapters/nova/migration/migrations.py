@@ -64,7 +64,7 @@ class Migration(NamedTuple):
     created_at: float
 
 
-class Fault(NamedTuple):
+class InstanceFault(NamedTuple):
     created_at: float
     message: str
 
@@ -75,7 +75,7 @@ class ServerProgress(NamedTuple):
     vm_state: str
     task_state: str | None
     migrations: tuple[Migration, ...] = ()  # All of the server's migrations, oldest first.
-    last_fault: Fault | None = None
+    last_fault: InstanceFault | None = None
     last_request_id: str | None = None  # The id of the newest call that asked Nova to move the server.
 
 
@@ -89,7 +89,9 @@ def read_migration_state(databases: NovaDatabases, servers: Collection[str]) -> 
     def read(connection: sa.Connection) -> tuple[list[Migration], dict[str, ServerProgress]]:
         migrations = list(map(_migration, rows_among(connection, _MIGRATIONS, _migrations.c.instance_uuid, servers)))
         fault_rows = rows_among(connection, _FAULTS, _faults.c.instance_uuid, servers)
-        faults = {uuid: Fault(_timestamp(created_at), message or "") for uuid, created_at, message in fault_rows}
+        faults = {
+            uuid: InstanceFault(_timestamp(created_at), message or "") for uuid, created_at, message in fault_rows
+        }
         request_rows = rows_among(connection, _MOVE_REQUESTS, _actions.c.instance_uuid, servers)
         request_ids = {row.instance_uuid: row.request_id for row in request_rows}
         progress = {

@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.migration.compute_api import CallRejected, ComputeApi
 from shardsched.adapters.nova.migration.migrations import MigrationState, read_migration_state
-from shardsched.adapters.nova.migration.next_step import Abort, Confirm, End, next_step
+from shardsched.adapters.nova.migration.next_step import AbortMigration, ConfirmMigration, EndMove, next_step
 from shardsched.adapters.nova.migration.start_order import PlannedMigration, busy_hosts
 from shardsched.db.moves import Moves, RecentMoves
 from shardsched.model.errors import InvalidInput
@@ -20,7 +20,7 @@ from shardsched.model.moves import MoveRecord, MoveStatus
 _REPEAT_SECONDS: Final = 15.0
 
 
-class Observation(NamedTuple):
+class MigrationObservation(NamedTuple):
     """The recent moves in the ledger and the migrations in Nova, as one poll read them."""
 
     moves: RecentMoves
@@ -36,26 +36,28 @@ class Migrator:
     def __init__(self, moves: Moves, databases: NovaDatabases, api: ComputeApi) -> None:
         self._moves, self._databases, self._api = moves, databases, api
 
-    def observe(self, ended_since: float) -> Observation:
+    def observe(self, ended_since: float) -> MigrationObservation:
         # The ledger is read first. If another run starts a move after that, `record` returns None for this observation.
         moves = self._moves.since(ended_since)
-        return Observation(moves, read_migration_state(self._databases, [move.instance for move in moves.open]))
+        return MigrationObservation(
+            moves, read_migration_state(self._databases, [move.instance for move in moves.open])
+        )
 
-    def advance(self, seen: Observation, warn: Callable[[str], None]) -> bool:
+    def advance(self, seen: MigrationObservation, warn: Callable[[str], None]) -> bool:
         """Take the next step of every open move, whichever run started it. Return whether any move ended."""
         has_ended = False
         for move in seen.moves.open:
             if move.cell in seen.nova.cell_errors:
                 continue
             step = next_step(move, seen.nova.servers.get(move.instance), seen.moves.read_at)
-            if isinstance(step, End):
+            if isinstance(step, EndMove):
                 self._moves.end(move.id, *step)
                 has_ended = True
             elif step is not None and self._moves.try_reserve_call(move.id, _REPEAT_SECONDS):
                 self._confirm_or_abort(step, warn)
         return has_ended
 
-    def record(self, planned: PlannedMigration, seen: Observation, timeout: float) -> MoveRecord | None:
+    def record(self, planned: PlannedMigration, seen: MigrationObservation, timeout: float) -> MoveRecord | None:
         """Store a move that is about to start.
 
         Return None if the server's state has changed, or if another run has started a move since `seen`.
@@ -88,13 +90,14 @@ class Migrator:
         else:
             self._moves.set_request_id(move.id, request_id)
 
-    def _confirm_or_abort(self, step: Confirm | Abort, warn: Callable[[str], None]) -> None:
+    def _confirm_or_abort(self, step: ConfirmMigration | AbortMigration, warn: Callable[[str], None]) -> None:
         server = step.migration.instance
         try:
-            if isinstance(step, Confirm):
+            if isinstance(step, ConfirmMigration):
                 self._api.confirm(server)
             else:
                 self._api.abort(server, step.migration.id)
         except CallRejected as error:
             # The migration has changed since it was read, or its source is down. The move stays open in either case.
-            warn(f"Nova did not {'confirm' if isinstance(step, Confirm) else 'abort'} the move of {server}: {error}")
+            action = "confirm" if isinstance(step, ConfirmMigration) else "abort"
+            warn(f"Nova did not {action} the move of {server}: {error}")

@@ -14,38 +14,40 @@ START_SECONDS: Final = 90.0
 _ABORTABLE_STATUSES: Final = ("queued", "preparing", "running")
 
 
-class Confirm(NamedTuple):
+class ConfirmMigration(NamedTuple):
     """The step that asks Nova to confirm a cold migration that has finished."""
 
     migration: Migration
 
 
-class Abort(NamedTuple):
+class AbortMigration(NamedTuple):
     """The step that asks Nova to abort a live migration that is past its deadline."""
 
     migration: Migration
 
 
-class End(NamedTuple):
+class EndMove(NamedTuple):
     """The step that records the move's final status in the ledger."""
 
     status: MoveStatus
     message: str = ""
 
 
-def next_step(move: MoveRecord, server: ServerProgress | None, now: float) -> Confirm | Abort | End | None:
+def next_step(
+    move: MoveRecord, server: ServerProgress | None, now: float
+) -> ConfirmMigration | AbortMigration | EndMove | None:
     """Return the step, or None to wait. `server` is None if the server has been deleted."""
     if server is None:
-        return End(MoveStatus.CANCELLED, "the server was deleted")
+        return EndMove(MoveStatus.CANCELLED, "the server was deleted")
     later = [migration for migration in server.migrations if migration.id > move.previous_migration]
     is_being_moved = server.task_state in MOVING_TASK_STATES
     if not later:
         # If the conductor is busy, the server has its task state long before it has a migration.
         is_lost = now > move.started_at + START_SECONDS and not is_being_moved
-        return End(MoveStatus.FAILED, "Nova did not start a migration") if is_lost else None
+        return EndMove(MoveStatus.FAILED, "Nova did not start a migration") if is_lost else None
     migration = later[0]
     if not _belongs_to(migration, move, server):
-        return End(MoveStatus.CANCELLED, "somebody else started a migration of the server")
+        return EndMove(MoveStatus.CANCELLED, "somebody else started a migration of the server")
     if migration.status in ENDED_STATUSES:
         # Nova ends the migration just before it updates the server, and the next plan must see the updated server.
         is_settling = len(later) == 1 and (is_being_moved or server.vm_state == "resized")
@@ -53,11 +55,11 @@ def next_step(move: MoveRecord, server: ServerProgress | None, now: float) -> Co
     # A server is idle for a moment at the end of a migration. If it stays idle, somebody has reset its state.
     is_idle = not is_being_moved and server.vm_state != "resized"
     if len(later) > 1 or (is_idle and now > move.deadline + START_SECONDS):
-        return End(MoveStatus.FAILED, f"Nova left the migration in the status {migration.status}")
+        return EndMove(MoveStatus.FAILED, f"Nova left the migration in the status {migration.status}")
     if migration.status == "finished" and server.vm_state == "resized" and not server.task_state:
-        return Confirm(migration)
+        return ConfirmMigration(migration)
     if move.is_live and is_being_moved and now > move.deadline and migration.status in _ABORTABLE_STATUSES:
-        return Abort(migration)
+        return AbortMigration(migration)
     return None
 
 
@@ -79,14 +81,14 @@ def _belongs_to(migration: Migration, move: MoveRecord, server: ServerProgress) 
     return migration.status in ENDED_STATUSES or server.last_request_id == move.request_id
 
 
-def _end_step(move: MoveRecord, migration: Migration, server: ServerProgress) -> End:
+def _end_step(move: MoveRecord, migration: Migration, server: ServerProgress) -> EndMove:
     if migration.status in ("completed", "confirmed"):
-        return End(MoveStatus.COMPLETED)
+        return EndMove(MoveStatus.COMPLETED)
     if migration.status == "cancelled" and move.called_at is not None:
-        return End(MoveStatus.TIMED_OUT, f"it was aborted after {move.deadline - move.started_at:,.0f} s")
+        return EndMove(MoveStatus.TIMED_OUT, f"it was aborted after {move.deadline - move.started_at:,.0f} s")
     if migration.status in ("cancelled", "reverted"):
-        return End(MoveStatus.CANCELLED, f"Nova or somebody else {migration.status} the migration")
+        return EndMove(MoveStatus.CANCELLED, f"Nova or somebody else {migration.status} the migration")
     fault = server.last_fault
     has_fault = fault is not None and fault.created_at >= migration.created_at
     cause = fault.message.strip() if fault and has_fault else f"Nova gave no cause; see the log of {move.source}"
-    return End(MoveStatus.FAILED, f"the server is now in error: {cause}" if server.vm_state == "error" else cause)
+    return EndMove(MoveStatus.FAILED, f"the server is now in error: {cause}" if server.vm_state == "error" else cause)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.migration.compute_api import ComputeApi
-from shardsched.adapters.nova.migration.executor import ApplyOptions, Executor
+from shardsched.adapters.nova.migration.executor import ApplyOptions, MigrationExecutor
 from shardsched.adapters.nova.migration.migrator import Migrator
 from shardsched.adapters.nova.migration.movable_servers import Exclusions
 from shardsched.adapters.nova.migration.openstack_commands import drain_commands
@@ -69,7 +69,9 @@ def plan_and_migrate(
         if disable_reason:
             _disable(api, options.drain, disable_reason)
         migrator = Migrator(replay.ledger.moves, databases, api)
-        executor = Executor(migrator, planner, _apply_options(args, options), Exclusions(), replay.ledger.now())
+        executor = MigrationExecutor(
+            migrator, planner, _apply_options(args, options), Exclusions(), replay.ledger.now()
+        )
         if pause:
             # The run still finishes the moves that a killed run left open.
             executor.stop_reason = "the last moves failed"
@@ -111,7 +113,9 @@ def _propose(
     return exit_status_of(plan, options.drain)
 
 
-def _apply(executor: Executor, planner: NovaPlanner, settings: Settings, output: str, options: RebalanceOptions) -> int:
+def _apply(
+    executor: MigrationExecutor, planner: NovaPlanner, settings: Settings, output: str, options: RebalanceOptions
+) -> int:
     first_plan = planner.latest
     if output == "table" and not executor.stop_reason:
         print_plan(output, first_plan, _names_in(first_plan, settings), is_applied=True)

@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from shardsched.adapters.nova.databases.servers import Server
-from shardsched.adapters.nova.migration.migrations import Fault, Migration, ServerProgress
-from shardsched.adapters.nova.migration.next_step import Abort, Confirm, End, next_step
+from shardsched.adapters.nova.migration.migrations import InstanceFault, Migration, ServerProgress
+from shardsched.adapters.nova.migration.next_step import AbortMigration, ConfirmMigration, EndMove, next_step
 from shardsched.adapters.nova.migration.restrictions import MigrationRestrictions
 from shardsched.adapters.nova.migration.server_states import ComputeHost, ServerState
 from shardsched.adapters.nova.migration.start_order import ConcurrencyLimits, PlannedMigration, busy_hosts, choose_next
@@ -158,7 +158,7 @@ def unconfirmed(last_request_id="req-1", **fields):
         (UNANSWERED, ServerProgress("stopped", None), 1100, MoveStatus.FAILED),
         (LIVE, ServerProgress("active", "migrating"), 1100, None),
         (LIVE, progress("active", "migrating", migration("running")), 1599, None),
-        (LIVE, progress("active", "migrating", migration("queued")), 1601, Abort),
+        (LIVE, progress("active", "migrating", migration("queued")), 1601, AbortMigration),
         (LIVE, progress("active", "migrating", migration("accepted")), 1601, None),
         (LIVE, progress("active", None, migration("running")), 1601, None),
         (LIVE, progress("error", None, migration("running")), 1700, MoveStatus.FAILED),
@@ -171,8 +171,8 @@ def unconfirmed(last_request_id="req-1", **fields):
             MoveStatus.TIMED_OUT,
         ),
         (COLD, progress("stopped", "resize_migrating", migration("migrating", "migration")), 9000, None),
-        (COLD, unconfirmed(), 9000, Confirm),
-        (UNANSWERED, unconfirmed(), 9000, Confirm),
+        (COLD, unconfirmed(), 9000, ConfirmMigration),
+        (UNANSWERED, unconfirmed(), 9000, ConfirmMigration),
         (LIVE, progress("active", None, migration("completed"), last_request_id="req-2"), 9000, MoveStatus.COMPLETED),
         # Somebody else's resize or migration is never confirmed or aborted, even if it has the planned destination.
         (COLD, unconfirmed(last_request_id="req-2"), 1010, MoveStatus.CANCELLED),
@@ -197,12 +197,12 @@ def unconfirmed(last_request_id="req-1", **fields):
 )
 def test_the_next_step_of_a_move(move, server, now, expected):
     step = next_step(move, server, now)
-    assert (step.status if isinstance(step, End) else step and type(step)) == expected
+    assert (step.status if isinstance(step, EndMove) else step and type(step)) == expected
 
 
 def test_a_failure_quotes_only_a_fault_of_its_own_migration():
     def message(fault):
         return next_step(LIVE, ServerProgress("active", None, (migration("error"),), fault), 1010).message
 
-    assert message(Fault(1002, "No valid host was found. ")) == "No valid host was found."
-    assert message(Fault(900, "An old fault")) == "Nova gave no cause; see the log of a"
+    assert message(InstanceFault(1002, "No valid host was found. ")) == "No valid host was found."
+    assert message(InstanceFault(900, "An old fault")) == "Nova gave no cause; see the log of a"
