@@ -3,10 +3,8 @@
 from shardsched.api.client import Client
 from shardsched.model.decision import Decision, Explanation, Failed, FunnelStep, Placed, Placement, Refused
 from shardsched.model.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
-from shardsched.model.history import Account
-from shardsched.model.images import KnownImage, Layer
-from shardsched.model.inventory import Aggregate, DaemonSet, Host, Inventory
-from shardsched.model.listings import Allocation, HostCpus, HostRow, Released, Removed, Reported
+from shardsched.model.hosts.images import KnownImage, Layer
+from shardsched.model.hosts.inventory import Aggregate, DaemonSet, Host, Inventory
 from shardsched.model.numa.topology import (
     CoreTypeWanted,
     CpuKind,
@@ -21,7 +19,9 @@ from shardsched.model.numa.topology import (
 )
 from shardsched.model.plugins import Option
 from shardsched.model.queue.tickets import Ticket, TicketStatus, Victim
-from shardsched.model.request import (
+from shardsched.model.reports.history import Account
+from shardsched.model.reports.listings import Allocation, HostCpus, HostRow, Released, Removed, Reported
+from shardsched.model.requests.request import (
     Affinity,
     DisruptionBudget,
     Flavor,

@@ -10,12 +10,12 @@ import msgspec
 from shardsched.model import limits
 from shardsched.model.decision import Decision, Explanation, Failed
 from shardsched.model.errors import InvalidInput, raise_if_failed
-from shardsched.model.history import Account
-from shardsched.model.inventory import Inventory
-from shardsched.model.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported, all_rows
-from shardsched.model.names import new_id
+from shardsched.model.hosts.inventory import Inventory
 from shardsched.model.queue.tickets import Ticket
-from shardsched.model.request import Flavor, Request
+from shardsched.model.reports.history import Account
+from shardsched.model.reports.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported, all_rows
+from shardsched.model.requests.request import Flavor, Request
+from shardsched.model.text.names import new_id
 from shardsched.rpc import protocol
 
 if TYPE_CHECKING:

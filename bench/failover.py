@@ -27,7 +27,7 @@ import timing
 from harness.deployments import COMMAND, Deployment
 from harness.servers import MariaDB, RabbitMQ
 from shardsched.api.validation.requests import parse_inventory
-from shardsched.model.request import Flavor, Group, Request
+from shardsched.model.requests.request import Flavor, Group, Request
 
 MAX_SECONDS, MAX_PLAN_SECONDS, MAX_MEGABYTES = 60, 30, 1024
 INSTANCES_PER_HOST, HOSTS_PER_RACK, PROJECTS, GROUP_SIZE = 10, 40, 300, 3

@@ -20,8 +20,8 @@ from shardsched.api.validation.requests import parse_inventory, parse_request
 from shardsched.api.validation.resize import ChangeRequest
 from shardsched.cli.parser.moves import APPLY_DEFAULTS, DEFAULT_COOL_DOWN
 from shardsched.conf.loading import load
-from shardsched.model.inventory import Inventory
-from shardsched.model.load import HostSample, InstanceSample
+from shardsched.model.hosts.inventory import Inventory
+from shardsched.model.hosts.load import HostSample, InstanceSample
 from shardsched.planning.rebalance.cool_down import CoolDown, PastMove
 from shardsched.planning.rebalance.levelling import LevelOptions
 from shardsched.planning.rebalance.mover import Mover

@@ -20,7 +20,7 @@ from shardsched.engine import Weigher
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node, NodeUsage, Plan, ShardDelta
+from shardsched.model.hosts.fleet import Node, NodeUsage, Plan, ShardDelta
 from shardsched.model.plugins import Rules
 
 OPTIONS = {name: option.default for name, option in catalog().options.items()}

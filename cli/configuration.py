@@ -9,7 +9,7 @@ from shardsched.cli.views import messages
 from shardsched.conf import loading
 from shardsched.conf.parsing import sources
 from shardsched.conf.settings import Settings
-from shardsched.model.inventory import DEFAULT_SHARD
+from shardsched.model.hosts.inventory import DEFAULT_SHARD
 
 
 class _StderrHandler(logging.Handler):

@@ -13,7 +13,7 @@ from shardsched.cli.parser.commands import parse
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
 from shardsched.model.errors import SchedulerError
-from shardsched.model.names import padding_warnings
+from shardsched.model.text.names import padding_warnings
 
 # With Python's default of 700, the imports or one large batch trigger dozens of garbage collections,
 # and some of those traverse every host.

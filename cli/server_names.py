@@ -13,7 +13,7 @@ from shardsched.cli.views import messages
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.conf.settings import NovaSettings, Settings
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted
-from shardsched.model.names import check_name
+from shardsched.model.text.names import check_name
 
 _MAX_SERVERS_LISTED = 20
 

@@ -18,7 +18,7 @@ from shardsched.conf.routes import build_routes
 from shardsched.conf.settings import QueueSettings, RouterSettings, RuleSettings, Setting, Settings
 from shardsched.conf.validation.sections import Section, Sections, merge_blocks
 from shardsched.model.errors import InvalidInput
-from shardsched.model.load import LoadSettings
+from shardsched.model.hosts.load import LoadSettings
 
 
 @dataclass(frozen=True)

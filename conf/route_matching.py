@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from shardsched.conf.settings import Route
 from shardsched.model import plugins
 from shardsched.model.errors import PluginFailed
-from shardsched.model.inventory import DEFAULT_SHARD
-from shardsched.model.request import Request
+from shardsched.model.hosts.inventory import DEFAULT_SHARD
+from shardsched.model.requests.request import Request
 
 
 class RouteMatcher:

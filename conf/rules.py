@@ -17,7 +17,7 @@ from shardsched.conf.plugin_catalog import is_path
 from shardsched.conf.settings import RuleSettings, Setting
 from shardsched.model import plugins
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.inventory import OVERRIDE_PREFIX, SHARD_KEY, Aggregate, Inventory
+from shardsched.model.hosts.inventory import OVERRIDE_PREFIX, SHARD_KEY, Aggregate, Inventory
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.out_of_tree import PLUGIN_NAME, OutOfTreeClasses, OutOfTreeSettings
 from shardsched.model.plugins import Rules

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardsched.model.load import LoadSettings
+from shardsched.model.hosts.load import LoadSettings
 from shardsched.model.out_of_tree import OutOfTreeSettings
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import Node, PlacedInstance, ShardDelta
+from shardsched.model.hosts.fleet import Node, PlacedInstance, ShardDelta
 from shardsched.model.labels.matching import MatchingInstances
 from shardsched.model.labels.topology_counts import AffinityTerm, DomainCounts, TopologyCounts, domain_of
 

@@ -30,11 +30,11 @@ from shardsched.constraints.validation import check_rule_count
 from shardsched.engine.plugins.base import Filter, Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.weighers.numa import TopologyPreferenceWeigher
-from shardsched.model.fleet import Node, PlacedInstance, Plan
+from shardsched.model.hosts.fleet import Node, PlacedInstance, Plan
 from shardsched.model.labels.dependencies import Dependencies
-from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Rules
-from shardsched.model.request import Request, cached_per_request
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import Request, cached_per_request
 
 # A shape is a request as JSON, without its id and instance names. Requests with the same shape share cached work.
 _MAX_CACHED_SHAPES = 4096

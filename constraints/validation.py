@@ -6,9 +6,9 @@ from typing import Final, TypeVar
 from shardsched.model import limits, selectors
 from shardsched.model.errors import InvalidInput, Path, quoted
 from shardsched.model.labels.topology_counts import index_keys_by_requirement, term_of
-from shardsched.model.names import check_count, check_name
-from shardsched.model.request import Affinity, Request, Spread
+from shardsched.model.requests.request import Affinity, Request, Spread
 from shardsched.model.selectors import RawSelector
+from shardsched.model.text.names import check_count, check_name
 
 T = TypeVar("T")
 

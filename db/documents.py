@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from shardsched.model.fleet import NodeUsage
-from shardsched.model.images import StartupEstimate
+from shardsched.model.hosts.fleet import NodeUsage
+from shardsched.model.hosts.images import StartupEstimate
 from shardsched.model.numa.assignment import Assignment, public_fields
 from shardsched.model.numa.topology import Topology
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.model.resources import Resource
 
 MoveOutcome = Literal["confirmed", "reverted", "lapsed"]

@@ -19,7 +19,7 @@ import sqlalchemy as sa
 from shardsched.db.schema import history
 from shardsched.db.sql.database import Database
 from shardsched.model.decision import Decision, Failed, Placed, Refused, Share
-from shardsched.model.history import Account, Choice, HistoryFilter, RunnerUp, Visit, cause_of, decode_details
+from shardsched.model.reports.history import Account, Choice, HistoryFilter, RunnerUp, Visit, cause_of, decode_details
 
 # The longest that a router buffers an entry before it starts to write it.
 LINGER_SECONDS: Final = 0.25

@@ -39,21 +39,21 @@ from shardsched.db.services.worker_registrations import WorkerRegistrations
 from shardsched.db.sql.database import Database, Work, chunks
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model import limits
-from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import InvalidInput
-from shardsched.model.fleet import GroupMembers, Plan
-from shardsched.model.history import Account
-from shardsched.model.inventory import Aggregate, Inventory, Membership
+from shardsched.model.hosts.fleet import GroupMembers, Plan
+from shardsched.model.hosts.inventory import Aggregate, Inventory, Membership
+from shardsched.model.hosts.load import LoadSettings
 from shardsched.model.labels.topology_counts import TopologyCounts
-from shardsched.model.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
-from shardsched.model.load import LoadSettings
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
 from shardsched.model.queue.tickets import Waiter
 from shardsched.model.quotas import Quotas, QuotaUsage
-from shardsched.model.request import Request
-from shardsched.model.resize import ConfirmOrRevert
+from shardsched.model.reports.history import Account
+from shardsched.model.reports.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
+from shardsched.model.requests.batching import first_batch_size
+from shardsched.model.requests.request import Request
+from shardsched.model.requests.resize import ConfirmOrRevert
 
 T = TypeVar("T")
 

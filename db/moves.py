@@ -13,8 +13,8 @@ from sqlalchemy.exc import IntegrityError
 from shardsched.db.schema import moves
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now, read_clock
-from shardsched.model.history import Account
-from shardsched.model.moves import MoveRecord, MoveStatus
+from shardsched.model.reports.history import Account
+from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
 RETENTION_SECONDS: Final = 90 * 86_400.0
 

@@ -15,7 +15,7 @@ from shardsched.db.nodes import node_locks
 from shardsched.db.reporting import placed_instances
 from shardsched.db.sql.database import Database, rows_among
 from shardsched.db.sql.dialects import read_clock
-from shardsched.model.fleet import PlacedInstance
+from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.numa.guest import HostNumaReport, as_text
 from shardsched.model.providers import Provider
 

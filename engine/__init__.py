@@ -29,7 +29,7 @@ from shardsched.engine.plugins.per_host import HostFilter, HostView, HostWeigher
 from shardsched.engine.queue.occupancy import Occupant
 from shardsched.engine.queue.victims import Vacancy
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node
+from shardsched.model.hosts.fleet import Node
 from shardsched.model.plugins import Rules
 from shardsched.model.queue.tickets import ProjectUse, Waiter
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from shardsched.model.decision import FunnelStep, Refused
 from shardsched.model.errors import ErrorCode, quoted
-from shardsched.model.overrides import Waiver
-from shardsched.model.request import Request
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import Request
 
 # The limits by project, and then by resource class.
 Quotas = Mapping[str, Mapping[str, int]]

@@ -17,9 +17,9 @@ from shardsched.engine.framework.advice_results import AdviceNeeded, AdvisorResu
 from shardsched.engine.framework.no_fit import NoFit
 from shardsched.model.decision import Failed, FunnelStep, ShardTrial
 from shardsched.model.errors import Conflict, SchedulerError
-from shardsched.model.fleet import GroupMembers, Node, Plan, ShardDelta
+from shardsched.model.hosts.fleet import GroupMembers, Node, Plan, ShardDelta
 from shardsched.model.labels.topology_counts import TopologyCounts
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.planning.sandbox import Sandbox
 from shardsched.planning.shared_shapes import SharedShapes
 from shardsched.router.routing.routes import RouteTable

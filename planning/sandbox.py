@@ -23,9 +23,9 @@ from shardsched.db.sql.database import chunks
 from shardsched.model import limits
 from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import ErrorCode, InvalidInput, SchedulerError
-from shardsched.model.inventory import Inventory, Membership
+from shardsched.model.hosts.inventory import Inventory, Membership
 from shardsched.model.queue.proposals import shapes_of
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.router.router import Router
 from shardsched.router.routing.routes import RouteTable
 from shardsched.shards.framework_cache import FrameworkCache

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from shardsched.engine.framework.profile import Framework
 from shardsched.model.labels.relations import has_relations
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.shards.state import ShardState
 
 

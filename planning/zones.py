@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.fleet import Node
-from shardsched.model.inventory import ZONE_KEY
-from shardsched.model.overrides import NodeRule, Waiver
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.hosts.inventory import ZONE_KEY
+from shardsched.model.requests.overrides import NodeRule, Waiver
+from shardsched.model.requests.request import Request
 
 
 class Zones:

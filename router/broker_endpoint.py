@@ -7,7 +7,7 @@ import msgspec
 import oslo_messaging
 
 from shardsched.model.errors import InvalidInput
-from shardsched.model.names import padding_warnings
+from shardsched.model.text.names import padding_warnings
 from shardsched.router.call import CallContext
 from shardsched.router.endpoint import Endpoint, rpc_method
 from shardsched.rpc import large_messages, protocol

@@ -4,8 +4,8 @@ from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.listings import HostCpus
-from shardsched.model.names import check_name
+from shardsched.model.reports.listings import HostCpus
+from shardsched.model.text.names import check_name
 
 
 def read_cpusets(host: str, ledger: Ledger, rules: RuleSettings) -> HostCpus:

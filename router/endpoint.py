@@ -19,10 +19,10 @@ from shardsched.db.ledger import Ledger
 from shardsched.model import limits
 from shardsched.model.decision import Decision, Failed
 from shardsched.model.errors import ErrorCode, InvalidInput, SchedulerError, quoted, suggestion
-from shardsched.model.names import check_count, check_name
 from shardsched.model.queue.tickets import Ticket
-from shardsched.model.request import Request
-from shardsched.model.resize import ChangeKind, ConfirmOrRevert
+from shardsched.model.requests.request import Request
+from shardsched.model.requests.resize import ChangeKind, ConfirmOrRevert
+from shardsched.model.text.names import check_count, check_name
 from shardsched.router import resize
 from shardsched.router.call import CallContext, parse_tokens
 from shardsched.router.cpusets import read_cpusets

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from shardsched.db.history import LINGER_SECONDS, History, HistoryEntry
 from shardsched.model.decision import Placed
 from shardsched.model.errors import ErrorCode, SchedulerError
-from shardsched.model.history import Operation
+from shardsched.model.reports.history import Operation
 from shardsched.router.routing.routed_request import RoutedRequest
 
 LOG = logging.getLogger(__name__)

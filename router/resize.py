@@ -12,12 +12,12 @@ from shardsched.db.claims.confirm import not_placed_message
 from shardsched.db.claims.status import ClaimOnHost, InstanceStatus
 from shardsched.db.documents import decode_names, decode_note, decode_shape
 from shardsched.db.ledger import Ledger
-from shardsched.model.daemon_sets import INSTANCE_PREFIX, REQUEST_PREFIX
 from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import Conflict, ErrorCode, quoted
-from shardsched.model.request import Request
-from shardsched.model.resize import Change, growth
-from shardsched.model.resize_pools import pool_and_device_sizes
+from shardsched.model.hosts.daemon_sets import INSTANCE_PREFIX, REQUEST_PREFIX
+from shardsched.model.requests.request import Request
+from shardsched.model.requests.resize import Change, growth
+from shardsched.model.requests.resize_pools import pool_and_device_sizes
 from shardsched.router.call import CallContext
 from shardsched.router.router import Router
 

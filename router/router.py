@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.ledger import Ledger
-from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import (
     Decision,
     Explanation,
@@ -22,10 +21,11 @@ from shardsched.model.decision import (
     ShardTrial,
 )
 from shardsched.model.errors import ErrorCode, SchedulerError, quoted, unknown_host_error
-from shardsched.model.history import Account, Operation, ids_of
-from shardsched.model.listings import all_rows
 from shardsched.model.quotas import applicable_quotas, quota_refusal
-from shardsched.model.request import Request
+from shardsched.model.reports.history import Account, Operation, ids_of
+from shardsched.model.reports.listings import all_rows
+from shardsched.model.requests.batching import first_batch_size
+from shardsched.model.requests.request import Request
 from shardsched.router.dispatch.dispatcher import MAX_WORKER_CALLS, Dispatcher
 from shardsched.router.dispatch.pacing import ReplyPacer
 from shardsched.router.dispatch.worker_client import WorkerClient

@@ -16,8 +16,8 @@ from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers
 from shardsched.model.decision import Failed, Refused, ShardTrial
 from shardsched.model.errors import InvalidInput
 from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse, pack, unpack
-from shardsched.model.readiness import Readiness, ReadinessCheck, RouterState
-from shardsched.model.request import Request
+from shardsched.model.reports.readiness import Readiness, ReadinessCheck, RouterState
+from shardsched.model.requests.request import Request
 from shardsched.router.broker_endpoint import BrokerEndpoint
 from shardsched.router.load.collector import LoadCollector
 from shardsched.router.queue.notifier import Notifier

@@ -6,7 +6,7 @@ import msgspec
 
 from shardsched.model.decision import Decision, Failed, ShardTrial
 from shardsched.model.quotas import Quotas
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 TOPIC: Final = "scheduler"
 EXCHANGE: Final = "nova"

@@ -14,7 +14,7 @@ from oslo_config import cfg
 from oslo_messaging._drivers.impl_rabbit import RabbitDriver
 
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted
-from shardsched.model.urls import validate_transport_url
+from shardsched.model.text.urls import validate_transport_url
 from shardsched.rpc.rabbit_connection import RabbitConnection
 
 # By default oslo.messaging retries a send for ever, and a call's timeout starts only after the send has succeeded.

@@ -18,10 +18,11 @@ from shardsched.db.reporting.audit import AuditSnapshot, Finding, ShardSnapshot,
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model import isolation, plugins
-from shardsched.model.fleet import PlacedInstance, ShardDelta
-from shardsched.model.overrides import Waiver
+from shardsched.model import plugins
+from shardsched.model.hosts import isolation
+from shardsched.model.hosts.fleet import PlacedInstance, ShardDelta
 from shardsched.model.quotas import Quotas
+from shardsched.model.requests.overrides import Waiver
 
 _ClaimCounts = Sequence[tuple[PlacedInstance, int]]
 

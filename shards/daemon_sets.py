@@ -17,15 +17,15 @@ from shardsched.db.services.worker_registrations import WorkerRegistration
 from shardsched.db.sql.database import chunks
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model import daemon_sets as rules
 from shardsched.model import limits
 from shardsched.model.decision import Decision, Failed, Refused
 from shardsched.model.errors import InvalidInput
-from shardsched.model.fleet import Node, ShardDelta
-from shardsched.model.inventory import DaemonSet
+from shardsched.model.hosts import daemon_sets as rules
+from shardsched.model.hosts.fleet import Node, ShardDelta
+from shardsched.model.hosts.inventory import DaemonSet
 from shardsched.model.quotas import applicable_quotas
-from shardsched.model.request import Request
-from shardsched.model.resize import growth
+from shardsched.model.requests.request import Request
+from shardsched.model.requests.resize import growth
 from shardsched.rpc.protocol import BatchRequest
 from shardsched.shards.state import ShardState
 

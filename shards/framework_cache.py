@@ -7,7 +7,7 @@ from shardsched.conf.settings import RuleSettings
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.framework.profile import Framework
 from shardsched.model.errors import InvalidInput, PluginFailed
-from shardsched.model.inventory import Aggregate
+from shardsched.model.hosts.inventory import Aggregate
 from shardsched.model.plugins import Rules
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from shardsched.engine.framework.advice_results import AdviceRequest, AdvisorResults
 from shardsched.model.decision import Decision, InProgress
-from shardsched.model.fleet import ScoreDetails
-from shardsched.model.history import encode_details
+from shardsched.model.hosts.fleet import ScoreDetails
 from shardsched.model.quotas import Quotas
-from shardsched.model.request import Request
+from shardsched.model.reports.history import encode_details
+from shardsched.model.requests.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse
 from shardsched.shards.binding.binding_cycle import BindingCycle
 

@@ -14,10 +14,10 @@ from shardsched.engine.framework.profile import Framework
 from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import InvalidInput, PluginFailed
-from shardsched.model.fleet import ShardDelta
-from shardsched.model.inventory import Aggregate
+from shardsched.model.hosts.fleet import ShardDelta
+from shardsched.model.hosts.inventory import Aggregate
 from shardsched.model.plugins import Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.shards.framework_cache import FrameworkCache
 
 LOG = logging.getLogger(__name__)

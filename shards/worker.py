@@ -20,7 +20,6 @@ from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.ledger import Ledger
 from shardsched.engine.framework.advice_results import AdviceNeeded, AdviceRequest
 from shardsched.engine.framework.cycle import Engine
-from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Decision, Failed, InProgress, Placed, Refused, ShardTrial
 from shardsched.model.errors import (
     Conflict,
@@ -31,12 +30,13 @@ from shardsched.model.errors import (
     SchedulerError,
     Unreachable,
 )
-from shardsched.model.fleet import Plan, ProvisionalToken, ShardDelta
-from shardsched.model.history import ids_of
+from shardsched.model.hosts.fleet import Plan, ProvisionalToken, ShardDelta
 from shardsched.model.labels.relations import has_relations
 from shardsched.model.queue.nominees import Nominees
 from shardsched.model.quotas import Quotas, QuotaUsage, quota_refusal
-from shardsched.model.request import Request
+from shardsched.model.reports.history import ids_of
+from shardsched.model.requests.batching import first_batch_size
+from shardsched.model.requests.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse, MetricFamily
 from shardsched.shards.advice import CollectedAdvice, decide_with_advice
 from shardsched.shards.binding.binding_cycle import BindingCycle

@@ -12,7 +12,8 @@ from shardsched import api, engine, router
 from shardsched.api.validation.coerce import INTERNAL_FIELDS
 from shardsched.cli.parser.commands import parse
 from shardsched.conf.opts import registry
-from shardsched.model import listings, plugins
+from shardsched.model import plugins
+from shardsched.model.reports import listings
 from shardsched.planning.capacity import fleet_plan, remaining
 from shardsched.planning.failover.check import Failover
 from shardsched.planning.rebalance import planner

@@ -15,9 +15,9 @@ from shardsched.adapters.kubernetes.extender_http import MAX_CALLS, ExtenderClie
 from shardsched.engine.plugins.base import Plugin
 from shardsched.engine.plugins.extension_points import Advice, Binding, Reject
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import Node
+from shardsched.model.hosts.fleet import Node
 from shardsched.model.plugins import Option, Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 LOG = logging.getLogger(__name__)
 

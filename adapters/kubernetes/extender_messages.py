@@ -7,8 +7,8 @@ from typing import Any, Final, TypeVar
 import msgspec
 
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import Node
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.requests.request import Request
 
 T = TypeVar("T")
 

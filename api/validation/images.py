@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted
-from shardsched.model.images import STARTUP_OPTIONS, KnownImage, architecture_name, image_name
-from shardsched.model.inventory import Aggregate, Host, Inventory
-from shardsched.model.names import check_count, check_name
+from shardsched.model.hosts.images import STARTUP_OPTIONS, KnownImage, architecture_name, image_name
+from shardsched.model.hosts.inventory import Aggregate, Host, Inventory
+from shardsched.model.text.names import check_count, check_name
 
 T = TypeVar("T")
 

@@ -2,8 +2,8 @@
 
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path
-from shardsched.model.load import HostSample, InstanceSample
-from shardsched.model.names import check_name
+from shardsched.model.hosts.load import HostSample, InstanceSample
+from shardsched.model.text.names import check_name
 
 
 def check_sample(sample: HostSample, path: Path) -> None:

@@ -14,13 +14,13 @@ from shardsched.api.validation.topology import check_adoption_fields, check_rang
 from shardsched.constraints.hosts.taints import check_taints
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.model import limits, selectors
-from shardsched.model.daemon_sets import request_for
 from shardsched.model.errors import InvalidInput, Path, quoted
-from shardsched.model.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, Host, Inventory
-from shardsched.model.names import check_count, check_name, new_id
-from shardsched.model.overrides import NO_OVERRIDES
-from shardsched.model.request import Affinity, Preference, Request, Spread
+from shardsched.model.hosts.daemon_sets import request_for
+from shardsched.model.hosts.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, Host, Inventory
+from shardsched.model.requests.overrides import NO_OVERRIDES
+from shardsched.model.requests.request import Affinity, Preference, Request, Spread
 from shardsched.model.resources import Resource
+from shardsched.model.text.names import check_count, check_name, new_id
 
 _SHARD_NAME = re.compile(r"[a-z0-9_-]+")
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.inventory import Inventory
-from shardsched.model.request import Request
+from shardsched.model.hosts.inventory import Inventory
+from shardsched.model.requests.request import Request
 
 RuntimeClasses = Mapping[str, Mapping[str, int]]
 

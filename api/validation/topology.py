@@ -7,13 +7,13 @@ import msgspec
 
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted
-from shardsched.model.inventory import Host
-from shardsched.model.names import check_count, check_name
+from shardsched.model.hosts.inventory import Host
 from shardsched.model.numa import topology
 from shardsched.model.numa.cpu_lists import format_mask, mask_of, parse_mask
 from shardsched.model.numa.topology import MEMORY, VCPU, CpuPool, DevicesWanted, HugePages, NumaNode
 from shardsched.model.numa.topology_masks import device_slots, node_id
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
+from shardsched.model.text.names import check_count, check_name
 
 _MAX_MHZ = 1_000_000
 _CPU_CHOICE_FIELDS = ("same_cache", "near_devices", "core_type", "min_mhz")

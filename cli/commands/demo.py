@@ -9,18 +9,18 @@ from pathlib import Path
 from sqlalchemy import URL
 
 from shardsched.cli.commands import demo_data
-from shardsched.cli.views.decisions import DecisionTable
-from shardsched.cli.views.explanation import draw_explanation
 from shardsched.cli.views.fleet import draw_hosts
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, Styled, print_json
 from shardsched.cli.views.progress import Progress
+from shardsched.cli.views.scheduling.decisions import DecisionTable
+from shardsched.cli.views.scheduling.explanation import draw_explanation
 from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.conf import loading
 from shardsched.conf.settings import DatabaseSettings
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import SchedulerError
-from shardsched.model.listings import all_rows
+from shardsched.model.reports.listings import all_rows
 
 
 def demo(args: Namespace) -> int:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from shardsched.api.validation.requests import parse_inventory, parse_request
-from shardsched.model.inventory import Inventory
-from shardsched.model.request import Request
+from shardsched.model.hosts.inventory import Inventory
+from shardsched.model.requests.request import Request
 
 CONFIGURATION = """
 [router]

@@ -8,19 +8,19 @@ from typing import Any
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.server_names import read_server_names, resolve_instance
 from shardsched.cli.views import messages
-from shardsched.cli.views.history import draw_past_decision
-from shardsched.cli.views.history_list import draw_causes, draw_requests
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, format_time, print_json
 from shardsched.cli.views.progress import Progress
+from shardsched.cli.views.scheduling.history import draw_past_decision
+from shardsched.cli.views.scheduling.history_list import draw_causes, draw_requests
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.settings import Settings
 from shardsched.db.history import SearchResult
 from shardsched.db.queue.history import account_of
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.history import Account, HistoryFilter
-from shardsched.model.names import check_name
+from shardsched.model.reports.history import Account, HistoryFilter
+from shardsched.model.text.names import check_name
 
 _DEFAULT_TABLE_ROWS = 50
 

@@ -12,7 +12,7 @@ from shardsched.cli.views.nova import draw_nova_status, nova_status
 from shardsched.cli.views.output import Screen, plural, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
-from shardsched.model.readiness import PLACEMENT
+from shardsched.model.reports.readiness import PLACEMENT
 from shardsched.router.status import warnings
 
 

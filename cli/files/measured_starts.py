@@ -7,9 +7,9 @@ from shardsched.api.validation.coerce import UnquotedText, coerce
 from shardsched.cli.files.formats.csv_records import CsvRecord, read_records
 from shardsched.cli.files.formats.input_file import read_input_file
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.images import image_name
-from shardsched.model.inventory import Inventory
-from shardsched.model.names import check_name
+from shardsched.model.hosts.images import image_name
+from shardsched.model.hosts.inventory import Inventory
+from shardsched.model.text.names import check_name
 from shardsched.planning.simulation.startup_fit import MeasuredStart
 
 # faas-sim's cells are Python `repr` strings: a tuple for the host, and a `Bandwidth` object for a rate-limited link.

@@ -17,9 +17,9 @@ from shardsched.cli.files.formats.csv_table import find_table
 from shardsched.cli.files.formats.input_file import InputFile, read_input_file
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.inventory import Inventory
-from shardsched.model.names import check_count
-from shardsched.model.request import Request
+from shardsched.model.hosts.inventory import Inventory
+from shardsched.model.requests.request import Request
+from shardsched.model.text.names import check_count
 from shardsched.planning.simulation.trace import MAX_SECONDS, Arrival
 
 # Huawei's trace does not define a fault domain, so it is treated as soft anti-affinity.

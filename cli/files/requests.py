@@ -8,8 +8,8 @@ from shardsched.cli.files.formats.documents import read_documents
 from shardsched.cli.files.formats.input_file import InputFile, read_input_file
 from shardsched.cli.views.messages import warn
 from shardsched.model.errors import InvalidInput
-from shardsched.model.names import padding_warnings
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
+from shardsched.model.text.names import padding_warnings
 
 T = TypeVar("T")
 RequestCheck = Callable[[Request], None]

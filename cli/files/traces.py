@@ -12,7 +12,7 @@ from shardsched.cli.files.public_traces import PUBLIC_TRACES, check_seconds
 from shardsched.cli.files.requests import read_entries, warn_of_padded_names
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
-from shardsched.model.inventory import Inventory
+from shardsched.model.hosts.inventory import Inventory
 from shardsched.model.structs import InputStruct
 from shardsched.planning.simulation.trace import Arrival, Departure, Trace
 

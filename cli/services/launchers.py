@@ -21,7 +21,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import create_or_upgrade
 from shardsched.model.errors import InvalidInput, Unreachable
-from shardsched.model.inventory import Aggregate
+from shardsched.model.hosts.inventory import Aggregate
 from shardsched.router.status.http_server import check_address
 from shardsched.rpc.library_patches import apply_patches
 from shardsched.shards.framework_cache import FrameworkCache

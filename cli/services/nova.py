@@ -24,7 +24,7 @@ from shardsched.db.ledger import Ledger
 from shardsched.db.mirror.state import StaleMirror
 from shardsched.model.decision import Failed
 from shardsched.model.errors import InvalidInput, SchedulerError
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.router.router import Router
 from shardsched.router.routing.routes import RouteTable
 from shardsched.router.service import RouterService

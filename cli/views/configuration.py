@@ -9,7 +9,7 @@ from shardsched.conf import loading
 from shardsched.conf.parsing.problems import Problem
 from shardsched.conf.rules import ShardRules
 from shardsched.conf.settings import Route, Setting, Settings
-from shardsched.model.inventory import DEFAULT_SHARD
+from shardsched.model.hosts.inventory import DEFAULT_SHARD
 
 # These fields of the settings are shown elsewhere, or are not options.
 _UNLISTED_FIELDS: Final = ("routes", "queue", "requests", "stock", "config_files", "config_digest")

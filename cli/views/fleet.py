@@ -8,8 +8,8 @@ from shardsched.cli.views.server_names import ServerNames
 from shardsched.conf.summaries import digest
 from shardsched.db.reporting.listings import ShardSummary
 from shardsched.db.services.processes import ProcessInfo
-from shardsched.model.listings import Allocation, HostCpus, HostRow
 from shardsched.model.quotas import QuotaUsage
+from shardsched.model.reports.listings import Allocation, HostCpus, HostRow
 
 
 def draw_hosts(screen: Screen, hosts: Sequence[HostRow]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from shardsched.cli.views.output import Screen, Styled
 from shardsched.db.mirror.state import MirrorStatus
 from shardsched.db.services.processes import ProcessInfo
-from shardsched.model.readiness import PLACEMENT
+from shardsched.model.reports.readiness import PLACEMENT
 
 
 def nova_status(mirror: MirrorStatus, routers: Sequence[ProcessInfo]) -> dict[str, Any]:

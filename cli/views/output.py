@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.text import Text
 
 from shardsched.cli.views.messages import escape_unprintable
-from shardsched.model.phrases import abbreviate as abbreviate  # noqa: PLC0414
-from shardsched.model.phrases import plural as plural  # noqa: PLC0414
+from shardsched.model.text.phrases import abbreviate as abbreviate  # noqa: PLC0414
+from shardsched.model.text.phrases import plural as plural  # noqa: PLC0414
 
 _JSON_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x80, 0xA0), 0x2028, 0x2029)}
 

@@ -12,7 +12,7 @@ from oslo_db.options import database_opts  # type: ignore[import-untyped, unused
 from shardsched.conf.parsing.sources import PROJECT
 from shardsched.conf.parsing.values import ValidatedOpt, index_opts
 from shardsched.conf.settings import DatabaseSettings
-from shardsched.model.urls import validate_database_url
+from shardsched.model.text.urls import validate_database_url
 
 OSLO_DB_OPTS: Final = index_opts(*database_opts)
 

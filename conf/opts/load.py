@@ -5,8 +5,8 @@ from typing import Final
 from oslo_config import cfg
 
 from shardsched.conf.parsing.values import ValidatedOpt, index_opts
-from shardsched.model.load import LoadSettings
-from shardsched.model.urls import validate_http_url
+from shardsched.model.hosts.load import LoadSettings
+from shardsched.model.text.urls import validate_http_url
 
 
 def _seconds_opt(name: str, minimum: float, help_text: str) -> cfg.Opt:

@@ -11,7 +11,7 @@ from shardsched.conf.parsing.problems import mask_password, quote_masked
 from shardsched.conf.parsing.values import ValidatedOpt, index_opts
 from shardsched.model import limits, plugins
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.names import check_name
+from shardsched.model.text.names import check_name
 
 SHARD_PREFIX: Final = "shard:"
 ROUTE_PREFIX: Final = "route:"

@@ -9,7 +9,7 @@ from shardsched.conf import plugin_catalog
 from shardsched.conf.parsing.problems import quote_masked
 from shardsched.conf.parsing.values import ValidatedOpt, index_opts
 from shardsched.conf.settings import QueueSettings, RouterSettings
-from shardsched.model.urls import validate_transport_url
+from shardsched.model.text.urls import validate_transport_url
 
 
 def _validate_queue_name_part(name: str) -> str:

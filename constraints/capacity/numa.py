@@ -13,11 +13,11 @@ from shardsched.engine.numa.reasons import shortage
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.numa_states import numa_states
-from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.hosts.fleet import Node, NodeUsage
 from shardsched.model.numa.topology import MEMORY, VCPU
-from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import Request
 
 _MAX_HOSTS_NAMED = 2
 

@@ -9,7 +9,7 @@ from shardsched.engine.providers.fit import ProviderFit
 from shardsched.engine.providers.reasons import describe_shortage
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.plugins import Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class ProviderCapacity(Constraint):

@@ -13,9 +13,9 @@ from shardsched.engine.providers.reasons import name_groups_that_ask_for
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.unit_limits import allows_amount, unit_limit
 from shardsched.model.errors import suggestion
-from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import Request
 
 
 class ResourceFit(Constraint):

@@ -6,7 +6,7 @@ The check skips images with no known builds, and hosts that report no architectu
 from shardsched.constraints.base import SimpleConstraint
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class Architecture(SimpleConstraint):

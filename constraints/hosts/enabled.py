@@ -3,10 +3,10 @@
 from shardsched.constraints.base import ProposedClaim, SimpleConstraint
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model import host_states
-from shardsched.model.fleet import Node
-from shardsched.model.phrases import abbreviate
-from shardsched.model.request import Request
+from shardsched.model.hosts import host_states
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.requests.request import Request
+from shardsched.model.text.phrases import abbreviate
 
 
 class ComputeFilter(SimpleConstraint):

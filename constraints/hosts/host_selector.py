@@ -11,11 +11,11 @@ from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model import selectors
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.fleet import Node, PlacedInstance
-from shardsched.model.phrases import abbreviate
+from shardsched.model.hosts.fleet import Node, PlacedInstance
 from shardsched.model.plugins import Option
-from shardsched.model.request import Preference, Request
+from shardsched.model.requests.request import Preference, Request
 from shardsched.model.selectors import Requirement, Selector
+from shardsched.model.text.phrases import abbreviate
 
 _MAX_REQUIREMENTS_TESTED = 16
 

@@ -6,10 +6,10 @@ An isolated host takes no requests at all while it is in several shards or in no
 from shardsched.constraints.base import SimpleConstraint
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model import isolation
-from shardsched.model.overrides import Waiver
-from shardsched.model.phrases import abbreviate
-from shardsched.model.request import Request
+from shardsched.model.hosts import isolation
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import Request
+from shardsched.model.text.phrases import abbreviate
 
 
 class UnambiguousShard(SimpleConstraint):

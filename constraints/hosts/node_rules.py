@@ -8,12 +8,12 @@ from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.aggregate_metadata import describe_metadata
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import CELL_DISABLED, MEMBER_OF, Node, hypervisor_of
-from shardsched.model.inventory import ZONE_KEY
-from shardsched.model.overrides import NodeRule, Waiver
-from shardsched.model.phrases import abbreviate
+from shardsched.model.hosts.fleet import CELL_DISABLED, MEMBER_OF, Node, hypervisor_of
+from shardsched.model.hosts.inventory import ZONE_KEY
 from shardsched.model.plugins import Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.overrides import NodeRule, Waiver
+from shardsched.model.requests.request import Request
+from shardsched.model.text.phrases import abbreviate
 
 _INDEXED_FIELDS: dict[str, Callable[[Node], str]] = {
     "name": lambda node: node.name or node.host,

@@ -7,7 +7,7 @@ from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.plugins import Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class ReportAge(Constraint):

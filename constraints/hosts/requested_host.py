@@ -4,7 +4,7 @@ from shardsched.constraints.base import SimpleConstraint
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted, suggestion
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 # Finding a similar host name to suggest delays other requests, so it is skipped in shards with more hosts than this.
 _MAX_HOSTS_FOR_SUGGESTION = 1000

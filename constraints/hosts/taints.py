@@ -8,13 +8,13 @@ from shardsched.constraints.validation import check_each
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import Path
-from shardsched.model.fleet import Node, PlacedInstance
-from shardsched.model.inventory import Host
+from shardsched.model.hosts.fleet import Node, PlacedInstance
+from shardsched.model.hosts.inventory import Host
 from shardsched.model.labels import taints
-from shardsched.model.names import check_name
-from shardsched.model.phrases import abbreviate
 from shardsched.model.plugins import Option
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
+from shardsched.model.text.names import check_name
+from shardsched.model.text.phrases import abbreviate
 
 _MAX_TAINTS_NAMED = 3
 _SOFT_EFFECTS = (taints.PREFER_NO_SCHEDULE,)

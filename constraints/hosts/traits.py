@@ -3,8 +3,8 @@
 from shardsched.constraints.base import SimpleConstraint
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.overrides import Waiver
-from shardsched.model.request import Request
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import Request
 
 
 class RequiredTraits(SimpleConstraint):

@@ -5,11 +5,11 @@ from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import Node
-from shardsched.model.inventory import ZONE_KEY
-from shardsched.model.overrides import Waiver
-from shardsched.model.phrases import abbreviate
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.hosts.inventory import ZONE_KEY
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import Request
+from shardsched.model.text.phrases import abbreviate
 
 
 class Zone(SimpleConstraint):

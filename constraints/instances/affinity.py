@@ -10,12 +10,12 @@ from shardsched.constraints.instances.domain_rules import DomainAffinity, descri
 from shardsched.constraints.validation import check_each, check_term
 from shardsched.engine.columns import Vector
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import GroupMembers, Node, PlacedInstance
+from shardsched.model.hosts.fleet import GroupMembers, Node, PlacedInstance
 from shardsched.model.labels.dependencies import Dependency
 from shardsched.model.labels.matching import MatchingInstances, matching_term
 from shardsched.model.labels.topology_counts import TopologyCounts, domain_of, required_affinity, term_of
 from shardsched.model.plugins import Option
-from shardsched.model.request import HOST, Request
+from shardsched.model.requests.request import HOST, Request
 
 
 class InstanceAffinity(DomainAffinity):

@@ -6,11 +6,11 @@ from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified, 
 from shardsched.constraints.instances.domain_rules import DomainAntiAffinity, describe_term
 from shardsched.constraints.validation import check_each, check_labels, check_term
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import GroupMembers, Node, PlacedInstance
+from shardsched.model.hosts.fleet import GroupMembers, Node, PlacedInstance
 from shardsched.model.labels.dependencies import Dependency
 from shardsched.model.labels.matching import MatchingInstances, anti_affine_to, matching_term
 from shardsched.model.labels.topology_counts import TopologyCounts, domain_of, required_anti_affinity, term_of
-from shardsched.model.request import HOST, Request
+from shardsched.model.requests.request import HOST, Request
 
 
 class InstanceAntiAffinity(DomainAntiAffinity):

@@ -10,10 +10,10 @@ from shardsched.constraints.hosts.host_selector import describe_missing_label
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import GroupMembers
+from shardsched.model.hosts.fleet import GroupMembers
 from shardsched.model.labels.matching import MatchingInstances
 from shardsched.model.labels.topology_counts import AffinityTerm, TopologyCounts, domain_of
-from shardsched.model.request import HOST, Request
+from shardsched.model.requests.request import HOST, Request
 
 
 class _DomainRule(SimpleConstraint):

@@ -11,11 +11,11 @@ from shardsched.constraints.instances.group_policy import group_of
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import GroupMembers, Node, PlacedInstance
+from shardsched.model.hosts.fleet import GroupMembers, Node, PlacedInstance
 from shardsched.model.labels.matching import MatchingInstances, group_members
 from shardsched.model.labels.topology_counts import TopologyCounts
-from shardsched.model.phrases import abbreviate
-from shardsched.model.request import HOST, Request
+from shardsched.model.requests.request import HOST, Request
+from shardsched.model.text.phrases import abbreviate
 
 _IN_TRANSIT = "the group is moving, and takes no member until that move is confirmed or reverted"
 

@@ -9,11 +9,11 @@ from shardsched.constraints.instances.group_policy import group_of
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import GroupMembers, Node, PlacedInstance
+from shardsched.model.hosts.fleet import GroupMembers, Node, PlacedInstance
 from shardsched.model.labels.matching import MatchingInstances, group_members
 from shardsched.model.labels.topology_counts import TopologyCounts
-from shardsched.model.phrases import plural
-from shardsched.model.request import HOST, Request
+from shardsched.model.requests.request import HOST, Request
+from shardsched.model.text.phrases import plural
 
 
 class ServerGroupAntiAffinityFilter(SimpleConstraint):

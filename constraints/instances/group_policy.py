@@ -6,11 +6,11 @@ from shardsched.constraints.base import Constraint, ProposedClaim
 from shardsched.constraints.validation import check_positive
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import Conflict, InvalidInput, quoted
-from shardsched.model.fleet import GroupMembers
+from shardsched.model.hosts.fleet import GroupMembers
 from shardsched.model.labels.dependencies import Dependency
-from shardsched.model.names import check_name
-from shardsched.model.overrides import Waiver
-from shardsched.model.request import HOST, Group, Request
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import HOST, Group, Request
+from shardsched.model.text.names import check_name
 
 
 class GroupPolicy(Constraint):

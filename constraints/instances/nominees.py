@@ -17,7 +17,7 @@ from shardsched.model.labels import relations
 from shardsched.model.labels.topology_counts import domain_of, required_affinity
 from shardsched.model.plugins import Rules
 from shardsched.model.queue.nominees import Nominee
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class NomineeRules(Constraint):

@@ -23,13 +23,13 @@ from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.domains import NO_DOMAIN, Codes
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import InvalidInput
-from shardsched.model.fleet import Node, PlacedInstance, Plan
+from shardsched.model.hosts.fleet import Node, PlacedInstance, Plan
 from shardsched.model.labels.dependencies import Dependency
 from shardsched.model.labels.matching import MatchingInstances, group_members, matching_term
 from shardsched.model.labels.topology_counts import TopologyCounts, domain_of, term_of
-from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Option
-from shardsched.model.request import HOST, Request, Spread, cached_per_request, canonical
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import HOST, Request, Spread, cached_per_request, canonical
 
 
 class TopologySpread(SimpleConstraint):

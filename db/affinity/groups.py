@@ -7,8 +7,8 @@ import sqlalchemy as sa
 from shardsched.db.claim_states import TARGET_SLOT
 from shardsched.db.schema import claims, nodes, scopes
 from shardsched.db.sql.dialects import plus_one, upsert
-from shardsched.model.fleet import GroupMembers
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import GroupMembers
+from shardsched.model.requests.request import Request
 
 _GROUP_BY = (claims.c.group_key, nodes.c.host, nodes.c.shard)
 _POLICIES = (sa.func.min(sa.case((~claims.c.excused, claims.c.group_rule))), sa.func.min(claims.c.group_rule))

@@ -32,7 +32,7 @@ from shardsched.model.labels.topology_counts import (
     index_keys_of_labels,
     rarest_index_keys,
 )
-from shardsched.model.request import Request, digest_of
+from shardsched.model.requests.request import Request, digest_of
 
 _DELETED_AT_ONCE: Final = 1000
 # A tag's label sets are counted only up to this number, so that a common label costs little.

@@ -20,7 +20,7 @@ from shardsched.db.documents import decode_attributes, decode_ids
 from shardsched.db.nodes import changelog
 from shardsched.db.schema import claims, fleet, nodes
 from shardsched.db.sql.database import rows_among
-from shardsched.model.fleet import GroupMembers, Plan
+from shardsched.model.hosts.fleet import GroupMembers, Plan
 from shardsched.model.labels.host_labels import HostLabels
 
 # A dummy key that pads each IN list. With only one key in the list, MariaDB sorts the rows and takes ten times as long.

@@ -10,10 +10,10 @@ from shardsched.db.affinity import groups, label_index
 from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.schema import claims
 from shardsched.db.sql.database import rows_among
-from shardsched.model.fleet import GroupMembers
+from shardsched.model.hosts.fleet import GroupMembers
 from shardsched.model.labels import topology_counts
 from shardsched.model.labels.topology_counts import LabelIndex, LabelSet, TopologyCounts
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _CLAIMS = sa.select(claims.c.instance, claims.c.kind.label("label_set_key"), claims.c.node_id)
 

@@ -15,7 +15,7 @@ from shardsched.db.sql.pipeline import Pipeline
 from shardsched.model.decision import Decision, Failed, Placed, Placement
 from shardsched.model.errors import ErrorCode, InvalidInput, quoted
 from shardsched.model.numa.assignment import public_fields
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decision]:

@@ -17,7 +17,7 @@ from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.model.decision import Decision, Failed
 from shardsched.model.errors import ErrorCode, quoted
-from shardsched.model.resize import ConfirmOrRevert
+from shardsched.model.requests.resize import ConfirmOrRevert
 
 _NO_MOVE: Final[dict[MoveOutcome | None, str]] = {
     None: "is not moving",

@@ -17,11 +17,11 @@ from shardsched.db.documents import decode_assignment, decode_attributes, decode
 from shardsched.db.schema import aggregate_hosts, aggregate_metadata, claims, mirror, nodes
 from shardsched.db.sql.database import Database, rows_among
 from shardsched.db.sql.prepared import PreparedStatement
-from shardsched.model.host_states import states_of
-from shardsched.model.inventory import ZONE_KEY
+from shardsched.model.hosts.host_states import states_of
+from shardsched.model.hosts.inventory import ZONE_KEY
 from shardsched.model.numa.guest import Guest, HostNumaReport, read_guest, read_report
 from shardsched.model.providers import ProviderAllocation
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _ZONE = (
     sa.select(sa.func.min(aggregate_metadata.c.value))

@@ -17,10 +17,10 @@ from shardsched.db.sql.pipeline import Pipeline, StatementResult
 from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.decision import Failed, InProgress, Placed, Placement
 from shardsched.model.errors import ErrorCode, quoted
-from shardsched.model.fleet import Plan
+from shardsched.model.hosts.fleet import Plan
 from shardsched.model.numa.assignment import Assignment
-from shardsched.model.overrides import Waiver
-from shardsched.model.request import Request
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import Request
 
 # For this long after a release, a delayed duplicate of the instance's request is refused.
 LATE_COPY_SECONDS: Final = 600

@@ -15,7 +15,7 @@ from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.schema import nodes
 from shardsched.db.sql.pipeline import Pipeline, StatementResult
 from shardsched.db.sql.prepared import PreparedStatement
-from shardsched.model.fleet import Node, NodeUsage, Plan
+from shardsched.model.hosts.fleet import Node, NodeUsage, Plan
 
 _COMPARED = ("id", "shard", "version", "enabled", "usage")
 _COMPARE_AND_SWAP = PreparedStatement(

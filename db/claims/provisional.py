@@ -18,7 +18,7 @@ from shardsched.db.schema import claims, holders
 from shardsched.db.sql.database import Database, chunks, delete_among, rows_among
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.model import limits
-from shardsched.model.fleet import Plan, ProvisionalToken
+from shardsched.model.hosts.fleet import Plan, ProvisionalToken
 
 PROVISIONAL_SECONDS: Final = 5.0
 

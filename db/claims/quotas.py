@@ -18,7 +18,7 @@ from shardsched.db.claim_states import TARGET_SLOT
 from shardsched.db.documents import decode_note, decode_shape
 from shardsched.db.schema import claims
 from shardsched.model.quotas import Quotas, QuotaUsage, applicable_quotas
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _DIGITS: Final = 16
 

@@ -15,9 +15,9 @@ from shardsched.db.nodes.node_locks import LockedNodes
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode, quoted
-from shardsched.model.fleet import NodeUsage, ProvisionalToken
-from shardsched.model.request import Request
-from shardsched.model.resize import Change, growth
+from shardsched.model.hosts.fleet import NodeUsage, ProvisionalToken
+from shardsched.model.requests.request import Request
+from shardsched.model.requests.resize import Change, growth
 
 _decode_claims = msgspec.json.Decoder(list[Claim]).decode
 

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 
 from shardsched.db.schema import aggregate_hosts, aggregate_metadata, aggregates, nodes
 from shardsched.db.sql.database import chunks, delete_among, rows_among
-from shardsched.model import isolation
-from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
+from shardsched.model.hosts import isolation
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 
 _IS_SHARD_KEY = aggregate_metadata.c.key == SHARD_KEY
 _MEMBERSHIP = aggregate_hosts.join(

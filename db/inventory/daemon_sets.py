@@ -12,10 +12,10 @@ from shardsched.db.documents import decode_shape, encode
 from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.schema import claims, daemon_sets, nodes
 from shardsched.db.sql.database import Database, chunks, delete_among, rows_among
-from shardsched.model import daemon_sets as rules
 from shardsched.model import limits
-from shardsched.model.inventory import DaemonSet
-from shardsched.model.names import check_count
+from shardsched.model.hosts import daemon_sets as rules
+from shardsched.model.hosts.inventory import DaemonSet
+from shardsched.model.text.names import check_count
 
 _MAX_RELEASED = 1000
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
 
-from shardsched.model import isolation
 from shardsched.model.errors import quoted
-from shardsched.model.inventory import SHARD_KEY, ZONE_KEY, Aggregate, Host
+from shardsched.model.hosts import isolation
+from shardsched.model.hosts.inventory import SHARD_KEY, ZONE_KEY, Aggregate, Host
 
 STANDARD_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB", "PCPU", "VGPU", "PGPU", "FPGA", "PCI_DEVICE", "SRIOV_NET_VF")
 

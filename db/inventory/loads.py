@@ -15,8 +15,8 @@ from shardsched.db.sql.database import Database, chunks, delete_among, rows_amon
 from shardsched.db.sql.dialects import Now, read_clock, upsert
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, quoted, unknown_host_error
-from shardsched.model.load import HostSample, Load, LoadHistory, LoadRecord, LoadSettings, NodeLoad
-from shardsched.model.load_smoothing import add_sample
+from shardsched.model.hosts.load import HostSample, Load, LoadHistory, LoadRecord, LoadSettings, NodeLoad
+from shardsched.model.hosts.load_smoothing import add_sample
 
 # A node that has had no sample for this long is treated as one that was never measured.
 RETENTION_SECONDS: Final = 86_400.0

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Inventory, Membership
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Inventory, Membership
 
 
 def apply_memberships(

@@ -17,12 +17,12 @@ from shardsched.db.nodes import changelog, images
 from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.schema import nodes
 from shardsched.db.sql.database import Database, chunks, rows_among
-from shardsched.model import isolation
-from shardsched.model.fleet import Metadata, Node, NodeUsage, ShardDelta
-from shardsched.model.images import KnownImage
-from shardsched.model.inventory import Aggregate
+from shardsched.model.hosts import isolation
+from shardsched.model.hosts.fleet import Metadata, Node, NodeUsage, ShardDelta
+from shardsched.model.hosts.images import KnownImage
+from shardsched.model.hosts.inventory import Aggregate
+from shardsched.model.hosts.load import NodeLoad
 from shardsched.model.labels.taints import effective_taints
-from shardsched.model.load import NodeLoad
 from shardsched.model.providers import read_children
 
 _USAGE = sa.select(nodes.c.id, nodes.c.usage).where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))

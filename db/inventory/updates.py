@@ -14,12 +14,13 @@ from shardsched.db.inventory.memberships import apply_memberships
 from shardsched.db.nodes import changelog, images, node_locks, numa
 from shardsched.db.schema import aggregate_hosts, fleet, nodes
 from shardsched.db.sql.database import chunks, delete_among, rows_among
-from shardsched.model import isolation, limits
+from shardsched.model import limits
 from shardsched.model.errors import Conflict, InvalidInput, Path, quoted, unknown_host_error
-from shardsched.model.fleet import NodeUsage
-from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
-from shardsched.model.listings import Removed, Reported
-from shardsched.model.names import check_count
+from shardsched.model.hosts import isolation
+from shardsched.model.hosts.fleet import NodeUsage
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
+from shardsched.model.reports.listings import Removed, Reported
+from shardsched.model.text.names import check_count
 
 Columns = Mapping[str, Any]
 

@@ -20,7 +20,7 @@ from shardsched.db.mirror.state import SyncPass
 from shardsched.db.schema import claims
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.providers import ProviderAmounts
-from shardsched.model.request import Group, Request
+from shardsched.model.requests.request import Group, Request
 
 _NO_ASSIGNMENT = Assignment()
 

@@ -14,8 +14,8 @@ from shardsched.db.nodes import node_locks
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.database import rows_among
 from shardsched.db.sql.pipeline import pipelined
-from shardsched.model.fleet import NodeUsage
-from shardsched.model.inventory import DEFAULT_SHARD, Aggregate
+from shardsched.model.hosts.fleet import NodeUsage
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, Aggregate
 
 
 class NodeRecord(NamedTuple):

@@ -10,7 +10,7 @@ from shardsched.db.schema import nodes
 from shardsched.db.sql.database import chunks
 from shardsched.db.sql.pipeline import Pipeline, fetch
 from shardsched.db.sql.prepared import BoundStatement, PreparedStatement
-from shardsched.model.fleet import NodeUsage
+from shardsched.model.hosts.fleet import NodeUsage
 from shardsched.model.resources import Resource
 
 # The server tries the branches of a CASE one by one, so the cost grows with the square of this number.

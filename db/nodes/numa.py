@@ -12,13 +12,13 @@ from shardsched.db.sql.database import rows_among
 from shardsched.engine.numa.host_state import memory_by_page_size, numa_state_of, violations
 from shardsched.model.decision import DeviceShare
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.fleet import Node, NodeUsage
-from shardsched.model.listings import HostCpus
+from shardsched.model.hosts.fleet import Node, NodeUsage
 from shardsched.model.numa.assignment import Assignment, PoolCpus
 from shardsched.model.numa.cpu_lists import format_mask, mask_of, parse_mask
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.numa.topology_masks import HostTopologyMasks
-from shardsched.model.request import Request
+from shardsched.model.reports.listings import HostCpus
+from shardsched.model.requests.request import Request
 
 _NODES = sa.select(nodes.c.id, nodes.c.host, nodes.c.resources, nodes.c.topology)
 

@@ -12,7 +12,7 @@ from shardsched.db.schema import claims, evictions
 from shardsched.db.sql.database import rows_among
 from shardsched.db.sql.dialects import Now
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
-from shardsched.model.request import DisruptionBudget
+from shardsched.model.requests.request import DisruptionBudget
 
 # For this long after its preemption ends, a released victim counts as missing from its budget unless it is replaced.
 MISSING_SECONDS: Final = 3600

@@ -9,9 +9,9 @@ from shardsched.db.queue.place import ProposedPlacement
 from shardsched.db.queue.tickets import TicketAndRequest
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode
-from shardsched.model.history import Account, cause_of, encode_details
 from shardsched.model.queue.tickets import Ticket, TicketStatus
-from shardsched.model.request import Request
+from shardsched.model.reports.history import Account, cause_of, encode_details
+from shardsched.model.requests.request import Request
 
 Route = tuple[str | None, str, tuple[str, ...]]
 

@@ -13,8 +13,8 @@ from shardsched.db.reporting import placed_instances
 from shardsched.db.reporting.placed_instances import IS_PROVISIONAL
 from shardsched.db.schema import claims, holders, nodes
 from shardsched.db.sql.database import chunks, rows_among
-from shardsched.model import daemon_sets
-from shardsched.model.fleet import PlacedInstance
+from shardsched.model.hosts import daemon_sets
+from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.queue.tickets import ProjectUse
 
 # A daemon stays for as long as its host does, so the queue neither preempts it nor waits for it.

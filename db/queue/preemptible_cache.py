@@ -11,7 +11,7 @@ from shardsched.db.nodes import changelog
 from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.queue import disruptions, preemptible
 from shardsched.db.sql.database import Database
-from shardsched.model.fleet import PlacedInstance
+from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
 
 

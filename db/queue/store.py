@@ -19,16 +19,16 @@ from shardsched.db.schema import queue_head
 from shardsched.db.schema import tickets as table
 from shardsched.db.sql.database import Database, chunks
 from shardsched.db.sql.dialects import Now
-from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Failed, Placed, Refused
-from shardsched.model.fleet import PlacedInstance
+from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.limits import PAGE_ROWS
-from shardsched.model.listings import Page
 from shardsched.model.queue.nominees import Nominee
 from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import ProjectUse, Ticket
 from shardsched.model.quotas import Quotas
-from shardsched.model.request import Request
+from shardsched.model.reports.listings import Page
+from shardsched.model.requests.batching import first_batch_size
+from shardsched.model.requests.request import Request
 
 LEADERSHIP_SECONDS: Final = 3.0
 _NAMES_PER_TRANSACTION: Final = 1000

@@ -15,7 +15,7 @@ from shardsched.model import limits
 from shardsched.model.decision import Failed, InProgress, Placed
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.queue.tickets import Ticket, TicketStatus
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout: float, max_open: int) -> list[Ticket]:

@@ -13,7 +13,7 @@ from shardsched.db.sql.database import chunks, rows_among
 from shardsched.db.sql.dialects import Now, plus_one, read_clock
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.queue.tickets import Ticket, TicketStatus, Victim, Waiter
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 OPEN: Final = (TicketStatus.GATHERING.value, TicketStatus.WAITING.value)
 IS_OPEN: Final = tickets.c.status.in_(OPEN)

@@ -16,11 +16,11 @@ from shardsched.db.reporting import placed_instances
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.dialects import read_clock
 from shardsched.engine.numa.host_state import describe_usage, violations
-from shardsched.model.fleet import Node, NodeUsage, PlacedInstance
-from shardsched.model.inventory import Aggregate
+from shardsched.model.hosts.fleet import Node, NodeUsage, PlacedInstance
+from shardsched.model.hosts.inventory import Aggregate
 from shardsched.model.numa.assignment import NO_NUMA_USAGE
-from shardsched.model.overrides import Waiver
 from shardsched.model.providers import totals_by_class
+from shardsched.model.requests.overrides import Waiver
 
 _LONG_MOVE_SECONDS: Final = 3600
 

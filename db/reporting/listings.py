@@ -17,11 +17,11 @@ from shardsched.db.nodes import images
 from shardsched.db.reporting.placed_instances import IS_PROVISIONAL
 from shardsched.db.schema import claims, node_images, nodes
 from shardsched.db.sql.database import rows_among
-from shardsched.model.host_states import states_of
-from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory
-from shardsched.model.listings import Allocation, HostRow, Page
+from shardsched.model.hosts.host_states import states_of
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory
 from shardsched.model.numa.assignment import public_fields
 from shardsched.model.providers import read_children, total_capacity, totals_by_class
+from shardsched.model.reports.listings import Allocation, HostRow, Page
 from shardsched.model.resources import Resource
 
 

@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from shardsched.db.claim_states import TARGET_SLOT, ClaimState
 from shardsched.db.documents import decode_amounts, decode_assignment, decode_note, decode_shape
 from shardsched.db.schema import claims, holders, nodes
-from shardsched.model.fleet import PlacedInstance
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import PlacedInstance
+from shardsched.model.requests.request import Request
 
 # A claim keeps its `holder` after it is confirmed, so only the row in `holders` shows that it is still provisional.
 IS_PROVISIONAL: Final = sa.exists().where(holders.c.token == claims.c.holder)

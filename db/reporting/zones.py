@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from shardsched.db.reporting.listings import add_nodes
 from shardsched.db.schema import aggregate_hosts, aggregate_metadata, nodes
-from shardsched.model.inventory import ZONE_KEY
+from shardsched.model.hosts.inventory import ZONE_KEY
 
 _ZONES = (
     sa.select(aggregate_hosts.c.host, aggregate_metadata.c.value.label("zone"))

@@ -16,7 +16,7 @@ from shardsched.db.schema import processes
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now
 from shardsched.model.errors import SchedulerError
-from shardsched.model.readiness import Readiness
+from shardsched.model.reports.readiness import Readiness
 
 LOG = logging.getLogger(__name__)
 

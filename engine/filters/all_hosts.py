@@ -1,7 +1,7 @@
 """A filter that passes every host. To run no optional filters in a shard, enable only this filter."""
 
 from shardsched.engine.plugins.base import Filter
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class AllHostsFilter(Filter):

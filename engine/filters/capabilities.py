@@ -13,9 +13,9 @@ from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_attributes import changes_with_use, split_path, value_at
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import Node, NodeUsage
-from shardsched.model.phrases import abbreviate
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Node, NodeUsage
+from shardsched.model.requests.request import Request
+from shardsched.model.text.phrases import abbreviate
 
 _SCOPE = "capabilities:"
 _ADDRESS_BITS = "hw:maxphysaddr_bits"

@@ -8,8 +8,8 @@ from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.aggregate_metadata import describe_metadata, metadata_values
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
-from shardsched.model.phrases import abbreviate
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
+from shardsched.model.text.phrases import abbreviate
 
 # The filter checks the extra specs whose key has this prefix, or has no prefix.
 _SCOPE = "aggregate_instance_extra_specs:"

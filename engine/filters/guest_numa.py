@@ -7,9 +7,9 @@ from shardsched.engine.numa.guest.in_flight import PendingGuests, failure_reason
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.providers.fit import ProviderFit, has_devices
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.hosts.fleet import Node, NodeUsage
 from shardsched.model.numa.guest import Guest
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _MAX_HOSTS_NAMED = 2
 

@@ -13,9 +13,9 @@ from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import IMAGE_FILTER_WAIVERS, Filter
 from shardsched.engine.table.host_attributes import hypervisor_version, value_at
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node
+from shardsched.model.hosts.fleet import Node
 from shardsched.model.plugins import Option
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _DEFAULT_ARCHITECTURE = Option(
     "image_properties_default_architecture", str, None, "The architecture to assume if an image specifies none."

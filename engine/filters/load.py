@@ -4,10 +4,10 @@ from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.expected_load import MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU, current_load
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node, NodeUsage
-from shardsched.model.load import NodeLoad
+from shardsched.model.hosts.fleet import Node, NodeUsage
+from shardsched.model.hosts.load import NodeLoad
 from shardsched.model.plugins import Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class LoadFilter(Filter):

@@ -5,9 +5,9 @@ from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.aggregate_metadata import describe_metadata, metadata_values
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import Metadata
-from shardsched.model.overrides import TenantKeyMatch
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Metadata
+from shardsched.model.requests.overrides import TenantKeyMatch
+from shardsched.model.requests.request import Request
 
 _KEY = "filter_tenant_id"
 

@@ -4,9 +4,9 @@ from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.aggregate_metadata import smallest_number
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.phrases import plural
 from shardsched.model.plugins import Option
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
+from shardsched.model.text.phrases import plural
 
 _LIMIT_HELP = "The most instances that the NumInstances filters allow on a host."
 _LIMIT = Option("max_instances_per_host", int, 50, _LIMIT_HELP, 1)

@@ -5,7 +5,7 @@ from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.aggregate_metadata import describe_metadata, metadata_values
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _KEY = "instance_type"
 

@@ -26,8 +26,8 @@ from shardsched.engine.plugins.questions import (
     Weights,
 )
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node, NodeUsage, ScoreDetails
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Node, NodeUsage, ScoreDetails
+from shardsched.model.requests.request import Request
 
 _MAX_REASONS_SHOWN = 3
 # If at most this many nodes are left, an advisor is asked about all of them, so that their scores are scaled exactly as

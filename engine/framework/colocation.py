@@ -11,8 +11,8 @@ import numpy as np
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node
-from shardsched.model.request import HOST, Request
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.requests.request import HOST, Request
 
 
 class DomainFitsAll(Filter):

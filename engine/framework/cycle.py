@@ -32,8 +32,8 @@ from shardsched.engine.scoring.scorer import ScoreBreakdown, ScoreCaches, Scorer
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.startup_time import StartupEstimator
 from shardsched.model.decision import Refused, ShardTrial
-from shardsched.model.fleet import Node, Plan, ScoreDetails, Selection
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Node, Plan, ScoreDetails, Selection
+from shardsched.model.requests.request import Request
 
 _HOSTS_EXPLAINED = 5
 _RUNNERS_UP = 2

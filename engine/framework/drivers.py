@@ -10,7 +10,7 @@ from shardsched.engine.framework.profile import call_plugin, plugin_name
 from shardsched.engine.plugins.extension_points import Driver
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import PluginFailed, quoted
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class DriverRun:

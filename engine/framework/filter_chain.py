@@ -12,7 +12,7 @@ from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.decision import FailedRule, FunnelStep
 from shardsched.model.errors import PluginFailed, quoted
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS
 from shardsched.engine.plugins.extension_points import Advice, Advisor
 from shardsched.engine.plugins.questions import AdviceScope, AdvisorAnswer, AdvisorQuestion, Rejection, Weights
 from shardsched.model.errors import PluginFailed
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class HostAdvisor:

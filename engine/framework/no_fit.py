@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from shardsched.model.decision import FunnelStep, Refused
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class NoFit(NamedTuple):

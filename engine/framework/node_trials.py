@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from shardsched.engine.scoring.scorer import ScoreBreakdown
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model import host_states
 from shardsched.model.decision import Candidate, FailedRule, NodeTrial, Share
+from shardsched.model.hosts import host_states
 
 
 def build_candidate(hosts: HostTable, breakdown: ScoreBreakdown, row: int) -> Candidate:

@@ -9,7 +9,7 @@ from shardsched.engine.framework.profile import applicable_plugins, call_plugin,
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.plugins.extension_points import PreFilter, Reject
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class PrecomputedFilter(Filter):

@@ -9,9 +9,9 @@ from shardsched.engine.plugins.questions import QuestionAdvisor
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model import plugins
 from shardsched.model.errors import PluginFailed
-from shardsched.model.fleet import Plan
+from shardsched.model.hosts.fleet import Plan
 from shardsched.model.plugins import Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ import msgspec
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.numa.assignment import Assignment
-from shardsched.model.resize import Change
+from shardsched.model.requests.resize import Change
 
 
 def assignment_of(change: Change) -> Assignment | None:

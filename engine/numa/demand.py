@@ -6,7 +6,7 @@ import msgspec
 
 from shardsched.engine.numa.host_state import memory_by_page_size
 from shardsched.model.numa.topology import VCPU, CoreType, CpuPool, DevicesWanted, Memory, PoolType
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class PoolDemand(NamedTuple):

@@ -6,14 +6,14 @@ from collections.abc import Hashable, Iterator, Mapping
 
 import msgspec
 
-from shardsched.model.fleet import Node, NodeUsage, Selection
+from shardsched.model.hosts.fleet import Node, NodeUsage, Selection
 from shardsched.model.numa.assignment import ORDINARY_PAGES, Assignment, NumaUsage
 from shardsched.model.numa.cpu_lists import format_mask
 from shardsched.model.numa.guest import Guest, read_guest
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, can_supply
 from shardsched.model.numa.topology import MEMORY, VCPU, WHOLE_DEVICE, PoolSizes
 from shardsched.model.numa.topology_masks import HostTopologyMasks, topology_masks
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class HostNumaState:

@@ -13,7 +13,7 @@ from shardsched.engine.numa.search import exceeds_one_node
 from shardsched.model.numa.cpu_lists import union
 from shardsched.model.numa.topology import VCPU, DevicesWanted
 from shardsched.model.numa.topology_masks import HostTopologyMasks
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _MAX_TYPES_WEIGHED = 128
 _MAX_TYPES_COUNTED = 1024

@@ -8,9 +8,9 @@ import numpy as np
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.aggregate_metadata import smallest_number
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Option, Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import Request
 
 # A waiver is a request's reason to skip rules. By default, each of these waivers skips a filter.
 ALL_FILTER_WAIVERS = frozenset({Waiver.FORCED_HOST, Waiver.REBUILD, Waiver.SHRINK})

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.decision import Decision, Refused
-from shardsched.model.fleet import Node
+from shardsched.model.hosts.fleet import Node
 from shardsched.model.queue.tickets import ProjectUse, Waiter
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 if TYPE_CHECKING:
     from shardsched.engine.queue.occupancy import Occupant

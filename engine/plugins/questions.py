@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from shardsched.engine.columns import Vector
-from shardsched.model.fleet import Node
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.requests.request import Request
 
 
 class AdviceScope(NamedTuple):

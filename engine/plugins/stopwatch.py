@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from shardsched.engine.plugins.base import Plugin
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from shardsched.model.fleet import MEMBER_OF, Node, NodeUsage
+from shardsched.model.hosts.fleet import MEMBER_OF, Node, NodeUsage
 from shardsched.model.providers import SHARING_TRAIT, Provider, ProviderQuery, RequestGroup, SharingProvider
 
 

@@ -24,10 +24,10 @@ from shardsched.engine.providers.candidates import (
 from shardsched.engine.providers.search import AllocationSearch, ChosenProviders, list_parts, room_left
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.unit_limits import allows_amount, unit_limit
-from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.hosts.fleet import Node, NodeUsage
 from shardsched.model.numa.guest import DeviceProviders, Guest, read_report
 from shardsched.model.providers import ProviderAllocation, ProviderAmounts, ProviderQuery, SharingProvider
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 # The search starts with the fullest providers, so the best allocation is nearly always among its first few.
 _ALLOCATIONS_COMPARED: Final = 64

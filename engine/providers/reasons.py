@@ -12,7 +12,7 @@ from shardsched.engine.providers.candidates import ProviderCandidate, TreeState,
 from shardsched.engine.providers.fit import ProviderFit, QueryContext, describe_tree
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.providers import ProviderQuery, RequestGroup
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _MAX_GROUPS_NAMED: Final = 8
 

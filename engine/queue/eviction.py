@@ -14,9 +14,9 @@ from shardsched.engine.queue.victim_search import VictimSearch
 from shardsched.engine.queue.victim_trials import VictimTrials
 from shardsched.engine.queue.victims import VictimChoice, ask_plugins
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import PlacedInstance, Plan
+from shardsched.model.hosts.fleet import PlacedInstance, Plan
 from shardsched.model.labels.relations import has_relations
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 NO_VICTIMS = "No instances of a lower priority that may be preempted in this shard would make room"
 CUT_OFF = "The search for instances to preempt was cut off at its limit, so some might still make room"

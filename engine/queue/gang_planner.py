@@ -13,10 +13,10 @@ from shardsched.engine.plugins.base import Filter
 from shardsched.engine.plugins.extension_points import MakeRoom
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.numa_states import fits_when_empty
-from shardsched.model.fleet import Node, Plan
+from shardsched.model.hosts.fleet import Node, Plan
 from shardsched.model.labels.topology_counts import required_affinity
 from shardsched.model.queue.proposals import RequeueOn
-from shardsched.model.request import Request, total_resources
+from shardsched.model.requests.request import Request, total_resources
 
 # Packing is greedy, so the planner retries with other member orders and other first hosts, up to these limits.
 _MAX_ORDERS = 8

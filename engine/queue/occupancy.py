@@ -11,9 +11,9 @@ import numpy as np
 
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import PlacedInstance
+from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed, DisruptionStatus
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 # The cost of a set of victims is their highest priority, their number of instances, and the sum of their priorities.
 # Victims that were already leaving cost nothing.

@@ -1,7 +1,7 @@
 """A plugin that orders the queue by descending `priority`. Ties go to the older request."""
 
 from shardsched.engine.plugins.base import Plugin
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class Priority(Plugin):

@@ -23,7 +23,7 @@ from shardsched.engine.queue.occupancy import Occupancy, Occupant, cost_of
 from shardsched.engine.queue.victim_trials import VictimTrials, WorkLimitReached
 from shardsched.engine.queue.victims import VictimChoice
 from shardsched.model.labels import relations
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 # Each set of nodes that is emptied is this many times as large as the one before.
 _GROWTH = 4

@@ -8,8 +8,8 @@ from shardsched.engine.queue.gang_planner import GangFailure, GangPlanner
 from shardsched.engine.queue.occupancy import Occupant
 from shardsched.engine.queue.preemption_dry_run import PreemptionDryRun
 from shardsched.engine.queue.victims import VictimChoice
-from shardsched.model.fleet import Plan
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Plan
+from shardsched.model.requests.request import Request
 
 # Work is counted in searches for one instance's host. This many changes to the table take as long as one search.
 _CHANGES_PER_SEARCH = 25

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from shardsched.engine.columns import Mask, Rows, Vector
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 # Treat scores this close as tied, because sums that are mathematically equal can differ in their last bits.
 _TIE_TOLERANCE = 1e-12

@@ -15,7 +15,7 @@ from shardsched.engine.scoring.ranking import ranked, score_tiers
 from shardsched.engine.scoring.score_cache import ScoreCache, WeigherScores, cache_key, totals_of
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import PluginFailed
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _MAX_SCORE_CACHES = 24
 

@@ -4,8 +4,8 @@ import math
 
 from shardsched.engine.columns import Vector
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Metadata
-from shardsched.model.phrases import abbreviate
+from shardsched.model.hosts.fleet import Metadata
+from shardsched.model.text.phrases import abbreviate
 
 
 def metadata_values(metadata: Metadata, key: str) -> set[str]:

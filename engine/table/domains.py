@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardsched.engine.columns import Key, LruCache, Mask, Vector
 from shardsched.model import limits
-from shardsched.model.fleet import Node
+from shardsched.model.hosts.fleet import Node
 from shardsched.model.labels.matching import MatchingInstances
 from shardsched.model.labels.topology_counts import DomainCounts, TopologyCounts, domain_of
 

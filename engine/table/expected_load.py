@@ -6,8 +6,8 @@ The estimate is the node's measured load, plus an assumed load for the instances
 import math
 from typing import Final, NamedTuple
 
-from shardsched.model.fleet import Node, NodeUsage
-from shardsched.model.load import Load, NodeLoad
+from shardsched.model.hosts.fleet import Node, NodeUsage
+from shardsched.model.hosts.load import Load, NodeLoad
 from shardsched.model.plugins import Option
 
 # A host's usual peak is its smoothed mean plus this many standard deviations.

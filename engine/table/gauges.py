@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Final
 
-from shardsched.model.fleet import NodeUsage
+from shardsched.model.hosts.fleet import NodeUsage
 
 _INSTANCES: Final = "instances"
 _COUNTED: Final = "counted:"

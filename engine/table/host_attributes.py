@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from shardsched.engine.table import gauges
 from shardsched.model import limits
-from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.hosts.fleet import Node, NodeUsage
 
 _STATS = "stats"
 

@@ -14,12 +14,12 @@ from shardsched.engine.table.domains import DomainColumns
 from shardsched.engine.table.images import ImageTable
 from shardsched.engine.table.node_table import MAX_CACHED_COLUMNS, NodeTable
 from shardsched.engine.table.state_cache import State, StateCache
-from shardsched.model.fleet import GroupMembers, Node, NodeUsage, ShardDelta
+from shardsched.model.hosts.fleet import GroupMembers, Node, NodeUsage, ShardDelta
+from shardsched.model.hosts.load import NodeLoad
 from shardsched.model.labels.topology_counts import TopologyCounts, label_set_of
-from shardsched.model.load import NodeLoad
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.queue.nominees import Nominees
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.model.resources import Resource
 
 _MAX_RESOURCE_CLASSES = 64

@@ -7,9 +7,9 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from shardsched.engine.columns import LruCache, Mask, Vector
-from shardsched.model.fleet import Node, ShardDelta
-from shardsched.model.images import KnownImage, NodeImages, StartupEstimate, images_of
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Node, ShardDelta
+from shardsched.model.hosts.images import KnownImage, NodeImages, StartupEstimate, images_of
+from shardsched.model.requests.request import Request
 
 # A Nova node whose instances use an image has a usage figure (gauge) named with this prefix and the image's id.
 IN_USE: Final = "image in use:"

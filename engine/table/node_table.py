@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardsched.engine.columns import Column, Key, LruCache, Mask, Vector, read_only
-from shardsched.model.fleet import Metadata, Node
+from shardsched.model.hosts.fleet import Metadata, Node
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from shardsched.engine.numa.host_state import HostNumaState, numa_state_of
 from shardsched.engine.numa.layouts import fits
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.state_cache import StateCache
-from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.hosts.fleet import Node, NodeUsage
 from shardsched.model.numa.topology import PoolSizes
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.images import IN_USE
-from shardsched.model.fleet import Metadata
-from shardsched.model.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE, StartupEstimate, images_of
+from shardsched.model.hosts.fleet import Metadata
+from shardsched.model.hosts.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE, StartupEstimate, images_of
 from shardsched.model.plugins import Option
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 BYTES_PER_MEGABIT = 125_000
 BYTES_PER_MEGABYTE = 1_000_000

@@ -11,7 +11,7 @@ from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
 from shardsched.model.plugins import Option, Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _ALWAYS_WEIGHED = ("VCPU", "MEMORY_MB", "DISK_GB")
 

@@ -6,7 +6,7 @@ from shardsched.engine.table.domains import NO_DOMAIN
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.labels.matching import group_members
 from shardsched.model.plugins import Option
-from shardsched.model.request import HOST, Request
+from shardsched.model.requests.request import HOST, Request
 
 
 class ServerGroupSoftAffinityWeigher(Weigher):

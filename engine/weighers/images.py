@@ -6,9 +6,9 @@ from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.startup_time import StartupEstimator, find_images, has_image_of_known_size
-from shardsched.model.images import STARTUP_OPTIONS
+from shardsched.model.hosts.images import STARTUP_OPTIONS
 from shardsched.model.plugins import Option, Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _MIB = 2**20
 _MIN_BYTES = 23 * _MIB

@@ -6,10 +6,10 @@ from shardsched.engine.columns import Vector
 from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.expected_load import NEW_INSTANCE_CPU, allocated_fractions, peak_load
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node, NodeUsage
-from shardsched.model.load import NodeLoad
+from shardsched.model.hosts.fleet import Node, NodeUsage
+from shardsched.model.hosts.load import NodeLoad
 from shardsched.model.plugins import Option, Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class LoadWeigher(Weigher):

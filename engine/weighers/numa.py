@@ -12,10 +12,10 @@ from shardsched.engine.numa.request_mix import MixSnapshot, RequestType, request
 from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.numa_states import numa_states
-from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.hosts.fleet import Node, NodeUsage
 from shardsched.model.numa.topology import VCPU
 from shardsched.model.plugins import Option, Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _MAX_CACHED_STATES = 16_384
 

@@ -4,7 +4,7 @@ from shardsched.engine.columns import Vector
 from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.plugins import Option
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.model.resources import Resource
 
 

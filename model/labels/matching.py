@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardsched.model.labels import topology_counts
 from shardsched.model.labels.topology_counts import AffinityTerm, DomainCounts, LabelSet, TopologyCounts, matches_term
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class MatchingInstances(NamedTuple):

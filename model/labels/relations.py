@@ -8,7 +8,7 @@ from shardsched.model.labels.topology_counts import (
     required_anti_affinity,
     term_of,
 )
-from shardsched.model.request import HOST, Request
+from shardsched.model.requests.request import HOST, Request
 
 
 def has_relations(request: Request) -> bool:

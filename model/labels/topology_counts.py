@@ -14,7 +14,7 @@ import msgspec
 
 from shardsched.model import limits, selectors
 from shardsched.model.labels.host_labels import HostLabels, Labels
-from shardsched.model.request import HOST, Affinity, Request, Spread, cached_per_request
+from shardsched.model.requests.request import HOST, Affinity, Request, Spread, cached_per_request
 from shardsched.model.selectors import Selector
 
 T = TypeVar("T", bound=Hashable)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from shardsched.model.request import DisruptionBudget, Request
+from shardsched.model.requests.request import DisruptionBudget, Request
 
 
 class DisruptionStatus(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardsched.model.labels.host_labels import Labels
 from shardsched.model.labels.relations import has_relations
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class Nominee(NamedTuple):

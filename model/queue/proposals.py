@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from shardsched.model.decision import Failed, Refused
-from shardsched.model.fleet import PlacedInstance, Plan, ProvisionalToken
+from shardsched.model.hosts.fleet import PlacedInstance, Plan, ProvisionalToken
 from shardsched.model.quotas import QuotaShortfall
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import msgspec
 
 from shardsched.model.decision import Failed, FunnelStep, Placement
 from shardsched.model.errors import ErrorCode
-from shardsched.model.request import Gang, Request, total_resources
+from shardsched.model.requests.request import Gang, Request, total_resources
 
 
 class TicketStatus(StrEnum):

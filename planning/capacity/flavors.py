@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.fleet import PlacedInstance
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import PlacedInstance
+from shardsched.model.requests.request import Request
 
 
 class PlacedFlavors:

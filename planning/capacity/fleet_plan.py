@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from shardsched.conf.settings import Settings
 from shardsched.model.decision import Placed
-from shardsched.model.inventory import Inventory, Membership
+from shardsched.model.hosts.inventory import Inventory, Membership
 from shardsched.model.providers import total_capacity
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.planning.capacity.host_types import HostType, host_types_from, host_types_in
 from shardsched.planning.capacity.new_hardware import predict_hardware, requested_device_tags
 from shardsched.planning.capacity.scale_up import ScaleUpPlanner, Trial, Unit

@@ -8,7 +8,7 @@ from typing import Final
 import numpy as np
 
 from shardsched.engine.framework.colocation import count_fitting
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.planning.sandbox import Sandbox
 from shardsched.shards.state import ShardState
 

@@ -8,8 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from shardsched.model import limits
-from shardsched.model.inventory import Host, Inventory
-from shardsched.model.request import Request
+from shardsched.model.hosts.inventory import Host, Inventory
+from shardsched.model.requests.request import Request
 from shardsched.planning.capacity.new_hardware import NewHardware
 
 _SUFFIX_LENGTH = 16

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.hosts.fleet import Node, NodeUsage
 from shardsched.model.numa.guest import HostNumaReport, PciPool, Tags, read_report
 from shardsched.model.providers import Provider
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class NewHardware(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
-from shardsched.model.fleet import Plan
+from shardsched.model.hosts.fleet import Plan
 from shardsched.model.quotas import applicable_quotas
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.planning.dry_run import DryRunScheduler
 from shardsched.planning.sandbox import GENERATED_NAME, Sandbox
 from shardsched.router.routing.routed_request import combine_refusals

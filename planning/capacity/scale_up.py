@@ -14,8 +14,8 @@ from typing import Final, NamedTuple
 
 from shardsched.model.decision import Decision, Placed, Refused
 from shardsched.model.errors import ErrorCode
-from shardsched.model.inventory import Host, Inventory, Membership
-from shardsched.model.request import Request
+from shardsched.model.hosts.inventory import Host, Inventory, Membership
+from shardsched.model.requests.request import Request
 from shardsched.planning.capacity.host_bounds import HostBounds
 from shardsched.planning.capacity.host_types import HostType
 from shardsched.planning.capacity.new_hardware import NewHardware

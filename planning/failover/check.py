@@ -10,11 +10,11 @@ from shardsched.constraints.hosts.enabled import ComputeFilter
 from shardsched.constraints.registry import dependencies_of
 from shardsched.db.affinity.related_instances import RelatedInstances
 from shardsched.engine.framework.no_fit import NoFit
-from shardsched.model.daemon_sets import INSTANCE_PREFIX
-from shardsched.model.fleet import GroupMembers, Plan
+from shardsched.model.hosts.daemon_sets import INSTANCE_PREFIX
+from shardsched.model.hosts.fleet import GroupMembers, Plan
 from shardsched.model.labels.host_labels import HostLabels
 from shardsched.model.labels.topology_counts import TopologyCounts
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.planning.dry_run import DryRunScheduler
 from shardsched.planning.failover.fitting_nodes import FittingNodeCounter
 from shardsched.planning.failover.instances import RunningInstance

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shardsched.model.fleet import PlacedInstance
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import PlacedInstance
+from shardsched.model.requests.request import Request
 
 
 class RunningInstance(NamedTuple):

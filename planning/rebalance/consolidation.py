@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from shardsched.engine.columns import Mask
-from shardsched.model.fleet import PlacedInstance
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import PlacedInstance
+from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.destinations import DestinationFinder
 from shardsched.planning.rebalance.mover import Mover
 from shardsched.planning.rebalance.planned_fleet import MoveCause, PlannedFleet

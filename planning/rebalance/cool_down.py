@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
 
-from shardsched.model.fleet import PlacedInstance
-from shardsched.model.moves import MoveRecord, MoveStatus
+from shardsched.model.hosts.fleet import PlacedInstance
+from shardsched.model.reports.moves import MoveRecord, MoveStatus
 from shardsched.planning.rebalance.planner import RebalanceOptions
 
 # Load often follows the time of day, so an instance does not return to a host until a whole day has passed.

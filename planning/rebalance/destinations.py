@@ -15,10 +15,10 @@ from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import call_plugin
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.weighers.groups import ServerGroupSoftAffinityWeigher, ServerGroupSoftAntiAffinityWeigher
-from shardsched.model.fleet import GroupMembers, PlacedInstance
+from shardsched.model.hosts.fleet import GroupMembers, PlacedInstance
 from shardsched.model.labels.host_labels import HostLabels
 from shardsched.model.labels.topology_counts import TopologyCounts
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.mover import Move, Mover
 from shardsched.planning.shared_shapes import SharedShapes, without_instance_rules
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.inventory import ZONE_KEY, Inventory
+from shardsched.model.hosts.inventory import ZONE_KEY, Inventory
 
 
 class HostSelection(NamedTuple):

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from shardsched.engine.table.expected_load import DEVIATIONS, MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU, usual_peak_cpus
-from shardsched.model.load import Load, LoadRecord, SmoothedUse
+from shardsched.model.hosts.load import Load, LoadRecord, SmoothedUse
 from shardsched.planning.rebalance.planned_fleet import MeasuredFleet, PlannedFleet
 from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse, allocated_use
 

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from shardsched.api.validation.resize import ChangeRequest
 from shardsched.model.decision import Placed
-from shardsched.model.fleet import PlacedInstance
+from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.planned_fleet import MoveCause, PlannedFleet
 from shardsched.planning.sandbox import Sandbox
 from shardsched.router import resize

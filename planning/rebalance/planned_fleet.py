@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.db.inventory import updates
 from shardsched.db.sql.database import chunks
-from shardsched.model.daemon_sets import INSTANCE_PREFIX
-from shardsched.model.fleet import Node, PlacedInstance
-from shardsched.model.load import LoadRecord, LoadSettings
-from shardsched.model.request import Request
+from shardsched.model.hosts.daemon_sets import INSTANCE_PREFIX
+from shardsched.model.hosts.fleet import Node, PlacedInstance
+from shardsched.model.hosts.load import LoadRecord, LoadSettings
+from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.relations import InstanceRelations
 from shardsched.planning.sandbox import Sandbox
 from shardsched.planning.shared_shapes import SharedShapes

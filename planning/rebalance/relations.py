@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from shardsched.constraints.registry import dependencies_of
-from shardsched.model.fleet import PlacedInstance
+from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.labels.relations import has_relations
 from shardsched.model.labels.topology_counts import AffinityTerm, LabelIndex, LabelSet, label_set_of
 

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from shardsched.engine.scoring.scorer import ScoreBreakdown, ScoreCaches, Scorer
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import NodeUsage, ShardDelta
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import NodeUsage, ShardDelta
+from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.planned_fleet import PlannedFleet
 
 

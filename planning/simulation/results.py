@@ -11,10 +11,10 @@ import numpy as np
 
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node, NodeUsage
-from shardsched.model.inventory import Host
+from shardsched.model.hosts.fleet import Node, NodeUsage
+from shardsched.model.hosts.inventory import Host
 from shardsched.model.numa.topology import WHOLE_DEVICE
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 # Devices of all models count as one resource class, in thousandths of a device.
 DEVICES: Final = "devices"

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from shardsched.engine.table.startup_time import BYTES_PER_MEGABIT
 from shardsched.model.decision import Decision, Placed, Refused
-from shardsched.model.inventory import DEFAULT_SHARD
-from shardsched.model.request import Request
+from shardsched.model.hosts.inventory import DEFAULT_SHARD
+from shardsched.model.requests.request import Request
 from shardsched.planning.sandbox import Sandbox
 from shardsched.planning.simulation.image_pulls import Network
 from shardsched.planning.simulation.results import ShardResults, SimulationResult, UsageSampler

@@ -8,8 +8,8 @@ from typing import Final, NamedTuple
 import msgspec
 
 from shardsched.engine.table.startup_time import BYTES_PER_MEGABIT, BYTES_PER_MEGABYTE
-from shardsched.model.images import BANDWIDTH, BASE_SECONDS, BASE_SPREAD, PULL_SPREAD, UNPACK_RATE
-from shardsched.model.inventory import Aggregate
+from shardsched.model.hosts.images import BANDWIDTH, BASE_SECONDS, BASE_SPREAD, PULL_SPREAD, UNPACK_RATE
+from shardsched.model.hosts.inventory import Aggregate
 
 # This factor converts a normal distribution's median absolute deviation to its standard deviation.
 _MAD_TO_DEVIATION: Final = 1.4826

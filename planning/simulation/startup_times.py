@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from shardsched.engine.table.images import ImageTable
 from shardsched.engine.table.startup_time import BYTES_PER_MEGABIT, BYTES_PER_MEGABYTE, startup_parameter
-from shardsched.model.fleet import Node
-from shardsched.model.images import BANDWIDTH, BASE_SECONDS, BASE_SPREAD, PULL_SPREAD, UNPACK_RATE
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.hosts.images import BANDWIDTH, BASE_SECONDS, BASE_SPREAD, PULL_SPREAD, UNPACK_RATE
+from shardsched.model.requests.request import Request
 from shardsched.planning.simulation.image_pulls import LayerStore, Network
 from shardsched.shards.state import ShardState
 

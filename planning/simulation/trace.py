@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 MAX_SECONDS: Final = 10**10
 

@@ -7,7 +7,7 @@ from shardsched.conf.settings import RouterSettings
 from shardsched.db.ledger import Ledger
 from shardsched.model.decision import Failed, ShardTrial
 from shardsched.model.errors import Overloaded
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.router.dispatch.shard_batch import ShardBatch
 from shardsched.router.dispatch.shard_queue import InProgressCounts, ShardQueue
 from shardsched.router.dispatch.worker_client import WorkerClient

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.decision import Decision, Failed
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class DeferredJob(NamedTuple):

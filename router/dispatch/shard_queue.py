@@ -18,11 +18,11 @@ from typing import NamedTuple, TypeVar
 from shardsched.concurrency.retry import Backoff, retry
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.services.worker_registrations import LiveWorker
-from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Failed
 from shardsched.model.errors import Abandoned, ErrorCode, Overloaded, SchedulerError, Unreachable
-from shardsched.model.history import ids_of
 from shardsched.model.quotas import applicable_quotas
+from shardsched.model.reports.history import ids_of
+from shardsched.model.requests.batching import first_batch_size
 from shardsched.router.dispatch.shard_batch import DeferredJob, ShardBatch
 from shardsched.router.dispatch.worker_registry import WorkerRegistry
 from shardsched.rpc.protocol import BatchRequest, BatchResponse

@@ -6,7 +6,7 @@ from typing import Protocol
 from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers
 from shardsched.model.decision import Failed, Refused, ShardTrial
 from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse
 
 

@@ -9,7 +9,7 @@ from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.db.inventory.loads import Loads
 from shardsched.model import limits
 from shardsched.model.errors import quoted
-from shardsched.model.load import HostSample, InstanceSample, LoadSettings
+from shardsched.model.hosts.load import HostSample, InstanceSample, LoadSettings
 from shardsched.router.load import prometheus
 from shardsched.router.load.host_names import match_hosts
 from shardsched.router.load.prometheus import QueryFailed

@@ -12,7 +12,7 @@ from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.queue.proposals import Proposal, RequeueOn, shapes_of
 from shardsched.model.quotas import QuotaShortfall
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.router.routing.routed_request import RoutedRequest, ShardOrder, allows_fallback, combine_refusals
 
 

@@ -16,7 +16,7 @@ from shardsched.db.ledger import Ledger
 from shardsched.db.queue.history import entries_of
 from shardsched.model.decision import Failed
 from shardsched.model.errors import SchedulerError
-from shardsched.model.inventory import DEFAULT_SHARD
+from shardsched.model.hosts.inventory import DEFAULT_SHARD
 from shardsched.model.queue.proposals import RequeueOn
 from shardsched.model.quotas import QuotaUsage, applicable_quotas, quota_refusal
 from shardsched.router.queue.attempt import Attempt, AttemptResult, NominationRights

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Final
 
 from shardsched.concurrency.periodic import PeriodicTasks
-from shardsched.model.readiness import Problem, ReadinessCheck
+from shardsched.model.reports.readiness import Problem, ReadinessCheck
 
 _ANSWER_SECONDS: Final = 10.0
 _STOP_TIMEOUT_SECONDS: Final = 0.5

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Final
 
-from shardsched.model.readiness import Problem, RouterState
+from shardsched.model.reports.readiness import Problem, RouterState
 
 # The broker gives a call to the consumer with the highest priority, and nova-scheduler's is 0. A ready router
 # outranks it, because boots would otherwise fail during a switch: a stopping nova-scheduler drops its calls.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from shardsched.conf.settings import Route
 from shardsched.db.ledger import Ledger
-from shardsched.model.readiness import Problem, ReadinessCheck
+from shardsched.model.reports.readiness import Problem, ReadinessCheck
 from shardsched.router.status.warnings import route_shards
 
 

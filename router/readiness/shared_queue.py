@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from shardsched.model.readiness import Problem, RouterState
+from shardsched.model.reports.readiness import Problem, RouterState
 from shardsched.router.readiness.policy import CONSUMER_PRIORITIES, choose_state
 
 LOG = logging.getLogger(__name__)

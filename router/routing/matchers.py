@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 from shardsched.model.errors import quoted
-from shardsched.model.images import images_of
-from shardsched.model.request import Request
+from shardsched.model.hosts.images import images_of
+from shardsched.model.requests.request import Request
 
 
 class Matcher:

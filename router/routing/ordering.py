@@ -11,10 +11,10 @@ from collections.abc import Callable, Hashable, Sequence
 
 from shardsched.constraints.registry import dependencies_of
 from shardsched.db.history import StoredVisit
-from shardsched.model.batching import first_batch_size
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode
 from shardsched.model.labels.topology_counts import LabelIndex, label_set_of
+from shardsched.model.requests.batching import first_batch_size
 from shardsched.router.dispatch.shard_batch import DeferredJob, ShardBatch
 from shardsched.router.routing.routed_request import RoutedRequest, combine_refusals
 

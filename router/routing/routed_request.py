@@ -9,7 +9,7 @@ import msgspec
 from shardsched.db.history import StoredVisit
 from shardsched.model.decision import Decision, Failed, Refused
 from shardsched.model.errors import ErrorCode, join_messages
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class ShardOrder(NamedTuple):

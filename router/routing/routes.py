@@ -10,9 +10,9 @@ from shardsched.conf.route_matching import RouteMatcher
 from shardsched.conf.settings import Route
 from shardsched.model.decision import Failed
 from shardsched.model.errors import PluginFailed, quoted
-from shardsched.model.fleet import GroupMembers
-from shardsched.model.inventory import DEFAULT_SHARD
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import GroupMembers
+from shardsched.model.hosts.inventory import DEFAULT_SHARD
+from shardsched.model.requests.request import Request
 from shardsched.router.routing.routed_request import ShardOrder
 
 _DEFAULT_ORDER = ShardOrder(None, "no route matches", (DEFAULT_SHARD,))

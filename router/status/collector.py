@@ -14,8 +14,8 @@ from shardsched.db.inventory.loads import LoadCoverage
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.errors import SchedulerError
-from shardsched.model.history import Account
-from shardsched.model.readiness import Readiness, RouterState
+from shardsched.model.reports.history import Account
+from shardsched.model.reports.readiness import Readiness, RouterState
 from shardsched.router.status.load_coverage import read_load_coverage
 from shardsched.router.status.warnings import DeploymentStatus
 from shardsched.rpc.protocol import MetricFamily

@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from shardsched.model.decision import Decision, Placed
 from shardsched.model.errors import ErrorCode
-from shardsched.model.resize import OPERATIONS
+from shardsched.model.requests.resize import OPERATIONS
 from shardsched.router.dispatch.shard_queue import InProgressCounts
 from shardsched.router.routing.routed_request import RoutedRequest
 

@@ -6,7 +6,7 @@ from shardsched.conf import summaries
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.processes import ProcessHeartbeat, ProcessInfo
-from shardsched.model.readiness import Readiness
+from shardsched.model.reports.readiness import Readiness
 from shardsched.router.status.collector import BrokerCalls, NameLookup, StatusCollector
 from shardsched.router.status.http_server import Listener
 from shardsched.router.status.metrics import RouterMetrics

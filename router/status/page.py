@@ -17,8 +17,8 @@ from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings, Setting, Settings
 from shardsched.db.reporting.listings import ShardSummary
 from shardsched.model.errors import InvalidInput
-from shardsched.model.history import Account
-from shardsched.model.names import check_name
+from shardsched.model.reports.history import Account
+from shardsched.model.text.names import check_name
 from shardsched.router.status import warnings
 from shardsched.router.status.collector import StatusCollector
 from shardsched.router.status.warnings import DeploymentStatus

@@ -13,7 +13,7 @@ from shardsched.db.mirror.state import MirrorStatus
 from shardsched.db.reporting.listings import ShardSummary
 from shardsched.db.reporting.zones import ZoneSummary
 from shardsched.db.services.worker_registrations import LiveWorker
-from shardsched.model.readiness import PLACEMENT
+from shardsched.model.reports.readiness import PLACEMENT
 from shardsched.router.status import warnings
 from shardsched.router.status.collector import StatusCollector
 from shardsched.router.status.metrics import RouterMetrics

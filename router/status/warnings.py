@@ -16,7 +16,7 @@ from shardsched.db.reporting.listings import ShardSummary
 from shardsched.db.reporting.zones import ZoneSummary
 from shardsched.db.services.processes import ProcessInfo
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 from shardsched.model.quotas import QuotaUsage
 
 KINDS: Final = (

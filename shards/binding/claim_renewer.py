@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from shardsched.db.claims.provisional import ProvisionalClaims
-from shardsched.model.fleet import ProvisionalToken
+from shardsched.model.hosts.fleet import ProvisionalToken
 from shardsched.shards.binding.binding_cycle import BindingCycle
 
 # The cycle is None if this worker has no plugin to run for the token's plan.

@@ -10,7 +10,7 @@ from shardsched.engine.framework.profile import applicable_plugins, call_plugin,
 from shardsched.engine.plugins.extension_points import Observer
 from shardsched.model.decision import Decision
 from shardsched.model.errors import PluginFailed
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 LOG = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from shardsched.engine.queue.occupancy import Occupancy
 from shardsched.engine.queue.preemption_dry_run import plan_after_drain
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import Conflict, DeadlineExceeded, ErrorCode, InvalidInput, PluginFailed
-from shardsched.model.fleet import Plan
+from shardsched.model.hosts.fleet import Plan
 from shardsched.model.queue.nominees import Nominee
 from shardsched.model.queue.proposals import (
     NominatedCapacity,
@@ -39,7 +39,7 @@ from shardsched.model.queue.proposals import (
     shapes_of,
 )
 from shardsched.model.quotas import QuotaShortfall
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.state import ShardState
 from shardsched.shards.time_limit import time_limit

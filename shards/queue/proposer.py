@@ -9,7 +9,7 @@ from shardsched.engine.framework.advice_results import AdviceRequest
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import SchedulerError
 from shardsched.model.queue.proposals import Proposal, ProposeRequest, ProposeResponse
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.shards.advice import CollectedAdvice, decide_with_advice
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposal_builder import ProposalBuilder

@@ -4,7 +4,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from shardsched.model.load import LoadSettings
+from shardsched.model.hosts.load import LoadSettings
 
 # These are the default queries with a shorter range, because `rate()` is too low until its range is full of samples.
 QUERIES = {

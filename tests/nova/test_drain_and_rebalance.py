@@ -12,7 +12,7 @@ import sqlalchemy
 
 from shardsched.db.moves import Moves
 from shardsched.db.sql.database import Database
-from shardsched.model.moves import MoveRecord
+from shardsched.model.reports.moves import MoveRecord
 from stack.clients import ApiError, eventually
 from stack.cloud import Cloud
 from stack.fleet import ADMIN_TOKEN, Host

@@ -15,9 +15,9 @@ from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Plan, ShardDelta
-from shardsched.model.overrides import Overrides
-from shardsched.model.request import Request, Traits
+from shardsched.model.hosts.fleet import Plan, ShardDelta
+from shardsched.model.requests.overrides import Overrides
+from shardsched.model.requests.request import Request, Traits
 from stack.clients import ApiError
 from stack.fleet import uuid_of
 from stack.mirrored import Mirrored

@@ -12,8 +12,8 @@ from shardsched.adapters.nova.mirror.stored_specs import SpecOrRefusal
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.request_spec.cloud import Cloud
-from shardsched.model.overrides import NodeRule
-from shardsched.model.request import Request, digest_of
+from shardsched.model.requests.overrides import NodeRule
+from shardsched.model.requests.request import Request, digest_of
 
 NO_REQUEST: Final = "its RequestSpec cannot be scheduled; `shardsched nova check` says why"
 

@@ -19,7 +19,7 @@ from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.db.ledger import Ledger
 from shardsched.model.decision import Explanation, Failed
 from shardsched.model.errors import InvalidInput, SchedulerError, quoted
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 ReplayProblem = Literal["unsupported", "cannot_evacuate", "routes_away"]
 

@@ -8,7 +8,7 @@ from shardsched.adapters.nova.databases.connections import open_api, open_placem
 from shardsched.adapters.nova.databases.schemas import API, PLACEMENT
 from shardsched.conf.route_values import KnownValues
 from shardsched.conf.settings import NovaSettings
-from shardsched.model.inventory import ZONE_KEY
+from shardsched.model.hosts.inventory import ZONE_KEY
 
 
 def read_route_values(settings: NovaSettings) -> KnownValues:

@@ -23,9 +23,9 @@ from shardsched.adapters.nova.request_spec.resources import build_resource_reque
 from shardsched.conf.route_matching import RouteMatcher, routed_shards
 from shardsched.conf.settings import Route, StockSettings
 from shardsched.model.errors import quoted
-from shardsched.model.inventory import SHARD_KEY, Aggregate
-from shardsched.model.isolation import isolated_shards
-from shardsched.model.request import Flavor, Request, Traits
+from shardsched.model.hosts.inventory import SHARD_KEY, Aggregate
+from shardsched.model.hosts.isolation import isolated_shards
+from shardsched.model.requests.request import Flavor, Request, Traits
 
 # The length of Nova's column for a value of aggregate metadata.
 _MAX_VALUE_LENGTH: Final = 255

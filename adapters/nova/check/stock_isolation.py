@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 from typing import Final, NamedTuple
 
 from shardsched.conf.settings import Route, Settings, StockSettings
-from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
-from shardsched.model.isolation import isolated_shards
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
+from shardsched.model.hosts.isolation import isolated_shards
 
 TENANT_FILTER: Final = "AggregateMultiTenancyIsolation"
 TENANT_KEY: Final = "filter_tenant_id"

@@ -13,7 +13,7 @@ from shardsched.api.validation.requests import check_shard_name
 from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import InvalidInput, SchedulerError
-from shardsched.model.inventory import SHARD_KEY
+from shardsched.model.hosts.inventory import SHARD_KEY
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ import ipaddress
 import numpy as np
 
 from shardsched.engine import Filter, HostTable, Mask
-from shardsched.model.fleet import Node
-from shardsched.model.phrases import abbreviate
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.requests.request import Request
+from shardsched.model.text.phrases import abbreviate
 
 
 class SameHostFilter(Filter):

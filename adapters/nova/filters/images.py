@@ -4,10 +4,10 @@ from shardsched.engine import Filter, HostTable, Mask
 from shardsched.engine.plugins.base import IMAGE_FILTER_WAIVERS
 from shardsched.engine.table.aggregate_metadata import describe_metadata, metadata_values
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import Metadata
-from shardsched.model.phrases import abbreviate
+from shardsched.model.hosts.fleet import Metadata
 from shardsched.model.plugins import Option
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
+from shardsched.model.text.phrases import abbreviate
 
 _PREFIX_HELP = "If set, AggregateImagePropertiesIsolation reads only the keys that start with this and the separator."
 _NAMESPACE = Option("aggregate_image_properties_isolation_namespace", str, None, _PREFIX_HELP)

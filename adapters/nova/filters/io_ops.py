@@ -5,7 +5,7 @@ import numpy as np
 from shardsched.engine import Filter, HostTable, Mask, Vector
 from shardsched.engine.table.aggregate_metadata import smallest_number
 from shardsched.model.plugins import Option, Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _LIMIT_HELP = "The IoOps filters reject hosts with this many operations in progress."
 _LIMIT = Option("max_io_ops_per_host", int, 8, _LIMIT_HELP, 0)

@@ -12,8 +12,8 @@ from shardsched.engine import Filter, HostTable, Mask
 from shardsched.engine.table.host_attributes import split_path, value_at
 from shardsched.model import limits
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import Node, NodeUsage
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import Node, NodeUsage
+from shardsched.model.requests.request import Request
 
 _Expression = Callable[[Node, NodeUsage], Any]
 

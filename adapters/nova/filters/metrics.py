@@ -8,7 +8,7 @@ from shardsched.adapters.nova.mirror.node_attributes import METRIC
 from shardsched.adapters.nova.weighers.metrics import WEIGHT_SETTING, parse_ratios
 from shardsched.engine import Filter, HostTable, Mask
 from shardsched.model.plugins import Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class MetricsFilter(Filter):

@@ -13,7 +13,7 @@ from shardsched.adapters.nova.migration.movable_servers import Exclusions
 from shardsched.adapters.nova.migration.run_state import RunState
 from shardsched.adapters.nova.migration.start_order import ConcurrencyLimits, PlannedMigration, choose_next
 from shardsched.model.errors import Unreachable
-from shardsched.model.moves import MoveRecord, MoveStatus
+from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
 _POLL_SECONDS: Final = 0.5
 # A move's end is committed slightly later than its `ended_at`, so each read of the moves overlaps the previous read by

@@ -14,7 +14,7 @@ from shardsched.adapters.nova.migration.next_step import AbortMigration, Confirm
 from shardsched.adapters.nova.migration.start_order import PlannedMigration, busy_hosts
 from shardsched.db.moves import Moves, RecentMoves
 from shardsched.model.errors import InvalidInput
-from shardsched.model.moves import MoveRecord, MoveStatus
+from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
 # Nova acts on a confirmation or an abort after it has replied, so neither is repeated sooner than this.
 _REPEAT_SECONDS: Final = 15.0

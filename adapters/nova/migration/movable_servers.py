@@ -15,7 +15,7 @@ from shardsched.adapters.nova.migration.start_order import PlannedMigration
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.decision import Failed
 from shardsched.model.errors import Unreachable
-from shardsched.model.overrides import NodeRule
+from shardsched.model.requests.overrides import NodeRule
 
 
 @dataclass

@@ -6,7 +6,7 @@ The decision does not depend on which run started the move, so a new run carries
 from typing import Final, NamedTuple
 
 from shardsched.adapters.nova.migration.migrations import ENDED_STATUSES, MOVING_TASK_STATES, Migration, ServerProgress
-from shardsched.model.moves import MoveRecord, MoveStatus
+from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
 # If Nova has not acted on a call after this long, the call was lost or never sent. This is longer than a call's
 # time-out.

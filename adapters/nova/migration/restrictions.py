@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Final
 
 from shardsched.adapters.nova.migration.server_states import ComputeHost, ServerState
-from shardsched.model.fleet import hypervisor_of
-from shardsched.model.overrides import NodeRule
-from shardsched.model.request import Request
+from shardsched.model.hosts.fleet import hypervisor_of
+from shardsched.model.requests.overrides import NodeRule
+from shardsched.model.requests.request import Request
 
 _POWER_STATE_RUNNING: Final = 1
 # These are the oldest versions that support each feature. The first two are nova-compute's service versions, and the

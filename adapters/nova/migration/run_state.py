@@ -6,7 +6,7 @@ from typing import Final
 
 from shardsched.adapters.nova.migration.movable_servers import Exclusions
 from shardsched.adapters.nova.migration.start_order import PlannedMigration
-from shardsched.model.moves import MoveRecord, MoveStatus
+from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
 _MAX_ATTEMPTS: Final = 2
 

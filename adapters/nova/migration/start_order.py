@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shardsched.adapters.nova.migration.migrations import Migration
-from shardsched.model.moves import MoveRecord
+from shardsched.model.reports.moves import MoveRecord
 
 
 class PlannedMigration(NamedTuple):

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from shardsched.api.validation.requests import check_shard_name
 from shardsched.conf.rules import check_conf_metadata
-from shardsched.model import isolation
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.inventory import SHARD_KEY, Aggregate, Inventory
+from shardsched.model.hosts import isolation
+from shardsched.model.hosts.inventory import SHARD_KEY, Aggregate, Inventory
 from shardsched.model.labels import taints
-from shardsched.model.names import check_name
 from shardsched.model.out_of_tree import OutOfTreeSettings
+from shardsched.model.text.names import check_name
 
 _PREFIX: Final = "shardsched:"
 _LABEL_PREFIX: Final = f"{_PREFIX}label:"

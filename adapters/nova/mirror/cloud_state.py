@@ -18,7 +18,7 @@ from shardsched.db.documents import NodeAttributes, encode
 from shardsched.db.mirror.claims import ObservedInstance
 from shardsched.db.mirror.nodes import NodeRecord, StoredNode
 from shardsched.engine.table.images import IN_USE
-from shardsched.model import host_states
+from shardsched.model.hosts import host_states
 from shardsched.model.numa.assignment import summed
 from shardsched.model.numa.guest import HostNumaReport
 

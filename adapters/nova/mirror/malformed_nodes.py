@@ -7,7 +7,7 @@ from shardsched.adapters.nova.mirror.node_attributes import build_attributes, bu
 from shardsched.adapters.nova.mirror.node_numa import parse_numa_report
 from shardsched.db.documents import decode_usage, encode
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import NodeUsage
+from shardsched.model.hosts.fleet import NodeUsage
 
 _JSON_COLUMNS: Final = ("supported_instances", "numa_topology", "pci_stats", "metrics", "stats")
 

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from shardsched.adapters.nova.objects.image_properties import normalize_properties
 from shardsched.engine.table import gauges as gauge_names
-from shardsched.model.fleet import CELL_DISABLED, MEMBER_OF
+from shardsched.model.hosts.fleet import CELL_DISABLED, MEMBER_OF
 
 METRIC: Final = "metric:"
 FREE_PCI_DEVICES: Final = "free_pci_devices"

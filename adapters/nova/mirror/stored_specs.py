@@ -20,7 +20,7 @@ from shardsched.adapters.nova.request_spec.pci_aliases import with_pci_requests
 from shardsched.adapters.nova.request_spec.pinning import topology_of
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.request import digest_of
+from shardsched.model.requests.request import digest_of
 
 _SPECS = API.table("request_specs")
 _GROUPS = API.table("instance_groups")

@@ -16,7 +16,7 @@ from shardsched.db.mirror.nodes import NodeRecord, StoredFleet
 from shardsched.db.mirror.state import LeadershipLost, SyncFindings, SyncPass
 from shardsched.db.sql.database import chunks
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.inventory import OVERRIDE_PREFIX
+from shardsched.model.hosts.inventory import OVERRIDE_PREFIX
 from shardsched.model.numa.guest import as_text
 
 T = TypeVar("T")

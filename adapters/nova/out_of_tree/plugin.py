@@ -10,9 +10,9 @@ from shardsched.adapters.nova.out_of_tree.process_pool import ClassProcess, Proc
 from shardsched.engine.plugins.base import Plugin
 from shardsched.engine.plugins.questions import AdviceScope, AdvisorAnswer, AdvisorQuestion, Rejection, Weights
 from shardsched.model.errors import PluginFailed
-from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import Request
 
 # Hosts are sent in batches that double up to this size. A class's time-out applies to each batch.
 _MAX_BATCH_SIZE = 256

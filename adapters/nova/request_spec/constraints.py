@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from shardsched.model import limits, selectors
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.names import check_count
-from shardsched.model.request import HOST, Affinity, Preference, Request, Spread
+from shardsched.model.requests.request import HOST, Affinity, Preference, Request, Spread
+from shardsched.model.text.names import check_count
 
 RUNTIME_CLASS: Final = "shardsched:runtime_class"
 

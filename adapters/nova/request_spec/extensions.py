@@ -8,7 +8,7 @@ from shardsched.adapters.nova.request_spec import constraints
 from shardsched.api.validation.runtime_classes import RuntimeClasses, overhead_of
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 PREFIX: Final = "shardsched:"
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from shardsched.adapters.nova.request_spec.resources import MemberOf
-from shardsched.model.overrides import NodeRule
-from shardsched.model.phrases import abbreviate
+from shardsched.model.requests.overrides import NodeRule
+from shardsched.model.text.phrases import abbreviate
 
 
 def build(

@@ -15,8 +15,8 @@ from shardsched.adapters.nova.request_spec.resources import MemberOf, ResourceRe
 from shardsched.adapters.nova.request_spec.routed_networks import segment_aggregates
 from shardsched.conf.settings import NovaRequestSettings
 from shardsched.model.errors import quoted
-from shardsched.model.inventory import ZONE_KEY
-from shardsched.model.phrases import abbreviate
+from shardsched.model.hosts.inventory import ZONE_KEY
+from shardsched.model.text.phrases import abbreviate
 
 _STANDARD_TRAITS = frozenset(os_traits.get_traits())
 _IMAGE_TRAITS = {

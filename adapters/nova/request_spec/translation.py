@@ -23,9 +23,9 @@ from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaRequestSettings
 from shardsched.model import limits
 from shardsched.model.errors import quoted
-from shardsched.model.overrides import ExternalImage, Overrides, TenantKeyMatch, Waiver
 from shardsched.model.providers import ProviderAllocation, ProviderQuery
-from shardsched.model.request import Flavor, Group, Image, Policy, Request, Traits, digest_of
+from shardsched.model.requests.overrides import ExternalImage, Overrides, TenantKeyMatch, Waiver
+from shardsched.model.requests.request import Flavor, Group, Image, Policy, Request, Traits, digest_of
 
 # The key in `Overrides.plugin_data` that CrossCellWeigher reads.
 PREFERRED_CELL = "preferred_cell"

@@ -8,8 +8,8 @@ from shardsched.adapters.nova.placement.client import PlacementClient
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import SchedulerError
-from shardsched.model.isolation import isolated_shards
-from shardsched.model.readiness import PLACEMENT, Problem, ReadinessCheck
+from shardsched.model.hosts.isolation import isolated_shards
+from shardsched.model.reports.readiness import PLACEMENT, Problem, ReadinessCheck
 
 
 class NovaReadiness:

@@ -30,7 +30,7 @@ from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.conf.settings import NovaRequestSettings, NovaSettings, Settings
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import InvalidInput
-from shardsched.model.readiness import ReadinessCheck
+from shardsched.model.reports.readiness import ReadinessCheck
 
 LOG = logging.getLogger(__name__)
 

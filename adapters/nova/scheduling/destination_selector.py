@@ -18,9 +18,9 @@ from shardsched.constraints.registry import dependencies_of
 from shardsched.db.claims.holds import Hold, Holds, NodeRef
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
-from shardsched.model.history import Operation
 from shardsched.model.numa.guest import Guest
-from shardsched.model.request import Flavor, Request
+from shardsched.model.reports.history import Operation
+from shardsched.model.requests.request import Flavor, Request
 
 _TRANSIENT_ERRORS = (ErrorCode.SHARD_UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.UNREACHABLE)
 _FIRST_PAUSE_SECONDS = 0.02

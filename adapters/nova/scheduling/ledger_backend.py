@@ -13,8 +13,8 @@ from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaRequestSettings
 from shardsched.db.claims.holds import Hold
 from shardsched.db.ledger import Ledger
-from shardsched.model.history import Operation
-from shardsched.model.request import Request
+from shardsched.model.reports.history import Operation
+from shardsched.model.requests.request import Request
 
 
 class LedgerBackend:

@@ -6,9 +6,9 @@ A `select_destinations` call does not name its operation, but each operation set
 from shardsched.adapters.nova.mirror.service_check import ServiceChecker, UnavailableReason
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.db.ledger import Ledger
-from shardsched.model import host_states
-from shardsched.model.history import Operation
-from shardsched.model.request import Request
+from shardsched.model.hosts import host_states
+from shardsched.model.reports.history import Operation
+from shardsched.model.requests.request import Request
 
 UNKNOWN_MOVE = "move"
 

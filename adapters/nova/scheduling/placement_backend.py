@@ -25,11 +25,11 @@ from shardsched.db.claims.holds import Hold
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror.state import StaleMirror
 from shardsched.model.errors import SchedulerError
-from shardsched.model.history import Operation, ids_of
-from shardsched.model.inventory import ZONE_KEY
-from shardsched.model.isolation import isolated_shards
-from shardsched.model.overrides import Waiver
-from shardsched.model.request import Request
+from shardsched.model.hosts.inventory import ZONE_KEY
+from shardsched.model.hosts.isolation import isolated_shards
+from shardsched.model.reports.history import Operation, ids_of
+from shardsched.model.requests.overrides import Waiver
+from shardsched.model.requests.request import Request
 
 LOG = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Final
 
 from shardsched.model.decision import Failed, Refused
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 # These steps read only what a quick pass refreshes: Placement, the services, the cells and the aggregates.
 _QUICK_STEPS: Final = frozenset({"shard", "host", "enabled", "traits", "providers"})

@@ -3,7 +3,7 @@
 from shardsched.adapters.nova.request_spec.translation import PREFERRED_CELL
 from shardsched.engine import HostTable, Vector, Weigher
 from shardsched.model.plugins import Option
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class CrossCellWeigher(Weigher):

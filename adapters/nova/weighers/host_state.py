@@ -6,7 +6,7 @@ from shardsched.adapters.nova.mirror.node_attributes import FREE_PCI_DEVICES
 from shardsched.engine import HostTable, Vector, Weigher
 from shardsched.engine.table.host_attributes import hypervisor_version
 from shardsched.model.plugins import Option
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _MAX_DEVICES = 100
 

@@ -6,7 +6,7 @@ from shardsched.adapters.nova.mirror.node_attributes import image_gauge
 from shardsched.adapters.nova.weighers.metrics import parse_ratios
 from shardsched.engine import HostTable, Vector, Weigher
 from shardsched.model.plugins import Option, Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _MULTIPLIER_HELP = "Above 0 packs similar images, below 0 spreads them, and 0 disables this."
 _MULTIPLIER = Option("image_props_weight_multiplier", float, 0.0, _MULTIPLIER_HELP)

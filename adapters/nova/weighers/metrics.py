@@ -12,7 +12,7 @@ import numpy as np
 from shardsched.adapters.nova.mirror.node_attributes import METRIC
 from shardsched.engine import HostTable, Vector, Weigher
 from shardsched.model.plugins import Option, Rules
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 WEIGHT_SETTING = Option("metrics_weight_setting", list, (), "The metrics to weigh and their ratios, as cpu.percent=-1.")
 _MULTIPLIER = Option("metrics_weight_multiplier", float, 1.0, "How much the metrics count.")

@@ -22,8 +22,8 @@ from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
 from shardsched.db.sql.database import Database
 from shardsched.model.errors import SchedulerError
-from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, ZONE_KEY, Aggregate
-from shardsched.model.listings import all_rows
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, ZONE_KEY, Aggregate
+from shardsched.model.reports.listings import all_rows
 from shardsched.router.status import warnings
 from shardsched.shards.framework_cache import FrameworkCache
 

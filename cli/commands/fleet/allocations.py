@@ -11,7 +11,7 @@ from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
-from shardsched.model.listings import all_rows
+from shardsched.model.reports.listings import all_rows
 
 
 def allocations(args: Namespace) -> int:

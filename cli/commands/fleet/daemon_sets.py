@@ -14,8 +14,9 @@ from shardsched.cli.wiring import open_ledger, open_ledger_for_update
 from shardsched.conf.route_matching import routed_shards
 from shardsched.conf.settings import Route
 from shardsched.db.ledger import Ledger
-from shardsched.model import daemon_sets, limits
+from shardsched.model import limits
 from shardsched.model.errors import quoted
+from shardsched.model.hosts import daemon_sets
 
 
 def list_daemon_sets(args: Namespace) -> int:

@@ -11,7 +11,7 @@ from shardsched.api.validation.requests import parse_inventory
 from shardsched.cli.files.inventory.writer import to_builtins, to_yaml
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import encode_json_line, print_bytes
-from shardsched.model.inventory import Host, Inventory
+from shardsched.model.hosts.inventory import Host, Inventory
 from shardsched.model.numa.cpu_lists import numbers_in, parse_mask
 from shardsched.model.numa.topology import MEMORY, VCPU
 from shardsched.model.resources import Resource

@@ -11,7 +11,7 @@ from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
 from shardsched.db.inventory.loads import MeasuredHost
 from shardsched.engine.table.expected_load import fractions, usual_peak_cpus
-from shardsched.model.load import Load
+from shardsched.model.hosts.load import Load
 
 
 class _Row(msgspec.Struct, frozen=True):

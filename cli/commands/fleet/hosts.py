@@ -13,7 +13,7 @@ from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_ledger_for_update
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.listings import all_rows
+from shardsched.model.reports.listings import all_rows
 from shardsched.router.cpusets import read_cpusets
 
 

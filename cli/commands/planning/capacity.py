@@ -13,12 +13,12 @@ from shardsched.cli.commands.planning.current_fleet import (
 )
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.views import messages
-from shardsched.cli.views.capacity import draw_capacities
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, print_json
+from shardsched.cli.views.planning.capacity import draw_capacities
 from shardsched.cli.views.progress import Progress
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.planning.capacity.flavors import PlacedFlavors
 from shardsched.planning.capacity.remaining import count_capacities
 from shardsched.planning.sandbox import Sandbox

@@ -19,8 +19,8 @@ from shardsched.conf.rules import resolve
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.inventory import SHARD_KEY, Aggregate
-from shardsched.model.request import Request
+from shardsched.model.hosts.inventory import SHARD_KEY, Aggregate
+from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.mover import MoveRequests
 from shardsched.planning.sandbox import Sandbox, Snapshot, snapshot_of
 from shardsched.planning.zones import Zones

@@ -6,7 +6,7 @@ from argparse import Namespace
 from shardsched.cli.commands.planning.moves import plan_and_apply
 from shardsched.cli.configuration import load_configuration
 from shardsched.model.errors import InvalidInput
-from shardsched.model.names import check_name
+from shardsched.model.text.names import check_name
 from shardsched.planning.rebalance.host_selection import HostSelection
 from shardsched.planning.rebalance.planner import RebalanceOptions
 

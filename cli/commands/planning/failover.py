@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from shardsched.cli.commands.planning.current_fleet import CurrentFleet, open_sandbox
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.views import messages
-from shardsched.cli.views.capacity import draw_failovers
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, abbreviate, plural, print_json
+from shardsched.cli.views.planning.capacity import draw_failovers
 from shardsched.cli.views.progress import Progress
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.inventory import ZONE_KEY
-from shardsched.model.request import HOST
+from shardsched.model.hosts.inventory import ZONE_KEY
+from shardsched.model.requests.request import HOST
 from shardsched.planning.dry_run import DryRunScheduler
 from shardsched.planning.failover.check import FailoverCheck
 from shardsched.planning.failover.instances import RunningInstance, running_instances

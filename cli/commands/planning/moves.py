@@ -8,8 +8,8 @@ from shardsched.cli.commands.planning.current_fleet import open_current_fleet
 from shardsched.cli.parser.moves import APPLY_DEFAULTS
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit, exit_status_for
-from shardsched.cli.views.moves import exit_status_of, print_plan, warn_of_pause
 from shardsched.cli.views.output import abbreviate, plural
+from shardsched.cli.views.planning.moves import exit_status_of, print_plan, warn_of_pause
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.cli.wiring import open_ledger, open_scheduler

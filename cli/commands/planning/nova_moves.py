@@ -19,9 +19,9 @@ from shardsched.cli.server_names import read_server_names
 from shardsched.cli.services.nova import open_replay, refresh_mirror
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
-from shardsched.cli.views.migrations import RunDisplay
-from shardsched.cli.views.moves import exit_status_of, print_plan, print_shell_script, warn_of_pause
 from shardsched.cli.views.output import abbreviate
+from shardsched.cli.views.planning.migrations import RunDisplay
+from shardsched.cli.views.planning.moves import exit_status_of, print_plan, print_shell_script, warn_of_pause
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.conf.settings import NovaSettings, Settings

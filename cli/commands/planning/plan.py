@@ -12,11 +12,11 @@ from shardsched.cli.server_names import read_server_names
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, print_bytes, print_json
-from shardsched.cli.views.planning import draw_fleet_plan, summarize_plan
+from shardsched.cli.views.planning.plans import draw_fleet_plan, summarize_plan
 from shardsched.cli.views.progress import Progress
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.planning.capacity.fleet_plan import PlanInput, plan_fleet
 
 

@@ -24,8 +24,8 @@ from shardsched.cli.views.progress import Progress
 from shardsched.conf.settings import Settings
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
-from shardsched.model.images import images_of
-from shardsched.model.inventory import Host, Inventory
+from shardsched.model.hosts.images import images_of
+from shardsched.model.hosts.inventory import Host, Inventory
 from shardsched.model.resources import Resource
 from shardsched.planning.sandbox import Snapshot, snapshot_from
 from shardsched.planning.simulation import report

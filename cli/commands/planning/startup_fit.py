@@ -13,8 +13,8 @@ from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import RightAligned, Screen, abbreviate, plural, print_bytes, print_json
 from shardsched.cli.wiring import open_ledger
 from shardsched.engine.table.startup_time import startup_parameter
-from shardsched.model.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE
-from shardsched.model.inventory import Inventory
+from shardsched.model.hosts.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE
+from shardsched.model.hosts.inventory import Inventory
 from shardsched.planning.simulation import startup_fit
 from shardsched.planning.simulation.startup_fit import EstimateErrors, StartupParameters
 

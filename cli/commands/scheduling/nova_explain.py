@@ -11,10 +11,14 @@ from shardsched.adapters.nova.refusals import Refusal
 from shardsched.cli.commands.planning.current_fleet import read_zones, warn_of_project_name
 from shardsched.cli.server_names import read_server_names, require_server
 from shardsched.cli.services import nova as nova_wiring
-from shardsched.cli.views.explanation import draw_explanation, draw_host_by_flavor, exit_status_for_explanation
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, Styled, print_json
 from shardsched.cli.views.progress import Progress
+from shardsched.cli.views.scheduling.explanation import (
+    draw_explanation,
+    draw_host_by_flavor,
+    exit_status_for_explanation,
+)
 from shardsched.conf.settings import NovaSettings, Settings
 from shardsched.model.decision import Explanation, Failed
 from shardsched.model.errors import ErrorCode, InvalidInput

@@ -12,11 +12,11 @@ from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit, exit_status_for
 from shardsched.cli.views.output import Screen, plural, print_json
 from shardsched.cli.views.progress import Progress
-from shardsched.cli.views.tickets import draw_tickets
+from shardsched.cli.views.scheduling.tickets import draw_tickets
 from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.model.errors import ErrorCode, SchedulerError
-from shardsched.model.listings import all_rows
 from shardsched.model.queue.tickets import Ticket, TicketStatus
+from shardsched.model.reports.listings import all_rows
 
 _FAILED_STATUSES = (TicketStatus.ERROR, TicketStatus.TIMED_OUT, TicketStatus.UNKNOWN)
 

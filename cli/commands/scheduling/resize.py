@@ -9,17 +9,17 @@ from shardsched.api.client import Client
 from shardsched.api.validation.requests import parse_names
 from shardsched.api.validation.resize import parse_change_request, parse_id
 from shardsched.cli.configuration import load_configuration
-from shardsched.cli.views.decisions import DecisionTable
-from shardsched.cli.views.history import SUCCESS_LABELS
 from shardsched.cli.views.messages import Exit, exit_status_for
 from shardsched.cli.views.output import Screen, print_json
 from shardsched.cli.views.progress import Progress
+from shardsched.cli.views.scheduling.decisions import DecisionTable
+from shardsched.cli.views.scheduling.history import SUCCESS_LABELS
 from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.conf.loading import LoadedConfig
 from shardsched.model.decision import Decision, Placed
 from shardsched.model.errors import ErrorCode, InvalidInput, quoted
-from shardsched.model.request import Request
-from shardsched.model.resize import ChangeKind, ConfirmOrRevert
+from shardsched.model.requests.request import Request
+from shardsched.model.requests.resize import ChangeKind, ConfirmOrRevert
 
 _RESOURCE_AMOUNT = re.compile(r"\s*(.+?)\s*=\s*([0-9]{1,18})\s*")
 

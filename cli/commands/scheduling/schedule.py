@@ -9,11 +9,11 @@ from shardsched.api.validation.requests import parse_names
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.files.requests import RequestCheck, read_requests
 from shardsched.cli.views import messages
-from shardsched.cli.views.decisions import DecisionTable
-from shardsched.cli.views.explanation import draw_explanation, exit_status_for_explanation
 from shardsched.cli.views.messages import Exit, exit_status_for
 from shardsched.cli.views.output import Screen, plural, print_json
 from shardsched.cli.views.progress import Progress
+from shardsched.cli.views.scheduling.decisions import DecisionTable
+from shardsched.cli.views.scheduling.explanation import draw_explanation, exit_status_for_explanation
 from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.conf.loading import LoadedConfig
 from shardsched.db.ledger import nova_mode_error
@@ -21,9 +21,9 @@ from shardsched.db.sql.database import chunks
 from shardsched.model import limits
 from shardsched.model.decision import Placed
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted, unknown_host_error
-from shardsched.model.listings import Released
-from shardsched.model.names import check_name
-from shardsched.model.request import Request
+from shardsched.model.reports.listings import Released
+from shardsched.model.requests.request import Request
+from shardsched.model.text.names import check_name
 
 # One RPC call must finish within one deadline and fit in one message.
 _INSTANCES_PER_CALL = 5_000

@@ -14,8 +14,8 @@ from shardsched.cli.files.formats.json_documents import read_json
 from shardsched.cli.files.inventory.csv_columns import FIELDS, CsvColumn, heading_warning, read_heading
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted, suggestion
-from shardsched.model.inventory import DEFAULT_SHARD, Membership
-from shardsched.model.names import check_name
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, Membership
+from shardsched.model.text.names import check_name
 
 
 @dataclass

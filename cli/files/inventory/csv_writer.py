@@ -14,7 +14,7 @@ from shardsched.cli.files.inventory.csv_columns import FIELDS, RESOURCE_FIELDS, 
 from shardsched.cli.files.inventory.reader import parse_inventory_file
 from shardsched.cli.views.output import abbreviate
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory
 
 # This matches a formula after a separator inside a cell. A spreadsheet that uses that separator would split the cell
 # and run the formula.

@@ -14,7 +14,7 @@ from shardsched.cli.files.inventory.csv_reader import missing_header_error, pars
 from shardsched.conf.rules import check_conf_metadata
 from shardsched.conf.settings import Settings
 from shardsched.model.errors import InvalidInput
-from shardsched.model.inventory import Inventory, Membership
+from shardsched.model.hosts.inventory import Inventory, Membership
 
 _CSV_SUFFIXES = (".csv", ".tsv")
 _OPENS_AS_DOCUMENT = re.compile(

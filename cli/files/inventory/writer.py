@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from shardsched.model.inventory import Inventory
+from shardsched.model.hosts.inventory import Inventory
 
 _Emitter: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 

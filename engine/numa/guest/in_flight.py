@@ -5,7 +5,7 @@ from itertools import permutations
 from typing import NamedTuple
 
 from shardsched.engine.numa.guest.fit import fit_guest
-from shardsched.model.fleet import NodeUsage
+from shardsched.model.hosts.fleet import NodeUsage
 from shardsched.model.numa.guest import Guest, HostNumaReport, read_guest, read_report
 
 _MAX_GUESTS_FOR_ALL_ORDERS = 4

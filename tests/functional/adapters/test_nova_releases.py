@@ -12,7 +12,7 @@ from shardsched.conf.settings import NovaRequestSettings
 from shardsched.engine.filters.multi_tenancy import AggregateMultiTenancyIsolation
 from shardsched.engine.numa.guest.fit import fit_guest
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node, NodeUsage, ShardDelta
+from shardsched.model.hosts.fleet import Node, NodeUsage, ShardDelta
 from shardsched.model.numa.guest import HostCell, HostNumaReport, PagePool
 
 TPM = {"hw:tpm_version": "2.0"}

@@ -23,9 +23,9 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.images import IN_USE
 from shardsched.model.decision import Refused
 from shardsched.model.errors import InvalidInput
-from shardsched.model.fleet import Node, NodeUsage, ShardDelta
+from shardsched.model.hosts.fleet import Node, NodeUsage, ShardDelta
 from shardsched.model.providers import Provider
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.model.resources import Resource
 
 ROW = dict.fromkeys(NODE_COLUMNS) | {

@@ -13,7 +13,7 @@ from shardsched.api.validation.requests import parse_request
 from shardsched.cli.main import main
 from shardsched.db import schema
 from shardsched.model.errors import ErrorCode
-from shardsched.model.history import Operation
+from shardsched.model.reports.history import Operation
 from shardsched.router.router import Router
 from shardsched.shards.local import LocalWorkers
 

@@ -16,7 +16,7 @@ from shardsched.db.claims.commit import FencingToken
 from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.documents import encode
 from shardsched.db.sql.database import Database
-from shardsched.model.fleet import NodeUsage
+from shardsched.model.hosts.fleet import NodeUsage
 
 
 @pytest.fixture

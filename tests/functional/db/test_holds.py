@@ -9,11 +9,11 @@ import sqlalchemy as sa
 from harness.deployments import host, hosts_of, request
 from shardsched.api import ErrorCode, Refused
 from shardsched.db import schema
-from shardsched.model.fleet import NodeUsage
+from shardsched.model.hosts.fleet import NodeUsage
 from shardsched.model.numa.assignment import Assignment, NumaUsage
 from shardsched.model.numa.guest import Guest, GuestCell
-from shardsched.model.overrides import Overrides
-from shardsched.model.request import Request
+from shardsched.model.requests.overrides import Overrides
+from shardsched.model.requests.request import Request
 from shardsched.router.router import Router
 from shardsched.shards.audit import audit
 from shardsched.shards.local import LocalWorkers

@@ -9,7 +9,7 @@ from shardsched.adapters.nova.request_spec.constraints import add_spread
 from shardsched.api.validation.requests import parse_request
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.request import Spread
+from shardsched.model.requests.request import Spread
 
 PLAIN, HONORING = {"over": "host"}, {"over": "host", "honor_taints": True}
 TAINTED = {"taints": ["dedicated=ml:NoSchedule"]}

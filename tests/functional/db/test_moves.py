@@ -8,7 +8,7 @@ import pytest
 from shardsched.db.migrate import sync
 from shardsched.db.moves import Moves
 from shardsched.db.sql.database import Database
-from shardsched.model.moves import MoveRecord, MoveStatus
+from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
 
 @pytest.fixture

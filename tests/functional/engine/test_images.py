@@ -11,7 +11,7 @@ from harness.deployments import host, hosts_of, request, shard
 from shardsched.api import InvalidInput
 from shardsched.cli.wiring import open_scheduler
 from shardsched.db.ledger import Ledger
-from shardsched.model.images import architecture_name, image_name
+from shardsched.model.hosts.images import architecture_name, image_name
 
 MB = 1_000_000
 WEB, API = "docker.io/library/web:latest", "docker.io/library/api:latest"

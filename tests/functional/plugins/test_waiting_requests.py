@@ -9,8 +9,8 @@ from harness.deployments import host, hosts_of, request, shard, wait_until
 from shardsched.api import ErrorCode, Placed, Refused
 from shardsched.cli.wiring import open_scheduler
 from shardsched.engine import Advice, Plugin, Reject, Wait
-from shardsched.model.overrides import Overrides
-from shardsched.model.request import Request
+from shardsched.model.requests.overrides import Overrides
+from shardsched.model.requests.request import Request
 from shardsched.router.router import Router
 from shardsched.shards import waiting_requests
 from shardsched.shards.local import LocalWorkers

@@ -8,8 +8,8 @@ import pytest
 from harness.deployments import host, hosts_of, request
 from shardsched.api.validation.requests import parse_request
 from shardsched.model import limits
-from shardsched.model.batching import first_batch_size
-from shardsched.model.request import Request
+from shardsched.model.requests.batching import first_batch_size
+from shardsched.model.requests.request import Request
 from shardsched.rpc.protocol import BatchRequest
 from shardsched.shards.worker import Worker
 

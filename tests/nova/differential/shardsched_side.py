@@ -19,7 +19,7 @@ from shardsched.db.sql.database import Database
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Plan
+from shardsched.model.hosts.fleet import Plan
 from stack.deployment import write_conf
 
 

@@ -14,8 +14,8 @@ from shardsched.adapters.nova.request_spec.translation import NOVA_WAIVERS
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.loading import load
 from shardsched.db.migrate import sync
-from shardsched.model.overrides import Overrides
-from shardsched.model.request import Group, Request
+from shardsched.model.requests.overrides import Overrides
+from shardsched.model.requests.request import Group, Request
 from shardsched.router.router import Router
 from shardsched.shards.audit import audit
 from shardsched.shards.local import LocalWorkers

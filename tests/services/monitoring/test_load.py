@@ -10,7 +10,7 @@ from harness.deployments import host, hosts_of, request, wait_until
 from harness.exporters import QUERIES, ComputeNode
 from harness.monitoring import LISTEN, StatusClient, program
 from harness.servers.prometheus import Prometheus
-from shardsched.model.load import LoadSettings
+from shardsched.model.hosts.load import LoadSettings
 from shardsched.router.load.collector import collect
 from shardsched.router.load.prometheus import QueryFailed
 

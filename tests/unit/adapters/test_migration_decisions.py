@@ -13,8 +13,8 @@ from shardsched.adapters.nova.migration.restrictions import MigrationRestriction
 from shardsched.adapters.nova.migration.server_states import ComputeHost, ServerState
 from shardsched.adapters.nova.migration.start_order import ConcurrencyLimits, PlannedMigration, busy_hosts, choose_next
 from shardsched.adapters.nova.objects.request_spec import PciRequest
-from shardsched.model.moves import MoveRecord, MoveStatus
-from shardsched.model.request import Flavor, Image, Request
+from shardsched.model.reports.moves import MoveRecord, MoveStatus
+from shardsched.model.requests.request import Flavor, Image, Request
 
 HOST = ComputeHost("service", 74, True, "QEMU", 8_002_000)
 RUNNING = ServerState(Server("vm", "vm", "a", "cell"), "active", power_state=1)

@@ -2,7 +2,7 @@
 
 from shardsched.adapters.nova.check.stock_commands import StockAdvisor
 from shardsched.conf.settings import Route, StockSettings
-from shardsched.model.inventory import Aggregate
+from shardsched.model.hosts.inventory import Aggregate
 
 PROJECTS = tuple(str(digit) * 32 for digit in range(8))
 

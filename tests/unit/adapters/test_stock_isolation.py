@@ -4,7 +4,7 @@ import pytest
 
 from shardsched.adapters.nova.check.stock_isolation import shards_open_under_stock
 from shardsched.conf import loading
-from shardsched.model.inventory import Aggregate
+from shardsched.model.hosts.inventory import Aggregate
 
 NOVA_CONF = """\
 [DEFAULT]

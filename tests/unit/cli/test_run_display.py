@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from shardsched.cli.views.migrations import RunDisplay
+from shardsched.cli.views.planning.migrations import RunDisplay
 
 
 @pytest.mark.parametrize(("others", "text"), [(0, "0 moves running"), (2, "0 moves running, and 2 other migrations")])

@@ -5,7 +5,7 @@ import pytest
 from shardsched.conf.rules import check_conf_metadata, resolve
 from shardsched.conf.settings import Setting
 from shardsched.model.errors import InvalidInput
-from shardsched.model.inventory import Aggregate, Inventory
+from shardsched.model.hosts.inventory import Aggregate, Inventory
 
 
 @pytest.fixture

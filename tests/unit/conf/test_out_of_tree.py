@@ -9,7 +9,7 @@ import pytest
 from shardsched.adapters.nova.out_of_tree import runner
 from shardsched.conf import loading
 from shardsched.conf.rules import resolve
-from shardsched.model.inventory import Aggregate
+from shardsched.model.hosts.inventory import Aggregate
 from shardsched.shards.framework_cache import FrameworkCache
 
 NOVA_CONF = """\

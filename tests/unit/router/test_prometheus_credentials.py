@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from shardsched.model.urls import validate_http_url
+from shardsched.model.text.urls import validate_http_url
 from shardsched.router.load.prometheus import QueryFailed, query
 
 

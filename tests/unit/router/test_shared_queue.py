@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from shardsched.model.readiness import Problem, RouterState
+from shardsched.model.reports.readiness import Problem, RouterState
 from shardsched.router.readiness.shared_queue import SharedQueue
 
 PLACEMENT, MIRROR = Problem("placement", "Placement is down"), Problem("stale_mirror", "the mirror is stale")

@@ -8,8 +8,8 @@ from shardsched.adapters.nova.databases.schemas import API
 from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, ReadScope, TableCache
 from shardsched.adapters.nova.mirror.readers.write_times import read_write_times
 from shardsched.db.mirror.claims import GroupMembership
-from shardsched.model.inventory import Aggregate
-from shardsched.model.request import Group, Policy, external_group_key
+from shardsched.model.hosts.inventory import Aggregate
+from shardsched.model.requests.request import Group, Policy, external_group_key
 
 
 class ApiCache:

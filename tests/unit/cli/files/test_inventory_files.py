@@ -14,7 +14,7 @@ from shardsched.cli.files.inventory.reader import parse_inventory_file, read_inv
 from shardsched.db.inventory import lint
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
-from shardsched.model.inventory import Aggregate, Host, Inventory
+from shardsched.model.hosts.inventory import Aggregate, Host, Inventory
 from shardsched.model.resources import Resource
 
 CSV = """\

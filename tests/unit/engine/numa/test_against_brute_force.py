@@ -16,7 +16,7 @@ from shardsched.engine.framework.profile import Framework
 from shardsched.engine.numa.host_state import selection_fits
 from shardsched.engine.numa.partitions import splits
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node, NodeUsage, Plan, ShardDelta
+from shardsched.model.hosts.fleet import Node, NodeUsage, Plan, ShardDelta
 from shardsched.model.numa.shared_cpus import can_supply
 from shardsched.model.plugins import Rules
 

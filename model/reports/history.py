@@ -8,9 +8,9 @@ import msgspec
 
 from shardsched.model.decision import Decision, FunnelStep, Placed, Refused, Share
 from shardsched.model.errors import ErrorCode
-from shardsched.model.fleet import ScoreDetails
+from shardsched.model.hosts.fleet import ScoreDetails
 from shardsched.model.queue.tickets import Ticket
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 class RunnerUp(msgspec.Struct, frozen=True):

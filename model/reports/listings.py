@@ -22,7 +22,7 @@ class HostRow(msgspec.Struct, frozen=True):
     aggregates: tuple[str, ...]
     taints: tuple[str, ...] = ()
     conditions: tuple[str, ...] = ()
-    states: tuple[str, ...] = ()  # The ways in which the host is out of service, from `model/host_states.py`.
+    states: tuple[str, ...] = ()  # The ways in which the host is out of service, from `model/hosts/host_states.py`.
 
 
 class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Final
 
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import Metadata, Node
-from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
+from shardsched.model.hosts.fleet import Metadata, Node
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 
 ISOLATED_KEY: Final = "shardsched:isolated"
 

@@ -8,10 +8,10 @@ from shardsched.adapters.nova.migration.run_state import RunState
 from shardsched.adapters.nova.migration.start_order import PlannedMigration
 from shardsched.cli.views import messages
 from shardsched.cli.views.output import Screen, Styled, plural, print_json
-from shardsched.cli.views.planning import draw_stuck
+from shardsched.cli.views.planning.plans import draw_stuck
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.views.server_names import ServerNames
-from shardsched.model.moves import MoveRecord, MoveStatus
+from shardsched.model.reports.moves import MoveRecord, MoveStatus
 from shardsched.planning.rebalance.planner import RebalancePlan
 
 _INTERNAL_FIELDS: Final = ("cell", "previous_migration", "called_at", "deadline")

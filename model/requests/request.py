@@ -8,8 +8,8 @@ from typing import Any, Final, Literal, TypeVar
 import msgspec
 
 from shardsched.model.numa.topology import CpuPool, DevicesWanted, Memory
-from shardsched.model.overrides import NO_OVERRIDES, Overrides, Waiver
-from shardsched.model.resize import Change
+from shardsched.model.requests.overrides import NO_OVERRIDES, Overrides, Waiver
+from shardsched.model.requests.resize import Change
 from shardsched.model.selectors import RawSelector
 from shardsched.model.structs import InputStruct
 

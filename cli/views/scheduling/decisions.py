@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from shardsched.cli.views.output import Screen, Styled, TableCell, abbreviate, plural
 from shardsched.model.decision import Decision, Placed, Placement, Refused
 from shardsched.model.numa.topology import WHOLE_DEVICE
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _HEADINGS = ("INSTANCE", "STATUS", "SHARD", "HOST", "DETAIL")
 

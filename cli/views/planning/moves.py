@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, print_json
-from shardsched.cli.views.packing import note_packing
-from shardsched.cli.views.planning import draw_rebalance_plan
+from shardsched.cli.views.planning.packing import note_packing
+from shardsched.cli.views.planning.plans import draw_rebalance_plan
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.planning.rebalance.mover import Move
 from shardsched.planning.rebalance.planner import RebalancePlan, Stuck

@@ -7,7 +7,7 @@ from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell,
 from shardsched.cli.views.resources import format_resources
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.model.decision import Candidate, Explanation, Failed, FunnelStep, NodeTrial, ShardTrial
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 def exit_status_for_explanation(explanation: Explanation | Failed) -> Exit:

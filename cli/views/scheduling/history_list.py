@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from shardsched.cli.views.history import describe_result
 from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, abbreviate, format_time, plural
+from shardsched.cli.views.scheduling.history import describe_result
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.model.decision import Placed
-from shardsched.model.history import Account
+from shardsched.model.reports.history import Account
 
 _VALUES_PER_CAUSE = 2
 

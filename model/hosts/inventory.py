@@ -2,10 +2,10 @@
 
 from typing import Any, Final
 
-from shardsched.model.images import KnownImage
-from shardsched.model.load import HostSample
+from shardsched.model.hosts.images import KnownImage
+from shardsched.model.hosts.load import HostSample
 from shardsched.model.numa.topology import NumaNode, PoolSizes, Topology
-from shardsched.model.request import Traits
+from shardsched.model.requests.request import Traits
 from shardsched.model.resources import Resource
 from shardsched.model.selectors import RawSelector
 from shardsched.model.structs import InputStruct

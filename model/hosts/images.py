@@ -7,7 +7,7 @@ from typing import Final
 import msgspec
 
 from shardsched.model.plugins import Option
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 from shardsched.model.structs import InputStruct
 
 _REGISTRY: Final = "docker.io"

@@ -6,7 +6,7 @@ import msgspec
 
 from shardsched.model.decision import Decision, Failed, Placed, Placement
 from shardsched.model.errors import ErrorCode
-from shardsched.model.history import Account
+from shardsched.model.reports.history import Account
 
 
 class MoveStatus(StrEnum):

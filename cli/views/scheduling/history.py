@@ -1,12 +1,12 @@
 """Prints the result of `why`: a past request's route, the shards that it tried, and how its hosts were chosen."""
 
-from shardsched.cli.views.explanation import draw_best_hosts, draw_funnel
 from shardsched.cli.views.output import Screen, Styled, abbreviate, format_time, plural
 from shardsched.cli.views.resources import format_resources
+from shardsched.cli.views.scheduling.explanation import draw_best_hosts, draw_funnel
+from shardsched.cli.views.scheduling.tickets import draw_queue_wait, draw_ticket
 from shardsched.cli.views.server_names import ServerNames
-from shardsched.cli.views.tickets import draw_queue_wait, draw_ticket
 from shardsched.model.decision import Candidate, Placed
-from shardsched.model.history import Account, Choice, Visit
+from shardsched.model.reports.history import Account, Choice, Visit
 
 _MAX_CHOICES = 5
 SUCCESS_LABELS = {

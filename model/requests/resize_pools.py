@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.numa.topology import MEMORY, VCPU, CpuPool, HugePages
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 _POOL, _DEVICE = "pool:", "device:"
 

@@ -6,12 +6,12 @@ from typing import Any, Final, NamedTuple
 import msgspec
 
 from shardsched.model.decision import Placement
-from shardsched.model.images import KnownImage, NodeImages, StartupEstimate
-from shardsched.model.inventory import Aggregate, DaemonSet
+from shardsched.model.hosts.images import KnownImage, NodeImages, StartupEstimate
+from shardsched.model.hosts.inventory import Aggregate, DaemonSet
 from shardsched.model.numa.assignment import NO_NUMA_USAGE, Assignment, NumaUsage, public_fields, summed
 from shardsched.model.numa.topology import PoolSizes, Topology
 from shardsched.model.providers import Provider, ProviderAmounts
-from shardsched.model.request import Group, Request
+from shardsched.model.requests.request import Group, Request
 from shardsched.model.resources import Resource
 
 Metadata = Mapping[str, frozenset[str]]

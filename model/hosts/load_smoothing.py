@@ -7,7 +7,7 @@ therefore follows a move at once, and a host does not look busy for another hour
 import math
 from collections.abc import Iterable, Mapping
 
-from shardsched.model.load import (
+from shardsched.model.hosts.load import (
     HostSample,
     InstanceLoad,
     InstanceSample,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from shardsched.model import limits
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 
 def first_batch_size(requests: Iterable[Request]) -> int:

@@ -6,11 +6,12 @@ from typing import Final
 
 import msgspec
 
-from shardsched.model import isolation, limits, selectors
-from shardsched.model.fleet import Node
-from shardsched.model.inventory import ZONE_KEY, DaemonSet
+from shardsched.model import limits, selectors
+from shardsched.model.hosts import isolation
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.hosts.inventory import ZONE_KEY, DaemonSet
 from shardsched.model.labels import taints
-from shardsched.model.request import Request
+from shardsched.model.requests.request import Request
 
 INSTANCE_PREFIX: Final = "daemon:"
 REQUEST_PREFIX: Final = "daemon-set-"

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from shardsched.cli.views.explanation import draw_funnel
 from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, abbreviate, format_time, plural
+from shardsched.cli.views.scheduling.explanation import draw_funnel
 from shardsched.model.queue.tickets import Ticket, TicketStatus
 
 _COLOURS = {

@@ -5,7 +5,7 @@ from typing import Final
 
 from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, plural
 from shardsched.cli.views.server_names import ServerNames
-from shardsched.model.request import HOST
+from shardsched.model.requests.request import HOST
 from shardsched.planning.capacity.remaining import Capacity
 from shardsched.planning.failover.check import Failover, StrandedInstance
 

@@ -1,0 +1,1 @@
+"""Prints decisions, tickets, explanations and history."""

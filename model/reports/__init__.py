@@ -1,0 +1,1 @@
+"""Types that commands report: listings, the history of requests and moves, and readiness."""

@@ -1,0 +1,1 @@
+"""Types for requests, including resizes and the fields that adapters add."""
