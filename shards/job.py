@@ -27,6 +27,7 @@ class Job:
     may_wait: bool
     stop_at: float = math.inf  # The deadline on the monotonic clock, after which the engine stops working on the job.
     attempts: int = 0
+    lost_races: int = 0
     is_new: bool = True  # True until the engine has counted the request in its statistics of request sizes.
     scores: tuple[ScoreDetails, ...] = ()
     advice: AdvisorResults | None = None

@@ -299,7 +299,9 @@ class Worker:
                 unclaimed[job] = None if any_lost and isinstance(outcome, Refused | Placed | Failed) else outcome
             elif job not in committed:
                 any_lost = True
-                results["lost_race"] += 0 if job in unclaimed else 1
+                if job not in unclaimed:
+                    results["lost_race"] += 1
+                    job.lost_races += 1
             elif outcome.provisional_token:
                 job.waiting_for, job.scores = job.binding_cycle, outcome.scores
                 results["deferred"] += 1
