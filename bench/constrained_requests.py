@@ -1,19 +1,27 @@
 """Compares the bulk rate of requests with each constraint with that of plain requests, on RabbitMQ and MariaDB.
 
 The existing instances belong to apps, and each constrained request belongs to a random one of them. Every batch
-therefore depends on most of the fleet's instances. Each round's instances are released before the next round.
+therefore depends on most of the fleet's instances. Meanwhile another shard places instances of the same apps, and
+another process releases existing ones. Each round's instances are released before the next round.
 """
 
 import argparse
+import contextlib
 import random
 import statistics
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import timing
-from workload import fleet, new_request, require_placed
+from workload import fleet, new_request, populate, releasing, require_placed
 
-CALLS = 2
+from harness.deployments import shard
+from harness.pausable import routes
+
+CALLS, TARGET = 2, 0.6
+OTHER_HOSTS, OTHER_REQUESTS_PER_CALL, OTHER_PAUSE_SECONDS = 400, 5, 0.1
 
 _rng = random.Random(0)
 
@@ -39,11 +47,33 @@ def hosts(count):
 
 
 def fill(client, instances, apps):
-    """Place the existing instances. Each app is spread over the racks, with at most one instance on a host."""
+    """Place the apps' instances and return their names. Each app is spread over the racks, with one on a host."""
+    names = []
     for app in range(apps):
         rules = KINDS["spread"](app) | KINDS["anti-affinity"](app)
-        sent = new_request(instances // apps) | rules | {"resources": {"VCPU": 1, "MEMORY_MB": 2048, "DISK_GB": 20}}
+        sent = new_request(instances // apps) | rules
         require_placed([client.call({}, "schedule", request=sent)])
+        names += sent["instances"]
+    return names
+
+
+@contextlib.contextmanager
+def other_shard_committing(client, apps):
+    """Place instances of the apps in the shard `other` for as long as the block runs."""
+    stopping, to_other = threading.Event(), {"flavor": {"name": "other"}}
+
+    def place():
+        while not stopping.wait(OTHER_PAUSE_SECONDS):
+            some = [new_request() | of_app(_rng.randrange(apps)) | to_other for _ in range(OTHER_REQUESTS_PER_CALL)]
+            require_placed(client.call({}, "schedule_many", requests=some))
+
+    with ThreadPoolExecutor(1) as pool:
+        placing = pool.submit(place)
+        try:
+            yield
+        finally:
+            stopping.set()
+        placing.result()
 
 
 def measure(client, kind, apps):
@@ -73,13 +103,17 @@ def main():
     parser.add_argument("--hosts", type=int, default=5_000)
     parser.add_argument("--instances", type=int, default=50_000)
     parser.add_argument("--apps", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    with timing.deployment() as cloud:
-        cloud.start_all(default=1)
-        cloud.client.report({"hosts": list(hosts(args.hosts))})
+    with timing.deployment(routes(other=None)) as cloud, contextlib.ExitStack() as background:
+        cloud.start_all(default=1, other=1)
+        listed = list(hosts(args.hosts + OTHER_HOSTS))
+        existing = populate(cloud.client, listed)
+        cloud.client.report({"aggregates": [shard("other", [host["name"] for host in listed[args.hosts :]])]})
         client, started = timing.bare_client(cloud.transport_url), time.monotonic()
-        fill(client, args.instances, args.apps)
+        existing += fill(client, args.instances, args.apps)
+        background.enter_context(releasing(cloud.transport_url, _rng.sample(existing, len(existing))))
+        background.enter_context(other_shard_committing(client, args.apps))
         print(f"{args.hosts:,} hosts, {args.instances:,} instances in {args.apps:,} apps, {timing.describe_machine()}")
         print(f"Placing those took {time.monotonic() - started:.0f} s. Medians of {args.rounds} rounds:")
         _warm_up, *rounds = (
@@ -92,7 +126,7 @@ def main():
             ratio = statistics.median(ratios)
             print(
                 f"{kind:14} {rate:6,.0f} /s  {cpu:4.0f} us of CPU  {ratio:.2f} x ({min(ratios):.2f} to "
-                f"{max(ratios):.2f})  target at least 0.5: {'met' if ratio >= 0.5 else 'MISSED'}"
+                f"{max(ratios):.2f})  target at least {TARGET}: {'met' if ratio >= TARGET else 'MISSED'}"
             )
         plain = [new_request() for _ in range(30)]
         print(
@@ -100,6 +134,7 @@ def main():
         )
         for size in (10, 1000, 5000):
             print(f"One with affinity to {size:,} instances: {one_rule_ms(client, size):.1f} ms", flush=True)
+        background.close()
         if faults := [finding for finding in cloud.findings() if finding.level == "fault"]:
             sys.exit(f"the audit found {faults[0]}")
 

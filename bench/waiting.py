@@ -1,6 +1,7 @@
 """Compares the rate of placeable requests with an empty queue and with many unplaceable requests waiting.
 
-Each call's instances are released before the next call, so that the queue keeps being notified of free capacity.
+Each call's instances are released before the next call, and another process releases instances all the time, so that
+the queue keeps being notified of free capacity.
 """
 
 import argparse
@@ -10,12 +11,12 @@ import sys
 import time
 
 import timing
-from workload import fleet, new_request, requests
+from workload import fleet, new_request, populate, releasing, requests
 
 from harness.deployments import wait_until
 from shardsched.api import Placed
 
-CALLS, SIZE = 4, 1000
+CALLS, SIZE = 3, 1000
 _rng = random.Random(0)
 
 
@@ -24,7 +25,7 @@ def unplaceable():
     sent = new_request() | {"priority": _rng.randrange(3), "project": f"p{_rng.randrange(20)}"}
     return _rng.choice(
         [
-            sent | {"resources": {"VCPU": _rng.randrange(200, 400)}},
+            sent | {"resources": {"VCPU": _rng.randrange(600, 800)}},
             sent | {"resources": sent["resources"] | {"VGPU": 1}},
             sent | {"traits": {"required": [f"CUSTOM_{_rng.randrange(50)}"]}},
             sent | {"host_selector": f"rack=nowhere-{_rng.randrange(50)}"},
@@ -72,15 +73,17 @@ def main():
     args = parser.parse_args()
     with timing.deployment("[oslo_messaging_notifications]\ndriver = noop\n") as cloud:
         cloud.start_all(default=1)
-        cloud.client.report({"hosts": list(fleet(args.hosts))})
-        scheduled(cloud.client, requests(SIZE))
-        rounds = [(rates(cloud.client, 0), rates(cloud.client, args.waiting)) for _ in range(args.rounds)]
+        with releasing(cloud.transport_url, populate(cloud.client, list(fleet(args.hosts)))):
+            scheduled(cloud.client, requests(SIZE))
+            rounds = [(rates(cloud.client, 0), rates(cloud.client, args.waiting)) for _ in range(args.rounds)]
     print(f"{args.hosts:,} hosts, {timing.describe_machine()}; medians of {args.rounds} rounds")
     for index, way in enumerate(("schedule_many", "submit, until placed")):
         usual, beside = (statistics.median(each[side][index] for each in rounds) for side in (0, 1))
         ratios = [full[index] / empty[index] for empty, full in rounds]
         figures = f"{usual:6,.0f} /s, and {beside:6,.0f} /s with {args.waiting:,} waiting"
         print(f"{way:22} {figures}: {timing.format_ratios(ratios)}")
+    ratios = [by_queue / direct for (direct, by_queue), _ in rounds]
+    print(f"submit against schedule_many: {timing.format_ratios(ratios)}; target at least 0.6")
 
 
 if __name__ == "__main__":

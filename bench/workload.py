@@ -61,9 +61,13 @@ def require_placed(decisions):
 def populate(client, hosts):
     """Report the hosts and give each a random number of instances. Return the instances' names in random order."""
     client.report({"hosts": hosts})
+    return adopt_existing(client, hosts, MAX_EXISTING_PER_HOST)
+
+
+def adopt_existing(client, hosts, most_per_host):
     existing = []
     for host in hosts:
-        request = new_request(_rng.randint(0, MAX_EXISTING_PER_HOST))
+        request = new_request(_rng.randint(0, most_per_host))
         # Adoption checks no capacity, and eight of the largest instances would overfill the smallest hosts.
         memory = host["resources"]["MEMORY_MB"]
         count = (memory["total"] - memory["reserved"]) // request["resources"]["MEMORY_MB"]
