@@ -10,7 +10,10 @@ Result = TypeVar("Result")
 
 
 class Coalescer(Generic[Item, Result]):
-    """Collects the items that arrive while a batch runs, and passes them to `work` as the next batch."""
+    """Collects the items that arrive while a batch runs, and passes them to `work` as the next batch.
+
+    `work` must return one result for each item, in the same order. Only one batch runs at a time.
+    """
 
     def __init__(self, work: Callable[[Sequence[Item]], Sequence[Result]]) -> None:
         self._work = work
@@ -19,6 +22,10 @@ class Coalescer(Generic[Item, Result]):
         self._results: Future[Sequence[Result]] = Future()
 
     def __call__(self, item: Item) -> Result:
+        """Add the item to the next batch, and wait for its result.
+
+        If the batch fails, all its callers get the error.
+        """
         with self._items_lock:
             items, results = self._items, self._results
             index = len(items)

@@ -8,12 +8,12 @@ from shardsched.model.errors import SchedulerError
 
 LOG = logging.getLogger(__name__)
 
-# A task with a shorter interval would otherwise spin while the database is down.
+# The minimum pause after an error. Without it, a task with a short interval would spin while the database is down.
 _PAUSE_AFTER_ERROR_SECONDS = 0.4
 
 
 class PeriodicTasks:
-    """Tasks that stop together. Each task has its own thread, so a slow task cannot delay a heartbeat."""
+    """A set of periodic tasks that stop together. Each has its own thread, so a slow task cannot delay the others."""
 
     def __init__(self) -> None:
         self.stopping = threading.Event()

@@ -17,14 +17,14 @@ class Backoff:
     """
 
     def __init__(self, first: float, longest: float | None = None, *, deadline: float = math.inf) -> None:
-        self._seconds, self._longest, self._deadline = first, longest, deadline
+        self._next_pause, self._longest, self._deadline = first, longest, deadline
 
     def pause(self) -> bool:
         """Sleep until the next attempt. Return False at once if that attempt could start after the deadline."""
-        if time.monotonic() + self._seconds >= self._deadline:
+        if time.monotonic() + self._next_pause >= self._deadline:
             return False
-        time.sleep(self._seconds if self._longest is None else random.uniform(0, self._seconds))
-        self._seconds = min(2 * self._seconds, self._longest or self._seconds)
+        time.sleep(self._next_pause if self._longest is None else random.uniform(0, self._next_pause))
+        self._next_pause = min(2 * self._next_pause, self._longest or self._next_pause)
         return True
 
 

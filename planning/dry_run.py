@@ -1,7 +1,8 @@
-"""Routes and places requests in a sandbox's host tables without committing them, for commands that place very many.
+"""Routes and places requests in memory without committing them, for commands that place very many requests.
 
-The routes, constraints, filters and weighers are the real ones. Nothing is committed, so one copy of the fleet can be
-used for any number of trials, and a placement costs much less than it does through the sandbox's router.
+It works on the host tables of a sandbox, which is a private copy of the fleet. The routes, constraints, filters and
+weighers are the real ones. Nothing is committed, so one sandbox can be used for any number of trials, and a placement
+costs much less than it does through the sandbox's router.
 """
 
 import contextlib
@@ -27,9 +28,11 @@ from shardsched.shards.state import ShardState
 
 T = TypeVar("T")
 
+_FIRST_ATTEMPT = 0
+
 
 class DryRunScheduler:
-    """Places requests by changing the sandbox's host tables. Call the methods that do so only inside `trial`."""
+    """Places requests by changing the sandbox's host tables. Call any method that changes them only inside `trial`."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         routes = sandbox.settings.router.routes
@@ -47,7 +50,7 @@ class DryRunScheduler:
         self._undo = contextlib.ExitStack()
 
     def set_related_instances(self, related: RelatedInstances) -> None:
-        """Set the placed instances that groups, affinity and spread count. All shards share them."""
+        """Set the placed instances that are counted by server groups, affinity and spread constraints in all shards."""
         self._groups, self.topology_counts = related
         for state in self._states.values():
             state.hosts.set_topology_counts(related.counts)
@@ -67,8 +70,8 @@ class DryRunScheduler:
 
     def stop_counting(self, request: Request, host: str) -> None:
         """Remove an instance from the counts of groups and labels. Its host's usage does not change."""
-        self._count(request, host, -1)
-        self._undo.callback(self._count, request, host, 1)
+        self._adjust_counts(request, host, -1)
+        self._undo.callback(self._adjust_counts, request, host, 1)
 
     def route(self, request: Request) -> tuple[Request, tuple[str, ...]]:
         """Return the request as the workers would get it, and the shards that it would try, in order."""
@@ -83,11 +86,12 @@ class DryRunScheduler:
         return self.place_in(self.shapes.without_unused_fields(routed, shards), shards)
 
     def place_in(self, routed: Request, shards: Sequence[str]) -> Plan | list[NoFit]:
+        """Place a routed request in the first of the shards that has room, or return why each shard refused it."""
         refusals = []
         for shard in shards:
-            engine = self._prepare(shard, routed).engine(routed.profile)
+            engine = self._state_for(shard, routed).engine(routed.profile)
             try:
-                outcome = _with_advice(functools.partial(engine.search, routed, 0))
+                outcome = _with_advice(functools.partial(engine.search, routed, _FIRST_ATTEMPT))
             except Conflict as conflict:
                 return [NoFit(shard, 0, (FunnelStep("group", 0),), str(conflict))]
             if isinstance(outcome, Plan):
@@ -98,22 +102,24 @@ class DryRunScheduler:
 
     def explain(self, shard: str, routed: Request) -> ShardTrial:
         try:
-            return _with_advice(functools.partial(self._prepare(shard, routed).engine(routed.profile).explain, routed))
+            return _with_advice(
+                functools.partial(self._state_for(shard, routed).engine(routed.profile).explain, routed)
+            )
         except Conflict as conflict:
             return ShardTrial(shard, False, str(conflict))
 
     def count_passing_nodes(self, routed: Request, shards: Sequence[str]) -> int:
-        engines = (self._prepare(shard, routed).engine(routed.profile) for shard in shards)
+        engines = (self._state_for(shard, routed).engine(routed.profile) for shard in shards)
         return sum(int(np.count_nonzero(engine.passing_nodes(routed))) for engine in engines)
 
     def fill(self, shard: str, routed: Request) -> int:
         """Fill the shard with instances, if their number can be calculated without placing them. Return that number."""
-        if (capacities := self._prepare(shard, routed).engine(routed.profile).instance_capacity(routed)) is None:
+        if (capacities := self._state_for(shard, routed).engine(routed.profile).instance_capacity(routed)) is None:
             return 0
         table = self._states[shard].hosts
         counts = [(table.nodes[row], int(capacities.item(row))) for row in capacities.nonzero()[0].tolist()]
-        self._add(shard, routed, counts, 1)
-        self._undo.callback(self._add, shard, routed, counts, -1)
+        self._adjust_usage(shard, routed, counts, 1)
+        self._undo.callback(self._adjust_usage, shard, routed, counts, -1)
         return sum(count for _, count in counts)
 
     def shards_of_hosts(self, hosts: Sequence[str]) -> dict[str, str]:
@@ -128,28 +134,30 @@ class DryRunScheduler:
             members.shard_of = self.shards_of_hosts(list(members.by_host))
         return members
 
-    def _prepare(self, shard: str, request: Request) -> ShardState:
-        """Return a shard's state, whose table knows where the request's group is now."""
+    def _state_for(self, shard: str, request: Request) -> ShardState:
+        """Return a shard's state, after telling its host table where the members of the request's group are now."""
         state = self._states[shard]
         if request.group:
             state.hosts.set_groups(self.group_members([request]))
         return state
 
-    def _count(self, request: Request, host: str, count: int) -> None:
+    def _adjust_counts(self, request: Request, host: str, count: int) -> None:
         if request.group:
             self.members_of(request).add(request.group, host, count)
         self.topology_counts.add(request, host, self.nodes_of[host][0].labels, count)
 
-    def _add(self, shard: str, request: Request, counts: Sequence[tuple[Node, int]], sign: int) -> None:
-        table = self._prepare(shard, request).hosts
+    def _adjust_usage(self, shard: str, request: Request, counts: Sequence[tuple[Node, int]], sign: int) -> None:
+        """Add each node's count of instances to its usage if `sign` is 1, or subtract them if `sign` is -1."""
+        table = self._state_for(shard, request).hosts
         for node, count in counts:
             table.add(node, request, sign * count)
 
     def _withdraw(self, shard: str, plan: Plan) -> None:
-        self._prepare(shard, plan.request).engine(plan.request.profile).withdraw(plan)
+        self._state_for(shard, plan.request).engine(plan.request.profile).withdraw(plan)
 
 
 def _with_advice(decide: Callable[[AdvisorResults | None], T]) -> T:
+    """Call `decide` until it returns. Whenever it needs an answer from advisor plugins, ask them and call it again."""
     advice = None
     while True:
         try:

@@ -34,6 +34,7 @@ from shardsched.shards.state import ShardState
 
 _TIMEOUT_SECONDS: Final = 86_400.0
 _FIRST_BATCH_SIZE: Final = 8
+# Matches the names that `Sandbox.new_name` makes.
 GENERATED_NAME: Final = re.compile(r"shardsched-trial-\d+")
 # These errors reject one request. Any other error means that the sandbox itself failed.
 _EXPECTED_ERRORS: Final = (ErrorCode.NO_VALID_HOST, ErrorCode.OVER_QUOTA, ErrorCode.CONFLICT, ErrorCode.INVALID_REQUEST)
@@ -51,12 +52,14 @@ class Snapshot(NamedTuple):
         rules = dataclasses.replace(settings.rules, is_dry_run=True)
         if rules.base["random_seed"].value is None:
             rules = dataclasses.replace(rules, base={**rules.base, "random_seed": Setting(seed, "the trial")})
-        routing = dataclasses.replace(settings.router, timeout=_TIMEOUT_SECONDS, history_size=0)
-        trial = dataclasses.replace(settings, transport_url=None, nova=None, rules=rules, router=routing)
+        router_settings = dataclasses.replace(settings.router, timeout=_TIMEOUT_SECONDS, history_size=0)
+        trial_settings = dataclasses.replace(
+            settings, transport_url=None, nova=None, rules=rules, router=router_settings
+        )
         with tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
             path = shutil.copyfile(self.path, Path(folder, "trial.db"))
             database = scratch.ScratchDatabase(path, self.taken_at)
-            with closing(database), closing(Sandbox(database, trial)) as sandbox:
+            with closing(database), closing(Sandbox(database, trial_settings)) as sandbox:
                 sandbox.place_daemons()
                 yield sandbox
 
@@ -83,7 +86,7 @@ def snapshot_from(inventory: Inventory, memberships: dict[str, Membership] | Non
 
 
 class Sandbox:
-    """A router and workers on a scratch database. Binding and observer plugins do not run here."""
+    """A router and workers on a scratch copy of the database. Plugins that bind or observe do not run here."""
 
     def __init__(self, database: scratch.ScratchDatabase, settings: Settings) -> None:
         self.database, self.settings = database, settings
@@ -97,7 +100,7 @@ class Sandbox:
         self._numbers = itertools.count()
 
     def place_daemons(self) -> None:
-        """Place daemons on the hosts that lack them, as running workers would have done."""
+        """Place the instances of daemon sets on the hosts that lack them, as running workers would have done."""
         if self.ledger.daemon_sets.read_sets():
             self.workers.catch_up(self.ledger.shard_names())
 
@@ -131,27 +134,28 @@ class Sandbox:
     def schedule_all(self, units: Sequence[Sequence[Request]]) -> list[list[Decision]]:
         """Schedule each unit, which is one request or a gang. A gang that does not fit gets just one refusal."""
         outcomes: list[list[Decision]] = []
-        for is_single, run in itertools.groupby(units, lambda unit: unit[0].gang is None):
+        for is_single, consecutive_units in itertools.groupby(units, lambda unit: unit[0].gang is None):
             if is_single:
-                outcomes += ([decision] for decision in self.schedule([request for (request,) in run]))
+                outcomes += ([decision] for decision in self.schedule([request for (request,) in consecutive_units]))
             else:
-                outcomes += map(self._schedule_gang, run)
+                outcomes += map(self._schedule_gang, consecutive_units)
         return outcomes
 
     def schedule_what_fits(self, units: Sequence[Sequence[Request]]) -> dict[int, list[Decision]]:
         """Like `schedule_all`, but skip units identical to a refused unit, and return the decisions by unit index."""
         outcomes: dict[int, list[Decision]] = {}
         refused_shapes: set[object] = set()  # A shape is a request without its id and instance names.
+        # This generator is lazy, so it skips the shapes that were refused in earlier batches.
         untried = (i for i, unit in enumerate(units) if not refused_shapes or shapes_of(unit) not in refused_shapes)
-        size = _FIRST_BATCH_SIZE
-        while indexes := list(itertools.islice(untried, size)):
+        batch_size = _FIRST_BATCH_SIZE
+        while indexes := list(itertools.islice(untried, batch_size)):
             outcomes.update(zip(indexes, self.schedule_all([units[index] for index in indexes]), strict=True))
             refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
             # Do not skip a request that depends on other instances, because a later placement can make it feasible.
             for unit in refused:
                 if not any(dependencies_of(request).has_any for request in unit):
                     refused_shapes.add(shapes_of(unit))
-            size = min(2 * size, limits.REQUESTS_PER_CALL)
+            batch_size = min(2 * batch_size, limits.REQUESTS_PER_CALL)
         return outcomes
 
     def release(self, decisions: Iterable[Decision]) -> None:
@@ -160,7 +164,10 @@ class Sandbox:
         self.ledger.release(instances)
 
     def shards(self, extra_shards: Iterable[str] = ()) -> dict[str, ShardState]:
-        """Return each shard's current state, as a worker would see it. A caller that changes one must restore it."""
+        """Return each shard's current state, as a worker would see it.
+
+        A caller that changes a state must restore it.
+        """
         for shard in self.ledger.shard_names().union(extra_shards).difference(self._states):
             view = self.ledger.shard_view(shard)
             self._states[shard] = ShardState(shard, view, self.settings.rules, FrameworkCache(), None)

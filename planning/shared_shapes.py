@@ -1,4 +1,4 @@
-"""Removes the fields that no filter will read from requests, so that more requests have the same shape.
+"""Removes from requests the fields that no filter will read, so that more requests have the same shape.
 
 A shape is a request without its id and instance names. The engine prepares its filters once for each shape.
 """
@@ -19,14 +19,15 @@ class SharedShapes:
 
     def __init__(self, states: Mapping[str, ShardState]) -> None:
         self._states = states
-        metadata = (metadata for state in states.values() for metadata in state.hosts.distinct_metadata())
-        text = " ".join({value for each in metadata for values in each.values() for value in values})
+        # A filter may compare the project with aggregate metadata, so a project that appears there must be kept.
+        all_metadata = (metadata for state in states.values() for metadata in state.hosts.distinct_metadata())
+        text = " ".join({value for metadata in all_metadata for values in metadata.values() for value in values})
         self._is_in_metadata = functools.cache(lambda project: project in text)
 
     def has_only_built_in_plugins(self, routed: Request, shards: Sequence[str]) -> bool:
         """Return whether the shards use only built-in plugins.
 
-        Only for those is it known which fields they read, and that they judge each node by itself.
+        Built-in plugins read known fields and judge each node independently. Other plugins may do neither.
         """
         return all(_is_built_in(self._states[shard].engine(routed.profile).framework) for shard in shards)
 
@@ -43,7 +44,7 @@ class SharedShapes:
         return replace(routed, project=None)
 
     def for_attribute_filters(self, routed: Request, shards: Sequence[str]) -> Request:
-        """Return a request for which the filters that read only a host's attributes give the same results."""
+        """Simplify the request further, for use only with the filters that read a host's attributes, not its usage."""
         if not self.has_only_built_in_plugins(routed, shards):
             return routed
         return self.without_unused_fields(without_instance_rules(routed), shards)
@@ -52,11 +53,11 @@ class SharedShapes:
 def without_instance_rules(request: Request) -> Request:
     """Return the request without its group, its labels and its rules on other instances."""
     hints = {name: value for name, value in request.hints.items() if name != "group"}
-    alone = replace(request, group=None, hints=hints, labels={}, affinity=(), anti_affinity=(), spread=())
-    return alone.with_overrides(known_members={}) if alone.overrides.known_members else alone
+    simplified = replace(request, group=None, hints=hints, labels={}, affinity=(), anti_affinity=(), spread=())
+    return simplified.with_overrides(known_members={}) if simplified.overrides.known_members else simplified
 
 
 @functools.lru_cache(maxsize=256)
 def _is_built_in(framework: Framework) -> bool:
-    is_own = all(type(plugin).__module__.startswith("shardsched.") for plugin in framework.all_plugins)
-    return is_own and not (framework.advisors or framework.driver)
+    are_all_ours = all(type(plugin).__module__.startswith("shardsched.") for plugin in framework.all_plugins)
+    return are_all_ours and not (framework.advisors or framework.driver)

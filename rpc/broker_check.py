@@ -23,10 +23,12 @@ _SECTION: Final = "oslo_messaging_rabbit"
 _TIMEOUT_SECONDS: Final = 10
 # OpenSSL's codes for a certificate that has another host name or IP address.
 _NAME_MISMATCHES: Final = (62, 64)
+# RabbitMQ's error when a queue or an exchange is declared again with a different flag.
 _MISMATCH: Final = re.compile(
     r"inequivalent arg '(?P<flag>[^']+)' for (?P<kind>\w+) '(?P<name>[^']+)'"
     r".* current is (?:none|[^']*'(?P<value>[^']*)')"
 )
+# For each queue argument that sets a limit, the oslo.messaging option that its value comes from.
 _OPTION_OF_LIMIT: Final = {
     "x-delivery-limit": "rabbit_quorum_delivery_limit",
     "x-max-in-memory-length": "rabbit_quorum_max_memory_length",
@@ -39,25 +41,26 @@ class _FlagMismatch(NamedTuple):
     """A flag in which an existing queue or exchange differs from what we would declare."""
 
     flag: str
-    kind: str
-    name: str
+    kind: str  # "queue" or "exchange".
+    name: str  # The name of the queue or exchange.
     value: str | None  # The broker's value.
 
 
 class _OfflineConnection(RabbitConnection):
-    """Works out the connection's parameters and the queues' flags as the library would, but contacts no broker."""
+    """Works out the connection's parameters and the queues' flags as oslo.messaging would, but contacts no broker."""
 
     def ensure_connection(self) -> None:
-        self.declared: list[Any] = []
+        self.declared_consumers: list[Any] = []
 
     def declare_consumer(self, consumer: Any) -> None:
-        self.declared.append(consumer)
+        self.declared_consumers.append(consumer)
 
 
-def check_broker(conf: cfg.ConfigOpts, topic: str, own_queues: Sequence[str]) -> None:
-    """Raise InvalidInput with the options to change, or Unreachable. No lasting queue or exchange is changed or made.
+def check_broker(conf: cfg.ConfigOpts, topic: str, private_topics: Sequence[str]) -> None:
+    """Check that the broker accepts our connection and queue flags. No lasting queue or exchange is changed or made.
 
-    Others may share the queue `topic`. `own_queues` are further topics that only our services declare.
+    Other services, such as nova-scheduler, may share the queue of `topic`. Only our services declare the queues of
+    `private_topics`. Raises Unreachable, or InvalidInput that names the options to change.
     """
     # Opening a transport registers and validates the driver's options, but makes no connection.
     open_transport(conf).cleanup()
@@ -69,18 +72,18 @@ def check_broker(conf: cfg.ConfigOpts, topic: str, own_queues: Sequence[str]) ->
         offline = _offline_connection(conf, url, {})
         if not (offline.durable and offline.rabbit_transient_quorum_queue):
             transient_queues.require_permitted(broker)
-        for queue in own_queues:
-            offline.declare_topic_consumer(conf.control_exchange, queue)
-        if mismatch := _first_mismatch(broker, offline.declared):
+        for private_topic in private_topics:
+            offline.declare_topic_consumer(conf.control_exchange, private_topic)
+        if mismatch := _first_mismatch(broker, offline.declared_consumers):
             raise InvalidInput(
                 f"the broker's {mismatch.kind} {quoted(mismatch.name)} was declared with another {mismatch.flag}; "
                 f"stop its consumers and delete it with `rabbitmqctl delete_queue`, or restore [{_SECTION}]"
             )
 
 
-def _offline_connection(conf: cfg.ConfigOpts, url: Any, changes: Mapping[str, str]) -> _OfflineConnection:
+def _offline_connection(conf: cfg.ConfigOpts, url: Any, overrides: Mapping[str, str]) -> _OfflineConnection:
     # A parameter of the URL overrides the option of the same name.
-    url = oslo_messaging.TransportURL(conf, url.transport, url.virtual_host, list(url.hosts), url.query | changes)
+    url = oslo_messaging.TransportURL(conf, url.transport, url.virtual_host, list(url.hosts), url.query | overrides)
     try:
         return _OfflineConnection(common.ConfigOptsProxy(conf, url, _SECTION), url, common.PURPOSE_LISTEN)
     except RuntimeError as error:
@@ -91,6 +94,7 @@ def _offline_connection(conf: cfg.ConfigOpts, url: Any, changes: Mapping[str, st
 def _connect_to_any(conf: cfg.ConfigOpts, url: Any) -> Iterator[Any]:
     """Yield an amqp connection to the first of the URL's hosts that accepts one."""
     failures: list[SchedulerError] = []
+    # Each attempt gets a URL with just one host. A URL without hosts gets one attempt, at the default address.
     for hosts in [[host] for host in url.hosts] or [[]]:
         offline = _offline_connection(
             conf, oslo_messaging.TransportURL(conf, url.transport, url.virtual_host, hosts, url.query), {}
@@ -148,7 +152,7 @@ def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str)
     The broker names only one differing flag at a time, so each correction is tried in turn to find them all.
     """
     changes: dict[str, str] = {}
-    first = None
+    reported = None  # The first mismatch, which the error message names.
     while True:
         offline = _offline_connection(conf, url, changes)
         try:
@@ -156,13 +160,14 @@ def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str)
             offline.declare_fanout_consumer(topic, None)
         except RuntimeError as error:
             raise InvalidInput(f"[{_SECTION}]: {error}") from None
-        mismatch = _first_mismatch(broker, offline.declared)
-        first = first or mismatch
-        # A correction that undoes an earlier one means that no options match both the queue and the exchange.
+        mismatch = _first_mismatch(broker, offline.declared_consumers)
+        reported = reported or mismatch
+        # Stop when the flags match, or when the corrections name no new option. A correction that undoes an earlier one
+        # means that no set of options matches both the queue and the exchange.
         if not mismatch or not (corrections := _corrections(mismatch, topic)).keys() - changes.keys():
             break
         changes |= corrections
-    if not first:
+    if not reported:
         return
     current = common.ConfigOptsProxy(conf, url, _SECTION)[_SECTION]
     if changes.get("rabbit_quorum_queue") == "true":
@@ -173,10 +178,12 @@ def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str)
     if not mismatch:
         place = "transport_url, which overrides the file" if needed.keys() & url.query.keys() else f"[{_SECTION}]"
         advice = f"set {' and '.join(f'{name} = {value}' for name, value in needed.items())} in {place}"
-    raise InvalidInput(f"the broker's {first.kind} {quoted(first.name)} has another {first.flag} flag; {advice}")
+    subject = f"the broker's {reported.kind} {quoted(reported.name)}"
+    raise InvalidInput(f"{subject} has another {reported.flag} flag; {advice}")
 
 
 def _corrections(mismatch: _FlagMismatch, topic: str) -> dict[str, str]:
+    """Return the option values that would make our flag match the broker's, or nothing if no option sets that flag."""
     value = mismatch.value
     if mismatch.flag in _OPTION_OF_LIMIT:
         return {_OPTION_OF_LIMIT[mismatch.flag]: (value or "0").removesuffix("s")}
@@ -202,15 +209,20 @@ def _corrections(mismatch: _FlagMismatch, topic: str) -> dict[str, str]:
 
 def _first_mismatch(broker: Any, consumers: Sequence[Any]) -> _FlagMismatch | None:
     for consumer in consumers:
-        mismatch = _compare(broker, consumer, consumer.durable, consumer.exchange_auto_delete)
-        # After this mismatch the library declares both again as transient, which only a classic queue can be.
-        may_fall_back = mismatch and mismatch.flag == "durable" and "x-queue-type" not in consumer.queue_arguments
-        if mismatch and not (may_fall_back and not _compare(broker, consumer, False, consumer.queue_auto_delete)):
+        mismatch = _find_mismatch(broker, consumer, consumer.durable, consumer.exchange_auto_delete)
+        if not mismatch:
+            continue
+        # After a mismatch in `durable`, oslo.messaging declares the queue and the exchange again as transient. Only a
+        # classic queue, which has no "x-queue-type", can be transient.
+        may_fall_back = mismatch.flag == "durable" and "x-queue-type" not in consumer.queue_arguments
+        if not may_fall_back or _find_mismatch(
+            broker, consumer, durable=False, exchange_auto_delete=consumer.queue_auto_delete
+        ):
             return mismatch
     return None
 
 
-def _compare(broker: Any, consumer: Any, durable: bool, exchange_auto_delete: bool) -> _FlagMismatch | None:
+def _find_mismatch(broker: Any, consumer: Any, durable: bool, exchange_auto_delete: bool) -> _FlagMismatch | None:
     def declare_queue(channel: Any, passive: bool) -> None:
         flags = {"durable": durable, "auto_delete": consumer.queue_auto_delete, "arguments": consumer.queue_arguments}
         channel.queue_declare(consumer.queue_name, passive, **flags)
@@ -222,7 +234,10 @@ def _compare(broker: Any, consumer: Any, durable: bool, exchange_auto_delete: bo
 
 
 def _redeclare(broker: Any, declare: Callable[[Any, bool], None]) -> _FlagMismatch | None:
-    """Declare something only if it exists. The broker then compares the flags, and changes nothing."""
+    """Declare a queue or an exchange again if it exists, which makes the broker compare the flags but change nothing.
+
+    `declare` takes a channel and AMQP's `passive` flag. A passive declaration only checks for existence.
+    """
     with broker.channel() as channel:
         try:
             declare(channel, True)
@@ -232,7 +247,7 @@ def _redeclare(broker: Any, declare: Callable[[Any, bool], None]) -> _FlagMismat
         except exceptions.AccessRefused as error:
             raise InvalidInput(f"the user in transport_url lacks a permission: {error.reply_text}") from None
         except exceptions.PreconditionFailed as error:
-            if not (found := _MISMATCH.search(error.reply_text)):
+            if not (details := _MISMATCH.search(error.reply_text)):
                 raise InvalidInput(f"the broker refuses the flags in [{_SECTION}]: {error.reply_text}") from None
-            return _FlagMismatch(**found.groupdict())
+            return _FlagMismatch(**details.groupdict())
     return None

@@ -10,6 +10,8 @@ from shardsched.rpc.transport import translate_errors
 
 
 class Caller:
+    """The client that sent one RPC call, as the server sees it."""
+
     def __init__(self, transport: Any, message: Any) -> None:
         self._transport, self._message = transport, message
         timeout = message.client_timeout
@@ -17,7 +19,7 @@ class Caller:
         self.timeout: float | None = timeout if isinstance(timeout, int | float) and timeout > 0 else None
 
     def send_heartbeat(self) -> None:
-        # oslo.messaging reports a missing reply queue when it sends the reply.
+        # A heartbeat fails if the caller is gone. oslo.messaging logs that when it tries to send the reply.
         with contextlib.suppress(Exception):
             if self.timeout:
                 self._message.heartbeat()
@@ -43,6 +45,7 @@ current_caller: ContextVar[Caller | None] = ContextVar("current_caller", default
 
 @contextlib.contextmanager
 def serving(caller: Caller) -> Iterator[None]:
+    """Set `current_caller` until the block ends."""
     token = current_caller.set(caller)
     try:
         yield

@@ -1,8 +1,8 @@
 """Sends heartbeats to the callers of long-running RPC calls, so that they do not time out.
 
 oslo.messaging starts a thread for every call that sets `call_monitor_timeout`, however short the call is, and threads
-that send at the same moment each open a connection. Here one thread sends for all calls, and more start only if it
-falls behind.
+that send at the same moment each open a connection. Here one thread sends the heartbeats of all calls, and more threads
+start only if that thread falls behind.
 """
 
 import contextlib
@@ -22,8 +22,8 @@ _OVERDUE_CALLS_PER_THREAD = 16
 @dataclass(eq=False, slots=True)
 class _MonitoredCall:
     message: Any
-    interval: float
-    due_at: float
+    interval: float  # The seconds between heartbeats.
+    due_at: float  # When the next heartbeat is due, on the monotonic clock.
     is_queued: bool = False
 
 
@@ -45,7 +45,7 @@ class HeartbeatSender:
             yield
             return
         # The first heartbeat is early, because the call may already have waited in the broker.
-        call = _MonitoredCall(message, timeout / 2 - _CHECK_SECONDS, time.monotonic() + timeout / 8)
+        call = _MonitoredCall(message, interval=timeout / 2 - _CHECK_SECONDS, due_at=time.monotonic() + timeout / 8)
         self._active_calls.add(call)
         try:
             yield
@@ -56,6 +56,7 @@ class HeartbeatSender:
         self._tasks.stop()
 
     def _queue_due_calls(self) -> None:
+        # A call is overdue if it is still in the send queue from an earlier check.
         now, overdue_count = time.monotonic(), len(self._send_queue)
         for call in self._active_calls.copy():
             if call.due_at <= now and not call.is_queued:
@@ -66,7 +67,7 @@ class HeartbeatSender:
                 start_daemon_thread(self._send_queued)
 
     def _send_queued(self) -> None:
-        with contextlib.suppress(IndexError):
+        with contextlib.suppress(IndexError):  # `popleft` raises this when the queue is empty.
             while True:
                 call = self._send_queue.popleft()
                 # A heartbeat fails if the caller is gone. oslo.messaging logs that when it tries to send the reply.

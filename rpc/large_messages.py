@@ -1,8 +1,8 @@
 """Carries the arguments and replies of calls that are too large for one message on the broker.
 
-The sender compresses such a value, stores it in parts in the ledger, and sends only a reference to the parts. Services
-use the ledger directly, and a client uses it through the routers. The call itself is still one message, so any server
-can take it, and it takes effect whole or not at all.
+The sender compresses such a value, stores it in parts in the ledger (the scheduler's database), and sends only a
+reference to the parts. Services use the ledger directly, and a client uses it through the routers. The call itself is
+still one message, so any server can take it, and it takes effect whole or not at all.
 """
 
 import base64
@@ -34,18 +34,25 @@ PartText = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9+/=]*\Z", max_lengt
 
 
 class PartStore(Protocol):
+    """Stores the parts of large values. A random `token` identifies the value, and `number` the part."""
+
     def put_part(self, token: str, number: int, text: str) -> None: ...
 
     def get_part(self, token: str, number: int) -> str: ...
 
 
 class _StoredParts(msgspec.Struct, tag_field="status", tag="stored"):
+    """The reference that is sent in place of a large value."""
+
     token: Token
     count: PartNumber
 
 
 def call_with_parts(store: PartStore, send: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
-    """Return the reply of `send(arguments)`, whatever their sizes. `send` must set PARTS_KEY in the call's context."""
+    """Return the reply of `send(arguments)`, however large the arguments and the reply are.
+
+    `send` must set PARTS_KEY in the call's context.
+    """
     return _load_if_stored(store, send(_store_if_large(store, arguments)))
 
 
@@ -71,7 +78,10 @@ class LargeMessageDispatcher:
 
 
 def _reporting_size_refusal(send_reply: Callable[..., None]) -> Callable[..., None]:
-    """Send an error in place of a reply that the broker refuses. The library would leave the caller to time out."""
+    """Wrap `send_reply`, so that it sends an error in place of a reply that the broker refuses as too large.
+
+    oslo.messaging would leave the caller to time out.
+    """
 
     def reply(*arguments: Any, **options: Any) -> None:
         try:
@@ -79,6 +89,7 @@ def _reporting_size_refusal(send_reply: Callable[..., None]) -> Callable[..., No
         except oslo_messaging.MessageDeliveryFailure as error:
             if (refusal := size_refusal(error)) is None:
                 raise
+            # oslo.messaging takes a failure as `sys.exc_info()`, so the error must be raised first.
             try:
                 raise SchedulerError(f"the call was carried out, but its reply was not sent: {refusal}") from None
             except SchedulerError:

@@ -19,7 +19,7 @@ from packaging.specifiers import SpecifierSet
 
 LOG = logging.getLogger(__name__)
 
-# Before adding a version, read the library code that each patch replaces, and run tests/services against it.
+# Before adding a version, read the library code that each patch replaces, and run tests/services with that version.
 _KNOWN_VERSIONS = {"amqp": ">=5.2,<5.5", "kombu": ">=5.3,<5.8", "oslo.messaging": ">=18.4,<18.5"}
 _POLL_SECONDS = 0.25
 _READ_BYTES = 16_384
@@ -37,8 +37,8 @@ def apply_patches() -> None:
         if (version := metadata.version(library)) not in SpecifierSet(known_versions):
             LOG.info("RPC optimizations are off, because they have not been tested with %s %s", library, version)
             return
-    # After each message, the reader threads wake 1, 2, 4... ms later to acknowledge notifications. Our services read
-    # none, and each wake-up takes the GIL from the thread that handles the call.
+    # By default, after each message a reader thread wakes 1, 2, 4... ms later to acknowledge notifications. Our
+    # services read no notifications, and each wake-up takes the GIL from the thread that handles the call.
     amqpdriver.ACK_REQUEUE_EVERY_SECONDS_MIN = _POLL_SECONDS
     _buffer_socket_reads()
     _publish_without_kombu()
@@ -55,7 +55,7 @@ def skip_acknowledgements(queue: Any) -> None:
 
 
 def _buffer_socket_reads() -> None:
-    """Read the socket in large blocks. amqp buffers any extra data, but by default makes nine small reads a message."""
+    """Read the socket in large blocks. By default amqp makes nine small reads per message, but it can buffer more."""
     original_setup = TCPTransport._setup_transport
 
     def setup_transport(transport: Any) -> None:
@@ -94,7 +94,7 @@ def _publish_without_kombu() -> None:
 
 
 def _set_up_retries_lazily() -> None:
-    """Call kombu's retry logic only after a failure, because it builds a class for each send and each read."""
+    """Enter kombu's retry logic only after a failure, because that logic builds a class for each send and each read."""
     original_ensure = impl_rabbit.Connection.ensure
 
     def ensure(connection: Any, method: Callable[[], None], *arguments: Any, **options: Any) -> None:

@@ -16,12 +16,13 @@ VERSION: Final = "1.0"
 # A caller that gets no heartbeat for this long retries on another server. A server sends heartbeats twice as often.
 CALL_MONITOR_SECONDS: Final = 4
 
-# Keys of a call's context: the token of this attempt, and the tokens of earlier attempts that got no reply.
+# Keys of a call's context. Each attempt to send a call has a random token. CALL_KEY holds the token of this attempt,
+# and ABANDONED_KEY the tokens of earlier attempts that got no reply, which the router must cancel.
 CALL_KEY: Final = "shardsched_call"
 ABANDONED_KEY: Final = "shardsched_abandoned"
 MAX_ABANDONED_TOKENS: Final = 1000
-# In a context, this key says that the caller can read a reply that is stored in parts. In the arguments or the reply,
-# it refers to the parts. See `rpc.large_messages`.
+# In a context, this key says that the caller can read a large reply that is stored in parts in the database. In the
+# arguments or the reply, this key holds the reference to such parts. See `rpc.large_messages`.
 PARTS_KEY: Final = "shardsched_parts"
 # These methods change neither the fleet nor the queue, so an unanswered attempt need not be cancelled.
 READ_ONLY_METHODS: Final = frozenset(
@@ -74,7 +75,8 @@ class BatchResponse(msgspec.Struct, frozen=True):
     decisions: list[Decision | None]
     # The encoded details of each decision, if the batch asked for them.
     details: list[bytes] = []
-    # By request index, the id of each job still in progress. The router passes the id to `collect` to get the result.
+    # The ids of the jobs that the worker has not finished, by request index. To get a job's result, the router passes
+    # its id to the worker's `collect` method.
     job_ids: dict[int, str] = {}
 
 
@@ -87,7 +89,8 @@ class MetricFamily(NamedTuple):
     samples: list[tuple[str, dict[str, str], float]]
 
 
-# Routers and workers exchange JSON text, because msgspec encodes and decodes it many times faster than oslo.messaging.
+# Routers and workers exchange JSON text, because msgspec encodes and decodes these messages many times faster than
+# oslo.messaging would.
 decode_batch_request = msgspec.json.Decoder(BatchRequest).decode
 decode_batch_response = msgspec.json.Decoder(BatchResponse).decode
 decode_metric_families = msgspec.json.Decoder(list[MetricFamily]).decode

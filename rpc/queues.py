@@ -11,7 +11,7 @@ def count_consumers(transport: Any, queue: str) -> int:
     """Return how many consumers a queue has, or 0 if it does not exist. Raises Unreachable."""
     if not hasattr(transport._driver, "_get_connection"):
         return 0
-    counts: list[int] = []
+    counts: list[int] = []  # `ensure` returns nothing, so `count` leaves its result here.
 
     def count() -> None:
         # The broker closes the channel if the queue is missing, so the pooled connection's own channel is not used.

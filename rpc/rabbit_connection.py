@@ -1,4 +1,4 @@
-"""oslo.messaging's connection to RabbitMQ, changed to recover from silence and to honour one more TLS option."""
+"""Subclasses oslo.messaging's RabbitMQ connection, to reconnect when the broker goes silent and to add a TLS option."""
 
 import time
 from collections.abc import Callable
@@ -12,14 +12,15 @@ _HEARTBEAT_CHECK_SECONDS = 1.0
 
 
 class RabbitConnection(impl_rabbit.Connection):  # type: ignore[misc]
-    """Drops a socket that has timed out or missed its heartbeats. The library would try to use it again.
+    """A connection that drops its socket after a timeout or missed heartbeats. oslo.messaging would reuse the socket.
 
-    It also honours `ssl_enforce_hostname_verification = false`. The certificate must still be signed by `ssl_ca_file`.
-    The oslo.messaging of older Nova releases does not check the name, so a working cloud's certificate may lack it.
+    The connection also honours `ssl_enforce_hostname_verification = false`, which skips the check of the certificate's
+    host name. The certificate must still be signed by `ssl_ca_file`. The oslo.messaging of older Nova releases does not
+    check the name, so the certificate of a working cloud may lack the broker's name.
     """
 
     def __init__(self, conf: Any, *arguments: Any, **options: Any) -> None:
-        self._checks_name = conf.oslo_messaging_rabbit.ssl_enforce_hostname_verification
+        self._verifies_hostname = conf.oslo_messaging_rabbit.ssl_enforce_hostname_verification
         self._next_heartbeat_check = 0.0
         super().__init__(conf, *arguments, **options)
 
@@ -42,8 +43,9 @@ class RabbitConnection(impl_rabbit.Connection):  # type: ignore[misc]
         super().ensure(call_and_drop_silent_socket, *arguments, **options)
 
     def consume(self, timeout: float | None = None) -> None:
-        # The library sends heartbeats only when no message arrives, so the broker would close a busy connection whose
-        # messages need no acknowledgement. If the connection has failed, the read below finds that out and reconnects.
+        # oslo.messaging sends heartbeats only when no message arrives. A busy connection whose messages need no
+        # acknowledgement would therefore send nothing, and the broker would close it. Errors are ignored here, because
+        # the read below detects a failed connection and reconnects.
         if (now := time.monotonic()) >= self._next_heartbeat_check and self.connection.connected:
             self._next_heartbeat_check = now + _HEARTBEAT_CHECK_SECONDS
             with suppress(OSError, AMQPError):
@@ -57,6 +59,6 @@ class RabbitConnection(impl_rabbit.Connection):  # type: ignore[misc]
 
     def _fetch_ssl_params(self) -> Any:
         params = super()._fetch_ssl_params()
-        if isinstance(params, dict) and not self._checks_name:
+        if isinstance(params, dict) and not self._verifies_hostname:
             params.pop("server_hostname", None)
         return params

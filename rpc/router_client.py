@@ -36,7 +36,7 @@ class RouterClient:
             conf([], default_config_files=[], default_config_dirs=[])
             transport, exchange = open_transport(conf, transport), exchange or protocol.EXCHANGE
         self._transport, self._timeout = transport, timeout
-        self._callee = f"router on the topic {topic}"
+        self._callee = f"router on the topic {topic}"  # Names the service in error messages.
         self._has_connected = False
         self._unanswered_tokens: set[str] = set()
         self._lock = threading.Lock()
@@ -75,7 +75,8 @@ class RouterClient:
         """Make one attempt. `tokens` has one token per attempt of this call, and the last is the current attempt's."""
         *earlier_tokens, token = tokens
         is_write = method not in protocol.READ_ONLY_METHODS
-        # Send the previous token even if that attempt is already cancelled, because the token marks a retry.
+        # Send the previous attempt's token even if that attempt is already cancelled, because the token tells the
+        # router that this call is a retry.
         previous_token = earlier_tokens[-1:] if is_write else []
         with self._lock:
             abandoned = list(dict.fromkeys([*previous_token, *self._unanswered_tokens]))

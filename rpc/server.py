@@ -14,7 +14,8 @@ from shardsched.rpc.large_messages import LargeMessageDispatcher, PartStore
 
 ServerRole = Literal["peer", "standby", "direct"]
 
-# A standby server joins or leaves its queue only between reads, and by default an idle server's read lasts 5 s.
+# A standby server can start or stop consuming the shared queue only between two reads of its connection. By default,
+# one read of an idle connection lasts 5 s.
 _LONGEST_READ_SECONDS = 0.25
 
 
@@ -30,9 +31,10 @@ def start_server(
 ) -> Any:
     """Start an RPC server and return it. This blocks for as long as the broker is unreachable.
 
-    Every server takes the calls that are addressed to one of its `names`. A `peer` also shares the topic's own queue
-    with the other servers. A `standby` does so only as its `set_priority` says, and a `direct` server never does.
-    With `parts`, calls and replies may be larger than the broker allows.
+    Every server takes the calls that are addressed to one of its `names`. `role` says whether it also consumes the
+    shared queue, which holds the calls that are addressed to the topic alone. A `peer` always does, a `standby` does as
+    its `set_priority` says, and a `direct` server never does. With a store in `parts`, calls and replies may be larger
+    than the broker allows.
     """
     target = oslo_messaging.Target(topic=topic, server=names[0])
     server_class = {"peer": _PeerServer, "standby": _StandbyServer, "direct": _DirectServer}[role]
@@ -45,7 +47,9 @@ def start_server(
 
 
 class _PeerServer(RPCServer):  # type: ignore[misc]
-    other_names: Sequence[str] = ()
+    """A server that always consumes the topic's shared queue. It is also the base class of the other roles."""
+
+    other_names: Sequence[str] = ()  # The server's names besides the one in its target.
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -65,7 +69,7 @@ class _PeerServer(RPCServer):  # type: ignore[misc]
             for consumer in connection._consumers:
                 self._configure_queue(consumer.queue)
                 _after_each_declare(consumer, self._configure_queue)
-            self._set_up_shared_queue(poller, next(it for it in connection._consumers if it.queue_name == topic))
+            self._set_up_shared_queue(poller, _consumer_of(connection, topic))
         original_cleanup = listener.cleanup
 
         # This runs after the last call is answered. Overriding `wait` instead would drop the decorator with which
@@ -82,19 +86,21 @@ class _PeerServer(RPCServer):  # type: ignore[misc]
             super()._process_incoming(incoming)
 
     def _set_up_shared_queue(self, poller: Any, consumer: Any) -> None:
-        """Hook for subclasses to change the consumer of the topic's own queue, before it starts."""
+        """Hook for subclasses to change the consumer of the topic's shared queue, before it starts."""
 
     def _configure_queue(self, queue: Any) -> None:
         """Hook for subclasses to set the consumer options of one of the server's queues."""
 
 
 class _StandbyServer(_PeerServer):
+    """A server that consumes the topic's shared queue only while it has a priority. See `set_priority`."""
+
     _wanted_priority: int | None = None
     _priority: int | None = None
     _connection: Any = None
 
     def set_priority(self, priority: int | None) -> bool:
-        """Consume the topic's own queue with a priority, or stop if it is None. The highest priority gets the calls.
+        """Consume the shared queue with a priority, or stop if it is None. The highest priority gets the calls.
 
         This does not wait for the broker. It returns whether the priority is in effect yet.
         """
@@ -107,10 +113,10 @@ class _StandbyServer(_PeerServer):
     def _set_up_shared_queue(self, poller: Any, consumer: Any) -> None:
         self._connection = connection = poller.conn
         _stop_consuming(connection, consumer)
-        # A broker that restarts loses the queue, and drops the calls to it until some server declares it again.
-        own_name = f"{self._target.topic}.{self._target.server}"
-        own_consumer = next(it for it in connection._consumers if it.queue_name == own_name)
-        _after_each_declare(own_consumer, lambda _queue: consumer.declare(connection))
+        # A broker that restarts loses the shared queue, and drops the calls to it until some server declares it again.
+        # So this server declares the shared queue whenever it declares its private queue, even while not consuming.
+        private_consumer = _consumer_of(connection, f"{self._target.topic}.{self._target.server}")
+        _after_each_declare(private_consumer, lambda _queue: consumer.declare(connection))
         original_consume = connection.consume
 
         # kombu is not thread-safe, so the thread that reads the connection changes the priority between its reads.
@@ -129,20 +135,28 @@ class _StandbyServer(_PeerServer):
             queue.consumer_arguments = (queue.consumer_arguments or {}) | {"x-priority": self._priority}
 
     def _process_incoming(self, incoming: Any) -> None:
-        # A call may have waited in the queue for a long time while this server was not consuming.
+        # A call may have waited in the queue for a long time while this server was not consuming, so the RPC method
+        # needs a way to check that its caller is still waiting.
         with callers.serving(callers.Caller(self.transport, incoming[0])):
             super()._process_incoming(incoming)
 
 
 class _DirectServer(_PeerServer):
+    """A server that takes only the calls that are addressed to it by name."""
+
     def _set_up_shared_queue(self, poller: Any, consumer: Any) -> None:
-        # A shard's topic is TOPIC.SHARD, which is also the queue of a router whose host has the shard's name.
+        # A shard's shared queue is named TOPIC.SHARD. If a router's host has the shard's name, that router's private
+        # queue has the same name, and this server must not take the router's calls.
         _stop_consuming(poller.conn, consumer)
 
     def _configure_queue(self, queue: Any) -> None:
         # No other server reads this queue, so the broker need not redeliver an unfinished call.
         if queue.name == f"{self._target.topic}.{self._target.server}":
             library_patches.skip_acknowledgements(queue)
+
+
+def _consumer_of(connection: Any, queue_name: str) -> Any:
+    return next(consumer for consumer in connection._consumers if consumer.queue_name == queue_name)
 
 
 def _stop_consuming(connection: Any, consumer: Any) -> None:
@@ -156,7 +170,10 @@ def _stop_consuming(connection: Any, consumer: Any) -> None:
 
 
 def _start_consuming(connection: Any, consumer: Any) -> None:
-    """List a consumer for the next read to start. `declare_consumer` would block for as long as the broker is down."""
+    """Add a consumer to the connection's list, so that the connection's next read starts it.
+
+    The library's `declare_consumer` would block for as long as the broker is down.
+    """
     consumer._declared_on = None
     connection._consumers[consumer] = tag = next(connection._tags)
     connection._new_tags.add(tag)

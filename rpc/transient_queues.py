@@ -1,4 +1,7 @@
-"""Detects a broker that denies transient queues, as RabbitMQ 4.3 does. oslo.messaging would retry them for ever."""
+"""Detects a broker that denies transient (non-durable) queues, as RabbitMQ 4.3 does.
+
+oslo.messaging would try to declare such a queue for ever.
+"""
 
 import secrets
 from typing import Any, Final
@@ -17,7 +20,7 @@ def require_permitted(amqp_connection: Any) -> None:
 
     The check declares an empty queue, which the broker deletes after a second.
     """
-    # The name is that of a reply queue, because every account may declare those.
+    # The probe is named like a reply queue, because every account may declare reply queues.
     name, arguments = f"reply_{secrets.token_hex(16)}", {"x-expires": _PROBE_EXPIRY_MILLISECONDS}
     try:
         channel = amqp_connection.channel()

@@ -19,11 +19,12 @@ from shardsched.rpc.rabbit_connection import RabbitConnection
 
 # By default oslo.messaging retries a send for ever, and a call's timeout starts only after the send has succeeded.
 SEND_RETRIES = 2
-# By default the pause between reconnections grows to 30 s, so a service could recover that long after the broker.
+# By default the pause between reconnections grows to 30 s, so a service could stay down for 30 s after the broker is
+# back.
 _MAX_RECONNECT_PAUSE_SECONDS = 2
 # A connection is replaced after two heartbeat timeouts of silence, which with the library's default takes two minutes.
 _HEARTBEAT_TIMEOUT_SECONDS = 8
-# oslo.messaging passes on only the text of the broker's error.
+# Matches the broker's error for a message that is too large. oslo.messaging passes on only the error's text.
 _SIZE_REFUSAL = re.compile(r"message size (\d+) is larger than (?:configured )?max size (\d+)")
 
 
@@ -32,7 +33,7 @@ def open_transport(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
 
 
 def open_notification_transport(conf: cfg.ConfigOpts) -> Any:
-    """Raise InvalidInput if the notifications' URL cannot be used. No connection is made."""
+    """Open the transport for notifications, without connecting. Raise InvalidInput if its URL cannot be used."""
     option = "transport_url"
     if url := getattr(getattr(conf, "oslo_messaging_notifications", None), "transport_url", None):
         option = "[oslo_messaging_notifications] transport_url"

@@ -1,4 +1,4 @@
-"""Learns the flavors from the placed instances, because outside Nova mode nothing else defines them."""
+"""Infers the flavors from the placed instances, because without Nova nothing else defines the flavors."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ class PlacedFlavors:
         for placed in instances:
             if placed.request.flavor.name:
                 self._requests.setdefault(placed.request.flavor.name, []).append(placed.request)
-        self._sizes: dict[str, Request] = {}
+        self._commonest_sizes: dict[str, Request] = {}
 
     def flavor_names(self) -> list[str]:
         return sorted(self._requests)
@@ -28,14 +28,16 @@ class PlacedFlavors:
         if flavor not in self._requests:
             advice = suggestion(flavor, self._requests) or "; give a FILE of requests, or pass nova.conf for Nova's"
             raise InvalidInput(f"no placed instance has the flavor {quoted(flavor)}{advice}")
-        if flavor not in self._sizes:
+        if flavor not in self._commonest_sizes:
             sizes = [_size_of(request) for request in self._requests[flavor]]
+            # Requests that differ only in their id and instance names have the same `shape`.
             [(commonest, _)] = Counter(size.shape for size in sizes).most_common(1)
-            self._sizes[flavor] = next(size for size in sizes if size.shape == commonest)
-        return replace(self._sizes[flavor], instances=(flavor,), project=project, zone=zone)
+            self._commonest_sizes[flavor] = next(size for size in sizes if size.shape == commonest)
+        return replace(self._commonest_sizes[flavor], instances=(flavor,), project=project, zone=zone)
 
 
 def _size_of(request: Request) -> Request:
+    """Return a request with only the fields that a flavor determines."""
     return Request(
         instances=(),
         resources=request.resources,

@@ -25,15 +25,17 @@ from shardsched.planning.simulation.results import supply_of
 
 
 class PlanInput(NamedTuple):
+    """The requests to plan for, and the limits of the plan."""
+
     requests: Sequence[Request]  # Scheduled after the queued requests.
     max_emptied: int  # The search for removable hosts stops after emptying this many hosts that are in use.
     host_types: Inventory | None = None  # One example host for each type. Defaults to the fleet's hosts.
-    memberships: Mapping[str, Membership] | None = None
-    move_requests: MoveRequests | None = None
+    memberships: Mapping[str, Membership] | None = None  # The aggregates that the example hosts join, by host.
+    move_requests: MoveRequests | None = None  # Builds the request for each move that empties a host.
 
 
 class Addition(msgspec.Struct, frozen=True):
-    """A recommendation to add `count` copies of the host named in `like`."""
+    """A recommendation to add `count` copies of the host named in `like`. `resources` is the capacity of each copy."""
 
     like: str
     count: int
@@ -43,12 +45,14 @@ class Addition(msgspec.Struct, frozen=True):
 
 
 class Unplaced(msgspec.Struct, frozen=True):
+    """A request that does not fit even with the new hosts, and the reason."""
+
     instances: tuple[str, ...]
     message: str
 
 
 class RemovableHost(msgspec.Struct, frozen=True):
-    """A host that runs only daemons after the `moves`."""
+    """A host that can be removed after the `moves`, because it then runs only the instances of daemon sets."""
 
     host: str
     shard: str
@@ -62,7 +66,7 @@ class FleetPlan(msgspec.Struct, frozen=True):
     waiting: int  # How many of the requests came from the queue.
     add: list[Addition]
     unplaced: list[Unplaced]
-    empty: list[RemovableHost]
+    empty: list[RemovableHost]  # The hosts that are empty or can be emptied.
 
 
 def plan_fleet(
@@ -75,31 +79,32 @@ def plan_fleet(
         requests = [*waiting, *plan_input.requests]
         units, unplaced = _group_into_units(requests)
         fleet = sandbox.ledger.dump()
-        host_types, aggregates = _host_types(sandbox, fleet, plan_input, requests)
+        host_types, new_aggregates = _host_types(sandbox, fleet, plan_input, requests)
 
     @contextmanager
     def open_sandbox() -> Iterator[Sandbox]:
         with snapshot.sandbox(settings) as sandbox:
             # Free the capacity that is reserved for queued requests, because the plan schedules those requests itself.
             sandbox.database.free_nominations()
-            if aggregates.aggregates:
-                sandbox.ledger.report(aggregates)
+            if new_aggregates.aggregates:
+                sandbox.ledger.report(new_aggregates)
             yield sandbox
 
     planner = ScaleUpPlanner(open_sandbox, host_types, {host.name for host in fleet.hosts}, units, report_progress)
     with planner.trial(planner.hosts_to_add()) as trial:
         for unit, (decision, *_) in zip(units, trial.outcomes, strict=True):
             if not isinstance(decision, Placed):
+                # The sandbox's generated instance names would mean nothing to the user.
                 message = GENERATED_NAME.sub("it", decision.message)
                 unplaced += (Unplaced(request.instances, message) for request in unit)
         shard_of = trial.sandbox.ledger.shards_of_hosts([hosts[0].name for hosts in trial.added_hosts.values()])
         additions = []
         for type_index, hosts in trial.added_hosts.items():
-            model, aggregate_names, hardware = host_types[type_index]
+            example, aggregate_names, hardware = host_types[type_index]
             supply = dict(Counter(supply_of(hosts[0])) + Counter(total_capacity(hardware.children)))
-            additions.append(Addition(model.name, len(hosts), shard_of[hosts[0].name], supply, aggregate_names))
+            additions.append(Addition(example.name, len(hosts), shard_of[hosts[0].name], supply, aggregate_names))
         removable = list(_removable_hosts(trial, plan_input, report_progress))
-        return FleetPlan(len(requests), len(waiting), additions, unplaced, removable), _as_inventory(trial)
+        return FleetPlan(len(requests), len(waiting), additions, unplaced, removable), _inventory_of_added_hosts(trial)
 
 
 def _group_into_units(requests: Sequence[Request]) -> tuple[list[Unit], list[Unplaced]]:
@@ -108,6 +113,7 @@ def _group_into_units(requests: Sequence[Request]) -> tuple[list[Unit], list[Unp
     An incomplete gang is returned as unplaced, because more hosts would not help it.
     """
     by_unit: dict[object, list[Request]] = {}
+    # Repeats of a request have the same fingerprint, so they count once.
     for request in {request.fingerprint: request for request in requests}.values():
         by_unit.setdefault(request.gang_key or request.fingerprint, []).append(request)
     units: list[Unit] = []
@@ -140,11 +146,15 @@ def _host_types(
     aggregates = [replace(existing.get(listed.name, listed), hosts=listed.hosts) for listed in examples.aggregates]
     sandbox.ledger.report(Inventory(examples.hosts, tuple(aggregates)), plan_input.memberships)
     new_fleet = sandbox.ledger.dump()
-    new = (replace(aggregate, hosts=()) for aggregate in new_fleet.aggregates if aggregate.name not in existing)
-    return host_types_from(examples.hosts, new_fleet), Inventory(aggregates=tuple(new))
+    new_aggregates = (
+        replace(aggregate, hosts=()) for aggregate in new_fleet.aggregates if aggregate.name not in existing
+    )
+    return host_types_from(examples.hosts, new_fleet), Inventory(aggregates=tuple(new_aggregates))
 
 
-def _removable_hosts(trial: Trial, plan_input: PlanInput, advance: Callable[[int], None]) -> Iterator[RemovableHost]:
+def _removable_hosts(
+    trial: Trial, plan_input: PlanInput, report_progress: Callable[[int], None]
+) -> Iterator[RemovableHost]:
     mover = Mover(trial.sandbox, plan_input.move_requests)
     fleet = mover.fleet
     for decision in itertools.chain(*trial.outcomes):
@@ -152,15 +162,17 @@ def _removable_hosts(trial: Trial, plan_input: PlanInput, advance: Callable[[int
             for placement in decision.placements:
                 # An instance that is not final is never moved, so the planned requests stay on their hosts.
                 fleet.put(fleet.instances[placement.instance]._replace(is_final=False))
-    new = {host.name for hosts in trial.added_hosts.values() for host in hosts}
-    yield from (RemovableHost(host, fleet.shard_of[host], []) for host in unused_hosts(fleet) if host not in new)
+    added_names = {host.name for hosts in trial.added_hosts.values() for host in hosts}
+    yield from (
+        RemovableHost(host, fleet.shard_of[host], []) for host in unused_hosts(fleet) if host not in added_names
+    )
     moves_before = 0
-    for host in itertools.islice(vacate_hosts(mover, (), math.inf, advance), plan_input.max_emptied):
+    for host in itertools.islice(vacate_hosts(mover, (), math.inf, report_progress), plan_input.max_emptied):
         yield RemovableHost(host, fleet.shard_of[host], mover.moves[moves_before:])
         moves_before = len(mover.moves)
 
 
-def _as_inventory(trial: Trial) -> Inventory:
+def _inventory_of_added_hosts(trial: Trial) -> Inventory:
     hosts = tuple(itertools.chain(*trial.added_hosts.values()))
     names = {host.name for host in hosts}
     aggregates = trial.sandbox.ledger.dump().aggregates if hosts else ()

@@ -12,6 +12,7 @@ from shardsched.model.hosts.inventory import Host, Inventory
 from shardsched.model.requests.request import Request
 from shardsched.planning.capacity.new_hardware import NewHardware
 
+# The characters that a copy's name leaves free for its suffix "-new-NUMBER".
 _SUFFIX_LENGTH = 16
 
 
@@ -23,9 +24,11 @@ class HostType(NamedTuple):
     hardware: NewHardware = NewHardware()
 
     def copies(self, taken_names: Collection[str]) -> Iterator[Host]:
+        """Yield any number of copies of the example host, each with an unused name."""
         stem = self.host.name[: limits.NAME_LENGTH - _SUFFIX_LENGTH]
         names = (f"{stem}-new-{number}" for number in itertools.count(1))
         for name in (name for name in names if name not in taken_names):
+            # A label whose value is the host's name, such as kubernetes.io/hostname, gets the copy's name.
             labels = {key: name if value == self.host.name else value for key, value in self.host.labels.items()}
             yield replace(self.host, name=name, labels=labels, enabled=None)
 
@@ -53,13 +56,14 @@ def host_types_in(
     usable = [host for host in fleet.hosts if host.enabled and host.name not in excluded]
     host_types: dict[bytes, HostType] = {}
     for host, aggregates, _ in host_types_from(usable, fleet):
-        model = replace(host, conditions=(), images=None)
+        example = replace(host, conditions=(), images=None)
         labels = {key: value for key, value in host.labels.items() if key in relevant_keys and value != host.name}
         hardware = hardware_by_host.get(host.name, NewHardware())
-        # A host reports only its free PCI devices, so the pools of identical hosts can differ. The host that reports
-        # the most devices becomes the example.
-        signature = replace(model, name="", labels=labels, attributes={}), aggregates, hardware.children
+        # Hosts have the same type if they have the same signature and NUMA cells. PCI pools are not compared: a host
+        # reports only its free PCI devices, so the pools of identical hosts can differ. The host that reports the most
+        # devices becomes the example.
+        signature = replace(example, name="", labels=labels, attributes={}), aggregates, hardware.children
         key = msgspec.json.encode((signature, hardware.report.cells), order="deterministic")
         if key not in host_types or hardware.device_count > host_types[key].hardware.device_count:
-            host_types[key] = HostType(model, aggregates, hardware)
+            host_types[key] = HostType(example, aggregates, hardware)
     return list(host_types.values())

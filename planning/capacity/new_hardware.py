@@ -12,7 +12,7 @@ from shardsched.model.requests.request import Request
 
 
 class NewHardware(NamedTuple):
-    """The parts of a mirrored host that an inventory cannot describe.
+    """The parts of a Nova host that an inventory cannot describe: its child providers, NUMA cells and PCI pools.
 
     A PCI pool names its provider by that provider's position in `children`, because each copy gets new uuids.
     """
@@ -25,6 +25,7 @@ class NewHardware(NamedTuple):
         return sum(pool.free for pool in self.report.pools)
 
     def report_with(self, child_uuids: Sequence[str]) -> HostNumaReport:
+        """Return the report of one copy, whose child providers have these uuids."""
         pools = (
             pool.on_provider(child_uuids[int(pool.provider)]) if pool.provider else pool for pool in self.report.pools
         )
@@ -32,7 +33,7 @@ class NewHardware(NamedTuple):
 
 
 def requested_device_tags(requests: Sequence[Request]) -> dict[str, Tags]:
-    """Return the tags that the requests need of each resource class that is a PCI device."""
+    """For each resource class that the requests use for a PCI device, return the tags that such a device needs."""
     return {
         name: guest.devices[group.device].specs[0]
         for request in requests
@@ -47,7 +48,7 @@ def requested_device_tags(requests: Sequence[Request]) -> dict[str, Tags]:
 def predict_hardware(node: Node, usage: NodeUsage, tags_by_class: Mapping[str, Tags]) -> NewHardware:
     """Return the hardware that an empty copy of the node would report.
 
-    A compute reports only its free PCI devices, so the devices that are in use are taken from Placement.
+    A compute node reports only its free PCI devices, so the devices that are in use are taken from Placement.
     """
     report = read_report(usage.numa_report)
     untracked = (pool for pool in report.pools if pool.provider is None)
@@ -57,6 +58,7 @@ def predict_hardware(node: Node, usage: NodeUsage, tags_by_class: Mapping[str, T
 
 
 def _tracked_pools(node: Node, report: HostNumaReport, tags_by_class: Mapping[str, Tags]) -> Iterator[PciPool]:
+    """Yield the PCI pools that are tracked in Placement, with all of their devices free."""
     reported = {pool.provider: pool for pool in report.pools}
     for position, (uuid, child) in enumerate(zip(node.child_uuids, node.children, strict=True)):
         for name, resource in child.resources:

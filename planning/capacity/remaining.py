@@ -20,55 +20,63 @@ MAX_PLACED: Final = 200_000
 
 
 class Capacity(msgspec.Struct, frozen=True):
+    """How many more copies of one request fit in the fleet, and what stops further copies."""
+
     instance: str  # The request's first instance.
     fits: int  # The number of whole copies of the request that fit.
-    instances: int
+    instances: int  # The number of instances in those copies.
     by_shard: dict[str, int]  # How many of the copies would go to each shard.
     limited_by: str | None  # The resource or rule that excludes the most hosts.
     stopped: dict[str, int]  # How many hosts each resource or rule excludes.
-    message: str
+    message: str  # Why one more copy is refused.
     at_least: bool = False  # True if counting ended before the fleet was full.
     flavor: str | None = None
     zone: str | None = None
 
 
 def count_capacities(
-    sandbox: Sandbox, requests: Sequence[Request], advance: Callable[[int], None]
+    sandbox: Sandbox, requests: Sequence[Request], report_progress: Callable[[int], None]
 ) -> Iterator[Capacity]:
-    """Count each request as if it alone filled the fleet. `advance` is called after each request."""
+    """Count each request as if it alone filled the fleet. `report_progress` is called after each request."""
     scheduler = DryRunScheduler(sandbox)
     for request in requests:
         template = replace(sandbox.with_overhead(request), gang=None, lease=None)
         first_copy = _copy_of(template, sandbox)
         scheduler.set_related_instances(sandbox.ledger.related_instances([first_copy], sandbox.ledger.member_cache()))
         with scheduler.trial():
-            counted = _count(scheduler, sandbox, template)
-        yield replace(counted, flavor=request.flavor.name, zone=request.zone)
-        advance(1)
+            capacity = _count(scheduler, sandbox, template)
+        yield replace(capacity, flavor=request.flavor.name, zone=request.zone)
+        report_progress(1)
 
 
 def _count(scheduler: DryRunScheduler, sandbox: Sandbox, template: Request) -> Capacity:
-    size, by_shard = len(template.instances), Counter[str]()
+    instances_per_copy, by_shard = len(template.instances), Counter[str]()
 
     def result(stopped: dict[str, int], message: str) -> Capacity:
         fits, message = by_shard.total(), GENERATED_NAME.sub("one more instance", message)
         limited_by = next(iter(stopped), None)
-        return Capacity(template.instances[0], fits, fits * size, dict(+by_shard), limited_by, stopped, message)
+        return Capacity(
+            template.instances[0], fits, fits * instances_per_copy, dict(+by_shard), limited_by, stopped, message
+        )
 
     quota = sandbox.ledger.quota_usage(applicable_quotas(sandbox.settings.router.quotas, [template]))
     routed, shards = scheduler.route(_copy_of(template, sandbox))
-    before = _hosts_removed_by_step(scheduler, routed, shards)
-    if size == 1 and not quota.limits and not template.group:
+    removed_at_start = _hosts_removed_by_step(scheduler, routed, shards)
+    # Where possible, fill the shards by arithmetic, which is much faster than placing one copy at a time.
+    if instances_per_copy == 1 and not quota.limits and not template.group:
         by_shard.update({shard: scheduler.fill(shard, routed) for shard in shards})
-    for _ in range(0, MAX_PLACED, size):
+    for _ in range(0, MAX_PLACED, instances_per_copy):
         request = _copy_of(template, sandbox)
         if excess := quota.find_excess([request]):
-            return result({"quota": sum(shard in shards for shard in scheduler.shard_of.values())}, excess)
+            hosts_on_route = sum(shard in shards for shard in scheduler.shard_of.values())
+            return result({"quota": hosts_on_route}, excess)
         if not isinstance(outcome := scheduler.place(request), Plan):
-            # The steps that remove more hosts than they did before the fleet was filled are those that ran out.
-            increases = _hosts_removed_by_step(scheduler, routed, shards) - before
-            *earlier, last = outcome[0].funnel
-            stopped = dict(increases.most_common()) or {last.step: earlier[-1].left if earlier else 0}
+            # A step that removes more hosts now than it did at the start names a resource or rule that ran out.
+            increases = _hosts_removed_by_step(scheduler, routed, shards) - removed_at_start
+            # If there is no such step, blame the step that removed the last hosts. A funnel lists the filter steps in
+            # order, each with the number of hosts left after it.
+            *earlier_steps, last_step = outcome[0].funnel
+            stopped = dict(increases.most_common()) or {last_step.step: earlier_steps[-1].left if earlier_steps else 0}
             return result(stopped, combine_refusals([refusal.to_refusal(request) for refusal in outcome]).message)
         quota.spend([request])
         by_shard[scheduler.shard_of[outcome.selections[0].node.host]] += 1

@@ -22,7 +22,7 @@ from shardsched.planning.capacity.new_hardware import NewHardware
 from shardsched.planning.sandbox import Sandbox
 from shardsched.planning.simulation.results import demand_of, supply_of
 
-# One request, or all members of a gang.
+# A unit is what is placed whole or not at all: one request, or all members of a gang.
 Unit = Sequence[Request]
 # The number of hosts of each type, keyed by the type's index.
 Counts = Counter[int]
@@ -31,14 +31,15 @@ _MAX_ROUNDS: Final = 16
 
 
 class Trial(NamedTuple):
-    """The result of scheduling all requests in a sandbox with extra hosts."""
+    """The result of scheduling all requests in a sandbox (a private copy of the fleet) with extra hosts."""
 
     sandbox: Sandbox
     added_hosts: Mapping[int, Sequence[Host]]  # The extra hosts, by the index of their type.
-    outcomes: Sequence[Sequence[Decision]]
+    outcomes: Sequence[Sequence[Decision]]  # The decisions for each unit.
 
     @property
     def unplaced(self) -> set[int]:
+        """The indexes of the units that were not placed."""
         return {index for index, decisions in enumerate(self.outcomes) if not isinstance(decisions[0], Placed)}
 
 
@@ -47,11 +48,13 @@ class _Probe(NamedTuple):
 
     utilization: float  # The mean utilization of the `used_hosts`.
     placed_indexes: Collection[int]  # The units that could be placed.
-    used_hosts: Counts
+    used_hosts: Counts  # The added hosts that the placed units needed.
 
 
 @dataclass
 class ScaleUpPlanner:
+    """Finds how many hosts of each type the `units` need, by scheduling the units on copies of the fleet."""
+
     open_sandbox: Callable[[], AbstractContextManager[Sandbox]]  # Opens a fresh copy of the fleet.
     host_types: Sequence[HostType]
     existing_names: Collection[str]  # The fleet's host names, which new hosts must not reuse.
@@ -63,23 +66,26 @@ class ScaleUpPlanner:
         for attempt in range(_MAX_ROUNDS + 1):
             with self.trial(counts) as trial:
                 unplaced = trial.unplaced
-                more = self._hosts_for_refused(trial) if attempt < _MAX_ROUNDS else Counter()
-            if not more:
+                missing = self._hosts_for_refused(trial) if attempt < _MAX_ROUNDS else Counter()
+            if not missing:
                 break
             # Grow exponentially, because a spreading weigher can put earlier requests on hosts added for later ones.
-            counts.update({type_index: count * 2 ** max(0, attempt - 1) for type_index, count in more.items()})
+            counts.update({type_index: count * 2 ** max(0, attempt - 1) for type_index, count in missing.items()})
         for type_index in sorted(counts, key=counts.__getitem__):
             counts[type_index] = self._minimum_count(counts, type_index, unplaced)
-        return +counts
+        return +counts  # The unary plus drops the types whose count is 0.
 
     @contextmanager
     def trial(self, counts: Counts) -> Iterator[Trial]:
+        """Add these hosts to a fresh copy of the fleet, and schedule all units there."""
         with self.open_sandbox() as sandbox:
-            added = self._add(sandbox, counts, self.existing_names)
+            added = self._add_hosts(sandbox, counts, self.existing_names)
             yield Trial(sandbox, added, sandbox.schedule_all(self.units))
         self.report_progress(1)
 
     def _minimum_count(self, counts: Counts, type_index: int, unplaced: set[int]) -> int:
+        """Return the fewest hosts of one type with which no unit fails, other than the units already in `unplaced`."""
+
         def is_enough(count: int) -> bool:
             with self.trial(Counter({**counts, type_index: count})) as trial:
                 return trial.unplaced <= unplaced
@@ -96,57 +102,71 @@ class ScaleUpPlanner:
     def _lower_bound(self, counts: Counts, type_index: int, unplaced: set[int]) -> int:
         requests = (request for index, unit in enumerate(self.units) if index not in unplaced for request in unit)
         with self.open_sandbox() as sandbox:
-            added = [host.name for host in self._add(sandbox, counts, self.existing_names)[type_index]]
+            added = [host.name for host in self._add_hosts(sandbox, counts, self.existing_names)[type_index]]
             return int(min(HostBounds(sandbox, added, len(added)).fewest_copies(requests), len(added)))
 
     def _hosts_for_refused(self, trial: Trial) -> Counts:
+        """Greedily add hosts to the trial's sandbox until the refused units fit or no type helps.
+
+        Return those hosts.
+        """
         sandbox = trial.sandbox
         hosts_to_add: Counts = Counter()
-        taken = {*self.existing_names, *(host.name for hosts in trial.added_hosts.values() for host in hosts)}
+        taken_names = {*self.existing_names, *(host.name for hosts in trial.added_hosts.values() for host in hosts)}
         refused = [self.units[index] for index in sorted(trial.unplaced) if _is_no_valid_host(trial.outcomes[index][0])]
         useful_types = all_types = list(range(len(self.host_types)))
         while refused:
             probes = {
-                index: probe for index in useful_types if (probe := self._probe(sandbox, [index], refused, taken))
+                index: probe for index in useful_types if (probe := self._probe(sandbox, [index], refused, taken_names))
             }
             useful_types = list(probes)
             best = max(probes.values(), key=lambda probe: (probe.utilization, len(probe.placed_indexes)), default=None)
             # A gang or a spread constraint may need several host types at once.
-            if not (best := best or self._probe(sandbox, all_types, refused, taken)):
+            if not (best := best or self._probe(sandbox, all_types, refused, taken_names)):
                 break
             # Scale the probe up to all refused units that are identical to the units it placed. Add only half of that
             # many hosts, so that the remaining hosts can be of another type.
             placed_shapes = {_shapes(refused[index]) for index in best.placed_indexes}
-            times = max(1, sum(_shapes(unit) in placed_shapes for unit in refused) // len(best.placed_indexes) // 2)
-            counts = Counter({type_index: count * times for type_index, count in best.used_hosts.items()})
-            taken.update(host.name for hosts in self._add(sandbox, counts, taken).values() for host in hosts)
-            if not (placed := _placed(sandbox.schedule_what_fits(refused))):
+            identical_units = sum(_shapes(unit) in placed_shapes for unit in refused)
+            scale = max(1, identical_units // len(best.placed_indexes) // 2)
+            counts = Counter({type_index: count * scale for type_index, count in best.used_hosts.items()})
+            taken_names.update(
+                host.name for hosts in self._add_hosts(sandbox, counts, taken_names).values() for host in hosts
+            )
+            if not (placed := _placed_decisions(sandbox.schedule_what_fits(refused))):
                 break
             hosts_to_add += counts
             refused = [unit for index, unit in enumerate(refused) if index not in placed]
         return hosts_to_add
 
-    def _probe(self, sandbox: Sandbox, types: Collection[int], units: Sequence[Unit], taken: set[str]) -> _Probe | None:
+    def _probe(
+        self, sandbox: Sandbox, types: Collection[int], units: Sequence[Unit], taken_names: set[str]
+    ) -> _Probe | None:
         """Try 1, 2, 4… hosts of each given type until some unit is placed. The sandbox is restored afterwards."""
         largest_unit = max(sum(len(request.instances) for request in unit) for unit in units)
-        count, fewest = 1, 0.0
-        while types and count < 2 * largest_unit:
-            added = self._add(sandbox, Counter(dict.fromkeys(types, count)), taken)
+        hosts_per_type, lower_bound = 1, 0.0
+        while types and hosts_per_type < 2 * largest_unit:
+            added = self._add_hosts(sandbox, Counter(dict.fromkeys(types, hosts_per_type)), taken_names)
             names = [host.name for hosts in added.values() for host in hosts]
-            placed = _placed(sandbox.schedule_what_fits(units))
-            if not placed and count == 1 < largest_unit:
-                distinct = {tuple((it.shape, len(it.instances)) for it in unit): unit for unit in units}
-                fewest = min(map(HostBounds(sandbox, names, count).fewest_copies, distinct.values()))
+            placed = _placed_decisions(sandbox.schedule_what_fits(units))
+            if not placed and hosts_per_type == 1 and largest_unit > 1:
+                distinct_units = {
+                    tuple((member.shape, len(member.instances)) for member in unit): unit for unit in units
+                }
+                lower_bound = min(
+                    map(HostBounds(sandbox, names, hosts_per_type).fewest_copies, distinct_units.values())
+                )
             sandbox.release(itertools.chain(*placed.values()))
             sandbox.ledger.remove(names)
             self.report_progress(1)
             if placed:
                 return _to_probe(added, units, placed)
             # Skip the counts that are too small for any unit.
-            count = max(2 * count, int(min(fewest, 2 * largest_unit)))
+            hosts_per_type = max(2 * hosts_per_type, int(min(lower_bound, 2 * largest_unit)))
         return None
 
-    def _add(self, sandbox: Sandbox, counts: Counts, taken_names: Collection[str]) -> dict[int, list[Host]]:
+    def _add_hosts(self, sandbox: Sandbox, counts: Counts, taken_names: Collection[str]) -> dict[int, list[Host]]:
+        """Add new hosts to the sandbox, and return them by the index of their type."""
         added: dict[int, list[Host]] = {}
         memberships: dict[str, Membership] = {}
         for type_index in sorted(+counts):
@@ -166,21 +186,24 @@ class ScaleUpPlanner:
 
 def _to_probe(added: Mapping[int, Sequence[Host]], units: Sequence[Unit], placed: Mapping[int, list[Placed]]) -> _Probe:
     decisions = itertools.chain(*placed.values())
-    used_hosts = {placement.host for decision in decisions for placement in decision.placements}
-    # A new host can help without being used, by adding a domain to a spread constraint.
-    used = {type_index: [host for host in hosts if host.name in used_hosts] for type_index, hosts in added.items()}
-    used = used if any(used.values()) else {type_index: list(hosts) for type_index, hosts in added.items()}
+    used_names = {placement.host for decision in decisions for placement in decision.placements}
+    used_by_type = {
+        type_index: [host for host in hosts if host.name in used_names] for type_index, hosts in added.items()
+    }
+    if not any(used_by_type.values()):
+        # A new host can help without being used, by adding a domain to a spread constraint. Keep all hosts then.
+        used_by_type = {type_index: list(hosts) for type_index, hosts in added.items()}
     demand, supply = Counter[str](), Counter[str]()
     for request in (request for index in placed for request in units[index]):
         demand.update({name: amount * len(request.instances) for name, amount in demand_of(request).items()})
-    for host in itertools.chain(*used.values()):
+    for host in itertools.chain(*used_by_type.values()):
         supply.update(supply_of(host))
-    shares = [min(1, demand[name] / amount) for name, amount in (+supply).items()]
-    counts = Counter({type_index: len(hosts) for type_index, hosts in used.items() if hosts})
-    return _Probe(round(sum(shares) / (len(shares) or 1), 6), placed.keys(), counts)
+    utilizations = [min(1, demand[name] / amount) for name, amount in (+supply).items()]
+    counts = Counter({type_index: len(hosts) for type_index, hosts in used_by_type.items() if hosts})
+    return _Probe(round(sum(utilizations) / (len(utilizations) or 1), 6), placed.keys(), counts)
 
 
-def _placed(outcomes: Mapping[int, Sequence[Decision]]) -> dict[int, list[Placed]]:
+def _placed_decisions(outcomes: Mapping[int, Sequence[Decision]]) -> dict[int, list[Placed]]:
     placed: dict[int, list[Placed]] = {}
     for index, decisions in outcomes.items():
         if successes := [decision for decision in decisions if isinstance(decision, Placed)]:
@@ -193,4 +216,5 @@ def _is_no_valid_host(decision: Decision) -> bool:
 
 
 def _shapes(unit: Unit) -> tuple[bytes, ...]:
+    """Return a key that is equal for units whose requests differ only in their ids and instance names."""
     return tuple(request.shape for request in unit)

@@ -19,20 +19,23 @@ from shardsched.planning.dry_run import DryRunScheduler
 from shardsched.planning.failover.fitting_nodes import FittingNodeCounter
 from shardsched.planning.failover.instances import RunningInstance
 
+# The values of `limited_by` when no enabled host is left, and when no request could be built for the instance.
 _NO_HOST_LEFT: Final = "hosts"
 _NO_REQUEST: Final = "request"
 
 
 class StrandedInstance(msgspec.Struct, frozen=True):
+    """An instance that would find no new host."""
+
     instance: str
-    name: str | None
+    name: str | None  # The name of a Nova server.
     host: str
     limited_by: str  # The resource or rule that removed the last hosts.
     reason: str
 
 
 class Failover(msgspec.Struct, frozen=True):
-    """What the loss of one domain would do."""
+    """What would happen if one failure domain were lost. An instance is stranded if it would find no new host."""
 
     domain: str
     hosts: int
@@ -58,73 +61,77 @@ class FailoverCheck:
             if running.host in self._instances_on:
                 self._instances_on[running.host].append(running)
         scheduler.set_related_instances(self._count_related_instances())
-        self._counter = FittingNodeCounter(scheduler)
+        self._node_counter = FittingNodeCounter(scheduler)
 
     def count_instances(self, domains: Iterable[Sequence[str]]) -> int:
         return sum(len(self._instances_on[host]) for hosts in domains for host in hosts)
 
-    def simulate_loss(self, domain: str, hosts: Sequence[str], advance: Callable[[int], None]) -> Failover:
+    def simulate_loss(self, domain: str, hosts: Sequence[str], report_progress: Callable[[int], None]) -> Failover:
         """Simulate the loss of these hosts.
 
-        `advance` reports progress. It is called with numbers of instances that add up to `count_instances`.
+        `report_progress` is called with numbers of instances that add up to `count_instances`.
         """
         on_hosts = [running for host in hosts for running in self._instances_on[host]]
-        # A daemon belongs to its host, so it needs no other.
-        lost = sorted((it for it in on_hosts if not it.instance.startswith(INSTANCE_PREFIX)), key=_largest_first)
+        # An instance of a daemon set belongs to its host, so it needs no new host.
+        lost = [running for running in on_hosts if not running.instance.startswith(INSTANCE_PREFIX)]
+        lost.sort(key=_largest_first)
         # In a full fleet, most instances fit on no other host even before the loss, so they need no trial. This
         # shortcut is only for a single host, because for a larger domain a trial gives a better reason.
-        refused_now = {it.instance: self._counter.fitting_nodes(it).refusals for it in lost} if len(hosts) == 1 else {}
+        prechecked = lost if len(hosts) == 1 else []
+        refused_now = {running.instance: self._node_counter.fitting_nodes(running).refusals for running in prechecked}
         causes = {instance: _cause_of(refusals) for instance, refusals in refused_now.items() if refusals}
         to_place = [running for running in lost if running.instance not in causes]
-        # An instance is sure to be placed if it fits on more hosts than the lost hosts and the earlier instances can
-        # take away. The trial can therefore end with the last instance that is not sure to be placed.
+        # An instance is sure to be placed if it fits on more hosts than can become unusable: the lost hosts, and one
+        # host for each instance that is placed before it. The trial can therefore end with the last instance that is
+        # not sure to be placed.
         while to_place and self._is_sure_to_fit(to_place[-1], len(hosts) + len(to_place) - 1):
             to_place.pop()
-        advance(len(on_hosts) - len(to_place))
+        report_progress(len(on_hosts) - len(to_place))
         if to_place:
-            causes |= self._run_trial(hosts, on_hosts, to_place, advance)
+            causes |= self._run_trial(hosts, on_hosts, to_place, report_progress)
         stranded = [
             StrandedInstance(running.instance, running.name, running.host, *causes[running.instance])
             for running in lost
             if running.instance in causes
         ]
-        ran_out = dict(Counter(each.limited_by for each in stranded).most_common())
+        ran_out = dict(Counter(stranded_instance.limited_by for stranded_instance in stranded).most_common())
         limited_by = next(iter(ran_out), None)
         return Failover(domain, len(hosts), len(lost), len(stranded), limited_by, ran_out, tuple(stranded))
 
     def _is_sure_to_fit(self, running: RunningInstance, unusable_hosts: int) -> bool:
-        return self._counter.fitting_nodes(running).at_least > unusable_hosts * self._counter.nodes_per_host
+        return self._node_counter.fitting_nodes(running).at_least > unusable_hosts * self._node_counter.nodes_per_host
 
     def _run_trial(
         self,
         hosts: Sequence[str],
         on_hosts: Sequence[RunningInstance],
         to_place: Sequence[RunningInstance],
-        advance: Callable[[int], None],
+        report_progress: Callable[[int], None],
     ) -> dict[str, _StrandingCause]:
         """Disable the hosts and place the instances in order. Return the cause of each refusal, by instance."""
         causes: dict[str, _StrandingCause] = {}
-        by_request: dict[tuple[int, str], _StrandingCause] = {}
+        cause_by_request: dict[tuple[int, str], _StrandingCause] = {}
         with self._scheduler.trial():
             self._scheduler.disable(hosts)
             for running in on_hosts:
                 if isinstance(running.request, Request) and not _is_bound_to_host(running.request):
                     self._scheduler.stop_counting(running.request, running.host)
             for running in to_place:
+                # Instances with equal requests share one request object, so its `id` identifies them.
                 key = id(running.request), self._scheduler.shard_of[running.host]
-                if cause := by_request.get(key) or self._place(running):
+                if cause := cause_by_request.get(key) or self._place(running):
                     causes[running.instance] = cause
                     # The fleet only gets fuller, so an equal request would be refused too. The exception is a request
                     # with a rule on other instances, which a later placement may satisfy.
                     if not _depends_on_others(running):
-                        by_request[key] = cause
-                advance(1)
+                        cause_by_request[key] = cause
+                report_progress(1)
         return causes
 
     def _place(self, running: RunningInstance) -> _StrandingCause | None:
         if isinstance(running.request, str):
             return _StrandingCause(_NO_REQUEST, running.request)
-        outcome = self._scheduler.place(running.own_request())
+        outcome = self._scheduler.place(running.evacuation_request())
         return None if isinstance(outcome, Plan) else _cause_of(outcome)
 
     def _count_related_instances(self) -> RelatedInstances:
@@ -147,7 +154,7 @@ def _largest_first(running: RunningInstance) -> tuple[int, str]:
 def _is_bound_to_host(request: Request) -> bool:
     """Return whether the instance is a Nova server whose affinity group keeps it on its host.
 
-    Nova counts a server on its failed host until it has moved, so the members of such a group cannot leave.
+    Nova counts a server as being on its failed host until it has moved, so the group's other members cannot leave.
     """
     return request.is_from_adapter and request.group is not None and request.group.requires_one_host
 
@@ -158,8 +165,9 @@ def _depends_on_others(running: RunningInstance) -> bool:
 
 def _cause_of(refusals: Sequence[NoFit]) -> _StrandingCause:
     """Return the step that removed the last hosts, in the first shard that still had enabled hosts."""
-    if with_hosts := [it for it in refusals if it.funnel[-1].step not in ("shard", ComputeFilter.name)]:
-        reasons = (f"in the shard {refusal.shard}, {refusal.reason}" for refusal in with_hosts)
-        return _StrandingCause(with_hosts[0].funnel[-1].step, "; ".join(reasons))
+    no_host_steps = ("shard", ComputeFilter.name)  # A shard with no enabled host refuses at one of these.
+    if refusals_with_hosts := [no_fit for no_fit in refusals if no_fit.funnel[-1].step not in no_host_steps]:
+        reasons = (f"in the shard {refusal.shard}, {refusal.reason}" for refusal in refusals_with_hosts)
+        return _StrandingCause(refusals_with_hosts[0].funnel[-1].step, "; ".join(reasons))
     shards = " or ".join(refusal.shard for refusal in refusals)
     return _StrandingCause(_NO_HOST_LEFT, f"no enabled host that it may use is left in the shard {shards}")

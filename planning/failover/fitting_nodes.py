@@ -19,6 +19,8 @@ from shardsched.planning.failover.instances import RunningInstance
 
 
 class FittingNodes(NamedTuple):
+    """What is known, without a trial placement, about the nodes that could take an instance."""
+
     # At least this many nodes could take the instance. Each placement of another instance rules out the nodes of at
     # most one host.
     at_least: int
@@ -26,11 +28,12 @@ class FittingNodes(NamedTuple):
     refusals: Sequence[NoFit] = ()
 
 
+# This result promises no node and gives no refusal, so the instance needs a trial placement.
 _UNKNOWN: Final = FittingNodes(0)
 
 
 class FittingNodeCounter:
-    """Counts the nodes that fit each instance. It caches the counts, so do not use it inside a scheduler's trial."""
+    """Counts the nodes that fit each instance. The counts are cached, so do not use this inside a scheduler's trial."""
 
     def __init__(self, scheduler: DryRunScheduler) -> None:
         self._scheduler = scheduler
@@ -45,18 +48,18 @@ class FittingNodeCounter:
         return fitting
 
     def _count(self, running: RunningInstance) -> FittingNodes:
-        routed, shards = self._scheduler.route(running.own_request())
+        routed, shards = self._scheduler.route(running.evacuation_request())
         if (excluded_hosts := self._count_excluded_hosts(routed)) is None:
             return _UNKNOWN
-        # Once their group, labels and project are removed, most requests have one of a few shapes, so they can share a
-        # count.
+        # A shape is a request without its id and instance names. Once their group, labels and project are removed, most
+        # requests have one of a few shapes, so they can share a count.
         hints = {name: value for name, value in routed.hints.items() if name != "group"}
-        alone = replace(routed, group=None, hints=hints, labels={}, anti_affinity=())
-        alone = self._scheduler.shapes.without_unused_fields(alone, shards)
-        if (key := (alone.shape, alone.overrides.unrouted_shard, shards)) not in self._by_shape:
-            self._by_shape[key] = self._count_without_instance_rules(alone, shards)
-        nodes, refusals = self._by_shape[key]
-        return FittingNodes(nodes - excluded_hosts * self.nodes_per_host, refusals)
+        simplified = replace(routed, group=None, hints=hints, labels={}, anti_affinity=())
+        simplified = self._scheduler.shapes.without_unused_fields(simplified, shards)
+        if (key := (simplified.shape, simplified.overrides.unrouted_shard, shards)) not in self._by_shape:
+            self._by_shape[key] = self._count_without_instance_rules(simplified, shards)
+        node_count, refusals = self._by_shape[key]
+        return FittingNodes(node_count - excluded_hosts * self.nodes_per_host, refusals)
 
     def _count_without_instance_rules(self, request: Request, shards: Sequence[str]) -> FittingNodes:
         # With a rule that counts by domain, a sharing provider or an external plugin, a placement on one node may
@@ -82,8 +85,10 @@ class FittingNodeCounter:
                 return None
             excluded += len(self._scheduler.members_of(request).by_host) if group.host_limit else 0
         counts = self._scheduler.topology_counts
-        own = [matching.matching_term(counts, request, term) for term in required_anti_affinity(request)]
-        for matches in (*own, *matching.anti_affine_to(counts, request)):
+        own_terms = [matching.matching_term(counts, request, term) for term in required_anti_affinity(request)]
+        # Hosts are excluded by the request's own anti-affinity terms, and by the terms of placed instances that match
+        # the request. `over` is the kind of domain that a term applies to, like Kubernetes' topologyKey.
+        for matches in (*own_terms, *matching.anti_affine_to(counts, request)):
             if matches.over != HOST:
                 return None
             excluded += len(matches.counts.by_domain)

@@ -10,14 +10,15 @@ from shardsched.model.requests.request import Request
 
 
 class RunningInstance(NamedTuple):
-    """An instance, with the request that would give it a new host. Instances with equal requests share the object."""
+    """An instance, with the request that would give it a new host. Equal requests are one shared object."""
 
     instance: str
     host: str
     request: Request | str  # If no request can be built, this is the reason.
     name: str | None = None  # The name of a Nova server.
 
-    def own_request(self) -> Request:
+    def evacuation_request(self) -> Request:
+        """Return a copy of the shared request that names this instance."""
         assert isinstance(self.request, Request)
         request = replace(self.request, id=self.instance, instances=(self.instance,))
         # An evacuation tries its source's shard first.
@@ -25,7 +26,7 @@ class RunningInstance(NamedTuple):
 
 
 def running_instances(placed_instances: Iterable[PlacedInstance]) -> list[RunningInstance]:
-    """Return the ledger's instances. As in a move, a request's `host` applied only to its first placement."""
+    """Convert the placed instances. A request's `host` is dropped, because it applies only to the first placement."""
     requests: dict[bytes, Request] = {}
     running = []
     for placed in placed_instances:

@@ -6,6 +6,7 @@ from typing import Final, NamedTuple
 
 WIDTH: Final = 420
 HEIGHT: Final = 210
+# The edges of the plot area. The rest of the chart holds the axes' labels.
 LEFT, RIGHT, TOP, BOTTOM = 58, 404, 10, 174
 _MAX_TICK_INTERVALS: Final = 5
 _SMALLEST_RANGE: Final = 1e-9
@@ -16,7 +17,7 @@ Points = Sequence[tuple[float, float]]
 class Axis(NamedTuple):
     """An axis that starts at 0."""
 
-    format_tick: Callable[[float], str]  # Formats a tick's value.
+    format_tick: Callable[[float], str]
     title: str = ""
     integer_ticks: bool = False  # If true, ticks are only at whole numbers.
 
@@ -46,13 +47,13 @@ def chart(title: str, series: Sequence[Points], x: Axis, y: Axis) -> Chart:
         x.title,
         [(to_x(value), x.format_tick(value)) for value in _ticks(max_x, x) if to_x(value) <= RIGHT],
         [(to_y(value), y.format_tick(value)) for value in y_ticks],
-        [" ".join(f"{to_x(first)},{to_y(second)}" for first, second in line) for line in series],
+        [" ".join(f"{to_x(x_value)},{to_y(y_value)}" for x_value, y_value in line) for line in series],
     )
 
 
 def _ticks(maximum: float, axis: Axis) -> list[float]:
     """Return round tick values from 0 to `maximum` or just beyond it."""
     power = 10.0 ** math.floor(math.log10(maximum / _MAX_TICK_INTERVALS))
-    step = next(power * times for times in (1, 2, 5, 10, 20) if power * times * _MAX_TICK_INTERVALS >= maximum)
+    step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * _MAX_TICK_INTERVALS >= maximum)
     step = max(step, 1) if axis.integer_ticks else step
     return [step * index for index in range(math.ceil(round(maximum / step, 9)) + 1)]

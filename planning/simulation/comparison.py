@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 from shardsched.planning.simulation.results import DurationSummary, Figures, ShardResults, SimulationResult
 
 _CAUSES_SHOWN: Final = 5
-_NONE: Final = "-"
+_NO_VALUE: Final = "-"
 
 
 class ReportSection(NamedTuple):
@@ -25,12 +25,12 @@ def sections_of(outcomes: Sequence[SimulationResult]) -> list[ReportSection]:
 
 def rows_of(section: ReportSection) -> list[list[str]]:
     """Return the table rows that apply to the trace. Each row has a label, then one cell per configuration."""
-    return [[label, *cells] for label, cells in _rows([record.figures() for record in section.results])]
+    return [[label, *cells] for label, cells in _rows([results.figures() for results in section.results])]
 
 
 def format_percent(fraction: float | None) -> str:
     """Format a fraction as a percentage, and never round up to 100%."""
-    return _NONE if fraction is None else f"{min(fraction, 0.9999) if fraction < 1 else fraction:.2%}"
+    return _NO_VALUE if fraction is None else f"{min(fraction, 0.9999) if fraction < 1 else fraction:.2%}"
 
 
 def format_bytes(amount: float) -> str:
@@ -60,5 +60,5 @@ def _rows(runs: Sequence[Figures]) -> Iterator[tuple[str, list[str]]]:
 
 
 def _duration_rows(label: str, summaries: Sequence[DurationSummary | None]) -> Iterator[tuple[str, list[str]]]:
-    yield f"{label}, mean", [f"{summary.mean:,.1f} s" if summary else _NONE for summary in summaries]
-    yield f"{label}, 95th percentile", [f"{summary.p95:,.1f} s" if summary else _NONE for summary in summaries]
+    yield f"{label}, mean", [f"{summary.mean:,.1f} s" if summary else _NO_VALUE for summary in summaries]
+    yield f"{label}, 95th percentile", [f"{summary.p95:,.1f} s" if summary else _NO_VALUE for summary in summaries]

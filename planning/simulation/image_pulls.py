@@ -25,10 +25,10 @@ class Pull:
 
 @dataclass(eq=False)
 class LayerStore:
-    """The layers on one host, each with the pull that downloads it. A host unpacks one pull at a time."""
+    """The image layers on one host. A host unpacks one pull at a time."""
 
-    bytes_per_second: float
-    layers: dict[str, Pull | None]
+    bytes_per_second: float  # The speed of the host's link.
+    layers: dict[str, Pull | None]  # The pull of each layer by digest, or None if the host had the layer already.
     unpacking_until: float = 0.0
 
 
@@ -37,14 +37,14 @@ class Network:
 
     def __init__(self, registry_bytes_per_second: float) -> None:
         self.now = 0.0
-        self._registry = registry_bytes_per_second
-        self._active: dict[LayerStore, list[Pull]] = {}
-        self._rates: dict[LayerStore, float] | None = None
+        self._registry_bytes_per_second = registry_bytes_per_second
+        self._active_pulls: dict[LayerStore, list[Pull]] = {}
+        self._rates: dict[LayerStore, float] | None = None  # The cache of `_pull_rates`.
 
     def start_pulls(self, store: LayerStore, layers: Mapping[str, int], unpack_seconds: float) -> None:
         pull = Pull(sum(layers.values()), unpack_seconds)
         store.layers.update(dict.fromkeys(layers, pull))
-        self._active.setdefault(store, []).append(pull)
+        self._active_pulls.setdefault(store, []).append(pull)
         self._rates = None
 
     def next_completion(self) -> float:
@@ -53,11 +53,12 @@ class Network:
 
     def _seconds_to_next_completion(self) -> float:
         rates = self._pull_rates()
-        waits = (min(pull.bytes_left for pull in pulls) / rates[store] for store, pulls in self._active.items())
+        waits = (min(pull.bytes_left for pull in pulls) / rates[store] for store, pulls in self._active_pulls.items())
         return min(waits, default=math.inf)
 
     def advance(self, until: float) -> None:
-        while self._active and (self.now < until or self.next_completion() <= until):
+        """Move the clock to `until`, and call the callbacks of the pulls that finish downloading by then."""
+        while self._active_pulls and (self.now < until or self.next_completion() <= until):
             completion = self.next_completion()
             for store, pull in list(self._transfer(min(completion, until), completes_pull=completion <= until)):
                 pull.ready_at = store.unpacking_until = max(self.now, store.unpacking_until) + pull.unpack_seconds
@@ -72,7 +73,7 @@ class Network:
         # For a completion, `until - self.now` could round to zero and leave the pull unfinished for ever.
         seconds = self._seconds_to_next_completion() if completes_pull else until - self.now
         self.now = until
-        for store, pulls in list(self._active.items()):
+        for store, pulls in list(self._active_pulls.items()):
             for pull in list(pulls):
                 tolerance = max(_EPSILON_BYTES, pull.bytes_left * 1e-12)
                 pull.bytes_left -= rates[store] * seconds
@@ -81,15 +82,18 @@ class Network:
                     self._rates = None
                     yield store, pull
             if not pulls:
-                del self._active[store]
+                del self._active_pulls[store]
 
     def _pull_rates(self) -> dict[LayerStore, float]:
         """Return each host's rate per pull, in bytes per second."""
         if self._rates is None:
             self._rates = {}
-            spare_rate, pulls_left = self._registry, sum(map(len, self._active.values()))
-            for store, pulls in sorted(self._active.items(), key=lambda item: item[0].bytes_per_second / len(item[1])):
-                rate = self._rates[store] = min(store.bytes_per_second / len(pulls), spare_rate / pulls_left)
+            spare_rate, pulls_left = self._registry_bytes_per_second, sum(map(len, self._active_pulls.values()))
+            link_rates = {store: store.bytes_per_second / len(pulls) for store, pulls in self._active_pulls.items()}
+            # The slowest pulls come first, so that the registry's bandwidth that they leave goes to the faster pulls.
+            for store in sorted(link_rates, key=link_rates.__getitem__):
+                pulls = self._active_pulls[store]
+                rate = self._rates[store] = min(link_rates[store], spare_rate / pulls_left)
                 spare_rate -= rate * len(pulls)
                 pulls_left -= len(pulls)
         return self._rates

@@ -18,6 +18,7 @@ from shardsched.model.requests.request import Request
 
 # Devices of all models count as one resource class, in thousandths of a device.
 DEVICES: Final = "devices"
+# Stranded capacity is measured for at most this many request sizes.
 _MAX_SIZES: Final = 32
 
 
@@ -26,14 +27,14 @@ class Sample(NamedTuple):
 
     capacity: Counter[str]
     used: Counter[str]
-    stranded: Counter[str]
+    stranded: Counter[str]  # Capacity that is free but unusable. See UsageSampler.
     hosts_in_use: int
     waiting: int
     placed: int
     refused: int
     bytes_pulled: int
 
-    def share(self, amounts: Mapping[str, float], resource_class: str) -> float:
+    def fraction_of_capacity(self, amounts: Mapping[str, float], resource_class: str) -> float:
         return amounts.get(resource_class, 0) / (self.capacity[resource_class] or 1)
 
 
@@ -50,8 +51,8 @@ class Figures(msgspec.Struct, frozen=True):
     hosts: int
     requests: int
     placed: int
-    acceptance: float | None
-    refused_by: dict[str, int]
+    acceptance: float | None  # The fraction of the requests that were placed.
+    refused_by: dict[str, int]  # How many requests each resource or rule refused.
     use: dict[str, float]  # The mean over the trace, as a fraction of capacity.
     stranded: dict[str, float]  # The mean fraction of capacity that is free but unusable. See UsageSampler.
     hosts_in_use: float  # The mean over the trace.
@@ -71,24 +72,25 @@ class ShardResults:
     cold_starts: int = 0
     bytes_pulled: int = 0
     refused_by: Counter[str] = field(default_factory=Counter)
-    waits: list[float] = field(default_factory=list)
-    startups: list[float] = field(default_factory=list)
+    waits: list[float] = field(default_factory=list)  # The seconds that each placed request waited.
+    startups: list[float] = field(default_factory=list)  # The seconds that each instance took to start.
     samples: list[Sample] = field(default_factory=list)
 
     @classmethod
-    def of_all(cls, records: Sequence["ShardResults"]) -> "ShardResults":
-        whole = cls(samples=list(map(_sum, zip(*(record.samples for record in records), strict=True))))
-        for record in records:
-            whole.hosts += record.hosts
-            whole.cold_starts += record.cold_starts
-            whole.bytes_pulled += record.bytes_pulled
-            whole.refused_by += record.refused_by
-            whole.waits += record.waits
-            whole.startups += record.startups
-        return whole
+    def of_all(cls, shard_results: Sequence["ShardResults"]) -> "ShardResults":
+        """Return the sum of several shards' results."""
+        total = cls(samples=list(map(_sum_samples, zip(*(results.samples for results in shard_results), strict=True))))
+        for results in shard_results:
+            total.hosts += results.hosts
+            total.cold_starts += results.cold_starts
+            total.bytes_pulled += results.bytes_pulled
+            total.refused_by += results.refused_by
+            total.waits += results.waits
+            total.startups += results.startups
+        return total
 
     @property
-    def classes(self) -> list[str]:
+    def resource_classes(self) -> list[str]:
         """The resource classes that were in use at some time."""
         return sorted({name for sample in self.samples for name in +sample.used})
 
@@ -101,8 +103,14 @@ class ShardResults:
             placed=placed,
             acceptance=round(placed / requests, 6) if requests else None,
             refused_by=dict(self.refused_by.most_common()),
-            use={name: _mean(row.share(row.used, name) for row in self.samples) for name in self.classes},
-            stranded={name: _mean(row.share(row.stranded, name) for row in self.samples) for name in self.classes},
+            use={
+                name: _mean(sample.fraction_of_capacity(sample.used, name) for sample in self.samples)
+                for name in self.resource_classes
+            },
+            stranded={
+                name: _mean(sample.fraction_of_capacity(sample.stranded, name) for sample in self.samples)
+                for name in self.resource_classes
+            },
             hosts_in_use=_mean(sample.hosts_in_use for sample in self.samples),
             waited=sum(seconds > 0 for seconds in self.waits),
             wait_seconds=_summarize_durations(self.waits),
@@ -113,11 +121,13 @@ class ShardResults:
 
 
 class SimulationResult(NamedTuple):
+    """The results of replaying a trace under one configuration."""
+
     configuration: str
     times: Sequence[float]  # The sample times, in seconds from the trace's first event.
     shards: dict[str, ShardResults]
     all_shards: ShardResults  # The sum over all shards.
-    decisions: int
+    decisions: int  # How many scheduling decisions were made, including retries.
 
 
 def demand_of(request: Request) -> dict[str, int]:
@@ -144,7 +154,9 @@ class UsageSampler:
         self._hosts = hosts
         supplies = list(map(supply_of, hosts.nodes))
         classes = {name for supply in supplies for name in supply}
-        self._capacity = {name: np.array([row.get(name, 0) for row in supplies], float) for name in sorted(classes)}
+        self._capacity = {
+            name: np.array([supply.get(name, 0) for supply in supplies], float) for name in sorted(classes)
+        }
         self._enabled = np.array([node.enabled for node in hosts.nodes], bool)
         feasible_sizes = (
             (size, count)
@@ -155,23 +167,29 @@ class UsageSampler:
 
     @staticmethod
     def sizes_of(requests: Iterable[Request]) -> Counter[tuple[tuple[str, int], ...]]:
+        """Count the requests of each size. A size is a tuple of (resource class, amount) pairs."""
         return Counter(tuple(demand_of(request).items()) for request in requests)
 
-    def sample(self, record: ShardResults) -> Sample:
+    def sample(self, results: ShardResults) -> Sample:
         free = {name: self._hosts.free(name) for name in self._capacity if name != DEVICES}
         if DEVICES in self._capacity:
             free[DEVICES] = self._capacity[DEVICES] - self._hosts.by_state(_devices_taken, _devices_taken)
-        unusable = sum((count * ~_has_room(free, size) for size, count in self._sizes), np.zeros(len(self._hosts)))
-        unusable *= self._enabled / (sum(count for _, count in self._sizes) or 1)
+        # For each enabled node, this is the fraction of the requests that do not fit on it.
+        stranded_fraction = sum(
+            (count * ~_has_room(free, size) for size, count in self._sizes), np.zeros(len(self._hosts))
+        )
+        stranded_fraction *= self._enabled / (sum(count for _, count in self._sizes) or 1)
         return Sample(
             capacity=Counter({name: int(column.sum()) for name, column in self._capacity.items()}),
             used=Counter({name: int((column - free[name]).sum()) for name, column in self._capacity.items()}),
-            stranded=Counter({name: round(float(np.maximum(column, 0) @ unusable)) for name, column in free.items()}),
+            stranded=Counter(
+                {name: round(float(np.maximum(column, 0) @ stranded_fraction)) for name, column in free.items()}
+            ),
             hosts_in_use=int(np.count_nonzero(self._hosts.instances)),
-            waiting=record.waiting,
-            placed=len(record.waits),
-            refused=record.refused_by.total(),
-            bytes_pulled=record.bytes_pulled,
+            waiting=results.waiting,
+            placed=len(results.waits),
+            refused=results.refused_by.total(),
+            bytes_pulled=results.bytes_pulled,
         )
 
 
@@ -184,7 +202,7 @@ def _has_room(free: Mapping[str, Vector], size: Iterable[tuple[str, int]]) -> Ma
     return fits
 
 
-def _sum(samples: Sequence[Sample]) -> Sample:
+def _sum_samples(samples: Sequence[Sample]) -> Sample:
     return Sample._make(sum(column[1:], column[0]) for column in zip(*samples, strict=True))
 
 

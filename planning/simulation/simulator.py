@@ -1,4 +1,7 @@
-"""Replays a trace in virtual time. All requests that arrive at the same time go to the router in one call."""
+"""Replays a trace of arrivals and departures in virtual time.
+
+All requests that arrive at the same time go to the router in one call.
+"""
 
 import functools
 import heapq
@@ -21,6 +24,7 @@ from shardsched.planning.simulation.results import ShardResults, SimulationResul
 from shardsched.planning.simulation.startup_times import StartupSimulator
 from shardsched.planning.simulation.trace import Arrival, Departure, Trace
 
+# The trace is divided into this many equal intervals, and usage is sampled at their boundaries.
 SAMPLES: Final = 200
 
 
@@ -50,45 +54,50 @@ class Simulation:
 
     def __init__(self, sandbox: Sandbox, trace: Trace, options: SimulationOptions) -> None:
         self._sandbox, self._options = sandbox, options
-        self._events, self._origin = deque(trace.events), trace.events[0].at
-        self._times = np.linspace(0, trace.events[-1].at - self._origin, SAMPLES + 1).tolist()
-        self._unsampled = deque(self._times)
+        self._events, self._first_event_at = deque(trace.events), trace.events[0].at
+        self._sample_times = np.linspace(0, trace.events[-1].at - self._first_event_at, SAMPLES + 1).tolist()
+        self._sample_times_left = deque(self._sample_times)
         shards = sandbox.shards()
         sizes = UsageSampler.sizes_of(sandbox.with_overhead(arrival.request) for arrival in trace.arrivals)
         self._samplers = {shard: UsageSampler(state.hosts, sizes) for shard, state in shards.items()}
         host_counts = {shard: len({node.host for node in state.hosts.nodes}) for shard, state in shards.items()}
-        self._records = {shard: ShardResults(count) for shard, count in host_counts.items()}
+        self._results = {shard: ShardResults(count) for shard, count in host_counts.items()}
         self._network = Network(options.registry_mbps * BYTES_PER_MEGABIT)
         self._startups = StartupSimulator(shards, self._network, options.seed)
-        # This heap has each instance's end time and placement number. The number is needed because names can be reused.
+        # A heap of (end time, placement number, instance name). The number is needed because names can be reused.
         self._end_times: list[tuple[float, int, str]] = []
-        self._running: dict[str, int] = {}
+        self._running: dict[str, int] = {}  # The placement number of each running instance.
         self._waiting: list[_PendingUnit] = []
-        self._pending_names: set[str] = set()
-        self._gangs: dict[str | None, list[Arrival]] = {}
-        self._decisions = self._placements = 0
+        self._pending_names: set[str] = set()  # The instances that have arrived, but are not yet placed or refused.
+        self._incomplete_gangs: dict[str | None, list[Arrival]] = {}
+        self._decision_count = self._placement_count = 0
 
-    def run(self, name: str, advance: Callable[[int], None]) -> SimulationResult:
-        """Replay the trace. `advance` is called with the number of events processed."""
+    def run(self, name: str, report_progress: Callable[[int], None]) -> SimulationResult:
+        """Replay the trace. `report_progress` is called with the number of events processed."""
         while self._events or self._waiting:
             now = self._next_moment()
             self._sample(before=now)
             self._network.advance(now)
             self._sandbox.elapsed_seconds = now
-            count = len(self._events)
+            events_before = len(self._events)
             self._process_events(now)
-            advance(count - len(self._events))
+            report_progress(events_before - len(self._events))
         self._sample(before=math.inf)
         self._network.advance(math.inf)
-        for members in self._gangs.values():
-            self._give_up(_PendingUnit(members, 0))
-        shards = {shard: record for shard, record in sorted(self._records.items()) if record.hosts or record.refused_by}
-        whole = ShardResults.of_all(list(self._records.values()))
-        return SimulationResult(name, self._times, shards, whole, self._decisions)
+        for members in self._incomplete_gangs.values():
+            self._give_up(_PendingUnit(members, at=0))
+        shards = {
+            shard: results for shard, results in sorted(self._results.items()) if results.hosts or results.refused_by
+        }
+        total = ShardResults.of_all(list(self._results.values()))
+        return SimulationResult(name, self._sample_times, shards, total, self._decision_count)
 
     def _next_moment(self) -> float:
-        """Return the time of the next step. An instance's end needs a step only if a request waits for capacity."""
-        due = [self._events[0].at - self._origin] if self._events else []
+        """Return the next time at which anything must be processed.
+
+        The end of an instance or of an image pull counts only while a request waits for capacity.
+        """
+        due = [self._events[0].at - self._first_event_at] if self._events else []
         if self._waiting:
             due += [self._waiting[0].at + self._options.max_wait, self._network.next_completion()]
             due += [self._end_times[0][0]] if self._end_times else []
@@ -97,26 +106,26 @@ class Simulation:
 
     def _process_events(self, now: float) -> None:
         arrived: list[_PendingUnit] = []
-        names: set[str] = set()
+        arrived_names: set[str] = set()
         finished = self._pop_finished(now)
-        while self._events and self._events[0].at - self._origin <= now:
+        while self._events and self._events[0].at - self._first_event_at <= now:
             if isinstance(event := self._events[0], Arrival):
-                arrived += self._complete_units(self._with_unused_names(event))
-                names.update(event.request.instances)
-            elif not names.isdisjoint(event.instances):
+                arrived += self._units_completed_by(self._with_unused_names(event))
+                arrived_names.update(event.request.instances)
+            elif not arrived_names.isdisjoint(event.instances):
                 # This departure names instances that have just arrived, so it must wait until they are placed.
                 break
             else:
-                finished += self._departing(event)
+                finished += self._process_departure(event)
             self._events.popleft()
         if finished:
             self._sandbox.ledger.release(finished)
-            self._retry(now)
+            self._retry_waiting(now)
         outcomes = self._sandbox.schedule_all([unit.requests for unit in arrived])
         for unit, decisions in zip(arrived, outcomes, strict=True):
             if not self._record_decisions(unit, decisions, now):
                 self._waiting.append(unit)
-                self._record(unit.shard).waiting += len(unit.arrivals)
+                self._results_of(unit.shard).waiting += len(unit.arrivals)
         for unit in self._pop_waiting(lambda unit: unit.at + self._options.max_wait <= now):
             self._give_up(unit)
 
@@ -138,18 +147,22 @@ class Simulation:
         self._pending_names.update(request.instances)
         return arrival
 
-    def _complete_units(self, arrival: Arrival) -> list[_PendingUnit]:
+    def _units_completed_by(self, arrival: Arrival) -> list[_PendingUnit]:
+        """Return the arrival's unit in a list, or an empty list if the arrival's gang still lacks members."""
         members = [arrival]
         if gang := arrival.request.gang:
             key = arrival.request.gang_key
-            self._gangs.setdefault(key, []).append(arrival)
-            if len(self._gangs[key]) < gang.size:
+            self._incomplete_gangs.setdefault(key, []).append(arrival)
+            if len(self._incomplete_gangs[key]) < gang.size:
                 return []
-            members = self._gangs.pop(key)
-        return [_PendingUnit(members, arrival.at - self._origin)]
+            members = self._incomplete_gangs.pop(key)
+        return [_PendingUnit(members, arrival.at - self._first_event_at)]
 
-    def _departing(self, departure: Departure) -> list[str]:
-        """Process a departure, which may name instances that predate the trace or are still waiting."""
+    def _process_departure(self, departure: Departure) -> list[str]:
+        """Return the instances to release.
+
+        A departure may name instances that predate the trace or are still waiting.
+        """
         names = set(departure.instances)
         for unit in self._pop_waiting(lambda unit: any(names & {*request.instances} for request in unit.requests)):
             self._give_up(unit)
@@ -157,7 +170,7 @@ class Simulation:
             self._running.pop(instance, None)
         return list(departure.instances)
 
-    def _retry(self, now: float) -> None:
+    def _retry_waiting(self, now: float) -> None:
         """Retry the waiting requests, by priority and then by age."""
         ordered = sorted(self._waiting, key=lambda unit: -unit.arrivals[0].request.priority)
         outcomes = self._sandbox.schedule_what_fits([unit.requests for unit in ordered])
@@ -167,46 +180,46 @@ class Simulation:
             if ordered[index] in placed:
                 self._record_decisions(ordered[index], decisions, now)
             else:
-                self._decisions += 1
+                self._decision_count += 1
 
-    def _pop_waiting(self, has_ended: Callable[[_PendingUnit], bool]) -> list[_PendingUnit]:
-        ended_units, still_waiting = [], []
+    def _pop_waiting(self, should_pop: Callable[[_PendingUnit], bool]) -> list[_PendingUnit]:
+        popped, still_waiting = [], []
         for unit in self._waiting:
-            if has_ended(unit):
-                self._record(unit.shard).waiting -= len(unit.arrivals)
-                ended_units.append(unit)
+            if should_pop(unit):
+                self._results_of(unit.shard).waiting -= len(unit.arrivals)
+                popped.append(unit)
             else:
                 still_waiting.append(unit)
         self._waiting = still_waiting
-        return ended_units
+        return popped
 
     def _give_up(self, unit: _PendingUnit) -> None:
-        self._record(unit.shard).refused_by[unit.cause] += len(unit.arrivals)
+        self._results_of(unit.shard).refused_by[unit.cause] += len(unit.arrivals)
         self._pending_names.difference_update(*(request.instances for request in unit.requests))
 
     def _record_decisions(self, unit: _PendingUnit, decisions: Sequence[Decision], now: float) -> bool:
         """Record the unit's decisions, and return whether it was placed."""
-        self._decisions += len(unit.arrivals)
+        self._decision_count += len(unit.arrivals)
         for arrival, decision in zip(unit.arrivals, decisions, strict=False):
             if not isinstance(decision, Placed):
                 unit.shard = decision.shard or DEFAULT_SHARD
                 unit.cause = _refusal_cause(decision) if isinstance(decision, Refused) else decision.error.value
                 return False
-            record = self._records[decision.shard]
-            record.waits.append(now - (arrival.at - self._origin))
+            results = self._results[decision.shard]
+            results.waits.append(now - (arrival.at - self._first_event_at))
             for placement in decision.placements:
                 name = placement.instance
-                self._placements += 1
+                self._placement_count += 1
                 self._pending_names.discard(name)
-                self._running[name] = self._placements
-                schedule_end = functools.partial(self._schedule_end, name, self._placements, arrival.duration)
+                self._running[name] = self._placement_count
+                schedule_end = functools.partial(self._schedule_end, name, self._placement_count, arrival.duration)
                 if placement.startup_seconds is None:
                     schedule_end(now)
                     continue
-                on_started = functools.partial(_record_start, record, now, schedule_end)
+                on_started = functools.partial(_record_start, results, now, schedule_end)
                 pulled = self._startups.begin(name, arrival.request, placement.host, on_started)
-                record.bytes_pulled += pulled
-                record.cold_starts += pulled > 0
+                results.bytes_pulled += pulled
+                results.cold_starts += pulled > 0
         return True
 
     def _schedule_end(self, instance: str, number: int, duration: float | None, started_at: float) -> None:
@@ -214,23 +227,27 @@ class Simulation:
             heapq.heappush(self._end_times, (started_at + duration, number, instance))
 
     def _sample(self, before: float) -> None:
-        while self._unsampled and self._unsampled[0] < before:
-            at = self._unsampled.popleft()
+        """Take the samples that are due before this time."""
+        while self._sample_times_left and self._sample_times_left[0] < before:
+            at = self._sample_times_left.popleft()
             if at > self._network.now and not self._waiting:
                 self._network.advance(at)
                 self._sandbox.ledger.release(self._pop_finished(at))
             self._sandbox.shards()  # This refreshes the host tables that the samplers read.
             for shard, sampler in self._samplers.items():
-                self._records[shard].samples.append(sampler.sample(self._records[shard]))
+                self._results[shard].samples.append(sampler.sample(self._results[shard]))
 
-    def _record(self, shard: str) -> ShardResults:
-        return self._records[shard if shard in self._records else DEFAULT_SHARD]
+    def _results_of(self, shard: str) -> ShardResults:
+        return self._results[shard if shard in self._results else DEFAULT_SHARD]
 
 
 def _refusal_cause(refusal: Refused) -> str:
+    """Return the name of the filter step that removed the last hosts."""
     return refusal.funnel[-1].step if len(refusal.funnel) > 1 else "no hosts"
 
 
-def _record_start(record: ShardResults, placed_at: float, schedule_end: Callable[[float], None], at: float) -> None:
-    record.startups.append(at - placed_at)
-    schedule_end(at)
+def _record_start(
+    results: ShardResults, placed_at: float, schedule_end: Callable[[float], None], started_at: float
+) -> None:
+    results.startups.append(started_at - placed_at)
+    schedule_end(started_at)

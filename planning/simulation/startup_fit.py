@@ -13,14 +13,14 @@ from shardsched.model.hosts.inventory import Aggregate
 
 # This factor converts a normal distribution's median absolute deviation to its standard deviation.
 _MAD_TO_DEVIATION: Final = 1.4826
-_FASTEST_UNPACKING: Final = 100_000 * BYTES_PER_MEGABYTE
+_FASTEST_UNPACKING: Final = 100_000 * BYTES_PER_MEGABYTE  # In bytes per second.
 
 
 class MeasuredStart(NamedTuple):
     host: str
     host_class: str
-    bytes_pulled: int  # The bytes pulled, which is 0 if the host had the image.
-    mbps: float | None  # None if the link speed is unknown.
+    bytes_pulled: int  # This is 0 if the host had the image.
+    mbps: float | None  # The speed of the host's link, or None if it is unknown.
     seconds: float
 
 
@@ -31,7 +31,7 @@ class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "clas
     hosts: tuple[str, ...]
     warm_starts: int
     cold_starts: int
-    base_seconds: float
+    base_seconds: float  # The time of a warm start.
     unpack_mb_per_second: float
     bandwidth_mbps: float  # Applies to hosts that report no bandwidth.
     base_spread: float = 0.0
@@ -70,7 +70,7 @@ class EstimateErrors(msgspec.Struct, frozen=True):
 
 
 def fit(starts: Iterable[MeasuredStart], defaults: StartupParameters) -> list[StartupParameters]:
-    """Fit each host class with medians, because some starts stall. Unmeasured parameters come from `defaults`."""
+    """Fit each host class, using medians because some starts stall. Unmeasured parameters come from `defaults`."""
     by_class: dict[str, list[MeasuredStart]] = {}
     for start in starts:
         by_class.setdefault(start.host_class, []).append(start)
@@ -90,35 +90,41 @@ def estimate_errors(fitted: Iterable[StartupParameters], starts: Sequence[Measur
 def _fit_class(name: str, starts: Sequence[MeasuredStart], defaults: StartupParameters) -> StartupParameters:
     warm = [start.seconds for start in starts if not start.bytes_pulled]
     cold = [start for start in starts if start.bytes_pulled]
-    base = statistics.median(warm) if warm else defaults.base_seconds
-    unpacking, mbps = _rates(cold, base, defaults) if cold else (defaults.unpack_mb_per_second, defaults.bandwidth_mbps)
+    base_seconds = statistics.median(warm) if warm else defaults.base_seconds
+    unpack_rate, mbps = (
+        _fit_rates(cold, base_seconds, defaults) if cold else (defaults.unpack_mb_per_second, defaults.bandwidth_mbps)
+    )
     hosts = tuple(sorted({start.host for start in starts}))
-    rounded_values = (float(f"{value:.4g}") for value in (base, unpacking, mbps))
+    rounded_values = (float(f"{value:.4g}") for value in (base_seconds, unpack_rate, mbps))
     fitted = StartupParameters(name, hosts, len(warm), len(cold), *rounded_values)
-    pull_ratios = [(start.seconds - base) / fitted.pull_seconds(start) for start in cold if start.seconds > base]
-    base_spread = _spread([seconds / base for seconds in warm])
+    pull_ratios = [
+        (start.seconds - base_seconds) / fitted.pull_seconds(start) for start in cold if start.seconds > base_seconds
+    ]
+    base_spread = _spread([seconds / base_seconds for seconds in warm])
     return msgspec.structs.replace(fitted, base_spread=base_spread, pull_spread=_spread(pull_ratios))
 
 
-def _rates(cold: Sequence[MeasuredStart], base: float, defaults: StartupParameters) -> tuple[float, float]:
-    """Return the unpacking rate and the default bandwidth. The bandwidth is fitted to starts of unknown link speed."""
+def _fit_rates(cold: Sequence[MeasuredStart], base_seconds: float, defaults: StartupParameters) -> tuple[float, float]:
+    """Return the unpacking rate in MB/s, and the bandwidth in Mbit/s of the hosts whose link speed is unknown."""
 
     def time_beyond_download(starts: Sequence[MeasuredStart], default_mbps: float) -> float:
         """Return the seconds per byte, beyond the download time, that minimize the sum of relative errors."""
         per_byte = [
-            (start.seconds - base) / start.bytes_pulled - 1 / ((start.mbps or default_mbps) * BYTES_PER_MEGABIT)
+            (start.seconds - base_seconds) / start.bytes_pulled - 1 / ((start.mbps or default_mbps) * BYTES_PER_MEGABIT)
             for start in starts
         ]
         return _weighted_median(per_byte, [start.bytes_pulled / start.seconds for start in starts])
 
     known_link, unknown_link = [start for start in cold if start.mbps], [start for start in cold if not start.mbps]
     mbps = defaults.bandwidth_mbps
-    if unknown_link and (total_time := time_beyond_download(unknown_link, math.inf)) > 0:
-        if known_link and (download_time := total_time - max(time_beyond_download(known_link, mbps), 0)) > 0:
-            mbps = 1 / (download_time * BYTES_PER_MEGABIT)
-        elif total_time <= 1 / (mbps * BYTES_PER_MEGABIT):
+    # With an infinite bandwidth nothing is subtracted for the download, so the result covers download and unpacking.
+    if unknown_link and (total_per_byte := time_beyond_download(unknown_link, math.inf)) > 0:
+        # The starts with a known link speed give the unpacking time, and the rest of the total is the download.
+        if known_link and (download_per_byte := total_per_byte - max(time_beyond_download(known_link, mbps), 0)) > 0:
+            mbps = 1 / (download_per_byte * BYTES_PER_MEGABIT)
+        elif total_per_byte <= 1 / (mbps * BYTES_PER_MEGABIT):
             # The starts are faster than the default bandwidth allows. Only the total is known, so each phase gets half.
-            mbps = 2 / (total_time * BYTES_PER_MEGABIT)
+            mbps = 2 / (total_per_byte * BYTES_PER_MEGABIT)
     seconds_per_byte = max(time_beyond_download(cold, mbps), 1 / _FASTEST_UNPACKING)
     return max(1 / (seconds_per_byte * BYTES_PER_MEGABYTE), UNPACK_RATE.minimum or 0), max(mbps, BANDWIDTH.minimum or 0)
 
@@ -133,4 +139,5 @@ def _weighted_median(values: Sequence[float], weights: Sequence[float]) -> float
 
 
 def _spread(ratios: Sequence[float]) -> float:
+    """Estimate the sigma of a log-normal distribution from ratios of measured to estimated times."""
     return round(_MAD_TO_DEVIATION * statistics.median(abs(math.log(ratio)) for ratio in ratios), 3) if ratios else 0.0

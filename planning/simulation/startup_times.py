@@ -17,14 +17,18 @@ class _SimulatedHost(NamedTuple):
     node: Node
     images: ImageTable
     store: LayerStore
-    base: float
-    base_spread: float
-    unpack_rate: float
+    base_seconds: float  # The start-up time without a pull.
+    base_spread: float  # Each spread is the sigma of a log-normal random factor.
+    unpack_rate: float  # In bytes per second.
     pull_spread: float
 
 
 class StartupSimulator:
-    """Create this simulator before placing anything, because it treats images that are being pulled as present."""
+    """Simulates the image pulls and the start of each placed instance.
+
+    Create the simulator before placing anything. It takes its initial images from the host tables, which also list the
+    images that are still being pulled.
+    """
 
     def __init__(self, shards: dict[str, ShardState], network: Network, seed: int) -> None:
         self._network, self._seed = network, seed
@@ -37,44 +41,46 @@ class StartupSimulator:
 
     def begin(self, instance: str, request: Request, host_name: str, on_ready: Callable[[float], None]) -> int:
         """Start an instance and return the bytes pulled. `on_ready` gets the ready time as soon as that is known."""
-        host = self._hosts.get(host_name) or self._hosts.setdefault(host_name, self._host(host_name))
+        host = self._hosts.get(host_name) or self._hosts.setdefault(host_name, self._build_host(host_name))
         # The seed includes the name, so that an instance gets the same random factors under each configuration.
         rng = random.Random(f"{self._seed} {instance}")
-        base = host.base * rng.lognormvariate(0, host.base_spread)
+        base_seconds = host.base_seconds * rng.lognormvariate(0, host.base_spread)
         pull_factor = rng.lognormvariate(0, host.pull_spread)
         images = (host.images.layers(name, host.node) for name in host.images.known_names(request))
         layers = {digest: size for image in images for digest, size in image.items()}
         missing = {digest: size for digest, size in layers.items() if digest not in host.store.layers}
-        if size := sum(missing.values()):
-            download_seconds = size / host.store.bytes_per_second
+        if missing_bytes := sum(missing.values()):
+            download_seconds = missing_bytes / host.store.bytes_per_second
             # The random factor is for the whole pull. Downloads are simulated exactly, so unpacking gets the variation.
-            pull_seconds = pull_factor * (download_seconds + size / host.unpack_rate)
+            pull_seconds = pull_factor * (download_seconds + missing_bytes / host.unpack_rate)
             self._network.start_pulls(host.store, missing, max(0, pull_seconds - download_seconds))
         pulls = {pull for digest in layers if (pull := host.store.layers.get(digest))}
-        times = [self._network.now]
+        ready_times = [self._network.now]
 
-        def unpacked(at: float) -> None:
-            times.append(at)
-            if len(times) > len(pulls):
-                on_ready(max(times) + base)
+        def on_unpacked(at: float) -> None:
+            ready_times.append(at)
+            if len(ready_times) > len(pulls):  # The list has the current time, and now also one time per pull.
+                on_ready(max(ready_times) + base_seconds)
 
         for pull in pulls:
             if pull.ready_at is None:
-                pull.callbacks.append(unpacked)
+                pull.callbacks.append(on_unpacked)
             else:
-                unpacked(pull.ready_at)
+                on_unpacked(pull.ready_at)
         if not pulls:
-            on_ready(self._network.now + base)
-        return size
+            on_ready(self._network.now + base_seconds)
+        return missing_bytes
 
-    def _host(self, name: str) -> _SimulatedHost:
+    def _build_host(self, name: str) -> _SimulatedHost:
         state, node, image_names = self._initial_state[name]
         images, settings = state.hosts.images, state.engine().rules.options
-        base, base_spread, unpack_rate, pull_spread, default_mbps = (
+        base_seconds, base_spread, unpack_rate, pull_spread, default_mbps = (
             startup_parameter(node.metadata, option, settings)
             for option in (BASE_SECONDS, BASE_SPREAD, UNPACK_RATE, PULL_SPREAD, BANDWIDTH)
         )
         known_images = images.known_names(Request((), {}, images=image_names))
         layers = dict.fromkeys(digest for image in known_images for digest in images.layers(image, node))
         store = LayerStore((node.bandwidth_mbps or default_mbps) * BYTES_PER_MEGABIT, layers)
-        return _SimulatedHost(node, images, store, base, base_spread, unpack_rate * BYTES_PER_MEGABYTE, pull_spread)
+        return _SimulatedHost(
+            node, images, store, base_seconds, base_spread, unpack_rate * BYTES_PER_MEGABYTE, pull_spread
+        )

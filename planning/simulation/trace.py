@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 
 from shardsched.model.requests.request import Request
 
-MAX_SECONDS: Final = 10**10
+MAX_SECONDS: Final = 10**10  # The limit on any time or duration in a trace.
 
 
 class Arrival(NamedTuple):
