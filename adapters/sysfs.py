@@ -10,7 +10,7 @@ from shardsched.model.errors import InvalidInput
 from shardsched.model.numa.cpu_lists import numbers_in, parse_mask, union
 from shardsched.model.numa.topology import CoreType, CpuKind, Device, HugePages, NumaNode
 
-Core = tuple[int, ...]
+Core = tuple[int, ...]  # The ids of one core's hardware threads.
 Key = TypeVar("Key", bound=Hashable)
 
 # Device kinds by PCI class prefix. Among network controllers, instances can use only virtual functions.
@@ -31,25 +31,32 @@ def discover(root: Path) -> tuple[NumaNode, ...]:
     cpus, proc = _CpuReader(root), root.resolve().parent / "proc"
     if not cpus.online:
         raise InvalidInput(f"{root}/devices/system/cpu/online lists no CPUs; this needs the sysfs of a Linux machine")
-    folders = {int(path.name[4:]): path for path in (root / "devices/system/node").glob("node[0-9]*")}
+    folders = {int(path.name.removeprefix("node")): path for path in (root / "devices/system/node").glob("node[0-9]*")}
     devices = list(_read_devices(root))
     if not folders:
         # The kernel was built without NUMA support.
         if not (memory_mb := _read_memory_mb(proc)):
             raise InvalidInput(f"{root} has no NUMA nodes, so the size of the memory must come from {proc}/meminfo")
         return (cpus.read_node(0, cpus.online, memory_mb, root / "kernel/mm", (device for _, device in devices)),)
-    masks = {node_id: _read_cpus(it / "cpulist", it / "cpumap") & cpus.online for node_id, it in folders.items()}
+    cpu_masks = {
+        node_id: _read_cpus(node_folder / "cpulist", node_folder / "cpumap") & cpus.online
+        for node_id, node_folder in folders.items()
+    }
     # A CPU stays online when its NUMA node is offline, and the node then has no folder.
     first_unused_id = min(set(range(len(folders) + 1)) - folders.keys())
-    for cpu in numbers_in(cpus.online & ~union(masks.values())):
+    for cpu in numbers_in(cpus.online & ~union(cpu_masks.values())):
         node_id = next(cpus.linked_nodes(cpu), first_unused_id)
-        masks[node_id] = masks.get(node_id, 0) | 1 << cpu
-    gpu_memory = _gpu_memory_nodes(proc)
-    masks = {node_id: mask for node_id, mask in masks.items() if mask or node_id not in gpu_memory}
+        cpu_masks[node_id] = cpu_masks.get(node_id, 0) | 1 << cpu
+    gpu_memory_nodes = _gpu_memory_nodes(proc)
+    cpu_masks = {node_id: mask for node_id, mask in cpu_masks.items() if mask or node_id not in gpu_memory_nodes}
+    devices_by_node: dict[int, list[Device]] = {}
+    for node_id, device in devices:
+        # A device whose NUMA node is unknown is assigned to the first node.
+        devices_by_node.setdefault(node_id if node_id in cpu_masks else min(cpu_masks), []).append(device)
     nodes = []
-    for node_id, mask in sorted(masks.items()):
+    for node_id, mask in sorted(cpu_masks.items()):
         folder = root / f"devices/system/node/node{node_id}"
-        local_devices = (device for node, device in devices if (node if node in masks else min(masks)) == node_id)
+        local_devices = devices_by_node.get(node_id, ())
         nodes.append(cpus.read_node(node_id, mask, _read_memory_mb(folder), folder, local_devices))
     return tuple(nodes)
 
@@ -62,10 +69,12 @@ def _gpu_memory_nodes(proc: Path) -> set[int]:
 
 def _read_memory_mb(folder: Path) -> int:
     total = _MEMORY_TOTAL.search(_read_text(folder / "meminfo"))
-    return int(total[1]) >> 10 if total else 0
+    return int(total[1]) // 1024 if total else 0
 
 
 class _CpuReader:
+    """Reads the CPUs' topology. A mask is a set of CPUs, held as an integer with one bit for each CPU id."""
+
     def __init__(self, root: Path) -> None:
         self._folder = root / "devices/system/cpu"
         self.online = _read_cpu_mask(self._folder / "online")
@@ -73,7 +82,7 @@ class _CpuReader:
         self._max_capacity = max((self._read_number(cpu, "cpu_capacity") for cpu in numbers_in(self.online)), default=0)
 
     def linked_nodes(self, cpu: int) -> Iterator[int]:
-        return (int(link.name[4:]) for link in (self._folder / f"cpu{cpu}").glob("node[0-9]*"))
+        return (int(link.name.removeprefix("node")) for link in (self._folder / f"cpu{cpu}").glob("node[0-9]*"))
 
     def read_node(self, node_id: int, mask: int, memory_mb: int, folder: Path, devices: Iterable[Device]) -> NumaNode:
         cores, ungrouped_cpus = [], mask
@@ -101,11 +110,13 @@ class _CpuReader:
         """Return the mask of the CPUs that share this CPU's last-level cache."""
         folders = (self._folder / f"cpu{cpu}/cache").glob("index[0-9]*")
         caches = (
-            (_read_int(it / "level"), _read_cpus(it / "shared_cpu_list", it / "shared_cpu_map")) for it in folders
+            (_read_int(folder / "level"), _read_cpus(folder / "shared_cpu_list", folder / "shared_cpu_map"))
+            for folder in folders
         )
         return max(caches, default=(0, 0))[1]
 
     def _core_kind(self, cpu: int) -> tuple[CoreType, int]:
+        """Return the CPU's core type, and its highest frequency in MHz or 0 if that is unknown."""
         is_slow = 0 < self._read_number(cpu, "cpu_capacity") < _EFFICIENCY_CORE_RATIO * self._max_capacity
         max_mhz = max(0, self._read_number(cpu, "cpufreq/cpuinfo_max_freq")) // 1000
         is_atom = bool(self._atom_cpus & (1 << cpu))
@@ -148,12 +159,13 @@ def _read_text(path: Path) -> str:
 
 
 def _read_int(path: Path) -> int:
+    """Return the file's number, or -1 if the file is missing or holds no number."""
     text = _read_text(path)
     return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else -1
 
 
 def _read_cpus(list_file: Path, bitmap_file: Path) -> int:
-    """Read a set of CPUs. Old kernels write only the bitmap, in hexadecimal."""
+    """Read a mask of CPUs from the list file, or else from the hexadecimal bitmap. Old kernels have no list file."""
     try:
         return _read_cpu_mask(list_file) or int(_read_text(bitmap_file).replace(",", "") or "0", 16)
     except ValueError:

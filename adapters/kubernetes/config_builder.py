@@ -13,7 +13,10 @@ from shardsched.model.errors import InvalidInput, Path, quoted
 
 # These weighers run even if `weight_classes` omits them, so only a multiplier of 0 disables them.
 _ALWAYS_ON: Final = ("TaintTolerationWeigher", "HostPreferenceWeigher", "InstanceAffinityWeigher", "SpreadWeigher")
-_CLASS_BY_NAME: Final = {name: rc for rc, (name, _) in STANDARD_RESOURCES.items()} | {"nvidia.com/gpu": "VGPU"}
+_CLASS_BY_KUBERNETES_NAME: Final = {
+    **{name: resource_class for resource_class, (name, _unit) in STANDARD_RESOURCES.items()},
+    "nvidia.com/gpu": "VGPU",
+}
 _VERBS: Final = ("filter", "prioritize", "bind")
 _SECONDS_PER_UNIT: Final = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART: Final = r"(\d{1,20}(?:\.\d{1,20})?)(ns|us|µs|ms|s|m|h)"
@@ -35,6 +38,7 @@ class ProfileBuilder:
             self.options[self._weighers[name].multiplier_option] = "0"
 
     def omit(self, path: Path, reason: str) -> None:
+        """Report that the setting at `path` is not imported, or not exactly. An empty path means the whole file."""
         self._omissions.append((path, reason))
 
     def add_weigher(self, weigher: str, weight: int, path: Path) -> None:
@@ -46,6 +50,7 @@ class ProfileBuilder:
         self._weights[weigher] = self._weights.get(weigher, 0) + weight
         self.options["weight_classes"] = ", ".join(name for name in self._weights if name not in _ALWAYS_ON)
         option = self._weighers[weigher].multiplier_option
+        # Several plugins can map to one weigher. Their weights add up, so the sum replaces the earlier value.
         self.options.pop(option, None)
         self._set_option(option, self._weights[weigher], path)
 
@@ -108,6 +113,7 @@ class ProfileBuilder:
     def _set_option(self, option: str, value: object, path: Path) -> None:
         text = str(value)
         try:
+            # An INI parser would take these characters for a comment or a quotation.
             if not text.isprintable() or re.search(r"(^|\s)[#;]|^['\"]", text):
                 raise ValueError("it contains a character that is not allowed in an option value")
             values.parse(self._definitions[option], text)
@@ -118,7 +124,7 @@ class ProfileBuilder:
 
 
 def _to_resource_class(name: str) -> str:
-    return _CLASS_BY_NAME.get(name) or f"CUSTOM_{re.sub('[^A-Z0-9]', '_', name.upper())}"
+    return _CLASS_BY_KUBERNETES_NAME.get(name) or f"CUSTOM_{re.sub('[^A-Z0-9]', '_', name.upper())}"
 
 
 def _read_timeout(extender: FieldReader) -> float:

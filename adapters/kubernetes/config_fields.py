@@ -10,12 +10,17 @@ T = TypeVar("T")
 
 
 class FieldReader:
-    """Reads one YAML or JSON map, or raises InvalidInput. Field names ignore case, as in a kube-scheduler Policy."""
+    """Reads the fields of one YAML or JSON map. Field names ignore case, as in a kube-scheduler Policy.
+
+    The methods raise InvalidInput for a value of the wrong type.
+    """
 
     def __init__(self, raw: object, path: Path = (), *, from_yaml: bool) -> None:
         if not isinstance(raw, dict | None):
             raise InvalidInput("expected a map", path)
         self.path, self._from_yaml = path, from_yaml
+        # Both dicts are keyed by the lowercase name. `_raw` has the file's spelling and the value of each field, and
+        # `_read_names` has the caller's spelling.
         self._raw = {str(key).lower(): (str(key), value) for key, value in (raw or {}).items() if value is not None}
         self._read_names: dict[str, str] = {}
         self._children: list[FieldReader] = []

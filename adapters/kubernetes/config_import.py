@@ -11,6 +11,7 @@ from shardsched.model.errors import InvalidInput, quoted
 KINDS: Final = ("KubeSchedulerConfiguration", "Policy")
 _DEFAULT_PROFILE: Final = "default-scheduler"
 _API_GROUP: Final = "kubescheduler.config.k8s.io/"
+# Why each of these fields is not imported.
 _OMISSION_REASONS: Final = {
     "percentageOfNodesToScore": "every host is scored",
     "leaderElection": "all workers are active at once",

@@ -43,6 +43,7 @@ def translate(policy: FieldReader, builder: ProfileBuilder) -> None:
         return
     for name, weigher in _WEIGHERS.items():
         if name not in _DISABLED_BY_DEFAULT:
+            # These are kube-scheduler's default weights.
             builder.add_weigher(weigher, 2 if weigher == "SpreadWeigher" else 1, ())
     builder.omit((), "the default priorities SelectorSpreadPriority and NodePreferAvoidPodsPriority have no equivalent")
 

@@ -30,6 +30,7 @@ _LEGACY_STRATEGY_PLUGINS: Final = {
 _WEIGHTS_BEFORE_V1BETA3: Final = dict.fromkeys(_WEIGHERS, 1) | {"PodTopologySpread": 2}
 _RAISED_IN_V1BETA3: Final = {"TaintToleration": 3, "NodeAffinity": 2, "InterPodAffinity": 2}
 _WEIGHTS_SINCE_V1BETA3: Final = _WEIGHTS_BEFORE_V1BETA3 | _RAISED_IN_V1BETA3 | {_FIT: 1}
+# The weights of kube-scheduler's default score plugins, by API version.
 DEFAULT_WEIGHTS: Final = {
     "v1": _WEIGHTS_SINCE_V1BETA3,
     "v1beta3": _WEIGHTS_SINCE_V1BETA3,
@@ -57,6 +58,7 @@ class _PluginSet(NamedTuple):
     disabled: set[str]
 
     def keeps(self, name: str) -> bool:
+        """Return whether a plugin that was enabled before this set is applied stays enabled."""
         return name in self.enabled or self.disabled.isdisjoint(("*", name))
 
     def apply_to(self, inherited: dict[str, _EnabledPlugin]) -> dict[str, _EnabledPlugin]:
@@ -114,16 +116,20 @@ def _is_enabled(name: str, multi_point: _PluginSet, plugin_set: _PluginSet) -> b
 
 def _add_score_plugin(name: str, plugin: _EnabledPlugin, arguments: FieldReader, builder: ProfileBuilder) -> None:
     if name == _FIT:
-        parent = arguments.get_map("scoringStrategy")
-        if (strategy := parent.get("type", str, "LeastAllocated")) not in _STRATEGIES:
-            raise InvalidInput(f"{quoted(strategy)} is not one of {', '.join(_STRATEGIES)}", parent.path_of("type"))
+        strategy_fields = arguments.get_map("scoringStrategy")
+        if (strategy := strategy_fields.get("type", str, "LeastAllocated")) not in _STRATEGIES:
+            raise InvalidInput(
+                f"{quoted(strategy)} is not one of {', '.join(_STRATEGIES)}", strategy_fields.path_of("type")
+            )
     else:
-        parent, strategy = arguments, _LEGACY_STRATEGY_PLUGINS.get(name, "")
+        strategy_fields, strategy = arguments, _LEGACY_STRATEGY_PLUGINS.get(name, "")
     if strategy:
         builder.add_weigher(_STRATEGIES[strategy], *plugin)
-        builder.set_resource_weights("allocation_resources", parent)
+        builder.set_resource_weights("allocation_resources", strategy_fields)
         if strategy == "RequestedToCapacityRatio":
-            builder.set_utilization_curve(parent.get_map("requestedToCapacityRatio") if name == _FIT else parent)
+            builder.set_utilization_curve(
+                strategy_fields.get_map("requestedToCapacityRatio") if name == _FIT else strategy_fields
+            )
     elif name in _WEIGHERS:
         builder.add_weigher(_WEIGHERS[name], *plugin)
         if name == _BALANCED:

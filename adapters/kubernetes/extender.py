@@ -50,6 +50,8 @@ class ExtenderFailed(Exception):
 
 
 class HTTPExtender(Plugin):
+    """Filters and scores hosts, and binds instances, through the extender's verbs (the last parts of its URLs)."""
+
     options = (
         Option("extender_url", str, None, "The URL to which HTTPExtender appends its verbs.", check=validate_url),
         Option("extender_filter_verb", str, None, "The verb that filters hosts, if any.", check=_validate_verb),
@@ -79,7 +81,8 @@ class HTTPExtender(Plugin):
         self._node_cache: dict[str, tuple[Node, msgspec.Raw]] = {}
         self._advise_slots, self._bind_slots = (threading.Semaphore(MAX_CALLS), threading.Semaphore(MAX_CALLS))
         self._next_warning_at = 0.0
-        # Define a hook only if its verb is set. Merely having `bind` makes claims provisional until the bind ends.
+        # Define a hook only if its verb is set. Whenever a plugin has a `bind` hook, each claim stays provisional until
+        # the bind ends.
         if config["filter_verb"] or config["prioritize_verb"]:
             self.advise = self._advise
         if config["bind_verb"]:
@@ -142,8 +145,8 @@ class HTTPExtender(Plugin):
         return {"Pod": pod, "Nodes": {"metadata": {}, "items": list(map(self._encode_node, nodes))}, "NodeNames": None}
 
     def _encode_node(self, node: Node) -> msgspec.Raw:
-        cached = self._node_cache.get(node.host)
-        if cached is None or cached[0] is not node:
-            encoded = msgspec.json.encode(messages.build_node(node, self._resource_names))
-            cached = self._node_cache[node.host] = node, msgspec.Raw(encoded)
-        return cached[1]
+        cached_node, encoded = self._node_cache.get(node.host, (None, None))
+        if encoded is None or cached_node is not node:
+            encoded = msgspec.Raw(msgspec.json.encode(messages.build_node(node, self._resource_names)))
+            self._node_cache[node.host] = node, encoded
+        return encoded

@@ -7,6 +7,7 @@ from typing import Final
 import msgspec
 import urllib3
 
+# The most calls in progress at once. Binds have this limit, and the calls that filter or score have it separately.
 MAX_CALLS: Final = 64
 _MAX_RESPONSE_MB: Final = 256
 _CHUNK_BYTES: Final = 1 << 16
@@ -65,7 +66,7 @@ def _read_body(response: urllib3.BaseHTTPResponse, deadline: float) -> bytes:
     body = bytearray()
     while chunk := response.read1(_CHUNK_BYTES):
         body += chunk
-        if len(body) > _MAX_RESPONSE_MB << 20:
+        if len(body) > _MAX_RESPONSE_MB * 2**20:
             raise ExtenderUnavailable(f"its response is larger than {_MAX_RESPONSE_MB} MB")
         if time.monotonic() > deadline:
             raise TimeoutError

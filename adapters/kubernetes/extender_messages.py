@@ -48,7 +48,10 @@ def build_binding_args(request: Request, instance: str, host: str) -> dict[str, 
 
 
 def parse_filter_result(body: bytes, hosts: Collection[str], *, sent_names: bool) -> dict[str, str]:
-    """Return the reason for each host that the extender rejected. Raises ErrorResponse or ValueError."""
+    """Return the reason for each host that the extender rejected. Raises ErrorResponse or ValueError.
+
+    `sent_names` is true if the extender was sent the hosts' names rather than whole Node objects.
+    """
     result = _convert(msgspec.json.decode(body), _FilterResult)
     if result.error:
         raise ErrorResponse(result.error)
@@ -110,6 +113,7 @@ def _convert(raw: object, struct_type: type[T]) -> T:
 
 
 def _pod_identity(request: Request, instance: str) -> tuple[str, str, str]:
+    """Return the name, the namespace and the UID of the Pod that stands for the instance."""
     return instance, request.project or "default", str(uuid.uuid5(_POD_UID_NAMESPACE, f"{request.id}/{instance}"))
 
 

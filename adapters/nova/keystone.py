@@ -54,7 +54,7 @@ def check_endpoint(section: str, adapter: Adapter) -> None:
 def describe_mistake(section: str, adapter: Adapter, error: exceptions.ClientException) -> str | None:
     """Say which option to correct, or return None if the section's options did not cause the error.
 
-    The text contains no address and no secret.
+    The returned text contains no address and no secret.
     """
     if isinstance(error, exceptions.HTTPClientError | exceptions.AuthPluginException):
         return f"Keystone refused the credentials in [{section}]"
@@ -84,7 +84,7 @@ def _describe_missing_endpoint(section: str, adapter: Adapter) -> str:
 
 
 def _require_tls_files(section: str, options: Mapping[str, str | None]) -> None:
-    """Check the files now, because `requests` would raise a bare OSError, and not until the first call."""
+    """Check the TLS files now. `requests` would check them only at the first call, and raise a bare OSError."""
     for name in ("certfile", "keyfile", *(() if options["insecure"] else ("cafile",))):
         if (path := options[name]) and not os.access(path, os.R_OK):
             raise InvalidInput(f"[{section}] {name}: the file is missing, or shardsched's user cannot read it")

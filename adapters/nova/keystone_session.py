@@ -1,6 +1,7 @@
 """Provides a keystoneauth session in which one timeout covers a whole call, including login and version discovery.
 
-keystoneauth itself applies a call's timeout only to the last of these requests.
+Login and discovery are separate HTTP requests. keystoneauth itself applies a call's timeout only to the request that
+follows them.
 """
 
 import threading
@@ -39,7 +40,8 @@ class _TimeLimitedSession(session.Session):
         self._login_lock = threading.RLock()
 
     def get_auth_headers(self, *arguments: Any, **options: Any) -> Any:
-        # The plugin's own lock has no timeout, so each caller would wait for the logins of all the callers before it.
+        # The auth plugin's own lock has no timeout, so without this lock each caller would wait for the logins of all
+        # the callers before it.
         if not self._login_lock.acquire(timeout=_seconds_left()):
             raise exceptions.ConnectTimeout("Another call's login to Keystone did not end in time")
         try:
@@ -59,6 +61,8 @@ class _TimeLimitedSession(session.Session):
 
 
 class TimeLimitedHttpAdapter(session.TCPKeepAliveAdapter):
+    """Shortens each HTTP request's timeout to the time that is left in the current `time_limit` block."""
+
     def send(self, request: Any, *arguments: Any, **options: Any) -> Any:
         seconds = _seconds_left()
         options["timeout"] = urllib3.Timeout(total=min(seconds, options.get("timeout") or seconds))
@@ -66,6 +70,8 @@ class TimeLimitedHttpAdapter(session.TCPKeepAliveAdapter):
 
 
 class SessionLoader(session_loading.Session):
+    """Builds a time-limited session from the options in nova.conf."""
+
     @property
     def plugin_class(self) -> type[session.Session]:
         return _TimeLimitedSession

@@ -1,4 +1,4 @@
-"""The Nova releases that shardsched follows, and how their schedulers differ."""
+"""Lists the Nova releases whose scheduling shardsched reproduces, and how their schedulers differ."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -59,9 +59,9 @@ _SERIES: Final = {release.number: release.series for release in RELEASES}
 
 
 class CloudRelease(NamedTuple):
-    """The release of nova-scheduler that the cloud would run.
+    """The release of nova-scheduler that the cloud would run, as a range of release numbers.
 
-    `oldest` and `newest` differ if the detection cannot tell several releases apart.
+    `oldest` and `newest` differ if shardsched cannot tell which of several releases the cloud has.
     """
 
     oldest: int = RELEASES[-1].number
@@ -69,7 +69,7 @@ class CloudRelease(NamedTuple):
 
     @classmethod
     def among(cls, numbers: Sequence[int]) -> "CloudRelease":
-        """Return the range of these releases. With none, as outside Nova mode, return the newest release."""
+        """Return the range of these release numbers. If there are none, as without a Nova cloud, return the newest."""
         return cls(min(numbers), max(numbers)) if numbers else cls()
 
     def has(self, change: BehaviorChange) -> bool:
@@ -77,8 +77,11 @@ class CloudRelease(NamedTuple):
         return self.oldest >= _FIRST_RELEASE_WITH[change]
 
     def may_have(self, change: BehaviorChange) -> bool:
+        """Return whether any possible release has the change."""
         return self.newest >= _FIRST_RELEASE_WITH[change]
 
     def __str__(self) -> str:
         numbers = range(self.oldest, self.newest + 1)
-        return "Nova " + " or ".join(f"{n} ({_SERIES[n]})" if n in _SERIES else str(n) for n in numbers)
+        return "Nova " + " or ".join(
+            f"{number} ({_SERIES[number]})" if number in _SERIES else str(number) for number in numbers
+        )

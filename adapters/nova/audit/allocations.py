@@ -25,25 +25,27 @@ class AllocationAudit(msgspec.Struct, frozen=True):
 
 
 def audit_allocations(settings: NovaSettings) -> AllocationAudit:
-    """Report only the differences that both of two comparisons find.
+    """Compare Nova with Placement twice, and report only the differences that are found both times.
 
-    Raises Unreachable if Nova's API database or Placement's database cannot be read. An unreadable cell is a notice.
+    Raises Unreachable if Nova's API database or Placement's database cannot be read. An unreadable cell is reported as
+    a finding with the level "notice".
     """
     with closing(NovaDatabases(settings)) as databases, closing(open_placement(settings)) as placement:
         first, cell_errors = _compare(databases, placement)
-        result = first
+        latest = first
         if first.findings:
             time.sleep(_RECHECK_SECONDS)
-            result, later_errors = _compare(databases, placement)
+            latest, later_errors = _compare(databases, placement)
             cell_errors |= later_errors
-    unread = (
+    unread_cells = (
         Finding("notice", "cell", name, f"the servers of a cell were not compared with Placement: {error}")
         for name, error in cell_errors.items()
     )
-    return AllocationAudit(result.servers, result.in_flight, (first.findings & result.findings).union(unread))
+    return AllocationAudit(latest.servers, latest.in_flight, (first.findings & latest.findings).union(unread_cells))
 
 
 def _compare(databases: NovaDatabases, source: SourceDatabase) -> tuple[AllocationAudit, dict[str, str]]:
+    """Return the result of one comparison, and the error of each unreadable cell."""
     # Nova records a server or a migration before it allocates for it, so Placement is read first.
     placement = source.snapshot(read_placement_records)
     nova = read_nova_records(databases, placement.allocations.keys())

@@ -14,24 +14,29 @@ from shardsched.model.errors import quoted
 # Only the flavor decides these amounts. Ports, PCI devices and accelerators may add to any other class.
 _FLAVOR_CLASSES: Final = frozenset(("VCPU", "PCPU", "MEMORY_MB", "DISK_GB"))
 _NOVA_CONSUMER_TYPES: Final = (None, "INSTANCE", "MIGRATION")
-_UNKNOWN_PROVIDER: Final = "PROVIDER_OF_"
+# If a repair command's provider cannot be determined, this prefix and the resource class stand in for its UUID.
+_PLACEHOLDER_PREFIX: Final = "PROVIDER_OF_"
 
 
 class AllocationComparison:
-    """Compares one snapshot of Nova's records with one snapshot of Placement's. It does no I/O."""
+    """Compares one snapshot of Nova's records with one snapshot of Placement's. It does no I/O.
+
+    In the methods below, `held` is a consumer's allocations, and `root` is the UUID of the root provider of the compute
+    node that Nova says the server is on.
+    """
 
     def __init__(self, nova: NovaRecords, placement: PlacementRecords) -> None:
         self._nova, self._placement, self._providers = nova, placement, placement.providers
         self._node_uuids = {(node.host, node.name): node.uuid for node in nova.nodes.values() if not node.is_deleted}
-        self._is_bare_metal = _find_compute_providers(nova, placement)
+        self._is_bare_metal_by_root = _find_compute_providers(nova, placement)
         self._trees: dict[str, list[ProviderRecord]] = defaultdict(list)
         for provider in placement.providers.values():
             self._trees[provider.root].append(provider)
-        self._sharing = [provider for provider in placement.providers.values() if provider.is_sharing]
+        self._sharing_providers = [provider for provider in placement.providers.values() if provider.is_sharing]
         # Old clouds have many migrations that never got a final status. A server counts as moving only if such a
         # migration still has an allocation.
         migrations = (nova.migrations[uuid] for uuid in nova.migrations.keys() & placement.allocations.keys())
-        self._moving = {migration.server for migration in migrations if migration.is_in_progress}
+        self._moving_servers = {migration.server for migration in migrations if migration.is_in_progress}
         self._evacuated_from: dict[str, set[tuple[str, str]]] = defaultdict(set)
         for migration in nova.migrations.values():
             if migration.is_uncleaned_evacuation:
@@ -52,13 +57,13 @@ class AllocationComparison:
 
     def is_in_flight(self, server: ServerRecord) -> bool:
         """Return whether an operation on the server is in progress, so that its allocations may still change."""
-        return server.is_busy or server.uuid in self._moving
+        return server.is_busy or server.uuid in self._moving_servers
 
     def _check_unknown_consumer(self, consumer: str, held: AmountsByProvider) -> Finding | None:
         def holds_server_resources(provider: str) -> bool:
-            if provider not in self._is_bare_metal:
+            if provider not in self._is_bare_metal_by_root:
                 return False
-            return self._is_bare_metal[provider] or not _FLAVOR_CLASSES.isdisjoint(held[provider])
+            return self._is_bare_metal_by_root[provider] or not _FLAVOR_CLASSES.isdisjoint(held[provider])
 
         if self._placement.consumer_types.get(consumer) in _NOVA_CONSUMER_TYPES and any(
             map(holds_server_resources, held)
@@ -96,8 +101,8 @@ class AllocationComparison:
         return self._check_placed_server(server, root, held)
 
     def _check_placed_server(self, server: ServerRecord, root: str, held: AmountsByProvider) -> Finding | None:
-        own, on_evacuated, misplaced = self._split_by_host(server, root, held)
-        if not any(self._providers[uuid].root == root for uuid in own):
+        on_own_host, on_evacuation_sources, misplaced = self._split_by_host(server, root, held)
+        if not any(self._providers[uuid].root == root for uuid in on_own_host):
             if misplaced:
                 check, problem = "wrong_host", f"is on {server.host}, but holds {self._describe(misplaced)}"
             else:
@@ -105,30 +110,34 @@ class AllocationComparison:
             if not held and self._can_nova_heal(server, root):
                 return _finding("fault", check, server, problem, commands.heal_allocations(server))
             # Amounts that the flavor does not explain, such as a port's bandwidth, move to the right host too.
-            wanted = _totals(misplaced) | _totals(own)
+            wanted = _totals(misplaced) | _totals(on_own_host)
             if server.size:
                 wanted = _with_size(wanted, self._size_on(root, server.size))
-            return self._with_set_command(
-                check, server, problem, {**on_evacuated, **self._choose_providers(wanted, root, own)}
+            return self._fault_with_set_command(
+                check, server, problem, {**on_evacuation_sources, **self._choose_providers(wanted, root, on_own_host)}
             )
-        wanted = totals = _totals(own)
+        wanted = totals = _totals(on_own_host)
         problems = [f"is on {server.host}, but also holds {self._describe(misplaced)}"] if misplaced else []
+        # A pinned server whose dedicated CPUs are allocated as VCPU (its legacy size) is correct on any host.
         if server.size and totals != _with_size(totals, server.size.legacy_resources):
             wanted = _with_size(totals, self._size_on(root, server.size))
         if server.size and wanted != totals:
             differing = {name for name in (*totals, *wanted) if totals.get(name) != wanted.get(name)}
-            has, needs = (_format({name: it.get(name, 0) for name in differing}) for it in (totals, wanted))
+            has, needs = (_format({name: amounts.get(name, 0) for name in differing}) for amounts in (totals, wanted))
             problems.append(f"holds {has} on {server.host}, but its flavor {quoted(server.size.flavor)} needs {needs}")
-            corrected = {**on_evacuated, **self._choose_providers(wanted, root, own)}
-            return self._with_set_command("wrong_size", server, "; it ".join(problems), corrected)
+            corrected = {**on_evacuation_sources, **self._choose_providers(wanted, root, on_own_host)}
+            return self._fault_with_set_command("wrong_size", server, "; it ".join(problems), corrected)
         if misplaced:
             fix = commands.remove_providers(server.uuid, misplaced)
             return _finding("fault", "wrong_host", server, problems[0], fix)
         return None
 
     def _split_by_host(self, server: ServerRecord, root: str, held: AmountsByProvider) -> list[AmountsByProvider]:
-        """Return the server's own allocations, those on the sources of its evacuations, and those on other nodes."""
-        own, on_evacuated, misplaced = {}, {}, {}
+        """Split the allocations into those on the server's host, on the sources of its evacuations, and on other nodes.
+
+        Sharing providers, and providers that belong to no compute node, count as being on the server's host.
+        """
+        on_own_host, on_evacuation_sources, misplaced = {}, {}, {}
         for uuid, amounts in held.items():
             provider = self._providers[uuid]
             node = self._nova.nodes.get(provider.root)
@@ -136,14 +145,15 @@ class AllocationComparison:
             is_on_node = node is not None or not self._providers[provider.root].classes.isdisjoint(("VCPU", "PCPU"))
             node_name = node.name if node else self._providers[provider.root].name
             if provider.root == root or provider.is_sharing or not is_on_node:
-                own[uuid] = amounts
+                on_own_host[uuid] = amounts
             elif any(name == node_name for _, name in self._evacuated_from.get(server.uuid, ())):
-                on_evacuated[uuid] = amounts
+                on_evacuation_sources[uuid] = amounts
             else:
                 misplaced[uuid] = amounts
-        return [own, on_evacuated, misplaced]
+        return [on_own_host, on_evacuation_sources, misplaced]
 
     def _size_on(self, root: str, size: ServerSize) -> Amounts:
+        """Return the amounts that the flavor needs on this node, which depend on whether the node has PCPU."""
         has_pcpu = any("PCPU" in provider.classes for provider in self._trees[root])
         return size.resources if has_pcpu else size.legacy_resources
 
@@ -162,19 +172,22 @@ class AllocationComparison:
         allocations: dict[str, dict[str, int]] = defaultdict(dict)
         tree = self._trees[root]
         aggregates = set().union(*(provider.aggregates for provider in tree))
-        reachable = [*tree, *(it for it in self._sharing if it.root != root and it.aggregates & aggregates)]
+        sharing = (provider for provider in self._sharing_providers if provider.aggregates & aggregates)
+        reachable = [*tree, *(provider for provider in sharing if provider.root != root)]
         for name, amount in wanted.items():
-            shares = {uuid: amounts[name] for uuid, amounts in current.items() if name in amounts}
-            if sum(shares.values()) != amount:
-                candidates = list(shares) or [provider.uuid for provider in reachable if name in provider.classes]
-                shares = {candidates[0] if len(candidates) == 1 else _UNKNOWN_PROVIDER + name: amount}
-            for uuid, share in shares.items():
-                allocations[uuid][name] = share
+            amount_by_provider = {uuid: amounts[name] for uuid, amounts in current.items() if name in amounts}
+            if sum(amount_by_provider.values()) != amount:
+                with_inventory = [provider.uuid for provider in reachable if name in provider.classes]
+                candidates = list(amount_by_provider) or with_inventory
+                amount_by_provider = {candidates[0] if len(candidates) == 1 else _PLACEHOLDER_PREFIX + name: amount}
+            for uuid, provider_amount in amount_by_provider.items():
+                allocations[uuid][name] = provider_amount
         return allocations
 
-    def _with_set_command(
+    def _fault_with_set_command(
         self, check: str, server: ServerRecord, problem: str, corrected: AmountsByProvider
     ) -> Finding:
+        """Return a fault whose repair command sets the server's allocations to `corrected`."""
         if not corrected:
             return _finding("fault", check, server, problem, commands.heal_allocations(server))
         if unknown := sorted(uuid for uuid in corrected if uuid not in self._providers):
@@ -189,17 +202,21 @@ class AllocationComparison:
 def _find_compute_providers(nova: NovaRecords, placement: PlacementRecords) -> dict[str, bool]:
     """Return the UUIDs of the root providers of Nova's compute nodes, and whether each node is bare metal."""
     recorded = {uuid: node.is_bare_metal for uuid, node in nova.nodes.items() if uuid in placement.providers}
-    # A provider that has allocations still exists after Nova archives its node's record, so it is recognized by its
-    # trait. The record is also missing if its cell cannot be read, and all records are missing if the two databases
-    # belong to different clouds. In those cases the allocations are not leaks, so only the recorded nodes are returned.
+    # After Nova archives a node's record, its provider remains while it has allocations. Such a provider is recognized
+    # by the trait COMPUTE_NODE. But a record is also missing if its cell cannot be read, and all records are missing if
+    # the two databases belong to different clouds. In those two cases the allocations are not leaks, so only the
+    # recorded nodes are returned.
     if nova.cell_errors or not recorded:
         return recorded
-    marked = (provider for provider in placement.providers.values() if provider.is_compute_node)
-    return {provider.uuid: _FLAVOR_CLASSES.isdisjoint(provider.classes) for provider in marked} | recorded
+    with_trait = (provider for provider in placement.providers.values() if provider.is_compute_node)
+    return {provider.uuid: _FLAVOR_CLASSES.isdisjoint(provider.classes) for provider in with_trait} | recorded
 
 
 def _with_size(totals: Amounts, size: Amounts) -> dict[str, int]:
-    """Return the totals with the flavor's amounts in place of those that contradict the flavor."""
+    """Return the totals, corrected to fit the flavor's amounts in `size`.
+
+    A class that only the flavor decides gets the flavor's amount. Any other class gets at least the flavor's amount.
+    """
     others = {name: amount for name, amount in totals.items() if name not in _FLAVOR_CLASSES}
     return others | {name: max(amount, others.get(name, 0)) for name, amount in size.items()}
 

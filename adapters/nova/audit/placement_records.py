@@ -15,15 +15,18 @@ _inventories = PLACEMENT.table("inventories").c
 _classes = PLACEMENT.table("resource_classes").c
 _traits = PLACEMENT.table("traits").c
 _provider_traits = PLACEMENT.table("resource_provider_traits").c
-_links = PLACEMENT.table("resource_provider_aggregates").c
+_provider_aggregates = PLACEMENT.table("resource_provider_aggregates").c
 _consumers = PLACEMENT.table("consumers").c
-_types = PLACEMENT.table("consumer_types").c
+_consumer_types = PLACEMENT.table("consumer_types").c
 
 _ALLOCATIONS: Final = sa.select(
     _allocations.consumer_id, _allocations.resource_provider_id, _allocations.resource_class_id, _allocations.used
 )
 _INVENTORIES: Final = sa.select(_inventories.resource_provider_id, _inventories.resource_class_id)
-_TYPES: Final = sa.select(_consumers.uuid, _types.name).where(_consumers.consumer_type_id == _types.id)
+_AGGREGATES: Final = sa.select(_provider_aggregates.resource_provider_id, _provider_aggregates.aggregate_id)
+_CONSUMER_TYPES: Final = sa.select(_consumers.uuid, _consumer_types.name).where(
+    _consumers.consumer_type_id == _consumer_types.id
+)
 _WITH_TRAIT: Final = sa.select(_provider_traits.resource_provider_id).where(_provider_traits.trait_id == _traits.id)
 
 
@@ -50,27 +53,27 @@ def read_placement_records(connection: sa.Connection) -> PlacementRecords:
     rows = connection.execute(sa.select(_providers.id, _providers.uuid, _providers.name, _providers.root_provider_id))
     by_id = {row.id: row for row in rows}
     providers = {
-        key: ProviderRecord(
+        provider_id: ProviderRecord(
             uuid=row.uuid,
             name=row.name,
             root=by_id.get(row.root_provider_id, row).uuid,
             classes=set(),
             aggregates=set(),
-            is_sharing=key in sharing_ids,
-            is_compute_node=key in compute_ids,
+            is_sharing=provider_id in sharing_ids,
+            is_compute_node=provider_id in compute_ids,
         )
-        for key, row in by_id.items()
+        for provider_id, row in by_id.items()
     }
     # Placement's tables have no foreign keys to their providers, so a row may have outlived its provider.
-    for key, class_id in connection.execute(_INVENTORIES):
-        if key in providers:
-            providers[key].classes.add(class_names[class_id])
-    for key, aggregate in connection.execute(sa.select(_links.resource_provider_id, _links.aggregate_id)):
-        if key in providers:
-            providers[key].aggregates.add(aggregate)
+    for provider_id, class_id in connection.execute(_INVENTORIES):
+        if provider_id in providers:
+            providers[provider_id].classes.add(class_names[class_id])
+    for provider_id, aggregate in connection.execute(_AGGREGATES):
+        if provider_id in providers:
+            providers[provider_id].aggregates.add(aggregate)
     allocations: dict[str, dict[str, dict[str, int]]] = defaultdict(dict)
-    for consumer, key, class_id, used in connection.execute(_ALLOCATIONS):
-        if key in providers:
-            allocations[consumer].setdefault(providers[key].uuid, {})[class_names[class_id]] = used
-    types = dict(connection.execute(_TYPES).tuples().all())
+    for consumer, provider_id, class_id, used in connection.execute(_ALLOCATIONS):
+        if provider_id in providers:
+            allocations[consumer].setdefault(providers[provider_id].uuid, {})[class_names[class_id]] = used
+    types = dict(connection.execute(_CONSUMER_TYPES).tuples().all())
     return PlacementRecords({provider.uuid: provider for provider in providers.values()}, dict(allocations), types)

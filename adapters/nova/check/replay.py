@@ -21,6 +21,7 @@ from shardsched.model.decision import Explanation, Failed
 from shardsched.model.errors import InvalidInput, SchedulerError, quoted
 from shardsched.model.requests.request import Request
 
+# "routes_away" means that the server's route does not lead to the shard that the server is in.
 ReplayProblem = Literal["unsupported", "cannot_evacuate", "routes_away"]
 
 
@@ -51,13 +52,14 @@ class Replay:
         return self.translator.translate(_with_group_hosts(spec, self.translator.cloud), None, "replay")
 
     def flavor_names(self) -> list[str]:
-        """Return an argument for `boot_request` for each flavor.
+        """List the flavors, each in the form that `boot_request` takes.
 
-        That is the flavor's name. It is the flavor's id if the name is missing, or is also the id of a flavor.
+        A flavor is listed by its name. It is listed by its id if it has no name, or if its name is also some flavor's
+        id.
         """
         specs = self.stored_specs.flavor_specs()
-        names = ((key, spec.flavor.name) for key, spec in specs.items())
-        return sorted(name if name and name not in specs else key for key, name in names)
+        names = ((flavor_id, spec.flavor.name) for flavor_id, spec in specs.items())
+        return sorted(name if name and name not in specs else flavor_id for flavor_id, name in names)
 
     def boot_request(self, flavor: str, project: str | None, zone: str | None) -> Request:
         """Return a request that boots one server of the flavor. Raises InvalidInput."""
@@ -76,8 +78,8 @@ class Replay:
         for server, spec in self.stored_specs.specs(on_hosts):
             if isinstance(spec, RequestSpec):
                 with contextlib.suppress(Refusal):
-                    sent = _with_group_hosts(spec, cloud)
-                    request = self.translator.translate_without_source(sent, None, "replay", cloud).request
+                    complete_spec = _with_group_hosts(spec, cloud)
+                    request = self.translator.translate_without_source(complete_spec, None, "replay", cloud).request
                     yield server.uuid, request.with_overrides(source_host=hosts.get(server.uuid))
 
     def findings(self, servers: Sequence[Server]) -> Iterator[list[ReplayFinding]]:

@@ -1,4 +1,7 @@
-"""Reads the flavors, projects, zones, resource classes and traits that a Nova cloud has, for `config check`."""
+"""Reads the flavors, projects, zones, resource classes and traits that a Nova cloud has.
+
+`config check` compares the values in the configured routes with them.
+"""
 
 from contextlib import closing
 
@@ -12,7 +15,10 @@ from shardsched.model.hosts.inventory import ZONE_KEY
 
 
 def read_route_values(settings: NovaSettings) -> KnownValues:
-    """Read the values from Nova's and Placement's databases, because the mirror may be empty. Raises Unreachable."""
+    """Read the values from Nova's and Placement's databases. Raises Unreachable.
+
+    shardsched's own copy of the cloud is not used, because it may still be empty.
+    """
     with closing(open_api(settings)) as api, closing(open_placement(settings)) as placement:
         values = api.snapshot(_read_nova_values) | placement.snapshot(_read_placement_values)
     values["zone"].add(settings.requests.default_availability_zone)
@@ -32,8 +38,8 @@ def _read_nova_values(connection: sa.Connection) -> dict[str, set[str]]:
 
 
 def _read_placement_values(connection: sa.Connection) -> dict[str, set[str]]:
-    def names_in_use(table: str, user: str, column: str) -> set[str]:
-        names, used_ids = PLACEMENT.table(table).c, sa.select(PLACEMENT.table(user).c[column])
+    def names_in_use(table: str, referring_table: str, column: str) -> set[str]:
+        names, used_ids = PLACEMENT.table(table).c, sa.select(PLACEMENT.table(referring_table).c[column])
         return set(connection.scalars(sa.select(names.name).where(names.id.in_(used_ids))))
 
     return {

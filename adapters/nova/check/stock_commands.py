@@ -1,6 +1,7 @@
 """Builds the `openstack` commands and nova.conf options that make stock nova-scheduler respect isolated shards.
 
-A shard is open if nova-scheduler would give its hosts to requests that are routed elsewhere. Otherwise it is closed.
+An isolated shard's hosts are only for the requests that are routed to that shard. The shard is open if nova-scheduler
+would give its hosts to requests that are routed elsewhere. Otherwise it is closed.
 """
 
 import contextlib
@@ -29,8 +30,9 @@ from shardsched.model.requests.request import Flavor, Request, Traits
 
 # The length of Nova's column for a value of aggregate metadata.
 _MAX_VALUE_LENGTH: Final = 255
-_PLACEMENT: Final = "openstack --os-placement-api-version 1.6"
-_FLAVOR_KEYS: Final = frozenset({"flavor", "extra_specs", "resources", "traits"})
+_PLACEMENT_COMMAND: Final = "openstack --os-placement-api-version 1.6"
+# The keys of a route that a flavor alone can satisfy.
+_ROUTE_KEYS_OF_FLAVOR: Final = frozenset({"flavor", "extra_specs", "resources", "traits"})
 _GLOB: Final = re.compile(r"[*?\[]")
 
 
@@ -88,9 +90,10 @@ class StockAdvisor:
         if self._is_closed_by(shard, []):
             return [], []
         routes = [route for route in self.routes if shard.name in route.all_shards]
-        projects = self._project_rules(routes)
-        others = [[], self._flavor_rules(routes), self._trait_rules(shard, routes)]
-        for rules in (*others, *([*projects, *other] for other in others)):
+        project_rules = self._project_rules(routes)
+        alternatives = [[], self._flavor_rules(routes), self._trait_rules(shard, routes)]
+        # Try each alternative alone, and then each together with a limit on projects.
+        for rules in (*alternatives, *([*project_rules, *alternative] for alternative in alternatives)):
             if self._is_closed_by(shard, rules):
                 return rules, []
         if not routes:
@@ -105,11 +108,13 @@ class StockAdvisor:
     def _is_closed_by(self, shard: OpenShard, rules: Sequence[_AccessRule]) -> bool:
         metadata = {key: value for rule in rules for key, value in rule.metadata.items()}
         aggregates = [
-            replace(each, metadata=each.metadata | metadata) if _has_open_hosts(each, shard) else each
-            for each in self.aggregates
+            replace(aggregate, metadata=aggregate.metadata | metadata)
+            if _has_open_hosts(aggregate, shard)
+            else aggregate
+            for aggregate in self.aggregates
         ]
         still_open = stock_isolation.find_open_shards(aggregates, self.routes, _with_access_rules(self.stock, rules))
-        return not any(each.name == shard.name and each.admits_others for each in still_open)
+        return not any(other.name == shard.name and other.admits_others for other in still_open)
 
     def _project_rules(self, routes: Sequence[Route]) -> list[_AccessRule]:
         projects = sorted({project for route in routes for project in route.match.get("project", ("*",))})
@@ -144,23 +149,34 @@ class StockAdvisor:
             # Every request of the shard already requires this trait.
             return [_AccessRule({f"trait:{trait}": "required"})]
         trait = f"CUSTOM_SHARD_{shard.name.upper().replace('-', '_')}"
-        required = f"trait:{trait}=required"
-        rule = _AccessRule({f"trait:{trait}": "required"}, commands=[f"{_PLACEMENT} trait create {trait}"])
-        hosts = {host for each in self.aggregates if each.metadata.get(SHARD_KEY) == shard.name for host in each.hosts}
+        trait_property = f"trait:{trait}=required"
+        rule = _AccessRule({f"trait:{trait}": "required"}, commands=[f"{_PLACEMENT_COMMAND} trait create {trait}"])
+        hosts = {
+            host
+            for aggregate in self.aggregates
+            if aggregate.metadata.get(SHARD_KEY) == shard.name
+            for host in aggregate.hosts
+        }
         rule.commands += [_add_trait(uuid, trait) for host in sorted(hosts) for uuid in self.providers_of(host)]
         for flavor_id, request in self._flavor_requests().items():
             if shard.name in routed_shards(self.routes, request) and trait not in request.traits.required:
-                rule.commands.append(f"openstack flavor set --property {required} -- {shlex.quote(flavor_id)}")
+                rule.commands.append(f"openstack flavor set --property {trait_property} -- {shlex.quote(flavor_id)}")
         for route in routes:
-            if image_commands := list(_set_image_property(route, required)):
+            if image_commands := list(_set_image_property(route, trait_property)):
                 rule.commands += image_commands
-            elif not route.match.keys() <= _FLAVOR_KEYS:
-                rule.notes.append(f"Give the route {route.name} flavors or images of its own that have {required}.")
-        rule.notes.append(f"The shard's new hosts need {trait}, and its new flavors, images and volumes {required}.")
+            elif not route.match.keys() <= _ROUTE_KEYS_OF_FLAVOR:
+                rule.notes.append(
+                    f"Give the route {route.name} flavors or images of its own that have {trait_property}."
+                )
+        rule.notes.append(
+            f"The shard's new hosts need {trait}, and its new flavors, images and volumes {trait_property}."
+        )
         # A request with one of these flavors or images may also match an earlier route.
         reachable = self.routes[: self.routes.index(routes[-1]) + 1] if routes else ()
-        if others := ", ".join(sorted({name for route in reachable for name in route.all_shards} - {shard.name})):
-            rule.notes.append(f"If such a request is routed to {others}, it fits only hosts that you give {trait}.")
+        if other_shards := ", ".join(sorted({name for route in reachable for name in route.all_shards} - {shard.name})):
+            rule.notes.append(
+                f"If such a request is routed to {other_shards}, it fits only hosts that you give {trait}."
+            )
         rule.notes.append(
             "Its existing servers do not require the trait, so they cannot move within the shard while "
             "enable_isolated_aggregate_filtering is on. shardsched's own file can turn that off for shardsched."
@@ -178,10 +194,10 @@ class StockAdvisor:
         return requests
 
     def _set_metadata(self, shard: OpenShard, rules: Sequence[_AccessRule]) -> Iterator[str]:
-        for aggregate in (each for each in self.aggregates if _has_open_hosts(each, shard)):
+        for aggregate in (aggregate for aggregate in self.aggregates if _has_open_hosts(aggregate, shard)):
             entries = (entry for rule in rules for entry in rule.metadata.items())
-            if new := [f"{key}={value}" for key, value in entries if aggregate.metadata.get(key) != value]:
-                options = (word for entry in new for word in ("--property", entry))
+            if new_entries := [f"{key}={value}" for key, value in entries if aggregate.metadata.get(key) != value]:
+                options = (word for entry in new_entries for word in ("--property", entry))
                 yield shlex.join(["openstack", "aggregate", "set", *options, "--", aggregate.name])
 
     def _remove_shared_hosts(self, shard: OpenShard) -> tuple[list[str], list[str]]:
@@ -191,10 +207,12 @@ class StockAdvisor:
         """
         isolated, commands, notes = isolated_shards(self.aggregates), [], []
         for aggregate in self.aggregates:
-            other = aggregate.metadata.get(SHARD_KEY, shard.name)
-            for host in sorted(set(shard.shared_hosts).intersection(aggregate.hosts)) if other != shard.name else ():
-                if other in isolated:
-                    notes.append(f"Remove the host {quoted(host)} from either this shard or the shard {other}.")
+            other_shard = aggregate.metadata.get(SHARD_KEY, shard.name)
+            if other_shard == shard.name:
+                continue
+            for host in sorted(set(shard.shared_hosts).intersection(aggregate.hosts)):
+                if other_shard in isolated:
+                    notes.append(f"Remove the host {quoted(host)} from either this shard or the shard {other_shard}.")
                 else:
                     commands.append(f"openstack aggregate remove host -- {shlex.join([aggregate.name, host])}")
         return commands, notes
@@ -220,13 +238,16 @@ def _with_access_rules(stock: StockSettings, rules: Sequence[_AccessRule]) -> St
 
 def _add_trait(provider: str, trait: str) -> str:
     """Return a command that adds a trait. `trait set` replaces all traits, so it runs only if they could be listed."""
-    command, uuid = f"{_PLACEMENT} resource provider trait", shlex.quote(provider)
+    command, uuid = f"{_PLACEMENT_COMMAND} resource provider trait", shlex.quote(provider)
     all_traits = f"$(printf '%s\\n' $traits {trait} | sort -u | sed 's/^/--trait /')"
     return f"traits=$({command} list -f value {uuid}) && {command} set {all_traits} {uuid}"
 
 
 def _set_image_property(route: Route, entry: str) -> Iterator[str]:
-    """Yield commands that set a property on the route's images, if one key without globs selects those images."""
+    """Yield commands that set a property on the route's images.
+
+    This is possible only if the route's only key is `image` or `image_properties`, and its patterns have no globs.
+    """
     option = {"image": "--name", "image_properties": "--property"}.get(",".join(route.match))
     patterns = [pattern for patterns in route.match.values() for pattern in patterns]
     if option and not any(map(_GLOB.search, patterns)):
@@ -237,7 +258,9 @@ def _set_image_property(route: Route, entry: str) -> Iterator[str]:
 
 
 def _describe(shard: OpenShard) -> str:
-    causes = ["nova-scheduler would give its hosts to requests that are routed elsewhere"] * shard.admits_others
+    causes = []
+    if shard.admits_others:
+        causes.append("nova-scheduler would give its hosts to requests that are routed elsewhere")
     if shard.shared_hosts:
         count = len(shard.shared_hosts)
         causes.append(f"nova-scheduler would use the {count:,} of its hosts that are also in another shard")

@@ -1,7 +1,8 @@
 """Finds the isolated shards whose hosts stock nova-scheduler would give to requests that are routed elsewhere.
 
-nova-scheduler knows neither shards nor routes. It can limit a host to certain projects, to certain flavors, or to
-requests that require a trait. A shard stays apart if those limits admit only requests whose route leads there.
+Such a shard is called open. nova-scheduler knows neither shards nor routes. It can limit a host to certain projects, to
+certain flavors, or to requests that require a trait. A shard stays isolated if those limits admit only requests whose
+route leads to the shard.
 """
 
 import itertools
@@ -32,15 +33,15 @@ class OpenShard(NamedTuple):
 
     name: str
     admits_others: bool  # True if nova-scheduler would give some host to a request that is routed elsewhere.
-    open_hosts: tuple[str, ...]  # The hosts for which that is true and that are in one of the shard's aggregates.
+    open_hosts: tuple[str, ...]  # The hosts in the shard's aggregates that such a request could get.
     # The hosts that are also in another shard. shardsched places nothing on them, but nova-scheduler would.
     shared_hosts: tuple[str, ...]
 
 
 def shards_open_under_stock(aggregates: Iterable[Aggregate], settings: Settings) -> list[str]:
-    """Return the names of the isolated shards that nova-scheduler would not keep apart.
+    """Return the names of the shards that nova-scheduler would not keep isolated.
 
-    `aggregates` are all of the ledger's aggregates, with their hosts.
+    `aggregates` must be all aggregates, with their hosts.
     """
     stock = settings.nova.stock if settings.nova else StockSettings()
     return [shard.name for shard in find_open_shards(list(aggregates), settings.router.routes, stock)]
@@ -51,13 +52,20 @@ def find_open_shards(aggregates: Sequence[Aggregate], routes: Sequence[Route], s
     for aggregate in aggregates:
         for host in aggregate.hosts:
             by_host.setdefault(host, []).append(aggregate)
-    shards_of = {host: {it.metadata.get(SHARD_KEY) for it in joined} - {None} for host, joined in by_host.items()}
+    shards_of = {
+        host: {aggregate.metadata.get(SHARD_KEY) for aggregate in host_aggregates} - {None}
+        for host, host_aggregates in by_host.items()
+    }
     open_shards = []
     for shard in sorted(isolated_shards(aggregates)):
-        limits = {host: _limits_of(by_host[host], stock) for host in sorted(by_host) if shard in shards_of[host]}
-        too_wide = {each for each in set(limits.values()) if not _admits_only(shard, each, routes)}
-        open_hosts = tuple(host for host, each in limits.items() if each in too_wide)
-        shared_hosts = tuple(host for host in limits if len(shards_of[host]) > 1)
+        limits_by_host = {
+            host: _limits_of(by_host[host], stock) for host in sorted(by_host) if shard in shards_of[host]
+        }
+        too_wide = {
+            host_limits for host_limits in set(limits_by_host.values()) if not _admits_only(shard, host_limits, routes)
+        }
+        open_hosts = tuple(host for host, host_limits in limits_by_host.items() if host_limits in too_wide)
+        shared_hosts = tuple(host for host in limits_by_host if len(shards_of[host]) > 1)
         # The default shard also has every host that is in no aggregate, and such a host has no limits.
         admits_others = bool(open_hosts) or (shard == DEFAULT_SHARD and not _admits_only(shard, StockLimits(), routes))
         if admits_others or shared_hosts:
@@ -94,24 +102,25 @@ def _admits_only(shard: str, limits: StockLimits, routes: Sequence[Route]) -> bo
     )
 
 
-def _is_routed_to(shard: str, known: dict[str, set[str]], routes: Sequence[Route]) -> bool:
-    """Return whether a request belongs in the shard. `known` has its values for a route's keys, where they are known.
+def _is_routed_to(shard: str, request_values: dict[str, set[str]], routes: Sequence[Route]) -> bool:
+    """Return whether a request is routed to the shard. `request_values` has its known values, by route key.
 
-    Aggregates do not show which flavors and images require a trait. A request that requires the host's trait is
-    therefore taken to match the keys of the shard's routes that describe a flavor or an image.
+    Aggregates do not show which flavors and images require a trait. If the request requires the host's trait, it is
+    therefore assumed to match every key about flavors or images in the shard's routes.
     """
-    has_trait = bool(known["traits"])
+    has_trait = bool(request_values["traits"])
     may_go_elsewhere = False
     for route in routes:
-        unknown_keys = {key for key in route.match if not known.get(key)}
-        if not all(_matches(known[key], route.match[key]) for key in route.match.keys() - unknown_keys):
+        unknown_keys = {key for key in route.match if not request_values.get(key)}
+        if not all(_matches(request_values[key], route.match[key]) for key in route.match.keys() - unknown_keys):
             # A request can require more traits than the host's, so it may still match the route.
             may_go_elsewhere |= "traits" in route.match and shard not in route.all_shards
         elif shard not in route.all_shards:
+            # The route leads elsewhere. The request certainly matches it only if all of its keys are known.
             if not unknown_keys:
                 return False
             may_go_elsewhere = True
-        elif not route.match:
+        elif not route.match:  # This route has no conditions, so it takes every request that earlier routes leave.
             return has_trait or not may_go_elsewhere
         elif not unknown_keys or (has_trait and "project" not in unknown_keys):
             return True

@@ -35,6 +35,8 @@ class _QueryRejected(Unreachable):
 
 @dataclass(frozen=True)
 class CellMapping:
+    """A row of Nova's `cell_mappings` table."""
+
     id: int
     uuid: str
     name: str
@@ -104,6 +106,7 @@ class SourceDatabase:
         return f"{self._label} ({self._database.location})"
 
     def _run(self, transaction: Callable[[Callable[[sa.Connection], T]], T], work: Callable[[sa.Connection], T]) -> T:
+        """Run `work` through `transaction`, and replace any database error with one that has no credentials."""
         connected = False
 
         def note_connection_and_work(connection: sa.Connection) -> T:
@@ -133,8 +136,10 @@ class SourceDatabase:
         if revisions and not unknown:
             self.revision_warning = None
             return
-        found = f"the unknown schema revision {', '.join(map(quoted, unknown))}" if unknown else "no schema revision"
-        self.revision_warning = f"{self._where} has {found}; this version of shardsched was not tested with it"
+        description = (
+            f"the unknown schema revision {', '.join(map(quoted, unknown))}" if unknown else "no schema revision"
+        )
+        self.revision_warning = f"{self._where} has {description}; this version of shardsched was not tested with it"
 
 
 def _driver_url(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Gives the status page the names of Nova's servers, which the ledger knows only by UUID."""
+"""Gives the status page the names of Nova's servers, which shardsched's own database knows only by UUID."""
 
 from collections.abc import Collection
 
@@ -20,7 +20,7 @@ class ServerNameLookup:
 
         Raises Unreachable if no server was found and a cell could not be read.
         """
-        found, cell_errors = servers.matching(self._databases, name)
-        if cell_errors and not found:
+        matches, cell_errors = servers.matching(self._databases, name)
+        if cell_errors and not matches:
             raise Unreachable(cell_errors[0])
-        return [server.uuid for server in found]
+        return [server.uuid for server in matches]

@@ -41,6 +41,7 @@ class NovaDatabases:
                     source.check_schema()
                 warnings += [source.revision_warning] if source.revision_warning else []
             except SchedulerError as error:
+                # The error's text starts with the cell's label, which completes this sentence.
                 warnings.append(f"no host would be used in {error}")
         return warnings
 
@@ -72,6 +73,7 @@ class NovaDatabases:
         """Return the valid shard names in aggregate metadata. `nova sync` reports the invalid names."""
         query = sa.select(_METADATA.c["key"], _METADATA.c.value).where(_METADATA.c["key"] == SHARD_KEY)
         rows = self.api.snapshot(lambda connection: connection.execute(query).all())
+        # MySQL's comparison ignores case, so the keys are compared again.
         return {name for key, name in rows if key == SHARD_KEY and _is_shard_name(name or "")}
 
     def close(self) -> None:

@@ -11,6 +11,8 @@ import sqlalchemy as sa
 
 
 class SourceSchema(NamedTuple):
+    """The tables and columns that shardsched needs in one database. `name` describes the database in messages."""
+
     name: str
     revisions: tuple[str, ...]  # The alembic revisions of the releases that shardsched is tested with.
     columns: Mapping[str, str]  # The column names of each table, separated by spaces.
@@ -21,13 +23,15 @@ class SourceSchema(NamedTuple):
     def describe_missing(self, connection: sa.Connection) -> str | None:
         """Say which tables and columns the database lacks, or return None if it has them all."""
         inspector = sa.inspect(connection)
-        present = self.columns.keys() & {*inspector.get_table_names(), *inspector.get_view_names()}
-        if not present:
+        present_tables = self.columns.keys() & {*inspector.get_table_names(), *inspector.get_view_names()}
+        if not present_tables:
             return f"is not {self.name}: it has no table {next(iter(self.columns))}"
-        missing = [f"the table {table}" for table in self.columns if table not in present]
-        for table in sorted(present):
-            found = {column["name"] for column in inspector.get_columns(table)}
-            missing += [f"the column {table}.{name}" for name in self.columns[table].split() if name not in found]
+        missing = [f"the table {table}" for table in self.columns if table not in present_tables]
+        for table in sorted(present_tables):
+            present_columns = {column["name"] for column in inspector.get_columns(table)}
+            missing += [
+                f"the column {table}.{name}" for name in self.columns[table].split() if name not in present_columns
+            ]
         if not missing:
             return None
         return f"lacks {', '.join(missing)}; finish its upgrade, or use a version of shardsched that knows its release"

@@ -20,7 +20,7 @@ class Server(NamedTuple):
     uuid: str
     name: str
     host: str | None  # None if the server is shelved or was never scheduled.
-    cell: str
+    cell: str  # The cell's UUID.
     is_deleted: bool = False
 
 
@@ -48,7 +48,8 @@ def matching(databases: NovaDatabases, name_or_uuid: str) -> FoundServers:
     query = _VISIBLE.where((_INSTANCES.c.uuid == uuid) | (_INSTANCES.c.display_name == name_or_uuid))
     servers, cell_errors = _read(databases, query, None, with_cell0=True)
     # MySQL's comparison ignores case and trailing spaces, so the names are compared again.
-    servers = [it for it in servers if it.uuid == uuid] or [it for it in servers if it.name == name_or_uuid]
+    with_uuid = [server for server in servers if server.uuid == uuid]
+    servers = with_uuid or [server for server in servers if server.name == name_or_uuid]
     return FoundServers([server for server in servers if not server.is_deleted] or servers, cell_errors)
 
 
@@ -64,4 +65,6 @@ def _read(
             # A cross-cell resize leaves a deleted copy of the server in the cell that it left.
             if not deleted or uuid not in servers:
                 servers[uuid] = Server(uuid, name or "", host, cell.uuid, bool(deleted))
-    return FoundServers(sorted(servers.values(), key=lambda it: (it.host or "", it.uuid)), list(errors.values()))
+    return FoundServers(
+        sorted(servers.values(), key=lambda server: (server.host or "", server.uuid)), list(errors.values())
+    )

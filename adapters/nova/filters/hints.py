@@ -1,6 +1,9 @@
 """Filters for the scheduler hints that place an instance near other instances or away from them.
 
-In `plugin_data`, the instances that `same_host` and `different_host` name are already resolved to host names.
+The hints `same_host` and `different_host` name instances. The translation of the RequestSpec has already looked up
+those instances' hosts, and put the host names in the request's `overrides.plugin_data`.
+
+In the filters, `reads_use = False` says that the result does not depend on the hosts' usage, so it can be cached.
 """
 
 import ipaddress
@@ -52,6 +55,7 @@ class SimpleCIDRAffinityFilter(Filter):
         if (network := _network(request)) is None:
             return np.zeros(len(hosts), bool)
         if network.version == 4:
+            # The function is also the key under which the host table caches the column.
             addresses = hosts.column(_ipv4_number, _ipv4_number)
             return (int(network.network_address) <= addresses) & (addresses <= int(network.broadcast_address))
         # An IPv6 address is too wide for a column of numbers.
@@ -75,8 +79,9 @@ def _describe_hint(request: Request, hint: str) -> str:
 
 
 def _network(request: Request) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
+    address, cidr_suffix = request.hints["build_near_host_ip"], request.hints.get("cidr", "/24")
     try:
-        return ipaddress.ip_network(f"{request.hints['build_near_host_ip']}{request.hints.get('cidr', '/24')}", False)
+        return ipaddress.ip_network(f"{address}{cidr_suffix}", strict=False)
     except ValueError:
         return None
 

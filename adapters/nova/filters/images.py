@@ -42,7 +42,9 @@ class AggregateImagePropertiesIsolation(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         metadata = [hosts.nodes[row].metadata for row in left.nonzero()[0].tolist()]
-        properties = sorted({f"{key}={value}" for each in metadata for key, value in self._conflicts(each, request)})
+        properties = sorted(
+            {f"{key}={value}" for host_metadata in metadata for key, value in self._conflicts(host_metadata, request)}
+        )
         return f"each has aggregate metadata that does not allow the image's {abbreviate(properties)}"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
@@ -64,24 +66,26 @@ class AggregateImagePropertiesIsolation(Filter):
 
 
 class IsolatedHostsFilter(Filter):
+    """Keeps the isolated images on the isolated hosts, and by default keeps all other images off those hosts."""
+
     options = (_HOSTS, _IMAGES, _RESTRICT)
     reads_use = False
     waived_by = IMAGE_FILTER_WAIVERS
 
     def applies(self, request: Request) -> bool:
-        return self._is_isolated(request) or bool(self.settings[_RESTRICT.name])
+        return self._has_isolated_image(request) or bool(self.settings[_RESTRICT.name])
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         isolated = hosts.named(self.settings[_HOSTS.name])
-        return isolated if self._is_isolated(request) else ~isolated
+        return isolated if self._has_isolated_image(request) else ~isolated
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         image = f"the image {quoted(_image_of(request))}"
-        if self._is_isolated(request):
+        if self._has_isolated_image(request):
             return f"{image} is in {_IMAGES.name}, so it runs only on the {_HOSTS.name}"
         return f"{image} is not in {_IMAGES.name}, so it may not run on the {_HOSTS.name}"
 
-    def _is_isolated(self, request: Request) -> bool:
+    def _has_isolated_image(self, request: Request) -> bool:
         return _image_of(request) in self.settings[_IMAGES.name]
 
 

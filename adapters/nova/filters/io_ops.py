@@ -12,6 +12,11 @@ _LIMIT = Option("max_io_ops_per_host", int, 8, _LIMIT_HELP, 0)
 
 
 class IoOpsFilter(Filter):
+    """Passes the hosts with fewer than `max_io_ops_per_host` operations in progress.
+
+    Applies only to Nova's requests.
+    """
+
     options = (_LIMIT,)
 
     def __init__(self, rules: Rules) -> None:

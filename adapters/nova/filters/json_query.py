@@ -82,6 +82,7 @@ def _compile(expression: Any, depth: int) -> _Expression:
         path = split_path(expression[1:], ".")
         return lambda node, usage: value_at(node, path, usage)
     if not expression or not isinstance(expression, list):
+        # As in Nova, an empty list is true, and an empty string is dropped like a missing variable.
         constant = True if expression == [] else None if expression == "" else expression
         return lambda node, usage: constant
     if not isinstance(expression[0], str) or expression[0] not in _OPERATORS:

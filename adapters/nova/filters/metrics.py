@@ -22,6 +22,7 @@ class MetricsFilter(Filter):
         return request.is_from_adapter and bool(self._names)
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
+        # A missing metric reads as NaN, which makes the host's sum NaN.
         return np.isfinite(sum((hosts.gauge(METRIC + name, math.nan) for name in self._names), np.zeros(len(hosts))))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:

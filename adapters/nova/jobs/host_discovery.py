@@ -16,10 +16,10 @@ from shardsched.rpc.transport import SEND_RETRIES, translate_errors
 
 LOG = logging.getLogger(__name__)
 
-_RPC_TIMEOUT = 30
+_RPC_TIMEOUT_SECONDS = 30
 _MAPPINGS = API.table("host_mappings")
 _NODES = CELL.table("compute_nodes")
-_NEW_HOSTS = sa.select(_NODES.c.host).where(_NODES.c.deleted == 0, _NODES.c.mapped < 1).distinct()
+_UNMAPPED_HOSTS = sa.select(_NODES.c.host).where(_NODES.c.deleted == 0, _NODES.c.mapped < 1).distinct()
 
 
 class HostDiscovery:
@@ -28,7 +28,9 @@ class HostDiscovery:
     def __init__(self, databases: NovaDatabases, transport: Any) -> None:
         self._databases = databases
         target = oslo_messaging.Target(topic="conductor", version="3.0")
-        self._conductor = oslo_messaging.get_rpc_client(transport, target, timeout=_RPC_TIMEOUT, retry=SEND_RETRIES)
+        self._conductor = oslo_messaging.get_rpc_client(
+            transport, target, timeout=_RPC_TIMEOUT_SECONDS, retry=SEND_RETRIES
+        )
 
     def run(self) -> None:
         errors = []
@@ -42,7 +44,7 @@ class HostDiscovery:
 
     def _discover_in_cell(self, cell: CellMapping) -> None:
         with closing(self._databases.open_cell(cell)) as source:
-            hosts = source.read(lambda connection: set(connection.scalars(_NEW_HOSTS)))
+            hosts = source.read(lambda connection: set(connection.scalars(_UNMAPPED_HOSTS)))
         for host in sorted(hosts - self._mapped_hosts()):
             try:
                 self._create_mapping(host, cell)

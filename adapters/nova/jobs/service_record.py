@@ -11,7 +11,7 @@ from shardsched.adapters.nova.databases.schemas import CELL
 
 _BINARY = "nova-scheduler"
 _SERVICES = CELL.table("services")
-_LIVE = _SERVICES.c.deleted == 0
+_NOT_DELETED = _SERVICES.c.deleted == 0
 
 
 class ServiceRecord:
@@ -23,15 +23,16 @@ class ServiceRecord:
     def report(self) -> None:
         # Two routers on one host can race to insert the row.
         with contextlib.suppress(sa.exc.IntegrityError):
+            # `read` runs its statements without a transaction, so each write commits at once.
             self._cell0.read(self._write_heartbeat)
 
     def _write_heartbeat(self, connection: sa.Connection) -> None:
         columns, now = _SERVICES.c, datetime.now(UTC).replace(tzinfo=None, microsecond=0)
         # Nova's upgrade checks use the oldest version of any service, so this row copies the conductors' version.
-        conductors = sa.select(sa.func.min(columns.version)).where(_LIVE, columns.binary == "nova-conductor")
+        conductors = sa.select(sa.func.min(columns.version)).where(_NOT_DELETED, columns.binary == "nova-conductor")
         version = connection.scalar(conductors)
         heartbeat = {"last_seen_up": now, "updated_at": now} | ({"version": version} if version else {})
-        update = _SERVICES.update().where(_LIVE, columns.binary == _BINARY, columns.host == self._host)
+        update = _SERVICES.update().where(_NOT_DELETED, columns.binary == _BINARY, columns.host == self._host)
         if not connection.execute(update.values(report_count=columns.report_count + 1, **heartbeat)).rowcount:
             identity = {"uuid": str(uuid.uuid4()), "host": self._host, "binary": _BINARY, "topic": "scheduler"}
             state = {"report_count": 1, "disabled": False, "forced_down": False, "deleted": 0, "version": 0}

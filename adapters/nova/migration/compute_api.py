@@ -1,4 +1,7 @@
-"""Calls Nova's compute API with the operator's own credentials. State is read from Nova's databases instead."""
+"""Calls Nova's compute API with the operator's own credentials, to migrate servers and disable hosts.
+
+The state of servers and migrations is not read here, but from Nova's databases.
+"""
 
 import os
 from pathlib import Path
@@ -37,8 +40,8 @@ class ComputeApi:
 
     def __init__(self, cloud: str | None) -> None:
         try:
-            _parse_first_file(os.environ.get("OS_CLIENT_CONFIG_FILE", ""), *CONFIG_FILES)
-            _parse_first_file(os.environ.get("OS_CLIENT_SECURE_FILE", ""), *SECURE_FILES)
+            _require_valid_yaml(os.environ.get("OS_CLIENT_CONFIG_FILE", ""), *CONFIG_FILES)
+            _require_valid_yaml(os.environ.get("OS_CLIENT_SECURE_FILE", ""), *SECURE_FILES)
             # The session's time-out also covers the login and the discovery of the API's version.
             self._connection = openstack.connect(cloud, app_name="shardsched", api_timeout=_CALL_TIMEOUT_SECONDS)
         except (sdk_errors.SDKException, auth_errors.ClientException) as error:
@@ -55,7 +58,8 @@ class ComputeApi:
         """Return each host's compute service. The services of a cell that is down are left out."""
         listed = self._call("GET", "/os-services?binary=nova-compute").json()["services"]
         return {
-            it["host"]: ComputeService(it["id"], it["status"] == "disabled", it["disabled_reason"]) for it in listed
+            service["host"]: ComputeService(service["id"], service["status"] == "disabled", service["disabled_reason"])
+            for service in listed
         }
 
     def disable(self, service: ComputeService, reason: str) -> None:
@@ -103,10 +107,10 @@ class ComputeApi:
         return response
 
 
-def _parse_first_file(*paths: str) -> None:
-    """Raise YAMLError if the first readable file is broken.
+def _require_valid_yaml(*paths: str) -> None:
+    """Raise YAMLError if the first readable file among `paths` is broken.
 
-    Recent releases of the library would log the parser's message, which can quote a password, and use the next file.
+    Recent releases of openstacksdk would log the parser's message, which can quote a password, and use the next file.
     """
     first = next((path for path in paths if os.access(path, os.R_OK) and Path(path).is_file()), None)
     if first and not first.endswith(".json"):

@@ -1,6 +1,6 @@
 """Reads Nova's migrations from the cells' databases.
 
-The compute API also lists them, but it takes one status for each call, and silently leaves out a cell that is down.
+The compute API also lists migrations, but it needs one call for each status, and silently omits a cell that is down.
 """
 
 import datetime
@@ -97,12 +97,12 @@ def read_migration_state(databases: NovaDatabases, servers: Collection[str]) -> 
         progress = {
             uuid: ServerProgress(
                 vm_state,
-                task,
-                tuple(it for it in migrations if it.instance == uuid),
+                task_state,
+                tuple(migration for migration in migrations if migration.instance == uuid),
                 faults.get(uuid),
                 request_ids.get(uuid),
             )
-            for uuid, vm_state, task in rows_among(connection, _SERVERS, _instances.c.uuid, servers)
+            for uuid, vm_state, task_state in rows_among(connection, _SERVERS, _instances.c.uuid, servers)
         }
         return list(map(_migration, connection.execute(_IN_PROGRESS))), progress
 

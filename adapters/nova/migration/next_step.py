@@ -1,6 +1,7 @@
 """Decides the next step of a move that has not ended, from its record and from Nova's state. Nothing here does I/O.
 
-The decision does not depend on which run started the move, so a new run carries on where a killed one stopped.
+A move is shardsched's record of a migration that it asked for. The decision does not depend on which run of the command
+started the move, so a new run carries on where a killed one stopped.
 """
 
 from typing import Final, NamedTuple
@@ -39,22 +40,22 @@ def next_step(
     """Return the step, or None to wait. `server` is None if the server has been deleted."""
     if server is None:
         return EndMove(MoveStatus.CANCELLED, "the server was deleted")
-    later = [migration for migration in server.migrations if migration.id > move.previous_migration]
+    newer_migrations = [migration for migration in server.migrations if migration.id > move.previous_migration]
     is_being_moved = server.task_state in MOVING_TASK_STATES
-    if not later:
+    if not newer_migrations:
         # If the conductor is busy, the server has its task state long before it has a migration.
-        is_lost = now > move.started_at + START_SECONDS and not is_being_moved
-        return EndMove(MoveStatus.FAILED, "Nova did not start a migration") if is_lost else None
-    migration = later[0]
+        is_call_lost = now > move.started_at + START_SECONDS and not is_being_moved
+        return EndMove(MoveStatus.FAILED, "Nova did not start a migration") if is_call_lost else None
+    migration = newer_migrations[0]
     if not _belongs_to(migration, move, server):
         return EndMove(MoveStatus.CANCELLED, "somebody else started a migration of the server")
     if migration.status in ENDED_STATUSES:
         # Nova ends the migration just before it updates the server, and the next plan must see the updated server.
-        is_settling = len(later) == 1 and (is_being_moved or server.vm_state == "resized")
-        return None if is_settling and now < move.deadline else _end_step(move, migration, server)
+        awaits_server_update = len(newer_migrations) == 1 and (is_being_moved or server.vm_state == "resized")
+        return None if awaits_server_update and now < move.deadline else _end_step(move, migration, server)
     # A server is idle for a moment at the end of a migration. If it stays idle, somebody has reset its state.
     is_idle = not is_being_moved and server.vm_state != "resized"
-    if len(later) > 1 or (is_idle and now > move.deadline + START_SECONDS):
+    if len(newer_migrations) > 1 or (is_idle and now > move.deadline + START_SECONDS):
         return EndMove(MoveStatus.FAILED, f"Nova left the migration in the status {migration.status}")
     if migration.status == "finished" and server.vm_state == "resized" and not server.task_state:
         return ConfirmMigration(migration)
@@ -84,6 +85,7 @@ def _belongs_to(migration: Migration, move: MoveRecord, server: ServerProgress) 
 def _end_step(move: MoveRecord, migration: Migration, server: ServerProgress) -> EndMove:
     if migration.status in ("completed", "confirmed"):
         return EndMove(MoveStatus.COMPLETED)
+    # `called_at` is set once shardsched has asked Nova to abort the migration.
     if migration.status == "cancelled" and move.called_at is not None:
         return EndMove(MoveStatus.TIMED_OUT, f"it was aborted after {move.deadline - move.started_at:,.0f} s")
     if migration.status in ("cancelled", "reverted"):

@@ -28,7 +28,7 @@ def is_live(state: ServerState) -> bool:
 class MigrationRestrictions:
     def __init__(self, hosts: Mapping[str, ComputeHost], *, skips_version_check: bool = False) -> None:
         self._hosts, self._skips_version_check = hosts, skips_version_check
-        self._oldest_service = min((host.service_version for host in hosts.values()), default=0)
+        self._oldest_service_version = min((host.service_version for host in hosts.values()), default=0)
         self._hypervisors = sorted({(host.hypervisor_type, host.hypervisor_version) for host in hosts.values()})
         self._multi_node_hosts = tuple(sorted(name.lower() for name, host in hosts.items() if host.node_count > 1))
 
@@ -45,7 +45,7 @@ class MigrationRestrictions:
             return f"it is in the affinity group {request.group.name}, whose members cannot move one at a time"
         if request.flavor.extra_specs.get("accel:device_profile") or state.has_accelerator_port:
             return "Nova cannot migrate a server that has an accelerator"
-        if state.has_share and self._oldest_service < _COLD_SHARE_SERVICE_VERSION:
+        if state.has_share and self._oldest_service_version < _COLD_SHARE_SERVICE_VERSION:
             return "this release of Nova cannot migrate a server that has a share attached"
         if not is_live(state):
             return None
@@ -58,11 +58,12 @@ class MigrationRestrictions:
     def destination_rules(self, state: ServerState) -> Iterator[NodeRule]:
         """Yield the rules for the destination of a server that has no obstacle."""
         source = self._hosts[state.server.host or ""]
-        # The conductor checks the type only for a live migration, but a guest's disks would not suit another type.
-        same_type = [each for each in self._hypervisors if each[0] == source.hypervisor_type]
+        # The conductor checks the hypervisor's type only for a live migration. It is checked for a cold one too,
+        # because a guest's disks would not suit another type.
+        same_type = [(kind, version) for kind, version in self._hypervisors if kind == source.hypervisor_type]
         if len(same_type) < len(self._hypervisors):
             yield _hypervisor_rule("hypervisor type", same_type, f"none has the hypervisor {source.hypervisor_type}")
-        new_enough = [each for each in same_type if each[1] >= source.hypervisor_version]
+        new_enough = [(kind, version) for kind, version in same_type if version >= source.hypervisor_version]
         if is_live(state) and not self._skips_version_check and new_enough != same_type:
             reason = f"each has an older hypervisor than the source's {source.hypervisor_version}"
             yield _hypervisor_rule("hypervisor version", new_enough, reason)
@@ -78,13 +79,13 @@ class MigrationRestrictions:
         if "MEM_ENCRYPTION_CONTEXT" in resources:
             return "encrypted memory"
         if extra_specs.get("hw:tpm_version") or request.image.properties.get("hw_tpm_version"):
-            if self._oldest_service < _LIVE_TPM_SERVICE_VERSION:
+            if self._oldest_service_version < _LIVE_TPM_SERVICE_VERSION:
                 return "a TPM"
             if extra_specs.get("hw:tpm_secret_security") != "host":
                 return "a TPM without hw:tpm_secret_security=host"
         # A PCI request without an alias is for a port, which Nova detaches and attaches again.
         for pci in state.pci_requests:
-            if pci.alias_name and not (pci.spec and all(it.get("live_migratable") == "true" for it in pci.spec)):
+            if pci.alias_name and not (pci.spec and all(tags.get("live_migratable") == "true" for tags in pci.spec)):
                 return f"a PCI device whose alias {pci.alias_name} is not live_migratable"
         if "VGPU" in resources and host.hypervisor_type == "QEMU" and host.hypervisor_version < _LIVE_VGPU_QEMU_VERSION:
             return "a vGPU on a QEMU older than 8.1"
@@ -102,5 +103,5 @@ def _state_obstacle(state: ServerState) -> str | None:
 
 
 def _hypervisor_rule(step: str, hypervisors: list[tuple[str, int]], reason: str) -> NodeRule:
-    values = tuple(hypervisor_of(*each) for each in hypervisors)
+    values = tuple(hypervisor_of(kind, version) for kind, version in hypervisors)
     return NodeRule(step, "hypervisor", values, reason, blocks_new_only=True)

@@ -1,4 +1,4 @@
-"""Reads what decides whether Nova can migrate a server: the states of the server and of the compute hosts."""
+"""Reads the states of servers and compute hosts, which decide whether Nova can migrate a server."""
 
 import datetime
 from collections.abc import Collection
@@ -47,7 +47,7 @@ class ServerState(NamedTuple):
     is_locked: bool = False
     pci_requests: tuple[PciRequest, ...] = ()
     has_accelerator_port: bool = False
-    has_share: bool = False
+    has_share: bool = False  # True if a Manila share is attached.
 
 
 class ComputeHost(NamedTuple):
@@ -63,12 +63,15 @@ class ComputeHost(NamedTuple):
 def read_server_states(
     databases: NovaDatabases, *, hosts: Collection[str] | None = None, uuid: str | None = None
 ) -> tuple[dict[str, ServerState], list[str]]:
-    """Return, by UUID, the servers on `hosts` or on any host, and an error for each cell that cannot be read."""
+    """Return the servers' states by UUID, and an error for each cell that cannot be read.
+
+    `hosts` limits the result to the servers on those hosts, and `uuid` limits it to one server.
+    """
     query = _SERVERS.where(_instances.c.uuid == uuid) if uuid else _SERVERS
 
     def read(connection: sa.Connection) -> tuple[list[Any], set[str]]:
-        has_shares = sa.inspect(connection).has_table(_shares.name)
-        with_share = set(connection.scalars(sa.select(_shares))) if has_shares else set()
+        has_share_table = sa.inspect(connection).has_table(_shares.name)
+        with_share = set(connection.scalars(sa.select(_shares))) if has_share_table else set()
         return rows_among(connection, query, _instances.c.host, hosts), with_share
 
     by_cell, errors = databases.read_cells(read)

@@ -9,6 +9,8 @@ from shardsched.model.reports.moves import MoveRecord
 
 
 class PlannedMigration(NamedTuple):
+    """A migration that a plan proposes. `reason` and `detail` say why the plan moves the server."""
+
     instance: str
     source: str
     destination: str
@@ -31,7 +33,8 @@ class ConcurrencyLimits(NamedTuple):
 def busy_hosts(migrations: Iterable[Migration], open_moves: Iterable[MoveRecord]) -> dict[str, set[str]]:
     """Return the source and destination hosts of each server that is being moved.
 
-    Nova creates a migration only some time after it is called, so the stored moves of all runs are counted too.
+    Nova creates a migration only some time after it is called. `open_moves`, which are shardsched's own records of the
+    unfinished migrations that any run has asked for, are therefore counted too.
     """
     hosts: dict[str, set[str]] = {}
     moves: list[Migration | MoveRecord] = [*migrations, *open_moves]
@@ -49,10 +52,10 @@ def choose_next(
     """
     if len(moving) >= limits.total:
         return None
-    on_host = Counter(host for hosts in moving.values() for host in hosts)
+    migrations_per_host = Counter(host for hosts in moving.values() for host in hosts)
     unfinished = moving.keys() | {planned.instance for planned in pending}
     for planned in pending:
-        has_room = max(on_host[planned.source], on_host[planned.destination]) < limits.per_host
+        has_room = max(migrations_per_host[planned.source], migrations_per_host[planned.destination]) < limits.per_host
         if has_room and planned.instance not in moving and planned.waits_for.isdisjoint(unfinished):
             return planned
     return None

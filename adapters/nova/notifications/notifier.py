@@ -27,7 +27,10 @@ def has_driver(conf: cfg.ConfigOpts) -> bool:
 
 
 class SchedulerNotifier:
-    """The constructor makes no connection, and raises InvalidInput if the settings cannot be used."""
+    """Queues notifications, and sends them from a background thread. It drops new ones while the queue is full.
+
+    The constructor makes no connection, and raises InvalidInput if the settings cannot be used.
+    """
 
     def __init__(self, conf: cfg.ConfigOpts, settings: NovaSettings, host: str) -> None:
         self._transport = open_notification_transport(conf)
@@ -50,7 +53,7 @@ class SchedulerNotifier:
             LOG.warning("Dropping notifications, because %d are waiting for their broker", _MAX_WAITING)
 
     def close(self) -> None:
-        self._waiting.put(None)
+        self._waiting.put(None)  # This tells the thread to end.
         self._thread.join(_CLOSE_SECONDS)
         if not self._thread.is_alive():
             self._transport.cleanup()

@@ -1,11 +1,12 @@
 """Builds the payloads of the `scheduler.select_destinations` notifications from a RequestSpec as it was received.
 
-Each payload lists the fields that it copies, so the cell's URLs in a RequestSpec are never sent on.
+Each payload lists the fields that it copies, so the cell's URLs in a RequestSpec are never forwarded.
 """
 
 from collections.abc import Mapping
 from typing import Any, Final
 
+# A versioned object in Nova's wire format.
 Primitive = Mapping[str, Any]
 
 _DATA: Final = "nova_object.data"
@@ -22,7 +23,7 @@ _NUMA_CELL_FIELDS: Final = (
     "id cpuset pcpuset cpuset_reserved memory pagesize cpu_pinning_raw cpu_policy cpu_thread_policy"
 )
 _SECRET_IMAGE_PROPERTY: Final = "hw_ephemeral_encryption_secret_uuid"
-# Nova raises the minor versions of ImageMetaProps and of its payload together. This is their difference.
+# Nova raises the minor versions of ImageMetaProps and of its payload together, so they always differ by this much.
 _IMAGE_PROPERTIES_VERSION_OFFSET: Final = 24
 
 
@@ -64,7 +65,7 @@ def versioned_payload(spec: Primitive) -> dict[str, Any]:
 
 
 def with_instance_uuid(spec: Primitive, instance: str) -> Primitive:
-    """Return the spec with another `instance_uuid`. Its NUMA topology and PCI requests keep the first one."""
+    """Return the spec with another `instance_uuid`. Its NUMA topology and PCI requests keep the original UUID."""
     fields = dict(spec[_DATA])
     for name in ("numa_topology", "pci_requests"):
         if part := fields.get(name):
@@ -73,7 +74,7 @@ def with_instance_uuid(spec: Primitive, instance: str) -> Primitive:
 
 
 def _payload(name: str, version: str, source: Primitive, copied: str, /, **fields: Any) -> dict[str, Any]:
-    """Return a versioned object with `fields`, and with the fields of `source` that `copied` names."""
+    """Return a versioned object with `fields`, and with the fields of `source` that `copied` lists between spaces."""
     return {
         "nova_object.name": f"{name}Payload",
         "nova_object.namespace": "nova",

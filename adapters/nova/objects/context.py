@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from oslo_context import context as oslo_context
 
-_REQUEST_ID = re.compile(r"[\w.:-]{1,255}", re.ASCII)
+_VALID_ID = re.compile(r"[\w.:-]{1,255}", re.ASCII)
 _IDENTITY_KEYS: Final = (
     *("user", "user_id", "user_name", "user_domain", "user_identity", "roles", "is_admin", "system_scope", "domain"),
     *("project", "project_id", "project_name", "project_domain", "timestamp"),
@@ -17,6 +17,8 @@ _IDENTITY_KEYS: Final = (
 
 
 class CallContext:
+    """The request ids and the caller's identity, from the context of one RPC call."""
+
     def __init__(self, context: Mapping[str, Any]) -> None:
         self.request_id = _read_id(context, "request_id") or f"req-{uuid.uuid4()}"
         self.global_request_id = _read_id(context, "global_request_id")
@@ -31,7 +33,7 @@ class CallContext:
         return (datetime.now(UTC) - began_at).total_seconds()
 
     def redacted_copy(self) -> dict[str, Any]:
-        """Return the context of a notification. oslo.messaging calls this method."""
+        """Return the context to send with a notification. oslo.messaging calls this method."""
         return self.identity | {"request_id": self.request_id, "global_request_id": self.global_request_id}
 
     @contextmanager
@@ -48,4 +50,4 @@ class CallContext:
 
 def _read_id(context: Mapping[str, Any], key: str) -> str | None:
     value = context.get(key)
-    return value if isinstance(value, str) and _REQUEST_ID.fullmatch(value) else None
+    return value if isinstance(value, str) and _VALID_ID.fullmatch(value) else None

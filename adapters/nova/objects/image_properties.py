@@ -16,15 +16,19 @@ _OLD_NAMES = {
     "vmware_image_version": "img_version",
     "vmware_ostype": "os_distro",
 }
-_FLAGS = {"true": True, "false": False}
+_BOOLEANS = {"true": True, "false": False}
 
 
 def normalize_properties(properties: Mapping[str, Any]) -> dict[str, Any]:
     """Return the properties that Nova knows, under their current names and with flags as booleans."""
     values = {new: properties[old] for old, new in _OLD_NAMES.items() if old in properties}
     values |= {key: value for key, value in properties.items() if key.startswith(_PREFIXES)}
-    values = {key: _FLAGS.get(raw.lower(), raw) if isinstance(raw, str) else raw for key, raw in values.items()}
-    traits = [key[6:] for key, value in properties.items() if key.startswith("trait:") and value == "required"]
+    values = {key: _BOOLEANS.get(raw.lower(), raw) if isinstance(raw, str) else raw for key, raw in values.items()}
+    traits = [
+        key.removeprefix("trait:")
+        for key, value in properties.items()
+        if key.startswith("trait:") and value == "required"
+    ]
     if required_traits := traits or properties.get("traits_required", []):
         values["traits_required"] = required_traits
     return values

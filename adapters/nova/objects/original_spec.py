@@ -1,4 +1,4 @@
-"""Keeps a RequestSpec as JSON in Nova's wire format, so that out-of-tree classes can be given Nova's real object."""
+"""Keeps a RequestSpec as JSON in Nova's wire format, so that out-of-tree filters and weighers get the real object."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ _UNSET_IN_A_BOOT = ("ignore_hosts", "force_hosts", "force_nodes", "instance_grou
 
 
 def encode_spec(primitive: Any) -> str:
-    """Return a RequestSpec object as JSON, without its cell's URLs. Anything else gives an empty string."""
+    """Return a serialized RequestSpec as JSON, without its cell's URLs. Return "" if `primitive` is no such object."""
     if not (fields := _fields_of(primitive)):
         return ""
     destination = fields.get("requested_destination")

@@ -14,6 +14,7 @@ from shardsched.adapters.nova.objects.original_spec import encode_spec, with_con
 from shardsched.adapters.nova.refusals import Refusal
 
 _DATA_KEY = "nova_object.data"
+# The fields that shardsched may change when it replays a stored spec, which means scheduling it again as a dry run.
 _REPLAYED_FIELDS = ("num_instances", "project_id", "availability_zone", "ignore_hosts", "force_hosts", "force_nodes")
 
 
@@ -134,7 +135,8 @@ class RequestSpec(msgspec.Struct, frozen=True):
     numa_topology: NumaTopology = NumaTopology()
     network_metadata: NetworkMetadata = NetworkMetadata()
     pci_requests: PciRequests = PciRequests()
-    # The whole spec as JSON, for out-of-tree classes. An unset field is left out of the JSON that is hashed.
+    # The whole spec as JSON, for out-of-tree filters and weighers. It is set to UNSET before the spec is hashed, which
+    # leaves it out of the hash.
     original: str | msgspec.UnsetType = msgspec.UNSET
 
     @property
@@ -159,7 +161,7 @@ def read_legacy_spec(request_spec: object, filter_properties: object) -> Request
 
 
 def with_updated_original(spec: RequestSpec) -> RequestSpec:
-    """Copy into `original` the fields that the replay of a stored spec has changed."""
+    """Update the JSON in `original` with the fields that were changed in order to replay a stored spec."""
     if not spec.original:
         return spec
     fields = {name: getattr(spec, name) for name in _REPLAYED_FIELDS}
@@ -185,20 +187,20 @@ def unwrap(value: Any) -> Any:
 
 def _convert_legacy_dicts(spec: Mapping[str, Any], properties: Mapping[str, Any]) -> dict[str, Any]:
     instance, image = spec.get("instance_properties", {}), spec.get("image", {})
-    devices = instance.get("pci_requests", [])
-    devices = msgspec.json.decode(devices) if isinstance(devices, str) else devices
+    pci_requests = instance.get("pci_requests", [])
+    pci_requests = msgspec.json.decode(pci_requests) if isinstance(pci_requests, str) else pci_requests
     hints = properties.get("scheduler_hints", {}).items()
     fields = {
         "flavor": spec.get("instance_type"),
         "image": image | {"properties": normalize_properties(image.get("properties", {}))},
         "num_instances": spec.get("num_instances"),
         "instance_uuid": instance.get("uuid"),
-        "pci_requests": {"requests": devices} if isinstance(devices, list) else devices,
+        "pci_requests": {"requests": pci_requests} if isinstance(pci_requests, list) else pci_requests,
         "scheduler_hints": {key: value if isinstance(value, list) else [value] for key, value in hints},
     }
     fields |= {name: instance.get(name) for name in ("project_id", "user_id", "availability_zone")}
-    cells = instance.get("numa_topology")
-    fields["numa_topology"] = msgspec.json.decode(cells) if isinstance(cells, str) else cells
+    numa_topology = instance.get("numa_topology")
+    fields["numa_topology"] = msgspec.json.decode(numa_topology) if isinstance(numa_topology, str) else numa_topology
     copied_names = ("ignore_hosts", "force_hosts", "force_nodes", "requested_destination", "instance_group")
     fields |= {name: properties.get(name) for name in copied_names}
     if not fields["instance_group"] and properties.get("group_updated") is True:

@@ -1,4 +1,7 @@
-"""The worker's end of a socket to one of the runner's processes. `runner/channel.py` describes the messages."""
+"""The worker's end of a socket to a process that runs out-of-tree classes (filters and weighers for nova-scheduler).
+
+`runner/channel.py` describes the messages.
+"""
 
 import json
 import logging
@@ -50,22 +53,22 @@ class Connection:
 
     def read_result(self, timeout: float) -> Any:
         """Return the next result. Each class that the process starts to run gets `timeout` seconds."""
-        running, started = "", time.monotonic()
+        running_class, started = "", time.monotonic()
         deadline = started + timeout
         while True:
             try:
                 message = self._read_message(started, deadline)
             except TimeoutError:
-                raise NoReply(running, f"it did not return within {timeout:g} s") from None
+                raise NoReply(running_class, f"it did not return within {timeout:g} s") from None
             except OSError:
-                raise NoReply(running, "its process ended") from None
+                raise NoReply(running_class, "its process ended") from None
             match message:
-                case {"running": running}:
+                case {"running": running_class}:
                     deadline = time.monotonic() + timeout
                 case {"log": [level, text]}:
                     LOG.log(level, "%s%s", self.log_prefix, mask_password(text))
                 case {"error": cause}:
-                    raise CallFailed(running, cause)
+                    raise CallFailed(running_class, cause)
                 case _:
                     return message["result"]
 

@@ -1,6 +1,6 @@
 """Starts the runner (the program in `runner/`) under the Python of the cloud's Nova.
 
-The runner forks the processes in which the out-of-tree classes run.
+The runner imports Nova once, and forks the processes in which the out-of-tree filter and weigher classes run.
 """
 
 import functools
@@ -24,7 +24,10 @@ _STDERR = 2
 
 
 class ForkServer:
-    """Starts a runner on first use, and restarts it if it has died. It ends when this object is garbage collected."""
+    """Starts a runner on first use, and restarts it if it has died.
+
+    The runner ends when this object is garbage collected.
+    """
 
     def __init__(self, settings: OutOfTreeSettings) -> None:
         self._settings, self._lock = settings, threading.Lock()
@@ -38,6 +41,7 @@ class ForkServer:
             with theirs, self._lock:
                 runner = self._live_runner()
                 with suppress(OSError):  # If the runner has just died, the read below reports that.
+                    # The runner forks for each socket that it receives. The one byte only carries the descriptor.
                     socket.send_fds(runner.control, [b"f"], [theirs.fileno()])
             return connection, connection.read_result(LOAD_SECONDS)
         except CallFailed:
@@ -67,7 +71,8 @@ class _Runner:
         self.control, theirs = socket.socketpair()
         command = [python, str(_MAIN), str(theirs.fileno()), *settings.config_files]
         try:
-            # What a class prints must not mix with a command's output. The new session keeps Ctrl-C from the runner.
+            # Standard output goes to standard error, so that what a class prints does not mix with a command's output.
+            # The new session stops Ctrl-C from reaching the runner.
             with theirs:
                 self._process = subprocess.Popen(
                     command,

@@ -19,6 +19,11 @@ _MAX_BATCH_SIZE = 256
 
 
 class OutOfTreeClasses(Plugin):
+    """Answers the engine's questions by running the classes in other processes.
+
+    A question asks which of some nodes can take one instance of a request, and how those nodes score.
+    """
+
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
         if rules.out_of_tree is None:
@@ -30,13 +35,13 @@ class OutOfTreeClasses(Plugin):
             raise self._failure(error, "failed to load") from None
 
     def advice_scope(self, request: Request) -> AdviceScope | None:
-        filters, weighers = () if _is_forced(request) else self._classes.filters, self._classes.weighers
+        filters = () if _is_forced(request) else self._classes.filters
+        weighers = self._classes.weighers
         if not (request.is_from_adapter and (filters or weighers)):
             return None
         needs_all_nodes = bool(weighers) or self._pool.filter_features["overrides_filter_all"]
-        return AdviceScope(
-            filters, needs_all_nodes, bool(weighers) or not self._pool.filter_features["filters_run_once"]
-        )
+        is_per_instance = bool(weighers) or not self._pool.filter_features["filters_run_once"]
+        return AdviceScope(filters, needs_all_nodes, is_per_instance)
 
     def answer(self, question: AdvisorQuestion) -> AdvisorAnswer:
         try:
@@ -66,8 +71,10 @@ class OutOfTreeClasses(Plugin):
                 (node.uuid, node.host, node.name, node.cell, digest, node.version)
                 for node, digest in zip(nodes, digests, strict=True)
             ]
-            known = [node.uuid for node in nodes if node.id in question.passed_before]
-            rejected = process.call("filter", hosts=hosts, passed_before=known, is_forced=_is_forced(question.request))
+            passed_before = [node.uuid for node in nodes if node.id in question.passed_before]
+            rejected = process.call(
+                "filter", hosts=hosts, passed_before=passed_before, is_forced=_is_forced(question.request)
+            )
             answer.passed += [node for node in nodes if node.uuid not in rejected]
             answer.rejected += [Rejection(node, rejected[node.uuid]) for node in nodes if node.uuid in rejected]
             if question.wanted is not None and len(answer.passed) >= question.wanted:
@@ -96,6 +103,6 @@ def _begin(process: ClassProcess, question: AdvisorQuestion) -> None:
     request = question.request
     if not (spec := request.overrides.original_request):
         raise CallFailed("", "the request came without a RequestSpec object")
-    earlier = [(node.uuid, node.host) for node in question.earlier]
-    fields = {"spec": spec, "request_id": request.id, "instances": request.instances, "earlier": earlier}
+    earlier_nodes = [(node.uuid, node.host) for node in question.earlier]
+    fields = {"spec": spec, "request_id": request.id, "instances": request.instances, "earlier": earlier_nodes}
     process.call("begin", attributes_version=question.attributes_version, resources=request.resources, question=fields)

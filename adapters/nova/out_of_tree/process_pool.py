@@ -1,4 +1,7 @@
-"""A pool of processes that have loaded the same out-of-tree classes. Each process handles one request at a time."""
+"""A pool of processes that have loaded the same out-of-tree filter and weigher classes.
+
+Each process handles one question at a time. A question asks it to filter and weigh hosts for one instance.
+"""
 
 import logging
 import os
@@ -26,7 +29,7 @@ _IDLE_SECONDS = 60.0
 
 
 class ClassProcess:
-    """A process with the classes loaded. `call` raises CallFailed."""
+    """A process that has the classes loaded. `call` raises CallFailed."""
 
     def __init__(self, server: ForkServer, timeout: float) -> None:
         self.connection, self._pid = server.fork()
@@ -55,7 +58,10 @@ class ClassProcess:
 
 
 class ProcessPool:
-    """The constructor loads the classes, and raises CallFailed if it cannot. The processes end with this object."""
+    """Lends out processes, and starts more when needed. The processes end when this object is garbage collected.
+
+    The constructor loads the classes, and raises CallFailed if it cannot.
+    """
 
     def __init__(self, classes: OutOfTreeClasses) -> None:
         self._classes = classes
@@ -71,7 +77,8 @@ class ProcessPool:
         with self._slots, ExitStack() as quick_slot:
             quick_slot.enter_context(self._quick_slots)
             process = self._take_idle() or self._start()[0]
-            process.connection.on_slow, process.connection.log_prefix = quick_slot.close, f"Request {request_id!r}: "
+            process.connection.on_slow = quick_slot.close  # A slow question gives its quick slot back.
+            process.connection.log_prefix = f"Request {request_id!r}: "
             try:
                 yield process
             finally:
@@ -91,6 +98,7 @@ class ProcessPool:
             _kill_all(self._idle)
 
     def _start(self) -> tuple[ClassProcess, dict[str, bool]]:
+        """Start a process and load the classes. Return it, and the filters' properties that decide how to call them."""
         classes, settings = self._classes, self._classes.settings
         process = ClassProcess(self._server or ForkServer(settings), settings.timeout)
         # Filters log at INFO for every host that they reject, which would cost more than the filtering.

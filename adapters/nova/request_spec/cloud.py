@@ -16,12 +16,15 @@ class NamedNode(NamedTuple):
 
 @dataclass(frozen=True)
 class CloudOverview:
-    # The uuid and metadata of each aggregate. Outside Nova mode, an aggregate's name is used as its uuid.
+    """The facts about the whole cloud that the translation of every RequestSpec needs."""
+
+    # The uuid and metadata of each aggregate. Without a Nova cloud, an aggregate's name is used as its uuid.
     aggregates: tuple[tuple[str, Mapping[str, str]], ...] = ()
     # The resource classes that some nested or sharing provider has in its inventory.
     non_root_classes: frozenset[str] = frozenset()
     # The lowest `services.version` of any nova-compute.
     oldest_compute_version: int = 0
+    # The cells whose database does not answer.
     dead_cells: tuple[str, ...] = ()
     # Whether some compute can pin CPUs although it has no PCPU inventory.
     has_legacy_pinning: bool = False

@@ -16,7 +16,7 @@ RUNTIME_CLASS: Final = "shardsched:runtime_class"
 Values = tuple[str, ...]
 
 _NUMBER = re.compile(r"[0-9]{1,15}")
-# These options take no value.
+# These options of a rule take no value.
 _FLAGS = ("soft", "honor_taints")
 
 
@@ -37,7 +37,8 @@ def add_host_selector(request: Request, values: Values) -> Request:
     for value in values:
         alternatives = _split_items((value,))
         check_count(len(any_of) * len(alternatives), limits.RULES_PER_FIELD, "selectors", ())
-        any_of = [f"{old},{new}" for old in any_of for new in alternatives] if any_of else alternatives
+        # A comma means "and", so this requires one existing selector and one added selector.
+        any_of = [f"{existing},{added}" for existing in any_of for added in alternatives] if any_of else alternatives
     return replace(request, host_selector=tuple(any_of))
 
 
@@ -68,6 +69,7 @@ def add_flavor_spread(request: Request, values: Values) -> Request:
 
 
 def set_group_over(request: Request, values: Values) -> Request:
+    """Set the host label, such as `rack`, whose values the server group's policy applies to in place of hosts."""
     if request.group is None:
         raise InvalidInput("the server is in no group")
     if request.group.policy == "affinity":
@@ -105,14 +107,14 @@ def _parse_spreads(values: Values) -> Iterator[Spread]:
         yield Spread(selector=text, **options) if "over" in options else Spread(text, **options)
 
 
-def _parse_rules(values: Values, *names: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _parse_rules(values: Values, *option_names: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each rule's text and the options that follow it, as in `app=db over rack weight 50`."""
     for item in _split_items(values):
         words, options = item.split(), dict[str, Any]()
-        while words[1:]:
-            if words[-1] in _FLAGS and words[-1] in names and words[-2] not in ("over", "="):
+        while len(words) > 1:  # Take options from the end, until only the rule's text is left.
+            if words[-1] in _FLAGS and words[-1] in option_names and words[-2] not in ("over", "="):
                 options[words.pop()] = True
-            elif words[2:] and words[-2] in names and words[-2] not in (*options, *_FLAGS):
+            elif len(words) > 2 and words[-2] in option_names and words[-2] not in (*options, *_FLAGS):
                 value, name = words.pop(), words.pop()
                 if name != "over" and not _NUMBER.fullmatch(value):
                     raise InvalidInput(f"{name} takes a whole number, got {quoted(value)}")

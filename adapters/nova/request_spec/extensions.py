@@ -38,17 +38,17 @@ EXTRA_SPECS: Final[Mapping[str, Extension]] = {
 def apply_extensions(request: Request) -> Request:
     """Apply every `shardsched:` key. An unknown key is refused, because its author expects it to be enforced."""
     sources = (("extra spec", request.flavor.extra_specs, EXTRA_SPECS), ("hint", request.hints, HINTS))
-    for noun, entries, extensions in sources:
+    for source_name, entries, extensions in sources:
         for key, value in entries.items():
             if key.lower().startswith(PREFIX):
                 if key not in extensions:
                     advice = "; only a flavor can set it" if key in EXTRA_SPECS else suggestion(key, extensions)
-                    raise Unsupported.shown_to_tenant(f"the {noun} {quoted(key)} is not known{advice}")
+                    raise Unsupported.shown_to_tenant(f"the {source_name} {quoted(key)} is not known{advice}")
                 try:
                     request = extensions[key](request, (value,) if isinstance(value, str) else value)
                     CONSTRAINTS.validate(request)
                 except InvalidInput as error:
-                    reason = f"the {noun} {quoted(key)} is not valid: {error.cause}"
+                    reason = f"the {source_name} {quoted(key)} is not valid: {error.cause}"
                     raise Unsupported.shown_to_tenant(reason) from None
     return request
 

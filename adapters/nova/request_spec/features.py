@@ -12,6 +12,7 @@ from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.releases import BehaviorChange, CloudRelease
 from shardsched.model.errors import quoted
 
+# Each of these maps a feature's valid values to the trait that the value requires, if any.
 _SECURE_BOOT = {"required": "COMPUTE_SECURITY_UEFI_SECURE_BOOT", "optional": None, "disabled": None}
 _ADDRESS_SPACE = {"passthrough": "COMPUTE_ADDRESS_SPACE_PASSTHROUGH", "emulate": "COMPUTE_ADDRESS_SPACE_EMULATED"}
 _PCI_AFFINITY = {"socket": "COMPUTE_SOCKET_PCI_NUMA_AFFINITY", "required": None, "preferred": None, "legacy": None}
@@ -41,6 +42,7 @@ def is_feature_enabled(spec: RequestSpec, key: str) -> bool:
 
 
 def trait_for(spec: RequestSpec, key: str, traits: Mapping[str, str | None], default: str | None = None) -> str | None:
+    """Return the trait that `traits` gives for the feature's value, if any. Raises Refusal for an unlisted value."""
     if (value := get_feature(spec, key) or default) is None:
         return None
     if not isinstance(value, str) or value not in traits:
@@ -49,6 +51,7 @@ def trait_for(spec: RequestSpec, key: str, traits: Mapping[str, str | None], def
 
 
 def add_features(group: RequestGroup, spec: RequestSpec, release: CloudRelease) -> None:
+    """Add to the group the traits and resources that the guest's features need. Raises Refusal."""
     image = spec.image.properties
     traits = [
         trait_for(spec, "os:secure_boot", _SECURE_BOOT),

@@ -17,9 +17,9 @@ def guest_of(spec: RequestSpec, release: CloudRelease, *, pack_cells: bool) -> G
     devices = tuple(map(_pci_request, spec.pci_requests.requests))
     if not topology.cells:
         return Guest(devices=devices) if devices else None
-    isolates = topology.emulator_threads_policy == "isolate"
+    isolates_emulator = topology.emulator_threads_policy == "isolate"
     cells = tuple(_cell(cell, release) for cell in topology.cells)
-    return Guest(cells, isolates, devices, networks_of(spec.network_metadata), pack_cells)
+    return Guest(cells, isolates_emulator, devices, networks_of(spec.network_metadata), pack_cells)
 
 
 def networks_of(metadata: NetworkMetadata) -> Networks:
@@ -27,6 +27,8 @@ def networks_of(metadata: NetworkMetadata) -> Networks:
 
 
 def tags_of(fields: Mapping[str, object]) -> Tags:
+    """Convert a PCI spec to sorted, lowercase (key, value) pairs, the form in which PCI pools are compared."""
+
     def text(key: str, value: object) -> str:
         return str(bool_from_string(value) if key == "remote_managed" else value).lower()
 
@@ -39,14 +41,14 @@ def _cell(cell: NumaCell, release: CloudRelease) -> GuestCell:
     if cell.cpu_policy == "dedicated":
         # A spec stored before Nova added `pcpuset` has its dedicated CPUs in `cpuset`.
         shared, dedicated = 0, dedicated or shared
-    pins = cell.cpu_policy in ("dedicated", "mixed")
+    is_pinned = cell.cpu_policy in ("dedicated", "mixed")
     return GuestCell(
         cell.memory,
         shared,
-        dedicated if pins else None,
+        dedicated if is_pinned else None,
         cell.cpu_thread_policy,
         cell.pagesize,
-        needs_free_memory=pins and not release.has(BehaviorChange.PINNED_GUESTS_NEED_FREE_PAGES),
+        needs_free_memory=is_pinned and not release.has(BehaviorChange.PINNED_GUESTS_NEED_FREE_PAGES),
     )
 
 

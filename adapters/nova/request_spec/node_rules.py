@@ -1,4 +1,7 @@
-"""Translates Nova's restrictions on cells, nodes and aggregates into generic node rules."""
+"""Translates Nova's restrictions on cells, nodes and aggregates into node rules, which the engine filters nodes by.
+
+A NodeRule takes the rule's name in a refusal, the node's field, the accepted values, and the reason for a refusal.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -35,7 +38,7 @@ def build(
 
 
 def _describe_ignored(hosts: Sequence[str]) -> str:
-    """Nova lists a move's source first, and then each host that has failed the checks for a live migration."""
+    """Describe `ignore_hosts`, which lists a move's source and then the hosts that failed a live migration's checks."""
     source, *tried = hosts
     if not tried:
         return f"the server is leaving {source}"

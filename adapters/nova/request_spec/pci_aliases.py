@@ -49,11 +49,11 @@ def _build_request(position: int, entry: str, definitions: Sequence[_Definition]
     name, _, count = (part.strip() for part in entry.partition(":"))
     if not (count.isdecimal() and int(count) <= _MAX_DEVICES):
         raise Refusal(f"{_ALIAS_KEY} has {quoted(entry)}, which is not NAME:COUNT with at most {_MAX_DEVICES} devices")
-    if not (named := [each for each in definitions if each.get("name", "").strip() == name]):
+    if not (matching := [definition for definition in definitions if definition.get("name", "").strip() == name]):
         raise Refusal(f"no [pci] alias is named {quoted(name)}; pass the nova.conf of nova-api, which defines it")
-    policy = policy or named[0].get("numa_policy")
+    policy = policy or matching[0].get("numa_policy")
     # The dot keeps one request's id from being the prefix of another's.
-    return PciRequest(int(count), tuple(map(_device_spec, named)), name, f"pci{position}.", policy)
+    return PciRequest(int(count), tuple(map(_device_spec, matching)), name, f"pci{position}.", policy)
 
 
 def _device_spec(definition: _Definition) -> dict[str, str | None]:
@@ -69,13 +69,13 @@ def _device_spec(definition: _Definition) -> dict[str, str | None]:
 
 def _request_groups(request: PciRequest) -> Iterator[RequestGroup]:
     """Yield one group for each device, because the devices may come from different providers."""
-    spec, *others = request.spec
-    if others:
+    spec, *other_specs = request.spec
+    if other_specs:
         raise Refusal(f"[pci] alias defines {quoted(request.alias_name)} twice, which pci_in_placement does not allow")
-    name = spec.get("resource_class") or f"CUSTOM_PCI_{spec.get('vendor_id')}_{spec.get('product_id')}"
+    resource_class = spec.get("resource_class") or f"CUSTOM_PCI_{spec.get('vendor_id')}_{spec.get('product_id')}"
     traits = {_trait_name(trait) for trait in (spec.get("traits") or "").split(",") if trait}
     for number in range(request.count):
-        yield RequestGroup(f"{request.request_id}{number}", {_class_name(name.upper()): 1}, set(traits))
+        yield RequestGroup(f"{request.request_id}{number}", {_class_name(resource_class.upper()): 1}, set(traits))
 
 
 def _class_name(name: str) -> str:

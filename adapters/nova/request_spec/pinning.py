@@ -1,4 +1,7 @@
-"""Computes a flavor's dedicated vCPUs, and the NUMA topology that nova-api would build for it."""
+"""Computes a flavor's dedicated vCPUs, and the NUMA topology that nova-api would build for it.
+
+A mask is a set of vCPUs, held as an integer with one bit for each vCPU.
+"""
 
 from oslo_utils.strutils import bool_from_string, string_to_bytes
 
@@ -33,27 +36,28 @@ def pinned_resources(spec: RequestSpec) -> dict[str, int]:
 
 def topology_of(spec: RequestSpec) -> NumaTopology:
     """Build the NUMA topology for a spec that did not come from nova-api. Raises Refusal."""
-    specs, flavor, policy = spec.flavor.extra_specs, spec.flavor, cpu_policy(spec)
-    if "resources:PCPU" in specs and not policy:
+    extra_specs, flavor, policy = spec.flavor.extra_specs, spec.flavor, cpu_policy(spec)
+    if "resources:PCPU" in extra_specs and not policy:
         raise Refusal(
             "the flavor has resources:PCPU but no hw:cpu_policy; use `explain --instance` on one of its servers"
         )
-    pins = policy in ("dedicated", "mixed")
-    if not pins and specs.keys().isdisjoint(("hw:numa_nodes", "hw:mem_page_size", "hw:pmem")):
+    is_pinned = policy in ("dedicated", "mixed")
+    if not is_pinned and extra_specs.keys().isdisjoint(("hw:numa_nodes", "hw:mem_page_size", "hw:pmem")):
         return NumaTopology()
-    dedicated = _dedicated_mask(spec) if pins else 0
+    dedicated = _dedicated_mask(spec) if is_pinned else 0
     cells = []
     try:
-        count, pages = int(specs.get("hw:numa_nodes", 1)), _page_size(specs.get("hw:mem_page_size"))
-        if not 0 < count <= flavor.vcpus:
-            raise ValueError(f"{count} nodes cannot share {flavor.vcpus} vCPUs")
-        is_listed = "hw:numa_cpus.0" in specs or "hw:numa_mem.0" in specs
-        for cpus, memory in _listed_cells(spec, count) if is_listed else _equal_cells(spec, count):
-            sets = numbers_in(cpus & ~dedicated), numbers_in(cpus & dedicated)
-            cells.append(NumaCell(memory, *sets, pages, policy, thread_policy(spec)))
+        cell_count = int(extra_specs.get("hw:numa_nodes", 1))
+        page_size = _page_size(extra_specs.get("hw:mem_page_size"))
+        if not 0 < cell_count <= flavor.vcpus:
+            raise ValueError(f"{cell_count} nodes cannot share {flavor.vcpus} vCPUs")
+        are_cells_listed = "hw:numa_cpus.0" in extra_specs or "hw:numa_mem.0" in extra_specs
+        for cpus, memory in _listed_cells(spec, cell_count) if are_cells_listed else _equal_cells(spec, cell_count):
+            shared_cpus, dedicated_cpus = numbers_in(cpus & ~dedicated), numbers_in(cpus & dedicated)
+            cells.append(NumaCell(memory, shared_cpus, dedicated_cpus, page_size, policy, thread_policy(spec)))
     except ValueError as error:
         raise Refusal(f"the flavor's NUMA extra specs are malformed, so nova-api would reject it: {error}") from None
-    return NumaTopology(tuple(cells), specs.get("hw:emulator_threads_policy"))
+    return NumaTopology(tuple(cells), extra_specs.get("hw:emulator_threads_policy"))
 
 
 def _equal_cells(spec: RequestSpec, count: int) -> list[tuple[int, int]]:
@@ -64,8 +68,9 @@ def _equal_cells(spec: RequestSpec, count: int) -> list[tuple[int, int]]:
             f"{vcpus} vCPUs and {memory} MB cannot be split evenly over hw:numa_nodes={count}; "
             "set hw:numa_cpus.N and hw:numa_mem.N for each node"
         )
-    share = vcpus // count
-    return [(((1 << share) - 1) << share * number, memory // count) for number in range(count)]
+    vcpus_per_cell = vcpus // count
+    first_cell_mask = (1 << vcpus_per_cell) - 1
+    return [(first_cell_mask << (vcpus_per_cell * number), memory // count) for number in range(count)]
 
 
 def _listed_cells(spec: RequestSpec, count: int) -> list[tuple[int, int]]:
@@ -84,7 +89,10 @@ def _listed_cells(spec: RequestSpec, count: int) -> list[tuple[int, int]]:
 
 
 def _dedicated_mask(spec: RequestSpec) -> int:
-    """Return the mask of dedicated vCPUs. A mixed policy without a dedicated mask dedicates the real-time vCPUs."""
+    """Return the mask of dedicated vCPUs.
+
+    A mixed policy without `hw:cpu_dedicated_mask` dedicates the real-time vCPUs.
+    """
     specs = spec.flavor.extra_specs
     if cpu_policy(spec) == "dedicated":
         return _all_vcpus(spec)
@@ -114,6 +122,7 @@ def _parse_mask(spec: RequestSpec, text: str) -> int:
 
 
 def _page_size(text: str | None) -> int | None:
+    """Return `hw:mem_page_size` in KiB, or the constant that stands for small, large or any pages."""
     if not text:
         return None
     return _PAGE_SIZES.get(text) or (int(text) if text.isdigit() else int(string_to_bytes(text)) // 1024)

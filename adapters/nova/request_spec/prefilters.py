@@ -58,9 +58,12 @@ def apply_prefilters(request: ResourceRequest, context: PrefilterContext) -> Non
         and cloud.oldest_compute_version >= FIRST_COMPUTE_VERSION_WITH_OWNER
     ):
         request.root_required.add("OWNER_NOVA")
-        aliases = tuple(pci.request_id for pci in spec.pci_requests.requests if pci.alias_name and pci.request_id)
+        # The suffix of a PCI alias's request group starts with the id of its PCI request.
+        alias_request_ids = tuple(
+            pci.request_id for pci in spec.pci_requests.requests if pci.alias_name and pci.request_id
+        )
         for suffix, group in request.suffixed.items():
-            if suffix.startswith(aliases):
+            if suffix.startswith(alias_request_ids):
                 group.required_traits.add("OWNER_NOVA")
 
 
@@ -87,11 +90,17 @@ def _aggregate_rules(context: PrefilterContext, traits: set[str]) -> Iterator[Me
         yield MemberOf("zone", uuids, description=f"the zone {quoted(spec.availability_zone)}")
     if settings.enable_isolated_aggregate_filtering:
         requested = {f"trait:{trait}".lower() for trait in traits}
-        missing = {uuid: others for uuid, metadata in aggregates if (others := _other_traits(metadata, requested))}
-        if missing:
-            names = abbreviate(sorted(set[str]().union(*missing.values())))
+        missing_by_aggregate = {
+            uuid: unrequested
+            for uuid, metadata in aggregates
+            if (unrequested := _unrequested_traits(metadata, requested))
+        }
+        if missing_by_aggregate:
+            names = abbreviate(sorted(set[str]().union(*missing_by_aggregate.values())))
             description = f"an isolated aggregate whose traits the request does not require ({names})"
-            yield MemberOf("isolated aggregates", tuple(missing), is_forbidden=True, description=description)
+            yield MemberOf(
+                "isolated aggregates", tuple(missing_by_aggregate), is_forbidden=True, description=description
+            )
 
 
 def _lists_project(metadata: Mapping[str, str], project: str) -> bool:
@@ -99,7 +108,7 @@ def _lists_project(metadata: Mapping[str, str], project: str) -> bool:
     return any(key.startswith("filter_tenant_id") and text.lower() == project for key, text in metadata.items())
 
 
-def _other_traits(metadata: Mapping[str, str], requested: set[str]) -> set[str]:
+def _unrequested_traits(metadata: Mapping[str, str], requested: set[str]) -> set[str]:
     """Return the traits that an aggregate requires and the request does not."""
     required = (key.lower() for key, text in metadata.items() if text.lower() == "required")
     return {key.removeprefix("trait:").upper() for key in required if key.startswith("trait:") and key not in requested}
@@ -107,6 +116,7 @@ def _other_traits(metadata: Mapping[str, str], requested: set[str]) -> set[str]:
 
 def _image_and_device_traits(spec: RequestSpec, settings: NovaRequestSettings) -> Iterator[str]:
     if settings.query_placement_for_image_type_support and not spec.is_bfv:
+        # A disk format that has no standard trait requires nothing.
         yield from {f"COMPUTE_IMAGE_TYPE_{spec.image.disk_format}".upper()} & _STANDARD_TRAITS
     if settings.image_metadata_prefilter:
         image = spec.image.properties
@@ -121,7 +131,10 @@ def _image_and_device_traits(spec: RequestSpec, settings: NovaRequestSettings) -
 
 
 def _has_remote_managed_port(spec: RequestSpec) -> bool:
-    """Nova asks Neutron for `remote_managed`, but nova-api has already copied that flag to the ports' PCI requests."""
+    """Return whether any of the server's ports is remote-managed.
+
+    Nova asks Neutron for this, but nova-api has already copied `remote_managed` to the ports' PCI requests.
+    """
     has_port = any(network.port_id for network in spec.requested_networks.objects)
     port_tags = (tags for request in spec.pci_requests.requests if not request.alias_name for tags in request.spec)
     return has_port and any(bool_from_string(tags.get("remote_managed")) for tags in port_tags)

@@ -18,11 +18,12 @@ _MAX_GROUPS: Final = 256
 def root_classes_of(variants: Sequence[ResourceRequest], non_root_classes: Collection[str]) -> frozenset[str]:
     """Return the resource classes that can be counted on the compute node alone.
 
-    Only root providers have such a class, and every variant of the request asks for the same total of it.
+    Only root providers have such a class, and all `variants` ask for the same total of it. The variants are the request
+    and its fallback, if any, that counts pinned CPUs as VCPU.
     """
     first, *others = (variant.resources for variant in variants)
-    agreed = (name for name, amount in first.items() if all(other.get(name) == amount for other in others))
-    return frozenset(name for name in agreed if name not in non_root_classes)
+    same_in_all = (name for name, amount in first.items() if all(other.get(name) == amount for other in others))
+    return frozenset(name for name in same_in_all if name not in non_root_classes)
 
 
 def build_query(
@@ -51,8 +52,8 @@ def useful_sharing_providers(
     queries: Sequence[ProviderQuery], sharing: Sequence[SharingProvider]
 ) -> tuple[SharingProvider, ...]:
     """Return the sharing providers that could satisfy some request group of the queries."""
-    groups = [group for query in queries for group in query.groups[1:]]
-    if any(not group.resources for group in groups):
+    suffixed_groups = [group for query in queries for group in query.groups[1:]]
+    if any(not group.resources for group in suffixed_groups):
         return tuple(sharing)
     classes = {name for query in queries for group in query.groups for name, _ in group.resources}
     return tuple(shared for shared in sharing if any(name in classes for name, _ in shared.provider.resources))
@@ -68,8 +69,10 @@ def as_allocation_request(allocation: ProviderAllocation, suffixes: Sequence[str
 
 def _suffixed_group(suffix: str, group: request_spec.RequestGroup, devices: Sequence[PciRequest]) -> RequestGroup:
     # nova-api names the request groups of a PCI alias after the PCI request's id.
-    named = (
-        at for at, it in enumerate(devices) if it.alias_name and it.request_id and suffix.startswith(it.request_id)
+    device_positions = (
+        position
+        for position, device in enumerate(devices)
+        if device.alias_name and device.request_id and suffix.startswith(device.request_id)
     )
     return RequestGroup(
         tuple(sorted(group.resources.items())),
@@ -78,7 +81,7 @@ def _suffixed_group(suffix: str, group: request_spec.RequestGroup, devices: Sequ
         tuple(map(frozenset, group.aggregates)),
         group.forbidden_aggregates,
         group.in_tree or "",
-        next(named, None),
+        next(device_positions, None),
     )
 
 

@@ -67,7 +67,7 @@ def build_resource_request(
     if forbidden := tuple(sorted(destination.forbidden_aggregates)):
         request.member_of.append(MemberOf("aggregates", forbidden, is_forbidden=True))
     _add_extra_specs(request, spec.flavor.extra_specs)
-    groups_of_flavor = len(request.suffixed)
+    flavor_group_count = len(request.suffixed)
     request.main.required_traits.update(spec.image.properties.get("traits_required", ()))
     if use_pcpu:
         _add_pinning(request.main, spec)
@@ -80,7 +80,7 @@ def build_resource_request(
     _drop_zeros(request)
     if len(request.suffixed) > 1 and not request.group_policy:
         # Placement rejects several groups without a policy. A rebuild is exempt, because it never queries Placement.
-        if groups_of_flavor > 1 and not rebuild:
+        if flavor_group_count > 1 and not rebuild:
             reason = "the flavor has several numbered request groups, so it needs the extra spec group_policy"
             raise Refusal.shown_to_tenant(reason)
         request.group_policy = "none"
@@ -91,7 +91,8 @@ def _add_extra_specs(request: ResourceRequest, extra_specs: dict[str, str]) -> N
     """Add `resources` and `trait` extra specs. Like Nova, ignore unknown classes and invalid amounts or values."""
     if extra_specs.get("group_policy") in ("none", "isolate"):
         request.group_policy = extra_specs["group_policy"]
-    # A hold's mappings refer to the groups by position, so a repeated call must list them in the same order.
+    # The keys are sorted because a stored claim refers to the groups by position, so a repeated call must list the
+    # groups in the same order.
     for key, value in sorted(extra_specs.items()):
         if not (match := _GROUP_SPEC.fullmatch(key)):
             continue
@@ -118,7 +119,7 @@ def _add_pinning(group: RequestGroup, spec: RequestSpec) -> None:
 def _add_sizes(request: ResourceRequest, spec: RequestSpec) -> None:
     """Add the flavor's vCPUs, memory and disk, except for classes that a group already requests, even as 0."""
     flavor, requested = spec.flavor, request.resources
-    swap_gb = -(-flavor.swap // 1024)
+    swap_gb = -(-flavor.swap // 1024)  # Rounded up.
     disk = flavor.ephemeral_gb + swap_gb + (0 if spec.is_bfv else flavor.root_gb)
     sizes = {"VCPU": 0 if "PCPU" in requested else flavor.vcpus, "MEMORY_MB": flavor.memory_mb, "DISK_GB": disk}
     missing = {name: size for name, size in sizes.items() if name not in requested}

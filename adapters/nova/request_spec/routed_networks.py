@@ -31,8 +31,8 @@ def segment_aggregates(request: NetworkRequest, services: NetworkServices | None
 
 
 def _segments(request: NetworkRequest, services: NetworkServices, subject: str) -> set[str]:
-    def get(path: str, name: str, key: str) -> Any:
-        if (body := services.neutron(f"/v2.0/{path}{quote(name, safe='')}")) is None:
+    def get(path_prefix: str, resource_id: str, key: str) -> Any:
+        if (body := services.neutron(f"/v2.0/{path_prefix}{quote(resource_id, safe='')}")) is None:
             raise Refusal.shown_to_tenant(f"Neutron does not know the {subject}")
         return body[key]
 

@@ -38,6 +38,8 @@ _INSTANCE_HINTS = ("same_host", "different_host")
 
 @dataclass(frozen=True)
 class Translation:
+    """A RequestSpec, and the request for the router that was made from it."""
+
     request: Request
     spec: RequestSpec
 
@@ -55,11 +57,12 @@ class Translation:
         return dataclasses.replace(self, request=self.request.with_overrides(node_rules=rules))
 
     def allocation_request(self, node: str, chosen: Sequence[ProviderAllocation]) -> AllocationRequest | None:
-        """Return an instance's allocation request on a node. `chosen` has the allocations of its hold.
+        """Return an instance's allocation request on a node.
 
-        The result is None for a rebuild, and for a request that needs providers but made no hold.
+        `chosen` has the allocations that were stored with the instance's hold (its temporary claim). The result is None
+        for a rebuild, and for a request that needs nested or sharing providers but made no hold.
         """
-        if allocation := next((each for each in chosen if each.node == node), None):
+        if allocation := next((candidate for candidate in chosen if candidate.node == node), None):
             suffixes = self.overrides.provider_suffixes
             return provider_queries.as_allocation_request(allocation, suffixes)
         if self.is_rebuild or self.overrides.provider_queries:
@@ -77,12 +80,12 @@ def translate(
     networks: NetworkServices | None = None,
     runtime_classes: RuntimeClasses | None = None,
 ) -> Translation:
-    """Translate a spec. Raises Refusal. The result depends on `cloud`, so translate again after a sync pass."""
+    """Translate a spec. Raises Refusal. The result depends on `cloud`, so translate again after that is refreshed."""
     rebuild = spec.is_rebuild
     overview = cloud.overview()
     if rebuild:
-        as_boot = build_resource_request(spec, overview.release, rebuild=True)
-        resource_requests = [ResourceRequest(RequestGroup(resources=as_boot.resources))]
+        boot_request = build_resource_request(spec, overview.release, rebuild=True)
+        resource_requests = [ResourceRequest(RequestGroup(resources=boot_request.resources))]
     else:
         context = PrefilterContext(spec, overview, settings, networks)
         resource_requests = _build_resource_requests(context, runtime_classes or {})
@@ -91,14 +94,17 @@ def translate(
         raise Refusal.shown_to_tenant("the flavor asks for no resources")
 
     root_classes = provider_queries.root_classes_of(resource_requests, () if rebuild else overview.non_root_classes)
+    # If the compute node's own provider supplies everything, the request needs no queries for other providers.
     uses_root_only = not primary.suffixed and root_classes == resources.keys() and len(resource_requests) == 1
-    required, forbidden = primary.root_required, primary.root_forbidden
+    required_traits, forbidden_traits = primary.root_required, primary.root_forbidden
     if uses_root_only:
-        required, forbidden = required | primary.main.required_traits, forbidden | primary.main.forbidden_traits
+        required_traits = required_traits | primary.main.required_traits
+        forbidden_traits = forbidden_traits | primary.main.forbidden_traits
     provider_traits = set() if uses_root_only else primary.group_traits
     if rebuild:
-        # A rebuild checks no traits, but they still decide whether its route leads to its host's shard.
-        provider_traits = as_boot.group_traits | as_boot.root_required
+        # A rebuild checks no traits. Routes can match on traits, however, so the rebuild still needs them to be routed
+        # to its host's shard.
+        provider_traits = boot_request.group_traits | boot_request.root_required
 
     named_nodes = _named_nodes(spec, cloud)
     destination = spec.requested_destination
@@ -111,13 +117,17 @@ def translate(
     rules = node_rules.build(node_names, required_cell, overview.dead_cells, spec.ignore_hosts, member_of)
     queries: tuple[ProviderQuery, ...] = ()
     if not uses_root_only:
-        devices, in_tree = spec.pci_requests.requests, named_nodes[0].uuid if len(named_nodes) == 1 else ""
-        queries = tuple(provider_queries.build_query(it, root_classes, devices, in_tree) for it in resource_requests)
+        devices = spec.pci_requests.requests
+        in_tree = named_nodes[0].uuid if len(named_nodes) == 1 else ""
+        queries = tuple(
+            provider_queries.build_query(variant, root_classes, devices, in_tree) for variant in resource_requests
+        )
     waivers = NOVA_WAIVERS | {Waiver.REBUILD} if rebuild else NOVA_WAIVERS
     if is_forced:
         waivers |= {Waiver.FORCED_HOST, Waiver.AUDIT}
     pack_cells = settings.packing_host_numa_cells_allocation_strategy
     overrides = Overrides(
+        # A hold is a temporary claim, which is confirmed once the allocation is written.
         claim_mode="hold" if instance_uuids and not rebuild else "none",
         idempotency_key=digest_of(msgspec.structs.replace(spec, original=msgspec.UNSET)),
         original_request=spec.original or "",
@@ -141,7 +151,7 @@ def translate(
         image=Image(spec.image.name or None, {key: str(value) for key, value in spec.image.properties.items()}),
         project=spec.project_id,
         zone=spec.availability_zone or None,
-        traits=Traits(tuple(sorted(required)), tuple(sorted(forbidden))),
+        traits=Traits(tuple(sorted(required_traits)), tuple(sorted(forbidden_traits))),
         hints={key: values[0] if len(values) == 1 else values for key, values in spec.scheduler_hints.items()},
         host=named_nodes[0].host if named_nodes else None,
         group=_group(spec),
@@ -166,6 +176,7 @@ def _build_resource_requests(context: PrefilterContext, runtime_classes: Runtime
 
 
 def _tenant_key_matches(release: CloudRelease) -> tuple[TenantKeyMatch, ...]:
+    """Return how the release matches `filter_tenant_id` in aggregate metadata: as the exact key, or as a prefix."""
     if release.has(BehaviorChange.TENANT_KEY_PREFIX):
         return ("prefix",)
     # Each way of matching the keys admits some project that the other rejects. If the release is uncertain, a host must
@@ -224,11 +235,12 @@ def _with_instance_hosts(request: Request, spec: RequestSpec, cloud: Cloud) -> R
     def hosts_of(uuids: Iterable[str]) -> list[str]:
         return sorted(hosts[uuid] for uuid in uuids if uuid in hosts)
 
-    affinity = group and request.group and request.group.policy == "affinity"
+    is_affinity_group = request.group is not None and request.group.policy == "affinity"
     current_hosts = tuple(hosts_of(request.instances)) if len(request.instances) == 1 else ()
     return request.with_overrides(
+        # `audit` must not blame the scheduler if a server that is being moved breaks a rule on other instances.
         waivers=request.waivers | {Waiver.AUDIT} if current_hosts else request.waivers,
-        known_members=dict(Counter(group.hosts if group and affinity else hosts_of(members))),
+        known_members=dict(Counter(group.hosts if group and is_affinity_group else hosts_of(members))),
         current_hosts=current_hosts,
         plugin_data=request.overrides.plugin_data | {hint: tuple(hosts_of(uuids)) for hint, uuids in hints.items()},
     )

@@ -1,7 +1,7 @@
 """Detects a `select_destinations` call whose caller has given up. Nothing would release the claims of such a call.
 
 A call can wait in the broker for 30 minutes, but Nova gives up after one minute. The message does not say when it was
-sent, so the proof must come from Nova's databases or from the caller's reply queue.
+sent, so the proof that the caller has given up must come from Nova's databases or from the caller's reply queue.
 """
 
 import logging
@@ -20,7 +20,7 @@ from shardsched.rpc.callers import Caller
 
 LOG = logging.getLogger(__name__)
 
-_RECENT_SECONDS: Final = 5.0
+_RECENT_SECONDS: Final = 5.0  # A call is not checked if its API request is younger than this.
 _POLL_SECONDS: Final = 0.5
 # This is Nova's default rpc_response_timeout.
 _DEFAULT_TIMEOUT_SECONDS: Final = 60.0
@@ -56,7 +56,8 @@ class AbandonedCalls:
         age = context.seconds_since_api_request()
         if age is not None and abs(age) < min(_RECENT_SECONDS, timeout / 2):
             return None
-        # The heartbeat comes first, so that a caller that is about to time out cannot do so after the checks.
+        # The heartbeat restarts the caller's timeout. It comes first, so that a caller that passes the checks cannot
+        # time out right after them.
         caller.send_heartbeat()
         try:
             return self._proof_in_nova(context.request_id, instances) or self._proof_in_broker(caller, timeout)

@@ -28,6 +28,8 @@ _UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 
 
 class SchedulerEndpoint:
+    """The RPC endpoint that Nova calls in place of nova-scheduler's SchedulerManager."""
+
     target = oslo_messaging.Target(version="4.5")
 
     def __init__(
@@ -70,7 +72,7 @@ class SchedulerEndpoint:
             except Exception as error:
                 cause = _describe_failure(error, request_id, in_detail=settings.detailed_faults)
                 raise_to_caller(NoValidHost(f"{cause} (Request {request_id})"))
-            LOG.debug("Request %s got %r", request_id, [ranked[0].node.name for ranked in choices])
+            LOG.debug("Request %s got %r", request_id, [instance_choices[0].node.name for instance_choices in choices])
         return selections.as_objects(choices, self._default_zone) if return_objects else selections.as_dicts(choices)
 
     def update_aggregates(self, _context: object, aggregates: object) -> None:
@@ -79,7 +81,8 @@ class SchedulerEndpoint:
     def delete_aggregate(self, _context: object, aggregate: object) -> None:
         self._aggregates_changed()
 
-    # These casts are ignored. `nova sync` reads the cell databases instead, even if a cell has a separate broker.
+    # These casts are ignored. The service `shardsched nova sync` reads the instances from the cells' databases instead,
+    # which also works for a cell that has a separate broker.
 
     def update_instance_info(self, _context: object, host_name: object, instance_info: object) -> None:
         pass
@@ -91,7 +94,10 @@ class SchedulerEndpoint:
         pass
 
     def _should_schedule(self, call: SelectCall, context: CallContext) -> bool:
-        """Return False if the call went back to the queue. Raise SchedulerError if it is dropped."""
+        """Return False if the call was put back in the broker's queue.
+
+        Raise SchedulerError if its caller has given up.
+        """
         if not ((caller := current_caller.get()) and self._abandoned_calls):
             return True
         try:
@@ -138,7 +144,9 @@ def _describe_failure(error: Exception, request_id: str, *, in_detail: bool) -> 
     """Log the full cause, and return the part that a tenant may see."""
     if isinstance(error, NoHost):
         LOG.info("Request %s is refused: %s", request_id, " ".join(f"{error} {error.note}".split()))
-        note = error.note if in_detail else error.note and "Some hosts cannot be reached at the moment."
+        note = error.note  # If it is set, it says that the hosts of unreachable cells were left out.
+        if note and not in_detail:
+            note = "Some hosts cannot be reached at the moment."
         return f"{error.tenant_message} {note}".rstrip()
     if isinstance(error, Refusal | SchedulerError):
         LOG.warning("Request %s failed: %s", request_id, error)

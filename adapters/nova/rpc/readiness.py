@@ -1,4 +1,7 @@
-"""The readiness checks of Nova mode: Placement, the mirror and the cells."""
+"""Checks whether a router is ready to serve Nova: Placement answers, the mirror is fresh, and some cell can be read.
+
+The mirror is shardsched's copy of Nova's and Placement's state. Each pass of the service `nova sync` refreshes it.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,18 +14,22 @@ from shardsched.model.errors import SchedulerError
 from shardsched.model.hosts.isolation import isolated_shards
 from shardsched.model.reports.readiness import PLACEMENT, Problem, ReadinessCheck
 
+_PLACEMENT_CHECK_SECONDS = 5.0
+_MIRROR_CHECK_SECONDS = 0.5
+
 
 class NovaReadiness:
     def __init__(self, ledger: Ledger, placement: PlacementClient, settings: Callable[[], Settings]) -> None:
         self._ledger, self._settings = ledger, settings
-        self._first_pass: int | None = None
+        self._first_pass: int | None = None  # The number of the first pass that began after this router started.
         self._has_seen_first_pass = False
         self._isolation_inputs: object = None
-        # This keeps its last value while the database does not answer or the mirror is empty.
+        # True if nova-scheduler would give the hosts of an isolated shard to requests that are routed elsewhere. This
+        # keeps its last value while the database does not answer or the mirror is empty.
         self.stock_would_break_isolation = False
         self.checks = [
-            ReadinessCheck(PLACEMENT, "Placement", 5.0, partial(_check_placement, placement)),
-            ReadinessCheck("database", "the database", 0.5, self._check_mirror),
+            ReadinessCheck(PLACEMENT, "Placement", _PLACEMENT_CHECK_SECONDS, partial(_check_placement, placement)),
+            ReadinessCheck("database", "the database", _MIRROR_CHECK_SECONDS, self._check_mirror),
         ]
 
     def _check_mirror(self) -> list[Problem]:
@@ -36,8 +43,8 @@ class NovaReadiness:
             self._check_isolation(mirror.fleet_version)
         if mirror.is_stale or not self._has_seen_first_pass:
             # Anyone can read a probe's answer, and the sync's error can name a database account.
-            public = mirror._replace(error=mirror.error and "its sync is failing, and `shardsched status` says why")
-            return [Problem("stale_mirror", public.stale_message)]
+            redacted = mirror._replace(error=mirror.error and "its sync is failing, and `shardsched status` says why")
+            return [Problem("stale_mirror", redacted.stale_message)]
         cells = mirror.findings.cells
         if cells and cells.keys() <= mirror.dead_cells.keys():
             message = f"no cell's database can be read ({', '.join(sorted(cells.values()))})"

@@ -40,7 +40,11 @@ _STOP_TIMEOUT_SECONDS = 2.0
 
 
 class NovaFrontend:
-    """The Nova endpoints that a router serves on its topic, and the connections and threads that they need."""
+    """The Nova endpoints that a router serves on its topic, and the connections and threads that they need.
+
+    In Nova mode the router serves a real cloud, and claims in Placement. With only `[router] nova_protocol`, it answers
+    Nova's RPC API from shardsched's own database.
+    """
 
     def __init__(
         self, transport: Any, ledger: Ledger, router: SchedulingRouter, settings: Callable[[], Settings]
@@ -68,6 +72,7 @@ class NovaFrontend:
         return self._readiness.checks if self._readiness else ()
 
     def may_step_back(self) -> bool:
+        """Return whether nova-scheduler may get the calls while this router cannot answer them."""
         return not (self._readiness and self._readiness.stock_would_break_isolation)
 
     def prepare_to_stop(self) -> None:
@@ -87,11 +92,13 @@ class NovaFrontend:
         writer = AllocationWriter(placement)
         resources.callback(writer.batcher.close)
         checker = enter(closing(ServiceChecker(nova)))
-        record = ServiceRecord(enter(closing(open_cell0(nova))), host)
+        service_record = ServiceRecord(enter(closing(open_cell0(nova))), host)
         tasks = PeriodicTasks()
         resources.callback(tasks.stop, _STOP_TIMEOUT_SECONDS)
         if nova.report_interval:
-            tasks.start("report to Nova's services table", nova.report_interval, record.report, run_at_once=True)
+            tasks.start(
+                "report to Nova's services table", nova.report_interval, service_record.report, run_at_once=True
+            )
         if (interval := nova.discover_hosts_in_cells_interval) >= 0:
             discovery = HostDiscovery(databases, self._transport)
             tasks.start("discover hosts", interval or _DEFAULT_INTERVAL_SECONDS, discovery.run, run_at_once=True)

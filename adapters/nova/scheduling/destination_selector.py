@@ -1,4 +1,8 @@
-"""Handles a `select_destinations` call: picks hosts, claims them, and confirms their holds (temporary claims)."""
+"""Handles a `select_destinations` call: picks hosts, claims them, and confirms their holds.
+
+A hold is a temporary claim in the ledger, which is shardsched's database. The ledger's copy of Nova's state is
+refreshed by sync passes. A quick pass reads only Placement, the services, the cells and the aggregates.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +29,7 @@ from shardsched.model.requests.request import Flavor, Request
 _TRANSIENT_ERRORS = (ErrorCode.SHARD_UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.UNREACHABLE)
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
+# After this many attempts whose nodes turned out to be unusable, the next attempt waits for a sync pass.
 _REJECTIONS_PER_REFRESH = 4
 _MAX_REFRESHES = 3
 # A request can be refused in two ways: the router returns Refused, or the translation raises Refusal.
@@ -42,7 +47,7 @@ class SelectCall:
     user: str | None
     wants_alternates: bool
     deadline: float  # On the monotonic clock.
-    global_id: str
+    global_id: str  # The global request id, which is passed on to Placement.
 
 
 class NodesUnusable(Exception):
@@ -95,7 +100,10 @@ class ClaimBackend(Protocol):
 
 
 class NoHost(Exception):
-    """Raised when no host fits the request. The exception's text is for the log, and `tenant_message` for the user."""
+    """Raised when no host fits the request. The exception's text is for the log, and `tenant_message` for the user.
+
+    `note` says that the hosts of unreachable cells were left out, or is empty.
+    """
 
     def __init__(self, refusal: _AnyRefusal, tenant_message: str, note: str) -> None:
         super().__init__(refusal.message if isinstance(refusal, Refused) else str(refusal))
@@ -149,17 +157,18 @@ class DestinationSelector:
         return self._router.track(placeholder, infer_operation(call.spec, wants_alternates=call.wants_alternates))
 
     def _select_with_retries(self, call: SelectCall, tracked: TrackedCall) -> NodeSelections:
-        rejected: set[str] = set()
-        rejections, refreshes, note, has_had_full_pass = 0, 0, "", False
+        """Retry transient errors and unusable nodes. Accept a refusal only after a sync pass has refreshed its data."""
+        rejected_nodes: set[str] = set()
+        rejections, refreshes, cells_note, has_had_full_pass = 0, 0, "", False
         # Nova never repeats a call, so transient errors are retried here.
         backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, deadline=call.deadline)
         while True:
             try:
-                outcome = self._attempt(call, rejected, tracked)
+                outcome = self._attempt(call, rejected_nodes, tracked)
             except NodesUnusable as unusable:
                 if not backoff.pause():
                     raise SchedulerError("the chosen hosts kept filling up or going out of service") from None
-                rejected.update(unusable.nodes)
+                rejected_nodes.update(unusable.nodes)
                 rejections += 1
                 if rejections % _REJECTIONS_PER_REFRESH == 0:
                     self._backend.wait_for_sync(call.deadline, is_quick=True)
@@ -171,20 +180,21 @@ class DestinationSelector:
             if not isinstance(outcome, _AnyRefusal):
                 self._identify_move(call, tracked)
                 return outcome
+            # The refusal may be due to stale data, so it counts only after the kind of pass that refreshes that data.
             is_quick = isinstance(outcome, Refused) and needs_only_quick_pass(
                 tracked.request, [outcome, *tracked.refusals]
             )
-            is_fresh = refreshes > 0 and (is_quick or has_had_full_pass)
+            is_refreshed = refreshes > 0 and (is_quick or has_had_full_pass)
             # A node that Placement rejected may still have room for fewer instances, so the ledger is refreshed and the
             # node is tried again.
-            is_final = is_fresh and (not rejected or refreshes >= _MAX_REFRESHES)
+            is_final = is_refreshed and (not rejected_nodes or refreshes >= _MAX_REFRESHES)
             if is_final or isinstance(outcome, Unsupported):
                 if isinstance(outcome, Refused):
                     self._identify_move(call, tracked)
-                raise NoHost(outcome, self._describe_for_tenant(call, outcome, tracked), note)
+                raise NoHost(outcome, self._describe_for_tenant(call, outcome, tracked), cells_note)
             refreshes, has_had_full_pass = refreshes + 1, has_had_full_pass or not is_quick
-            note = self._backend.wait_for_sync(call.deadline, is_quick=is_quick)
-            rejected.clear()
+            cells_note = self._backend.wait_for_sync(call.deadline, is_quick=is_quick)
+            rejected_nodes.clear()
 
     def _identify_move(self, call: SelectCall, tracked: TrackedCall) -> None:
         if tracked.operation.name == UNKNOWN_MOVE and self._router.settings.history_size:
@@ -207,7 +217,7 @@ class DestinationSelector:
             selections: Sequence[NodeSelection] = [_selection(translation, hold, hold.node) for hold in holds]
         else:
             if (stored_holds := self._find_holds(translation.request)) is None:
-                raise NodesUnusable(())
+                raise NodesUnusable(())  # The holds are gone. No node is at fault, so the retry excludes none.
             try:
                 holds = self._backend.check_hosts(call, translation, stored_holds)
                 selections = self._backend.claim(call, translation, holds)
@@ -238,21 +248,32 @@ class DestinationSelector:
         return tenant_messages.describe_refusal_in_detail(refusal, group_shards, shards_tried=len(tracked.refusals))
 
     def _with_limits(self, choices: NodeSelections, guest: Guest) -> NodeSelections:
-        reports = self._holds.numa_reports(list({choice.node.id for ranked in choices for choice in ranked}))
+        """Add to each selection the NUMA limits that its compute node must apply."""
+        node_ids = {choice.node.id for instance_choices in choices for choice in instance_choices}
+        reports = self._holds.numa_reports(list(node_ids))
         limits = {
             node_id: NumaLimits(report.cpu_ratio, report.ram_ratio, guest.networks)
             for node_id, report in reports.items()
             if report.cells
         }
-        return [[choice._replace(limits=limits.get(choice.node.id)) for choice in ranked] for ranked in choices]
+        return [
+            [choice._replace(limits=limits.get(choice.node.id)) for choice in instance_choices]
+            for instance_choices in choices
+        ]
 
     def _look_up_nodes(self, decision: Placed) -> tuple[Hold, ...]:
+        """Return the chosen nodes in the form of holds, for a call that claims nothing."""
         uuids = {uuid for placement in decision.placements for uuid in placement.nodes}
         nodes = {node.uuid: node for node in self._holds.nodes(uuids=list(uuids))}
         if deleted_nodes := uuids - nodes.keys():
             raise NodesUnusable(list(deleted_nodes))
-        ranked = ((placement.instance, [nodes[uuid] for uuid in placement.nodes]) for placement in decision.placements)
-        return tuple(Hold(instance, node, tuple(alternates), False) for instance, (node, *alternates) in ranked)
+        nodes_by_instance = (
+            (placement.instance, [nodes[uuid] for uuid in placement.nodes]) for placement in decision.placements
+        )
+        return tuple(
+            Hold(instance, node, tuple(alternates), confirmed=False)
+            for instance, (node, *alternates) in nodes_by_instance
+        )
 
 
 def _selection(translation: Translation, hold: Hold, node: NodeRef) -> NodeSelection:

@@ -1,4 +1,7 @@
-"""The claim backend for `[router] nova_protocol`, which records claims only in the ledger (shardsched's database)."""
+"""The claim backend that answers Nova's RPC API without a Nova cloud, for `[router] nova_protocol`.
+
+It records claims only in the ledger (shardsched's database), because there is no Placement.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -26,7 +29,7 @@ class LedgerBackend:
         """Do nothing, because the ledger's aggregates do not come from Nova."""
 
     def translate(self, call: SelectCall) -> Translation:
-        # Outside Nova mode the fleet has no cells, so the requested cell is ignored.
+        # Without a Nova cloud the fleet has no cells, so the requested cell is ignored.
         spec = replace(call.spec, requested_destination=replace(call.spec.requested_destination, cell=None))
         cloud, settings, classes = self._cloud, NovaRequestSettings(), self._runtime_classes()
         translation = translate(
@@ -51,5 +54,6 @@ class LedgerBackend:
 
     def claim(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[NodeSelection]:
         if self._ledger.holds.confirm([translation.request]) != [True]:
+            # A hold (temporary claim) is gone. No node is at fault, so the retry excludes none.
             raise NodesUnusable(())
         return [NodeSelection(hold.node, translation.allocation_request(hold.node.uuid, ())) for hold in holds]

@@ -10,6 +10,7 @@ from shardsched.model.hosts import host_states
 from shardsched.model.reports.history import Operation
 from shardsched.model.requests.request import Request
 
+# The name of an operation that moves a server, when the call does not show which kind of move it is.
 UNKNOWN_MOVE = "move"
 
 
@@ -31,8 +32,8 @@ def identify_move_without_alternates(ledger: Ledger, checker: ServiceChecker, so
 
     Nova evacuates only from a host that is down, and live-migrates only from a host that is up.
     """
-    # The cell's database is read, because an evacuation often starts before the mirror shows that its host was forced
-    # down.
+    # The cell's database is read, because an evacuation often starts before shardsched's own copy of the services shows
+    # that the host was forced down.
     nodes = ledger.holds.nodes(hosts=[source_host])
     reasons = checker.find_unavailable(nodes).get(source_host, UnavailableReason(0))
     if not nodes or reasons & (UnavailableReason.CELL_DEAD | UnavailableReason.DELETED):
@@ -42,7 +43,10 @@ def identify_move_without_alternates(ledger: Ledger, checker: ServiceChecker, so
 
 
 def identify_move_with_alternates(ledger: Ledger, request: Request, source_host: str | None) -> Operation:
-    """Tell a cold migration from a resize. `source_host` is from the call, so it is newer than the mirror's."""
+    """Tell a cold migration from a resize.
+
+    `source_host` comes from the call, so it is newer than the host in shardsched's database, and takes precedence.
+    """
     if request.overrides.source_host:
         return Operation("migrate", source_host or request.overrides.source_host)
     # The translation omits the source host if the flavor changes, which is a resize. It also omits it if the call names

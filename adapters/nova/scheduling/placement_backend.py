@@ -1,6 +1,7 @@
-"""The claim backend for Nova mode. It checks the chosen hosts' services and claims capacity in Placement.
+"""The claim backend for a Nova cloud. It checks the chosen hosts' services and claims capacity in Placement.
 
-A hold is a temporary claim in shardsched's database. It is confirmed once Placement has the allocation.
+A hold is a temporary claim in the ledger, which is shardsched's database. A hold is confirmed once Placement has the
+allocation. The mirror is the ledger's copy of Nova's state, and each sync pass refreshes it.
 """
 
 import contextlib
@@ -76,22 +77,25 @@ class PlacementBackend:
             return move
 
     def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
-        dead = len(self._ledger.mirror.wait_for_pass(deadline, is_quick=is_quick).dead_cells)
-        count = "one cell" if dead == 1 else f"{dead} cells"
-        return f"The hosts of {count} whose database does not answer were left out." if dead else ""
+        dead_cell_count = len(self._ledger.mirror.wait_for_pass(deadline, is_quick=is_quick).dead_cells)
+        cells = "one cell" if dead_cell_count == 1 else f"{dead_cell_count} cells"
+        return f"The hosts of {cells} whose database does not answer were left out." if dead_cell_count else ""
 
     def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
         if translation.is_rebuild:
             return holds
         nodes = [node for hold in holds for node in (hold.node, *(hold.alternates if call.wants_alternates else ()))]
         reasons = self._checker.find_unavailable(nodes)
-        waived = {UnavailableReason.FORCED_DOWN} if Waiver.FORCED_HOST in translation.overrides.waivers else set()
-        if unusable_hosts := {host for host, reason in reasons.items() if reason not in waived}:
+        is_host_forced = Waiver.FORCED_HOST in translation.overrides.waivers
+        ignored_reasons = {UnavailableReason.FORCED_DOWN} if is_host_forced else set()
+        if unusable_hosts := {host for host, reason in reasons.items() if reason not in ignored_reasons}:
             self._request_sync()
-        bad_holds = [hold for hold in holds if hold.node.host in unusable_hosts and not hold.confirmed]
-        # An earlier attempt at this request may have claimed the host. Choosing another host would then claim twice.
-        if bad_holds and not (translation.overrides.claim_mode == "hold" and self._is_in_placement(call, bad_holds[0])):
-            raise NodesUnusable([hold.node.uuid for hold in bad_holds])
+        unusable_holds = [hold for hold in holds if hold.node.host in unusable_hosts and not hold.confirmed]
+        # An earlier attempt at this request may already have claimed the unusable host in Placement. That host is then
+        # kept, because choosing another host would claim twice.
+        makes_claims = translation.overrides.claim_mode == "hold"
+        if unusable_holds and not (makes_claims and self._is_in_placement(call, unusable_holds[0])):
+            raise NodesUnusable([hold.node.uuid for hold in unusable_holds])
         return [
             hold._replace(alternates=tuple(node for node in hold.alternates if node.host not in unusable_hosts))
             for hold in holds
@@ -110,7 +114,8 @@ class PlacementBackend:
             AllocationWrite(hold.instance, amounts_of(allocation), call.project, call.user)
             for hold, allocation in zip(holds, allocations, strict=True)
         ]
-        # Apart from a repeat, only an evacuation already has allocations, and an evacuation always sets `ignore_hosts`.
+        # Existing allocations must be read before the write. They exist only for a repeated call and for an evacuation,
+        # which has one instance and always sets `ignore_hosts`.
         read_first = is_repeat or (len(claims) == 1 and bool(call.spec.ignore_hosts))
         pairs = list(zip(holds, claims, strict=True))
         try:

@@ -1,6 +1,7 @@
 """Decides whether a quick sync pass is enough to confirm a refusal, or whether a full pass is needed.
 
-The mirror may be slightly stale, so a request is tried again after a sync pass before it is finally refused.
+shardsched's copy of Nova's state may be slightly stale. A refused request is therefore tried again after a sync pass
+has refreshed that copy.
 """
 
 from collections.abc import Iterable
@@ -16,13 +17,15 @@ _QUICK_STEPS: Final = frozenset({"shard", "host", "enabled", "traits", "provider
 def needs_only_quick_pass(request: Request, refusals: Iterable[Refused | Failed]) -> bool:
     """Return whether every host was removed by a filter step whose data a quick pass refreshes.
 
-    A refusal's funnel lists every step that removed a host, so a change to any other data could not let a host pass.
+    A refusal's funnel lists every filter step that removed a host. Only a change to the data of those steps could let a
+    host pass.
     """
-    # The computes' reports decide whether pinned CPUs may come from VCPU instead.
+    # The computes' reports, which only a full pass reads, decide whether pinned CPUs may come from VCPU instead.
     if "PCPU" in request.resources | request.overrides.provider_resources:
         return False
-    # The instance's current host decides the shard of a move.
+    # The instance's current host, which only a full pass reads, decides the shard of a move.
     if request.overrides.source_host:
         return False
-    steps = {*_QUICK_STEPS, *request.resources, *(rule.step_name for rule in request.overrides.node_rules)}
-    return all(each.step in steps for it in refusals if isinstance(it, Refused) for each in it.funnel)
+    quick_steps = {*_QUICK_STEPS, *request.resources, *(rule.step_name for rule in request.overrides.node_rules)}
+    funnels = (refusal.funnel for refusal in refusals if isinstance(refusal, Refused))
+    return all(entry.step in quick_steps for funnel in funnels for entry in funnel)

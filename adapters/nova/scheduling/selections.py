@@ -10,8 +10,8 @@ from shardsched.adapters.nova.request_spec.provider_queries import AllocationReq
 from shardsched.db.claims.holds import NodeRef
 from shardsched.model.numa.guest import Networks
 
-# Outside Nova mode the fleet has no cells, and a Selection must name one.
-_ONLY_CELL = "00000000-0000-4000-8000-000000000001"
+# A Selection must name a cell. This UUID is used without a Nova cloud, where the fleet has no cells.
+_PLACEHOLDER_CELL = "00000000-0000-4000-8000-000000000001"
 
 
 class NumaLimits(NamedTuple):
@@ -33,7 +33,9 @@ NodeSelections = Sequence[Sequence[NodeSelection]]
 
 
 def as_objects(selections: NodeSelections, default_zone: str) -> list[list[dict[str, Any]]]:
-    return [[_selection(selection, default_zone) for selection in ranked] for ranked in selections]
+    return [
+        [_selection(selection, default_zone) for selection in instance_selections] for instance_selections in selections
+    ]
 
 
 def as_dicts(selections: NodeSelections) -> list[dict[str, Any]]:
@@ -61,7 +63,7 @@ def _selection(selection: NodeSelection, default_zone: str) -> dict[str, Any]:
         compute_node_uuid=node.uuid,
         service_host=node.host,
         nodename=node.name,
-        cell_uuid=node.cell or _ONLY_CELL,
+        cell_uuid=node.cell or _PLACEHOLDER_CELL,
         limits=to_primitive("SchedulerLimits", "1.0", numa_topology=numa, vcpu=None, disk_gb=None, memory_mb=None),
         allocation_request=json.dumps(selection.allocation),
         allocation_request_version=None if selection.allocation is None else MICROVERSION,

@@ -14,7 +14,8 @@ from shardsched.model.errors import ErrorCode, SchedulerError
 # Everything from a database's address onwards is the driver's text, which may name servers and accounts.
 _ADDRESS = re.compile(r"[ (]*\b\w+://.*|\(/.*| /.*", re.DOTALL)
 _NO_HOST: Final = "No host is available for this server."
-# This maps each message to the filter steps that it describes. The step that removed the last hosts selects it.
+# Each message, with the names of the filter steps that it describes. A refusal gets the message of the step that
+# removed the last hosts.
 _CAUSES: Final = {
     _NO_HOST: "shard enabled silent ComputeFilter cell exclude MetricsFilter isolated",
     "No host has room for this server.": "overfull claim held NumInstancesFilter AggregateNumInstancesFilter",
@@ -39,10 +40,11 @@ _CAUSE_BY_STEP: Final = {step: cause for cause, steps in _CAUSES.items() for ste
 
 def describe_refusal(refused: Refused, resource_classes: Collection[str]) -> str:
     """Describe a refusal by the step that removed the last hosts. The filters' messages may reveal host data."""
-    step = refused.funnel[-1].step if refused.funnel[1:] else "shard"
+    # The funnel lists the filter steps that removed hosts. If it has only its first entry, the shard has no hosts.
+    step = refused.funnel[-1].step if len(refused.funnel) > 1 else "shard"
     if step in _CAUSE_BY_STEP:
         return _CAUSE_BY_STEP[step]
-    # Any other step is an operator's own plugin, whose name is not for tenants to see.
+    # Any other step is a resource class, or else an operator's own plugin, whose name is not for tenants to see.
     return f"No suitable host has enough free {step}." if step in resource_classes else _NO_HOST
 
 
@@ -51,14 +53,14 @@ def describe_refusal_in_detail(refused: Refused, group_shards: Collection[str], 
 
     If an affinity group's rule removed the last hosts, `group_shards` lists the shards that have the group's members.
     """
-    *earlier_steps, last = refused.funnel
+    *earlier_steps, last_step = refused.funnel
     if not earlier_steps:
         return f"The shard {refused.shard} has no hosts."
-    count = earlier_steps[-1].left
-    hosts = "host" if count == 1 else f"{count:,} hosts"
+    hosts_removed = earlier_steps[-1].left
+    hosts = "host" if hosts_removed == 1 else f"{hosts_removed:,} hosts"
     elsewhere = ", as the group is elsewhere" if group_shards and refused.shard not in group_shards else ""
-    others = " The other shards of its route refused it too." if shards_tried > 1 else ""
-    return f"{last.step} removed the last {hosts} in the shard {refused.shard}{elsewhere}.{others}"
+    other_shards = " The other shards of its route refused it too." if shards_tried > 1 else ""
+    return f"{last_step.step} removed the last {hosts} in the shard {refused.shard}{elsewhere}.{other_shards}"
 
 
 def describe_error(error: Exception, *, in_detail: bool) -> str:

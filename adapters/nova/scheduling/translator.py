@@ -66,7 +66,7 @@ class Translator:
         """Return a move's source host, if any. Return None for a resize, which is routed by its new flavor instead."""
         host = self.cloud.hosts_of([instance]).get(instance)
         with suppress(Unreachable):
-            if host and (old := self._stored_specs.flavor_of(instance)) and old.name != spec.flavor.name:
+            if host and (old_flavor := self._stored_specs.flavor_of(instance)) and old_flavor.name != spec.flavor.name:
                 return None
         return host
 

@@ -1,4 +1,4 @@
-"""Weighers that each read one value from a compute's report."""
+"""Weighers that each read one value that a Nova compute node reports."""
 
 import numpy as np
 
@@ -12,6 +12,8 @@ _MAX_DEVICES = 100
 
 
 class NovaWeigher(Weigher):
+    """The base class of weighers that apply only to requests from Nova."""
+
     def applies(self, request: Request) -> bool:
         return request.is_from_adapter
 

@@ -48,5 +48,6 @@ class MetricsWeigher(Weigher):
             values = hosts.gauge(METRIC + name, math.nan)
             missing = np.isnan(values)
             total += np.where(missing, 0, values * ratio)
-            unavailable |= missing if self.settings[_REQUIRED.name] else missing & (ratio * multiplier != 0)
+            affects_weight = ratio * multiplier != 0
+            unavailable |= missing if self.settings[_REQUIRED.name] else missing & affects_weight
         return np.where(unavailable, self.settings[_UNAVAILABLE.name], total)

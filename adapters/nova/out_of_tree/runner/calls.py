@@ -41,11 +41,12 @@ def answer_calls(channel: WorkerConnection) -> None:
 class InstanceRequest:
     """The RequestSpec and the hosts for one instance of a request.
 
-    `earlier` has the uuid and the host of the node that each earlier instance was given.
+    `earlier` has the node UUID and the host name that were chosen for each earlier instance of the request.
     """
 
     def __init__(self, spec: str, request_id: str, instances: list[str], earlier: list[tuple[str, str]]) -> None:
-        # The worker asks about the alternates after the last instance, and Nova uses that instance's index for them.
+        # After the last instance, the worker asks once more, for the alternates. Nova filters those with the last
+        # instance's index.
         self.index = min(len(earlier), len(instances) - 1)
         self.spec = self.first_spec = build_spec(spec, request_id)
         self.first_spec.instance_uuid = instances[0]
@@ -60,6 +61,7 @@ class InstanceRequest:
                 self.spec.instance_group.hosts.append(host)
 
     def add_earlier_instances(self, state: HostState) -> None:
+        """Add to the host's usage the request's earlier instances that were placed on it."""
         for instance in self._earlier_instances.get(state.uuid, ()):
             state.pci_stats = copy.deepcopy(state.pci_stats)  # Other requests share the cached object.
             state.consume_from_request(self.spec)
@@ -101,9 +103,10 @@ class CallHandler:
         states = build_states(self._caches, [NodeInfo(*host) for host in hosts], self._resources)
         filters = [] if is_forced else self._filters
         if request.index:
-            # In Nova, a later instance chooses among the hosts that the first instance passed.
-            known = set(passed_before)
-            self._run_filters(filters, [it for it in states if it.uuid not in known], request.first_spec, 0, rejected)
+            # In Nova, a later instance can use only the hosts that passed the filters for the first instance.
+            passed_uuids = set(passed_before)
+            unchecked = [state for state in states if state.uuid not in passed_uuids]
+            self._run_filters(filters, unchecked, request.first_spec, index=0, rejected=rejected)
             states = [state for state in states if state.uuid not in rejected]
             for state in states:
                 request.add_earlier_instances(state)
@@ -119,6 +122,7 @@ class CallHandler:
     def _run_filters(
         self, filters: list[Any], states: list[HostState], spec: Any, index: int, rejected: dict[str, str]
     ) -> list[HostState]:
+        """Return the states that pass, and add the others to `rejected`. `index` is the instance's position."""
         for host_filter in filters:
             name = type(host_filter).__name__
             self._channel.set_running(name)

@@ -1,7 +1,8 @@
-"""The runner's end of a socket to the worker. Each message is one line of JSON.
+"""The runner's end of a socket to a shardsched worker. The runner is the program that runs out-of-tree classes.
 
-The worker sends a `method` and its `arguments`. The runner replies with any number of `running` and `log` messages,
-and then with a `result` or an `error`. Standard output is not used, so a class may print.
+Each message is one line of JSON. The worker sends a `method` and its `arguments`. The runner replies with any number of
+`running` and `log` messages, and then with a `result` or an `error`. Standard output is not used, so a filter or
+weigher class may print.
 """
 
 from __future__ import annotations

@@ -39,7 +39,7 @@ def serve(control_fd: int, config_files: list[str]) -> None:
         channel.close()
         answer_calls(WorkerConnection(socket.socket(fileno=fd)))
 
-    while fds := socket.recv_fds(control, 1, 1)[1]:
+    while fds := socket.recv_fds(control, 1, maxfds=1)[1]:
         _fork(functools.partial(run_child, fds[0]))
         os.close(fds[0])
 
@@ -64,7 +64,7 @@ def _import_nova(config_files: list[str]) -> Callable[[WorkerConnection], None]:
 def _start_watchdog(control: socket.socket) -> None:
     """Fork a process that kills this process group when the worker's end of the socket closes.
 
-    That also ends a class that is hanging when its worker is killed.
+    Thus, even a process that hangs in a filter or weigher ends when its worker is killed.
     """
 
     def watch() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from nova.scheduler import host_manager
 # also reads its hosts for every request.
 _FEW_HOSTS = 100
 _HOSTS_PER_QUERY = 500
-# This bounds the age of the few values whose changes shardsched's mirror does not show.
+# The worker's description of a node shows most changes to it. This limits the age of the few other cached values.
 _MAX_AGE_SECONDS = 600
 
 
@@ -28,8 +27,8 @@ class NodeInfo(NamedTuple):
     host: str
     nodename: str
     cell_uuid: str
-    report_digest: float  # Changes when the node reports other usage.
-    version: int  # Changes with the node's other attributes.
+    report_digest: float  # Changes when the usage that the node reports changes.
+    version: int  # Changes when any other attribute of the node changes.
 
 
 Attributes = dict[str, Any]
@@ -37,31 +36,37 @@ Attributes = dict[str, Any]
 _Read = Callable[[Any, Sequence[NodeInfo]], list[Attributes]]
 
 
+class _CacheEntry(NamedTuple):
+    host: NodeInfo  # The worker's description of the node when the attributes were read.
+    read_at: float
+    attributes: Attributes
+
+
 class CellAttributeCache:
     """The cache of one kind of attributes that come from the cells' databases."""
 
     def __init__(self, read: _Read, max_age: float, on_progress: Callable[[], None]) -> None:
         self._read, self._max_age, self._on_progress = read, max_age, on_progress
-        self._entries: dict[str, tuple[NodeInfo, float, Attributes]] = {}
+        self._entries: dict[str, _CacheEntry] = {}
 
     def refresh(self, hosts: Sequence[NodeInfo]) -> None:
         now = time.monotonic()
         stale_by_cell = collections.defaultdict(list)
         for host in hosts:
             entry = self._entries.get(host.uuid)
-            if len(hosts) <= _FEW_HOSTS or not entry or entry[0] != host or now - entry[1] > self._max_age:
+            if len(hosts) <= _FEW_HOSTS or not entry or entry.host != host or now - entry.read_at > self._max_age:
                 stale_by_cell[host.cell_uuid].append(host)
         admin = context.get_admin_context()
         for cell_uuid, stale in stale_by_cell.items():
             with context.target_cell(admin, objects.CellMapping.get_by_uuid(admin, cell_uuid)) as cell:
                 for start in range(0, len(stale), _HOSTS_PER_QUERY):
                     page = stale[start : start + _HOSTS_PER_QUERY]
-                    entries = zip(page, itertools.repeat(now), self._read(cell, page))
-                    self._entries.update((entry[0].uuid, entry) for entry in entries)
+                    for host, attributes in zip(page, self._read(cell, page)):
+                        self._entries[host.uuid] = _CacheEntry(host, now, attributes)
                     self._on_progress()
 
     def attributes_of(self, host: NodeInfo) -> Attributes:
-        return self._entries[host.uuid][2]
+        return self._entries[host.uuid].attributes
 
 
 class AggregateCache:
@@ -100,7 +105,7 @@ class HostAttributeCaches:
         self._by_attribute: dict[str, AggregateCache | CellAttributeCache] = {
             "aggregates": self.aggregates,
             "instances": CellAttributeCache(_read_instances, _MAX_AGE_SECONDS, on_progress),
-            # A class may check a service's heartbeat.
+            # A class may check a service's heartbeat, so services are cached for only one report interval.
             "service": CellAttributeCache(_read_services, nova.conf.CONF.report_interval, on_progress),
         }
 

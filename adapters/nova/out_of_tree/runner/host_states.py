@@ -1,4 +1,7 @@
-"""Builds the HostStates of one request. Nova's databases are read only for the attributes that the classes use."""
+"""Builds Nova's HostState objects for one request.
+
+Nova's databases are read only for the attributes that the out-of-tree filters and weighers use.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,11 @@ class HostState(host_manager.HostState):  # type: ignore[misc]
 
     def __init__(self, host: NodeInfo, read: Callable[[NodeInfo, str], Attributes]) -> None:
         self.uuid, self.host, self.nodename, self.cell_uuid = host[:4]
-        self._description, self._read = host, read
+        self._node_info, self._read = host, read
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):
-            for key, value in self._read(self._description, name).items():
+            for key, value in self._read(self._node_info, name).items():
                 self.__dict__.setdefault(key, copy.copy(value) if isinstance(value, (dict, list)) else value)
         return object.__getattribute__(self, name)
 
@@ -29,12 +32,12 @@ def build_states(caches: HostAttributeCaches, hosts: Sequence[NodeInfo], resourc
     refreshed = set()
 
     def read(host: NodeInfo, attribute: str) -> Attributes:
-        source = caches.cache_for(attribute)
+        cache = caches.cache_for(attribute)
         # A class that reads an attribute of one host will read it for the other hosts too, so it is loaded for all.
-        if source not in refreshed:
-            source.refresh(hosts)
-            refreshed.add(source)
-        return source.attributes_of(host)
+        if cache not in refreshed:
+            cache.refresh(hosts)
+            refreshed.add(cache)
+        return cache.attributes_of(host)
 
     states = [HostState(host, read) for host in hosts]
     for state in states:

@@ -1,4 +1,4 @@
-"""Imports and instantiates the configured classes, by the names that nova-scheduler accepts."""
+"""Imports and instantiates the out-of-tree filter and weigher classes, by the names that nova-scheduler accepts."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from oslo_utils import importutils
 
 from .channel import WorkerConnection
 
-# The fork server imports Nova's own filters, so that each new process need not.
+# This imports Nova's own filters once, in the fork server, so that each forked process does not have to.
 filters.all_filters()
 
 
@@ -23,8 +23,8 @@ def load_filters(channel: WorkerConnection, available: list[str], names: list[st
         channel.set_running(path)
         for cls in filters.HostFilterHandler().get_matching_classes([path]):
             if cls.__name__ in built_in and not cls.__module__.startswith("nova.scheduler.filters."):
-                own_path = f"{cls.__module__}.{cls.__name__}"
-                raise LookupError(f"it replaces Nova's {cls.__name__}; add {own_path} to available_filters")
+                class_path = f"{cls.__module__}.{cls.__name__}"
+                raise LookupError(f"it replaces Nova's {cls.__name__}; add {class_path} to available_filters")
             classes[cls.__name__] = cls
     loaded = []
     for name in names:

@@ -1,4 +1,7 @@
-"""Starts the runner: `python main.py SOCKET_FD NOVA_CONF...`."""
+"""Starts the runner, the program that runs out-of-tree filters and weighers.
+
+Usage: `python main.py SOCKET_FD NOVA_CONF...`
+"""
 
 import importlib
 import importlib.util

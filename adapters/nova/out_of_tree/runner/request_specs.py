@@ -18,11 +18,12 @@ def build_spec(text: str, request_id: str) -> Any:
     """Return the spec. Its context has the ids of the user, the project and the request, and no token."""
     primitive = json.loads(text, object_hook=_with_known_version)
     fields = primitive["nova_object.data"]
-    owner = context.RequestContext(
+    request_context = context.RequestContext(
         fields.get("user_id"), fields.get("project_id"), is_admin=False, request_id=request_id
     )
-    spec = objects.RequestSpec.obj_from_primitive(primitive, context=owner)
-    if "numa_topology" not in spec:  # `explain --flavor` has no spec from nova-api, which computes this field.
+    spec = objects.RequestSpec.obj_from_primitive(primitive, context=request_context)
+    # nova-api normally computes this field, but the spec of `explain --flavor` does not come from nova-api.
+    if "numa_topology" not in spec:
         spec.numa_topology = hardware.numa_get_constraints(spec.flavor, spec.image)
     return spec
 
@@ -30,10 +31,10 @@ def build_spec(text: str, request_id: str) -> Any:
 def _with_known_version(value: dict[str, Any]) -> dict[str, Any]:
     """Lower an object's version to one that this Nova knows, so that it can read a newer conductor's object.
 
-    That happens during an upgrade. Nova ignores the fields that it does not know.
+    The conductor is newer during an upgrade. Nova ignores the fields that it does not know.
     """
-    if _VERSION in value and (known := _newest_version(value[_NAME])):
-        value[_VERSION] = min(value[_VERSION], known, key=versionutils.convert_version_to_tuple)
+    if _VERSION in value and (newest_known := _newest_version(value[_NAME])):
+        value[_VERSION] = min(value[_VERSION], newest_known, key=versionutils.convert_version_to_tuple)
     return value
 
 
