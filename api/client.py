@@ -73,7 +73,10 @@ class Client:
         return decision
 
     def schedule_many(self, requests: Sequence[RequestLike]) -> list[Decision]:
-        """Return a decision for each request, as if they were scheduled one by one in order. There is no size limit."""
+        """Return a decision for each request, as if they were scheduled one by one in order.
+
+        The list may have any length, because the client splits a long list into several calls.
+        """
         return self._call_in_chunks("schedule_many", list[Decision], "requests", requests)
 
     def explain(self, request: RequestLike) -> Explanation | Failed:
@@ -81,7 +84,7 @@ class Client:
         return explanation
 
     def explain_host(self, request: RequestLike, host: str) -> Explanation | Failed:
-        """Explain the request, and list in `nodes` every rule that the host fails."""
+        """Explain the request for one host. The answer's `nodes` field lists every rule that the host fails."""
         explanation: Explanation | Failed = self._call_with_request(
             "explain_host", Explanation | Failed, request, host=host
         )
@@ -94,7 +97,7 @@ class Client:
     def submit(self, requests: Sequence[RequestLike]) -> list[Ticket]:
         """Queue requests until they fit, and return a ticket (a status record) for each request.
 
-        A ticket is durable unless its status is `error`.
+        Unless a ticket's status is `error`, its request is stored in the database and survives a restart.
         """
         return self._call_in_chunks("submit", list[Ticket], "requests", requests)
 
@@ -111,7 +114,7 @@ class Client:
         return self._pages("pending", Page[Ticket])
 
     def adopt(self, requests: Sequence[RequestLike]) -> list[Decision]:
-        """Record instances that already run on their `host`."""
+        """Record claims for instances that are already running. Each request's `host` says where they run."""
         return self._call_in_chunks("adopt", list[Decision], "requests", requests)
 
     def release(self, instances: Sequence[str]) -> Released:
@@ -125,9 +128,9 @@ class Client:
         flavor: FlavorLike | None = None,
         id: str | None = None,  # noqa: A002
     ) -> Decision:
-        """Change the amounts of these resource classes on the instance's current host.
+        """Resize an instance on its current host. `resources` has the new amount of each resource class that changes.
 
-        A second call with the same `id` is a retry.
+        `id` is an idempotency key: a second call with the same `id` is a retry of the first.
         """
         return self._call_with_operation_id("resize", id, instance=instance, resources=resources, flavor=flavor)
 
@@ -151,7 +154,7 @@ class Client:
         return self._call_with_operation_id("reschedule", id, instance=instance)
 
     def confirm(self, instances: Sequence[str], *, id: str | None = None) -> list[Decision]:  # noqa: A002
-        """Make moves and leases final. Return a decision for each instance, with its host."""
+        """Make pending moves and leases (claims that expire) final. Return a decision with each instance's host."""
         return self._call("confirm", list[Decision], instances=instances, id=id or new_id("confirm"))
 
     def revert(self, instances: Sequence[str], *, id: str | None = None) -> list[Decision]:  # noqa: A002
@@ -159,6 +162,7 @@ class Client:
         return self._call("revert", list[Decision], instances=instances, id=id or new_id("revert"))
 
     def report(self, inventory: Inventory | Mapping[str, Any]) -> Reported:
+        """Add or update the inventory's hosts, aggregates, images and daemon sets, and record its load samples."""
         return self._call("report", Reported, inventory=msgspec.to_builtins(inventory))
 
     def remove(
@@ -191,8 +195,9 @@ class Client:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _call_with_request(self, method: str, kind: Any, request: RequestLike, **arguments: str) -> Any:
-        return msgspec.convert(self._channel.call(method, {"request": msgspec.to_builtins(request), **arguments}), kind)
+    def _call_with_request(self, method: str, answer_type: Any, request: RequestLike, **arguments: str) -> Any:
+        answer = self._channel.call(method, {"request": msgspec.to_builtins(request), **arguments})
+        return msgspec.convert(answer, answer_type)
 
     def _call_with_operation_id(self, method: str, operation_id: str | None, **arguments: Any) -> Decision:
         # The id is generated here, so that the router recognizes a resent call as a repeat.
@@ -200,17 +205,18 @@ class Client:
         decision: Decision = msgspec.convert(answer, Decision)
         return decision
 
-    def _call(self, method: str, kind: type[T], **arguments: Any) -> T:
+    def _call(self, method: str, answer_type: type[T], **arguments: Any) -> T:
         raise_if_failed(answer := self._channel.call(method, arguments))
-        return msgspec.convert(answer, kind)
+        return msgspec.convert(answer, answer_type)
 
-    def _call_in_chunks(self, method: str, kind: type[list[T]], argument: str, items: Iterable[object]) -> list[T]:
+    def _call_in_chunks(self, method: str, list_type: type[list[T]], argument: str, items: Iterable[object]) -> list[T]:
+        """Send `items` as the argument named `argument`, in as many calls as they need, and join the answers."""
         if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
             raise InvalidInput(f"expected a list, got {'text' if isinstance(items, str) else 'one item'}", (argument,))
-        return [answer for chunk in _chunks(items) for answer in self._call(method, kind, **{argument: chunk})]
+        return [answer for chunk in _chunks(items) for answer in self._call(method, list_type, **{argument: chunk})]
 
-    def _pages(self, method: str, kind: type[Page[T]]) -> Iterator[T]:
-        return all_rows(lambda marker: self._call(method, kind, marker=marker))
+    def _pages(self, method: str, page_type: type[Page[T]]) -> Iterator[T]:
+        return all_rows(lambda marker: self._call(method, page_type, marker=marker))
 
 
 def _chunks(items: Iterable[object]) -> Iterator[list[Any]]:

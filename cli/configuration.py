@@ -24,11 +24,12 @@ class _StderrHandler(logging.Handler):
 
 def config_sources(args: Namespace) -> list[sources.ConfigSource]:
     """Return the files and folders that the command reads, lowest precedence first."""
-    named = [sources.ConfigSource(path, is_folder) for path, is_folder in args.config_paths]
+    given_sources = [sources.ConfigSource(path, is_folder) for path, is_folder in args.config_paths]
     if args.as_nova_scheduler:
-        return sources.with_nova_scheduler_defaults(named)
-    files, folders = [it.path for it in named if not it.is_folder], [it.path for it in named if it.is_folder]
-    return sources.with_defaults(files, folders, ())
+        return sources.with_nova_scheduler_defaults(given_sources)
+    files = [source.path for source in given_sources if not source.is_folder]
+    folders = [source.path for source in given_sources if source.is_folder]
+    return sources.with_defaults(files, folders)
 
 
 def read_configuration(args: Namespace, last: Sequence[str] = ()) -> loading.LoadedConfig:

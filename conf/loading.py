@@ -23,12 +23,12 @@ from shardsched.model.hosts.load import LoadSettings
 
 @dataclass(frozen=True)
 class LoadedConfig:
-    """A valid configuration. `files` lists the files that were read, lowest precedence first."""
+    """The result of loading the configuration. `files` lists the files that were read, lowest precedence first."""
 
     settings: Settings
     files: tuple[str, ...]
     warnings: tuple[Problem, ...]
-    _values: Mapping[str, Mapping[str, Any]] = field(repr=False)
+    _values: Mapping[str, Mapping[str, Any]] = field(repr=False)  # The parsed values, by section and then by option.
 
     @functools.cached_property
     def oslo_conf(self) -> cfg.ConfigOpts:
@@ -47,15 +47,18 @@ class InvalidConfiguration(InvalidInput):
         self.valid_part = valid_part
 
 
-def load(config_files: Sequence[str] = (), config_dirs: Sequence[str] = (), last: Sequence[str] = ()) -> LoadedConfig:
-    """Load the configuration, or raise InvalidConfiguration. Files in `last` override other files."""
-    return load_in_order(sources.with_defaults(config_files, config_dirs, last), {})
+def load(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> LoadedConfig:
+    """Load the configuration, or raise InvalidConfiguration. An empty list stands for the default files or folders."""
+    return load_in_order(sources.with_defaults(config_files, config_dirs), {})
 
 
 def load_in_order(
     paths: Sequence[sources.ConfigSource], flags: Mapping[str, str], *, needs_nova: bool = False
 ) -> LoadedConfig:
-    """Load exactly these files and folders. `flags` are [DEFAULT] options that override them."""
+    """Load exactly these files and folders. `flags` are [DEFAULT] options from the command line, which override them.
+
+    With `needs_nova`, it is an error if the files do not enable Nova mode, in which shardsched replaces nova-scheduler.
+    """
     config, problems = _read(paths, flags, needs_nova=needs_nova)
     if any(problem.is_error for problem in problems):
         raise InvalidConfiguration(config, problems)
@@ -66,7 +69,7 @@ def check(
     config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()
 ) -> tuple[LoadedConfig | None, list[Problem]]:
     """Return the configuration (None if it has an error) and all errors and warnings, in file order."""
-    return check_in_order(sources.with_defaults(config_files, config_dirs, ()))
+    return check_in_order(sources.with_defaults(config_files, config_dirs))
 
 
 def check_in_order(
@@ -95,19 +98,20 @@ def _read(
         cause = f"[api_database] connection is not set (read: {', '.join(files) or 'no file'})"
         problems.append(Problem("Nova", None, f"{cause}; pass nova.conf with --config-file"))
     problems += nova_mode.find_problems(sections) if in_nova_mode else nova_mode.find_unused_databases(sections)
+    # The ledger is shardsched's own database. In Nova mode it has another section, because [database] is Nova's cell0.
     ledger_section = "shardsched_database" if in_nova_mode else "database"
     for key, location in sections[ledger_section].locations.items():
         if key not in database.DATABASE_OPTS:
             problems.append(location.warning(f"[{ledger_section}] {key} has no effect on shardsched; remove it"))
-    general = sections["DEFAULT"].with_defaults(service.DEFAULT_OPTS)
+    default_section = sections["DEFAULT"].with_defaults(service.DEFAULT_OPTS)
     rules = _build_rule_settings(sections, problems, in_nova_mode=in_nova_mode)
     if nova_files is not None:
-        class_settings = out_of_tree.build_settings(sections, blocks, nova_files)
-        problems += out_of_tree.find_unknown_classes(sections, class_settings)
-        rules = replace(rules, out_of_tree=class_settings)
+        out_of_tree_settings = out_of_tree.build_settings(sections, blocks, nova_files)
+        problems += out_of_tree.find_unknown_classes(sections, out_of_tree_settings)
+        rules = replace(rules, out_of_tree=out_of_tree_settings)
     settings = Settings(
-        host=general["host"] or hostname,
-        transport_url=general["transport_url"],
+        host=default_section["host"] or hostname,
+        transport_url=default_section["transport_url"],
         database=database.build_database_settings(sections[ledger_section].values),
         router=_build_router_settings(sections, problems, in_nova_mode=in_nova_mode),
         rules=rules,
@@ -116,12 +120,15 @@ def _read(
     )
     file_order: dict[str | None, int] = {file: index for index, file in enumerate(files)}
     problems = sorted(dict.fromkeys(problems), key=lambda issue: (file_order.get(issue.file, -1), issue.line or 0))
-    all_values = {name: section.values for name, section in sections.items()} | {"DEFAULT": general}
+    all_values = {name: section.values for name, section in sections.items()} | {"DEFAULT": default_section}
     return LoadedConfig(settings, tuple(files), tuple(problems), all_values), problems
 
 
 def _parse_sources(files: Sequence[str], problems: list[Problem]) -> tuple[list[ini.Block], set[str] | None]:
-    """Return the blocks of all files and the environment, and the set of Nova's files (None outside Nova mode)."""
+    """Parse all files and the environment into blocks (a `[header]` with its entries).
+
+    Return the blocks, and the set of files that belong to Nova. Outside Nova mode, that set is None.
+    """
     contents = {file: sources.read_file(file, problems) for file in files}
     syntax_errors: dict[str, list[Problem]] = {file: [] for file in files}
     blocks_by_file = {file: ini.parse_lenient(contents[file], file, syntax_errors[file]) for file in files}
@@ -184,6 +191,7 @@ def _build_rule_settings(sections: Sections, problems: list[Problem], *, in_nova
         for prefix in (named_sections.SHARD_PREFIX, named_sections.PROFILE_PREFIX)
     )
     for name, section in sections.items():
+        # Only [filter_scheduler] and the sections with a prefix, such as [shard:NAME], can refer to a profile.
         profile = section.values.get("profile") if name == "filter_scheduler" or ":" in name else None
         if profile and profile not in profiles:
             message = named_sections.describe_unknown_profile(profile, profiles)

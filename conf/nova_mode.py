@@ -33,6 +33,7 @@ def is_nova_file(blocks: Sequence[Block]) -> bool:
 
 
 def build_settings(sections: Sections, stock: StockSettings) -> NovaSettings:
+    """Collect Nova's options. `stock` has the settings that Nova's own scheduler would run with."""
     values: dict[str, Any] = {}
     for name, opts in nova.OPTS_BY_SECTION.items():
         values |= {key: sections[name].values.get(key, opt.default) for key, opt in opts.items()}
@@ -93,7 +94,8 @@ def find_unused_databases(sections: Sections) -> Iterator[Problem]:
 def _get_keystoneauth_options(sections: Sections, name: str) -> dict[str, str]:
     values = sections[name].values
     if auth_section := values.get("auth_section"):
-        # Only the login comes from that section. [keystone_authtoken] often also has `service_type = compute`.
+        # Only the login options come from the `auth_section`. That section is often [keystone_authtoken], whose other
+        # options, such as `service_type = compute`, would be wrong for Placement and Neutron.
         login = sections[auth_section.lower()].values
         values = {key: text for key, text in values.items() if not _is_login_option(key)}
         values |= {key: text for key, text in login.items() if _is_login_option(key)}

@@ -1,4 +1,7 @@
-"""Translates option names that the libraries of Nova 29 to 33 accept, and that our newer libraries have dropped."""
+"""Translates old oslo.log and oslo.messaging option names in nova.conf to their current names.
+
+The library versions of Nova 29 to 33 accept the old names, but the newer versions that shardsched uses do not.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -12,7 +15,7 @@ _MOVED_TO_RABBIT: Final = (
     *("amqp_auto_delete", "rabbit_ha_queues", "rabbit_login_method", "rabbit_retry_backoff", "kombu_reconnect_delay"),
     *("rpc_conn_pool_size", "conn_pool_min_size", "conn_pool_ttl"),
 )
-# The current section and name, by the old section and name.
+# This maps an option's old section and name to its current section and name.
 _CURRENT_NAMES: Final = {
     ("DEFAULT", "logdir"): ("DEFAULT", "log_dir"),
     ("DEFAULT", "logfile"): ("DEFAULT", "log_file"),
@@ -33,12 +36,13 @@ _CURRENT_NAMES: Final = {
 
 
 def renamed_blocks(nova_blocks: Iterable[Block]) -> Iterator[Block]:
-    """Yield each entry that has an old name as a block with the current name, unless that name is set as well."""
+    """For each option with an old name, yield a block that sets the current name, unless the files set both names."""
     entries = [(_section_of(block), entry) for block in nova_blocks for entry in block.entries]
     names = {(section, entry.key) for section, entry in entries}
     for section, entry in entries:
         if (current := _CURRENT_NAMES.get((section, entry.key))) and current not in names:
-            yield Block(current[0], entry.location, [replace(entry, key=current[1])])
+            current_section, current_key = current
+            yield Block(current_section, entry.location, [replace(entry, key=current_key)])
 
 
 def _section_of(block: Block) -> str:

@@ -1,4 +1,7 @@
-"""Builds the settings of out-of-tree classes, and checks the names of classes against those settings."""
+"""Builds the settings for out-of-tree classes, which are an operator's own nova-scheduler filters and weighers.
+
+It also reports configured filter and weigher names that cannot refer to any class.
+"""
 
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
@@ -15,10 +18,10 @@ def build_settings(sections: Sections, blocks: Sequence[Block], nova_files: Coll
     blocks = [block for block in blocks if block.location.file in nova_files]
     files = dict.fromkeys(str(Path(block.location.file or "").absolute()) for block in blocks)
     content = [(block.header, entry.key, entry.text) for block in blocks for entry in block.entries]
-    available = sections["filter_scheduler"].values.get("available_filters", OutOfTreeSettings.available_filters)
+    filter_paths = sections["filter_scheduler"].values.get("available_filters", OutOfTreeSettings.available_filters)
     return OutOfTreeSettings(
         **sections["out_of_tree"].with_defaults(scheduler.OUT_OF_TREE_OPTS),
-        available_filters=tuple(filter(None, available)),
+        available_filters=tuple(filter(None, filter_paths)),
         config_files=tuple(files),
         config_digest=hashlib.blake2b(repr(content).encode()).hexdigest(),
     )
@@ -27,10 +30,11 @@ def build_settings(sections: Sections, blocks: Sequence[Block], nova_files: Coll
 def find_unknown_classes(sections: Sections, settings: OutOfTreeSettings) -> Iterator[Problem]:
     """Report the filter and weigher names that no built-in or out-of-tree class can have.
 
-    The first validation accepts these names, because it does not yet know `available_filters`.
+    These names were accepted when each option was parsed, because `available_filters` was not yet known.
     """
     for name, section in sections.items():
-        for key, resolve in scheduler.CLASS_LISTS.items():
+        for key, resolve in scheduler.CLASS_LIST_VALIDATORS.items():
+            # A name with a colon is a section such as [shard:NAME] or [profile:NAME].
             if key in section.values and (name == "filter_scheduler" or ":" in name):
                 try:
                     resolve(section.values[key], settings.may_provide)

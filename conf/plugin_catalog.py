@@ -45,11 +45,14 @@ _RESERVED_OPTION_NAMES: Final = (
     "max_attempts",
 )
 
-NameTest = Callable[[str], bool]
+# Says whether a name could refer to an out-of-tree class: an operator's own filter or weigher for nova-scheduler.
+OutOfTreeCheck = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
 class PluginCatalog:
+    """The installed plugins, and the options that they declare."""
+
     plugins_by_group: Mapping[str, InstalledPlugins]  # The key is an entry point group.
     options: Mapping[str, Option]
 
@@ -61,7 +64,7 @@ def catalog() -> PluginCatalog:
     options: dict[str, Option] = {}
     # Built-in plugins come first, so that installing a plugin cannot change the meaning of an option.
     order = sorted((not _is_built_in(cls), group, name) for group in classes for name, cls in classes[group].items())
-    for _, group, name in order:
+    for _is_third_party, group, name in order:
         try:
             options |= _validate_declared_options(classes[group][name], options)
         except ValueError as error:
@@ -70,28 +73,29 @@ def catalog() -> PluginCatalog:
     return PluginCatalog({group: InstalledPlugins(classes[group], broken[group]) for group in classes}, options)
 
 
-def resolve_filters(names: Iterable[str], may_be_out_of_tree: NameTest | None = None) -> tuple[str, ...]:
+def resolve_filters(names: Iterable[str], may_be_out_of_tree: OutOfTreeCheck | None = None) -> tuple[str, ...]:
     """Return the entry point names of filters, which may be given by their dotted paths in Nova.
 
     `may_be_out_of_tree` accepts the class names of out-of-tree filters. It is None outside Nova mode.
     """
     names = [_NOVA_PATH.sub("", name) for name in names]
-    unknown = (name for name in names if name.isidentifier() and not _is_known(name))
-    return _validate_names(names, FILTERS, "filter", may_be_out_of_tree, unknown)
+    out_of_tree_candidates = (name for name in names if name.isidentifier() and not _is_installed_or_retired(name))
+    return _validate_names(names, FILTERS, "filter", may_be_out_of_tree, out_of_tree_candidates)
 
 
-def resolve_weighers(names: Iterable[str], may_be_out_of_tree: NameTest | None = None) -> tuple[str, ...]:
+def resolve_weighers(names: Iterable[str], may_be_out_of_tree: OutOfTreeCheck | None = None) -> tuple[str, ...]:
     """Return the entry point names of weighers, with `all_weighers` expanded, and the paths of out-of-tree weighers."""
     weighers = plugins.installed(WEIGHERS)
     all_names = [name for name in NOVA_WEIGHERS if name in weighers.broken or _is_built_in(weighers.classes.get(name))]
     expanded_names: list[str] = []
     for path in names:
         name = _NOVA_PATH.sub("", path)
-        expanded_names += all_names if name == ALL_WEIGHERS else [name if _is_known(name) else path]
-    return _validate_names(expanded_names, WEIGHERS, "weigher", may_be_out_of_tree, filter(is_path, expanded_names))
+        expanded_names += all_names if name == ALL_WEIGHERS else [name if _is_installed_or_retired(name) else path]
+    out_of_tree_candidates = filter(is_dotted_path, expanded_names)
+    return _validate_names(expanded_names, WEIGHERS, "weigher", may_be_out_of_tree, out_of_tree_candidates)
 
 
-def is_path(name: str) -> bool:
+def is_dotted_path(name: str) -> bool:
     return "." in name and all(part.isidentifier() for part in name.split("."))
 
 
@@ -110,22 +114,28 @@ def resolve_queue_order(name: str) -> str:
     return name
 
 
-def _is_known(name: str) -> bool:
+def _is_installed_or_retired(name: str) -> bool:
     groups = map(plugins.installed, _OPTION_BY_GROUP)
     return name in _RETIRED_FILTERS or any(name in group.classes or name in group.broken for group in groups)
 
 
 def _validate_names(
-    names: Iterable[str], group: str, noun: str, may_be_out_of_tree: NameTest | None = None, unknown: Iterable[str] = ()
+    names: Iterable[str],
+    group: str,
+    noun: str,
+    may_be_out_of_tree: OutOfTreeCheck | None = None,
+    out_of_tree_candidates: Iterable[str] = (),
 ) -> tuple[str, ...]:
     """Return the names without duplicates, or raise ValueError.
 
-    Each must be a usable plugin of the group, or be one of the `unknown` names that `may_be_out_of_tree` accepts.
+    Each name must be a usable plugin in the entry point group, or a candidate that `may_be_out_of_tree` accepts.
     """
     installed = catalog().plugins_by_group
     names = tuple(dict.fromkeys(names))
-    usable = {*installed[group].classes, *(filter(may_be_out_of_tree, unknown) if may_be_out_of_tree else ())}
-    if unusable_names := [name for name in names if name not in usable]:
+    usable_names = set(installed[group].classes)
+    if may_be_out_of_tree:
+        usable_names.update(filter(may_be_out_of_tree, out_of_tree_candidates))
+    if unusable_names := [name for name in names if name not in usable_names]:
         in_nova_mode = may_be_out_of_tree is not None
         causes = (_explain_unusable(name, installed, group, noun, in_nova_mode) for name in unusable_names)
         raise ValueError(join_messages(causes))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from shardsched.conf.settings import Settings
 
+# The fields of Settings that a reload cannot change, each with its description for the operator.
 _REQUIRES_RESTART = {
     "host": "[DEFAULT] host",
     "transport_url": "[DEFAULT] transport_url",

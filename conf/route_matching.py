@@ -1,4 +1,4 @@
-"""Tests requests against the configured routes."""
+"""Tests requests against the configured routes, which are the rules that send a request to shards."""
 
 from collections.abc import Iterable
 
@@ -10,6 +10,8 @@ from shardsched.model.requests.request import Request
 
 
 class RouteMatcher:
+    """Tests requests against one route, with a matcher plugin for each of the route's keys, such as `flavor`."""
+
     def __init__(self, route: Route) -> None:
         classes = plugins.installed(plugins.MATCHERS).classes
         self.config = route
@@ -27,7 +29,10 @@ class RouteMatcher:
 
 
 def routed_shards(routes: Iterable[Route], request: Request) -> tuple[str, ...]:
-    """Return the shards that the request's route leads to. If a matcher raises, the route leads to no shard."""
+    """Return the shards of the first route that matches, or else the default shard.
+
+    If a matcher raises an exception, return no shards.
+    """
     try:
         return next((route.all_shards for route in routes if RouteMatcher(route).matches(request)), (DEFAULT_SHARD,))
     except PluginFailed:

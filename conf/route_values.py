@@ -1,4 +1,4 @@
-"""Finds the values in routes that match nothing in the cloud."""
+"""Finds the patterns in [route:NAME] sections that match nothing in the cloud, such as a misspelled flavor name."""
 
 import fnmatch
 import re
@@ -23,15 +23,18 @@ _NOUNS: Final = {
 _PROJECT_ID = re.compile(r"[0-9a-f-]{32,64}")
 
 
-def find_unmatched_values(routes: Iterable[Route], known: KnownValues) -> Iterator[Problem]:
-    """Yield a warning for each value that matches nothing. A key that is not in `known` is not checked."""
+def find_unmatched_values(routes: Iterable[Route], cloud_values: KnownValues) -> Iterator[Problem]:
+    """Yield a warning for each value that matches nothing. A key that is not in `cloud_values` is not checked."""
     for route in routes:
         for key, values in route.match.items():
-            for value in values if key in known else ():
+            if key not in cloud_values:
+                continue
+            for value in values:
                 pattern = "=".join(part.strip() for part in value.split("=", 1))
-                if not any(fnmatch.fnmatchcase(name, pattern) for name in known[key]):
+                if not any(fnmatch.fnmatchcase(name, pattern) for name in cloud_values[key]):
                     message = f"[route:{route.name}] {key}: {quote_masked(value)} matches no {_NOUNS[key]}"
-                    yield Problem("routes", None, message + _suggest_fix(key, pattern, known[key]), is_error=False)
+                    hint = _suggest_fix(key, pattern, cloud_values[key])
+                    yield Problem("routes", None, message + hint, is_error=False)
 
 
 def _suggest_fix(key: str, pattern: str, names: Collection[str]) -> str:
@@ -40,7 +43,7 @@ def _suggest_fix(key: str, pattern: str, names: Collection[str]) -> str:
             return "; check the id, unless the project is new"
         return "; a route needs the project's id and not its name, and `openstack project list` shows both"
     if pattern.endswith("*"):
-        # A mistyped prefix is compared with prefixes of about its length, because whole names are too unlike it.
+        # A pattern such as `gpu*` is too short to resemble whole names, so the names are cut to about its length.
         length = len(pattern) - 1
         names = {f"{name[:end]}*" for name in names for end in (length, length + 1)}
     return suggestion(pattern, names) or "; correct the value, or remove it"

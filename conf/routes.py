@@ -1,4 +1,4 @@
-"""Builds and validates the routes in `[router] routes` and the `[route:NAME]` sections."""
+"""Builds and validates the routes, which send requests to shards, from `[router] routes` and `[route:NAME]`."""
 
 from shardsched.conf.opts.named_sections import ROUTE_PREFIX
 from shardsched.conf.parsing.problems import Problem, format_header, mask_password, quote_masked
@@ -21,8 +21,8 @@ def build_routes(sections: Sections, problems: list[Problem]) -> tuple[Route, ..
             routes.append(unused_routes.pop(name))
             continue
         hint = suggestion(name, route_sections) or "; add that section, or remove the name"
-        missing = f", but there is no {format_header(ROUTE_PREFIX + listed_name)}{hint}"
-        cause = " twice; keep one" if name in route_sections else missing
+        no_such_section = f", but there is no {format_header(ROUTE_PREFIX + listed_name)}{hint}"
+        cause = " twice; keep one" if name in route_sections else no_such_section
         problems.append(router.locations["routes"].error(f"[router] routes lists {quote_masked(listed_name)}{cause}"))
     for name in unused_routes:
         message = f"{format_header(ROUTE_PREFIX + name)} is not used; add its name to [router] routes"

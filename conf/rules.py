@@ -1,7 +1,7 @@
-"""Resolves the scheduling options of one shard.
+"""Resolves the rules of one shard: its filters, weighers and other plugins, with their options.
 
 From lowest to highest precedence, the options come from `[filter_scheduler]`, `[shard:NAME]`, aggregate metadata
-whose key starts with `conf:`, and a profile.
+whose key starts with `conf:`, and `[profile:NAME]`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ from oslo_config import cfg
 from shardsched.conf.opts.named_sections import describe_unknown_profile
 from shardsched.conf.opts.scheduler import get_shard_opts
 from shardsched.conf.parsing import values
-from shardsched.conf.plugin_catalog import is_path
+from shardsched.conf.plugin_catalog import is_dotted_path
 from shardsched.conf.settings import RuleSettings, Setting
 from shardsched.model import plugins
 from shardsched.model.errors import InvalidInput, quoted, suggestion
@@ -25,6 +25,8 @@ from shardsched.model.plugins import Rules
 
 @dataclass(frozen=True)
 class ShardRules:
+    """A shard's resolved rules, with the settings that they were built from."""
+
     rules: Rules
     settings: Mapping[str, Setting]  # The value and the source of every option.
     warnings: tuple[str, ...]
@@ -50,7 +52,7 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pr
         settings["profile"] = Setting(profile.lower(), "the request or its route")
     settings |= rules.profiles.get(settings["profile"].value, {})
     options = {name: setting.value for name, setting in settings.items()}
-    del options["shuffle_best_same_weighed_hosts"]
+    del options["shuffle_best_same_weighed_hosts"]  # This Nova option is accepted, but has no effect.
     pool_sizes = PoolSizes(options.pop("exclusive_pool_cpus"), options.pop("shared_pool_cpus"))
     resolved_rules = Rules(
         filters=options.pop("enabled_filters"),
@@ -67,16 +69,16 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pr
         is_dry_run=rules.is_dry_run,
     )
     if rules.out_of_tree:
-        from_metadata = settings["weight_classes"] is overrides.get("weight_classes")
-        resolved_rules = _separate_out_of_tree(resolved_rules, rules.out_of_tree, from_metadata)
+        has_weighers_from_metadata = settings["weight_classes"] is overrides.get("weight_classes")
+        resolved_rules = _separate_out_of_tree(resolved_rules, rules.out_of_tree, has_weighers_from_metadata)
     return ShardRules(resolved_rules, settings, tuple(warnings))
 
 
 def _separate_out_of_tree(rules: Rules, settings: OutOfTreeSettings, has_weighers_from_metadata: bool) -> Rules:
-    """Move the out-of-tree classes from the lists of filters and weighers to the plugin that runs them."""
+    """Move the out-of-tree classes (an operator's own Nova filters and weighers) to the plugin that runs them."""
     installed = plugins.installed(plugins.FILTERS).classes
     filters = tuple(name for name in rules.filters if name not in installed or settings.lists_filter(name))
-    weighers = tuple(name for name in rules.weighers if is_path(name))
+    weighers = tuple(name for name in rules.weighers if is_dotted_path(name))
     rules = replace(
         rules,
         filters=tuple(name for name in rules.filters if name not in filters),
@@ -87,7 +89,7 @@ def _separate_out_of_tree(rules: Rules, settings: OutOfTreeSettings, has_weigher
     if not (filters or weighers):
         return rules
     classes = OutOfTreeClasses(settings, filters, weighers, rules.filters, has_weighers_from_metadata)
-    # The classes read the real cloud from Nova's databases, so they cannot judge a simulated one.
+    # A simulation (`is_dry_run`) leaves the plugin out, because the classes read the real cloud from Nova's databases.
     return replace(rules, out_of_tree=classes, plugins=rules.plugins + (() if rules.is_dry_run else (PLUGIN_NAME,)))
 
 
@@ -109,7 +111,10 @@ def check_conf_metadata(inventory: Inventory, out_of_tree: OutOfTreeSettings | N
 def _read_conf_metadata(
     aggregates: list[Aggregate], out_of_tree: OutOfTreeSettings | None
 ) -> tuple[dict[str, Setting], list[str]]:
-    """Return the settings in the aggregates' `conf:` metadata, and any warnings. The first valid value is used."""
+    """Return the settings in the aggregates' `conf:` metadata, and any warnings.
+
+    If several aggregates set an option, the first valid value is used.
+    """
     opts = _opts_for(aggregates, out_of_tree)
     settings: dict[str, Setting] = {}
     warnings = []
@@ -121,9 +126,9 @@ def _read_conf_metadata(
             except ValueError as error:
                 warnings.append(f"{quoted(key)} on {source} is ignored: {error}")
                 continue
-            first = settings.setdefault(name, Setting(value, source))
-            if first.value != value:
-                warnings.append(f"{first.source} and {source} disagree on {key}; the one that sorts first is used")
+            setting = settings.setdefault(name, Setting(value, source))
+            if setting.value != value:
+                warnings.append(f"{setting.source} and {source} disagree on {key}; the one that sorts first is used")
     return settings, warnings
 
 

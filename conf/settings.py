@@ -31,7 +31,7 @@ class Route:
     name: str
     match: Mapping[str, tuple[str, ...]]
     shards: tuple[str, ...]
-    fallback: tuple[str, ...] = ()
+    fallback: tuple[str, ...] = ()  # These shards are tried after `shards`.
     profile: str | None = None
 
     @property
@@ -41,6 +41,8 @@ class Route:
 
 @dataclass(frozen=True)
 class QueueSettings:
+    """The [queue] options. Their help texts are in conf/opts/service.py, and the times are in seconds."""
+
     order: str = "Priority"
     initial_backoff: float = 1.0
     max_backoff: float = 10.0
@@ -53,6 +55,8 @@ class QueueSettings:
 
 @dataclass(frozen=True)
 class RouterSettings:
+    """The [router] options, whose help texts are in conf/opts/service.py, and other sections that a router uses."""
+
     topic: str = "scheduler"
     timeout: float = 50.0
     routes: tuple[Route, ...] = ()
@@ -61,9 +65,9 @@ class RouterSettings:
     nova_protocol: bool = False
     history_size: int = 100_000
     queue: QueueSettings = QueueSettings()
-    quotas: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    runtime_classes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    step_back_after: float = 15.0
+    quotas: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # Each project's limits.
+    runtime_classes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # Each runtime class's overhead.
+    step_back_after: float = 15.0  # Seconds of failure before a router leaves Nova's requests to other schedulers.
     detailed_faults: bool = False
     load: LoadSettings = field(default_factory=LoadSettings)
 
@@ -88,7 +92,7 @@ class RuleSettings:
     shards: Mapping[str, Mapping[str, Setting]]
     profiles: Mapping[str, Mapping[str, Setting]] = field(default_factory=dict)
     is_dry_run: bool = False  # True in a simulation, which skips the plugins that act on a placement or observe it.
-    out_of_tree: OutOfTreeSettings | None = None  # Set only in Nova mode.
+    out_of_tree: OutOfTreeSettings | None = None  # Set only in Nova mode, where shardsched replaces nova-scheduler.
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,7 @@ class NovaRequestSettings:
 
 @dataclass(frozen=True)
 class StockSettings:
-    """The options with which stock nova-scheduler reserves hosts for certain requests.
+    """The options that decide whether Nova's own ("stock") scheduler would keep other requests off a shard's hosts.
 
     They come only from Nova's own files, without the overrides in shardsched's files.
     """
@@ -139,10 +143,10 @@ class NovaSettings:
     report_interval: int = 10
     discover_hosts_in_cells_interval: int = -1
     stock: StockSettings = StockSettings()
-    release: int | None = None  # None if the release is detected.
+    release: int | None = None  # Nova's major version, or None to detect it.
     notification_format: str = "unversioned"
     versioned_notifications_topics: tuple[str, ...] = ("versioned_notifications",)
-    reports_dir: str | None = None  # `[oslo_reports] log_dir`. Without it, reports go to stderr.
+    reports_dir: str | None = None  # The folder for Guru Meditation reports, or None for stderr.
     skip_hypervisor_version_check_on_lm: bool = False  # True if the conductor live-migrates to older hypervisors.
 
 

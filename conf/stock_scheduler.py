@@ -1,4 +1,4 @@
-"""Reads the settings that stock nova-scheduler would run with. Overrides in shardsched's own files are ignored."""
+"""Reads the settings that Nova's own ("stock") scheduler would run with. shardsched's own files are ignored."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,7 +9,7 @@ from shardsched.conf import nova_mode
 from shardsched.conf.parsing.ini import Block
 from shardsched.conf.settings import StockSettings
 
-_FLAGS = (
+_BOOLEAN_OPTIONS = (
     "enable_isolated_aggregate_filtering",
     "limit_tenants_to_placement_aggregate",
     "placement_aggregate_required_for_tenants",
@@ -22,7 +22,9 @@ def build_settings(all_blocks: Iterable[Block]) -> StockSettings:
     for block in all_blocks:
         if block.location.file and not block.location.in_environment:
             blocks_by_file.setdefault(block.location.file, []).append(block)
-    folder = next((Path(file).parent for file, blocks in blocks_by_file.items() if nova_mode.is_enabled(blocks)), None)
+    # nova.conf is the file that enables Nova mode, by setting `[api_database] connection`.
+    nova_confs = [Path(file) for file, blocks in blocks_by_file.items() if nova_mode.is_enabled(blocks)]
+    folder = nova_confs[0].parent if nova_confs else None
     texts = {
         (block.header.lower(), entry.key): entry.text
         for file, blocks in blocks_by_file.items()
@@ -30,7 +32,7 @@ def build_settings(all_blocks: Iterable[Block]) -> StockSettings:
         for block in blocks
         for entry in block.entries
     }
-    flags = {name: texts.get(("scheduler", name), "").lower() in types.Boolean.TRUE_VALUES for name in _FLAGS}
+    flags = {name: texts.get(("scheduler", name), "").lower() in types.Boolean.TRUE_VALUES for name in _BOOLEAN_OPTIONS}
     if (filters := texts.get(("filter_scheduler", "enabled_filters"))) is None:
         return StockSettings(StockSettings.enabled_filters, **flags)
     return StockSettings(tuple(name for part in filters.split(",") if (name := part.strip())), **flags)

@@ -10,8 +10,10 @@ from shardsched.conf.settings import Route, RouterSettings, RuleSettings, Settin
 
 def of_router(router: RouterSettings) -> dict[str, str]:
     """Return the settings that should be equal on all routers. Limits that depend on a machine's size are omitted."""
-    omitted = ("max_calls_per_shard", "max_requests_per_shard", "routes", "queue", "load", "quotas", "runtime_classes")
-    scalar_names = (field.name for field in dataclasses.fields(router) if field.name not in omitted)
+    machine_limits = ("max_calls_per_shard", "max_requests_per_shard")
+    nested_names = ("routes", "queue", "load", "quotas", "runtime_classes")
+    field_names = (field.name for field in dataclasses.fields(router))
+    scalar_names = (name for name in field_names if name not in (*machine_limits, *nested_names))
     return (
         {name: format_value(name, getattr(router, name)) for name in scalar_names}
         | {f"queue.{name}": format_value(name, value) for name, value in dataclasses.asdict(router.queue).items()}
@@ -54,7 +56,9 @@ def format_value(name: str, value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     text = ", ".join(map(str, value)) if isinstance(value, tuple | list) else "" if value is None else str(value)
-    is_secret = text and ((":" not in name and is_secret_name(name)) or mask_password(text) != text)
+    # A name with a colon, such as `profile:NAME`, names a section and not an option, so it says nothing about secrecy.
+    has_secret_name = ":" not in name and is_secret_name(name)
+    is_secret = text and (has_secret_name or mask_password(text) != text)
     return f"(hidden {_short_hash(text)[:4]})" if is_secret else text
 
 

@@ -27,8 +27,9 @@ def source_folders() -> list[str]:
     setup.read(ROOT / "setup.cfg", encoding="utf-8")
     folders = [line.partition("=")[2].strip() for line in setup["options"]["package_dir"].strip().splitlines()]
     packages = {marker.parent.name for marker in ROOT.glob("*/__init__.py")}
-    if forgotten := sorted(packages - NOT_SOURCE - set(folders)):
-        sys.exit(f"Not under package_dir in setup.cfg, so neither installed nor checked: {', '.join(forgotten)}")
+    if unlisted_packages := sorted(packages - NOT_SOURCE - set(folders)):
+        names = ", ".join(unlisted_packages)
+        sys.exit(f"Not under package_dir in setup.cfg, so neither installed nor checked: {names}")
     return folders
 
 
@@ -37,26 +38,27 @@ def copy_source(copy_root: Path) -> None:
     for folder in source_folders():
         shutil.copytree(ROOT / folder, copy_root / "shardsched" / folder, ignore=caches)
     shutil.copytree(ROOT / "tools", copy_root / "tools", ignore=caches)
-    # A regular package takes precedence over an installed shardsched, whereas a namespace package would be merged with
-    # it.
+    # `__init__.py` makes the copy a regular package, which hides an installed shardsched. Without that file, the copy
+    # would be a namespace package, and Python would merge the two.
     (copy_root / "shardsched" / "__init__.py").touch()
 
 
 def passes(check: str, copy_root: Path) -> bool:
     program, *arguments = CHECKS[check]
     command = [Path(sys.executable).parent / program, *arguments]
-    done = subprocess.run(command, cwd=copy_root, stdout=subprocess.PIPE, text=True, check=False)
-    print(re.sub(r"^shardsched/", "", done.stdout, flags=re.MULTILINE), end="", flush=True)
-    return done.returncode == 0
+    process = subprocess.run(command, cwd=copy_root, stdout=subprocess.PIPE, text=True, check=False)
+    # Without the `shardsched/` prefix, the paths in the output are those of the checkout.
+    print(re.sub(r"^shardsched/", "", process.stdout, flags=re.MULTILINE), end="", flush=True)
+    return process.returncode == 0
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", nargs="?", choices=CHECKS, help="run only this check")
-    chosen = parser.parse_args().check
+    only_check = parser.parse_args().check
     with tempfile.TemporaryDirectory() as copy_root:
         copy_source(Path(copy_root))
-        results = [passes(check, Path(copy_root)) for check in ([chosen] if chosen else CHECKS)]
+        results = [passes(check, Path(copy_root)) for check in ([only_check] if only_check else CHECKS)]
     return 0 if all(results) else 1
 
 

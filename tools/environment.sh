@@ -1,11 +1,12 @@
-# Shared by tools/run and tools/test, which set $root to the checkout.
+# Runs a program from a virtual environment. tools/run and tools/test set $root to the checkout and source this file.
 
 # run_installed VENV REQUIREMENT PROGRAM [ARG...]
 # Replaces this process with PROGRAM from the virtual environment VENV, which is first made or updated if need be.
 run_installed() {
     venv=$1 requirement=$2 program=$3
     shift 3
-    # make_environment.py writes the stamp last: what was installed, for which checkout, and its setup.cfg.
+    # After a successful install, make_environment.py writes the file `stamp`. It holds the requirement, the path of the
+    # checkout and a copy of setup.cfg. If all three are unchanged, the environment is up to date.
     if [ -x "$venv/bin/python" ] && [ -x "$venv/bin/$program" ] &&
         { printf '%s\n' "$requirement" "$root"; cat "$root/setup.cfg"; } 2>/dev/null | cmp -s - "$venv/stamp"; then
         exec "$venv/bin/$program" "$@"
@@ -15,7 +16,7 @@ run_installed() {
             exec "$python" -I "$root/tools/make_environment.py" "$root" "$venv" "$requirement" "$program" "$@"
         fi
     done
-    found=$(python3 --version 2>/dev/null) || found="no python3"
-    echo "shardsched needs Python 3.11 or later, but PATH has $found." >&2
+    version=$(python3 --version 2>/dev/null) || version="no python3"
+    echo "shardsched needs Python 3.11 or later, but PATH has $version." >&2
     exit 2
 }

@@ -20,7 +20,8 @@ from shardsched.planning.rebalance import planner
 from shardsched.planning.simulation import results, startup_fit
 from shardsched.router.endpoint import Endpoint
 
-_DATA = (
+# The "Data" list has the fields of these types, and of every type that they contain.
+_DATA_TYPES = (
     *(api.Request, api.Inventory, api.Placed, api.Refused, api.Failed, api.Explanation, api.Account, api.Ticket),
     *(listings.Allocation, listings.HostRow, listings.HostCpus, listings.Released, listings.Removed, listings.Reported),
     *(
@@ -33,7 +34,7 @@ _DATA = (
         startup_fit.EstimateErrors,
     ),
 )
-# These classes' names are not public, but the page keeps the headings under which their fields were released.
+# These private classes have been renamed. The page still lists their fields under the old names, as it did at release.
 _HEADINGS = {
     "RemovableHost": "Spare",
     "DurationSummary": "Times",
@@ -66,34 +67,37 @@ def _commands(parser: argparse.ArgumentParser) -> Iterator[str]:
         yield _line(parser.prog.partition(" ")[2], (flag for flag in flags if flag != "-h"))
     for action in parser._actions:
         if isinstance(action.choices, dict):
-            for inner in action.choices.values():
-                yield from _commands(inner)
+            for subparser in action.choices.values():
+                yield from _commands(subparser)
 
 
-def _methods(owner: type, skipped: int) -> Iterator[str]:
-    for name, method in inspect.getmembers(owner, inspect.isfunction):
+def _methods(cls: type, *, skip_parameters: int) -> Iterator[str]:
+    """Yield each public method's signature, without its annotations and its first `skip_parameters` parameters."""
+    for name, method in inspect.getmembers(cls, inspect.isfunction):
         if name == "__init__" or not name.startswith("_"):
-            listed = list(inspect.signature(method).parameters.values())[skipped:]
-            yield f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in listed])}"
+            parameters = list(inspect.signature(method).parameters.values())[skip_parameters:]
+            yield f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in parameters])}"
 
 
-def _structs(kind: object, found: dict[str, list[str]]) -> None:
+def _collect_fields(kind: object, fields_by_struct: dict[str, list[str]]) -> None:
+    """Add the public JSON field names of the type `kind`, and of every type inside it, to `fields_by_struct`."""
     if isinstance(kind, msgspec.inspect.StructType):
-        hidden = {"Request": INTERNAL_FIELDS, "Placement": ("nodes",)}.get(kind.cls.__name__, ())
-        fields = [field for field in kind.fields if field.name not in hidden]
-        found[kind.cls.__name__] = [*filter(None, [kind.tag_field]), *(field.encode_name for field in fields)]
-        inner: list[object] = [field.type for field in fields]
+        hidden_names = {"Request": INTERNAL_FIELDS, "Placement": ("nodes",)}.get(kind.cls.__name__, ())
+        fields = [field for field in kind.fields if field.name not in hidden_names]
+        tag_fields = [kind.tag_field] if kind.tag_field else []
+        fields_by_struct[kind.cls.__name__] = [*tag_fields, *(field.encode_name for field in fields)]
+        inner_types: list[object] = [field.type for field in fields]
     else:
-        inner = [*getattr(kind, "types", ()), getattr(kind, "item_type", None), getattr(kind, "value_type", None)]
-    for each in filter(None, inner):
-        _structs(each, found)
+        inner_types = [*getattr(kind, "types", ()), getattr(kind, "item_type", None), getattr(kind, "value_type", None)]
+    for inner_type in filter(None, inner_types):
+        _collect_fields(inner_type, fields_by_struct)
 
 
 def _data() -> Iterator[str]:
-    found: dict[str, list[str]] = {}
-    for kind in msgspec.inspect.multi_type_info(_DATA):
-        _structs(kind, found)
-    yield from (_line(_HEADINGS.get(name, name), fields) for name, fields in found.items())
+    fields_by_struct: dict[str, list[str]] = {}
+    for kind in msgspec.inspect.multi_type_info(_DATA_TYPES):
+        _collect_fields(kind, fields_by_struct)
+    yield from (_line(_HEADINGS.get(name, name), fields) for name, fields in fields_by_struct.items())
     yield _line("Page", listings.Page.__struct_fields__)
     yield _line("error", api.ErrorCode)
     yield _line("a ticket's status", api.TicketStatus)
@@ -101,10 +105,12 @@ def _data() -> Iterator[str]:
 
 def _members(kind: type) -> Iterator[str]:
     """Yield the class's public members that still exist, with the parameters of each method."""
-    assigned = getattr(getattr(vars(kind).get("__init__"), "__code__", None), "co_names", ())
-    public = _PUBLIC_MEMBERS.get(kind.__name__)
-    declared = {*(dir(kind) if public else vars(kind)), *vars(kind).get("__annotations__", ())}
-    for name in sorted(declared.union(assigned).intersection(public.split()) if public else declared):
+    names = set(vars(kind)) | set(vars(kind).get("__annotations__", ()))
+    if public_names := _PUBLIC_MEMBERS.get(kind.__name__):
+        # A listed member may also be inherited, or be an attribute that only the code of `__init__` mentions.
+        init_code = getattr(vars(kind).get("__init__"), "__code__", None)
+        names = names.union(dir(kind), getattr(init_code, "co_names", ())).intersection(public_names.split())
+    for name in sorted(names):
         if inspect.isfunction(member := inspect.getattr_static(kind, name, None)) and not name.startswith("_"):
             yield f"{name}({','.join(list(inspect.signature(member).parameters)[1:])})"
         elif not name.startswith("_"):
@@ -112,8 +118,8 @@ def _members(kind: type) -> Iterator[str]:
 
 
 def _plugin_classes() -> Iterator[str]:
-    named = [getattr(module, name) for module in (engine, router) for name in module.__all__]
-    kinds: list[type] = [api.Option, *(each for each in named if isinstance(each, type))]
+    exports = [getattr(module, name) for module in (engine, router) for name in module.__all__]
+    kinds: list[type] = [api.Option, *(export for export in exports if isinstance(export, type))]
     for kind in kinds:
         yield _line(kind.__name__, _members(kind))
 
@@ -121,15 +127,16 @@ def _plugin_classes() -> Iterator[str]:
 def lists() -> dict[str, Iterable[str]]:
     groups = (plugins.FILTERS, plugins.WEIGHERS, plugins.PLUGINS, plugins.MATCHERS, plugins.DRIVERS)
     modules = [f"shardsched.{name}" for name in ("api", "engine", "router")]
+    rpc_methods = _methods(Endpoint, skip_parameters=2)  # A caller passes neither `self` nor the RPC context.
     return {
         "Commands": _commands(parse([]).parser),
-        "RPC methods": (line for line in _methods(Endpoint, 2) if not line.startswith("__init__")),
+        "RPC methods": (line for line in rpc_methods if not line.startswith("__init__")),
         "Data": _data(),
         "Options": (_line(f"[{name}]", sorted(opt.dest for opt in opts)) for name, opts in registry.list_opts()),
         "Plugins": (_line(group, sorted(plugins.installed(group).classes)) for group in groups),
         "Python names": (_line(name, importlib.import_module(name).__all__) for name in modules),
         "What plugins use": _plugin_classes(),
-        "Client": _methods(api.Client, 1),
+        "Client": _methods(api.Client, skip_parameters=1),
     }
 
 

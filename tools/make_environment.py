@@ -19,8 +19,8 @@ def say(message: str) -> None:
 
 
 def run_step(command: list[str], lock: IO[str], failure: str) -> None:
-    # Stdin and stdout belong to the program. The step inherits the lock, so that it stays held if this process is
-    # killed.
+    # The step must not use stdin or stdout, which are for the program that runs afterwards. The step inherits the lock,
+    # so that the environment stays locked if this process is killed while the step is running.
     step = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, pass_fds=[lock.fileno()], check=False)
     if step.returncode != 0:
         raise SetupFailed(failure)
@@ -36,8 +36,12 @@ def create(venv: Path, lock: IO[str]) -> None:
 
 
 def prepare(root: Path, venv: Path, requirement: str, program: str) -> None:
+    """Install `requirement` in `venv`, unless the environment's stamp file shows that it is up to date.
+
+    The stamp records a successful install: the requirement, the path of the checkout and a copy of setup.cfg.
+    """
     stamp, python = venv / "stamp", venv / "bin" / "python"
-    origin = os.fsencode(f"{requirement}\n{root}\n")
+    stamp_header = os.fsencode(f"{requirement}\n{root}\n")
     with Path(f"{venv}.lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -45,27 +49,27 @@ def prepare(root: Path, venv: Path, requirement: str, program: str) -> None:
             say(f"Waiting for another process to finish setting up {venv} ...")
             fcntl.flock(lock, fcntl.LOCK_EX)
 
-        wanted = origin + (root / "setup.cfg").read_bytes()
-        intact = all(path.exists() for path in (stamp, python, venv / "bin" / program))
-        installed = stamp.read_bytes() if intact else b""
-        if installed == wanted:
+        new_stamp = stamp_header + (root / "setup.cfg").read_bytes()
+        is_intact = all(path.exists() for path in (stamp, python, venv / "bin" / program))
+        old_stamp = stamp.read_bytes() if is_intact else b""
+        if old_stamp == new_stamp:
             return
 
         # Without the stamp the environment counts as broken, so an interrupted run is redone from the start.
         stamp.unlink(missing_ok=True)
-        if installed.startswith(origin):
+        if old_stamp.startswith(stamp_header):
             say(f"setup.cfg has changed; updating {venv} ...")
         else:
             say(f"Installing {program} in {venv}; this happens once ...")
             create(venv, lock)
         pip = [str(python), "-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-input"]
         run_step([*pip, requirement], lock, "pip failed, as shown above. Fix that and run this again.")
-        stamp.write_bytes(wanted)
+        stamp.write_bytes(new_stamp)
 
 
 def main() -> int:
     root, venv, requirement, program, *arguments = sys.argv[1:]
-    # Raising an exception for the signal also terminates the running step.
+    # SIGTERM becomes an exception, because subprocess.run then kills the step that is running.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     try:
         prepare(Path(root), Path(venv), requirement, program)

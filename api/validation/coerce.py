@@ -41,20 +41,21 @@ def coerce(raw: object, kind: type[T], *, from_yaml: bool = False) -> T:
     return msgspec.convert(_convert(raw, _type_info(kind), ()), kind)
 
 
-def plain_json(raw: object, path: Path) -> Any:
+def parse_json_value(raw: object, path: Path) -> Any:
     """Validate a free-form JSON value, and convert `UnquotedText` that looks like a number or a boolean."""
     if len(path) > limits.NESTING:
         raise InvalidInput(f"more than {limits.NESTING} levels of nesting", path[:4])
     if isinstance(raw, dict):
-        return {_text(key, path): plain_json(value, (*path, str(key))) for key, value in raw.items()}
+        return {_text(key, path): parse_json_value(value, (*path, str(key))) for key, value in raw.items()}
     if isinstance(raw, list | tuple):
-        return [plain_json(value, (*path, index)) for index, value in enumerate(raw)]
+        return [parse_json_value(value, (*path, index)) for index, value in enumerate(raw)]
     if isinstance(raw, UnquotedText):
         try:
             value = msgspec.json.decode(raw.lower())
         except ValueError:
             return _text(raw, path)
-        # `1.10` is more likely a version than a number, and must not become `1.1`.
+        # The text becomes a number only if the number prints as the same text. `1.10` is probably a version, and must
+        # not become `1.1`.
         return value if isinstance(value, int | float) and str(value).lower() == raw.lower() else str(raw)
     if isinstance(raw, str):
         return _text(raw, path)
@@ -90,7 +91,7 @@ def _convert(raw: object, kind: inspect.Type, path: Path) -> object:
             return {_text(key, path): _convert_entry(value, item, (*path, str(key))) for key, value in raw.items()}
         case inspect.StructType():
             return _convert_struct(raw, kind, path)
-    return plain_json(raw, path)
+    return parse_json_value(raw, path)
 
 
 def _convert_entry(raw: object, kind: inspect.Type, path: Path) -> object:
@@ -101,6 +102,7 @@ def _convert_entry(raw: object, kind: inspect.Type, path: Path) -> object:
 
 
 def _convert_union(raw: object, kinds: tuple[inspect.Type, ...], path: Path) -> object:
+    """Convert to the union's first type that has the form of `raw`: a list, a map or a scalar."""
     non_null_kinds = [kind for kind in kinds if not isinstance(kind, inspect.NoneType)]
     if raw is None and len(non_null_kinds) < len(kinds):
         return None

@@ -51,6 +51,7 @@ def _normalize_image(image: KnownImage, path: Path) -> KnownImage:
         for index, layer in enumerate(layers):
             check_name(layer.digest, (*path, "layers", architecture, index, "digest"))
             _check_size(layer.size, (*path, "layers", architecture, index, "size"))
+        # A layer that is listed twice is stored once, so it counts once.
         total = sum({layer.digest: layer.size for layer in layers}.values())
         if total > (size := sizes.get(architecture_name(architecture), total)):
             cause = f"the layers total {total:,} bytes, which is more than the image's size of {size:,}"
@@ -79,6 +80,7 @@ def _architecture(raw: str, path: Path) -> str:
 
 
 def _check_startup_metadata(aggregate: Aggregate, path: Path) -> None:
+    """Validate the metadata that tunes the estimate of an instance's start-up time on the aggregate's hosts."""
     for option in STARTUP_OPTIONS:
         if (text := aggregate.metadata.get(option.name)) is not None:
             try:

@@ -1,4 +1,4 @@
-"""Validates the samples of measured load in a report."""
+"""Validates the samples of measured CPU and memory use in an inventory's `load` field."""
 
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path

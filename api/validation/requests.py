@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from shardsched.api.validation.coerce import coerce, plain_json
+from shardsched.api.validation.coerce import coerce, parse_json_value
 from shardsched.api.validation.images import validate_and_normalize_images
 from shardsched.api.validation.load import check_sample
 from shardsched.api.validation.topology import check_adoption_fields, check_range, check_topology, with_pool_resources
@@ -37,7 +37,7 @@ _NOVA_SPEC = re.compile(r"(resources|trait)[\w-]*:(.+)")
 
 
 def parse_request(raw: object, *, from_yaml: bool = False, already_running: bool = False) -> Request:
-    """Validate one new request, and give it an id if it has none."""
+    """Validate one new request, and give it an id if it has none. Pass `already_running` for an `adopt` call."""
     request = parse_stored_request(raw, from_yaml=from_yaml, already_running=already_running)
     check_resource_classes(request.resources)
     if request.host_selector or request.host_preferences or request.affinity or request.anti_affinity or request.spread:
@@ -47,7 +47,11 @@ def parse_request(raw: object, *, from_yaml: bool = False, already_running: bool
 
 
 def parse_stored_request(raw: object, *, from_yaml: bool = False, already_running: bool = False) -> Request:
-    """Validate a request that an earlier release may have stored. The limits that were added later are not applied."""
+    """Validate a request that an earlier release may have stored.
+
+    Unlike `parse_request`, this does not limit the number of resource classes or of selector requirements, because
+    earlier releases had no such limits.
+    """
     if isinstance(raw, dict) and raw.get("resources") is None and (raw.get("cpu_pools") or raw.get("devices")):
         raw = raw | {"resources": {}}
     request = coerce(raw, Request, from_yaml=from_yaml)
@@ -82,11 +86,12 @@ def parse_stored_request(raw: object, *, from_yaml: bool = False, already_runnin
     _check_names(request.images, ("images",))
     _check_names(request.traits.required, ("traits", "required"))
     _check_names(request.traits.forbidden, ("traits", "forbidden"))
-    if both := set(request.traits.required).intersection(request.traits.forbidden):
-        raise InvalidInput(f"{quoted(min(both))} is both required and forbidden", ("traits",))
+    if conflicting_traits := set(request.traits.required).intersection(request.traits.forbidden):
+        raise InvalidInput(f"{quoted(min(conflicting_traits))} is both required and forbidden", ("traits",))
     _check_queue_fields(request)
     CONSTRAINTS.validate(request)
-    _check_size_and_nova_keys(request)
+    _check_size(request)
+    _reject_unenforced_nova_keys(request)
     return request
 
 
@@ -110,7 +115,7 @@ def parse_inventory(raw: object, *, from_yaml: bool = False) -> Inventory:
 
 
 def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
-    """Validate a list of names, and remove duplicates."""
+    """Validate the list of at most `maximum` names in the RPC argument named `argument`, and remove duplicates."""
     try:
         names = coerce(raw, tuple[str, ...])
     except InvalidInput as error:
@@ -122,8 +127,8 @@ def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
 
 def names_in(request: Request) -> Iterator[str | None]:
     """Yield the names in a request that are compared byte for byte. A name that is not set is None."""
-    owners = (request.flavor, request.image, request.group, request.gang, request.disruption_budget)
-    yield from (owner.name for owner in owners if owner)
+    named_parts = (request.flavor, request.image, request.group, request.gang, request.disruption_budget)
+    yield from (part.name for part in named_parts if part)
     yield from (request.id, request.project, request.zone, request.host, request.profile)
     yield from (*request.instances, *request.resources, *request.exclude, *request.images)
     yield from (*request.traits.required, *request.traits.forbidden, *request.labels, *request.labels.values())
@@ -204,14 +209,17 @@ def _check_queue_fields(request: Request) -> None:
             raise InvalidInput(cause, ("disruption_budget",))
 
 
-def _check_size_and_nova_keys(request: Request) -> None:
+def _check_size(request: Request) -> None:
     try:
-        size = len(request.shape)
+        size = len(request.shape)  # `shape` is the request as JSON, without its id and its instance names.
     except UnicodeEncodeError:
         raise InvalidInput("an extra spec, image property or hint is not valid Unicode") from None
     check_count(size, limits.REQUEST_BYTES, "bytes per request, excluding instance names", ())
-    stored = size * len(request.instances)
-    check_count(stored, limits.STORED_BYTES_PER_REQUEST, "stored bytes (request size times instance count)", ())
+    stored_bytes = size * len(request.instances)
+    check_count(stored_bytes, limits.STORED_BYTES_PER_REQUEST, "stored bytes (request size times instance count)", ())
+
+
+def _reject_unenforced_nova_keys(request: Request) -> None:
     for key in request.hints:
         if key in _NOVA_HINTS:
             raise InvalidInput(f"this Nova scheduler hint is not enforced here; {_NOVA_HINTS[key]}", ("hints", key))
@@ -223,6 +231,7 @@ def _check_size_and_nova_keys(request: Request) -> None:
 
 
 def _is_also_in_request(request: Request, spec_prefix: str, name: str, value: str) -> bool:
+    """Return whether the request's own fields ask for the same as a `resources:NAME` or `trait:NAME` extra spec."""
     if spec_prefix == "resources":
         return str(request.resources.get(name, 0)) == value
     return name in {"required": request.traits.required, "forbidden": request.traits.forbidden}.get(value, ())
@@ -255,7 +264,7 @@ def _check_host(host: Host, path: Path) -> None:
     _check_text_map(host.labels, (*path, "labels"))
     if host.taints or host.conditions:
         check_taints(host, path)
-    plain_json(host.attributes, (*path, "attributes"))
+    parse_json_value(host.attributes, (*path, "attributes"))
     check_topology(host, path)
 
 
@@ -289,8 +298,8 @@ def _check_daemon_set(daemon_set: DaemonSet, path: Path) -> None:
         cause = f"a daemon set's name is 1 to 64 letters, digits and . - _, got {quoted(daemon_set.name)}"
         raise InvalidInput(cause, (*path, "name"))
     try:
-        # `inventory dump` prints the stored daemon sets, and its output must load again, so the newer limits are not
-        # applied.
+        # `inventory dump` prints the daemon sets that an earlier release stored, and its output must load again. So a
+        # daemon set is validated as a stored request, which has fewer limits than a new request.
         parse_stored_request(msgspec.to_builtins(request_for(daemon_set, "host")))
     except InvalidInput as error:
         raise error.under_path(*path) from None
@@ -299,4 +308,4 @@ def _check_daemon_set(daemon_set: DaemonSet, path: Path) -> None:
 def _check_text_map(entries: Mapping[str, str], path: Path) -> None:
     for key, value in entries.items():
         check_name(key, (*path, key))
-        plain_json(value, (*path, key))
+        parse_json_value(value, (*path, key))

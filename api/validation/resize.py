@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
-from shardsched.api.validation.coerce import coerce, plain_json
+from shardsched.api.validation.coerce import coerce, parse_json_value
 from shardsched.api.validation.requests import check_amount, check_lease, check_resource_classes, parse_stored_request
 from shardsched.model.errors import InvalidInput
 from shardsched.model.requests.request import Flavor, Request, digest_of
@@ -33,19 +33,25 @@ class ChangeRequest(InputStruct, frozen=True):
         return digest_of(replace(self, id=""))
 
     def applied_to(self, request: Request) -> Request:
-        """Return the request with its new size. Raises InvalidInput if `schedule` would reject the result."""
+        """Return the instance's stored request with the new size and flavor.
+
+        Raises InvalidInput if `schedule` would reject the result.
+        """
+        # `own_resources` is set only if a runtime class added overhead to `resources`. It has the amounts before that.
         without_overhead = request.own_resources or request.resources
-        new = with_new_size(request, without_overhead, self.resources)
-        new = replace(new, id=self.id, instances=(self.instance,), own_resources=None)
-        if len(new.resources) > len(without_overhead):
-            check_resource_classes(new.resources)
-        parsed = parse_stored_request(msgspec.to_builtins(replace(new, flavor=self.flavor or request.flavor)))
+        resized = with_new_size(request, without_overhead, self.resources)
+        resized = replace(resized, id=self.id, instances=(self.instance,), own_resources=None)
+        # A request from an earlier release may exceed the limit on resource classes. It fails only if it gains more.
+        if len(resized.resources) > len(without_overhead):
+            check_resource_classes(resized.resources)
+        parsed = parse_stored_request(msgspec.to_builtins(replace(resized, flavor=self.flavor or request.flavor)))
         if request.own_resources is None:
             return parsed
         # The instance keeps its original overhead, even if its runtime class has been reconfigured.
-        total = Counter(new.resources)
-        total.update(growth(without_overhead, request.resources))
-        return replace(parsed, resources=dict(total), own_resources=new.resources)
+        overhead = growth(without_overhead, request.resources)
+        total = Counter(resized.resources)
+        total.update(overhead)
+        return replace(parsed, resources=dict(total), own_resources=resized.resources)
 
 
 def parse_change_request(kind: ChangeKind, arguments: Mapping[str, object]) -> ChangeRequest:
@@ -57,7 +63,7 @@ def parse_change_request(kind: ChangeKind, arguments: Mapping[str, object]) -> C
         check_name(change.host, ("host",))
     for name, amount in change.resources.items():
         check_amount(name, amount)
-    plain_json(msgspec.to_builtins(change.flavor), ("flavor",))
+    parse_json_value(msgspec.to_builtins(change.flavor), ("flavor",))
     check_lease(change.lease)
     if kind == "resize" and not (change.resources or change.flavor):
         raise InvalidInput("name at least one class and its new amount", ("resources",))

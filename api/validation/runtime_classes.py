@@ -8,6 +8,7 @@ from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.hosts.inventory import Inventory
 from shardsched.model.requests.request import Request
 
+# Maps a runtime class's name to its overhead, which is an amount for each resource class.
 RuntimeClasses = Mapping[str, Mapping[str, int]]
 
 
@@ -27,8 +28,8 @@ def with_overhead(request: Request, classes: RuntimeClasses) -> Request:
     if request.runtime_class is None or request.own_resources is not None:
         return request
     overhead = overhead_of(request.runtime_class, classes)
-    added = {name: request.resources.get(name, 0) + amount for name, amount in overhead.items()}
-    return replace(request, resources=request.resources | added, own_resources=request.resources)
+    totals = {name: request.resources.get(name, 0) + amount for name, amount in overhead.items()}
+    return replace(request, resources=request.resources | totals, own_resources=request.resources)
 
 
 def check_runtime_classes(inventory: Inventory, classes: RuntimeClasses) -> None:

@@ -1,4 +1,7 @@
-"""Validates a host's topology, and a request's CPU pools, memory policy and devices."""
+"""Validates a host's NUMA topology, and a request's CPU pools, memory policy and devices.
+
+A CPU pool is a named set of an instance's CPUs. Its type is `exclusive` (pinned), `shared` or `system`.
+"""
 
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain
@@ -17,11 +20,11 @@ from shardsched.model.text.names import check_count, check_name
 
 _MAX_MHZ = 1_000_000
 _CPU_CHOICE_FIELDS = ("same_cache", "near_devices", "core_type", "min_mhz")
-_UNSUPPORTED_FIELDS = {
+_UNSUPPORTED_FIELDS_BY_POOL_TYPE = {
     "shared": ("spread", "siblings", "cpuset"),
     "system": ("spread", "siblings", "cpuset", *_CPU_CHOICE_FIELDS),
 }
-_BLANK_POOL = CpuPool("", "shared", 0)
+_POOL_WITH_DEFAULTS = CpuPool("", "shared", 0)
 
 
 def check_topology(host: Host, path: Path) -> None:
@@ -31,20 +34,20 @@ def check_topology(host: Host, path: Path) -> None:
                 raise InvalidInput("this needs `numa`, which lists the host's cores", (*path, field))
         return
     check_count(len(host.numa), limits.NUMA_NODES, "NUMA nodes per host", (*path, "numa"))
-    cpus = 0
+    cpus = 0  # A bit mask of the host's CPUs.
     for position, node in enumerate(host.numa):
         cpus |= _check_node(node, cpus, (*path, "numa", position))
     _check_unique((node_id(node, position) for position, node in enumerate(host.numa)), "NUMA node", (*path, "numa"))
-    devices = sum(device.count for node in host.numa for device in node.devices)
-    check_count(devices, limits.DEVICES, "devices per host", (*path, "numa"))
+    device_count = sum(device.count for node in host.numa for device in node.devices)
+    check_count(device_count, limits.DEVICES, "devices per host", (*path, "numa"))
     _check_unique((slot.id for slot in device_slots(topology.Topology(host.numa))), "device", (*path, "numa"))
     reserved = _cpu_mask(host.reserved_cpus, 0, (*path, "reserved_cpus"))
-    if invalid := reserved & ~cpus:
-        raise InvalidInput(f"no core has the CPUs {format_mask(invalid)}", (*path, "reserved_cpus"))
+    if unknown_cpus := reserved & ~cpus:
+        raise InvalidInput(f"no core has the CPUs {format_mask(unknown_cpus)}", (*path, "reserved_cpus"))
     if sizes := host.pool_sizes:
-        usable = (cpus & ~reserved).bit_count()
-        check_range(sizes.shared, 0, usable, (*path, "pool_sizes", "shared"))
-        check_range(sizes.exclusive, 0, usable - (sizes.shared or 0), (*path, "pool_sizes", "exclusive"))
+        usable_count = (cpus & ~reserved).bit_count()
+        check_range(sizes.shared, 0, usable_count, (*path, "pool_sizes", "shared"))
+        check_range(sizes.exclusive, 0, usable_count - (sizes.shared or 0), (*path, "pool_sizes", "exclusive"))
 
 
 def with_pool_resources(request: Request) -> Request:
@@ -58,10 +61,10 @@ def with_pool_resources(request: Request) -> Request:
         _check_devices(device_request, ("devices", index))
     resources, memory = dict(request.resources), request.memory
     if pool_cpus := sum(pool.cpus for pool in request.cpu_pools):
-        _add_to_resources(resources, VCPU, pool_cpus, "pools")
+        _default_or_check_amount(resources, VCPU, pool_cpus, "pools")
     if memory and memory.huge_pages:
-        pages = _counted_pages(memory.huge_pages, resources.get(MEMORY), ("memory", "huge_pages"))
-        _add_to_resources(resources, MEMORY, -(-pages.kilobytes // 1024), "huge pages")
+        pages = _with_page_count(memory.huge_pages, resources.get(MEMORY), ("memory", "huge_pages"))
+        _default_or_check_amount(resources, MEMORY, _megabytes_rounded_up(pages.kilobytes), "huge pages")
         memory = msgspec.structs.replace(memory, huge_pages=pages)
     elif memory and not resources.get(MEMORY):
         raise InvalidInput(f"a memory policy needs some {MEMORY} in `resources`", ("memory",))
@@ -69,7 +72,7 @@ def with_pool_resources(request: Request) -> Request:
 
 
 def check_adoption_fields(request: Request, *, already_running: bool) -> None:
-    """Require `cpuset` and device `ids` when adopting, and reject them otherwise."""
+    """Require `cpuset` and device `ids` when adopting (recording a running instance), and reject them otherwise."""
     pools = ((index, pool) for index, pool in enumerate(request.cpu_pools) if pool.type == "exclusive")
     adoption_fields = [(("cpu_pools", index, "cpuset"), pool.cpuset is not None) for index, pool in pools]
     adoption_fields += [(("devices", index, "ids"), bool(entry.ids)) for index, entry in enumerate(request.devices)]
@@ -91,9 +94,9 @@ def _check_node(node: NumaNode, earlier_cpus: int, path: Path) -> int:
     if not all(node.cores):
         raise InvalidInput("a core needs at least one CPU", (*path, "cores"))
     cores = [mask_of(core) for core in node.cores]
-    clustered = _check_core_sets(node.cache_clusters, cores, (*path, "cache_clusters"))
-    if node.cache_clusters and (missing := cpus & ~clustered):
-        raise InvalidInput(f"no cluster has the CPUs {format_mask(missing)}", (*path, "cache_clusters"))
+    clustered_cpus = _check_core_sets(node.cache_clusters, cores, (*path, "cache_clusters"))
+    if node.cache_clusters and (unclustered_cpus := cpus & ~clustered_cpus):
+        raise InvalidInput(f"no cluster has the CPUs {format_mask(unclustered_cpus)}", (*path, "cache_clusters"))
     _check_core_sets([kind.cpus for kind in node.cpu_kinds], cores, (*path, "cpu_kinds"))
     for index, kind in enumerate(node.cpu_kinds):
         check_range(kind.mhz, 0, _MAX_MHZ, (*path, "cpu_kinds", index, "mhz"))
@@ -103,9 +106,8 @@ def _check_node(node: NumaNode, earlier_cpus: int, path: Path) -> int:
         _check_pages(pages, 0, (*path, "huge_pages", index))
     _check_unique((pages.size_kb for pages in node.huge_pages), "size", (*path, "huge_pages"))
     if (huge_kb := sum(pages.kilobytes for pages in node.huge_pages)) > node.memory_mb * 1024:
-        cause = (
-            f"the huge pages total {-(-huge_kb // 1024)} MB, but memory_mb, which includes them, is {node.memory_mb}"
-        )
+        huge_mb = _megabytes_rounded_up(huge_kb)
+        cause = f"the huge pages total {huge_mb} MB, but memory_mb, which includes them, is {node.memory_mb}"
         raise InvalidInput(cause, (*path, "huge_pages"))
     for index, device in enumerate(node.devices):
         check_name(device.model, (*path, "devices", index, "model"))
@@ -118,12 +120,16 @@ def _check_node(node: NumaNode, earlier_cpus: int, path: Path) -> int:
 
 
 def _check_core_sets(cpu_sets: Sequence[Sequence[int]], cores: Sequence[int], path: Path) -> int:
-    """Check that each CPU set consists of whole cores of the node and that no core is in two sets."""
+    """Check that each CPU set consists of whole cores of the node and that no core is in two sets.
+
+    `cores` has a bit mask for each of the node's cores. Return the CPUs of all the sets as a bit mask.
+    """
     seen = 0
     for index, cpu_set in enumerate(cpu_sets):
         cpus = _cpu_mask(cpu_set, seen, (*path, index))
-        if invalid := cpus & ~sum(core for core in cores if core & cpus == core):
-            raise InvalidInput(f"the CPUs {format_mask(invalid)} are not whole cores of this node", (*path, index))
+        cpus_of_whole_cores = sum(core for core in cores if core & cpus == core)
+        if other_cpus := cpus & ~cpus_of_whole_cores:
+            raise InvalidInput(f"the CPUs {format_mask(other_cpus)} are not whole cores of this node", (*path, index))
         seen |= cpus
     return seen
 
@@ -143,8 +149,8 @@ def _check_pool(pool: CpuPool, has_devices: bool, path: Path) -> None:
     check_name(pool.name, (*path, "name"))
     check_range(pool.cpus, 1, limits.CPUS, (*path, "cpus"))
     check_range(pool.burst, pool.cpus, limits.CPUS, (*path, "burst"))
-    for field in _UNSUPPORTED_FIELDS.get(pool.type, ()):
-        if getattr(pool, field) != getattr(_BLANK_POOL, field):
+    for field in _UNSUPPORTED_FIELDS_BY_POOL_TYPE.get(pool.type, ()):
+        if getattr(pool, field) != getattr(_POOL_WITH_DEFAULTS, field):
             raise InvalidInput(f"a {pool.type} pool cannot have this", (*path, field))
     check_range(pool.spread, 1, min(pool.cpus, limits.NUMA_NODES), (*path, "spread"))
     check_range(pool.min_mhz.required, 1, _MAX_MHZ, (*path, "min_mhz", "required"))
@@ -166,14 +172,15 @@ def _check_devices(devices: DevicesWanted, path: Path) -> None:
         raise InvalidInput(f"{len(devices.ids)} are listed, but `count` is {devices.count}", (*path, "ids"))
 
 
-def _check_pages(pages: HugePages, minimum: int, path: Path) -> None:
+def _check_pages(pages: HugePages, min_count: int, path: Path) -> None:
     if not 8 <= pages.size_kb <= limits.AMOUNT or pages.size_kb.bit_count() != 1:
         cause = f"expected a power of two such as 2048 or 1048576, got {quoted(pages.size_kb)}"
         raise InvalidInput(cause, (*path, "size_kb"))
-    check_range(pages.count, minimum, limits.AMOUNT // pages.size_kb, (*path, "count"))
+    check_range(pages.count, min_count, limits.AMOUNT // pages.size_kb, (*path, "count"))
 
 
-def _counted_pages(pages: HugePages, megabytes: int | None, path: Path) -> HugePages:
+def _with_page_count(pages: HugePages, megabytes: int | None, path: Path) -> HugePages:
+    """Validate the huge pages. If their `count` is omitted, derive it from the request's `megabytes` of memory."""
     _check_pages(pages, 1, path)
     if pages.count is not None:
         return pages
@@ -182,9 +189,14 @@ def _counted_pages(pages: HugePages, megabytes: int | None, path: Path) -> HugeP
     return HugePages(pages.size_kb, megabytes * 1024 // pages.size_kb)
 
 
-def _add_to_resources(resources: dict[str, int], name: str, amount: int, what: str) -> None:
+def _megabytes_rounded_up(kilobytes: int) -> int:
+    return (kilobytes + 1023) // 1024
+
+
+def _default_or_check_amount(resources: dict[str, int], name: str, amount: int, needed_by: str) -> None:
+    """Set the resource class `name` to `amount` if the request omits the class. Reject a smaller amount."""
     if resources.setdefault(name, amount) < amount:
-        cause = f"{resources[name]} is less than the {amount} of the {what}, which it includes"
+        cause = f"{resources[name]} is less than the {amount} of the {needed_by}, which it includes"
         raise InvalidInput(f"{cause}; raise it or leave it out", ("resources", name))
 
 
@@ -193,9 +205,9 @@ def check_range(number: int | None, minimum: int, maximum: int, path: Path) -> N
         raise InvalidInput(f"expected a whole number from {minimum} to {maximum:,}, got {quoted(number)}", path)
 
 
-def _check_unique(values: Iterable[Hashable], what: str, path: Path) -> None:
+def _check_unique(values: Iterable[Hashable], noun: str, path: Path) -> None:
     seen = set()
     for value in values:
         if value in seen:
-            raise InvalidInput(f"the {what} {quoted(value)} is listed twice", path)
+            raise InvalidInput(f"the {noun} {quoted(value)} is listed twice", path)
         seen.add(value)

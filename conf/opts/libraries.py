@@ -12,9 +12,10 @@ from oslo_config import cfg
 from shardsched.conf.parsing.sources import PROJECT
 from shardsched.conf.parsing.values import index_opts
 
-# These RabbitMQ options of nova.conf are not passed on. The queue manager names queues after the program and needs a
-# lock folder, and a service that uses it can still talk to one that does not. The oslo.messaging that shardsched uses
-# has dropped `heartbeat_in_pthread`, and rejects a URL that sets it.
+# These RabbitMQ options of nova.conf are not passed to oslo.messaging:
+# - `use_queue_manager` would name queues after the program, and would need a lock folder. Ignoring the option is safe,
+#   because services with and without the queue manager can talk to each other.
+# - `heartbeat_in_pthread` no longer exists in shardsched's version of oslo.messaging, which rejects a URL that sets it.
 _IGNORED_RABBIT_OPTIONS = ("use_queue_manager", "heartbeat_in_pthread")
 
 
@@ -58,14 +59,14 @@ def set_default(conf: cfg.ConfigOpts, section: str, name: str, value: object) ->
 
 
 def _drop_ignored_parameters(url: str) -> str:
-    """Remove the ignored options from a transport URL, in which a parameter sets the option of the same name."""
+    """Remove the ignored options from a transport URL's query. oslo.messaging reads query parameters as options."""
     address, _, query = url.partition("?")
-    kept = "&".join(part for part in query.split("&") if part.partition("=")[0] not in _IGNORED_RABBIT_OPTIONS)
-    return f"{address}?{kept}" if kept else address
+    new_query = "&".join(part for part in query.split("&") if part.partition("=")[0] not in _IGNORED_RABBIT_OPTIONS)
+    return f"{address}?{new_query}" if new_query else address
 
 
 def _escape_dollars(value: Any) -> Any:
-    """Prevent oslo.config from substituting `$` references a second time, which it does even in overrides."""
+    """Escape each `$`. References are already expanded, and oslo.config would expand an override a second time."""
     if isinstance(value, tuple):
         return [_escape_dollars(item) for item in value]
     return value.replace("$", r"\$") if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""Options of the [load] section."""
+"""Options of the [load] section, which says how the measured CPU and memory use of hosts is collected and smoothed."""
 
 from typing import Final
 
@@ -28,7 +28,7 @@ LOAD_OPTS: Final = index_opts(
     cfg.StrOpt("prometheus_ca_file", help="The certificates that verify Prometheus, instead of the system's."),
     _seconds_opt("interval", 0.1, "Seconds between two reads of Prometheus."),
     _seconds_opt("max_age", 0.1, "Seconds after which a host's last sample is stale."),
-    _seconds_opt("warm_up", 0, "Seconds after its arrival on a host until the samples show an instance's whole load."),
+    _seconds_opt("warm_up", 0, "Seconds from an instance's arrival on a host until the samples show its whole load."),
     _seconds_opt(
         "window",
         0.1,

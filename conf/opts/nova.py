@@ -1,4 +1,7 @@
-"""The options of nova.conf that affect scheduling, with Nova's names and defaults. Only Nova mode reads them."""
+"""The options of nova.conf that affect scheduling, with Nova's names and defaults.
+
+They are read only in Nova mode, in which shardsched replaces nova-scheduler.
+"""
 
 from typing import Final
 
@@ -7,7 +10,7 @@ from oslo_config import cfg
 from shardsched.conf.opts.named_sections import PREFIXES
 from shardsched.conf.parsing.problems import quote_masked
 from shardsched.conf.parsing.values import ValidatedOpt, index_opts
-from shardsched.conf.plugin_catalog import is_path
+from shardsched.conf.plugin_catalog import is_dotted_path
 from shardsched.conf.settings import NovaRequestSettings, NovaSettings
 
 # The options of these sections depend on their `auth_type`, so any option is accepted as text for keystoneauth.
@@ -34,7 +37,8 @@ SHARDSCHED_SECTIONS: Final = (
     "shardsched_database",
     "placement_database",
 )
-# `[metrics] required` sets the plugin option `metrics_required`, so that a shard can override the value.
+# Each option of Nova's [metrics] is an alias of a [filter_scheduler] option with this prefix, which a shard can
+# override. For example, `[metrics] required` sets `metrics_required`.
 METRICS_PREFIX: Final = "metrics_"
 
 
@@ -52,12 +56,13 @@ def _validate_servicegroup_driver(name: str) -> str:
 
 
 def _validate_filter_path(path: str) -> str:
-    if not is_path(path):
+    if not is_dotted_path(path):
         raise ValueError(f"expected the dotted path of one class or function, got {quote_masked(path)}")
     return path
 
 
 def _request_flag(name: str) -> cfg.Opt:
+    """Return a boolean option whose default is the field of NovaRequestSettings with the same name."""
     return cfg.BoolOpt(name, default=getattr(NovaRequestSettings, name))
 
 
@@ -102,5 +107,6 @@ OPTS_BY_SECTION: Final = {
         cfg.BoolOpt("skip_hypervisor_version_check_on_lm", default=NovaSettings.skip_hypervisor_version_check_on_lm),
     ),
 }
+# As in Nova, these two options may be repeated, and each line adds a value.
 OPTS_BY_SECTION["filter_scheduler"]["available_filters"].multi = True
 OPTS_BY_SECTION["pci"]["alias"].multi = True

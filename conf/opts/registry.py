@@ -1,4 +1,4 @@
-"""Lists the sections with fixed names and their options. The sample file is generated from this list."""
+"""Lists the options of each section that has a fixed name. etc/shardsched.conf.sample is generated from this list."""
 
 import copy
 

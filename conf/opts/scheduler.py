@@ -1,4 +1,7 @@
-"""Options of [scheduler] and [filter_scheduler], which a shard or a profile can override, and of [out_of_tree]."""
+"""Options of the [scheduler], [filter_scheduler] and [out_of_tree] sections.
+
+A [shard:NAME] or [profile:NAME] section can override the options of [scheduler] and [filter_scheduler].
+"""
 
 import functools
 from typing import Any, Final
@@ -8,7 +11,7 @@ from oslo_config import cfg, types
 from shardsched.conf import plugin_catalog
 from shardsched.conf.opts.named_sections import normalize_profile_name
 from shardsched.conf.parsing.values import ValidatedOpt, index_opts
-from shardsched.conf.plugin_catalog import NameTest
+from shardsched.conf.plugin_catalog import OutOfTreeCheck
 from shardsched.model.out_of_tree import OutOfTreeSettings
 from shardsched.model.plugins import Option
 
@@ -22,7 +25,8 @@ SCHEDULER_OPTS: Final = index_opts(
     )
 )
 
-# These are not options of [filter_scheduler], because aggregate metadata must not choose a program to run.
+# These options have their own section, because aggregate metadata can override any option of [filter_scheduler], and
+# metadata must not be able to choose a program to run.
 OUT_OF_TREE_OPTS: Final = index_opts(
     cfg.StrOpt(
         "python",
@@ -103,7 +107,7 @@ _FILTER_SCHEDULER_OPTS: Final = index_opts(
     ),
 )
 # The options that can name out-of-tree classes, each with the function that validates it.
-CLASS_LISTS: Final = {
+CLASS_LIST_VALIDATORS: Final = {
     "enabled_filters": plugin_catalog.resolve_filters,
     "weight_classes": plugin_catalog.resolve_weighers,
 }
@@ -111,25 +115,26 @@ CLASS_LISTS: Final = {
 _NOT_IN_PROFILES: Final = ("profile", "max_report_age", "exclusive_pool_cpus", "shared_pool_cpus")
 
 
-def get_filter_scheduler_opts(may_be_out_of_tree: NameTest | None = None) -> dict[str, cfg.Opt]:
+def get_filter_scheduler_opts(may_be_out_of_tree: OutOfTreeCheck | None = None) -> dict[str, cfg.Opt]:
     """Return the built-in options of [filter_scheduler], followed by the installed plugins' options.
 
-    In Nova mode, `may_be_out_of_tree` says which other names of filters and weighers are valid.
+    `may_be_out_of_tree` says whether a filter or weigher name that is not installed could be an out-of-tree class
+    written for nova-scheduler. It is None outside Nova mode, where such classes cannot run.
     """
     plugin_options = sorted(plugin_catalog.catalog().options.items())
     opts = _FILTER_SCHEDULER_OPTS | {name: _to_oslo_opt(option) for name, option in plugin_options}
-    for name, resolve in CLASS_LISTS.items():
+    for name, resolve in CLASS_LIST_VALIDATORS.items():
         validate, opt = functools.partial(resolve, may_be_out_of_tree=may_be_out_of_tree), opts[name]
         opts[name] = ValidatedOpt(name, validate, opt.type, default=opt.default, help=opt.help)
     return opts
 
 
-def get_shard_opts(may_be_out_of_tree: NameTest | None = None) -> dict[str, cfg.Opt]:
+def get_shard_opts(may_be_out_of_tree: OutOfTreeCheck | None = None) -> dict[str, cfg.Opt]:
     """Return the options that a [shard:NAME] section or `conf:` aggregate metadata can set."""
     return get_filter_scheduler_opts(may_be_out_of_tree) | SCHEDULER_OPTS
 
 
-def get_profile_opts(may_be_out_of_tree: NameTest | None = None) -> dict[str, cfg.Opt]:
+def get_profile_opts(may_be_out_of_tree: OutOfTreeCheck | None = None) -> dict[str, cfg.Opt]:
     return {name: opt for name, opt in get_shard_opts(may_be_out_of_tree).items() if name not in _NOT_IN_PROFILES}
 
 

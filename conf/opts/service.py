@@ -54,7 +54,7 @@ DEFAULT_OPTS: Final = index_opts(
         "nova_release",
         min=29,
         max=34,
-        help="In Nova mode, the major version of Nova whose scheduler to follow. If unset, it is detected.",
+        help="In Nova mode, the major version of Nova whose scheduling behaviour to match. If unset, it is detected.",
     ),
 )
 
@@ -100,8 +100,8 @@ ROUTER_OPTS: Final = index_opts(
         "step_back_after",
         default=RouterSettings.step_back_after,
         min=0,
-        help="In Nova mode, the seconds for which Placement, the mirror, the database or the workers may fail "
-        "before the router leaves Nova's requests to other schedulers.",
+        help="In Nova mode, the seconds for which Placement, the mirror (shardsched's copy of Nova's hosts), the "
+        "database or the workers may fail before the router leaves Nova's requests to other schedulers.",
     ),
     cfg.BoolOpt(
         "detailed_faults",
@@ -133,7 +133,7 @@ QUEUE_OPTS: Final = index_opts(
         "Seconds of waiting after which a request may reserve capacity as it becomes free. One request at a time "
         "can do so in each shard. 0 disables reservations, which lets small requests starve a large one.",
     ),
-    _seconds_opt("gang_timeout", 0.01, "Seconds after its first member arrives that an incomplete gang times out."),
+    _seconds_opt("gang_timeout", 0.01, "Seconds from a gang's first request until the gang times out if incomplete."),
     _seconds_opt(
         "preemption_hold", 0.01, "Seconds for which capacity is reserved for a preemptor while its victims are removed."
     ),

@@ -118,12 +118,15 @@ class _LenientParser(_StrictParser):
 
 def _is_continuation(entry: Entry, line: str) -> bool:
     """Return whether an indented line continues the value of `entry`, rather than starting an option or section."""
+    # After a trailing comma, only a line of the form `name = value` starts a new option.
     if entry.text.endswith(",") and not re.match(r"[\w.-]+\s+=\s", line):
         return True
+    # Otherwise a header, `name =` or `name: ` ends the value.
     if _HEADER.fullmatch(line) or re.match(r"[\w.-]+(\s+=|:\s)", line):
         return False
     if not entry.text or not re.match(r"[\w.-]+=", line):
         return True
+    # The line has the form `name=value`. It is an option, unless the value above may be a list of such pairs.
     if "=" in entry.text:
         raise ValueError(
             f"this indented line could be a new option or a continuation of {entry.key}; "
@@ -152,6 +155,7 @@ def _strip_comment(text: str) -> str:
 
 
 def _validate_characters(text: str) -> str:
+    # Decoding with `surrogateescape` has turned each invalid byte into a character in this range.
     if re.search("[\udc80-\udcff]", text):
         raise ValueError("this line is not valid UTF-8; save the file as UTF-8")
     if re.search("[\x00-\x08\x0a-\x1f\x7f-\x9f]", text):

@@ -59,6 +59,7 @@ def quote_masked(text: str) -> str:
 
 
 def format_header(section: str) -> str:
+    """Return `[section]` for a message. The name is masked like other text from a file, but has no quotes."""
     return f"[{quote_masked(section)[1:-1]}]"
 
 

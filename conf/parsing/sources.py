@@ -21,40 +21,42 @@ class ConfigSource(NamedTuple):
 
     path: str
     is_folder: bool = False
-    is_default: bool = False  # A default folder may be empty.
+    is_default: bool = False  # True if the user did not name the path. An empty default folder causes no warning.
 
 
 def default_sources(project: str, program: str, *, files: bool, folders: bool) -> list[ConfigSource]:
     """Return the files and folders that an oslo service reads by default.
 
-    `files` and `folders` select the kinds to return. A service uses the defaults of a kind only if its command line
-    names none of that kind.
+    `files` and `folders` say which of the two to return. A service reads the default files only if its command line
+    names no file, and the default folders only if it names no folder.
     """
-    found = [ConfigSource(path, is_default=True) for path in cfg.find_config_files(project, program) if files]
-    found += [
+    sources = [ConfigSource(path, is_default=True) for path in cfg.find_config_files(project, program) if files]
+    sources += [
         ConfigSource(path, is_folder=True, is_default=True)
         for path in cfg.find_config_dirs(project, program)
         if folders
     ]
     # If the project and the program have the same name, oslo.config finds each path twice.
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(sources))
 
 
-def with_defaults(config_files: Sequence[str], config_dirs: Sequence[str], last: Sequence[str]) -> list[ConfigSource]:
+def with_defaults(config_files: Sequence[str], config_dirs: Sequence[str]) -> list[ConfigSource]:
     """Return the sources of a shardsched command, lowest precedence first."""
     defaults = default_sources(PROJECT, PROJECT, files=not config_files, folders=not config_dirs)
     folders = (ConfigSource(folder, is_folder=True) for folder in config_dirs)
-    return [*defaults, *map(ConfigSource, config_files), *folders, *map(ConfigSource, last)]
+    return [*defaults, *map(ConfigSource, config_files), *folders]
 
 
-def with_nova_scheduler_defaults(named: Sequence[ConfigSource]) -> list[ConfigSource]:
+def with_nova_scheduler_defaults(given_sources: Sequence[ConfigSource]) -> list[ConfigSource]:
     """Return the sources that nova-scheduler would read, followed by shardsched's default files and folders.
 
-    Default files are read only if `named` has no file, and default folders only if it has no folder.
+    Default files are read only if `given_sources` has no file, and default folders only if it has no folder.
     """
-    unnamed = {"files": all(it.is_folder for it in named), "folders": not any(it.is_folder for it in named)}
-    nova_defaults = default_sources("nova", "nova-scheduler", **unnamed)
-    return [*nova_defaults, *named, *default_sources(PROJECT, PROJECT, **unnamed)]
+    has_file = any(not source.is_folder for source in given_sources)
+    has_folder = any(source.is_folder for source in given_sources)
+    nova_defaults = default_sources("nova", "nova-scheduler", files=not has_file, folders=not has_folder)
+    shardsched_defaults = default_sources(PROJECT, PROJECT, files=not has_file, folders=not has_folder)
+    return [*nova_defaults, *given_sources, *shardsched_defaults]
 
 
 def list_files(sources: Sequence[ConfigSource], problems: list[Problem]) -> list[str]:

@@ -18,12 +18,14 @@ _MAX_DEPTH = 4
 
 
 class ReferenceExpander:
-    """Expands references from `texts`, which maps a section and an option's name to its unexpanded text."""
+    """Expands `$` references. `texts` maps each (section, option name) that is set to its unexpanded text."""
 
     def __init__(self, schema: Schema, texts: Mapping[tuple[str, str], str]) -> None:
         self._schema, self._texts = schema, texts
 
     def expand(self, section: str, text: str, is_secret: bool, depth: int = 0) -> str:
+        """Expand the value of an option in `section`. Only a secret option may refer to another secret option."""
+
         def replace(reference: re.Match[str]) -> str:
             if not (name := reference[1] or reference[2]):
                 return "$"
@@ -43,6 +45,7 @@ class ReferenceExpander:
         return _REFERENCE.sub(replace, text)
 
     def _find_target(self, current_section: str, name: str) -> tuple[str, cfg.Opt] | None:
+        """Return the section and the option that `$name` refers to, or None if there is no such option."""
         explicit_section, _, key = name.rpartition(".")
         sections = [explicit_section] if explicit_section else [current_section, "DEFAULT"]
         for section in sections:

@@ -18,17 +18,22 @@ class UnknownNameError(Exception):
 
 
 class Schema:
-    """The valid sections and options. `auth_sections` are the sections that `auth_section` options refer to."""
+    """The valid sections and options.
+
+    In `nova_mode`, nova.conf's scheduling options are valid too. `auth_sections` are the sections that keystoneauth's
+    `auth_section` options refer to.
+    """
 
     def __init__(self, *, nova_mode: bool, auth_sections: Collection[str]) -> None:
-        # Which out-of-tree classes may exist depends on other options, so `conf/out_of_tree.py` checks that later.
-        any_name = (lambda _: True) if nova_mode else None
+        # In Nova mode, any unknown filter or weigher is accepted here as a possible out-of-tree class. Whether such a
+        # class can exist depends on other options, so `conf/out_of_tree.py` checks the names later.
+        may_be_out_of_tree = (lambda _: True) if nova_mode else None
         self._fixed_sections = registry.get_opts_by_section()
-        self._fixed_sections["filter_scheduler"] = scheduler.get_filter_scheduler_opts(any_name)
+        self._fixed_sections["filter_scheduler"] = scheduler.get_filter_scheduler_opts(may_be_out_of_tree)
         self._named_sections = {
-            named_sections.SHARD_PREFIX: scheduler.get_shard_opts(any_name),
+            named_sections.SHARD_PREFIX: scheduler.get_shard_opts(may_be_out_of_tree),
             named_sections.ROUTE_PREFIX: named_sections.get_route_opts(),
-            named_sections.PROFILE_PREFIX: scheduler.get_profile_opts(any_name),
+            named_sections.PROFILE_PREFIX: scheduler.get_profile_opts(may_be_out_of_tree),
             named_sections.QUOTA_PREFIX: named_sections.QUOTA_OPTS,
             named_sections.RUNTIME_CLASS_PREFIX: named_sections.RUNTIME_CLASS_OPTS,
         }
@@ -82,13 +87,14 @@ class Schema:
         yield libraries.get_messaging_opts().get(section, {})
 
     def _suggest_section(self, header: str) -> str:
+        # Split at the first separator that a user might type for the colon, but not at the one in `runtime_class`.
         kind, name = [*re.split(r"(?<!runtime)[\s:._-]+", header, maxsplit=1), ""][:2]
         # Only the prefix is compared, because a long name after it would make every prefix look similar.
         prefixes = difflib.get_close_matches(f"{kind[:80].lower()}:", PREFIXES, n=1)
         candidates = [*self._fixed_sections, *libraries.get_messaging_opts()]
         hint = suggestion(header, candidates + [prefix + (name or "NAME") for prefix in prefixes])
-        named = "shard:NAME, route:NAME, profile:NAME, runtime_class:NAME and quota:PROJECT"
-        return hint or f"; the sections are {', '.join(self._fixed_sections)}, {named}"
+        prefixed_sections = "shard:NAME, route:NAME, profile:NAME, runtime_class:NAME and quota:PROJECT"
+        return hint or f"; the sections are {', '.join(self._fixed_sections)}, {prefixed_sections}"
 
     def _suggest_option(self, section: str, key: str) -> str:
         names = [name for opts in self._iter_opt_tables(section) for name in opts]

@@ -19,6 +19,8 @@ from shardsched.conf.validation.schema import Schema, UnknownNameError, is_missp
 
 @dataclass
 class Section:
+    """One section, merged from all the files that set it. `location` is that of its first header."""
+
     location: Location = field(default_factory=Location)
     values: dict[str, Any] = field(default_factory=dict, repr=False)  # Only the options whose values are valid.
     locations: dict[str, Location] = field(default_factory=dict)  # Every option that is set, valid or not.
@@ -37,10 +39,12 @@ class Sections(defaultdict[str, Section]):
 
 @dataclass(frozen=True)
 class _Assignment:
+    """A `key = text` entry, with the option that it sets."""
+
     section: str
     opt: cfg.Opt
     entry: Entry
-    from_nova: bool
+    from_nova: bool  # True if the entry is part of Nova's configuration, which other Nova services read too.
 
     @property
     def label(self) -> str:
@@ -50,7 +54,9 @@ class _Assignment:
 def merge_blocks(
     blocks: Sequence[Block], hostname: str, problems: list[Problem], nova_files: Collection[str] | None
 ) -> Sections:
-    """Merge the blocks. Later blocks take precedence. Overridden values are validated too, except in Nova's files.
+    """Merge the blocks (each a `[header]` with its entries). Later blocks take precedence.
+
+    An overridden value is validated too, unless it is in one of Nova's files.
 
     `hostname` is the default for `$host`. `nova_files` is None outside Nova mode. In Nova's files, the sections and
     options of other Nova services are ignored.
@@ -59,8 +65,8 @@ def merge_blocks(
     sections = Sections(Section)
     assignments: list[_Assignment] = []
     texts = {("DEFAULT", "host"): hostname}
-    renamed = renamed_blocks(block for block in blocks if block.location.file in (nova_files or ()))
-    for block in (*renamed, *blocks):
+    nova_blocks = (block for block in blocks if block.location.file in (nova_files or ()))
+    for block in (*renamed_blocks(nova_blocks), *blocks):
         location, from_nova = block.location, False
         if nova_files is not None:
             in_nova_source = location.file in nova_files or location.in_environment
@@ -104,10 +110,11 @@ def _match_entries(
         try:
             opt = schema.find_opt(section, entry.key)
         except UnknownNameError as error:
-            removal = describe_removal(section, entry.key) if from_nova or section != "DEFAULT" else None
-            if removal or not from_nova or section in nova.SCHEDULING_SECTIONS:
+            removal_message = describe_removal(section, entry.key) if from_nova or section != "DEFAULT" else None
+            is_for_another_service = from_nova and section not in nova.SCHEDULING_SECTIONS
+            if removal_message or not is_for_another_service:
                 report = entry.location.warning if entry.location.in_environment or from_nova else entry.location.error
-                problems.append(report(removal or str(error)))
+                problems.append(report(removal_message or str(error)))
             continue
         if not from_nova and any(deprecated.name == entry.key != opt.dest for deprecated in opt.deprecated_opts):
             problems.append(entry.location.warning(f"{entry.key} is deprecated; write {opt.dest}"))
@@ -134,6 +141,7 @@ def _parse_into_section(assignment: _Assignment, expander: ReferenceExpander, se
         yield location.error(f"{assignment.label}: {error}")
         return
     if value is None and opt.secret and not assignment.from_nova:
-        # An empty secret is probably an unfilled template, and its default is a different database or broker.
+        # An empty database or broker URL probably comes from an unfilled template. The default would then silently
+        # apply, which is not the database or broker that the operator meant.
         yield location.warning(f"{assignment.label} is empty, so it counts as unset; set or remove it")
     section.values[opt.dest] = (*section.values.get(opt.dest, ()), value) if opt.multi else value
