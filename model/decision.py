@@ -1,4 +1,4 @@
-"""The scheduler's answers to a request."""
+"""The scheduler's answers to a request: placed, refused or failed, and the explanation of a dry run."""
 
 import msgspec
 
@@ -15,12 +15,14 @@ class DeviceShare(msgspec.Struct, frozen=True):
 
 
 class Placement(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
-    """The host of one instance.
+    """The host that was chosen for one instance.
 
     `alternates` are the next best hosts, and are not claimed.
     The fields from `cpusets` to `devices` are set for a request with CPU pools, a memory policy or devices.
-    `needed_images` and `startup_seconds` are None unless the request has a known image.
-    `nodes` is set only for adapters, and has the uuids of the chosen node and then of the alternates.
+    `needed_images` (the images that the host must pull) and `startup_seconds` are None unless the inventory has the
+    size of one of the request's images.
+    `nodes` has the uuids of the chosen node and then of the alternates. It is set only for a request that an adapter,
+    such as Nova's, made.
     """
 
     instance: str
@@ -44,6 +46,8 @@ class FunnelStep(msgspec.Struct, frozen=True):
 
 
 class Placed(msgspec.Struct, frozen=True, tag_field="status", tag="placed"):
+    """The answer when every instance of the request got a host."""
+
     shard: str
     placements: tuple[Placement, ...]
 
@@ -70,7 +74,10 @@ class Failed(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="status"
 
 
 class InProgress(Failed, frozen=True):
-    """The request has provisional claims, so its outcome is not known yet. Callers receive it as a plain Failed."""
+    """The answer to a repeat of a request whose claims still wait for the permit and bind plugins.
+
+    The request's outcome is not known yet. Callers receive this answer as a plain Failed.
+    """
 
 
 Decision = Placed | Refused | Failed
@@ -94,7 +101,7 @@ class Candidate(msgspec.Struct, frozen=True):
 
 
 class FailedRule(msgspec.Struct, frozen=True):
-    rule: str  # The step's name in a funnel, or `route` or `quota`.
+    rule: str  # The filter's name as a funnel shows it, or else `route` or `quota`.
     reason: str
 
 
@@ -107,11 +114,12 @@ class NodeTrial(msgspec.Struct, frozen=True):
     failed_rules: tuple[FailedRule, ...]
     rank: int | None = None  # One more than the number of nodes with a higher score, if the node was scored.
     candidate: Candidate | None = None
-    warnings: tuple[str, ...] = ()  # What may keep instances from the node although no rule does.
+    # Problems that break no rule but may still make a build fail, such as an unmapped host.
+    warnings: tuple[str, ...] = ()
 
 
 class ShardTrial(msgspec.Struct, frozen=True, tag_field="status", tag="tried"):
-    """What one shard would do with a request."""
+    """The result of a dry run of a request in one shard."""
 
     shard: str
     fits: bool
@@ -120,7 +128,8 @@ class ShardTrial(msgspec.Struct, frozen=True, tag_field="status", tag="tried"):
     best: tuple[Candidate, ...] = ()  # The best hosts for the first instance.
     tied: int = 0  # The number of hosts that share the best score.
     profile: str | None = None
-    reasons: dict[str, str] = {}  # Why each step that left some hosts removed the others.
+    # By filter name, why the filter removed hosts. A filter that left no host is described by `message`.
+    reasons: dict[str, str] = {}
     nodes: tuple[NodeTrial, ...] = ()  # The nodes of the host that the caller asked about.
 
 

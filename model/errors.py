@@ -7,6 +7,7 @@ from enum import StrEnum
 
 from shardsched.model import limits
 
+# The keys and list indexes that lead to a value in the input, such as ("hosts", 3, "name").
 Path = tuple[str | int, ...]
 
 
@@ -56,10 +57,11 @@ class InvalidInput(SchedulerError):
         self.path = path
 
     def __str__(self) -> str:
-        where = "".join(f"[{step}]" if isinstance(step, int) else f".{_shorten(step)}" for step in self.path)
-        return f"{where.removeprefix('.')}: {self.cause}" if where else self.cause
+        location = "".join(f"[{step}]" if isinstance(step, int) else f".{_shorten(step)}" for step in self.path)
+        return f"{location.removeprefix('.')}: {self.cause}" if location else self.cause
 
     def under_path(self, *outer: str | int) -> "InvalidInput":
+        """Return the same error, with `outer` added to the front of its path."""
         return InvalidInput(self.cause, outer + self.path)
 
 
@@ -88,7 +90,7 @@ class DeadlineExceeded(SchedulerError):
 
 
 class Abandoned(SchedulerError):
-    """Raised when the caller has cancelled this copy of a call, so that it must have no effect."""
+    """Raised when the caller has cancelled this attempt at a call, so the attempt must change nothing."""
 
     code = ErrorCode.DEADLINE_EXCEEDED
 
@@ -127,19 +129,20 @@ def quoted(value: object) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known_names: Iterable[str]) -> str:
     """Return a "did you mean" suffix with the known name closest to `word`, or an empty string."""
-    by_folded = {name.casefold(): name for name in known}
-    nearest = difflib.get_close_matches(word[:255].casefold(), by_folded, n=1)
-    return f"; did you mean {quoted(by_folded[nearest[0]])}?" if nearest else ""
+    by_casefolded = {name.casefold(): name for name in known_names}
+    nearest = difflib.get_close_matches(word[:255].casefold(), by_casefolded, n=1)
+    return f"; did you mean {quoted(by_casefolded[nearest[0]])}?" if nearest else ""
 
 
-def unknown_host_error(host: str, known: Iterable[str], path: Path) -> InvalidInput:
-    hint = suggestion(host, itertools.islice(known, limits.NAMES_SUGGESTED_FROM))
+def unknown_host_error(host: str, known_hosts: Iterable[str], path: Path) -> InvalidInput:
+    hint = suggestion(host, itertools.islice(known_hosts, limits.NAMES_SUGGESTED_FROM))
     return InvalidInput(f"no host is named {quoted(host)}{hint}", path)
 
 
 def join_messages(messages: Iterable[str]) -> str:
+    """Join several error messages into one, as in "First. Also, second"."""
     return " Also, ".join(each if each.endswith("?") else f"{each}." for each in messages).removesuffix(".")
 
 

@@ -48,5 +48,5 @@ DEVICES: Final = 4096
 # These limits are for one instance.
 CPU_POOLS: Final = 16
 DEVICE_ENTRIES: Final = 16
-# Finding the closest match among more names than this would take seconds.
+# A "did you mean" hint compares at most this many names, because more would take seconds.
 NAMES_SUGGESTED_FROM: Final = 20_000

@@ -26,14 +26,15 @@ class OutOfTreeSettings:
     def may_provide(self, name: str) -> bool:
         """Return whether a filter's name or a weigher's path could refer to an out-of-tree class.
 
-        If it could not, it is certainly a mistake. Only loading the classes shows what a function in
-        `available_filters` returns, or what a fork of Nova has added.
+        False means that the name is certainly a mistake. True is not certain, because only loading the classes shows
+        what a function in `available_filters` returns, or what a fork of Nova has added.
         """
         if self.python:
             return True
         if "." in name:
             return not name.startswith("nova.")
         last_parts = [path.rpartition(".")[2] for path in self.available_filters if path != ALL_NOVA_FILTERS]
+        # A last part in lower case names a function, which may return any class.
         return any(part == name or part.islower() for part in last_parts)
 
 
@@ -45,4 +46,5 @@ class OutOfTreeClasses:
     filters: tuple[str, ...]  # Class names.
     weighers: tuple[str, ...]  # Dotted paths.
     built_in: tuple[str, ...]  # The shard's other filters.
+    # True if aggregate metadata set `weighers`. A path must then name a class, and not a function to call.
     has_weighers_from_metadata: bool

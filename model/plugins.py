@@ -49,7 +49,7 @@ class Rules:
     profile: str | None = None
     pool_sizes: PoolSizes | None = None
     is_dry_run: bool = False
-    """True when decisions are only a prediction that is made on a copy of the ledger."""
+    """True when decisions are only predictions, made on a copy of the database."""
     out_of_tree: OutOfTreeClasses | None = None
 
 
@@ -62,12 +62,12 @@ class InstalledPlugins:
 
 
 @functools.cache
-def installed(kind: str) -> InstalledPlugins:
+def installed(group: str) -> InstalledPlugins:
     """Load the plugins of one entry point group. A broken plugin causes an error only in settings that name it."""
     broken: dict[str, str] = {}
 
     def record_failure(_manager: object, entry_point: EntryPoint, error: BaseException) -> None:
         broken[entry_point.name] = f"{type(error).__name__}: {error}"
 
-    manager: ExtensionManager[Any] = ExtensionManager(kind, on_load_failure_callback=record_failure)
+    manager: ExtensionManager[Any] = ExtensionManager(group, on_load_failure_callback=record_failure)
     return InstalledPlugins({extension.name: extension.plugin for extension in manager}, broken)

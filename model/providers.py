@@ -18,13 +18,13 @@ class _FrozenStruct(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=
 
 
 class Provider(_FrozenStruct, frozen=True):
-    """A provider without its uuid, so that nodes with identical devices have equal providers."""
+    """A resource provider without its uuid, so that nodes with identical devices have equal providers."""
 
     resources: tuple[tuple[str, Resource], ...] = ()
     traits: frozenset[str] = frozenset()
     aggregates: frozenset[str] = frozenset()
     parent: int = 0  # The parent's position in the tree. The root is 0, and the node's `children` start at 1.
-    shared_as: str = ""  # The uuid of a provider that other trees can use as a sharing provider.
+    shared_as: str = ""  # This provider's own uuid if it is a sharing provider, and otherwise empty.
 
 
 class SharingProvider(_FrozenStruct, frozen=True):
@@ -32,8 +32,8 @@ class SharingProvider(_FrozenStruct, frozen=True):
 
     uuid: str
     provider: Provider
-    used: tuple[tuple[str, int], ...] = ()
-    ancestors: tuple[str, ...] = ()
+    used: tuple[tuple[str, int], ...] = ()  # The usage by resource class.
+    ancestors: tuple[str, ...] = ()  # The uuids of the providers above this one in its own tree.
 
 
 class RequestGroup(_FrozenStruct, frozen=True):
@@ -43,20 +43,21 @@ class RequestGroup(_FrozenStruct, frozen=True):
     member_of: tuple[frozenset[str], ...] = ()  # At least one aggregate of each set is required.
     not_member_of: frozenset[str] = frozenset()
     in_tree: str = ""
-    device: int | None = None  # The position of the guest's PCI request that this group supplies.
+    device: int | None = None  # The index in `Guest.devices` of the PCI request that this group is for.
 
 
 class ProviderQuery(_FrozenStruct, frozen=True):
     """The query that Nova would send to Placement's GET /allocation_candidates.
 
     The groups' suffixes are left out, so that requests that differ only in them are equal. The first group is the
-    unsuffixed one, whose classes can come from different providers. Each other group takes one provider.
+    unsuffixed one, whose classes can come from different providers. Each other group uses one provider.
     """
 
     groups: tuple[RequestGroup, ...]
     isolate: bool = False
     same_subtree: tuple[tuple[int, ...], ...] = ()  # Sets of positions in `groups`.
-    # The classes that only a root can supply. The request's own `resources` have their totals, and claim them.
+    # The resource classes that only a root provider can supply. Their totals are in the request's own `resources`, and
+    # are checked and claimed from there.
     root_classes: frozenset[str] = frozenset()
 
 

@@ -26,12 +26,15 @@ class QuotaShortfall(NamedTuple):
     message: str
 
     def adjusted(self, added: Iterable[Request] = (), removed: Iterable[Request] = ()) -> "QuotaShortfall | None":
-        """Return what remains if the project gains and loses one instance of each of these requests."""
+        """Return the shortfall with one more instance of each `added` request, and one fewer of each `removed`.
+
+        Return None if no shortfall remains.
+        """
         amounts = dict(self.amounts)
         for sign, requests in ((1, added), (-1, removed)):
             for request in requests:
-                amounts = {name: short + sign * request.resources.get(name, 0) for name, short in amounts.items()}
-        remaining = {name: short for name, short in amounts.items() if short > 0}
+                amounts = {name: missing + sign * request.resources.get(name, 0) for name, missing in amounts.items()}
+        remaining = {name: missing for name, missing in amounts.items() if missing > 0}
         return self._replace(amounts=remaining) if remaining else None
 
 
@@ -93,12 +96,13 @@ class QuotaUsage:
         )
 
     def spend(self, requests: Iterable[Request]) -> None:
+        """Add all instances of these requests to their projects' usage."""
         if self.limits:
             for project, demand in self._requested_amounts(requests).items():
                 self.used[project].update(demand)
 
     def reserve(self, preemptors: Sequence[Request]) -> None:
-        """Count requests whose victims have been announced, so that no other request takes their quota."""
+        """Count requests that have preempted instances and still wait, so that no other request takes their quota."""
         self.spend(preemptors)
         self._projects_with_preemptors.update(map(_charged_project, preemptors))
 
@@ -118,8 +122,8 @@ class QuotaUsage:
         return demands
 
 
-def quota_refusal(shard: str, hosts: int, message: str) -> Refused:
-    funnel = FunnelStep("shard", hosts), FunnelStep("quota", 0)
+def quota_refusal(shard: str, host_count: int, message: str) -> Refused:
+    funnel = FunnelStep("shard", host_count), FunnelStep("quota", 0)
     return Refused(shard=shard, error=ErrorCode.OVER_QUOTA, message=message, funnel=funnel)
 
 

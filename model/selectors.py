@@ -11,6 +11,7 @@ RawSelector = str | dict[str, str]
 Operator = Literal["in", "notin", "exists", "absent", ">", "<"]
 
 _WORD = r"[^\s,()=!<>]+"
+# One requirement in any of the `_FORMS` below, with the comma that follows it.
 _REQUIREMENT = re.compile(
     rf"\s*+(?:!\s*+(?P<absent>{_WORD}+)|(?P<key>{_WORD}+)"
     rf"(?:\s++(?P<set>in|notin)\s*+\((?P<values>[^()]*+)\)|\s*+(?P<sign>==|=|!=|>|<)\s*+(?P<value>(?:{_WORD}+)?))?)"
@@ -80,6 +81,7 @@ def alternatives(raw: RawSelector | tuple[RawSelector, ...] | None) -> tuple[Sel
 
 
 def any_matches(selectors: tuple[Selector, ...], labels: Mapping[str, str]) -> bool:
+    """Return whether any of the selectors matches the labels. With no selectors, all labels match."""
     return not selectors or any(selector.matches(labels) for selector in selectors)
 
 

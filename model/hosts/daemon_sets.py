@@ -1,4 +1,4 @@
-"""Turns a daemon set into one request for each matching host."""
+"""Turns a daemon set (as in Kubernetes, one instance on every matching host) into one request for each host."""
 
 import hashlib
 from collections.abc import Collection
@@ -29,9 +29,17 @@ def daemon_set_name(instance: str) -> str:
 
 
 def revision(daemon_set: DaemonSet) -> str:
-    """Return the prefix of the set's request ids, which depends on the instance template but not the host selection."""
-    claimed = daemon_set.resources, daemon_set.project, daemon_set.labels
-    template = (*claimed, daemon_set.runtime_class, daemon_set.priority)
+    """Return the prefix of the ids of the set's requests.
+
+    The prefix changes when the set's instances would change, but not when the set only selects other hosts.
+    """
+    template = (
+        daemon_set.resources,
+        daemon_set.project,
+        daemon_set.labels,
+        daemon_set.runtime_class,
+        daemon_set.priority,
+    )
     return REQUEST_PREFIX + _digest(msgspec.json.encode((template, daemon_set.tolerations), order="deterministic"))
 
 
@@ -41,6 +49,7 @@ def request_for(daemon_set: DaemonSet, host: str, request_id: str = "") -> Reque
 
 
 def should_stay_on(daemon_set: DaemonSet, node: Node) -> bool:
+    """Return whether the set's instance that is already on the node may stay there."""
     return (
         selectors.any_matches(selectors.alternatives(daemon_set.host_selector), node.labels)
         and node.traits.issuperset(daemon_set.traits.required)
@@ -51,11 +60,14 @@ def should_stay_on(daemon_set: DaemonSet, node: Node) -> bool:
 
 
 def should_run_on(daemon_set: DaemonSet, node: Node, routed_shards: Collection[str]) -> bool:
-    """Return whether the node should get an instance, if it has none. The set's route leads to `routed_shards`."""
-    if isolation.is_isolated_without_single_shard(node) or isolation.isolated_shard_of(node) not in (
-        None,
-        *routed_shards,
-    ):
+    """Return whether a node without an instance of the set should get one.
+
+    `routed_shards` are the shards to which the set's requests are routed. A node of an isolated shard gets an instance
+    only if its shard is among them.
+    """
+    if isolation.is_isolated_without_single_shard(node):
+        return False
+    if (isolated_shard := isolation.isolated_shard_of(node)) is not None and isolated_shard not in routed_shards:
         return False
     untolerated = taints.untolerated(node.taints, daemon_set.tolerations, taints.BLOCKING_EFFECTS)
     return node.enabled and not untolerated and should_stay_on(daemon_set, node)

@@ -1,4 +1,8 @@
-"""Data exchanged by the ledger (the database) and the engine that chooses hosts: a shard's state, and claim plans."""
+"""The types that the ledger (the database) and the engine (which chooses hosts) exchange.
+
+The ledger gives the engine a shard's nodes and their usage. The engine returns plans, which the ledger commits as
+claims. A claim is one instance's allocation on one node. A "mirrored" node is a copy of one of Nova's compute nodes.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Final, NamedTuple
@@ -14,6 +18,7 @@ from shardsched.model.providers import Provider, ProviderAmounts
 from shardsched.model.requests.request import Group, Request
 from shardsched.model.resources import Resource
 
+# A host's aggregate metadata. Each key has the values from all of the host's aggregates.
 Metadata = Mapping[str, frozenset[str]]
 
 # Keys in the `attributes` of a node mirrored from Nova: its provider's aggregate uuids, and its cell's disabled flag.
@@ -22,7 +27,7 @@ CELL_DISABLED: Final = "cell_disabled"
 
 
 def hypervisor_of(hypervisor_type: object, version: object) -> str:
-    """Return the value by which a node rule on the field `hypervisor` names one version of a hypervisor."""
+    """Return the text that identifies one version of a hypervisor in a `NodeRule` on the field `hypervisor`."""
     return f"{hypervisor_type} {version}"
 
 
@@ -41,12 +46,12 @@ class Node(msgspec.Struct, frozen=True):
     labels: Mapping[str, str] = {}
     attributes: Mapping[str, Any] = {}
     aggregates: tuple[str, ...] = ()
-    metadata: Metadata = {}  # For each key, the values from all of the host's aggregates.
+    metadata: Metadata = {}
     taints: tuple[str, ...] = ()  # Includes the taints that the host's conditions cause.
     topology: Topology | None = None
     architecture: str = ""
     bandwidth_mbps: float = 0.0
-    is_isolated: bool = False  # See `model.isolation`.
+    is_isolated: bool = False  # True if the node takes only the requests that are routed to its shard.
     children: tuple[Provider, ...] = ()  # The nested providers of a node that is mirrored from Nova.
     child_uuids: tuple[str, ...] = ()
 
@@ -68,19 +73,23 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
     numa_excess_accepted: bool = msgspec.field(default=False, name="outgrown")
     # A mirrored node's last report of its NUMA cells and PCI pools, as JSON.
     numa_report: str = msgspec.field(default="", name="report")
-    # The amounts that claims take from the node's children, and that its holds take from sharing providers.
+    # The amounts that the node's claims take from its child providers.
     on_children: ProviderAmounts = ()
+    # The amounts that the node's holds take from sharing providers. A hold is a temporary claim that lasts until
+    # Placement has the allocation.
     on_sharing: ProviderAmounts = ()
 
     def used_or_nominated(self, resource_class: str) -> int:
         return self.used.get(resource_class, 0) + self.nominated.get(resource_class, 0)
 
     def nominate(self, amounts: Mapping[str, int], count: int = 1) -> None:
+        """Set these amounts aside `count` times for queued requests. A negative count frees them."""
         before = self.nominated
         totals = {name: before.get(name, 0) + amounts.get(name, 0) * count for name in (*before, *amounts)}
         self.nominated = {name: total for name, total in totals.items() if total}
 
     def add(self, resources: Mapping[str, int], count: int = 1) -> None:
+        """Count `count` instances that each use `resources`. A negative count removes them."""
         self.instances += count
         self._add_used(resources.items(), count)
 
@@ -101,9 +110,11 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
             self.on_children = summed(self.on_children, assignment.on_children, count)
             self.on_sharing = summed(self.on_sharing, assignment.on_sharing, count)
 
-    def excess(self, totals: Mapping[str, Resource]) -> dict[str, int]:
-        """Return the usage of each resource class that is over capacity."""
-        return {name: used for name, used in self.used.items() if name not in totals or used > totals[name].capacity}
+    def excess(self, inventory: Mapping[str, Resource]) -> dict[str, int]:
+        """Return the whole usage, and not only the surplus, of each resource class that is over capacity."""
+        return {
+            name: used for name, used in self.used.items() if name not in inventory or used > inventory[name].capacity
+        }
 
 
 class ShardDelta(msgspec.Struct, frozen=True):
@@ -155,19 +166,20 @@ class PlacedInstance(NamedTuple):
     request_id: str = ""
     assignment: Assignment | None = None
     group_key: str | None = None
-    # A value of `ClaimState`.
+    # A value of `ClaimState` in db/claim_states.py.
     state: str = "placed"
-    # False while the claim is leased, is provisional, is the target of a move, or awaits an adapter's confirmation.
+    # False while the claim can still be undone: it has a lease, waits for the permit and bind plugins, is the target of
+    # a move, or waits for an adapter's confirmation.
     is_final: bool = True
     # True if the instance was adopted, forced or mirrored, so that the scheduler did not check its constraints.
     rules_skipped: bool = False
     # True if the host's attributes are still those that the scheduler checked.
     is_node_unchanged: bool = True
-    # The capacity that the claim takes, or None if another claim accounts for the instance.
+    # The amounts that the claim adds to the node's usage, or None if another claim already counts the instance.
     charge: Mapping[str, int] | None = None
     # For the target of a move, the amounts that the move adds to the instance's size.
     growth: Mapping[str, int] | None = None
-    # The node that the instance occupies until its move ends. Only `read_after_moves` sets it.
+    # The node that a moving instance occupies until its move ends. Only the query `read_after_moves` sets it.
     source_node_id: int | None = None
 
 
@@ -180,19 +192,24 @@ class Selection(msgspec.Struct, frozen=True):
     assignment: Assignment | None = None  # The instance's exact CPUs, memory and devices.
     pool_sizes: PoolSizes | None = None  # The shard's pool sizes, under which `assignment` was chosen.
     startup: StartupEstimate | None = None
-    # For a Nova guest, the node's NUMA report and pending guests, against which the fit was checked.
+    # For an instance from Nova with NUMA or PCI needs: the node's `numa_report` and `numa.guests` when the fit was
+    # checked. The commit requires both to be unchanged.
     guest_state: tuple[str, tuple[tuple[str, int], ...]] | None = None
 
 
 class ProvisionalToken(NamedTuple):
-    """Identifies the provisional claims of one attempt at a request. `deadline` is on the database's clock."""
+    """Identifies the claims of one attempt at a request while they wait for the permit and bind plugins.
+
+    Such claims are called provisional. They expire at `deadline`, which is on the database's clock.
+    """
 
     token: str
     instances: tuple[str, ...]
     deadline: float
 
 
-# The number of hosts in the shard, the number that passed, the fields of each Share, and the fields of each RunnerUp.
+# Why one instance got its host: the number of hosts in the shard, the number that passed the filters, (weigher, raw
+# value, multiplier, contribution) for each weigher, and (host, score) for each of the next best hosts.
 ScoreDetails = tuple[int, int, list[tuple[str, float, float, float]], list[tuple[str, float]]]
 
 

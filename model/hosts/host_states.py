@@ -1,4 +1,4 @@
-"""The states in which a host is out of service. Outside Nova mode a host can only be disabled."""
+"""The states in which a host is out of service. A host that is not mirrored (copied) from Nova can only be disabled."""
 
 from collections.abc import Mapping
 from typing import Any, Final
@@ -25,11 +25,11 @@ DESCRIPTIONS: Final = {
 
 
 def states_of(attributes: Mapping[str, Any], *, is_enabled: bool) -> tuple[str, ...]:
-    """Return a node's states, or nothing if it is in service."""
-    listed = attributes.get(STATES_KEY)
-    states = tuple(map(str, listed)) if isinstance(listed, list) else ()
-    # In a sandbox copy of a mirror, enabling or disabling a host does not update the attribute, so `is_enabled` takes
-    # precedence.
+    """Return a node's states, or an empty tuple if the node is in service."""
+    stored_states = attributes.get(STATES_KEY)
+    states = tuple(map(str, stored_states)) if isinstance(stored_states, list) else ()
+    # Planning commands enable and disable hosts in a scratch copy of the database, which does not update the attribute.
+    # `is_enabled` therefore takes precedence.
     if is_enabled:
         return (UNMAPPED,) if UNMAPPED in states else ()
     return states if set(states) - {UNMAPPED} else (DISABLED, *states)

@@ -43,7 +43,10 @@ class Layer(InputStruct, frozen=True):
 
 
 class KnownImage(InputStruct, frozen=True):
-    """An image's `size` in bytes and some or all of its `layers`, by architecture. With neither, it is unknown."""
+    """An image's `size` in bytes and some or all of its `layers`, by architecture.
+
+    An image that has neither is treated as if it were not listed.
+    """
 
     name: str
     size: dict[str, int] = {}
@@ -55,8 +58,11 @@ class KnownImage(InputStruct, frozen=True):
         builds = {}
         for architecture in {*self.size, *self.layers}:
             layers = {layer.digest: layer.size for layer in self.layers.get(architecture, ())}
-            rest = self.size.get(architecture, 0) - sum(layers.values())
-            builds[architecture] = layers | {f"\0{self.name}": rest} if rest > 0 or not layers else layers
+            unlisted_bytes = self.size.get(architecture, 0) - sum(layers.values())
+            if unlisted_bytes > 0 or not layers:
+                # No real digest starts with a NUL character, so no other image has this layer.
+                layers[f"\0{self.name}"] = unlisted_bytes
+            builds[architecture] = layers
         return builds
 
 
@@ -78,7 +84,8 @@ def image_name(text: str) -> str:
     """Expand a name as Docker does, so that `web` becomes `docker.io/library/web:latest`. A digest replaces the tag."""
     name, at, digest = text.partition("@")
     registry, slash, path = name.partition("/")
-    if not slash or not ("." in registry or ":" in registry or registry == "localhost" or registry != registry.lower()):
+    is_host_name = "." in registry or ":" in registry or registry == "localhost" or registry != registry.lower()
+    if not (slash and is_host_name):
         registry, path = _REGISTRY, name
     if registry == f"index.{_REGISTRY}":
         registry = _REGISTRY
@@ -96,6 +103,7 @@ def architecture_name(text: str) -> str:
 
 
 def images_of(request: Request) -> tuple[str, ...]:
+    """Return the full names of the request's `image` and `images`, without duplicates."""
     if not request.images:
         return (image_name(request.image.name),) if request.image.name else ()
     return tuple(dict.fromkeys(image_name(name) for name in (request.image.name, *request.images) if name))

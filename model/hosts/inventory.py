@@ -1,4 +1,4 @@
-"""Hosts and aggregates, as operators and agents report them."""
+"""The inventory that operators and agents report: hosts, aggregates, images, daemon sets and load samples."""
 
 from typing import Any, Final
 
@@ -11,6 +11,7 @@ from shardsched.model.selectors import RawSelector
 from shardsched.model.structs import InputStruct
 
 DEFAULT_SHARD: Final = "default"
+# Keys of aggregate metadata. A key with OVERRIDE_PREFIX sets an option for the aggregate's shard.
 SHARD_KEY: Final = "shard"
 ZONE_KEY: Final = "availability_zone"
 OVERRIDE_PREFIX: Final = "conf:"

@@ -1,4 +1,4 @@
-"""Isolated shards, whose hosts take only the requests that a route sends there."""
+"""Finds the isolated shards and hosts, which take only the requests that the router's routes send to their shard."""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import Final
@@ -27,9 +27,9 @@ def isolated_shards(aggregates: Iterable[Aggregate]) -> set[str]:
     return {each.metadata[SHARD_KEY] for each in aggregates if is_isolated(each) and SHARD_KEY in each.metadata}
 
 
-def is_host_isolated(metadata: Metadata, isolated: Collection[str]) -> bool:
-    """Return whether a host with this merged metadata is in an isolated aggregate or in an `isolated` shard."""
-    return _has_isolated_aggregate(metadata) or any(shard in isolated for shard in _shards_named(metadata))
+def is_host_isolated(metadata: Metadata, isolated_shard_names: Collection[str]) -> bool:
+    """Return whether a host with this aggregate metadata is in an isolated aggregate or in an isolated shard."""
+    return _has_isolated_aggregate(metadata) or any(shard in isolated_shard_names for shard in _shards_named(metadata))
 
 
 def is_isolated_without_single_shard(node: Node) -> bool:
@@ -39,10 +39,10 @@ def is_isolated_without_single_shard(node: Node) -> bool:
 
 
 def isolated_shard_of(node: Node) -> str | None:
-    """Return the shard that a route must lead to for a request to use the node, if there is one."""
-    return (
-        min(_shards_named(node.metadata)) if node.is_isolated and not is_isolated_without_single_shard(node) else None
-    )
+    """Return an isolated node's shard. Return None if the node is not isolated, or is not in exactly one shard."""
+    if not node.is_isolated or is_isolated_without_single_shard(node):
+        return None
+    return min(_shards_named(node.metadata))
 
 
 def find_mistakes(aggregate: Aggregate) -> Iterator[str]:

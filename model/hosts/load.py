@@ -1,4 +1,4 @@
-"""Measured use of CPU and memory ("load"): the samples that arrive, and what the ledger keeps of them."""
+"""Measured use of CPU and memory ("load"): the samples that are reported, and the averages that are stored."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,7 +24,8 @@ class LoadSettings:
         'sum by (instance) (avg without (job) (rate(node_cpu_seconds_total{mode!~"idle|iowait"}[3m])))'
         " * on (instance) group_left (nodename) group by (instance, nodename) (node_uname_info)"
     )
-    # Huge pages are never "available", so the free ones are subtracted.
+    # The kernel never counts huge pages as available memory, so free huge pages would look used. The query subtracts
+    # them.
     host_memory_query: str = (
         "max by (instance) (node_memory_MemTotal_bytes - node_memory_MemAvailable_bytes"
         " - (node_memory_HugePages_Free * node_memory_Hugepagesize_bytes or 0 * node_memory_MemTotal_bytes))"
@@ -100,17 +101,20 @@ class InstanceLoad(NamedTuple):
 
 
 class LoadHistory(msgspec.Struct, frozen=True):
-    """The details that smoothing and levelling need in addition to a NodeLoad. This is stored as JSON too."""
+    """The details, beyond a NodeLoad, that are needed to update the averages and to rebalance by load.
+
+    This is stored as JSON, so the field names must not change.
+    """
 
     since: float  # The time of the node's first sample.
     instances: dict[str, InstanceLoad]
     other: Load  # The smoothed use that belongs to no instance.
-    # The time of each recent departure of instances, and the CPUs that they kept busy.
+    # A pair for each recent sample at which instances had left: its time, and the CPUs that those instances kept busy.
     departures: list[tuple[float, float]]
 
 
 class LoadRecord(NamedTuple):
-    """Everything that the ledger stores about one node's load. It is stale after `expires_at`."""
+    """Everything that the database stores about one node's load. The record is stale after `expires_at`."""
 
     measured_at: float
     expires_at: float

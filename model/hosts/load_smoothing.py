@@ -1,4 +1,4 @@
-"""Adds a sample to a node's smoothed load.
+"""Adds a sample of measured CPU and memory use to a node's moving averages.
 
 Each instance has its own averages, and the node's mean is their sum plus the use that belongs to no instance. The mean
 therefore follows a move at once, and a host does not look busy for another hour after its busy instances have left.
@@ -44,15 +44,17 @@ def add_sample(
     departures = [(time, cpus) for time, cpus in history.departures if now - time < settings.warm_up]
     if departed:
         departures.append((now, sum(each.latest.cpus for each in departed)))
-    # A sample is an average over some minutes, so it may still include the instances that have left.
-    expected = history.other.cpus + sum(
+    # A sample is an average over some minutes, so it may still include the instances that have left. Subtract their
+    # CPUs, but do not go below the use that is expected without them.
+    expected_cpus = history.other.cpus + sum(
         each.smoothed.mean.cpus for name, each in history.instances.items() if name in allocations
     )
-    cpus = max(min(latest.cpus, expected), latest.cpus - sum(cpus for _, cpus in departures))
+    cpus = max(min(latest.cpus, expected_cpus), latest.cpus - sum(cpus for _, cpus in departures))
     loads = _instance_loads(Load(cpus, sample.memory_mb), sample.instances, allocations, max_cpus)
 
-    # Without a recent sample, there is no way to tell which instances are new. Treating them all as new would count
-    # each one twice, in the sample and by its allocation, and the host would look full.
+    # A new instance shows fully in the samples only after `warm_up`, and counts by its allocation until then. Without a
+    # recent sample, there is no way to tell which instances are new. Treating them all as new would count each one
+    # twice, in the sample and by its allocation, and the host would look full.
     new_warm_at = now + settings.warm_up if previous and now <= previous.expires_at else now
     instances, deviation = {}, 0.0
     for name, load in loads.items():
@@ -66,21 +68,22 @@ def add_sample(
             instances[name] = InstanceLoad(warm_at, SmoothedUse(load, _mean(smoothed.mean, load, weight), variance))
 
     weight = _weight(elapsed, now - history.since, settings.window) if previous else 1.0
-    explained = _sum(loads.values())
-    unexplained = Load(cpus - explained.cpus, sample.memory_mb - explained.memory_mb)
-    other = _mean(history.other, unexplained, weight)
+    instances_total = _sum(loads.values())
+    other_sample = Load(cpus - instances_total.cpus, sample.memory_mb - instances_total.memory_mb)
+    other = _mean(history.other, other_sample, weight)
     # The node has its own variance, which is more than the sum of its instances' if they are busy at the same times.
     variance = previous.load.total.cpu_variance - sum(each.cpu_variance for each in departed) if previous else 0.0
-    variance = _variance(max(variance, 0.0), deviation + unexplained.cpus - history.other.cpus, weight)
+    variance = _variance(max(variance, 0.0), deviation + other_sample.cpus - history.other.cpus, weight)
     mean = _sum([other, *(each.smoothed.mean for each in instances.values())])
-    warm = (allocations[name] for name, each in instances.items() if now >= each.warm_at)
-    node = NodeLoad(SmoothedUse(latest, mean, variance), _sum(warm))
+    measured_allocations = (allocations[name] for name, each in instances.items() if now >= each.warm_at)
+    node = NodeLoad(SmoothedUse(latest, mean, variance), _sum(measured_allocations))
     return LoadRecord(now, now + settings.max_age, node, LoadHistory(history.since, instances, other, departures))
 
 
 def _instance_loads(
     host: Load, samples: Mapping[str, InstanceSample], allocations: Mapping[str, Load], max_cpus: float
 ) -> dict[str, Load]:
+    """Return each instance's load: its own sample if it has one, or else a part of the host's load."""
     measured = [samples.get(name, _UNMEASURED) for name in allocations]
     sizes = allocations.values()
     measured_cpus = [None if each.cpus is None else min(each.cpus, max_cpus) for each in measured]
@@ -92,10 +95,10 @@ def _instance_loads(
 def _fill_in(total: float, measured: list[float | None], sizes: list[float]) -> list[float]:
     """Divide the rest of the host's total among the instances without a sample, in proportion to their sizes."""
     pairs = list(zip(measured, sizes, strict=True))
-    left = total - sum(filter(None, measured))
+    unmeasured_use = total - sum(filter(None, measured))
     unmeasured_size = sum(size for value, size in pairs if value is None)
-    share = min(max(left / unmeasured_size, 0.0), 1.0) if unmeasured_size else 0.0
-    return [share * size if value is None else value for value, size in pairs]
+    used_fraction = min(max(unmeasured_use / unmeasured_size, 0.0), 1.0) if unmeasured_size else 0.0
+    return [used_fraction * size if value is None else value for value, size in pairs]
 
 
 def _weight(elapsed: float, age: float, window: float) -> float:

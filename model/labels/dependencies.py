@@ -1,7 +1,7 @@
 """Describes which other instances a request's placement depends on.
 
 Each constraint declares its dependencies, which determine what a worker reads, what a claim locks, and which
-requests of one call must wait for each other.
+requests of one call must wait for each other. A "domain" is a topology domain, such as one host or one rack.
 """
 
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ class Dependency(NamedTuple):
     Otherwise they are the instances whose own anti-affinity matches the request's labels.
     """
 
-    is_required: bool
+    is_required: bool  # False if the rule is only a preference.
     # True if an instance in another shard can change the result. A host is in one shard, but a rack may be in several.
     spans_shards: bool
     term: AffinityTerm | None = None
@@ -35,7 +35,9 @@ class Dependencies(NamedTuple):
     need_domains: bool = False
     # True if counts by domain can rule a host out, rather than only lower its score.
     can_exclude_hosts: bool = False
+    # True if the members of the request's group must be counted by domain.
     count_group_by_domain: bool = False
+    # True if a member of the group in another shard can change the result.
     group_spans_shards: bool = False
     terms: tuple[AffinityTerm, ...] = ()
     cross_shard_terms: tuple[AffinityTerm, ...] = ()
@@ -44,18 +46,20 @@ class Dependencies(NamedTuple):
 
     @classmethod
     def of(cls, dependencies: Iterable[Dependency]) -> "Dependencies":
-        if not (listed := list(dependencies)):
+        if not (all_dependencies := list(dependencies)):
             return NO_DEPENDENCIES
-        by_domain = [each for each in listed if each.needs_domains]
+        by_domain = [each for each in all_dependencies if each.needs_domains]
         return cls(
             has_any=True,
             need_domains=bool(by_domain),
             can_exclude_hosts=any(each.is_required for each in by_domain),
             count_group_by_domain=any(each.is_group for each in by_domain),
-            group_spans_shards=any(each.is_group and each.spans_shards for each in listed),
-            terms=tuple(each.term for each in listed if each.term),
-            cross_shard_terms=tuple(each.term for each in listed if each.term and each.spans_shards),
-            locked_terms=tuple(each.term for each in listed if each.term and each.spans_shards and each.is_required),
+            group_spans_shards=any(each.is_group and each.spans_shards for each in all_dependencies),
+            terms=tuple(each.term for each in all_dependencies if each.term),
+            cross_shard_terms=tuple(each.term for each in all_dependencies if each.term and each.spans_shards),
+            locked_terms=tuple(
+                each.term for each in all_dependencies if each.term and each.spans_shards and each.is_required
+            ),
         )
 
 

@@ -1,4 +1,4 @@
-"""A snapshot of the labels of hosts, indexed by topology key so that counting instances by domain is fast."""
+"""A snapshot of the labels of hosts, indexed by topology key (a label such as `rack`) for fast counting by domain."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,7 @@
-"""Counts the instances that match a request's affinity, anti-affinity or spread rule, by topology domain."""
+"""Counts the instances that match a request's affinity, anti-affinity or spread rule in each topology domain.
+
+A topology domain is the set of hosts that share one value of a label. The parameter `over` names that label.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from itertools import repeat
@@ -14,7 +17,8 @@ class MatchingInstances(NamedTuple):
 
     over: str  # The topology key, such as a rack label, whose values are the domains.
     counts: DomainCounts
-    # The domains in which `counts` includes the instance that is being moved, which must not count against itself.
+    # The domains in which `counts` includes the request's own instance, as it does during a move. `count` subtracts
+    # that instance, which must not count against itself.
     own_domains: tuple[str, ...] = ()
     term: AffinityTerm | None = None
 
@@ -35,7 +39,7 @@ class MatchingInstances(NamedTuple):
         return self.term is None or self.term.selector.matches(request.labels)
 
     def would_be_first(self, request: Request) -> bool:
-        """Return whether the request would be the first match, which affinity must allow in any domain."""
+        """Return whether the request's instance would be the only match. Affinity must then allow every domain."""
         return self.is_empty and self.includes(request)
 
 
@@ -46,8 +50,11 @@ def group_members(counts: TopologyCounts, request: Request, by_host: Mapping[str
 
 
 def matching_term(counts: TopologyCounts, request: Request, term: AffinityTerm) -> MatchingInstances:
-    own = _own_domains(counts, request, term.over, lambda labels: matches_term(labels, term)) if counts.moving else ()
-    return MatchingInstances(term.over, counts.matching(term), own, term)
+    """Count the instances that match the term, other than the request's own."""
+    own_domains = (
+        _own_domains(counts, request, term.over, lambda labels: matches_term(labels, term)) if counts.moving else ()
+    )
+    return MatchingInstances(term.over, counts.matching(term), own_domains, term)
 
 
 def anti_affine_to(counts: TopologyCounts, request: Request) -> list[MatchingInstances]:
@@ -67,6 +74,7 @@ def anti_affine_to(counts: TopologyCounts, request: Request) -> list[MatchingIns
 def _own_domains(
     counts: TopologyCounts, request: Request, over: str, is_counted: Callable[[LabelSet], bool]
 ) -> tuple[str, ...]:
+    """Return the domains that the request's moving instances are in, for those whose labels pass `is_counted`."""
     hosts = [host for name in request.instances for labels, host in counts.moving.get(name, ()) if is_counted(labels)]
     return _domains(counts, hosts, over)
 

@@ -1,4 +1,7 @@
-"""Finds the hard rules that link two requests. Each function returns the topology keys of those rules."""
+"""Finds the hard affinity, anti-affinity and spread rules that link two requests.
+
+The `*_keys` functions return the topology keys of those rules, such as `host` or `rack`. A rule's `over` is its key.
+"""
 
 from shardsched.model.labels.topology_counts import (
     AffinityTerm,
@@ -17,16 +20,19 @@ def has_relations(request: Request) -> bool:
 
 
 def anti_affinity_keys(request: Request, other: Request) -> set[str]:
-    """Return the keys over which the anti-affinity of either request, or of their group, keeps them apart."""
+    """Return the keys of the anti-affinity rules, of either request or of their group, that keep the two apart."""
     keys = {term.over for term in required_anti_affinity(request) if is_selected(other, term)}
     keys |= {term.over for term in required_anti_affinity(other) if is_selected(request, term)}
     if (group := request.group) and request.group_key == other.group_key:
-        keys |= {group.over} if group.policy == "anti-affinity" else {HOST} if group.host_limit else set()
+        if group.policy == "anti-affinity":
+            keys.add(group.over)
+        elif group.host_limit:
+            keys.add(HOST)
     return keys
 
 
 def affinity_keys(request: Request, other: Request) -> set[str]:
-    """Return the keys over which the affinity of `request`, or of its group, counts `other`."""
+    """Return the keys of the affinity rules, of `request` or of its group, that `other` matches."""
     keys = {term.over for term in required_affinity(request) if is_selected(other, term)}
     if (group := request.group) and group.policy == "affinity" and request.group_key == other.group_key:
         keys.add(group.over)
@@ -34,7 +40,7 @@ def affinity_keys(request: Request, other: Request) -> set[str]:
 
 
 def spread_keys(request: Request, other: Request) -> set[str]:
-    """Return the keys over which a hard spread of `request` counts `other`."""
+    """Return the keys of the hard spread rules of `request` that count the instances of `other`."""
     return {
         rule.over
         for rule in request.spread
@@ -44,5 +50,6 @@ def spread_keys(request: Request, other: Request) -> set[str]:
 
 
 def is_selected(request: Request, term: AffinityTerm) -> bool:
+    """Return whether the term's selector matches the request's instances."""
     label_set = label_set_of(request)
     return label_set is not None and matches_term(label_set, term)

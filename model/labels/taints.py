@@ -14,6 +14,7 @@ BLOCKING_EFFECTS: Final = (NO_SCHEDULE, NO_EXECUTE)
 EFFECTS: Final = (NO_SCHEDULE, PREFER_NO_SCHEDULE, NO_EXECUTE)
 ANY_KEY: Final = "*"
 
+# KEY[=VALUE][:EFFECT], where KEY may be `*` if there is no value.
 _FORM = re.compile(r"(\*(?!=)|[^\s=:,;|*]++)(?:=([^\s=:,;|]*+))?(?::(\w++))?")
 
 
@@ -25,8 +26,8 @@ class TaintOrToleration(NamedTuple):
     effect: str | None
 
     def tolerates(self, taint: "TaintOrToleration") -> bool:
-        matches_pair = self.key in (ANY_KEY, taint.key) and self.value in (None, taint.value or "")
-        return matches_pair and self.effect in (None, taint.effect)
+        matches_key_and_value = self.key in (ANY_KEY, taint.key) and self.value in (None, taint.value or "")
+        return matches_key_and_value and self.effect in (None, taint.effect)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,6 +52,7 @@ def parse_taint(text: str) -> TaintOrToleration:
 
 
 def taint_of_condition(condition: str) -> str:
+    """Return the taint that a host condition, such as DiskPressure, causes. Raises InvalidInput."""
     if not re.fullmatch(r"\w[\w./-]*", condition):
         raise InvalidInput(f"expected one word, such as DiskPressure, got {quoted(condition)}")
     if condition == "Ready":

@@ -1,7 +1,8 @@
 """Counts instances by topology domain, across all shards, for affinity, anti-affinity and spread.
 
-A topology domain is the set of hosts that share one value of a label, such as a rack. A worker uses these counts to
-choose hosts. The claim transaction reads the counts again under its locks, and checks the worker's plan against them.
+A topology domain is the set of hosts that share one value of a label, such as a rack. `over` names that label (the
+topology key). A worker uses these counts to choose hosts. The claim transaction reads the counts again under its locks,
+and checks the worker's plan against them.
 """
 
 import functools
@@ -44,7 +45,10 @@ class LabelSet(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
 
 
 class DomainCounts:
-    """The number of instances in each occupied domain. `changed` logs updated domains, so that a copy can catch up."""
+    """The number of instances in each domain that has any.
+
+    `changed` lists the domain of every update, so that an array built from these counts can apply only the updates.
+    """
 
     __slots__ = ("by_domain", "changed")
 
@@ -103,25 +107,30 @@ def index_keys_of_labels(label_set: LabelSet) -> tuple[LabelIndexKey, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def index_keys_by_requirement(term: AffinityTerm) -> tuple[RequirementKeys, ...]:
-    """Return the keys of each requirement that needs a label. A search by any one of these finds every match.
+    """Return the index keys of each of the selector's requirements that only an instance with a label can meet.
 
-    The result is empty if an instance without labels would match.
+    Every matching instance meets all requirements, so looking up the keys of any one requirement finds every match. The
+    result is empty if an instance without labels would match.
     """
-    positive = [each for each in term.selector.requirements if each.operator not in ("notin", "absent")]
-    positive.sort(key=lambda each: (len(each.values) > limits.RULES_PER_FIELD, each.operator != "in"))
+    needing_label = [each for each in term.selector.requirements if each.operator not in ("notin", "absent")]
+    # Put the cheapest lookups first: those with few values, and among them those for exact values.
+    needing_label.sort(key=lambda each: (len(each.values) > limits.RULES_PER_FIELD, each.operator != "in"))
     choices: list[RequirementKeys] = []
-    total = 0
-    for requirement in positive:
+    key_count = 0
+    for requirement in needing_label:
         values = requirement.values if requirement.operator == "in" else (None,)
-        total += len(values)
-        if choices and total > _MAX_KEYS_PER_TERM:
+        key_count += len(values)
+        if choices and key_count > _MAX_KEYS_PER_TERM:
             break
         choices.append(tuple((term.project, requirement.key, value) for value in values))
     return tuple(choices)
 
 
 def rarest_index_keys(term: AffinityTerm, count: Callable[[LabelIndexKey], int]) -> RequirementKeys:
-    """Return the keys of the requirement with the lowest `count`, so that a selector's order does not affect cost."""
+    """Return the index keys of the requirement with the lowest total `count`.
+
+    A lookup then takes the same time in whatever order the selector lists its requirements.
+    """
     choices = index_keys_by_requirement(term)
     return choices[0] if len(choices) == 1 else min(choices, key=lambda keys: sum(map(count, keys)))
 
@@ -170,8 +179,9 @@ class LabelIndex:
 
 
 class TopologyCounts:
-    """Instance counts by domain for any affinity term or group. Each is computed on first use and then kept up to date.
+    """Instance counts by domain, for any affinity term or group.
 
+    A count is computed on first use and then kept up to date.
     `host_labels` must cover every counted host whose labels are not passed to `add`.
     """
 
@@ -179,12 +189,12 @@ class TopologyCounts:
         self._host_labels = host_labels or HostLabels()
         # These labels override the index in `host_labels`.
         self._label_overrides: dict[str, Labels] = dict(self._host_labels.recent_changes)
-        self._hosts_of: dict[LabelSet, dict[str, int]] = {}
+        self._hosts_of: dict[LabelSet, dict[str, int]] = {}  # The number of instances with each label set, by host.
         self._index = LabelIndex()
-        self._with_anti_affinity: dict[AffinityTerm, list[LabelSet]] = {}
-        self._matching: dict[AffinityTerm, DomainCounts] = {}
-        self._anti_affinity_counts: dict[AffinityTerm, DomainCounts] = {}
-        self._members: dict[str | None, dict[str, DomainCounts]] = {}
+        self._with_anti_affinity: dict[AffinityTerm, list[LabelSet]] = {}  # The label sets that have each term.
+        self._matching: dict[AffinityTerm, DomainCounts] = {}  # Counts the instances that match each term.
+        self._anti_affinity_counts: dict[AffinityTerm, DomainCounts] = {}  # Counts the instances that have each term.
+        self._members: dict[str | None, dict[str, DomainCounts]] = {}  # By group key, and then by topology key.
         self.moving: dict[str, list[tuple[LabelSet, str]]] = {}
         """The label set and current host of each instance that is being moved."""
 
@@ -254,6 +264,7 @@ class TopologyCounts:
                 domain_counts.add(self.domain(host, term.over), count)
 
     def relabel(self, labels_of: Mapping[str, Labels]) -> None:
+        """Record the hosts' new labels, and discard the cached counts, because hosts may have changed domains."""
         for host, labels in labels_of.items():
             self._remember_labels(host, labels)
         for cached in (self._matching, self._anti_affinity_counts, self._members):
@@ -263,12 +274,13 @@ class TopologyCounts:
         if host in self._label_overrides or labels != self._host_labels.labels(host):
             self._label_overrides[host] = labels
 
-    def _count_by_domain(self, parts: Sequence[Mapping[str, int]], over: str) -> DomainCounts:
+    def _count_by_domain(self, counts_by_host: Sequence[Mapping[str, int]], over: str) -> DomainCounts:
+        """Sum several maps of host to instance count into one count for each domain."""
         # This runs for every match in every batch, so the common case of one instance per host avoids Python loops.
-        if over == HOST and len(parts) == 1 and all(parts[0].values()):
-            return DomainCounts(dict(parts[0]))
+        if over == HOST and len(counts_by_host) == 1 and all(counts_by_host[0].values()):
+            return DomainCounts(dict(counts_by_host[0]))
         counts: Counter[str | None] = Counter()
-        for by_host in parts:
+        for by_host in counts_by_host:
             if over == HOST:
                 counts.update(cast(Mapping[str | None, int], by_host))
                 continue

@@ -10,19 +10,23 @@ from shardsched.model.numa.cpu_lists import format_mask, mask_of, union
 from shardsched.model.numa.topology import PoolType
 from shardsched.model.providers import ProviderAllocation, ProviderAmounts
 
+# The page size that stands for memory outside huge pages.
 ORDINARY_PAGES: Final = 0
 # Container runtimes give a control group this weight, which is Linux's default, for each CPU.
 _SHARES_PER_CPU = 1024
 
 Key = TypeVar("Key", int, str, tuple[int, int], tuple[str, str])
+# Sorted (key, amount) pairs. Unlike a dict, they are hashable.
 Totals = tuple[tuple[Key, int], ...]
 
 
 class PoolCpus(NamedTuple):
+    """The CPUs that one of an instance's CPU pools was given."""
+
     name: str
     type: PoolType
     amount: int  # The VCPU that the pool counts as.
-    cpus: int
+    cpus: int  # The mask of the CPUs that the pool runs on.
     cpu_mask: int = 0  # A shared pool runs on the unpinned CPUs in this mask.
 
 
@@ -31,32 +35,36 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
 
     pools: tuple[PoolCpus, ...] = ()
     memory: tuple[tuple[tuple[int, int], int], ...] = ()  # Kilobytes, by NUMA node and page size.
-    memory_nodes: int = 0
+    memory_nodes: int = 0  # The mask of the NUMA nodes that are local to the instance's CPUs.
     devices: tuple[DeviceShare, ...] = ()
-    # The remaining fields are for Nova, and the fields above are then not set. `guest` is a `Guest`, as JSON.
+    # The remaining fields are set only for an instance from Nova, which has none of the fields above.
+    # `guest` has the instance's NUMA and PCI needs: a `Guest`, as JSON.
     guest: str = ""
     # The amounts that the instance takes beyond its request's `resources`, from the node itself and other providers.
     on_root: tuple[tuple[str, int], ...] = ()
     on_children: ProviderAmounts = ()
     on_sharing: ProviderAmounts = ()
-    # The whole allocation on the node, and then on each alternate. They are kept for the reply, and take no capacity.
+    # The whole allocation on the node, and then on each alternate node. These only go into the reply to Nova, and do
+    # not count as usage.
     allocations: tuple[ProviderAllocation, ...] = ()
 
     @classmethod
     def of_allocation(
-        cls, allocation: ProviderAllocation, children: Collection[str], in_request: Collection[str]
+        cls, allocation: ProviderAllocation, child_uuids: Collection[str], claimed_classes: Collection[str]
     ) -> "Assignment":
         """Build the assignment for a provider allocation.
 
-        `in_request` has the resource classes whose amounts the request's own `resources` already claim.
+        `claimed_classes` has the resource classes whose amounts the request's own `resources` already claim.
         """
         amounts, root = allocation.amounts, allocation.node
         return cls(
             on_root=tuple(
-                (name, amount) for (uuid, name), amount in amounts if uuid == root and name not in in_request
+                (name, amount) for (uuid, name), amount in amounts if uuid == root and name not in claimed_classes
             ),
-            on_children=tuple(entry for entry in amounts if entry[0][0] in children),
-            on_sharing=tuple(entry for entry in amounts if entry[0][0] != root and entry[0][0] not in children),
+            on_children=tuple(((uuid, name), amount) for (uuid, name), amount in amounts if uuid in child_uuids),
+            on_sharing=tuple(
+                ((uuid, name), amount) for (uuid, name), amount in amounts if uuid != root and uuid not in child_uuids
+            ),
             allocations=(allocation,),
         )
 
@@ -105,17 +113,18 @@ def public_fields(assignment: Assignment | None) -> dict[str, Any]:
 
 
 class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """The sum of a node's assignments. Equal sums compare equal."""
+    """The sum of the assignments on one node. The result does not depend on the order in which they were added."""
 
-    # Entry n has the CPUs that more than n claims pin, so removing a claim never frees another claim's CPUs.
+    # Layer 0 is the mask of the CPUs that at least one claim pins, layer 1 of those that at least two claims pin, and
+    # so on. Removing a claim therefore never frees a CPU that another claim also pins.
     pinned_layers: tuple[int, ...] = msgspec.field(default=(), name="layers")
     pool_vcpus: int = msgspec.field(default=0, name="pooled")  # The VCPU of all pools, including system pools.
     system_vcpus: int = msgspec.field(default=0, name="system")
-    # For each mask, the number of CPUs that are guaranteed within the mask.
+    # (mask, count) pairs: shared pools are guaranteed `count` of the CPUs in `mask`.
     shared_demands: tuple[tuple[int, int], ...] = msgspec.field(default=(), name="shared")
-    memory: tuple[tuple[tuple[int, int], int], ...] = ()
-    devices: tuple[tuple[str, int], ...] = ()
-    guests: tuple[tuple[str, int], ...] = ()
+    memory: tuple[tuple[tuple[int, int], int], ...] = ()  # Kilobytes, by NUMA node and page size.
+    devices: tuple[tuple[str, int], ...] = ()  # Thousandths, by device id.
+    guests: tuple[tuple[str, int], ...] = ()  # The number of instances, by `Assignment.guest`.
 
     @property
     def pinned(self) -> int:
@@ -126,11 +135,12 @@ class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True
         pools, layers = assignment.pools, self.pinned_layers
         for _ in range(abs(count)):
             layers = _add_layer(layers, assignment.pinned) if count > 0 else _remove_layer(layers, assignment.pinned)
+        shared_demands = [(pool.cpu_mask, pool.amount) for pool in pools if pool.type == "shared"]
         return NumaUsage(
             layers,
             self.pool_vcpus + count * sum(pool.amount for pool in pools),
             self.system_vcpus + count * sum(pool.amount for pool in pools if pool.type == "system"),
-            summed(self.shared_demands, [(it.cpu_mask, it.amount) for it in pools if it.type == "shared"], count),
+            summed(self.shared_demands, shared_demands, count),
             summed(self.memory, assignment.memory, count),
             summed(self.devices, [(device.id, device.milli) for device in assignment.devices], count),
             summed(self.guests, [(assignment.guest, 1)] if assignment.guest else (), count),
@@ -157,6 +167,7 @@ def _remove_layer(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
 
 
 def summed(totals: Totals[Key], amounts: Sequence[tuple[Key, int]], count: int) -> Totals[Key]:
+    """Return `totals` with each of `amounts` added `count` times. A total of zero is left out."""
     if not amounts:
         return totals
     sums = dict(totals)

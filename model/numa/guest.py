@@ -1,6 +1,7 @@
-"""A Nova guest's NUMA and PCI needs, and a compute's report of its NUMA cells and PCI pools.
+"""The NUMA and PCI needs of a guest (a Nova instance), and nova-compute's report of its NUMA cells and PCI pools.
 
-The compute does the final pinning. These internal types are stored as JSON, and parsed only for requests with a guest.
+nova-compute does the final pinning. These internal types are stored as JSON, and are parsed only for requests that have
+such needs.
 """
 
 import functools
@@ -20,7 +21,7 @@ Tags = tuple[tuple[str, str | None], ...]
 """Sorted key-value pairs, with the values in lower case."""
 
 DeviceProviders = tuple[tuple[str, ...], ...]
-"""For each of a guest's `devices`, the provider of each device, if Placement chooses the providers."""
+"""For each of a guest's PCI requests, the provider uuid of each device. It is empty unless Placement tracks devices."""
 
 
 class _FrozenStruct(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -42,7 +43,8 @@ class GuestCell(_FrozenStruct, frozen=True):
     dedicated_cpus: int | None = msgspec.field(default=None, name="dedicated")
     thread_policy: str | None = None
     page_kb: int | None = None
-    # True if the host cell's free memory must cover this cell. Free pages are then needed only for a `page_kb`.
+    # True if this cell's memory must fit in the host cell's free memory. The host cell's free pages are then checked
+    # only if `page_kb` is set.
     needs_free_memory: bool = False
 
 
@@ -51,12 +53,12 @@ class GuestPciRequest(_FrozenStruct, frozen=True):
 
     count: int
     specs: tuple[Tags, ...]
-    affinity: str = "legacy"
+    affinity: str = "legacy"  # Nova's PCI NUMA affinity policy: required, socket, legacy or preferred.
 
 
 class Guest(_FrozenStruct, frozen=True):
     cells: tuple[GuestCell, ...] = ()
-    isolates_emulator: bool = False
+    isolates_emulator: bool = False  # True if the emulator threads need a dedicated CPU of their own.
     devices: tuple[GuestPciRequest, ...] = ()
     networks: Networks = Networks()
     packs_cells: bool = msgspec.field(default=False, name="packs")  # True if the fullest cells are tried first.
@@ -78,10 +80,10 @@ class HostCell(_FrozenStruct, frozen=True):
     memory_mb: int
     shared_cpus: int = msgspec.field(default=0, name="shared")
     dedicated_cpus: int = msgspec.field(default=0, name="dedicated")
-    cores: tuple[int, ...] = ()  # The sets of sibling threads in `dedicated_cpus`.
-    pinned: int = 0
-    shared_used: int = 0
-    memory_used: int = 0
+    cores: tuple[int, ...] = ()  # One mask for each set of sibling threads in `dedicated_cpus`.
+    pinned: int = 0  # The mask of the dedicated CPUs that are in use.
+    shared_used: int = 0  # The number of vCPUs that run on `shared_cpus`.
+    memory_used: int = 0  # In MB.
     pages: tuple[PagePool, ...] = ()  # In order of page size.
     socket: int | None = None
     networks: Networks = Networks()

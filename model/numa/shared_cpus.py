@@ -1,4 +1,4 @@
-"""Checks whether a set of shared CPUs can meet several guarantees at once."""
+"""Checks whether a set of CPUs can meet several guarantees at once, each for a number of CPUs within a bit mask."""
 
 from collections.abc import Sequence
 
@@ -9,25 +9,28 @@ def can_supply(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
     """Return whether every guarantee can be given CPUs that no other guarantee uses."""
     has_overlap = False
     for mask, _ in guarantees:
-        inside = 0
-        for other, count in guarantees:
-            common = other & mask
-            if common == other:
-                inside += count
+        needed_within_mask = 0
+        for other_mask, count in guarantees:
+            common = other_mask & mask
+            if common == other_mask:
+                needed_within_mask += count
             elif common and common != mask:
                 has_overlap = True
-        if inside > (mask & cpus).bit_count():
+        if needed_within_mask > (mask & cpus).bit_count():
             return False
     # Counting is enough when any two masks are nested or disjoint, as those of NUMA nodes and caches are.
     return not has_overlap or _has_matching(cpus, guarantees)
 
 
 def _has_matching(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
-    """Run bipartite matching. A guarantee with no idle CPU takes a CPU from a guarantee that has an alternative."""
+    """Return whether a bipartite matching gives every guarantee its CPUs.
+
+    A guarantee that finds no idle CPU in its mask takes one from another guarantee, which must then find a replacement.
+    """
     owned = [0] * len(guarantees)
     idle = cpus
 
-    def find(taker: int, visited: set[int]) -> bool:
+    def give_one_cpu(taker: int, visited: set[int]) -> bool:
         nonlocal idle
         visited.add(taker)
         mask = guarantees[taker][0]
@@ -36,10 +39,10 @@ def _has_matching(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
             owned[taker] |= spare & -spare
             return True
         for giver in range(len(owned)):
-            if giver not in visited and (candidates := owned[giver] & mask) and find(giver, visited):
+            if giver not in visited and (candidates := owned[giver] & mask) and give_one_cpu(giver, visited):
                 owned[giver] ^= candidates & -candidates
                 owned[taker] |= candidates & -candidates
                 return True
         return False
 
-    return all(find(taker, set()) for taker, (_, count) in enumerate(guarantees) for _ in range(count))
+    return all(give_one_cpu(taker, set()) for taker, (_, count) in enumerate(guarantees) for _ in range(count))

@@ -11,7 +11,7 @@ PoolType = Literal["exclusive", "shared", "system"]
 
 VCPU: Final = "VCPU"
 MEMORY: Final = "MEMORY_MB"
-WHOLE_DEVICE: Final = 1000
+WHOLE_DEVICE: Final = 1000  # Shares of a device are counted in thousandths ("milli").
 
 
 class _HashableInput(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, cache_hash=True):
@@ -82,22 +82,23 @@ class FrequencyWanted(_HashableInput, frozen=True):
 
 
 class CpuPool(_HashableInput, frozen=True):
-    """A set of CPUs for an instance.
+    """A named set of CPUs that an instance asks for.
 
-    `spread` is a number of NUMA nodes. Only `adopt` sets `cpuset`, the CPUs that a running instance has pinned.
+    An `exclusive` pool has pinned CPUs of its own. A `shared` pool is guaranteed `cpus` of the host's unpinned CPUs. A
+    `system` pool runs on the host's reserved CPUs.
     """
 
     name: str
     type: PoolType
     cpus: int
-    burst: int | None = None
-    spread: int = 1
-    siblings: Strength | None = None
+    burst: int | None = None  # The most CPUs that the pool may have. The CPUs beyond `cpus` are not guaranteed.
+    spread: int = 1  # The number of NUMA nodes to spread the pool over.
+    siblings: Strength | None = None  # Asks for whole cores.
     same_cache: Strength | None = None
     near_devices: Strength | None = None
     core_type: CoreTypeWanted = CoreTypeWanted()
     min_mhz: FrequencyWanted = FrequencyWanted()
-    cpuset: str | None = None
+    cpuset: str | None = None  # The CPUs that a running instance has already pinned. Only `adopt` sets this.
 
 
 class Memory(_HashableInput, frozen=True):

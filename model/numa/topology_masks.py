@@ -1,4 +1,4 @@
-"""A host topology as bit masks, computed once for all hosts with the same topology."""
+"""A host's NUMA topology with its CPU sets as bit masks, computed once for all hosts with the same topology."""
 
 import functools
 from collections import Counter
@@ -14,13 +14,13 @@ from shardsched.model.numa.topology import CoreType, CpuKind, NumaNode, PoolSize
 class CoreGroup(NamedTuple):
     """Cores that are interchangeable for every request. Each of `cores` is a mask of `threads` CPUs."""
 
-    node: int
-    cache: int
+    node: int  # The NUMA node's id.
+    cache: int  # The mask of the CPUs in the same cache cluster.
     type: CoreType
     mhz: int
     threads: int
     cores: tuple[int, ...]
-    cpus: int
+    cpus: int  # The union of `cores`.
 
 
 class HostDevice(NamedTuple):
@@ -30,25 +30,31 @@ class HostDevice(NamedTuple):
 
 
 class HostTopologyMasks:
-    """A topology's CPUs, memory and devices.
+    """A topology's CPUs, memory and devices. In this class, a "node" is a NUMA node's id.
 
-    Without fixed pool sizes, every unreserved CPU is both `pinnable` and `sharable`.
+    Exclusive pools may use the `pinnable` CPUs, and shared pools the `sharable` CPUs. Without fixed pool sizes, every
+    unreserved CPU is in both sets.
 
-    `nodes` has each NUMA node's CPUs, and `memory` has the kilobytes of each node and page size.
+    `nodes` has each node's CPUs, `caches` has the CPUs of each of its cache clusters, and `memory` has the kilobytes of
+    each node and page size.
     """
 
     def __init__(self, topology: Topology, sizes: PoolSizes | None) -> None:
-        numbered = {node_id(node, position): node for position, node in enumerate(topology.numa)}
-        self.nodes = {number: mask_of(chain(*node.cores)) for number, node in numbered.items()}
-        self.groups = tuple(group for number, node in numbered.items() for group in _groups(number, node))
-        self.caches = {node: tuple(dict.fromkeys(g.cache for g in self.groups if g.node == node)) for node in numbered}
+        nodes_by_id = {node_id(node, position): node for position, node in enumerate(topology.numa)}
+        self.nodes = {number: mask_of(chain(*node.cores)) for number, node in nodes_by_id.items()}
+        self.groups = tuple(group for number, node in nodes_by_id.items() for group in _groups(number, node))
+        self.caches = {
+            node: tuple(dict.fromkeys(group.cache for group in self.groups if group.node == node))
+            for node in nodes_by_id
+        }
         self.cpus = union(self.nodes.values())
         self.reserved = mask_of(topology.reserved_cpus)
         self.pinnable, self.sharable = self._divide(topology.pool_sizes or sizes or PoolSizes())
         self.memory: dict[tuple[int, int], int] = {}
-        for number, node in numbered.items():
+        for number, node in nodes_by_id.items():
             self.memory |= {(number, pages.size_kb): pages.kilobytes for pages in node.huge_pages}
-            self.memory[number, ORDINARY_PAGES] = node.memory_mb * 1024 - sum(p.kilobytes for p in node.huge_pages)
+            in_huge_pages = sum(pages.kilobytes for pages in node.huge_pages)
+            self.memory[number, ORDINARY_PAGES] = node.memory_mb * 1024 - in_huge_pages
         self.huge_kb = sum(kilobytes for (_, size), kilobytes in self.memory.items() if size)
         self.devices = tuple(device_slots(topology))
 
@@ -65,16 +71,21 @@ class HostTopologyMasks:
         return union(core for group in self.groups if group.cpus & cpus for core in group.cores if core & cpus == core)
 
     def _divide(self, sizes: PoolSizes) -> tuple[int, int]:
+        """Return the masks of the pinnable CPUs and of the sharable CPUs."""
         usable = self.cpus & ~self.reserved
         if sizes.exclusive is None and sizes.shared is None:
             return usable, usable
         # Take a core from each node in turn, so that the pinnable and the sharable CPUs both span every node, and at
         # most one core is split between the two sets.
-        cores = (sorted(core for g in self.groups if g.node == node for core in g.cores) for node in self.nodes)
+        cores = (
+            sorted(core for group in self.groups if group.node == node for core in group.cores) for node in self.nodes
+        )
         interleaved = sorted(filter(None, chain(*zip_longest(*cores))), key=lambda core: not core & self.reserved)
         order = [cpu for core in interleaved for cpu in bits(core & usable)]
-        shared = max(0, len(order) - (sizes.exclusive or 0)) if sizes.shared is None else sizes.shared
-        return union(order[shared:][::-1][: sizes.exclusive]), union(order[:shared])
+        shared_count = max(0, len(order) - (sizes.exclusive or 0)) if sizes.shared is None else sizes.shared
+        # The sharable CPUs come from the start of the order, and the pinnable CPUs from its end.
+        rest_from_end = order[shared_count:][::-1]
+        return union(rest_from_end[: sizes.exclusive]), union(order[:shared_count])
 
 
 topology_masks = functools.lru_cache(maxsize=4096)(HostTopologyMasks)
@@ -85,13 +96,14 @@ def node_id(node: NumaNode, position: int) -> int:
 
 
 def device_slots(topology: Topology) -> Iterator[HostDevice]:
-    numbered: Counter[str] = Counter()
+    """Yield each device of the host. A device without an `id` is named after its model and number, as in `a100/0`."""
+    count_by_model: Counter[str] = Counter()
     for position, node in enumerate(topology.numa):
         for device in node.devices:
             for _ in range(device.count):
-                name = device.id or f"{device.model}/{numbered[device.model]}"
+                name = device.id or f"{device.model}/{count_by_model[device.model]}"
                 yield HostDevice(name, device.model, node_id(node, position))
-                numbered[device.model] += 1
+                count_by_model[device.model] += 1
 
 
 def _groups(number: int, node: NumaNode) -> Iterator[CoreGroup]:

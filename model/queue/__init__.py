@@ -1,1 +1,1 @@
-"""Types for queued requests: tickets, proposals and disruption budgets."""
+"""Types for queued requests: their state, the hosts that workers propose for them, and the limits on preemption."""

@@ -1,4 +1,4 @@
-"""Computes how many disruptions each budget still allows, for preemption and rebalancing."""
+"""Computes how many more instances each disruption budget (like a PodDisruptionBudget) lets be preempted or moved."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -10,7 +10,8 @@ from shardsched.model.requests.request import DisruptionBudget, Request
 class DisruptionStatus(NamedTuple):
     """The state of one budget's instances in all shards."""
 
-    budgets: frozenset[DisruptionBudget]  # Every rule that any member has. The strictest rule applies.
+    # Members may state different limits under one budget name. The strictest limit applies.
+    budgets: frozenset[DisruptionBudget]
     members: int
     leaving: int = 0  # The members that are being preempted or moved.
     missing: int = 0  # The recently preempted members that have not been replaced.
@@ -19,8 +20,10 @@ class DisruptionStatus(NamedTuple):
     def disruptions_allowed(self) -> int:
         """The number of further members that may be disrupted now."""
         available, unavailable = self.members - self.leaving, self.leaving + self.missing
-        bounds = [available - rule.min_available for rule in self.budgets]
-        bounds += [rule.max_unavailable - unavailable for rule in self.budgets if rule.max_unavailable is not None]
+        bounds = [available - budget.min_available for budget in self.budgets]
+        bounds += [
+            budget.max_unavailable - unavailable for budget in self.budgets if budget.max_unavailable is not None
+        ]
         return max(0, min(bounds, default=available))
 
 

@@ -1,4 +1,4 @@
-"""The preemptors that are waiting for their victims to leave, and the hosts that are reserved for them."""
+"""Nominees: queued requests that have preempted instances, and have hosts reserved while those instances leave."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from shardsched.model.requests.request import Request
 
 
 class Nominee(NamedTuple):
-    """A preemptor's request, with one of its reserved hosts and that host's labels."""
+    """A preempting request, with one of its reserved hosts and that host's labels."""
 
     request: Request
     host: str
@@ -40,5 +40,5 @@ class Nominees:
         return request.instances[0] in self._instances
 
     def of_project(self, project: str | None) -> list[Sequence[Nominee]]:
-        """Return the project's nominees, grouped by the shape of their requests."""
+        """Return the project's nominees, in groups whose requests differ only in their ids and instance names."""
         return [same_shape for same_shape in self._by_project.get(project, {}).values() if same_shape]

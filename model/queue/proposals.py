@@ -1,4 +1,9 @@
-"""The messages in which workers propose hosts to the queue. The queue makes the claims, so a gang can span shards."""
+"""The messages in which workers propose hosts for queued requests.
+
+The router's queue claims the proposed hosts itself, so that a gang (requests that are placed together or not at all)
+can span shards. Each queued request is identified by a ticket number. To "nominate" capacity is to set it aside for a
+queued request until other instances leave.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -22,7 +27,7 @@ class RequeueOn(IntEnum):
     FREE_CAPACITY = 1  # One of the shard's hosts has enough free capacity for an instance.
     RELEASE = 2  # Something is released in any shard.
     ANY_CHANGE = 3  # Anything is claimed or released in any shard.
-    BACKOFF = 4  # The backoff ends. The ledger would show no event that helps.
+    BACKOFF = 4  # The backoff ends. This is for a cause that no change in the database would reveal.
 
 
 class NominatedCapacity(NamedTuple):
@@ -32,12 +37,12 @@ class NominatedCapacity(NamedTuple):
     node_id: int
     shard: str | None
     amounts: Mapping[str, int]
-    preempts: bool
+    preempts: bool  # True if the request has preempted instances to free this capacity.
     expires_at: float
 
 
 class SchedulingUnit(msgspec.Struct, frozen=True):
-    """Requests that get hosts together or not at all."""
+    """One queued request, or the requests of a gang, which get hosts together or not at all."""
 
     requests: tuple[Request, ...]
     tickets: tuple[int, ...]  # The ticket numbers of the whole gang.
@@ -47,11 +52,14 @@ class SchedulingUnit(msgspec.Struct, frozen=True):
     usable_nominations: tuple[int, ...] = msgspec.field(default=(), name="usable_tickets")
     may_preempt: bool = False  # If the unit does not fit, the worker may look for victims.
     may_nominate: bool = False  # If the unit does not fit, the worker may look for the hosts that come closest.
-    is_new: bool = False  # True when this shard is first asked, so that its request-size statistics count a unit once.
+    # True the first time that this shard is asked about the unit. The shard's statistics of request sizes count the
+    # unit only then.
+    is_new: bool = False
     # If this is set, the unit can be placed only after victims of its own project have freed this much quota.
     quota_shortfall: QuotaShortfall | None = None
     has_later_shards: bool = False  # True if more shards will be asked about the gang. They may free the quota instead.
-    # True if requests that differ only in their labels wait for this unit's outcome, and are not in the message.
+    # True if the unit stands for other queued requests that differ from it only in their labels. Those requests are
+    # left out of the message, and wait for this unit's outcome.
     represents_other_labels: bool = False
 
 
@@ -59,6 +67,7 @@ class ProposeRequest(msgspec.Struct, frozen=True):
     """Asks a worker for proposals, whose plans must be claimed within `seconds`.
 
     A unit's plans reduce the capacity for later units. With `check_only`, units are independent and reserve nothing.
+    `with_details` asks for the scores that the history records.
     """
 
     units: tuple[SchedulingUnit, ...]
@@ -81,14 +90,15 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     unplaced_ids: tuple[str, ...] = ()
     # True if every unit that differs only in its ids and instance names would be refused too.
     applies_to_shape: bool = False
+    # These are true if asking again with `may_preempt` or `may_nominate` might help the unit.
     could_preempt: bool = False
     could_nominate: bool = False
     victims: tuple[PlacedInstance, ...] = ()
     # Nodes that must be set aside whole, because they had enough free resources but failed another filter.
     whole_nodes: tuple[int, ...] = ()
-    # These identify the plans to the worker's plugins, which must be told whether each was placed.
+    # Tokens that identify the plans to the worker, whose plugins must be told whether each plan was placed.
     binding_tokens: tuple[str, ...] = ()
-    # True if the claims stay provisional until the permit and bind plugins have run.
+    # True if the claims must not become final until the permit and bind plugins have run.
     must_bind: bool = False
     # True if a node that is nominated for this preemptor would no longer accept it.
     has_stale_nomination: bool = False
@@ -107,7 +117,7 @@ class ProposeResponse(msgspec.Struct, frozen=True):
 
 
 class BindRequest(msgspec.Struct, frozen=True):
-    """Asks a worker to run the permit and bind plugins of its proposals, and to renew `claims` meanwhile.
+    """Asks a worker to run the permit and bind plugins for its proposals, and to keep `claims` from expiring.
 
     `claims` includes the claims in other shards, because the queue confirms them only when every shard has finished.
     """

@@ -1,4 +1,4 @@
-"""Queued requests, as callers and queue-order plugins see them."""
+"""A queued request as callers see it (a ticket), and as the plugins that order the queue see it."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -12,7 +12,7 @@ from shardsched.model.requests.request import Gang, Request, total_resources
 
 
 class TicketStatus(StrEnum):
-    GATHERING = "gathering"
+    GATHERING = "gathering"  # The request belongs to a gang, some of whose requests have not been submitted yet.
     WAITING = "waiting"
     PLACED = "placed"
     CANCELLED = "cancelled"

@@ -26,18 +26,19 @@ class Choice(msgspec.Struct, frozen=True):
     hosts: int  # The number of hosts in the shard.
     passed: int  # The number of hosts that passed the filters.
     score: float
-    shares: tuple[Share, ...]
+    shares: tuple[Share, ...]  # Each weigher's contribution to `score`.
     runners_up: tuple[RunnerUp, ...]  # The hosts ranked as alternates. Only a request's last instance has any.
 
 
 class Visit(msgspec.Struct, frozen=True):
-    """What happened to a request in one shard."""
+    """One shard's attempt to place a request."""
 
     shard: str
     worker: str | None
-    attempts: int  # How often the worker decided the request. More than 1 means that a claim lost a race.
+    attempts: int  # How often the worker chose hosts. More than 1 means that a claim conflicted with another.
     resends: int  # How often the router sent the request to a worker and got no decision.
-    error: ErrorCode | None  # None if the shard chose hosts. Under Nova, the claim in Placement may still have failed.
+    # None if the shard chose hosts. In Nova mode, the claim in Placement may still have failed.
+    error: ErrorCode | None
     message: str
     funnel: tuple[FunnelStep, ...]  # The number of hosts left after each filter.
 
@@ -48,10 +49,10 @@ class Account(msgspec.Struct, frozen=True):
     `shards` lists the shards that the route allowed, in order. `visits` covers the shards that were tried.
     `choices` is empty for a repeated request, which gets its earlier hosts.
     `operation` is the command, such as `schedule` or `move`, or `lapse` for an expired lease or move.
-    Under Nova it is Nova's operation, such as `boot` or `evacuate`, or `move` if the kind of move is not known.
+    In Nova mode it is Nova's operation, such as `boot` or `evacuate`, or `move` if the kind of move is not known.
     `ticket` is set for a queued request, which has no `decision` before its first attempt or once it is cancelled.
     `source_host` is the host that the instance was on, and `reason` says why the operation was started, if known.
-    `cause` is the step that removed the last hosts, or else the error's code. It is None if the request succeeded.
+    `cause` is the filter that removed the last hosts, or else the error's code. It is None if the request succeeded.
     """
 
     request_id: str
@@ -101,6 +102,7 @@ class HistoryFilter(NamedTuple):
 
 
 def cause_of(decision: Decision | None) -> str | None:
+    """Return `Account.cause`: the filter that removed the last hosts, or else the error's code."""
     if decision is None or isinstance(decision, Placed):
         return None
     return decision.funnel[-1].step if isinstance(decision, Refused) and decision.funnel else decision.error.value

@@ -1,4 +1,4 @@
-"""The results of listing the fleet and of changing it."""
+"""The results of the calls that list hosts and allocations, report inventory, release instances and remove hosts."""
 
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
@@ -88,6 +88,7 @@ class Removed(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
 
 
 def all_rows(fetch: Callable[[str | None], Page[Row]]) -> Iterator[Row]:
+    """Yield the rows of every page. `fetch` takes a marker, or None for the first page."""
     page = fetch(None)
     yield from page.items
     while page.marker is not None:

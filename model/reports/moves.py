@@ -20,7 +20,7 @@ class MoveStatus(StrEnum):
 
 
 class MoveRecord(msgspec.Struct, frozen=True, kw_only=True, rename={"source": "from", "destination": "to"}):
-    """One attempt to move a server. Times are seconds since the epoch, on the ledger's clock.
+    """One attempt to move a server. Times are seconds since the epoch, on the database's clock.
 
     `reason` and `detail` are those of the planned move. `message` says why a move did not complete.
     """
@@ -48,9 +48,10 @@ class MoveRecord(msgspec.Struct, frozen=True, kw_only=True, rename={"source": "f
     previous_migration: int = 0
 
     def as_account(self) -> Account:
-        """Return the move as `history` lists it.
+        """Return the move as a record for `history` to list.
 
-        A running move has the operation `move`, as a move outside Nova mode does.
+        While the move is running, the record's operation is `move`, as for a move outside Nova mode. Afterwards it is
+        `planned move`.
         """
         has_failed = self.status not in (MoveStatus.RUNNING, MoveStatus.COMPLETED)
         decision: Decision = Placed("", (Placement(self.instance, self.destination, ()),))

@@ -6,12 +6,12 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-# The status and the metrics show problems of this kind separately from the others.
+# The `Problem.kind` of a problem with the Placement service. The status and the metrics show these separately.
 PLACEMENT: Final = "placement"
 
 
 class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A reason why requests would fail. The message is shown without authentication, so it names no account."""
+    """A reason why requests would fail. The message is shown without authentication, so it must name no user."""
 
     kind: str
     message: str
@@ -32,15 +32,16 @@ class ReadinessCheck(NamedTuple):
 
 
 class RouterState(StrEnum):
-    """Whether a router takes calls from the queue that it shares with other schedulers."""
+    """Whether a router takes calls from the RPC queue that it shares with other routers and with nova-scheduler."""
 
     STARTING = "starting"
     SERVING = "serving"
-    # The router takes calls only while no other scheduler is running.
+    # Some requests would fail, so the router takes calls only while no other scheduler is running.
     LAST_RESORT = "last_resort"
-    # The router takes the calls that no ready router takes, because nova-scheduler would place their instances on an
-    # isolated shard's hosts.
+    # The router is not ready, but still takes the calls that no ready router takes. Otherwise nova-scheduler would take
+    # them, and could place instances on the hosts that an isolated shard reserves for its own requests.
     PROTECTING_ISOLATION = "protecting_isolation"
+    # The router has stopped taking calls, so that other schedulers answer them until its problems end.
     STEPPED_BACK = "stepped_back"
     STOPPING = "stopping"
 

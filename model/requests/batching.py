@@ -15,12 +15,15 @@ def first_batch_size(requests: Iterable[Request]) -> int:
     instances: set[str] = set()
     count = sent_bytes = stored_bytes = 0
     for request in requests:
-        size = len(instances) + len(request.instances)
+        instance_count = len(instances) + len(request.instances)
+        # `shape` is the request as JSON. It is sent once, and stored once for each instance.
         sent_bytes += len(request.shape) + len(request.overrides.original_request) + sum(map(len, request.instances))
         stored_bytes += len(request.shape) * len(request.instances)
-        too_large = sent_bytes > limits.BATCH_BYTES or stored_bytes > limits.STORED_BYTES_PER_REQUEST
-        full = too_large or count == limits.REQUESTS_PER_CALL or size > limits.INSTANCES_PER_REQUEST
-        if count and (full or request.change or not instances.isdisjoint(request.instances)):
+        has_too_many_bytes = sent_bytes > limits.BATCH_BYTES or stored_bytes > limits.STORED_BYTES_PER_REQUEST
+        is_full = (
+            has_too_many_bytes or count == limits.REQUESTS_PER_CALL or instance_count > limits.INSTANCES_PER_REQUEST
+        )
+        if count and (is_full or request.change or not instances.isdisjoint(request.instances)):
             break
         instances.update(request.instances)
         count += 1

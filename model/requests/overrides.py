@@ -21,13 +21,13 @@ class Waiver(StrEnum):
     REBUILD = "rebuild"
     # The instance stays on its host and needs nothing more.
     SHRINK = "shrink"
-    # `zone` only routes the request, because a node rule enforces the zone.
+    # The request's `zone` is used only for routing. For a request from Nova, a `NodeRule` enforces the zone instead.
     ZONE = "zone"
     # A node may be chosen even if it is over capacity in a resource class that the request does not use.
     OVERFULL = "overfull"
     # The project's quota is not checked.
     QUOTA = "quota"
-    # The instance may break a rule on other instances, so `audit` does not report that as the scheduler's fault.
+    # The instance is allowed to break rules such as anti-affinity, so `audit` does not blame the scheduler if it does.
     AUDIT = "audit"
     # The members of a group may have different policies.
     GROUP_POLICY = "group_policy"
@@ -61,7 +61,8 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
 
     # "hold" makes a temporary claim that the adapter must confirm. With "none", hosts are chosen but not claimed.
     claim_mode: Literal["final", "hold", "none"] = msgspec.field(default="final", name="claim")
-    # A digest of the original call. A repeat has the same key, although the looked-up fields below may differ.
+    # A digest of the original call. A repeat of the call has the same key, even if the fields below, which the adapter
+    # looks up each time, have changed.
     idempotency_key: str = ""
     waivers: frozenset[Waiver] = frozenset()
     node_rules: tuple[NodeRule, ...] = ()
@@ -71,7 +72,8 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     provider_traits: tuple[str, ...] = ()
     # A node's providers must be able to supply one of these. Earlier queries are preferred.
     provider_queries: tuple[ProviderQuery, ...] = ()
-    # The suffixes of the queries' groups, and the sharing providers that they could use. Neither is in the shape.
+    # The suffixes of the queries' groups, and the sharing providers that the groups could use. Both are left out of
+    # `Request.shape`, so they are not stored and do not affect caching.
     provider_suffixes: tuple[str, ...] = ()
     sharing_providers: tuple[SharingProvider, ...] = ()
     # The NUMA cells and PCI devices that the host itself will assign.
@@ -85,17 +87,19 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     image: ExternalImage | None = None
     # Data for the adapter's own filters and weighers.
     plugin_data: dict[str, tuple[str, ...]] = {}
-    # The request as the other system sent it, for out-of-tree classes. It is not in the shape, so it is not stored.
+    # The request as the other system sent it, for filters and weighers that were written for nova-scheduler. It is left
+    # out of `Request.shape`, so it is not stored.
     original_request: str = ""
-    # True if the caller of `explain` reads only whether the request fits, so the funnel's counts need not be exact.
+    # True if the caller of `explain` reads only whether the request fits, so the host counts need not be exact.
     is_fit_check: bool = False
     # A shard that the request tries although its route does not lead there. Routing sets it, and it is not stored.
     unrouted_shard: str | None = None
-    # A host must accept the project under each of these ways of matching its `filter_tenant_id` keys.
+    # The ways to match a host's `filter_tenant_id` keys. The host must accept the project under every one of them.
     tenant_key_matches: tuple[TenantKeyMatch, ...] = ("prefix",)
 
     def __reduce_ex__(self, _protocol: object) -> Any:
-        # msgspec omits a default only if it is the same object, so a copied request must keep NO_OVERRIDES itself.
+        # msgspec omits a field from JSON only if its value is the default object itself, so a copy of a request must
+        # keep NO_OVERRIDES. Returning a name makes pickle and copy use the global of that name.
         return "NO_OVERRIDES" if self is NO_OVERRIDES else self.__reduce__()
 
     def __deepcopy__(self, _memo: object) -> "Overrides":

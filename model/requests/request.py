@@ -36,10 +36,12 @@ class Traits(InputStruct, frozen=True):
 
 
 class Group(InputStruct, frozen=True):
+    """A server group, as in Nova."""
+
     name: str
     policy: Policy | None = None
     max_per_host: int | None = None
-    over: str = HOST
+    over: str = HOST  # The topology key: the policy applies to each host, or to each value of a label such as `rack`.
 
     @property
     def requires_one_host(self) -> bool:
@@ -72,14 +74,14 @@ class Affinity(InputStruct, frozen=True):
     """An affinity or anti-affinity rule for the project's matching instances. With a `weight`, it is a preference."""
 
     selector: RawSelector
-    over: str = HOST
+    over: str = HOST  # The topology key.
     weight: int | None = None
 
 
 class Spread(InputStruct, frozen=True):
     """Spreads the request's group, or the instances that match `selector`, evenly over topology domains."""
 
-    over: str
+    over: str  # The topology key.
     max_skew: int = 1
     soft: bool = False
     selector: RawSelector | None = None
@@ -147,12 +149,12 @@ class Request(InputStruct, frozen=True, dict=True):
     memory: Memory | None = None
     devices: tuple[DevicesWanted, ...] = ()
     runtime_class: str | None = None
-    lease: int | None = None
+    lease: int | None = None  # Seconds after which the claims expire, unless they are confirmed.
     own_resources: dict[str, int] | None = None
     """Internal. The resources without the runtime class's overhead. Set when that overhead is added to `resources`."""
 
-    overrides: Overrides = NO_OVERRIDES
-    change: Change | None = None
+    overrides: Overrides = NO_OVERRIDES  # Internal. The fields that an adapter adds.
+    change: Change | None = None  # Internal. Set for a resize, move or reschedule of a placed instance.
 
     @property
     def needs_assignment(self) -> bool:
@@ -171,6 +173,7 @@ class Request(InputStruct, frozen=True, dict=True):
 
     @property
     def waivers(self) -> frozenset[Waiver]:
+        """The request's reasons to skip some rules, such as a forced host."""
         waivers = self.overrides.waivers
         return waivers | {Waiver.SHRINK} if self.change and self.change.only_shrinks else waivers
 
@@ -178,21 +181,25 @@ class Request(InputStruct, frozen=True, dict=True):
         return msgspec.structs.replace(self, overrides=msgspec.structs.replace(self.overrides, **changes))
 
     def with_unrouted_shard(self, shard: str | None) -> "Request":
+        """Return the request marked as trying a shard to which its route does not lead. None removes the mark."""
         if shard == self.overrides.unrouted_shard:
             return self
         overrides = msgspec.structs.replace(self.overrides, unrouted_shard=shard)
-        # The shape omits the overrides only if they are NO_OVERRIDES itself.
+        # `shape` omits the overrides only if they are the object NO_OVERRIDES itself, and not merely equal to it.
         return msgspec.structs.replace(self, overrides=NO_OVERRIDES if overrides == NO_OVERRIDES else overrides)
 
     @functools.cached_property
     def shape(self) -> bytes:
-        """The request as canonical JSON, without its id, its instances and other data that is specific to one call."""
-        shared = self.with_unrouted_shard(None)
+        """The request as canonical JSON, without its id, its instances and other data that is specific to one call.
+
+        Requests with the same shape share cached work, and each claim stores its request's shape.
+        """
+        common = self.with_unrouted_shard(None)
         if self.is_from_adapter:
-            shared = shared.with_overrides(
+            common = common.with_overrides(
                 idempotency_key="", original_request="", provider_suffixes=(), sharing_providers=()
             )
-        return canonical(msgspec.structs.replace(shared, id="", instances=(), change=None))
+        return canonical(msgspec.structs.replace(common, id="", instances=(), change=None))
 
     @property
     def fingerprint(self) -> str:
@@ -201,14 +208,14 @@ class Request(InputStruct, frozen=True, dict=True):
             # The profile is ignored: it affects only the choice of host, and a route may give a repeat another profile.
             return msgspec.structs.replace(self, profile=None).fingerprint
         if self.own_resources is not None:
-            # The overhead is ignored because it may have been reconfigured since the first copy.
+            # The overhead is ignored because it may have been reconfigured since the request was first sent.
             return msgspec.structs.replace(self, resources=self.own_resources, own_resources=None).fingerprint
         content = canonical((self.id, self.overrides.idempotency_key)) if self.is_from_adapter else self.shape
         return _digest(content + canonical(sorted(self.instances)))
 
     @functools.cached_property
     def group_key(self) -> str | None:
-        """The key of the group in the ledger. Groups with the same name in different projects have different keys."""
+        """The key of the group in the database. Groups with the same name in different projects have different keys."""
         if (group := self.group) is None:
             return None
         return external_group_key(group.name) if self.is_from_adapter else digest_of((self.project, group.name))

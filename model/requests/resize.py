@@ -27,11 +27,11 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     assignment: str | None  # The instance's current `Assignment`, encoded.
     new_shape: str = msgspec.field(name="shape")  # The new `Request.shape` (the request as JSON) to store in the claim.
     growth: dict[str, int] = {}  # How far the new size exceeds the old size. Only the growth counts against a quota.
-    is_resized: bool = False
-    is_in_place: bool = False
+    is_resized: bool = False  # True if the instance's resources, flavor, pools or devices change.
+    is_in_place: bool = False  # True if the instance stays on its host.
     # True if the instance stays on its host and needs nothing more, so the host's rules cannot refuse the change.
     only_shrinks: bool = msgspec.field(default=False, name="shrinks")
-    alternates: tuple[str, ...] = ()  # These hosts are chosen first if they still pass the filters.
+    alternates: tuple[str, ...] = ()  # The hosts to try first, if they still pass the filters.
     lease: int | None = None  # Seconds until the new claim expires.
 
     def has_enough(self, resource_class: str) -> bool:

@@ -17,15 +17,21 @@ def with_new_size(request: Request, old_size: Mapping[str, int], amounts: Mappin
     `old_size` excludes overhead. `amounts` may name `pool:NAME` and `device:MODEL` as well as resource classes.
     A change of VCPU that no named pool accounts for goes to the first pool.
     """
-    part_names = [_POOL + pool.name for pool in request.cpu_pools] + [_DEVICE + each.model for each in request.devices]
+    pool_and_device_names = [_POOL + pool.name for pool in request.cpu_pools] + [
+        _DEVICE + each.model for each in request.devices
+    ]
     for name in amounts:
-        if name.startswith((_POOL, _DEVICE)) and name not in part_names and name not in old_size:
-            raise InvalidInput(f"the instance has no {quoted(name)}{suggestion(name, part_names)}", ("resources", name))
-    classes = {name: amount for name, amount in amounts.items() if name not in part_names}
+        if name.startswith((_POOL, _DEVICE)) and name not in pool_and_device_names and name not in old_size:
+            raise InvalidInput(
+                f"the instance has no {quoted(name)}{suggestion(name, pool_and_device_names)}", ("resources", name)
+            )
+    class_amounts = {name: amount for name, amount in amounts.items() if name not in pool_and_device_names}
     pools = [_resize_pool(pool, amounts.get(_POOL + pool.name, pool.cpus)) for pool in request.cpu_pools]
     if pools:
-        total = old_size[VCPU] + sum(pool.cpus for pool in pools) - sum(pool.cpus for pool in request.cpu_pools)
-        if unaccounted_cpus := classes.setdefault(VCPU, total) - total:
+        expected_vcpus = (
+            old_size[VCPU] + sum(pool.cpus for pool in pools) - sum(pool.cpus for pool in request.cpu_pools)
+        )
+        if unaccounted_cpus := class_amounts.setdefault(VCPU, expected_vcpus) - expected_vcpus:
             cpus = pools[0].cpus + unaccounted_cpus
             if cpus < 1:
                 raise InvalidInput(f"that leaves no CPU for the pool {quoted(pools[0].name)}", ("resources", VCPU))
@@ -33,10 +39,15 @@ def with_new_size(request: Request, old_size: Mapping[str, int], amounts: Mappin
     devices = (replace(each, count=amounts.get(_DEVICE + each.model, each.count), ids=()) for each in request.devices)
     memory = request.memory
     if memory and (pages := memory.huge_pages) and pages.kilobytes == old_size[MEMORY] * 1024:
+        # All of the old memory was in huge pages. Leaving out the count puts all of the new memory in them too.
         memory = replace(memory, huge_pages=HugePages(pages.size_kb))
     return replace(
         request,
-        resources={name: amount for name, amount in {**old_size, **classes}.items() if amount or name not in classes},
+        resources={
+            name: amount
+            for name, amount in {**old_size, **class_amounts}.items()
+            if amount or name not in class_amounts
+        },
         cpu_pools=tuple(pool for pool in pools if pool.cpus),
         memory=memory,
         devices=tuple(each for each in devices if each.count),

@@ -12,12 +12,13 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _MAX_WARNINGS = 10
 
 
-def check_count(count: int, maximum: int, what: str, path: Path) -> None:
+def check_count(count: int, maximum: int, counted_items: str, path: Path) -> None:
     if count > maximum:
-        raise InvalidInput(f"{count:,} is over the limit of {maximum:,} {what}", path)
+        raise InvalidInput(f"{count:,} is over the limit of {maximum:,} {counted_items}", path)
 
 
 def check_name(name: str, path: Path) -> None:
+    # Nearly every name passes this quick test. The checks below decide about the rest.
     if 0 < len(name) <= limits.NAME_LENGTH and name.isprintable() and name[0] != " ":
         return
     if not name or name.isspace():
