@@ -1,4 +1,4 @@
-"""The snapshot of the fleet against which constraints check placed instances."""
+"""Types for the audit, which checks placed instances against the constraints: a violation, and a fleet snapshot."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -37,9 +37,9 @@ def is_verified(placed: PlacedInstance) -> bool:
 
 
 class FleetSnapshot:
-    """The instances of all shards, counted by topology domain.
+    """The instances of all shards, counted by topology domain (such as a host or a rack).
 
-    A shard's host table is taken from `tables`, or else it is built.
+    `tables` has the host tables that the caller has already built, by shard. Any other is built when it is needed.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class FleetSnapshot:
         self.all_counts = TopologyCounts()
         self.scheduled_counts = TopologyCounts()  # Omits the instances that were placed without checking the rules.
         self.verified_counts = TopologyCounts()  # Counts only the instances that pass `is_verified`.
-        self.members_by_host: dict[str | None, Counter[str]] = {}
+        self.members_by_host: dict[str | None, Counter[str]] = {}  # By group key, and then by host.
         # Maps a group's key and policy to the number of verified members in each domain.
         self.verified_members: dict[tuple[str | None, str], Counter[str | None]] = {}
         self._nodes_by_shard = nodes_by_shard
@@ -80,7 +80,7 @@ class FleetSnapshot:
     def min_count(self, matches: MatchingInstances, domains: Collection[str]) -> int:
         """Return the lowest count among the domains. It is computed once for all the instances that share a rule."""
         if (key := (matches.counts, matches.own_domains, id(domains))) not in self._min_counts:
-            # The entry keeps `domains` alive, so that its id is not reused.
+            # The key has the `id` of `domains`. Storing `domains` too keeps another object from getting that id.
             self._min_counts[key] = matches.min_count(domains), domains
         return self._min_counts[key][0]
 

@@ -1,4 +1,4 @@
-"""The base classes of constraints and preferences, and the state that a constraint rechecks at commit."""
+"""The base classes of constraints (hard rules) and preferences, and the state that a constraint checks at commit."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -16,11 +16,12 @@ from shardsched.model.requests.overrides import Waiver
 from shardsched.model.requests.request import Request
 from shardsched.model.resources import Resource
 
+# Empty settings, for the constraints that read no options.
 NO_SETTINGS = Rules((), (), {})
 
 
 class ProposedClaim(NamedTuple):
-    """One instance of a plan, with the state that the claim transaction has read under its locks.
+    """One instance of a worker's plan, with the state that the claim transaction has read under its locks.
 
     The transaction has checked that the node's version is unchanged, so `selection.node` is still current.
     """
@@ -31,8 +32,8 @@ class ProposedClaim(NamedTuple):
     is_node_enabled: bool
     resources: Mapping[str, Resource]
     usage: NodeUsage
-    group: GroupMembers
-    counts: TopologyCounts
+    group: GroupMembers  # The current members of the request's group.
+    counts: TopologyCounts  # The current number of related instances in each topology domain.
 
 
 class Constraint:
@@ -56,7 +57,10 @@ class Constraint:
         """Run before each search for hosts. This may raise Conflict."""
 
     def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
-        """Return the filters, which are cached for identical requests until a host's attributes change."""
+        """Return the filters. `rules` has the shard's settings.
+
+        The filters are cached for identical requests until a host's attributes change.
+        """
         return ()
 
     def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
@@ -64,7 +68,10 @@ class Constraint:
         return ()
 
     def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
-        """Return the topology keys whose domain all instances must share, each with a filter name for refusals."""
+        """Return the topology keys, such as `rack`, whose value must be the same for all of the instances.
+
+        Each key maps to the filter name that a refusal shows.
+        """
         return {}
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
@@ -76,7 +83,7 @@ class Constraint:
         return True
 
     def needs_audit(self, request: Request, node: Node) -> bool:
-        """Return whether the audit must check the instance. An instance with dependencies is checked regardless."""
+        """Return whether the audit must check the instance. It always checks an instance that has `dependencies`."""
         return False
 
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterable[Violation]:
@@ -84,7 +91,7 @@ class Constraint:
         return ()
 
     def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterable[str]:
-        """Yield the ways in which the whole group breaks the constraint. Each text follows "the group X"."""
+        """Yield the ways in which the whole group breaks the constraint, as texts to follow "the group X"."""
         return ()
 
 

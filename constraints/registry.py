@@ -1,4 +1,7 @@
-"""Lists every constraint, and runs them during validation, host selection, the claim transaction and the audit."""
+"""Lists every constraint, and runs them during validation, host selection, the claim transaction and the audit.
+
+A "waiver" is a request's reason to skip some constraints, such as a forced host.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -42,16 +45,21 @@ _MAX_CACHED_SHAPE_BYTES = 4096
 
 
 class ConstraintRegistry:
-    """Runs the constraints. For speed, each method is called only on the constraints that override it."""
+    """Runs the constraints. For speed, each method is called only on the constraints that override it.
+
+    The `eligibility` constraints do not depend on a host's usage, and the `fit` constraints do.
+    """
 
     def __init__(
-        self, candidates: Sequence[Constraint], fit: Sequence[Constraint], weighers: Sequence[type[Weigher]]
+        self, eligibility: Sequence[Constraint], fit: Sequence[Constraint], weighers: Sequence[type[Weigher]]
     ) -> None:
         self.weighers = weighers
-        self._candidates, self._fit = candidates, fit
+        self._eligibility, self._fit = eligibility, fit
         self._by_shape: dict[tuple[bytes, frozenset[Waiver]], dict[str, list[Constraint]]] = {}
         self._by_method = {
-            method: [rule for rule in (*candidates, *fit) if getattr(type(rule), method) is not default]
+            method: [
+                constraint for constraint in (*eligibility, *fit) if getattr(type(constraint), method) is not default
+            ]
             for method, default in vars(Constraint).items()
             if callable(default)
         }
@@ -62,46 +70,54 @@ class ConstraintRegistry:
         check_rule_count(request)
 
     def dependencies(self, request: Request) -> Dependencies:
-        """Return the request's dependencies, including those of the constraints that it may skip.
+        """Return the other instances that the request's placement depends on.
 
-        Those are included because the rules of other instances still count this instance.
+        Waived constraints are included, because the rules of other instances still count this instance.
         """
-        constraints = self._selected(request)["dependencies"]
-        return Dependencies.of([dependency for rule in constraints for dependency in rule.dependencies(request)])
+        constraints = self._applicable_by_method(request)["dependencies"]
+        return Dependencies.of([each for constraint in constraints for each in constraint.dependencies(request)])
 
     def prepare(self, hosts: HostTable, request: Request) -> None:
-        for constraint in self._selected(request)["prepare"]:
+        for constraint in self._applicable_by_method(request)["prepare"]:
             constraint.prepare(hosts, request)
 
     def filters(self, hosts: HostTable, request: Request, rules: Rules, optional: Sequence[Filter]) -> list[Filter]:
         """Return the constraints' filters merged with a shard's `optional` filters, in the order in which they run."""
-        filters = [
-            *(step for rule in _select(self._candidates, request) for step in rule.filters(hosts, request, rules)),
-            *(step for step in optional if not step.reads_use),
-            *(step for rule in _select(self._fit, request) for step in rule.filters(hosts, request, rules)),
-            *(step for step in optional if step.reads_use),
-        ]
-        return [step for step in filters if step.waived_by.isdisjoint(request.waivers)]
+        filters: list[Filter] = []
+        for constraint in _applicable(self._eligibility, request):
+            filters += constraint.filters(hosts, request, rules)
+        filters += [host_filter for host_filter in optional if not host_filter.reads_use]
+        for constraint in _applicable(self._fit, request):
+            filters += constraint.filters(hosts, request, rules)
+        filters += [host_filter for host_filter in optional if host_filter.reads_use]
+        return [host_filter for host_filter in filters if host_filter.waived_by.isdisjoint(request.waivers)]
 
     def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> list[Filter]:
-        constraints = self._selected(request)["request_filters"]
-        return [step for rule in constraints for step in rule.request_filters(hosts, request, rules)]
+        constraints = self._applicable_by_method(request)["request_filters"]
+        return [each for constraint in constraints for each in constraint.request_filters(hosts, request, rules)]
 
     def colocations(self, hosts: HostTable, request: Request) -> dict[str, str]:
-        constraints = reversed(self._selected(request)["colocations"])
-        return {key: step for rule in constraints for key, step in rule.colocations(hosts, request).items()}
+        # If two constraints name one key, the earlier constraint's filter name is kept.
+        constraints = reversed(self._applicable_by_method(request)["colocations"])
+        return {
+            key: filter_name
+            for constraint in constraints
+            for key, filter_name in constraint.colocations(hosts, request).items()
+        }
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
-        for constraint in self._selected(plan.request)["add_to_plan"]:
+        for constraint in self._applicable_by_method(plan.request)["add_to_plan"]:
             plan = constraint.add_to_plan(hosts, plan)
         return plan
 
     def checked_at_commit(self, request: Request) -> list[Constraint]:
-        return self._selected(request)["allows"]
+        return self._applicable_by_method(request)["allows"]
 
     def needs_audit(self, request: Request, node: Node) -> bool:
-        needs = (rule.applies(request) and rule.needs_audit(request, node) for rule in self._by_method["needs_audit"])
-        return dependencies_of(request).has_any or any(needs)
+        return dependencies_of(request).has_any or any(
+            constraint.applies(request) and constraint.needs_audit(request, node)
+            for constraint in self._by_method["needs_audit"]
+        )
 
     def violations(
         self,
@@ -127,12 +143,14 @@ class ConstraintRegistry:
             if constraint.applies(request):
                 yield from constraint.group_violations(request, members_by_host)
 
-    def _selected(self, request: Request) -> Mapping[str, list[Constraint]]:
+    def _applicable_by_method(self, request: Request) -> Mapping[str, list[Constraint]]:
         """Return the constraints that apply to the request, by method name. Identical requests share the result."""
         key = (request.shape, request.waivers)
         if (selected := self._by_shape.get(key)) is None:
-            selected = {method: _select(constraints, request) for method, constraints in self._by_method.items()}
-            selected["dependencies"] = [rule for rule in self._by_method["dependencies"] if rule.applies(request)]
+            selected = {method: _applicable(constraints, request) for method, constraints in self._by_method.items()}
+            selected["dependencies"] = [
+                constraint for constraint in self._by_method["dependencies"] if constraint.applies(request)
+            ]
             if len(self._by_shape) >= _MAX_CACHED_SHAPES:
                 self._by_shape.clear()
             if len(request.shape) <= _MAX_CACHED_SHAPE_BYTES:
@@ -140,15 +158,20 @@ class ConstraintRegistry:
         return selected
 
 
-def _select(constraints: Sequence[Constraint], request: Request) -> list[Constraint]:
-    """Return the constraints that apply and that no waiver (a reason to skip rules, such as a forced host) skips."""
-    return [rule for rule in constraints if rule.waived_by.isdisjoint(request.waivers) and rule.applies(request)]
+def _applicable(constraints: Sequence[Constraint], request: Request) -> list[Constraint]:
+    """Return the constraints that apply to the request and that none of its waivers skips."""
+    return [
+        constraint
+        for constraint in constraints
+        if constraint.waived_by.isdisjoint(request.waivers) and constraint.applies(request)
+    ]
 
 
 # Filters run in this order. A refusal names the first filter that leaves no host.
 CONSTRAINTS = ConstraintRegistry(
-    # These constraints decide which hosts are eligible, whatever their usage. The shard's attribute filters run next.
-    candidates=(
+    # These constraints decide which hosts are eligible, whatever their usage. The shard's optional filters that read
+    # no usage (`reads_use` is false) run next.
+    eligibility=(
         RequestedHost(),
         UnambiguousShard(),
         RoutedToIsolatedShard(),
@@ -163,7 +186,8 @@ CONSTRAINTS = ConstraintRegistry(
         HostSelector(),
         Taints(),
     ),
-    # These constraints depend on usage. Affinity precedes capacity, so a refusal says when the required hosts are full.
+    # These constraints depend on usage. Affinity comes before capacity, so that a refusal can say that the hosts
+    # which affinity requires are full.
     fit=(
         GroupPolicy(),
         ServerGroupAffinityFilter(),

@@ -16,6 +16,7 @@ _MAX_WEIGHT: Final = 100
 
 
 def check_at(path: Path, check: Callable[[T], object], value: T) -> None:
+    """Run `check` on the value. If it raises InvalidInput, add `path` to the front of the error's path."""
     try:
         check(value)
     except InvalidInput as error:
@@ -59,17 +60,18 @@ def check_positive(number: int, path: Path) -> None:
 
 def check_rule_count(request: Request) -> None:
     count = (len(request.affinity) + len(request.anti_affinity) + len(request.spread)) * len(request.instances)
-    what = "for the number of instances times the number of affinity, anti-affinity and spread rules"
-    check_count(count, limits.RULES_TIMES_INSTANCES, what, ())
+    counted_items = "for the number of instances times the number of affinity, anti-affinity and spread rules"
+    check_count(count, limits.RULES_TIMES_INSTANCES, counted_items, ())
 
 
 def check_term(request: Request, rule: Affinity | Spread) -> None:
+    """Validate one affinity, anti-affinity or spread rule. Raises InvalidInput."""
     check_name(rule.over, ("over",))
     if rule.selector is not None:
         check_at(("selector",), check_selector, rule.selector)
-        if not (choices := index_keys_by_requirement(term_of(request, rule))):
+        if not (index_keys := index_keys_by_requirement(term_of(request, rule))):
             cause = "this would match instances that have no labels; also require a label, as in app,app!=web"
             raise InvalidInput(cause, ("selector",))
-        check_count(len(choices[0]), limits.RULES_PER_FIELD, "values", ("selector",))
+        check_count(len(index_keys[0]), limits.RULES_PER_FIELD, "values", ("selector",))
     if isinstance(rule, Affinity):
         check_weight(rule.weight)

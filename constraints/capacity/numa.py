@@ -1,4 +1,8 @@
-"""The request's `cpu_pools`, `memory` and `devices`: an instance must fit the host's NUMA topology."""
+"""The request's `cpu_pools`, `memory` and `devices`: an instance must fit the host's NUMA topology.
+
+An instance that asks for none of these is checked too. Its VCPU must fit the host's shared set (the CPUs that are
+neither reserved nor pinned), and its memory must fit outside the huge pages.
+"""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +32,8 @@ class NumaFit(Constraint):
     def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
         demand = demand_of(request)
         filters: list[Filter] = [NotNominated(rules), NumaAssignmentFits(rules, demand)] if demand else []
-        if hosts.cached(NumaFit, lambda: any(node.topology for node in hosts.nodes)):
+        any_host_has_topology = hosts.cached(NumaFit, lambda: any(node.topology for node in hosts.nodes))
+        if any_host_has_topology:
             if not demand:
                 filters.append(SharedCpusFit(rules))
             filters.append(OrdinaryMemoryFits(rules))
@@ -36,11 +41,13 @@ class NumaFit(Constraint):
 
     def allows(self, claim: ProposedClaim) -> bool:
         request, selection, usage = claim.request, claim.selection, claim.usage
+        # An instance that only shrinks on its host is checked only if it gets a new assignment.
         if Waiver.SHRINK in request.waivers:
             return selection.assignment is None or selection_fits(selection, usage, request.resources)
         if usage.nominated and request.needs_assignment:
             return False
-        # The worker predicted nova-compute's layout from the host's NUMA report and guests, so both must be unchanged.
+        # For an instance from Nova, the worker predicted nova-compute's layout from the host's NUMA report and from the
+        # instances placed since that report. Both must be unchanged.
         if selection.guest_state and selection.guest_state != (usage.numa_report, usage.numa.guests):
             return False
         return selection.node.topology is None or selection_fits(selection, usage, request.resources)
@@ -63,13 +70,15 @@ class _TopologyFilter(Filter):
     name = "topology"
 
     def __init__(self, rules: Rules) -> None:
-        self._sizes = rules.pool_sizes
+        self._pool_sizes = rules.pool_sizes
 
     def _state(self, hosts: HostTable, row: int) -> HostNumaState | None:
-        return numa_state_of(hosts.nodes[row], hosts.usage(row), self._sizes)
+        return numa_state_of(hosts.nodes[row], hosts.usage(row), self._pool_sizes)
 
 
 class NumaAssignmentFits(_TopologyFilter):
+    """Passes the hosts that have specific CPUs, memory and devices free for the request."""
+
     waived_by = frozenset({Waiver.FORCED_HOST, Waiver.REBUILD})
 
     def __init__(self, rules: Rules, demand: NumaDemand) -> None:
@@ -77,11 +86,11 @@ class NumaAssignmentFits(_TopologyFilter):
         self._demand = demand
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        demand, states = self._demand, numa_states(hosts, self._sizes)
+        demand, states = self._demand, numa_states(hosts, self._pool_sizes)
         return states.evaluate((fits, demand), lambda distinct: [fits(state, demand) for state in distinct]) > 0
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        """Describe the hosts with the most free CPUs or devices, which are probably the closest to fitting."""
+        """Describe the remaining hosts with the most free CPUs or devices, which probably come closest to fitting."""
 
         def free_amount(state: HostNumaState | None) -> float:
             if state is None:
@@ -90,9 +99,9 @@ class NumaAssignmentFits(_TopologyFilter):
 
         key = (NumaAssignmentFits, bool(self._demand.devices))
         rows = left.nonzero()[0]
-        free = numa_states(hosts, self._sizes).evaluate(key, lambda states: [*map(free_amount, states)])
-        nearest = rows[(-free[rows]).argsort(kind="stable")[:_MAX_HOSTS_NAMED]].tolist()
-        details = [f"{hosts.nodes[row].host} {shortage(self._state(hosts, row), self._demand)}" for row in nearest]
+        free_amounts = numa_states(hosts, self._pool_sizes).evaluate(key, lambda states: [*map(free_amount, states)])
+        closest_rows = rows[(-free_amounts[rows]).argsort(kind="stable")[:_MAX_HOSTS_NAMED]].tolist()
+        details = [f"{hosts.nodes[row].host} {shortage(self._state(hosts, row), self._demand)}" for row in closest_rows]
         return "; ".join(details)
 
 
@@ -112,14 +121,15 @@ class SharedCpusFit(_TopologyFilter):
         return f"none has {requested} VCPU free in its shared set; {most}"
 
     def _free(self, hosts: HostTable) -> Vector:
-        sizes = self._sizes
+        """Return the free VCPU of each shared set: infinity without a topology, or -1 if usage exceeds the topology."""
+        pool_sizes = self._pool_sizes
 
         def read(node: Node, usage: NodeUsage) -> float:
-            if (state := numa_state_of(node, usage, sizes)) is None:
+            if (state := numa_state_of(node, usage, pool_sizes)) is None:
                 return math.inf
             return -1 if state.violations else state.free_non_pool_vcpus
 
-        return hosts.by_state((SharedCpusFit, sizes), read)
+        return hosts.by_state((SharedCpusFit, pool_sizes), read)
 
 
 class OrdinaryMemoryFits(_TopologyFilter):

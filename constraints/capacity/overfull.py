@@ -18,6 +18,7 @@ class NotOverfull(SimpleConstraint):
         return hosts.within_capacity
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         rows = left.nonzero()[0].tolist()
         classes = {name for row in rows for name in hosts.usage(row).excess(hosts.nodes[row].resources)}
         return f"each is already over capacity in {' or '.join(sorted(classes))}"

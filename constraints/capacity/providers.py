@@ -1,4 +1,4 @@
-"""A request's provider queries: a node's nested and sharing providers must be able to supply one of them."""
+"""A node's nested and sharing resource providers must be able to supply one of the request's Placement queries."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The request's `resources`: each amount must be within the host's unit limits, and free on the host."""
+"""The request's `resources`: each amount must be free on the host, and within its min_unit, max_unit and step_size."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -49,6 +49,7 @@ class _ResourceFilter(Filter):
         self.amount = amount
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         return self._describe_shortage(hosts, left) + name_groups_that_ask_for(request, self.resource_class)
 
     @abstractmethod
@@ -58,7 +59,7 @@ class _ResourceFilter(Filter):
 class UnitLimits(_ResourceFilter):
     """Passes the nodes that have the resource class, and whose min_unit, max_unit and step_size allow the amount."""
 
-    reads_use = False
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
     waived_by = frozenset()
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
@@ -87,6 +88,8 @@ class UnitLimits(_ResourceFilter):
 
 
 class FreeCapacity(_ResourceFilter):
+    """Passes the nodes that have the amount free. Capacity nominated (reserved) for queued requests is not free."""
+
     is_count_based = True
     waived_by = frozenset({Waiver.SHRINK})
 

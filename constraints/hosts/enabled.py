@@ -11,13 +11,14 @@ from shardsched.model.text.phrases import abbreviate
 
 class ComputeFilter(SimpleConstraint):
     name = "enabled"
-    reads_use = False
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
     blocks_new_only = True
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return hosts.where(ComputeFilter, lambda node: node.enabled)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         nodes = [hosts.nodes[row] for row in left.nonzero()[0].tolist()]
         hosts_by_state: dict[str, dict[str, None]] = {}
         for node in nodes:

@@ -22,7 +22,7 @@ _MAX_REQUIREMENTS_TESTED = 16
 
 class HostSelector(SimpleConstraint):
     name = "host_selector"
-    reads_use = False
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
 
     def validate(self, request: Request) -> None:
         if isinstance(request.host_selector, tuple):
@@ -41,10 +41,11 @@ class HostSelector(SimpleConstraint):
         return _matching_hosts(hosts, *selectors.alternatives(request.host_selector))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         alternatives = selectors.alternatives(request.host_selector)
         if len(alternatives) == 1:
-            # Testing a requirement reads every host, so this tests only the requirements that the first remaining host
-            # fails.
+            # Look for one requirement that every remaining host fails. Testing a requirement reads every host, so only
+            # the requirements that the first remaining host fails are tested.
             labels = hosts.nodes[int(left.argmax())].labels if left.any() else {}
             failed = [requirement for requirement in alternatives[0].requirements if not requirement.matches(labels)]
             for requirement in failed[:_MAX_REQUIREMENTS_TESTED]:
@@ -57,8 +58,13 @@ class HostSelector(SimpleConstraint):
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
         alternatives, labels = selectors.alternatives(request.host_selector), hosts.nodes[row].labels
-        unmet = (each.key for selector in alternatives for each in selector.requirements if not each.matches(labels))
-        values = [f"{key}={labels[key]}" if key in labels else f"no label {key}" for key in dict.fromkeys(unmet)]
+        unmet_keys = (
+            requirement.key
+            for selector in alternatives
+            for requirement in selector.requirements
+            if not requirement.matches(labels)
+        )
+        values = [f"{key}={labels[key]}" if key in labels else f"no label {key}" for key in dict.fromkeys(unmet_keys)]
         required = " or ".join(quoted(str(selector)) for selector in alternatives)
         return f"it has {abbreviate(values)}, which does not match {required}"
 

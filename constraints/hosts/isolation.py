@@ -16,7 +16,7 @@ class UnambiguousShard(SimpleConstraint):
     """Rejects an isolated host that is in several shards or in none, even if an administrator forces the host."""
 
     name = "isolation"
-    reads_use = False
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
     blocks_new_only = True
     waived_by = frozenset({Waiver.SHRINK})
 
@@ -37,12 +37,14 @@ class UnambiguousShard(SimpleConstraint):
 class RoutedToIsolatedShard(SimpleConstraint):
     """Rejects a shard's isolated hosts if the request's route does not lead to that shard.
 
-    A request tries such a shard only if it names a host there, or if it moves an instance that is there.
+    A request tries such a shard, called its `unrouted_shard`, only if the request names a host there or moves an
+    instance that is there.
     """
 
     name = "isolation"
     reads_use = False
-    # A rebuild is checked, because its new image may have another route.
+    # The check is skipped for a forced host and for a shrink. It is not skipped for a rebuild, because the new image
+    # may give the request another route.
     waived_by = frozenset({Waiver.FORCED_HOST, Waiver.SHRINK})
 
     def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:

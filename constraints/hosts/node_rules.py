@@ -1,4 +1,4 @@
-"""The node rules that an adapter adds to a request, such as a required cell or aggregate."""
+"""The rules on a node's name, cell, hypervisor or aggregates that an adapter, such as Nova's, adds to a request."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -15,12 +15,14 @@ from shardsched.model.requests.overrides import NodeRule, Waiver
 from shardsched.model.requests.request import Request
 from shardsched.model.text.phrases import abbreviate
 
+# These fields have a different value on nearly every node, so matching nodes are looked up in an index.
 _INDEXED_FIELDS: dict[str, Callable[[Node], str]] = {
     "name": lambda node: node.name or node.host,
     "uuid": lambda node: node.uuid,
     "lowercase_host": lambda node: node.host.lower(),
 }
-_SHARED_FIELDS: dict[str, Callable[[Node], Iterable[str]]] = {
+# Many nodes share each value of these fields, so every node is tested and the result is cached.
+_SCANNED_FIELDS: dict[str, Callable[[Node], Iterable[str]]] = {
     "cell": lambda node: (node.cell,),
     "cell_status": lambda node: ("disabled" if node.attributes.get(CELL_DISABLED) else "enabled",),
     "hypervisor": lambda node: (hypervisor_of(*map(node.attributes.get, ("hypervisor_type", "hypervisor_version"))),),
@@ -38,13 +40,13 @@ class NodeRules(Constraint):
         self._fields = fields
 
     def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
-        own_rules = (rule for rule in request.overrides.node_rules if rule.field in self._fields)
-        return [NodeRuleFilter(rule) for rule in sorted(own_rules, key=lambda rule: rule.field == "aggregate")]
+        node_rules = (rule for rule in request.overrides.node_rules if rule.field in self._fields)
+        return [NodeRuleFilter(rule) for rule in sorted(node_rules, key=lambda rule: rule.field == "aggregate")]
 
 
 class NodeRuleFilter(Filter):
     name = ""  # The rule supplies the filter's name.
-    reads_use = False
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
 
     def __init__(self, rule: NodeRule) -> None:
         self._rule, self.name, self.blocks_new_only = rule, rule.step_name, rule.blocks_new_only
@@ -55,7 +57,7 @@ class NodeRuleFilter(Filter):
         if field in _INDEXED_FIELDS:
             matches = hosts.where_key_in(_INDEXED_FIELDS[field], values)
         else:
-            read = _SHARED_FIELDS[field]
+            read = _SCANNED_FIELDS[field]
             matches = hosts.where((NodeRuleFilter, field, values), lambda node: not values.isdisjoint(read(node)))
         return ~matches if self._rule.negate else matches
 
@@ -76,6 +78,7 @@ class NodeRuleFilter(Filter):
 
 
 def spread_domain_rules(request: Request) -> list[NodeRule]:
+    """Return the node rules that also limit which topology domains a spread rule compares."""
     return [rule for rule in request.overrides.node_rules if rule.limits_spread_domains]
 
 
@@ -91,6 +94,6 @@ def _describe_aggregates(rule: NodeRule, node: Node, request: Request) -> str:
         traits = describe_metadata(node.metadata, "trait:", is_prefix=True)
         return f"its aggregates have {traits}, and take only requests that require all of those traits"
     if rule.negate:
-        forbidden = [uuid for uuid in _SHARED_FIELDS["aggregate"](node) if uuid in rule.values]
+        forbidden = [uuid for uuid in _SCANNED_FIELDS["aggregate"](node) if uuid in rule.values]
         return f"it is in the forbidden aggregate {abbreviate(forbidden)}"
     return f"it is in none of the required aggregates {abbreviate(rule.values)}"

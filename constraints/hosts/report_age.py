@@ -19,13 +19,13 @@ class ReportAgeFilter(Filter):
     name = "silent"
 
     def __init__(self, rules: Rules) -> None:
-        self._seconds = rules.max_report_age
+        self._max_age_seconds = rules.max_report_age
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return hosts.recently_reported()
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return f"none has reported in the last {self._seconds} s, which is the shard's max_report_age"
+        return f"none has reported in the last {self._max_age_seconds} s, which is the shard's max_report_age"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
-        return f"it has not reported in the last {self._seconds} s, which is the shard's max_report_age"
+        return f"it has not reported in the last {self._max_age_seconds} s, which is the shard's max_report_age"

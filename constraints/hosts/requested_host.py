@@ -12,8 +12,8 @@ _MAX_HOSTS_FOR_SUGGESTION = 1000
 
 class RequestedHost(SimpleConstraint):
     name = "host"
-    reads_use = False
-    waived_by = frozenset()
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
+    waived_by = frozenset()  # No request may skip this rule.
 
     def applies(self, request: Request) -> bool:
         return request.host is not None
@@ -22,8 +22,8 @@ class RequestedHost(SimpleConstraint):
         return hosts.named([request.host or ""])
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        is_unknown = len(hosts) <= _MAX_HOSTS_FOR_SUGGESTION and not self.passes(hosts, request).any()
-        names = (node.host for node in hosts.nodes) if is_unknown else ()
+        should_suggest = len(hosts) <= _MAX_HOSTS_FOR_SUGGESTION and not self.passes(hosts, request).any()
+        names = (node.host for node in hosts.nodes) if should_suggest else ()
         return f"none is named {quoted(request.host)}{suggestion(request.host or '', names)}"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:

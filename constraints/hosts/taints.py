@@ -22,7 +22,7 @@ _SOFT_EFFECTS = (taints.PREFER_NO_SCHEDULE,)
 
 class Taints(SimpleConstraint):
     name = "taints"
-    reads_use = False
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
 
     def validate(self, request: Request) -> None:
         if request.tolerations:
@@ -30,29 +30,34 @@ class Taints(SimpleConstraint):
             check_each(request.tolerations, taints.parse_toleration, ("tolerations",))
 
     def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
-        return _any_host_has(hosts, taints.BLOCKING_EFFECTS)
+        return _any_host_has_taint(hosts, taints.BLOCKING_EFFECTS)
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         tolerations = request.tolerations
-        return hosts.where((Taints, tolerations), lambda node: not _blocking(node.taints, tolerations))
+        return hosts.where((Taints, tolerations), lambda node: not _blocking_taints(node.taints, tolerations))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         taint_sets = {hosts.nodes[row].taints for row in left.nonzero()[0].tolist()}
-        names = sorted({taint for taint_set in taint_sets for taint in _blocking(taint_set, request.tolerations)})
+        names = sorted(
+            {taint for taint_set in taint_sets for taint in _blocking_taints(taint_set, request.tolerations)}
+        )
         return f"each has a taint that the request does not tolerate: {abbreviate(names, _MAX_TAINTS_NAMED)}"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
-        return f"the request does not tolerate {', '.join(_blocking(hosts.nodes[row].taints, request.tolerations))}"
+        return (
+            f"the request does not tolerate {', '.join(_blocking_taints(hosts.nodes[row].taints, request.tolerations))}"
+        )
 
     def allows(self, claim: ProposedClaim) -> bool:
         node_taints = claim.selection.node.taints
-        return not (node_taints and _blocking(node_taints, claim.request.tolerations))
+        return not (node_taints and _blocking_taints(node_taints, claim.request.tolerations))
 
     def needs_audit(self, request: Request, node: Node) -> bool:
         return bool(node.taints)
 
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
-        if node.taints and (blocking := _blocking(node.taints, placed.request.tolerations)):
+        if node.taints and (blocking := _blocking_taints(node.taints, placed.request.tolerations)):
             detail = f"is on {node.host}, and does not tolerate {', '.join(blocking)}"
             yield Violation.of(placed, self.name, detail, is_fault=is_verified(placed))
 
@@ -64,7 +69,7 @@ class TaintTolerationWeigher(PreferenceWeigher):
     options = (Option(multiplier_option, float, 3.0, "How strongly PreferNoSchedule taints keep instances away.", 0),)
 
     def multiplier(self, hosts: HostTable) -> float | Vector:
-        return super().multiplier(hosts) if _any_host_has(hosts, _SOFT_EFFECTS) else 0.0
+        return super().multiplier(hosts) if _any_host_has_taint(hosts, _SOFT_EFFECTS) else 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         tolerations = request.tolerations
@@ -79,13 +84,14 @@ def check_taints(host: Host, path: Path) -> None:
         check_each(getattr(host, field), parse, (*path, field))
 
 
-def _blocking(host_taints: tuple[str, ...], tolerations: tuple[str, ...]) -> tuple[str, ...]:
+def _blocking_taints(host_taints: tuple[str, ...], tolerations: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the host's NoSchedule and NoExecute taints that none of the tolerations matches."""
     return taints.untolerated(host_taints, tolerations, taints.BLOCKING_EFFECTS)
 
 
-def _any_host_has(hosts: HostTable, effects: tuple[str, ...]) -> bool:
+def _any_host_has_taint(hosts: HostTable, effects: tuple[str, ...]) -> bool:
     def is_tainted(node: Node) -> bool:
         return bool(taints.untolerated(node.taints, (), effects))
 
-    key = _any_host_has, effects
+    key = _any_host_has_taint, effects
     return hosts.cached(key, lambda: bool(hosts.where(key, is_tainted).any()))

@@ -9,7 +9,7 @@ from shardsched.model.requests.request import Request
 
 class RequiredTraits(SimpleConstraint):
     name = "traits"
-    reads_use = False
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
     waived_by = frozenset({Waiver.REBUILD, Waiver.SHRINK})
 
     def applies(self, request: Request) -> bool:
@@ -21,16 +21,17 @@ class RequiredTraits(SimpleConstraint):
         return hosts.where(key, lambda node: required <= node.traits and forbidden.isdisjoint(node.traits))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         # Check the distinct sets of traits instead of every host, because even a large fleet has few such sets.
         trait_sets = {hosts.nodes[row].traits for row in left.nonzero()[0].tolist()}
         required, forbidden = request.traits.required, request.traits.forbidden
         if missing := [trait for trait in required if not any(trait in traits for traits in trait_sets)]:
             return f"none has {_name_traits(missing, 'or')}"
-        if present := [trait for trait in forbidden if all(trait in traits for traits in trait_sets)]:
-            return f"all have {_name_traits(present, 'and', 'forbidden ')}"
+        if unwanted := [trait for trait in forbidden if all(trait in traits for traits in trait_sets)]:
+            return f"all have {_name_traits(unwanted, 'and', 'forbidden ')}"
         missing = [trait for trait in required if any(trait not in traits for traits in trait_sets)]
-        present = [trait for trait in forbidden if any(trait in traits for traits in trait_sets)]
-        return f"each {_describe(missing, present, 'or')}"
+        unwanted = [trait for trait in forbidden if any(trait in traits for traits in trait_sets)]
+        return f"each {_describe(missing, unwanted, 'or')}"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
         traits = hosts.nodes[row].traits

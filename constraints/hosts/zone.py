@@ -14,7 +14,7 @@ from shardsched.model.text.phrases import abbreviate
 
 class Zone(SimpleConstraint):
     name = "zone"
-    reads_use = False
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
     waived_by = ALL_FILTER_WAIVERS | {Waiver.ZONE}
 
     def applies(self, request: Request) -> bool:
@@ -28,11 +28,11 @@ class Zone(SimpleConstraint):
         reason = f"none is in the zone {quoted(request.zone)}"
         if request.zone in zones:
             return reason
-        # Zones often differ by one character, so a merely similar name is probably another zone and not a typo.
-        if same := sorted(
-            zone for zone in zones if _letters_and_digits(zone) == _letters_and_digits(request.zone or "")
-        ):
-            return f"{reason}; did you mean {quoted(same[0])}?"
+        # Suggest only a zone that differs in case or punctuation. Zone names often differ by one character, so any
+        # other similar name is probably another zone and not a typo.
+        requested = _letters_and_digits(request.zone or "")
+        if spellings := sorted(zone for zone in zones if _letters_and_digits(zone) == requested):
+            return f"{reason}; did you mean {quoted(spellings[0])}?"
         return f"{reason}; the shard has {f'only {abbreviate(sorted(zones))}' if zones else 'no zones'}"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:

@@ -1,4 +1,7 @@
-"""The request's `affinity`: a host's topology domain must have an instance with matching labels."""
+"""The request's `affinity`: a host's topology domain, such as its rack, must have an instance with matching labels.
+
+A rule's `over` is the topology key that defines the domains. A rule with a `weight` is only a preference.
+"""
 
 from collections.abc import Iterator
 
@@ -34,8 +37,10 @@ class InstanceAffinity(DomainAffinity):
     def dependencies(self, request: Request) -> Iterator[Dependency]:
         for rule in request.affinity:
             is_required = rule.weight is None
-            # A required term allows any host while no instance matches. Only a count in all shards can show that.
-            yield Dependency(is_required, is_required or rule.over != HOST, term_of(request, rule))
+            # A required rule allows any host while no instance matches, and only a count in all shards can show that
+            # none does. A domain other than a host may itself span shards.
+            spans_shards = is_required or rule.over != HOST
+            yield Dependency(is_required, spans_shards, term_of(request, rule))
 
     def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
         return [matching_term(counts, request, term) for term in required_affinity(request)]

@@ -1,4 +1,7 @@
-"""The `anti_affinity` of the request and of placed instances: matching instances must not share a topology domain."""
+"""The `anti_affinity` of the request and of placed instances: matching instances must not share a topology domain.
+
+A rule's `over` is the topology key, such as `host` or `rack`, that defines the domains.
+"""
 
 from collections.abc import Iterator
 
@@ -29,7 +32,9 @@ class InstanceAntiAffinity(DomainAntiAffinity):
 
     def dependencies(self, request: Request) -> Iterator[Dependency]:
         for rule in request.anti_affinity:
-            yield Dependency(rule.weight is None, rule.over != HOST, term_of(request, rule))
+            yield Dependency(
+                is_required=rule.weight is None, spans_shards=rule.over != HOST, term=term_of(request, rule)
+            )
 
     def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
         return [matching_term(counts, request, term) for term in required_anti_affinity(request)]
@@ -38,12 +43,12 @@ class InstanceAntiAffinity(DomainAntiAffinity):
         for term in required_anti_affinity(placed.request):
             domain = domain_of(node.host, node.labels, term.over)
             if other_matches(fleet.all_counts, term, placed, node).count(domain):
-                # The violation is the scheduler's fault only if it checked both instances. Labels can change, so if a
-                # label defines the domain, their hosts must also be unchanged since they were placed.
-                by_host = term.over == HOST
-                was_checked = not placed.rules_skipped if by_host else is_verified(placed)
-                checked = fleet.scheduled_counts if by_host else fleet.verified_counts
-                is_fault = was_checked and other_matches(checked, term, placed, node).count(domain) > 0
+                # The violation is the scheduler's fault only if the scheduler checked both instances. A host's labels
+                # can change, so if a label defines the domain, both hosts must also be unchanged since that check.
+                is_over_hosts = term.over == HOST
+                was_checked = not placed.rules_skipped if is_over_hosts else is_verified(placed)
+                checked_counts = fleet.scheduled_counts if is_over_hosts else fleet.verified_counts
+                is_fault = was_checked and other_matches(checked_counts, term, placed, node).count(domain) > 0
                 detail = f"shares the {term.over} {domain} with an {describe_term(term)}"
                 yield Violation.of(placed, self.name, detail, is_fault=is_fault)
 
@@ -67,5 +72,5 @@ class ExistingAntiAffinity(DomainAntiAffinity):
     def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
         return anti_affine_to(counts, request)
 
-    def _describe(self, hosts: HostTable, matches: MatchingInstances, holds: str, instance: str) -> str:
-        return f"each {holds} an instance that must be kept apart from {instance}"
+    def _describe(self, hosts: HostTable, matches: MatchingInstances, verb: str, instance: str) -> str:
+        return f"each {verb} an instance that must be kept apart from {instance}"

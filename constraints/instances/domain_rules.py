@@ -1,4 +1,7 @@
-"""Base classes for constraints that require a topology domain to have, or not to have, certain instances."""
+"""Base classes for constraints that require a topology domain to have, or not to have, certain instances.
+
+A topology domain is one host, or the hosts that share a value of the label `over`, such as `rack`.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -29,14 +32,15 @@ class _DomainRule(SimpleConstraint):
         return functools.reduce(np.logical_and, masks) if masks else np.ones(len(hosts), bool)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         for matches in self._find_in_table(hosts, request):
             if self.needs_label and not hosts.domains.codes(matches.over)[left].any():
                 return describe_missing_label(hosts, matches.over)
             if not (left := left & self._mask(hosts, request, matches)).any():
                 break
-        holds = "holds" if matches.over == HOST else f"is in a {matches.over} that holds"
+        verb = "holds" if matches.over == HOST else f"is in a {matches.over} that holds"
         instance = f"an {describe_term(matches.term)}" if matches.term else "a member"
-        return self._describe(hosts, matches, holds, instance)
+        return self._describe(hosts, matches, verb, instance)
 
     def allows(self, claim: ProposedClaim) -> bool:
         node = claim.selection.node
@@ -50,12 +54,15 @@ class _DomainRule(SimpleConstraint):
         return self.find_matches(hosts.domains.topology_counts, request, hosts.group(request))
 
     def _mask(self, hosts: HostTable, request: Request, matches: MatchingInstances) -> Mask:
+        """Return the hosts that pass one rule."""
         raise NotImplementedError
 
     def _allows_domain(self, request: Request, matches: MatchingInstances, domain: str | None) -> bool:
+        """Return whether one rule allows the domain. This is the check at commit."""
         raise NotImplementedError
 
     def _describe(self, hosts: HostTable, matches: MatchingInstances, verb: str, instance: str) -> str:
+        """Return the reason for a refusal, built from phrases such as "holds" (`verb`) and "a member" (`instance`)."""
         raise NotImplementedError
 
 

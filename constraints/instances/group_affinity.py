@@ -1,4 +1,4 @@
-"""The group policy `affinity`: all members must be on one host, or in one topology domain."""
+"""The group policy `affinity`: all members must be on one host, or in one topology domain such as a rack."""
 
 from collections.abc import Iterator, Mapping
 
@@ -17,7 +17,7 @@ from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.requests.request import HOST, Request
 from shardsched.model.text.phrases import abbreviate
 
-_IN_TRANSIT = "the group is moving, and takes no member until that move is confirmed or reverted"
+_GROUP_IS_MOVING = "the group is moving, and takes no member until that move is confirmed or reverted"
 
 
 class ServerGroupAffinityFilter(SimpleConstraint):
@@ -37,7 +37,7 @@ class ServerGroupAffinityFilter(SimpleConstraint):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         members = hosts.group(request)
         if members.is_split_by_move:
-            return _IN_TRANSIT
+            return _GROUP_IS_MOVING
         reason = f"the affinity group {quoted(group_of(request).name)} is on {abbreviate(sorted(members.by_host))}"
         if hosts.members(request).any():
             return reason
@@ -74,7 +74,7 @@ class GroupDomainAffinity(DomainAffinity):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         if _is_split_by_move(hosts.domains.topology_counts, request, hosts.group(request)):
-            return _IN_TRANSIT
+            return _GROUP_IS_MOVING
         return super().reason(hosts, request, left)
 
     def allows(self, claim: ProposedClaim) -> bool:
@@ -85,7 +85,9 @@ class GroupDomainAffinity(DomainAffinity):
         counts = fleet.group_counts(placed, group.over)
         if (domain := node.labels.get(group.over)) is None:
             yield Violation.missing_label(placed, self.name, group.over)
+        # The domain with the most members counts as the group's own.
         elif domain != (main_domain := max(sorted(counts), key=counts.__getitem__)):
+            # The scheduler is at fault only if the members that it checked are themselves in several domains.
             is_fault = is_verified(placed) and len(fleet.verified_members[placed.request.group_key, group.rule]) > 1
             detail = f"is in the {group.over} {domain}, and the group {group.name} is in {main_domain}"
             yield Violation.of(placed, self.name, detail, is_fault=is_fault)

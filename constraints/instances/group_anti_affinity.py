@@ -1,4 +1,4 @@
-"""The group policy `anti-affinity` and `max_per_host`, which limit the members on one host or in one domain."""
+"""The group policy `anti-affinity` and `max_per_host`, which limit the members on a host or in a topology domain."""
 
 from collections.abc import Iterator, Mapping
 
@@ -25,26 +25,30 @@ class ServerGroupAntiAffinityFilter(SimpleConstraint):
         return request.group is not None and request.group.host_limit is not None
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        is_below_limit = hosts.members(request) < _limit(request)
+        is_below_limit = hosts.members(request) < _host_limit(request)
+        # An instance that Nova is moving or resizing may stay on the hosts that it is on now.
         current_hosts = request.overrides.current_hosts
         return is_below_limit | hosts.named(current_hosts) if current_hosts else is_below_limit
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        members, name = plural(_limit(request), "member"), quoted(group_of(request).name)
+        members, name = plural(_host_limit(request), "member"), quoted(group_of(request).name)
         return f"each already holds {members} of the group {name}, which is the most that one host may hold"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
         members, name = plural(int(hosts.members(request)[row]), "member"), quoted(group_of(request).name)
-        return f"it holds {members} of the group {name}, which allows {_limit(request)} on a host"
+        return f"it holds {members} of the group {name}, which allows {_host_limit(request)} on a host"
 
     def allows(self, claim: ProposedClaim) -> bool:
         host = claim.selection.node.host
-        return claim.group.by_host.get(host, 0) < _limit(claim.request) or host in claim.request.overrides.current_hosts
+        return (
+            claim.group.by_host.get(host, 0) < _host_limit(claim.request)
+            or host in claim.request.overrides.current_hosts
+        )
 
     def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterator[str]:
         for host, count in sorted(members_by_host.items()):
-            if count > _limit(request):
-                yield f"allows {_limit(request)} on a host, but has {count} on {host}"
+            if count > _host_limit(request):
+                yield f"allows {_host_limit(request)} on a host, but has {count} on {host}"
 
 
 class GroupDomainAntiAffinity(DomainAntiAffinity):
@@ -63,10 +67,11 @@ class GroupDomainAntiAffinity(DomainAntiAffinity):
         if (domain := node.labels.get(group.over)) is None:
             yield Violation.missing_label(placed, self.name, group.over)
         elif fleet.group_counts(placed, group.over)[domain] > 1:
+            # The scheduler is at fault only if the domain has several members that it checked.
             is_fault = is_verified(placed) and fleet.verified_members[placed.request.group_key, group.rule][domain] > 1
             detail = f"shares the {group.over} {domain} with another member of the group {group.name}"
             yield Violation.of(placed, self.name, detail, is_fault=is_fault)
 
 
-def _limit(request: Request) -> int:
+def _host_limit(request: Request) -> int:
     return group_of(request).host_limit or 0

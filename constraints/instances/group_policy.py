@@ -14,7 +14,12 @@ from shardsched.model.text.names import check_name
 
 
 class GroupPolicy(Constraint):
-    waived_by = frozenset()
+    """Validates the group, and checks its policy against that of the members that are already placed.
+
+    The policies themselves are enforced in group_affinity.py and group_anti_affinity.py.
+    """
+
+    waived_by = frozenset()  # No request skips the whole constraint.
 
     def validate(self, request: Request) -> None:
         if not (group := request.group):
@@ -41,6 +46,7 @@ class GroupPolicy(Constraint):
         yield Dependency(is_required, spans_shards, is_group=True, needs_domains=needs_domains)
 
     def prepare(self, hosts: HostTable, request: Request) -> None:
+        # Nova may know of members that the database does not have.
         hosts.include_members(request, request.overrides.known_members)
         if conflict := _find_conflict(request, hosts.group(request)):
             raise Conflict(conflict)

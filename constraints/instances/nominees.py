@@ -1,7 +1,7 @@
 """Keeps new instances from breaking the affinity, anti-affinity and spread rules of nominees.
 
-A nominee is a preemptor that has reserved hosts and is waiting for its victims to leave. If another request broke its
-rules in the meantime, its victims would have been stopped for nothing.
+A nominee is a queued request that has preempted other instances (its victims), and has hosts reserved while they leave.
+If another request broke the nominee's rules in the meantime, the victims would have been stopped for nothing.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from shardsched.model.requests.request import Request
 class NomineeRules(Constraint):
     """Applies the rules that link a request to the nominees of its project.
 
-    The commit does not check these rules again. If a concurrent claim breaks them, the preemptor chooses new victims.
+    The commit does not check these rules again. If a concurrent claim breaks them, the nominee chooses new victims.
     """
 
     def applies(self, request: Request) -> bool:
@@ -36,13 +36,15 @@ class NomineeRules(Constraint):
             return ()
         filters = []
         for nominees in hosts.nominees.of_project(request.project):
-            other = nominees[0].request
-            # A spread may have no room for one more instance, so its whole domain is reserved.
-            apart = relations.spread_keys(other, request) | relations.spread_keys(request, other)
-            apart |= relations.anti_affinity_keys(request, other)
-            together = _keys_to_join(hosts, request, other)
-            filters += [ReservedDomains(nominees, over, must_join=False) for over in sorted(apart)]
-            filters += [ReservedDomains(nominees, over, must_join=True) for over in together]
+            nominee_request = nominees[0].request
+            # One more instance might use up a domain's allowed skew, so a spread rule reserves the nominee's whole
+            # domain.
+            keys_to_avoid = relations.spread_keys(nominee_request, request)
+            keys_to_avoid |= relations.spread_keys(request, nominee_request)
+            keys_to_avoid |= relations.anti_affinity_keys(request, nominee_request)
+            keys_to_join = _keys_to_join(hosts, request, nominee_request)
+            filters += [ReservedDomains(nominees, over, must_join=False) for over in sorted(keys_to_avoid)]
+            filters += [ReservedDomains(nominees, over, must_join=True) for over in keys_to_join]
         return filters
 
 
@@ -66,17 +68,20 @@ class ReservedDomains(Filter):
         return f"anti-affinity or a spread reserves the {self._over} of each for a request that waits for its victims"
 
 
-def _keys_to_join(hosts: HostTable, request: Request, other: Request) -> list[str]:
-    """Return the topology keys over which the request must join the domain of the nominee `other`.
+def _keys_to_join(hosts: HostTable, request: Request, nominee_request: Request) -> list[str]:
+    """Return the topology keys, such as `rack`, whose value the request must share with a nominee.
 
-    These are the keys of the affinity rules for which whichever of the two is placed first would decide the domain.
+    An affinity rule that matches both requests, and no placed instance yet, lets the first of the two to be placed
+    choose the domain. The request must therefore choose the domain that is reserved for the nominee. The same holds for
+    two members of one affinity group.
     """
     keys = {
         term.over
-        for term in (*required_affinity(request), *required_affinity(other))
-        if relations.is_selected(request, term) and relations.is_selected(other, term)
+        for term in (*required_affinity(request), *required_affinity(nominee_request))
+        if relations.is_selected(request, term) and relations.is_selected(nominee_request, term)
         if not hosts.domains.topology_counts.matching(term).by_domain
     }
-    if (group := other.group) and group.policy == "affinity" and request.group_key == other.group_key:
+    group = nominee_request.group
+    if group and group.policy == "affinity" and request.group_key == nominee_request.group_key:
         keys.add(group.over)
     return sorted(keys)

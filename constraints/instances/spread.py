@@ -1,4 +1,7 @@
-"""The request's `spread`: instances must be distributed evenly over topology domains."""
+"""The request's `spread`: instances must be distributed evenly over topology domains, such as racks.
+
+This works as Kubernetes' topologySpreadConstraints do. A rule's `over` is its topology key.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -56,12 +59,15 @@ class TopologySpread(SimpleConstraint):
     def dependencies(self, request: Request) -> Iterator[Dependency]:
         for rule in request.spread:
             term = term_of(request, rule) if rule.selector else None
-            yield Dependency(not rule.soft, not rule.soft or rule.over != HOST, term, is_group=term is None)
+            is_required = not rule.soft
+            spans_shards = is_required or rule.over != HOST
+            yield Dependency(is_required, spans_shards, term, is_group=term is None)
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return functools.reduce(np.logical_and, (_within_skew(hosts, request, rule) for rule in _hard_rules(request)))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         for rule in _hard_rules(request):
             if not hosts.domains.codes(rule.over)[left].any():
                 return describe_missing_label(hosts, rule.over)
@@ -90,6 +96,7 @@ class TopologySpread(SimpleConstraint):
             if (domain := domain_of(node.host, node.labels, rule.over)) is None:
                 return False
             matches = _counted_by(claim.counts, request, claim.group.by_host, rule)
+            # A domain below `max_skew` can always take one more instance, so the lowest count is not needed.
             if (count := matches.count(domain)) >= rule.max_skew:
                 domains = claim.plan.spread_domains.get(_plan_key(rule), ())
                 if count > _max_count(request, rule, matches, matches.min_count(domains), len(domains)):
@@ -107,7 +114,8 @@ class TopologySpread(SimpleConstraint):
                 continue
             domains = eligible_domains(fleet.host_table(placed.shard), request, rule).names
             fewest = fleet.min_count(matches, domains)
-            if count - matches.includes(request) > _max_count(request, rule, matches, fewest, len(domains)):
+            count_without_instance = count - matches.includes(request)
+            if count_without_instance > _max_count(request, rule, matches, fewest, len(domains)):
                 counted = describe_term(matches.term) if matches.term else f"member of {group_of(request).name}"
                 detail = f"is in the {rule.over} {domain}, which holds {count} against {fewest} in the emptiest, "
                 detail += f"counting each {counted}; its max_skew is {rule.max_skew}"
@@ -136,7 +144,7 @@ class SpreadWeigher(PreferenceWeigher):
 
 
 class EligibleDomains(NamedTuple):
-    codes: Codes
+    codes: Codes  # The integers by which the host table identifies the domains.
     names: tuple[str, ...]
 
 
@@ -153,22 +161,26 @@ def _plan_key(rule: Spread) -> str:
     return f"{rule.over}\nhonor_taints" if rule.honor_taints else rule.over
 
 
-def _counted_by(counts: TopologyCounts, request: Request, group: Mapping[str, int], rule: Spread) -> MatchingInstances:
+def _counted_by(
+    counts: TopologyCounts, request: Request, members_by_host: Mapping[str, int], rule: Spread
+) -> MatchingInstances:
+    """Return the instances that the rule counts: those that match its selector, or else the members of the group."""
     if rule.selector is None:
-        return group_members(counts, request, group, rule.over)
+        return group_members(counts, request, members_by_host, rule.over)
     return matching_term(counts, request, term_of(request, rule))
 
 
-def _max_count(request: Request, rule: Spread, matches: MatchingInstances, fewest: int, domains: int) -> int:
+def _max_count(request: Request, rule: Spread, matches: MatchingInstances, fewest: int, domain_count: int) -> int:
     """Return the largest count at which a domain can take another instance. `fewest` is the lowest domain count."""
-    return (fewest if domains >= rule.min_domains else 0) + rule.max_skew - matches.includes(request)
+    return (fewest if domain_count >= rule.min_domains else 0) + rule.max_skew - matches.includes(request)
 
 
 def _excess_skew(hosts: HostTable, request: Request, rule: Spread) -> Vector:
     """Return how far one more instance would exceed the skew in each domain. A value of 0 or less meets the rule."""
     matches = _counted_by(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
     counts, codes = hosts.domains.counts(matches), eligible_domains(hosts, request, rule).codes
-    fewest = int((eligible := counts[codes]).item(eligible.argmin())) if len(codes) else 0
+    eligible_counts = counts[codes]
+    fewest = int(eligible_counts.item(eligible_counts.argmin())) if len(codes) else 0
     return counts - _max_count(request, rule, matches, fewest, len(codes))
 
 
@@ -192,8 +204,10 @@ def eligible_domains(hosts: HostTable, request: Request, rule: Spread) -> Eligib
         if Waiver.ZONE not in request.waivers:
             filters.append(Zone())
         filters += map(NodeRuleFilter, spread_domain_rules(request))
-        masks = [step.passes(hosts, request) for step in filters if step.applies(request)]
-        masks += [hosts.domains.has_label(label) for label in (over, *(hard.over for hard in _hard_rules(request)))]
+        masks = [host_filter.passes(hosts, request) for host_filter in filters if host_filter.applies(request)]
+        masks += [
+            hosts.domains.has_label(label) for label in (over, *(hard_rule.over for hard_rule in _hard_rules(request)))
+        ]
         codes = np.unique(hosts.domains.codes(over)[np.logical_and.reduce(masks)])
         return EligibleDomains(codes, hosts.domains.names(over, codes))
 
