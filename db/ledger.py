@@ -26,7 +26,7 @@ from shardsched.db.inventory import aggregates, loads, updates
 from shardsched.db.inventory.daemon_sets import DaemonSets
 from shardsched.db.inventory.shard_view import ShardView
 from shardsched.db.mirror.state import MirrorState
-from shardsched.db.moves import Moves
+from shardsched.db.moves import MoveStore
 from shardsched.db.nodes import numa
 from shardsched.db.queue import disruptions, tickets
 from shardsched.db.queue.history import with_tickets
@@ -101,13 +101,13 @@ class Ledger:
         self.workers = WorkerRegistrations(database)
         self.daemon_sets = DaemonSets(database)
         self.history = History(database)
-        self.loads = loads.Loads(database)
+        self.loads = loads.LoadStore(database)
         self.processes = Processes(database)
         self.message_parts = MessageParts(database)
         self.holds = Holds(database, nova_mode=nova_mode)
         self.provisional = ProvisionalClaims(database)
         self.mirror = MirrorState(database)
-        self.moves = Moves(database)
+        self.moves = MoveStore(database)
 
     @property
     def queue(self) -> QueueStore:

@@ -34,7 +34,7 @@ class RecentMoves(NamedTuple):
         return [record for record in self.records if record.ended_at is None]
 
 
-class Moves:
+class MoveStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -9,7 +9,7 @@ from shardsched.model.requests.overrides import NodeRule, Waiver
 from shardsched.model.requests.request import Request
 
 
-class Zones:
+class AvailabilityZones:
     """A fleet's availability zones.
 
     `default` is the zone of the hosts whose aggregates name no zone. Only Nova has such a zone.

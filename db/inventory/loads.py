@@ -56,7 +56,7 @@ class MeasuredHost(NamedTuple):
     measured_at: float | None
 
 
-class Loads:
+class LoadStore:
     """Reads and stores the measured load of nodes."""
 
     def __init__(self, database: Database) -> None:

@@ -37,7 +37,7 @@ class MoveRequests(Protocol):
     def shared(self) -> Mapping[str, Request]:
         """Each instance's request without its name and its host. Instances with equal requests share one object."""
 
-    def own(self, instance: str, /) -> Request | str:
+    def complete_request(self, instance: str, /) -> Request | str:
         """Return the instance's whole request, or the reason why it has none."""
 
 
@@ -89,7 +89,7 @@ class Mover:
 
     def _request(self, placed: PlacedInstance) -> Request | str:
         name = self._sandbox.new_name()
-        request = self._move_requests.own(placed.instance) if self._move_requests else placed.request
+        request = self._move_requests.complete_request(placed.instance) if self._move_requests else placed.request
         if isinstance(request, str):
             return request
         if request.is_from_adapter:

@@ -8,7 +8,7 @@ from shardsched.adapters.nova.check.replay import Replay
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.databases.servers import with_uuids
 from shardsched.adapters.nova.migration.migrations import ENDED_STATUSES, migrations_since, migrations_with_uuids
-from shardsched.adapters.nova.migration.movable_servers import Exclusions, MovableServerReader, MovableServers
+from shardsched.adapters.nova.migration.movable_servers import MovableServerReader, MovableServers, MoveExclusions
 from shardsched.adapters.nova.migration.restrictions import is_live
 from shardsched.adapters.nova.migration.start_order import PlannedMigration
 from shardsched.conf.settings import Settings
@@ -38,7 +38,7 @@ class NovaPlanner:
         self.latest = RebalancePlan([], [], [], reached_limit=False)
         self.cell_errors: list[str] = []
 
-    def plan(self, exclusions: Exclusions, max_moves: int) -> list[PlannedMigration]:
+    def plan(self, exclusions: MoveExclusions, max_moves: int) -> list[PlannedMigration]:
         self._refresh_mirror()
         options = self._options._replace(max_moves=max_moves)
         with snapshot_of(self._replay.ledger) as snapshot, snapshot.sandbox(self._settings) as sandbox:

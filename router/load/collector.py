@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Final
 
 from shardsched.concurrency.periodic import PeriodicTasks
-from shardsched.db.inventory.loads import Loads
+from shardsched.db.inventory.loads import LoadStore
 from shardsched.model import limits
 from shardsched.model.errors import quoted
 from shardsched.model.hosts.load import HostSample, InstanceSample, LoadSettings
@@ -22,7 +22,7 @@ _POLL_SECONDS: Final = 0.25
 class LoadCollector:
     """Polls Prometheus in each router. No leader is needed, because a host that was just stored is skipped."""
 
-    def __init__(self, loads: Loads, settings: Callable[[], LoadSettings]) -> None:
+    def __init__(self, loads: LoadStore, settings: Callable[[], LoadSettings]) -> None:
         self._loads, self._settings = loads, settings
         self._started_at = -math.inf
         self._tasks = PeriodicTasks()
@@ -39,7 +39,7 @@ class LoadCollector:
             collect(self._loads, settings)
 
 
-def collect(loads: Loads, settings: LoadSettings) -> None:
+def collect(loads: LoadStore, settings: LoadSettings) -> None:
     """Store a sample of each host. Raises QueryFailed.
 
     If only a query for instances fails, the hosts' samples are stored before the error is raised.

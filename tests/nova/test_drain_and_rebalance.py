@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 import pytest
 import sqlalchemy
 
-from shardsched.db.moves import Moves
+from shardsched.db.moves import MoveStore
 from shardsched.db.sql.database import Database
 from shardsched.model.reports.moves import MoveRecord
 from stack.clients import ApiError, eventually
@@ -221,7 +221,7 @@ def test_a_run_does_not_confirm_another_migration_to_the_destination_of_an_open_
     [server] = operator.boot(1)
     operator.nova.act(server, "os-stop")
     with closing(Database(operator.ours.ledger_url)) as database:
-        moves = Moves(database)
+        moves = MoveStore(database)
         seen = moves.since(0)
         times = {"started_at": seen.read_at, "deadline": seen.read_at + 600}
         fields = {"source": "source", "destination": "big", "reason": "drain", "detail": "", "is_live": False}

@@ -22,8 +22,8 @@ class EvacuationRequests:
     """The evacuation requests of some servers.
 
     `shared` maps a server's UUID to a request that all servers with an equal spec share. It omits the servers whose
-    spec cannot be translated. A plan considers every server but moves only a few, so `own` builds the complete request
-    of one server only when it is needed.
+    spec cannot be translated. A plan considers every server but moves only a few, so `complete_request` builds the
+    request of one server only when it is needed.
     """
 
     def __init__(self, replay: Replay, servers: Sequence[Server]) -> None:
@@ -45,7 +45,7 @@ class EvacuationRequests:
             self._restricted_requests[key] = self._with_added_rules(uuid, self.shared[uuid])
         self.shared[uuid] = self._restricted_requests[key]
 
-    def own(self, uuid: str) -> Request | str:
+    def complete_request(self, uuid: str) -> Request | str:
         """Return the request that moves the server in a sandbox, or the reason why there is none."""
         server, shared_spec = self._specs[uuid]
         spec = self._replay.stored_specs.spec_for(server, shared_spec)
@@ -57,7 +57,7 @@ class EvacuationRequests:
         return self._with_added_rules(uuid, request).with_overrides(source_host=server.host)
 
     def from_stored_spec(self, uuid: str) -> Request | str:
-        """Like `own`, but read the stored spec again, so that the request has the JSON for out-of-tree classes."""
+        """Like `complete_request`, but read the stored spec again, which has the JSON for out-of-tree classes."""
         server, _ = self._specs[uuid]
         request = dict(self._replay.evacuation_requests([server])).get(uuid)
         return self._with_added_rules(uuid, request) if request else NO_REQUEST

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Final, NamedTuple, Protocol
 
 from shardsched.adapters.nova.migration.migrator import MigrationObservation, Migrator
-from shardsched.adapters.nova.migration.movable_servers import Exclusions
+from shardsched.adapters.nova.migration.movable_servers import MoveExclusions
 from shardsched.adapters.nova.migration.run_state import RunState
 from shardsched.adapters.nova.migration.start_order import ConcurrencyLimits, PlannedMigration, choose_next
 from shardsched.model.errors import Unreachable
@@ -32,7 +32,7 @@ class ApplyOptions(NamedTuple):
 
 
 class MigrationPlanner(Protocol):
-    def plan(self, exclusions: Exclusions, max_moves: int) -> list[PlannedMigration]:
+    def plan(self, exclusions: MoveExclusions, max_moves: int) -> list[PlannedMigration]:
         """Make a new plan from the cloud's current state."""
 
     def find_change(self, planned: PlannedMigration) -> str | None:
@@ -64,7 +64,7 @@ class MigrationExecutor:
         migrator: Migrator,
         planner: MigrationPlanner,
         options: ApplyOptions,
-        exclusions: Exclusions,
+        exclusions: MoveExclusions,
         began_at: float,
     ) -> None:
         """`began_at` is the ledger's time before the first plan. `exclusions` apply to every plan."""

@@ -12,7 +12,7 @@ from shardsched.adapters.nova.migration.compute_api import CallRejected, Compute
 from shardsched.adapters.nova.migration.migrations import MigrationState, read_migration_state
 from shardsched.adapters.nova.migration.next_step import AbortMigration, ConfirmMigration, EndMove, next_step
 from shardsched.adapters.nova.migration.start_order import PlannedMigration, busy_hosts
-from shardsched.db.moves import Moves, RecentMoves
+from shardsched.db.moves import MoveStore, RecentMoves
 from shardsched.model.errors import InvalidInput
 from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
@@ -33,7 +33,7 @@ class MigrationObservation(NamedTuple):
 
 
 class Migrator:
-    def __init__(self, moves: Moves, databases: NovaDatabases, api: ComputeApi) -> None:
+    def __init__(self, moves: MoveStore, databases: NovaDatabases, api: ComputeApi) -> None:
         self._moves, self._databases, self._api = moves, databases, api
 
     def observe(self, ended_since: float) -> MigrationObservation:

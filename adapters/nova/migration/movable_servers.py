@@ -19,7 +19,7 @@ from shardsched.model.requests.overrides import NodeRule
 
 
 @dataclass
-class Exclusions:
+class MoveExclusions:
     """What a plan must leave out because of earlier moves. Both mappings are keyed by the server's UUID."""
 
     must_stay: dict[str, str] = field(default_factory=dict)  # Why the server is not moved.
@@ -39,13 +39,13 @@ class MovableServerReader:
     def __init__(self, replay: Replay, databases: NovaDatabases, settings: NovaSettings) -> None:
         self._replay, self._databases, self._settings = replay, databases, settings
 
-    def read(self, exclusions: Exclusions, hosts: Collection[str] | None = None) -> MovableServers:
+    def read(self, exclusions: MoveExclusions, hosts: Collection[str] | None = None) -> MovableServers:
         """Read the servers on these hosts, or on all hosts."""
         return self._build(*read_server_states(self._databases, hosts=hosts), exclusions)
 
     def find_change(self, planned: PlannedMigration) -> str | None:
         """Return why a planned migration is no longer possible, or None if Nova should still accept it."""
-        now = self._build(*read_server_states(self._databases, uuid=planned.instance), Exclusions())
+        now = self._build(*read_server_states(self._databases, uuid=planned.instance), MoveExclusions())
         if (state := now.states.get(planned.instance)) is None or state.server.host != planned.source:
             return f"it is no longer on {planned.source}"
         if obstacle := now.must_stay.get(planned.instance):
@@ -61,7 +61,9 @@ class MovableServerReader:
             raise Unreachable(answer.message)
         return None if answer.fits else answer.message
 
-    def _build(self, states: dict[str, ServerState], cell_errors: list[str], exclusions: Exclusions) -> MovableServers:
+    def _build(
+        self, states: dict[str, ServerState], cell_errors: list[str], exclusions: MoveExclusions
+    ) -> MovableServers:
         hosts = read_compute_hosts(self._databases, self._settings.service_down_time)
         restrictions = MigrationRestrictions(
             hosts, skips_version_check=self._settings.skip_hypervisor_version_check_on_lm

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Final
 
-from shardsched.adapters.nova.migration.movable_servers import Exclusions
+from shardsched.adapters.nova.migration.movable_servers import MoveExclusions
 from shardsched.adapters.nova.migration.start_order import PlannedMigration
 from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
@@ -18,7 +18,7 @@ class RunState:
     hosts that it drains.
     """
 
-    def __init__(self, began_at: float, drained_hosts: Collection[str], exclusions: Exclusions) -> None:
+    def __init__(self, began_at: float, drained_hosts: Collection[str], exclusions: MoveExclusions) -> None:
         self._began_at, self._drained_hosts = began_at, drained_hosts
         self.exclusions = exclusions
         self.own_ids: set[int] = set()

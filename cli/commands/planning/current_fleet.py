@@ -23,7 +23,7 @@ from shardsched.model.hosts.inventory import SHARD_KEY, Aggregate
 from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.mover import MoveRequests
 from shardsched.planning.sandbox import Sandbox, Snapshot, snapshot_of
-from shardsched.planning.zones import Zones
+from shardsched.planning.zones import AvailabilityZones
 
 if TYPE_CHECKING:
     from shardsched.adapters.nova.check.replay import Replay
@@ -33,7 +33,7 @@ _KEYSTONE_ID = re.compile(r"[0-9a-f-]{32,64}")
 
 class CurrentFleet(NamedTuple):
     snapshot: Snapshot
-    zones: Zones
+    zones: AvailabilityZones
     nova: "Replay | None" = None  # Reads Nova's flavors and servers. None outside Nova mode.
 
     def flavor_requests(self, flavor: str, project: str | None, zone: str | None, count: int) -> list[Request]:
@@ -80,8 +80,8 @@ def open_sandbox(settings: Settings) -> Iterator[tuple[CurrentFleet, Sandbox]]:
         yield fleet, sandbox
 
 
-def read_zones(ledger: Ledger, settings: Settings) -> Zones:
-    return Zones(
+def read_zones(ledger: Ledger, settings: Settings) -> AvailabilityZones:
+    return AvailabilityZones(
         ledger.aggregate_metadata(), settings.nova.requests.default_availability_zone if settings.nova else None
     )
 

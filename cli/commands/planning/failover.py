@@ -17,7 +17,7 @@ from shardsched.planning.dry_run import DryRunScheduler
 from shardsched.planning.failover.check import FailoverCheck
 from shardsched.planning.failover.instances import RunningInstance, running_instances
 from shardsched.planning.sandbox import Sandbox
-from shardsched.planning.zones import Zones
+from shardsched.planning.zones import AvailabilityZones
 
 
 def failover(args: Namespace) -> int:
@@ -42,7 +42,7 @@ def failover(args: Namespace) -> int:
     return Exit.REFUSED if any(result.stranded for result in results) else Exit.DONE
 
 
-def _hosts_by_domain(scheduler: DryRunScheduler, zones: Zones, over: str) -> dict[str | None, list[str]]:
+def _hosts_by_domain(scheduler: DryRunScheduler, zones: AvailabilityZones, over: str) -> dict[str | None, list[str]]:
     """Return each domain's hosts. The hosts that are in no domain are under None."""
     hosts: dict[str | None, list[str]] = {}
     for host, (node, *_) in sorted(scheduler.nodes_of.items()):

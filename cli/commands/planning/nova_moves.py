@@ -9,7 +9,7 @@ from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.migration.compute_api import ComputeApi
 from shardsched.adapters.nova.migration.executor import ApplyOptions, MigrationExecutor
 from shardsched.adapters.nova.migration.migrator import Migrator
-from shardsched.adapters.nova.migration.movable_servers import Exclusions
+from shardsched.adapters.nova.migration.movable_servers import MoveExclusions
 from shardsched.adapters.nova.migration.openstack_commands import drain_commands
 from shardsched.adapters.nova.migration.server_states import read_compute_hosts
 from shardsched.adapters.nova.migration.start_order import ConcurrencyLimits
@@ -70,7 +70,7 @@ def plan_and_migrate(
             _disable(api, options.drain, disable_reason)
         migrator = Migrator(replay.ledger.moves, databases, api)
         executor = MigrationExecutor(
-            migrator, planner, _apply_options(args, options), Exclusions(), replay.ledger.now()
+            migrator, planner, _apply_options(args, options), MoveExclusions(), replay.ledger.now()
         )
         if pause:
             # The run still finishes the moves that a killed run left open.
@@ -100,7 +100,7 @@ def _propose(
 ) -> int:
     assert settings.nova
     with Progress("Trying moves"):
-        migrations = planner.plan(Exclusions(), options.max_moves)
+        migrations = planner.plan(MoveExclusions(), options.max_moves)
     for error in planner.cell_errors:
         messages.warn(f"some servers are not considered for moves: {error}")
     plan, names = planner.latest, _names_in(planner.latest, settings)

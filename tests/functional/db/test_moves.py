@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from shardsched.db.migrate import sync
-from shardsched.db.moves import Moves
+from shardsched.db.moves import MoveStore
 from shardsched.db.sql.database import Database
 from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
@@ -15,7 +15,7 @@ from shardsched.model.reports.moves import MoveRecord, MoveStatus
 def moves(database_url):
     sync(database_url)
     with closing(Database(database_url)) as database:
-        yield Moves(database)
+        yield MoveStore(database)
 
 
 def record(seen, instance):

@@ -10,7 +10,7 @@ from shardsched.adapters.nova.migration.compute_api import CallRejected
 from shardsched.adapters.nova.migration.migrations import Migration, MigrationState, ServerProgress
 from shardsched.adapters.nova.migration.start_order import PlannedMigration
 from shardsched.db.migrate import sync
-from shardsched.db.moves import Moves
+from shardsched.db.moves import MoveStore
 from shardsched.db.sql.database import Database
 
 COLD = PlannedMigration("vm", "a", "b", is_live=False)
@@ -20,7 +20,7 @@ COLD = PlannedMigration("vm", "a", "b", is_live=False)
 def moves(tmp_path):
     sync(url := f"sqlite:///{tmp_path}/ledger.db")
     with closing(Database(url)) as database:
-        yield Moves(database)
+        yield MoveStore(database)
 
 
 @pytest.fixture
