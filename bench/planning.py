@@ -4,6 +4,8 @@ The fleet has three zones, racks of 40 hosts, 20 flavors and 300 projects. Each 
 name their zone, and a tenth are in anti-affinity groups. With --nova, the fleet is in Nova's databases and a sync is
 running, which needs tox's `nova` environment. One host in a hundred is drained, and the level may plan as many moves as
 that drain. The exit status is 1 if a command takes over 1 GB or its time limit, or if a plan has no moves.
+
+With --constraints, a further two fifths of the instances are in apps of ten, with anti-affinity or a spread over racks.
 """
 
 import argparse
@@ -23,14 +25,16 @@ if "--nova" in sys.argv:
     import stack  # noqa: F401
 
 import timing
+from msgspec.structs import replace
 
 from harness.deployments import COMMAND, Deployment
 from harness.servers import MariaDB, RabbitMQ
-from shardsched.api.validation.requests import parse_inventory
+from shardsched.api.validation.requests import parse_inventory, parse_request
 from shardsched.model.requests.request import Flavor, Group, Request
 
 MAX_SECONDS, MAX_PLAN_SECONDS, MAX_MEGABYTES = 60, 30, 1024
 INSTANCES_PER_HOST, HOSTS_PER_RACK, PROJECTS, GROUP_SIZE = 10, 40, 300, 3
+APP_SIZE = 10
 HOST_SIZE = {"VCPU": 160, "MEMORY_MB": 655_360, "DISK_GB": 4000}
 FLAVORS = {
     f"c{vcpu}.r{ratio}": {"VCPU": vcpu, "MEMORY_MB": 1024 * vcpu * ratio, "DISK_GB": 20 * vcpu}
@@ -48,9 +52,18 @@ class Server(NamedTuple):
     project: str
     zone: str | None
     group: str | None
+    app_rules: dict
 
 
-def make_fleet(count):
+def app_rules(slot, app):
+    """Return the fields of a request that relate an instance in this slot of a host to the rest of its app."""
+    name = f"a{slot}-{app}"
+    if slot in (1, 2):
+        return {"labels": {"app": name, "env": "prod"}, "anti_affinity": [{"selector": f"env=prod,app={name}"}]}
+    return {"group": {"name": name}, "spread": [{"over": "rack"}]} if slot in (3, 4) else {}
+
+
+def make_fleet(count, has_apps):
     """Return each host's zone and rack, and the servers."""
     rng, servers = random.Random(0), []
     hosts = {f"h{n:05}": (f"az{n // HOSTS_PER_RACK % 3}", f"r{n // HOSTS_PER_RACK}") for n in range(count)}
@@ -60,7 +73,11 @@ def make_fleet(count):
             project = number // GROUP_SIZE % PROJECTS if slot == 0 else rng.randrange(PROJECTS)
             group = f"g{number // GROUP_SIZE}" if slot == 0 else None
             flavor, named_zone = rng.choice([*FLAVORS]), rng.choice([zone, None])
-            servers.append(Server(f"vm-{number}-{slot}", host, flavor, f"{project:032x}", named_zone, group))
+            # An app's instances are far apart, so that they start in different racks.
+            app = number % max(count // APP_SIZE, 1)
+            if rules := app_rules(slot, app) if has_apps else {}:
+                project, named_zone = app % PROJECTS, None
+            servers.append(Server(f"vm-{number}-{slot}", host, flavor, f"{project:032x}", named_zone, group, rules))
     return hosts, servers
 
 
@@ -83,7 +100,12 @@ def in_ledger(resources, folder, hosts, servers):
 
 
 def as_request(server):
-    name, host, flavor, project, zone, group = server
+    name, host, flavor, project, zone, group, rules = server
+    if rules:
+        request = parse_request(
+            {"id": name, "instances": [name], "resources": FLAVORS[flavor], "project": project} | rules
+        )
+        return replace(request, host=host, flavor=Flavor(flavor))
     fields = {"project": project, "zone": zone, "host": host, "group": group and Group(group, "anti-affinity")}
     return Request((name,), FLAVORS[flavor], name, Flavor(flavor), **fields)
 
@@ -122,7 +144,7 @@ def spec_primitives(servers):
         for name, it in FLAVORS.items()
     }
     apart = server_group("anti-affinity").obj_to_primitive()
-    for name, _, flavor, project, zone, group in servers:
+    for name, _, flavor, project, zone, group, _ in servers:
         fields = {"instance_uuid": uuid_of(name), "project_id": project, "availability_zone": zone}
         fields["scheduler_hints"] = {"group": [uuid_of(group)]} if group else {}
         yield with_fields(by_flavor[flavor], **fields, instance_group=group and with_fields(apart, uuid=uuid_of(group)))
@@ -153,11 +175,13 @@ def describe(name, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=10_000)
-    parser.add_argument("--nova", action="store_true")
+    fleet = parser.add_mutually_exclusive_group()
+    fleet.add_argument("--nova", action="store_true")
+    fleet.add_argument("--constraints", action="store_true")
     parser.add_argument("--domains", action="store_true", help="also time --over rack and --over zone")
     args = parser.parse_args()
     print(timing.describe_machine())
-    hosts, servers = make_fleet(args.hosts)
+    hosts, servers = make_fleet(args.hosts, args.constraints)
     drained = list(hosts)[::100]
     questions = {name: name.split() for name in (*COMMANDS, *(DOMAIN_COMMANDS if args.domains else ()))}
     plans = {
