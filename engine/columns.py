@@ -1,4 +1,7 @@
-"""The NumPy array types, and the helpers that cache the host table's columns and update them incrementally."""
+"""The NumPy array types of the host table, and the classes that cache its columns and keep them up to date.
+
+The host table has one row for each compute node. A column has one value for each row.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -7,9 +10,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-Mask = NDArray[np.bool_]
-Vector = NDArray[np.float64]
-Rows = NDArray[np.intp]
+Mask = NDArray[np.bool_]  # A boolean for each node.
+Vector = NDArray[np.float64]  # A number for each node.
+Rows = NDArray[np.intp]  # Row numbers.
 # Any hashable value. The type is not `Hashable` because mypy rejects a class there, and a plugin's class is a good key.
 Key = object
 
@@ -30,8 +33,8 @@ def read_only(column: NDArray[Element]) -> NDArray[Element]:
 class LruCache(Generic[Value]):
     """A least-recently-used cache. Its size is limited because its keys come from requests."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, max_size: int) -> None:
+        self._max_size = max_size
         self._values: OrderedDict[Key, Value] = OrderedDict()
 
     def __len__(self) -> int:
@@ -47,10 +50,11 @@ class LruCache(Generic[Value]):
 
     def put(self, key: Key, value: Value) -> None:
         self._values[key] = value
-        if len(self._values) > self._size:
+        if len(self._values) > self._max_size:
             self._values.popitem(last=False)
 
     def peek(self, key: Key) -> Value | None:
+        """Return the cached value, or None, without making one. The entry counts as recently used."""
         if (value := self._values.get(key)) is not None:
             self._values.move_to_end(key)
         return value
@@ -108,6 +112,7 @@ class ThresholdMask:
         self._mask = self._view = np.zeros(0, bool)
 
     def of(self, column: Vector) -> Mask:
+        """Return the mask for the column. If the column is the same as last time, only its changed rows are read."""
         if column is not self._column or (changed := self._changed_rows.since(self._position)) is None:
             self._column, self._mask = column, column >= self._amount
             self._view = read_only(self._mask)

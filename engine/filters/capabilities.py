@@ -22,21 +22,23 @@ _ADDRESS_BITS = "hw:maxphysaddr_bits"
 
 
 class ComputeCapabilitiesFilter(Filter):
-    reads_use = False
+    reads_use = False  # The result is cached, except for the requests that `reads_use_for` singles out.
 
     def applies(self, request: Request) -> bool:
         return bool(_specs(request))
 
     def reads_use_for(self, request: Request) -> bool:
+        """Return whether a spec names a value that changes with the host's usage, such as `free_ram_mb`."""
         return any(changes_with_use(_path(key)) for key, _ in _specs(request))
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        # The column keeps its function, so the specs are parsed only if the column is built or updated.
+        # The table caches the resulting column, and calls `meets_all` only to build or update it. The specs are
+        # therefore parsed lazily, and not at all when the cached column is used.
         specs = _specs(request)
-        parse = functools.cache(lambda: _parse_specs(specs))
+        get_test = functools.cache(lambda: _parse_specs(specs))
 
         def meets_all(node: Node, usage: NodeUsage | None = None) -> bool:
-            return parse()(node, usage)
+            return get_test()(node, usage)
 
         key = (ComputeCapabilitiesFilter, specs)
         return hosts.by_state(key, meets_all) > 0 if self.reads_use_for(request) else hosts.where(key, meets_all)
@@ -68,7 +70,7 @@ def _path(key: str) -> list[str]:
 
 
 def _parse_specs(specs: tuple[tuple[str, str], ...]) -> Callable[[Node, NodeUsage | None], bool]:
-    """Return a test of a node. Of the unscoped specs, it looks only at those that the node has a value for."""
+    """Return a function that tests a node. It checks an unscoped spec only if the node has a value for it."""
     tests = {key: (_path(key), parse_spec(spec)) for key, spec in specs}
     always_checked = [key for key, (path, _) in tests.items() if key.startswith(_SCOPE) or changes_with_use(path)]
     unscoped = tests.keys() - always_checked
@@ -76,7 +78,9 @@ def _parse_specs(specs: tuple[tuple[str, str], ...]) -> Callable[[Node, NodeUsag
     def meets(node: Node, usage: NodeUsage | None, key: str) -> bool:
         path, is_met = tests[key]
         value = value_at(node, path, usage)
-        return not key.startswith(_SCOPE) if value is None else is_met(str(value))
+        if value is None:
+            return not key.startswith(_SCOPE)  # A missing value fails only a `capabilities:` spec.
+        return is_met(str(value))
 
     def meets_all(node: Node, usage: NodeUsage | None) -> bool:
         present = unscoped.intersection(itertools.chain(node.attributes, node.labels)) if unscoped else ()

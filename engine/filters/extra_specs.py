@@ -16,7 +16,7 @@ _SCOPE = "aggregate_instance_extra_specs:"
 
 
 class AggregateInstanceExtraSpecsFilter(Filter):
-    reads_use = False
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
 
     def applies(self, request: Request) -> bool:
         return bool(_specs(request))
@@ -30,6 +30,7 @@ class AggregateInstanceExtraSpecsFilter(Filter):
         return passing
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         for key, spec in _specs(request):
             if not (left & _matching_hosts(hosts, key, spec)).any():
                 return f"none has aggregate metadata {quoted(key)} that meets {quoted(spec)}"

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 
 _COMPARISONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<=": operator.le}
-_NUMERIC_OPERATORS = _COMPARISONS | {"=": operator.ge}
+_NUMERIC_OPERATORS = _COMPARISONS | {"=": operator.ge}  # In Nova, `= 4` means "at least 4".
 _STRING_OPERATORS = {f"s{sign}": test for sign, test in _COMPARISONS.items()} | {"s<": operator.lt, "s>": operator.gt}
 
 
@@ -13,16 +13,17 @@ def parse_spec(spec: str) -> Callable[[str], bool]:
 
     The time that the test takes does not grow with the length of the spec.
     """
-    sign, *operands = spec.split() or [""]
-    if sign == "<or>":
+    operator_name, *operands = spec.split() or [""]
+    if operator_name == "<or>":
+        # Every second word is another `<or>`.
         return frozenset(operands[::2]).__contains__
-    if sign in ("<in>", "<all-in>"):
-        required = frozenset(operands if sign == "<all-in>" else operands[:1])
+    if operator_name in ("<in>", "<all-in>"):
+        required = frozenset(operands if operator_name == "<all-in>" else operands[:1])
         return lambda value: bool(required) and all(operand in value for operand in required)
-    if sign in _STRING_OPERATORS:
-        return lambda value: bool(operands) and bool(_STRING_OPERATORS[sign](value, operands[0]))
-    if sign in _NUMERIC_OPERATORS:
-        compare, wanted = _NUMERIC_OPERATORS[sign], _number(operands[0]) if operands else None
+    if operator_name in _STRING_OPERATORS:
+        return lambda value: bool(operands) and bool(_STRING_OPERATORS[operator_name](value, operands[0]))
+    if operator_name in _NUMERIC_OPERATORS:
+        compare, wanted = _NUMERIC_OPERATORS[operator_name], _number(operands[0]) if operands else None
         return lambda value: wanted is not None and (number := _number(value)) is not None and compare(number, wanted)
     return lambda value: value == spec
 

@@ -1,4 +1,7 @@
-"""Nova's filters that predict whether nova-compute can fit a guest's NUMA cells and PCI devices on a host."""
+"""Nova's filters that predict whether nova-compute can fit a guest's NUMA cells and PCI devices on a host.
+
+A guest is an instance from Nova, described by its NUMA and PCI needs.
+"""
 
 from collections.abc import Hashable
 
@@ -26,10 +29,11 @@ class _GuestFilter(Filter):
         guest = self._guest(request)
         if has_devices(request.overrides.provider_queries):
             return ProviderFit(hosts, request).passing_nodes(guest)
-        states = hosts.distinct_states(PendingGuests, _describe)
+        states = hosts.distinct_states(PendingGuests, _key_and_state)
         return states.evaluate(guest, lambda distinct: [not failure_reason(host, guest) for host in distinct]) > 0
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        """Say why a few of the hosts in `left` fail. Hosts that have reported their NUMA cells are chosen first."""
         rows = sorted(left.nonzero()[0].tolist(), key=lambda row: not hosts.usage(row).numa_report)[:_MAX_HOSTS_NAMED]
         reasons = {
             hosts.nodes[row].host: failure_reason(PendingGuests.of(hosts.usage(row)), self._guest(request))
@@ -56,6 +60,7 @@ class PciPassthroughFilter(_GuestFilter):
         return Guest(devices=guest.devices) if guest.devices else None
 
 
-def _describe(node: Node, usage: NodeUsage) -> tuple[Hashable, PendingGuests]:
+def _key_and_state(node: Node, usage: NodeUsage) -> tuple[Hashable, PendingGuests]:
+    """Return the key by which the table groups equal nodes, and the state that they share."""
     pending = PendingGuests.of(usage)
     return pending, pending

@@ -21,8 +21,8 @@ _DEFAULT_ARCHITECTURE = Option(
     "image_properties_default_architecture", str, None, "The architecture to assume if an image specifies none."
 )
 _EXTRA_PROPERTIES = ("img_hv_requested_version", "hw_maxphysaddr_bits")
-# The aliases of each property's values.
-_PROPERTIES = {
+# For each of the three properties, the canonical name of each alias of a value.
+_ALIASES_BY_PROPERTY = {
     "hw_architecture": dict.fromkeys(("i386", "i486", "i586", "x86_32", "x86_32p"), "i686") | {"amd64": "x86_64"},
     "img_hv_type": {"xapi": "xen"},
     "hw_vm_mode": {"pv": "xen", "hv": "hvm", "baremetal": "hvm"},
@@ -31,22 +31,25 @@ _PROPERTIES = {
 
 class ImagePropertiesFilter(Filter):
     options = (_DEFAULT_ARCHITECTURE,)
-    reads_use = False
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
     waived_by = IMAGE_FILTER_WAIVERS
 
     def applies(self, request: Request) -> bool:
-        return bool(self._required(request))
+        return bool(self._accepted_names(request))
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        required = self._required(request)
-        versions, bits = map(request.image.properties.get, _EXTRA_PROPERTIES)
+        required = self._accepted_names(request)
+        version_predicate, required_bits = map(request.image.properties.get, _EXTRA_PROPERTIES)
         mask = hosts.where((ImagePropertiesFilter, required), functools.partial(_supports, required))
-        if versions:
-            is_met = functools.cache(functools.partial(_version_meets, versions))
-            mask = mask & hosts.where((_version_meets, versions), lambda node: is_met(hypervisor_version(node)))
-        if bits and bits.isdecimal():
+        if version_predicate:
+            is_met = functools.cache(functools.partial(_version_meets, version_predicate))
+            mask = mask & hosts.where(
+                (_version_meets, version_predicate), lambda node: is_met(hypervisor_version(node))
+            )
+        if required_bits and required_bits.isdecimal():
             widths = hosts.column(_address_bits, _address_bits)
-            mask = mask & ((widths == 0) | (widths >= float(bits)))
+            # A width of 0 means that the host reports none.
+            mask = mask & ((widths == 0) | (widths >= float(required_bits)))
         return mask
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
@@ -60,20 +63,23 @@ class ImagePropertiesFilter(Filter):
 
     def _describe_needs(self, request: Request) -> str:
         properties = request.image.properties
-        more = "".join(f" and sets {name}={properties[name]}" for name in _EXTRA_PROPERTIES if name in properties)
-        return ", ".join(sorted({min(names) for names in self._required(request)})) + more
+        extra_needs = "".join(
+            f" and sets {name}={properties[name]}" for name in _EXTRA_PROPERTIES if name in properties
+        )
+        return ", ".join(sorted({min(names) for names in self._accepted_names(request)})) + extra_needs
 
-    def _required(self, request: Request) -> frozenset[frozenset[str]]:
+    def _accepted_names(self, request: Request) -> frozenset[frozenset[str]]:
         """Return, for each property that the image has, the names that a host may use for its value."""
         properties = {"hw_architecture": self.settings.get(_DEFAULT_ARCHITECTURE.name)} | request.image.properties
         return frozenset(
             frozenset((value.lower(), aliases.get(value.lower(), value.lower())))
-            for name, aliases in _PROPERTIES.items()
+            for name, aliases in _ALIASES_BY_PROPERTY.items()
             if (value := properties.get(name))
         )
 
 
 def _supports(required: frozenset[frozenset[str]], node: Node) -> bool:
+    """Return whether one of the node's supported triples has one name from each set in `required`."""
     triples = node.attributes.get("supported_instances")
     if not isinstance(triples, list):
         return True

@@ -11,7 +11,7 @@ from shardsched.model.requests.request import Request
 
 
 class LoadFilter(Filter):
-    """Passes the hosts whose CPU and memory load are both below their limits. The other hosts are called hot.
+    """Passes the hosts whose CPU and memory load are both below their limits.
 
     A host without a fresh measurement passes, so that only its allocations limit it.
     """
@@ -25,7 +25,7 @@ class LoadFilter(Filter):
         self._key = (LoadFilter, self._max_cpu, self._max_memory, self._new_instance_cpu)
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.by_load(self._key, self._is_hot) < 1
+        return hosts.by_load(self._key, self._is_overloaded) == 0
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         limits = f"{self._max_cpu:.0%} of its CPUs or {self._max_memory:.0%} of its memory"
@@ -39,7 +39,7 @@ class LoadFilter(Filter):
         used = f"it uses {cpu:.0%} of its CPUs and {memory:.0%} of its memory, counting recent placements"
         return f"{used}, and the limits are {self._max_cpu:.0%} and {self._max_memory:.0%}"
 
-    def _is_hot(self, node: Node, usage: NodeUsage, load: NodeLoad | None) -> bool:
+    def _is_overloaded(self, node: Node, usage: NodeUsage, load: NodeLoad | None) -> bool:
         if load is None:
             return False
         cpu, memory = current_load(node, usage, load, self._new_instance_cpu)

@@ -13,19 +13,21 @@ _KEY = "filter_tenant_id"
 
 
 class AggregateMultiTenancyIsolation(Filter):
-    reads_use = False
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        matches = request.overrides.tenant_key_matches
+        # Nova reads either the key `filter_tenant_id` alone ("exact") or every key that starts with it ("prefix").
+        # The request lists the ways that apply, and the host must accept the project under each of them.
+        key_matches = request.overrides.tenant_key_matches
 
         def accepts_by(metadata: Metadata, match: TenantKeyMatch) -> bool:
             keys = [key for key in metadata if (key == _KEY if match == "exact" else key.startswith(_KEY))]
             return not keys or any(request.project in metadata_values(metadata, key) for key in keys)
 
         def accepts(metadata: Metadata) -> bool:
-            return all(accepts_by(metadata, match) for match in matches)
+            return all(accepts_by(metadata, match) for match in key_matches)
 
-        return hosts.where_metadata((AggregateMultiTenancyIsolation, request.project, matches), accepts)
+        return hosts.where_metadata((AggregateMultiTenancyIsolation, request.project, key_matches), accepts)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return f"each has a {_KEY} that does not list {_name_project(request)}"

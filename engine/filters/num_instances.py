@@ -26,6 +26,7 @@ class NumInstancesFilter(Filter):
         return hosts.instances < self.instance_limit(hosts)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         limits = self.instance_limit(hosts)[left]
         amount = f"{limits.min():.0f}" + (f" to {limits.max():.0f}" if limits.max() > limits.min() else "")
         return f"each already holds its {_LIMIT.name} of {amount}"

@@ -11,12 +11,14 @@ _KEY = "instance_type"
 
 
 class AggregateTypeAffinityFilter(Filter):
-    reads_use = False
+    reads_use = False  # The filter does not read resource usage, so its result is cached.
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         flavor = request.flavor.name
         key = AggregateTypeAffinityFilter, flavor
-        return hosts.where_metadata(key, lambda values: _KEY not in values or flavor in metadata_values(values, _KEY))
+        return hosts.where_metadata(
+            key, lambda metadata: _KEY not in metadata or flavor in metadata_values(metadata, _KEY)
+        )
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return f"none has {_KEY} metadata that allows {_name_flavor(request)}"

@@ -14,11 +14,12 @@ from shardsched.model.requests.request import Request
 class AdvisorResults:
     """The advisors' answers for one instance, given the nodes that were chosen for the earlier instances.
 
-    These objects form a tree, whose root is for the request's first instance. The later instances' answers are kept for
-    every node that was tried, because affinity may try several domains.
+    These objects form a tree. The root is for the request's first instance, and each of `choices` leads to the answers
+    for the next instance. Every node that was tried keeps its branch, because a request with affinity may be tried in
+    several hosts or racks.
     """
 
-    # The advisor is kept so that its id, which is the key, cannot be reused.
+    # The key is the advisor's `id`. The value keeps the advisor too, so that no other object can get that id.
     _answers: dict[int, tuple[QuestionAdvisor, list[AdvisorAnswer]]] = field(default_factory=dict)
     choices: list["ChosenNode"] = field(default_factory=list)
 

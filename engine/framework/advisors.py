@@ -30,15 +30,16 @@ from shardsched.model.hosts.fleet import Node, NodeUsage, ScoreDetails
 from shardsched.model.requests.request import Request
 
 _MAX_REASONS_SHOWN = 3
-# If at most this many nodes are left, an advisor is asked about all of them, so that their scores are scaled exactly as
-# in Nova.
+# If at most this many nodes are left, an advisor is asked about all of them, so that their scores are normalized
+# exactly as in Nova.
 _FEW_NODES = 100
 # An advisor is asked to pass this many more nodes than the request needs, because other requests may fill the best
 # nodes in the meantime.
 _SPARE_NODES = 16
 _cell_of = attrgetter("cell")
 
-# Returns every node's total score, scaled over the given nodes and with these extra weighers.
+# A function that returns every node's total score. It takes the nodes over which weights are normalized, and extra
+# weighers.
 ScoreNodes = Callable[[Mask, Sequence[Weigher]], Vector]
 
 
@@ -47,14 +48,14 @@ class Advisors(NamedTuple):
 
     scopes: Sequence[tuple[QuestionAdvisor, AdviceScope]]
     results: AdvisorResults
-    asks_about_all: bool = False  # True if the funnel's counts must be exact.
+    asks_about_all: bool = False  # True to ask about every node, and not only the best, as `explain` and drivers need.
 
 
 class AppliedAdvice(NamedTuple):
     """The advisors' effect on one instance."""
 
     passed: Mask
-    scaled_over: Mask  # The nodes over which the weighers' values are scaled.
+    scaled_over: Mask  # The nodes over which the weighers' values are normalized.
     weighers: Sequence[Weigher] = ()
 
 
@@ -70,11 +71,15 @@ class AdviceRun:
         self._advisors, self._hosts, self._request, self._score, self._rng = advisors, hosts, request, score, rng
         self._needed, self._fits = needed, np.zeros(len(hosts), bool)
         self._states = [_AdvisorState(*pair, hosts, advisors.results) for pair in advisors.scopes]
-        self._results, self._earlier = advisors.results, list[Node]()
-        self.is_per_instance = len(request.instances) > 1 and any(it.scope.is_per_instance for it in self._states)
+        self._results, self._earlier_nodes = advisors.results, list[Node]()
+        self.is_per_instance = len(request.instances) > 1 and any(state.scope.is_per_instance for state in self._states)
 
     def apply(self, fits: Mask, *, repeats_choice: bool) -> AppliedAdvice:
-        """Narrow the nodes that passed the other filters. Raises AdviceNeeded if only unasked nodes may pass."""
+        """Narrow `fits`, the nodes that passed the other filters, to those that the advisors passed.
+
+        With `repeats_choice`, a node that an earlier search chose for this instance is the only one to pass, if it
+        still fits. Raises AdviceNeeded if no node passes, and an advisor has not been asked about some of them.
+        """
         self._fits = fits
         for row in self._current_rows(choice.node for choice in self._results.choices) if repeats_choice else ():
             if fits[row]:
@@ -89,15 +94,20 @@ class AdviceRun:
         return AppliedAdvice(passed, scaled_over, [weigher for state in self._states for weigher in state.weighers()])
 
     def choose(self, node: Node, scores: ScoreDetails | None) -> ScoreDetails | None:
-        """Move on to the next instance. Return the scores from the search that first chose this node."""
+        """Record the instance's node and move to the next instance.
+
+        Return the scores from the search that first chose this node.
+        """
         if not self.is_per_instance:
             return scores
         choices = self._results.choices
-        same = (it for it in choices if (it.node.id, it.node.version) == (node.id, node.version))
-        if (choice := next(same, None)) is None:
+        same_node = (
+            earlier for earlier in choices if (earlier.node.id, earlier.node.version) == (node.id, node.version)
+        )
+        if (choice := next(same_node, None)) is None:
             choices.append(choice := ChosenNode(node, scores))
         self._results = choice.next
-        self._earlier.append(node)
+        self._earlier_nodes.append(node)
         for state in self._states:
             if state.scope.is_per_instance:
                 state.move_to(choice.next)
@@ -109,9 +119,12 @@ class AdviceRun:
             self._ask_about(self._fits & self._hosts.where_key_in(_cell_of, cells))
 
     def filters(self) -> list[Filter]:
-        """Return the steps of a funnel. They remove only the nodes that were asked about."""
+        """Return the advisors' rejections as filters, so that a refusal can count them. Unasked nodes pass these."""
         return [
-            _RejectionFilter(name, [(row, it.reason) for row, it in state.rejected.items() if it.filter_name == name])
+            _RejectionFilter(
+                name,
+                [(row, rejection.reason) for row, rejection in state.rejected.items() if rejection.filter_name == name],
+            )
             for state in self._states
             for name in state.scope.filter_names
         ]
@@ -119,13 +132,14 @@ class AdviceRun:
     def _current_rows(self, nodes: Iterable[Node]) -> Iterator[int]:
         return (row for node in nodes if (row := _current_row(self._hosts, node)) is not None)
 
-    def _ask_about(self, left: Mask) -> None:
+    def _ask_about(self, remaining: Mask) -> None:
+        """Raise AdviceNeeded for the first advisor that has not been asked about some of these nodes."""
         weighers: list[Weigher] = []
         for state in self._states:
-            if (unasked := left & state.unasked()).any():
+            if (unasked := remaining & state.unasked()).any():
                 question = self._question(state, unasked, weighers)
                 raise AdviceNeeded(AdviceRequest(state.advisor, question, self._advisors.results, state.answers))
-            left = left & state.passed
+            remaining = remaining & state.passed
             weighers += state.weighers()
 
     def _question(self, state: "_AdvisorState", unasked: Mask, weighers: Sequence[Weigher]) -> AdvisorQuestion:
@@ -135,10 +149,10 @@ class AdviceRun:
             rows = np.random.default_rng(self._rng.getrandbits(64)).permutation(rows)
             rows = rows[np.argsort(-self._score(self._fits, weighers)[rows], kind="stable")]
             later_instances = 0 if state.scope.is_per_instance else len(self._request.instances) - 1
-            # Each further question about an instance doubles the number of nodes that have passed.
+            # Adding the nodes that have already passed makes each further question at least double their number.
             wanted = _SPARE_NODES + self._needed + later_instances + int(np.count_nonzero(state.passed))
         nodes = tuple(map(hosts.nodes.__getitem__, rows.tolist()))
-        earlier = tuple(self._earlier) if state.scope.is_per_instance else ()
+        earlier = tuple(self._earlier_nodes) if state.scope.is_per_instance else ()
         digests = hosts.by_state(_report_digest, _report_digest)[rows]
         return AdvisorQuestion(
             self._request, nodes, wanted, earlier, state.passed_before(), hosts.attributes_version, digests
@@ -157,6 +171,7 @@ class _AdvisorState:
         self.move_to(first)
 
     def move_to(self, results: AdvisorResults) -> None:
+        """Switch to the answers in `results`, which are for the next instance."""
         self._earlier_answers += self.answers
         self.answers = results.answers_of(self.advisor)
         self._passed: Mask | None = None
@@ -179,13 +194,15 @@ class _AdvisorState:
         return unasked
 
     def passed_before(self) -> set[int]:
+        """Return the ids of the nodes that the advisor passed for the earlier instances."""
         nodes = (node for answer in self._earlier_answers for node in answer.passed)
         return {node.id for node in nodes if _current_row(self._hosts, node) is not None}
 
     def may_pass_unasked_nodes(self, nodes: Mask) -> bool:
         """Return whether the advisor may have been asked about only the best nodes, and so may pass any of the rest.
 
-        This does not look at what was asked, so that `explain`, which asks about all, shows the ranking that is used.
+        `explain` asks about every node, but must show the ranking that a real request would get. The answer therefore
+        depends on the number of nodes, and not on which nodes were actually asked about.
         """
         has_enough = int(np.count_nonzero(self.passed)) > _SPARE_NODES
         return not self.scope.needs_all_nodes and has_enough and int(np.count_nonzero(nodes)) > _FEW_NODES
@@ -249,6 +266,7 @@ class _AdviceWeigher(Weigher):
 
 
 def _current_row(hosts: HostTable, node: Node) -> int | None:
+    """Return the node's row, or None if the node has been removed or its attributes have changed."""
     current = hosts.node_by_id(node.id)
     return hosts.row_of(current) if current is not None and current.version == node.version else None
 

@@ -1,6 +1,7 @@
-"""Filters for the first of several instances that must share a host or a topology domain.
+"""Filters for the first of several instances that must share a host or another topology domain, such as a rack.
 
 The later instances must follow the first instance into its domain, so that domain needs capacity for every instance.
+`over` is the topology key that defines the domains.
 """
 
 import functools
@@ -32,10 +33,12 @@ class DomainFitsAll(Filter):
         return f"affinity needs all {len(request.instances)} instances {where}, and the most that fit is {most}"
 
     def _capacity(self, hosts: HostTable, request: Request) -> Vector:
+        """Return, for each node, how many of the request's instances its whole domain can take."""
         by_node = count_fitting(hosts, hosts.free, request.resources)
         for limit in self._instance_limits:
             by_node = np.minimum(by_node, np.maximum(limit - hosts.instances, 0))
         codes = hosts.domains.codes(self._over)
+        # Sum the counts by domain, and then give each node the sum of its domain.
         capacity: Vector = np.bincount(codes, by_node).astype(np.float64).take(codes)
         if self._over == HOST and request.group and request.group.host_limit:
             capacity = np.minimum(capacity, request.group.host_limit - hosts.members(request))
@@ -53,6 +56,7 @@ class UntriedDomains(Filter):
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         columns = [hosts.domains.codes(over) for over in self._topology_keys]
         untried_mask = np.ones(len(hosts), bool)
+        # A node is untried if it differs from every tried node in at least one topology key.
         for row in map(hosts.row_of, self._tried_nodes):
             untried_mask &= functools.reduce(np.logical_or, (codes != codes[row] for codes in columns))
         return untried_mask
@@ -63,7 +67,10 @@ class UntriedDomains(Filter):
 
 
 def count_fitting(hosts: HostTable, available: Callable[[str], Vector], amounts: Mapping[str, int]) -> Vector:
-    """Return how many times `amounts` fits into each node's `available` resources. Zero amounts give infinity."""
+    """Return how many times `amounts` fits into each node's `available` resources.
+
+    If every amount is 0, the count is infinite.
+    """
     bounds = [available(name) // amount for name, amount in amounts.items() if amount]
     counts: Vector = np.maximum(np.min(bounds or [np.full(len(hosts), np.inf)], axis=0), 0)
     return counts

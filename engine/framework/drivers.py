@@ -14,21 +14,27 @@ from shardsched.model.requests.request import Request
 
 
 class DriverRun:
+    """Takes a driver's proposals for one request, one instance at a time."""
+
     def __init__(self, driver: Driver, hosts: HostTable, request: Request) -> None:
         self._driver, self._hosts, self._request = driver, hosts, request
         self._fits = np.zeros(0, bool)
         self._names: Iterator[str] | None = None
 
     def rows(self, fits: Mask, failing_filter: Callable[[Mask], str]) -> list[int]:
-        """Return the driver's next proposed row, if any. `failing_filter` names the filter that rejects a proposal."""
+        """Return a list with the table row of the driver's next proposal, or an empty list if it has no more.
+
+        `fits` has the nodes that pass the filters. If the proposed host is not among them, this raises PluginFailed,
+        and `failing_filter` supplies the filter's name for the message.
+        """
         self._fits = fits
         if (host := call_plugin(self._driver, self.propose, returns=str | None)) is None:
             return []
-        named = self._hosts.named([host])
-        if not (named & fits).any():
-            cause = f"does not pass {failing_filter(named)}" if named.any() else "is not in the shard"
+        proposed_nodes = self._hosts.named([host])
+        if not (proposed_nodes & fits).any():
+            cause = f"does not pass {failing_filter(proposed_nodes)}" if proposed_nodes.any() else "is not in the shard"
             raise PluginFailed(f"the driver {plugin_name(self._driver)} proposed {quoted(host)}, which {cause}")
-        return [int((named & fits).argmax())]
+        return [int((proposed_nodes & fits).argmax())]
 
     def propose(self) -> str | None:
         if self._names is None:
@@ -39,4 +45,5 @@ class DriverRun:
         return self._fits.copy()
 
     def as_reject_all_filter(self) -> PrecomputedFilter:
+        """Return a filter that rejects every host, so that a refusal can say that the driver proposed none."""
         return PrecomputedFilter(self._driver, np.zeros(len(self._hosts), bool), "the driver proposed none of them")

@@ -1,4 +1,7 @@
-"""Runs the filters for one request shape. Requests have the same shape if they differ only in `id` and `instances`."""
+"""Runs the filters for one request shape. Requests have the same shape if they differ only in `id` and `instances`.
+
+In this module, a "step" is one filter in the chain, and `extra` has filters that run after the chain for one search.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -59,38 +62,41 @@ class FilterChain:
 
     def funnel(self, request: Request, extra: Sequence[Filter] = ()) -> Funnel:
         """Count the nodes that each step leaves, up to the first step that leaves none."""
-        left = np.ones(len(self._hosts), bool)
-        counts = [FunnelStep("shard", len(left))]
-        if not len(left):
+        remaining = np.ones(len(self._hosts), bool)
+        counts = [FunnelStep("shard", len(remaining))]
+        if not len(remaining):
             named = f", so none is named {quoted(request.host)}" if request.host else ""
             return Funnel(tuple(counts), f"it has no hosts{named}")
         # A rule such as affinity leaves only certain hosts. Its reason is added to the refusal, because the reason of
         # the later step that removes those hosts would be misleading by itself.
-        narrowing: list[tuple[Filter, Mask]] = []
+        restricting_steps: list[tuple[Filter, Mask]] = []
         for step in (*self._steps, *extra):
-            after = left & self._run(step, request)
+            after = remaining & self._run(step, request)
+            # Consecutive steps with the same name are shown as one.
             if len(counts) > 1 and counts[-1].step == step.name:
                 counts.pop()
             counts.append(FunnelStep(step.name, int(np.count_nonzero(after))))
             if not counts[-1].left:
-                earlier = (self._call_reason(rule, rule.reason, request, removed) for rule, removed in narrowing)
-                return Funnel(tuple(counts), "; ".join([self._describe_failure(step, request, left), *earlier]))
-            if step.requires_certain_hosts and (removed := left & ~after).any():
-                narrowing.append((step, removed))
-            left = after
+                reasons = [self._describe_failure(step, request, remaining)]
+                for earlier_step, removed in restricting_steps:
+                    reasons.append(self._call_reason(earlier_step, earlier_step.reason, request, removed))
+                return Funnel(tuple(counts), "; ".join(reasons))
+            if step.requires_certain_hosts and (removed := remaining & ~after).any():
+                restricting_steps.append((step, removed))
+            remaining = after
         return Funnel(tuple(counts), "")
 
     def removal_reasons(self, request: Request, extra: Sequence[Filter]) -> dict[str, str]:
-        """Say why each step removes the nodes that it does. A step that leaves none is described by the funnel."""
-        left = np.ones(len(self._hosts), bool)
+        """Return, by step name, why each step removes nodes. A step that leaves no node is described by `funnel`."""
+        remaining = np.ones(len(self._hosts), bool)
         reasons: dict[str, str] = {}
         for step in (*self._steps, *extra):
-            if not (after := left & self._run(step, request)).any():
+            if not (after := remaining & self._run(step, request)).any():
                 break
-            if (removed := left & ~after).any():
+            if (removed := remaining & ~after).any():
                 reason = self._call_reason(step, step.reason, request, removed)
                 reasons[step.name] = f"{reasons[step.name]}; {reason}" if step.name in reasons else reason
-            left = after
+            remaining = after
         return reasons
 
     def failed_rules(self, request: Request, extra: Sequence[Filter], rows: Sequence[int]) -> list[list[FailedRule]]:
@@ -120,7 +126,10 @@ class FilterChain:
         return [step.name for step in lasting if not self._run(step, request)[row]]
 
     def instance_capacity(self, request: Request) -> Vector | None:
-        """Return how many instances fit on each node, or None if a filter that reads usage is not count-based."""
+        """Return how many instances fit on each node.
+
+        Return None if free amounts and instance limits do not decide that alone, because another filter reads usage.
+        """
         if not all(step.is_count_based for step in self._usage_filters):
             return None
         if not self._is_any_eligible:
@@ -133,7 +142,10 @@ class FilterChain:
         return min((float(limits[row]) for limits in self.instance_limits), default=math.inf)
 
     def claim_limit(self, row: int) -> float:
-        """Return how many claims the node may have. The database cannot see unclaimed instances, so subtract them."""
+        """Return how many claims the node may have.
+
+        This is its instance limit, minus the instances that Nova reports there but that have no claim in the database.
+        """
         return self.instance_limit(row) - self._hosts.unclaimed_instances(row) if self.instance_limits else math.inf
 
     def _run(self, step: Filter, request: Request) -> Mask:
@@ -151,15 +163,15 @@ class FilterChain:
             raise PluginFailed.from_error(step.name, error) from error
         return mask.astype(np.bool_, copy=False)
 
-    def _describe_failure(self, step: Filter, request: Request, left: Mask) -> str:
-        count = np.count_nonzero(left)
-        reason = self._call_reason(step, step.reason, request, left)
+    def _describe_failure(self, step: Filter, request: Request, remaining: Mask) -> str:
+        count = np.count_nonzero(remaining)
+        reason = self._call_reason(step, step.reason, request, remaining)
         if step.requires_certain_hosts:
             reason += self._describe_required_host(step, request)
         return f"{step.name} removed the last {'host' if count == 1 else f'{count} hosts'}: {reason}"
 
     def _describe_required_host(self, step: Filter, request: Request) -> str:
-        """Describe why the first host that this step passes fails another rule, since the operator must fix that."""
+        """Say why the first host that this step passes fails another filter. The operator must fix that failure."""
         rows = self._run(step, request).nonzero()[0][:1].tolist()
         if not rows or not (rules := self.failed_rules(request, (), rows)[0]):
             return ""

@@ -1,4 +1,7 @@
-"""Adapts a plugin that has an `advise` method to the engine's internal interface for advisors."""
+"""Adapts a plugin that has an `advise` method to the engine's internal interface for advisors.
+
+An advisor is a slow plugin that filters and scores hosts outside the worker's lock.
+"""
 
 import math
 from numbers import Real
@@ -18,7 +21,8 @@ class HostAdvisor:
         self._plugin, self._name = plugin, plugin_name(plugin)
 
     def advice_scope(self, request: Request) -> AdviceScope | None:
-        applies = not request.waivers & ALL_FILTER_WAIVERS and applicable_plugins([self._plugin], request)
+        skips_filters = request.waivers & ALL_FILTER_WAIVERS  # As for a forced host or a rebuild.
+        applies = not skips_filters and applicable_plugins([self._plugin], request)
         return AdviceScope([self._name]) if applies else None
 
     def answer(self, question: AdvisorQuestion) -> AdvisorAnswer:
@@ -30,7 +34,8 @@ class HostAdvisor:
         passed = [node for node in question.nodes if node.host not in reasons]
         rejected = [Rejection(node, self._name, reasons[node.host]) for node in question.nodes if node.host in reasons]
         scores = [advice.scores.get(node.host, 0.0) for node in passed]
-        return AdvisorAnswer(passed, rejected, [Weights(self._name, scores, scores, [1.0] * len(passed))])
+        weights = Weights(self._name, raw=scores, normalized=scores, multipliers=[1.0] * len(passed))
+        return AdvisorAnswer(passed, rejected, [weights])
 
     def check(self) -> None:
         pass

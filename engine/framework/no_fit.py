@@ -11,9 +11,9 @@ class NoFit(NamedTuple):
 
     shard: str
     instance_index: int
-    funnel: tuple[FunnelStep, ...]
+    funnel: tuple[FunnelStep, ...]  # The number of hosts left after each filter.
     reason: str
-    remarks: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()  # Sentences to add to the message, such as a PostFilter plugin's advice.
 
     def with_remark(self, remark: str) -> "NoFit":
         return self._replace(remarks=(*self.remarks, remark))

@@ -1,4 +1,4 @@
-"""Builds the part of an explanation that is about one host."""
+"""Builds the part of `explain`'s answer that is about one host: the rules that it fails, its score and its rank."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,10 @@ from shardsched.model.hosts import host_states
 
 
 def build_candidate(hosts: HostTable, breakdown: ScoreBreakdown, row: int) -> Candidate:
-    shares = tuple(Share(*share) for share in breakdown.shares(row))
-    return Candidate(hosts.nodes[row].host, math.fsum(part.share for part in shares), shares)
+    """Return the total score of the node in this row, with each weigher's contribution."""
+    contributions = tuple(Share(*fields) for fields in breakdown.shares(row))
+    score = math.fsum(contribution.share for contribution in contributions)
+    return Candidate(hosts.nodes[row].host, score, contributions)
 
 
 def build_node_trials(
@@ -19,7 +21,8 @@ def build_node_trials(
 ) -> Iterator[NodeTrial]:
     """Yield, for each of these rows, the rules that its node fails and its rank among the scored nodes.
 
-    `failed` has the rules that each row fails. `breakdown` must come from a ranking that was read to its end.
+    `failed` has the rules that each row fails. The ranking that fills `breakdown` is lazy, so the caller must have read
+    all of it.
     """
     scores = breakdown.ranked_scores
     for row, rules in zip(rows, failed, strict=True):

@@ -19,11 +19,18 @@ from shardsched.model.requests.request import Request
 
 
 class NumaFitter:
-    def __init__(self, hosts: HostTable, request: Request, sizes: PoolSizes | None, *, applies_ratios: bool) -> None:
-        self._hosts, self._sizes, self._resources = hosts, sizes, request.resources
+    """Makes the assignments for one kind of request.
+
+    A "guest" is an instance from Nova, described by its NUMA and PCI needs. `applies_ratios` says whether allocation
+    ratios apply to the guest's NUMA cells.
+    """
+
+    def __init__(
+        self, hosts: HostTable, request: Request, pool_sizes: PoolSizes | None, *, applies_ratios: bool
+    ) -> None:
+        self._hosts, self._pool_sizes, self._resources = hosts, pool_sizes, request.resources
         self.request_type = request_type_of(request)
         guest = request.overrides.guest
-        # `applies_ratios` says whether allocation ratios apply to the guest's NUMA cells.
         self._guest = guest and replace(guest, applies_ratios=applies_ratios)
 
     def assign(self, selection: Selection, request: Request) -> Selection:
@@ -34,10 +41,10 @@ class NumaFitter:
             return selection
         row = self._hosts.row_of(node)
         demand, change = self.request_type.demand, request.change
-        state = demand and numa_state_of(node, self._hosts.usage(row), self._sizes)
+        state = demand and numa_state_of(node, self._hosts.usage(row), self._pool_sizes)
         current = assignment_of(change) if change and change.node_id == node.id else None
         assignment = self._choose(row, state, demand, current) if state and demand else None
-        return replace(selection, assignment=assignment, pool_sizes=self._sizes)
+        return replace(selection, assignment=assignment, pool_sizes=self._pool_sizes)
 
     def update_shared_cpus(self, selections: list[Selection]) -> list[Selection]:
         """Recompute each instance's shared CPUs, because later instances of the request may have pinned some."""
@@ -49,14 +56,18 @@ class NumaFitter:
         """Add an allocation on each alternate's providers, for Nova's conductor to claim if it needs that alternate."""
         if not request.overrides.provider_queries:
             return selections
-        # The alternates passed the filters before the last instance took its part of the sharing providers.
-        fit = ProviderFit(self._hosts, request, (selections[-1].assignment or Assignment()).on_sharing)
+        # The alternates passed the filters before the last instance took its amounts from the sharing providers, so
+        # those amounts must count as free here.
+        last_assignment = selections[-1].assignment or Assignment()
+        fit = ProviderFit(self._hosts, request, released=last_assignment.on_sharing)
         nodes = {node.id: node for selection in selections for node in selection.alternates}
-        by_id = {node_id: fit.choose(self._hosts.row_of(node), self._guest)[0] for node_id, node in nodes.items()}
+        allocation_by_node = {
+            node_id: fit.choose(self._hosts.row_of(node), self._guest)[0] for node_id, node in nodes.items()
+        }
 
         def with_alternates(selection: Selection) -> Selection:
             assignment = selection.assignment or Assignment()
-            allocations = (*assignment.allocations, *(by_id[node.id] for node in selection.alternates))
+            allocations = (*assignment.allocations, *(allocation_by_node[node.id] for node in selection.alternates))
             return replace(selection, assignment=replace(assignment, allocations=allocations))
 
         return tuple(map(with_alternates, selections))
@@ -74,17 +85,19 @@ class NumaFitter:
         return replace(selection, assignment=replace(assignment, guest=as_text(guest)), guest_state=pending)
 
     def _with_shared_set(self, selection: Selection) -> Selection:
-        state = numa_state_of(selection.node, self._hosts.usage(self._hosts.row_of(selection.node)), self._sizes)
+        state = numa_state_of(selection.node, self._hosts.usage(self._hosts.row_of(selection.node)), self._pool_sizes)
         assignment = state and selection.assignment and selection.assignment.with_shared_cpus(state.shared_cpus)
         return replace(selection, assignment=assignment)
 
     def _choose(self, row: int, state: HostNumaState, demand: NumaDemand, current: Assignment | None) -> Assignment:
         """Return the layout that leaves the most capacity usable by the shard's typical requests."""
-        mix = self._hosts.request_mix.snapshot
-        candidates = best_layouts(state, demand, TieBreaks(current, mix.scarce_cpus(state.masks)))
+        request_mix = self._hosts.request_mix.snapshot
+        candidates = best_layouts(state, demand, TieBreaks(current, request_mix.scarce_cpus(state.masks)))
         if len(candidates) == 1:
             return candidates[0].assignment
         free = free_amounts(self._hosts.nodes[row], self._hosts.usage(row))
-        free_after = mix.amounts([{name: amount - self._resources.get(name, 0) for name, amount in free.items()}])
-        usable = mix.usable_capacity([candidate.state_after for candidate in candidates], free_after)
+        free_after = {name: amount - self._resources.get(name, 0) for name, amount in free.items()}
+        states_after = [candidate.state_after for candidate in candidates]
+        usable = request_mix.usable_capacity(states_after, request_mix.amounts([free_after]))
+        # Rounding keeps floating-point error from deciding between equal layouts.
         return candidates[int(usable.round(9).argmax())].assignment

@@ -13,6 +13,8 @@ from shardsched.model.requests.request import Request
 
 
 class PrecomputedFilter(Filter):
+    """A filter whose result, and whose reason for a refusal, a plugin has already supplied."""
+
     name = ""  # Each filter is named after its plugin.
 
     def __init__(self, plugin: object, mask: Mask, reason: str) -> None:

@@ -1,4 +1,7 @@
-"""Instantiates one profile's plugins, and groups them by the extension points that they implement."""
+"""Instantiates a profile's plugins, and groups them by the extension points that they implement.
+
+A profile is a named scheduling configuration, as in kube-scheduler.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
@@ -35,9 +38,9 @@ class Framework:
         self.rules, self.constraints = rules, constraints
         built: dict[object, Any] = {}
 
-        def build(kind: str, name: str) -> Any:
+        def build(entry_point_group: str, name: str) -> Any:
             try:
-                cls = plugins.installed(kind).classes[name]
+                cls = plugins.installed(entry_point_group).classes[name]
                 if cls not in built:
                     built[cls] = cls(rules)
             except PluginFailed:
@@ -52,12 +55,18 @@ class Framework:
         listed_filters = [build(plugins.FILTERS, name) for name in rules.filters]
         self.filters: list[Filter] = [plugin for plugin in listed_filters if not plugin.is_constraint]
         self.weighers: list[Weigher] = [build(plugins.WEIGHERS, name) for name in rules.weighers if not rules.driver]
-        extras = [build(plugins.PLUGINS, name) for name in rules.plugins]
-        self.filters += [plugin for plugin in extras if isinstance(plugin, Filter) and plugin not in self.filters]
-        self.weighers += [plugin for plugin in extras if isinstance(plugin, Weigher) and plugin not in self.weighers]
-        self.weighers += [kind(rules) for kind in constraints.weighers if kind not in built and not rules.driver]
+        listed_plugins = [build(plugins.PLUGINS, name) for name in rules.plugins]
+        self.filters += [
+            plugin for plugin in listed_plugins if isinstance(plugin, Filter) and plugin not in self.filters
+        ]
+        self.weighers += [
+            plugin for plugin in listed_plugins if isinstance(plugin, Weigher) and plugin not in self.weighers
+        ]
+        self.weighers += [cls(rules) for cls in constraints.weighers if cls not in built and not rules.driver]
         self.driver: extension_points.Driver | None = build(plugins.DRIVERS, rules.driver) if rules.driver else None
-        self.has_external_filters = any(not type(it).__module__.startswith("shardsched.") for it in self.filters)
+        self.has_external_filters = any(
+            not type(plugin).__module__.startswith("shardsched.") for plugin in self.filters
+        )
         self.all_plugins: list[object] = list(built.values())
         self.queue_orders: list[extension_points.QueueOrder] = implementing(extension_points.QueueOrder)
         self.pre_filters: list[extension_points.PreFilter] = implementing(extension_points.PreFilter)
@@ -74,9 +83,10 @@ class Framework:
         if rules.is_dry_run:
             self.reserves, self.permits, self.pre_binds, self.binds, self.observers = [], [], [], [], []
         self.has_binding_cycle = bool(self.reserves or self.permits or self.pre_binds or self.binds)
-        # These plugins have side effects, so they must not be run for a repeat of a request that is already placed.
+        # Binding plugins and advisors have side effects, so they must not run for a repeat of a request that is already
+        # placed.
         self.has_side_effects = self.has_binding_cycle or bool(self.advisors)
-        for name, plugin in zip(rules.plugins, extras, strict=True):
+        for name, plugin in zip(rules.plugins, listed_plugins, strict=True):
             if hasattr(plugin, "reserve") != hasattr(plugin, "unreserve"):
                 raise PluginFailed(f"the plugin {name} must have both reserve() and unreserve(), or neither")
             if not isinstance(plugin, (Filter, Weigher, QuestionAdvisor, *extension_points.PLUGIN_POINTS)):
@@ -124,4 +134,8 @@ def call_plugin(plugin: object, method: Callable[..., T], *arguments: object, re
 
 def applicable_plugins(candidates: Iterable[T], request: Request) -> list[T]:
     """Return the plugins that apply to the request. A plugin without an `applies` method always applies."""
-    return [it for it in candidates if not (test := getattr(it, "applies", None)) or call_plugin(it, test, request)]
+    return [
+        plugin
+        for plugin in candidates
+        if not (applies := getattr(plugin, "applies", None)) or call_plugin(plugin, applies, request)
+    ]

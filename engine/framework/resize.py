@@ -1,4 +1,4 @@
-"""Host search helpers for resize, move and reschedule, where the instance already has a claim."""
+"""Adjusts the search for a host for a resize, move or reschedule, in which the instance already uses a host."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from shardsched.model.requests.resize import Change
 
 
 def assignment_of(change: Change) -> Assignment | None:
+    """Return the exact CPUs, memory and devices that the instance has now, if it has any."""
     return msgspec.json.decode(change.assignment, type=Assignment) if change.assignment else None
 
 
@@ -28,5 +29,6 @@ def without_current_claim(hosts: HostTable, change: Change) -> Iterator[None]:
 
 
 def alternates_first(hosts: HostTable, change: Change, fits: Mask, ranking: Iterator[int]) -> Iterator[int]:
+    """Return the ranked rows, with the instance's alternate hosts that pass the filters (`fits`) moved to the front."""
     rows = [row for host in change.alternates for row in (hosts.named([host]) & fits).nonzero()[0].tolist()]
     return chain(rows, (row for row in ranking if row not in rows))

@@ -1,5 +1,10 @@
-"""Chooses which CPUs to pin, after the layout search has decided how many come from each NUMA node."""
+"""Chooses which CPUs to pin, after the layout search has decided how many come from each NUMA node.
 
+Sets of CPUs are bit masks. The CPUs that stay unpinned must still meet the `shared_demands`, each of which is a mask
+and the number of CPUs that are guaranteed within it.
+"""
+
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -29,114 +34,135 @@ class TieBreaks(NamedTuple):
 
 def pin(
     state: HostNumaState,
-    parts: Sequence[CpuRequirement],
+    requirements: Sequence[CpuRequirement],
     shared_demands: Demands,
-    ties: TieBreaks,
+    tie_breaks: TieBreaks,
     budget: SearchBudget,
     taken_cpus: int = 0,
 ) -> list[int] | None:
     """Return a CPU mask for each requirement, or None if the shared CPU set could then not meet `shared_demands`.
 
-    Requirements for whole cores must come first in `parts`.
+    Requirements for whole cores must come first in `requirements`.
     """
     usable = (state.free_cpus | state.shared_cpus) & ~taken_cpus
-    if not parts:
+    if not requirements:
+        # If CPUs have been taken, the calling level has already checked the shared demands.
         return [] if taken_cpus or can_supply(usable, shared_demands) else None
-    part, rest = parts[0], parts[1:]
-    others = [*((later_part.cpu_mask, later_part.cpus) for later_part in rest), *shared_demands]
-    part = CpuRequirement(part.cpu_mask & usable, part.cpus, part.whole_cores)
-    masks = _whole_cores(state, part, others, ties) if part.whole_cores else _threads(state, part, usable, others, ties)
+    requirement, later_requirements = requirements[0], requirements[1:]
+    other_demands = [*((other.cpu_mask, other.cpus) for other in later_requirements), *shared_demands]
+    requirement = CpuRequirement(requirement.cpu_mask & usable, requirement.cpus, requirement.whole_cores)
+    if requirement.whole_cores:
+        masks = _whole_cores(state, requirement, other_demands, tie_breaks)
+    else:
+        masks = _threads(state, requirement, usable, other_demands, tie_breaks)
     for cpus in masks:
         budget.spend()
-        if cpus.bit_count() < part.cpus:
+        if cpus.bit_count() < requirement.cpus:
             return None
-        if can_supply(usable & ~cpus, others):
-            later = pin(state, rest, shared_demands, ties, budget, taken_cpus | cpus)
-            if later is not None:
-                return [cpus, *later]
+        if can_supply(usable & ~cpus, other_demands):
+            later_masks = pin(state, later_requirements, shared_demands, tie_breaks, budget, taken_cpus | cpus)
+            if later_masks is not None:
+                return [cpus, *later_masks]
     return None
 
 
-def _whole_cores(state: HostNumaState, part: CpuRequirement, others: Demands, ties: TieBreaks) -> Iterator[int]:
-    cores = [core for _, whole in _groups_in_order(state, part, ties) for core in whole]
-    if ties.current_assignment:
-        pinned = ties.current_assignment.pinned
+def _whole_cores(
+    state: HostNumaState, requirement: CpuRequirement, other_demands: Demands, tie_breaks: TieBreaks
+) -> Iterator[int]:
+    """Yield masks of whole cores that meet the requirement, the preferred choice first."""
+    cores = [core for _, whole in _groups_in_order(state, requirement, tie_breaks) for core in whole]
+    if tie_breaks.current_assignment:
+        pinned = tie_breaks.current_assignment.pinned
         cores.sort(key=lambda core: not core & pinned)
-    yield _take_until(cores, part.cpus)
-    # The first choice used cores that another requirement needs. Cores that are interchangeable for all other
-    # requirements form a class, so only the number taken from each class matters.
+    yield _take_until(cores, requirement.cpus)
+    # The first choice failed, because it used cores that another requirement needs. Cores that are interchangeable for
+    # all other requirements form a class, so only the number taken from each class matters.
     equivalent: dict[tuple[int, ...], list[int]] = {}
     for core in cores:
-        equivalent.setdefault((core.bit_count(), *(bool(core & mask) for mask, _ in others)), []).append(core)
-    yield from _class_combinations(list(equivalent.values()), part.cpus)
+        equivalent.setdefault((core.bit_count(), *(bool(core & mask) for mask, _ in other_demands)), []).append(core)
+    yield from _class_combinations(list(equivalent.values()), requirement.cpus)
 
 
 def _class_combinations(classes: Sequence[Sequence[int]], cpus_needed: int) -> Iterator[int]:
+    """Yield one mask for each way to take enough CPUs from these classes of interchangeable cores."""
     if cpus_needed <= 0:
         yield 0
     elif sum(len(cores) * cores[0].bit_count() for cores in classes) >= cpus_needed:
         cores, threads = classes[0], classes[0][0].bit_count()
-        for count in range(min(len(cores), -(-cpus_needed // threads)), -1, -1):
+        for count in range(min(len(cores), math.ceil(cpus_needed / threads)), -1, -1):
             for rest in _class_combinations(classes[1:], cpus_needed - count * threads):
                 yield sum(cores[:count]) | rest
 
 
 def _threads(
-    state: HostNumaState, part: CpuRequirement, usable: int, others: Demands, ties: TieBreaks
+    state: HostNumaState, requirement: CpuRequirement, usable: int, other_demands: Demands, tie_breaks: TieBreaks
 ) -> Iterator[int]:
-    def in_order() -> Iterator[int]:
-        kept = ties.current_assignment.pinned & part.cpu_mask if ties.current_assignment else 0
-        given = kept.bit_count()
-        yield from bits(kept)
-        for group, whole in _groups_in_order(state, part._replace(cpu_mask=part.cpu_mask & ~kept), ties):
-            # Prefer threads whose siblings are in use, but take fewer of them if that avoids splitting a free core.
-            cpus = group.cpus & part.cpu_mask & ~kept
-            single_threads = list(bits(cpus & ~sum(whole)))
-            cpus_needed = part.cpus - given
-            split_cores = min(len(whole), max(0, -(-(cpus_needed - len(single_threads)) // group.threads)))
-            first = max(0, cpus_needed - split_cores * group.threads)
-            yield from chain(single_threads[:first], *map(bits, whole[:split_cores]))
-            yield from chain(single_threads[first:], *map(bits, whole[split_cores:]))
-            given += cpus.bit_count()
+    """Yield masks of CPUs that meet the requirement and need not be whole cores, the preferred choice first."""
 
-    yield _take_until(in_order(), part.cpus)
+    def in_order() -> Iterator[int]:
+        # A resized instance keeps the CPUs that it has, where possible.
+        kept = tie_breaks.current_assignment.pinned & requirement.cpu_mask if tie_breaks.current_assignment else 0
+        yielded_count = kept.bit_count()
+        yield from bits(kept)
+        without_kept = requirement._replace(cpu_mask=requirement.cpu_mask & ~kept)
+        for group, free_cores in _groups_in_order(state, without_kept, tie_breaks):
+            # Prefer single threads, whose siblings are in use. If those are too few, free cores are needed as well. Use
+            # those cores in full and take fewer single threads, to avoid splitting a free core.
+            cpus = group.cpus & requirement.cpu_mask & ~kept
+            single_threads = list(bits(cpus & ~sum(free_cores)))
+            cpus_needed = requirement.cpus - yielded_count
+            core_count = min(len(free_cores), max(0, math.ceil((cpus_needed - len(single_threads)) / group.threads)))
+            single_count = max(0, cpus_needed - core_count * group.threads)
+            yield from chain(single_threads[:single_count], *map(bits, free_cores[:core_count]))
+            yield from chain(single_threads[single_count:], *map(bits, free_cores[core_count:]))
+            yielded_count += cpus.bit_count()
+
+    yield _take_until(in_order(), requirement.cpus)
     # The first choice failed. Now take a CPU only if the other requirements can still be met without it. This finds a
     # solution whenever one exists.
-    selected_cpus, cpus_needed = 0, part.cpus
+    selected_cpus, cpus_needed = 0, requirement.cpus
     for cpu in in_order():
-        if can_supply(usable & ~selected_cpus & ~cpu, [(part.cpu_mask, cpus_needed - 1), *others]):
+        if can_supply(usable & ~selected_cpus & ~cpu, [(requirement.cpu_mask, cpus_needed - 1), *other_demands]):
             selected_cpus, cpus_needed = selected_cpus | cpu, cpus_needed - 1
             if not cpus_needed:
                 yield selected_cpus
                 return
 
 
-def _take_until(pieces: Iterable[int], cpus_needed: int) -> int:
+def _take_until(masks: Iterable[int], cpus_needed: int) -> int:
+    """Return the union of the first masks that together have `cpus_needed` CPUs, or of all if they have fewer."""
     cpus = 0
-    for piece in pieces:
-        cpus |= piece
+    for mask in masks:
+        cpus |= mask
         if cpus.bit_count() >= cpus_needed:
             break
     return cpus
 
 
-def _groups_in_order(state: HostNumaState, part: CpuRequirement, ties: TieBreaks) -> list[tuple[CoreGroup, list[int]]]:
-    """Return the core groups, each with its whole free cores.
+def _groups_in_order(
+    state: HostNumaState, requirement: CpuRequirement, tie_breaks: TieBreaks
+) -> list[tuple[CoreGroup, list[int]]]:
+    """Return the groups of interchangeable cores, each with its whole free cores, the best group first.
 
-    The fullest cache cluster that has enough CPUs comes first. If no cluster has enough, the emptiest comes first.
+    Groups with scarce CPUs come last. Among the rest, the fullest cache cluster that has enough CPUs comes first. If no
+    cluster has enough, the emptiest comes first.
     """
-    within = part.cpu_mask
+    within = requirement.cpu_mask
     groups = [
         (group, [core for core in whole if core & within == core])
         for group, whole in zip(state.masks.groups, state.whole_cores, strict=True)
         if group.cpus & within
     ]
     if len(groups) > 1:
-        usable = sum(sum(whole) for _, whole in groups) if part.whole_cores else within
+        usable = sum(sum(whole) for _, whole in groups) if requirement.whole_cores else within
 
         def rank(group: CoreGroup) -> tuple[bool, bool, int]:
             free = (group.cache & usable).bit_count()
-            return bool(group.cpus & ties.scarce_cpus), free < part.cpus, free if free >= part.cpus else -free
+            return (
+                bool(group.cpus & tie_breaks.scarce_cpus),
+                free < requirement.cpus,
+                free if free >= requirement.cpus else -free,
+            )
 
         groups.sort(key=lambda pair: rank(pair[0]))
     return groups

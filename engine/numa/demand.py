@@ -10,6 +10,8 @@ from shardsched.model.requests.request import Request
 
 
 class PoolDemand(NamedTuple):
+    """The hard requirements of one of a request's CPU pools."""
+
     name: str
     type: PoolType
     amount: int  # The requested number of CPUs.
@@ -36,20 +38,23 @@ class NumaDemand(msgspec.Struct, frozen=True, cache_hash=True):
     pools: tuple[PoolDemand, ...] = ()
     devices: tuple[DevicesWanted, ...] = ()
     memory: tuple[tuple[int, int], ...] = ()  # The kilobytes for each page size.
-    policy: str = "preferred"
+    policy: str = "preferred"  # The memory policy: bound, preferred or interleaved.
     non_pool_vcpus: int = 0  # The VCPU that belongs to no pool.
     preferences: tuple[SoftPreference, ...] = ()
+    # For each exclusive pool that may have extra CPUs, the most that it may have.
     bursts: tuple[SoftPreference, ...] = ()
-    has_preferences: bool = False  # The default preference for local memory does not count.
+    # True if the request states a preference. The default one for local memory does not count.
+    has_preferences: bool = False
 
     def with_required(self, *preferences: SoftPreference) -> "NumaDemand":
+        """Return the demand with these preferences turned into requirements."""
         pools = list(self.pools)
         demand_fields = {}
-        for pool, field, value in preferences:
-            if pool is None:
+        for pool_index, field, value in preferences:
+            if pool_index is None:
                 demand_fields[field] = value
             else:
-                pools[pool] = pools[pool]._replace(**{field: value})
+                pools[pool_index] = pools[pool_index]._replace(**{field: value})
         return msgspec.structs.replace(self, pools=tuple(pools), **demand_fields)
 
 
@@ -68,17 +73,29 @@ def demand_of(request: Request) -> NumaDemand | None:
     policy = (request.memory or Memory()).policy
     memory = memory_by_page_size(request) if request.memory or any(pool.type != "system" for pool in pools) else ()
     if memory and policy == "preferred":
+        # The policy "preferred" means that binding the memory to the instance's NUMA nodes is a preference.
         preferences.append(SoftPreference(None, "policy", "bound"))
         has_preferences = has_preferences or request.memory is not None
-    non_pool = request.resources.get(VCPU, 0) - sum(pool.cpus for pool in pools)
-    demands = tuple(map(_pool_demand, pools))
-    return NumaDemand(demands, request.devices, memory, policy, non_pool, tuple(preferences), bursts, has_preferences)
+    non_pool_vcpus = request.resources.get(VCPU, 0) - sum(pool.cpus for pool in pools)
+    pool_demands = tuple(map(_pool_demand, pools))
+    return NumaDemand(
+        pool_demands, request.devices, memory, policy, non_pool_vcpus, tuple(preferences), bursts, has_preferences
+    )
 
 
 def _pool_demand(pool: CpuPool) -> PoolDemand:
-    whole, same_cache, near = (level == "required" for level in (pool.siblings, pool.same_cache, pool.near_devices))
-    kind = pool.core_type.required, pool.min_mhz.required or 0
-    return PoolDemand(pool.name, pool.type, pool.cpus, pool.cpus, pool.spread, whole, same_cache, near, *kind)
+    return PoolDemand(
+        pool.name,
+        pool.type,
+        amount=pool.cpus,
+        cpus=pool.cpus,
+        spread=pool.spread,
+        whole_cores=pool.siblings == "required",
+        same_cache=pool.same_cache == "required",
+        near_devices=pool.near_devices == "required",
+        core_type=pool.core_type.required,
+        min_mhz=pool.min_mhz.required or 0,
+    )
 
 
 def _pool_preferences(index: int, pool: CpuPool) -> list[SoftPreference]:

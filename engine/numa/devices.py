@@ -1,4 +1,8 @@
-"""Chooses devices. Devices with the same model, NUMA node and free share are treated as interchangeable."""
+"""Chooses an instance's devices, such as GPUs, on one host.
+
+An instance may take a share of a device, in thousandths (`milli`). Devices with the same model, NUMA node and free
+share are treated as interchangeable.
+"""
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
@@ -20,25 +24,31 @@ def choices(
     state: HostNumaState,
     requests: Sequence[DevicesWanted],
     nodes: Collection[int],
-    ties: TieBreaks,
+    tie_breaks: TieBreaks,
     budget: SearchBudget,
     earlier_shares: tuple[DeviceShare, ...] = (),
 ) -> Iterator[tuple[DeviceShare, ...]]:
-    """Yield each distinct way to give the device `requests` separate devices on `nodes`, fullest devices first."""
+    """Yield each distinct way to meet the device `requests` on the NUMA `nodes`, the fullest devices first.
+
+    No device is used for two of the requests. `earlier_shares` has the devices that the recursion has chosen so far.
+    """
     if not requests:
         yield earlier_shares
         return
-    entry = requests[0]
+    wanted = requests[0]
     taken_ids = {share.id for share in earlier_shares}
-    current_ids = {share.id for share in ties.current_assignment.devices} if ties.current_assignment else set()
-    equivalent: dict[tuple[bool, int, int, str], list[HostDevice]] = {}
-    for device in matching_devices(state.masks, entry):
+    current = tie_breaks.current_assignment
+    current_ids = {share.id for share in current.devices} if current else set()
+    interchangeable: dict[tuple[bool, int, int, str], list[HostDevice]] = {}
+    for device in matching_devices(state.masks, wanted):
         free = state.free_devices[device.id]
-        if free >= entry.milli and device.node in nodes and device.id not in taken_ids:
-            equivalent.setdefault((device.id not in current_ids, free, device.node, device.model), []).append(device)
-    classes = [equivalent[key] for key in sorted(equivalent)]
-    for counts in splits(entry.count, [len(devices) for devices in classes]):
+        if free >= wanted.milli and device.node in nodes and device.id not in taken_ids:
+            key = device.id not in current_ids, free, device.node, device.model
+            interchangeable.setdefault(key, []).append(device)
+    # The sort puts the devices that the instance already has first, and then those with the smallest free share.
+    classes = [interchangeable[key] for key in sorted(interchangeable)]
+    for counts in splits(wanted.count, [len(devices) for devices in classes]):
         budget.spend()
         devices = (device for devices, count in zip(classes, counts, strict=True) for device in devices[:count])
-        shares = (*earlier_shares, *(DeviceShare(*device, entry.milli) for device in devices))
-        yield from choices(state, requests[1:], nodes, ties, budget, shares)
+        shares = (*earlier_shares, *(DeviceShare(*device, wanted.milli) for device in devices))
+        yield from choices(state, requests[1:], nodes, tie_breaks, budget, shares)

@@ -1,4 +1,8 @@
-"""Computes a NUMA host's free CPUs, memory and devices, for host selection, the claim transaction and the audit."""
+"""Computes a NUMA host's free CPUs, memory and devices, for host selection, the claim transaction and the audit.
+
+Sets of CPUs are bit masks. An instance's CPU pool is exclusive (it has pinned CPUs), shared (it is guaranteed a number
+of the host's unpinned CPUs, called the shared set) or system (it runs on the reserved CPUs).
+"""
 
 import functools
 import math
@@ -19,7 +23,7 @@ from shardsched.model.requests.request import Request
 class HostNumaState:
     """An immutable view of a host's free CPUs, memory and devices.
 
-    `non_pool_vcpus` is the VCPU in use outside any pool. A shared or reserved CPU supplies `cpu_ratio` VCPU.
+    `non_pool_vcpus` is the VCPU in use outside any CPU pool. A shared or reserved CPU supplies `cpu_ratio` VCPU.
     The shared set is never stored. It is computed as the sharable CPUs minus the pinned CPUs, so the two never overlap.
     """
 
@@ -50,6 +54,7 @@ class HostNumaState:
 
     @functools.cached_property
     def in_whole_cores(self) -> int:
+        """The mask of the free CPUs whose sibling threads are all free too."""
         return sum(map(sum, self.whole_cores))
 
     @functools.cached_property
@@ -77,6 +82,7 @@ class HostNumaState:
         return (cpus & (self.free_cpus | self.shared_cpus)).bit_count() - guaranteed
 
     def pinnable_cpus_on(self, node: int, cpus: int) -> int:
+        """Return how many of the CPUs in the mask `cpus` can still be pinned on a NUMA node."""
         return max(0, min((self.masks.nodes[node] & cpus).bit_count(), self.unguaranteed_cpus_on(node)))
 
     def shared_cpu_demands(self, extra_vcpus: int = 0) -> list[SharedCpuDemand]:
@@ -120,13 +126,13 @@ class _EquivalenceKey(msgspec.Struct, frozen=True, cache_hash=True):
 _cached_state = functools.lru_cache(maxsize=16_384)(HostNumaState)
 
 
-def numa_state_of(node: Node, usage: NodeUsage, sizes: PoolSizes | None) -> HostNumaState | None:
-    """Return the node's state under the shard's pool `sizes`, or None if it reports no topology."""
+def numa_state_of(node: Node, usage: NodeUsage, pool_sizes: PoolSizes | None) -> HostNumaState | None:
+    """Return the node's state under the shard's `pool_sizes`, or None if it reports no topology."""
     if node.topology is None:
         return None
     ratio = node.resources[VCPU].allocation_ratio if VCPU in node.resources else 1.0
     non_pool_vcpus = max(0, usage.used.get(VCPU, 0) - usage.numa.pool_vcpus)
-    return _cached_state(topology_masks(node.topology, sizes), usage.numa, non_pool_vcpus, ratio)
+    return _cached_state(topology_masks(node.topology, pool_sizes), usage.numa, non_pool_vcpus, ratio)
 
 
 def ordinary_memory_free(node: Node, usage: NodeUsage) -> float:
@@ -139,9 +145,9 @@ def ordinary_memory_free(node: Node, usage: NodeUsage) -> float:
     return capacity - (usage.used.get(MEMORY, 0) - in_huge_pages)
 
 
-def violations(node: Node, usage: NodeUsage, sizes: PoolSizes | None = None) -> tuple[str, ...]:
+def violations(node: Node, usage: NodeUsage, pool_sizes: PoolSizes | None = None) -> tuple[str, ...]:
     """Describe each way in which the node's usage exceeds its topology. Each text follows "the host X"."""
-    if (state := numa_state_of(node, usage, sizes)) is None:
+    if (state := numa_state_of(node, usage, pool_sizes)) is None:
         return ()
     if (free := ordinary_memory_free(node, usage)) < 0:
         return (*state.violations, f"is short of {math.ceil(-free)} MB of memory outside its huge pages")
@@ -181,8 +187,8 @@ def _describe_guest(guest: Guest) -> str:
     return f"the guest ({', '.join(parts)})"
 
 
-def describe_memory(kilobytes: int, size: int) -> str:
-    return f"{kilobytes // size} huge pages of {size} kB" if size else f"{kilobytes // 1024} MB of memory"
+def describe_memory(kilobytes: int, page_kb: int) -> str:
+    return f"{kilobytes // page_kb} huge pages of {page_kb} kB" if page_kb else f"{kilobytes // 1024} MB of memory"
 
 
 def free_amounts(node: Node, usage: NodeUsage) -> dict[str, int]:
@@ -190,6 +196,7 @@ def free_amounts(node: Node, usage: NodeUsage) -> dict[str, int]:
 
 
 def huge_kb(request: Request) -> int:
+    """Return the kilobytes of the instance's memory that are in huge pages."""
     return request.memory.huge_pages.kilobytes if request.memory and request.memory.huge_pages else 0
 
 
@@ -197,5 +204,6 @@ def memory_by_page_size(request: Request) -> tuple[tuple[int, int], ...]:
     """Return the kilobytes of an instance's memory for each page size, with huge pages first."""
     pages = request.memory.huge_pages if request.memory else None
     amounts = [(pages.size_kb, pages.kilobytes)] if pages else []
+    # Ordinary memory is rounded down to whole megabytes.
     ordinary = (request.resources.get(MEMORY, 0) * 1024 - huge_kb(request)) // 1024 * 1024
     return (*amounts, (ORDINARY_PAGES, ordinary)) if ordinary else tuple(amounts)

@@ -17,7 +17,7 @@ _NO_TIE_BREAKS = TieBreaks()
 
 class Layouts(NamedTuple):
     assignments: tuple[Assignment, ...]  # All are equally good.
-    unmet_preferences: float = 0.0  # A partly met burst (extra CPUs) counts as a fraction.
+    unmet_preferences: float = 0.0  # A burst (a pool's optional extra CPUs) that is partly met counts as a fraction.
 
 
 class LayoutResult(NamedTuple):
@@ -37,6 +37,7 @@ def best_layouts(state: HostNumaState, demand: NumaDemand, ties: TieBreaks = _NO
     assignments = layouts(state, demand, ties).assignments
     if len(assignments) > 1:
         current = ties.current_assignment
+        # Prefer the layouts that keep most of a resized instance's assignment, and then those on the fewest NUMA nodes.
         ranks = [(-_retention_score(layout, current), len(_nodes_used(state, layout))) for layout in assignments]
         best = min(ranks)
         assignments = tuple(assignment for assignment, rank in zip(assignments, ranks, strict=True) if rank == best)
@@ -46,28 +47,33 @@ def best_layouts(state: HostNumaState, demand: NumaDemand, ties: TieBreaks = _NO
 
 def layouts(state: HostNumaState, demand: NumaDemand, ties: TieBreaks = _NO_TIE_BREAKS) -> Layouts:
     """Return the layouts that meet the most preferences. A demand that `fits` has at least one layout."""
-    tightened = demand.with_required(*demand.preferences)
-    if not demand.bursts and (assignments := tuple(LayoutSearch(state, tightened, demand, ties).layouts())):
+    # First try with every preference as a requirement. If that fails, or a pool has a burst, add the preferences one at
+    # a time, in order of importance, and keep each one that can still be met.
+    strict_demand = demand.with_required(*demand.preferences)
+    if not demand.bursts and (assignments := tuple(LayoutSearch(state, strict_demand, demand, ties).layouts())):
         return Layouts(assignments)
     if not (layout := _first_layout(state, demand, demand)):
         return Layouts(())
-    tightened = demand
-    missed = 0.0
+    strict_demand = demand
+    unmet_count = 0.0
     for preference in demand.preferences:
-        if better := _first_layout(state, tightened.with_required(preference), demand):
-            tightened, layout = tightened.with_required(preference), better
+        if better := _first_layout(state, strict_demand.with_required(preference), demand):
+            strict_demand, layout = strict_demand.with_required(preference), better
         else:
-            missed += 1
+            unmet_count += 1
     for preference in demand.bursts:
-        cpus, better = _largest_burst(state, tightened, demand, preference)
-        tightened, layout = tightened.with_required(preference._replace(value=cpus)), better or layout
-        missed += 1 - cpus / preference.value
+        cpus, better = _largest_burst(state, strict_demand, demand, preference)
+        strict_demand, layout = strict_demand.with_required(preference._replace(value=cpus)), better or layout
+        unmet_count += 1 - cpus / preference.value
     # A search with tie-breaks can exhaust its budget even though the search without them succeeded.
-    return Layouts(tuple(LayoutSearch(state, tightened, demand, ties).layouts()) or (layout,), missed)
+    return Layouts(tuple(LayoutSearch(state, strict_demand, demand, ties).layouts()) or (layout,), unmet_count)
 
 
 def _retention_score(assignment: Assignment, current: Assignment | None) -> float:
-    """Score how much of its current assignment the instance would keep. One device outweighs any number of CPUs."""
+    """Score how much of its current assignment the instance would keep.
+
+    One device outweighs any number of CPUs, and one CPU outweighs any number of memory nodes.
+    """
     if current is None:
         return 0
     devices = len({share.id for share in assignment.devices} & {share.id for share in current.devices})
@@ -93,21 +99,26 @@ def _remaining_capacity(assignment: Assignment, after: HostNumaState) -> tuple[i
 
 
 def _first_layout(state: HostNumaState, demand: NumaDemand, original: NumaDemand) -> Assignment | None:
+    """Return any layout for `demand`. `original` is the demand before preferences were turned into requirements."""
     return next(LayoutSearch(state, demand, original, _NO_TIE_BREAKS).layouts(), None)
 
 
 def _largest_burst(
-    state: HostNumaState, tightened: NumaDemand, original: NumaDemand, preference: SoftPreference
+    state: HostNumaState, strict_demand: NumaDemand, original: NumaDemand, preference: SoftPreference
 ) -> tuple[int, Assignment | None]:
+    """Return the most CPUs that a bursting pool can get, found by binary search, and a layout with that many.
+
+    The layout is None if the pool can get no extra CPUs.
+    """
     index = preference.pool_index or 0
-    low, high, best = tightened.pools[index].cpus, preference.value, None
-    trying = high
+    low, high, best = strict_demand.pools[index].cpus, preference.value, None
+    cpu_count = high
     while low < high:
-        layout = _first_layout(state, tightened.with_required(preference._replace(value=trying)), original)
+        layout = _first_layout(state, strict_demand.with_required(preference._replace(value=cpu_count)), original)
         # Rounding up to whole cores must not exceed the burst limit.
         if layout and layout.pools[index].cpus.bit_count() <= preference.value:
-            low, best = trying, layout
+            low, best = cpu_count, layout
         else:
-            high = trying - 1
-        trying = (low + high + 1) // 2
+            high = cpu_count - 1
+        cpu_count = (low + high + 1) // 2
     return low, best

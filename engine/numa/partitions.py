@@ -1,4 +1,4 @@
-"""Enumerates the ways to divide an amount into parts, and limits how many steps a search may take."""
+"""Enumerates the ways to divide an amount into parts, and limits how many steps a search for a NUMA layout may take."""
 
 from collections.abc import Iterator, Sequence
 
@@ -34,14 +34,15 @@ def splits(total: int, upper_bounds: Sequence[int], lower_bound: int = 0) -> Ite
             remainder -= parts[index] - lower_bound
         yield tuple(parts)
         # Find the last part that can move one unit to the parts after it. Move that unit and refill those parts.
-        spare = 0
+        # `remainder` sums what the later parts hold above their lower bound, and `later_capacity` what they could hold.
+        later_capacity = 0
         for index in reversed(range(len(upper_bounds))):
-            if parts[index] > lower_bound and spare > remainder:
+            if parts[index] > lower_bound and later_capacity > remainder:
                 parts[index] -= 1
                 start, remainder = index + 1, remainder + 1
                 break
             remainder += parts[index] - lower_bound
-            spare += upper_bounds[index] - lower_bound
+            later_capacity += upper_bounds[index] - lower_bound
         else:
             return
 

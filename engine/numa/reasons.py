@@ -1,5 +1,6 @@
 """Explains why an instance does not fit a host: the NUMA node, the resource, the amount needed and the amount free."""
 
+import math
 from collections.abc import Iterator
 
 from shardsched.engine.numa.cpus import TieBreaks
@@ -46,8 +47,8 @@ def _host_shortages(state: HostNumaState, demand: NumaDemand) -> Iterator[str]:
             most = max(state.free_devices[device.id] for device in matching_devices(topology, wanted))
             emptiest = f"; the emptiest has {most} thousandths free" if 0 < most < wanted.milli else ""
             yield f"has {total_free} of the {_devices_text(wanted)} needed ({_by_node(free)}{emptiest})"
-    if (system := sum(pool.cpus for pool in demand.pools if pool.type == "system")) > state.free_system_vcpus:
-        yield f"has {state.free_system_vcpus} of the {system} reserved CPUs that system pools need"
+    if (system_cpus := sum(pool.cpus for pool in demand.pools if pool.type == "system")) > state.free_system_vcpus:
+        yield f"has {state.free_system_vcpus} of the {system_cpus} reserved CPUs that system pools need"
     for pool in demand.pools:
         if pool.spread > len(topology.nodes):
             yield f"has {len(topology.nodes)} of the {pool.spread} NUMA nodes that {quoted(pool.name)} spreads over"
@@ -55,17 +56,18 @@ def _host_shortages(state: HostNumaState, demand: NumaDemand) -> Iterator[str]:
             free = {node: _cpus_free(state, pool, node) for node in topology.nodes}
             if sum(free.values()) < pool.cpus:
                 yield f"has {sum(free.values())} of the {_cpus_text(pool, pool.cpus)} ({_by_node(free)})"
-    for size, kilobytes in demand.memory:
-        free = {node: state.free_memory.get((node, size), 0) // (size or 1024) for node in topology.nodes}
-        if (size or demand.policy != "preferred") and sum(free.values()) * (size or 1024) < kilobytes:
-            yield f"has {sum(free.values())} of the {describe_memory(kilobytes, size)} needed ({_by_node(free)})"
+    # Ordinary memory has the page size 0, and is counted in megabytes.
+    for page_kb, kilobytes in demand.memory:
+        free = {node: state.free_memory.get((node, page_kb), 0) // (page_kb or 1024) for node in topology.nodes}
+        if (page_kb or demand.policy != "preferred") and sum(free.values()) * (page_kb or 1024) < kilobytes:
+            yield f"has {sum(free.values())} of the {describe_memory(kilobytes, page_kb)} needed ({_by_node(free)})"
 
 
 def _node_shortages(state: HostNumaState, demand: NumaDemand, node: int) -> Iterator[str]:
     """Yield the shortages that keep one NUMA node from holding its share of the instance."""
     topology = state.masks
     pools = [pool for pool in demand.pools if pool.type != "system"]
-    per_node = [(pool, -(-pool.cpus // pool.spread)) for pool in pools if not _may_span_nodes(state, pool)]
+    per_node = [(pool, math.ceil(pool.cpus / pool.spread)) for pool in pools if not _may_span_nodes(state, pool)]
     for pool, cpus in per_node:
         if (free := _cpus_free(state, pool, node)) < cpus:
             yield f"{free} of the {_cpus_text(pool, cpus)}"
@@ -75,26 +77,30 @@ def _node_shortages(state: HostNumaState, demand: NumaDemand, node: int) -> Iter
                 yield f"{free} of the {_devices_text(wanted)} needed near the CPUs"
     spread = max((pool.spread for pool in pools), default=1)
     if demand.policy != "preferred":
-        for size, kilobytes in demand.memory:
-            nodes = interleaved_over(topology, size, set()) if demand.policy == "interleaved" and spread == 1 else None
-            unit = size or 1024
-            share = -(-kilobytes // unit // (len(nodes) if nodes else spread))
-            if (not nodes or node in nodes) and (free := state.free_memory.get((node, size), 0) // unit) < share:
-                yield f"{free} of the {describe_memory(share * unit, size)} needed"
+        for page_kb, kilobytes in demand.memory:
+            uses_every_node = demand.policy == "interleaved" and spread == 1
+            interleaved_nodes = interleaved_over(topology, page_kb, set()) if uses_every_node else None
+            unit = page_kb or 1024
+            node_count = len(interleaved_nodes) if interleaved_nodes else spread
+            units_needed = math.ceil(kilobytes / (unit * node_count))
+            free = state.free_memory.get((node, page_kb), 0) // unit
+            if free < units_needed and (not interleaved_nodes or node in interleaved_nodes):
+                yield f"{free} of the {describe_memory(units_needed * unit, page_kb)} needed"
     wanted_cpus = sum(cpus for _, cpus in per_node)
     if (free := state.unguaranteed_cpus_on(node)) < wanted_cpus:
         yield f"{free} of the {wanted_cpus} CPUs that the pools need together"
 
 
 def _shared_set_shortage(state: HostNumaState, demand: NumaDemand) -> str:
-    promised = sum(count for _, count in state.shared_cpu_demands(demand.non_pool_vcpus))
+    """Explain a failure that no one NUMA node causes. The usual cause is the shared set, the host's unpinned CPUs."""
+    guaranteed = sum(count for _, count in state.shared_cpu_demands(demand.non_pool_vcpus))
     wanted = sum(pool.cpus for pool in demand.pools if pool.type != "system")
     free = {node: (cpus & state.shared_cpus).bit_count() for node, cpus in state.masks.nodes.items()}
-    if wanted and promised:
-        has = f"has {sum(free.values())} CPUs in its shared set ({_by_node(free)}) and must keep {promised}"
-        return f"{has} for their users, so it cannot spare the {wanted} that the pools need"
-    if promised > sum(free.values()):
-        return f"has {sum(free.values())} of the {promised} shared CPUs that plain VCPU would need ({_by_node(free)})"
+    if wanted and guaranteed:
+        supply = f"has {sum(free.values())} CPUs in its shared set ({_by_node(free)}) and must keep {guaranteed}"
+        return f"{supply} for their users, so it cannot spare the {wanted} that the pools need"
+    if guaranteed > sum(free.values()):
+        return f"has {sum(free.values())} of the {guaranteed} shared CPUs that plain VCPU would need ({_by_node(free)})"
     return f"has enough for each part of the instance, but not for all at once (free CPUs {_by_node(free)})"
 
 
@@ -106,8 +112,8 @@ def _cpus_free(state: HostNumaState, pool: PoolDemand, node: int) -> int:
     topology = state.masks
     pinnable = state.in_whole_cores if pool.whole_cores else state.free_cpus
     usable = state.shared_cpus if pool.type == "shared" else pinnable
-    places = topology.caches[node] if pool.same_cache else (topology.nodes[node],)
-    free = max(((place & usable & eligible_cpus(topology, pool)).bit_count() for place in places), default=0)
+    cpu_sets = topology.caches[node] if pool.same_cache else (topology.nodes[node],)
+    free = max(((cpus & usable & eligible_cpus(topology, pool)).bit_count() for cpus in cpu_sets), default=0)
     return min(free, state.unguaranteed_cpus_on(node))
 
 

@@ -1,4 +1,7 @@
-"""Learns the mix of request types that a shard receives, and estimates how much of a host that mix can use."""
+"""Learns the mix of request types that a shard receives, and estimates how much of a host that mix can use.
+
+The estimate measures fragmentation: free CPUs or devices are worth little if typical requests do not fit in them.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,15 +18,16 @@ from shardsched.model.numa.topology import VCPU, DevicesWanted
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.requests.request import Request
 
+# A snapshot includes this many of the most common types. More types are counted, so that a new one can rise among them.
 _MAX_TYPES_WEIGHED = 128
 _MAX_TYPES_COUNTED = 1024
 # A new snapshot invalidates every host's score, so the interval between snapshots doubles, up to this many requests.
 _LONGEST_PERIOD = 4096
-_DECAY = 0.75
+_DECAY = 0.75  # Once the interval is at its longest, each snapshot multiplies the counts by this.
 # Capacity that one request type cannot use (stranded) is only partly lost, because other types can still use it.
 _STRANDED_PENALTY = 0.3
 _UNLIMITED = 1e9
-_ALMOST_ONE = 1 - 1e-12
+_ALMOST_ONE = 1 - 1e-12  # One, with a margin for floating-point error.
 _STATE_CACHE_SIZE = 16_384
 _TOPOLOGY_CACHE_SIZE = 1024
 
@@ -44,18 +48,18 @@ class RequestMix:
 
     def __init__(self) -> None:
         self._counts: dict[RequestType, float] = {}
-        self._seen = self._next_snapshot_at = 0
+        self._request_count = self._next_snapshot_at = 0
         self._snapshot_counts: list[tuple[RequestType, float]] = []
         self._snapshot: MixSnapshot | None = None
 
     def record(self, request_type: RequestType) -> None:
         self._counts[request_type] = self._counts.get(request_type, 0.0) + 1
-        self._seen += 1
-        if self._seen >= self._next_snapshot_at:
+        self._request_count += 1
+        if self._request_count >= self._next_snapshot_at:
             most_common = sorted(self._counts.items(), key=lambda counted: -counted[1])[:_MAX_TYPES_COUNTED]
             self._snapshot_counts, self._snapshot = most_common[:_MAX_TYPES_WEIGHED], None
-            self._next_snapshot_at = self._seen + min(self._seen, _LONGEST_PERIOD)
-            decay = _DECAY if self._seen >= _LONGEST_PERIOD else 1.0
+            self._next_snapshot_at = self._request_count + min(self._request_count, _LONGEST_PERIOD)
+            decay = _DECAY if self._request_count >= _LONGEST_PERIOD else 1.0
             self._counts = {request_type: count * decay for request_type, count in most_common}
 
     @property
@@ -71,28 +75,38 @@ class MixSnapshot:
     A type that pins CPUs or uses devices can use free CPUs or devices only in multiples of its size.
     If no type pins CPUs or uses devices, free VCPU is measured instead. Either way, a type can use nothing on a host
     that lacks one of the type's resources, and can use less on a host where another resource would run out first.
+    Devices are measured in thousandths of a device ("milli").
     """
 
     def __init__(self, counts: Sequence[tuple[RequestType, float]]) -> None:
         request_types = [request_type for request_type, _ in counts]
-        self._share = np.array([count for _, count in counts]) / (sum(count for _, count in counts) or 1)
+        self._frequencies = np.array([count for _, count in counts]) / (sum(count for _, count in counts) or 1)
         self._classes = sorted({name for request_type in request_types for name, _ in request_type.resources})
+        # `needs` is indexed by resource class, host and request type. Its host axis has length 1, for broadcasting.
         needs = self.amounts([dict(request_type.resources) for request_type in request_types]).T[:, None, :]
-        self._per_unit, self._unneeded = (needs > 0) / np.maximum(needs, 1), (needs == 0) * _UNLIMITED
+        self._instances_per_unit = (needs > 0) / np.maximum(needs, 1)
+        self._unlimited_if_unused = (needs == 0) * _UNLIMITED
         demands = [request_type.demand or NumaDemand() for request_type in request_types]
-        self._pools = [max(_exclusive(demand), key=lambda pool: pool.cpus, default=None) for demand in demands]
-        self._devices = [max(demand.devices, key=lambda ask: ask.count * ask.milli, default=None) for demand in demands]
-        self._pages = [need.memory[0] if need.memory and need.policy != "preferred" else None for need in demands]
-        self._count = np.array([wanted.count if wanted else 0 for wanted in self._devices])
-        self._milli = np.array([wanted.milli if wanted else 0 for wanted in self._devices])
-        # CPUs and devices are summed in units of the average request's use of each.
-        cpus = np.array([pool.cpus if pool else 0 for pool in self._pools])
-        self._mean_cpus, self._mean_milli = float(self._share @ cpus), float(self._share @ (self._count * self._milli))
+        self._largest_pools = [max(_exclusive(demand), key=lambda pool: pool.cpus, default=None) for demand in demands]
+        self._largest_device_requests = [
+            max(demand.devices, key=lambda wanted: wanted.count * wanted.milli, default=None) for demand in demands
+        ]
+        self._bound_memory = [
+            demand.memory[0] if demand.memory and demand.policy != "preferred" else None for demand in demands
+        ]
+        self._device_counts = np.array([wanted.count if wanted else 0 for wanted in self._largest_device_requests])
+        self._device_milli = np.array([wanted.milli if wanted else 0 for wanted in self._largest_device_requests])
+        # To add CPUs and devices together, each is measured in units of the average request's use of it.
+        cpus = np.array([pool.cpus if pool else 0 for pool in self._largest_pools])
+        milli = self._device_counts * self._device_milli
+        self._mean_cpus, self._mean_milli = float(self._frequencies @ cpus), float(self._frequencies @ milli)
         if self._mean_cpus or self._mean_milli:
-            self._size = cpus / (self._mean_cpus or 1) + self._count * self._milli / (self._mean_milli or 1)
+            self._type_sizes = cpus / (self._mean_cpus or 1) + milli / (self._mean_milli or 1)
         else:
-            self._size = np.array([dict(kind.resources).get(VCPU, _UNLIMITED) for kind in request_types], np.float64)
-        self._usable: LruCache[Vector] = LruCache(_STATE_CACHE_SIZE)
+            self._type_sizes = np.array(
+                [dict(request_type.resources).get(VCPU, _UNLIMITED) for request_type in request_types], np.float64
+            )
+        self._usable_by_state: LruCache[Vector] = LruCache(_STATE_CACHE_SIZE)
         self._topology_matches: LruCache[_TopologyMatches] = LruCache(_TOPOLOGY_CACHE_SIZE)
 
     def amounts(self, mappings: Sequence[Mapping[str, float]]) -> NDArray[np.float64]:
@@ -105,16 +119,19 @@ class MixSnapshot:
 
         `free` comes from `amounts`, with one row for each state or one row for all states.
         """
-        # The number of instances of each type that the host's resources allow.
-        copies = (np.maximum(free, 0).T[:, :, None] * self._per_unit + self._unneeded).min(axis=0, initial=_UNLIMITED)
+        # The number of instances of each type that fit on a host is the smallest that any resource class allows.
+        count_by_class = np.maximum(free, 0).T[:, :, None] * self._instances_per_unit + self._unlimited_if_unused
+        instance_count = count_by_class.min(axis=0, initial=_UNLIMITED)
         usable: NDArray[np.float64]
         if self._mean_cpus or self._mean_milli or not self._classes:
             usable = np.array([self._usable_of(state) for state in states])
         else:
-            main = self._classes.index(VCPU) if VCPU in self._classes else 0
-            usable = np.broadcast_to(free[:, [main]], (len(states), len(self._share)))
-        stranded = np.maximum(usable - copies * self._size, 0)
-        usable_capacity: Vector = ((usable - _STRANDED_PENALTY * stranded) * (copies >= _ALMOST_ONE)) @ self._share
+            # No type pins CPUs or uses devices, so measure free VCPU, or else the first resource class.
+            measured_column = self._classes.index(VCPU) if VCPU in self._classes else 0
+            usable = np.broadcast_to(free[:, [measured_column]], (len(states), len(self._frequencies)))
+        stranded = np.maximum(usable - instance_count * self._type_sizes, 0)
+        value_by_type = (usable - _STRANDED_PENALTY * stranded) * (instance_count >= _ALMOST_ONE)
+        usable_capacity: Vector = value_by_type @ self._frequencies
         return usable_capacity
 
     def scarce_cpus(self, topology: HostTopologyMasks) -> int:
@@ -122,49 +139,55 @@ class MixSnapshot:
         return self._matches_on(topology).scarce_cpus
 
     def _matches_on(self, topology: HostTopologyMasks) -> "_TopologyMatches":
-        return self._topology_matches.get(topology, lambda: _TopologyMatches(topology, self._pools, self._devices))
+        return self._topology_matches.get(
+            topology, lambda: _TopologyMatches(topology, self._largest_pools, self._largest_device_requests)
+        )
 
     def _usable_of(self, state: HostNumaState | None) -> Vector:
+        """Return the free CPUs and devices that each request type could use, in units of an average request."""
         if state is None:
-            return np.zeros(len(self._share))
+            return np.zeros(len(self._frequencies))
 
         def usable() -> Vector:
-            total = np.zeros(len(self._share))
+            total = np.zeros(len(self._frequencies))
             if self._mean_cpus:
                 total += self._usable_cpus(state) / self._mean_cpus
             if self._mean_milli:
                 total += self._usable_milli(state) / self._mean_milli
             return total
 
-        return self._usable.get(state.equivalence_key, usable)
+        return self._usable_by_state.get(state.equivalence_key, usable)
 
     def _usable_milli(self, state: HostNumaState) -> Vector:
         free = np.array([state.free_devices[device.id] for device in state.masks.devices], np.float64)
-        fitting = self._matches_on(state.masks).matching & (free >= self._milli[:, None])
-        in_pieces = free - free % np.maximum(self._milli, 1)[:, None]
-        usable: Vector = (fitting * in_pieces).sum(axis=1) * (fitting.sum(axis=1) >= self._count)
+        fitting = self._matches_on(state.masks).matching_devices & (free >= self._device_milli[:, None])
+        in_whole_shares = free - free % np.maximum(self._device_milli, 1)[:, None]
+        usable: Vector = (fitting * in_whole_shares).sum(axis=1) * (fitting.sum(axis=1) >= self._device_counts)
         return usable
 
     def _usable_cpus(self, state: HostNumaState) -> Vector:
         matches, nodes = self._matches_on(state.masks), state.masks.nodes
-        threads = [state.pinnable_cpus_on(node, state.free_cpus) for node in nodes]
-        in_cores = [state.pinnable_cpus_on(node, state.in_whole_cores) for node in nodes]
-        usable = np.zeros(len(self._share))
-        for index, pool in enumerate(self._pools):
+        free_threads = [state.pinnable_cpus_on(node, state.free_cpus) for node in nodes]
+        free_in_whole_cores = [state.pinnable_cpus_on(node, state.in_whole_cores) for node in nodes]
+        usable = np.zeros(len(self._frequencies))
+        for index, pool in enumerate(self._largest_pools):
             if pool is None:
                 continue
-            free = in_cores if pool.whole_cores else threads
-            if matches.spanning[index]:
-                copies = sum(free) // pool.cpus
+            free = free_in_whole_cores if pool.whole_cores else free_threads
+            if matches.spans_nodes[index]:
+                instance_count = sum(free) // pool.cpus
             else:
                 # A pool is split into `spread` parts, each on a different NUMA node. Count the parts that fit per node.
                 parts = [cpus * pool.spread // pool.cpus for cpus in free]
-                if pages := self._pages[index]:
+                if pages := self._bound_memory[index]:
                     size, kilobytes = pages
                     by_memory = (state.free_memory.get((node, size), 0) * pool.spread // kilobytes for node in nodes)
                     parts = list(map(min, parts, by_memory))
-                copies = sum(parts) if pool.spread == 1 else min(sum(parts) // pool.spread, sum(parts) - max(parts))
-            usable[index] = min(copies, state.spare_cpus // pool.cpus) * pool.cpus
+                instance_count = sum(parts) // pool.spread
+                if pool.spread > 1:
+                    # Each instance needs at least one part outside the node that fits the most parts.
+                    instance_count = min(instance_count, sum(parts) - max(parts))
+            usable[index] = min(instance_count, state.spare_cpus // pool.cpus) * pool.cpus
         return usable
 
 
@@ -174,9 +197,9 @@ class _TopologyMatches:
     def __init__(
         self, topology: HostTopologyMasks, pools: Sequence[PoolDemand | None], devices: Sequence[DevicesWanted | None]
     ) -> None:
-        self.spanning = [bool(pool and exceeds_one_node(topology, pool)) for pool in pools]
+        self.spans_nodes = [bool(pool and exceeds_one_node(topology, pool)) for pool in pools]
         matches = [[bool(wanted and wanted.matches(device.model)) for device in topology.devices] for wanted in devices]
-        self.matching: Mask = np.array(matches, bool).reshape(len(devices), len(topology.devices))
+        self.matching_devices: Mask = np.array(matches, bool).reshape(len(devices), len(topology.devices))
         selective = (pool for pool in pools if pool and (pool.core_type or pool.min_mhz))
         self.scarce_cpus = union(topology.matching_cpus(pool.core_type, pool.min_mhz) for pool in selective)
 

@@ -1,6 +1,10 @@
-"""Enumerates an instance's possible layouts on one host, choosing devices, then NUMA nodes, then memory, then CPUs."""
+"""Enumerates an instance's possible layouts on one host, choosing devices, then NUMA nodes, then memory, then CPUs.
+
+A layout is an assignment of exact CPUs, memory and devices. Here a "node" is a NUMA node, and CPU sets are bit masks.
+"""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from itertools import combinations, islice, product
 from typing import NamedTuple
@@ -27,7 +31,7 @@ class PoolPlacement(NamedTuple):
 
 
 NodeIds = tuple[int, ...]
-Shares = tuple[DeviceShare, ...]
+DeviceShares = tuple[DeviceShare, ...]
 Placements = tuple[PoolPlacement, ...]
 PlacedPools = Sequence[tuple[PoolDemand, PoolPlacement]]
 
@@ -84,31 +88,32 @@ class LayoutSearch:
             self.gave_up = True
 
     def _layouts_on(self, nodes: NodeIds) -> Iterator[Assignment]:
-        for shares in devices.choices(self._state, self._demand.devices, nodes, self._tie_breaks, self._budget):
-            near = {share.node for share in shares}
-            for placements in self._place_pools(nodes, near, (), self._shared_demands):
-                if layout := self._to_assignment(nodes, placements, shares):
+        for device_shares in devices.choices(self._state, self._demand.devices, nodes, self._tie_breaks, self._budget):
+            device_nodes = {share.node for share in device_shares}
+            for placements in self._place_pools(nodes, device_nodes, (), self._shared_demands):
+                if layout := self._to_assignment(nodes, placements, device_shares):
                     yield layout
 
     def _place_pools(
-        self, nodes: NodeIds, near: set[int], placements: Placements, shared_demands: list[SharedCpuDemand]
+        self, nodes: NodeIds, device_nodes: set[int], placements: Placements, shared_demands: list[SharedCpuDemand]
     ) -> Iterator[Placements]:
+        """Yield each way to choose nodes for the remaining CPU pools. `placements` has those of the earlier pools."""
         if len(placements) == len(self._demand.pools):
             yield placements
             return
         pool, state = self._demand.pools[len(placements)], self._state
         if pool.type == "system":
-            yield from self._place_pools(nodes, near, (*placements, PoolPlacement((), ())), shared_demands)
+            yield from self._place_pools(nodes, device_nodes, (*placements, PoolPlacement((), ())), shared_demands)
             return
         pinnable = state.in_whole_cores if pool.whole_cores else state.free_cpus
         usable = state.shared_cpus if pool.type == "shared" else pinnable
         for placement in self._options(pool, self._original.pools[len(placements)], nodes, usable):
             self._budget.spend()
-            if pool.near_devices and not near.issubset(placement.nodes):
+            if pool.near_devices and not device_nodes.issubset(placement.nodes):
                 continue
             extended = [*shared_demands, (union(placement.masks) & usable, pool.cpus)]
             if can_supply(state.free_cpus | state.shared_cpus, extended):
-                yield from self._place_pools(nodes, near, (*placements, placement), extended)
+                yield from self._place_pools(nodes, device_nodes, (*placements, placement), extended)
 
     def _options(self, pool: PoolDemand, original: PoolDemand, nodes: NodeIds, usable: int) -> Iterator[PoolPlacement]:
         """Yield each set of NUMA nodes, or of caches within them, that has enough usable CPUs for the pool."""
@@ -116,31 +121,40 @@ class LayoutSearch:
         cpus = eligible_cpus(topology, pool)
         may_span = not pool.same_cache and len(nodes) > 1
         spans = may_span and (pool.type == "shared" or exceeds_one_node(topology, original))
-        least = 1 if spans else pool.cpus // pool.spread
-        places: dict[int, list[int]] = {}
+        min_cpus = 1 if spans else pool.cpus // pool.spread
+        masks_by_node: dict[int, list[int]] = {}
         for node in nodes:
             masks = (mask & cpus for mask in (topology.caches[node] if pool.same_cache else (topology.nodes[node],)))
-            if enough := [mask for mask in masks if (mask & usable).bit_count() >= least]:
-                places[node] = sorted(enough, key=lambda mask: (mask & usable).bit_count())
-        order = sorted(places, key=lambda node: -(places[node][-1] & usable).bit_count()) if spans else list(places)
+            if enough := [mask for mask in masks if (mask & usable).bit_count() >= min_cpus]:
+                masks_by_node[node] = sorted(enough, key=lambda mask: (mask & usable).bit_count())
+        order = list(masks_by_node)
+        if spans:
+            # Try the nodes with the most usable CPUs first. A node's last mask is its largest.
+            order.sort(key=lambda node: -(masks_by_node[node][-1] & usable).bit_count())
         node_counts = range(1, len(order) + 1) if spans else (pool.spread,)
-        for size in node_counts:
-            if sum(sorted((places[node][-1] & usable).bit_count() for node in order)[-size:]) >= pool.cpus:
-                for subset in combinations(order, size):
-                    yield from (PoolPlacement(subset, masks) for masks in product(*(places[node] for node in subset)))
+        for node_count in node_counts:
+            # Skip this number of nodes if even the nodes with the most usable CPUs have too few.
+            if sum(sorted((masks_by_node[node][-1] & usable).bit_count() for node in order)[-node_count:]) >= pool.cpus:
+                for subset in combinations(order, node_count):
+                    yield from (
+                        PoolPlacement(subset, masks) for masks in product(*(masks_by_node[node] for node in subset))
+                    )
 
-    def _to_assignment(self, nodes: NodeIds, placements: Placements, shares: Shares) -> Assignment | None:
+    def _to_assignment(self, nodes: NodeIds, placements: Placements, device_shares: DeviceShares) -> Assignment | None:
+        """Choose the memory and the exact CPUs for pools whose nodes are chosen. Return None if they do not fit."""
         state, demand = self._state, self._demand
         placed_pools = list(zip(demand.pools, placements, strict=True))
         cpu_nodes = _nodes_of(placed_pools, "exclusive") or _nodes_of(placed_pools, "shared")
-        local_nodes = cpu_nodes or {share.node for share in shares}
+        local_nodes = cpu_nodes or {share.node for share in device_shares}
         spans_nodes = not local_nodes and len(nodes) > 1
         if spans_nodes and demand.policy == "bound" and memory_fits_one_node(self._topology, demand):
             return None
         if (memory := place_memory(state, demand, local_nodes or set(nodes))) is None:
             return None
         sharable = self._topology.sharable
-        shared = [(union(place.masks) & sharable, pool.cpus) for pool, place in placed_pools if pool.type == "shared"]
+        shared = [
+            (union(placement.masks) & sharable, pool.cpus) for pool, placement in placed_pools if pool.type == "shared"
+        ]
         exclusive = [(pool, placement) for pool, placement in placed_pools if pool.type == "exclusive"]
         if (pinned := self._pin_pools(exclusive, [], [*self._shared_demands, *shared])) is None:
             return None
@@ -152,36 +166,46 @@ class LayoutSearch:
                 return PoolCpus(pool.name, pool.type, pool.amount, within & still_shared, within)
             return PoolCpus(pool.name, pool.type, pool.amount, pinned.get(pool.name, self._topology.reserved))
 
-        local = mask_of(node for node in local_nodes if self._topology.has_memory(node)) if demand.pools else 0
-        return Assignment(tuple(pool_cpus(*pair) for pair in placed_pools), memory, local, shares)
+        memory_nodes = mask_of(node for node in local_nodes if self._topology.has_memory(node)) if demand.pools else 0
+        return Assignment(tuple(pool_cpus(*pair) for pair in placed_pools), memory, memory_nodes, device_shares)
 
     def _pin_pools(
-        self, placed_pools: PlacedPools, parts: list[tuple[str, CpuRequirement]], shared_demands: list[SharedCpuDemand]
+        self,
+        placed_pools: PlacedPools,
+        requirements: list[tuple[str, CpuRequirement]],
+        shared_demands: list[SharedCpuDemand],
     ) -> dict[str, int] | None:
         """Return each exclusive pool's CPUs, using the first division of the pools over their NUMA nodes that works."""
         state = self._state
         if not placed_pools:
-            parts = sorted(parts, key=lambda named: not named[1].whole_cores)
-            cpu_masks = pin(state, [part for _, part in parts], shared_demands, self._tie_breaks, self._budget)
+            # Every pool has been divided. `pin` needs the requirements for whole cores first.
+            requirements = sorted(requirements, key=lambda named: not named[1].whole_cores)
+            cpu_masks = pin(
+                state, [requirement for _, requirement in requirements], shared_demands, self._tie_breaks, self._budget
+            )
             if cpu_masks is None:
                 return None
             pinned: dict[str, int] = {}
-            for (name, _), cpus in zip(parts, cpu_masks, strict=True):
+            for (name, _), cpus in zip(requirements, cpu_masks, strict=True):
                 pinned[name] = pinned.get(name, 0) | cpus
             return pinned
         pool, placement = placed_pools[0]
         pinnable = state.in_whole_cores if pool.whole_cores else state.free_cpus
-        most = [(mask & pinnable).bit_count() for mask in placement.masks]
+        max_counts = [(mask & pinnable).bit_count() for mask in placement.masks]
         if pool.spread > 1:
-            most = [min(free, -(-pool.cpus // pool.spread)) for free in most]
-        for counts in splits(pool.cpus, most, pool.cpus // pool.spread if pool.spread > 1 else 1):
+            max_counts = [min(free, math.ceil(pool.cpus / pool.spread)) for free in max_counts]
+        min_count = pool.cpus // pool.spread if pool.spread > 1 else 1
+        for counts in splits(pool.cpus, max_counts, min_count):
             self._budget.spend()
-            node_shares = zip(placement.masks, counts, strict=True)
-            pool_parts = [(pool.name, CpuRequirement(mask, count, pool.whole_cores)) for mask, count in node_shares]
-            if (later := self._pin_pools(placed_pools[1:], [*parts, *pool_parts], shared_demands)) is not None:
-                return later
+            masks_and_counts = zip(placement.masks, counts, strict=True)
+            pool_requirements = [
+                (pool.name, CpuRequirement(mask, count, pool.whole_cores)) for mask, count in masks_and_counts
+            ]
+            pinned_by_pool = self._pin_pools(placed_pools[1:], [*requirements, *pool_requirements], shared_demands)
+            if pinned_by_pool is not None:
+                return pinned_by_pool
         return None
 
 
-def _nodes_of(placed_pools: PlacedPools, kind: str) -> set[int]:
-    return {node for pool, placement in placed_pools if pool.type == kind for node in placement.nodes}
+def _nodes_of(placed_pools: PlacedPools, pool_type: str) -> set[int]:
+    return {node for pool, placement in placed_pools if pool.type == pool_type for node in placement.nodes}

@@ -19,6 +19,8 @@ IMAGE_FILTER_WAIVERS = ALL_FILTER_WAIVERS - {Waiver.REBUILD}
 
 
 class Plugin:
+    """The base class of every plugin. `options` declares its settings, and `settings` has their values by name."""
+
     options: ClassVar[tuple[Option, ...]] = ()
     metrics: Sequence[object] = ()
     """Prometheus collectors, which the router exports."""
@@ -42,9 +44,10 @@ class Plugin:
 
 class Filter(Plugin):
     reads_use: ClassVar[bool] = True
-    """If this is False, the result of `passes` is cached.
+    """True if `passes` reads the hosts' resource usage.
 
-    `passes` must then not read usage, or the request's `id` or `instances`.
+    If this is False, the result of `passes` is cached. `passes` must then not read usage, or the request's `id` or
+    `instances`.
     """
 
     waived_by: frozenset[Waiver] = ALL_FILTER_WAIVERS
@@ -70,7 +73,7 @@ class Filter(Plugin):
         raise NotImplementedError
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        """Say why the nodes in `left` fail. They passed the earlier filters."""
+        """Say why the nodes in `left`, which passed the earlier filters, fail this one. The text goes in a refusal."""
         return "none passes this filter"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
@@ -89,7 +92,7 @@ class Weigher(Plugin):
     """The name of the multiplier's option. Aggregate metadata with the same name overrides the option per host."""
 
     minval: ClassVar[float | None] = None
-    """The raw value at or below which a host scores 0. The default is the lowest among the hosts that passed."""
+    """The raw value at or below which a host scores 0. The default is the lowest value among the hosts that passed."""
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         """Return a finite number for each node. Higher is better."""

@@ -1,5 +1,7 @@
 """The extension points other than filter and score. A plugin joins an extension point by defining its method.
 
+A "gang" is a set of queued requests that are placed together or not at all.
+
 Advisor, Permit, PreBind, Bind and Observer run concurrently on other threads, and may block. TakeTurns runs in the
 router and orders the queue. All other points run under the worker's lock, one decision at a time, and must be fast.
 """
@@ -85,7 +87,10 @@ class PostFilter(Protocol):
 @runtime_checkable
 class MakeRoom(Protocol):
     def make_room(self, vacancy: "Vacancy") -> "tuple[int, Sequence[Occupant]] | None":
-        """Return a node's row and the instances to preempt there, for a queued request that found no host."""
+        """Choose instances to preempt for a queued request that found no host. `vacancy` describes that request.
+
+        Return the node's row in the host table and the instances to preempt there, or None.
+        """
 
 
 @runtime_checkable
@@ -103,9 +108,10 @@ class Normalise(Protocol):
 @runtime_checkable
 class Driver(Protocol):
     def propose(self, hosts: HostTable, request: Request, allowed: Callable[[], Mask]) -> Iterable[str]:
-        """Return a host name for each instance, in order. Returning fewer refuses the request.
+        """Choose the hosts in place of the weighers. Return a host name for each instance, in order.
 
-        `allowed()` returns the nodes that pass the filters. That mask and `hosts` both count the earlier proposals.
+        Returning fewer names refuses the request. `allowed()` returns the nodes that pass the filters. That mask and
+        `hosts` both count the earlier proposals.
         """
 
 

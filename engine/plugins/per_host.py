@@ -12,7 +12,7 @@ from shardsched.model.requests.request import Request
 
 
 class HostView:
-    """One row of the host table. Read any attribute that has no property here from `node`."""
+    """One node of the host table. Its `node` has the attributes for which this class has no property."""
 
     __slots__ = ("_hosts", "_row", "node")
 

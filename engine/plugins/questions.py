@@ -16,7 +16,7 @@ from shardsched.model.requests.request import Request
 class AdviceScope(NamedTuple):
     """What an advisor must be asked about one request."""
 
-    filter_names: Sequence[str]  # The names under which the advisor's filters appear in a funnel, in order.
+    filter_names: Sequence[str]  # The names of the advisor's filters as a refusal shows them, in order.
     # False if the advisor judges each node by itself, so that it need only be asked about the best nodes.
     needs_all_nodes: bool = True
     is_per_instance: bool = False  # True if its answer depends on the hosts of the request's earlier instances.
@@ -31,7 +31,7 @@ class AdvisorQuestion:
     wanted: int | None  # If set, the best nodes come first, and the advisor may stop once this many have passed.
     earlier: Sequence[Node]  # The nodes of the request's earlier instances.
     passed_before: Container[int]  # The ids of the nodes that the advisor passed for an earlier instance.
-    # These fields tell an advisor when to read again what it has cached about the nodes.
+    # An advisor may cache data about the nodes. The next two fields change when that data may be stale.
     attributes_version: int  # Rises when an attribute of any node changes.
     report_digests: Vector  # For each of `nodes`, a number that changes with the usage that the node reports.
 

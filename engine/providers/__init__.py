@@ -1,1 +1,1 @@
-"""Works out allocations on nested and sharing providers, as Placement's allocation candidates would give them."""
+"""Finds allocations on nested and sharing resource providers, as Placement's GET /allocation_candidates does."""

@@ -1,4 +1,4 @@
-"""Lists the providers that one node can use for one query, and says which request groups each can supply."""
+"""Lists the resource providers that one node can use for a Placement query, and the request groups each can supply."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class TreeState(NamedTuple):
 
     root: Provider
     children: tuple[Provider, ...]
-    used: tuple[tuple[int, str, int], ...]  # Each entry has a child's position in the tree, a class and an amount.
+    used: tuple[tuple[int, str, int], ...]  # (a child's position in the tree, resource class, amount) triples.
 
     @classmethod
     def of(cls, node: Node, usage: NodeUsage) -> "TreeState":
@@ -74,18 +74,25 @@ def list_candidates(
     state: TreeState, root_supply: RootSupply, sharing: Sequence[SharingProvider], query: ProviderQuery
 ) -> list[ProviderCandidate]:
     """Return the root, then its children in order, and then the sharing providers that the tree can use."""
-    requested = {name: it for name, it in requested_amounts(query).items() if name not in query.root_classes}
+    requested = {name: amounts for name, amounts in requested_amounts(query).items() if name not in query.root_classes}
     used: dict[int, dict[str, int]] = {}
     for position, name, amount in state.used:
         used.setdefault(position, {})[name] = amount
-    own = frozenset(it.shared_as for it in (state.root, *state.children) if it.shared_as) if sharing else frozenset()
-    candidates = [ProviderCandidate(state.root, dict(root_supply), frozenset([0]), shared_by_tree=own)]
+    tree = (state.root, *state.children) if sharing else ()
+    shared_by_tree = frozenset(provider.shared_as for provider in tree if provider.shared_as)
+    candidates = [ProviderCandidate(state.root, dict(root_supply), frozenset([0]), shared_by_tree=shared_by_tree)]
     # A child always comes after its parent.
     for position, child in enumerate(state.children, 1):
         supply = _supply_of(child, used.get(position, {}), requested)
-        candidates.append(ProviderCandidate(child, supply, candidates[child.parent].ancestors | {position}, None, own))
-    aggregates = frozenset[str]().union(*(it.provider.aggregates for it in candidates if sharing))
-    usable = [it for it in sharing if it.uuid not in own and not aggregates.isdisjoint(it.provider.aggregates)]
+        ancestors = candidates[child.parent].ancestors | {position}
+        candidates.append(ProviderCandidate(child, supply, ancestors, shared_by_tree=shared_by_tree))
+    # The tree can use a sharing provider of another tree if the two have an aggregate in common.
+    aggregates = frozenset[str]().union(*(provider.aggregates for provider in tree))
+    usable = [
+        shared
+        for shared in sharing
+        if shared.uuid not in shared_by_tree and not aggregates.isdisjoint(shared.provider.aggregates)
+    ]
     position_of = {shared.uuid: position for position, shared in enumerate(usable, len(candidates))}
     for shared in usable:
         ancestors = frozenset(position_of[uuid] for uuid in (shared.uuid, *shared.ancestors) if uuid in position_of)
@@ -116,13 +123,14 @@ def is_in_tree(candidate: ProviderCandidate, group: RequestGroup, sharing: Seque
     """
     if not group.in_tree:
         return True
-    named = sharing_in_tree(group.in_tree, sharing)
+    named_sharing = sharing_in_tree(group.in_tree, sharing)
     if candidate.sharing:
-        return candidate.sharing.uuid in named
-    return not named or not named.isdisjoint(candidate.shared_by_tree)
+        return candidate.sharing.uuid in named_sharing
+    return not named_sharing or not named_sharing.isdisjoint(candidate.shared_by_tree)
 
 
 def sharing_in_tree(uuid: str, sharing: Sequence[SharingProvider]) -> set[str]:
+    """Return the uuids of the sharing providers that are the provider `uuid` or are below it."""
     return {shared.uuid for shared in sharing if uuid in (shared.uuid, *shared.ancestors)}
 
 

@@ -1,4 +1,8 @@
-"""Finds the nodes whose providers can supply a request, and chooses the allocation on one of them."""
+"""Finds the nodes whose resource providers can supply a request, and chooses the allocation on one of them.
+
+A "query" is what Nova would send to Placement. A "guest" is an instance from Nova, described by its NUMA and PCI needs.
+A "hold" is a claim that Placement does not know of yet.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -34,7 +38,7 @@ _ALLOCATIONS_COMPARED: Final = 64
 
 
 class QueryContext(NamedTuple):
-    """Everything but a node's tree that decides whether a query fits there."""
+    """A query, with everything that decides whether it fits a node, other than the node's tree of providers."""
 
     query: ProviderQuery
     sharing: tuple[SharingProvider, ...]
@@ -46,9 +50,8 @@ class QueryContext(NamedTuple):
     def search(
         self, candidates: Sequence[ProviderCandidate], equivalence_keys: dict[int, Hashable]
     ) -> Iterator[ChosenProviders]:
-        return iter(
-            AllocationSearch(self.query, candidates, list_parts(self.query, candidates, self.sharing), equivalence_keys)
-        )
+        parts = list_parts(self.query, candidates, self.sharing)
+        return iter(AllocationSearch(self.query, candidates, parts, equivalence_keys))
 
 
 class _NodeState(NamedTuple):
@@ -63,7 +66,7 @@ class ProviderFit:
     """Evaluates a request's provider queries on the table as it is now. The first query that fits a node applies."""
 
     def __init__(self, hosts: HostTable, request: Request, released: ProviderAmounts = ()) -> None:
-        """`released` has amounts that holds take from sharing providers, but that this request may use."""
+        """`released` has amounts on sharing providers that count as free for this request, although holds take them."""
         self._hosts, self._queries, self._released = hosts, request.overrides.provider_queries, dict(released)
         self._sharing = tuple(map(self._with_held_amounts, request.overrides.sharing_providers))
 
@@ -79,14 +82,15 @@ class ProviderFit:
     def choose(self, row: int, guest: Guest | None) -> tuple[ProviderAllocation, ProviderQuery, DeviceProviders]:
         """Return the best allocation on a node that passes, its query, and the providers of the guest's devices."""
         node = self._hosts.nodes[row]
-        state = _describe_node(node, self._hosts.usage(row), always=True)[1]
-        # If no filter has checked the guest, an allocation may have to ignore its cells, or even its devices.
-        requirements = (guest, replace(guest, cells=()), None) if guest and has_devices(self._queries) else (None,)
-        for required in requirements:
+        state = _describe_node(node, self._hosts.usage(row), needs_uuid=True)[1]
+        # The filters that check the guest are optional, so the guest may not fit. Then fall back to an allocation that
+        # ignores its NUMA cells, and then to one that ignores the guest altogether.
+        guests_to_try = (guest, replace(guest, cells=()), None) if guest and has_devices(self._queries) else (None,)
+        for required_guest in guests_to_try:
             for query in self._queries:
                 context = QueryContext(query, self._sharing, self._root_supply(query, row))
-                if self._named_nodes(query)[row] and (found := _best_choice(context, state, required)):
-                    choice, uuids = found
+                if self._named_nodes(query)[row] and (best := _best_choice(context, state, required_guest)):
+                    choice, uuids = best
                     devices = _device_providers(query, choice, uuids, guest) if guest else ()
                     return _to_allocation(query, choice, uuids), query, devices
         raise AssertionError(f"the providers of {node.host} cannot supply a request that passed the filter")
@@ -97,24 +101,25 @@ class ProviderFit:
         There are only a few such groups.
         """
         for query in self._queries:
-            columns, left = self._root_columns(query), among & self._named_nodes(query)
+            columns, remaining = self._root_columns(query), among & self._named_nodes(query)
             sharing = tuple(_without_surplus(shared, query) for shared in self._sharing)
-            while left.any():
-                row = int(left.argmax())
-                same = left.copy()
+            while remaining.any():
+                row = int(remaining.argmax())
+                same_supply = remaining.copy()
                 for column in columns:
-                    same &= column == column[row]
-                yield QueryContext(query, sharing, self._root_supply(query, row, caps_free=True)), same
-                left &= ~same
+                    same_supply &= column == column[row]
+                yield QueryContext(query, sharing, self._root_supply(query, row, caps_free=True)), same_supply
+                remaining &= ~same_supply
 
     def _evaluate(
         self,
-        kind: type,
+        state_type: type,
         describe: Callable[[Node, NodeUsage], tuple[Hashable, Hashable]],
         fits: Callable[..., bool],
         key: Hashable,
     ) -> Mask:
-        states, passing = self._hosts.distinct_states(kind, describe), np.zeros(len(self._hosts), bool)
+        """Return the nodes that pass `fits`, which is run once for each distinct node state and cached under `key`."""
+        states, passing = self._hosts.distinct_states(state_type, describe), np.zeros(len(self._hosts), bool)
         for context, rows in self.contexts(~passing):
             passing |= states.evaluate((context, key), partial(_test_each, partial(fits, context)), among=rows) > 0
         return passing
@@ -127,9 +132,13 @@ class ProviderFit:
 
     def _named_nodes(self, query: ProviderQuery) -> Mask:
         """Return the nodes that have every provider that an `in_tree` names, other than sharing providers."""
-        named = {it.in_tree for it in query.groups if it.in_tree and not sharing_in_tree(it.in_tree, self._sharing)}
+        named_uuids = {
+            group.in_tree
+            for group in query.groups
+            if group.in_tree and not sharing_in_tree(group.in_tree, self._sharing)
+        }
         mask = np.ones(len(self._hosts), bool)
-        for uuid in named:
+        for uuid in named_uuids:
             rows = self._hosts.cached(ProviderFit, self._rows_by_provider)
             mask &= np.arange(len(mask)) == rows.get(uuid, -1)
         return mask
@@ -138,7 +147,11 @@ class ProviderFit:
         return {uuid: row for row, node in enumerate(self._hosts.nodes) for uuid in (node.uuid, *node.child_uuids)}
 
     def _root_columns(self, query: ProviderQuery) -> list[Vector | Mask]:
-        """Return the columns that decide a root's supply. Amounts that the query cannot tell apart are made equal."""
+        """Return the columns that decide what a root provider can supply.
+
+        A free amount is capped at the query's total, and is 0 below the query's smallest amount, so that more roots
+        compare equal.
+        """
         columns: list[Vector | Mask] = []
         for name, amounts in requested_amounts(query).items():
             columns += [allows_amount(self._hosts, name, amount) for amount in set(amounts)]
@@ -156,7 +169,7 @@ class ProviderFit:
         for name, amounts in requested_amounts(query).items():
             if not (resource := self._hosts.nodes[row].resources.get(name)):
                 continue
-            # The request's own `resources` have already checked the total of a root class.
+            # A class that only roots have is also in the request's `resources`, whose total another filter has checked.
             free = sum(amounts) if name in query.root_classes else int(self._hosts.free(name)[row])
             limit = free if name in query.root_classes else min(free, resource.max_amount, sum(amounts))
             if limit >= min(amounts):
@@ -171,13 +184,14 @@ def has_devices(queries: Sequence[ProviderQuery]) -> bool:
 
 
 def describe_tree(node: Node, usage: NodeUsage) -> tuple[Hashable, TreeState]:
+    """Return the key by which the host table groups equal nodes, and the state that they share."""
     state = TreeState.of(node, usage)
     return state, state
 
 
-def _describe_node(node: Node, usage: NodeUsage, *, always: bool = False) -> tuple[Hashable, _NodeState]:
+def _describe_node(node: Node, usage: NodeUsage, *, needs_uuid: bool = False) -> tuple[Hashable, _NodeState]:
     # The uuid of a node without children is not needed. Leaving it out lets many such nodes share one cached result.
-    uuids = (node.uuid if always or node.children else "", *node.child_uuids)
+    uuids = (node.uuid if needs_uuid or node.children else "", *node.child_uuids)
     state = _NodeState(TreeState.of(node, usage), uuids, PendingGuests.of(usage))
     return state, state
 
@@ -188,10 +202,11 @@ def _without_surplus(shared: SharingProvider, query: ProviderQuery) -> SharingPr
     Other claims seldom change that copy, so the results that are cached for it stay valid.
     """
     totals, used = {name: sum(amounts) for name, amounts in requested_amounts(query).items()}, dict(shared.used)
-    raised = (
-        (name, max(used.get(name, 0), it.capacity - totals.get(name, 0))) for name, it in shared.provider.resources
+    padded_usage = (
+        (name, max(used.get(name, 0), resource.capacity - totals.get(name, 0)))
+        for name, resource in shared.provider.resources
     )
-    return replace(shared, used=tuple(raised))
+    return replace(shared, used=tuple(padded_usage))
 
 
 def _test_each(test: Callable[[Hashable], bool], states: Sequence[Hashable]) -> list[bool]:
@@ -268,4 +283,6 @@ def _to_allocation(query: ProviderQuery, choice: ChosenProviders, uuids: Sequenc
     for part, position in choice:
         amounts.update({(uuids[position], name): amount for name, amount in part.resources})
         mappings[part.group].add(uuids[position])
-    return ProviderAllocation(uuids[0], tuple(sorted(amounts.items())), tuple(tuple(sorted(it)) for it in mappings))
+    return ProviderAllocation(
+        uuids[0], tuple(sorted(amounts.items())), tuple(tuple(sorted(mapping)) for mapping in mappings)
+    )

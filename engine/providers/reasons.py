@@ -1,4 +1,4 @@
-"""Explains a refusal by naming the request group, resource class or trait that no remaining provider can supply."""
+"""Explains a refusal by naming the Placement request group, resource class or trait that no provider can supply."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -33,6 +33,7 @@ class _ProviderNeed(NamedTuple):
 
 
 def describe_shortage(hosts: HostTable, request: Request, left: Mask) -> str:
+    """Say why no node in `left`, which passed the earlier filters, has providers for the request's first query."""
     query, suffixes = request.overrides.provider_queries[0], request.overrides.provider_suffixes
     contexts = [
         (context, rows) for context, rows in ProviderFit(hosts, request).contexts(left) if context.query == query
@@ -42,16 +43,13 @@ def describe_shortage(hosts: HostTable, request: Request, left: Mask) -> str:
     trees = hosts.distinct_states(TreeState, describe_tree)
     for suffix, key, needs in _needs_of_each_group(query, suffixes):
         # The counts are cached for each distinct tree, because a full cloud refuses the same request again and again.
-        met = max(
-            int(
-                trees.evaluate(
-                    (_ProviderNeed, context, key), partial(_count_needs_met, context, needs), among=rows
-                ).max()
-            )
+        counts = (
+            trees.evaluate((_ProviderNeed, context, key), partial(_count_needs_met, context, needs), among=rows)
             for context, rows in contexts
         )
-        if met < len(needs):
-            unmet = " and ".join(need.text for need in needs[: met + 1])
+        most_needs_met = max(int(count_by_node.max()) for count_by_node in counts)
+        if most_needs_met < len(needs):
+            unmet = " and ".join(need.text for need in needs[: most_needs_met + 1])
             return f"none has a provider for {f'the group {suffix}' if suffix else 'the unsuffixed group'} {unmet}"
     return _describe_combination(query, suffixes)
 
@@ -69,18 +67,18 @@ def _needs_of_each_group(
     query: ProviderQuery, suffixes: Sequence[str]
 ) -> Iterator[tuple[str, object, list[_ProviderNeed]]]:
     """Yield a group's suffix, a cache key, and the needs that one provider must meet together."""
-    main = query.groups[0]
+    unsuffixed = query.groups[0]
     # Each class of the unsuffixed group can come from a different provider, and any of those providers can supply the
     # group's traits.
-    for name, amount in main.resources:
-        needs = list(_needs(replace(main, resources=((name, amount),), required=()), is_main=True))
-        # An earlier step has already checked the amount of a class that only roots have.
+    for name, amount in unsuffixed.resources:
+        needs = list(_needs(replace(unsuffixed, resources=((name, amount),), required=()), is_unsuffixed=True))
+        # An earlier filter has already checked the amount of a class that only roots have.
         if name not in query.root_classes or len(needs) > 1:
             yield "", name, needs
     for suffix, group in zip(suffixes, query.groups[1:], strict=False):
-        yield suffix, group, list(_needs(group, is_main=False))
-    for traits in main.required:
-        yield "", traits, [_ProviderNeed(_with_trait(traits), partial(_supplies_with_trait, main, traits))]
+        yield suffix, group, list(_needs(group, is_unsuffixed=False))
+    for traits in unsuffixed.required:
+        yield "", traits, [_ProviderNeed(_with_trait(traits), partial(_supplies_with_trait, unsuffixed, traits))]
 
 
 def _count_needs_met(context: QueryContext, needs: Sequence[_ProviderNeed], trees: Sequence[TreeState]) -> list[int]:
@@ -89,23 +87,29 @@ def _count_needs_met(context: QueryContext, needs: Sequence[_ProviderNeed], tree
     def count(usable: _UsableProvider) -> int:
         return len(list(takewhile(lambda need: need.test(usable), needs)))
 
-    return [max(count(_UsableProvider(it, each[0], context)) for it in each) for each in map(context.candidates, trees)]
+    return [
+        max(count(_UsableProvider(candidate, root=candidates[0], context=context)) for candidate in candidates)
+        for candidates in map(context.candidates, trees)
+    ]
 
 
-def _needs(group: RequestGroup, *, is_main: bool) -> Iterator[_ProviderNeed]:
+def _needs(group: RequestGroup, *, is_unsuffixed: bool) -> Iterator[_ProviderNeed]:
     for name, amount in group.resources:
         yield _ProviderNeed(f"with {amount} {name} free", partial(_can_supply, name, amount))
     for traits in group.required:
         yield _ProviderNeed(_with_trait(traits), partial(_has_any_trait, traits))
     if group.forbidden:
         text = f"without the trait {' or '.join(sorted(group.forbidden))}"
-        yield _ProviderNeed(text, lambda it: it.candidate.lacks_forbidden_traits(group))
+        yield _ProviderNeed(text, lambda usable: usable.candidate.lacks_forbidden_traits(group))
     if group.member_of or group.not_member_of:
         text = "in the required aggregates" if group.member_of else "outside the forbidden aggregates"
-        yield _ProviderNeed(text, lambda it: is_in_aggregates(it.candidate, group, it.root if is_main else None))
+        yield _ProviderNeed(
+            text, lambda usable: is_in_aggregates(usable.candidate, group, usable.root if is_unsuffixed else None)
+        )
     if group.in_tree:
         yield _ProviderNeed(
-            f"in the tree of {group.in_tree}", lambda it: is_in_tree(it.candidate, group, it.context.sharing)
+            f"in the tree of {group.in_tree}",
+            lambda usable: is_in_tree(usable.candidate, group, usable.context.sharing),
         )
 
 
@@ -128,11 +132,12 @@ def _supplies_with_trait(group: RequestGroup, traits: frozenset[str], usable: _U
 def _describe_combination(query: ProviderQuery, suffixes: Sequence[str]) -> str:
     """Describe a request whose groups each have a provider somewhere, but not all on one node."""
     named = [f"{suffix} ({_describe(group)})" for suffix, group in zip(suffixes, query.groups[1:], strict=False)]
-    if named[_MAX_GROUPS_NAMED:]:
+    if len(named) > _MAX_GROUPS_NAMED:
         named[_MAX_GROUPS_NAMED:] = [f"{len(named) - _MAX_GROUPS_NAMED} more"]
     if query.groups[0].resources:
         named.append(f"unsuffixed ({_describe(query.groups[0])})")
-    rules = ["group_policy=isolate"] * query.isolate + ["same_subtree"] * bool(query.same_subtree)
+    rules = ["group_policy=isolate"] if query.isolate else []
+    rules += ["same_subtree"] if query.same_subtree else []
     condition = f" under {' and '.join(rules)}" if rules else ""
     return f"none can supply these groups together{condition}: {', '.join(named)}"
 

@@ -1,7 +1,9 @@
-"""Searches one node's providers for the allocations of a query.
+"""Searches one node's resource providers for the allocations that satisfy a Placement query.
 
 Identical providers are interchangeable, and so are identical request groups. The search tries only one of each, so
 taking 8 of 8 identical devices costs 8 steps, whereas Placement lists 40,320 candidates.
+
+A provider is identified by its position in the list of candidates. The root provider is at position 0.
 """
 
 from collections import Counter
@@ -18,9 +20,9 @@ MAX_STEPS: Final = 20_000
 class GroupPart(NamedTuple):
     """The amounts that one provider must supply: a suffixed group, or one class of the unsuffixed group."""
 
-    group: int  # Its position in the query.
+    group: int  # The group's index in the query. The unsuffixed group is 0.
     resources: tuple[tuple[str, int], ...]
-    options: tuple[int, ...]  # The positions of the candidates that could supply it alone.
+    options: tuple[int, ...]  # The positions of the candidates that could supply this part, if it were the only one.
     kind: Hashable  # Parts of one kind are interchangeable.
 
 
@@ -32,17 +34,17 @@ def list_parts(
     query: ProviderQuery, candidates: Sequence[ProviderCandidate], sharing: Sequence[SharingProvider]
 ) -> list[GroupPart]:
     """Return the unsuffixed group's parts, and then the other groups with the hardest to place first."""
-    main = query.groups[0]
+    unsuffixed = query.groups[0]
     usable = [
         position
-        for position, it in enumerate(candidates)
-        if it.lacks_forbidden_traits(main) and is_in_aggregates(it, main, candidates[0])
-        if is_in_tree(it, main, sharing) and not (it.sharing and main.in_tree)
+        for position, candidate in enumerate(candidates)
+        if candidate.lacks_forbidden_traits(unsuffixed) and is_in_aggregates(candidate, unsuffixed, candidates[0])
+        if is_in_tree(candidate, unsuffixed, sharing) and not (candidate.sharing and unsuffixed.in_tree)
     ]
-    parts = [
-        GroupPart(0, (wanted,), tuple(at for at in usable if candidates[at].can_supply([wanted])), wanted)
-        for wanted in main.resources
-    ]
+    parts = []
+    for class_and_amount in unsuffixed.resources:
+        suppliers = tuple(position for position in usable if candidates[position].can_supply([class_and_amount]))
+        parts.append(GroupPart(0, (class_and_amount,), suppliers, class_and_amount))
     by_kind: dict[tuple[tuple[int, ...], RequestGroup], list[int]] = {}
     for index, group in enumerate(query.groups[1:], 1):
         subtrees = tuple(number for number, members in enumerate(query.same_subtree) if index in members)
@@ -54,7 +56,8 @@ def list_parts(
         return not subtrees, subtrees, len(options[group]), -sum(amount for _, amount in group.resources)
 
     for number, kind in enumerate(sorted(by_kind, key=difficulty)):
-        parts += [GroupPart(index, kind[1].resources, options[kind[1]], number) for index in by_kind[kind]]
+        _, group = kind
+        parts += [GroupPart(index, group.resources, options[group], number) for index in by_kind[kind]]
     return parts
 
 
@@ -66,9 +69,9 @@ def _options(
         return ()
     return tuple(
         position
-        for position, it in enumerate(candidates)
-        if it.can_supply(group.resources) and it.has_traits(group)
-        if is_in_aggregates(it, group, None) and is_in_tree(it, group, sharing)
+        for position, candidate in enumerate(candidates)
+        if candidate.can_supply(group.resources) and candidate.has_traits(group)
+        if is_in_aggregates(candidate, group, None) and is_in_tree(candidate, group, sharing)
     )
 
 
@@ -88,10 +91,14 @@ class AllocationSearch:
         self._query, self._candidates, self._equivalence_keys = query, candidates, equivalence_keys
         self._parts = [part._replace(options=self._fullest_first(part)) for part in parts]
         totals = {name: sum(amounts) for name, amounts in requested_amounts(query).items()}
-        self._left = [{name: min(it.limit, totals[name]) for name, it in each.supply.items()} for each in candidates]
+        # For each candidate, the amounts that the search may still take, and the kinds of the parts that it supplies.
+        self._available = [
+            {name: min(supply.limit, totals[name]) for name, supply in candidate.supply.items()}
+            for candidate in candidates
+        ]
         self._taken_kinds: list[tuple[Hashable, ...]] = [() for _ in candidates]
-        self._isolated: set[int] = set()
-        self._chosen: list[int] = []
+        self._isolated: set[int] = set()  # Under group_policy=isolate, the candidates that a suffixed group has taken.
+        self._chosen: list[int] = []  # The candidate of each part that has been placed so far.
         self._steps = 0
 
     def __iter__(self) -> Iterator[ChosenProviders]:
@@ -100,23 +107,26 @@ class AllocationSearch:
             yield from self._extend(0)
 
     def _fullest_first(self, part: GroupPart) -> tuple[int, ...]:
-        def room(position: int) -> tuple[int, int]:
+        def sort_key(position: int) -> tuple[int, int]:
             candidate = self._candidates[position]
             return sum(candidate.supply[name].free for name, _ in part.resources), len(candidate.provider.traits)
 
-        return tuple(sorted(part.options, key=room)) if len(part.options) > 1 else part.options
+        return tuple(sorted(part.options, key=sort_key)) if len(part.options) > 1 else part.options
 
     def _signature(self, position: int) -> Hashable:
         """Return a value that is equal for two candidates only if they are interchangeable in this query."""
-        candidate, main = self._candidates[position], self._query.groups[0]
-        is_leaf = self._query.same_subtree and sum(position in it.ancestors for it in self._candidates) == 1
-        place = (candidate.ancestors - {position} if is_leaf else position) if self._query.same_subtree else None
+        candidate, unsuffixed = self._candidates[position], self._query.groups[0]
+        # Under same_subtree, a provider's place in the tree matters. Only sibling leaves are interchangeable.
+        is_leaf = self._query.same_subtree and sum(position in other.ancestors for other in self._candidates) == 1
+        tree_position = (
+            (candidate.ancestors - {position} if is_leaf else position) if self._query.same_subtree else None
+        )
         return (
             position == 0,
-            place,
+            tree_position,
             tuple(position in part.options for part in self._parts),
-            tuple(sorted(self._left[position].items())),
-            tuple(candidate.provider.traits.isdisjoint(traits) for traits in main.required),
+            tuple(sorted(self._available[position].items())),
+            tuple(candidate.provider.traits.isdisjoint(traits) for traits in unsuffixed.required),
             self._equivalence_keys.get(position),
         )
 
@@ -131,38 +141,47 @@ class AllocationSearch:
             for name, amount in part.resources:
                 needed[name] += amount
                 suppliers.setdefault(name, set()).update(part.options)
-        if any(sum(self._left[at][name] for at in suppliers[name]) < amount for name, amount in needed.items()):
+        if any(
+            sum(self._available[position][name] for position in suppliers[name]) < amount
+            for name, amount in needed.items()
+        ):
             return False
         suffixed = [part for part in self._parts if part.group]
-        if self._query.isolate and len({at for part in suffixed for at in part.options}) < len(suffixed):
+        if self._query.isolate and len({position for part in suffixed for position in part.options}) < len(suffixed):
             return False
         counts, examples = Counter(part.kind for part in suffixed), {part.kind: part for part in suffixed}
-        return all(self._room(part, part.options) >= counts[kind] for kind, part in examples.items())
+        return all(self._count_fitting(part, part.options) >= counts[kind] for kind, part in examples.items())
 
-    def _room(self, part: GroupPart, options: Sequence[int]) -> int:
+    def _count_fitting(self, part: GroupPart, options: Sequence[int]) -> int:
         """Return how many parts like this one the candidates can still take."""
-        most, is_isolated = len(self._parts), self._query.isolate and part.group
-        room = 0
+        part_count, is_isolated = len(self._parts), self._query.isolate and part.group
+        total = 0
         for position in options:
-            count = min((self._left[position][name] // amount for name, amount in part.resources), default=most)
-            room += min(count, position not in self._isolated) if is_isolated else count
-        return room
+            count = min(
+                (self._available[position][name] // amount for name, amount in part.resources), default=part_count
+            )
+            total += min(count, position not in self._isolated) if is_isolated else count
+        return total
 
     def _extend(self, first_option: int) -> Iterator[ChosenProviders]:
+        """Place the next part in every distinct way, and yield each complete allocation.
+
+        The part's options before the index `first_option` are skipped.
+        """
         index = len(self._chosen)
         if index == len(self._parts):
             # Nova ignores an allocation request that has nothing from the compute node's own provider.
-            if any(at == 0 and part.resources for part, at in zip(self._parts, self._chosen, strict=True)):
+            if any(position == 0 and part.resources for part, position in zip(self._parts, self._chosen, strict=True)):
                 yield tuple(zip(self._parts, self._chosen, strict=True))
             return
         part, tried = self._parts[index], set()
         identical_parts = sum(later.kind == part.kind for later in self._parts[index:])
-        if identical_parts > 1 and self._room(part, part.options[first_option:]) < identical_parts:
+        if identical_parts > 1 and self._count_fitting(part, part.options[first_option:]) < identical_parts:
             return
         for option in range(first_option, len(part.options)):
             position = part.options[option]
             state = self._signatures[position], self._taken_kinds[position]
-            if state in tried or not self._room(part, [position]) or self._steps >= MAX_STEPS:
+            if state in tried or not self._count_fitting(part, [position]) or self._steps >= MAX_STEPS:
                 continue
             tried.add(state)
             self._steps += 1
@@ -176,7 +195,7 @@ class AllocationSearch:
         self._chosen.append(position)
         self._taken_kinds[position] += (part.kind,)
         for name, amount in part.resources:
-            self._left[position][name] -= amount
+            self._available[position][name] -= amount
         if part.group and self._query.isolate:
             self._isolated.add(position)
 
@@ -184,22 +203,27 @@ class AllocationSearch:
         self._chosen.pop()
         self._taken_kinds[position] = self._taken_kinds[position][:-1]
         for name, amount in part.resources:
-            self._left[position][name] += amount
+            self._available[position][name] += amount
         if part.group:
             self._isolated.discard(position)
 
     def _meets_group_rules(self) -> bool:
         """Check each rule that spans several parts, if the part that was just placed is the last of them."""
-        main, group = self._query.groups[0], self._parts[len(self._chosen) - 1].group
+        unsuffixed, group = self._query.groups[0], self._parts[len(self._chosen) - 1].group
         if not group:
-            if len(self._chosen) < len(main.resources):
+            if len(self._chosen) < len(unsuffixed.resources):
                 return True
-            used = [self._candidates[position].provider.traits for position in self._chosen]
-            return all(any(not traits.isdisjoint(choices) for traits in used) for choices in main.required)
-        subtrees = [members for members in self._query.same_subtree if group in members]
-        by_group = {part.group: at for part, at in zip(self._parts, self._chosen, strict=False)} if subtrees else {}
+            traits_by_provider = [self._candidates[position].provider.traits for position in self._chosen]
+            return all(
+                any(not traits.isdisjoint(choices) for traits in traits_by_provider) for choices in unsuffixed.required
+            )
+        if not (subtrees := [members for members in self._query.same_subtree if group in members]):
+            return True
+        by_group = {part.group: position for part, position in zip(self._parts, self._chosen, strict=False)}
         return all(
-            self._is_one_subtree({by_group[it] for it in each}) for each in subtrees if by_group.keys() >= {*each}
+            self._is_one_subtree({by_group[member] for member in members})
+            for members in subtrees
+            if by_group.keys() >= {*members}
         )
 
     def _is_one_subtree(self, positions: set[int]) -> bool:
@@ -212,7 +236,13 @@ def room_left(candidates: Sequence[ProviderCandidate], choice: ChosenProviders) 
 
     The sum of the squares of the free amounts is highest when those amounts are concentrated.
     """
-    free = Counter({(at, name): it.free for at, each in enumerate(candidates) for name, it in each.supply.items()})
+    free = Counter(
+        {
+            (position, name): supply.free
+            for position, candidate in enumerate(candidates)
+            for name, supply in candidate.supply.items()
+        }
+    )
     for part, position in choice:
         free.subtract({(position, name): amount for name, amount in part.resources})
     in_subtrees: Counter[tuple[int, str]] = Counter()

@@ -1,4 +1,7 @@
-"""Places a small gang by trying every host and every order, for use when the greedy gang planner finds no plan."""
+"""Places a small gang by trying every host and every order, for use when the greedy gang planner finds no plan.
+
+A gang is a set of requests that must be placed together or not at all.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -30,7 +33,11 @@ class _UntriedNodesFilter(Filter):
 
 
 class Backtracking:
-    """One backtracking search. If `place` returns None and `is_cut_off` is false, no placement exists."""
+    """One backtracking search.
+
+    `is_cut_off` becomes true if the search stops at a limit. If it is false and `place` returns None, no placement
+    exists.
+    """
 
     def __init__(self, planner: GangPlanner, requests: Sequence[Request]) -> None:
         self.steps, self.is_cut_off = 0, False
@@ -40,7 +47,10 @@ class Backtracking:
         self._seen: set[object] = set()
 
     def place(self) -> list[Plan] | None:
-        """Plan every request, or none. The plans are in decision order, and their usage is in the table."""
+        """Return a plan for every request, or None.
+
+        The plans are in the order in which they were made, and the host table counts their usage.
+        """
         if not has_capacity(self._planner, self._requests, self._planner.hosts.free):
             return None
         if sum(len(request.instances) for request in self._requests) > _MAX_INSTANCES:
@@ -57,40 +67,50 @@ class Backtracking:
         if not waiting:
             return True
         candidates = waiting if self._order_matters else waiting[:1]
+        # Requests that differ only in their ids and instance names are interchangeable, so only one of them is tried
+        # next.
         distinct = {(request.shape, len(request.instances)): request for request in candidates}.values()
-        return any(self._place_instances(it, 0, [other for other in waiting if other is not it]) for it in distinct)
+        return any(
+            self._place_instances(request, 0, [other for other in waiting if other is not request])
+            for request in distinct
+        )
 
-    def _place_instances(self, request: Request, index: int, later: Sequence[Request]) -> bool:
+    def _place_instances(self, request: Request, index: int, later_requests: Sequence[Request]) -> bool:
         if index == len(request.instances):
-            return self._place_requests(later)
-        planner, single = self._planner, replace(request, instances=(request.instances[index],))
-        untried = planner.engine(single).passing_nodes(single)
+            return self._place_requests(later_requests)
+        planner, single_request = self._planner, replace(request, instances=(request.instances[index],))
+        untried = planner.engine(single_request).passing_nodes(single_request)
         while untried.any():
             if self.steps == _MAX_STEPS:
                 self.is_cut_off = True
                 return False
             self.steps += 1
-            if not isinstance(plan := planner.search(single, [_UntriedNodesFilter(untried)]), Plan):
+            if not isinstance(plan := planner.search(single_request, [_UntriedNodesFilter(untried)]), Plan):
                 return False
             self._plans.append(plan)
-            if self._is_new_state(later) and self._place_instances(request, index + 1, later):
+            if self._is_new_state(later_requests) and self._place_instances(request, index + 1, later_requests):
                 return True
             planner.withdraw([self._plans.pop()])
             untried[planner.hosts.row_of(plan.selections[0].node)] = False
         return False
 
-    def _is_new_state(self, later: Sequence[Request]) -> bool:
+    def _is_new_state(self, later_requests: Sequence[Request]) -> bool:
+        """Record the placements so far, and return False if another order of choices has already led to them."""
         # The sort is stable, because the order of the instances on one node decides which CPUs each of them gets.
         by_node = sorted(self._plans, key=lambda plan: plan.selections[0].node.id)
-        state = tuple((plan.selections[0].node.id, plan.request.id) for plan in by_node), *(it.id for it in later)
+        state = (
+            tuple((plan.selections[0].node.id, plan.request.id) for plan in by_node),
+            *(request.id for request in later_requests),
+        )
         is_new = state not in self._seen
         self._seen.add(state)
         return is_new
 
     def _merged_plans(self) -> list[Plan]:
-        parts: dict[str, list[Plan]] = {}
+        """Merge the plans, which each have one instance, into one plan for each request."""
+        plans_by_request: dict[str, list[Plan]] = {}
         for plan in self._plans:
-            parts.setdefault(plan.request.id, []).append(plan)
+            plans_by_request.setdefault(plan.request.id, []).append(plan)
         requests = {request.id: request for request in self._requests}
         return [
             replace(
@@ -100,7 +120,7 @@ class Backtracking:
                 selections=tuple(replace(plan.selections[0], alternates=()) for plan in plans),
                 scores=tuple(score for plan in plans for score in plan.scores),
             )
-            for request_id, plans in parts.items()
+            for request_id, plans in plans_by_request.items()
         ]
 
 
@@ -111,10 +131,10 @@ def has_capacity(planner: GangPlanner, requests: Sequence[Request], available: C
         counts[request.shape] += len(request.instances)
     usable = np.zeros(len(planner.hosts), bool)
     for shape, request in {request.shape: request for request in requests}.items():
-        fitting = np.where(
-            planner.eligible_nodes(request), count_fitting(planner.hosts, available, request.resources), 0
-        )
+        by_capacity = count_fitting(planner.hosts, available, request.resources)
+        fitting = np.where(planner.eligible_nodes(request), by_capacity, 0)
         if fitting.sum() < counts[shape]:
             return False
         usable |= fitting > 0
-    return all(np.maximum(available(name), 0)[usable].sum() >= n for name, n in total_resources(requests).items())
+    totals = total_resources(requests)
+    return all(np.maximum(available(name), 0)[usable].sum() >= amount for name, amount in totals.items())

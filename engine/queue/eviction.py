@@ -1,4 +1,7 @@
-"""Chooses the victims for a queued request or gang, or says why there are none."""
+"""Chooses the instances to preempt (victims) for a queued request or gang, or says why there are none.
+
+A gang is a set of requests that must be placed together or not at all.
+"""
 
 import math
 from collections import Counter
@@ -28,18 +31,22 @@ _WORK_PER_INSTANCE = 10
 class Eviction(NamedTuple):
     plans: list[Plan]  # These plans fit once the victims have left.
     victims: list[PlacedInstance]
-    whole_nodes: list[int]  # The nodes to reserve entirely. They had enough free resources, but failed a filter.
+    # The nodes to reserve entirely, because their victims leave for a rule and not for capacity.
+    whole_nodes: list[int]
 
 
 class EvictionPlanner:
-    """Plans preemptions on one shard, one after another. `work` counts the searches for a host that they took."""
+    """Plans preemptions on one shard, one after another. `work` is the effort so far, in searches for a host."""
 
     def __init__(self, planner: GangPlanner, occupancy: Occupancy) -> None:
         self.work = 0.0
         self._planner, self._occupancy = planner, occupancy
 
     def preempt(self, requests: Sequence[Request], priority: int, quota_shortfall: Mapping[str, int]) -> Eviction | str:
-        """Return an eviction, or a remark for the refusal. The table is restored. Raises as `Engine.search` does."""
+        """Return an eviction, or else a sentence for the refusal that says why there is none.
+
+        The host table is left unchanged. Raises the same exceptions as `Engine.search`.
+        """
         with PreemptionDryRun(self._planner) as dry_run:
             trials = VictimTrials(self._planner, dry_run, requests, quota_shortfall)
             choice = self._choose(trials, priority)
@@ -52,21 +59,27 @@ class EvictionPlanner:
 
     def _choose(self, trials: VictimTrials, priority: int) -> VictimChoice | str:
         plugins, requests = self._planner.preemption_plugins, trials.requests
-        # The shard-wide search follows the policy of `Preemption`. Another plugin may protect some instances.
-        may_search = any(isinstance(plugin, Preemption) for plugin in plugins)
+        # First ask the plugins, which look at one node for one instance. Then search the whole shard for better
+        # victims. That search follows the policy of the `Preemption` plugin, so it runs only if that plugin is enabled:
+        # another plugin may protect some instances.
+        may_search_shard = any(isinstance(plugin, Preemption) for plugin in plugins)
         search = VictimSearch(trials, self._occupancy, priority)
         choice, is_cut_off = ask_plugins(self._planner, requests, priority, self._occupancy)
         # For a single instance that has enough quota and no rules on other instances, only the victims on its own node
         # can make a difference.
-        is_local = trials.instance_count == 1 and not has_relations(requests[0]) and not trials.quota_shortfall
-        if is_local and (choice or not is_cut_off):
-            return choice or (NO_VICTIMS if may_search else _describe_no_choice(plugins))
+        only_one_node_matters = (
+            trials.instance_count == 1 and not has_relations(requests[0]) and not trials.quota_shortfall
+        )
+        if only_one_node_matters and (choice or not is_cut_off):
+            return choice or (NO_VICTIMS if may_search_shard else _describe_no_choice(plugins))
         choice = choice and trials.try_without(choice.victims)
-        if may_search and not (choice and plugins[1:]):
-            choice = search.find(cost_of(choice.victims)[0] if choice else math.inf) or choice
+        # If several plugins are enabled, the choice may be another plugin's, which the search must not override.
+        if may_search_shard and not (choice and len(plugins) > 1):
+            highest_victim_priority = cost_of(choice.victims)[0] if choice else math.inf
+            choice = search.find(below_level=highest_victim_priority) or choice
         if choice:
             return trials.spare_each(choice)
-        if not may_search:
+        if not may_search_shard:
             return _describe_no_choice(plugins)
         return CUT_OFF if search.is_cut_off or trials.is_cut_off else NO_VICTIMS
 
@@ -78,7 +91,8 @@ def _describe_no_choice(plugins: Sequence[object]) -> str:
 def _nodes_with_capacity(hosts: HostTable, plans: Sequence[Plan], victims: Sequence[PlacedInstance]) -> list[int]:
     """Return the victims' nodes that already have enough free capacity for the plans.
 
-    The victims on these nodes leave for another reason, so reserving amounts alone would not keep the nodes free.
+    The victims on these nodes leave for another reason, such as anti-affinity. Reserving amounts alone would not keep
+    other instances off these nodes, so they are reserved whole.
     """
     planned: dict[int, Counter[str]] = {}
     for plan in plans:
@@ -88,7 +102,7 @@ def _nodes_with_capacity(hosts: HostTable, plans: Sequence[Plan], victims: Seque
     return sorted(
         hosts.nodes[row].id
         for row, amounts in planned.items()
-        # A node that is reserved whole would no longer take the request that has reserved a part of it.
+        # Skip a node on which another request has reserved capacity. Reserving all of it would shut that request out.
         if hosts.nodes[row].id in victim_nodes and not hosts.has_nominations[row]
         if all(hosts.free(name)[row] >= amount for name, amount in amounts.items())
     )

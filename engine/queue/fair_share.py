@@ -1,4 +1,7 @@
-"""Dominant resource fairness between projects."""
+"""A plugin that orders the queue by dominant resource fairness between projects.
+
+A project's dominant share is the largest fraction of the fleet's capacity that it uses in any resource class.
+"""
 
 import heapq
 from collections import Counter, deque
@@ -12,22 +15,24 @@ class FairShare(Priority):
     """Serves the project with the smallest dominant share next. Within a project, priority decides."""
 
     def take_turns(self, waiters: Sequence[Waiter], use: ProjectUse) -> Iterator[Waiter]:
+        """Yield the queued requests and gangs (`waiters`) in the order in which to try them."""
         queues: dict[str | None, deque[tuple[int, Waiter]]] = {}
         for position, waiter in enumerate(waiters):
             queues.setdefault(waiter.project, deque()).append((position, waiter))
         used = {project: Counter(use.used.get(project, {})) for project in queues}
 
         def sort_key(project: str | None) -> tuple[float, int, str | None]:
-            return _dominant_share(used[project], use.capacity), queues[project][0][0], project
+            first_position, _ = queues[project][0]
+            return _dominant_share(used[project], use.capacity), first_position, project
 
-        turns = sorted(map(sort_key, queues))
-        while turns:
-            *_, project = heapq.heappop(turns)
+        heap = sorted(map(sort_key, queues))  # A sorted list is a valid heap.
+        while heap:
+            *_, project = heapq.heappop(heap)
             _, waiter = queues[project].popleft()
             yield waiter
             if queues[project]:
                 used[project].update(waiter.demand)
-                heapq.heappush(turns, sort_key(project))
+                heapq.heappush(heap, sort_key(project))
 
 
 def _dominant_share(used: Mapping[str, int], capacity: Mapping[str, int]) -> float:

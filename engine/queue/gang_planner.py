@@ -26,7 +26,7 @@ _MAX_FIRST_DOMAINS = 64
 class GangFailure(NamedTuple):
     requests: list[Request]  # The members that found no host.
     no_fit: NoFit  # Why the first of those members found no host.
-    requeue_on: RequeueOn
+    requeue_on: RequeueOn  # The event after which the gang is worth retrying.
     could_nominate: bool  # True if nominating (reserving) capacity might help the gang.
     first_node: Node | None  # The node chosen for the gang's first member, if that member found a host.
 
@@ -48,7 +48,10 @@ class HostFitsGang(Filter):
 
 
 class GangPlanner:
-    """Plans gangs on one shard. `engine_of` maps a profile to its engine, and `advice` is keyed by request id."""
+    """Plans gangs on one shard.
+
+    `engine_of` maps a profile name to its engine. `advice` has the answers of the advisor plugins, by request id.
+    """
 
     def __init__(
         self, hosts: HostTable, engine_of: Callable[[str | None], Engine], advice: Mapping[str, AdvisorResults]
@@ -82,11 +85,14 @@ class GangPlanner:
         if not (request.group and request.group.requires_one_host) or self.hosts.group(request).by_host:
             return []
         members = [other for other in requests[index:] if other.group_key == request.group_key]
-        return [HostFitsGang(total_resources(members))] if members[1:] else []
+        return [HostFitsGang(total_resources(members))] if len(members) > 1 else []
 
     def place(self, requests: Sequence[Request]) -> list[Plan] | GangFailure:
-        """Plan every request, or none. The plans are in decision order, and their usage is in the table."""
-        first = outcome = self._try_domains(requests)
+        """Return a plan for every request, or the first failure.
+
+        The plans are in the order in which they were made, and the host table counts their usage.
+        """
+        first_outcome = outcome = self._try_domains(requests)
         order = list(requests)
         for _ in range(min(len(order), _MAX_ORDERS) - 1):
             if not isinstance(outcome, GangFailure):
@@ -100,12 +106,16 @@ class GangPlanner:
                 break
             order = reordered
             outcome = self._try_domains(order)
-        return first if isinstance(outcome, GangFailure) else outcome
+        return first_outcome if isinstance(outcome, GangFailure) else outcome
 
     def _try_domains(self, requests: Sequence[Request]) -> list[Plan] | GangFailure:
-        """Plan the requests in this order. Under affinity, retry a failure with the first member in another domain."""
-        first = outcome = self._try_order(requests, [])
-        if isinstance(first, GangFailure) and first.first_node:
+        """Plan the requests in this order.
+
+        Under affinity, the first member decides the host or rack (the topology domain) of the others. A failure is then
+        retried with the first member in another domain.
+        """
+        first_outcome = outcome = self._try_order(requests, [])
+        if isinstance(first_outcome, GangFailure) and first_outcome.first_node:
             topology_keys = self.engine(requests[0]).colocations(requests[0])
             tried: list[Node] = []
             for _ in range(_MAX_FIRST_DOMAINS):
@@ -113,14 +123,14 @@ class GangPlanner:
                     break
                 tried.append(outcome.first_node)
                 outcome = self._try_order(requests, [UntriedDomains(topology_keys, tried)])
-        return first if isinstance(outcome, GangFailure) else outcome
+        return first_outcome if isinstance(outcome, GangFailure) else outcome
 
     def _try_order(self, requests: Sequence[Request], first_filters: Sequence[Filter]) -> list[Plan] | GangFailure:
         plans: list[Plan] = []
         failure: GangFailure | None = None
         try:
             for index, request in enumerate(requests):
-                filters = [*(() if index else first_filters), *self.same_host_filters(requests, index)]
+                filters = [*(first_filters if index == 0 else ()), *self.same_host_filters(requests, index)]
                 outcome = self.search(request, filters)
                 if isinstance(outcome, Plan):
                     plans.append(outcome)
@@ -137,7 +147,7 @@ class GangPlanner:
         return failure or plans
 
     def _classify_failure(self, request: Request) -> tuple[RequeueOn, bool]:
-        """Return the event that a refused request should wait for, and whether nominating capacity might help it."""
+        """Return the event that a refused request should wait for, and whether reserving capacity might help it."""
         hosts = self.hosts
         instance_count = len(request.instances)
         eligible = self.eligible_nodes(request)
@@ -146,6 +156,8 @@ class GangPlanner:
         fitting_counts = count_fitting(hosts, hosts.free, request.resources)[eligible]
         if fitting_counts.sum() < instance_count:
             return RequeueOn.FREE_CAPACITY, True
+        # Enough capacity is free, so another rule refused the request. A plugin's answer or a host's late report can
+        # change without any claim or release, so in those cases only a timed retry helps.
         framework = self.engine(request).framework
         asks_plugins = framework.pre_filters or framework.advisors or framework.driver
         has_external_cause = asks_plugins or not hosts.recently_reported().all()

@@ -1,4 +1,8 @@
-"""Holds the instances that preemption may choose from, and computes how much capacity they would free on each node."""
+"""Holds the instances that preemption may choose from, and computes how much capacity they would free on each node.
+
+An "occupant" is an instance, or a whole gang (instances that were placed together and are preempted together). A
+"victim" is an occupant that is chosen for preemption. A "row" is a node's row in the host table.
+"""
 
 import math
 from collections import Counter
@@ -54,9 +58,10 @@ def cost_of(victims: Iterable[Occupant]) -> Cost:
 
 
 class Occupancy:
-    """The occupants that may be preempted. Victims chosen for one gang count as leaving for later gangs.
+    """The occupants that may be preempted. A victim chosen for one request counts as leaving for later requests.
 
-    The columns have an entry for each instance in the shard. They are sorted by the node's row, and then by priority.
+    `leaving` names the instances that have already been preempted, and `overdue` those that did not stop in time. A
+    parameter `below_priority` is the priority of the preempting request. Only occupants below it can be victims.
     """
 
     def __init__(
@@ -71,13 +76,14 @@ class Occupancy:
         self._budgets_left, self._leaving, self._row_count = DisruptionsAllowed(budgets), set(leaving), len(hosts)
         # These three arrays have a value for each occupant. The gangs come after the single instances.
         self._sizes = np.concatenate((np.ones(len(singles)), [len(gang) for gang in gangs]))
-        self._occupant_priorities = np.array(
-            [it.request.priority for it in singles] + [max(it.request.priority for it in gang) for gang in gangs], float
-        )
-        self._is_leaving = np.array(
-            [it.instance in leaving for it in singles] + [all(it.instance in leaving for it in gang) for gang in gangs],
-            bool,
-        )
+        priorities = [placed.request.priority for placed in singles]
+        priorities += [max(placed.request.priority for placed in gang) for gang in gangs]
+        self._occupant_priorities = np.array(priorities, float)
+        is_leaving = [placed.instance in leaving for placed in singles]
+        is_leaving += [all(placed.instance in leaving for placed in gang) for gang in gangs]
+        self._is_leaving = np.array(is_leaving, bool)
+        # The remaining arrays have an "entry" for each instance in this shard, sorted by row and then by priority.
+        # `_owners` has the index of each entry's occupant, and `_first_entries` the index of each row's first entry.
         entries = [*singles, *chain.from_iterable(gangs)]
         owners = np.repeat(np.arange(len(self)), self._sizes.astype(np.intp))
         row_of_id = {node.id: row for row, node in enumerate(hosts.nodes)}
@@ -109,51 +115,58 @@ class Occupancy:
         owners = self._owners[self._first_entries[row] : self._first_entries[row + 1]]
         return [self._occupant(index) for index in dict.fromkeys(owners.tolist())]
 
-    def levels(self, below: int) -> list[float]:
-        """Return the distinct levels of the occupants whose priority is below `below`, lowest first."""
-        levels: list[float] = np.unique(self._levels()[self._priorities < below]).tolist()
+    def levels(self, below_priority: int) -> list[float]:
+        """Return the distinct values of `Occupant.level` among the possible victims, lowest first."""
+        levels: list[float] = np.unique(self._levels()[self._priorities < below_priority]).tolist()
         return levels
 
-    def freeable(self, resource_class: str, below: int, level: float) -> Vector:
-        """Return the amount that each node would gain if all occupants up to `level` left."""
-        return self._sum_by_row(self._amounts(resource_class) * (self._priorities < below) * (self._levels() <= level))
+    def freeable(self, resource_class: str, below_priority: int, level: float) -> Vector:
+        """Return the amount that each node would gain if all possible victims up to this `Occupant.level` left."""
+        would_leave = (self._priorities < below_priority) & (self._levels() <= level)
+        return self._sum_by_row(self._amounts(resource_class) * would_leave)
 
     def rows_by_least_cost(
-        self, eligible: Mask, shortfalls: Mapping[str, Vector], below: int, excluded: Iterable[Occupant]
+        self, eligible: Mask, shortfalls: Mapping[str, Vector], below_priority: int, excluded: Iterable[Occupant]
     ) -> Iterator[tuple[Cost, int]]:
-        """Yield the rows where victims could free the shortfall, each with a lower bound of the cost, lowest first."""
+        """Yield each row where victims could free the `shortfalls`, with a lower bound of their cost, lowest first."""
         is_excluded = np.zeros(len(self), bool)
         is_excluded[[self._index_of[occupant] for occupant in excluded]] = True
-        rows, is_usable = self._rows, (self._priorities < below) & ~is_excluded[self._owners]
+        rows, is_usable = self._rows, (self._priorities < below_priority) & ~is_excluded[self._owners]
         is_leaving = is_usable & self._is_leaving[self._owners]
         is_staying = is_usable & ~is_leaving
         missing = {name: gap - self._sum_by_row(self._amounts(name) * is_leaving) for name, gap in shortfalls.items()}
         # An entry is sufficient if it and the earlier entries of its node together free the missing amounts.
-        is_sufficient, needs_no_victim = is_staying.copy(), self._sum_by_row(is_leaving.astype(np.float64)) > 0
+        is_sufficient = is_staying.copy()
+        # A node needs no new victim if it has occupants that are already leaving, and they free enough.
+        needs_no_victim = self._sum_by_row(is_leaving.astype(np.float64)) > 0
         for name, gap in missing.items():
             totals = np.concatenate(([0], np.cumsum(self._amounts(name) * is_staying)))
             is_sufficient &= totals[1:] - totals[self._first_entries[rows]] >= gap[rows]
             needs_no_victim &= gap <= 0
         yield from ((NO_COST, row) for row in np.flatnonzero(eligible & needs_no_victim).tolist())
+        # Bound the three parts of the cost. The highest priority is at least that of the first sufficient entry.
         levels = self._min_by_row(self._priorities, is_sufficient)
         candidates = np.flatnonzero(eligible & ~needs_no_victim & (levels < math.inf))
-        in_pool = is_staying & (self._priorities <= levels[rows])
-        # The victims include at least one whole occupant, and none of them frees more than the largest instance.
-        counts = self._min_by_row(self._sizes[self._owners], in_pool)[candidates]
+        may_be_victim = is_staying & (self._priorities <= levels[rows])
+        # The number of victims is at least the size of the smallest occupant, and at least the missing amount divided
+        # by the most that one instance frees.
+        counts = self._min_by_row(self._sizes[self._owners], may_be_victim)[candidates]
         for name, gap in missing.items():
-            largest = -self._min_by_row(-self._amounts(name), in_pool)[candidates]
+            largest = -self._min_by_row(-self._amounts(name), may_be_victim)[candidates]
             counts = np.maximum(counts, np.ceil(gap[candidates] / np.maximum(largest, 1)))
-        lowest: Vector = self._min_by_row(self._priorities, in_pool)[candidates]
-        sums = np.add(levels[candidates], np.multiply(counts - 1, lowest))
-        for index in np.lexsort((sums, counts, levels[candidates])).tolist():
+        # One victim has the highest priority, and each of the others has at least the lowest.
+        lowest: Vector = self._min_by_row(self._priorities, may_be_victim)[candidates]
+        priority_sums = np.add(levels[candidates], np.multiply(counts - 1, lowest))
+        for index in np.lexsort((priority_sums, counts, levels[candidates])).tolist():
             row = int(candidates[index])
-            yield (float(levels[row]), float(counts[index]), float(sums[index])), row
+            yield (float(levels[row]), float(counts[index]), float(priority_sums[index])), row
 
     def allows(self, victims: Iterable[Occupant]) -> bool:
         """Return whether the disruption budgets allow these victims."""
         return not self._budgets_left.broken_by(self._new_disruptions(each for each in victims if each.has_budget))
 
     def preempt(self, occupants: Sequence[Occupant]) -> None:
+        """Mark the occupants as leaving, and count them against their disruption budgets."""
         self._budgets_left.spend(self._new_disruptions(occupants))
         for occupant in occupants:
             occupant.is_leaving = self._is_leaving[self._index_of[occupant]] = True
@@ -168,7 +181,9 @@ class Occupancy:
         return occupant
 
     def _new_disruptions(self, victims: Iterable[Occupant]) -> list[Request]:
-        return [placed.request for unit in victims for placed in unit.instances if placed.instance not in self._leaving]
+        return [
+            placed.request for victim in victims for placed in victim.instances if placed.instance not in self._leaving
+        ]
 
     def _levels(self) -> Vector:
         return np.where(self._is_leaving[self._owners], -math.inf, self._priorities)

@@ -1,7 +1,12 @@
-"""The Preemption plugin, which chooses the lowest-priority victims and, on a tie, the fewest victims."""
+"""The Preemption plugin, which chooses the lowest-priority victims and, on a tie, the fewest victims.
+
+An occupant is an instance, or a gang of instances that must be preempted together. A `Vacancy` describes the instance
+that found no host, and gives access to the occupants that it may preempt.
+"""
 
 from collections.abc import Collection, Sequence
 from itertools import accumulate, chain, combinations
+from typing import NamedTuple
 
 from shardsched.engine.plugins.base import Plugin
 from shardsched.engine.queue.occupancy import NO_COST, Cost, Occupant, cost_of
@@ -12,24 +17,31 @@ _MAX_NODES = 300
 _MAX_VICTIM_SETS = 3000
 
 
+class _NodeChoice(NamedTuple):
+    cost: Cost
+    row: int
+    victims: list[Occupant]
+
+
 class Preemption(Plugin):
     def make_room(self, vacancy: Vacancy) -> tuple[int, Sequence[Occupant]] | None:
-        best: tuple[Cost, int, list[Occupant]] | None = None
+        best: _NodeChoice | None = None
         examined = 0
         for least_cost, row in vacancy.rows_by_least_cost():
-            if best and best[0] <= least_cost:
+            if best and best.cost <= least_cost:
                 break
             if examined == _MAX_NODES:
                 vacancy.is_cut_off = True
                 break
-            if not (candidate := _CandidateNode(vacancy, row, vacancy.occupants(row))).pools:
+            candidate = _CandidateNode(vacancy, row, vacancy.occupants(row))
+            if not candidate.pools:
                 continue
             examined += 1
-            if best and best[0] <= candidate.least_cost:
+            if best and best.cost <= candidate.least_cost:
                 continue
-            if (victims := candidate.victims()) and (best is None or cost_of(victims) < best[0]):
-                best = cost_of(victims), row, victims
-        return best and best[1:]
+            if (victims := candidate.victims()) and (best is None or cost_of(victims) < best.cost):
+                best = _NodeChoice(cost_of(victims), row, victims)
+        return (best.row, best.victims) if best else None
 
 
 class _CandidateNode:
@@ -47,13 +59,14 @@ class _CandidateNode:
         # A pool lists the possible victims up to a priority level. Try an empty pool first if some occupants are
         # already leaving, because their departure may free enough capacity without new victims.
         pools = [[], *pools] if self._leaving else pools
-        self.pools = [pool for pool in pools if self._covers([*self._leaving, *pool])]
+        self.pools = [pool for pool in pools if self._frees_enough([*self._leaving, *pool])]
 
     @property
     def least_cost(self) -> Cost:
+        """A lower bound of the victims' cost: their highest priority, their number, and the sum of their priorities."""
         if not (pool := self.pools[0]):
             return NO_COST
-        count = self._fewest(pool)
+        count = self._min_victim_count(pool)
         return pool[-1].priority, count, pool[-1].priority + (count - 1) * pool[0].priority
 
     def victims(self) -> list[Occupant] | None:
@@ -69,8 +82,9 @@ class _CandidateNode:
         needed_victims = self._without_unneeded([*self._leaving, *pool], order)
         greedy = [victim for victim in needed_victims if not victim.is_leaving]
         best = greedy if self._vacancy.allows(greedy) else None
-        sizes = range(self._fewest(pool), len(pool) + 1)
+        sizes = range(self._min_victim_count(pool), len(pool) + 1)
         for tried, victims in enumerate(chain.from_iterable(combinations(pool, size) for size in sizes)):
+            # The sets come in order of size. Stop once they have more occupants than the best set has instances.
             if best is not None and len(victims) > cost_of(best)[1]:
                 break
             if tried == _MAX_VICTIM_SETS:
@@ -82,20 +96,23 @@ class _CandidateNode:
         return best
 
     def _without_unneeded(self, victims: list[Occupant], spared_in_order: Sequence[Occupant]) -> list[Occupant]:
+        """Try to spare each of `spared_in_order` in turn, and return the victims that must still leave."""
         for occupant in spared_in_order:
             others = [victim for victim in victims if victim is not occupant]
-            if self._covers(others) and self._vacancy.fits_without(self.row, others):
+            if self._frees_enough(others) and self._vacancy.fits_without(self.row, others):
                 victims = others
         return victims
 
     def _fits(self, victims: Collection[Occupant]) -> bool:
         removed = [*self._leaving, *victims]
-        return self._covers(removed) and self._vacancy.fits_without(self.row, removed)
+        return self._frees_enough(removed) and self._vacancy.fits_without(self.row, removed)
 
-    def _covers(self, removed: Collection[Occupant]) -> bool:
+    def _frees_enough(self, removed: Collection[Occupant]) -> bool:
+        """Return whether these occupants together free every amount that the node lacks."""
         return all(sum(self._frees[victim][name] for victim in removed) >= gap for name, gap in self._shortfall.items())
 
-    def _fewest(self, pool: Sequence[Occupant]) -> int:
+    def _min_victim_count(self, pool: Sequence[Occupant]) -> int:
+        """Return a lower bound of the number of occupants from the pool that are needed to free enough."""
         counts = [1]
         for name, missing in self._shortfall.items():
             largest = sorted((self._frees[occupant][name] for occupant in pool), reverse=True)
@@ -104,6 +121,7 @@ class _CandidateNode:
         return max(counts)
 
     def _size(self, occupant: Occupant) -> float:
+        """Return how much the occupant frees, as a sum of fractions of the amounts that the node lacks."""
         return sum(self._frees[occupant][name] / missing for name, missing in self._shortfall.items())
 
     def _rank(self, victims: Collection[Occupant]) -> tuple[Cost, float]:

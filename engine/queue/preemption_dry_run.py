@@ -1,4 +1,4 @@
-"""Finds where a gang would fit without some instances, by removing them from the table and running the filters."""
+"""Finds where queued requests would fit without some placed instances, by temporarily removing those instances."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -20,12 +20,16 @@ class UnplacedInstance:
 
     def __init__(self, planner: GangPlanner, request: Request, filters: Sequence[HostFitsGang]) -> None:
         self.hosts, self.request = planner.hosts, request
-        self.need = {name: n for name, n in (filters[0].amounts if filters else request.resources).items() if n}
+        # If later instances must share this one's host, `filters` has one filter, with the total for all of them.
+        amounts = filters[0].amounts if filters else request.resources
+        self.need = {name: amount for name, amount in amounts.items() if amount}
         self.eligible_nodes = planner.eligible_nodes(request)
         self._engine, self._filters = planner.engine(request), filters
 
     def shortfall(self, row: int) -> dict[str, float]:
-        return {name: short for name, amount in self.need.items() if (short := amount - self.hosts.free(name)[row]) > 0}
+        return {
+            name: missing for name, amount in self.need.items() if (missing := amount - self.hosts.free(name)[row]) > 0
+        }
 
     def fits(self, row: int) -> bool:
         return bool(self._engine.passing_nodes(self.request, self._filters)[row])
@@ -54,10 +58,16 @@ class PreemptionDryRun:
             self._count(self.removed.pop(placed.instance), 1)
 
     def place(self, requests: Sequence[Request], make_room: Callable[[UnplacedInstance], bool]) -> list[Plan] | None:
-        """Plan the instances in turn, calling `make_room` when an instance finds no host. Then withdraw the plans."""
+        """Return a plan for each request, or None. The host table does not keep the plans' usage.
+
+        The instances are planned in turn. If one finds no host, `make_room` may remove instances and return True, and
+        the search is then repeated.
+        """
         planner = self._planner
-        # Requests with the fewest eligible hosts go first, and requests that need another member go last.
-        ordered = sorted(requests, key=lambda it: (needs_other_member(it, requests), planner.eligible_nodes(it).sum()))
+        # Requests with the fewest eligible hosts go first. A request whose affinity needs another of them goes last.
+        ordered = sorted(
+            requests, key=lambda request: (needs_other_member(request, requests), planner.eligible_nodes(request).sum())
+        )
         singles = [replace(request, instances=(name,)) for request in ordered for name in request.instances]
         plans: list[Plan] = []
         try:
@@ -75,11 +85,13 @@ class PreemptionDryRun:
         return [Plan(request, tuple(selections[name] for name in request.instances)) for request in requests]
 
     def _count(self, placed: PlacedInstance, times: int) -> None:
+        """Add the instance to the table's usage if `times` is 1, or remove it if `times` is -1."""
         hosts = self._planner.hosts
         if node := hosts.node_by_id(placed.node_id):
             hosts.add(node, placed.request, times, placed.assignment)
             return
-        # A gang's member in another shard still counts in its group and in its topology domains.
+        # The instance is in another shard, and is preempted with its gang (the instances that were placed with it).
+        # It uses no capacity here, but it counts in its group and in its topology domains.
         request, counts = placed.request, hosts.domains.topology_counts
         if request.group:
             hosts.group(request).add(request.group, placed.host, times)
@@ -105,7 +117,8 @@ def plan_after_drain(
         return freed or (may_wait_for_members and free_a_node(unplaced, None))
 
     def free_a_node(unplaced: UnplacedInstance, spared_group: str | None) -> bool:
-        for row in _nearest(hosts, unplaced.eligible_nodes & ~hosts.has_nominations, unplaced.need)[:_MAX_NODES]:
+        candidates = unplaced.eligible_nodes & ~hosts.has_nominations
+        for row in _rows_closest_to_fitting(hosts, candidates, unplaced.need)[:_MAX_NODES]:
             removed_here: list[PlacedInstance] = []
             for placed in instances_on(hosts.nodes[row].id):
                 is_spared = spared_group and placed.request.group_key == spared_group
@@ -121,8 +134,11 @@ def plan_after_drain(
         return dry_run.place(requests, make_room)
 
 
-def _nearest(hosts: HostTable, candidates: Mask, need: Mapping[str, int]) -> list[int]:
-    """Return the rows that are large enough but too full, ordered by the share of their capacity that must free up."""
+def _rows_closest_to_fitting(hosts: HostTable, candidates: Mask, need: Mapping[str, int]) -> list[int]:
+    """Return the rows that are large enough but too full, ordered by the share of their capacity to be freed.
+
+    A node with a NUMA topology is included even if it has enough free, because the instance may still not fit there.
+    """
     distance = np.zeros(len(hosts))
     for name, amount in need.items():
         capacity = hosts.capacity_of(name)

@@ -1,4 +1,7 @@
-"""Searches for the victims of a whole gang at once, on any node of the shard.
+"""Searches the whole shard for the instances to preempt (victims) for all requests of a gang at once.
+
+A gang is a set of requests that are placed together or not at all. An occupant is a possible victim: an instance, or
+all instances of a placed gang. Its "level" is its priority, or minus infinity if it is already leaving.
 
 Searching one node for one instance would miss three kinds of victims: those in another topology domain, those that are
 in the way only because of a rule such as anti-affinity, and those that only hold quota.
@@ -25,9 +28,11 @@ from shardsched.engine.queue.victims import VictimChoice
 from shardsched.model.labels import relations
 from shardsched.model.requests.request import Request
 
-# Each set of nodes that is emptied is this many times as large as the one before.
+# `_small_sets` empties ever more nodes. Each of its sets has this many times as many nodes as the one before.
 _GROWTH = 4
+# Work is measured in searches for one instance's host.
 _WORK_PER_BUDGET_CHECK = 0.1
+_OCCUPANTS_SCANNED_PER_SEARCH = 200
 
 
 class _VictimCandidates(NamedTuple):
@@ -35,7 +40,7 @@ class _VictimCandidates(NamedTuple):
 
     counted: list[Occupant]  # The gang's affinity or spread counts these.
     repelling: list[Occupant]  # Anti-affinity keeps the gang away from these.
-    holding_quota: list[Occupant]
+    holding_quota: list[Occupant]  # These belong to the gang's project, which is short of quota.
     by_node: list[list[Occupant]]  # The occupants of each node that could take an instance, the emptiest node first.
 
     @property
@@ -47,13 +52,17 @@ class VictimSearch:
     def __init__(self, trials: VictimTrials, occupancy: Occupancy, priority: int) -> None:
         self.is_cut_off = False
         self._trials, self._occupancy, self._priority = trials, occupancy, priority
-        self._hosts, self._shapes = trials.planner.hosts, list({it.shape: it for it in trials.requests}.values())
-        # The search must be created while the table has all of its occupants.
-        self._free = {name: self._hosts.free(name).copy() for request in self._shapes for name in request.resources}
+        self._hosts = trials.planner.hosts
+        self._distinct_requests = list({request.shape: request for request in trials.requests}.values())
+        # The free amounts are copied now, so the search must be created before any occupant is removed from the table.
+        self._free = {
+            name: self._hosts.free(name).copy() for request in self._distinct_requests for name in request.resources
+        }
 
     def find(self, below_level: float = math.inf) -> VictimChoice | None:
         """Return victims whose highest priority is as low as possible, and lower than `below_level`."""
         levels = [level for level in self._occupancy.levels(self._priority) if level < below_level]
+        # This is a binary search over the levels, starting from the lowest level that frees enough capacity.
         low, high = bisect.bisect_left(levels, True, key=self._has_capacity), len(levels)
         # The highest level is tried first, because if it fails, no lower level can succeed.
         best, index = None, high - 1
@@ -128,36 +137,45 @@ class VictimSearch:
 
     def _candidates(self, level: float) -> _VictimCandidates:
         occupancy, planner = self._occupancy, self._trials.planner
-        lower = (each for each in occupancy.occupants if each.priority < self._priority and each.level <= level)
-        allowed = [occupant for occupant in lower if not occupant.has_budget or occupancy.allows([occupant])]
-        self._trials.spend(len(occupancy.occupants) / 200)
+        up_to_level = (each for each in occupancy.occupants if each.priority < self._priority and each.level <= level)
+        allowed = [occupant for occupant in up_to_level if not occupant.has_budget or occupancy.allows([occupant])]
+        self._trials.spend(len(occupancy.occupants) / _OCCUPANTS_SCANNED_PER_SEARCH)
         # Instances with equal requests share one object, so each distinct request is compared with the gang once.
         requests = {id(placed.request): placed.request for occupant in allowed for placed in occupant.instances}
-        counted = _occupants_with_requests(
-            allowed, {key for key, other in requests.items() if self._gang_counts(other)}
-        )
+        counted_ids = {key for key, other in requests.items() if self._is_counted_by_gang(other)}
+        counted = _occupants_with_requests(allowed, counted_ids)
         uncounted = set(allowed).difference(counted)
-        repelling = _occupants_with_requests(
-            allowed, {key for key, other in requests.items() if self._is_repelled_by(other)}
+        repelling_ids = {key for key, other in requests.items() if self._is_repelled_by(other)}
+        repelling = _occupants_with_requests(allowed, repelling_ids)
+        project = self._distinct_requests[0].project
+        holding_quota = [
+            occupant
+            for occupant in allowed
+            if self._trials.quota_shortfall and occupant.instances[0].request.project == project
+        ]
+        holding_quota.sort(
+            key=lambda occupant: (occupant.level, -sum(occupant.instances[0].request.resources.values()))
         )
-        project = self._shapes[0].project
-        own = [it for it in allowed if self._trials.quota_shortfall and it.instances[0].request.project == project]
-        own.sort(key=lambda occupant: (occupant.level, -sum(occupant.instances[0].request.resources.values())))
         usable = np.zeros(len(self._hosts), bool)
         available = {name: self._available(name, level) for name in self._free}
-        for request in self._shapes:
+        for request in self._distinct_requests:
             fitting = count_fitting(self._hosts, available.__getitem__, request.resources)
             usable |= planner.eligible_nodes(request) & (fitting > 0)
         rows = sorted(np.flatnonzero(usable).tolist(), key=occupancy.instance_counts.__getitem__)
-        groups = [repelling, own, *map(occupancy.on_row, rows)]
-        repelling, own, *by_node = ([each for each in group if each in uncounted] for group in groups)
-        return _VictimCandidates(counted, repelling, own, by_node)
+        groups = [repelling, holding_quota, *map(occupancy.on_row, rows)]
+        repelling, holding_quota, *by_node = ([each for each in group if each in uncounted] for group in groups)
+        return _VictimCandidates(counted, repelling, holding_quota, by_node)
 
-    def _gang_counts(self, other: Request) -> bool:
-        return any(relations.affinity_keys(it, other) or relations.spread_keys(it, other) for it in self._shapes)
+    def _is_counted_by_gang(self, other: Request) -> bool:
+        """Return whether an affinity or spread rule of the gang counts the other request's instances."""
+        return any(
+            relations.affinity_keys(request, other) or relations.spread_keys(request, other)
+            for request in self._distinct_requests
+        )
 
     def _is_repelled_by(self, other: Request) -> bool:
-        return any(relations.anti_affinity_keys(request, other) for request in self._shapes)
+        """Return whether anti-affinity keeps the gang away from the other request's instances."""
+        return any(relations.anti_affinity_keys(request, other) for request in self._distinct_requests)
 
 
 def _occupants_with_requests(occupants: Sequence[Occupant], request_ids: set[int]) -> list[Occupant]:

@@ -1,4 +1,8 @@
-"""Tests whether a gang would be placed without a set of victims, and reduces such a set to the victims it needs."""
+"""Tests whether a gang would be placed without a set of victims, and reduces such a set to the victims it needs.
+
+A gang is a set of requests that are placed together or not at all. A victim is an `Occupant` to preempt: an instance,
+or all instances of a placed gang. To "spare" a victim is to let it keep running.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -13,6 +17,8 @@ from shardsched.model.requests.request import Request
 
 # Work is counted in searches for one instance's host. This many changes to the table take as long as one search.
 _CHANGES_PER_SEARCH = 25
+# Looking through this many victims also takes as long as one search.
+_VICTIMS_SCANNED_PER_SEARCH = 1000
 # The search for one gang may do `_MAX_WORK`, plus the work of planning the whole gang `_MAX_WHOLE_PLANS` times.
 _MAX_WORK = 3000
 _MAX_WHOLE_PLANS = 20
@@ -49,7 +55,7 @@ class VictimTrials:
 
     def try_without(self, victims: Collection[Occupant]) -> VictimChoice | None:
         """Return the victims with the gang's plans, if the gang fits without them. Raises WorkLimitReached."""
-        self.spend(1 + len(victims) / 1000)
+        self.spend(1 + len(victims) / _VICTIMS_SCANNED_PER_SEARCH)
         if not self.frees_quota(victims):
             return None
         self.remove_only(victims)
@@ -59,17 +65,18 @@ class VictimTrials:
         return VictimChoice(plans, list(victims))
 
     def frees_quota(self, victims: Iterable[Occupant]) -> bool:
-        return all(amount <= 0 for amount in self.take_for_quota(victims)[1].values())
+        _, still_missing = self.take_for_quota(victims)
+        return all(amount <= 0 for amount in still_missing.values())
 
     def take_for_quota(self, occupants: Iterable[Occupant]) -> tuple[list[Occupant], dict[str, int]]:
         """Return the first occupants that together free the quota, and the amounts that would still be missing."""
         taken, missing = [], dict(self.quota_shortfall)
         for occupant in occupants:
-            if not (short := [name for name, amount in missing.items() if amount > 0]):
+            if not (short_classes := [name for name, amount in missing.items() if amount > 0]):
                 break
             requests = [placed.request for placed in occupant.instances]
             if requests[0].project == self.requests[0].project:
-                freed = {name: sum(request.resources.get(name, 0) for request in requests) for name in short}
+                freed = {name: sum(request.resources.get(name, 0) for request in requests) for name in short_classes}
                 missing |= {name: missing[name] - amount for name, amount in freed.items()}
                 taken += [occupant] if any(freed.values()) else []
         return taken, missing
@@ -81,17 +88,20 @@ class VictimTrials:
         self._dry_run.restore(placed for occupant in restored for placed in occupant.instances)
         self._dry_run.remove(placed for occupant in removed for placed in occupant.instances)
         self._removed = to_remove
-        # The limit grows as well, so that the size of the shard does not decide how many trials there are.
-        self.work += (work := (len(restored) + len(removed)) / _CHANGES_PER_SEARCH)
+        work = (len(restored) + len(removed)) / _CHANGES_PER_SEARCH
+        self.work += work
+        # A trial in a large shard removes more occupants. The limit grows too, so that such a shard still gets enough
+        # trials.
         self._max_work += work / 2
 
     def spare_in_bulk(self, choice: VictimChoice) -> VictimChoice:
         """Drop most of the unnecessary victims from a large set, using few trials. Raises WorkLimitReached."""
+        # Try to spare a whole batch at once. If the gang then does not fit, try each half of the batch.
         batches = [self._not_needed_for_capacity(choice)]
         while batches:
             spared = set(batch := batches.pop())
-            if fewer := self.try_without([victim for victim in choice.victims if victim not in spared]):
-                choice = fewer
+            if smaller_choice := self.try_without([victim for victim in choice.victims if victim not in spared]):
+                choice = smaller_choice
             elif middle := len(batch) // 2:
                 batches += [batch[middle:], batch[:middle]]
         return choice
@@ -105,9 +115,9 @@ class VictimTrials:
         try:
             while untried:
                 spared = untried.pop(0)
-                if fewer := self.try_without([victim for victim in choice.victims if victim is not spared]):
+                if smaller_choice := self.try_without([victim for victim in choice.victims if victim is not spared]):
                     # Start again, because under affinity or spread the spared instance may make others needless.
-                    choice, untried = fewer, _in_sparing_order(fewer)
+                    choice, untried = smaller_choice, _in_sparing_order(smaller_choice)
         except WorkLimitReached:
             pass
         return choice
@@ -128,7 +138,8 @@ class VictimTrials:
     def _not_needed_for_capacity(self, choice: VictimChoice) -> list[Occupant]:
         """Return the victims that could stay without leaving the plans short of capacity, in the order of sparing."""
         self.remove_only(choice.victims)
-        hosts, slack = self.planner.hosts, dict[tuple[int, str], float]()
+        hosts = self.planner.hosts
+        slack: dict[tuple[int, str], float] = {}  # What stays free after the plans, by node id and resource class.
         for plan in choice.plans:
             for selection in plan.selections:
                 for name, amount in plan.request.resources.items():

@@ -1,4 +1,7 @@
-"""Asks the preemption (MakeRoom) plugins for victims, for one instance at a time, and checks what they choose."""
+"""Asks the preemption (MakeRoom) plugins for victims, for one instance at a time, and checks what they choose.
+
+A victim is an `Occupant` to preempt: an instance, or a gang of instances that must be preempted together.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -20,7 +23,10 @@ class VictimChoice(NamedTuple):
 
 
 class Vacancy:
-    """One instance of a queued request that found no host, and the lower-priority occupants that it could preempt."""
+    """What a preemption plugin is given: one instance that found no host, and the occupants that it may preempt.
+
+    A "row" is a node's row in `hosts`. `earlier_victims` has the victims chosen for the request's earlier instances.
+    """
 
     def __init__(
         self,
@@ -28,12 +34,12 @@ class Vacancy:
         priority: int,
         occupancy: Occupancy,
         dry_run: PreemptionDryRun,
-        all_victims: Sequence[Occupant],
+        earlier_victims: Sequence[Occupant],
     ) -> None:
         self.hosts, self.request = unplaced.hosts, unplaced.request
         self.is_cut_off = False  # A plugin sets this if it left some sets of victims untried.
         self._unplaced, self._priority, self._occupancy = unplaced, priority, occupancy
-        self._dry_run, self._victims = dry_run, set(all_victims)
+        self._dry_run, self._earlier_victims = dry_run, set(earlier_victims)
         self._removed: set[Occupant] = set()
 
     def rows(self) -> list[int]:
@@ -46,12 +52,13 @@ class Vacancy:
         self.try_without(())
         shortfalls = {name: amount - self.hosts.free(name) for name, amount in self._unplaced.need.items()}
         eligible = self._unplaced.eligible_nodes
-        return self._occupancy.rows_by_least_cost(eligible, shortfalls, self._priority, self._victims)
+        return self._occupancy.rows_by_least_cost(eligible, shortfalls, self._priority, self._earlier_victims)
 
     def occupants(self, row: int) -> list[Occupant]:
+        """Return the node's occupants that may be preempted, given their priority and their disruption budgets."""
         lower_priority = (occupant for occupant in self._occupancy.on_row(row) if occupant.priority < self._priority)
-        unused = (occupant for occupant in lower_priority if occupant not in self._victims)
-        return [occupant for occupant in unused if not occupant.has_budget or self.allows([occupant])]
+        not_yet_chosen = (occupant for occupant in lower_priority if occupant not in self._earlier_victims)
+        return [occupant for occupant in not_yet_chosen if not occupant.has_budget or self.allows([occupant])]
 
     def shortfall(self, row: int) -> dict[str, float]:
         """Return the amounts that victims must free on the node."""
@@ -60,7 +67,7 @@ class Vacancy:
 
     def allows(self, victims: Iterable[Occupant]) -> bool:
         """Return whether the disruption budgets allow these victims."""
-        return self._occupancy.allows([*self._victims, *victims])
+        return self._occupancy.allows([*self._earlier_victims, *victims])
 
     def fits_without(self, row: int, victims: Iterable[Occupant]) -> bool:
         """Return whether the node would pass every filter without these victims."""
@@ -68,7 +75,7 @@ class Vacancy:
         return self._unplaced.fits(row)
 
     def try_without(self, victims: Iterable[Occupant]) -> None:
-        """Remove exactly these occupants from `hosts`, and restore every other occupant."""
+        """Remove exactly these occupants from `hosts`, and restore those that an earlier call removed."""
         to_remove = set(victims)
         self._dry_run.restore(placed for occupant in self._removed - to_remove for placed in occupant.instances)
         self._dry_run.remove(placed for occupant in to_remove - self._removed for placed in occupant.instances)
@@ -98,9 +105,10 @@ def ask_plugins(
 
     with PreemptionDryRun(planner) as dry_run:
         plans = dry_run.place(requests, make_room)
-    # An advisor may reject the node on which the plugins made room. Other victims might then still succeed, so a search
-    # that chose any victims counts as cut off.
-    return VictimChoice(plans, all_victims) if plans else None, is_cut_off or bool(all_victims)
+    # An advisor (a slow filter plugin) may reject the node on which the plugins made room. Other victims might then
+    # still succeed, so a search that chose any victims counts as having left some sets untried.
+    victim_choice = VictimChoice(plans, all_victims) if plans else None
+    return victim_choice, is_cut_off or bool(all_victims)
 
 
 def _validated(plugin: object, vacancy: Vacancy, choice: tuple[int, Sequence[Occupant]]) -> list[Occupant]:

@@ -14,7 +14,10 @@ def metadata_values(metadata: Metadata, key: str) -> set[str]:
 
 
 def smallest_number(hosts: HostTable, key: str, default: float, kind: type[float] = float) -> Vector:
-    """Return each node's smallest value for the key. A node with no value, or any invalid value, gets the default."""
+    """Return each node's smallest value for the key among its aggregates, parsed with `kind` (float or int).
+
+    A node with no value, or with any invalid value, gets the default.
+    """
 
     def read(metadata: Metadata) -> float:
         try:

@@ -38,31 +38,36 @@ class _DomainNumbering:
 
 
 class _CountsByCode:
-    """Domain counts as an array indexed by code. `seen` is the number of changes to the counts applied so far."""
+    """Domain counts as an array indexed by code.
+
+    `applied_changes` is the number of entries of `DomainCounts.changed` that the array includes.
+    """
 
     def __init__(
-        self, counts: DomainCounts, domains: _DomainNumbering, node_codes: Codes, dtype: type[np.generic]
+        self, counts: DomainCounts, numbering: _DomainNumbering, node_codes: Codes, dtype: type[np.generic]
     ) -> None:
-        self.domains, self.node_codes, self.seen = domains, node_codes, len(counts.changed)
-        self.values = np.zeros(len(domains.code_of), dtype)
+        self.numbering, self.node_codes, self.applied_changes = numbering, node_codes, len(counts.changed)
+        self.values = np.zeros(len(numbering.code_of), dtype)
         # Domains that exist only in other shards map to NO_DOMAIN.
         by_domain = counts.by_domain
-        codes = np.fromiter(map(domains.code_of.get, by_domain, repeat(NO_DOMAIN)), np.intp, len(by_domain))
+        codes = np.fromiter(map(numbering.code_of.get, by_domain, repeat(NO_DOMAIN)), np.intp, len(by_domain))
         self.values[codes] = True if dtype is np.bool_ else np.fromiter(by_domain.values(), dtype, len(codes))
         self.values[NO_DOMAIN] = 0
 
 
 class DomainColumns:
+    """The host table's columns about domains. `column` builds and caches a column from a function of a node."""
+
     def __init__(self, column: Callable[[Key, Callable[[Node], int]], Codes]) -> None:
         self.topology_counts = TopologyCounts()
         self._column = column
-        self._domains: LruCache[_DomainNumbering] = LruCache(_MAX_NUMBERINGS)
-        self._counted: LruCache[_CountsByCode] = LruCache(_MAX_COUNT_ARRAYS)
+        self._numberings: LruCache[_DomainNumbering] = LruCache(_MAX_NUMBERINGS)
+        self._count_arrays: LruCache[_CountsByCode] = LruCache(_MAX_COUNT_ARRAYS)
 
     def codes(self, over: str) -> Codes:
         """Return the code of each node's domain."""
-        domains = self.numbering(over)
-        return self._column(domains, domains.read)
+        numbering = self.numbering(over)
+        return self._column(numbering, numbering.read)
 
     def has_label(self, over: str) -> Mask:
         labelled: Mask = self.codes(over) != NO_DOMAIN
@@ -83,31 +88,33 @@ class DomainColumns:
 
     def numbering(self, over: str) -> _DomainNumbering:
         """Return the label's numbering. A new object is made when the codes change, so it can serve as a cache key."""
-        return self._domains.get(over, lambda: _DomainNumbering(over))
+        return self._numberings.get(over, lambda: _DomainNumbering(over))
 
     def replace(self, topology_counts: TopologyCounts) -> None:
         self.topology_counts = topology_counts
-        self._counted.clear()
+        self._count_arrays.clear()
 
     def update_nodes(self, nodes: Sequence[Node]) -> None:
         """Record the labels of new or changed nodes, and discard the arrays that depend on the set of nodes."""
         self.topology_counts.relabel({node.host: node.labels for node in nodes})
-        self._counted.clear()
+        self._count_arrays.clear()
 
     def _by_code(self, matches: MatchingInstances, dtype: type[np.generic]) -> tuple[NDArray[Any], Codes]:
         """Return the counts by code, and the code of each node."""
-        domain_counts, domains = matches.counts, self.numbering(matches.over)
-        if (counted := self._counted.peek((domain_counts, dtype))) is None or counted.domains is not domains:
-            counted = _CountsByCode(domain_counts, domains, self.codes(matches.over), dtype)
-            self._counted.put((domain_counts, dtype), counted)
-        for domain in domain_counts.changed[counted.seen :]:
-            if code := domains.code_of.get(domain):
-                counted.values[code] = domain_counts.by_domain.get(domain, 0)
-        counted.seen = len(domain_counts.changed)
+        domain_counts, numbering = matches.counts, self.numbering(matches.over)
+        count_array = self._count_arrays.peek((domain_counts, dtype))
+        if count_array is None or count_array.numbering is not numbering:
+            count_array = _CountsByCode(domain_counts, numbering, self.codes(matches.over), dtype)
+            self._count_arrays.put((domain_counts, dtype), count_array)
+        for domain in domain_counts.changed[count_array.applied_changes :]:
+            if code := numbering.code_of.get(domain):
+                count_array.values[code] = domain_counts.by_domain.get(domain, 0)
+        count_array.applied_changes = len(domain_counts.changed)
+        # During a move, the counts include the request's own instance. Subtract it in a copy of the cached array.
         if not matches.own_domains:
-            return counted.values, counted.node_codes
-        values = counted.values.copy()
+            return count_array.values, count_array.node_codes
+        values = count_array.values.copy()
         for domain in matches.own_domains:
-            if code := domains.code_of.get(domain):
+            if code := numbering.code_of.get(domain):
                 values[code] = matches.count(domain)
-        return values, counted.node_codes
+        return values, count_array.node_codes

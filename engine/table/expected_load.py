@@ -13,6 +13,7 @@ from shardsched.model.plugins import Option
 # A host's usual peak is its smoothed mean plus this many standard deviations.
 DEVIATIONS: Final = 2.0
 
+# A host at either limit is called "hot", and LoadFilter rejects it.
 MAX_CPU: Final = Option("max_cpu_load", float, 0.9, "A host is hot at this fraction of its CPUs in use.", 0.01)
 MAX_MEMORY: Final = Option("max_memory_load", float, 0.95, "A host is hot at this fraction of its memory in use.", 0.01)
 NEW_INSTANCE_CPU: Final = Option(
@@ -34,15 +35,15 @@ def usual_peak_cpus(mean: float, variance: float) -> float:
 
 
 def current_load(node: Node, usage: NodeUsage, load: NodeLoad, new_instance_cpu: float) -> LoadFractions:
+    """Return the load from the latest sample. `new_instance_cpu` is the value of `new_instance_cpu_load`."""
     return _with_new_instances(node, usage, load, load.total.latest.cpus, new_instance_cpu)
 
 
 def peak_load(node: Node, usage: NodeUsage, load: NodeLoad, new_instance_cpu: float) -> LoadFractions:
     """Like `current_load`, but a node that is quieter than usual counts at its usual peak."""
     latest, mean, variance = load.total
-    return _with_new_instances(
-        node, usage, load, max(latest.cpus, usual_peak_cpus(mean.cpus, variance)), new_instance_cpu
-    )
+    peak_cpus = max(latest.cpus, usual_peak_cpus(mean.cpus, variance))
+    return _with_new_instances(node, usage, load, peak_cpus, new_instance_cpu)
 
 
 def allocated_fractions(node: Node, usage: NodeUsage) -> LoadFractions:

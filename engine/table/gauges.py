@@ -1,12 +1,16 @@
-"""Adjusts the usage figures that nova-compute reports ("gauges", such as free_ram_mb) for newer claims."""
+"""Adjusts the usage figures that nova-compute reports ("gauges", such as free_ram_mb) for newer claims.
+
+A report is stored with a baseline: the claimed usage that its gauges already include. A gauge's adjusted value is its
+reported value, corrected by the difference between the usage that is claimed now and that baseline.
+"""
 
 from collections.abc import Mapping
 from typing import Final
 
 from shardsched.model.hosts.fleet import NodeUsage
 
-_INSTANCES: Final = "instances"
-_COUNTED: Final = "counted:"
+_INSTANCES: Final = "instances"  # Stands in for a resource class in the gauges that count instances.
+_BASELINE_PREFIX: Final = "counted:"  # The prefix of the baseline's keys among the gauges.
 
 # For each gauge that a claim changes: the resource class that it tracks, and its change per unit claimed.
 CHANGED_BY_CLAIMS: Final = {
@@ -27,16 +31,21 @@ def is_gauge(name: str) -> bool:
 
 
 def usage_baseline(used: Mapping[str, int], consumers: int) -> dict[str, float]:
-    """Return baseline gauges, which record the claimed usage that the node's reported gauges already include."""
+    """Return the baseline to store with a report. `used` and `consumers` are the usage that the report includes."""
     amounts = {**used, _INSTANCES: consumers}
-    return {_COUNTED + source: amounts[source] for source, _ in CHANGED_BY_CLAIMS.values() if amounts.get(source)}
+    return {
+        _BASELINE_PREFIX + tracked_class: amounts[tracked_class]
+        for tracked_class, _ in CHANGED_BY_CLAIMS.values()
+        if amounts.get(tracked_class)
+    }
 
 
 def reported_free(usage: NodeUsage, resource_class: str) -> float | None:
     """Return the free amount that the node reports, in the resource class's own unit."""
-    for name, (source, step) in CHANGED_BY_CLAIMS.items():
-        if source == resource_class and step < 0 and (value := adjusted_value(usage, name)) is not None:
-            return value / -step
+    for name, (tracked_class, change_per_unit) in CHANGED_BY_CLAIMS.items():
+        is_free_amount = tracked_class == resource_class and change_per_unit < 0
+        if is_free_amount and (value := adjusted_value(usage, name)) is not None:
+            return value / -change_per_unit
     return None
 
 
@@ -50,6 +59,6 @@ def adjusted_value(usage: NodeUsage, name: str) -> float | None:
     value = usage.gauges.get(name)
     if value is None or name not in CHANGED_BY_CLAIMS:
         return value
-    source, step = CHANGED_BY_CLAIMS[name]
-    current = usage.instances if source == _INSTANCES else usage.used.get(source, 0)
-    return value + step * (current - usage.gauges.get(_COUNTED + source, 0))
+    tracked_class, change_per_unit = CHANGED_BY_CLAIMS[name]
+    current = usage.instances if tracked_class == _INSTANCES else usage.used.get(tracked_class, 0)
+    return value + change_per_unit * (current - usage.gauges.get(_BASELINE_PREFIX + tracked_class, 0))

@@ -1,4 +1,4 @@
-"""Looks up a value on a node by its path, as extra specs and JSON queries do."""
+"""Looks up a node's attribute, label or usage figure by a path such as `cpu_info:arch`, for Nova's filters."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,11 +11,12 @@ _STATS = "stats"
 
 
 def split_path(text: str, separator: str) -> list[str]:
-    """Split a path into its steps. No attribute is nested so deeply that more steps could find it."""
+    """Split a path into its keys. Splitting stops at the nesting limit, because no attribute is nested deeper."""
     return text.split(separator, limits.NESTING)
 
 
 def changes_with_use(path: Sequence[str]) -> bool:
+    """Return whether the path names a figure that changes with the node's usage, such as `free_ram_mb`."""
     return gauges.is_gauge(path[1] if path[0] == _STATS and len(path) > 1 else path[0])
 
 

@@ -1,4 +1,7 @@
-"""Tracks which images each node has or is pulling, as columns."""
+"""Tracks which images each node has or is pulling, as NumPy columns with one value for each node.
+
+A "build" is an image's layers for one architecture. An image is "known" if the inventory gives its size.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -32,15 +35,16 @@ class ImageTable:
 
     def __init__(self) -> None:
         self.now = 0.0
-        self._builds: dict[str, dict[str, dict[str, int]]] = {}
-        self._images_by_layer: dict[tuple[str, str], frozenset[str]] = {}
+        self._builds: dict[str, dict[str, dict[str, int]]] = {}  # Layer sizes, by image, architecture and digest.
+        self._images_by_layer: dict[tuple[str, str], frozenset[str]] = {}  # By architecture and digest.
         self._images_by_node: dict[int, NodeImages] = {}
-        self._nodes_by_image: dict[str, dict[int, float]] = {}
+        self._nodes_by_image: dict[str, dict[int, float]] = {}  # Arrival times, by image and node id.
         self._nodes: Sequence[Node] = ()
         self._row_of: Mapping[int, int] = {}
         self._image_sets: LruCache[ImageSet] = LruCache(_CACHE_SIZE)
         self._arrivals: LruCache[tuple[frozenset[str], Vector]] = LruCache(_CACHE_SIZE)
         self._busy_until: Vector | None = None
+        # The distinct architectures, and each node's index in that list.
         self._architectures: tuple[list[str], np.typing.NDArray[np.intp]] | None = None
 
     def known_names(self, request: Request) -> tuple[str, ...]:
@@ -54,7 +58,7 @@ class ImageTable:
 
     def layers(self, name: str, node: Node) -> Mapping[str, int]:
         """Return the size of each layer of a known image, for the node's architecture."""
-        return self._build(name, node.architecture)[1]
+        return self._build_for(name, node.architecture)[1]
 
     def on_node(self, node: Node) -> NodeImages:
         return self._images_by_node.get(node.id, {})
@@ -63,7 +67,7 @@ class ImageTable:
         return self._image_sets.get(names, lambda: self._build_image_set(names))
 
     def arrival_times(self, names: frozenset[str]) -> Vector:
-        """Return when each node will have the first of these images, or infinity if it is not pulling any."""
+        """Return when each node gets the first of these images, or infinity if it has none and is pulling none."""
 
         def build() -> tuple[frozenset[str], Vector]:
             column = np.full(len(self._nodes), math.inf)
@@ -89,7 +93,7 @@ class ImageTable:
 
     def cancel_pulls(self, node: Node, startup: StartupEstimate) -> None:
         if startup.needed:
-            kept = {name: at for name, at in self.on_node(node).items() if name not in startup.needed}
+            kept = {name: arrival for name, arrival in self.on_node(node).items() if name not in startup.needed}
             self._set_images(node.id, kept)
 
     def apply(self, delta: ShardDelta, nodes: Sequence[Node], row_of: Mapping[int, int]) -> None:
@@ -121,6 +125,7 @@ class ImageTable:
         before = self._images_by_node.pop(node_id, {})
         if images:
             self._images_by_node[node_id] = images
+        # An image has changed if it was added or removed, or if its arrival time differs.
         if not (changed := {name for name, _ in before.items() ^ images.items()}):
             return
         for name in changed:
@@ -134,7 +139,7 @@ class ImageTable:
         if self._busy_until is not None:
             self._busy_until[self._row_of[node_id]] = max(images.values(), default=0)
 
-    def _build(self, name: str, architecture: str) -> tuple[str, Mapping[str, int]]:
+    def _build_for(self, name: str, architecture: str) -> tuple[str, Mapping[str, int]]:
         """Return the image's build for an architecture, or its largest build if it has none for that architecture."""
         builds = self._builds[name]
         if architecture not in builds:
@@ -149,12 +154,12 @@ class ImageTable:
         sizes = {name: np.zeros(len(architectures)) for name in names}
         shared_layers: dict[frozenset[str], Vector] = {}
         for code, architecture in enumerate(architectures):
-            distinct: dict[tuple[str, str], int] = {}
+            size_by_layer: dict[tuple[str, str], int] = {}
             for name in names:
-                built_for, layers = self._build(name, architecture)
+                built_for, layers = self._build_for(name, architecture)
                 sizes[name][code] = sum(layers.values())
-                distinct |= {(built_for, digest): size for digest, size in layers.items()}
-            for layer, size in distinct.items():
+                size_by_layer |= {(built_for, digest): size for digest, size in layers.items()}
+            for layer, size in size_by_layer.items():
                 shared_layers.setdefault(self._images_by_layer[layer], np.zeros(len(architectures)))[code] += size
         runnable = [not arch or all(arch in self._builds[name] for name in names) for arch in architectures]
         return ImageSet(

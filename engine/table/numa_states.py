@@ -1,4 +1,4 @@
-"""Groups a table's nodes by NUMA state, so that each distinct state is fitted only once."""
+"""Groups the host table's nodes by their free CPUs, memory and devices, so that equal nodes share one NUMA fit."""
 
 import functools
 from collections.abc import Hashable
@@ -13,16 +13,16 @@ from shardsched.model.hosts.fleet import Node, NodeUsage
 from shardsched.model.numa.topology import PoolSizes
 
 
-def numa_states(hosts: HostTable, sizes: PoolSizes | None) -> StateCache[HostNumaState | None]:
+def numa_states(hosts: HostTable, pool_sizes: PoolSizes | None) -> StateCache[HostNumaState | None]:
     def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostNumaState | None]:
-        state = numa_state_of(node, usage, sizes)
-        return state and state.equivalence_key, state
+        state = numa_state_of(node, usage, pool_sizes)
+        return (state.equivalence_key if state else None), state
 
-    return hosts.distinct_states((numa_states, sizes), describe)
+    return hosts.distinct_states((numa_states, pool_sizes), describe)
 
 
-def fits_when_empty(hosts: HostTable, demand: NumaDemand, sizes: PoolSizes | None) -> Mask:
+def fits_when_empty(hosts: HostTable, demand: NumaDemand, pool_sizes: PoolSizes | None) -> Mask:
     """Return the nodes whose topology could take the demand if they had no instances."""
-    key = (fits_when_empty, demand, sizes)
+    key = (fits_when_empty, demand, pool_sizes)
     state_fits = functools.cache(lambda state: fits(state, demand))
-    return hosts.where(key, lambda node: state_fits(numa_state_of(node, NodeUsage(), sizes)))
+    return hosts.where(key, lambda node: state_fits(numa_state_of(node, NodeUsage(), pool_sizes)))

@@ -33,7 +33,11 @@ def has_image_of_known_size(hosts: HostTable, request: Request) -> bool:
 
 
 def find_images(hosts: HostTable, request: Request) -> tuple[list[tuple[Mask, Vector | int]], int]:
-    """Return a pair (nodes that have the image, size) per image of known size, and the request's number of images."""
+    """Return the request's images of known size, and the number of all its images.
+
+    Each image is a pair: the nodes that have it or are pulling it, and its size (on each node, if that differs).
+    """
+    # A request from Nova has one Glance image. A node counts as having it if one of the node's instances uses it.
     if image := request.overrides.image:
         return [(hosts.gauge(f"{IN_USE}{image.id}") > 0, image.size)], 1
     sizes = hosts.images.image_set(hosts.images.known_names(request)).sizes
@@ -42,12 +46,15 @@ def find_images(hosts: HostTable, request: Request) -> tuple[list[tuple[Mask, Ve
 
 
 class StartupEstimator:
-    """Estimates start-up times as if pulls were serial. The last pull ends at the same time as with parallel pulls."""
+    """Estimates start-up times as if each node pulled one image at a time.
+
+    Parallel pulls share the same bandwidth, so the last of them would end at the same time.
+    """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
         self._attributes_version = -1
-        self._base: Vector = np.zeros(0)
+        self._base_seconds: Vector = np.zeros(0)
         self._seconds_per_byte: Vector = np.zeros(0)
 
     def seconds(self, hosts: HostTable, request: Request) -> Vector:
@@ -55,8 +62,8 @@ class StartupEstimator:
         self._refresh(hosts)
         if image := request.overrides.image:
             is_missing: Mask = hosts.gauge(f"{IN_USE}{image.id}") == 0
-            return self._base + is_missing * self._seconds_per_byte * image.size
-        return self._base + self._until_unpacked(hosts, hosts.images.known_names(request), slice(None))
+            return self._base_seconds + is_missing * self._seconds_per_byte * image.size
+        return self._base_seconds + self._until_unpacked(hosts, hosts.images.known_names(request), slice(None))
 
     def estimate(self, hosts: HostTable, names: tuple[str, ...], row: int) -> StartupEstimate:
         """Estimate the start-up of an instance with these known images on one node."""
@@ -64,32 +71,37 @@ class StartupEstimator:
         images = hosts.images
         present = images.on_node(hosts.nodes[row])
         if all(present.get(name, np.inf) <= images.now for name in names):
-            return StartupEstimate((), round(self._base.item(row), 3))
+            return StartupEstimate((), round(self._base_seconds.item(row), 3))
         wait = self._until_unpacked(hosts, names, slice(row, row + 1)).item()
         needed = tuple(name for name in names if name not in present)
-        awaited = {name: present.get(name, images.now + wait) for name in names}
-        return StartupEstimate(needed, round(self._base.item(row) + wait, 3), awaited)
+        arrival_times = {name: present.get(name, images.now + wait) for name in names}
+        return StartupEstimate(needed, round(self._base_seconds.item(row) + wait, 3), arrival_times)
 
     def _until_unpacked(self, hosts: HostTable, names: tuple[str, ...], rows: slice) -> Vector:
+        """Return the seconds from now until each of these nodes has the images.
+
+        A node first waits for the layers that it is already pulling. If it lacks a layer, it also waits for all of its
+        other pulls. It then pulls and unpacks the missing layers.
+        """
         images = hosts.images
         busy_until = images.pulls_end_at()[rows]
-        missing, ready = np.zeros(len(busy_until)), np.full(len(busy_until), images.now)
+        missing_bytes, ready_at = np.zeros(len(busy_until)), np.full(len(busy_until), images.now)
         for layers in images.image_set(names).shared_layers:
             arrival, size = images.arrival_times(layers.images)[rows], layers.size[rows]
             is_missing = arrival == np.inf
-            missing += size * is_missing
-            np.maximum(ready, np.where(is_missing, busy_until, arrival), out=ready, where=size > 0)
-        seconds: Vector = ready - images.now + missing * self._seconds_per_byte[rows]
+            missing_bytes += size * is_missing
+            np.maximum(ready_at, np.where(is_missing, busy_until, arrival), out=ready_at, where=size > 0)
+        seconds: Vector = ready_at - images.now + missing_bytes * self._seconds_per_byte[rows]
         return seconds
 
     def _refresh(self, hosts: HostTable) -> None:
         if self._attributes_version != hosts.attributes_version:
             self._attributes_version = hosts.attributes_version
-            self._base = self._column(hosts, BASE_SECONDS)
-            unpacking = self._column(hosts, UNPACK_RATE)
+            self._base_seconds = self._column(hosts, BASE_SECONDS)
+            unpack_rate = self._column(hosts, UNPACK_RATE)
             reported = hosts.column((StartupEstimator, "bandwidth"), lambda node: node.bandwidth_mbps)
-            link = np.where(reported > 0, reported, self._column(hosts, BANDWIDTH))
-            self._seconds_per_byte = 1 / (link * BYTES_PER_MEGABIT) + 1 / (unpacking * BYTES_PER_MEGABYTE)
+            bandwidth = np.where(reported > 0, reported, self._column(hosts, BANDWIDTH))
+            self._seconds_per_byte = 1 / (bandwidth * BYTES_PER_MEGABIT) + 1 / (unpack_rate * BYTES_PER_MEGABYTE)
 
     def _column(self, hosts: HostTable, option: Option) -> Vector:
         key = (startup_parameter, option.name, self._settings.get(option.name))

@@ -1,4 +1,4 @@
-"""Columns for the min_unit, max_unit and step_size of each node's inventory."""
+"""Checks a requested amount against the min_unit, max_unit and step_size of every node's inventory at once."""
 
 from shardsched.engine.columns import Mask, Vector, read_only
 from shardsched.engine.table.host_table import HostTable

@@ -23,7 +23,7 @@ def _number(text: str) -> float:
         return math.nan
 
 
-def _weights(items: Sequence[str]) -> dict[str, float]:
+def _parse_weights(items: Sequence[str]) -> dict[str, float]:
     weights = {}
     for item in items:
         name, colon, text = (part.strip() for part in item.partition(":"))
@@ -36,10 +36,11 @@ def _weights(items: Sequence[str]) -> dict[str, float]:
     return weights
 
 
-def _points(items: Sequence[str]) -> list[tuple[float, float]]:
+def _parse_curve(items: Sequence[str]) -> list[tuple[float, float]]:
     points = []
     for item in items:
-        percent, score = map(_number, item.partition(":")[::2])
+        percent_text, _, score_text = item.partition(":")
+        percent, score = _number(percent_text), _number(score_text)
         if not (0 <= percent <= 100 and 0 <= score <= 10):
             raise ValueError(f"expected PERCENT:SCORE, from 0:0 to 100:10, got {quoted(item)}")
         points.append((percent, score))
@@ -49,11 +50,11 @@ def _points(items: Sequence[str]) -> list[tuple[float, float]]:
 
 
 _RESOURCES_HELP = "The classes that the allocation and utilization curve weighers average, as CLASS or CLASS:WEIGHT."
-_RESOURCES = Option("allocation_resources", list, ("VCPU", "MEMORY_MB"), _RESOURCES_HELP, check=_weights)
+_RESOURCES = Option("allocation_resources", list, ("VCPU", "MEMORY_MB"), _RESOURCES_HELP, check=_parse_weights)
 _BALANCED_HELP = "The classes to keep equally full."
-_BALANCED = Option("balanced_allocation_resources", list, ("VCPU", "MEMORY_MB"), _BALANCED_HELP, check=_weights)
+_BALANCED = Option("balanced_allocation_resources", list, ("VCPU", "MEMORY_MB"), _BALANCED_HELP, check=_parse_weights)
 _CURVE_HELP = "PERCENT:SCORE points, with scores from 0 to 10. Straight lines join them, and the ends are flat."
-_CURVE = Option("utilization_curve", list, ("0:0", "100:10"), _CURVE_HELP, check=_points)
+_CURVE = Option("utilization_curve", list, ("0:0", "100:10"), _CURVE_HELP, check=_parse_curve)
 
 
 class _FullnessWeigher(Weigher):
@@ -62,7 +63,7 @@ class _FullnessWeigher(Weigher):
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
-        self._weights = _weights(self.settings[self._classes_option.name])
+        self._weights = _parse_weights(self.settings[self._classes_option.name])
 
     def applies(self, request: Request) -> bool:
         return bool(self._classes(request))
@@ -73,12 +74,15 @@ class _FullnessWeigher(Weigher):
         free_after = np.array([hosts.free(name) - request.resources.get(name, 0) for name in classes])
         fullness = np.minimum(1 - free_after / np.maximum(capacity, 1), 1)
         # A resource class that a host lacks is left out of its average.
-        shares = np.array([[self._weights[name]] for name in classes]) * (capacity > 0)
-        total = shares.sum(axis=0)
-        return self._score(fullness, shares / np.where(total > 0, total, 1))
+        class_weights = np.array([[self._weights[name]] for name in classes]) * (capacity > 0)
+        total = class_weights.sum(axis=0)
+        return self._score(fullness, class_weights / np.where(total > 0, total, 1))
 
-    def _score(self, fullness: Vector, shares: Vector) -> Vector:
-        """Return each node's score. Both arguments have a row for each resource class and a column for each node."""
+    def _score(self, fullness: Vector, class_weights: Vector) -> Vector:
+        """Return each node's score.
+
+        Both arguments have a row for each resource class and a column for each node. A node's `class_weights` sum to 1.
+        """
         raise NotImplementedError
 
     def _classes(self, request: Request) -> list[str]:
@@ -90,16 +94,16 @@ class LeastAllocatedWeigher(_FullnessWeigher):
     multiplier_option = "least_allocated_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much LeastAllocatedWeigher counts."), _RESOURCES)
 
-    def _score(self, fullness: Vector, shares: Vector) -> Vector:
-        return 100 * _mean(1 - fullness, shares)
+    def _score(self, fullness: Vector, class_weights: Vector) -> Vector:
+        return 100 * _weighted_mean(1 - fullness, class_weights)
 
 
 class MostAllocatedWeigher(_FullnessWeigher):
     multiplier_option = "most_allocated_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much MostAllocatedWeigher counts."), _RESOURCES)
 
-    def _score(self, fullness: Vector, shares: Vector) -> Vector:
-        return 100 * _mean(fullness, shares)
+    def _score(self, fullness: Vector, class_weights: Vector) -> Vector:
+        return 100 * _weighted_mean(fullness, class_weights)
 
 
 class UtilizationCurveWeigher(_FullnessWeigher):
@@ -110,10 +114,10 @@ class UtilizationCurveWeigher(_FullnessWeigher):
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
-        self._percents, self._scores = np.array(_points(self.settings[_CURVE.name])).T
+        self._percents, self._scores = np.array(_parse_curve(self.settings[_CURVE.name])).T
 
-    def _score(self, fullness: Vector, shares: Vector) -> Vector:
-        return 10 * _mean(np.asarray(np.interp(100 * fullness, self._percents, self._scores)), shares)
+    def _score(self, fullness: Vector, class_weights: Vector) -> Vector:
+        return 10 * _weighted_mean(np.asarray(np.interp(100 * fullness, self._percents, self._scores)), class_weights)
 
 
 class BalancedAllocationWeigher(_FullnessWeigher):
@@ -127,11 +131,12 @@ class BalancedAllocationWeigher(_FullnessWeigher):
         # An instance that uses none of the classes changes no score, so all such instances would go to the same host.
         return any(request.resources.get(name) for name in self._weights)
 
-    def _score(self, fullness: Vector, shares: Vector) -> Vector:
-        deviation: Vector = np.sqrt(_mean((fullness - _mean(fullness, shares)) ** 2, shares))
+    def _score(self, fullness: Vector, class_weights: Vector) -> Vector:
+        mean = _weighted_mean(fullness, class_weights)
+        deviation: Vector = np.sqrt(_weighted_mean((fullness - mean) ** 2, class_weights))
         return 100 * (1 - deviation)
 
 
-def _mean(values: Vector, shares: Vector) -> Vector:
-    mean: Vector = (values * shares).sum(axis=0)
+def _weighted_mean(values: Vector, class_weights: Vector) -> Vector:
+    mean: Vector = (values * class_weights).sum(axis=0)
     return mean

@@ -17,7 +17,7 @@ class ServerGroupSoftAffinityWeigher(Weigher):
         return request.group is not None and request.group.policy == "soft-affinity"
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return _members(hosts, request, 1)
+        return _signed_member_counts(hosts, request, 1)
 
 
 class ServerGroupSoftAntiAffinityWeigher(Weigher):
@@ -28,11 +28,14 @@ class ServerGroupSoftAntiAffinityWeigher(Weigher):
         return request.group is not None and request.group.policy == "soft-anti-affinity"
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return _members(hosts, request, -1)
+        return _signed_member_counts(hosts, request, -1)
 
 
-def _members(hosts: HostTable, request: Request, sign: int) -> Vector:
-    """Return `sign` times the member count of each node's domain. A host without the topology label comes last."""
+def _signed_member_counts(hosts: HostTable, request: Request, sign: int) -> Vector:
+    """Return `sign` times the number of members in each node's topology domain, such as its host or its rack.
+
+    A host without the group's topology label (`over`) gets the lowest value.
+    """
     # `0 - x` and `0 + x` keep a count of zero from becoming -0.0.
     if request.group is None or request.group.over == HOST:
         return hosts.members(request) if sign > 0 else 0 - hosts.members(request)

@@ -11,6 +11,7 @@ from shardsched.model.plugins import Option, Rules
 from shardsched.model.requests.request import Request
 
 _MIB = 2**20
+# These are the thresholds of kube-scheduler's ImageLocality plugin.
 _MIN_BYTES = 23 * _MIB
 _MAX_BYTES_PER_IMAGE = 1000 * _MIB
 # This prevents a division by zero for a start-up time of zero.
@@ -37,10 +38,10 @@ class StartupTimeWeigher(Weigher):
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         return -self._estimator.seconds(hosts, request)
 
-    def normalise(self, raw: Vector, fits: Mask) -> Vector:
-        speed = 1 / (_EPSILON_SECONDS - raw)
-        fitting = speed[fits]
-        return (speed - float(fitting.min())) / float(fitting.max())
+    def normalise(self, raw: Vector, passed: Mask) -> Vector:
+        speed = 1 / (_EPSILON_SECONDS - raw)  # `raw` is the negated time.
+        passed_speeds = speed[passed]
+        return (speed - float(passed_speeds.min())) / float(passed_speeds.max())
 
 
 class ImageLocalityWeigher(Weigher):
@@ -53,12 +54,12 @@ class ImageLocalityWeigher(Weigher):
         return has_image_of_known_size(hosts, request)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        images, count = find_images(hosts, request)
+        images, image_count = find_images(hosts, request)
         total = np.zeros(len(hosts))
         for has_image, size in images:
             total += has_image * np.trunc(size * (np.count_nonzero(has_image) / len(hosts)))
-        max_bytes = _MAX_BYTES_PER_IMAGE * count
+        max_bytes = _MAX_BYTES_PER_IMAGE * image_count
         return 100 * (np.clip(total, _MIN_BYTES, max_bytes) - _MIN_BYTES) // (max_bytes - _MIN_BYTES)
 
-    def normalise(self, raw: Vector, fits: Mask) -> Vector:
+    def normalise(self, raw: Vector, passed: Mask) -> Vector:
         return raw / 100

@@ -30,5 +30,6 @@ class LoadWeigher(Weigher):
 
     def _idleness(self, node: Node, usage: NodeUsage, load: NodeLoad | None) -> float:
         used = peak_load(node, usage, load, self._new_instance_cpu) if load else allocated_fractions(node, usage)
-        # The busier resource counts most, but the other one still tells two hosts apart.
+        # Combine the CPU and memory fractions as the length of a vector. The busier resource then counts most, but the
+        # other still tells two hosts apart.
         return 1 - math.hypot(*used)

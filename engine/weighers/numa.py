@@ -1,4 +1,4 @@
-"""Weighers that look at how an instance would be laid out on each host's topology."""
+"""Weighers that score the exact CPUs, memory and devices (the layout) that an instance would get on each host."""
 
 from collections.abc import Hashable, Sequence
 
@@ -19,17 +19,21 @@ from shardsched.model.requests.request import Request
 
 _MAX_CACHED_STATES = 16_384
 
+# A node's NUMA state, and its free amount of each resource class.
 HostState = tuple[HostNumaState | None, dict[str, int]]
 
 
 class _TopologyWeigher(Weigher):
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
-        self._sizes = rules.pool_sizes
+        self._pool_sizes = rules.pool_sizes
 
 
 class TopologyPreferenceWeigher(_TopologyWeigher):
-    """Scores the share of the request's CPU and memory preferences, including bursts, that a host can meet."""
+    """Scores the share of the request's CPU and memory preferences that a host can meet.
+
+    A CPU pool's burst (its optional extra CPUs) counts as one preference.
+    """
 
     multiplier_option = "topology_preference_weight_multiplier"
     options = (Option(multiplier_option, float, 10.0, "How much a request's preferences for its CPU pools count."),)
@@ -42,10 +46,11 @@ class TopologyPreferenceWeigher(_TopologyWeigher):
             return np.zeros(len(hosts))
         preference_count = len(demand.preferences) + len(demand.bursts)
 
-        def met(state: HostNumaState | None) -> float:
+        def share_met(state: HostNumaState | None) -> float:
             return 1 - layouts(state, demand).unmet_preferences / preference_count if state else 0.0
 
-        return numa_states(hosts, self._sizes).evaluate((layouts, demand), lambda distinct: [*map(met, distinct)])
+        states = numa_states(hosts, self._pool_sizes)
+        return states.evaluate((layouts, demand), lambda distinct: [*map(share_met, distinct)])
 
     def normalise(self, raw: Vector, passed: Mask) -> Vector:
         return raw
@@ -58,27 +63,28 @@ class FragmentationWeigher(_TopologyWeigher):
     options = (Option(multiplier_option, float, 1.0, "The weight of leaving capacity that typical requests can use."),)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        sizes, mix, request_type = self._sizes, hosts.request_mix.snapshot, request_type_of(request)
+        pool_sizes, mix, request_type = self._pool_sizes, hosts.request_mix.snapshot, request_type_of(request)
         representatives: LruCache[HostNumaState] = LruCache(_MAX_CACHED_STATES)
 
         def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostState]:
             # Equivalent NUMA states share one object, so layouts are computed once even if other free amounts differ.
-            actual, free = numa_state_of(node, usage, sizes), free_amounts(node, usage)
+            actual, free = numa_state_of(node, usage, pool_sizes), free_amounts(node, usage)
             state = actual and representatives.get(actual.equivalence_key, lambda: actual)
             return (state and state.equivalence_key, *free.items()), (state, free)
 
-        states = hosts.distinct_states((FragmentationWeigher, sizes), describe)
+        states = hosts.distinct_states((FragmentationWeigher, pool_sizes), describe)
         return states.evaluate(request_type, lambda distinct: _usable_change(mix, request_type, distinct), mix)
 
 
 def _usable_change(mix: MixSnapshot, request_type: RequestType, states: Sequence[HostState]) -> Vector:
     """Return, for each state, how the best layout changes the capacity that typical requests can use."""
     free = mix.amounts([amounts for _, amounts in states])
-    outcome_states = [_states_after(state, request_type) for state, _ in states]
-    counts = [len(outcomes) for outcomes in outcome_states]
+    states_after_by_host = [_states_after(state, request_type) for state, _ in states]
+    counts = [len(outcomes) for outcomes in states_after_by_host]
     free_after = np.repeat(free - mix.amounts([dict(request_type.resources)]), counts, axis=0)
-    worth = mix.usable_capacity([state for outcomes in outcome_states for state in outcomes], free_after)
-    best = np.maximum.reduceat(worth, np.cumsum([0, *counts[:-1]]))
+    usable_after = mix.usable_capacity([state for outcomes in states_after_by_host for state in outcomes], free_after)
+    # `usable_after` has `counts[i]` consecutive values for state i. Take the highest of each state's values.
+    best = np.maximum.reduceat(usable_after, np.cumsum([0, *counts[:-1]]))
     change: Vector = np.round(best - mix.usable_capacity([state for state, _ in states], free), 9)
     return change
 

@@ -16,7 +16,8 @@ class RAMWeigher(Weigher):
     minval = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return hosts.free("MEMORY_MB", _physical, reported=True)
+        # With `reported`, a node that is mirrored from Nova is weighed by the free amount that nova-compute reports.
+        return hosts.free("MEMORY_MB", _physical_capacity, reported=True)
 
 
 class CPUWeigher(Weigher):
@@ -27,7 +28,7 @@ class CPUWeigher(Weigher):
     minval = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return hosts.free("VCPU", _overcommitted, reported=True)
+        return hosts.free("VCPU", _overcommitted_capacity, reported=True)
 
 
 class DiskWeigher(Weigher):
@@ -38,13 +39,13 @@ class DiskWeigher(Weigher):
     minval = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return hosts.free("DISK_GB", _physical, reported=True)
+        return hosts.free("DISK_GB", _physical_capacity, reported=True)
 
 
-def _physical(resource: Resource) -> float:
+def _physical_capacity(resource: Resource) -> float:
     return resource.total - resource.reserved
 
 
-def _overcommitted(resource: Resource) -> float:
+def _overcommitted_capacity(resource: Resource) -> float:
     # This differs from `capacity`, because Nova's weigher subtracts reserved CPUs after applying the ratio.
     return resource.total * resource.allocation_ratio - resource.reserved

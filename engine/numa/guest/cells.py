@@ -1,4 +1,4 @@
-"""Fits one guest NUMA cell onto one host NUMA cell."""
+"""Fits one NUMA cell of a Nova instance (a guest) onto one host NUMA cell, as nova-compute does."""
 
 from itertools import islice
 
@@ -8,10 +8,11 @@ from shardsched.model.numa.cpu_lists import bits, union
 from shardsched.model.numa.guest import ANY_PAGES, LARGE_PAGES, SMALL_PAGES, GuestCell, HostCell, PagePool
 
 
-def fit_cell(host: HostCell, cell: GuestCell, emulators: int, ratios: tuple[float, float] | None) -> HostCell | str:
+def fit_cell(host: HostCell, cell: GuestCell, emulator_cpus: int, ratios: tuple[float, float] | None) -> HostCell | str:
     """Return the host cell with the guest cell added, or the reason why it does not fit.
 
-    `ratios` are the CPU and RAM allocation ratios, or None if they do not apply.
+    `emulator_cpus` is the number of extra CPUs to pin for emulator threads. `ratios` are the CPU and RAM allocation
+    ratios, or None if they do not apply.
     """
     if isinstance(pages := _pages_after(host, cell), str):
         return pages
@@ -19,7 +20,9 @@ def fit_cell(host: HostCell, cell: GuestCell, emulators: int, ratios: tuple[floa
         return f"needs {cell.memory_mb} MB of memory and has {max(0, free)} free"
     if reason := _shared_cpu_shortage(host, cell, ratios):
         return reason
-    pinned = 0 if cell.dedicated_cpus is None else _pin_cpus(host, cell.dedicated_cpus, cell.thread_policy, emulators)
+    pinned = (
+        0 if cell.dedicated_cpus is None else _pin_cpus(host, cell.dedicated_cpus, cell.thread_policy, emulator_cpus)
+    )
     if isinstance(pinned, str):
         return pinned
     used = {"shared_used": host.shared_used + cell.shared_cpus, "memory_used": host.memory_used + cell.memory_mb}
@@ -28,25 +31,29 @@ def fit_cell(host: HostCell, cell: GuestCell, emulators: int, ratios: tuple[floa
 
 def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
     """Return the guest cell, with a page size such as "large" resolved to the size that this host cell would choose."""
-    if (cell.page_kb or 0) < 0 and not isinstance(after := _pages_after(host, cell), str):
-        taken = (now.size_kb for now, before in zip(after, host.pages, strict=True) if now is not before)
-        return replace(cell, page_kb=next(taken))
+    # The sizes "small", "large" and "any" are negative. The chosen size is that of the one pool that changed.
+    if (cell.page_kb or 0) < 0 and not isinstance(pools_after := _pages_after(host, cell), str):
+        changed_sizes = (
+            after.size_kb for after, before in zip(pools_after, host.pages, strict=True) if after is not before
+        )
+        return replace(cell, page_kb=next(changed_sizes))
     return cell
 
 
 def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
+    """Return the host cell's page pools with the guest cell's memory taken, or the reason why it does not fit."""
     # A guest that requests a page size may not overcommit pages. A guest with pinned CPUs may overcommit them only if
     # it is checked against the cell's free memory instead.
-    overcommits = (cell.dedicated_cpus is None or cell.needs_free_memory) and not cell.page_kb
+    may_overcommit = (cell.dedicated_cpus is None or cell.needs_free_memory) and not cell.page_kb
     if not host.pages and not cell.page_kb:
-        available = host.memory_mb - (0 if overcommits else host.memory_used)
+        available = host.memory_mb - (0 if may_overcommit else host.memory_used)
         if cell.memory_mb > available:
             return f"needs {cell.memory_mb} MB of memory and has {max(0, available)} free"
         return ()
     kilobytes, reasons = cell.memory_mb * 1024, []
     for pages in reversed(_sizes_allowed(host, cell.page_kb or SMALL_PAGES)):
         count, rest = divmod(kilobytes, pages.size_kb)
-        available = pages.total if overcommits else pages.free
+        available = pages.total if may_overcommit else pages.free
         if rest:
             reasons.append(f"cannot divide {cell.memory_mb} MB into pages of {pages.size_kb} kB")
         elif count > available:
@@ -57,8 +64,8 @@ def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
 
 
 def _sizes_allowed(host: HostCell, page_kb: int) -> tuple[PagePool, ...]:
-    named = {SMALL_PAGES: host.pages[:1], LARGE_PAGES: host.pages[1:], ANY_PAGES: host.pages}
-    return named.get(page_kb, tuple(pages for pages in host.pages if pages.size_kb == page_kb))
+    pools_by_symbolic_size = {SMALL_PAGES: host.pages[:1], LARGE_PAGES: host.pages[1:], ANY_PAGES: host.pages}
+    return pools_by_symbolic_size.get(page_kb, tuple(pages for pages in host.pages if pages.size_kb == page_kb))
 
 
 def _shared_cpu_shortage(host: HostCell, cell: GuestCell, ratios: tuple[float, float] | None) -> str | None:
@@ -75,36 +82,37 @@ def _shared_cpu_shortage(host: HostCell, cell: GuestCell, ratios: tuple[float, f
     return None
 
 
-def _pin_cpus(host: HostCell, cpus: int, policy: str | None, emulators: int) -> int | str:
+def _pin_cpus(host: HostCell, cpus: int, policy: str | None, emulator_cpus: int) -> int | str:
+    """Return the mask of the CPUs to pin under the thread `policy`, or the reason why there are too few."""
     free = host.free_cpus
-    if cpus + emulators > free.bit_count():
-        return f"needs {cpus + emulators} dedicated CPUs and has {free.bit_count()} free"
+    if cpus + emulator_cpus > free.bit_count():
+        return f"needs {cpus + emulator_cpus} dedicated CPUs and has {free.bit_count()} free"
     if policy == "isolate":
-        return _pin_isolated(host, cpus, emulators)
-    open_cores = [list(bits(core & free)) for core in host.cores if core & free]
+        return _pin_isolated(host, cpus, emulator_cpus)
+    free_by_core = [list(bits(core & free)) for core in host.cores if core & free]
     # Use the largest number of threads per core that still yields enough CPUs.
     too_few_threads = 1 if policy == "require" else 0
-    for threads in range(max(map(len, open_cores), default=0), too_few_threads, -1):
-        offered = [cpu for core in open_cores if len(core) >= threads for cpu in core[:threads]]
-        if len(offered) >= cpus:
+    for threads in range(max(map(len, free_by_core), default=0), too_few_threads, -1):
+        candidates = [cpu for core in free_by_core if len(core) >= threads for cpu in core[:threads]]
+        if len(candidates) >= cpus:
             break
     else:
         if policy == "require":
-            paired = sum(len(core) for core in open_cores if len(core) > 1)
+            paired = sum(len(core) for core in free_by_core if len(core) > 1)
             return f"needs {cpus} dedicated CPUs with their siblings and has {paired} free"
-        offered = [cpu for core in open_cores for cpu in core]
-    pinned = union(offered[:cpus])
-    pinned |= union(islice((cpu for core in open_cores for cpu in core if not cpu & pinned), emulators))
-    return pinned if pinned.bit_count() == cpus + emulators else "reports too few cores for its dedicated CPUs"
+        candidates = [cpu for core in free_by_core for cpu in core]
+    pinned = union(candidates[:cpus])
+    pinned |= union(islice((cpu for core in free_by_core for cpu in core if not cpu & pinned), emulator_cpus))
+    return pinned if pinned.bit_count() == cpus + emulator_cpus else "reports too few cores for its dedicated CPUs"
 
 
-def _pin_isolated(host: HostCell, cpus: int, emulators: int) -> int | str:
+def _pin_isolated(host: HostCell, cpus: int, emulator_cpus: int) -> int | str:
     """Pin one whole core for each CPU and leave its siblings idle, as the `isolate` thread policy requires."""
     threads = max((core.bit_count() for core in host.cores), default=1)
     if threads > 1 and host.dedicated_cpus != host.shared_cpus:
         return "has sibling threads, which the thread policy isolate forbids"
-    whole = [core for core in host.cores if (core & host.free_cpus).bit_count() == threads]
-    spare = [core for core in host.cores if core & host.free_cpus and core not in whole[:cpus]]
-    if not 0 < cpus <= len(whole) or len(spare) < emulators:
-        return f"needs {cpus + emulators} whole cores and has {len(whole)} free"
-    return union([*whole[:cpus], *spare[:emulators]])
+    free_cores = [core for core in host.cores if (core & host.free_cpus).bit_count() == threads]
+    emulator_cores = [core for core in host.cores if core & host.free_cpus and core not in free_cores[:cpus]]
+    if not 0 < cpus <= len(free_cores) or len(emulator_cores) < emulator_cpus:
+        return f"needs {cpus + emulator_cpus} whole cores and has {len(free_cores)} free"
+    return union([*free_cores[:cpus], *emulator_cores[:emulator_cpus]])

@@ -1,4 +1,4 @@
-"""Fits a guest onto the first host NUMA cells that satisfy it, trying them in the same order as nova-compute."""
+"""Fits a Nova instance (a guest) onto the first host NUMA cells that satisfy it, in nova-compute's order."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -24,21 +24,26 @@ def fit_guest(report: HostNumaReport, guest: Guest) -> HostNumaReport | str:
         return pools if isinstance(pools, str) else replace(report, pools=pools)
     if len(report.cells) < len(guest.cells):
         return f"needs {len(guest.cells)} NUMA nodes and reports {len(report.cells)}"
-    reasons: dict[str, None] = {}
+    reasons: dict[str, None] = {}  # A dict serves as an ordered set.
     try:
         for host_cells in _cell_choices(report, guest, reasons):
             by_id = {cell.id: cell for cell in host_cells}
-            pools = _remote_network(report, guest.networks, host_cells) or allocate_pci_devices(report, guest, by_id)
-            if not isinstance(pools, str):
-                return replace(report, cells=tuple(by_id.get(cell.id, cell) for cell in report.cells), pools=pools)
-            reasons[f"on NUMA node {'+'.join(map(str, sorted(by_id)))} {pools}"] = None
+            network_failure = _network_failure(report, guest.networks, host_cells)
+            pools_or_reason = network_failure or allocate_pci_devices(report, guest, by_id)
+            if not isinstance(pools_or_reason, str):
+                cells = tuple(by_id.get(cell.id, cell) for cell in report.cells)
+                return replace(report, cells=cells, pools=pools_or_reason)
+            reasons[f"on NUMA node {'+'.join(map(str, sorted(by_id)))} {pools_or_reason}"] = None
     except SearchBudgetExhausted:
         return "has too many ways to fit the guest to try them all"
     return ", and ".join(sorted(reasons)[:_MAX_REASONS])
 
 
 def _cell_choices(report: HostNumaReport, guest: Guest, reasons: dict[str, None]) -> Iterator[tuple[HostCell, ...]]:
-    """Yield each distinct set of host cells that can hold the guest's cells, with the guest's usage added."""
+    """Yield each distinct set of host cells that can hold the guest's cells, with the guest's usage added.
+
+    The reason for each cell that does not fit is added to `reasons`.
+    """
     order = _ordered_cells(report, guest)
     budget = SearchBudget()
     tried: set[frozenset[int]] = set()
@@ -47,10 +52,10 @@ def _cell_choices(report: HostNumaReport, guest: Guest, reasons: dict[str, None]
 
     @functools.cache
     def fit_at(host: HostCell, position: int) -> HostCell | str:
-        emulators = int(guest.isolates_emulator and not position)
+        emulator_cpus = 1 if guest.isolates_emulator and position == 0 else 0
         # nova-compute keeps the first page size that it finds for a cell, even if that fit then fails.
         cells[position] = with_page_size(host, cells[position])
-        return fit_cell(host, cells[position], emulators, ratios)
+        return fit_cell(host, cells[position], emulator_cpus, ratios)
 
     def extend(host_cells: tuple[HostCell, ...], taken: frozenset[int]) -> Iterator[tuple[HostCell, ...]]:
         if len(host_cells) == len(guest.cells):
@@ -76,28 +81,27 @@ def _ordered_cells(report: HostNumaReport, guest: Guest) -> Sequence[HostCell]:
     """
     if len(report.cells) == len(guest.cells):
         return report.cells
-    pins = guest.cells[0].dedicated_cpus is not None
-    sign = 1 if guest.packs_cells else -1
+    pins_cpus = guest.cells[0].dedicated_cpus is not None
+    sign = 1 if guest.packs_cells else -1  # Packing tries the fullest cell first, and spreading tries the emptiest.
 
     def rank(cell: HostCell) -> tuple[int, int, int]:
         devices = sum(pool.free for pool in report.pools if pool.cell == cell.id)
-        cpus = cell.free_cpus.bit_count() if pins else -cell.shared_used
+        cpus = cell.free_cpus.bit_count() if pins_cpus else -cell.shared_used
         return -devices if guest.devices else devices, sign * cpus, sign * (cell.memory_mb - cell.memory_used)
 
     return sorted(report.cells, key=rank)
 
 
-def _remote_network(report: HostNumaReport, networks: Networks, host_cells: Sequence[HostCell]) -> str | None:
+def _network_failure(report: HostNumaReport, networks: Networks, host_cells: Sequence[HostCell]) -> str | None:
     """Return a reason if a requested network is attached only to other cells. Unattached networks suit any cell."""
     for name in networks.physical:
         if _is_only_on_other_cells([cell.id for cell in report.cells if name in cell.networks.physical], host_cells):
             return f"is far from the physical network {name}"
-    if networks.tunneled and _is_only_on_other_cells(
-        [cell.id for cell in report.cells if cell.networks.tunneled], host_cells
-    ):
+    tunneled_ids = [cell.id for cell in report.cells if cell.networks.tunneled]
+    if networks.tunneled and _is_only_on_other_cells(tunneled_ids, host_cells):
         return "is far from the tunneled networks"
     return None
 
 
-def _is_only_on_other_cells(ids: Sequence[int], host_cells: Sequence[HostCell]) -> bool:
-    return bool(ids) and all(cell.id not in ids for cell in host_cells)
+def _is_only_on_other_cells(attached_ids: Sequence[int], host_cells: Sequence[HostCell]) -> bool:
+    return bool(attached_ids) and all(cell.id not in attached_ids for cell in host_cells)

@@ -1,4 +1,8 @@
-"""Checks that a host can build a new guest and its in-flight guests (placed but not yet reported), in any order."""
+"""Checks that a host can build a new guest (a Nova instance) together with its in-flight guests.
+
+A guest is in flight if it has been placed on the host, but the host has not reported it yet. The builds may reach the
+host in any order.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import permutations
@@ -12,8 +16,10 @@ _MAX_GUESTS_FOR_ALL_ORDERS = 4
 
 
 class PendingGuests(NamedTuple):
-    report: str  # The node's last NUMA report, as stored text.
-    in_flight: tuple[tuple[str, int], ...]  # Each guest placed since that report, as stored text, with a count.
+    """A node's last NUMA report, and the guests that have been placed on the node since."""
+
+    report: str  # As JSON.
+    in_flight: tuple[tuple[str, int], ...]  # Each distinct guest as JSON, with its count.
 
     @classmethod
     def of(cls, usage: NodeUsage) -> "PendingGuests":
@@ -34,7 +40,11 @@ def failure_reason(pending: PendingGuests, guest: Guest) -> str | None:
 
 
 def _still_to_fit(report: HostNumaReport, pending: PendingGuests) -> list[Guest]:
-    """Return the in-flight guests that fit. Any other guest is already in the report, or was forced and will fail."""
+    """Return the in-flight guests that fit the report.
+
+    A guest that does not fit is left out. Either the report already counts it, or it was forced onto the host and its
+    build will fail.
+    """
     guests = []
     for text, count in pending.in_flight:
         guest = read_guest(text)
@@ -52,6 +62,10 @@ def _arrival_orders(guests: Sequence[Guest]) -> Iterable[Sequence[Guest]]:
     """
     if len(guests) <= _MAX_GUESTS_FOR_ALL_ORDERS:
         return dict.fromkeys(permutations(guests))
-    ends = ((kind, end) for kind in dict.fromkeys(guests) for end in (False, True))
-    moved = (tuple(sorted(guests, key=kind.__eq__, reverse=end)) for kind, end in ends)
-    return dict.fromkeys((tuple(guests), *moved))
+    # The sort moves the copies of one guest to the end, or to the start when it is reversed.
+    reordered = (
+        tuple(sorted(guests, key=guest.__eq__, reverse=goes_first))
+        for guest in dict.fromkeys(guests)
+        for goes_first in (False, True)
+    )
+    return dict.fromkeys((tuple(guests), *reordered))

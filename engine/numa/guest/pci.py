@@ -1,4 +1,4 @@
-"""Allocates a guest's PCI devices from a host's PCI pools."""
+"""Allocates the PCI devices of a Nova instance (a guest) from a host's PCI pools, as nova-compute does."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -11,6 +11,7 @@ from shardsched.model.numa.guest import PROVIDER_TAG, Guest, GuestPciRequest, Ho
 
 # A device with one of these tags is only given to a request that names the tag.
 _EXPLICIT_TAGS = (("dev_type", "type-pf"), ("dev_type", "vdpa"), ("remote_managed", "true"))
+# These tags differ between devices of the same kind.
 _IDENTITY_TAGS = (PROVIDER_TAG, "address", "parent_addr", "parent_ifname")
 PciPools = tuple[PciPool, ...]
 
@@ -25,15 +26,17 @@ def allocate_pci_devices(report: HostNumaReport, guest: Guest, cells: Collection
         not_requested = [tag for tag in _EXPLICIT_TAGS if all(tag not in spec for spec in wanted.specs)]
         usable = [index for index in usable if not any(tag in pools[index].tags for tag in not_requested)]
         if providers:
-            shares = Counter(providers)
-            by_pool = {index: shares[pools[index].provider] for index in usable}
-            usable = [index for index in usable if 0 < by_pool[index] <= pools[index].free]
+            # Placement has chosen each device's provider, so a pool must supply the count that its provider was given.
+            count_by_provider = Counter(providers)
+            count_by_pool = {index: count_by_provider[pools[index].provider] for index in usable}
+            usable = [index for index in usable if 0 < count_by_pool[index] <= pools[index].free]
         free = [pools[index].free for index in usable]
         if (counts := next(splits(wanted.count, free), None)) is None:
             specs = " or ".join(",".join(f"{key}={value}" for key, value in spec) for spec in wanted.specs)
             return f"needs {wanted.count} of the PCI device {specs} and has {sum(free)} free"
         for index, count in zip(usable, counts, strict=True):
-            pools[index] = replace(pools[index], free=pools[index].free - (by_pool[index] if providers else count))
+            taken = count_by_pool[index] if providers else count
+            pools[index] = replace(pools[index], free=pools[index].free - taken)
     return tuple(pools)
 
 
@@ -42,8 +45,8 @@ def pools_by_provider(report: HostNumaReport) -> dict[str | None, PciPools]:
     pools: dict[str | None, PciPools] = {}
     for pool in report.pools:
         provider = pool.provider
-        like_tags = tuple(tag for tag in pool.tags if tag[0] not in _IDENTITY_TAGS)
-        pools[provider] = (*pools.get(provider, ()), replace(pool, tags=like_tags))
+        common_tags = tuple(tag for tag in pool.tags if tag[0] not in _IDENTITY_TAGS)
+        pools[provider] = (*pools.get(provider, ()), replace(pool, tags=common_tags))
     return pools
 
 
@@ -55,20 +58,21 @@ def _matches(pool: PciPool, spec: Tags) -> bool:
 def _apply_affinity(
     report: HostNumaReport, pools: Sequence[PciPool], usable: list[int], wanted: GuestPciRequest, cells: Collection[int]
 ) -> list[int]:
-    """Return the pools that the PCI NUMA affinity policy allows for a guest on these cells."""
+    """Return the indexes in `usable` of the pools that the PCI NUMA affinity policy allows for these cells."""
 
-    def on(places: Collection[int | None]) -> list[int]:
-        return [index for index in usable if pools[index].cell in places]
+    def pools_on(cell_ids: Collection[int | None]) -> list[int]:
+        return [index for index in usable if pools[index].cell in cell_ids]
 
     def have_enough(indexes: list[int]) -> bool:
         return sum(pools[index].free for index in indexes) >= wanted.count
 
-    if have_enough(local_pools := on(cells)) or wanted.affinity == "required":
+    if have_enough(local_pools := pools_on(cells)) or wanted.affinity == "required":
         return local_pools
     if wanted.affinity == "socket":
         sockets = {cell.socket for cell in report.cells if cell.id in cells}
         sockets_known = all(cell.socket is not None for cell in report.cells)
-        return on([cell.id for cell in report.cells if cell.socket in sockets]) if sockets_known else []
-    if have_enough(local_or_unknown := on([*cells, None])) or wanted.affinity == "legacy":
+        return pools_on([cell.id for cell in report.cells if cell.socket in sockets]) if sockets_known else []
+    if have_enough(local_or_unknown := pools_on([*cells, None])) or wanted.affinity == "legacy":
         return local_or_unknown
+    # The policy is "preferred", so any pool will do, and the nearest come first.
     return [*local_or_unknown, *(index for index in usable if index not in local_or_unknown)]
