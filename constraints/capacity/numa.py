@@ -56,7 +56,7 @@ class NumaFit(Constraint):
 class NotNominated(Filter):
     """Excludes hosts with a nomination, which is capacity reserved for a queued request."""
 
-    name = "held"
+    name = "held"  # The filter's name in refusals.
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         # A nomination names no CPUs or devices, so a new assignment might take what the queued request needs.
@@ -97,9 +97,11 @@ class NumaAssignmentFits(_TopologyFilter):
                 return -1
             return sum(state.free_devices.values()) if self._demand.devices else state.spare_cpus
 
-        key = (NumaAssignmentFits, bool(self._demand.devices))
+        cache_key = (NumaAssignmentFits, bool(self._demand.devices))
         rows = left.nonzero()[0]
-        free_amounts = numa_states(hosts, self._pool_sizes).evaluate(key, lambda states: [*map(free_amount, states)])
+        free_amounts = numa_states(hosts, self._pool_sizes).evaluate(
+            cache_key, lambda states: [*map(free_amount, states)]
+        )
         closest_rows = rows[(-free_amounts[rows]).argsort(kind="stable")[:_MAX_HOSTS_NAMED]].tolist()
         details = [f"{hosts.nodes[row].host} {shortage(self._state(hosts, row), self._demand)}" for row in closest_rows]
         return "; ".join(details)

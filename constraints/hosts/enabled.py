@@ -15,7 +15,7 @@ class ComputeFilter(SimpleConstraint):
     blocks_new_only = True
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.where(ComputeFilter, lambda node: node.enabled)
+        return hosts.where(ComputeFilter, lambda node: node.enabled)  # The first argument is a cache key.
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         """Say why the hosts in `left`, which passed the earlier filters, all fail."""

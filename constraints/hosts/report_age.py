@@ -16,7 +16,7 @@ class ReportAge(Constraint):
 
 
 class ReportAgeFilter(Filter):
-    name = "silent"
+    name = "silent"  # The filter's name in refusals.
 
     def __init__(self, rules: Rules) -> None:
         self._max_age_seconds = rules.max_report_age

@@ -73,8 +73,8 @@ class TaintTolerationWeigher(PreferenceWeigher):
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         tolerations = request.tolerations
-        key = TaintTolerationWeigher, tolerations
-        return hosts.column(key, lambda node: -len(taints.untolerated(node.taints, tolerations, _SOFT_EFFECTS)))
+        cache_key = TaintTolerationWeigher, tolerations
+        return hosts.column(cache_key, lambda node: -len(taints.untolerated(node.taints, tolerations, _SOFT_EFFECTS)))
 
 
 def check_taints(host: Host, path: Path) -> None:
@@ -93,5 +93,5 @@ def _any_host_has_taint(hosts: HostTable, effects: tuple[str, ...]) -> bool:
     def is_tainted(node: Node) -> bool:
         return bool(taints.untolerated(node.taints, (), effects))
 
-    key = _any_host_has_taint, effects
-    return hosts.cached(key, lambda: bool(hosts.where(key, is_tainted).any()))
+    cache_key = _any_host_has_taint, effects
+    return hosts.cached(cache_key, lambda: bool(hosts.where(cache_key, is_tainted).any()))

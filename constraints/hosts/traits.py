@@ -17,8 +17,8 @@ class RequiredTraits(SimpleConstraint):
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         required, forbidden = frozenset(request.traits.required), frozenset(request.traits.forbidden)
-        key = RequiredTraits, required, forbidden
-        return hosts.where(key, lambda node: required <= node.traits and forbidden.isdisjoint(node.traits))
+        cache_key = RequiredTraits, required, forbidden
+        return hosts.where(cache_key, lambda node: required <= node.traits and forbidden.isdisjoint(node.traits))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         """Say why the hosts in `left`, which passed the earlier filters, all fail."""

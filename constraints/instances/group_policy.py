@@ -61,4 +61,5 @@ def group_of(request: Request) -> Group:
 
 
 def _find_conflict(request: Request, members: GroupMembers) -> str | None:
+    """Return a message if the request's policy differs from that of the group's placed members."""
     return None if Waiver.GROUP_POLICY in request.waivers else members.policy_conflict(group_of(request))

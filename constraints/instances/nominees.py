@@ -51,7 +51,7 @@ class NomineeRules(Constraint):
 class ReservedDomains(Filter):
     """Passes the hosts outside the nominees' topology domains, or with `must_join` the hosts inside them."""
 
-    name = "held"
+    name = "held"  # The filter's name in refusals.
 
     def __init__(self, nominees: Sequence[Nominee], over: str, *, must_join: bool) -> None:
         self._nominees, self._over, self._must_join = nominees, over, must_join

@@ -40,8 +40,10 @@ class ComputeCapabilitiesFilter(Filter):
         def meets_all(node: Node, usage: NodeUsage | None = None) -> bool:
             return get_test()(node, usage)
 
-        key = (ComputeCapabilitiesFilter, specs)
-        return hosts.by_state(key, meets_all) > 0 if self.reads_use_for(request) else hosts.where(key, meets_all)
+        cache_key = (ComputeCapabilitiesFilter, specs)
+        if self.reads_use_for(request):
+            return hosts.by_state(cache_key, meets_all) > 0
+        return hosts.where(cache_key, meets_all)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         specs = abbreviate([f"{key}={spec}" for key, spec in _specs(request)])

@@ -47,7 +47,7 @@ class ImagePropertiesFilter(Filter):
                 (_version_meets, version_predicate), lambda node: is_met(hypervisor_version(node))
             )
         if required_bits and required_bits.isdecimal():
-            widths = hosts.column(_address_bits, _address_bits)
+            widths = hosts.column(_address_bits, _address_bits)  # The function is also its own cache key.
             # A width of 0 means that the host reports none.
             mask = mask & ((widths == 0) | (widths >= float(required_bits)))
         return mask

@@ -22,10 +22,10 @@ class LoadFilter(Filter):
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
         self._max_cpu, self._max_memory, self._new_instance_cpu = (self.settings[each.name] for each in self.options)
-        self._key = (LoadFilter, self._max_cpu, self._max_memory, self._new_instance_cpu)
+        self._cache_key = (LoadFilter, self._max_cpu, self._max_memory, self._new_instance_cpu)
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.by_load(self._key, self._is_overloaded) == 0
+        return hosts.by_load(self._cache_key, self._is_overloaded) < 1  # The column has 1 for True and 0 for False.
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         limits = f"{self._max_cpu:.0%} of its CPUs or {self._max_memory:.0%} of its memory"

@@ -15,9 +15,9 @@ class AggregateTypeAffinityFilter(Filter):
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         flavor = request.flavor.name
-        key = AggregateTypeAffinityFilter, flavor
+        cache_key = AggregateTypeAffinityFilter, flavor
         return hosts.where_metadata(
-            key, lambda metadata: _KEY not in metadata or flavor in metadata_values(metadata, _KEY)
+            cache_key, lambda metadata: _KEY not in metadata or flavor in metadata_values(metadata, _KEY)
         )
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:

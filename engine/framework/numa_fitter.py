@@ -59,10 +59,10 @@ class NumaFitter:
         # The alternates passed the filters before the last instance took its amounts from the sharing providers, so
         # those amounts must count as free here.
         last_assignment = selections[-1].assignment or Assignment()
-        fit = ProviderFit(self._hosts, request, released=last_assignment.on_sharing)
+        provider_fit = ProviderFit(self._hosts, request, released=last_assignment.on_sharing)
         nodes = {node.id: node for selection in selections for node in selection.alternates}
         allocation_by_node = {
-            node_id: fit.choose(self._hosts.row_of(node), self._guest)[0] for node_id, node in nodes.items()
+            node_id: provider_fit.choose(self._hosts.row_of(node), self._guest)[0] for node_id, node in nodes.items()
         }
 
         def with_alternates(selection: Selection) -> Selection:

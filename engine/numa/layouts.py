@@ -32,11 +32,13 @@ def fits(state: HostNumaState | None, demand: NumaDemand) -> bool:
 
 
 @functools.lru_cache(maxsize=16_384)
-def best_layouts(state: HostNumaState, demand: NumaDemand, ties: TieBreaks = _NO_TIE_BREAKS) -> Sequence[LayoutResult]:
+def best_layouts(
+    state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _NO_TIE_BREAKS
+) -> Sequence[LayoutResult]:
     """Return the best layouts for the instance, each with the host's resulting state, the tightest fit first."""
-    assignments = layouts(state, demand, ties).assignments
+    assignments = layouts(state, demand, tie_breaks).assignments
     if len(assignments) > 1:
-        current = ties.current_assignment
+        current = tie_breaks.current_assignment
         # Prefer the layouts that keep most of a resized instance's assignment, and then those on the fewest NUMA nodes.
         ranks = [(-_retention_score(layout, current), len(_nodes_used(state, layout))) for layout in assignments]
         best = min(ranks)
@@ -45,12 +47,12 @@ def best_layouts(state: HostNumaState, demand: NumaDemand, ties: TieBreaks = _NO
     return tuple(sorted(results, key=lambda result: _remaining_capacity(*result)) if len(assignments) > 1 else results)
 
 
-def layouts(state: HostNumaState, demand: NumaDemand, ties: TieBreaks = _NO_TIE_BREAKS) -> Layouts:
+def layouts(state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _NO_TIE_BREAKS) -> Layouts:
     """Return the layouts that meet the most preferences. A demand that `fits` has at least one layout."""
     # First try with every preference as a requirement. If that fails, or a pool has a burst, add the preferences one at
     # a time, in order of importance, and keep each one that can still be met.
     strict_demand = demand.with_required(*demand.preferences)
-    if not demand.bursts and (assignments := tuple(LayoutSearch(state, strict_demand, demand, ties).layouts())):
+    if not demand.bursts and (assignments := tuple(LayoutSearch(state, strict_demand, demand, tie_breaks).layouts())):
         return Layouts(assignments)
     if not (layout := _first_layout(state, demand, demand)):
         return Layouts(())
@@ -66,7 +68,7 @@ def layouts(state: HostNumaState, demand: NumaDemand, ties: TieBreaks = _NO_TIE_
         strict_demand, layout = strict_demand.with_required(preference._replace(value=cpus)), better or layout
         unmet_count += 1 - cpus / preference.value
     # A search with tie-breaks can exhaust its budget even though the search without them succeeded.
-    return Layouts(tuple(LayoutSearch(state, strict_demand, demand, ties).layouts()) or (layout,), unmet_count)
+    return Layouts(tuple(LayoutSearch(state, strict_demand, demand, tie_breaks).layouts()) or (layout,), unmet_count)
 
 
 def _retention_score(assignment: Assignment, current: Assignment | None) -> float:

@@ -59,10 +59,10 @@ class LayoutSearch:
     decides whether a pool may span NUMA nodes, so that a preference never causes a pool to span nodes.
     """
 
-    def __init__(self, state: HostNumaState, demand: NumaDemand, original: NumaDemand, ties: TieBreaks) -> None:
+    def __init__(self, state: HostNumaState, demand: NumaDemand, original: NumaDemand, tie_breaks: TieBreaks) -> None:
         self.gave_up = False
         self._state, self._topology = state, state.masks
-        self._demand, self._original, self._tie_breaks = demand, original, ties
+        self._demand, self._original, self._tie_breaks = demand, original, tie_breaks
         self._shared_demands = state.shared_cpu_demands(demand.non_pool_vcpus)
         self._budget = SearchBudget()
 

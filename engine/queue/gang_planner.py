@@ -162,8 +162,11 @@ class GangPlanner:
         asks_plugins = framework.pre_filters or framework.advisors or framework.driver
         has_external_cause = asks_plugins or not hosts.recently_reported().all()
         has_affinity = bool(request.group and request.group.policy == "affinity")
+        # Reserving capacity may help if the request needs certain hosts, if some eligible host is full, or if a host's
+        # NUMA layout may be what is in the way.
         could_nominate = has_affinity or not fitting_counts.all() or bool(has_topology(hosts)[eligible].any())
-        return RequeueOn.BACKOFF if has_external_cause else RequeueOn.ANY_CHANGE, could_nominate
+        requeue_on = RequeueOn.BACKOFF if has_external_cause else RequeueOn.ANY_CHANGE
+        return requeue_on, could_nominate
 
 
 def needs_other_member(request: Request, others: Sequence[Request]) -> bool:

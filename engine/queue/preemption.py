@@ -55,9 +55,10 @@ class _CandidateNode:
         staying = [occupant for occupant in occupants if not occupant.is_leaving]
         staying.sort(key=lambda occupant: (occupant.priority, self._size(occupant)))
         levels = sorted({occupant.priority for occupant in staying})
+        # Each of `pools` lists the possible victims up to one priority, the lowest priority first.
         pools = [[occupant for occupant in staying if occupant.priority <= level] for level in levels]
-        # A pool lists the possible victims up to a priority level. Try an empty pool first if some occupants are
-        # already leaving, because their departure may free enough capacity without new victims.
+        # Try an empty pool first if some occupants are already leaving, because their departure may free enough
+        # capacity without new victims.
         pools = [[], *pools] if self._leaving else pools
         self.pools = [pool for pool in pools if self._frees_enough([*self._leaving, *pool])]
 
@@ -70,6 +71,7 @@ class _CandidateNode:
         return pool[-1].priority, count, pool[-1].priority + (count - 1) * pool[0].priority
 
     def victims(self) -> list[Occupant] | None:
+        """Return the cheapest victims from the first pool that can make room, or None."""
         for pool in self.pools:
             if self._fits(pool) and (victims := self._cheapest(pool)) is not None:
                 return self._without_unneeded([*self._leaving, *victims], self._leaving)

@@ -23,6 +23,6 @@ def numa_states(hosts: HostTable, pool_sizes: PoolSizes | None) -> StateCache[Ho
 
 def fits_when_empty(hosts: HostTable, demand: NumaDemand, pool_sizes: PoolSizes | None) -> Mask:
     """Return the nodes whose topology could take the demand if they had no instances."""
-    key = (fits_when_empty, demand, pool_sizes)
+    cache_key = (fits_when_empty, demand, pool_sizes)
     state_fits = functools.cache(lambda state: fits(state, demand))
-    return hosts.where(key, lambda node: state_fits(numa_state_of(node, NodeUsage(), pool_sizes)))
+    return hosts.where(cache_key, lambda node: state_fits(numa_state_of(node, NodeUsage(), pool_sizes)))

@@ -104,5 +104,5 @@ class StartupEstimator:
             self._seconds_per_byte = 1 / (bandwidth * BYTES_PER_MEGABIT) + 1 / (unpack_rate * BYTES_PER_MEGABYTE)
 
     def _column(self, hosts: HostTable, option: Option) -> Vector:
-        key = (startup_parameter, option.name, self._settings.get(option.name))
-        return hosts.by_metadata(key, lambda metadata: startup_parameter(metadata, option, self._settings))
+        cache_key = (startup_parameter, option.name, self._settings.get(option.name))
+        return hosts.by_metadata(cache_key, lambda metadata: startup_parameter(metadata, option, self._settings))

@@ -6,8 +6,8 @@ from shardsched.engine.table.host_table import HostTable
 
 def unit_limit(hosts: HostTable, resource_class: str, field: str) -> Vector:
     """Return a field of each node's `Resource`, or 0 for a node that lacks the class."""
-    key = (unit_limit, resource_class, field)
-    return hosts.column(key, lambda node: getattr(node.resources.get(resource_class), field, 0))
+    cache_key = (unit_limit, resource_class, field)
+    return hosts.column(cache_key, lambda node: getattr(node.resources.get(resource_class), field, 0))
 
 
 def allows_amount(hosts: HostTable, resource_class: str, amount: int) -> Mask:

@@ -34,7 +34,7 @@ class Waiver(StrEnum):
 
 
 class NodeRule(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Requires a node's `field` to have one of `values`, or none of them with `negate`."""
+    """An adapter's rule that a node's `field` must have one of `values`, or with `negate`, none of them."""
 
     # The rule's name in a refusal's funnel (the host count after each filter).
     step_name: str = msgspec.field(name="step")
