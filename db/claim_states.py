@@ -5,22 +5,22 @@
     move -------------------> TARGET --confirm (frees the source)--> PLACED
     an adapter's request ---> HELD ----confirm---------------------> PLACED
 
-LEASED, TARGET and HELD have `expires_at`, and `expiry.sweep` deletes a claim that is not confirmed by then. A new claim
-in any state is also provisional while permit and bind plugins run. The same sweep deletes a provisional claim that its
-worker stops renewing. `release` deletes an instance's claims in every state.
+An adapter is a front end for another system, such as Nova. LEASED, TARGET and HELD claims have `expires_at`, and
+`expiry.sweep` deletes a claim that is not confirmed by then. A new claim in any state is also provisional (not final)
+while permit and bind plugins run. The same sweep deletes a provisional claim that its worker stops renewing. `release`
+deletes an instance's claims in every state.
 
-In Nova mode, only the Nova sync service writes ON_OLD_HOST claims. That service also takes over the expiry of HELD
-claims, because Placement may already have their allocations.
+When shardsched replaces nova-scheduler, a sync service copies Nova's state into the database. Only that service writes
+ON_OLD_HOST claims. It also takes over the expiry of HELD claims, because Placement may already have their allocations.
 """
 
 from enum import StrEnum
 from typing import Final
 
-# A slot tells an instance's claims apart, and the primary key (instance, slot) prevents a double placement.
-# The slot of an instance's current placement.
-MAIN_SLOT: Final = ""
-# The slot of a move's destination.
-TARGET_SLOT: Final = "target"
+# An instance can have several claims, each in a different slot. The primary key of a claim is (instance, slot), so an
+# instance cannot be placed twice.
+MAIN_SLOT: Final = ""  # The slot of an instance's current placement.
+TARGET_SLOT: Final = "target"  # The slot of a move's destination.
 
 
 class ClaimState(StrEnum):

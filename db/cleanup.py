@@ -9,40 +9,54 @@ from shardsched.db.claims.insert import LATE_COPY_SECONDS
 from shardsched.db.claims.status import OPERATION_RETENTION_SECONDS
 from shardsched.db.inventory import loads
 from shardsched.db.nodes import changelog
-from shardsched.db.schema import changes as log
-from shardsched.db.schema import claims, kind_tags, operations, releases, scopes, workers
+from shardsched.db.schema import changes, claims, kind_tags, operations, releases, scopes, workers
 from shardsched.db.services import cancellation, message_parts
 from shardsched.db.sql.database import Database, chunks
 from shardsched.db.sql.dialects import read_clock
 
-# The entries kept in each stream of the changelog. A worker that falls further behind reloads its shard.
+# How many entries each stream of `db.nodes.changelog` keeps. A worker that falls further behind reloads its shard.
 ENTRIES_KEPT: Final = 2000
+# A worker's row is deleted this long after its registration expired.
 DEAD_WORKER_SECONDS: Final = 86_400
-_MAX_DELETED: Final = 20_000
+_RELEASES_PER_TRANSACTION: Final = 20_000
 
 
 def delete_old_rows(database: Database, shard: str) -> None:
     now = database.read(read_clock)
-    for stream, head in database.read(lambda connection: changelog.heads(connection, shard)).items():
-        if head > ENTRIES_KEPT:
-            in_stream = log.delete().where(log.c.shard == shard, log.c.stream == stream)
-            database.execute(in_stream.where(log.c.seq <= head - ENTRIES_KEPT))
-    expired = releases.c.released_at < now - LATE_COPY_SECONDS
-    cut_at = sa.select(releases.c.released_at).where(expired).order_by(releases.c.released_at).offset(_MAX_DELETED)
-    while (cut := database.read(lambda connection: connection.scalar(cut_at.limit(1)))) is not None:
-        database.execute(releases.delete().where(releases.c.released_at <= cut))
-    database.execute(releases.delete().where(expired))
+    _trim_changelog(database, shard)
+    _delete_old_releases(database, now)
     database.execute(operations.delete().where(operations.c.done_at < now - OPERATION_RETENTION_SECONDS))
     label_index.delete_unused(database)
+    _delete_unused_lock_rows(database)
+    cancellation.delete_old(database, now)
+    message_parts.delete_old(database, now)
+    loads.delete_old(database, now)
+    database.write(lambda connection: _delete_dead_workers(connection, shard, now))
+
+
+def _trim_changelog(database: Database, shard: str) -> None:
+    for stream, last_seq in database.read(lambda connection: changelog.heads(connection, shard)).items():
+        if last_seq > ENTRIES_KEPT:
+            delete_in_stream = changes.delete().where(changes.c.shard == shard, changes.c.stream == stream)
+            database.execute(delete_in_stream.where(changes.c.seq <= last_seq - ENTRIES_KEPT))
+
+
+def _delete_old_releases(database: Database, now: float) -> None:
+    is_old = releases.c.released_at < now - LATE_COPY_SECONDS
+    old_times = sa.select(releases.c.released_at).where(is_old).order_by(releases.c.released_at)
+    end_of_batch = old_times.offset(_RELEASES_PER_TRANSACTION).limit(1)
+    while (cutoff := database.read(lambda connection: connection.scalar(end_of_batch))) is not None:
+        database.execute(releases.delete().where(releases.c.released_at <= cutoff))
+    database.execute(releases.delete().where(is_old))
+
+
+def _delete_unused_lock_rows(database: Database) -> None:
+    """Delete the rows of `scopes`, which exist only to be locked, except those of groups and labels that are in use."""
     no_member = ~sa.exists().where(claims.c.group_key == scopes.c.key)
     no_label = ~sa.exists().where(kind_tags.c.tag == sa.func.coalesce(scopes.c.parent, scopes.c.key))
     unused_lock_rows = sa.select(scopes.c.key).where(no_member, no_label)
     for keys in chunks(database.read(lambda connection: connection.scalars(unused_lock_rows).all())):
         database.execute(scopes.delete().where(scopes.c.key.in_(keys)))
-    cancellation.delete_old(database, now)
-    message_parts.delete_old(database, now)
-    loads.delete_old(database, now)
-    database.write(lambda connection: _delete_dead_workers(connection, shard, now))
 
 
 def _delete_dead_workers(connection: sa.Connection, shard: str, now: float) -> None:
@@ -50,7 +64,7 @@ def _delete_dead_workers(connection: sa.Connection, shard: str, now: float) -> N
     any_deleted = False
     for name in connection.scalars(sa.select(workers.c.name).where(long_dead)).all():
         if connection.execute(workers.delete().where(long_dead, workers.c.name == name)).rowcount:
-            connection.execute(log.delete().where(log.c.shard == shard, log.c.stream == name))
+            connection.execute(changes.delete().where(changes.c.shard == shard, changes.c.stream == name))
             any_deleted = True
     if any_deleted:
         # Make every worker reload the shard, because a worker may not have read the deleted changelog entries yet.

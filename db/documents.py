@@ -13,10 +13,13 @@ from shardsched.model.numa.topology import Topology
 from shardsched.model.requests.request import Request
 from shardsched.model.resources import Resource
 
+# "lapsed" means that the move expired before it was confirmed.
 MoveOutcome = Literal["confirmed", "reverted", "lapsed"]
 
 
 class NodeAttributes(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The content of a node's `facts` column."""
+
     traits: frozenset[str] = frozenset()
     labels: dict[str, str] = {}
     attributes: dict[str, Any] = {}
@@ -29,14 +32,15 @@ class NodeAttributes(msgspec.Struct, frozen=True, omit_defaults=True):
 class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
     """The record of resizes and moves in a claim's `note` column."""
 
-    # On an instance's current claim: the ids of its last change and its last move, and how that move ended.
+    # The first four fields are set on an instance's current claim. These three are the id of the last call that changed
+    # the claim, the id of its last move, and how that move ended.
     operation_id: str = msgspec.field(default="", name="operation")
     move_id: str = msgspec.field(default="", name="move")
     move_outcome: MoveOutcome | None = msgspec.field(default=None, name="outcome")
-    # On the current claim: the hosts on which the instance's build failed.
-    failed_hosts: tuple[str, ...] = ()
-    # The remaining fields are set on a destination claim. `digest` identifies the call that began the change.
-    digest: str = ""
+    failed_hosts: tuple[str, ...] = ()  # The hosts on which the instance's build failed.
+
+    # The remaining fields are set on the claim for the destination of a change.
+    digest: str = ""  # A digest of the arguments of the call that began the change.
     began_at: float = 0.0
     growth: dict[str, int] = {}  # The extra amounts that count against the quota.
     charge: str | None = None  # The amounts, as JSON, that the claim will take from its node once it is confirmed.
@@ -45,9 +49,9 @@ class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 _encoder = msgspec.json.Encoder(order="deterministic")
-_notes = msgspec.json.Decoder(ChangeNote)
-_assignments = msgspec.json.Decoder(Assignment)
-_topologies = msgspec.json.Decoder(Topology)
+_note_decoder = msgspec.json.Decoder(ChangeNote)
+_assignment_decoder = msgspec.json.Decoder(Assignment)
+_topology_decoder = msgspec.json.Decoder(Topology)
 
 decode_usage = msgspec.json.Decoder(NodeUsage).decode
 decode_startup = msgspec.json.Decoder(StartupEstimate).decode
@@ -72,22 +76,22 @@ def encode_optional(value: object) -> str | None:
 
 
 def decode_assignment(text: str | None) -> Assignment | None:
-    return None if text is None else _assignments.decode(text)
+    return None if text is None else _assignment_decoder.decode(text)
 
 
-def placement_fields(assignment: str | None, start: str | None) -> dict[str, Any]:
-    """Return the fields of a Placement other than its hosts, from its claim's assignment and start-up estimate."""
-    assigned = public_fields(decode_assignment(assignment))
-    if not start:
-        return assigned
-    estimate = decode_startup(start)
-    return assigned | {"needed_images": estimate.needed, "startup_seconds": estimate.seconds}
+def placement_fields(assignment_json: str | None, startup_json: str | None) -> dict[str, Any]:
+    """Return the optional fields of a `Placement`, given a claim's CPU and device assignment and start-up estimate."""
+    fields = public_fields(decode_assignment(assignment_json))
+    if not startup_json:
+        return fields
+    estimate = decode_startup(startup_json)
+    return fields | {"needed_images": estimate.needed, "startup_seconds": estimate.seconds}
 
 
 def decode_note(text: str | None) -> ChangeNote:
-    return _notes.decode(text) if text else ChangeNote()
+    return _note_decoder.decode(text) if text else ChangeNote()
 
 
 @functools.lru_cache(maxsize=1024)
 def decode_topology(text: str | None) -> Topology | None:
-    return None if text is None else _topologies.decode(text)
+    return None if text is None else _topology_decoder.decode(text)

@@ -1,7 +1,8 @@
-"""Stores the history of decisions. Each row holds one batch of a router's entries in a compressed document.
+"""Stores the history of scheduling decisions, which the commands `why` and `history` read.
 
-A row and an index entry for each request would cost about as much as its claim. Instead a row lists a checksum of each
-request id and instance name, and a search, which is rare, scans those lists.
+Writing a row and an index entry for each request would cost about as much as writing its claim. Instead one row holds
+a compressed batch of entries, and lists a checksum of each request id and instance name in the batch. A search by name,
+which is rare, scans those lists. Readers get each entry as an `Account`, the public record of one decision.
 """
 
 import base64
@@ -23,18 +24,18 @@ from shardsched.model.reports.history import Account, Choice, HistoryFilter, Run
 
 # The longest that a router buffers an entry before it starts to write it.
 LINGER_SECONDS: Final = 0.25
-ACCOUNTS_SHOWN: Final = 20
+_MAX_RECORDS_PER_NAME: Final = 20
 _MAX_TRIMMED_ROWS: Final = 20_000
 _ROWS_PER_READ: Final = 500
 
 
 class StoredVisit(msgspec.Struct, array_like=True, gc=False):
-    """The stored form of a Visit (one shard's try at a request). `details` is still as the worker encoded it."""
+    """The stored form of a Visit (what happened to a request in one shard)."""
 
     shard: str
     worker: str | None
     resends: int
-    details: bytes
+    details: bytes  # The number of attempts and the hosts' scores, which `decode_details` decodes.
     failure: Refused | Failed | None
 
 
@@ -50,8 +51,8 @@ class HistoryEntry(msgspec.Struct, array_like=True, gc=False):
     flavor: str | None
     project: str | None
     answered_at: float
-    seconds: float
-    route: tuple[str | None, str, tuple[str, ...]]
+    seconds: float  # How long the answer took.
+    route: tuple[str | None, str, tuple[str, ...]]  # The route's name, why it was chosen, and its shards.
     visits: list[StoredVisit]
     decision: Decision
     operation: str = "schedule"
@@ -61,7 +62,7 @@ class HistoryEntry(msgspec.Struct, array_like=True, gc=False):
 
 
 class SearchResult(NamedTuple):
-    accounts: list[Account]  # Oldest first.
+    accounts: list[Account]  # The matching records, oldest first.
     begins_at: float | None  # The time of the history's oldest entry, whether it matches or not.
     instances: int  # The number of instances that the whole history covers.
 
@@ -84,18 +85,18 @@ class History:
         }
         self._database.write(lambda connection: connection.execute(history.insert(), row))
 
-    def trim(self, instances: int) -> None:
+    def trim(self, instances_to_keep: int) -> None:
         """Delete the oldest rows, keeping at least the decisions for this many instances."""
         total = sa.select(sa.func.sum(history.c.instances))
         oldest = sa.select(history.c.id, history.c.instances).order_by(history.c.id).limit(_MAX_TRIMMED_ROWS)
 
         def last_row_to_delete(connection: sa.Connection) -> int | None:
-            excess = int(connection.scalar(total) or 0) - instances
+            excess = int(connection.scalar(total) or 0) - instances_to_keep
             if excess <= 0:
                 return None
             last_id = None
-            for row_id, size in connection.execute(oldest.limit(min(excess, _MAX_TRIMMED_ROWS))):
-                excess -= size
+            for row_id, instance_count in connection.execute(oldest.limit(min(excess, _MAX_TRIMMED_ROWS))):
+                excess -= instance_count
                 if excess >= 0:
                     last_id = row_id
             return last_id
@@ -110,9 +111,9 @@ class History:
             return name == entry.request_id or name in entry.instances
 
         has_checksum = history.c.checksums.contains(_checksums([name]))
-        if not (accounts := self._latest(has_checksum, is_named, ACCOUNTS_SHOWN)):
+        if not (accounts := self._latest(has_checksum, is_named, _MAX_RECORDS_PER_NAME)):
             time.sleep(2 * LINGER_SECONDS)  # A router may still be buffering the entry.
-            accounts = self._latest(has_checksum, is_named, ACCOUNTS_SHOWN)
+            accounts = self._latest(has_checksum, is_named, _MAX_RECORDS_PER_NAME)
         return accounts[::-1]
 
     def refusals(self, count: int) -> list[Account]:
@@ -120,7 +121,10 @@ class History:
         return self._latest(history.c.refusals > 0, lambda entry: isinstance(entry.decision, Refused), count)
 
     def search(self, wanted: HistoryFilter, *, in_detail: bool) -> SearchResult:
-        """Read the whole history. Without `in_detail` the records have no visits or choices, which is much faster."""
+        """Scan the whole history for the records that match.
+
+        Without `in_detail`, the records omit the shards that were tried and the hosts' scores, which is much faster.
+        """
         accounts, begins_at, instances = [], math.inf, 0
         for entry in self._all_entries():
             begins_at, instances = min(begins_at, entry.answered_at), instances + len(entry.instances)
@@ -130,16 +134,16 @@ class History:
         return SearchResult(accounts, None if begins_at == math.inf else begins_at, instances)
 
     def _all_entries(self) -> Iterator[HistoryEntry]:
-        def read_rows(before: int) -> Sequence[sa.Row[int, str]]:
-            query = sa.select(history.c.id, history.c.entries).where(history.c.id < before)
+        def read_rows(below_id: int) -> Sequence[sa.Row[int, str]]:
+            query = sa.select(history.c.id, history.c.entries).where(history.c.id < below_id)
             query = query.order_by(history.c.id.desc()).limit(_ROWS_PER_READ)
             return self._database.read(lambda connection: connection.execute(query).all())
 
-        # Reading from the newest row backwards ends even while routers keep adding rows.
+        # Read from the newest row backwards, so that the loop ends even while routers keep adding rows.
         newest = self._database.read(lambda connection: connection.scalar(sa.select(sa.func.max(history.c.id))))
-        before, packed_rows = (newest or 0) + 1, list[str]()
-        while rows := read_rows(before):
-            before = rows[-1].id
+        below_id, packed_rows = (newest or 0) + 1, list[str]()
+        while rows := read_rows(below_id):
+            below_id = rows[-1].id
             packed_rows += (row.entries for row in rows)
         # A write that is retried after a lost connection can leave two copies of a row.
         for packed in dict.fromkeys(reversed(packed_rows)):
@@ -148,6 +152,8 @@ class History:
     def _latest(
         self, where: sa.ColumnElement[bool], matches: Callable[[HistoryEntry], bool], count: int
     ) -> list[Account]:
+        """Return up to `count` records, newest first. `where` selects rows, and `matches` selects their entries."""
+
         def entries(connection: sa.Connection) -> Iterator[HistoryEntry]:
             # A write that is retried after a lost connection can leave two copies of a row.
             seen = set()
@@ -163,6 +169,7 @@ class History:
 
 
 def _checksums(names: Sequence[str]) -> str:
+    """Return each name's CRC-32 as eight hex digits, with spaces between them."""
     return struct.pack(f">{len(names)}I", *map(zlib.crc32, map(str.encode, names))).hex(" ", 4)
 
 
@@ -195,12 +202,17 @@ def _account(entry: HistoryEntry, *, in_detail: bool = True) -> Account:
 
 
 def _choices(entry: HistoryEntry) -> Iterator[Choice]:
+    """Yield why each placed instance got its host: the score from each weigher, and the next best hosts."""
     if isinstance(entry.decision, Placed) and entry.visits and entry.visits[-1].details:
-        _, scores = decode_details(entry.visits[-1].details)
-        for placement, (hosts, passed, parts, others) in zip(entry.decision.placements, scores, strict=False):
-            score, shares = math.fsum(part[-1] for part in parts), tuple(Share(*part) for part in parts)
-            runners_up = tuple(RunnerUp(*other) for other in others)
-            yield Choice(placement.instance, placement.host, hosts, passed, score, shares, runners_up)
+        _, details_by_instance = decode_details(entry.visits[-1].details)
+        for placement, details in zip(entry.decision.placements, details_by_instance, strict=False):
+            host_count, passed_count, weigher_rows, runner_up_rows = details
+            weigher_shares = tuple(Share(*row) for row in weigher_rows)
+            score = math.fsum(weigher.share for weigher in weigher_shares)
+            runners_up = tuple(RunnerUp(*row) for row in runner_up_rows)
+            yield Choice(
+                placement.instance, placement.host, host_count, passed_count, score, weigher_shares, runners_up
+            )
 
 
 def _visit(visit: StoredVisit) -> Visit:

@@ -14,12 +14,14 @@ from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now
 from shardsched.model.errors import InvalidInput, Unreachable
 
+# The tables into which the first migration itself inserts a row.
 _FILLED_BY_MIGRATION = (schema.fleet, schema.mirror, schema.queue_head)
-_FOREIGN_TABLES = {"cell_mappings": "Nova's", "compute_nodes": "Nova's", "resource_providers": "Placement's"}
+# Tables which show that a database belongs to another service.
+_OTHER_SERVICES_TABLES = {"cell_mappings": "Nova's", "compute_nodes": "Nova's", "resource_providers": "Placement's"}
 
 
 class UpgradeResult(NamedTuple):
-    database: str
+    database: str  # The database's URL without credentials, or the path of an SQLite file.
     before: str | None  # The old revision, or None if the database had no schema.
     after: str
 
@@ -40,8 +42,8 @@ def require_current(database: Database) -> None:
         _sync(database)
     else:
         _reject_newer_schema(database, revision)
-        has = f"has schema {revision}, and this version needs {schema.REVISION}" if revision else "has no schema yet"
-        raise InvalidInput(f"the database {database.location} {has}; run `shardsched db sync`")
+        fault = f"has schema {revision}, and this version needs {schema.REVISION}" if revision else "has no schema yet"
+        raise InvalidInput(f"the database {database.location} {fault}; run `shardsched db sync`")
 
 
 def create_or_upgrade(database: Database) -> UpgradeResult:
@@ -53,7 +55,7 @@ def create_or_upgrade(database: Database) -> UpgradeResult:
 
 
 def recreate_if(database: Database, is_needed: Callable[[sa.Connection], bool]) -> bool:
-    """Replace all our tables with empty ones if `is_needed`, which is called under the lock. Return its answer."""
+    """Call `is_needed` under the migration lock. If it returns True, recreate all our tables empty and return True."""
 
     def recreate(connection: sa.Connection) -> bool:
         with migration_lock(database, connection):
@@ -78,7 +80,7 @@ def _sync(database: Database, *, waits_for_older_processes: bool = False) -> Upg
             _reject_newer_schema(database, before)
             if before is None:
                 _drop_unfinished_schema(connection)
-                _reject_foreign_tables(database, set(sa.inspect(connection).get_table_names()))
+                _reject_existing_tables(database, set(sa.inspect(connection).get_table_names()))
             elif waits_for_older_processes and before != schema.REVISION:
                 _require_no_live_process(database, connection, before)
             _migrate(connection)
@@ -102,7 +104,7 @@ def _migrate(connection: sa.Connection) -> None:
 
 
 def _require_no_live_process(database: Database, connection: sa.Connection, revision: str) -> None:
-    # Every schema has these columns.
+    # These columns exist in every revision of the schema, so they can be read before the upgrade.
     expiries = (schema.processes.c.expires_at, schema.workers.c.expires_at, schema.mirror.c.expires_at)
     if any(connection.execute(sa.select(column).where(column > Now()).limit(1)).first() for column in expiries):
         raise Unreachable(
@@ -118,7 +120,7 @@ def _drop_unfinished_schema(connection: sa.Connection) -> None:
     if schema.VERSION_TABLE not in names:
         return
     tables = [table for table in reversed(schema.metadata.sorted_tables) if table.name in names]
-    # Tables with a user's data belong to a ledger that has lost its revision, and are kept.
+    # If any table has a user's data, the schema was once complete and has only lost its revision, so it is kept.
     counts = (sa.select(sa.func.count()).select_from(table) for table in tables if table not in _FILLED_BY_MIGRATION)
     if not any(map(connection.scalar, counts)):
         for table in tables:
@@ -139,12 +141,12 @@ def _reject_newer_schema(database: Database, revision: str | None) -> None:
 
 
 def _reject_other_service(database: Database, tables: set[str]) -> None:
-    for table, owner in _FOREIGN_TABLES.items():
+    for table, owner in _OTHER_SERVICES_TABLES.items():
         if table in tables:
             raise InvalidInput(f"the database {database.location} is {owner}; give shardsched a database of its own")
 
 
-def _reject_foreign_tables(database: Database, tables: set[str]) -> None:
+def _reject_existing_tables(database: Database, tables: set[str]) -> None:
     _reject_other_service(database, tables)
     if clashing := sorted(tables.intersection(schema.metadata.tables)):
         cause = f"the database {database.location} already has tables named {', '.join(clashing)}"

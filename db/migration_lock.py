@@ -15,10 +15,10 @@ from shardsched.db.sql.database import LONG_IDLE_SECONDS, Database
 from shardsched.db.sql.dialects import Now
 from shardsched.model.errors import Unreachable
 
-_LOCK_NUMBER = 0x7368617264
+_POSTGRESQL_LOCK_ID = 0x7368617264  # "shard" in ASCII.
 _WAIT_SECONDS = 600
 _LEASE_SECONDS = 30.0
-# No migration creates this table, because the lock is needed before the first migration.
+# On Galera, the lock is this table's one row. No migration creates the table, because the first one needs the lock.
 _LEASE = sa.Table(
     "shardsched_migration_lease",
     sa.MetaData(),
@@ -33,7 +33,7 @@ def migration_lock(database: Database, connection: sa.Connection) -> Iterator[No
     """Hold the lock for `connection`. SQLite needs none, because it runs one write transaction at a time."""
     if database.backend != "mysql":
         if database.backend == "postgresql":
-            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK_NUMBER)))
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_POSTGRESQL_LOCK_ID)))
         yield
     elif _is_galera(connection):
         with _lease(database):
@@ -69,7 +69,7 @@ def _is_galera(connection: sa.Connection) -> bool:
 
 @contextmanager
 def _lease(database: Database) -> Iterator[None]:
-    """Hold a row that expires unless it is renewed, because Galera shares no named locks between its servers."""
+    """Hold the lock as a lease on a row, because Galera shares no named locks between its servers."""
     owner = secrets.token_hex(16)
     is_ours, expiry = _LEASE.c.owner == owner, Now() + _LEASE_SECONDS
     database.execute(sa.schema.CreateTable(_LEASE, if_not_exists=True))

@@ -1,4 +1,8 @@
-"""The ledger's tables. Times are seconds since the epoch, on the database's clock."""
+"""The tables of the ledger (the scheduler's database). Times are seconds since the epoch, on the database's clock.
+
+A `Document` column holds text of any length, usually JSON. Several tables have a counter named `turns`, whose value
+does not matter: a transaction increments it to lock the row, because on Galera only two writes to one row conflict.
+"""
 
 from typing import Any
 
@@ -23,15 +27,16 @@ def _table(name: str, *columns_and_indexes: sa.schema.SchemaItem, **options: Any
     return sa.Table(name, metadata, *columns_and_indexes, **options)
 
 
-# One row, which every change to the inventory locks first. No claim locks it.
+# One row, with the version of the whole inventory. Every change to the inventory first increments the version, which
+# locks the row. No claim locks it.
 fleet = _table(
     "fleet",
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("version", sa.BigInteger, nullable=False),
 )
 
-# `shard` is the stored result of `aggregates.shard_of`. It is in this row because a claim must conflict with a change
-# of membership, and on Galera only two writes to one row conflict.
+# The compute nodes. `shard` is derived from the host's aggregates by `aggregates.shard_of`. It is stored in this row
+# because a claim must conflict with a change of the node's shard, and on Galera only two writes to one row conflict.
 nodes = _table(
     "nodes",
     sa.Column("id", Id, primary_key=True),
@@ -45,8 +50,8 @@ nodes = _table(
     sa.Column("version", sa.BigInteger, nullable=False),
     sa.Column("resources", Document, nullable=False),
     sa.Column("facts", Document, nullable=False),  # A `NodeAttributes`.
-    sa.Column("usage", Document, nullable=False),
-    sa.Column("topology", Document),
+    sa.Column("usage", Document, nullable=False),  # A `NodeUsage`, which sums the node's claims.
+    sa.Column("topology", Document),  # The NUMA `Topology`.
     # The node's nested providers, and their uuids. The uuids have their own column, so that nodes with identical
     # providers have equal `children`.
     sa.Column("children", Document),
@@ -75,8 +80,9 @@ aggregate_metadata = _table(
     sa.Column("value", Document, nullable=False),
 )
 
-# One row for each claim. `slot` tells an instance's claims apart (see `db.claim_states`). The slot of an adapter's
-# temporary claim (a hold) is named after its request, and the slot of a claim copied from Nova after its node.
+# A claim records that an instance uses capacity on a node. `slot` tells an instance's claims apart (see
+# `db.claim_states`). The slot of a hold (a temporary claim, such as one that waits for Placement) is its request's
+# fingerprint. The slot of a claim that was copied from Nova is named after its node.
 claims = _table(
     "claims",
     sa.Column("instance", Name(), primary_key=True),
@@ -84,36 +90,38 @@ claims = _table(
     sa.Column("state", Name(8), nullable=False, server_default="placed"),
     sa.Column("node_id", Id, nullable=False),
     sa.Column("request_id", Name(), nullable=False),
-    sa.Column("fingerprint", Name(32), nullable=False),
+    sa.Column("fingerprint", Name(32), nullable=False),  # A digest of the request, which a repeat of it shares.
     # `Request.shape`, the request's JSON without its id and instance names.
     sa.Column("request", Document, nullable=False),
+    # The key of the instance's server group, and the group's policy as text.
     sa.Column("group_key", Name(32)),
     sa.Column("group_rule", Name(340)),
     # The key of the instance's label set in `kinds`.
     sa.Column("kind", Name(32)),
-    # This tells the audit whether the node's attributes have changed since the claim.
+    # The node's `version` when it was claimed, which tells the audit whether the node's attributes have changed since.
     sa.Column("node_version", sa.BigInteger),
-    sa.Column("alternates", Document, nullable=False),
+    sa.Column("alternates", Document, nullable=False),  # The names of the alternate hosts.
     # True if the instance was adopted or forced, or joined an affinity group that was already split. The audit
     # does not count its violations as faults.
     sa.Column("excused", sa.Boolean, nullable=False),
-    sa.Column("alternate_ids", Document),
+    sa.Column("alternate_ids", Document),  # The node ids of a hold's alternates.
     # The amounts that the claim uses on its node, if they differ from its request.
     sa.Column("charge", Document),
     # The exact CPUs, pages and devices. They count as used regardless of `charge`.
     sa.Column("assignment", Document),
     sa.Column("expires_at", sa.Double),
-    # Only a sync pass with a higher number may change a confirmed hold.
+    # For a confirmed hold: the number of the last pass that the Nova sync service had begun at the confirmation. Only a
+    # later pass is sure to see the allocation in Placement, so only a later pass may change the hold.
     sa.Column("after_pass", sa.BigInteger),
     sa.Column("start", Document),  # A `StartupEstimate`.
     sa.Column("tally", Name(32)),  # A digest of the project and the amounts. See `db.claims.quotas`.
     sparse_index("claims", "tally"),
     # A `ChangeNote`, once the instance has been resized or moved.
     sa.Column("note", Document),
-    sa.Column("holder", Name(32)),  # A token in `holders`.
+    sa.Column("holder", Name(32)),  # The claim is provisional while the table `holders` has this token.
     sa.Column("priority", sa.Integer, nullable=False, server_default="0"),
     sa.Column("gang_key", Name(32)),
-    sa.Column("budget_key", Name(32)),
+    sa.Column("budget_key", Name(32)),  # The key of the instance's disruption budget.
     sparse_index("claims", "gang_key"),
     sparse_index("claims", "budget_key"),
     sa.Index("ix_claims_state_node_id", "state", "node_id"),
@@ -122,7 +130,8 @@ claims = _table(
     sparse_index("claims", "kind", "node_id"),
 )
 
-# The label sets of claims, and the tags by which selectors find them. See `db.affinity.label_index`.
+# `kinds` has each distinct set of instance labels, and `kind_tags` has the index keys by which a label selector finds
+# those sets. See `db.affinity.label_index`.
 kinds = _table(
     "kinds",
     sa.Column("key", Name(32), primary_key=True),
@@ -135,7 +144,7 @@ kind_tags = _table(
     sa.Column("kind", Name(32), primary_key=True, index=True),
 )
 
-# A row for each request whose claims are still provisional. See `db.claims.provisional`.
+# A row for each request whose claims are provisional, because plugins are still running. See `db.claims.provisional`.
 holders = _table(
     "holders",
     sa.Column("token", Name(32), primary_key=True),
@@ -143,26 +152,28 @@ holders = _table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# One row, with the leader lease of the Nova sync service and the numbers of its passes. `fresh_at` is when the last
-# finished pass began. No claim locks this row.
+# One row, with the state of the sync service, which copies Nova's databases in numbered passes. `owner` and
+# `expires_at` are the lease of the service's leader. No claim locks this row.
 mirror = _table(
     "mirror",
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("owner", Name(32), nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
     sa.Column("turns", sa.BigInteger, nullable=False),
+    # The numbers of the last pass that was requested, the last that began and the last that finished.
     sa.Column("wanted", sa.BigInteger, nullable=False),
     sa.Column("begun", sa.BigInteger, nullable=False),
     sa.Column("finished", sa.BigInteger, nullable=False),
     # Like `wanted` and `finished`, but only for passes that read everything.
     sa.Column("wanted_full", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("finished_full", sa.BigInteger, nullable=False, server_default="0"),
-    sa.Column("fresh_at", sa.Double, nullable=False),
-    sa.Column("findings", Document, nullable=False),
-    sa.Column("trouble", Document),
+    sa.Column("fresh_at", sa.Double, nullable=False),  # When the last finished full pass began.
+    sa.Column("findings", Document, nullable=False),  # A `SyncFindings`.
+    sa.Column("trouble", Document),  # The error message, if the last pass failed.
 )
 
-# `version` is the fleet's version when the image last changed. Rows are never deleted, so a reader needs only a cursor.
+# The known images. `version` is the fleet's version when the image last changed. No image is ever removed, so a reader
+# stays up to date by reading the rows above the highest version that it has seen.
 images = _table(
     "images",
     sa.Column("name", Name(), primary_key=True),
@@ -198,6 +209,7 @@ node_loads = _table(
     sa.Column("history", Document, nullable=False),  # A `LoadHistory`.
 )
 
+# RPC calls that their callers have abandoned. See `db.services.cancellation`.
 cancelled_calls = _table(
     "cancelled_calls",
     sa.Column("token", Name(64), primary_key=True),
@@ -230,8 +242,8 @@ operations = _table(
     sa.Column("done_at", sa.Double, nullable=False, index=True),
 )
 
-# Lock rows, one for each group, label or quota. They hold no state and can be deleted. `turns` changes only to lock the
-# row. For `parent`, see `db.affinity.label_index`.
+# Rows that exist only to be locked, one for each server group, label or quota. They hold no state and can be deleted.
+# A label also has a row for each shard, whose `parent` is the key of the label's row. See `db.affinity.label_index`.
 scopes = _table(
     "scopes",
     sa.Column("key", Name(32), primary_key=True),
@@ -239,7 +251,8 @@ scopes = _table(
     sa.Column("parent", Name(32), index=True),
 )
 
-# Each worker's registration, and the last sequence number of its stream in `changes`.
+# Each worker's registration (see `db.services.worker_registrations`). `seq` is the number of the last entry that the
+# worker wrote to `changes`.
 workers = _table(
     "workers",
     sa.Column("shard", Name(64), primary_key=True),
@@ -251,14 +264,14 @@ workers = _table(
     sa.Column("seq", sa.BigInteger, nullable=False),
 )
 
-# The last sequence number of each shard's own stream, which logs changes that no worker made, such as releases.
+# `seq` is the number of the shard's last entry in `changes` for a change that no worker made, such as a release.
 shards = _table(
     "shards",
     sa.Column("name", Name(64), primary_key=True),
     sa.Column("seq", sa.BigInteger, nullable=False),
 )
 
-# The changelog, with a row for each transaction and shard that lists the nodes that changed.
+# The changelog. A row lists the nodes of one shard that one transaction changed. See `db.nodes.changelog`.
 changes = _table(
     "changes",
     sa.Column("shard", Name(64), primary_key=True),
@@ -278,15 +291,17 @@ history = _table(
     sa.Column("entries", Document, nullable=False),
 )
 
+# The running routers and workers, for operators.
 processes = _table(
     "processes",
     sa.Column("id", Name(32), primary_key=True),
     sa.Column("expires_at", sa.Double, nullable=False),
-    sa.Column("profile", Document, nullable=False),
+    sa.Column("profile", Document, nullable=False),  # A `ProcessInfo`.
 )
 
-# One row. A transaction that adds or cancels tickets locks it first and gives them its `version`, so versions appear in
-# order. `issued` is the last ticket's number, and `runner` is the router that runs the queue. No claim locks this row.
+# One row, with the state of the request queue. A transaction that adds or cancels tickets (queued requests) locks this
+# row first and copies `version` to those tickets, so versions become visible in order. `issued` is the last ticket's
+# number. `runner` is the router that runs the queue, until `expires_at`. No claim locks this row.
 queue_head = _table(
     "queue_head",
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
@@ -296,7 +311,7 @@ queue_head = _table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# A row for each request submitted to the queue, with its latest `decision`. `turns` changes only to lock the row.
+# A ticket is a request that was submitted to the queue. `decision` is the result of its latest attempt.
 tickets = _table(
     "tickets",
     sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
@@ -306,7 +321,8 @@ tickets = _table(
     sa.Column("request", Document, nullable=False),
     sa.Column("gang_key", Name(32)),
     sa.Column("submitted_at", sa.Double, nullable=False),
-    # When an incomplete gang times out. For a request that waited too long, when its reserved capacity expired.
+    # For a member of an incomplete gang, the time at which the gang times out. For a request that had capacity reserved
+    # because it waited too long, the time at which that reservation expired.
     sa.Column("due_at", sa.Double),
     sa.Column("finished_at", sa.Double),
     sa.Column("attempts", sa.Integer, nullable=False),
@@ -323,7 +339,8 @@ ticket_instances = _table(
     sa.Column("ticket", sa.BigInteger, nullable=False, index=True),
 )
 
-# Capacity that is nominated for a ticket which preempts or has waited too long. A node's `usage` has the sum.
+# Capacity that is set aside (nominated) for a ticket which preempts others or has waited too long. A node's `usage` has
+# the sum of its reservations.
 reservations = _table(
     "reservations",
     sa.Column("ticket", sa.BigInteger, primary_key=True, autoincrement=False),
@@ -333,7 +350,8 @@ reservations = _table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# A ticket's victims. `request_id` is the victim's, and `members` is the size of its disruption budget at the time.
+# The instances that a ticket preempts (its victims). `request_id` is the victim's request. `members` is how many
+# instances the victim's disruption budget covered when the victim was chosen.
 evictions = _table(
     "evictions",
     sa.Column("ticket", sa.BigInteger, primary_key=True, autoincrement=False),

@@ -1,4 +1,4 @@
-"""A temporary copy of the ledger in an SQLite file, for planning and simulation."""
+"""A temporary copy of the ledger (the scheduler's database) in an SQLite file, for planning and simulation."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ from shardsched.model.numa.guest import HostNumaReport, as_text
 from shardsched.model.providers import Provider
 
 # These tables describe the processes and calls of the real deployment, which the copy does not have.
-_LEFT_EMPTY: Final = (
+_TABLES_NOT_COPIED: Final = (
     "cancelled_calls",
     "changes",
     "history",
@@ -62,6 +62,7 @@ class ScratchDatabase(Database):
         self.write(write)
 
     def free_nominations(self) -> None:
+        """Free all the capacity that is set aside for queued requests."""
 
         def write(connection: sa.Connection) -> None:
             locked = node_locks.lock(connection, connection.scalars(sa.select(schema.reservations.c.node_id)))
@@ -69,7 +70,7 @@ class ScratchDatabase(Database):
                 node.usage.nominated = {}
             node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
             connection.execute(schema.reservations.delete())
-            records.log_changes(connection, locked, locked)
+            records.log_changes(connection, locked, locked.keys())
 
         self.write(write)
 
@@ -82,6 +83,7 @@ class ScratchDatabase(Database):
         @sa.event.listens_for(engine, "connect")
         def prepare(connection: Any, _record: object) -> None:
             connection.execute("PRAGMA synchronous = OFF")
+            # SQLite's clock is read through `julianday` (see `dialects.Now`), so this replacement stops the clock.
             connection.create_function("julianday", 1, lambda _now: self.frozen_time / 86_400 + _JULIAN_DAY_OF_1970)
 
         return engine
@@ -89,24 +91,24 @@ class ScratchDatabase(Database):
 
 def copy(source: Database, path: Path) -> float:
     """Copy a snapshot of the ledger to a new file, and return the snapshot's time. The source is only read."""
-    target = ScratchDatabase(path, 0)
+    target = ScratchDatabase(path, frozen_time=0)
 
-    def fill(reading: sa.Connection, writing: sa.Connection) -> float:
-        schema.metadata.drop_all(writing)
-        schema.metadata.create_all(writing)
-        # No delayed duplicate of a request ever reaches the copy, so releases need not be recorded.
-        writing.exec_driver_sql("CREATE TRIGGER forget BEFORE INSERT ON releases BEGIN SELECT RAISE(IGNORE); END")
+    def fill(reader: sa.Connection, writer: sa.Connection) -> float:
+        schema.metadata.drop_all(writer)
+        schema.metadata.create_all(writer)
+        # Releases are recorded only to refuse delayed duplicates of requests. The copy gets none, so it drops the rows.
+        writer.exec_driver_sql("CREATE TRIGGER forget BEFORE INSERT ON releases BEGIN SELECT RAISE(IGNORE); END")
         for table in schema.metadata.sorted_tables:
-            if table.name not in _LEFT_EMPTY:
+            if table.name not in _TABLES_NOT_COPIED:
                 query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_ROWS_PER_CHUNK)
                 # The driver takes the values of every column type as they are, and is much faster with plain tuples.
-                insert = str(table.insert().compile(writing))
-                with reading.execute(query) as rows:
+                insert = str(table.insert().compile(writer))
+                with reader.execute(query) as rows:
                     for chunk in rows.partitions():
-                        writing.exec_driver_sql(insert, list(map(tuple, chunk)))
-        return read_clock(reading)
+                        writer.exec_driver_sql(insert, list(map(tuple, chunk)))
+        return read_clock(reader)
 
     try:
-        return source.snapshot(lambda reading: target.write(lambda writing: fill(reading, writing)))
+        return source.snapshot(lambda reader: target.write(lambda writer: fill(reader, writer)))
     finally:
         target.close()

@@ -7,6 +7,7 @@ from sqlalchemy.ext.compiler import compiles
 
 from shardsched.model import limits
 
+# SQLite generates ids only for a primary key whose type is exactly INTEGER.
 Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 
@@ -21,10 +22,10 @@ class Document(sa.Text):
     """Text of any length."""
 
 
-def sparse_index(table: str, column: str, *also: str) -> sa.Index:
+def sparse_index(table: str, column: str, *other_columns: str) -> sa.Index:
     """Return an index that omits rows where `column` is NULL. MySQL has no partial indexes, and indexes every row."""
     has_value = sa.text(f"{column} IS NOT NULL")
-    return sa.Index(f"ix_{table}_{column}", column, *also, sqlite_where=has_value, postgresql_where=has_value)
+    return sa.Index(f"ix_{table}_{column}", column, *other_columns, sqlite_where=has_value, postgresql_where=has_value)
 
 
 def _exact_collation(compiler: Any) -> str:
@@ -34,15 +35,15 @@ def _exact_collation(compiler: Any) -> str:
 
 
 @compiles(Name, "mysql")
-def _mysql_name(kind: Name, compiler: Any, **_: Any) -> str:
-    return f"VARCHAR({kind.length}) {_exact_collation(compiler)}"
+def _mysql_name(column_type: Name, compiler: Any, **_: Any) -> str:
+    return f"VARCHAR({column_type.length}) {_exact_collation(compiler)}"
 
 
 @compiles(Document, "mysql")
-def _mysql_document(_kind: Document, compiler: Any, **_: Any) -> str:
+def _mysql_document(_column_type: Document, compiler: Any, **_: Any) -> str:
     return f"LONGTEXT {_exact_collation(compiler)}"
 
 
 @compiles(Name, "postgresql")
-def _postgresql_name(kind: Name, _compiler: Any, **_: Any) -> str:
-    return f'VARCHAR({kind.length}) COLLATE "C"'
+def _postgresql_name(column_type: Name, _compiler: Any, **_: Any) -> str:
+    return f'VARCHAR({column_type.length}) COLLATE "C"'

@@ -1,1 +1,1 @@
-"""Transactions that create, change and end claims."""
+"""Transactions that create, change and end claims. A claim records that an instance uses capacity on a node."""

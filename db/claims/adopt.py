@@ -21,18 +21,18 @@ from shardsched.model.requests.request import Request
 def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decision]:
     """Record one batch of requests. Raises AlreadyAnswered if another transaction claims an instance first."""
     groups.lock(connection, groups.keys_of(requests))
-    label_index.lock_and_index(connection, requests, None)
+    label_index.lock_and_index(connection, requests, shard=None)
     hosts = list({request.host for request in requests})
-    node_of = dict(rows_among(connection, sa.select(nodes.c.host, nodes.c.id), nodes.c.host, hosts))
-    locked = node_locks.lock(connection, node_of.values())
+    node_id_by_host = dict(rows_among(connection, sa.select(nodes.c.host, nodes.c.id), nodes.c.host, hosts))
+    locked = node_locks.lock(connection, node_id_by_host.values())
     topologies = numa.read_topologies(connection, list(locked))
     decisions: list[Decision] = []
     rows: list[dict[str, Any]] = []
-    running: list[tuple[int, Request]] = []
-    for request, previous in zip(requests, insert.find_previous_results(connection, requests), strict=True):
-        node_id = node_of.get(request.host, 0)
-        if previous:
-            decisions.append(previous)
+    adopted: list[tuple[int, Request]] = []  # Each adopted request, after the id of its node.
+    for request, previous_result in zip(requests, insert.find_previous_results(connection, requests), strict=True):
+        node_id = node_id_by_host.get(request.host, 0)  # No node has the id 0.
+        if previous_result:
+            decisions.append(previous_result)
         elif node := locked.get(node_id):
             try:
                 assignment = numa.adopted_assignment(request, topologies.get(node_id), node.usage)
@@ -41,12 +41,14 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
                 continue
             node.usage.add(request.resources, len(request.instances))
             node.usage.assign(assignment, len(request.instances))
+            # The instances may exceed the node's capacity. Record the excess, so that the audit reports no fault.
             numa.accept_numa_excess(topologies.get(node_id), node.usage)
             node.usage.accepted_excess = node.usage.excess(node.resources)
-            rows += insert.rows_for(request, [(node_id, (), assignment)] * len(request.instances), rules_skipped=True)
-            running.append((node_id, request))
-            assigned = public_fields(assignment)
-            placements = tuple(Placement(name, request.host or "", (), **assigned) for name in request.instances)
+            location = node_id, (), assignment  # An adopted instance has no alternate hosts.
+            rows += insert.rows_for(request, [location] * len(request.instances), rules_skipped=True)
+            adopted.append((node_id, request))
+            numa_fields = public_fields(assignment)
+            placements = tuple(Placement(name, request.host or "", (), **numa_fields) for name in request.instances)
             decisions.append(Placed(node.shard, placements))
         else:
             decisions.append(Failed(ErrorCode.INVALID_REQUEST, f"host: no host is named {quoted(request.host)}"))
@@ -55,5 +57,5 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
         node_locks.save_usage(connection, {node_id: node.usage for node_id, node in changed.items()})
         insert.insert(Pipeline(connection), insert.with_expiry_times(connection, rows))
         records.log_changes(connection, locked, changed)
-        records.log_changes(connection, locked, images.record_running(connection, running), EntryKind.IMAGES)
+        records.log_changes(connection, locked, images.record_running(connection, adopted), EntryKind.IMAGES)
     return decisions

@@ -19,7 +19,8 @@ from shardsched.model.decision import Decision, Failed
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.requests.resize import ConfirmOrRevert
 
-_NO_MOVE: Final[dict[MoveOutcome | None, str]] = {
+# The end of the error message for an instance that has no move, by the outcome of its last move.
+_NOT_MOVING: Final[dict[MoveOutcome | None, str]] = {
     None: "is not moving",
     "confirmed": "is not moving: its last move was confirmed",
     "reverted": "is not moving: its last move was reverted",
@@ -49,42 +50,47 @@ def not_placed_message(instance: str) -> str:
 def confirm_or_revert(
     connection: sa.Connection, action: ConfirmOrRevert, operation_id: str, instances: Sequence[str]
 ) -> list[HistoryEntry]:
+    """Confirm or revert each instance, and return a history entry with the decision for each."""
     locked, stored_claims = records.lock_following_moves(connection, instances)
     statuses = status.of_claims(connection, stored_claims, operation_id)
     now = read_clock(connection)
     not_found = InstanceStatus()
-    outcomes = {name: _decide(action, operation_id, name, statuses.get(name, not_found), now) for name in instances}
-    edited = {name: outcome.new_claims for name, outcome in outcomes.items() if outcome.new_claims is not None}
+    updates = {name: _decide(action, operation_id, name, statuses.get(name, not_found), now) for name in instances}
+    edited = {name: update.new_claims for name, update in updates.items() if update.new_claims is not None}
     before = [claim for claim in stored_claims if claim.instance in edited and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
     after = [claim for new_claims in edited.values() for claim in new_claims]
     changed = records.replace(connection, locked, before, after)
     status.record_operation(connection, operation_id, action, edited, now)
     records.log_changes(connection, locked, changed)
-    mains = {claim.instance: claim for claim in (*stored_claims, *after) if claim.slot == MAIN_SLOT}
-    decisions = {name: outcome.decision for name, outcome in outcomes.items()}
-    return [history_entry(action, operation_id, name, mains.get(name), decisions[name], now) for name in decisions]
+    current_claims = {claim.instance: claim for claim in (*stored_claims, *after) if claim.slot == MAIN_SLOT}
+    return [
+        history_entry(action, operation_id, name, current_claims.get(name), update.decision, now)
+        for name, update in updates.items()
+    ]
 
 
 def count_unconfirmed(connection: sa.Connection) -> list[UnconfirmedCounts]:
-    on_host = sa.select(nodes.c.shard).join_from(claims, nodes, claims.c.node_id == nodes.c.id)
-    leased = on_host.add_columns(sa.func.count()).where(claims.c.state == ClaimState.LEASED.value)
+    claim_shards = sa.select(nodes.c.shard).join_from(claims, nodes, claims.c.node_id == nodes.c.id)
+    leased = claim_shards.add_columns(sa.func.count()).where(claims.c.state == ClaimState.LEASED.value)
     leases: Counter[str] = Counter(dict(connection.execute(leased.group_by(nodes.c.shard)).all()))
-    moving = on_host.where(claims.c.state == ClaimState.TARGET.value, claims.c.slot == TARGET_SLOT)
-    ages: dict[str, list[float]] = {shard: [] for shard in leases}
+    moving = claim_shards.where(claims.c.state == ClaimState.TARGET.value, claims.c.slot == TARGET_SLOT)
+    move_ages: dict[str, list[float]] = {shard: [] for shard in leases}
     for shard, note, now in connection.execute(moving.add_columns(claims.c.note, Now())):
-        ages.setdefault(shard, []).append(now - decode_note(note).began_at)
+        move_ages.setdefault(shard, []).append(now - decode_note(note).began_at)
     return [
-        UnconfirmedCounts(shard, leases[shard], len(ages[shard]), max(ages[shard], default=0)) for shard in sorted(ages)
+        UnconfirmedCounts(shard, leases[shard], len(ages), max(ages, default=0))
+        for shard, ages in sorted(move_ages.items())
     ]
 
 
 def _decide(
     action: ConfirmOrRevert, operation_id: str, instance: str, current: InstanceStatus, now: float
 ) -> _ClaimUpdate:
+    # `main` is the instance's current claim, and `target` is the claim on the destination of its move.
     main, target, prior_signature, is_provisional = current
     if main is None:
         return _conflict(not_placed_message(instance))
-    if prior_signature == action:
+    if prior_signature == action:  # This call repeats one that has already taken effect.
         return _ClaimUpdate(main.as_decision)
     if prior_signature:
         return _conflict(f"the id {quoted(operation_id)} belongs to another call")
@@ -101,9 +107,10 @@ def _decide(
         return _ClaimUpdate(main.as_decision, [main.claim._replace(state=ClaimState.PLACED.value, expires_at=None)])
     # Nothing is left to do, so return success only if the instance is already in the requested state.
     outcome = decode_note(main.claim.note).move_outcome
-    if outcome in ((None, "confirmed") if action == "confirm" else ("reverted", "lapsed")):
+    matching_outcomes = (None, "confirmed") if action == "confirm" else ("reverted", "lapsed")
+    if outcome in matching_outcomes:
         return _ClaimUpdate(main.as_decision)
-    return _conflict(f"{quoted(instance)} is on {quoted(main.host)}, and {_NO_MOVE[outcome]}")
+    return _conflict(f"{quoted(instance)} is on {quoted(main.host)}, and {_NOT_MOVING[outcome]}")
 
 
 def _as_main_claim(target: Claim) -> Claim:
@@ -112,15 +119,17 @@ def _as_main_claim(target: Claim) -> Claim:
     return target._replace(slot=MAIN_SLOT, state=ClaimState.PLACED.value, expires_at=None, charge=charge, tally=tally)
 
 
-def with_move_outcome(main: Claim, kept: Claim, operation_id: str, outcome: MoveOutcome) -> Claim:
+def with_move_outcome(main: Claim, survivor: Claim, operation_id: str, outcome: MoveOutcome) -> Claim:
+    """Return `survivor`, the claim that remains after a move, with the note of `main` updated by the move's outcome."""
     note: ChangeNote = msgspec.structs.replace(decode_note(main.note), operation_id=operation_id, move_outcome=outcome)
-    return kept._replace(note=encode(note))
+    return survivor._replace(note=encode(note))
 
 
-def expiry_failure(on_host: ClaimOnHost) -> Failed:
-    instance, host = quoted(on_host.claim.instance), quoted(on_host.host)
-    what = f"the move of {instance} to {host}" if on_host.claim.slot else f"the lease of {instance} on {host}"
-    return Failed(ErrorCode.DEADLINE_EXCEEDED, f"{what} was not confirmed in time, and has expired", on_host.shard)
+def expiry_failure(expired: ClaimOnHost) -> Failed:
+    instance, host = quoted(expired.claim.instance), quoted(expired.host)
+    is_move = expired.claim.slot != MAIN_SLOT
+    subject = f"the move of {instance} to {host}" if is_move else f"the lease of {instance} on {host}"
+    return Failed(ErrorCode.DEADLINE_EXCEEDED, f"{subject} was not confirmed in time, and has expired", expired.shard)
 
 
 def _conflict(message: str) -> _ClaimUpdate:
@@ -130,8 +139,19 @@ def _conflict(message: str) -> _ClaimUpdate:
 def history_entry(
     action: str, request_id: str, instance: str, claim: Claim | None, decision: Decision, now: float
 ) -> HistoryEntry:
-    shape = claim and decode_shape(claim.request)
-    request_fields = (shape.resources, shape.flavor.name, shape.project) if shape else ({}, None, None)
-    route = None, "it needs no shard", ()
-    zone = shape.zone if shape else None
-    return HistoryEntry(request_id, (instance,), *request_fields, now, 0.0, route, [], decision, action, zone)
+    """Build the history entry for a confirmation, revert or expiry. These are decided here, and not sent to a shard."""
+    request = decode_shape(claim.request) if claim else None
+    return HistoryEntry(
+        request_id=request_id,
+        instances=(instance,),
+        resources=request.resources if request else {},
+        flavor=request.flavor.name if request else None,
+        project=request.project if request else None,
+        answered_at=now,
+        seconds=0.0,
+        route=(None, "it needs no shard", ()),
+        visits=[],
+        decision=decision,
+        operation=action,
+        zone=request.zone if request else None,
+    )

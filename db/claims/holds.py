@@ -1,7 +1,10 @@
-"""Holds: claims that reserve capacity and group membership while an adapter allocates in another system.
+"""Reads, confirms and drops holds, and looks up the nodes that they refer to.
 
-A worker commits a hold like any other claim. Confirming a hold places the instance, except in a mirror (a copy of a
-Nova cloud), where Placement is the source of truth. There a hold stays until the Nova sync service sees the allocation.
+A hold is a temporary claim. It reserves an instance's capacity and its place in a server group while an adapter (a
+front end, such as the one for Nova) makes the allocation in another system, such as Placement.
+
+A worker commits a hold like any other claim. Confirming a hold places the instance, except in Nova mode, where
+Placement is the source of truth. There a confirmed hold stays until the Nova sync service sees the allocation.
 """
 
 from collections.abc import Sequence
@@ -29,8 +32,8 @@ _ZONE = (
     .where(aggregate_hosts.c.host == nodes.c.host, aggregate_metadata.c.key == ZONE_KEY)
     .scalar_subquery()
 )
-_REFS = sa.select(nodes.c.id, nodes.c.host, nodes.c.name, nodes.c.uuid, nodes.c.cell, nodes.c.shard, _ZONE)
-_REFS_BY_ID = _REFS.where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
+_NODE_REFS = sa.select(nodes.c.id, nodes.c.host, nodes.c.name, nodes.c.uuid, nodes.c.cell, nodes.c.shard, _ZONE)
+_NODE_REFS_BY_ID = _NODE_REFS.where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
 _CONFIRM = PreparedStatement(
     claims.update()
     .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
@@ -58,13 +61,13 @@ class Hold(NamedTuple):
     node: NodeRef
     alternates: tuple[NodeRef, ...]
     confirmed: bool
-    guest: Guest | None = None
+    guest: Guest | None = None  # The NUMA layout and PCI devices that a Nova server asks for, if any.
     # The allocations on the node and its alternates. They are set only if the request uses nested or sharing providers.
     allocations: tuple[ProviderAllocation, ...] = ()
 
 
 class Holds:
-    """Reads and ends holds. A request's id and fingerprint identify its holds. Every method is idempotent."""
+    """Reads and ends holds. A request's id and fingerprint (digest) identify its holds. Every method is idempotent."""
 
     def __init__(self, database: Database, *, nova_mode: bool) -> None:
         self._database, self._nova_mode = database, nova_mode
@@ -78,7 +81,7 @@ class Holds:
         return self._database.write(lambda connection: self._confirm(connection, requests)) if requests else []
 
     def confirm_allocated(self, requests: Sequence[Request]) -> None:
-        """Confirm holds in a mirror. Placement already has the allocations, so a lost hold does not matter."""
+        """Confirm holds in Nova mode. Placement already has the allocations, so a lost hold does not matter."""
         # A single update is enough, because no node's usage changes.
         slots = [request.fingerprint for request in requests]
         self._database.write(lambda connection: _CONFIRM.run(connection, instances=_instances(requests), slots=slots))
@@ -88,14 +91,18 @@ class Holds:
             self._database.write(lambda connection: _drop(connection, requests))
 
     def nodes(self, *, hosts: Sequence[str] = (), uuids: Sequence[str] = ()) -> list[NodeRef]:
+        """Return the nodes that are on any of the hosts or have any of the uuids."""
+
         def read(connection: sa.Connection) -> list[NodeRef]:
-            of_hosts = rows_among(connection, _REFS, nodes.c.host, hosts)
-            return sorted(set(map(NodeRef._make, of_hosts + rows_among(connection, _REFS, nodes.c.uuid, uuids))))
+            rows = rows_among(connection, _NODE_REFS, nodes.c.host, hosts)
+            rows += rows_among(connection, _NODE_REFS, nodes.c.uuid, uuids)
+            return sorted(set(map(NodeRef._make, rows)))
 
         return self._database.read(read)
 
     def states_of_host(self, host: str) -> tuple[str, ...]:
-        """Return the ways in which a host is out of service. The nodes of one host share its service."""
+        """Return the ways in which a host is out of service, such as being disabled."""
+        # Any one node will do, because the nodes of a host share one compute service.
         query = sa.select(nodes.c.facts, nodes.c.enabled).where(nodes.c.host == host).limit(1)
         row = self._database.read(lambda connection: connection.execute(query).first())
         return states_of(decode_attributes(row.facts).attributes, is_enabled=row.enabled) if row else ()
@@ -107,7 +114,7 @@ class Holds:
 
     def nodes_named(self, host: str | None, name: str | None) -> list[NodeRef]:
         """Return the nodes with this host, this name, or both. If no host matches exactly, case is ignored."""
-        query = _REFS.order_by(nodes.c.id) if name is None else _REFS.where(nodes.c.name == name)
+        query = _NODE_REFS.order_by(nodes.c.id) if name is None else _NODE_REFS.where(nodes.c.name == name)
 
         def read(connection: sa.Connection) -> Sequence[Any]:
             if host is None:
@@ -121,11 +128,11 @@ class Holds:
         locked, before = records.lock(connection, _instances(requests))
         by_request = _claims_by_request(requests, before)
         after = {(claim.instance, claim.slot): claim for claim in before}
-        last_pass = connection.scalar(sa.select(mirror.c.begun)) if self._nova_mode else None
+        last_sync_pass = connection.scalar(sa.select(mirror.c.begun)) if self._nova_mode else None
         for hold in chain.from_iterable(filter(None, by_request)):
-            if hold.expires_at is None:
+            if hold.expires_at is None:  # The hold is already confirmed.
                 continue
-            confirmed = hold._replace(expires_at=None, after_pass=last_pass)
+            confirmed = hold._replace(expires_at=None, after_pass=last_sync_pass)
             if not self._nova_mode:
                 after.pop((hold.instance, hold.slot), None)
                 confirmed = confirmed._replace(slot=MAIN_SLOT, state=ClaimState.PLACED.value)
@@ -146,16 +153,17 @@ def _drop(connection: sa.Connection, requests: Sequence[Request]) -> None:
 def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[Hold, ...] | None]:
     by_request = _claims_by_request(requests, records.read(connection, _instances(requests)))
     all_claims = chain.from_iterable(filter(None, by_request))
-    ids = {node_id for claim in all_claims for node_id in (claim.node_id, *_alternates(claim))}
-    rows: Sequence[Any] = connection.execute(_REFS_BY_ID, {"ids": list(ids)}).all() if ids else ()
+    ids = {node_id for claim in all_claims for node_id in (claim.node_id, *_alternate_ids(claim))}
+    rows: Sequence[Any] = connection.execute(_NODE_REFS_BY_ID, {"ids": list(ids)}).all() if ids else ()
     refs = {row.id: NodeRef._make(row) for row in rows}
 
     def to_hold(claim: Claim) -> Hold:
-        alternates = tuple(refs[node_id] for node_id in _alternates(claim) if node_id in refs)
+        alternates = tuple(refs[node_id] for node_id in _alternate_ids(claim) if node_id in refs)
         assignment = decode_assignment(claim.assignment)
         guest = read_guest(assignment.guest) if assignment and assignment.guest else None
         allocations = assignment.allocations if assignment else ()
-        return Hold(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None, guest, allocations)
+        is_confirmed = claim.expires_at is None
+        return Hold(claim.instance, refs[claim.node_id], alternates, is_confirmed, guest, allocations)
 
     return [
         tuple(map(to_hold, holds)) if holds and all(hold.node_id in refs for hold in holds) else None
@@ -164,6 +172,7 @@ def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[
 
 
 def _claims_by_request(requests: Sequence[Request], stored_claims: Sequence[Claim]) -> list[list[Claim] | None]:
+    """Return each request's claims, or None for a request that lacks a claim for any of its instances."""
     by_key = {(claim.request_id, claim.fingerprint, claim.instance): claim for claim in stored_claims}
     by_request: list[list[Claim] | None] = []
     for request in requests:
@@ -173,7 +182,7 @@ def _claims_by_request(requests: Sequence[Request], stored_claims: Sequence[Clai
     return by_request
 
 
-def _alternates(claim: Claim) -> list[int]:
+def _alternate_ids(claim: Claim) -> list[int]:
     return decode_ids(claim.alternate_ids or "[]")
 
 

@@ -1,9 +1,10 @@
 """Provisional claims, which use capacity but are not final until the permit and bind plugins have succeeded.
 
-A claim is provisional for as long as the token in its `holder` column has a row in the table `holders`. The transaction
-that deletes the row decides the outcome. The claim has its usual primary key, so no other request can claim the
-instance meanwhile. The worker renews the row, but never past the request's deadline, so neither a dead worker nor a
-hung plugin can keep the capacity.
+One request's provisional claims share a token, which is stored in their `holder` column. They are provisional for as
+long as the token has a row in the table `holders`. The transaction that deletes that row either keeps the claims, which
+makes them final, or deletes them too. A provisional claim has its usual primary key, so no other request can claim the
+instance meanwhile. The token expires unless the worker renews it, and it is never renewed past the request's deadline,
+so neither a dead worker nor a hung plugin can keep the capacity.
 """
 
 from collections import Counter
@@ -20,34 +21,36 @@ from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.model import limits
 from shardsched.model.hosts.fleet import Plan, ProvisionalToken
 
+# A token expires this long after it was created or last renewed.
 PROVISIONAL_SECONDS: Final = 5.0
 
-_MARK = (
+_SET_HOLDER = (
     claims.update()
     .where(claims.c.instance == sa.bindparam("of_instance"), claims.c.fingerprint == sa.bindparam("of_request"))
     .values(holder=sa.bindparam("token"))
 )
-_LIVE = sa.select(holders.c.token).where(holders.c.expires_at > Now())
+_UNEXPIRED_TOKENS = sa.select(holders.c.token).where(holders.c.expires_at > Now())
 
 
 def mark(connection: sa.Connection, plans: Sequence[Plan]) -> None:
     """For each plan with a token, mark its claims as provisional, in the transaction that inserted them.
 
-    The claims of a resize or move are left to `resize.ClaimChange`, because the existing claim must stay final.
+    For a resize or move, this only stores the token. `resize.ClaimChange` marks the new claim, because the instance's
+    existing claim must stay final.
     """
     if not (pending := [(plan.request, plan.provisional_token) for plan in plans if plan.provisional_token]):
         return
     now = read_clock(connection)
-    rows, marks = [], []
+    token_rows, claim_updates = [], []
     for request, provisional in pending:
         instances, expires_at = encode(provisional.instances), _expiry(provisional, now)
-        rows.append({"token": provisional.token, "instances": instances, "expires_at": expires_at})
-        shared = {"of_request": request.fingerprint, "token": provisional.token}
+        token_rows.append({"token": provisional.token, "instances": instances, "expires_at": expires_at})
+        parameters = {"of_request": request.fingerprint, "token": provisional.token}
         if not request.change:
-            marks += [{"of_instance": instance, **shared} for instance in provisional.instances]
-    connection.execute(holders.insert(), rows)
-    if marks:
-        connection.execute(_MARK, marks)
+            claim_updates += [{"of_instance": instance, **parameters} for instance in provisional.instances]
+    connection.execute(holders.insert(), token_rows)
+    if claim_updates:
+        connection.execute(_SET_HOLDER, claim_updates)
 
 
 class ProvisionalClaims:
@@ -61,7 +64,10 @@ class ProvisionalClaims:
         return self._database.write(lambda connection: _renew(connection, pending))
 
     def confirm(self, pending: Sequence[ProvisionalToken]) -> list[bool]:
-        """Make the claims final. For an expired or partly released token, return False and delete its claims."""
+        """Make each token's claims final, and return whether that succeeded.
+
+        If a token has expired or any of its instances was released, its claims are deleted instead.
+        """
         return self._database.write(lambda connection: confirm(connection, pending))
 
     def drop(self, pending: Sequence[ProvisionalToken]) -> None:
@@ -95,13 +101,13 @@ def _complete_tokens(connection: sa.Connection, pending: Sequence[ProvisionalTok
     return {provisional.token for provisional in pending if counts[provisional.token] >= len(provisional.instances)}
 
 
-def _live(connection: sa.Connection, tokens: Collection[str]) -> set[str]:
-    return {token for (token,) in rows_among(connection, _LIVE, holders.c.token, tokens)}
+def _unexpired_tokens(connection: sa.Connection, tokens: Collection[str]) -> set[str]:
+    return {token for (token,) in rows_among(connection, _UNEXPIRED_TOKENS, holders.c.token, tokens)}
 
 
 def _renew(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> list[bool]:
     undecided = _lock(connection, [provisional.token for provisional in pending])
-    valid = _live(connection, undecided) & _complete_tokens(connection, pending)
+    valid = _unexpired_tokens(connection, undecided) & _complete_tokens(connection, pending)
     now = read_clock(connection)
     by_expiry: dict[float, list[str]] = {}
     for provisional in pending:
@@ -115,7 +121,7 @@ def _renew(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> li
 def confirm(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> list[bool]:
     undecided = _lock(connection, [provisional.token for provisional in pending])
     complete = _complete_tokens(connection, pending)
-    valid = _live(connection, undecided) & complete
+    valid = _unexpired_tokens(connection, undecided) & complete
     delete_among(connection, holders.c.token, valid)
     resize.apply_deferred(connection, [provisional for provisional in pending if provisional.token in valid])
     _drop(connection, {token: instances for token, instances in undecided.items() if token not in valid})
@@ -124,10 +130,11 @@ def confirm(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> l
     return [provisional.token in confirmed for provisional in pending]
 
 
-def _drop(connection: sa.Connection, locked: dict[str, str]) -> None:
-    delete_among(connection, holders.c.token, locked)
-    instances = sorted({name for listed in locked.values() for name in decode_names(listed)})
+def _drop(connection: sa.Connection, locked_tokens: dict[str, str]) -> None:
+    """Delete tokens, as `_lock` returns them, and their claims."""
+    delete_among(connection, holders.c.token, locked_tokens)
+    instances = sorted({name for names_json in locked_tokens.values() for name in decode_names(names_json)})
     for chunk in chunks(instances, limits.INSTANCES_PER_REQUEST):
         nodes, stored_claims = records.lock(connection, chunk)
-        dropped = [claim for claim in stored_claims if claim.holder in locked]
+        dropped = [claim for claim in stored_claims if claim.holder in locked_tokens]
         records.log_changes(connection, nodes, records.replace(connection, nodes, dropped, ()))

@@ -1,8 +1,9 @@
 """Counts each project's usage, and enforces its quota.
 
-There is no running total, because even a process with no quotas configured would have to update the total on release.
-Instead each claim has a `tally`, which is a digest of its project followed by a digest of its amounts. One index range
-then gives a project's claims, grouped by amounts. A project without a quota needs no lock and no query.
+No running total is stored, because even a process with no quotas configured would have to update it on each release.
+Instead each claim has an indexed `tally` column, which is a digest of its project followed by a digest of its resource
+amounts. A scan of one range of that index counts how many claims of each size a project has. A project without a quota
+needs no lock and no query.
 """
 
 import functools
@@ -20,16 +21,17 @@ from shardsched.db.schema import claims
 from shardsched.model.quotas import Quotas, QuotaUsage, applicable_quotas
 from shardsched.model.requests.request import Request
 
-_DIGITS: Final = 16
+_DIGEST_DIGITS: Final = 16
 
+# For each size in a project: the number of claims, and one example instance from whose claim the amounts can be read.
 _SIZES = (
-    sa.select(claims.c.tally, sa.func.count().label("times"), sa.func.min(claims.c.instance).label("example"))
+    sa.select(claims.c.tally, sa.func.count().label("claim_count"), sa.func.min(claims.c.instance).label("example"))
     .where(claims.c.tally.between(sa.bindparam("first"), sa.bindparam("last")))
     .group_by(claims.c.tally)
     .subquery()
 )
 # Read the usage in one statement, so that a claim which is rewritten meanwhile is counted once.
-_USAGE = sa.select(_SIZES.c.tally, _SIZES.c.times, claims.c.slot, claims.c.request, claims.c.note).join_from(
+_USAGE = sa.select(_SIZES.c.tally, _SIZES.c.claim_count, claims.c.slot, claims.c.request, claims.c.note).join_from(
     _SIZES, claims, (claims.c.instance == _SIZES.c.example) & (claims.c.tally == _SIZES.c.tally)
 )
 
@@ -44,7 +46,7 @@ def read(connection: sa.Connection, quotas: Quotas) -> QuotaUsage:
 
 
 def lock(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> QuotaUsage:
-    """Lock the requests' projects until the commit, and read their usage. The caller must lock groups first."""
+    """Lock the requests' projects until the commit, and read their usage. Lock any server groups before this call."""
     limits = applicable_quotas(quotas, requests)
     groups.lock(connection, [f"quota:{_digest(project)}" for project in limits])
     return read(connection, limits)
@@ -67,18 +69,22 @@ def is_charged_to(project: str) -> sa.ColumnElement[bool]:
 
 
 def _tally_range(project: str) -> tuple[str, str]:
-    return _digest(project) + "0" * _DIGITS, _digest(project) + "f" * _DIGITS
+    """Return the lowest and the highest `tally` that a claim of the project can have."""
+    return _digest(project) + "0" * _DIGEST_DIGITS, _digest(project) + "f" * _DIGEST_DIGITS
 
 
 def _project_usage(connection: sa.Connection, project: str) -> Counter[str]:
-    span = dict(zip(("first", "last"), _tally_range(project), strict=True))
+    first, last = _tally_range(project)
+    # An example instance can have two claims with one tally, so the query can return a size twice.
+    row_by_tally = {row.tally: row for row in connection.execute(_USAGE, {"first": first, "last": last}).all()}
     usage: Counter[str] = Counter()
-    for row in {row.tally: row for row in connection.execute(_USAGE, span).all()}.values():
+    for row in row_by_tally.values():
+        # The destination of a move counts only for the amounts by which the instance grows.
         amounts = decode_note(row.note).growth if row.slot == TARGET_SLOT else decode_shape(row.request).resources
-        usage.update({name: amount * row.times for name, amount in amounts.items()})
+        usage.update({name: amount * row.claim_count for name, amount in amounts.items()})
     return usage
 
 
 @functools.lru_cache(maxsize=4096)
 def _digest(value: object) -> str:
-    return hashlib.blake2b(ascii(value).encode(), digest_size=_DIGITS // 2).hexdigest()
+    return hashlib.blake2b(ascii(value).encode(), digest_size=_DIGEST_DIGITS // 2).hexdigest()

@@ -1,6 +1,7 @@
 """Reads, locks, replaces and releases existing claims, and updates their nodes' usage to match."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Final, NamedTuple
 
 import sqlalchemy as sa
@@ -15,6 +16,7 @@ from shardsched.db.sql.database import chunks
 from shardsched.db.sql.dialects import Now, read_clock, upsert
 from shardsched.db.sql.pipeline import pipelined
 
+# The `charge` of a claim that takes no capacity from its node.
 NO_CHARGE: Final = "{}"
 
 
@@ -33,19 +35,19 @@ class Claim(NamedTuple):
     alternates: str = "[]"
     alternate_ids: str | None = None
     excused: bool = False  # True if the placement rules were skipped, as for an adopted instance.
-    charge: str | None = None
+    charge: str | None = None  # The amounts that the claim takes from its node, if they differ from its request.
     expires_at: float | None = None
-    after_pass: int | None = None
-    start: str | None = None
-    tally: str | None = None
-    note: str | None = None
-    holder: str | None = None
+    after_pass: int | None = None  # For a confirmed hold, the last Nova sync pass that may not change the claim.
+    start: str | None = None  # The start-up estimate.
+    tally: str | None = None  # The key under which the claim counts against its project's quota.
+    note: str | None = None  # The record of resizes and moves.
+    holder: str | None = None  # The token of a claim that is or was provisional (waiting for plugins).
     priority: int = 0
     gang_key: str | None = None
     budget_key: str | None = None
-    kind: str | None = None
+    kind: str | None = None  # The key of the instance's set of labels.
     node_version: int | None = None
-    assignment: str | None = None
+    assignment: str | None = None  # The exact CPUs, pages and devices.
 
     @property
     def resources(self) -> Mapping[str, int] | None:
@@ -60,11 +62,11 @@ def charged_resources(request: str, charge: str | None) -> Mapping[str, int] | N
     return decode_shape(request).resources if charge is None else decode_amounts(charge) or None
 
 
-_NAMED = claims.c.instance.in_(sa.bindparam("instances", expanding=True))
-_NODES = sa.select(claims.c.node_id).where(_NAMED)
-_CLAIMS = sa.select(*(claims.c[name] for name in Claim._fields)).where(_NAMED)
+_OF_INSTANCES = claims.c.instance.in_(sa.bindparam("instances", expanding=True))
+_NODE_IDS = sa.select(claims.c.node_id).where(_OF_INSTANCES)
+_CLAIMS = sa.select(*(claims.c[name] for name in Claim._fields)).where(_OF_INSTANCES)
 _CLAIMS_LOCKED = _CLAIMS.with_for_update().with_hint(claims, "FORCE INDEX (PRIMARY)", "mysql")
-_DELETE = claims.delete().where(_NAMED, claims.c.slot == sa.bindparam("in_slot"))
+_DELETE = claims.delete().where(_OF_INSTANCES, claims.c.slot == sa.bindparam("in_slot"))
 
 
 def read(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
@@ -84,7 +86,7 @@ def lock_following_moves(connection: sa.Connection, instances: Sequence[str]) ->
     nodes: dict[int, LockedNode] = {}
     tried_ids: set[int] = set()
     stored_claims: list[Claim] = []
-    ids_to_lock = set(connection.scalars(_NODES, {"instances": instances}))
+    ids_to_lock = set(connection.scalars(_NODE_IDS, {"instances": instances}))
     while ids_to_lock:
         nodes |= node_locks.lock(connection, ids_to_lock)
         tried_ids |= ids_to_lock
@@ -97,9 +99,11 @@ def lock(
     connection: sa.Connection, instances: Sequence[str], extra_node_ids: Iterable[int] = ()
 ) -> tuple[LockedNodes, list[Claim]]:
     """Lock the instances' nodes and `extra_node_ids`. Return the locked nodes and the instances' claims."""
-    nodes = node_locks.lock(connection, [*connection.scalars(_NODES, {"instances": instances}), *extra_node_ids])
+    nodes = node_locks.lock(connection, [*connection.scalars(_NODE_IDS, {"instances": instances}), *extra_node_ids])
+    if not nodes:
+        return nodes, []
     # Return only the claims on locked nodes, which cannot change. Any other claim was made after this call began.
-    return nodes, [claim for claim in read(connection, instances) if claim.node_id in nodes] if nodes else []
+    return nodes, [claim for claim in read(connection, instances) if claim.node_id in nodes]
 
 
 def replace(
@@ -122,17 +126,19 @@ def replace(
     for node_id in old_usage:
         usage = nodes[node_id].usage
         excess = usage.excess(nodes[node_id].resources) if accept_excess or usage.accepted_excess else {}
-        remaining = {name: min(most, excess[name]) for name, most in usage.accepted_excess.items() if name in excess}
-        usage.accepted_excess = excess if accept_excess else remaining
+        # Without `accept_excess`, the excess that was accepted earlier can shrink with the usage, but never grows.
+        reduced = {name: min(limit, excess[name]) for name, limit in usage.accepted_excess.items() if name in excess}
+        usage.accepted_excess = excess if accept_excess else reduced
     changed = {node_id for node_id, text in old_usage.items() if encode(nodes[node_id].usage) != text}
     node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
     _delete(connection, removed)
     if added:
         with pipelined(connection) as pipeline:
-            pipeline.insert(claims, [claim._asdict() for claim in sorted(added, key=lambda claim: claim[:2])])
+            in_key_order = sorted(added, key=attrgetter("instance", "slot"))
+            pipeline.insert(claims, [claim._asdict() for claim in in_key_order])
     # Workers cache affinity counts and preemptible instances until the changelog shows a change, and those can change
     # while the usage stays the same.
-    return changed | {identity[0] for identity in _identities(removed) ^ _identities(added)}
+    return changed | {fields[0] for fields in _cached_fields(removed) ^ _cached_fields(added)}
 
 
 def release(connection: sa.Connection, instances: Sequence[str]) -> set[str]:
@@ -149,24 +155,26 @@ def release(connection: sa.Connection, instances: Sequence[str]) -> set[str]:
     return {claim.instance for claim in freed}
 
 
-def _identities(listed: Iterable[Claim]) -> set[tuple[int, *tuple[str | None, ...]]]:
+def _cached_fields(claim_rows: Iterable[Claim]) -> set[tuple[int, *tuple[str | None, ...]]]:
+    """Return the fields of each claim that a worker's caches depend on. The node's id comes first."""
     return {
         (it.node_id, it.instance, it.slot, it.request_id, it.request, it.assignment, it.kind, it.group_key)
-        for it in listed
+        for it in claim_rows
     }
 
 
-def add_to_usage(nodes: LockedNodes, listed: Iterable[Claim], times: int) -> None:
-    """Add claims to their nodes' usage in memory, or subtract them."""
-    for claim in listed:
+def add_to_usage(nodes: LockedNodes, claim_rows: Iterable[Claim], sign: int) -> None:
+    """Add claims to their nodes' usage in memory if `sign` is 1, or subtract them if it is -1."""
+    for claim in claim_rows:
         if (resources := claim.resources) is not None:
-            nodes[claim.node_id].usage.add(resources, times)
-        nodes[claim.node_id].usage.assign(decode_assignment(claim.assignment), times)
+            nodes[claim.node_id].usage.add(resources, sign)
+        nodes[claim.node_id].usage.assign(decode_assignment(claim.assignment), sign)
 
 
 def log_changes(
     connection: sa.Connection, nodes: LockedNodes, changed: Iterable[int], kind: EntryKind = EntryKind.USAGE
 ) -> None:
+    """Write the ids of the `changed` nodes to their shards' changelogs, so that workers read those nodes again."""
     shards = changelog.by_shard((node_id, nodes[node_id].shard) for node_id in changed)
     changelog.log_changes(connection, kind, shards)
 
@@ -175,8 +183,8 @@ def _delete(connection: sa.Connection, removed: Iterable[Claim]) -> None:
     by_slot: dict[str, list[str]] = {}
     for claim in removed:
         by_slot.setdefault(claim.slot, []).append(claim.instance)
-    if main := by_slot.pop(MAIN_SLOT, None):
-        connection.execute(_DELETE, {"instances": main, "in_slot": MAIN_SLOT})
+    if in_main_slot := by_slot.pop(MAIN_SLOT, None):
+        connection.execute(_DELETE, {"instances": in_main_slot, "in_slot": MAIN_SLOT})
     keys = sorted((instance, slot) for slot, instances in by_slot.items() for instance in instances)
     for chunk in chunks(keys, 200):
         # Also filter by instance alone, because not every database uses the index for a list of pairs.

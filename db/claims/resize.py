@@ -1,4 +1,4 @@
-"""The part of the claim transaction that applies an accepted plan as a resize, a move or a reschedule."""
+"""Rewrites an instance's claim for a resize, a move or a reschedule, inside the transaction that commits claims."""
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
@@ -25,15 +25,15 @@ _decode_claims = msgspec.json.Decoder(list[Claim]).decode
 class ClaimChange:
     """Applies a resize, move or reschedule to `main_claim`, the instance's current claim.
 
-    The constructor subtracts that claim from the usage in `nodes`. `main_claim` is None if the claim has changed since
-    the plan was made.
+    The constructor subtracts that claim from the usage in `nodes`, so that the caller checks the new claim as if the
+    old one were gone. `main_claim` is None if the claim has changed since the router read it.
     """
 
     def __init__(self, connection: sa.Connection, request: Request, change: Change, nodes: LockedNodes) -> None:
         self._connection, self._request, self._change = connection, request, change
         self._nodes = {node_id: node._replace(usage=copy.deepcopy(node.usage)) for node_id, node in nodes.items()}
-        mains = (claim for claim in records.read_for_update(connection, request.instances) if claim.slot == MAIN_SLOT)
-        self.main_claim = next((claim for claim in mains if status.claim_digest(claim) == change.claim_digest), None)
+        current = (claim for claim in records.read_for_update(connection, request.instances) if claim.slot == MAIN_SLOT)
+        self.main_claim = next((claim for claim in current if status.claim_digest(claim) == change.claim_digest), None)
         if self.main_claim:
             records.add_to_usage(nodes, [self.main_claim], -1)
 
@@ -42,7 +42,11 @@ class ClaimChange:
         return {node_id: node.usage for node_id, node in self._nodes.items()}
 
     def write(self, row: Mapping[str, Any], shard: str, token: ProvisionalToken | None) -> Collection[int]:
-        """Apply the change, given the row that a new instance would get. Return this shard's nodes that changed."""
+        """Apply the change, and return the ids of this shard's nodes that changed.
+
+        `row` is the claim that a new instance would get on the chosen node. If there is a `token`, permit and bind
+        plugins have yet to run, so the capacity is only reserved and `apply_deferred` completes the change.
+        """
         connection, change, old = self._connection, self._change, self.main_claim
         assert old is not None
         now = read_clock(connection)
@@ -64,24 +68,25 @@ class ClaimChange:
             note = msgspec.structs.replace(note, failed_hosts=(*note.failed_hosts, change.current_host))
         if change.kind == "move":
             note = msgspec.structs.replace(note, move_id=self._request.id, move_outcome=None)
-            after = [old._replace(note=encode(note)), self._target(old, new, now)]
+            after = [old._replace(note=encode(note)), self._target_claim(old, new, now)]
         else:
             after = [new._replace(note=encode(note))]
         if token:
             # Defer the change, but rewrite the old claim's note now, so that concurrent changes fail the digest check.
-            waiting = msgspec.structs.replace(decode_note(old.note), operation_id=token.token)
-            target = self._target(old, new._replace(expires_at=None), now, deferred=encode(after))
-            after = [old._replace(note=encode(waiting)), target]
+            interim_note = msgspec.structs.replace(decode_note(old.note), operation_id=token.token)
+            target = self._target_claim(old, new._replace(expires_at=None), now, deferred=encode(after))
+            after = [old._replace(note=encode(interim_note)), target]
         else:
             status.record_operation(connection, self._request.id, change.digest, [old.instance], now)
         changed = records.replace(connection, self._nodes, [old], after)
-        elsewhere = {node_id for node_id in changed if self._nodes[node_id].shard != shard}
-        # Log the changed nodes of other shards, and the source node, in each shard's own changelog stream. The source
-        # may now have free capacity, and the queue watches the shards' streams but not the workers' streams.
-        records.log_changes(connection, self._nodes, elsewhere | (changed & {old.node_id}))
-        return changed - elsewhere
+        in_other_shards = {node_id for node_id in changed if self._nodes[node_id].shard != shard}
+        # The caller logs this shard's nodes in the worker's stream of the changelog, and the other nodes are logged
+        # here in their shards' streams. So is the source node, because it may now have room for a queued request, and
+        # the queue watches only the shards' streams.
+        records.log_changes(connection, self._nodes, in_other_shards | (changed & {old.node_id}))
+        return changed - in_other_shards
 
-    def _target(self, old: Claim, new: Claim, now: float, deferred: str | None = None) -> Claim:
+    def _target_claim(self, old: Claim, new: Claim, now: float, deferred: str | None = None) -> Claim:
         """Build the destination's claim, which charges the quota only for the growth over the old claim.
 
         If both claims are on the same node, that node is also charged only for the growth.
@@ -125,7 +130,10 @@ def _is_waiting_for(claim: Claim, tokens: Collection[str]) -> bool:
 
 
 def find_previous_result(connection: sa.Connection, request: Request, change: Change) -> Placed | Failed | None:
-    """Return the change's result if it was just made, a conflict if another change came first, or else None."""
+    """Return None if the instance's claim is still as the router read it, so that the change can go ahead.
+
+    Otherwise return the placement if a duplicate of this request changed the claim, or else a conflict.
+    """
     current = status.read(connection, request.instances[0], request.id)
     main, target = current.main, current.target
     if main and status.claim_digest(main.claim) == change.claim_digest:

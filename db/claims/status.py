@@ -15,6 +15,7 @@ from shardsched.db.sql.database import rows_among
 from shardsched.db.sql.dialects import Now, upsert
 from shardsched.model.decision import Placed, Placement
 
+# An operation is a resize, move, reschedule, confirmation or revert. Its id is remembered this long, to detect repeats.
 OPERATION_RETENTION_SECONDS: Final = 600
 
 
@@ -25,15 +26,16 @@ class ClaimOnHost(NamedTuple):
 
     @property
     def as_decision(self) -> Placed:
-        claim, assigned = self.claim, placement_fields(self.claim.assignment, self.claim.start)
-        return Placed(self.shard, (Placement(claim.instance, self.host, decode_names(claim.alternates), **assigned),))
+        claim, fields = self.claim, placement_fields(self.claim.assignment, self.claim.start)
+        return Placed(self.shard, (Placement(claim.instance, self.host, decode_names(claim.alternates), **fields),))
 
 
 class InstanceStatus(NamedTuple):
     # The instance's current claim, and the claim on the destination of its move.
     main: ClaimOnHost | None = None
     target: ClaimOnHost | None = None
-    # If the queried operation id has taken effect: the digest of that call's arguments, or "confirm" or "revert".
+    # None unless a call with the queried operation id has already taken effect. Then this says which call that was: it
+    # is "confirm", "revert", or the digest of the arguments of a resize, move or reschedule.
     prior_signature: str | None = None
     # True while plugins are still running for the instance's placement, resize or move.
     is_provisional: bool = False
@@ -45,25 +47,34 @@ def read(connection: sa.Connection, instance: str, operation_id: str) -> Instanc
 
 
 def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation_id: str) -> dict[str, InstanceStatus]:
+    """Return the status of each instance that has any of these claims."""
     query = sa.select(nodes.c.id, nodes.c.host, nodes.c.shard)
     node_rows = {row.id: row for row in rows_among(connection, query, nodes.c.id, {claim.node_id for claim in claims})}
-    on_hosts = [ClaimOnHost(claim, node.host, node.shard) for claim in claims if (node := node_rows.get(claim.node_id))]
-    mains = {on_host.claim.instance: on_host for on_host in on_hosts if on_host.claim.slot == MAIN_SLOT}
-    targets = {on_host.claim.instance: on_host for on_host in on_hosts if on_host.claim.slot == TARGET_SLOT}
+    by_slot = {
+        (claim.instance, claim.slot): ClaimOnHost(claim, node.host, node.shard)
+        for claim in claims
+        if (node := node_rows.get(claim.node_id))
+    }
     instances = {claim.instance for claim in claims}
-    recent = sa.select(operations.c.instance, operations.c.digest).where(operations.c.id == operation_id)
-    digests = dict(rows_among(connection, recent, operations.c.instance, instances))
+    with_same_id = sa.select(operations.c.instance, operations.c.digest).where(operations.c.id == operation_id)
+    signatures = dict(rows_among(connection, with_same_id, operations.c.instance, instances))
+    # A claim is provisional while the token in its `holder` column has a row in the table `holders`.
     tokens = {claim.holder for claim in claims if claim.holder}
-    undecided = {token for (token,) in rows_among(connection, sa.select(holders.c.token), holders.c.token, tokens)}
-    waiting = {claim.instance for claim in claims if claim.holder in undecided}
+    open_tokens = {token for (token,) in rows_among(connection, sa.select(holders.c.token), holders.c.token, tokens)}
+    provisional_instances = {claim.instance for claim in claims if claim.holder in open_tokens}
     return {
-        name: InstanceStatus(mains.get(name), targets.get(name), digests.get(name), name in waiting)
+        name: InstanceStatus(
+            main=by_slot.get((name, MAIN_SLOT)),
+            target=by_slot.get((name, TARGET_SLOT)),
+            prior_signature=signatures.get(name),
+            is_provisional=name in provisional_instances,
+        )
         for name in instances
     }
 
 
 def claim_digest(main: Claim) -> str:
-    """Return a digest of an instance's current claim. Every change rewrites the note, and so alters the digest."""
+    """Return a digest of an instance's current claim. Every resize, move or reschedule alters the digest."""
     return hashlib.blake2b(encode(main).encode(), digest_size=16).hexdigest()
 
 
@@ -71,6 +82,6 @@ def record_operation(
     connection: sa.Connection, operation_id: str, signature: str, instances: Iterable[str], now: float
 ) -> None:
     """Record a completed operation, so that a delayed duplicate of the operation does nothing."""
-    shared = {"id": operation_id, "digest": signature, "done_at": now}
-    if rows := [{"instance": name, **shared} for name in sorted(instances)]:
+    columns = {"id": operation_id, "digest": signature, "done_at": now}
+    if rows := [{"instance": name, **columns} for name in sorted(instances)]:
         upsert(connection, operations, rows, {"done_at": Now()})

@@ -11,6 +11,7 @@ from shardsched.model.hosts import isolation
 from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 
 _IS_SHARD_KEY = aggregate_metadata.c.key == SHARD_KEY
+# A row for each host of each aggregate that names a shard. The metadata's `value` is the shard.
 _MEMBERSHIP = aggregate_hosts.join(
     aggregate_metadata, (aggregate_hosts.c.aggregate_id == aggregate_metadata.c.aggregate_id) & _IS_SHARD_KEY
 )
@@ -18,7 +19,7 @@ _SHARD_COUNT = sa.func.count(aggregate_metadata.c.value.distinct())
 
 
 def shard_of(host: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
-    """Return SQL for a host's shard. If its aggregates name no shard or several, that is the default shard."""
+    """Return SQL for a host's shard. A host whose aggregates name no shard or several is in the default shard."""
     only_shard = sa.select(sa.case((_SHARD_COUNT == 1, sa.func.min(aggregate_metadata.c.value))))
     of_host = only_shard.select_from(_MEMBERSHIP).where(aggregate_hosts.c.host == host)
     return sa.func.coalesce(of_host.scalar_subquery(), DEFAULT_SHARD)
@@ -30,29 +31,31 @@ def multi_shard_warnings(connection: sa.Connection, hosts: Sequence[str] | None 
     shards_by_host: dict[str, set[str]] = {}
     for host, shard in rows_among(connection, query, aggregate_hosts.c.host, hosts):
         shards_by_host.setdefault(host, set()).add(shard)
-    shared = {host: shards for host, shards in sorted(shards_by_host.items()) if len(shards) > 1}
-    isolating = _isolating(connection, with_hosts=True) if shared else []
-    isolated, isolated_hosts = isolation.isolated_shards(isolating), {host for it in isolating for host in it.hosts}
+    multi_shard_hosts = {host: shards for host, shards in sorted(shards_by_host.items()) if len(shards) > 1}
+    isolated_aggregates = _isolated_aggregates(connection, with_hosts=True) if multi_shard_hosts else []
+    isolated_shard_names = isolation.isolated_shards(isolated_aggregates)
+    isolated_hosts = {host for aggregate in isolated_aggregates for host in aggregate.hosts}
     warnings = {}
-    for host, shards in shared.items():
-        is_isolated = host in isolated_hosts or shards & isolated
+    for host, shards in multi_shard_hosts.items():
+        is_isolated = host in isolated_hosts or shards & isolated_shard_names
         effect = "and is isolated, so it takes nothing" if is_isolated else f"so it counts as in {DEFAULT_SHARD}"
         warnings[host] = f"the host {host} is in the shards {' and '.join(sorted(shards))}, {effect}"
     return warnings
 
 
 def isolated_shards(connection: sa.Connection) -> set[str]:
-    return isolation.isolated_shards(_isolating(connection, with_hosts=False))
+    """Return the shards whose hosts take only the requests that a route sends there."""
+    return isolation.isolated_shards(_isolated_aggregates(connection, with_hosts=False))
 
 
-def _isolating(connection: sa.Connection, *, with_hosts: bool) -> list[Aggregate]:
+def _isolated_aggregates(connection: sa.Connection, *, with_hosts: bool) -> list[Aggregate]:
     query = sa.select(aggregates.c.name).join(aggregate_metadata)
     names = connection.scalars(query.where(aggregate_metadata.c.key == isolation.ISOLATED_KEY)).all()
     return list(filter(isolation.is_isolated, read(connection, names, with_hosts=with_hosts).values()))
 
 
 def hosts_in_shards(connection: sa.Connection, shards: Collection[str]) -> set[str]:
-    """Return the hosts that these shards serve, and those that are in one of these shards and in another."""
+    """Return the hosts of these shards, including each host whose aggregates also name another shard."""
     members = sa.select(aggregate_hosts.c.host).select_from(_MEMBERSHIP)
     rows = [
         *rows_among(connection, members, aggregate_metadata.c.value, shards),
@@ -79,7 +82,7 @@ def read(
 
 
 def of_shard(connection: sa.Connection, shard: str | None = None) -> tuple[Aggregate, ...]:
-    """Return the aggregates that name this shard, or any shard, without their hosts."""
+    """Return the aggregates that name this shard, or that name any shard if it is None. Their hosts are not read."""
     query = sa.select(aggregates.c.name).join(aggregate_metadata).where(_IS_SHARD_KEY)
     names = connection.scalars(query if shard is None else query.where(aggregate_metadata.c.value == shard)).all()
     return tuple(read(connection, names, with_hosts=False).values())
@@ -91,6 +94,7 @@ def uuids(connection: sa.Connection) -> dict[str, str | None]:
 
 
 def metadata_by_uuid(connection: sa.Connection) -> dict[str, dict[str, str]]:
+    """Return each aggregate's metadata, keyed by uuid, or by name for an aggregate without a uuid."""
     uuid_of = uuids(connection)
     return {uuid_of[name] or name: aggregate.metadata for name, aggregate in read(connection, with_hosts=False).items()}
 
@@ -105,21 +109,24 @@ def of_hosts(connection: sa.Connection, hosts: Sequence[str]) -> dict[str, tuple
 
 
 def write(connection: sa.Connection, updates: Sequence[Aggregate], stored_by_name: Mapping[str, Aggregate]) -> None:
+    """Add or replace the aggregates in `updates`. `stored_by_name` has the current state of those that exist."""
     if new_rows := [{"name": aggregate.name} for aggregate in updates if aggregate.name not in stored_by_name]:
         connection.execute(aggregates.insert(), new_rows)
     id_of = _ids(connection, [aggregate.name for aggregate in updates])
     host_rows: list[dict[str, Any]] = []
-    entries: list[dict[str, Any]] = []
+    metadata_rows: list[dict[str, Any]] = []
     for aggregate in updates:
-        key = id_of[aggregate.name]
+        row_id = id_of[aggregate.name]
         old_hosts = stored_by_name.get(aggregate.name, Aggregate(aggregate.name)).hosts
         for removed_hosts in chunks(sorted(set(old_hosts).difference(aggregate.hosts))):
-            delete_hosts = aggregate_hosts.delete().where(aggregate_hosts.c.aggregate_id == key)
+            delete_hosts = aggregate_hosts.delete().where(aggregate_hosts.c.aggregate_id == row_id)
             connection.execute(delete_hosts.where(aggregate_hosts.c.host.in_(removed_hosts)))
-        host_rows += [{"aggregate_id": key, "host": host} for host in set(aggregate.hosts).difference(old_hosts)]
-        entries += [{"aggregate_id": key, "key": name, "value": value} for name, value in aggregate.metadata.items()]
+        host_rows += [{"aggregate_id": row_id, "host": host} for host in set(aggregate.hosts).difference(old_hosts)]
+        metadata_rows += [
+            {"aggregate_id": row_id, "key": key, "value": value} for key, value in aggregate.metadata.items()
+        ]
     delete_among(connection, aggregate_metadata.c.aggregate_id, id_of.values())
-    for table, rows in ((aggregate_hosts, host_rows), (aggregate_metadata, entries)):
+    for table, rows in ((aggregate_hosts, host_rows), (aggregate_metadata, metadata_rows)):
         if rows:
             connection.execute(table.insert(), rows)
 

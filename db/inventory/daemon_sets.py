@@ -1,4 +1,7 @@
-"""Stores daemon sets. Their instances are ordinary claims, which are recognized by their names and request ids."""
+"""Stores daemon sets, each of which runs one instance on every matching host, as in Kubernetes.
+
+Those instances (daemons) have ordinary claims, which are recognized by the prefixes of their names and request ids.
+"""
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -17,7 +20,7 @@ from shardsched.model.hosts import daemon_sets as rules
 from shardsched.model.hosts.inventory import DaemonSet
 from shardsched.model.text.names import check_count
 
-_MAX_RELEASED = 1000
+_RELEASES_PER_TRANSACTION = 1000
 
 _decode = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(DaemonSet).decode)
 _DAEMONS = (
@@ -35,7 +38,7 @@ class Daemon(NamedTuple):
     instance: str
     request_id: str
     node_id: int
-    node_version: int  # The node's version.
+    node_version: int  # The node's current version, which rises whenever its attributes change.
     request: str  # The request of the daemon's claim, as stored JSON.
 
     @property
@@ -58,7 +61,7 @@ class DaemonSets:
 
     def release(self, daemons: Sequence[Daemon]) -> None:
         """Delete exactly these claims, but no replacements that another worker has created since."""
-        for chunk in chunks(daemons, _MAX_RELEASED):
+        for chunk in chunks(daemons, _RELEASES_PER_TRANSACTION):
             self._database.write(functools.partial(_release, daemons=chunk))
 
     def release_orphans(self) -> None:

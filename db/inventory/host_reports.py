@@ -8,7 +8,7 @@ from shardsched.db.schema import host_reports, nodes
 from shardsched.db.sql.database import chunks
 from shardsched.db.sql.dialects import Now, read_clock, upsert
 
-_SILENT = (
+_SILENT_NODE_IDS = (
     sa.select(nodes.c.id)
     .join_from(host_reports, nodes, host_reports.c.host == nodes.c.host)
     .where(host_reports.c.reported_at < Now() - sa.bindparam("seconds", type_=sa.Double))
@@ -23,4 +23,5 @@ def record(connection: sa.Connection, hosts: Sequence[str]) -> None:
 
 
 def silent_node_ids(connection: sa.Connection, shard: str, seconds: float) -> frozenset[int]:
-    return frozenset(connection.scalars(_SILENT, {"shard": shard, "seconds": seconds}))
+    """Return the shard's nodes whose hosts last reported more than `seconds` ago."""
+    return frozenset(connection.scalars(_SILENT_NODE_IDS, {"shard": shard, "seconds": seconds}))

@@ -14,38 +14,44 @@ STANDARD_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB", "PCPU", "VGPU", "PGPU", "FPG
 
 def check_hosts(hosts: Iterable[Host]) -> Iterator[str]:
     """Yield warnings about hosts. A suspicious resource class or trait is reported only for its first host."""
-    classes: dict[str, str] = {}
-    traits: dict[str, str] = {}
+    first_host_by_class: dict[str, str] = {}
+    first_host_by_trait: dict[str, str] = {}
     for host in hosts:
         if host.name != host.name.strip():
             yield f"the host name {quoted(host.name)} has white space; did you mean {quoted(host.name.strip())}?"
         for name in host.resources:
-            classes.setdefault(name, host.name)
+            first_host_by_class.setdefault(name, host.name)
         for trait in host.traits:
-            traits.setdefault(trait, host.name)
-    for name, example in classes.items():
-        if meant := similar_standard_class(name):
-            yield f"the host {quoted(example)} has the custom class {quoted(name)}; did you mean {meant!r}?"
-    for trait, example in traits.items():
+            first_host_by_trait.setdefault(trait, host.name)
+    for name, host_name in first_host_by_class.items():
+        if suggestion := similar_standard_class(name):
+            yield f"the host {quoted(host_name)} has the custom class {quoted(name)}; did you mean {suggestion!r}?"
+    for trait, host_name in first_host_by_trait.items():
         if trait != trait.strip():
-            yield f"the host {quoted(example)} has the trait {quoted(trait)}; did you mean {quoted(trait.strip())}?"
+            yield f"the host {quoted(host_name)} has the trait {quoted(trait)}; did you mean {quoted(trait.strip())}?"
 
 
 def check_aggregates(aggregates: Iterable[Aggregate]) -> Iterator[str]:
     for aggregate in aggregates:
         yield from isolation.find_mistakes(aggregate)
         for key in aggregate.metadata:
-            folded = key.strip().lower()
+            normalized_key = key.strip().lower()
+            has_letters_of_shard_key = set(normalized_key) == set(SHARD_KEY)  # For example "shards" or "shrad".
             prefix = f"the aggregate {quoted(aggregate.name)} has the key {quoted(key)}"
-            if SHARD_KEY not in aggregate.metadata and set(folded) == set(SHARD_KEY):
+            if SHARD_KEY not in aggregate.metadata and has_letters_of_shard_key:
                 yield f"{prefix} and no shard; did you mean {SHARD_KEY!r}?"
-            elif ZONE_KEY not in aggregate.metadata and difflib.get_close_matches(folded, [ZONE_KEY], cutoff=0.85):
+            elif ZONE_KEY not in aggregate.metadata and _resembles(normalized_key, ZONE_KEY):
                 yield f"{prefix} and no zone; did you mean {ZONE_KEY!r}?"
-            elif key != isolation.ISOLATED_KEY and difflib.get_close_matches(folded, [isolation.ISOLATED_KEY], 1, 0.85):
+            elif key != isolation.ISOLATED_KEY and _resembles(normalized_key, isolation.ISOLATED_KEY):
                 yield f"{prefix}, which isolates nothing; did you mean {isolation.ISOLATED_KEY!r}?"
 
 
+def _resembles(key: str, known_key: str) -> bool:
+    return bool(difflib.get_close_matches(key, [known_key], cutoff=0.85))
+
+
 def similar_standard_class(name: str) -> str | None:
+    """Return the standard resource class of which `name` looks like a misspelling, if any."""
     if name in os_resource_classes.STANDARDS or name.startswith("CUSTOM_"):
         return None
-    return next(iter(difflib.get_close_matches(name.strip().upper()[:255], STANDARD_CLASSES, 1, 0.7)), None)
+    return next(iter(difflib.get_close_matches(name.strip().upper()[:255], STANDARD_CLASSES, n=1, cutoff=0.7)), None)

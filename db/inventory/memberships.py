@@ -7,29 +7,32 @@ from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 
 
 def apply_memberships(
-    stored_by_name: Mapping[str, Aggregate], inventory: Inventory, membership: Mapping[str, Membership]
+    stored_by_name: Mapping[str, Aggregate], inventory: Inventory, memberships: Mapping[str, Membership]
 ) -> tuple[list[Aggregate], list[str]]:
-    """Return the new state of the affected aggregates, and warnings. Other hosts and all metadata are unchanged."""
+    """Return the new state of the affected aggregates, and warnings.
+
+    `memberships` maps a host to the shard and aggregates that it should be in. No other host and no metadata changes.
+    """
     metadata = {name: aggregate.metadata for name, aggregate in stored_by_name.items()}
     members = {name: set(aggregate.hosts) for name, aggregate in stored_by_name.items()}
-    current: dict[str, set[str]] = {}
+    aggregates_by_host: dict[str, set[str]] = {}
     for name, hosts in members.items():
-        for host in hosts.intersection(membership):
-            current.setdefault(host, set()).add(name)
+        for host in hosts.intersection(memberships):
+            aggregates_by_host.setdefault(host, set()).add(name)
     affected_names: set[str] = set()
     warnings = []
     for index, host in enumerate(host.name for host in inventory.hosts):
-        if host not in membership:
+        if host not in memberships:
             continue
-        before = current.get(host, set())
+        before = aggregates_by_host.get(host, set())
         try:
-            after = _new_aggregates(membership[host], before, metadata)
+            after = _new_aggregates(memberships[host], before, metadata)
         except InvalidInput as error:
             raise error.under_path("hosts", index) from None
         for name in sorted(before - after):
             members[name].remove(host)
-            if lost := sorted(set(metadata[name]) - {SHARD_KEY}):
-                warnings.append(f"the host {host} left the aggregate {name}, and with it {', '.join(lost)}")
+            if lost_keys := sorted(set(metadata[name]) - {SHARD_KEY}):
+                warnings.append(f"the host {host} left the aggregate {name}, and with it {', '.join(lost_keys)}")
         for name in after:
             members.setdefault(name, set()).add(host)
         affected_names |= before | after
@@ -38,27 +41,35 @@ def apply_memberships(
 
 
 def _new_aggregates(membership: Membership, before: set[str], metadata: dict[str, dict[str, str]]) -> set[str]:
-    def shard(name: str) -> str | None:
-        return metadata.get(name, {}).get(SHARD_KEY)
+    """Return the names of the aggregates that a host should be in, given that it is in those of `before`."""
+
+    def shard_of(aggregate_name: str) -> str | None:
+        return metadata.get(aggregate_name, {}).get(SHARD_KEY)
 
     after = set(before if membership.aggregates is None else membership.aggregates)
-    if not any(map(shard, after)):
-        after |= set(filter(shard, before))
-    shards = {shard(name) for name in after} - {None}
+    # If none of the new aggregates names a shard, the host stays in the old ones that do, and so keeps its shard.
+    if not any(map(shard_of, after)):
+        after |= set(filter(shard_of, before))
+    shards = {shard_of(name) for name in after} - {None}
     resulting_shard = next(iter(shards)) if len(shards) == 1 else DEFAULT_SHARD
     if membership.shard in (None, resulting_shard):
         return after
+    # The host asks for a different shard, so it leaves the aggregates of other shards and joins one of the new shard.
     for name in membership.aggregates or ():
-        if shard(name) not in (None, membership.shard):
-            raise InvalidInput(f"the aggregate {quoted(name)} is in the shard {shard(name)}, not {membership.shard}")
-    after = {name for name in after if shard(name) in (None, membership.shard)}
-    if membership.shard != DEFAULT_SHARD and not any(map(shard, after)):
+        if shard_of(name) not in (None, membership.shard):
+            raise InvalidInput(f"the aggregate {quoted(name)} is in the shard {shard_of(name)}, not {membership.shard}")
+    after = {name for name in after if shard_of(name) in (None, membership.shard)}
+    if membership.shard != DEFAULT_SHARD and not any(map(shard_of, after)):
         after.add(_shard_aggregate(membership.shard, metadata))
     return after
 
 
 def _shard_aggregate(shard: str, metadata: dict[str, dict[str, str]]) -> str:
-    """Return the aggregate named after the shard. Joining any other could also change the host's zone or tenants."""
+    """Return the name of the aggregate that is named after the shard, and add it to `metadata` if it is new.
+
+    No other aggregate of the shard is used, because joining it could also change the host's zone or tenants. If an
+    aggregate outside the shard already has the name, the name gets the prefix "shard-".
+    """
     name = shard
     while metadata.setdefault(name, {SHARD_KEY: shard}).get(SHARD_KEY) != shard:
         name = f"shard-{name}"

@@ -1,4 +1,8 @@
-"""Keeps a worker's copy of its shard up to date. See `db.nodes.changelog` for streams and their heads."""
+"""Reads the changes to a shard, so that a worker can keep its in-memory copy of the shard's nodes up to date.
+
+`db.nodes.changelog` lists the changed nodes in several streams of numbered entries. A stream's head is the number of
+its last entry, and a reader's cursor is the number of the last entry that it has read.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -40,10 +44,10 @@ class ShardView:
 
     def refresh(self) -> ShardDelta:
         """Return at least the changes committed since the last call. The first call returns the whole shard."""
-        heads, delta = self._database.read(self._read_usage)
+        heads, delta = self._database.read(self._read_usage_changes)
         if delta is None:
             # One snapshot is needed, because a node's version must match the aggregates that the filters see.
-            heads, delta, self._images_version = self._database.snapshot(self._read_attributes)
+            heads, delta, self._images_version = self._database.snapshot(self._read_all_changes)
         if delta.images is not None:
             self._images = {image.name: image for image in delta.images}
         self._cursors = heads
@@ -56,23 +60,24 @@ class ShardView:
         return self._database.read(lambda connection: host_reports.silent_node_ids(connection, self._shard, seconds))
 
     def fresh_loads(self) -> dict[int, NodeLoad]:
-        """Return the measured load of each node, by its id, unless it is stale."""
+        """Return the measured load by node id. A node whose measurement is stale is left out."""
         return self._database.read(lambda connection: loads.fresh_in_shard(connection, self._shard))
 
     @property
     def heads(self) -> Mapping[str, int]:
+        """The number of the last entry that this view has read from each stream."""
         return self._cursors or {}
 
     def head_of(self, stream: str) -> int:
         return self.heads.get(stream, 0)
 
     def skip_own_entry(self, stream: str) -> None:
-        """Advance past the entry that this worker has just committed, because its host table has the change."""
+        """Advance past the entry that this worker has just committed, because its copy already has the change."""
         if self._cursors is not None:
             self._cursors[stream] = self.head_of(stream) + 1
 
-    def _read_usage(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta | None]:
-        """Read the delta in the usual case that only usage has changed. Otherwise the delta is None."""
+    def _read_usage_changes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta | None]:
+        """Return the heads and the delta. The delta is None unless, as usual, only nodes' usage or images changed."""
         heads = changelog.heads(connection, self._shard)
         changed = changelog.changed_nodes(connection, self._shard, self._cursors, heads)
         if EntryKind.ATTRIBUTES in changed or EntryKind.EVERYTHING in changed:
@@ -80,18 +85,21 @@ class ShardView:
         node_images = images.of_nodes(connection, changed[EntryKind.IMAGES]) if EntryKind.IMAGES in changed else {}
         return heads, ShardDelta(usage=_usage(connection, changed.get(EntryKind.USAGE, ())), node_images=node_images)
 
-    def _read_attributes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta, int]:
+    def _read_all_changes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta, int]:
+        """Return the heads, the delta, and the version up to which the known images have now been read."""
         heads = changelog.heads(connection, self._shard)
         changed = changelog.changed_nodes(connection, self._shard, self._cursors, heads)
-        updated_ids = None if EntryKind.EVERYTHING in changed else changed.get(EntryKind.ATTRIBUTES, set())
-        new_nodes, usage = read_shard(connection, self._shard, None if updated_ids is None else sorted(updated_ids))
-        removed = (self._node_ids if updated_ids is None else updated_ids).difference(usage)
-        if updated_ids is not None:
+        is_full_reload = EntryKind.EVERYTHING in changed
+        updated_ids = self._node_ids if is_full_reload else changed.get(EntryKind.ATTRIBUTES, set())
+        new_nodes, usage = read_shard(connection, self._shard, None if is_full_reload else sorted(updated_ids))
+        # A node that was not found has been deleted, or has moved to another shard.
+        removed = updated_ids.difference(usage)
+        if not is_full_reload:
             usage |= _usage(connection, changed.get(EntryKind.USAGE, set()) - updated_ids)
-        version, new_images = images.known_since(connection, 0 if updated_ids is None else self._images_version)
+        version, new_images = images.known_since(connection, 0 if is_full_reload else self._images_version)
         all_images = None
-        if new_images or updated_ids is None:
-            old_images = {} if updated_ids is None else self._images
+        if new_images or is_full_reload:
+            old_images = {} if is_full_reload else self._images
             all_images = tuple((old_images | {image.name: image for image in new_images}).values())
         image_node_ids = {*(node.id for node in new_nodes), *changed.get(EntryKind.IMAGES, ())}
         node_images = images.of_nodes(connection, image_node_ids)
@@ -106,16 +114,17 @@ def read_shard(
     """Read the shard's nodes with their usage. `node_ids`, if given, limits which nodes are read."""
     query = sa.select(nodes).where(nodes.c.shard == shard).order_by(nodes.c.id)
     rows = rows_among(connection, query, nodes.c.id, node_ids)
-    names_of = aggregates.of_hosts(connection, list({row.host for row in rows}))
-    # Nodes with the same aggregates share one tuple of names and one metadata mapping.
-    combinations = {names: names for names in ((), *names_of.values())}
+    aggregates_by_host = aggregates.of_hosts(connection, list({row.host for row in rows}))
+    # Each distinct tuple of aggregate names maps to itself, so that nodes with the same aggregates share one tuple.
+    # They also share one metadata mapping.
+    combinations = {names: names for names in ((), *aggregates_by_host.values())}
     by_name = aggregates.read(connection, list({name for names in combinations for name in names}), with_hosts=False)
-    metadata = {names: _merge(by_name[name] for name in names) for names in combinations}
+    metadata = {names: _merge_metadata(by_name[name] for name in names) for names in combinations}
     isolated_shards = aggregates.isolated_shards(connection)
     is_isolated = {names: isolation.is_host_isolated(metadata[names], isolated_shards) for names in combinations}
 
     def node(row: sa.Row[tuple[object, ...]]) -> Node:
-        attributes, names = decode_attributes(row.facts), combinations[names_of.get(row.host, ())]
+        attributes, names = decode_attributes(row.facts), combinations[aggregates_by_host.get(row.host, ())]
         return Node(
             id=row.id,
             host=sys.intern(row.host),
@@ -147,7 +156,7 @@ def _usage(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, Node
     return {node_id: decode_usage(usage) for node_id, usage in rows}
 
 
-def _merge(host_aggregates: Iterable[Aggregate]) -> Metadata:
+def _merge_metadata(host_aggregates: Iterable[Aggregate]) -> Metadata:
     merged: dict[str, frozenset[str]] = {}
     for aggregate in host_aggregates:
         for key, value in aggregate.metadata.items():

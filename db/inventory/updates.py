@@ -1,4 +1,7 @@
-"""Transactions that change hosts and aggregates. They run serially, and change no claims except daemon sets'."""
+"""Transactions that change the inventory: hosts, aggregates, images and daemon sets.
+
+They run one at a time, under `lock_inventory`. The only claims that they change are those of daemon sets' instances.
+"""
 
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -30,6 +33,7 @@ _EVERY_SHARD = sa.select(schema.shards.c.name)
 
 
 def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping[str, Membership]) -> Reported:
+    """Add or replace the inventory's items. `Ledger.report` describes `memberships`."""
     version = lock_inventory(connection)
     new_aggregates = [Aggregate(it.name, tuple(sorted(set(it.hosts))), it.metadata) for it in inventory.aggregates]
     warnings = list(lint.check_aggregates(new_aggregates))
@@ -40,14 +44,14 @@ def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping
     new_hosts, edits = _host_changes(connection, inventory.hosts)
     # Unchanged hosts get no warnings, because agents report them again and again.
     warnings += lint.check_hosts([*new_hosts, *(host for host in inventory.hosts if host.name in edits)])
-    _insert(connection, new_hosts)
-    _require_members(connection, inventory)
+    _insert_hosts(connection, new_hosts)
+    _require_known_members(connection, inventory)
     host_reports.record(connection, [host.name for host in inventory.hosts])
-    affected_hosts, shards, changed_aggregates = put_aggregates(connection, new_aggregates)
+    affected_hosts, shards, changed_aggregate_count = put_aggregates(connection, new_aggregates)
     affected_hosts |= {host.name for host in new_hosts} | set(edits)
-    new_images, image_shards = images.put_known(connection, inventory.images, version)
+    changed_image_count, image_shards = images.put_known(connection, inventory.images, version)
     image_changes = images.put_reported(connection, inventory.hosts, affected_hosts)
-    if changed_daemon_sets := daemon_sets.put(connection, inventory.daemon_sets):
+    if changed_daemon_set_count := daemon_sets.put(connection, inventory.daemon_sets):
         shards |= set(connection.scalars(_EVERY_SHARD))
     node_edits = _edits_by_node(connection, affected_hosts, edits)
     publish_edits(connection, version, node_edits, shards | image_shards, image_changes=image_changes)
@@ -55,13 +59,18 @@ def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping
     if len(warnings) > _MAX_WARNINGS:
         warnings[_MAX_WARNINGS:] = [f"and {len(warnings) - _MAX_WARNINGS:,} more warnings"]
     changed_hosts = {*(host.name for host in new_hosts), *edits, *image_changes.values()}
-    changed = len(changed_hosts) + changed_aggregates + new_images + changed_daemon_sets
-    other_counts = len(inventory.images), len(inventory.daemon_sets)
-    return Reported(len(inventory.hosts), len(new_aggregates), changed, tuple(warnings), *other_counts)
+    return Reported(
+        hosts=len(inventory.hosts),
+        aggregates=len(new_aggregates),
+        changed=len(changed_hosts) + changed_aggregate_count + changed_image_count + changed_daemon_set_count,
+        warnings=tuple(warnings),
+        images=len(inventory.images),
+        daemon_sets=len(inventory.daemon_sets),
+    )
 
 
 def put_aggregates(connection: sa.Connection, updates: Sequence[Aggregate]) -> tuple[set[str], set[str], int]:
-    """Add or replace aggregates. Return the hosts and shards for `publish_edits`, and how many aggregates changed."""
+    """Add or replace aggregates. Return the affected hosts, the affected shards, and how many aggregates changed."""
     stored_by_name = aggregates.read(connection, [aggregate.name for aggregate in updates])
     changed_aggregates = [aggregate for aggregate in updates if aggregate != stored_by_name.get(aggregate.name)]
     aggregates.write(connection, changed_aggregates, stored_by_name)
@@ -69,10 +78,13 @@ def put_aggregates(connection: sa.Connection, updates: Sequence[Aggregate]) -> t
     shards: set[str] = set()
     for after in changed_aggregates:
         before = stored_by_name.get(after.name, Aggregate(after.name))
-        same_metadata = before.metadata == after.metadata
-        hosts |= set(before.hosts) ^ set(after.hosts) if same_metadata else {*before.hosts, *after.hosts}
+        if before.metadata == after.metadata:
+            hosts |= set(before.hosts) ^ set(after.hosts)  # Only the hosts that joined or left are affected.
+        else:
+            hosts |= {*before.hosts, *after.hosts}
         shards |= _shards_named([before, after])
-        # Isolation covers the hosts of the shard's other aggregates too. A new version voids the plans made for them.
+        # An aggregate isolates its whole shard, so a change of isolation affects every host of the shard. Those hosts
+        # get a new version, so that a claim which was planned before the change cannot commit.
         changed_isolation = isolation.isolated_shards([before]) ^ isolation.isolated_shards([after])
         hosts |= aggregates.hosts_in_shards(connection, changed_isolation)
     return hosts, shards, len(changed_aggregates)
@@ -94,27 +106,27 @@ def remove(
 ) -> Removed:
     version = lock_inventory(connection)
     removed_aggregates = aggregates.read(connection, aggregate_names)
-    host_of = _nodes_of(connection, hosts)
-    members = {host for aggregate in removed_aggregates.values() for host in aggregate.hosts}
-    members |= aggregates.hosts_in_shards(connection, isolation.isolated_shards(removed_aggregates.values()))
-    locked = node_locks.lock(connection, [*host_of, *_nodes_of(connection, list(members))])
-    daemon_sets.release_on_nodes(connection, locked, host_of.keys())
-    for node_id, host in host_of.items():
+    removed_nodes = _host_by_node_id(connection, hosts)
+    affected_hosts = {host for aggregate in removed_aggregates.values() for host in aggregate.hosts}
+    affected_hosts |= aggregates.hosts_in_shards(connection, isolation.isolated_shards(removed_aggregates.values()))
+    locked = node_locks.lock(connection, [*removed_nodes, *_host_by_node_id(connection, list(affected_hosts))])
+    daemon_sets.release_on_nodes(connection, locked, removed_nodes.keys())
+    for node_id, host in removed_nodes.items():
         if count := locked[node_id].usage.instances:
             description = "1 instance; release it" if count == 1 else f"{count} instances; release them"
             raise Conflict(f"the host {quoted(host)} holds {description} first, or disable the host")
     aggregates.delete(connection, list(removed_aggregates))
     delete_among(connection, schema.host_reports.c.host, hosts)
-    delete_among(connection, schema.node_images.c.node_id, host_of)
+    delete_among(connection, schema.node_images.c.node_id, removed_nodes)
     delete_among(connection, aggregate_hosts.c.host, hosts)
-    delete_among(connection, nodes.c.id, host_of)
-    deleted_nodes = [(node_id, locked[node_id].shard) for node_id in host_of]
+    delete_among(connection, nodes.c.id, removed_nodes)
+    deleted_nodes = [(node_id, locked[node_id].shard) for node_id in removed_nodes]
     removed_sets = daemon_sets.delete(connection, daemon_set_names)
     shards = _shards_named(removed_aggregates.values())
     if removed_sets:
         shards |= set(connection.scalars(_EVERY_SHARD))
-    publish_edits(connection, version, _edits_by_node(connection, members, {}), shards, deleted_nodes)
-    known_hosts = set(host_of.values())
+    publish_edits(connection, version, _edits_by_node(connection, affected_hosts, {}), shards, deleted_nodes)
+    known_hosts = set(removed_nodes.values())
     unknown = [name for name in hosts if name not in known_hosts]
     unknown += [name for name in aggregate_names if name not in removed_aggregates]
     unknown += [name for name in daemon_set_names if name not in removed_sets]
@@ -123,15 +135,22 @@ def remove(
 
 
 def lock_inventory(connection: sa.Connection) -> int:
+    """Lock the inventory until the commit by incrementing its version, and return the new version."""
     connection.execute(fleet.update().values(version=fleet.c.version + 1))
     version: int = connection.execute(sa.select(fleet.c.version)).scalar_one()
     return version
 
 
 def _columns(host: Host) -> dict[str, Any]:
-    taint_fields = tuple(sorted(set(host.taints))), tuple(sorted(set(host.conditions)))
-    image_fields = host.architecture or "", host.bandwidth_mbps or 0.0
-    attributes = NodeAttributes(frozenset(host.traits), host.labels, host.attributes, *taint_fields, *image_fields)
+    attributes = NodeAttributes(
+        traits=frozenset(host.traits),
+        labels=host.labels,
+        attributes=host.attributes,
+        taints=tuple(sorted(set(host.taints))),
+        conditions=tuple(sorted(set(host.conditions))),
+        architecture=host.architecture or "",
+        bandwidth_mbps=host.bandwidth_mbps or 0.0,
+    )
     documents = {"resources": encode(host.resources), "facts": encode(attributes)}
     return documents | {"topology": encode_optional(host.topology), "enabled": host.enabled is not False}
 
@@ -149,21 +168,26 @@ def _host_changes(connection: sa.Connection, hosts: Sequence[Host]) -> tuple[lis
     return [host for host in hosts if host.name not in stored_rows], edits
 
 
-def _insert(connection: sa.Connection, hosts: Sequence[Host]) -> None:
+def _insert_hosts(connection: sa.Connection, hosts: Sequence[Host]) -> None:
     if not hosts:
         return
     total = connection.execute(sa.select(sa.func.count()).select_from(nodes)).scalar_one() + len(hosts)
     check_count(total, limits.HOSTS, "hosts in the fleet", ("hosts",))
-    blank = {"cell": "", "shard": DEFAULT_SHARD, "version": 0, "usage": encode(NodeUsage())}
+    # `publish_edits` sets the real shard and version later.
+    defaults = {"cell": "", "shard": DEFAULT_SHARD, "version": 0, "usage": encode(NodeUsage())}
     for chunk in chunks(hosts):
-        rows = [{"uuid": str(uuid.uuid4()), "host": it.name, "name": it.name, **blank, **_columns(it)} for it in chunk]
+        rows = [
+            {"uuid": str(uuid.uuid4()), "host": host.name, "name": host.name, **defaults, **_columns(host)}
+            for host in chunk
+        ]
         connection.execute(nodes.insert(), rows)
 
 
-def _require_members(connection: sa.Connection, inventory: Inventory) -> None:
+def _require_known_members(connection: sa.Connection, inventory: Inventory) -> None:
+    """Raise InvalidInput if an aggregate lists a host that is neither in this inventory nor stored."""
     reported_hosts = {host.name for host in inventory.hosts}
     other_members = {host for aggregate in inventory.aggregates for host in aggregate.hosts} - reported_hosts
-    if unknown := other_members.difference(_nodes_of(connection, other_members).values()):
+    if unknown := other_members.difference(_host_by_node_id(connection, other_members).values()):
         for index, aggregate in enumerate(inventory.aggregates):
             for position, host in enumerate(aggregate.hosts):
                 if host in unknown:
@@ -175,7 +199,7 @@ def _unknown_host(connection: sa.Connection, host: str, path: Path) -> InvalidIn
     return unknown_host_error(host, known_hosts, path)
 
 
-def _nodes_of(connection: sa.Connection, hosts: Iterable[str]) -> dict[int, str]:
+def _host_by_node_id(connection: sa.Connection, hosts: Iterable[str]) -> dict[int, str]:
     return dict(rows_among(connection, sa.select(nodes.c.id, nodes.c.host), nodes.c.host, hosts))
 
 
@@ -184,7 +208,8 @@ def _shards_named(shard_aggregates: Iterable[Aggregate]) -> set[str]:
 
 
 def _edits_by_node(connection: sa.Connection, hosts: Iterable[str], edits: Mapping[str, Columns]) -> dict[int, Columns]:
-    return {node_id: edits.get(host, {}) for node_id, host in _nodes_of(connection, hosts).items()}
+    """Map each node of the hosts to its host's edited columns, which are empty if the host has no edit."""
+    return {node_id: edits.get(host, {}) for node_id, host in _host_by_node_id(connection, hosts).items()}
 
 
 def publish_edits(
@@ -195,10 +220,11 @@ def publish_edits(
     deleted_nodes: Sequence[tuple[int, str]] = (),
     image_changes: Collection[int] = (),
 ) -> None:
-    """Apply edits to nodes, and update their shard and version.
+    """Write new column values to nodes, update the nodes' shard and version, and tell workers through the changelog.
 
-    The change is logged for the nodes' old and new shards and for `shards`. `deleted_nodes` has the id and shard of
-    each deleted node. `image_changes` has the ids of the nodes whose images changed.
+    `edits` maps a node's id to its new values, and may have none for a node whose aggregates changed. The change is
+    logged for the nodes' old and new shards and for `shards`. `deleted_nodes` has the id and shard of each deleted
+    node. `image_changes` has the ids of the nodes whose images changed.
     """
     locked = node_locks.lock(connection, edits)
     edited = {node_id: columns for node_id, columns in edits.items() if columns and node_id in locked}
@@ -221,12 +247,14 @@ def publish_edits(
         update_version = nodes.update().values(version=version, shard=aggregates.shard_of(nodes.c.host))
         connection.execute(update_version.where(nodes.c.id.in_(ids)))
     # A node with version 0 is being added, so it was in no shard.
-    before = [(node_id, node.shard) for node_id, node in locked.items() if node.version]
-    after = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, locked)
-    affected = {shard: set[int]() for shard in shards} | changelog.by_shard([*before, *after, *deleted_nodes])
-    image_nodes = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, image_changes)
-    with_images = changelog.by_shard(image_nodes)
+    old_shards = [(node_id, node.shard) for node_id, node in locked.items() if node.version]
+    ids_and_shards = sa.select(nodes.c.id, nodes.c.shard)
+    new_shards = rows_among(connection, ids_and_shards, nodes.c.id, locked)
+    attribute_entries = {shard: set[int]() for shard in shards}
+    attribute_entries |= changelog.by_shard([*old_shards, *new_shards, *deleted_nodes])
+    image_entries = changelog.by_shard(rows_among(connection, ids_and_shards, nodes.c.id, image_changes))
+    entries_by_kind = {changelog.EntryKind.ATTRIBUTES: attribute_entries, changelog.EntryKind.IMAGES: image_entries}
     # Logging locks a shard's changelog, and shards must be locked in sorted order, so log both kinds shard by shard.
-    for shard in sorted({*affected, *with_images}):
-        for kind, by_shard in ((changelog.EntryKind.ATTRIBUTES, affected), (changelog.EntryKind.IMAGES, with_images)):
+    for shard in sorted({*attribute_entries, *image_entries}):
+        for kind, by_shard in entries_by_kind.items():
             changelog.log_changes(connection, kind, {shard: by_shard[shard]} if shard in by_shard else {})

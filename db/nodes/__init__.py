@@ -1,1 +1,1 @@
-"""The state of nodes that both claims and the inventory change, and the log of those changes."""
+"""Code that claims and inventory updates share: node locks, node images, NUMA topologies and the changelog."""

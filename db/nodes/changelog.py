@@ -1,8 +1,9 @@
 """The changelog, which records the nodes that each transaction changed so that workers can refresh incrementally.
 
-One counter would serialize every commit, and auto-increment ids become visible out of order. The log therefore has many
-streams: one for each worker, and one more for each shard. A stream's head is its last sequence number. A writer locks
-the head's row until it commits, so entries appear in order without gaps, and a reader needs one cursor per stream.
+Numbering all entries from one counter would serialize every commit, and auto-increment ids become visible out of order.
+The log therefore has many separately numbered streams: one for each worker's claims, and one for all other changes to
+each shard. A stream's head is its last sequence number. A writer locks the row that stores the head until it commits,
+so entries appear in order without gaps. A reader keeps a cursor for each stream, which is the last number it has read.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,7 @@ from shardsched.db.sql import prepared
 from shardsched.db.sql.dialects import plus_one, upsert
 from shardsched.db.sql.pipeline import Pipeline, fetch
 
+# The name of a shard's own stream. A worker's stream has the worker's name.
 SHARD_STREAM: Final = ""
 
 HEADS = prepared.PreparedStatement(
@@ -40,33 +42,37 @@ _ENTRIES = sa.select(changes.c.kind, changes.c.node_ids).where(
 
 
 class EntryKind(StrEnum):
+    """What changed on the nodes that an entry lists."""
+
     USAGE = "usage"
-    ATTRIBUTES = "facts"  # The stored value is the name of the nodes' column.
+    ATTRIBUTES = "facts"  # The attributes are stored in the column `nodes.facts`.
     IMAGES = "images"
-    EVERYTHING = "everything"
+    EVERYTHING = "everything"  # The reader must reload its whole shard.
 
 
 def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
+    """Return the head of each of the shard's streams, by the stream's name."""
     return dict(fetch(connection, HEADS.bind(connection.dialect, shard=shard)))
 
 
 def all_heads(connection: sa.Connection) -> set[tuple[str, str, int]]:
+    """Return the shard, the name and the head of every stream."""
     return set(fetch(connection, _ALL_HEADS.bind(connection.dialect)))
 
 
 def changed_nodes(
     connection: sa.Connection, shard: str, cursors: Mapping[str, int] | None, new_heads: Mapping[str, int]
 ) -> dict[EntryKind, set[int]]:
-    """Return the nodes in the entries after a reader's cursors. With `EVERYTHING`, the reader must reload its shard."""
+    """Return the ids of the nodes that changed after a reader's cursors, by the kind of change."""
     # If a stream has vanished, the database was restored from a backup, so everything is read again.
     if cursors is None or cursors.keys() - new_heads.keys():
         return {EntryKind.EVERYTHING: set()}
     changed: dict[EntryKind, set[int]] = {}
     for stream, head in new_heads.items():
-        if behind := head - cursors.get(stream, 0):
-            span = {"shard": shard, "stream": stream, "first": head - behind + 1, "last": head}
-            entries = connection.execute(_ENTRIES, span).all()
-            if len(entries) != behind:
+        if unread_count := head - cursors.get(stream, 0):
+            unread_range = {"shard": shard, "stream": stream, "first": head - unread_count + 1, "last": head}
+            entries = connection.execute(_ENTRIES, unread_range).all()
+            if len(entries) != unread_count:
                 # The log was pruned past the cursor, or the database was restored from a backup.
                 return {EntryKind.EVERYTHING: set()}
             for kind, node_ids in entries:
@@ -91,8 +97,9 @@ def log_changes(connection: sa.Connection, kind: EntryKind, by_shard: Mapping[st
     return new_heads
 
 
-def by_shard(shard_of: Iterable[tuple[int, str]]) -> dict[str, set[int]]:
+def by_shard(ids_and_shards: Iterable[tuple[int, str]]) -> dict[str, set[int]]:
+    """Group node ids by their shard."""
     grouped: dict[str, set[int]] = {}
-    for node_id, shard in shard_of:
+    for node_id, shard in ids_and_shards:
         grouped.setdefault(shard, set()).add(node_id)
     return grouped

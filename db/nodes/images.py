@@ -26,7 +26,7 @@ _decode_node_images = msgspec.json.Decoder(dict[str, float]).decode
 
 
 def known_since(connection: sa.Connection, version: int = 0) -> tuple[int, list[KnownImage]]:
-    """Return the version to pass next time, and the images that were written after this fleet version."""
+    """Return the `version` to pass next time, and the images that were written after this version of the inventory."""
     query = sa.select(images.c.version, images.c.image).where(images.c.version > version).order_by(images.c.name)
     rows = connection.execute(query).all()
     return max((row.version for row in rows), default=version), [_decode_image(row.image) for row in rows]
@@ -50,9 +50,10 @@ def put_known(connection: sa.Connection, known_images: Sequence[KnownImage], ver
 
 
 def put_reported(connection: sa.Connection, hosts: Sequence[Host], hosts_to_lock: Collection[str]) -> dict[int, str]:
-    """Store the images that the hosts report. Return the host of each node that changed.
+    """Store the images that the hosts report. Return the nodes that changed, as a mapping from node id to host.
 
-    A report may be older than a placement, so an image is kept if it is still being pulled for an instance there.
+    A host may have made its report before an instance was placed on it. An image that the report omits is therefore
+    kept if it is still being pulled for one of the host's instances.
     `hosts_to_lock` are hosts that the transaction needs later. They are locked now, to keep one lock order.
     """
     reported = {host.name: host.images for host in hosts if host.images is not None}
@@ -65,39 +66,44 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], hosts_to_lock
     after = {node_id: dict.fromkeys(reported[host], 0.0) for node_id, host in host_of.items() if host in reported}
     before = of_nodes(connection, after)
     now = read_clock(connection)
-    pulling = [node_id for node_id, arrivals in before.items() if any(arrival > now for arrival in arrivals.values())]
+    pulling_ids = [node_id for node_id, arrivals in before.items() if any(time > now for time in arrivals.values())]
+    # Listing every state lets the query use the index on state and node.
     requests = sa.select(claims.c.node_id, claims.c.request).where(claims.c.state.in_([it.value for it in ClaimState]))
-    for node_id, request_json in rows_among(connection, requests, claims.c.node_id, pulling):
+    for node_id, request_json in rows_among(connection, requests, claims.c.node_id, pulling_ids):
         for name in images_of(decode_shape(request_json)):
             if (arrival := before[node_id].get(name, 0)) > now:
                 after[node_id].setdefault(name, arrival)
-    changed = {node_id: node_state for node_id, node_state in after.items() if node_state != before.get(node_id, {})}
+    changed = {node_id: arrivals for node_id, arrivals in after.items() if arrivals != before.get(node_id, {})}
     _write(connection, changed)
     return {node_id: host_of[node_id] for node_id in changed}
 
 
 def record_pulls(connection: sa.Connection, plans: Iterable[Plan], rows: Sequence[dict[str, Any]]) -> set[int]:
-    """Record that the accepted plans' images are being pulled, and return the nodes that changed.
+    """Record that the nodes which `plans` chose are pulling their instances' images. Return the nodes that changed.
 
-    This also adds the start-up estimate to each claim's row, so that a repeated request gets the same estimate.
+    `rows` are the claims that are about to be inserted. Each gets its start-up estimate here, so that a repeated
+    request gets the same estimate.
     """
     estimates: dict[str, str] = {}
-    awaited: dict[int, dict[str, float]] = {}
+    arrivals_by_node: dict[int, dict[str, float]] = {}
     for plan in plans:
         if plan.selections[0].startup:
             for instance, selection in zip(plan.request.instances, plan.selections, strict=True):
                 startup = selection.startup or StartupEstimate((), 0)
                 estimates[instance] = encode(StartupEstimate(startup.needed, startup.seconds))
                 if startup.arrival_times:
-                    awaited.setdefault(selection.node.id, {}).update(startup.arrival_times)
+                    arrivals_by_node.setdefault(selection.node.id, {}).update(startup.arrival_times)
     if estimates:
         for row in rows:
             row["start"] = estimates.get(row["instance"])
-    return _add(connection, awaited)
+    return _add(connection, arrivals_by_node)
 
 
 def record_running(connection: sa.Connection, running: Sequence[tuple[int, Request]]) -> set[int]:
-    """Record that locked nodes have the images of the instances that run on them. Return the nodes that changed."""
+    """Record that each node already has the images of its running request, and return the nodes that changed.
+
+    `running` has pairs of a locked node's id and a request whose instances run there.
+    """
     names = {name for _, request in running for name in images_of(request)}
     known_names = {name for (name,) in rows_among(connection, sa.select(images.c.name), images.c.name, names)}
     if not known_names:
@@ -109,8 +115,9 @@ def record_running(connection: sa.Connection, running: Sequence[tuple[int, Reque
 
 
 def _add(connection: sa.Connection, added: Mapping[int, NodeImages]) -> set[int]:
+    """Add images to nodes, and return the nodes that changed. An image that a node has keeps its arrival time."""
     before = of_nodes(connection, added) if added else {}
-    merged = {node_id: {**more, **before.get(node_id, {})} for node_id, more in added.items()}
+    merged = {node_id: {**new_images, **before.get(node_id, {})} for node_id, new_images in added.items()}
     changed = {node_id: arrivals for node_id, arrivals in merged.items() if arrivals != before.get(node_id, {})}
     _write(connection, changed)
     return set(changed)

@@ -1,4 +1,8 @@
-"""Locks nodes and writes their usage. The lock order is: groups, labels and quotas; nodes; claims; the changelog."""
+"""Locks nodes and writes their usage.
+
+To avoid deadlocks, a transaction takes its locks in this order: server groups, labels and quotas first, then nodes,
+then claims, and the changelog last.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -13,7 +17,8 @@ from shardsched.db.sql.prepared import BoundStatement, PreparedStatement
 from shardsched.model.hosts.fleet import NodeUsage
 from shardsched.model.resources import Resource
 
-# The server tries the branches of a CASE one by one, so the cost grows with the square of this number.
+# An update has a CASE with a branch for each row. The server tries the branches one by one for each row, so the cost
+# grows with the square of this number.
 _ROWS_PER_UPDATE = 250
 
 _LOCK = PreparedStatement(
@@ -48,15 +53,16 @@ def lock(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, Locked
 
 
 def save_usage(connection: sa.Connection, usage: Mapping[int, NodeUsage]) -> None:
+    """Like `write_usage`, for a caller that has no pipeline of statements."""
     write_usage(Pipeline(connection), usage)
 
 
 def write_usage(pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:
     """Update many locked nodes in one statement. It is raw SQL, because compiling would cost more than running it."""
-    marker = "?" if pipeline.dialect.paramstyle == "qmark" else "%s"
+    placeholder = "?" if pipeline.dialect.paramstyle == "qmark" else "%s"
     column = "`usage`" if pipeline.dialect.name == "mysql" else "usage"
     for ids in chunks(sorted(usage), _ROWS_PER_UPDATE):
-        branches = " ".join(f"WHEN {node_id:d} THEN {marker}" for node_id in ids)
-        listed = ", ".join(f"{node_id:d}" for node_id in ids)
-        update = f"UPDATE nodes SET {column} = CASE id {branches} END WHERE id IN ({listed})"
+        branches = " ".join(f"WHEN {node_id:d} THEN {placeholder}" for node_id in ids)
+        id_list = ", ".join(f"{node_id:d}" for node_id in ids)
+        update = f"UPDATE nodes SET {column} = CASE id {branches} END WHERE id IN ({id_list})"
         pipeline.run(BoundStatement(update, tuple([encode(usage[node_id]) for node_id in ids])))

@@ -1,4 +1,8 @@
-"""Reads node topologies, records the CPUs, memory and devices of adopted instances, and reports a host's CPU sets."""
+"""The database's NUMA code: reads nodes' topologies and CPU sets, and builds the assignments of adopted instances.
+
+An assignment is an instance's exact CPUs, memory and devices. An adopted instance is one that was already running when
+the scheduler learned of it. Sets of CPUs and of NUMA nodes are bit masks.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -30,7 +34,10 @@ def read_topologies(connection: sa.Connection, node_ids: Sequence[int]) -> dict[
 
 
 def accept_numa_excess(node: Node | None, usage: NodeUsage) -> bool:
-    """Record that NUMA usage already exceeds the topology, for the audit. Return whether the record changed."""
+    """Note in `usage` whether it exceeds the node's topology, so that the audit does not blame the scheduler for that.
+
+    Return whether `usage` changed.
+    """
     was_accepted = usage.numa_excess_accepted
     usage.numa_excess_accepted = node is not None and bool(violations(node, usage))
     return was_accepted != usage.numa_excess_accepted
@@ -48,11 +55,12 @@ def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) ->
         cpus = parse_mask(pool.cpuset) if pool.cpuset else masks.reserved
         if missing := cpus & ~masks.cpus:
             raise InvalidInput(f"the host has no CPUs {format_mask(missing)}", ("cpu_pools", index, "cpuset"))
-        pools.append(PoolCpus(pool.name, pool.type, pool.cpus, cpus, masks.cpus if pool.type == "shared" else 0))
+        allowed_cpus = masks.cpus if pool.type == "shared" else 0
+        pools.append(PoolCpus(pool.name, pool.type, amount=pool.cpus, cpus=cpus, cpu_mask=allowed_cpus))
     pinned = Assignment(tuple(pools)).pinned
     local_nodes = [number for number, cpus in masks.nodes.items() if cpus & pinned]
-    memory = tuple(sorted(_memory(request, state.free_memory, local_nodes, list(masks.nodes))))
-    assignment = Assignment(tuple(pools), memory, mask_of(local_nodes), tuple(_devices(request, masks)))
+    memory = tuple(sorted(_adopted_memory(request, state.free_memory, local_nodes, list(masks.nodes))))
+    assignment = Assignment(tuple(pools), memory, mask_of(local_nodes), tuple(_adopted_devices(request, masks)))
     return assignment.with_shared_cpus(state.shared_cpus & ~pinned)
 
 
@@ -79,10 +87,13 @@ def _node(row: Any) -> Node:
     return Node(row.id, row.host, decode_resources(row.resources), topology=decode_topology(row.topology))
 
 
-def _memory(
+def _adopted_memory(
     request: Request, free: Mapping[tuple[int, int], int], local_nodes: Sequence[int], all_nodes: Sequence[int]
 ) -> Iterator[tuple[tuple[int, int], int]]:
-    """Count an adopted instance's memory where the kernel would allocate it, on its CPUs' NUMA nodes first."""
+    """Yield ((NUMA node, page size), kilobytes) for an adopted instance's memory. `free` has the same keys and unit.
+
+    The memory is counted where the kernel would allocate it: first on `local_nodes`, which have the instance's CPUs.
+    """
     if not (local_nodes or request.memory):
         return
     for size, total_kb in memory_by_page_size(request):
@@ -91,16 +102,16 @@ def _memory(
         for node in dict.fromkeys((*local_nodes, *all_nodes)):
             by_node[node] = max(0, min(remaining_kb, free.get((node, size), 0)))
             remaining_kb -= by_node[node]
-        if size:
+        if size:  # Huge pages that fit nowhere are counted on the first node. Ordinary pages have the size 0.
             by_node[(local_nodes or all_nodes)[0]] += remaining_kb
         yield from (((node, size), kilobytes) for node, kilobytes in by_node.items() if kilobytes)
 
 
-def _devices(request: Request, masks: HostTopologyMasks) -> Iterator[DeviceShare]:
-    slots = {slot.id: slot for slot in masks.devices}
+def _adopted_devices(request: Request, masks: HostTopologyMasks) -> Iterator[DeviceShare]:
+    host_devices = {device.id: device for device in masks.devices}
     for index, device_request in enumerate(request.devices):
-        for device in device_request.ids:
-            if device not in slots or not device_request.matches(slots[device].model):
-                cause = f"the host has no device {quoted(device)} of the model {quoted(device_request.model)}"
+        for device_id in device_request.ids:
+            if device_id not in host_devices or not device_request.matches(host_devices[device_id].model):
+                cause = f"the host has no device {quoted(device_id)} of the model {quoted(device_request.model)}"
                 raise InvalidInput(cause, ("devices", index, "ids"))
-            yield DeviceShare(*slots[device], device_request.milli)
+            yield DeviceShare(*host_devices[device_id], device_request.milli)

@@ -1,4 +1,4 @@
-"""Checks the ledger against itself: recounts each node's usage, and each server group, from the claims alone."""
+"""Audits the scheduler's database: recounts each node's usage and each server group from the instances' claims."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -29,11 +29,11 @@ class Finding(msgspec.Struct, frozen=True):
     """One result of the audit. A fault is a broken guarantee. A notice is a problem with an outside cause."""
 
     level: Literal["fault", "notice"]
-    check: str
-    subject: str
+    check: str  # The name of the check, such as "capacity".
+    subject: str  # The host, instance or group that the finding is about.
     message: str
-    commands: tuple[str, ...] = ()  # The shell commands that mend it, if any are known.
-    name: str | None = None  # The name of the Nova server that it is about.
+    commands: tuple[str, ...] = ()  # The shell commands that fix the problem, if any are known.
+    name: str | None = None  # The server's name in Nova, if the subject is a server.
 
 
 class ShardSnapshot(NamedTuple):
@@ -43,7 +43,7 @@ class ShardSnapshot(NamedTuple):
 
 
 class AuditSnapshot(NamedTuple):
-    """The whole ledger at one moment."""
+    """Everything that the audit needs from the database, read at one moment."""
 
     shards: dict[str, ShardSnapshot]
     # The findings about shards and moves, which need queries of their own.
@@ -70,13 +70,14 @@ def read_snapshot(connection: sa.Connection) -> AuditSnapshot:
     for instance_claims in placed_instances.read_all(connection):
         for claim in _count_once_in_group(instance_claims):
             amounts = _freeze(claim.charge), _freeze(claim.growth)
+            # Equal requests are one object here, so `id` compares them cheaply.
             key = claim.node_id, id(claim.request), claim.rules_skipped, claim.group_key, amounts
             examples.setdefault(key, claim)
             counts[key] += 1
             if claim.assignment and claim.node_id in usage:
                 usage[claim.node_id].assign(claim.assignment)
-        elsewhere = ClaimState.TARGET, ClaimState.ON_OLD_HOST
-        current = next((claim for claim in instance_claims if claim.state not in elsewhere), None)
+        other_host_states = ClaimState.TARGET, ClaimState.ON_OLD_HOST
+        current = next((claim for claim in instance_claims if claim.state not in other_host_states), None)
         if current and (node := nodes_by_id.get(current.node_id)) and CONSTRAINTS.needs_audit(current.request, node):
             constrained.append(current)
     claim_counts = [(examples[key], count) for key, count in counts.items()]
@@ -176,7 +177,9 @@ def _format(usage: NodeUsage) -> str:
 
 
 def _check_group(members: list[tuple[PlacedInstance, int]]) -> Iterator[Finding]:
-    request = members[0][0].request
+    """Check one server group. `members` has an example claim and a count for each set of equivalent claims."""
+    example, _ = members[0]
+    request = example.request
     name = "/".join(filter(None, (request.project, request.group.name if request.group else None)))
     if faults := _group_violations([(member, count) for member, count in members if not member.rules_skipped]):
         yield from (Finding("fault", "group", name, f"the group {name} {violation}") for violation in faults)
@@ -189,13 +192,14 @@ def _group_violations(members: list[tuple[PlacedInstance, int]]) -> list[str]:
     by_host: Counter[str] = Counter()
     for member, count in members:
         by_host[member.host] += count
-    by_rule = [(group.rule, member.request) for member, _ in members if (group := member.request.group)]
-    # Under Nova, each member's flavor sets the topology key, so members exempt from GROUP_POLICY may disagree.
-    agreed = {rule for rule, request in by_rule if Waiver.GROUP_POLICY not in request.waivers}
-    problems = [f"has members under {' and under '.join(sorted(agreed))}"] if len(agreed) > 1 else []
+    policies_and_requests = [(group.rule, member.request) for member, _ in members if (group := member.request.group)]
+    # All members must have the same policy, except those with the GROUP_POLICY waiver. Requests from Nova have that
+    # waiver, because there each member's flavor sets the policy's topology key.
+    policies = {policy for policy, request in policies_and_requests if Waiver.GROUP_POLICY not in request.waivers}
+    problems = [f"has members under {' and under '.join(sorted(policies))}"] if len(policies) > 1 else []
     # A group with one member violates nothing, even while a move gives that member claims on two hosts.
     is_alone = len({member.instance for member, _ in members}) == 1 and all(count == 1 for _, count in members)
     if not is_alone:
-        for request in dict(by_rule).values():
+        for request in dict(policies_and_requests).values():  # One request for each distinct policy.
             problems += CONSTRAINTS.group_violations(request, by_host)
     return problems

@@ -26,6 +26,8 @@ from shardsched.model.resources import Resource
 
 
 class NodeTotals(Protocol):
+    """The fields of a shard's or a zone's summary that `add_nodes` adds to."""
+
     instances: int
     capacity: dict[str, int]
     used: dict[str, int]
@@ -43,14 +45,14 @@ class ShardSummary(msgspec.Struct):
 
 def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[HostRow]:
     """Return a page of hosts. A host with several nodes has their summed resources and all their traits."""
-    after = sa.select(nodes.c.host).distinct().where(nodes.c.host > (marker or ""))
-    names = connection.scalars(after.order_by(nodes.c.host).limit(limit + 1)).all()
+    after_marker = sa.select(nodes.c.host).distinct().where(nodes.c.host > (marker or ""))
+    names = connection.scalars(after_marker.order_by(nodes.c.host).limit(limit + 1)).all()
     shown = names[:limit]
-    names_of = aggregates.of_hosts(connection, shown)
-    nodes_of = _by_host(rows_among(connection, sa.select(nodes).order_by(nodes.c.name), nodes.c.host, shown))
+    aggregates_by_host = aggregates.of_hosts(connection, shown)
+    nodes_by_host = _by_host(rows_among(connection, sa.select(nodes).order_by(nodes.c.name), nodes.c.host, shown))
 
     def row(name: str) -> HostRow:
-        host_nodes = nodes_of[name]
+        host_nodes = nodes_by_host[name]
         capacity: Counter[str] = Counter()
         used: Counter[str] = Counter()
         instances = 0
@@ -71,7 +73,7 @@ def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[Hos
             used=dict.fromkeys(capacity, 0) | dict(used),
             traits=tuple(sorted(attributes.traits)),
             labels=attributes.labels,
-            aggregates=names_of.get(name, ()),
+            aggregates=aggregates_by_host.get(name, ()),
             taints=attributes.taints,
             conditions=attributes.conditions,
             states=states_of(attributes.attributes, is_enabled=any(node.enabled for node in host_nodes)),
@@ -81,37 +83,41 @@ def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[Hos
 
 
 def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Page[Allocation]:
-    """Return a page of allocations, without provisional claims. A moving instance's two rows are on the same page."""
-    after = claims.c.instance > (marker or "")
-    after &= claims.c.charge.is_distinct_from(NO_CHARGE) | (claims.c.slot == TARGET_SLOT)
-    after &= ~IS_PROVISIONAL
+    """Return a page of allocations. A moving instance's two rows are on the same page.
+
+    A claim is left out if it still waits for plugins, or if it takes no capacity and is not the destination of a move.
+    """
+    is_listed = claims.c.instance > (marker or "")
+    is_listed &= claims.c.charge.is_distinct_from(NO_CHARGE) | (claims.c.slot == TARGET_SLOT)
+    is_listed &= ~IS_PROVISIONAL
     names = "instance", "slot", "node_id", "request_id", "request", "charge", "assignment", "state", "expires_at"
     columns = [claims.c[name] for name in names]
 
     def read(query: sa.Select[Any]) -> list[Any]:
         page = query.subquery()
-        located = sa.select(page, nodes.c.host, nodes.c.shard).join_from(page, nodes, page.c.node_id == nodes.c.id)
-        return list(connection.execute(located.order_by(page.c.instance, page.c.slot)).all())
+        with_hosts = sa.select(page, nodes.c.host, nodes.c.shard).join_from(page, nodes, page.c.node_id == nodes.c.id)
+        return list(connection.execute(with_hosts.order_by(page.c.instance, page.c.slot)).all())
 
-    rows = read(sa.select(*columns).where(after).order_by(claims.c.instance, claims.c.slot).limit(limit + 1))
-    more = len(rows) > limit
-    if more and (last := rows[limit - 1].instance) == rows[limit].instance:
-        whole = read(sa.select(*columns).where(after, claims.c.instance == last))
-        rows = [row for row in rows if row.instance != last] + whole
+    rows = read(sa.select(*columns).where(is_listed).order_by(claims.c.instance, claims.c.slot).limit(limit + 1))
+    has_next_page = len(rows) > limit
+    if has_next_page and (last_instance := rows[limit - 1].instance) == rows[limit].instance:
+        # The limit falls between two rows of one instance, so the page grows to include all of that instance's rows.
+        last_instance_rows = read(sa.select(*columns).where(is_listed, claims.c.instance == last_instance))
+        rows = [row for row in rows if row.instance != last_instance] + last_instance_rows
     else:
         rows = rows[:limit]
     items = []
     for row in rows:
         request, resources = documents.decode_shape(row.request), dict(charged_resources(row.request, row.charge) or {})
         group = request.group.name if request.group else None
-        owner = row.request_id, request.project, group, row.state, row.expires_at
+        claim_fields = row.request_id, request.project, group, row.state, row.expires_at
         assignment = documents.decode_assignment(row.assignment)
         if assignment and (assignment.on_root or assignment.on_children):
             other_amounts = Counter(dict(assignment.on_root)) + Counter(totals_by_class(assignment.on_children))
             resources = dict(Counter(resources) + other_amounts)
-        assigned = public_fields(assignment)
-        items.append(Allocation(row.instance, row.host, row.shard, resources, *owner, **assigned))
-    return Page(tuple(items), items[-1].instance if more and items else None)
+        numa_fields = public_fields(assignment)
+        items.append(Allocation(row.instance, row.host, row.shard, resources, *claim_fields, **numa_fields))
+    return Page(tuple(items), items[-1].instance if has_next_page and items else None)
 
 
 def dump(connection: sa.Connection) -> Inventory:
@@ -120,14 +126,14 @@ def dump(connection: sa.Connection) -> Inventory:
     images_by_node = images.of_nodes(connection, connection.scalars(sa.select(node_images.c.node_id)).all())
     rows = connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()
     for name, host_nodes in _by_host(rows).items():
-        parts: dict[str, list[Resource]] = {}
+        by_class: dict[str, list[Resource]] = {}
         for node in host_nodes:
             for resource_class, resource in decode_resources(node.resources).items():
-                parts.setdefault(resource_class, []).append(resource)
+                by_class.setdefault(resource_class, []).append(resource)
         attributes, topology = _merge_attributes(host_nodes), documents.decode_topology(host_nodes[0].topology)
         host = Host(
             name=name,
-            resources={resource_class: _sum(resources) for resource_class, resources in parts.items()},
+            resources={resource_class: _sum(resources) for resource_class, resources in by_class.items()},
             traits=tuple(sorted(attributes.traits)),
             labels=attributes.labels,
             attributes=attributes.attributes,
@@ -146,7 +152,8 @@ def dump(connection: sa.Connection) -> Inventory:
         Aggregate(aggregate.name, tuple(host for host in aggregate.hosts if host in host_names), aggregate.metadata)
         for aggregate in aggregates.read(connection).values()
     )
-    sized_images = tuple(image for image in images.known_since(connection)[1] if image.layers_by_architecture)
+    _, known_images = images.known_since(connection)
+    sized_images = tuple(image for image in known_images if image.layers_by_architecture)
     return Inventory(tuple(all_hosts), all_aggregates, sized_images, daemon_sets.read(connection))
 
 
@@ -193,20 +200,20 @@ def summaries(connection: sa.Connection, workers: Counter[str], extra_shards: Se
     equal_nodes = sa.select(*group_by, sa.func.count()).group_by(*group_by)
     for shard, resources, children, usage, count in connection.execute(equal_nodes):
         add_nodes(by_shard.setdefault(shard, ShardSummary(shard)), resources, children, usage, count)
-    distinct = sa.func.count(nodes.c.host.distinct())
-    disabled = sa.func.count(sa.case((~nodes.c.enabled, nodes.c.host)).distinct())
-    host_counts = sa.select(nodes.c.shard, distinct, disabled).group_by(nodes.c.shard)
+    count_hosts = sa.func.count(nodes.c.host.distinct())
+    count_disabled_hosts = sa.func.count(sa.case((~nodes.c.enabled, nodes.c.host)).distinct())
+    host_counts = sa.select(nodes.c.shard, count_hosts, count_disabled_hosts).group_by(nodes.c.shard)
     for shard, total, disabled_count in connection.execute(host_counts):
         by_shard[shard].hosts, by_shard[shard].disabled = total, disabled_count
     return [by_shard[shard] for shard in sorted(by_shard)]
 
 
 def add_nodes(totals: NodeTotals, resources: str, children: str | None, usage_text: str, count: int) -> None:
-    """Add `count` nodes that have these stored columns to the totals."""
+    """Add `count` identical nodes to the totals, given the JSON of their resources, nested providers and usage."""
     usage = decode_usage(usage_text)
     totals.instances += usage.instances * count
-    on_root = ((name, resource.capacity) for name, resource in decode_resources(resources).items())
-    for name, capacity in (*on_root, *total_capacity(read_children(children)).items()):
+    root_capacity = ((name, resource.capacity) for name, resource in decode_resources(resources).items())
+    for name, capacity in (*root_capacity, *total_capacity(read_children(children)).items()):
         totals.capacity[name] = totals.capacity.get(name, 0) + capacity * count
         totals.used.setdefault(name, 0)
     for name, used in (*usage.used.items(), *totals_by_class(usage.on_children).items()):
@@ -218,6 +225,7 @@ def shards_of_hosts(connection: sa.Connection, names: Sequence[str]) -> dict[str
 
 
 def hosts_of(connection: sa.Connection, instances: Sequence[str]) -> dict[str, str]:
+    """Return each instance's host. A PLACED claim takes precedence over a HELD claim that has been confirmed."""
     states = [ClaimState.PLACED.value, ClaimState.HELD.value]
     query = sa.select(claims.c.instance, nodes.c.host, claims.c.state)
     query = query.join_from(claims, nodes, claims.c.node_id == nodes.c.id)
@@ -227,6 +235,7 @@ def hosts_of(connection: sa.Connection, instances: Sequence[str]) -> dict[str, s
 
 
 def instances_of(connection: sa.Connection, ids: Sequence[str]) -> dict[str, list[str]]:
+    """Map each id to its placed instances. An id is tried as an instance name first, and then as a request id."""
     rows = rows_among(connection, sa.select(claims.c.instance), claims.c.instance, ids)
     instances_by_id = {instance: [instance] for (instance,) in rows}
     # request_id has no index, because an index would slow every claim for the sake of a rare command.

@@ -12,7 +12,8 @@ from shardsched.db.schema import claims, holders, nodes
 from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.requests.request import Request
 
-# A claim keeps its `holder` after it is confirmed, so only the row in `holders` shows that it is still provisional.
+# A claim is provisional while it waits for plugins. It keeps the token in its `holder` column after that, so only the
+# token's row in the table `holders` shows that it is still provisional.
 IS_PROVISIONAL: Final = sa.exists().where(holders.c.token == claims.c.holder)
 
 _CLAIMS = (
@@ -31,7 +32,7 @@ def read(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list
 
 
 def read_all(connection: sa.Connection) -> Iterator[list[PlacedInstance]]:
-    """Stream the claims of every instance, with its current claim first. The connection must be in a transaction."""
+    """Yield a list of claims for each instance, current claim first. The connection must be in a transaction."""
     query = _CLAIMS.order_by(claims.c.instance, claims.c.slot).execution_options(yield_per=10_000)
     for _, instance_claims in groupby(_execute(connection, query), lambda placed: placed.instance):
         yield list(instance_claims)
@@ -39,9 +40,14 @@ def read_all(connection: sa.Connection) -> Iterator[list[PlacedInstance]]:
 
 def read_after_moves(connection: sa.Connection) -> Iterator[PlacedInstance]:
     """Stream every instance once, on the node where it will be when its move, if any, is confirmed."""
-    for placed in read_all(connection):
-        destination = max(placed, key=lambda it: (it.state != ClaimState.ON_OLD_HOST, it.state != ClaimState.PLACED))
-        sources = [claim for claim in placed if claim.state == ClaimState.PLACED and claim is not destination]
+
+    def preference(claim: PlacedInstance) -> tuple[bool, bool]:
+        # A claim that awaits confirmation ranks above a PLACED claim, and a claim on a former host ranks lowest.
+        return claim.state != ClaimState.ON_OLD_HOST, claim.state != ClaimState.PLACED
+
+    for instance_claims in read_all(connection):
+        destination = max(instance_claims, key=preference)
+        sources = [claim for claim in instance_claims if claim.state == ClaimState.PLACED and claim is not destination]
         yield destination._replace(source_node_id=sources[0].node_id) if sources else destination
 
 
@@ -50,9 +56,9 @@ def _execute(connection: sa.Connection, query: sa.Executable) -> Iterator[Placed
     requests: dict[str, Request] = {}
     with connection.execute(query) as rows:
         for row in rows:
-            instance, shape, node_id, host, shard, request_id, assignment, group_key, state = row[:9]
+            instance, request_json, node_id, host, shard, request_id, assignment, group_key, state = row[:9]
             is_provisional, rules_skipped, is_node_unchanged, charge, move_note = row[9:]
-            request = requests.get(shape) or requests.setdefault(shape, decode_shape(shape))
+            request = requests.get(request_json) or requests.setdefault(request_json, decode_shape(request_json))
             yield PlacedInstance(
                 instance,
                 request,

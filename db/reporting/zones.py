@@ -37,9 +37,10 @@ def summaries(connection: sa.Connection, default_zone: str) -> list[ZoneSummary]
             rows_by_zone.setdefault(zone, []).append(row)
     all_summaries = []
     for zone, rows in sorted(rows_by_zone.items()):
-        disabled = {row.host for row in rows if not row.enabled}
-        summary = ZoneSummary(zone, len({row.host for row in rows}), len(disabled))
-        for (resources, children, usage), count in Counter(row[2:] for row in rows).items():
+        disabled_hosts = {row.host for row in rows if not row.enabled}
+        summary = ZoneSummary(zone, hosts=len({row.host for row in rows}), disabled=len(disabled_hosts))
+        identical_nodes = Counter((resources, children, usage) for _, _, resources, children, usage in rows)
+        for (resources, children, usage), count in identical_nodes.items():
             add_nodes(summary, resources, children, usage, count)
         all_summaries.append(summary)
     return all_summaries

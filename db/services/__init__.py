@@ -1,1 +1,1 @@
-"""Records of the running routers and workers, and of cancelled calls."""
+"""Records of the running routers and workers, of cancelled calls, and of the parts of large RPC messages."""

@@ -1,8 +1,8 @@
-"""Cancels call attempts that the caller has abandoned, so that they can no longer take effect.
+"""Cancels RPC calls that the client has abandoned, so that they can no longer take effect.
 
-A router checks at the end of each of its own transactions that the call is not cancelled. For work that it sends to
-workers, a cancellation raises every worker's epoch (fencing token), which stops that work from committing. A router
-rereads the cancellations whenever an epoch changes.
+A token identifies each attempt at a call. A router checks at the end of each of its own transactions that the token is
+not cancelled. The router may also have sent work to workers, so a cancellation increments every worker's epoch (fencing
+token), which stops that work from committing. A router rereads the cancellations whenever an epoch changes.
 """
 
 from collections.abc import Collection
@@ -41,7 +41,11 @@ def cancelled(connection: sa.Connection) -> frozenset[str]:
 
 
 def require_not_cancelled(connection: sa.Connection, token: str) -> None:
-    """Raise Abandoned if the call is cancelled. Call this last, so that a resent call waits for the locks held here."""
+    """Raise Abandoned if the call is cancelled.
+
+    Call this just before the commit. If the call is cancelled after this check and then sent again, the new attempt
+    waits for the locks that this transaction already holds.
+    """
     if connection.scalar(_FIND, {"token": token}):
         raise Abandoned
 

@@ -21,7 +21,9 @@ from shardsched.model.reports.readiness import Readiness
 LOG = logging.getLogger(__name__)
 
 _RENEW_SECONDS: Final = 2.0
+# A process stays in the list for this long after its last renewal.
 _LISTED_SECONDS: Final = 8.0
+_EXPIRED_ROW_RETENTION_SECONDS: Final = 3600.0
 
 
 class ProcessInfo(msgspec.Struct, frozen=True):
@@ -31,7 +33,7 @@ class ProcessInfo(msgspec.Struct, frozen=True):
     sources: dict[str, str] = {}  # Where each setting was set. A default has no entry.
     shard: str | None = None
     routes: dict[str, tuple[str, ...]] = {}  # The shards that each route names.
-    readiness: Readiness = Readiness()  # A router's own view.
+    readiness: Readiness = Readiness()  # For a router, whether it considers itself ready to serve.
     pid: int = msgspec.field(default_factory=os.getpid)
     version: str = version("shardsched")
 
@@ -45,8 +47,8 @@ class Processes:
         self._database = database
 
     def running(self) -> list[ProcessInfo]:
-        listed = sa.select(processes.c.profile).where(processes.c.expires_at > Now())
-        texts = self._database.read(lambda connection: connection.scalars(listed).all())
+        query = sa.select(processes.c.profile).where(processes.c.expires_at > Now())
+        texts = self._database.read(lambda connection: connection.scalars(query).all())
         infos = (msgspec.json.decode(text, type=ProcessInfo) for text in texts)
         return sorted(infos, key=lambda info: (info.role, info.shard or "", info.host, info.pid))
 
@@ -55,7 +57,8 @@ class Processes:
 
         def write(connection: sa.Connection) -> None:
             if not connection.execute(processes.update().where(processes.c.id == key).values(values)).rowcount:
-                connection.execute(processes.delete().where(processes.c.expires_at < Now() - 3600.0))
+                is_old = processes.c.expires_at < Now() - _EXPIRED_ROW_RETENTION_SECONDS
+                connection.execute(processes.delete().where(is_old))
                 connection.execute(processes.insert().values(id=key, **values))
 
         self._database.write(write)
@@ -65,7 +68,7 @@ class Processes:
 
 
 class ProcessHeartbeat:
-    """Keeps this process listed until `close`. Each renewal calls `describe`, so the listing follows a reload."""
+    """Keeps this process listed until `close`. Each renewal calls `describe`, so reloaded settings are listed."""
 
     def __init__(self, registry: Processes, describe: Callable[[], ProcessInfo]) -> None:
         self._registry, self._describe = registry, describe

@@ -1,7 +1,8 @@
-"""Records which workers are alive, and fences a worker so that it cannot claim work that was sent elsewhere.
+"""Records which workers are alive, and fences a worker so that it cannot commit work that was resent to another.
 
-Work is sent to a worker under its current `epoch`, and its claim commits only if the epoch is unchanged. A router
-raises the epoch before it resends the work. Expiry only decides where work is sent, so a wrong expiry is safe.
+Each worker has an `epoch`, which is a fencing token. A router sends work with the worker's current epoch, and the work
+commits only if the epoch is unchanged. The router increments the epoch before it resends the work. The expiry of a
+registration decides only where work is sent, so it is safe for a live worker's registration to expire.
 """
 
 import itertools
@@ -15,6 +16,7 @@ from shardsched.db.schema import workers
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now, read_clock
 
+# A registration expires this long after its last renewal.
 REGISTRATION_SECONDS: Final = 3.0
 
 _LIVE = (
@@ -29,7 +31,7 @@ class WorkerRegistration(NamedTuple):
 
     shard: str
     name: str
-    owner: str
+    owner: str  # A random token, which tells this process from others that have had the same name.
 
 
 class LiveWorker(NamedTuple):
@@ -50,29 +52,29 @@ class WorkerRegistrations:
     def register(self, shard: str, host: str) -> WorkerRegistration:
         """Register under the host's first free worker name. Names are reused because each has a lasting broker queue.
 
-        Routers do not see the worker until it renews the registration as addressable.
+        Routers send the worker nothing until it calls `renew` with `addressable` set.
         """
         owner = secrets.token_hex(16)
 
-        def take(connection: sa.Connection) -> WorkerRegistration | None:
-            listed = sa.select(workers.c.name, workers.c.expires_at > Now()).where(workers.c.shard == shard)
-            alive = dict(connection.execute(listed).all())
+        def take_free_name(connection: sa.Connection) -> WorkerRegistration | None:
+            query = sa.select(workers.c.name, workers.c.expires_at > Now()).where(workers.c.shard == shard)
+            is_alive = dict(connection.execute(query).all())
             names = (f"worker-{number}@{host[:100]}" for number in itertools.count(1))
-            registration = WorkerRegistration(shard, next(name for name in names if not alive.get(name)), owner)
-            owned = {"owner": owner, "addressable": False, "expires_at": Now() + REGISTRATION_SECONDS}
-            if registration.name not in alive:
+            registration = WorkerRegistration(shard, next(name for name in names if not is_alive.get(name)), owner)
+            ownership = {"owner": owner, "addressable": False, "expires_at": Now() + REGISTRATION_SECONDS}
+            if registration.name not in is_alive:  # No worker has this name's row yet.
                 row = {"shard": shard, "name": registration.name, "epoch": 0, "seq": 0}
-                connection.execute(workers.insert().values(row | owned))
+                connection.execute(workers.insert().values(row | ownership))
                 return registration
-            expired = workers.update().where(_named(shard, registration.name), workers.c.expires_at <= Now())
-            taken = connection.execute(expired.values(epoch=workers.c.epoch + 1, **owned)).rowcount
-            return registration if taken else None
+            take_over = workers.update().where(_named(shard, registration.name), workers.c.expires_at <= Now())
+            has_succeeded = connection.execute(take_over.values(epoch=workers.c.epoch + 1, **ownership)).rowcount
+            return registration if has_succeeded else None
 
         while True:
             try:
-                if registration := self._database.write(take):
+                if registration := self._database.write(take_free_name):
                     return registration
-            except IntegrityError:
+            except IntegrityError:  # Another worker inserted the same name first.
                 continue
 
     def renew(self, registration: WorkerRegistration, *, addressable: bool) -> bool:
@@ -80,15 +82,15 @@ class WorkerRegistrations:
         return self._set_expiry(registration, Now() + REGISTRATION_SECONDS, addressable)
 
     def unregister(self, registration: WorkerRegistration) -> None:
-        self._set_expiry(registration, Now() - 1.0, False)
+        self._set_expiry(registration, Now() - 1.0, addressable=False)
 
     def fence(self, worker: LiveWorker) -> None:
-        """Raise a worker's epoch. When this returns, work sent under the old epoch has committed or never will."""
+        """Increment a worker's epoch. When this returns, work sent with the old epoch has committed or never will."""
         update = workers.update().where(_named(worker.shard, worker.name), workers.c.epoch == worker.epoch)
         self._database.execute(update.values(epoch=worker.epoch + 1))
 
     def live_worker(self, registration: WorkerRegistration) -> LiveWorker:
-        """Return the worker as a router addresses it."""
+        """Return the registered worker with its current epoch."""
         shard, name, _ = registration
         epoch = sa.select(workers.c.epoch).where(_named(shard, name))
         return LiveWorker(shard, name, self._database.read(lambda connection: connection.scalar(epoch)) or 0)
@@ -99,8 +101,8 @@ class WorkerRegistrations:
 
     def _set_expiry(self, registration: WorkerRegistration, expiry: sa.ColumnElement[float], addressable: bool) -> bool:
         shard, name, owner = registration
-        owned = workers.update().where(_named(shard, name), workers.c.owner == owner)
-        return self._database.execute(owned.values(expires_at=expiry, addressable=addressable)) > 0
+        update = workers.update().where(_named(shard, name), workers.c.owner == owner)
+        return self._database.execute(update.values(expires_at=expiry, addressable=addressable)) > 0
 
 
 def _named(shard: str, name: str) -> sa.ColumnElement[bool]:

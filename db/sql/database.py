@@ -35,8 +35,8 @@ _MAX_RECONNECTS: Final = 2
 class Database:
     """Runs functions on pooled connections.
 
-    A function must be idempotent, because it is called again after a deadlock, a lock timeout, or a connection that
-    is lost or silent.
+    A function must be idempotent, because it is called again after a deadlock or a lock timeout, and if the connection
+    is lost or stops answering.
     """
 
     def __init__(self, url: str, *, pool_size: int = 5, max_overflow: int = 50, recycle_seconds: int = 3600) -> None:
@@ -46,7 +46,7 @@ class Database:
         self._pool_options = {"pool_size": pool_size, "max_overflow": max_overflow, "pool_recycle": recycle_seconds}
         self._watchdog = Watchdog(self.location, on_silence=self._empty_pools)
         try:
-            self._read_engine = self._create_engine("AUTOCOMMIT", _IDLE_SECONDS, None)
+            self._read_engine = self._create_engine("AUTOCOMMIT", _IDLE_SECONDS, sqlite_begin=None)
         except (ImportError, ArgumentError, ValueError, TypeError) as error:
             raise InvalidInput(f"[database] connection: cannot use {self.url.drivername}: {error}") from None
         self._write_engine = self._create_engine("READ COMMITTED", _IDLE_SECONDS, "BEGIN IMMEDIATE")
@@ -54,7 +54,7 @@ class Database:
         self._snapshot_engine = self._create_engine("REPEATABLE READ", LONG_IDLE_SECONDS, "BEGIN")
         if self.backend != "sqlite":
             options = {"connect_args": dialects.connect_arguments(self.url), "isolation_level": "AUTOCOMMIT"}
-            self._watchdog.ask_through(sa.create_engine(self.url, poolclass=sa.NullPool, **options))
+            self._watchdog.set_probe_engine(sa.create_engine(self.url, poolclass=sa.NullPool, **options))
 
     @property
     def location(self) -> str:
@@ -116,7 +116,9 @@ class Database:
 
         @sa.event.listens_for(engine, "connect")
         def prepare_session(connection: Any, record: Any) -> None:
-            if dialects.prepare_session(self.backend, connection, None if isolation == "AUTOCOMMIT" else idle_seconds):
+            idle_timeout = None if isolation == "AUTOCOMMIT" else idle_seconds
+            server_closes_when_idle = dialects.prepare_session(self.backend, connection, idle_timeout)
+            if server_closes_when_idle:
                 record.info["usable_idle_seconds"] = idle_seconds - _IDLE_MARGIN_SECONDS
 
         if self.backend == "mysql":
@@ -133,7 +135,7 @@ class Database:
         backoff = Backoff(0.002, 0.2, deadline=time.monotonic() + _CONTENTION_TIMEOUT_SECONDS)
         reconnects_left = _MAX_RECONNECTS
         while True:
-            connected, times_given_up = False, self._watchdog.times_given_up
+            connected, unreachable_count = False, self._watchdog.unreachable_count
             try:
                 with engine.connect() as connection:
                     connected = True
@@ -152,12 +154,13 @@ class Database:
                         cause = _driver_message(error)
                         raise Unreachable(f"the database {self.location} stays locked: {cause}") from None
                 elif dialects.is_missing_table(self.backend, error):
-                    # Services wait for the table as they do for a server, because it may be being restored or rebuilt.
+                    # A restore or a rebuild may be in progress, so raise Unreachable, which makes services wait.
                     cause = _driver_message(error)
                     raise Unreachable(f"the database {self.location} has lost a table: {cause}") from error
                 elif connected and not dialects.is_outage(self.backend, error):
                     raise SchedulerError(f"the database {self.location} failed: {_driver_message(error)}") from error
-                elif self._watchdog.times_given_up != times_given_up:
+                elif self._watchdog.unreachable_count != unreachable_count:
+                    # During this attempt the watchdog found that new connections get no answer either.
                     cause = f"it has not answered for {UNREACHABLE_SECONDS:g} s"
                     raise Unreachable(f"cannot reach the database {self.location}: {cause}") from None
                 elif connected and reconnects_left > 0:

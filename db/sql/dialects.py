@@ -21,13 +21,15 @@ _CLIENT_MULTI_STATEMENTS = 1 << 16
 # Before adding a version, check what pipeline.py and mysql_tls.py assume of the driver, and run the database tests.
 _KNOWN_PYMYSQL_VERSIONS = ">=1.1,<1.3"
 
-# Record changed since it was read, lock wait timeout, deadlock, and table altered since the snapshot began. Galera
-# reports a write conflict as a deadlock.
+# These error codes mean: record changed since it was read, lock wait timeout, deadlock, and table altered since the
+# snapshot began. Galera reports a write conflict as a deadlock.
 _MYSQL_CONTENTION = {1020, 1205, 1213, 1412}
-# Too many connections, Galera node not ready, database dropped, server shutting down, connection killed, and client
-# errors (2xxx).
+# These mean: too many connections, Galera node not ready, database dropped, server shutting down, connection killed or
+# timed out, and the client's connection errors (2xxx).
 _MYSQL_OUTAGE = {1040, 1047, 1049, 1053, 1180, 1317, 1927, 2002, 2003, 2006, 2013, 2055, 4031}
+# These SQLSTATEs mean: serialization failure, deadlock, and lock timeout.
 _POSTGRESQL_CONTENTION = {"40001", "40P01", "55P03"}
+# These prefixes of SQLSTATEs mean: connection error, idle transaction timeout, too many connections, and shutdown.
 _POSTGRESQL_OUTAGE = ("08", "25P03", "53300", "57P")
 _MYSQL_NO_SUCH_TABLE, _POSTGRESQL_NO_SUCH_TABLE = 1146, "42P01"
 
@@ -55,6 +57,7 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
 
 
 def plus_one(column: sa.Column[int]) -> sa.ColumnElement[int]:
+    """Return `column + 1` with no bound parameter, as the `update` of `upsert` requires."""
     return column + sa.literal_column("1", sa.Integer)
 
 
@@ -136,9 +139,12 @@ def prepare_session(backend: str, connection: Any, idle_seconds: int | None) -> 
 
 
 def postgresql_timeouts(idle_seconds: int) -> str:
-    """Return the first statement of a transaction. Behind PgBouncer, a session's settings would reach other clients."""
+    """Return the statement that sets the timeouts at the start of each transaction.
+
+    They are not set once for the session, because behind PgBouncer a session's settings would reach other clients.
+    """
     timeouts = {"idle_in_transaction_session_timeout": idle_seconds, "lock_timeout": LOCK_WAIT_SECONDS}
-    # A session is not idle while it sends a large result, which a frozen client does not read.
+    # A session that is stuck sending a large result to a frozen client is not idle, so it needs another timeout.
     timeouts["tcp_user_timeout"] = idle_seconds
     return "SELECT " + ", ".join(f"set_config('{name}', '{seconds}s', true)" for name, seconds in timeouts.items())
 

@@ -1,8 +1,8 @@
 """Sends several SQL statements to the server in one round trip, where the driver allows it.
 
-A round trip costs more than any statement of a small claim, so pipelining makes a single `schedule` call about a tenth
-faster (see "Optimizations" in docs/performance.md). Pipelining needs a known version of PyMySQL. With any other driver
-the statements run one at a time through SQLAlchemy.
+When few instances are claimed, a round trip costs more than any one statement, so pipelining makes a single `schedule`
+call about a tenth faster (see "Optimizations" in docs/performance.md). Pipelining needs a version of PyMySQL that
+`dialects.py` lists. With any other driver the statements run one at a time through SQLAlchemy.
 """
 
 import functools
@@ -123,16 +123,18 @@ class _MultiStatementPipeline(Pipeline):
             return
         self._buffer, self._buffered_characters = [], 0
         replies, failure = self._send(";".join(statement.sql for statement in statements))
-        # The checks come first, because a failed check is the cause of any error in a later statement.
+        # Run the checks before raising the server's error, because a statement whose check fails may have caused it.
         for statement, reply in zip(statements, replies, strict=False):
             if statement.check:
                 statement.check(reply)
         if failure:
-            with _translate_duplicate_key(statements[len(replies)].on_duplicate):
+            failed_statement = statements[len(replies)]
+            with _translate_duplicate_key(failed_statement.on_duplicate):
                 raise failure
 
     def _quote(self, value: object) -> str:
-        # The driver is slow to escape JSON, because it escapes double quotes. No SQL mode requires that.
+        # The driver is slow to escape JSON, because it escapes every double quote. No SQL mode requires that inside
+        # single quotes, so a string with nothing else to escape is quoted here.
         if type(value) is str and "'" not in value and "\\" not in value and value.isprintable():
             return f"'{value}'"
         literal: str = str(value) if type(value) is int else self._driver_connection.escape(value)

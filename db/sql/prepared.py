@@ -1,8 +1,8 @@
 """SQL statements that are compiled once, for the queries that every claim runs.
 
 Even with its statement cache, SQLAlchemy spends more time on these statements than the server does, and far more on a
-statement with a list or many rows. Prepared statements also bypass SQLAlchemy's types, so parameters and results are
-plain strings and numbers.
+statement with a list or many rows. The statements are prepared only in this process, and not on the server. They bypass
+SQLAlchemy's types, so parameters and results are plain strings and numbers.
 """
 
 import copy
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+# SQLAlchemy leaves this marker in compiled SQL in place of the list of an IN clause.
 _LIST_PARAMETER = re.compile(r"__\[POSTCOMPILE_\w+\]")
 
 
@@ -49,13 +50,15 @@ class PreparedStatement:
         for name in compiled.parameter_names:
             value = values[name] if name in values else compiled.constants[name]
             if isinstance(value, list):
-                sql += (",".join([compiled.placeholder] * len(value)) or "NULL") + fragments.pop(0)
+                placeholders = ",".join([compiled.placeholder] * len(value)) or "NULL"  # `IN ()` is not valid SQL.
+                sql += placeholders + fragments.pop(0)
                 parameters += value
             else:
                 parameters.append(value)
         return BoundStatement(sql, tuple(parameters))
 
     def run_many(self, connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Execute the statement once for each row. The statement must have no list parameter."""
         compiled = self._compile(connection.dialect)
         connection.exec_driver_sql(compiled.fragments[0], list(map(itemgetter(*compiled.parameter_names), rows)))
 

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 _APPLICATION: Final = "shardsched"
 
-# Another server of a cluster, or the same server after a restart, gives the same id to another session. The client's
-# address and port tell the two apart.
+# A MySQL session is named by its id and the client's address and port. The id alone is not enough, because another
+# server of a cluster, or the same server after a restart, can give the same id to another session.
 _MYSQL_NAME: Final = "CONCAT(id, ' from ', host)"
 _MYSQL_OWN_NAME: Final = f"SELECT {_MYSQL_NAME} FROM information_schema.processlist WHERE id = CONNECTION_ID()"
 
@@ -32,13 +32,14 @@ _END_FROZEN_BLOCKERS: Final = f"""
         AND state = 'active' AND wait_event = 'ClientRead' AND state_change < now() - interval '3 s'"""
 
 
-def new_postgresql_name(operators_name: str | None) -> str:
-    """Return a unique `application_name` for a new connection.
+def new_postgresql_name(configured_name: str | None) -> str:
+    """Return a unique `application_name` for a new connection. It starts with the name that the operator configured.
 
-    PgBouncer sets this name on each server session that it assigns to the connection, whereas the process id changes.
+    The server's process id cannot identify the session, because PgBouncer moves a connection between server processes.
+    PgBouncer does set this name on each of them.
     """
     # PostgreSQL keeps 63 bytes of the name, and replaces any that are not ASCII.
-    prefix = (operators_name or "").encode("ascii", "ignore").decode()[:32]
+    prefix = (configured_name or "").encode("ascii", "ignore").decode()[:32]
     return f"{prefix} {_APPLICATION}-{secrets.token_hex(8)}".lstrip()
 
 
@@ -58,7 +59,8 @@ def read_busy(connection: sa.Connection, names: Collection[str]) -> dict[str, bo
 def end_frozen_blockers(connection: sa.Connection, names: Collection[str]) -> None:
     """End the sessions of frozen processes that hold a lock for which one of the named sessions waits.
 
-    PostgreSQL's timeout for idle transactions does not run while it waits for the rest of a batch of statements.
+    The timeout for idle transactions usually does this. But PostgreSQL does not apply that timeout while it waits for a
+    client to send the rest of a batch of statements.
     """
     if connection.dialect.name == "postgresql":
         connection.execute(_for_names(_END_FROZEN_BLOCKERS, names)).close()

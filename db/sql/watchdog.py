@@ -1,8 +1,9 @@
 """Closes database connections that have stopped answering, such as those behind a proxy whose backend has died.
 
 Such a proxy still acknowledges packets, so TCP notices nothing. A fixed timeout cannot be both short enough for a claim
-and long enough for a migration. So when a reply is late, the watchdog asks the server over a new connection whether it
-is still running the statement, and closes the old connection only if it is not.
+and long enough for a migration. So when a reply is late, the watchdog sends a probe: it asks the server over a new
+connection whether the statement is still running. It closes the old connection only if the statement is not running,
+or if probes get no answer for a long time.
 """
 
 import logging
@@ -24,12 +25,14 @@ from shardsched.db.sql.watched_connection import WatchedConnection
 LOG = logging.getLogger(__name__)
 
 _CHECK_SECONDS: Final = 0.5
-_ASK_AFTER_SECONDS: Final = 2.0
+_PROBE_AFTER_SECONDS: Final = 2.0
+# A connection is closed after this much silence if a probe shows that the server is not running its statement.
 _SILENT_SECONDS: Final = 6.0
-# If new connections do not work either, closing the old one gains nothing, and the server may only be overloaded.
+# A connection is closed after this much silence if probes get no answer either. This limit is longer, because
+# reconnecting would gain nothing, and the server may only be overloaded.
 UNREACHABLE_SECONDS: Final = 30.0
 # A load balancer may send a new connection to another server of a cluster, which does not know the session.
-_CONNECTIONS_PER_QUESTION: Final = 3
+_CONNECTIONS_PER_PROBE: Final = 3
 _INFO_KEY: Final = "watched_connection"
 
 
@@ -52,19 +55,19 @@ class Watchdog:
         self._connections: weakref.WeakSet[WatchedConnection] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._tasks: PeriodicTasks | None = None
-        self._question: Future[None] | None = None
-        self._question_engine: sa.Engine
+        self._last_probe: Future[None] | None = None
+        self._probe_engine: sa.Engine
         # This clock counts the checks, so it stands still while this process is frozen or starved of CPU time.
         self._now = 0.0
         # How many connections were closed because the server answered neither them nor new ones.
-        self.times_given_up = 0
+        self.unreachable_count = 0
 
-    def ask_through(self, engine: sa.Engine) -> None:
+    def set_probe_engine(self, engine: sa.Engine) -> None:
         """Set the engine through which the watchdog asks the server about late replies.
 
-        The engine must have no pool. Each question may take as long as a login may.
+        The engine must have no pool. The timeout for a login also applies to each probe.
         """
-        self._question_engine = engine
+        self._probe_engine = engine
         sa.event.listen(engine, "do_connect", self._connect)
 
     def watch(self, engine: sa.Engine) -> None:
@@ -74,7 +77,7 @@ class Watchdog:
 
         def after_statement(connection: sa.Connection, *arguments: Any) -> None:
             *_, context, _is_executemany = arguments
-            # The rows of a streamed result are read later.
+            # The rows of a streamed result are read later, so that connection is still waiting for the server.
             if not (context and context.execution_options.get("stream_results")):
                 end_wait(connection)
 
@@ -107,54 +110,55 @@ class Watchdog:
         self._now += _CHECK_SECONDS
         with self._lock:
             connections = list(self._connections)
-        late = {}
+        late_by_session = {}
         for watched in connections:
-            if (since := watched.waiting_since) is None or self._now - since < _ASK_AFTER_SECONDS:
+            if (since := watched.waiting_since) is None or self._now - since < _PROBE_AFTER_SECONDS:
                 continue
             if watched.has_unread_data():
                 watched.last_sign_of_life = self._now
             self._close_if_silent(watched, max(since, watched.last_sign_of_life))
             if watched.is_open and watched.session and watched.waiting_since is not None:
-                late[watched.session] = watched
-        if late and (self._question is None or self._question.done()):
-            self._question = run_in_thread(lambda: self._ask_about(late))
+                late_by_session[watched.session] = watched
+        if late_by_session and (self._last_probe is None or self._last_probe.done()):
+            self._last_probe = run_in_thread(lambda: self._probe(late_by_session))
 
     def _close_if_silent(self, watched: WatchedConnection, silent_since: float) -> None:
         seconds = self._now - silent_since
         # The server must have reported the session as idle recently. At the time of an earlier report, the statement
         # may still have been on its way to the server.
-        is_answered = watched.last_found_idle >= silent_since + _SILENT_SECONDS - _ASK_AFTER_SECONDS
-        if not watched.is_open:
+        is_session_idle = watched.last_found_idle >= silent_since + _SILENT_SECONDS - _PROBE_AFTER_SECONDS
+        if not watched.is_open:  # The connection is still logging in.
             if seconds > watched.connect_seconds:
                 watched.waiting_since = None
                 watched.shut_down()
-        elif seconds > (_SILENT_SECONDS if is_answered else UNREACHABLE_SECONDS):
+        elif seconds > (_SILENT_SECONDS if is_session_idle else UNREACHABLE_SECONDS):
             watched.waiting_since = None
-            self.times_given_up += not is_answered
+            if not is_session_idle:
+                self.unreachable_count += 1
             self._on_silence()
             if watched.shut_down():
-                cause = "the server is not running its statement" if is_answered else "new ones do not work either"
+                cause = "the server is not running its statement" if is_session_idle else "new ones do not work either"
                 message = "Closed a connection to the database %s that was silent for %d s; %s"
                 LOG.warning(message, self._location, seconds, cause)
 
-    def _ask_about(self, late: dict[str, WatchedConnection]) -> None:
+    def _probe(self, late_by_session: dict[str, WatchedConnection]) -> None:
         asked_at = self._now
         with suppress(DBAPIError):
-            is_busy = self._read_busy(late)
-            for name, watched in late.items():
+            is_busy = self._read_busy(late_by_session)
+            for name, watched in late_by_session.items():
                 if is_busy.get(name):
                     watched.last_sign_of_life = self._now
                 else:
                     watched.last_found_idle = asked_at
 
     def _read_busy(self, names: Collection[str]) -> dict[str, bool]:
-        found: dict[str, bool] = {}
+        is_busy: dict[str, bool] = {}
         # The connections stay open together, so that a balancer that picks the least used server moves on.
         with ExitStack() as stack:
-            for _ in range(_CONNECTIONS_PER_QUESTION):
-                connection = stack.enter_context(self._question_engine.connect())
-                found |= server_sessions.read_busy(connection, names)
+            for _ in range(_CONNECTIONS_PER_PROBE):
+                connection = stack.enter_context(self._probe_engine.connect())
+                is_busy |= server_sessions.read_busy(connection, names)
                 server_sessions.end_frozen_blockers(connection, names)
-                if len(found) == len(names):
+                if len(is_busy) == len(names):
                     break
-        return found
+        return is_busy

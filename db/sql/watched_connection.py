@@ -1,4 +1,4 @@
-"""Opens a driver's connection in such a way that another thread can end a wait for its reply."""
+"""Opens database connections and keeps access to their sockets, so that the watchdog thread can end a hung wait."""
 
 import os
 import select
@@ -21,35 +21,36 @@ class WatchedConnection:
     def __init__(self, descriptor: int, connect_seconds: float) -> None:
         self._descriptor, self._identity = descriptor, os.fstat(descriptor)
         self.connect_seconds = connect_seconds
-        self.session: str | None = None
+        self.session: str | None = None  # The name under which the server lists the session.
         self.is_open = False  # True once the login and the session's settings are complete.
         self.clock: Callable[[], float]  # The watchdog sets this.
         self.waiting_since: float | None = None
-        self.last_sign_of_life = self.last_found_idle = 0.0
+        self.last_sign_of_life = 0.0  # When data last arrived, or the server last reported the session as busy.
+        self.last_found_idle = 0.0  # When the server last reported the session as idle or did not know it.
 
     def has_unread_data(self) -> bool:
-        with suppress(OSError), self._socket() as own:
+        with suppress(OSError), self._duplicate_socket() as sock:
             poll = select.poll()
-            poll.register(own, select.POLLIN)
+            poll.register(sock, select.POLLIN)
             return bool(poll.poll(0))
         return False
 
     def shut_down(self) -> bool:
         """Make the driver's read or write fail, as if the server had closed the connection. Return whether it did."""
-        with suppress(OSError), self._socket() as own:
-            own.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError), self._duplicate_socket() as sock:
+            sock.shutdown(socket.SHUT_RDWR)
             return True
         return False
 
     @contextmanager
-    def _socket(self) -> Iterator[socket.socket]:
+    def _duplicate_socket(self) -> Iterator[socket.socket]:
         # The driver may have closed the descriptor, whose number may then belong to another file.
         duplicate = os.dup(self._descriptor)
         if not os.path.samestat(os.fstat(duplicate), self._identity):
             os.close(duplicate)
             raise ConnectionError
-        with socket.socket(fileno=duplicate) as own:
-            yield own
+        with socket.socket(fileno=duplicate) as sock:
+            yield sock
 
 
 def connect(
@@ -75,9 +76,9 @@ def connect(
         # PyMySQL cannot log in to MySQL 8 on a Unix socket that it did not open itself.
         connection.connect()
         return connection
-    opened = _open_socket(dialect, connection)
-    watch(watched := WatchedConnection(opened.fileno(), connect_seconds))
-    connection.connect(opened)
+    sock = _open_socket(dialect, connection)
+    watch(watched := WatchedConnection(sock.fileno(), connect_seconds))
+    connection.connect(sock)
     watched.session = server_sessions.read_mysql_name(connection)
     return connection
 
@@ -93,10 +94,10 @@ def _unopened_pymysql(dialect: sa.Dialect, arguments: list[Any], options: dict[s
 def _open_socket(dialect: sa.Dialect, connection: Any) -> socket.socket:
     source = (connection.bind_address, 0) if connection.bind_address else None
     try:
-        opened = socket.create_connection((connection.host, connection.port), connection.connect_timeout, source)
-        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock = socket.create_connection((connection.host, connection.port), connection.connect_timeout, source)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     except OSError as error:
         message = f"Can't connect to MySQL server on {connection.host!r} ({error})"
         raise dialect.loaded_dbapi.OperationalError(_CANNOT_CONNECT, message) from None
-    return opened
+    return sock
