@@ -1,4 +1,4 @@
-"""The RPC endpoint that the router service serves on the broker. It adds the methods for large messages."""
+"""The router's RPC endpoint on the message broker: the API of `Endpoint`, plus methods for very large messages."""
 
 import logging
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ LOG = logging.getLogger(__name__)
 
 
 class BrokerEndpoint(Endpoint):
-    """Adds the private methods with which the typed client stores and reads the parts of large messages."""
+    """Adds the private methods with which `Client` sends and receives, in parts, a message too large for the broker."""
 
     target = oslo_messaging.Target(namespace=protocol.NAMESPACE, version=protocol.VERSION)
 
@@ -32,6 +32,7 @@ class BrokerEndpoint(Endpoint):
         return {"status": "ok", "text": self._ledger.message_parts.get_part(part.token, part.number)}
 
     def _log_padded_names(self, request_id: str, names: Iterable[str | None]) -> None:
+        """Log a warning for each name that begins or ends with white space."""
         for warning in padding_warnings(names):
             LOG.warning("Request %r: %s", request_id, warning)
 

@@ -16,7 +16,11 @@ _Token = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
 
 
 class CallTokens(msgspec.Struct, rename={"call": protocol.CALL_KEY, "abandoned": protocol.ABANDONED_KEY}):
-    """A client may send a call more than once. `call` identifies this copy, and `abandoned` the unanswered copies."""
+    """The tokens in a call's RPC context.
+
+    A client may send a call more than once, and each copy has its own token. `call` is the token of this copy.
+    `abandoned` has the tokens of the earlier copies that got no answer, which the router cancels.
+    """
 
     call: _Token | None = None
     abandoned: Annotated[tuple[_Token, ...], msgspec.Meta(max_length=protocol.MAX_ABANDONED_TOKENS)] = ()
@@ -30,7 +34,7 @@ def parse_tokens(context: object) -> CallTokens:
 
 
 class CallContext(NamedTuple):
-    token: str | None
+    token: str | None  # The token of this copy of the call, if the client sent one.
     deadline: float  # On the monotonic clock.
     waits_for_database: bool
     resent: bool = False  # True if an earlier copy of the call may have taken effect.

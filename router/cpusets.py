@@ -1,4 +1,4 @@
-"""Looks up a host's current cpusets, which depend on its claims and on its shard's settings."""
+"""Looks up a host's current cpusets, which depend on its instances and on its shard's settings."""
 
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
@@ -12,4 +12,5 @@ def read_cpusets(host: str, ledger: Ledger, rules: RuleSettings) -> HostCpus:
     check_name(host, ("host",))
     if (shard := ledger.shards_of_hosts([host]).get(host)) is None:
         raise InvalidInput(f"no host is named {quoted(host)}")
-    return ledger.cpusets(host, resolve(rules, shard, ledger.shard_aggregates()).rules.pool_sizes)
+    shard_rules = resolve(rules, shard, ledger.shard_aggregates()).rules
+    return ledger.cpusets(host, shard_rules.pool_sizes)

@@ -1,4 +1,4 @@
-"""Logs decisions, and writes them to the history in a background thread so that callers do not wait."""
+"""Logs scheduling decisions, and writes them to the database's history in a thread, so that callers do not wait."""
 
 import logging
 import math
@@ -22,7 +22,11 @@ _CLOSE_TIMEOUT_SECONDS = 5.0
 
 
 class HistoryRecorder:
-    """Buffers history entries. `get_size` returns `[router] history_size`, and `on_dropped` counts lost entries."""
+    """Buffers history entries and writes them in batches.
+
+    `get_size` returns `[router] history_size`, the number of instances whose decisions are kept. A size of 0 turns the
+    history off. `on_dropped` is called with a number of entries that were lost.
+    """
 
     def __init__(self, history: History, get_size: Callable[[], int], on_dropped: Callable[[int], None]) -> None:
         self._history, self._get_size, self._on_dropped = history, get_size, on_dropped
@@ -35,7 +39,10 @@ class HistoryRecorder:
         self._thread.start()
 
     def record(self, results: Sequence[RoutedRequest], seconds: float, operation: Operation | None = None) -> None:
-        """Add the decisions to the history. Pass `operation` if the requests themselves do not show it."""
+        """Add the decisions, which took `seconds`, to the history.
+
+        `operation` says what the requests are for, and defaults to "schedule". A resize or move states this itself.
+        """
         if not self._get_size():
             return
         now, operation = time.time(), operation or Operation()
@@ -76,10 +83,10 @@ class HistoryRecorder:
         with self._flush_lock:
             size = self._get_size()
             # Limit a row to about a tenth of the history's size, because trimming deletes only whole rows.
-            tenth = max(1, size // 10)
+            tenth_of_size = max(1, size // 10)
             remaining = len(self._buffer)
             while remaining:
-                count, instances = self._measure_next_row(remaining, min(_INSTANCES_PER_ROW, tenth))
+                count, instances = self._measure_next_row(remaining, min(_INSTANCES_PER_ROW, tenth_of_size))
                 try:
                     self._history.append(self._buffer[:count])
                 except Exception as error:
@@ -93,7 +100,8 @@ class HistoryRecorder:
                     self._buffered_instances -= instances
                 remaining -= count
                 self._instances_since_trim += instances
-            trim_threshold = 1 if time.monotonic() > self._trimmed_at + _TRIM_SECONDS else tenth
+            # Trim once the history has grown by a tenth, or after any growth if the last trim was long ago.
+            trim_threshold = 1 if time.monotonic() > self._trimmed_at + _TRIM_SECONDS else tenth_of_size
             if self._instances_since_trim >= trim_threshold:
                 self._history.trim(size)
                 self._instances_since_trim, self._trimmed_at = 0, time.monotonic()
@@ -113,11 +121,11 @@ class HistoryRecorder:
 
     def _run(self) -> None:
         """Flush whenever there are entries, and once more on closing. The thread sleeps while the router is idle."""
-        is_failing = is_last = False
-        while not is_last:
+        is_failing = is_last_flush = False
+        while not is_last_flush:
             self._flush_needed.wait()
             self._flush_needed.clear()
-            is_last = self._closing.is_set()
+            is_last_flush = self._closing.is_set()
             try:
                 self.flush()
                 is_failing = False

@@ -32,7 +32,7 @@ def resize_or_move(router: Router, ledger: Ledger, operation: ChangeRequest, cal
 
 
 def request_for(operation: ChangeRequest, ledger: Ledger) -> Request:
-    """Return the request that would carry out a new operation, for a planner to adjust. Raises Conflict."""
+    """Return the request for an operation without scheduling it, so that a planner can adjust it. Raises Conflict."""
     if isinstance(outcome := _prepare(operation, ledger.instance_status(operation.instance, operation.id)), Placed):
         raise Conflict(f"the {operation.kind} of {quoted(operation.instance)} has nothing to do")
     return outcome
@@ -41,7 +41,7 @@ def request_for(operation: ChangeRequest, ledger: Ledger) -> Request:
 def _schedule(router: Router, ledger: Ledger, operation: ChangeRequest, call: CallContext) -> Decision:
     current, backoff = ledger.instance_status(operation.instance, operation.id), Backoff(_POLL_SECONDS)
     while time.monotonic() < call.deadline:
-        if current.is_provisional:
+        if current.is_provisional:  # Plugins are still running for an earlier call about this instance.
             backoff.pause()
             current = ledger.instance_status(operation.instance, operation.id)
             continue
@@ -64,6 +64,8 @@ def _schedule(router: Router, ledger: Ledger, operation: ChangeRequest, call: Ca
 
 def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Placed:
     """Return the request that carries out the operation, or Placed if nothing is left to do. Raises Conflict."""
+    # `main` is the instance's current claim, and `target` is the claim on the destination of its move. There is a
+    # `prior_signature` (a digest of the arguments) if a call with this operation's id has already taken effect.
     main, target, prior_signature, _ = current
     name = quoted(operation.instance)
     if main is None:
@@ -78,7 +80,7 @@ def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Pla
     is_resized = new.resources != old.resources or new.flavor != old.flavor or pools_or_devices_differ
     if prior_signature:
         return _result_of_repeat(operation, prior_signature, main, target, is_resized=is_resized)
-    if target and decode_note(target.claim.note).digest == operation.digest:
+    if target and decode_note(target.claim.note).digest == operation.digest:  # The same move is already under way.
         return target.as_decision
     if target:
         raise Conflict(f"{name} is moving to {quoted(target.host)}; confirm or revert that first")
@@ -111,6 +113,7 @@ def _result_of_repeat(
 def _build_request(
     operation: ChangeRequest, main: ClaimOnHost, old: Request, new: Request, *, is_resized: bool
 ) -> Request:
+    """Build the request to schedule. `old` is the instance's stored request, and `new` has the operation applied."""
     claim, in_place = main.claim, operation.kind == "resize" or operation.host == main.host
     # A move drops the stored request's `host`, which applied only to the first placement. A reschedule keeps `host`,
     # unless the placement rules were skipped for the claim (its column `excused`), as they are for an adopted instance.
@@ -120,14 +123,14 @@ def _build_request(
     grows = bool(extra_resources or growth(pool_and_device_sizes(old), pool_and_device_sizes(new)))
     is_reschedule = operation.kind == "reschedule"
     change = Change(
-        operation.kind,
-        operation.digest,
-        status.claim_digest(claim),
-        claim.node_id,
-        main.host,
-        dict(claim.resources or {}),
-        claim.assignment,
-        new.shape.decode(),
+        kind=operation.kind,
+        digest=operation.digest,
+        claim_digest=status.claim_digest(claim),
+        node_id=claim.node_id,
+        current_host=main.host,
+        current_resources=dict(claim.resources or {}),
+        assignment=claim.assignment,
+        new_shape=new.shape.decode(),
         growth=extra_resources,
         is_resized=is_resized,
         is_in_place=in_place,
@@ -135,7 +138,8 @@ def _build_request(
         alternates=decode_names(claim.alternates) if is_reschedule else (),
         lease=old.lease if is_reschedule and claim.state == ClaimState.LEASED else operation.lease,
     )
-    excluded = () if in_place else (main.host, *(decode_note(claim.note).failed_hosts if is_reschedule else ()))
+    failed_hosts = decode_note(claim.note).failed_hosts if is_reschedule else ()
+    excluded = () if in_place else (main.host, *failed_hosts)
     return msgspec.structs.replace(
         new,
         host=main.host if in_place else operation.host or new.host,

@@ -35,12 +35,14 @@ from shardsched.rpc.transport import translate_errors
 
 LOG = logging.getLogger(__name__)
 
-# A call occupies a thread until it is answered. Calls per shard are limited, so no shard can take every thread.
+# A call occupies a thread until it is answered. `max_calls_per_shard` keeps any one shard from taking every thread.
 _THREADS = 8192
 _READINESS_SECONDS = 0.1
 
 
 class RpcWorkerClient:
+    """Makes the router's calls to workers over the broker."""
+
     def __init__(self, transport: Any, topic: str, router_name: str, ledger: Ledger) -> None:
         self._topic, self._registrations, self._parts = topic, ledger.workers, ledger.message_parts
         target = oslo_messaging.Target(namespace=protocol.WORKER_NAMESPACE, version=protocol.WORKER_VERSION)
@@ -56,6 +58,7 @@ class RpcWorkerClient:
         return protocol.decode_batch_response(self._call(worker, timeout, "schedule", batch=protocol.encode(batch)))
 
     def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> protocol.BatchResponse:
+        """Fetch the decisions of requests that the worker deferred because they wait for a slow plugin."""
         # Wait a second longer than the worker does, so that a missing reply still means that the worker is down.
         reply = self._call(worker, timeout + 1, "collect", job_ids=list(job_ids), seconds=timeout)
         return protocol.decode_batch_response(reply)
@@ -88,6 +91,7 @@ class RpcWorkerClient:
 
     def _call(self, worker: LiveWorker, timeout: float, method: str, **arguments: object) -> Any:
         topic = protocol.shard_topic(self._topic, worker.shard)
+        # During a long call, oslo.messaging's call monitor expects heartbeats, so that a dead worker is noticed early.
         monitor = protocol.CALL_MONITOR_SECONDS if timeout > protocol.CALL_MONITOR_SECONDS else None
         client = self._client.prepare(topic=topic, server=worker.name, timeout=timeout, call_monitor_timeout=monitor)
 
@@ -106,7 +110,7 @@ class Frontend(Protocol):
 
     @property
     def checks(self) -> Sequence[ReadinessCheck]:
-        """The readiness checks of whatever else the endpoints depend on."""
+        """The readiness checks of the other services that the endpoints need, such as Placement."""
 
     @property
     def name_lookup(self) -> NameLookup | None:
@@ -129,7 +133,7 @@ class RouterService:
     """A running router. It serves until `stop`, and consumes no message before `open_frontend` has returned."""
 
     def __init__(self, transport: Any, ledger: Ledger, settings: Settings, open_frontend: FrontendFactory) -> None:
-        # The server listens on TOPIC.NAME, and a shard on TOPIC.SHARD. No shard name has "@", so the two never clash.
+        # A router listens on TOPIC.NAME, and workers on TOPIC.SHARD. No shard name has "@", so the two never clash.
         topic, name = settings.router.topic, f"router@{settings.host}"
         self._settings, workers = settings, RpcWorkerClient(transport, topic, name, ledger)
         self._router = Router(settings.router, ledger, workers)
@@ -154,8 +158,9 @@ class RouterService:
             # Deployment tools probe nova-scheduler on TOPIC.HOST.
             names = [name, settings.host]
             self._server = start_server(transport, topic, names, endpoints, _THREADS, "standby", parts=parts)
-            follow = partial(self._follow_readiness, SharedQueue(topic, name, self._server.set_priority))
-            self._tasks.start("join or leave the topic", _READINESS_SECONDS, follow)
+            # The router shares the topic with nova-scheduler, and joins or leaves it as its readiness changes.
+            join_or_leave = partial(self._join_or_leave_topic, SharedQueue(topic, name, self._server.set_priority))
+            self._tasks.start("join or leave the topic", _READINESS_SECONDS, join_or_leave)
         else:
             self._server = start_server(transport, topic, [name], endpoints, _THREADS, parts=parts)
             self._state = RouterState.SERVING
@@ -177,16 +182,17 @@ class RouterService:
     def _readiness(self) -> Readiness:
         return Readiness(self._state, self._checks.problems())
 
-    def _follow_readiness(self, queue: SharedQueue) -> None:
+    def _join_or_leave_topic(self, queue: SharedQueue) -> None:
         problems, step_back_after = self._checks.problems(), self._settings.router.step_back_after
         queue.update(problems, time.monotonic(), step_back_after, may_step_back=self._frontend.may_step_back())
         self._state = queue.state
 
     def _start_queue(self, transport: Any, ledger: Ledger, resources: ExitStack) -> Callable[[], None]:
+        """Start the service that places queued requests, and return a function that wakes it after a submission."""
         try:
-            send = resources.enter_context(closing(Notifier(transport.conf, self._settings.host))).send
+            notify = resources.enter_context(closing(Notifier(transport.conf, self._settings.host))).send
         except InvalidInput as error:
             LOG.error("Running without notifications: %s", error)
-            send = None
-        queue = QueueService(self._router, ledger, lambda: self._settings, send)
+            notify = None
+        queue = QueueService(self._router, ledger, lambda: self._settings, notify)
         return resources.enter_context(closing(queue)).wake

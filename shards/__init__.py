@@ -1,1 +1,1 @@
-"""The worker, which keeps its shard's host table up to date, decides requests and commits their claims."""
+"""The worker, which serves one shard (a subset of the hosts): it chooses hosts for requests and claims them."""

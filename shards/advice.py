@@ -1,4 +1,8 @@
-"""Retries a decision for the queue or for `explain` until advisor plugins have given all the answers needed."""
+"""Calls advisor plugins on behalf of the request queue and `explain`.
+
+An advisor filters or scores hosts by a slow call, like a kube-scheduler extender. The engine never waits for one. It
+returns the questions that it needs answered, and the decision is attempted again with the answers.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,10 +24,10 @@ class CollectedAdvice:
     results: dict[str, AdvisorResults] = field(default_factory=dict)
     failures: dict[str, PluginFailed] = field(default_factory=dict)
 
-    def ask(self, needed: AdviceRequest) -> None:
-        request_id = needed.request.id
+    def ask(self, question: AdviceRequest) -> None:
+        request_id = question.request.id
         try:
-            self.results[request_id] = needed.ask()
+            self.results[request_id] = question.ask()
         except PluginFailed as error:
             self.failures[request_id] = error
 
@@ -31,11 +35,14 @@ class CollectedAdvice:
 def decide_with_advice(
     attempt: Callable[[CollectedAdvice], tuple[T, Sequence[AdviceRequest]]],
 ) -> tuple[T, dict[str, PluginFailed]]:
-    """Call `attempt` until it needs no more advice. The advisors run between attempts, outside the worker's lock."""
+    """Call `attempt` until it has no more questions. Return its last result, and the advisors' errors by request id.
+
+    `attempt` returns a result and its questions. The advisors run between attempts, outside the worker's lock.
+    """
     advice = CollectedAdvice()
     while True:
-        result, needed = attempt(advice)
-        if not needed:
+        result, questions = attempt(advice)
+        if not questions:
             return result, advice.failures
         with ThreadPoolExecutor(_MAX_CONCURRENT_CALLS, "advisor") as pool:
-            list(pool.map(advice.ask, needed))
+            list(pool.map(advice.ask, questions))

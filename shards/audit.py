@@ -1,4 +1,7 @@
-"""Runs the audit, which recounts the ledger and checks each instance against its constraints and filters."""
+"""Runs the audit, which recounts the stored usage and checks each instance against its constraints and filters.
+
+A finding is a fault if the scheduler broke a guarantee, and a notice if the problem may have an outside cause.
+"""
 
 import dataclasses
 import functools
@@ -24,6 +27,7 @@ from shardsched.model.hosts.fleet import PlacedInstance, ShardDelta
 from shardsched.model.quotas import Quotas
 from shardsched.model.requests.overrides import Waiver
 
+# Each pair is one example of a set of equivalent claims on a node, and the number of those claims.
 _ClaimCounts = Sequence[tuple[PlacedInstance, int]]
 
 
@@ -40,13 +44,14 @@ class AuditReport(msgspec.Struct, frozen=True):
 def audit(ledger: Ledger, settings: RuleSettings, router: RouterSettings | None = None) -> AuditReport:
     snapshot, router = ledger.audit_snapshot(), router or RouterSettings()
     findings = [*check(snapshot), *_check_quotas(snapshot.claim_counts, router.quotas), *ledger.queue.findings()]
-    # A ledger that mirrors Nova does not know what the mirrored instances requested.
+    # In Nova mode the instances are copied from Nova without their requests, so their rules cannot be checked.
     if not ledger.nova_mode:
         for shard, state in snapshot.shards.items():
             findings += _check_filters(shard, state, snapshot.claim_counts, settings)
             findings += _check_isolation(shard, state, snapshot.claim_counts, router.routes)
         findings += _check_constraints(snapshot)
     hosts = {node.host for state in snapshot.shards.values() for node in state.nodes}
+    # Count each instance once, by skipping claims that take no capacity and the destinations of moves.
     counts = (count for claim, count in snapshot.claim_counts if claim.charge is not None and claim.growth is None)
     findings.sort(key=lambda finding: (finding.level, finding.check, finding.subject))
     return AuditReport(len(hosts), sum(counts), tuple(findings))
@@ -73,18 +78,21 @@ def _check_constraints(snapshot: AuditSnapshot) -> Iterator[Finding]:
         key = violation.rule, violation.detail, violation.is_fault
         instances_by_violation.setdefault(key, []).append(violation.instance)
     for (rule, detail, is_fault), (first, *others) in instances_by_violation.items():
-        more = f" (and so for {len(others):,} more)" if others else ""
+        more = f" (the same is true of {len(others):,} more)" if others else ""
         yield Finding("fault" if is_fault else "notice", rule, first, f"{first} {detail}{more}")
 
 
 def _check_isolation(
     shard: str, state: ShardSnapshot, claims: _ClaimCounts, routes: Sequence[Route]
 ) -> Iterator[Finding]:
-    """Report misplaced instances as notices, because they may be adopted, or older than the isolation or the routes."""
+    """Report each instance that is in an isolated shard although its route does not lead there.
+
+    These are notices, because the instance may have been adopted, or placed before the isolation or the routes changed.
+    """
     isolated_hosts = {node.id: node.host for node in state.nodes if isolation.isolated_shard_of(node)}
     for claim, count in claims:
         if claim.node_id in isolated_hosts and shard not in routed_shards(routes, claim.request):
-            subject = claim.instance + (f" and {count - 1} like it" if count > 1 else "")
+            subject = _describe_instances(claim, count)
             place = f"on {isolated_hosts[claim.node_id]} in the isolated shard {shard}"
             yield Finding("notice", "isolation", claim.instance, f"the route of {subject}, {place}, leads elsewhere")
 
@@ -99,20 +107,25 @@ def _check_filters(shard: str, state: ShardSnapshot, claims: _ClaimCounts, setti
         """Return a profile's engine, or the shard's default engine if this configuration lacks the profile."""
         known_profile = profile if (profile or "").lower() in settings.profiles else None
         rules = resolve(settings, shard, state.aggregates, known_profile).rules
-        # Only filters are built. Other plugins may need something that only a worker's machine has, such as a key.
+        # Only filters are built. Other plugins may need something that only a worker has, such as a TLS key.
         classes = plugins.installed(plugins.PLUGINS).classes
         filters = tuple(name for name in rules.plugins if hasattr(classes[name], "passes"))
         return Engine(shard, hosts, Framework(dataclasses.replace(rules, plugins=filters, driver=None), CONSTRAINTS))
 
     node_of = {node.id: node for node in state.nodes}
     shard_claims = ((claim, count) for claim, count in claims if claim.node_id in node_of)
-    # Group identical requests, so that the engine prepares each distinct request once.
+    # Equal requests are one object, so sorting by `id` groups them, and the engine prepares each request only once.
     for claim, count in sorted(shard_claims, key=lambda pair: id(pair[0].request)):
         node = node_of[claim.node_id]
         failed = engine(claim.request.profile).failed_filters(claim.request, node)
-        if broken := [step for step in failed if step not in (HostSelector.name, Taints.name)]:
-            subject = claim.instance + (f" and {count - 1} like it" if count > 1 else "")
+        # Host selectors and taints are left out here, because `_check_constraints` audits them.
+        if failed := [name for name in failed if name not in (HostSelector.name, Taints.name)]:
+            # The check of a resource's amount is named after the resource class.
             sizes = claim.request.resources
-            steps = (f"the host's bounds on taking {sizes[step]} {step}" if step in sizes else step for step in broken)
-            message = f"{subject} on {node.host} would not pass {', '.join(steps)}"
+            checks = (f"the host's bounds on taking {sizes[name]} {name}" if name in sizes else name for name in failed)
+            message = f"{_describe_instances(claim, count)} on {node.host} would not pass {', '.join(checks)}"
             yield Finding("notice", "rules", claim.instance, message)
+
+
+def _describe_instances(example: PlacedInstance, count: int) -> str:
+    return example.instance + (f" and {count - 1} like it" if count > 1 else "")

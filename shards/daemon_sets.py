@@ -1,4 +1,4 @@
-"""Keeps one instance of each daemon set on every matching host of a shard."""
+"""Keeps one instance (a daemon) of each daemon set on every matching host of a shard, as Kubernetes does."""
 
 import functools
 import logging
@@ -31,7 +31,8 @@ from shardsched.shards.state import ShardState
 
 LOG = logging.getLogger(__name__)
 
-# Changes to hosts and daemon sets are handled at once. The periodic resync replaces released or refused instances.
+# Changes to hosts and daemon sets are handled at once. A periodic resync checks every host, to replace the daemons
+# that were released or refused.
 _RESYNC_SECONDS = 10.0
 
 _Decide = Callable[[BatchRequest], Sequence[Decision | None]]
@@ -39,13 +40,17 @@ _CanGrow = Callable[[Daemon, DaemonSet, Node], bool]
 
 
 class DaemonSetController:
-    """Every worker runs a controller. If two controllers race, the later request counts as a repeat."""
+    """Places missing daemons and releases unwanted ones.
+
+    Every worker runs a controller. If two place the same daemon at once, the later request is treated as a repeat of
+    the earlier one, so the daemon is placed only once.
+    """
 
     def __init__(self, ledger: Ledger, state: ShardState) -> None:
         self._shard, self._ledger, self._state = state.shard, ledger, state
         self._is_placing = False
         self._sets: tuple[DaemonSet, ...] | None = None
-        self._resync_at: float | None = None
+        self._resync_at: float | None = None  # None while there are no daemon sets to look after.
         self._changed_hosts: set[str] = set()
         # By daemon set: the resources of one instance, and the hosts that lack the capacity for it.
         self._without_capacity: dict[str, tuple[Mapping[str, int], frozenset[str]]] = {}
@@ -58,7 +63,10 @@ class DaemonSetController:
         return self._resync_at is not None
 
     def place(self, settings: RouterSettings, registration: WorkerRegistration, decide: _Decide) -> bool:
-        """Remove and place daemons, and return whether any request was decided. The host table must be fresh."""
+        """Release and place daemons, and return whether any request was decided.
+
+        `decide` schedules a batch of requests. The worker's copy of the shard's hosts must be up to date.
+        """
         if not self.has_work or self._is_placing:
             return False
         self._is_placing = True
@@ -88,6 +96,7 @@ class DaemonSetController:
         hosts = self._state.hosts
         is_resync = time.monotonic() >= (self._resync_at or 0.0)
         if not is_resync:
+            # Between resyncs, check only the hosts that changed, and those that now have room for a missing daemon.
             for resources, full_hosts in self._without_capacity.values():
                 was_full = hosts.cached((DaemonSetController, full_hosts), functools.partial(hosts.named, full_hosts))
                 freed_rows = (was_full & _has_capacity(hosts, resources)).nonzero()[0].tolist()
@@ -98,7 +107,8 @@ class DaemonSetController:
         sets, placed = self._ledger.daemon_sets.read_placed(self._shard, host_names)
         rows = range(len(hosts)) if host_names is None else hosts.named(host_names).nonzero()[0].tolist()
         nodes = {hosts.nodes[row].id: hosts.nodes[row] for row in rows} if sets else {}
-        if unwanted := _unwanted(sets, placed, nodes, functools.partial(self._can_grow, settings.runtime_classes)):
+        can_grow = functools.partial(self._can_grow, settings.runtime_classes)
+        if unwanted := _unwanted_daemons(sets, placed, nodes, can_grow):
             self._ledger.daemon_sets.release(unwanted)
             # Refresh the table, because the replacement daemons need the freed capacity.
             self._state.refresh()
@@ -107,7 +117,7 @@ class DaemonSetController:
             self._without_capacity.clear()
             self._resync_at = time.monotonic() + _RESYNC_SECONDS if self._sets else None
         present = {daemon.instance for daemon in placed}
-        requests = [request for each in sets for request in self._missing(each, nodes, present, settings)]
+        requests = [request for each in sets for request in self._missing_daemons(each, nodes, present, settings)]
         self._changed_hosts = set()
         return requests
 
@@ -122,9 +132,13 @@ class DaemonSetController:
             self._warn_once(daemon.instance, f"no capacity on {node.host} for its new size, so the old one stays")
         return fits
 
-    def _missing(
+    def _missing_daemons(
         self, daemon_set: DaemonSet, nodes: Mapping[int, Node], present: set[str], settings: RouterSettings
     ) -> list[Request]:
+        """Return a request for each of `nodes` that should run the set's daemon, has none, and has room for one.
+
+        `present` has the names of the daemons that are placed. The hosts without room are remembered for later.
+        """
         hosts, classes = self._state.hosts, settings.runtime_classes
         try:
             resources = with_overhead(rules.request_for(daemon_set, ""), classes).resources
@@ -132,11 +146,13 @@ class DaemonSetController:
             self._warn_once(daemon_set.name, str(error))
             return []
         has_capacity = _has_capacity(hosts, resources)
-        absent = (node for node in nodes.values() if rules.instance_name(daemon_set.name, node.host) not in present)
+        without_daemon = (
+            node for node in nodes.values() if rules.instance_name(daemon_set.name, node.host) not in present
+        )
         shards = routed_shards(settings.routes, rules.request_for(daemon_set, ""))
-        lacking = [node for node in absent if rules.should_run_on(daemon_set, node, shards)]
+        target_nodes = [node for node in without_daemon if rules.should_run_on(daemon_set, node, shards)]
         _, full_hosts = self._without_capacity.pop(daemon_set.name, (resources, frozenset[str]()))
-        newly_full = (node.host for node in lacking if not has_capacity[hosts.row_of(node)])
+        newly_full = (node.host for node in target_nodes if not has_capacity[hosts.row_of(node)])
         full_hosts = (full_hosts - self._changed_hosts).union(newly_full)
         if full_hosts:
             self._without_capacity[daemon_set.name] = resources, full_hosts
@@ -144,8 +160,9 @@ class DaemonSetController:
             self._warn_once(daemon_set.name, message)
         # Use a new id each time. With the id of a released daemon, the request would be rejected as a late duplicate.
         request_id = f"{rules.revision(daemon_set)}-{secrets.token_hex(8)}"
-        fitting = (node.host for node in lacking if node.host not in full_hosts)
-        requests = (with_overhead(rules.request_for(daemon_set, host, request_id), classes) for host in fitting)
+        hosts_with_room = (node.host for node in target_nodes if node.host not in full_hosts)
+        requests = (with_overhead(rules.request_for(daemon_set, host, request_id), classes) for host in hosts_with_room)
+        # If the set's route does not lead to this shard, mark the requests so that an isolated host refuses them.
         return [request.with_unrouted_shard(None if self._shard in shards else self._shard) for request in requests]
 
     def _warn_once(self, subject: str, message: str) -> None:
@@ -154,9 +171,11 @@ class DaemonSetController:
             LOG.warning("Daemon set %s in the shard %s: %s", rules.daemon_set_name(subject), self._shard, message)
 
 
-def _unwanted(
+def _unwanted_daemons(
     sets: Sequence[DaemonSet], placed: Sequence[Daemon], nodes: Mapping[int, Node], can_grow: _CanGrow
 ) -> list[Daemon]:
+    """Return the daemons whose set is gone or no longer matches their host, and outdated ones that can be replaced."""
+    # A revision is a digest of the set's template. It is the prefix of the request id of each up-to-date daemon.
     revisions = {each.name: (each, rules.revision(each)) for each in sets}
 
     def stays(daemon: Daemon) -> bool:

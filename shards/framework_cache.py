@@ -1,4 +1,7 @@
-"""Builds a shard's plugins, and checks that they can be built. Individually valid options may still conflict."""
+"""Builds and caches a shard's plugins.
+
+Building the plugins is also how settings are checked, because options that are each valid may conflict with each other.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,7 +15,10 @@ from shardsched.model.plugins import Rules
 
 
 class FrameworkCache:
-    """Caches each Framework (a set of built plugins), so that checking and then using settings builds plugins once."""
+    """Keeps a Framework (a set of built plugins) for each `Rules` (a shard's resolved options).
+
+    Settings that are first checked and then used therefore have their plugins built only once.
+    """
 
     def __init__(self) -> None:
         self._frameworks: list[Framework] = []
@@ -36,6 +42,7 @@ class FrameworkCache:
     def find_error(
         self, settings: RuleSettings, shard: str, aggregates: Sequence[Aggregate], profile: str | None = None
     ) -> str | None:
+        """Build the shard's plugins. Return the error message if that fails, or else None."""
         try:
             self.get(resolve(settings, shard, aggregates, profile).rules)
         except PluginFailed as error:
@@ -43,7 +50,9 @@ class FrameworkCache:
         return None
 
     def require_usable(self, settings: RuleSettings, shards: Iterable[str], aggregates: Sequence[Aggregate]) -> None:
-        """Raise InvalidInput for invalid config files, but not for invalid `conf:` metadata, which workers ignore."""
+        """Raise InvalidInput if the config files keep any shard's plugins from being built."""
         for shard in sorted(shards):
+            # An error that goes away without the aggregates is due to their `conf:` metadata. Workers ignore invalid
+            # metadata, so that error is not raised.
             if self.find_error(settings, shard, aggregates) and (error := self.find_error(settings, shard, ())):
                 raise InvalidInput(f"in the shard {shard}, {error}")

@@ -18,10 +18,13 @@ LOG = logging.getLogger(__name__)
 
 _OUR_PREFIX = "shardsched_"  # A plugin's metric may not use this prefix.
 _OUR_LABELS = ("shard", "worker", "profile")  # A plugin's label with one of these names is renamed.
+# The results of an attempt. "lost_race": another commit came first. "repeated": the request was answered before.
+# "redone": another request of the batch forced a new attempt. "deferred": the request waits for a plugin.
+# "handed_back": the request returns to the router undecided.
 _RESULTS = ("placed", "refused", "error", "lost_race", "repeated", "redone", "deferred", "handed_back")
 _ATTEMPT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _PLUGIN_BUCKETS = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.1, 1)
-# The interval is a prime, so that the sample does not line up with a pattern in the requests.
+# Plugins are timed in one decision out of this many. A prime does not line up with a pattern in the requests.
 _DECISIONS_PER_SAMPLE = 61
 
 
@@ -44,7 +47,7 @@ class WorkerMetrics:
         self.table_age = gauge("table_age_seconds", "Time since the worker's table was last refreshed.")
         self.waiting_requests = gauge("requests_deferred", "Requests that wait for an advisor, a permit or a bind.")
         help_text = "Decisions that an observer failed on, or missed because it was too far behind."
-        self._unobserved = counter("observations_missed", help_text, ["plugin", "cause"])
+        self._missed_observations = counter("observations_missed", help_text, ["plugin", "cause"])
         self.stopwatch = Stopwatch(time.perf_counter, self._record_plugin_time)
         self._decisions = itertools.count()
 
@@ -60,16 +63,18 @@ class WorkerMetrics:
         self._lost_races.inc(results.get("lost_race", 0))
 
     def record_missed_observation(self, plugin: str, cause: str) -> None:
-        self._unobserved.labels(plugin, cause).inc()
+        self._missed_observations.labels(plugin, cause).inc()
 
     def families(self, frameworks: Mapping[str | None, Framework]) -> list[MetricFamily]:
+        """Return all metrics, including those of the plugins. `frameworks` has each profile's plugins."""
+        # The first three fields of a sample are its name, its labels and its value.
         return _gather_plugin_metrics(frameworks) + [
             MetricFamily(family.name, family.documentation, family.type, [sample[:3] for sample in family.samples])
             for family in self._registry.collect()
         ]
 
     def _record_plugin_time(self, plugin: Plugin, seconds: float) -> None:
-        # The label is the class name, because some filters take their names from the request and so are unbounded.
+        # The label is the class name, because some filters take their names from the request, without limit.
         kind = "filter" if isinstance(plugin, Filter) else "weigher"
         self._plugin_time.labels(type(plugin).__name__, kind).observe(seconds)
 
@@ -86,7 +91,8 @@ def _gather_plugin_metrics(frameworks: Mapping[str | None, Framework]) -> list[M
                 continue
             seen_classes.add(type(plugin))
             try:
-                for family in list(_families_of(plugin, {"profile": profile} if profile and is_per_instance else {})):
+                extra_labels = {"profile": profile} if profile and is_per_instance else {}
+                for family in list(_families_of(plugin, extra_labels)):
                     families.setdefault(family.name, family._replace(samples=[])).samples.extend(family.samples)
             except Exception as error:
                 LOG.warning("The metrics of the plugin %s are left out: %s", plugin_name(plugin), error)
@@ -98,10 +104,10 @@ def _families_of(plugin: Any, labels: dict[str, str]) -> Iterator[MetricFamily]:
         for family in collector.collect():
             if family.name.startswith(_OUR_PREFIX):
                 raise ValueError(f"{family.name} must not begin with {_OUR_PREFIX}")
-            samples = [(each.name, _exported(each.labels) | labels, float(each.value)) for each in family.samples]
+            samples = [(each.name, _rename_clashes(each.labels) | labels, float(each.value)) for each in family.samples]
             yield MetricFamily(family.name, str(family.documentation), family.type, samples)
 
 
-def _exported(labels: Mapping[str, object]) -> dict[str, str]:
+def _rename_clashes(labels: Mapping[str, object]) -> dict[str, str]:
     """Rename a label that clashes with one of ours, as Prometheus would."""
     return {f"exported_{name}" if name in _OUR_LABELS else name: str(value) for name, value in labels.items()}

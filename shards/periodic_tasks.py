@@ -1,4 +1,4 @@
-"""A worker's periodic tasks: renew its registration and provisional claims, refresh its table, and clean the ledger."""
+"""A worker's periodic tasks: renewing its registration and claims, refreshing its hosts, and cleaning the database."""
 
 import logging
 import threading
@@ -54,7 +54,7 @@ class WorkerPeriodicTasks:
         self._worker.proposer.finish_overdue()
 
     def _check_plugins(self) -> None:
-        """Withdraw the worker while its plugins cannot run, so that routers use another worker or step back."""
+        """Stop getting work while the plugins cannot run, so that another worker or nova-scheduler gets the calls."""
         try:
             self._worker.check_plugins()
         except PluginFailed:
@@ -67,14 +67,14 @@ class WorkerPeriodicTasks:
     def _renew(self) -> None:
         worker, workers = self._worker, self._ledger.workers
         with self._renewal_lock:
-            # A worker that is stuck past every deadline, as in a plugin that never returns, should get no more work.
+            # A worker that has been busy for longer than any request may take is stuck, for example in a plugin that
+            # never returns, and should get no more work.
             is_stuck = worker.busy_seconds > worker.settings.router.timeout
             addressable = self._addressable and self._plugins_work and not is_stuck
             if not workers.renew(worker.registration, addressable=addressable):
                 old_name = worker.registration.name
                 worker.registration = workers.register(worker.shard, worker.settings.host)
-                # If the registration was lost with the database's tables, its name is still free and the worker gets it
-                # again.
+                # The name can be unchanged: if the database's tables were recreated, the old name is free again.
                 if (name := worker.registration.name) != old_name:
                     LOG.warning("Another worker took the name %s; continuing as %s", old_name, name)
                     self._on_renamed()

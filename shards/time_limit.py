@@ -1,4 +1,4 @@
-"""Stops the engine's work on a request when its deadline passes, so that other requests get the worker."""
+"""Interrupts the search for a request's hosts at its deadline, so that the worker can go on to other requests."""
 
 import time
 from collections.abc import Iterator
@@ -14,7 +14,10 @@ class _TimeLimitReached(BaseException):
 
 @contextmanager
 def time_limit(hosts: HostTable, stop_at: float) -> Iterator[None]:
-    """Raise DeadlineExceeded if the block still searches the table after `stop_at`, which is on the monotonic clock."""
+    """Raise DeadlineExceeded if the block is still searching for hosts at `stop_at`, on the monotonic clock.
+
+    The engine calls `hosts.check_time` during long searches, and this replaces that hook for the length of the block.
+    """
     previous_check = hosts.check_time
 
     def check_time() -> None:

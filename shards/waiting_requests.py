@@ -1,7 +1,8 @@
 """Runs each request that waits for a slow plugin on its own thread, so that other batches can continue.
 
-The router gets a job id for each waiting request and collects its decision later. The threads' calls to the database
-and to the worker are coalesced, so that a thousand waiting requests cost about as much as one batch.
+A `Job` is the worker's state for one request. The router gets a job id for each waiting request, and collects the
+decision later. The threads' concurrent calls to the database and to the worker are merged into batches (coalesced), so
+that a thousand waiting requests cost about as much as one batch.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from shardsched.concurrency.coalescer import Coalescer
 from shardsched.concurrency.retry import Backoff, retry
@@ -45,17 +46,21 @@ class JobWorker(Protocol):
     def report_finished(self, jobs: Sequence[Job]) -> None: ...
 
 
+class _FinishedJob(NamedTuple):
+    job: Job
+    discard_at: float  # On the monotonic clock.
+
+
 class WaitingRequests:
     def __init__(self, worker: JobWorker, ledger: Ledger, renewer: ClaimRenewer) -> None:
         self._worker, self._ledger, self._renewer = worker, ledger, renewer
         self._lock = threading.Lock()
-        # The offset from the monotonic clock to the database's clock. It only decides when to stop waiting,
-        # because the ledger enforces the deadline.
+        # The offset from the monotonic clock to the database's clock. It need not be exact: it only decides when a
+        # thread stops waiting, and the database itself enforces the deadline.
         self._clock_offset = time.time() - time.monotonic()
         # Both maps are keyed by job id. A running job has an event for each `collect` call that waits for it.
-        # A finished job has the time at which to discard it.
-        self._running: dict[str, tuple[Job, list[threading.Event]]] = {}
-        self._finished: dict[str, tuple[Job, float]] = {}
+        self._running: dict[str, list[threading.Event]] = {}
+        self._finished: dict[str, _FinishedJob] = {}
         self._resume, self._unreserve = _coalesce(worker.resume), _coalesce(worker.unreserve)
         self._find_previous_result = Coalescer(ledger.find_previous_results)
         self._confirm, self._drop = Coalescer(ledger.provisional.confirm), _coalesce(ledger.provisional.drop)
@@ -68,11 +73,11 @@ class WaitingRequests:
         return len(self._running) < _MAX_WAITING
 
     def take_over(self, jobs: Sequence[Job]) -> dict[int, str]:
-        """Take over the jobs that are waiting for something, and return their job ids by index."""
+        """Start a thread for each job that has to wait. Return the ids of those jobs, by their index in `jobs`."""
         if not (job_ids := {index: secrets.token_hex(8) for index, job in enumerate(jobs) if job.waiting_for}):
             return {}
         with self._lock:
-            self._running |= {job_id: (jobs[index], []) for index, job_id in job_ids.items()}
+            self._running |= {job_id: [] for job_id in job_ids.values()}
 
         def start_all() -> None:
             with contextlib.suppress(SchedulerError):
@@ -83,7 +88,7 @@ class WaitingRequests:
                 try:
                     start_daemon_thread(self._run_job, job_id, job, job.deadline - clock_offset)
                 except RuntimeError:
-                    # Nothing renews the job's provisional claims, so they expire.
+                    # Any claims that the job holds need no clean-up, because they expire when nothing renews them.
                     job.decision = Failed(ErrorCode.OVERLOADED, "the worker is out of threads", self._worker.shard)
                     self._finish(job_id, job, job.deadline - clock_offset)
 
@@ -96,23 +101,24 @@ class WaitingRequests:
 
     def collect(self, job_ids: Sequence[str], timeout: float) -> BatchResponse:
         """Wait until one job finishes. An unknown job id gets no decision, so the router resends its request."""
-        finished = threading.Event()
+        any_finished = threading.Event()
         with self._lock:
-            collector_lists = [self._running[job_id][1] for job_id in job_ids if job_id in self._running]
-            for collectors in collector_lists:
-                collectors.append(finished)
-        if len(collector_lists) == len(job_ids):
-            finished.wait(timeout)
+            event_lists = [self._running[job_id] for job_id in job_ids if job_id in self._running]
+            for events in event_lists:
+                events.append(any_finished)
+        if len(event_lists) == len(job_ids):  # All the jobs are still running.
+            any_finished.wait(timeout)
         with self._lock:
-            for collectors in collector_lists:
-                collectors.remove(finished)
+            for events in event_lists:
+                events.remove(any_finished)
             unfinished = {index: job_id for index, job_id in enumerate(job_ids) if job_id in self._running}
-            return build_response([self._finished.pop(job_id, (None, 0.0))[0] for job_id in job_ids], unfinished)
+            finished = [self._finished.pop(job_id, None) for job_id in job_ids]
+            return build_response([entry.job if entry else None for entry in finished], unfinished)
 
     def discard_uncollected(self) -> None:
         now = time.monotonic()
         with self._lock:
-            self._finished = {job_id: entry for job_id, entry in self._finished.items() if entry[1] > now}
+            self._finished = {job_id: entry for job_id, entry in self._finished.items() if entry.discard_at > now}
 
     def _run_job(self, job_id: str, job: Job, deadline: float) -> None:
         try:
@@ -121,7 +127,7 @@ class WaitingRequests:
                 if isinstance(waiting_for, AdviceRequest):
                     job.advice = waiting_for.ask()
                 elif isinstance(waiting_for, InProgress):
-                    self._await_other_copy(job, deadline)
+                    self._await_duplicate(job, deadline)
                 else:
                     self._bind(job, waiting_for, deadline)
                 if job.decision is None and time.monotonic() < deadline:
@@ -135,7 +141,8 @@ class WaitingRequests:
         finally:
             self._finish(job_id, job, deadline)
 
-    def _await_other_copy(self, job: Job, deadline: float) -> None:
+    def _await_duplicate(self, job: Job, deadline: float) -> None:
+        """Wait for the plugins of an earlier copy of the same request to finish, and take that copy's result if any."""
         while time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
             if not isinstance(previous := self._find_previous_result(job.request), InProgress):
@@ -143,7 +150,7 @@ class WaitingRequests:
                 return
 
     def _bind(self, job: Job, cycle: BindingCycle, deadline: float) -> None:
-        """Run the permit and bind plugins. If the provisional claims are lost meanwhile, the job gets no decision."""
+        """Run the permit and bind plugins. If the plan's claims expire or are released, the job stays undecided."""
         plan, token = cycle.plan, cycle.plan.provisional_token
         assert token
         with self._renewer.keep_renewed({token: cycle}), contextlib.suppress(BindingInterrupted):
@@ -162,12 +169,14 @@ class WaitingRequests:
             self._worker.report_finished([job])
         finally:
             with self._lock:
-                self._finished[job_id] = job, deadline + _UNCOLLECTED_SECONDS
-                for collector in self._running.pop(job_id)[1]:
-                    collector.set()
+                self._finished[job_id] = _FinishedJob(job, deadline + _UNCOLLECTED_SECONDS)
+                for event in self._running.pop(job_id):
+                    event.set()
 
 
 def _coalesce(work: Callable[[Sequence[T]], None]) -> Coalescer[T, None]:
+    """Return a function of one item that merges concurrent calls into one call of `work`, which returns nothing."""
+
     def with_results(items: Sequence[T]) -> list[None]:
         work(items)
         return [None] * len(items)

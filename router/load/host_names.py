@@ -1,30 +1,32 @@
-"""Matches the names that hosts have in Prometheus to their names in the ledger."""
+"""Matches the names that hosts have in Prometheus to their names in the scheduler's inventory."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
 
 
-def match_hosts(nodes: Sequence[tuple[str, str]], measured: Collection[str]) -> dict[str, str]:
-    """Return, for each host, its name in `measured`. `nodes` lists each host with the name of its node.
+def match_hosts(nodes: Sequence[tuple[str, str]], prometheus_names: Collection[str]) -> dict[str, str]:
+    """Map each host that has a match to its name in Prometheus. `nodes` has pairs of a host and its node's name.
 
-    The name in the ledger or the name in Prometheus may lack its domain. A name that could mean two hosts matches
-    neither, unless it is an exact match.
+    Either side's name may lack its domain. A name that could mean two hosts matches neither, unless it is an exact
+    match.
     """
-    by_name = {name.lower(): name for name in measured}
+    by_name = {name.lower(): name for name in prometheus_names}
     by_short_name: dict[str, list[str]] = {}
-    for name in measured:
-        by_short_name.setdefault(_short(name), []).append(name)
-    hosts_with_short_name = Counter(_short(host) for host, _ in nodes)
+    for name in prometheus_names:
+        by_short_name.setdefault(_without_domain(name), []).append(name)
+    host_count_by_short_name = Counter(_without_domain(host) for host, _ in nodes)
     matches = {}
     for host, node in nodes:
-        short_name = _short(host)
+        short_name = _without_domain(host)
         candidates = by_short_name.get(short_name, [])
+        is_unambiguous = len(candidates) == host_count_by_short_name[short_name] == 1
         if exact := by_name.get(host.lower()) or by_name.get(node.lower()):
             matches[host] = exact
-        elif len(candidates) == hosts_with_short_name[short_name] == 1 and not ("." in host and "." in candidates[0]):
+        # If both names have a domain and are not equal, they are in different domains and so are different hosts.
+        elif is_unambiguous and not ("." in host and "." in candidates[0]):
             matches[host] = candidates[0]
     return matches
 
 
-def _short(name: str) -> str:
+def _without_domain(name: str) -> str:
     return name.partition(".")[0].lower()

@@ -1,4 +1,4 @@
-"""Runs instant queries on Prometheus. It ignores redirects and proxies, so it reaches only the configured URL."""
+"""Runs instant queries on Prometheus. Redirects and proxies are ignored, so only the configured URL is contacted."""
 
 import base64
 import math
@@ -19,7 +19,7 @@ class QueryFailed(SchedulerError):
 
 class _Series(msgspec.Struct):
     metric: dict[str, str]
-    value: tuple[float, str]
+    value: tuple[float, str]  # The timestamp, and the number as text.
 
 
 class _QueryData(msgspec.Struct):
@@ -33,7 +33,10 @@ class _Response(msgspec.Struct):
 
 
 def query(url: str, ca_file: str | None, expression: str, label: str) -> dict[str, float]:
-    """Return the highest value for each value of `label`. Values that are negative or not finite are left out."""
+    """Run a query, and return each series' number, keyed by the value of the series' `label`.
+
+    If several series have the same key, the highest number is used. Negative and non-finite numbers are left out.
+    """
     response = _post(url, ca_file, expression)
     try:
         parsed = msgspec.json.decode(response.data, type=_Response)

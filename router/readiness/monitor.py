@@ -8,12 +8,13 @@ from typing import Final
 from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.model.reports.readiness import Problem, ReadinessCheck
 
-_ANSWER_SECONDS: Final = 10.0
+# A check that is overdue by this long is reported as not answering.
+_CHECK_TIMEOUT_SECONDS: Final = 10.0
 _STOP_TIMEOUT_SECONDS: Final = 0.5
 
 
 class ReadinessMonitor:
-    """Each check has its own thread, so a check that hangs is reported and delays no other."""
+    """Runs each check on its own thread, so that a check which hangs is reported and delays no other check."""
 
     def __init__(self, checks: Sequence[ReadinessCheck]) -> None:
         self._checks = checks
@@ -27,7 +28,7 @@ class ReadinessMonitor:
         now = time.monotonic()
         problems: list[Problem] = []
         for check in self._checks:
-            if now - self._answered_at[check] > check.interval + _ANSWER_SECONDS:
+            if now - self._answered_at[check] > check.interval + _CHECK_TIMEOUT_SECONDS:
                 problems.append(_no_answer(check))
             else:
                 unchecked = Problem("unchecked", f"{check.subject} has not been checked yet")
@@ -41,7 +42,7 @@ class ReadinessMonitor:
         try:
             self._results[check] = check.run()
         except Exception:
-            # The error's text may name an account, so it goes only to the log.
+            # The error's text may include a user name, so it goes only to the log.
             self._results[check] = [_no_answer(check)]
             raise
         finally:

@@ -1,12 +1,16 @@
-"""Decides from a router's problems whether it takes the calls that other schedulers could take instead."""
+"""Decides whether a router that has problems keeps taking RPC calls, or leaves them to other schedulers.
+
+Under Nova, the routers and any running nova-scheduler consume one queue. A router "steps back" by leaving that queue.
+"""
 
 from collections.abc import Sequence
 from typing import Final
 
 from shardsched.model.reports.readiness import Problem, RouterState
 
-# The broker gives a call to the consumer with the highest priority, and nova-scheduler's is 0. A ready router
-# outranks it, because boots would otherwise fail during a switch: a stopping nova-scheduler drops its calls.
+# The broker gives a call to the consumer with the highest priority, and nova-scheduler's priority is 0. A ready router
+# has a higher one, so that nova-scheduler has no calls in progress when the operator stops it. It would drop those
+# calls, and their boots would fail.
 CONSUMER_PRIORITIES: Final = {
     RouterState.SERVING: 2,
     RouterState.PROTECTING_ISOLATION: 1,
@@ -17,14 +21,20 @@ CONSUMER_PRIORITIES: Final = {
 def choose_state(
     current: RouterState, problems: Sequence[Problem], *, is_overdue: bool, may_step_back: bool
 ) -> RouterState:
-    """Return the next state. `is_overdue` says that the router has had problems for all of `step_back_after`."""
-    lasting = [problem for problem in problems if problem.fails_at_once or is_overdue]
-    # A router starts taking calls only when it has no problems. The exception is a lasting problem that affects only
-    # some requests, because one shard must not keep the others from being served.
-    if not current.takes_calls and any(not (problem.is_partial and problem in lasting) for problem in problems):
+    """Return the router's next state.
+
+    `is_overdue` is True if the router has had problems for `[router] step_back_after` seconds. `may_step_back` is False
+    if nova-scheduler must not get the calls, because it would place any instance on the hosts of an isolated shard.
+    """
+    # A problem that only delays requests is tolerated until it is overdue.
+    serious = [problem for problem in problems if problem.fails_at_once or is_overdue]
+    # A router starts taking calls only when it has no problems. The exception is a serious problem that affects only
+    # some requests, because one broken shard must not keep the others from being served.
+    may_start = all(problem.is_partial and problem in serious for problem in problems)
+    if not current.takes_calls and not may_start:
         return current if current is RouterState.STARTING or may_step_back else RouterState.PROTECTING_ISOLATION
-    if not lasting:
+    if not serious:
         return RouterState.SERVING
     if not may_step_back:
         return RouterState.PROTECTING_ISOLATION
-    return RouterState.LAST_RESORT if all(problem.is_partial for problem in lasting) else RouterState.STEPPED_BACK
+    return RouterState.LAST_RESORT if all(problem.is_partial for problem in serious) else RouterState.STEPPED_BACK

@@ -10,17 +10,22 @@ from shardsched.router.status.warnings import route_shards
 
 def shard_check(ledger: Ledger, routes: Callable[[], Sequence[Route]]) -> ReadinessCheck:
     def run() -> list[Problem]:
-        with_workers = {worker.shard for worker in ledger.workers.list_live().workers}
-        return _find_problems(routes(), ledger.shards_with_hosts(), with_workers)
+        shards_with_workers = {worker.shard for worker in ledger.workers.list_live().workers}
+        return _find_problems(routes(), ledger.shards_with_hosts(), shards_with_workers)
 
-    return ReadinessCheck("database", "the database", 1.0, run)
+    # The check reads the database, so the database is what gets reported if the check raises or hangs.
+    return ReadinessCheck(kind="database", subject="the database", interval=1.0, run=run)
 
 
-def _find_problems(routes: Sequence[Route], with_hosts: set[str], with_workers: Collection[str]) -> list[Problem]:
-    routed = with_hosts & {shard for shards in route_shards(routes).values() for shard in shards}
-    if with_hosts and not routed:
-        message = f"no route leads to a host; the hosts are in {', '.join(sorted(with_hosts))}, so add a route there"
+def _find_problems(
+    routes: Sequence[Route], shards_with_hosts: set[str], shards_with_workers: Collection[str]
+) -> list[Problem]:
+    routed_shards = shards_with_hosts & {shard for shards in route_shards(routes).values() for shard in shards}
+    if shards_with_hosts and not routed_shards:
+        names = ", ".join(sorted(shards_with_hosts))
+        message = f"no route leads to a host; the hosts are in {names}, so add a route there"
         return [Problem("no_route", message, fails_at_once=True)]
-    if unserved := routed.difference(with_workers):
-        return [Problem("no_worker", f"no worker serves {', '.join(sorted(unserved))}", is_partial=unserved != routed)]
-    return [] if with_workers else [Problem("no_worker", "no shard has a worker")]
+    if unserved_shards := routed_shards.difference(shards_with_workers):
+        message = f"no worker serves {', '.join(sorted(unserved_shards))}"
+        return [Problem("no_worker", message, is_partial=unserved_shards != routed_shards)]
+    return [] if shards_with_workers else [Problem("no_worker", "no shard has a worker")]

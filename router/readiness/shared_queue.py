@@ -1,4 +1,4 @@
-"""Joins and leaves the queue that a router shares with other schedulers, as its problems come and go."""
+"""Makes a router join or leave the RPC queue that it shares with nova-scheduler, according to its readiness."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -22,17 +22,17 @@ _WARNINGS: Final = {
 
 
 class SharedQueue:
-    """Keeps the router's place in the shared queue in line with its problems.
+    """Applies the state that `policy.choose_state` chooses for the router, and logs each change.
 
-    `set_priority` sets the router's priority as a consumer of the queue, and returns whether it is in effect yet. With
-    None, the router leaves the queue. `state` changes only once its priority is in effect.
+    `set_priority` sets the router's priority as a consumer of the queue, and returns whether that priority is in effect
+    yet. With None, the router leaves the queue. `state` changes only once the new state's priority is in effect.
     """
 
     def __init__(self, topic: str, router_name: str, set_priority: Callable[[int | None], bool]) -> None:
         self.state = RouterState.STARTING
         self._topic, self._router_name, self._set_priority = topic, router_name, set_priority
         self._problems_since: float | None = None
-        self._logged: tuple[object, ...] = ()
+        self._last_situation: tuple[object, ...] = ()  # The state and the kinds of the problems at the last update.
 
     def update(self, problems: Sequence[Problem], now: float, step_back_after: float, *, may_step_back: bool) -> None:
         # Requests keep failing when one problem is followed by another, so the timer restarts only after a moment
@@ -51,6 +51,7 @@ class SharedQueue:
         self._warn_once(problems)
 
     def _warn_once(self, problems: Sequence[Problem]) -> None:
-        logged, self._logged = self._logged, (self.state, *(problem.kind for problem in problems))
-        if problems and self.state in _WARNINGS and logged != self._logged:
+        situation = (self.state, *(problem.kind for problem in problems))
+        has_changed, self._last_situation = situation != self._last_situation, situation
+        if problems and self.state in _WARNINGS and has_changed:
             LOG.warning(_WARNINGS[self.state], self._topic, "; ".join(problem.message for problem in problems))

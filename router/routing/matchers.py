@@ -1,4 +1,7 @@
-"""Matchers test a request against one key of a route. The built-in ones use case-sensitive globs."""
+"""Matchers, each of which tests a request against one condition of a route, such as `flavor = gpu.*`.
+
+A route is a configured rule that sends matching requests to certain shards. Built-in matchers use case-sensitive globs.
+"""
 
 import fnmatch
 import re
@@ -10,7 +13,7 @@ from shardsched.model.requests.request import Request
 
 
 class Matcher:
-    """Base class for a key of a `[route:NAME]` section. The name of the entry point is the key."""
+    """Base class for the test behind one key of a `[route:NAME]` section. The key is the name of the entry point."""
 
     def __init__(self, values: tuple[str, ...]) -> None:
         """Store the values that the route lists. A ValueError raised here is reported as a configuration error."""

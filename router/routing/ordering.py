@@ -1,8 +1,9 @@
 """Sends one call's requests to their shards in parallel, with the same results as if they were sent one by one.
 
-A request waits for an earlier request if the two share an instance, or if the earlier request may still fall back to
-the same shard. Requests in different shards also keep their order if a constraint or a nearly exhausted quota links
-them. Within a shard, only a request that waits for a slow plugin can be overtaken.
+A request that one shard refuses falls back to the next shard of its route. A request waits for an earlier request if
+the two share an instance, or if the earlier one may still fall back to the later one's shard. Requests in different
+shards also keep their order if a constraint or a nearly exhausted quota links them. Within a shard, only a deferred
+request (one that waits on its worker for a slow plugin) can be overtaken.
 """
 
 import queue
@@ -18,14 +19,14 @@ from shardsched.model.requests.batching import first_batch_size
 from shardsched.router.dispatch.shard_batch import DeferredJob, ShardBatch
 from shardsched.router.routing.routed_request import RoutedRequest, combine_refusals
 
-# A shard's queue finishes every batch by its deadline, unless the broker or the database hangs.
+# How long to wait for a batch after its deadline. A batch is that late only if the broker or the database hangs.
 _OVERRUN_SECONDS = 4.0
 
 
 def decide_in_order(
     requests: Sequence[RoutedRequest], submit: Callable[[ShardBatch], None], deadline: float, call_token: str | None
 ) -> None:
-    """Set the `decision` of every request."""
+    """Set the `decision` of every request. `submit` sends a batch to a worker of its shard, and does not wait."""
     finished: queue.SimpleQueue[ShardBatch] = queue.SimpleQueue()
     in_flight: dict[ShardBatch, list[RoutedRequest]] = {}
 
@@ -49,6 +50,7 @@ def decide_in_order(
         members = in_flight.pop(batch)
         for index, routed in enumerate(members):
             _apply_result(routed, batch, index)
+        # Ask each worker that has deferred some requests for their decisions.
         for worker in {job.worker for job in batch.deferred_jobs.values()}:
             indexes = [index for index, job in batch.deferred_jobs.items() if job.worker == worker]
             send([members[index] for index in indexes], [batch.deferred_jobs[index] for index in indexes])
@@ -57,23 +59,32 @@ def decide_in_order(
 def _find_ready(undecided: Sequence[RoutedRequest], blocked_shards: set[str]) -> dict[str, list[RoutedRequest]]:
     """Return, by shard, the requests that need not wait for an earlier request."""
     ready: dict[str, list[RoutedRequest]] = {}
-    instances: set[str] = set()
-    dependencies = _CrossShardDependencies() if len({s for routed in undecided for s in routed.shards}) > 1 else None
+    earlier_instances: set[str] = set()
+    all_shards = {shard for routed in undecided for shard in routed.shards}
+    dependencies = _CrossShardDependencies() if len(all_shards) > 1 else None
     for routed in undecided:
         request, shard = routed.request, routed.shards[0]
-        is_ready = not routed.is_deferred and shard not in blocked_shards and instances.isdisjoint(request.instances)
+        is_ready = (
+            not routed.is_deferred and shard not in blocked_shards and earlier_instances.isdisjoint(request.instances)
+        )
+        # Wait if a linked earlier request may be placed in another shard. Within one shard, the batch keeps the order.
         if dependencies and not dependencies.add(routed) <= {shard}:
             is_ready = False
         if is_ready:
             ready.setdefault(shard, []).append(routed)
         if not routed.is_deferred:
+            # Block the shards that this request may be sent to later, so that no later request gets there first.
             blocked_shards.update(routed.shards[1:] if is_ready else routed.shards)
-        instances.update(request.instances)
+        earlier_instances.update(request.instances)
     return ready
 
 
 class _CrossShardDependencies:
-    """Records, for each group, selector and quota, the shards of the earlier requests that read or change it."""
+    """Finds the earlier requests that are linked to a request by a server group, a label selector or a quota.
+
+    A request "reads" one of these if its decision depends on it, and "writes" it if its placement changes it. Two
+    requests are linked if one reads what the other writes. For each key, only the requests' shards are recorded.
+    """
 
     def __init__(self) -> None:
         self._readers: dict[Hashable, set[str]] = {}
@@ -87,6 +98,7 @@ class _CrossShardDependencies:
         writes: list[Hashable] = []
         for term in dependencies.cross_shard_terms:
             if term not in self._readers:
+                # The term (a selector) is new, so its writers are the earlier requests whose labels it matches.
                 matches = self._labels.label_sets_matching(term)
                 self._writers[term] = {shard for label_set in matches for shard in self._writers[label_set]}
                 self._labels.add_term(term)
@@ -122,6 +134,7 @@ def _apply_result(routed: RoutedRequest, batch: ShardBatch, index: int) -> None:
         routed.decision = result
         return
     routed.refusals.append(result)
+    # A failure that the worker reported is final. A failure to get any decision from the shard may allow a fallback.
     if isinstance(decision, Failed) or result.error is ErrorCode.OVER_QUOTA:
         routed.decision = result
     elif routed.can_fall_back(result):

@@ -1,4 +1,7 @@
-"""A request's progress through the shards of its route. Both `schedule` and the queue fall back by these rules."""
+"""Tracks a request as it tries the shards of its route in turn, and says when it may fall back to the next shard.
+
+Both `schedule` and the request queue use these rules.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,11 +18,13 @@ from shardsched.model.requests.request import Request
 class ShardOrder(NamedTuple):
     """The shards to try for a request, in order."""
 
-    route: str | None  # The route that chose the shards.
-    reason: str
+    route: str | None  # The name of the route that chose the shards.
+    reason: str  # Why these shards were chosen, as text for the user.
     shards: tuple[str, ...]
     profile: str | None = None  # The route's default profile.
-    unrouted_shard: str | None = None  # The shard of a named host or a move's source, if the route does not lead there.
+    # A shard that is tried although the route does not lead there, because the request names one of its hosts or moves
+    # from one. Such a shard refuses the request if the shard is isolated.
+    unrouted_shard: str | None = None
 
     def apply_to(self, request: Request) -> Request:
         """Return the request as the workers get it."""
@@ -36,12 +41,13 @@ class RoutedRequest:
     shard_order: ShardOrder = ShardOrder(None, "it could not be routed", ())  # noqa: RUF009
     decision: Decision | None = None
     refusals: list[Refused | Failed] = field(default_factory=list)
-    visits: list[StoredVisit] = field(default_factory=list)
-    # True if `decision` is the router's own failure, reached without any worker having read the ledger.
+    visits: list[StoredVisit] = field(default_factory=list)  # What happened in each shard so far, for the history.
+    # True if `decision` is a failure that the router produced because no worker answered. Nothing has then checked
+    # whether an earlier copy of the request was placed.
     failed_in_router: bool = False
     short_of_quota: bool = False  # True if the project's quota does not cover everything that the call asks for.
     is_deferred: bool = False  # True while the request waits on a worker for a slow plugin.
-    # `resends` and `timed_out` describe the current shard only.
+    # For the current shard only: how many sends got no decision, and whether a worker timed out.
     resends: int = 0
     timed_out: bool = False
 
@@ -70,6 +76,8 @@ def allows_fallback(refusal: Refused | Failed) -> bool:
 def combine_refusals(refusals: Sequence[Refused | Failed]) -> Refused | Failed:
     """Merge the shards' replies into one. A failure wins over a refusal, as the failed shard might have had room."""
     failures = [refusal for refusal in refusals if isinstance(refusal, Failed)]
-    main = failures[-1] if failures else refusals[0]
-    others = [refusal.message for refusal in refusals if refusal is not main]
-    return msgspec.structs.replace(main, message=join_messages([main.message, *others])) if others else main
+    chosen = failures[-1] if failures else refusals[0]
+    other_messages = [refusal.message for refusal in refusals if refusal is not chosen]
+    if not other_messages:
+        return chosen
+    return msgspec.structs.replace(chosen, message=join_messages([chosen.message, *other_messages]))

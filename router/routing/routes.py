@@ -1,4 +1,7 @@
-"""Matches requests against the configured routes, to choose which shards each one tries and in what order."""
+"""Matches requests against the configured routes, to choose which shards each request tries and in what order.
+
+A route has conditions, primary shards that share its requests, and fallback shards that are tried after those.
+"""
 
 import itertools
 import zlib
@@ -19,7 +22,7 @@ _DEFAULT_ORDER = ShardOrder(None, "no route matches", (DEFAULT_SHARD,))
 
 
 class FleetLookups(Protocol):
-    """What routing reads from the ledger."""
+    """The lookups that routing needs from the ledger (the scheduler's database)."""
 
     def shards_of_hosts(self, hosts: Sequence[str]) -> dict[str, str]: ...
 
@@ -56,10 +59,11 @@ class RouteTable:
         hosts = {host for request in requests for host in (request.host, _source_host(request)) if host}
         shard_by_host = self._ledger.shards_of_hosts(list(hosts))
         routed = [(request, route) for request, route in matches if isinstance(route, _CompiledRoute)]
-        with_choice = [request for request, route in routed if _has_group_affinity(request) and route.all_shards[1:]]
-        groups = self._ledger.group_members(with_choice)
-        totals = Counter(route for _, route in routed)
-        first_rotation = {route: next(route.round_robin) for route in totals}
+        groups = self._ledger.group_members(
+            [request for request, route in routed if _has_group_affinity(request) and len(route.all_shards) > 1]
+        )
+        request_counts = Counter(route for _, route in routed)
+        first_rotation = {route: next(route.round_robin) for route in request_counts}
         routed_so_far: Counter[_CompiledRoute] = Counter()
 
         def choose(request: Request, route: _CompiledRoute | Failed | None) -> ShardOrder | Failed:
@@ -69,9 +73,10 @@ class RouteTable:
                 return route or _DEFAULT_ORDER
             if _has_group_affinity(request):
                 return _order_for_group(request, groups.get(request.group_key or "", GroupMembers()), route)
-            # A call's requests go to the shards in blocks. A request waits while an earlier request may still fall back
-            # to its shard, so requests that alternated between shards would run one at a time.
-            block = routed_so_far[route] * len(route.config.shards) // totals[route]
+            # Split the route's requests into consecutive blocks, one for each primary shard. Requests that alternated
+            # between shards would run one at a time, because a request waits while an earlier one may still fall back
+            # to its shard.
+            block = routed_so_far[route] * len(route.config.shards) // request_counts[route]
             routed_so_far[route] += 1
             return route.shard_order(first_rotation[route] + block)
 
@@ -97,15 +102,16 @@ def _has_group_affinity(request: Request) -> bool:
 
 
 def _order_for_group(request: Request, members: GroupMembers, route: _CompiledRoute) -> ShardOrder:
-    """Try first the shard that has most of the group's members. Only hard affinity may put a fallback first."""
+    """Try first the shard that has most of the group's members. Only hard affinity may put a fallback shard first."""
+    # The rotation is a hash of the group, so that the first members of a new group all start in the same shard.
     order = route.shard_order(zlib.crc32((request.group_key or "").encode()))
-    counts: Counter[str] = Counter()
+    member_counts: Counter[str] = Counter()
     for host, count in members.by_host.items():
-        counts[members.shard_of[host]] += count
+        member_counts[members.shard_of[host]] += count
     is_hard = request.group is not None and request.group.policy == "affinity"
-    preferable = order.shards if is_hard else route.config.shards
-    shards = sorted(order.shards, key=lambda shard: -counts[shard] if shard in preferable else 0)
-    if not counts[shards[0]]:
+    promotable_shards = order.shards if is_hard else route.config.shards
+    shards = sorted(order.shards, key=lambda shard: -member_counts[shard] if shard in promotable_shards else 0)
+    if not member_counts[shards[0]]:
         return order
     return order._replace(reason=f"{order.reason}, and its group is in {shards[0]}", shards=tuple(shards))
 

@@ -22,10 +22,11 @@ from shardsched.rpc.protocol import MetricFamily
 
 T = TypeVar("T")
 
-# A scrape waits for the ledger and then for the workers, and must end within Prometheus's default timeout of 10 s.
-_LEDGER_SECONDS = 5.0
-_ANSWER_SECONDS = 2.0
-_FRESH_SECONDS = 0.5  # Results are cached this long, so that HTTP clients cannot overload the database or the workers.
+# The timeouts for a read of the database, and for a health probe or a call to a worker. A scrape waits for one after
+# the other, and must end within Prometheus's default timeout of 10 s.
+_READ_TIMEOUT_SECONDS = 5.0
+_CALL_TIMEOUT_SECONDS = 2.0
+_CACHE_SECONDS = 0.5  # Results are cached this long, so that HTTP clients cannot overload the database or the workers.
 _REFUSALS_SHOWN = 12
 
 
@@ -38,7 +39,7 @@ class BrokerCalls(Protocol):
 
 
 class NameLookup(Protocol):
-    """Translates between the ids of instances and their names in another system. Both may raise a SchedulerError."""
+    """Translates between instances' ids and their names in a system such as Nova. Methods may raise SchedulerError."""
 
     def names_of(self, instances: Collection[str]) -> dict[str, str]: ...
 
@@ -72,7 +73,7 @@ class StatusCollector:
         self._history_lock, self._name_lookup_lock = threading.Lock(), threading.Lock()
 
     def health(self) -> Health:
-        deadline = time.monotonic() + _ANSWER_SECONDS
+        deadline = time.monotonic() + _CALL_TIMEOUT_SECONDS
         database = self._calls.submit("clock", self._ledger.now)
         broker = self._calls.submit("broker", self._broker.probe)
         is_running = self.readiness().state not in (RouterState.STARTING, RouterState.STOPPING)
@@ -87,9 +88,10 @@ class StatusCollector:
         return list(dict.fromkeys([*self.health().errors, *(it.message for it in self.readiness().problems)]))
 
     def readiness_notes(self) -> list[str]:
-        """Describe the requests that would fail under any scheduler. They do not make the router unready.
+        """Return a note for each Nova cell that is down. Requests that need the cell would fail under any scheduler.
 
-        Every router would be unready for as long as a cell is down, which would block their rolling restart.
+        A cell that is down does not make the router unready. If it did, all routers would be unready at once, which
+        would block their rolling restart.
         """
         mirror = self._read("mirror", self._ledger.mirror.status) if self.settings().nova else None
         names = sorted(name for cell, name in mirror.cells.items() if cell in mirror.dead_cells) if mirror else []
@@ -123,9 +125,11 @@ class StatusCollector:
     def worker_metrics(self) -> dict[LiveWorker, list[MetricFamily] | None]:
         """Return each live worker's metrics, or None for a worker that did not answer."""
         live = self._read("workers", self._ledger.workers.list_live)
-        deadline = time.monotonic() + _ANSWER_SECONDS
+        deadline = time.monotonic() + _CALL_TIMEOUT_SECONDS
         futures = {
-            worker: self._calls.submit(worker[:2], functools.partial(self._broker.metrics, worker, _ANSWER_SECONDS))
+            worker: self._calls.submit(
+                (worker.shard, worker.name), functools.partial(self._broker.metrics, worker, _CALL_TIMEOUT_SECONDS)
+            )
             for worker in (live.workers if live else ())
         }
         return {worker: _result_or_none(future, deadline) for worker, future in futures.items()}
@@ -134,7 +138,7 @@ class StatusCollector:
         """Run one read at a time, so that the status page's visitors cannot use up the database connections."""
 
         def read_with_lock() -> T:
-            if not lock.acquire(timeout=_LEDGER_SECONDS):
+            if not lock.acquire(timeout=_READ_TIMEOUT_SECONDS):
                 raise TimeoutError
             try:
                 return read()
@@ -144,11 +148,12 @@ class StatusCollector:
         return self._read(key, read_with_lock)
 
     def _read(self, key: Hashable, read: Callable[[], T]) -> T | None:
-        return _result_or_none(self._calls.submit(key, read), time.monotonic() + _LEDGER_SECONDS)
+        """Return the result of `read`, which is cached under `key`, or None if the read fails or times out."""
+        return _result_or_none(self._calls.submit(key, read), time.monotonic() + _READ_TIMEOUT_SECONDS)
 
 
 class _BackgroundCalls:
-    """Runs calls that may hang in threads. Concurrent callers with the same key share one call and one thread."""
+    """Runs each call on a thread, since it may hang. Callers with the same key share a running or recent call."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -158,8 +163,8 @@ class _BackgroundCalls:
     def submit(self, key: Hashable, call: Callable[[], T]) -> Future[T]:
         with self._lock:
             now = time.monotonic()
-            for stale in [each for each, stale_at in self._stale_at.items() if stale_at <= now]:
-                del self._latest[stale], self._stale_at[stale]
+            for stale_key in [each for each, stale_at in self._stale_at.items() if stale_at <= now]:
+                del self._latest[stale_key], self._stale_at[stale_key]
             if key not in self._latest:
                 self._latest[key], self._stale_at[key] = run_in_thread(lambda: self._run(key, call)), math.inf
             return self._latest[key]
@@ -169,7 +174,7 @@ class _BackgroundCalls:
             return call()
         finally:
             with self._lock:
-                self._stale_at[key] = time.monotonic() + _FRESH_SECONDS
+                self._stale_at[key] = time.monotonic() + _CACHE_SECONDS
 
 
 def _result_or_none(future: Future[T], deadline: float) -> T | None:

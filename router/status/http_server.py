@@ -81,6 +81,7 @@ class _Server(socketserver.ThreadingTCPServer):
         super().__init__(address, _Handler)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
+        """Return False, which makes `socketserver` close the connection, if too many connections are open."""
         return self._connection_slots.acquire(blocking=False)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
@@ -130,7 +131,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(reply.status)
         self.send_header("Content-Type", reply.content_type)
         self.send_header("Content-Length", str(len(reply.body)))
-        self.send_header("Content-Security-Policy", page.POLICY)
+        self.send_header("Content-Security-Policy", page.CONTENT_SECURITY_POLICY)
         self.send_header("X-Content-Type-Options", "nosniff")
         self.send_header("Cache-Control", "no-store")
         self.send_header("Allow", "GET, HEAD")

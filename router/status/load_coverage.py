@@ -1,4 +1,4 @@
-"""Counts the hosts whose measured load is fresh, stale or missing, in the shards that are meant to have load."""
+"""Counts the hosts whose measured load is fresh, stale or missing, in the shards that use measured load."""
 
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import Settings
@@ -19,4 +19,5 @@ def read_load_coverage(ledger: Ledger, settings: Settings) -> dict[str, LoadCove
         rules = resolve(settings.rules, shard, aggregates).rules
         return bool(settings.router.load.prometheus_url or _LOAD_PLUGINS & {*rules.filters, *rules.weighers})
 
-    return {shard: it for shard, it in ledger.loads.coverage().items() if it.fresh or it.stale or expects_load(shard)}
+    coverage = ledger.loads.coverage()
+    return {shard: counts for shard, counts in coverage.items() if counts.fresh or counts.stale or expects_load(shard)}

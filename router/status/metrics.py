@@ -1,6 +1,9 @@
-"""One router's Prometheus metrics. Shard labels come from routes and hosts, so callers cannot add label values."""
+"""One router's Prometheus metrics.
 
-from collections import Counter as Tally
+The values of the `shard` label come from routes and hosts, so API clients cannot create an unbounded number of series.
+"""
+
+import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,8 +17,9 @@ from shardsched.model.requests.resize import OPERATIONS
 from shardsched.router.dispatch.shard_queue import InProgressCounts
 from shardsched.router.routing.routed_request import RoutedRequest
 
-_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_DURATION_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _RESULTS = ("placed", *(code.value for code in ErrorCode))
+# The metric's name and help text for each field of `InProgressCounts`.
 _IN_PROGRESS_GAUGES = {
     "waiting": ("shardsched_requests_waiting", "Requests that wait in the router for a worker."),
     "in_flight": ("shardsched_requests_in_hand", "Requests that the router has sent to a worker."),
@@ -31,15 +35,15 @@ _WAIT_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, 4 
 class RouterMetrics:
     def __init__(self, in_progress: Callable[[], Mapping[str, InProgressCounts]]) -> None:
         self._in_progress = in_progress
-        self._known: set[str] = set()
+        self._known_shards: set[str] = set()
         self._registry = registry = CollectorRegistry()
         counter = partial(Counter, namespace="shardsched", registry=registry)
         self._requests = counter("requests", "Requests answered, by result.", ["shard", "result"])
         histogram = partial(Histogram, namespace="shardsched", registry=registry)
         help_text = "Seconds from a request's arrival at the router to its reply."
-        self._seconds = histogram("request_duration_seconds", help_text, ["shard"], buckets=_BUCKETS)
+        self._seconds = histogram("request_duration_seconds", help_text, ["shard"], buckets=_DURATION_BUCKETS)
         self._fallbacks = counter("fallbacks", "Requests that fell back from a shard to another.", ["shard"])
-        self._resends = counter("resends", "Requests taken back from a worker undecided.", ["shard"])
+        self._resends = counter("resends", "Requests sent to a worker that gave no decision.", ["shard"])
         help_text = "Resizes, moves, reschedules, confirmations and reverts, by result."
         self._changes = counter("changes", help_text, ["operation", "result"])
         for operation in OPERATIONS:
@@ -50,15 +54,17 @@ class RouterMetrics:
 
     def add_shard(self, shard: str) -> None:
         """Start a shard's counters at zero, because Prometheus does not count a series' first value as an increase."""
-        if shard not in self._known:
-            self._known.add(shard)
+        if shard not in self._known_shards:
+            self._known_shards.add(shard)
             for result in _RESULTS:
                 self._requests.labels(shard, result)
             for metric in (self._seconds, self._fallbacks, self._resends):
                 metric.labels(shard)
 
     def record_decisions(self, results: Sequence[RoutedRequest], seconds: float) -> None:
-        counts = Tally((each.decision.shard or "", _result_label(each.decision)) for each in results if each.decision)
+        counts = collections.Counter(
+            (routed.decision.shard or "", _result_label(routed.decision)) for routed in results if routed.decision
+        )
         for (shard, result), count in counts.items():
             self._requests.labels(shard, result).inc(count)
             observe = self._seconds.labels(shard).observe
@@ -80,7 +86,7 @@ class RouterMetrics:
 
     def collect(self) -> Iterator[Metric]:
         yield from self._registry.collect()
-        in_progress = dict.fromkeys(list(self._known), InProgressCounts(0, 0, 0)) | dict(self._in_progress())
+        in_progress = dict.fromkeys(list(self._known_shards), InProgressCounts(0, 0, 0)) | dict(self._in_progress())
         for field, (name, help_text) in _IN_PROGRESS_GAUGES.items():
             family = GaugeMetricFamily(name, help_text, labels=["shard"])
             for shard, counts in sorted(in_progress.items()):
@@ -89,7 +95,7 @@ class RouterMetrics:
 
 
 class QueueMetrics:
-    """The queue's metrics, which only the leading router counts."""
+    """The metrics of the request queue. Only the router that runs the queue (the leader) counts anything here."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self.is_leader = Gauge("shardsched_queue_runner", "Whether this router runs the queue.", registry=registry)
@@ -99,7 +105,8 @@ class QueueMetrics:
         histogram = partial(Histogram, namespace="shardsched", registry=registry)
         self._wait = histogram("queue_wait_seconds", "Seconds from submission to placement.", buckets=_WAIT_BUCKETS)
         self._victims = counter("preemption_victims", "Instances announced for preemption.")
-        self.record_attempts(0, 0)
+        # Start every series at zero, for the reason that `RouterMetrics.add_shard` gives.
+        self.record_attempts(placed=0, refused=0)
         for event in _EVENTS:
             self._events.labels(event)
 

@@ -1,4 +1,4 @@
-"""Renders the status page. It has no script and fetches nothing, and its content security policy forbids both."""
+"""Renders the HTML status page. The page runs no script and fetches nothing, as its content security policy demands."""
 
 import base64
 import datetime
@@ -24,12 +24,12 @@ from shardsched.router.status.collector import StatusCollector
 from shardsched.router.status.warnings import DeploymentStatus
 
 _STANDARD_COLUMNS = ("VCPU", "MEMORY_MB", "DISK_GB")
-_MAX_NAMESAKES = 20
+_MAX_MATCHING_IDS = 20
 _FILES = resources.files(__package__)
 _STYLE = _FILES.joinpath("page.css").read_text("utf-8")
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
 
-POLICY = (
+CONTENT_SECURITY_POLICY = (
     f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
 )
 
@@ -41,11 +41,11 @@ class _OptionRow(NamedTuple):
 
 
 class _SearchResult(NamedTuple):
-    text: str
-    accounts: Sequence[Account] = ()
-    problem: str = ""  # Why there are no accounts.
-    found_id: str = ""  # The id that the accounts are about. It differs from the text if that is a server's name.
-    namesakes: Sequence[str] = ()  # The ids to choose from, if several servers have the name.
+    text: str  # What the user searched for.
+    accounts: Sequence[Account] = ()  # The records that the history has for it.
+    problem: str = ""  # The message to show if there are no records.
+    found_id: str = ""  # The id that the records are about. It differs from `text` if that is a server's name.
+    matching_ids: Sequence[str] = ()  # The ids to choose from, if several servers have the name.
 
 
 def render(collector: StatusCollector, searched_text: str) -> bytes:
@@ -73,23 +73,25 @@ def render(collector: StatusCollector, searched_text: str) -> bytes:
 
 
 def _search(collector: StatusCollector, text: str) -> _SearchResult:
+    """Look `text` up in the history as a request or instance id. If that finds nothing, try it as a server's name."""
     try:
         check_name(text, ())
     except InvalidInput as error:
         return _SearchResult(text, problem=f"This is not an id: {error}.")
     accounts = collector.find_request(text)
-    if accounts is None or accounts:
+    if accounts is None or accounts:  # The read failed, or it found records.
         return _search_result(collector, text, text, accounts)
-    named = collector.instances_named(text)
-    if named is None:
+    ids = collector.instances_named(text)
+    if ids is None:
         problem = "The history does not have this id, and not all of Nova's cells could be searched for the name."
         return _SearchResult(text, problem=problem)
-    if len(named) > 1:
-        listed = "one" if len(named) <= _MAX_NAMESAKES else f"one of the first {_MAX_NAMESAKES}, or search for a UUID"
-        problem = f"{len(named):,} servers have this name. Choose {listed}:"
-        return _SearchResult(text, problem=problem, namesakes=named[:_MAX_NAMESAKES])
-    if named:
-        return _search_result(collector, text, named[0], collector.find_request(named[0]))
+    if len(ids) > 1:
+        are_all_shown = len(ids) <= _MAX_MATCHING_IDS
+        choice = "one" if are_all_shown else f"one of the first {_MAX_MATCHING_IDS}, or search for a UUID"
+        problem = f"{len(ids):,} servers have this name. Choose {choice}:"
+        return _SearchResult(text, problem=problem, matching_ids=ids[:_MAX_MATCHING_IDS])
+    if ids:
+        return _search_result(collector, text, ids[0], collector.find_request(ids[0]))
     return _search_result(collector, text, text, [])
 
 
@@ -100,14 +102,15 @@ def _search_result(
         return _SearchResult(text, problem="The history could not be read. Try again.")
     size = collector.settings().router.history_size
     retention = f"keeps the decisions for the last {size:,} instances" if size else "is off: see [router] history_size"
-    lack = "No request or instance has this id" if found_id == text else f"The server {found_id} is not"
-    return _SearchResult(text, accounts, f"{lack} in the history, which {retention}.", found_id)
+    not_found = "No request or instance has this id" if found_id == text else f"The server {found_id} is not"
+    return _SearchResult(text, accounts, f"{not_found} in the history, which {retention}.", found_id)
 
 
 def _instances_in(refusals: Iterable[Account], search: _SearchResult | None) -> frozenset[str]:
     """Return the instances that the page may name. A refusal shows only its first instance."""
-    found = (instance for account in (search.accounts if search else ()) for instance in account.instances)
-    return frozenset((*found, *(instance for account in refusals for instance in account.instances[:1])))
+    in_search = (instance for account in (search.accounts if search else ()) for instance in account.instances)
+    in_refusals = (instance for account in refusals for instance in account.instances[:1])
+    return frozenset((*in_search, *in_refusals))
 
 
 def _columns(shards: Iterable[ShardSummary]) -> list[str]:
@@ -118,29 +121,31 @@ def _columns(shards: Iterable[ShardSummary]) -> list[str]:
 
 
 def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> list[_OptionRow]:
-    """Return a shard's options, preferring a running worker's report because a worker may have its own files."""
+    """Return a shard's options. A running worker's own report is preferred, as it may have different config files."""
     if workers := deployment.workers(shard):
         texts, sources = workers[0].settings, workers[0].sources
     else:
         rules = summaries.shard_settings(settings.rules, shard)
         texts, sources = summaries.as_texts(rules), summaries.sources(rules)
-    # Only the profiles' names are needed, to validate `conf:profile`. Their options are listed separately.
+    # Add the options that the shard's aggregates set with `conf:` metadata. Only the names of profiles are needed for
+    # that, to validate `conf:profile`. The profiles' own options are listed separately.
     profiles: dict[str, dict[str, Setting]] = {key.partition("profile:")[2]: {} for key in texts if "profile:" in key}
     resolved = resolve(RuleSettings(settings.rules.base, {}, profiles), shard, deployment.aggregates).settings
-    metadata = {name: each for name, each in resolved.items() if each is not settings.rules.base.get(name)}
-    texts, sources = texts | summaries.as_texts(metadata), sources | summaries.sources(metadata)
+    from_metadata = {name: each for name, each in resolved.items() if each is not settings.rules.base.get(name)}
+    texts, sources = texts | summaries.as_texts(from_metadata), sources | summaries.sources(from_metadata)
+    # An option that was set somewhere has a source, and is listed before the defaults.
     names = sorted(texts.keys() - {"topic"}, key=lambda name: (name not in sources, name))
     return [_OptionRow(name, texts[name], sources.get(name, "")) for name in names]
 
 
-def _short(amount: float) -> str:
+def _abbreviate_number(amount: float) -> str:
     for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M")):
         if amount >= size:
             return f"{amount / size:.1f}{suffix}"
     return f"{amount:,}"
 
 
-def _visible(value: object) -> object:
+def _escape_invisible(value: object) -> object:
     """Escape characters that would be invisible in a name or would change the direction of the text."""
     if type(value) is str and not value.isprintable():
         return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in value)
@@ -148,11 +153,11 @@ def _visible(value: object) -> object:
 
 
 ENVIRONMENT = jinja2.Environment(
-    autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_visible
+    autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_escape_invisible
 )
 ENVIRONMENT.filters |= {
     "number": "{:,}".format,
-    "short": _short,
+    "short": _abbreviate_number,
     "utc": lambda timestamp: f"{datetime.datetime.fromtimestamp(timestamp, datetime.UTC):%Y-%m-%d %H:%M:%S} UTC",
     "matches": summaries.format_matchers,
     "digest": summaries.digest,

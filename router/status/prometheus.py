@@ -1,4 +1,4 @@
-"""Renders `/metrics` from this router's metrics, the ledger, and every live worker's metrics."""
+"""Renders `/metrics` from this router's metrics, every live worker's metrics, and the ledger (the database)."""
 
 import math
 from collections import Counter
@@ -25,11 +25,14 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MAX_CLASSES = 50
 _MAX_WARNINGS_PER_KIND = 50
 _MAX_MESSAGE_LENGTH = 400
-# These messages quote an age or a driver's error, so as labels they would start a new series at every scrape.
+# Warnings of these kinds get an empty `message` label. Their messages quote an age or a driver's error, so they would
+# start a new series at every scrape.
 _KINDS_WITH_CHANGING_MESSAGES = ("stale_mirror", "dead_cell")
 
 
 class _FamilyCollector:
+    """Presents metric families that are already built as a collector, which is what a registry takes."""
+
     def __init__(self, families: Iterable[Metric]) -> None:
         self._families = families
 
@@ -82,14 +85,17 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
         yield _gauge(name, help_text, [], [((), value)])
     running = Counter((process.role, process.version) for process in deployment.processes)
     yield _gauge("processes", "Routers and workers that are running.", ["role", "version"], running.items())
-    mistakes = warnings.find(deployment, settings)
+    yield _warnings_metric(warnings.find(deployment, settings))
+
+
+def _warnings_metric(all_warnings: Sequence[warnings.ShardingWarning]) -> Metric:
     counts: Counter[tuple[str, str, str]] = Counter()
     for kind in warnings.KINDS:
-        of_kind = [each for each in mistakes if each.kind == kind][:_MAX_WARNINGS_PER_KIND]
+        of_kind = [each for each in all_warnings if each.kind == kind][:_MAX_WARNINGS_PER_KIND]
         length = 0 if kind in _KINDS_WITH_CHANGING_MESSAGES else _MAX_MESSAGE_LENGTH
         counts.update((kind, each.subject, each.message[:length]) for each in of_kind)
     labels = ["kind", "subject", "message"]
-    yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", labels, counts.items())
+    return _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", labels, counts.items())
 
 
 def _usage_metrics(prefix: str, label: str, summaries: Mapping[str, ShardSummary | ZoneSummary]) -> Iterator[Metric]:
@@ -119,6 +125,7 @@ def _load_metric(coverage: Mapping[str, LoadCoverage]) -> Metric:
 
 
 def _mirror_metrics(mirror: MirrorStatus) -> Iterator[Metric]:
+    """Yield the metrics of the mirror, which is the scheduler's copy of Nova's databases."""
     age = [((), math.inf if mirror.age is None else mirror.age)]
     yield _gauge("mirror_age_seconds", "The time since the mirror's last complete pass began.", [], age)
     cells = (([uuid, name], uuid not in mirror.dead_cells) for uuid, name in mirror.findings.cells.items())
@@ -126,13 +133,13 @@ def _mirror_metrics(mirror: MirrorStatus) -> Iterator[Metric]:
 
 
 def _claim_and_quota_metrics(deployment: DeploymentStatus) -> Iterator[Metric]:
-    pending = {each.shard: each for each in deployment.unconfirmed}
+    unconfirmed = {each.shard: each for each in deployment.unconfirmed}
     for name, help_text, field in (
         ("leases", "Instances whose lease is not yet confirmed.", "leases"),
         ("moves", "Moves to the shard that are neither confirmed nor reverted.", "moves"),
         ("oldest_move_seconds", "The age of the oldest unconfirmed move to the shard.", "oldest_move_seconds"),
     ):
-        values = (([each.shard], getattr(pending.get(each.shard), field, 0)) for each in deployment.shards)
+        values = (([each.shard], getattr(unconfirmed.get(each.shard), field, 0)) for each in deployment.shards)
         yield _gauge(name, help_text, ["shard"], values)
     labels, quotas = ["project", "resource"], deployment.quota_usage.rows()
     usage = (([project, resource], used) for project, resource, used, _ in quotas)
@@ -155,6 +162,7 @@ def _worker_metrics(answers: Mapping[LiveWorker, list[MetricFamily] | None]) -> 
 
 
 def _gauge(name: str, help_text: str, labels: Sequence[str], values: Iterable[tuple[Sequence[str], float]]) -> Metric:
+    """Build a gauge. `values` has a pair for each series: the values of its labels, and its number."""
     family = GaugeMetricFamily(f"shardsched_{name}", help_text, labels=labels)
     for label_values, value in values:
         family.add_metric(label_values, value)

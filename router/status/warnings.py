@@ -1,4 +1,4 @@
-"""Finds mistakes in sharding that cause no error, and so would otherwise go unnoticed."""
+"""Reads a deployment's status, and finds mistakes in it that cause no error, such as a shard that no route reaches."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
@@ -32,7 +32,7 @@ KINDS: Final = (
     "settings_differ",
 )
 _MAX_HOSTS_NAMED: Final = 10
-_Destinations = Mapping[str, Sequence[str]]
+_ShardsByRoute = Mapping[str, Sequence[str]]
 
 
 class ShardingWarning(msgspec.Struct, frozen=True):
@@ -42,24 +42,26 @@ class ShardingWarning(msgspec.Struct, frozen=True):
 
 
 class DeploymentStatus(NamedTuple):
+    """Everything that `shardsched status`, the status page and `/metrics` show about the deployment as a whole."""
+
     shards: list[ShardSummary]
-    aggregates: tuple[Aggregate, ...]
+    aggregates: tuple[Aggregate, ...]  # Only the aggregates that name a shard.
     multi_shard_hosts: Mapping[str, str]  # A warning for each host that is in several shards.
     processes: list[ProcessInfo]
-    mirror: MirrorStatus | None  # The state of the ledger's copy of a Nova cloud, or None outside Nova mode.
+    mirror: MirrorStatus | None  # The state of the scheduler's copy of Nova's databases, or None outside Nova mode.
     quota_usage: QuotaUsage
-    unconfirmed: Sequence[UnconfirmedCounts]
+    unconfirmed: Sequence[UnconfirmedCounts]  # The leases and moves that wait for confirmation, by shard.
     queue: QueueSummary
     zones: list[ZoneSummary]  # Outside Nova mode, the hosts that are in no zone are under the name ''.
 
     @classmethod
     def of(cls, ledger: Ledger, settings: Settings) -> "DeploymentStatus":
         processes = ledger.processes.running()
-        tables = [route_shards(settings.router.routes), *(process.routes for process in processes)]
-        named = {*settings.rules.shards, *(shard for table in tables for shards in table.values() for shard in shards)}
+        route_tables = [route_shards(settings.router.routes), *(process.routes for process in processes)]
+        routed_shards = {shard for table in route_tables for shards in table.values() for shard in shards}
         mirror = ledger.mirror.status()
         return cls(
-            ledger.shard_summaries(sorted(named)),
+            ledger.shard_summaries(sorted({*settings.rules.shards, *routed_shards})),
             ledger.shard_aggregates(),
             ledger.multi_shard_warnings(),
             processes,
@@ -83,16 +85,20 @@ def route_shards(routes: Iterable[Route]) -> dict[str, tuple[str, ...]]:
     shards_by_route = {}
     for route in routes:
         shards_by_route[route.name] = (*route.shards, *route.fallback)
-        if not route.match:
+        if not route.match:  # This route matches every request, so no later route is reachable.
             return shards_by_route
     return shards_by_route | {"": (DEFAULT_SHARD,)}
 
 
 def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool = False) -> list[ShardingWarning]:
-    """Return the warnings. With `as_running`, check the running routers' routes, as local files may have no routes."""
-    tables = [router.routes for router in deployment.routers if as_running] or [route_shards(settings.router.routes)]
+    """Return the warnings, in the order of KINDS.
+
+    With `as_running`, the routes of any running routers are checked in place of those in `settings`. A command needs
+    this, because the config files on its machine may have no routes.
+    """
+    running_tables = [router.routes for router in deployment.routers] if as_running else []
     all_warnings = [
-        *_route_warnings(deployment, tables),
+        *_route_warnings(deployment, running_tables or [route_shards(settings.router.routes)]),
         *_aggregate_warnings(deployment, settings),
         *(ShardingWarning("host_in_several_shards", host, text) for host, text in deployment.multi_shard_hosts.items()),
         *(_mirror_warnings(deployment, deployment.mirror) if deployment.mirror else ()),
@@ -109,7 +115,7 @@ def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool =
     return listed
 
 
-def _route_warnings(deployment: DeploymentStatus, tables: Sequence[_Destinations]) -> Iterator[ShardingWarning]:
+def _route_warnings(deployment: DeploymentStatus, tables: Sequence[_ShardsByRoute]) -> Iterator[ShardingWarning]:
     shards_with_hosts = [summary.shard for summary in deployment.shards if summary.hosts]
     for summary in deployment.shards:
         shard = summary.shard
@@ -134,11 +140,11 @@ def _aggregate_warnings(deployment: DeploymentStatus, settings: Settings) -> Ite
 
 
 def _mirror_warnings(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iterator[ShardingWarning]:
-    reported = set(deployment.multi_shard_hosts.values())
-    yield from (ShardingWarning("bad_in_nova", "nova", text) for text in mirror.warnings if text not in reported)
+    duplicates = set(deployment.multi_shard_hosts.values())  # These are already listed as `host_in_several_shards`.
+    yield from (ShardingWarning("bad_in_nova", "nova", text) for text in mirror.warnings if text not in duplicates)
     for cell, cause in mirror.dead_cells.items():
         yield ShardingWarning("dead_cell", cell, f"ignoring the hosts of {cause}")
-    # Before the switch to shardsched, nothing refreshes the mirror and nothing depends on it.
+    # A stale mirror matters only while routers or workers are running. Until then, nothing refreshes it or uses it.
     if deployment.processes and mirror.is_stale:
         yield ShardingWarning("stale_mirror", "nova", mirror.stale_message)
 
@@ -158,12 +164,12 @@ def _process_warnings(deployment: DeploymentStatus) -> Iterator[ShardingWarning]
     peers = [("routers", "the routers", deployment.routers)]
     shards = [summary.shard for summary in deployment.shards]
     peers += [(shard, f"the workers of {shard}", deployment.workers(shard)) for shard in shards]
-    for subject, who, group in peers:
+    for subject, description, group in peers:
         # An option that only some processes have is due to another version or plugin, which is reported separately.
-        shared = sorted(set.intersection(*(set(process.settings) for process in group))) if group else []
-        by_option = {name: _describe_differences(group, [each.settings[name] for each in group]) for name in shared}
+        options = sorted(set.intersection(*(set(process.settings) for process in group))) if group else []
+        by_option = {name: _describe_differences(group, [each.settings[name] for each in group]) for name in options}
         if differences := [f"{name} is {differing}" for name, differing in by_option.items() if differing]:
-            message = f"{who} have different settings: {'; '.join(differences)}. Fix the files, and send SIGHUP"
+            message = f"{description} have different settings: {'; '.join(differences)}. Fix the files, and send SIGHUP"
             yield ShardingWarning("settings_differ", subject, message)
     topics = [process.settings.get("topic", "") for process in deployment.processes]
     routers_agree = len({router.settings.get("topic") for router in deployment.routers}) == 1

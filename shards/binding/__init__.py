@@ -1,1 +1,1 @@
-"""Runs the reserve, permit and bind plugins for a plan."""
+"""Runs the plugins that act after a request's hosts are chosen: reserve, permit, pre-bind, bind and observer."""

@@ -1,4 +1,4 @@
-"""Runs the reserve, permit, pre-bind and bind plugins for one plan."""
+"""Runs the reserve, permit, pre-bind and bind plugins for one plan (the hosts chosen for a request)."""
 
 import logging
 import threading
@@ -19,7 +19,7 @@ _LONGEST_PAUSE_SECONDS = 0.25
 
 
 class BindingInterrupted(Exception):
-    """Raised when the provisional claims have expired or been released, so that no further plugin runs."""
+    """Stops the cycle when the claims that held the plan's capacity for the plugins have expired or been released."""
 
 
 class BindingCycle:
@@ -29,31 +29,31 @@ class BindingCycle:
         request = plan.request
         nodes = {name: selection.node for name, selection in zip(request.instances, plan.selections, strict=True)}
         self.plan = plan
-        self.claims_lost = threading.Event()
+        self.claims_lost = threading.Event()  # `ClaimRenewer` sets this if it cannot renew the plan's claims.
         self._shard, self._binding = shard, Binding(request, MappingProxyType(nodes))
-        self._reserves = applicable_plugins(framework.reserves, request)
-        self._permits = applicable_plugins(framework.permits, request)
-        self._binds: list[tuple[object, Callable[[Binding], Reject | None]]] = [
+        self._reserve_plugins = applicable_plugins(framework.reserves, request)
+        self._permit_plugins = applicable_plugins(framework.permits, request)
+        self._bind_steps: list[tuple[object, Callable[[Binding], Reject | None]]] = [
             *((plugin, plugin.pre_bind) for plugin in applicable_plugins(framework.pre_binds, request)),
             *((plugin, plugin.bind) for plugin in applicable_plugins(framework.binds, request)),
         ]
-        self._reserved: list[Reserve] = []
+        self._plugins_to_unreserve: list[Reserve] = []
 
     @property
     def may_block(self) -> bool:
         """True if there are permit or bind plugins to run, which may block."""
-        return bool(self._permits or self._binds)
+        return bool(self._permit_plugins or self._bind_steps)
 
     def reserve(self) -> Refused | None:
-        for plugin in self._reserves:
-            self._reserved.append(plugin)
+        for plugin in self._reserve_plugins:
+            self._plugins_to_unreserve.append(plugin)
             if rejected := call_plugin(plugin, plugin.reserve, self._binding, returns=Reject | None):
                 return self._refusal(plugin, rejected.reason)
         return None
 
     def unreserve(self) -> None:
-        while self._reserved:
-            plugin = self._reserved.pop()
+        while self._plugins_to_unreserve:
+            plugin = self._plugins_to_unreserve.pop()
             try:
                 call_plugin(plugin, plugin.unreserve, self._binding)
             except PluginFailed as error:
@@ -64,7 +64,7 @@ class BindingCycle:
         try:
             if outcome := self._await_permits(deadline):
                 return outcome
-            for plugin, step in self._binds:
+            for plugin, step in self._bind_steps:
                 if self.claims_lost.is_set() or time.monotonic() >= deadline:
                     raise BindingInterrupted
                 if rejected := call_plugin(plugin, step, self._binding, returns=Reject | None):
@@ -76,10 +76,10 @@ class BindingCycle:
 
     def _await_permits(self, deadline: float) -> Refused | Failed | None:
         """Poll the permit plugins together, so that their waits overlap. A plugin that approves is not polled again."""
-        started, pause, permits = time.monotonic(), _FIRST_PAUSE_SECONDS, self._permits
+        started, pause, undecided_plugins = time.monotonic(), _FIRST_PAUSE_SECONDS, self._permit_plugins
         while True:
             waits: list[tuple[Permit, Wait]] = []
-            for plugin in permits:
+            for plugin in undecided_plugins:
                 result = call_plugin(plugin, plugin.permit, self._binding, returns=Reject | Wait | None)
                 if isinstance(result, Reject):
                     return self._refusal(plugin, result.reason)
@@ -87,6 +87,7 @@ class BindingCycle:
                     waits.append((plugin, result))
             if not waits:
                 return None
+            # Each wait has a timeout that counts from the first poll, so the shortest one expires first.
             plugin, wait = min(waits, key=lambda each: each[1].seconds)
             now = time.monotonic()
             if now >= started + wait.seconds:
@@ -96,11 +97,13 @@ class BindingCycle:
                 return Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
             if self.claims_lost.wait(min(pause, started + wait.seconds - now, deadline - now)):
                 raise BindingInterrupted
-            permits = [permit for permit, _ in waits]
+            undecided_plugins = [permit for permit, _ in waits]
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _refusal(self, plugin: object, reason: str) -> Refused:
         name, instances = plugin_name(plugin), self.plan.request.instances
         message = f"{name} rejected the hosts that shard {self._shard} picked for {instances[0]}: {reason}"
-        picked = len({selection.node.id for selection in self.plan.selections})
-        return Refused(shard=self._shard, message=message, funnel=(FunnelStep("picked", picked), FunnelStep(name, 0)))
+        # A refusal's funnel lists how many hosts were left after each step.
+        host_count = len({selection.node.id for selection in self.plan.selections})
+        funnel = FunnelStep("picked", host_count), FunnelStep(name, 0)
+        return Refused(shard=self._shard, message=message, funnel=funnel)

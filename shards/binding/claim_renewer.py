@@ -1,4 +1,8 @@
-"""Renews provisional claims while this worker runs permit and bind plugins, for `schedule` and for the queue."""
+"""Renews provisional claims while this worker runs permit and bind plugins, for `schedule` and for the queue.
+
+A provisional claim holds capacity until those plugins finish, and expires within seconds unless it is renewed. One
+token identifies all the provisional claims of a request.
+"""
 
 import threading
 from collections.abc import Iterator, Mapping

@@ -14,14 +14,15 @@ from shardsched.model.requests.request import Request
 
 LOG = logging.getLogger(__name__)
 
-_MAX_WAITING = 20_000
+_MAX_QUEUED_DECISIONS = 20_000
 _CLOSE_TIMEOUT_SECONDS = 5.0
 
 
 class ObserverRunner:
     """Runs the Observer plugins on its own thread.
 
-    If an observer misses a decision, `on_missed` gets the observer's name and the cause: `behind` or `failed`.
+    If an observer misses a decision, `on_missed` gets the observer's name and the cause: "behind" if the queue of
+    decisions was full, or "failed" if the observer raised an error.
     """
 
     def __init__(self, on_missed: Callable[[str, str], None]) -> None:
@@ -31,7 +32,7 @@ class ObserverRunner:
         self._thread = start_daemon_thread(self._run)
 
     def notify(self, observers: Sequence[Observer], request: Request, decision: Decision) -> None:
-        if self._waiting.qsize() < _MAX_WAITING:
+        if self._waiting.qsize() < _MAX_QUEUED_DECISIONS:
             self._waiting.put((observers, request, decision))
             return
         for observer in observers:
@@ -46,7 +47,7 @@ class ObserverRunner:
             observers, request, decision = item
             for observer in observers:
                 try:
-                    # A decision is immutable, so only the request is copied.
+                    # The observer gets a copy of the request, so that it cannot change it. A decision is immutable.
                     if applicable_plugins([observer], request_copy := copy.deepcopy(request)):
                         call_plugin(observer, observer.observe, request_copy, decision)
                 except PluginFailed as error:
