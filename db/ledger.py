@@ -57,10 +57,12 @@ from shardsched.model.requests.resize import ConfirmOrRevert
 
 T = TypeVar("T")
 
-# A change to more hosts than this may compute for longer between its statements than an ordinary transaction may.
+# A change to more hosts than this gets a longer idle timeout, because it computes for a long time between statements.
 _LARGE_CHANGE_HOSTS = 10_000
-# A member cache grows with every label set and group that it reads, so it is replaced after this long.
+_CONFIRMS_PER_TRANSACTION = 1000
+# A `MemberCache` grows with every set of labels and server group that it reads, so it is replaced after this long.
 _MEMBER_CACHE_SECONDS = 10.0
+# For each action that Nova mode refuses: its name in the error message, and the `openstack` command to use instead.
 _NOVA_EQUIVALENTS = {
     "schedule": ("schedule", "server create"),
     "submit": ("submit", "server create"),
@@ -83,14 +85,18 @@ _NOVA_EQUIVALENTS = {
 
 def nova_mode_error(action: str) -> InvalidInput:
     """Return the error for an action that Nova mode does not allow. `action` is a key of `_NOVA_EQUIVALENTS`."""
-    name, instead = _NOVA_EQUIVALENTS[action]
-    return InvalidInput(f"{name} is refused in Nova mode, where Nova manages the fleet; use `openstack {instead}`")
+    name, command = _NOVA_EQUIVALENTS[action]
+    return InvalidInput(f"{name} is refused in Nova mode, where Nova manages the fleet; use `openstack {command}`")
 
 
 class Ledger:
-    """The database of hosts and claims. Arguments must already be validated, and every method may raise Unreachable.
+    """The database of hosts and of claims, each of which records that an instance uses capacity on a node.
 
-    A `nova_mode` ledger is a copy of Nova's fleet. Only the Nova sync service and holds (temporary claims) change it.
+    Arguments must already be validated, and every method may raise Unreachable.
+
+    In `nova_mode`, the ledger is a copy (mirror) of Nova's hosts and instances. Only the Nova sync service and holds
+    (temporary claims) change it.
+
     `clock` is the wall clock that workers use to decide whether an image pull has finished.
     """
 
@@ -138,9 +144,9 @@ class Ledger:
         return ShardView(self._database, shard, self._clock)
 
     def member_cache(self, previous: MemberCache | None = None) -> MemberCache:
-        """Return the cache that a batch's `related_instances` and `claim` share.
+        """Return a cache of where group members and labelled instances are, for `related_instances` and `claim`.
 
-        The `previous` batch's cache is reused until it expires, except in a mirror, where it would seldom be valid.
+        The `previous` batch's cache is reused until it expires, except in Nova mode, where it would seldom be valid.
         """
         if previous and not self.nova_mode and time.monotonic() < previous.created_at + _MEMBER_CACHE_SECONDS:
             return previous
@@ -152,6 +158,7 @@ class Ledger:
         return self._database.read(lambda connection: groups.members(connection, keys)) if keys else {}
 
     def related_instances(self, requests: Sequence[Request], cache: MemberCache) -> related.RelatedInstances:
+        """Return the placed instances that the requests' groups, affinity and spread constraints refer to."""
         if not any(dependencies_of(request).has_any for request in requests):
             return related.RelatedInstances({}, TopologyCounts())
         return self._database.read(lambda connection: related.read(connection, requests, cache))
@@ -166,7 +173,10 @@ class Ledger:
         cache: MemberCache | None = None,
         optimistic: OptimisticClaim | None = None,
     ) -> commit.PlanResult:
-        """Commit plans whose requests form one batch, as `first_batch_size` defines it."""
+        """Check each plan (the hosts chosen for a request) against the ledger, and commit those that are still valid.
+
+        The plans' requests must form one batch, as `first_batch_size` defines it.
+        """
         cache = cache or self.member_cache()
         result = self._database.write(lambda connection: commit.commit(connection, plans, token, cache, optimistic))
         if committed := list(itertools.compress(plans, result.accepted)):
@@ -183,7 +193,7 @@ class Ledger:
         return self._database.snapshot(lambda connection: disruptions.read_statuses(connection, keys))
 
     def queue_waiters(self) -> list[Waiter]:
-        """Return the queued requests, oldest first. A gang's requests form one Waiter, even if it is incomplete."""
+        """Return the queued requests, oldest first. The requests of a gang, complete or not, form one Waiter."""
         return self._database.read(tickets.waiters)
 
     def find_previous_results(self, requests: Sequence[Request]) -> list[Placed | Failed | None]:
@@ -198,6 +208,7 @@ class Ledger:
                 batch = remaining[: first_batch_size(remaining)]
                 decisions += self._database.write(functools.partial(adopt.adopt, requests=batch))
             except insert.AlreadyAnswered:
+                # Another transaction claimed one of the instances first. The next attempt finds that claim.
                 continue
         return decisions
 
@@ -218,11 +229,16 @@ class Ledger:
         """Confirm or revert the instances, which must be distinct. Each returned entry has one instance's decision."""
         self.require_not_nova_mode(action)
         work = functools.partial(confirm.confirm_or_revert, action=action, operation_id=operation_id)
-        parts = (self._database.write(functools.partial(work, instances=chunk)) for chunk in chunks(instances, 1000))
-        return [entry for part in parts for entry in part]
+        entries: list[HistoryEntry] = []
+        for chunk in chunks(instances, _CONFIRMS_PER_TRANSACTION):
+            entries += self._database.write(functools.partial(work, instances=chunk))
+        return entries
 
     def expire(self, *, record_history: bool) -> int:
-        """End every expired claim, nomination and incomplete gang. Return the number of leases and moves that ended."""
+        """End all that has expired: claims, capacity set aside for queued requests, and incomplete gangs.
+
+        Return the number of leases and moves that ended.
+        """
         count = 0
         for entries in expiry.sweep(self._database, nova_mode=self.nova_mode):
             count += len(entries)
@@ -243,12 +259,12 @@ class Ledger:
     ) -> Reported:
         """Add or replace hosts and aggregates, all or none. Call `check_conf_metadata` on the inventory first.
 
-        `memberships` is for a format such as CSV, in which each host states its own membership. The host's aggregates
-        become exactly the named aggregates, which are created if missing. The host stays in its shard unless one of
-        those aggregates names another shard. A membership's `shard` removes the host from other shards' aggregates
-        and, if needed, adds the host to an aggregate named after that shard. No other host and no metadata changes.
+        `memberships` is for a format such as CSV, in which each host lists its own aggregates and shard. The host's
+        aggregates become exactly those listed, which are created if missing. The host stays in its shard unless one of
+        those aggregates names another shard. If the host lists a shard, it leaves the aggregates of other shards and,
+        if needed, joins an aggregate named after that shard. No other host and no metadata changes.
 
-        A report that has only samples of load does not lock the inventory, and Nova mode accepts it.
+        A report that has only samples of measured load does not lock the inventory, and Nova mode accepts it.
         """
 
         def write(connection: sa.Connection) -> Reported:
@@ -269,12 +285,14 @@ class Ledger:
         self._change_inventory(len(hosts), lambda connection: updates.set_enabled(connection, hosts, enabled))
 
     def remove(
-        self, hosts: Sequence[str], aggregate_names: Sequence[str] = (), set_names: Sequence[str] = ()
+        self, hosts: Sequence[str], aggregate_names: Sequence[str] = (), daemon_set_names: Sequence[str] = ()
     ) -> Removed:
-        """Remove items, and report unknown names. Raises Conflict if a host has instances, and then removes nothing."""
+        """Remove hosts, aggregates and daemon sets. If a host has instances, raise Conflict and remove nothing."""
         self.require_not_nova_mode("remove")
-        removed = self._change_inventory(len(hosts), lambda it: updates.remove(it, hosts, aggregate_names, set_names))
-        if set_names:
+        removed = self._change_inventory(
+            len(hosts), lambda connection: updates.remove(connection, hosts, aggregate_names, daemon_set_names)
+        )
+        if daemon_set_names:
             self.daemon_sets.release_orphans()
         return removed
 

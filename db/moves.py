@@ -1,7 +1,7 @@
-"""Stores the moves that `drain` and `rebalance` started.
+"""Stores the moves (migrations) that the commands `drain` and `rebalance` started.
 
-In Nova mode a move is stored before Nova is called, and stays open until it has ended. Every run therefore counts it
-against the limits, and any run can finish it if the run that started it is killed.
+In Nova mode a move is stored before Nova is called, and is "open" until it has ended. Every run of those commands can
+therefore count it against the limits on concurrent moves, and can finish it if the run that started it is killed.
 """
 
 from typing import Any, Final, NamedTuple
@@ -26,7 +26,7 @@ class RecentMoves(NamedTuple):
     """The moves that were open or had recently ended, as they were at one moment."""
 
     records: list[MoveRecord]  # Oldest first.
-    next_id: int
+    next_id: int  # The id that a new move must have. See `MoveStore.add`.
     read_at: float
 
     @property
@@ -53,7 +53,8 @@ class MoveStore:
         return self._database.snapshot(read)
 
     def accounts(self, name: str | None = None) -> list[Account]:
-        """Return the history's records of all migrations, or of those with this instance or request, oldest first."""
+        """Return Nova's moves as history records, oldest first. `name` selects those of one instance or request."""
+        # A move outside Nova mode has the status STARTED. The ordinary history already has it.
         query = _RECORDS.where(moves.c.status != MoveStatus.STARTED.value)
         if name is not None:
             query = query.where((moves.c.instance == name) | (moves.c.request_id == name))
@@ -61,9 +62,9 @@ class MoveStore:
         return sorted((_record(row).as_account() for row in rows), key=lambda account: account.answered_at)
 
     def add(self, record: MoveRecord) -> bool:
-        """Store a move whose id is the `next_id` of a read. Return False if another move was added since that read.
+        """Store a move whose id is a `next_id` from `since`. Return False if another move has taken that id meanwhile.
 
-        Two runs that decide on the same read therefore cannot both start a move. This also holds on Galera.
+        Two runs that saw the same open moves therefore cannot both start a move. This also holds on Galera.
         """
 
         def write(connection: sa.Connection) -> None:
@@ -84,9 +85,9 @@ class MoveStore:
         """
         is_added = False
         while not is_added:
-            seen = self.since(self.now())
+            recent = self.since(self.now())
             record = MoveRecord(
-                id=seen.next_id,
+                id=recent.next_id,
                 instance=instance,
                 source=source,
                 destination=destination,
@@ -94,9 +95,9 @@ class MoveStore:
                 detail=detail,
                 is_live=False,
                 status=MoveStatus.STARTED,
-                started_at=seen.read_at,
-                deadline=seen.read_at,
-                ended_at=seen.read_at,
+                started_at=recent.read_at,
+                deadline=recent.read_at,
+                ended_at=recent.read_at,
             )
             is_added = self.add(record)
 

@@ -1,4 +1,4 @@
-"""Stores each node's measured load, in a separate table so that a sample never conflicts with a claim."""
+"""Stores each node's measured CPU and memory load, in its own table so that a sample never conflicts with a claim."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -33,14 +33,15 @@ _FRESH_IN_SHARD: Final = (
     .join_from(node_loads, nodes, node_loads.c.node_id == nodes.c.id)
     .where(_IS_FRESH, nodes.c.shard == sa.bindparam("shard"))
 )
-# Naming every state lets the database use the index on the state and the node.
+# A claim's request is read only if the claim has no `charge` that overrides the request's amounts. Naming every state
+# lets the database use the index on the state and the node.
 _CLAIMS: Final = sa.select(
     claims.c.node_id, claims.c.instance, sa.case((claims.c.charge.is_(None), claims.c.request)), claims.c.charge
 ).where(claims.c.state.in_([state.value for state in ClaimState]))
 
 
 class LoadCoverage(NamedTuple):
-    """How many of a shard's enabled hosts have fresh load, stale load and none."""
+    """How many of a shard's enabled hosts have a fresh measurement of their load, a stale one, or none."""
 
     fresh: int
     stale: int
@@ -50,8 +51,8 @@ class LoadCoverage(NamedTuple):
 class MeasuredHost(NamedTuple):
     name: str
     shard: str
-    state: str  # The name of a field of Coverage.
-    size: Load
+    state: str  # "fresh", "stale" or "missing".
+    size: Load  # The host's physical CPUs and memory.
     load: NodeLoad | None
     measured_at: float | None
 
@@ -72,9 +73,14 @@ class LoadStore:
         )
         return [
             MeasuredHost(
-                host, shard, state, Load.physical(decode_resources(resources)), text and _decode_load(text), at
+                name=host,
+                shard=shard,
+                state=state,
+                size=Load.physical(decode_resources(resources)),
+                load=_decode_load(summary) if summary else None,
+                measured_at=measured_at,
             )
-            for host, shard, state, resources, text, at in sorted(rows, key=lambda row: row.host)
+            for host, shard, state, resources, summary, measured_at in sorted(rows, key=lambda row: row.host)
         ]
 
     def collect(self, samples: Sequence[HostSample], settings: LoadSettings) -> None:
@@ -84,7 +90,7 @@ class LoadStore:
             def write(connection: sa.Connection, chunk: Sequence[HostSample] = chunk) -> None:
                 node_ids = _node_ids(connection, chunk)
                 by_node = {node_ids[each.host][0]: each for each in chunk if len(node_ids.get(each.host, ())) == 1}
-                _store(connection, by_node, settings, 0.8 * settings.interval)
+                _store(connection, by_node, settings, min_age=0.8 * settings.interval)
 
             self._database.write(write)
 
@@ -113,11 +119,11 @@ def report(connection: sa.Connection, samples: Sequence[HostSample], settings: L
     for index, sample in enumerate(samples):
         path = ("load", index, "host")
         if sample.host not in node_ids:
-            known = connection.scalars(sa.select(nodes.c.host).limit(limits.NAMES_SUGGESTED_FROM))
-            raise unknown_host_error(sample.host, known, path)
+            known_hosts = connection.scalars(sa.select(nodes.c.host).limit(limits.NAMES_SUGGESTED_FROM))
+            raise unknown_host_error(sample.host, known_hosts, path)
         if len(node_ids[sample.host]) > 1:
             raise InvalidInput(f"the host {quoted(sample.host)} has several nodes, so it has no single load", path)
-    _store(connection, {node_ids[sample.host][0]: sample for sample in samples}, settings, 0.0)
+    _store(connection, {node_ids[sample.host][0]: sample for sample in samples}, settings, min_age=0.0)
 
 
 def fresh_in_shard(connection: sa.Connection, shard: str) -> dict[int, NodeLoad]:
@@ -151,11 +157,16 @@ def _read(connection: sa.Connection, node_ids: Sequence[int] | None) -> dict[int
 def _store(
     connection: sa.Connection, samples: Mapping[int, HostSample], settings: LoadSettings, min_age: float
 ) -> None:
-    """Add the samples to the nodes' records. If two processes do so at once, one of the two samples is kept."""
+    """Add each node's sample to its record, unless the record is less than `min_age` seconds old.
+
+    If two processes store samples of one node at once, one of the two samples is kept.
+    """
     now, stored = read_clock(connection), _read(connection, list(samples))
-    due = [each for each in samples if each not in stored or abs(now - stored[each].measured_at) >= min_age]
-    allocations, rows = _allocations(connection, due), []
-    resources = rows_among(connection, sa.select(nodes.c.id, nodes.c.resources), nodes.c.id, due)
+    due_ids = [
+        node_id for node_id in samples if node_id not in stored or abs(now - stored[node_id].measured_at) >= min_age
+    ]
+    allocations, rows = _allocations(connection, due_ids), []
+    resources = rows_among(connection, sa.select(nodes.c.id, nodes.c.resources), nodes.c.id, due_ids)
     # The rows are written in the order of their ids, so that two writers cannot deadlock.
     for node_id, text in sorted(map(tuple, resources)):
         cpus = Load.physical(decode_resources(text)).cpus
@@ -167,6 +178,7 @@ def _store(
 
 
 def _allocations(connection: sa.Connection, node_ids: Sequence[int]) -> dict[int, dict[str, Load]]:
+    """Return the CPUs and memory that are allocated to each instance, by node id and then by instance."""
     by_node: dict[int, dict[str, Load]] = {}
     for node_id, instance, request, charge in rows_among(connection, _CLAIMS, claims.c.node_id, node_ids):
         if amounts := charged_resources(request, charge):

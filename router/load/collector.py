@@ -1,4 +1,4 @@
-"""Copies load from Prometheus to the ledger in a background thread, which no request ever waits for."""
+"""Copies hosts' measured load from Prometheus to the database, in a background thread that no request waits for."""
 
 import math
 import time
@@ -20,7 +20,7 @@ _POLL_SECONDS: Final = 0.25
 
 
 class LoadCollector:
-    """Polls Prometheus in each router. No leader is needed, because a host that was just stored is skipped."""
+    """Polls Prometheus. Every router does so, and skips the hosts whose samples another router has just stored."""
 
     def __init__(self, loads: LoadStore, settings: Callable[[], LoadSettings]) -> None:
         self._loads, self._settings = loads, settings
@@ -48,18 +48,19 @@ def collect(loads: LoadStore, settings: LoadSettings) -> None:
         return
     cpus = _query(settings, "host_cpu_query", "nodename")
     memory = _query(settings, "host_memory_query", "nodename", _BYTES_PER_MB)
-    measured = cpus.keys() & memory.keys()
-    if not measured:
+    nodenames = cpus.keys() & memory.keys()
+    if not nodenames:
         raise QueryFailed("host_cpu_query and host_memory_query return no host in common")
-    if not (matches := match_hosts(nodes, measured)):
-        raise QueryFailed(f"no nodename, such as {quoted(min(measured))}, names a host, such as {quoted(nodes[0][0])}")
+    if not (matches := match_hosts(nodes, nodenames)):
+        example_nodename, example_host = quoted(min(nodenames)), quoted(nodes[0][0])
+        raise QueryFailed(f"no nodename, such as {example_nodename}, names a host, such as {example_host}")
     instance_cpus: dict[str, float] = {}
     instance_memory: dict[str, float] = {}
     try:
         instance_cpus = _query(settings, "instance_cpu_query", "instance_id")
         instance_memory = _query(settings, "instance_memory_query", "instance_id", _BYTES_PER_MB)
     finally:
-        # The ledger knows each instance's host, so all the samples can share one mapping.
+        # Every host's sample gets the measurements of all instances. The database knows which ones are on the host.
         names = instance_cpus.keys() | instance_memory.keys()
         instances = {name: InstanceSample(instance_cpus.get(name), instance_memory.get(name)) for name in names}
         samples = [HostSample(host, cpus[name], memory[name], instances) for host, name in matches.items()]
@@ -67,6 +68,7 @@ def collect(loads: LoadStore, settings: LoadSettings) -> None:
 
 
 def _query(settings: LoadSettings, option: str, label: str, unit: int = 1) -> dict[str, float]:
+    """Run the query in the `[load]` option of this name. Return its numbers divided by `unit`, keyed by `label`."""
     assert settings.prometheus_url
     if not (expression := getattr(settings, option)):
         return {}
