@@ -1,4 +1,4 @@
-"""The interface to the ledger (the scheduler's database). Each method is one transaction or read, and is idempotent."""
+"""The interface to the ledger (the scheduler's database). Methods are idempotent and open their own transactions."""
 
 import copy
 import functools
