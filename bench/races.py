@@ -20,13 +20,14 @@ _rng = random.Random(0)
 
 
 def fill_to_nine_tenths(cloud):
-    """Give each host one large instance, which takes 80 to 100% of what is free."""
+    """Give each host four large instances, which together take 80 to 100% of what is free."""
     shard, large = cloud.ledger.shard_view("default").refresh(), []
     for node in shard.nodes:
-        used, share = shard.usage[node.id].used, _rng.uniform(0.8, 1)
+        used, share = shard.usage[node.id].used, _rng.uniform(0.8, 1) / 4
         amounts = {name: int(share * (each.capacity - used.get(name, 0))) for name, each in node.resources.items()}
         resources = {name: amount for name, amount in amounts.items() if amount}
-        large.append({"instances": [f"large-{node.host}"], "resources": resources, "host": node.host})
+        names = [f"large-{node.host}-{number}" for number in range(4)]
+        large.append({"instances": names, "resources": resources, "host": node.host})
     cloud.client.adopt(large)
 
 
