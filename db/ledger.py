@@ -31,7 +31,7 @@ from shardsched.db.nodes import numa
 from shardsched.db.queue import disruptions, tickets
 from shardsched.db.queue.history import with_tickets
 from shardsched.db.queue.store import QueueStore
-from shardsched.db.reporting import audit, listings, zones
+from shardsched.db.reporting import audit, buffer_pool, listings, zones
 from shardsched.db.services import cancellation
 from shardsched.db.services.message_parts import MessageParts
 from shardsched.db.services.processes import Processes
@@ -364,6 +364,9 @@ class Ledger:
 
     def zone_summaries(self, default_zone: str) -> list[zones.ZoneSummary]:
         return self._database.snapshot(lambda connection: zones.summaries(connection, default_zone))
+
+    def buffer_pool(self) -> buffer_pool.BufferPool | None:
+        return self._database.read(buffer_pool.read)
 
     def audit_snapshot(self) -> audit.AuditSnapshot:
         return self._database.snapshot(audit.read_snapshot)

@@ -12,6 +12,7 @@ from shardsched.db.claims.confirm import UnconfirmedCounts
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror.state import MirrorStatus
 from shardsched.db.queue.reporting import QueueSummary
+from shardsched.db.reporting.buffer_pool import BufferPool
 from shardsched.db.reporting.listings import ShardSummary
 from shardsched.db.reporting.zones import ZoneSummary
 from shardsched.db.services.processes import ProcessInfo
@@ -30,6 +31,7 @@ KINDS: Final = (
     "dead_cell",
     "versions_differ",
     "settings_differ",
+    "small_buffer_pool",
 )
 _MAX_HOSTS_NAMED: Final = 10
 _ShardsByRoute = Mapping[str, Sequence[str]]
@@ -37,7 +39,7 @@ _ShardsByRoute = Mapping[str, Sequence[str]]
 
 class ShardingWarning(msgspec.Struct, frozen=True):
     kind: str  # One of KINDS.
-    subject: str  # The name of a shard, host or aggregate, or else `routers`, `processes`, `nova` or empty.
+    subject: str  # The name of a shard, host or aggregate, or else `routers`, `processes`, `nova`, `database` or empty.
     message: str
 
 
@@ -53,6 +55,7 @@ class DeploymentStatus(NamedTuple):
     unconfirmed: Sequence[UnconfirmedCounts]  # The leases and moves that wait for confirmation, by shard.
     queue: QueueSummary
     zones: list[ZoneSummary]  # Outside Nova mode, the hosts that are in no zone are under the name ''.
+    buffer_pool: BufferPool | None
 
     @classmethod
     def of(cls, ledger: Ledger, settings: Settings) -> "DeploymentStatus":
@@ -70,6 +73,7 @@ class DeploymentStatus(NamedTuple):
             ledger.count_unconfirmed(),
             ledger.queue.summary(),
             ledger.zone_summaries(settings.nova.requests.default_availability_zone if settings.nova else ""),
+            ledger.buffer_pool(),
         )
 
     @property
@@ -103,6 +107,7 @@ def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool =
         *(ShardingWarning("host_in_several_shards", host, text) for host, text in deployment.multi_shard_hosts.items()),
         *(_mirror_warnings(deployment, deployment.mirror) if deployment.mirror else ()),
         *_process_warnings(deployment),
+        *_buffer_pool_warnings(deployment.buffer_pool),
     ]
     listed = []
     for kind in KINDS:
@@ -147,6 +152,17 @@ def _mirror_warnings(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iter
     # A stale mirror matters only while routers or workers are running. Until then, nothing refreshes it or uses it.
     if deployment.processes and mirror.is_stale:
         yield ShardingWarning("stale_mirror", "nova", mirror.stale_message)
+
+
+def _buffer_pool_warnings(pool: BufferPool | None) -> Iterator[ShardingWarning]:
+    if pool and pool.size_bytes < pool.needed_bytes:
+        # The advice is a power of two, so that the message, which is also a metric's label, seldom changes.
+        advised_megabytes = 1 << (2 * pool.needed_bytes >> 20).bit_length()
+        message = (
+            f"the database's buffer pool of {pool.size_bytes >> 20:,} MB cannot hold the hosts and claims, which slows "
+            f"placements; set `innodb_buffer_pool_size = {advised_megabytes}M` or more"
+        )
+        yield ShardingWarning("small_buffer_pool", "database", message)
 
 
 def _shard_name_error(shard: str) -> str | None:

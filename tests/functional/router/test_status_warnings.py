@@ -2,8 +2,10 @@ import dataclasses
 
 import msgspec
 import pytest
+import sqlalchemy as sa
 
-from harness.deployments import host, shard
+from harness.deployments import host, request, shard
+from harness.servers import MariaDB
 from shardsched.api import Aggregate, Inventory
 from shardsched.cli.main import main
 from shardsched.conf import summaries
@@ -43,6 +45,38 @@ def announce(cloud, *profiles):
 
 def test_a_healthy_deployment_has_no_warnings(cloud):
     assert found(cloud) == []
+
+
+def test_a_small_ledger_has_no_warning_on_any_database(deploy, database_url):
+    assert found(deploy(database_url)) == []
+
+
+class SmallMariaDB(MariaDB):
+    def _options(self):
+        return [*super()._options(), "--innodb-buffer-pool-size=8M"]
+
+
+@pytest.fixture
+def small_mariadb(mariadb):
+    """A server of its own. It depends on `mariadb` to be skipped where that is not installed."""
+    with SmallMariaDB() as server:
+        yield server
+
+
+def test_an_account_with_few_privileges_is_warned_of_a_small_buffer_pool(small_mariadb, deploy, capsys):
+    cloud = deploy(small_mariadb.new_database("ledger"))
+    cloud.client.report({"hosts": [host("a", vcpu=1000)]})
+    assert found(cloud) == []
+    flavor = {"name": "large", "extra_specs": {f"key{number}": "x" * 250 for number in range(40)}}
+    cloud.client.adopt([request(*(f"vm{number}" for number in range(1000)), host="a", flavor=flavor)])
+    # The server would otherwise update its statistics a few seconds later.
+    cloud.run_sql(sa.text("ANALYZE TABLE claims"))
+    cloud.run_sql(sa.text("CREATE USER reader@'127.0.0.1'"))
+    cloud.run_sql(sa.text("GRANT SELECT ON ledger.* TO reader@'127.0.0.1'"))
+    cloud.database_url = cloud.database_url.replace("root@", "reader@")
+    cloud.configure("")
+    assert found(cloud) == [("small_buffer_pool", "database")]
+    assert_commands_say(cloud, capsys, "buffer pool of 8 MB cannot hold the hosts and claims")
 
 
 @pytest.mark.parametrize(
