@@ -78,6 +78,8 @@ class BatchResponse(msgspec.Struct, frozen=True):
     # The ids of the jobs that the worker has not finished, by request index. To get a job's result, the router passes
     # its id to the worker's `collect` method.
     job_ids: dict[int, str] = {}
+    # How many of the worker's plans for these requests lost a race.
+    lost_races: int = 0
 
 
 class MetricFamily(NamedTuple):

@@ -51,4 +51,5 @@ def build_response(jobs: Sequence[Job | None], job_ids: dict[int, str]) -> Batch
     finished = [None if index in job_ids else job for index, job in enumerate(jobs)] if job_ids else jobs
     with_details = any(job and job.batch.with_details for job in jobs)
     details = [encode_details((job.attempts, job.scores)) if job else b"" for job in finished] if with_details else []
-    return BatchResponse([job.decision if job else None for job in finished], details, job_ids)
+    lost_races = sum(job.lost_races for job in finished if job)
+    return BatchResponse([job.decision if job else None for job in finished], details, job_ids, lost_races)

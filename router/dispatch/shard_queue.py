@@ -23,6 +23,7 @@ from shardsched.model.errors import Abandoned, ErrorCode, Overloaded, SchedulerE
 from shardsched.model.quotas import applicable_quotas
 from shardsched.model.reports.history import ids_of
 from shardsched.model.requests.batching import first_batch_size
+from shardsched.router.dispatch.race_budget import RaceBudget
 from shardsched.router.dispatch.shard_batch import DeferredJob, ShardBatch
 from shardsched.router.dispatch.worker_registry import WorkerRegistry
 from shardsched.rpc.protocol import BatchRequest, BatchResponse
@@ -36,6 +37,8 @@ _REPLY_GRACE_SECONDS = 0.5
 _FENCE_DELAY_SECONDS = 0.05
 _FENCE_RETRY_SECONDS = 0.25
 _QUERY_RETRY_SECONDS = 0.4
+# While a shard uses only one worker, a call that is open for this long no longer keeps batches from the next worker.
+_SLOW_CALL_SECONDS = 1.0
 
 _Slot = tuple[ShardBatch, int]  # Locates a request by its batch and its index in that batch.
 
@@ -57,7 +60,8 @@ class ShardQueue:
         self._lock = threading.Lock()
         self._waiting: deque[ShardBatch] = deque()
         self._collecting: set[ShardBatch] = set()
-        self._busy_workers: set[str] = set()
+        self._busy_workers: dict[str, float] = {}  # When each worker's open `schedule` call began.
+        self._race_budget = RaceBudget()
         self._open_queries: Counter[str] = Counter()
         self._last_worker = ""
         self._call_count = self._request_count = 0
@@ -147,9 +151,9 @@ class ShardQueue:
                 self._fail(cancelled, Failed.of(Abandoned(), self._shard))
             if not workers and self._registry.is_reliable:
                 self._fail(orphans, self._no_live_worker())
-            while self._waiting and (idle := [worker for worker in workers if worker.name not in self._busy_workers]):
+            while self._waiting and (idle := self._usable_idle_workers(workers, now)):
                 worker = self._choose_worker(idle)
-                self._busy_workers.add(worker.name)
+                self._busy_workers[worker.name] = now
                 self._spawn(partial(self._send, worker, self._take_batches()))
 
     def _spawn(self, task: Callable[[], None]) -> None:
@@ -161,6 +165,14 @@ class ShardQueue:
                 LOG.exception("A dispatch thread failed")
 
         self._executor.submit(run)
+
+    def _usable_idle_workers(self, workers: Sequence[LiveWorker], now: float) -> list[LiveWorker]:
+        busy = self._busy_workers
+        if self._race_budget.is_exceeded:
+            # The choice is by name, so that all routers choose the same worker.
+            responsive = (worker for worker in workers if now - busy.get(worker.name, now) < _SLOW_CALL_SECONDS)
+            workers = sorted(responsive, key=lambda worker: worker.name)[:1]
+        return [worker for worker in workers if worker.name not in busy]
 
     def _choose_worker(self, workers: Sequence[LiveWorker]) -> LiveWorker:
         """Prefer a worker with no open call, and then the last worker used, whose host table is the freshest."""
@@ -200,7 +212,7 @@ class ShardQueue:
             batch.last_worker, batch.send_count = worker.name, batch.send_count + 1
         self._call_worker(worker, batches, slots, lambda: self._schedule(worker, batches, slots))
         with self._lock:
-            self._busy_workers.remove(worker.name)
+            del self._busy_workers[worker.name]
             for batch in reversed(batches):
                 if batch.failure or len(batch.decisions) + len(batch.deferred_jobs) == len(batch.requests):
                     self._finish(batch)
@@ -223,7 +235,10 @@ class ShardQueue:
             may_wait=len(self._collecting) < settings.max_calls_per_shard,
             seconds_left=seconds_left,
         )
-        return self._workers.schedule(worker, message, seconds_left + _REPLY_GRACE_SECONDS)
+        response = self._workers.schedule(worker, message, seconds_left + _REPLY_GRACE_SECONDS)
+        with self._lock:
+            self._race_budget.record(len(requests), response.lost_races)
+        return response
 
     def _collect(self, batch: ShardBatch) -> None:
         deferred, batch.deferred_jobs = batch.deferred_jobs, {}

@@ -1,0 +1,26 @@
+"""Limits the share of a shard's claims that lose a race, by telling the router when to use only one worker.
+
+Workers that decide at the same time prefer the same hosts. If those hosts are nearly full, as they always are under a
+stacking policy, all but one of the workers must decide again.
+"""
+
+_LOST_RACES_PER_REQUEST = 0.015
+# A few lost races in a row do not stop a shard that usually loses none from using all of its workers.
+_MAX_BALANCE = 15.0
+# Races with the queue or with other shards go on even with one worker, so the deficit needs a bound.
+_MIN_BALANCE = -1500.0
+
+
+class RaceBudget:
+    """Each request adds a fraction of a lost race to the balance, and each lost race is taken from it."""
+
+    def __init__(self) -> None:
+        self._balance = _MAX_BALANCE
+
+    @property
+    def is_exceeded(self) -> bool:
+        return self._balance < 0
+
+    def record(self, requests: int, lost_races: int) -> None:
+        balance = self._balance + _LOST_RACES_PER_REQUEST * requests - lost_races
+        self._balance = max(_MIN_BALANCE, min(_MAX_BALANCE, balance))
