@@ -12,7 +12,10 @@ from shardsched.model.reports.listings import all_rows
 
 
 def select_hosts(args: Namespace, ledger: Ledger, settings: Settings) -> set[str] | None:
-    """Return the hosts that match a value of each option, or None if no option is given. Raises InvalidInput."""
+    """Return the names of the selected hosts, or None if no option is given. Raises InvalidInput for an unknown name.
+
+    A host must match every option that is given. If an option is repeated, any one of its values is enough.
+    """
     if not (args.hosts or args.aggregates or args.zones):
         return None
     selected = {host.name for host in all_rows(ledger.hosts)}
@@ -23,6 +26,7 @@ def select_hosts(args: Namespace, ledger: Ledger, settings: Settings) -> set[str
             hosts_by_zone[zone].update(aggregate.hosts)
     if settings.nova and (without_zone := selected.difference(*hosts_by_zone.values())):
         hosts_by_zone[settings.nova.requests.default_availability_zone].update(without_zone)
+    # Each entry has an option's name, the values that were given, and the hosts that each valid value selects.
     options: list[tuple[str, list[str], Mapping[str, Collection[str]]]] = [
         ("host", args.hosts, {host: (host,) for host in selected}),
         ("aggregate", args.aggregates, {aggregate.name: aggregate.hosts for aggregate in aggregates}),

@@ -18,7 +18,7 @@ from shardsched.model.text.names import padding_warnings
 # With Python's default of 700, the imports or one large batch trigger dozens of garbage collections,
 # and some of those traverse every host.
 _GC_THRESHOLD = 50_000
-# The arguments of any command that hold a name or a list of names.
+# These arguments hold a name or a list of names, in whichever commands have them.
 _NAME_ARGUMENTS = ("drain", "flavor", "host", "id", "ids", "instance", "name", "names", "project", "shard", "zone")
 
 
@@ -39,16 +39,16 @@ def run(command: Callable[[], int]) -> int:
         status = _catch_scheduler_error(command)
         sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
-        messages.error("interrupted", interrupt)
+        messages.error("interrupted", cause=interrupt)
         return Exit.INTERRUPTED
     except BrokenPipeError as error:
         _discard_output()
         if hasattr(error, "__notes__"):  # The notes say how much of the work was done.
-            messages.error("the output was closed", error)
+            messages.error("the output was closed", cause=error)
         return Exit.PIPE_CLOSED
     except OSError as error:
         _discard_output()
-        messages.error(error, error)
+        messages.error(error, cause=error)
         return Exit.REFUSED
     return status
 
@@ -67,6 +67,7 @@ def _run_subcommand(argv: Sequence[str] | None) -> int:
 
 
 def _warn_of_padded_names(args: Namespace) -> None:
+    """Warn of the names on the command line that start or end with white space."""
     names = [item.partition("=")[0] for item in getattr(args, "spec", ())]
     for value in (getattr(args, argument, None) for argument in _NAME_ARGUMENTS):
         names += value if isinstance(value, list) else [value]
@@ -78,7 +79,7 @@ def _catch_scheduler_error(command: Callable[[], int]) -> int:
     try:
         return command()
     except SchedulerError as error:
-        messages.error(error, error)
+        messages.error(error, cause=error)
         return messages.exit_status_for(error.code)
 
 

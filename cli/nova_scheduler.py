@@ -17,10 +17,10 @@ from shardsched.conf import loading
 from shardsched.conf.opts.libraries import get_log_opts
 from shardsched.conf.parsing.sources import ConfigSource, with_nova_scheduler_defaults
 
-# Health checks look for a process with this name, and log collectors look for a file with this name.
+# The process and its log file are named after nova-scheduler, because health checks and log collectors expect that.
 _PROGRAM: Final = launchers.ProgramNames("nova-scheduler", "nova-scheduler: {} (shardsched)")
 _DESCRIPTION: Final = (
-    "Serves Nova's scheduler API with a router, each shard's workers and the mirror's sync. "
+    "Serves Nova's scheduler API. It runs a router, each shard's workers, and the service that copies Nova's data. "
     "It also takes oslo.log's flags, such as --debug and --log-file. "
     "To check the same files first, run `shardsched --as-nova-scheduler config check`."
 )
@@ -39,19 +39,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     text = "workers per shard (default: 1)"
     parser.add_argument("--workers", metavar="N", type=parse_positive_int, default=1, help=text)
     args, log_arguments = parser.parse_known_args(argv)
-    load = functools.partial(_load, args.sources or [], _parse_log_flags(log_arguments))
+    load_config = functools.partial(_load_config, args.sources or [], _parse_log_flags(log_arguments))
     setproctitle(_PROGRAM.title_format.format("master"))
-    return command.run(lambda: launchers.serve(load, args.workers, _PROGRAM))
+    return command.run(lambda: launchers.serve(load_config, args.workers, _PROGRAM))
 
 
 def _parse_log_flags(arguments: Sequence[str]) -> dict[str, str]:
+    """Return the oslo.log options that the arguments set, each with its value as text."""
     conf = cfg.ConfigOpts()
     log.register_options(conf)
     conf(arguments, prog="shardsched-nova-scheduler", default_config_files=[], default_config_dirs=[], use_env=False)
     origins = {name: conf.get_location(name) for name in get_log_opts() if name in conf}
-    given = (name for name, origin in origins.items() if origin and origin.location is cfg.Locations.command_line)
-    return {name: str(conf[name]) for name in given}
+    names = (name for name, origin in origins.items() if origin and origin.location is cfg.Locations.command_line)
+    return {name: str(conf[name]) for name in names}
 
 
-def _load(sources: Sequence[ConfigSource], flags: dict[str, str]) -> loading.LoadedConfig:
+def _load_config(sources: Sequence[ConfigSource], flags: dict[str, str]) -> loading.LoadedConfig:
     return loading.load_in_order(with_nova_scheduler_defaults(sources), flags, needs_nova=True)

@@ -1,4 +1,4 @@
-"""Lets commands take and show the names of Nova's servers, which the ledger knows only by UUID.
+"""Lets commands take and show the names of Nova's servers, which shardsched's database knows only by UUID.
 
 Outside Nova mode an instance's id is already its name, so these functions read nothing and change nothing.
 """
@@ -24,13 +24,13 @@ def read_server_names(settings: Settings, instances: Iterable[str]) -> ServerNam
         return ServerNames(None if settings.nova is None else {})
     try:
         with closing(NovaDatabases(settings.nova)) as databases:
-            found, errors = servers.with_uuids(databases, uuids)
+            found_servers, errors = servers.with_uuids(databases, uuids)
     except SchedulerError as error:
-        found, errors = [], [str(error)]
-    if len(found) < len(uuids):
+        found_servers, errors = [], [str(error)]
+    if len(found_servers) < len(uuids):
         for cause in errors:
             messages.warn(f"some servers' names are not shown: {cause}")
-    return ServerNames({server.uuid: server.name for server in found})
+    return ServerNames({server.uuid: server.name for server in found_servers})
 
 
 def resolve_instance(settings: Settings, text: str) -> str:
@@ -71,18 +71,20 @@ def _read_matches(nova: NovaSettings, text: str) -> FoundServers:
 
 
 def _only_match(text: str, matches: FoundServers) -> Server | None:
-    found, errors = matches
-    if len(found) > 1:
-        raise InvalidInput(_describe_ambiguity(text, found))
-    if errors and found[0].uuid != text.lower():
+    """Return the one matching server, or None if there is none. Raises InvalidInput if several servers match."""
+    candidates, errors = matches
+    if len(candidates) > 1:
+        raise InvalidInput(_describe_ambiguity(text, candidates))
+    # A UUID is unique, but a name may also be used in a cell that could not be read.
+    if errors and candidates[0].uuid != text.lower():
         messages.warn(f"another server may also be named {quoted(text)}, in a cell that cannot be read: {errors[0]}")
-    return found[0] if found else None
+    return candidates[0] if candidates else None
 
 
-def _describe_ambiguity(name: str, found: list[Server]) -> str:
-    noun = "deleted servers" if found[0].is_deleted else "servers"
-    lines = [f"{len(found):,} {noun} are named {quoted(name)}; give one of their UUIDs:"]
-    lines += [f"  {server.uuid} on {server.host or 'no host'}" for server in found[:_MAX_SERVERS_LISTED]]
-    if len(found) > _MAX_SERVERS_LISTED:
-        lines.append(f"  and {len(found) - _MAX_SERVERS_LISTED:,} more")
+def _describe_ambiguity(name: str, candidates: list[Server]) -> str:
+    noun = "deleted servers" if candidates[0].is_deleted else "servers"
+    lines = [f"{len(candidates):,} {noun} are named {quoted(name)}; give one of their UUIDs:"]
+    lines += [f"  {server.uuid} on {server.host or 'no host'}" for server in candidates[:_MAX_SERVERS_LISTED]]
+    if len(candidates) > _MAX_SERVERS_LISTED:
+        lines.append(f"  and {len(candidates) - _MAX_SERVERS_LISTED:,} more")
     return "\n".join(lines)

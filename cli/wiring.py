@@ -31,7 +31,11 @@ def build_database(settings: Settings) -> Database:
 
 @contextmanager
 def open_ledger(settings: Settings, *, warn_if_stale: bool = True) -> Iterator[Ledger]:
-    """Open the ledger, and warn if it is a stale mirror. A caller that refreshes the mirror needs no warning."""
+    """Open the ledger.
+
+    In Nova mode the ledger is a mirror of Nova's databases, and a warning is printed if the mirror is stale. A caller
+    that refreshes the mirror can turn that warning off.
+    """
     with closing(build_database(settings)) as database:
         require_current(database)
         ledger = Ledger(database, nova_mode=settings.nova is not None)
@@ -44,6 +48,7 @@ def open_ledger(settings: Settings, *, warn_if_stale: bool = True) -> Iterator[L
 
 
 def warn_of_dead_cells(mirror: MirrorStatus) -> None:
+    """Warn of each Nova cell whose database cannot be read."""
     for cause in mirror.dead_cells.values():
         messages.warn(f"the mirror is stale for the hosts and servers of {cause}")
 
@@ -59,7 +64,11 @@ def _warn_of_stale_mirror(ledger: Ledger) -> None:
 
 @contextmanager
 def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
-    """Open the ledger to change the inventory. Without a broker, place daemons and queued requests afterwards."""
+    """Open the ledger to change the inventory.
+
+    Without a broker no service reacts to the change, so this function then places the daemon sets' missing instances
+    and the queued requests.
+    """
     with open_ledger(settings, warn_if_stale=False) as ledger:
         yield ledger
         # If routers are running, let them do the placing. This command's configuration may name only the database,
@@ -86,7 +95,8 @@ def _open_rpc_client(loaded: LoadedConfig) -> Iterator[Client]:
     from shardsched.rpc.transport import open_transport
 
     if loaded.settings.nova:
-        # The workers answer from the mirror. The call itself needs only the broker, so the database may be unreachable.
+        # The workers answer from the mirror, so warn if it is stale. A database error is ignored, because the call
+        # itself needs only the broker.
         with suppress(SchedulerError), closing(build_database(loaded.settings)) as database:
             _warn_of_stale_mirror(Ledger(database, nova_mode=True))
     router = loaded.settings.router
@@ -155,7 +165,7 @@ class _DirectChannel:
         if method in ("outcome", "pending"):
             self.run_queue_if_needed()
         self._has_written |= method not in READ_ONLY_METHODS
-        return getattr(self._endpoint, method)({}, **arguments)
+        return getattr(self._endpoint, method)({}, **arguments)  # The first argument is an empty RPC context.
 
     def run_queue_if_needed(self) -> None:
         if self._has_written:

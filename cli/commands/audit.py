@@ -1,4 +1,4 @@
-"""The `audit` command, which checks the ledger and, in Nova mode, the allocations in Placement."""
+"""The `audit` command, which checks the ledger (shardsched's database) and, in Nova mode, Placement's allocations."""
 
 from argparse import Namespace
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ from shardsched.shards import audit as ledger_audit
 if TYPE_CHECKING:
     from shardsched.adapters.nova.audit.allocations import AllocationAudit
 
+# In a finding of these checks, the `subject` is an instance.
 _CHECKS_OF_INSTANCES = ("orphan", "move")
 _COLOURS = {"fault": "red", "notice": "yellow"}
 
@@ -29,7 +30,7 @@ def audit(args: Namespace) -> int:
     settings = load_configuration(args).settings
     with Progress("Auditing"), open_ledger(settings) as ledger:
         report = ledger_audit.audit(ledger, settings.rules, settings.router)
-    findings = _with_names(settings, report.findings)
+    findings = _with_server_names(settings, report.findings)
     placement_audit, placement_error = None, None
     if settings.nova:
         from shardsched.adapters.nova.audit.allocations import audit_allocations
@@ -56,12 +57,16 @@ def audit(args: Namespace) -> int:
     return Exit.REFUSED if report.faults else Exit.DONE
 
 
-def _with_names(settings: Settings, findings: Sequence[Finding]) -> list[Finding]:
-    names = read_server_names(settings, (it.subject for it in findings if it.check in _CHECKS_OF_INSTANCES))
-    return [
-        replace(it, name=names.get(it.subject), message=it.message.replace(it.subject, names.label(it.subject), 1))
-        for it in findings
-    ]
+def _with_server_names(settings: Settings, findings: Sequence[Finding]) -> list[Finding]:
+    """Add the Nova server's name to each finding about a server, both as a field and in the message."""
+    instances = (finding.subject for finding in findings if finding.check in _CHECKS_OF_INSTANCES)
+    names = read_server_names(settings, instances)
+
+    def with_name(finding: Finding) -> Finding:
+        message = finding.message.replace(finding.subject, names.label(finding.subject), 1)
+        return replace(finding, name=names.get(finding.subject), message=message)
+
+    return list(map(with_name, findings))
 
 
 def _draw_report(
@@ -77,7 +82,7 @@ def _draw_report(
     if placement_audit:
         skipped = f", and skipped {placement_audit.in_flight:,} in flight" if placement_audit.in_flight else ""
         screen.line(f"Compared {plural(placement_audit.servers, 'server')} with Placement{skipped}.")
-    checked = f"{plural(report.instances, 'instance')} on {plural(report.hosts, 'host')}"
+    scope = f"{plural(report.instances, 'instance')} on {plural(report.hosts, 'host')}"
     notices = len(report.findings) - report.faults
-    summary = f"Audited {checked}: {plural(report.faults, 'fault')}, {plural(notices, 'notice')}."
+    summary = f"Audited {scope}: {plural(report.faults, 'fault')}, {plural(notices, 'notice')}."
     screen.line(summary, Styled(" Placement was not checked for leaks.", "yellow") if is_ledger_only else "")

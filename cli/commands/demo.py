@@ -31,11 +31,11 @@ def demo(args: Namespace) -> int:
             ledger.report(demo_data.build_fleet())
             with open_scheduler(loaded) as client:
                 decisions = client.schedule_many(requests)
-                if failed := next((decision for decision in decisions if isinstance(decision, Failed)), None):
-                    raise SchedulerError(f"the demo failed with {failed.error}: {failed.message}")
+                if failure := next((decision for decision in decisions if isinstance(decision, Failed)), None):
+                    raise SchedulerError(f"the demo failed with {failure.error}: {failure.message}")
                 pairs = zip(requests, decisions, strict=True)
-                refused = [request for request, decision in pairs if isinstance(decision, Refused)]
-                explanations = [client.explain(request) for request in refused]
+                refused_requests = [request for request, decision in pairs if isinstance(decision, Refused)]
+                explanations = [client.explain(request) for request in refused_requests]
             hosts = list(all_rows(ledger.hosts))
     if args.format == "json":
         print_json(decisions)
@@ -47,7 +47,7 @@ def demo(args: Namespace) -> int:
     DecisionTable(screen).add(requests, decisions)
     _draw_heading(screen, "3. Host usage after scheduling")
     draw_hosts(screen, hosts)
-    for request, explanation in zip(refused, explanations, strict=True):
+    for request, explanation in zip(refused_requests, explanations, strict=True):
         _draw_heading(screen, f"4. Why {request.instances[0]} was refused")
         draw_explanation(screen, request, explanation)
     screen.line()

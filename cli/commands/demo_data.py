@@ -28,6 +28,7 @@ cpu_weight_multiplier = -1.0
 disk_weight_multiplier = -1.0
 """
 
+# Each row has a shard's name, the requests that it receives, and its placement strategy.
 SHARD_DESCRIPTIONS = (
     ("gpu", "requests for VGPU", "spreads"),
     ("ssd", "flavors named ssd.*", "stacks, to keep whole hosts free"),
@@ -36,6 +37,7 @@ SHARD_DESCRIPTIONS = (
 
 
 def build_fleet() -> Inventory:
+    # Each type has a number of hosts, and the resources of one host.
     host_types = {
         "hdd": (6, {"VCPU": 32, "MEMORY_MB": 131_072, "DISK_GB": 8_000}),
         "ssd": (4, {"VCPU": 64, "MEMORY_MB": 262_144, "DISK_GB": 2_000}),

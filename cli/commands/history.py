@@ -1,4 +1,4 @@
-"""The commands that read the history of decisions: `history` and `why`."""
+"""The commands that read the history of decisions: `history` and `why`. An `Account` is one record of the history."""
 
 import math
 from argparse import Namespace
@@ -26,30 +26,35 @@ _DEFAULT_TABLE_ROWS = 50
 
 
 def history(args: Namespace) -> int:
-    wanted, is_json = _build_filter(args), args.format == "json"
+    history_filter, is_json = _build_filter(args), args.format == "json"
     settings = load_configuration(args).settings
     with Progress("Reading the history"), open_ledger(settings) as ledger:
-        found = ledger.history.search(wanted, in_detail=is_json)
-        # A queued request enters the history only when it is placed.
-        queued = [account_of(*ticket) for ticket in ledger.queue.failed_tickets()]
-        others = [*queued, *ledger.moves.accounts()]
-    others = [each for each in others if wanted.matches(each.answered_at, each.project, each.flavor, each.decision)]
-    accounts = sorted([*found.accounts, *others], key=lambda account: account.answered_at)
+        search_result = ledger.history.search(history_filter, in_detail=is_json)
+        # A queued request enters the history only when it is placed, so the queue's failures are read from the queue.
+        # The migrations of `drain` and `rebalance` are also stored apart from the history.
+        other_accounts = [account_of(ticket, request) for ticket, request in ledger.queue.failed_tickets()]
+        other_accounts += ledger.moves.accounts()
+    accounts = search_result.accounts + [
+        account
+        for account in other_accounts
+        if history_filter.matches(account.answered_at, account.project, account.flavor, account.decision)
+    ]
+    accounts.sort(key=lambda account: account.answered_at)
     limit = args.limit or (len(accounts) if is_json else _DEFAULT_TABLE_ROWS)
-    listed = accounts[-limit:]
-    names = _read_names(settings, listed)
+    listed_accounts = accounts[-limit:]
+    names = _read_names(settings, listed_accounts)
     if is_json:
-        print_json(_as_json(account, names) for account in listed)
+        print_json(_as_json(account, names) for account in listed_accounts)
     elif accounts:
         screen = Screen()
-        draw_requests(screen, listed, names)
+        draw_requests(screen, listed_accounts, names)
         screen.line()
-        draw_causes(screen, accounts, len(listed))
-    elif found.begins_at is not None:
-        messages.note(f"No request matches. The history begins at {format_time(found.begins_at)}.")
+        draw_causes(screen, accounts, len(listed_accounts))
+    elif search_result.begins_at is not None:
+        messages.note(f"No request matches. The history begins at {format_time(search_result.begins_at)}.")
     else:
         messages.note("The history is empty.")
-    _warn_if_incomplete(found, wanted, settings.router.history_size)
+    _warn_if_incomplete(search_result, history_filter, settings.router.history_size)
     return Exit.DONE
 
 
@@ -57,9 +62,9 @@ def why(args: Namespace) -> int:
     check_name(args.id, ("ID",))
     settings = load_configuration(args).settings
     with Progress("Reading the history"), open_ledger(settings) as ledger:
-        queried = resolve_instance(settings, args.id)
-        accounts = ledger.why(queried)
-        is_placed = not accounts and bool(ledger.instances_of([queried]) or ledger.hosts_of([queried]))
+        queried_id = resolve_instance(settings, args.id)
+        accounts = ledger.why(queried_id)
+        is_placed = not accounts and bool(ledger.instances_of([queried_id]) or ledger.hosts_of([queried_id]))
     if not accounts:
         size = settings.router.history_size
         retention = f"keeps the decisions for the last {size:,} instances" if size else "is disabled"
@@ -78,7 +83,7 @@ def why(args: Namespace) -> int:
     for index, account in enumerate(accounts):
         if index:
             screen.line()
-        draw_past_decision(screen, account, queried, names)
+        draw_past_decision(screen, account, queried_id, names)
     return Exit.DONE
 
 
@@ -100,11 +105,11 @@ def _build_filter(args: Namespace) -> HistoryFilter:
     return HistoryFilter(args.refused, since, until, frozenset(args.project), frozenset(args.flavor))
 
 
-def _warn_if_incomplete(found: SearchResult, wanted: HistoryFilter, size: int) -> None:
-    if not size:
+def _warn_if_incomplete(result: SearchResult, history_filter: HistoryFilter, history_size: int) -> None:
+    if not history_size:
         messages.warn("requests are not recorded, because [router] history_size is 0")
-    elif found.instances >= size and found.begins_at is not None and wanted.since < found.begins_at:
+    elif result.instances >= history_size and result.begins_at is not None and history_filter.since < result.begins_at:
         messages.warn(
-            f"requests before {format_time(found.begins_at)} may have been deleted, because the history is full; "
-            f"to keep more than {size:,} instances, raise [router] history_size"
+            f"requests before {format_time(result.begins_at)} may have been deleted, because the history is full; "
+            f"to keep more than {history_size:,} instances, raise [router] history_size"
         )

@@ -1,4 +1,7 @@
-"""The `status` command, which shows the shards, quotas, queue, mirror and routers, and warns of problems."""
+"""The `status` command, which shows the shards, quotas, queue and routers, and warns of problems.
+
+In Nova mode it also shows the state of the mirror, which is shardsched's copy of Nova's data.
+"""
 
 from argparse import Namespace
 
@@ -21,10 +24,10 @@ def status(args: Namespace) -> int:
     with Progress("Reading shards"), open_ledger(settings) as ledger:
         deployment = warnings.DeploymentStatus.of(ledger, settings)
     if args.format == "json":
-        shared: dict[str, object] = {"routers": len(deployment.routers)}
+        common_fields: dict[str, object] = {"routers": len(deployment.routers)}
         if deployment.mirror:
-            shared["nova"] = nova_status(deployment.mirror, deployment.routers)
-        print_json(msgspec.structs.asdict(shard) | shared for shard in deployment.shards)
+            common_fields["nova"] = nova_status(deployment.mirror, deployment.routers)
+        print_json(msgspec.structs.asdict(shard) | common_fields for shard in deployment.shards)
     else:
         _draw_status(deployment, has_broker=settings.transport_url is not None)
     for warning in warnings.find(deployment, settings, as_running=True):
@@ -45,8 +48,9 @@ def _draw_status(deployment: warnings.DeploymentStatus, *, has_broker: bool) -> 
         draw_quotas(screen, deployment.quota_usage)
     if deployment.queue.first_tickets:
         screen.line()
-        queued = deployment.queue.waiting + deployment.queue.gathering
-        screen.line(f"{plural(queued, 'request')} in the queue; see `shardsched pending`.")
+        # A `gathering` request is waiting for the rest of its gang.
+        queue_length = deployment.queue.waiting + deployment.queue.gathering
+        screen.line(f"{plural(queue_length, 'request')} in the queue; see `shardsched pending`.")
     if deployment.mirror:
         screen.line()
         draw_nova_status(screen, deployment.mirror, deployment.routers)
@@ -59,9 +63,9 @@ def _draw_status(deployment: warnings.DeploymentStatus, *, has_broker: bool) -> 
     if not deployment.routers:
         messages.warn("no router is running; run `shardsched router` or `shardsched serve`")
     for router in deployment.routers:
-        # All routers share the other kinds of problem, and `warnings.find` already reports those.
+        # Only these two kinds of problem can differ between routers. `warnings.find` reports the other kinds.
         for problem in router.readiness.problems:
             if problem.kind in (PLACEMENT, "no_route"):
                 messages.warn(f"the router {router.name} is not ready: {problem.message}")
-    if unserved := ", ".join(shard.shard for shard in deployment.shards if shard.hosts and not shard.workers):
-        messages.warn(f"no worker serves {unserved}; run `shardsched worker --shard NAME` or `shardsched serve`")
+    if unserved_shards := ", ".join(shard.shard for shard in deployment.shards if shard.hosts and not shard.workers):
+        messages.warn(f"no worker serves {unserved_shards}; run `shardsched worker --shard NAME` or `shardsched serve`")

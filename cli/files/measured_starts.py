@@ -1,4 +1,7 @@
-"""Reads measured start-up times from CSV, in shardsched's format or the faas-sim benchmark's format."""
+"""Reads the measured start-up times of instances for `startup fit`.
+
+The file is CSV with one row for each start, in shardsched's format or in that of the faas-sim benchmark.
+"""
 
 import re
 from collections.abc import Callable
@@ -17,10 +20,10 @@ _FIRST_OF_PAIR = re.compile(r"\(\s*'([^']*)'\s*,.*\)")
 _RATE_LIMIT = re.compile(r"Bandwidth\(\s*mbit\s*=\s*(\d{1,9}(?:\.\d{1,9})?)[,)].*", re.IGNORECASE)
 
 
-def read_measured_starts(path: str, inventory: Callable[[], Inventory]) -> list[MeasuredStart]:
-    """Return the successful starts. `inventory` is called only for an image size that the `bytes` column lacks."""
+def read_measured_starts(path: str, load_inventory: Callable[[], Inventory]) -> list[MeasuredStart]:
+    """Return the successful starts. `load_inventory` is called only for an image size that the `bytes` column lacks."""
     source = read_input_file(path)
-    sizes = _ImageSizes(inventory)
+    sizes = _ImageSizes(load_inventory)
 
     def read(cells: CsvRecord) -> MeasuredStart | None:
         if cells.text("status").lower() not in ("", "passed"):
@@ -28,6 +31,7 @@ def read_measured_starts(path: str, inventory: Callable[[], Inventory]) -> list[
         pair = _FIRST_OF_PAIR.fullmatch(cells.required("host"))
         host = pair[1] if pair else cells.text("host")
         host_class = cells.text("class") or host
+        # The fitted parameters of a class are written to an aggregate named `startup-CLASS`, so that name is checked.
         for column, name in (("host", host), ("class", f"startup-{host_class}")):
             check_name(name, (column,))
         if not (seconds := cells.number("duration")):
@@ -40,28 +44,32 @@ def read_measured_starts(path: str, inventory: Callable[[], Inventory]) -> list[
 
 
 class _ImageSizes:
-    def __init__(self, inventory: Callable[[], Inventory]) -> None:
-        self._inventory = inventory
-        self._builds: dict[str, dict[str, dict[str, int]]] | None = None
+    """Looks up image sizes in the inventory, which is loaded on first use."""
+
+    def __init__(self, load_inventory: Callable[[], Inventory]) -> None:
+        self._load_inventory = load_inventory
+        # The size of each layer, by image name, then by architecture, and then by the layer's digest.
+        self._layer_sizes: dict[str, dict[str, dict[str, int]]] | None = None
         self._architectures: dict[str, str | None] = {}
 
     def size_on_host(self, image: str, host: str) -> int:
-        if self._builds is None:
-            inventory = self._inventory()
-            self._builds = {entry.name: entry.layers_by_architecture for entry in inventory.images}
+        """Return the image's size for the host's architecture. If there is no such size, return the largest."""
+        if self._layer_sizes is None:
+            inventory = self._load_inventory()
+            self._layer_sizes = {entry.name: entry.layers_by_architecture for entry in inventory.images}
             self._architectures = {entry.name: entry.architecture for entry in inventory.hosts}
-        if not (builds := self._builds.get(image_name(image))):
+        if not (layers_by_architecture := self._layer_sizes.get(image_name(image))):
             advice = "list it under `images` in the inventory, or add a column `bytes`"
             raise InvalidInput(f"the size of the image {quoted(image)} is not known; {advice}")
-        sizes = {architecture: sum(layers.values()) for architecture, layers in builds.items()}
+        sizes = {architecture: sum(layers.values()) for architecture, layers in layers_by_architecture.items()}
         return sizes.get(self._architectures.get(host) or "", max(sizes.values()))
 
 
 def _bytes_pulled(cells: CsvRecord, host: str, sizes: _ImageSizes) -> int:
-    if not (present := cells.text("image_present")) and not cells.text("bytes"):
+    if not (image_present := cells.text("image_present")) and not cells.text("bytes"):
         raise InvalidInput("say in `image_present` whether the host had the image, or in `bytes` how much it pulled")
     try:
-        if present and coerce(UnquotedText(present), bool, from_yaml=True):
+        if image_present and coerce(UnquotedText(image_present), bool, from_yaml=True):
             return 0
     except InvalidInput as error:
         raise error.under_path("image_present") from None

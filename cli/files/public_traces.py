@@ -1,4 +1,4 @@
-"""Reads the public Azure, Huawei and Alibaba traces in their published formats.
+"""Reads the public workload traces of Azure, Huawei and Alibaba, in their published formats, for `simulate`.
 
 A request's flavor is `large.N` if it has at least 4 CPUs, and `small.N` otherwise.
 """
@@ -28,6 +28,8 @@ _MIN_LARGE_VCPUS: Final = 4
 
 
 class PublicTrace(NamedTuple):
+    """How to recognize and read one public data set."""
+
     credit: str  # The source and licence to cite in reports.
     default_file: str  # The file to read when the user names a folder.
     recognizes: Callable[[InputFile], bool]
@@ -49,12 +51,13 @@ def _vm_request(name: str, vcpu: int, gigabytes: float, **fields: object) -> Req
 
 
 def _is_azure(source: InputFile) -> bool:
+    """Recognize Azure's trace by its first line: a time in seconds, then a letter for each arriving VM's flavor."""
     moment, _, letters = source.text[:40].partition(" ")
     return moment.isdecimal() and letters[:1].islower() and letters[1:2] in (",", "\n", "")
 
 
 def _read_pairs(source: InputFile, read: Callable[[str, str], Any]) -> Iterator[tuple[int, Any]]:
-    """Parse one of Azure's files, all of which have two fields on each line."""
+    """Yield the line number and `read(first field, second field)` for each line of one of Azure's files."""
     for number, line in enumerate(source.text.split("\n"), 1):
         try:
             if words := line.split():
@@ -77,7 +80,11 @@ def _azure_seconds(text: str) -> int:
 
 
 def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
-    """Read Azure's arrivals. The trace gives only a range for each lifetime, so a value is drawn from that range."""
+    """Read Azure's arrivals. The trace gives only a range for each lifetime, so a value is drawn from that range.
+
+    Each line of `source` has a time and a flavor letter for each VM, with `|` between tenants. Three files beside it
+    have the size of each flavor, the seconds that belong to each range, and a lifetime code for each VM.
+    """
     path = Path(source.name)
     version = path.name.partition(".")[0]
     lifetimes_path = next(iter(sorted(path.parent.glob(f"{path.stem}.c*.txt"))), path.with_suffix(".c2100000.txt"))
@@ -88,22 +95,22 @@ def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
     lifetimes: dict[str, list[int]] = {}
     for _, (seconds, name) in _read_pairs(ranges_file, lambda seconds, name: (_azure_seconds(seconds), name)):
         lifetimes.setdefault(f"U{name}", []).append(seconds)
-    codes_at = dict(line for _, line in _read_pairs(lifetimes_file, _azure_time_and_tokens))
+    codes_by_time = dict(line for _, line in _read_pairs(lifetimes_file, _azure_time_and_tokens))
     rng = random.Random(seed)
     arrivals = []
     for number, (moment, letters) in _read_pairs(source, _azure_time_and_tokens):
-        if len(letters) != len(codes_at.get(moment, ())):
+        if len(letters) != len(codes_by_time.get(moment, ())):
             raise source.error_at(number, f"{lifetimes_file.name} does not have a lifetime for each of these arrivals")
         tenant = 0
-        for position, (letter, life) in enumerate(zip(letters, codes_at[moment], strict=True)):
+        for position, (letter, code) in enumerate(zip(letters, codes_by_time[moment], strict=True)):
             if letter == "|":
                 tenant += 1
-            elif letter in flavors and (life in lifetimes or life.startswith("C")):
+            elif letter in flavors and (code in lifetimes or code.startswith("C")):
                 name = f"az-{moment}-{position}"
                 request = replace(flavors[letter], instances=(name,), id=name, project=f"t{tenant}")
-                arrivals.append(Arrival(moment, request, rng.choice(lifetimes[life]) if life[0] == "U" else None))
+                arrivals.append(Arrival(moment, request, rng.choice(lifetimes[code]) if code[0] == "U" else None))
             else:
-                raise source.error_at(number, f"unknown flavor or lifetime: {quoted(letter)}, {quoted(life)}")
+                raise source.error_at(number, f"unknown flavor or lifetime: {quoted(letter)}, {quoted(code)}")
     return arrivals
 
 
@@ -129,11 +136,15 @@ def _huawei_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
 
 def _huawei_hosts(source: InputFile) -> Inventory:
     def read(cells: CsvRecord) -> dict[str, object]:
-        first, second = (cells.integer(f"cpu{node}") for node in (1, 2))
-        check_count(first + second, limits.CPUS, "CPUs per host", ())
+        # Each host has two NUMA nodes, and the row has the CPUs and the gigabytes of each.
+        cpus_1, cpus_2 = (cells.integer(f"cpu{node}") for node in (1, 2))
+        check_count(cpus_1 + cpus_2, limits.CPUS, "CPUs per host", ())
         sizes_mb = [cells.integer(f"ram{node}") * 1024 for node in (1, 2)]
-        cores = [[cpu] for cpu in range(first + second)]
-        numa = [{"cores": cores[:first], "memory_mb": sizes_mb[0]}, {"cores": cores[first:], "memory_mb": sizes_mb[1]}]
+        cores = [[cpu] for cpu in range(cpus_1 + cpus_2)]
+        numa = [
+            {"cores": cores[:cpus_1], "memory_mb": sizes_mb[0]},
+            {"cores": cores[cpus_1:], "memory_mb": sizes_mb[1]},
+        ]
         return {"resources": {"VCPU": len(cores), "MEMORY_MB": sum(sizes_mb)}, "numa": numa}
 
     hosts = read_records(source, ("cpu1", "ram1", "cpu2", "ram2"), read)
@@ -162,13 +173,14 @@ def _alibaba_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
         return check_seconds(cells.number(column), (column,))
 
     def read(cells: CsvRecord) -> Arrival:
-        count, at = cells.integer("num_gpu"), time_in(cells, "creation_time") if has_times else next(seconds)
-        devices = [{"model": "*", "count": count, "milli": cells.integer("gpu_milli")}] if count else []
+        gpu_count = cells.integer("num_gpu")
+        arrives_at = time_in(cells, "creation_time") if has_times else next(seconds)
+        devices = [{"model": "*", "count": gpu_count, "milli": cells.integer("gpu_milli")}] if gpu_count else []
         pod = {"instances": [cells.required("name")], "resources": _alibaba_resources(cells), "devices": devices}
         if cells.text("gpu_spec"):
             pod["host_selector"] = f"gpu in ({cells.text('gpu_spec').replace('|', ',')})"
-        duration = max(0.0, time_in(cells, "deletion_time") - at) if cells.text("deletion_time") else None
-        return Arrival(at, parse_request(pod), duration)
+        duration = max(0.0, time_in(cells, "deletion_time") - arrives_at) if cells.text("deletion_time") else None
+        return Arrival(arrives_at, parse_request(pod), duration)
 
     columns = ("gpu_milli", "name", "cpu_milli", "memory_mib", "num_gpu")
     return read_records(source, (*columns, "creation_time") if has_times else columns, read)

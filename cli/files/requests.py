@@ -12,7 +12,7 @@ from shardsched.model.requests.request import Request
 from shardsched.model.text.names import padding_warnings
 
 T = TypeVar("T")
-RequestCheck = Callable[[Request], None]
+RequestCheck = Callable[[Request], None]  # Raises InvalidInput to reject a request.
 
 
 def read_requests(path: str, check: RequestCheck | None = None, *, already_running: bool = False) -> list[Request]:
@@ -30,6 +30,7 @@ def read_requests(path: str, check: RequestCheck | None = None, *, already_runni
 
 
 def warn_of_padded_names(requests: Iterable[Request]) -> None:
+    """Warn of the names that start or end with white space."""
     for warning in padding_warnings(name for request in requests for name in names_in(request)):
         warn(warning)
 

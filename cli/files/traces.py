@@ -23,8 +23,8 @@ class TraceFile(NamedTuple):
 
 
 class _EventTiming(InputStruct, frozen=True):
-    at: float | None = None
-    duration: float | None = None
+    at: float | None = None  # The event's time in seconds. If it is omitted, the previous event's time is used.
+    duration: float | None = None  # The seconds until a request's instances are released.
 
 
 class _ReleaseEvent(InputStruct, frozen=True):
@@ -35,20 +35,21 @@ def read_trace(path: str, seed: int = 0) -> TraceFile:
     """Read a trace from a file or from a public trace's folder. Events with equal times keep the file's order."""
     source = read_input_file(_default_file(Path(path)) if Path(path).is_dir() else path)
     is_document = source.suffix in JSON_SUFFIXES + YAML_SUFFIXES
-    public = None if is_document else next((reader for reader in PUBLIC_TRACES if reader.recognizes(source)), None)
-    events = sorted(public.read_arrivals(source, seed) if public else _read_events(source), key=lambda event: event.at)
-    trace = Trace(Path(source.name).name, events, public.credit if public else "")
+    data_set = None if is_document else next((each for each in PUBLIC_TRACES if each.recognizes(source)), None)
+    unsorted_events = data_set.read_arrivals(source, seed) if data_set else _read_events(source)
+    events = sorted(unsorted_events, key=lambda event: event.at)
+    trace = Trace(Path(source.name).name, events, data_set.credit if data_set else "")
     if not trace.arrivals:
         raise InvalidInput(f"{source.name} holds no requests")
     warn_of_padded_names(arrival.request for arrival in trace.arrivals)
-    if public and (read_hosts := public.read_hosts) and public.hosts_file:
-        hosts_path = str(Path(source.name).with_name(public.hosts_file))
+    if data_set and (read_hosts := data_set.read_hosts) and data_set.hosts_file:
+        hosts_path = str(Path(source.name).with_name(data_set.hosts_file))
         return TraceFile(trace, lambda: read_hosts(read_input_file(hosts_path)))
     return TraceFile(trace)
 
 
 def _default_file(folder: Path) -> str:
-    names = [reader.default_file for reader in PUBLIC_TRACES]
+    names = [data_set.default_file for data_set in PUBLIC_TRACES]
     if path := next((folder / name for name in names if (folder / name).is_file()), None):
         return str(path)
     raise InvalidInput(f"{folder} is a folder with none of {', '.join(names)}; name the trace's file")
@@ -61,16 +62,18 @@ def _read_events(source: InputFile) -> list[Arrival | Departure]:
         nonlocal now
         if not isinstance(raw, dict):
             raise InvalidInput("expected a request with `at`, or a `release` with `at`; or is this a public trace?")
-        rest = dict(raw)
-        timing_keys = ("at",) if "release" in rest else ("at", "duration")
-        timing = coerce({key: rest.pop(key) for key in timing_keys if key in rest}, _EventTiming, from_yaml=from_yaml)
+        fields = dict(raw)
+        timing_keys = ("at",) if "release" in fields else ("at", "duration")
+        timing = coerce(
+            {key: fields.pop(key) for key in timing_keys if key in fields}, _EventTiming, from_yaml=from_yaml
+        )
         for key, seconds in (("at", timing.at), ("duration", timing.duration)):
             if seconds is not None:
                 check_seconds(seconds, (key,))
         now = now if timing.at is None else timing.at
-        if "release" in rest:
-            names = list(coerce(rest, _ReleaseEvent, from_yaml=from_yaml).release)
+        if "release" in fields:
+            names = list(coerce(fields, _ReleaseEvent, from_yaml=from_yaml).release)
             return Departure(now, parse_names(names, "release", limits.INSTANCES_PER_REQUEST))
-        return Arrival(now, parse_request(rest, from_yaml=from_yaml), timing.duration)
+        return Arrival(now, parse_request(fields, from_yaml=from_yaml), timing.duration)
 
     return read_entries(source, read)

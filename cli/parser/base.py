@@ -17,14 +17,14 @@ class ConfigPath(NamedTuple):
 
 
 class _StoreOnce(argparse.Action):
-    """Stores an option's value. argparse's own action would silently keep only the last of several values."""
+    """Stores an option's value, and rejects a second, different value. argparse would silently keep the last value."""
 
     def __call__(
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, option: str | None = None
     ) -> None:
-        given = vars(namespace).setdefault("given_values", {})
-        if (first := given.setdefault(self.dest, value)) != value:
-            parser.error(f"{option} takes one value, but got {first!r} and {value!r}")
+        given_values = vars(namespace).setdefault("given_values", {})
+        if (first_value := given_values.setdefault(self.dest, value)) != value:
+            parser.error(f"{option} takes one value, but got {first_value!r} and {value!r}")
         setattr(namespace, self.dest, value)
 
 
@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
-        self.register("action", None, _StoreOnce)
+        self.register("action", None, _StoreOnce)  # This sets the action of every argument that names no action.
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {escape_unprintable(message)}\nSee `{self.prog} --help`.\n")
@@ -47,6 +47,7 @@ class Parser(argparse.ArgumentParser):
         """Replace argparse's "invalid choice" error with one that has a hint."""
         if action.choices is None or value in action.choices:
             return
+        # In `shardsched --format json host list`, argparse takes `json` for the name of the command.
         if action.nargs == argparse.PARSER and value in ("table", "json", "yaml", "csv"):
             hint = "; --format goes after the command"
         else:
@@ -55,6 +56,8 @@ class Parser(argparse.ArgumentParser):
 
 
 class CommandGroup:
+    """The subcommands of one parser, such as those of `shardsched` or of `shardsched host`."""
+
     def __init__(self, parser: argparse.ArgumentParser) -> None:
         self._subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
         parser.set_defaults(run=None, parser=parser)

@@ -81,10 +81,14 @@ class _VersionAction(argparse.Action):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """Parse the command line. In the result, `parser` is the innermost parser and `run` is the command, or None."""
-    args, unknown = _build_parser().parse_known_args(argv)
-    if unknown:
-        args.parser.reject_argument(unknown[0])
+    """Parse the command line.
+
+    In the result, `parser` is the innermost parser. `run` is the command's `module:function`, or None if the command
+    line names no command.
+    """
+    args, unknown_arguments = _build_parser().parse_known_args(argv)
+    if unknown_arguments:
+        args.parser.reject_argument(unknown_arguments[0])
     # argparse would let the options after a command replace those before it, so they are stored separately.
     args.config_paths += getattr(args, "command_config_paths", [])
     args.as_nova_scheduler |= getattr(args, "command_as_nova_scheduler", False)
@@ -155,7 +159,7 @@ def _add_scheduling_commands(commands: CommandGroup) -> None:
     text = "explain evacuating this Nova server (uuid or name), or booting it if it has no host"
     subject.add_argument("--instance", metavar="ID", help=text)
     subject.add_argument("--flavor", metavar="NAME", help="explain booting a server with this Nova flavor (name or id)")
-    text = "list every rule that this host fails; alone, try every Nova flavor, or else a request for 1 VCPU"
+    text = "list every rule that this host fails; with no request, try each Nova flavor (outside Nova mode, 1 VCPU)"
     explain.add_argument("--host", metavar="NAME", help=text)
     explain.add_argument("--project", metavar="ID", help="for Nova flavors: the server's project")
     explain.add_argument("--zone", metavar="NAME", help="for Nova flavors: the availability zone")
@@ -215,9 +219,9 @@ def _add_report_commands(commands: CommandGroup) -> None:
     commands.add("audit", "audit:audit", "check usage and constraints, and find leaked allocations in Placement")
 
 
-def _add_host_filters(parser: argparse.ArgumentParser, lead: str) -> None:
+def _add_host_filters(parser: argparse.ArgumentParser, help_prefix: str) -> None:
     for kind, hosts in (("host", "this host"), ("aggregate", "this aggregate's hosts"), ("zone", "this zone's hosts")):
-        text = f"{lead} {hosts}; repeatable"
+        text = f"{help_prefix} {hosts}; repeatable"
         parser.add_argument(f"--{kind}", dest=f"{kind}s", metavar="NAME", action="append", default=[], help=text)
 
 

@@ -1,4 +1,4 @@
-"""Defines the commands that read the history of decisions."""
+"""Defines the arguments and help of `history` and `why`, which read the history of decisions."""
 
 from shardsched.cli.parser.base import CommandGroup
 from shardsched.cli.parser.values import parse_positive_int, parse_time

@@ -6,7 +6,8 @@ from typing import Final
 from shardsched.cli.parser.base import CommandGroup
 from shardsched.cli.parser.values import parse_positive_int
 
-# The parser leaves these options as None, so that a command can reject one that does not apply.
+# The commands apply these defaults. The parser leaves an omitted option as None, so that a command can tell that an
+# option was given, and reject it where it has no effect.
 APPLY_DEFAULTS: Final = {"max_concurrent": 2, "max_per_host": 1, "timeout": 600, "max_failures": 3}
 DEFAULT_COOL_DOWN: Final = 3600
 
@@ -16,7 +17,7 @@ see the moves and what cannot move, and then carry them out:
   shardsched drain compute-7 --apply
 
 In Nova mode, --apply migrates the servers with the credentials of clouds.yaml or OS_*, and waits.
-Ctrl-C starts no more moves. If the command is killed, run it again.
+After Ctrl-C, no more moves start. If the command is killed, run it again.
 --format shell prints the `openstack` commands instead."""
 
 
@@ -45,7 +46,7 @@ def _add_rebalance_command(commands: CommandGroup) -> None:
     goal = rebalance.add_mutually_exclusive_group()
     goal.add_argument("--no-pack", action="store_true", help="do not propose moves just to empty a host")
     goal.add_argument("--level", action="store_true", help="even out use within each shard, instead of packing")
-    text = "with --level: move only between hosts whose use differs by this much of their capacity (default: 10)"
+    text = "with --level: move only between hosts whose use differs by this percentage of capacity (default: 10)"
     rebalance.add_argument("--min-gap", metavar="PERCENT", type=float, help=text)
     text = "with --level: even out allocations, even on hosts whose load is measured"
     rebalance.add_argument("--by-allocations", action="store_true", help=text)
@@ -60,7 +61,7 @@ def _add_rebalance_command(commands: CommandGroup) -> None:
 
 
 def _add_apply_options(parser: argparse.ArgumentParser, action: str) -> None:
-    text = f"{action}; in Nova mode wait for them, and otherwise end each with `confirm` or `revert`"
+    text = f"{action}; in Nova mode the command waits for them; otherwise you end each with `confirm` or `revert`"
     parser.add_argument("--apply", action="store_true", help=text)
     text = "with --apply, outside Nova mode: revert the moves that are not confirmed within this time"
     parser.add_argument("--lease", metavar="SECONDS", type=int, help=text)

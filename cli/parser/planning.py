@@ -19,16 +19,16 @@ a trace lists requests and releases, with times in seconds:
   {"at": 900, "release": ["db-1"]}
 
 The Azure 2017, Huawei and Alibaba GPU traces are also accepted; give the file or its directory.
-The simulation runs on a copy of the ledger, unless the trace or an option provides the hosts."""
+The simulation runs on a copy of the current fleet, unless the trace or an option provides the hosts."""
 
 _CAPACITY_EPILOG = """\
 With no FILE and no --flavor, every flavor is counted. Outside Nova mode, the flavors are
-those of the placed instances. Each row supposes that nothing else is added:
+those of the placed instances. Each flavor is counted as if no other were added:
   shardsched capacity --flavor m1.small --flavor m1.large --by zone"""
 
 _FAILOVER_EPILOG = """\
-Each domain is lost in turn, on a copy of the fleet, and all of its instances are placed on
-the other hosts, largest first. The exit status is 1 if any instance would be stranded:
+On a copy of the fleet, each failure domain is removed in turn, and its instances are placed on the
+other hosts, largest first. The exit status is 1 if any instance would be stranded (fit nowhere):
   shardsched failover
   shardsched failover --over rack r1 r2"""
 
@@ -48,7 +48,7 @@ def add_planning_commands(commands: CommandGroup) -> None:
     fit.add_argument("files", metavar="FILE", nargs="+", help="measured starts as CSV; - for standard input")
     text = "measure the prediction error on the starts in these files"
     fit.add_argument("--check", dest="check_files", metavar="FILE", nargs="+", action="extend", default=[], help=text)
-    text = "read image sizes and host architectures from this file instead of the ledger"
+    text = "read image sizes and host architectures from this file instead of the database"
     fit.add_argument("--inventory", metavar="FILE", help=text)
 
 

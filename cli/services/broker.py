@@ -1,4 +1,4 @@
-"""Prepares and checks the services' use of the broker. `config check` makes the same check."""
+"""Sets the services' RabbitMQ defaults, and checks that the broker is usable, at start-up and in `config check`."""
 
 import functools
 
@@ -10,7 +10,8 @@ from shardsched.rpc.protocol import shard_topic
 
 # The limit on unacknowledged messages per process. A frozen process therefore blocks only a few calls.
 _PREFETCH_COUNT = 8
-# How long a reply waits for a missing reply queue to reappear. The wait occupies a thread and delays shutdown.
+# The seconds for which a reply waits for a missing reply queue to reappear. This is shorter than the library's default,
+# because the wait occupies a thread and delays shutdown.
 _MISSING_REPLY_QUEUE_TIMEOUT = 15
 
 

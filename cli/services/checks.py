@@ -29,7 +29,7 @@ def find_service_problems(loaded: LoadedConfig) -> Iterator[Problem]:
 
 
 def _find_notification_problems(loaded: LoadedConfig) -> Iterator[Problem]:
-    """Build the notifier as a router would. That makes no connection."""
+    """Build the notifier as a router would, and yield its problems. Building a notifier opens no connection."""
     conf, nova, host = loaded.oslo_conf, loaded.settings.nova, loaded.settings.host
     if nova and not has_driver(conf):
         return
@@ -39,7 +39,7 @@ def _find_notification_problems(loaded: LoadedConfig) -> Iterator[Problem]:
         yield Problem("notifications", None, str(error))
         return
     notifier.close()
-    installed = entry_points(group="oslo.messaging.notify.drivers").names
-    for name in sorted(set(conf.oslo_messaging_notifications.driver) - installed - {""}):
+    installed_drivers = entry_points(group="oslo.messaging.notify.drivers").names
+    for name in sorted(set(conf.oslo_messaging_notifications.driver) - installed_drivers - {""}):
         message = f"[oslo_messaging_notifications] driver {quoted(name)} is not installed, so it is skipped"
-        yield Problem("notifications", None, message + suggestion(name, installed), is_error=False)
+        yield Problem("notifications", None, message + suggestion(name, installed_drivers), is_error=False)

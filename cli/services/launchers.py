@@ -31,7 +31,10 @@ LOG = logging.getLogger(__name__)
 
 _ROUTER = "router"
 _WORKER_START_TIMEOUT = 30
+# A child process is killed if it takes this much longer than `[router] timeout` to stop.
+_STOP_MARGIN_SECONDS = 15
 
+# Returns the names of the shards that need workers.
 _ShardLister = Callable[[Ledger, Settings], set[str]]
 
 
@@ -65,6 +68,7 @@ def run_workers(load_config: ConfigLoader, shard: str, count: int | None) -> int
 
 
 def serve(load_config: ConfigLoader, workers_per_shard: int, program: ProgramNames = _SHARDSCHED) -> int:
+    """Supervise a router, the workers of every shard and, in Nova mode, the service that copies Nova's data."""
     with _service_process(load_config, program) as loaded:
         retry_until_reachable(lambda: nova.check_before_routing(loaded))
         if loaded.settings.status_listen:
@@ -84,7 +88,11 @@ def serve(load_config: ConfigLoader, workers_per_shard: int, program: ProgramNam
 
 @contextmanager
 def _service_process(load_config: ConfigLoader, program: ProgramNames = _SHARDSCHED) -> Iterator[LoadedConfig]:
-    """Load the configuration, and prepare the log, the messaging library and, in Nova mode, the mirror's tables."""
+    """Load the configuration, and prepare the log and the messaging library.
+
+    In Nova mode, also create or upgrade the tables of the mirror, which is shardsched's copy of Nova's data.
+    """
+    # SIGHUP asks for a reload. Until the service installs its handler, the signal would end the process.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         loaded = load_config()
@@ -139,12 +147,12 @@ class _ServiceGroup:
         self,
         loaded: LoadedConfig,
         load_config: ConfigLoader,
-        workers: int,
+        workers_per_shard: int,
         list_shards: _ShardLister,
         program: ProgramNames,
     ) -> None:
         self._loaded, self._settings, self._load_config = loaded, loaded.settings, load_config
-        self._workers_per_shard, self._list_shards = workers, list_shards
+        self._workers_per_shard, self._list_shards = workers_per_shard, list_shards
         self._database = build_database(loaded.settings)
         self._ledger = Ledger(self._database)
         self._supervisor = Supervisor(self._database.close, program.title_format)
@@ -159,13 +167,13 @@ class _ServiceGroup:
             try:
                 self._start_missing_children()
                 while (signum := signals.next()) in (None, signal.SIGHUP):
-                    if signum:
+                    if signum == signal.SIGHUP:
                         self._reload()
                     self._start_missing_children()
             finally:
                 # Stop the router first, because it needs the other services to finish its calls.
                 for names in ([_ROUTER], self._supervisor.names):
-                    self._supervisor.stop(names, self._settings.router.timeout + 15)
+                    self._supervisor.stop(names, self._settings.router.timeout + _STOP_MARGIN_SECONDS)
         return 0
 
     def _add_child(self, name: str, start: ServiceFactory) -> None:
@@ -197,7 +205,8 @@ class _ServiceGroup:
         try:
             FrameworkCache().require_usable(settings.rules, self._list_shards(self._ledger, settings), aggregates)
         finally:
-            # Each worker starts its own processes for out-of-tree classes, so end the ones that the check started.
+            # The check may have started a process for out-of-tree filters and weighers. Each worker starts its own, so
+            # this one is dropped from the cache, which ends it.
             fork_server_for.cache_clear()
 
     def _wait_for_workers(self, shards: Iterable[str]) -> None:

@@ -36,7 +36,7 @@ class LogFallback(NamedTuple):
 def find_fallbacks(conf: cfg.ConfigOpts) -> Iterator[LogFallback]:
     if conf.log_config_append:
         if not (cause := _log_config_problem(conf.log_config_append)):
-            # oslo.log ignores the other options.
+            # With a usable logging configuration file, oslo.log ignores the options that are checked below.
             return
         subject = f"[DEFAULT] log_config_append: {quoted(conf.log_config_append)}"
         warning = f"{subject} cannot be used ({cause}), {_TO_STDERR}; fix the file, or override the option"
@@ -51,18 +51,19 @@ def find_fallbacks(conf: cfg.ConfigOpts) -> Iterator[LogFallback]:
         warning = f"[DEFAULT] use_journal needs the package systemd-python, {_TO_STDERR}, which systemd also journals"
         yield LogFallback(warning, {"use_journal": False, "use_stderr": True})
     if conf.publish_errors:
-        # The library's handler reads the global configuration, which has none of nova.conf's options.
+        # oslo.log's handler for this option reads the global `cfg.CONF`, into which shardsched does not load nova.conf.
         yield LogFallback("[DEFAULT] publish_errors has no effect; errors are only logged", {"publish_errors": False})
 
 
 def only_stderr(error: Exception) -> LogFallback:
     """Return the fallback for an error that showed only when the log was opened."""
-    files = dict.fromkeys(("log_config_append", "log_dir", "log_file"))
-    others = {"use_journal": False, "use_syslog": False, "publish_errors": False, "default_log_levels": []}
-    return LogFallback(f"The log cannot be set up ({error}), {_TO_STDERR}", {**files, **others, "use_stderr": True})
+    overrides: dict[str, object] = {"log_config_append": None, "log_dir": None, "log_file": None}
+    overrides |= {"use_journal": False, "use_syslog": False, "publish_errors": False, "default_log_levels": []}
+    return LogFallback(f"The log cannot be set up ({error}), {_TO_STDERR}", overrides | {"use_stderr": True})
 
 
 def _log_config_problem(path: str) -> str | None:
+    """Return why a Python logging configuration file cannot be used, or None if no problem is found."""
     parser = configparser.RawConfigParser()
     try:
         parser.read_string(Path(path).read_text())
@@ -80,12 +81,12 @@ def _class_problem(section: configparser.SectionProxy) -> str | None:
     if not (name := section.get("class")):
         return None
     try:
-        found = pkgutil.resolve_name(f"logging.{name}" if hasattr(logging, name.partition(".")[0]) else name)
+        cls = pkgutil.resolve_name(f"logging.{name}" if hasattr(logging, name.partition(".")[0]) else name)
     except (ImportError, AttributeError, ValueError):
         return f"its class {quoted(name)} is not installed"
-    if found is handlers.OSJournalHandler and not _HAS_JOURNAL:
+    if cls is handlers.OSJournalHandler and not _HAS_JOURNAL:
         return f"its class {quoted(name)} needs the package systemd-python"
-    if isinstance(found, type) and issubclass(found, logging.FileHandler):
+    if isinstance(cls, type) and issubclass(cls, logging.FileHandler):
         # Arguments that are not literals are left for the logging module to evaluate when the service starts.
         with contextlib.suppress(ValueError, SyntaxError, LookupError, TypeError):
             return _file_problem(Path(ast.literal_eval(section["args"])[0]))

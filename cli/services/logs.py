@@ -17,7 +17,7 @@ _OUR_LOGGER = "shardsched"
 
 
 def set_up_logging(loaded: LoadedConfig, program: str) -> None:
-    """Log where the options say. A destination that cannot be used is replaced by stderr, with a warning."""
+    """Set up oslo.log from the options. A destination that cannot be used is replaced by stderr, with a warning."""
     conf = loaded.oslo_conf
     fallbacks = list(find_fallbacks(conf))
     for fallback in fallbacks:
@@ -34,15 +34,15 @@ def set_up_logging(loaded: LoadedConfig, program: str) -> None:
         _log_like_nova()
     for fallback in fallbacks:
         LOG.warning("%s", fallback.warning)
-    # oslo.log does this for the main thread only.
+    # oslo.log logs the uncaught exceptions of the main thread only.
     threading.excepthook = _log_thread_error
 
 
 def log_invalid_configuration(error: InvalidConfiguration, program: str) -> None:
-    """Log the errors too, if the valid part of the configuration names a log other than the console."""
+    """Log the configuration's errors, if its valid part names a log other than the console."""
     conf = error.valid_part.oslo_conf
     if conf.log_file or conf.log_dir or conf.log_config_append or conf.use_syslog or conf.use_journal:
-        # The caller reports the configuration's errors, which matter more than a log that cannot be opened.
+        # A failure to open the log is ignored, so that the caller can still print the configuration's errors.
         with suppress(Exception):
             set_up_logging(error.valid_part, program)
             _log_stop(error)
@@ -63,13 +63,14 @@ def _log_like_nova() -> None:
 
     Nothing changes if the configuration sets up shardsched's logger itself.
     """
-    ours, theirs = logging.getLogger(_OUR_LOGGER), logging.getLogger("nova.scheduler")
-    if ours.handlers or ours.level:
+    our_logger, scheduler_logger = logging.getLogger(_OUR_LOGGER), logging.getLogger("nova.scheduler")
+    if our_logger.handlers or our_logger.level:
         return
-    ours.setLevel(theirs.getEffectiveLevel())
-    for logger in (theirs, logging.getLogger("nova")):
-        if ours.propagate:
-            ours.handlers, ours.propagate = [*ours.handlers, *logger.handlers], logger.propagate
+    our_logger.setLevel(scheduler_logger.getEffectiveLevel())
+    # Collect the handlers that a record of nova-scheduler would reach, up to the first logger that does not propagate.
+    for logger in (scheduler_logger, logging.getLogger("nova")):
+        if our_logger.propagate:
+            our_logger.handlers, our_logger.propagate = [*our_logger.handlers, *logger.handlers], logger.propagate
 
 
 def _log_stop(error: SchedulerError) -> None:

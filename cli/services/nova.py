@@ -1,4 +1,7 @@
-"""Builds the Nova-specific parts of the services and commands."""
+"""Builds the Nova-specific parts of the services and commands.
+
+In Nova mode, shardsched's database (the ledger) is a mirror of Nova's databases, which the sync service keeps current.
+"""
 
 import functools
 import os
@@ -41,7 +44,11 @@ def require_nova_mode(settings: Settings, command: str) -> NovaSettings:
 
 
 def check_before_routing(loaded: LoadedConfig) -> None:
-    """Raise if a router must not start. No connection is left open, so the process can fork afterwards."""
+    """Raise if a router must not start. No connection is left open, so the process can fork afterwards.
+
+    In Nova mode, the [placement] options and Nova's schemas must be usable. Otherwise, no nova-scheduler may be
+    listening on the router's topic.
+    """
     if nova := loaded.settings.nova:
         PlacementClient(nova.placement)  # The constructor validates the [placement] options.
         with closing(NovaDatabases(nova)) as databases:
@@ -83,33 +90,36 @@ def read_shard_names(settings: Settings) -> set[str]:
 
 @contextmanager
 def open_replay(settings: Settings, nova: NovaSettings, explained_host: str | None = None) -> Iterator[Replay]:
-    """Refresh the mirror (our copy of Nova's data), and yield a Replay whose router and workers run in this process.
+    """Refresh the mirror, and yield a Replay, which schedules Nova's requests in this process as dry runs.
 
     With `explained_host`, each explanation also lists the rules that this host fails.
     """
     with ExitStack() as stack:
         ledger = stack.enter_context(open_ledger(settings, warn_if_stale=False))
-        stored = StoredSpecs(stack.enter_context(closing(NovaDatabases(nova))))
+        stored_specs = StoredSpecs(stack.enter_context(closing(NovaDatabases(nova))))
         placement = PlacementClient(nova.placement)
-        translator = Translator(ledger, nova, placement, stored, lambda: settings.router.runtime_classes)
+        translator = Translator(ledger, nova, placement, stored_specs, lambda: settings.router.runtime_classes)
         refresh_mirror(ledger, settings)
         workers = stack.enter_context(closing(LocalWorkers(ledger, settings)))
         router = stack.enter_context(closing(Router(settings.router, ledger, workers)))
         route = functools.partial(_route_request, RouteTable(settings.router.routes, ledger))
-        yield Replay(ledger, stored, translator, route, functools.partial(router.explain, host=explained_host))
+        yield Replay(ledger, stored_specs, translator, route, functools.partial(router.explain, host=explained_host))
 
 
 def refresh_mirror(ledger: Ledger, settings: Settings) -> None:
-    """Wait for a complete sync pass. The SyncService started here stays on standby if another sync is active."""
+    """Wait until a new pass over Nova's databases has updated the mirror.
+
+    The SyncService that is started here makes that pass, unless another process is already running the sync.
+    """
     backoff = Backoff(0.1, deadline=time.monotonic() + _SYNC_TIMEOUT)
     pass_number = ledger.mirror.request_pass()
     sync = SyncService(ledger, settings)
     try:
-        while not (status := ledger.mirror.cached_status(0)).has_finished(pass_number):
+        while not (status := ledger.mirror.cached_status(max_age=0)).has_finished(pass_number):
             if sync.failure:
                 raise sync.failure
-            # The stored error may be from an earlier run. It is certain to be current only once a later pass has
-            # started.
+            # `status.error` may be left over from an earlier pass. Once a later pass has started, the requested pass
+            # must have ended without finishing, so the error is current.
             if (status.error and status.last_started_pass > pass_number) or not backoff.pause():
                 raise StaleMirror(status.stale_message)
     finally:

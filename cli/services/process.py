@@ -35,6 +35,7 @@ class Service(Protocol):
     def stop(self) -> None: ...
 
 
+# Starts a service from an oslo.messaging transport, the ledger (shardsched's database) and the settings.
 ServiceFactory = Callable[[Any, Ledger, Settings], Service]
 ConfigLoader = Callable[[], LoadedConfig]
 
@@ -57,7 +58,7 @@ class SignalQueue:
 
 def retry_until_reachable(attempt: Callable[[], T]) -> T:
     """Retry `attempt` every second while it raises Unreachable, since a service may start before its database."""
-    # The cache suppresses consecutive repeats of a message.
+    # `lru_cache` skips a call whose argument equals the previous one, so a repeated message is logged only once.
     log_once = functools.lru_cache(maxsize=1)(functools.partial(LOG.warning, "Waiting: %s"))
 
     def attempt_and_log() -> T:
@@ -95,7 +96,10 @@ def run(
     start: ServiceFactory,
     parent_pid: int | None = None,
 ) -> int:
-    """Run a service until the process receives SIGTERM or SIGINT, or its parent exits."""
+    """Run a service until the process receives SIGTERM or SIGINT, or its parent exits.
+
+    `settings` may be newer than `loaded.settings`, if the parent reloaded the configuration before it forked.
+    """
     # Ctrl-C is also delivered to child processes. They ignore it, so that the parent controls the shutdown order.
     signals = SignalQueue(ignored=signal.SIGINT if parent_pid else None)
     resources = ExitStack()
@@ -105,7 +109,7 @@ def run(
     while (signum := signals.next(_POLL_SECONDS if starting.done() else 0.05)) in (None, signal.SIGHUP):
         if parent_pid not in (None, os.getppid()):
             break
-        wants_reload = wants_reload or signum is not None
+        wants_reload = wants_reload or signum == signal.SIGHUP
         service = starting.result() if starting.done() else None
         if service is not None and wants_reload:
             wants_reload = False
@@ -113,13 +117,14 @@ def run(
             if new_settings := reload_settings(load_config, settings, service.reconfigure, log_warnings=not parent_pid):
                 settings = new_settings
                 LOG.info("Reloaded the configuration")
+    # A service that is still waiting for its database or broker has no work to finish.
     if not wait([starting], timeout=2).done:
         _exit_now(0)
     stopping = run_in_thread(resources.close)
     deadline = time.monotonic() + settings.router.timeout + _STOPPING_MARGIN_SECONDS
     while not stopping.done():
-        # A second Ctrl-C forces the exit.
-        if time.monotonic() > deadline or (signum == signals.next(0.05) == signal.SIGINT):
+        # `signum` is the signal that began the shutdown. If it was Ctrl-C, a second Ctrl-C forces the exit.
+        if time.monotonic() > deadline or (signals.next(0.05) == signal.SIGINT and signum == signal.SIGINT):
             LOG.error("Exiting before all work has finished")
             _exit_now(1)
     stopping.result()
@@ -129,6 +134,7 @@ def run(
 def _open_service(
     loaded: LoadedConfig, settings: Settings, start_service: ServiceFactory, resources: ExitStack
 ) -> Service:
+    """Start the service, and add its clean-up to `resources`. If the start fails, everything is closed at once."""
     with ExitStack() as stack:
         ledger = stack.enter_context(open_ledger(settings, warn_if_stale=False))
         transport = open_transport(loaded.oslo_conf)

@@ -22,7 +22,8 @@ from shardsched.model.errors import SchedulerError
 
 LOG = logging.getLogger(__name__)
 
-# A child that keeps exiting within this time is restarted after 0, 1, 2, 4... seconds, up to this same limit.
+# A child that ran for longer than this is restarted at once. A child that keeps exiting sooner is restarted after
+# 0, 1, 2, 4... seconds. This is also the longest delay.
 _STABLE_SECONDS = 10.0
 
 
@@ -51,6 +52,7 @@ class Supervisor:
         self._children.setdefault(name, _Child(target))
 
     def start_missing(self) -> None:
+        """Start each child that is not running, unless its restart delay has yet to pass."""
         now = time.monotonic()
         for name, child in self._children.items():
             if child.process and not child.process.is_alive():

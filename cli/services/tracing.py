@@ -1,4 +1,7 @@
-"""Checks that the packages for tracing are installed. Otherwise oslo.messaging logs a traceback for each message."""
+"""Checks that the OpenTelemetry packages are installed if oslo.messaging's tracing is enabled.
+
+Without them, oslo.messaging would log a traceback for each message.
+"""
 
 from importlib.util import find_spec
 

@@ -13,7 +13,7 @@ from shardsched.model.hosts.inventory import DEFAULT_SHARD
 
 # These fields of the settings are shown elsewhere, or are not options.
 _UNLISTED_FIELDS: Final = ("routes", "queue", "requests", "stock", "config_files", "config_digest")
-# The names of the options whose fields are named differently.
+# This maps a field of the settings to its option's name, where the two differ.
 _OPTION_NAMES: Final = {"release": "nova_release", "reports_dir": "log_dir", "pci_aliases": "alias"}
 _OptionRow = tuple[str, object, object]  # An option's name, value and default.
 
@@ -43,10 +43,13 @@ def draw_configuration(
     _draw_routes(screen, settings.router.routes)
     _draw_service_settings(screen, settings, with_defaults=with_defaults)
     base, defaults = settings.rules.base, loading.default_rules(in_nova_mode=settings.nova is not None).base
-    changed = {name: it for name, it in base.items() if name not in defaults or it.value != defaults[name].value}
-    sections = {"Every shard": base if with_defaults else changed}
+    changed_settings = {
+        name: setting for name, setting in base.items() if name not in defaults or setting.value != defaults[name].value
+    }
+    sections = {"Every shard": base if with_defaults else changed_settings}
     for shard, rules in shard_rules.items():
-        sections[f"Shard {shard}"] = {name: it for name, it in rules.settings.items() if it != base.get(name)}
+        overrides = {name: setting for name, setting in rules.settings.items() if setting != base.get(name)}
+        sections[f"Shard {shard}"] = overrides
     sections |= {f"Profile {name}": profile for name, profile in settings.rules.profiles.items()}
     for title, section in sections.items():
         if section or with_defaults:
@@ -119,9 +122,9 @@ def _draw_rule_settings(screen: Screen, title: str, settings: Mapping[str, Setti
     screen.line(Styled(title, "bold"), "" if settings else ": no settings of its own")
     rows: list[list[TableCell]] = []
     for name, setting in sorted(settings.items()):
-        first, *rest = _format_value(setting.value)
-        rows.append([name, first, setting.source])
-        rows.extend(["", line, ""] for line in rest)
+        first_line, *other_lines = _format_value(setting.value)
+        rows.append([name, first_line, setting.source])
+        rows.extend(["", line, ""] for line in other_lines)
     if rows:
         screen.table(["OPTION", "VALUE", "SOURCE"], rows, indent=2)
 

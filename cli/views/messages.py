@@ -28,7 +28,10 @@ def exit_status_for(code: str) -> Exit:
 
 
 def combine_exit_statuses(statuses: set[Exit]) -> Exit:
-    """Return the worst status. BAD_INPUT means that nothing changed, so it becomes REFUSED if anything succeeded."""
+    """Return the worst of the requests' statuses.
+
+    BAD_INPUT tells the user that nothing was changed, so it counts as REFUSED if another request succeeded.
+    """
     if Exit.BAD_INPUT in statuses and Exit.DONE in statuses:
         statuses = statuses - {Exit.BAD_INPUT} | {Exit.REFUSED}
     return max(statuses, default=Exit.DONE)

@@ -1,4 +1,4 @@
-"""Shows the state of the Nova cloud as the sync and the routers see it."""
+"""Shows the Nova part of `status`: the age of the mirror (our copy of Nova's data), Placement's state and the cells."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from shardsched.model.reports.readiness import PLACEMENT
 
 
 def nova_status(mirror: MirrorStatus, routers: Sequence[ProcessInfo]) -> dict[str, Any]:
-    """Return the status as JSON. Only routers check Placement, so `placement_up` is None if none is running."""
+    """Return the status as JSON. Only routers check Placement, so `placement_up` is None without a router."""
     cells = [
         {"uuid": uuid, "name": name, "up": uuid not in mirror.dead_cells, "error": mirror.dead_cells.get(uuid)}
         for uuid, name in mirror.findings.cells.items()
@@ -22,8 +22,9 @@ def nova_status(mirror: MirrorStatus, routers: Sequence[ProcessInfo]) -> dict[st
 def draw_nova_status(screen: Screen, mirror: MirrorStatus, routers: Sequence[ProcessInfo]) -> None:
     age = "never filled" if mirror.age is None else f"{mirror.age:,.0f} s old"
     screen.field("Mirror", Styled(age, "red" if mirror.is_stale else "green"))
-    if failing := [router.name for router in routers if router.readiness.has(PLACEMENT)]:
-        screen.field("API", "Placement: ", Styled(f"down, as seen from {', '.join(failing)}", "red"))
+    # `readiness.has(PLACEMENT)` is true for a router that has a problem with Placement.
+    if router_names := [router.name for router in routers if router.readiness.has(PLACEMENT)]:
+        screen.field("API", "Placement: ", Styled(f"down, as seen from {', '.join(router_names)}", "red"))
     else:
         screen.field("API", "Placement: ", Styled("up", "green") if routers else "not checked, as no router is running")
     for uuid, name in mirror.findings.cells.items():

@@ -1,4 +1,4 @@
-"""Prints the servers that `nova check` found, grouped by their cause."""
+"""Prints the servers for which `nova check` found a problem, grouped by the problem's cause."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ _SERVERS_PER_CAUSE = 5
 def draw_findings(screen: Screen, findings: Sequence[ReplayFinding], server_count: int) -> None:
     groups: dict[tuple[str, str, str], list[ReplayFinding]] = defaultdict(list)
     for finding in findings:
-        # Findings are grouped by filter step where possible, because one step's messages differ in their counts and
-        # values although the cause is the same.
+        # Where possible, findings are grouped by `step`, the filter that removed the last hosts. Their messages would
+        # split such a group, because the messages contain counts and values.
         groups[finding.problem, finding.shard or "", finding.step or _reason_of(finding)].append(finding)
     for group in sorted(groups.values(), key=len, reverse=True):
         screen.line()
@@ -32,15 +32,20 @@ def _reason_of(finding: ReplayFinding) -> str:
 
 
 def _draw_group(screen: Screen, group: Sequence[ReplayFinding]) -> None:
-    first, reasons = group[0], Counter(map(_reason_of, group))
+    first, reason_counts = group[0], Counter(map(_reason_of, group))
     servers = plural(len(group), "server") + (f" in the shard {first.shard}" if first.shard else "")
-    cause = _reason_of(first) if len(reasons) == 1 else f"{first.step} removed the last hosts"
+    cause = _reason_of(first) if len(reason_counts) == 1 else f"{first.step} removed the last hosts"
     screen.line(Styled(_PROBLEM_LABELS[first.problem].capitalize(), "yellow"), f", {servers}: {cause}")
-    # The examples begin with one server for each reason, and the most common reasons come first.
-    examples = {_reason_of(finding): finding for finding in reversed(group)}
-    ordered = sorted(group, key=lambda it: (it is not examples[_reason_of(it)], -reasons[_reason_of(it)]))
-    headings = ["INSTANCE", "NAME", "HOST", *(["REASON"] if len(reasons) > 1 else [])]
-    rows = ([it.instance, it.name, it.host or "-", _reason_of(it)] for it in ordered[:_SERVERS_PER_CAUSE])
+    first_by_reason = {_reason_of(finding): finding for finding in reversed(group)}
+
+    def sort_key(finding: ReplayFinding) -> tuple[bool, int]:
+        """Put one server for each reason first, and the most common reasons before the others."""
+        reason = _reason_of(finding)
+        return finding is not first_by_reason[reason], -reason_counts[reason]
+
+    examples = sorted(group, key=sort_key)[:_SERVERS_PER_CAUSE]
+    headings = ["INSTANCE", "NAME", "HOST", *(["REASON"] if len(reason_counts) > 1 else [])]
+    rows = ([finding.instance, finding.name, finding.host or "-", _reason_of(finding)] for finding in examples)
     screen.table(headings, (row[: len(headings)] for row in rows), indent=2)
-    if hidden := len(ordered[_SERVERS_PER_CAUSE:]):
-        screen.line(f"  and {hidden:,} more, which --format json lists")
+    if hidden_count := len(group) - len(examples):
+        screen.line(f"  and {hidden_count:,} more, which --format json lists")

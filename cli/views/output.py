@@ -15,11 +15,14 @@ from shardsched.cli.views.messages import escape_unprintable
 from shardsched.model.text.phrases import abbreviate as abbreviate  # noqa: PLC0414
 from shardsched.model.text.phrases import plural as plural  # noqa: PLC0414
 
+# The C1 control characters, and Unicode's line and paragraph separators.
 _JSON_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x80, 0xA0), 0x2028, 0x2029)}
 
 
 @dataclass(frozen=True, slots=True)
 class Styled:
+    """Text with a style of the `rich` library, such as `bold` or `red`."""
+
     text: str
     style: str
 
@@ -76,6 +79,7 @@ class Screen:
         sys.stdout.flush()
 
     def field(self, title: str, *parts: TableCell) -> None:
+        """Print a line that starts with a bold title."""
         self.line(Styled(f"{title:8} ", "bold"), *parts)
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[TableCell]], indent: int = 0) -> None:
@@ -88,7 +92,7 @@ class Screen:
         for index, column in enumerate(zip(*measured_rows, strict=True)):
             self._widths[index] = max(self._widths[index], *(width for _, _, width in column))
         if not isinstance(self._headings[-1], RightAligned):
-            self._widths[-1] = 0
+            self._widths[-1] = 0  # A left-aligned last column needs no padding.
         for row in measured_rows:
             cells = []
             for (cell, text, width), column_width, heading in zip(row, self._widths, self._headings, strict=True):

@@ -34,7 +34,7 @@ class Progress:
 
     @classmethod
     def for_file(cls, path: str) -> Self:
-        """Return a spinner for reading a file. For stdin it is hidden, so as not to overwrite what the user types."""
+        """Return a spinner for reading a file. It is hidden for stdin, where it would overwrite what the user types."""
         return cls("Reading", hidden=path == "-")
 
     def __enter__(self) -> Self:

@@ -29,10 +29,13 @@ from shardsched.shards.framework_cache import FrameworkCache
 
 
 class _DatabaseState(NamedTuple):
+    """What the command could read from shardsched's database."""
+
     location: str
     problem: str  # Why `status` could not be read. Empty if there is a status.
     status: warnings.DeploymentStatus | None = None
-    route_values: KnownValues | None = None  # Set only outside Nova mode.
+    # The zones, resource classes and traits that a route could match. In Nova mode they are read from Nova instead.
+    route_values: KnownValues | None = None
 
 
 def check(args: Namespace) -> int:
@@ -57,12 +60,12 @@ def check(args: Namespace) -> int:
     if database_state.status:
         status_warnings = warnings.find(database_state.status, settings)
         shards_in_fleet = {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates}
-        reported_empty = {warning.subject for warning in status_warnings if warning.kind == "empty_shard"}
-        unused_shards = sorted(shards - shards_in_fleet - reported_empty)
+        shards_with_warning = {warning.subject for warning in status_warnings if warning.kind == "empty_shard"}
+        unused_shards = sorted(shards - shards_in_fleet - shards_with_warning)
         texts = [f"no aggregate names the shard {name}, so it has no hosts" for name in unused_shards]
         texts += [warning.message for warning in status_warnings]
-        # `warnings.find` reports a stale mirror only while services run. These checks have used the mirror even if none
-        # runs, so the warning is given here.
+        # The checks above read the mirror (our copy of Nova's data), so the user must be told if the mirror is stale.
+        # `warnings.find` says so only while services are running.
         if (mirror := database_state.status.mirror) and mirror.is_stale and mirror.stale_message not in texts:
             messages.warn(mirror.stale_message)
         problems += [Problem("database", None, text, is_error=False) for text in texts]
@@ -87,13 +90,13 @@ def _plugin_problems(rules: RuleSettings, shards: Sequence[str], aggregates: Seq
     """Build each shard's plugins as a worker would, and yield the failures."""
     frameworks = FrameworkCache()
     for profile in (None, *rules.profiles):
-        failures: dict[str, list[str]] = {}
+        shards_by_error: dict[str, list[str]] = {}
         for shard in shards:
-            if fault := frameworks.find_error(rules, shard, aggregates, profile):
-                failures.setdefault(fault, []).append(shard)
+            if error := frameworks.find_error(rules, shard, aggregates, profile):
+                shards_by_error.setdefault(error, []).append(shard)
         # A profile that fails in only some shards is just a warning, because it may be meant for the other shards.
-        is_error = profile is None or sum(map(len, failures.values())) == len(shards)
-        for message, failed_shards in failures.items():
+        is_error = profile is None or sum(map(len, shards_by_error.values())) == len(shards)
+        for message, failed_shards in shards_by_error.items():
             subject = f"shard {', '.join(failed_shards)}" + (f" with the profile {profile}" if profile else "")
             yield Problem(subject, None, message, is_error=is_error)
 
@@ -132,12 +135,12 @@ def _read_fleet_values(ledger: Ledger) -> KnownValues | None:
 
 
 def _route_problems(settings: Settings, database_state: _DatabaseState) -> Iterator[Problem]:
-    known = database_state.route_values
+    cloud_values = database_state.route_values
     if settings.nova and settings.router.routes:
         # `check_connections` has already reported a database that cannot be read.
         with contextlib.suppress(SchedulerError):
-            known = read_route_values(settings.nova)
-    return find_unmatched_values(settings.router.routes, known or {})
+            cloud_values = read_route_values(settings.nova)
+    return find_unmatched_values(settings.router.routes, cloud_values or {})
 
 
 def _print_problems(args: Namespace, problems: list[Problem]) -> None:

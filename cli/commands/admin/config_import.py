@@ -41,11 +41,13 @@ def import_config(args: Namespace) -> int:
 
 
 def _find_configurations(source: InputFile) -> Iterator[tuple[InputFile, Document]]:
+    """Yield each kube-scheduler configuration in the file, with the file or the ConfigMap entry that contains it."""
     for document in read_documents(source):
         if (kind := kind_of(document.value)) in KINDS:
             yield source, document
         elif kind == "ConfigMap" and isinstance(data := document.value.get("data"), dict):
             for key, text in data.items():
+                # Other entries may not be YAML at all, so parse only those that look like a scheduler's configuration.
                 if isinstance(text, str) and any(word in text for word in (*KINDS, "predicates", "priorities")):
                     entry = InputFile(f"{source.name}, entry {key}", text)
                     yield from ((entry, inner) for inner in read_documents(entry) if kind_of(inner.value) in KINDS)

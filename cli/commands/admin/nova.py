@@ -1,4 +1,9 @@
-"""The commands for an OpenStack Nova cloud: `nova check` and `nova sync`."""
+"""The commands for an OpenStack Nova cloud: `nova check` and `nova sync`.
+
+`nova check` replays each server's stored RequestSpec as a dry run, and lists the problems. It also lists "open" shards:
+isolated shards whose hosts Nova's own ("stock") scheduler would give to other requests.
+`nova sync` keeps shardsched's copy of Nova's data up to date.
+"""
 
 import textwrap
 from argparse import Namespace
@@ -18,9 +23,9 @@ from shardsched.conf.settings import Route, StockSettings
 
 
 def sync(args: Namespace) -> int:
-    load = config_loader(args)
-    nova_wiring.require_nova_mode(load().settings, "`nova sync`")
-    return launchers.run_service(load, nova_wiring.SyncProcess)
+    load_config = config_loader(args)
+    nova_wiring.require_nova_mode(load_config().settings, "`nova sync`")
+    return launchers.run_service(load_config, nova_wiring.SyncProcess)
 
 
 def check(args: Namespace) -> int:
@@ -58,7 +63,7 @@ def _find_open_shards(replay: Replay, routes: Sequence[Route], stock: StockSetti
 
 
 def _draw_open_shards(findings: list[ShardFinding]) -> None:
-    """Print the commands that would isolate the shards under nova-scheduler as a shell script, with comments."""
+    """Print a shell script, with comments, whose commands would keep the shards isolated under nova-scheduler."""
     screen = Screen()
 
     def comment(text: str, style: str = "") -> None:
@@ -67,11 +72,13 @@ def _draw_open_shards(findings: list[ShardFinding]) -> None:
 
     for finding in findings:
         screen.line()
-        comment(f"The isolated shard {finding.shard} is open under stock: {finding.detail}.", "yellow")
+        problem = f"The isolated shard {finding.shard} would not stay isolated under nova-scheduler"
+        comment(f"{problem}: {finding.detail}.", "yellow")
         for command in finding.commands:
             screen.line(command)
         for note in finding.notes:
             comment(note)
+    # Each finding's options include those of the findings before it, so the last finding has them all.
     if findings and findings[-1].nova_conf:
         screen.line()
         comment("Then set these options in nova.conf, and restart nova-scheduler and shardsched:")

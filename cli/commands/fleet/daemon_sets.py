@@ -1,4 +1,7 @@
-"""The `daemon-set list` and `daemon-set remove` commands. Daemon sets are added or changed by `inventory load`."""
+"""The `daemon-set list` and `daemon-set remove` commands.
+
+As in Kubernetes, a daemon set runs one instance on every matching host. `inventory load` adds or changes daemon sets.
+"""
 
 from argparse import Namespace
 from collections.abc import Sequence
@@ -39,7 +42,7 @@ def list_daemon_sets(args: Namespace) -> int:
 def remove(args: Namespace) -> int:
     names = parse_names(args.names, "NAME", limits.DAEMON_SETS)
     with open_ledger_for_update(load_configuration(args).settings) as ledger:
-        result = ledger.remove((), (), names)
+        result = ledger.remove(hosts=(), daemon_set_names=names)
     for name in result.unknown:
         messages.warn(f"no daemon set is named {quoted(name)}")
     print_result(args.format, result, f"Removed {plural(len(result.daemon_sets), 'daemon set')}.")
@@ -47,16 +50,24 @@ def remove(args: Namespace) -> int:
 
 
 def _summarize_daemon_sets(ledger: Ledger, routes: Sequence[Route]) -> list[dict[str, Any]]:
+    """Return a row for each daemon set, with its number of instances and the matching hosts that lack an instance."""
     stored_sets = ledger.daemon_sets.read_sets()
     shards = sorted(ledger.shard_names()) if stored_sets else []
     nodes = [node for shard in shards for node in ledger.shard_view(shard).refresh().nodes]
-    placed = {daemon.instance for shard in shards for daemon in ledger.daemon_sets.read_placed(shard, None)[1]}
+    placed_instances: set[str] = set()
+    for shard in shards:
+        _sets, daemons = ledger.daemon_sets.read_placed(shard, hosts=None)
+        placed_instances.update(daemon.instance for daemon in daemons)
     rows = []
     for daemon_set in stored_sets:
         name = daemon_set.name
-        count = sum(daemon_sets.daemon_set_name(instance) == name for instance in placed)
-        without_daemon = (node for node in nodes if daemon_sets.instance_name(name, node.host) not in placed)
-        routed = routed_shards(routes, daemon_sets.request_for(daemon_set, ""))
-        missing = sorted(node.host for node in without_daemon if daemon_sets.should_run_on(daemon_set, node, routed))
-        rows.append({"name": name, "resources": daemon_set.resources, "placed": count, "missing": missing})
+        count = sum(daemon_sets.daemon_set_name(instance) == name for instance in placed_instances)
+        allowed_shards = routed_shards(routes, daemon_sets.request_for(daemon_set, host=""))
+        missing_hosts = sorted(
+            node.host
+            for node in nodes
+            if daemon_sets.instance_name(name, node.host) not in placed_instances
+            and daemon_sets.should_run_on(daemon_set, node, allowed_shards)
+        )
+        rows.append({"name": name, "resources": daemon_set.resources, "placed": count, "missing": missing_hosts})
     return rows

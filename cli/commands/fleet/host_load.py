@@ -1,4 +1,4 @@
-"""The `host load` command, which lists the measured load of hosts."""
+"""The `host load` command, which lists the measured CPU and memory use of hosts."""
 
 from argparse import Namespace
 
@@ -19,9 +19,9 @@ class _Row(msgspec.Struct, frozen=True):
 
     name: str
     shard: str
-    state: str
+    state: str  # Whether the host's measurement is `fresh`, `stale` or `missing`.
     cpu: float | None = None
-    peak_cpu: float | None = None
+    peak_cpu: float | None = None  # The usual peak, estimated from the mean and the variance of the host's CPU use.
     memory: float | None = None
     measured_at: float | None = None
 
@@ -32,8 +32,8 @@ def list_load(args: Namespace) -> int:
     if args.format == "json":
         print_json(rows)
     else:
-        figures = map(RightAligned, ("CPU", "USUAL PEAK", "MEMORY"))
-        Screen().table(["HOST", "SHARD", "LOAD", *figures, "MEASURED"], map(_cells, rows))
+        number_headings = map(RightAligned, ("CPU", "USUAL PEAK", "MEMORY"))
+        Screen().table(["HOST", "SHARD", "LOAD", *number_headings, "MEASURED"], map(_cells, rows))
     return Exit.DONE
 
 

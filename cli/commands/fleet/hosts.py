@@ -24,13 +24,13 @@ def list_hosts(args: Namespace) -> int:
             hint = suggestion(args.shard, shard_names) or f"; the shards are {', '.join(sorted(shard_names))}"
             raise InvalidInput(f"no shard is named {quoted(args.shard)}{hint}")
         hosts = [host for host in all_rows(ledger.hosts) if args.shard in (None, host.shard)]
-        if (selected := select_hosts(args, ledger, settings)) is not None:
-            hosts = [host for host in hosts if host.name in selected]
+        if (selected_names := select_hosts(args, ledger, settings)) is not None:
+            hosts = [host for host in hosts if host.name in selected_names]
     if args.format == "json":
         print_json(hosts)
     elif hosts:
         draw_hosts(Screen(), hosts)
-    elif selected is not None or args.shard:
+    elif selected_names is not None or args.shard:
         messages.note("No host matches.")
     else:
         messages.note("No hosts. Add some with `shardsched inventory load FILE`.")

@@ -1,4 +1,4 @@
-"""The `inventory load` and `inventory dump` commands."""
+"""The `inventory load` and `inventory dump` commands, which read hosts and aggregates from a file, and print them."""
 
 from argparse import Namespace
 
@@ -32,6 +32,7 @@ def load(args: Namespace) -> int:
     counts = [plural(count, noun) for noun, count in optional_counts.items() if count]
     counts.append(f"{plural(result.hosts, 'host')} and {plural(result.aggregates, 'aggregate')}")
     changes = f"{result.changed:,} new or changed" if result.changed else "no change"
+    # In an inventory, `load` is the measured CPU and memory use of hosts.
     summary = [] if file.inventory.has_only_load else [f"Loaded {', '.join(counts)}; {changes}."]
     if file.inventory.load:
         summary.append(f"Recorded the load of {plural(len(file.inventory.load), 'host')}.")

@@ -1,4 +1,7 @@
-"""The `explain` command for a Nova cloud: with --instance, with --flavor, or with --host alone."""
+"""The `explain` command for a Nova cloud: with --instance, with --flavor, or with --host alone.
+
+A `Replay` translates a RequestSpec and schedules it in this process as a dry run.
+"""
 
 from argparse import Namespace
 
@@ -70,17 +73,17 @@ def _explain_every_flavor(args: Namespace, settings: Settings, nova: NovaSetting
 
 
 def _load_request_spec(args: Namespace, settings: Settings, nova: NovaSettings, replay: Replay) -> RequestSpec:
-    stored = replay.stored_specs
+    stored_specs = replay.stored_specs
     if args.instance is None:
         zone = _check_project_and_zone(args, settings, replay)
-        return replace(stored.boot_spec(args.flavor), project_id=args.project, availability_zone=zone)
-    [(_, spec)] = stored.specs([require_server(nova, args.instance)])
+        return replace(stored_specs.boot_spec(args.flavor), project_id=args.project, availability_zone=zone)
+    [(_server, spec)] = stored_specs.specs([require_server(nova, args.instance)])
     if isinstance(spec, Refusal):
         raise spec
     return spec
 
 
 def _check_project_and_zone(args: Namespace, settings: Settings, replay: Replay) -> str | None:
-    """Return the zone as Nova spells it, if one is given. Raises InvalidInput if it is unknown."""
+    """Warn if --project is not an id, and return --zone as Nova spells it. Raises InvalidInput for an unknown zone."""
     warn_of_project_name(args.project)
     return None if args.zone is None else read_zones(replay.ledger, settings).require_known(args.zone)

@@ -33,13 +33,14 @@ def submit(args: Namespace) -> int:
                 progress.advance(len(batch))
         except (SchedulerError, KeyboardInterrupt) as error:
             if tickets:
-                answered = f"{len(tickets):,} of {plural(len(requests), 'request')} had been answered"
-                error.add_note(f"{answered}. It is safe to run the file again.")
+                progress_note = f"{len(tickets):,} of {plural(len(requests), 'request')} had been answered"
+                error.add_note(f"{progress_note}. It is safe to run the file again.")
             raise
         if loaded.settings.transport_url is None:
-            # Without a broker, the `outcome` call first tries to place the queued requests.
-            latest = iter(client.outcome([ticket.id for ticket in tickets if ticket.status.is_open]))
-            tickets = [next(latest) if ticket.status.is_open else ticket for ticket in tickets]
+            # Without a broker, no service runs the queue. The `outcome` call then tries to place the queued requests,
+            # so the tickets that are still open (waiting) are read again.
+            updated_tickets = iter(client.outcome([ticket.id for ticket in tickets if ticket.status.is_open]))
+            tickets = [next(updated_tickets) if ticket.status.is_open else ticket for ticket in tickets]
     _print_tickets(args, tickets)
     statuses = {
         exit_status_for(ticket.error or ErrorCode.INTERNAL_ERROR) if ticket.status in _FAILED_STATUSES else Exit.DONE
@@ -74,9 +75,10 @@ def cancel(args: Namespace) -> int:
     with Progress("Cancelling"), open_scheduler(loaded) as client:
         tickets = client.cancel(ids)
     _print_tickets(args, tickets)
-    if placed := sum(ticket.status is TicketStatus.PLACED for ticket in tickets):
-        messages.warn(f"{plural(placed, 'request')} had already been placed; release them with `shardsched release ID`")
-    return Exit.REFUSED if placed else Exit.DONE
+    if placed_count := sum(ticket.status is TicketStatus.PLACED for ticket in tickets):
+        advice = "release them with `shardsched release ID`"
+        messages.warn(f"{plural(placed_count, 'request')} had already been placed; {advice}")
+    return Exit.REFUSED if placed_count else Exit.DONE
 
 
 def _print_tickets(args: Namespace, tickets: Sequence[Ticket]) -> None:

@@ -23,6 +23,7 @@ from shardsched.model.requests.resize import ChangeKind, ConfirmOrRevert
 
 _RESOURCE_AMOUNT = re.compile(r"\s*(.+?)\s*=\s*([0-9]{1,18})\s*")
 
+# Takes a client and instance names, and returns a decision for each name.
 _ClientCall = Callable[[Client, Sequence[str]], Sequence[Decision]]
 
 
@@ -84,6 +85,7 @@ def _confirm_or_revert(args: Namespace, action: ConfirmOrRevert) -> int:
 
 
 def _call_and_print(args: Namespace, names: Sequence[str], action: str, call: _ClientCall) -> int:
+    """Make the call for `names`. If a name proves to be a request id, repeat the call for that request's instances."""
     loaded = load_configuration(args)
     with Progress("Waiting for the scheduler"), open_scheduler(loaded) as client:
         decisions_by_name = dict(zip(names, call(client, names), strict=True))
@@ -104,9 +106,13 @@ def _call_and_print(args: Namespace, names: Sequence[str], action: str, call: _C
 
 def _resolve_request_ids(loaded: LoadedConfig, decisions: dict[str, Decision]) -> dict[str, list[str]]:
     """Find the rejected names that are request ids rather than instance names, and map each to its instances."""
-    unknown = [name for name, decision in decisions.items() if getattr(decision, "error", None) is ErrorCode.CONFLICT]
-    if not unknown:
+    # The scheduler answers `conflict` for a name that is not a placed instance.
+    rejected_names = [
+        name for name, decision in decisions.items() if getattr(decision, "error", None) is ErrorCode.CONFLICT
+    ]
+    if not rejected_names:
         return {}
     # This lookup comes last, so that a user who passes instance names needs no database access, only the broker.
     with open_ledger(loaded.settings) as ledger:
-        return {name: instances for name, instances in ledger.instances_of(unknown).items() if instances != [name]}
+        instances_by_request = ledger.instances_of(rejected_names)
+    return {name: instances for name, instances in instances_by_request.items() if instances != [name]}

@@ -1,4 +1,4 @@
-"""The `schedule`, `explain`, `adopt` and `release` commands."""
+"""The `schedule`, `explain`, `adopt` and `release` commands. `adopt` records instances that are already running."""
 
 import functools
 from argparse import Namespace
@@ -28,6 +28,7 @@ from shardsched.model.text.names import check_name
 # One RPC call must finish within one deadline and fit in one message.
 _INSTANCES_PER_CALL = 5_000
 _BYTES_PER_CALL = 4 * 2**20
+# `explain --host` tries this request if the user gives no other.
 _SMALLEST_REQUEST = Request(("a-new-instance",), {"VCPU": 1}, "explain-host")
 
 
@@ -36,13 +37,14 @@ def schedule(args: Namespace) -> int:
 
 
 def explain(args: Namespace) -> int:
-    has_subject = (args.file, args.instance, args.flavor) != (None, None, None)
-    if not has_subject and args.host is None:
+    is_request_given = (args.file, args.instance, args.flavor) != (None, None, None)
+    if not is_request_given and args.host is None:
         raise InvalidInput("explain needs a FILE, --instance, --flavor or --host")
     if args.host is not None:
         check_name(args.host, ("--host",))
     loaded = load_configuration(args)
-    is_about_flavors = args.flavor is not None or (not has_subject and loaded.settings.nova is not None)
+    # In Nova mode, --host alone tries every flavor on that host.
+    is_about_flavors = args.flavor is not None or (not is_request_given and loaded.settings.nova is not None)
     if not is_about_flavors and (args.project or args.zone):
         raise InvalidInput("--project and --zone require --flavor")
     if is_about_flavors or args.instance is not None:
@@ -95,8 +97,8 @@ def release(args: Namespace) -> int:
         if result.unknown:
             instances_by_request = _resolve_request_ids(loaded, result.unknown)
             instances = [name for names in instances_by_request.values() for name in names]
-            unknown = tuple(name for name in result.unknown if name not in instances_by_request)
-            result = Released(result.released + _release_in_batches(client, instances).released, unknown)
+            unknown_names = tuple(name for name in result.unknown if name not in instances_by_request)
+            result = Released(result.released + _release_in_batches(client, instances).released, unknown_names)
     if args.format == "json":
         print_json([result])
         return Exit.DONE
@@ -143,12 +145,12 @@ def _place_requests(args: Namespace, loaded: LoadedConfig, check: RequestCheck, 
     screen = Screen()
     table = DecisionTable(screen, success_label)
     statuses: set[Exit] = set()
-    answered = 0
+    answered_count = 0
     with Progress(progress_label, len(requests)) as progress, open_scheduler(loaded) as client:
         try:
             for batch in split_into_batches(requests):
                 decisions = client.adopt(batch) if already_running else client.schedule_many(batch)
-                answered += len(batch)
+                answered_count += len(batch)
                 for decision in decisions:
                     statuses.add(Exit.DONE if isinstance(decision, Placed) else exit_status_for(decision.error))
                 progress.advance(len(batch))
@@ -158,8 +160,8 @@ def _place_requests(args: Namespace, loaded: LoadedConfig, check: RequestCheck, 
                     else:
                         table.add(batch, decisions)
         except (SchedulerError, KeyboardInterrupt, OSError) as error:
-            if answered < len(requests):
-                progress_note = f"{answered:,} of {plural(len(requests), 'request')} had been answered"
+            if answered_count < len(requests):
+                progress_note = f"{answered_count:,} of {plural(len(requests), 'request')} had been answered"
                 error.add_note(f"{progress_note}. It is safe to run the file again: placed instances keep their hosts.")
             raise
     if args.format != "json":

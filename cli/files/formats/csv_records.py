@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 from shardsched.cli.files.formats.csv_cells import is_totals_label, read_number, with_underscores
-from shardsched.cli.files.formats.csv_table import find_table, first_row, starts_with_comment
+from shardsched.cli.files.formats.csv_table import find_table, guess_header, starts_with_comment
 from shardsched.cli.files.formats.input_file import InputFile
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 
@@ -32,7 +32,9 @@ class CsvRecord:
     def number(self, column: str) -> float:
         """Return a non-negative number. A point is a decimal mark, unless the file uses decimal commas."""
         cell = self.required(column)
-        return float(cell) if _DECIMAL_POINT.fullmatch(cell) and not self._has_decimal_commas else self._amount(column)
+        if _DECIMAL_POINT.fullmatch(cell) and not self._has_decimal_commas:
+            return float(cell)
+        return self._amount(column)
 
     def integer(self, column: str) -> int:
         if not isinstance(amount := self._amount(column), int):
@@ -50,33 +52,35 @@ class CsvRecord:
         return amount
 
 
-def read_records(source: InputFile, required: Collection[str], read: Callable[[CsvRecord], T]) -> list[T]:
-    """Call `read` for each row.
+def read_records(source: InputFile, required_columns: Collection[str], read_row: Callable[[CsvRecord], T]) -> list[T]:
+    """Return the result of `read_row` for each row.
 
-    `required` lists lower-case column names. The header is the row that contains the first of these names.
+    The names in `required_columns` are in lower case. The header is the row that contains the first of these names.
     """
-    table = find_table(source, next(iter(required)))
-    header = table.header if table else first_row(source)
+    table = find_table(source, next(iter(required_columns)))
+    header = table.header if table else guess_header(source)
     columns = [with_underscores(cell.lower()) for cell in header.cells]
-    missing = [column for column in required if column not in columns]
-    if missing or table is None:
-        hint = suggestion(missing[0], columns).replace("did you mean", "is it") if missing else ""
-        raise source.error_at(header.line, f"expected a header with the columns {', '.join(missing or required)}{hint}")
+    missing_columns = [column for column in required_columns if column not in columns]
+    if missing_columns or table is None:
+        hint = suggestion(missing_columns[0], columns).replace("did you mean", "is it") if missing_columns else ""
+        names = ", ".join(missing_columns or required_columns)
+        raise source.error_at(header.line, f"expected a header with the columns {names}{hint}")
     if repeated := next((column for column in columns if column and columns.count(column) > 1), None):
         raise source.error_at(header.line, f"the column {quoted(repeated)} appears twice; keep one")
     rows = [row for row in table.rows if row.cells != header.cells and not starts_with_comment(source, row)]
     if len(rows) > 1 and is_totals_label(name := rows[-1].cells[0]):
         cause = f"{quoted(name)} looks like a row of totals; remove it, or else move it up"
         raise source.error_at(rows[-1].line, cause)
-    required_indexes = [columns.index(column) for column in required]
+    required_indexes = [columns.index(column) for column in required_columns]
     cells = (row.cells[index] for row in rows for index in required_indexes if index < len(row.cells))
-    commas = any("," in cell and _DECIMAL_COMMA.fullmatch(cell) for cell in cells)
+    has_decimal_commas = any("," in cell and _DECIMAL_COMMA.fullmatch(cell) for cell in cells)
     records = []
     for row in rows:
         try:
             if len(row.cells) > len(columns):
                 raise InvalidInput(f"{len(row.cells)} cells, but the header has {len(columns)}")
-            records.append(read(CsvRecord(dict(zip(columns, row.cells, strict=False)), has_decimal_commas=commas)))
+            cells_by_column = dict(zip(columns, row.cells, strict=False))
+            records.append(read_row(CsvRecord(cells_by_column, has_decimal_commas=has_decimal_commas)))
         except InvalidInput as error:
             raise source.error_at(row.line, error) from None
     return records

@@ -12,9 +12,10 @@ from shardsched.model.errors import InvalidInput, quoted
 
 SEPARATORS = (",", ";", "\t", "|")
 
-_LINES_BEFORE_HEADER = 50
+_MAX_LINES_BEFORE_HEADER = 50
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _NON_BLANK_LINE = re.compile(r"[^\s,;|][^\n]*")
+# Excel lets a file name its separator in a first line such as `sep=;`.
 _DECLARED_SEPARATOR = re.compile(r'\s*"?sep=([^\w\n"])', re.IGNORECASE)
 _PADDING_AFTER_QUOTE = re.compile(r"(?<=\")[ \xa0]++(?=[,;\t|\n]|\Z)")
 _INVISIBLE = "\u200b\ufeff"
@@ -35,9 +36,9 @@ class Table(NamedTuple):
 
 def find_table(source: InputFile, key_column: str) -> Table | None:
     """Return the table whose header has `key_column` and another column, or None if no such header is near the top."""
-    declared = _DECLARED_SEPARATOR.match(source.text)
-    separators = (declared[1],) if declared else SEPARATORS
-    for non_blank in islice(_NON_BLANK_LINE.finditer(source.text), _LINES_BEFORE_HEADER):
+    declaration = _DECLARED_SEPARATOR.match(source.text)
+    separators = (declaration[1],) if declaration else SEPARATORS
+    for non_blank in islice(_NON_BLANK_LINE.finditer(source.text), _MAX_LINES_BEFORE_HEADER):
         start = source.text.rfind("\n", 0, non_blank.start()) + 1
         text = source.text[start : non_blank.end()]
         if key_column not in with_underscores(text.lower()):
@@ -51,9 +52,9 @@ def find_table(source: InputFile, key_column: str) -> Table | None:
     return None
 
 
-def first_row(source: InputFile) -> Row:
-    """Return the row that looks most like a header, for the error message about a missing header."""
-    top_lines = list(islice(_NON_BLANK_LINE.finditer(source.text), _LINES_BEFORE_HEADER))
+def guess_header(source: InputFile) -> Row:
+    """Return the row near the top that has the most cells, for the error message about a missing header."""
+    top_lines = list(islice(_NON_BLANK_LINE.finditer(source.text), _MAX_LINES_BEFORE_HEADER))
     splits = (
         (_split(non_blank[0], separator), non_blank.start()) for non_blank in top_lines for separator in SEPARATORS
     )
@@ -73,6 +74,7 @@ def starts_with_comment(source: InputFile, row: Row) -> bool:
 
 
 def _split(line: str, separator: str) -> list[str]:
+    """Return the line's non-empty cells in lower case, or no cells if the line is not valid CSV."""
     try:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     except csv.Error:
@@ -86,7 +88,7 @@ def _title_rows(text: str, separator: str) -> Iterator[Row]:
 
 
 def _rows(source: InputFile, start: int, separator: str) -> Iterator[Row]:
-    first = line = source.line_at(start)
+    first_line = line = source.line_at(start)
     lines = (_unpad_quotes(match[0]) for match in _LINE.finditer(source.text, start))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:
@@ -96,7 +98,7 @@ def _rows(source: InputFile, start: int, separator: str) -> Iterator[Row]:
                 cells.pop()
             if cells:
                 yield Row(line, cells)
-            line = first + reader.line_num
+            line = first_line + reader.line_num
     except csv.Error as error:
         raise _quoting_error(source, line, str(error)) from None
 
@@ -107,13 +109,14 @@ def _unpad_quotes(line: str) -> str:
         return line
     quote_count = counted_until = 0
 
-    def outside_only(padding: re.Match[str]) -> str:
+    def remove_unless_quoted(padding: re.Match[str]) -> str:
         nonlocal quote_count, counted_until
         quote_count += line.count('"', counted_until, padding.start())
         counted_until = padding.start()
-        return padding[0] if quote_count % 2 else ""
+        is_inside_quotes = quote_count % 2 == 1
+        return padding[0] if is_inside_quotes else ""
 
-    return _PADDING_AFTER_QUOTE.sub(outside_only, line)
+    return _PADDING_AFTER_QUOTE.sub(remove_unless_quoted, line)
 
 
 def _strip(cell: str) -> str:

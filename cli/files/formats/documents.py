@@ -12,6 +12,7 @@ from shardsched.model.errors import InvalidInput
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 YAML_SUFFIXES = (".yaml", ".yml")
 
+# This matches `{` or `[` after any white space and comments.
 _OPENS_WITH_BRACKET = re.compile(r"(?:\s++|(?:#|//).*+)*+[{\[]")
 # A file that starts with a bracket is treated as JSON if this many of its first documents parse as JSON.
 _DOCUMENTS_READ_AHEAD = 1000
@@ -36,4 +37,5 @@ def read_documents(source: InputFile) -> Iterator[Document]:
 
 
 def _read_ahead(documents: Iterator[Document]) -> Iterator[Document]:
+    """Parse the first documents now, so that a syntax error in them is raised here. Return all the documents."""
     return chain(list(islice(documents, _DOCUMENTS_READ_AHEAD)), documents)

@@ -12,10 +12,11 @@ from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path
 
 STDIN = "-"
-TOO_DEEP = f"more than {limits.NESTING} levels of nesting"
+TOO_DEEP_MESSAGE = f"more than {limits.NESTING} levels of nesting"
 
 _MARKDOWN_FENCE = re.compile(r"\s*+```")
-_NOT_TEXT = {
+# The first bytes of some binary formats (zip and old Excel; gzip, xz and zstd), with the error message for each group.
+_BINARY_SIGNATURES = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a spreadsheet or an archive, not text; save it as CSV (UTF-8)",
     (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "is compressed; unpack it first",
 }
@@ -54,9 +55,9 @@ class Document(NamedTuple):
 
 
 def list_limit(key: str | None) -> tuple[int, str]:
-    """Return how many entries a list may have under this key of a document, and the error message for one more."""
-    maximum, what = (limits.HOSTS, "hosts") if key == "hosts" else (limits.LIST_ENTRIES, "entries in a list")
-    return maximum, f"this entry is over the limit of {maximum:,} {what}"
+    """Return the maximum length of the list under a document's top-level `key`, and the message for a longer list."""
+    maximum, noun = (limits.HOSTS, "hosts") if key == "hosts" else (limits.LIST_ENTRIES, "entries in a list")
+    return maximum, f"this entry is over the limit of {maximum:,} {noun}"
 
 
 def read_input_file(path: str) -> InputFile:
@@ -67,7 +68,7 @@ def read_input_file(path: str) -> InputFile:
                 return _decode(name, _read_bounded(name, stream, os.fstat(stream.fileno()).st_size))
         if sys.stdin is None:
             raise InvalidInput(f"{name} is closed")
-        return _decode(name, _read_bounded(name, sys.stdin.buffer, 0))
+        return _decode(name, _read_bounded(name, sys.stdin.buffer, known_size=0))
     except OSError as error:
         raise InvalidInput(f"cannot read {name}: {error.strerror}") from None
 
@@ -81,17 +82,17 @@ def _read_bounded(name: str, stream: BinaryIO, known_size: int) -> bytes:
 
 
 def _decode(name: str, data: bytes) -> InputFile:
-    for signatures, cause in _NOT_TEXT.items():
+    for signatures, cause in _BINARY_SIGNATURES.items():
         if data.startswith(signatures):
             raise InvalidInput(f"{name} {cause}")
     encoding = encoding_of(data)
     try:
         source = InputFile(name, _normalize(data.decode(encoding)))
     except UnicodeDecodeError as error:
-        # Legacy code pages cannot be detected, and a wrong guess would silently rename a host.
-        before = InputFile(name, _normalize(data[: error.start].decode(encoding, "replace")))
+        # No other encoding is tried: legacy code pages cannot be detected, and a wrong guess would rename a host.
+        valid_part = InputFile(name, _normalize(data[: error.start].decode(encoding, "replace")))
         cause = f"the byte 0x{data[error.start]:02X} is not valid {encoding.upper()}; save the file as UTF-8"
-        raise before.error_at(before.line_at(len(before.text)), cause) from None
+        raise valid_part.error_at(valid_part.line_at(len(valid_part.text)), cause) from None
     if (offset := source.text.find("\0")) >= 0:
         raise source.error_at(source.line_at(offset), "a NUL character; this is not a text file")
     if fence := _MARKDOWN_FENCE.match(source.text):

@@ -8,13 +8,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from shardsched.cli.files.formats.input_file import TOO_DEEP, Document, InputFile, list_limit
+from shardsched.cli.files.formats.input_file import TOO_DEEP_MESSAGE, Document, InputFile, list_limit
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted
 
-_BETWEEN_VALUES = re.compile(r"(?:\s++|(?:#|//).*+)*+")
+_SPACE_AND_COMMENTS = re.compile(r"(?:\s++|(?:#|//).*+)*+")  # Comments are allowed only between top-level values.
 _SPACE = re.compile(r"[ \t\n]*")
 _DELIMITER = re.compile(r"[ \t\n]*([,:\]}]?)[ \t\n]*")
+# A string, a bracket, or any other scalar. Commas and colons are not tokens.
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}\[\]]|[^\s,:{}\[\]"]++')
 _SYNTAX_HINTS = (
     (re.compile(r"//|/\*|#"), "JSON has no comments; remove it, or use YAML"),
@@ -40,7 +41,7 @@ def read_json(source: InputFile) -> Iterator[Document]:
             for index, value in enumerate(parser.values()):
                 if _is_too_deep(value):
                     raise _structural_error(source, start)
-                yield Document(value, False, line_of, index)
+                yield Document(value, from_yaml=False, line_of=line_of, first_index=index)
         except json.JSONDecodeError as error:
             raise NotJson(str(source.error_at(error.lineno, _syntax_cause(source, start, error)))) from None
         except (_RepeatedKey, RecursionError, ValueError):
@@ -55,7 +56,7 @@ class _Parser:
         self._source, self._text, self.offset = source, source.text, offset
 
     def values(self) -> Iterator[Any]:
-        """Yield the value of each Document."""
+        """Yield the value. If it is a list, yield instead a one-item list for each item, as `Document` describes."""
         if self._is_at("{"):
             yield self._map()
         elif not self._is_at("["):
@@ -68,7 +69,8 @@ class _Parser:
                 yield []
 
     def _map(self) -> Any:
-        # A line of JSON Lines is decoded in one call, which is several times faster.
+        # A map that ends on its first line, as in JSON Lines, is decoded in one call, which is several times faster.
+        # The line must be shorter than `limits.HOSTS` characters, so that no list in it can be over its limit.
         end = self._text.find("\n", self.offset, self.offset + limits.HOSTS)
         if end > 0 and self._text[end - 1] == "}":
             with contextlib.suppress(json.JSONDecodeError):
@@ -85,11 +87,11 @@ class _Parser:
         return _reject_repeated_keys(pairs)
 
     def _list(self, key: str) -> list[Any]:
-        maximum, too_long = list_limit(key)
+        maximum, too_long_message = list_limit(key)
         items = []
         for index in self._entries("]"):
             if index == maximum:
-                raise self._source.error_at(self._source.line_at(self.offset), too_long)
+                raise self._source.error_at(self._source.line_at(self.offset), too_long_message)
             items.append(self._value())
         return items
 
@@ -105,12 +107,13 @@ class _Parser:
                 return
 
     def _delimiter(self, *expected: str) -> str:
-        found = _DELIMITER.match(self._text, self.offset)
-        assert found
-        if found[1] not in expected:
-            raise json.JSONDecodeError(f"Expecting {expected[0]!r} delimiter", self._text, found.start(1))
-        self.offset = found.end()
-        return found[1]
+        """Consume and return the next delimiter, which must be one of `expected`."""
+        match = _DELIMITER.match(self._text, self.offset)
+        assert match  # The pattern also matches empty text.
+        if match[1] not in expected:
+            raise json.JSONDecodeError(f"Expecting {expected[0]!r} delimiter", self._text, match.start(1))
+        self.offset = match.end()
+        return match[1]
 
     def _value(self) -> Any:
         value, self.offset = _decode(self._text, self.offset)
@@ -120,7 +123,7 @@ class _Parser:
         return self._text.startswith(character, self.offset)
 
 
-def _skip(text: str, offset: int, pattern: re.Pattern[str] = _BETWEEN_VALUES) -> int:
+def _skip(text: str, offset: int, pattern: re.Pattern[str] = _SPACE_AND_COMMENTS) -> int:
     gap = pattern.match(text, offset)
     return gap.end() if gap else offset
 
@@ -136,7 +139,7 @@ _decode = json.JSONDecoder(object_pairs_hook=_reject_repeated_keys).raw_decode
 
 
 def _is_too_deep(value: object) -> bool:
-    level: list[Any] = [[value]]
+    level: list[Any] = [[value]]  # All the lists and maps at one depth.
     for _ in range(limits.NESTING + 1):
         children = (child for parent in level for child in (parent.values() if type(parent) is dict else parent))
         level = [child for child in children if type(child) is dict or type(child) is list]
@@ -163,7 +166,7 @@ def _walk(text: str, start: int) -> Iterator[tuple[list[str | int], int, str]]:
     For an object member, the offset points to its key. The path list is mutated between yields.
     """
     path: list[str | int] = []
-    in_object: list[bool] = []
+    in_object: list[bool] = []  # For each open bracket, True if it starts an object and False if it starts a list.
     key_offset = None
     for match in _TOKEN.finditer(text, start):
         token = match[0]
@@ -179,34 +182,36 @@ def _walk(text: str, start: int) -> Iterator[tuple[list[str | int], int, str]]:
             yield path, key_offset or match.start(), token
             key_offset = None
             if token in ("{", "["):
-                path.append(-1)
+                path.append(-1)  # The first item raises this to the index 0, or the first key replaces it.
                 in_object.append(token == "{")
         if not path:
             return
 
 
 def _line_of(source: InputFile, start: int, target_path: Path) -> int:
-    best_offset, depth = start, 0
+    """Return the line of the value at `target_path`, or of its nearest parent that exists."""
+    best_offset, matched_steps = start, 0
     for path, offset, _ in _walk(source.text, start):
-        if 0 < len(path) <= depth or depth == len(target_path):
+        has_left_parent = 0 < len(path) <= matched_steps
+        if has_left_parent or matched_steps == len(target_path):
             break
-        if len(path) == depth + 1 and path[-1] == target_path[depth]:
-            best_offset, depth = offset, depth + 1
+        if len(path) == matched_steps + 1 and path[-1] == target_path[matched_steps]:
+            best_offset, matched_steps = offset, matched_steps + 1
     return source.line_at(best_offset)
 
 
 def _structural_error(source: InputFile, start: int) -> InvalidInput:
     """Locate a repeated key, deep nesting or a long number. The decoder reports no position for these errors."""
-    siblings: list[dict[str | int, int]] = []
+    key_offsets: list[dict[str | int, int]] = []  # For each open bracket, the offset at which each key first appeared.
     for path, offset, token in _walk(source.text, start):
-        del siblings[len(path) :]
-        if path and isinstance(path[-1], str) and (first := siblings[-1].setdefault(path[-1], offset)) != offset:
+        del key_offsets[len(path) :]
+        if path and isinstance(path[-1], str) and (first := key_offsets[-1].setdefault(path[-1], offset)) != offset:
             cause = f"the key {quoted(path[-1])} is given twice (first on line {source.line_at(first)}); keep one"
             return source.error_at(source.line_at(offset), cause)
         if token in ("{", "["):
             if len(path) >= limits.NESTING:
-                return source.error_at(source.line_at(offset), TOO_DEEP)
-            siblings.append({})
+                return source.error_at(source.line_at(offset), TOO_DEEP_MESSAGE)
+            key_offsets.append({})
         elif len(token) > limits.NAME_LENGTH and not token.startswith('"'):
             return source.error_at(source.line_at(offset), f"the number {quoted(token)} is too long")
     return source.error_at(source.line_at(start), "a value here cannot be read")

@@ -11,29 +11,31 @@ from typing import Any, NamedTuple
 import yaml
 
 from shardsched.api.validation.coerce import UnquotedText
-from shardsched.cli.files.formats.input_file import TOO_DEEP, Document, InputFile, list_limit
+from shardsched.cli.files.formats.input_file import TOO_DEEP_MESSAGE, Document, InputFile, list_limit
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted
 
 _Parser: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
-_CORE = "tag:yaml.org,2002:"
-_TEXT_TAGS = frozenset({"!", f"{_CORE}str"})
-_KNOWN_TAGS = _TEXT_TAGS | {None, *(_CORE + name for name in ("int", "float", "bool", "null", "map", "seq"))}
+_CORE_TAG_PREFIX = "tag:yaml.org,2002:"
+_TEXT_TAGS = frozenset({"!", f"{_CORE_TAG_PREFIX}str"})
+_KNOWN_TAGS = _TEXT_TAGS | {None, *(_CORE_TAG_PREFIX + name for name in ("int", "float", "bool", "null", "map", "seq"))}
 
 # These constants limit how far aliases may expand a file. They allow a template that every host shares, but not an
-# alias bomb. The ratio is relative to the keys and values that are written out in the file, so that comments and long
-# texts do not raise the limit.
+# alias bomb. The expanded size may be `_BASE_EXPANSION` plus `_EXPANSION_RATIO` times the written size. The written
+# size counts the keys and values that are written out in the file, so that comments and long texts do not raise it.
 _BASE_EXPANSION = 4 * 2**20
 _EXPANSION_RATIO = 200
-_NODE_SIZE = 4
-# This limit is for one value at `_ENTRY_DEPTH`, such as a host.
+_NODE_SIZE = 4  # Each YAML node (a key or a value) counts as this many bytes, in addition to its text.
+# An entry is a value at `_ENTRY_DEPTH`, such as one host in the list `hosts`.
 _MAX_NODES_PER_ENTRY = 1_000_000
 _ENTRY_DEPTH = 2
 
 
 class _AnchoredValue(NamedTuple):
+    """A value that is marked with `&name`, so that the alias `*name` can repeat it."""
+
     value: Any
     size: int  # How much each alias of the value adds to the expanded size of the file.
     nodes: int  # How many keys and values it has, with its own aliases expanded.
@@ -55,31 +57,32 @@ def read_yaml(source: InputFile) -> Iterator[Document]:
 class _DocumentBuilder:
     def __init__(self, source: InputFile) -> None:
         self._source = source
-        self._next = _Parser(source.text).get_event
+        self._next_event = _Parser(source.text).get_event
         self._anchors: dict[str, _AnchoredValue] = {}
-        self._size = self._written_size = 0
-        self._nodes = self._nodes_before_entry = 0
-        self._deepest = 0
+        self._expanded_size = self._written_size = 0  # The size so far, with and without expanding the aliases.
+        self._nodes = self._nodes_before_entry = 0  # The number of keys and values, with the aliases expanded.
+        self._deepest = 0  # The greatest depth that has been reached in the current anchored value, or in the file.
 
     def documents(self) -> Iterator[Document]:
         number = 0
-        while not isinstance(event := self._next(), yaml.StreamEndEvent):
+        while not isinstance(event := self._next_event(), yaml.StreamEndEvent):
             if isinstance(event, yaml.DocumentStartEvent):
                 line_of = functools.partial(_line_of, self._source, number)
-                for index, value in enumerate(self._document_values(self._next())):
-                    yield Document(value, True, line_of, index)
+                for index, value in enumerate(self._document_values(self._next_event())):
+                    yield Document(value, from_yaml=True, line_of=line_of, first_index=index)
                 number += 1
 
     def _document_values(self, event: Any) -> Iterator[Any]:
+        """Yield the document's value. If it is a list, yield instead a one-item list for each item."""
         if type(event) is not yaml.SequenceStartEvent or event.tag not in _KNOWN_TAGS:
-            if (value := self._node(event, 0)) is not None:
+            if (value := self._node(event, depth=0)) is not None:
                 yield value
             return
-        if type(event := self._next()) is yaml.SequenceEndEvent:
+        if type(event := self._next_event()) is yaml.SequenceEndEvent:
             yield []
         while type(event) is not yaml.SequenceEndEvent:
-            yield [self._node(event, 1)]
-            event = self._next()
+            yield [self._node(event, depth=1)]
+            event = self._next_event()
 
     def _node(self, event: Any, depth: int, key: str | None = None) -> Any:
         """Build the value that starts with `event`. `key` is the value's key if its parent is a top-level map."""
@@ -89,10 +92,10 @@ class _DocumentBuilder:
             return self._alias(event, depth)
         if event.anchor is None:
             return self._build(event, depth, key)
-        size_before, nodes_before, deepest_before = self._size, self._nodes, self._deepest
+        size_before, nodes_before, deepest_before = self._expanded_size, self._nodes, self._deepest
         self._deepest = depth
         value = self._build(event, depth, key)
-        size, nodes = self._size - size_before, self._nodes - nodes_before
+        size, nodes = self._expanded_size - size_before, self._nodes - nodes_before
         self._anchors[event.anchor] = _AnchoredValue(value, size, nodes, self._deepest - depth)
         self._deepest = max(self._deepest, deepest_before)
         return value
@@ -101,10 +104,12 @@ class _DocumentBuilder:
         if (anchored := self._anchors.get(event.anchor)) is None:
             raise self._error_at(event, f"the alias *{event.anchor} must come after the value marked &{event.anchor}")
         self._check_depth(event, depth + anchored.height)
-        self._size += anchored.size
+        self._expanded_size += anchored.size
         self._nodes += anchored.nodes
         self._written_size += _NODE_SIZE
-        if self._size > (limit := min(limits.FILE_BYTES, _BASE_EXPANSION + _EXPANSION_RATIO * self._written_size)):
+        if self._expanded_size > (
+            limit := min(limits.FILE_BYTES, _BASE_EXPANSION + _EXPANSION_RATIO * self._written_size)
+        ):
             raise self._error_at(event, f"aliases expand this file past its limit of {limit // 2**20} MB")
         if self._nodes - self._nodes_before_entry > _MAX_NODES_PER_ENTRY:
             raise self._error_at(event, f"aliases expand this entry past its limit of {_MAX_NODES_PER_ENTRY:,} values")
@@ -112,32 +117,33 @@ class _DocumentBuilder:
 
     def _build(self, event: Any, depth: int, key: str | None) -> Any:
         if event.tag not in _KNOWN_TAGS:
-            raise self._error_at(event, f"the tag {quoted(event.tag.replace(_CORE, '!!'))} is not supported")
-        self._size += _NODE_SIZE
+            raise self._error_at(event, f"the tag {quoted(event.tag.replace(_CORE_TAG_PREFIX, '!!'))} is not supported")
+        self._expanded_size += _NODE_SIZE
         self._written_size += _NODE_SIZE
         self._nodes += 1
         if type(event) is yaml.ScalarEvent:
             text = event.value
-            self._size += (length := len(text))
+            self._expanded_size += (length := len(text))
             self._written_size += min(length, limits.NAME_LENGTH)
+            # A scalar has a `style` if it is quoted or is a block of text.
             if event.tag in _TEXT_TAGS or (event.style and event.tag is None):
                 return text
             return None if text in _NULLS else UnquotedText(text)
         self._check_depth(event, depth + 1)
         if type(event) is yaml.MappingStartEvent:
             return self._mapping(depth + 1)
-        maximum, too_long = list_limit(key)
+        maximum, too_long_message = list_limit(key)
         items: list[Any] = []
-        while type(event := self._next()) is not yaml.SequenceEndEvent:
+        while type(event := self._next_event()) is not yaml.SequenceEndEvent:
             if len(items) == maximum:
-                raise self._error_at(event, too_long)
+                raise self._error_at(event, too_long_message)
             items.append(self._node(event, depth + 1))
         return items
 
     def _mapping(self, depth: int) -> dict[str, Any]:
         entries: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        while type(event := self._next()) is not yaml.MappingEndEvent:
+        merged: dict[str, Any] = {}  # The entries from YAML's merge key `<<`, which the map's own entries override.
+        while type(event := self._next_event()) is not yaml.MappingEndEvent:
             key = self._node(event, depth)
             if not isinstance(key, str):
                 raise self._error_at(event, "a key must be text")
@@ -145,7 +151,7 @@ class _DocumentBuilder:
                 raise self._error_at(event, f"the key {quoted(key)} is given twice; keep one")
             if len(entries) == limits.LIST_ENTRIES:
                 raise self._error_at(event, f"this key is over the limit of {limits.LIST_ENTRIES:,} keys in a map")
-            value = self._node(self._next(), depth, key if depth == 1 else None)
+            value = self._node(self._next_event(), depth, key if depth == 1 else None)
             if key == "<<" and isinstance(key, UnquotedText):
                 self._merge(event, value, merged)
             else:
@@ -162,7 +168,7 @@ class _DocumentBuilder:
     def _check_depth(self, event: Any, depth: int) -> None:
         if depth > self._deepest:
             if depth > limits.NESTING:
-                raise self._error_at(event, TOO_DEEP)
+                raise self._error_at(event, TOO_DEEP_MESSAGE)
             self._deepest = depth
 
     def _error_at(self, event: Any, cause: str) -> InvalidInput:
@@ -172,9 +178,9 @@ class _DocumentBuilder:
 def _syntax_error(source: InputFile, error: yaml.MarkedYAMLError) -> InvalidInput:
     cause = f"not valid YAML: {error.problem}"
     line = error.problem_mark.line + 1 if error.problem_mark else 1
-    # Report the parser's nesting error as TOO_DEEP. The parser reads ahead, so it can fail before `_check_depth` does.
+    # The parser reads ahead, so it can reach its own nesting limit before `_check_depth` fails. Give the same message.
     if "nesting depth" in cause:
-        return source.error_at(line, TOO_DEEP)
+        return source.error_at(line, TOO_DEEP_MESSAGE)
     if error.context_mark and error.context_mark.line + 1 != line:
         cause += f" ({error.context} that starts on line {error.context_mark.line + 1})"
     text = source.text.split("\n", line)[line - 1 : line]
@@ -185,10 +191,13 @@ def _syntax_error(source: InputFile, error: yaml.MarkedYAMLError) -> InvalidInpu
     return source.error_at(line, cause)
 
 
-def _line_of(source: InputFile, document: int, target_path: Path) -> int:
+def _line_of(source: InputFile, document_index: int, target_path: Path) -> int:
+    """Return the line of the value at `target_path` in one document, or of its nearest parent that exists."""
     events = iter(_Parser(source.text).get_event, None)
+    documents_started = 0
     for event in events:
-        if isinstance(event, yaml.DocumentStartEvent) and (document := document - 1) < 0:
+        documents_started += isinstance(event, yaml.DocumentStartEvent)
+        if documents_started > document_index:
             break
     node: Any = next(events)
     line: int = node.start_mark.line
@@ -200,16 +209,17 @@ def _line_of(source: InputFile, document: int, target_path: Path) -> int:
 
 
 def _child(events: Iterator[Any], parent: Any, step: str | int) -> tuple[int, Any] | None:
-    """Advance to one child of the collection that has just started, and return its line and first event."""
+    """Advance to the child of `parent` whose key or index is `step`, and return the child's line and first event."""
     if not isinstance(parent, yaml.CollectionStartEvent):
         return None
-    for index, first in enumerate(events):
-        if isinstance(first, yaml.CollectionEndEvent):
+    for index, key_or_item in enumerate(events):
+        if isinstance(key_or_item, yaml.CollectionEndEvent):
             break
         is_map = isinstance(parent, yaml.MappingStartEvent)
-        node = next(events) if is_map else first
-        if (getattr(first, "value", None) if is_map else index) == step:
-            return first.start_mark.line, node
+        node = next(events) if is_map else key_or_item
+        if (getattr(key_or_item, "value", None) if is_map else index) == step:
+            return key_or_item.start_mark.line, node
+        # This is another child, so skip the events inside it.
         depth = int(isinstance(node, yaml.CollectionStartEvent))
         while depth:
             event = next(events)

@@ -26,11 +26,12 @@ class CsvColumn(NamedTuple):
 
 def read_heading(heading: str) -> CsvColumn:
     heading = unescape_formula(heading)
-    if (plain := with_underscores(heading.lower())) in FIELDS:
-        return CsvColumn(plain)
+    if (normalized_heading := with_underscores(heading.lower())) in FIELDS:
+        return CsvColumn(normalized_heading)
     prefix, colon, rest = (part.strip() for part in heading.partition(":"))
     if colon and prefix.lower() == "label":
-        # Label keys are case-sensitive, but `LABEL:RACK` suggests that the whole header was converted to upper case.
+        # Label keys are case-sensitive. But `LABEL:RACK` suggests that the whole header was converted to upper case, so
+        # the key keeps its case only if the prefix is in lower case.
         return CsvColumn("label", rest if prefix == "label" else rest.lower())
     if colon:
         field = with_underscores(rest.lower())

@@ -8,7 +8,7 @@ from typing import Any
 from shardsched.api.validation.coerce import UnquotedText, coerce
 from shardsched.api.validation.requests import check_shard_name
 from shardsched.cli.files.formats import csv_cells
-from shardsched.cli.files.formats.csv_table import Row, Table, first_row, starts_with_comment
+from shardsched.cli.files.formats.csv_table import Row, Table, guess_header, starts_with_comment
 from shardsched.cli.files.formats.input_file import InputFile
 from shardsched.cli.files.formats.json_documents import read_json
 from shardsched.cli.files.inventory.csv_columns import FIELDS, CsvColumn, heading_warning, read_heading
@@ -24,14 +24,15 @@ class ParsedCsv:
 
     source: InputFile
     hosts: list[dict[str, Any]] = field(default_factory=list)
-    memberships: dict[str, Membership] = field(default_factory=dict)
+    memberships: dict[str, Membership] = field(default_factory=dict)  # The shard and the aggregates of each host.
     lines: list[int] = field(default_factory=list)  # The line number of each host.
     warnings: list[str] = field(default_factory=list)
 
     def locate_error(self, error: InvalidInput) -> InvalidInput:
+        """Return the error with the file's name and, if it is about a host, with that host's line and column."""
         match error.path:
             case ("hosts", int(index), *inner) if index < len(self.lines):
-                return self.source.error_at(self.lines[index], f"{_column_at(tuple(inner))}{error.cause}")
+                return self.source.error_at(self.lines[index], f"{_column_prefix(tuple(inner))}{error.cause}")
         return InvalidInput(f"{self.source.name}: {error}")
 
 
@@ -54,9 +55,10 @@ def parse_csv(source: InputFile, table: Table) -> ParsedCsv:
 
 
 def missing_header_error(source: InputFile) -> InvalidInput:
-    row = first_row(source)
-    similar = next((cell for cell in row.cells if "name" in cell or cell == "host" or suggestion(cell, ["name"])), None)
-    hint = f"; rename {quoted(similar)} to 'name'" if similar and similar != "name" else ""
+    row = guess_header(source)
+    headings_like_name = (cell for cell in row.cells if "name" in cell or cell == "host" or suggestion(cell, ["name"]))
+    heading = next(headings_like_name, None)
+    hint = f"; rename {quoted(heading)} to 'name'" if heading and heading != "name" else ""
     cause = f"expected a header with `name` and a column per resource class, such as VCPU{hint}"
     return source.error_at(row.line, cause)
 
@@ -64,6 +66,7 @@ def missing_header_error(source: InputFile) -> InvalidInput:
 def _host_rows(source: InputFile, table: Table, *, name_is_first: bool) -> Iterator[Row]:
     header = [cell.lower() for cell in table.header.cells]
     for row in table.rows:
+        # A first cell that starts with `#` may be a label's value, unless it is the name or the row's only cell.
         is_comment = (name_is_first or len(row.cells) == 1) and starts_with_comment(source, row)
         # Files joined with `cat` repeat their header.
         is_header = row.cells[-1].lower() == header[-1] and [cell.lower() for cell in row.cells] == header
@@ -116,6 +119,7 @@ def _add_row(parsed_csv: ParsedCsv, header: Row, columns: list[CsvColumn | None]
             raise InvalidInput(f"column {quoted(header.cells[index])}: {error.cause}") from None
     if "name" not in host:
         raise InvalidInput("the row has no name")
+    # An empty cell resets the host's images, shard or aggregates. Without the column, the host keeps its current value.
     if CsvColumn("images") in columns:
         host.setdefault("images", ())
     shard = host.pop("shard", DEFAULT_SHARD if CsvColumn("shard") in columns else None)
@@ -165,7 +169,8 @@ def _read_attributes(cell: str) -> Any:
     return documents[0].value
 
 
-def _column_at(path: Path) -> str:
+def _column_prefix(path: Path) -> str:
+    """Return `column 'HEADING': ` for the path of a host's field, or no text if the path names no column."""
     match path:
         case ("resources", name) | ("resources", name, "total"):
             heading = name

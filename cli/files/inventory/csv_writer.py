@@ -68,6 +68,7 @@ def _row(host: Host, aggregates: list[Aggregate]) -> dict[CsvColumn, str]:
     if host.bandwidth_mbps:
         row[CsvColumn("bandwidth_mbps")] = csv_cells.write_number(host.bandwidth_mbps)
     if host.attributes:
+        # A semicolon is written as a JSON escape, so that no spreadsheet splits the cell there.
         row[CsvColumn("attributes")] = json.dumps(host.attributes).replace(";", "\\u003b")
     for column, cell in row.items():
         if _INNER_FORMULA.search(cell) or _CONTROL.search(cell):
@@ -76,6 +77,7 @@ def _row(host: Host, aggregates: list[Aggregate]) -> dict[CsvColumn, str]:
 
 
 def _column_sort_key(column: CsvColumn) -> tuple[int, str, int]:
+    # The resources come after the first two fields, which are the name and the shard.
     order = (*FIELDS[:2], "resource", *FIELDS[2:], "label")
     return order.index(column.kind), column.key, RESOURCE_FIELDS.index(column.field) if column.field else 0
 
@@ -95,25 +97,30 @@ def _check_loads_back(text: str, inventory: Inventory) -> None:
         hosts = parse_inventory_file(InputFile("dump.csv", text)).inventory.hosts
     except InvalidInput as error:
         raise _unsupported(f"this fleet ({error})") from None
-    for host, read in zip(inventory.hosts, hosts, strict=True):
-        loaded = msgspec.structs.replace(read, images=read.images or None)
-        if host != loaded:
-            field = next(name for name in host.__struct_fields__ if getattr(host, name) != getattr(loaded, name))
+    for host, parsed_host in zip(inventory.hosts, hosts, strict=True):
+        # An empty `images` cell loads as an empty list, whereas a dumped host without images has None.
+        loaded_host = msgspec.structs.replace(parsed_host, images=parsed_host.images or None)
+        if host != loaded_host:
+            field = next(name for name in host.__struct_fields__ if getattr(host, name) != getattr(loaded_host, name))
             raise _unsupported(f"the {field} of the host {quoted(host.name)}, {quoted(getattr(host, field))}")
 
 
 def _omission_warnings(inventory: Inventory) -> list[str]:
     """Return warnings about the data that the CSV omits, because it has rows only for hosts."""
     with_metadata = [agg.name for agg in inventory.aggregates if agg.metadata not in ({}, {SHARD_KEY: agg.name})]
-    losses = {
+    omitted_names = {
         "the metadata of these aggregates": with_metadata,
         "these aggregates, which have no hosts": [agg.name for agg in inventory.aggregates if not agg.hosts],
         "the sizes of these images": [image.name for image in inventory.images],
         "these daemon sets": [daemon_set.name for daemon_set in inventory.daemon_sets],
     }
-    listed = {what: abbreviate(list(map(quoted, names)), _MAX_NAMES_SHOWN) for what, names in losses.items() if names}
-    return [f"CSV cannot hold {what}: {names}; for a full copy use --format yaml" for what, names in listed.items()]
+    warnings = []
+    for subject, names in omitted_names.items():
+        if names:
+            listing = abbreviate(list(map(quoted, names)), _MAX_NAMES_SHOWN)
+            warnings.append(f"CSV cannot hold {subject}: {listing}; for a full copy use --format yaml")
+    return warnings
 
 
-def _unsupported(what: str) -> InvalidInput:
-    return InvalidInput(f"CSV cannot hold {what}; use --format yaml")
+def _unsupported(subject: str) -> InvalidInput:
+    return InvalidInput(f"CSV cannot hold {subject}; use --format yaml")

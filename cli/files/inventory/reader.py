@@ -17,9 +17,11 @@ from shardsched.model.errors import InvalidInput
 from shardsched.model.hosts.inventory import Inventory, Membership
 
 _CSV_SUFFIXES = (".csv", ".tsv")
+# After any comments, this text can only be YAML or JSON: a bracket, a YAML marker, or a top-level key of an inventory.
 _OPENS_AS_DOCUMENT = re.compile(
     r"""(?:\s++|(?:#|//).*+)*+(?:[{\[]|---|%YAML|-\s|["']?(?:hosts|aggregates|images|daemon_sets|load)["']?\s*:)"""
 )
+# Any other `key: ` may be YAML, or a title above a CSV table. It counts as YAML only if no table is found.
 _OPENS_WITH_KEY = re.compile(r"(?:\s++|#.*+)*+[\w-]++:\s")
 
 
@@ -42,7 +44,7 @@ def parse_inventory_file(source: InputFile) -> InventoryFile:
         return _from_document(source)
     if table := find_table(source, "name"):
         parsed_csv = parse_csv(source, table)
-        inventory = _parse({"hosts": parsed_csv.hosts}, False, parsed_csv.locate_error)
+        inventory = _parse({"hosts": parsed_csv.hosts}, parsed_csv.locate_error, from_yaml=False)
         return InventoryFile(inventory, parsed_csv.locate_error, parsed_csv.memberships, tuple(parsed_csv.warnings))
     if not is_csv and _OPENS_WITH_KEY.match(source.text):
         return _from_document(source)
@@ -52,20 +54,20 @@ def parse_inventory_file(source: InputFile) -> InventoryFile:
 def _from_document(source: InputFile) -> InventoryFile:
     if not (documents := list(islice(read_documents(source), 2))):
         raise InvalidInput(f"{source.name} is empty")
-    document, *others = documents
-    # A top-level list is read as several documents. It is left to `_parse`, which reports that a list is not an
-    # inventory.
-    if others and not others[0].first_index:
+    document, *later_documents = documents
+    # A top-level list is also read as several documents, whose `first_index` counts up from 0. That case is left to
+    # `_parse`, which reports that a list is not an inventory.
+    if later_documents and later_documents[0].first_index == 0:
         cause = "a second document; an inventory is one map, with a list of `hosts` and a list of `aggregates`"
-        raise source.error_at(others[0].line_of(()), cause)
+        raise source.error_at(later_documents[0].line_of(()), cause)
 
     def locate(error: InvalidInput) -> InvalidInput:
         return source.error_at(document.line_of(error.path), error)
 
-    return InventoryFile(_parse(document.value, document.from_yaml, locate), locate)
+    return InventoryFile(_parse(document.value, locate, from_yaml=document.from_yaml), locate)
 
 
-def _parse(raw: object, from_yaml: bool, locate: Callable[[InvalidInput], InvalidInput]) -> Inventory:
+def _parse(raw: object, locate: Callable[[InvalidInput], InvalidInput], *, from_yaml: bool) -> Inventory:
     try:
         return parse_inventory(raw, from_yaml=from_yaml)
     except InvalidInput as error:
@@ -73,7 +75,7 @@ def _parse(raw: object, from_yaml: bool, locate: Callable[[InvalidInput], Invali
 
 
 def read_checked_inventory(path: str, settings: Settings) -> InventoryFile:
-    """Read an inventory, and check its `conf:` metadata and runtime classes against the settings."""
+    """Read an inventory, and check the options in its aggregates' `conf:` metadata and its runtime classes' names."""
     file = read_inventory(path)
     try:
         check_conf_metadata(file.inventory)

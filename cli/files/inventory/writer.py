@@ -20,6 +20,7 @@ _MAX_ITEMS_PER_LINE = 8
 def to_builtins(inventory: Inventory) -> dict[str, Any]:
     hosts = msgspec.to_builtins(inventory.hosts)
     for host in hosts:
+        # A resource that has only a total is written as a number.
         resources = host["resources"].items()
         host["resources"] = {name: fields["total"] if len(fields) == 1 else fields for name, fields in resources}
     optional_lists = {"images": inventory.images, "daemon_sets": inventory.daemon_sets}
@@ -30,20 +31,21 @@ def to_builtins(inventory: Inventory) -> dict[str, Any]:
 def to_yaml(inventory: Inventory) -> str:
     stream_start = [yaml.StreamStartEvent(), yaml.DocumentStartEvent()]
     stream_end = [yaml.DocumentEndEvent(), yaml.StreamEndEvent()]
-    stream = itertools.chain(stream_start, _events(to_builtins(inventory), 0), stream_end)
+    stream = itertools.chain(stream_start, _events(to_builtins(inventory), depth=0), stream_end)
     text: str = yaml.emit(stream, Dumper=_Emitter, allow_unicode=True, width=120)
     return text
 
 
 def _events(value: Any, depth: int) -> Iterator[yaml.Event]:
     if isinstance(value, dict):
-        yield yaml.MappingStartEvent(None, None, True, flow_style=_fits_a_line(value.values(), depth))
+        is_one_line = _fits_a_line(value.values(), depth)
+        yield yaml.MappingStartEvent(anchor=None, tag=None, implicit=True, flow_style=is_one_line)
         for key, child in value.items():
             yield _scalar(key)
             yield from _events(child, depth + 1)
         yield yaml.MappingEndEvent()
     elif isinstance(value, list | tuple):
-        yield yaml.SequenceStartEvent(None, None, True, flow_style=_fits_a_line(value, depth))
+        yield yaml.SequenceStartEvent(anchor=None, tag=None, implicit=True, flow_style=_fits_a_line(value, depth))
         for child in value:
             yield from _events(child, depth + 1)
         yield yaml.SequenceEndEvent()
@@ -52,11 +54,15 @@ def _events(value: Any, depth: int) -> Iterator[yaml.Event]:
 
 
 def _fits_a_line(children: Collection[Any], depth: int) -> bool:
+    """Return whether to write a list or map on one line. A host or an aggregate, at depth 2, never is."""
     is_flat = not any(isinstance(child, dict | list | tuple) for child in children)
     return depth > 2 and is_flat and len(children) <= _MAX_ITEMS_PER_LINE
 
 
 def _scalar(value: object) -> yaml.ScalarEvent:
     if isinstance(value, str):
-        return yaml.ScalarEvent(None, None, (True, True), value, style=None if _SAFE_UNQUOTED.fullmatch(value) else '"')
-    return yaml.ScalarEvent(None, None, (True, True), "null" if value is None else str(value).lower())
+        text, style = value, None if _SAFE_UNQUOTED.fullmatch(value) else '"'
+    else:
+        text, style = "null" if value is None else str(value).lower(), None
+    # `implicit` says that no tag is written, whether the scalar is plain or quoted.
+    return yaml.ScalarEvent(anchor=None, tag=None, implicit=(True, True), value=text, style=style)

@@ -1,4 +1,8 @@
-"""Prints the results of `capacity` and `failover`."""
+"""Prints the results of `capacity` and `failover`.
+
+`capacity` counts how many more instances fit. `failover` finds the instances that would be stranded, with no host to
+go to, if a failure domain such as a host or a rack were lost.
+"""
 
 from collections.abc import Sequence
 from typing import Final
@@ -13,10 +17,13 @@ _MAX_CAUSES: Final = 20
 
 
 def draw_capacities(screen: Screen, capacities: Sequence[Capacity], *, of_flavors: bool, by_zone: bool) -> None:
+    """Print a row for each flavor if `of_flavors`, or else for each request. `capacity.instance` names the row."""
+
     def row(capacity: Capacity) -> list[TableCell]:
         count = f"over {capacity.fits:,}" if capacity.at_least else f"{capacity.fits:,}"
         fits = count if capacity.fits else Styled(count, "red")
         shards = ", ".join(f"{shard} {number:,}" for shard, number in capacity.by_shard.items())
+        # `stopped` has the number of hosts that each resource or rule excludes.
         causes = ", ".join(f"{step} ({plural(hosts, 'host')})" for step, hosts in capacity.stopped.items())
         zone = [capacity.zone or "-"] if by_zone else []
         instances = [] if of_flavors else [capacity.instances]
@@ -32,27 +39,31 @@ def draw_capacities(screen: Screen, capacities: Sequence[Capacity], *, of_flavor
             screen.line(f"{capacity.instance}{where}: {capacity.message}")
 
 
-def draw_failovers(screen: Screen, failovers: Sequence[Failover], over: str) -> None:
+def draw_failovers(screen: Screen, failovers: Sequence[Failover], domain_kind: str) -> None:
+    """Print a row for each domain. `domain_kind` is `host`, `zone`, `shard` or a label's key, such as `rack`."""
+
     def row(failover: Failover) -> list[TableCell]:
         stranded = Styled(f"{failover.stranded:,}", "red") if failover.stranded else 0
         causes = ", ".join(f"{step} ({plural(count, 'instance')})" for step, count in failover.ran_out.items())
-        hosts = [] if over == HOST else [failover.hosts]
+        hosts = [] if domain_kind == HOST else [failover.hosts]
         return [failover.domain, *hosts, failover.instances, stranded, causes or "-"]
 
-    counts = [*([] if over == HOST else ["HOSTS"]), "INSTANCES", "STRANDED"]
+    counts = [*([] if domain_kind == HOST else ["HOSTS"]), "INSTANCES", "STRANDED"]
     # The domains that strand instances are printed last, so that they are still on the screen after thousands of rows.
     rows = map(row, sorted(failovers, key=lambda failover: failover.stranded))
-    screen.table([over.upper(), *map(RightAligned, counts), "RAN OUT"], rows)
+    screen.table([domain_kind.upper(), *map(RightAligned, counts), "RAN OUT"], rows)
     screen.line()
-    if not (unsafe := sorted((it for it in failovers if it.stranded), key=lambda failover: -failover.stranded)):
+    unsafe_domains = [failover for failover in failovers if failover.stranded]
+    unsafe_domains.sort(key=lambda failover: -failover.stranded)
+    if not unsafe_domains:
         screen.line(f"Checked {plural(len(failovers), 'domain')}: none would strand an instance if it were lost.")
         return
-    causes = [(failover, step) for failover in unsafe for step in failover.ran_out]
+    causes = [(failover, step) for failover in unsafe_domains for step in failover.ran_out]
     for failover, step in causes[:_MAX_CAUSES]:
-        first = next(each for each in failover.stranded_instances if each.limited_by == step)
+        example = next(instance for instance in failover.stranded_instances if instance.limited_by == step)
         others = f" and {failover.ran_out[step] - 1:,} more" if failover.ran_out[step] > 1 else ""
-        screen.line(f"Losing {failover.domain} strands {_label(first)}{others}: {first.reason}")
-    summary = f"Checked {plural(len(failovers), 'domain')}: {len(unsafe):,} would strand instances if lost."
+        screen.line(f"Losing {failover.domain} strands {_label(example)}{others}: {example.reason}")
+    summary = f"Checked {plural(len(failovers), 'domain')}: {len(unsafe_domains):,} would strand instances if lost."
     screen.line(Styled(summary, "yellow"), " --format json lists every stranded instance.")
 
 

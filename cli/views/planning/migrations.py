@@ -1,4 +1,4 @@
-"""Prints the progress and the result of `--apply` in Nova mode."""
+"""Prints the progress and the result of the Nova migrations that `drain --apply` and `rebalance --apply` run."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -14,6 +14,7 @@ from shardsched.cli.views.server_names import ServerNames
 from shardsched.model.reports.moves import MoveRecord, MoveStatus
 from shardsched.planning.rebalance.planner import RebalancePlan
 
+# These fields of a MoveRecord are left out of the JSON output.
 _INTERNAL_FIELDS: Final = ("cell", "previous_migration", "called_at", "deadline")
 
 
@@ -45,6 +46,7 @@ class RunDisplay:
             messages.note(messages.escape_unprintable(text))
 
     def show_counts(self, completed: int, running: int, pending: int, others: int) -> None:
+        """Update the progress bar. `others` counts the cloud's migrations that are not part of this run."""
         description = f"{plural(running, 'move')} running"
         if others:
             description += f", and {plural(others, 'other migration')}"
@@ -66,7 +68,8 @@ class RunDisplay:
     ) -> None:
         """Print the run's result.
 
-        After a drain, `plan` is a plan that was made after the last move, so it lists what is left on the hosts.
+        `running` has the moves that timed out and have not ended. After a drain, `plan` was made after the last move,
+        so it lists what is left on the hosts.
         """
         for move in running:
             server = self._read_name(move.instance).label(move.instance)
@@ -78,16 +81,16 @@ class RunDisplay:
         completed = len(state.completed)
         self._screen.line(f"{plural(completed, 'move')} completed, and {len(state.ended) - completed:,} did not.")
         if drained_hosts:
-            occupied = {move.source for move in plan.moves} | {row.host for row in plan.stuck}
-            empty = sum(host not in occupied for host in drained_hosts)
-            self._screen.line(f"Hosts that are now empty: {empty:,} of {len(drained_hosts):,}.")
+            occupied_hosts = {move.source for move in plan.moves} | {row.host for row in plan.stuck}
+            empty_count = sum(host not in occupied_hosts for host in drained_hosts)
+            self._screen.line(f"Hosts that are now empty: {empty_count:,} of {len(drained_hosts):,}.")
         if state.ended:
             draw_stuck(self._screen, plan.stuck, names)
 
-    def _line(self, status: Styled, move: MoveRecord, rest: str) -> None:
+    def _line(self, status: Styled, move: MoveRecord, detail: str) -> None:
         server = self._read_name(move.instance).label(move.instance)
         with self._progress.paused():
-            self._screen.line(status, f"  {server} from {move.source} to {move.destination}{rest}")
+            self._screen.line(status, f"  {server} from {move.source} to {move.destination}{detail}")
 
     def _as_json(self, move: MoveRecord) -> dict[str, object]:
         fields = self._read_name(move.instance).add_to_json(move, move.instance)

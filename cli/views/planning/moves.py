@@ -1,4 +1,4 @@
-"""Prints the plans of `drain` and `rebalance`."""
+"""Prints the plans of `drain` and `rebalance`: the moves, and the "stuck" instances, which should move but cannot."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -25,7 +25,7 @@ def print_plan(output_format: str, plan: RebalancePlan, names: ServerNames, *, i
 
 
 def print_shell_script(commands: Iterable[str], plan: RebalancePlan, names: ServerNames) -> None:
-    """Print the commands. The servers that cannot move are reported on stderr, so that no shell reads their names."""
+    """Print the commands. The servers that cannot move are reported on stderr, so that their names are never run."""
     screen = Screen()
     for command in commands:
         screen.line(command)

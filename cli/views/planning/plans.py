@@ -1,4 +1,4 @@
-"""Prints the results of `plan` and `rebalance`."""
+"""Prints the tables of `plan` (the hosts to add or to empty) and of `drain` and `rebalance` (the instances to move)."""
 
 from collections.abc import Sequence
 from typing import Final
@@ -15,15 +15,16 @@ _MAX_LINES: Final = 20
 def summarize_plan(plan: FleetPlan) -> str:
     if not plan.requests:
         return "No request is waiting."
-    hosts = sum(addition.count for addition in plan.add)
+    host_count = sum(addition.count for addition in plan.add)
     requests = plural(plan.requests, "request") + (f" ({plan.waiting:,} from the queue)" if plan.waiting else "")
-    rest = f" {len(plan.unplaced):,} would still not be placed." if plan.unplaced else ""
-    return f"Add {plural(hosts, 'host') if hosts else 'no host'} for {requests}.{rest}"
+    unplaced_note = f" {len(plan.unplaced):,} would still not be placed." if plan.unplaced else ""
+    return f"Add {plural(host_count, 'host') if host_count else 'no host'} for {requests}.{unplaced_note}"
 
 
 def draw_fleet_plan(screen: Screen, plan: FleetPlan, names: ServerNames) -> None:
     screen.line(summarize_plan(plan))
     if plan.add:
+        # `like` names the host that the new hosts are copies of.
         additions = ((new.count, new.like, new.shard, format_resources(new.resources)) for new in plan.add)
         screen.table([RightAligned("ADD"), "LIKE", "SHARD", "RESOURCES"], additions, indent=2)
     _draw_first_lines(screen, [f"{request.instances[0]}: {request.message}" for request in plan.unplaced])
@@ -36,16 +37,20 @@ def draw_fleet_plan(screen: Screen, plan: FleetPlan, names: ServerNames) -> None
         screen.table(["HOST", "SHARD", "MOVES"], rows, indent=2)
 
 
-def draw_rebalance_plan(screen: Screen, proposal: RebalancePlan, names: ServerNames, *, moves_started: bool) -> None:
-    if moves := proposal.moves:
-        rows = ([*names.cells(it.instance), it.source, it.destination, it.reason, f"it {it.detail}"] for it in moves)
+def draw_rebalance_plan(screen: Screen, plan: RebalancePlan, names: ServerNames, *, moves_started: bool) -> None:
+    if moves := plan.moves:
+        rows = (
+            [*names.cells(move.instance), move.source, move.destination, move.reason, f"it {move.detail}"]
+            for move in moves
+        )
         screen.table([*names.headings, "FROM", "TO", "REASON", "DETAIL"], rows)
-        freed = f", of which packing empties {plural(len(proposal.emptied), 'host')}" if proposal.emptied else ""
-        more = " --limit was reached, so there may be more." if proposal.reached_limit else ""
-        screen.line(f"{plural(len(moves), 'move')}{freed}.{more}", "" if moves_started else " Nothing was changed.")
+        packing_note = f", of which packing empties {plural(len(plan.emptied), 'host')}" if plan.emptied else ""
+        limit_note = " --limit was reached, so there may be more." if plan.reached_limit else ""
+        dry_run_note = "" if moves_started else " Nothing was changed."
+        screen.line(f"{plural(len(moves), 'move')}{packing_note}.{limit_note}{dry_run_note}")
     else:
         screen.line("No move to propose.")
-    draw_stuck(screen, proposal.stuck, names)
+    draw_stuck(screen, plan.stuck, names)
 
 
 def draw_stuck(screen: Screen, stuck: Sequence[Stuck], names: ServerNames) -> None:

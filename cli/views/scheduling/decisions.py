@@ -50,6 +50,7 @@ def _describe(placement: Placement) -> Iterator[str]:
     if placement.memory_nodes:
         yield f"memory on nodes {placement.memory_nodes}"
     for device in placement.devices:
+        # `milli` is the instance's part of the device, in thousandths.
         yield device.id if device.milli == WHOLE_DEVICE else f"{device.milli}/{WHOLE_DEVICE} of {device.id}"
     if placement.startup_seconds is not None:
         pulls = f", pulls {', '.join(placement.needed_images)}" if placement.needed_images else ""

@@ -1,4 +1,8 @@
-"""Prints the result of `explain`: the route, then each shard's filter steps and best hosts."""
+"""Prints the result of `explain`: the route, then each shard's filter steps and best hosts.
+
+A "trial" is the dry run of the request in one shard, or on one compute node. `Explanation.nodes` is set only with
+--host, and has a trial for each of that host's nodes.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -42,23 +46,26 @@ def draw_explanation(
 
 def draw_host_by_flavor(screen: Screen, host: str, results: Mapping[str, Explanation | Failed]) -> None:
     """Print what one host would do with each flavor. The flavors that fail for the same reason share a row."""
+    # A failure is a rule and a reason. The dicts whose values are None serve as ordered sets.
     flavors_by_failure: dict[tuple[str, str], dict[str, None]] = {}
-    accepted, warnings = [], dict[str, None]()
+    warnings: dict[str, None] = {}
+    accepted_flavors = []
     for flavor, result in results.items():
         if isinstance(result, Failed):
             failures = [(result.error.value, result.message)]
         else:
             warnings |= {warning: None for node in result.nodes for warning in node.warnings}
             is_rejected = all(node.failed_rules for node in result.nodes)
-            failures = [(it.rule, it.reason) for node in result.nodes for it in node.failed_rules if is_rejected]
+            failed_rules = [rule for node in result.nodes for rule in node.failed_rules] if is_rejected else []
+            failures = [(failed_rule.rule, failed_rule.reason) for failed_rule in failed_rules]
         if not failures:
-            accepted.append(flavor)
+            accepted_flavors.append(flavor)
         for failure in failures:
             flavors_by_failure.setdefault(failure, {})[flavor] = None
-    listed = f": {abbreviate(accepted)}" if accepted else ""
-    screen.line(
-        Styled(f"Host {host}: ", "bold"), f"can take {len(accepted):,} of {plural(len(results), 'flavor')}{listed}"
-    )
+    summary = f"can take {len(accepted_flavors):,} of {plural(len(results), 'flavor')}"
+    if accepted_flavors:
+        summary += f": {abbreviate(accepted_flavors)}"
+    screen.line(Styled(f"Host {host}: ", "bold"), summary)
     for warning in warnings:
         screen.line(Styled(f"  Note that {warning}.", "yellow"))
     rows = [
@@ -84,8 +91,9 @@ def _draw_node(screen: Screen, node: NodeTrial, explanation: Explanation, instan
         screen.line()
         screen.table(["RULE", "WHY IT FAILS"], [[each.rule, each.reason] for each in node.failed_rules], indent=2)
     elif node.candidate:
-        better = explanation.best[:1] if explanation.shard == node.shard and node.rank != 1 else ()
-        draw_best_hosts(screen, [*better, node.candidate], "HOST")
+        # For comparison, show the shard's best host above this node's scores.
+        better_hosts = explanation.best[:1] if explanation.shard == node.shard and node.rank != 1 else ()
+        draw_best_hosts(screen, [*better_hosts, node.candidate], "HOST")
 
 
 def _draw_trial(screen: Screen, trial: Explanation | ShardTrial) -> None:
@@ -104,12 +112,12 @@ def _draw_trial(screen: Screen, trial: Explanation | ShardTrial) -> None:
 def draw_funnel(screen: Screen, funnel: Sequence[FunnelStep], reasons: Mapping[str, str] | None = None) -> None:
     """Print the funnel: the number of hosts that are left after each filter step."""
     rows: list[list[TableCell]] = []
-    total_hosts = before = funnel[0].left
+    total_hosts = hosts_before = funnel[0].left
     for step in funnel:
-        removed = f"-{before - step.left:,}" if step.left < before else ""
+        removed = f"-{hosts_before - step.left:,}" if step.left < hosts_before else ""
         bar = Styled(screen.bar(step.left / total_hosts), "cyan") if step.left else Styled("none left", "red")
         rows.append([step.step, removed, step.left, bar])
-        before = step.left
+        hosts_before = step.left
     screen.line()
     screen.table(["STEP", RightAligned("REMOVED"), RightAligned("HOSTS LEFT"), ""], rows, indent=2)
     if reasons:
@@ -118,16 +126,18 @@ def draw_funnel(screen: Screen, funnel: Sequence[FunnelStep], reasons: Mapping[s
 
 
 def draw_best_hosts(screen: Screen, best: Sequence[Candidate], heading: str = "BEST HOSTS") -> None:
+    """Print each host's score, and each weigher's contribution to that score (its "share")."""
     multipliers: dict[str, set[float]] = {}
     for candidate in best:
         for share in candidate.shares:
             multipliers.setdefault(share.weigher, set()).add(share.multiplier)
-    # Aggregates can override a multiplier. The heading shows the multiplier only if all listed hosts share it.
+    # Aggregates can override a multiplier. The heading shows the multiplier only if it is the same for all hosts.
     titles = [f"{weigher} x{min(values):g}" if len(values) == 1 else weigher for weigher, values in multipliers.items()]
     rows = []
     for candidate in best:
-        shares = {share.weigher: f"{share.share:z.3f} ({share.raw:z,.10g})" for share in candidate.shares}
-        rows.append([candidate.host, f"{candidate.score:z.3f}", *(shares.get(name, "") for name in multipliers)])
+        cell_by_weigher = {share.weigher: f"{share.share:z.3f} ({share.raw:z,.10g})" for share in candidate.shares}
+        weigher_cells = (cell_by_weigher.get(weigher, "") for weigher in multipliers)
+        rows.append([candidate.host, f"{candidate.score:z.3f}", *weigher_cells])
     screen.line()
     screen.table([heading, *(RightAligned(title) for title in ("SCORE", *titles))], rows, indent=2)
     if multipliers:

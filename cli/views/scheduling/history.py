@@ -1,4 +1,8 @@
-"""Prints the result of `why`: a past request's route, the shards that it tried, and how its hosts were chosen."""
+"""Prints the result of `why`: a past request's route, the shards that it tried, and how its hosts were chosen.
+
+An `Account` is the history's record of one request. It has a `Visit` for each shard that was tried, a `Choice` for each
+instance that was given a host, and a `ticket` if the request was queued.
+"""
 
 from shardsched.cli.views.output import Screen, Styled, abbreviate, format_time, plural
 from shardsched.cli.views.resources import format_resources
@@ -9,6 +13,7 @@ from shardsched.model.decision import Candidate, Placed
 from shardsched.model.reports.history import Account, Choice, Visit
 
 _MAX_CHOICES = 5
+# The word for each operation's success. A "planned move" is a migration that `drain` or `rebalance` ran in Nova.
 SUCCESS_LABELS = {
     "resize": "resized",
     "move": "moving",
@@ -33,6 +38,7 @@ def draw_past_decision(screen: Screen, record: Account, queried_name: str, names
     screen.field("Result", describe_result(record), f" at {format_time(record.answered_at)}{duration}")
     if record.ticket:
         draw_queue_wait(screen, record.ticket, queried_name)
+    # These operations are not routed. `lapse` is the expiry of a lease or a move that was not confirmed in time.
     if record.operation not in ("confirm", "revert", "lapse"):
         screen.field("Route", route)
     if record.shards:
@@ -67,8 +73,9 @@ def _draw_request(screen: Screen, record: Account, queried_name: str, names: Ser
 def describe_result(record: Account) -> Styled:
     if isinstance(record.decision, Placed):
         # For a resize from Nova, the scheduler only chooses a host, so the result is "placed" and not "resized".
-        is_resized_elsewhere = record.operation == "resize" and any(each.nodes for each in record.decision.placements)
-        return Styled("placed" if is_resized_elsewhere else SUCCESS_LABELS.get(record.operation, "placed"), "green")
+        # A placement has `nodes` only if the request came from Nova.
+        is_nova_resize = record.operation == "resize" and any(each.nodes for each in record.decision.placements)
+        return Styled("placed" if is_nova_resize else SUCCESS_LABELS.get(record.operation, "placed"), "green")
     assert record.decision
     return Styled(record.decision.error.value, "yellow")
 
@@ -82,13 +89,14 @@ def _draw_visit(screen: Screen, visit: Visit, *, is_placed: bool) -> None:
     screen.line(Styled(f"Shard {visit.shard}: ", "bold"), result, f" ({'; '.join(details)})" if details else "")
     if visit.message:
         screen.line(f"  {visit.message}")
+    # The funnel has the number of hosts left after each filter. It is not shown for a shard that had no hosts.
     if visit.funnel and visit.funnel[0].left:
         draw_funnel(screen, visit.funnel)
 
 
 def _draw_placement(screen: Screen, record: Account, decision: Placed, queried_name: str, names: ServerNames) -> None:
-    queried = [placement for placement in decision.placements if placement.instance == queried_name]
-    placements = queried or decision.placements
+    queried_placements = [placement for placement in decision.placements if placement.instance == queried_name]
+    placements = queried_placements or decision.placements
     choices = {choice.instance: choice for choice in record.choices}
     for placement in placements[:_MAX_CHOICES]:
         instance = names.get(placement.instance) or placement.instance

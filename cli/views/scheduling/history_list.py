@@ -1,4 +1,4 @@
-"""Prints the result of `history`: a row for each past request, and a summary of the failures by cause."""
+"""Prints the result of `history`: a row for each past request (an `Account`), and the failures grouped by cause."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,29 +9,30 @@ from shardsched.cli.views.server_names import ServerNames
 from shardsched.model.decision import Placed
 from shardsched.model.reports.history import Account
 
-_VALUES_PER_CAUSE = 2
+_VALUES_PER_CAUSE = 2  # The number of flavors, and of projects, that are named for each cause.
 
 
 def draw_requests(screen: Screen, accounts: Sequence[Account], names: ServerNames) -> None:
     def build_row(account: Account) -> list[TableCell]:
         request = [account.request_id, abbreviate([*map(names.label, account.instances)], 1), account.operation]
         details = [account.flavor or "-", account.project or "-", account.zone or "-"]
-        return [format_time(account.answered_at), *request, *details, describe_result(account), _outcome(account)]
+        result = [describe_result(account), _hosts_or_cause(account)]
+        return [format_time(account.answered_at), *request, *details, *result]
 
     headings = ["TIME", "REQUEST", "INSTANCE", "OPERATION", "FLAVOR", "PROJECT", "ZONE", "RESULT", "HOST OR CAUSE"]
     screen.table(headings, map(build_row, accounts))
 
 
 def draw_causes(screen: Screen, accounts: Sequence[Account], listed_count: int) -> None:
-    """Summarize all of the `accounts`, which are oldest first. Only the last `listed_count` have a row."""
-    failures: dict[tuple[str, str], list[Account]] = {}
+    """Summarize all of the `accounts`, which are oldest first. `draw_requests` has listed the last `listed_count`."""
+    failures: dict[tuple[str, str], list[Account]] = {}  # The key is a cause and a shard.
     for account in accounts:
         if account.cause and account.decision:
             failures.setdefault((account.cause, account.decision.shard or "-"), []).append(account)
     if failures:
-        most_first = sorted(failures.items(), key=lambda item: -len(item[1]))
+        largest_first = sorted(failures.items(), key=lambda item: -len(item[1]))
         headings = [RightAligned("REQUESTS"), "CAUSE", "SHARD", "FLAVORS", "PROJECTS", "LATEST MESSAGE"]
-        screen.table(headings, ([len(group), *key, *_describe_group(group)] for key, group in most_first))
+        screen.table(headings, ([len(group), *key, *_describe_group(group)] for key, group in largest_first))
         screen.line()
     period = f"from {format_time(accounts[0].answered_at)} to {format_time(accounts[-1].answered_at)}"
     failed_count = sum(map(len, failures.values()))
@@ -42,7 +43,7 @@ def draw_causes(screen: Screen, accounts: Sequence[Account], listed_count: int) 
         screen.line(Styled("For the details of one, run `shardsched why REQUEST`.", "dim"))
 
 
-def _outcome(account: Account) -> str:
+def _hosts_or_cause(account: Account) -> str:
     outcome = account.cause or "-"
     if isinstance(account.decision, Placed):
         outcome = abbreviate(list(dict.fromkeys(placement.host for placement in account.decision.placements)), 2)

@@ -42,7 +42,9 @@ def draw_queue_wait(screen: Screen, ticket: Ticket, queried_name: str) -> None:
     wait = f"{'has waited' if ticket.status.is_open else 'waited'} {_format_duration(ticket.wait_seconds)}"
     submission = f"{format_time(ticket.submitted_at or 0)} with priority {ticket.priority}{gang}"
     screen.field("Queued", f"at {submission}; {wait}, over {plural(ticket.attempts, 'attempt')}")
-    for victim in [victim for victim in ticket.victims if victim.instance == queried_name] or ticket.victims:
+    # The victims are the instances that this request preempts. If the user asked about one, show only that victim.
+    queried_victims = [victim for victim in ticket.victims if victim.instance == queried_name]
+    for victim in queried_victims or ticket.victims:
         state = "released" if victim.released else "not released yet"
         screen.field("Victim", f"{victim.instance} on {victim.host}, of priority {victim.priority}: {state}")
 
@@ -57,12 +59,12 @@ def _format_detail(ticket: Ticket) -> str:
         return f"on {abbreviate(hosts)}, in shard {ticket.shard}"
     if ticket.status is TicketStatus.UNKNOWN:
         return "no request or instance of that name was submitted, or its outcome has expired"
-    if not ticket.held:
+    if not ticket.held:  # `held` lists the hosts on which capacity is reserved for the request.
         return ticket.message
-    nomination = f"capacity is reserved on {abbreviate(ticket.held)} until {format_time(ticket.held_until or 0)}"
-    if unreleased := [victim.instance for victim in ticket.victims if not victim.released]:
-        return f"{nomination}, for use when {abbreviate(unreleased)} {'are' if len(unreleased) > 1 else 'is'} released"
-    return f"{nomination}; {ticket.message}"
+    reservation = f"capacity is reserved on {abbreviate(ticket.held)} until {format_time(ticket.held_until or 0)}"
+    if victims := [victim.instance for victim in ticket.victims if not victim.released]:
+        return f"{reservation}, for use when {abbreviate(victims)} {'are' if len(victims) > 1 else 'is'} released"
+    return f"{reservation}; {ticket.message}"
 
 
 def _format_duration(seconds: float) -> str:
