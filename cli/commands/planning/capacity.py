@@ -30,13 +30,16 @@ def capacity(args: Namespace) -> int:
         raise InvalidInput("--project applies to flavors; give the file's requests a `project` instead")
     requests = read_request_file(args.file, settings)
     by_zone = bool(args.by or args.zones)
+    # The sandbox is a router and workers on a temporary copy of the database.
     with open_sandbox(settings) as (fleet, sandbox):
         zones = _choose_zones(args, fleet, sandbox) if by_zone else [None]
         if args.file is None:
             requests = _flavor_requests(args, fleet, sandbox, zones)
         elif by_zone:
             requests = [
-                each for request in requests for each in _request_per_zone(request, zones, is_chosen=bool(args.zones))
+                zone_request
+                for request in requests
+                for zone_request in _request_per_zone(request, zones, are_zones_named=bool(args.zones))
             ]
         if by_zone:
             requests = list(map(fleet.zones.confine, requests))
@@ -58,10 +61,14 @@ def _choose_zones(args: Namespace, fleet: CurrentFleet, sandbox: Sandbox) -> lis
     return sorted(zones, key=lambda zone: (zone is None, zone)) or [None]
 
 
-def _request_per_zone(request: Request, zones: Sequence[str | None], *, is_chosen: bool) -> list[Request]:
+def _request_per_zone(request: Request, zones: Sequence[str | None], *, are_zones_named: bool) -> list[Request]:
+    """Return a copy of the request for each zone. A request that has its own zone is counted only in that zone.
+
+    `are_zones_named` says that `zones` came from --zone. The request's own zone must then be among them.
+    """
     if request.zone is None:
         return [replace(request, zone=zone) for zone in zones]
-    if is_chosen and request.zone not in zones:
+    if are_zones_named and request.zone not in zones:
         raise InvalidInput(f"{quoted(request.instances[0])} needs the zone {quoted(request.zone)}, which --zone omits")
     return [request]
 
@@ -85,6 +92,6 @@ def _flavor_requests(
                 raise
             messages.warn(f"the flavor {quoted(flavor)} is left out: {error}")
     if not requests:
-        lack = "Nova has no flavor that can be counted" if fleet.nova else "no placed instance names a flavor"
-        raise InvalidInput(f"{lack}; give a FILE of requests")
+        cause = "Nova has no flavor that can be counted" if fleet.nova else "no placed instance names a flavor"
+        raise InvalidInput(f"{cause}; give a FILE of requests")
     return requests

@@ -1,4 +1,7 @@
-"""Opens a snapshot of the current fleet for the planning commands."""
+"""Opens a snapshot of the current fleet for the planning commands, and checks the arguments that they share.
+
+A snapshot is a temporary copy of the ledger (shardsched's database). A sandbox is a router and workers on such a copy.
+"""
 
 import itertools
 import re
@@ -104,11 +107,15 @@ def warn_of_project_name(project: str | None) -> None:
 
 
 def warn_of_out_of_tree_classes(settings: Settings, aggregates: Sequence[Aggregate] = ()) -> None:
+    """Warn that the operator's own Nova filters and weighers do not run, because they would read the real cloud."""
     shards = configured_shards(settings) | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates}
-    pairs = itertools.product(shards, (None, *settings.rules.profiles))
-    enabled = (resolve(settings.rules, shard, aggregates, profile).rules.out_of_tree for shard, profile in pairs)
-    if names := sorted({name for classes in enabled if classes for name in (*classes.filters, *classes.weighers)}):
-        messages.warn(f"out-of-tree classes cannot judge a copy of the fleet, so this leaves out {', '.join(names)}")
+    names: set[str] = set()
+    for shard, profile in itertools.product(shards, (None, *settings.rules.profiles)):
+        if classes := resolve(settings.rules, shard, aggregates, profile).rules.out_of_tree:
+            names.update(classes.filters, classes.weighers)
+    if names:
+        listing = ", ".join(sorted(names))
+        messages.warn(f"out-of-tree classes cannot run on a copy of the fleet, so this leaves out {listing}")
 
 
 def require_between(option: str, value: float | None, minimum: float, maximum: float) -> None:

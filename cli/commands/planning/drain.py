@@ -15,7 +15,7 @@ _DEFAULT_REASON = "drained by shardsched"
 
 def drain(args: Namespace) -> int:
     selection = HostSelection(args.hosts, args.aggregate, args.zone)
-    if sum(map(bool, selection)) != 1:
+    if sum(map(bool, (selection.names, selection.aggregates, selection.zones))) != 1:
         raise InvalidInput("name the hosts to drain in exactly one way: as HOST, with --aggregate or with --zone")
     loaded = load_configuration(args)
     if args.reason is not None:
@@ -24,5 +24,5 @@ def drain(args: Namespace) -> int:
         raise InvalidInput(f"{'--reason' if args.reason else '--format shell'} needs Nova mode")
     if args.apply and args.format == "shell":
         raise InvalidInput("--format shell prints commands for you to run, so it cannot be used with --apply")
-    options = RebalanceOptions(sys.maxsize, consolidate=False, drain_only=True)
+    options = RebalanceOptions(max_moves=sys.maxsize, consolidate=False, drain_only=True)
     return plan_and_apply(loaded, args, selection, options, disable_reason=args.reason or _DEFAULT_REASON)

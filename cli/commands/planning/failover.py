@@ -1,4 +1,8 @@
-"""The `failover` command, which shows whether the loss of a host, a rack, a zone or a shard would strand instances."""
+"""The `failover` command, which shows whether the loss of a failure domain would strand instances.
+
+`--over` gives the kind of domain: `host`, `zone`, `shard`, or a label's key such as `rack`. An instance is stranded if
+no other host can take it.
+"""
 
 from argparse import Namespace
 from collections.abc import Sequence
@@ -46,28 +50,32 @@ def _hosts_by_domain(scheduler: DryRunScheduler, zones: AvailabilityZones, over:
     """Return each domain's hosts. The hosts that are in no domain are under None."""
     hosts: dict[str | None, list[str]] = {}
     for host, (node, *_) in sorted(scheduler.nodes_of.items()):
-        built_in = {HOST: [host], "shard": [scheduler.shard_of[host]], "zone": zones.of_node(node)}
-        domains = built_in.get(over, [node.labels.get(over)])
-        # A fleet that has no zones may have a label of that name.
-        for domain in [node.labels.get(over)] if over == "zone" and not zones.names else domains:
+        built_in_domains = {HOST: [host], "shard": [scheduler.shard_of[host]], "zone": zones.of_node(node)}
+        # In a fleet without availability zones, `zone` is taken as the key of a label.
+        is_label = over not in built_in_domains or (over == "zone" and not zones.names)
+        for domain in [node.labels.get(over)] if is_label else built_in_domains[over]:
             hosts.setdefault(domain, []).append(host)
     if hosts.keys() == {None}:
         labels = {label for nodes in scheduler.nodes_of.values() for label in nodes[0].labels}
         choices = [HOST, "shard", *(["zone"] if zones.names else []), *sorted(labels)]
-        lack = f"an aggregate with {ZONE_KEY}" if over == "zone" else f"the label {quoted(over)}"
+        requirement = f"an aggregate with {ZONE_KEY}" if over == "zone" else f"the label {quoted(over)}"
         hint = suggestion(over, choices) or f"; choose from {abbreviate(choices, 20)}"
-        raise InvalidInput(f"--over: no host has {lack}{hint}")
+        raise InvalidInput(f"--over: no host has {requirement}{hint}")
     return hosts
 
 
-def _choose_domains(hosts: dict[str | None, list[str]], over: str, chosen: Sequence[str]) -> dict[str, list[str]]:
-    known = {domain for domain in hosts if domain is not None}
-    for domain in chosen:
-        if domain not in known:
-            raise InvalidInput(f"no {over} is named {quoted(domain)}{suggestion(domain, known)}")
-    if not chosen and (others := hosts.get(None)):
-        messages.warn(f"the loss of {plural(len(others), 'host')} in no {over} is not checked: {abbreviate(others)}")
-    return {domain: hosts[domain] for domain in sorted(set(chosen) or known)}
+def _choose_domains(
+    hosts_by_domain: dict[str | None, list[str]], over: str, named_domains: Sequence[str]
+) -> dict[str, list[str]]:
+    """Return the hosts of each domain that the user named, or of every domain if the user named none."""
+    all_domains = {domain for domain in hosts_by_domain if domain is not None}
+    for domain in named_domains:
+        if domain not in all_domains:
+            raise InvalidInput(f"no {over} is named {quoted(domain)}{suggestion(domain, all_domains)}")
+    if not named_domains and (unchecked_hosts := hosts_by_domain.get(None)):
+        count = plural(len(unchecked_hosts), "host")
+        messages.warn(f"the loss of {count} in no {over} is not checked: {abbreviate(unchecked_hosts)}")
+    return {domain: hosts_by_domain[domain] for domain in sorted(set(named_domains) or all_domains)}
 
 
 def _read_instances(fleet: CurrentFleet, sandbox: Sandbox) -> tuple[list[RunningInstance], list[str]]:

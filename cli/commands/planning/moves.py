@@ -35,7 +35,11 @@ def plan_and_apply(
     disable_reason: str | None = None,
     cool_down_seconds: int = 0,
 ) -> int:
-    """Run the command. With a `disable_reason`, --apply first disables the hosts to drain."""
+    """Run the command. With a `disable_reason`, --apply first disables the hosts to drain.
+
+    For `cool_down_seconds` after its last move, an instance is not moved again. After repeated failures, all moves
+    pause for that long.
+    """
     settings = loaded.settings
     _check_apply_options(args, nova_mode=settings.nova is not None)
     max_failures = args.max_failures or APPLY_DEFAULTS["max_failures"]
@@ -52,13 +56,13 @@ def plan_and_apply(
         options = options._replace(drain=frozenset(hosts))
     progress = Progress("Trying moves")
     with progress, open_current_fleet(settings) as fleet, fleet.snapshot.sandbox(settings) as sandbox:
-        mover, pause = Mover(sandbox), 0.0
+        mover, pause_seconds = Mover(sandbox), 0.0
         if cool_down:
-            past = _read_past_moves(settings, cool_down.window, mover.fleet)
-            options, pause = cool_down.restrict(options, past), cool_down.pause_left(past)
+            recent_moves = _read_past_moves(settings, cool_down.window, mover.fleet)
+            options, pause_seconds = cool_down.restrict(options, recent_moves), cool_down.pause_left(recent_moves)
         plan = rebalance(mover, options, progress.advance)
-    if pause:
-        warn_of_pause(pause)
+    if pause_seconds:
+        warn_of_pause(pause_seconds)
         if args.apply:
             return Exit.REFUSED
     print_plan(args.format, plan, ServerNames(), is_applied=args.apply)
@@ -88,13 +92,13 @@ def _read_past_moves(settings: Settings, window: float, fleet: PlannedFleet) -> 
 
 def _disable(settings: Settings, hosts: Sequence[str]) -> None:
     with open_ledger(settings) as ledger:
-        ledger.set_enabled(hosts, False)
+        ledger.set_enabled(hosts, enabled=False)
     messages.note(f"Disabled {abbreviate(hosts)}. Undo that with `shardsched host enable`.")
 
 
 def _start_moves(loaded: LoadedConfig, plan: RebalancePlan, lease: int | None) -> Exit:
     """Start the moves in order. Stop at the first failure, because later moves may depend on earlier ones."""
-    moves, status, started = plan.moves, Exit.DONE, 0
+    moves, status, started_count = plan.moves, Exit.DONE, 0
     if plan.hosts_to_disable:
         _disable(loaded.settings, plan.hosts_to_disable)
     try:
@@ -109,10 +113,11 @@ def _start_moves(loaded: LoadedConfig, plan: RebalancePlan, lease: int | None) -
                     messages.error(f"the fleet has changed, and {move.instance} cannot move: {decision.message}")
                     status = exit_status_for(decision.error)
                     break
-                started += 1
+                started_count += 1
                 ledger.moves.add_started(move.instance, move.source, move.destination, move.reason, move.detail)
                 progress.advance(1)
     finally:
-        which = plural(started, "move") if started == len(moves) else f"the first {started} of {len(moves)} moves"
-        messages.note(f"Started {which}. End each with `shardsched confirm ID` or `shardsched revert ID`.")
+        is_complete = started_count == len(moves)
+        summary = plural(started_count, "move") if is_complete else f"the first {started_count} of {len(moves)} moves"
+        messages.note(f"Started {summary}. End each with `shardsched confirm ID` or `shardsched revert ID`.")
     return status

@@ -31,10 +31,9 @@ from shardsched.planning.rebalance.host_selection import HostSelection
 from shardsched.planning.rebalance.nova_planner import NovaPlanner
 from shardsched.planning.rebalance.planner import RebalanceOptions, RebalancePlan
 
-# nova-compute starts the disabled reason with this prefix when it disables its own host, as it does while libvirt is
-# down.
+# nova-compute disables its own host while libvirt is down. The reason that it gives starts with this prefix.
 _AUTOMATIC_REASON_PREFIX = "AUTO: "
-_RESUME_HINT = "The migrations that have started go on. Run the command again to wait for them and to carry on."
+_RESUME_HINT = "The migrations that have started continue. Run the command again to wait for them and to resume."
 
 
 def plan_and_migrate(
@@ -58,11 +57,13 @@ def plan_and_migrate(
         warn_of_out_of_tree_classes(settings, replay.ledger.shard_aggregates())
         if disable_reason:
             _warn_of_automatic_reasons(databases, nova, options.drain)
-        # Opening the replay has just refreshed the mirror, and without --apply there is only one plan.
+        # With --apply, the mirror (our copy of Nova's data) is refreshed for each new plan. Without --apply there is
+        # only one plan, and `open_replay` has just refreshed the mirror.
         refresh = (lambda: refresh_mirror(replay.ledger, settings)) if api else (lambda: None)
         planner = NovaPlanner(replay, databases, settings, options, cool_down, refresh)
-        if pause := planner.pause_left():
-            warn_of_pause(pause)
+        # After repeated failures, no move may start until a pause has passed.
+        if pause_seconds := planner.pause_left():
+            warn_of_pause(pause_seconds)
         if api is None:
             return _propose(planner, databases, settings, args, options, disable_reason)
         _check_credentials(api, databases, nova)
@@ -72,8 +73,8 @@ def plan_and_migrate(
         executor = MigrationExecutor(
             migrator, planner, _apply_options(args, options), MoveExclusions(), replay.ledger.now()
         )
-        if pause:
-            # The run still finishes the moves that a killed run left open.
+        if pause_seconds:
+            # The executor starts no move, but still finishes the moves that an earlier, killed command had started.
             executor.stop_reason = "the last moves failed"
         else:
             with Progress("Trying moves"):
@@ -83,7 +84,7 @@ def plan_and_migrate(
         try:
             return _apply(executor, planner, settings, args.format, options)
         except InvalidInput as error:
-            # The exit status of InvalidInput would say that nothing was changed.
+            # The error's type is changed, because InvalidInput's exit status tells the user that nothing was changed.
             raise SchedulerError(f"{error}\n{_RESUME_HINT}") from None
         except (SchedulerError, KeyboardInterrupt, BrokenPipeError) as error:
             error.add_note(_RESUME_HINT)
@@ -98,6 +99,7 @@ def _propose(
     options: RebalanceOptions,
     disable_reason: str | None,
 ) -> int:
+    """Print the plan, or the `openstack` commands that would carry it out. Nothing is changed."""
     assert settings.nova
     with Progress("Trying moves"):
         migrations = planner.plan(MoveExclusions(), options.max_moves)
@@ -114,17 +116,18 @@ def _propose(
 
 
 def _apply(
-    executor: MigrationExecutor, planner: NovaPlanner, settings: Settings, output: str, options: RebalanceOptions
+    executor: MigrationExecutor, planner: NovaPlanner, settings: Settings, output_format: str, options: RebalanceOptions
 ) -> int:
+    """Run the migrations, print their progress and a summary, and return the exit status."""
     first_plan = planner.latest
-    if output == "table" and not executor.stop_reason:
-        print_plan(output, first_plan, _names_in(first_plan, settings), is_applied=True)
-    with Progress("Moving", 0) as progress, _deferred_interrupt() as is_interrupted:
-        display = RunDisplay(output, progress, lambda instance: read_server_names(settings, [instance]))
+    if output_format == "table" and not executor.stop_reason:
+        print_plan(output_format, first_plan, _names_in(first_plan, settings), is_applied=True)
+    with Progress("Moving", total=0) as progress, _deferred_interrupt() as is_interrupted:
+        display = RunDisplay(output_format, progress, lambda instance: read_server_names(settings, [instance]))
         executor.run(display, is_interrupted)
     plan, state = planner.latest, executor.state
-    # A plan that was made during a server's migration may list that server as stuck. That is out of date once the move
-    # has completed.
+    # A plan that was made during a server's migration may list that server as stuck (unable to move). Such an entry is
+    # dropped if the migration has since completed.
     moved_off = {(move.instance, move.source) for move in state.completed}
     plan = plan._replace(stuck=[row for row in plan.stuck if (row.instance, row.host) not in moved_off])
     display.summarize(state, executor.running, plan, _names_in(plan, settings), _hosts_to_empty(options))
@@ -136,7 +139,7 @@ def _apply(
 
 
 def _hosts_to_empty(options: RebalanceOptions) -> Collection[str]:
-    """Return the hosts that must be empty before the run ends. `rebalance` has none, as it ends with its plan."""
+    """Return the hosts that must be empty before the run ends. Only `drain` has such hosts."""
     return options.drain if options.drain_only else ()
 
 
@@ -158,16 +161,17 @@ def _warn_of_automatic_reasons(databases: NovaDatabases, nova: NovaSettings, dra
 def _check_credentials(api: ComputeApi, databases: NovaDatabases, nova: NovaSettings) -> None:
     """Raise InvalidInput if the credentials are refused or are for another cloud."""
     services = api.services()
-    known = {host.service_uuid for host in read_compute_hosts(databases, nova.service_down_time).values()}
-    if known and known.isdisjoint(service.uuid for service in services.values()):
+    uuids_in_database = {host.service_uuid for host in read_compute_hosts(databases, nova.service_down_time).values()}
+    if uuids_in_database and uuids_in_database.isdisjoint(service.uuid for service in services.values()):
         raise InvalidInput("the OpenStack credentials are for another cloud or region than the one in nova.conf")
 
 
 def _disable(api: ComputeApi, hosts: Collection[str], reason: str) -> None:
     # The services are read again, because somebody may have given a host a reason while the plan was made.
     services = api.services()
-    if missing := sorted(set(hosts).difference(services)):
-        raise Unreachable(f"Nova's API does not list the compute service of {missing[0]}, so its cell may be down")
+    if unlisted_hosts := sorted(set(hosts).difference(services)):
+        cause = f"Nova's API does not list the compute service of {unlisted_hosts[0]}"
+        raise Unreachable(f"{cause}, so its cell may be down")
     to_disable = [host for host in sorted(hosts) if not (services[host].is_disabled and services[host].disabled_reason)]
     with Progress("Disabling hosts", len(to_disable)) as progress:
         for host in to_disable:
@@ -192,8 +196,8 @@ def _deferred_interrupt() -> Iterator[Callable[[], bool]]:
         is_interrupted = True
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    previous = signal.signal(signal.SIGINT, note_interrupt)
+    previous_handler = signal.signal(signal.SIGINT, note_interrupt)
     try:
         yield lambda: is_interrupted
     finally:
-        signal.signal(signal.SIGINT, previous)
+        signal.signal(signal.SIGINT, previous_handler)

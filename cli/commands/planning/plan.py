@@ -1,4 +1,4 @@
-"""The `plan` command, which says which hosts to add or remove."""
+"""The `plan` command, which says which hosts to add for a set of requests, and which hosts could be emptied."""
 
 from argparse import Namespace
 
@@ -40,7 +40,8 @@ def plan(args: Namespace) -> int:
         plan_input = PlanInput(requests, args.max_emptied, move_requests=move_requests)
         if host_types:
             plan_input = plan_input._replace(host_types=host_types.inventory, memberships=host_types.memberships)
-        result, inventory = plan_fleet(fleet.snapshot, settings, plan_input, progress.advance)
+        result, new_hosts = plan_fleet(fleet.snapshot, settings, plan_input, progress.advance)
+    # `result.empty` lists the hosts that could be emptied, each with the moves that would empty it.
     names = read_server_names(settings, (move.instance for host in result.empty for move in host.moves))
     if args.format == "json":
         document = msgspec.to_builtins(result)
@@ -48,7 +49,7 @@ def plan(args: Namespace) -> int:
             host["moves"] = [names.add_to_json(move, move["instance"]) for move in host["moves"]]
         print_json([document])
     elif args.format == "yaml":
-        print_bytes([to_yaml(inventory).encode()])
+        print_bytes([to_yaml(new_hosts).encode()])
         messages.note(summarize_plan(result))
     else:
         draw_fleet_plan(Screen(), result, names)
@@ -56,7 +57,7 @@ def plan(args: Namespace) -> int:
 
 
 def _require_predictable(request: Request, *, has_host_types: bool) -> None:
-    """Reject a Nova request if `plan` cannot predict whether it would fit on a host from --kinds."""
+    """Reject a Nova request if `plan` cannot predict whether it would fit on a host type from --kinds."""
     if has_host_types and request.overrides.guest:
         cause = "this request needs NUMA cells or PCI devices, which --kinds cannot describe to Nova"
         raise InvalidInput(f"{cause}; omit --kinds to add copies of the hosts that are in the cloud")

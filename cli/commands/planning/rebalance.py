@@ -1,4 +1,7 @@
-"""The `rebalance` command, which proposes instance moves and, with --apply, starts them."""
+"""The `rebalance` command, which proposes instance moves and, with --apply, starts them.
+
+By default the moves pack instances onto fewer hosts. With --level they even out the hosts' use instead ("levelling").
+"""
 
 from argparse import Namespace
 
@@ -21,7 +24,7 @@ from shardsched.planning.rebalance.planner import RebalanceOptions
 def rebalance(args: Namespace) -> int:
     loaded = load_configuration(args)
     require_between("--limit", args.limit, 1, limits.INSTANCES_PER_REQUEST)
-    options = RebalanceOptions(args.limit, consolidate=not args.no_pack, level=_level_options(args))
+    options = RebalanceOptions(max_moves=args.limit, consolidate=not args.no_pack, level=_level_options(args))
     if args.level and not args.by_allocations:
         _warn_of_stale_load(loaded.settings)
     return plan_and_apply(loaded, args, HostSelection(args.drain), options, cool_down_seconds=_cool_down_seconds(args))
@@ -39,10 +42,11 @@ def _level_options(args: Namespace) -> LevelOptions | None:
 
 def _warn_of_stale_load(settings: Settings) -> None:
     with open_ledger(settings, warn_if_stale=False) as ledger:
-        stale = sum(each.stale for each in ledger.loads.coverage().values())
-    if stale:
+        stale_count = sum(shard_coverage.stale for shard_coverage in ledger.loads.coverage().values())
+    if stale_count:
+        hosts = plural(stale_count, "host")
         advice = "`shardsched host load` lists them, and --by-allocations includes them"
-        messages.warn(f"levelling leaves hosts out, because the load of {plural(stale, 'host')} is stale; {advice}")
+        messages.warn(f"levelling leaves hosts out, because the load of {hosts} is stale; {advice}")
 
 
 def _cool_down_seconds(args: Namespace) -> int:

@@ -44,27 +44,29 @@ def simulate(args: Namespace) -> int:
     if args.report and (Path(args.report).is_dir() or not Path(args.report).parent.is_dir()):
         raise InvalidInput(f"--report: {args.report} is not a file in an existing directory")
     with Progress.for_file(args.trace):
-        file = read_trace(args.trace, args.seed)
-    trace = file.trace.without_departures() if args.fill else file.trace
+        trace_file = read_trace(args.trace, args.seed)
+    trace = trace_file.trace.without_departures() if args.fill else trace_file.trace
     outcomes = []
     with ExitStack() as stack:
         with Progress("Copying the fleet"):
-            snapshot = _open_snapshot(args, settings, file, stack)
-        started = time.monotonic()
+            snapshot = _open_snapshot(args, settings, trace_file, stack)
+        started_at = time.monotonic()
         for name, variant in configurations.items():
             title = f"Simulating {messages.escape_unprintable(name)}"
             with Progress(title, len(trace.events)) as progress, snapshot.sandbox(variant, args.seed) as sandbox:
                 if not sandbox.ledger.hosts(limit=1).items:
                     raise InvalidInput("the fleet has no hosts; load some, or pass --inventory FILE or --hosts N")
-                # A trace has no load samples, so its instances would count as recent placements for ever.
+                # A new instance adds an estimate to its host's measured load until later samples include the instance.
+                # A trace has no samples, so those estimates would stay for ever. Measured load is therefore dropped.
                 sandbox.ledger.loads.forget_all()
                 outcomes.append(Simulation(sandbox, trace, options).run(name, progress.advance))
-        seconds = time.monotonic() - started
+        seconds = time.monotonic() - started_at
     description = _describe(trace, options, outcomes[0])
     if args.report:
         Path(args.report).write_text(report.render(trace, outcomes, description), "utf-8")
-    whole = outcomes[0].all_shards
-    if whole.waits and not whole.startups and any(images_of(arrival.request) for arrival in trace.arrivals):
+    totals = outcomes[0].all_shards
+    has_placements = bool(totals.waits)  # Each placed request has a waiting time.
+    if has_placements and not totals.startups and any(images_of(arrival.request) for arrival in trace.arrivals):
         messages.warn("the simulated fleet lists none of the trace's images, so there are no start-up times")
     if args.format == "json":
         print_json(map(_as_json, outcomes))
@@ -86,6 +88,7 @@ def _simulation_options(args: Namespace) -> SimulationOptions:
 
 
 def _settings_to_compare(args: Namespace) -> Iterator[tuple[str, Settings]]:
+    """Yield a name and the settings for each --compare file. The name is the file's stem, or its path if need be."""
     stems = ["current", *(Path(path).stem for path in args.compare)]
     base_warnings = set(read_configuration(args).warnings)
     for path, stem in zip(args.compare, stems[1:], strict=True):
@@ -97,8 +100,9 @@ def _settings_to_compare(args: Namespace) -> Iterator[tuple[str, Settings]]:
         yield unique_name, loaded.settings
 
 
-def _open_snapshot(args: Namespace, settings: Settings, file: TraceFile, stack: ExitStack) -> Snapshot:
-    if args.inventory or args.hosts or file.read_hosts:
+def _open_snapshot(args: Namespace, settings: Settings, trace_file: TraceFile, stack: ExitStack) -> Snapshot:
+    """Return the fleet to start from: that of --inventory, --hosts or the trace, or else the current fleet."""
+    if args.inventory or args.hosts or trace_file.read_hosts:
         warn_of_out_of_tree_classes(settings)
     if args.inventory:
         inventory_file = read_checked_inventory(args.inventory, settings)
@@ -109,25 +113,25 @@ def _open_snapshot(args: Namespace, settings: Settings, file: TraceFile, stack: 
     if args.hosts:
         hosts = tuple(Host(f"host-{number}", _DEFAULT_HOST_RESOURCES) for number in range(args.hosts))
         return stack.enter_context(snapshot_from(Inventory(hosts)))
-    if file.read_hosts:
-        return stack.enter_context(snapshot_from(file.read_hosts()))
+    if trace_file.read_hosts:
+        return stack.enter_context(snapshot_from(trace_file.read_hosts()))
     return stack.enter_context(open_current_fleet(settings)).snapshot
 
 
 def _describe(trace: Trace, options: SimulationOptions, outcome: SimulationResult) -> str:
-    words = f"{plural(len(trace.arrivals), 'request')} arriving over {outcome.times[-1]:,.0f} s"
-    words += f" on {plural(outcome.all_shards.hosts, 'host')}, with seed {options.seed}"
+    text = f"{plural(len(trace.arrivals), 'request')} arriving over {outcome.times[-1]:,.0f} s"
+    text += f" on {plural(outcome.all_shards.hosts, 'host')}, with seed {options.seed}"
     if options.max_wait:
-        words += f"; a refused request waits up to {options.max_wait:,g} s"
+        text += f"; a refused request waits up to {options.max_wait:,g} s"
     if options.registry_mbps < math.inf:
-        words += f"; the registry bandwidth is {options.registry_mbps:,g} Mbit/s"
-    return words + "."
+        text += f"; the registry bandwidth is {options.registry_mbps:,g} Mbit/s"
+    return text + "."
 
 
 def _as_json(outcome: SimulationResult) -> dict[str, object]:
     shards = {shard: record.figures() for shard, record in outcome.shards.items()}
-    whole = msgspec.structs.asdict(outcome.all_shards.figures())
-    return {"configuration": outcome.configuration, "decisions": outcome.decisions, **whole, "shards": shards}
+    totals = msgspec.structs.asdict(outcome.all_shards.figures())
+    return {"configuration": outcome.configuration, "decisions": outcome.decisions, **totals, "shards": shards}
 
 
 def _draw(trace: Trace, description: str, outcomes: Sequence[SimulationResult]) -> None:

@@ -1,4 +1,7 @@
-"""The `startup fit` command, which estimates the parameters of the start-up time model from measurements."""
+"""The `startup fit` command, which fits the model of instances' start-up times to measured starts.
+
+Each class of hosts gets its own parameters. In a warm start the host had the image, and in a cold start it pulled it.
+"""
 
 import functools
 from argparse import Namespace
@@ -25,21 +28,30 @@ def fit(args: Namespace) -> int:
     settings = load_configuration(args).settings
 
     @functools.cache
-    def inventory() -> Inventory:
+    def load_inventory() -> Inventory:
         if args.inventory:
             return read_inventory(args.inventory).inventory
         with open_ledger(settings) as ledger:
             return ledger.dump()
 
-    starts = [start for path in args.files for start in read_measured_starts(path, inventory)]
-    check_starts = [start for path in args.check_files for start in read_measured_starts(path, inventory)]
+    starts = [start for path in args.files for start in read_measured_starts(path, load_inventory)]
+    check_starts = [start for path in args.check_files for start in read_measured_starts(path, load_inventory)]
     options = {name: setting.value for name, setting in settings.rules.base.items()}
-    defaults = [startup_parameter({}, option, options) for option in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH)]
-    fitted = startup_fit.fit(starts, StartupParameters("", (), 0, 0, *defaults))
-    if unseen := {start.host_class for start in check_starts} - {params.host_class for params in fitted}:
-        messages.warn(f"these classes were not fitted, so they are not checked: {', '.join(sorted(unseen))}")
-    if too_fast := [params.host_class for params in fitted if params.is_faster_than_link]:
-        messages.warn(f"{abbreviate(too_fast)} started faster than the link allows; check the bandwidths and sizes")
+    # A parameter that a class's starts cannot determine keeps its configured value.
+    defaults = StartupParameters(
+        host_class="",
+        hosts=(),
+        warm_starts=0,
+        cold_starts=0,
+        base_seconds=startup_parameter({}, BASE_SECONDS, options),
+        unpack_mb_per_second=startup_parameter({}, UNPACK_RATE, options),
+        bandwidth_mbps=startup_parameter({}, BANDWIDTH, options),
+    )
+    fitted = startup_fit.fit(starts, defaults)
+    if unfitted_classes := {start.host_class for start in check_starts} - {params.host_class for params in fitted}:
+        messages.warn(f"these classes were not fitted, so they are not checked: {', '.join(sorted(unfitted_classes))}")
+    if fast_classes := [params.host_class for params in fitted if params.is_faster_than_link]:
+        messages.warn(f"{abbreviate(fast_classes)} started faster than the link allows; check the bandwidths and sizes")
     errors = startup_fit.estimate_errors(fitted, check_starts or starts)
     summary = _summary(errors, is_held_out=bool(check_starts))
     if args.format == "json":
@@ -66,8 +78,9 @@ def _draw(fitted: Sequence[StartupParameters], errors: Sequence[EstimateErrors])
 
 
 def _summary(errors: EstimateErrors, *, is_held_out: bool) -> str:
+    """Describe the model's errors. `is_held_out` says that they were measured on the starts of --check."""
     cold = ("cold start", errors.cold_starts, errors.cold_error)
     warm = ("warm start", errors.warm_starts, errors.warm_error)
     parts = [f"{error:.1%} over {plural(number, kind)}" for kind, number, error in (cold, warm) if error is not None]
-    which = "that were not fitted" if is_held_out else "that were fitted"
-    return f"Median error on the starts {which}: {', '.join(parts) or 'none to check'}."
+    qualifier = "that were not fitted" if is_held_out else "that were fitted"
+    return f"Median error on the starts {qualifier}: {', '.join(parts) or 'none to check'}."

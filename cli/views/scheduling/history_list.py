@@ -16,7 +16,7 @@ def draw_requests(screen: Screen, accounts: Sequence[Account], names: ServerName
     def build_row(account: Account) -> list[TableCell]:
         request = [account.request_id, abbreviate([*map(names.label, account.instances)], 1), account.operation]
         details = [account.flavor or "-", account.project or "-", account.zone or "-"]
-        result = [describe_result(account), _hosts_or_cause(account)]
+        result: list[TableCell] = [describe_result(account), _hosts_or_cause(account)]
         return [format_time(account.answered_at), *request, *details, *result]
 
     headings = ["TIME", "REQUEST", "INSTANCE", "OPERATION", "FLAVOR", "PROJECT", "ZONE", "RESULT", "HOST OR CAUSE"]
