@@ -17,28 +17,28 @@ class AvailabilityZones:
 
     def __init__(self, aggregate_metadata: Mapping[str, Mapping[str, str]], default: str | None) -> None:
         self.default = default
-        self._zone_of = {
+        self._zone_of_aggregate = {
             key: metadata[ZONE_KEY] for key, metadata in aggregate_metadata.items() if ZONE_KEY in metadata
         }
 
     @property
     def names(self) -> list[str]:
-        return sorted({*self._zone_of.values(), *filter(None, [self.default])})
+        return sorted({*self._zone_of_aggregate.values(), *filter(None, [self.default])})
 
     def of_node(self, node: Node) -> Sequence[str | None]:
         return sorted(node.metadata.get(ZONE_KEY, ())) or [self.default]
 
     def require_known(self, zone: str) -> str:
-        """Return the zone's name as the fleet spells it, since Nova ignores case.
+        """Return the zone's name as the fleet spells it, or raise InvalidInput if the zone is unknown.
 
-        Raises InvalidInput if it is unknown.
+        In a Nova fleet the comparison ignores case, as Nova does.
         """
         if zone in (names := self.names):
             return zone
         if self.default and (match := next((name for name in names if name.lower() == zone.lower()), None)):
             return match
-        known = f"the zones are {', '.join(names)}" if names else f"no aggregate has the metadata {ZONE_KEY}"
-        raise InvalidInput(f"--zone: no zone is named {quoted(zone)}; {known}")
+        hint = f"the zones are {', '.join(names)}" if names else f"no aggregate has the metadata {ZONE_KEY}"
+        raise InvalidInput(f"--zone: no zone is named {quoted(zone)}; {hint}")
 
     def confine(self, request: Request) -> Request:
         """Restrict a request for the default zone to that zone's hosts.
@@ -48,8 +48,15 @@ class AvailabilityZones:
         """
         if request.zone != self.default:
             return request
-        others = tuple(key for key, zone in self._zone_of.items() if zone != self.default)
-        rule = NodeRule("zone", "aggregate", others, "each is in another zone", negate=True, limits_spread_domains=True)
+        other_zone_aggregates = tuple(key for key, zone in self._zone_of_aggregate.items() if zone != self.default)
+        rule = NodeRule(
+            "zone",
+            "aggregate",
+            other_zone_aggregates,
+            "each is in another zone",
+            negate=True,
+            limits_spread_domains=True,
+        )
         # The zone constraint knows only the zones that aggregates name, so it would refuse the default zone's hosts.
         waivers = request.overrides.waivers | {Waiver.ZONE}
         return request.with_overrides(node_rules=(*request.overrides.node_rules, rule), waivers=waivers)

@@ -78,7 +78,7 @@ class BatchResponse(msgspec.Struct, frozen=True):
     # The ids of the jobs that the worker has not finished, by request index. To get a job's result, the router passes
     # its id to the worker's `collect` method.
     job_ids: dict[int, str] = {}
-    # How many of the worker's plans for these requests lost a race.
+    # How many of the worker's plans for these requests failed to commit, because another commit got there first.
     lost_races: int = 0
 
 

@@ -15,6 +15,7 @@ from shardsched.adapters.nova.request_spec.cloud import Cloud
 from shardsched.model.requests.overrides import NodeRule
 from shardsched.model.requests.request import Request, digest_of
 
+# The reason that is given for a server that has no evacuation request.
 NO_REQUEST: Final = "its RequestSpec cannot be scheduled; `shardsched nova check` says why"
 
 
@@ -30,7 +31,8 @@ class EvacuationRequests:
         self._replay, self._cloud = replay, CachedHostsCloud(replay.ledger)
         self.shared: dict[str, Request] = {}
         self._specs: dict[str, tuple[Server, RequestSpec]] = {}
-        for server, spec, request in _translate_shared(replay, [it for it in servers if it.host], self._cloud):
+        on_hosts = [server for server in servers if server.host]
+        for server, spec, request in _translate_shared(replay, on_hosts, self._cloud):
             if isinstance(request, Request) and isinstance(spec, RequestSpec):
                 self.shared[server.uuid], self._specs[server.uuid] = request, (server, spec)
         self._added_rules: dict[str, tuple[NodeRule, ...]] = {}
@@ -46,7 +48,7 @@ class EvacuationRequests:
         self.shared[uuid] = self._restricted_requests[key]
 
     def complete_request(self, uuid: str) -> Request | str:
-        """Return the request that moves the server in a sandbox, or the reason why there is none."""
+        """Return the request that moves the server in a planner's copy of the fleet, or why there is none."""
         server, shared_spec = self._specs[uuid]
         spec = self._replay.stored_specs.spec_for(server, shared_spec)
         if group := spec.instance_group:
@@ -57,7 +59,7 @@ class EvacuationRequests:
         return self._with_added_rules(uuid, request).with_overrides(source_host=server.host)
 
     def from_stored_spec(self, uuid: str) -> Request | str:
-        """Like `complete_request`, but read the stored spec again, which has the JSON for out-of-tree classes."""
+        """Like `complete_request`, but read the stored spec again, which has the JSON for out-of-tree plugins."""
         server, _ = self._specs[uuid]
         request = dict(self._replay.evacuation_requests([server])).get(uuid)
         return self._with_added_rules(uuid, request) if request else NO_REQUEST
@@ -69,8 +71,8 @@ class EvacuationRequests:
 def shared_evacuation_requests(replay: Replay, servers: Sequence[Server]) -> Iterator[tuple[Server, Request | str]]:
     """Yield each server with its evacuation request, or with the reason why it has none.
 
-    Servers whose specs are alike share one request. It therefore does not name the instance, its host or the hosts of
-    its group, and the caller must supply those.
+    Servers with equal specs share one request. A request therefore does not name the instance, its host or the hosts of
+    its group, and the caller must supply them.
     """
     for server, _, request in _translate_shared(replay, servers, CachedHostsCloud(replay.ledger)):
         yield server, request
@@ -79,24 +81,25 @@ def shared_evacuation_requests(replay: Replay, servers: Sequence[Server]) -> Ite
 def _translate_shared(
     replay: Replay, servers: Sequence[Server], cloud: Cloud
 ) -> Iterator[tuple[Server, SpecOrRefusal, Request | str]]:
-    requests: dict[int, Request | str] = {}  # The keys are the identities of the specs.
-    for_any_project: dict[str, Request | str] = {}
+    # Servers with equal specs share one spec object, so its `id` is the key.
+    by_spec_identity: dict[int, Request | str] = {}
+    by_spec_without_project: dict[str, Request | str] = {}
 
     def translate(spec: RequestSpec) -> Request | str:
         if replay.translator.reads_project:
             return _translate(replay, spec, cloud)
-        if (key := digest_of(replace(spec, project_id=None))) not in for_any_project:
-            for_any_project[key] = _translate(replay, spec, cloud)
-        request = for_any_project[key]
+        if (key := digest_of(replace(spec, project_id=None))) not in by_spec_without_project:
+            by_spec_without_project[key] = _translate(replay, spec, cloud)
+        request = by_spec_without_project[key]
         return replace(request, project=spec.project_id) if isinstance(request, Request) else request
 
     for server, spec in replay.stored_specs.shared_specs(servers):
         if isinstance(spec, Refusal):
             yield server, spec, str(spec)
             continue
-        if id(spec) not in requests:
-            requests[id(spec)] = translate(spec)
-        yield server, spec, requests[id(spec)]
+        if id(spec) not in by_spec_identity:
+            by_spec_identity[id(spec)] = translate(spec)
+        yield server, spec, by_spec_identity[id(spec)]
 
 
 def _translate(replay: Replay, spec: RequestSpec, cloud: Cloud) -> Request | str:

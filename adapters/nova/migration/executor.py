@@ -1,7 +1,7 @@
-"""Carries out a plan of migrations.
+"""Carries out a plan of migrations, for one run of `drain --apply` or `rebalance --apply`.
 
-It starts them as the concurrency limits allow and waits for them. It plans again if a move fails or is no longer
-possible.
+The executor starts the migrations as the concurrency limits allow, and waits for them. It plans again if one fails or
+is no longer possible. A move is shardsched's stored record of a migration that it asked for.
 """
 
 import time
@@ -57,7 +57,7 @@ class ProgressListener(Protocol):
 
 
 class MigrationExecutor:
-    """One run of `drain --apply` or `rebalance --apply` in Nova mode."""
+    """One run of `drain --apply` or `rebalance --apply` on a Nova cloud."""
 
     def __init__(
         self,
@@ -67,53 +67,53 @@ class MigrationExecutor:
         exclusions: MoveExclusions,
         began_at: float,
     ) -> None:
-        """`began_at` is the ledger's time before the first plan. `exclusions` apply to every plan."""
+        """`began_at` is the database's time before the first plan was made. `exclusions` apply to every plan."""
         self._migrator, self._planner, self._options = migrator, planner, options
         self.state = RunState(began_at, options.drained_hosts, exclusions)
         self.running: list[MoveRecord] = []  # The moves that have not ended and that this run waits for.
         self.stop_reason: str | None = None
         self._pending: list[PlannedMigration] = []
-        self._began_at = self._read_at = self._changed_at = began_at
-        self._moving: Collection[str] = ()
-        self._must_plan = self._has_moved_since_plan = False
+        self._began_at = self._read_at = self._last_progress_at = began_at
+        self._moving_servers: Collection[str] = ()
+        self._must_plan = self._has_move_ended_since_plan = False
 
     def plan(self) -> None:
         """Replace the pending migrations with a new plan."""
         self._pending = self._planner.plan(self.state.exclusions, self._options.max_moves - self.state.moves_made)
-        self._must_plan = self._has_moved_since_plan = False
+        self._must_plan = self._has_move_ended_since_plan = False
 
     def run(self, listener: ProgressListener, is_interrupted: Callable[[], bool]) -> None:
         """Carry out the plan until nothing is left to start or to wait for. Call `plan` first."""
-        answered_at = time.monotonic()
+        last_success_at = time.monotonic()
         while True:
             try:
                 if not self._step(listener, is_interrupted):
                     return
-                answered_at = time.monotonic()
+                last_success_at = time.monotonic()
             except Unreachable as error:
-                if is_interrupted() or time.monotonic() > answered_at + _MAX_WAIT_SECONDS:
+                if is_interrupted() or time.monotonic() > last_success_at + _MAX_WAIT_SECONDS:
                     raise
                 listener.warn(f"{error}; trying again")
                 time.sleep(_POLL_SECONDS)
 
     def _step(self, listener: ProgressListener, is_interrupted: Callable[[], bool]) -> bool:
         """Read the state, and then advance a move, plan, start a move or wait. Return False if the run is over."""
-        seen = self._observe(listener)
-        if self._migrator.advance(seen, listener.warn):
+        observation = self._observe(listener)
+        if self._migrator.advance(observation, listener.warn):
             return True
         if self.stop_reason is None and (reason := self._find_stop_reason(is_interrupted)):
             self.stop_reason, self._pending = reason, []
             waiting = "; waiting for the running moves, unless you press Ctrl-C" if self.running else ""
             listener.warn(f"no more moves will start, because {reason}{waiting}")
-        others = seen.moving.keys() - {move.instance for move in self.running}
-        listener.show_counts(len(self.state.completed), len(self.running), len(self._pending), len(others))
+        moved_by_others = observation.moving.keys() - {move.instance for move in self.running}
+        listener.show_counts(len(self.state.completed), len(self.running), len(self._pending), len(moved_by_others))
         if self._must_plan and not self.stop_reason:
             self.plan()
-        elif planned := choose_next(self._pending, seen.moving, self._options.limits):
-            self._start(planned, seen, listener, is_interrupted)
+        elif planned := choose_next(self._pending, observation.moving, self._options.limits):
+            self._start(planned, observation, listener, is_interrupted)
         elif self._pending or any(map(self._is_awaited, self.running)):
             time.sleep(_POLL_SECONDS)
-        elif self._options.drained_hosts and self._has_moved_since_plan:
+        elif self._options.drained_hosts and self._has_move_ended_since_plan:
             # A drain is finished only when a new plan has no move. A run that has been stopped also plans again, but
             # only to show what is left on the hosts.
             self.plan()
@@ -123,31 +123,32 @@ class MigrationExecutor:
         return True
 
     def _observe(self, listener: ProgressListener) -> MigrationObservation:
-        seen = self._migrator.observe(self._read_at - _OVERLAP_SECONDS)
-        self._read_at = seen.moves.read_at
-        for error in seen.nova.cell_errors.values():
+        observation = self._migrator.observe(self._read_at - _OVERLAP_SECONDS)
+        self._read_at = observation.moves.read_at
+        for error in observation.nova.cell_errors.values():
             listener.warn(f"the migrations of one cell are not counted: {error}")
-        if seen.moving.keys() != self._moving:
-            self._moving, self._changed_at = seen.moving.keys(), self._read_at
-        followed = [move for move in seen.moves.records if self.state.follows(move)]
+        if observation.moving.keys() != self._moving_servers:
+            self._moving_servers, self._last_progress_at = observation.moving.keys(), self._read_at
+        followed = [move for move in observation.moves.records if self.state.follows(move)]
         self.running = [move for move in followed if move.ended_at is None]
         for move in followed:
             if move.ended_at is not None and move.id not in self.state.ended:
                 self.state.note_ended(move)
-                self._has_moved_since_plan, self._changed_at = True, self._read_at
+                self._has_move_ended_since_plan, self._last_progress_at = True, self._read_at
                 self._must_plan |= move.status is not MoveStatus.COMPLETED
                 listener.ended(move)
-        return seen
+        return observation
 
     def _find_stop_reason(self, is_interrupted: Callable[[], bool]) -> str | None:
         if is_interrupted():
             return "the command was interrupted"
         if (count := self.state.failures_in_a_row) >= self._options.max_failures:
             return f"{count} moves in a row did not complete" if count > 1 else "a move did not complete"
-        waited = self._read_at - self._changed_at
+        seconds_without_progress = self._read_at - self._last_progress_at
         is_blocked = self._pending and not any(map(self._is_awaited, self.running))
-        if is_blocked and waited > self._options.timeout + _MAX_WAIT_SECONDS:
-            return f"the migrations of {', '.join(sorted(self._moving))} have used up the limits for {waited:,.0f} s"
+        if is_blocked and seconds_without_progress > self._options.timeout + _MAX_WAIT_SECONDS:
+            servers = ", ".join(sorted(self._moving_servers))
+            return f"the migrations of {servers} have used up the limits for {seconds_without_progress:,.0f} s"
         return None
 
     def _is_awaited(self, move: MoveRecord) -> bool:
@@ -160,7 +161,7 @@ class MigrationExecutor:
     def _start(
         self,
         planned: PlannedMigration,
-        seen: MigrationObservation,
+        observation: MigrationObservation,
         listener: ProgressListener,
         is_interrupted: Callable[[], bool],
     ) -> None:
@@ -168,7 +169,7 @@ class MigrationExecutor:
             self.state.note_outdated(planned)
             self._must_plan = True
             listener.plan_outdated(planned, cause)
-        elif not is_interrupted() and (move := self._migrator.record(planned, seen, self._options.timeout)):
+        elif not is_interrupted() and (move := self._migrator.record(planned, observation, self._options.timeout)):
             self._pending.remove(planned)
             self.state.own_ids.add(move.id)
             self._migrator.start(move)

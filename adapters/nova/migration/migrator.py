@@ -1,7 +1,7 @@
 """Starts migrations, and confirms, aborts or ends them.
 
-A move is shardsched's record of a migration that it asked for. All state is in the ledger and in Nova, and none is kept
-here.
+A move is shardsched's record of a migration that it asked for, and it is open until it ends. All state is in the ledger
+(shardsched's database) and in Nova, and none is kept here.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from shardsched.db.moves import MoveStore, RecentMoves
 from shardsched.model.errors import InvalidInput
 from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
-# Nova acts on a confirmation or an abort after it has replied, so neither is repeated sooner than this.
+# Nova replies to a confirmation or an abort before it acts on it, so neither call is repeated sooner than this.
 _REPEAT_SECONDS: Final = 15.0
 
 
@@ -43,13 +43,13 @@ class Migrator:
             moves, read_migration_state(self._databases, [move.instance for move in moves.open])
         )
 
-    def advance(self, seen: MigrationObservation, warn: Callable[[str], None]) -> bool:
+    def advance(self, observation: MigrationObservation, warn: Callable[[str], None]) -> bool:
         """Take the next step of every open move, whichever run started it. Return whether any move ended."""
         has_ended = False
-        for move in seen.moves.open:
-            if move.cell in seen.nova.cell_errors:
+        for move in observation.moves.open:
+            if move.cell in observation.nova.cell_errors:
                 continue
-            step = next_step(move, seen.nova.servers.get(move.instance), seen.moves.read_at)
+            step = next_step(move, observation.nova.servers.get(move.instance), observation.moves.read_at)
             if isinstance(step, EndMove):
                 self._moves.end(move.id, *step)
                 has_ended = True
@@ -57,19 +57,20 @@ class Migrator:
                 self._confirm_or_abort(step, warn)
         return has_ended
 
-    def record(self, planned: PlannedMigration, seen: MigrationObservation, timeout: float) -> MoveRecord | None:
+    def record(self, planned: PlannedMigration, observation: MigrationObservation, timeout: float) -> MoveRecord | None:
         """Store a move that is about to start.
 
-        Return None if the server's state has changed, or if another run has started a move since `seen`.
+        Return None if the server's state has changed, or if another run has started a move since `observation`.
         """
         server = read_migration_state(self._databases, [planned.instance]).servers.get(planned.instance)
-        # Nova would also accept the cold migration of a server that its owner has just started, and would shut it down.
+        # The state is checked again, because Nova would also accept the cold migration of a server that its owner has
+        # just started, and would shut that server down.
         if server is None or server.task_state or server.vm_state != ("active" if planned.is_live else "stopped"):
             return None
         now = self._moves.now()
         move = MoveRecord(
             **{name: value for name, value in planned._asdict().items() if name != "waits_for"},
-            id=seen.moves.next_id,
+            id=observation.moves.next_id,
             started_at=now,
             deadline=now + timeout,
             previous_migration=max((migration.id for migration in server.migrations), default=0),

@@ -31,8 +31,8 @@ class MovableServers(NamedTuple):
 
     states: Mapping[str, ServerState]
     requests: EvacuationRequests  # Each request allows only the destinations that Nova would accept.
-    must_stay: dict[str, str]
-    cell_errors: list[str]
+    must_stay: dict[str, str]  # Why each server that cannot be moved must stay.
+    cell_errors: list[str]  # Why each unreadable cell could not be read.
 
 
 class MovableServerReader:
@@ -45,14 +45,14 @@ class MovableServerReader:
 
     def find_change(self, planned: PlannedMigration) -> str | None:
         """Return why a planned migration is no longer possible, or None if Nova should still accept it."""
-        now = self._build(*read_server_states(self._databases, uuid=planned.instance), MoveExclusions())
-        if (state := now.states.get(planned.instance)) is None or state.server.host != planned.source:
+        current = self._build(*read_server_states(self._databases, uuid=planned.instance), MoveExclusions())
+        if (state := current.states.get(planned.instance)) is None or state.server.host != planned.source:
             return f"it is no longer on {planned.source}"
-        if obstacle := now.must_stay.get(planned.instance):
+        if obstacle := current.must_stay.get(planned.instance):
             return obstacle
         if is_live(state) != planned.is_live:
             return f"it is now {state.vm_state}"
-        if isinstance(request := now.requests.from_stored_spec(planned.instance), str):
+        if isinstance(request := current.requests.from_stored_spec(planned.instance), str):
             return request
         # This is the request that the conductor will send. A request that names its host has no `source_host`.
         request = replace(request, host=planned.destination)

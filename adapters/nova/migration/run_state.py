@@ -1,4 +1,4 @@
-"""Tracks the results of one run, and decides from them what its next plan may contain. Nothing here does I/O."""
+"""Tracks the results of one run of `--apply`, and decides what its next plan may contain. Nothing here does I/O."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -12,19 +12,19 @@ _MAX_ATTEMPTS: Final = 2
 
 
 class RunState:
-    """The results of one run of `--apply`.
+    """The results of one run of `drain --apply` or `rebalance --apply`.
 
-    A run follows (waits for and reports) its own moves, the moves that were open when it began, and the moves off the
-    hosts that it drains.
+    A move is shardsched's record of a migration that it asked for. A run follows (waits for and reports) its own moves,
+    the moves that were in progress when it began, and the moves off the hosts that it drains.
     """
 
     def __init__(self, began_at: float, drained_hosts: Collection[str], exclusions: MoveExclusions) -> None:
         self._began_at, self._drained_hosts = began_at, drained_hosts
         self.exclusions = exclusions
-        self.own_ids: set[int] = set()
+        self.own_ids: set[int] = set()  # The ids of the moves that this run started.
         self.ended: dict[int, MoveRecord] = {}
         self.failures_in_a_row = 0
-        self._attempts: Counter[str] = Counter()
+        self._failures_by_server: Counter[str] = Counter()
         self._outdated_counts: Counter[tuple[str, str]] = Counter()
 
     def follows(self, move: MoveRecord) -> bool:
@@ -35,7 +35,9 @@ class RunState:
     @property
     def moves_made(self) -> int:
         """The number of the run's own moves that are running or completed."""
-        return sum(key not in self.ended or self.ended[key].status is MoveStatus.COMPLETED for key in self.own_ids)
+        return sum(
+            move_id not in self.ended or self.ended[move_id].status is MoveStatus.COMPLETED for move_id in self.own_ids
+        )
 
     @property
     def completed(self) -> list[MoveRecord]:
@@ -55,18 +57,21 @@ class RunState:
                 self.exclusions.must_stay[move.instance] = "this run has already moved it"
             return
         self.failures_in_a_row += 1
-        self._attempts[move.instance] += 1
+        self._failures_by_server[move.instance] += 1
         self.exclusions.destinations.setdefault(move.instance, set()).add(move.destination)
-        # Neither case is retried. A live migration that timed out has a guest that writes memory too fast, which
-        # another destination would not change. A cancellation is somebody's decision.
+        # A move that timed out or was cancelled is not retried. A live migration times out because its guest writes
+        # memory too fast, which another destination would not change. A cancellation is somebody's decision.
         is_final = move.status in (MoveStatus.TIMED_OUT, MoveStatus.CANCELLED)
-        if is_final or self._attempts[move.instance] >= _MAX_ATTEMPTS:
+        if is_final or self._failures_by_server[move.instance] >= _MAX_ATTEMPTS:
             self.exclusions.must_stay[move.instance] = (
                 f"its move to {move.destination} did not complete: {move.message}"
             )
 
     def note_outdated(self, planned: PlannedMigration) -> None:
-        """Note that a planned move was no longer possible. If that repeats, the move is not planned a third time."""
+        """Record that a planned move was no longer possible.
+
+        After this happens twice, the move is not planned again.
+        """
         self._outdated_counts[planned.instance, planned.destination] += 1
         if self._outdated_counts[planned.instance, planned.destination] >= _MAX_ATTEMPTS:
             self.exclusions.destinations.setdefault(planned.instance, set()).add(planned.destination)
