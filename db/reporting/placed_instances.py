@@ -46,6 +46,9 @@ def read_after_moves(connection: sa.Connection) -> Iterator[PlacedInstance]:
         return claim.state != ClaimState.ON_OLD_HOST, claim.state != ClaimState.PLACED
 
     for instance_claims in read_all(connection):
+        if len(instance_claims) == 1:
+            yield instance_claims[0]
+            continue
         destination = max(instance_claims, key=preference)
         sources = [claim for claim in instance_claims if claim.state == ClaimState.PLACED and claim is not destination]
         yield destination._replace(source_node_id=sources[0].node_id) if sources else destination

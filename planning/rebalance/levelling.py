@@ -8,14 +8,15 @@ and never return to an earlier placement of the instances.
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
 
 import numpy as np
 
 from shardsched.engine.columns import Mask, Vector
+from shardsched.model.labels.relations import has_relations
 from shardsched.planning.rebalance.destinations import DestinationFinder
-from shardsched.planning.rebalance.mover import Move, Mover
+from shardsched.planning.rebalance.mover import Move, Mover, TrialMove
 from shardsched.planning.rebalance.planned_fleet import MoveCause
 from shardsched.planning.rebalance.shard_use import ShardUse, SourceHost
 from shardsched.planning.rebalance.use import FleetUse
@@ -44,7 +45,7 @@ class _CandidateMove(NamedTuple):
 
 
 class Leveller:
-    """Chooses levelling moves one at a time, and tries each of them with the mover."""
+    """Chooses levelling moves one at a time, and tries them with the mover in batches."""
 
     def __init__(self, mover: Mover, use: FleetUse, options: LevelOptions, must_stay: Collection[str]) -> None:
         min_gap, self._excluded_hosts = options.min_gap, options.excluded_hosts
@@ -59,20 +60,44 @@ class Leveller:
         self._lowest: dict[tuple[str, str, bytes], float] = {}
         self._shapes: dict[int, bytes] = {}  # The keys are the identities of the fleet's requests.
         for move in mover.moves:
-            self._count(move)
+            self._count(move, 1)
 
     def run(self, max_moves: int, advance: Callable[[int], None]) -> None:
         """Repeatedly move an instance off the fullest host of all shards, until no move is worthwhile."""
         heap = [(-self._level(source), source) for source in self._sources()]
         heapq.heapify(heap)
         while heap and len(self._mover.moves) < max_moves:
-            negated_level, source = heapq.heappop(heap)
-            if -negated_level == self._level(source):
-                advance(1)
-                if not (best := self._best_candidate(source)):
-                    continue
-                self._try_move(source, best)
-            heapq.heappush(heap, (-self._level(source), source))
+            self._try_moves(self._choose_batch(heap, max_moves - len(self._mover.moves), advance))
+
+    def _choose_batch(
+        self, heap: list[tuple[float, SourceHost]], max_size: int, advance: Callable[[int], None]
+    ) -> list[Move]:
+        """Choose the next moves, and count them as if the scheduler will accept them.
+
+        Each move stays valid if the scheduler refuses the others. No two of them share a host, and only the last may
+        have a disruption budget or a rule on other instances.
+        """
+        batch: list[Move] = []
+        hosts = set[str]()
+        while heap and len(batch) < max_size:
+            negated_level, source = heap[0]
+            if -negated_level != self._level(source):
+                heapq.heapreplace(heap, (-self._level(source), source))
+                continue
+            move = self._best_move(source)
+            if batch and not (move and hosts.isdisjoint([move.source, move.destination])):
+                break
+            advance(1)
+            if move is None:
+                heapq.heappop(heap)
+                continue
+            batch.append(move)
+            hosts.update([move.source, move.destination])
+            self._count(move, 1)
+            request = self._fleet.instances[move.instance].request
+            if request.budget_key or has_relations(request):
+                break
+        return batch
 
     def _sources(self) -> Iterator[SourceHost]:
         for shard, use in self._shards.items():
@@ -151,21 +176,32 @@ class Leveller:
             self._shapes[identity] = self._finder.general_request(instance).shape
         return self._fleet.shard_of[source.host], source.resource, self._shapes[identity]
 
-    def _try_move(self, source: SourceHost, candidate: _CandidateMove) -> None:
-        mover, instance, shard = self._mover, candidate.instance, self._fleet.shard_of[source.host]
-        destination = self._fleet.shards[shard].hosts.nodes[candidate.row].host
-        low = self._shards[shard].levels[source.resource].item(candidate.row)
+    def _best_move(self, source: SourceHost) -> Move | None:
+        if (best := self._best_candidate(source)) is None:
+            return None
+        shard, row = self._fleet.shard_of[source.host], best.row
+        destination = self._fleet.shards[shard].hosts.nodes[row].host
+        low = self._shards[shard].levels[source.resource].item(row)
         detail = f"is on {source.host}, which uses {self._level(source):.0%} of its {source.resource}"
-        cause = MoveCause("level", f"{detail} while {destination} uses {low:.0%}")
-        dependents, moves_before = self._fleet.dependents_of([instance]), len(mover.moves)
+        return Move(best.instance, source.host, destination, "level", f"{detail} while {destination} uses {low:.0%}")
+
+    def _try_moves(self, batch: Sequence[Move]) -> None:
+        """Try the moves with the mover, and stop counting those that fail."""
+        if not batch:
+            return
+        last = batch[-1]
+        dependents = self._fleet.dependents_of([last.instance])
         violating = self._fleet.find_conflicts(dependents)
-        if mover.start_move(instance, cause, (), destination):
-            self._record_refusal(instance, destination)
-        elif self._fleet.find_conflicts(dependents).keys() <= violating.keys():
-            self._count(mover.moves[-1])
-        else:
-            mover.undo_after(moves_before)
-            self._must_stay.add(instance)
+        trials = [TrialMove(move.instance, MoveCause(move.reason, move.detail), move.destination) for move in batch]
+        obstacles = self._mover.start_moves(trials)
+        for move in batch:
+            if move.instance in obstacles:
+                self._record_refusal(move.instance, move.destination)
+                self._count(move, -1)
+        if last.instance not in obstacles and not self._fleet.find_conflicts(dependents).keys() <= violating.keys():
+            self._mover.undo_after(len(self._mover.moves) - 1)
+            self._must_stay.add(last.instance)
+            self._count(last, -1)
 
     def _record_refusal(self, instance: str, destination: str) -> None:
         self._refused.setdefault(instance, []).append(destination)
@@ -175,8 +211,8 @@ class Leveller:
         if self._refusals_by_host[destination] == _MAX_REFUSALS:
             self._refusing_hosts.append(destination)
 
-    def _count(self, move: Move) -> None:
-        for host, count in ((move.source, -1), (move.destination, 1)):
+    def _count(self, move: Move, sign: int) -> None:
+        for host, count in ((move.source, -sign), (move.destination, sign)):
             shard = self._fleet.shard_of[host]
             row = self._fleet.shards[shard].hosts.row_of(self._fleet.nodes_of[host][0])
             self._shards[shard].add(row, self._use.instances.get(move.instance, {}), count)

@@ -26,6 +26,8 @@ _COOLED_BY: Final = 0.15
 def measured_use(fleet: PlannedFleet) -> FleetUse:
     """Return the measured load of the hosts that have any, and the allocations of the others."""
     allocated, measured = allocated_use(fleet), fleet.read_loads()
+    if not measured.records:
+        return allocated
     hosts, instances = dict(allocated.hosts), dict(allocated.instances)
     must_stay = set[str]()
     # An instance that has just moved still has its averages on its former host.

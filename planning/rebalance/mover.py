@@ -4,8 +4,8 @@ Like a real unconfirmed move, each trial move claims resources on both its sourc
 moves can therefore be started one after another, without waiting for any to finish.
 """
 
-from collections.abc import Collection, Mapping
-from typing import Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import msgspec
 from msgspec.structs import replace
@@ -30,6 +30,15 @@ class Move(msgspec.Struct, frozen=True, rename={"source": "from", "destination":
     detail: str
 
 
+class TrialMove(NamedTuple):
+    """A move that the scheduler has yet to accept."""
+
+    instance: str
+    cause: MoveCause
+    host: str | None = None  # If this is None, the scheduler chooses a host outside `avoid`.
+    avoid: Collection[str] = ()
+
+
 class MoveRequests(Protocol):
     """In Nova mode, the requests that Nova would send to move the instances."""
 
@@ -52,28 +61,26 @@ class Mover:
         # For each move, the instance as it was before the move, and the request that moved it.
         self._undo_log: list[tuple[PlacedInstance, Request]] = []
 
-    def start_move(
-        self, instance: str, cause: MoveCause, avoid: Collection[str], host: str | None = None
-    ) -> str | None:
-        """Move the instance to `host`, or to the scheduler's choice outside `avoid`. On failure, return the reason."""
-        placed, source = self.fleet.instances[instance], self.fleet.host_of(instance)
-        if not placed.is_final:
-            return "it is moving or not yet confirmed, or its original request is not known"
-        if budget := self.disruptions_allowed.broken_by([placed.request]):
-            return f"the disruption budget {budget.name} allows no more moves for now"
-        if isinstance(request := self._request(placed), str):
-            return request
-        request = replace(request, host=host or request.host, exclude=(*request.exclude, *sorted(avoid)))
-        [decision] = self._sandbox.schedule([request])
-        if not isinstance(decision, Placed):
-            return decision.message
-        destination = decision.placements[0].host
-        self.disruptions_allowed.spend([placed.request])
-        node_id, shard = self.fleet.nodes_of[destination][0].id, self.fleet.shard_of[destination]
-        self.fleet.put(placed._replace(node_id=node_id, host=destination, shard=shard, is_final=False))
-        self.moves.append(Move(instance, source, destination, *cause))
-        self._undo_log.append((placed, request))
-        return None
+    def start_move(self, instance: str, cause: MoveCause, avoid: Collection[str]) -> str | None:
+        """Move the instance to the scheduler's choice outside `avoid`. On failure, return the reason."""
+        return self.start_moves([TrialMove(instance, cause, avoid=avoid)]).get(instance)
+
+    def start_moves(self, trials: Sequence[TrialMove]) -> dict[str, str]:
+        """Try the moves in one call to the scheduler. Return, by instance, the reason for each failure.
+
+        No two of the instances may share a disruption budget.
+        """
+        requests = [self._request(trial) for trial in trials]
+        decisions = iter(self._sandbox.schedule([request for request in requests if isinstance(request, Request)]))
+        obstacles = {}
+        for trial, request in zip(trials, requests, strict=True):
+            if isinstance(request, str):
+                obstacles[trial.instance] = request
+            elif isinstance(decision := next(decisions), Placed):
+                self._record(trial, request, decision.placements[0].host)
+            else:
+                obstacles[trial.instance] = decision.message
+        return obstacles
 
     def undo_after(self, count: int) -> None:
         """Undo all moves except the first `count`."""
@@ -87,12 +94,28 @@ class Mover:
             self.disruptions_allowed.spend([before.request], -1)
             self.fleet.put(before)
 
-    def _request(self, placed: PlacedInstance) -> Request | str:
+    def _record(self, trial: TrialMove, request: Request, destination: str) -> None:
+        placed, source = self.fleet.instances[trial.instance], self.fleet.host_of(trial.instance)
+        self.disruptions_allowed.spend([placed.request])
+        node_id, shard = self.fleet.nodes_of[destination][0].id, self.fleet.shard_of[destination]
+        self.fleet.put(placed._replace(node_id=node_id, host=destination, shard=shard, is_final=False))
+        self.moves.append(Move(trial.instance, source, destination, *trial.cause))
+        self._undo_log.append((placed, request))
+
+    def _request(self, trial: TrialMove) -> Request | str:
+        """Return the request that makes the move, or the reason why the instance cannot move."""
+        placed = self.fleet.instances[trial.instance]
+        if not placed.is_final:
+            return "it is moving or not yet confirmed, or its original request is not known"
+        if budget := self.disruptions_allowed.broken_by([placed.request]):
+            return f"the disruption budget {budget.name} allows no more moves for now"
         name = self._sandbox.new_name()
         request = self._move_requests.complete_request(placed.instance) if self._move_requests else placed.request
         if isinstance(request, str):
             return request
         if request.is_from_adapter:
             # A Nova request claims its destination with a hold (a temporary claim), which `undo_after` can drop.
-            return replace(request, id=name).with_overrides(claim_mode="hold")
-        return resize.request_for(ChangeRequest("move", placed.instance, name), self._sandbox.ledger)
+            request = replace(request, id=name).with_overrides(claim_mode="hold")
+        else:
+            request = resize.request_for(ChangeRequest("move", placed.instance, name), self._sandbox.ledger)
+        return replace(request, host=trial.host or request.host, exclude=(*request.exclude, *sorted(trial.avoid)))

@@ -6,6 +6,7 @@ from shardsched.constraints.registry import dependencies_of
 from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.labels.relations import has_relations
 from shardsched.model.labels.topology_counts import AffinityTerm, LabelIndex, LabelSet, label_set_of
+from shardsched.model.requests.request import Request
 
 
 class InstanceRelations:
@@ -15,16 +16,14 @@ class InstanceRelations:
     """
 
     def __init__(self, instances: Mapping[str, PlacedInstance]) -> None:
-        # The first test is much cheaper, and most instances fail it.
-        with_rules = ((name, it) for name, it in instances.items() if has_relations(it.request))
-        self._instances = {name: it for name, it in with_rules if dependencies_of(it.request).has_any}
+        self._instances = {name: it for name, it in instances.items() if has_relations(it.request)}
         self._with_labels: dict[LabelSet, list[str]] = {}
         self._with_term: dict[AffinityTerm, list[str]] = {}
         self._members: dict[str | None, list[str]] = {}
         for name, placed in self._instances.items():
             if label_set := label_set_of(placed.request):
                 self._with_labels.setdefault(label_set, []).append(name)
-            for term in dependencies_of(placed.request).terms:
+            for term in _terms_of(placed.request):
                 self._with_term.setdefault(term, []).append(name)
             if placed.request.group:
                 self._members.setdefault(placed.request.group_key, []).append(name)
@@ -45,7 +44,12 @@ class InstanceRelations:
     def counted_by(self, names: Iterable[str]) -> set[str]:
         """Return the instances that are counted by a rule of any of these instances."""
         requests = [self._instances[name].request for name in names if name in self._instances]
-        terms = {term for request in requests for term in dependencies_of(request).terms}
+        terms = {term for request in requests for term in _terms_of(request)}
         label_sets = {label_set for term in terms for label_set in self._index.label_sets_matching(term)}
         groups = {request.group_key for request in requests if request.group}
         return set().union(*(self._with_labels[each] for each in label_sets), *(self._members[key] for key in groups))
+
+
+def _terms_of(request: Request) -> tuple[AffinityTerm, ...]:
+    # `dependencies_of` is slow for a new shape, and each server group is a new shape.
+    return dependencies_of(request).terms if request.affinity or request.anti_affinity or request.spread else ()

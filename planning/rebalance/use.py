@@ -1,6 +1,5 @@
 """Defines the use of resources that levelling evens out, and computes that use from allocations."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Final, NamedTuple
 
@@ -30,12 +29,13 @@ class FleetUse(NamedTuple):
 
 def allocated_use(fleet: PlannedFleet) -> FleetUse:
     """Return the allocations of CPU and memory. An instance that is moving counts only on its destination."""
-    used = {host: Counter[str]() for host in fleet.nodes_of}
+    used = {host: dict.fromkeys(_LEVELLED_CLASSES, 0) for host in fleet.nodes_of}
     instances = {}
     for name, placed in fleet.instances.items():
         resources = placed.request.resources
         instances[name] = amounts = {each: resources[each] for each in _LEVELLED_CLASSES if each in resources}
-        used[placed.host].update(amounts)
+        for resource, amount in amounts.items():
+            used[placed.host][resource] += amount
     hosts = {}
     for host, (node, *other_nodes) in fleet.nodes_of.items():
         # A move names only a host, so it cannot choose among several nodes.

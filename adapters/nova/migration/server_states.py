@@ -76,18 +76,18 @@ def read_server_states(
 
     by_cell, errors = databases.read_cells(read)
     states = {
-        row.uuid: ServerState(
-            Server(row.uuid, row.display_name or "", row.host, cell.uuid),
-            row.vm_state,
-            row.task_state,
-            row.power_state,
-            is_locked=row.locked_by is not None,
-            pci_requests=_parse_pci_requests(row.pci_requests),
-            has_accelerator_port=bool(row.has_accelerator_port),
-            has_share=row.uuid in with_share,
+        server: ServerState(
+            Server(server, name or "", host, cell.uuid),
+            vm_state,
+            task_state,
+            power_state,
+            is_locked=locked_by is not None,
+            pci_requests=_parse_pci_requests(pci_requests),
+            has_accelerator_port=bool(has_accelerator_port),
+            has_share=server in with_share,
         )
         for cell, (rows, with_share) in by_cell.items()
-        for row in rows
+        for server, name, host, vm_state, task_state, power_state, locked_by, pci_requests, has_accelerator_port in rows
     }
     return states, list(errors.values())
 

@@ -1,5 +1,7 @@
 """The planner's options that the command line does not reach: a use that is passed in, and instances that stay."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from harness.deployments import host, request
@@ -40,6 +42,17 @@ def test_idle_instances_do_not_move_in_place_of_a_busy_one_that_must_stay(cloud)
     assert plan(cloud, level=measured(a1=9, a2=0.1, a3=0.1), must_stay={"a1": "it is locked"}).moves == []
 
 
+def test_a_refused_move_keeps_the_rest_of_its_batch_and_frees_its_destination(deploy):
+    cloud = deploy()
+    cloud.client.report({"hosts": [host(name, 16) for name in "abcd"]})
+    cloud.client.adopt([request(f"{name}1", f"{name}2", vcpu=vcpu, host=name) for name, vcpu in (("a", 7), ("b", 6))])
+    with snapshot_of(cloud.ledger) as snapshot, snapshot.sandbox(cloud.loaded.settings) as sandbox:
+        shared = {placed.instance: placed.request for placed in sandbox.database.list_instances()}
+        requests = SimpleNamespace(shared=shared, complete_request=(shared | {"a1": "its spec is broken"}).get)
+        result = rebalance(Mover(sandbox, requests), RebalanceOptions(20, level=LevelOptions()), lambda _: None)
+    assert [(move.instance, move.destination) for move in result.moves] == [("b1", "d"), ("a2", "c")]
+
+
 def test_a_drain_reports_an_instance_that_must_stay_and_ignores_other_hosts(cloud):
     cloud.ledger.set_enabled(["b"], False)
     result = plan(cloud, drain={"a"}, drain_only=True, must_stay={"a2": "it is locked"})
@@ -57,5 +70,5 @@ def test_packing_tries_no_move_that_the_filters_rule_out(deploy, monkeypatch):
     shy = {"labels": {"app": "db"}, "anti_affinity": [{"selector": "app=db"}]}
     cloud.client.schedule(request(*"abcdef", group={"name": "g", "policy": "anti-affinity"}))
     cloud.client.adopt([request(f"db-{name}", host=name, **shy) for name in cloud.placed().values()])
-    monkeypatch.setattr(Mover, "start_move", lambda *arguments: pytest.fail(f"tried {arguments}"))
+    monkeypatch.setattr(Mover, "start_moves", lambda *arguments: pytest.fail(f"tried {arguments}"))
     assert plan(cloud).moves == []
