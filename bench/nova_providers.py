@@ -41,6 +41,8 @@ MAX_MEGABYTES, MAX_START_SECONDS, MAX_IDLE_PERCENT = 500, 10, 5
 SETTLE_SECONDS, IDLE_SECONDS = 60, 30
 REFUSAL, VGPU_REFUSAL, SHARED_DISK = "a refusal", "a refusal of vGPUs", "shared disk"
 REFUSALS = (REFUSAL, VGPU_REFUSAL)
+PLAIN_BOOT = "a plain boot"
+PARTS = ("start", "idle", "requests")
 
 
 def gpus(count):
@@ -123,9 +125,7 @@ def measure_in_rounds(fleet, client, workloads, rounds):
 
 def seconds_to_start(scheduler):
     """Start the scheduler on an empty mirror, and return the time until it takes Nova's requests."""
-    seconds = timing.seconds(lambda _: scheduler.start(), None)
-    scheduler.stop()
-    return seconds
+    return timing.seconds(lambda _: scheduler.start(), None)
 
 
 def stock_latency(fleet, client, name, make_spec):
@@ -165,40 +165,66 @@ def measure_stock(fleet, client, hosts, workloads):
         return {name: stock_latency(fleet, client, name, make_spec) for name, make_spec in workloads.items()}
 
 
-def run(fleet, count, rounds, *, with_stock):
-    """Print one table, and return the names of the missed targets."""
-    hosts = identical_hosts(count)
-    fleet.seed(hosts)
-    start_seconds = seconds_to_start(Shardsched(fleet))
-    add_providers(fleet, list(providers_of(hosts)))
-    workloads, on_pool = {"a plain boot": request_spec} | WORKLOADS, {SHARED_DISK: lambda: request_spec(disk=4000)}
-    with SchedulerClient(fleet) as client:
-        scheduler, started = Shardsched(fleet), time.perf_counter()
-        with scheduler:
-            start_with_children = time.perf_counter() - started
-            idle = idle_percent() if count >= 10_000 else None
-            ours = measure_in_rounds(fleet, client, workloads, rounds)
-            memory = megabytes(scheduler)
-        stock = measure_stock(fleet, client, hosts, workloads) if with_stock else {}
-        add_shared_disk(fleet, hosts)
-        with scheduler:
-            ours |= measure_in_rounds(fleet, client, on_pool, rounds)
-        stock |= measure_stock(fleet, client, hosts, on_pool) if with_stock else {}
-    plain_ms, plain_rate = ours["a plain boot"]
-    missed = [role for role, size in memory.items() if size > MAX_MEGABYTES]
-    missed += ["start"] * (start_seconds > MAX_START_SECONDS) + ["idle"] * ((idle or 0) > MAX_IDLE_PERCENT)
-    print(f"\n{f'{count:,} hosts':26}{'ms':>8}{'x plain':>9}{'per s':>8}{'x plain':>9}{'stock ms':>12}")
+def report(name, figure, most, unit):
+    """Print a figure, and return its name in a list if it misses its target."""
+    print(f"{name}: {figure:.1f}{unit}{'  MISSED' if figure > most else ''}", flush=True)
+    return [name] * (figure > most)
+
+
+def report_requests(count, ours, stock):
+    """Print the table of latencies and rates, and return the names of the missed targets."""
+    plain_ms, plain_rate = ours[PLAIN_BOOT]
+    missed = []
+    print(f"{'':26}{'ms':>8}{'x plain':>9}{'per s':>8}{'x plain':>9}{'stock ms':>12}")
     for name, (ms, rate) in ours.items():
         most = 3 if name in REFUSALS and count >= 10_000 else 2
         is_met = ms <= most * plain_ms and (name in REFUSALS or rate >= plain_rate / 2)
         missed += [] if is_met else [name]
         theirs = "" if name not in stock else f"{stock[name]:,.0f}" if stock[name] else "gave up"
         figures = f"{ms:8.0f}{ms / plain_ms:9.2f}{rate:8.1f}{rate / plain_rate:9.2f}{theirs:>12}"
-        print(f"{name:26}{figures}{'' if is_met else '  MISSED'}")
-    print(f"a start on an empty mirror {start_seconds:.1f} s, or {start_with_children:.1f} s with the child providers")
-    if idle is not None:
-        print(f"idle MariaDB {idle:.1f}%")
-    print(", ".join(f"{role} {size:.0f} MB" for role, size in memory.items()), flush=True)
+        print(f"{name:26}{figures}{'' if is_met else '  MISSED'}", flush=True)
+    return missed
+
+
+def compare_requests(fleet, scheduler, hosts, args):
+    """Measure the workloads on a running scheduler, which is stopped afterwards. Return the missed targets."""
+    workloads = {PLAIN_BOOT: request_spec} | {name: WORKLOADS[name] for name in WORKLOADS if name in args.work}
+    with SchedulerClient(fleet) as client:
+        ours = measure_in_rounds(fleet, client, workloads, args.rounds)
+        memory = megabytes(scheduler)
+        scheduler.stop()
+        stock = {} if args.no_stock else measure_stock(fleet, client, hosts, workloads)
+        if SHARED_DISK in args.work:
+            on_pool = {SHARED_DISK: lambda: request_spec(disk=4000)}
+            add_shared_disk(fleet, hosts)
+            with scheduler:
+                ours |= measure_in_rounds(fleet, client, on_pool, args.rounds)
+            stock |= {} if args.no_stock else measure_stock(fleet, client, hosts, on_pool)
+    missed = report_requests(len(hosts), ours, stock)
+    for role, size in memory.items():
+        missed += report(f"the {role}'s memory", size, MAX_MEGABYTES, " MB")
+    return missed
+
+
+def run(fleet, count, args):
+    """Print the figures for one size of fleet, and return the names of the missed targets."""
+    print(f"\n{count:,} hosts")
+    hosts, missed = identical_hosts(count), []
+    fleet.seed(hosts)
+    if "start" in args.only:
+        scheduler = Shardsched(fleet)
+        missed += report("a start on an empty mirror", seconds_to_start(scheduler), MAX_START_SECONDS, " s")
+        scheduler.stop()
+    add_providers(fleet, list(providers_of(hosts)))
+    scheduler = Shardsched(fleet)
+    seconds = seconds_to_start(scheduler)
+    if "start" in args.only:
+        missed += report("a start with the child providers", seconds, MAX_START_SECONDS, " s")
+    if "idle" in args.only and count >= 10_000:
+        missed += report("idle MariaDB", idle_percent(), MAX_IDLE_PERCENT, "% of a core")
+    if "requests" in args.only:
+        missed += compare_requests(fleet, scheduler, hosts, args)
+    scheduler.stop()
     return missed
 
 
@@ -207,6 +233,9 @@ def main():
     parser.add_argument("--hosts", type=int, nargs="+", default=[1000, 10_000])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-stock", action="store_true", help="do not measure nova-scheduler")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="`idle` needs 10,000 hosts or more")
+    names = [*WORKLOADS, SHARED_DISK]
+    parser.add_argument("--work", nargs="+", choices=names, default=names, help="what to compare with a plain boot")
     args = parser.parse_args()
     print(f"{timing.describe_machine()}; latency with one caller, rate with {CALLERS}")
     with (
@@ -215,7 +244,7 @@ def main():
         MariaDB(durable=True) as database,
         SeededFleet(folder, broker, database) as fleet,
     ):
-        missed = [name for count in args.hosts for name in run(fleet, count, args.rounds, with_stock=not args.no_stock)]
+        missed = [name for count in args.hosts for name in run(fleet, count, args)]
     return int(bool(missed))
 
 

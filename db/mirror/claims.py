@@ -69,7 +69,7 @@ def reconcile(
         if node_id is None or node_id in dead_nodes:
             continue
         claim = _build_mirrored_claim(instance, node_id, observed, origins.get(node_id))
-        if claim.state != ClaimState.ON_OLD_HOST:
+        if kind and claim.state != ClaimState.ON_OLD_HOST:
             # Nova does not store an instance's labels, so they are copied from its earlier claims.
             claim = claim._replace(kind=origins[node_id].kind if node_id in origins else kind)
         existing = mirrored.get(node_id)

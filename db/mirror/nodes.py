@@ -18,7 +18,7 @@ from shardsched.model.hosts.fleet import NodeUsage
 from shardsched.model.hosts.inventory import DEFAULT_SHARD, Aggregate
 
 
-class NodeRecord(NamedTuple):
+class NodeColumns(NamedTuple):
     """The columns of `nodes` that the Nova sync service writes."""
 
     uuid: str
@@ -37,7 +37,7 @@ class StoredNode(NamedTuple):
     host: str
     name: str
     cell: str
-    digest: int  # The hash of the stored NodeRecord, which shows whether the node needs an update.
+    digest: int  # The hash of the stored NodeColumns, which shows whether the node needs an update.
 
 
 class StoredFleet(NamedTuple):
@@ -50,9 +50,9 @@ class StoredFleet(NamedTuple):
 
 def read(connection: sa.Connection) -> StoredFleet:
     stored = StoredFleet({}, {}, {}, aggregates.read(connection), aggregates.uuids(connection))
-    query = sa.select(nodes.c.id, nodes.c.usage, *(nodes.c[name] for name in NodeRecord._fields))
+    query = sa.select(nodes.c.id, nodes.c.usage, *(nodes.c[name] for name in NodeColumns._fields))
     for node_id, usage_json, *columns in connection.execute(query).all():
-        record = NodeRecord._make(columns)
+        record = NodeColumns._make(columns)
         stored.nodes[record.uuid] = _to_stored_node(node_id, record)
         usage = decode_usage(usage_json)
         stored.gauges[node_id], stored.numa_reports[node_id] = usage.gauges, usage.numa_report
@@ -75,7 +75,7 @@ def put_aggregates(
 
 
 def put_nodes(
-    connection: sa.Connection, records: Sequence[NodeRecord], gauges: Mapping[str, dict[str, float]]
+    connection: sa.Connection, records: Sequence[NodeColumns], gauges: Mapping[str, dict[str, float]]
 ) -> dict[str, StoredNode]:
     """Add or update nodes by uuid. An existing node must keep its host and name. `gauges` apply only to new nodes."""
     version = updates.lock_inventory(connection)
@@ -120,9 +120,9 @@ def _put_usage_field(connection: sa.Connection, field: str, values: Mapping[int,
     records.log_changes(connection, locked, locked)
 
 
-def _mutable_columns(record: NodeRecord) -> dict[str, object]:
+def _mutable_columns(record: NodeColumns) -> dict[str, object]:
     return {name: value for name, value in record._asdict().items() if name not in ("uuid", "host", "name")}
 
 
-def _to_stored_node(node_id: int, record: NodeRecord) -> StoredNode:
+def _to_stored_node(node_id: int, record: NodeColumns) -> StoredNode:
     return StoredNode(node_id, record.host, record.name, record.cell, hash(record))

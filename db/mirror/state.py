@@ -19,6 +19,8 @@ from shardsched.db.documents import encode
 from shardsched.db.schema import fleet, mirror
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now, plus_one
+from shardsched.db.sql.pipeline import fetch
+from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.errors import Unreachable
 from shardsched.model.providers import SharingProvider
 
@@ -28,6 +30,9 @@ LEASE_SECONDS: Final = 4.0
 _STALE_SECONDS: Final = 60.0
 _POLL_SECONDS: Final = 0.005
 _STATUS = sa.select(mirror, Now().label("now"), sa.select(fleet.c.version).label("fleet_version"))
+_REQUESTS = PreparedStatement(
+    sa.select(mirror.c.wanted > mirror.c.finished, mirror.c.wanted_full > mirror.c.finished_full)
+)
 
 
 class SyncFindings(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -60,14 +65,6 @@ class MirrorStatus(NamedTuple):
     last_finished_full_pass: int
     last_requested_full_pass: int
 
-    @property
-    def is_pass_requested(self) -> bool:
-        return self.last_requested_pass > self.last_finished_pass or self.is_full_pass_requested
-
-    @property
-    def is_full_pass_requested(self) -> bool:
-        return self.last_requested_full_pass > self.last_finished_full_pass
-
     def has_finished(self, number: int, *, is_quick: bool = False) -> bool:
         return (self.last_finished_pass if is_quick else self.last_finished_full_pass) >= number
 
@@ -94,6 +91,13 @@ class MirrorStatus(NamedTuple):
         cause = self.error or ("its sync is slow" if self.has_leader else "no `shardsched nova sync` is running")
         age = "has never been filled" if self.age is None else f"is stale, {self.age:.0f} s old"
         return f"the mirror of Nova's databases {age}: {cause}"
+
+
+class RequestedPasses(NamedTuple):
+    """Which kinds of pass have been requested and have not finished."""
+
+    quick: bool
+    full: bool
 
 
 class SyncPass(NamedTuple):
@@ -128,6 +132,13 @@ class MirrorState:
         age = row.now - row.fresh_at if row.finished else None
         passes = (row.begun, row.finished, row.wanted, row.finished_full, row.wanted_full)
         return MirrorStatus(row.expires_at > row.now, age, row.trouble, findings, row.fleet_version, *passes)
+
+    def requested_passes(self) -> RequestedPasses:
+        """The sync polls this many times a second, so it reads much less than `status` does."""
+        rows = self._database.read(lambda connection: fetch(connection, _REQUESTS.bind(connection.dialect)))
+        if not rows:
+            raise Unreachable(f"the database {self._database.location} has lost its rows")
+        return RequestedPasses(*map(bool, rows[0]))
 
     def cached_status(self, max_age: float) -> MirrorStatus:
         """Return a status at most `max_age` seconds old, and no older than the last result of `wait_for_pass`."""

@@ -65,7 +65,7 @@ class MigrationRecord(NamedTuple):
     is_uncleaned_evacuation: bool
 
 
-class NodeRecord(NamedTuple):
+class ComputeNodeRecord(NamedTuple):
     uuid: str  # This is also the UUID of its root provider.
     host: str
     name: str
@@ -76,7 +76,7 @@ class NodeRecord(NamedTuple):
 class NovaRecords(NamedTuple):
     servers: dict[str, ServerRecord]
     migrations: dict[str, MigrationRecord]
-    nodes: dict[str, NodeRecord]
+    nodes: dict[str, ComputeNodeRecord]
     # The servers that are not in a cell yet, or are in a cell that cannot be read.
     unavailable_servers: set[str]
     cell_errors: dict[str, str]  # The error of each unreadable cell, by the cell's name.
@@ -85,7 +85,7 @@ class NovaRecords(NamedTuple):
 class _CellRecords(NamedTuple):
     servers: list[ServerRecord]
     migrations: list[MigrationRecord]
-    nodes: list[NodeRecord]
+    nodes: list[ComputeNodeRecord]
 
 
 def read_nova_records(databases: NovaDatabases, consumers: Collection[str]) -> NovaRecords:
@@ -115,7 +115,7 @@ def _read_cell(connection: sa.Connection, consumers: set[str]) -> _CellRecords:
     migrations = _read_migrations(connection, consumers.difference(server.uuid for server in servers))
     query = sa.select(_nodes.uuid, _nodes.host, _nodes.hypervisor_hostname, _nodes.deleted, _nodes.hypervisor_type)
     nodes = [
-        NodeRecord(uuid, host, name, bool(deleted), hypervisor == "ironic")
+        ComputeNodeRecord(uuid, host, name, bool(deleted), hypervisor == "ironic")
         for uuid, host, name, deleted, hypervisor in connection.execute(query.where(_nodes.uuid.is_not(None)))
     ]
     return _CellRecords(servers, migrations, nodes)

@@ -1,12 +1,12 @@
 """Combines the caches of Nova's and Placement's databases into the nodes and instances that shardsched stores."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardsched.adapters.nova.databases.connections import open_api, open_placement, read_cell_mappings
 from shardsched.adapters.nova.mirror import node_attributes
 from shardsched.adapters.nova.mirror.aggregate_metadata import LabelsAndTaints
-from shardsched.adapters.nova.mirror.node_numa import parse_numa_report
+from shardsched.adapters.nova.mirror.compute_nodes import ComputeNode
 from shardsched.adapters.nova.mirror.readers.api_database import ApiCache
 from shardsched.adapters.nova.mirror.readers.cell_database import CellCache
 from shardsched.adapters.nova.mirror.readers.cell_monitor import CellMonitor
@@ -16,11 +16,18 @@ from shardsched.adapters.nova.mirror.release_detector import ReleaseDetector
 from shardsched.conf.settings import NovaSettings
 from shardsched.db.documents import NodeAttributes, encode
 from shardsched.db.mirror.claims import ObservedInstance
-from shardsched.db.mirror.nodes import NodeRecord, StoredNode
+from shardsched.db.mirror.nodes import NodeColumns, StoredNode
+from shardsched.engine.table.gauges import usage_baseline
 from shardsched.engine.table.images import IN_USE
 from shardsched.model.hosts import host_states
+from shardsched.model.hosts.fleet import CELL_DISABLED, MEMBER_OF
 from shardsched.model.numa.assignment import summed
 from shardsched.model.numa.guest import HostNumaReport
+
+
+class NodeName(NamedTuple):
+    host: str
+    node: str
 
 
 class CloudState:
@@ -54,12 +61,8 @@ class CloudState:
         self.dirty.all_changed |= any(cell not in self._live_cells for cell in live_cells)
         self._live_cells = live_cells
         # The API database is read last, because an instance joins its group before other databases list it.
-        self.api.refresh(self.dirty, scope)
-        # A quick pass skips the host mappings once they have been read. A request waits for that pass before it is
-        # refused, and no scheduling decision depends on the mappings.
-        if not (scope.is_quick and self.api.has_host_mappings):
-            for host in self.api.refresh_host_mappings():
-                self.dirty.nodes.update(*(cell.nodes_by_host.get(host, ()) for _, cell in self._live_cells))
+        for host in self.api.refresh(self.dirty, scope):
+            self.dirty.nodes.update(*(cell.nodes_by_host.get(host, ()) for _, cell in self._live_cells))
         if not scope.is_quick:
             self.release.refresh(self.oldest_compute_version)
 
@@ -101,32 +104,40 @@ class CloudState:
         running = (cell.instances_by_host.get(host, ()) for _, cell in self._live_cells for host in hosts)
         return self.placement.consumers_on(hosts_by_node).union(*running)
 
-    def node_record(self, uuid: str) -> NodeRecord | None:
-        """Build the node's ledger row. Return None unless a live cell has both the node and its compute service."""
-        for monitor, cell, row in self._find_node_rows(uuid):
-            service, mapping = cell.services[row.host], monitor.mapping
-            root, member_of = self.placement.root_provider(uuid), self.placement.aggregates(uuid)
-            fields, state = cell.node_fields(row), service._asdict()
-            attributes = node_attributes.build_attributes(
-                fields, member_of=member_of, cell_uuid=mapping.uuid, cell_disabled=mapping.disabled, service=state
-            )
-            if states := self._states_of(cell, uuid, service):
-                attributes[host_states.STATES_KEY] = states
-            enabled = set(states) <= {host_states.UNMAPPED}
-            resources = encode(root.resources if root else {})
-            labels, taints = self._labels_by_host.get(row.host, ({}, ()))
-            document = encode(NodeAttributes(root.traits if root else frozenset(), labels, attributes, taints))
-            children, child_uuids = self.placement.children(uuid)
-            tree = (encode(children), encode(child_uuids)) if children else (None, None)
-            name = row.hypervisor_hostname or ""
-            return NodeRecord(uuid, row.host, name, mapping.uuid, enabled, resources, document, *tree)
-        return None
+    def node_name(self, uuid: str) -> NodeName | None:
+        """Return None unless a live cell has both the node and its compute service."""
+        return next((NodeName(node.host, node.hypervisor_hostname or "") for _, _, node in self._find_node(uuid)), None)
+
+    def node_columns(self, uuid: str) -> NodeColumns:
+        """Build the ledger row of a node for which `node_name` returns a name."""
+        monitor, cell, node = next(self._find_node(uuid))
+        host, mapping, root = node.host, monitor.mapping, self.placement.root_provider(uuid)
+        service = cell.services[host]
+        attributes = {
+            **node.attributes,
+            "cell_uuid": mapping.uuid,
+            "service": {"host": host, "disabled": bool(service.disabled), "forced_down": bool(service.forced_down)},
+            MEMBER_OF: sorted(self.placement.aggregates(uuid)),
+        }
+        if mapping.disabled:
+            attributes[CELL_DISABLED] = True
+        if states := self._states_of(node, service):
+            attributes[host_states.STATES_KEY] = states
+        enabled = set(states) <= {host_states.UNMAPPED}
+        resources = encode(dict(root.resources) if root else {})
+        labels, taints = self._labels_by_host.get(host, ({}, ()))
+        document = encode(NodeAttributes(root.traits if root else frozenset(), labels, attributes, taints))
+        children, child_uuids = self.placement.children(uuid)
+        tree = (encode(children), encode(child_uuids)) if children else (None, None)
+        name = node.hypervisor_hostname or ""
+        return NodeColumns(uuid, host, name, mapping.uuid, enabled, resources, document, *tree)
 
     def gauges(self, uuid: str) -> dict[str, float] | None:
-        for _, cell, row in self._find_node_rows(uuid):
-            allocated, consumers = self.placement.usage(uuid)
-            gauges = node_attributes.build_gauges(cell.node_fields(row), allocated=allocated, consumers=consumers)
-            instances = cell.instances_by_host.get(row.host, ())
+        for _, cell, node in self._find_node(uuid):
+            # The baseline is the usage that is mirrored from Placement. The rest of a node's usage is temporary claims.
+            # nova-compute has not seen those claims yet, so the engine adds them to the reported values.
+            gauges = {**node.gauges, **usage_baseline(*self.placement.usage(uuid))}
+            instances = cell.instances_by_host.get(node.host, ())
             if cell.image_properties:
                 gauges |= node_attributes.build_image_gauges(cell.image_properties.get(key, {}) for key in instances)
             if cell.image_ids:
@@ -135,10 +146,10 @@ class CloudState:
         return None
 
     def numa_report(self, uuid: str) -> HostNumaReport | None:
-        return next((parse_numa_report(cell.node_fields(row)) for _, cell, row in self._find_node_rows(uuid)), None)
+        return next((node.numa_report for _, _, node in self._find_node(uuid)), None)
 
     def has_pcpu(self, uuid: str) -> bool:
-        return (root := self.placement.root_provider(uuid)) is not None and "PCPU" in root.resources
+        return (root := self.placement.root_provider(uuid)) is not None and "PCPU" in dict(root.resources)
 
     def observe_instance(self, instance: str, stored: Mapping[str, StoredNode]) -> ObservedInstance:
         allocations: dict[int, dict[str, int]] = {}
@@ -151,17 +162,13 @@ class CloudState:
                 else:
                     nested.setdefault(node.id, []).append(((provider, resource_class), used))
         on_children = {node_id: summed((), amounts, 1) for node_id, amounts in nested.items()}
-        observed = ObservedInstance(allocations, membership=self.api.membership(instance), on_children=on_children)
+        membership = self.api.membership(instance)
         for _, cell in self._live_cells:
             if row := cell.instances.get(instance):
                 node = _find_current_node(cell, row, stored)
-                current = {
-                    "current_node": node and node.id,
-                    "is_resizing": bool(row.resizing),
-                    "project": row.project_id,
-                }
-                return observed._replace(**current)
-        return observed
+                node_id, is_resizing = node.id if node else None, bool(row.resizing)
+                return ObservedInstance(allocations, node_id, is_resizing, row.project_id, membership, on_children)
+        return ObservedInstance(allocations, membership=membership, on_children=on_children)
 
     def close(self) -> None:
         self.api.source.close()
@@ -170,20 +177,20 @@ class CloudState:
         for cell in self._cells.values():
             cell.close()
 
-    def _states_of(self, cell: CellCache, uuid: str, service: Any) -> list[str]:
+    def _states_of(self, node: ComputeNode, service: Any) -> list[str]:
         conditions = {
             host_states.DISABLED: service.disabled,
             host_states.FORCED_DOWN: service.forced_down,
             host_states.DOWN: not service.up and not service.forced_down,
-            host_states.MALFORMED: uuid in cell.malformed_nodes,
+            host_states.MALFORMED: node.warning,
             host_states.UNMAPPED: not self.api.is_mapped(service.host),
         }
         return [state for state, applies in conditions.items() if applies]
 
-    def _find_node_rows(self, uuid: str) -> Iterator[tuple[CellMonitor, CellCache, Any]]:
+    def _find_node(self, uuid: str) -> Iterator[tuple[CellMonitor, CellCache, ComputeNode]]:
         for monitor, cell in self._live_cells:
-            if (row := cell.nodes.get(uuid)) and row.host in cell.services:
-                yield monitor, cell, row
+            if (node := cell.nodes.get(uuid)) and node.host in cell.services:
+                yield monitor, cell, node
 
     def _refresh_cell_mappings(self) -> None:
         mappings = {mapping.uuid: mapping for mapping in self.api.source.snapshot(read_cell_mappings)}

@@ -10,39 +10,26 @@ from typing import Any, Final
 
 from shardsched.adapters.nova.objects.image_properties import normalize_properties
 from shardsched.engine.table import gauges as gauge_names
-from shardsched.model.hosts.fleet import CELL_DISABLED, MEMBER_OF
 
 METRIC: Final = "metric:"
 FREE_PCI_DEVICES: Final = "free_pci_devices"
 
-_SERVICE_FIELDS = ("disabled", "forced_down")
 # Nova uses these ratios until a compute node has reported its own.
 _DEFAULT_RATIOS = {"cpu_allocation_ratio": 4.0, "ram_allocation_ratio": 1.0, "disk_allocation_ratio": 1.0}
 
 
-def build_attributes(
-    row: Mapping[str, Any],
-    *,
-    member_of: Iterable[str],
-    cell_uuid: str = "",
-    cell_disabled: bool = False,
-    service: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """Build `Node.attributes`. `member_of` has the uuids of the root provider's Placement aggregates."""
+def build_attributes(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Build the part of `Node.attributes` that comes from the row."""
     stats = {key: value for key, value in _parse_json(row["stats"], dict).items() if not gauge_names.is_gauge(key)}
     attributes = {
         "uuid": row["uuid"],
         "host": row["host"],
         "nodename": row["hypervisor_hostname"],
-        "cell_uuid": cell_uuid,
         "total_usable_ram_mb": row["memory_mb"],
         "total_usable_disk_gb": row["local_gb"],
         "vcpus_total": row["vcpus"],
         "supported_instances": _parse_json(row["supported_instances"], list),
-        "service": service and {"host": row["host"]} | {name: bool(service.get(name)) for name in _SERVICE_FIELDS},
         "stats": stats,
-        MEMBER_OF: sorted(member_of),
-        CELL_DISABLED: cell_disabled or None,
     }
     attributes |= {name: row[name] for name in ("hypervisor_hostname", "hypervisor_type", "hypervisor_version")}
     attributes |= {name: row[name] for name in ("host_ip", "cpu_info")}
@@ -51,12 +38,8 @@ def build_attributes(
     return stats | {name: value for name, value in attributes.items() if value is not None}
 
 
-def build_gauges(row: Mapping[str, Any], *, allocated: Mapping[str, int], consumers: int) -> dict[str, float]:
-    """Build `NodeUsage.gauges`, which depend on the row and on the node's mirrored allocations.
-
-    `allocated` and `consumers` are the part of the node's usage that is mirrored from Placement. The rest of its usage
-    is temporary claims. nova-compute has not seen those claims yet, so the engine adds them to the reported values.
-    """
+def build_gauges(row: Mapping[str, Any]) -> dict[str, float]:
+    """Build the part of `NodeUsage.gauges` that comes from the row."""
     stats = _parse_json(row["stats"], dict)
     free_disk = row["free_disk_gb"] or 0
     if row["disk_available_least"] is not None:
@@ -74,7 +57,7 @@ def build_gauges(row: Mapping[str, Any], *, allocated: Mapping[str, int], consum
     }
     if devices := _count_free_devices(row["pci_stats"]):
         gauges[FREE_PCI_DEVICES] = devices
-    return gauges | _parse_metrics(row["metrics"]) | gauge_names.usage_baseline(allocated, consumers)
+    return gauges | _parse_metrics(row["metrics"])
 
 
 def build_image_gauges(system_metadata: Iterable[Mapping[str, str]]) -> dict[str, float]:
@@ -96,7 +79,7 @@ def image_gauge(key: str, value: object) -> str:
 
 def _parse_json(text: str | None, expected_type: type) -> Any:
     try:
-        value = json.loads(text or "null")
+        value = json.loads(text) if text else None
     except ValueError:
         return expected_type()
     return value if isinstance(value, expected_type) else expected_type()

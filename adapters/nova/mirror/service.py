@@ -90,15 +90,15 @@ class SyncService:
         if self._sync.owner is None or self._failing_since or now >= self._next_full_scan_at:
             return ReadScope()
         try:
-            status = self._state.status()
+            requested = self._state.requested_passes()
         except SchedulerError:
             # A pass finds out whether the database is lost or only unreachable.
             return ReadScope()
-        if status.is_pass_requested:
+        if is_requested := requested.quick or requested.full:
             self._burst_ends_at = now + _BURST_SECONDS
         if now >= self._next_pass_at:
-            return ReadScope(skips_idle_tables=not status.is_pass_requested)
-        return ReadScope(is_quick=not status.is_full_pass_requested) if status.is_pass_requested else None
+            return ReadScope(skips_idle_tables=not is_requested)
+        return ReadScope(is_quick=not requested.full) if is_requested else None
 
     def _is_mirror_intact(self) -> bool:
         """Return whether the mirror's database is intact. If it has been lost, try to rebuild it and return False.

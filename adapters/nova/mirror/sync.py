@@ -1,18 +1,20 @@
 """Runs a sync pass, which reads what changed in the Nova cloud and writes it to the ledger (our database)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import wait
 from functools import partial
 from typing import Final, TypeVar
 
 from shardsched.adapters.nova.mirror.aggregate_metadata import drop_invalid_metadata, labels_by_host
-from shardsched.adapters.nova.mirror.cloud_state import CloudState
+from shardsched.adapters.nova.mirror.cloud_state import CloudState, NodeName
 from shardsched.adapters.nova.mirror.node_numa import NO_REPORT
 from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, ReadScope
+from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import Settings
 from shardsched.db.inventory import aggregates
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror import claims, nodes
-from shardsched.db.mirror.nodes import NodeRecord, StoredFleet
+from shardsched.db.mirror.nodes import StoredFleet
 from shardsched.db.mirror.state import LeadershipLost, SyncFindings, SyncPass
 from shardsched.db.sql.database import chunks
 from shardsched.model.errors import InvalidInput, quoted
@@ -160,43 +162,38 @@ class MirrorSync:
     def _write_nodes(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> None:
         dead_cells = self._cloud.dead_cells
         removed: dict[str, str] = {}
-        records: list[NodeRecord] = []
+        names: dict[str, NodeName] = {}
         for uuid in sorted(dirty.nodes | self._duplicates.keys()):
-            record, node = self._cloud.node_record(uuid), stored.nodes.get(uuid)
-            if node and (node.cell in dead_cells or node.digest == hash(record)):
+            name, node = self._cloud.node_name(uuid), stored.nodes.get(uuid)
+            if node and node.cell in dead_cells:
                 continue
             # A node id belongs to one host, so recreate a node that moves to another host, as Ironic nodes do.
-            if node and (record is None or (record.host, record.name) != (node.host, node.name)):
+            if node and name != (node.host, node.name):
                 removed[uuid] = node.host
-            if record:
-                records.append(record)
+            if name:
+                names[uuid] = name
         for uuids in chunks(list(removed), _NODE_BATCH):
             node_ids = [stored.nodes.pop(uuid).id for uuid in uuids]
             self._commit(sync_pass, nodes.remove_nodes, node_ids)
             for node_id in node_ids:
                 del stored.gauges[node_id]
                 stored.numa_reports.pop(node_id, None)
-        records = self._drop_duplicates(records, stored)
-        added = {record.uuid: record.host for record in records if record.uuid not in stored.nodes}
-        for batch in chunks(records, _NODE_BATCH):
-            gauges = {record.uuid: self._cloud.gauges(record.uuid) or {} for record in batch if record.uuid in added}
-            stored.nodes.update(self._commit(sync_pass, nodes.put_nodes, batch, gauges))
-            stored.gauges.update((stored.nodes[uuid].id, values) for uuid, values in gauges.items())
+        self._duplicates = _find_duplicates(names, stored)
+        current = [uuid for uuid in names if uuid not in self._duplicates]
+        added = {uuid: names[uuid].host for uuid in current if uuid not in stored.nodes}
+        _write_batches(partial(self._write_node_batch, sync_pass, stored), chunks(current, _NODE_BATCH))
         dirty.gauges = (dirty.gauges | dirty.nodes) - added.keys()
         if (removed or added) and not dirty.all_changed:
             dirty.instances |= self._cloud.instances_on(removed | added)
 
-    def _drop_duplicates(self, records: list[NodeRecord], stored: StoredFleet) -> list[NodeRecord]:
-        """Keep the first node with each host and node name, since two Nova cells can use the same names."""
-        self._duplicates = {}
-        if all(record.uuid in stored.nodes for record in records):
-            return records
-        uuid_by_name = {(node.host, node.name): uuid for uuid, node in stored.nodes.items()}
-        for record in records:
-            if uuid_by_name.setdefault((record.host, record.name), record.uuid) != record.uuid:
-                node = f"the node {quoted(record.name)} of the host {quoted(record.host)}"
-                self._duplicates[record.uuid] = f"{node} exists twice, so the one with uuid {record.uuid} is ignored"
-        return [record for record in records if record.uuid not in self._duplicates]
+    def _write_node_batch(self, sync_pass: SyncPass, stored: StoredFleet, uuids: Sequence[str]) -> None:
+        rows = map(self._cloud.node_columns, uuids)
+        if changed := [
+            row for row in rows if row.uuid not in stored.nodes or stored.nodes[row.uuid].digest != hash(row)
+        ]:
+            gauges = {uuid: self._cloud.gauges(uuid) or {} for uuid in uuids if uuid not in stored.nodes}
+            stored.nodes.update(self._commit(sync_pass, nodes.put_nodes, changed, gauges))
+            stored.gauges.update({stored.nodes[uuid].id: values for uuid, values in gauges.items()})
 
     def _write_reports(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> None:
         changed: dict[int, str] = {}
@@ -216,17 +213,20 @@ class MirrorSync:
         """Reconcile the claims of every instance that changed or has a hold. Return the instances with holds."""
         dead_cells = self._cloud.dead_cells
         dead_nodes = {node.id for node in stored.nodes.values() if node.cell in dead_cells} if dead_cells else set()
-        held_instances: set[str] = set()
         instances = dirty.instances | self._state.read(claims.instances_with_holds)
         # A node's instances go into one batch, so that its row is locked and written only once.
-        for batch in chunks(sorted(instances, key=self._cloud.placement.first_provider_of), _INSTANCE_BATCH):
-            observed = {instance: self._cloud.observe_instance(instance, stored.nodes) for instance in batch}
-            find_outdated = partial(claims.find_outdated, observed=observed, sync_pass=sync_pass, dead_nodes=dead_nodes)
-            outdated, held = self._state.read(find_outdated)
-            held_instances |= held
-            if outdated:
-                updates = {instance: observed[instance] for instance in outdated}
-                held_instances |= self._commit(sync_pass, claims.write, updates, sync_pass, dead_nodes)
+        batches = chunks(sorted(instances, key=self._cloud.placement.root_id_of), _INSTANCE_BATCH)
+        return set().union(*_write_batches(partial(self._write_claim_batch, sync_pass, stored, dead_nodes), batches))
+
+    def _write_claim_batch(
+        self, sync_pass: SyncPass, stored: StoredFleet, dead_nodes: set[int], instances: Sequence[str]
+    ) -> set[str]:
+        observed = {instance: self._cloud.observe_instance(instance, stored.nodes) for instance in instances}
+        find_outdated = partial(claims.find_outdated, observed=observed, sync_pass=sync_pass, dead_nodes=dead_nodes)
+        outdated, held_instances = self._state.read(find_outdated)
+        if outdated:
+            updates = {instance: observed[instance] for instance in outdated}
+            held_instances |= self._commit(sync_pass, claims.write, updates, sync_pass, dead_nodes)
         return held_instances
 
     def _write_gauges(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> None:
@@ -235,3 +235,30 @@ class MirrorSync:
         for node_ids in chunks(sorted(changed), _NODE_BATCH):
             self._commit(sync_pass, nodes.put_gauges, {node_id: changed[node_id] for node_id in node_ids})
         stored.gauges.update(changed)
+
+
+def _write_batches(write: Callable[[Sequence[str]], T], batches: Iterable[Sequence[str]]) -> list[T]:
+    """Write the batches on two threads, so that one prepares its batch while the database writes the other's."""
+    listed = list(batches)
+    if not (half := len(listed) // 2):
+        return list(map(write, listed))
+    first_half = run_in_thread(lambda: list(map(write, listed[:half])))
+    try:
+        second_half = list(map(write, listed[half:]))
+    finally:
+        # The next pass must not start while this one still writes.
+        wait([first_half])
+    return first_half.result() + second_half
+
+
+def _find_duplicates(names: Mapping[str, NodeName], stored: StoredFleet) -> dict[str, str]:
+    """Return a warning for each node, by uuid, whose names an earlier node has. Two cells can use the same names."""
+    if names.keys() <= stored.nodes.keys():
+        return {}
+    warnings = {}
+    uuid_by_name = {(node.host, node.name): uuid for uuid, node in stored.nodes.items()}
+    for uuid, (host, name) in names.items():
+        if uuid_by_name.setdefault((host, name), uuid) != uuid:
+            node = f"the node {quoted(name)} of the host {quoted(host)}"
+            warnings[uuid] = f"{node} exists twice, so the one with uuid {uuid} is ignored"
+    return warnings

@@ -1,6 +1,7 @@
 """Tests the detection of a table's changes from the sums of its row hashes."""
 
 import random
+from typing import NamedTuple
 
 import pytest
 import sqlalchemy as sa
@@ -17,11 +18,19 @@ THINGS = sa.Table(
 )
 
 
+class Thing(NamedTuple):
+    id: int
+    hash: int
+    near: str | None
+    far: str | None
+
+
+@pytest.mark.parametrize("row_type", [None, Thing])
 @pytest.mark.parametrize("server", ["mariadb", "postgresql"])
-def test_a_table_cache_follows_any_edits_and_fetches_only_changed_rows(server, request):
+def test_a_table_cache_follows_any_edits_and_fetches_only_changed_rows(server, row_type, request):
     engine = sa.create_engine(request.getfixturevalue(server).new_database(), poolclass=sa.NullPool)
     THINGS.create(engine)
-    copy = TableCache(THINGS.c.id, [THINGS.c.near, THINGS.c.far], THINGS.c.deleted == 0)
+    copy = TableCache(THINGS.c.id, [THINGS.c.near, THINGS.c.far], THINGS.c.deleted == 0, row_type=row_type)
     generator, live = random.Random(1), {}
     # Some ids share a bucket, and they arrive in random order.
     ids = [base + 2039 * step for base in range(1, 6) for step in range(4)]
@@ -32,7 +41,10 @@ def test_a_table_cache_follows_any_edits_and_fetches_only_changed_rows(server, r
                 connection.execute(THINGS.delete().where(THINGS.c.id == key))
                 live.pop(key, None)
                 if generator.random() < 0.8:
-                    pair, deleted = generator.choice([("x", None), (None, "x"), ("x", "y")]), generator.random() < 0.2
+                    pair, deleted = (
+                        generator.choice([("x", None), (None, "x"), ("x", '"é\\,\n')]),
+                        generator.random() < 0.2,
+                    )
                     connection.execute(THINGS.insert().values((key, *pair, int(deleted))))
                     live |= {} if deleted else {key: pair}
             _, fetched = copy.update(copy.read_changes(connection, {}))

@@ -55,9 +55,9 @@ class Cloud:
         nodes, usage = [], {}
         for number, (name, columns) in enumerate(rows.items()):
             row, host = ROW | columns, name.partition("/")[0]
-            facts = node_attributes.build_attributes(row, member_of=())
+            facts = node_attributes.build_attributes(row)
             nodes.append(Node(number, host, STOCK, name=name, uuid=name, attributes=facts))
-            usage[number] = NodeUsage(gauges=node_attributes.build_gauges(row, allocated={}, consumers=0))
+            usage[number] = NodeUsage(gauges=node_attributes.build_gauges(row))
         self.hosts.apply(ShardDelta(tuple(nodes), usage))
         self.engine = Engine(
             "default", self.hosts, Framework(rules.resolve(settings.rules, "default", ()).rules, CONSTRAINTS)
@@ -211,8 +211,8 @@ def test_a_malformed_query_is_named_and_passes_no_host(cloud, query):
 def test_a_boot_changes_a_nodes_gauges_and_not_its_facts():
     stats = {"num_instances": "1", "io_workload": "1", "num_proj_p": "1", "num_vm_building": "1"}
     after = ROW | {"stats": json.dumps(stats), "free_ram_mb": 1, "vcpus_used": 1, "local_gb_used": 1, "free_disk_gb": 1}
-    assert node_attributes.build_attributes(after, member_of=()) == node_attributes.build_attributes(ROW, member_of=())
-    assert node_attributes.build_gauges(after, allocated={}, consumers=0)["num_io_ops"] == 1
+    assert node_attributes.build_attributes(after) == node_attributes.build_attributes(ROW)
+    assert node_attributes.build_gauges(after)["num_io_ops"] == 1
 
 
 def test_novas_weighers_stay_out_of_a_native_explanation(cloud):

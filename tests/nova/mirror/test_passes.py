@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.databases.servers import matching
-from shardsched.adapters.nova.mirror import service_check
+from shardsched.adapters.nova.mirror import service_check, sync
 from shardsched.adapters.nova.mirror.readers import cell_monitor
 from shardsched.api import InvalidInput
 from shardsched.api.validation.requests import parse_inventory
@@ -51,6 +51,17 @@ def test_a_pass_mirrors_the_hosts_of_every_cell_with_their_nodes_and_usage(mirro
     assert (overview.non_root_classes, overview.aggregates) == ({"VGPU"}, ((uuid_of("metal"), {"shard": "metal"}),))
     assert overview.oldest_compute_version > 60
     assert sorted(node.name for node in mirror.cloud.nodes_named("IRONIC", None)) == ["n1", "n2"]
+
+
+@on_every_database
+def test_a_pass_of_many_batches_writes_every_node_and_claim(mirror_of, monkeypatch):
+    monkeypatch.setattr(sync, "_NODE_BATCH", 2)
+    monkeypatch.setattr(sync, "_INSTANCE_BATCH", 2)
+    hosts = [Host(f"h{n}", instances=[Instance(new_uuid(), {"VCPU": 1}) for _ in range(n)]) for n in range(1, 6)]
+    mirror = mirror_of(hosts, filled=False)
+    mirror.allocate(new_uuid(), {"h1": {"VCPU": 10}, "h5": {"VCPU": 10}})
+    mirror.run_pass()
+    assert mirror.used() == {"h1": 11, "h2": 2, "h3": 3, "h4": 4, "h5": 15}
 
 
 def test_a_release_is_noticed_though_it_raises_no_generation(mirror_of):

@@ -142,7 +142,7 @@ def test_an_unexpected_error_in_one_cells_rows_affects_only_that_cell(quick_mirr
     mirror.sql("cell2", "UPDATE compute_nodes SET vcpus_used = 3")
     mirror.sql("cell2", "UPDATE services SET disabled = 1")
     with monkeypatch.context() as patched:
-        patched.setattr(cell_database, "describe_malformed", lambda _row: 1 / 0)
+        patched.setattr(cell_database, "parse_compute_node", lambda _row: 1 / 0)
         assert "ZeroDivisionError" in mirror.run_pass().dead_cells[CELL2]
         assert mirror.used() == {"b": 2}
     wait_for_every_cell(mirror)

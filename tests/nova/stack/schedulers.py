@@ -1,5 +1,6 @@
 """Starts and stops the scheduler that serves a deployment's `scheduler` topic."""
 
+import contextlib
 import uuid
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,12 +12,20 @@ from stack.deployment import launcher, write_conf
 
 def consumers(transport_url, queue):
     """Return the number of consumers of a queue."""
+    with _connect(transport_url) as broker:
+        return _count_consumers(broker.channel(), queue)
+
+
+def _connect(transport_url):
     url = urlsplit(transport_url)
-    with amqp.Connection(f"{url.hostname}:{url.port}", url.username, url.password, virtual_host=url.path[1:]) as broker:
-        try:
-            return broker.channel().queue_declare(queue, passive=True).consumer_count
-        except amqp.NotFound:
-            return 0
+    return amqp.Connection(f"{url.hostname}:{url.port}", url.username, url.password, virtual_host=url.path[1:])
+
+
+def _count_consumers(channel, queue):
+    # The broker closes the channel after an error, and amqp opens it again.
+    with contextlib.suppress(amqp.NotFound):
+        return channel.queue_declare(queue, passive=True).consumer_count
+    return 0
 
 
 class Scheduler:
@@ -40,8 +49,11 @@ class Scheduler:
         return self._deployment.spawn(self._name, self._command)
 
     def start(self):
-        expected = self._consumers() + self._listeners
-        self.spawn().wait_until(lambda: self._consumers() >= expected)
+        # A new connection for each poll would take CPU time from the scheduler that is starting.
+        with _connect(self._deployment.transport_url) as broker:
+            channel = broker.channel()
+            expected = _count_consumers(channel, "scheduler") + self._listeners
+            self.spawn().wait_until(lambda: _count_consumers(channel, "scheduler") >= expected)
 
     def stop(self):
         """Stop the scheduler gracefully, letting it finish the requests that it has received."""
@@ -54,9 +66,6 @@ class Scheduler:
 
     def __exit__(self, *exception):
         self.stop()
-
-    def _consumers(self):
-        return consumers(self._deployment.transport_url, "scheduler")
 
 
 def stock_scheduler(deployment, *, settings=None, workers=1):

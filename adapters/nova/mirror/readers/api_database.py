@@ -6,7 +6,7 @@ from typing import Any, get_args
 from shardsched.adapters.nova.databases.connections import SourceDatabase
 from shardsched.adapters.nova.databases.schemas import API
 from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, ReadScope, TableCache
-from shardsched.adapters.nova.mirror.readers.write_times import read_write_times
+from shardsched.adapters.nova.mirror.readers.write_times import WriteTimes, read_write_times
 from shardsched.db.mirror.claims import GroupMembership
 from shardsched.model.hosts.inventory import Aggregate
 from shardsched.model.requests.request import Group, Policy, external_group_key
@@ -26,8 +26,15 @@ class ApiCache:
         self._policy_by_group: dict[int, Any] = {}
         self._group_by_instance: dict[str, int] = {}
 
-    def refresh(self, dirty: DirtySet, scope: ReadScope) -> None:
+    def refresh(self, dirty: DirtySet, scope: ReadScope) -> set[str]:
+        """Read the changes, and return the hosts that may have gained or lost their mapping to a cell."""
         times = read_write_times(self.source) if scope.skips_idle_tables else {}
+        self._refresh_aggregates_and_groups(dirty, times)
+        # A quick pass skips the host mappings once they have been read. A request waits for that pass before it is
+        # refused, and no scheduling decision depends on the mappings.
+        return set() if scope.is_quick and self._mapped_hosts is not None else self._refresh_host_mappings(times)
+
+    def _refresh_aggregates_and_groups(self, dirty: DirtySet, times: WriteTimes) -> None:
         caches = (self._aggregates, self._hosts, self._metadata, self._groups, self._policies, self._members)
         changes = self.source.snapshot(lambda connection: [cache.read_changes(connection, times) for cache in caches])
         updates = map(TableCache.update, caches, changes)
@@ -43,17 +50,12 @@ class ApiCache:
         if group_ids := {row.group_id for row in (*old_policies, *new_policies)}:
             dirty.instances.update(uuid for uuid, group_id in self._group_by_instance.items() if group_id in group_ids)
 
-    def refresh_host_mappings(self) -> set[str]:
-        """Return the hosts that may have gained or lost their mapping to a cell."""
-        changes = self.source.snapshot(lambda connection: self._host_mappings.read_changes(connection, {}))
+    def _refresh_host_mappings(self, times: WriteTimes) -> set[str]:
+        changes = self.source.snapshot(lambda connection: self._host_mappings.read_changes(connection, times))
         old_rows, new_rows = self._host_mappings.update(changes)
         if old_rows or new_rows or self._mapped_hosts is None:
             self._mapped_hosts = {row.host for row in self._host_mappings.rows.values()}
         return {row.host for row in (*old_rows, *new_rows)}
-
-    @property
-    def has_host_mappings(self) -> bool:
-        return self._mapped_hosts is not None
 
     def is_mapped(self, host: str) -> bool:
         return host in (self._mapped_hosts or ())

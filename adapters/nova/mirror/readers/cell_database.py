@@ -2,13 +2,14 @@
 
 import datetime
 import threading
+from collections.abc import Iterable
 from typing import Any, Final, NamedTuple
 
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases.connections import SourceDatabase
 from shardsched.adapters.nova.databases.schemas import CELL
-from shardsched.adapters.nova.mirror.malformed_nodes import describe_malformed, without_json
+from shardsched.adapters.nova.mirror.compute_nodes import ComputeNode, parse_compute_node
 from shardsched.adapters.nova.mirror.readers.change_tracker import (
     ChangeTracker,
     DirtySet,
@@ -33,6 +34,16 @@ IS_COMPUTE: Final = (services.c.binary == "nova-compute") & (services.c.deleted 
 _nodes = CELL.table("compute_nodes")
 _instances = CELL.table("instances")
 _metadata = CELL.table("instance_system_metadata")
+
+
+class InstanceRow(NamedTuple):
+    id: int
+    hash: int
+    uuid: str
+    host: str | None
+    node: str | None
+    project_id: str | None
+    resizing: bool | int | None
 
 
 class CellChanges(NamedTuple):
@@ -67,7 +78,9 @@ class CellCache:
         visible = instance.hidden.is_(None) | (instance.hidden == sa.false())
         columns = [instance.uuid, instance.host, instance.node, instance.project_id, resizing]
         hash_columns = [instance.host, instance.node, resizing]
-        self._instances = TableCache(instance.id, columns, instance.deleted == 0, visible, hash_columns=hash_columns)
+        self._instances = TableCache(
+            instance.id, columns, instance.deleted == 0, visible, hash_columns=hash_columns, row_type=InstanceRow
+        )
         entry = _metadata.c
         is_image_property = entry["key"].startswith("image_", autoescape=True)
         columns = [entry.instance_uuid, entry["key"], entry.value]
@@ -75,11 +88,11 @@ class CellCache:
         self._image_ids = TableCache(instance.id, [instance.uuid, instance.image_ref], instance.deleted == 0, visible)
         self.image_ids: dict[str, str] = {}
         self.services: dict[str, Any] = {}
-        self.nodes: dict[str, Any] = {}
+        self.nodes: dict[str, ComputeNode] = {}
         self.malformed_nodes: dict[str, str] = {}  # A warning for each node whose row cannot be parsed, by uuid.
         self.instances: dict[str, Any] = {}
         self.nodes_by_host: dict[str, set[str]] = {}
-        self.node_by_name: dict[tuple[str, str], str] = {}
+        self.node_by_name: dict[tuple[str, str | None], str] = {}
         self.oldest_version: int | None = None
         self.instances_by_host: dict[str, set[str]] = {}
         self.image_properties: dict[str, dict[str, str]] = {}
@@ -103,21 +116,17 @@ class CellCache:
 
         return self.source.snapshot(read)
 
-    def node_fields(self, row: Any) -> dict[str, Any]:
-        """Return the columns of a node's row, without the JSON columns if they cannot be parsed."""
-        fields: dict[str, Any] = row._asdict()
-        return without_json(fields) if row.uuid in self.malformed_nodes else fields
-
     def apply_changes(self, changes: CellChanges, dirty: DirtySet) -> None:
         self._node_hosts.mark_seen(changes.node_hosts)
         before, after = self._nodes.update(changes.nodes)
-        _reindex(self.nodes, self.nodes_by_host, before, after)
+        nodes = [parse_compute_node(dict(zip(NODE_COLUMNS, row[2:], strict=True))) for row in after]
+        _reindex(self.nodes, self.nodes_by_host, before, nodes)
         for row in before:
             self.node_by_name.pop((row.host, row.hypervisor_hostname), None)
             self.malformed_nodes.pop(row.uuid, None)
-        self.malformed_nodes.update((row.uuid, why) for row in after if (why := describe_malformed(row._asdict())))
-        self.node_by_name.update(((row.host, row.hypervisor_hostname), row.uuid) for row in after)
-        dirty.nodes.update(row.uuid for row in (*before, *after))
+        self.malformed_nodes.update((node.uuid, node.warning) for node in nodes if node.warning)
+        self.node_by_name.update(((node.host, node.hypervisor_hostname), node.uuid) for node in nodes)
+        dirty.nodes.update(node.uuid for node in (*before, *nodes))
         before, after = self._services.update(changes.services)
         if before or after:
             self.services = {row.host: row for row in self._services.rows.values()}
@@ -147,7 +156,9 @@ class CellCache:
         dirty.gauges.update(uuid for host in hosts for uuid in self.nodes_by_host.get(host, ()))
 
 
-def _reindex(by_uuid: dict[str, Any], by_host: dict[str, set[str]], before: Any, after: Any) -> None:
+def _reindex(
+    by_uuid: dict[str, Any], by_host: dict[str, set[str]], before: Iterable[Any], after: Iterable[Any]
+) -> None:
     for row in before:
         by_uuid.pop(row.uuid, None)
         by_host[row.host].discard(row.uuid)

@@ -7,8 +7,10 @@ out of order. Instead the server sums a hash of each row, and only the rows that
 import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
+import msgspec
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.mirror.readers.write_times import WriteTimes
@@ -16,6 +18,8 @@ from shardsched.db.sql.database import chunks
 
 # The bucket count is prime, so that ids with a fixed step, as on Galera, still fill every `id % _BUCKETS`.
 _BUCKETS: Final = 2039
+# This keeps a JSON value far below a server's max_allowed_packet.
+_ROWS_PER_JSON_VALUE: Final = 1000
 _Column = sa.ColumnElement[Any]
 
 
@@ -54,12 +58,20 @@ class ChangeTracker:
     """Tracks changes to `columns` in the rows that match `where`.
 
     If `hash_columns` is given, only those columns are hashed, so every change must affect one of them.
+
+    `row_type` makes a large table quicker to read. It is a NamedTuple with the fields `id`, `hash` and then `columns`,
+    which must be integers, booleans or short strings.
     """
 
     def __init__(
-        self, key: _Column, columns: Sequence[_Column], *where: _Column, hash_columns: Sequence[_Column] | None = None
+        self,
+        key: _Column,
+        columns: Sequence[_Column],
+        *where: _Column,
+        hash_columns: Sequence[_Column] | None = None,
+        row_type: Any = None,
     ) -> None:
-        self._key, self._columns, self._where = key, columns, where
+        self._key, self._columns, self._where, self._row_type = key, columns, where, row_type
         self._hash_columns = [key, *(columns if hash_columns is None else hash_columns)]
         self._hashes: list[dict[int, int]] = [{} for _ in range(_BUCKETS)]
         self._sums = [0] * _BUCKETS
@@ -84,14 +96,26 @@ class ChangeTracker:
             return connection.execute(query.where(*self._where), values).all()
 
         key, row_hash = self._key, _row_hash(connection.dialect.name, self._hash_columns)
-        all_rows = sa.select(key.label("id"), row_hash.label("hash"), *self._columns)
+
+        def fetch_rows(*where: _Column) -> list[Any]:
+            columns = key.label("id"), row_hash.label("hash"), *self._columns
+            if self._row_type is None:
+                return list(fetch(sa.select(*columns).where(*where)))
+            if connection.dialect.name != "mysql":
+                return list(map(self._row_type._make, fetch(sa.select(*columns).where(*where))))
+            # PyMySQL parses each value in Python, which takes several times as long as decoding JSON.
+            as_json = sa.select(sa.func.group_concat(sa.func.json_array(*columns))).where(*where)
+            texts = fetch(as_json.group_by(key.op("DIV")(sa.literal_column(str(_ROWS_PER_JSON_VALUE)))))
+            decode = msgspec.json.Decoder(list[self._row_type]).decode  # type: ignore[name-defined]
+            return [row for (text,) in texts for row in decode(f"[{text}]")]
+
         if self._max_id < 0:
-            return RowChanges(fetch(all_rows))
+            return RowChanges(fetch_rows())
         [(total,)] = fetch(sa.select(sa.func.sum(row_hash)))
         difference = int(total or 0) - sum(self._sums)
         if not difference:
             return RowChanges()
-        rows = list(fetch(all_rows.where(key > self._max_id)))
+        rows = fetch_rows(key > self._max_id)
         if difference == sum(row.hash for row in rows):
             return RowChanges(rows)
         # New rows do not explain the difference, so find the buckets of ids in which old rows changed or were deleted.
@@ -100,18 +124,18 @@ class ChangeTracker:
         stale = [index for index, cached in enumerate(self._sums) if cached != sums.get(index, 0)]
         hashes = dict(fetch(sa.select(key, row_hash).where(is_old, bucket.in_(stale))))
         changed_ids = [id_ for id_, value in hashes.items() if self._hashes[id_ % _BUCKETS].get(id_) != value]
-        rows += [row for chunk in chunks(changed_ids) for row in fetch(all_rows.where(key.in_(chunk)))]
+        rows += [row for chunk in chunks(changed_ids) for row in fetch_rows(key.in_(chunk))]
         return RowChanges(rows, [row_id for index in stale for row_id in self._hashes[index] if row_id not in hashes])
 
     def mark_seen(self, changes: RowChanges) -> None:
         self._written_at = changes.written_at
         for key in changes.deleted_ids:
             self._sums[key % _BUCKETS] -= self._hashes[key % _BUCKETS].pop(key)
-        for key, row_hash, *_ in changes.rows:
+        for key, row_hash in map(itemgetter(0, 1), changes.rows):
             bucket = self._hashes[key % _BUCKETS]
             self._sums[key % _BUCKETS] += row_hash - bucket.get(key, 0)
             bucket[key] = row_hash
-            self._max_id = max(self._max_id, key)
+        self._max_id = max([self._max_id, *map(itemgetter(0), changes.rows)])
 
 
 class TableCache(ChangeTracker):

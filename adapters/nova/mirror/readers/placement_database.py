@@ -1,9 +1,8 @@
 """Cache of the resource providers and allocations in Placement's database."""
 
-import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
@@ -22,6 +21,8 @@ from shardsched.db.sql.database import rows_among
 from shardsched.model.providers import SHARING_TRAIT, Provider, ProviderAmounts, SharingProvider
 from shardsched.model.resources import Resource
 
+T = TypeVar("T")
+
 _providers = PLACEMENT.table("resource_providers")
 _allocations = PLACEMENT.table("allocations")
 _inventories = PLACEMENT.table("inventories")
@@ -31,27 +32,40 @@ _provider_traits = PLACEMENT.table("resource_provider_traits")
 _aggregates = PLACEMENT.table("placement_aggregates")
 _links = PLACEMENT.table("resource_provider_aggregates")
 
-_TRAITS = sa.select(_provider_traits.c.resource_provider_id, _traits.c.name).join_from(
-    _provider_traits, _traits, _provider_traits.c.trait_id == _traits.c.id
-)
+
+def _provider_ids_in(table: sa.TableClause) -> sa.ColumnElement[str]:
+    return sa.func.aggregate_strings(sa.cast(table.c.resource_provider_id, sa.String(20)), ",")
 
 
-# Equal inventories share one object.
-_resource_of = functools.lru_cache(maxsize=4096)(Resource)
+# Many providers have the same inventory or trait, so these queries return each one once, with its providers' ids.
+_INVENTORY_COLUMNS = [_inventories.c[name] for name in ("resource_class_id", *Resource.__struct_fields__)]
+_INVENTORIES = sa.select(_provider_ids_in(_inventories), *_INVENTORY_COLUMNS).group_by(*_INVENTORY_COLUMNS)
+_TRAIT_NAME = sa.select(_traits.c.name).where(_traits.c.id == _provider_traits.c.trait_id).scalar_subquery()
+_TRAITS = sa.select(_provider_ids_in(_provider_traits), _TRAIT_NAME).group_by(_provider_traits.c.trait_id)
 
 
 class ResourceProvider(NamedTuple):
     uuid: str
     root_id: int
     parent_id: int | None
-    resources: dict[str, Resource]
+    resources: tuple[tuple[str, Resource], ...]  # Sorted by resource class.
     traits: frozenset[str]
 
 
-class AllocationRow(NamedTuple):
-    consumer: str
+class _ProviderRow(NamedTuple):
+    id: int
+    hash: int
+    uuid: str
+    root_id: int | None
+    parent_id: int | None
+
+
+class _AllocationRow(NamedTuple):
+    id: int
+    hash: int
     provider: int
     resource_class: int
+    consumer: str
     used: int
 
 
@@ -70,12 +84,20 @@ class PlacementCache:
         # Any change to a provider's inventory or traits increments its generation. Deleting an allocation does not, and
         # a change of aggregates may not, so those two tables are tracked separately.
         provider = _providers.c
-        mutable_columns = [provider.generation, provider.root_provider_id, provider.parent_provider_id]
-        self._generations = ChangeTracker(provider.id, list(provider)[1:], hash_columns=mutable_columns)
+        tree = [provider.root_provider_id, provider.parent_provider_id]
+        self._generations = ChangeTracker(
+            provider.id, [provider.uuid, *tree], hash_columns=[provider.generation, *tree], row_type=_ProviderRow
+        )
         allocation = _allocations.c
         # Placement replaces allocation rows and never updates them. The hashed columns are all in one index.
         hash_columns = [allocation.resource_provider_id, allocation.used]
-        self._allocations = ChangeTracker(allocation.id, list(allocation)[1:], hash_columns=hash_columns)
+        columns = [
+            allocation.resource_provider_id,
+            allocation.resource_class_id,
+            allocation.consumer_id,
+            allocation.used,
+        ]
+        self._allocations = ChangeTracker(allocation.id, columns, hash_columns=hash_columns, row_type=_AllocationRow)
         # A link between a provider and an aggregate has no id column, so both ids are packed into one key.
         high_bits = sa.type_coerce(_links.c.aggregate_id * sa.literal_column(str(2**32)), sa.BigInteger)
         self._links = TableCache(high_bits + _links.c.resource_provider_id, list(_links.c), hash_columns=[])
@@ -86,9 +108,9 @@ class PlacementCache:
         self._trees: dict[int, set[int]] = {}
         self._sharing_ids: set[int] = set()
         self._aggregate_ids: dict[int, set[int]] = {}
-        self._allocation_rows: dict[int, AllocationRow] = {}
-        self._by_consumer: dict[str, list[AllocationRow]] = {}
-        self._by_provider: dict[int, list[AllocationRow]] = {}
+        self._allocation_rows: dict[int, _AllocationRow] = {}
+        self._by_consumer: dict[str, list[_AllocationRow]] = {}
+        self._by_provider: dict[int, list[_AllocationRow]] = {}
 
     def refresh(self, dirty: DirtySet, scope: ReadScope) -> bool:
         """Read the changes, and return whether any resource provider changed."""
@@ -115,7 +137,9 @@ class PlacementCache:
         ids, children = [root_id], []
         # The loop appends to `ids`, and so visits the tree breadth first.
         for position, parent_id in enumerate(ids):
-            siblings = [(self._as_provider(key, position), key) for key in by_parent.get(parent_id, ())]
+            if parent_id not in by_parent:
+                continue
+            siblings = [(self._as_provider(key, position), key) for key in by_parent[parent_id]]
             for child, key in sorted(siblings, key=lambda pair: (encode(pair[0]), pair[1])):
                 children.append(child)
                 ids.append(key)
@@ -150,22 +174,21 @@ class PlacementCache:
         return self._providers.get(self._id_by_uuid.get(uuid, -1))
 
     def aggregates(self, uuid: str) -> list[str]:
-        return [self._aggregates.rows[key].uuid for key in self._aggregate_ids.get(self._id_by_uuid.get(uuid, -1), ())]
+        return self._aggregates_of(self._id_by_uuid.get(uuid, -1))
 
     def non_root_classes(self) -> set[str]:
         """Return the resource classes that some nested or sharing provider has in its inventory."""
-        classes: set[str] = set()
-        for provider_id, provider in self._providers.items():
-            if provider.root_id != provider_id or provider_id in self._sharing_ids:
-                classes.update(provider.resources)
-        return classes
+        non_roots = (it for key, it in self._providers.items() if it.root_id != key or key in self._sharing_ids)
+        return {name for provider in non_roots for name, _ in provider.resources}
 
     def consumers(self) -> Collection[str]:
         return self._by_consumer.keys()
 
-    def first_provider_of(self, consumer: str) -> int:
-        """Return the lowest id among the consumer's providers, which is usually its node's, or 0 if it has none."""
-        return min((row.provider for row in self._by_consumer.get(consumer, ())), default=0)
+    def root_id_of(self, consumer: str) -> int:
+        """Return the root id of the consumer's first provider, which is usually its node's, or 0 if it has none."""
+        rows = self._by_consumer.get(consumer)
+        provider = self._providers.get(rows[0].provider) if rows else None
+        return provider.root_id if provider else 0
 
     def allocations(self, consumer: str) -> Iterator[tuple[str, str, str, int]]:
         """Yield (root provider's uuid, provider's uuid, resource class, amount)."""
@@ -189,9 +212,11 @@ class PlacementCache:
 
     def _as_provider(self, key: int, parent_position: int) -> Provider:
         provider = self._providers[key]
-        resources, aggregates = tuple(sorted(provider.resources.items())), frozenset(self.aggregates(provider.uuid))
-        shared_as = provider.uuid if key in self._sharing_ids else ""
-        return Provider(resources, provider.traits, aggregates, parent_position, shared_as)
+        aggregates, shared_as = frozenset(self._aggregates_of(key)), provider.uuid if key in self._sharing_ids else ""
+        return Provider(provider.resources, provider.traits, aggregates, parent_position, shared_as)
+
+    def _aggregates_of(self, provider_id: int) -> list[str]:
+        return [self._aggregates.rows[key].uuid for key in self._aggregate_ids.get(provider_id, ())]
 
     def _consumers_of(self, providers: Iterable[int]) -> set[str]:
         return {allocation.consumer for key in providers for allocation in self._by_provider.get(key, ())}
@@ -211,22 +236,19 @@ class PlacementCache:
 
     def _apply_allocations(self, changes: RowChanges, dirty: DirtySet) -> None:
         self._allocations.mark_seen(changes)
-        providers: set[int] = set()
-        for key in (*changes.deleted_ids, *(row[0] for row in changes.rows)):
-            if row := self._allocation_rows.pop(key, None):
-                dirty.instances.add(row.consumer)
-                providers.add(row.provider)
-                self._by_provider[row.provider].remove(row)
-                self._by_consumer[row.consumer].remove(row)
-                if not self._by_consumer[row.consumer]:
-                    del self._by_consumer[row.consumer]
-        for key, _, provider, resource_class, consumer, used in changes.rows:
-            row = self._allocation_rows[key] = AllocationRow(consumer, provider, resource_class, used)
-            self._by_consumer.setdefault(consumer, []).append(row)
-            self._by_provider.setdefault(provider, []).append(row)
-            dirty.instances.add(consumer)
-            providers.add(provider)
-        dirty.gauges.update(map(self._root_uuid, providers))
+        cached, new_rows = self._allocation_rows, {row.id: row for row in changes.rows}
+        old_rows = [cached.pop(key) for key in (*changes.deleted_ids, *new_rows) if key in cached]
+        cached.update(new_rows)
+        for row in old_rows:
+            self._by_provider[row.provider].remove(row)
+            self._by_consumer[row.consumer].remove(row)
+            if not self._by_consumer[row.consumer]:
+                del self._by_consumer[row.consumer]
+        for row in changes.rows:
+            self._by_consumer.setdefault(row.consumer, []).append(row)
+            self._by_provider.setdefault(row.provider, []).append(row)
+        dirty.instances.update([row.consumer for row in (*old_rows, *changes.rows)])
+        dirty.gauges.update(map(self._root_uuid, {row.provider for row in (*old_rows, *changes.rows)}))
 
     def _apply_providers(self, changes: _PlacementChanges, dirty: DirtySet) -> bool:
         self._generations.mark_seen(changes.providers)
@@ -256,21 +278,27 @@ class PlacementCache:
 
 
 def _read_providers(
-    connection: sa.Connection, rows: Sequence[Any], classes: dict[int, str], *, everything: bool
+    connection: sa.Connection, rows: Sequence[_ProviderRow], classes: dict[int, str], *, everything: bool
 ) -> dict[int, ResourceProvider]:
     provider_ids = None if everything else [row.id for row in rows]
-    resources: dict[int, dict[str, Resource]] = {}
-    inventories = rows_among(connection, sa.select(_inventories), _inventories.c.resource_provider_id, provider_ids)
-    for key, class_id, *fields in inventories:
-        resources.setdefault(key, {})[classes[class_id]] = _resource_of(*fields)
-    traits: dict[int, list[str]] = {}
-    for key, name in rows_among(connection, _TRAITS, _provider_traits.c.resource_provider_id, provider_ids):
-        traits.setdefault(key, []).append(name)
+    inventories = rows_among(connection, _INVENTORIES, _inventories.c.resource_provider_id, provider_ids)
+    listed = [(ids, (classes[class_id], Resource(*fields))) for ids, class_id, *fields in inventories]
+    resources = _by_provider(sorted(listed, key=lambda pair: pair[1][0]))
+    traits = _by_provider(rows_among(connection, _TRAITS, _provider_traits.c.resource_provider_id, provider_ids))
     # Equal trait sets share one object, because a cloud has few kinds of host and each has about a hundred traits.
     interned: dict[frozenset[str], frozenset[str]] = {}
     details = {}
-    for row in rows:
-        names = frozenset(traits.get(row.id, ()))
-        tree, names = (row.root_provider_id or row.id, row.parent_provider_id), interned.setdefault(names, names)
-        details[row.id] = ResourceProvider(row.uuid, *tree, resources.get(row.id, {}), names)
+    for key, _, uuid, root_id, parent_id in rows:
+        names = frozenset(traits.get(key, ()))
+        names = interned.setdefault(names, names)
+        details[key] = ResourceProvider(uuid, root_id or key, parent_id, tuple(resources.get(key, ())), names)
     return details
+
+
+def _by_provider(values: Iterable[tuple[str, T]]) -> Mapping[int, list[T]]:
+    """Return each provider's values, in order. Each value comes with its providers' ids, separated by commas."""
+    by_provider = defaultdict(list)
+    for ids, value in values:
+        for key in map(int, ids.split(",")):
+            by_provider[key].append(value)
+    return by_provider
