@@ -37,6 +37,8 @@ _builds = API.table("build_requests").c
 
 
 class ServerSize(NamedTuple):
+    """The resources that a server's flavor needs. `flavor` is the flavor's name."""
+
     flavor: str
     resources: Amounts
     # The amounts that a pinned server has instead, if its host reports dedicated CPUs as VCPU.
@@ -58,11 +60,11 @@ class ServerRecord(NamedTuple):
 
 class MigrationRecord(NamedTuple):
     uuid: str
-    server: str
+    server: str  # The server's UUID.
     status: str
     source: tuple[str, str]  # The host and the node.
     is_in_progress: bool
-    is_uncleaned_evacuation: bool
+    is_uncleaned_evacuation: bool  # True if the source host may still have the server's allocation.
 
 
 class ComputeNodeRecord(NamedTuple):
@@ -91,16 +93,20 @@ class _CellRecords(NamedTuple):
 def read_nova_records(databases: NovaDatabases, consumers: Collection[str]) -> NovaRecords:
     """Read every current record. Of the deleted servers and ended migrations, read only those among `consumers`."""
     # Nova creates a server in its cell before it deletes the build request, so this order misses no server.
-    unavailable = set(databases.api.snapshot(lambda it: it.scalars(sa.select(_builds.instance_uuid)).all()))
+    being_built = sa.select(_builds.instance_uuid)
+    unavailable = set(databases.api.snapshot(lambda connection: connection.scalars(being_built).all()))
     cells, errors = databases.read_cells(functools.partial(_read_cell, consumers=set(consumers)), with_cell0=True)
     if errors:
         mapped = sa.select(_mappings.instance_uuid).where(_mappings.cell_id.in_([cell.id for cell in errors]))
         unavailable.update(databases.api.snapshot(lambda connection: connection.scalars(mapped).all()))
     # A cross-cell resize copies its records to the other cell. The dicts below keep the last copy of a record, so the
     # current copy is sorted last.
-    servers = sorted((it for cell in cells.values() for it in cell.servers), key=lambda it: not it.is_deleted)
-    migrations = sorted((it for cell in cells.values() for it in cell.migrations), key=lambda it: it.is_in_progress)
-    nodes = sorted((it for cell in cells.values() for it in cell.nodes), key=lambda it: not it.is_deleted)
+    servers = [server for cell in cells.values() for server in cell.servers]
+    servers.sort(key=lambda server: not server.is_deleted)
+    migrations = [migration for cell in cells.values() for migration in cell.migrations]
+    migrations.sort(key=lambda migration: migration.is_in_progress)
+    nodes = [node for cell in cells.values() for node in cell.nodes]
+    nodes.sort(key=lambda node: not node.is_deleted)
     return NovaRecords(
         {server.uuid: server for server in servers},
         {migration.uuid: migration for migration in migrations},
@@ -166,12 +172,14 @@ def _read_sizes(connection: sa.Connection, uuids: list[str]) -> tuple[dict[str, 
 
 
 @functools.lru_cache(maxsize=4096)
-def _size_of(flavors: str, properties: tuple[tuple[str, str], ...], *, is_on_volume: bool) -> ServerSize | None:
+def _size_of(
+    flavors_json: str, image_properties: tuple[tuple[str, str], ...], *, is_on_volume: bool
+) -> ServerSize | None:
     try:
-        flavor = msgspec.json.decode(flavors, type=dict[str, Any]).get("cur")
-        spec = read_spec({"flavor": flavor, "image": {"properties": dict(properties)}, "is_bfv": is_on_volume})
+        flavor = msgspec.json.decode(flavors_json, type=dict[str, Any]).get("cur")
+        spec = read_spec({"flavor": flavor, "image": {"properties": dict(image_properties)}, "is_bfv": is_on_volume})
         current, legacy = (
-            build_resource_request(spec, CloudRelease(), use_pcpu=it, rebuild=True) for it in (True, False)
+            build_resource_request(spec, CloudRelease(), use_pcpu=use_pcpu, rebuild=True) for use_pcpu in (True, False)
         )
     except (msgspec.DecodeError, Refusal):
         return None
