@@ -14,7 +14,7 @@ from itertools import chain
 
 import sqlalchemy as sa
 
-from shardsched.db.affinity import label_index
+from shardsched.db.affinity import changed_hosts, label_index
 from shardsched.db.claim_states import MAIN_SLOT
 from shardsched.db.documents import decode_attributes, decode_ids
 from shardsched.db.nodes import changelog
@@ -25,9 +25,11 @@ from shardsched.model.labels.host_labels import HostLabels
 
 # A dummy key that pads each IN list. With only one key in the list, MariaDB sorts the rows and takes ten times as long.
 _NO_KEY = ""
+# Reading one changed node's claims costs about as much as reading this many members from the index.
+_MEMBERS_PER_CHANGED_NODE = 30
 _NODES = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ",")
 _NODES_BY_LABEL_SET = sa.select(claims.c.kind, _NODES).group_by(claims.c.kind)
-_GROUP_BY = (claims.c.group_key, claims.c.group_rule, claims.c.excused)
+_GROUP_BY = (claims.c.group_key, claims.c.group_rule)
 _NODES_BY_GROUP = sa.select(*_GROUP_BY, _NODES, sa.func.max(claims.c.slot)).group_by(*_GROUP_BY)
 _FLEET_VERSION = sa.select(fleet.c.version)
 _HOSTS = sa.select(nodes.c.id, nodes.c.host, nodes.c.shard, nodes.c.facts)
@@ -73,14 +75,15 @@ class HostLabelCache:
 class MemberCache:
     """One worker's cache of member counts by host. It returns copies, and does not see uncommitted claims.
 
-    Every transaction that adds a member also advances a head (last sequence number) in the changelog. The cache is
-    therefore current for as long as no head of any shard has moved, which a claim checks under its locks. The worker's
-    own commits are added to the cache, so the next batch can reuse the cache too.
+    Every transaction that adds or removes a member also lists its node in the changelog. Each read, including the one
+    that a claim makes under its locks, first reads the heads (last sequence numbers) of all shards and recounts the
+    hosts that were listed since the last read. A recount may include later commits. That does no harm, because their
+    hosts are recounted again next time. The worker's own commits are added to the cache without a recount.
     """
 
     def __init__(self, hosts: HostLabelCache) -> None:
         self.host_cache, self.created_at = hosts, time.monotonic()
-        self._heads: set[tuple[str, str, int]] = set()
+        self._heads: changed_hosts.Heads = set()
         self._unloaded_node_ids: set[int] = set()
         self._label_sets: dict[str, dict[str, int]] = {}
         self._groups: dict[str, GroupMembers | None] = {}
@@ -96,7 +99,8 @@ class MemberCache:
     def read_groups(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, GroupMembers]:
         """Return each group's members. `shard_of` is left empty, because `host_cache` has the shards.
 
-        The cache counts claims, so it omits any group in which a member may have two claims.
+        The cache counts claims, so it omits any group in which a member may have two claims. It also omits a group
+        whose members have different policies, because a change to one member could then change the group's policy.
         """
         if missing := self._missing_keys(connection, keys, self._groups):
             self._groups |= dict.fromkeys(missing) | self._query_groups(connection, missing)
@@ -106,45 +110,82 @@ class MemberCache:
     def add_committed(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
         """Add the worker's own plans, which were committed as entry `head + 1` of its changelog stream."""
         if any(plan.request.may_have_claims for plan in plans) or (shard, stream, head) not in self._heads:
-            # Invalidate the cache. After a restore from backup, this commit could make the heads match by chance.
-            self._heads = set()
+            # After a restore from backup, this commit could make the heads match by chance.
+            self._clear()
             return
         self._heads ^= {(shard, stream, head), (shard, stream, head + 1)}
         for plan in plans:
-            request = plan.request
-            by_host = self._label_sets.get(label_index.key_of(request) or "")
-            members = self._groups.get(request.group_key or "")
-            if by_host is None and members is None:
-                continue
-            for selection in plan.selections:
-                self._unloaded_node_ids.add(selection.node.id)
-                if by_host is not None:
-                    by_host[selection.node.host] = by_host.get(selection.node.host, 0) + 1
-                if members is not None and request.group:
-                    members.add(request.group, selection.node.host)
+            request, label_set_key = plan.request, label_index.key_of(plan.request)
+            if label_set_key in self._label_sets or request.group_key in self._groups:
+                policy = request.group.rule if request.group else None
+                for selection in plan.selections:
+                    self._unloaded_node_ids.add(selection.node.id)
+                    self._add(selection.node.host, label_set_key, request.group_key, policy)
+
+    def _add(self, host: str, label_set_key: str | None, group_key: str | None, policy: str | None) -> None:
+        if label_set_key and (by_host := self._label_sets.get(label_set_key)) is not None:
+            by_host[host] = by_host.get(host, 0) + 1
+        if group_key and (group := self._groups.get(group_key)):
+            if group.by_host and group.rule != policy:
+                del self._groups[group_key]
+            else:
+                group.by_host[host], group.rule = group.by_host.get(host, 0) + 1, policy
 
     def _missing_keys(self, connection: sa.Connection, keys: Collection[str], cache: Collection[str]) -> list[str]:
         if not keys:
             return []
         if (heads := changelog.all_heads(connection)) != self._heads:
+            self._catch_up(connection, heads)
             self._heads = heads
-            self._label_sets.clear()
-            self._groups.clear()
-        elif self._unloaded_node_ids:
+        if self._unloaded_node_ids:
             self.host_cache.load(connection, self._unloaded_node_ids)
-        self._unloaded_node_ids.clear()
+            self._unloaded_node_ids.clear()
         return [key for key in keys if key not in cache]
+
+    def _clear(self) -> None:
+        self._label_sets.clear()
+        self._groups.clear()
+        self._unloaded_node_ids.clear()
+
+    def _catch_up(self, connection: sa.Connection, heads: changed_hosts.Heads) -> None:
+        size = sum(map(len, self._label_sets.values())) + sum(len(it.by_host) for it in self._groups.values() if it)
+        max_nodes = size // _MEMBERS_PER_CHANGED_NODE
+        changed = changed_hosts.read(connection, self._heads, heads, max_nodes) if max_nodes else None
+        if changed is None:
+            self._clear()
+            return
+        counted = [row for row in changed.members if row.kind in self._label_sets or row.group_key in self._groups]
+        if counted:
+            self.host_cache.load(connection, (row.node_id for row in counted))
+        self._forget_hosts(changed.names)
+        for node_id, label_set_key, group_key, policy, slot in counted:
+            if slot != MAIN_SLOT:
+                self._groups.pop(group_key, None)
+            # A node that was just removed has no host here, and its claims are gone too.
+            if host := self.host_cache.host_of.get(node_id):
+                self._add(host, label_set_key, group_key, policy)
+
+    def _forget_hosts(self, hosts: set[str]) -> None:
+        """Remove the members on these hosts. Also forget which groups were omitted, as the reason may be gone."""
+        for by_host in (*self._label_sets.values(), *(group.by_host for group in self._groups.values() if group)):
+            for host in by_host.keys() & hosts:
+                del by_host[host]
+        for key, group in list(self._groups.items()):
+            if group is None:
+                del self._groups[key]
+            elif not group.by_host:
+                group.rule = None
 
     def _query_groups(self, connection: sa.Connection, keys: Sequence[str]) -> dict[str, GroupMembers]:
         rows = rows_among(connection, _NODES_BY_GROUP, claims.c.group_key, [*keys, _NO_KEY])
         nodes_of: dict[str, list[int]] = {key: [] for key in keys}
         rules: dict[str, str | None] = {}
-        for key, rule, _, text, _ in sorted(rows, key=lambda row: (row.excused, row.group_rule or "")):
-            nodes_of[key] += _ids(text)
-            rules[key] = rules.get(key) or rule
-        for key, *_, last_slot in rows:
-            if last_slot != MAIN_SLOT:
+        for key, rule, text, last_slot in rows:
+            if key in rules or last_slot != MAIN_SLOT:
                 nodes_of.pop(key, None)
+            else:
+                nodes_of[key] = _ids(text)
+            rules[key] = rule
         by_group = self._by_host(connection, nodes_of)
         return {key: GroupMembers(by_host, rule=rules.get(key)) for key, by_host in by_group.items()}
 

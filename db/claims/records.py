@@ -157,10 +157,8 @@ def release(connection: sa.Connection, instances: Sequence[str]) -> set[str]:
 
 def _cached_fields(claim_rows: Iterable[Claim]) -> set[tuple[int, *tuple[str | None, ...]]]:
     """Return the fields of each claim that a worker's caches depend on. The node's id comes first."""
-    return {
-        (it.node_id, it.instance, it.slot, it.request_id, it.request, it.assignment, it.kind, it.group_key)
-        for it in claim_rows
-    }
+    names = ("node_id", "instance", "slot", "request_id", "request", "assignment", "kind", "group_key", "group_rule")
+    return set(map(attrgetter(*names), claim_rows))
 
 
 def add_to_usage(nodes: LockedNodes, claim_rows: Iterable[Claim], sign: int) -> None:

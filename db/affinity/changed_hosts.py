@@ -1,0 +1,61 @@
+"""Reads the labelled instances and group members on the hosts that have changed, in any shard."""
+
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from shardsched.db.claim_states import ClaimState
+from shardsched.db.nodes import changelog
+from shardsched.db.nodes.changelog import EntryKind
+from shardsched.db.schema import claims, nodes
+from shardsched.db.sql.database import rows_among
+
+Heads = set[tuple[str, str, int]]  # See `changelog.all_heads`.
+
+_changed = nodes.alias("changed")
+_NODES_OF_SAME_HOST = (
+    sa.select(nodes.c.id, nodes.c.host).join_from(_changed, nodes, _changed.c.host == nodes.c.host).distinct()
+)
+# Listing every state lets the query use the index whose first column is `state`.
+_MEMBERS = (
+    sa.select(claims.c.node_id, claims.c.kind, claims.c.group_key, claims.c.group_rule, claims.c.slot)
+    .where(claims.c.state.in_([state.value for state in ClaimState]))
+    # With two tests for NULL, the database could choose to scan the indexes of labels and groups instead.
+    .where(sa.func.coalesce(claims.c.kind, claims.c.group_key).is_not(None))
+)
+
+
+class ChangedHosts(NamedTuple):
+    names: set[str]
+    # For each claim with a label set or a group: its node's id, the two keys, its group's policy and its slot.
+    members: list[sa.Row[Any]]
+
+
+def read(connection: sa.Connection, cursors: Heads, heads: Heads, max_nodes: int) -> ChangedHosts | None:
+    """Read the hosts that changed between `cursors` and `heads`, as they are now.
+
+    Return None if the caller must read everything instead, because too many nodes changed, or more than their claims.
+    """
+    node_ids = _changed_node_ids(connection, cursors, heads, max_nodes)
+    if node_ids is None or len(node_ids) > max_nodes:
+        return None
+    host_of = dict(rows_among(connection, _NODES_OF_SAME_HOST, _changed.c.id, node_ids))
+    if len(host_of) > max_nodes or not node_ids <= host_of.keys():
+        return None
+    return ChangedHosts(set(host_of.values()), rows_among(connection, _MEMBERS, claims.c.node_id, host_of))
+
+
+def _changed_node_ids(connection: sa.Connection, cursors: Heads, heads: Heads, max_entries: int) -> set[int] | None:
+    if sum(head for _, _, head in heads) - sum(head for _, _, head in cursors) > max_entries:
+        return None
+    node_ids: set[int] = set()
+    for shard in {shard for shard, _, _ in cursors ^ heads}:
+        changed = changelog.changed_nodes(connection, shard, _of_shard(cursors, shard), _of_shard(heads, shard))
+        if EntryKind.ATTRIBUTES in changed or EntryKind.EVERYTHING in changed:
+            return None
+        node_ids.update(changed.get(EntryKind.USAGE, ()))
+    return node_ids
+
+
+def _of_shard(heads: Heads, shard: str) -> dict[str, int]:
+    return {stream: head for its_shard, stream, head in heads if its_shard == shard}
