@@ -101,23 +101,3 @@ class ChangedRows:
         """Return the rows that changed after `position`, or None if there are too many."""
         count = self.position - position
         return None if count > _MAX_CHANGED_ROWS else self._rows[len(self._rows) - count :]
-
-
-class ThresholdMask:
-    """A mask of the rows in which a column has at least `amount`, updated incrementally."""
-
-    def __init__(self, amount: float, changed_rows: ChangedRows) -> None:
-        self._amount, self._changed_rows, self._position = amount, changed_rows, changed_rows.position
-        self._column: Vector | None = None
-        self._mask = self._view = np.zeros(0, bool)
-
-    def of(self, column: Vector) -> Mask:
-        """Return the mask for the column. If the column is the same as last time, only its changed rows are read."""
-        if column is not self._column or (changed := self._changed_rows.since(self._position)) is None:
-            self._column, self._mask = column, column >= self._amount
-            self._view = read_only(self._mask)
-        else:
-            for row in changed:
-                self._mask[row] = column.item(row) >= self._amount
-        self._position = self._changed_rows.position
-        return self._view

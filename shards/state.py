@@ -39,7 +39,7 @@ class ShardState:
         self.hosts = HostTable()
         self.delta_callbacks: list[Callable[[ShardDelta], None]] = []
         self.refreshed_at = time.monotonic()
-        self._load_due_at = -math.inf
+        self._next_load_read_at = math.inf  # Load is not read until a plugin that needs it is built.
         self._frameworks, self._was_unchanged = frameworks, False
         self.shard, self._settings, self._stopwatch = shard, settings, stopwatch
         self._rules = resolve(settings, shard, ()).rules
@@ -71,10 +71,8 @@ class ShardState:
             self._apply_settings(*sources)
         if seconds := self._rules.max_report_age:
             self.hosts.set_silent_nodes(self.view.silent_node_ids(seconds))
-        if self.refreshed_at >= self._load_due_at:
-            loads = self.view.fresh_loads()
-            self.hosts.set_loads(loads)
-            self._load_due_at = self.refreshed_at + max(len(loads) / _LOAD_ROWS_PER_SECOND, 1.0)
+        if self.refreshed_at >= self._next_load_read_at:
+            self._read_load()
 
     def try_skip_refresh(self) -> bool:
         """Return whether a refresh would probably find no change, so that an optimistic claim may be tried instead."""
@@ -86,6 +84,9 @@ class ShardState:
         name = self._rules.profile if profile is None else profile.lower()
         if (engine := self._engines.get(name)) is None:
             framework = self._frameworks.get(self._rules_of(profile))
+            needs_load = any(plugin.reads_load for plugin in (*framework.filters, *framework.weighers))
+            if needs_load and self._next_load_read_at == math.inf:
+                self._read_load()
             engine = self._engines[name] = Engine(self.shard, self.hosts, framework, self._stopwatch)
         return engine
 
@@ -112,6 +113,11 @@ class ShardState:
         """Raise PluginFailed if the default profile's plugins would fail every request. Any thread may call this."""
         if framework := self._frameworks.find(self._rules):
             framework.check()
+
+    def _read_load(self) -> None:
+        loads = self.view.fresh_loads()
+        self.hosts.set_loads(loads)
+        self._next_load_read_at = time.monotonic() + max(len(loads) / _LOAD_ROWS_PER_SECOND, 1.0)
 
     def _apply_settings(self, settings: RuleSettings, aggregates: tuple[Aggregate, ...]) -> None:
         resolved = resolve(settings, self.shard, aggregates)

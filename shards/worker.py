@@ -2,54 +2,48 @@
 
 import logging
 import math
-import secrets
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-
-import msgspec
+from contextlib import closing, contextmanager, suppress
 
 from shardsched.concurrency.retry import Backoff
 from shardsched.conf.settings import Settings
 from shardsched.constraints.registry import dependencies_of
-from shardsched.db.claims.commit import FencingToken, StaleFencingToken
+from shardsched.db.claims.commit import StaleFencingToken
 from shardsched.db.claims.insert import AlreadyAnswered
 from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.ledger import Ledger
 from shardsched.engine.framework.advice_results import AdviceNeeded, AdviceRequest
-from shardsched.engine.framework.cycle import Engine
 from shardsched.model.decision import Decision, Failed, InProgress, Placed, Refused, ShardTrial
 from shardsched.model.errors import (
     Conflict,
-    DeadlineExceeded,
-    InvalidInput,
-    Overloaded,
     PluginFailed,
     SchedulerError,
     Unreachable,
 )
-from shardsched.model.hosts.fleet import Plan, ProvisionalToken, ShardDelta
+from shardsched.model.hosts.fleet import Plan
 from shardsched.model.labels.relations import has_relations
 from shardsched.model.queue.nominees import Nominees
-from shardsched.model.quotas import Quotas, QuotaUsage, quota_refusal
+from shardsched.model.quotas import Quotas, QuotaUsage
 from shardsched.model.reports.history import ids_of
 from shardsched.model.requests.batching import first_batch_size
 from shardsched.model.requests.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse, MetricFamily
 from shardsched.shards.advice import CollectedAdvice, decide_with_advice
-from shardsched.shards.binding.binding_cycle import BindingCycle
 from shardsched.shards.binding.claim_renewer import ClaimRenewer
 from shardsched.shards.binding.observers import ObserverRunner
 from shardsched.shards.daemon_sets import DaemonSetController
 from shardsched.shards.framework_cache import FrameworkCache
 from shardsched.shards.job import Job, build_response, quotas_of
+from shardsched.shards.job_decider import JobDecider, Outcome
 from shardsched.shards.metrics import WorkerMetrics
+from shardsched.shards.plan_committer import PlanCommitter
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposer import Proposer
 from shardsched.shards.state import ShardState
-from shardsched.shards.time_limit import time_limit
+from shardsched.shards.time_limit import TimeLimit
 from shardsched.shards.waiting_requests import WaitingRequests
 
 LOG = logging.getLogger(__name__)
@@ -71,6 +65,7 @@ class Worker:
         self._metrics = WorkerMetrics()
         frameworks = cache or FrameworkCache()
         self._state = ShardState(shard, ledger.shard_view(shard), settings.rules, frameworks, self._metrics.stopwatch)
+        self._decider = JobDecider(self._state, self._metrics)
         self._daemons = DaemonSetController(ledger, self._state)
         self._lock = threading.Lock()
         self._busy_since: float | None = None
@@ -150,7 +145,7 @@ class Worker:
             try:
                 with self._locked():
                     self._prepare([request])
-                    with time_limit(self._state.hosts, stop_at):
+                    with TimeLimit(self._state.hosts, stop_at):
                         engine = self._state.engine(request.profile)
                         return engine.explain(request, advice.results.get(request.id), host), ()
             except AdviceNeeded as needed:
@@ -252,14 +247,16 @@ class Worker:
         # These plugins would observe a decision that may be discarded.
         if not framework or framework.has_side_effects or framework.post_filters or framework.driver:
             return False
-        if not isinstance(plan := self._decide(job, 0, QuotaUsage({}, {})), Plan):
+        if not isinstance(plan := self._decider.decide(job, 0, QuotaUsage({}, {})), Plan):
             return False
         usage = state.hosts.usage(state.hosts.row_of(plan.selections[0].node))
         try:
-            self._commit({job: plan}, {}, OptimisticClaim.of(self.shard, state.view.heads, plan, usage))
+            with closing(self._new_committer({})) as committer:
+                committer.add(job, plan)
+                committer.commit_remaining(OptimisticClaim.of(self.shard, state.view.heads, plan, usage))
         except (StaleCopy, AlreadyAnswered):
             return False
-        job.decision, job.scores, job.attempts = Placed(self.shard, plan.placements), plan.scores, job.attempts + 1
+        job.attempts += 1
         self._metrics.record_attempts(Counter(placed=1), time.monotonic() - started)
         return True
 
@@ -281,33 +278,46 @@ class Worker:
             attempt += 1
 
     def _run_round(self, pending: list[Job], attempt: int, results: Counter[str]) -> None:
+        """Decide the jobs and commit their plans. Count each job that gets a result in `results`, by metric label."""
         for job in pending:
             job.attempts += 1
         self._prepare_to_place([job.request for job in pending])
         quotas = quotas_of(pending)
         quota_usage = self._read_quota_usage(quotas)
-        outcomes = {job: self._decide(job, attempt, quota_usage) for job in self._order_jobs(pending, results)}
+        outcomes: dict[Job, Outcome] = {}
+        committer, has_repeated_request = self._new_committer(quotas), False
         try:
-            committed = self._commit({job: plan for job, plan in outcomes.items() if isinstance(plan, Plan)}, quotas)
-            unclaimed: dict[Job, Decision | AdviceRequest | None] = {}
+            for job in self._order_jobs(pending, results):
+                outcomes[job] = outcome = self._decider.decide(job, attempt, quota_usage)
+                if isinstance(outcome, Plan):
+                    committer.add(job, outcome)
+            committer.commit_remaining()
         except AlreadyAnswered:
-            committed, unclaimed = set(), dict.fromkeys(outcomes)
-        any_lost = False
+            has_repeated_request = True
+        finally:
+            committer.close()
+            results.update("placed" if job.decision else "deferred" for job in committer.committed)
+        uncommitted = {job: outcome for job, outcome in outcomes.items() if job not in committer.committed}
+        self._finish_uncommitted(uncommitted, results, has_repeated_request=has_repeated_request)
+
+    def _finish_uncommitted(
+        self, outcomes: dict[Job, Outcome], results: Counter[str], *, has_repeated_request: bool
+    ) -> None:
+        """Give each job its own outcome or its request's stored result, or leave it pending to be decided again."""
+        unclaimed: dict[Job, Decision | AdviceRequest | None] = {}
+        follows_withdrawn_plan = False
         for job, outcome in outcomes.items():
             if not isinstance(outcome, Plan):
-                # A refusal may be wrong if it counted an earlier plan that then lost its race.
-                unclaimed[job] = None if any_lost and isinstance(outcome, Refused | Placed | Failed) else outcome
-            elif job not in committed:
-                any_lost = True
-                if job not in unclaimed:
-                    results["lost_race"] += 1
-                    job.lost_races += 1
-            elif outcome.provisional_token:
-                job.waiting_for, job.scores = job.binding_cycle, outcome.scores
-                results["deferred"] += 1
+                # A decision may be wrong if it counted an earlier plan that was then withdrawn.
+                is_outdated = follows_withdrawn_plan and not isinstance(outcome, AdviceRequest)
+                unclaimed[job] = None if is_outdated else outcome
+                continue
+            follows_withdrawn_plan = True
+            if has_repeated_request:
+                unclaimed[job] = None
             else:
-                job.decision, job.scores = Placed(self.shard, outcome.placements), outcome.scores
-                results["placed"] += 1
+                results["lost_race"] += 1
+                job.lost_races += 1
         # A repeated request gets its original decision, even if it would not fit a second time.
         previous = self._ledger.find_previous_results([job.request for job in unclaimed])
         for (job, own_outcome), previous_result in zip(unclaimed.items(), previous, strict=True):
@@ -330,73 +340,8 @@ class Worker:
                 LOG.exception("Deciding requests %s in the order of their arrival: %s", _ids(pending), error)
         return pending
 
-    def _decide(self, job: Job, attempt: int, quota_usage: QuotaUsage) -> Plan | Decision | AdviceRequest:
-        request = job.request
-        if excess := quota_usage.find_excess([request]):
-            return quota_refusal(self.shard, len(self._state.hosts), excess)
-        self._metrics.start_decision()
-        try:
-            engine = self._state.engine(request.profile)
-            engine.records_scores = job.batch.with_details
-            is_new, job.is_new = job.is_new, False
-            with time_limit(self._state.hosts, job.stop_at):
-                outcome = engine.decide(request, attempt, job.advice, is_new=is_new)
-            if isinstance(outcome, Plan) and request.overrides.claim_mode == "none":
-                engine.withdraw(outcome)
-                job.scores = outcome.scores
-                return Placed(self.shard, outcome.placements)
-            if engine.framework.has_binding_cycle and isinstance(outcome, Plan):
-                outcome = self._reserve(job, engine, outcome)
-        except AdviceNeeded as needed:
-            return needed.advice_request if job.may_wait else Failed.of(self._too_many_waiting(), self.shard)
-        except (Conflict, DeadlineExceeded, InvalidInput, Overloaded) as error:
-            return Failed.of(error, self.shard)
-        except PluginFailed as error:
-            LOG.exception("Request %r: %s", request.id, error)
-            return Failed.of(error, self.shard)
-        if isinstance(outcome, Plan):
-            quota_usage.spend([request])
-        return outcome
-
-    def _reserve(self, job: Job, engine: Engine, plan: Plan) -> Plan | Refused:
-        """Run the reserve plugins. If they refuse or fail, withdraw the plan from the host table."""
-        outcome: Plan | Refused | None = None
-        try:
-            job.binding_cycle = cycle = BindingCycle(self.shard, engine.framework, plan)
-            if cycle.may_block:
-                if not job.may_wait:
-                    raise self._too_many_waiting()
-                token = ProvisionalToken(secrets.token_hex(16), job.request.instances, job.deadline)
-                cycle.plan = msgspec.structs.replace(plan, provisional_token=token)
-            outcome = cycle.reserve() or cycle.plan
-            return outcome
-        finally:
-            if not isinstance(outcome, Plan):
-                engine.withdraw(plan)
-                job.unreserve()
-
-    def _too_many_waiting(self) -> Overloaded:
-        return Overloaded(f"the shard {self.shard} has too many requests waiting for plugins; try again later")
-
-    def _commit(self, plans: dict[Job, Plan], quotas: Quotas, optimistic: OptimisticClaim | None = None) -> set[Job]:
-        """Commit the plans and return the accepted jobs. The other plans are withdrawn, even after an error."""
-        if not plans:
-            return set()
-        state, registration = self._state, self.registration
-        committed: set[Job] = set()
-        try:
-            epoch, deadline = next(iter(plans)).batch.epoch, min(job.deadline for job in plans)
-            fencing_token = FencingToken(registration, epoch, deadline, state.view.head_of(registration.name), quotas)
-            result = self._ledger.claim(list(plans.values()), fencing_token, self._member_cache, optimistic)
-            committed = {job for job, accepted in zip(plans, result.accepted, strict=True) if accepted}
-        finally:
-            for job in plans.keys() - committed:
-                state.engine(job.request.profile).withdraw(plans[job])
-                job.unreserve()
-        state.hosts.apply(ShardDelta(usage=result.usage))
-        if committed:
-            state.view.skip_own_entry(registration.name)
-        return committed
+    def _new_committer(self, quotas: Quotas) -> PlanCommitter:
+        return PlanCommitter(self._state, self._ledger, self.registration, self._member_cache, quotas)
 
 
 def _pending(jobs: Sequence[Job]) -> list[Job]:

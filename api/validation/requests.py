@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -34,6 +34,12 @@ _NOVA_HINTS = {
     "query": "use `traits`, or the flavor's `extra_specs`",
 }
 _NOVA_SPEC = re.compile(r"(resources|trait)[\w-]*:(.+)")
+
+# A shape is a request as JSON, without its id and its instance names. Most requests repeat a recent shape, so the
+# shapes that were found valid are remembered, each with its number of instances.
+_valid_shapes: set[tuple[bytes, int]] = set()
+_MAX_CACHED_SHAPES = 4096
+_MAX_CACHED_SHAPE_BYTES = 4096
 
 
 def parse_request(raw: object, *, from_yaml: bool = False, already_running: bool = False) -> Request:
@@ -68,9 +74,28 @@ def parse_stored_request(raw: object, *, from_yaml: bool = False, already_runnin
     if request.needs_assignment:
         request = with_pool_resources(request)
         check_adoption_fields(request, already_running=already_running)
+    check_name(request.id, ("id",))
+    if not _has_known_valid_shape(request):
+        _check_shape(request)
+        if len(_valid_shapes) >= _MAX_CACHED_SHAPES:
+            _valid_shapes.clear()
+        if len(request.shape) <= _MAX_CACHED_SHAPE_BYTES:
+            _valid_shapes.add((request.shape, len(request.instances)))
+    return request
+
+
+def _has_known_valid_shape(request: Request) -> bool:
+    try:
+        return (request.shape, len(request.instances)) in _valid_shapes
+    except UnicodeEncodeError:
+        # `_check_shape` reports which text is not valid Unicode.
+        return False
+
+
+def _check_shape(request: Request) -> None:
+    """Validate everything but the request's id and the names of its instances."""
     _check_amounts(request)
     for path, name in (
-        (("id",), request.id),
         (("project",), request.project),
         (("zone",), request.zone),
         (("host",), request.host),
@@ -92,7 +117,6 @@ def parse_stored_request(raw: object, *, from_yaml: bool = False, already_runnin
     CONSTRAINTS.validate(request)
     _check_size(request)
     _reject_unenforced_nova_keys(request)
-    return request
 
 
 def parse_inventory(raw: object, *, from_yaml: bool = False) -> Inventory:
@@ -125,14 +149,15 @@ def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def names_in(request: Request) -> Iterator[str | None]:
-    """Yield the names in a request that are compared byte for byte. A name that is not set is None."""
+def names_in(request: Request) -> list[str | None]:
+    """Return the names in a request that are compared byte for byte. A name that is not set is None."""
     named_parts = (request.flavor, request.image, request.group, request.gang, request.disruption_budget)
-    yield from (part.name for part in named_parts if part)
-    yield from (request.id, request.project, request.zone, request.host, request.profile)
-    yield from (*request.instances, *request.resources, *request.exclude, *request.images)
-    yield from (*request.traits.required, *request.traits.forbidden, *request.labels, *request.labels.values())
-    yield from (*request.flavor.extra_specs, *request.image.properties, *request.hints)
+    names = [part.name for part in named_parts if part]
+    names += request.id, request.project, request.zone, request.host, request.profile
+    names += *request.instances, *request.resources, *request.exclude, *request.images
+    names += *request.traits.required, *request.traits.forbidden, *request.labels, *request.labels.values()
+    names += *request.flavor.extra_specs, *request.image.properties, *request.hints
+    return names
 
 
 def check_amount(name: str, amount: int) -> None:

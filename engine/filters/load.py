@@ -18,6 +18,7 @@ class LoadFilter(Filter):
 
     options = (MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU)
     blocks_new_only = True
+    reads_load = True
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)

@@ -84,6 +84,7 @@ class Engine:
         self._estimator = StartupEstimator(self.rules.options)
         self._score_caches = ScoreCaches()
         self._attributes_version = hosts.attributes_version
+        self._last_prepared: tuple[Request, _PreparedShape] | None = None
         self._advisors = [it if isinstance(it, QuestionAdvisor) else HostAdvisor(it) for it in framework.advisors]
 
     def decide(
@@ -158,7 +159,7 @@ class Engine:
     def passing_nodes(self, request: Request, filters: Sequence[Filter] = ()) -> Mask:
         """Return the nodes that could take one instance now, without asking advisors or a driver."""
         extra = [*self._plugin_filters(request, None).filters, *self._request_filters(request), *filters]
-        return self._prepare_shape(request).filters.passing_nodes(request, extra)
+        return self._prepare_shape(request).filters.passing_nodes(request, extra).copy()
 
     def colocations(self, request: Request) -> dict[str, str]:
         """Return the topology keys whose domain all instances must share, each with a filter name for refusals."""
@@ -362,7 +363,9 @@ class Engine:
         hosts = self._hosts
         if self._attributes_version != hosts.attributes_version:
             self._attributes_version = hosts.attributes_version
-            self._score_caches = ScoreCaches()
+            self._score_caches, self._last_prepared = ScoreCaches(), None
+        if self._last_prepared and self._last_prepared[0] is request:
+            return self._last_prepared[1]
 
         def prepare() -> _PreparedShape:
             filters = self._constraints.filters(hosts, request, self.rules, self.framework.filters)
@@ -379,4 +382,5 @@ class Engine:
         # The key includes the order of the resources, because their filters run and are reported in that order.
         key = (self, _shape_key(request), request.overrides.unrouted_shard, in_place, *request.resources)
         shape: _PreparedShape = hosts.shape_cache.get(key, prepare)
+        self._last_prepared = request, shape
         return shape

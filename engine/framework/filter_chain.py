@@ -33,16 +33,22 @@ class FilterChain:
     def __init__(self, hosts: HostTable, request: Request, steps: list[Filter], stopwatch: Stopwatch | None) -> None:
         self._hosts, self._stopwatch = hosts, stopwatch
         self._steps: list[Filter] = []
-        self._usage_filters: list[Filter] = []
+        self._capacity_filters: list[Filter] = []  # Their result is cached until the table's `fit_version` changes.
+        self._usage_filters: list[Filter] = []  # These run for each decision.
         self._attribute_filters: list[Filter] = []
         self.instance_limits: list[Vector] = []
         for step in steps:
             try:
                 if step.applies_to_hosts(hosts, request):
                     self._steps.append(step)
-                    (self._usage_filters if step.reads_use_for(request) else self._attribute_filters).append(step)
                     if (limit := step.instance_limit(hosts)) is not None:
                         self.instance_limits.append(np.broadcast_to(limit, len(hosts)))
+                    if not step.reads_use_for(request):
+                        self._attribute_filters.append(step)
+                    elif step.is_count_based and limit is None:
+                        self._capacity_filters.append(step)
+                    else:
+                        self._usage_filters.append(step)
             except Exception as error:
                 raise PluginFailed.from_error(step.name, error) from error
         self._eligible = np.ones(len(hosts), bool)
@@ -53,12 +59,19 @@ class FilterChain:
                 break
         self._is_any_eligible = bool(self._eligible.any())
         self.eligible_nodes = read_only(self._eligible)
+        # The eligible nodes that pass the capacity filters, and the table's `fit_version` when they were found.
+        self._nodes_with_room, self._fit_version = self.eligible_nodes, -1
 
     def passing_nodes(self, request: Request, extra: Sequence[Filter] = ()) -> Mask:
-        fits = self._eligible.copy()
-        for step in (*self._usage_filters, *extra) if self._is_any_eligible else ():
-            fits &= self._run(step, request)
-        return fits
+        """Return the nodes that pass every step. The caller must not modify the result."""
+        if not self._is_any_eligible:
+            return self.eligible_nodes
+        if self._fit_version != (version := self._hosts.fit_version.number):
+            self._nodes_with_room = read_only(self._apply(self._capacity_filters, self._eligible, request))
+            self._fit_version = version
+        if not (self._usage_filters or extra):
+            return self._nodes_with_room
+        return self._apply([*self._usage_filters, *extra], self._nodes_with_room, request)
 
     def funnel(self, request: Request, extra: Sequence[Filter] = ()) -> Funnel:
         """Count the nodes that each step leaves, up to the first step that leaves none."""
@@ -147,6 +160,12 @@ class FilterChain:
         This is its instance limit, minus the instances that Nova reports there but that have no claim in the database.
         """
         return self.instance_limit(row) - self._hosts.unclaimed_instances(row) if self.instance_limits else math.inf
+
+    def _apply(self, steps: Sequence[Filter], nodes: Mask, request: Request) -> Mask:
+        passing = nodes.copy()
+        for step in steps:
+            passing &= self._run(step, request)
+        return passing
 
     def _run(self, step: Filter, request: Request) -> Mask:
         self._hosts.check_time()

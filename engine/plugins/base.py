@@ -25,6 +25,9 @@ class Plugin:
     metrics: Sequence[object] = ()
     """Prometheus collectors, which the router exports."""
 
+    reads_load: ClassVar[bool] = False
+    """True if the filter or weigher reads measured load. A worker fetches the load only for such a plugin."""
+
     def __init__(self, rules: Rules) -> None:
         self.settings = rules.options
 

@@ -1,22 +1,26 @@
 """Caches the normalization range and the best-scoring nodes from one decision to the next.
 
-A decision can skip the scan of every score if two conditions hold. All of its feasible nodes must be in the cache,
-and they must still include a node with the minimum and a node with the maximum of each weigher. It then looks for its
-host and alternates among the best nodes, and scans the others only if too few of those are feasible.
-The result equals the result of a full scan, except within rounding error of a tie.
+A weigher's values are normalized between their minimum and maximum over the nodes that fit, which is their range. A
+decision can reuse the cached scores if its range is the cached one. That is so if all nodes that fit are known to lie
+within the range, and they still include a node with the minimum and a node with the maximum of each weigher. The
+decision then takes its host and alternates from a sorted list of the best nodes, and scans the other nodes only if too
+few of the best fit. The result equals the result of a full scan, except within rounding error of a tie.
 """
 
 import math
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 
 import numpy as np
 
-from shardsched.engine.columns import ChangedRows, Mask, Rows
-from shardsched.engine.scoring.ranking import lowest_tied_score, score_tiers
+from shardsched.engine.columns import ChangedRows, Mask
+from shardsched.engine.scoring.ranking import Tier, lowest_tied_score, score_tiers
 from shardsched.engine.scoring.score_cache import ScoreCache
 
-# Each decision usually uses up one of the best nodes, so they last for about this many decisions.
+# A placement usually drops its node from the list of the best, so the list lasts for about this many decisions.
 _BEST_COUNT = 128
+# The list is rebuilt when fewer nodes than this are left in it.
+_MIN_BEST_COUNT = 32
 
 
 class BestHostsCache:
@@ -25,46 +29,57 @@ class BestHostsCache:
     def __init__(self, scores: ScoreCache, fits: Mask, changed_rows: ChangedRows) -> None:
         self.scores, self._changed_rows, self._position = scores, changed_rows, changed_rows.position
         self._in_range = fits.copy()
+        # Each end of each weigher's range, as the weigher's column and the value, and a row that last had that value.
         self._extremes = [(part.raw, part.high) for part in scores.parts]
         self._extremes += [(part.raw, part.low) for part in scores.parts if not part.has_minval]
         self._rows_of_extremes = [0] * len(self._extremes)
-        # These rows include every node in range whose score is at least the threshold. None means not yet known.
-        self._best: Rows | None = None
-        self._threshold = 0.0
+        self._clear_best()
 
     def extend(self, fits: Mask) -> bool:
-        """Add nodes that were found to have the same range. Return False if the cache is no longer valid."""
+        """Add nodes that a full scan found to have the cached range. Return False if the cache is no longer valid."""
         if is_valid := self._update():
             self._in_range |= fits
-            self._best = None
+            self._clear_best()
         return is_valid
 
     def covers(self, fits: Mask) -> bool:
         """Return whether these nodes are known to have the cached range. The slowest check, `_update`, comes last."""
-        return not np.count_nonzero(fits > self._in_range) and self._has_extremes(fits) and self._update()
+        has_unknown_node = np.count_nonzero(fits > self._in_range)
+        return not has_unknown_node and self._has_extremes(fits) and self._update()
 
-    def score_tiers(self, fits: Mask) -> Iterator[Rows]:
+    def score_tiers(self, fits: Mask) -> Iterator[Tier]:
         """Yield the rows in `fits`, grouped by equal score, best first. The cache must cover those rows."""
+        if len(self._best) < _MIN_BEST_COUNT and self._position >= self._next_rebuild_position:
+            self._rebuild_best()
+        tier: list[int] = []
+        lowest_in_tier = lowest_yielded = math.inf
+        for score, row in self._best[::-1]:
+            if fits.item(row):
+                if score < lowest_in_tier:
+                    if tier:
+                        yield sorted(tier)
+                        lowest_yielded = lowest_in_tier
+                    tier, lowest_in_tier = [], lowest_tied_score(score)
+                tier.append(row)
+        # The list's last tier may tie with nodes outside the list, so it is left to the scan.
         totals = self.scores.totals
-        if self._best is None:
-            self._best = self._find_best()
-        best, threshold = self._best, self._threshold
-        rows = best[fits.take(best)]
-        scores, yielded_down_to = totals.take(rows), math.inf
-        while len(rows) and (lowest := lowest_tied_score(scores.item(scores.argmax()))) >= threshold:
-            tied = (scores >= lowest).nonzero()[0]
-            yield rows.take(tied)
-            scores[tied], yielded_down_to = -math.inf, lowest
-        # The best nodes are found again if most are used up, but not if this request's filters merely reject them.
-        if np.count_nonzero(totals.take(best) >= threshold) < _BEST_COUNT // 4:
-            self._best = None
-        yield from score_tiers(totals, fits & (totals < yielded_down_to))
+        yield from score_tiers(totals, fits & (totals < lowest_yielded))
 
-    def _find_best(self) -> Rows:
+    def _clear_best(self) -> None:
+        # `_best` has the score and row of every node in range whose score is above the threshold, in ascending order.
+        self._best: list[tuple[float, int]] = []
+        self._listed_scores: dict[int, float] = {}  # The same nodes' scores, by row.
+        self._threshold, self._next_rebuild_position = math.inf, self._position
+
+    def _rebuild_best(self) -> None:
         rows = self._in_range.nonzero()[0]
-        scores, position = self.scores.totals.take(rows), max(0, len(rows) - _BEST_COUNT)
-        self._threshold = lowest_tied_score(np.partition(scores, position).item(position))
-        return rows[scores >= self._threshold]
+        scores, index = self.scores.totals.take(rows), max(0, len(rows) - _BEST_COUNT)
+        self._threshold = np.partition(scores, index).item(index)
+        is_best = scores > self._threshold
+        self._listed_scores = dict(zip(rows[is_best].tolist(), scores[is_best].tolist(), strict=True))
+        self._best = sorted((score, row) for row, score in self._listed_scores.items())
+        # If many nodes tie at the threshold, the new list is short too. Do not rebuild it for every decision.
+        self._next_rebuild_position = self._position + _MIN_BEST_COUNT
 
     def _has_extremes(self, fits: Mask) -> bool:
         for index, (column, value) in enumerate(self._extremes):
@@ -77,15 +92,17 @@ class BestHostsCache:
         return True
 
     def _update(self) -> bool:
+        """Apply the rows that have changed. Return False if one has left the range, or if too many have changed."""
         if (changed := self._changed_rows.since(self._position)) is None or not self.scores.update():
             return False
         for row in filter(self._in_range.item, changed):
             for _, _, raw, low, high, has_minval, _ in self.scores.parts:
                 if not ((value := raw.item(row)) <= high and (has_minval or low <= value)):
                     return False
-            if self._best is not None and self.scores.totals.item(row) >= self._threshold:
-                index = int(self._best.searchsorted(row))
-                if index == len(self._best) or self._best.item(index) != row:
-                    self._best = None
+            if (old_score := self._listed_scores.pop(row, None)) is not None:
+                del self._best[bisect_left(self._best, (old_score, row))]
+            if (score := self.scores.totals.item(row)) > self._threshold:
+                self._listed_scores[row] = score
+                insort(self._best, (score, row))
         self._position = self._changed_rows.position
         return True

@@ -14,6 +14,9 @@ from shardsched.model.requests.request import Request
 # Treat scores this close as tied, because sums that are mathematically equal can differ in their last bits.
 _TIE_TOLERANCE = 1e-12
 
+# The rows that have the same score, in ascending order.
+Tier = Rows | list[int]
+
 
 def rng_for(request: Request, seed: int | None, attempt: int) -> random.Random:
     """Return the generator for tie-breaks. With a seed, the same request and attempt get the same sequence."""
@@ -55,19 +58,22 @@ def score_tiers(totals: Vector, fits: Mask) -> Iterator[Rows]:
         scores[best] = -math.inf
 
 
-def ranked(by_score: Iterable[Rows], totals: Vector, rng: random.Random, yielded: dict[int, float]) -> Iterator[int]:
+def ranked(tiers: Iterable[Tier], totals: Vector, rng: random.Random, yielded: dict[int, float]) -> Iterator[int]:
     """Yield the rows of each tier in random order, and record each row's score in `yielded`."""
-    for tier in by_score:
-        remaining = len(tier)
-        # This is a lazy Fisher-Yates shuffle, because a tier may have thousands of rows and only a few are needed.
-        swapped: dict[int, int] = {}
-        while remaining:
-            index = rng.randrange(remaining)
-            remaining -= 1
-            row = tier.item(swapped.get(index, index))
-            swapped[index] = swapped.get(remaining, remaining)
+    for tier in tiers:
+        for index in _shuffled_indexes(len(tier), rng) if len(tier) > 1 else (0,):
+            row = int(tier[index])
             yielded[row] = totals.item(row)
             yield row
+
+
+def _shuffled_indexes(count: int, rng: random.Random) -> Iterator[int]:
+    """Shuffle lazily (Fisher-Yates), because a tier may have thousands of rows and only a few are needed."""
+    swapped: dict[int, int] = {}
+    for last in range(count - 1, -1, -1):
+        index = rng.randrange(last + 1)
+        yield swapped.get(index, index)
+        swapped[index] = swapped.get(last, last)
 
 
 _UNSEEDED = random.Random()

@@ -7,10 +7,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from shardsched.engine.columns import ChangedRows, Column, Key, LruCache, Mask, ThresholdMask, Vector, read_only
+from shardsched.engine.columns import ChangedRows, Column, Key, LruCache, Mask, Vector, read_only
 from shardsched.engine.numa.request_mix import RequestMix
 from shardsched.engine.table import gauges
 from shardsched.engine.table.domains import DomainColumns
+from shardsched.engine.table.fit_version import FitVersion
 from shardsched.engine.table.images import ImageTable
 from shardsched.engine.table.node_table import MAX_CACHED_COLUMNS, NodeTable
 from shardsched.engine.table.state_cache import State, StateCache
@@ -23,13 +24,13 @@ from shardsched.model.requests.request import Request
 from shardsched.model.resources import Resource
 
 _MAX_RESOURCE_CLASSES = 64
-_MAX_THRESHOLD_MASKS = 64
 # Every selection recomputes one row of each of these columns.
 _MAX_STATE_COLUMNS = 16
 # A shape is a request without its id and instance names, so each group or label set makes another shape.
-# Each cached shape takes a byte per node. The limit covers all profiles together.
+# Each cached shape takes two bytes per node. The limit covers all profiles together.
 _MAX_SHAPES = 2048
 
+# A function that gives the amount of a resource from which usage is subtracted to get the free amount.
 Ceiling = Callable[[Resource], float]
 
 
@@ -45,18 +46,21 @@ class HostTable(NodeTable):
         self.images = ImageTable()
         self.changed_rows = ChangedRows()
         self.shape_cache: LruCache[Any] = LruCache(_MAX_SHAPES)
-        # The amounts that this shard's holds take from sharing providers, by provider uuid and resource class.
+        # The results of `has_free` and `within_capacity` stay valid for as long as this version does not change.
+        self.fit_version = FitVersion()
+        # The amounts that this shard's holds take from sharing providers, by provider uuid and resource class. A hold
+        # is a temporary claim that lasts while the same capacity is claimed in Placement.
         self.held_on_sharing: Counter[tuple[str, str]] = Counter()
         self._usage: list[NodeUsage] = []
         self._loads: Mapping[int, NodeLoad] = {}  # By node id.
         self._free_columns: dict[str, dict[tuple[Ceiling, bool], Column]] = {}
         self._states: LruCache[Column] = LruCache(_MAX_STATE_COLUMNS)
         self._gauges: LruCache[Column] = LruCache(MAX_CACHED_COLUMNS)
-        self._threshold_masks: LruCache[ThresholdMask] = LruCache(_MAX_THRESHOLD_MASKS)
         self._instances = Column(lambda row: gauges.instance_count(self._usage[row]), np.zeros(0))
         self._within_capacity = Column(self._is_within_capacity, np.zeros(0, bool))
         self.request_mix = RequestMix()
-        self.nominees = Nominees()  # The preemptors of all shards, which are read again for each batch.
+        # The queued requests of all shards that wait for preempted instances to leave. Each batch reads them again.
+        self.nominees = Nominees()
         self._groups: dict[str, GroupMembers] = {}
         self._member_counts: LruCache[Vector] = LruCache(MAX_CACHED_COLUMNS)
         self.domains = DomainColumns(lambda key, read: self._attribute_column(key, read, np.intp))
@@ -119,17 +123,17 @@ class HostTable(NodeTable):
         if (columns := self._free_columns.get(resource_class)) is None:
             if len(self._free_columns) == _MAX_RESOURCE_CLASSES:
                 self._free_columns.popitem()
+                # `add` sees a change in a free amount only while the resource class has a column.
+                self.fit_version.increment()
             columns = self._free_columns[resource_class] = {}
         if (column := columns.get((ceiling, reported))) is None:
             column = columns[ceiling, reported] = self._free_column(resource_class, ceiling, reported)
         return column.view
 
     def has_free(self, resource_class: str, amount: int) -> Mask:
-        """Return the nodes with at least this amount `free`. A later call may modify the mask."""
-        if (threshold := self._threshold_masks.peek((resource_class, amount))) is None:
-            threshold = ThresholdMask(amount, self.changed_rows)
-            self._threshold_masks.put((resource_class, amount), threshold)
-        return threshold.of(self.free(resource_class))
+        """Return the nodes with at least this amount `free`."""
+        self.fit_version.watch(resource_class, amount)
+        return self.free(resource_class) >= amount
 
     def members(self, request: Request) -> Vector:
         """Return the number of members of the request's group on each node's host."""
@@ -188,9 +192,8 @@ class HostTable(NodeTable):
         self._instances.values[row] += count
         if count < 0:
             self._within_capacity.values[row] = self._is_within_capacity(row)
-        for resource_class, amount in request.resources.items():
-            for column in self._free_columns.get(resource_class, {}).values():
-                column.values[row] -= amount * count
+            self.fit_version.increment()
+        self._subtract_from_free(row, request.resources, count)
         if assignment and assignment.on_sharing:
             self.held_on_sharing.update({key: amount * count for key, amount in assignment.on_sharing})
         if assignment and assignment.on_root:
@@ -241,8 +244,17 @@ class HostTable(NodeTable):
         """Return whether an array is one of the table's own columns, whose changes the table tracks."""
         return any(values is column.view for column in self._all_columns())
 
+    def _subtract_from_free(self, row: int, amounts: Mapping[str, int], count: int) -> None:
+        for resource_class, amount in amounts.items():
+            for (ceiling, _), column in self._free_columns.get(resource_class, {}).items():
+                free_before = column.values.item(row)
+                column.values[row] = free_after = free_before - amount * count
+                if ceiling is capacity:
+                    self.fit_version.record_change(resource_class, free_before, free_after)
+
     def _reread(self, row: int, columns: Sequence[Column]) -> None:
         self.changed_rows.append(row)
+        self.fit_version.increment()
         for column in columns:
             column.values[row] = column.read(row)
 

@@ -18,6 +18,7 @@ class LoadWeigher(Weigher):
     A host without a fresh measurement is weighed by the fractions of its CPUs and memory that are allocated.
     """
 
+    reads_load = True
     multiplier_option = "load_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much a low measured load counts."), NEW_INSTANCE_CPU)
 

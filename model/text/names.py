@@ -30,8 +30,9 @@ def check_name(name: str, path: Path) -> None:
 
 def padding_warnings(names: Iterable[str | None]) -> list[str]:
     """Return warnings for names that start or end with white space. They are valid, but seldom what was meant."""
-    padded = dict.fromkeys(name for name in names if name and name != name.strip())
-    shown = islice(padded, _MAX_WARNINGS)
+    if not (padded := [name for name in names if name and name != name.strip()]):
+        return []
+    shown = islice(dict.fromkeys(padded), _MAX_WARNINGS)
     return [f"the name {quoted(name)} has white space; did you mean {quoted(name.strip())}?" for name in shown]
 
 

@@ -42,7 +42,7 @@ from shardsched.model.quotas import QuotaShortfall
 from shardsched.model.requests.request import Request
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.state import ShardState
-from shardsched.shards.time_limit import time_limit
+from shardsched.shards.time_limit import TimeLimit
 
 LOG = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ class ProposalBuilder:
         self._count_nominations(usable, -1)
         self._count_other_shards(unit.other_shard_plans)
         try:
-            with time_limit(self._state.hosts, stop_at):
+            with TimeLimit(self._state.hosts, stop_at):
                 proposal = self._decide(unit)
         except DeadlineExceeded as error:
             self._work = math.inf

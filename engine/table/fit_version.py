@@ -1,0 +1,36 @@
+"""Tracks whether a change in usage can have changed which nodes have room for a request."""
+
+from bisect import bisect, insort
+
+_MAX_AMOUNTS = 128
+
+
+class FitVersion:
+    """A version number that stays the same while every node still has, or still lacks, each watched free amount.
+
+    Most placements leave their node with room for any flavor, so a capacity check holds for many decisions.
+    """
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._amounts: dict[str, list[int]] = {}  # The watched amounts of each resource class, in ascending order.
+        self._amount_count = 0
+
+    def watch(self, resource_class: str, amount: int) -> None:
+        """Watch an amount until the version changes."""
+        if amount not in (amounts := self._amounts.setdefault(resource_class, [])):
+            insort(amounts, amount)
+            self._amount_count += 1
+            # The amounts come from requests, so their number needs a limit.
+            if self._amount_count > _MAX_AMOUNTS:
+                self.increment()
+
+    def record_change(self, resource_class: str, free_before: float, free_after: float) -> None:
+        """Change the version if a node's free amount has crossed a watched amount."""
+        amounts = self._amounts.get(resource_class)
+        if amounts and bisect(amounts, free_before) != bisect(amounts, free_after):
+            self.increment()
+
+    def increment(self) -> None:
+        self.number += 1
+        self._amounts, self._amount_count = {}, 0

@@ -1,0 +1,74 @@
+"""A large batch is committed in several transactions, with the results that one transaction would have had."""
+
+from collections import Counter
+
+import pytest
+
+from harness.deployments import host, hosts_of, request
+from shardsched.api import Placed, Refused
+from shardsched.db.ledger import Ledger
+from shardsched.model.errors import Unreachable
+from shardsched.shards import plan_committer
+
+BATCH = [request(f"vm-{number}", id=f"request-{number}") for number in range(40)]
+
+
+@pytest.fixture
+def cloud(deploy, database_url, monkeypatch):
+    monkeypatch.setattr(plan_committer, "_MIN_PLANS_IN_BACKGROUND", 10)
+    cloud = deploy(database_url)
+    cloud.client.report({"hosts": [host("a", 20), host("b", 15)]})
+    return cloud
+
+
+def before_transaction(monkeypatch, number, action):
+    """Run `action` before the claim transaction with this number, counted from 1."""
+    claim, started = Ledger.claim, []
+
+    def claim_after_the_action(*arguments):
+        started.append(True)
+        if len(started) == number:
+            action()
+        return claim(*arguments)
+
+    monkeypatch.setattr(Ledger, "claim", claim_after_the_action)
+    return started
+
+
+def assert_placed_as_answered(cloud, decisions, placed_count):
+    assert Counter(map(type, decisions)) == {Placed: placed_count, Refused: len(BATCH) - placed_count}
+    answered = {each.placements[0].instance: hosts_of(each)[0] for each in decisions if isinstance(each, Placed)}
+    assert answered == {instance: where for instance, where in cloud.placed().items() if instance != "rival"}
+
+
+def test_the_first_requests_fill_the_hosts(cloud, monkeypatch):
+    transactions = before_transaction(monkeypatch, 0, None)
+    decisions = cloud.client.schedule_many(BATCH)
+    assert len(transactions) > 1
+    assert_placed_as_answered(cloud, decisions, 35)
+    assert all(isinstance(decision, Placed) for decision in decisions[:35])
+
+
+@pytest.mark.parametrize("repeated", [3, 30])
+def test_a_repeated_request_keeps_its_host_and_takes_no_more_room(cloud, repeated):
+    first = cloud.client.schedule(BATCH[repeated])
+    decisions = cloud.client.schedule_many(BATCH)
+    assert decisions[repeated] == first
+    assert_placed_as_answered(cloud, decisions, 35)
+    assert all(isinstance(decision, Placed) for decision in decisions[:35])
+
+
+def test_plans_that_lose_a_race_in_the_background_are_decided_again(cloud, monkeypatch):
+    before_transaction(monkeypatch, 1, lambda: cloud.client.adopt([request("rival", vcpu=18, host="a")]))
+    assert_placed_as_answered(cloud, cloud.client.schedule_many(BATCH), 17)
+
+
+@pytest.mark.parametrize("failed_transaction", [1, 2])
+def test_no_room_is_lost_when_a_transaction_fails(cloud, monkeypatch, failed_transaction):
+    def fail():
+        raise Unreachable("the database is down")
+
+    before_transaction(monkeypatch, failed_transaction, fail)
+    decisions = cloud.client.schedule_many(BATCH)
+    assert_placed_as_answered(cloud, decisions, 35)
+    assert all(isinstance(decision, Placed) for decision in decisions[:35])
