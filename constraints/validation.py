@@ -60,7 +60,7 @@ def check_positive(number: int, path: Path) -> None:
 
 def check_rule_count(request: Request) -> None:
     count = (len(request.affinity) + len(request.anti_affinity) + len(request.spread)) * len(request.instances)
-    counted_items = "for the number of instances times the number of affinity, anti-affinity and spread rules"
+    counted_items = "rule checks (the number of instances times the number of affinity, anti-affinity and spread rules)"
     check_count(count, limits.RULES_TIMES_INSTANCES, counted_items, ())
 
 
@@ -70,7 +70,7 @@ def check_term(request: Request, rule: Affinity | Spread) -> None:
     if rule.selector is not None:
         check_at(("selector",), check_selector, rule.selector)
         if not (index_keys := index_keys_by_requirement(term_of(request, rule))):
-            cause = "this would match instances that have no labels; also require a label, as in app,app!=web"
+            cause = "this would match instances that have no labels; also require a label, as in 'app,app!=web'"
             raise InvalidInput(cause, ("selector",))
         check_count(len(index_keys[0]), limits.RULES_PER_FIELD, "values", ("selector",))
     if isinstance(rule, Affinity):

@@ -65,8 +65,8 @@ class QuotaUsage:
                 if demand[name] and (used := self.used[project][name]) + demand[name] > limit:
                     usage = f"the project {quoted(project)} holds {used} {name} of its quota of {limit}"
                     has_preemptors = project in self._projects_with_preemptors
-                    reserved = ", counting the quota reserved for its preemptors" if has_preemptors else ""
-                    return f"{usage}, and this needs {demand[name]} more{reserved}"
+                    reserved = " (including the quota reserved for its preemptors)" if has_preemptors else ""
+                    return f"{usage}{reserved}, and this needs {demand[name]} more"
         return None
 
     def find_shortfall(self, requests: Sequence[Request]) -> QuotaShortfall | None:
@@ -85,7 +85,7 @@ class QuotaUsage:
         demands = self._requested_amounts(requests).items()
         return any(demand[name] > limit for project, demand in demands for name, limit in self.limits[project].items())
 
-    def shares_a_limit(self, requests: Iterable[Request], others: Iterable[Request]) -> bool:
+    def use_quota_that_others_lack(self, requests: Iterable[Request], others: Iterable[Request]) -> bool:
         """Return whether the requests use a resource class in which `others` would exceed the quota."""
         demands = self._requested_amounts(requests)
         return any(

@@ -21,8 +21,8 @@ from shardsched.model.errors import Conflict, SchedulerError
 from shardsched.model.hosts.fleet import GroupMembers, Node, Plan, ShardDelta
 from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.requests.request import Request
+from shardsched.planning.request_simplifier import RequestSimplifier
 from shardsched.planning.sandbox import Sandbox
-from shardsched.planning.shared_shapes import SharedShapes
 from shardsched.router.routing.routes import RouteTable
 from shardsched.shards.state import ShardState
 
@@ -46,7 +46,7 @@ class DryRunScheduler:
         self._routes = RouteTable(routes, self)
         self._groups: dict[str, GroupMembers] = {}
         self.topology_counts = TopologyCounts()
-        self.shapes = SharedShapes(self._states)
+        self.simplifier = RequestSimplifier(self._states)
         self._undo = contextlib.ExitStack()
 
     def set_related_instances(self, related: RelatedInstances) -> None:
@@ -83,7 +83,7 @@ class DryRunScheduler:
     def place(self, request: Request) -> Plan | list[NoFit]:
         """Place the request, or return why each shard of its route refused it."""
         routed, shards = self.route(request)
-        return self.place_in(self.shapes.without_unused_fields(routed, shards), shards)
+        return self.place_in(self.simplifier.without_unused_fields(routed, shards), shards)
 
     def place_in(self, routed: Request, shards: Sequence[str]) -> Plan | list[NoFit]:
         """Place a routed request in the first of the shards that has room, or return why each shard refused it."""

@@ -24,7 +24,7 @@ class UnambiguousShard(SimpleConstraint):
         return not self.passes(hosts, request).all()
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.where(UnambiguousShard, lambda node: not isolation.is_isolated_without_single_shard(node))
+        return hosts.where(UnambiguousShard, lambda node: not isolation.is_isolated_in_ambiguous_shard(node))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return "each is isolated, and takes nothing until its aggregates name exactly one shard"

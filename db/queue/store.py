@@ -145,12 +145,12 @@ class QueueStore:
         return self._database.read(lambda connection: preemptible.find_on_node(connection, node_id))
 
     def place(self, placements: Placements, limits: Quotas, deadline: float) -> PlacementResult:
-        """Claim the placements. Raises AlreadyAnswered, and then places none."""
+        """Claim the placements. If a request already has a result, claim nothing and raise AlreadyAnswered."""
         work = functools.partial(place.place, limits=limits, deadline=deadline, host_labels=self._host_labels)
-        return self._retry_without_partial(work, placements)
+        return self._write_whole_placements(work, placements)
 
     def confirm(self, placements: Placements) -> PlacementResult:
-        return self._retry_without_partial(place.confirm, placements)
+        return self._write_whole_placements(place.confirm, placements)
 
     def nominate(self, nomination: nominations.Nomination, limits: Quotas) -> bool:
         """Store a nomination. Return False if the ledger has changed so that it is no longer valid."""
@@ -171,10 +171,11 @@ class QueueStore:
         if results:
             self._database.write(lambda connection: close.finish(connection, results, gang_timeout))
 
-    def _retry_without_partial(self, work: Callable[..., PlacementResult], placements: Placements) -> PlacementResult:
+    def _write_whole_placements(self, work: Callable[..., PlacementResult], placements: Placements) -> PlacementResult:
+        """Run the transaction. If only part of a placement fits, run it again without that placement."""
         while placements:
             try:
                 return self._database.write(functools.partial(work, placements=placements))
-            except place.PartialPlacement as partial:
-                placements = {index: placements[index] for index in placements if index not in partial.indexes}
+            except place.PartialPlacement as error:
+                placements = {index: placements[index] for index in placements if index not in error.indexes}
         return PlacementResult({}, set(), {})

@@ -12,7 +12,7 @@ from shardsched.model.requests.request import Request
 
 
 class HostView:
-    """One node of the host table. Its `node` has the attributes for which this class has no property."""
+    """A view of one row of the host table. For anything that its properties do not give, use `.node`."""
 
     __slots__ = ("_hosts", "_row", "node")
 

@@ -145,9 +145,9 @@ class Occupancy:
             needs_no_victim &= gap <= 0
         yield from ((NO_COST, row) for row in np.flatnonzero(eligible & needs_no_victim).tolist())
         # Bound the three parts of the cost. The highest priority is at least that of the first sufficient entry.
-        levels = self._min_by_row(self._priorities, is_sufficient)
-        candidates = np.flatnonzero(eligible & ~needs_no_victim & (levels < math.inf))
-        may_be_victim = is_staying & (self._priorities <= levels[rows])
+        priority_bounds = self._min_by_row(self._priorities, is_sufficient)
+        candidates = np.flatnonzero(eligible & ~needs_no_victim & (priority_bounds < math.inf))
+        may_be_victim = is_staying & (self._priorities <= priority_bounds[rows])
         # The number of victims is at least the size of the smallest occupant, and at least the missing amount divided
         # by the most that one instance frees.
         counts = self._min_by_row(self._sizes[self._owners], may_be_victim)[candidates]
@@ -156,10 +156,10 @@ class Occupancy:
             counts = np.maximum(counts, np.ceil(gap[candidates] / np.maximum(largest, 1)))
         # One victim has the highest priority, and each of the others has at least the lowest.
         lowest: Vector = self._min_by_row(self._priorities, may_be_victim)[candidates]
-        priority_sums = np.add(levels[candidates], np.multiply(counts - 1, lowest))
-        for index in np.lexsort((priority_sums, counts, levels[candidates])).tolist():
+        priority_sums = np.add(priority_bounds[candidates], np.multiply(counts - 1, lowest))
+        for index in np.lexsort((priority_sums, counts, priority_bounds[candidates])).tolist():
             row = int(candidates[index])
-            yield (float(levels[row]), float(counts[index]), float(priority_sums[index])), row
+            yield (float(priority_bounds[row]), float(counts[index]), float(priority_sums[index])), row
 
     def allows(self, victims: Iterable[Occupant]) -> bool:
         """Return whether the disruption budgets allow these victims."""

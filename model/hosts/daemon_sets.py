@@ -29,9 +29,9 @@ def daemon_set_name(instance: str) -> str:
 
 
 def revision(daemon_set: DaemonSet) -> str:
-    """Return the prefix of the ids of the set's requests.
+    """Return a tag for this version of the set's instances. The id of each of the set's requests starts with the tag.
 
-    The prefix changes when the set's instances would change, but not when the set only selects other hosts.
+    The tag changes when the set's instances would change, but not when the set only selects other hosts.
     """
     template = (
         daemon_set.resources,
@@ -65,7 +65,7 @@ def should_run_on(daemon_set: DaemonSet, node: Node, routed_shards: Collection[s
     `routed_shards` are the shards to which the set's requests are routed. A node of an isolated shard gets an instance
     only if its shard is among them.
     """
-    if isolation.is_isolated_without_single_shard(node):
+    if isolation.is_isolated_in_ambiguous_shard(node):
         return False
     if (isolated_shard := isolation.isolated_shard_of(node)) is not None and isolated_shard not in routed_shards:
         return False

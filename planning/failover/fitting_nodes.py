@@ -55,7 +55,7 @@ class FittingNodeCounter:
         # requests have one of a few shapes, so they can share a count.
         hints = {name: value for name, value in routed.hints.items() if name != "group"}
         simplified = replace(routed, group=None, hints=hints, labels={}, anti_affinity=())
-        simplified = self._scheduler.shapes.without_unused_fields(simplified, shards)
+        simplified = self._scheduler.simplifier.without_unused_fields(simplified, shards)
         if (key := (simplified.shape, simplified.overrides.unrouted_shard, shards)) not in self._by_shape:
             self._by_shape[key] = self._count_without_instance_rules(simplified, shards)
         node_count, refusals = self._by_shape[key]
@@ -66,7 +66,7 @@ class FittingNodeCounter:
         # change whether other nodes pass.
         if dependencies_of(request).can_exclude_hosts or request.overrides.sharing_providers:
             return _UNKNOWN
-        if not self._scheduler.shapes.has_only_built_in_plugins(request, shards):
+        if not self._scheduler.simplifier.has_only_built_in_plugins(request, shards):
             return _UNKNOWN
         if nodes := self._scheduler.count_passing_nodes(request, shards):
             return FittingNodes(nodes)

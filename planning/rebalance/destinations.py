@@ -20,7 +20,7 @@ from shardsched.model.labels.host_labels import HostLabels
 from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.mover import Move, Mover
-from shardsched.planning.shared_shapes import SharedShapes, without_instance_rules
+from shardsched.planning.request_simplifier import RequestSimplifier, without_instance_rules
 
 _PREFERENCES = (PreferenceWeigher, ServerGroupSoftAffinityWeigher, ServerGroupSoftAntiAffinityWeigher)
 
@@ -34,7 +34,7 @@ class DestinationFinder:
     def __init__(self, mover: Mover) -> None:
         self._mover, self._fleet = mover, mover.fleet
         self._counted_moves: list[Move] = []
-        self._shapes = SharedShapes(mover.fleet.shards)
+        self._simplifier = RequestSimplifier(mover.fleet.shards)
         self._routed: dict[int, Request] = {}  # The keys are the identities of the fleet's requests.
         fleet, sources = mover.fleet, {move.instance: move.source for move in mover.moves}
         labels = {host: nodes[0].labels for host, nodes in fleet.nodes_of.items()}
@@ -53,7 +53,7 @@ class DestinationFinder:
         """Return the nodes, other than the instance's own, that pass every filter."""
         placed = self._fleet.instances[instance]
         with self._not_counting(placed) as (engine, hosts, request):
-            nodes = engine.passing_nodes(self._shapes.without_unused_fields(request, [placed.shard]))
+            nodes = engine.passing_nodes(self._simplifier.without_unused_fields(request, [placed.shard]))
         return nodes & ~hosts.named([self._fleet.host_of(instance)])
 
     def no_less_preferred(self, instance: str) -> Mask:
@@ -74,7 +74,7 @@ class DestinationFinder:
         """
         placed = self._fleet.instances[instance]
         alone = without_instance_rules(replace(self._route(placed), exclude=()))
-        return self._shapes.without_unused_fields(alone, [placed.shard])
+        return self._simplifier.without_unused_fields(alone, [placed.shard])
 
     def passing(self, shard: str, request: Request) -> Mask:
         self._count_new_moves()

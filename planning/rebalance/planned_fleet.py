@@ -15,8 +15,8 @@ from shardsched.model.hosts.fleet import Node, PlacedInstance
 from shardsched.model.hosts.load import LoadRecord, LoadSettings
 from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.relations import InstanceRelations
+from shardsched.planning.request_simplifier import RequestSimplifier
 from shardsched.planning.sandbox import Sandbox
-from shardsched.planning.shared_shapes import SharedShapes
 
 
 class MoveCause(NamedTuple):
@@ -92,7 +92,7 @@ class PlannedFleet:
         causes: dict[str, MoveCause] = {}
         final = (placed for name in names if (placed := self.instances[name]).is_final)
         movable = (placed for placed in final if not placed.instance.startswith(INSTANCE_PREFIX))
-        shapes = SharedShapes(self.shards)
+        simplifier = RequestSimplifier(self.shards)
         # Keep the instances that share a Request object together, so that each request is routed and prepared once.
         for chunk in chunks(sorted(movable, key=lambda placed: id(placed.request))):
             requests = [self._as_new(placed) for placed in chunk]
@@ -106,7 +106,7 @@ class PlannedFleet:
                     causes[placed.instance] = MoveCause("shard", detail)
                     continue
                 if (identity, shard) not in to_judge:
-                    to_judge[identity, shard] = shapes.for_attribute_filters(replace(request, host=None), [shard])
+                    to_judge[identity, shard] = simplifier.for_attribute_filters(replace(request, host=None), [shard])
                 steps = self.shards[shard].engine(request.profile).failed_filters(to_judge[identity, shard], node)
                 # The instance limit applies only to new instances, not to those that are already on the host.
                 if steps := [step for step in steps if step != "max_instances_per_host"]:

@@ -62,7 +62,7 @@ class PendingBindings:
 
         bindings = {token: pending for token in outcomes if (pending := self._pending.get(token))}
         cycles = {pending.cycle.plan.request.instances: pending.cycle for pending in bindings.values()}
-        with self._renewer.keep_renewed({token: cycles.get(token.instances) for token in message.claims}):
+        with self._renewer.keep_renewed({claim: cycles.get(claim.instances) for claim in message.claims}):
             threads = [start_daemon_thread(bind_one, token, pending) for token, pending in bindings.items()]
             for thread, pending in zip(threads, bindings.values(), strict=True):
                 thread.join(max(0, pending.deadline - time.monotonic()))

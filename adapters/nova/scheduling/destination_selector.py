@@ -185,8 +185,8 @@ class DestinationSelector:
                 tracked.request, [outcome, *tracked.refusals]
             )
             is_refreshed = refreshes > 0 and (is_quick or has_had_full_pass)
-            # A node that Placement rejected may still have room for fewer instances, so the ledger is refreshed and the
-            # node is tried again.
+            # The refusal is not final while nodes are excluded because Placement rejected them. Such a node could not
+            # take all the instances that were sent to it, but it may take some, so it is tried again after a refresh.
             is_final = is_refreshed and (not rejected_nodes or refreshes >= _MAX_REFRESHES)
             if is_final or isinstance(outcome, Unsupported):
                 if isinstance(outcome, Refused):

@@ -25,7 +25,7 @@ SELECTOR = ",".join(f"!k{number}" for number in range(limits.SELECTOR_REQUIREMEN
         ({"anti_affinity": [{"selector": "a,b,c,d,e"}] * 52}, "260 is over the limit of 256 requirements"),
         (
             {"instances": list(map(str, range(2001))), "spread": [{"selector": "a", "over": "rack"}] * 50},
-            "100,050 is over the limit of 100,000 for the number of instances times",
+            "100,050 is over the limit of 100,000 rule checks (the number of instances times",
         ),
     ],
 )

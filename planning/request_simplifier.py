@@ -14,7 +14,7 @@ from shardsched.model.requests.request import Request
 from shardsched.shards.state import ShardState
 
 
-class SharedShapes:
+class RequestSimplifier:
     """Simplifies requests. Each method takes a routed request, and the shards whose filters will judge it."""
 
     def __init__(self, states: Mapping[str, ShardState]) -> None:
