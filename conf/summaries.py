@@ -39,7 +39,7 @@ def shard_settings(rules: RuleSettings, shard: str) -> dict[str, Setting]:
 
 
 def sources(settings: Mapping[str, Setting]) -> dict[str, str]:
-    """Return the source of each option that is set explicitly."""
+    """Return where each option was set. Options that were left at their default are omitted."""
     return {name: setting.source for name, setting in settings.items() if not setting.is_default}
 
 

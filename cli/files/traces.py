@@ -52,7 +52,7 @@ def _default_file(folder: Path) -> str:
     names = [data_set.default_file for data_set in PUBLIC_TRACES]
     if path := next((folder / name for name in names if (folder / name).is_file()), None):
         return str(path)
-    raise InvalidInput(f"{folder} is a folder with none of {', '.join(names)}; name the trace's file")
+    raise InvalidInput(f"the folder {folder} has none of {', '.join(names)}; give the path of the trace's file")
 
 
 def _read_events(source: InputFile) -> list[Arrival | Departure]:
@@ -61,7 +61,7 @@ def _read_events(source: InputFile) -> list[Arrival | Departure]:
     def read(raw: object, from_yaml: bool) -> Arrival | Departure:
         nonlocal now
         if not isinstance(raw, dict):
-            raise InvalidInput("expected a request with `at`, or a `release` with `at`; or is this a public trace?")
+            raise InvalidInput("expected a request or a `release`, with its time in `at`, or a known public trace")
         fields = dict(raw)
         timing_keys = ("at",) if "release" in fields else ("at", "duration")
         timing = coerce(

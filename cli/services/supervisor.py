@@ -1,7 +1,8 @@
 """Starts child processes and restarts those that exit.
 
-cotyledon and oslo.service are not used because they stop all children at once, while a router needs the workers to
-finish its calls. Both libraries also signal the whole process group, which can include a `tee` in the same pipeline.
+cotyledon and oslo.service are not used because they stop all children at once, but the workers must keep running until
+the routers have finished their calls. Both libraries also signal the whole process group, which can include a `tee` in
+the same pipeline.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from shardsched.model.errors import SchedulerError
 LOG = logging.getLogger(__name__)
 
 # A child that ran for longer than this is restarted at once. A child that keeps exiting sooner is restarted after
-# 0, 1, 2, 4... seconds. This is also the longest delay.
+# 0, 1, 2, 4... seconds, up to this limit.
 _STABLE_SECONDS = 10.0
 
 

@@ -32,7 +32,7 @@ def apply_memberships(
         for name in sorted(before - after):
             members[name].remove(host)
             if lost_keys := sorted(set(metadata[name]) - {SHARD_KEY}):
-                warnings.append(f"the host {host} left the aggregate {name}, and with it {', '.join(lost_keys)}")
+                warnings.append(f"the host {host} left the aggregate {name}, which sets {', '.join(lost_keys)}")
         for name in after:
             members.setdefault(name, set()).add(host)
         affected_names |= before | after
@@ -41,7 +41,7 @@ def apply_memberships(
 
 
 def _new_aggregates(membership: Membership, before: set[str], metadata: dict[str, dict[str, str]]) -> set[str]:
-    """Return the names of the aggregates that a host should be in, given that it is in those of `before`."""
+    """Return the names of the aggregates that a host should be in. `before` has the names of its current ones."""
 
     def shard_of(aggregate_name: str) -> str | None:
         return metadata.get(aggregate_name, {}).get(SHARD_KEY)

@@ -27,9 +27,9 @@ class QueueSummary(NamedTuple):
     waiting: int  # Tickets (queued requests) that wait for capacity.
     gathering: int  # Tickets whose gang is incomplete.
     nominated: int  # Tickets that have capacity reserved.
-    leaving_victims: int  # Preemption victims that are due to stop.
-    unsent_notifications: int  # Rows of unsent notifications.
-    oldest_seconds: float
+    leaving_victims: int  # Preemption victims that are still placed, and still have time to stop.
+    unsent_notifications: int  # The number of rows in the table of unsent notifications.
+    oldest_seconds: float  # The age of the oldest open ticket.
     typical_wait: float | None  # The median time from submission to placement, among the latest outcomes.
     first_tickets: list[Ticket]  # The tickets with nominations, followed by the oldest open tickets.
 
@@ -84,14 +84,17 @@ def _check_nominations(connection: sa.Connection) -> Iterator[Finding]:
 
 
 def _check_gangs(connection: sa.Connection) -> Iterator[Finding]:
-    """Check that each gang's members changed status in one transaction, which gives them the same `finished_at`."""
+    """Report the gangs whose members did not all change status together.
+
+    Members that changed status in one transaction have the same `finished_at`.
+    """
     is_open_or_placed = table.c.status.in_([*tickets.OPEN, TicketStatus.PLACED.value])
     by_transition: dict[tuple[object, ...], list[tickets.TicketRow]] = {}
     for row in tickets.read(connection, table.c.gang_key.is_not(None), is_open_or_placed):
         by_transition.setdefault((row.request.gang_key, row.status, row.finished_at), []).append(row)
     for members in by_transition.values():
         gang, status = members[0].request.gang, members[0].status
-        # A gang must be gathering if it is incomplete, and must not be gathering if it is complete.
+        # It is a fault if a complete gang is still gathering, or if an incomplete gang is not.
         if gang and (len(members) == gang.size) == (status is TicketStatus.GATHERING):
             message = f"the gang {gang.name} has {len(members)} of its {gang.size} members {status.value}"
             yield Finding("fault", "gang", gang.name, message)

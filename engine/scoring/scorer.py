@@ -81,7 +81,10 @@ class Scorer:
         extra: Sequence[Weigher] = (),
         only: Mask | None = None,
     ) -> Iterator[int]:
-        """Return the rows that fit, best first, or `only` some of them. There must be at least one such row."""
+        """Return the rows of `only`, or else of `fits`, best first. There must be at least one.
+
+        Either way, the scores are normalized over `fits`. The `extra` weighers are used for this ranking alone.
+        """
         totals, cache = self.score(request, fits, breakdown, extra)
         wanted = fits if only is None else only
         by_score = cache.score_tiers(wanted) if cache else score_tiers(totals, wanted)
@@ -92,7 +95,7 @@ class Scorer:
     def score(
         self, request: Request, fits: Mask, breakdown: ScoreBreakdown, extra: Sequence[Weigher] = ()
     ) -> tuple[Vector, BestHostsCache | None]:
-        """Return every node's score, scaled over the nodes that fit, and the cache of the best if it covers them."""
+        """Return every node's score, normalized over `fits`, and the BestHostsCache if one is valid for `fits`."""
         weighers = [*self._active, *((it, it.multiplier(self._hosts)) for it in extra)] if extra else self._active
         raws = [self._raw(weigher, request) for weigher, _ in weighers]
         # Key the cache by array id. A cache entry keeps its arrays alive, so their ids cannot be reused.

@@ -15,7 +15,7 @@ def with_new_size(request: Request, old_size: Mapping[str, int], amounts: Mappin
     """Return the resized request. Raises InvalidInput for an unknown pool or device.
 
     `old_size` excludes overhead. `amounts` may name `pool:NAME` and `device:MODEL` as well as resource classes.
-    A change of VCPU that no named pool accounts for goes to the first pool.
+    If VCPU changes by more or less than the pools in `amounts` do, the first pool is resized by the difference.
     """
     pool_and_device_names = [_POOL + pool.name for pool in request.cpu_pools] + [
         _DEVICE + each.model for each in request.devices
@@ -34,7 +34,7 @@ def with_new_size(request: Request, old_size: Mapping[str, int], amounts: Mappin
         if unaccounted_cpus := class_amounts.setdefault(VCPU, expected_vcpus) - expected_vcpus:
             cpus = pools[0].cpus + unaccounted_cpus
             if cpus < 1:
-                raise InvalidInput(f"that leaves no CPU for the pool {quoted(pools[0].name)}", ("resources", VCPU))
+                raise InvalidInput(f"this size leaves no CPU for the pool {quoted(pools[0].name)}", ("resources", VCPU))
             pools[0] = _resize_pool(pools[0], cpus)
     devices = (replace(each, count=amounts.get(_DEVICE + each.model, each.count), ids=()) for each in request.devices)
     memory = request.memory

@@ -15,7 +15,7 @@ from shardsched.model.decision import Placed
 from shardsched.model.hosts.inventory import Inventory, Membership
 from shardsched.model.providers import total_capacity
 from shardsched.model.requests.request import Request
-from shardsched.planning.capacity.host_types import HostType, host_types_from, host_types_in
+from shardsched.planning.capacity.host_types import HostType, distinct_host_types, type_of_each_host
 from shardsched.planning.capacity.new_hardware import predict_hardware, requested_device_tags
 from shardsched.planning.capacity.scale_up import ScaleUpPlanner, Trial, Unit
 from shardsched.planning.rebalance.consolidation import unused_hosts, vacate_hosts
@@ -140,7 +140,7 @@ def _host_types(
         }
         node_counts = Counter(node.host for table in tables for node in table.nodes)
         with_several_nodes = {host for host, count in node_counts.items() if count > 1}
-        return host_types_in(fleet, hardware, requests, with_several_nodes), Inventory()
+        return distinct_host_types(fleet, hardware, requests, with_several_nodes), Inventory()
     examples = plan_input.host_types
     existing = {aggregate.name: aggregate for aggregate in fleet.aggregates}
     aggregates = [replace(existing.get(listed.name, listed), hosts=listed.hosts) for listed in examples.aggregates]
@@ -149,7 +149,7 @@ def _host_types(
     new_aggregates = (
         replace(aggregate, hosts=()) for aggregate in new_fleet.aggregates if aggregate.name not in existing
     )
-    return host_types_from(examples.hosts, new_fleet), Inventory(aggregates=tuple(new_aggregates))
+    return type_of_each_host(examples.hosts, new_fleet), Inventory(aggregates=tuple(new_aggregates))
 
 
 def _removable_hosts(

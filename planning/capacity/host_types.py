@@ -12,7 +12,7 @@ from shardsched.model.hosts.inventory import Host, Inventory
 from shardsched.model.requests.request import Request
 from shardsched.planning.capacity.new_hardware import NewHardware
 
-# The characters that a copy's name leaves free for its suffix "-new-NUMBER".
+# The number of characters to leave free in a copy's name for the suffix "-new-NUMBER".
 _SUFFIX_LENGTH = 16
 
 
@@ -33,7 +33,7 @@ class HostType(NamedTuple):
             yield replace(self.host, name=name, labels=labels, enabled=None)
 
 
-def host_types_from(hosts: Sequence[Host], fleet: Inventory) -> list[HostType]:
+def type_of_each_host(hosts: Sequence[Host], fleet: Inventory) -> list[HostType]:
     """Return one type for each host. The hosts' aggregates are looked up in `fleet`."""
     aggregates_of_host: dict[str, list[str]] = {}
     for aggregate in sorted(fleet.aggregates, key=lambda aggregate: aggregate.name):
@@ -42,7 +42,7 @@ def host_types_from(hosts: Sequence[Host], fleet: Inventory) -> list[HostType]:
     return [HostType(host, tuple(aggregates_of_host.get(host.name, ()))) for host in hosts]
 
 
-def host_types_in(
+def distinct_host_types(
     fleet: Inventory,
     hardware_by_host: Mapping[str, NewHardware],
     requests: Sequence[Request],
@@ -55,7 +55,7 @@ def host_types_in(
     relevant_keys = {key for key in keys if msgspec.json.encode(key)[1:-1] in request_json}
     usable = [host for host in fleet.hosts if host.enabled and host.name not in excluded]
     host_types: dict[bytes, HostType] = {}
-    for host, aggregates, _ in host_types_from(usable, fleet):
+    for host, aggregates, _ in type_of_each_host(usable, fleet):
         example = replace(host, conditions=(), images=None)
         labels = {key: value for key, value in host.labels.items() if key in relevant_keys and value != host.name}
         hardware = hardware_by_host.get(host.name, NewHardware())

@@ -38,7 +38,7 @@ class AttemptProgress:
     def __init__(self, requests: Sequence[Request], orders: Sequence[ShardOrder]) -> None:
         self.routed = list(map(RoutedRequest.start, requests, orders))
         self.may_make_room = not any(order.shards[1:] for order in orders)
-        self.passed_fit_check = False
+        self.passed_fit_check = False  # True once a `check_only` call has found that the requests might get hosts.
         self.lost_races = 0
         self.refusal_may_depend_on_labels = False
         self.quota_shortfall: QuotaShortfall | None = None  # The quota that victims must free.
@@ -124,17 +124,17 @@ class QueueEntry:
         self.rows = {row.request.id: row for row in members}
         self.ticket_numbers = tuple(row.number for row in members)
         self.shapes = shapes_of(self.waiter.requests)
-        # The key of the last list in `CapacityIndex` that the entry shared with entries of other labels.
+        # `CapacityIndex` can keep entries that differ only in labels in one list. This is the entry's latest such key.
         self.shared_list_key: Hashable | None = None
         self.arrived_at = max(row.submitted_at for row in members)
-        # The start of the wait after which capacity may be nominated (set aside) for the entry.
+        # Capacity may be nominated (set aside) for the entry once it has waited long enough since this time.
         self.waiting_since = max(row.due_at or row.submitted_at for row in members)
         self.last_decision = members[0].decision
         self.backoff = BackoffState()
         self.shard_orders: Sequence[ShardOrder] | None = None
         self.progress: AttemptProgress | None = None
         self.may_nominate = self.has_quota_reserved = False
-        self.asked_shards: set[str] = set()  # The shards whose statistics of request sizes have counted the entry.
+        self.asked_shards: set[str] = set()  # Kept so that each shard counts the entry only once in its statistics.
         self.was_tried_before = members[0].attempts > 0
 
     @property

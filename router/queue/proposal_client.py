@@ -34,7 +34,10 @@ class ProposalClient:
         return response
 
     def bind(self, shard_of: Mapping[str, str], claims: list[ProvisionalToken]) -> dict[str, Refused | Failed]:
-        """Have each shard run its binding plugins, and return the failures. Both dicts are keyed by binding token."""
+        """Have each shard run its binding plugins, and return the failures.
+
+        `shard_of` and the result are keyed by binding token, which identifies a plan to the worker that proposed it.
+        """
 
         def bind_in(shard: str) -> dict[str, Refused | Failed]:
             tokens = [token for token, token_shard in shard_of.items() if token_shard == shard]

@@ -1,4 +1,4 @@
-"""Builds a worker's proposals for one message from the queue, without claiming or changing the host table.
+"""Builds a worker's proposals for one message from the queue. It claims nothing, and undoes its host table changes.
 
 A unit is one request or one gang. A nomination is capacity that is set aside for a unit that does not fit yet.
 """
@@ -47,7 +47,7 @@ from shardsched.shards.time_limit import TimeLimit
 LOG = logging.getLogger(__name__)
 
 # Other callers wait for the worker while it backtracks or looks for victims, so that work is limited in each message.
-# It is counted in searches for one instance's host.
+# One search for an instance's host counts as 1.
 _MAX_WORK = 3000
 _Advice = Mapping[str, AdvisorResults]
 
@@ -73,7 +73,7 @@ class ProposalBuilder:
         usable = {number for unit in message.units for number in unit.usable_nominations}
         self._nominations = queue.read_nominations(usable) if usable else []
         self._refused: dict[object, _CachedRefusal] = {}
-        # The remarks on the units that have found no victims since the table last changed.
+        # The reason that a search found no victims, by refusal key. It is cleared when a unit gets plans.
         self._without_victims: dict[object, str] = {}
         # For each project, the request of every instance that this message adds to its usage.
         self._charged: dict[str | None, list[Request]] = {}
@@ -92,8 +92,9 @@ class ProposalBuilder:
                 proposal = proposals[index] = self._propose(unit, stop_at)
                 if self._message.check_only:
                     self._undo.close()
+                # A refused unit may stand for unsent requests with other labels, which might fit. Then postpone all
+                # remaining units, so that none takes the capacity of those requests, which are ahead of it.
                 others_may_fit = unit.represents_other_labels and proposal and proposal.may_depend_on_labels
-                # All remaining units are postponed, so that none takes the capacity of a request that is ahead of it.
                 if others_may_fit or self._work >= _MAX_WORK:
                     break
             return ProposeResponse(proposals, self._most_free())
@@ -107,7 +108,7 @@ class ProposalBuilder:
         if cached := self._refused.get(_refusal_key(unit)):
             return cached.for_unit(unit)
         usable = [nomination for nomination in self._nominations if nomination.ticket in unit.usable_nominations]
-        self._count_nominations(usable, -1)
+        self._set_aside(usable, -1)
         self._count_other_shards(unit.other_shard_plans)
         try:
             with TimeLimit(self._state.hosts, stop_at):
@@ -124,13 +125,13 @@ class ProposalBuilder:
             requeue_on = RequeueOn.ANY_CHANGE if isinstance(error, Conflict) else RequeueOn.BACKOFF
             return Proposal(refusal=Failed.of(error, self._state.shard), requeue_on=requeue_on)
         finally:
-            self._count_nominations(usable, 1)
+            self._set_aside(usable, 1)
         if proposal.plans and not self._message.check_only:
             self._record_plans(unit, proposal, usable)
         return proposal
 
     def _record_plans(self, unit: SchedulingUnit, proposal: Proposal, usable: Sequence[NominatedCapacity]) -> None:
-        """Let the later units of the message see the effects that the plans have outside the host table's usage."""
+        """Record the plans' effects on quotas and nominations, so that the later units of the message see them."""
         self._without_victims.clear()
         nominees = self._state.hosts.nominees
         # The queue has already counted the quota of a unit that has preempted.
@@ -153,14 +154,14 @@ class ProposalBuilder:
         outcome = self._place(unit.requests)
         if isinstance(outcome, GangFailure):
             return self._handle_no_fit(unit, outcome)
-        with ExitStack() as unless_proposed:
-            unless_proposed.callback(self._planner.withdraw, outcome)
+        with ExitStack() as undo_if_refused:
+            undo_if_refused.callback(self._planner.withdraw, outcome)
             proposal = Proposal(tuple(outcome))
             if not self._message.check_only:
                 frameworks = [self._planner.engine(plan.request).framework for plan in outcome]
                 proposal = self._bindings.reserve(proposal, frameworks, self._message)
             if proposal.plans:
-                self._undo.push(unless_proposed.pop_all())
+                self._undo.push(undo_if_refused.pop_all())
             return proposal
 
     def _place(self, requests: Sequence[Request]) -> list[Plan] | GangFailure:
@@ -218,7 +219,7 @@ class ProposalBuilder:
         return proposal
 
     def _lacks_capacity(self, unit: SchedulingUnit, *, could_preempt: bool) -> bool:
-        """Return whether a labelled request would lack capacity with any labels, even after every possible victim."""
+        """Return whether a request would lack capacity whatever its labels, even if all possible victims left."""
         request, *others = unit.requests
         if others or not request.labels:
             return False
@@ -279,14 +280,15 @@ class ProposalBuilder:
     def _displace(self, displaced: Sequence[NominatedCapacity]) -> None:
         self._nominations = [nomination for nomination in self._nominations if nomination not in displaced]
         self._refused.clear()
-        self._count_nominations(displaced, -1)
-        self._undo.callback(self._count_nominations, displaced, 1)
+        self._set_aside(displaced, -1)
+        self._undo.callback(self._set_aside, displaced, 1)
 
-    def _count_nominations(self, nominations: Iterable[NominatedCapacity], times: int) -> None:
+    def _set_aside(self, nominations: Iterable[NominatedCapacity], sign: int) -> None:
+        """Set the nominations' capacity aside in the host table, or free it if `sign` is -1."""
         hosts = self._state.hosts
         for nomination in nominations:
             if node := hosts.node_by_id(nomination.node_id):
-                hosts.nominate(node, nomination.amounts, times)
+                hosts.nominate(node, nomination.amounts, sign)
 
     def _count_other_shards(self, plans: Iterable[Plan]) -> None:
         """Add other shards' plans to the group and topology counts. No undo is needed, as each message rereads them."""

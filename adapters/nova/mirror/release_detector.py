@@ -69,7 +69,7 @@ class ReleaseDetector:
         self._cell0.close()
 
     def _read_controller_version(self) -> None:
-        """Read the version in the background. Only the first pass waits, because scheduling does not need cell0."""
+        """Read the version in the background. Only the first call waits, so that a slow cell0 delays no scheduling."""
         if self._pending is None:
             self._pending = self._start_read()
             wait([self._pending], CELL_TIMEOUT_SECONDS)
@@ -86,7 +86,7 @@ class ReleaseDetector:
         first, second, *_ = releases
         if first.service_version != second.service_version:
             return list(releases)
-        version, is_recent = self._last_boot()
+        version, is_recent = self._read_newest_spec()
         if version >= second.image_properties_version:
             return list(releases[1:])
         # If nova-api stored a spec of the older version within service_down_time, the older release is still running.
@@ -96,7 +96,7 @@ class ReleaseDetector:
         query = sa.select(_traits.id).where(_traits.name == second.new_trait)
         return list(releases) if self._placement.read(lambda connection: connection.scalar(query)) else [first]
 
-    def _last_boot(self) -> tuple[tuple[int, ...], bool]:
+    def _read_newest_spec(self) -> tuple[tuple[int, ...], bool]:
         """Return the version of the image properties in the newest RequestSpec, and whether that spec is recent."""
         row = self._api.read(lambda connection: connection.execute(_LAST_SPEC).first())
         if row is None:

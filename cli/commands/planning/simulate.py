@@ -56,8 +56,8 @@ def simulate(args: Namespace) -> int:
             with Progress(title, len(trace.events)) as progress, snapshot.sandbox(variant, args.seed) as sandbox:
                 if not sandbox.ledger.hosts(limit=1).items:
                     raise InvalidInput("the fleet has no hosts; load some, or pass --inventory FILE or --hosts N")
-                # A new instance adds an estimate to its host's measured load until later samples include the instance.
-                # A trace has no samples, so those estimates would stay for ever. Measured load is therefore dropped.
+                # Drop the hosts' measured load. An estimate for each new instance is added to it until a later sample
+                # includes the instance. A trace has no samples, so those estimates would stay for ever.
                 sandbox.ledger.loads.forget_all()
                 outcomes.append(Simulation(sandbox, trace, options).run(name, progress.advance))
         seconds = time.monotonic() - started_at
@@ -88,7 +88,7 @@ def _simulation_options(args: Namespace) -> SimulationOptions:
 
 
 def _settings_to_compare(args: Namespace) -> Iterator[tuple[str, Settings]]:
-    """Yield a name and the settings for each --compare file. The name is the file's stem, or its path if need be."""
+    """Yield a name and the settings for each --compare file. The name is its stem if unique, or else its path."""
     stems = ["current", *(Path(path).stem for path in args.compare)]
     base_warnings = set(read_configuration(args).warnings)
     for path, stem in zip(args.compare, stems[1:], strict=True):

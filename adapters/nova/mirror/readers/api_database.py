@@ -30,8 +30,8 @@ class ApiCache:
         """Read the changes, and return the hosts that may have gained or lost their mapping to a cell."""
         times = read_write_times(self.source) if scope.skips_idle_tables else {}
         self._refresh_aggregates_and_groups(dirty, times)
-        # A quick pass skips the host mappings once they have been read. A request waits for that pass before it is
-        # refused, and no scheduling decision depends on the mappings.
+        # A quick sync pass reads the host mappings only if they were never read. Requests wait for quick passes, and
+        # no scheduling decision depends on the mappings.
         return set() if scope.is_quick and self._mapped_hosts is not None else self._refresh_host_mappings(times)
 
     def _refresh_aggregates_and_groups(self, dirty: DirtySet, times: WriteTimes) -> None:
