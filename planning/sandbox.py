@@ -109,10 +109,10 @@ class Sandbox:
 
     def route_all(self, requests: Sequence[Request]) -> Iterator[tuple[Request, tuple[str, ...]]]:
         """Yield each request with its route's profile applied, and the shards that the route allows."""
-        for request, order in zip(requests, self._routing.choose_shards(requests), strict=True):
-            if isinstance(order, Failed):
-                raise SchedulerError(order.message)
-            yield order.apply_to(request), order.shards
+        for request, shard_order in zip(requests, self._routing.choose_shards(requests), strict=True):
+            if isinstance(shard_order, Failed):
+                raise SchedulerError(shard_order.message)
+            yield shard_order.apply_to(request), shard_order.shards
 
     def with_overhead(self, request: Request) -> Request:
         """Add the runtime class's overhead. A request from the ledger or from Nova already includes the overhead."""
@@ -151,7 +151,7 @@ class Sandbox:
         while indexes := list(itertools.islice(untried, batch_size)):
             outcomes.update(zip(indexes, self.schedule_all([units[index] for index in indexes]), strict=True))
             refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
-            # Do not skip a request that depends on other instances, because a later placement can make it feasible.
+            # Record a refused shape only if it depends on no other instance. Otherwise it may fit later.
             for unit in refused:
                 if not any(dependencies_of(request).has_any for request in unit):
                     refused_shapes.add(shapes_of(unit))

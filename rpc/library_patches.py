@@ -55,7 +55,7 @@ def skip_acknowledgements(queue: Any) -> None:
 
 
 def _buffer_socket_reads() -> None:
-    """Read the socket in large blocks. By default amqp makes nine small reads per message, but it can buffer more."""
+    """Replace amqp's nine small socket reads per message with large reads. amqp keeps the extra bytes in its buffer."""
     original_setup = TCPTransport._setup_transport
 
     def setup_transport(transport: Any) -> None:
@@ -86,7 +86,7 @@ def _publish_without_kombu() -> None:
         if timeout is not None:
             message.properties["expiration"] = str(int(timeout * 1000))
         mandatory = bool(transport_options and transport_options.at_least_once)
-        # Unlike amqp's timeout, the socket timeout also bounds the closing of the channel after a failure.
+        # Unlike amqp's own timeout, the socket timeout also limits how long closing the channel takes after a failure.
         with connection._transport_socket_timeout(timeout):
             connection.channel.basic_publish(message, exchange.name, routing_key or "", mandatory)
 
@@ -130,7 +130,7 @@ def _skip_reply_acknowledgements() -> None:
 
 
 def _skip_rejects_on_no_ack_queues() -> None:
-    """Do not reject a malformed message from a `no_ack` queue, because the broker would close the channel."""
+    """Send no AMQP reject for a malformed message from a `no_ack` queue, because the broker would close the channel."""
     message_class: Any = Message
     original_reject = message_class.reject
 

@@ -19,12 +19,12 @@ WaitingFor = AdviceRequest | BindingCycle | InProgress
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """A job that ends with no decision and nothing to wait for is returned to the router."""
+    """One request on a worker. If it ends with neither `decision` nor `waiting_for`, the router sends it again."""
 
     request: Request
     batch: BatchRequest  # The job may claim only under `batch.epoch`, the worker's fencing token.
     deadline: float  # On the database's clock. Nothing is claimed after the deadline.
-    may_wait: bool
+    may_wait: bool  # If False, the job fails instead of waiting for a plugin.
     stop_at: float = math.inf  # The deadline on the monotonic clock, after which the engine stops working on the job.
     attempts: int = 0
     lost_races: int = 0
@@ -47,7 +47,10 @@ def quotas_of(jobs: Sequence[Job]) -> Quotas:
 
 
 def build_response(jobs: Sequence[Job | None], job_ids: dict[int, str]) -> BatchResponse:
-    """Build the response. None stands for an unknown job. Jobs with a job id are still running, and are not read."""
+    """Build the reply to the router. None in `jobs` stands for a job that this worker does not know.
+
+    `job_ids` has the ids of the jobs that are still running, by index in `jobs`. The reply has only their ids.
+    """
     finished = [None if index in job_ids else job for index, job in enumerate(jobs)] if job_ids else jobs
     with_details = any(job and job.batch.with_details for job in jobs)
     details = [encode_details((job.attempts, job.scores)) if job else b"" for job in finished] if with_details else []

@@ -29,7 +29,7 @@ class Release(NamedTuple):
     changes: tuple[BehaviorChange, ...] = ()
     # The next two fields identify a release that has the same service version as the release before it.
     image_properties_version: tuple[int, ...] = ()  # The version of ImageMetaProps in the RequestSpecs that it stores.
-    new_trait: str | None = None  # A standard trait that it needs Placement to know.
+    new_trait: str | None = None  # A standard trait that Placement must have from this release on.
 
 
 RELEASES: Final = (
@@ -69,7 +69,7 @@ class CloudRelease(NamedTuple):
 
     @classmethod
     def among(cls, numbers: Sequence[int]) -> "CloudRelease":
-        """Return the range of these release numbers. If there are none, as without a Nova cloud, return the newest."""
+        """Return the range of these release numbers. If none are given, assume the newest release in RELEASES."""
         return cls(min(numbers), max(numbers)) if numbers else cls()
 
     def has(self, change: BehaviorChange) -> bool:

@@ -103,7 +103,7 @@ def check(snapshot: AuditSnapshot) -> Iterator[Finding]:
 
 
 def _count_once_in_group(instance_claims: list[PlacedInstance]) -> Iterator[PlacedInstance]:
-    """Clear the group of an instance's second claim on one node, since the instance is only one member there."""
+    """Yield one instance's claims. If two are on the same node, only the first keeps its `group_key` and is counted."""
     node_ids = set()
     for claim in instance_claims:
         yield claim._replace(group_key=None) if claim.node_id in node_ids else claim
@@ -163,7 +163,7 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
             yield report("fault", "topology", problem)
     if node.topology is None and actual.numa != NO_NUMA_USAGE:
         allocated = describe_usage(actual.numa)
-        # A Nova guest is fitted to its compute's own report, so its node never has a topology.
+        # A node from Nova never has a `topology`, because its guests are fitted to nova-compute's own NUMA report.
         if actual.numa.guests:
             problem = f"has room held for {allocated} until its nova-compute reports the server; nothing needs mending"
         else:
@@ -193,8 +193,8 @@ def _group_violations(members: list[tuple[PlacedInstance, int]]) -> list[str]:
     for member, count in members:
         by_host[member.host] += count
     policies_and_requests = [(group.rule, member.request) for member, _ in members if (group := member.request.group)]
-    # All members must have the same policy, except those with the GROUP_POLICY waiver. Requests from Nova have that
-    # waiver, because there each member's flavor sets the policy's topology key.
+    # All members must have the same policy. The GROUP_POLICY waiver exempts requests from Nova, because in Nova each
+    # member's flavor sets the policy's topology key.
     policies = {policy for policy, request in policies_and_requests if Waiver.GROUP_POLICY not in request.waivers}
     problems = [f"has members under {' and under '.join(sorted(policies))}"] if len(policies) > 1 else []
     # A group with one member violates nothing, even while a move gives that member claims on two hosts.

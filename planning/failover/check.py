@@ -69,21 +69,21 @@ class FailoverCheck:
     def simulate_loss(self, domain: str, hosts: Sequence[str], report_progress: Callable[[int], None]) -> Failover:
         """Simulate the loss of these hosts.
 
-        `report_progress` is called with numbers of instances that add up to `count_instances`.
+        `report_progress` gets the number of instances checked since its last call. The total is `count_instances`.
         """
         on_hosts = [running for host in hosts for running in self._instances_on[host]]
         # An instance of a daemon set belongs to its host, so it needs no new host.
         lost = [running for running in on_hosts if not running.instance.startswith(INSTANCE_PREFIX)]
         lost.sort(key=_largest_first)
-        # In a full fleet, most instances fit on no other host even before the loss, so they need no trial. This
-        # shortcut is only for a single host, because for a larger domain a trial gives a better reason.
+        # In a full fleet, most instances fit on no other host even before the loss, so they are stranded without a
+        # trial placement. This shortcut is only for a single host. For a larger domain, a trial gives a better reason.
         prechecked = lost if len(hosts) == 1 else []
         refused_now = {running.instance: self._node_counter.fitting_nodes(running).refusals for running in prechecked}
         causes = {instance: _cause_of(refusals) for instance, refusals in refused_now.items() if refusals}
         to_place = [running for running in lost if running.instance not in causes]
         # An instance is sure to be placed if it fits on more hosts than can become unusable: the lost hosts, and one
-        # host for each instance that is placed before it. The trial can therefore end with the last instance that is
-        # not sure to be placed.
+        # host for each instance that is placed before it. Such instances need no trial if they are at the end of the
+        # list, where they take no room from the others.
         while to_place and self._is_sure_to_fit(to_place[-1], len(hosts) + len(to_place) - 1):
             to_place.pop()
         report_progress(len(on_hosts) - len(to_place))

@@ -1,4 +1,4 @@
-"""Restricts a levelling run according to the recent moves, so that it is safe to repeat. This module does no I/O."""
+"""Keeps repeated runs of `rebalance --level` from moving instances back and forth. This module does no I/O."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,9 +40,9 @@ class CoolDown(NamedTuple):
         return max(self.seconds - latest[0].age, 0.0)
 
     def restrict(self, options: RebalanceOptions, past: Sequence[PastMove]) -> RebalanceOptions:
-        """Return options under which no instance moves again too soon.
+        """Return options that keep each instance on its host until its cool-down has ended.
 
-        Nor may an instance go to a host that it recently left, or to which a recent move of it failed.
+        They also exclude the hosts that an instance recently left, and the destinations of its recent failed moves.
         """
         assert options.level
         must_stay: dict[str, str] = {}
@@ -59,8 +59,8 @@ class CoolDown(NamedTuple):
 def past_moves(records: Sequence[MoveRecord], now: float, placed: Mapping[str, PlacedInstance]) -> Iterator[PastMove]:
     """Convert stored moves, which must be given oldest first.
 
-    A move with the status STARTED has no stored outcome. It counts as failed if its instance was on the source host
-    again afterwards.
+    A move with the status STARTED has no stored outcome. It counts as failed if the instance's next move began on the
+    same source host. If there is no next move, it counts as failed if the instance has settled on the source host.
     """
     next_source: dict[str, str] = {}
     for record in reversed(records):

@@ -1,4 +1,4 @@
-"""Runs instant queries on Prometheus. Redirects and proxies are ignored, so only the configured URL is contacted."""
+"""Runs instant queries on Prometheus. It follows no redirect and uses no proxy, so it contacts no other URL."""
 
 import base64
 import math

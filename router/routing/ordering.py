@@ -31,8 +31,8 @@ def decide_in_order(
     in_flight: dict[ShardBatch, list[RoutedRequest]] = {}
 
     def send(members: list[RoutedRequest], deferred: Sequence[DeferredJob] = ()) -> None:
-        shard, contents = members[0].shards[0], [routed.request for routed in members]
-        batch = ShardBatch(shard, contents, deadline, finished.put, call_token, dict(enumerate(deferred)))
+        shard, batch_requests = members[0].shards[0], [routed.request for routed in members]
+        batch = ShardBatch(shard, batch_requests, deadline, finished.put, call_token, dict(enumerate(deferred)))
         in_flight[batch] = members
         submit(batch)
 
@@ -50,7 +50,7 @@ def decide_in_order(
         members = in_flight.pop(batch)
         for index, routed in enumerate(members):
             _apply_result(routed, batch, index)
-        # Ask each worker that has deferred some requests for their decisions.
+        # If a worker has deferred some of the requests, ask that worker again for their decisions.
         for worker in {job.worker for job in batch.deferred_jobs.values()}:
             indexes = [index for index, job in batch.deferred_jobs.items() if job.worker == worker]
             send([members[index] for index in indexes], [batch.deferred_jobs[index] for index in indexes])
@@ -134,7 +134,8 @@ def _apply_result(routed: RoutedRequest, batch: ShardBatch, index: int) -> None:
         routed.decision = result
         return
     routed.refusals.append(result)
-    # A failure that the worker reported is final. A failure to get any decision from the shard may allow a fallback.
+    # A `Failed` decision from the worker is final, as is an exceeded quota. After any other refusal, or if the shard
+    # gave no decision at all, the request may be able to fall back.
     if isinstance(decision, Failed) or result.error is ErrorCode.OVER_QUOTA:
         routed.decision = result
     elif routed.can_fall_back(result):

@@ -55,7 +55,7 @@ class ServerRecord(NamedTuple):
     is_deleted: bool
     is_busy: bool  # True during an operation that may change its allocations.
     size: ServerSize | None  # None if its flavor cannot be read.
-    is_pinned_by_image: bool
+    is_pinned_by_image: bool  # True if its image has one of the _PINNING_KEYS, with any value.
 
 
 class MigrationRecord(NamedTuple):
@@ -92,7 +92,8 @@ class _CellRecords(NamedTuple):
 
 def read_nova_records(databases: NovaDatabases, consumers: Collection[str]) -> NovaRecords:
     """Read every current record. Of the deleted servers and ended migrations, read only those among `consumers`."""
-    # Nova creates a server in its cell before it deletes the build request, so this order misses no server.
+    # Nova creates a server in its cell before it deletes the build request. Reading the build requests before the
+    # cells therefore misses no server.
     being_built = sa.select(_builds.instance_uuid)
     unavailable = set(databases.api.snapshot(lambda connection: connection.scalars(being_built).all()))
     cells, errors = databases.read_cells(functools.partial(_read_cell, consumers=set(consumers)), with_cell0=True)
@@ -157,7 +158,7 @@ def _read_sizes(connection: sa.Connection, uuids: list[str]) -> tuple[dict[str, 
     The server's own copy of its flavor is used, because the stored RequestSpec keeps the new flavor of a failed resize.
     """
     is_root_volume = (_disks.deleted == 0) & (_disks.boot_index == 0) & (_disks.destination_type == "volume")
-    on_volumes = set(connection.scalars(sa.select(_disks.instance_uuid).where(is_root_volume)))
+    volume_backed = set(connection.scalars(sa.select(_disks.instance_uuid).where(is_root_volume)))
     pinning = sa.select(_metadata.instance_uuid, _metadata["key"], _metadata.value)
     properties: dict[str, tuple[tuple[str, str], ...]] = {}
     is_pinning = (_metadata.deleted == 0) & _metadata["key"].in_(_PINNING_KEYS)
@@ -167,17 +168,16 @@ def _read_sizes(connection: sa.Connection, uuids: list[str]) -> tuple[dict[str, 
     for page in chunks(uuids, _FLAVORS_PER_QUERY):
         flavors = sa.select(_extra.instance_uuid, _extra.flavor).where(_extra.instance_uuid.in_(page))
         for uuid, text in connection.execute(flavors):
-            sizes[uuid] = _size_of(text or "", properties.get(uuid, ()), is_on_volume=uuid in on_volumes)
+            sizes[uuid] = _size_of(text or "", properties.get(uuid, ()), is_bfv=uuid in volume_backed)
     return sizes, properties.keys()
 
 
 @functools.lru_cache(maxsize=4096)
-def _size_of(
-    flavors_json: str, image_properties: tuple[tuple[str, str], ...], *, is_on_volume: bool
-) -> ServerSize | None:
+def _size_of(flavors_json: str, image_properties: tuple[tuple[str, str], ...], *, is_bfv: bool) -> ServerSize | None:
     try:
         flavor = msgspec.json.decode(flavors_json, type=dict[str, Any]).get("cur")
-        spec = read_spec({"flavor": flavor, "image": {"properties": dict(image_properties)}, "is_bfv": is_on_volume})
+        spec = read_spec({"flavor": flavor, "image": {"properties": dict(image_properties)}, "is_bfv": is_bfv})
+        # `rebuild=True` accepts a flavor that lacks `group_policy`, which does not affect the amounts.
         current, legacy = (
             build_resource_request(spec, CloudRelease(), use_pcpu=use_pcpu, rebuild=True) for use_pcpu in (True, False)
         )

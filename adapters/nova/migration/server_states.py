@@ -24,7 +24,7 @@ _shares = sa.table("share_mapping", sa.column("instance_uuid"))
 _STATE_COLUMNS: Final = ("uuid", "display_name", "host", "vm_state", "task_state", "power_state", "locked_by")
 _SERVERS: Final = (
     sa.select(*(_instances.c[name] for name in _STATE_COLUMNS), _extra.c.pci_requests)
-    # The cached network information is large, so the database searches it.
+    # `network_info` is large, so the query searches it in the database instead of fetching it.
     .add_columns(_networks.c.network_info.contains('"vnic_type": "accelerator-direct').label("has_accelerator_port"))
     .outerjoin_from(_instances, _extra, _extra.c.instance_uuid == _instances.c.uuid)
     .outerjoin(_networks, _networks.c.instance_uuid == _instances.c.uuid)

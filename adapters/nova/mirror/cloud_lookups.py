@@ -8,9 +8,9 @@ from shardsched.db.ledger import Ledger
 
 
 class LedgerCloud:
-    """Implements `Cloud`, both in and outside Nova mode.
+    """Implements the `Cloud` protocol of request_spec/cloud.py. It works whether or not a Nova cloud is connected.
 
-    Results are cached for a short time, but they are always current after a call of the mirror's `wait_for_pass`.
+    The overview may be `cache_seconds` old. A call of `ledger.mirror.wait_for_pass` refreshes it.
     """
 
     def __init__(self, ledger: Ledger, cache_seconds: float = 0.2) -> None:

@@ -17,7 +17,10 @@ PciPools = tuple[PciPool, ...]
 
 
 def allocate_pci_devices(report: HostNumaReport, guest: Guest, cells: Collection[int] = ()) -> PciPools | str:
-    """Return the pools after allocating the devices of a guest on these host `cells`, or the reason for failure."""
+    """Allocate the guest's devices. Return the updated pools, or the reason for failure.
+
+    `cells` has the ids of the host's NUMA cells that the guest is placed on.
+    """
     pools = list(report.pools)
     for wanted, providers in zip_longest(guest.devices, guest.providers[: len(guest.devices)]):
         usable = [index for index, pool in enumerate(pools) if any(_matches(pool, spec) for spec in wanted.specs)]
@@ -26,7 +29,7 @@ def allocate_pci_devices(report: HostNumaReport, guest: Guest, cells: Collection
         not_requested = [tag for tag in _EXPLICIT_TAGS if all(tag not in spec for spec in wanted.specs)]
         usable = [index for index in usable if not any(tag in pools[index].tags for tag in not_requested)]
         if providers:
-            # Placement has chosen each device's provider, so a pool must supply the count that its provider was given.
+            # Placement has chosen each device's provider, so a pool must supply all devices assigned to its provider.
             count_by_provider = Counter(providers)
             count_by_pool = {index: count_by_provider[pools[index].provider] for index in usable}
             usable = [index for index in usable if 0 < count_by_pool[index] <= pools[index].free]
