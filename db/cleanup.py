@@ -42,6 +42,7 @@ def _trim_changelog(database: Database, shard: str) -> None:
 
 
 def _delete_old_releases(database: Database, now: float) -> None:
+    """Delete the records of released instances, which are kept only to refuse a delayed duplicate of a request."""
     is_old = releases.c.released_at < now - LATE_COPY_SECONDS
     old_times = sa.select(releases.c.released_at).where(is_old).order_by(releases.c.released_at)
     end_of_batch = old_times.offset(_RELEASES_PER_TRANSACTION).limit(1)

@@ -46,13 +46,13 @@ def _add_rebalance_command(commands: CommandGroup) -> None:
     goal = rebalance.add_mutually_exclusive_group()
     goal.add_argument("--no-pack", action="store_true", help="do not propose moves just to empty a host")
     goal.add_argument("--level", action="store_true", help="even out use within each shard, instead of packing")
-    text = "with --level: move only between hosts whose use differs by this percentage of capacity (default: 10)"
+    text = "with --level: move only between hosts whose use differs by at least PERCENT of capacity (default: 10)"
     rebalance.add_argument("--min-gap", metavar="PERCENT", type=float, help=text)
     text = "with --level: even out allocations, even on hosts whose load is measured"
     rebalance.add_argument("--by-allocations", action="store_true", help=text)
     text = (
-        "with --level: how long an instance stays after a move, and how long --apply pauses after repeated failures; "
-        f"0 ignores all earlier moves (default: {DEFAULT_COOL_DOWN})"
+        "with --level: how long a moved instance is not moved again, and how long --apply pauses after repeated "
+        f"failures; 0 ignores all earlier moves (default: {DEFAULT_COOL_DOWN})"
     )
     rebalance.add_argument("--cool-down", metavar="SECONDS", type=int, help=text)
     text = "the maximum number of moves (default: %(default)s)"
@@ -61,7 +61,7 @@ def _add_rebalance_command(commands: CommandGroup) -> None:
 
 
 def _add_apply_options(parser: argparse.ArgumentParser, action: str) -> None:
-    text = f"{action}; in Nova mode the command waits for them; otherwise you end each with `confirm` or `revert`"
+    text = f"{action}; in Nova mode, wait for the moves; outside it, you end each move with `confirm` or `revert`"
     parser.add_argument("--apply", action="store_true", help=text)
     text = "with --apply, outside Nova mode: revert the moves that are not confirmed within this time"
     parser.add_argument("--lease", metavar="SECONDS", type=int, help=text)
@@ -70,7 +70,7 @@ def _add_apply_options(parser: argparse.ArgumentParser, action: str) -> None:
     for name, metavar, text in (
         ("max_concurrent", "N", "start no move while the cloud has N migrations, whoever started them"),
         ("max_per_host", "N", "start no move to or from a host that has N migrations"),
-        ("timeout", "SECONDS", "abort a live migration that takes longer"),
+        ("timeout", "SECONDS", "abort a live migration that takes longer than this"),
         ("max_failures", "N", "start no more moves after N in a row do not complete"),
     ):
         option, help_text = f"--{name.replace('_', '-')}", f"{text} (default: {APPLY_DEFAULTS[name]})"

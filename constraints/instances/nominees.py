@@ -49,7 +49,10 @@ class NomineeRules(Constraint):
 
 
 class ReservedDomains(Filter):
-    """Passes the hosts outside the nominees' topology domains, or with `must_join` the hosts inside them."""
+    """Passes the hosts outside the nominees' topology domains, or with `must_join` the hosts inside them.
+
+    `over` is the topology key, such as `rack`.
+    """
 
     name = "held"  # The filter's name in refusals.
 
@@ -65,7 +68,7 @@ class ReservedDomains(Filter):
         if self._must_join:
             instance = quoted(self._nominees[0].request.instances[0])
             return f"affinity needs the {self._over} that is reserved for {instance}, which waits for its victims"
-        return f"anti-affinity or a spread reserves the {self._over} of each for a request that waits for its victims"
+        return f"anti-affinity or a spread rule reserves each host's {self._over} for a request that awaits its victims"
 
 
 def _keys_to_join(hosts: HostTable, request: Request, nominee_request: Request) -> list[str]:

@@ -34,6 +34,7 @@ _ZONE = (
 )
 _NODE_REFS = sa.select(nodes.c.id, nodes.c.host, nodes.c.name, nodes.c.uuid, nodes.c.cell, nodes.c.shard, _ZONE)
 _NODE_REFS_BY_ID = _NODE_REFS.where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
+# `mirror.begun` is the number of the last sync pass that has begun. Only a later pass may change the confirmed hold.
 _CONFIRM = PreparedStatement(
     claims.update()
     .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
@@ -82,7 +83,7 @@ class Holds:
 
     def confirm_allocated(self, requests: Sequence[Request]) -> None:
         """Confirm holds in Nova mode. Placement already has the allocations, so a lost hold does not matter."""
-        # A single update is enough, because no node's usage changes.
+        # A single update is enough, because no node's usage changes. A hold's `slot` is its request's fingerprint.
         slots = [request.fingerprint for request in requests]
         self._database.write(lambda connection: _CONFIRM.run(connection, instances=_instances(requests), slots=slots))
 

@@ -57,7 +57,7 @@ def read_busy(connection: sa.Connection, names: Collection[str]) -> dict[str, bo
 
 
 def end_frozen_blockers(connection: sa.Connection, names: Collection[str]) -> None:
-    """End the sessions of frozen processes that hold a lock for which one of the named sessions waits.
+    """If a named session waits for a lock that a frozen shardsched process holds, end that process's session.
 
     The timeout for idle transactions usually does this. But PostgreSQL does not apply that timeout while it waits for a
     client to send the rest of a batch of statements.

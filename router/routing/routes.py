@@ -90,7 +90,11 @@ class RouteTable:
 
 
 def _order_for_host(host: str, shard: str, route: _CompiledRoute | Failed | None) -> ShardOrder:
-    """Route to the named host's shard, keeping the profile of a matching route that includes that shard."""
+    """Route to the named host's shard.
+
+    If the request's route includes that shard, its profile applies. Otherwise the shard is marked as "unrouted", so
+    that it refuses the request if it is isolated. A request that matches no route is routed to the default shard.
+    """
     order = ShardOrder(None, f"it names the host {quoted(host)}", (shard,))
     if isinstance(route, _CompiledRoute) and shard in route.all_shards:
         return order._replace(profile=route.config.profile)

@@ -21,7 +21,7 @@ _LIVE_VGPU_QEMU_VERSION: Final = 8_001_000
 
 
 def is_live(state: ServerState) -> bool:
-    """Return whether the server is live-migrated. Otherwise it is stopped, and is cold-migrated."""
+    """Return whether moving the server takes a live migration. A stopped server takes a cold migration."""
     return state.vm_state == "active"
 
 

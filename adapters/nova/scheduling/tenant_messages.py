@@ -39,8 +39,8 @@ _CAUSE_BY_STEP: Final = {step: cause for cause, steps in _CAUSES.items() for ste
 
 
 def describe_refusal(refused: Refused, resource_classes: Collection[str]) -> str:
-    """Describe a refusal by the step that removed the last hosts. The filters' messages may reveal host data."""
-    # The funnel lists the filter steps that removed hosts. If it has only its first entry, the shard has no hosts.
+    """Return a fixed text for the step that removed the last hosts, as the step's own message may reveal host data."""
+    # The funnel counts the shard's hosts, and then the hosts left after each step. An empty shard runs no step.
     step = refused.funnel[-1].step if len(refused.funnel) > 1 else "shard"
     if step in _CAUSE_BY_STEP:
         return _CAUSE_BY_STEP[step]

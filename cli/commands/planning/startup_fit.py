@@ -37,7 +37,7 @@ def fit(args: Namespace) -> int:
     starts = [start for path in args.files for start in read_measured_starts(path, load_inventory)]
     check_starts = [start for path in args.check_files for start in read_measured_starts(path, load_inventory)]
     options = {name: setting.value for name, setting in settings.rules.base.items()}
-    # A parameter that a class's starts cannot determine keeps its configured value.
+    # If a class's measured starts are not enough to determine a parameter, it keeps its configured value.
     defaults = StartupParameters(
         host_class="",
         hosts=(),
@@ -82,5 +82,5 @@ def _summary(errors: EstimateErrors, *, is_held_out: bool) -> str:
     cold = ("cold start", errors.cold_starts, errors.cold_error)
     warm = ("warm start", errors.warm_starts, errors.warm_error)
     parts = [f"{error:.1%} over {plural(number, kind)}" for kind, number, error in (cold, warm) if error is not None]
-    qualifier = "that were not fitted" if is_held_out else "that were fitted"
+    qualifier = "given with --check" if is_held_out else "used for the fit"
     return f"Median error on the starts {qualifier}: {', '.join(parts) or 'none to check'}."

@@ -31,7 +31,7 @@ def fit_cell(host: HostCell, cell: GuestCell, emulator_cpus: int, ratios: tuple[
 
 def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
     """Return the guest cell, with a page size such as "large" resolved to the size that this host cell would choose."""
-    # The sizes "small", "large" and "any" are negative. The chosen size is that of the one pool that changed.
+    # "small", "large" and "any" are stored as negative sizes. The chosen size is that of the pool that lost free pages.
     if (cell.page_kb or 0) < 0 and not isinstance(pools_after := _pages_after(host, cell), str):
         changed_sizes = (
             after.size_kb for after, before in zip(pools_after, host.pages, strict=True) if after is not before
@@ -109,6 +109,7 @@ def _pin_cpus(host: HostCell, cpus: int, policy: str | None, emulator_cpus: int)
 def _pin_isolated(host: HostCell, cpus: int, emulator_cpus: int) -> int | str:
     """Pin one whole core for each CPU and leave its siblings idle, as the `isolate` thread policy requires."""
     threads = max((core.bit_count() for core in host.cores), default=1)
+    # Nova isolates sibling threads only on a legacy host, which reports the same CPUs as both dedicated and shared.
     if threads > 1 and host.dedicated_cpus != host.shared_cpus:
         return "has sibling threads, which the thread policy isolate forbids"
     free_cores = [core for core in host.cores if (core & host.free_cpus).bit_count() == threads]

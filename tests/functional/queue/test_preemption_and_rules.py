@@ -61,7 +61,7 @@ def test_a_later_request_cannot_take_the_preemptors_zone(make, way, urgent, late
     assert victims_of(submit(cloud, request("urgent", vcpu=4, priority=9, **urgent))[0]) == ["on-x"]
     sent = request("later", **later)
     refusal = cloud.client.schedule(sent) if way == "schedule" else submit(cloud, sent)[0]
-    assert "reserves the zone of each for a request that waits for its victims" in refusal.message
+    assert "reserves each host's zone for a request that awaits its victims" in refusal.message
     assert hosts_of(cloud.client.schedule(request("other-project", project="other", **later))) == ["s"]
     cloud.client.release(["on-x"])
     assert statuses(cloud, "urgent") == ["placed"]

@@ -1,7 +1,8 @@
 """Detects changed rows in a table that has no changelog.
 
-A cursor cannot work, because deletions leave no trace, timestamps have one-second resolution, and ids become visible
-out of order. Instead the server sums a hash of each row, and only the rows that changed the sum are fetched.
+Reading only the rows after the last id or timestamp would miss changes: deletions leave no trace, timestamps have
+one-second resolution, and ids become visible out of order. Instead the server sums a hash of each row, and only the
+rows that changed the sum are fetched.
 """
 
 import datetime
@@ -18,7 +19,7 @@ from shardsched.db.sql.database import chunks
 
 # The bucket count is prime, so that ids with a fixed step, as on Galera, still fill every `id % _BUCKETS`.
 _BUCKETS: Final = 2039
-# This keeps a JSON value far below a server's max_allowed_packet.
+# MySQL returns this many rows as one JSON value, which stays far below a server's max_allowed_packet.
 _ROWS_PER_JSON_VALUE: Final = 1000
 _Column = sa.ColumnElement[Any]
 
@@ -51,7 +52,7 @@ class ReadScope(NamedTuple):
 class RowChanges(NamedTuple):
     rows: Sequence[Any] = ()  # The new and updated rows. Each row starts with the columns `id` and `hash`.
     deleted_ids: Sequence[int] = ()
-    written_at: datetime.datetime | None = None  # The table's entry in WriteTimes.
+    written_at: datetime.datetime | None = None  # When the table was last written, if that is known and not recent.
 
 
 class ChangeTracker:
@@ -79,21 +80,21 @@ class ChangeTracker:
         self._table, self._written_at = columns[0].table.name, RowChanges().written_at
 
     def read_changes(
-        self, connection: sa.Connection, write_times: WriteTimes, values: Mapping[str, Any] | None = None
+        self, connection: sa.Connection, write_times: WriteTimes, bind_values: Mapping[str, Any] | None = None
     ) -> RowChanges:
         """Return the changes since the last `mark_seen`. The connection must be in a snapshot transaction."""
         written_at = write_times.get(self._table)
         is_idle = written_at is not None and written_at == self._written_at
-        return (RowChanges() if is_idle else self._scan(connection, values))._replace(written_at=written_at)
+        return (RowChanges() if is_idle else self._scan(connection, bind_values))._replace(written_at=written_at)
 
     def has_same_count(self, connection: sa.Connection) -> bool:
         """Return whether the table has as many rows as were last seen. This costs a third of `read_changes`."""
         count = sa.select(sa.func.count()).select_from(sa.table(self._table)).where(*self._where)
         return connection.scalar(count) == sum(map(len, self._hashes))
 
-    def _scan(self, connection: sa.Connection, values: Mapping[str, Any] | None) -> RowChanges:
+    def _scan(self, connection: sa.Connection, bind_values: Mapping[str, Any] | None) -> RowChanges:
         def fetch(query: "sa.Select[*tuple[Any, ...]]") -> Sequence[Any]:
-            return connection.execute(query.where(*self._where), values).all()
+            return connection.execute(query.where(*self._where), bind_values).all()
 
         key, row_hash = self._key, _row_hash(connection.dialect.name, self._hash_columns)
 
