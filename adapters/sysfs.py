@@ -39,7 +39,7 @@ def discover(root: Path) -> tuple[NumaNode, ...]:
             raise InvalidInput(f"{root} has no NUMA nodes, so the size of the memory must come from {proc}/meminfo")
         return (cpus.read_node(0, cpus.online, memory_mb, root / "kernel/mm", (device for _, device in devices)),)
     cpu_masks = {
-        node_id: _read_cpus(node_folder / "cpulist", node_folder / "cpumap") & cpus.online
+        node_id: _read_cpu_list_or_bitmap(node_folder / "cpulist", node_folder / "cpumap") & cpus.online
         for node_id, node_folder in folders.items()
     }
     # A CPU stays online when its NUMA node is offline, and the node then has no folder.
@@ -77,8 +77,8 @@ class _CpuReader:
 
     def __init__(self, root: Path) -> None:
         self._folder = root / "devices/system/cpu"
-        self.online = _read_cpu_mask(self._folder / "online")
-        self._atom_cpus = _read_cpu_mask(root / "devices/cpu_atom/cpus")
+        self.online = _read_cpu_list(self._folder / "online")
+        self._atom_cpus = _read_cpu_list(root / "devices/cpu_atom/cpus")  # Intel's efficiency cores.
         self._max_capacity = max((self._read_number(cpu, "cpu_capacity") for cpu in numbers_in(self.online)), default=0)
 
     def linked_nodes(self, cpu: int) -> Iterator[int]:
@@ -89,7 +89,7 @@ class _CpuReader:
         for cpu in numbers_in(mask):
             if ungrouped_cpus & (1 << cpu):
                 topology = self._folder / f"cpu{cpu}/topology"
-                siblings = _read_cpus(topology / "thread_siblings_list", topology / "thread_siblings")
+                siblings = _read_cpu_list_or_bitmap(topology / "thread_siblings_list", topology / "thread_siblings")
                 threads = (siblings | (1 << cpu)) & ungrouped_cpus
                 cores.append(numbers_in(threads))
                 ungrouped_cpus &= ~threads
@@ -110,7 +110,10 @@ class _CpuReader:
         """Return the mask of the CPUs that share this CPU's last-level cache."""
         folders = (self._folder / f"cpu{cpu}/cache").glob("index[0-9]*")
         caches = (
-            (_read_int(folder / "level"), _read_cpus(folder / "shared_cpu_list", folder / "shared_cpu_map"))
+            (
+                _read_int(folder / "level"),
+                _read_cpu_list_or_bitmap(folder / "shared_cpu_list", folder / "shared_cpu_map"),
+            )
             for folder in folders
         )
         return max(caches, default=(0, 0))[1]
@@ -164,15 +167,15 @@ def _read_int(path: Path) -> int:
     return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else -1
 
 
-def _read_cpus(list_file: Path, bitmap_file: Path) -> int:
+def _read_cpu_list_or_bitmap(list_file: Path, bitmap_file: Path) -> int:
     """Read a mask of CPUs from the list file, or else from the hexadecimal bitmap. Old kernels have no list file."""
     try:
-        return _read_cpu_mask(list_file) or int(_read_text(bitmap_file).replace(",", "") or "0", 16)
+        return _read_cpu_list(list_file) or int(_read_text(bitmap_file).replace(",", "") or "0", 16)
     except ValueError:
         raise InvalidInput(f"{bitmap_file}: expected a bitmap of CPUs, such as 00000000,000000ff") from None
 
 
-def _read_cpu_mask(path: Path) -> int:
+def _read_cpu_list(path: Path) -> int:
     try:
         return parse_mask(_read_text(path))
     except InvalidInput as error:

@@ -87,7 +87,7 @@ def find_unused_databases(sections: Sections) -> Iterator[Problem]:
     """Report database sections that need Nova mode, so that a forgotten nova.conf cannot start an empty scheduler."""
     for name in ("shardsched_database", "placement_database"):
         if sections[name].values.get("connection"):
-            message = f"[{name}] is read only in Nova mode; pass nova.conf too, which sets [api_database] connection"
+            message = f"[{name}] is used only in Nova mode; pass nova.conf too, which sets [api_database] connection"
             yield sections[name].locations["connection"].error(message)
 
 

@@ -58,7 +58,7 @@ class Router:
         self.settings = self.dispatcher.settings = settings
 
     def cancel(self, call_tokens: Sequence[str]) -> None:
-        """Make sure that these copies of calls have no further effect, wherever they are stuck."""
+        """Make sure that the calls that were sent with these tokens have no further effect, wherever they are stuck."""
         self._ledger.cancel_calls(call_tokens)
         self.dispatcher.registry.refresh()
 
@@ -72,8 +72,8 @@ class Router:
     ) -> list[Decision]:
         """Decide the requests in order. `deadline` is on the monotonic clock, and defaults to `[router] timeout`.
 
-        A call to an overloaded shard is rejected without reading the ledger (the database). A `resent` call is looked
-        up even then, because its first copy may have been placed.
+        A call to an overloaded shard is rejected without reading the ledger (the database), unless it is `resent`. The
+        first copy of a resent call may have been placed, so the ledger is checked for its result.
         """
         started = time.monotonic()
         results = self._decide(requests, deadline or started + self.settings.timeout, call_token, resent=resent)
@@ -189,7 +189,7 @@ class Router:
     def _describe_previous_result(self, request: Request) -> str:
         [previous] = self._ledger.find_previous_results([request])
         if isinstance(previous, Placed):
-            return f". But it is already placed, so scheduling it would answer {previous.placements[0].host} again"
+            return f". But it is already placed, so scheduling it would return {previous.placements[0].host} again"
         if isinstance(previous, InProgress):
             return ". But it already has a provisional claim, so scheduling it would wait for that outcome"
         return f". But scheduling it would be a conflict: {previous.message}" if previous else ""

@@ -76,7 +76,7 @@ def check_broker(conf: cfg.ConfigOpts, topic: str, private_topics: Sequence[str]
             offline.declare_topic_consumer(conf.control_exchange, private_topic)
         if mismatch := _first_mismatch(broker, offline.declared_consumers):
             raise InvalidInput(
-                f"the broker's {mismatch.kind} {quoted(mismatch.name)} was declared with another {mismatch.flag}; "
+                f"the broker's {mismatch.kind} {quoted(mismatch.name)} was declared with a different {mismatch.flag}; "
                 f"stop its consumers and delete it with `rabbitmqctl delete_queue`, or restore [{_SECTION}]"
             )
 
@@ -132,8 +132,8 @@ def _describe_failure(error: Exception, address: str, virtual_host: str) -> Sche
     if isinstance(error, ssl.SSLCertVerificationError):
         if error.verify_code in _NAME_MISMATCHES:
             return InvalidInput(
-                f"the certificate of the broker {address} is not for that name; use its name in transport_url, or set "
-                f"[{_SECTION}] ssl_enforce_hostname_verification = false to accept any name, as older Nova does"
+                f"the certificate of the broker {address} is for a different name; use that name in transport_url, or "
+                f"set [{_SECTION}] ssl_enforce_hostname_verification = false to accept any name, as older Nova does"
             )
         cause = f"the certificate of the broker {address} is not trusted ({error.verify_message})"
         return InvalidInput(f"{cause}; check [{_SECTION}] ssl_ca_file")
@@ -162,8 +162,8 @@ def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str)
             raise InvalidInput(f"[{_SECTION}]: {error}") from None
         mismatch = _first_mismatch(broker, offline.declared_consumers)
         reported = reported or mismatch
-        # Stop when the flags match, or when the corrections name no new option. A correction that undoes an earlier one
-        # means that no set of options matches both the queue and the exchange.
+        # Stop when the flags match, or when the corrections name no new option. In the second case they could only undo
+        # earlier ones, so no set of options matches both the queue and the exchange.
         if not mismatch or not (corrections := _corrections(mismatch, topic)).keys() - changes.keys():
             break
         changes |= corrections
@@ -179,7 +179,7 @@ def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str)
         place = "transport_url, which overrides the file" if needed.keys() & url.query.keys() else f"[{_SECTION}]"
         advice = f"set {' and '.join(f'{name} = {value}' for name, value in needed.items())} in {place}"
     subject = f"the broker's {reported.kind} {quoted(reported.name)}"
-    raise InvalidInput(f"{subject} has another {reported.flag} flag; {advice}")
+    raise InvalidInput(f"{subject} has a different {reported.flag} flag; {advice}")
 
 
 def _corrections(mismatch: _FlagMismatch, topic: str) -> dict[str, str]:

@@ -22,7 +22,7 @@ from shardsched.shards.framework_cache import FrameworkCache
 
 LOG = logging.getLogger(__name__)
 
-# Measured load is read at most once a second, and less often in a large shard, so that it takes little of the time.
+# Measured load is read at most once a second, and less often in a large shard, so that reading it takes little time.
 _LOAD_ROWS_PER_SECOND = 1000
 
 
@@ -44,6 +44,7 @@ class ShardState:
         self.shard, self._settings, self._stopwatch = shard, settings, stopwatch
         self._rules = resolve(settings, shard, ()).rules
         self._aggregates: tuple[Aggregate, ...] = ()
+        # The settings and aggregates behind `_rules`, and the latest ones. They differ if the latest were unusable.
         self._resolved_from: tuple[RuleSettings, tuple[Aggregate, ...]] = settings, ()
         self._last_seen: tuple[RuleSettings, tuple[Aggregate, ...]] = self._resolved_from
         self._engines: dict[str | None, Engine] = {}  # By profile name.
@@ -75,7 +76,7 @@ class ShardState:
             self._read_load()
 
     def try_skip_refresh(self) -> bool:
-        """Return whether a refresh would probably find no change, so that an optimistic claim may be tried instead."""
+        """Update only the table's clock, and return whether a full refresh would probably find no other change."""
         self.hosts.images.now = self.view.clock()
         return self._was_unchanged and self._settings == self._last_seen[0] and not self._rules.max_report_age
 

@@ -52,7 +52,7 @@ LOG = logging.getLogger(__name__)
 # enforces their deadlines.
 _MAX_ROUNDS_WITHOUT_PROGRESS = 20
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.02
-# The metric label of an attempt that did not end in a new claim.
+# The metric label of an attempt that made no new claim, by the type of its outcome.
 _RESULTS = {Placed: "placed", Refused: "refused", Failed: "error", type(None): "redone"}
 
 
@@ -213,7 +213,7 @@ class Worker:
                 if len(jobs) != 1 or not self._place_optimistically(jobs[0]):
                     self._decide_all(jobs)
             except StaleFencingToken:
-                cause = "a cancellation, a deadline or a missed commit"
+                cause = "a cancellation, a deadline or an outdated changelog position"
                 LOG.info("Returning requests %s to the router, after %s", _ids(_pending(jobs)), cause)
             except Unreachable as error:
                 LOG.warning("Returning requests %s to the router: %s", _ids(_pending(jobs)), error)
@@ -227,7 +227,7 @@ class Worker:
                     job.unreserve()
 
     def _decide_daemons(self, batch: BatchRequest) -> Sequence[Decision | None]:
-        """Decide the daemon set controller's requests, with the lock held. No router collects deferred decisions."""
+        """Decide the daemon sets' requests, with the lock held. If one waits for a plugin, its result is None."""
         jobs = [Job(request, batch, batch.deadline, self.waiting_requests.has_capacity) for request in batch.requests]
         try:
             self._decide_all(jobs)
@@ -240,8 +240,8 @@ class Worker:
     def _place_optimistically(self, job: Job) -> bool:
         """Try to place a simple request without refreshing the table. Any outcome but a placement is discarded."""
         request, state, started = job.request, self._state, time.monotonic()
-        reads_more = dependencies_of(request).has_any or request.may_have_claims or job.batch.quotas
-        if reads_more or len(request.instances) > 1 or self._daemons.has_work or not state.try_skip_refresh():
+        needs_ledger = dependencies_of(request).has_any or request.may_have_claims or job.batch.quotas
+        if needs_ledger or len(request.instances) > 1 or self._daemons.has_work or not state.try_skip_refresh():
             return False
         framework = state.built_framework(request.profile)
         # These plugins would observe a decision that may be discarded.

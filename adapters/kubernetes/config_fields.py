@@ -61,7 +61,7 @@ class FieldReader:
         return readers
 
     def ignore_all(self) -> None:
-        """Stop reporting this map's fields as unread. Call this when the whole map has been reported as an omission."""
+        """Stop reporting this map's fields as unread. Call this once the whole map is reported as unsupported."""
         self._raw, self._children = {}, []
 
     def unread_fields(self) -> Iterator[tuple[Path, str]]:

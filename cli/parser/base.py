@@ -84,7 +84,7 @@ class CommandGroup:
 
 
 def add_config_options(parser: argparse.ArgumentParser, dest_prefix: str = "") -> None:
-    # Both flags add to one list, because nova-scheduler reads files and folders in the order in which they are given.
+    # Both flags add to one list, because with --as-nova-scheduler, files and folders are read in the order given.
     dest = f"{dest_prefix}config_paths"
     for kind, help_text in (
         ("file", "a configuration file; repeatable, and later files override earlier ones"),

@@ -61,7 +61,7 @@ def run_workers(load_config: ConfigLoader, shard: str, count: int | None) -> int
     """Run one worker in this process or, if `count` is given, supervise that many worker processes."""
     with _service_process(load_config) as loaded:
         if shard not in retry_until_reachable(lambda: _read_shard_names(loaded.settings)):
-            LOG.warning("No aggregate, route or section names the shard %s", shard)
+            LOG.warning("The shard %s is not named by any aggregate, route or section", shard)
         if count is None:
             return process.run(loaded, loaded.settings, load_config, functools.partial(WorkerService, shard))
         return _ServiceGroup(loaded, load_config, count, lambda _ledger, _settings: {shard}, _SHARDSCHED).run({})

@@ -173,7 +173,7 @@ def _previous_result(
         if claim.fingerprint != fingerprint:
             return _conflict(
                 f"{quoted(claim.instance)} is already {'held ' if claim.token else ''}on {quoted(claim.host)}, "
-                f"by the different request {quoted(claim.request_id)}; release it first"
+                f"under a different request, {quoted(claim.request_id)}; release it first"
             )
     if len(stored_claims) < len(request.instances):
         missing_instance = next(instance for instance in request.instances if instance not in existing)

@@ -1,4 +1,4 @@
-"""Run by alembic, on the connection that `shardsched.db.migrate` hands it."""
+"""Alembic's environment script. It runs the migrations on the connection that `shardsched.db.migrate` provides."""
 
 from alembic import context
 

@@ -30,7 +30,7 @@ LEASE_SECONDS: Final = 4.0
 _STALE_SECONDS: Final = 60.0
 _POLL_SECONDS: Final = 0.005
 _STATUS = sa.select(mirror, Now().label("now"), sa.select(fleet.c.version).label("fleet_version"))
-_REQUESTS = PreparedStatement(
+_REQUESTED_PASSES = PreparedStatement(
     sa.select(mirror.c.wanted > mirror.c.finished, mirror.c.wanted_full > mirror.c.finished_full)
 )
 
@@ -54,7 +54,7 @@ class MirrorStatus(NamedTuple):
     """How fresh the mirror (the ledger's copy of Nova's state) is."""
 
     has_leader: bool  # Whether a sync process holds the lease.
-    age: float | None  # The seconds since the last finished pass began.
+    age: float | None  # The seconds since the last finished full pass began.
     error: str | None  # Why a later pass failed.
     findings: SyncFindings
     fleet_version: int
@@ -134,8 +134,8 @@ class MirrorState:
         return MirrorStatus(row.expires_at > row.now, age, row.trouble, findings, row.fleet_version, *passes)
 
     def requested_passes(self) -> RequestedPasses:
-        """The sync polls this many times a second, so it reads much less than `status` does."""
-        rows = self._database.read(lambda connection: fetch(connection, _REQUESTS.bind(connection.dialect)))
+        """Return the pending requests. The sync calls this very often, so it reads much less than `status` does."""
+        rows = self._database.read(lambda connection: fetch(connection, _REQUESTED_PASSES.bind(connection.dialect)))
         if not rows:
             raise Unreachable(f"the database {self._database.location} has lost its rows")
         return RequestedPasses(*map(bool, rows[0]))

@@ -26,7 +26,7 @@ _decode_node_images = msgspec.json.Decoder(dict[str, float]).decode
 
 
 def known_since(connection: sa.Connection, version: int = 0) -> tuple[int, list[KnownImage]]:
-    """Return the `version` to pass next time, and the images that were written after this version of the inventory."""
+    """Return the version to pass next time, and the images written after the inventory had the given `version`."""
     query = sa.select(images.c.version, images.c.image).where(images.c.version > version).order_by(images.c.name)
     rows = connection.execute(query).all()
     return max((row.version for row in rows), default=version), [_decode_image(row.image) for row in rows]

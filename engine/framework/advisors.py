@@ -114,7 +114,7 @@ class AdviceRun:
         return choice.scores
 
     def ask_for_alternates(self, cells: Collection[str]) -> None:
-        """Raise AdviceNeeded if these cells, which lack alternates, have nodes that no advisor was asked about."""
+        """Raise AdviceNeeded if an advisor has yet to be asked about a node in these cells, which lack alternates."""
         if cells and not all(state.scope.needs_all_nodes for state in self._states):
             self._ask_about(self._fits & self._hosts.where_key_in(_cell_of, cells))
 
@@ -149,14 +149,13 @@ class AdviceRun:
             rows = np.random.default_rng(self._rng.getrandbits(64)).permutation(rows)
             rows = rows[np.argsort(-self._score(self._fits, weighers)[rows], kind="stable")]
             later_instances = 0 if state.scope.is_per_instance else len(self._request.instances) - 1
-            # Adding the nodes that have already passed makes each further question at least double their number.
+            # Also ask for as many nodes as have already passed, so that each question at least doubles that number.
             wanted = _SPARE_NODES + self._needed + later_instances + int(np.count_nonzero(state.passed))
         nodes = tuple(map(hosts.nodes.__getitem__, rows.tolist()))
         earlier = tuple(self._earlier_nodes) if state.scope.is_per_instance else ()
         digests = hosts.by_state(_report_digest, _report_digest)[rows]
-        return AdvisorQuestion(
-            self._request, nodes, wanted, earlier, state.passed_before(), hosts.attributes_version, digests
-        )
+        passed_earlier = state.passed_for_earlier_instances()
+        return AdvisorQuestion(self._request, nodes, wanted, earlier, passed_earlier, hosts.attributes_version, digests)
 
 
 class _AdvisorState:
@@ -193,7 +192,7 @@ class _AdvisorState:
         unasked[list(self.rejected)] = False
         return unasked
 
-    def passed_before(self) -> set[int]:
+    def passed_for_earlier_instances(self) -> set[int]:
         """Return the ids of the nodes that the advisor passed for the earlier instances."""
         nodes = (node for answer in self._earlier_answers for node in answer.passed)
         return {node.id for node in nodes if _current_row(self._hosts, node) is not None}
@@ -201,7 +200,7 @@ class _AdvisorState:
     def may_pass_unasked_nodes(self, nodes: Mask) -> bool:
         """Return whether the advisor may have been asked about only the best nodes, and so may pass any of the rest.
 
-        `explain` asks about every node, but must show the ranking that a real request would get. The answer therefore
+        `explain` asks about every node, but must show the ranking that a real request would get. The result therefore
         depends on the number of nodes, and not on which nodes were actually asked about.
         """
         has_enough = int(np.count_nonzero(self.passed)) > _SPARE_NODES

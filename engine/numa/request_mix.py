@@ -22,7 +22,7 @@ from shardsched.model.requests.request import Request
 _MAX_TYPES_WEIGHED = 128
 _MAX_TYPES_COUNTED = 1024
 # A new snapshot invalidates every host's score, so the interval between snapshots doubles, up to this many requests.
-_LONGEST_PERIOD = 4096
+_LONGEST_INTERVAL = 4096
 _DECAY = 0.75  # Once the interval is at its longest, each snapshot multiplies the counts by this.
 # Capacity that one request type cannot use (stranded) is only partly lost, because other types can still use it.
 _STRANDED_PENALTY = 0.3
@@ -58,8 +58,8 @@ class RequestMix:
         if self._request_count >= self._next_snapshot_at:
             most_common = sorted(self._counts.items(), key=lambda counted: -counted[1])[:_MAX_TYPES_COUNTED]
             self._snapshot_counts, self._snapshot = most_common[:_MAX_TYPES_WEIGHED], None
-            self._next_snapshot_at = self._request_count + min(self._request_count, _LONGEST_PERIOD)
-            decay = _DECAY if self._request_count >= _LONGEST_PERIOD else 1.0
+            self._next_snapshot_at = self._request_count + min(self._request_count, _LONGEST_INTERVAL)
+            decay = _DECAY if self._request_count >= _LONGEST_INTERVAL else 1.0
             self._counts = {request_type: count * decay for request_type, count in most_common}
 
     @property
@@ -87,7 +87,7 @@ class MixSnapshot:
         self._instances_per_unit = (needs > 0) / np.maximum(needs, 1)
         self._unlimited_if_unused = (needs == 0) * _UNLIMITED
         demands = [request_type.demand or NumaDemand() for request_type in request_types]
-        self._largest_pools = [max(_exclusive(demand), key=lambda pool: pool.cpus, default=None) for demand in demands]
+        self._largest_pools = [_largest_exclusive_pool(demand) for demand in demands]
         self._largest_device_requests = [
             max(demand.devices, key=lambda wanted: wanted.count * wanted.milli, default=None) for demand in demands
         ]
@@ -115,7 +115,7 @@ class MixSnapshot:
         return np.array(rows, np.float64).reshape(len(mappings), len(self._classes))
 
     def usable_capacity(self, states: Sequence[HostNumaState | None], free: NDArray[np.float64]) -> Vector:
-        """Return how much of each host the next request is expected to be able to use.
+        """Return how much of each host a request type could use, averaged over the types by their frequency.
 
         `free` comes from `amounts`, with one row for each state or one row for all states.
         """
@@ -204,5 +204,5 @@ class _TopologyMatches:
         self.scarce_cpus = union(topology.matching_cpus(pool.core_type, pool.min_mhz) for pool in selective)
 
 
-def _exclusive(demand: NumaDemand) -> list[PoolDemand]:
-    return [pool for pool in demand.pools if pool.type == "exclusive"]
+def _largest_exclusive_pool(demand: NumaDemand) -> PoolDemand | None:
+    return max((pool for pool in demand.pools if pool.type == "exclusive"), key=lambda pool: pool.cpus, default=None)

@@ -31,6 +31,7 @@ class NodeTable:
         self._rows_of_host: dict[str, list[int]] = {}
         self._attribute_columns: LruCache[Column] = LruCache(MAX_CACHED_COLUMNS)
         self._from_metadata: LruCache[NDArray[Any]] = LruCache(MAX_CACHED_COLUMNS)
+        # A number for each distinct aggregate metadata. Nodes with equal metadata have the same code.
         self._metadata_codes: dict[frozenset[tuple[str, frozenset[str]]], int] = {}
         self._derived: LruCache[Any] = LruCache(_MAX_CACHED_VALUES)
         self._indexes: dict[Callable[[Node], str], dict[str, list[int]]] = {}
@@ -81,7 +82,7 @@ class NodeTable:
         return mask
 
     def rows_by(self, key_of: Callable[[Node], str]) -> Mapping[str, list[int]]:
-        """Return the rows of the nodes with each key. `key_of` identifies the index, so it must not be a new lambda."""
+        """Return the rows of the nodes with each key. It is cached by `key_of`, so reuse one function object."""
         if key_of not in self._indexes:
             index: dict[str, list[int]] = {}
             for row, node in enumerate(self._nodes):

@@ -57,7 +57,7 @@ class WorkerRegistry:
 
     @property
     def is_reliable(self) -> bool:
-        """False during and just after a database outage or stall, when healthy workers' registrations expire."""
+        """Whether an unlisted worker is really gone. During and just after a database outage, it may be healthy."""
         return not self.last_error and time.monotonic() - self._outage_at > REGISTRATION_SECONDS
 
     def worker_keys(self) -> set[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""Parses the parts of Nova's RequestSpec that scheduling uses. Cell URLs are dropped.
+"""Parses the parts of Nova's RequestSpec that scheduling uses. A cell's database and transport URLs are not kept.
 
 A repeated call is recognized by a stored hash of these structs' JSON, so field names and order must not change.
 """

@@ -85,7 +85,7 @@ class ProcessPool:
                 self._give_back(process)
 
     def replace_dead_processes(self) -> None:
-        """Make sure that the runner is alive, and that one process has the classes loaded. Raises CallFailed."""
+        """Make sure that the fork server is alive, and that one process has the classes loaded. Raises CallFailed."""
         if server := self._server:
             server.start_unless_alive()
             with self.borrow(request_id=""):

@@ -1,6 +1,7 @@
 """Translates Nova's restrictions on cells, nodes and aggregates into node rules, which the engine filters nodes by.
 
-A NodeRule takes the rule's name in a refusal, the node's field, the accepted values, and the reason for a refusal.
+A NodeRule's arguments are its name, the node's field, the accepted values, and the reason to give if no node passes.
+In a reason, "each" and "none" refer to the nodes that the rule was tested on.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -46,5 +47,5 @@ def _describe_ignored(hosts: Sequence[str]) -> str:
 
 
 def exclude_rejected(node_uuids: Iterable[str]) -> NodeRule:
-    reason = "each has been tried, and was then full in Placement or out of service"
+    reason = "each has been tried, and turned out to be full in Placement or out of service"
     return NodeRule("claim", "uuid", tuple(sorted(node_uuids)), reason, negate=True, blocks_new_only=True)

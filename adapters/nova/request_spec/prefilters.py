@@ -68,7 +68,7 @@ def apply_prefilters(request: ResourceRequest, context: PrefilterContext) -> Non
 
 
 def reads_project(settings: NovaRequestSettings) -> bool:
-    """Return whether a translation depends on the project, apart from copying it into the request."""
+    """Return whether the pre-filters' result depends on the request's project."""
     return settings.limit_tenants_to_placement_aggregate
 
 

@@ -1,4 +1,4 @@
-"""Stops a router that serves no Nova cloud from sharing an RPC topic with a real cloud's scheduler."""
+"""Checks that a router outside Nova mode does not share its RPC topic with a real cloud's scheduler."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final

@@ -39,7 +39,7 @@ def capacity(args: Namespace) -> int:
             requests = [
                 zone_request
                 for request in requests
-                for zone_request in _request_per_zone(request, zones, are_zones_named=bool(args.zones))
+                for zone_request in _request_per_zone(request, zones, from_zone_option=bool(args.zones))
             ]
         if by_zone:
             requests = list(map(fleet.zones.confine, requests))
@@ -61,14 +61,14 @@ def _choose_zones(args: Namespace, fleet: CurrentFleet, sandbox: Sandbox) -> lis
     return sorted(zones, key=lambda zone: (zone is None, zone)) or [None]
 
 
-def _request_per_zone(request: Request, zones: Sequence[str | None], *, are_zones_named: bool) -> list[Request]:
+def _request_per_zone(request: Request, zones: Sequence[str | None], *, from_zone_option: bool) -> list[Request]:
     """Return a copy of the request for each zone. A request that has its own zone is counted only in that zone.
 
-    `are_zones_named` says that `zones` came from --zone. The request's own zone must then be among them.
+    `from_zone_option` says that `zones` came from --zone. The request's own zone must then be among them.
     """
     if request.zone is None:
         return [replace(request, zone=zone) for zone in zones]
-    if are_zones_named and request.zone not in zones:
+    if from_zone_option and request.zone not in zones:
         raise InvalidInput(f"{quoted(request.instances[0])} needs the zone {quoted(request.zone)}, which --zone omits")
     return [request]
 

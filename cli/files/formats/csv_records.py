@@ -69,7 +69,7 @@ def read_records(source: InputFile, required_columns: Collection[str], read_row:
         raise source.error_at(header.line, f"the column {quoted(repeated)} appears twice; keep one")
     rows = [row for row in table.rows if row.cells != header.cells and not starts_with_comment(source, row)]
     if len(rows) > 1 and is_totals_label(name := rows[-1].cells[0]):
-        cause = f"{quoted(name)} looks like a row of totals; remove it, or else move it up"
+        cause = f"{quoted(name)} looks like a row of totals; remove it, or move it up if it is a record"
         raise source.error_at(rows[-1].line, cause)
     required_indexes = [columns.index(column) for column in required_columns]
     cells = (row.cells[index] for row in rows for index in required_indexes if index < len(row.cells))
@@ -78,7 +78,7 @@ def read_records(source: InputFile, required_columns: Collection[str], read_row:
     for row in rows:
         try:
             if len(row.cells) > len(columns):
-                raise InvalidInput(f"{len(row.cells)} cells, but the header has {len(columns)}")
+                raise InvalidInput(f"the row has {len(row.cells)} cells, but the header has {len(columns)}")
             cells_by_column = dict(zip(columns, row.cells, strict=False))
             records.append(read_row(CsvRecord(cells_by_column, has_decimal_commas=has_decimal_commas)))
         except InvalidInput as error:
