@@ -68,14 +68,14 @@ class Constraint:
         return ()
 
     def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
-        """Return the topology keys, such as `rack`, whose value must be the same for all of the instances.
+        """Return the topology keys, such as `rack`, whose value must be the same for all of the request's instances.
 
         Each key maps to the filter name that a refusal shows.
         """
         return {}
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
-        """Return the plan with any data that `allows` needs from the worker."""
+        """Return the plan, extended with any data of the worker's that the method `allows` will need at commit."""
         return plan
 
     def allows(self, claim: ProposedClaim) -> bool:
@@ -83,7 +83,7 @@ class Constraint:
         return True
 
     def needs_audit(self, request: Request, node: Node) -> bool:
-        """Return whether the audit must check the instance. It always checks an instance that has `dependencies`."""
+        """Return whether the audit must check the instance. An instance with `dependencies` is checked regardless."""
         return False
 
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterable[Violation]:

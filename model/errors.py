@@ -95,7 +95,7 @@ class Abandoned(SchedulerError):
     code = ErrorCode.DEADLINE_EXCEEDED
 
     def __str__(self) -> str:
-        return "the caller gave up on this copy of the call, and cancelled it"
+        return "the caller gave up on this attempt at the call, and cancelled it"
 
 
 class PluginFailed(SchedulerError):

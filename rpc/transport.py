@@ -71,7 +71,7 @@ def _open(get_transport: Callable[[cfg.ConfigOpts], Any], conf: cfg.ConfigOpts, 
 
 
 def size_refusal(error: Exception) -> str | None:
-    """Return a message if the error says that the broker refused a message for its size."""
+    """Return an explanation if the error says that the broker refused a message as too large, and otherwise None."""
     if not (sizes := _SIZE_REFUSAL.search(str(error))):
         return None
     return f"the broker refused a message of {int(sizes[1]):,} bytes, because its max_message_size is {int(sizes[2]):,}"

@@ -75,7 +75,8 @@ def translate(profile: FieldReader, version: str, builder: ProfileBuilder) -> No
             builder.omit(plugin.path, f"the plugin {quoted(name)} has no equivalent")
     filters = plugin_sets["filter"]
     if disabled := [name for name in _ALWAYS_ENFORCED if not _is_enabled(name, multi_point, filters)]:
-        builder.omit(plugins.path, f"constraints are always enforced, so these still filter: {', '.join(disabled)}")
+        names = ", ".join(disabled)
+        builder.omit(plugins.path, f"constraints are always enforced, so these filters cannot be disabled: {names}")
     if "*" not in multi_point.disabled | filters.disabled:
         builder.omit((), "the default plugins for ports, volumes, claims and scheduling gates have no equivalent")
     if _is_enabled("DefaultPreemption", multi_point, plugin_sets["postFilter"]):

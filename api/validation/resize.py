@@ -41,7 +41,8 @@ class ChangeRequest(InputStruct, frozen=True):
         without_overhead = request.own_resources or request.resources
         resized = with_new_size(request, without_overhead, self.resources)
         resized = replace(resized, id=self.id, instances=(self.instance,), own_resources=None)
-        # A request from an earlier release may exceed the limit on resource classes. It fails only if it gains more.
+        # A request stored by an earlier version of shardsched may have more resource classes than the limit allows.
+        # The limit is therefore checked only if the number of classes grows.
         if len(resized.resources) > len(without_overhead):
             check_resource_classes(resized.resources)
         parsed = parse_stored_request(msgspec.to_builtins(replace(resized, flavor=self.flavor or request.flavor)))
@@ -66,7 +67,7 @@ def parse_change_request(kind: ChangeKind, arguments: Mapping[str, object]) -> C
     parse_json_value(msgspec.to_builtins(change.flavor), ("flavor",))
     check_lease(change.lease)
     if kind == "resize" and not (change.resources or change.flavor):
-        raise InvalidInput("name at least one class and its new amount", ("resources",))
+        raise InvalidInput("name at least one resource class and its new amount", ("resources",))
     return replace(change, id=parse_id(change.id, kind))
 
 

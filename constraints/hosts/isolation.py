@@ -43,8 +43,8 @@ class RoutedToIsolatedShard(SimpleConstraint):
 
     name = "isolation"
     reads_use = False
-    # The check is skipped for a forced host and for a shrink. It is not skipped for a rebuild, because the new image
-    # may give the request another route.
+    # The check is skipped for a forced host, and for a resize that only shrinks the instance. It is not skipped for a
+    # rebuild, because the new image may give the request another route.
     waived_by = frozenset({Waiver.FORCED_HOST, Waiver.SHRINK})
 
     def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:

@@ -1,4 +1,4 @@
-"""Caches the hosts of the instances in each label set and in each large group.
+"""Caches the hosts of the members of each large group, and of the instances that share each set of labels.
 
 A batch may depend on most of the fleet's instances, and reading a row for each would cost more than scheduling. The
 database therefore returns the nodes of a label set or a group as one string, from an index alone. Reusing the result
@@ -28,6 +28,7 @@ _NO_KEY = ""
 # Reading one changed node's claims costs about as much as reading this many members from the index.
 _MEMBERS_PER_CHANGED_NODE = 30
 _NODES = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ",")
+# The column `kind` has the key of the claim's label set.
 _NODES_BY_LABEL_SET = sa.select(claims.c.kind, _NODES).group_by(claims.c.kind)
 _GROUP_BY = (claims.c.group_key, claims.c.group_rule)
 _NODES_BY_GROUP = sa.select(*_GROUP_BY, _NODES, sa.func.max(claims.c.slot)).group_by(*_GROUP_BY)
@@ -99,8 +100,8 @@ class MemberCache:
     def read_groups(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, GroupMembers]:
         """Return each group's members. `shard_of` is left empty, because `host_cache` has the shards.
 
-        The cache counts claims, so it omits any group in which a member may have two claims. It also omits a group
-        whose members have different policies, because a change to one member could then change the group's policy.
+        A group is omitted if a member may have two claims, as during a move, because the cache would count both. It is
+        also omitted if its members have different policies, because a change to one could change the group's policy.
         """
         if missing := self._missing_keys(connection, keys, self._groups):
             self._groups |= dict.fromkeys(missing) | self._query_groups(connection, missing)
@@ -110,7 +111,8 @@ class MemberCache:
     def add_committed(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
         """Add the worker's own plans, which were committed as entry `head + 1` of its changelog stream."""
         if any(plan.request.may_have_claims for plan in plans) or (shard, stream, head) not in self._heads:
-            # After a restore from backup, this commit could make the heads match by chance.
+            # The plans may have replaced other claims, or the cache is not at `head`. In the second case the database
+            # may have been restored from a backup, and this commit could make the heads match the cache's by chance.
             self._clear()
             return
         self._heads ^= {(shard, stream, head), (shard, stream, head + 1)}
@@ -132,6 +134,7 @@ class MemberCache:
                 group.by_host[host], group.rule = group.by_host.get(host, 0) + 1, policy
 
     def _missing_keys(self, connection: sa.Connection, keys: Collection[str], cache: Collection[str]) -> list[str]:
+        """Bring the cache up to date, and then return the keys that are not in `cache`."""
         if not keys:
             return []
         if (heads := changelog.all_heads(connection)) != self._heads:

@@ -30,16 +30,17 @@ class StaleCopy(Exception):
 
 
 class OptimisticClaim(NamedTuple):
-    """The worker's copy of one node, its encoded usage before the claim, and the shard's changelog positions."""
+    """The state that the worker expects to find in the database when it commits a claim on one node."""
 
     shard: str
-    heads: Mapping[str, int]
+    heads: Mapping[str, int]  # The number of the last entry in each stream of the shard's changelog.
     node: Node
-    usage: str
+    usage: str  # The node's encoded usage before the claim.
 
     @classmethod
     def of(cls, shard: str, heads: Mapping[str, int], plan: Plan, usage_after: NodeUsage) -> "OptimisticClaim":
         [selection] = plan.selections
+        # The worker's usage already includes the claim, so subtract the claim from a copy of it.
         usage = decode_usage(encode(usage_after))
         usage.add(plan.request.resources, -1)
         usage.assign(selection.assignment, -1)

@@ -60,7 +60,7 @@ class DaemonSets:
         return sets, list(map(Daemon._make, rows))
 
     def release(self, daemons: Sequence[Daemon]) -> None:
-        """Delete exactly these claims, but no replacements that another worker has created since."""
+        """Delete these daemons' claims. A claim is kept if another worker has placed its daemon again meanwhile."""
         for chunk in chunks(daemons, _RELEASES_PER_TRANSACTION):
             self._database.write(functools.partial(_release, daemons=chunk))
 

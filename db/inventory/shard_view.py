@@ -43,7 +43,10 @@ class ShardView:
         self._images_version = 0
 
     def refresh(self) -> ShardDelta:
-        """Return at least the changes committed since the last call. The first call returns the whole shard."""
+        """Return every change committed since the last call, and possibly older ones.
+
+        The first call returns the whole shard.
+        """
         heads, delta = self._database.read(self._read_usage_changes)
         if delta is None:
             # One snapshot is needed, because a node's version must match the aggregates that the filters see.
@@ -77,7 +80,7 @@ class ShardView:
             self._cursors[stream] = self.head_of(stream) + 1
 
     def _read_usage_changes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta | None]:
-        """Return the heads and the delta. The delta is None unless, as usual, only nodes' usage or images changed."""
+        """Return the heads and the delta. The delta is None if anything but the nodes' usage or images changed."""
         heads = changelog.heads(connection, self._shard)
         changed = changelog.changed_nodes(connection, self._shard, self._cursors, heads)
         if EntryKind.ATTRIBUTES in changed or EntryKind.EVERYTHING in changed:

@@ -92,7 +92,10 @@ class QueueStore:
         return deliver(self._database, send)
 
     def discard_notifications(self) -> None:
-        """Delete unsent notifications, for a command without a broker. They are kept if routers have run recently."""
+        """Delete the unsent notifications, unless a router has run recently and may still send them.
+
+        This is for a command that runs without a broker, and so cannot send them itself.
+        """
         any_unsent = sa.select(sa.select(unsent.c.id).exists())
         if self._database.read(lambda connection: connection.scalar(any_unsent)) and not self.has_routers():
             self._database.execute(unsent.delete())
@@ -164,7 +167,7 @@ class QueueStore:
         self._database.write(lambda it: nominations.release(it, tickets.lock_waiting(it, numbers)))
 
     def record_refusals(self, refusals: Mapping[int, Refused | Failed]) -> set[int]:
-        """Count an attempt for each ticket, and return the tickets that are no longer waiting."""
+        """Store each ticket's refusal and add 1 to its attempts. Return the tickets that are no longer waiting."""
         return self._database.write(lambda it: tickets.record_refusals(it, refusals)) if refusals else set()
 
     def end_tickets(self, results: Mapping[int, Placed | Failed], gang_timeout: float) -> None:

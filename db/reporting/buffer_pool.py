@@ -1,4 +1,4 @@
-"""Compares InnoDB's buffer pool with the tables that every placement reads and writes at random places."""
+"""Reads the size of InnoDB's buffer pool, and the size of the tables that must fit in it for placements to be fast."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ class BufferPool(NamedTuple):
 
 
 def read(connection: sa.Connection) -> BufferPool | None:
-    """Return None unless the database is MariaDB or MySQL. The others also use the operating system's cache."""
+    """Return the sizes on MariaDB or MySQL. Return None on other databases, which also use the system's file cache."""
     if connection.dialect.name != "mysql":
         return None
     return BufferPool(*map(int, connection.execute(_SIZES).one()))

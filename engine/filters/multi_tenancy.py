@@ -17,7 +17,7 @@ class AggregateMultiTenancyIsolation(Filter):
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         # Nova reads either the key `filter_tenant_id` alone ("exact") or every key that starts with it ("prefix").
-        # The request lists the ways that apply, and the host must accept the project under each of them.
+        # The request lists one or both of these modes, and the host must accept the project in each listed mode.
         key_matches = request.overrides.tenant_key_matches
 
         def accepts_by(metadata: Metadata, match: TenantKeyMatch) -> bool:

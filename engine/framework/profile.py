@@ -32,7 +32,7 @@ class ConstraintSet(Protocol):
 
 
 class Framework:
-    """The plugins of one profile. A class that is listed more than once is built once. Raises PluginFailed."""
+    """The plugins of one profile. Each class is instantiated once, and the constructor may raise PluginFailed."""
 
     def __init__(self, rules: Rules, constraints: ConstraintSet) -> None:
         self.rules, self.constraints = rules, constraints
@@ -95,7 +95,7 @@ class Framework:
             raise PluginFailed(f"the driver {rules.driver} has no method propose()")
 
     def check(self) -> None:
-        """Raise PluginFailed if an advisor is currently unable to answer any question. This may be slow."""
+        """Raise PluginFailed if an advisor is currently not working at all. This may be slow."""
         for advisor in self.advisors:
             if isinstance(advisor, QuestionAdvisor):
                 advisor.check()

@@ -1,9 +1,10 @@
 """Searches one node's resource providers for the allocations that satisfy a Placement query.
 
 Identical providers are interchangeable, and so are identical request groups. The search tries only one of each, so
-taking 8 of 8 identical devices costs 8 steps, whereas Placement lists 40,320 candidates.
+taking 8 of 8 identical devices costs 8 steps, whereas Placement lists all 40,320 permutations.
 
-A provider is identified by its position in the list of candidates. The root provider is at position 0.
+A "candidate" here is a provider that the node may use, and not one of Placement's allocation candidates. It is
+identified by its position in the list of candidates. The root provider is at position 0.
 """
 
 from collections import Counter

@@ -29,22 +29,22 @@ class BestHostsCache:
     def __init__(self, scores: ScoreCache, fits: Mask, changed_rows: ChangedRows) -> None:
         self.scores, self._changed_rows, self._position = scores, changed_rows, changed_rows.position
         self._in_range = fits.copy()
-        # Each end of each weigher's range, as the weigher's column and the value, and a row that last had that value.
+        # An extreme is one end of a weigher's range, stored as the weigher's column and the value at that end.
         self._extremes = [(part.raw, part.high) for part in scores.parts]
         self._extremes += [(part.raw, part.low) for part in scores.parts if not part.has_minval]
-        self._rows_of_extremes = [0] * len(self._extremes)
+        self._rows_of_extremes = [0] * len(self._extremes)  # For each extreme, the row in which it was last found.
         self._clear_best()
 
     def extend(self, fits: Mask) -> bool:
-        """Add nodes that a full scan found to have the cached range. Return False if the cache is no longer valid."""
+        """Add nodes whose range, by a full scan, equals the cached range. Return False if the cache is out of date."""
         if is_valid := self._update():
             self._in_range |= fits
             self._clear_best()
         return is_valid
 
     def covers(self, fits: Mask) -> bool:
-        """Return whether these nodes are known to have the cached range. The slowest check, `_update`, comes last."""
-        has_unknown_node = np.count_nonzero(fits > self._in_range)
+        """Return whether these nodes' range is known to equal the cached range. The slowest check comes last."""
+        has_unknown_node = np.count_nonzero(fits > self._in_range)  # On masks, `a > b` is "a and not b".
         return not has_unknown_node and self._has_extremes(fits) and self._update()
 
     def score_tiers(self, fits: Mask) -> Iterator[Tier]:

@@ -64,12 +64,12 @@ class ImageTable:
         return self._images_by_node.get(node.id, {})
 
     def image_set(self, names: tuple[str, ...]) -> ImageSet:
-        return self._image_sets.get(names, lambda: self._build_image_set(names))
+        return self._image_sets.get(names, lambda: self._make_image_set(names))
 
     def arrival_times(self, names: frozenset[str]) -> Vector:
-        """Return when each node gets the first of these images, or infinity if it has none and is pulling none."""
+        """Return the earliest time at which each node has any of these images, or infinity if none is expected."""
 
-        def build() -> tuple[frozenset[str], Vector]:
+        def make_column() -> tuple[frozenset[str], Vector]:
             column = np.full(len(self._nodes), math.inf)
             for name in names:
                 if arrivals := self._nodes_by_image.get(name):
@@ -77,7 +77,7 @@ class ImageTable:
                     column[rows] = np.minimum(column[rows], list(arrivals.values()))
             return names, column
 
-        return self._arrivals.get(names, build)[1]
+        return self._arrivals.get(names, make_column)[1]
 
     def pulls_end_at(self) -> Vector:
         """Return when each node is expected to finish the pulls that it has started."""
@@ -146,7 +146,7 @@ class ImageTable:
             architecture = max(sorted(builds), key=lambda arch: sum(builds[arch].values()))
         return architecture, builds[architecture]
 
-    def _build_image_set(self, names: tuple[str, ...]) -> ImageSet:
+    def _make_image_set(self, names: tuple[str, ...]) -> ImageSet:
         if self._architectures is None:
             unique_names, codes = np.unique([node.architecture for node in self._nodes], return_inverse=True)
             self._architectures = unique_names.tolist(), codes

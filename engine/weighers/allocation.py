@@ -29,7 +29,8 @@ def _parse_weights(items: Sequence[str]) -> dict[str, float]:
         name, colon, text = (part.strip() for part in item.partition(":"))
         weight = _number(text) if colon else 1.0
         if len(name.split()) != 1 or name in weights or not 0 < weight <= 100:
-            raise ValueError(f"expected CLASS or CLASS:WEIGHT, once each, with a weight up to 100, got {quoted(item)}")
+            rule = "a weight is above 0 and at most 100, and no class may be repeated"
+            raise ValueError(f"expected CLASS or CLASS:WEIGHT, got {quoted(item)}; {rule}")
         weights[name] = weight
     if not weights:
         raise ValueError("list at least one resource class, such as VCPU")
@@ -42,10 +43,11 @@ def _parse_curve(items: Sequence[str]) -> list[tuple[float, float]]:
         percent_text, _, score_text = item.partition(":")
         percent, score = _number(percent_text), _number(score_text)
         if not (0 <= percent <= 100 and 0 <= score <= 10):
-            raise ValueError(f"expected PERCENT:SCORE, from 0:0 to 100:10, got {quoted(item)}")
+            rule = "a percent is from 0 to 100, and a score is from 0 to 10"
+            raise ValueError(f"expected PERCENT:SCORE, got {quoted(item)}; {rule}")
         points.append((percent, score))
     if not points or any(before[0] >= after[0] for before, after in pairwise(points)):
-        raise ValueError("list the points in order of rising percent, as in 0:0, 100:10")
+        raise ValueError("list the points in order of rising percent, as in '0:0, 100:10'")
     return points
 
 

@@ -11,12 +11,12 @@ PLACEMENT: Final = "placement"
 
 
 class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A reason why requests would fail. The message is shown without authentication, so it must name no user."""
+    """A reason why requests would fail. Anyone can read the message, so it must not contain a user name."""
 
     kind: str
     message: str
     is_partial: bool = False  # True if only some requests would fail.
-    fails_at_once: bool = False  # False if a request is retried, so that a short outage only delays it.
+    fails_at_once: bool = False  # True if requests fail immediately. Otherwise a short outage only delays them.
 
 
 class ReadinessCheck(NamedTuple):

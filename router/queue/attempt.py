@@ -25,18 +25,19 @@ from shardsched.router.queue.entry import AttemptFailure, QueueEntry
 from shardsched.router.queue.proposal_client import ProposalClient
 
 _MAX_LOST_RACES = 20
-_MAX_REPEATS_STORED = 100
+_MAX_REPEATED_REFUSALS_STORED = 100
 
 _Placements = dict[QueueEntry, ProposedPlacement]
 _Rights = Mapping[QueueEntry, "NominationRights"]
 
 
 class NominationRights(NamedTuple):
-    """Which reserved capacity an entry may use in one attempt, and whether it may reserve some itself."""
+    """Which nominated capacity an entry may use in one attempt, and whether it may nominate some itself."""
 
-    usable_nominations: tuple[int, ...] = ()  # The queued requests whose nominated capacity the entry may use.
+    usable_nominations: tuple[int, ...] = ()  # The numbers of the tickets whose nominated capacity the entry may use.
     own_nominations: Sequence[NominatedCapacity] = ()  # The capacity that is nominated for the entry itself.
-    nomination_seconds: float = 0.0  # 0 unless the entry may nominate hosts and wait for their instances to leave.
+    # How long the entry may nominate hosts for, while it waits for their instances to leave. 0 means that it may not.
+    nomination_seconds: float = 0.0
     victims_have_left: bool = False  # True if the entry has preempted, and has no victim left to wait for.
 
     @property
@@ -53,8 +54,9 @@ class AttemptResult:
     no_longer_waiting: set[QueueEntry] = field(default_factory=set)
     refused: dict[QueueEntry, AttemptFailure] = field(default_factory=dict)
     own_log_entries: dict[str, int] = field(default_factory=dict)  # The changelog entry that was written in each shard.
+    # The most that any one node still has free, by shard and resource class.
     most_free: dict[str, dict[str, float]] = field(default_factory=dict)
-    workers: dict[str, str] = field(default_factory=dict)
+    workers: dict[str, str] = field(default_factory=dict)  # The name of the worker that was asked, by shard.
     changed_nominations: bool = False
     has_crashed: bool = False
 
@@ -65,7 +67,7 @@ class Attempt:
     def __init__(
         self,
         rights: _Rights,
-        # Entries that differ only in their labels wait for the outcome of these entries.
+        # Each of these entries is tried on behalf of other entries, which differ from it only in their labels.
         representatives: Set[QueueEntry],
         ledger: Ledger,
         client: ProposalClient,
@@ -89,7 +91,7 @@ class Attempt:
     def run(self, shards: Set[str], report_early: Callable[[AttemptResult], None], check_only: bool) -> AttemptResult:
         """Run the attempt. With `check_only`, find the entries that cannot fit and claim nothing.
 
-        `report_early` gets the result of the finished entries if other entries must wait for permit and bind plugins.
+        If some entries must wait for permit and bind plugins, `report_early` first gets the other entries' result.
         """
         result = self._result
         try:
@@ -156,6 +158,7 @@ class Attempt:
         )
 
     def _refuse_infeasible(self) -> _Placements:
+        """Refuse the entries that cannot fit. Nothing is claimed, so there are no provisional placements to return."""
         for entry, proposals in self._proposals.items():
             refusals = [proposal for proposal in proposals.values() if proposal and proposal.refusal]
             may_nominate = self._rights[entry].nomination_seconds > 0
@@ -256,8 +259,8 @@ class Attempt:
         if not entry.current_attempt.fall_back(shard, proposal):
             self._result.refused[entry] = failure = entry.current_attempt.to_failure()
             rights = self._rights[entry]
-            could_replace = rights.nomination_seconds or rights.victims_have_left
-            if rights.own_nominations and could_replace and failure.requeue_on is not RequeueOn.BACKOFF:
+            could_renominate = rights.nomination_seconds or rights.victims_have_left
+            if rights.own_nominations and could_renominate and failure.requeue_on is not RequeueOn.BACKOFF:
                 self._release_nominations(entry)
 
     def _release_nominations(self, entry: QueueEntry) -> None:
@@ -267,14 +270,14 @@ class Attempt:
     def _store_refusals(self, result: AttemptResult) -> None:
         to_store: dict[QueueEntry, Refused | Failed] = {}
         for entry, failure in result.refused.items():
-            # An entry that lacks quota reserves no capacity, unless its victims may still free the quota.
+            # An entry that lacks quota loses its nominations, unless its victims may still free the quota.
             rights = self._rights[entry]
             is_quota_expected = rights.awaits_victims and failure.could_preempt
             if failure.requeue_on is RequeueOn.RELEASE and rights.own_nominations and not is_quota_expected:
                 self._release_nominations(entry)
             # Limit the writes of repeated refusals, because thousands of entries may be refused without a worker call.
             is_repeat = failure.used_no_worker and getattr(entry.last_decision, "error", None) == failure.decision.error
-            if not is_repeat or len(to_store) < _MAX_REPEATS_STORED:
+            if not is_repeat or len(to_store) < _MAX_REPEATED_REFUSALS_STORED:
                 to_store[entry] = failure.decision
         by_ticket = {number: decision for entry, decision in to_store.items() for number in entry.ticket_numbers}
         ended_tickets = self._queue.record_refusals(by_ticket)

@@ -15,9 +15,9 @@ from shardsched.router.queue.entry import AttemptFailure, QueueEntry
 _RETRIES_PER_SECOND = 50
 # An unschedulable entry is retried after this long, in case something changed that the ledger does not show.
 _MAX_UNSCHEDULABLE_SECONDS = 300
-# These orders never put an entry before an older one with identical requests. Another plugin might.
+# These QueueOrder plugins always try entries with identical requests oldest first. Another plugin might not.
 _ORDERS_BY_AGE = ("Priority", "FairShare")
-_Missed = Sequence[ClusterEvents]
+_Missed = Sequence[ClusterEvents]  # The events that happened while an entry was being attempted.
 
 
 class SchedulingQueue:
@@ -28,7 +28,7 @@ class SchedulingQueue:
         self.active: dict[int, QueueEntry] = {}
         self.in_flight: dict[int, QueueEntry] = {}
         self.nominations: dict[int, list[NominatedCapacity]] = {}  # The capacity that is set aside, by ticket number.
-        # The preemptors that had no victim left to wait for at the last poll, if no nomination has changed since.
+        # The preemptors that had no victim left to wait for at the last poll. `set_nominations` empties the set.
         self.preemptors_without_victims: set[QueueEntry] = set()
         self._by_ticket: dict[int, QueueEntry] = {}
         self._unschedulable: dict[int, QueueEntry] = {}
@@ -48,7 +48,7 @@ class SchedulingQueue:
         return [capacity for number in entry.ticket_numbers for capacity in self.nominations.get(number, ())]
 
     def preemptors(self) -> set[QueueEntry]:
-        owners = (self._by_ticket.get(number) for number, parts in self.nominations.items() if parts[0].preempts)
+        owners = (self._by_ticket.get(number) for number, owned in self.nominations.items() if owned[0].preempts)
         return {entry for entry in owners if entry}
 
     def shards_short_of_capacity(self) -> set[str]:
@@ -76,7 +76,7 @@ class SchedulingQueue:
         return self._by_event[RequeueOn.RELEASE].values()
 
     def represents_other_labels(self, entry: QueueEntry) -> bool:
-        """Return whether entries that differ only in their labels stay unschedulable while this entry is retried."""
+        """Return whether this entry is retried on behalf of other entries, which differ from it only in labels."""
         return any(self._short_of_capacity.with_other_labels(entry))
 
     def wake_other_labels(self, entry: QueueEntry) -> None:
@@ -110,14 +110,15 @@ class SchedulingQueue:
 
     def mark_unschedulable(self, refused: Mapping[QueueEntry, AttemptFailure], now: float) -> None:
         """Mark refused entries as unschedulable, along with the active entries that have identical requests."""
+        # A shape is a request without its id and instance names, so entries with equal `shapes` are identical.
         by_shape: dict[object, tuple[QueueEntry, AttemptFailure, list[ClusterEvents]]] = {}
         for entry, failure in refused.items():
             missed_events = entry.backoff.missed_events
-            is_shared = failure.applies_to_shape and not self._uses_nominations(entry)
-            same_shape = by_shape.get(entry.shapes) if is_shared else None
+            applies_to_identical = failure.applies_to_shape and not self._uses_nominations(entry)
+            same_shape = by_shape.get(entry.shapes) if applies_to_identical else None
             retry_at = same_shape[0].backoff.retry_at if same_shape else None
             self._record_failure(entry, failure, now, missed_events, retry_at)
-            if is_shared:
+            if applies_to_identical:
                 by_shape.setdefault(entry.shapes, (entry, failure, missed_events))
         if not by_shape:
             return
@@ -132,8 +133,8 @@ class SchedulingQueue:
             return
         for entry in list(self.active.values()):
             failure = entry.backoff.failure
-            is_short = failure and failure.requeue_on is RequeueOn.FREE_CAPACITY and failure.shards == {shard}
-            if failure and is_short and not entry.may_nominate and not might_fit(entry, most_free, math.inf):
+            lacks_capacity = failure and failure.requeue_on is RequeueOn.FREE_CAPACITY and failure.shards == {shard}
+            if failure and lacks_capacity and not entry.may_nominate and not might_fit(entry, most_free, math.inf):
                 entry.progress = None
                 self._add_to_indexes(entry, failure, now)
 
@@ -149,7 +150,8 @@ class SchedulingQueue:
     def wake_overdue(self, now: float) -> bool:
         """Wake the entries that have been unschedulable too long, and let starving entries nominate capacity.
 
-        In each shard, the longest-waiting entry goes first. Return whether any entry was newly allowed to nominate.
+        An entry is starving once it has waited for `reserve_after` seconds. In each shard, the longest-waiting entry
+        nominates first. Return whether any entry was newly allowed to nominate.
         """
         cutoff = now - _MAX_UNSCHEDULABLE_SECONDS
         for entry in [each for each in self._unschedulable.values() if each.backoff.unschedulable_since < cutoff]:
@@ -193,7 +195,10 @@ class SchedulingQueue:
                 self._wake(entry, forget_failure=True)
 
     def _wake_preemptors(self, update: QueueUpdate) -> None:
-        """Wake the preemptors whose victims have left. A victim may have freed only quota or a topology domain."""
+        """Wake the preemptors whose victims have left.
+
+        Waiting for free capacity is not enough, because a victim may have freed only quota or a topology domain.
+        """
         tickets, node_ids = update.leaving_victims
 
         def is_waiting(capacity: NominatedCapacity) -> bool:
@@ -266,8 +271,8 @@ class SchedulingQueue:
             return
         del self.active[entry.number]
         backoff.indexes = [self._unschedulable]
-        could_preempt_capacity = failure.requeue_on is RequeueOn.ANY_CHANGE and failure.applies_to_shape
-        if failure.requeue_on is RequeueOn.FREE_CAPACITY or could_preempt_capacity:
+        lacks_capacity_but_may_preempt = failure.requeue_on is RequeueOn.ANY_CHANGE and failure.applies_to_shape
+        if failure.requeue_on is RequeueOn.FREE_CAPACITY or lacks_capacity_but_may_preempt:
             follows_identical = self.settings.order in _ORDERS_BY_AGE and not self._uses_nominations(entry)
             self._short_of_capacity.add(entry, failure, follows_identical=follows_identical)
         elif failure.requeue_on is not RequeueOn.HOST_CHANGE:

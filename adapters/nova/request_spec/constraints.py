@@ -69,7 +69,7 @@ def add_flavor_spread(request: Request, values: Values) -> Request:
 
 
 def set_group_over(request: Request, values: Values) -> Request:
-    """Set the host label, such as `rack`, whose values the server group's policy applies to in place of hosts."""
+    """Make the server group's policy apply to each value of a host label, such as `rack`, rather than to each host."""
     if request.group is None:
         raise InvalidInput("the server is in no group")
     if request.group.policy == "affinity":
@@ -77,7 +77,7 @@ def set_group_over(request: Request, values: Values) -> Request:
         raise InvalidInput(cause)
     over, *extra_labels = _split_items(values)
     if extra_labels:
-        raise InvalidInput("name one label")
+        raise InvalidInput("expected only one label")
     if request.group.over not in (HOST, over):
         raise InvalidInput(f"the flavor already sets the group's label to {quoted(request.group.over)}")
     return replace(request, group=replace(request.group, over=over))

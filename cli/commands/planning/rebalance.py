@@ -45,8 +45,8 @@ def _warn_of_stale_load(settings: Settings) -> None:
         stale_count = sum(shard_coverage.stale for shard_coverage in ledger.loads.coverage().values())
     if stale_count:
         hosts = plural(stale_count, "host")
-        advice = "`shardsched host load` lists them, and --by-allocations includes them"
-        messages.warn(f"levelling leaves hosts out, because the load of {hosts} is stale; {advice}")
+        advice = "list them with `shardsched host load`, or include them with --by-allocations"
+        messages.warn(f"the load of {hosts} is stale, and --level skips such hosts; {advice}")
 
 
 def _cool_down_seconds(args: Namespace) -> int:

@@ -59,7 +59,7 @@ def heading_warning(heading: str, column: CsvColumn) -> str | None:
     # A misspelled standard class needs no warning here, because the database layer warns about it for every format.
     if heading == column.key or similar_standard_class(column.key):
         return None
-    warning = f"the column {quoted(heading)} is read as a resource class of your own, {quoted(column.key)}"
+    warning = f"the column {quoted(heading)} is read as the non-standard resource class {quoted(column.key)}"
     return f"{warning}; for a label write {quoted(f'label:{heading}')}"
 
 

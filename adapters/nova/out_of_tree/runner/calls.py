@@ -33,7 +33,7 @@ def answer_calls(channel: WorkerConnection) -> None:
     for call in channel.receive():
         try:
             channel.send(result=getattr(calls, call["method"])(**call["arguments"]))
-        except BaseException as error:  # A class may even call sys.exit().
+        except BaseException as error:  # An out-of-tree class may even call sys.exit().
             LOG.exception("An out-of-tree class failed")
             channel.send(error=describe_error(error))
 
@@ -91,6 +91,7 @@ class CallHandler:
         }
 
     def begin(self, attributes_version: int, resources: dict[str, int], question: dict[str, Any]) -> None:
+        """Start the work for one instance. `question` has the arguments of `InstanceRequest`."""
         self._caches.aggregates.wanted_version = attributes_version
         self._resources, self._request = resources, InstanceRequest(**question)
 
