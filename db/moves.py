@@ -54,7 +54,7 @@ class MoveStore:
 
     def accounts(self, name: str | None = None) -> list[Account]:
         """Return Nova's moves as history records, oldest first. `name` selects those of one instance or request."""
-        # A move outside Nova mode has the status STARTED. The ordinary history already has it.
+        # Leave out the moves made outside Nova mode, whose status is STARTED, because the history already has them.
         query = _RECORDS.where(moves.c.status != MoveStatus.STARTED.value)
         if name is not None:
             query = query.where((moves.c.instance == name) | (moves.c.request_id == name))

@@ -51,6 +51,7 @@ def rpc_method(handler: Callable[..., object]) -> Callable[..., Any]:
                 raise InvalidInput(f"{handler.__name__} has no argument {quoted(name)}{suggestion(name, accepted)}")
             for name in required - arguments.keys():
                 raise InvalidInput(f"{handler.__name__} needs the argument {name!r}")
+            # Each copy of a resent call has its own token. `abandoned` lists the earlier copies that got no answer.
             tokens = parse_tokens(context)
             deadline = time.monotonic() + endpoint._router.settings.timeout
             call = CallContext(tokens.call, deadline, endpoint._waits_for_database, resent=bool(tokens.abandoned))
@@ -254,7 +255,7 @@ class Endpoint:
         return with_overhead(request, self._router.settings.runtime_classes)
 
     def _log_padded_names(self, request_id: str, names: Iterable[str | None]) -> None:
-        """Log nothing about names with surrounding spaces, as a command that runs its own router has already warned."""
+        """A hook for BrokerEndpoint to log names with surrounding spaces. The CLI warns of such names itself."""
 
     def _parse_adopted(self, raw: object) -> Request:
         request = self._parse(raw, already_running=True)

@@ -59,7 +59,7 @@ class RpcWorkerClient:
 
     def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> protocol.BatchResponse:
         """Fetch the decisions of requests that the worker deferred because they wait for a slow plugin."""
-        # Wait a second longer than the worker does, so that a missing reply still means that the worker is down.
+        # The worker waits up to `timeout` before it replies. Wait a second longer, so that no reply means it is down.
         reply = self._call(worker, timeout + 1, "collect", job_ids=list(job_ids), seconds=timeout)
         return protocol.decode_batch_response(reply)
 
@@ -79,6 +79,7 @@ class RpcWorkerClient:
         return unpack(self._call(worker, timeout + 1, "bind", message=pack(message)), dict[str, Refused | Failed])
 
     def finish(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
+        """Tell the worker whether each plan that it proposed for a queued request was placed."""
         self._call(worker, timeout, "finish", placed=dict(placed))
 
     def metrics(self, worker: LiveWorker, timeout: float) -> list[protocol.MetricFamily]:

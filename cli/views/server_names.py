@@ -7,7 +7,7 @@ import msgspec
 
 
 class ServerNames:
-    """The names of some servers, by UUID. Outside Nova mode `names` is None, and no method adds anything."""
+    """The names of some servers, by UUID. Outside Nova mode `names` is None, and only the ids are shown."""
 
     def __init__(self, names: Mapping[str, str] | None = None) -> None:
         self._names = names

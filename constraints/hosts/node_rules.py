@@ -32,7 +32,7 @@ _SCANNED_FIELDS: dict[str, Callable[[Node], Iterable[str]]] = {
 
 
 class NodeRules(Constraint):
-    """Applies the node rules for the given fields. The registry lists this class at two points in the filter order."""
+    """Applies the node rules on the given fields, so that other fields' rules can run elsewhere in the filter order."""
 
     waived_by = frozenset()
 

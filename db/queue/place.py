@@ -1,4 +1,4 @@
-"""Claims the placements that workers propose for tickets (queued requests). Each ticket or gang is atomic."""
+"""Claims the placements that workers propose for tickets (queued requests). A gang is placed whole or not at all."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class ProposedPlacement(NamedTuple):
     """The shard and plan for each ticket of one queued request or gang, by ticket number, in decision order."""
 
     plans: Mapping[int, tuple[str, Plan]]
-    usable_nominations: Collection[int] = ()
+    usable_nominations: Collection[int] = ()  # The tickets whose reserved capacity this placement may take.
 
     @property
     def provisional_tokens(self) -> list[ProvisionalToken]:
@@ -46,7 +46,8 @@ class PlacementResult(NamedTuple):
     placed: dict[int, list[Ticket]]
     # The placements with a ticket that was no longer waiting.
     no_longer_waiting: set[int]
-    # By shard, the number of the changelog entry written, if the entry freed no capacity and need not wake the queue.
+    # By shard, the number of the changelog entry that this transaction wrote, so that the queue does not wake up for
+    # its own change. An entry that freed capacity is left out, because it must wake the queue.
     own_log_entries: dict[str, int]
 
 
@@ -59,7 +60,7 @@ class PartialPlacement(Exception):
 
 @dataclass
 class _QueueCommitter:
-    """The queue's Committer. It checks no epoch, because the locks on the tickets' rows prevent a second commit."""
+    """Commits claims for the queue. It needs no fencing token, as the locks on the tickets prevent a second commit."""
 
     shard: str
     quotas: Quotas
@@ -77,17 +78,18 @@ def place(
 
     Nothing is claimed after `deadline`, because the workers then stop reserving capacity for the plans.
     """
-    rows, live = _lock(connection, placements)
+    rows, waiting = _lock(connection, placements)
     by_shard: dict[str, list[tuple[int, Plan]]] = {}
-    for index, placement in live.items():
+    for index, placement in waiting.items():
         for shard, plan in placement.plans.values():
             by_shard.setdefault(shard, []).append((index, plan))
-    nominated = nominations.read(connection, _ticket_numbers(live.values()))
-    displaced_by_index = {index: _displaced_by(placement, nominated) for index, placement in live.items() if nominated}
+    nominated = nominations.read(connection, _ticket_numbers(waiting.values()))
+    # A placement displaces (ends) its own nominations, and those of other tickets if it takes their reserved capacity.
+    displaced_by_index = {index: _displaced_by(each, nominated) for index, each in waiting.items() if nominated}
     displaced = list({(old.ticket, old.node_id): old for old in chain(*displaced_by_index.values())}.values())
     freed: dict[str, set[int]] = {}
     if displaced or len(by_shard) > 1:
-        # Lock all shards' groups, quotas and nodes first, because a claim for each shard would lock them out of order.
+        # Lock all shards' groups, quotas and nodes now, as the separate commits below would lock them out of order.
         plans = [plan for items in by_shard.values() for _, plan in items]
         groups.lock(connection, groups.keys_of(plan.request for plan in plans))
         quotas.lock(connection, limits, [plan.request for plan in plans])
@@ -102,30 +104,30 @@ def place(
         result = commit.commit(connection, [plan for _, plan in items], committer, MemberCache(host_labels))
         for (index, _), accepted in zip(items, result.accepted, strict=True):
             (won if accepted else lost).add(index)
-    if partial := {index for index in lost if index in won or displaced_by_index.get(index)}:
-        raise PartialPlacement(partial)
+    if partly_claimed := {index for index in lost if index in won or displaced_by_index.get(index)}:
+        raise PartialPlacement(partly_claimed)
     if (now := read_clock(connection)) >= deadline:
         raise PartialPlacement(placements)
     nominations.withdraw_victims(connection, displaced)
-    final = {index: live[index] for index in sorted(won) if not live[index].provisional_tokens}
+    final = {index: waiting[index] for index in sorted(won) if not waiting[index].provisional_tokens}
     placed: dict[int, list[Ticket]] = {index: [] for index in won}
     placed |= _finish(connection, final, rows, now, with_victims=bool(displaced))
     seqs = changelog.log_changes(connection, EntryKind.USAGE, {shard: ids for shard, ids in changed.items() if ids})
     nothing_freed = {shard: seq for shard, seq in seqs.items() if shard not in freed}
-    return PlacementResult(placed, placements.keys() - live.keys(), nothing_freed)
+    return PlacementResult(placed, placements.keys() - waiting.keys(), nothing_freed)
 
 
 def confirm(connection: sa.Connection, placements: Placements) -> PlacementResult:
     """Make provisional placements final. The caller must drop the claims of placements that are not `placed`."""
-    rows, live = _lock(connection, placements)
-    tokens = [token for placement in live.values() for token in placement.provisional_tokens]
+    rows, waiting = _lock(connection, placements)
+    tokens = [token for placement in waiting.values() for token in placement.provisional_tokens]
     confirmed = iter(provisional.confirm(connection, tokens))
-    results = {index: {next(confirmed) for _ in placement.provisional_tokens} for index, placement in live.items()}
-    if partial := [index for index, result in results.items() if len(result) > 1]:
-        raise PartialPlacement(partial)
-    final = {index: live[index] for index, result in results.items() if True in result}
+    results = {index: {next(confirmed) for _ in placement.provisional_tokens} for index, placement in waiting.items()}
+    if partly_claimed := [index for index, result in results.items() if len(result) > 1]:
+        raise PartialPlacement(partly_claimed)
+    final = {index: waiting[index] for index, result in results.items() if True in result}
     placed = _finish(connection, final, rows, read_clock(connection), with_victims=True)
-    return PlacementResult(placed, placements.keys() - live.keys(), {})
+    return PlacementResult(placed, placements.keys() - waiting.keys(), {})
 
 
 def _lock(connection: sa.Connection, placements: Placements) -> tuple[dict[int, TicketRow], Placements]:
@@ -152,7 +154,7 @@ def _displaced_by(placement: ProposedPlacement, nominated: Sequence[NominatedCap
 def _finish(
     connection: sa.Connection, placements: Placements, rows: Mapping[int, TicketRow], now: float, *, with_victims: bool
 ) -> dict[int, list[Ticket]]:
-    """Mark the tickets as placed and notify. With `with_victims`, the returned tickets list their victims."""
+    """Mark the tickets as placed and post notifications. With `with_victims`, they list the instances preempted."""
     ended = [
         rows[number]._replace(
             status=TicketStatus.PLACED,

@@ -1,9 +1,9 @@
 """Closes database connections that have stopped answering, such as those behind a proxy whose backend has died.
 
 Such a proxy still acknowledges packets, so TCP notices nothing. A fixed timeout cannot be both short enough for a claim
-and long enough for a migration. So when a reply is late, the watchdog sends a probe: it asks the server over a new
-connection whether the statement is still running. It closes the old connection only if the statement is not running,
-or if probes get no answer for a long time.
+and long enough for a schema migration. So when a reply is late, the watchdog sends a probe: it asks the server over a
+new connection whether the statement is still running. It closes the old connection only if the statement is not
+running, or if probes get no answer for a long time.
 """
 
 import logging
@@ -73,7 +73,7 @@ class Watchdog:
     def watch(self, engine: sa.Engine) -> None:
         def on_checkout_or_checkin(_connection: object, record: Any, *_: object) -> None:
             if watched := record.info.get(_INFO_KEY):
-                watched.is_open, watched.waiting_since = True, None
+                watched.is_logged_in, watched.waiting_since = True, None
 
         def after_statement(connection: sa.Connection, *arguments: Any) -> None:
             *_, context, _is_executemany = arguments
@@ -117,7 +117,7 @@ class Watchdog:
             if watched.has_unread_data():
                 watched.last_sign_of_life = self._now
             self._close_if_silent(watched, max(since, watched.last_sign_of_life))
-            if watched.is_open and watched.session and watched.waiting_since is not None:
+            if watched.is_logged_in and watched.session and watched.waiting_since is not None:
                 late_by_session[watched.session] = watched
         if late_by_session and (self._last_probe is None or self._last_probe.done()):
             self._last_probe = run_in_thread(lambda: self._probe(late_by_session))
@@ -127,7 +127,7 @@ class Watchdog:
         # The server must have reported the session as idle recently. At the time of an earlier report, the statement
         # may still have been on its way to the server.
         is_session_idle = watched.last_found_idle >= silent_since + _SILENT_SECONDS - _PROBE_AFTER_SECONDS
-        if not watched.is_open:  # The connection is still logging in.
+        if not watched.is_logged_in:
             if seconds > watched.connect_seconds:
                 watched.waiting_since = None
                 watched.shut_down()
@@ -137,7 +137,7 @@ class Watchdog:
                 self.unreachable_count += 1
             self._on_silence()
             if watched.shut_down():
-                cause = "the server is not running its statement" if is_session_idle else "new ones do not work either"
+                cause = "the server is not running its statement" if is_session_idle else "new connections also fail"
                 message = "Closed a connection to the database %s that was silent for %d s; %s"
                 LOG.warning(message, self._location, seconds, cause)
 
@@ -153,7 +153,7 @@ class Watchdog:
 
     def _read_busy(self, names: Collection[str]) -> dict[str, bool]:
         is_busy: dict[str, bool] = {}
-        # The connections stay open together, so that a balancer that picks the least used server moves on.
+        # The connections stay open together, so that a least-connections balancer sends each to another server.
         with ExitStack() as stack:
             for _ in range(_CONNECTIONS_PER_PROBE):
                 connection = stack.enter_context(self._probe_engine.connect())

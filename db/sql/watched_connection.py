@@ -22,7 +22,7 @@ class WatchedConnection:
         self._descriptor, self._identity = descriptor, os.fstat(descriptor)
         self.connect_seconds = connect_seconds
         self.session: str | None = None  # The name under which the server lists the session.
-        self.is_open = False  # True once the login and the session's settings are complete.
+        self.is_logged_in = False  # True once the login and the session's settings are complete.
         self.clock: Callable[[], float]  # The watchdog sets this.
         self.waiting_since: float | None = None
         self.last_sign_of_life = 0.0  # When data last arrived, or the server last reported the session as busy.

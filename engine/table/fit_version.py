@@ -6,9 +6,9 @@ _MAX_AMOUNTS = 128
 
 
 class FitVersion:
-    """A version number that stays the same while every node still has, or still lacks, each watched free amount.
+    """A version number that changes when a node's free amount crosses a watched amount, which a request asked for.
 
-    Most placements leave their node with room for any flavor, so a capacity check holds for many decisions.
+    Most placements leave their node with room for any flavor, so one capacity check can be reused for many decisions.
     """
 
     def __init__(self) -> None:

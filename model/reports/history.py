@@ -47,7 +47,7 @@ class Account(msgspec.Struct, frozen=True):
     """The history record of one answer to a request. `answered_at` is in seconds since the epoch.
 
     `shards` lists the shards that the route allowed, in order. `visits` covers the shards that were tried.
-    `choices` is empty for a repeated request, which gets its earlier hosts.
+    `choices` is empty if the request repeats an earlier one, because it then gets the same hosts again.
     `operation` is the command, such as `schedule` or `move`, or `lapse` for an expired lease or move.
     In Nova mode it is Nova's operation, such as `boot` or `evacuate`, or `move` if the kind of move is not known.
     `ticket` is set for a queued request, which has no `decision` before its first attempt or once it is cancelled.
@@ -108,9 +108,8 @@ def cause_of(decision: Decision | None) -> str | None:
     return decision.funnel[-1].step if isinstance(decision, Refused) and decision.funnel else decision.error.value
 
 
-# These details are built for every request, so they are plain tuples. Only `why` converts them to the types above.
-
-# A worker's number of attempts at one request, and the scores of each instance that it placed.
+# A worker's number of attempts at one request, and the scores of each instance that it placed. This is built for every
+# request, so it is a plain tuple. Only `why` converts it to the types above.
 DecisionDetails = tuple[int, tuple[ScoreDetails, ...]]
 
 encode_details = msgspec.msgpack.Encoder().encode

@@ -51,8 +51,8 @@ class NovaPlanner:
         self.cell_errors = servers.cell_errors
         return list(_migrations(plan.moves, servers))
 
-    def find_change(self, planned: PlannedMigration) -> str | None:
-        return self._reader.find_change(planned)
+    def find_obstacle(self, planned: PlannedMigration) -> str | None:
+        return self._reader.find_obstacle(planned)
 
     def pause_left(self) -> float:
         """Return the seconds for which earlier failures forbid new moves, or 0."""

@@ -26,7 +26,7 @@ def render(trace: Trace, outcomes: Sequence[SimulationResult], description: str)
     times = outcomes[0].times
     sections = [(section.shard, rows_of(section), list(_charts(section, times))) for section in sections_of(outcomes)]
     names = [outcome.configuration for outcome in outcomes]
-    return template.render(trace=trace, description=description, names=names, sections=sections, frame=charts)
+    return template.render(trace=trace, description=description, names=names, sections=sections, layout=charts)
 
 
 def _charts(section: ReportSection, times: Sequence[float]) -> Iterator[Chart]:

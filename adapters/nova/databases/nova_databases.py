@@ -41,7 +41,7 @@ class NovaDatabases:
                     source.check_schema()
                 warnings += [source.revision_warning] if source.revision_warning else []
             except SchedulerError as error:
-                # The error's text starts with the cell's label, which completes this sentence.
+                # The error's text starts with words such as "the cell 'cell1'", which complete this sentence.
                 warnings.append(f"no host would be used in {error}")
         return warnings
 

@@ -19,7 +19,7 @@ _POLL_SECONDS: Final = 0.5
 # A move's end is committed slightly later than its `ended_at`, so each read of the moves overlaps the previous read by
 # this many seconds.
 _OVERLAP_SECONDS: Final = 60.0
-# A run waits this long for a service that does not answer, and this long for a move that is past its deadline.
+# A run waits this long for a service that does not answer, or for a move that is past its deadline.
 _MAX_WAIT_SECONDS: Final = 120.0
 
 
@@ -35,7 +35,7 @@ class MigrationPlanner(Protocol):
     def plan(self, exclusions: MoveExclusions, max_moves: int) -> list[PlannedMigration]:
         """Make a new plan from the cloud's current state."""
 
-    def find_change(self, planned: PlannedMigration) -> str | None:
+    def find_obstacle(self, planned: PlannedMigration) -> str | None:
         """Return why the migration is no longer possible, or None."""
 
 
@@ -97,7 +97,7 @@ class MigrationExecutor:
                 time.sleep(_POLL_SECONDS)
 
     def _step(self, listener: ProgressListener, is_interrupted: Callable[[], bool]) -> bool:
-        """Read the state, and then advance a move, plan, start a move or wait. Return False if the run is over."""
+        """Read the state, and take one action, such as starting a move or waiting. Return False if the run is over."""
         observation = self._observe(listener)
         if self._migrator.advance(observation, listener.warn):
             return True
@@ -148,7 +148,8 @@ class MigrationExecutor:
         is_blocked = self._pending and not any(map(self._is_awaited, self.running))
         if is_blocked and seconds_without_progress > self._options.timeout + _MAX_WAIT_SECONDS:
             servers = ", ".join(sorted(self._moving_servers))
-            return f"the migrations of {servers} have used up the limits for {seconds_without_progress:,.0f} s"
+            duration = f"{seconds_without_progress:,.0f} s"
+            return f"the migrations of {servers} have used up the concurrency limits for {duration}"
         return None
 
     def _is_awaited(self, move: MoveRecord) -> bool:
@@ -165,7 +166,7 @@ class MigrationExecutor:
         listener: ProgressListener,
         is_interrupted: Callable[[], bool],
     ) -> None:
-        if cause := self._planner.find_change(planned):
+        if cause := self._planner.find_obstacle(planned):
             self.state.note_outdated(planned)
             self._must_plan = True
             listener.plan_outdated(planned, cause)

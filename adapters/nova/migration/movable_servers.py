@@ -43,7 +43,7 @@ class MovableServerReader:
         """Read the servers on these hosts, or on all hosts."""
         return self._build(*read_server_states(self._databases, hosts=hosts), exclusions)
 
-    def find_change(self, planned: PlannedMigration) -> str | None:
+    def find_obstacle(self, planned: PlannedMigration) -> str | None:
         """Return why a planned migration is no longer possible, or None if Nova should still accept it."""
         current = self._build(*read_server_states(self._databases, uuid=planned.instance), MoveExclusions())
         if (state := current.states.get(planned.instance)) is None or state.server.host != planned.source:
@@ -71,6 +71,7 @@ class MovableServerReader:
         requests = EvacuationRequests(self._replay, [state.server for state in states.values()])
         must_stay = {}
         for uuid, state in states.items():
+            # `shared` has each server's request. Servers with equal RequestSpecs share one.
             if (request := requests.shared.get(uuid)) is None:
                 must_stay[uuid] = NO_REQUEST
             elif obstacle := restrictions.obstacle(state, request) or exclusions.must_stay.get(uuid):
@@ -84,7 +85,7 @@ class MovableServerReader:
 
 
 def _rules_excluding(hosts: Collection[str]) -> list[NodeRule]:
-    names, reason = tuple(sorted(host.lower() for host in hosts)), "a move to each has already been tried"
+    names, reason = tuple(sorted(host.lower() for host in hosts)), "each was already tried as a destination"
     return (
         [NodeRule("earlier move", "lowercase_host", names, reason, negate=True, blocks_new_only=True)] if names else []
     )

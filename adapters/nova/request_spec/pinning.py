@@ -50,7 +50,7 @@ def topology_of(spec: RequestSpec) -> NumaTopology:
         cell_count = int(extra_specs.get("hw:numa_nodes", 1))
         page_size = _page_size(extra_specs.get("hw:mem_page_size"))
         if not 0 < cell_count <= flavor.vcpus:
-            raise ValueError(f"{cell_count} nodes cannot share {flavor.vcpus} vCPUs")
+            raise ValueError(f"{flavor.vcpus} vCPUs cannot be split over hw:numa_nodes={cell_count}")
         are_cells_listed = "hw:numa_cpus.0" in extra_specs or "hw:numa_mem.0" in extra_specs
         for cpus, memory in _listed_cells(spec, cell_count) if are_cells_listed else _equal_cells(spec, cell_count):
             shared_cpus, dedicated_cpus = numbers_in(cpus & ~dedicated), numbers_in(cpus & dedicated)
