@@ -92,7 +92,8 @@ class RuleSettings:
     shards: Mapping[str, Mapping[str, Setting]]
     profiles: Mapping[str, Mapping[str, Setting]] = field(default_factory=dict)
     is_dry_run: bool = False  # True in a simulation, which skips the plugins that act on a placement or observe it.
-    out_of_tree: OutOfTreeSettings | None = None  # Set only in Nova mode, where shardsched replaces nova-scheduler.
+    # How to load out-of-tree filters and weighers. Set only in Nova mode, where shardsched replaces nova-scheduler.
+    out_of_tree: OutOfTreeSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class NovaRequestSettings:
 
 @dataclass(frozen=True)
 class StockSettings:
-    """The options that decide whether Nova's own ("stock") scheduler would keep other requests off a shard's hosts.
+    """The options that decide whether Nova's own ("stock") scheduler would keep an isolated shard isolated.
 
     They come only from Nova's own files, without the overrides in shardsched's files.
     """

@@ -14,7 +14,7 @@ from shardsched.model.hosts.inventory import Host
 from shardsched.model.numa import topology
 from shardsched.model.numa.cpu_lists import format_mask, mask_of, parse_mask
 from shardsched.model.numa.topology import MEMORY, VCPU, CpuPool, DevicesWanted, HugePages, NumaNode
-from shardsched.model.numa.topology_masks import device_slots, node_id
+from shardsched.model.numa.topology_masks import devices_of, node_id
 from shardsched.model.requests.request import Request
 from shardsched.model.text.names import check_count, check_name
 
@@ -40,7 +40,7 @@ def check_topology(host: Host, path: Path) -> None:
     _check_unique((node_id(node, position) for position, node in enumerate(host.numa)), "NUMA node", (*path, "numa"))
     device_count = sum(device.count for node in host.numa for device in node.devices)
     check_count(device_count, limits.DEVICES, "devices per host", (*path, "numa"))
-    _check_unique((slot.id for slot in device_slots(topology.Topology(host.numa))), "device", (*path, "numa"))
+    _check_unique((device.id for device in devices_of(topology.Topology(host.numa))), "device", (*path, "numa"))
     reserved = _cpu_mask(host.reserved_cpus, 0, (*path, "reserved_cpus"))
     if unknown_cpus := reserved & ~cpus:
         raise InvalidInput(f"no core has the CPUs {format_mask(unknown_cpus)}", (*path, "reserved_cpus"))

@@ -77,7 +77,7 @@ class _TopologyFilter(Filter):
 
 
 class NumaAssignmentFits(_TopologyFilter):
-    """Passes the hosts that have specific CPUs, memory and devices free for the request."""
+    """Passes the hosts on which the request can get an assignment: the exact CPUs, memory and devices it will use."""
 
     waived_by = frozenset({Waiver.FORCED_HOST, Waiver.REBUILD})
 
@@ -119,7 +119,7 @@ class SharedCpusFit(_TopologyFilter):
         if state is None or state.violations:
             return f"{host} {shortage(state, NumaDemand())}"
         requested, shared = request.resources.get(VCPU, 0), state.shared_cpus.bit_count()
-        most = f"the most is {state.free_non_pool_vcpus}, on {host}'s {shared} CPUs"
+        most = f"the most is {state.free_non_pool_vcpus}, on {host}, which has {shared} shared CPUs"
         return f"none has {requested} VCPU free in its shared set; {most}"
 
     def _free(self, hosts: HostTable) -> Vector:

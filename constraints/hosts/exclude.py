@@ -29,6 +29,6 @@ class ExcludedHosts(SimpleConstraint):
         causes = [f"the instance is already on {current_host}"] if current_host in names else []
         if other_hosts := abbreviate([name for name in names if name != current_host]):
             is_reschedule = request.change.kind == "reschedule"
-            cause = "it failed to build on, or its request excludes," if is_reschedule else "its request excludes"
+            cause = "its request or a failed build excludes" if is_reschedule else "its request excludes"
             causes.append(f"{cause} {other_hosts}")
         return ", and ".join(causes)

@@ -33,8 +33,8 @@ _FRESH_IN_SHARD: Final = (
     .join_from(node_loads, nodes, node_loads.c.node_id == nodes.c.id)
     .where(_IS_FRESH, nodes.c.shard == sa.bindparam("shard"))
 )
-# A claim's request is read only if the claim has no `charge` that overrides the request's amounts. Naming every state
-# lets the database use the index on the state and the node.
+# A claim uses the amounts in its `charge`, or else those in its request, which is read only in that case. Naming every
+# state lets the database use the index on the state and the node.
 _CLAIMS: Final = sa.select(
     claims.c.node_id, claims.c.instance, sa.case((claims.c.charge.is_(None), claims.c.request)), claims.c.charge
 ).where(claims.c.state.in_([state.value for state in ClaimState]))
@@ -106,7 +106,7 @@ class LoadStore:
         self._database.execute(node_loads.delete())
 
     def _single_nodes(self, *columns: sa.ColumnElement[Any]) -> list[Any]:
-        """Return the host and these columns of each node. A host with several nodes has no load, and is left out."""
+        """Return the host and these columns of each node. A host with several nodes is never measured or returned."""
         query = sa.select(nodes.c.host, *columns).select_from(_NODES_WITH_LOADS)
         rows = self._database.read(lambda connection: connection.execute(query).all())
         counts = Counter(row.host for row in rows)

@@ -133,8 +133,8 @@ class _MultiStatementPipeline(Pipeline):
                 raise failure
 
     def _quote(self, value: object) -> str:
-        # The driver is slow to escape JSON, because it escapes every double quote. No SQL mode requires that inside
-        # single quotes, so a string with nothing else to escape is quoted here.
+        # The driver is slow to escape JSON, because it escapes every double quote. Double quotes need no escaping
+        # inside single quotes, so a string with nothing else to escape is quoted here.
         if type(value) is str and "'" not in value and "\\" not in value and value.isprintable():
             return f"'{value}'"
         literal: str = str(value) if type(value) is int else self._driver_connection.escape(value)

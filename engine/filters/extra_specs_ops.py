@@ -11,7 +11,7 @@ _STRING_OPERATORS = {f"s{sign}": test for sign, test in _COMPARISONS.items()} | 
 def parse_spec(spec: str) -> Callable[[str], bool]:
     """Return a test of whether a host's value satisfies a spec. A spec without an operator must equal the value.
 
-    The time that the test takes does not grow with the length of the spec.
+    The spec is parsed once, here, so that a long spec does not slow down the test of each host.
     """
     operator_name, *operands = spec.split() or [""]
     if operator_name == "<or>":

@@ -125,7 +125,7 @@ class FilterChain:
         return failed
 
     def failing_filter(self, request: Request, extra: Sequence[Filter], nodes: Mask) -> str:
-        """Return the name of the first step that rejects all of these nodes."""
+        """Return the name of the step that removes the last of these nodes."""
         for step in (*self._steps, *extra):
             if not (nodes := nodes & self._run(step, request)).any():
                 return step.name
@@ -141,7 +141,7 @@ class FilterChain:
     def instance_capacity(self, request: Request) -> Vector | None:
         """Return how many instances fit on each node.
 
-        Return None if free amounts and instance limits do not decide that alone, because another filter reads usage.
+        Return None if the number depends on a filter that reads more than free amounts and instance limits.
         """
         if not all(step.is_count_based for step in self._usage_filters):
             return None
@@ -190,7 +190,7 @@ class FilterChain:
         return f"{step.name} removed the last {'host' if count == 1 else f'{count} hosts'}: {reason}"
 
     def _describe_required_host(self, step: Filter, request: Request) -> str:
-        """Say why the first host that this step passes fails another filter. The operator must fix that failure."""
+        """Take the first host that this step passes, and say which other filter rejects it and why."""
         rows = self._run(step, request).nonzero()[0][:1].tolist()
         if not rows or not (rules := self.failed_rules(request, (), rows)[0]):
             return ""

@@ -21,7 +21,7 @@ class HostAdvisor:
         self._plugin, self._name = plugin, plugin_name(plugin)
 
     def advice_scope(self, request: Request) -> AdviceScope | None:
-        skips_filters = request.waivers & ALL_FILTER_WAIVERS  # As for a forced host or a rebuild.
+        skips_filters = request.waivers & ALL_FILTER_WAIVERS  # A forced host or a rebuild skips the filters.
         applies = not skips_filters and applicable_plugins([self._plugin], request)
         return AdviceScope([self._name]) if applies else None
 
@@ -38,7 +38,7 @@ class HostAdvisor:
         return AdvisorAnswer(passed, rejected, [weights])
 
     def check(self) -> None:
-        pass
+        """Do nothing, because such a plugin has no health check."""
 
     def close(self) -> None:
         pass

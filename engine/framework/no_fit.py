@@ -28,5 +28,5 @@ class NoFit(NamedTuple):
             which = f" (instance {self.instance_index + 1} of {count})" if count > 1 else ""
             return f"no host in shard {self.shard} for {instance}{which}"
         if change.kind != "reschedule" and request.host == change.current_host:
-            return f"cannot resize {instance} on {change.current_host}, even with what it holds there"
-        return f"no host in shard {self.shard} to {change.kind} {instance} to, from {change.current_host}"
+            return f"cannot resize {instance} on {change.current_host}, even counting the resources it has there"
+        return f"no host in shard {self.shard} for the {change.kind} of {instance} from {change.current_host}"

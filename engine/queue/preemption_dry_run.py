@@ -36,7 +36,7 @@ class UnplacedInstance:
 
 
 class PreemptionDryRun:
-    """Removes instances from the host table until the `with` block ends. `removed` maps names to these instances."""
+    """Removes instances from the host table, and puts them back when the `with` block ends. `removed` lists them."""
 
     def __init__(self, planner: GangPlanner) -> None:
         self._planner = planner
@@ -100,7 +100,7 @@ class PreemptionDryRun:
             counts.add_label_set(label_set, {placed.host: times})
 
 
-def plan_after_drain(
+def plan_for_reservation(
     planner: GangPlanner, requests: Sequence[Request], instances_on: Callable[[int], Sequence[PlacedInstance]]
 ) -> list[Plan] | None:
     """Plan as if enough instances had left the nodes that are closest to fitting the requests.
@@ -110,7 +110,7 @@ def plan_after_drain(
     hosts = planner.hosts
 
     def make_room(unplaced: UnplacedInstance) -> bool:
-        # The request's own group members may run for a long time, so wait for them to end only as a last resort.
+        # Members of the request's own group may run for a long time, so count on their leaving only as a last resort.
         group = unplaced.request.group
         may_wait_for_members = group is not None and group.policy != "affinity"
         freed = free_a_node(unplaced, unplaced.request.group_key)

@@ -30,7 +30,7 @@ def smallest_number(hosts: HostTable, key: str, default: float, kind: type[float
 
 
 def describe_metadata(metadata: Metadata, key: str, *, is_prefix: bool = False) -> str:
-    """Format a host's values of a key, or of all keys that start with it, to follow "its aggregates have"."""
+    """Return a host's `key=value` pairs for a message. With `is_prefix`, include every key that starts with `key`."""
     keys = sorted(name for name in metadata if name.startswith(key)) if is_prefix else [key]
     pairs = [f"{name}={value}" for name in keys for value in sorted(metadata.get(name, ()))]
     return abbreviate(pairs) or f"no {key}"

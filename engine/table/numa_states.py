@@ -1,4 +1,4 @@
-"""Groups the host table's nodes by their free CPUs, memory and devices, so that equal nodes share one NUMA fit."""
+"""Groups the host table's nodes by their free CPUs, memory and devices, so that a fit is tested once per group."""
 
 import functools
 from collections.abc import Hashable

@@ -109,7 +109,7 @@ class LoadHistory(msgspec.Struct, frozen=True):
     since: float  # The time of the node's first sample.
     instances: dict[str, InstanceLoad]
     other: Load  # The smoothed use that belongs to no instance.
-    # A pair for each recent sample at which instances had left: its time, and the CPUs that those instances kept busy.
+    # For each recent sample that found instances gone: the sample's time, and the CPUs that they had kept busy.
     departures: list[tuple[float, float]]
 
 

@@ -35,8 +35,8 @@ class HostTopologyMasks:
     Exclusive pools may use the `pinnable` CPUs, and shared pools the `sharable` CPUs. Without fixed pool sizes, every
     unreserved CPU is in both sets.
 
-    `nodes` has each node's CPUs, `caches` has the CPUs of each of its cache clusters, and `memory` has the kilobytes of
-    each node and page size.
+    `nodes` has each node's CPUs, and `caches` has the CPUs of each of its cache clusters. `memory` has kilobytes, by
+    node and page size.
     """
 
     def __init__(self, topology: Topology, sizes: PoolSizes | None) -> None:
@@ -56,7 +56,7 @@ class HostTopologyMasks:
             in_huge_pages = sum(pages.kilobytes for pages in node.huge_pages)
             self.memory[number, ORDINARY_PAGES] = node.memory_mb * 1024 - in_huge_pages
         self.huge_kb = sum(kilobytes for (_, size), kilobytes in self.memory.items() if size)
-        self.devices = tuple(device_slots(topology))
+        self.devices = tuple(devices_of(topology))
 
     def matching_cpus(self, core_type: CoreType | None, mhz: int) -> int:
         if not (core_type or mhz):
@@ -67,7 +67,7 @@ class HostTopologyMasks:
         return any(kilobytes for (number, _), kilobytes in self.memory.items() if number == node)
 
     def in_whole_cores(self, cpus: int) -> int:
-        """Return the CPUs whose sibling threads are all in `cpus` too."""
+        """Return those of `cpus` whose sibling threads are all in `cpus` too."""
         return union(core for group in self.groups if group.cpus & cpus for core in group.cores if core & cpus == core)
 
     def _divide(self, sizes: PoolSizes) -> tuple[int, int]:
@@ -95,7 +95,7 @@ def node_id(node: NumaNode, position: int) -> int:
     return position if node.id is None else node.id
 
 
-def device_slots(topology: Topology) -> Iterator[HostDevice]:
+def devices_of(topology: Topology) -> Iterator[HostDevice]:
     """Yield each device of the host. A device without an `id` is named after its model and number, as in `a100/0`."""
     count_by_model: Counter[str] = Counter()
     for position, node in enumerate(topology.numa):

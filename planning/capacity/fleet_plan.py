@@ -28,7 +28,7 @@ class PlanInput(NamedTuple):
     """The requests to plan for, and the limits of the plan."""
 
     requests: Sequence[Request]  # Scheduled after the queued requests.
-    max_emptied: int  # The search for removable hosts stops after emptying this many hosts that are in use.
+    max_emptied: int  # The most hosts that the plan may empty by moving their instances.
     host_types: Inventory | None = None  # One example host for each type. Defaults to the fleet's hosts.
     memberships: Mapping[str, Membership] | None = None  # The aggregates that the example hosts join, by host.
     move_requests: MoveRequests | None = None  # Builds the request for each move that empties a host.
@@ -160,7 +160,7 @@ def _removable_hosts(
     for decision in itertools.chain(*trial.outcomes):
         if isinstance(decision, Placed):
             for placement in decision.placements:
-                # An instance that is not final is never moved, so the planned requests stay on their hosts.
+                # Keep the planned requests on their hosts by marking them as not final, which stops any move.
                 fleet.put(fleet.instances[placement.instance]._replace(is_final=False))
     added_names = {host.name for hosts in trial.added_hosts.values() for host in hosts}
     yield from (

@@ -18,9 +18,9 @@ _SHAPES_COUNTED: Final = 8
 
 
 class HostBounds:
-    """Calculates the fewest copies of a set of new hosts that a list of requests needs.
+    """Calculates how many times, at least, a set of new hosts must be added for a list of requests to fit.
 
-    The sandbox must already contain `copies` copies of the set, all empty. `added_hosts` has the names of those hosts.
+    The set must already have been added to the sandbox `copies` times. `added_hosts` names those hosts, all empty.
     """
 
     def __init__(self, sandbox: Sandbox, added_hosts: Collection[str], copies: int) -> None:

@@ -24,7 +24,7 @@ from shardsched.engine.queue.backtracking import Backtracking
 from shardsched.engine.queue.eviction import Eviction, EvictionPlanner
 from shardsched.engine.queue.gang_planner import GangFailure, GangPlanner
 from shardsched.engine.queue.occupancy import Occupancy
-from shardsched.engine.queue.preemption_dry_run import plan_after_drain
+from shardsched.engine.queue.preemption_dry_run import plan_for_reservation
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import Conflict, DeadlineExceeded, ErrorCode, InvalidInput, PluginFailed
 from shardsched.model.hosts.fleet import Plan
@@ -211,7 +211,7 @@ class ProposalBuilder:
             no_fit = no_fit.with_remark(eviction)
             proposal = replace(proposal, refusal=no_fit.to_refusal(failure.requests[0]))
         may_drain = failure.could_nominate and unit.may_nominate
-        if may_drain and (plans := plan_after_drain(self._planner, unit.requests, cache(self._queue.instances_on))):
+        if may_drain and (plans := plan_for_reservation(self._planner, unit.requests, cache(self._queue.instances_on))):
             return self._nominate(proposal, plans, ())
         if proposal.applies_to_shape:
             proposal = replace(proposal, applies_to_any_labels=self._lacks_capacity(unit, could_preempt=could_preempt))

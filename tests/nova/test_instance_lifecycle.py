@@ -94,7 +94,7 @@ def check_before_the_switch(expected, ours, old_timer, stray):
     found = {(row["instance"], row["problem"]): row for row in ours.rows("nova", "check", status=1)}
     assert found.keys() == {(stray.id, "routes_away"), (lone.id, "cannot_evacuate")}
     assert found[stray.id, "routes_away"]["detail"] == "it is in the shard ssd, and its route leads to default"
-    assert ours.run("nova", "check").stdout.startswith(f"Following Nova {UNDER_TEST} (")
+    assert ours.run("nova", "check").stdout.startswith(f"Checked against the behavior of Nova {UNDER_TEST} (")
 
     [moving] = ours.rows("explain", "--instance", old_timer.id)
     assert (moving["shard"], [best["host"] for best in moving["best"]]) == ("ssd", [*SSD_HOSTS - {old_timer.host}])

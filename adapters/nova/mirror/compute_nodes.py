@@ -38,8 +38,8 @@ def parse_compute_node(row: Mapping[str, Any]) -> ComputeNode:
 def _parse_if_valid(row: Mapping[str, Any]) -> ComputeNode | None:
     try:
         node = _parse(row)
+        # Check that the node can be stored, and that workers can decode it. A number can be too large for them.
         encode(node.attributes)
-        # Workers must be able to decode what the sync stores, and a number can be too large for them.
         decode_usage(encode(NodeUsage(gauges=dict(node.gauges))))
     except Exception:
         return None

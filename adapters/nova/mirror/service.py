@@ -23,8 +23,8 @@ LOG = logging.getLogger(__name__)
 _IDLE_FACTOR: Final = 10
 _MIN_IDLE_SECONDS: Final = 1.0
 _MAX_IDLE_SECONDS: Final = 5.0
-# A request waits for a pass before it is refused. Refusals come in bursts, so after each such pass the sync checks more
-# often whether another has been requested.
+# Before a router refuses a request, it asks for a pass and waits for it. Refusals come in bursts, so after a requested
+# pass the sync checks more often whether another is wanted.
 _BURST_POLL_SECONDS, _IDLE_POLL_SECONDS, _BURST_SECONDS = 0.004, 0.025, 2.0
 # A routine pass skips idle tables, but all tables are scanned this often in case the server's write times mislead.
 _FULL_SCAN_SECONDS: Final = 30.0
@@ -32,7 +32,7 @@ _STANDBY_SECONDS: Final = 0.5
 # After failing for this long, the service releases its lease, because a standby may be able to reach the databases.
 _STEP_DOWN_AFTER_SECONDS: Final = 5.0
 _STOP_TIMEOUT_SECONDS: Final = 5.0
-# A lost database is rebuilt once it has not changed for this long, so that a restore in progress can finish first.
+# A database that has lost data is rebuilt once it has not changed for this long, so that a restore can finish first.
 _REBUILD_DELAY_SECONDS: Final = 3.0
 
 
@@ -134,7 +134,7 @@ class SyncService:
         if self._is_new_leader:
             self._rebuilder.reload_workers()
             self._is_new_leader = False
-        # `find_loss` remembers the number of this pass, so that it later detects the loss of even this one pass.
+        # This call records the number of the pass, so that a later call notices if the database goes back before it.
         self._rebuilder.find_loss()
         self._failing_since = None
         duration = time.monotonic() - started_at

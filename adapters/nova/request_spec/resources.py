@@ -59,7 +59,10 @@ class ResourceRequest:
 def build_resource_request(
     spec: RequestSpec, release: CloudRelease, *, use_pcpu: bool = True, rebuild: bool = False
 ) -> ResourceRequest:
-    """Build the request before pre-filters. Without `use_pcpu`, dedicated CPUs count as VCPU. Raises Refusal."""
+    """Build the request, without the pre-filters' additions. Raises Refusal.
+
+    If `use_pcpu` is False, dedicated CPUs count as VCPU.
+    """
     params, destination = spec.request_level_params, spec.requested_destination
     request = ResourceRequest(root_required=set(params.root_required), root_forbidden=set(params.root_forbidden))
     request.same_subtree = params.same_subtree

@@ -1,7 +1,7 @@
 """The commands for an OpenStack Nova cloud: `nova check` and `nova sync`.
 
 `nova check` replays each server's stored RequestSpec as a dry run, and lists the problems. It also lists "open" shards:
-isolated shards whose hosts Nova's own ("stock") scheduler would give to other requests.
+those that shardsched keeps for certain requests, but where Nova's own ("stock") scheduler would also place others.
 `nova sync` keeps shardsched's copy of Nova's data up to date.
 """
 
@@ -44,7 +44,7 @@ def check(args: Namespace) -> int:
     if args.format == "json":
         print_json([*findings, *open_shards])
     else:
-        Screen().line(f"Following {release}.")
+        Screen().line(f"Checked against the behavior of {release}.")
         draw_findings(Screen(), findings, len(servers))
         _draw_open_shards(open_shards)
     for cell_error in cell_errors:
