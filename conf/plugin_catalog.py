@@ -32,8 +32,8 @@ _RETIRED_FILTERS: Final = ("AvailabilityZoneFilter", "CoreFilter", "DiskFilter",
 _NOVA_PATH = re.compile(r"^nova\.scheduler\.(filters|weights)\.(\w+\.)?")
 _OPTION_BY_GROUP = {FILTERS: "enabled_filters", WEIGHERS: "weight_classes", PLUGINS: "plugins", DRIVERS: "driver"}
 _HOW_TO_NAME_A_CLASS = {
-    FILTERS: "an out-of-tree filter has its path in available_filters, and only its class name here",
-    WEIGHERS: "an out-of-tree weigher is named by its path, and one in a fork of Nova needs [out_of_tree] python",
+    FILTERS: "an out-of-tree filter has its path in available_filters; put only its class name here",
+    WEIGHERS: "an out-of-tree weigher is named by its path; for a fork of Nova, also set `python` in [out_of_tree]",
 }
 _RESERVED_OPTION_NAMES: Final = (
     *_OPTION_BY_GROUP.values(),
@@ -110,7 +110,8 @@ def resolve_driver(name: str) -> str:
 def resolve_queue_order(name: str) -> str:
     resolve_plugins([name])
     if not hasattr(plugins.installed(PLUGINS).classes[name], "queue_key"):
-        raise ValueError(f"the plugin {name} cannot order the queue; use Priority, FairShare or one with queue_key()")
+        advice = "use Priority, FairShare or another plugin that has a queue_key() method"
+        raise ValueError(f"the plugin {name} cannot order the queue; {advice}")
     return name
 
 

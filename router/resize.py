@@ -58,7 +58,8 @@ def _schedule(router: Router, ledger: Ledger, operation: ChangeRequest, call: Ca
         previous, current = current, ledger.instance_status(operation.instance, operation.id)
         if current == previous:
             return decision
-    message = f"{quoted(operation.instance)} was being changed until the deadline; repeat the call to learn its outcome"
+    name = quoted(operation.instance)
+    message = f"{name} was still being changed when the deadline passed; repeat the call to learn the outcome"
     return Failed(ErrorCode.DEADLINE_EXCEEDED, message)
 
 
@@ -72,7 +73,7 @@ def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Pla
         raise Conflict(not_placed_message(operation.instance))
     old = decode_shape(main.claim.request)
     if old.is_from_adapter:
-        raise Conflict(f"{name} was placed through Nova's methods, so only they can change it")
+        raise Conflict(f"{name} was placed through Nova's RPC methods, so only Nova can change it")
     if main.claim.request_id.startswith(REQUEST_PREFIX) and operation.instance.startswith(INSTANCE_PREFIX):
         raise Conflict(f"{name} belongs to a daemon set; change the set instead")
     new = operation.applied_to(old)
@@ -89,7 +90,7 @@ def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Pla
     if not is_resized and (operation.kind == "resize" or operation.host == main.host):
         return main.as_decision
     if operation.host == main.host and main.claim.assignment:
-        raise Conflict(f"{name} has exact CPUs or devices, so it cannot hold two sizes on one host; use resize")
+        raise Conflict(f"{name} has exact CPUs or devices, so a move to its own host cannot resize it; use resize")
     return _build_request(operation, main, old, new, is_resized=is_resized)
 
 

@@ -13,7 +13,7 @@ EXCHANGE: Final = "nova"
 NAMESPACE: Final = "shardsched"
 VERSION: Final = "1.0"
 
-# A caller that gets no heartbeat for this long retries on another server. A server sends heartbeats twice as often.
+# A caller that gets no heartbeat for this long retries on another server. A server sends two in this time.
 CALL_MONITOR_SECONDS: Final = 4
 
 # Keys of a call's context. Each attempt to send a call has a random token. CALL_KEY holds the token of this attempt,

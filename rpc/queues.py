@@ -9,7 +9,7 @@ from shardsched.rpc.transport import translate_errors
 
 def count_consumers(transport: Any, queue: str) -> int:
     """Return how many consumers a queue has, or 0 if it does not exist. Raises Unreachable."""
-    if not hasattr(transport._driver, "_get_connection"):
+    if not hasattr(transport._driver, "_get_connection"):  # The driver is not an AMQP driver, so it has no queues.
         return 0
     counts: list[int] = []  # `ensure` returns nothing, so `count` leaves its result here.
 

@@ -23,7 +23,7 @@ class ErrorResponse(Exception):
 
 
 def build_pod(request: Request, resource_names: Mapping[str, str]) -> dict[str, Any]:
-    """Describe the request's first instance. `resource_names` maps other resource classes to Kubernetes names."""
+    """Describe the request's first instance. `resource_names` maps resource classes to Kubernetes names."""
     amounts = _to_quantities(request.resources, resource_names)
     resources = {"requests": amounts, "limits": amounts}
     container = {"name": "instance", "image": request.image.name or "", "resources": resources}

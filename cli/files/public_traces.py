@@ -1,6 +1,6 @@
 """Reads the public workload traces of Azure, Huawei and Alibaba, in their published formats, for `simulate`.
 
-A request's flavor is `large.N` if it has at least 4 CPUs, and `small.N` otherwise.
+A VM with N CPUs gets the flavor `large.N` if N is at least 4, and `small.N` otherwise.
 """
 
 import itertools
@@ -22,7 +22,7 @@ from shardsched.model.requests.request import Request
 from shardsched.model.text.names import check_count
 from shardsched.planning.simulation.trace import MAX_SECONDS, Arrival
 
-# Huawei's trace does not define a fault domain, so it is treated as soft anti-affinity.
+# Huawei's trace does not say what a fault domain is, so the strategy `fault_domain` is read as soft anti-affinity.
 _POLICIES: Final = {"affinity": "affinity", "anti-affinity": "anti-affinity", "fault_domain": "soft-anti-affinity"}
 _MIN_LARGE_VCPUS: Final = 4
 

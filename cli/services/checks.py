@@ -13,7 +13,7 @@ from shardsched.router.queue.notifier import Notifier
 
 
 def find_service_problems(loaded: LoadedConfig) -> Iterator[Problem]:
-    """Yield the problems. An unreachable broker is only a warning, because the command may run on any machine."""
+    """Yield the problems. An unreachable broker is only a warning, as the services may run on another machine."""
     yield from (Problem("log", None, fallback.warning, is_error=False) for fallback in find_fallbacks(loaded.oslo_conf))
     if warning := tracing.describe_missing_packages(loaded.oslo_conf):
         yield Problem("tracing", None, warning, is_error=False)

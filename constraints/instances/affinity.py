@@ -15,7 +15,7 @@ from shardsched.engine.columns import Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.hosts.fleet import GroupMembers, Node, PlacedInstance
 from shardsched.model.labels.dependencies import Dependency
-from shardsched.model.labels.matching import MatchingInstances, matching_term
+from shardsched.model.labels.matching import MatchingInstances, instances_matching
 from shardsched.model.labels.topology_counts import TopologyCounts, domain_of, required_affinity, term_of
 from shardsched.model.plugins import Option
 from shardsched.model.requests.request import HOST, Request
@@ -43,7 +43,7 @@ class InstanceAffinity(DomainAffinity):
             yield Dependency(is_required, spans_shards, term_of(request, rule))
 
     def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
-        return [matching_term(counts, request, term) for term in required_affinity(request)]
+        return [instances_matching(counts, request, term) for term in required_affinity(request)]
 
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
         for term in required_affinity(placed.request):
@@ -70,6 +70,6 @@ class InstanceAffinityWeigher(PreferenceWeigher):
         for sign, rules in ((1, request.affinity), (-1, request.anti_affinity)):
             for rule in rules:
                 if rule.weight:
-                    matches = matching_term(domains.topology_counts, request, term_of(request, rule))
+                    matches = instances_matching(domains.topology_counts, request, term_of(request, rule))
                     total += (sign * rule.weight * domains.counts(matches)).take(domains.codes(rule.over))
         return total

@@ -11,7 +11,7 @@ from shardsched.constraints.validation import check_each, check_labels, check_te
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.hosts.fleet import GroupMembers, Node, PlacedInstance
 from shardsched.model.labels.dependencies import Dependency
-from shardsched.model.labels.matching import MatchingInstances, anti_affine_to, matching_term
+from shardsched.model.labels.matching import MatchingInstances, anti_affine_to, instances_matching
 from shardsched.model.labels.topology_counts import TopologyCounts, domain_of, required_anti_affinity, term_of
 from shardsched.model.requests.request import HOST, Request
 
@@ -37,7 +37,7 @@ class InstanceAntiAffinity(DomainAntiAffinity):
             )
 
     def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
-        return [matching_term(counts, request, term) for term in required_anti_affinity(request)]
+        return [instances_matching(counts, request, term) for term in required_anti_affinity(request)]
 
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
         for term in required_anti_affinity(placed.request):

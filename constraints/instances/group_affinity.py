@@ -17,7 +17,7 @@ from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.requests.request import HOST, Request
 from shardsched.model.text.phrases import abbreviate
 
-_GROUP_IS_MOVING = "the group is moving, and takes no member until that move is confirmed or reverted"
+_GROUP_IS_MOVING = "the group is moving, and accepts no new member until that move is confirmed or reverted"
 
 
 class ServerGroupAffinityFilter(SimpleConstraint):

@@ -28,11 +28,11 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import InvalidInput
 from shardsched.model.hosts.fleet import Node, PlacedInstance, Plan
 from shardsched.model.labels.dependencies import Dependency
-from shardsched.model.labels.matching import MatchingInstances, group_members, matching_term
+from shardsched.model.labels.matching import MatchingInstances, group_members, instances_matching
 from shardsched.model.labels.topology_counts import TopologyCounts, domain_of, term_of
 from shardsched.model.plugins import Option
 from shardsched.model.requests.overrides import Waiver
-from shardsched.model.requests.request import HOST, Request, Spread, cached_per_request, canonical
+from shardsched.model.requests.request import HOST, Request, Spread, cached_per_request, canonical_json
 
 
 class TopologySpread(SimpleConstraint):
@@ -167,7 +167,7 @@ def _counted_by(
     """Return the instances that the rule counts: those that match its selector, or else the members of the group."""
     if rule.selector is None:
         return group_members(counts, request, members_by_host, rule.over)
-    return matching_term(counts, request, term_of(request, rule))
+    return instances_matching(counts, request, term_of(request, rule))
 
 
 def _max_count(request: Request, rule: Spread, matches: MatchingInstances, fewest: int, domain_count: int) -> int:
@@ -220,4 +220,4 @@ def _eligibility_key(request: Request) -> bytes:
     """Return every part of a request that `eligible_domains` reads, other than its tolerations."""
     labels = [rule.over for rule in _hard_rules(request)]
     node_rules = spread_domain_rules(request)
-    return canonical((labels, request.host_selector, request.zone, request.traits, node_rules, request.waivers))
+    return canonical_json((labels, request.host_selector, request.zone, request.traits, node_rules, request.waivers))

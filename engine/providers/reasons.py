@@ -49,8 +49,9 @@ def describe_shortage(hosts: HostTable, request: Request, left: Mask) -> str:
         )
         most_needs_met = max(int(count_by_node.max()) for count_by_node in counts)
         if most_needs_met < len(needs):
-            unmet = " and ".join(need.text for need in needs[: most_needs_met + 1])
-            return f"none has a provider for {f'the group {suffix}' if suffix else 'the unsuffixed group'} {unmet}"
+            # List the needs up to and including the first that no provider meets.
+            listed = " and ".join(need.text for need in needs[: most_needs_met + 1])
+            return f"none has a provider for {f'the group {suffix}' if suffix else 'the unsuffixed group'} {listed}"
     return _describe_combination(query, suffixes)
 
 

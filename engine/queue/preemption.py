@@ -12,7 +12,8 @@ from shardsched.engine.plugins.base import Plugin
 from shardsched.engine.queue.occupancy import NO_COST, Cost, Occupant, cost_of
 from shardsched.engine.queue.victims import Vacancy
 
-# The choice is optimal within these limits. The nodes whose victims could cost the least are examined first.
+# The search finds the cheapest victims unless it reaches one of these limits, in which case it sets `is_cut_off`.
+# The nodes whose victims could cost the least are examined first.
 _MAX_NODES = 300
 _MAX_VICTIM_SETS = 3000
 
@@ -73,7 +74,7 @@ class _CandidateNode:
     def victims(self) -> list[Occupant] | None:
         """Return the cheapest victims from the first pool that can make room, or None."""
         for pool in self.pools:
-            if self._fits(pool) and (victims := self._cheapest(pool)) is not None:
+            if self._makes_room(pool) and (victims := self._cheapest(pool)) is not None:
                 return self._without_unneeded([*self._leaving, *victims], self._leaving)
         return None
 
@@ -83,7 +84,7 @@ class _CandidateNode:
         order = sorted(pool, key=lambda occupant: (not occupant.has_budget, -occupant.priority, self._size(occupant)))
         needed_victims = self._without_unneeded([*self._leaving, *pool], order)
         greedy = [victim for victim in needed_victims if not victim.is_leaving]
-        best = greedy if self._vacancy.allows(greedy) else None
+        best = greedy if self._vacancy.allows(greedy) else None  # `allows` checks the disruption budgets.
         sizes = range(self._min_victim_count(pool), len(pool) + 1)
         for tried, victims in enumerate(chain.from_iterable(combinations(pool, size) for size in sizes)):
             # The sets come in order of size. Stop once they have more occupants than the best set has instances.
@@ -93,7 +94,7 @@ class _CandidateNode:
                 self._vacancy.is_cut_off = True
                 break
             is_better = best is None or self._rank(victims) < self._rank(best)
-            if is_better and self._fits(victims) and self._vacancy.allows(victims):
+            if is_better and self._makes_room(victims) and self._vacancy.allows(victims):
                 best = list(victims)
         return best
 
@@ -105,7 +106,7 @@ class _CandidateNode:
                 victims = others
         return victims
 
-    def _fits(self, victims: Collection[Occupant]) -> bool:
+    def _makes_room(self, victims: Collection[Occupant]) -> bool:
         removed = [*self._leaving, *victims]
         return self._frees_enough(removed) and self._vacancy.fits_without(self.row, removed)
 

@@ -14,6 +14,8 @@ from shardsched.engine.columns import ChangedRows, Vector
 
 
 class WeigherScores(NamedTuple):
+    """One weigher's part of the nodes' total scores."""
+
     name: str
     multiplier: float | Vector
     raw: Vector  # The weigher's value for each node.
@@ -24,7 +26,10 @@ class WeigherScores(NamedTuple):
 
 
 def cache_key(parts: Sequence[WeigherScores]) -> object:
-    """Return a key that is equal for parts that give the same scores, provided that their arrays stay alive."""
+    """Return a key that is equal for parts that give the same scores.
+
+    The key has the arrays' `id()`, so it is valid only until the arrays are freed.
+    """
     return tuple(
         [
             (name, multiplier if isinstance(multiplier, float) else id(multiplier), id(raw), low, high, has_minval)
@@ -37,11 +42,11 @@ def totals_of(parts: Sequence[WeigherScores], rows: int) -> Vector:
     totals = np.zeros(rows)
     for _, multiplier, raw, low, high, _, normalized in parts:
         if high > low:
-            part = np.maximum(raw, low)
+            scores = np.maximum(raw, low)
             if low:
-                part -= low
-            part *= multiplier / (high - low)
-            totals += part
+                scores -= low
+            scores *= multiplier / (high - low)
+            totals += scores
         elif normalized is not None:
             totals += multiplier * normalized
     return totals

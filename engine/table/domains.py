@@ -33,7 +33,7 @@ class _DomainNumbering:
         self.over = over
         self.code_of: dict[str | None, int] = {None: NO_DOMAIN}
 
-    def read(self, node: Node) -> int:
+    def code_for_node(self, node: Node) -> int:
         return self.code_of.setdefault(domain_of(node.host, node.labels, self.over), len(self.code_of))
 
 
@@ -56,7 +56,10 @@ class _CountsByCode:
 
 
 class DomainColumns:
-    """The host table's columns about domains. `column` builds and caches a column from a function of a node."""
+    """The host table's columns about domains.
+
+    The argument `column` takes a cache key and a function of a node, and returns the function's value for every node.
+    """
 
     def __init__(self, column: Callable[[Key, Callable[[Node], int]], Codes]) -> None:
         self.topology_counts = TopologyCounts()
@@ -67,7 +70,7 @@ class DomainColumns:
     def codes(self, over: str) -> Codes:
         """Return the code of each node's domain."""
         numbering = self.numbering(over)
-        return self._column(numbering, numbering.read)
+        return self._column(numbering, numbering.code_for_node)
 
     def has_label(self, over: str) -> Mask:
         labelled: Mask = self.codes(over) != NO_DOMAIN

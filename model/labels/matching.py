@@ -49,7 +49,7 @@ def group_members(counts: TopologyCounts, request: Request, by_host: Mapping[str
     return MatchingInstances(over, counts.members(request.group_key, by_host, over), _domains(counts, own_hosts, over))
 
 
-def matching_term(counts: TopologyCounts, request: Request, term: AffinityTerm) -> MatchingInstances:
+def instances_matching(counts: TopologyCounts, request: Request, term: AffinityTerm) -> MatchingInstances:
     """Count the instances that match the term, other than the request's own."""
     own_domains = (
         _own_domains(counts, request, term.over, lambda labels: matches_term(labels, term)) if counts.moving else ()

@@ -126,13 +126,13 @@ class Request(InputStruct, frozen=True, dict=True):
     id: str = ""
     flavor: Flavor = Flavor()
     image: Image = Image()
-    images: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()  # The names of further images that the instance needs besides `image`.
     project: str | None = None
     zone: str | None = None
     traits: Traits = Traits()
     hints: dict[str, str | tuple[str, ...]] = {}
     host: str | None = None
-    exclude: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()  # The hosts that must not be chosen.
     group: Group | None = None
     profile: str | None = None
     priority: int = 0
@@ -199,7 +199,7 @@ class Request(InputStruct, frozen=True, dict=True):
             common = common.with_overrides(
                 idempotency_key="", original_request="", provider_suffixes=(), sharing_providers=()
             )
-        return canonical(msgspec.structs.replace(common, id="", instances=(), change=None))
+        return canonical_json(msgspec.structs.replace(common, id="", instances=(), change=None))
 
     @property
     def fingerprint(self) -> str:
@@ -210,8 +210,8 @@ class Request(InputStruct, frozen=True, dict=True):
         if self.own_resources is not None:
             # The overhead is ignored because it may have been reconfigured since the request was first sent.
             return msgspec.structs.replace(self, resources=self.own_resources, own_resources=None).fingerprint
-        content = canonical((self.id, self.overrides.idempotency_key)) if self.is_from_adapter else self.shape
-        return _digest(content + canonical(sorted(self.instances)))
+        content = canonical_json((self.id, self.overrides.idempotency_key)) if self.is_from_adapter else self.shape
+        return _digest(content + canonical_json(sorted(self.instances)))
 
     @functools.cached_property
     def group_key(self) -> str | None:
@@ -243,12 +243,12 @@ def external_group_key(uuid: str) -> str:
     return digest_of(uuid)
 
 
-canonical = msgspec.json.Encoder(order="deterministic").encode
+canonical_json = msgspec.json.Encoder(order="deterministic").encode
 
 
 def digest_of(value: object) -> str:
     """Return a digest of a value. Digests are stored, so the algorithm must never change."""
-    return _digest(canonical(value))
+    return _digest(canonical_json(value))
 
 
 def _digest(text: bytes) -> str:

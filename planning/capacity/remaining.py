@@ -26,8 +26,8 @@ class Capacity(msgspec.Struct, frozen=True):
     fits: int  # The number of whole copies of the request that fit.
     instances: int  # The number of instances in those copies.
     by_shard: dict[str, int]  # How many of the copies would go to each shard.
-    limited_by: str | None  # The resource or rule that excludes the most hosts.
-    stopped: dict[str, int]  # How many hosts each resource or rule excludes.
+    limited_by: str | None  # The resource or rule that keeps the most hosts from taking another copy.
+    stopped: dict[str, int]  # How many hosts each resource or rule keeps from taking another copy.
     message: str  # Why one more copy is refused.
     at_least: bool = False  # True if counting ended before the fleet was full.
     flavor: str | None = None
@@ -37,7 +37,7 @@ class Capacity(msgspec.Struct, frozen=True):
 def count_capacities(
     sandbox: Sandbox, requests: Sequence[Request], report_progress: Callable[[int], None]
 ) -> Iterator[Capacity]:
-    """Count each request as if it alone filled the fleet. `report_progress` is called after each request."""
+    """Count how many copies of each request fit, ignoring the other requests. `report_progress` runs after each."""
     scheduler = DryRunScheduler(sandbox)
     for request in requests:
         template = replace(sandbox.with_overhead(request), gang=None, lease=None)

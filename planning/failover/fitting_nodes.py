@@ -85,7 +85,7 @@ class FittingNodeCounter:
                 return None
             excluded += len(self._scheduler.members_of(request).by_host) if group.host_limit else 0
         counts = self._scheduler.topology_counts
-        own_terms = [matching.matching_term(counts, request, term) for term in required_anti_affinity(request)]
+        own_terms = [matching.instances_matching(counts, request, term) for term in required_anti_affinity(request)]
         # Hosts are excluded by the request's own anti-affinity terms, and by the terms of placed instances that match
         # the request. `over` is the kind of domain that a term applies to, like Kubernetes' topologyKey.
         for matches in (*own_terms, *matching.anti_affine_to(counts, request)):

@@ -23,7 +23,7 @@ def _find_problems(
     routed_shards = shards_with_hosts & {shard for shards in route_shards(routes).values() for shard in shards}
     if shards_with_hosts and not routed_shards:
         names = ", ".join(sorted(shards_with_hosts))
-        message = f"no route leads to a host; the hosts are in {names}, so add a route there"
+        message = f"no route leads to a host; the hosts are in {names}, so add a route to one of these shards"
         return [Problem("no_route", message, fails_at_once=True)]
     if unserved_shards := routed_shards.difference(shards_with_workers):
         message = f"no worker serves {', '.join(sorted(unserved_shards))}"

@@ -34,7 +34,10 @@ class PendingBindings:
         self._pending: dict[str, PendingBinding] = {}
 
     def reserve(self, proposal: Proposal, frameworks: Sequence[Framework], message: ProposeRequest) -> Proposal:
-        """Run the reserve plugins under the worker's lock. Return the proposal with binding tokens, or a refusal."""
+        """Run the reserve plugins, and return the proposal with binding tokens, or a refusal.
+
+        Call this under the worker's lock. The router passes the tokens to `bind` and `finish` to identify the plans.
+        """
         reserved: dict[str, PendingBinding] = {}
         try:
             for plan, framework in zip(proposal.plans, frameworks, strict=True):
@@ -81,6 +84,6 @@ class PendingBindings:
                     pending.cycle.unreserve()
 
     def overdue_plans(self) -> dict[str, Plan]:
-        """Return the plans whose router has died or could not reach this worker."""
+        """Return the plans that are past their deadline, because their router died or could not reach this worker."""
         cutoff = time.monotonic() - _GRACE_SECONDS
         return {token: each.cycle.plan for token, each in self._pending.copy().items() if each.deadline < cutoff}

@@ -171,7 +171,7 @@ def test_a_router_does_not_start_serving_where_no_route_leads_to_a_host(nova):
     second = Shardsched(nova.fleet, settings=settings | {"DEFAULT": {"host": "second"}}, db_sync=False)
     process = second.spawn()
     try:
-        cause = "no route leads to a host; the hosts are in default, licensed, so add a route there"
+        cause = "no route leads to a host; the hosts are in default, licensed, so add a route to one of these shards"
         process.wait_until(lambda: cause in second.log.read_text())
         site = second.status_client()
         assert cause in site.fetch("/readyz").text

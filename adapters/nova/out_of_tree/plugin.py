@@ -27,7 +27,7 @@ class OutOfTreeClasses(Plugin):
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
         if rules.out_of_tree is None:
-            raise ValueError("name the classes in enabled_filters or weight_classes, and do not list this plugin")
+            raise ValueError("do not list this plugin; list out-of-tree classes in enabled_filters or weight_classes")
         self._classes = rules.out_of_tree
         try:
             self._pool = ProcessPool(self._classes)

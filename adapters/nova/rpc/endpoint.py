@@ -66,7 +66,7 @@ class SchedulerEndpoint:
                 call = SelectCall(spec, instances, request_id, project, user, wants_alternates, deadline, global_id)
                 if not self._should_schedule(call, call_context):
                     return None
-                # The wait for a caller that was reconnecting must not use up the time for scheduling.
+                # `_should_schedule` may have waited for the caller to reconnect, so start the timeout again.
                 call = replace(call, deadline=time.monotonic() + settings.timeout)
                 choices = self._select(call, call_context, spec_obj)
             except Exception as error:
@@ -94,9 +94,9 @@ class SchedulerEndpoint:
         pass
 
     def _should_schedule(self, call: SelectCall, context: CallContext) -> bool:
-        """Return False if the call was put back in the broker's queue.
+        """Return True if the caller still waits for an answer, and raise SchedulerError if it has given up.
 
-        Raise SchedulerError if its caller has given up.
+        If the router stops before it can tell, put the call back in the broker's queue and return False.
         """
         if not ((caller := current_caller.get()) and self._abandoned_calls):
             return True
@@ -126,7 +126,7 @@ class SchedulerEndpoint:
             return self._selector.select(call)
         self._notifier.notify("start", context, spec_obj)
         choices = self._selector.select(call)
-        # Like nova-scheduler's, the second notification names the last server of a multi-create.
+        # As in nova-scheduler, the "end" notification names the last server of a multi-create.
         last_spec = with_instance_uuid(spec_obj, call.instances[-1]) if call.instances else spec_obj
         self._notifier.notify("end", context, last_spec)
         return choices
