@@ -70,7 +70,7 @@ def why(args: Namespace) -> int:
         retention = f"keeps the decisions for the last {size:,} instances" if size else "is disabled"
         if is_placed:
             origin = "scheduled by nova-scheduler" if settings.nova else "adopted"
-            problem = f"is placed, but has no record: either it was {origin}, or its record is too old"
+            problem = f"is placed, but has no record: either it was {origin}, or its record was not kept"
         else:
             problem = "matches no instance or request in the history"
         messages.error(f"{quoted(args.id)} {problem}; the history {retention} ([router] history_size)")
