@@ -32,8 +32,8 @@ class NodeAttributes(msgspec.Struct, frozen=True, omit_defaults=True):
 class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
     """The record of resizes and moves in a claim's `note` column."""
 
-    # The first four fields are set on an instance's current claim. These three are the id of the last call that changed
-    # the claim, the id of its last move, and how that move ended.
+    # These fields are set on an instance's current claim.
+    # The id of the last call that changed the claim, the id of its last move, and how that move ended.
     operation_id: str = msgspec.field(default="", name="operation")
     move_id: str = msgspec.field(default="", name="move")
     move_outcome: MoveOutcome | None = msgspec.field(default=None, name="outcome")

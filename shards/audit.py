@@ -93,8 +93,8 @@ def _check_isolation(
     for claim, count in claims:
         if claim.node_id in isolated_hosts and shard not in routed_shards(routes, claim.request):
             subject = _describe_instances(claim, count)
-            place = f"on {isolated_hosts[claim.node_id]} in the isolated shard {shard}"
-            yield Finding("notice", "isolation", claim.instance, f"the route of {subject}, {place}, leads elsewhere")
+            place = f"{isolated_hosts[claim.node_id]}, in the isolated shard {shard}, holds {subject}"
+            yield Finding("notice", "isolation", claim.instance, f"the host {place}, whose route leads elsewhere")
 
 
 def _check_filters(shard: str, state: ShardSnapshot, claims: _ClaimCounts, settings: RuleSettings) -> Iterator[Finding]:
@@ -120,9 +120,9 @@ def _check_filters(shard: str, state: ShardSnapshot, claims: _ClaimCounts, setti
         failed = engine(claim.request.profile).failed_filters(claim.request, node)
         # Host selectors and taints are left out here, because `_check_constraints` audits them.
         if failed := [name for name in failed if name not in (HostSelector.name, Taints.name)]:
-            # The check of a resource's amount is named after the resource class.
+            # The filter that checks a resource's min_unit, max_unit and step_size is named after the resource class.
             sizes = claim.request.resources
-            checks = (f"the host's bounds on taking {sizes[name]} {name}" if name in sizes else name for name in failed)
+            checks = (f"the host's unit limits for {sizes[name]} {name}" if name in sizes else name for name in failed)
             message = f"{_describe_instances(claim, count)} on {node.host} would not pass {', '.join(checks)}"
             yield Finding("notice", "rules", claim.instance, message)
 

@@ -48,7 +48,8 @@ def find_fallbacks(conf: cfg.ConfigOpts) -> Iterator[LogFallback]:
             warning = f"[DEFAULT] {option}: {cause}, {_TO_STDERR}; run as Nova's user, or override {option}"
             yield LogFallback(warning, {"log_dir": None, "log_file": None, "use_stderr": True})
     if conf.use_journal and not _HAS_JOURNAL:
-        warning = f"[DEFAULT] use_journal needs the package systemd-python, {_TO_STDERR}, which systemd also journals"
+        cause = "[DEFAULT] use_journal needs the package systemd-python"
+        warning = f"{cause}, {_TO_STDERR}; under systemd, stderr also reaches the journal"
         yield LogFallback(warning, {"use_journal": False, "use_stderr": True})
     if conf.publish_errors:
         # oslo.log's handler for this option reads the global `cfg.CONF`, into which shardsched does not load nova.conf.

@@ -15,7 +15,7 @@ from shardsched.model.text.urls import validate_transport_url
 def _validate_queue_name_part(name: str) -> str:
     # Broker queues are named `TOPIC.SHARD` and `TOPIC.router@HOST`, and AMQP limits a name to 255 bytes.
     if not re.fullmatch(r"[\w.:-]{1,100}", name, re.ASCII):
-        raise ValueError(f"expected 1 to 100 letters, digits and . - _ :, got {quote_masked(name)}")
+        raise ValueError(f"expected 1 to 100 letters, digits or characters from '.-_:', got {quote_masked(name)}")
     return name
 
 

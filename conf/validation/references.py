@@ -34,8 +34,8 @@ class ReferenceExpander:
             if not (target := self._find_target(section, name)):
                 # In a password, the text after the $ is part of the secret, so the message must not quote that text.
                 subject = "a $ in the value" if is_secret or mask_password(text) != text else f"${name[:80]}"
-                cause = f"{subject} is read as the name of an option, but there is none"
-                raise ValueError(f"{cause}; set that option even if Nova has a default, or write $$ for a dollar sign")
+                cause = f"{subject} is read as the name of an option, but no such option is set"
+                raise ValueError(f"{cause}; set it (Nova's defaults are not known here), or write $$ for a dollar sign")
             target_section, opt = target
             if opt.secret and not is_secret:
                 raise ValueError(f"${name} may hold a password, so it cannot be used here")

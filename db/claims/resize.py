@@ -80,9 +80,9 @@ class ClaimChange:
             status.record_operation(connection, self._request.id, change.digest, [old.instance], now)
         changed = records.replace(connection, self._nodes, [old], after)
         in_other_shards = {node_id for node_id in changed if self._nodes[node_id].shard != shard}
-        # The caller logs this shard's nodes in the worker's stream of the changelog, and the other nodes are logged
-        # here in their shards' streams. So is the source node, because it may now have room for a queued request, and
-        # the queue watches only the shards' streams.
+        # The changelog has a stream for each worker and one for each shard. The caller logs this shard's nodes in the
+        # worker's stream. Other shards' nodes are logged here, in their shards' streams. The source node is logged here
+        # too, because it may now have room for a queued request, and the queue watches only the shards' streams.
         records.log_changes(connection, self._nodes, in_other_shards | (changed & {old.node_id}))
         return changed - in_other_shards
 
@@ -132,7 +132,7 @@ def _is_waiting_for(claim: Claim, tokens: Collection[str]) -> bool:
 def find_previous_result(connection: sa.Connection, request: Request, change: Change) -> Placed | Failed | None:
     """Return None if the instance's claim is still as the router read it, so that the change can go ahead.
 
-    Otherwise return the placement if a duplicate of this request changed the claim, or else a conflict.
+    If a duplicate of this request has changed the claim, return its placement. If anything else has, return a conflict.
     """
     current = status.read(connection, request.instances[0], request.id)
     main, target = current.main, current.target

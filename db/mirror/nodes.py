@@ -77,7 +77,7 @@ def put_aggregates(
 def put_nodes(
     connection: sa.Connection, records: Sequence[NodeColumns], gauges: Mapping[str, dict[str, float]]
 ) -> dict[str, StoredNode]:
-    """Add or update nodes by uuid. An existing node must keep its host and name. `gauges` apply only to new nodes."""
+    """Add or update nodes by uuid. A node's host and name must not change. `gauges` are stored only for new nodes."""
     version = updates.lock_inventory(connection)
     query = sa.select(nodes.c.uuid, nodes.c.id)
     uuids = [record.uuid for record in records]

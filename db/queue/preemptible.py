@@ -17,7 +17,7 @@ from shardsched.model.hosts import daemon_sets
 from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.queue.tickets import ProjectUse
 
-# A daemon stays for as long as its host does, so the queue neither preempts it nor waits for it.
+# An instance of a daemon set stays as long as its host does, so the queue neither preempts it nor waits for it to end.
 _IS_NOT_DAEMON = ~claims.c.request_id.startswith(daemon_sets.REQUEST_PREFIX)
 # The index on a claim's node begins with its state, so a search by node must list the states.
 _IN_ANY_STATE = claims.c.state.in_([state.value for state in ClaimState])
@@ -35,7 +35,7 @@ def find_below_priority(
 
 
 def provisional_instances(connection: sa.Connection) -> set[str]:
-    """Return the instances whose permit and bind plugins are still running for their first claim."""
+    """Return the newly placed instances whose permit and bind plugins are still running."""
     names = {name for listed in connection.scalars(sa.select(holders.c.instances)) for name in decode_names(listed)}
     query = sa.select(claims.c.instance).where(claims.c.slot == MAIN_SLOT, IS_PROVISIONAL)
     return {name for (name,) in rows_among(connection, query, claims.c.instance, names)}

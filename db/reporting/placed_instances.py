@@ -12,8 +12,8 @@ from shardsched.db.schema import claims, holders, nodes
 from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.requests.request import Request
 
-# A claim is provisional while it waits for plugins. It keeps the token in its `holder` column after that, so only the
-# token's row in the table `holders` shows that it is still provisional.
+# A claim is provisional while it waits for permit and bind plugins. During that time, the token in its `holder` column
+# has a row in the table `holders`. The column alone shows nothing, because it is not cleared afterwards.
 IS_PROVISIONAL: Final = sa.exists().where(holders.c.token == claims.c.holder)
 
 _CLAIMS = (

@@ -1,4 +1,7 @@
-"""Explains why an instance does not fit a host: the NUMA node, the resource, the amount needed and the amount free."""
+"""Explains why an instance does not fit a host: the NUMA node, the resource, the amount needed and the amount free.
+
+Here a node is always a NUMA node, and a pool is a named set of CPUs that the request asks for.
+"""
 
 import math
 from collections.abc import Iterator
@@ -31,7 +34,7 @@ def shortage(state: HostNumaState | None, demand: NumaDemand) -> str:
     if not reasons:
         return _shared_set_shortage(state, demand)
     unlisted = len(reasons) - _MAX_NODES_LISTED
-    more = f", and is short on {unlisted} more nodes" if unlisted > 0 else ""
+    more = f", and is short on {unlisted} more NUMA nodes" if unlisted > 0 else ""
     return f"has {', and '.join(reasons[:_MAX_NODES_LISTED])}{more}"
 
 
@@ -67,8 +70,8 @@ def _node_shortages(state: HostNumaState, demand: NumaDemand, node: int) -> Iter
     """Yield the shortages that keep one NUMA node from holding its share of the instance."""
     topology = state.masks
     pools = [pool for pool in demand.pools if pool.type != "system"]
-    per_node = [(pool, math.ceil(pool.cpus / pool.spread)) for pool in pools if not _may_span_nodes(state, pool)]
-    for pool, cpus in per_node:
+    cpus_per_node = [(pool, math.ceil(pool.cpus / pool.spread)) for pool in pools if not _may_span_nodes(state, pool)]
+    for pool, cpus in cpus_per_node:
         if (free := _cpus_free(state, pool, node)) < cpus:
             yield f"{free} of the {_cpus_text(pool, cpus)}"
     if any(pool.near_devices for pool in pools):
@@ -86,19 +89,19 @@ def _node_shortages(state: HostNumaState, demand: NumaDemand, node: int) -> Iter
             free = state.free_memory.get((node, page_kb), 0) // unit
             if free < units_needed and (not interleaved_nodes or node in interleaved_nodes):
                 yield f"{free} of the {describe_memory(units_needed * unit, page_kb)} needed"
-    wanted_cpus = sum(cpus for _, cpus in per_node)
+    wanted_cpus = sum(cpus for _, cpus in cpus_per_node)
     if (free := state.unguaranteed_cpus_on(node)) < wanted_cpus:
         yield f"{free} of the {wanted_cpus} CPUs that the pools need together"
 
 
 def _shared_set_shortage(state: HostNumaState, demand: NumaDemand) -> str:
-    """Explain a failure that no one NUMA node causes. The usual cause is the shared set, the host's unpinned CPUs."""
+    """Explain a failure when no NUMA node is short. Usually the host's unpinned CPUs (the shared set) are too few."""
     guaranteed = sum(count for _, count in state.shared_cpu_demands(demand.non_pool_vcpus))
     wanted = sum(pool.cpus for pool in demand.pools if pool.type != "system")
     free = {node: (cpus & state.shared_cpus).bit_count() for node, cpus in state.masks.nodes.items()}
     if wanted and guaranteed:
         supply = f"has {sum(free.values())} CPUs in its shared set ({_by_node(free)}) and must keep {guaranteed}"
-        return f"{supply} for their users, so it cannot spare the {wanted} that the pools need"
+        return f"{supply} for unpinned vCPUs, so it cannot spare the {wanted} that the pools need"
     if guaranteed > sum(free.values()):
         return f"has {sum(free.values())} of the {guaranteed} shared CPUs that plain VCPU would need ({_by_node(free)})"
     return f"has enough for each part of the instance, but not for all at once (free CPUs {_by_node(free)})"

@@ -55,15 +55,15 @@ class KnownImage(InputStruct, frozen=True):
     @property
     def layers_by_architecture(self) -> dict[str, dict[str, int]]:
         """The size of each layer, by architecture. Bytes that no listed layer covers form one more, unshared layer."""
-        builds = {}
+        by_architecture = {}
         for architecture in {*self.size, *self.layers}:
             layers = {layer.digest: layer.size for layer in self.layers.get(architecture, ())}
             unlisted_bytes = self.size.get(architecture, 0) - sum(layers.values())
             if unlisted_bytes > 0 or not layers:
                 # No real digest starts with a NUL character, so no other image has this layer.
                 layers[f"\0{self.name}"] = unlisted_bytes
-            builds[architecture] = layers
-        return builds
+            by_architecture[architecture] = layers
+        return by_architecture
 
 
 class StartupEstimate(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -96,7 +96,7 @@ def image_name(text: str) -> str:
 
 
 def architecture_name(text: str) -> str:
-    """Convert a kernel or platform name to Docker's name for the architecture. Only old ARM keeps its variant."""
+    """Convert an architecture name such as `x86_64` to Docker's. A variant is dropped, except in arm/v5 and arm/v6."""
     name, _, variant = text.strip().lower().removeprefix("linux/").partition("/")
     name = _ARCHITECTURES.get(name, name)
     return f"arm/{variant}" if name == "arm" and variant in ("v5", "v6") else name

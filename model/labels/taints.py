@@ -19,7 +19,7 @@ _FORM = re.compile(r"(\*(?!=)|[^\s=:,;|*]++)(?:=([^\s=:,;|]*+))?(?::(\w++))?")
 
 
 class TaintOrToleration(NamedTuple):
-    """A parsed taint or toleration. A field that a toleration omits matches any value."""
+    """A parsed taint or toleration. If a toleration omits the value or the effect, it matches any."""
 
     key: str
     value: str | None
@@ -34,7 +34,7 @@ class TaintOrToleration(NamedTuple):
 def parse_toleration(text: str) -> TaintOrToleration:
     """Parse a toleration. Raises InvalidInput."""
     if not (match := _FORM.fullmatch(text)):
-        forms = "KEY or KEY=VALUE, then :EFFECT, as in dedicated=ml:NoSchedule"
+        forms = "KEY[=VALUE][:EFFECT], such as 'dedicated=ml:NoSchedule'"
         raise InvalidInput(f"expected {forms}, got {quoted(text)}")
     key, value, effect = match.groups()
     if effect and effect not in EFFECTS:
@@ -47,7 +47,7 @@ def parse_taint(text: str) -> TaintOrToleration:
     if taint.key == ANY_KEY:
         raise InvalidInput(f"only a toleration can have the key {ANY_KEY}")
     if taint.effect is None:
-        raise InvalidInput(f"the taint {quoted(text)} has no effect; write {quoted(f'{text}:{NO_SCHEDULE}')}")
+        raise InvalidInput(f"the taint {quoted(text)} needs an effect; write {quoted(f'{text}:{NO_SCHEDULE}')}")
     return taint
 
 

@@ -49,29 +49,30 @@ def build_batches(
     ordered: Sequence[QueueEntry],
     in_flight: Iterable[QueueEntry],
     busy_shards: Collection[str],  # These shards have an attempt in progress.
-    slow_shards: Collection[str],  # Entries for other shards no longer wait for these shards.
+    slow_shards: Collection[str],  # These shards are slow to answer, so their entries do not hold up other entries.
     usage: QuotaUsage,
     preemptors: Collection[QueueEntry],  # These entries have announced victims, so their quota is reserved.
-    yields_to: _YieldsTo,  # Returns the starving entry, if any, for which an entry must leave its project's quota free.
+    yields_to: _YieldsTo,  # Given an entry, returns the starved entry, if any, that must get the quota first.
     lowest_priority: _LowestPriority,  # Returns the lowest priority among a project's instances.
 ) -> tuple[list[AttemptBatch], dict[QueueEntry, str]]:
     """Return the batches to start, and a message for each entry that is over its quota."""
     batches: dict[frozenset[str], AttemptBatch] = {}
     over_quota: dict[QueueEntry, str] = {}
     blocked_shards, used_shards = set(busy_shards), set[str]()
+    # Two more views of quota usage. One adds the preemptors, and the other also adds the entries seen so far.
     with_preemptors = usage.copy()
     with_preemptors.reserve([request for entry in preemptors for request in entry.waiter.requests])
     with_earlier_entries = with_preemptors.copy()
     # For each shard, the highest priority of an entry that may still fall back to that shard.
     top_priority: dict[str, int] = {}
 
-    def expect(entry: QueueEntry, shards: Iterable[str]) -> None:
+    def record_priority(entry: QueueEntry, shards: Iterable[str]) -> None:
         for shard in shards:
             top_priority[shard] = max(entry.waiter.priority, top_priority.get(shard, entry.waiter.priority))
 
     for entry in in_flight:
         if entry.current_attempt.shards.isdisjoint(slow_shards):
-            expect(entry, entry.current_attempt.later_shards)
+            record_priority(entry, entry.current_attempt.later_shards)
             with_earlier_entries.spend(() if entry in preemptors else entry.waiter.requests)
     for entry in ordered:
         progress = entry.current_attempt
@@ -84,12 +85,12 @@ def build_batches(
             continue
         if not shards.isdisjoint(slow_shards):
             continue
-        expect(entry, progress.later_shards - shards)
+        record_priority(entry, progress.later_shards - shards)
         if not shortfall and with_earlier_entries.find_excess(requests):
             # Postpone this entry, because whether it is over quota depends on the outcome of the earlier entries.
-            expect(entry, shards)
+            record_priority(entry, shards)
             continue
-        # An entry that has found no victims before must not delay its project's other entries on every retry.
+        # Count the entry, unless it is over quota and has failed before. Its retries would keep delaying its project.
         with_earlier_entries.spend(() if shortfall and entry.backoff.failure else requests)
         is_outranked = any(top_priority.get(shard, -math.inf) > entry.waiter.priority for shard in shards)
         is_free = blocked_shards.isdisjoint(shards) and (shards in batches or used_shards.isdisjoint(shards))
@@ -105,7 +106,7 @@ def build_batches(
 def _find_quota_refusal(
     entry: QueueEntry, usage: QuotaUsage, is_preemptor: bool, yields_to: _YieldsTo, lowest_priority: _LowestPriority
 ) -> str | None:
-    """Return why the entry's quota keeps it from being sent to a shard. It is sent if victims might free the quota."""
+    """Return why quota keeps the entry from being sent, or None. An entry over quota is sent if it may preempt."""
     waiter = entry.waiter
     if shortfall := entry.current_attempt.quota_shortfall:
         is_hopeless = entry.backoff.shards_without_preemption or usage.exceeds_limit_alone(waiter.requests)

@@ -59,7 +59,7 @@ class EvacuationRequests:
         return self._with_added_rules(uuid, request).with_overrides(source_host=server.host)
 
     def from_stored_spec(self, uuid: str) -> Request | str:
-        """Like `complete_request`, but read the stored spec again, which has the JSON for out-of-tree plugins."""
+        """Like `complete_request`, but read the spec from Nova again, because out-of-tree plugins need its JSON."""
         server, _ = self._specs[uuid]
         request = dict(self._replay.evacuation_requests([server])).get(uuid)
         return self._with_added_rules(uuid, request) if request else NO_REQUEST

@@ -56,8 +56,8 @@ class AbandonedCalls:
         age = context.seconds_since_api_request()
         if age is not None and abs(age) < min(_RECENT_SECONDS, timeout / 2):
             return None
-        # The heartbeat restarts the caller's timeout. It comes first, so that a caller that passes the checks cannot
-        # time out right after them.
+        # The heartbeat restarts the caller's timeout. It is sent before the checks, so that a caller that they find
+        # still waiting cannot time out right after them.
         caller.send_heartbeat()
         try:
             return self._proof_in_nova(context.request_id, instances) or self._proof_in_broker(caller, timeout)
@@ -78,7 +78,7 @@ class AbandonedCalls:
         # A server that is being booted has no cell yet.
         if (cell_id := next(row.cell_id for row in mappings if not row.queued_for_delete)) is None:
             return None
-        # The list lacks cell0, where Nova puts the servers that it could not schedule.
+        # A cell that `list_cells` does not return is cell0, where Nova puts the servers that it could not schedule.
         if not (cell := next((cell for cell in self._databases.list_cells() if cell.id == cell_id), None)):
             return "Nova has already failed the boot"
         failed_events = sa.select(_EVENTS.c.event).where(

@@ -31,7 +31,7 @@ def unescape_formula(cell: str) -> str:
 
 
 def read_number(cell: str) -> int | float:
-    """Parse a number in any common notation. Raise InvalidInput if two notations would give different values."""
+    """Parse a number in any common notation. Raise InvalidInput if it has two readings, as `1,024` does."""
     if _PLAIN_INTEGER.fullmatch(cell):
         return int(cell)
     if _AMBIGUOUS.fullmatch(cell):

@@ -61,7 +61,7 @@ def test_plain_requests_keep_their_share_of_the_shared_cpus(fleet):
     resources = {"VCPU": {"total": 8, "allocation_ratio": 4.0}, "MEMORY_MB": 8192}
     client = fleet(numa_host("h", nodes=1, resources=resources)).client
     assert only_placement(client.schedule(request("plain", vcpu=8))).cpusets == {}
-    assert "must keep 2 for their users" in refusal(client.schedule(pool_request("seven", pool(7))))
+    assert "must keep 2 for unpinned vCPUs" in refusal(client.schedule(pool_request("seven", pool(7))))
     only_placement(client.schedule(pool_request("six", pool(6))))
     assert "none has 1 VCPU free in its shared set" in refusal(client.schedule(request("late")))
     client.release(["six"])

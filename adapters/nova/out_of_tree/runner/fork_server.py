@@ -55,7 +55,8 @@ def _import_nova(config_files: list[str]) -> Callable[[WorkerConnection], None]:
     config.parse_args(["nova-scheduler", *(f"--config-file={file}" for file in config_files)])
     from .calls import answer_calls
 
-    # Otherwise each new process would repeat this work, and its first garbage collection would copy all shared memory.
+    # Configure the mappers once, so that each forked process need not. Without `gc.freeze`, a forked process's first
+    # garbage collection would copy all the memory that it shares with this process.
     orm.configure_mappers()
     gc.freeze()
     return answer_calls
