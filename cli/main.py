@@ -84,7 +84,7 @@ def _catch_scheduler_error(command: Callable[[], int]) -> int:
 
 
 def _discard_output() -> None:
-    """Redirect a broken stdout to /dev/null. Otherwise Python would report the error again when it exits."""
+    """If stdout cannot be flushed, redirect it to /dev/null, so that Python does not report the error again at exit."""
     try:
         sys.stdout.flush()
     except OSError:

@@ -10,8 +10,8 @@ IMAGES_PER_REQUEST: Final = 100
 NAME_LENGTH: Final = 255
 HOSTS: Final = 200_000
 FILE_BYTES: Final = 256 * 1024 * 1024
-NESTING: Final = 32
-# This is for a list inside a request or an inventory. A file's own list of requests may be of any length.
+NESTING: Final = 32  # The depth of lists and mappings inside one another.
+# This is for a list inside a request or an inventory. The number of requests in a file is not limited.
 LIST_ENTRIES: Final = 2 * HOSTS
 DAEMON_SETS: Final = 256
 RULES_PER_FIELD: Final = 64
@@ -19,7 +19,7 @@ SELECTOR_LENGTH: Final = 4096
 # These limits are for one new request. A request that was stored before they existed may exceed them.
 RESOURCE_CLASSES: Final = 1_000
 SELECTOR_REQUIREMENTS: Final = 256
-# Each rule about other instances is evaluated again for each instance of the request.
+# A request's rules about other instances, multiplied by its instances. Each rule is evaluated for each instance.
 RULES_TIMES_INSTANCES: Final = 100_000
 # The operators and operands in Nova's hint `query`, each of which is evaluated for every host.
 QUERY_TERMS: Final = 1_000
@@ -48,5 +48,6 @@ DEVICES: Final = 4096
 # These limits are for one instance.
 CPU_POOLS: Final = 16
 DEVICE_ENTRIES: Final = 16
+
 # A "did you mean" hint compares at most this many names, because more would take seconds.
 NAMES_SUGGESTED_FROM: Final = 20_000

@@ -68,7 +68,7 @@ def _split_list(text: str) -> tuple[str, ...]:
         if ";" in item:
             raise ValueError(f"separate the items of {quote_masked(item)} with commas, not semicolons")
         if item[0] in "\"'\u201c\u2018" or item.startswith(('["', "['")):
-            raise ValueError(f"write {quote_masked(item)} without quotes or brackets, as in: a, b")
+            raise ValueError(f"write {quote_masked(item)} without quotes or brackets, as in `option = a, b`")
     return items
 
 

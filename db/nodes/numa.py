@@ -69,8 +69,8 @@ def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> 
     row = connection.execute(_NODES.add_columns(nodes.c.usage).where(nodes.c.host == host)).first()
     if row is None or (state := numa_state_of(_node(row), decode_usage(row.usage), sizes)) is None:
         raise InvalidInput(f"the host {quoted(host)} reports no `numa` topology")
-    # Listing every state lets the query use the index on state and node.
-    conditions = (claims.c.state.in_([state.value for state in ClaimState]), claims.c.node_id == row.id)
+    # Listing every claim state lets the query use the index on state and node.
+    conditions = (claims.c.state.in_([each.value for each in ClaimState]), claims.c.node_id == row.id)
     query = sa.select(claims.c.instance, claims.c.state, claims.c.assignment).where(*conditions)
     # An instance with two claims on this host runs on the CPUs of its PLACED claim, which sorts last and wins.
     rows = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == ClaimState.PLACED))

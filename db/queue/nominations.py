@@ -36,7 +36,7 @@ class Nomination(NamedTuple):
     victims: Sequence[PlacedInstance]
     # The nodes whose entire capacity is nominated.
     whole_nodes: Collection[int]
-    # The nodes that need not have enough free capacity yet, even once the victims have left.
+    # The nodes on which the plans wait for instances to end on their own. They need not have enough free capacity yet.
     draining_nodes: Collection[int]
     # The other tickets whose nominated capacity the plans may take.
     usable_nominations: Collection[int]
@@ -71,7 +71,10 @@ def read_nominees(connection: sa.Connection, hosts: HostLabelCache) -> list[Nomi
 def displaced_by(
     existing: Sequence[NominatedCapacity], own_tickets: Collection[int], node_ids: Collection[int]
 ) -> list[NominatedCapacity]:
-    """Return the nominations of `own_tickets`, or all nominations if another ticket has nominated any of `node_ids`."""
+    """Return the nominations in `existing` that must end when `own_tickets` take capacity on `node_ids`.
+
+    The tickets' own nominations always end. If another ticket has nominated any of the nodes, all of `existing` ends.
+    """
     has_conflict = any(capacity.node_id in node_ids for capacity in existing if capacity.ticket not in own_tickets)
     return [capacity for capacity in existing if has_conflict or capacity.ticket in own_tickets]
 
@@ -102,8 +105,8 @@ def withdraw_victims(connection: sa.Connection, ended: Sequence[NominatedCapacit
         return
     query = sa.select(evictions.c.ticket, evictions.c.instance, evictions.c.gang_key, disruptions.IS_STILL_PLACED)
     rows = rows_among(connection, query.where(evictions.c.expires_at > Now()), evictions.c.ticket, numbers)
-    broken = {gang for _, _, gang, is_placed in rows if gang and not is_placed}
-    staying = {(number, instance) for number, instance, gang, is_placed in rows if is_placed and gang not in broken}
+    broken_gangs = {gang for _, _, gang, is_placed in rows if gang and not is_placed}
+    staying = {(number, name) for number, name, gang, is_placed in rows if is_placed and gang not in broken_gangs}
     if not staying:
         return
     preemptors = tickets.to_tickets(connection, tickets.by_numbers(connection, {number for number, _ in staying}))
@@ -135,6 +138,7 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
     locked = node_locks.lock(connection, node_ids | {old.node_id for old in displaced} | victim_node_ids)
     changed = release_locked(connection, displaced, locked)
     amounts_by_ticket = {number: _amounts_by_node(plan, locked) for number, plan in plans.items()}
+    # A nomination without victims waits for instances to end on their own, so all of its nodes count as draining.
     _require_capacity(amounts_by_ticket, locked, victims, set(nomination.draining_nodes) if victims else node_ids)
     if victims:
         _require_numa_fit(nomination, locked)
@@ -150,8 +154,8 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
             locked[node_id].usage.nominate(amounts)
             rows.append({"ticket": number, "node_id": node_id, "amounts": encode(dict(amounts))})
     node_locks.save_usage(connection, {node_id: locked[node_id].usage for node_id in node_ids})
-    shared = {"preempts": bool(victims), "expires_at": expires_at}
-    connection.execute(reservations.insert(), [row | shared for row in rows])
+    common_columns = {"preempts": bool(victims), "expires_at": expires_at}
+    connection.execute(reservations.insert(), [row | common_columns for row in rows])
     if victims:
         _announce_victims(connection, nomination, budgets, expires_at)
     records.log_changes(connection, locked, changed | node_ids)

@@ -21,7 +21,7 @@ _FIND = sa.select(cancelled_calls.c.token).where(cancelled_calls.c.token == sa.b
 
 
 def cancel(database: Database, tokens: Collection[str]) -> None:
-    """Cancel calls. When this returns, a call can still commit only changes for which it already holds the locks."""
+    """Cancel calls. After this returns, a call can commit nothing, except a change whose locks it already holds."""
 
     def record(connection: sa.Connection) -> None:
         now = read_clock(connection)

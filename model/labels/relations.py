@@ -1,6 +1,6 @@
 """Finds the hard affinity, anti-affinity and spread rules that link two requests.
 
-The `*_keys` functions return the topology keys of those rules, such as `host` or `rack`. A rule's `over` is its key.
+The `*_keys` functions return the topology keys of those rules, such as `host` or `rack`. A rule has its key in `over`.
 """
 
 from shardsched.model.labels.topology_counts import (
@@ -20,7 +20,7 @@ def has_relations(request: Request) -> bool:
 
 
 def anti_affinity_keys(request: Request, other: Request) -> set[str]:
-    """Return the keys of the anti-affinity rules, of either request or of their group, that keep the two apart."""
+    """Return the keys of the anti-affinity rules that keep the two apart, whether a request's or their group's."""
     keys = {term.over for term in required_anti_affinity(request) if is_selected(other, term)}
     keys |= {term.over for term in required_anti_affinity(other) if is_selected(request, term)}
     if (group := request.group) and request.group_key == other.group_key:
@@ -32,7 +32,7 @@ def anti_affinity_keys(request: Request, other: Request) -> set[str]:
 
 
 def affinity_keys(request: Request, other: Request) -> set[str]:
-    """Return the keys of the affinity rules, of `request` or of its group, that `other` matches."""
+    """Return the keys of the affinity rules that `other` matches. The rules are those of `request` and its group."""
     keys = {term.over for term in required_affinity(request) if is_selected(other, term)}
     if (group := request.group) and group.policy == "affinity" and request.group_key == other.group_key:
         keys.add(group.over)

@@ -74,7 +74,7 @@ class PagePool(_FrozenStruct, frozen=True, array_like=True):
 
 
 class HostCell(_FrozenStruct, frozen=True):
-    """A host's NUMA cell. CPU sets are bit masks."""
+    """A host's NUMA cell. Unlike in GuestCell, `shared_cpus` and `dedicated_cpus` are bit masks, not counts."""
 
     id: int
     memory_mb: int

@@ -1,4 +1,4 @@
-"""Computes how many more instances each disruption budget (like a PodDisruptionBudget) lets be preempted or moved."""
+"""Computes how many more instances may be preempted or moved under each budget (like a PodDisruptionBudget)."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping

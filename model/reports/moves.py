@@ -11,7 +11,7 @@ from shardsched.model.reports.history import Account
 
 class MoveStatus(StrEnum):
     RUNNING = "running"
-    STARTED = "started"  # Outside Nova mode the operator ends a move, so the record does not have its outcome.
+    STARTED = "started"  # A move outside Nova mode. The operator confirms or reverts it, and this status stays.
     COMPLETED = "completed"
     REFUSED = "refused"  # The compute API rejected the call, so Nova made no migration.
     FAILED = "failed"

@@ -1,4 +1,4 @@
-"""Validates broker, database and HTTP URLs without quoting them in error messages.
+"""Validates broker, database and HTTP URLs. The error messages never show the URL, which may contain a password.
 
 The URL parsers of oslo.messaging and SQLAlchemy are not used, because they are slow to import. They also mistake the
 end of an unescaped password for a host or a port, and then print that part of the password in their errors.

@@ -15,7 +15,8 @@ from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposal_builder import ProposalBuilder
 from shardsched.shards.state import ShardState
 
-# The rest of a message's time is left for the reply, and for the claims of the units that were decided in time.
+# The share of a `propose` call's time that the search for hosts may take. The rest is left for the reply, and for the
+# claims of the units (single requests or gangs) that were decided in time.
 _SEARCH_SHARE = 0.75
 
 
@@ -51,6 +52,7 @@ class Proposer:
                 )
                 response = builder.build(stop_at)
                 if needed := [each for each in builder.advice_requests if each.request.id not in advice.failures]:
+                    # The attempt is repeated with the advisors' answers, so unreserve what this one has reserved.
                     tokens = (token for each in response.proposals if each for token in each.binding_tokens)
                     self._bindings.finish(dict.fromkeys(tokens, False))
                 return response, needed
@@ -71,6 +73,7 @@ class Proposer:
             self._bindings.finish(placed)
 
     def finish_overdue(self) -> None:
+        """Finish the proposals whose outcome the router never reported, by reading the outcome from the database."""
         if plans := self._bindings.overdue_plans():
             previous_results = self._ledger.find_previous_results([plan.request for plan in plans.values()])
             pairs = zip(plans.items(), previous_results, strict=True)

@@ -92,15 +92,15 @@ class StockAdvisor:
         routes = [route for route in self.routes if shard.name in route.all_shards]
         project_rules = self._project_rules(routes)
         alternatives = [[], self._flavor_rules(routes), self._trait_rules(shard, routes)]
-        # Try each alternative alone, and then each together with a limit on projects.
+        # Try each alternative alone, and then each together with the rules that admit only the routes' projects.
         for rules in (*alternatives, *([*project_rules, *alternative] for alternative in alternatives)):
             if self._is_closed_by(shard, rules):
                 return rules, []
         if not routes:
             return [], ["No route leads to the shard. Add one, and check again."]
         note = (
-            "No command can close the shard. nova-scheduler needs every host in one of the shard's aggregates, and can "
-            "limit hosts only to project ids that all of the shard's routes list, to flavors or to a trait. "
+            "No command can close the shard. nova-scheduler can restrict a host only if it is in one of the shard's "
+            "aggregates, and only by flavor, by trait, or by project if each of the shard's routes lists project ids. "
             "Change the routes, or disable the hosts before nova-scheduler runs."
         )
         return [], [note]
@@ -144,8 +144,8 @@ class StockAdvisor:
         return [_AccessRule({FLAVOR_KEY: value}, stock_isolation.FLAVOR_FILTER, notes=[note])]
 
     def _trait_rules(self, shard: OpenShard, routes: Sequence[Route]) -> list[_AccessRule]:
-        listed = {trait for route in routes for trait in route.match.get("traits", ("*",))}
-        if len(listed) == 1 and not _GLOB.search(trait := min(listed)):
+        route_traits = {trait for route in routes for trait in route.match.get("traits", ("*",))}
+        if len(route_traits) == 1 and not _GLOB.search(trait := min(route_traits)):
             # Every request of the shard already requires this trait.
             return [_AccessRule({f"trait:{trait}": "required"})]
         trait = f"CUSTOM_SHARD_{shard.name.upper().replace('-', '_')}"
@@ -169,17 +169,17 @@ class StockAdvisor:
                     f"Give the route {route.name} flavors or images of its own that have {trait_property}."
                 )
         rule.notes.append(
-            f"The shard's new hosts need {trait}, and its new flavors, images and volumes {trait_property}."
+            f"The shard's new hosts need {trait}, and its new flavors, images and volumes need {trait_property}."
         )
         # A request with one of these flavors or images may also match an earlier route.
         reachable = self.routes[: self.routes.index(routes[-1]) + 1] if routes else ()
         if other_shards := ", ".join(sorted({name for route in reachable for name in route.all_shards} - {shard.name})):
             rule.notes.append(
-                f"If such a request is routed to {other_shards}, it fits only hosts that you give {trait}."
+                f"If a request that requires {trait} is routed to {other_shards}, it fits only hosts with that trait."
             )
         rule.notes.append(
-            "Its existing servers do not require the trait, so they cannot move within the shard while "
-            "enable_isolated_aggregate_filtering is on. shardsched's own file can turn that off for shardsched."
+            "The shard's existing servers do not require the trait, so they cannot move within it while "
+            "enable_isolated_aggregate_filtering is on. To turn it off for shardsched alone, use shardsched.conf."
         )
         return [rule]
 

@@ -36,7 +36,7 @@ class _NUMACell(msgspec.Struct):
 
 
 def parse_numa_report(row: Mapping[str, Any]) -> HostNumaReport:
-    """Parse the row. A malformed column counts as empty, so a guest that needs NUMA or PCI may skip the node."""
+    """Parse the row. A malformed column counts as empty, as if the node had no NUMA cells or no PCI devices."""
     cells, pools = _parse_cells(row["numa_topology"]), _parse_pools(row["pci_stats"])
     if not cells and not pools:
         return NO_REPORT

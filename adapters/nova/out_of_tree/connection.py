@@ -41,7 +41,7 @@ class Connection:
     def __init__(self, connected: socket.socket) -> None:
         self._socket, self._buffer = connected, bytearray()
         self.log_prefix = ""
-        # This function is called repeatedly while a reply has taken longer than _SLOW_SECONDS.
+        # After _SLOW_SECONDS without a reply, this function is called repeatedly until the reply arrives.
         self.on_slow: Callable[[], None] = lambda: None
 
     def call(self, method: str, timeout: float, **arguments: object) -> Any:
@@ -52,7 +52,7 @@ class Connection:
         return self.read_result(timeout)
 
     def read_result(self, timeout: float) -> Any:
-        """Return the next result. Each class that the process starts to run gets `timeout` seconds."""
+        """Return the next result. The `timeout` restarts whenever the process begins to run another class."""
         running_class, started = "", time.monotonic()
         deadline = started + timeout
         while True:

@@ -51,7 +51,7 @@ def plan_and_migrate(
         databases = stack.enter_context(closing(NovaDatabases(nova)))
         with Progress("Reading the cloud"):
             replay = stack.enter_context(open_replay(settings, nova))
-            if any(to_drain):
+            if any(to_drain):  # True if it names any host, aggregate or zone.
                 hosts = to_drain.hosts_in(replay.ledger.dump(), nova.requests.default_availability_zone)
                 options = options._replace(drain=frozenset(hosts))
         warn_of_out_of_tree_classes(settings, replay.ledger.shard_aggregates())
@@ -133,7 +133,7 @@ def _apply(
     display.summarize(state, executor.running, plan, _names_in(plan, settings), _hosts_to_empty(options))
     if is_interrupted():
         return Exit.INTERRUPTED
-    # A drain ends with a new plan, which has whatever is left on the hosts.
+    # A drain plans once more at its end, so `plan.moves` has the servers that could move but are still on the hosts.
     is_unfinished = plan.moves if options.drain_only else executor.stop_reason or state.not_moved
     return Exit.REFUSED if is_unfinished or executor.running else exit_status_of(plan, options.drain)
 
@@ -167,7 +167,7 @@ def _check_credentials(api: ComputeApi, databases: NovaDatabases, nova: NovaSett
 
 
 def _disable(api: ComputeApi, hosts: Collection[str], reason: str) -> None:
-    # The services are read again, because somebody may have given a host a reason while the plan was made.
+    # Read the services again, because somebody may have disabled a host during planning. Their reason is kept.
     services = api.services()
     if unlisted_hosts := sorted(set(hosts).difference(services)):
         cause = f"Nova's API does not list the compute service of {unlisted_hosts[0]}"

@@ -21,11 +21,12 @@ def print_plan(output_format: str, plan: RebalancePlan, names: ServerNames, *, i
         draw_rebalance_plan(Screen(), plan, names, moves_started=is_applied)
     note_packing(plan)
     if plan.hosts_to_disable and not is_applied:
-        messages.note(f"Disable {', '.join(plan.hosts_to_disable)} first, or a spread will refuse some of these moves.")
+        hosts = ", ".join(plan.hosts_to_disable)
+        messages.note(f"Disable {hosts} first, or a spread constraint will refuse some of these moves.")
 
 
 def print_shell_script(commands: Iterable[str], plan: RebalancePlan, names: ServerNames) -> None:
-    """Print the commands. The servers that cannot move are reported on stderr, so that their names are never run."""
+    """Print the commands. Stuck servers are listed on stderr, so that no shell runs their names as commands."""
     screen = Screen()
     for command in commands:
         screen.line(command)

@@ -17,7 +17,7 @@ from shardsched.model.errors import SchedulerError
 LOG = logging.getLogger(__name__)
 
 CELL_TIMEOUT_SECONDS: Final = 4.0
-# The sync's first pass fetches every row, so it gives a cell more time once the cell's server has responded.
+# The sync's first pass fetches every row, so it gives a cell more time once its database has responded.
 _FIRST_PASS_TIMEOUT_SECONDS: Final = 60.0
 # A cell that was dead gets a short timeout so that it does not slow every pass. Its read continues in the background.
 _DEAD_CELL_TIMEOUT_SECONDS: Final = 0.1
@@ -33,7 +33,7 @@ class CellMonitor:
         self._pending: Future[CellChanges] | None = None
         self._connected = threading.Event()
         self._started_at = 0.0
-        self._started_this_pass = self._responsive = False
+        self._started_this_pass = self._last_read_succeeded = False
 
     @property
     def warnings(self) -> list[str]:
@@ -43,7 +43,7 @@ class CellMonitor:
         return [*revision, *(f"{self.mapping.label}: {why}" for why in sorted(self.cache.malformed_nodes.values()))]
 
     def start_read(self, dirty: DirtySet, scope: ReadScope) -> None:
-        """Start a read unless an earlier read is still running."""
+        """Start a read unless an earlier read is still running. `dirty` collects the uuids of what has changed."""
         if self._pending and self._pending.done():
             self._apply_result(dirty)
         self._started_this_pass = self._pending is None
@@ -63,16 +63,16 @@ class CellMonitor:
         self._pending.add_done_callback(lambda _: connected.set())
 
     def finish_read(self, dirty: DirtySet, *, is_first_pass: bool) -> None:
-        # A read that started in an earlier pass may have missed changes that this pass must see.
+        # Do not wait for a read that started in an earlier pass, because it may have missed changes made since.
         if self._pending is None or not self._started_this_pass:
             return
-        timeout = _DEAD_CELL_TIMEOUT_SECONDS if self.error and not self._responsive else CELL_TIMEOUT_SECONDS
+        timeout = _DEAD_CELL_TIMEOUT_SECONDS if self.error and not self._last_read_succeeded else CELL_TIMEOUT_SECONDS
         if self._connected.wait(max(0, self._started_at + timeout - time.monotonic())):
             timeout = _FIRST_PASS_TIMEOUT_SECONDS if is_first_pass else timeout
             with contextlib.suppress(TimeoutError):
                 self._pending.exception(max(0, self._started_at + timeout - time.monotonic()))
         if not self._pending.done():
-            self._responsive = False
+            self._last_read_succeeded = False
             self.error = self.error or f"{self.mapping.label}: its database has not answered in {timeout:g} s"
         elif self._apply_result(dirty):
             self.error = None
@@ -83,11 +83,11 @@ class CellMonitor:
 
     def _apply_result(self, dirty: DirtySet) -> bool:
         pending, self._pending = self._pending, None
-        self._responsive = False
+        self._last_read_succeeded = False
         try:
             if pending and self.cache:
                 self.cache.apply_changes(pending.result(), dirty)
-                self._responsive = True
+                self._last_read_succeeded = True
         except SchedulerError as error:
             self.error = str(error)
         except Exception as error:
@@ -97,4 +97,4 @@ class CellMonitor:
             # The cache may hold only some of the changes, so the next read starts from nothing.
             self.close()
             self.error, self.cache = message, None
-        return self._responsive
+        return self._last_read_succeeded

@@ -89,7 +89,7 @@ class PlacementCache:
             provider.id, [provider.uuid, *tree], hash_columns=[provider.generation, *tree], row_type=_ProviderRow
         )
         allocation = _allocations.c
-        # Placement replaces allocation rows and never updates them. The hashed columns are all in one index.
+        # Placement replaces allocation rows and never updates them, so it is enough to hash columns of one index.
         hash_columns = [allocation.resource_provider_id, allocation.used]
         columns = [
             allocation.resource_provider_id,
@@ -129,7 +129,7 @@ class PlacementCache:
         return providers_changed
 
     def children(self, root_uuid: str) -> tuple[list[Provider], list[str]]:
-        """Return the nested providers and their uuids. Trees with equal contents give the same order."""
+        """Return the nested providers and their uuids, sorted so that equal trees give equal lists of providers."""
         root_id = self._id_by_uuid.get(root_uuid, -1)
         by_parent: dict[int | None, list[int]] = {}
         for key in self._trees.get(root_id, ()):
@@ -185,7 +185,7 @@ class PlacementCache:
         return self._by_consumer.keys()
 
     def root_id_of(self, consumer: str) -> int:
-        """Return the root id of the consumer's first provider, which is usually its node's, or 0 if it has none."""
+        """Return the id of the root provider (usually its node) above the consumer's first allocation, or else 0."""
         rows = self._by_consumer.get(consumer)
         provider = self._providers.get(rows[0].provider) if rows else None
         return provider.root_id if provider else 0
@@ -225,7 +225,7 @@ class PlacementCache:
         trackers = (self._generations, self._classes, self._links, self._aggregates)
         providers, classes, links, aggregates = (it.read_changes(connection, times) for it in trackers)
         # A new allocation increments its provider's generation. If no provider has changed, allocations can only have
-        # been deleted, and their count shows that.
+        # been deleted. If their count is also the same, none has changed.
         if is_quick and not (providers.rows or providers.deleted_ids) and self._allocations.has_same_count(connection):
             allocations = RowChanges()
         else:
@@ -267,6 +267,7 @@ class PlacementCache:
             if SHARING_TRAIT in new.traits:
                 self._sharing_ids.add(key)
         dirty.nodes.update(map(self._root_uuid, changed))
+        # A provider has moved if its uuid or its root, which are its first two fields, has changed.
         moved = (key for key, old in replaced.items() if key in changed and changed[key][:2] != old[:2])
         dirty.instances.update(self._consumers_of(moved))
         return bool(changed or replaced)
