@@ -59,7 +59,8 @@ decode_ids = msgspec.json.Decoder(list[int]).decode
 decode_names = msgspec.json.Decoder(tuple[str, ...]).decode
 
 # Many hosts and requests have identical JSON, so caching saves time and memory. Callers must not modify the results.
-decode_resources = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(Mapping[str, Resource]).decode)
+# Every claim decodes its node's resources, so that cache is large enough for a shard in which all hosts differ.
+decode_resources = functools.lru_cache(maxsize=16_384)(msgspec.json.Decoder(Mapping[str, Resource]).decode)
 decode_amounts = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(Mapping[str, int]).decode)
 decode_attributes = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(NodeAttributes).decode)
 # A shape is a request without its id and instance names.

@@ -21,7 +21,7 @@ from shardsched.shards.job import Job
 from shardsched.shards.state import ShardState
 
 # A smaller transaction would spend too much of its time on round trips and on flushing the database's log.
-_MIN_PLANS_IN_BACKGROUND = 300
+_MIN_PLANS_IN_BACKGROUND = 150
 
 
 class PlanCommitter:

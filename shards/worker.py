@@ -93,6 +93,9 @@ class Worker:
         pairs = zip(batch.requests, deadlines, strict=True)
         stop_at = math.inf if batch.seconds_left is None else time.monotonic() + batch.seconds_left
         jobs = [Job(request, batch, at, may_wait, stop_at + at - batch.deadline) for request, at in pairs]
+        for request in batch.requests:
+            # Fill the request's cache before taking the lock, because the previous batch may still be committing.
+            dependencies_of(request)
         self._decide_batch(jobs)
         self.report_finished(jobs)
         return build_response(jobs, self.waiting_requests.take_over(jobs))

@@ -1,14 +1,13 @@
 """Queues one shard's batches, sends them to its workers, and fails over when a worker does not reply.
 
-A router has at most one `schedule` call open to each worker. The batches that arrive meanwhile share the next call.
+A batch is one caller's requests for this shard. While the workers are busy, batches wait here and share the next call.
 A request that waits on a worker for a slow plugin leaves the queue, and a separate call collects its decision.
 """
 
 import logging
-import random
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -23,8 +22,8 @@ from shardsched.model.errors import Abandoned, ErrorCode, Overloaded, SchedulerE
 from shardsched.model.quotas import applicable_quotas
 from shardsched.model.reports.history import ids_of
 from shardsched.model.requests.batching import first_batch_size
-from shardsched.router.dispatch.race_budget import RaceBudget
 from shardsched.router.dispatch.shard_batch import DeferredJob, ShardBatch
+from shardsched.router.dispatch.worker_chooser import WorkerChooser
 from shardsched.router.dispatch.worker_registry import WorkerRegistry
 from shardsched.rpc.protocol import BatchRequest, BatchResponse
 
@@ -37,8 +36,6 @@ _REPLY_GRACE_SECONDS = 0.5
 _FENCE_DELAY_SECONDS = 0.05
 _FENCE_RETRY_SECONDS = 0.25
 _QUERY_RETRY_SECONDS = 0.4
-# While a shard uses only one worker, a call that is open for this long no longer keeps batches from the next worker.
-_SLOW_CALL_SECONDS = 1.0
 
 _Slot = tuple[ShardBatch, int]  # Locates a request by its batch and its index in that batch.
 
@@ -60,10 +57,7 @@ class ShardQueue:
         self._lock = threading.Lock()
         self._waiting: deque[ShardBatch] = deque()
         self._collecting: set[ShardBatch] = set()
-        self._busy_workers: dict[str, float] = {}  # When each worker's open `schedule` call began.
-        self._race_budget = RaceBudget()
-        self._open_queries: Counter[str] = Counter()
-        self._last_worker = ""
+        self._chooser = WorkerChooser()
         self._call_count = self._request_count = 0
 
     def submit(self, batch: ShardBatch) -> None:
@@ -95,8 +89,7 @@ class ShardQueue:
                 if not (workers := self._registry.live_workers(self._shard)):
                     return self._no_live_worker()
                 untried = [worker for worker in workers if worker.name not in failed_workers]
-                worker = self._choose_worker(untried or workers)
-                self._open_queries[worker.name] += 1
+                worker = self._chooser.start_query(untried or workers)
             try:
                 return call(worker, timeout)
             except Unreachable as error:
@@ -110,7 +103,7 @@ class ShardQueue:
                 continue
             finally:
                 with self._lock:
-                    self._open_queries[worker.name] -= 1
+                    self._chooser.end_query(worker)
             backoff.pause()
         message = f"no worker of the shard {self._shard} answered in time"
         return Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
@@ -151,10 +144,8 @@ class ShardQueue:
                 self._fail(cancelled, Failed.of(Abandoned(), self._shard))
             if not workers and self._registry.is_reliable:
                 self._fail(orphans, self._no_live_worker())
-            while self._waiting and (idle := self._usable_idle_workers(workers, now)):
-                worker = self._choose_worker(idle)
-                self._busy_workers[worker.name] = now
-                self._spawn(partial(self._send, worker, self._take_batches()))
+            while self._waiting and (worker := self._chooser.start_batch(workers, len(self._waiting[0].requests), now)):
+                self._spawn(partial(self._send, worker, self._take_batches(), now))
 
     def _spawn(self, task: Callable[[], None]) -> None:
         def run() -> None:
@@ -165,25 +156,6 @@ class ShardQueue:
                 LOG.exception("A dispatch thread failed")
 
         self._executor.submit(run)
-
-    def _usable_idle_workers(self, workers: Sequence[LiveWorker], now: float) -> list[LiveWorker]:
-        busy = self._busy_workers
-        if self._race_budget.is_exceeded:
-            # The choice is by name, so that all routers choose the same worker.
-            responsive = (worker for worker in workers if now - busy.get(worker.name, now) < _SLOW_CALL_SECONDS)
-            workers = sorted(responsive, key=lambda worker: worker.name)[:1]
-        return [worker for worker in workers if worker.name not in busy]
-
-    def _choose_worker(self, workers: Sequence[LiveWorker]) -> LiveWorker:
-        """Prefer a worker with no open call, and then the last worker used, whose host table is the freshest."""
-
-        def rank(worker: LiveWorker) -> tuple[bool, bool, float]:
-            is_in_use = worker.name in self._busy_workers or self._open_queries[worker.name] > 0
-            return is_in_use, worker.name != self._last_worker, random.random()
-
-        worker = min(workers, key=rank)
-        self._last_worker = worker.name
-        return worker
 
     def _admit(self, request_count: int) -> None:
         settings = self._settings()
@@ -206,13 +178,13 @@ class ShardQueue:
             batches.append(self._waiting.popleft())
         return batches
 
-    def _send(self, worker: LiveWorker, batches: list[ShardBatch]) -> None:
+    def _send(self, worker: LiveWorker, batches: list[ShardBatch], started: float) -> None:
         slots = [(batch, index) for batch in batches for index in batch.unanswered_indexes()]
         for batch in batches:
             batch.last_worker, batch.send_count = worker.name, batch.send_count + 1
         self._call_worker(worker, batches, slots, lambda: self._schedule(worker, batches, slots))
         with self._lock:
-            del self._busy_workers[worker.name]
+            self._chooser.end_batch(worker, started)
             for batch in reversed(batches):
                 if batch.failure or len(batch.decisions) + len(batch.deferred_jobs) == len(batch.requests):
                     self._finish(batch)
@@ -237,7 +209,7 @@ class ShardQueue:
         )
         response = self._workers.schedule(worker, message, seconds_left + _REPLY_GRACE_SECONDS)
         with self._lock:
-            self._race_budget.record(len(requests), response.lost_races)
+            self._chooser.race_budget.record(len(requests), response.lost_races)
         return response
 
     def _collect(self, batch: ShardBatch) -> None:

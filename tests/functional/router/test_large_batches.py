@@ -1,14 +1,21 @@
 """A large batch is committed in several transactions, with the results that one transaction would have had."""
 
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
-from harness.deployments import host, hosts_of, request
+from harness.deployments import host, hosts_of, request, wait_until
 from shardsched.api import Placed, Refused
+from shardsched.api.validation.requests import parse_request
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import Unreachable
+from shardsched.router.dispatch import worker_chooser
+from shardsched.router.router import Router
 from shardsched.shards import plan_committer
+from shardsched.shards.local import LocalWorkers
 
 BATCH = [request(f"vm-{number}", id=f"request-{number}") for number in range(40)]
 
@@ -47,6 +54,29 @@ def test_the_first_requests_fill_the_hosts(cloud, monkeypatch):
     assert len(transactions) > 1
     assert_placed_as_answered(cloud, decisions, 35)
     assert all(isinstance(decision, Placed) for decision in decisions[:35])
+
+
+def test_a_second_large_batch_is_sent_while_the_worker_has_the_first_but_a_third_waits(cloud, monkeypatch):
+    monkeypatch.setattr(worker_chooser, "_LARGE_BATCH_REQUESTS", 10)
+    monkeypatch.setattr(worker_chooser, "_SLOW_CALL_SECONDS", 1000)
+    settings, may_commit = cloud.loaded.settings, threading.Event()
+    before_transaction(monkeypatch, 1, may_commit.wait)
+    with (
+        closing(LocalWorkers(cloud.ledger, settings)) as workers,
+        closing(Router(settings.router, cloud.ledger, workers)) as router,
+        ThreadPoolExecutor(4) as callers,
+    ):
+        queue, calls = router.dispatcher.queue_for("default"), []
+        try:
+            for first in range(0, len(BATCH), 10):
+                calls.append(callers.submit(router.schedule, list(map(parse_request, BATCH[first : first + 10]))))
+                wait_until(lambda: queue.in_progress().calls == len(calls), "the call to arrive")
+            wait_until(lambda: queue.in_progress().in_flight >= 20, "two batches to be sent")
+            queue.dispatch()
+            assert queue.in_progress().waiting == 20
+        finally:
+            may_commit.set()
+        assert_placed_as_answered(cloud, [decision for call in calls for decision in call.result()], 35)
 
 
 @pytest.mark.parametrize("repeated", [3, 30])

@@ -11,7 +11,7 @@ from harness.deployments import host, request, wait_until
 from shardsched.api import Placed
 from shardsched.api.validation.requests import parse_request
 from shardsched.db.ledger import Ledger
-from shardsched.router.dispatch import shard_queue
+from shardsched.router.dispatch import worker_chooser
 from shardsched.router.router import Router
 from shardsched.shards.worker import Worker
 
@@ -84,7 +84,7 @@ class Shard:
 
 @pytest.fixture
 def shard(deploy, monkeypatch):
-    monkeypatch.setattr(shard_queue, "_SLOW_CALL_SECONDS", 1000)
+    monkeypatch.setattr(worker_chooser, "_SLOW_CALL_SECONDS", 1000)
     cloud = deploy()
     cloud.client.report({"hosts": [host("large", 5000), host("small", 1000)]})
     with (
@@ -104,5 +104,5 @@ def test_a_shard_uses_one_worker_after_lost_races_and_both_again_later(shard):
 
 def test_a_worker_that_does_not_answer_does_not_keep_batches_from_the_other(shard, monkeypatch):
     shard.lose_races()
-    monkeypatch.setattr(shard_queue, "_SLOW_CALL_SECONDS", 1e-9)
+    monkeypatch.setattr(worker_chooser, "_SLOW_CALL_SECONDS", 1e-9)
     assert shard.workers_used_by_two_callers() == 2
