@@ -61,6 +61,8 @@ def test_a_second_large_batch_is_sent_while_the_worker_has_the_first_but_a_third
     monkeypatch.setattr(worker_chooser, "_SLOW_CALL_SECONDS", 1000)
     settings, may_commit = cloud.loaded.settings, threading.Event()
     before_transaction(monkeypatch, 1, may_commit.wait)
+    schedule, sent = LocalWorkers.schedule, []
+    monkeypatch.setattr(LocalWorkers, "schedule", lambda *arguments: sent.append(True) or schedule(*arguments))
     with (
         closing(LocalWorkers(cloud.ledger, settings)) as workers,
         closing(Router(settings.router, cloud.ledger, workers)) as router,
@@ -70,8 +72,8 @@ def test_a_second_large_batch_is_sent_while_the_worker_has_the_first_but_a_third
         try:
             for first in range(0, len(BATCH), 10):
                 calls.append(callers.submit(router.schedule, list(map(parse_request, BATCH[first : first + 10]))))
-                wait_until(lambda: queue.in_progress().calls == len(calls), "the call to arrive")
-            wait_until(lambda: queue.in_progress().in_flight >= 20, "two batches to be sent")
+                wait_until(lambda: len(sent) >= min(len(calls), 2), "one of the first two batches to be sent")
+            wait_until(lambda: queue.in_progress() == (20, 20, 4), "the other batches to wait")
             queue.dispatch()
             assert queue.in_progress().waiting == 20
         finally:
