@@ -3,6 +3,7 @@
 A "waiver" is a request's reason to skip some constraints, such as a forced host.
 """
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 from shardsched.constraints.audit import FleetSnapshot, Violation
@@ -43,6 +44,8 @@ from shardsched.model.requests.request import Request, cached_per_request
 _MAX_CACHED_SHAPES = 4096
 _MAX_CACHED_SHAPE_BYTES = 4096
 
+_ByMethod = Mapping[str, list[Constraint]]
+
 
 class ConstraintRegistry:
     """Runs the constraints. For speed, each method is called only on the constraints that override it.
@@ -54,12 +57,12 @@ class ConstraintRegistry:
         self, eligibility: Sequence[Constraint], fit: Sequence[Constraint], weighers: Sequence[type[Weigher]]
     ) -> None:
         self.weighers = weighers
-        self._eligibility, self._fit = eligibility, fit
-        self._by_shape: dict[tuple[bytes, frozenset[Waiver]], dict[str, list[Constraint]]] = {}
+        self._all, self._eligibility = (*eligibility, *fit), frozenset(eligibility)
+        self._by_shape: dict[tuple[bytes, frozenset[Waiver]], _ByMethod] = {}
+        # Many shapes have the same constraints, such as those that differ only in their amounts or their labels.
+        self._select = functools.lru_cache(_MAX_CACHED_SHAPES)(self._group_by_method)
         self._by_method = {
-            method: [
-                constraint for constraint in (*eligibility, *fit) if getattr(type(constraint), method) is not default
-            ]
+            method: [constraint for constraint in self._all if getattr(type(constraint), method) is not default]
             for method, default in vars(Constraint).items()
             if callable(default)
         }
@@ -84,13 +87,15 @@ class ConstraintRegistry:
     def filters(self, hosts: HostTable, request: Request, rules: Rules, optional: Sequence[Filter]) -> list[Filter]:
         """Return the constraints' filters merged with a shard's `optional` filters, in the order in which they run."""
         filters: list[Filter] = []
-        for constraint in _applicable(self._eligibility, request):
+        selected = self._applicable_by_method(request)
+        for constraint in selected["eligibility"]:
             filters += constraint.filters(hosts, request, rules)
         filters += [host_filter for host_filter in optional if not host_filter.reads_use]
-        for constraint in _applicable(self._fit, request):
+        for constraint in selected["fit"]:
             filters += constraint.filters(hosts, request, rules)
         filters += [host_filter for host_filter in optional if host_filter.reads_use]
-        return [host_filter for host_filter in filters if host_filter.waived_by.isdisjoint(request.waivers)]
+        waivers = request.waivers
+        return [host_filter for host_filter in filters if host_filter.waived_by.isdisjoint(waivers)]
 
     def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> list[Filter]:
         constraints = self._applicable_by_method(request)["request_filters"]
@@ -143,28 +148,25 @@ class ConstraintRegistry:
             if constraint.applies(request):
                 yield from constraint.group_violations(request, members_by_host)
 
-    def _applicable_by_method(self, request: Request) -> Mapping[str, list[Constraint]]:
+    def _applicable_by_method(self, request: Request) -> _ByMethod:
         """Return the constraints that apply to the request, by method name. Identical requests share the result."""
         key = (request.shape, request.waivers)
         if (selected := self._by_shape.get(key)) is None:
-            selected = {method: _applicable(constraints, request) for method, constraints in self._by_method.items()}
-            selected["dependencies"] = [
-                constraint for constraint in self._by_method["dependencies"] if constraint.applies(request)
-            ]
+            selected = self._select(tuple([each for each in self._all if each.applies(request)]), request.waivers)
             if len(self._by_shape) >= _MAX_CACHED_SHAPES:
                 self._by_shape.clear()
             if len(request.shape) <= _MAX_CACHED_SHAPE_BYTES:
                 self._by_shape[key] = selected
         return selected
 
-
-def _applicable(constraints: Sequence[Constraint], request: Request) -> list[Constraint]:
-    """Return the constraints that apply to the request and that none of its waivers skips."""
-    return [
-        constraint
-        for constraint in constraints
-        if constraint.waived_by.isdisjoint(request.waivers) and constraint.applies(request)
-    ]
+    def _group_by_method(self, applying: Sequence[Constraint], waivers: frozenset[Waiver]) -> _ByMethod:
+        """List the constraints that no waiver skips under their methods, and also under "eligibility" or "fit"."""
+        kept = [each for each in applying if each.waived_by.isdisjoint(waivers)]
+        selected = {method: [each for each in kept if each in listed] for method, listed in self._by_method.items()}
+        selected["dependencies"] = [each for each in applying if each in self._by_method["dependencies"]]
+        selected["eligibility"] = [each for each in kept if each in self._eligibility]
+        selected["fit"] = [each for each in kept if each not in self._eligibility]
+        return selected
 
 
 # Filters run in this order. A refusal names the first filter that leaves no host.

@@ -28,7 +28,7 @@ _MEMBERS = (
 class ChangedHosts(NamedTuple):
     names: set[str]
     # For each claim with a label set or a group: its node's id, the two keys, its group's policy and its slot.
-    members: list[sa.Row[Any]]
+    members: list[Any]
 
 
 def read(connection: sa.Connection, cursors: Heads, heads: Heads, max_nodes: int) -> ChangedHosts | None:
