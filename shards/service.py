@@ -44,7 +44,8 @@ class WorkerEndpoint:
         return protocol.encode(self._worker.explain(protocol.decode_request(request), host))
 
     def propose(self, _context: object, message: str) -> str:
-        return proposals.pack(self._worker.proposer.propose(proposals.unpack(message, proposals.ProposeRequest)))
+        response = self._worker.proposer.propose(proposals.unpack(message, proposals.ProposeRequest))
+        return proposals.pack(proposals.with_short_alternates(response))
 
     def bind(self, _context: object, message: str) -> str:
         return proposals.pack(self._worker.bindings.bind(proposals.unpack(message, proposals.BindRequest)))

@@ -9,9 +9,13 @@ import sqlalchemy as sa
 from shardsched.db.documents import encode
 from shardsched.db.schema import notices
 from shardsched.db.sql.database import Database
+from shardsched.db.sql.pipeline import pipelined
+from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.queue.tickets import Ticket
 
 _MAX_ROWS = 20
+
+_INSERT = PreparedStatement(notices.insert().inline().values(events=sa.bindparam("events")))
 
 Send = Callable[[str, dict[str, Any]], None]
 
@@ -19,7 +23,9 @@ Send = Callable[[str, dict[str, Any]], None]
 def post(connection: sa.Connection, tickets: Iterable[Ticket], event: str | None = None) -> None:
     """Store a notification for each ticket. By default the event is named after the ticket's status."""
     if events := [(event or f"request.{ticket.status.value}", ticket) for ticket in tickets]:
-        connection.execute(notices.insert(), {"events": encode(events)})
+        # A pipeline quotes a large JSON text many times faster than the driver does.
+        with pipelined(connection) as pipeline:
+            pipeline.run(_INSERT.bind(pipeline.dialect, events=encode(events)))
 
 
 def deliver(database: Database, send: Send) -> int:

@@ -11,6 +11,7 @@ from shardsched.db.queue.tickets import IS_OPEN, QueueHead, TicketRow
 from shardsched.db.schema import queue_head, ticket_instances
 from shardsched.db.schema import tickets as table
 from shardsched.db.sql.database import chunks
+from shardsched.db.sql.pipeline import pipelined
 from shardsched.model import limits
 from shardsched.model.decision import Failed, InProgress, Placed
 from shardsched.model.errors import ErrorCode, quoted
@@ -90,11 +91,12 @@ class _Submission:
         for number in completed & self._answered.keys():
             self._answered[number] = self._answered[number]._replace(status=TicketStatus.WAITING, due_at=None)
         if new := [row for row in self._answered.values() if row.number > head.last_number]:
-            connection.execute(table.insert(), [_to_columns(row, head.version) for row in new])
             instance_rows = [{"instance": name, "ticket": row.number} for row in new for name in row.request.instances]
             if reused := [name for row in new for name in row.request.instances if name in self._by_instance]:
                 connection.execute(ticket_instances.delete().where(ticket_instances.c.instance.in_(reused)))
-            connection.execute(ticket_instances.insert(), instance_rows)
+            with pipelined(connection) as pipeline:
+                pipeline.insert(table, [_to_columns(row, head.version) for row in new])
+                pipeline.insert(ticket_instances, instance_rows)
             connection.execute(queue_head.update().values(issued=self._issued))
         for numbers in chunks([number for number in self._completed if number <= head.last_number]):
             ready = {"status": TicketStatus.WAITING.value, "due_at": None, "version": head.version}

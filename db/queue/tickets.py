@@ -1,6 +1,7 @@
 """Reads, locks and updates tickets. A ticket is the record of one request that was submitted to the queue."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
 import msgspec
@@ -71,6 +72,9 @@ class TicketRow(NamedTuple):
         )
 
 
+_ROWS = sa.select(*(tickets.c[name] for name in TicketRow._fields))
+
+
 def mutable_columns(row: TicketRow) -> dict[str, Any]:
     """Return the ticket's number, and the columns that can change after its submission."""
     times = {"due_at": row.due_at, "finished_at": row.finished_at}
@@ -110,15 +114,15 @@ def record_refusals(connection: sa.Connection, refusals: Mapping[int, Refused | 
 
 def read(connection: sa.Connection, *conditions: Any, limit: int | None = None) -> list[TicketRow]:
     """Read tickets in one statement, oldest first."""
-    query = sa.select(tickets).where(*conditions).order_by(tickets.c.number).limit(limit)
+    query = _ROWS.where(*conditions).order_by(tickets.c.number).limit(limit)
     return [_decode_row(row) for row in connection.execute(query)]
 
 
 def read_where_in(
     connection: sa.Connection, column: sa.Column[Any], values: Iterable[Any], *conditions: Any
 ) -> list[TicketRow]:
-    rows = rows_among(connection, sa.select(tickets).where(*conditions), column, values)
-    return [_decode_row(row) for row in sorted(rows, key=lambda row: row.number)]
+    rows = rows_among(connection, _ROWS.where(*conditions), column, values)
+    return [_decode_row(row) for row in sorted(rows, key=itemgetter(0))]
 
 
 def by_numbers(connection: sa.Connection, numbers: Collection[int]) -> list[TicketRow]:
@@ -224,6 +228,6 @@ def _update(connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> Non
 
 
 def _decode_row(row: Any) -> TicketRow:
-    status, request = TicketStatus(row.status), _decode_request(row.request)
-    times = row.submitted_at, row.due_at, row.finished_at
-    return TicketRow(row.number, status, request, *times, row.attempts, row.decision and _decode_decision(row.decision))
+    number, status, request, submitted_at, due_at, finished_at, attempts, decision = row
+    times, last_decision = (submitted_at, due_at, finished_at), decision and _decode_decision(decision)
+    return TicketRow(number, TicketStatus(status), _decode_request(request), *times, attempts, last_decision)

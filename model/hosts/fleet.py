@@ -31,7 +31,7 @@ def hypervisor_of(hypervisor_type: object, version: object) -> str:
     return f"{hypervisor_type} {version}"
 
 
-class Node(msgspec.Struct, frozen=True):
+class Node(msgspec.Struct, frozen=True, omit_defaults=True):
     """A compute node's attributes, without its usage. Most hosts have one node."""
 
     id: int  # Never reused.
@@ -183,7 +183,7 @@ class PlacedInstance(NamedTuple):
     source_node_id: int | None = None
 
 
-class Selection(msgspec.Struct, frozen=True):
+class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
     """The node chosen for one instance."""
 
     node: Node
@@ -213,7 +213,7 @@ class ProvisionalToken(NamedTuple):
 ScoreDetails = tuple[int, int, list[tuple[str, float, float, float]], list[tuple[str, float]]]
 
 
-class Plan(msgspec.Struct, frozen=True):
+class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     """A selection for each of a request's instances, in order. It is only a proposal until the ledger commits it.
 
     `spread_domains` has, for each topology key of a hard spread rule, the domains that the rule compares.

@@ -11,9 +11,10 @@ from enum import IntEnum
 from typing import NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from shardsched.model.decision import Failed, Refused
-from shardsched.model.hosts.fleet import PlacedInstance, Plan, ProvisionalToken
+from shardsched.model.hosts.fleet import Node, PlacedInstance, Plan, ProvisionalToken, Selection
 from shardsched.model.quotas import QuotaShortfall
 from shardsched.model.requests.request import Request
 
@@ -41,7 +42,7 @@ class NominatedCapacity(NamedTuple):
     expires_at: float
 
 
-class SchedulingUnit(msgspec.Struct, frozen=True):
+class SchedulingUnit(msgspec.Struct, frozen=True, omit_defaults=True):
     """One queued request, or the requests of a gang, which get hosts together or not at all."""
 
     requests: tuple[Request, ...]
@@ -131,9 +132,23 @@ def shapes_of(requests: Sequence[Request]) -> tuple[tuple[bytes, int], ...]:
     return tuple((request.shape, len(request.instances)) for request in requests)
 
 
+def with_short_alternates(response: ProposeResponse) -> ProposeResponse:
+    """Keep only the ids and names of the alternates. No claim reads their attributes, which are most of a message."""
+
+    def shorten_selection(selection: Selection) -> Selection:
+        alternates = [Node(node.id, node.host, {}, uuid=node.uuid) for node in selection.alternates]
+        return replace(selection, alternates=tuple(alternates))
+
+    def shorten(proposal: Proposal) -> Proposal:
+        plans = [replace(plan, selections=tuple(map(shorten_selection, plan.selections))) for plan in proposal.plans]
+        return replace(proposal, plans=tuple(plans))
+
+    return replace(response, proposals=[proposal and shorten(proposal) for proposal in response.proposals])
+
+
 def pack(message: object) -> str:
     """Encode a message. Only the standard library's JSON supports both infinity and integers as wide as CPU masks."""
-    return json.dumps(msgspec.to_builtins(message, str_keys=True), separators=(",", ":"))
+    return json.dumps(msgspec.to_builtins(message, str_keys=True), separators=(",", ":"), check_circular=False)
 
 
 def unpack(text: str, kind: type[T]) -> T:

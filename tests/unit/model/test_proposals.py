@@ -1,0 +1,16 @@
+import math
+
+from shardsched.model.hosts.fleet import Node, Plan, Selection
+from shardsched.model.queue.proposals import Proposal, ProposeResponse, pack, unpack, with_short_alternates
+from shardsched.model.requests.request import Request
+from shardsched.model.resources import Resource
+
+
+def test_a_sent_proposal_keeps_its_chosen_node_and_its_placements():
+    chosen, *others = (Node(number, f"h{number}", {"VCPU": Resource(8)}, labels={"a": "b"}) for number in range(3))
+    plan = Plan(Request(("vm",), {"VCPU": 1}), (Selection(chosen, math.inf, tuple(others)),))
+    sent = pack(with_short_alternates(ProposeResponse([Proposal((plan,)), None])))
+    proposal, postponed = unpack(sent, ProposeResponse).proposals
+    [received] = proposal.plans
+    assert (received.selections[0].node, received.placements, postponed) == (chosen, plan.placements, None)
+    assert sent.count("VCPU") == 2
