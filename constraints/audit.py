@@ -18,7 +18,8 @@ class Violation(NamedTuple):
     host: str
     rule: str
     detail: str  # The text that follows the instance's name in a message, as in "is on ...".
-    # True if the scheduler caused the violation, and False if an adoption, a release or a change to a host did.
+    # True if the scheduler caused the violation. False if it came from adopting an existing instance, releasing
+    # another instance or changing a host.
     is_fault: bool = False
 
     @classmethod
@@ -39,7 +40,7 @@ def is_verified(placed: PlacedInstance) -> bool:
 class FleetSnapshot:
     """The instances of all shards, counted by topology domain (such as a host or a rack).
 
-    `tables` has the host tables that the caller has already built, by shard. Any other is built when it is needed.
+    `tables` has the host tables that the caller has already built, by shard. `host_table` builds the missing ones.
     """
 
     def __init__(

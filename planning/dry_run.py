@@ -32,7 +32,7 @@ _FIRST_ATTEMPT = 0
 
 
 class DryRunScheduler:
-    """Places requests by changing the sandbox's host tables. Call any method that changes them only inside `trial`."""
+    """Places requests by changing the sandbox's host tables. Make every such change inside `with trial()`."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         routes = sandbox.settings.router.routes
@@ -50,7 +50,7 @@ class DryRunScheduler:
         self._undo = contextlib.ExitStack()
 
     def set_related_instances(self, related: RelatedInstances) -> None:
-        """Set the placed instances that are counted by server groups, affinity and spread constraints in all shards."""
+        """Tell every shard about the placed instances that server groups, affinity and spread constraints count."""
         self._groups, self.topology_counts = related
         for state in self._states.values():
             state.hosts.set_topology_counts(related.counts)
@@ -113,7 +113,10 @@ class DryRunScheduler:
         return sum(int(np.count_nonzero(engine.passing_nodes(routed))) for engine in engines)
 
     def fill(self, shard: str, routed: Request) -> int:
-        """Fill the shard with instances, if their number can be calculated without placing them. Return that number."""
+        """Fill the shard with instances of the request, and return how many were added.
+
+        Do nothing and return 0 if that number can be found only by placing them one at a time.
+        """
         if (capacities := self._state_for(shard, routed).engine(routed.profile).instance_capacity(routed)) is None:
             return 0
         table = self._states[shard].hosts

@@ -30,7 +30,7 @@ def status(args: Namespace) -> int:
         print_json(msgspec.structs.asdict(shard) | common_fields for shard in deployment.shards)
     else:
         _draw_status(deployment, has_broker=settings.transport_url is not None)
-    for warning in warnings.find(deployment, settings, as_running=True):
+    for warning in warnings.find(deployment, settings, use_running_routes=True):
         # `open_ledger` has already given these two kinds of warning.
         if warning.kind not in ("stale_mirror", "dead_cell"):
             messages.warn(warning.message)

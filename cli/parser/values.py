@@ -16,11 +16,11 @@ def parse_positive_int(text: str) -> int:
 
 
 def parse_time(text: str) -> float:
-    """Return the time in seconds since the epoch."""
+    """Parse a date and time, or an age such as `12h` (12 hours ago). Return seconds since the epoch."""
     if age := _AGE.fullmatch(text):
         return max(0.0, time.time() - float(age[1]) * _SECONDS_BY_UNIT[age[2]])
     try:
-        # The tables print times with this suffix, so a time can be pasted from them.
+        # Commands print times with the suffix " UTC". Accepting it lets the user paste such a time.
         moment = datetime.fromisoformat(text.removesuffix(" UTC"))
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).astimezone(UTC).timestamp()
     except (ValueError, OverflowError):

@@ -10,8 +10,8 @@ from shardsched.rpc.protocol import shard_topic
 
 # The limit on unacknowledged messages per process. A frozen process therefore blocks only a few calls.
 _PREFETCH_COUNT = 8
-# The seconds for which a reply waits for a missing reply queue to reappear. This is shorter than the library's default,
-# because the wait occupies a thread and delays shutdown.
+# How many seconds a service keeps trying to send a reply whose queue is missing. This is shorter than oslo.messaging's
+# default, because the wait occupies a thread and delays shutdown.
 _MISSING_REPLY_QUEUE_TIMEOUT = 15
 
 

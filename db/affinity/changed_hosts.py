@@ -10,7 +10,7 @@ from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.database import rows_among
 
-Heads = set[tuple[str, str, int]]  # See `changelog.all_heads`.
+Heads = set[tuple[str, str, int]]  # The shard, name and last sequence number of each stream of the changelog.
 
 _changed = nodes.alias("changed")
 _NODES_OF_SAME_HOST = (
@@ -20,21 +20,22 @@ _NODES_OF_SAME_HOST = (
 _MEMBERS = (
     sa.select(claims.c.node_id, claims.c.kind, claims.c.group_key, claims.c.group_rule, claims.c.slot)
     .where(claims.c.state.in_([state.value for state in ClaimState]))
-    # With two tests for NULL, the database could choose to scan the indexes of labels and groups instead.
+    # COALESCE replaces two IS NOT NULL tests, which could make the database scan the indexes on these columns instead.
     .where(sa.func.coalesce(claims.c.kind, claims.c.group_key).is_not(None))
 )
 
 
 class ChangedHosts(NamedTuple):
     names: set[str]
-    # For each claim with a label set or a group: its node's id, the two keys, its group's policy and its slot.
+    # The rows of `_MEMBERS`: one for each claim on these hosts that has a label set (`kind`) or a group.
     members: list[Any]
 
 
 def read(connection: sa.Connection, cursors: Heads, heads: Heads, max_nodes: int) -> ChangedHosts | None:
-    """Read the hosts that changed between `cursors` and `heads`, as they are now.
+    """Read the hosts that changed between the changelog positions `cursors` and `heads`, as they are now.
 
-    Return None if the caller must read everything instead, because too many nodes changed, or more than their claims.
+    Return None if the caller must read everything instead. That is so if more than `max_nodes` nodes changed, or if
+    something other than claims changed, such as a node's attributes.
     """
     node_ids = _changed_node_ids(connection, cursors, heads, max_nodes)
     if node_ids is None or len(node_ids) > max_nodes:

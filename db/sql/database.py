@@ -84,7 +84,7 @@ class Database:
 
     def write_probably_short(self, work: Work[T]) -> T:
         """Like `write`, but if the server ends the transaction, repeat it with the idle timeout of `write_long`."""
-        return self._run(self._write_engine, work, commit=True, engine_after_loss=self._long_write_engine)
+        return self._run(self._write_engine, work, commit=True, reconnect_with=self._long_write_engine)
 
     def checked_by(self, check: Work[None]) -> "Database":
         """Return a Database that shares these pools and runs `check` just before every commit."""
@@ -131,11 +131,11 @@ class Database:
             sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(first_statement).close())
         return engine
 
-    def _run(self, engine: sa.Engine, work: Work[T], *, commit: bool, engine_after_loss: sa.Engine | None = None) -> T:
+    def _run(self, engine: sa.Engine, work: Work[T], *, commit: bool, reconnect_with: sa.Engine | None = None) -> T:
         backoff = Backoff(0.002, 0.2, deadline=time.monotonic() + _CONTENTION_TIMEOUT_SECONDS)
         reconnects_left = _MAX_RECONNECTS
         while True:
-            connected, unreachable_count = False, self._watchdog.unreachable_count
+            connected, unreachable_count_before = False, self._watchdog.unreachable_count
             try:
                 with engine.connect() as connection:
                     connected = True
@@ -159,12 +159,12 @@ class Database:
                     raise Unreachable(f"the database {self.location} has lost a table: {cause}") from error
                 elif connected and not dialects.is_outage(self.backend, error):
                     raise SchedulerError(f"the database {self.location} failed: {_driver_message(error)}") from error
-                elif self._watchdog.unreachable_count != unreachable_count:
-                    # During this attempt the watchdog found that new connections get no answer either.
+                elif self._watchdog.unreachable_count != unreachable_count_before:
+                    # During this attempt the watchdog found that the server does not answer even a new connection.
                     cause = f"it has not answered for {UNREACHABLE_SECONDS:g} s"
                     raise Unreachable(f"cannot reach the database {self.location}: {cause}") from None
                 elif connected and reconnects_left > 0:
-                    engine, reconnects_left = engine_after_loss or engine, reconnects_left - 1
+                    engine, reconnects_left = reconnect_with or engine, reconnects_left - 1
                 else:
                     raise Unreachable(f"cannot reach the database {self.location}: {_driver_message(error)}") from None
 

@@ -6,9 +6,9 @@ all instances of a placed gang. Its "level" is its priority, or minus infinity i
 Searching one node for one instance would miss three kinds of victims: those in another topology domain, those that are
 in the way only because of a rule such as anti-affinity, and those that only hold quota.
 
-Removing most occupants can only help the gang, so they are all removed together, and those that need not leave are
-spared afterwards. For two kinds of occupants, subsets must be tried instead. The gang's affinity or spread may need
-some of the occupants that it counts to stay, and a disruption budget allows only some of its members to leave.
+Removing an occupant usually cannot harm the gang, so occupants are removed all together, and those that need not leave
+are spared afterwards. For two kinds of occupants, subsets must be tried instead: those that the gang's affinity or
+spread counts, because it may need some to stay, and those under a disruption budget, which lets only some leave.
 """
 
 import bisect
@@ -28,11 +28,11 @@ from shardsched.engine.queue.victims import VictimChoice
 from shardsched.model.labels import relations
 from shardsched.model.requests.request import Request
 
-# `_small_sets` empties ever more nodes. Each of its sets has this many times as many nodes as the one before.
+# Each set of victims from `_small_sets` empties this many times as many nodes as the previous set.
 _GROWTH = 4
-# Work is measured in searches for one instance's host.
+# The search has a limit on its work. One unit of work is the cost of finding a host for one instance.
 _WORK_PER_BUDGET_CHECK = 0.1
-_OCCUPANTS_SCANNED_PER_SEARCH = 200
+_OCCUPANTS_SCANNED_PER_WORK_UNIT = 200
 
 
 class _VictimCandidates(NamedTuple):
@@ -50,7 +50,7 @@ class _VictimCandidates(NamedTuple):
 
 class VictimSearch:
     def __init__(self, trials: VictimTrials, occupancy: Occupancy, priority: int) -> None:
-        self.is_cut_off = False
+        self.is_cut_off = False  # True once the search has stopped at its work limit.
         self._trials, self._occupancy, self._priority = trials, occupancy, priority
         self._hosts = trials.planner.hosts
         self._distinct_requests = list({request.shape: request for request in trials.requests}.values())
@@ -139,7 +139,7 @@ class VictimSearch:
         occupancy, planner = self._occupancy, self._trials.planner
         up_to_level = (each for each in occupancy.occupants if each.priority < self._priority and each.level <= level)
         allowed = [occupant for occupant in up_to_level if not occupant.has_budget or occupancy.allows([occupant])]
-        self._trials.spend(len(occupancy.occupants) / _OCCUPANTS_SCANNED_PER_SEARCH)
+        self._trials.spend(len(occupancy.occupants) / _OCCUPANTS_SCANNED_PER_WORK_UNIT)
         # Instances with equal requests share one object, so each distinct request is compared with the gang once.
         requests = {id(placed.request): placed.request for occupant in allowed for placed in occupant.instances}
         counted_ids = {key for key, other in requests.items() if self._is_counted_by_gang(other)}

@@ -9,7 +9,7 @@ import numpy as np
 from shardsched.engine.columns import Column, Key, LruCache, Mask, Vector
 
 _MAX_CACHED_FUNCTIONS = 256
-_SPARE_STATES = 4096
+_SPARE_STATES = 4096  # Unused states are dropped once there are this many more states than two per node.
 
 State = TypeVar("State")
 
@@ -21,7 +21,10 @@ class _CachedResults:
 
 
 class StateCache(Column, Generic[State]):
-    """A column with a code for each distinct state. `describe` returns a row's equivalence key and its state."""
+    """A column that holds each node's state code, which is a number that nodes in the same state share.
+
+    `describe` returns a key and the state for a node's row. Nodes with equal keys count as being in the same state.
+    """
 
     def __init__(self, describe: Callable[[int], tuple[Hashable, State]], rows: int) -> None:
         self._describe = describe
@@ -39,7 +42,8 @@ class StateCache(Column, Generic[State]):
     ) -> Vector:
         """Return a number for each node, with 0 for those that are not `among` the given nodes.
 
-        `compute` gets the states that are not cached for this `key` and `version`.
+        `compute` is called with the states that have no cached result. `key` identifies `compute` in the cache, and a
+        new `version` discards its earlier results.
         """
         if len(self._states) > 2 * len(self.values) + _SPARE_STATES:
             self._drop_unused_states()

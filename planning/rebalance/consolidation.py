@@ -21,10 +21,13 @@ def vacate_hosts(
     mover: Mover,
     excluded: Collection[str],
     max_moves: float,
-    advance: Callable[[int], None],
+    report_progress: Callable[[int], None],
     must_stay: Collection[str] = (),
 ) -> Iterator[str]:
-    """Empty and yield each host whose instances can all move, least full first. `excluded` hosts are never used."""
+    """Empty and yield each host whose instances can all move, least full first.
+
+    No instance moves to or from an `excluded` host.
+    """
     fleet, finder = mover.fleet, DestinationFinder(mover)
     reserved_hosts = _reserved_hosts(fleet)
     used = {host: _usage_of(fleet, host) for host in fleet.instances_on}
@@ -34,22 +37,23 @@ def vacate_hosts(
     in_shard: dict[str, list[str]] = {}
     for host in reversed(in_use):
         in_shard.setdefault(fleet.shard_of[host], []).append(host)
-    # Prefer the fullest hosts that together could hold every instance, so that the other hosts can still be emptied.
+    # The preferred destinations are the fullest hosts that together could hold every instance, so that the other hosts
+    # can still be emptied.
     kept = {shard: _hosts_to_keep(hosts, used, sizes) for shard, hosts in in_shard.items()}
     preferred = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in kept.items()}
-    open_nodes = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in in_shard.items()}
+    destinations = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in in_shard.items()}
     # A host can be emptied only if enough other hosts remain to hold all of the shard's instances.
     spare_hosts = {shard: len(hosts) - len(kept[shard]) for shard, hosts in in_shard.items()}
     for host in in_use:
-        advance(1)
+        report_progress(1)
         shard, instances = fleet.shard_of[host], fleet.instances_on[host]
         if not spare_hosts[shard] or len(mover.moves) + len(instances) > max_moves:
             continue
         if host in reserved_hosts or any(name in must_stay for name in instances) or not _is_movable(mover, host):
             continue
-        others = open_nodes[shard] & ~fleet.shards[shard].hosts.named([host])
+        others = destinations[shard] & ~fleet.shards[shard].hosts.named([host])
         if _try_to_empty(mover, finder, host, [preferred[shard] & others, others]):
-            open_nodes[shard] = others
+            destinations[shard] = others
             spare_hosts[shard] -= 1
             yield host
 
@@ -59,13 +63,14 @@ def _try_to_empty(mover: Mover, finder: DestinationFinder, host: str, choices: S
     fleet, moves_before = mover.fleet, len(mover.moves)
     on_host = (fleet.instances[name] for name in sorted(fleet.instances_on[host]))
     leaving = sorted(on_host, key=lambda placed: -sum(placed.request.resources.values()))
-    # An instance with affinity may get a destination only after its partner has moved.
+    # Give up early if an instance has no destination. Those with affinity are not checked, because they may get a
+    # destination once their partners have moved.
     if not all(it.request.affinity or (finder.allowed(it.instance) & choices[-1]).any() for it in leaving):
         return False
     dependents = fleet.dependents_of(fleet.instances_on[host])
-    violating = fleet.find_conflicts(dependents)
+    conflicts_before = fleet.find_conflicts(dependents)
     have_moved = all(_move_within_shard(mover, finder, placed, choices) for placed in leaving)
-    if not (have_moved and fleet.find_conflicts(dependents).keys() <= violating.keys()):
+    if not (have_moved and fleet.find_conflicts(dependents).keys() <= conflicts_before.keys()):
         mover.undo_after(moves_before)
     return len(mover.moves) > moves_before
 
@@ -92,12 +97,12 @@ def _is_movable(mover: Mover, host: str) -> bool:
     return (
         len(fleet.nodes_of[host]) == 1
         and all(placed.is_final and not fleet.asked_for_host(placed) for placed in instances)
-        and not any(_prefers_apart(placed.request) for placed in instances)
+        and not any(_has_soft_spread_or_anti_affinity(placed.request) for placed in instances)
         and not mover.disruptions_allowed.broken_by(placed.request for placed in instances)
     )
 
 
-def _prefers_apart(request: Request) -> bool:
+def _has_soft_spread_or_anti_affinity(request: Request) -> bool:
     return any(rule.soft for rule in request.spread) or any(rule.weight for rule in request.anti_affinity)
 
 

@@ -1,7 +1,7 @@
-"""Plans moves in three phases: drain hosts, repair rule violations, and either pack instances or level their use.
+"""Plans moves in three phases: drain hosts, repair rule violations, and either pack instances or even out host load.
 
 The first phase lowers the number of instances on an unsuitable host, and the second the number that violate a rule. The
-third lowers either the number of hosts in use or the use of the fullest hosts. No phase raises what an earlier phase
+third lowers either the number of hosts in use or the load of the fullest hosts. No phase raises what an earlier phase
 lowers, so repeated runs eventually propose no more moves.
 """
 
@@ -25,7 +25,7 @@ class RebalanceOptions(NamedTuple):
     max_moves: int
     drain: Collection[str] = ()  # The hosts to drain. Disabled hosts are always drained too.
     consolidate: bool = True
-    level: LevelOptions | None = None  # If this is set, the last phase levels use instead of packing.
+    level: LevelOptions | None = None  # If this is set, the last phase evens out host load instead of packing.
     must_stay: Mapping[str, str] = {}  # The instances that may not move, each with the reason.
     drain_only: bool = False  # If true, the plan has only the moves off the hosts in `drain`.
 
@@ -45,7 +45,7 @@ class RebalancePlan(NamedTuple):
     stuck: list[Stuck]
     emptied: list[str]  # The hosts that packing frees.
     reached_limit: bool  # True if the plan has `max_moves` moves.
-    # The drained hosts that must be disabled before the moves start, because a spread would otherwise count them.
+    # The drained hosts that must be disabled before the moves start, or topology spread rules would still count them.
     hosts_to_disable: Sequence[str] = ()
     may_pack: bool = False  # True if the last phase looked for hosts to empty.
     # If the plan may pack, this lists the shards whose weighers spread instances, and so work against packing.
@@ -55,8 +55,8 @@ class RebalancePlan(NamedTuple):
 def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable[[int], None]) -> RebalancePlan:
     fleet = mover.fleet
     enabled = {host for host, nodes in fleet.nodes_of.items() if any(node.enabled for node in nodes)}
-    # The plan treats a host that is being drained as disabled. The host then takes no instances, and a spread does not
-    # count it as a domain.
+    # The plan treats a host that is being drained as disabled. The host then takes no instances, and topology spread
+    # rules do not count it as a domain.
     if newly_disabled := enabled.intersection(options.drain):
         fleet.disable(newly_disabled)
     draining = sorted({*options.drain, *(() if options.drain_only else fleet.nodes_of.keys() - enabled)})
@@ -117,7 +117,7 @@ def _move_anywhere(mover: Mover, instance: str, cause: MoveCause) -> str | None:
 
 
 def _move_to_routed_shard(mover: Mover, instance: str, cause: MoveCause) -> str | None:
-    """Move an instance out of the wrong shard. If that fails and its host must be emptied, it may stay in the shard."""
+    """Move an instance out of the wrong shard. If that fails and its host is being drained, move it to any host."""
     fleet = mover.fleet
     # Without this, the move would try the instance's current shard first.
     avoid = [node.host for node in fleet.shards[fleet.shard_of[fleet.host_of(instance)]].hosts.nodes]
@@ -128,7 +128,7 @@ def _move_to_routed_shard(mover: Mover, instance: str, cause: MoveCause) -> str 
 def _repair_conflicts(
     mover: Mover, skipped: Collection[str], options: RebalanceOptions, report_progress: Callable[[int], None]
 ) -> list[Stuck]:
-    """Move the instances that violate a rule on other instances. One move may end several violations."""
+    """Move the instances that violate a rule between instances, such as affinity. A move may end several violations."""
     violating = mover.fleet.find_conflicts(mover.fleet.relations.related())
     stuck = []
     for instance in list(violating):
@@ -170,7 +170,7 @@ def _repair(mover: Mover, instance: str, violating: dict[str, MoveCause]) -> str
 
 
 def _hosts_that_spreads_ignored(mover: Mover, disabled: Collection[str]) -> list[str]:
-    """Return those of the `disabled` hosts whose whole domain was left out of a moved instance's hard spread."""
+    """Return the `disabled` hosts that are in a domain which a moved instance's hard spread rule did not count."""
     fleet, hosts = mover.fleet, set[str]()
     moved = (fleet.instances[move.instance] for move in mover.moves)
     for placed in {(id(each.request), each.shard): each for each in moved}.values():

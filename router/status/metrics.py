@@ -43,7 +43,7 @@ class RouterMetrics:
         help_text = "Seconds from a request's arrival at the router to its reply."
         self._seconds = histogram("request_duration_seconds", help_text, ["shard"], buckets=_DURATION_BUCKETS)
         self._fallbacks = counter("fallbacks", "Requests that fell back from a shard to another.", ["shard"])
-        self._resends = counter("resends", "Requests sent to a worker that gave no decision.", ["shard"])
+        self._resends = counter("resends", "Requests sent again because a worker gave no decision.", ["shard"])
         help_text = "Resizes, moves, reschedules, confirmations and reverts, by result."
         self._changes = counter("changes", help_text, ["operation", "result"])
         for operation in OPERATIONS:
@@ -101,7 +101,7 @@ class QueueMetrics:
         self.is_leader = Gauge("shardsched_queue_runner", "Whether this router runs the queue.", registry=registry)
         counter = partial(Counter, namespace="shardsched", registry=registry)
         self._attempts = counter("queue_attempts", "Attempts to place a queued request or gang, by result.", ["result"])
-        self._events = counter("queue_events", "Outcomes and preemptions that were announced.", ["event"])
+        self._events = counter("queue_events", "Notifications of request outcomes and preemptions.", ["event"])
         histogram = partial(Histogram, namespace="shardsched", registry=registry)
         self._wait = histogram("queue_wait_seconds", "Seconds from submission to placement.", buckets=_WAIT_BUCKETS)
         self._victims = counter("preemption_victims", "Instances announced for preemption.")

@@ -94,13 +94,15 @@ def route_shards(routes: Iterable[Route]) -> dict[str, tuple[str, ...]]:
     return shards_by_route | {"": (DEFAULT_SHARD,)}
 
 
-def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool = False) -> list[ShardingWarning]:
+def find(
+    deployment: DeploymentStatus, settings: Settings, *, use_running_routes: bool = False
+) -> list[ShardingWarning]:
     """Return the warnings, in the order of KINDS.
 
-    With `as_running`, the routes of any running routers are checked in place of those in `settings`. A command needs
-    this, because the config files on its machine may have no routes.
+    With `use_running_routes`, the routes of any running routers are checked in place of those in `settings`. A command
+    needs this, because the config files on its machine may have no routes.
     """
-    running_tables = [router.routes for router in deployment.routers] if as_running else []
+    running_tables = [router.routes for router in deployment.routers] if use_running_routes else []
     all_warnings = [
         *_route_warnings(deployment, running_tables or [route_shards(settings.router.routes)]),
         *_aggregate_warnings(deployment, settings),

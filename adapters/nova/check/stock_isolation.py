@@ -29,7 +29,7 @@ class StockLimits(NamedTuple):
 
 
 class OpenShard(NamedTuple):
-    """An isolated shard whose hosts nova-scheduler would not keep for the shard's own requests."""
+    """An isolated shard whose hosts nova-scheduler would not reserve for the requests that are routed to it."""
 
     name: str
     admits_others: bool  # True if nova-scheduler would give some host to a request that is routed elsewhere.
@@ -76,7 +76,7 @@ def find_open_shards(aggregates: Sequence[Aggregate], routes: Sequence[Route], s
 def _limits_of(aggregates: Sequence[Aggregate], stock: StockSettings) -> StockLimits:
     entries = [entry for aggregate in aggregates for entry in aggregate.metadata.items()]
     tenant_lists = [value for key, value in entries if key.startswith(TENANT_KEY)]
-    # Nova 29's filter ignores a key with a suffix, so only the exact key is sure to close the host.
+    # Nova 29's filter ignores a key with a suffix, so only the exact key is sure to keep other projects out.
     filters_tenants = TENANT_FILTER in stock.enabled_filters and any(key == TENANT_KEY for key, _ in entries)
     prefilters_tenants = stock.limit_tenants_to_placement_aggregate and stock.placement_aggregate_required_for_tenants
     flavor_lists = [value for key, value in entries if key == FLAVOR_KEY]
@@ -105,8 +105,8 @@ def _admits_only(shard: str, limits: StockLimits, routes: Sequence[Route]) -> bo
 def _is_routed_to(shard: str, request_values: dict[str, set[str]], routes: Sequence[Route]) -> bool:
     """Return whether a request is routed to the shard. `request_values` has its known values, by route key.
 
-    Aggregates do not show which flavors and images require a trait. If the request requires the host's trait, it is
-    therefore assumed to match every key about flavors or images in the shard's routes.
+    Aggregates do not show which flavors and images require a trait. A request that has the trait which the host demands
+    is therefore assumed to meet every condition on flavors or images in the routes to the shard.
     """
     has_trait = bool(request_values["traits"])
     may_go_elsewhere = False

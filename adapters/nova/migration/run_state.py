@@ -60,9 +60,9 @@ class RunState:
         self._failures_by_server[move.instance] += 1
         self.exclusions.destinations.setdefault(move.instance, set()).add(move.destination)
         # A move that timed out or was cancelled is not retried. A live migration times out because its guest writes
-        # memory too fast, which another destination would not change. A cancellation is somebody's decision.
-        is_final = move.status in (MoveStatus.TIMED_OUT, MoveStatus.CANCELLED)
-        if is_final or self._failures_by_server[move.instance] >= _MAX_ATTEMPTS:
+        # memory too fast, which another destination would not change. A cancellation is deliberate.
+        must_not_retry = move.status in (MoveStatus.TIMED_OUT, MoveStatus.CANCELLED)
+        if must_not_retry or self._failures_by_server[move.instance] >= _MAX_ATTEMPTS:
             self.exclusions.must_stay[move.instance] = (
                 f"its move to {move.destination} did not complete: {move.message}"
             )

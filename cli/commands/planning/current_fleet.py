@@ -101,13 +101,13 @@ def warn_of_project_name(project: str | None) -> None:
     """Warn if --project does not look like a Keystone id. Only Keystone knows whether the project exists."""
     if project is not None and not _KEYSTONE_ID.fullmatch(project):
         messages.warn(
-            f"--project {quoted(project)} does not look like an id, and Nova's rules do not know projects' names; "
+            f"--project {quoted(project)} does not look like an id, and Nova identifies projects only by id; "
             f"`openstack project show {shlex.quote(project)}` gives the id"
         )
 
 
 def warn_of_out_of_tree_classes(settings: Settings, aggregates: Sequence[Aggregate] = ()) -> None:
-    """Warn that the operator's own Nova filters and weighers do not run, because they would read the real cloud."""
+    """Warn that out-of-tree Nova filters and weighers are skipped. They would read the real cloud, not the copy."""
     shards = configured_shards(settings) | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates}
     names: set[str] = set()
     for shard, profile in itertools.product(shards, (None, *settings.rules.profiles)):

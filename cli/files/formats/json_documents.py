@@ -70,7 +70,8 @@ class _Parser:
 
     def _map(self) -> Any:
         # A map that ends on its first line, as in JSON Lines, is decoded in one call, which is several times faster.
-        # The line must be shorter than `limits.HOSTS` characters, so that no list in it can be over its limit.
+        # That call checks no list's length, so it is used only if the line has fewer characters than a list may have
+        # entries (`limits.HOSTS`).
         end = self._text.find("\n", self.offset, self.offset + limits.HOSTS)
         if end > 0 and self._text[end - 1] == "}":
             with contextlib.suppress(json.JSONDecodeError):
@@ -192,8 +193,8 @@ def _line_of(source: InputFile, start: int, target_path: Path) -> int:
     """Return the line of the value at `target_path`, or of its nearest parent that exists."""
     best_offset, matched_steps = start, 0
     for path, offset, _ in _walk(source.text, start):
-        has_left_parent = 0 < len(path) <= matched_steps
-        if has_left_parent or matched_steps == len(target_path):
+        is_past_best_match = 0 < len(path) <= matched_steps
+        if is_past_best_match or matched_steps == len(target_path):
             break
         if len(path) == matched_steps + 1 and path[-1] == target_path[matched_steps]:
             best_offset, matched_steps = offset, matched_steps + 1

@@ -24,7 +24,8 @@ _KNOWN_TAGS = _TEXT_TAGS | {None, *(_CORE_TAG_PREFIX + name for name in ("int", 
 
 # These constants limit how far aliases may expand a file. They allow a template that every host shares, but not an
 # alias bomb. The expanded size may be `_BASE_EXPANSION` plus `_EXPANSION_RATIO` times the written size. The written
-# size counts the keys and values that are written out in the file, so that comments and long texts do not raise it.
+# size counts the keys and values in the file. It leaves out comments and all but the start of a long text, so that
+# padding a file cannot raise its limit.
 _BASE_EXPANSION = 4 * 2**20
 _EXPANSION_RATIO = 200
 _NODE_SIZE = 4  # Each YAML node (a key or a value) counts as this many bytes, in addition to its text.

@@ -164,7 +164,7 @@ def test_settings_are_compared_between_peers_and_versions_between_all_processes(
 def test_status_without_configured_routes_uses_those_of_the_running_routers(cloud):
     announce(cloud, ProcessInfo("router", "m", {}, routes=warnings.route_shards(cloud.loaded.settings.router.routes)))
     cloud.configure("")
-    assert found(cloud, as_running=True) == []
+    assert found(cloud, use_running_routes=True) == []
 
 
 @pytest.mark.parametrize(("name", "value"), [("api_token", "{}"), ("endpoint", "https://me:{}@inventory/")])

@@ -1,4 +1,4 @@
-"""Asks MariaDB when each table was last written, so that a routine pass need not scan an idle table.
+"""Asks MariaDB when each table was last written, so that the mirror's periodic sync need not scan an idle table.
 
 MySQL caches this time for a day, and PostgreSQL does not record it, so their tables are always scanned.
 """
@@ -12,10 +12,11 @@ import sqlalchemy as sa
 from shardsched.adapters.nova.databases.connections import SourceDatabase
 
 WriteTimes = Mapping[str, datetime.datetime]
-"""Maps each table that has been idle for a while to a time that will change with the table's next write."""
+"""The time of each table's last write. A table that was written within `_SETTLE_TIME` is left out."""
 
 # MariaDB records the second in which the last committed transaction began. Another transaction that began in that
-# second could commit later and leave the time unchanged, so the time must be older than the lock wait timeout of 50 s.
+# second could commit later and leave the time unchanged. A time is therefore trusted only once it is older than the
+# lock wait timeout of 50 s.
 _SETTLE_TIME: Final = datetime.timedelta(seconds=60)
 _QUERY = sa.text(
     "SELECT table_name, COALESCE(update_time, create_time), NOW() FROM information_schema.tables "
