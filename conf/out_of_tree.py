@@ -1,6 +1,6 @@
 """Builds the settings for out-of-tree classes, which are an operator's own nova-scheduler filters and weighers.
 
-It also reports configured filter and weigher names that cannot refer to any class.
+It also reports unknown filter and weigher names in the configuration.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ def build_settings(sections: Sections, blocks: Sequence[Block], nova_files: Coll
 
 
 def find_unknown_classes(sections: Sections, settings: OutOfTreeSettings) -> Iterator[Problem]:
-    """Report the filter and weigher names that no built-in or out-of-tree class can have.
+    """Report the filter and weigher names that are not built in, and that `settings.may_provide` rules out.
 
     These names were accepted when each option was parsed, because `available_filters` was not yet known.
     """

@@ -123,16 +123,17 @@ class Ledger:
         if self.nova_mode:
             raise nova_mode_error(action)
 
-    def on_behalf_of(self, call: str | None) -> "Ledger":
-        """Return a ledger whose writes raise Abandoned if the call with this token has been cancelled."""
-        if call is None:
+    def on_behalf_of(self, call_token: str | None) -> "Ledger":
+        """Return a ledger whose writes raise Abandoned if the RPC call with this token has been cancelled."""
+        if call_token is None:
             return self
         ledger = copy.copy(self)
-        ledger._database = self._database.checked_by(functools.partial(cancellation.require_not_cancelled, token=call))
+        check = functools.partial(cancellation.require_not_cancelled, token=call_token)
+        ledger._database = self._database.checked_by(check)
         return ledger
 
-    def cancel_calls(self, calls: Sequence[str]) -> None:
-        cancellation.cancel(self._database, calls)
+    def cancel_calls(self, call_tokens: Sequence[str]) -> None:
+        cancellation.cancel(self._database, call_tokens)
 
     def cancelled_calls(self) -> frozenset[str]:
         return self._database.read(cancellation.cancelled)
@@ -235,9 +236,9 @@ class Ledger:
         return entries
 
     def expire(self, *, record_history: bool) -> int:
-        """End all that has expired: claims, capacity set aside for queued requests, and incomplete gangs.
+        """End the claims, the reservations for queued requests, and the incomplete gangs that have expired.
 
-        Return the number of leases and moves that ended.
+        Return the number of leases (claims that must be confirmed in time) and unconfirmed moves that ended.
         """
         count = 0
         for entries in expiry.sweep(self._database, nova_mode=self.nova_mode):
@@ -257,12 +258,12 @@ class Ledger:
         memberships: Mapping[str, Membership] | None = None,
         load_settings: LoadSettings | None = None,
     ) -> Reported:
-        """Add or replace hosts and aggregates, all or none. Call `check_conf_metadata` on the inventory first.
+        """Add or replace hosts and aggregates atomically. Call `check_conf_metadata` on the inventory first.
 
         `memberships` is for a format such as CSV, in which each host lists its own aggregates and shard. The host's
         aggregates become exactly those listed, which are created if missing. The host stays in its shard unless one of
         those aggregates names another shard. If the host lists a shard, it leaves the aggregates of other shards and,
-        if needed, joins an aggregate named after that shard. No other host and no metadata changes.
+        if needed, joins an aggregate named after that shard. Other hosts and the aggregates' metadata stay as they are.
 
         A report that has only samples of measured load does not lock the inventory, and Nova mode accepts it.
         """
@@ -280,7 +281,7 @@ class Ledger:
         return self._change_inventory(len(inventory.hosts) + len(inventory.load), write)
 
     def set_enabled(self, hosts: Sequence[str], enabled: bool) -> None:
-        """Enable or disable hosts. Raises InvalidInput for an unknown host, and then changes none."""
+        """Enable or disable hosts. If a host is unknown, raise InvalidInput and change nothing."""
         self.require_not_nova_mode("enable" if enabled else "disable")
         self._change_inventory(len(hosts), lambda connection: updates.set_enabled(connection, hosts, enabled))
 
@@ -332,7 +333,7 @@ class Ledger:
         return self._database.read(lambda connection: listings.shards_of_hosts(connection, hosts)) if hosts else {}
 
     def hosts_of(self, instances: Sequence[str]) -> dict[str, str]:
-        """Return the host on which each instance is placed, or else has a confirmed hold."""
+        """Return each instance's host. For an instance that is not placed, use the host of its confirmed hold."""
         return self._database.read(lambda connection: listings.hosts_of(connection, instances)) if instances else {}
 
     def aggregate_metadata(self) -> dict[str, dict[str, str]]:

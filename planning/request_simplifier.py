@@ -27,7 +27,7 @@ class RequestSimplifier:
     def has_only_built_in_plugins(self, routed: Request, shards: Sequence[str]) -> bool:
         """Return whether the shards use only built-in plugins.
 
-        Built-in plugins read known fields and judge each node independently. Other plugins may do neither.
+        Built-in plugins read known fields and judge each node alone. Other plugins may read any field or compare nodes.
         """
         return all(_is_built_in(self._states[shard].engine(routed.profile).framework) for shard in shards)
 
@@ -51,7 +51,7 @@ class RequestSimplifier:
 
 
 def without_instance_rules(request: Request) -> Request:
-    """Return the request without its group, its labels and its rules on other instances."""
+    """Return the request without its group, its labels, and its affinity, anti-affinity and spread rules."""
     hints = {name: value for name, value in request.hints.items() if name != "group"}
     simplified = replace(request, group=None, hints=hints, labels={}, affinity=(), anti_affinity=(), spread=())
     return simplified.with_overrides(known_members={}) if simplified.overrides.known_members else simplified

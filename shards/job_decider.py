@@ -1,4 +1,4 @@
-"""Decides one job: checks its quota, runs the engine, and runs the reserve plugins on the engine's plan."""
+"""Decides one job (a request on a worker): checks its quota, runs the engine, and runs the reserve plugins."""
 
 import logging
 import secrets
@@ -36,6 +36,7 @@ class JobDecider:
         try:
             engine = self._state.engine(request.profile)
             engine.records_scores = job.batch.with_details
+            # The engine counts a new request in its statistics of request sizes. A retry must not count again.
             is_new, job.is_new = job.is_new, False
             with TimeLimit(self._state.hosts, job.stop_at):
                 outcome = engine.decide(request, attempt, job.advice, is_new=is_new)

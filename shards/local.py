@@ -26,7 +26,7 @@ class LocalWorkers:
         with self._starting:
             for shard in set(needed_shards).difference(self._running):
                 worker = Worker(shard, self._ledger, self._settings)
-                self._running[shard] = worker, WorkerPeriodicTasks(worker, self._ledger, lambda: None)
+                self._running[shard] = worker, WorkerPeriodicTasks(worker, self._ledger, on_renamed=lambda: None)
                 # A CLI command seldom runs long enough to reach the first periodic clean-up.
                 self._ledger.clean_up(shard)
                 worker.expire_claims()
@@ -45,6 +45,7 @@ class LocalWorkers:
         return self._running[worker.shard][0].explain(request, host)
 
     def catch_up(self, shards: Collection[str]) -> None:
+        """Start any missing workers for these shards, and refresh their host tables from the database."""
         self.list_workers(shards)
         for shard in shards:
             self._running[shard][0].refresh_if_idle()

@@ -29,6 +29,7 @@ class WorkerPeriodicTasks:
         self._plugins_work = True
         self._renewal_lock = threading.Lock()
         self._tasks = PeriodicTasks()
+        # The first argument completes the log line "Cannot ..." if the task fails.
         self._tasks.start("renew the worker's registration", REGISTRATION_SECONDS / 4, self._renew)
         self._tasks.start("renew provisional claims", PROVISIONAL_SECONDS / 5, worker.renewer.renew)
         self._tasks.start("refresh the host table", _REFRESH_SECONDS, worker.refresh_if_idle)
@@ -54,7 +55,7 @@ class WorkerPeriodicTasks:
         self._worker.proposer.finish_overdue()
 
     def _check_plugins(self) -> None:
-        """Stop getting work while the plugins cannot run, so that another worker or nova-scheduler gets the calls."""
+        """Record whether the plugins work. While they do not, calls go to another worker or to nova-scheduler."""
         try:
             self._worker.check_plugins()
         except PluginFailed:

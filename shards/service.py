@@ -25,7 +25,7 @@ LOG = logging.getLogger(__name__)
 # Each router has one open `schedule` call to a worker, and one `collect` call for each caller that waits for a slow
 # plugin. Threads are started on demand.
 _THREADS = 8192
-_DRAIN_SECONDS = 0.8  # Long enough for every router to reread the live workers.
+_STOP_NOTICE_SECONDS = 0.8  # Long enough for every router to reread the live workers, and see that one is stopping.
 
 
 class WorkerEndpoint:
@@ -68,7 +68,7 @@ class WorkerService:
         self._worker = Worker(shard, ledger, settings, frameworks)
         self._server: Any = None
         self._server_lock = threading.Lock()
-        self._tasks = WorkerPeriodicTasks(self._worker, ledger, self._listen)
+        self._tasks = WorkerPeriodicTasks(self._worker, ledger, on_renamed=self._listen)
         self._listen()
         self._tasks.set_addressable(True)
         self._heartbeat = ProcessHeartbeat(ledger.processes, self._describe_process)
@@ -82,10 +82,10 @@ class WorkerService:
     def stop(self) -> None:
         """Finish the work in progress, and whatever routers send before they notice that the worker is stopping."""
         self._tasks.set_addressable(False)
-        time.sleep(_DRAIN_SECONDS)
+        time.sleep(_STOP_NOTICE_SECONDS)
         give_up_at = time.monotonic() + self._worker.settings.router.timeout
         while len(self._worker.waiting_requests) and time.monotonic() < give_up_at:
-            time.sleep(_DRAIN_SECONDS)
+            time.sleep(_STOP_NOTICE_SECONDS)
         with self._server_lock:
             self._stop_listening()
         self._tasks.stop()

@@ -13,8 +13,8 @@ _SERVERS_PER_CAUSE = 5
 def draw_findings(screen: Screen, findings: Sequence[ReplayFinding], server_count: int) -> None:
     groups: dict[tuple[str, str, str], list[ReplayFinding]] = defaultdict(list)
     for finding in findings:
-        # Where possible, findings are grouped by `step`, the filter that removed the last hosts. Their messages would
-        # split such a group, because the messages contain counts and values.
+        # Where possible, findings are grouped by `step`, the filter that removed the last hosts. Grouping by message
+        # would make many small groups, because the messages contain counts and values.
         groups[finding.problem, finding.shard or "", finding.step or _reason_of(finding)].append(finding)
     for group in sorted(groups.values(), key=len, reverse=True):
         screen.line()

@@ -40,7 +40,7 @@ def normalize_section_name(prefix: str, name: str) -> str:
 def normalize_profile_name(name: str) -> str:
     """Return the name in lower case, because section names ignore case. Raise ValueError if it is invalid."""
     if not re.fullmatch(r"[a-z0-9_.-]{1,64}", name.lower()):
-        raise ValueError("a profile's name is 1 to 64 letters, digits and . - _")
+        raise ValueError("a profile's name must be 1 to 64 letters, digits, dots, hyphens or underscores")
     return name.lower()
 
 

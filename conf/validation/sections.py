@@ -141,7 +141,7 @@ def _parse_into_section(assignment: _Assignment, expander: ReferenceExpander, se
         yield location.error(f"{assignment.label}: {error}")
         return
     if value is None and opt.secret and not assignment.from_nova:
-        # An empty database or broker URL probably comes from an unfilled template. The default would then silently
-        # apply, which is not the database or broker that the operator meant.
+        # An empty database or broker URL probably comes from an unfilled template. Without a warning, the service
+        # would silently use the default URL.
         yield location.warning(f"{assignment.label} is empty, so it counts as unset; set or remove it")
     section.values[opt.dest] = (*section.values.get(opt.dest, ()), value) if opt.multi else value

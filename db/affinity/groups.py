@@ -11,11 +11,13 @@ from shardsched.model.hosts.fleet import GroupMembers
 from shardsched.model.requests.request import Request
 
 _GROUP_BY = (claims.c.group_key, nodes.c.host, nodes.c.shard)
-_POLICIES = (sa.func.min(sa.case((~claims.c.excused, claims.c.group_rule))), sa.func.min(claims.c.group_rule))
+# A claim is `excused` if it may break the policy, for example because its instance was adopted or forced onto the host.
+_SCHEDULED_POLICY = sa.func.min(sa.case((~claims.c.excused, claims.c.group_rule)))
+_ANY_POLICY = sa.func.min(claims.c.group_rule)
 _MOVES = sa.func.count(sa.case((claims.c.slot == TARGET_SLOT, claims.c.slot)))
 # Count distinct instances, because under Nova one instance can have both a temporary and a synced claim on a host.
 _MEMBERS = (
-    sa.select(*_GROUP_BY, sa.func.count(claims.c.instance.distinct()), *_POLICIES, _MOVES)
+    sa.select(*_GROUP_BY, sa.func.count(claims.c.instance.distinct()), _SCHEDULED_POLICY, _ANY_POLICY, _MOVES)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     .where(claims.c.group_key.in_(sa.bindparam("keys", expanding=True)))
     .group_by(*_GROUP_BY)
@@ -28,7 +30,7 @@ def keys_of(requests: Iterable[Request]) -> set[str]:
 
 
 def members(connection: sa.Connection, keys: Collection[str], excluding: str | None = None) -> dict[str, GroupMembers]:
-    """Return each group's members. The policy of scheduled members takes precedence over that of adopted ones."""
+    """Return each group's members and policy. An excused claim's policy is used only if no other claim has one."""
     groups = {key: GroupMembers() for key in keys}
     if keys:
         query = _OTHER_MEMBERS if excluding else _MEMBERS

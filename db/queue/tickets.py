@@ -83,7 +83,7 @@ def mutable_columns(row: TicketRow) -> dict[str, Any]:
 
 
 def lock_head(connection: sa.Connection) -> QueueHead:
-    """Lock the `queue_head` row against other submissions and cancellations, and return this transaction's version."""
+    """Increment the queue's version, which locks `queue_head` against other submissions and cancellations."""
     connection.execute(queue_head.update().values(version=plus_one(queue_head.c.version)))
     return QueueHead(*connection.execute(sa.select(queue_head.c.version, queue_head.c.issued, Now())).one())
 
@@ -107,6 +107,7 @@ def save(connection: sa.Connection, rows: Sequence[TicketRow], version: int | No
 
 
 def record_refusals(connection: sa.Connection, refusals: Mapping[int, Refused | Failed]) -> set[int]:
+    """Store each waiting ticket's latest refusal. Return the numbers of the tickets that are no longer waiting."""
     waiting = [row for row in lock(connection, refusals) if row.status is TicketStatus.WAITING]
     save(connection, [row._replace(attempts=row.attempts + 1, decision=refusals[row.number]) for row in waiting])
     return refusals.keys() - {row.number for row in waiting}
@@ -166,6 +167,7 @@ def _with_requests(connection: sa.Connection, rows: Sequence[TicketRow]) -> list
 
 
 def with_victims(ticket: Ticket, names: Collection[str]) -> Ticket:
+    """Return a copy of the ticket that lists only these instances among its victims."""
     name_set = set(names)
     victims = tuple(victim for victim in ticket.victims if victim.instance in name_set)
     return msgspec.structs.replace(ticket, victims=victims)
@@ -213,18 +215,18 @@ def to_tickets(connection: sa.Connection, rows: Sequence[TicketRow]) -> list[Tic
 def _update(connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> None:
     """Update rows in one statement, because MySQL's driver would send one for each row."""
     marker = "?" if connection.dialect.paramstyle == "qmark" else "%s"
-    settings, values = [], []
+    assignments, values = [], []
     for name in rows[0].keys() - {"number"}:
         column = [row[name] for row in rows]
         if column.count(column[0]) == len(rows):
-            settings.append(f"{name} = {marker}")
+            assignments.append(f"{name} = {marker}")
             values.append(column[0])
         else:
             branches = " ".join(f"WHEN {row['number']:d} THEN {marker}" for row in rows)
-            settings.append(f"{name} = CASE number {branches} ELSE {name} END")
+            assignments.append(f"{name} = CASE number {branches} ELSE {name} END")
             values += column
     listed = ", ".join(f"{row['number']:d}" for row in rows)
-    connection.exec_driver_sql(f"UPDATE tickets SET {', '.join(settings)} WHERE number IN ({listed})", tuple(values))
+    connection.exec_driver_sql(f"UPDATE tickets SET {', '.join(assignments)} WHERE number IN ({listed})", tuple(values))
 
 
 def _decode_row(row: Any) -> TicketRow:

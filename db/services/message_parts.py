@@ -1,4 +1,7 @@
-"""Stores the parts of RPC messages that are too large for the broker, where every router and worker can read them."""
+"""Stores an RPC message that is too large for the broker as numbered parts, which every router and worker can read.
+
+A `token` is the id that all the parts of one message share.
+"""
 
 from typing import Final
 

@@ -20,7 +20,7 @@ NEW_INSTANCE_CPU: Final = Option(
     "new_instance_cpu_load",
     float,
     0.25,
-    "The fraction of its CPUs that an instance counts for until it is measured.",
+    "The fraction of an instance's CPUs that is assumed to be in use until its load is measured.",
     0,
 )
 

@@ -28,7 +28,7 @@ class LayerStore:
     """The image layers on one host. A host unpacks one pull at a time."""
 
     bytes_per_second: float  # The speed of the host's link.
-    layers: dict[str, Pull | None]  # The pull of each layer by digest, or None if the host had the layer already.
+    layers: dict[str, Pull | None]  # Maps a layer's digest to its pull, or to None if the host already had the layer.
     unpacking_until: float = 0.0
 
 

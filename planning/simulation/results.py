@@ -77,8 +77,7 @@ class ShardResults:
     samples: list[Sample] = field(default_factory=list)
 
     @classmethod
-    def of_all(cls, shard_results: Sequence["ShardResults"]) -> "ShardResults":
-        """Return the sum of several shards' results."""
+    def sum_of(cls, shard_results: Sequence["ShardResults"]) -> "ShardResults":
         total = cls(samples=list(map(_sum_samples, zip(*(results.samples for results in shard_results), strict=True))))
         for results in shard_results:
             total.hosts += results.hosts
@@ -146,8 +145,8 @@ def supply_of(host: Host | Node) -> dict[str, int]:
 class UsageSampler:
     """Samples a shard's usage and its stranded capacity.
 
-    Free capacity is stranded for a request if its host lacks another resource that the request needs. The sample is the
-    mean over the trace's most common request sizes, ignoring sizes that no host of the shard could ever hold.
+    For one request, a host's free capacity is stranded if the request does not fit on that host. A sample has the mean
+    over the trace's most common request sizes, ignoring sizes that no host of the shard could ever hold.
     """
 
     def __init__(self, hosts: HostTable, sizes: Counter[tuple[tuple[str, int], ...]]) -> None:

@@ -89,7 +89,7 @@ class Simulation:
         shards = {
             shard: results for shard, results in sorted(self._results.items()) if results.hosts or results.refused_by
         }
-        total = ShardResults.of_all(list(self._results.values()))
+        total = ShardResults.sum_of(list(self._results.values()))
         return SimulationResult(name, self._sample_times, shards, total, self._decision_count)
 
     def _next_moment(self) -> float:

@@ -22,8 +22,9 @@ class ShardBatch:
 
     When `on_done` is called, each request is in `decisions` or in `deferred_jobs`, or else `failure` says why not.
 
-    A batch that is submitted with `deferred_jobs` already filled only collects the decisions of those jobs, all from
-    one worker. That batch is done as soon as one job ends, and a request that came back undecided is in neither dict.
+    If `deferred_jobs` is already filled at submission, the batch schedules nothing. It collects the decisions of those
+    jobs, which are all on one worker, and is done as soon as one job ends. If a job ends without a decision, its
+    request is in neither dict.
     """
 
     shard: str
@@ -36,13 +37,13 @@ class ShardBatch:
     failure: Failed | None = None
     timed_out: bool = False  # True if a worker was sent the batch and never replied.
     last_error: str | None = None
-    # The remaining fields are for the history.
+    # The remaining fields are recorded in the decision history, which the `why` command prints.
     last_worker: str | None = None
     send_count: int = 0
     traces: dict[int, tuple[str | None, int, bytes]] = field(default_factory=dict)
 
     def trace(self, index: int) -> tuple[str | None, int, bytes]:
-        """Return the request's last worker, the number of sends that got no decision, and its encoded scores."""
+        """Return the request's last worker, the number of sends that got no decision, and the encoded host scores."""
         return self.traces.get(index) or (self.last_worker, self.send_count, b"")
 
     def unanswered_indexes(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""Starts the runner (the program in `runner/`) under the Python of the cloud's Nova.
+"""Starts the runner (the program in `runner/`) with the Python interpreter that the cloud's Nova is installed in.
 
 The runner imports Nova once, and forks the processes in which the out-of-tree filter and weigher classes run.
 """
@@ -18,7 +18,7 @@ from shardsched.model.out_of_tree import OutOfTreeSettings
 _MAIN = Path(__file__).with_name("runner") / "main.py"
 # Importing Nova takes a few seconds, and far longer on a controller that starts all of its services at once.
 _START_SECONDS = 120.0
-# A fork, and the import of the classes, may each take this long, even if the option `timeout` is much shorter.
+# The time limit for a fork, and again for importing the classes. `[out_of_tree] timeout` does not apply to either.
 LOAD_SECONDS = 30.0
 _STDERR = 2
 

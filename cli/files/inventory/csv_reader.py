@@ -66,7 +66,7 @@ def missing_header_error(source: InputFile) -> InvalidInput:
 def _host_rows(source: InputFile, table: Table, *, name_is_first: bool) -> Iterator[Row]:
     header = [cell.lower() for cell in table.header.cells]
     for row in table.rows:
-        # A first cell that starts with `#` may be a label's value, unless it is the name or the row's only cell.
+        # A leading `#` starts a comment only in the name column or in a row of one cell. Elsewhere it may be a value.
         is_comment = (name_is_first or len(row.cells) == 1) and starts_with_comment(source, row)
         # Files joined with `cat` repeat their header.
         is_header = row.cells[-1].lower() == header[-1] and [cell.lower() for cell in row.cells] == header
@@ -157,7 +157,8 @@ def _set_cell(host: dict[str, Any], column: CsvColumn, cell: str) -> None:
 
 def _read_amount(column: CsvColumn, cell: str) -> int | float:
     if cell[0].isalpha() or cell == "-":
-        hint = suggestion(column.key, FIELDS) or "; leave it empty for none; for text, name the column label:KEY"
+        remedy = "; leave the cell empty if the host has none, or name the column 'label:KEY' if it holds text"
+        hint = suggestion(column.key, FIELDS) or remedy
         raise InvalidInput(f"expected an amount of the resource class {column.key}, got {quoted(cell)}{hint}")
     return csv_cells.read_number(cell)
 

@@ -11,5 +11,6 @@ def note_packing(plan: RebalancePlan) -> None:
     text = "`rebalance` packs instances onto fewer hosts."
     if shards := plan.spreading_shards:
         noun = "shard" if len(shards) == 1 else "shards"
-        text += f" The weighers of the {noun} {abbreviate(shards)} spread them, so you may want `rebalance --level`."
+        text += f" In the {noun} {abbreviate(shards)}, the weighers spread instances instead."
+        text += " To even out the hosts' usage, use `rebalance --level`."
     messages.note(text)

@@ -13,7 +13,7 @@ from shardsched.model.decision import Candidate, Placed
 from shardsched.model.reports.history import Account, Choice, Visit
 
 _MAX_CHOICES = 5
-# The word for each operation's success. A "planned move" is a migration that `drain` or `rebalance` ran in Nova.
+# The result to print for a successful operation. A "planned move" is a Nova migration run by `drain` or `rebalance`.
 SUCCESS_LABELS = {
     "resize": "resized",
     "move": "moving",
@@ -52,6 +52,7 @@ def draw_past_decision(screen: Screen, record: Account, queried_name: str, names
             screen.line("The router then looked in the database, and found that the request had been placed.")
         _draw_placement(screen, record, decision, queried_name, names)
     elif record.visits and not record.visits[-1].error:
+        # The last shard chose a host, but a later step failed, such as the claim in Placement.
         screen.line(f"  The request failed after that: {decision.message}")
     elif not any((visit.shard, visit.error) == (decision.shard, decision.error) for visit in record.visits):
         # The error did not come from a shard, so it has not been printed yet.
