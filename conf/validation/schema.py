@@ -72,7 +72,7 @@ class Schema:
         raise UnknownNameError(f"unknown option {quote_masked(key)} in {format_header(section)}{hint}")
 
     def _iter_opt_tables(self, section: str) -> Iterator[Mapping[str, cfg.Opt]]:
-        """Yield shardsched's own options first, so that the oslo libraries are imported only if a file needs them."""
+        """Yield the section's options. shardsched's own come first, so the oslo libraries are often never imported."""
         kind, colon, _ = section.partition(":")
         if colon:
             yield self._named_sections.get(kind + colon, {})

@@ -28,7 +28,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
     topologies = numa.read_topologies(connection, list(locked))
     decisions: list[Decision] = []
     rows: list[dict[str, Any]] = []
-    adopted: list[tuple[int, Request]] = []  # Each adopted request, after the id of its node.
+    adopted: list[tuple[int, Request]] = []  # (node id, request) pairs.
     for request, previous_result in zip(requests, insert.find_previous_results(connection, requests), strict=True):
         node_id = node_id_by_host.get(request.host, 0)  # No node has the id 0.
         if previous_result:

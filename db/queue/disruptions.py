@@ -14,9 +14,9 @@ from shardsched.db.sql.dialects import Now
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
 from shardsched.model.requests.request import DisruptionBudget
 
-# For this long after its preemption ends, a released victim counts as missing from its budget unless it is replaced.
+# A victim that was released and not replaced counts as missing from its budget until this long after its time to stop.
 MISSING_SECONDS: Final = 3600
-# For this long, a victim that did not stop is not chosen again.
+# A victim that did not stop in time is not chosen again for this long.
 SPARED_SECONDS: Final = 600
 
 _IS_VICTIMS_CLAIM = sa.and_(
@@ -28,6 +28,8 @@ IS_STILL_PLACED: Final = sa.exists().where(_IS_VICTIMS_CLAIM)
 
 
 class NotifiedVictims(NamedTuple):
+    """The instances that were recently asked to stop."""
+
     leaving: frozenset[str]  # Victims that are still placed, and still have time to stop.
     overdue: frozenset[str]  # Victims that are still placed, although their time to stop has run out.
 
@@ -41,7 +43,7 @@ def notified_victims(connection: sa.Connection, among: Collection[str] | None = 
 
 
 class LeavingVictims(NamedTuple):
-    """The tickets that have a victim which still has time to stop, and the nodes of those victims."""
+    """The tickets (queued requests) that have a victim which still has time to stop, and the nodes of those victims."""
 
     tickets: Collection[int] = frozenset()
     node_ids: Collection[int] = frozenset()
@@ -54,11 +56,13 @@ def leaving_victims(connection: sa.Connection, now: float) -> LeavingVictims:
 
 
 def read_statuses(connection: sa.Connection, keys: Collection[str] | None) -> dict[str, DisruptionStatus]:
+    """Return the status of the disruption budgets with these keys, or of all budgets if `keys` is None."""
     query = sa.select(claims.c.budget_key, claims.c.instance, claims.c.state, claims.c.request)
     rows = rows_among(connection, query.where(claims.c.budget_key.is_not(None)), claims.c.budget_key, keys)
     if not rows:
         return {}
-    leaving = notified_victims(connection).leaving | {row.instance for row in rows if row.state == ClaimState.TARGET}
+    moving = {row.instance for row in rows if row.state == ClaimState.TARGET}
+    leaving = notified_victims(connection).leaving | moving
     placed = [row for row in rows if row.state in (ClaimState.PLACED, ClaimState.LEASED)]
     members = Counter(row.budget_key for row in placed)
     leaving_counts = Counter(row.budget_key for row in placed if row.instance in leaving)

@@ -13,12 +13,16 @@ from shardsched.model.queue.tickets import Ticket, TicketStatus
 from shardsched.model.reports.history import Account, cause_of, encode_details
 from shardsched.model.requests.request import Request
 
-Route = tuple[str | None, str, tuple[str, ...]]
+_ChosenRoute = tuple[str | None, str, tuple[str, ...]]  # The route's name, why it was chosen, and its shards.
 
 
 def entries_of(
-    placement: ProposedPlacement, tickets: Sequence[Ticket], routes: Mapping[str, Route], workers: Mapping[str, str]
+    placement: ProposedPlacement,
+    tickets: Sequence[Ticket],
+    routes: Mapping[str, _ChosenRoute],
+    workers: Mapping[str, str],
 ) -> list[HistoryEntry]:
+    """Return a history entry for each ticket that was just placed. `routes` is by ticket id, and `workers` by shard."""
     entries = []
     for (shard, plan), ticket in zip(placement.plans.values(), tickets, strict=True):
         request_fields = ticket.id, ticket.instances, ticket.resources, plan.request.flavor.name, ticket.project

@@ -1,4 +1,7 @@
-"""The queue's notification outbox. An event is committed with its cause and sent later, so none is lost or false."""
+"""Stores the queue's notifications, and sends them later.
+
+A notification is stored in the same transaction as the change that it reports, so it is sent only if that commits.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,7 +16,7 @@ from shardsched.db.sql.pipeline import pipelined
 from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.queue.tickets import Ticket
 
-_MAX_ROWS = 20
+_ROWS_PER_DELIVERY = 20
 
 _INSERT = PreparedStatement(notices.insert().inline().values(events=sa.bindparam("events")))
 
@@ -30,7 +33,7 @@ def post(connection: sa.Connection, tickets: Iterable[Ticket], event: str | None
 
 def deliver(database: Database, send: Send) -> int:
     """Send the oldest notifications, and return how many rows were sent. If `send` raises, the rest stay stored."""
-    oldest = sa.select(notices).order_by(notices.c.id).limit(_MAX_ROWS)
+    oldest = sa.select(notices).order_by(notices.c.id).limit(_ROWS_PER_DELIVERY)
     sent: list[int] = []
     try:
         for row in database.read(lambda connection: connection.execute(oldest).all()):

@@ -34,4 +34,4 @@ def run_pre_filters(pre_filters: Sequence[PreFilter], hosts: HostTable, request:
             yield PrecomputedFilter(plugin, np.zeros(len(hosts), bool), result.reason)
             return
         if result is not None:
-            yield PrecomputedFilter(plugin, result, "none is among its candidates")
+            yield PrecomputedFilter(plugin, result, "none is among the hosts that the plugin selected")

@@ -1,6 +1,6 @@
-"""Counts the nodes that could take an instance before any host is lost.
+"""Counts the nodes to which an instance could be evacuated, in the fleet as it is before any simulated failure.
 
-The count often shows whether the instance would be placed or refused, so that no trial placement is needed.
+The count often shows whether the evacuation would succeed, so that the failover check needs no trial placement.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,8 @@ class FittingNodes(NamedTuple):
     # At least this many nodes could take the instance. Each placement of another instance rules out the nodes of at
     # most one host.
     at_least: int
-    # Why each shard refuses the instance, if no node could take it even without its rules on other instances.
+    # Why each shard refuses the instance. This is set only if no node fits even when group and anti-affinity rules are
+    # ignored.
     refusals: Sequence[NoFit] = ()
 
 
@@ -33,7 +34,10 @@ _UNKNOWN: Final = FittingNodes(0)
 
 
 class FittingNodeCounter:
-    """Counts the nodes that fit each instance. The counts are cached, so do not use this inside a scheduler's trial."""
+    """Counts the nodes that fit each instance.
+
+    Do not use this inside `scheduler.trial()`, because the cached counts would outlast the trial's temporary changes.
+    """
 
     def __init__(self, scheduler: DryRunScheduler) -> None:
         self._scheduler = scheduler

@@ -1,4 +1,4 @@
-"""The `inventory load` and `inventory dump` commands, which read hosts and aggregates from a file, and print them."""
+"""The commands `inventory load`, which stores a file's hosts and aggregates, and `inventory dump`, which lists them."""
 
 from argparse import Namespace
 

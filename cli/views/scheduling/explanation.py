@@ -141,4 +141,4 @@ def draw_best_hosts(screen: Screen, best: Sequence[Candidate], heading: str = "B
     screen.line()
     screen.table([heading, *(RightAligned(title) for title in ("SCORE", *titles))], rows, indent=2)
     if multipliers:
-        screen.line(Styled("  Each weigher's share of the score, with its raw value in brackets.", "dim"))
+        screen.line(Styled("  A weigher's column shows its share of the score, and its raw value in brackets.", "dim"))
