@@ -169,7 +169,7 @@ def _check_devices(devices: DevicesWanted, path: Path) -> None:
     check_range(devices.milli, 1, topology.WHOLE_DEVICE, (*path, "milli"))
     _check_unique(devices.ids, "device", (*path, "ids"))
     if devices.ids and len(devices.ids) != devices.count:
-        raise InvalidInput(f"{len(devices.ids)} are listed, but `count` is {devices.count}", (*path, "ids"))
+        raise InvalidInput(f"`ids` lists {len(devices.ids)}, but `count` is {devices.count}", (*path, "ids"))
 
 
 def _check_pages(pages: HugePages, min_count: int, path: Path) -> None:
@@ -196,7 +196,7 @@ def _megabytes_rounded_up(kilobytes: int) -> int:
 def _default_or_check_amount(resources: dict[str, int], name: str, amount: int, needed_by: str) -> None:
     """Set the resource class `name` to `amount` if the request omits the class. Reject a smaller amount."""
     if resources.setdefault(name, amount) < amount:
-        cause = f"{resources[name]} is less than the {amount} of the {needed_by}, which it includes"
+        cause = f"{resources[name]} is less than the {amount} that the {needed_by} need"
         raise InvalidInput(f"{cause}; raise it or leave it out", ("resources", name))
 
 

@@ -46,7 +46,7 @@ def require_nova_mode(settings: Settings, command: str) -> NovaSettings:
 def check_before_routing(loaded: LoadedConfig) -> None:
     """Raise if a router must not start. No connection is left open, so the process can fork afterwards.
 
-    In Nova mode, the [placement] options and Nova's schemas must be usable. Otherwise, no nova-scheduler may be
+    In Nova mode, the [placement] options and Nova's schemas must be usable. Outside Nova mode, no nova-scheduler may be
     listening on the router's topic.
     """
     if nova := loaded.settings.nova:
@@ -119,7 +119,7 @@ def refresh_mirror(ledger: Ledger, settings: Settings) -> None:
             if sync.failure:
                 raise sync.failure
             # `status.error` may be left over from an earlier pass. Once a later pass has started, the requested pass
-            # must have ended without finishing, so the error is current.
+            # must have failed, so the error is current.
             if (status.error and status.last_started_pass > pass_number) or not backoff.pause():
                 raise StaleMirror(status.stale_message)
     finally:

@@ -42,7 +42,8 @@ _ADVANCE_STREAM = PreparedStatement(
 class FencingToken(NamedTuple):
     """The token that permits a worker to commit one batch.
 
-    `head` is the last sequence number in the worker's changelog stream.
+    The batch commits only if `deadline` has not passed, and the database still has this `epoch` and `head`. A router
+    increments the epoch before it resends work. `head` is the last sequence number in the worker's changelog stream.
     """
 
     registration: WorkerRegistration
@@ -86,7 +87,7 @@ class PlanResult(NamedTuple):
 
 
 class StaleFencingToken(Exception):
-    """Raised when the deadline has passed, the epoch was raised, or the worker's changelog position is out of date."""
+    """Raised when the deadline has passed, the epoch has changed, or the worker's changelog position is out of date."""
 
 
 def commit(
@@ -96,7 +97,10 @@ def commit(
     cache: MemberCache,
     optimistic: OptimisticClaim | None = None,
 ) -> PlanResult:
-    """Commit each plan whose instances all still fit. If this function raises, no plan is committed."""
+    """Commit each plan whose instances all still fit. If this function raises, no plan is committed.
+
+    With `optimistic`, the worker's copy of the node is used instead of reading it. Raises StaleCopy if it is outdated.
+    """
     requests, shard = [plan.request for plan in plans], committer.shard
     groups.lock(connection, groups.keys_of(requests))
     label_index.lock_and_index(connection, requests, shard)

@@ -18,6 +18,7 @@ from shardsched.model.queue.tickets import Ticket, TicketStatus
 _Outcome = Placed | Failed | None
 
 _MAX_DELETED: Final = 5000
+# True for the ticket of a gang whose members did not all arrive in time.
 _IS_OVERDUE = (table.c.due_at <= Now()) & (table.c.status == TicketStatus.GATHERING.value)
 _EXPIRED_NOMINATIONS = sa.select(reservations.c.ticket).where(reservations.c.expires_at <= Now())
 _ANYTHING_DUE = sa.select(sa.exists().where(_IS_OVERDUE), _EXPIRED_NOMINATIONS.exists())
@@ -46,15 +47,16 @@ def expire(database: Database) -> None:
 
 
 def delete_old(database: Database, kept_seconds: float) -> None:
-    """Delete the oldest finished tickets. A gang's members finish at the same time, so they are deleted together."""
+    """Delete old records of victims, and about _MAX_DELETED of the tickets that finished over `kept_seconds` ago."""
     now = database.read(read_clock)
     is_old = table.c.finished_at < now - kept_seconds
-    cut_at = sa.select(table.c.finished_at).where(is_old).order_by(table.c.finished_at).offset(_MAX_DELETED).limit(1)
+    # The limit is applied as a finishing time, so that a gang's members, which finish together, are deleted together.
+    old_times = sa.select(table.c.finished_at).where(is_old).order_by(table.c.finished_at)
 
     def delete(connection: sa.Connection) -> None:
         tickets.lock_head(connection)
-        cut = connection.scalar(cut_at)
-        old_tickets = sa.select(table.c.number).where(is_old if cut is None else table.c.finished_at <= cut)
+        cutoff = connection.scalar(old_times.offset(_MAX_DELETED).limit(1))
+        old_tickets = sa.select(table.c.number).where(is_old if cutoff is None else table.c.finished_at <= cutoff)
         numbers = connection.scalars(old_tickets).all()
         delete_among(connection, ticket_instances.c.ticket, numbers)
         delete_among(connection, table.c.number, numbers)
@@ -109,6 +111,7 @@ def _expire_nominations(connection: sa.Connection) -> None:
     all_nominations = nominations.read(connection, [row.number for row in rows])
     expired = [nomination for nomination in all_nominations if nomination.expires_at <= now]
     non_preemptors = {nomination.ticket for nomination in expired if not nomination.preempts}
+    # For these tickets, `due_at` records when the nomination expired.
     tickets.save(connection, [row._replace(due_at=now) for row in rows if row.number in non_preemptors])
     preemptors = {nomination.ticket for nomination in expired if nomination.preempts}
     preemptor_tickets = tickets.to_tickets(connection, [row for row in rows if row.number in preemptors])

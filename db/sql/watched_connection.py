@@ -58,7 +58,8 @@ def connect(
 ) -> Any:
     """Open and return a new driver connection.
 
-    `watch` is called before the first wait for which the driver has no timeout of its own.
+    `watch` hands the connection to the watchdog, before the first wait for which the driver has no timeout of its own.
+    A MySQL connection is watched only if it uses PyMySQL over TCP.
     """
     connect_seconds = max(float(options.get("connect_timeout", 0)), dialects.CONNECT_SECONDS)
     if dialect.name == "postgresql":

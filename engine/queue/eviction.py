@@ -21,7 +21,7 @@ from shardsched.model.hosts.fleet import PlacedInstance, Plan
 from shardsched.model.labels.relations import has_relations
 from shardsched.model.requests.request import Request
 
-NO_VICTIMS = "No instances of a lower priority that may be preempted in this shard would make room"
+NO_VICTIMS = "This shard has no preemptible instances of a lower priority whose removal would make room"
 CUT_OFF = "The search for instances to preempt was cut off at its limit, so some might still make room"
 
 # Asking the plugins for one instance's victims takes about as long as this many searches for a host.
@@ -31,12 +31,12 @@ _WORK_PER_INSTANCE = 10
 class Eviction(NamedTuple):
     plans: list[Plan]  # These plans fit once the victims have left.
     victims: list[PlacedInstance]
-    # The nodes to reserve entirely, because their victims leave for a rule and not for capacity.
+    # The nodes to reserve entirely, because their victims leave to satisfy a rule such as anti-affinity.
     whole_nodes: list[int]
 
 
 class EvictionPlanner:
-    """Plans preemptions on one shard, one after another. `work` is the effort so far, in searches for a host."""
+    """Plans preemptions on one shard, one after another. `work` is the effort so far, where one host search is 1."""
 
     def __init__(self, planner: GangPlanner, occupancy: Occupancy) -> None:
         self.work = 0.0

@@ -48,8 +48,8 @@ class Vacancy:
         return rows
 
     def rows_by_least_cost(self) -> Iterator[tuple[Cost, int]]:
-        """Return the rows where victims could free enough, each with a lower bound of their cost, lowest first."""
-        self.try_without(())
+        """Return (least possible cost, row) for each node where preemption could free enough, cheapest first."""
+        self.remove_only(())
         shortfalls = {name: amount - self.hosts.free(name) for name, amount in self._unplaced.need.items()}
         eligible = self._unplaced.eligible_nodes
         return self._occupancy.rows_by_least_cost(eligible, shortfalls, self._priority, self._earlier_victims)
@@ -62,7 +62,7 @@ class Vacancy:
 
     def shortfall(self, row: int) -> dict[str, float]:
         """Return the amounts that victims must free on the node."""
-        self.try_without(())
+        self.remove_only(())
         return self._unplaced.shortfall(row)
 
     def allows(self, victims: Iterable[Occupant]) -> bool:
@@ -71,10 +71,10 @@ class Vacancy:
 
     def fits_without(self, row: int, victims: Iterable[Occupant]) -> bool:
         """Return whether the node would pass every filter without these victims."""
-        self.try_without(victims)
+        self.remove_only(victims)
         return self._unplaced.fits(row)
 
-    def try_without(self, victims: Iterable[Occupant]) -> None:
+    def remove_only(self, victims: Iterable[Occupant]) -> None:
         """Remove exactly these occupants from `hosts`, and restore those that an earlier call removed."""
         to_remove = set(victims)
         self._dry_run.restore(placed for occupant in self._removed - to_remove for placed in occupant.instances)
@@ -94,11 +94,11 @@ def ask_plugins(
         for plugin in applicable_plugins(planner.preemption_plugins, unplaced.request):
             vacancy = Vacancy(unplaced, priority, occupancy, dry_run, all_victims)
             choice = call_plugin(plugin, plugin.make_room, vacancy, returns=tuple | None)
-            vacancy.try_without(())
+            vacancy.remove_only(())
             is_cut_off |= vacancy.is_cut_off
             if choice:
                 victims = _validated(plugin, vacancy, choice)
-                vacancy.try_without(victims)
+                vacancy.remove_only(victims)
                 all_victims.extend(victims)
                 return True
         return False

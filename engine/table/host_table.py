@@ -24,13 +24,13 @@ from shardsched.model.requests.request import Request
 from shardsched.model.resources import Resource
 
 _MAX_RESOURCE_CLASSES = 64
-# Every selection recomputes one row of each of these columns.
+# Few `by_state` columns are cached, because placing an instance recomputes its node's row in each of them.
 _MAX_STATE_COLUMNS = 16
 # A shape is a request without its id and instance names, so each group or label set makes another shape.
 # Each cached shape takes two bytes per node. The limit covers all profiles together.
 _MAX_SHAPES = 2048
 
-# A function that gives the amount of a resource from which usage is subtracted to get the free amount.
+# A function that returns how much of a resource may be used, such as `capacity`. Free is this amount minus the usage.
 Ceiling = Callable[[Resource], float]
 
 
@@ -97,7 +97,7 @@ class HostTable(NodeTable):
         return self._loads.get(node.id)
 
     def set_loads(self, loads: Mapping[int, NodeLoad]) -> None:
-        """Replace the measured load of all nodes. Like usage, it has no version."""
+        """Replace the measured load of all nodes. A new load does not change a node's version."""
         before, self._loads = self._loads, loads
         columns = list(self._states.values())
         for node_id in before.keys() | loads.keys():
@@ -115,7 +115,7 @@ class HostTable(NodeTable):
         return self._cached_column(columns, (HostTable, name, repr(missing)), read)
 
     def free(self, resource_class: str, ceiling: Ceiling = capacity, *, reported: bool = False) -> Vector:
-        """Return capacity minus the amounts that are used, or are reserved for queued requests.
+        """Return each node's capacity, minus its usage and minus what is reserved for queued requests.
 
         `ceiling` computes the limit to use in place of capacity. It is a cache key, so pass a module-level function.
         With `reported`, a node that reports its free amount through Nova gets that figure instead.
@@ -164,7 +164,7 @@ class HostTable(NodeTable):
         return gauges.instance_count(usage) - usage.instances
 
     def include_members(self, request: Request, at_least: Mapping[str, int]) -> None:
-        """Add members of the request's group that the caller reports and the database lacks."""
+        """Increase the group's member count on each host to `at_least`, for members that the database lacks."""
         by_host = self.group(request).by_host
         for host, count in at_least.items():
             if count > by_host.get(host, 0):

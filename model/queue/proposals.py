@@ -58,7 +58,8 @@ class SchedulingUnit(msgspec.Struct, frozen=True, omit_defaults=True):
     is_new: bool = False
     # If this is set, the unit can be placed only after victims of its own project have freed this much quota.
     quota_shortfall: QuotaShortfall | None = None
-    has_later_shards: bool = False  # True if more shards will be asked about the gang. They may free the quota instead.
+    # True if more shards will be asked about the gang, so that victims in those shards could free the quota instead.
+    has_later_shards: bool = False
     # True if the unit stands for other queued requests that differ from it only in their labels. Those requests are
     # left out of the message, and wait for this unit's outcome.
     represents_other_labels: bool = False
@@ -95,7 +96,7 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     could_preempt: bool = False
     could_nominate: bool = False
     victims: tuple[PlacedInstance, ...] = ()
-    # Nodes that must be set aside whole, because they had enough free resources but failed another filter.
+    # Nodes that must be set aside whole. They have enough free resources, but fail a rule such as anti-affinity.
     whole_nodes: tuple[int, ...] = ()
     # Tokens that identify the plans to the worker, whose plugins must be told whether each plan was placed.
     binding_tokens: tuple[str, ...] = ()

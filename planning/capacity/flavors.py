@@ -26,7 +26,8 @@ class PlacedFlavors:
     def boot_request(self, flavor: str, project: str | None, zone: str | None) -> Request:
         """Return a request for one more instance of the flavor. Raises InvalidInput."""
         if flavor not in self._requests:
-            advice = suggestion(flavor, self._requests) or "; give a FILE of requests, or pass nova.conf for Nova's"
+            alternatives = "; give a FILE of requests, or pass nova.conf to use Nova's flavors"
+            advice = suggestion(flavor, self._requests) or alternatives
             raise InvalidInput(f"no placed instance has the flavor {quoted(flavor)}{advice}")
         if flavor not in self._commonest_sizes:
             sizes = [_size_of(request) for request in self._requests[flavor]]

@@ -55,8 +55,8 @@ def _rows(runs: Sequence[Figures]) -> Iterator[tuple[str, list[str]]]:
         yield from _duration_rows("Wait", [run.wait_seconds for run in runs])
     if any(run.startup_seconds for run in runs):
         yield from _duration_rows("Start-up", [run.startup_seconds for run in runs])
-        yield "Starts that pulled", [f"{run.cold_starts:,}" for run in runs]
-        yield "Pulled", [format_bytes(run.bytes_pulled) for run in runs]
+        yield "Starts with an image pull", [f"{run.cold_starts:,}" for run in runs]
+        yield "Image data pulled", [format_bytes(run.bytes_pulled) for run in runs]
 
 
 def _duration_rows(label: str, summaries: Sequence[DurationSummary | None]) -> Iterator[tuple[str, list[str]]]:

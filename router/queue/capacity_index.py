@@ -20,11 +20,12 @@ _LackingClass = str | None
 
 
 class CapacityIndex:
-    """Keeps identical entries in one list, oldest first. Only the front of a list is woken.
+    """Keeps identical entries in one list, oldest first. A release wakes (retries) only the first entries of a list.
 
-    Entries that differ only in their labels share a list if they would lack capacity with any labels. The rest of a
-    list stays unschedulable, so the caller must wake `next_identical` when it has found room for an entry, and
-    `with_other_labels` when the entry's labels may have caused a refusal.
+    The others stay unschedulable, so after finding room for an entry, the caller must wake its `next_identical`.
+
+    Entries that differ only in their labels are in one "shared" list if they would lack capacity with any labels. If an
+    entry's labels may have caused a later refusal, the caller must wake the entries that `with_other_labels` yields.
     """
 
     def __init__(self) -> None:
@@ -73,7 +74,7 @@ class CapacityIndex:
                 del self._lists[shard][lack][key]
 
     def helped_by(self, freed: Mapping[str, Sequence[_Amounts]]) -> list[QueueEntry]:
-        """Return the entries to retry after a change. `freed` has the free amounts of the nodes with a release."""
+        """Return the entries to retry. `freed` has, by shard, the free amounts of each node that released capacity."""
         helped: list[QueueEntry] = []
         for shard, by_lack in self._lists.items():
             free_amounts = freed.get(shard, ())
@@ -95,7 +96,7 @@ class CapacityIndex:
         return [other for lists in all_lists for key in keys for other in lists.get(key, [])[:2]]
 
     def with_other_labels(self, entry: QueueEntry) -> Iterator[QueueEntry]:
-        """Yield the entries that have other labels and are still in the list that the entry last shared."""
+        """Yield the entries of this entry's most recent shared list whose labels differ from its own."""
         for shapes, entries in self._shared.get(entry.shared_list_key, {}).items():
             if shapes != entry.shapes:
                 yield from entries
@@ -114,6 +115,7 @@ def largest_amounts(free_amounts: Iterable[_Amounts]) -> dict[str, float]:
 
 
 def might_fit(entry: QueueEntry, free: Mapping[str, float], default_free: float) -> bool:
+    """Return whether one instance of some request fits in `free`. A class that `free` omits has `default_free`."""
     needs = (request.resources.items() for request in entry.waiter.requests)
     return any(all(amount <= max(0, free.get(name, default_free)) for name, amount in need) for need in needs)
 

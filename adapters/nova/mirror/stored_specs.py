@@ -56,7 +56,7 @@ class StoredSpecs:
     def shared_specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, SpecOrRefusal]]:
         """Like `specs`, but leave out the server's UUID, user and host, and its group's members.
 
-        Servers whose specs are then equal get the same object, which stays alive until the iteration ends.
+        Servers whose specs are then equal get the same object. Until the iteration ends, `id(spec)` is a safe key.
         """
         groups = self._api.read(lambda connection: connection.scalars(sa.select(_GROUPS.c.uuid)).all())
         no_members: dict[str, list[str]] = {group: [] for group in groups}

@@ -94,9 +94,9 @@ def _decode(name: str, data: bytes) -> InputFile:
         cause = f"the byte 0x{data[error.start]:02X} is not valid {encoding.upper()}; save the file as UTF-8"
         raise valid_part.error_at(valid_part.line_at(len(valid_part.text)), cause) from None
     if (offset := source.text.find("\0")) >= 0:
-        raise source.error_at(source.line_at(offset), "a NUL character; this is not a text file")
+        raise source.error_at(source.line_at(offset), "found a NUL character, so this is not a text file")
     if fence := _MARKDOWN_FENCE.match(source.text):
-        cause = "a Markdown fence; remove the lines of ``` around the content"
+        cause = "found a Markdown fence; remove the ``` lines around the content"
         raise source.error_at(source.line_at(fence.end()), cause)
     return source
 

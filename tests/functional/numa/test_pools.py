@@ -255,7 +255,10 @@ def test_the_audit_finds_cpus_pages_and_devices_that_were_assigned_twice(deploy)
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"cpu_pools": [pool(4)], "resources": {"VCPU": 2}}, "resources.VCPU: 2 is less than the 4 of the pools"),
+        (
+            {"cpu_pools": [pool(4)], "resources": {"VCPU": 2}},
+            "resources.VCPU: 2 is less than the 4 that the pools need",
+        ),
         ({"cpu_pools": [pool(1), pool(1)]}, "the pool 'app' is listed twice"),
         ({"cpu_pools": [pool(0)]}, "cpu_pools[0].cpus"),
         ({"cpu_pools": [pool(4, burst=2)]}, "cpu_pools[0].burst"),

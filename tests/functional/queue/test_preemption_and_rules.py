@@ -203,5 +203,5 @@ def test_a_refusal_says_whether_the_search_for_victims_was_complete(make):
     cut_off, complete = submit(cloud, apart, too_many)
     assert cut_off.message.endswith("was cut off at its limit, so some might still make room")
     assert complete.message.endswith(
-        "No instances of a lower priority that may be preempted in this shard would make room"
+        "This shard has no preemptible instances of a lower priority whose removal would make room"
     )

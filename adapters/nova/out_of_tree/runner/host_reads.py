@@ -16,7 +16,7 @@ from nova.scheduler import host_manager
 # also reads its hosts for every request.
 _FEW_HOSTS = 100
 _HOSTS_PER_QUERY = 500
-# The worker's description of a node shows most changes to it. This limits the age of the few other cached values.
+# A node is read again when its NodeInfo changes. A few changes leave the NodeInfo as it is, so entries also expire.
 _MAX_AGE_SECONDS = 600
 
 
@@ -72,7 +72,7 @@ class CellAttributeCache:
 class AggregateCache:
     """The cache of all aggregates.
 
-    The worker raises `wanted_version` after any change to its hosts' aggregates, which makes the cache read them again.
+    `wanted_version` increases after any change to the aggregates of the worker's hosts. They are then read again.
     """
 
     def __init__(self) -> None:
@@ -96,7 +96,7 @@ class AggregateCache:
 class HostAttributeCaches:
     """Holds the cache for each attribute of a HostState.
 
-    `on_progress` is called after each query, so that the worker does not mistake a long read for a class that hangs.
+    `on_progress` is called after each query, so that the worker does not mistake a long read for a filter that hangs.
     """
 
     def __init__(self, on_progress: Callable[[], None]) -> None:
@@ -105,7 +105,7 @@ class HostAttributeCaches:
         self._by_attribute: dict[str, AggregateCache | CellAttributeCache] = {
             "aggregates": self.aggregates,
             "instances": CellAttributeCache(_read_instances, _MAX_AGE_SECONDS, on_progress),
-            # A class may check a service's heartbeat, so services are cached for only one report interval.
+            # A filter may check a service's heartbeat, so services are cached for only one report interval.
             "service": CellAttributeCache(_read_services, nova.conf.CONF.report_interval, on_progress),
         }
 
@@ -131,7 +131,7 @@ def _read_compute_nodes(cell: Any, hosts: Sequence[NodeInfo]) -> list[Attributes
 def _read_instances(cell: Any, hosts: Sequence[NodeInfo]) -> list[Attributes]:
     by_host: dict[str, dict[str, Any]] = {host.host: {} for host in hosts}
     conditions = {"host": list(by_host), "deleted": False}
-    # Nova loads an instance's flavor and metadata when a class first reads them.
+    # Nova loads an instance's flavor and metadata when a filter or weigher first reads them.
     for instance in objects.InstanceList.get_by_filters(cell, conditions, expected_attrs=[]):
         by_host.setdefault(instance.host, {})[instance.uuid] = instance
     return [{"instances": by_host[host.host]} for host in hosts]
