@@ -41,10 +41,10 @@ class AvailabilityZones:
         raise InvalidInput(f"--zone: no zone is named {quoted(zone)}; {hint}")
 
     def confine(self, request: Request) -> Request:
-        """Restrict a request for the default zone to that zone's hosts.
+        """Restrict a request for the default zone to that zone's hosts, so that capacity can be counted by zone.
 
-        If the fleet has no default zone, a request without a zone is restricted to the hosts that are in no zone. Nova
-        itself would not keep such a request out of the other zones.
+        If the fleet has no default zone, a request without a zone is restricted to the hosts that are in no zone. When
+        it is really scheduled, a request without a zone may go to any zone.
         """
         if request.zone != self.default:
             return request

@@ -150,7 +150,7 @@ def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
 
 
 def names_in(request: Request) -> list[str | None]:
-    """Return the names in a request that are compared byte for byte. A name that is not set is None."""
+    """Return the request's names, in which a stray space would prevent a match. A name that is not set is None."""
     named_parts = (request.flavor, request.image, request.group, request.gang, request.disruption_budget)
     names = [part.name for part in named_parts if part]
     names += request.id, request.project, request.zone, request.host, request.profile

@@ -11,7 +11,7 @@ from shardsched.model.text.phrases import abbreviate
 
 class NotOverfull(SimpleConstraint):
     name = "overfull"
-    is_count_based = True
+    is_count_based = True  # The result depends only on amounts, so remaining capacity can be calculated.
     waived_by = ALL_FILTER_WAIVERS | {Waiver.OVERFULL}
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
@@ -24,8 +24,8 @@ class NotOverfull(SimpleConstraint):
         return f"each is already over capacity in {' or '.join(sorted(classes))}"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
-        excess = hosts.usage(row).excess(hosts.nodes[row].resources)
-        amounts = [f"{used} of {int(hosts.capacity_of(name)[row])} {name}" for name, used in excess.items()]
+        used_by_class = hosts.usage(row).excess(hosts.nodes[row].resources)
+        amounts = [f"{used} of {int(hosts.capacity_of(name)[row])} {name}" for name, used in used_by_class.items()]
         return f"it is over capacity, as it uses {abbreviate(amounts)}"
 
     def allows(self, claim: ProposedClaim) -> bool:

@@ -1,4 +1,4 @@
-"""Filters for the first of several instances that must share a host or another topology domain, such as a rack.
+"""The filters that apply to the first of several instances that must share a host or another domain, such as a rack.
 
 The later instances must follow the first instance into its domain, so that domain needs capacity for every instance.
 `over` is the topology key that defines the domains.
@@ -63,7 +63,7 @@ class UntriedDomains(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         domain = " and ".join(self._topology_keys)
-        return f"affinity needs all {len(request.instances)} instances in one {domain}, and they did not all fit there"
+        return f"affinity needs all {len(request.instances)} instances in one {domain}, and none could take them all"
 
 
 def count_fitting(hosts: HostTable, available: Callable[[str], Vector], amounts: Mapping[str, int]) -> Vector:

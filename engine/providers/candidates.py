@@ -33,7 +33,7 @@ class Supply(NamedTuple):
 
     free: int
     limit: int  # The most that one instance can take in total.
-    amounts: frozenset[int]  # The requested amounts that its unit limits allow.
+    amounts: frozenset[int]  # The requested amounts that the provider's min_unit, max_unit and step_size allow.
 
 
 RootSupply = tuple[tuple[str, Supply], ...]
@@ -47,7 +47,7 @@ class ProviderCandidate(NamedTuple):
     ancestors: frozenset[int]  # The positions of this candidate and its ancestors in the list of candidates.
     sharing: SharingProvider | None = None  # Set for a provider outside the node's tree.
     # For a provider inside the node's tree, this has the uuids of the sharing providers that are in the same tree.
-    shared_by_tree: frozenset[str] = frozenset()
+    sharing_in_own_tree: frozenset[str] = frozenset()
 
     def can_supply(self, resources: Iterable[tuple[str, int]]) -> bool:
         return all(
@@ -78,20 +78,22 @@ def list_candidates(
     used: dict[int, dict[str, int]] = {}
     for position, name, amount in state.used:
         used.setdefault(position, {})[name] = amount
-    tree = (state.root, *state.children) if sharing else ()
-    shared_by_tree = frozenset(provider.shared_as for provider in tree if provider.shared_as)
-    candidates = [ProviderCandidate(state.root, dict(root_supply), frozenset([0]), shared_by_tree=shared_by_tree)]
+    tree = (state.root, *state.children) if sharing else ()  # This is needed only to match sharing providers.
+    sharing_in_own_tree = frozenset(provider.shared_as for provider in tree if provider.shared_as)
+    candidates = [
+        ProviderCandidate(state.root, dict(root_supply), frozenset([0]), sharing_in_own_tree=sharing_in_own_tree)
+    ]
     # A child always comes after its parent.
     for position, child in enumerate(state.children, 1):
         supply = _supply_of(child, used.get(position, {}), requested)
         ancestors = candidates[child.parent].ancestors | {position}
-        candidates.append(ProviderCandidate(child, supply, ancestors, shared_by_tree=shared_by_tree))
+        candidates.append(ProviderCandidate(child, supply, ancestors, sharing_in_own_tree=sharing_in_own_tree))
     # The tree can use a sharing provider of another tree if the two have an aggregate in common.
     aggregates = frozenset[str]().union(*(provider.aggregates for provider in tree))
     usable = [
         shared
         for shared in sharing
-        if shared.uuid not in shared_by_tree and not aggregates.isdisjoint(shared.provider.aggregates)
+        if shared.uuid not in sharing_in_own_tree and not aggregates.isdisjoint(shared.provider.aggregates)
     ]
     position_of = {shared.uuid: position for position, shared in enumerate(usable, len(candidates))}
     for shared in usable:
@@ -126,7 +128,7 @@ def is_in_tree(candidate: ProviderCandidate, group: RequestGroup, sharing: Seque
     named_sharing = sharing_in_tree(group.in_tree, sharing)
     if candidate.sharing:
         return candidate.sharing.uuid in named_sharing
-    return not named_sharing or not named_sharing.isdisjoint(candidate.shared_by_tree)
+    return not named_sharing or not named_sharing.isdisjoint(candidate.sharing_in_own_tree)
 
 
 def sharing_in_tree(uuid: str, sharing: Sequence[SharingProvider]) -> set[str]:

@@ -20,7 +20,7 @@ from shardsched.planning.sandbox import snapshot_of
 
 
 class NovaPlanner:
-    """Makes the plans of one run. `latest` has the rows of the last plan, and `cell_errors` its unreadable cells."""
+    """Makes the plans of one run. `latest` is the last plan, and `cell_errors` reports the cells it could not read."""
 
     def __init__(
         self,
@@ -96,10 +96,11 @@ class NovaPlanner:
 
 
 def _migrations(moves: Sequence[Move], servers: MovableServers) -> Iterator[PlannedMigration]:
+    """Yield a migration for each move. It waits for the previous move of a server that a rule may relate to its own."""
     last_in_scope: dict[tuple[str, str | None], str] = {}
     for move in moves:
         state, request = servers.states[move.instance], servers.requests.shared[move.instance]
-        # A group's rule relates its members. A rule with a selector can relate any labelled servers of a project.
+        # A scope is a set of servers that one rule can relate: a group, or for a label selector, a whole project.
         scopes: list[tuple[str, str | None]] = [("group", request.group_key)] if request.group else []
         if request.labels or dependencies_of(request).terms:
             scopes.append(("project", request.project))

@@ -14,7 +14,7 @@ from shardsched.router.queue.entry import QueueEntry
 LOG = logging.getLogger(__name__)
 
 # Counting every project's usage scans the claims. A slow scan's result is reused for _REUSE_FACTOR times its duration.
-_QUICK_SECONDS = 0.05
+_SLOW_SCAN_SECONDS = 0.05
 _REUSE_FACTOR = 20
 
 
@@ -32,12 +32,13 @@ class QueueSorter:
         except Exception as error:
             self._plugin = None
             self._log_failure(error)
+        # True if the plugin alternates between projects according to their usage, as FairShare does.
         self.takes_turns = hasattr(self._plugin, "take_turns")
 
     def sort(self, entries: Sequence[QueueEntry]) -> list[QueueEntry]:
         if len(entries) < 2:
             return list(entries)
-        use = self._use() if self.takes_turns and len({entry.waiter.project for entry in entries}) > 1 else None
+        use = self._project_use() if self.takes_turns and len({entry.waiter.project for entry in entries}) > 1 else None
         try:
             key = self._plugin.queue_key
             ordered = sorted(entries, key=lambda entry: (min(map(key, entry.waiter.requests)), entry.number))
@@ -54,12 +55,12 @@ class QueueSorter:
         if self.takes_turns:
             self._used.setdefault(waiter.project, Counter()).update(waiter.demand)
 
-    def _use(self) -> ProjectUse:
+    def _project_use(self) -> ProjectUse:
         if (started := time.monotonic()) >= self._stale_at:
             capacity, used = self._read_use()
             self._capacity, self._used = Counter(capacity), {project: Counter(each) for project, each in used.items()}
             seconds = time.monotonic() - started
-            self._stale_at = started + (seconds * _REUSE_FACTOR if seconds > _QUICK_SECONDS else 0)
+            self._stale_at = started + (seconds * _REUSE_FACTOR if seconds > _SLOW_SCAN_SECONDS else 0)
         return ProjectUse(self._capacity, self._used)
 
     def _log_failure(self, error: Exception) -> None:

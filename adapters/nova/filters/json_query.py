@@ -58,14 +58,14 @@ class JsonFilter(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         query = _parse(request.hints["query"])
-        return f"the hint query is malformed: {query}" if isinstance(query, str) else "none meets the hint query"
+        return f"the hint `query` is malformed: {query}" if isinstance(query, str) else "none meets the hint `query`"
 
 
 @functools.lru_cache(maxsize=64)
 def _parse(text: str | tuple[str, ...]) -> _Expression | str:
     """Return the query as a function, or an error message."""
     if not isinstance(text, str):
-        return "give it once"
+        return "it is given more than once"
     try:
         if text.count(",") >= limits.QUERY_TERMS:
             return f"it is over the limit of {limits.QUERY_TERMS:,} terms"

@@ -180,7 +180,7 @@ class DestinationSelector:
             if not isinstance(outcome, _AnyRefusal):
                 self._identify_move(call, tracked)
                 return outcome
-            # The refusal may be due to stale data, so it counts only after the kind of pass that refreshes that data.
+            # Stale data may have caused the refusal, so sync and retry. Its cause decides if a quick pass is enough.
             is_quick = isinstance(outcome, Refused) and needs_only_quick_pass(
                 tracked.request, [outcome, *tracked.refusals]
             )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from shardsched.engine.numa.guest.fit import fit_guest
 from shardsched.model.hosts.fleet import NodeUsage
 from shardsched.model.numa.guest import Guest, HostNumaReport, read_guest, read_report
+from shardsched.model.text.phrases import plural
 
 _MAX_GUESTS_FOR_ALL_ORDERS = 4
 
@@ -29,17 +30,17 @@ class PendingGuests(NamedTuple):
 def failure_reason(pending: PendingGuests, guest: Guest) -> str | None:
     """Return why the host might fail to build this guest or an in-flight guest, or None if every guest fits."""
     report = read_report(pending.report)
-    in_flight = _still_to_fit(report, pending)
+    in_flight = _guests_that_fit(report, pending)
     for order in _arrival_orders([*in_flight, guest]):
         state = report
         for next_guest in order:
             if isinstance(after := fit_guest(state, next_guest), str):
-                return f"{after}, counting {len(in_flight)} in flight" if in_flight else after
+                return f"{after}, counting {plural(len(in_flight), 'unreported instance')}" if in_flight else after
             state = after
     return None
 
 
-def _still_to_fit(report: HostNumaReport, pending: PendingGuests) -> list[Guest]:
+def _guests_that_fit(report: HostNumaReport, pending: PendingGuests) -> list[Guest]:
     """Return the in-flight guests that fit the report.
 
     A guest that does not fit is left out. Either the report already counts it, or it was forced onto the host and its
