@@ -48,7 +48,7 @@ def log_to_stderr() -> None:
 
 
 def load_configuration(args: Namespace, *, print_warnings: bool = False) -> loading.LoadedConfig:
-    """Load a command's configuration. Only the commands that set up or inspect a deployment print its warnings."""
+    """Load a command's configuration. Only commands that set up or inspect a deployment pass `print_warnings`."""
     log_to_stderr()
     loaded = read_configuration(args)
     for warning in loaded.warnings if print_warnings else ():

@@ -66,7 +66,7 @@ def _read_matches(nova: NovaSettings, text: str) -> FoundServers:
     with closing(NovaDatabases(nova)) as databases:
         matches = servers.matching(databases, text)
     if matches.cell_errors and not matches.servers:
-        raise Unreachable(f"a server {quoted(text)} may be in a cell that cannot be read: {matches.cell_errors[0]}")
+        raise Unreachable(f"the server {quoted(text)} may be in a cell that cannot be read: {matches.cell_errors[0]}")
     return matches
 
 

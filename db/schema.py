@@ -28,7 +28,7 @@ def _table(name: str, *columns_and_indexes: sa.schema.SchemaItem, **options: Any
 
 
 # One row, with the version of the whole inventory. Every change to the inventory first increments the version, which
-# locks the row. No claim locks it.
+# locks the row. Transactions that write claims do not lock it.
 fleet = _table(
     "fleet",
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
@@ -110,8 +110,8 @@ claims = _table(
     # The exact CPUs, pages and devices. They count as used regardless of `charge`.
     sa.Column("assignment", Document),
     sa.Column("expires_at", sa.Double),
-    # For a confirmed hold: the number of the last pass that the Nova sync service had begun at the confirmation. Only a
-    # later pass is sure to see the allocation in Placement, so only a later pass may change the hold.
+    # For a confirmed hold: the number of the latest sync pass (see `mirror`) that had begun when it was confirmed. Only
+    # a later pass is sure to see the allocation in Placement, so only a later pass may change the hold.
     sa.Column("after_pass", sa.BigInteger),
     sa.Column("start", Document),  # A `StartupEstimate`.
     sa.Column("tally", Name(32)),  # A digest of the project and the amounts. See `db.claims.quotas`.
@@ -259,7 +259,7 @@ workers = _table(
     sa.Column("name", Name(), primary_key=True),
     sa.Column("owner", Name(32), nullable=False),
     sa.Column("epoch", sa.BigInteger, nullable=False),
-    sa.Column("addressable", sa.Boolean, nullable=False),
+    sa.Column("addressable", sa.Boolean, nullable=False),  # True if routers may send work to the worker.
     sa.Column("expires_at", sa.Double, nullable=False),
     sa.Column("seq", sa.BigInteger, nullable=False),
 )
@@ -287,7 +287,7 @@ history = _table(
     sa.Column("id", Id, primary_key=True),
     sa.Column("instances", sa.Integer, nullable=False),
     sa.Column("refusals", sa.Integer, nullable=False),
-    sa.Column("checksums", Document, nullable=False),
+    sa.Column("checksums", Document, nullable=False),  # One for each request id and instance name, for searches.
     sa.Column("entries", Document, nullable=False),
 )
 
@@ -390,7 +390,7 @@ moves = _table(
     sa.Column("deadline", sa.Double, nullable=False),
     sa.Column("ended_at", sa.Double, index=True),
     sa.Column("request_id", Name()),
-    sa.Column("called_at", sa.Double),
+    sa.Column("called_at", sa.Double),  # When Nova was last asked to confirm or abort the migration.
     sa.Column("cell", Name(), nullable=False),
     sa.Column("previous_migration", sa.BigInteger, nullable=False),
 )

@@ -16,7 +16,8 @@ class Resource(InputStruct, frozen=True):
     @property
     def capacity(self) -> int:
         exact = (self.total - self.reserved) * self.allocation_ratio
-        # 100 x 1.15 is 114.99999999999999 in binary floating point. Rounding is slow, so it is skipped when not needed.
+        # Round before truncating, because 100 x 1.15 is 114.99999999999999 in floating point. Rounding is slow, so a
+        # whole number skips it.
         return whole if (whole := int(exact)) == exact else int(round(exact, 6))
 
     @property

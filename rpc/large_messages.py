@@ -51,7 +51,7 @@ class _StoredParts(msgspec.Struct, tag_field="status", tag="stored"):
 def call_with_parts(store: PartStore, send: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
     """Return the reply of `send(arguments)`, however large the arguments and the reply are.
 
-    `send` must set PARTS_KEY in the call's context.
+    `send` must set PARTS_KEY in the call's context, which tells the server that the caller understands stored parts.
     """
     return _load_if_stored(store, send(_store_if_large(store, arguments)))
 

@@ -50,7 +50,7 @@ class FrameworkCache:
         return None
 
     def require_usable(self, settings: RuleSettings, shards: Iterable[str], aggregates: Sequence[Aggregate]) -> None:
-        """Raise InvalidInput if the config files keep any shard's plugins from being built."""
+        """Raise InvalidInput if some shard's plugins cannot be built with the settings in the config files."""
         for shard in sorted(shards):
             # An error that goes away without the aggregates is due to their `conf:` metadata. Workers ignore invalid
             # metadata, so that error is not raised.

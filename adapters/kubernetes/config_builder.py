@@ -84,7 +84,7 @@ class ProfileBuilder:
         if "prioritize" in verbs:
             self._set_option("extender_weight", weight, extender.path_of("weight"))
             if not ignorable:
-                reason = "a scoring error fails the request, unless extender_fail_open is set"
+                reason = "in shardsched a scoring error fails the request, unless extender_fail_open is set"
                 self.omit(extender.path_of("prioritizeVerb"), reason)
         if seconds := _read_timeout(extender):
             self._set_option("extender_timeout", f"{seconds:g}", extender.path_of("httpTimeout"))
@@ -108,7 +108,8 @@ class ProfileBuilder:
             self._set_option("extender_managed_resources", pairs, path)
         for resource in resources:
             if resource.get("ignoredByScheduler", bool, False):
-                self.omit(resource.path_of("ignoredByScheduler"), "every resource is enforced, so hosts must list it")
+                reason = "shardsched cannot ignore a resource, so the hosts' inventories must list this one"
+                self.omit(resource.path_of("ignoredByScheduler"), reason)
 
     def _set_option(self, option: str, value: object, path: Path) -> None:
         text = str(value)
@@ -118,7 +119,7 @@ class ProfileBuilder:
                 raise ValueError("it contains a character that is not allowed in an option value")
             values.parse(self._definitions[option], text)
         except ValueError as error:
-            raise InvalidInput(f"as {option}: {error}", path) from None
+            raise InvalidInput(f"not valid for the option {option}: {error}", path) from None
         if self.options.setdefault(option, text) != text:
             self.omit(path, f"{option} is already {self.options[option]}, and a profile can set it only once")
 
@@ -128,7 +129,7 @@ def _to_resource_class(name: str) -> str:
 
 
 def _read_timeout(extender: FieldReader) -> float:
-    """Return `httpTimeout` in seconds. The field is a Go duration, or a number of nanoseconds in a Policy."""
+    """Return `httpTimeout` in seconds. It is a Go duration such as 30s or, in a legacy Policy file, nanoseconds."""
     text = str(extender.get_raw("httpTimeout") or 0)
     if re.fullmatch(r"[0-9]{1,20}", text):
         return int(text) / 1e9

@@ -60,7 +60,9 @@ def _check_predicates(policy: FieldReader, builder: ProfileBuilder) -> None:
         elif name == "GeneralPredicates":
             builder.omit(predicate.path, "the port check in GeneralPredicates has no equivalent")
     if unlisted_rules := [rule for rule, names in _ALWAYS_ENFORCED.items() if listed_names.isdisjoint(names)]:
-        reason = f"these are not listed, but are always enforced: {', '.join(unlisted_rules)}"
+        reason = (
+            f"shardsched always enforces these rules, although no predicate lists them: {', '.join(unlisted_rules)}"
+        )
         builder.omit(policy.path_of("predicates"), reason)
 
 

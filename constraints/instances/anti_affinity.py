@@ -18,7 +18,7 @@ from shardsched.model.requests.request import HOST, Request
 
 class InstanceAntiAffinity(DomainAntiAffinity):
     name = "anti_affinity"
-    needs_label = False
+    needs_label = False  # A host that lacks the label named by `over` is in no domain, and passes.
 
     def validate(self, request: Request) -> None:
         if request.anti_affinity:

@@ -1,4 +1,4 @@
-"""The request's `group`: all members of a group must state the same policy."""
+"""The constraint that all members of a server group (the request's `group`) state the same policy."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ class GroupPolicy(Constraint):
     The policies themselves are enforced in group_affinity.py and group_anti_affinity.py.
     """
 
-    waived_by = frozenset()  # No request skips the whole constraint.
+    waived_by = frozenset()  # `Waiver.GROUP_POLICY` skips only the check in `_find_conflict`.
 
     def validate(self, request: Request) -> None:
         if not (group := request.group):
@@ -46,7 +46,7 @@ class GroupPolicy(Constraint):
         yield Dependency(is_required, spans_shards, is_group=True, needs_domains=needs_domains)
 
     def prepare(self, hosts: HostTable, request: Request) -> None:
-        # Nova may know of members that the database does not have.
+        # Add the members that Nova listed in the request, because shardsched's database may not have them yet.
         hosts.include_members(request, request.overrides.known_members)
         if conflict := _find_conflict(request, hosts.group(request)):
             raise Conflict(conflict)

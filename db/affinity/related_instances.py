@@ -25,22 +25,22 @@ class RelatedInstances(NamedTuple):
 
 def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCache) -> RelatedInstances:
     members, cached_keys = _read_groups(connection, requests, cache)
-    if not (dependent := [request for request in requests if dependencies_of(request).need_domains]):
+    if not (needing_counts := [request for request in requests if dependencies_of(request).need_domains]):
         return RelatedInstances(members, TopologyCounts())
     hosts = cache.host_cache
-    label_sets = _relevant_label_sets(connection, dependent)
+    label_sets = _relevant_label_sets(connection, needing_counts)
     by_label_set = cache.read_label_sets(connection, label_sets)
     # The hosts' labels are already loaded for the groups that came from the cache, so load them for the rest.
-    domain_keys = groups.keys_of(request for request in dependent if dependencies_of(request).count_group_by_domain)
-    group_hosts = [host for key in domain_keys - cached_keys for host in members[key].by_host]
-    group_hosts += [host for request in dependent for host in request.overrides.known_members]
+    group_keys = groups.keys_of(request for request in needing_counts if dependencies_of(request).count_group_by_domain)
+    group_hosts = [host for key in group_keys - cached_keys for host in members[key].by_host]
+    group_hosts += [host for request in needing_counts for host in request.overrides.known_members]
     if group_hosts:
         hosts.load(connection, hosts=group_hosts)
     counts = TopologyCounts(hosts.labels)
     for key, by_host in by_label_set.items():
         counts.add_label_set(label_sets[key], by_host)
     # An instance that is being moved must not count against itself, so its current hosts are recorded.
-    names = [name for request in dependent if by_label_set and request.may_have_claims for name in request.instances]
+    names = [name for it in needing_counts if by_label_set and it.may_have_claims for name in it.instances]
     for instance, key, node_id in rows_among(connection, _CLAIMS, claims.c.instance, names):
         if hosts.host_of.get(node_id) in by_label_set.get(key, ()):
             counts.moving.setdefault(instance, []).append((label_sets[key], hosts.host_of[node_id]))
@@ -68,12 +68,12 @@ def _relevant_label_sets(connection: sa.Connection, requests: Sequence[Request])
     """Return the label sets that match the requests' terms, or whose anti-affinity matches the requests."""
     terms = {term for request in requests for term in dependencies_of(request).terms}
     own_label_sets = {label_set for it in requests if it.labels and (label_set := topology_counts.label_set_of(it))}
-    batch = LabelIndex(terms, own_label_sets)
+    batch_index = LabelIndex(terms, own_label_sets)
 
-    # The index matches only one requirement of a selector, so the whole selector is checked here.
+    # `find_label_sets` tests only one requirement of each selector, so the whole selector is checked here.
     def is_relevant(label_set: LabelSet) -> bool:
-        avoided = (own for term in label_set.anti_affinity for own in batch.label_sets_matching(term))
-        return bool(batch.terms_matching(label_set)) or any(avoided)
+        avoided = (own for term in label_set.anti_affinity for own in batch_index.label_sets_matching(term))
+        return bool(batch_index.terms_matching(label_set)) or any(avoided)
 
     index_matches = label_index.find_label_sets(connection, terms, own_label_sets)
     return {key: label_set for key, label_set in index_matches.items() if is_relevant(label_set)}

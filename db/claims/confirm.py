@@ -87,6 +87,7 @@ def _decide(
     action: ConfirmOrRevert, operation_id: str, instance: str, current: InstanceStatus, now: float
 ) -> _ClaimUpdate:
     # `main` is the instance's current claim, and `target` is the claim on the destination of its move.
+    # `prior_signature` is set if a call with this `operation_id` has taken effect, and says what that call did.
     main, target, prior_signature, is_provisional = current
     if main is None:
         return _conflict(not_placed_message(instance))
@@ -95,7 +96,7 @@ def _decide(
     if prior_signature:
         return _conflict(f"the id {quoted(operation_id)} belongs to another call")
     if is_provisional:
-        return _conflict(f"plugins are still deciding on {quoted(instance)}; wait for that answer")
+        return _conflict(f"plugins are still deciding on {quoted(instance)}; try again when they have finished")
     if action == "confirm" and (target or main).claim.is_expired(now):
         return _conflict(expiry_failure(target or main).message)
     if target and action == "confirm":
@@ -105,7 +106,7 @@ def _decide(
         return _ClaimUpdate(main.as_decision, [with_move_outcome(main.claim, main.claim, operation_id, "reverted")])
     if main.claim.state == ClaimState.LEASED and action == "confirm":
         return _ClaimUpdate(main.as_decision, [main.claim._replace(state=ClaimState.PLACED.value, expires_at=None)])
-    # Nothing is left to do, so return success only if the instance is already in the requested state.
+    # There is nothing to confirm or revert. That is a success only if the instance is already in the requested state.
     outcome = decode_note(main.claim.note).move_outcome
     matching_outcomes = (None, "confirmed") if action == "confirm" else ("reverted", "lapsed")
     if outcome in matching_outcomes:

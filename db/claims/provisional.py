@@ -2,9 +2,9 @@
 
 One request's provisional claims share a token, which is stored in their `holder` column. They are provisional for as
 long as the token has a row in the table `holders`. The transaction that deletes that row either keeps the claims, which
-makes them final, or deletes them too. A provisional claim has its usual primary key, so no other request can claim the
-instance meanwhile. The token expires unless the worker renews it, and it is never renewed past the request's deadline,
-so neither a dead worker nor a hung plugin can keep the capacity.
+makes them final, or deletes them too. A provisional claim has the same primary key as a final one, so no other request
+can claim the instance meanwhile. The token expires unless the worker renews it, and it is never renewed past the
+request's deadline, so neither a dead worker nor a hung plugin can keep the capacity.
 """
 
 from collections import Counter
@@ -94,7 +94,7 @@ def _lock(connection: sa.Connection, tokens: Collection[str], *, only_expired: b
     return dict(rows_among(connection, query, holders.c.token, sorted(tokens)))
 
 
-def _complete_tokens(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> set[str]:
+def _tokens_with_all_claims(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> set[str]:
     """Return the tokens that still have a claim for each of their instances."""
     names = {instance for provisional in pending for instance in provisional.instances}
     counts = Counter(token for (token,) in rows_among(connection, sa.select(claims.c.holder), claims.c.instance, names))
@@ -107,7 +107,7 @@ def _unexpired_tokens(connection: sa.Connection, tokens: Collection[str]) -> set
 
 def _renew(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> list[bool]:
     undecided = _lock(connection, [provisional.token for provisional in pending])
-    valid = _unexpired_tokens(connection, undecided) & _complete_tokens(connection, pending)
+    valid = _unexpired_tokens(connection, undecided) & _tokens_with_all_claims(connection, pending)
     now = read_clock(connection)
     by_expiry: dict[float, list[str]] = {}
     for provisional in pending:
@@ -120,13 +120,13 @@ def _renew(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> li
 
 def confirm(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> list[bool]:
     undecided = _lock(connection, [provisional.token for provisional in pending])
-    complete = _complete_tokens(connection, pending)
-    valid = _unexpired_tokens(connection, undecided) & complete
+    with_all_claims = _tokens_with_all_claims(connection, pending)
+    valid = _unexpired_tokens(connection, undecided) & with_all_claims
     delete_among(connection, holders.c.token, valid)
     resize.apply_deferred(connection, [provisional for provisional in pending if provisional.token in valid])
     _drop(connection, {token: instances for token, instances in undecided.items() if token not in valid})
     # If a token has all its claims but no row in `holders`, an earlier attempt confirmed the token and lost the reply.
-    confirmed = valid | complete.difference(undecided)
+    confirmed = valid | with_all_claims.difference(undecided)
     return [provisional.token in confirmed for provisional in pending]
 
 

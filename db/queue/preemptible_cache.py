@@ -24,7 +24,7 @@ class PreemptionCandidates(NamedTuple):
 
 
 class PreemptibleCache:
-    """Holds one shard's instances below the highest priority that has been asked for. It is not thread-safe.
+    """Holds one shard's instances whose priority is below that of the highest preemptor so far. It is not thread-safe.
 
     The changelog names every node on which a claim was added, removed or given another request. It does not show
     confirmations, so the `state` and `is_final` of a cached instance may be out of date.
@@ -37,7 +37,7 @@ class PreemptibleCache:
         self._by_node: dict[int, list[PlacedInstance]] = {}
 
     def candidates(self, priority: int) -> PreemptionCandidates:
-        """Return the candidates for a preemptor of this priority. A claim whose plugins are running is left out."""
+        """Return the candidates for a preemptor of this priority. Instances that are still being bound are left out."""
 
         def read(connection: sa.Connection) -> PreemptionCandidates:
             self._refresh(connection, priority)

@@ -33,13 +33,13 @@ class _GuestFilter(Filter):
         return states.evaluate(guest, lambda distinct: [not failure_reason(host, guest) for host in distinct]) > 0
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        """Say why a few of the hosts in `left` fail. Hosts that have reported their NUMA cells are chosen first."""
+        """Say why a few of the hosts that passed the earlier filters (`left`) fail, preferably hosts with NUMA data."""
         rows = sorted(left.nonzero()[0].tolist(), key=lambda row: not hosts.usage(row).numa_report)[:_MAX_HOSTS_NAMED]
         reasons = {
             hosts.nodes[row].host: failure_reason(PendingGuests.of(hosts.usage(row)), self._guest(request))
             for row in rows
         }
-        no_providers = "has no providers with such devices free"
+        no_providers = "has no resource providers with enough of the requested devices free"
         return "; ".join(f"{host} {text or no_providers}" for host, text in reasons.items())
 
     def _guest(self, request: Request) -> Guest:

@@ -125,7 +125,7 @@ class Backtracking:
 
 
 def has_capacity(planner: GangPlanner, requests: Sequence[Request], available: Callable[[str], Vector]) -> bool:
-    """Return False if the `available` amounts are too small for the requests, whatever their other rules allow."""
+    """Return whether the `available` amounts may be enough for the requests. True does not prove that they fit."""
     counts: Counter[bytes] = Counter()
     for request in requests:
         counts[request.shape] += len(request.instances)

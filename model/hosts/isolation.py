@@ -53,7 +53,7 @@ def find_mistakes(aggregate: Aggregate) -> Iterator[str]:
     if value.strip().lower() != "true":
         yield f"{subject} has {ISOLATED_KEY}={quoted(value)}, which is neither true nor false, so it counts as true"
     if SHARD_KEY not in aggregate.metadata:
-        yield f"{subject} is isolated but names no shard, so those of its hosts that are in no shard take nothing"
+        yield f"{subject} is isolated but names no shard, so a host in it that has no shard gets no instances"
 
 
 def _has_isolated_aggregate(metadata: Metadata) -> bool:

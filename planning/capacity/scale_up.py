@@ -69,7 +69,8 @@ class ScaleUpPlanner:
                 missing = self._hosts_for_refused(trial) if attempt < _MAX_ROUNDS else Counter()
             if not missing:
                 break
-            # Grow exponentially, because a spreading weigher can put earlier requests on hosts added for later ones.
+            # From the third round on, add 2, 4, 8… times the missing hosts, because a spreading weigher can give the
+            # new hosts to earlier requests and leave the refused ones without room again.
             counts.update({type_index: count * 2 ** max(0, attempt - 1) for type_index, count in missing.items()})
         for type_index in sorted(counts, key=counts.__getitem__):
             counts[type_index] = self._minimum_count(counts, type_index, unplaced)
@@ -84,7 +85,7 @@ class ScaleUpPlanner:
         self.report_progress(1)
 
     def _minimum_count(self, counts: Counts, type_index: int, unplaced: set[int]) -> int:
-        """Return the fewest hosts of one type with which no unit fails, other than the units already in `unplaced`."""
+        """Return the fewest hosts of one type that still place every unit that is not in `unplaced`."""
 
         def is_enough(count: int) -> bool:
             with self.trial(Counter({**counts, type_index: count})) as trial:
@@ -124,8 +125,8 @@ class ScaleUpPlanner:
             # A gang or a spread constraint may need several host types at once.
             if not (best := best or self._probe(sandbox, all_types, refused, taken_names)):
                 break
-            # Scale the probe up to all refused units that are identical to the units it placed. Add only half of that
-            # many hosts, so that the remaining hosts can be of another type.
+            # Estimate the hosts needed for all refused units that are identical to those the probe placed. Add only
+            # half of them, so that the rest can be of another type.
             placed_shapes = {_shapes(refused[index]) for index in best.placed_indexes}
             identical_units = sum(_shapes(unit) in placed_shapes for unit in refused)
             scale = max(1, identical_units // len(best.placed_indexes) // 2)

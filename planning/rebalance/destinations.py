@@ -70,11 +70,12 @@ class DestinationFinder:
     def general_request(self, instance: str) -> Request:
         """Return the instance's request without its source host and its rules on other instances.
 
-        Many instances have the same general request. It passes on every node that `allowed` returns for any of them.
+        Many instances have the same general request. The nodes that pass it include every node that `allowed` returns
+        for any of those instances.
         """
         placed = self._fleet.instances[instance]
-        alone = without_instance_rules(replace(self._route(placed), exclude=()))
-        return self._simplifier.without_unused_fields(alone, [placed.shard])
+        request = without_instance_rules(replace(self._route(placed), exclude=()))
+        return self._simplifier.without_unused_fields(request, [placed.shard])
 
     def passing(self, shard: str, request: Request) -> Mask:
         self._count_new_moves()
@@ -94,7 +95,7 @@ class DestinationFinder:
             state.hosts.add(node, without_resources, 1)
 
     def _route(self, placed: PlacedInstance) -> Request:
-        """Return the request with its route's profile, and without the host of its first placement."""
+        """Return the request with its route's profile, and without the `host` that it may have asked for."""
         if (request := self._routed.get(id(placed.request))) is None:
             request = self._fleet.route(replace(placed.request, instances=(placed.instance,), host=None))
             # `_not_counting` already takes the instance out of the counts, and Nova's `current_hosts` would take it out

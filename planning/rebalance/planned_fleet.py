@@ -35,9 +35,10 @@ class MeasuredFleet(NamedTuple):
 
 
 class PlannedFleet:
-    """The fleet after the planned moves. Daemons never move or block a drain, but they count for affinity rules.
+    """The fleet after the planned moves. Daemon sets' instances never move or block a drain, but affinity counts them.
 
-    In Nova mode, pass `MoveRequests.shared` as `move_requests`. Those requests replace the ones that the mirror has.
+    In Nova mode, `move_requests` has the request that Nova would send to move each instance (`MoveRequests.shared`).
+    These replace the instances' stored requests.
     """
 
     def __init__(self, sandbox: Sandbox, move_requests: Mapping[str, Request] | None = None) -> None:
@@ -63,7 +64,7 @@ class PlannedFleet:
         return InstanceRelations(self.instances)
 
     def disable(self, hosts: Collection[str]) -> None:
-        """Disable hosts in the sandbox, even if it is a copy of a mirror. This must come before any move."""
+        """Disable hosts in the sandbox, even hosts that were copied from Nova. Call this before any move."""
         self._sandbox.database.write(lambda connection: updates.set_enabled(connection, sorted(hosts), False))
         self._read_nodes()
 
@@ -83,6 +84,7 @@ class PlannedFleet:
         return set(map(self.host_of, self._groups.get(placed.group_key or "", ())))
 
     def put(self, placed: PlacedInstance) -> None:
+        """Replace the record of an instance, which may now be on another host."""
         self.instances_on[self.host_of(placed.instance)].remove(placed.instance)
         self.instances[placed.instance] = placed
         self.instances_on[self.host_of(placed.instance)].add(placed.instance)
@@ -98,25 +100,25 @@ class PlannedFleet:
             requests = [self._as_new(placed) for placed in chunk]
             distinct = {id(request): request for request in requests}
             routed = dict(zip(distinct, self._sandbox.route_all([*distinct.values()]), strict=True))
-            to_judge: dict[tuple[int, str], Request] = {}
+            simplified: dict[tuple[int, str], Request] = {}
             for placed, identity in zip(chunk, map(id, requests), strict=True):
                 node, (request, shards) = self.nodes[placed.node_id], routed[identity]
                 if (shard := self.shard_of[node.host]) not in shards:
                     detail = f"is in the shard {shard}, and its route leads to {', '.join(sorted(shards))}"
                     causes[placed.instance] = MoveCause("shard", detail)
                     continue
-                if (identity, shard) not in to_judge:
-                    to_judge[identity, shard] = simplifier.for_attribute_filters(replace(request, host=None), [shard])
-                steps = self.shards[shard].engine(request.profile).failed_filters(to_judge[identity, shard], node)
+                if (identity, shard) not in simplified:
+                    simplified[identity, shard] = simplifier.for_attribute_filters(replace(request, host=None), [shard])
+                failed = self.shards[shard].engine(request.profile).failed_filters(simplified[identity, shard], node)
                 # The instance limit applies only to new instances, not to those that are already on the host.
-                if steps := [step for step in steps if step != "max_instances_per_host"]:
-                    causes[placed.instance] = MoveCause(steps[0], f"would not pass {', '.join(steps)} on {node.host}")
+                if failed := [name for name in failed if name != "max_instances_per_host"]:
+                    causes[placed.instance] = MoveCause(failed[0], f"would not pass {', '.join(failed)} on {node.host}")
         return dict(sorted(causes.items()))
 
     def dependents_of(self, names: Iterable[str]) -> set[str]:
-        """Return the instances whose affinity or spread a move of these could break.
+        """Return the instances whose affinity or spread rules could break if the named instances moved.
 
-        The scheduler does not check that. It does check anti-affinity in both directions.
+        The scheduler does not check other instances' affinity or spread. It does check their anti-affinity.
         """
         requests = ((name, self.instances[name].request) for name in self.relations.counting(names))
         return {

@@ -53,7 +53,8 @@ def collect(loads: LoadStore, settings: LoadSettings) -> None:
         raise QueryFailed("host_cpu_query and host_memory_query return no host in common")
     if not (matches := match_hosts(nodes, nodenames)):
         example_nodename, example_host = quoted(min(nodenames)), quoted(nodes[0][0])
-        raise QueryFailed(f"no nodename, such as {example_nodename}, names a host, such as {example_host}")
+        examples = f"one nodename is {example_nodename}, and one host is {example_host}"
+        raise QueryFailed(f"no nodename from Prometheus matches a host's name; {examples}")
     instance_cpus: dict[str, float] = {}
     instance_memory: dict[str, float] = {}
     try:

@@ -1,4 +1,7 @@
-"""The queue's main loop: poll the ledger, start attempts, and apply their results."""
+"""The queue's main loop: poll the ledger (the database), start attempts to place entries, and apply their results.
+
+An entry is one queued request, or a gang of requests that are placed together.
+"""
 
 import functools
 import logging
@@ -36,8 +39,8 @@ _OVERDUE_CHECK_SECONDS = 1.0
 
 # An entry that has waited for `reserve_after` is starving, and may nominate capacity (have it set aside). Entries of a
 # higher priority may still take that capacity, until the wait reaches this multiple of `reserve_after`.
-_YIELD_FACTOR = 10
-_MAX_IDLE_CHECKS = 8
+_OVERTAKE_LIMIT_FACTOR = 10
+_MAX_IDLE_CHECKS = 8  # How often `run_until_idle` looks for starving entries once nothing else is left to try.
 _REFUSALS_PER_ATTEMPT = 1000
 
 
@@ -50,8 +53,8 @@ class QueueRunner:
         self._queue, self._watcher = SchedulingQueue(router.settings.queue), ledger.queue.watch()
         self._sorter = self._new_sorter()
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._busy: dict[str, tuple[AttemptBatch, float]] = {}
-        self._attempt_count = 0
+        self._busy: dict[str, tuple[AttemptBatch, float]] = {}  # By shard, the running batch and when it started.
+        self._running_attempts = 0
         self._clock_offset = self._overdue_checked_at = 0.0
         self._known_workers: set[tuple[str, str]] = set()
         self._ignores_backoff = self._has_changed = False
@@ -77,7 +80,7 @@ class QueueRunner:
         self._poll()
         while True:
             self._dispatch()
-            if self._attempt_count:
+            if self._running_attempts:
                 self._await_events(None)
             elif self._has_changed:
                 self._has_changed = False
@@ -88,7 +91,7 @@ class QueueRunner:
     def finish(self, seconds: float) -> None:
         """Wait for the attempts in progress."""
         give_up_at = time.monotonic() + seconds
-        while self._attempt_count and (seconds_left := give_up_at - time.monotonic()) > 0:
+        while self._running_attempts and (seconds_left := give_up_at - time.monotonic()) > 0:
             self._await_events(seconds_left)
 
     def _now(self) -> float:
@@ -128,8 +131,8 @@ class QueueRunner:
         entries = self._ready(now)
         if all(entry.progress and entry.progress.shards <= self._busy.keys() for entry in entries):
             return
-        unrouted = self._route(entries)
-        ordered = self._sorter.sort([entry for entry in entries if entry not in unrouted])
+        unroutable = self._route(entries)
+        ordered = self._sorter.sort([entry for entry in entries if entry not in unroutable])
         while ordered and not self._is_due(ordered[-1], now):
             ordered.pop()
         in_flight = [entry for batch in {each for each, _ in self._busy.values()} for entry in batch.entries]
@@ -143,7 +146,7 @@ class QueueRunner:
         batches, excesses = build_batches(
             ordered, in_flight, self._busy, slow, quota_usage, preemptors, yields_to, lowest_priority
         )
-        refused = unrouted | {entry: _over_quota(entry, excess) for entry, excess in excesses.items()}
+        refused = unroutable | {entry: _over_quota(entry, excess) for entry, excess in excesses.items()}
         for start in range(0, len(refused), _REFUSALS_PER_ATTEMPT):
             chunk = dict(list(refused.items())[start : start + _REFUSALS_PER_ATTEMPT])
             self._start(AttemptBatch(frozenset(), list(chunk)), chunk, now)
@@ -154,6 +157,7 @@ class QueueRunner:
                 entry.progress = None
 
     def _starved_entry_finder(self, quota_usage: QuotaUsage, now: float) -> Callable[[QueueEntry], QueueEntry | None]:
+        """Return a function that finds the starving entry, if any, which must get quota before a given entry."""
         after = self._settings.queue.reserve_after
         waiting = (*self._queue.entries_over_quota(), *self._queue.active.values())
         starved = find_quota_starved(waiting, quota_usage, now - after) if after and quota_usage.limits else {}
@@ -167,14 +171,14 @@ class QueueRunner:
 
         return yields_to
 
-    def _may_overtake(self, entry: QueueEntry, owner: QueueEntry, now: float) -> bool:
-        is_young = now < owner.arrived_at + _YIELD_FACTOR * self._settings.queue.reserve_after
-        return is_young and owner.waiter.priority < entry.waiter.priority
+    def _may_overtake(self, entry: QueueEntry, starving: QueueEntry, now: float) -> bool:
+        overtake_until = starving.arrived_at + _OVERTAKE_LIMIT_FACTOR * self._settings.queue.reserve_after
+        return now < overtake_until and starving.waiter.priority < entry.waiter.priority
 
     def _is_due(self, entry: QueueEntry, now: float) -> bool:
         if not self._ignores_backoff:
             return entry.backoff.retry_at <= now
-        return not entry.backoff.retry_at or not _waits_for_time(entry)
+        return not entry.backoff.retry_at or not _waits_only_for_backoff(entry)
 
     def _ready(self, now: float) -> list[QueueEntry]:
         """Return the entries that are due, and the entries in backoff that a later entry would otherwise overtake."""
@@ -184,7 +188,7 @@ class QueueRunner:
         due = [entry for entry in active if entry.backoff.retry_at <= now]
         if not due or not self._queue.is_below_retry_rate(now):
             return due
-        return due + [entry for entry in active if entry.backoff.retry_at > now and not _waits_for_time(entry)]
+        return due + [entry for entry in active if entry.backoff.retry_at > now and not _waits_only_for_backoff(entry)]
 
     def _route(self, entries: Sequence[QueueEntry]) -> dict[QueueEntry, AttemptFailure]:
         """Choose the shards of the entries that start a new attempt. Return the entries that cannot be routed."""
@@ -234,7 +238,7 @@ class QueueRunner:
 
         self._queue.start_attempt(batch.entries)
         self._busy |= dict.fromkeys(batch.shards, (batch, now))
-        self._attempt_count += 1
+        self._running_attempts += 1
         # Use a daemon thread, so that a worker that never answers cannot keep the process alive.
         start_daemon_thread(run)
 
@@ -261,7 +265,7 @@ class QueueRunner:
     def _apply_result(self, batch: AttemptBatch, result: AttemptResult, *, is_last: bool) -> None:
         scheduling_queue, now = self._queue, self._now()
         if is_last:
-            self._attempt_count -= 1
+            self._running_attempts -= 1
         self._busy = {shard: use for shard, use in self._busy.items() if use[0] is not batch}
         self._watcher.skip_log_entries(result.own_log_entries)
         self._has_changed |= bool(result.placed or result.no_longer_waiting) or result.changed_nominations
@@ -273,9 +277,9 @@ class QueueRunner:
         missed_events = list(result.entries[0].backoff.missed_events) if result.entries else []
         for entry in (*result.placed, *result.no_longer_waiting):
             scheduling_queue.remove(entry)
-        returned = [entry for entry in result.entries if scheduling_queue.end_attempt(entry)]
-        refused = {entry: result.refused[entry] for entry in returned if entry in result.refused}
-        for entry in returned:
+        still_queued = [entry for entry in result.entries if scheduling_queue.end_attempt(entry)]
+        refused = {entry: result.refused[entry] for entry in still_queued if entry in result.refused}
+        for entry in still_queued:
             if entry.progress and entry.progress.refusal_may_depend_on_labels:
                 scheduling_queue.wake_other_labels(entry)
         scheduling_queue.mark_unschedulable(refused, now)
@@ -284,17 +288,18 @@ class QueueRunner:
         for entry, (placement, tickets) in result.placed.items():
             self.placed_count += len(tickets)
             self._sorter.record_placed(entry.waiter)
+            # The history stores the first three fields of a `ShardOrder`: the route, the reason and the shards.
             routes = {routed.request.id: routed.shard_order[:3] for routed in entry.current_attempt.routed}
             self._router.recorder.add(entries_of(placement, tickets, routes, result.workers))
         self._router.metrics.queue.record_attempts(len(result.placed), len(result.refused))
 
 
-def _waits_for_time(entry: QueueEntry) -> bool:
+def _waits_only_for_backoff(entry: QueueEntry) -> bool:
     return entry.backoff.failure is not None and entry.backoff.failure.requeue_on is RequeueOn.BACKOFF
 
 
 def _over_quota(entry: QueueEntry, excess: str) -> AttemptFailure:
     refusal = quota_refusal(min(entry.current_attempt.shards), 0, excess)
-    # New rules in these shards may turn preemption on.
+    # The entry is also retried if the settings of these shards change, because that may turn preemption on.
     shards = entry.backoff.shards_without_preemption
     return AttemptFailure(replace(refusal, funnel=()), RequeueOn.RELEASE, shards, used_no_worker=True)

@@ -22,8 +22,8 @@ from shardsched.rpc.protocol import MetricFamily
 
 T = TypeVar("T")
 
-# The timeouts for a read of the database, and for a health probe or a call to a worker. A scrape waits for one after
-# the other, and must end within Prometheus's default timeout of 10 s.
+# The timeouts for a read of the database, and for a health probe or a call to a worker. A scrape waits for a read and
+# then for a call, so their sum must stay below Prometheus's default timeout of 10 s.
 _READ_TIMEOUT_SECONDS = 5.0
 _CALL_TIMEOUT_SECONDS = 2.0
 _CACHE_SECONDS = 0.5  # Results are cached this long, so that HTTP clients cannot overload the database or the workers.
@@ -188,7 +188,7 @@ def _describe_error(future: Future[T], component: str, deadline: float) -> str |
     try:
         future.result(max(0, deadline - time.monotonic()))
     except (SchedulerError, TimeoutError) as error:
-        # The error's own text may name a database user, and the listener has no authentication.
+        # The error's own text may name a database user, and the status page has no authentication.
         is_unreachable = not isinstance(error, SchedulerError) or error.code == "unreachable"
         return f"{component} does not answer" if is_unreachable else f"{component} fails; see the router's log"
     return None

@@ -12,7 +12,7 @@ from shardsched.db.claims.provisional import ProvisionalClaims
 from shardsched.model.hosts.fleet import ProvisionalToken
 from shardsched.shards.binding.binding_cycle import BindingCycle
 
-# The cycle is None if this worker has no plugin to run for the token's plan.
+# A `BindingCycle` runs one request's permit and bind plugins. It is None if this worker has none to run for it.
 CyclesByToken = Mapping[ProvisionalToken, BindingCycle | None]
 
 

@@ -37,14 +37,14 @@ class Migrator:
         self._moves, self._databases, self._api = moves, databases, api
 
     def observe(self, ended_since: float) -> MigrationObservation:
-        # The ledger is read first. If another run starts a move after that, `record` returns None for this observation.
+        # The ledger is read first. If another command starts a move after that, `record` rejects this observation.
         moves = self._moves.since(ended_since)
         return MigrationObservation(
             moves, read_migration_state(self._databases, [move.instance for move in moves.open])
         )
 
     def advance(self, observation: MigrationObservation, warn: Callable[[str], None]) -> bool:
-        """Take the next step of every open move, whichever run started it. Return whether any move ended."""
+        """Take the next step of every open move, whichever command started it. Return whether any move ended."""
         has_ended = False
         for move in observation.moves.open:
             if move.cell in observation.nova.cell_errors:
@@ -60,7 +60,7 @@ class Migrator:
     def record(self, planned: PlannedMigration, observation: MigrationObservation, timeout: float) -> MoveRecord | None:
         """Store a move that is about to start.
 
-        Return None if the server's state has changed, or if another run has started a move since `observation`.
+        Return None if the server's state has changed, or if another command has started a move since `observation`.
         """
         server = read_migration_state(self._databases, [planned.instance]).servers.get(planned.instance)
         # The state is checked again, because Nova would also accept the cold migration of a server that its owner has

@@ -1,6 +1,6 @@
 """Builds the payloads of the `scheduler.select_destinations` notifications from a RequestSpec as it was received.
 
-Each payload lists the fields that it copies, so the cell's URLs in a RequestSpec are never forwarded.
+Only listed fields are copied, so a cell's database and transport URLs, which a RequestSpec may have, are never sent.
 """
 
 from collections.abc import Mapping
@@ -74,7 +74,7 @@ def with_instance_uuid(spec: Primitive, instance: str) -> Primitive:
 
 
 def _payload(name: str, version: str, source: Primitive, copied: str, /, **fields: Any) -> dict[str, Any]:
-    """Return a versioned object with `fields`, and with the fields of `source` that `copied` lists between spaces."""
+    """Return a versioned object with `fields` and the fields of `source` named in `copied` (space-separated)."""
     return {
         "nova_object.name": f"{name}Payload",
         "nova_object.namespace": "nova",

@@ -35,7 +35,7 @@ from shardsched.model.requests.request import Request
 LOG = logging.getLogger(__name__)
 
 # How long a request waits for an aggregate change to be copied from Nova, before it uses stale aggregates.
-_AGGREGATES_SECONDS = 10.0
+_AGGREGATE_SYNC_WAIT_SECONDS = 10.0
 
 
 class PlacementBackend:
@@ -57,11 +57,11 @@ class PlacementBackend:
         # A zone or isolated aggregate restricts nothing until it is copied from Nova, so wait for the copy.
         changes = self._aggregate_changes
         if changes != self._synced_aggregate_changes or self._is_new_zone(call.spec.availability_zone):
-            deadline = min(call.deadline, time.monotonic() + _AGGREGATES_SECONDS)
+            deadline = min(call.deadline, time.monotonic() + _AGGREGATE_SYNC_WAIT_SECONDS)
             try:
                 self._ledger.mirror.wait_for_pass(deadline, is_quick=True)
             except StaleMirror:
-                # The change may have added a host to an isolated shard, which other requests must then stay off.
+                # The change may have added a host to an isolated shard, and stale data would let any request use it.
                 if isolated_shards(self._ledger.shard_aggregates()):
                     raise
             self._synced_aggregate_changes = max(changes, self._synced_aggregate_changes)
@@ -77,6 +77,7 @@ class PlacementBackend:
             return move
 
     def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
+        """Wait for a sync pass. Return a note about the cells that could not be read, or "" if there are none."""
         dead_cell_count = len(self._ledger.mirror.wait_for_pass(deadline, is_quick=is_quick).dead_cells)
         cells = "one cell" if dead_cell_count == 1 else f"{dead_cell_count} cells"
         return f"The hosts of {cells} whose database does not answer were left out." if dead_cell_count else ""
@@ -114,8 +115,8 @@ class PlacementBackend:
             AllocationWrite(hold.instance, amounts_of(allocation), call.project, call.user)
             for hold, allocation in zip(holds, allocations, strict=True)
         ]
-        # Existing allocations must be read before the write. They exist only for a repeated call and for an evacuation,
-        # which has one instance and always sets `ignore_hosts`.
+        # Existing allocations must be read before the write. They exist only for a repeated call and for an evacuation.
+        # A call may be an evacuation if it has one instance and sets `ignore_hosts`.
         read_first = is_repeat or (len(claims) == 1 and bool(call.spec.ignore_hosts))
         pairs = list(zip(holds, claims, strict=True))
         try:

@@ -40,7 +40,7 @@ def draw_causes(screen: Screen, accounts: Sequence[Account], listed_count: int) 
     if listed_count < len(accounts):
         screen.line(Styled(f"The list has the latest {listed_count:,}; for more, use --limit.", "dim"))
     if failures:
-        screen.line(Styled("For the details of one, run `shardsched why REQUEST`.", "dim"))
+        screen.line(Styled("For the details of a request, run `shardsched why REQUEST`.", "dim"))
 
 
 def _hosts_or_cause(account: Account) -> str:

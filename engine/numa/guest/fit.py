@@ -35,7 +35,7 @@ def fit_guest(report: HostNumaReport, guest: Guest) -> HostNumaReport | str:
                 return replace(report, cells=cells, pools=pools_or_reason)
             reasons[f"on NUMA node {'+'.join(map(str, sorted(by_id)))} {pools_or_reason}"] = None
     except SearchBudgetExhausted:
-        return "has too many ways to fit the guest to try them all"
+        return "has too many combinations of NUMA nodes to try them all"
     return ", and ".join(sorted(reasons)[:_MAX_REASONS])
 
 
@@ -51,25 +51,25 @@ def _cell_choices(report: HostNumaReport, guest: Guest, reasons: dict[str, None]
     ratios = (report.cpu_ratio, report.ram_ratio) if guest.applies_ratios else None
 
     @functools.cache
-    def fit_at(host: HostCell, position: int) -> HostCell | str:
+    def fit_at(host_cell: HostCell, position: int) -> HostCell | str:
         emulator_cpus = 1 if guest.isolates_emulator and position == 0 else 0
         # nova-compute keeps the first page size that it finds for a cell, even if that fit then fails.
-        cells[position] = with_page_size(host, cells[position])
-        return fit_cell(host, cells[position], emulator_cpus, ratios)
+        cells[position] = with_page_size(host_cell, cells[position])
+        return fit_cell(host_cell, cells[position], emulator_cpus, ratios)
 
     def extend(host_cells: tuple[HostCell, ...], taken: frozenset[int]) -> Iterator[tuple[HostCell, ...]]:
         if len(host_cells) == len(guest.cells):
             yield host_cells
             return
         budget.spend()
-        for host in order:
-            if host.id in taken or (extended := taken | {host.id}) in tried:
+        for host_cell in order:
+            if host_cell.id in taken or (extended := taken | {host_cell.id}) in tried:
                 continue
-            if isinstance(after := fit_at(host, len(host_cells)), str):
-                reasons[f"on NUMA node {host.id} {after}"] = None
+            if isinstance(cell_or_reason := fit_at(host_cell, len(host_cells)), str):
+                reasons[f"on NUMA node {host_cell.id} {cell_or_reason}"] = None
             else:
                 tried.add(extended)
-                yield from extend((*host_cells, after), extended)
+                yield from extend((*host_cells, cell_or_reason), extended)
 
     return extend((), frozenset())
 
