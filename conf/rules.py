@@ -128,7 +128,7 @@ def _read_conf_metadata(
                 continue
             setting = settings.setdefault(name, Setting(value, source))
             if setting.value != value:
-                warnings.append(f"{setting.source} and {source} disagree on {key}; the one that sorts first is used")
+                warnings.append(f"{setting.source} and {source} disagree on {key}; the first one's value is used")
     return settings, warnings
 
 
@@ -148,5 +148,5 @@ def _parse_conf_entry(key: str, text: str, opts: Mapping[str, cfg.Opt]) -> tuple
     name = key.removeprefix(OVERRIDE_PREFIX)
     if name not in opts:
         hint = suggestion(key.partition(":")[2].strip(), opts).replace("mean '", f"mean '{OVERRIDE_PREFIX}")
-        raise ValueError(f"no filter or weigher has this option{hint or '; no other kind can be overridden'}")
+        raise ValueError(f"no filter or weigher has this option{hint or '; metadata can set only their options'}")
     return name, values.parse(opts[name], text)

@@ -51,11 +51,11 @@ def create_or_upgrade(database: Database) -> UpgradeResult:
     _make_sqlite_folder(database)
     if database.read(_revision) == schema.REVISION:
         return UpgradeResult(database.location, schema.REVISION, schema.REVISION)
-    return _sync(database, waits_for_older_processes=True)
+    return _sync(database, require_older_stopped=True)
 
 
 def recreate_if(database: Database, is_needed: Callable[[sa.Connection], bool]) -> bool:
-    """Call `is_needed` under the migration lock. If it returns True, recreate all our tables empty and return True."""
+    """Call `is_needed` under the migration lock. If True, drop and recreate our tables. Return its answer."""
 
     def recreate(connection: sa.Connection) -> bool:
         with migration_lock(database, connection):
@@ -73,7 +73,7 @@ def recreate_if(database: Database, is_needed: Callable[[sa.Connection], bool]) 
     return database.write_long(recreate)
 
 
-def _sync(database: Database, *, waits_for_older_processes: bool = False) -> UpgradeResult:
+def _sync(database: Database, *, require_older_stopped: bool = False) -> UpgradeResult:
     def upgrade(connection: sa.Connection) -> UpgradeResult:
         with migration_lock(database, connection):
             before = _revision(connection)
@@ -81,7 +81,7 @@ def _sync(database: Database, *, waits_for_older_processes: bool = False) -> Upg
             if before is None:
                 _drop_unfinished_schema(connection)
                 _reject_existing_tables(database, set(sa.inspect(connection).get_table_names()))
-            elif waits_for_older_processes and before != schema.REVISION:
+            elif require_older_stopped and before != schema.REVISION:
                 _require_no_live_process(database, connection, before)
             _migrate(connection)
         return UpgradeResult(database.location, before, schema.REVISION)
@@ -137,7 +137,7 @@ def _reject_newer_schema(database: Database, revision: str | None) -> None:
     # Revisions are numbered in order.
     if revision is not None and revision > schema.REVISION:
         cause = f"the database {database.location} has schema {revision}, from a later version of shardsched"
-        raise InvalidInput(f"{cause}; this one knows up to {schema.REVISION}")
+        raise InvalidInput(f"{cause}; this version supports schemas up to {schema.REVISION}")
 
 
 def _reject_other_service(database: Database, tables: set[str]) -> None:

@@ -20,7 +20,7 @@ class OutOfTreeSettings:
     config_digest: str = ""
 
     def lists_filter(self, name: str) -> bool:
-        """Return whether `available_filters` has the path of a class with this name that is not Nova's."""
+        """Return whether `available_filters` lists a class with this name from outside the `nova` package."""
         return any(path.endswith(f".{name}") and not path.startswith("nova.") for path in self.available_filters)
 
     def may_provide(self, name: str) -> bool:
@@ -45,6 +45,6 @@ class OutOfTreeClasses:
     settings: OutOfTreeSettings
     filters: tuple[str, ...]  # Class names.
     weighers: tuple[str, ...]  # Dotted paths.
-    built_in: tuple[str, ...]  # The shard's other filters.
+    built_in: tuple[str, ...]  # The shard's other enabled filters, which shardsched runs itself.
     # True if aggregate metadata set `weighers`. A path must then name a class, and not a function to call.
     has_weighers_from_metadata: bool

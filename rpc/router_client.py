@@ -47,8 +47,8 @@ class RouterClient:
     def call(self, method: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Any:
         deadline = time.monotonic() + (timeout or self._timeout)
         if not self._has_connected:
-            # A wrong broker address should fail at once. The first call would retry for ever, because the connection
-            # for its reply queue ignores `retry`. A cast needs no reply queue.
+            # A wrong broker address should fail at once. A call would retry for ever, because the connection for its
+            # reply queue ignores `retry`. So test the address with a cast, which needs no reply queue.
             with translate_errors(self._callee):
                 self._client.cast({}, "ping")
                 require_reply_queue_permitted(self._transport)

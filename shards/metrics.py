@@ -38,7 +38,7 @@ class WorkerMetrics:
         for result in _RESULTS:
             self._attempts.labels(result)
         self._lost_races = counter("lost_races", "Claims that were rejected because the ledger had changed meanwhile.")
-        help_text = "Seconds from reading the ledger to the commit. Each request of a batch counts the whole time."
+        help_text = "Seconds from reading the ledger to the commit. Each request records its whole batch's time."
         self._attempt_seconds = histogram("attempt_duration_seconds", help_text, buckets=_ATTEMPT_BUCKETS)
         help_text = "Seconds for one run of a filter or weigher, in a sample of the decisions."
         self._plugin_time = histogram("plugin_duration_seconds", help_text, ["plugin", "kind"], buckets=_PLUGIN_BUCKETS)
@@ -74,7 +74,7 @@ class WorkerMetrics:
         ]
 
     def _record_plugin_time(self, plugin: Plugin, seconds: float) -> None:
-        # The label is the class name, because some filters take their names from the request, without limit.
+        # The label is the class name. Some filters take their `name` from the request, which would give endless labels.
         kind = "filter" if isinstance(plugin, Filter) else "weigher"
         self._plugin_time.labels(type(plugin).__name__, kind).observe(seconds)
 

@@ -42,7 +42,9 @@ def audit(args: Namespace) -> int:
         except SchedulerError as error:
             # The ledger's audit needs none of Nova's databases, so its result and its exit status still stand.
             placement_error = str(error)
-            messages.warn(f"Nova's servers were not compared with Placement, so no leak can be found: {error}")
+            messages.warn(
+                f"Nova's servers were not compared with Placement, so leaked allocations may be missed: {error}"
+            )
     findings.sort(key=lambda finding: (finding.level, finding.check, finding.subject))
     report = replace(report, findings=tuple(findings))
     if args.format == "json":

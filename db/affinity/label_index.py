@@ -1,11 +1,12 @@
 """The index from labels to claims, and the locks on labels.
 
-Each claim refers to a `LabelSet` (the instance's labels and anti-affinity), which is a row of the table `kinds`. The
-table `kind_tags` lists a label set under a tag for each of its labels ("has") and for a label that each of its
-anti-affinity terms selects ("shuns"). The cost of a lookup in either direction therefore follows the number of matches.
+Each claim refers to a `LabelSet` (the instance's labels and anti-affinity terms), which is a row of the table `kinds`.
+The table `kind_tags` indexes the label sets by tag, which is a digest of a relation and a label. A label set has a
+"has" tag for each of its own labels, and a "shuns" tag for a label that each of its anti-affinity terms selects. A
+lookup of the instances that a term matches, or of the terms that match an instance, thus reads only likely matches.
 
-A matching instance has a label for every requirement of a selector, so any one requirement is enough to search by, to
-list a term under, or to lock. The rarest one is used. Two processes need not choose the same one.
+An instance matches a term's selector only if it meets every requirement. Any one requirement is therefore enough to
+search by, index or lock the term. The rarest one is used, and two processes need not choose the same one.
 """
 
 import functools
@@ -77,7 +78,7 @@ def find_label_sets(
 ) -> dict[str, LabelSet]:
     """Return the label sets that may match the terms, or whose anti-affinity may match `own_label_sets`."""
     tags = _selected_tags(connection, terms, own_label_sets)
-    tags.update(_tag_key("shuns", tag) for label_set in own_label_sets for tag in index_keys_of_labels(label_set))
+    tags.update(_tag_key("shuns", key) for label_set in own_label_sets for key in index_keys_of_labels(label_set))
     return {key: _decode(text) for key, text in rows_among(connection, _TAGGED, kind_tags.c.tag, tags)}
 
 
@@ -161,7 +162,7 @@ def _tags_to_index(connection: sa.Connection, label_sets: Collection[LabelSet]) 
 
 
 def _label_tags(label_set: LabelSet) -> Iterable[str]:
-    return (_tag_key("has", tag) for tag in index_keys_of_labels(label_set))
+    return (_tag_key("has", key) for key in index_keys_of_labels(label_set))
 
 
 def _selected_tags(connection: sa.Connection, terms: Collection[AffinityTerm], new: Iterable[LabelSet]) -> set[str]:
@@ -173,7 +174,7 @@ def _selected_tags(connection: sa.Connection, terms: Collection[AffinityTerm], n
 def _count_label_sets(
     connection: sa.Connection, terms: Iterable[AffinityTerm], new: Iterable[LabelSet], relations: Sequence[str]
 ) -> Counter[LabelIndexKey]:
-    """Count the stored and `new` label sets under the keys of each term that has a choice of requirements."""
+    """Count the stored and `new` label sets by index key, for the terms that have several requirements."""
     with_choice = (choices for choices in map(index_keys_by_requirement, terms) if len(choices) > 1)
     if not (keys := {key for choices in with_choice for choice in choices for key in choice}):
         return Counter()
@@ -201,8 +202,8 @@ def _count_rows(connection: sa.Connection, tags: Iterable[str]) -> dict[str, int
 
 
 @functools.lru_cache(maxsize=16384)
-def _tag_key(relation: str, tag: LabelIndexKey) -> str:
-    return digest_of((relation, tag))
+def _tag_key(relation: str, key: LabelIndexKey) -> str:
+    return digest_of((relation, key))
 
 
 @functools.lru_cache(maxsize=4096)

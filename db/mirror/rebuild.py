@@ -1,6 +1,7 @@
 """Detects that a mirror's database was emptied or restored from a backup, and replaces its tables with new ones.
 
-A restored mirror is not repaired, because services may have written to some of its tables while others were restored.
+The mirror is shardsched's copy of Nova's state. A restored mirror is rebuilt rather than repaired, because services
+may have written to some of its tables while other tables were still being restored.
 """
 
 from typing import NamedTuple
@@ -49,7 +50,7 @@ class MirrorRebuilder:
         def is_still_lost(connection: sa.Connection) -> bool:
             if not self._describe_loss(connection):
                 return False
-            # Every node of a mirror is in a cell.
+            # Every node of a mirror is in a cell, so a node without one did not come from Nova.
             native_nodes = sa.select(nodes.c.id).where(nodes.c.cell == "").limit(1)
             if nodes.name in _existing_tables(connection) and connection.execute(native_nodes).first():
                 cause = f"the database {self._database.location} now has hosts that are not Nova's"
@@ -59,7 +60,7 @@ class MirrorRebuilder:
         return migrate.recreate_if(self._database, is_still_lost)
 
     def advance_versions(self) -> None:
-        """Raise the fleet's version and the pass number above any that a process can remember from a lost database."""
+        """Set the fleet's version and the pass number higher than any that a process remembers from a lost database."""
         self._advance_to_clock(fleet.c.version, mirror.c.begun)
 
     def reload_workers(self) -> None:
@@ -83,7 +84,7 @@ class MirrorRebuilder:
             return "its rows are gone"
         # Tables in which no pass has begun are new, and need only be filled.
         is_older = row.begun > 0 and (row.begun, row.finished) < self._newest_passes
-        # A pass that was running during a restore records its own number as finished.
+        # `finished` exceeds `begun` if a restore set both back while a pass was running, and that pass then finished.
         if is_older or row.finished > row.begun:
             return "it has gone back to an earlier state"
         self._newest_passes = (row.begun, row.finished)

@@ -50,7 +50,7 @@ class WorkerRegistrations:
         self._database = database
 
     def register(self, shard: str, host: str) -> WorkerRegistration:
-        """Register under the host's first free worker name. Names are reused because each has a lasting broker queue.
+        """Register under the host's first free worker name. Names are reused because each leaves a queue on the broker.
 
         Routers send the worker nothing until it calls `renew` with `addressable` set.
         """
@@ -62,7 +62,7 @@ class WorkerRegistrations:
             names = (f"worker-{number}@{host[:100]}" for number in itertools.count(1))
             registration = WorkerRegistration(shard, next(name for name in names if not is_alive.get(name)), owner)
             ownership = {"owner": owner, "addressable": False, "expires_at": Now() + REGISTRATION_SECONDS}
-            if registration.name not in is_alive:  # No worker has this name's row yet.
+            if registration.name not in is_alive:  # The table has no row for this name yet.
                 row = {"shard": shard, "name": registration.name, "epoch": 0, "seq": 0}
                 connection.execute(workers.insert().values(row | ownership))
                 return registration

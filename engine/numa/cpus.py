@@ -40,13 +40,13 @@ def pin(
     budget: SearchBudget,
     taken_cpus: int = 0,
 ) -> list[int] | None:
-    """Return a CPU mask for each requirement, or None if the shared CPU set could then not meet `shared_demands`.
+    """Return a CPU mask for each requirement, or None if no choice meets both the requirements and `shared_demands`.
 
     Requirements for whole cores must come first in `requirements`.
     """
     usable = (state.free_cpus | state.shared_cpus) & ~taken_cpus
     if not requirements:
-        # If CPUs have been taken, the calling level has already checked the shared demands.
+        # With `taken_cpus` this is a recursive call, and its caller has already checked the shared demands.
         return [] if taken_cpus or can_supply(usable, shared_demands) else None
     requirement, later_requirements = requirements[0], requirements[1:]
     other_demands = [*((other.cpu_mask, other.cpus) for other in later_requirements), *shared_demands]
@@ -144,8 +144,8 @@ def _groups_in_order(
 ) -> list[tuple[CoreGroup, list[int]]]:
     """Return the groups of interchangeable cores, each with its whole free cores, the best group first.
 
-    Groups with scarce CPUs come last. Among the rest, the fullest cache cluster that has enough CPUs comes first. If no
-    cluster has enough, the emptiest comes first.
+    Groups with scarce CPUs come last. The rest are ordered by the free CPUs of their cache cluster: the cluster with
+    the fewest that still suffice comes first. If no cluster has enough, the one with the most comes first.
     """
     within = requirement.cpu_mask
     groups = [

@@ -1,7 +1,8 @@
 """Computes a NUMA host's free CPUs, memory and devices, for host selection, the claim transaction and the audit.
 
-Sets of CPUs are bit masks. An instance's CPU pool is exclusive (it has pinned CPUs), shared (it is guaranteed a number
-of the host's unpinned CPUs, called the shared set) or system (it runs on the reserved CPUs).
+Sets of CPUs are bit masks. A CPU pool is a group of one instance's CPUs, and has one of three types. An exclusive pool
+has pinned CPUs. A shared pool is guaranteed a number of CPUs from the shared set, which is the host's unpinned CPUs. A
+system pool runs on the reserved CPUs.
 """
 
 import functools
@@ -146,7 +147,7 @@ def ordinary_memory_free(node: Node, usage: NodeUsage) -> float:
 
 
 def violations(node: Node, usage: NodeUsage, pool_sizes: PoolSizes | None = None) -> tuple[str, ...]:
-    """Describe each way in which the node's usage exceeds its topology. Each text follows "the host X"."""
+    """Describe each way in which the node's usage exceeds its topology. Each text completes "the host X ..."."""
     if (state := numa_state_of(node, usage, pool_sizes)) is None:
         return ()
     if (free := ordinary_memory_free(node, usage)) < 0:
@@ -155,7 +156,7 @@ def violations(node: Node, usage: NodeUsage, pool_sizes: PoolSizes | None = None
 
 
 def selection_fits(selection: Selection, usage: NodeUsage, resources: Mapping[str, int]) -> bool:
-    """Return whether the selection still fits its node's topology, and its shared CPUs are still not pinned."""
+    """Return whether the selection still fits its node's topology, and no other claim has pinned one of its CPUs."""
     after = NodeUsage(dict(usage.used), numa=usage.numa)
     after.add(resources)
     after.assign(selection.assignment)

@@ -55,8 +55,8 @@ def exceeds_one_node(topology: HostTopologyMasks, pool: PoolDemand) -> bool:
 class LayoutSearch:
     """One bounded search for layouts.
 
-    The caller may turn preferences into requirements, and `original` is the demand without that change. Only `original`
-    decides whether a pool may span NUMA nodes, so that a preference never causes a pool to span nodes.
+    `original` has the request's hard requirements. `demand` may also have some of its preferences, as requirements.
+    Only `original` decides whether a pool may span NUMA nodes, so that a preference never causes a pool to span nodes.
     """
 
     def __init__(self, state: HostNumaState, demand: NumaDemand, original: NumaDemand, tie_breaks: TieBreaks) -> None:
@@ -107,7 +107,7 @@ class LayoutSearch:
             return
         pinnable = state.in_whole_cores if pool.whole_cores else state.free_cpus
         usable = state.shared_cpus if pool.type == "shared" else pinnable
-        for placement in self._options(pool, self._original.pools[len(placements)], nodes, usable):
+        for placement in self._places_for(pool, self._original.pools[len(placements)], nodes, usable):
             self._budget.spend()
             if pool.near_devices and not device_nodes.issubset(placement.nodes):
                 continue
@@ -115,7 +115,9 @@ class LayoutSearch:
             if can_supply(state.free_cpus | state.shared_cpus, extended):
                 yield from self._place_pools(nodes, device_nodes, (*placements, placement), extended)
 
-    def _options(self, pool: PoolDemand, original: PoolDemand, nodes: NodeIds, usable: int) -> Iterator[PoolPlacement]:
+    def _places_for(
+        self, pool: PoolDemand, original: PoolDemand, nodes: NodeIds, usable: int
+    ) -> Iterator[PoolPlacement]:
         """Yield each set of NUMA nodes, or of caches within them, that has enough usable CPUs for the pool."""
         topology = self._topology
         cpus = eligible_cpus(topology, pool)

@@ -63,7 +63,7 @@ class GangPlanner:
 
     @property
     def preemption_plugins(self) -> Sequence[MakeRoom]:
-        """The default profile's preemption plugins. Other profiles are ignored, as callers can name any profile."""
+        """The default profile's preemption plugins. A caller must not gain others by naming another profile."""
         return self._engine_of(None).framework.preemption_plugins
 
     def eligible_nodes(self, request: Request) -> Mask:
@@ -80,7 +80,7 @@ class GangPlanner:
             self.engine(plan.request).withdraw(plan)
 
     def same_host_filters(self, requests: Sequence[Request], index: int) -> list[HostFitsGang]:
-        """Return a filter, if needed, so that the request at `index` gets a host that also fits later members."""
+        """If the request at `index` starts a group that must share one host, return a filter for the group's total."""
         request = requests[index]
         if not (request.group and request.group.requires_one_host) or self.hosts.group(request).by_host:
             return []

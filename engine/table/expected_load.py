@@ -20,7 +20,7 @@ NEW_INSTANCE_CPU: Final = Option(
     "new_instance_cpu_load",
     float,
     0.25,
-    "The fraction of an instance's CPUs that is assumed to be in use until its load is measured.",
+    "The fraction of an instance's CPUs assumed busy until its load is measured.",
     0,
 )
 

@@ -20,7 +20,7 @@ from shardsched.model.requests.request import Request
 _MAX_CACHED_STATES = 16_384
 
 # A node's NUMA state, and its free amount of each resource class.
-HostState = tuple[HostNumaState | None, dict[str, int]]
+StateAndFree = tuple[HostNumaState | None, dict[str, int]]
 
 
 class _TopologyWeigher(Weigher):
@@ -36,7 +36,7 @@ class TopologyPreferenceWeigher(_TopologyWeigher):
     """
 
     multiplier_option = "topology_preference_weight_multiplier"
-    options = (Option(multiplier_option, float, 10.0, "How much a request's preferences for its CPU pools count."),)
+    options = (Option(multiplier_option, float, 10.0, "The weight of meeting a request's CPU pool preferences."),)
 
     def applies(self, request: Request) -> bool:
         return (demand := demand_of(request)) is not None and demand.has_preferences
@@ -66,7 +66,7 @@ class FragmentationWeigher(_TopologyWeigher):
         pool_sizes, mix, request_type = self._pool_sizes, hosts.request_mix.snapshot, request_type_of(request)
         representatives: LruCache[HostNumaState] = LruCache(_MAX_CACHED_STATES)
 
-        def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostState]:
+        def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, StateAndFree]:
             # Equivalent NUMA states share one object, so layouts are computed once even if other free amounts differ.
             actual, free = numa_state_of(node, usage, pool_sizes), free_amounts(node, usage)
             state = actual and representatives.get(actual.equivalence_key, lambda: actual)
@@ -76,7 +76,7 @@ class FragmentationWeigher(_TopologyWeigher):
         return states.evaluate(request_type, lambda distinct: _usable_change(mix, request_type, distinct), mix)
 
 
-def _usable_change(mix: MixSnapshot, request_type: RequestType, states: Sequence[HostState]) -> Vector:
+def _usable_change(mix: MixSnapshot, request_type: RequestType, states: Sequence[StateAndFree]) -> Vector:
     """Return, for each state, how the best layout changes the capacity that typical requests can use."""
     free = mix.amounts([amounts for _, amounts in states])
     states_after_by_host = [_states_after(state, request_type) for state, _ in states]

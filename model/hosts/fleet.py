@@ -61,7 +61,7 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
 
     used: dict[str, int] = {}
     instances: int = 0
-    # Usage above capacity that the scheduler did not cause, because the node shrank or instances were adopted.
+    # The total usage of each class that is over capacity only because the node shrank or instances were adopted.
     accepted_excess: dict[str, int] = msgspec.field(default={}, name="excused")
     # Values that a mirrored node reports and that change with its usage, such as `free_ram_mb`.
     gauges: dict[str, float] = {}
@@ -111,7 +111,7 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
             self.on_sharing = summed(self.on_sharing, assignment.on_sharing, count)
 
     def excess(self, inventory: Mapping[str, Resource]) -> dict[str, int]:
-        """Return the whole usage, and not only the surplus, of each resource class that is over capacity."""
+        """Return the total used amount of each resource class that is over capacity."""
         return {
             name: used for name, used in self.used.items() if name not in inventory or used > inventory[name].capacity
         }
@@ -216,7 +216,7 @@ ScoreDetails = tuple[int, int, list[tuple[str, float, float, float]], list[tuple
 class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     """A selection for each of a request's instances, in order. It is only a proposal until the ledger commits it.
 
-    `spread_domains` has, for each topology key of a hard spread rule, the domains that the rule compares.
+    `spread_domains` maps the topology key of each hard spread rule, such as `rack`, to the racks that it compares.
     """
 
     request: Request

@@ -20,7 +20,7 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
 
     kind: ChangeKind
     digest: str  # A digest of the caller's arguments, without the id.
-    claim_digest: str  # The change commits only if the claim still has this digest, which the router read.
+    claim_digest: str  # The claim's digest when the router read it. The change commits only if this is unchanged.
     node_id: int = msgspec.field(name="node")  # The node that the instance is on now.
     current_host: str = msgspec.field(name="host")
     current_resources: dict[str, int] = msgspec.field(name="charge")
@@ -35,7 +35,7 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     lease: int | None = None  # Seconds until the new claim expires.
 
     def has_enough(self, resource_class: str) -> bool:
-        """Return whether the instance already has as much of the resource class as it now needs."""
+        """Return whether the instance stays on its host and needs no more of the resource class than it has there."""
         return self.is_in_place and resource_class not in self.growth
 
 

@@ -159,9 +159,9 @@ class Simulation:
         return [_PendingUnit(members, arrival.at - self._first_event_at)]
 
     def _process_departure(self, departure: Departure) -> list[str]:
-        """Return the instances to release.
+        """Give up on the departing instances that are still waiting, and return all of the names to release.
 
-        A departure may name instances that predate the trace or are still waiting.
+        The names may include instances that were placed before the trace began.
         """
         names = set(departure.instances)
         for unit in self._pop_waiting(lambda unit: any(names & {*request.instances} for request in unit.requests)):

@@ -9,14 +9,14 @@ from shardsched.router.readiness.policy import CONSUMER_PRIORITIES, choose_state
 
 LOG = logging.getLogger(__name__)
 
-# A normal start has problems for a moment, which are not worth a warning.
+# Even a normal start has brief problems. For this long, only problems that make requests fail at once are logged.
 _QUIET_START_SECONDS: Final = 3.0
 _WARNINGS: Final = {
     RouterState.STARTING: "Not serving the topic %s yet: %s",
     RouterState.STEPPED_BACK: "Leaving the topic %s to other schedulers: %s",
     RouterState.LAST_RESORT: "Taking calls on the topic %s only if no other scheduler does: %s",
     RouterState.PROTECTING_ISOLATION: (
-        "Still taking calls on the topic %s, because nova-scheduler would not keep an isolated shard apart: %s"
+        "Still taking calls on the topic %s, because nova-scheduler would break a shard's isolation: %s"
     ),
 }
 

@@ -19,7 +19,7 @@ from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable
 # From this microversion a live migration cannot be forced, so the scheduler always checks the destination.
 MICROVERSION: Final = "2.68"
 _CALL_TIMEOUT_SECONDS: Final = 60
-_CREDENTIALS_HINT: Final = "name a cloud of clouds.yaml with --os-cloud or OS_CLOUD, or set the OS_* variables"
+_CREDENTIALS_HINT: Final = "choose a cloud from clouds.yaml with --os-cloud or OS_CLOUD, or set the OS_* variables"
 
 
 class CallRejected(SchedulerError):

@@ -105,7 +105,7 @@ class CloudState:
         return self.placement.consumers_on(hosts_by_node).union(*running)
 
     def node_name(self, uuid: str) -> NodeName | None:
-        """Return None unless a live cell has both the node and its compute service."""
+        """Return the node's host and name, or None if no live cell has both the node and its compute service."""
         return next((NodeName(node.host, node.hypervisor_hostname or "") for _, _, node in self._find_node(uuid)), None)
 
     def node_columns(self, uuid: str) -> NodeColumns:
@@ -133,6 +133,7 @@ class CloudState:
         return NodeColumns(uuid, host, name, mapping.uuid, enabled, resources, document, *tree)
 
     def gauges(self, uuid: str) -> dict[str, float] | None:
+        """Return the node's reported values that change with its usage, such as `free_ram_mb`."""
         for _, cell, node in self._find_node(uuid):
             # The baseline is the usage that is mirrored from Placement. The rest of a node's usage is temporary claims.
             # nova-compute has not seen those claims yet, so the engine adds them to the reported values.

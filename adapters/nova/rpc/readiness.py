@@ -24,7 +24,7 @@ class NovaReadiness:
         self._first_pass: int | None = None  # The number of the first pass that began after this router started.
         self._has_seen_first_pass = False
         self._isolation_inputs: object = None
-        # True if nova-scheduler would give the hosts of an isolated shard to requests that are routed elsewhere. This
+        # True if stock nova-scheduler would give an isolated shard's hosts to requests that are routed elsewhere. This
         # keeps its last value while the database does not answer or the mirror is empty.
         self.stock_would_break_isolation = False
         self.checks = [
@@ -38,11 +38,11 @@ class NovaReadiness:
         self._first_pass = self._first_pass or self._ledger.mirror.request_pass()
         mirror = self._ledger.mirror.status()
         self._has_seen_first_pass |= mirror.has_finished(self._first_pass)
-        # A mirror that is being filled again may still lack the isolated aggregates.
+        # The age is None while an empty mirror is being filled, when it may still lack the isolated shards' aggregates.
         if mirror.age is not None:
             self._check_isolation(mirror.fleet_version)
         if mirror.is_stale or not self._has_seen_first_pass:
-            # Anyone can read a probe's answer, and the sync's error can name a database account.
+            # The sync's error can name a database account, so it is kept out of the public readiness probe.
             redacted = mirror._replace(error=mirror.error and "its sync is failing, and `shardsched status` says why")
             return [Problem("stale_mirror", redacted.stale_message)]
         cells = mirror.findings.cells

@@ -31,7 +31,7 @@ def failover(args: Namespace) -> int:
         domains = _choose_domains(_hosts_by_domain(scheduler, fleet.zones, args.over), args.over, args.domains)
         instances, cell_errors = _read_instances(fleet, sandbox)
         check = FailoverCheck(scheduler, instances)
-        with Progress(f"Losing each {args.over}", check.count_instances(domains.values())) as progress:
+        with Progress("Simulating failures", check.count_instances(domains.values())) as progress:
             results = [check.simulate_loss(domain, hosts, progress.advance) for domain, hosts in domains.items()]
     if args.format == "json":
         print_json(results)
@@ -74,7 +74,7 @@ def _choose_domains(
             raise InvalidInput(f"no {over} is named {quoted(domain)}{suggestion(domain, all_domains)}")
     if not named_domains and (unchecked_hosts := hosts_by_domain.get(None)):
         count = plural(len(unchecked_hosts), "host")
-        messages.warn(f"the loss of {count} in no {over} is not checked: {abbreviate(unchecked_hosts)}")
+        messages.warn(f"skipping {count} without a {over}: {abbreviate(unchecked_hosts)}")
     return {domain: hosts_by_domain[domain] for domain in sorted(set(named_domains) or all_domains)}
 
 

@@ -112,7 +112,7 @@ def _resolve_request_ids(loaded: LoadedConfig, decisions: dict[str, Decision]) -
     ]
     if not rejected_names:
         return {}
-    # This lookup comes last, so that a user who passes instance names needs no database access, only the broker.
+    # The database is read only after a rejection, so that a user who passes instance names needs only the broker.
     with open_ledger(loaded.settings) as ledger:
         instances_by_request = ledger.instances_of(rejected_names)
     return {name: instances for name, instances in instances_by_request.items() if instances != [name]}

@@ -134,4 +134,4 @@ def test_an_unknown_label_or_domain_is_an_error_and_hosts_without_the_label_are_
     ):
         ran = run(f"failover {arguments}")
         assert (ran.status, ran.out, message in ran.err) == (2, "", True), ran.err
-    assert "the loss of 1 host in no rack is not checked: b" in run("failover --over rack").err
+    assert "skipping 1 host without a rack: b" in run("failover --over rack").err

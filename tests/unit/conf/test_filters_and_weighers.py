@@ -61,7 +61,7 @@ def test_the_first_valid_aggregate_by_name_wins_a_disagreement(rules_of):
     [
         ("conf:ram_weight_multipler", "1", "did you mean 'conf:ram_weight_multiplier'?"),
         ("Conf: ram_weight_multiplier", "1", "did you mean 'conf:ram_weight_multiplier'?"),
-        ("conf:transport_url", "x", "no other kind can be overridden"),
+        ("conf:transport_url", "x", "metadata can set only their options"),
         ("conf:ram_weight_multiplier", "inf", "a finite number"),
         ("conf:host_subset_size", "", "is empty"),
         ("conf:weight_classes", "RamWeigher", "did you mean 'RAMWeigher'?"),
