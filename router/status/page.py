@@ -102,8 +102,11 @@ def _search_result(
         return _SearchResult(text, problem="The history could not be read. Try again.")
     size = collector.settings().router.history_size
     retention = f"keeps the decisions for the last {size:,} instances" if size else "is off: see [router] history_size"
-    subject = "This request or instance id" if found_id == text else f"The server {found_id}"
-    return _SearchResult(text, accounts, f"{subject} is not in the history, which {retention}.", found_id)
+    if found_id == text:
+        not_found = "No request or instance has this id in the history"
+    else:
+        not_found = f"The server {found_id} is not in the history"
+    return _SearchResult(text, accounts, f"{not_found}, which {retention}.", found_id)
 
 
 def _instances_in(refusals: Iterable[Account], search: _SearchResult | None) -> frozenset[str]:

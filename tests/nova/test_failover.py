@@ -179,4 +179,4 @@ def test_the_status_page_takes_and_shows_the_names_of_servers(nova):
     twins = " ".join(sorted(map(uuid_of, ("web-1", "web-2"))))
     assert f"2 servers have this name. Choose one: {twins}" in site.section("found", id="twin")
     assert f"The server {uuid_of('no-spec')} is not in the history" in site.section("found", id="unscheduled")
-    assert "This request or instance id is not in the history" in site.section("found", id="tw%")
+    assert "No request or instance has this id" in site.section("found", id="tw%")
