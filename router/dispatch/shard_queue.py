@@ -165,7 +165,7 @@ class ShardQueue:
             if calls >= max_calls or (calls and requests + request_count > max_requests):
                 raise Overloaded(
                     f"the shard {self._shard} has {calls} calls with {requests} requests in progress, "
-                    f"and its limits are {max_calls} and {max_requests}; try again later"
+                    f"and its limits are {max_calls} calls and {max_requests} requests; try again later"
                 )
             self._call_count, self._request_count = calls + 1, requests + request_count
 
@@ -285,7 +285,7 @@ class ShardQueue:
 
     def _deadline_exceeded(self, batch: ShardBatch) -> Failed:
         cause = batch.last_error or self._registry.last_error
-        message = f"the shard {self._shard} did not decide it within {self._settings().timeout:g} s"
+        message = f"the shard {self._shard} did not decide the request within {self._settings().timeout:g} s"
         return Failed(ErrorCode.DEADLINE_EXCEEDED, f"{message}: {cause}" if cause else message, self._shard)
 
     def _internal_error(self, error: Exception) -> Failed:
