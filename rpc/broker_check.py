@@ -75,9 +75,11 @@ def check_broker(conf: cfg.ConfigOpts, topic: str, private_topics: Sequence[str]
         for private_topic in private_topics:
             offline.declare_topic_consumer(conf.control_exchange, private_topic)
         if mismatch := _first_mismatch(broker, offline.declared_consumers):
+            # rabbitmqctl has no command that deletes an exchange.
+            command = "rabbitmqctl delete_queue" if mismatch.kind == "queue" else "rabbitmqadmin"
             raise InvalidInput(
                 f"the broker's {mismatch.kind} {quoted(mismatch.name)} was declared with a different {mismatch.flag}; "
-                f"stop its consumers and delete it with `rabbitmqctl delete_queue`, or restore [{_SECTION}]"
+                f"stop its consumers and delete it with `{command}`, or restore [{_SECTION}]"
             )
 
 
