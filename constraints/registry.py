@@ -102,6 +102,7 @@ class ConstraintRegistry:
         return [each for constraint in constraints for each in constraint.request_filters(hosts, request, rules)]
 
     def colocations(self, hosts: HostTable, request: Request) -> dict[str, str]:
+        """Return the topology keys whose value all of the request's instances must share, each with a filter's name."""
         # If two constraints name one key, the earlier constraint's filter name is kept.
         constraints = reversed(self._applicable_by_method(request)["colocations"])
         return {
@@ -160,7 +161,7 @@ class ConstraintRegistry:
         return selected
 
     def _group_by_method(self, applying: Sequence[Constraint], waivers: frozenset[Waiver]) -> _ByMethod:
-        """List the constraints that no waiver skips under their methods, and also under "eligibility" or "fit"."""
+        """Index the constraints by each method that they override, and by "eligibility" or "fit". Omit waived ones."""
         kept = [each for each in applying if each.waived_by.isdisjoint(waivers)]
         selected = {method: [each for each in kept if each in listed] for method, listed in self._by_method.items()}
         selected["dependencies"] = [each for each in applying if each in self._by_method["dependencies"]]

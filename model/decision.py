@@ -21,8 +21,8 @@ class Placement(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defau
     The fields from `cpusets` to `devices` are set for a request with CPU pools, a memory policy or devices.
     `needed_images` (the images that the host must pull) and `startup_seconds` are None unless the inventory has the
     size of one of the request's images.
-    `nodes` has the uuids of the chosen node and then of the alternates. It is set only for a request that an adapter,
-    such as Nova's, made.
+    `nodes` has the uuids of the chosen node and then of the alternates. It is set only for a request that comes from an
+    adapter, such as Nova's.
     """
 
     instance: str
@@ -84,7 +84,7 @@ Decision = Placed | Refused | Failed
 
 
 class Share(msgspec.Struct, frozen=True):
-    """One weigher's contribution to a host's score. `share` is `multiplier` times `raw` normalized to 0..1."""
+    """One weigher's contribution to a host's score: `share` = `multiplier` * (`raw` normalized to 0..1)."""
 
     weigher: str
     raw: float
@@ -128,7 +128,7 @@ class ShardTrial(msgspec.Struct, frozen=True, tag_field="status", tag="tried"):
     best: tuple[Candidate, ...] = ()  # The best hosts for the first instance.
     tied: int = 0  # The number of hosts that share the best score.
     profile: str | None = None
-    # By filter name, why the filter removed hosts. A filter that left no host is described by `message`.
+    # Why each filter removed hosts, by filter name. For a filter that removed the last hosts, see `message` instead.
     reasons: dict[str, str] = {}
     nodes: tuple[NodeTrial, ...] = ()  # The nodes of the host that the caller asked about.
 

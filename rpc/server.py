@@ -32,9 +32,9 @@ def start_server(
     """Start an RPC server and return it. This blocks for as long as the broker is unreachable.
 
     Every server takes the calls that are addressed to one of its `names`. `role` says whether it also consumes the
-    shared queue, which holds the calls that are addressed to the topic alone. A `peer` always does, a `standby` does as
-    its `set_priority` says, and a `direct` server never does. With a store in `parts`, calls and replies may be larger
-    than the broker allows.
+    shared queue, which holds the calls that are addressed to the topic alone. A `peer` always does, a `standby` only
+    while `set_priority` has given it a priority, and a `direct` server never does. If `parts` is given, a call or reply
+    that is too large for the broker is passed through that store in parts.
     """
     target = oslo_messaging.Target(topic=topic, server=names[0])
     server_class = {"peer": _PeerServer, "standby": _StandbyServer, "direct": _DirectServer}[role]

@@ -1,6 +1,7 @@
 """Commits a batch's plans in order. In a large batch, the first plans are committed while the later ones are decided.
 
-The second thread uses only the database. The host table and the jobs are updated when the last commit has ended.
+Those early commits run on a background thread, which uses only the database. The host table and the jobs (the requests
+being decided) are updated when the last commit has ended.
 """
 
 from concurrent.futures import Future, wait
@@ -36,16 +37,16 @@ class PlanCommitter:
         self._plans: dict[Job, Plan] = {}
         self._unsent_jobs: list[Job] = []
         self._background_commit: Future[None] | None = None
-        self._may_split = not quotas
+        self._may_use_background = not quotas
         self._latest_usage: dict[int, NodeUsage] = {}  # By node id, as the last transaction to lock the node left it.
 
     def add(self, job: Job, plan: Plan) -> None:
         self._plans[job] = plan
         self._unsent_jobs.append(job)
-        # Each transaction would count the project's usage or the related instances again, which costs more than
-        # committing in the background saves.
-        self._may_split = self._may_split and not dependencies_of(plan.request).has_any
-        if self._may_split and len(self._unsent_jobs) >= _MIN_PLANS_IN_BACKGROUND and self._is_ready():
+        # With quotas or with rules on other instances, the batch stays one transaction. Each extra transaction would
+        # count the project's usage or those instances again, which costs more than committing in the background saves.
+        self._may_use_background = self._may_use_background and not dependencies_of(plan.request).has_any
+        if self._may_use_background and len(self._unsent_jobs) >= _MIN_PLANS_IN_BACKGROUND and self._is_ready():
             jobs, self._unsent_jobs = self._unsent_jobs, []
             self._background_commit = run_in_thread(partial(self._commit, jobs))
 
@@ -72,7 +73,7 @@ class PlanCommitter:
             self._state.hosts.apply(ShardDelta(usage=self._latest_usage))
 
     def _is_ready(self) -> bool:
-        """Return whether a transaction may start. None starts after a failure, so that the plans keep their order."""
+        """Return whether the previous commit, if any, has succeeded. Waiting for that keeps the plans in order."""
         previous = self._background_commit
         return previous is None or (previous.done() and previous.exception() is None)
 

@@ -55,7 +55,7 @@ def translate(raw: object, *, from_yaml: bool) -> ImportResult:
 def _build_profiles(root: FieldReader, omissions: list[Omission]) -> dict[str, ProfileBuilder]:
     api_version = root.require_text("apiVersion")
     if (version := api_version.removeprefix(_API_GROUP)) not in config_profile.DEFAULT_WEIGHTS:
-        expected = f"{_API_GROUP} followed by one of {', '.join(config_profile.DEFAULT_WEIGHTS)}"
+        expected = f"{_API_GROUP!r} followed by one of {', '.join(config_profile.DEFAULT_WEIGHTS)}"
         raise InvalidInput(f"expected {expected}, got {quoted(api_version)}", root.path_of("apiVersion"))
     builders: dict[str, ProfileBuilder] = {}
     for profile in root.get_maps("profiles") or [FieldReader(None, from_yaml=False)]:

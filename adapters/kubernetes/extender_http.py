@@ -7,7 +7,7 @@ from typing import Final
 import msgspec
 import urllib3
 
-# The most calls in progress at once. Binds have this limit, and the calls that filter or score have it separately.
+# At most this many bind calls may be in progress at once, and as many again that filter or score.
 MAX_CALLS: Final = 64
 _MAX_RESPONSE_MB: Final = 256
 _CHUNK_BYTES: Final = 1 << 16
@@ -25,7 +25,7 @@ def validate_url(url: str) -> None:
     except urllib3.exceptions.LocationParseError:
         parts = urllib3.util.Url()
     if parts.scheme not in ("http", "https") or not parts.host or parts.auth or parts.query or parts.fragment:
-        raise ValueError("expected http://HOST:PORT/PATH or the same with https, and no user, password or query")
+        raise ValueError("expected a URL of the form 'http[s]://HOST:PORT/PATH', with no user, password or query")
 
 
 class ExtenderClient:

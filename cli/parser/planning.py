@@ -23,7 +23,7 @@ The simulation runs on a copy of the current fleet, unless the trace or an optio
 
 _CAPACITY_EPILOG = """\
 With no FILE and no --flavor, every flavor is counted. Outside Nova mode, the flavors are
-those of the placed instances. Each flavor is counted as if no other were added:
+those of the placed instances. Each count assumes that only that flavor is booted:
   shardsched capacity --flavor m1.small --flavor m1.large --by zone"""
 
 _FAILOVER_EPILOG = """\
@@ -98,7 +98,7 @@ def _add_plan_command(commands: CommandGroup) -> None:
     plan = commands.add("plan", "planning.plan:plan", text, _PLAN_EPILOG, ("table", "json", "yaml"))
     source = plan.add_mutually_exclusive_group()
     source.add_argument("file", metavar="FILE", nargs="?", help=REQUEST_FILE_HELP)
-    source.add_argument("--flavor", metavar="NAME", help="in Nova mode: use a request to boot this flavor")
+    source.add_argument("--flavor", metavar="NAME", help="in Nova mode: plan for new servers of this flavor")
     plan.add_argument("--project", metavar="ID", help="with --flavor: the server's project")
     plan.add_argument("--zone", metavar="NAME", help="with --flavor: the availability zone")
     plan.add_argument("--count", metavar="N", type=int, help="with --flavor: the number of servers (default: 1)")

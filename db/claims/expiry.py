@@ -26,7 +26,7 @@ _EXPIRED_TOKENS = sa.select(holders.c.token).where(holders.c.expires_at <= Now()
 
 
 def sweep(database: Database, *, nova_mode: bool) -> Iterator[list[HistoryEntry]]:
-    """Delete the expired claims of all shards. Yield each transaction's history entries for leases and moves."""
+    """Delete the expired claims of all shards. For each transaction, yield history entries about what expired."""
 
     def find_expired(connection: sa.Connection) -> tuple[Sequence[str], Sequence[str]]:
         tokens = connection.scalars(_EXPIRED_TOKENS).all()
@@ -57,6 +57,7 @@ def _expire(
         rewritten: list[Claim] = []
         remaining = [] if nova_mode else [claim for claim in stored_claims if claim not in removed]
         removed.update(claim for claim in remaining if claim.state == ClaimState.HELD and claim.is_expired(now))
+        # `main` is the claim on the instance's current host, and `target` the claim on the destination of its move.
         for name, (main, target, *_) in status.of_claims(connection, remaining, operation_id="").items():
             if main and main.claim.is_expired(now):
                 # The instance's lease has expired, which also ends its move.

@@ -59,35 +59,36 @@ class QueueWatcher:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._version: int | None = None
-        self._totals: tuple[object, object] = (None, None)
+        # The sums of the shards' and of the workers' changelog sequence numbers. Any new entry changes one of them.
+        self._seq_sums: tuple[object, object] = (None, None)
         self._heads: dict[str, int] = {}  # The last changelog sequence number that was read in each shard.
         self._skipped: set[tuple[str, int]] = set()
 
-    def skip_log_entries(self, heads_by_shard: Mapping[str, int]) -> None:
+    def skip_log_entries(self, seq_by_shard: Mapping[str, int]) -> None:
         """Ignore these changelog entries, which are known to have freed nothing."""
-        self._skipped.update((shard, seq) for shard, seq in heads_by_shard.items() if seq > self._heads.get(shard, 0))
+        self._skipped.update((shard, seq) for shard, seq in seq_by_shard.items() if seq > self._heads.get(shard, 0))
 
     def poll(self, short_of_capacity: Callable[[], Collection[str]]) -> QueueUpdate:
         """Read what has changed. Free amounts are read only for the shards that `short_of_capacity` returns."""
 
         def read(connection: sa.Connection) -> tuple[int, tuple[object, object], dict[str, int], QueueUpdate]:
-            version, now, by_shards, by_workers, any_nominations = connection.execute(_SUMMARY).one()
+            version, now, shard_sum, worker_sum, any_nominations = connection.execute(_SUMMARY).one()
             # Reread all waiting tickets if the version has gone back, because the database was restored from a backup.
-            is_complete = self._version is None or version < self._version
+            reads_all = self._version is None or version < self._version
             rows: list[TicketRow] = []
             if version != self._version:
-                since = table.c.status == TicketStatus.WAITING.value if is_complete else table.c.version > self._version
-                rows = tickets.read(connection, since, table.c.version <= version)
-            heads = self._heads if by_shards == self._totals[0] else dict(connection.execute(sa.select(shards)).all())
-            changes = (frozenset(), {}) if is_complete else self._changes(connection, heads, short_of_capacity)
-            events = ClusterEvents(*changes, (by_shards, by_workers) != self._totals)
+                wanted = table.c.status == TicketStatus.WAITING.value if reads_all else table.c.version > self._version
+                rows = tickets.read(connection, wanted, table.c.version <= version)
+            heads = self._heads if shard_sum == self._seq_sums[0] else dict(connection.execute(sa.select(shards)).all())
+            changes = (frozenset(), {}) if reads_all else self._changes(connection, heads, short_of_capacity)
+            events = ClusterEvents(*changes, (shard_sum, worker_sum) != self._seq_sums)
             nominated = nominations.read(connection) if any_nominations else []
             # The victims are read last, so that no nomination is seen without its victims.
             leaving = leaving_victims(connection, now) if any(it.preempts for it in nominated) else LeavingVictims()
-            update = QueueUpdate(now, rows, is_complete, nominated, leaving, events)
-            return version, (by_shards, by_workers), heads, update
+            update = QueueUpdate(now, rows, reads_all, nominated, leaving, events)
+            return version, (shard_sum, worker_sum), heads, update
 
-        self._version, self._totals, self._heads, update = self._database.read(read)
+        self._version, self._seq_sums, self._heads, update = self._database.read(read)
         self._skipped = {(shard, seq) for shard, seq in self._skipped if seq > self._heads.get(shard, 0)}
         return update
 

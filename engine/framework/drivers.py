@@ -22,7 +22,7 @@ class DriverRun:
         self._names: Iterator[str] | None = None
 
     def rows(self, fits: Mask, failing_filter: Callable[[Mask], str]) -> list[int]:
-        """Return a list with the table row of the driver's next proposal, or an empty list if it has no more.
+        """Return `[row]` for the host that the driver proposes next, or `[]` if the driver has no more proposals.
 
         `fits` has the nodes that pass the filters. If the proposed host is not among them, this raises PluginFailed,
         and `failing_filter` supplies the filter's name for the message.

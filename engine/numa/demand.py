@@ -43,7 +43,7 @@ class NumaDemand(msgspec.Struct, frozen=True, cache_hash=True):
     preferences: tuple[SoftPreference, ...] = ()
     # For each exclusive pool that may have extra CPUs, the most that it may have.
     bursts: tuple[SoftPreference, ...] = ()
-    # True if the request states a preference. The default one for local memory does not count.
+    # True if the request itself states a preference. The default preference for local memory does not count.
     has_preferences: bool = False
 
     def with_required(self, *preferences: SoftPreference) -> "NumaDemand":

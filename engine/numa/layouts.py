@@ -1,4 +1,4 @@
-"""Finds an instance's best layouts (assignments of CPUs, memory and devices) on one host, given its preferences."""
+"""Finds the layouts (assignments of CPUs, memory and devices) on one host that best meet an instance's preferences."""
 
 import functools
 from collections.abc import Sequence
@@ -17,7 +17,8 @@ _NO_TIE_BREAKS = TieBreaks()
 
 class Layouts(NamedTuple):
     assignments: tuple[Assignment, ...]  # All are equally good.
-    unmet_preferences: float = 0.0  # A burst (a pool's optional extra CPUs) that is partly met counts as a fraction.
+    # The number of preferences that are not met. A partly met burst (a pool's optional extra CPUs) adds a fraction.
+    unmet_preferences: float = 0.0
 
 
 class LayoutResult(NamedTuple):
@@ -35,7 +36,7 @@ def fits(state: HostNumaState | None, demand: NumaDemand) -> bool:
 def best_layouts(
     state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _NO_TIE_BREAKS
 ) -> Sequence[LayoutResult]:
-    """Return the best layouts for the instance, each with the host's resulting state, the tightest fit first."""
+    """Narrow `layouts` down to the best ones. Return each with the host's resulting state, the tightest fit first."""
     assignments = layouts(state, demand, tie_breaks).assignments
     if len(assignments) > 1:
         current = tie_breaks.current_assignment

@@ -60,8 +60,8 @@ def cost_of(victims: Iterable[Occupant]) -> Cost:
 class Occupancy:
     """The occupants that may be preempted. A victim chosen for one request counts as leaving for later requests.
 
-    `leaving` names the instances that have already been preempted, and `overdue` those that did not stop in time. A
-    parameter `below_priority` is the priority of the preempting request. Only occupants below it can be victims.
+    `leaving` names the instances that have already been preempted, and `overdue` those that did not stop in time. In
+    the methods, `below_priority` is the priority of the preempting request. Only occupants below it can be victims.
     """
 
     def __init__(
@@ -128,7 +128,7 @@ class Occupancy:
     def rows_by_least_cost(
         self, eligible: Mask, shortfalls: Mapping[str, Vector], below_priority: int, excluded: Iterable[Occupant]
     ) -> Iterator[tuple[Cost, int]]:
-        """Yield each row where victims could free the `shortfalls`, with a lower bound of their cost, lowest first."""
+        """Yield (lower bound of the cost, row) for each row where victims could free `shortfalls`, cheapest first."""
         is_excluded = np.zeros(len(self), bool)
         is_excluded[[self._index_of[occupant] for occupant in excluded]] = True
         rows, is_usable = self._rows, (self._priorities < below_priority) & ~is_excluded[self._owners]
@@ -197,7 +197,7 @@ class Occupancy:
         return np.bincount(self._rows, values, self._row_count).astype(np.float64)
 
     def _min_by_row(self, values: Vector, among: Mask) -> Vector:
-        """Return the smallest of each node's chosen values, or infinity if the node has none."""
+        """Return each node's smallest value over its entries that are in `among`, or infinity if there are none."""
         smallest, occupied = np.full(self._row_count, math.inf), np.flatnonzero(self.instance_counts)
         smallest[occupied] = np.minimum.reduceat(np.where(among, values, math.inf), self._first_entries[occupied])
         return smallest

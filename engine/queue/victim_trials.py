@@ -1,4 +1,4 @@
-"""Tests whether a gang would be placed without a set of victims, and reduces such a set to the victims it needs.
+"""Tests whether a gang would fit once a set of victims has left, and reduces the set to the victims that must leave.
 
 A gang is a set of requests that are placed together or not at all. A victim is an `Occupant` to preempt: an instance,
 or all instances of a placed gang. To "spare" a victim is to let it keep running.
@@ -15,11 +15,11 @@ from shardsched.engine.queue.victims import VictimChoice
 from shardsched.model.hosts.fleet import Plan
 from shardsched.model.requests.request import Request
 
-# Work is counted in searches for one instance's host. This many changes to the table take as long as one search.
+# The unit of work is one search for one instance's host. This many changes to the host table take as long.
 _CHANGES_PER_SEARCH = 25
 # Looking through this many victims also takes as long as one search.
 _VICTIMS_SCANNED_PER_SEARCH = 1000
-# The search for one gang may do `_MAX_WORK`, plus the work of planning the whole gang `_MAX_WHOLE_PLANS` times.
+# Finding one gang's victims may take `_MAX_WORK` units, plus the work of planning the gang `_MAX_WHOLE_PLANS` times.
 _MAX_WORK = 3000
 _MAX_WHOLE_PLANS = 20
 
@@ -54,7 +54,7 @@ class VictimTrials:
             raise WorkLimitReached
 
     def try_without(self, victims: Collection[Occupant]) -> VictimChoice | None:
-        """Return the victims with the gang's plans, if the gang fits without them. Raises WorkLimitReached."""
+        """Return the gang's plans and the victims, if the gang fits once the victims leave. Raises WorkLimitReached."""
         self.spend(1 + len(victims) / _VICTIMS_SCANNED_PER_SEARCH)
         if not self.frees_quota(victims):
             return None
@@ -69,7 +69,7 @@ class VictimTrials:
         return all(amount <= 0 for amount in still_missing.values())
 
     def take_for_quota(self, occupants: Iterable[Occupant]) -> tuple[list[Occupant], dict[str, int]]:
-        """Return the first occupants that together free the quota, and the amounts that would still be missing."""
+        """Take occupants in order until they cover `quota_shortfall`. Return them, and the amounts still missing."""
         taken, missing = [], dict(self.quota_shortfall)
         for occupant in occupants:
             if not (short_classes := [name for name, amount in missing.items() if amount > 0]):

@@ -107,7 +107,7 @@ def index_keys_of_labels(label_set: LabelSet) -> tuple[LabelIndexKey, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def index_keys_by_requirement(term: AffinityTerm) -> tuple[RequirementKeys, ...]:
-    """Return the index keys of each of the selector's requirements that only an instance with a label can meet.
+    """Return the index keys of each requirement of the selector, except those that a missing label satisfies.
 
     Every matching instance meets all requirements, so looking up the keys of any one requirement finds every match. The
     result is empty if an instance without labels would match.
@@ -161,8 +161,8 @@ class LabelIndex:
     def add_term(self, term: AffinityTerm) -> None:
         if term not in self._added:
             self._added.add(term)
-            # The count includes the terms that are listed under each key. Otherwise, before any label set is added,
-            # many terms would be listed under the same common label.
+            # List the term under the keys that have the fewest label sets plus terms. If only label sets were counted,
+            # then before any is added, many terms would be listed under the same common label.
             for key in rarest_index_keys(term, lambda key: self._label_set_count(key) + len(self._terms.get(key, ()))):
                 self._terms.setdefault(key, []).append(term)
 
@@ -210,7 +210,7 @@ class TopologyCounts:
         return domain_counts
 
     def anti_affine_to(self, label_set: LabelSet) -> list[tuple[AffinityTerm, DomainCounts]]:
-        """Return each required anti-affinity term that matches the label set, with counts of instances that have it."""
+        """Return the required anti-affinity terms that match the label set, and counts of the instances with each."""
         term_counts = []
         for term in self._index.terms_matching(label_set):
             if label_sets := self._with_anti_affinity.get(term):

@@ -25,7 +25,7 @@ class PoolCpus(NamedTuple):
 
     name: str
     type: PoolType
-    amount: int  # The VCPU that the pool counts as.
+    amount: int  # The amount of VCPU that the pool uses.
     cpus: int  # The mask of the CPUs that the pool runs on.
     cpu_mask: int = 0  # A shared pool runs on the unpinned CPUs in this mask.
 
@@ -97,7 +97,7 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
         )
 
     def public_fields(self) -> dict[str, Any]:
-        """Return the fields that a Placement and an Allocation show."""
+        """Return the assignment as the fields of the API's result classes, `Placement` and `Allocation`."""
         cpus = {pool.name: pool.cpus.bit_count() if pool.type == "exclusive" else pool.amount for pool in self.pools}
         return {
             "cpusets": {pool.name: format_mask(pool.cpus) for pool in self.pools},
@@ -134,7 +134,7 @@ class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True
         """Return the sum with an assignment added. A negative count subtracts it."""
         pools, layers = assignment.pools, self.pinned_layers
         for _ in range(abs(count)):
-            layers = _add_layer(layers, assignment.pinned) if count > 0 else _remove_layer(layers, assignment.pinned)
+            layers = _add_pins(layers, assignment.pinned) if count > 0 else _remove_pins(layers, assignment.pinned)
         shared_demands = [(pool.cpu_mask, pool.amount) for pool in pools if pool.type == "shared"]
         return NumaUsage(
             layers,
@@ -150,7 +150,7 @@ class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True
 NO_NUMA_USAGE: Final = NumaUsage()
 
 
-def _add_layer(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
+def _add_pins(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
     stack = []
     for layer in (*layers, 0):
         stack.append(layer | cpus)
@@ -158,7 +158,7 @@ def _add_layer(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
     return tuple(filter(None, stack))
 
 
-def _remove_layer(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
+def _remove_pins(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
     stack = []
     for layer in reversed(layers):
         stack.append(layer & ~cpus)

@@ -10,9 +10,10 @@ from shardsched.model.requests.request import Request
 
 
 class InstanceRelations:
-    """An index of which instances' rules count which other instances.
+    """An index between each instance that has a rule and the instances that the rule counts.
 
-    It depends only on the instances' requests, so no move changes it.
+    A rule "counts" the instances that match its selector, or the members of its group. The index depends only on the
+    instances' requests, so no move changes it.
     """
 
     def __init__(self, instances: Mapping[str, PlacedInstance]) -> None:
@@ -51,5 +52,5 @@ class InstanceRelations:
 
 
 def _terms_of(request: Request) -> tuple[AffinityTerm, ...]:
-    # `dependencies_of` is slow for a new shape, and each server group is a new shape.
+    # `dependencies_of` is slow on a cache miss, and each new server group causes one. So call it only when needed.
     return dependencies_of(request).terms if request.affinity or request.anti_affinity or request.spread else ()

@@ -108,7 +108,7 @@ def _fit_rates(cold: Sequence[MeasuredStart], base_seconds: float, defaults: Sta
     """Return the unpacking rate in MB/s, and the bandwidth in Mbit/s of the hosts whose link speed is unknown."""
 
     def time_beyond_download(starts: Sequence[MeasuredStart], default_mbps: float) -> float:
-        """Return the seconds per byte, beyond the download time, that minimize the sum of relative errors."""
+        """Estimate the seconds per byte that a pull takes besides its download. This minimizes the relative errors."""
         per_byte = [
             (start.seconds - base_seconds) / start.bytes_pulled - 1 / ((start.mbps or default_mbps) * BYTES_PER_MEGABIT)
             for start in starts

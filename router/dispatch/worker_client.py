@@ -19,7 +19,7 @@ class WorkerClient(Protocol):
     def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse: ...
 
     def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> BatchResponse:
-        """Wait until one of the jobs ends, or until the timeout. Return the state of every job."""
+        """Wait for a job (a request that `schedule` left unfinished) to end or for the timeout. Report on every job."""
 
     def explain(
         self, worker: LiveWorker, request: Request, timeout: float, host: str | None = None
@@ -28,7 +28,7 @@ class WorkerClient(Protocol):
     def propose(self, worker: LiveWorker, message: ProposeRequest, timeout: float) -> ProposeResponse: ...
 
     def bind(self, worker: LiveWorker, message: BindRequest, timeout: float) -> dict[str, Refused | Failed]:
-        """Run the permit and bind plugins of proposed plans, and return the failures by binding token."""
+        """Run the permit and bind plugins of proposed plans. Return the failures, by the plan's id (binding token)."""
 
     def finish(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
-        """Tell the worker whether each proposed plan was placed."""
+        """Tell the worker whether each proposed plan was placed. The keys of `placed` are binding tokens."""

@@ -9,8 +9,8 @@ from typing import Final
 from shardsched.model.reports.readiness import Problem, RouterState
 
 # The broker gives a call to the consumer with the highest priority, and nova-scheduler's priority is 0. A ready router
-# has a higher one, so that nova-scheduler has no calls in progress when the operator stops it. It would drop those
-# calls, and their boots would fail.
+# has a higher one, so that nova-scheduler has no calls in progress when the operator stops it. nova-scheduler would
+# drop such calls, and their boots would fail.
 CONSUMER_PRIORITIES: Final = {
     RouterState.SERVING: 2,
     RouterState.PROTECTING_ISOLATION: 1,
@@ -28,7 +28,7 @@ def choose_state(
     """
     # A problem that only delays requests is tolerated until it is overdue.
     serious = [problem for problem in problems if problem.fails_at_once or is_overdue]
-    # A router starts taking calls only when it has no problems. The exception is a serious problem that affects only
+    # A router starts taking calls if it has no problems. It also starts if each problem is serious but affects only
     # some requests, because one broken shard must not keep the others from being served.
     may_start = all(problem.is_partial and problem in serious for problem in problems)
     if not current.takes_calls and not may_start:

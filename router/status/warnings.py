@@ -149,8 +149,8 @@ def _aggregate_warnings(deployment: DeploymentStatus, settings: Settings) -> Ite
 def _mirror_warnings(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iterator[ShardingWarning]:
     duplicates = set(deployment.multi_shard_hosts.values())  # These are already listed as `host_in_several_shards`.
     yield from (ShardingWarning("bad_in_nova", "nova", text) for text in mirror.warnings if text not in duplicates)
-    for cell, cause in mirror.dead_cells.items():
-        yield ShardingWarning("dead_cell", cell, f"ignoring the hosts of {cause}")
+    for cell, cell_and_cause in mirror.dead_cells.items():
+        yield ShardingWarning("dead_cell", cell, f"ignoring the hosts of {cell_and_cause}")
     # A stale mirror matters only while routers or workers are running. Until then, nothing refreshes it or uses it.
     if deployment.processes and mirror.is_stale:
         yield ShardingWarning("stale_mirror", "nova", mirror.stale_message)
@@ -158,7 +158,7 @@ def _mirror_warnings(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iter
 
 def _buffer_pool_warnings(pool: BufferPool | None) -> Iterator[ShardingWarning]:
     if pool and pool.size_bytes < pool.needed_bytes:
-        # The advice is a power of two, so that the message, which is also a metric's label, seldom changes.
+        # The advised size is a power of two, so that the message, which is also a metric's label, seldom changes.
         advised_megabytes = 1 << (2 * pool.needed_bytes >> 20).bit_length()
         message = (
             f"the database's buffer pool of {pool.size_bytes >> 20:,} MB cannot hold the hosts and claims, which slows "

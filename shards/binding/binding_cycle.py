@@ -19,7 +19,7 @@ _LONGEST_PAUSE_SECONDS = 0.25
 
 
 class BindingInterrupted(Exception):
-    """Stops the cycle when the claims that held the plan's capacity for the plugins have expired or been released."""
+    """Raised when the claims that hold the plan's capacity have expired or been released, or the deadline is past."""
 
 
 class BindingCycle:

@@ -33,8 +33,8 @@ class AllocationComparison:
         for provider in placement.providers.values():
             self._trees[provider.root].append(provider)
         self._sharing_providers = [provider for provider in placement.providers.values() if provider.is_sharing]
-        # Old clouds have many migrations that never got a final status. A server counts as moving only if such a
-        # migration still has an allocation.
+        # A server counts as moving only if its unfinished migration still has an allocation, because old clouds have
+        # many migrations that never got a final status.
         migrations = (nova.migrations[uuid] for uuid in nova.migrations.keys() & placement.allocations.keys())
         self._moving_servers = {migration.server for migration in migrations if migration.is_in_progress}
         self._evacuated_from: dict[str, set[tuple[str, str]]] = defaultdict(set)
@@ -118,7 +118,8 @@ class AllocationComparison:
             )
         wanted = totals = _totals(on_own_host)
         problems = [f"is on {server.host}, but also holds {self._describe(misplaced)}"] if misplaced else []
-        # A pinned server whose dedicated CPUs are allocated as VCPU (its legacy size) is correct on any host.
+        # The legacy size, which counts a pinned server's dedicated CPUs as VCPU, is correct on any host. Only totals
+        # that differ from it are compared with the size that this host needs.
         if server.size and totals != _with_size(totals, server.size.legacy_resources):
             wanted = _with_size(totals, self._size_on(root, server.size))
         if server.size and wanted != totals:

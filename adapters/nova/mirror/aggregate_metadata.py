@@ -34,7 +34,7 @@ def drop_invalid_metadata(
             continue
         action = "it is ignored"
         if key in previous and _find_error(name, key, previous[key], valid, out_of_tree) is None:
-            valid[key], action = previous[key], f"{quoted(previous[key])} stays"
+            valid[key], action = previous[key], f"the previous value {quoted(previous[key])} stays"
         subject = f"the property {quoted(key)} of the aggregate {quoted(name)}"
         warnings.append(f"{subject} is not valid, so {action}: {error}")
     validated = replace(aggregate, metadata=valid)
@@ -65,7 +65,7 @@ def _find_error(
 
 
 def labels_by_host(aggregates: Iterable[Aggregate], warnings: list[str]) -> dict[str, LabelsAndTaints]:
-    """Collect labels and taints from validated aggregates. In a conflict, the first aggregate by name wins."""
+    """Collect each host's labels and taints. If two aggregates set one label, the one whose name sorts first wins."""
     by_host: dict[str, LabelsAndTaints] = {}
     for aggregate in sorted(aggregates, key=lambda aggregate: aggregate.name):
         metadata = aggregate.metadata

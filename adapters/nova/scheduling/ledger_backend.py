@@ -43,7 +43,7 @@ class LedgerBackend:
         return translation
 
     def identify_move(self, call: SelectCall, request: Request, move: Operation) -> Operation:
-        """Return the move as it is, because only Nova's databases show which kind it is."""
+        """Return `move` unchanged. Only Nova's databases could show which kind of move the call is for."""
         return move
 
     def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:

@@ -107,7 +107,8 @@ class CellCache:
             # A service goes down without any write, so its table is never skipped.
             services = self._services.read_changes(connection, {}, window)
             node_hosts = self._node_hosts.read_changes(connection, times)
-            # A malformed node is disabled, and only its whole row can show that it has been repaired.
+            # A quick pass stops here, unless a node was added, removed or renamed, or a node is malformed. A malformed
+            # node stays disabled until a read of its whole row shows that it has been repaired.
             if scope.is_quick and not (node_hosts.rows or node_hosts.deleted_ids or self.malformed_nodes):
                 return CellChanges(services, node_hosts)
             images = (self._image_properties, self._image_ids) if scope.with_images else ()
@@ -136,6 +137,7 @@ class CellCache:
         before, after = self._instances.update(changes.instances)
         _reindex(self.instances, self.instances_by_host, before, after)
         dirty.instances.update(row.uuid for row in (*before, *after))
+        # Collect the hosts whose instances' images may have changed.
         hosts = {row.host for row in (*before, *after)} if self.image_properties or self.image_ids else set()
         before, after = self._image_properties.update(changes.image_properties)
         for row in before:
