@@ -96,7 +96,8 @@ def copy(source: Database, path: Path) -> float:
     def fill(reader: sa.Connection, writer: sa.Connection) -> float:
         schema.metadata.drop_all(writer)
         schema.metadata.create_all(writer)
-        # Releases are recorded only to refuse delayed duplicates of requests. The copy gets none, so it drops the rows.
+        # Releases are recorded only to refuse delayed duplicates of requests. No duplicate ever reaches the copy, so
+        # this trigger discards those records.
         writer.exec_driver_sql("CREATE TRIGGER forget BEFORE INSERT ON releases BEGIN SELECT RAISE(IGNORE); END")
         for table in schema.metadata.sorted_tables:
             if table.name not in _TABLES_NOT_COPIED:

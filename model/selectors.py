@@ -19,7 +19,7 @@ _REQUIREMENT = re.compile(
 )
 _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
 _SIGNS: dict[str, Operator] = {"=": "in", "==": "in", "!=": "notin", ">": ">", "<": "<"}
-_FORMS = "key=value, key!=value, key in (a,b), key notin (a,b), key, !key, key>N or key<N, with commas between them"
+_FORMS = "'key=value', 'key!=value', 'key in (a,b)', 'key notin (a,b)', 'key', '!key', 'key>N' or 'key<N'"
 
 
 class _ValueSet(tuple[str, ...]):
@@ -91,7 +91,8 @@ def _parse_text(text: str) -> Selector:
     position = 0
     while position < len(text) or not requirements:
         if not (parsed := _REQUIREMENT.match(text, position)):
-            raise InvalidInput(f"{quoted(text[position:].strip())} is not a selector; write {_FORMS}")
+            rest = quoted(text[position:].strip())
+            raise InvalidInput(f"{rest} is not a selector; write {_FORMS}, with commas between them")
         requirements.append(_requirement(parsed))
         position = parsed.end()
     return Selector(tuple(requirements))
@@ -108,5 +109,5 @@ def _requirement(parsed: re.Match[str]) -> Requirement:
     if not parsed["sign"]:
         return Requirement(parsed["key"], "exists")
     if parsed["sign"] in ("<", ">") and not _WHOLE_NUMBER.fullmatch(parsed["value"]):
-        raise InvalidInput(f"{parsed['sign']} compares with a whole number, got {quoted(parsed['value'])}")
+        raise InvalidInput(f"{parsed['sign']!r} compares with a whole number, got {quoted(parsed['value'])}")
     return Requirement(parsed["key"], _SIGNS[parsed["sign"]], (parsed["value"],))

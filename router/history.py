@@ -41,7 +41,8 @@ class HistoryRecorder:
     def record(self, results: Sequence[RoutedRequest], seconds: float, operation: Operation | None = None) -> None:
         """Add the decisions, which took `seconds`, to the history.
 
-        `operation` says what the requests are for, and defaults to "schedule". A resize or move states this itself.
+        `operation` says what the requests are for, and defaults to "schedule". For a resize or move, the request's
+        `change` is used instead.
         """
         if not self._get_size():
             return
@@ -82,7 +83,8 @@ class HistoryRecorder:
         """Write the buffered entries. If the database is unreachable, raise and keep them for the next flush."""
         with self._flush_lock:
             size = self._get_size()
-            # Limit a row to about a tenth of the history's size, because trimming deletes only whole rows.
+            # One database row holds many entries. Limit it to about a tenth of the history's size, because trimming
+            # deletes only whole rows.
             tenth_of_size = max(1, size // 10)
             remaining = len(self._buffer)
             while remaining:

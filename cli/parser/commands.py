@@ -52,7 +52,7 @@ CSV:
   ssd-01,64,262144,ssd,az1;fast,HW_CPU_X86_AVX2,r1
 
 The hosts and aggregates in the file are added or replaced in one transaction.
-A CSV row sets its host's aggregates, and leaves their other members alone. Allocations never change."""
+A CSV row sets its host's aggregates, and leaves their other members alone. Loading changes no allocation."""
 
 _SCHEDULE_EPILOG = """\
 example request (only `instances` and `resources` are required; resources are per instance):
@@ -195,7 +195,7 @@ def _add_resize_commands(commands: CommandGroup) -> None:
     text = "revert the move if it is not confirmed within this time"
     move.add_argument("--lease", metavar="SECONDS", type=parse_positive_int, help=text)
     for parser in (resize, move, reschedule, confirm, revert):
-        text = "an idempotency key: repeating the command with it has no effect"
+        text = "an idempotency key: a repeat of the command with the same key changes nothing more"
         parser.add_argument("--id", metavar="NAME", help=text)
 
 

@@ -31,7 +31,7 @@ class ResourceFit(Constraint):
         return filters
 
     def allows(self, claim: ProposedClaim) -> bool:
-        change = claim.request.change
+        change = claim.request.change  # A resize or move. A resize in place is checked only in the classes that grow.
         for name, amount in claim.request.resources.items():
             if amount and not (change and change.has_enough(name)):
                 if not (resource := claim.resources.get(name)) or not resource.allows(amount):
@@ -71,7 +71,7 @@ class UnitLimits(_ResourceFilter):
             return f"none has any {self.name} in its inventory{self._suggest_class(hosts)}"
         if largest < self.amount:
             return f"none lets one instance take {self.amount} {self.name}; the most is {largest}"
-        return f"{self.amount} {self.name} breaks the min_unit, max_unit or step_size of each"
+        return f"{self.amount} {self.name} breaks the min_unit, max_unit or step_size of each host"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
         if (resource := hosts.nodes[row].resources.get(self.name)) is None:

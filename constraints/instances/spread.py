@@ -41,7 +41,7 @@ class TopologySpread(SimpleConstraint):
     def validate(self, request: Request) -> None:
         def check(rule: Spread) -> None:
             if rule.selector is None and request.group is None:
-                cause = "it counts the members of the request's `group`; give one, or give this a `selector`"
+                cause = "it counts the members of the request's `group`, which is not set; set it, or add a `selector`"
                 raise InvalidInput(cause)
             check_term(request, rule)
             check_positive(rule.max_skew, ("max_skew",))
@@ -76,11 +76,12 @@ class TopologySpread(SimpleConstraint):
                 break
         domains = eligible_domains(hosts, request, rule).names
         if len(domains) < rule.min_domains:
-            return f"with {len(domains)} of the {rule.min_domains} min_domains, a {rule.over} may hold {rule.max_skew}"
+            too_few = f"the number of eligible domains is {len(domains)}, below the min_domains of {rule.min_domains}"
+            return f"{too_few}, so each {rule.over} may hold at most {rule.max_skew}"
         matches = _counted_by(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
         emptiest = min(domains, key=matches.count)
         ahead = f"each would put its {rule.over} more than {rule.max_skew} ahead of the emptiest"
-        reason = f"{ahead}, {emptiest}, which holds {matches.count(emptiest)} and cannot take it"
+        reason = f"{ahead}, {emptiest}, which holds {matches.count(emptiest)} and cannot take the instance"
         if (left_before & _within_skew(hosts, request, replace(rule, honor_taints=True))).any():
             return f'{reason}; to leave out the domains whose taints are not tolerated, set "honor_taints": true'
         return reason
@@ -96,7 +97,7 @@ class TopologySpread(SimpleConstraint):
             if (domain := domain_of(node.host, node.labels, rule.over)) is None:
                 return False
             matches = _counted_by(claim.counts, request, claim.group.by_host, rule)
-            # A domain below `max_skew` can always take one more instance, so the lowest count is not needed.
+            # Find the lowest count only if the domain has reached `max_skew`. Below that, one more always fits.
             if (count := matches.count(domain)) >= rule.max_skew:
                 domains = claim.plan.spread_domains.get(_plan_key(rule), ())
                 if count > _max_count(request, rule, matches, matches.min_count(domains), len(domains)):

@@ -20,7 +20,7 @@ from shardsched.model.requests.request import Request
 
 
 def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout: float, max_open: int) -> list[Ticket]:
-    """Submit requests that form one batch, as `first_batch_size` defines it."""
+    """Submit one batch of requests, which must be within the size limits and name no instance twice."""
     head = tickets.lock_head(connection)
     submission = _Submission(connection, requests, head, gang_timeout, max_open)
     # Read the claims after the tickets, so that a request placed meanwhile is found as an open ticket or as a claim.
@@ -56,9 +56,9 @@ class _Submission:
         gang_keys = {request.gang_key for request in requests if request.gang}
         for row in tickets.read_where_in(connection, table.c.gang_key, gang_keys, IS_OPEN):
             self._gangs.setdefault(row.request.gang_key, []).append(row)
-        self._answered: dict[int, TicketRow] = {}
+        self._answered: dict[int, TicketRow] = {}  # The tickets that `admit` has returned, by number.
         self._issued = head.last_number
-        self._completed: list[int] = []
+        self._in_full_gangs: list[int] = []  # The tickets of the gangs that got their last member in this batch.
         self._free_slots = _count_free_slots(connection, head.last_number, len(requests), max_open)
 
     def admit(self, request: Request, previous: Placed | Failed | None) -> int | Failed:
@@ -87,8 +87,8 @@ class _Submission:
 
     def write(self, connection: sa.Connection) -> dict[int, TicketRow]:
         """Store the new tickets, and return every ticket that `admit` returned."""
-        head, completed = self._head, set(self._completed)
-        for number in completed & self._answered.keys():
+        head = self._head
+        for number in set(self._in_full_gangs) & self._answered.keys():
             self._answered[number] = self._answered[number]._replace(status=TicketStatus.WAITING, due_at=None)
         if new := [row for row in self._answered.values() if row.number > head.last_number]:
             instance_rows = [{"instance": name, "ticket": row.number} for row in new for name in row.request.instances]
@@ -98,7 +98,7 @@ class _Submission:
                 pipeline.insert(table, [_to_columns(row, head.version) for row in new])
                 pipeline.insert(ticket_instances, instance_rows)
             connection.execute(queue_head.update().values(issued=self._issued))
-        for numbers in chunks([number for number in self._completed if number <= head.last_number]):
+        for numbers in chunks([number for number in self._in_full_gangs if number <= head.last_number]):
             ready = {"status": TicketStatus.WAITING.value, "due_at": None, "version": head.version}
             connection.execute(table.update().where(table.c.number.in_(numbers)).values(ready))
         return self._answered
@@ -131,7 +131,7 @@ class _Submission:
         due_at = members[0].due_at if members else self._head.now + self._gang_timeout
         members.append(self._issue_ticket(request, TicketStatus.GATHERING, due_at=due_at))
         if request.gang and len(members) == request.gang.size:
-            self._completed += [row.number for row in members]
+            self._in_full_gangs += [row.number for row in members]
         return members[-1].number
 
 

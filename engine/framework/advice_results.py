@@ -19,7 +19,7 @@ class AdvisorResults:
     several hosts or racks.
     """
 
-    # The key is the advisor's `id`. The value keeps the advisor too, so that no other object can get that id.
+    # The key is `id(advisor)`. The value keeps the advisor too, so that no other object can get that id.
     _answers: dict[int, tuple[QuestionAdvisor, list[AdvisorAnswer]]] = field(default_factory=dict)
     choices: list["ChosenNode"] = field(default_factory=list)
 

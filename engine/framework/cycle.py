@@ -214,10 +214,10 @@ class Engine:
     def _request_filters(self, request: Request) -> list[Filter]:
         return self._constraints.request_filters(self._hosts, request, self.rules)
 
-    def _no_fit(self, request: Request, partial: _PartialSearch) -> NoFit:
-        steps = partial.funnel.steps
+    def _no_fit(self, request: Request, failed: _PartialSearch) -> NoFit:
+        steps = failed.funnel.steps
         narrowing = [after for before, after in pairwise(steps) if after.left < before.left]
-        no_fit = NoFit(self._shard, len(partial.selections), (steps[0], *narrowing), partial.funnel.reason)
+        no_fit = NoFit(self._shard, len(failed.selections), (steps[0], *narrowing), failed.funnel.reason)
         for plugin in applicable_plugins(self.framework.post_filters, request):
             refusal = no_fit.to_refusal(request)
             if remark := call_plugin(plugin, plugin.post_filter, self._hosts, request, refusal, returns=str | None):
@@ -292,7 +292,8 @@ class Engine:
                 lacking = (each for each in final if len(each.alternates) < self.rules.max_alternates)
                 advice.ask_for_alternates({each.node.cell for each in lacking})
             if self.records_scores:
-                scores[-1][3][:] = self._runners_up(row, ranking, breakdown.ranked_scores)
+                *_, runners_up = scores[-1]  # Only the last instance's details list the next best hosts.
+                runners_up[:] = self._runners_up(row, ranking, breakdown.ranked_scores)
             plan = self._constraints.add_to_plan(hosts, Plan(request, final, tuple(scores)))
             return plan
         finally:
@@ -312,6 +313,7 @@ class Engine:
         repeats_choice: bool = False,
     ) -> Iterator[int]:
         """Return the rows that pass the filters and the advisors, best first. Raises AdviceNeeded."""
+        # `scaled_over` has the nodes over which scores are normalized. Only advisors make it differ from `fits`.
         fits = scaled_over = shape.filters.passing_nodes(request, filters)
         weighers: Sequence[Weigher] = ()
         if advice:
@@ -340,7 +342,7 @@ class Engine:
 
     def _add_alternates(self, request: Request, chosen: list[Selection], rows: Iterator[int]) -> tuple[Selection, ...]:
         """Add alternates to each selection: the next best nodes in its cell, on hosts not chosen for this request."""
-        # One Nova host may manage all bare-metal nodes, so without a group its other nodes can be alternates too.
+        # Without a group, only the chosen nodes are excluded, not their hosts: one host may have all bare-metal nodes.
         identity = attrgetter("host" if request.group else "id")
         used = {identity(selection.node) for selection in chosen}
         by_cell: dict[str, list[Node]] = {selection.node.cell: [] for selection in chosen}
@@ -369,12 +371,12 @@ class Engine:
 
         def prepare() -> _PreparedShape:
             filters = self._constraints.filters(hosts, request, self.rules, self.framework.filters)
-            limited = any(isinstance(step, NUMATopologyFilter) for step in filters)
+            has_numa_filter = any(isinstance(step, NUMATopologyFilter) for step in filters)
             return _PreparedShape(
                 FilterChain(hosts, request, filters, self._stopwatch),
                 Scorer(hosts, request, self.framework.weighers, self._score_caches, self._stopwatch),
                 hosts.images.known_names(request),
-                NumaFitter(hosts, request, self.rules.pool_sizes, applies_ratios=limited),
+                NumaFitter(hosts, request, self.rules.pool_sizes, applies_ratios=has_numa_filter),
             )
 
         change = request.change

@@ -14,7 +14,7 @@ from shardsched.model.requests.request import Request
 # Treat scores this close as tied, because sums that are mathematically equal can differ in their last bits.
 _TIE_TOLERANCE = 1e-12
 
-# The rows that have the same score, in ascending order.
+# The row numbers, in ascending order, of the nodes in the host table that have the same score.
 Tier = Rows | list[int]
 
 
@@ -27,7 +27,7 @@ def rng_for(request: Request, seed: int | None, attempt: int) -> random.Random:
 
 
 def masked_scores(totals: Vector, fits: Mask) -> Vector:
-    """Return a copy of the totals with minus infinity for the nodes that do not fit."""
+    """Return a copy of the nodes' total scores, with minus infinity for the nodes that do not fit."""
     count = np.count_nonzero(fits)
     if 2 * count < len(totals):
         scores, rows = np.full(len(totals), -np.inf), fits.nonzero()[0]

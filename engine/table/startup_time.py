@@ -33,9 +33,9 @@ def has_image_of_known_size(hosts: HostTable, request: Request) -> bool:
 
 
 def find_images(hosts: HostTable, request: Request) -> tuple[list[tuple[Mask, Vector | int]], int]:
-    """Return the request's images of known size, and the number of all its images.
+    """Return the request's images of known size, and its total number of images, including those of unknown size.
 
-    Each image is a pair: the nodes that have it or are pulling it, and its size (on each node, if that differs).
+    Each image is a pair: the nodes that have it or are pulling it, and its size (one number, or one for each node).
     """
     # A request from Nova has one Glance image. A node counts as having it if one of the node's instances uses it.
     if image := request.overrides.image:
@@ -48,7 +48,7 @@ def find_images(hosts: HostTable, request: Request) -> tuple[list[tuple[Mask, Ve
 class StartupEstimator:
     """Estimates start-up times as if each node pulled one image at a time.
 
-    Parallel pulls share the same bandwidth, so the last of them would end at the same time.
+    This also holds for parallel pulls: they share the node's bandwidth, so the last one ends no sooner or later.
     """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:

@@ -19,7 +19,7 @@ class Waiver(StrEnum):
     FORCED_HOST = "forced_host"
     # The instance is already on the node and only its image changes.
     REBUILD = "rebuild"
-    # The instance stays on its host and needs nothing more.
+    # The instance is resized on its current host, and none of its amounts grows.
     SHRINK = "shrink"
     # The request's `zone` is used only for routing. For a request from Nova, a `NodeRule` enforces the zone instead.
     ZONE = "zone"
@@ -45,7 +45,7 @@ class NodeRule(msgspec.Struct, frozen=True, omit_defaults=True):
     negate: bool = False
     # True if a spread rule compares only the domains that pass this rule.
     limits_spread_domains: bool = msgspec.field(default=False, name="narrows_spread")
-    # True if a node that fails the rule only takes no new instances, and may keep its current instances.
+    # True if the rule only blocks new instances, so that a node that fails it may keep its current instances.
     blocks_new_only: bool = msgspec.field(default=False, name="is_temporary")
 
 
@@ -78,7 +78,7 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     sharing_providers: tuple[SharingProvider, ...] = ()
     # The NUMA cells and PCI devices that the host itself will assign.
     guest: Guest | None = None
-    # The number of group members on each host according to the caller, even if the ledger does not have them.
+    # The number of group members on each host according to the caller. They count even if the database lacks them.
     known_members: dict[str, int] = {}
     # The hosts that the instance is on now. Anti-affinity does not keep it away from them.
     current_hosts: tuple[str, ...] = ()

@@ -21,7 +21,7 @@ from shardsched.router import resize
 
 
 class Move(msgspec.Struct, frozen=True, rename={"source": "from", "destination": "to"}):
-    """A planned move. `reason` is `drain`, `pack`, `level`, `shard`, or the step that the instance no longer passes."""
+    """A planned move. `reason` is `drain`, `pack`, `level`, `shard`, or the name of a rule that the instance breaks."""
 
     instance: str
     source: str
@@ -31,7 +31,7 @@ class Move(msgspec.Struct, frozen=True, rename={"source": "from", "destination":
 
 
 class TrialMove(NamedTuple):
-    """A move that the scheduler has yet to accept."""
+    """A move to try in the sandbox, whose scheduler may refuse it."""
 
     instance: str
     cause: MoveCause

@@ -5,14 +5,14 @@ stacking policy, all but one of the workers must decide again.
 """
 
 _LOST_RACES_PER_REQUEST = 0.015
-# A few lost races in a row do not stop a shard that usually loses none from using all of its workers.
+# A shard that usually loses no races may lose this many in a row and still use all of its workers.
 _MAX_BALANCE = 15.0
 # Races with the queue or with other shards go on even with one worker, so the deficit needs a bound.
 _MIN_BALANCE = -1500.0
 
 
 class RaceBudget:
-    """Each request adds a fraction of a lost race to the balance, and each lost race is taken from it."""
+    """The number of races that a shard may still lose. Each request adds a fraction, and each lost race takes one."""
 
     def __init__(self) -> None:
         self._balance = _MAX_BALANCE

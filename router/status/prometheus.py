@@ -74,6 +74,7 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
     if deployment.mirror:
         yield from _mirror_metrics(deployment.mirror)
     queue = deployment.queue
+    # A request is "gathering" while it waits for the other members of its gang to be submitted.
     states = ((["waiting"], queue.waiting), (["gathering"], queue.gathering))
     yield _gauge("queue_requests", "Submitted requests that are in the queue.", ["status"], states)
     for name, help_text, value in (
@@ -121,7 +122,8 @@ def _usage_metrics(prefix: str, label: str, summaries: Mapping[str, ShardSummary
 
 def _load_metric(coverage: Mapping[str, LoadCoverage]) -> Metric:
     counts = (([shard, state], count) for shard, each in coverage.items() for state, count in each._asdict().items())
-    return _gauge("load_hosts", "Enabled hosts, by the state of their measured load.", ["shard", "state"], counts)
+    help_text = "Enabled hosts, by whether their load measurement is fresh, stale or missing."
+    return _gauge("load_hosts", help_text, ["shard", "state"], counts)
 
 
 def _mirror_metrics(mirror: MirrorStatus) -> Iterator[Metric]:

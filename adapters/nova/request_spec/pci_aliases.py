@@ -48,7 +48,7 @@ def _parse_definition(text: str) -> _Definition:
 def _build_request(position: int, entry: str, definitions: Sequence[_Definition], policy: str | None) -> PciRequest:
     name, _, count = (part.strip() for part in entry.partition(":"))
     if not (count.isdecimal() and int(count) <= _MAX_DEVICES):
-        raise Refusal(f"{_ALIAS_KEY} has {quoted(entry)}, which is not NAME:COUNT with at most {_MAX_DEVICES} devices")
+        raise Refusal(f"{_ALIAS_KEY} has {quoted(entry)}; expected 'NAME:COUNT' with a count of at most {_MAX_DEVICES}")
     if not (matching := [definition for definition in definitions if definition.get("name", "").strip() == name]):
         raise Refusal(f"no [pci] alias is named {quoted(name)}; pass the nova.conf of nova-api, which defines it")
     policy = policy or matching[0].get("numa_policy")

@@ -44,7 +44,7 @@ def draw_rebalance_plan(screen: Screen, plan: RebalancePlan, names: ServerNames,
             for move in moves
         )
         screen.table([*names.headings, "FROM", "TO", "REASON", "DETAIL"], rows)
-        packing_note = f", of which packing empties {plural(len(plan.emptied), 'host')}" if plan.emptied else ""
+        packing_note = f"; packing empties {plural(len(plan.emptied), 'host')}" if plan.emptied else ""
         limit_note = " --limit was reached, so there may be more." if plan.reached_limit else ""
         dry_run_note = "" if moves_started else " Nothing was changed."
         screen.line(f"{plural(len(moves), 'move')}{packing_note}.{limit_note}{dry_run_note}")

@@ -39,7 +39,8 @@ def load_weighers(channel: WorkerConnection, paths: list[str], may_call_function
     loaded = []
     for path in paths:
         channel.set_running(path)
-        # Nova calls a function to get a list of classes. Aggregate metadata must not be able to call any function.
+        # If a path names a function, Nova calls it to get classes. That is refused for a path from aggregate metadata,
+        # which could otherwise run any function.
         if not may_call_functions and not inspect.isclass(importutils.import_class(path)):
             raise TypeError("an aggregate's conf:weight_classes can name only classes")
         loaded += [cls() for cls in weights.HostWeightHandler().get_matching_classes([path])]
