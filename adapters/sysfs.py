@@ -15,7 +15,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 # Device kinds by PCI class prefix. Among network controllers, instances can use only virtual functions.
 _DEVICE_CLASSES = {"0x03": "gpu", "0x12": "accelerator", "0x0b40": "accelerator", "0x02": "vf"}
-# These vendors' display controllers are the consoles of management chips and emulators, not GPUs.
+# A display controller from one of these vendors is not a GPU. It only drives the console of a BMC or a virtual machine.
 _CONSOLE_VENDORS = {"1a03", "102b", "19e5", "1234", "1013", "15ad", "1b36", "1af4", "1d0f"}
 # A CPU whose `cpu_capacity` is below this fraction of the machine's highest `cpu_capacity` is an efficiency core.
 _EFFICIENCY_CORE_RATIO = 0.75
@@ -24,9 +24,9 @@ _GPU_NODE = re.compile(r"Node:\s*(\d+)")
 
 
 def discover(root: Path) -> tuple[NumaNode, ...]:
-    """Return the machine's NUMA cells, without offline CPUs. Raises InvalidInput if `root` is not a sysfs.
+    """Return the machine's NUMA nodes, without offline CPUs. Raises InvalidInput if `root` is not a sysfs.
 
-    The `proc` folder beside `root` is read for what sysfs does not say.
+    Facts that sysfs lacks are read from the `proc` folder beside `root`.
     """
     cpus, proc = _CpuReader(root), root.resolve().parent / "proc"
     if not cpus.online:
@@ -42,7 +42,8 @@ def discover(root: Path) -> tuple[NumaNode, ...]:
         node_id: _read_cpu_list_or_bitmap(node_folder / "cpulist", node_folder / "cpumap") & cpus.online
         for node_id, node_folder in folders.items()
     }
-    # A CPU stays online when its NUMA node is offline, and the node then has no folder.
+    # A CPU can be online while its NUMA node is offline and has no folder. Such a CPU goes to the node that its own
+    # folder links to, or else to a new node.
     first_unused_id = min(set(range(len(folders) + 1)) - folders.keys())
     for cpu in numbers_in(cpus.online & ~union(cpu_masks.values())):
         node_id = next(cpus.linked_nodes(cpu), first_unused_id)
@@ -143,7 +144,7 @@ def _read_huge_pages(folder: Path) -> Iterator[HugePages]:
 
 
 def _read_devices(root: Path) -> Iterator[tuple[int, Device]]:
-    """Yield each PCI device that instances can use, with the id of its NUMA cell."""
+    """Yield each PCI device that instances can use, with the id of its NUMA node."""
     for folder in sorted((root / "bus/pci/devices").glob("*")):
         pci_class = _read_text(folder / "class")
         vendor, product = (_read_text(folder / name).removeprefix("0x") for name in ("vendor", "device"))

@@ -43,7 +43,7 @@ def _suggest_fix(key: str, pattern: str, names: Collection[str]) -> str:
             return "; check the id, unless the project is new"
         return "; a route needs the project's id and not its name, and `openstack project list` shows both"
     if pattern.endswith("*"):
-        # A pattern such as `gpu*` is too short to resemble whole names, so the names are cut to about its length.
+        # A pattern such as `gpu*` is too short to resemble a whole name, so compare it with prefixes of the names.
         length = len(pattern) - 1
         names = {f"{name[:end]}*" for name in names for end in (length, length + 1)}
     return suggestion(pattern, names) or "; correct the value, or remove it"

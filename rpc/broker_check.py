@@ -21,7 +21,7 @@ from shardsched.rpc.transport import open_transport
 
 _SECTION: Final = "oslo_messaging_rabbit"
 _TIMEOUT_SECONDS: Final = 10
-# OpenSSL's codes for a certificate that has another host name or IP address.
+# OpenSSL's error codes for a certificate that does not match the host name or the IP address.
 _NAME_MISMATCHES: Final = (62, 64)
 # RabbitMQ's error when a queue or an exchange is declared again with a different flag.
 _MISMATCH: Final = re.compile(
@@ -79,7 +79,7 @@ def check_broker(conf: cfg.ConfigOpts, topic: str, private_topics: Sequence[str]
             command = "rabbitmqctl delete_queue" if mismatch.kind == "queue" else "rabbitmqadmin"
             raise InvalidInput(
                 f"the broker's {mismatch.kind} {quoted(mismatch.name)} was declared with a different {mismatch.flag}; "
-                f"stop its consumers and delete it with `{command}`, or restore [{_SECTION}]"
+                f"stop its consumers and delete it with `{command}`, or restore the earlier options in [{_SECTION}]"
             )
 
 
@@ -151,7 +151,7 @@ def _describe_failure(error: Exception, address: str, virtual_host: str) -> Sche
 def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str) -> None:
     """Raise InvalidInput if the shared queue or its exchange has other flags than we would declare.
 
-    The broker names only one differing flag at a time, so each correction is tried in turn to find them all.
+    The broker names only one differing flag at a time. To find them all, the check is repeated with each one corrected.
     """
     changes: dict[str, str] = {}
     reported = None  # The first mismatch, which the error message names.
@@ -164,8 +164,8 @@ def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str)
             raise InvalidInput(f"[{_SECTION}]: {error}") from None
         mismatch = _first_mismatch(broker, offline.declared_consumers)
         reported = reported or mismatch
-        # Stop when the flags match, or when the corrections name no new option. In the second case they could only undo
-        # earlier ones, so no set of options matches both the queue and the exchange.
+        # Stop when the flags match. Also stop when the corrections name no option that is not yet in `changes`: they
+        # could then only undo earlier corrections, so no set of options matches both the queue and the exchange.
         if not mismatch or not (corrections := _corrections(mismatch, topic)).keys() - changes.keys():
             break
         changes |= corrections

@@ -36,6 +36,7 @@ def translate(policy: FieldReader, builder: ProfileBuilder) -> None:
     if "predicates" in policy:
         _check_predicates(policy, builder)
     else:
+        # An empty path reports the omission for the whole file.
         builder.omit((), "the default predicates on ports and volumes have no equivalent")
     if "priorities" in policy:
         for priority in policy.get_maps("priorities"):

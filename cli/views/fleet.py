@@ -51,7 +51,7 @@ def draw_allocations(screen: Screen, allocations: Sequence[Allocation], names: S
     has_states = any(allocation.state != "placed" for allocation in allocations)
     rows = []
     for claim in allocations:
-        row = [*names.cells(claim.instance), claim.host, claim.shard, claim.project or "-", claim.group or "-"]
+        row = [*names.table_cells(claim.instance), claim.host, claim.shard, claim.project or "-", claim.group or "-"]
         row.append(format_resources(claim.resources))
         if has_states:
             expiry = "" if claim.expires_at is None else f" until {format_time(claim.expires_at)}"

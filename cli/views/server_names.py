@@ -22,10 +22,10 @@ class ServerNames:
 
     @property
     def headings(self) -> list[str]:
-        """The headings of the columns that `cells` fills."""
+        """The headings of the table columns that `table_cells` fills."""
         return ["INSTANCE"] if self._names is None else ["INSTANCE", "NAME"]
 
-    def cells(self, instance: str) -> list[str]:
+    def table_cells(self, instance: str) -> list[str]:
         return [instance] if self._names is None else [instance, self.get(instance) or "-"]
 
     def add_to_json(self, row: object, instance: str) -> dict[str, Any]:

@@ -118,8 +118,8 @@ _NOT_IN_PROFILES: Final = ("profile", "max_report_age", "exclusive_pool_cpus", "
 def get_filter_scheduler_opts(may_be_out_of_tree: OutOfTreeCheck | None = None) -> dict[str, cfg.Opt]:
     """Return the built-in options of [filter_scheduler], followed by the installed plugins' options.
 
-    `may_be_out_of_tree` says whether a filter or weigher name that is not installed could be an out-of-tree class
-    written for nova-scheduler. It is None outside Nova mode, where such classes cannot run.
+    `may_be_out_of_tree` is called with the name of a filter or weigher that is not installed, and says whether it could
+    be an out-of-tree class written for nova-scheduler. It is None outside Nova mode, where such classes cannot run.
     """
     plugin_options = sorted(plugin_catalog.catalog().options.items())
     opts = _FILTER_SCHEDULER_OPTS | {name: _to_oslo_opt(option) for name, option in plugin_options}

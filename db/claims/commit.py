@@ -30,8 +30,8 @@ _ADVANCE_STREAM = PreparedStatement(
     .where(
         workers.c.shard == sa.bindparam("in_shard"),
         workers.c.name == sa.bindparam("stream"),
-        workers.c.owner == sa.bindparam("held_by"),
-        workers.c.epoch == sa.bindparam("sent_under"),
+        workers.c.owner == sa.bindparam("token_owner"),
+        workers.c.epoch == sa.bindparam("token_epoch"),
         workers.c.seq == sa.bindparam("head"),
         Now() < sa.bindparam("deadline", type_=sa.Double),
     )
@@ -59,8 +59,8 @@ class FencingToken(NamedTuple):
     def finish(self, pipeline: Pipeline, changed: Iterable[int]) -> None:
         """Check the token and log the changed nodes. This comes last, so that the deadline is checked at the commit."""
         shard, stream, owner = self.registration
-        expected = {"sent_under": self.epoch, "head": self.head, "deadline": self.deadline}
-        advance = _ADVANCE_STREAM.bind(pipeline.dialect, in_shard=shard, stream=stream, held_by=owner, **expected)
+        expected = {"token_epoch": self.epoch, "head": self.head, "deadline": self.deadline}
+        advance = _ADVANCE_STREAM.bind(pipeline.dialect, in_shard=shard, stream=stream, token_owner=owner, **expected)
         pipeline.run(advance, _require_advanced)
         changelog.append(pipeline, shard, stream, self.head + 1, changelog.EntryKind.USAGE, changed)
 
@@ -113,10 +113,10 @@ def commit(
     nodes = optimistic.as_locked() if optimistic else node_locks.lock(connection, node_ids)
     change = resize.ClaimChange(connection, requests[0], wanted_change, nodes) if wanted_change else None
     if change and not change.main_claim:
-        raise insert.AlreadyAnswered
+        raise insert.AlreadyAnswered  # The instance's claim has changed since the router read it.
     accepted: list[bool] = []
     rows: list[dict[str, Any]] = []
-    holds: list[dict[str, Any]] = []
+    holds: list[dict[str, Any]] = []  # The rows of temporary claims, which are made for Nova's requests.
     for plan in plans:
         request = plan.request
         group = members.get(request.group_key or "") or GroupMembers()
@@ -133,11 +133,11 @@ def commit(
         raise StaleCopy
     if change:
         if rows:
-            pulling = images.record_pulls(connection, plans, rows)
+            pulling_nodes = images.record_pulls(connection, plans, rows)
             changed = change.write(rows[0], shard, plans[0].provisional_token)
             provisional.mark(connection, plans)
             committer.finish(Pipeline(connection), changed)
-            records.log_changes(connection, nodes, pulling, changelog.EntryKind.IMAGES)
+            records.log_changes(connection, nodes, pulling_nodes, changelog.EntryKind.IMAGES)
         return PlanResult(accepted, change.usage)
     if rows or holds:
         _write(connection, list(itertools.compress(plans, accepted)), rows, holds, nodes, committer, optimistic)
@@ -154,14 +154,14 @@ def _write(
     optimistic: OptimisticClaim | None,
 ) -> None:
     changed = {row["node_id"] for row in rows + holds}
-    pulling: set[int] = set()
+    pulling_nodes: set[int] = set()
     rows = insert.with_expiry_times(connection, rows)
     with pipelined(connection) as pipeline:
         write_usage = optimistic.write_usage if optimistic else node_locks.write_usage
         write_usage(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
         if any(plan.selections[0].startup for plan in plans):
             pipeline.flush()
-            pulling = images.record_pulls(connection, plans, rows)
+            pulling_nodes = images.record_pulls(connection, plans, rows)
         if rows:
             insert.insert(pipeline, rows)
         if holds:
@@ -170,7 +170,7 @@ def _write(
             pipeline.flush()
             provisional.mark(connection, plans)
         committer.finish(pipeline, changed)
-    records.log_changes(connection, nodes, pulling, changelog.EntryKind.IMAGES)
+    records.log_changes(connection, nodes, pulling_nodes, changelog.EntryKind.IMAGES)
 
 
 def _add_plan(plan: Plan, shard: str, nodes: LockedNodes, group: GroupMembers, counts: TopologyCounts) -> bool:
@@ -204,6 +204,7 @@ def _add_plan(plan: Plan, shard: str, nodes: LockedNodes, group: GroupMembers, c
                 add(earlier, -1)
             return False
         add(selection, 1)
+        # From now on the audit blames the scheduler if the node's NUMA usage does not fit its topology.
         nodes[selection.node.id].usage.numa_excess_accepted = False
     return True
 

@@ -1,8 +1,8 @@
 """Provisional claims, which use capacity but are not final until the permit and bind plugins have succeeded.
 
 One request's provisional claims share a token, which is stored in their `holder` column. They are provisional for as
-long as the token has a row in the table `holders`. The transaction that deletes that row either keeps the claims, which
-makes them final, or deletes them too. A provisional claim has the same primary key as a final one, so no other request
+long as the token has a row in the table `holders`. Deleting only that row makes the claims final, and deleting the row
+together with the claims cancels them. A provisional claim has the same primary key as a final one, so no other request
 can claim the instance meanwhile. The token expires unless the worker renews it, and it is never renewed past the
 request's deadline, so neither a dead worker nor a hung plugin can keep the capacity.
 """
@@ -76,7 +76,7 @@ class ProvisionalClaims:
 
 
 def delete_expired(connection: sa.Connection, tokens: Collection[str]) -> dict[str, tuple[str, ...]]:
-    """Delete the given tokens that have expired, and return their instances. The caller deletes the claims."""
+    """Delete those of the tokens that have expired, and return their instances. The caller deletes the claims."""
     expired = _lock(connection, tokens, only_expired=True)
     delete_among(connection, holders.c.token, expired)
     return {token: decode_names(instances) for token, instances in expired.items()}
@@ -125,7 +125,7 @@ def confirm(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> l
     delete_among(connection, holders.c.token, valid)
     resize.apply_deferred(connection, [provisional for provisional in pending if provisional.token in valid])
     _drop(connection, {token: instances for token, instances in undecided.items() if token not in valid})
-    # If a token has all its claims but no row in `holders`, an earlier attempt confirmed the token and lost the reply.
+    # A token with all its claims but no row in `holders` was confirmed by an earlier attempt, whose reply was lost.
     confirmed = valid | with_all_claims.difference(undecided)
     return [provisional.token in confirmed for provisional in pending]
 

@@ -31,7 +31,7 @@ class WorkerRegistration(NamedTuple):
 
     shard: str
     name: str
-    owner: str  # A random token, which tells this process from others that have had the same name.
+    owner: str  # A random id, which distinguishes this process from others that have had the same name.
 
 
 class LiveWorker(NamedTuple):
@@ -50,9 +50,10 @@ class WorkerRegistrations:
         self._database = database
 
     def register(self, shard: str, host: str) -> WorkerRegistration:
-        """Register under the host's first free worker name. Names are reused because each leaves a queue on the broker.
+        """Register under the host's first free worker name.
 
-        Routers send the worker nothing until it calls `renew` with `addressable` set.
+        Names are reused, because each new name leaves a queue behind on the broker. Routers send the worker nothing
+        until it calls `renew` with `addressable` set.
         """
         owner = secrets.token_hex(16)
 

@@ -46,9 +46,10 @@ def choices(
             key = device.id not in current_ids, free, device.node, device.model
             interchangeable.setdefault(key, []).append(device)
     # The sort puts the devices that the instance already has first, and then those with the smallest free share.
-    classes = [interchangeable[key] for key in sorted(interchangeable)]
-    for counts in splits(wanted.count, [len(devices) for devices in classes]):
+    groups = [interchangeable[key] for key in sorted(interchangeable)]
+    # Try each way to divide the wanted number of devices among the groups.
+    for counts in splits(wanted.count, [len(group) for group in groups]):
         budget.spend()
-        devices = (device for devices, count in zip(classes, counts, strict=True) for device in devices[:count])
+        devices = (device for group, count in zip(groups, counts, strict=True) for device in group[:count])
         shares = (*earlier_shares, *(DeviceShare(*device, wanted.milli) for device in devices))
         yield from choices(state, requests[1:], nodes, tie_breaks, budget, shares)

@@ -1,4 +1,7 @@
-"""Base classes for filters and weighers that look at one host at a time. They are simpler to write, but slower."""
+"""Base classes for filters and weighers that look at one host at a time.
+
+Such plugins are simpler to write than those that compute on the whole host table, but slower.
+"""
 
 from collections.abc import Mapping
 
@@ -29,6 +32,7 @@ class HostView:
 
     @property
     def instances(self) -> int:
+        """The number of instances on the host."""
         return int(self._hosts.instances[self._row])
 
     def free(self, resource_class: str) -> float:

@@ -47,5 +47,5 @@ def _physical_capacity(resource: Resource) -> float:
 
 
 def _overcommitted_capacity(resource: Resource) -> float:
-    # This differs from `capacity`, because Nova's weigher subtracts reserved CPUs after applying the ratio.
+    # Nova's weigher subtracts reserved CPUs after applying the ratio, whereas `Resource.capacity` subtracts them first.
     return resource.total * resource.allocation_ratio - resource.reserved

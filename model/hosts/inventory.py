@@ -20,7 +20,7 @@ OVERRIDE_PREFIX: Final = "conf:"
 class Host(InputStruct, frozen=True):
     """A host as an agent reports it.
 
-    `attributes` is any JSON for filters, and `bandwidth_mbps` is the host's bandwidth to the image registry.
+    `attributes` is free-form JSON that filters can read. `bandwidth_mbps` is the bandwidth to the image registry.
 
     `enabled=None` and `images=None` keep the stored values. A new host is enabled by default.
     """

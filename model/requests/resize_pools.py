@@ -15,7 +15,7 @@ def with_new_size(request: Request, old_size: Mapping[str, int], amounts: Mappin
     """Return the resized request. Raises InvalidInput for an unknown pool or device.
 
     `old_size` excludes overhead. `amounts` may name `pool:NAME` and `device:MODEL` as well as resource classes.
-    If VCPU changes by more or less than the pools in `amounts` do, the first pool is resized by the difference.
+    If the change in VCPU differs from the total change in the pools' CPUs, the first pool is resized by the difference.
     """
     pool_and_device_names = [_POOL + pool.name for pool in request.cpu_pools] + [
         _DEVICE + each.model for each in request.devices

@@ -9,7 +9,7 @@ from shardsched.router.readiness.policy import CONSUMER_PRIORITIES, choose_state
 
 LOG = logging.getLogger(__name__)
 
-# Even a normal start has brief problems. For this long, only problems that make requests fail at once are logged.
+# Even a normal start has brief problems. For this long after a start, a problem is logged only if it `fails_at_once`.
 _QUIET_START_SECONDS: Final = 3.0
 _WARNINGS: Final = {
     RouterState.STARTING: "Not serving the topic %s yet: %s",
@@ -35,8 +35,8 @@ class SharedQueue:
         self._last_situation: tuple[object, ...] = ()  # The state and the kinds of the problems at the last update.
 
     def update(self, problems: Sequence[Problem], now: float, step_back_after: float, *, may_step_back: bool) -> None:
-        # Requests keep failing when one problem is followed by another, so the timer restarts only after a moment
-        # without any problem.
+        # Requests keep failing when one problem is followed by another, so `_problems_since` is reset only by an update
+        # that has no problems.
         since = now if self._problems_since is None else self._problems_since
         self._problems_since = since if problems else None
         is_overdue = now - since >= step_back_after

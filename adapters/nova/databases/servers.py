@@ -30,7 +30,7 @@ class FoundServers(NamedTuple):
 
 
 def list_servers(databases: NovaDatabases) -> FoundServers:
-    """Return the servers that are not deleted, except those in cell0, which failed to schedule."""
+    """Return the servers of every cell except cell0, where servers that failed to schedule go. Skip deleted servers."""
     return _read(databases, _VISIBLE.where(_INSTANCES.c.deleted == 0), None, with_cell0=False)
 
 

@@ -1,6 +1,6 @@
 """Builds the payloads of the `scheduler.select_destinations` notifications from a RequestSpec as it was received.
 
-Only listed fields are copied, so a cell's database and transport URLs, which a RequestSpec may have, are never sent.
+A RequestSpec may contain a cell's database and transport URLs. They are never sent, as only listed fields are copied.
 """
 
 from collections.abc import Mapping

@@ -40,7 +40,7 @@ def draw_fleet_plan(screen: Screen, plan: FleetPlan, names: ServerNames) -> None
 def draw_rebalance_plan(screen: Screen, plan: RebalancePlan, names: ServerNames, *, moves_started: bool) -> None:
     if moves := plan.moves:
         rows = (
-            [*names.cells(move.instance), move.source, move.destination, move.reason, f"it {move.detail}"]
+            [*names.table_cells(move.instance), move.source, move.destination, move.reason, f"it {move.detail}"]
             for move in moves
         )
         screen.table([*names.headings, "FROM", "TO", "REASON", "DETAIL"], rows)
