@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("--config-file", ConfigSource, "nova.conf, nova-scheduler.conf and shardsched.conf"),
         ("--config-dir", functools.partial(ConfigSource, is_folder=True), "the .d folders of those files"),
     ):
-        text = f"repeatable (default: {default})"
+        text = f"read the configuration from PATH; may be repeated (default: {default})"
         parser.add_argument(flag, dest="sources", action="append", type=source, metavar="PATH", help=text)
     text = "workers per shard (default: 1)"
     parser.add_argument("--workers", metavar="N", type=parse_positive_int, default=1, help=text)

@@ -118,7 +118,7 @@ class Frontend(Protocol):
         """The source of instances' names, if the other system has names besides the ids."""
 
     def may_step_back(self) -> bool:
-        """Return whether the other system's own scheduler may get the calls while this router cannot answer them."""
+        """Return whether this router may leave its calls to the other system's scheduler when it cannot answer them."""
 
     def prepare_to_stop(self) -> None:
         """End any wait that would only delay the router's shutdown."""
@@ -156,9 +156,9 @@ class RouterService:
         )
         endpoints, parts = [endpoint, *self._frontend.endpoints], ledger.message_parts
         if settings.nova:
-            # Deployment tools probe nova-scheduler on TOPIC.HOST.
+            # Deployment tools check nova-scheduler's health on TOPIC.HOST, so the router listens there too.
             names = [name, settings.host]
-            self._server = start_server(transport, topic, names, endpoints, _THREADS, "standby", parts=parts)
+            self._server = start_server(transport, topic, names, endpoints, _THREADS, role="standby", parts=parts)
             # The router shares the topic with nova-scheduler, and joins or leaves it as its readiness changes.
             join_or_leave = partial(self._join_or_leave_topic, SharedQueue(topic, name, self._server.set_priority))
             self._tasks.start("join or leave the topic", _READINESS_SECONDS, join_or_leave)
@@ -183,10 +183,10 @@ class RouterService:
     def _readiness(self) -> Readiness:
         return Readiness(self._state, self._checks.problems())
 
-    def _join_or_leave_topic(self, queue: SharedQueue) -> None:
+    def _join_or_leave_topic(self, rpc_queue: SharedQueue) -> None:
         problems, step_back_after = self._checks.problems(), self._settings.router.step_back_after
-        queue.update(problems, time.monotonic(), step_back_after, may_step_back=self._frontend.may_step_back())
-        self._state = queue.state
+        rpc_queue.update(problems, time.monotonic(), step_back_after, may_step_back=self._frontend.may_step_back())
+        self._state = rpc_queue.state
 
     def _start_queue(self, transport: Any, ledger: Ledger, resources: ExitStack) -> Callable[[], None]:
         """Start the service that places queued requests, and return a function that wakes it after a submission."""

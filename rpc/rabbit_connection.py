@@ -27,7 +27,8 @@ class RabbitConnection(impl_rabbit.Connection):  # type: ignore[misc]
     def ensure_connection(self) -> None:
         """Connect for the first time, or again after a failure."""
         if seconds := self.heartbeat_timeout_threshold:
-            # The library sets the socket's timeout only after it has opened a channel and declared the queues.
+            # Set the socket's timeout now, because oslo.messaging sets it only after it has opened a channel and
+            # declared the queues.
             self.connection.transport_options |= {"read_timeout": seconds, "write_timeout": seconds}
         self._drop_socket()
         super().ensure_connection()

@@ -105,7 +105,10 @@ def _is_error(reply: object) -> bool:
 
 
 class _RouterPartStore:
-    """Stores and reads the parts of large messages through the routers, because a client has no database."""
+    """Stores and reads the parts of large messages through the routers, because a client has no database.
+
+    Here `token` identifies a large message. It is unrelated to the token of an attempt.
+    """
 
     def __init__(self, send: Callable[[str, Mapping[str, Any]], Any]) -> None:
         self._send = send

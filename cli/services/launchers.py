@@ -171,7 +171,7 @@ class _ServiceGroup:
                         self._reload()
                     self._start_missing_children()
             finally:
-                # Stop the router first, because it needs the other services to finish its calls.
+                # Stop the router first, because it cannot finish its calls once the other services have stopped.
                 for names in ([_ROUTER], self._supervisor.names):
                     self._supervisor.stop(names, self._settings.router.timeout + _STOP_MARGIN_SECONDS)
         return 0
@@ -198,7 +198,7 @@ class _ServiceGroup:
             self._supervisor.send_signal(signal.SIGHUP, self._supervisor.names)
 
     def _check_plugins(self, settings: Settings) -> None:
-        """Raise if the workers could not load their plugins, since they would exit and be restarted in a loop."""
+        """Raise if a shard's plugins cannot be loaded. Without this check, its workers would restart in a loop."""
         aggregates: tuple[Aggregate, ...] = ()
         with suppress(Unreachable):
             aggregates = self._ledger.shard_aggregates()

@@ -126,7 +126,7 @@ def _is_continuation(entry: Entry, line: str) -> bool:
         return False
     if not entry.text or not re.match(r"[\w.-]+=", line):
         return True
-    # The line has the form `name=value`. It is ambiguous if the value above has such pairs too, and else a new option.
+    # The line has the form `name=value`. It is ambiguous if the value above also has "=". Otherwise it is a new option.
     if "=" in entry.text:
         raise ValueError(
             f"this indented line could be a new option or a continuation of {entry.key}; "

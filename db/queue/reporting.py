@@ -19,7 +19,7 @@ from shardsched.model.queue.tickets import Ticket, TicketStatus
 
 _TICKETS_SHOWN = 12
 _OUTCOMES_SAMPLED = 1000
-# Report a nomination this long after it expires. Workers normally end it within seconds, even if no router does.
+# The audit reports a nomination that still exists this long after it expired. Workers normally end it within seconds.
 _OVERDUE_SECONDS = 60
 
 
@@ -65,13 +65,14 @@ def _check_nominations(connection: sa.Connection) -> Iterator[Finding]:
     recounted: dict[int, Counter[str]] = {}
     for capacity in nominated:
         recounted.setdefault(capacity.node_id, Counter()).update(capacity.amounts)
+    # In a node's stored usage, the nominated amounts are under the JSON key "held".
     has_nomination = nodes.c.usage.contains('"held"') | nodes.c.id.in_(sa.select(reservations.c.node_id))
     query = sa.select(nodes.c.id, nodes.c.host, nodes.c.usage).where(has_nomination)
     for node_id, host, usage in connection.execute(query):
         stored = decode_usage(usage).nominated
         actual = {name: amount for name, amount in recounted.get(node_id, Counter()).items() if amount > 0}
         if stored != actual:
-            message = f"the host {host} is recorded as keeping {stored} for queued requests, but they hold {actual}"
+            message = f"the host {host} records {stored} as reserved, but queued requests have reserved {actual} on it"
             yield Finding("fault", "held", host, message)
     rows = {row.number: row for row in tickets.by_numbers(connection, {capacity.ticket for capacity in nominated})}
     for number, expires_at in {capacity.ticket: capacity.expires_at for capacity in nominated}.items():
@@ -99,6 +100,7 @@ def _check_gangs(connection: sa.Connection) -> Iterator[Finding]:
             message = f"the gang {gang.name} has {len(members)} of its {gang.size} members {status.value}"
             yield Finding("fault", "gang", gang.name, message)
     is_ticket = (claims.c.gang_key == table.c.gang_key) & (claims.c.request_id == table.c.request_id)
+    # A claim is `excused` if it was made without the placement rules, as for an adopted instance.
     is_claimed = sa.exists().where(is_ticket, ~IS_PROVISIONAL, ~claims.c.excused)
     for row in tickets.read(connection, IS_OPEN, table.c.gang_key.is_not(None), is_claimed):
         message = f"{row.request.id} has a claim, though its gang is still {row.status.value}"

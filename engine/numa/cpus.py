@@ -21,7 +21,7 @@ Demands = Sequence[SharedCpuDemand]
 
 class CpuRequirement(NamedTuple):
     cpu_mask: int  # The mask of CPUs to choose from.
-    cpus: int  # The minimum number of CPUs to pin.
+    cpu_count: int  # The minimum number of CPUs to pin.
     whole_cores: bool = False  # True to pin whole cores, as few as possible.
 
 
@@ -49,15 +49,15 @@ def pin(
         # With `taken_cpus` this is a recursive call, and its caller has already checked the shared demands.
         return [] if taken_cpus or can_supply(usable, shared_demands) else None
     requirement, later_requirements = requirements[0], requirements[1:]
-    other_demands = [*((other.cpu_mask, other.cpus) for other in later_requirements), *shared_demands]
-    requirement = CpuRequirement(requirement.cpu_mask & usable, requirement.cpus, requirement.whole_cores)
+    other_demands = [*((other.cpu_mask, other.cpu_count) for other in later_requirements), *shared_demands]
+    requirement = CpuRequirement(requirement.cpu_mask & usable, requirement.cpu_count, requirement.whole_cores)
     if requirement.whole_cores:
-        masks = _whole_cores(state, requirement, other_demands, tie_breaks)
+        masks = _whole_core_masks(state, requirement, other_demands, tie_breaks)
     else:
-        masks = _threads(state, requirement, usable, other_demands, tie_breaks)
+        masks = _thread_masks(state, requirement, usable, other_demands, tie_breaks)
     for cpus in masks:
         budget.spend()
-        if cpus.bit_count() < requirement.cpus:
+        if cpus.bit_count() < requirement.cpu_count:
             return None
         if can_supply(usable & ~cpus, other_demands):
             later_masks = pin(state, later_requirements, shared_demands, tie_breaks, budget, taken_cpus | cpus)
@@ -66,7 +66,7 @@ def pin(
     return None
 
 
-def _whole_cores(
+def _whole_core_masks(
     state: HostNumaState, requirement: CpuRequirement, other_demands: Demands, tie_breaks: TieBreaks
 ) -> Iterator[int]:
     """Yield masks of whole cores that meet the requirement, the preferred choice first."""
@@ -74,13 +74,13 @@ def _whole_cores(
     if tie_breaks.current_assignment:
         pinned = tie_breaks.current_assignment.pinned
         cores.sort(key=lambda core: not core & pinned)
-    yield _take_until(cores, requirement.cpus)
-    # The first choice failed, because it used cores that another requirement needs. Cores that are interchangeable for
-    # all other requirements form a class, so only the number taken from each class matters.
+    yield _take_until(cores, requirement.cpu_count)
+    # This is reached only if the first choice used cores that another requirement needs. Cores that are
+    # interchangeable for all other requirements form a class, so only the number taken from each class matters.
     equivalent: dict[tuple[int, ...], list[int]] = {}
     for core in cores:
         equivalent.setdefault((core.bit_count(), *(bool(core & mask) for mask, _ in other_demands)), []).append(core)
-    yield from _class_combinations(list(equivalent.values()), requirement.cpus)
+    yield from _class_combinations(list(equivalent.values()), requirement.cpu_count)
 
 
 def _class_combinations(classes: Sequence[Sequence[int]], cpus_needed: int) -> Iterator[int]:
@@ -94,7 +94,7 @@ def _class_combinations(classes: Sequence[Sequence[int]], cpus_needed: int) -> I
                 yield sum(cores[:count]) | rest
 
 
-def _threads(
+def _thread_masks(
     state: HostNumaState, requirement: CpuRequirement, usable: int, other_demands: Demands, tie_breaks: TieBreaks
 ) -> Iterator[int]:
     """Yield masks of CPUs that meet the requirement and need not be whole cores, the preferred choice first."""
@@ -110,17 +110,17 @@ def _threads(
             # those cores in full and take fewer single threads, to avoid splitting a free core.
             cpus = group.cpus & requirement.cpu_mask & ~kept
             single_threads = list(bits(cpus & ~sum(free_cores)))
-            cpus_needed = requirement.cpus - yielded_count
+            cpus_needed = requirement.cpu_count - yielded_count
             core_count = min(len(free_cores), max(0, math.ceil((cpus_needed - len(single_threads)) / group.threads)))
             single_count = max(0, cpus_needed - core_count * group.threads)
             yield from chain(single_threads[:single_count], *map(bits, free_cores[:core_count]))
             yield from chain(single_threads[single_count:], *map(bits, free_cores[core_count:]))
             yielded_count += cpus.bit_count()
 
-    yield _take_until(in_order(), requirement.cpus)
-    # The first choice failed. Now take a CPU only if the other requirements can still be met without it. This finds a
-    # solution whenever one exists.
-    selected_cpus, cpus_needed = 0, requirement.cpus
+    yield _take_until(in_order(), requirement.cpu_count)
+    # This is reached only if the first choice failed. Now take a CPU only if the other requirements can still be
+    # met without it. This finds a solution whenever one exists.
+    selected_cpus, cpus_needed = 0, requirement.cpu_count
     for cpu in in_order():
         if can_supply(usable & ~selected_cpus & ~cpu, [(requirement.cpu_mask, cpus_needed - 1), *other_demands]):
             selected_cpus, cpus_needed = selected_cpus | cpu, cpus_needed - 1
@@ -160,8 +160,8 @@ def _groups_in_order(
             free = (group.cache & usable).bit_count()
             return (
                 bool(group.cpus & tie_breaks.scarce_cpus),
-                free < requirement.cpus,
-                free if free >= requirement.cpus else -free,
+                free < requirement.cpu_count,
+                free if free >= requirement.cpu_count else -free,
             )
 
         groups.sort(key=lambda pair: rank(pair[0]))

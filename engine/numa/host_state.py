@@ -49,7 +49,7 @@ class HostNumaState:
 
     @functools.cached_property
     def whole_cores(self) -> list[list[int]]:
-        """For each core group, the cores whose threads are all free to pin."""
+        """For each group of interchangeable cores, the masks of the cores whose threads are all free to pin."""
         free = self.free_cpus
         return [[core for core in group.cores if core & free == core] for group in self.masks.groups]
 
@@ -76,15 +76,15 @@ class HostNumaState:
         demands = sum(count for _, count in self.shared_cpu_demands())
         return max(0, min(self.free_cpus.bit_count(), (self.free_cpus | self.shared_cpus).bit_count() - demands))
 
-    def unguaranteed_cpus_on(self, node: int) -> int:
+    def unguaranteed_cpus_on(self, numa_node: int) -> int:
         """Return how many of a NUMA node's CPUs are neither pinned nor guaranteed to shared pools on it."""
-        cpus = self.masks.nodes[node]
+        cpus = self.masks.nodes[numa_node]
         guaranteed = sum(count for mask, count in self.numa_usage.shared_demands if mask & cpus == mask)
         return (cpus & (self.free_cpus | self.shared_cpus)).bit_count() - guaranteed
 
-    def pinnable_cpus_on(self, node: int, cpus: int) -> int:
+    def pinnable_cpus_on(self, numa_node: int, cpus: int) -> int:
         """Return how many of the CPUs in the mask `cpus` can still be pinned on a NUMA node."""
-        return max(0, min((self.masks.nodes[node] & cpus).bit_count(), self.unguaranteed_cpus_on(node)))
+        return max(0, min((self.masks.nodes[numa_node] & cpus).bit_count(), self.unguaranteed_cpus_on(numa_node)))
 
     def shared_cpu_demands(self, extra_vcpus: int = 0) -> list[SharedCpuDemand]:
         """Return the number of CPUs that the shared set must supply within each mask."""

@@ -34,7 +34,7 @@ ChosenProviders = tuple[tuple[GroupPart, int], ...]
 def list_parts(
     query: ProviderQuery, candidates: Sequence[ProviderCandidate], sharing: Sequence[SharingProvider]
 ) -> list[GroupPart]:
-    """Return the unsuffixed group's parts, and then the other groups with the hardest to place first."""
+    """Return the unsuffixed group's parts, and then one part for each suffixed group, the hardest to place first."""
     unsuffixed = query.groups[0]
     usable = [
         position
@@ -79,7 +79,7 @@ def _options(
 class AllocationSearch:
     """Iterates over a node's distinct allocations, starting with those that use the fullest providers.
 
-    Providers with different `equivalence_keys` are never interchangeable.
+    `equivalence_keys` maps a candidate's position to a key. Candidates whose keys differ are never interchangeable.
     """
 
     def __init__(
@@ -118,6 +118,7 @@ class AllocationSearch:
         """Return a value that is equal for two candidates only if they are interchangeable in this query."""
         candidate, unsuffixed = self._candidates[position], self._query.groups[0]
         # Under same_subtree, a provider's place in the tree matters. Only sibling leaves are interchangeable.
+        # `ancestors` includes the candidate itself, so a leaf is in exactly one candidate's `ancestors`.
         is_leaf = self._query.same_subtree and sum(position in other.ancestors for other in self._candidates) == 1
         tree_position = (
             (candidate.ancestors - {position} if is_leaf else position) if self._query.same_subtree else None

@@ -37,7 +37,7 @@ class Occupant:
 
     @property
     def level(self) -> float:
-        """The priority by which victims are compared. An occupant that is leaving anyway comes before all others."""
+        """The occupant's priority, or minus infinity if it is already leaving. Lower levels are preempted first."""
         return -math.inf if self.is_leaving else self.priority
 
     @cached_property
@@ -154,7 +154,7 @@ class Occupancy:
         for name, gap in missing.items():
             largest = -self._min_by_row(-self._amounts(name), may_be_victim)[candidates]
             counts = np.maximum(counts, np.ceil(gap[candidates] / np.maximum(largest, 1)))
-        # One victim has the highest priority, and each of the others has at least the lowest.
+        # The sum of the priorities is at least the highest priority for one victim, plus the lowest for each other one.
         lowest: Vector = self._min_by_row(self._priorities, may_be_victim)[candidates]
         priority_sums = np.add(priority_bounds[candidates], np.multiply(counts - 1, lowest))
         for index in np.lexsort((priority_sums, counts, priority_bounds[candidates])).tolist():

@@ -93,7 +93,7 @@ class DomainColumns:
         """Return the label's numbering. A new object is made when the codes change, so it can serve as a cache key."""
         return self._numberings.get(over, lambda: _DomainNumbering(over))
 
-    def replace(self, topology_counts: TopologyCounts) -> None:
+    def replace_counts(self, topology_counts: TopologyCounts) -> None:
         self.topology_counts = topology_counts
         self._count_arrays.clear()
 
@@ -113,9 +113,9 @@ class DomainColumns:
             if code := numbering.code_of.get(domain):
                 count_array.values[code] = domain_counts.by_domain.get(domain, 0)
         count_array.applied_changes = len(domain_counts.changed)
-        # During a move, the counts include the request's own instance. Subtract it in a copy of the cached array.
         if not matches.own_domains:
             return count_array.values, count_array.node_codes
+        # During a move, the counts include the request's own instance. Subtract it in a copy of the cached array.
         values = count_array.values.copy()
         for domain in matches.own_domains:
             if code := numbering.code_of.get(domain):

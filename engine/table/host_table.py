@@ -180,7 +180,7 @@ class HostTable(NodeTable):
 
     def set_topology_counts(self, counts: TopologyCounts) -> None:
         """Replace the counts by topology domain, which are also read again for each batch."""
-        self.domains.replace(counts)
+        self.domains.replace_counts(counts)
 
     def add(self, node: Node, request: Request, count: int = 1, assignment: Assignment | None = None) -> None:
         """Count an instance of the request on the node. A negative count removes the instance."""

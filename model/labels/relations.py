@@ -20,7 +20,7 @@ def has_relations(request: Request) -> bool:
 
 
 def anti_affinity_keys(request: Request, other: Request) -> set[str]:
-    """Return the keys of the anti-affinity rules that keep the two apart, whether a request's or their group's."""
+    """Return the keys of the anti-affinity rules that keep the two apart. Either request or their group may set one."""
     keys = {term.over for term in required_anti_affinity(request) if is_selected(other, term)}
     keys |= {term.over for term in required_anti_affinity(other) if is_selected(request, term)}
     if (group := request.group) and request.group_key == other.group_key:

@@ -56,7 +56,7 @@ class MoveRecord(msgspec.Struct, frozen=True, kw_only=True, rename={"source": "f
         has_failed = self.status not in (MoveStatus.RUNNING, MoveStatus.COMPLETED)
         decision: Decision = Placed("", (Placement(self.instance, self.destination, ()),))
         if has_failed:
-            # No call to the scheduler returns these codes, so ErrorCode does not list them.
+            # ErrorCode accepts codes that it does not list. It omits these, because no scheduling call returns them.
             decision = Failed(ErrorCode(f"migration_{self.status}"), f"to {self.destination}: {self.message}")
         return Account(
             request_id=self.request_id or "-",

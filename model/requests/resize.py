@@ -29,7 +29,7 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     growth: dict[str, int] = {}  # How far the new size exceeds the old size. Only the growth counts against a quota.
     is_resized: bool = False  # True if the instance's resources, flavor, pools or devices change.
     is_in_place: bool = False  # True if the instance stays on its host.
-    # True if the instance stays on its host and needs nothing more, so the host's rules cannot refuse the change.
+    # True if the instance stays on its host and needs only what it already has, so no host rule can refuse the change.
     only_shrinks: bool = msgspec.field(default=False, name="shrinks")
     alternates: tuple[str, ...] = ()  # The hosts to try first, if they still pass the filters.
     lease: int | None = None  # Seconds until the new claim expires.

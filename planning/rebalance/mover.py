@@ -43,7 +43,7 @@ class MoveRequests(Protocol):
     """In Nova mode, the requests that Nova would send to move the instances."""
 
     @property
-    def shared(self) -> Mapping[str, Request]:
+    def shared_requests(self) -> Mapping[str, Request]:
         """Each instance's request without its name and its host. Instances with equal requests share one object."""
 
     def complete_request(self, instance: str, /) -> Request | str:
@@ -55,7 +55,7 @@ class Mover:
 
     def __init__(self, sandbox: Sandbox, move_requests: MoveRequests | None = None) -> None:
         self._sandbox, self._move_requests = sandbox, move_requests
-        self.fleet = PlannedFleet(sandbox, move_requests.shared if move_requests else None)
+        self.fleet = PlannedFleet(sandbox, move_requests.shared_requests if move_requests else None)
         self.disruptions_allowed = DisruptionsAllowed(sandbox.ledger.disruption_statuses())
         self.moves: list[Move] = []
         # For each move, the instance as it was before the move, and the request that moved it.

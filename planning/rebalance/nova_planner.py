@@ -99,7 +99,7 @@ def _migrations(moves: Sequence[Move], servers: MovableServers) -> Iterator[Plan
     """Yield a migration for each move. It waits for the previous move of a server that a rule may relate to its own."""
     last_in_scope: dict[tuple[str, str | None], str] = {}
     for move in moves:
-        state, request = servers.states[move.instance], servers.requests.shared[move.instance]
+        state, request = servers.states[move.instance], servers.requests.shared_requests[move.instance]
         # A scope is a set of servers that one rule can relate: a group, or for a label selector, a whole project.
         scopes: list[tuple[str, str | None]] = [("group", request.group_key)] if request.group else []
         if request.labels or dependencies_of(request).terms:

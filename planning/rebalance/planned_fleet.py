@@ -37,7 +37,7 @@ class MeasuredFleet(NamedTuple):
 class PlannedFleet:
     """The fleet after the planned moves. Daemon sets' instances never move or block a drain, but affinity counts them.
 
-    In Nova mode, `move_requests` has the request that Nova would send to move each instance (`MoveRequests.shared`).
+    In Nova mode, `move_requests` has the request that Nova would send to move each instance.
     These replace the instances' stored requests.
     """
 

@@ -1,6 +1,6 @@
 """Queues one shard's batches, sends them to its workers, and fails over when a worker does not reply.
 
-A batch is one caller's requests for this shard. While the workers are busy, batches wait here and share the next call.
+A batch is one caller's requests for this shard. While the workers are busy, batches wait, and are then sent together.
 A request that waits on a worker for a slow plugin leaves the queue, and a separate call collects its decision.
 """
 
@@ -56,7 +56,7 @@ class ShardQueue:
         self._workers, self._registry = registry.client, registry
         self._lock = threading.Lock()
         self._waiting: deque[ShardBatch] = deque()
-        self._collecting: set[ShardBatch] = set()
+        self._collecting: set[ShardBatch] = set()  # The batches whose requests wait on a worker for a slow plugin.
         self._chooser = WorkerChooser()
         self._call_count = self._request_count = 0
 
@@ -127,10 +127,10 @@ class ShardQueue:
         """Send waiting batches to idle workers, and fail the batches that are expired, cancelled or have no worker."""
         if not self._waiting:
             return
-        orphans: list[ShardBatch] = []
+        batches_without_worker: list[ShardBatch] = []
         if not self._registry.live_workers(self._shard):
             with self._lock:
-                orphans = list(self._waiting)
+                batches_without_worker = list(self._waiting)
             self._registry.refresh([self._shard])
         with self._lock:
             now = time.monotonic()
@@ -139,11 +139,11 @@ class ShardQueue:
             workers = self._registry.live_workers(self._shard)
             # Cancelling a call increments the workers' epochs (fencing tokens). Read the cancellations after the
             # workers, so that a cancelled batch is never sent under a new, valid epoch.
-            if tokens := self._registry.cancelled_calls:
-                cancelled = [batch for batch in self._waiting if batch.call_token in tokens]
+            if cancelled_calls := self._registry.cancelled_calls:
+                cancelled = [batch for batch in self._waiting if batch.call_token in cancelled_calls]
                 self._fail(cancelled, Failed.of(Abandoned(), self._shard))
             if not workers and self._registry.is_reliable:
-                self._fail(orphans, self._no_live_worker())
+                self._fail(batches_without_worker, self._no_live_worker())
             while self._waiting and (worker := self._chooser.start_batch(workers, len(self._waiting[0].requests), now)):
                 self._spawn(partial(self._send, worker, self._take_batches(), now))
 

@@ -51,7 +51,7 @@ def build_batches(
     busy_shards: Collection[str],  # These shards have an attempt in progress.
     slow_shards: Collection[str],  # These shards are slow to answer, so their entries do not hold up other entries.
     usage: QuotaUsage,
-    preemptors: Collection[QueueEntry],  # These entries have announced victims, so their quota is reserved.
+    preemptors: Collection[QueueEntry],  # These entries have preempted instances, so their quota is reserved.
     yields_to: _YieldsTo,  # Given an entry, returns the starved entry, if any, that must get the quota first.
     lowest_priority: _LowestPriority,  # Returns the lowest priority among a project's instances.
 ) -> tuple[list[AttemptBatch], dict[QueueEntry, str]]:
@@ -90,11 +90,12 @@ def build_batches(
             # Postpone this entry, because whether it is over quota depends on the outcome of the earlier entries.
             record_priority(entry, shards)
             continue
-        # Count the entry, unless it is over quota and has failed before. Its retries would keep delaying its project.
+        # An entry that is over quota and has failed before is not counted, because each of its retries would then
+        # postpone the project's later entries.
         with_earlier_entries.spend(() if shortfall and entry.backoff.failure else requests)
         is_outranked = any(top_priority.get(shard, -math.inf) > entry.waiter.priority for shard in shards)
-        is_free = blocked_shards.isdisjoint(shards) and (shards in batches or used_shards.isdisjoint(shards))
-        may_send = is_free and not is_outranked
+        shards_are_free = blocked_shards.isdisjoint(shards) and (shards in batches or used_shards.isdisjoint(shards))
+        may_send = shards_are_free and not is_outranked
         is_added = may_send and batches.setdefault(shards, AttemptBatch(shards)).try_add(entry)
         if is_added:
             used_shards |= shards

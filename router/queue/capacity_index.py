@@ -22,10 +22,11 @@ _LackingClass = str | None
 class CapacityIndex:
     """Keeps identical entries in one list, oldest first. A release wakes (retries) only the first entries of a list.
 
-    The others stay unschedulable, so after finding room for an entry, the caller must wake its `next_identical`.
+    The others are not retried, so after finding room for an entry, the caller must wake its `next_identical`.
 
-    Entries that differ only in their labels are in one "shared" list if they would lack capacity with any labels. If an
-    entry's labels may have caused a later refusal, the caller must wake the entries that `with_other_labels` yields.
+    Entries that differ only in their labels are in one "shared" list if they lack capacity regardless of their labels.
+    If one of them is later refused for a reason that may depend on its labels, the others might still fit, so the
+    caller must wake the entries that `with_other_labels` yields.
     """
 
     def __init__(self) -> None:
@@ -34,7 +35,7 @@ class CapacityIndex:
         )
         self._smallest_need: dict[tuple[str, _LackingClass], float] = {}
         self._positions: dict[QueueEntry, tuple[frozenset[str], _LackingClass, Hashable]] = {}
-        # The entries of each shared list, grouped by their shapes, which include their labels.
+        # The entries of each shared list, grouped by `shapes` (an entry's requests as JSON, including their labels).
         self._shared: dict[Hashable, dict[Hashable, set[QueueEntry]]] = {}
 
     def shards(self) -> set[str]:
@@ -46,7 +47,7 @@ class CapacityIndex:
     def add(self, entry: QueueEntry, failure: AttemptFailure, *, follows_identical: bool) -> None:
         """Add an entry that was refused for lack of capacity.
 
-        `follows_identical` says that the entry cannot be placed before an older entry with identical requests.
+        `follows_identical` is True if every older entry with identical requests must be placed before this one.
         """
         lack, amount = _scarcest(entry, failure) if failure.requeue_on is RequeueOn.FREE_CAPACITY else (None, 0)
         key: Hashable = entry.shapes if follows_identical else entry.number

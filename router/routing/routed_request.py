@@ -23,7 +23,7 @@ class ShardOrder(NamedTuple):
     shards: tuple[str, ...]
     profile: str | None = None  # The route's default profile.
     # A shard that is tried although the route does not lead there, because the request names one of its hosts or moves
-    # from one. Such a shard refuses the request if the shard is isolated.
+    # from one. If that shard is isolated (it takes only the requests that are routed to it), it refuses the request.
     unrouted_shard: str | None = None
 
     def apply_to(self, request: Request) -> Request:
@@ -45,7 +45,7 @@ class RoutedRequest:
     # True if `decision` is a failure that the router produced because no worker answered. Nothing has then checked
     # whether an earlier copy of the request was placed.
     failed_in_router: bool = False
-    short_of_quota: bool = False  # True if the project's quota does not cover everything that the call asks for.
+    short_of_quota: bool = False  # True if the project's requests in this call together exceed its remaining quota.
     is_deferred: bool = False  # True while the request waits on a worker for a slow plugin.
     # For the current shard only: how many sends got no decision, and whether a worker timed out.
     resends: int = 0

@@ -31,7 +31,7 @@ _KINDS_WITH_CHANGING_MESSAGES = ("stale_mirror", "dead_cell")
 
 
 class _FamilyCollector:
-    """Presents metric families that are already built as a collector, which is what a registry takes."""
+    """A Prometheus collector that yields metric families that are already built. A registry accepts only collectors."""
 
     def __init__(self, families: Iterable[Metric]) -> None:
         self._families = families
@@ -50,7 +50,7 @@ def render(collector: StatusCollector, router_metrics: RouterMetrics) -> bytes:
         _gauge("database_up", "Whether this router can read the ledger.", [], [((), not health.database_error)]),
         _gauge("broker_up", "Whether this router can send to the broker.", [], [((), not health.broker_error)]),
         _gauge("ready", "Whether this router's /readyz succeeds.", [], [((), is_ready)]),
-        _gauge("router_state", "Whether this router takes calls from the topic.", ["state"], [([readiness.state], 1)]),
+        _gauge("router_state", "Always 1. The label names this router's state.", ["state"], [([readiness.state], 1)]),
     ]
     if settings.nova:
         placement_up = [((), not readiness.has(PLACEMENT))]
@@ -96,7 +96,7 @@ def _warnings_metric(all_warnings: Sequence[warnings.ShardingWarning]) -> Metric
         length = 0 if kind in _KINDS_WITH_CHANGING_MESSAGES else _MAX_MESSAGE_LENGTH
         counts.update((kind, each.subject, each.message[:length]) for each in of_kind)
     labels = ["kind", "subject", "message"]
-    return _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", labels, counts.items())
+    return _gauge("sharding_mistakes", "Warnings that `shardsched status` lists.", labels, counts.items())
 
 
 def _usage_metrics(prefix: str, label: str, summaries: Mapping[str, ShardSummary | ZoneSummary]) -> Iterator[Metric]:

@@ -23,7 +23,7 @@ class ClaimRenewer:
 
     @contextmanager
     def keep_renewed(self, cycles: CyclesByToken) -> Iterator[None]:
-        """Renew these tokens until the block ends. If a token's claims are lost, interrupt its cycle."""
+        """Renew these tokens' claims until the block ends. If a token's claims are lost, interrupt its cycle."""
         with self._lock:
             self._cycles.update(cycles)
         try:
@@ -34,7 +34,7 @@ class ClaimRenewer:
                     del self._cycles[token]
 
     def renew(self) -> None:
-        """Renew every token. Call this several times within `PROVISIONAL_SECONDS`."""
+        """Renew the claims of every token. Call this several times within `PROVISIONAL_SECONDS`."""
         with self._lock:
             cycles = dict(self._cycles)
         results = self._claims.renew(list(cycles)) if cycles else []

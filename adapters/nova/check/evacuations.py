@@ -22,19 +22,19 @@ NO_REQUEST: Final = "its RequestSpec cannot be scheduled; `shardsched nova check
 class EvacuationRequests:
     """The evacuation requests of some servers.
 
-    `shared` maps a server's UUID to a request that all servers with an equal spec share. It omits the servers whose
-    spec cannot be translated. A plan considers every server but moves only a few, so `complete_request` builds the
-    request of one server only when it is needed.
+    `shared_requests` maps a server's UUID to a request that all servers with an equal spec share. It omits the servers
+    whose spec cannot be translated. A plan considers every server but moves only a few, so `complete_request` builds
+    the request of one server only when it is needed.
     """
 
     def __init__(self, replay: Replay, servers: Sequence[Server]) -> None:
         self._replay, self._cloud = replay, CachedHostsCloud(replay.ledger)
-        self.shared: dict[str, Request] = {}
+        self.shared_requests: dict[str, Request] = {}
         self._specs: dict[str, tuple[Server, RequestSpec]] = {}
         on_hosts = [server for server in servers if server.host]
         for server, spec, request in _translate_shared(replay, on_hosts, self._cloud):
             if isinstance(request, Request) and isinstance(spec, RequestSpec):
-                self.shared[server.uuid], self._specs[server.uuid] = request, (server, spec)
+                self.shared_requests[server.uuid], self._specs[server.uuid] = request, (server, spec)
         self._added_rules: dict[str, tuple[NodeRule, ...]] = {}
         # Servers that have the same spec and the same added rules share one request. The key is `id(spec)` and the
         # rules.
@@ -44,8 +44,8 @@ class EvacuationRequests:
         """Add node rules to a server's request. Call this at most once for each server."""
         self._added_rules[uuid], (_, spec) = rules, self._specs[uuid]
         if (key := (id(spec), rules)) not in self._restricted_requests:
-            self._restricted_requests[key] = self._with_added_rules(uuid, self.shared[uuid])
-        self.shared[uuid] = self._restricted_requests[key]
+            self._restricted_requests[key] = self._with_added_rules(uuid, self.shared_requests[uuid])
+        self.shared_requests[uuid] = self._restricted_requests[key]
 
     def complete_request(self, uuid: str) -> Request | str:
         """Return the request that moves the server in a planner's copy of the fleet, or why there is none."""

@@ -105,11 +105,11 @@ class MigrationExecutor:
             self.stop_reason, self._pending = reason, []
             waiting = "; waiting for the running moves, unless you press Ctrl-C" if self.running else ""
             listener.warn(f"no more moves will start, because {reason}{waiting}")
-        moved_by_others = observation.moving.keys() - {move.instance for move in self.running}
+        moved_by_others = observation.hosts_by_moving_server.keys() - {move.instance for move in self.running}
         listener.show_counts(len(self.state.completed), len(self.running), len(self._pending), len(moved_by_others))
         if self._must_plan and not self.stop_reason:
             self.plan()
-        elif planned := choose_next(self._pending, observation.moving, self._options.limits):
+        elif planned := choose_next(self._pending, observation.hosts_by_moving_server, self._options.limits):
             self._start(planned, observation, listener, is_interrupted)
         elif self._pending or any(map(self._is_awaited, self.running)):
             time.sleep(_POLL_SECONDS)
@@ -127,8 +127,8 @@ class MigrationExecutor:
         self._read_at = observation.moves.read_at
         for error in observation.nova.cell_errors.values():
             listener.warn(f"the migrations of one cell are not counted: {error}")
-        if observation.moving.keys() != self._moving_servers:
-            self._moving_servers, self._last_progress_at = observation.moving.keys(), self._read_at
+        if observation.hosts_by_moving_server.keys() != self._moving_servers:
+            self._moving_servers, self._last_progress_at = observation.hosts_by_moving_server.keys(), self._read_at
         followed = [move for move in observation.moves.records if self.state.follows(move)]
         self.running = [move for move in followed if move.ended_at is None]
         for move in followed:

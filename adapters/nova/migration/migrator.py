@@ -27,7 +27,7 @@ class MigrationObservation(NamedTuple):
     nova: MigrationState
 
     @property
-    def moving(self) -> dict[str, set[str]]:
+    def hosts_by_moving_server(self) -> dict[str, set[str]]:
         """The source and destination hosts of each server that is being moved."""
         return busy_hosts(self.nova.in_progress, self.moves.open)
 

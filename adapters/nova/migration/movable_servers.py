@@ -71,8 +71,8 @@ class MovableServerReader:
         requests = EvacuationRequests(self._replay, [state.server for state in states.values()])
         must_stay = {}
         for uuid, state in states.items():
-            # `shared` has each server's request. Servers with equal RequestSpecs share one.
-            if (request := requests.shared.get(uuid)) is None:
+            # `shared_requests` has each server's request. Servers with equal RequestSpecs share one.
+            if (request := requests.shared_requests.get(uuid)) is None:
                 must_stay[uuid] = NO_REQUEST
             elif obstacle := restrictions.obstacle(state, request) or exclusions.must_stay.get(uuid):
                 must_stay[uuid] = obstacle

@@ -24,7 +24,10 @@ LabelsAndTaints = tuple[dict[str, str], tuple[str, ...]]
 def drop_invalid_metadata(
     aggregate: Aggregate, previous: Mapping[str, str], warnings: list[str], out_of_tree: OutOfTreeSettings | None
 ) -> Aggregate:
-    """Warn about each invalid value. Use the key's valid value from `previous` instead, or else drop the key."""
+    """Return the aggregate without its invalid metadata, and add a warning for each invalid value.
+
+    If the key has a valid value in `previous`, which is the aggregate's earlier metadata, that value is kept.
+    """
     name = aggregate.name
     valid: dict[str, str] = {}
     # The shard is validated first, because a `conf:` key is valid only on an aggregate that names a shard.

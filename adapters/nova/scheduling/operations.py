@@ -49,8 +49,8 @@ def identify_move_with_alternates(ledger: Ledger, request: Request, source_host:
     """
     if request.overrides.source_host:
         return Operation("migrate", source_host or request.overrides.source_host)
-    # The translation omits the source host if the flavor changes, which is a resize. It also omits it if the call names
-    # a destination, which only a cold migration can do.
+    # `overrides.source_host` is unset if the flavor changes, which means a resize. It is also unset if the call names a
+    # destination, which only a cold migration can do.
     instance = request.instances[0]
     if source_host := source_host or ledger.hosts_of([instance]).get(instance):
         return Operation("migrate" if request.host else "resize", source_host)

@@ -50,6 +50,7 @@ def plan_and_migrate(
         api = stack.enter_context(closing(ComputeApi(args.os_cloud))) if args.apply else None
         databases = stack.enter_context(closing(NovaDatabases(nova)))
         with Progress("Reading the cloud"):
+            # A Replay schedules Nova's requests in this process, as dry runs.
             replay = stack.enter_context(open_replay(settings, nova))
             if any(to_drain):  # True if it names any host, aggregate or zone.
                 hosts = to_drain.hosts_in(replay.ledger.dump(), nova.requests.default_availability_zone)
@@ -167,7 +168,7 @@ def _check_credentials(api: ComputeApi, databases: NovaDatabases, nova: NovaSett
 
 
 def _disable(api: ComputeApi, hosts: Collection[str], reason: str) -> None:
-    # Read the services again, because somebody may have disabled a host during planning. Their reason is kept.
+    # Read the services again, so that a host that somebody disabled during planning keeps its disabled reason.
     services = api.services()
     if unlisted_hosts := sorted(set(hosts).difference(services)):
         cause = f"Nova's API does not list the compute service of {unlisted_hosts[0]}"

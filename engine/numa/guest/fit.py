@@ -20,8 +20,8 @@ def fit_guest(report: HostNumaReport, guest: Guest) -> HostNumaReport | str:
     A reason follows the host's name in a message, as in "needs 2 NUMA nodes and reports 1".
     """
     if not guest.cells:
-        pools = allocate_pci_devices(report, guest)
-        return pools if isinstance(pools, str) else replace(report, pools=pools)
+        pci_pools = allocate_pci_devices(report, guest)
+        return pci_pools if isinstance(pci_pools, str) else replace(report, pools=pci_pools)
     if len(report.cells) < len(guest.cells):
         return f"needs {len(guest.cells)} NUMA nodes and reports {len(report.cells)}"
     reasons: dict[str, None] = {}  # A dict serves as an ordered set.
@@ -47,15 +47,15 @@ def _cell_choices(report: HostNumaReport, guest: Guest, reasons: dict[str, None]
     order = _ordered_cells(report, guest)
     budget = SearchBudget()
     tried: set[frozenset[int]] = set()
-    cells = list(guest.cells)
+    guest_cells = list(guest.cells)
     ratios = (report.cpu_ratio, report.ram_ratio) if guest.applies_ratios else None
 
     @functools.cache
     def fit_at(host_cell: HostCell, position: int) -> HostCell | str:
         emulator_cpus = 1 if guest.isolates_emulator and position == 0 else 0
         # nova-compute keeps the first page size that it finds for a cell, even if that fit then fails.
-        cells[position] = with_page_size(host_cell, cells[position])
-        return fit_cell(host_cell, cells[position], emulator_cpus, ratios)
+        guest_cells[position] = with_page_size(host_cell, guest_cells[position])
+        return fit_cell(host_cell, guest_cells[position], emulator_cpus, ratios)
 
     def extend(host_cells: tuple[HostCell, ...], taken: frozenset[int]) -> Iterator[tuple[HostCell, ...]]:
         if len(host_cells) == len(guest.cells):
@@ -93,7 +93,7 @@ def _ordered_cells(report: HostNumaReport, guest: Guest) -> Sequence[HostCell]:
 
 
 def _network_failure(report: HostNumaReport, networks: Networks, host_cells: Sequence[HostCell]) -> str | None:
-    """Return a reason if a requested network is attached only to other cells. Unattached networks suit any cell."""
+    """Return a reason if a requested network is attached to some of the host's cells, but to none of `host_cells`."""
     for name in networks.physical:
         if _is_only_on_other_cells([cell.id for cell in report.cells if name in cell.networks.physical], host_cells):
             return f"is far from the physical network {name}"

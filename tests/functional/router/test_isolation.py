@@ -74,7 +74,7 @@ def test_a_misplaced_instance_can_only_shrink_or_leave(make):
 def test_a_host_takes_nothing_while_it_is_also_in_another_shard(make, name):
     cloud = make()
     [warning] = cloud.client.report({"aggregates": [shard("ssd", [name])]}).warnings
-    assert warning == f"the host {name} is in the shards ssd and windows, and is isolated, so it takes nothing"
+    assert warning == f"the host {name} is in the shards ssd and windows, and is isolated, so it takes no instances"
     assert isinstance(cloud.client.schedule(request("a", "b", vcpu=8)), Refused)
     assert all(is_kept_out(cloud.client.schedule(request("c", host=name, **fields))) for fields in ({}, WINDOWS))
     isolate(cloud, "False")

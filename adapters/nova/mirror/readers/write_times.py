@@ -25,7 +25,10 @@ _QUERY = sa.text(
 
 
 def read_write_times(source: SourceDatabase) -> WriteTimes:
-    """Call this before the snapshot in which the tables are read, so that no write falls between the two."""
+    """Return when each table was last written.
+
+    Call this before reading the tables. In the other order, a write between the two reads would be taken as read.
+    """
     return source.read(lambda connection: _read(connection, source.table_names))
 
 
