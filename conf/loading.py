@@ -28,12 +28,12 @@ class LoadedConfig:
     settings: Settings
     files: tuple[str, ...]
     warnings: tuple[Problem, ...]
-    _values: Mapping[str, Mapping[str, Any]] = field(repr=False)  # The parsed values, by section and then by option.
+    values: Mapping[str, Mapping[str, Any]] = field(repr=False)  # The parsed values, by section and then by option.
 
     @functools.cached_property
     def oslo_conf(self) -> cfg.ConfigOpts:
         """A private ConfigOpts object for oslo.messaging and oslo.log. The first access imports both libraries."""
-        return libraries.build_config_opts(self._values)
+        return libraries.build_config_opts(self.values)
 
 
 class InvalidConfiguration(InvalidInput):
@@ -65,17 +65,10 @@ def load_in_order(
     return config
 
 
-def check(
-    config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()
-) -> tuple[LoadedConfig | None, list[Problem]]:
-    """Return the configuration (None if it has an error) and all errors and warnings, in file order."""
-    return check_in_order(sources.with_defaults(config_files, config_dirs))
-
-
 def check_in_order(
     paths: Sequence[sources.ConfigSource], *, needs_nova: bool = False
 ) -> tuple[LoadedConfig | None, list[Problem]]:
-    """Like `check`, but read exactly these files and folders."""
+    """Return the configuration (None if it has an error) and all errors and warnings, in file order."""
     config, problems = _read(paths, {}, needs_nova=needs_nova)
     return None if any(problem.is_error for problem in problems) else config, problems
 

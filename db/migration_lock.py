@@ -42,11 +42,12 @@ def migration_lock(database: Database, connection: sa.Connection) -> Iterator[No
         # A named lock outlasts transactions, so a frozen process loses it only when the server closes the connection.
         usual_timeout = connection.exec_driver_sql("SELECT @@wait_timeout").scalar_one()
         connection.exec_driver_sql(f"SET SESSION wait_timeout = {LONG_IDLE_SECONDS}")
-        _take_named_lock(database, connection)
         try:
+            _take_named_lock(database, connection)
             yield
         finally:
             if not connection.invalidated:
+                # RELEASE_LOCK does nothing if another connection has the lock.
                 connection.execute(sa.select(sa.func.release_lock(schema.VERSION_TABLE)))
                 connection.exec_driver_sql(f"SET SESSION wait_timeout = {int(usual_timeout)}")
 

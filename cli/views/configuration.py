@@ -4,17 +4,25 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
+from oslo_config import cfg
+
 from shardsched.cli.views.output import Screen, Styled, TableCell, plural
 from shardsched.conf import loading
+from shardsched.conf.opts.database import DATABASE_OPTS
+from shardsched.conf.opts.registry import get_opts_by_section
 from shardsched.conf.parsing.problems import Problem
+from shardsched.conf.parsing.values import get_default
 from shardsched.conf.rules import ShardRules
-from shardsched.conf.settings import Route, Setting, Settings
+from shardsched.conf.settings import Route, Setting
 from shardsched.model.hosts.inventory import DEFAULT_SHARD
+from shardsched.model.out_of_tree import OutOfTreeSettings
 
-# These fields of the settings are shown elsewhere, or are not options.
-_UNLISTED_FIELDS: Final = ("routes", "queue", "requests", "stock", "config_files", "config_digest")
-# This maps a field of the settings to its option's name, where the two differ.
-_OPTION_NAMES: Final = {"release": "nova_release", "reports_dir": "log_dir", "pci_aliases": "alias"}
+# A shard can override the options of these sections, so they are listed with the shards.
+_RULE_SECTIONS: Final = ("scheduler", "filter_scheduler")
+# These fields of Nova's settings are shown elsewhere, or are not options.
+_UNLISTED_NOVA_FIELDS: Final = ("release", "requests", "stock")
+# This maps a field of Nova's settings to its option's name, where the two differ.
+_NOVA_OPTION_NAMES: Final = {"reports_dir": "log_dir", "pci_aliases": "alias"}
 _OptionRow = tuple[str, object, object]  # An option's name, value and default.
 
 
@@ -41,7 +49,7 @@ def draw_configuration(
         screen.line(Styled(f"{title:<10}", "bold"), text)
     screen.line()
     _draw_routes(screen, settings.router.routes)
-    _draw_service_settings(screen, settings, with_defaults=with_defaults)
+    _draw_service_settings(screen, loaded, with_defaults=with_defaults)
     base, defaults = settings.rules.base, loading.default_rules(in_nova_mode=settings.nova is not None).base
     changed_settings = {
         name: setting for name, setting in base.items() if name not in defaults or setting.value != defaults[name].value
@@ -72,8 +80,8 @@ def _draw_routes(screen: Screen, routes: Sequence[Route]) -> None:
     screen.table(["ROUTE", "SHARD", "FALLBACK", "MATCHES"], [*rows, ["-", DEFAULT_SHARD, "-", "any other request"]])
 
 
-def _draw_service_settings(screen: Screen, settings: Settings, *, with_defaults: bool) -> None:
-    for title, options in _group_service_options(settings).items():
+def _draw_service_settings(screen: Screen, loaded: loading.LoadedConfig, *, with_defaults: bool) -> None:
+    for title, options in _group_service_options(loaded).items():
         rows = [
             [name, ", ".join(_format_value(value)), ", ".join(_format_value(default))]
             for name, value, default in options
@@ -85,29 +93,40 @@ def _draw_service_settings(screen: Screen, settings: Settings, *, with_defaults:
             screen.table(["OPTION", "VALUE", "DEFAULT"], sorted(rows), indent=2)
 
 
-def _group_service_options(settings: Settings) -> dict[str, list[_OptionRow]]:
-    router, listen = settings.router, settings.status_listen
-    groups: dict[str, list[_OptionRow]] = {
-        "Router": _list_options(router),
-        "Queue": _list_options(router.queue),
-        "Database": _list_options(settings.database),
-        "Status page": [("listen", f"{listen[0]}, port {listen[1]}" if listen else None, None)],
-        "Quotas": _list_amounts(router.quotas),
-        "Runtime classes": _list_amounts(router.runtime_classes),
+def _group_service_options(loaded: loading.LoadedConfig) -> dict[str, list[_OptionRow]]:
+    """Group the options under titles. The sections come from the registry, so a new one is listed without a change."""
+    settings = loaded.settings
+    groups = {
+        f"[{section}]": _list_section(opts, loaded.values.get(section, {}))
+        for section, opts in get_opts_by_section().items()
+        if section not in _RULE_SECTIONS
     }
-    if settings.nova:
-        groups["Nova"] = [*_list_options(settings.nova), *_list_options(settings.nova.requests)]
-    if settings.rules.out_of_tree:
-        groups["Out-of-tree classes"] = _list_options(settings.rules.out_of_tree)
+    groups["Quotas"] = _list_amounts(settings.router.quotas)
+    groups["Runtime classes"] = _list_amounts(settings.router.runtime_classes)
+    if (nova := settings.nova) and (out_of_tree := settings.rules.out_of_tree):
+        filters = "available_filters", out_of_tree.available_filters, OutOfTreeSettings.available_filters
+        groups["Nova"] = [*_list_nova_options(nova), *_list_nova_options(nova.requests), filters]
     return groups
 
 
-def _list_options(settings: Any) -> list[_OptionRow]:
+def _list_section(opts: Mapping[str, cfg.Opt], values: Mapping[str, Any]) -> list[_OptionRow]:
+    # Every database's section accepts the options of [database], although the registry lists only its `connection`.
+    database_opts = {name: opt for name, opt in DATABASE_OPTS.items() if name in values}
+    rows: list[_OptionRow] = []
+    for name, opt in {**database_opts, **opts}.items():
+        default = get_default(opt)
+        value = values.get(name, default)
+        may_have_password = opt.secret or name == "connection_parameters"
+        rows.append((name, "(hidden)" if value and may_have_password else value, default))
+    return rows
+
+
+def _list_nova_options(settings: Any) -> list[_OptionRow]:
     """List the fields that have a plain default. A field with `repr=False` is skipped, as it may have a password."""
     return [
-        (_OPTION_NAMES.get(field.name, field.name), getattr(settings, field.name), field.default)
+        (_NOVA_OPTION_NAMES.get(field.name, field.name), getattr(settings, field.name), field.default)
         for field in dataclasses.fields(settings)
-        if field.repr and field.name not in _UNLISTED_FIELDS and field.default is not dataclasses.MISSING
+        if field.repr and field.name not in _UNLISTED_NOVA_FIELDS and field.default is not dataclasses.MISSING
     ]
 
 
@@ -134,4 +153,4 @@ def _format_value(value: object) -> list[str]:
         return [str(item) for item in value] or ["(empty)"]
     if isinstance(value, bool):
         return [str(value).lower()]
-    return ["(unset)" if value is None else str(value)]
+    return ["(unset)" if value is None else str(value) or "(empty)"]

@@ -165,14 +165,17 @@ def _by_host(rows: Iterable[Any]) -> dict[str, list[Any]]:
 
 
 def _merge_attributes(host_nodes: Sequence[Any]) -> NodeAttributes:
-    """Merge a host's nodes into the union of their traits, and the labels and attributes on which they all agree."""
+    """Merge a host's nodes into the union of their traits, and the labels and attributes on which they all agree.
+
+    The other fields describe the whole host, so they are the first node's.
+    """
     first, *others = (decode_attributes(node.facts) for node in host_nodes)
     if not others:
         return first
     traits = first.traits.union(*(other.traits for other in others))
     labels = {key: value for key, value in first.labels.items() if all(it.labels.get(key) == value for it in others)}
     agreed = {k: value for k, value in first.attributes.items() if all(it.attributes.get(k) == value for it in others)}
-    return NodeAttributes(traits, labels, agreed, first.taints, first.conditions)
+    return msgspec.structs.replace(first, traits=traits, labels=labels, attributes=agreed)
 
 
 def _sum(parts: Sequence[Resource]) -> Resource:

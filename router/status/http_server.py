@@ -84,6 +84,14 @@ class _Server(socketserver.ThreadingTCPServer):
         """Return False, which makes `socketserver` close the connection, if too many connections are open."""
         return self._connection_slots.acquire(blocking=False)
 
+    def process_request(self, request: Any, client_address: Any) -> None:
+        try:
+            super().process_request(request, client_address)
+        except Exception:
+            # The thread did not start, so `finish_request` will not release the slot.
+            self._connection_slots.release()
+            raise
+
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
             super().finish_request(request, client_address)

@@ -78,7 +78,7 @@ def read_checked_inventory(path: str, settings: Settings) -> InventoryFile:
     """Read an inventory, and check the options in its aggregates' `conf:` metadata and its runtime classes' names."""
     file = read_inventory(path)
     try:
-        check_conf_metadata(file.inventory)
+        check_conf_metadata(file.inventory, settings.rules.out_of_tree)
         check_runtime_classes(file.inventory, settings.router.runtime_classes)
     except InvalidInput as error:
         raise file.locate_error(error) from None

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from shardsched.conf.opts.registry import get_opts_by_section
+
 COMMAND = [sys.executable, "-c", "import sys; from shardsched.cli.main import main; sys.exit(main())"]
 
 
@@ -117,15 +119,24 @@ def test_config_check_shows_changed_settings_of_every_section_and_no_password(ru
     Path("shardsched.conf").write_text(
         "[database]\nmax_pool_size = 17\nconnection_parameters = password=secret\n[status]\nlisten = 127.0.0.1:8999\n"
         "[quota:shop]\nlimits = VCPU:40\n[runtime_class:kata]\noverhead = MEMORY_MB:160\n"
+        "[load]\nprometheus_url = http://me:secret@127.0.0.1:9090\nwindow = 60\n"
     )
     rows = [line.split() for line in run("config check").out.splitlines() if line.startswith("  ")]
     assert [row for row in rows if row[0] != "OPTION"] == [
+        ["connection_parameters", "(hidden)", "(empty)"],
         ["max_pool_size", "17", "5"],
-        ["listen", "127.0.0.1,", "port", "8999", "(unset)"],
+        ["listen", "127.0.0.1,", "8999", "(unset)"],
+        ["prometheus_url", "(hidden)", "(unset)"],
+        ["window", "60.0", "3600.0"],
         ["shop", "VCPU:40", "(unset)"],
         ["kata", "MEMORY_MB:160", "(unset)"],
     ]
     assert "secret" not in run("config check --all").out
+
+
+def test_config_check_can_list_every_option(run):
+    listed = {line.split()[0] for line in run("config check --all").out.splitlines() if line.startswith("  ")}
+    assert {name for opts in get_opts_by_section().values() for name in opts} - listed == set()
 
 
 def test_a_configuration_warning_is_not_repeated_by_every_command(run):

@@ -41,6 +41,16 @@ def test_the_audit_checks_the_ledger_and_says_that_placement_was_not_compared(ru
     assert "_database] connection" in report["placement_error"]
 
 
+def test_a_simulated_inventory_may_name_an_out_of_tree_weigher(run, nova_mode):
+    metadata = "{shard: default, 'conf:weight_classes': acme.PriceWeigher}"
+    Path("fleet.yaml").write_text(
+        f"hosts: [{{name: a, resources: {{VCPU: 4}}}}]\naggregates: [{{name: x, hosts: [a], metadata: {metadata}}}]"
+    )
+    trace = [{"at": 0, "instances": ["vm-2"], "resources": {"VCPU": 1}}]
+    ran = run("simulate --inventory fleet.yaml -f json", file=trace)
+    assert (ran.status, [row["placed"] for row in ran.rows]) == (0, [1]), ran.err
+
+
 def test_instances_are_found_by_id_and_shown_without_names(run, nova_mode):
     listed = run("allocations -f json")
     assert (listed.status, [(row["instance"], row["name"]) for row in listed.rows]) == (0, [("vm-1", None)])

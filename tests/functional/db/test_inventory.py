@@ -2,12 +2,14 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from harness.deployments import host, hosts_of, request, shard
 from shardsched.api import Conflict, InvalidInput
 from shardsched.db import cleanup, schema
+from shardsched.db.sql.database import Database
 
 
 @pytest.fixture
@@ -79,6 +81,14 @@ def test_a_host_that_holds_instances_cannot_be_removed(cloud):
     assert shards(cloud) == {"a": "x", "b": "x"}
     assert cloud.client.remove(["a", "nobody"]).unknown == ("nobody",)
     assert cloud.ledger.dump().aggregates[0].hosts == ("b",)
+
+
+def test_a_host_with_several_nodes_is_dumped_with_its_architecture_and_bandwidth(cloud):
+    cloud.client.report({"hosts": [host(name, architecture="arm64", bandwidth_mbps=500) for name in "ab"]})
+    with closing(Database(cloud.loaded.settings.database.url)) as database:
+        database.execute(schema.nodes.update().values(host="a"))
+    [dumped] = cloud.ledger.dump().hosts
+    assert (dumped.architecture, dumped.bandwidth_mbps) == ("arm64", 500)
 
 
 def test_adoption_ignores_the_rules_and_the_audit_says_so(cloud):

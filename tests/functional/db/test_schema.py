@@ -87,6 +87,23 @@ def test_a_sync_that_does_not_get_the_lock_fails_and_changes_nothing(mariadb, mo
     assert sync(url)[1:] == (None, schema.REVISION)
 
 
+def test_a_connection_that_does_not_get_the_lock_keeps_its_idle_timeout(mariadb, monkeypatch):
+    monkeypatch.setattr(migration_lock, "_WAIT_SECONDS", 0)
+    with closing(Database(mariadb.new_database())) as database:
+
+        def timeout_after_failure(connection):
+            connection.exec_driver_sql("SET SESSION wait_timeout = 1234")
+            with pytest.raises(Unreachable), migration_lock.migration_lock(database, connection):
+                pass
+            return connection.exec_driver_sql("SELECT @@wait_timeout").scalar_one()
+
+        def try_while_locked(connection):
+            with migration_lock.migration_lock(database, connection):
+                return database.write_long(timeout_after_failure)
+
+        assert database.write_long(try_while_locked) == 1234
+
+
 def test_a_starting_service_upgrades_the_schema_only_when_no_older_process_is_live(database_url):
     def create_first_schema(connection):
         config = Config(attributes={"connection": connection})

@@ -15,7 +15,8 @@ import yaml
 from harness.deployments import Deployment, host, request, shard, wait_until
 from harness.monitoring import LISTEN, StatusClient, program
 from harness.servers import PostgreSQL
-from shardsched.conf.loading import check
+from shardsched.conf.loading import check_in_order
+from shardsched.conf.parsing.sources import ConfigSource
 
 ROOT = Path(__file__).parents[3]
 ALERTS = ROOT / "etc" / "alerts.yaml"
@@ -224,6 +225,6 @@ def test_the_status_server_follows_a_reload_and_reports_a_database_outage(deploy
 )
 def test_the_address_is_checked_with_the_configuration(tmp_path, text, address):
     (file := tmp_path / "shardsched.conf").write_text(f"[status]\nlisten = {text}\n")
-    loaded, problems = check([str(file)])
+    loaded, problems = check_in_order([ConfigSource(str(file))])
     assert (loaded and loaded.settings.status_listen) == address
     assert ["expected HOST:PORT" in problem.message for problem in problems] == ([] if address else [True])

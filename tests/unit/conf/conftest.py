@@ -6,6 +6,7 @@ from oslo_config import cfg
 from stevedore import ExtensionManager
 
 from shardsched.conf import loading
+from shardsched.conf.parsing import sources
 from shardsched.model import plugins
 
 
@@ -37,8 +38,13 @@ def load(write):
 
 
 @pytest.fixture
-def problems(write):
-    return lambda content: loading.check([write(content)])[1]
+def check_files():
+    return lambda files, folders=(): loading.check_in_order(sources.with_defaults(files, folders))
+
+
+@pytest.fixture
+def problems(write, check_files):
+    return lambda content: check_files([write(content)])[1]
 
 
 @pytest.fixture

@@ -65,10 +65,10 @@ def test_every_error_is_listed_in_order_even_if_it_is_overridden(write):
         ([], ["main.conf"], "main.conf: this is a file; pass it with --config-file"),
     ],
 )
-def test_a_wrong_path_is_named(write, files, dirs, says):
+def test_a_wrong_path_is_named(write, check_files, files, dirs, says):
     write("", "main.conf")
     write("", "d/a.conf")
-    loaded, problems = loading.check(files, dirs)
+    loaded, problems = check_files(files, dirs)
     assert (loaded, [str(problem) for problem in problems]) == (None, [says])
 
 

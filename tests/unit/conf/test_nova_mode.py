@@ -2,8 +2,6 @@
 
 import pytest
 
-from shardsched.conf import loading
-
 NOVA_CONF = """\
 [DEFAULT]
 my_ip = 192.0.2.10
@@ -68,9 +66,9 @@ connection = mysql+pymysql://reader:db-secret@db/placement
 
 
 @pytest.fixture
-def check(write):
+def check(write, check_files):
     def check(nova="", ours="", *, base=SHARDSCHED_CONF):
-        loaded, problems = loading.check([write(NOVA_CONF + nova, "nova.conf"), write(base + ours)])
+        loaded, problems = check_files([write(NOVA_CONF + nova, "nova.conf"), write(base + ours)])
         assert "secret" not in f"{problems} {loaded}"
         return loaded, problems
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from shardsched.adapters.nova.out_of_tree import runner
-from shardsched.conf import loading
 from shardsched.conf.rules import resolve
 from shardsched.model.hosts.inventory import Aggregate
 from shardsched.shards.framework_cache import FrameworkCache
@@ -31,8 +30,8 @@ LICENCE = "available_filters = acme.Licence\n"
 
 
 @pytest.fixture
-def check(write):
-    return lambda nova, ours="": loading.check([write(NOVA_CONF + nova, "nova.conf"), write(OUR_CONF + ours)])
+def check(write, check_files):
+    return lambda nova, ours="": check_files([write(NOVA_CONF + nova, "nova.conf"), write(OUR_CONF + ours)])
 
 
 def rules_of(loaded, shard="default", **conf):
