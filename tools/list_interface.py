@@ -41,7 +41,7 @@ _HEADINGS = {
     "StartupParameters": "Fitted",
     "EstimateErrors": "Errors",
 }
-_COMMON_FLAGS = {"--help", "--config-file", "--config-dir", "--as-nova-scheduler"}
+_COMMON_FLAGS = {"--help", "-h", "--format", "-f", "--config-file", "--config-dir", "--as-nova-scheduler"}
 # Only the listed members of these classes are public. All members of the other classes are public.
 _PUBLIC_MEMBERS = {
     "Filter": "passes reads_use reason",
@@ -62,9 +62,10 @@ def _line(name: str, words: Iterable[str]) -> str:
 
 
 def _commands(parser: argparse.ArgumentParser) -> Iterator[str]:
-    flags = [flag for action in parser._actions for flag in action.option_strings if flag not in _COMMON_FLAGS]
+    flags = [flag for action in parser._actions for flag in action.option_strings]
     if parser.get_default("run"):
-        yield _line(parser.prog.partition(" ")[2], (flag for flag in flags if flag != "-h"))
+        note = [] if {"--format", "-f"} <= set(flags) else ["(no --format)"]
+        yield _line(parser.prog.partition(" ")[2], [*(flag for flag in flags if flag not in _COMMON_FLAGS), *note])
     for action in parser._actions:
         if isinstance(action.choices, dict):
             for subparser in action.choices.values():

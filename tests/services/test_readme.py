@@ -41,9 +41,9 @@ def test_the_set_up_serves_the_commands_and_the_python_examples(rabbitmq, mariad
     broker = without_options(rabbitmq.new_vhost())
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "etc", "etc")
-    statements = shlex.split(block_with("CREATE DATABASE"))[-1].replace("@localhost", "@'127.0.0.1'")
+    statements = shlex.split(block_with("CREATE DATABASE"))[-1]
     run(mariadb.client, "--no-defaults", "--host=127.0.0.1", f"--port={mariadb.port}", "--user=root", "-e", statements)
-    settings = block_with("transport_url").replace(BROKER, broker).replace("@localhost", f"@127.0.0.1:{mariadb.port}")
+    settings = block_with("transport_url").replace(BROKER, broker).replace(":3306/", f":{mariadb.port}/")
     with Path("etc/shardsched.conf").open("a") as file:
         file.write(settings)
     *preparations, serve = shardsched_commands(block_with("shardsched serve"))

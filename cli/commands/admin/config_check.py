@@ -21,7 +21,7 @@ from shardsched.conf.settings import RuleSettings, Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
 from shardsched.db.sql.database import Database
-from shardsched.model.errors import SchedulerError
+from shardsched.model.errors import SchedulerError, Unreachable
 from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, ZONE_KEY, Aggregate
 from shardsched.model.reports.listings import all_rows
 from shardsched.router.status import warnings
@@ -36,6 +36,7 @@ class _DatabaseState(NamedTuple):
     status: warnings.DeploymentStatus | None = None
     # The zones, resource classes and traits that a route could match. In Nova mode they are read from Nova instead.
     route_values: KnownValues | None = None
+    connection_error: str = ""
 
 
 def check(args: Namespace) -> int:
@@ -57,6 +58,9 @@ def check(args: Namespace) -> int:
         from shardsched.adapters.nova.check.setup import check_connections
 
         problems += check_connections(settings.nova)
+    if database_state.connection_error:
+        # This is not an error, because services wait for their database.
+        problems.append(Problem("database", None, database_state.connection_error, is_error=False))
     if database_state.status:
         status_warnings = warnings.find(database_state.status, settings)
         shards_in_fleet = {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates}
@@ -114,6 +118,8 @@ def _read_database(settings: Settings) -> _DatabaseState:
             return _DatabaseState(database.location, "the mirror is empty until `nova check` or `serve` has run")
         values = _read_fleet_values(ledger) if settings.router.routes and not settings.nova else None
         return _DatabaseState(database.location, "", warnings.DeploymentStatus.of(ledger, settings), values)
+    except Unreachable as error:
+        return _DatabaseState(database.location, "conf: metadata is not shown", connection_error=str(error))
     except SchedulerError as error:
         return _DatabaseState(database.location, f"conf: metadata is not shown: {error}")
     finally:

@@ -5,6 +5,7 @@ Each class of hosts gets its own parameters. In a warm start the host had the im
 
 import functools
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Sequence
 
 from shardsched.cli.configuration import load_configuration
@@ -16,10 +17,11 @@ from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import RightAligned, Screen, abbreviate, plural, print_bytes, print_json
 from shardsched.cli.wiring import open_ledger
 from shardsched.engine.table.startup_time import startup_parameter
+from shardsched.model.errors import quoted
 from shardsched.model.hosts.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE
 from shardsched.model.hosts.inventory import Inventory
 from shardsched.planning.simulation import startup_fit
-from shardsched.planning.simulation.startup_fit import EstimateErrors, StartupParameters
+from shardsched.planning.simulation.startup_fit import EstimateErrors, MeasuredStart, StartupParameters
 
 _COLUMNS = ("HOSTS", "WARM", "COLD", "BASE S", "SPREAD", "UNPACK MB/S", "USUAL MBPS", "SPREAD", "COLD ERROR")
 
@@ -36,6 +38,7 @@ def fit(args: Namespace) -> int:
 
     starts = [start for path in args.files for start in read_measured_starts(path, load_inventory)]
     check_starts = [start for path in args.check_files for start in read_measured_starts(path, load_inventory)]
+    _warn_of_hosts_in_several_classes(starts)
     options = {name: setting.value for name, setting in settings.rules.base.items()}
     # If a class's measured starts are not enough to determine a parameter, it keeps its configured value.
     defaults = StartupParameters(
@@ -63,6 +66,16 @@ def fit(args: Namespace) -> int:
         _draw(fitted, [startup_fit.estimate_errors([params], check_starts or starts) for params in fitted])
         Screen().line(summary, " To use the classes, load the output of --format yaml.")
     return Exit.DONE
+
+
+def _warn_of_hosts_in_several_classes(starts: Sequence[MeasuredStart]) -> None:
+    """Warn of such hosts, because the usual cause is a misspelt class, whose starts are then fitted separately."""
+    classes_by_host: defaultdict[str, set[str]] = defaultdict(set)
+    for start in starts:
+        classes_by_host[start.host].add(start.host_class)
+    if hosts := [host for host, classes in classes_by_host.items() if len(classes) > 1]:
+        example = abbreviate([quoted(name) for name in sorted(classes_by_host[hosts[0]])])
+        messages.warn(f"the column `class` differs between the starts of {abbreviate(hosts)}; {hosts[0]} has {example}")
 
 
 def _draw(fitted: Sequence[StartupParameters], errors: Sequence[EstimateErrors]) -> None:

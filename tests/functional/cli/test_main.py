@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.servers import free_port
 from shardsched.conf.opts.registry import get_opts_by_section
 
 COMMAND = [sys.executable, "-c", "import sys; from shardsched.cli.main import main; sys.exit(main())"]
@@ -132,6 +133,14 @@ def test_config_check_shows_changed_settings_of_every_section_and_no_password(ru
         ["kata", "MEMORY_MB:160", "(unset)"],
     ]
     assert "secret" not in run("config check --all").out
+
+
+def test_config_check_warns_of_a_database_that_it_cannot_reach(run):
+    Path("shardsched.conf").write_text(f"[database]\nconnection = mysql+pymysql://me@127.0.0.1:{free_port()}/ledger\n")
+    ran = run("config check")
+    assert ran.status == 0
+    assert ran.out.startswith("warning: database: cannot reach the database")
+    assert "0 errors, 1 warning." in ran.out
 
 
 def test_config_check_can_list_every_option(run):

@@ -44,6 +44,12 @@ def test_a_fit_finds_the_parameters_and_placements_then_use_them(run):
     assert "pulls docker.io/library/web:latest" in run("schedule", file=[request]).out
 
 
+def test_a_host_in_two_classes_gives_a_warning(run):
+    ran = run("startup fit", file="host,class,duration,bytes\ne1,edge,2,0\ne1,EDGE,3,0\ne2,edge,2,0")
+    assert ran.status == 0
+    assert "`class` differs between the starts of e1; e1 has 'EDGE', 'edge'" in ran.err
+
+
 def test_a_fit_faster_than_the_link_allows_gives_a_warning(run):
     ran = run("startup fit", file="host,duration,bytes,bandwidth\nedge,30,500000000,80")
     assert "edge started faster than the link allows" in ran.err
