@@ -37,7 +37,7 @@ class ChangeRequest(InputStruct, frozen=True):
 
         Raises InvalidInput if `schedule` would reject the result.
         """
-        # `own_resources` is set only if a runtime class added overhead to `resources`. It has the amounts before that.
+        # `own_resources` is `resources` without the overhead of a runtime class, or None if no overhead was added.
         without_overhead = request.own_resources or request.resources
         resized = with_new_size(request, without_overhead, self.resources)
         resized = replace(resized, id=self.id, instances=(self.instance,), own_resources=None)
@@ -64,7 +64,7 @@ def parse_change_request(kind: ChangeKind, arguments: Mapping[str, object]) -> C
         check_name(change.host, ("host",))
     for name, amount in change.resources.items():
         check_amount(name, amount)
-    parse_json_value(msgspec.to_builtins(change.flavor), ("flavor",))
+    parse_json_value(msgspec.to_builtins(change.flavor), ("flavor",))  # This rejects text that is not valid Unicode.
     check_lease(change.lease)
     if kind == "resize" and not (change.resources or change.flavor):
         raise InvalidInput("name at least one resource class and its new amount", ("resources",))

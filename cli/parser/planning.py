@@ -67,7 +67,13 @@ def _add_simulate_command(commands: CommandGroup) -> None:
         ("--seed", "N", int, 0, "random seed for tie-breaks, start-up times and lifetimes (default: 0)"),
         ("--patience", "SECONDS", float, 0.0, "how long a refused request waits for free capacity (default: 0)"),
         ("--registry-mbps", "N", float, None, "registry bandwidth, shared by all image pulls (default: no limit)"),
-        ("--step", "SECONDS", float, 0.0, "schedule only at this interval, which is faster (default: at each arrival)"),
+        (
+            "--step",
+            "SECONDS",
+            float,
+            0.0,
+            "schedule in batches at this interval, to run faster (default: each arrival)",
+        ),
     ):
         simulate.add_argument(option, metavar=metavar, type=value_type, default=default, help=text)
 
@@ -99,7 +105,7 @@ def _add_plan_command(commands: CommandGroup) -> None:
     source = plan.add_mutually_exclusive_group()
     source.add_argument("file", metavar="FILE", nargs="?", help=REQUEST_FILE_HELP)
     source.add_argument("--flavor", metavar="NAME", help="in Nova mode: plan for new servers of this flavor")
-    plan.add_argument("--project", metavar="ID", help="with --flavor: the server's project")
+    plan.add_argument("--project", metavar="ID", help="with --flavor: the servers' project")
     plan.add_argument("--zone", metavar="NAME", help="with --flavor: the availability zone")
     plan.add_argument("--count", metavar="N", type=int, help="with --flavor: the number of servers (default: 1)")
     text = "an inventory with one host of each type that may be added (default: the types already in the fleet)"

@@ -27,7 +27,7 @@ class ConfigSource(NamedTuple):
 def default_sources(project: str, program: str, *, files: bool, folders: bool) -> list[ConfigSource]:
     """Return the files and folders that an oslo service reads by default.
 
-    `files` and `folders` say which of the two to return. A service reads the default files only if its command line
+    `files` and `folders` say whether to include each kind. A service reads the default files only if its command line
     names no file, and the default folders only if it names no folder.
     """
     sources = [ConfigSource(path, is_default=True) for path in cfg.find_config_files(project, program) if files]

@@ -1,4 +1,4 @@
-"""The group policy `anti-affinity` and `max_per_host`, which limit the members on a host or in a topology domain."""
+"""Limits a group's members on one host or in one topology domain, for the policy `anti-affinity` and `max_per_host`."""
 
 from collections.abc import Iterator, Mapping
 
@@ -67,7 +67,7 @@ class GroupDomainAntiAffinity(DomainAntiAffinity):
         if (domain := node.labels.get(group.over)) is None:
             yield Violation.missing_label(placed, self.name, group.over)
         elif fleet.group_counts(placed, group.over)[domain] > 1:
-            # The scheduler is at fault only if the domain has several members that it checked.
+            # The scheduler is at fault only if it checked the rule for this member and for another in the same domain.
             is_fault = is_verified(placed) and fleet.verified_members[placed.request.group_key, group.rule][domain] > 1
             detail = f"shares the {group.over} {domain} with another member of the group {group.name}"
             yield Violation.of(placed, self.name, detail, is_fault=is_fault)

@@ -1,9 +1,9 @@
 """Counts each project's usage, and enforces its quota.
 
-No running total is stored, because even a process with no quotas configured would have to update it on each release.
-Instead each claim has an indexed `tally` column, which is a digest of its project followed by a digest of its resource
-amounts. A scan of one range of that index counts how many claims of each size a project has. A project without a quota
-needs no lock and no query.
+No running total is stored, because every process, even one with no quotas configured, would have to update it whenever
+it released a claim. Instead each claim has an indexed `tally` column, which is a digest of its project followed by a
+digest of its resource amounts. A scan of one range of that index counts how many claims of each size a project has. A
+project without a quota needs no lock and no query.
 """
 
 import functools
@@ -48,6 +48,7 @@ def read(connection: sa.Connection, quotas: Quotas) -> QuotaUsage:
 def lock(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> QuotaUsage:
     """Lock the requests' projects until the commit, and read their usage. Lock any server groups before this call."""
     limits = applicable_quotas(quotas, requests)
+    # `groups.lock` locks any key, not only that of a server group.
     groups.lock(connection, [f"quota:{_digest(project)}" for project in limits])
     return read(connection, limits)
 

@@ -1,4 +1,4 @@
-"""Lists the running routers and workers with their settings, for operators. No decision depends on the list."""
+"""Lists the running routers and workers with their settings, for operators. Scheduling does not use the list."""
 
 import logging
 import os
@@ -47,6 +47,7 @@ class Processes:
         self._database = database
 
     def running(self) -> list[ProcessInfo]:
+        # The column `profile` holds a ProcessInfo as JSON, and is unrelated to scheduling profiles.
         query = sa.select(processes.c.profile).where(processes.c.expires_at > Now())
         texts = self._database.read(lambda connection: connection.scalars(query).all())
         infos = (msgspec.json.decode(text, type=ProcessInfo) for text in texts)
@@ -75,7 +76,7 @@ class ProcessHeartbeat:
         self._key = secrets.token_hex(16)
         self._renew()
         self._tasks = PeriodicTasks()
-        self._tasks.start("list this process", _RENEW_SECONDS, self._renew)
+        self._tasks.start("renew the entry in the list of processes", _RENEW_SECONDS, self._renew)
 
     def close(self) -> None:
         # If the database is down or hangs, the entry stays until it expires.
@@ -88,4 +89,4 @@ class ProcessHeartbeat:
             self._registry.renew(self._key, self._describe())
         except SchedulerError as error:
             # Log at debug level only, because the workers' registrations already report a database outage.
-            LOG.debug("Cannot list this process: %s", error)
+            LOG.debug("Cannot renew this process's entry in the list of processes: %s", error)

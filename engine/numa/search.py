@@ -55,7 +55,7 @@ def exceeds_one_node(topology: HostTopologyMasks, pool: PoolDemand) -> bool:
 class LayoutSearch:
     """One bounded search for layouts.
 
-    `original` has the request's hard requirements. `demand` may also have some of its preferences, as requirements.
+    `original` has the request's hard requirements. `demand` is the same, but may treat some preferences as required.
     Only `original` decides whether a pool may span NUMA nodes, so that a preference never causes a pool to span nodes.
     """
 
@@ -107,15 +107,15 @@ class LayoutSearch:
             return
         pinnable = state.in_whole_cores if pool.whole_cores else state.free_cpus
         usable = state.shared_cpus if pool.type == "shared" else pinnable
-        for placement in self._places_for(pool, self._original.pools[len(placements)], nodes, usable):
+        for placement in self._placements_for(pool, self._original.pools[len(placements)], nodes, usable):
             self._budget.spend()
             if pool.near_devices and not device_nodes.issubset(placement.nodes):
                 continue
-            extended = [*shared_demands, (union(placement.masks) & usable, pool.cpus)]
-            if can_supply(state.free_cpus | state.shared_cpus, extended):
-                yield from self._place_pools(nodes, device_nodes, (*placements, placement), extended)
+            demands_with_pool = [*shared_demands, (union(placement.masks) & usable, pool.cpus)]
+            if can_supply(state.free_cpus | state.shared_cpus, demands_with_pool):
+                yield from self._place_pools(nodes, device_nodes, (*placements, placement), demands_with_pool)
 
-    def _places_for(
+    def _placements_for(
         self, pool: PoolDemand, original: PoolDemand, nodes: NodeIds, usable: int
     ) -> Iterator[PoolPlacement]:
         """Yield each set of NUMA nodes, or of caches within them, that has enough usable CPUs for the pool."""
@@ -127,8 +127,8 @@ class LayoutSearch:
         masks_by_node: dict[int, list[int]] = {}
         for node in nodes:
             masks = (mask & cpus for mask in (topology.caches[node] if pool.same_cache else (topology.nodes[node],)))
-            if enough := [mask for mask in masks if (mask & usable).bit_count() >= min_cpus]:
-                masks_by_node[node] = sorted(enough, key=lambda mask: (mask & usable).bit_count())
+            if large_enough_masks := [mask for mask in masks if (mask & usable).bit_count() >= min_cpus]:
+                masks_by_node[node] = sorted(large_enough_masks, key=lambda mask: (mask & usable).bit_count())
         order = list(masks_by_node)
         if spans:
             # Try the nodes with the most usable CPUs first. A node's last mask is its largest.
@@ -180,7 +180,7 @@ class LayoutSearch:
         """Return each exclusive pool's CPUs, using the first division of the pools over their NUMA nodes that works."""
         state = self._state
         if not placed_pools:
-            # Every pool has been divided. `pin` needs the requirements for whole cores first.
+            # Every pool has been divided. `pin` expects the requirements for whole cores to come first in the list.
             requirements = sorted(requirements, key=lambda named: not named[1].whole_cores)
             cpu_masks = pin(
                 state, [requirement for _, requirement in requirements], shared_demands, self._tie_breaks, self._budget

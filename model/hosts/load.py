@@ -63,7 +63,7 @@ class Load(NamedTuple):
 
     @classmethod
     def allocated(cls, amounts: Mapping[str, int]) -> "Load":
-        """Return the load of instances that use all of these allocations."""
+        """Return the load that instances would cause if they used these allocated amounts in full."""
         return cls(amounts.get("VCPU", 0) + amounts.get("PCPU", 0), amounts.get("MEMORY_MB", 0))
 
     @classmethod
@@ -109,7 +109,7 @@ class LoadHistory(msgspec.Struct, frozen=True):
     since: float  # The time of the node's first sample.
     instances: dict[str, InstanceLoad]
     other: Load  # The smoothed use that belongs to no instance.
-    # For each recent sample that found instances gone: the sample's time, and the CPUs that they had kept busy.
+    # For each recent sample before which instances had left: the sample's time, and the CPUs that they had kept busy.
     departures: list[tuple[float, float]]
 
 

@@ -11,7 +11,7 @@ PLACEMENT: Final = "placement"
 
 
 class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A reason why requests would fail. Anyone can read the message, so it must not contain a user name."""
+    """A reason why requests would fail. The readiness probe is public, so `message` must not contain a user name."""
 
     kind: str
     message: str
@@ -59,4 +59,5 @@ class Readiness(msgspec.Struct, frozen=True):
         return self.state is RouterState.SERVING and not self.problems
 
     def has(self, kind: str) -> bool:
+        """Return whether there is a problem of this kind."""
         return any(problem.kind == kind for problem in self.problems)

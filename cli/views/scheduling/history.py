@@ -38,7 +38,7 @@ def draw_past_decision(screen: Screen, record: Account, queried_name: str, names
     screen.field("Result", describe_result(record), f" at {format_time(record.answered_at)}{duration}")
     if record.ticket:
         draw_queue_wait(screen, record.ticket, queried_name)
-    # These operations are not routed. `lapse` is the expiry of a lease or a move that was not confirmed in time.
+    # The three operations below have no route. A `lapse` is the expiry of a lease, or of an unconfirmed move.
     if record.operation not in ("confirm", "revert", "lapse"):
         screen.field("Route", route)
     if record.shards:
@@ -108,7 +108,7 @@ def _draw_placement(screen: Screen, record: Account, decision: Placed, queried_n
         else:
             screen.line(f"  {instance} is on {placement.host}.")
     if hidden_count := len(placements[_MAX_CHOICES:]):
-        screen.line(Styled(f"  For the other {hidden_count:,}, give an instance name or use --format json.", "dim"))
+        screen.line(Styled(f"  To see the other {hidden_count:,}, name an instance or use --format json.", "dim"))
 
 
 def _draw_choice(screen: Screen, instance: str, choice: Choice) -> None:

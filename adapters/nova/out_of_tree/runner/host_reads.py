@@ -72,7 +72,7 @@ class CellAttributeCache:
 class AggregateCache:
     """The cache of all aggregates.
 
-    `wanted_version` increases after any change to the aggregates of the worker's hosts. They are then read again.
+    The caller increases `wanted_version` when the aggregates of the worker's hosts change, so `refresh` reads again.
     """
 
     def __init__(self) -> None:
