@@ -132,7 +132,7 @@ class Sandbox:
         return decisions
 
     def schedule_all(self, units: Sequence[Sequence[Request]]) -> list[list[Decision]]:
-        """Schedule each unit, which is one request or a gang. A gang that does not fit gets just one refusal."""
+        """Schedule each unit (one request, or a gang's requests). A gang that does not fit gets just one refusal."""
         outcomes: list[list[Decision]] = []
         for is_single, consecutive_units in itertools.groupby(units, lambda unit: unit[0].gang is None):
             if is_single:
@@ -151,7 +151,7 @@ class Sandbox:
         while indexes := list(itertools.islice(untried, batch_size)):
             outcomes.update(zip(indexes, self.schedule_all([units[index] for index in indexes]), strict=True))
             refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
-            # Record a refused shape only if it depends on no other instance. Otherwise it may fit later.
+            # A request that depends on other instances may fit once more are placed, so its shape is not recorded.
             for unit in refused:
                 if not any(dependencies_of(request).has_any for request in unit):
                     refused_shapes.add(shapes_of(unit))

@@ -27,7 +27,7 @@ class Job:
     may_wait: bool  # If False, the job fails instead of waiting for a plugin.
     stop_at: float = math.inf  # The deadline on the monotonic clock, after which the engine stops working on the job.
     attempts: int = 0
-    lost_races: int = 0
+    lost_races: int = 0  # How many of its claims failed because another commit came first.
     is_new: bool = True  # True until the engine has counted the request in its statistics of request sizes.
     scores: tuple[ScoreDetails, ...] = ()
     advice: AdvisorResults | None = None
@@ -49,7 +49,7 @@ def quotas_of(jobs: Sequence[Job]) -> Quotas:
 def build_response(jobs: Sequence[Job | None], job_ids: dict[int, str]) -> BatchResponse:
     """Build the reply to the router. None in `jobs` stands for a job that this worker does not know.
 
-    `job_ids` has the ids of the jobs that are still running, by index in `jobs`. The reply has only their ids.
+    `job_ids` has the ids of the jobs that are still running, by index in `jobs`. Those jobs get no decision.
     """
     finished = [None if index in job_ids else job for index, job in enumerate(jobs)] if job_ids else jobs
     with_details = any(job and job.batch.with_details for job in jobs)

@@ -44,7 +44,7 @@ class ShardState:
         self.shard, self._settings, self._stopwatch = shard, settings, stopwatch
         self._rules = resolve(settings, shard, ()).rules
         self._aggregates: tuple[Aggregate, ...] = ()
-        # The settings and aggregates behind `_rules`, and the latest ones. They differ if the latest were unusable.
+        # `_rules` was resolved from `_resolved_from`. That differs from `_last_seen` if new metadata is unusable.
         self._resolved_from: tuple[RuleSettings, tuple[Aggregate, ...]] = settings, ()
         self._last_seen: tuple[RuleSettings, tuple[Aggregate, ...]] = self._resolved_from
         self._engines: dict[str | None, Engine] = {}  # By profile name.
@@ -61,8 +61,8 @@ class ShardState:
         self._was_unchanged = changelog_positions == self.view.heads
         self.hosts.apply(delta)
         self.hosts.images.now = self.view.clock()
-        for watcher in self.delta_callbacks:
-            watcher(delta)
+        for callback in self.delta_callbacks:
+            callback(delta)
         self.refreshed_at = time.monotonic()
         if delta.aggregates is not None:
             self._aggregates = delta.aggregates
@@ -76,7 +76,7 @@ class ShardState:
             self._read_load()
 
     def try_skip_refresh(self) -> bool:
-        """Update only the table's clock, and return whether a full refresh would probably find no other change."""
+        """Return whether `refresh` can be skipped, as it would probably find no change. Always update the clock."""
         self.hosts.images.now = self.view.clock()
         return self._was_unchanged and self._settings == self._last_seen[0] and not self._rules.max_report_age
 
@@ -125,7 +125,7 @@ class ShardState:
         problems = [(logging.WARNING, warning) for warning in resolved.warnings]
         needs_check = resolved.rules != self._rules and aggregates
         if needs_check and (error := self._frameworks.find_error(settings, self.shard, aggregates)):
-            message = f"Ignoring the `conf:` metadata of the shard {self.shard}, because with it {error}"
+            message = f"Ignoring the `conf:` metadata of the shard {self.shard}, because it causes an error: {error}"
             problems.append((logging.ERROR, message))
             last_good = self._resolved_from[1]
             aggregates = () if self._frameworks.find_error(settings, self.shard, last_good) else last_good

@@ -32,7 +32,7 @@ class UnquotedText(str):
 
 
 def coerce(raw: object, kind: type[T], *, from_yaml: bool = False) -> T:
-    """Convert `raw` to the type `kind`. Pass `from_yaml` if `raw` may contain `UnquotedText`, even from CSV."""
+    """Convert `raw` to the type `kind`. Set `from_yaml` if `raw` may contain `UnquotedText` (from YAML or CSV)."""
     if not from_yaml:
         try:
             return msgspec.convert(raw, kind)

@@ -31,7 +31,7 @@ def check_topology(host: Host, path: Path) -> None:
     if not host.numa:
         for field in ("reserved_cpus", "pool_sizes"):
             if getattr(host, field):
-                raise InvalidInput("this needs `numa`, which lists the host's cores", (*path, field))
+                raise InvalidInput("this field needs `numa`, which lists the host's cores", (*path, field))
         return
     check_count(len(host.numa), limits.NUMA_NODES, "NUMA nodes per host", (*path, "numa"))
     cpus = 0  # A bit mask of the host's CPUs.
@@ -78,11 +78,13 @@ def check_adoption_fields(request: Request, *, already_running: bool) -> None:
     adoption_fields += [(("devices", index, "ids"), bool(entry.ids)) for index, entry in enumerate(request.devices)]
     for path, is_given in adoption_fields:
         if is_given and not already_running:
-            raise InvalidInput("this is only for adopting; the scheduler chooses the CPUs and the devices", path)
+            raise InvalidInput(
+                "this field is only for adopting; otherwise the scheduler chooses CPUs and devices", path
+            )
         if already_running and not is_given:
-            raise InvalidInput("adopting needs this, to know what the instance already has", path)
+            raise InvalidInput("this field is required for adopting, to say what the instance already has", path)
     if already_running and adoption_fields and len(request.instances) > 1:
-        raise InvalidInput("adopt instances that have CPUs or devices of their own one by one", ("instances",))
+        raise InvalidInput("an instance with exclusive CPUs or devices must be adopted alone", ("instances",))
 
 
 def _check_node(node: NumaNode, earlier_cpus: int, path: Path) -> int:
@@ -115,7 +117,7 @@ def _check_node(node: NumaNode, earlier_cpus: int, path: Path) -> int:
         if device.id is not None:
             check_name(device.id, (*path, "devices", index, "id"))
             if device.count > 1:
-                raise InvalidInput("give one device an `id`, or several a `count`", (*path, "devices", index))
+                raise InvalidInput("a device with an `id` cannot have a `count` above 1", (*path, "devices", index))
     return cpus
 
 
@@ -151,14 +153,14 @@ def _check_pool(pool: CpuPool, has_devices: bool, path: Path) -> None:
     check_range(pool.burst, pool.cpus, limits.CPUS, (*path, "burst"))
     for field in _UNSUPPORTED_FIELDS_BY_POOL_TYPE.get(pool.type, ()):
         if getattr(pool, field) != getattr(_POOL_WITH_DEFAULTS, field):
-            raise InvalidInput(f"a {pool.type} pool cannot have this", (*path, field))
+            raise InvalidInput(f"a {pool.type} pool cannot have this field", (*path, field))
     check_range(pool.spread, 1, min(pool.cpus, limits.NUMA_NODES), (*path, "spread"))
     check_range(pool.min_mhz.required, 1, _MAX_MHZ, (*path, "min_mhz", "required"))
     check_range(pool.min_mhz.preferred, pool.min_mhz.required or 1, _MAX_MHZ, (*path, "min_mhz", "preferred"))
     if len({pool.core_type.required, pool.core_type.preferred} - {None}) > 1:
         raise InvalidInput("one type is required, so another cannot be preferred", (*path, "core_type"))
     if pool.near_devices and not has_devices:
-        raise InvalidInput("this needs the request to have `devices`", (*path, "near_devices"))
+        raise InvalidInput("this field needs `devices` in the request", (*path, "near_devices"))
     if pool.cpuset is not None and parse_mask(pool.cpuset, (*path, "cpuset")).bit_count() < pool.cpus:
         raise InvalidInput(f"{quoted(pool.cpuset)} has fewer than the pool's {pool.cpus} CPUs", (*path, "cpuset"))
 
@@ -169,7 +171,7 @@ def _check_devices(devices: DevicesWanted, path: Path) -> None:
     check_range(devices.milli, 1, topology.WHOLE_DEVICE, (*path, "milli"))
     _check_unique(devices.ids, "device", (*path, "ids"))
     if devices.ids and len(devices.ids) != devices.count:
-        raise InvalidInput(f"`ids` lists {len(devices.ids)}, but `count` is {devices.count}", (*path, "ids"))
+        raise InvalidInput(f"the length of `ids` is {len(devices.ids)}, but `count` is {devices.count}", (*path, "ids"))
 
 
 def _check_pages(pages: HugePages, min_count: int, path: Path) -> None:
@@ -185,7 +187,7 @@ def _with_page_count(pages: HugePages, megabytes: int | None, path: Path) -> Hug
     if pages.count is not None:
         return pages
     if not megabytes or megabytes * 1024 % pages.size_kb:
-        raise InvalidInput(f"give their `count`, or a {MEMORY} that is a whole number of such pages", path)
+        raise InvalidInput(f"give the `count` of huge pages, or make {MEMORY} a whole number of such pages", path)
     return HugePages(pages.size_kb, megabytes * 1024 // pages.size_kb)
 
 

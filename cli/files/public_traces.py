@@ -71,8 +71,8 @@ def _azure_flavor(size: str, letter: str) -> tuple[str, Request]:
     return letter, _vm_request(letter, int(vcpu), float(gigabytes))
 
 
-def _azure_time_and_tokens(moment: str, tokens: str) -> tuple[int, list[str]]:
-    return _azure_seconds(moment), tokens.split(",")
+def _azure_time_and_values(moment: str, values: str) -> tuple[int, list[str]]:
+    return _azure_seconds(moment), values.split(",")
 
 
 def _azure_seconds(text: str) -> int:
@@ -95,10 +95,10 @@ def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
     lifetimes: dict[str, list[int]] = {}
     for _, (seconds, name) in _read_pairs(ranges_file, lambda seconds, name: (_azure_seconds(seconds), name)):
         lifetimes.setdefault(f"U{name}", []).append(seconds)
-    codes_by_time = dict(line for _, line in _read_pairs(lifetimes_file, _azure_time_and_tokens))
+    codes_by_time = dict(line for _, line in _read_pairs(lifetimes_file, _azure_time_and_values))
     rng = random.Random(seed)
     arrivals = []
-    for number, (moment, letters) in _read_pairs(source, _azure_time_and_tokens):
+    for number, (moment, letters) in _read_pairs(source, _azure_time_and_values):
         if len(letters) != len(codes_by_time.get(moment, ())):
             raise source.error_at(number, f"{lifetimes_file.name} does not have a lifetime for each of these arrivals")
         tenant = 0

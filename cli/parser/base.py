@@ -52,7 +52,7 @@ class Parser(argparse.ArgumentParser):
             hint = "; --format goes after the command"
         else:
             hint = _suggest(value, list(action.choices)) or f"; choose from {', '.join(action.choices)}"
-        raise argparse.ArgumentError(action, f"unknown: {value!r}{hint}")
+        raise argparse.ArgumentError(action, f"unknown value {value!r}{hint}")
 
 
 class CommandGroup:
@@ -104,7 +104,7 @@ def add_config_options(parser: argparse.ArgumentParser, dest_prefix: str = "") -
         "--as-nova-scheduler",
         dest=f"{dest_prefix}as_nova_scheduler",
         action="store_true",
-        help="read the files that shardsched-nova-scheduler would read, in its order",
+        help="read the same configuration files as shardsched-nova-scheduler, in the same order",
     )
 
 

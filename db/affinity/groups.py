@@ -12,12 +12,12 @@ from shardsched.model.requests.request import Request
 
 _GROUP_BY = (claims.c.group_key, nodes.c.host, nodes.c.shard)
 # A claim is `excused` if it may break the policy, for example because its instance was adopted or forced onto the host.
-_SCHEDULED_POLICY = sa.func.min(sa.case((~claims.c.excused, claims.c.group_rule)))
+_UNEXCUSED_POLICY = sa.func.min(sa.case((~claims.c.excused, claims.c.group_rule)))
 _ANY_POLICY = sa.func.min(claims.c.group_rule)
 _MOVES = sa.func.count(sa.case((claims.c.slot == TARGET_SLOT, claims.c.slot)))
 # Count distinct instances, because under Nova one instance can have both a temporary and a synced claim on a host.
 _MEMBERS = (
-    sa.select(*_GROUP_BY, sa.func.count(claims.c.instance.distinct()), _SCHEDULED_POLICY, _ANY_POLICY, _MOVES)
+    sa.select(*_GROUP_BY, sa.func.count(claims.c.instance.distinct()), _UNEXCUSED_POLICY, _ANY_POLICY, _MOVES)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     .where(claims.c.group_key.in_(sa.bindparam("keys", expanding=True)))
     .group_by(*_GROUP_BY)
@@ -35,12 +35,12 @@ def members(connection: sa.Connection, keys: Collection[str], excluding: str | N
     if keys:
         query = _OTHER_MEMBERS if excluding else _MEMBERS
         rows = connection.execute(query, {"keys": list(keys), "without": excluding}).all()
-        scheduled_first = sorted(rows, key=lambda row: (not row[4], row[5] or ""))
-        for key, host, shard, count, scheduled_policy, any_policy, moves in scheduled_first:
+        unexcused_first = sorted(rows, key=lambda row: (not row[4], row[5] or ""))
+        for key, host, shard, count, unexcused_policy, any_policy, moves in unexcused_first:
             group = groups[key]
             group.by_host[host] = group.by_host.get(host, 0) + count
             group.shard_of[host] = shard
-            group.rule = group.rule or scheduled_policy or any_policy
+            group.rule = group.rule or unexcused_policy or any_policy
             group.is_moving = group.is_moving or bool(moves)
     return groups
 
@@ -48,6 +48,6 @@ def members(connection: sa.Connection, keys: Collection[str], excluding: str | N
 def lock(connection: sa.Connection, keys: Collection[str]) -> None:
     """Lock groups, labels or quotas by key. Each key has a row in `scopes`, a table that exists only for locking."""
     if keys:
-        # Increment the counter `turns`, because Galera does not share row locks between its nodes, only writes.
+        # Galera replicates writes but not row locks, so the lock is taken by incrementing the counter `turns`.
         rows = [{"key": key, "turns": 0} for key in sorted(keys)]
         upsert(connection, scopes, rows, {"turns": plus_one(scopes.c.turns)})

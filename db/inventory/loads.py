@@ -33,8 +33,8 @@ _FRESH_IN_SHARD: Final = (
     .join_from(node_loads, nodes, node_loads.c.node_id == nodes.c.id)
     .where(_IS_FRESH, nodes.c.shard == sa.bindparam("shard"))
 )
-# A claim uses the amounts in its `charge`, or else those in its request, which is read only in that case. Naming every
-# state lets the database use the index on the state and the node.
+# A claim's amounts are in its `charge`. Its request is read only if it has no `charge`. The condition names every state
+# and so excludes no claim, but it lets the database use the index on the state and the node.
 _CLAIMS: Final = sa.select(
     claims.c.node_id, claims.c.instance, sa.case((claims.c.charge.is_(None), claims.c.request)), claims.c.charge
 ).where(claims.c.state.in_([state.value for state in ClaimState]))
@@ -83,7 +83,7 @@ class LoadStore:
             for host, shard, state, resources, summary, measured_at in sorted(rows, key=lambda row: row.host)
         ]
 
-    def collect(self, samples: Sequence[HostSample], settings: LoadSettings) -> None:
+    def store_samples(self, samples: Sequence[HostSample], settings: LoadSettings) -> None:
         """Store samples from Prometheus in short transactions. Skip the hosts that another router has just stored."""
         for chunk in chunks(samples, _HOSTS_PER_TRANSACTION):
 

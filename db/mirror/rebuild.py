@@ -34,7 +34,7 @@ class MirrorRebuilder:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._newest_passes = (0, 0)
+        self._newest_passes = (0, 0)  # The numbers of the last pass that began and of the last pass that finished.
 
     def find_loss(self) -> MirrorLoss | None:
         def find(connection: sa.Connection) -> MirrorLoss | None:
@@ -60,11 +60,11 @@ class MirrorRebuilder:
         return migrate.recreate_if(self._database, is_still_lost)
 
     def advance_versions(self) -> None:
-        """Set the fleet's version and the pass number higher than any that a process remembers from a lost database."""
+        """Advance the fleet's version and the pass number past any value remembered from a lost database."""
         self._advance_to_clock(fleet.c.version, mirror.c.begun)
 
     def reload_workers(self) -> None:
-        """Make every worker read its whole shard again, which it does when it finds a gap in the changelog."""
+        """Leave a gap in the changelog's sequence numbers, which makes every worker read its whole shard again."""
         self._advance_to_clock(shards.c.seq)
 
     def _advance_to_clock(self, *counters: sa.Column[int]) -> None:

@@ -32,7 +32,7 @@ class PreemptibleCache:
 
     def __init__(self, database: Database, shard: str) -> None:
         self._database, self._shard = database, shard
-        self._cursors: Mapping[str, int] | None = None
+        self._cursors: Mapping[str, int] | None = None  # The last entry that was read from each changelog stream.
         self._below_priority = -math.inf
         self._by_node: dict[int, list[PlacedInstance]] = {}
 
@@ -43,8 +43,8 @@ class PreemptibleCache:
             self._refresh(connection, priority)
             provisional = preemptible.provisional_instances(connection)
             cached = chain.from_iterable(self._by_node.values())
-            lower = [it for it in cached if it.request.priority < priority and it.instance not in provisional]
-            instances = preemptible.add_gang_members(connection, lower)
+            lower_priority = [it for it in cached if it.request.priority < priority and it.instance not in provisional]
+            instances = preemptible.add_gang_members(connection, lower_priority)
             with_budget = (placed.request for placed in instances if placed.request.disruption_budget)
             budgets = {key for request in with_budget if (key := request.budget_key)}
             notified = disruptions.notified_victims(connection)

@@ -22,7 +22,7 @@ class Dependency(NamedTuple):
     spans_shards: bool
     term: AffinityTerm | None = None
     is_group: bool = False
-    # False if the number of group members on each host is all that the rule needs.
+    # True if the rule needs counts by domain. False if it needs only the number of group members on each host.
     needs_domains: bool = True
 
 

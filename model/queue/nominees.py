@@ -17,7 +17,7 @@ class Nominee(NamedTuple):
 
 
 class Nominees:
-    """The nominees from every shard. It keeps only those whose labels, group or rules could affect another request."""
+    """The nominees, from every shard, whose labels, group or rules could affect another request."""
 
     def __init__(self, nominees: Iterable[Nominee] = ()) -> None:
         self._by_project: dict[str | None, dict[bytes, list[Nominee]]] = {}

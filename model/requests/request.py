@@ -119,7 +119,7 @@ def cached_per_request(read: Callable[["Request"], T]) -> Callable[["Request"], 
 
 
 class Request(InputStruct, frozen=True, dict=True):
-    """A request to place identical instances, each with `resources`, all or none. Do not modify its dicts."""
+    """A request for identical instances that each need `resources`. All are placed or none. Do not modify its dicts."""
 
     instances: tuple[str, ...]
     resources: dict[str, int]
@@ -181,7 +181,7 @@ class Request(InputStruct, frozen=True, dict=True):
         return msgspec.structs.replace(self, overrides=msgspec.structs.replace(self.overrides, **changes))
 
     def with_unrouted_shard(self, shard: str | None) -> "Request":
-        """Return the request marked as trying a shard to which its route does not lead. None removes the mark."""
+        """Return the request with a mark that it tries `shard`, which is outside its route. None removes the mark."""
         if shard == self.overrides.unrouted_shard:
             return self
         overrides = msgspec.structs.replace(self.overrides, unrouted_shard=shard)
@@ -203,7 +203,7 @@ class Request(InputStruct, frozen=True, dict=True):
 
     @property
     def fingerprint(self) -> str:
-        """A digest that is equal for two requests exactly when one repeats the other."""
+        """A digest that two requests share if, and only if, one is a repeat of the other."""
         if self.profile is not None:
             # The profile is ignored: it affects only the choice of host, and a route may give a repeat another profile.
             return msgspec.structs.replace(self, profile=None).fingerprint

@@ -52,5 +52,5 @@ class InstanceRelations:
 
 
 def _terms_of(request: Request) -> tuple[AffinityTerm, ...]:
-    # `dependencies_of` is slow on a cache miss, and each new server group causes one. So call it only when needed.
+    # `dependencies_of` is slow on a cache miss, which each new server group causes, so it is called only when needed.
     return dependencies_of(request).terms if request.affinity or request.anti_affinity or request.spread else ()

@@ -16,7 +16,7 @@ from shardsched.router.load.prometheus import QueryFailed
 
 _BYTES_PER_MB: Final = 2**20
 # The settings are read again this often, so that a reload takes effect.
-_POLL_SECONDS: Final = 0.25
+_SETTINGS_CHECK_SECONDS: Final = 0.25
 
 
 class LoadCollector:
@@ -24,9 +24,9 @@ class LoadCollector:
 
     def __init__(self, loads: LoadStore, settings: Callable[[], LoadSettings]) -> None:
         self._loads, self._settings = loads, settings
-        self._started_at = -math.inf
+        self._last_poll_at = -math.inf
         self._tasks = PeriodicTasks()
-        self._tasks.start("read load from Prometheus", _POLL_SECONDS, self._collect_if_due)
+        self._tasks.start("read load from Prometheus", _SETTINGS_CHECK_SECONDS, self._collect_if_due)
 
     def close(self) -> None:
         # A query that hangs must not delay the router's shutdown.
@@ -34,8 +34,8 @@ class LoadCollector:
 
     def _collect_if_due(self) -> None:
         settings = self._settings()
-        if settings.prometheus_url and time.monotonic() >= self._started_at + settings.interval:
-            self._started_at = time.monotonic()
+        if settings.prometheus_url and time.monotonic() >= self._last_poll_at + settings.interval:
+            self._last_poll_at = time.monotonic()
             collect(self._loads, settings)
 
 
@@ -65,11 +65,11 @@ def collect(loads: LoadStore, settings: LoadSettings) -> None:
         names = instance_cpus.keys() | instance_memory.keys()
         instances = {name: InstanceSample(instance_cpus.get(name), instance_memory.get(name)) for name in names}
         samples = [HostSample(host, cpus[name], memory[name], instances) for host, name in matches.items()]
-        loads.collect(samples, settings)
+        loads.store_samples(samples, settings)
 
 
 def _query(settings: LoadSettings, option: str, label: str, unit: int = 1) -> dict[str, float]:
-    """Run the query in the `[load]` option of this name. Return its numbers divided by `unit`, keyed by `label`."""
+    """Run the query that `option` of `[load]` holds. Return its numbers divided by `unit`, keyed by `label`."""
     assert settings.prometheus_url
     if not (expression := getattr(settings, option)):
         return {}

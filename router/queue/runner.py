@@ -40,7 +40,7 @@ _OVERDUE_CHECK_SECONDS = 1.0
 # An entry that has waited for `reserve_after` is starving, and may nominate capacity (have it set aside). Entries of a
 # higher priority may still take that capacity, until the wait reaches this multiple of `reserve_after`.
 _OVERTAKE_LIMIT_FACTOR = 10
-_MAX_IDLE_CHECKS = 8  # How often `run_until_idle` looks for starving entries once nothing else is left to try.
+_MAX_IDLE_CHECKS = 8  # How many times `run_until_idle` looks for starving entries once nothing else is left to try.
 _REFUSALS_PER_ATTEMPT = 1000
 
 
@@ -128,7 +128,7 @@ class QueueRunner:
 
     def _dispatch(self) -> None:
         scheduling_queue, now = self._queue, self._now()
-        entries = self._ready(now)
+        entries = self._entries_to_try(now)
         if all(entry.progress and entry.progress.shards <= self._busy.keys() for entry in entries):
             return
         unroutable = self._route(entries)
@@ -139,12 +139,12 @@ class QueueRunner:
         requests = (request for entry in (*in_flight, *ordered) for request in entry.waiter.requests)
         quota_usage = self._ledger.quota_usage(applicable_quotas(self._settings.quotas, requests))
         slow_before = -math.inf if self._ignores_backoff else now - _SLOW_SHARD_SECONDS
-        slow = {shard for shard, (_, since) in self._busy.items() if since < slow_before}
+        slow_shards = {shard for shard, (_, since) in self._busy.items() if since < slow_before}
         preemptors = scheduling_queue.preemptors()
         yields_to = self._starved_entry_finder(quota_usage, now)
         lowest_priority = functools.cache(self._ledger.queue.lowest_priority)
         batches, excesses = build_batches(
-            ordered, in_flight, self._busy, slow, quota_usage, preemptors, yields_to, lowest_priority
+            ordered, in_flight, self._busy, slow_shards, quota_usage, preemptors, yields_to, lowest_priority
         )
         refused = unroutable | {entry: _over_quota(entry, excess) for entry, excess in excesses.items()}
         for start in range(0, len(refused), _REFUSALS_PER_ATTEMPT):
@@ -158,9 +158,9 @@ class QueueRunner:
 
     def _starved_entry_finder(self, quota_usage: QuotaUsage, now: float) -> Callable[[QueueEntry], QueueEntry | None]:
         """Return a function that finds the starving entry, if any, which must get quota before a given entry."""
-        after = self._settings.queue.reserve_after
+        max_wait = self._settings.queue.reserve_after
         waiting = (*self._queue.entries_over_quota(), *self._queue.active.values())
-        starved = find_quota_starved(waiting, quota_usage, now - after) if after and quota_usage.limits else {}
+        starved = find_quota_starved(waiting, quota_usage, now - max_wait) if max_wait and quota_usage.limits else {}
 
         def yields_to(entry: QueueEntry) -> QueueEntry | None:
             starved_entry = starved.get(entry.waiter.project)
@@ -180,7 +180,7 @@ class QueueRunner:
             return entry.backoff.retry_at <= now
         return not entry.backoff.retry_at or not _waits_only_for_backoff(entry)
 
-    def _ready(self, now: float) -> list[QueueEntry]:
+    def _entries_to_try(self, now: float) -> list[QueueEntry]:
         """Return the entries that are due, and the entries in backoff that a later entry would otherwise overtake."""
         active = self._queue.active.values()
         if self._ignores_backoff:
@@ -217,6 +217,7 @@ class QueueRunner:
             batch.entries = unchecked
         client = ProposalClient(self._router.dispatcher, self._settings.timeout)
         rights = {entry: self._nomination_rights(entry, now) for entry in batch.entries}
+        # Each of these entries is tried on behalf of other entries, which differ from it only in their labels.
         representatives = {entry for entry in batch.entries if self._queue.represents_other_labels(entry)}
         attempt = Attempt(rights, representatives, self._ledger, client, self._settings, now)
         unfinished = set(batch.entries)
@@ -254,7 +255,7 @@ class QueueRunner:
                 usable_nominations.update(owner.ticket_numbers)
         # Let the entry nominate again if the hosts have changed, because its nomination may be on the wrong nodes.
         is_outdated = bool(nominations) and not nominations[0].preempts and entry.backoff.failure is None
-        # A starving gang may have preempted in one shard, and may still wait for instances to leave in another.
+        # An entry can starve even after its victims have left: a gang may still wait for capacity in another shard.
         victims_have_left = entry in scheduling_queue.preemptors_without_victims
         is_starving = victims_have_left and 0 < settings.reserve_after <= now - entry.arrived_at
         may_nominate = entry.may_nominate or is_outdated or is_starving
@@ -295,6 +296,7 @@ class QueueRunner:
 
 
 def _waits_only_for_backoff(entry: QueueEntry) -> bool:
+    """Return whether the entry's last failure is retried after a delay, rather than after an event in the fleet."""
     return entry.backoff.failure is not None and entry.backoff.failure.requeue_on is RequeueOn.BACKOFF
 
 

@@ -18,8 +18,8 @@ from shardsched.db.sql.database import chunks, rows_among
 Amounts = Mapping[str, int]
 
 _ENDED_STATUSES: Final = ("completed", "confirmed", "reverted", "done", "error", "failed", "cancelled")
-# When the source host's nova-compute restarts, it removes the evacuated server's allocation on that host and changes
-# these statuses to `completed`.
+# An evacuation with one of these statuses may still have an allocation on its source host. When that host's
+# nova-compute restarts, it removes the allocation and sets the status to `completed`.
 _UNCLEANED_EVACUATION_STATUSES: Final = ("accepted", "pre-migrating", "done")
 _BUSY_VM_STATES: Final = ("building", "resized", "deleted")
 # These image properties decide how many of a server's vCPUs are PCPU.
@@ -41,7 +41,7 @@ class ServerSize(NamedTuple):
 
     flavor: str
     resources: Amounts
-    # The amounts that a pinned server has instead, if its host reports dedicated CPUs as VCPU.
+    # The amounts to use instead of `resources` if the server is pinned and its host reports dedicated CPUs as VCPU.
     legacy_resources: Amounts
 
 

@@ -38,7 +38,7 @@ class NovaReadiness:
         self._first_pass = self._first_pass or self._ledger.mirror.request_pass()
         mirror = self._ledger.mirror.status()
         self._has_seen_first_pass |= mirror.has_finished(self._first_pass)
-        # The age is None while an empty mirror is being filled, when it may still lack the isolated shards' aggregates.
+        # The age is None while an empty mirror is being filled. Skip the check then, as aggregates may be missing.
         if mirror.age is not None:
             self._check_isolation(mirror.fleet_version)
         if mirror.is_stale or not self._has_seen_first_pass:

@@ -72,7 +72,7 @@ class NovaFrontend:
         return self._readiness.checks if self._readiness else ()
 
     def may_step_back(self) -> bool:
-        """Return whether it is safe to leave the calls to nova-scheduler while this router cannot answer them."""
+        """Return whether nova-scheduler may safely take the calls while this router cannot answer them."""
         return not (self._readiness and self._readiness.stock_would_break_isolation)
 
     def prepare_to_stop(self) -> None:

@@ -96,7 +96,7 @@ class ClaimBackend(Protocol):
         """Drop alternates that have gone out of service. Raise NodesUnusable if a chosen host is out of service."""
 
     def claim(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[NodeSelection]:
-        """Claim the hosts and confirm the holds. Any error but Unreachable means that nothing was claimed."""
+        """Claim the hosts and confirm the holds. After any error other than Unreachable, nothing has been claimed."""
 
 
 class NoHost(Exception):
@@ -157,7 +157,7 @@ class DestinationSelector:
         return self._router.track(placeholder, infer_operation(call.spec, wants_alternates=call.wants_alternates))
 
     def _select_with_retries(self, call: SelectCall, tracked: TrackedCall) -> NodeSelections:
-        """Retry transient errors and unusable nodes. Accept a refusal only after a sync pass has refreshed its data."""
+        """Retry after transient errors and unusable nodes. A refusal is final only if it recurs after a sync pass."""
         rejected_nodes: set[str] = set()
         rejections, refreshes, cells_note, has_had_full_pass = 0, 0, "", False
         # Nova never repeats a call, so transient errors are retried here.
@@ -180,7 +180,7 @@ class DestinationSelector:
             if not isinstance(outcome, _AnyRefusal):
                 self._identify_move(call, tracked)
                 return outcome
-            # Stale data may have caused the refusal, so sync and retry. Its cause decides if a quick pass is enough.
+            # Stale data may have caused the refusal, so sync and retry. For some refusals a quick pass is enough.
             is_quick = isinstance(outcome, Refused) and needs_only_quick_pass(
                 tracked.request, [outcome, *tracked.refusals]
             )

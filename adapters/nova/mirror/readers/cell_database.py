@@ -68,7 +68,7 @@ class CellCache:
         columns = [service.host, service.disabled, service.forced_down, service.version, up]
         self._services = TableCache(service.id, columns, IS_COMPUTE)
         node = _nodes.c
-        # These two columns are nullable, and Nova cannot schedule to a node that lacks either.
+        # `uuid` and `host` are nullable, and Nova cannot schedule to a node that lacks either.
         is_named = node.uuid.is_not(None) & node.host.is_not(None)
         self._nodes = TableCache(node.id, [node[name] for name in NODE_COLUMNS], node.deleted == 0, is_named)
         names = [node.uuid, node.host, node.hypervisor_hostname]
@@ -93,7 +93,7 @@ class CellCache:
         self.instances: dict[str, Any] = {}
         self.nodes_by_host: dict[str, set[str]] = {}
         self.node_by_name: dict[tuple[str, str | None], str] = {}
-        self.oldest_version: int | None = None
+        self.oldest_version: int | None = None  # The lowest version of a compute service that is not forced down.
         self.instances_by_host: dict[str, set[str]] = {}
         self.image_properties: dict[str, dict[str, str]] = {}
 
@@ -104,7 +104,7 @@ class CellCache:
             connected.set()
             now = datetime.datetime.now(datetime.UTC).replace(tzinfo=None)
             window = {"earliest": now - self._down_time, "latest": now + self._down_time}
-            # A service goes down without any write, so its table is never skipped.
+            # A table with no new writes can be skipped. This one never is, because a service goes down without a write.
             services = self._services.read_changes(connection, {}, window)
             node_hosts = self._node_hosts.read_changes(connection, times)
             # A quick pass stops here, unless a node was added, removed or renamed, or a node is malformed. A malformed
