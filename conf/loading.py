@@ -55,7 +55,7 @@ def load(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> L
 def load_in_order(
     paths: Sequence[sources.ConfigSource], flags: Mapping[str, str], *, needs_nova: bool = False
 ) -> LoadedConfig:
-    """Load exactly these files and folders. `flags` are [DEFAULT] options from the command line, which override them.
+    """Load exactly these files and folders. `flags` are [DEFAULT] options from the command line, and take precedence.
 
     With `needs_nova`, it is an error if the files do not enable Nova mode, in which shardsched replaces nova-scheduler.
     """
@@ -91,7 +91,7 @@ def _read(
         cause = f"[api_database] connection is not set (read: {', '.join(files) or 'no file'})"
         problems.append(Problem("Nova", None, f"{cause}; pass nova.conf with --config-file"))
     problems += nova_mode.find_problems(sections) if in_nova_mode else nova_mode.find_unused_databases(sections)
-    # The ledger is shardsched's own database. In Nova mode it has another section, because [database] is Nova's cell0.
+    # The ledger is shardsched's own database. In Nova mode it cannot use [database], which names Nova's cell0.
     ledger_section = "shardsched_database" if in_nova_mode else "database"
     for key, location in sections[ledger_section].locations.items():
         if key not in database.DATABASE_OPTS:
@@ -146,7 +146,7 @@ def _build_router_settings(sections: Sections, problems: list[Problem], *, in_no
             message = f"{header} is refused in Nova mode, where Nova enforces the quotas; use `openstack quota set`"
             problems.append(section.location.error(message))
         elif "limits" not in section.locations:
-            problems.append(section.location.error(f"{header} has no limits; add some, as in limits = VCPU:100"))
+            problems.append(section.location.error(f"{header} has no limits; add some, such as `limits = VCPU:100`"))
         elif limits := section.values.get("limits"):
             quotas[project] = limits
     runtime_classes = sections.with_prefix(named_sections.RUNTIME_CLASS_PREFIX)
