@@ -160,7 +160,7 @@ def _check_pool(pool: CpuPool, has_devices: bool, path: Path) -> None:
     if len({pool.core_type.required, pool.core_type.preferred} - {None}) > 1:
         raise InvalidInput("one type is required, so another cannot be preferred", (*path, "core_type"))
     if pool.near_devices and not has_devices:
-        raise InvalidInput("this field needs `devices` in the request", (*path, "near_devices"))
+        raise InvalidInput("this field requires the request to have `devices`", (*path, "near_devices"))
     if pool.cpuset is not None and parse_mask(pool.cpuset, (*path, "cpuset")).bit_count() < pool.cpus:
         raise InvalidInput(f"{quoted(pool.cpuset)} has fewer than the pool's {pool.cpus} CPUs", (*path, "cpuset"))
 
