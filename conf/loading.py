@@ -155,7 +155,8 @@ def _build_router_settings(sections: Sections, problems: list[Problem], *, in_no
     load_settings = LoadSettings(**sections["load"].with_defaults(LOAD_OPTS))
     if load_settings.prometheus_url and load_settings.max_age <= load_settings.interval:
         location = sections["load"].locations.get("interval") or sections["load"].locations["max_age"]
-        problems.append(location.error("[load] max_age must be more than interval, or load is stale between two reads"))
+        message = "[load] max_age must be more than interval, or each sample goes stale before the next one is read"
+        problems.append(location.error(message))
     return RouterSettings(
         **values,
         queue=QueueSettings(**sections["queue"].with_defaults(service.QUEUE_OPTS)),

@@ -110,7 +110,7 @@ def _read_database(settings: Settings) -> _DatabaseState:
     database = Database(settings.database.url)
     try:
         if database.backend == "sqlite" and not Path(database.location).exists():
-            return _DatabaseState(database.location, "the database does not exist yet, so there is no conf: metadata")
+            return _DatabaseState(database.location, "the database does not exist yet, so there is no `conf:` metadata")
         if database.backend != "sqlite":
             require_current(database)
         ledger = Ledger(database, nova_mode=settings.nova is not None)
@@ -121,7 +121,7 @@ def _read_database(settings: Settings) -> _DatabaseState:
     except Unreachable as error:
         return _DatabaseState(database.location, "conf: metadata is not shown", connection_error=str(error))
     except SchedulerError as error:
-        return _DatabaseState(database.location, f"conf: metadata is not shown: {error}")
+        return _DatabaseState(database.location, f"the aggregates' `conf:` metadata is not shown: {error}")
     finally:
         database.close()
 
