@@ -1,6 +1,6 @@
 """Stores the moves (migrations) that the commands `drain` and `rebalance` started.
 
-In Nova mode a move is stored before Nova is called, and is "open" until it has ended. Every run of those commands can
+In Nova mode a move is stored before Nova is called, and is "open" until it has ended. Any run of those commands can
 therefore count it against the limits on concurrent moves, and can finish it if the run that started it is killed.
 """
 
@@ -53,7 +53,10 @@ class MoveStore:
         return self._database.snapshot(read)
 
     def accounts(self, name: str | None = None) -> list[Account]:
-        """Return Nova's moves as history records, oldest first. `name` selects those of one instance or request."""
+        """Return the moves made in Nova mode as history records (`Account`), oldest first.
+
+        `name` is an instance or a request id, and selects only its moves.
+        """
         # Leave out the moves made outside Nova mode, whose status is STARTED, because the history already has them.
         query = _RECORDS.where(moves.c.status != MoveStatus.STARTED.value)
         if name is not None:
@@ -69,7 +72,7 @@ class MoveStore:
 
         def write(connection: sa.Connection) -> None:
             connection.execute(moves.insert(), msgspec.structs.asdict(record) | {"status": record.status.value})
-            # Old moves are deleted only here, so that the highest id is never deleted and used again.
+            # Old moves are deleted only after an insert, so the row with the highest id remains and no id is reused.
             connection.execute(moves.delete().where(moves.c.ended_at < Now() - RETENTION_SECONDS))
 
         try:

@@ -11,7 +11,7 @@ NAME_LENGTH: Final = 255
 HOSTS: Final = 200_000
 FILE_BYTES: Final = 256 * 1024 * 1024
 NESTING: Final = 32  # The depth of lists and mappings inside one another.
-# This is for a list inside a request or an inventory. The number of requests in a file is not limited.
+# The entries of one list inside a request or an inventory. The number of requests in a file is not limited.
 LIST_ENTRIES: Final = 2 * HOSTS
 DAEMON_SETS: Final = 256
 RULES_PER_FIELD: Final = 64
@@ -19,14 +19,14 @@ SELECTOR_LENGTH: Final = 4096
 # These limits are for one new request. A request that was stored before they existed may exceed them.
 RESOURCE_CLASSES: Final = 1_000
 SELECTOR_REQUIREMENTS: Final = 256
-# A request's rules about other instances, multiplied by its instances. Each rule is evaluated for each instance.
+# A request's number of affinity, anti-affinity and spread rules, times its number of instances.
 RULES_TIMES_INSTANCES: Final = 100_000
 # The operators and operands in Nova's hint `query`, each of which is evaluated for every host.
 QUERY_TERMS: Final = 1_000
 PAGE_ROWS: Final = 10_000
 NAMES_PER_CALL: Final = 200_000
 
-# The engine counts in float64, which is exact for integers well above this.
+# The largest amount of a resource. The engine counts in float64, which is exact for integers well above this.
 AMOUNT: Final = 10**15
 
 # Each claim stores its request, so a request's text is written once for each instance.
@@ -41,8 +41,8 @@ LEASE_SECONDS: Final = 30 * 86_400
 # A shard's name is part of its queue names, which AMQP limits to 255 bytes.
 SHARD_NAME_LENGTH: Final = 64
 
-# These limits are for one host. Linux supports no more CPUs than this.
-CPUS: Final = 8192
+# These limits are for one host.
+CPUS: Final = 8192  # Linux supports no more.
 NUMA_NODES: Final = 64
 DEVICES: Final = 4096
 # These limits are for one instance.

@@ -1,6 +1,6 @@
 """Finds the log destinations in nova.conf that this process cannot use, and chooses what to use instead.
 
-No log file is opened here. `config check` may run as root, and the service could not write to a file that root created.
+The checks open no log file, because `config check` may run as root and would create one that the service cannot write.
 """
 
 import ast
@@ -57,7 +57,7 @@ def find_fallbacks(conf: cfg.ConfigOpts) -> Iterator[LogFallback]:
 
 
 def only_stderr(error: Exception) -> LogFallback:
-    """Return the fallback for an error that showed only when the log was opened."""
+    """Return a fallback that logs only to stderr, for an error that `find_fallbacks` did not foresee."""
     overrides: dict[str, object] = {"log_config_append": None, "log_dir": None, "log_file": None}
     overrides |= {"use_journal": False, "use_syslog": False, "publish_errors": False, "default_log_levels": []}
     return LogFallback(f"The log cannot be set up ({error}), {_TO_STDERR}", overrides | {"use_stderr": True})

@@ -30,7 +30,7 @@ class ReferenceExpander:
             if not (name := reference[1] or reference[2]):
                 return "$"
             if depth == _MAX_DEPTH:
-                raise ValueError("its $ references go in a circle or are nested too deeply; write the value out")
+                raise ValueError("its $ references go in a circle or are nested too deeply; write it without them")
             if not (target := self._find_target(section, name)):
                 # In a password, the text after the $ is part of the secret, so the message must not quote that text.
                 subject = "a $ in the value" if is_secret or mask_password(text) != text else f"${name[:80]}"

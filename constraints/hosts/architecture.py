@@ -1,4 +1,4 @@
-"""A host passes only if every requested container image is built for the host's CPU architecture.
+"""A filter that passes a host only if every requested container image is built for the host's CPU architecture.
 
 The check skips images with no known builds, and hosts that report no architecture.
 """

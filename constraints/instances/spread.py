@@ -1,4 +1,4 @@
-"""The request's `spread`: instances must be distributed evenly over topology domains, such as racks.
+"""Enforces a request's `spread` rules, which distribute instances evenly over topology domains, such as racks.
 
 This works as Kubernetes' topologySpreadConstraints do. A rule's `over` is its topology key.
 """
@@ -80,8 +80,8 @@ class TopologySpread(SimpleConstraint):
             return f"{too_few}, so each {rule.over} may hold at most {rule.max_skew}"
         matches = _counted_by(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
         emptiest = min(domains, key=matches.count)
-        ahead = f"each would put its {rule.over} more than {rule.max_skew} ahead of the emptiest"
-        reason = f"{ahead}, {emptiest}, which holds {matches.count(emptiest)} and cannot take the instance"
+        ahead = f"each would put its {rule.over} more than {rule.max_skew} ahead of the emptiest {rule.over}"
+        reason = f"{ahead} ({emptiest}), which holds {matches.count(emptiest)} and cannot take the instance"
         if (left_before & _within_skew(hosts, request, replace(rule, honor_taints=True))).any():
             return f'{reason}; to leave out the domains whose taints are not tolerated, set "honor_taints": true'
         return reason
@@ -118,14 +118,14 @@ class TopologySpread(SimpleConstraint):
             count_without_instance = count - matches.includes(request)
             if count_without_instance > _max_count(request, rule, matches, fewest, len(domains)):
                 counted = describe_term(matches.term) if matches.term else f"member of {group_of(request).name}"
-                detail = f"is in the {rule.over} {domain}, which holds {count} against {fewest} in the emptiest, "
+                detail = f"is in the {rule.over} {domain}, which holds {count} while the emptiest holds {fewest}, "
                 detail += f"counting each {counted}; its max_skew is {rule.max_skew}"
                 # This is not a scheduler fault, because a release or a new domain can lower the smallest count.
                 yield Violation.of(placed, self.name, detail, is_fault=False)
 
 
 class SpreadWeigher(PreferenceWeigher):
-    """Prefers the hosts that exceed a soft spread's skew by the least. A host without the label comes last."""
+    """Prefers the hosts that would exceed a soft rule's `max_skew` the least. A host in no domain comes last."""
 
     multiplier_option = "spread_weight_multiplier"
     options = (Option(multiplier_option, float, 2.0, "How much a soft spread counts.", 0),)
@@ -192,9 +192,9 @@ def _within_skew(hosts: HostTable, request: Request, rule: Spread) -> Mask:
 
 
 def eligible_domains(hosts: HostTable, request: Request, rule: Spread) -> EligibleDomains:
-    """Return the domains that a rule compares: those with an enabled host that matches the request, even if it is full.
+    """Return the domains that a rule compares: those with an enabled host, full or not, that matches the request.
 
-    `host` and `exclude` are ignored, because naming a host would otherwise bypass the rule.
+    The request's `host` and `exclude` are ignored, because naming a host would otherwise bypass the rule.
     """
     over = rule.over
 

@@ -26,7 +26,8 @@ class ClaimChange:
     """Applies a resize, move or reschedule to `main_claim`, the instance's current claim.
 
     The constructor subtracts that claim from the usage in `nodes`, so that the caller checks the new claim as if the
-    old one were gone. `main_claim` is None if the claim has changed since the router read it.
+    old one were gone. The `usage` property is from a copy that still counts the old claim until `write` replaces it.
+    `main_claim` is None if the claim has changed since the router read it.
     """
 
     def __init__(self, connection: sa.Connection, request: Request, change: Change, nodes: LockedNodes) -> None:
@@ -41,11 +42,11 @@ class ClaimChange:
     def usage(self) -> dict[int, NodeUsage]:
         return {node_id: node.usage for node_id, node in self._nodes.items()}
 
-    def write(self, row: Mapping[str, Any], shard: str, token: ProvisionalToken | None) -> Collection[int]:
+    def write(self, row: Mapping[str, Any], shard: str, provisional: ProvisionalToken | None) -> Collection[int]:
         """Apply the change, and return the ids of this shard's nodes that changed.
 
-        `row` is the claim that a new instance would get on the chosen node. If there is a `token`, permit and bind
-        plugins have yet to run, so the capacity is only reserved and `apply_deferred` completes the change.
+        `row` is the claim that a new instance would get on the chosen node. `provisional` is set if permit and bind
+        plugins have yet to run. The capacity is then only reserved, and `apply_deferred` completes the change.
         """
         connection, change, old = self._connection, self._change, self.main_claim
         assert old is not None
@@ -58,7 +59,7 @@ class ClaimChange:
             group_key=old.group_key,
             group_rule=old.group_rule,
             gang_key=old.gang_key,
-            holder=token.token if token else old.holder,
+            holder=provisional.token if provisional else old.holder,
             expires_at=now + change.lease if change.lease else old.expires_at,
         )
         if new.node_id == old.node_id:
@@ -71,9 +72,10 @@ class ClaimChange:
             after = [old._replace(note=encode(note)), self._target_claim(old, new, now)]
         else:
             after = [new._replace(note=encode(note))]
-        if token:
-            # Defer the change, but rewrite the old claim's note now, so that concurrent changes fail the digest check.
-            interim_note = msgspec.structs.replace(decode_note(old.note), operation_id=token.token)
+        if provisional:
+            # Defer the change, but rewrite the old claim's note now. That alters the claim's digest, so a concurrent
+            # change sees that the claim is no longer as it was read.
+            interim_note = msgspec.structs.replace(decode_note(old.note), operation_id=provisional.token)
             target = self._target_claim(old, new._replace(expires_at=None), now, deferred=encode(after))
             after = [old._replace(note=encode(interim_note)), target]
         else:
@@ -106,10 +108,10 @@ class ClaimChange:
         )
 
 
-def apply_deferred(connection: sa.Connection, allowed: Sequence[ProvisionalToken]) -> None:
+def apply_deferred(connection: sa.Connection, confirmed: Sequence[ProvisionalToken]) -> None:
     """Apply the resizes, moves and reschedules that were deferred until the permit and bind plugins succeeded."""
-    tokens = {provisional.token for provisional in allowed}
-    unlocked_claims = records.read(connection, [provisional.instances[0] for provisional in allowed])
+    tokens = {provisional.token for provisional in confirmed}
+    unlocked_claims = records.read(connection, [provisional.instances[0] for provisional in confirmed])
     names = [claim.instance for claim in unlocked_claims if _is_waiting_for(claim, tokens)]
     if not names:
         return
@@ -130,9 +132,9 @@ def _is_waiting_for(claim: Claim, tokens: Collection[str]) -> bool:
 
 
 def find_previous_result(connection: sa.Connection, request: Request, change: Change) -> Placed | Failed | None:
-    """Return None if the instance's claim is still as the router read it, so that the change can go ahead.
+    """Return the request's answer if the instance's claim has changed since the router read it, or else None.
 
-    If a duplicate of this request has changed the claim, return its placement. If anything else has, return a conflict.
+    If a duplicate of this request changed the claim, the answer is its placement. Otherwise the answer is a conflict.
     """
     current = status.read(connection, request.instances[0], request.id)
     main, target = current.main, current.target

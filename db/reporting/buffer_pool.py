@@ -19,7 +19,7 @@ class BufferPool(NamedTuple):
 
 
 def read(connection: sa.Connection) -> BufferPool | None:
-    """Return the sizes on MariaDB or MySQL. Return None on other databases, which also use the system's file cache."""
+    """Return the sizes on MariaDB or MySQL, or else None. Other databases can fall back on the system's file cache."""
     if connection.dialect.name != "mysql":
         return None
     return BufferPool(*map(int, connection.execute(_SIZES).one()))

@@ -1,8 +1,9 @@
 """Cancels RPC calls that the client has abandoned, so that they can no longer take effect.
 
 A token identifies each attempt at a call. A router checks at the end of each of its own transactions that the token is
-not cancelled. The router may also have sent work to workers, so a cancellation increments every worker's epoch (fencing
-token), which stops that work from committing. A router rereads the cancellations whenever an epoch changes.
+not cancelled. The router may also have sent work to workers. A cancellation therefore fences every worker: it
+increments the worker's epoch, and work that was sent under an older epoch cannot commit. A router rereads the
+cancellations whenever an epoch changes.
 """
 
 from collections.abc import Collection

@@ -31,7 +31,7 @@ _SILENT_SECONDS: Final = 6.0
 # A connection is closed after this much silence if probes get no answer either. This limit is longer, because
 # reconnecting would gain nothing, and the server may only be overloaded.
 UNREACHABLE_SECONDS: Final = 30.0
-# A load balancer may send a new connection to another server of a cluster, which does not know the session.
+# A probe tries several connections, because a load balancer may send one to a server that does not know the session.
 _CONNECTIONS_PER_PROBE: Final = 3
 _INFO_KEY: Final = "watched_connection"
 
@@ -57,9 +57,9 @@ class Watchdog:
         self._tasks: PeriodicTasks | None = None
         self._last_probe: Future[None] | None = None
         self._probe_engine: sa.Engine
-        # This clock counts the checks, so it stands still while this process is frozen or starved of CPU time.
+        # The time in seconds. Only `_check` advances it, so it stops while this process is frozen or starved of CPU.
         self._now = 0.0
-        # How many connections were closed because the server answered neither them nor new ones.
+        # How many silent connections were closed because probes got no answer either.
         self.unreachable_count = 0
 
     def set_probe_engine(self, engine: sa.Engine) -> None:
@@ -124,8 +124,8 @@ class Watchdog:
 
     def _close_if_silent(self, watched: WatchedConnection, silent_since: float) -> None:
         seconds = self._now - silent_since
-        # The server must have reported the session as idle recently. At the time of an earlier report, the statement
-        # may still have been on its way to the server.
+        # Trust an "idle" report only from a probe that was sent late in the silence. An earlier probe may have reached
+        # the server before the statement did.
         is_session_idle = watched.last_found_idle >= silent_since + _SILENT_SECONDS - _PROBE_AFTER_SECONDS
         if not watched.is_logged_in:
             if seconds > watched.connect_seconds:

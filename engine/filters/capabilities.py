@@ -22,7 +22,7 @@ _ADDRESS_BITS = "hw:maxphysaddr_bits"
 
 
 class ComputeCapabilitiesFilter(Filter):
-    reads_use = False  # The result is cached, except for the requests that `reads_use_for` singles out.
+    reads_use = False  # The result is cached, unless `reads_use_for` says that it depends on the hosts' usage.
 
     def applies(self, request: Request) -> bool:
         return bool(_specs(request))

@@ -33,8 +33,8 @@ _MAX_REASONS_SHOWN = 3
 # If at most this many nodes are left, an advisor is asked about all of them, so that their scores are normalized
 # exactly as in Nova.
 _FEW_NODES = 100
-# An advisor is asked to pass this many more nodes than the request needs, because other requests may fill the best
-# nodes in the meantime.
+# An advisor checks nodes until this many more have passed than the request needs, because other requests may fill the
+# best nodes in the meantime.
 _SPARE_NODES = 16
 _cell_of = attrgetter("cell")
 
@@ -48,7 +48,7 @@ class Advisors(NamedTuple):
 
     scopes: Sequence[tuple[QuestionAdvisor, AdviceScope]]
     results: AdvisorResults
-    asks_about_all: bool = False  # True to ask about every node, and not only the best, as `explain` and drivers need.
+    asks_about_all: bool = False  # True for `explain` and driver plugins, which need an answer about every node.
 
 
 class AppliedAdvice(NamedTuple):
@@ -87,16 +87,16 @@ class AdviceRun:
         passed = scaled_over = fits
         for state in self._states:
             before, passed = passed, passed & state.passed
-            if not state.may_pass_unasked_nodes(before):
+            if not state.is_asked_about_only_best(before):
                 scaled_over = scaled_over & state.passed
         if not passed.any():
             self._ask_about(fits)
         return AppliedAdvice(passed, scaled_over, [weigher for state in self._states for weigher in state.weighers()])
 
     def choose(self, node: Node, scores: ScoreDetails | None) -> ScoreDetails | None:
-        """Record the instance's node and move to the next instance.
+        """Record the node that was chosen for this instance, and go on to the next instance.
 
-        Return the scores from the search that first chose this node.
+        Return `scores`, or the earlier scores if an earlier search chose the same node.
         """
         if not self.is_per_instance:
             return scores
@@ -114,7 +114,7 @@ class AdviceRun:
         return choice.scores
 
     def ask_for_alternates(self, cells: Collection[str]) -> None:
-        """Raise AdviceNeeded if an advisor has yet to be asked about a node in these cells, which lack alternates."""
+        """Raise AdviceNeeded if an advisor has yet to be asked about a node in the cells that still need alternates."""
         if cells and not all(state.scope.needs_all_nodes for state in self._states):
             self._ask_about(self._fits & self._hosts.where_key_in(_cell_of, cells))
 
@@ -149,11 +149,11 @@ class AdviceRun:
             rows = np.random.default_rng(self._rng.getrandbits(64)).permutation(rows)
             rows = rows[np.argsort(-self._score(self._fits, weighers)[rows], kind="stable")]
             later_instances = 0 if state.scope.is_per_instance else len(self._request.instances) - 1
-            # Also ask for as many nodes as have already passed, so that each question at least doubles that number.
+            # `wanted` includes the number of nodes that have already passed, so each answer can double that number.
             wanted = _SPARE_NODES + self._needed + later_instances + int(np.count_nonzero(state.passed))
         nodes = tuple(map(hosts.nodes.__getitem__, rows.tolist()))
         earlier = tuple(self._earlier_nodes) if state.scope.is_per_instance else ()
-        digests = hosts.by_state(_report_digest, _report_digest)[rows]
+        digests = hosts.by_state(_digest_of_reported_usage, _digest_of_reported_usage)[rows]
         passed_earlier = state.passed_for_earlier_instances()
         return AdvisorQuestion(self._request, nodes, wanted, earlier, passed_earlier, hosts.attributes_version, digests)
 
@@ -197,11 +197,11 @@ class _AdvisorState:
         nodes = (node for answer in self._earlier_answers for node in answer.passed)
         return {node.id for node in nodes if _current_row(self._hosts, node) is not None}
 
-    def may_pass_unasked_nodes(self, nodes: Mask) -> bool:
-        """Return whether the advisor may have been asked about only the best nodes, and so may pass any of the rest.
+    def is_asked_about_only_best(self, nodes: Mask) -> bool:
+        """Return whether a real request would ask the advisor about only the best of `nodes`, and skip the rest.
 
-        `explain` asks about every node, but must show the ranking that a real request would get. The result therefore
-        depends on the number of nodes, and not on which nodes were actually asked about.
+        This is judged from the numbers of nodes, and not from which nodes were asked about, because `explain` asks
+        about every node but must show the ranking that a real request would get.
         """
         has_enough = int(np.count_nonzero(self.passed)) > _SPARE_NODES
         return not self.scope.needs_all_nodes and has_enough and int(np.count_nonzero(nodes)) > _FEW_NODES
@@ -270,5 +270,5 @@ def _current_row(hosts: HostTable, node: Node) -> int | None:
     return hosts.row_of(current) if current is not None and current.version == node.version else None
 
 
-def _report_digest(_node: Node, usage: NodeUsage) -> float:
+def _digest_of_reported_usage(_node: Node, usage: NodeUsage) -> float:
     return float(hash((frozenset(usage.gauges.items()), usage.numa_report)))

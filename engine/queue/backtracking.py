@@ -35,8 +35,8 @@ class _UntriedNodesFilter(Filter):
 class Backtracking:
     """One backtracking search.
 
-    `is_cut_off` becomes true if the search stops at a limit. If it is false and `place` returns None, no placement
-    exists.
+    When `place` returns None, `is_cut_off` says why: True if the search gave up at its limit of instances or steps, and
+    False if no placement exists.
     """
 
     def __init__(self, planner: GangPlanner, requests: Sequence[Request]) -> None:
@@ -116,7 +116,7 @@ class Backtracking:
             replace(
                 plans[0],
                 request=requests[request_id],
-                # An instance's alternates must not be the hosts of the request's other instances.
+                # Drop the alternates, because they may include the hosts of the request's other instances.
                 selections=tuple(replace(plan.selections[0], alternates=()) for plan in plans),
                 scores=tuple(score for plan in plans for score in plan.scores),
             )

@@ -14,11 +14,11 @@ from shardsched.model.numa.topology import PoolSizes
 
 
 def numa_states(hosts: HostTable, pool_sizes: PoolSizes | None) -> StateCache[HostNumaState | None]:
-    def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostNumaState | None]:
+    def key_and_state(node: Node, usage: NodeUsage) -> tuple[Hashable, HostNumaState | None]:
         state = numa_state_of(node, usage, pool_sizes)
         return (state.equivalence_key if state else None), state
 
-    return hosts.distinct_states((numa_states, pool_sizes), describe)
+    return hosts.distinct_states((numa_states, pool_sizes), key_and_state)
 
 
 def fits_when_empty(hosts: HostTable, demand: NumaDemand, pool_sizes: PoolSizes | None) -> Mask:

@@ -18,7 +18,7 @@ BYTES_PER_MEGABYTE = 1_000_000
 
 
 def startup_parameter(metadata: Metadata, option: Option, settings: Mapping[str, Any]) -> float:
-    """Return a start-up option's smallest valid value in a host's aggregate metadata, or else its configured value."""
+    """Return the smallest valid value that a host's aggregates give a start-up option, or else the configured value."""
     try:
         values = [float(text) for text in metadata.get(option.name, ())]
     except ValueError:
@@ -48,7 +48,7 @@ def find_images(hosts: HostTable, request: Request) -> tuple[list[tuple[Mask, Ve
 class StartupEstimator:
     """Estimates start-up times as if each node pulled one image at a time.
 
-    This also holds for parallel pulls: they share the node's bandwidth, so the last one ends no sooner or later.
+    The estimate also suits parallel pulls. They share the node's bandwidth, so together they take the same time.
     """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -80,8 +80,8 @@ class StartupEstimator:
     def _until_unpacked(self, hosts: HostTable, names: tuple[str, ...], rows: slice) -> Vector:
         """Return the seconds from now until each of these nodes has the images.
 
-        A node first waits for the layers that it is already pulling. If it lacks a layer, it also waits for all of its
-        other pulls. It then pulls and unpacks the missing layers.
+        A node waits for those of the images' layers that it is already pulling. A layer that it neither has nor is
+        pulling must wait until all of the node's current pulls end, and is then pulled and unpacked.
         """
         images = hosts.images
         busy_until = images.pulls_end_at()[rows]

@@ -12,7 +12,7 @@ from shardsched.model.providers import ProviderAllocation, ProviderAmounts
 
 # The page size that stands for memory outside huge pages.
 ORDINARY_PAGES: Final = 0
-# Container runtimes give a control group this weight, which is Linux's default, for each CPU.
+# The `cpu.shares` that container runtimes give a cgroup for each of its CPUs.
 _SHARES_PER_CPU = 1024
 
 Key = TypeVar("Key", int, str, tuple[int, int], tuple[str, str])
@@ -27,7 +27,7 @@ class PoolCpus(NamedTuple):
     type: PoolType
     amount: int  # The amount of VCPU that the pool uses.
     cpus: int  # The mask of the CPUs that the pool runs on.
-    cpu_mask: int = 0  # A shared pool runs on the unpinned CPUs in this mask.
+    cpu_mask: int = 0  # For a shared pool, the CPUs that it may use. Its `cpus` are those of them that are not pinned.
 
 
 class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -40,7 +40,7 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
     # The remaining fields are set only for an instance from Nova, which has none of the fields above.
     # `guest` has the instance's NUMA and PCI needs: a `Guest`, as JSON.
     guest: str = ""
-    # The amounts that the instance takes beyond its request's `resources`, from the node itself and other providers.
+    # The amounts that the instance takes beyond its request's `resources`, from root, child and sharing providers.
     on_root: tuple[tuple[str, int], ...] = ()
     on_children: ProviderAmounts = ()
     on_sharing: ProviderAmounts = ()
@@ -123,7 +123,7 @@ class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True
     # (mask, count) pairs: shared pools are guaranteed `count` of the CPUs in `mask`.
     shared_demands: tuple[tuple[int, int], ...] = msgspec.field(default=(), name="shared")
     memory: tuple[tuple[tuple[int, int], int], ...] = ()  # Kilobytes, by NUMA node and page size.
-    devices: tuple[tuple[str, int], ...] = ()  # Thousandths, by device id.
+    devices: tuple[tuple[str, int], ...] = ()  # The thousandths of each device that are in use, by device id.
     guests: tuple[tuple[str, int], ...] = ()  # The number of instances, by `Assignment.guest`.
 
     @property

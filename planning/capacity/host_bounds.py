@@ -1,4 +1,4 @@
-"""Calculates a lower bound on the new hosts that requests need, so that the planner need not try smaller numbers."""
+"""Calculates a lower bound on how many hosts must be added for requests to fit, so the planner need not try fewer."""
 
 import math
 from collections import Counter
@@ -18,9 +18,9 @@ _SHAPES_COUNTED: Final = 8
 
 
 class HostBounds:
-    """Calculates how many times, at least, a set of new hosts must be added for a list of requests to fit.
+    """The fleet grows by whole copies of one set of hosts. This class finds a lower bound on the copies needed.
 
-    The set must already have been added to the sandbox `copies` times. `added_hosts` names those hosts, all empty.
+    To show how much a copy holds, the sandbox must already have `copies` empty copies, whose hosts are `added_hosts`.
     """
 
     def __init__(self, sandbox: Sandbox, added_hosts: Collection[str], copies: int) -> None:
@@ -46,7 +46,7 @@ class HostBounds:
             if (fit_per_node := engine.instance_capacity(request)) is None:
                 by_resources = count_fitting(hosts, hosts.free, request.resources)
                 fit_per_node = np.where(engine.eligible_nodes(request), by_resources, 0)
-            # A request with waivers may be exempt from its group's limit of instances per host.
+            # Waivers exempt a request from some checks, which may include its group's limit of instances per host.
             group_limit = None if request.waivers or not request.group else request.group.host_limit
             fit_per_node = np.minimum(fit_per_node, group_limit or instances)
             fit_on_added += fit_per_node[self._is_added[shard]].sum()

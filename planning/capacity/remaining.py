@@ -22,14 +22,14 @@ MAX_PLACED: Final = 200_000
 class Capacity(msgspec.Struct, frozen=True):
     """How many more copies of one request fit in the fleet, and what stops further copies."""
 
-    instance: str  # The request's first instance.
+    instance: str  # The name of the request's first instance, which identifies the request in the report.
     fits: int  # The number of whole copies of the request that fit.
     instances: int  # The number of instances in those copies.
     by_shard: dict[str, int]  # How many of the copies would go to each shard.
     limited_by: str | None  # The resource or rule that keeps the most hosts from taking another copy.
     stopped: dict[str, int]  # How many hosts each resource or rule keeps from taking another copy.
     message: str  # Why one more copy is refused.
-    at_least: bool = False  # True if counting ended before the fleet was full.
+    at_least: bool = False  # True if counting ended before the fleet was full, so that `fits` is only a lower bound.
     flavor: str | None = None
     zone: str | None = None
 
@@ -37,7 +37,7 @@ class Capacity(msgspec.Struct, frozen=True):
 def count_capacities(
     sandbox: Sandbox, requests: Sequence[Request], report_progress: Callable[[int], None]
 ) -> Iterator[Capacity]:
-    """Count how many copies of each request fit, ignoring the other requests. `report_progress` runs after each."""
+    """Count how many copies of each request fit, as if it were the only one. `report_progress` follows each count."""
     scheduler = DryRunScheduler(sandbox)
     for request in requests:
         template = replace(sandbox.with_overhead(request), gang=None, lease=None)

@@ -1,7 +1,7 @@
 """Runs the filters in memory to find where an instance could move, which costs far less than a trial move.
 
-The result may include a host that the scheduler then refuses, because advisors are not asked and the exact CPUs of
-planned moves are not counted. Only a trial move with `Mover` shows for certain that a host accepts the instance.
+The result may include a host that the scheduler then refuses, because advisors (slow filter plugins) are not run and
+the CPUs that planned moves pin are not counted. Only a trial move with `Mover` shows that a host accepts the instance.
 """
 
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _PREFERENCES = (PreferenceWeigher, ServerGroupSoftAffinityWeigher, ServerGroupSo
 class DestinationFinder:
     """Finds an instance's possible destinations, as masks over the host table of its own shard.
 
-    It adds the mover's moves to the fleet's host tables, so there must be only one finder for each mover.
+    It adds the mover's moves to the fleet's host tables, so a second finder for the same mover would count them twice.
     """
 
     def __init__(self, mover: Mover) -> None:
@@ -70,8 +70,8 @@ class DestinationFinder:
     def general_request(self, instance: str) -> Request:
         """Return the instance's request without its source host and its rules on other instances.
 
-        Many instances have the same general request. The nodes that pass it include every node that `allowed` returns
-        for any of those instances.
+        Many instances have the same general request, so one run of the filters serves them all. A node that fails it
+        cannot take any of those instances.
         """
         placed = self._fleet.instances[instance]
         request = without_instance_rules(replace(self._route(placed), exclude=()))

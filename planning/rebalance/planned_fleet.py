@@ -90,7 +90,7 @@ class PlannedFleet:
         self.instances_on[self.host_of(placed.instance)].add(placed.instance)
 
     def find_misplaced(self, names: Iterable[str]) -> dict[str, MoveCause]:
-        """Return those instances that are in the wrong shard or fail a filter, ignoring other instances."""
+        """Return those that are in the wrong shard or fail a filter. `find_conflicts` checks inter-instance rules."""
         causes: dict[str, MoveCause] = {}
         final = (placed for name in names if (placed := self.instances[name]).is_final)
         movable = (placed for placed in final if not placed.instance.startswith(INSTANCE_PREFIX))
@@ -118,7 +118,7 @@ class PlannedFleet:
     def dependents_of(self, names: Iterable[str]) -> set[str]:
         """Return the instances whose affinity or spread rules could break if the named instances moved.
 
-        The scheduler does not check other instances' affinity or spread. It does check their anti-affinity.
+        Anti-affinity is left out, because the scheduler already refuses a move that breaks it for another instance.
         """
         requests = ((name, self.instances[name].request) for name in self.relations.counting(names))
         return {
@@ -160,7 +160,7 @@ class PlannedFleet:
                 )
 
     def _as_new(self, placed: PlacedInstance) -> Request:
-        """Return the instance's request as if it were new. Its `host` is kept only if `asked_for_host`."""
+        """Return a request that would place the instance anew. It names a host only if `asked_for_host` is true."""
         request = placed.request
         if request.is_from_adapter:
             return request.with_overrides(source_host=None) if request.overrides.source_host else request

@@ -1,4 +1,7 @@
-"""Fits each host class's start-up parameters to measured starts. A cold start pulls an image; a warm start does not."""
+"""Estimates the parameters of the start-up time model from measured instance starts, for each class of host.
+
+A cold start pulls an image, and a warm start does not.
+"""
 
 import math
 import statistics
@@ -25,7 +28,7 @@ class MeasuredStart(NamedTuple):
 
 
 class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "class"}):
-    """The parameters of one host class. Each spread is the sigma of a log-normal distribution."""
+    """The parameters of one host class. A spread says how much the times vary, as a log-normal distribution's sigma."""
 
     host_class: str
     hosts: tuple[str, ...]
@@ -39,7 +42,7 @@ class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "clas
 
     @property
     def is_faster_than_link(self) -> bool:
-        """Whether the cold starts leave no time for unpacking, which means that a size or a bandwidth is wrong."""
+        """True if the cold starts took less time than their downloads alone need, so a size or a bandwidth is wrong."""
         return self.unpack_mb_per_second * BYTES_PER_MEGABYTE >= _FASTEST_UNPACKING
 
     def pull_seconds(self, start: MeasuredStart) -> float:
@@ -108,7 +111,7 @@ def _fit_rates(cold: Sequence[MeasuredStart], base_seconds: float, defaults: Sta
     """Return the unpacking rate in MB/s, and the bandwidth in Mbit/s of the hosts whose link speed is unknown."""
 
     def time_beyond_download(starts: Sequence[MeasuredStart], default_mbps: float) -> float:
-        """Estimate the seconds per byte that a pull takes besides its download. This minimizes the relative errors."""
+        """Estimate a pull's seconds per byte besides its download, as the value with the least total relative error."""
         per_byte = [
             (start.seconds - base_seconds) / start.bytes_pulled - 1 / ((start.mbps or default_mbps) * BYTES_PER_MEGABIT)
             for start in starts

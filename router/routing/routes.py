@@ -73,9 +73,9 @@ class RouteTable:
                 return route or _DEFAULT_ORDER
             if _has_group_affinity(request):
                 return _order_for_group(request, groups.get(request.group_key or "", GroupMembers()), route)
-            # Split the route's requests into consecutive blocks, one for each primary shard. Requests that alternated
-            # between shards would run one at a time, because a request waits while an earlier one may still fall back
-            # to its shard.
+            # Split the route's requests into consecutive blocks, one for each primary shard. A request is not sent to a
+            # shard while an earlier request may still fall back to that shard, so requests that alternated between
+            # shards would run one at a time.
             block = routed_so_far[route] * len(route.config.shards) // request_counts[route]
             routed_so_far[route] += 1
             return route.shard_order(first_rotation[route] + block)
@@ -92,8 +92,9 @@ class RouteTable:
 def _order_for_host(host: str, shard: str, route: _CompiledRoute | Failed | None) -> ShardOrder:
     """Route to the named host's shard.
 
-    If the request's route includes that shard, its profile applies. Otherwise the shard is marked as "unrouted", so
-    that it refuses the request if it is isolated. A request that matches no route is routed to the default shard.
+    If the request's route includes that shard, the route's profile applies. Otherwise the shard is marked as
+    "unrouted", and an isolated shard then refuses the request. For a request that matches no route, every shard except
+    the default one is unrouted.
     """
     order = ShardOrder(None, f"it names the host {quoted(host)}", (shard,))
     if isinstance(route, _CompiledRoute) and shard in route.all_shards:
@@ -107,7 +108,7 @@ def _has_group_affinity(request: Request) -> bool:
 
 def _order_for_group(request: Request, members: GroupMembers, route: _CompiledRoute) -> ShardOrder:
     """Try first the shard that has most of the group's members. Only hard affinity may put a fallback shard first."""
-    # The rotation is a hash of the group, so that the first members of a new group all start in the same shard.
+    # Rotate the shards by a hash of the group, so that all requests for a new group try the same shard first.
     order = route.shard_order(zlib.crc32((request.group_key or "").encode()))
     member_counts: Counter[str] = Counter()
     for host, count in members.by_host.items():

@@ -66,7 +66,7 @@ class SourceDatabase:
                 recycle_seconds=settings.connection_recycle_time,
             )
         except Exception:
-            # A URL's driver and options can raise any error, and its message would quote the password.
+            # A bad driver name or option in the URL can cause an error of any type, which may quote the password.
             raise InvalidInput(f"{label} is not the URL of a MySQL, MariaDB or PostgreSQL database") from None
         if self._database.backend == "sqlite":
             raise InvalidInput(f"{label} is an SQLite file; only MySQL, MariaDB and PostgreSQL can be mirrored")
@@ -163,14 +163,14 @@ def open_cell0(settings: NovaSettings) -> SourceDatabase:
 
 
 def open_cell(mapping: CellMapping, settings: NovaSettings) -> SourceDatabase:
-    """Open a cell's database with the other options of `[database]`, as Nova does. Raises InvalidInput."""
+    """Open a cell's database. As in Nova, every option except the URL comes from `[database]`. Raises InvalidInput."""
     url = _fill_template(mapping.url, settings.cell0_database.connection)
     return SourceDatabase(mapping.label, replace(settings.cell0_database, connection=url), schemas.CELL)
 
 
 def _fill_template(url: str, cell0_url: str) -> str:
     """Fill in a cell mapping's URL template, such as `{scheme}://{username}@...`, from cell0's URL."""
-    # As in Nova, a URL that cannot be filled in is used as it is, because its password may contain a brace.
+    # As in Nova, a URL that cannot be filled in is used as it is. It may be a plain URL with a brace in its password.
     with contextlib.suppress(LookupError, ValueError, AttributeError, TypeError):
         base = urlparse(cell0_url)
         names = ("scheme", "username", "password", "hostname", "port", "query", "fragment")

@@ -23,7 +23,7 @@ class ServiceRecord:
     def report(self) -> None:
         # Two routers on one host can race to insert the row.
         with contextlib.suppress(sa.exc.IntegrityError):
-            # `read` runs its statements without a transaction, so each write commits at once.
+            # Despite its name, `read` can write. It opens no transaction, so each statement commits at once.
             self._cell0.read(self._write_heartbeat)
 
     def _write_heartbeat(self, connection: sa.Connection) -> None:

@@ -35,7 +35,7 @@ class CloudState:
         self._settings = settings
         self.api, self.placement = ApiCache(open_api(settings)), PlacementCache(open_placement(settings))
         self.release = ReleaseDetector(settings, self.api.source, self.placement.source)
-        self.dirty = DirtySet()
+        self.dirty = DirtySet()  # The nodes and instances that may have changed.
         self.non_root_classes: tuple[str, ...] = ()
         self._labels_by_host: Mapping[str, LabelsAndTaints] = {}
         self._cells: dict[str, CellMonitor] = {}
@@ -60,7 +60,8 @@ class CloudState:
         # Changes to an unreachable cell's nodes were skipped, so a cell that recovers needs a full comparison.
         self.dirty.all_changed |= any(cell not in self._live_cells for cell in live_cells)
         self._live_cells = live_cells
-        # The API database is read last, because an instance joins its group before other databases list it.
+        # The API database is read last, so that every instance seen above has its server group. Nova records the group
+        # there before the instance appears in any other database.
         for host in self.api.refresh(self.dirty, scope):
             self.dirty.nodes.update(*(cell.nodes_by_host.get(host, ()) for _, cell in self._live_cells))
         if not scope.is_quick:
@@ -135,8 +136,8 @@ class CloudState:
     def gauges(self, uuid: str) -> dict[str, float] | None:
         """Return the node's reported values that change with its usage, such as `free_ram_mb`."""
         for _, cell, node in self._find_node(uuid):
-            # The baseline is the usage that is mirrored from Placement. The rest of a node's usage is temporary claims.
-            # nova-compute has not seen those claims yet, so the engine adds them to the reported values.
+            # Store Placement's usage as a baseline. Any usage above it is from temporary claims that nova-compute has
+            # not seen yet, so the engine adjusts the reported values by the difference.
             gauges = {**node.gauges, **usage_baseline(*self.placement.usage(uuid))}
             instances = cell.instances_by_host.get(node.host, ())
             if cell.image_properties:
@@ -189,6 +190,7 @@ class CloudState:
         return [state for state, applies in conditions.items() if applies]
 
     def _find_node(self, uuid: str) -> Iterator[tuple[CellMonitor, CellCache, ComputeNode]]:
+        """Yield the node with its cell, or nothing if no live cell has both the node and its compute service."""
         for monitor, cell in self._live_cells:
             if (node := cell.nodes.get(uuid)) and node.host in cell.services:
                 yield monitor, cell, node

@@ -47,6 +47,7 @@ class LedgerBackend:
         return move
 
     def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
+        """Return at once and with no warning, because there are no Nova databases to copy from."""
         return ""
 
     def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:

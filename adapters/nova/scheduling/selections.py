@@ -15,7 +15,7 @@ _PLACEHOLDER_CELL = "00000000-0000-4000-8000-000000000001"
 
 
 class NumaLimits(NamedTuple):
-    """The limits that the compute applies when it fits the guest's cells. NUMATopologyFilter used the same limits."""
+    """The limits that NUMATopologyFilter used, which nova-compute must also use to fit the guest's NUMA topology."""
 
     cpu_ratio: float
     ram_ratio: float

@@ -150,7 +150,7 @@ def test_counts_of_many_instances_are_complete_and_follow_a_label_change(any_clo
             "is in a rack that holds an instance that matches",
         ),
         ({"host": "a1", "labels": {"noisy": ""}}, "others' anti_affinity", "must be kept apart from"),
-        ({"host": "a2", **SPREAD}, "spread", "more than 1 ahead of the emptiest, b, which holds 0"),
+        ({"host": "a2", **SPREAD}, "spread", "more than 1 ahead of the emptiest rack (b), which holds 0"),
         ({"group": {"name": "r", "policy": "affinity", "over": "row"}}, "group", "none has the label 'row'"),
     ],
 )

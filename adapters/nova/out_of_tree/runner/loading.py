@@ -24,7 +24,8 @@ def load_filters(channel: WorkerConnection, available: list[str], names: list[st
         for cls in filters.HostFilterHandler().get_matching_classes([path]):
             if cls.__name__ in built_in and not cls.__module__.startswith("nova.scheduler.filters."):
                 class_path = f"{cls.__module__}.{cls.__name__}"
-                raise LookupError(f"it replaces Nova's {cls.__name__}; add {class_path} to available_filters")
+                cause = f"it provides a replacement for Nova's {cls.__name__}, which must be listed by its own path"
+                raise LookupError(f"{cause}; add {class_path} to available_filters")
             classes[cls.__name__] = cls
     loaded = []
     for name in names:
