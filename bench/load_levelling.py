@@ -10,6 +10,8 @@ It reports every size of fleet on which allocation-only placement is over 90% CP
 
 import argparse
 import contextlib
+import functools
+import gc
 import itertools
 import tempfile
 from pathlib import Path
@@ -17,7 +19,6 @@ from pathlib import Path
 import numpy as np
 
 from shardsched.api.validation.requests import parse_inventory, parse_request
-from shardsched.api.validation.resize import ChangeRequest
 from shardsched.cli.parser.moves import APPLY_DEFAULTS, DEFAULT_COOL_DOWN
 from shardsched.conf.loading import load
 from shardsched.model.hosts.inventory import Inventory
@@ -26,8 +27,7 @@ from shardsched.planning.rebalance.cool_down import CoolDown, PastMove
 from shardsched.planning.rebalance.levelling import LevelOptions
 from shardsched.planning.rebalance.mover import Mover
 from shardsched.planning.rebalance.planner import RebalanceOptions, rebalance
-from shardsched.planning.sandbox import Sandbox, snapshot_from, snapshot_of
-from shardsched.router.resize import request_for
+from shardsched.planning.sandbox import Sandbox, snapshot_from
 
 STEP_SECONDS, ARRIVAL_STEPS = 300, 48
 HOST_CPUS, VM_CPUS, MB_PER_CPU = 16, (1, 2, 4), 1024
@@ -74,7 +74,9 @@ def open_cloud(hosts, config, seed):
 
 def with_new_workers(cloud):
     """A worker reads new samples only once a second, and many steps of the replay pass in that time."""
-    return contextlib.closing(Sandbox(cloud.database, cloud.settings))
+    restarted = Sandbox(cloud.database, cloud.settings)
+    restarted.new_name = cloud.new_name  # Two requests with one id would count as a repeat.
+    return contextlib.closing(restarted)
 
 
 def boot(cloud, day, vms, host_of):
@@ -88,6 +90,7 @@ def boot(cloud, day, vms, host_of):
         host_of[vm] = int(decision.placements[0].host)
 
 
+@functools.cache
 def allocation_only(day, hosts):
     """Return where the default filters and weighers put the VMs, and the share of host time that is then hot."""
     host_of = np.zeros(day.vms, int)
@@ -151,23 +154,14 @@ def load_aware(day, hosts, config):
             report_load(cloud, day, step, host_of, hosts)
             past = [move._replace(age=move.age + STEP_SECONDS) for move in past]
             options = cool_down.restrict(RebalanceOptions(MAX_MOVES_PER_PLAN, level=LevelOptions()), past)
-            # The planner moves its own copy of the ledger.
-            with snapshot_of(cloud.ledger) as snapshot, snapshot.sandbox(cloud.settings) as sandbox:
-                plan = rebalance(Mover(sandbox), options, lambda _: None)
+            # The cloud is itself a sandbox, so the planner's trial moves only need to be confirmed.
+            with with_new_workers(cloud) as restarted:
+                plan = rebalance(Mover(restarted), options, lambda _: None)
             for move in plan.moves:
-                migrate(cloud, move)
+                cloud.ledger.confirm_or_revert("confirm", cloud.new_name(), [move.instance])
                 host_of[int(move.instance)] = int(move.destination)
                 past.append(PastMove(move.instance, move.source, move.destination, age=0, has_failed=False))
     return day.hot_share(seen), len(past)
-
-
-def migrate(cloud, move):
-    change = ChangeRequest("move", move.instance, cloud.new_name(), host=move.destination)
-    with with_new_workers(cloud) as restarted:
-        [decision] = restarted.schedule([request_for(change, cloud.ledger)])
-    if not hasattr(decision, "placements"):
-        raise SystemExit(f"a planned move was refused: {decision.message}")
-    cloud.ledger.confirm_or_revert("confirm", cloud.new_name(), [move.instance])
 
 
 def compare(day, hosts, config):
@@ -193,6 +187,7 @@ def main():
     parser.add_argument("--hosts", type=int, nargs="+", help="the sizes of fleet, instead of all those in the range")
     parser.add_argument("--config", default="", help="more lines of configuration for the load-aware run")
     args = parser.parse_args()
+    gc.set_threshold(50_000)  # As the `shardsched` command does.
     for seed in args.seeds:
         day = Day(args.file, seed)
         if not (sizes := args.hosts or list(fleet_sizes(day))):

@@ -13,7 +13,6 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from shardsched.engine.columns import Mask, Vector
 from shardsched.model.labels.relations import has_relations
 from shardsched.planning.rebalance.destinations import DestinationFinder
 from shardsched.planning.rebalance.mover import Move, Mover, TrialMove
@@ -49,7 +48,7 @@ class Leveller:
 
     def __init__(self, mover: Mover, use: FleetUse, options: LevelOptions, must_stay: Collection[str]) -> None:
         min_gap, self._excluded_hosts = options.min_gap, options.excluded_hosts
-        self._mover, self._fleet, self._use, self._min_gap = mover, mover.fleet, use, min_gap
+        self._mover, self._fleet = mover, mover.fleet
         self._finder = DestinationFinder(mover)
         self._shards = {shard: ShardUse(state.hosts, use, min_gap) for shard, state in self._fleet.shards.items()}
         self._must_stay = {*must_stay, *use.must_stay}
@@ -102,9 +101,11 @@ class Leveller:
     def _sources(self) -> Iterator[SourceHost]:
         for shard, use in self._shards.items():
             nodes = self._fleet.shards[shard].hosts.nodes
-            for resource, levels in use.levels.items():
-                is_high = np.isfinite(levels) & (levels >= use.lowest(resource) + self._min_gap)
-                yield from (SourceHost(nodes[row].host, row, resource) for row in is_high.nonzero()[0].tolist())
+            for name, resource in use.resources.items():
+                rows, lowest = np.isfinite(resource.levels).nonzero()[0].tolist(), use.lowest(name)
+                yield from (
+                    SourceHost(nodes[row].host, row, name) for row in rows if resource.needs_relief(row, lowest)
+                )
 
     def _level(self, source: SourceHost) -> float:
         return self._shards[self._fleet.shard_of[source.host]].level(source)
@@ -112,25 +113,24 @@ class Leveller:
     def _best_candidate(self, source: SourceHost) -> _CandidateMove | None:
         """Return the move off the source that gains the most for its cost."""
         use, best = self._shards[self._fleet.shard_of[source.host]], None
-        # A move's gain is at most its relief, which is how far the source's level falls. The search can therefore end
-        # at the first instance whose relief is too small.
-        bounds = {
-            name: use.relief(source, self._use.instances[name]) / self._cost(name) for name in self._movable(source)
-        }
+        lowest, count = use.lowest(source.resource), len(self._fleet.instances_on[source.host])
+        if not use.resources[source.resource].needs_relief(source.row, lowest):
+            return None
+        # The search can end at the first instance whose bound on the gain is too small.
+        bounds = {name: use.max_gain(source, name, lowest, count) / self._cost(name) for name in self._movable(source)}
         for instance in sorted(bounds, key=lambda name: (-bounds[name], name)):
-            if best and bounds[instance] <= best.gain_per_cost:
+            if bounds[instance] <= (best.gain_per_cost if best else 0):
                 break
-            if (row := self._best_destination(source, instance)) is not None:
-                gain = use.gain(source, self._use.instances[instance], row) / self._cost(instance)
-                if best is None or gain > best.gain_per_cost:
-                    best = _CandidateMove(gain, instance, row)
+            candidate = self._best_destination(source, instance)
+            if candidate and (best is None or candidate.gain_per_cost > best.gain_per_cost):
+                best = candidate
         return best
 
     def _movable(self, source: SourceHost) -> Iterator[str]:
         fleet, use = self._fleet, self._shards[self._fleet.shard_of[source.host]]
         instances = fleet.instances_on[source.host]
         for name in instances:
-            placed, relief = fleet.instances[name], use.relief(source, self._use.instances.get(name, {}))
+            placed, relief = fleet.instances[name], use.relief(source, name)
             if relief <= _MIN_SHARE_OF_MEAN * use.level(source) / len(instances):
                 continue
             is_free = placed.is_final and name not in self._must_stay and not fleet.asked_for_host(placed)
@@ -140,13 +140,12 @@ class Leveller:
     def _cost(self, instance: str) -> float:
         return 1 + self._fleet.instances[instance].request.resources.get("MEMORY_MB", 0) / _MEMORY_MB_PER_FIXED_COST
 
-    def _best_destination(self, source: SourceHost, instance: str) -> int | None:
-        shard, amounts = self._fleet.shard_of[source.host], self._use.instances[instance]
+    def _best_destination(self, source: SourceHost, instance: str) -> _CandidateMove | None:
+        shard, count = self._fleet.shard_of[source.host], len(self._fleet.instances_on[source.host])
         use, hosts = self._shards[shard], self._fleet.shards[shard].hosts
-        if not use.may_gain(source, amounts, self._lowest_destination_level(source, instance)):
+        if not use.max_gain(source, instance, self._lowest_destination_level(source, instance), count):
             return None
-        peaks = use.peaks_after(amounts)
-        nodes = use.worthwhile(source, amounts, peaks)
+        nodes, gains, preferences = use.destinations(source, instance, count)
         if nodes.any():
             nodes &= self._finder.allowed(instance)
         if nodes.any():
@@ -154,7 +153,8 @@ class Leveller:
             excluded = [*self._refused.get(instance, ()), *self._excluded_hosts.get(instance, ())]
             nodes &= ~hosts.named([*self._refusing_hosts, *excluded])
         if nodes.any():
-            return _lowest_row(peaks, nodes)
+            row = int(np.where(nodes, preferences, -math.inf).argmax())
+            return _CandidateMove(gains.item(row) / self._cost(instance), instance, row)
         # The hosts that were lowest may have filled up since that was computed.
         del self._lowest[self._lowest_key(source, instance)]
         return None
@@ -181,7 +181,7 @@ class Leveller:
             return None
         shard, row = self._fleet.shard_of[source.host], best.row
         destination = self._fleet.shards[shard].hosts.nodes[row].host
-        low = self._shards[shard].levels[source.resource].item(row)
+        low = self._shards[shard].resources[source.resource].levels.item(row)
         detail = f"is on {source.host}, which uses {self._level(source):.0%} of its {source.resource}"
         return Move(best.instance, source.host, destination, "level", f"{detail} while {destination} uses {low:.0%}")
 
@@ -215,8 +215,4 @@ class Leveller:
         for host, count in ((move.source, -sign), (move.destination, sign)):
             shard = self._fleet.shard_of[host]
             row = self._fleet.shards[shard].hosts.row_of(self._fleet.nodes_of[host][0])
-            self._shards[shard].add(row, self._use.instances.get(move.instance, {}), count)
-
-
-def _lowest_row(values: Vector, nodes: Mask) -> int:
-    return int(np.where(nodes, values, math.inf).argmin())
+            self._shards[shard].add(row, move.instance, count)

@@ -1,20 +1,19 @@
 """Converts measured load into the use that levelling evens out, so that it moves instances only off hot hosts.
 
-A host is hot while its usual peak of CPU use or its mean use of memory is at the configured limit or above, and its
-latest sample is not far below that limit.
+A host stays hot while its CPU use reaches the configured limit for about 1% of the time or its mean use of memory is at
+the limit, and its latest sample is not far below that limit.
 
 A host whose load is stale is left out of levelling. Levelling it by allocations during an outage of the monitoring
 would undo the moves that were made because of its load.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any, Final
 
-from shardsched.engine.table.expected_load import DEVIATIONS, MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU, usual_peak_cpus
+from shardsched.engine.table.expected_load import MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU
 from shardsched.model.hosts.load import Load, LoadRecord, SmoothedUse
 from shardsched.planning.rebalance.planned_fleet import MeasuredFleet, PlannedFleet
-from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse, allocated_use
+from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse, allocated_use, high_peak
 
 # These names complete the sentence "which uses 95% of its ...".
 _CPU: Final = "CPUs at peak"
@@ -30,6 +29,7 @@ def measured_use(fleet: PlannedFleet) -> FleetUse:
         return allocated
     hosts, instances = dict(allocated.hosts), dict(allocated.instances)
     must_stay = set[str]()
+    variances: dict[str, Amounts] = {}
     # An instance that has just moved still has its averages on its former host.
     records = sorted(measured.records.values(), key=lambda record: record.measured_at)
     known = {name: each.smoothed for record in records for name, each in record.history.instances.items()}
@@ -46,11 +46,13 @@ def measured_use(fleet: PlannedFleet) -> FleetUse:
         options = fleet.shards[fleet.shard_of[host]].engine().rules.options
         sizes = {name: Load.allocated(fleet.instances[name].request.resources) for name in names_on[host]}
         loads = _instance_loads(record, sizes, known, options[NEW_INSTANCE_CPU.name])
-        hosts[host], shares = _host_use(record, loads, Load.physical(node.resources), options)
-        instances |= shares
+        hosts[host] = _host_use(record, loads, Load.physical(node.resources), options)
+        for name, each in loads.items():
+            instances[name] = {_CPU: each.mean.cpus, _MEMORY: each.mean.memory_mb}
+            variances[name] = {_CPU: each.cpu_variance}
         is_hot = _stays_hot(hosts[host], record.load.total.latest)
         must_stay.update(name for name in sizes if not (is_hot and _is_measured_for_window(record, name, measured)))
-    return FleetUse(hosts, instances, must_stay)
+    return FleetUse(hosts, instances, must_stay, variances)
 
 
 def _instance_loads(
@@ -69,29 +71,26 @@ def _instance_loads(
     return loads
 
 
-def _host_use(
-    record: LoadRecord, loads: Mapping[str, SmoothedUse], size: Load, options: Mapping[str, Any]
-) -> tuple[HostUse, dict[str, Amounts]]:
-    """Return the host's use with the instances that it has now, and each instance's share of that use."""
+def _host_use(record: LoadRecord, loads: Mapping[str, SmoothedUse], size: Load, options: Mapping[str, Any]) -> HostUse:
+    """Return the host's use with the instances that it has now."""
     history = record.history
     cpus = history.other.cpus + sum(each.mean.cpus for each in loads.values())
     memory_mb = history.other.memory_mb + sum(each.mean.memory_mb for each in loads.values())
     variance = sum(each.cpu_variance for each in loads.values())
     sampled_variance = sum(each.smoothed.cpu_variance for each in history.instances.values())
-    variance = max(variance + record.load.total.cpu_variance - sampled_variance, 0.0)
-    shares: dict[str, Amounts] = {}
-    for name, each in loads.items():
-        # The host's deviation is divided among its instances in proportion to their variances.
-        deviation = each.cpu_variance / math.sqrt(max(variance, each.cpu_variance)) if each.cpu_variance else 0.0
-        shares[name] = {_CPU: each.mean.cpus + DEVIATIONS * deviation, _MEMORY: each.mean.memory_mb}
-    used = {_CPU: usual_peak_cpus(cpus, variance), _MEMORY: memory_mb}
+    # Instances that are busy at the same times add to the variance. Those that have offset each other probably did so
+    # by chance, so they do not lower it.
+    variance += max(record.load.total.cpu_variance - sampled_variance, 0.0)
+    used = {_CPU: cpus, _MEMORY: memory_mb}
     limits = {_CPU: options[MAX_CPU.name], _MEMORY: options[MAX_MEMORY.name]}
-    return HostUse(used, {_CPU: size.cpus, _MEMORY: size.memory_mb}, limits), shares
+    return HostUse(used, {_CPU: size.cpus, _MEMORY: size.memory_mb}, limits, {_CPU: variance})
 
 
 def _stays_hot(use: HostUse, latest: Load) -> bool:
     return any(
-        0 < use.limits[name] * use.capacity[name] <= min(use.used[name], now + _COOLED_BY * use.capacity[name])
+        0
+        < use.limits[name] * use.capacity[name]
+        <= min(high_peak(use.used[name], use.variances.get(name, 0)), now + _COOLED_BY * use.capacity[name])
         for name, now in ((_CPU, latest.cpus), (_MEMORY, latest.memory_mb))
     )
 

@@ -1,11 +1,14 @@
 """Defines the use of resources that levelling evens out, and computes that use from allocations."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Final, NamedTuple
 
 from shardsched.planning.rebalance.planned_fleet import PlannedFleet
 
 _LEVELLED_CLASSES: Final[tuple[str, ...]] = ("VCPU", "PCPU", "MEMORY_MB")
+# Use with a normal distribution is this many standard deviations above its mean for 1% of the time.
+_HIGH_PEAK_DEVIATIONS: Final = 2.33
 
 # Amounts by the name of a resource. Any names and units will do, but hosts and instances must use the same ones.
 Amounts = Mapping[str, float]
@@ -17,6 +20,7 @@ class HostUse(NamedTuple):
     # The fraction of capacity at which each resource counts as hot. If a resource has a limit, levelling lowers it only
     # while it is hot, and no move may make it hot.
     limits: Amounts = {}
+    variances: Amounts = {}  # Of the resources whose use varies. For those, `used` is the mean.
 
 
 class FleetUse(NamedTuple):
@@ -25,6 +29,12 @@ class FleetUse(NamedTuple):
     hosts: Mapping[str, HostUse]
     instances: Mapping[str, Amounts]  # The amounts that a move takes from one host and adds to another.
     must_stay: Collection[str] = ()  # The instances that levelling may not move.
+    variances: Mapping[str, Amounts] = {}  # By instance, as in `HostUse`.
+
+
+def high_peak(mean: float, variance: float) -> float:
+    """Return the use that is exceeded for about 1% of the time. Levelling relieves a host if this is at its limit."""
+    return mean + _HIGH_PEAK_DEVIATIONS * math.sqrt(variance)
 
 
 def allocated_use(fleet: PlannedFleet) -> FleetUse:
