@@ -28,7 +28,7 @@ class Provider(_FrozenStruct, frozen=True):
 
 
 class SharingProvider(_FrozenStruct, frozen=True):
-    """A provider that supplies every tree with which it has an aggregate in common."""
+    """A provider, such as shared storage, whose resources any provider tree in one of its aggregates can use."""
 
     uuid: str
     provider: Provider

@@ -58,7 +58,7 @@ class _PluginSet(NamedTuple):
     disabled: set[str]
 
     def keeps(self, name: str) -> bool:
-        """Return whether a plugin that was enabled before this set is applied stays enabled."""
+        """Return whether an inherited plugin, such as a default one, stays enabled under this set."""
         return name in self.enabled or self.disabled.isdisjoint(("*", name))
 
     def apply_to(self, inherited: dict[str, _EnabledPlugin]) -> dict[str, _EnabledPlugin]:

@@ -31,7 +31,7 @@ def set_up_logging(loaded: LoadedConfig, program: str) -> None:
         fallbacks[-1].apply(conf)
         log.setup(conf, _OUR_LOGGER)
     if conf.log_config_append:
-        _log_like_nova()
+        _copy_nova_logger_config()
     for fallback in fallbacks:
         LOG.warning("%s", fallback.warning)
     # oslo.log logs the uncaught exceptions of the main thread only.
@@ -39,7 +39,7 @@ def set_up_logging(loaded: LoadedConfig, program: str) -> None:
 
 
 def log_invalid_configuration(error: InvalidConfiguration, program: str) -> None:
-    """Log the configuration's errors, if its valid part names a log other than the console."""
+    """Log the configuration's errors, if the options that could be parsed send the log anywhere but the console."""
     conf = error.valid_part.oslo_conf
     if conf.log_file or conf.log_dir or conf.log_config_append or conf.use_syslog or conf.use_journal:
         # A failure to open the log is ignored, so that the caller can still print the configuration's errors.
@@ -50,7 +50,7 @@ def log_invalid_configuration(error: InvalidConfiguration, program: str) -> None
 
 @contextmanager
 def log_fatal_error() -> Iterator[None]:
-    """Log a SchedulerError and raise it again. The command prints it only on stderr, which may go nowhere."""
+    """Log a SchedulerError and raise it again. The CLI prints it only on stderr, which a service may discard."""
     try:
         yield
     except SchedulerError as error:
@@ -58,7 +58,7 @@ def log_fatal_error() -> Iterator[None]:
         raise
 
 
-def _log_like_nova() -> None:
+def _copy_nova_logger_config() -> None:
     """Give shardsched's logger the level and handlers that the logging configuration gives to nova-scheduler's.
 
     Nothing changes if the configuration sets up shardsched's logger itself.

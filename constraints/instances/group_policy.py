@@ -19,7 +19,8 @@ class GroupPolicy(Constraint):
     The policies themselves are enforced in group_affinity.py and group_anti_affinity.py.
     """
 
-    waived_by = frozenset()  # `Waiver.GROUP_POLICY` skips only the check in `_find_conflict`.
+    # No waiver skips the whole constraint. `Waiver.GROUP_POLICY` skips only the check in `_find_conflict`.
+    waived_by = frozenset()
 
     def validate(self, request: Request) -> None:
         if not (group := request.group):

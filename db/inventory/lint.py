@@ -9,6 +9,7 @@ from shardsched.model.errors import quoted
 from shardsched.model.hosts import isolation
 from shardsched.model.hosts.inventory import SHARD_KEY, ZONE_KEY, Aggregate, Host
 
+# The most common of Placement's standard resource classes.
 STANDARD_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB", "PCPU", "VGPU", "PGPU", "FPGA", "PCI_DEVICE", "SRIOV_NET_VF")
 
 

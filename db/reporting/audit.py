@@ -26,7 +26,7 @@ _LONG_MOVE_SECONDS: Final = 3600
 
 
 class Finding(msgspec.Struct, frozen=True):
-    """One result of the audit. A fault is a broken guarantee. A notice is a problem with an outside cause."""
+    """One result of the audit. A fault is a broken guarantee. A notice is a problem that shardsched did not cause."""
 
     level: Literal["fault", "notice"]
     check: str  # The name of the check, such as "capacity".
@@ -70,7 +70,7 @@ def read_snapshot(connection: sa.Connection) -> AuditSnapshot:
     for instance_claims in placed_instances.read_all(connection):
         for claim in _count_once_in_group(instance_claims):
             amounts = _freeze(claim.charge), _freeze(claim.growth)
-            # Equal requests are one object here, so `id` compares them cheaply.
+            # `read_all` returns the same object for equal requests, so `id` compares them cheaply.
             key = claim.node_id, id(claim.request), claim.rules_skipped, claim.group_key, amounts
             examples.setdefault(key, claim)
             counts[key] += 1
@@ -196,7 +196,7 @@ def _group_violations(members: list[tuple[PlacedInstance, int]]) -> list[str]:
     # All members must have the same policy. The GROUP_POLICY waiver exempts requests from Nova, because in Nova each
     # member's flavor sets the policy's topology key.
     policies = {policy for policy, request in policies_and_requests if Waiver.GROUP_POLICY not in request.waivers}
-    problems = [f"has members under {' and under '.join(sorted(policies))}"] if len(policies) > 1 else []
+    problems = [f"has members with different policies: {' and '.join(sorted(policies))}"] if len(policies) > 1 else []
     # A group with one member violates nothing, even while a move gives that member claims on two hosts.
     is_alone = len({member.instance for member, _ in members}) == 1 and all(count == 1 for _, count in members)
     if not is_alone:

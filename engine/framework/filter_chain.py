@@ -1,6 +1,6 @@
 """Runs the filters for one request shape. Requests have the same shape if they differ only in `id` and `instances`.
 
-In this module, a "step" is one filter in the chain, and `extra` has filters that run after the chain for one search.
+A "step" is one filter in the chain. The argument `extra` lists more filters, which run last and only in that call.
 """
 
 import math
@@ -51,7 +51,7 @@ class FilterChain:
                         self._usage_filters.append(step)
             except Exception as error:
                 raise PluginFailed.from_error(step.name, error) from error
-        self._eligible = np.ones(len(hosts), bool)
+        self._eligible = np.ones(len(hosts), bool)  # A node is eligible if it passes every attribute filter.
         for step in self._attribute_filters:
             self._eligible &= self._run(step, request)
             if not self._eligible.any():
@@ -132,11 +132,11 @@ class FilterChain:
         return "the filters"
 
     def failed_attribute_filters(self, request: Request, row: int) -> list[str]:
-        """Return the attribute filters that reject a node. Filters that only stop new instances are left out."""
+        """Return the attribute filters that reject a node, except those that let its existing instances stay."""
         if self._eligible[row]:
             return []
-        lasting = (step for step in self._attribute_filters if not step.blocks_new_only)
-        return [step.name for step in lasting if not self._run(step, request)[row]]
+        steps = (step for step in self._attribute_filters if not step.blocks_new_only)
+        return [step.name for step in steps if not self._run(step, request)[row]]
 
     def instance_capacity(self, request: Request) -> Vector | None:
         """Return how many instances fit on each node.
@@ -177,7 +177,8 @@ class FilterChain:
             if mask.dtype is self._eligible.dtype and mask.shape == self._eligible.shape:
                 return mask
             if mask.shape != (len(self._hosts),) or (mask.size and mask.dtype != np.bool_):
-                raise TypeError(f"passes() must give {len(self._hosts)} booleans, not {mask.shape} of {mask.dtype}")
+                actual = f"an array of {mask.dtype} with the shape {mask.shape}"
+                raise TypeError(f"passes() must give {len(self._hosts)} booleans, not {actual}")
         except Exception as error:
             raise PluginFailed.from_error(step.name, error) from error
         return mask.astype(np.bool_, copy=False)

@@ -111,7 +111,7 @@ class Driver(Protocol):
         """Choose the hosts in place of the weighers. Return a host name for each instance, in order.
 
         Returning fewer names refuses the request. `allowed()` returns the nodes that pass the filters. That mask and
-        `hosts` both count the earlier proposals.
+        `hosts` are updated after each name, as if that instance were already placed.
         """
 
 

@@ -110,7 +110,7 @@ def plan_for_reservation(
     hosts = planner.hosts
 
     def make_room(unplaced: UnplacedInstance) -> bool:
-        # Members of the request's own group may run for a long time, so count on their leaving only as a last resort.
+        # Members of the request's own group may run for a long time, so they are removed only as a last resort.
         group = unplaced.request.group
         may_wait_for_members = group is not None and group.policy != "affinity"
         freed = free_a_node(unplaced, unplaced.request.group_key)
@@ -135,9 +135,9 @@ def plan_for_reservation(
 
 
 def _rows_closest_to_fitting(hosts: HostTable, candidates: Mask, need: Mapping[str, int]) -> list[int]:
-    """Return the rows that are large enough but too full, ordered by the share of their capacity to be freed.
+    """Return the rows of the nodes that are large enough but too full, by the share of capacity that must be freed.
 
-    A node with a NUMA topology is included even if it has enough free, because the instance may still not fit there.
+    A node with a NUMA topology is included even if its free totals suffice, because its cells may still be too full.
     """
     distance = np.zeros(len(hosts))
     for name, amount in need.items():

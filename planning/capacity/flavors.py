@@ -18,7 +18,7 @@ class PlacedFlavors:
         for placed in instances:
             if placed.request.flavor.name:
                 self._requests.setdefault(placed.request.flavor.name, []).append(placed.request)
-        self._commonest_sizes: dict[str, Request] = {}
+        self._commonest_requests: dict[str, Request] = {}
 
     def flavor_names(self) -> list[str]:
         return sorted(self._requests)
@@ -29,15 +29,15 @@ class PlacedFlavors:
             alternatives = "; give a FILE of requests, or pass nova.conf to use Nova's flavors"
             advice = suggestion(flavor, self._requests) or alternatives
             raise InvalidInput(f"no placed instance has the flavor {quoted(flavor)}{advice}")
-        if flavor not in self._commonest_sizes:
-            sizes = [_size_of(request) for request in self._requests[flavor]]
+        if flavor not in self._commonest_requests:
+            requests = [_with_flavor_fields_only(request) for request in self._requests[flavor]]
             # Requests that differ only in their id and instance names have the same `shape`.
-            [(commonest, _)] = Counter(size.shape for size in sizes).most_common(1)
-            self._commonest_sizes[flavor] = next(size for size in sizes if size.shape == commonest)
-        return replace(self._commonest_sizes[flavor], instances=(flavor,), project=project, zone=zone)
+            [(commonest, _)] = Counter(request.shape for request in requests).most_common(1)
+            self._commonest_requests[flavor] = next(request for request in requests if request.shape == commonest)
+        return replace(self._commonest_requests[flavor], instances=(flavor,), project=project, zone=zone)
 
 
-def _size_of(request: Request) -> Request:
+def _with_flavor_fields_only(request: Request) -> Request:
     """Return a request with only the fields that a flavor determines."""
     return Request(
         instances=(),

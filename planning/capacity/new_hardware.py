@@ -14,7 +14,7 @@ from shardsched.model.requests.request import Request
 class NewHardware(NamedTuple):
     """The parts of a Nova host that an inventory cannot describe: its child providers, NUMA cells and PCI pools.
 
-    A PCI pool names its provider by that provider's position in `children`, because each copy gets new uuids.
+    Each copy of the host gets new provider uuids, so a PCI pool's `provider` is here an index into `children`.
     """
 
     children: tuple[Provider, ...] = ()

@@ -24,37 +24,37 @@ def vacate_hosts(
     report_progress: Callable[[int], None],
     must_stay: Collection[str] = (),
 ) -> Iterator[str]:
-    """Empty and yield each host whose instances can all move, least full first.
+    """Plan the moves that empty hosts, least full host first, and yield the name of each host that is emptied.
 
-    No instance moves to or from an `excluded` host.
+    No instance moves to or from an `excluded` host. `must_stay` names the instances that may not move.
     """
     fleet, finder = mover.fleet, DestinationFinder(mover)
     reserved_hosts = _reserved_hosts(fleet)
     used = {host: _usage_of(fleet, host) for host in fleet.instances_on}
-    sizes = {host: _capacity_of(fleet, host) for host in fleet.instances_on}
+    capacity = {host: _capacity_of(fleet, host) for host in fleet.instances_on}
     in_use = [host for host in sorted(fleet.instances_on) if fleet.instances_on[host] and host not in excluded]
-    in_use.sort(key=lambda host: max((used[host][name] / size for name, size in (+sizes[host]).items()), default=1))
+    in_use.sort(key=lambda host: _fullness(used[host], capacity[host]))
     in_shard: dict[str, list[str]] = {}
     for host in reversed(in_use):
         in_shard.setdefault(fleet.shard_of[host], []).append(host)
     # The preferred destinations are the fullest hosts that together could hold every instance, so that the other hosts
     # can still be emptied.
-    kept = {shard: _hosts_to_keep(hosts, used, sizes) for shard, hosts in in_shard.items()}
+    kept = {shard: _hosts_to_keep(hosts, used, capacity) for shard, hosts in in_shard.items()}
     preferred = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in kept.items()}
     destinations = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in in_shard.items()}
     # A host can be emptied only if enough other hosts remain to hold all of the shard's instances.
-    spare_hosts = {shard: len(hosts) - len(kept[shard]) for shard, hosts in in_shard.items()}
+    spare_count = {shard: len(hosts) - len(kept[shard]) for shard, hosts in in_shard.items()}
     for host in in_use:
         report_progress(1)
         shard, instances = fleet.shard_of[host], fleet.instances_on[host]
-        if not spare_hosts[shard] or len(mover.moves) + len(instances) > max_moves:
+        if not spare_count[shard] or len(mover.moves) + len(instances) > max_moves:
             continue
         if host in reserved_hosts or any(name in must_stay for name in instances) or not _is_movable(mover, host):
             continue
         others = destinations[shard] & ~fleet.shards[shard].hosts.named([host])
         if _try_to_empty(mover, finder, host, [preferred[shard] & others, others]):
             destinations[shard] = others
-            spare_hosts[shard] -= 1
+            spare_count[shard] -= 1
             yield host
 
 
@@ -106,14 +106,18 @@ def _has_soft_spread_or_anti_affinity(request: Request) -> bool:
     return any(rule.soft for rule in request.spread) or any(rule.weight for rule in request.anti_affinity)
 
 
-def _hosts_to_keep(hosts: Sequence[str], used: dict[str, Counter[str]], sizes: dict[str, Counter[str]]) -> set[str]:
+def _fullness(used: Counter[str], capacity: Counter[str]) -> float:
+    return max((used[name] / total for name, total in capacity.items() if total > 0), default=1)
+
+
+def _hosts_to_keep(hosts: Sequence[str], used: dict[str, Counter[str]], capacity: dict[str, Counter[str]]) -> set[str]:
     """Return the first hosts whose total capacity covers the total usage of all the hosts."""
     uncovered_usage = sum((used[host] for host in hosts), Counter[str]())
     kept_hosts = set()
     for host in hosts:
-        if uncovered_usage.keys() & sizes[host].keys():
+        if uncovered_usage.keys() & capacity[host].keys():
             kept_hosts.add(host)
-            uncovered_usage -= sizes[host]
+            uncovered_usage -= capacity[host]
     return kept_hosts
 
 

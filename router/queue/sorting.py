@@ -65,5 +65,5 @@ class QueueSorter:
 
     def _log_failure(self, error: Exception) -> None:
         if not self._has_failed:
-            LOG.error("Ordering the queue by priority and age: %s", PluginFailed.from_error(self._name, error))
+            LOG.error("Falling back to sorting by priority and age: %s", PluginFailed.from_error(self._name, error))
         self._has_failed = True

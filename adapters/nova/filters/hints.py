@@ -55,7 +55,7 @@ class SimpleCIDRAffinityFilter(Filter):
         if (network := _network(request)) is None:
             return np.zeros(len(hosts), bool)
         if network.version == 4:
-            # The function is also the key under which the host table caches the column.
+            # The first argument is the key under which the host table caches the column.
             addresses = hosts.column(_ipv4_number, _ipv4_number)
             return (int(network.network_address) <= addresses) & (addresses <= int(network.broadcast_address))
         # An IPv6 address is too wide for a column of numbers.

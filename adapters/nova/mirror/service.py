@@ -1,4 +1,7 @@
-"""The `nova sync` service, which copies Nova's state to shardsched's database. A lease elects one active process."""
+"""The `nova sync` service, which copies Nova's state to shardsched's database. That copy is the "mirror".
+
+A "pass" is one round of copying. Of several sync processes, the one that holds the lease is active and runs the passes.
+"""
 
 import contextlib
 import logging
@@ -26,7 +29,8 @@ _MAX_IDLE_SECONDS: Final = 5.0
 # Before a router refuses a request, it asks for a pass and waits for it. Refusals come in bursts, so after a requested
 # pass the sync checks more often whether another is wanted.
 _BURST_POLL_SECONDS, _IDLE_POLL_SECONDS, _BURST_SECONDS = 0.004, 0.025, 2.0
-# A routine pass skips idle tables, but all tables are scanned this often in case the server's write times mislead.
+# A routine pass skips the tables that the database server reports as unchanged. That report may be wrong, so all tables
+# are scanned this often.
 _FULL_SCAN_SECONDS: Final = 30.0
 _STANDBY_SECONDS: Final = 0.5
 # After failing for this long, the service releases its lease, because a standby may be able to reach the databases.
@@ -72,7 +76,7 @@ class SyncService:
         except LeadershipLost:
             LOG.warning("Another sync has taken over; standing by")
         except UnreadableSchema as error:
-            # A table or a column may be missing only while Nova or Placement is being upgraded.
+            # This is not fatal, because a table or a column can be missing for a while during an upgrade.
             self._recover(error)
         except InvalidInput as error:
             LOG.error("The sync has stopped: %s", error)
@@ -134,7 +138,7 @@ class SyncService:
         if self._is_new_leader:
             self._rebuilder.reload_workers()
             self._is_new_leader = False
-        # This call records the number of the pass, so that a later call notices if the database goes back before it.
+        # This call records the number of the pass, so that a later call notices if an older backup has been restored.
         self._rebuilder.find_loss()
         self._failing_since = None
         duration = time.monotonic() - started_at

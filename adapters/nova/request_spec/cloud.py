@@ -24,7 +24,7 @@ class CloudOverview:
     non_root_classes: frozenset[str] = frozenset()
     # The lowest `services.version` of any nova-compute.
     oldest_compute_version: int = 0
-    # The cells whose database does not answer.
+    # The uuids of the cells whose database does not answer.
     dead_cells: tuple[str, ...] = ()
     # Whether some compute can pin CPUs although it has no PCPU inventory.
     has_legacy_pinning: bool = False

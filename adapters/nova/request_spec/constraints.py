@@ -32,7 +32,10 @@ def add_labels(request: Request, values: Values) -> Request:
 
 
 def add_host_selector(request: Request, values: Values) -> Request:
-    """Add host selectors. A host must match one selector of every value, so a hint can only narrow the choice."""
+    """Add host selectors. Each value lists alternatives, and a host must match one alternative from each value.
+
+    A hint can therefore only narrow the hosts that the flavor allows.
+    """
     any_of = [str(selector) for selector in selectors.alternatives(request.host_selector)]
     for value in values:
         alternatives = _split_items((value,))
@@ -64,7 +67,7 @@ def add_spread(request: Request, values: Values) -> Request:
 
 
 def add_flavor_spread(request: Request, values: Values) -> Request:
-    """Add a flavor's spread rules. Rules that need a group are skipped for a server that has none."""
+    """Add a flavor's spread rules. A rule with no selector spreads a group, so a server in no group skips it."""
     return replace(request, spread=tuple(rule for rule in _parse_spreads(values) if rule.selector or request.group))
 
 
@@ -103,7 +106,8 @@ def _parse_affinities(values: Values) -> Iterator[Affinity]:
 def _parse_spreads(values: Values) -> Iterator[Spread]:
     for text, options in _parse_rules(values, "over", "max_skew", "min_domains", *_FLAGS):
         if "over" not in options and re.search(r"[\s=]", text):
-            raise InvalidInput(f"expected LABEL or SELECTOR over LABEL, as in: rack max_skew 2; got {quoted(text)}")
+            expected = "'LABEL' or 'SELECTOR over LABEL', then any options, as in 'rack max_skew 2'"
+            raise InvalidInput(f"expected {expected}; got {quoted(text)}")
         yield Spread(selector=text, **options) if "over" in options else Spread(text, **options)
 
 

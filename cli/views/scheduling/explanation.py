@@ -45,7 +45,7 @@ def draw_explanation(
 
 
 def draw_host_by_flavor(screen: Screen, host: str, results: Mapping[str, Explanation | Failed]) -> None:
-    """Print what one host would do with each flavor. The flavors that fail for the same reason share a row."""
+    """Print which flavors one host can take, and why the others fail. Flavors with the same failure share a row."""
     # A failure is a rule and a reason. The dicts whose values are None serve as ordered sets.
     flavors_by_failure: dict[tuple[str, str], dict[str, None]] = {}
     warnings: dict[str, None] = {}
