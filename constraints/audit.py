@@ -33,7 +33,7 @@ class Violation(NamedTuple):
 
 
 def is_verified(placed: PlacedInstance) -> bool:
-    """Return whether the scheduler checked the instance against its host's current attributes."""
+    """Return whether the scheduler checked the instance's rules, and its host's attributes have not changed since."""
     return not placed.rules_skipped and placed.is_node_unchanged
 
 

@@ -106,13 +106,13 @@ class FailedRule(msgspec.Struct, frozen=True):
 
 
 class NodeTrial(msgspec.Struct, frozen=True):
-    """Whether one node could take a request's first instance. It could if `failed_rules` is empty."""
+    """The result of a dry run of a request's first instance on one node. It fits if `failed_rules` is empty."""
 
     host: str
     node: str
     shard: str
     failed_rules: tuple[FailedRule, ...]
-    rank: int | None = None  # One more than the number of nodes with a higher score, if the node was scored.
+    rank: int | None = None  # The node's place by score, if it was scored. The best is 1, and tied nodes share a place.
     candidate: Candidate | None = None
     # Problems that break no rule but may still make a build fail, such as an unmapped host.
     warnings: tuple[str, ...] = ()

@@ -20,7 +20,7 @@ DRIVERS: Final = "shardsched.drivers"
 
 @dataclass(frozen=True)
 class Option:
-    """A plugin's setting, which is set in `[filter_scheduler]`, `[shard:NAME]` or `conf:` metadata.
+    """A plugin's setting, which is set in `[filter_scheduler]`, `[shard:NAME]` or an aggregate's `conf:` metadata.
 
     `kind` is bool, int, float, str, or list for comma-separated text. `check` raises ValueError for an invalid value.
     """

@@ -97,7 +97,7 @@ class DomainAffinity(_DomainRule):
     def _describe(self, hosts: HostTable, matches: MatchingInstances, verb: str, instance: str) -> str:
         if matches.is_empty:
             return f"none {verb} {instance}; the project has no such instance in any {matches.over}"
-        elsewhere = "" if hosts.domains.occupied(matches).any() else "; those that do are in other shards"
+        elsewhere = "" if hosts.domains.occupied(matches).any() else "; all such hosts are in other shards"
         return f"none {verb} {instance}{elsewhere}"
 
 

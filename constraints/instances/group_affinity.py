@@ -24,7 +24,7 @@ class ServerGroupAffinityFilter(SimpleConstraint):
     """Passes the host that has the group's members, or every host if the group has no members yet."""
 
     name = "group"
-    requires_certain_hosts = True
+    requires_certain_hosts = True  # A refusal then also says why the group's host fails the other filters.
 
     def applies(self, request: Request) -> bool:
         return request.group is not None and request.group.requires_one_host
@@ -85,7 +85,7 @@ class GroupDomainAffinity(DomainAffinity):
         counts = fleet.group_counts(placed, group.over)
         if (domain := node.labels.get(group.over)) is None:
             yield Violation.missing_label(placed, self.name, group.over)
-        # The domain with the most members counts as the group's own.
+        # The group's main domain is the one with the most members. A member in any other domain breaks the rule.
         elif domain != (main_domain := max(sorted(counts), key=counts.__getitem__)):
             # The scheduler is at fault only if the members that it checked are themselves in several domains.
             is_fault = is_verified(placed) and len(fleet.verified_members[placed.request.group_key, group.rule]) > 1

@@ -37,8 +37,8 @@ class NomineeRules(Constraint):
         filters = []
         for nominees in hosts.nominees.of_project(request.project):
             nominee_request = nominees[0].request
-            # One more instance might use up a domain's allowed skew, so a spread rule reserves the nominee's whole
-            # domain.
+            # Under a spread rule, the request must avoid the nominee's whole domain, because one more instance there
+            # might use up the allowed skew.
             keys_to_avoid = relations.spread_keys(nominee_request, request)
             keys_to_avoid |= relations.spread_keys(request, nominee_request)
             keys_to_avoid |= relations.anti_affinity_keys(request, nominee_request)
@@ -74,9 +74,9 @@ class ReservedDomains(Filter):
 def _keys_to_join(hosts: HostTable, request: Request, nominee_request: Request) -> list[str]:
     """Return the topology keys, such as `rack`, whose value the request must share with a nominee.
 
-    An affinity rule that matches both requests, and no placed instance yet, lets the first of the two to be placed
-    choose the domain. The request must therefore choose the domain that is reserved for the nominee. The same holds for
-    two members of one affinity group.
+    If an affinity rule matches both requests but no placed instance, the request that is placed first fixes the domain
+    for both. This request must therefore go to the domain that is reserved for the nominee. The same holds for two
+    members of one affinity group.
     """
     keys = {
         term.over

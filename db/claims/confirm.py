@@ -87,7 +87,8 @@ def _decide(
     action: ConfirmOrRevert, operation_id: str, instance: str, current: InstanceStatus, now: float
 ) -> _ClaimUpdate:
     # `main` is the instance's current claim, and `target` is the claim on the destination of its move.
-    # `prior_signature` is set if a call with this `operation_id` has taken effect, and says what that call did.
+    # `prior_signature` is set if a call with this `operation_id` has taken effect. For a confirm or a revert, it is the
+    # name of the action.
     main, target, prior_signature, is_provisional = current
     if main is None:
         return _conflict(not_placed_message(instance))
@@ -140,7 +141,7 @@ def _conflict(message: str) -> _ClaimUpdate:
 def history_entry(
     action: str, request_id: str, instance: str, claim: Claim | None, decision: Decision, now: float
 ) -> HistoryEntry:
-    """Build the history entry for a confirmation, revert or expiry. These are decided here, and not sent to a shard."""
+    """Build the history entry for a confirmation, revert or expiry. It has no route, because no shard decides these."""
     request = decode_shape(claim.request) if claim else None
     return HistoryEntry(
         request_id=request_id,

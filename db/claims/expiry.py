@@ -30,7 +30,7 @@ def sweep(database: Database, *, nova_mode: bool) -> Iterator[list[HistoryEntry]
 
     def find_expired(connection: sa.Connection) -> tuple[Sequence[str], Sequence[str]]:
         tokens = connection.scalars(_EXPIRED_TOKENS).all()
-        # Under Nova, only provisional claims expire here. The service that syncs with Nova ends all other claims.
+        # In Nova mode, only provisional claims expire here. The service that syncs with Nova ends all other claims.
         instances = () if nova_mode else connection.scalars(_EXPIRED_INSTANCES).all()
         return tokens, instances
 
@@ -45,7 +45,7 @@ def sweep(database: Database, *, nova_mode: bool) -> Iterator[list[HistoryEntry]
 def _expire(
     connection: sa.Connection, tokens: Sequence[str], instances: Sequence[str], *, nova_mode: bool
 ) -> tuple[list[HistoryEntry], bool]:
-    """Delete the expired claims of the tokens and instances. Return history entries, and whether any was deleted."""
+    """Delete the tokens' and instances' expired claims. Return history entries, and whether anything was deleted."""
     expired_tokens = provisional.delete_expired(connection, tokens)
     entries: list[HistoryEntry] = []
     any_deleted = bool(expired_tokens)

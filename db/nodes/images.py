@@ -26,7 +26,7 @@ _decode_node_images = msgspec.json.Decoder(dict[str, float]).decode
 
 
 def known_since(connection: sa.Connection, version: int = 0) -> tuple[int, list[KnownImage]]:
-    """Return the version to pass next time, and the images written after the inventory had the given `version`."""
+    """Return the `version` to pass next time, and the images that were written after inventory version `version`."""
     query = sa.select(images.c.version, images.c.image).where(images.c.version > version).order_by(images.c.name)
     rows = connection.execute(query).all()
     return max((row.version for row in rows), default=version), [_decode_image(row.image) for row in rows]
@@ -54,7 +54,7 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], hosts_to_lock
 
     A host may have made its report before an instance was placed on it. An image that the report omits is therefore
     kept if it is still being pulled for one of the host's instances.
-    `hosts_to_lock` are hosts that the transaction needs later. They are locked now, to keep one lock order.
+    `hosts_to_lock` are hosts that the transaction needs later. All nodes are locked at once here, to avoid a deadlock.
     """
     reported = {host.name: host.images for host in hosts if host.images is not None}
     if not reported:

@@ -26,7 +26,7 @@ class LoadFilter(Filter):
         self._cache_key = (LoadFilter, self._max_cpu, self._max_memory, self._new_instance_cpu)
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.by_load(self._cache_key, self._is_overloaded) < 1  # The column has 1 for True and 0 for False.
+        return hosts.by_load(self._cache_key, self._is_overloaded) < 1  # An overloaded host has 1, and the others 0.
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         limits = f"{self._max_cpu:.0%} of its CPUs or {self._max_memory:.0%} of its memory"

@@ -36,7 +36,7 @@ def fits(state: HostNumaState | None, demand: NumaDemand) -> bool:
 def best_layouts(
     state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _NO_TIE_BREAKS
 ) -> Sequence[LayoutResult]:
-    """Narrow `layouts` down to the best ones. Return each with the host's resulting state, the tightest fit first."""
+    """Return the best results of `layouts()`, each with the host's resulting state. The tightest fit comes first."""
     assignments = layouts(state, demand, tie_breaks).assignments
     if len(assignments) > 1:
         current = tie_breaks.current_assignment

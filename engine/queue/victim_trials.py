@@ -15,9 +15,10 @@ from shardsched.engine.queue.victims import VictimChoice
 from shardsched.model.hosts.fleet import Plan
 from shardsched.model.requests.request import Request
 
-# The unit of work is one search for one instance's host. This many changes to the host table take as long.
+# Work is measured in searches: one unit is the time taken to find a host for one instance.
+# This many changes to the host table count as one unit.
 _CHANGES_PER_SEARCH = 25
-# Looking through this many victims also takes as long as one search.
+# Looking through this many victims counts as one unit.
 _VICTIMS_SCANNED_PER_SEARCH = 1000
 # Finding one gang's victims may take `_MAX_WORK` units, plus the work of planning the gang `_MAX_WHOLE_PLANS` times.
 _MAX_WORK = 3000
@@ -31,7 +32,7 @@ class WorkLimitReached(Exception):
 class VictimTrials:
     """Tries to place the gang as if a set of victims had left. `dry_run` must not have removed anything yet.
 
-    `quota_shortfall` has the amounts that victims of the gang's own project must free.
+    `quota_shortfall` has the amounts by which the gang exceeds its quota. Only victims in its project can free them.
     """
 
     def __init__(
@@ -136,7 +137,7 @@ class VictimTrials:
         return plans
 
     def _not_needed_for_capacity(self, choice: VictimChoice) -> list[Occupant]:
-        """Return the victims that could stay without leaving the plans short of capacity, in the order of sparing."""
+        """Return the victims whose capacity the plans do not need, those that are best to spare first."""
         self.remove_only(choice.victims)
         hosts = self.planner.hosts
         slack: dict[tuple[int, str], float] = {}  # What stays free after the plans, by node id and resource class.
@@ -161,7 +162,7 @@ class VictimTrials:
 def _in_sparing_order(choice: VictimChoice) -> list[Occupant]:
     """Sort the victims so that those which it is best to spare come first.
 
-    Those are the victims with the highest priority, and among them those that free the least on the planned nodes.
+    The order is: highest priority, then those outside the planned nodes, then most instances, then smallest instances.
     """
     planned = {selection.node.id for plan in choice.plans for selection in plan.selections}
 

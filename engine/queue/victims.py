@@ -85,7 +85,7 @@ class Vacancy:
 def ask_plugins(
     planner: GangPlanner, requests: Sequence[Request], priority: int, occupancy: Occupancy
 ) -> tuple[VictimChoice | None, bool]:
-    """Return the plugins' choice, and whether some sets of victims were left untried. The table is restored."""
+    """Return the plugins' choice, and whether some sets of victims were left untried. The host table ends unchanged."""
     all_victims: list[Occupant] = []
     is_cut_off = False
 
@@ -115,7 +115,7 @@ def _validated(plugin: object, vacancy: Vacancy, choice: tuple[int, Sequence[Occ
     try:
         row, victims = choice[0], list(dict.fromkeys(choice[1]))
         if not set(victims) <= set(vacancy.occupants(row)) or not vacancy.allows(victims):
-            raise ValueError("make_room() must pick among the row's occupants, and within disruption budgets")
+            raise ValueError("make_room() must pick among the row's occupants, and stay within disruption budgets")
     except (TypeError, ValueError, IndexError) as error:
         raise PluginFailed.from_error(plugin_name(plugin), error) from error
     return victims

@@ -35,12 +35,12 @@ def add_sample(
     now: float,
     settings: LoadSettings,
 ) -> LoadRecord:
-    """Return the node's new record. `allocations` has the instances that are on the node now."""
+    """Return the node's new record. `allocations` has the CPUs and memory allocated to each of its instances now."""
     max_cpus = _MAX_CPU_LOAD * node_cpus
     latest = Load(min(sample.cpus, max_cpus), sample.memory_mb)
     history = previous.history if previous else LoadHistory(now, {}, Load(), [])
-    # The weight of one sample must not cover a whole outage of the monitoring. Otherwise a spike after the outage would
-    # look like lasting load.
+    # A sample's weight grows with the time since the last sample, so that time is capped. Otherwise a spike after an
+    # outage of the monitoring would look like lasting load.
     elapsed = min(max(now - previous.measured_at, 0.0), settings.max_age) if previous else 0.0
     departed = [each.smoothed for name, each in history.instances.items() if name not in allocations]
     departures = [(time, cpus) for time, cpus in history.departures if now - time < settings.warm_up]
@@ -55,8 +55,8 @@ def add_sample(
     loads = _instance_loads(Load(cpus, sample.memory_mb), sample.instances, allocations, max_cpus)
 
     # A new instance shows fully in the samples only after `warm_up`, and counts by its allocation until then. Without a
-    # recent sample, there is no way to tell which instances are new. Treating them all as new would count each one
-    # twice, in the sample and by its allocation, and the host would look full.
+    # recent sample, there is no way to tell which instances are new, so none gets a warm-up. Treating them all as new
+    # would count each one twice, in the sample and by its allocation, and the host would look full.
     new_warm_at = now + settings.warm_up if previous and now <= previous.expires_at else now
     instances, deviation = {}, 0.0
     for name, load in loads.items():

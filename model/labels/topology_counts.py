@@ -47,7 +47,7 @@ class LabelSet(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
 class DomainCounts:
     """The number of instances in each domain that has any.
 
-    `changed` lists the domain of every update, so that an array built from these counts can apply only the updates.
+    `changed` logs the domain of each update, so that an array built from these counts can catch up without a rebuild.
     """
 
     __slots__ = ("by_domain", "changed")
@@ -161,8 +161,8 @@ class LabelIndex:
     def add_term(self, term: AffinityTerm) -> None:
         if term not in self._added:
             self._added.add(term)
-            # List the term under the keys that have the fewest label sets plus terms. If only label sets were counted,
-            # then before any is added, many terms would be listed under the same common label.
+            # List the term under its least used keys, counting both label sets and terms. Counting only label sets
+            # would put many terms under one common label while the index has no label sets yet.
             for key in rarest_index_keys(term, lambda key: self._label_set_count(key) + len(self._terms.get(key, ()))):
                 self._terms.setdefault(key, []).append(term)
 
@@ -187,13 +187,13 @@ class TopologyCounts:
 
     def __init__(self, host_labels: HostLabels | None = None) -> None:
         self._host_labels = host_labels or HostLabels()
-        # These labels override the index in `host_labels`.
+        # By host, the labels that are newer than those in `host_labels`, and are used instead.
         self._label_overrides: dict[str, Labels] = dict(self._host_labels.recent_changes)
         self._hosts_of: dict[LabelSet, dict[str, int]] = {}  # The number of instances with each label set, by host.
         self._index = LabelIndex()
-        self._with_anti_affinity: dict[AffinityTerm, list[LabelSet]] = {}  # The label sets that have each term.
+        self._with_anti_affinity: dict[AffinityTerm, list[LabelSet]] = {}  # The label sets that own each term.
         self._matching: dict[AffinityTerm, DomainCounts] = {}  # Counts the instances that match each term.
-        self._anti_affinity_counts: dict[AffinityTerm, DomainCounts] = {}  # Counts the instances that have each term.
+        self._anti_affinity_counts: dict[AffinityTerm, DomainCounts] = {}  # Counts the instances that own each term.
         self._members: dict[str | None, dict[str, DomainCounts]] = {}  # By group key, and then by topology key.
         self.moving: dict[str, list[tuple[LabelSet, str]]] = {}
         """The label set and current host of each instance that is being moved."""
@@ -210,7 +210,7 @@ class TopologyCounts:
         return domain_counts
 
     def anti_affine_to(self, label_set: LabelSet) -> list[tuple[AffinityTerm, DomainCounts]]:
-        """Return the required anti-affinity terms that match the label set, and counts of the instances with each."""
+        """Return the required anti-affinity terms that match the label set, each with counts of its owners."""
         term_counts = []
         for term in self._index.terms_matching(label_set):
             if label_sets := self._with_anti_affinity.get(term):

@@ -35,10 +35,12 @@ class MeasuredFleet(NamedTuple):
 
 
 class PlannedFleet:
-    """The fleet after the planned moves. Daemon sets' instances never move or block a drain, but affinity counts them.
+    """The fleet after the planned moves.
 
-    In Nova mode, `move_requests` has the request that Nova would send to move each instance.
-    These replace the instances' stored requests.
+    The instances of daemon sets never move and never block a drain, but affinity rules count them.
+
+    In Nova mode, `move_requests` has the request that Nova would send to move each instance. It is used instead of the
+    instance's stored request.
     """
 
     def __init__(self, sandbox: Sandbox, move_requests: Mapping[str, Request] | None = None) -> None:

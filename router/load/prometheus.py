@@ -45,7 +45,7 @@ def query(url: str, ca_file: str | None, expression: str, label: str) -> dict[st
         problem = "something other than an instant vector" if response.status == 200 else f"HTTP {response.status}"
         raise QueryFailed(f"Prometheus answered with {problem}") from None
     if parsed.status != "success":
-        raise QueryFailed(f"Prometheus answered {quoted(parsed.error)}")
+        raise QueryFailed(f"Prometheus answered with the error {quoted(parsed.error)}")
     if pairs and not any(name for name, _ in pairs):
         raise QueryFailed(f"its series have no label named {label}")
     values: dict[str, float] = {}

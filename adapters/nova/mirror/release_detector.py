@@ -58,7 +58,8 @@ class ReleaseDetector:
         self.possible = (self._configured,) if self._configured else detected
         self.warnings = []
         if self._configured and self._configured not in detected:
-            self.warnings.append(f"nova_release is {self._configured}, but this is {CloudRelease.among(detected)}")
+            running = CloudRelease.among(detected)
+            self.warnings.append(f"nova_release is {self._configured}, but the cloud runs {running}")
         if self._controller_version and not RELEASES[0].service_version <= version <= RELEASES[-1].service_version:
             self.warnings.append(
                 f"Nova's service version {version} belongs to no release that this version of shardsched knows, "
@@ -82,7 +83,7 @@ class ReleaseDetector:
         return run_in_thread(lambda: self._cell0.read(lambda connection: connection.scalar(_CONTROLLER_VERSION)))
 
     def _narrow_same_service_version(self, releases: Sequence[Release]) -> list[Release]:
-        """Tell apart the releases that have the same service version."""
+        """If the first two releases share a service version, use other evidence to drop those that are not running."""
         first, second, *_ = releases
         if first.service_version != second.service_version:
             return list(releases)

@@ -1,4 +1,4 @@
-"""Nova's request pre-filters. They add traits and aggregates to a resource request."""
+"""Reimplements Nova's request pre-filters, which add traits and aggregates to a resource request."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -121,7 +121,7 @@ def _image_and_device_traits(spec: RequestSpec, settings: NovaRequestSettings) -
     if settings.image_metadata_prefilter:
         image = spec.image.properties
         names = (f"{stem}_{image[key]}" for key, stem in _IMAGE_TRAITS.items() if key in image)
-        # As in Nova, if any value has no standard trait, none of these traits is required.
+        # As in Nova, the traits are required only if every one of them is a standard trait.
         if (traits := {name.replace("-", "_").upper() for name in names}) <= _STANDARD_TRAITS:
             yield from traits
     if spec.flavor.extra_specs.get("accel:device_profile"):

@@ -1,4 +1,4 @@
-"""Finds the aggregates of a routed network. Neutron keeps the hosts that reach each segment in an aggregate."""
+"""Finds the aggregates of a routed network. For each segment, Neutron has an aggregate of the hosts that reach it."""
 
 from typing import Any
 from urllib.parse import quote

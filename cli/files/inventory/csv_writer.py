@@ -102,7 +102,7 @@ def _check_loads_back(text: str, inventory: Inventory) -> None:
         loaded_host = msgspec.structs.replace(parsed_host, images=parsed_host.images or None)
         if host != loaded_host:
             field = next(name for name in host.__struct_fields__ if getattr(host, name) != getattr(loaded_host, name))
-            raise _unsupported(f"the {field} of the host {quoted(host.name)}, {quoted(getattr(host, field))}")
+            raise _unsupported(f"the {field} of the host {quoted(host.name)} ({quoted(getattr(host, field))})")
 
 
 def _omission_warnings(inventory: Inventory) -> list[str]:

@@ -32,13 +32,13 @@ def draw_causes(screen: Screen, accounts: Sequence[Account], listed_count: int) 
     if failures:
         largest_first = sorted(failures.items(), key=lambda item: -len(item[1]))
         headings = [RightAligned("REQUESTS"), "CAUSE", "SHARD", "FLAVORS", "PROJECTS", "LATEST MESSAGE"]
-        screen.table(headings, ([len(group), *key, *_describe_group(group)] for key, group in largest_first))
+        screen.table(headings, ([len(failed), *key, *_describe_failures(failed)] for key, failed in largest_first))
         screen.line()
     period = f"from {format_time(accounts[0].answered_at)} to {format_time(accounts[-1].answered_at)}"
     failed_count = sum(map(len, failures.values()))
     screen.line(f"{plural(len(accounts), 'request')} {period}: {failed_count:,} refused or failed.")
     if listed_count < len(accounts):
-        screen.line(Styled(f"The list has the latest {listed_count:,}; for more, use --limit.", "dim"))
+        screen.line(Styled(f"Only the latest {listed_count:,} are listed; for more, use --limit.", "dim"))
     if failures:
         screen.line(Styled("For the details of a request, run `shardsched why REQUEST`.", "dim"))
 
@@ -51,9 +51,9 @@ def _hosts_or_cause(account: Account) -> str:
     return outcome + source + (f" ({account.reason})" if account.reason else "")
 
 
-def _describe_group(group: Sequence[Account]) -> list[str]:
+def _describe_failures(failures: Sequence[Account]) -> list[str]:
     def most_common(values: Counter[str | None]) -> str:
         return abbreviate([value for value, _ in values.most_common() if value], _VALUES_PER_CAUSE) or "-"
 
-    flavors, projects = Counter(each.flavor for each in group), Counter(each.project for each in group)
-    return [most_common(flavors), most_common(projects), getattr(group[-1].decision, "message", "")]
+    flavors, projects = Counter(each.flavor for each in failures), Counter(each.project for each in failures)
+    return [most_common(flavors), most_common(projects), getattr(failures[-1].decision, "message", "")]

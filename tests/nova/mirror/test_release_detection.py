@@ -109,4 +109,4 @@ def test_the_option_overrides_detection_and_is_reported_when_it_is_outdated(upgr
     upgrade.controllers(70)
     findings = quick_mirror_of(computes(68), settings={"DEFAULT": {"nova_release": 31}}).run_pass()
     assert findings.nova_releases == (31,)
-    assert findings.warnings == ("nova_release is 31, but this is Nova 32 (2025.2)",)
+    assert findings.warnings == ("nova_release is 31, but the cloud runs Nova 32 (2025.2)",)
