@@ -15,7 +15,7 @@ from shardsched.shards.state import ShardState
 
 
 class RequestSimplifier:
-    """Simplifies requests. Each method takes a routed request, and the shards whose filters will judge it."""
+    """Each method takes a request as its route modified it, and the shards whose filters will check it."""
 
     def __init__(self, states: Mapping[str, ShardState]) -> None:
         self._states = states

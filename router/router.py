@@ -58,9 +58,9 @@ class Router:
         self.settings = self.dispatcher.settings = settings
 
     def cancel(self, call_tokens: Sequence[str]) -> None:
-        """Make sure that the calls that were sent with these tokens have no further effect, wherever they are stuck."""
+        """Cancel the calls with these tokens, so that they have no further effect in any router or worker."""
         self._ledger.cancel_calls(call_tokens)
-        self.dispatcher.registry.refresh()
+        self.dispatcher.registry.refresh()  # This also rereads which calls are cancelled.
 
     def schedule(
         self,
@@ -72,8 +72,8 @@ class Router:
     ) -> list[Decision]:
         """Decide the requests in order. `deadline` is on the monotonic clock, and defaults to `[router] timeout`.
 
-        A call to an overloaded shard is rejected without reading the ledger (the database), unless it is `resent`. The
-        first copy of a resent call may have been placed, so the ledger is checked for its result.
+        `resent` means that the caller has sent this call before. Its first copy may have been placed, so the ledger
+        (the database) is checked before any failure is returned, even when the shard is overloaded.
         """
         started = time.monotonic()
         results = self._decide(requests, deadline or started + self.settings.timeout, call_token, resent=resent)
@@ -85,6 +85,7 @@ class Router:
         return TrackedRequest(self, placeholder, operation)
 
     def why(self, name: str) -> list[Account]:
+        """Return the history records of a request or an instance."""
         with contextlib.suppress(SchedulerError):
             self.recorder.flush()
         return self._ledger.why(name)
@@ -144,6 +145,7 @@ class Router:
         self.recorder.record(results, seconds, operation)
 
     def _mark_short_of_quota(self, requests: Sequence[RoutedRequest]) -> None:
+        """Mark a project's requests if together they exceed its quota, so that they are decided in order."""
         if len(requests) > 1 and (limits := applicable_quotas(self.settings.quotas, (r.request for r in requests))):
             usage = self._ledger.quota_usage(limits)
             for project in limits:

@@ -33,7 +33,7 @@ _MANAGED_HELP = "Call the extender only for requests with one of these classes, 
 
 def _validate_verb(text: str) -> None:
     if not _VERB.fullmatch(text):
-        raise ValueError(f"expected the end of a URL's path, such as filter, got {quoted(text)}")
+        raise ValueError(f"expected the end of a URL's path, such as 'filter', got {quoted(text)}")
 
 
 def _parse_managed_resources(items: Sequence[str]) -> dict[str, str]:
@@ -110,7 +110,7 @@ class HTTPExtender(Plugin):
     def _bind(self, binding: Binding) -> Reject | None:
         # Limit the wait for the semaphore, because the instance's provisional claim could expire in the meantime.
         if not self._bind_slots.acquire(timeout=self._config["timeout"]):
-            raise ExtenderFailed(f"it has been busy with {MAX_CALLS} other binds for {self._config['timeout']:g} s")
+            raise ExtenderFailed(f"{MAX_CALLS} other binds were still in progress after {self._config['timeout']:g} s")
         try:
             for instance, node in binding.nodes.items():
                 message = messages.build_binding_args(binding.request, instance, node.host)

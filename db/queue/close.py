@@ -47,10 +47,10 @@ def expire(database: Database) -> None:
 
 
 def delete_old(database: Database, kept_seconds: float) -> None:
-    """Delete old records of victims, and about _MAX_DELETED of the tickets that finished over `kept_seconds` ago."""
+    """Delete old records of victims, and up to about _MAX_DELETED tickets that finished over `kept_seconds` ago."""
     now = database.read(read_clock)
     is_old = table.c.finished_at < now - kept_seconds
-    # The limit is applied as a finishing time, so that a gang's members, which finish together, are deleted together.
+    # The deletion stops at a finishing time, not at a count, so that all members of a gang are deleted together.
     old_times = sa.select(table.c.finished_at).where(is_old).order_by(table.c.finished_at)
 
     def delete(connection: sa.Connection) -> None:
@@ -71,7 +71,7 @@ def delete_old(database: Database, kept_seconds: float) -> None:
 
 
 def _close(connection: sa.Connection, head: QueueHead, outcomes: Mapping[int, _Outcome], gang_timeout: float) -> None:
-    """End the tickets. An outcome of None cancels. A gang that loses a member waits again until it is complete."""
+    """End the tickets, as cancelled if the outcome is None. A gang that loses a member waits for a replacement."""
     keys = {key for (key,) in rows_among(connection, sa.select(table.c.gang_key), table.c.number, outcomes) if key}
     gang_members = rows_among(connection, sa.select(table.c.number).where(IS_OPEN), table.c.gang_key, keys)
     locked = tickets.lock(connection, {*outcomes, *(number for (number,) in gang_members)})
@@ -111,7 +111,7 @@ def _expire_nominations(connection: sa.Connection) -> None:
     all_nominations = nominations.read(connection, [row.number for row in rows])
     expired = [nomination for nomination in all_nominations if nomination.expires_at <= now]
     non_preemptors = {nomination.ticket for nomination in expired if not nomination.preempts}
-    # For these tickets, `due_at` records when the nomination expired.
+    # Record the expiry in `due_at`, because the ticket's wait for its next nomination counts from that time.
     tickets.save(connection, [row._replace(due_at=now) for row in rows if row.number in non_preemptors])
     preemptors = {nomination.ticket for nomination in expired if nomination.preempts}
     preemptor_tickets = tickets.to_tickets(connection, [row for row in rows if row.number in preemptors])

@@ -1,4 +1,4 @@
-"""Stores and frees nominations. A nomination sets capacity aside for a ticket (a queued request)."""
+"""Stores and frees nominations, in the table `reservations`. Each sets capacity aside for a ticket (queued request)."""
 
 import copy
 from collections import Counter
@@ -56,7 +56,7 @@ def read(connection: sa.Connection, numbers: Collection[int] | None = None) -> l
 
 
 def read_nominees(connection: sa.Connection, hosts: HostLabelCache) -> list[Nominee]:
-    """Return each preemptor's request once for each node that is reserved for it."""
+    """Return each preemptor's request once for each node on which it has a nomination."""
     if not (reserved := connection.execute(_PREEMPTORS_NODES).all()):
         return []
     requests = {row.number: row.request for row in tickets.by_numbers(connection, {number for number, _ in reserved})}
@@ -73,7 +73,8 @@ def displaced_by(
 ) -> list[NominatedCapacity]:
     """Return the nominations in `existing` that must end when `own_tickets` take capacity on `node_ids`.
 
-    The tickets' own nominations always end. If another ticket has nominated any of the nodes, all of `existing` ends.
+    `existing` has their own nominations, which always end, and those of the other tickets whose capacity they may take.
+    If any of the latter is on one of the nodes, all of them end too.
     """
     has_conflict = any(capacity.node_id in node_ids for capacity in existing if capacity.ticket not in own_tickets)
     return [capacity for capacity in existing if has_conflict or capacity.ticket in own_tickets]
@@ -105,8 +106,8 @@ def withdraw_victims(connection: sa.Connection, ended: Sequence[NominatedCapacit
         return
     query = sa.select(evictions.c.ticket, evictions.c.instance, evictions.c.gang_key, disruptions.IS_STILL_PLACED)
     rows = rows_among(connection, query.where(evictions.c.expires_at > Now()), evictions.c.ticket, numbers)
-    broken_gangs = {gang for _, _, gang, is_placed in rows if gang and not is_placed}
-    staying = {(number, name) for number, name, gang, is_placed in rows if is_placed and gang not in broken_gangs}
+    partial_gangs = {gang for _, _, gang, is_placed in rows if gang and not is_placed}
+    staying = {(number, name) for number, name, gang, is_placed in rows if is_placed and gang not in partial_gangs}
     if not staying:
         return
     preemptors = tickets.to_tickets(connection, tickets.by_numbers(connection, {number for number, _ in staying}))
@@ -126,7 +127,7 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
     plans, victims = nomination.plans, nomination.victims
     if not tickets.lock_waiting(connection, {*plans, *nomination.usable_nominations}).issuperset(plans):
         raise StaleNomination
-    budgets = {key for victim in victims if (key := victim.request.budget_key)}
+    budgets = {key for victim in victims if (key := victim.request.budget_key)}  # The victims' disruption budgets.
     groups.lock(connection, budgets)
     requests = [plan.request for plan in plans.values()]
     if quotas.find_excess(connection, limits, requests, [victim.request for victim in victims]):

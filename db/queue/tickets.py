@@ -32,7 +32,7 @@ _VICTIMS = sa.select(evictions.c.ticket, evictions.c.victim, IS_STILL_PLACED).or
 
 
 class QueueHead(NamedTuple):
-    """The values of the single row of `queue_head`, with the database's time when it was locked."""
+    """The queue's counters, from the single row of the table `queue_head`. `now` is when that row was locked."""
 
     version: int  # The queue's version, which this transaction gives to the tickets that it changes.
     last_number: int  # The number of the last ticket.
@@ -174,6 +174,7 @@ def with_victims(ticket: Ticket, names: Collection[str]) -> Ticket:
 
 
 def waiters(connection: sa.Connection) -> list[Waiter]:
+    """Return each open request or gang, in the form that queue-order plugins take."""
     return [waiter_of(members) for members in by_gang(read(connection, IS_OPEN))]
 
 
@@ -217,14 +218,14 @@ def _update(connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> Non
     marker = "?" if connection.dialect.paramstyle == "qmark" else "%s"
     assignments, values = [], []
     for name in rows[0].keys() - {"number"}:
-        column = [row[name] for row in rows]
-        if column.count(column[0]) == len(rows):
+        new_values = [row[name] for row in rows]
+        if new_values.count(new_values[0]) == len(rows):
             assignments.append(f"{name} = {marker}")
-            values.append(column[0])
+            values.append(new_values[0])
         else:
             branches = " ".join(f"WHEN {row['number']:d} THEN {marker}" for row in rows)
             assignments.append(f"{name} = CASE number {branches} ELSE {name} END")
-            values += column
+            values += new_values
     listed = ", ".join(f"{row['number']:d}" for row in rows)
     connection.exec_driver_sql(f"UPDATE tickets SET {', '.join(assignments)} WHERE number IN ({listed})", tuple(values))
 

@@ -43,17 +43,17 @@ class NumaFitter:
         demand, change = self.request_type.demand, request.change
         state = demand and numa_state_of(node, self._hosts.usage(row), self._pool_sizes)
         current = assignment_of(change) if change and change.node_id == node.id else None
-        assignment = self._choose(row, state, demand, current) if state and demand else None
+        assignment = self._choose_layout(row, state, demand, current) if state and demand else None
         return replace(selection, assignment=assignment, pool_sizes=self._pool_sizes)
 
     def update_shared_cpus(self, selections: list[Selection]) -> list[Selection]:
         """Recompute each instance's shared CPUs, because later instances of the request may have pinned some."""
         if len(selections) == 1 or self.request_type.demand is None:
             return selections
-        return [self._with_shared_set(selection) for selection in selections]
+        return [self._with_shared_cpus(selection) for selection in selections]
 
     def allocate_on_alternates(self, selections: tuple[Selection, ...], request: Request) -> tuple[Selection, ...]:
-        """Add an allocation on each alternate's providers, for Nova's conductor to claim if it needs that alternate."""
+        """Add an allocation request for each alternate host, which Nova's conductor claims if it needs that host."""
         if not request.overrides.provider_queries:
             return selections
         # The alternates passed the filters before the last instance took its amounts from the sharing providers, so
@@ -84,12 +84,14 @@ class NumaFitter:
         pending = PendingGuests.of(self._hosts.usage(row))
         return replace(selection, assignment=replace(assignment, guest=as_text(guest)), guest_state=pending)
 
-    def _with_shared_set(self, selection: Selection) -> Selection:
+    def _with_shared_cpus(self, selection: Selection) -> Selection:
         state = numa_state_of(selection.node, self._hosts.usage(self._hosts.row_of(selection.node)), self._pool_sizes)
         assignment = state and selection.assignment and selection.assignment.with_shared_cpus(state.shared_cpus)
         return replace(selection, assignment=assignment)
 
-    def _choose(self, row: int, state: HostNumaState, demand: NumaDemand, current: Assignment | None) -> Assignment:
+    def _choose_layout(
+        self, row: int, state: HostNumaState, demand: NumaDemand, current: Assignment | None
+    ) -> Assignment:
         """Return the layout that leaves the most capacity usable by the shard's typical requests."""
         request_mix = self._hosts.request_mix.snapshot
         candidates = best_layouts(state, demand, TieBreaks(current, request_mix.scarce_cpus(state.masks)))

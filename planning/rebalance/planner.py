@@ -31,7 +31,7 @@ class RebalanceOptions(NamedTuple):
 
 
 class Stuck(msgspec.Struct, frozen=True):
-    """An instance that should move but cannot, because of the `obstacle`."""
+    """An instance that cannot move. `reason` and `detail` say why it should, and `obstacle` says why it cannot."""
 
     instance: str
     host: str
@@ -61,14 +61,14 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
         fleet.disable(newly_disabled)
     draining = sorted({*options.drain, *(() if options.drain_only else fleet.nodes_of.keys() - enabled)})
     level = options.level
-    use = level and (level.use or (allocated_use if level.by_allocations else measured_use)(fleet))
+    use_to_level = level and (level.use or (allocated_use if level.by_allocations else measured_use)(fleet))
     stuck = _unconfirmed_moves(fleet, options.drain) + _move_misplaced(mover, draining, options, report_progress)
     emptied: list[str] = []
     may_pack = options.consolidate and not (options.drain_only or options.level)
     if not options.drain_only:
         stuck += _repair_conflicts(mover, {entry.instance for entry in stuck}, options, report_progress)
-        if options.level and use:
-            Leveller(mover, use, options.level, options.must_stay).run(options.max_moves, report_progress)
+        if options.level and use_to_level:
+            Leveller(mover, use_to_level, options.level, options.must_stay).run(options.max_moves, report_progress)
         elif may_pack:
             emptied += vacate_hosts(mover, set(draining), options.max_moves, report_progress, options.must_stay)
     return RebalancePlan(
@@ -76,7 +76,7 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
         stuck,
         emptied,
         reached_limit=len(mover.moves) >= options.max_moves,
-        hosts_to_disable=_hosts_that_spreads_ignored(mover, newly_disabled),
+        hosts_to_disable=_hosts_ignored_by_spread_rules(mover, newly_disabled),
         may_pack=may_pack,
         spreading_shards=list(spreading_shards(fleet)) if may_pack else (),
     )
@@ -113,6 +113,7 @@ def _move_misplaced(
 
 
 def _move_anywhere(mover: Mover, instance: str, cause: MoveCause) -> str | None:
+    """Move an instance to any host. Return None on success, or else the reason why it cannot move."""
     return mover.start_move(instance, cause, ())
 
 
@@ -169,13 +170,13 @@ def _repair(mover: Mover, instance: str, violating: dict[str, MoveCause]) -> str
     return None
 
 
-def _hosts_that_spreads_ignored(mover: Mover, disabled: Collection[str]) -> list[str]:
-    """Return the `disabled` hosts that are in a domain which a moved instance's hard spread rule did not count."""
+def _hosts_ignored_by_spread_rules(mover: Mover, disabled: Collection[str]) -> list[str]:
+    """Return the `disabled` hosts whose domain was left out when a moved instance's hard spread rule was checked."""
     fleet, hosts = mover.fleet, set[str]()
     moved = (fleet.instances[move.instance] for move in mover.moves)
     for placed in {(id(each.request), each.shard): each for each in moved}.values():
         nodes = [node for host in disabled if fleet.shard_of[host] == placed.shard for node in fleet.nodes_of[host]]
         for rule in (rule for rule in placed.request.spread if not rule.soft):
-            compared = {None, *eligible_domains(fleet.shards[placed.shard].hosts, placed.request, rule).names}
-            hosts.update(node.host for node in nodes if domain_of(node.host, node.labels, rule.over) not in compared)
+            counted = {None, *eligible_domains(fleet.shards[placed.shard].hosts, placed.request, rule).names}
+            hosts.update(node.host for node in nodes if domain_of(node.host, node.labels, rule.over) not in counted)
     return sorted(hosts)

@@ -212,17 +212,17 @@ class Simulation:
                 self._placement_count += 1
                 self._pending_names.discard(name)
                 self._running[name] = self._placement_count
-                schedule_end = functools.partial(self._schedule_end, name, self._placement_count, arrival.duration)
+                set_end_time = functools.partial(self._set_end_time, name, self._placement_count, arrival.duration)
                 if placement.startup_seconds is None:
-                    schedule_end(now)
+                    set_end_time(now)
                     continue
-                on_started = functools.partial(_record_start, results, now, schedule_end)
+                on_started = functools.partial(_record_start, results, now, set_end_time)
                 pulled = self._startups.begin(name, arrival.request, placement.host, on_started)
                 results.bytes_pulled += pulled
                 results.cold_starts += pulled > 0
         return True
 
-    def _schedule_end(self, instance: str, number: int, duration: float | None, started_at: float) -> None:
+    def _set_end_time(self, instance: str, number: int, duration: float | None, started_at: float) -> None:
         if duration is not None:
             heapq.heappush(self._end_times, (started_at + duration, number, instance))
 
@@ -247,7 +247,7 @@ def _refusal_cause(refusal: Refused) -> str:
 
 
 def _record_start(
-    results: ShardResults, placed_at: float, schedule_end: Callable[[float], None], started_at: float
+    results: ShardResults, placed_at: float, set_end_time: Callable[[float], None], started_at: float
 ) -> None:
     results.startups.append(started_at - placed_at)
-    schedule_end(started_at)
+    set_end_time(started_at)

@@ -4,10 +4,10 @@ Workers that decide at the same time prefer the same hosts. If those hosts are n
 stacking policy, all but one of the workers must decide again.
 """
 
-_LOST_RACES_PER_REQUEST = 0.015
+_ALLOWED_LOSSES_PER_REQUEST = 0.015
 # A shard that usually loses no races may lose this many in a row and still use all of its workers.
 _MAX_BALANCE = 15.0
-# Races with the queue or with other shards go on even with one worker, so the deficit needs a bound.
+# Even one worker loses races to the queue or to other shards, so without this floor the balance could fall forever.
 _MIN_BALANCE = -1500.0
 
 
@@ -22,5 +22,5 @@ class RaceBudget:
         return self._balance < 0
 
     def record(self, requests: int, lost_races: int) -> None:
-        balance = self._balance + _LOST_RACES_PER_REQUEST * requests - lost_races
+        balance = self._balance + _ALLOWED_LOSSES_PER_REQUEST * requests - lost_races
         self._balance = max(_MIN_BALANCE, min(_MAX_BALANCE, balance))

@@ -88,10 +88,10 @@ class StatusCollector:
         return list(dict.fromkeys([*self.health().errors, *(it.message for it in self.readiness().problems)]))
 
     def readiness_notes(self) -> list[str]:
-        """Return a note for each Nova cell that is down. Requests that need the cell would fail under any scheduler.
+        """Return a note for each Nova cell that is down.
 
-        A cell that is down does not make the router unready. If it did, all routers would be unready at once, which
-        would block their rolling restart.
+        This is not a readiness error, because requests that need the cell would fail under any scheduler, and because
+        all routers would become unready at once, which would block their rolling restart.
         """
         mirror = self._read("mirror", self._ledger.mirror.status) if self.settings().nova else None
         names = sorted(name for cell, name in mirror.cells.items() if cell in mirror.dead_cells) if mirror else []

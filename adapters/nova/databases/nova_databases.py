@@ -26,7 +26,10 @@ class NovaDatabases:
         self.api = connections.open_api(settings)
 
     def check_schemas(self) -> list[str]:
-        """Raise InvalidInput if the API or Placement database lacks a column. Return warnings of unknown revisions."""
+        """Check the API and Placement databases, and return a warning for each whose schema revision is unknown.
+
+        Raises InvalidInput if either lacks a required column.
+        """
         with closing(connections.open_placement(self.settings)) as placement:
             self.api.check_schema()
             placement.check_schema()

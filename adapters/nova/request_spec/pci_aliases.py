@@ -1,4 +1,4 @@
-"""Adds to a flavor's boot spec the PCI requests that nova-api would make from the flavor's aliases.
+"""Adds to a RequestSpec the PCI requests that nova-api would make from the flavor's PCI aliases.
 
 Only commands that take `--flavor` need this. A spec that comes from Nova already has its PCI requests.
 """
@@ -69,11 +69,11 @@ def _device_spec(definition: _Definition) -> dict[str, str | None]:
 
 def _request_groups(request: PciRequest) -> Iterator[RequestGroup]:
     """Yield one group for each device, because the devices may come from different providers."""
-    spec, *other_specs = request.spec
-    if other_specs:
+    device, *other_devices = request.spec
+    if other_devices:
         raise Refusal(f"[pci] alias defines {quoted(request.alias_name)} twice, which pci_in_placement does not allow")
-    resource_class = spec.get("resource_class") or f"CUSTOM_PCI_{spec.get('vendor_id')}_{spec.get('product_id')}"
-    traits = {_trait_name(trait) for trait in (spec.get("traits") or "").split(",") if trait}
+    resource_class = device.get("resource_class") or f"CUSTOM_PCI_{device.get('vendor_id')}_{device.get('product_id')}"
+    traits = {_trait_name(trait) for trait in (device.get("traits") or "").split(",") if trait}
     for number in range(request.count):
         yield RequestGroup(f"{request.request_id}{number}", {_class_name(resource_class.upper()): 1}, set(traits))
 

@@ -109,7 +109,7 @@ def release(args: Namespace) -> int:
 
 
 def _resolve_request_ids(loaded: LoadedConfig, ids: Sequence[str]) -> dict[str, list[str]]:
-    """Map request ids to instances. Call this last, so that releasing by instance name needs no database access."""
+    """Map request ids to instances. This reads the database, so call it only for ids that are not instance names."""
     try:
         with open_ledger(loaded.settings) as ledger:
             return ledger.instances_of(ids)
