@@ -75,10 +75,10 @@ class DryRunScheduler:
 
     def route(self, request: Request) -> tuple[Request, tuple[str, ...]]:
         """Return the request as the workers would get it, and the shards that it would try, in order."""
-        [order] = self._routes.choose_shards([request])
-        if isinstance(order, Failed):
-            raise SchedulerError(order.message)
-        return order.apply_to(request), order.shards
+        [shard_order] = self._routes.choose_shards([request])
+        if isinstance(shard_order, Failed):
+            raise SchedulerError(shard_order.message)
+        return shard_order.apply_to(request), shard_order.shards
 
     def place(self, request: Request) -> Plan | list[NoFit]:
         """Place the request, or return why each shard of its route refused it."""
@@ -113,9 +113,9 @@ class DryRunScheduler:
         return sum(int(np.count_nonzero(engine.passing_nodes(routed))) for engine in engines)
 
     def fill(self, shard: str, routed: Request) -> int:
-        """Fill the shard with instances of the request, and return how many were added.
+        """Calculate how many instances of the request fit in the shard, add them all, and return that number.
 
-        Do nothing and return 0 if that number can be found only by placing them one at a time.
+        If the number cannot be calculated, add none and return 0. The caller must then place them one at a time.
         """
         if (capacities := self._state_for(shard, routed).engine(routed.profile).instance_capacity(routed)) is None:
             return 0
@@ -125,6 +125,7 @@ class DryRunScheduler:
         self._undo.callback(self._adjust_usage, shard, routed, counts, -1)
         return sum(count for _, count in counts)
 
+    # RouteTable calls the next two methods, which make up its FleetLookups protocol.
     def shards_of_hosts(self, hosts: Sequence[str]) -> dict[str, str]:
         return {host: self.shard_of[host] for host in hosts if host in self.shard_of}
 

@@ -51,7 +51,7 @@ def audit(ledger: Ledger, settings: RuleSettings, router: RouterSettings | None 
             findings += _check_isolation(shard, state, snapshot.claim_counts, router.routes)
         findings += _check_constraints(snapshot)
     hosts = {node.host for state in snapshot.shards.values() for node in state.nodes}
-    # Count each instance once, by skipping claims that take no capacity and the destinations of moves.
+    # Count each instance once: skip claims that take no capacity (no `charge`) and destinations of moves (a `growth`).
     counts = (count for claim, count in snapshot.claim_counts if claim.charge is not None and claim.growth is None)
     findings.sort(key=lambda finding: (finding.level, finding.check, finding.subject))
     return AuditReport(len(hosts), sum(counts), tuple(findings))
@@ -93,8 +93,8 @@ def _check_isolation(
     for claim, count in claims:
         if claim.node_id in isolated_hosts and shard not in routed_shards(routes, claim.request):
             subject = _describe_instances(claim, count)
-            place = f"{isolated_hosts[claim.node_id]}, in the isolated shard {shard}, holds {subject}"
-            yield Finding("notice", "isolation", claim.instance, f"the host {place}, whose route leads elsewhere")
+            host = f"the host {isolated_hosts[claim.node_id]}, in the isolated shard {shard},"
+            yield Finding("notice", "isolation", claim.instance, f"{host} holds {subject}, whose route leads elsewhere")
 
 
 def _check_filters(shard: str, state: ShardSnapshot, claims: _ClaimCounts, settings: RuleSettings) -> Iterator[Finding]:
@@ -114,7 +114,7 @@ def _check_filters(shard: str, state: ShardSnapshot, claims: _ClaimCounts, setti
 
     node_of = {node.id: node for node in state.nodes}
     shard_claims = ((claim, count) for claim, count in claims if claim.node_id in node_of)
-    # Equal requests are one object, so sorting by `id` groups them, and the engine prepares each request only once.
+    # Equal requests are one object, so sorting by `id()` groups them, and the engine prepares each request only once.
     for claim, count in sorted(shard_claims, key=lambda pair: id(pair[0].request)):
         node = node_of[claim.node_id]
         failed = engine(claim.request.profile).failed_filters(claim.request, node)

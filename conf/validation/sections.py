@@ -64,7 +64,7 @@ def merge_blocks(
     schema = Schema(nova_mode=nova_files is not None, auth_sections=_find_auth_sections(blocks))
     sections = Sections(Section)
     assignments: list[_Assignment] = []
-    texts = {("DEFAULT", "host"): hostname}
+    texts = {("DEFAULT", "host"): hostname}  # The text that a `$name` reference expands to, by section and option.
     nova_blocks = (block for block in blocks if block.location.file in (nova_files or ()))
     for block in (*renamed_blocks(nova_blocks), *blocks):
         location, from_nova = block.location, False
@@ -77,7 +77,8 @@ def merge_blocks(
         try:
             name = schema.find_section(block.header)
         except UnknownNameError as error:
-            # An unknown section in the environment is no error, because other OpenStack programs use `OS_` variables.
+            # An unknown section is allowed in the environment, where other OpenStack programs also set `OS_` variables.
+            # It is allowed in Nova's files too, unless it looks like a misspelling of a known section.
             if not location.in_environment and (not from_nova or is_misspelled_section(block.header)):
                 problems.append(location.error(str(error)))
         except ValueError as error:

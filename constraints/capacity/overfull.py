@@ -11,7 +11,7 @@ from shardsched.model.text.phrases import abbreviate
 
 class NotOverfull(SimpleConstraint):
     name = "overfull"
-    is_count_based = True  # The result depends only on amounts, so remaining capacity can be calculated.
+    is_count_based = True  # It reads only amounts, so the number of instances that fit can be found without placing.
     waived_by = ALL_FILTER_WAIVERS | {Waiver.OVERFULL}
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:

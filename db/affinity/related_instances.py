@@ -1,4 +1,7 @@
-"""Reads, from all shards, the placed instances that affect a batch's group, affinity and spread constraints."""
+"""Reads, from all shards, the placed instances that affect a batch's group, affinity and spread constraints.
+
+Instances are counted by label set: the labels and the anti-affinity terms that some instances have in common.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,7 +30,7 @@ def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCa
     members, cached_keys = _read_groups(connection, requests, cache)
     if not (needing_counts := [request for request in requests if dependencies_of(request).need_domains]):
         return RelatedInstances(members, TopologyCounts())
-    hosts = cache.host_cache
+    host_cache = cache.host_cache
     label_sets = _relevant_label_sets(connection, needing_counts)
     by_label_set = cache.read_label_sets(connection, label_sets)
     # The hosts' labels are already loaded for the groups that came from the cache, so load them for the rest.
@@ -35,15 +38,15 @@ def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCa
     group_hosts = [host for key in group_keys - cached_keys for host in members[key].by_host]
     group_hosts += [host for request in needing_counts for host in request.overrides.known_members]
     if group_hosts:
-        hosts.load(connection, hosts=group_hosts)
-    counts = TopologyCounts(hosts.labels)
+        host_cache.load(connection, hosts=group_hosts)
+    counts = TopologyCounts(host_cache.labels)
     for key, by_host in by_label_set.items():
         counts.add_label_set(label_sets[key], by_host)
     # An instance that is being moved must not count against itself, so its current hosts are recorded.
     names = [name for it in needing_counts if by_label_set and it.may_have_claims for name in it.instances]
     for instance, key, node_id in rows_among(connection, _CLAIMS, claims.c.instance, names):
-        if hosts.host_of.get(node_id) in by_label_set.get(key, ()):
-            counts.moving.setdefault(instance, []).append((label_sets[key], hosts.host_of[node_id]))
+        if host_cache.host_of.get(node_id) in by_label_set.get(key, ()):
+            counts.moving.setdefault(instance, []).append((label_sets[key], host_cache.host_of[node_id]))
     return RelatedInstances(members, counts)
 
 

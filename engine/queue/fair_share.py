@@ -19,11 +19,11 @@ class FairShare(Priority):
         queues: dict[str | None, deque[tuple[int, Waiter]]] = {}
         for position, waiter in enumerate(waiters):
             queues.setdefault(waiter.project, deque()).append((position, waiter))
-        used = {project: Counter(use.used.get(project, {})) for project in queues}
+        used_by_project = {project: Counter(use.used.get(project, {})) for project in queues}
 
         def sort_key(project: str | None) -> tuple[float, int, str | None]:
             first_position, _ = queues[project][0]
-            return _dominant_share(used[project], use.capacity), first_position, project
+            return _dominant_share(used_by_project[project], use.capacity), first_position, project
 
         heap = sorted(map(sort_key, queues))  # A sorted list is a valid heap.
         while heap:
@@ -31,7 +31,7 @@ class FairShare(Priority):
             _, waiter = queues[project].popleft()
             yield waiter
             if queues[project]:
-                used[project].update(waiter.demand)
+                used_by_project[project].update(waiter.demand)
                 heapq.heappush(heap, sort_key(project))
 
 

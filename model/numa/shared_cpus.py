@@ -6,8 +6,8 @@ SharedCpuDemand = tuple[int, int]  # One guarantee: a CPU mask, and the number o
 
 
 def can_supply(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
-    """Return whether every guarantee can be given CPUs that no other guarantee uses."""
-    has_overlap = False
+    """Return whether every guarantee can be given CPUs from the mask `cpus` that no other guarantee uses."""
+    has_partial_overlap = False
     for mask, _ in guarantees:
         needed_within_mask = 0
         for other_mask, count in guarantees:
@@ -15,11 +15,11 @@ def can_supply(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
             if common == other_mask:
                 needed_within_mask += count
             elif common and common != mask:
-                has_overlap = True
+                has_partial_overlap = True
         if needed_within_mask > (mask & cpus).bit_count():
             return False
     # Counting is enough when any two masks are nested or disjoint, as those of NUMA nodes and caches are.
-    return not has_overlap or _has_matching(cpus, guarantees)
+    return not has_partial_overlap or _has_matching(cpus, guarantees)
 
 
 def _has_matching(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:

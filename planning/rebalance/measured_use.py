@@ -1,7 +1,9 @@
-"""Converts measured load into the use that levelling evens out, so that it moves instances only off hot hosts.
+"""Converts measured load into the input of levelling, which evens out the use of hosts by moving instances.
 
-A host stays hot while its CPU use reaches the configured limit for about 1% of the time or its mean use of memory is at
-the limit, and its latest sample is not far below that limit.
+Instances may move off a measured host only if it is hot. A host is hot if both of these are true of its CPUs or of its
+memory:
+- Its use reaches the configured limit: for about 1% of the time for CPUs, or on average for memory.
+- Its latest sample is not far below that limit.
 
 A host whose load is stale is left out of levelling. Levelling it by allocations during an outage of the monitoring
 would undo the moves that were made because of its load.
@@ -32,7 +34,7 @@ def measured_use(fleet: PlannedFleet) -> FleetUse:
     variances: dict[str, Amounts] = {}
     # An instance that has just moved still has its averages on its former host.
     records = sorted(measured.records.values(), key=lambda record: record.measured_at)
-    known = {name: each.smoothed for record in records for name, each in record.history.instances.items()}
+    last_known = {name: each.smoothed for record in records for name, each in record.history.instances.items()}
     names_on: dict[str, list[str]] = {host: [] for host in fleet.nodes_of}
     for name in fleet.instances:
         names_on[fleet.host_of(name)].append(name)
@@ -45,18 +47,18 @@ def measured_use(fleet: PlannedFleet) -> FleetUse:
             continue
         options = fleet.shards[fleet.shard_of[host]].engine().rules.options
         sizes = {name: Load.allocated(fleet.instances[name].request.resources) for name in names_on[host]}
-        loads = _instance_loads(record, sizes, known, options[NEW_INSTANCE_CPU.name])
+        loads = _instance_loads(record, sizes, last_known, options[NEW_INSTANCE_CPU.name])
         hosts[host] = _host_use(record, loads, Load.physical(node.resources), options)
         for name, each in loads.items():
             instances[name] = {_CPU: each.mean.cpus, _MEMORY: each.mean.memory_mb}
             variances[name] = {_CPU: each.cpu_variance}
-        is_hot = _stays_hot(hosts[host], record.load.total.latest)
+        is_hot = _is_hot(hosts[host], record.load.total.latest)
         must_stay.update(name for name in sizes if not (is_hot and _is_measured_for_window(record, name, measured)))
     return FleetUse(hosts, instances, must_stay, variances)
 
 
 def _instance_loads(
-    record: LoadRecord, sizes: Mapping[str, Load], known: Mapping[str, SmoothedUse], new_instance_cpu: float
+    record: LoadRecord, sizes: Mapping[str, Load], last_known: Mapping[str, SmoothedUse], new_instance_cpu: float
 ) -> dict[str, SmoothedUse]:
     """Return each instance's load. Until it has warmed up here, it counts for at least what LoadFilter assumes."""
     loads = {}
@@ -65,7 +67,7 @@ def _instance_loads(
         if on_host and record.measured_at >= on_host.warm_at:
             loads[name] = on_host.smoothed
         else:
-            latest, mean, variance = known.get(name) or SmoothedUse(Load(), Load())
+            latest, mean, variance = last_known.get(name) or SmoothedUse(Load(), Load())
             assumed = Load(max(mean.cpus, new_instance_cpu * size.cpus), max(mean.memory_mb, size.memory_mb))
             loads[name] = SmoothedUse(latest, assumed, variance)
     return loads
@@ -78,21 +80,21 @@ def _host_use(record: LoadRecord, loads: Mapping[str, SmoothedUse], size: Load, 
     memory_mb = history.other.memory_mb + sum(each.mean.memory_mb for each in loads.values())
     variance = sum(each.cpu_variance for each in loads.values())
     sampled_variance = sum(each.smoothed.cpu_variance for each in history.instances.values())
-    # Instances that are busy at the same times add to the variance. Those that have offset each other probably did so
-    # by chance, so they do not lower it.
+    # If the host's variance exceeds the sum of its instances' variances, they are busy at the same times, so add the
+    # difference. If it is below the sum, that is probably chance, so subtract nothing.
     variance += max(record.load.total.cpu_variance - sampled_variance, 0.0)
     used = {_CPU: cpus, _MEMORY: memory_mb}
     limits = {_CPU: options[MAX_CPU.name], _MEMORY: options[MAX_MEMORY.name]}
     return HostUse(used, {_CPU: size.cpus, _MEMORY: size.memory_mb}, limits, {_CPU: variance})
 
 
-def _stays_hot(use: HostUse, latest: Load) -> bool:
-    return any(
-        0
-        < use.limits[name] * use.capacity[name]
-        <= min(high_peak(use.used[name], use.variances.get(name, 0)), now + _COOLED_BY * use.capacity[name])
-        for name, now in ((_CPU, latest.cpus), (_MEMORY, latest.memory_mb))
-    )
+def _is_hot(use: HostUse, latest: Load) -> bool:
+    for name, sample in ((_CPU, latest.cpus), (_MEMORY, latest.memory_mb)):
+        limit = use.limits[name] * use.capacity[name]
+        peak = high_peak(use.used[name], use.variances.get(name, 0))
+        if 0 < limit <= min(peak, sample + _COOLED_BY * use.capacity[name]):
+            return True
+    return False
 
 
 def _is_measured_for_window(record: LoadRecord, instance: str, measured: MeasuredFleet) -> bool:

@@ -15,7 +15,7 @@ _LARGE_BATCH_REQUESTS = 500
 
 
 class WorkerChooser:
-    """The caller must hold its queue's lock. Times are on the monotonic clock."""
+    """Tracks the open calls to one shard. The caller must hold the lock of that shard's queue. Times are monotonic."""
 
     def __init__(self) -> None:
         self.race_budget = RaceBudget()
@@ -27,7 +27,7 @@ class WorkerChooser:
         """Choose a worker for a `schedule` call and count the call as open. Return None if the batch must wait."""
         responsive = [worker for worker in workers if not self._is_slow(worker, now)]
         if self.race_budget.is_exceeded:
-            # Use one worker, so that it races with no other. All routers choose the same one, because they go by name.
+            # Workers are losing too many races for the same hosts, so use only one. Every router picks the first name.
             responsive = sorted(responsive, key=lambda worker: worker.name)[:1]
         usable = [worker for worker in responsive if worker.name not in self._call_starts]
         if not usable and request_count >= _LARGE_BATCH_REQUESTS:

@@ -19,7 +19,7 @@ class WorkerClient(Protocol):
     def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse: ...
 
     def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> BatchResponse:
-        """Wait for a job (a request that `schedule` left unfinished) to end or for the timeout. Report on every job."""
+        """Return the state of the jobs (requests that `schedule` left unfinished), once one ends or time runs out."""
 
     def explain(
         self, worker: LiveWorker, request: Request, timeout: float, host: str | None = None

@@ -47,7 +47,7 @@ class NominationRights(NamedTuple):
 
 @dataclass
 class AttemptResult:
-    """The outcome for `entries`. An entry that is not placed, ended or refused continues with its next shard."""
+    """The outcome for `entries`. An entry that is not in `placed`, `no_longer_waiting` or `refused` is tried again."""
 
     entries: list[QueueEntry]
     placed: dict[QueueEntry, tuple[ProposedPlacement, list[Ticket]]] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class AttemptResult:
 
 
 class Attempt:
-    """Runs on a separate thread, which is the only user of the entries' `progress` until the attempt ends."""
+    """Runs on a separate thread. No other thread uses the entries' `current_attempt` until the attempt ends."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Attempt:
         self._rights, self._ledger, self._client, self._settings = rights, ledger, client, settings
         self._queue, self._deadline = ledger.queue, database_now + settings.timeout
         self._requests = [request for entry in rights for request in entry.waiter.requests]
-        self._limits = applicable_quotas(settings.quotas, self._requests)
+        self._quotas = applicable_quotas(settings.quotas, self._requests)
         self._result = AttemptResult(list(rights))
         self._proposals: dict[QueueEntry, dict[str, Proposal | None]] = {}
 
@@ -116,8 +116,8 @@ class Attempt:
                 if isinstance(answer := next(previous_results), InProgress):
                     result.refused[entry] = AttemptFailure(Failed(answer.error, answer.message), RequeueOn.BACKOFF)
                 elif answer:
-                    alone = Failed(ErrorCode.CONFLICT, f"{quoted(row.request.id)} was adopted without its gang")
-                    answers[row.number] = alone if row.request.gang and isinstance(answer, Placed) else answer
+                    split_gang = Failed(ErrorCode.CONFLICT, f"{quoted(row.request.id)} was adopted without its gang")
+                    answers[row.number] = split_gang if row.request.gang and isinstance(answer, Placed) else answer
                     result.no_longer_waiting.add(entry)
         self._queue.end_tickets(answers, self._settings.queue.gang_timeout)
         return [entry for entry in entries if entry not in result.no_longer_waiting and entry not in result.refused]
@@ -204,8 +204,8 @@ class Attempt:
         """Claim the placements. Return the provisional placements, and whether every claim succeeded."""
         by_number = {entry.number: placement for entry, placement in placements.items()}
         try:
-            outcome = self._queue.place(by_number, self._limits, self._deadline)
-        except AlreadyAnswered:
+            outcome = self._queue.place(by_number, self._quotas, self._deadline)
+        except AlreadyAnswered:  # Another call claimed one of the instances first, so this one claimed nothing.
             outcome = PlacementResult({}, set(), {})
         self._result.own_log_entries = outcome.own_log_entries
         self._result.changed_nominations |= any(placement.usable_nominations for placement in placements.values())
@@ -242,7 +242,7 @@ class Attempt:
             rights.usable_nominations,
             self._settings.queue.preemption_hold if victims else rights.nomination_seconds,
         )
-        if not self._queue.nominate(nomination, self._limits):
+        if not self._queue.nominate(nomination, self._quotas):
             self._record_lost_race(entry, self._result)
             return False
         for shard, proposal in proposals.items():
@@ -259,6 +259,7 @@ class Attempt:
         if not entry.current_attempt.fall_back(shard, proposal):
             self._result.refused[entry] = failure = entry.current_attempt.to_failure()
             rights = self._rights[entry]
+            # An entry that was free to nominate again and found no hosts has no use for its old nominations.
             could_renominate = rights.nomination_seconds or rights.victims_have_left
             if rights.own_nominations and could_renominate and failure.requeue_on is not RequeueOn.BACKOFF:
                 self._release_nominations(entry)
@@ -272,8 +273,9 @@ class Attempt:
         for entry, failure in result.refused.items():
             # An entry that lacks quota loses its nominations, unless its victims may still free the quota.
             rights = self._rights[entry]
-            is_quota_expected = rights.awaits_victims and failure.could_preempt
-            if failure.requeue_on is RequeueOn.RELEASE and rights.own_nominations and not is_quota_expected:
+            lacks_quota = failure.requeue_on is RequeueOn.RELEASE
+            victims_may_free_quota = rights.awaits_victims and failure.could_preempt
+            if lacks_quota and rights.own_nominations and not victims_may_free_quota:
                 self._release_nominations(entry)
             # Limit the writes of repeated refusals, because thousands of entries may be refused without a worker call.
             is_repeat = failure.used_no_worker and getattr(entry.last_decision, "error", None) == failure.decision.error
@@ -303,7 +305,7 @@ class Attempt:
             outcome = self._queue.confirm({entry.number: placement for entry, placement in bound.items()})
             self._record_placements(outcome, bound, result)
         finally:
-            # Unreserve before dropping the claims, so that plugins see this attempt end before the next one starts.
+            # This runs the plugins' `unreserve`. It must end before the claims are dropped and another attempt starts.
             self._finish_bindings({**self._result.placed, **result.placed})
             unplaced = provisional.keys() - result.placed.keys()
             if dropped := [token for entry in unplaced for token in provisional[entry].provisional_tokens]:

@@ -49,6 +49,7 @@ LOG = logging.getLogger(__name__)
 # Other callers wait for the worker while it backtracks or looks for victims, so that work is limited in each message.
 # One search for an instance's host counts as 1.
 _MAX_WORK = 3000
+_OTHER_SHARD = "another"  # A placeholder for the name of the shard that a plan came from.
 _Advice = Mapping[str, AdvisorResults]
 
 
@@ -73,7 +74,7 @@ class ProposalBuilder:
         usable = {number for unit in message.units for number in unit.usable_nominations}
         self._nominations = queue.read_nominations(usable) if usable else []
         self._refused: dict[object, _CachedRefusal] = {}
-        # The reason that a search found no victims, by refusal key. It is cleared when a unit gets plans.
+        # Why a search found no victims, by `_refusal_key` and quota shortfall. It is cleared when a unit gets plans.
         self._without_victims: dict[object, str] = {}
         # For each project, the request of every instance that this message adds to its usage.
         self._charged: dict[str | None, list[Request]] = {}
@@ -83,7 +84,7 @@ class ProposalBuilder:
     def build(self, stop_at: float) -> ProposeResponse:
         """Return a proposal for each unit, or None for a unit that is postponed.
 
-        If the monotonic clock reaches `stop_at`, only the unit that is being decided at that moment fails.
+        If the monotonic clock reaches `stop_at`, the unit that is being decided fails, and later units are postponed.
         """
         units = self._message.units
         proposals: list[Proposal | None] = [None] * len(units)
@@ -92,8 +93,8 @@ class ProposalBuilder:
                 proposal = proposals[index] = self._propose(unit, stop_at)
                 if self._message.check_only:
                     self._undo.close()
-                # A refused unit may stand for unsent requests with other labels, which might fit. Then postpone all
-                # remaining units, so that none takes the capacity of those requests, which are ahead of it.
+                # A unit may represent queued requests that differ from it only in labels and are not in this message.
+                # If the unit is refused but they might fit, postpone the later units, which could take their capacity.
                 others_may_fit = unit.represents_other_labels and proposal and proposal.may_depend_on_labels
                 if others_may_fit or self._work >= _MAX_WORK:
                     break
@@ -149,6 +150,7 @@ class ProposalBuilder:
     def _decide(self, unit: SchedulingUnit) -> Proposal:
         if unit.quota_shortfall:
             proposal = self._handle_over_quota(unit, unit.quota_shortfall)
+            # Go on to place the unit only if victims in a later shard could still free the quota.
             if proposal.plans or not (unit.may_preempt and unit.has_later_shards):
                 return proposal
         outcome = self._place(unit.requests)
@@ -193,7 +195,8 @@ class ProposalBuilder:
         return replace(proposal, refusal=replace(refusal, message=f"{refusal.message}. {eviction}"))
 
     def _handle_no_fit(self, unit: SchedulingUnit, failure: GangFailure) -> Proposal:
-        could_preempt = failure.requeue_on > RequeueOn.HOST_CHANGE and bool(self._planner.preemption_plugins)
+        depends_on_instances = failure.requeue_on > RequeueOn.HOST_CHANGE
+        could_preempt = depends_on_instances and bool(self._planner.preemption_plugins)
         no_fit = failure.no_fit
         proposal = Proposal(
             refusal=no_fit.to_refusal(failure.requests[0]),
@@ -210,9 +213,11 @@ class ProposalBuilder:
                 return self._propose_eviction(proposal, eviction)
             no_fit = no_fit.with_remark(eviction)
             proposal = replace(proposal, refusal=no_fit.to_refusal(failure.requests[0]))
-        may_drain = failure.could_nominate and unit.may_nominate
-        if may_drain and (plans := plan_for_reservation(self._planner, unit.requests, cache(self._queue.instances_on))):
-            return self._nominate(proposal, plans, ())
+        if failure.could_nominate and unit.may_nominate:
+            # Nominate the nodes that are closest to fitting, where the unit waits for instances to end on their own.
+            plans = plan_for_reservation(self._planner, unit.requests, cache(self._queue.instances_on))
+            if plans:
+                return self._nominate(proposal, plans, ())
         if proposal.applies_to_shape:
             proposal = replace(proposal, applies_to_any_labels=self._lacks_capacity(unit, could_preempt=could_preempt))
             self._refused[_refusal_key(unit)] = _CachedRefusal(unit, proposal, no_fit)
@@ -252,6 +257,7 @@ class ProposalBuilder:
         return self._nominate(proposal, eviction.plans, eviction.whole_nodes)
 
     def _has_stale_nomination(self, unit: SchedulingUnit) -> bool:
+        """Return whether a node on which the unit has preempted would no longer accept any of its requests."""
         hosts = self._state.hosts
         nominations = (each for each in self._nominations if each.preempts and each.ticket in unit.tickets)
         rows = [hosts.row_of(node) for nomination in nominations if (node := hosts.node_by_id(nomination.node_id))]
@@ -297,10 +303,11 @@ class ProposalBuilder:
             for selection in plan.selections:
                 if plan.request.group:
                     hosts.group(plan.request).add(plan.request.group, selection.node.host)
-                    hosts.group(plan.request).shard_of.setdefault(selection.node.host, "another")
+                    hosts.group(plan.request).shard_of.setdefault(selection.node.host, _OTHER_SHARD)
                 hosts.domains.topology_counts.add(plan.request, selection.node.host, selection.node.labels)
 
     def _most_free(self) -> dict[str, float]:
+        """Return the most that any one node has free of each resource class that the cached refusals asked for."""
         hosts = self._state.hosts
         names = {name for cached in self._refused.values() for each in cached.unit.requests for name in each.resources}
         # Report no amounts if any capacity is nominated, because a higher-priority request may be able to use it.
@@ -324,5 +331,6 @@ class _CachedRefusal(NamedTuple):
 
 
 def _refusal_key(unit: SchedulingUnit) -> object:
+    """Return a key that is equal for units that would get the same refusal."""
     rights = unit.usable_nominations, unit.may_preempt, unit.may_nominate
     return shapes_of(unit.requests), unit.priority, unit.quota_shortfall is None, *rights

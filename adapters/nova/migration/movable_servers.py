@@ -23,7 +23,7 @@ class MoveExclusions:
     """What a plan must leave out because of earlier moves. Both mappings are keyed by the server's UUID."""
 
     must_stay: dict[str, str] = field(default_factory=dict)  # Why the server is not moved.
-    destinations: dict[str, set[str]] = field(default_factory=dict)  # The hosts that the server is not moved to.
+    destinations: dict[str, set[str]] = field(default_factory=dict)  # The hosts that the server must not move to.
 
 
 class MovableServers(NamedTuple):
@@ -54,7 +54,7 @@ class MovableServerReader:
             return f"it is now {state.vm_state}"
         if isinstance(request := current.requests.from_stored_spec(planned.instance), str):
             return request
-        # This is the request that the conductor will send. A request that names its host has no `source_host`.
+        # Check the request as the conductor will send it: with the destination named, and so without `source_host`.
         request = replace(request, host=planned.destination)
         answer = self._replay.explain(request.with_overrides(source_host=None, is_fit_check=True))
         if isinstance(answer, Failed):

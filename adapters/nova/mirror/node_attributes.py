@@ -11,7 +11,7 @@ from typing import Any, Final
 from shardsched.adapters.nova.objects.image_properties import normalize_properties
 from shardsched.engine.table import gauges as gauge_names
 
-METRIC: Final = "metric:"
+METRIC: Final = "metric:"  # The prefix of the gauges that hold the node's metrics.
 FREE_PCI_DEVICES: Final = "free_pci_devices"
 
 # Nova uses these ratios until a compute node has reported its own.

@@ -24,7 +24,7 @@ class MemberOf(NamedTuple):
     step_name: str  # The rule's name in a refusal message.
     aggregates: tuple[str, ...]
     is_forbidden: bool = False
-    description: str = ""  # What the aggregates stand for, in words that follow "is in". The default lists their uuids.
+    description: str = ""  # The words that follow "is in" in a refusal message. If empty, the uuids are listed.
 
 
 @dataclass

@@ -32,7 +32,7 @@ class _DatabaseState(NamedTuple):
     """What the command could read from shardsched's database."""
 
     location: str
-    problem: str  # Why `status` could not be read. Empty if there is a status.
+    why_no_status: str  # Why `status` could not be read. Empty if there is a status.
     status: warnings.DeploymentStatus | None = None
     # The zones, resource classes and traits that a route could match. In Nova mode they are read from Nova instead.
     route_values: KnownValues | None = None
@@ -69,7 +69,7 @@ def check(args: Namespace) -> int:
         texts = [f"no aggregate names the shard {name}, so it has no hosts" for name in unused_shards]
         texts += [warning.message for warning in status_warnings]
         # The checks above read the mirror (our copy of Nova's data), so the user must be told if the mirror is stale.
-        # `warnings.find` says so only while services are running.
+        # `warnings.find` reports a stale mirror only while services are running.
         if (mirror := database_state.status.mirror) and mirror.is_stale and mirror.stale_message not in texts:
             messages.warn(mirror.stale_message)
         problems += [Problem("database", None, text, is_error=False) for text in texts]
@@ -81,11 +81,12 @@ def check(args: Namespace) -> int:
         print_json({"shard": shard, "settings": rules.settings} for shard, rules in rules_by_shard.items())
         print_json({"profile": name, "settings": overrides} for name, overrides in settings.rules.profiles.items())
         if database_state.status is None:
-            messages.warn(database_state.problem)
+            messages.warn(database_state.why_no_status)
         _print_problems(args, problems)
     else:
         _print_problems(args, problems)
-        database = database_state.location + (f" ({database_state.problem})" if database_state.problem else "")
+        remark = f" ({database_state.why_no_status})" if database_state.why_no_status else ""
+        database = database_state.location + remark
         draw_configuration(Screen(), loaded, database, rules_by_shard, with_defaults=args.all)
     return Exit.BAD_INPUT if any(problem.is_error for problem in problems) else Exit.DONE
 
@@ -119,7 +120,8 @@ def _read_database(settings: Settings) -> _DatabaseState:
         values = _read_fleet_values(ledger) if settings.router.routes and not settings.nova else None
         return _DatabaseState(database.location, "", warnings.DeploymentStatus.of(ledger, settings), values)
     except Unreachable as error:
-        return _DatabaseState(database.location, "conf: metadata is not shown", connection_error=str(error))
+        why_no_status = "the aggregates' `conf:` metadata is not shown"
+        return _DatabaseState(database.location, why_no_status, connection_error=str(error))
     except SchedulerError as error:
         return _DatabaseState(database.location, f"the aggregates' `conf:` metadata is not shown: {error}")
     finally:

@@ -29,7 +29,7 @@ _KNOWN_TAGS = _TEXT_TAGS | {None, *(_CORE_TAG_PREFIX + name for name in ("int", 
 _BASE_EXPANSION = 4 * 2**20
 _EXPANSION_RATIO = 200
 _NODE_SIZE = 4  # Each YAML node (a key or a value) counts as this many bytes, in addition to its text.
-# An entry is a value at `_ENTRY_DEPTH`, such as one host in the list `hosts`.
+# Aliases are also limited within each entry. An entry is a value at `_ENTRY_DEPTH`, such as one host in `hosts`.
 _MAX_NODES_PER_ENTRY = 1_000_000
 _ENTRY_DEPTH = 2
 
@@ -142,22 +142,22 @@ class _DocumentBuilder:
         return items
 
     def _mapping(self, depth: int) -> dict[str, Any]:
-        entries: dict[str, Any] = {}
-        merged: dict[str, Any] = {}  # The entries from YAML's merge key `<<`, which the map's own entries override.
+        items: dict[str, Any] = {}
+        merged: dict[str, Any] = {}  # The items from YAML's merge key `<<`, which the map's own items override.
         while type(event := self._next_event()) is not yaml.MappingEndEvent:
             key = self._node(event, depth)
             if not isinstance(key, str):
                 raise self._error_at(event, "a key must be text")
-            if key in entries:
+            if key in items:
                 raise self._error_at(event, f"the key {quoted(key)} is given twice; keep one")
-            if len(entries) == limits.LIST_ENTRIES:
+            if len(items) == limits.LIST_ENTRIES:
                 raise self._error_at(event, f"this key is over the limit of {limits.LIST_ENTRIES:,} keys in a map")
             value = self._node(self._next_event(), depth, key if depth == 1 else None)
             if key == "<<" and isinstance(key, UnquotedText):
                 self._merge(event, value, merged)
             else:
-                entries[key] = value
-        return merged | entries if merged else entries
+                items[key] = value
+        return merged | items if merged else items
 
     def _merge(self, event: Any, templates: Any, merged: dict[str, Any]) -> None:
         for template in templates if isinstance(templates, list) else [templates]:

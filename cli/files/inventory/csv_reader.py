@@ -105,8 +105,8 @@ def _check_title(source: InputFile, table: Table) -> None:
 
 def _add_row(parsed_csv: ParsedCsv, header: Row, columns: list[CsvColumn | None], row: Row) -> None:
     if len(row.cells) > len(columns):
-        cause = f"{len(row.cells)} cells, but the header has {len(columns)}; quote any cell that holds the separator"
-        raise InvalidInput(cause)
+        counts = f"the row has {len(row.cells)} cells, but the header has {len(columns)}"
+        raise InvalidInput(f"{counts}; quote any cell that holds the separator")
     host: dict[str, Any] = {"resources": {}, "labels": {}}
     for index, (column, cell) in enumerate(zip(columns, row.cells, strict=False)):
         if not cell:

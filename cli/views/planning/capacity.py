@@ -17,7 +17,7 @@ _MAX_CAUSES: Final = 20
 
 
 def draw_capacities(screen: Screen, capacities: Sequence[Capacity], *, of_flavors: bool, by_zone: bool) -> None:
-    """Print a row for each flavor if `of_flavors`, or else for each request. A row's label is `capacity.instance`."""
+    """Print a row for each flavor if `of_flavors`, or else for each request. `capacity.instance` names either one."""
 
     def row(capacity: Capacity) -> list[TableCell]:
         count = f"over {capacity.fits:,}" if capacity.at_least else f"{capacity.fits:,}"

@@ -42,8 +42,8 @@ def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
 
 def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
     """Return the host cell's page pools with the guest cell's memory taken, or the reason why it does not fit."""
-    # A guest that requests a page size may not overcommit pages. A guest with pinned CPUs may overcommit them only if
-    # it is checked against the cell's free memory instead.
+    # A guest that requests a page size may not overcommit pages. Nor may a guest with pinned CPUs, unless it has
+    # `needs_free_memory`, in which case `fit_cell` checks the host cell's free memory instead.
     may_overcommit = (cell.dedicated_cpus is None or cell.needs_free_memory) and not cell.page_kb
     if not host.pages and not cell.page_kb:
         available = host.memory_mb - (0 if may_overcommit else host.memory_used)
@@ -69,6 +69,7 @@ def _sizes_allowed(host: HostCell, page_kb: int) -> tuple[PagePool, ...]:
 
 
 def _shared_cpu_shortage(host: HostCell, cell: GuestCell, ratios: tuple[float, float] | None) -> str | None:
+    """Return why the host cell lacks CPUs or memory for a guest cell with shared CPUs, or None if it has enough."""
     cpus = host.shared_cpus.bit_count()
     if cell.shared_cpus > cpus:
         return f"needs {cell.shared_cpus} shared CPUs and has {cpus}"
@@ -91,8 +92,8 @@ def _pin_cpus(host: HostCell, cpus: int, policy: str | None, emulator_cpus: int)
         return _pin_isolated(host, cpus, emulator_cpus)
     free_by_core = [list(bits(core & free)) for core in host.cores if core & free]
     # Use the largest number of threads per core that still yields enough CPUs.
-    too_few_threads = 1 if policy == "require" else 0
-    for threads in range(max(map(len, free_by_core), default=0), too_few_threads, -1):
+    min_threads = 2 if policy == "require" else 1
+    for threads in range(max(map(len, free_by_core), default=0), min_threads - 1, -1):
         candidates = [cpu for core in free_by_core if len(core) >= threads for cpu in core[:threads]]
         if len(candidates) >= cpus:
             break
