@@ -86,7 +86,7 @@ class History:
         self._database.write(lambda connection: connection.execute(history.insert(), row))
 
     def trim(self, instances_to_keep: int) -> None:
-        """Delete the oldest rows, keeping at least the decisions for this many instances."""
+        """Delete the oldest rows, as long as the remaining rows cover at least `instances_to_keep` instances."""
         total = sa.select(sa.func.sum(history.c.instances))
         oldest = sa.select(history.c.id, history.c.instances).order_by(history.c.id).limit(_MAX_TRIMMED_ROWS)
 

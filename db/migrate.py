@@ -55,7 +55,7 @@ def create_or_upgrade(database: Database) -> UpgradeResult:
 
 
 def recreate_if(database: Database, is_needed: Callable[[sa.Connection], bool]) -> bool:
-    """Call `is_needed` under the migration lock. If True, drop and recreate our tables. Return its answer."""
+    """Drop and recreate the tables if `is_needed` returns True under the migration lock. Return its answer."""
 
     def recreate(connection: sa.Connection) -> bool:
         with migration_lock(database, connection):
@@ -63,7 +63,7 @@ def recreate_if(database: Database, is_needed: Callable[[sa.Connection], bool]) 
                 return False
             _reject_newer_schema(database, _revision(connection))
             _reject_other_service(database, set(sa.inspect(connection).get_table_names()))
-            # The revision is removed first, so that a process that starts meanwhile waits for the lock.
+            # The revision is removed first, so that a process that starts meanwhile finds none and waits for the lock.
             version_table = sa.Table(schema.VERSION_TABLE, sa.MetaData())
             version_table.drop(connection, checkfirst=True)
             schema.metadata.drop_all(connection)

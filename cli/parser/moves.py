@@ -33,13 +33,13 @@ def _add_drain_command(commands: CommandGroup) -> None:
     for noun in ("aggregate", "zone"):
         text = f"drain the hosts of this {noun}; repeatable"
         drain.add_argument(f"--{noun}", metavar="NAME", action="append", default=[], help=text)
-    text = "in Nova mode: why the hosts are disabled; a host that already has a reason keeps it"
+    text = "in Nova mode: the reason to record when disabling the hosts; a host that already has a reason keeps it"
     drain.add_argument("--reason", metavar="TEXT", help=text)
     _add_apply_options(drain, "disable the hosts and start the moves")
 
 
 def _add_rebalance_command(commands: CommandGroup) -> None:
-    text = "propose moves that drain hosts, fix constraint violations, and pack or level instances"
+    text = "propose moves that drain hosts, fix constraint violations, and pack instances or even out the hosts' use"
     rebalance = commands.add("rebalance", "planning.rebalance:rebalance", text)
     text = "move all instances off these hosts; disabled hosts are always drained"
     rebalance.add_argument("--drain", metavar="HOST", nargs="+", action="extend", default=[], help=text)
@@ -51,10 +51,10 @@ def _add_rebalance_command(commands: CommandGroup) -> None:
         "instance needs less to leave a host whose measured CPU is hot (default: 10)"
     )
     rebalance.add_argument("--min-gap", metavar="PERCENT", type=float, help=text)
-    text = "with --level: even out allocations, even on hosts whose load is measured"
+    text = "with --level: compare hosts by their allocations, and ignore their measured load"
     rebalance.add_argument("--by-allocations", action="store_true", help=text)
     text = (
-        "with --level: how long a moved instance is not moved again, and how long --apply pauses after repeated "
+        "with --level: the minimum time between two moves of an instance, and how long --apply pauses after repeated "
         f"failures; 0 ignores all earlier moves (default: {DEFAULT_COOL_DOWN})"
     )
     rebalance.add_argument("--cool-down", metavar="SECONDS", type=int, help=text)
@@ -64,7 +64,7 @@ def _add_rebalance_command(commands: CommandGroup) -> None:
 
 
 def _add_apply_options(parser: argparse.ArgumentParser, action: str) -> None:
-    text = f"{action}; in Nova mode, wait for the moves; outside it, you end each move with `confirm` or `revert`"
+    text = f"{action}; in Nova mode, also wait for the moves; otherwise, you end each move with `confirm` or `revert`"
     parser.add_argument("--apply", action="store_true", help=text)
     text = "with --apply, outside Nova mode: revert the moves that are not confirmed within this time"
     parser.add_argument("--lease", metavar="SECONDS", type=int, help=text)

@@ -1,6 +1,6 @@
 """Options of oslo.log and oslo.messaging, and the ConfigOpts object that passes values to those libraries.
 
-Importing the two libraries takes longer than the rest of loading, so they are imported on first use.
+Importing the two libraries takes longer than loading the configuration does, so they are imported on first use.
 """
 
 import functools

@@ -76,7 +76,7 @@ def read(connection: sa.Connection) -> tuple[DaemonSet, ...]:
 
 
 def put(connection: sa.Connection, sets: Sequence[DaemonSet]) -> int:
-    """Add or replace daemon sets, under the inventory lock. Return how many changed."""
+    """Add or replace daemon sets, and return how many changed. The caller must hold the inventory lock."""
     if not sets:
         return 0
     stored_sets = {daemon_set.name: daemon_set for daemon_set in read(connection)}

@@ -1,4 +1,4 @@
-"""A filter that restricts a host whose aggregates have an `instance_type` key to the flavors that the key lists."""
+"""A filter for the aggregate key `instance_type`. A host with that key takes only the flavors that the key lists."""
 
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter

@@ -37,7 +37,7 @@ class DomainFitsAll(Filter):
         by_node = count_fitting(hosts, hosts.free, request.resources)
         for limit in self._instance_limits:
             by_node = np.minimum(by_node, np.maximum(limit - hosts.instances, 0))
-        codes = hosts.domains.codes(self._over)
+        codes = hosts.domains.codes(self._over)  # Each node's domain, as an integer.
         # Sum the counts by domain, and then give each node the sum of its domain.
         capacity: Vector = np.bincount(codes, by_node).astype(np.float64).take(codes)
         if self._over == HOST and request.group and request.group.host_limit:

@@ -41,7 +41,7 @@ class Network:
         self._active_pulls: dict[LayerStore, list[Pull]] = {}
         self._rates: dict[LayerStore, float] | None = None  # The cache of `_pull_rates`.
 
-    def start_pulls(self, store: LayerStore, layers: Mapping[str, int], unpack_seconds: float) -> None:
+    def start_pull(self, store: LayerStore, layers: Mapping[str, int], unpack_seconds: float) -> None:
         pull = Pull(sum(layers.values()), unpack_seconds)
         store.layers.update(dict.fromkeys(layers, pull))
         self._active_pulls.setdefault(store, []).append(pull)

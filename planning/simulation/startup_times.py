@@ -53,7 +53,7 @@ class StartupSimulator:
             download_seconds = missing_bytes / host.store.bytes_per_second
             # The random factor is for the whole pull. Downloads are simulated exactly, so unpacking gets the variation.
             pull_seconds = pull_factor * (download_seconds + missing_bytes / host.unpack_rate)
-            self._network.start_pulls(host.store, missing, max(0, pull_seconds - download_seconds))
+            self._network.start_pull(host.store, missing, max(0, pull_seconds - download_seconds))
         pulls = {pull for digest in layers if (pull := host.store.layers.get(digest))}
         ready_times = [self._network.now]
 

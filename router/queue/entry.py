@@ -17,7 +17,7 @@ from shardsched.router.routing.routed_request import RoutedRequest, ShardOrder, 
 
 
 class AttemptFailure(NamedTuple):
-    """Why an attempt failed, and the event in `shards` that the next attempt waits for."""
+    """Why an attempt failed. The next attempt waits for a `requeue_on` event in one of the `shards`."""
 
     decision: Refused | Failed
     requeue_on: RequeueOn
@@ -67,10 +67,10 @@ class AttemptProgress:
             refusal = replace(refusal, error=ErrorCode.NO_VALID_HOST)
         if not refusal or not allows_fallback(refusal):
             return False
-        movable = [routed for routed in self.routed if routed.shards[0] == shard and routed.can_fall_back(refusal)]
-        # If the unplaced requests have no other shard, move the rest of the gang, which may free enough capacity.
-        if moving := [routed for routed in movable if routed.request.id in proposal.unplaced_ids] or movable:
-            for routed in moving:
+        candidates = [routed for routed in self.routed if routed.shards[0] == shard and routed.can_fall_back(refusal)]
+        # If the unplaced requests have no other shard, the rest of the gang falls back, which may leave them room here.
+        if chosen := [routed for routed in candidates if routed.request.id in proposal.unplaced_ids] or candidates:
+            for routed in chosen:
                 routed.fall_back()
             return True
         if self.may_make_room or not any(each.could_preempt or each.could_nominate for each in self._refusals.values()):
@@ -110,7 +110,7 @@ class BackoffState:
     unschedulable_since: float = 0.0
     # The entry's shards, once they have all answered that they cannot preempt to free its quota.
     shards_without_preemption: frozenset[str] = frozenset()
-    # The indexes of unschedulable entries that this entry is in.
+    # The queue's dicts of unschedulable entries that hold this entry, so that it can be removed from them.
     indexes: list[dict[int, "QueueEntry"]] = field(default_factory=list)
     missed_events: list[ClusterEvents] = field(default_factory=list)  # The events during the current attempt.
 
@@ -124,7 +124,7 @@ class QueueEntry:
         self.rows = {row.request.id: row for row in members}
         self.ticket_numbers = tuple(row.number for row in members)
         self.shapes = shapes_of(self.waiter.requests)
-        # `CapacityIndex` can keep entries that differ only in labels in one list. This is the entry's latest such key.
+        # The key of the last `CapacityIndex` list that this entry shared with entries that differ only in their labels.
         self.shared_list_key: Hashable | None = None
         self.arrived_at = max(row.submitted_at for row in members)
         # Capacity may be nominated (set aside) for the entry once it has waited long enough since this time.

@@ -51,7 +51,10 @@ class ProposalClient:
             return {token: failure for failures in pool.map(bind_in, shards) for token, failure in failures.items()}
 
     def finish(self, outcomes: Mapping[str, Mapping[str, bool]]) -> None:
-        """Tell workers which plans were placed. A worker that is not told reads the ledger after the deadline."""
+        """Tell workers which plans were placed. `outcomes` is keyed by shard, and then by binding token.
+
+        If a call fails, that worker reads the outcome from the database once its proposals are overdue.
+        """
         for shard, placed in outcomes.items():
             try:
                 self._workers.finish(self._proposers[shard], placed, self._timeout)

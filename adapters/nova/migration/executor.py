@@ -1,7 +1,7 @@
 """Carries out a plan of migrations, for one run of `drain --apply` or `rebalance --apply`.
 
 The executor starts the migrations as the concurrency limits allow, and waits for them. It plans again if one fails or
-is no longer possible. A move is shardsched's stored record of a migration that it asked for.
+is no longer possible. A "move" is the record that shardsched stores for each migration that it asks Nova for.
 """
 
 import time
@@ -100,7 +100,7 @@ class MigrationExecutor:
         """Read the state, and take one action, such as starting a move or waiting. Return False if the run is over."""
         observation = self._observe(listener)
         if self._migrator.advance(observation, listener.warn):
-            return True
+            return True  # A move has ended, so the observation is out of date.
         if self.stop_reason is None and (reason := self._find_stop_reason(is_interrupted)):
             self.stop_reason, self._pending = reason, []
             waiting = "; waiting for the running moves, unless you press Ctrl-C" if self.running else ""
