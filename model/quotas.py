@@ -85,7 +85,7 @@ class QuotaUsage:
         demands = self._requested_amounts(requests).items()
         return any(demand[name] > limit for project, demand in demands for name, limit in self.limits[project].items())
 
-    def use_quota_that_others_lack(self, requests: Iterable[Request], others: Iterable[Request]) -> bool:
+    def would_take_quota_from(self, requests: Iterable[Request], others: Iterable[Request]) -> bool:
         """Return whether the requests use a resource class in which `others` would exceed the quota."""
         demands = self._requested_amounts(requests)
         return any(
@@ -106,9 +106,9 @@ class QuotaUsage:
         self.spend(preemptors)
         self._projects_with_preemptors.update(map(_charged_project, preemptors))
 
-    def free(self, instances: Iterable[Request]) -> None:
+    def free(self, requests: Iterable[Request]) -> None:
         """Stop counting one instance of each of these requests."""
-        for request in instances:
+        for request in requests:
             if (project := _charged_project(request)) in self.limits:
                 self.used[project].subtract(request.resources)
 

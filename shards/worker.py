@@ -1,4 +1,4 @@
-"""The worker's loop for one batch: refresh the table, decide, commit, and repeat for the requests that lost a race."""
+"""A shard's worker. For each batch it refreshes the host table, decides, commits, and retries after lost races."""
 
 import logging
 import math
@@ -53,7 +53,7 @@ LOG = logging.getLogger(__name__)
 _MAX_ROUNDS_WITHOUT_PROGRESS = 20
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.02
 # The metric label of an attempt that made no new claim, by the type of its outcome.
-_RESULTS = {Placed: "placed", Refused: "refused", Failed: "error", type(None): "redone"}
+_METRIC_LABELS = {Placed: "placed", Refused: "refused", Failed: "error", type(None): "redone"}
 
 
 class Worker:
@@ -92,9 +92,10 @@ class Worker:
         deadlines = batch.deadlines or (batch.deadline,) * len(batch.requests)
         pairs = zip(batch.requests, deadlines, strict=True)
         stop_at = math.inf if batch.seconds_left is None else time.monotonic() + batch.seconds_left
-        jobs = [Job(request, batch, at, may_wait, stop_at + at - batch.deadline) for request, at in pairs]
+        # Each job gets its deadline twice: on the database's clock, and converted to the monotonic clock.
+        jobs = [Job(request, batch, due, may_wait, stop_at + due - batch.deadline) for request, due in pairs]
         for request in batch.requests:
-            # Fill the request's cache before taking the lock, because the previous batch may still be committing.
+            # The result is cached on the request. Compute it now, while the previous batch may still hold the lock.
             dependencies_of(request)
         self._decide_batch(jobs)
         self.report_finished(jobs)
@@ -187,7 +188,7 @@ class Worker:
         groups, counts = self._ledger.related_instances(requests, self._member_cache)
         self._state.hosts.set_groups(groups)
         self._state.hosts.set_topology_counts(counts)
-        # A ledger that mirrors another system has no queue.
+        # Nominees are queued requests that wait for their victims to leave. An adapter's ledger has no queue.
         needs_nominees = any(has_relations(request) and not request.is_from_adapter for request in requests)
         self._state.hosts.nominees = Nominees(self._ledger.queue.nominees() if needs_nominees else ())
 
@@ -247,7 +248,7 @@ class Worker:
         if needs_ledger or len(request.instances) > 1 or self._daemons.has_work or not state.try_skip_refresh():
             return False
         framework = state.built_framework(request.profile)
-        # These plugins would observe a decision that may be discarded.
+        # Give up if the profile has plugins that would act on a decision, because this one may be discarded.
         if not framework or framework.has_side_effects or framework.post_filters or framework.driver:
             return False
         if not isinstance(plan := self._decider.decide(job, 0, QuotaUsage({}, {})), Plan):
@@ -327,7 +328,10 @@ class Worker:
             results[_finish_unclaimed(job, previous_result, own_outcome)] += 1
 
     def _order_jobs(self, pending: list[Job], results: Counter[str]) -> list[Job]:
-        """Return the jobs in queue order. Answer repeated requests first if their plugins have side effects."""
+        """Return the jobs to decide, in the order that the QueueOrder plugins give.
+
+        A repeated request whose plugins have side effects gets its stored result here, so that they do not run again.
+        """
         frameworks = {name: self._state.find_framework(name) for name in {job.request.profile for job in pending}}
         if with_side_effects := {name for name, each in frameworks.items() if each and each.has_side_effects}:
             checked = [job for job in pending if job.request.profile in with_side_effects]
@@ -362,4 +366,4 @@ def _finish_unclaimed(job: Job, previous: Placed | Failed | None, own_outcome: D
         job.waiting_for = outcome
         return "deferred"
     job.decision = outcome
-    return "repeated" if isinstance(previous, Placed) else _RESULTS.get(type(outcome), "error")
+    return "repeated" if isinstance(previous, Placed) else _METRIC_LABELS.get(type(outcome), "error")

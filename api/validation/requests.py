@@ -61,6 +61,7 @@ def parse_stored_request(raw: object, *, from_yaml: bool = False, already_runnin
     if isinstance(raw, dict) and raw.get("resources") is None and (raw.get("cpu_pools") or raw.get("devices")):
         raw = raw | {"resources": {}}
     request = coerce(raw, Request, from_yaml=from_yaml)
+    # These three fields of Request are internal, so a caller may not set them.
     if request.overrides is not NO_OVERRIDES:
         raise InvalidInput("unknown field 'overrides'", ("overrides",))
     if request.own_resources is not None:
@@ -150,7 +151,7 @@ def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
 
 
 def names_in(request: Request) -> list[str | None]:
-    """Return the request's names, in which a stray space would prevent a match. A name that is not set is None."""
+    """Return every name in the request, so that callers can look for stray spaces. A name that is not set is None."""
     named_parts = (request.flavor, request.image, request.group, request.gang, request.disruption_budget)
     names = [part.name for part in named_parts if part]
     names += request.id, request.project, request.zone, request.host, request.profile
@@ -320,7 +321,7 @@ def _check_aggregate(aggregate: Aggregate, path: Path) -> None:
 
 def _check_daemon_set(daemon_set: DaemonSet, path: Path) -> None:
     if not re.fullmatch(r"[\w.-]{1,64}", daemon_set.name):
-        cause = f"a daemon set's name is 1 to 64 letters, digits and . - _, got {quoted(daemon_set.name)}"
+        cause = f"expected 1 to 64 letters, digits, dots, hyphens or underscores, got {quoted(daemon_set.name)}"
         raise InvalidInput(cause, (*path, "name"))
     try:
         # `inventory dump` prints the daemon sets that an earlier release stored, and its output must load again. So a

@@ -15,17 +15,20 @@ def nova_status(mirror: MirrorStatus, routers: Sequence[ProcessInfo]) -> dict[st
         {"uuid": uuid, "name": name, "up": uuid not in mirror.dead_cells, "error": mirror.dead_cells.get(uuid)}
         for uuid, name in mirror.findings.cells.items()
     ]
-    placement_up = not any(router.readiness.has(PLACEMENT) for router in routers) if routers else None
+    placement_up = not any(map(_sees_placement_down, routers)) if routers else None
     return {"mirror_age": mirror.age, "mirror_stale": mirror.is_stale, "cells": cells, "placement_up": placement_up}
 
 
 def draw_nova_status(screen: Screen, mirror: MirrorStatus, routers: Sequence[ProcessInfo]) -> None:
     age = "never filled" if mirror.age is None else f"{mirror.age:,.0f} s old"
     screen.field("Mirror", Styled(age, "red" if mirror.is_stale else "green"))
-    # `readiness.has(PLACEMENT)` is true for a router that has a problem with Placement.
-    if router_names := [router.name for router in routers if router.readiness.has(PLACEMENT)]:
+    if router_names := [router.name for router in routers if _sees_placement_down(router)]:
         screen.field("API", "Placement: ", Styled(f"down, as seen from {', '.join(router_names)}", "red"))
     else:
         screen.field("API", "Placement: ", Styled("up", "green") if routers else "not checked, as no router is running")
     for uuid, name in mirror.findings.cells.items():
         screen.field("Cell", f"{name}: ", Styled("down", "red") if uuid in mirror.dead_cells else Styled("up", "green"))
+
+
+def _sees_placement_down(router: ProcessInfo) -> bool:
+    return router.readiness.has(PLACEMENT)

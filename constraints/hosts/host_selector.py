@@ -51,7 +51,8 @@ class HostSelector(SimpleConstraint):
             for requirement in failed[:_MAX_REQUIREMENTS_TESTED]:
                 selector = Selector((requirement,))
                 if not (_matching_hosts(hosts, selector) & left).any():
-                    if _matching_hosts(hosts, Selector((Requirement(requirement.key, "exists"),))).any():
+                    has_label = Selector((Requirement(requirement.key, "exists"),))
+                    if _matching_hosts(hosts, has_label).any():
                         return f"none matches {quoted(str(selector))}"
                     return describe_missing_label(hosts, requirement.key)
         return f"none matches {' or '.join(quoted(str(selector)) for selector in alternatives)}"
@@ -77,6 +78,7 @@ class HostSelector(SimpleConstraint):
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
         if not _matches(placed.request, node):
             detail = f"is on {node.host}, which its host_selector does not match"
+            # The scheduler is at fault only if it checked the rule and the host has not changed since.
             yield Violation.of(placed, self.name, detail, is_fault=is_verified(placed))
 
 

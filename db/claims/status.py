@@ -34,7 +34,7 @@ class InstanceStatus(NamedTuple):
     # The instance's current claim, and the claim on the destination of its move.
     main: ClaimOnHost | None = None
     target: ClaimOnHost | None = None
-    # None unless a call with the queried operation id has already taken effect. Then this says which call that was: it
+    # The signature of an earlier call with the same operation id, or None if no such call has taken effect. A signature
     # is "confirm", "revert", or the digest of the arguments of a resize, move or reschedule.
     prior_signature: str | None = None
     # True while plugins are still running for the instance's placement, resize or move.

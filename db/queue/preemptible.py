@@ -19,7 +19,7 @@ from shardsched.model.queue.tickets import ProjectUse
 
 # An instance of a daemon set stays as long as its host does, so the queue neither preempts it nor waits for it to end.
 _IS_NOT_DAEMON = ~claims.c.request_id.startswith(daemon_sets.REQUEST_PREFIX)
-# The index on a claim's node begins with its state, so a search by node must list the states.
+# This is always true. It lets a search by node use the index of claims, whose first column is the state.
 _IN_ANY_STATE = claims.c.state.in_([state.value for state in ClaimState])
 
 

@@ -21,7 +21,7 @@ _DEFAULT_ARCHITECTURE = Option(
     "image_properties_default_architecture", str, None, "The architecture to assume if an image specifies none."
 )
 _EXTRA_PROPERTIES = ("img_hv_requested_version", "hw_maxphysaddr_bits")
-# For each of the three properties, this maps a value's alias to its canonical name.
+# For each property of a triple, this maps a value's alias to its canonical name.
 _ALIASES_BY_PROPERTY = {
     "hw_architecture": dict.fromkeys(("i386", "i486", "i586", "x86_32", "x86_32p"), "i686") | {"amd64": "x86_64"},
     "img_hv_type": {"xapi": "xen"},

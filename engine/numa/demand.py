@@ -39,9 +39,9 @@ class NumaDemand(msgspec.Struct, frozen=True, cache_hash=True):
     devices: tuple[DevicesWanted, ...] = ()
     memory: tuple[tuple[int, int], ...] = ()  # The kilobytes for each page size.
     policy: str = "preferred"  # The memory policy: bound, preferred or interleaved.
-    non_pool_vcpus: int = 0  # The VCPU that belongs to no pool.
+    non_pool_vcpus: int = 0  # How much of the requested VCPU belongs to no pool.
     preferences: tuple[SoftPreference, ...] = ()
-    # For each exclusive pool that may have extra CPUs, the most that it may have.
+    # For each exclusive pool that has a burst, a preference that raises its `cpus` to the burst.
     bursts: tuple[SoftPreference, ...] = ()
     # True if the request itself states a preference. The default preference for local memory does not count.
     has_preferences: bool = False

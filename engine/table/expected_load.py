@@ -35,12 +35,12 @@ def usual_peak_cpus(mean: float, variance: float) -> float:
 
 
 def current_load(node: Node, usage: NodeUsage, load: NodeLoad, new_instance_cpu: float) -> LoadFractions:
-    """Return the load from the latest sample. `new_instance_cpu` is the value of `new_instance_cpu_load`."""
+    """Estimate the load from the latest sample. `new_instance_cpu` is the value of the option NEW_INSTANCE_CPU."""
     return _with_new_instances(node, usage, load, load.total.latest.cpus, new_instance_cpu)
 
 
 def peak_load(node: Node, usage: NodeUsage, load: NodeLoad, new_instance_cpu: float) -> LoadFractions:
-    """Like `current_load`, but a node that is quieter than usual counts at its usual peak."""
+    """Like `current_load`, but use the node's usual peak of CPU use if that is above the latest sample."""
     latest, mean, variance = load.total
     peak_cpus = max(latest.cpus, usual_peak_cpus(mean.cpus, variance))
     return _with_new_instances(node, usage, load, peak_cpus, new_instance_cpu)

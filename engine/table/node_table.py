@@ -35,7 +35,7 @@ class NodeTable:
         self._metadata_codes: dict[frozenset[tuple[str, frozenset[str]]], int] = {}
         self._derived: LruCache[Any] = LruCache(_MAX_CACHED_VALUES)
         self._indexes: dict[Callable[[Node], str], dict[str, list[int]]] = {}
-        self._silent: frozenset[int] = frozenset()
+        self._silent: frozenset[int] = frozenset()  # The ids of the nodes whose reports are overdue.
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -82,7 +82,7 @@ class NodeTable:
         return mask
 
     def rows_by(self, key_of: Callable[[Node], str]) -> Mapping[str, list[int]]:
-        """Return the rows of the nodes with each key. It is cached by `key_of`, so reuse one function object."""
+        """Group the rows by `key_of(node)`. The result is cached per function object, so do not pass a new lambda."""
         if key_of not in self._indexes:
             index: dict[str, list[int]] = {}
             for row, node in enumerate(self._nodes):
@@ -104,7 +104,7 @@ class NodeTable:
         return None if row is None else self._nodes[row]
 
     def recently_reported(self) -> Mask:
-        """Return a mask that is False for nodes whose reports are overdue, as last passed to `set_silent_nodes`."""
+        """Return all nodes except those whose reports are overdue, which `set_silent_nodes` lists."""
         silent = self._silent
         return self.where(("silent", silent), lambda node: node.id not in silent)
 

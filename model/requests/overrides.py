@@ -57,7 +57,7 @@ class ExternalImage(msgspec.Struct, frozen=True):
 
 
 class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An adapter's additions to a request. They are stored with its claims, so they must hold no token or URL."""
+    """An adapter's additions to a request. They are stored with its claims, so they must hold no secret or URL."""
 
     # "hold" makes a temporary claim that the adapter must confirm. With "none", hosts are chosen but not claimed.
     claim_mode: Literal["final", "hold", "none"] = msgspec.field(default="final", name="claim")

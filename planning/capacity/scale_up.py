@@ -101,6 +101,7 @@ class ScaleUpPlanner:
         return bisect.bisect_left(range(most - 1), True, lo=fewest + 1, key=is_enough)
 
     def _lower_bound(self, counts: Counts, type_index: int, unplaced: set[int]) -> int:
+        """Return a lower bound for `_minimum_count`, calculated without scheduling."""
         requests = (request for index, unit in enumerate(self.units) if index not in unplaced for request in unit)
         with self.open_sandbox() as sandbox:
             added = [host.name for host in self._add_hosts(sandbox, counts, self.existing_names)[type_index]]
@@ -127,8 +128,8 @@ class ScaleUpPlanner:
                 break
             # Estimate the hosts needed for all refused units that are identical to those the probe placed. Add only
             # half of them, so that the rest can be of another type.
-            placed_shapes = {_shapes(refused[index]) for index in best.placed_indexes}
-            identical_units = sum(_shapes(unit) in placed_shapes for unit in refused)
+            placed_keys = {_unit_key(refused[index]) for index in best.placed_indexes}
+            identical_units = sum(_unit_key(unit) in placed_keys for unit in refused)
             scale = max(1, identical_units // len(best.placed_indexes) // 2)
             counts = Counter({type_index: count * scale for type_index, count in best.used_hosts.items()})
             taken_names.update(
@@ -216,6 +217,6 @@ def _is_no_valid_host(decision: Decision) -> bool:
     return isinstance(decision, Refused) and decision.error is ErrorCode.NO_VALID_HOST
 
 
-def _shapes(unit: Unit) -> tuple[bytes, ...]:
+def _unit_key(unit: Unit) -> tuple[bytes, ...]:
     """Return a key that is equal for units whose requests differ only in their ids and instance names."""
     return tuple(request.shape for request in unit)

@@ -59,8 +59,8 @@ class CoolDown(NamedTuple):
 def past_moves(records: Sequence[MoveRecord], now: float, placed: Mapping[str, PlacedInstance]) -> Iterator[PastMove]:
     """Convert stored moves, which must be given oldest first.
 
-    A move with the status STARTED has no stored outcome. It counts as failed if the instance's next move began on the
-    same source host. If there is no next move, it counts as failed if the instance has settled on the source host.
+    A move with the status STARTED has no stored outcome. It counts as failed if the instance stayed on the source host,
+    which means that its next move began there or, if it has no next move, that its claim there is final.
     """
     next_source: dict[str, str] = {}
     for record in reversed(records):

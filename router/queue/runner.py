@@ -166,7 +166,7 @@ class QueueRunner:
             starved_entry = starved.get(entry.waiter.project)
             if starved_entry is None or self._may_overtake(entry, starved_entry, now):
                 return None
-            competes = quota_usage.use_quota_that_others_lack(entry.waiter.requests, starved_entry.waiter.requests)
+            competes = quota_usage.would_take_quota_from(entry.waiter.requests, starved_entry.waiter.requests)
             return starved_entry if competes else None
 
         return yields_to

@@ -16,7 +16,7 @@ _RETRIES_PER_SECOND = 50
 # An unschedulable entry is retried after this long, in case something changed that the ledger does not show.
 _MAX_UNSCHEDULABLE_SECONDS = 300
 # These QueueOrder plugins always try entries with identical requests oldest first. Another plugin might not.
-_ORDERS_BY_AGE = ("Priority", "FairShare")
+_OLDEST_FIRST_PLUGINS = ("Priority", "FairShare")
 _Missed = Sequence[ClusterEvents]  # The events that happened while an entry was being attempted.
 
 
@@ -115,8 +115,8 @@ class SchedulingQueue:
         for entry, failure in refused.items():
             missed_events = entry.backoff.missed_events
             applies_to_identical = failure.applies_to_shape and not self._uses_nominations(entry)
-            same_shape = by_shape.get(entry.shapes) if applies_to_identical else None
-            retry_at = same_shape[0].backoff.retry_at if same_shape else None
+            earlier_identical = by_shape.get(entry.shapes) if applies_to_identical else None
+            retry_at = earlier_identical[0].backoff.retry_at if earlier_identical else None
             self._record_failure(entry, failure, now, missed_events, retry_at)
             if applies_to_identical:
                 by_shape.setdefault(entry.shapes, (entry, failure, missed_events))
@@ -156,7 +156,7 @@ class SchedulingQueue:
         cutoff = now - _MAX_UNSCHEDULABLE_SECONDS
         for entry in [each for each in self._unschedulable.values() if each.backoff.unschedulable_since < cutoff]:
             self._wake(entry, forget_failure=True)
-        if not (after := self.settings.reserve_after):
+        if not (reserve_after := self.settings.reserve_after):
             return False
         nominated_shards = {each.shard for owned in self.nominations.values() for each in owned if not each.preempts}
         starving = []
@@ -166,7 +166,7 @@ class SchedulingQueue:
             elif (
                 failure
                 and failure.could_nominate_in
-                and entry.waiting_since <= now - after
+                and entry.waiting_since <= now - reserve_after
                 and entry.number not in self.in_flight
             ):
                 starving.append((entry.waiting_since, entry.number, entry, failure.could_nominate_in))
@@ -199,7 +199,7 @@ class SchedulingQueue:
 
         Waiting for free capacity is not enough, because a victim may have freed only quota or a topology domain.
         """
-        tickets, node_ids = update.leaving_victims
+        tickets, node_ids = update.leaving_victims  # The preemptors and the nodes that still have a victim.
 
         def is_waiting(capacity: NominatedCapacity) -> bool:
             return capacity.ticket in tickets or capacity.node_id in node_ids or capacity.expires_at <= update.now
@@ -234,9 +234,10 @@ class SchedulingQueue:
     def _record_failure(
         self, entry: QueueEntry, failure: AttemptFailure, now: float, missed: _Missed, due: float | None
     ) -> None:
+        """Make the entry wait for the event that it needs. Its backoff ends at `due`, which is calculated if None."""
         backoff, settings, nominated = entry.backoff, self.settings, self.nominations_of(entry)
         backoff.failure_count += 1
-        if failure.requeue_on is not RequeueOn.RELEASE:
+        if failure.requeue_on is not RequeueOn.RELEASE:  # RELEASE means that the entry is over quota.
             self._release_reserved_quota(entry)
         elif not failure.could_preempt:
             backoff.shards_without_preemption = failure.shards
@@ -273,7 +274,7 @@ class SchedulingQueue:
         backoff.indexes = [self._unschedulable]
         lacks_capacity_but_may_preempt = failure.requeue_on is RequeueOn.ANY_CHANGE and failure.applies_to_shape
         if failure.requeue_on is RequeueOn.FREE_CAPACITY or lacks_capacity_but_may_preempt:
-            follows_identical = self.settings.order in _ORDERS_BY_AGE and not self._uses_nominations(entry)
+            follows_identical = self.settings.order in _OLDEST_FIRST_PLUGINS and not self._uses_nominations(entry)
             self._short_of_capacity.add(entry, failure, follows_identical=follows_identical)
         elif failure.requeue_on is not RequeueOn.HOST_CHANGE:
             backoff.indexes.append(self._by_event[failure.requeue_on])
@@ -305,7 +306,7 @@ class SchedulingQueue:
 
 
 def _shards_changed(entry: QueueEntry, events: ClusterEvents) -> bool:
-    """Return whether the hosts or rules of the entry's shards changed. A requested host may appear in any shard."""
+    """Return whether the hosts or rules of the entry's shards changed. If the entry names a host, any shard counts."""
     failure = entry.backoff.failure
     if not (failure and events.changed_shards):
         return False

@@ -9,8 +9,8 @@ from typing import Final, NamedTuple
 from shardsched.adapters.nova.migration.migrations import ENDED_STATUSES, MOVING_TASK_STATES, Migration, ServerProgress
 from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
-# If Nova has not acted on a call after this long, the call was lost or never sent. This is longer than a call's
-# time-out.
+# If Nova has not acted on a call to its API after this long, the call was lost or never sent. This is longer than the
+# call's time-out.
 START_SECONDS: Final = 90.0
 _ABORTABLE_STATUSES: Final = ("queued", "preparing", "running")
 
@@ -53,7 +53,7 @@ def next_step(
         # Nova ends the migration just before it updates the server, and the next plan must see the updated server.
         awaits_server_update = len(newer_migrations) == 1 and (is_being_moved or server.vm_state == "resized")
         return None if awaits_server_update and now < move.deadline else _end_step(move, migration, server)
-    # A server is idle for a moment at the end of a migration. If it stays idle, somebody has reset its state.
+    # A server has no task state for a moment at the end of a migration. If that lasts, somebody has reset its state.
     is_idle = not is_being_moved and server.vm_state != "resized"
     if len(newer_migrations) > 1 or (is_idle and now > move.deadline + START_SECONDS):
         return EndMove(MoveStatus.FAILED, f"Nova left the migration in the status {migration.status}")

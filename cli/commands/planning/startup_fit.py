@@ -54,9 +54,10 @@ def fit(args: Namespace) -> int:
     if unfitted_classes := {start.host_class for start in check_starts} - {params.host_class for params in fitted}:
         messages.warn(f"these classes were not fitted, so they are not checked: {', '.join(sorted(unfitted_classes))}")
     if fast_classes := [params.host_class for params in fitted if params.is_faster_than_link]:
-        messages.warn(f"{abbreviate(fast_classes)} started faster than the link allows; check the bandwidths and sizes")
+        warning = f"the hosts of {abbreviate(fast_classes)} started faster than the link allows"
+        messages.warn(f"{warning}; check the bandwidths and the image sizes")
     errors = startup_fit.estimate_errors(fitted, check_starts or starts)
-    summary = _summary(errors, is_held_out=bool(check_starts))
+    summary = _summary(errors, is_from_check_files=bool(check_starts))
     if args.format == "json":
         print_json([{"classes": fitted, "checked" if check_starts else "fitted": errors}])
     elif args.format == "yaml":
@@ -69,7 +70,7 @@ def fit(args: Namespace) -> int:
 
 
 def _warn_of_hosts_in_several_classes(starts: Sequence[MeasuredStart]) -> None:
-    """Warn of such hosts, because the usual cause is a misspelt class, whose starts are then fitted separately."""
+    """A host in several classes usually means a misspelt class name, whose starts are then fitted separately."""
     classes_by_host: defaultdict[str, set[str]] = defaultdict(set)
     for start in starts:
         classes_by_host[start.host].add(start.host_class)
@@ -90,10 +91,10 @@ def _draw(fitted: Sequence[StartupParameters], errors: Sequence[EstimateErrors])
     Screen().table(["CLASS", *map(RightAligned, _COLUMNS)], map(row, fitted, errors))
 
 
-def _summary(errors: EstimateErrors, *, is_held_out: bool) -> str:
-    """Describe the model's errors. `is_held_out` says that they were measured on the starts of --check."""
+def _summary(errors: EstimateErrors, *, is_from_check_files: bool) -> str:
+    """Describe how far the model's estimates are from the measured start-up times."""
     cold = ("cold start", errors.cold_starts, errors.cold_error)
     warm = ("warm start", errors.warm_starts, errors.warm_error)
     parts = [f"{error:.1%} over {plural(number, kind)}" for kind, number, error in (cold, warm) if error is not None]
-    qualifier = "given with --check" if is_held_out else "used for the fit"
+    qualifier = "given with --check" if is_from_check_files else "used for the fit"
     return f"Median error on the starts {qualifier}: {', '.join(parts) or 'none to check'}."

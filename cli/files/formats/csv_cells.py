@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from shardsched.model.errors import InvalidInput, quoted
 
-# The start of a comment or a formula, after any apostrophes. The four escapes are the full-width forms of = + - @.
+# The start of a comment or a formula, after any apostrophes. The `\u` codes are the full-width forms of = + - @.
 _FORMULA = re.compile(r"'*[#=+\-@\uff1d\uff0b\uff0d\uff20]")
 _LIST_SEPARATOR = re.compile(r"[;,|\n]")
 _PLAIN_INTEGER = re.compile(r"[+-]?\d{1,30}", re.ASCII)
