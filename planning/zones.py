@@ -43,8 +43,8 @@ class AvailabilityZones:
     def confine(self, request: Request) -> Request:
         """Restrict a request for the default zone to that zone's hosts, so that capacity can be counted by zone.
 
-        If the fleet has no default zone, a request without a zone is restricted to the hosts that are in no zone. When
-        it is really scheduled, a request without a zone may go to any zone.
+        If the fleet has no default zone, a request without a zone is restricted to the hosts that are in no zone. This
+        is only for counting: the scheduler itself may place such a request in any zone.
         """
         if request.zone != self.default:
             return request

@@ -20,7 +20,14 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model import limits
 from shardsched.model.decision import Decision, Failed, Refused
 from shardsched.model.errors import InvalidInput
-from shardsched.model.hosts import daemon_sets as rules
+from shardsched.model.hosts.daemon_sets import (
+    daemon_set_name,
+    instance_name,
+    request_for,
+    revision,
+    should_run_on,
+    should_stay_on,
+)
 from shardsched.model.hosts.fleet import Node, ShardDelta
 from shardsched.model.hosts.inventory import DaemonSet
 from shardsched.model.quotas import applicable_quotas
@@ -124,12 +131,12 @@ class DaemonSetController:
     def _can_grow(self, classes: RuntimeClasses, daemon: Daemon, daemon_set: DaemonSet, node: Node) -> bool:
         """Return whether a daemon's new size fits. If not, the old daemon stays, so that it keeps its capacity."""
         try:
-            new_size = with_overhead(rules.request_for(daemon_set, ""), classes).resources
+            new_size = with_overhead(request_for(daemon_set, ""), classes).resources
         except InvalidInput:
             return False
         hosts, extra = self._state.hosts, growth(daemon.resources, new_size)
         if not (fits := all(hosts.free(name)[hosts.row_of(node)] >= amount for name, amount in extra.items())):
-            self._warn_once(daemon.instance, f"no capacity on {node.host} for its new size, so the old one stays")
+            self._warn_once(daemon.instance, f"no capacity on {node.host} for its new size, so the old daemon stays")
         return fits
 
     def _missing_daemons(
@@ -141,16 +148,14 @@ class DaemonSetController:
         """
         hosts, classes = self._state.hosts, settings.runtime_classes
         try:
-            resources = with_overhead(rules.request_for(daemon_set, ""), classes).resources
+            resources = with_overhead(request_for(daemon_set, ""), classes).resources
         except InvalidInput as error:
             self._warn_once(daemon_set.name, str(error))
             return []
         has_capacity = _has_capacity(hosts, resources)
-        without_daemon = (
-            node for node in nodes.values() if rules.instance_name(daemon_set.name, node.host) not in present
-        )
-        shards = routed_shards(settings.routes, rules.request_for(daemon_set, ""))
-        target_nodes = [node for node in without_daemon if rules.should_run_on(daemon_set, node, shards)]
+        without_daemon = (node for node in nodes.values() if instance_name(daemon_set.name, node.host) not in present)
+        shards = routed_shards(settings.routes, request_for(daemon_set, ""))
+        target_nodes = [node for node in without_daemon if should_run_on(daemon_set, node, shards)]
         _, full_hosts = self._without_capacity.pop(daemon_set.name, (resources, frozenset[str]()))
         newly_full = (node.host for node in target_nodes if not has_capacity[hosts.row_of(node)])
         full_hosts = (full_hosts - self._changed_hosts).union(newly_full)
@@ -159,16 +164,16 @@ class DaemonSetController:
             message = f"no capacity on {len(full_hosts):,} of its hosts, such as {min(full_hosts)}"
             self._warn_once(daemon_set.name, message)
         # Use a new id each time. With the id of a released daemon, the request would be rejected as a late duplicate.
-        request_id = f"{rules.revision(daemon_set)}-{secrets.token_hex(8)}"
+        request_id = f"{revision(daemon_set)}-{secrets.token_hex(8)}"
         hosts_with_room = (node.host for node in target_nodes if node.host not in full_hosts)
-        requests = (with_overhead(rules.request_for(daemon_set, host, request_id), classes) for host in hosts_with_room)
+        requests = (with_overhead(request_for(daemon_set, host, request_id), classes) for host in hosts_with_room)
         # If the set's route does not lead to this shard, mark the requests so that an isolated host refuses them.
         return [request.with_unrouted_shard(None if self._shard in shards else self._shard) for request in requests]
 
     def _warn_once(self, subject: str, message: str) -> None:
         if self._last_warnings.get(subject) != message:
             self._last_warnings[subject] = message
-            LOG.warning("Daemon set %s in the shard %s: %s", rules.daemon_set_name(subject), self._shard, message)
+            LOG.warning("Daemon set %s in the shard %s: %s", daemon_set_name(subject), self._shard, message)
 
 
 def _unwanted_daemons(
@@ -176,18 +181,18 @@ def _unwanted_daemons(
 ) -> list[Daemon]:
     """Return the daemons whose set is gone or no longer matches their host, and outdated ones that can be replaced."""
     # A revision is a digest of the set's template. It is the prefix of the request id of each up-to-date daemon.
-    revisions = {each.name: (each, rules.revision(each)) for each in sets}
+    revisions = {each.name: (each, revision(each)) for each in sets}
 
     def stays(daemon: Daemon) -> bool:
-        daemon_set, revision = revisions.get(rules.daemon_set_name(daemon.instance), (None, ""))
+        daemon_set, current_revision = revisions.get(daemon_set_name(daemon.instance), (None, ""))
         if daemon_set is None:
             return False
         # A node that has changed since the table was read is checked after the next refresh.
         node = nodes.get(daemon.node_id)
         if node is None or node.version != daemon.node_version:
             return True
-        is_current = daemon.request_id.startswith(revision)
-        return rules.should_stay_on(daemon_set, node) and (is_current or not can_grow(daemon, daemon_set, node))
+        is_current = daemon.request_id.startswith(current_revision)
+        return should_stay_on(daemon_set, node) and (is_current or not can_grow(daemon, daemon_set, node))
 
     return [daemon for daemon in placed if not stays(daemon)]
 

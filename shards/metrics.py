@@ -34,7 +34,7 @@ class WorkerMetrics:
         counter = partial(Counter, namespace="shardsched", registry=self._registry)
         gauge = partial(Gauge, namespace="shardsched", registry=self._registry)
         histogram = partial(Histogram, namespace="shardsched", registry=self._registry)
-        self._attempts = counter("attempts", "Times that a worker decided a request, by result.", ["result"])
+        self._attempts = counter("attempts", "Attempts by a worker to decide a request, by result.", ["result"])
         for result in _RESULTS:
             self._attempts.labels(result)
         self._lost_races = counter("lost_races", "Claims that were rejected because the ledger had changed meanwhile.")
@@ -74,7 +74,7 @@ class WorkerMetrics:
         ]
 
     def _record_plugin_time(self, plugin: Plugin, seconds: float) -> None:
-        # The label is the class name. Some filters take their `name` from the request, which would give endless labels.
+        # Use the class name. Some filters take their `name` from the request, so it has unlimited possible values.
         kind = "filter" if isinstance(plugin, Filter) else "weigher"
         self._plugin_time.labels(type(plugin).__name__, kind).observe(seconds)
 

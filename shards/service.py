@@ -22,8 +22,8 @@ from shardsched.shards.worker import Worker
 
 LOG = logging.getLogger(__name__)
 
-# Each router has one open `schedule` call to a worker, and one `collect` call for each caller that waits for a slow
-# plugin. Threads are started on demand.
+# Each open call needs a thread. A router has one open `schedule` call to a worker, and one `collect` call for each
+# caller that waits for a slow plugin, so the limit is high. Threads are started on demand.
 _THREADS = 8192
 _STOP_NOTICE_SECONDS = 0.8  # Long enough for every router to reread the live workers, and see that one is stopping.
 
@@ -51,6 +51,7 @@ class WorkerEndpoint:
         return proposals.pack(self._worker.bindings.bind(proposals.unpack(message, proposals.BindRequest)))
 
     def finish(self, _context: object, placed: dict[str, bool]) -> None:
+        """Tell the worker whether each plan that `propose` returned was placed."""
         self._worker.proposer.finish(placed)
 
     def metrics(self, _context: object) -> str:
@@ -77,7 +78,7 @@ class WorkerService:
     def reconfigure(self, settings: Settings) -> None:
         self._worker.reconfigure(settings)
         with suppress(SchedulerError):
-            self._ledger.queue.requeue_shard(self._worker.shard)
+            self._ledger.queue.requeue_shard(self._worker.shard)  # Queued requests may fit under the new rules.
 
     def stop(self) -> None:
         """Finish the work in progress, and whatever routers send before they notice that the worker is stopping."""

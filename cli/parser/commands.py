@@ -159,7 +159,7 @@ def _add_scheduling_commands(commands: CommandGroup) -> None:
     text = "explain evacuating this Nova server (uuid or name), or booting it if it has no host"
     subject.add_argument("--instance", metavar="ID", help=text)
     subject.add_argument("--flavor", metavar="NAME", help="explain booting a server with this Nova flavor (name or id)")
-    text = "list every rule that this host fails; with no request, try each Nova flavor (outside Nova mode, 1 VCPU)"
+    text = "list every rule that this host fails; with no request, try each Nova flavor, or 1 VCPU without Nova"
     explain.add_argument("--host", metavar="NAME", help=text)
     explain.add_argument("--project", metavar="ID", help="for Nova flavors: the server's project")
     explain.add_argument("--zone", metavar="NAME", help="for Nova flavors: the availability zone")
@@ -186,7 +186,7 @@ def _add_resize_commands(commands: CommandGroup) -> None:
         text = "an instance name, or a request id for all of its instances"
         parser.add_argument("names", metavar="ID", nargs="+", help=text)
     for parser in (resize, move):
-        text = "a new amount, or 0 to remove; repeatable"
+        text = "a resource class's new amount, or 0 to remove the class; repeatable"
         parser.add_argument("--set", metavar="CLASS=AMOUNT", action="append", default=[], help=text)
         parser.add_argument("--flavor", metavar="NAME", help="a new flavor; the old flavor's extra specs are dropped")
         text = "an extra spec of the new flavor; repeatable"

@@ -32,7 +32,7 @@ _SCANNED_FIELDS: dict[str, Callable[[Node], Iterable[str]]] = {
 
 
 class NodeRules(Constraint):
-    """Applies the node rules on the given fields, so that other fields' rules can run elsewhere in the filter order."""
+    """Applies only the node rules on `fields`. Each instance of this class has its own place in the filter order."""
 
     waived_by = frozenset()
 

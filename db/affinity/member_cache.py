@@ -31,6 +31,7 @@ _NODES = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ","
 # The column `kind` has the key of the claim's label set.
 _NODES_BY_LABEL_SET = sa.select(claims.c.kind, _NODES).group_by(claims.c.kind)
 _GROUP_BY = (claims.c.group_key, claims.c.group_rule)
+# MAIN_SLOT sorts first, so the largest slot shows whether any member has another claim, such as a move's target.
 _NODES_BY_GROUP = sa.select(*_GROUP_BY, _NODES, sa.func.max(claims.c.slot)).group_by(*_GROUP_BY)
 _FLEET_VERSION = sa.select(fleet.c.version)
 _HOSTS = sa.select(nodes.c.id, nodes.c.host, nodes.c.shard, nodes.c.facts)
@@ -77,7 +78,7 @@ class MemberCache:
     """One worker's cache of member counts by host. It returns copies, and does not see uncommitted claims.
 
     Every transaction that adds or removes a member also lists its node in the changelog. Each read, including the one
-    that a claim makes under its locks, first reads the heads (last sequence numbers) of all shards and recounts the
+    that a claim makes under its locks, first reads the changelog's heads (last sequence numbers) and recounts the
     hosts that were listed since the last read. A recount may include later commits. That does no harm, because their
     hosts are recounted again next time. The worker's own commits are added to the cache without a recount.
     """
@@ -193,7 +194,7 @@ class MemberCache:
         return {key: GroupMembers(by_host, rule=rules.get(key)) for key, by_host in by_group.items()}
 
     def _by_host(self, connection: sa.Connection, nodes_of: Mapping[str, list[int]]) -> dict[str, dict[str, int]]:
-        """Count the nodes by host. This also loads the current labels of those hosts into `host_cache`."""
+        """Turn each list of members' node ids into a count by host. This also loads those hosts into `host_cache`."""
         if any(nodes_of.values()):
             self.host_cache.load(connection, chain.from_iterable(nodes_of.values()))
         # A node that was just removed has no host here, and its claims are gone too.

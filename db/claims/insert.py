@@ -168,11 +168,11 @@ def _previous_result(
     for claim in stored_claims:
         # Report an expired provisional claim as in progress, not as a conflict, because it is about to be deleted.
         if claim.token and (claim.is_expired or claim.fingerprint == fingerprint):
-            message = f"{quoted(claim.instance)} is held while plugins decide; repeat the request to learn its outcome"
+            message = f"{quoted(claim.instance)} is waiting for plugins; repeat the request to learn its outcome"
             return InProgress(ErrorCode.UNREACHABLE, message, claim.shard)
         if claim.fingerprint != fingerprint:
             return _conflict(
-                f"{quoted(claim.instance)} is already {'held ' if claim.token else ''}on {quoted(claim.host)}, "
+                f"{quoted(claim.instance)} is already {'reserved ' if claim.token else ''}on {quoted(claim.host)}, "
                 f"under a different request, {quoted(claim.request_id)}; release it first"
             )
     if len(stored_claims) < len(request.instances):
@@ -189,6 +189,7 @@ def _placement(claim: sa.Row[Any], uuids: Mapping[int, str]) -> Placement:
     if claim.alternate_ids is None:
         return Placement(claim.instance, claim.host, hosts, **assigned)
     alternates = zip(hosts, decode_ids(claim.alternate_ids), strict=True)
+    # `uuids` lacks the nodes that have been deleted since, so those alternates are left out.
     remaining = {uuids[node_id]: host for host, node_id in alternates if node_id in uuids}
     return Placement(claim.instance, claim.host, tuple(remaining.values()), nodes=(claim.uuid, *remaining), **assigned)
 

@@ -222,7 +222,7 @@ def publish_edits(
 ) -> None:
     """Write new column values to nodes, update the nodes' shard and version, and tell workers through the changelog.
 
-    `edits` maps a node's id to its new values, and may have none for a node whose aggregates changed. The change is
+    `edits` maps a node's id to its new values, which are empty if only the node's aggregates changed. The change is
     logged for the nodes' old and new shards and for `shards`. `deleted_nodes` has the id and shard of each deleted
     node. `image_changes` has the ids of the nodes whose images changed.
     """

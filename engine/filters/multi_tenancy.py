@@ -1,4 +1,4 @@
-"""A filter that restricts a host whose aggregates have `filter_tenant_id*` keys to the projects that the keys list."""
+"""Nova's tenant isolation filter. A host whose aggregates list projects in `filter_tenant_id*` takes only those."""
 
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter

@@ -18,9 +18,8 @@ from shardsched.model.numa.topology import VCPU, DevicesWanted
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.requests.request import Request
 
-# A snapshot includes this many of the most common types. More types are counted, so that a new one can rise among them.
-_MAX_TYPES_WEIGHED = 128
-_MAX_TYPES_COUNTED = 1024
+_MAX_TYPES_WEIGHED = 128  # A snapshot includes this many of the most common types.
+_MAX_TYPES_COUNTED = 1024  # Rarer types are counted too, so that one that becomes common can enter a snapshot.
 # A new snapshot invalidates every host's score, so the interval between snapshots doubles, up to this many requests.
 _LONGEST_INTERVAL = 4096
 _DECAY = 0.75  # Once the interval is at its longest, each snapshot multiplies the counts by this.
@@ -96,7 +95,7 @@ class MixSnapshot:
         ]
         self._device_counts = np.array([wanted.count if wanted else 0 for wanted in self._largest_device_requests])
         self._device_milli = np.array([wanted.milli if wanted else 0 for wanted in self._largest_device_requests])
-        # To add CPUs and devices together, each is measured in units of the average request's use of it.
+        # So that CPUs and devices can be added together, each is divided by the amount that an average request uses.
         cpus = np.array([pool.cpus if pool else 0 for pool in self._largest_pools])
         milli = self._device_counts * self._device_milli
         self._mean_cpus, self._mean_milli = float(self._frequencies @ cpus), float(self._frequencies @ milli)

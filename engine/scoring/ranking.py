@@ -29,6 +29,7 @@ def rng_for(request: Request, seed: int | None, attempt: int) -> random.Random:
 def masked_scores(totals: Vector, fits: Mask) -> Vector:
     """Return a copy of the nodes' total scores, with minus infinity for the nodes that do not fit."""
     count = np.count_nonzero(fits)
+    # Both branches give the same result. Each indexes only the smaller set of rows, which is faster.
     if 2 * count < len(totals):
         scores, rows = np.full(len(totals), -np.inf), fits.nonzero()[0]
         scores[rows] = totals[rows]

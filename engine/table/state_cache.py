@@ -9,7 +9,7 @@ import numpy as np
 from shardsched.engine.columns import Column, Key, LruCache, Mask, Vector
 
 _MAX_CACHED_FUNCTIONS = 256
-_SPARE_STATES = 4096  # Unused states are dropped once there are this many more states than two per node.
+_SPARE_STATES = 4096  # Unused states are dropped when the number of states exceeds twice the node count plus this.
 
 State = TypeVar("State")
 

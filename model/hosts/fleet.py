@@ -139,7 +139,7 @@ class GroupMembers(msgspec.Struct):
 
     @property
     def is_split_by_move(self) -> bool:
-        """True while a move splits the group across hosts. The final host is unknown, so affinity admits no member."""
+        """True while a move splits the group across hosts. Affinity then refuses new members until the move ends."""
         return self.is_moving and len(self.by_host) > 1
 
     def add(self, group: Group, host: str, count: int = 1) -> None:
@@ -216,7 +216,7 @@ ScoreDetails = tuple[int, int, list[tuple[str, float, float, float]], list[tuple
 class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     """A selection for each of a request's instances, in order. It is only a proposal until the ledger commits it.
 
-    `spread_domains` maps the topology key of each hard spread rule, such as `rack`, to the racks that it compares.
+    `spread_domains` maps the topology key of each hard spread rule, such as `rack`, to the domains that it compares.
     """
 
     request: Request

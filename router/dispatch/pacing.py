@@ -9,7 +9,7 @@ import time
 
 _GAP_SECONDS = 0.015
 _MAX_DELAY_SECONDS = 2.0
-_FAST_FAILURE_SECONDS = 0.1  # A call that failed this fast did not wait for the shard with the others.
+_FAST_FAILURE_SECONDS = 0.1  # A call that fails this fast is not one of those that piled up waiting for the shard.
 
 
 class ReplyPacer:

@@ -1,4 +1,4 @@
-"""The unit of work that a caller's thread hands to a shard's queue."""
+"""A batch of requests that a caller's thread hands to the dispatcher, to be sent to one of a shard's workers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

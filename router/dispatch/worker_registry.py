@@ -29,9 +29,10 @@ class WorkerRegistry:
         self._read_started_at = self._outage_at = -math.inf
 
     def refresh(self, needed_shards: Collection[str] = ()) -> None:
-        """Reread the live workers. A caller reuses any read that started after the caller arrived."""
+        """Reread the live workers and the cancelled calls. Concurrent callers may share one read."""
         arrived_at = time.monotonic()
         with self._lock:
+            # A read that began after this call did is reused if it failed, or if it found a worker for each shard.
             if self._read_started_at > arrived_at and (self.last_error or all(map(self.live_workers, needed_shards))):
                 return
             self._read_started_at = time.monotonic()
@@ -48,6 +49,7 @@ class WorkerRegistry:
                     LOG.warning("Cannot read which workers are alive: %s", error)
                 self.last_error, self._outage_at = str(error), time.monotonic()
                 return
+            # A slow read counts as an outage, because workers may have been unable to renew their registrations.
             if time.monotonic() - self._read_started_at > REGISTRATION_SECONDS / 2:
                 self._outage_at = time.monotonic()
             by_shard: dict[str, list[LiveWorker]] = {}

@@ -1,4 +1,4 @@
-"""Translates the NUMA topology and PCI requests of a RequestSpec into a `Guest`."""
+"""Translates the NUMA topology and PCI requests of a RequestSpec into a `Guest`, the engine's form of those needs."""
 
 from collections.abc import Mapping
 
@@ -48,6 +48,7 @@ def _cell(cell: NumaCell, release: CloudRelease) -> GuestCell:
         dedicated if is_pinned else None,
         cell.cpu_thread_policy,
         cell.pagesize,
+        # Older releases check a pinned guest against the cell's total free memory, not its free pages of one size.
         needs_free_memory=is_pinned and not release.has(BehaviorChange.PINNED_GUESTS_NEED_FREE_PAGES),
     )
 

@@ -56,8 +56,8 @@ class AbandonedCalls:
         age = context.seconds_since_api_request()
         if age is not None and abs(age) < min(_RECENT_SECONDS, timeout / 2):
             return None
-        # The heartbeat restarts the caller's timeout. It is sent before the checks, so that a caller that they find
-        # still waiting cannot time out right after them.
+        # The heartbeat restarts the caller's timeout. Send it first, or else the caller could time out just after the
+        # checks below have found it still waiting.
         caller.send_heartbeat()
         try:
             return self._proof_in_nova(context.request_id, instances) or self._proof_in_broker(caller, timeout)

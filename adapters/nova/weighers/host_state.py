@@ -22,7 +22,7 @@ class IoOpsWeigher(NovaWeigher):
     """Weighs hosts by the number of builds, moves and snapshots in progress."""
 
     multiplier_option = "io_ops_weight_multiplier"
-    options = (Option(multiplier_option, float, -1.0, "The weight of a host's I/O load. Below 0 avoids busy hosts."),)
+    options = (Option(multiplier_option, float, -1.0, "The weight of I/O load. Negative values avoid busy hosts."),)
     minval = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:

@@ -183,7 +183,7 @@ def _walk(text: str, start: int) -> Iterator[tuple[list[str | int], int, str]]:
             yield path, key_offset or match.start(), token
             key_offset = None
             if token in ("{", "["):
-                path.append(-1)  # The first item raises this to the index 0, or the first key replaces it.
+                path.append(-1)  # A list's first item increments this to 0. An object's first key replaces it.
                 in_object.append(token == "{")
         if not path:
             return

@@ -38,7 +38,7 @@ def draw_ticket(screen: Screen, ticket: Ticket, queried_name: str) -> None:
 
 
 def draw_queue_wait(screen: Screen, ticket: Ticket, queried_name: str) -> None:
-    gang = f", in the gang {ticket.gang.name} of {ticket.gang.size}" if ticket.gang else ""
+    gang = f", in the gang {ticket.gang.name} of {plural(ticket.gang.size, 'member')}" if ticket.gang else ""
     wait = f"{'has waited' if ticket.status.is_open else 'waited'} {_format_duration(ticket.wait_seconds)}"
     submission = f"{format_time(ticket.submitted_at or 0)} with priority {ticket.priority}{gang}"
     screen.field("Queued", f"at {submission}; {wait}, over {plural(ticket.attempts, 'attempt')}")

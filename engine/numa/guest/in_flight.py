@@ -59,7 +59,7 @@ def _guests_that_fit(report: HostNumaReport, pending: PendingGuests) -> list[Gue
 def _arrival_orders(guests: Sequence[Guest]) -> Iterable[Sequence[Guest]]:
     """Return the arrival orders to check, starting with the given order.
 
-    For a few guests, every permutation is checked. For more, each distinct guest is tried first and last.
+    A few guests are checked in every order. With more, each distinct guest is put first in one order, last in another.
     """
     if len(guests) <= _MAX_GUESTS_FOR_ALL_ORDERS:
         return dict.fromkeys(permutations(guests))

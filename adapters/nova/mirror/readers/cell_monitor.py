@@ -69,6 +69,7 @@ class CellMonitor:
         timeout = _DEAD_CELL_TIMEOUT_SECONDS if self.error and not self._last_read_succeeded else CELL_TIMEOUT_SECONDS
         if self._connected.wait(max(0, self._started_at + timeout - time.monotonic())):
             timeout = _FIRST_PASS_TIMEOUT_SECONDS if is_first_pass else timeout
+            # `exception` waits for the read to end, without raising the read's error.
             with contextlib.suppress(TimeoutError):
                 self._pending.exception(max(0, self._started_at + timeout - time.monotonic()))
         if not self._pending.done():

@@ -33,7 +33,7 @@ def build_states(caches: HostAttributeCaches, hosts: Sequence[NodeInfo], resourc
 
     def read(host: NodeInfo, attribute: str) -> Attributes:
         cache = caches.cache_for(attribute)
-        # A class that reads an attribute of one host will read it for the other hosts too, so it is loaded for all.
+        # A filter or weigher reads the same attribute of every host, so the first read loads it for all hosts.
         if cache not in refreshed:
             cache.refresh(hosts)
             refreshed.add(cache)
