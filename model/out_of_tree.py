@@ -29,7 +29,7 @@ class OutOfTreeSettings:
         False means that the name is certainly a mistake. True is not certain, because only loading the classes shows
         what a function in `available_filters` returns, or what a fork of Nova has added.
         """
-        if self.python:
+        if self.python:  # That Python may have a fork of Nova, with any classes.
             return True
         if "." in name:
             return not name.startswith("nova.")
@@ -46,5 +46,5 @@ class OutOfTreeClasses:
     filters: tuple[str, ...]  # Class names.
     weighers: tuple[str, ...]  # Dotted paths.
     built_in: tuple[str, ...]  # The shard's other enabled filters, which shardsched runs itself.
-    # True if aggregate metadata set `weighers`. A path must then name a class, and not a function to call.
+    # True if `weighers` comes from aggregate metadata. A path must then name a class, and not a function to call.
     has_weighers_from_metadata: bool

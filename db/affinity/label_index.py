@@ -1,9 +1,10 @@
 """The index from labels to claims, and the locks on labels.
 
 Each claim refers to a `LabelSet` (the instance's labels and anti-affinity terms), which is a row of the table `kinds`.
-The table `kind_tags` indexes the label sets by tag, which is a digest of a relation and a label. A label set has a
-"has" tag for each of its own labels, and a "shuns" tag for a label that each of its anti-affinity terms selects. A
-lookup of the instances that a term matches, or of the terms that match an instance, thus reads only likely matches.
+The table `kind_tags` indexes the label sets by tag. A tag is a digest of a label and a relation, "has" or "shuns". A
+label set gets a "has" tag for each of its own labels. For each anti-affinity term, it gets a "shuns" tag for a label
+that the term selects. A lookup of the instances that a term matches, or of the terms that match an instance, thus
+reads only likely matches. The lock rows are in the table `scopes`.
 
 An instance matches a term's selector only if it meets every requirement. Any one requirement is therefore enough to
 search by, index or lock the term. The rarest one is used, and two processes need not choose the same one.
@@ -63,9 +64,9 @@ def key_of(request: Request) -> str | None:
 
 def lock_and_index(connection: sa.Connection, requests: Iterable[Request], shard: str | None) -> None:
     """Lock the requests' labels and cross-shard terms, and index their label sets. `shard` is None for adoption."""
-    dependent = [request for request in requests if dependencies_of(request).need_domains]
-    label_sets = {label_set for request in dependent if (label_set := topology_counts.label_set_of(request))}
-    terms = {term for request in dependent for term in dependencies_of(request).locked_terms}
+    requests = [request for request in requests if dependencies_of(request).need_domains]
+    label_sets = {label_set for request in requests if (label_set := topology_counts.label_set_of(request))}
+    terms = {term for request in requests for term in dependencies_of(request).locked_terms}
     cross_shard_terms = terms if shard else set()
     if label_sets or cross_shard_terms:
         own_tags = {tag for label_set in label_sets for tag in _tags_to_lock(label_set)}
@@ -83,7 +84,7 @@ def find_label_sets(
 
 
 def delete_unused(database: Database) -> None:
-    """Delete every label set that no claim has, in short transactions, because each one blocks claims."""
+    """Delete every label set that no claim has. The transactions are short, because they block new claims."""
     unused = database.read(lambda connection: connection.execute(_UNUSED).all())
     for rows in chunks(unused, _DELETED_AT_ONCE):
         database.write(functools.partial(_delete, unused={key: _decode(text) for key, text in rows}))
@@ -104,7 +105,8 @@ def _lock(connection: sa.Connection, shard: str, own_tags: Set[str], cross_shard
     if children:
         rows = [{"key": child, "parent": tag, "turns": 0} for child, tag in sorted(children.items())]
         upsert(connection, scopes, rows, {"turns": plus_one(scopes.c.turns)})
-    # A child row with a count of 0 was just deleted by the clean-up and created again, so its parent must be locked.
+    # If an `existing` child now has 0 `turns`, the clean-up deleted it and the upsert above created it again. A child
+    # may be created only under its parent's lock, so that lock is taken now.
     # Locking the parent this late breaks the lock order and may deadlock, in which case the transaction is retried.
     counts = dict(rows_among(connection, _LOCK_COUNTS, scopes.c.key, existing))
     groups.lock(connection, {tag_of[child] for child, count in counts.items() if not count})
@@ -175,8 +177,8 @@ def _count_label_sets(
     connection: sa.Connection, terms: Iterable[AffinityTerm], new: Iterable[LabelSet], relations: Sequence[str]
 ) -> Counter[LabelIndexKey]:
     """Count the stored and `new` label sets by index key, for the terms that have several requirements."""
-    with_choice = (choices for choices in map(index_keys_by_requirement, terms) if len(choices) > 1)
-    if not (keys := {key for choices in with_choice for choice in choices for key in choice}):
+    keys_by_term = (requirements for requirements in map(index_keys_by_requirement, terms) if len(requirements) > 1)
+    if not (keys := {key for requirements in keys_by_term for requirement in requirements for key in requirement}):
         return Counter()
     counts = Counter(key for label_set in new for key in index_keys_of_labels(label_set))
     key_of_tag = {_tag_key(relation, key): key for key in keys for relation in relations}

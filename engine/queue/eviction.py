@@ -22,7 +22,7 @@ from shardsched.model.labels.relations import has_relations
 from shardsched.model.requests.request import Request
 
 NO_VICTIMS = "This shard has no preemptible instances of a lower priority whose removal would make room"
-CUT_OFF = "The search for instances to preempt was cut off at its limit, so some might still make room"
+CUT_OFF = "The search for instances to preempt was cut off at its limit, so preemption might still make room"
 
 # Asking the plugins for one instance's victims takes about as long as this many searches for a host.
 _WORK_PER_INSTANCE = 10
@@ -55,7 +55,7 @@ class EvictionPlanner:
             return choice
         self._occupancy.preempt(choice.victims)
         victims = [placed for occupant in choice.victims for placed in occupant.instances]
-        return Eviction(choice.plans, victims, _nodes_with_capacity(self._planner.hosts, choice.plans, victims))
+        return Eviction(choice.plans, victims, _nodes_to_reserve(self._planner.hosts, choice.plans, victims))
 
     def _choose(self, trials: VictimTrials, priority: int) -> VictimChoice | str:
         plugins, requests = self._planner.preemption_plugins, trials.requests
@@ -78,7 +78,7 @@ class EvictionPlanner:
             highest_victim_priority = cost_of(choice.victims)[0] if choice else math.inf
             choice = search.find(below_level=highest_victim_priority) or choice
         if choice:
-            return trials.spare_each(choice)
+            return trials.spare_each(choice)  # Drop the victims that the requests can do without.
         if not may_search_shard:
             return _describe_no_choice(plugins)
         return CUT_OFF if search.is_cut_off or trials.is_cut_off else NO_VICTIMS
@@ -88,11 +88,11 @@ def _describe_no_choice(plugins: Sequence[object]) -> str:
     return f"{', '.join(map(plugin_name, plugins))} chose no instances to preempt that would make room"
 
 
-def _nodes_with_capacity(hosts: HostTable, plans: Sequence[Plan], victims: Sequence[PlacedInstance]) -> list[int]:
-    """Return the victims' nodes that already have enough free capacity for the plans.
+def _nodes_to_reserve(hosts: HostTable, plans: Sequence[Plan], victims: Sequence[PlacedInstance]) -> list[int]:
+    """Return the nodes to reserve whole: those that have a victim, but already enough free capacity for the plans.
 
-    The victims on these nodes leave for another reason, such as anti-affinity. Reserving amounts alone would not keep
-    other instances off these nodes, so they are reserved whole.
+    Their victims leave to satisfy a rule such as anti-affinity. Reserving amounts alone would not keep other instances
+    off these nodes.
     """
     planned: dict[int, Counter[str]] = {}
     for plan in plans:

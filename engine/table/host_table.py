@@ -24,13 +24,13 @@ from shardsched.model.requests.request import Request
 from shardsched.model.resources import Resource
 
 _MAX_RESOURCE_CLASSES = 64
-# Few `by_state` columns are cached, because placing an instance recomputes its node's row in each of them.
+# Only a few `by_state` columns are cached, because placing an instance recomputes its node's row in each of them.
 _MAX_STATE_COLUMNS = 16
 # A shape is a request without its id and instance names, so each group or label set makes another shape.
 # Each cached shape takes two bytes per node. The limit covers all profiles together.
 _MAX_SHAPES = 2048
 
-# A function that returns how much of a resource may be used, such as `capacity`. Free is this amount minus the usage.
+# A function that returns how much of a resource may be used, such as `capacity`. `free` subtracts the usage from it.
 Ceiling = Callable[[Resource], float]
 
 
@@ -123,7 +123,7 @@ class HostTable(NodeTable):
         if (columns := self._free_columns.get(resource_class)) is None:
             if len(self._free_columns) == _MAX_RESOURCE_CLASSES:
                 self._free_columns.popitem()
-                # `add` sees a change in a free amount only while the resource class has a column.
+                # `add` no longer tracks the evicted class's free amounts, so results that used them must expire.
                 self.fit_version.increment()
             columns = self._free_columns[resource_class] = {}
         if (column := columns.get((ceiling, reported))) is None:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 SMALL_PAGES: Final = -1
 LARGE_PAGES: Final = -2
 ANY_PAGES: Final = -3
-# The tag of a PCI pool that has the uuid of its resource provider, if Placement tracks the devices.
+# If Placement tracks a PCI pool's devices, this tag holds the uuid of the pool's resource provider.
 PROVIDER_TAG: Final = "rp_uuid"
 
 Tags = tuple[tuple[str, str | None], ...]

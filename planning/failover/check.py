@@ -71,24 +71,24 @@ class FailoverCheck:
 
         `report_progress` gets the number of instances checked since its last call. The total is `count_instances`.
         """
-        on_hosts = [running for host in hosts for running in self._instances_on[host]]
+        all_instances = [running for host in hosts for running in self._instances_on[host]]
         # An instance of a daemon set belongs to its host, so it needs no new host.
-        lost = [running for running in on_hosts if not running.instance.startswith(INSTANCE_PREFIX)]
+        lost = [running for running in all_instances if not running.instance.startswith(INSTANCE_PREFIX)]
         lost.sort(key=_largest_first)
         # In a full fleet, most instances fit on no other host even before the loss, so they are stranded without a
         # trial placement. This shortcut is only for a single host. For a larger domain, a trial gives a better reason.
         prechecked = lost if len(hosts) == 1 else []
-        refused_now = {running.instance: self._node_counter.fitting_nodes(running).refusals for running in prechecked}
-        causes = {instance: _cause_of(refusals) for instance, refusals in refused_now.items() if refusals}
+        refusals_of = {running.instance: self._node_counter.fitting_nodes(running).refusals for running in prechecked}
+        causes = {instance: _cause_of(refusals) for instance, refusals in refusals_of.items() if refusals}
         to_place = [running for running in lost if running.instance not in causes]
         # An instance is sure to be placed if it fits on more hosts than can become unusable: the lost hosts, and one
         # host for each instance that is placed before it. Such instances need no trial if they are at the end of the
         # list, where they take no room from the others.
         while to_place and self._is_sure_to_fit(to_place[-1], len(hosts) + len(to_place) - 1):
             to_place.pop()
-        report_progress(len(on_hosts) - len(to_place))
+        report_progress(len(all_instances) - len(to_place))
         if to_place:
-            causes |= self._run_trial(hosts, on_hosts, to_place, report_progress)
+            causes |= self._run_trial(hosts, all_instances, to_place, report_progress)
         stranded = [
             StrandedInstance(running.instance, running.name, running.host, *causes[running.instance])
             for running in lost
@@ -98,13 +98,14 @@ class FailoverCheck:
         limited_by = next(iter(ran_out), None)
         return Failover(domain, len(hosts), len(lost), len(stranded), limited_by, ran_out, tuple(stranded))
 
-    def _is_sure_to_fit(self, running: RunningInstance, unusable_hosts: int) -> bool:
-        return self._node_counter.fitting_nodes(running).at_least > unusable_hosts * self._node_counter.nodes_per_host
+    def _is_sure_to_fit(self, running: RunningInstance, unusable_host_count: int) -> bool:
+        counter = self._node_counter
+        return counter.fitting_nodes(running).at_least > unusable_host_count * counter.max_nodes_per_host
 
     def _run_trial(
         self,
         hosts: Sequence[str],
-        on_hosts: Sequence[RunningInstance],
+        all_instances: Sequence[RunningInstance],
         to_place: Sequence[RunningInstance],
         report_progress: Callable[[int], None],
     ) -> dict[str, _StrandingCause]:
@@ -113,7 +114,7 @@ class FailoverCheck:
         cause_by_request: dict[tuple[int, str], _StrandingCause] = {}
         with self._scheduler.trial():
             self._scheduler.disable(hosts)
-            for running in on_hosts:
+            for running in all_instances:
                 if isinstance(running.request, Request) and not _is_bound_to_host(running.request):
                     self._scheduler.stop_counting(running.request, running.host)
             for running in to_place:
@@ -129,7 +130,7 @@ class FailoverCheck:
         return causes
 
     def _place(self, running: RunningInstance) -> _StrandingCause | None:
-        if isinstance(running.request, str):
+        if isinstance(running.request, str):  # The text says why no request could be built.
             return _StrandingCause(_NO_REQUEST, running.request)
         outcome = self._scheduler.place(running.evacuation_request())
         return None if isinstance(outcome, Plan) else _cause_of(outcome)
@@ -164,7 +165,7 @@ def _depends_on_others(running: RunningInstance) -> bool:
 
 
 def _cause_of(refusals: Sequence[NoFit]) -> _StrandingCause:
-    """Return the step that removed the last hosts, in the first shard that still had enabled hosts."""
+    """Return why the shards refused. `limited_by` is the last filter step of the first shard with enabled hosts."""
     no_host_steps = ("shard", ComputeFilter.name)  # A shard with no enabled host refuses at one of these.
     if refusals_with_hosts := [no_fit for no_fit in refusals if no_fit.funnel[-1].step not in no_host_steps]:
         reasons = (f"in the shard {refusal.shard}, {refusal.reason}" for refusal in refusals_with_hosts)

@@ -41,7 +41,7 @@ class FittingNodeCounter:
 
     def __init__(self, scheduler: DryRunScheduler) -> None:
         self._scheduler = scheduler
-        self.nodes_per_host = max(map(len, scheduler.nodes_of.values()), default=1)
+        self.max_nodes_per_host = max(map(len, scheduler.nodes_of.values()), default=1)
         self._by_request: dict[tuple[int, str], FittingNodes] = {}
         self._by_shape: dict[tuple[bytes, str | None, tuple[str, ...]], FittingNodes] = {}
 
@@ -53,7 +53,7 @@ class FittingNodeCounter:
 
     def _count(self, running: RunningInstance) -> FittingNodes:
         routed, shards = self._scheduler.route(running.evacuation_request())
-        if (excluded_hosts := self._count_excluded_hosts(routed)) is None:
+        if (excluded_count := self._count_excluded_hosts(routed)) is None:
             return _UNKNOWN
         # A shape is a request without its id and instance names. Once their group, labels and project are removed, most
         # requests have one of a few shapes, so they can share a count.
@@ -63,7 +63,7 @@ class FittingNodeCounter:
         if (key := (simplified.shape, simplified.overrides.unrouted_shard, shards)) not in self._by_shape:
             self._by_shape[key] = self._count_without_instance_rules(simplified, shards)
         node_count, refusals = self._by_shape[key]
-        return FittingNodes(node_count - excluded_hosts * self.nodes_per_host, refusals)
+        return FittingNodes(node_count - excluded_count * self.max_nodes_per_host, refusals)
 
     def _count_without_instance_rules(self, request: Request, shards: Sequence[str]) -> FittingNodes:
         # With a rule that counts by domain, a sharing provider or an external plugin, a placement on one node may
@@ -72,8 +72,8 @@ class FittingNodeCounter:
             return _UNKNOWN
         if not self._scheduler.simplifier.has_only_built_in_plugins(request, shards):
             return _UNKNOWN
-        if nodes := self._scheduler.count_passing_nodes(request, shards):
-            return FittingNodes(nodes)
+        if node_count := self._scheduler.count_passing_nodes(request, shards):
+            return FittingNodes(node_count)
         with self._scheduler.trial():
             outcome = self._scheduler.place_in(request, shards)
         return _UNKNOWN if isinstance(outcome, Plan) else FittingNodes(0, outcome)

@@ -1,4 +1,4 @@
-"""Defines the use of resources that levelling evens out, and computes that use from allocations."""
+"""The input of levelling (`rebalance --level`): how much of each resource each host and each instance uses."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 from shardsched.planning.rebalance.planned_fleet import PlannedFleet
 
 _LEVELLED_CLASSES: Final[tuple[str, ...]] = ("VCPU", "PCPU", "MEMORY_MB")
-# Use with a normal distribution is this many standard deviations above its mean for 1% of the time.
+# The 99th percentile of a normal distribution is this many standard deviations above its mean.
 _HIGH_PEAK_DEVIATIONS: Final = 2.33
 
 # Amounts by the name of a resource. Any names and units will do, but hosts and instances must use the same ones.
@@ -20,7 +20,7 @@ class HostUse(NamedTuple):
     # The fraction of capacity at which each resource counts as hot. If a resource has a limit, levelling lowers it only
     # while it is hot, and no move may make it hot.
     limits: Amounts = {}
-    variances: Amounts = {}  # Of the resources whose use varies. For those, `used` is the mean.
+    variances: Amounts = {}  # The variance of each resource whose use varies. Its `used` is then the mean.
 
 
 class FleetUse(NamedTuple):
@@ -33,7 +33,7 @@ class FleetUse(NamedTuple):
 
 
 def high_peak(mean: float, variance: float) -> float:
-    """Return the use that is exceeded for about 1% of the time. Levelling relieves a host if this is at its limit."""
+    """Return the 99th percentile of the use. A host's resource is hot if this reaches the resource's limit."""
     return mean + _HIGH_PEAK_DEVIATIONS * math.sqrt(variance)
 
 

@@ -61,10 +61,10 @@ def find_open_shards(aggregates: Sequence[Aggregate], routes: Sequence[Route], s
         limits_by_host = {
             host: _limits_of(by_host[host], stock) for host in sorted(by_host) if shard in shards_of[host]
         }
-        too_wide = {
+        loose_limits = {
             host_limits for host_limits in set(limits_by_host.values()) if not _admits_only(shard, host_limits, routes)
         }
-        open_hosts = tuple(host for host, host_limits in limits_by_host.items() if host_limits in too_wide)
+        open_hosts = tuple(host for host, host_limits in limits_by_host.items() if host_limits in loose_limits)
         shared_hosts = tuple(host for host in limits_by_host if len(shards_of[host]) > 1)
         # The default shard also has every host that is in no aggregate, and such a host has no limits.
         admits_others = bool(open_hosts) or (shard == DEFAULT_SHARD and not _admits_only(shard, StockLimits(), routes))

@@ -201,7 +201,7 @@ def test_a_refusal_says_whether_the_search_for_victims_was_complete(make):
     apart = request("a", "b", "c", vcpu=4, priority=9, **group("anti-affinity", "zone"))
     too_many = request(*(f"vm-{n}" for n in range(39)), vcpu=4, priority=9)
     cut_off, complete = submit(cloud, apart, too_many)
-    assert cut_off.message.endswith("was cut off at its limit, so some might still make room")
+    assert cut_off.message.endswith("was cut off at its limit, so preemption might still make room")
     assert complete.message.endswith(
         "This shard has no preemptible instances of a lower priority whose removal would make room"
     )
