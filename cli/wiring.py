@@ -55,7 +55,7 @@ def warn_of_dead_cells(mirror: MirrorStatus) -> None:
 
 def _warn_of_stale_mirror(ledger: Ledger) -> None:
     mirror = ledger.mirror.status()
-    # A configuration that names only the ledger does not select Nova mode, but the ledger may still be a mirror.
+    # The ledger may be a mirror even if `nova_mode` is false, because this command may have been run without nova.conf.
     if ledger.nova_mode or mirror.last_started_pass:
         if mirror.is_stale:
             messages.warn(mirror.stale_message)
@@ -66,8 +66,8 @@ def _warn_of_stale_mirror(ledger: Ledger) -> None:
 def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
     """Open the ledger to change the inventory.
 
-    Without a broker no service reacts to the change, so this function then places the daemon sets' missing instances
-    and the queued requests.
+    Without a broker, no service reacts to the change. In that case this function places the daemon sets' missing
+    instances and the queued requests itself, after the `with` block.
     """
     with open_ledger(settings, warn_if_stale=False) as ledger:
         yield ledger
@@ -134,7 +134,7 @@ def _open_local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]
 
 
 def _run_queue(settings: Settings, ledger: Ledger, router: "Router") -> None:
-    """Try to place the queued requests. An error is only a warning, because the command's own work is done."""
+    """Try to place the queued requests. An error is printed as a warning, because the command's own work is done."""
     try:
         if ledger.queue.has_open():
             from shardsched.router.queue.runner import QueueRunner

@@ -67,11 +67,11 @@ def find_problems(sections: Sections) -> Iterator[Problem]:
         if not (section.values.get(key) or is_invalid or uses_auth_section):
             message = f"[api_database] enables Nova mode, which requires [{name}] {key}: {description}"
             yield sections["api_database"].locations["connection"].error(message)
-    ledger = sections["shardsched_database"]
+    own_section = sections["shardsched_database"]
     for name in ("api_database", "database", "placement_database"):
-        if (url := sections[name].values.get("connection")) and url == ledger.values.get("connection"):
+        if (url := sections[name].values.get("connection")) and url == own_section.values.get("connection"):
             message = f"[shardsched_database] connection is the same as in [{name}]"
-            yield ledger.locations["connection"].error(f"{message}; shardsched needs a database of its own")
+            yield own_section.locations["connection"].error(f"{message}; shardsched needs a database of its own")
     if sections["DEFAULT"].values.get("config_source"):
         message = "shardsched does not read config_source; copy any scheduler options from there into its own file"
         yield sections["DEFAULT"].locations["config_source"].warning(message)
@@ -84,7 +84,7 @@ def find_problems(sections: Sections) -> Iterator[Problem]:
 
 
 def find_unused_databases(sections: Sections) -> Iterator[Problem]:
-    """Report database sections that need Nova mode, so that a forgotten nova.conf cannot start an empty scheduler."""
+    """Report the sections that only Nova mode uses. Outside it, they suggest that nova.conf was left out by mistake."""
     for name in ("shardsched_database", "placement_database"):
         if sections[name].values.get("connection"):
             message = f"[{name}] is used only in Nova mode; pass nova.conf too, which sets [api_database] connection"

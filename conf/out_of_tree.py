@@ -28,7 +28,7 @@ def build_settings(sections: Sections, blocks: Sequence[Block], nova_files: Coll
 
 
 def find_unknown_classes(sections: Sections, settings: OutOfTreeSettings) -> Iterator[Problem]:
-    """Report the filter and weigher names that are not built in, and that `settings.may_provide` rules out.
+    """Report the filter and weigher names that are not built in and cannot be out-of-tree classes either.
 
     These names were accepted when each option was parsed, because `available_filters` was not yet known.
     """

@@ -40,7 +40,7 @@ from shardsched.model.plugins import Rules
 from shardsched.model.requests.overrides import Waiver
 from shardsched.model.requests.request import Request, cached_per_request
 
-# A shape is a request as JSON, without its id and instance names. Requests with the same shape share cached work.
+# A shape is a request as JSON, without its id and instance names. The constraints that apply are cached by shape.
 _MAX_CACHED_SHAPES = 4096
 _MAX_CACHED_SHAPE_BYTES = 4096
 
@@ -59,8 +59,8 @@ class ConstraintRegistry:
         self.weighers = weighers
         self._all, self._eligibility = (*eligibility, *fit), frozenset(eligibility)
         self._by_shape: dict[tuple[bytes, frozenset[Waiver]], _ByMethod] = {}
-        # Many shapes have the same constraints, such as those that differ only in their amounts or their labels.
-        self._select = functools.lru_cache(_MAX_CACHED_SHAPES)(self._group_by_method)
+        # Shapes that differ only in their amounts or labels have the same constraints, and so share one result.
+        self._cached_group_by_method = functools.lru_cache(_MAX_CACHED_SHAPES)(self._group_by_method)
         self._by_method = {
             method: [constraint for constraint in self._all if getattr(type(constraint), method) is not default]
             for method, default in vars(Constraint).items()
@@ -102,7 +102,7 @@ class ConstraintRegistry:
         return [each for constraint in constraints for each in constraint.request_filters(hosts, request, rules)]
 
     def colocations(self, hosts: HostTable, request: Request) -> dict[str, str]:
-        """Return the topology keys whose value all of the request's instances must share, each with a filter's name."""
+        """Map each topology key whose value the request's instances must share to the filter that a refusal names."""
         # If two constraints name one key, the earlier constraint's filter name is kept.
         constraints = reversed(self._applicable_by_method(request)["colocations"])
         return {
@@ -153,7 +153,8 @@ class ConstraintRegistry:
         """Return the constraints that apply to the request, by method name. Identical requests share the result."""
         key = (request.shape, request.waivers)
         if (selected := self._by_shape.get(key)) is None:
-            selected = self._select(tuple([each for each in self._all if each.applies(request)]), request.waivers)
+            applying = tuple([each for each in self._all if each.applies(request)])
+            selected = self._cached_group_by_method(applying, request.waivers)
             if len(self._by_shape) >= _MAX_CACHED_SHAPES:
                 self._by_shape.clear()
             if len(request.shape) <= _MAX_CACHED_SHAPE_BYTES:

@@ -42,7 +42,7 @@ class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
     # The remaining fields are set on the claim for the destination of a change.
     digest: str = ""  # A digest of the arguments of the call that began the change.
     began_at: float = 0.0
-    growth: dict[str, int] = {}  # The extra amounts that count against the quota.
+    growth: dict[str, int] = {}  # How much a resize adds to each resource. These amounts count against the quota.
     charge: str | None = None  # The amounts, as JSON, that the claim will take from its node once it is confirmed.
     # The instance's final claims, as JSON. They are written once the permit and bind plugins have succeeded.
     deferred_claims: str | None = msgspec.field(default=None, name="deferred")
@@ -59,7 +59,7 @@ decode_ids = msgspec.json.Decoder(list[int]).decode
 decode_names = msgspec.json.Decoder(tuple[str, ...]).decode
 
 # Many hosts and requests have identical JSON, so caching saves time and memory. Callers must not modify the results.
-# Every claim decodes its node's resources, so that cache is large enough for a shard in which all hosts differ.
+# Every claim calls `decode_resources` for its node, so its cache can hold a whole shard in which all hosts differ.
 decode_resources = functools.lru_cache(maxsize=16_384)(msgspec.json.Decoder(Mapping[str, Resource]).decode)
 decode_amounts = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(Mapping[str, int]).decode)
 decode_attributes = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(NodeAttributes).decode)

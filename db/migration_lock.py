@@ -39,7 +39,8 @@ def migration_lock(database: Database, connection: sa.Connection) -> Iterator[No
         with _lease(database):
             yield
     else:
-        # A named lock outlasts transactions, so a frozen process loses it only when the server closes the connection.
+        # A named lock outlasts transactions. `wait_timeout` makes the server close the connection of a frozen process,
+        # which is the only way to free its lock.
         usual_timeout = connection.exec_driver_sql("SELECT @@wait_timeout").scalar_one()
         connection.exec_driver_sql(f"SET SESSION wait_timeout = {LONG_IDLE_SECONDS}")
         try:

@@ -27,7 +27,7 @@ class Release(NamedTuple):
     series: str  # OpenStack's name for the release.
     service_version: int  # What its services write to `services.version`.
     changes: tuple[BehaviorChange, ...] = ()
-    # The next two fields identify a release that has the same service version as the release before it.
+    # If a release has the same service version as the release before it, the next two fields tell the two apart.
     image_properties_version: tuple[int, ...] = ()  # The version of ImageMetaProps in the RequestSpecs that it stores.
     new_trait: str | None = None  # A standard trait that Placement must have from this release on.
 

@@ -120,24 +120,24 @@ class MirrorState:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        # Callers share a failed read too. With a plain lock, each would wait for the timeouts of all those before it.
+        # Concurrent callers share one read, even if it fails. With a lock, each would time out after the one before it.
         self._refresh_cache = Coalescer(self._read_unless_cached)
         self._cached: tuple[float, MirrorStatus] | None = None
 
     def status(self) -> MirrorStatus:
         row = self._database.read(lambda connection: connection.execute(_STATUS).one_or_none())
         if row is None or row.fleet_version is None:
-            raise Unreachable(f"the database {self._database.location} has lost its rows")
+            raise Unreachable(f"the database {self._database.location} has lost the rows that `db sync` created")
         findings = msgspec.json.decode(row.findings, type=SyncFindings)
         age = row.now - row.fresh_at if row.finished else None
         passes = (row.begun, row.finished, row.wanted, row.finished_full, row.wanted_full)
         return MirrorStatus(row.expires_at > row.now, age, row.trouble, findings, row.fleet_version, *passes)
 
     def requested_passes(self) -> RequestedPasses:
-        """Return the pending requests. The sync calls this very often, so it reads much less than `status` does."""
+        """Return which passes are requested. The sync calls this very often, so it reads much less than `status`."""
         rows = self._database.read(lambda connection: fetch(connection, _REQUESTED_PASSES.bind(connection.dialect)))
         if not rows:
-            raise Unreachable(f"the database {self._database.location} has lost its rows")
+            raise Unreachable(f"the database {self._database.location} has lost the rows that `db sync` created")
         return RequestedPasses(*map(bool, rows[0]))
 
     def cached_status(self, max_age: float) -> MirrorStatus:
@@ -201,7 +201,7 @@ class MirrorState:
         return self._database.read(work)
 
     def write(self, sync_pass: SyncPass, work: Callable[[sa.Connection], T]) -> T:
-        """Run a transaction that commits only if this process is still the leader, even if the process was frozen."""
+        """Run a transaction that commits only if this process is still the leader at the moment of the commit."""
 
         def fenced(connection: sa.Connection) -> T:
             result = work(connection)

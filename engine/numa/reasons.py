@@ -34,7 +34,7 @@ def shortage(state: HostNumaState | None, demand: NumaDemand) -> str:
     if not reasons:
         return _shared_set_shortage(state, demand)
     unlisted = len(reasons) - _MAX_NODES_LISTED
-    more = f", and is short on {unlisted} more NUMA nodes" if unlisted > 0 else ""
+    more = f", and has shortages on {unlisted} more NUMA nodes" if unlisted > 0 else ""
     return f"has {', and '.join(reasons[:_MAX_NODES_LISTED])}{more}"
 
 
@@ -95,7 +95,7 @@ def _node_shortages(state: HostNumaState, demand: NumaDemand, node: int) -> Iter
 
 
 def _shared_set_shortage(state: HostNumaState, demand: NumaDemand) -> str:
-    """Explain a failure when no NUMA node is short. Usually the host's unpinned CPUs (the shared set) are too few."""
+    """Explain a failure when no NUMA node lacks anything. Usually the unpinned CPUs (the shared set) are too few."""
     guaranteed = sum(count for _, count in state.shared_cpu_demands(demand.non_pool_vcpus))
     wanted = sum(pool.cpus for pool in demand.pools if pool.type != "system")
     free = {node: (cpus & state.shared_cpus).bit_count() for node, cpus in state.masks.nodes.items()}
@@ -103,7 +103,7 @@ def _shared_set_shortage(state: HostNumaState, demand: NumaDemand) -> str:
         supply = f"has {sum(free.values())} CPUs in its shared set ({_by_node(free)}) and must keep {guaranteed}"
         return f"{supply} for unpinned vCPUs, so it cannot spare the {wanted} that the pools need"
     if guaranteed > sum(free.values()):
-        return f"has {sum(free.values())} of the {guaranteed} shared CPUs that plain VCPU would need ({_by_node(free)})"
+        return f"has {sum(free.values())} of the {guaranteed} shared CPUs that unpinned vCPUs need ({_by_node(free)})"
     return f"has enough for each part of the instance, but not for all at once (free CPUs {_by_node(free)})"
 
 

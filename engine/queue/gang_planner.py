@@ -32,7 +32,7 @@ class GangFailure(NamedTuple):
 
 
 class HostFitsGang(Filter):
-    """Passes the hosts with capacity for all of the gang's instances that must share one host."""
+    """Passes the hosts with free `amounts`, which is the total for the gang's instances that must share one host."""
 
     name = "group"
 
@@ -63,7 +63,7 @@ class GangPlanner:
 
     @property
     def preemption_plugins(self) -> Sequence[MakeRoom]:
-        """The default profile's preemption plugins. A caller must not gain others by naming another profile."""
+        """Always the default profile's plugins, so that a request cannot choose how it preempts by naming a profile."""
         return self._engine_of(None).framework.preemption_plugins
 
     def eligible_nodes(self, request: Request) -> Mask:
@@ -98,7 +98,7 @@ class GangPlanner:
             if not isinstance(outcome, GangFailure):
                 break
             unplaced = {request.id for request in outcome.requests}
-            # Members that found no host go first, or last if their affinity may need another member to be placed.
+            # A member that found no host moves to the front, or to the back if it has affinity to another member.
             others = [request for request in order if request.id not in unplaced]
             ranks = {member.id: 1 if needs_other_member(member, others) else -1 for member in outcome.requests}
             reordered = sorted(order, key=lambda member: ranks.get(member.id, 0))
@@ -156,13 +156,13 @@ class GangPlanner:
         fitting_counts = count_fitting(hosts, hosts.free, request.resources)[eligible]
         if fitting_counts.sum() < instance_count:
             return RequeueOn.FREE_CAPACITY, True
-        # Enough capacity is free, so another rule refused the request. A plugin's answer or a host's late report can
-        # change without any claim or release, so in those cases only a timed retry helps.
+        # Enough capacity is free, so another rule refused the request. A plugin may change its answer, or a silent host
+        # may report again, without any claim or release. In those cases only a timed retry helps.
         framework = self.engine(request).framework
         asks_plugins = framework.pre_filters or framework.advisors or framework.driver
         has_external_cause = asks_plugins or not hosts.recently_reported().all()
         has_affinity = bool(request.group and request.group.policy == "affinity")
-        # Reserving capacity may help if the request needs certain hosts, if some eligible host is full, or if a host's
+        # Reserving capacity may help if affinity limits the hosts, if some eligible host is full, or if a host's
         # NUMA layout may be what is in the way.
         could_nominate = has_affinity or not fitting_counts.all() or bool(has_topology(hosts)[eligible].any())
         requeue_on = RequeueOn.BACKOFF if has_external_cause else RequeueOn.ANY_CHANGE

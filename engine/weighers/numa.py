@@ -57,7 +57,7 @@ class TopologyPreferenceWeigher(_TopologyWeigher):
 
 
 class FragmentationWeigher(_TopologyWeigher):
-    """Prefers the hosts where the instance least reduces the capacity that typical requests can use."""
+    """Prefers the hosts that would lose the least usable capacity (free capacity that typical requests can use)."""
 
     multiplier_option = "fragmentation_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "The weight of leaving capacity that typical requests can use."),)
@@ -73,10 +73,10 @@ class FragmentationWeigher(_TopologyWeigher):
             return (state and state.equivalence_key, *free.items()), (state, free)
 
         states = hosts.distinct_states((FragmentationWeigher, pool_sizes), describe)
-        return states.evaluate(request_type, lambda distinct: _usable_change(mix, request_type, distinct), mix)
+        return states.evaluate(request_type, lambda distinct: _usable_capacity_change(mix, request_type, distinct), mix)
 
 
-def _usable_change(mix: MixSnapshot, request_type: RequestType, states: Sequence[StateAndFree]) -> Vector:
+def _usable_capacity_change(mix: MixSnapshot, request_type: RequestType, states: Sequence[StateAndFree]) -> Vector:
     """Return, for each state, how the best layout changes the capacity that typical requests can use."""
     free = mix.amounts([amounts for _, amounts in states])
     states_after_by_host = [_states_after(state, request_type) for state, _ in states]

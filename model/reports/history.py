@@ -47,10 +47,10 @@ class Account(msgspec.Struct, frozen=True):
     """The history record of one answer to a request. `answered_at` is in seconds since the epoch.
 
     `shards` lists the shards that the route allowed, in order. `visits` covers the shards that were tried.
-    `choices` is empty if the request repeats an earlier one, because it then gets the same hosts again.
+    `choices` is empty if the request repeats an earlier one, because it gets the earlier hosts and nothing is chosen.
     `operation` is the command, such as `schedule` or `move`, or `lapse` for an expired lease or move.
     In Nova mode it is Nova's operation, such as `boot` or `evacuate`, or `move` if the kind of move is not known.
-    `ticket` is set for a queued request, which has no `decision` before its first attempt or once it is cancelled.
+    `ticket` is set for a queued request. Its `decision` is None before the first attempt and after a cancellation.
     `source_host` is the host that the instance was on, and `reason` says why the operation was started, if known.
     `cause` is the filter that removed the last hosts, or else the error's code. It is None if the request succeeded.
     """
@@ -84,7 +84,7 @@ class Operation(NamedTuple):
 
 
 class HistoryFilter(NamedTuple):
-    """Selects records of the history. Times are seconds since the epoch, and an empty set selects every value."""
+    """Selects records of the history. Times are seconds since the epoch. Empty `projects` or `flavors` match all."""
 
     failures_only: bool = False
     since: float = -math.inf

@@ -1,8 +1,8 @@
 """Evens out the use of resources within each shard, by moving instances from the fullest hosts to the emptiest.
 
-A host's level is the fraction of a resource that is in use. Each move lowers the level of one resource on its source,
-and no resource that the instance uses ends up as high as that level on the destination. Repeated runs therefore end,
-and never return to an earlier placement of the instances.
+A host's level is the fraction of a resource that is in use. Each move lowers the level of one resource on its source.
+On the destination, every resource that the instance uses must stay below the level that the source had. Repeated runs
+therefore run out of moves, and never return to an earlier placement of the instances.
 """
 
 import heapq
@@ -23,7 +23,7 @@ from shardsched.planning.rebalance.use import FleetUse
 # The cost of a migration is a fixed part plus a part for copying the instance's memory. The two parts are assumed to be
 # equal for an instance with this much memory.
 _MEMORY_MB_PER_FIXED_COST: Final = 16_384
-# An instance is not worth moving if it uses less than this fraction of the mean use of its host's instances.
+# An instance is not worth moving if it uses less than this fraction of what an average instance on its host uses.
 _MIN_SHARE_OF_MEAN: Final = 0.1
 # The plan gives up on an instance or a destination after the scheduler has refused it this often.
 _MAX_REFUSALS: Final = 3
@@ -44,7 +44,7 @@ class _CandidateMove(NamedTuple):
 
 
 class Leveller:
-    """Chooses levelling moves one at a time, and tries them with the mover in batches."""
+    """Chooses levelling moves one at a time, and passes them in batches to `mover`, which tries to schedule them."""
 
     def __init__(self, mover: Mover, use: FleetUse, options: LevelOptions, must_stay: Collection[str]) -> None:
         min_gap, self._excluded_hosts = options.min_gap, options.excluded_hosts
@@ -55,26 +55,26 @@ class Leveller:
         self._refused: dict[str, list[str]] = {}  # The destinations that the scheduler refused, by instance.
         self._refusals_by_host: Counter[str] = Counter()
         self._refusing_hosts: list[str] = []
-        # The lowest level among the hosts that accept a request, by shard, resource and shape.
-        self._lowest: dict[tuple[str, str, bytes], float] = {}
-        self._shapes: dict[int, bytes] = {}  # The keys are the identities of the fleet's requests.
+        # The lowest level among the hosts that accept a request, by shard, resource and `Request.shape`.
+        self._lowest_levels: dict[tuple[str, str, bytes], float] = {}
+        self._shapes: dict[int, bytes] = {}  # The shape of each request's `general_request`, by `id(request)`.
         for move in mover.moves:
-            self._count(move, 1)
+            self._update_levels(move, 1)
 
-    def run(self, max_moves: int, advance: Callable[[int], None]) -> None:
+    def run(self, max_moves: int, report_progress: Callable[[int], None]) -> None:
         """Repeatedly move an instance off the fullest host of all shards, until no move is worthwhile."""
         heap = [(-self._level(source), source) for source in self._sources()]
         heapq.heapify(heap)
         while heap and len(self._mover.moves) < max_moves:
-            self._try_moves(self._choose_batch(heap, max_moves - len(self._mover.moves), advance))
+            self._try_moves(self._choose_batch(heap, max_moves - len(self._mover.moves), report_progress))
 
     def _choose_batch(
-        self, heap: list[tuple[float, SourceHost]], max_size: int, advance: Callable[[int], None]
+        self, heap: list[tuple[float, SourceHost]], max_size: int, report_progress: Callable[[int], None]
     ) -> list[Move]:
-        """Choose the next moves, and count them as if the scheduler will accept them.
+        """Choose the next moves, and update the hosts' levels as if the scheduler will accept them.
 
-        Each move stays valid if the scheduler refuses the others. No two of them share a host, and only the last may
-        have a disruption budget or a rule on other instances.
+        Each move must stay valid if the scheduler refuses the others. So no two moves share a host, and only the last
+        one's instance may have a disruption budget or an inter-instance rule such as affinity.
         """
         batch: list[Move] = []
         hosts = set[str]()
@@ -86,13 +86,13 @@ class Leveller:
             move = self._best_move(source)
             if batch and not (move and hosts.isdisjoint([move.source, move.destination])):
                 break
-            advance(1)
+            report_progress(1)
             if move is None:
                 heapq.heappop(heap)
                 continue
             batch.append(move)
             hosts.update([move.source, move.destination])
-            self._count(move, 1)
+            self._update_levels(move, 1)
             request = self._fleet.instances[move.instance].request
             if request.budget_key or has_relations(request):
                 break
@@ -116,8 +116,9 @@ class Leveller:
         lowest, count = use.lowest(source.resource), len(self._fleet.instances_on[source.host])
         if not use.resources[source.resource].needs_relief(source.row, lowest):
             return None
-        # The search can end at the first instance whose bound on the gain is too small.
-        bounds = {name: use.max_gain(source, name, lowest, count) / self._cost(name) for name in self._movable(source)}
+        # `bounds` has the most that each instance could gain per cost. Stop once no other instance can beat the best.
+        movable = self._movable_instances(source)
+        bounds = {name: use.max_gain(source, name, lowest, count) / self._cost(name) for name in movable}
         for instance in sorted(bounds, key=lambda name: (-bounds[name], name)):
             if bounds[instance] <= (best.gain_per_cost if best else 0):
                 break
@@ -126,15 +127,15 @@ class Leveller:
                 best = candidate
         return best
 
-    def _movable(self, source: SourceHost) -> Iterator[str]:
+    def _movable_instances(self, source: SourceHost) -> Iterator[str]:
         fleet, use = self._fleet, self._shards[self._fleet.shard_of[source.host]]
         instances = fleet.instances_on[source.host]
         for name in instances:
             placed, relief = fleet.instances[name], use.relief(source, name)
             if relief <= _MIN_SHARE_OF_MEAN * use.level(source) / len(instances):
                 continue
-            is_free = placed.is_final and name not in self._must_stay and not fleet.asked_for_host(placed)
-            if is_free and not self._mover.disruptions_allowed.broken_by([placed.request]):
+            may_move = placed.is_final and name not in self._must_stay and not fleet.asked_for_host(placed)
+            if may_move and not self._mover.disruptions_allowed.broken_by([placed.request]):
                 yield name
 
     def _cost(self, instance: str) -> float:
@@ -155,8 +156,8 @@ class Leveller:
         if nodes.any():
             row = int(np.where(nodes, preferences, -math.inf).argmax())
             return _CandidateMove(gains.item(row) / self._cost(instance), instance, row)
-        # The hosts that were lowest may have filled up since that was computed.
-        del self._lowest[self._lowest_key(source, instance)]
+        # Drop the cached lowest level, because the hosts that had it may have filled up since.
+        del self._lowest_levels[self._lowest_key(source, instance)]
         return None
 
     def _lowest_destination_level(self, source: SourceHost, instance: str) -> float:
@@ -165,11 +166,11 @@ class Leveller:
         Only hosts that accept the request count, so that an empty host that takes no instances does not lower the
         bound.
         """
-        if (key := self._lowest_key(source, instance)) not in self._lowest:
+        if (key := self._lowest_key(source, instance)) not in self._lowest_levels:
             shard = self._fleet.shard_of[source.host]
             nodes = self._finder.passing(shard, self._finder.general_request(instance))
-            self._lowest[key] = self._shards[shard].lowest(source.resource, nodes)
-        return self._lowest[key]
+            self._lowest_levels[key] = self._shards[shard].lowest(source.resource, nodes)
+        return self._lowest_levels[key]
 
     def _lowest_key(self, source: SourceHost, instance: str) -> tuple[str, str, bytes]:
         if (identity := id(self._fleet.instances[instance].request)) not in self._shapes:
@@ -186,7 +187,7 @@ class Leveller:
         return Move(best.instance, source.host, destination, "level", f"{detail} while {destination} uses {low:.0%}")
 
     def _try_moves(self, batch: Sequence[Move]) -> None:
-        """Try the moves with the mover, and stop counting those that fail."""
+        """Try to schedule the moves, and restore the hosts' levels for those that fail."""
         if not batch:
             return
         last = batch[-1]
@@ -197,11 +198,12 @@ class Leveller:
         for move in batch:
             if move.instance in obstacles:
                 self._record_refusal(move.instance, move.destination)
-                self._count(move, -1)
+                self._update_levels(move, -1)
+        # Undo the last move if it makes another instance break a rule such as affinity.
         if last.instance not in obstacles and not self._fleet.find_conflicts(dependents).keys() <= violating.keys():
             self._mover.undo_after(len(self._mover.moves) - 1)
             self._must_stay.add(last.instance)
-            self._count(last, -1)
+            self._update_levels(last, -1)
 
     def _record_refusal(self, instance: str, destination: str) -> None:
         self._refused.setdefault(instance, []).append(destination)
@@ -211,7 +213,8 @@ class Leveller:
         if self._refusals_by_host[destination] == _MAX_REFUSALS:
             self._refusing_hosts.append(destination)
 
-    def _count(self, move: Move, sign: int) -> None:
+    def _update_levels(self, move: Move, sign: int) -> None:
+        """Apply the move to both hosts' levels if `sign` is 1, or undo it if `sign` is -1."""
         for host, count in ((move.source, -sign), (move.destination, sign)):
             shard = self._fleet.shard_of[host]
             row = self._fleet.shards[shard].hosts.row_of(self._fleet.nodes_of[host][0])

@@ -26,8 +26,8 @@ class _SimulatedHost(NamedTuple):
 class StartupSimulator:
     """Simulates the image pulls and the start of each placed instance.
 
-    Create the simulator before placing anything. It takes its initial images from the host tables, which also list the
-    images that are still being pulled.
+    Create the simulator before placing anything. It treats every image in the host tables as already pulled, and a
+    placement adds its images to the table as soon as their pulls begin.
     """
 
     def __init__(self, shards: dict[str, ShardState], network: Network, seed: int) -> None:
@@ -51,7 +51,7 @@ class StartupSimulator:
         missing = {digest: size for digest, size in layers.items() if digest not in host.store.layers}
         if missing_bytes := sum(missing.values()):
             download_seconds = missing_bytes / host.store.bytes_per_second
-            # The random factor is for the whole pull. Downloads are simulated exactly, so unpacking gets the variation.
+            # The random factor scales the whole pull, but only the unpacking time varies: `Network` times the download.
             pull_seconds = pull_factor * (download_seconds + missing_bytes / host.unpack_rate)
             self._network.start_pull(host.store, missing, max(0, pull_seconds - download_seconds))
         pulls = {pull for digest in layers if (pull := host.store.layers.get(digest))}

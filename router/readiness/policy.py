@@ -26,7 +26,7 @@ def choose_state(
     `is_overdue` is True if the router has had problems for `[router] step_back_after` seconds. `may_step_back` is False
     if nova-scheduler must not get the calls, because it would place any instance on the hosts of an isolated shard.
     """
-    # A problem that only delays requests is tolerated until it is overdue.
+    # A problem is serious if it makes requests fail at once. One that only delays them becomes serious when overdue.
     serious = [problem for problem in problems if problem.fails_at_once or is_overdue]
     # A router starts taking calls if it has no problems. It also starts if each problem is serious but affects only
     # some requests, because one broken shard must not keep the others from being served.

@@ -85,7 +85,7 @@ class DeploymentStatus(NamedTuple):
 
 
 def route_shards(routes: Iterable[Route]) -> dict[str, tuple[str, ...]]:
-    """Return the shards of each reachable route. The name '' stands for requests that match no route."""
+    """Return the shards of each reachable route, by its name. The key '' is for the requests that match no route."""
     shards_by_route = {}
     for route in routes:
         shards_by_route[route.name] = (*route.shards, *route.fallback)
@@ -131,9 +131,9 @@ def _route_warnings(deployment: DeploymentStatus, tables: Sequence[_ShardsByRout
             message = f"no route reaches the shard {shard}, so its hosts take only requests that name them"
             yield ShardingWarning("unreached_shard", shard, f"{message}; add a route with `shard = {shard}`")
         elif not summary.hosts and (names := [name for name in routes if name]):
-            subject = f"the route {names[0]} leads" if len(names) == 1 else f"the routes {', '.join(names)} lead"
+            opening = f"the route {names[0]} leads" if len(names) == 1 else f"the routes {', '.join(names)} lead"
             advice = suggestion(shard, shards_with_hosts) or f"; put some in an aggregate with `{SHARD_KEY}: {shard}`"
-            yield ShardingWarning("empty_shard", shard, f"{subject} to the shard {shard}, which has no hosts{advice}")
+            yield ShardingWarning("empty_shard", shard, f"{opening} to the shard {shard}, which has no hosts{advice}")
 
 
 def _aggregate_warnings(deployment: DeploymentStatus, settings: Settings) -> Iterator[ShardingWarning]:
@@ -178,12 +178,12 @@ def _shard_name_error(shard: str) -> str | None:
 def _process_warnings(deployment: DeploymentStatus) -> Iterator[ShardingWarning]:
     if differing := _describe_differences(deployment.processes, [process.version for process in deployment.processes]):
         yield ShardingWarning("versions_differ", "processes", f"processes run different versions: {differing}")
-    # Workers of different shards are not compared, because each shard may have its own file.
+    # Workers of different shards are not compared, because each shard may have its own config file.
     peers = [("routers", "the routers", deployment.routers)]
     shards = [summary.shard for summary in deployment.shards]
     peers += [(shard, f"the workers of {shard}", deployment.workers(shard)) for shard in shards]
     for subject, description, group in peers:
-        # An option that only some processes have is due to another version or plugin, which is reported separately.
+        # Compare only the options that all processes have. The rest come from a differing version or set of plugins.
         options = sorted(set.intersection(*(set(process.settings) for process in group))) if group else []
         by_option = {name: _describe_differences(group, [each.settings[name] for each in group]) for name in options}
         if differences := [f"{name} is {differing}" for name, differing in by_option.items() if differing]:

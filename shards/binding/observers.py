@@ -47,7 +47,7 @@ class ObserverRunner:
             observers, request, decision = item
             for observer in observers:
                 try:
-                    # The observer gets a copy of the request, so that it cannot change it. A decision is immutable.
+                    # The observer gets a copy, so that it cannot change the request. The decision is already immutable.
                     if applicable_plugins([observer], request_copy := copy.deepcopy(request)):
                         call_plugin(observer, observer.observe, request_copy, decision)
                 except PluginFailed as error:

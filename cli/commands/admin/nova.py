@@ -1,7 +1,7 @@
 """The commands for an OpenStack Nova cloud: `nova check` and `nova sync`.
 
-`nova check` replays each server's stored RequestSpec as a dry run, and lists the problems. It also lists "open" shards:
-those that shardsched keeps for certain requests, but where Nova's own ("stock") scheduler would also place others.
+`nova check` replays each server's stored RequestSpec as a dry run, and lists the problems. It also lists "open" shards.
+shardsched reserves such a shard for certain requests, but Nova's own ("stock") scheduler would place others there too.
 `nova sync` keeps shardsched's copy of Nova's data up to date.
 """
 
