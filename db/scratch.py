@@ -102,7 +102,7 @@ def copy(source: Database, path: Path) -> float:
         for table in schema.metadata.sorted_tables:
             if table.name not in _TABLES_NOT_COPIED:
                 query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_ROWS_PER_CHUNK)
-                # The driver takes the values of every column type as they are, and is much faster with plain tuples.
+                # Passing tuples straight to the driver is much faster. No column type needs SQLAlchemy to convert it.
                 insert = str(table.insert().compile(writer))
                 with reader.execute(query) as rows:
                     for chunk in rows.partitions():

@@ -150,4 +150,4 @@ def log_decisions(results: Sequence[RoutedRequest]) -> None:
                 LOG.debug("Request %r is placed in shard %s, on %s", routed.request.id, decision.shard, hosts)
         elif decision:
             level = logging.DEBUG if decision.error is ErrorCode.OVERLOADED else logging.INFO
-            LOG.log(level, "Request %r gets %s: %r", routed.request.id, decision.error.value, decision.message)
+            LOG.log(level, "Request %r ended with %s: %r", routed.request.id, decision.error.value, decision.message)

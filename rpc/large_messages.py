@@ -2,7 +2,7 @@
 
 The sender compresses such a value, stores it in parts in the ledger (the scheduler's database), and sends only a
 reference to the parts. Services use the ledger directly, and a client uses it through the routers. The call itself is
-still one message, so any server can take it, and it takes effect whole or not at all.
+still one message, so any RPC server can handle it, and it takes effect completely or not at all.
 """
 
 import base64
@@ -21,7 +21,7 @@ from shardsched.model import limits
 from shardsched.model.decision import Failed
 from shardsched.model.errors import InvalidInput, SchedulerError, error_with_code
 from shardsched.rpc.protocol import PARTS_KEY
-from shardsched.rpc.transport import size_refusal
+from shardsched.rpc.transport import describe_size_refusal
 
 # oslo.messaging escapes a message's JSON once more, which at most doubles it. RabbitMQ 4 accepts 16 MiB by default.
 MAX_DIRECT_BYTES: Final = 4 * 2**20
@@ -87,7 +87,7 @@ def _reporting_size_refusal(send_reply: Callable[..., None]) -> Callable[..., No
         try:
             send_reply(*arguments, **options)
         except oslo_messaging.MessageDeliveryFailure as error:
-            if (refusal := size_refusal(error)) is None:
+            if (refusal := describe_size_refusal(error)) is None:
                 raise
             # oslo.messaging takes a failure as `sys.exc_info()`, so the error must be raised first.
             try:

@@ -53,7 +53,7 @@ def _open(get_transport: Callable[[cfg.ConfigOpts], Any], conf: cfg.ConfigOpts, 
         if type(cause := getattr(error, "ex", None)) is RuntimeError:
             raise InvalidInput(f"[oslo_messaging_rabbit]: {cause}") from None
         # The library's message is dropped because it may contain the password.
-        raise InvalidInput(f"{option} is not a broker's URL, such as rabbit://USER:PASSWORD@HOST:5672/") from None
+        raise InvalidInput(f"{option} must be a broker's URL, such as rabbit://USER:PASSWORD@HOST:5672/") from None
     except ImportError as error:
         cause = f"{option} needs the Python package {error.name}, which cannot be imported"
         raise InvalidInput(f"{cause}; install it in shardsched's environment") from None
@@ -70,7 +70,7 @@ def _open(get_transport: Callable[[cfg.ConfigOpts], Any], conf: cfg.ConfigOpts, 
     return transport
 
 
-def size_refusal(error: Exception) -> str | None:
+def describe_size_refusal(error: Exception) -> str | None:
     """Return an explanation if the error says that the broker refused a message as too large, and otherwise None."""
     if not (sizes := _SIZE_REFUSAL.search(str(error))):
         return None
@@ -89,7 +89,7 @@ def translate_errors(callee: str) -> Iterator[None]:
     except oslo_messaging.RemoteError as error:
         raise SchedulerError(f"the {callee} failed: {error.exc_type}: {error.value}") from None
     except (oslo_messaging.MessagingException, KombuError, AMQPError, OSError) as error:
-        if refusal := size_refusal(error):
+        if refusal := describe_size_refusal(error):
             # This is not Unreachable, because the broker would refuse the message again.
             raise InvalidInput(refusal) from None
         hint = "; use the same queue options as the services" if "PRECONDITION_FAILED" in str(error) else ""

@@ -55,7 +55,7 @@ def parse_filter_result(body: bytes, hosts: Collection[str], *, sent_names: bool
     result = _convert(msgspec.json.decode(body), _FilterResult)
     if result.error:
         raise ErrorResponse(result.error)
-    # An extender that was sent whole nodes answers in `Nodes`, and may leave anything in `NodeNames`.
+    # An extender that was sent whole nodes answers in `Nodes`. Its `NodeNames` may then be wrong, and is ignored.
     if result.nodenames is None or (result.nodes is not None and not sent_names):
         items = _convert(result.nodes or {}, _NodeList).items or []
         passing_hosts = {_convert(_convert(item, _NodeObject).metadata, _Metadata).name for item in items}

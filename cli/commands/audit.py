@@ -82,7 +82,8 @@ def _draw_report(
     if rows:
         screen.table(["LEVEL", "CHECK", "FINDING"], rows)
     if placement_audit:
-        skipped = f", and skipped {placement_audit.in_flight:,} in flight" if placement_audit.in_flight else ""
+        busy_count = placement_audit.in_flight
+        skipped = f", and skipped {busy_count:,} with an operation in progress" if busy_count else ""
         screen.line(f"Compared {plural(placement_audit.servers, 'server')} with Placement{skipped}.")
     scope = f"{plural(report.instances, 'instance')} on {plural(report.hosts, 'host')}"
     notices = len(report.findings) - report.faults

@@ -73,7 +73,7 @@ def _parse_amounts(items: tuple[str, ...]) -> Mapping[str, int]:
     for item in items:
         match = re.fullmatch(r"(\S+?)\s*:\s*([0-9]{1,18})", item)
         if not match or int(match[2]) > limits.AMOUNT:
-            raise ValueError(f"expected CLASS:AMOUNT with a whole amount, such as VCPU:100, got {quote_masked(item)}")
+            raise ValueError(f"expected CLASS:AMOUNT with an integer, such as 'VCPU:100', got {quote_masked(item)}")
         if match[1] in amounts:
             raise ValueError(f"{quote_masked(match[1])} is listed twice; keep one")
         amounts[match[1]] = int(match[2])

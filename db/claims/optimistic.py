@@ -33,7 +33,7 @@ class OptimisticClaim(NamedTuple):
     """The state that the worker expects to find in the database when it commits a claim on one node."""
 
     shard: str
-    heads: Mapping[str, int]  # The number of the last entry in each stream of the shard's changelog.
+    heads: Mapping[str, int]  # The number of the last entry in each stream (one per writer) of the shard's changelog.
     node: Node
     usage: str  # The node's encoded usage before the claim.
 
@@ -47,6 +47,7 @@ class OptimisticClaim(NamedTuple):
         return cls(shard, heads, selection.node, encode(usage))
 
     def as_locked(self) -> dict[int, LockedNode]:
+        """Return the worker's copy in the form that `node_locks.lock` returns. Nothing is really locked."""
         node = self.node
         return {node.id: LockedNode(self.shard, node.enabled, node.version, node.resources, decode_usage(self.usage))}
 

@@ -52,7 +52,7 @@ def parse_mask(text: str, path: Path = ()) -> int:
         if match := _RANGE.fullmatch(part):
             first, last = int(match[1]), int(match[2] or match[1])
         if not match or not first <= last < limits.CPUS:
-            cause = f"expected a list such as 0-3,8 of numbers below {limits.CPUS}, got {quoted(text)}"
+            cause = f"expected a list of numbers below {limits.CPUS}, such as '0-3,8', got {quoted(text)}"
             raise InvalidInput(cause, path)
         mask |= (2 << last) - (1 << first)
     return mask

@@ -1,4 +1,7 @@
-"""Plans moves on the mirror of a Nova cloud for the servers that Nova can migrate, and turns them into migrations."""
+"""Plans moves for the servers that Nova can migrate, and turns the moves into migrations.
+
+The plans are made on the mirror, which is shardsched's copy of Nova's state.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -47,7 +50,7 @@ class NovaPlanner:
             if self._cool_down:
                 options = self._cool_down.restrict(options, self._read_past_moves(self._cool_down.window))
             plan = rebalance(Mover(sandbox, servers.requests), options, lambda _steps: None)
-        self.latest = plan._replace(stuck=self._explain_other_consumers(plan.stuck, servers))
+        self.latest = plan._replace(stuck=self._correct_non_servers(plan.stuck, servers))
         self.cell_errors = servers.cell_errors
         return list(_migrations(plan.moves, servers))
 
@@ -59,7 +62,7 @@ class NovaPlanner:
         return self._cool_down.pause_left(self._read_past_moves(self._cool_down.window)) if self._cool_down else 0.0
 
     def _read_past_moves(self, window: float) -> list[PastMove]:
-        """Return our moves and all of Nova's migrations, so that levelling does not undo what an operator did."""
+        """Return our moves and all of Nova's migrations, so that --level does not undo what an operator did."""
         moves = self._replay.ledger.moves
         recent = moves.since(moves.now() - window)
         migrations = (
@@ -69,7 +72,7 @@ class NovaPlanner:
         )
         return [*past_moves(recent.records, recent.read_at, {}), *migrations]
 
-    def _explain_other_consumers(self, stuck: Sequence[Stuck], servers: MovableServers) -> list[Stuck]:
+    def _correct_non_servers(self, stuck: Sequence[Stuck], servers: MovableServers) -> list[Stuck]:
         """Correct the entries of `stuck` that are Placement consumers other than servers.
 
         The planner mistakes such consumers for instances.
@@ -77,8 +80,8 @@ class NovaPlanner:
         if not (unknown := {row.instance for row in stuck}.difference(servers.states)):
             return list(stuck)
         migrations = migrations_with_uuids(self._databases, unknown)
-        found, cell_errors = with_uuids(self._databases, unknown)
-        unknown -= {server.uuid for server in found if not server.is_deleted}
+        found_servers, cell_errors = with_uuids(self._databases, unknown)
+        unknown -= {server.uuid for server in found_servers if not server.is_deleted}
         rows: dict[tuple[str, str], Stuck] = {}
         for row in stuck:
             # A migration holds its server's allocation on the source host until just after it has ended.
@@ -96,7 +99,7 @@ class NovaPlanner:
 
 
 def _migrations(moves: Sequence[Move], servers: MovableServers) -> Iterator[PlannedMigration]:
-    """Yield a migration for each move. It waits for the previous move of a server that a rule may relate to its own."""
+    """Yield a migration for each move. If a rule may relate two servers, the later migration waits for the earlier."""
     last_in_scope: dict[tuple[str, str | None], str] = {}
     for move in moves:
         state, request = servers.states[move.instance], servers.requests.shared_requests[move.instance]

@@ -22,7 +22,7 @@ def match_hosts(nodes: Sequence[tuple[str, str]], prometheus_names: Collection[s
         is_unambiguous = len(candidates) == host_count_by_short_name[short_name] == 1
         if exact := by_name.get(host.lower()) or by_name.get(node.lower()):
             matches[host] = exact
-        # If both names have a domain and are not equal, they are in different domains and so are different hosts.
+        # Match by short name only if at least one side has no domain. Two different domains mean two different hosts.
         elif is_unambiguous and not ("." in host and "." in candidates[0]):
             matches[host] = candidates[0]
     return matches

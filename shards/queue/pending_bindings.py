@@ -49,13 +49,14 @@ class PendingBindings:
                         return Proposal(refusal=refusal, unplaced_ids=(plan.request.id,))
             self._pending |= reserved
         finally:
+            # If a plugin refused or raised, none of these plans became pending, so all of them are unreserved.
             for token in reserved.keys() - self._pending.keys():
                 reserved[token].cycle.unreserve()
         must_bind = any(pending.cycle.may_block for pending in reserved.values())
         return replace(proposal, binding_tokens=tuple(reserved), must_bind=must_bind) if reserved else proposal
 
     def bind(self, message: BindRequest) -> dict[str, Refused | Failed]:
-        """Run the permit and bind plugins concurrently, outside the worker's lock. Return the failures by token."""
+        """Permit and bind all the plans concurrently, outside the worker's lock. Return the failures by token."""
         timed_out = Failed(ErrorCode.DEADLINE_EXCEEDED, "its claim expired before it was bound", self._shard)
         outcomes: dict[str, Refused | Failed | None] = dict.fromkeys(message.binding_tokens, timed_out)
 
@@ -71,9 +72,9 @@ class PendingBindings:
                 thread.join(max(0, pending.deadline - time.monotonic()))
         return {token: outcome for token, outcome in outcomes.items() if outcome}
 
-    def finish(self, placed: Mapping[str, bool]) -> None:
+    def finish(self, is_placed_by_token: Mapping[str, bool]) -> None:
         """Notify observers of the placed plans and unreserve unplaced plans. Call this under the worker's lock."""
-        for token, is_placed in placed.items():
+        for token, is_placed in is_placed_by_token.items():
             if pending := self._pending.pop(token, None):
                 plan = pending.cycle.plan
                 if is_placed:

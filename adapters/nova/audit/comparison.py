@@ -22,7 +22,7 @@ class AllocationComparison:
     """Compares one snapshot of Nova's records with one snapshot of Placement's. It does no I/O.
 
     In the methods below, `held` is a consumer's allocations, and `root` is the UUID of the root provider of the compute
-    node that Nova says the server is on.
+    node that Nova says the server is on. A server's `size` has the amounts that its flavor needs.
     """
 
     def __init__(self, nova: NovaRecords, placement: PlacementRecords) -> None:
@@ -61,7 +61,7 @@ class AllocationComparison:
 
     def _check_unknown_consumer(self, consumer: str, held: AmountsByProvider) -> Finding | None:
         def holds_server_resources(provider: str) -> bool:
-            if provider not in self._is_bare_metal_by_root:
+            if provider not in self._is_bare_metal_by_root:  # The provider is not a compute node.
                 return False
             return self._is_bare_metal_by_root[provider] or not _FLAVOR_CLASSES.isdisjoint(held[provider])
 
@@ -188,7 +188,7 @@ class AllocationComparison:
     def _fault_with_set_command(
         self, check: str, server: ServerRecord, problem: str, corrected: AmountsByProvider
     ) -> Finding:
-        """Return a fault whose repair command sets the server's allocations to `corrected`."""
+        """Return a fault whose repair command sets the allocations to `corrected`, or heals them if that is empty."""
         if not corrected:
             return _finding("fault", check, server, problem, commands.heal_allocations(server))
         if unknown := sorted(uuid for uuid in corrected if uuid not in self._providers):
@@ -201,7 +201,7 @@ class AllocationComparison:
 
 
 def _find_compute_providers(nova: NovaRecords, placement: PlacementRecords) -> dict[str, bool]:
-    """Return the UUIDs of the root providers of Nova's compute nodes, and whether each node is bare metal."""
+    """Map the UUID of each compute node's root provider to whether the node is bare metal."""
     recorded = {uuid: node.is_bare_metal for uuid, node in nova.nodes.items() if uuid in placement.providers}
     # After Nova archives a node's record, its provider remains while it has allocations. Such a provider is recognized
     # by the trait COMPUTE_NODE. But a record is also missing if its cell cannot be read, and all records are missing if
@@ -210,6 +210,7 @@ def _find_compute_providers(nova: NovaRecords, placement: PlacementRecords) -> d
     if nova.cell_errors or not recorded:
         return recorded
     with_trait = (provider for provider in placement.providers.values() if provider.is_compute_node)
+    # A bare metal node has no inventory of CPUs, memory or disk.
     return {provider.uuid: _FLAVOR_CLASSES.isdisjoint(provider.classes) for provider in with_trait} | recorded
 
 

@@ -13,8 +13,8 @@ from shardsched.model.requests.overrides import NodeRule
 from shardsched.model.requests.request import Request
 
 _POWER_STATE_RUNNING: Final = 1
-# These are the oldest versions that support each feature. The first two are nova-compute's service versions, and the
-# third is QEMU 8.1.0.
+# The oldest versions that can live-migrate a server with a TPM, cold-migrate one with a share, and live-migrate one
+# with a vGPU. The first two are nova-compute's service versions, and the third is QEMU 8.1.0.
 _LIVE_TPM_SERVICE_VERSION: Final = 72
 _COLD_SHARE_SERVICE_VERSION: Final = 74
 _LIVE_VGPU_QEMU_VERSION: Final = 8_001_000
@@ -56,7 +56,10 @@ class MigrationRestrictions:
         return None
 
     def destination_rules(self, state: ServerState) -> Iterator[NodeRule]:
-        """Yield the rules for the destination of a server that has no obstacle."""
+        """Yield the rules for the destination of a server that has no obstacle.
+
+        A rule's reason is shown when no host passes it, so "each" and "none" in a reason refer to hosts.
+        """
         source = self._hosts[state.server.host or ""]
         # The conductor checks the hypervisor's type only for a live migration. It is checked for a cold one too,
         # because a guest's disks would not suit another type.
@@ -83,7 +86,7 @@ class MigrationRestrictions:
                 return "a TPM"
             if extra_specs.get("hw:tpm_secret_security") != "host":
                 return "a TPM without hw:tpm_secret_security=host"
-        # A PCI request without an alias is for a port, which Nova detaches and attaches again.
+        # A PCI request without an alias is for a port, which is no obstacle, because Nova reattaches it.
         for pci in state.pci_requests:
             if pci.alias_name and not (pci.spec and all(tags.get("live_migratable") == "true" for tags in pci.spec)):
                 return f"a PCI device whose alias {pci.alias_name} is not live_migratable"

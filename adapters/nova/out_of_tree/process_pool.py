@@ -98,12 +98,13 @@ class ProcessPool:
             _kill_all(self._idle)
 
     def _start(self) -> tuple[ClassProcess, dict[str, bool]]:
-        """Start a process and load the classes. Return it, and the filters' properties that decide how to call them."""
+        """Start a process and load the classes. Return the process, and flags that say how to call its filters."""
         classes, settings = self._classes, self._classes.settings
         process = ClassProcess(self._server or ForkServer(settings), settings.timeout)
         # Filters log at INFO for every host that they reject, which would cost more than the filtering.
         level = logging.DEBUG if LOG.isEnabledFor(logging.DEBUG) else logging.WARNING
         filters = {"available": settings.available_filters, "names": classes.filters, "built_in": classes.built_in}
+        # A weigher's dotted path may name a function to call, but not if the path came from aggregate metadata.
         weighers = {"paths": classes.weighers, "may_call_functions": not classes.has_weighers_from_metadata}
         with ExitStack() as on_failure:
             on_failure.callback(process.kill)

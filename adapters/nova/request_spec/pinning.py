@@ -75,12 +75,12 @@ def _equal_cells(spec: RequestSpec, count: int) -> list[tuple[int, int]]:
 
 def _listed_cells(spec: RequestSpec, count: int) -> list[tuple[int, int]]:
     """Return each cell's mask of vCPUs and its memory, as the extra specs list them. Raises ValueError."""
-    specs, flavor = spec.flavor.extra_specs, spec.flavor
+    extra_specs, flavor = spec.flavor.extra_specs, spec.flavor
     for key in ("hw:numa_cpus", "hw:numa_mem"):
-        if f"{key}.{count}" in specs or any(f"{key}.{number}" not in specs for number in range(count)):
+        if f"{key}.{count}" in extra_specs or any(f"{key}.{number}" not in extra_specs for number in range(count)):
             raise ValueError(f"hw:numa_nodes={count} needs {key}.N for exactly the nodes 0 to {count - 1}")
-    masks = [_parse_mask(spec, specs[f"hw:numa_cpus.{number}"]) for number in range(count)]
-    memory = [int(specs[f"hw:numa_mem.{number}"]) for number in range(count)]
+    masks = [_parse_mask(spec, extra_specs[f"hw:numa_cpus.{number}"]) for number in range(count)]
+    memory = [int(extra_specs[f"hw:numa_mem.{number}"]) for number in range(count)]
     if sorted(cpu for mask in masks for cpu in numbers_in(mask)) != list(range(flavor.vcpus)):
         raise ValueError(f"hw:numa_cpus.N must list each of the vCPUs 0 to {flavor.vcpus - 1} once")
     if sum(memory) != flavor.memory_mb:
@@ -93,14 +93,14 @@ def _dedicated_mask(spec: RequestSpec) -> int:
 
     A mixed policy without `hw:cpu_dedicated_mask` dedicates the real-time vCPUs.
     """
-    specs = spec.flavor.extra_specs
+    extra_specs = spec.flavor.extra_specs
     if cpu_policy(spec) == "dedicated":
         return _all_vcpus(spec)
-    if cpu_list := specs.get("hw:cpu_dedicated_mask"):
+    if cpu_list := extra_specs.get("hw:cpu_dedicated_mask"):
         return _parse_mask(spec, cpu_list)
-    if not bool_from_string(specs.get("hw:cpu_realtime")):
+    if not bool_from_string(extra_specs.get("hw:cpu_realtime")):
         return 0
-    cpu_list = spec.image.properties.get("hw_cpu_realtime_mask") or specs.get("hw:cpu_realtime_mask")
+    cpu_list = spec.image.properties.get("hw_cpu_realtime_mask") or extra_specs.get("hw:cpu_realtime_mask")
     return _parse_mask(spec, cpu_list) if cpu_list else _all_vcpus(spec)
 
 

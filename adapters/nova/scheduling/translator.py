@@ -50,6 +50,7 @@ class Translator:
         """Translate a spec. Raises Refusal or SchedulerError."""
         translation = self.translate_without_source(spec, instances, request_id)
         request = translation.request
+        # Nova's conductor names a cell when it moves an existing server.
         moves_to_any_host = spec.requested_destination.cell and not request.host
         if moves_to_any_host and (host := self._find_source_host(spec, request.instances[0])):
             request = request.with_overrides(source_host=host)
@@ -63,7 +64,10 @@ class Translator:
         return self._translate(spec, instances, request_id=request_id, cloud=cloud, runtime_classes=classes)
 
     def _find_source_host(self, spec: RequestSpec, instance: str) -> str | None:
-        """Return a move's source host, if any. Return None for a resize, which is routed by its new flavor instead."""
+        """Return the host that a move leaves, if any. That host decides the move's shard.
+
+        Return None for a resize, because the new flavor decides its shard.
+        """
         host = self.cloud.hosts_of([instance]).get(instance)
         with suppress(Unreachable):
             if host and (old_flavor := self._stored_specs.flavor_of(instance)) and old_flavor.name != spec.flavor.name:

@@ -42,6 +42,7 @@ def capacity(args: Namespace) -> int:
                 for zone_request in _request_per_zone(request, zones, from_zone_option=bool(args.zones))
             ]
         if by_zone:
+            # Keep each request on the hosts of its row's zone, even if that is the default zone or no zone.
             requests = list(map(fleet.zones.confine, requests))
         with Progress("Counting", len(requests)) as progress:
             capacities = list(count_capacities(sandbox, requests, progress.advance))
@@ -92,6 +93,6 @@ def _flavor_requests(
                 raise
             messages.warn(f"the flavor {quoted(flavor)} is left out: {error}")
     if not requests:
-        cause = "Nova has no flavor that can be counted" if fleet.nova else "no placed instance names a flavor"
+        cause = "Nova has no flavor that can be counted" if fleet.nova else "no placed instance has a named flavor"
         raise InvalidInput(f"{cause}; give a FILE of requests")
     return requests

@@ -48,13 +48,14 @@ def plan_and_apply(
         from shardsched.cli.commands.planning.nova_moves import plan_and_migrate
 
         return plan_and_migrate(settings, args, to_drain, options, disable_reason, cool_down)
-    if any(to_drain):
+    if to_drain.names or to_drain.aggregates or to_drain.zones:
         with open_ledger(settings) as ledger:
             hosts = to_drain.hosts_in(ledger.dump())
         if args.apply and disable_reason:
             _disable(settings, hosts)
         options = options._replace(drain=frozenset(hosts))
     progress = Progress("Trying moves")
+    # The moves are tried in a sandbox, which is a router and workers on a temporary copy of the database.
     with progress, open_current_fleet(settings) as fleet, fleet.snapshot.sandbox(settings) as sandbox:
         mover, pause_seconds = Mover(sandbox), 0.0
         if cool_down:
@@ -81,7 +82,7 @@ def _check_apply_options(args: Namespace, *, nova_mode: bool) -> None:
         if name in _NOVA_OPTIONS and not nova_mode:
             raise InvalidInput(f"{option} needs Nova mode; without Nova, you carry out each move and then confirm it")
         if name == "lease" and nova_mode:
-            raise InvalidInput("--lease is refused in Nova mode, where --timeout aborts a slow migration")
+            raise InvalidInput("--lease is refused in Nova mode; use --timeout to abort a slow migration")
 
 
 def _read_past_moves(settings: Settings, window: float, fleet: PlannedFleet) -> list[PastMove]:

@@ -17,7 +17,7 @@ from shardsched.model.errors import InvalidInput
 from shardsched.model.hosts.inventory import Inventory, Membership
 
 _CSV_SUFFIXES = (".csv", ".tsv")
-# After any comments, this text can only be YAML or JSON: a bracket, a YAML marker, or a top-level key of an inventory.
+# Only YAML or JSON starts like this, after any comments: with a bracket, a YAML marker or an inventory's top-level key.
 _OPENS_AS_DOCUMENT = re.compile(
     r"""(?:\s++|(?:#|//).*+)*+(?:[{\[]|---|%YAML|-\s|["']?(?:hosts|aggregates|images|daemon_sets|load)["']?\s*:)"""
 )
@@ -42,7 +42,7 @@ def parse_inventory_file(source: InputFile) -> InventoryFile:
     is_csv = source.suffix in _CSV_SUFFIXES
     if source.suffix in JSON_SUFFIXES + YAML_SUFFIXES or (not is_csv and _OPENS_AS_DOCUMENT.match(source.text)):
         return _from_document(source)
-    if table := find_table(source, "name"):
+    if table := find_table(source, key_column="name"):
         parsed_csv = parse_csv(source, table)
         inventory = _parse({"hosts": parsed_csv.hosts}, parsed_csv.locate_error, from_yaml=False)
         return InventoryFile(inventory, parsed_csv.locate_error, parsed_csv.memberships, tuple(parsed_csv.warnings))
@@ -55,10 +55,10 @@ def _from_document(source: InputFile) -> InventoryFile:
     if not (documents := list(islice(read_documents(source), 2))):
         raise InvalidInput(f"{source.name} is empty")
     document, *later_documents = documents
-    # A top-level list is also read as several documents, whose `first_index` counts up from 0. That case is left to
-    # `_parse`, which reports that a list is not an inventory.
+    # A real second document has a `first_index` of 0. The second item of a top-level list also arrives as a document,
+    # but with a higher index. `_parse` then reports that a list is not an inventory.
     if later_documents and later_documents[0].first_index == 0:
-        cause = "a second document; an inventory is one map, with a list of `hosts` and a list of `aggregates`"
+        cause = "found a second document; an inventory is one map, with a list of `hosts` and a list of `aggregates`"
         raise source.error_at(later_documents[0].line_of(()), cause)
 
     def locate(error: InvalidInput) -> InvalidInput:

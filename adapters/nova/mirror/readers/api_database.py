@@ -27,7 +27,7 @@ class ApiCache:
         self._group_by_instance: dict[str, int] = {}
 
     def refresh(self, dirty: DirtySet, scope: ReadScope) -> set[str]:
-        """Read the changes, and return the hosts that may have gained or lost their mapping to a cell."""
+        """Read the changes, and add what they affect to `dirty`. Return the hosts whose cell mapping may differ."""
         times = read_write_times(self.source) if scope.skips_idle_tables else {}
         self._refresh_aggregates_and_groups(dirty, times)
         # A quick sync pass reads the host mappings only if they were never read. Requests wait for quick passes, and

@@ -30,7 +30,7 @@ _classes = PLACEMENT.table("resource_classes")
 _traits = PLACEMENT.table("traits")
 _provider_traits = PLACEMENT.table("resource_provider_traits")
 _aggregates = PLACEMENT.table("placement_aggregates")
-_links = PLACEMENT.table("resource_provider_aggregates")
+_links = PLACEMENT.table("resource_provider_aggregates")  # Each row links a provider to an aggregate.
 
 
 def _provider_ids_in(table: sa.TableClause) -> sa.ColumnElement[str]:
@@ -79,6 +79,8 @@ class _PlacementChanges(NamedTuple):
 
 
 class PlacementCache:
+    """Identifies providers by uuid to its callers. Internally, a provider's `key` is its row id."""
+
     def __init__(self, source: SourceDatabase) -> None:
         self.source = source
         # Any change to a provider's inventory or traits increments its generation. Deleting an allocation does not, and
@@ -89,7 +91,8 @@ class PlacementCache:
             provider.id, [provider.uuid, *tree], hash_columns=[provider.generation, *tree], row_type=_ProviderRow
         )
         allocation = _allocations.c
-        # Placement replaces allocation rows and never updates them, so it is enough to hash columns of one index.
+        # Placement replaces allocation rows and never updates them, so the hash need not cover every column. These two
+        # columns can be read from one index.
         hash_columns = [allocation.resource_provider_id, allocation.used]
         columns = [
             allocation.resource_provider_id,
@@ -113,7 +116,7 @@ class PlacementCache:
         self._by_provider: dict[int, list[_AllocationRow]] = {}
 
     def refresh(self, dirty: DirtySet, scope: ReadScope) -> bool:
-        """Read the changes, and return whether any resource provider changed."""
+        """Read the changes, and add what they affect to `dirty`. Return whether any resource provider changed."""
         times = read_write_times(self.source) if scope.skips_idle_tables else {}
         changes = self.source.snapshot(lambda connection: self._read(connection, times, is_quick=scope.is_quick))
         self._classes.update(changes.classes)
@@ -231,7 +234,7 @@ class PlacementCache:
         else:
             allocations = self._allocations.read_changes(connection, times)
         names = {row.id: row.name for row in (*self._classes.rows.values(), *classes.rows)}
-        details = _read_providers(connection, providers.rows, names, everything=not self._providers)
+        details = _read_providers(connection, providers.rows, names, is_first_read=not self._providers)
         return _PlacementChanges(providers, details, allocations, links, classes, aggregates)
 
     def _apply_allocations(self, changes: RowChanges, dirty: DirtySet) -> None:
@@ -279,9 +282,9 @@ class PlacementCache:
 
 
 def _read_providers(
-    connection: sa.Connection, rows: Sequence[_ProviderRow], classes: dict[int, str], *, everything: bool
+    connection: sa.Connection, rows: Sequence[_ProviderRow], classes: dict[int, str], *, is_first_read: bool
 ) -> dict[int, ResourceProvider]:
-    provider_ids = None if everything else [row.id for row in rows]
+    provider_ids = None if is_first_read else [row.id for row in rows]
     inventories = rows_among(connection, _INVENTORIES, _inventories.c.resource_provider_id, provider_ids)
     listed = [(ids, (classes[class_id], Resource(*fields))) for ids, class_id, *fields in inventories]
     resources = _by_provider(sorted(listed, key=lambda pair: pair[1][0]))

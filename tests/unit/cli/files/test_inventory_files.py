@@ -123,7 +123,7 @@ def test_untidy_csv_reads_as_the_clean_file(read, text):
         ("f.yaml", YAML.replace("VCPU: 64", "VCPU: '64'"), 4, "remove the quotes"),
         ("f.yaml", YAML.replace("MEMORY_MB: {", "VCPU: {"), 5, "'VCPU' is given twice"),
         ("f.yaml", YAML.replace("name: b", "name: a"), 8, "listed twice"),
-        ("f.yaml", YAML + "---\nhosts: []\n", 10, "a second document"),
+        ("f.yaml", YAML + "---\nhosts: []\n", 10, "found a second document"),
         ("f.yaml", "hosts:\n\t- a\n", 2, "spaces, not tabs"),
         ("f.yaml", "hosts:\n- \x1b\n", 2, "does not allow the character"),
         ("f.yaml", "hosts: !!python/object/apply:os.getpid []\n", 1, "tag"),
