@@ -32,7 +32,7 @@ class ShardRules:
     warnings: tuple[str, ...]
 
 
-def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], profile: str | None = None) -> ShardRules:
+def resolve(conf: RuleSettings, shard: str, aggregates: Iterable[Aggregate], profile: str | None = None) -> ShardRules:
     """Return the shard's rules. Invalid `conf:` metadata is skipped with a warning.
 
     The aggregates of other shards are ignored. `profile` replaces the shard's default profile. An unknown `profile`
@@ -40,17 +40,17 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pr
     """
     shard_aggregates = [aggregate for aggregate in aggregates if aggregate.metadata.get(SHARD_KEY) == shard]
     shard_aggregates.sort(key=lambda aggregate: aggregate.name)
-    overrides, warnings = _read_conf_metadata(shard_aggregates, rules.out_of_tree)
-    if (override := overrides.get("profile")) and override.value and override.value not in rules.profiles:
-        cause = describe_unknown_profile(override.value, rules.profiles)
+    overrides, warnings = _read_conf_metadata(shard_aggregates, conf.out_of_tree)
+    if (override := overrides.get("profile")) and override.value and override.value not in conf.profiles:
+        cause = describe_unknown_profile(override.value, conf.profiles)
         warnings.append(f"'conf:profile' on {override.source} is ignored: {cause}")
         del overrides["profile"]
-    settings = {**rules.base, **rules.shards.get(shard, {}), **overrides}
+    settings = {**conf.base, **conf.shards.get(shard, {}), **overrides}
     if profile is not None:
-        if profile.lower() not in rules.profiles:
-            raise InvalidInput(describe_unknown_profile(profile, rules.profiles), ("profile",))
+        if profile.lower() not in conf.profiles:
+            raise InvalidInput(describe_unknown_profile(profile, conf.profiles), ("profile",))
         settings["profile"] = Setting(profile.lower(), "the request or its route")
-    settings |= rules.profiles.get(settings["profile"].value, {})
+    settings |= conf.profiles.get(settings["profile"].value, {})
     options = {name: setting.value for name, setting in settings.items()}
     del options["shuffle_best_same_weighed_hosts"]  # This Nova option is accepted, but has no effect.
     pool_sizes = PoolSizes(options.pop("exclusive_pool_cpus"), options.pop("shared_pool_cpus"))
@@ -66,29 +66,29 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pr
         profile=options.pop("profile"),
         pool_sizes=None if pool_sizes == PoolSizes() else pool_sizes,
         options=options,
-        is_dry_run=rules.is_dry_run,
+        is_dry_run=conf.is_dry_run,
     )
-    if rules.out_of_tree:
+    if conf.out_of_tree:
         has_weighers_from_metadata = settings["weight_classes"] is overrides.get("weight_classes")
-        resolved_rules = _separate_out_of_tree(resolved_rules, rules.out_of_tree, has_weighers_from_metadata)
+        resolved_rules = _separate_out_of_tree(resolved_rules, conf.out_of_tree, has_weighers_from_metadata)
     return ShardRules(resolved_rules, settings, tuple(warnings))
 
 
 def _separate_out_of_tree(rules: Rules, settings: OutOfTreeSettings, has_weighers_from_metadata: bool) -> Rules:
     """Move the out-of-tree classes (an operator's own Nova filters and weighers) to the plugin that runs them."""
     installed = plugins.installed(plugins.FILTERS).classes
-    filters = tuple(name for name in rules.filters if name not in installed or settings.lists_filter(name))
-    weighers = tuple(name for name in rules.weighers if is_dotted_path(name))
+    moved_filters = tuple(name for name in rules.filters if name not in installed or settings.lists_filter(name))
+    moved_weighers = tuple(name for name in rules.weighers if is_dotted_path(name))
     rules = replace(
         rules,
-        filters=tuple(name for name in rules.filters if name not in filters),
-        weighers=tuple(name for name in rules.weighers if name not in weighers),
+        filters=tuple(name for name in rules.filters if name not in moved_filters),
+        weighers=tuple(name for name in rules.weighers if name not in moved_weighers),
     )
     # A driver (an external scheduler) chooses the host, so the weighers do not run.
-    weighers = () if rules.driver else weighers
-    if not (filters or weighers):
+    moved_weighers = () if rules.driver else moved_weighers
+    if not (moved_filters or moved_weighers):
         return rules
-    classes = OutOfTreeClasses(settings, filters, weighers, rules.filters, has_weighers_from_metadata)
+    classes = OutOfTreeClasses(settings, moved_filters, moved_weighers, rules.filters, has_weighers_from_metadata)
     # A simulation (`is_dry_run`) leaves the plugin out, because the classes read the real cloud from Nova's databases.
     return replace(rules, out_of_tree=classes, plugins=rules.plugins + (() if rules.is_dry_run else (PLUGIN_NAME,)))
 

@@ -1,7 +1,8 @@
 """The tables of the ledger (the scheduler's database). Times are seconds since the epoch, on the database's clock.
 
 A `Document` column holds text of any length, usually JSON. Several tables have a counter named `turns`, whose value
-does not matter: a transaction increments it to lock the row, because on Galera only two writes to one row conflict.
+does not matter. A transaction increments it to lock the row, because on Galera two transactions conflict only if both
+write the same row.
 """
 
 from typing import Any
@@ -36,7 +37,7 @@ fleet = _table(
 )
 
 # The compute nodes. `shard` is derived from the host's aggregates by `aggregates.shard_of`. It is stored in this row
-# because a claim must conflict with a change of the node's shard, and on Galera only two writes to one row conflict.
+# because a claim must conflict with a change of the node's shard. On Galera, both must write the same row for that.
 nodes = _table(
     "nodes",
     sa.Column("id", Id, primary_key=True),
@@ -90,7 +91,7 @@ claims = _table(
     sa.Column("state", Name(8), nullable=False, server_default="placed"),
     sa.Column("node_id", Id, nullable=False),
     sa.Column("request_id", Name(), nullable=False),
-    sa.Column("fingerprint", Name(32), nullable=False),  # A digest of the request, which a repeat of it shares.
+    sa.Column("fingerprint", Name(32), nullable=False),  # A digest that is equal for repeats of the request.
     # `Request.shape`, the request's JSON without its id and instance names.
     sa.Column("request", Document, nullable=False),
     # The key of the instance's server group, and the group's policy as text.
@@ -101,8 +102,8 @@ claims = _table(
     # The node's `version` when it was claimed, which tells the audit whether the node's attributes have changed since.
     sa.Column("node_version", sa.BigInteger),
     sa.Column("alternates", Document, nullable=False),  # The names of the alternate hosts.
-    # True if the instance was adopted or forced, or joined an affinity group that was already split. The audit
-    # does not count its violations as faults.
+    # True if the instance was adopted (found already running), was forced onto its host, or joined an affinity group
+    # that was already split. The audit does not count its violations as faults.
     sa.Column("excused", sa.Boolean, nullable=False),
     sa.Column("alternate_ids", Document),  # The node ids of a hold's alternates.
     # The amounts that the claim uses on its node, if they differ from its request.

@@ -43,10 +43,10 @@ class PlanCommitter:
     def add(self, job: Job, plan: Plan) -> None:
         self._plans[job] = plan
         self._unsent_jobs.append(job)
-        # With quotas or with rules on other instances, the batch stays one transaction. Each extra transaction would
-        # count the project's usage or those instances again, which costs more than committing in the background saves.
+        # With quotas, or rules that count other instances, the batch stays one transaction. Each extra transaction
+        # would count the project's usage or those instances again, which costs more than the background commit saves.
         self._may_use_background = self._may_use_background and not dependencies_of(plan.request).has_any
-        if self._may_use_background and len(self._unsent_jobs) >= _MIN_PLANS_IN_BACKGROUND and self._is_ready():
+        if self._may_use_background and len(self._unsent_jobs) >= _MIN_PLANS_IN_BACKGROUND and self._may_send_next():
             jobs, self._unsent_jobs = self._unsent_jobs, []
             self._background_commit = run_in_thread(partial(self._commit, jobs))
 
@@ -72,12 +72,13 @@ class PlanCommitter:
         if self._latest_usage:
             self._state.hosts.apply(ShardDelta(usage=self._latest_usage))
 
-    def _is_ready(self) -> bool:
-        """Return whether the previous commit, if any, has succeeded. Waiting for that keeps the plans in order."""
+    def _may_send_next(self) -> bool:
+        """The next commit may start only when the previous one, if any, has succeeded. This keeps plans in order."""
         previous = self._background_commit
         return previous is None or (previous.done() and previous.exception() is None)
 
     def _commit(self, jobs: list[Job], optimistic: OptimisticClaim | None = None) -> None:
+        # Each worker writes its own stream of the shard's changelog, which is named after the worker.
         view, stream = self._state.view, self._registration.name
         epoch, deadline = jobs[0].batch.epoch, min(job.deadline for job in jobs)
         token = FencingToken(self._registration, epoch, deadline, view.head_of(stream), self._quotas)

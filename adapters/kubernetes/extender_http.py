@@ -7,7 +7,7 @@ from typing import Final
 import msgspec
 import urllib3
 
-# At most this many bind calls may be in progress at once, and as many again that filter or score.
+# The limit on concurrent calls. It applies once to bind calls, and once to filter and score calls together.
 MAX_CALLS: Final = 64
 _MAX_RESPONSE_MB: Final = 256
 _CHUNK_BYTES: Final = 1 << 16

@@ -28,7 +28,7 @@ def demo(args: Namespace) -> int:
     with Progress("Scheduling"), tempfile.TemporaryDirectory(prefix="shardsched-demo-") as folder:
         loaded = _load_demo_configuration(Path(folder))
         with open_ledger(loaded.settings) as ledger:
-            ledger.report(demo_data.build_fleet())
+            ledger.report(demo_data.build_fleet())  # Store the hosts and aggregates.
             with open_scheduler(loaded) as client:
                 decisions = client.schedule_many(requests)
                 if failure := next((decision for decision in decisions if isinstance(decision, Failed)), None):

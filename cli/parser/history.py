@@ -18,7 +18,7 @@ def add_history_commands(commands: CommandGroup) -> None:
     for flag, metavar, subject in (("--project", "ID", "project"), ("--flavor", "NAME", "flavor")):
         text = f"list only the requests of this {subject}; repeatable"
         history.add_argument(flag, metavar=metavar, action="append", default=[], help=text)
-    text = "list only the latest N; the summary counts all (default: 50 in a table, and all in JSON)"
+    text = "list only the latest N requests (default: 50 in a table, and all in JSON); the summary still counts all"
     history.add_argument("--limit", metavar="N", type=parse_positive_int, help=text)
 
     why = commands.add("why", "history:why", "show how a past request was routed, and why it was placed or refused")

@@ -72,7 +72,7 @@ class Schema:
         raise UnknownNameError(f"unknown option {quote_masked(key)} in {format_header(section)}{hint}")
 
     def _iter_opt_tables(self, section: str) -> Iterator[Mapping[str, cfg.Opt]]:
-        """Yield the section's options. shardsched's own come first, so the oslo libraries are often never imported."""
+        """Yield the section's options. shardsched's own come first, so a lookup that finds one imports no library."""
         kind, colon, _ = section.partition(":")
         if colon:
             yield self._named_sections.get(kind + colon, {})
@@ -87,7 +87,7 @@ class Schema:
         yield libraries.get_messaging_opts().get(section, {})
 
     def _suggest_section(self, header: str) -> str:
-        # Split at the first separator that a user might type for the colon, but not at the one in `runtime_class`.
+        # Split at the first separator that a user might type for the colon, but not at the `_` in `runtime_class`.
         kind, name = [*re.split(r"(?<!runtime)[\s:._-]+", header, maxsplit=1), ""][:2]
         # Only the prefix is compared, because a long name after it would make every prefix look similar.
         prefixes = difflib.get_close_matches(f"{kind[:80].lower()}:", PREFIXES, n=1)

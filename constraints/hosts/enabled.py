@@ -39,6 +39,6 @@ class ComputeFilter(SimpleConstraint):
 
 
 def _blocking_states(node: Node) -> list[str]:
-    """Return the states that keep new instances off a node that is not enabled. Being unmapped does not."""
+    """Return the states that explain why the node is not enabled. UNMAPPED is left out, because it blocks nothing."""
     states = host_states.states_of(node.attributes, is_enabled=False)
     return [state for state in states if state != host_states.UNMAPPED]

@@ -18,7 +18,7 @@ class UnambiguousShard(SimpleConstraint):
     name = "isolation"
     reads_use = False  # The filter does not read resource usage, so its result is cached.
     blocks_new_only = True
-    waived_by = frozenset({Waiver.SHRINK})
+    waived_by = frozenset({Waiver.SHRINK})  # The check is skipped for a resize that only shrinks the instance.
 
     def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
         return not self.passes(hosts, request).all()

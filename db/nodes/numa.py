@@ -34,9 +34,9 @@ def read_topologies(connection: sa.Connection, node_ids: Sequence[int]) -> dict[
 
 
 def accept_numa_excess(node: Node | None, usage: NodeUsage) -> bool:
-    """Note in `usage` whether it exceeds the node's topology, so that the audit does not blame the scheduler for that.
+    """Set `usage.numa_excess_accepted` to whether the usage exceeds the node's topology. Return whether it changed.
 
-    Return whether `usage` changed.
+    The audit does not blame the scheduler for an accepted excess.
     """
     was_accepted = usage.numa_excess_accepted
     usage.numa_excess_accepted = node is not None and bool(violations(node, usage))
@@ -44,7 +44,7 @@ def accept_numa_excess(node: Node | None, usage: NodeUsage) -> bool:
 
 
 def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) -> Assignment | None:
-    """Build an assignment from the CPUs and devices that a request names. Raises InvalidInput if the host lacks any."""
+    """Build an assignment from the CPUs and devices that a request names. Raises InvalidInput if one is unknown."""
     if not request.needs_assignment:
         return None
     if node is None or (state := numa_state_of(node, usage, None)) is None:
@@ -54,7 +54,7 @@ def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) ->
     for index, pool in enumerate(request.cpu_pools):
         cpus = parse_mask(pool.cpuset) if pool.cpuset else masks.reserved
         if missing := cpus & ~masks.cpus:
-            raise InvalidInput(f"the host has no CPUs {format_mask(missing)}", ("cpu_pools", index, "cpuset"))
+            raise InvalidInput(f"the host lacks the CPUs {format_mask(missing)}", ("cpu_pools", index, "cpuset"))
         allowed_cpus = masks.cpus if pool.type == "shared" else 0
         pools.append(PoolCpus(pool.name, pool.type, amount=pool.cpus, cpus=cpus, cpu_mask=allowed_cpus))
     pinned = Assignment(tuple(pools)).pinned
@@ -98,13 +98,13 @@ def _adopted_memory(
         return
     for size, total_kb in memory_by_page_size(request):
         remaining_kb = total_kb
-        by_node = {}
-        for node in dict.fromkeys((*local_nodes, *all_nodes)):
-            by_node[node] = max(0, min(remaining_kb, free.get((node, size), 0)))
-            remaining_kb -= by_node[node]
-        if size:  # Huge pages that fit nowhere are counted on the first node. Ordinary pages have the size 0.
-            by_node[(local_nodes or all_nodes)[0]] += remaining_kb
-        yield from (((node, size), kilobytes) for node, kilobytes in by_node.items() if kilobytes)
+        by_numa_node = {}
+        for numa_node in dict.fromkeys((*local_nodes, *all_nodes)):
+            by_numa_node[numa_node] = max(0, min(remaining_kb, free.get((numa_node, size), 0)))
+            remaining_kb -= by_numa_node[numa_node]
+        if size:  # Huge pages that fit nowhere are counted on the first NUMA node. Ordinary pages have the size 0.
+            by_numa_node[(local_nodes or all_nodes)[0]] += remaining_kb
+        yield from (((numa_node, size), kilobytes) for numa_node, kilobytes in by_numa_node.items() if kilobytes)
 
 
 def _adopted_devices(request: Request, masks: HostTopologyMasks) -> Iterator[DeviceShare]:

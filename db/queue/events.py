@@ -11,9 +11,9 @@ from shardsched.db.nodes.changelog import SHARD_STREAM, EntryKind
 from shardsched.db.queue import nominations, tickets
 from shardsched.db.queue.disruptions import LeavingVictims, leaving_victims
 from shardsched.db.queue.tickets import TicketRow
-from shardsched.db.schema import changes as log
+from shardsched.db.schema import changes as changelog
 from shardsched.db.schema import nodes, queue_head, reservations, shards, workers
-from shardsched.db.schema import tickets as table
+from shardsched.db.schema import tickets as ticket_table
 from shardsched.db.sql.database import Database, rows_among
 from shardsched.db.sql.dialects import Now
 from shardsched.model.queue.proposals import NominatedCapacity
@@ -26,10 +26,10 @@ _SUMMARY = sa.select(
     sa.select(sa.func.sum(workers.c.seq)).scalar_subquery(),
     sa.select(reservations.c.ticket).exists(),
 )
-_ENTRIES = sa.select(log.c.seq, log.c.kind, log.c.node_ids).where(
-    log.c.shard == sa.bindparam("shard"),
-    log.c.stream == SHARD_STREAM,
-    log.c.seq.between(sa.bindparam("first"), sa.bindparam("last")),
+_ENTRIES = sa.select(changelog.c.seq, changelog.c.kind, changelog.c.node_ids).where(
+    changelog.c.shard == sa.bindparam("shard"),
+    changelog.c.stream == SHARD_STREAM,  # The changes that no worker made, such as releases.
+    changelog.c.seq.between(sa.bindparam("first"), sa.bindparam("last")),
 )
 _NODE_RESOURCES = sa.select(nodes.c.resources, nodes.c.usage).where(nodes.c.enabled)
 
@@ -68,19 +68,20 @@ class QueueWatcher:
         """Ignore these changelog entries, which are known to have freed nothing."""
         self._skipped.update((shard, seq) for shard, seq in seq_by_shard.items() if seq > self._heads.get(shard, 0))
 
-    def poll(self, short_of_capacity: Callable[[], Collection[str]]) -> QueueUpdate:
-        """Read what has changed. Free amounts are read only for the shards that `short_of_capacity` returns."""
+    def poll(self, get_full_shards: Callable[[], Collection[str]]) -> QueueUpdate:
+        """Read what has changed. Free amounts are read only for the full shards, where a ticket waits for capacity."""
 
         def read(connection: sa.Connection) -> tuple[int, tuple[object, object], dict[str, int], QueueUpdate]:
             version, now, shard_sum, worker_sum, any_nominations = connection.execute(_SUMMARY).one()
-            # Reread all waiting tickets if the version has gone back, because the database was restored from a backup.
+            # The version goes back if the database is restored from a backup. All waiting tickets are then reread.
             reads_all = self._version is None or version < self._version
             rows: list[TicketRow] = []
             if version != self._version:
-                wanted = table.c.status == TicketStatus.WAITING.value if reads_all else table.c.version > self._version
-                rows = tickets.read(connection, wanted, table.c.version <= version)
+                ticket = ticket_table.c
+                wanted = ticket.status == TicketStatus.WAITING.value if reads_all else ticket.version > self._version
+                rows = tickets.read(connection, wanted, ticket.version <= version)
             heads = self._heads if shard_sum == self._seq_sums[0] else dict(connection.execute(sa.select(shards)).all())
-            changes = (frozenset(), {}) if reads_all else self._changes(connection, heads, short_of_capacity)
+            changes = (frozenset(), {}) if reads_all else self._changes(connection, heads, get_full_shards)
             events = ClusterEvents(*changes, (shard_sum, worker_sum) != self._seq_sums)
             nominated = nominations.read(connection) if any_nominations else []
             # The victims are read last, so that no nomination is seen without its victims.
@@ -93,7 +94,7 @@ class QueueWatcher:
         return update
 
     def _changes(
-        self, connection: sa.Connection, heads: Mapping[str, int], short_of_capacity: Callable[[], Collection[str]]
+        self, connection: sa.Connection, heads: Mapping[str, int], get_full_shards: Callable[[], Collection[str]]
     ) -> tuple[frozenset[str], dict[str, list[dict[str, int]]]]:
         changed_shards, freed = set(), {}
         for shard, head in heads.items():
@@ -101,10 +102,11 @@ class QueueWatcher:
             if seen <= head and all((shard, seq) in self._skipped for seq in range(seen + 1, head + 1)):
                 continue
             entries = connection.execute(_ENTRIES, {"shard": shard, "first": seen + 1, "last": head}).all()
+            # If some entries are missing, any of them may have changed the shard's hosts or rules.
             if len(entries) != head - seen or any(entry.kind != EntryKind.USAGE for entry in entries):
                 changed_shards.add(shard)
             node_ids: set[int] = set()
-            if shard in short_of_capacity():
+            if shard in get_full_shards():
                 releases = (entry for entry in entries if (shard, entry.seq) not in self._skipped)
                 node_ids = {node_id for entry in releases for node_id in decode_ids(entry.node_ids)}
             freed[shard] = _free_amounts(connection, node_ids)

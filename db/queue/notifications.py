@@ -26,7 +26,7 @@ Send = Callable[[str, dict[str, Any]], None]
 def post(connection: sa.Connection, tickets: Iterable[Ticket], event: str | None = None) -> None:
     """Store a notification for each ticket. By default the event is named after the ticket's status."""
     if events := [(event or f"request.{ticket.status.value}", ticket) for ticket in tickets]:
-        # A pipeline quotes a large JSON text many times faster than the driver does.
+        # A pipeline escapes a large JSON text much faster than the driver does.
         with pipelined(connection) as pipeline:
             pipeline.run(_INSERT.bind(pipeline.dialect, events=encode(events)))
 

@@ -36,7 +36,10 @@ class BestHostsCache:
         self._clear_best()
 
     def extend(self, fits: Mask) -> bool:
-        """Add nodes whose range, by a full scan, equals the cached range. Return False if the cache is out of date."""
+        """Record that these nodes lie within the range. Return False if the cache is out of date.
+
+        The caller must have scanned the nodes, and found that their range equals the cached range.
+        """
         if is_valid := self._update():
             self._in_range |= fits
             self._clear_best()
@@ -78,10 +81,11 @@ class BestHostsCache:
         is_best = scores > self._threshold
         self._listed_scores = dict(zip(rows[is_best].tolist(), scores[is_best].tolist(), strict=True))
         self._best = sorted((score, row) for row, score in self._listed_scores.items())
-        # If many nodes tie at the threshold, the new list is short too. Do not rebuild it for every decision.
+        # If many nodes tie at the threshold, the new list is short too. So wait for this many more row changes.
         self._next_rebuild_position = self._position + _MIN_BEST_COUNT
 
     def _has_extremes(self, fits: Mask) -> bool:
+        """Return whether each extreme is still the value of some node in `fits`."""
         for index, (column, value) in enumerate(self._extremes):
             row = self._rows_of_extremes[index]
             if not (fits.item(row) and column.item(row) == value):

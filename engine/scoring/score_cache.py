@@ -1,8 +1,8 @@
 """Caches every node's total score from one decision to the next.
 
-A decision changes one node's row. It rarely changes the range that normalizes the scores. The next decision
-therefore rescores only the changed rows, with exactly the result of scoring all of them. That makes bulk scheduling
-about a tenth faster (see "Optimizations" in docs/performance.md).
+A decision changes one node's row in the host table. It rarely changes the range that normalizes the scores. The next
+decision therefore rescores only the changed rows, and gets exactly the result of scoring all rows. That makes bulk
+scheduling about a tenth faster (see "Optimizations" in docs/performance.md).
 """
 
 from collections.abc import Sequence
@@ -38,8 +38,8 @@ def cache_key(parts: Sequence[WeigherScores]) -> object:
     )
 
 
-def totals_of(parts: Sequence[WeigherScores], rows: int) -> Vector:
-    totals = np.zeros(rows)
+def totals_of(parts: Sequence[WeigherScores], row_count: int) -> Vector:
+    totals = np.zeros(row_count)
     for _, multiplier, raw, low, high, _, normalized in parts:
         if high > low:
             scores = np.maximum(raw, low)
@@ -55,9 +55,9 @@ def totals_of(parts: Sequence[WeigherScores], rows: int) -> Vector:
 class ScoreCache:
     """Total scores for fixed normalization ranges. Raw values must be table columns, tracked by `changed_rows`."""
 
-    def __init__(self, parts: Sequence[WeigherScores], rows: int, changed_rows: ChangedRows) -> None:
+    def __init__(self, parts: Sequence[WeigherScores], row_count: int, changed_rows: ChangedRows) -> None:
         self.parts, self._changed_rows, self._position = parts, changed_rows, changed_rows.position
-        self.totals = totals_of(parts, rows)
+        self.totals = totals_of(parts, row_count)
 
     def update(self) -> bool:
         """Rescore the changed rows. Return False if so many have changed that scoring all rows is faster."""

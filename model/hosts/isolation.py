@@ -53,7 +53,7 @@ def find_mistakes(aggregate: Aggregate) -> Iterator[str]:
     if value.strip().lower() != "true":
         yield f"{subject} has {ISOLATED_KEY}={quoted(value)}, which is neither true nor false, so it counts as true"
     if SHARD_KEY not in aggregate.metadata:
-        yield f"{subject} is isolated but names no shard, so a host in it that has no shard gets no instances"
+        yield f"{subject} is isolated but names no shard, so its hosts get no instances until they are in a shard"
 
 
 def _has_isolated_aggregate(metadata: Metadata) -> bool:

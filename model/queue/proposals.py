@@ -52,7 +52,7 @@ class SchedulingUnit(msgspec.Struct, frozen=True, omit_defaults=True):
     # The unit may use the capacity that is set aside for these tickets.
     usable_nominations: tuple[int, ...] = msgspec.field(default=(), name="usable_tickets")
     may_preempt: bool = False  # If the unit does not fit, the worker may look for victims.
-    may_nominate: bool = False  # If the unit does not fit, the worker may look for the hosts that come closest.
+    may_nominate: bool = False  # If the unit does not fit, the worker may look for hosts on which to nominate capacity.
     # True the first time that this shard is asked about the unit. The shard's statistics of request sizes count the
     # unit only then.
     is_new: bool = False
@@ -129,7 +129,10 @@ class BindRequest(msgspec.Struct, frozen=True):
 
 
 def shapes_of(requests: Sequence[Request]) -> tuple[tuple[bytes, int], ...]:
-    """Return a key that is equal for units that differ only in their ids and instance names."""
+    """Return each request's shape (its JSON without the id and instance names) and its number of instances.
+
+    The result serves as a key, which is equal for units that differ only in their ids and instance names.
+    """
     return tuple((request.shape, len(request.instances)) for request in requests)
 
 

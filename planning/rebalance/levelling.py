@@ -102,7 +102,7 @@ class Leveller:
         for shard, use in self._shards.items():
             nodes = self._fleet.shards[shard].hosts.nodes
             for name, resource in use.resources.items():
-                rows, lowest = np.isfinite(resource.levels).nonzero()[0].tolist(), use.lowest(name)
+                rows, lowest = np.isfinite(resource.levels).nonzero()[0].tolist(), use.lowest_level(name)
                 yield from (
                     SourceHost(nodes[row].host, row, name) for row in rows if resource.needs_relief(row, lowest)
                 )
@@ -113,7 +113,7 @@ class Leveller:
     def _best_candidate(self, source: SourceHost) -> _CandidateMove | None:
         """Return the move off the source that gains the most for its cost."""
         use, best = self._shards[self._fleet.shard_of[source.host]], None
-        lowest, count = use.lowest(source.resource), len(self._fleet.instances_on[source.host])
+        lowest, count = use.lowest_level(source.resource), len(self._fleet.instances_on[source.host])
         if not use.resources[source.resource].needs_relief(source.row, lowest):
             return None
         # `bounds` has the most that each instance could gain per cost. Stop once no other instance can beat the best.
@@ -169,7 +169,7 @@ class Leveller:
         if (key := self._lowest_key(source, instance)) not in self._lowest_levels:
             shard = self._fleet.shard_of[source.host]
             nodes = self._finder.passing(shard, self._finder.general_request(instance))
-            self._lowest_levels[key] = self._shards[shard].lowest(source.resource, nodes)
+            self._lowest_levels[key] = self._shards[shard].lowest_level(source.resource, nodes)
         return self._lowest_levels[key]
 
     def _lowest_key(self, source: SourceHost, instance: str) -> tuple[str, str, bytes]:

@@ -29,13 +29,15 @@ class Destinations(NamedTuple):
 
 
 class ShardUse:
+    """The level of each resource on each host. A level is a fraction of the resource's capacity."""
+
     def __init__(self, hosts: HostTable, use: FleetUse, min_gap: float) -> None:
         self._use = use
-        rows = [use.hosts.get(node.host, _NO_USE) if node.enabled else _NO_USE for node in hosts.nodes]
-        varying = {name for row in rows for name in row.variances}
+        host_uses = [use.hosts.get(node.host, _NO_USE) if node.enabled else _NO_USE for node in hosts.nodes]
+        varying_resources = {name for host in host_uses for name in host.variances}
         self.resources = {
-            name: (PeakLevels if name in varying else SteadyLevels)(name, rows, min_gap)
-            for name in sorted({name for row in rows for name in row.capacity})
+            name: (PeakLevels if name in varying_resources else SteadyLevels)(name, host_uses, min_gap)
+            for name in sorted({name for host in host_uses for name in host.capacity})
         }
 
     def add(self, row: int, instance: str, count: int) -> None:
@@ -46,9 +48,10 @@ class ShardUse:
         return self.resources[source.resource].levels.item(source.row)
 
     def relief(self, source: SourceHost, instance: str) -> float:
+        """Return how far the source's level falls if the instance leaves."""
         return self.resources[source.resource].relief(source.row, self._use_of(instance, source.resource))
 
-    def lowest(self, resource: str, nodes: Mask | None = None) -> float:
+    def lowest_level(self, resource: str, nodes: Mask | None = None) -> float:
         return float(np.min(self.resources[resource].levels, initial=np.inf, where=True if nodes is None else nodes))
 
     def max_gain(self, source: SourceHost, instance: str, lowest: float, instance_count: int) -> float:

@@ -46,6 +46,7 @@ def _charts(section: ReportSection, times: Sequence[float]) -> Iterator[Chart]:
 
     def charts_of_resource_class(name: str) -> Iterator[Chart]:
         yield over_time(f"{name} used", lambda sample: sample.fraction_of_capacity(sample.used, name), _PERCENT_AXIS)
+        # Stranded capacity is free but unusable.
         yield over_time(
             f"{name} stranded", lambda sample: sample.fraction_of_capacity(sample.stranded, name), _PERCENT_AXIS
         )

@@ -43,7 +43,7 @@ class ProviderRecord(NamedTuple):
 class PlacementRecords(NamedTuple):
     providers: Mapping[str, ProviderRecord]
     allocations: Mapping[str, Mapping[str, Mapping[str, int]]]  # By consumer, provider and resource class.
-    consumer_types: Mapping[str, str]  # Nova gives its consumers no type.
+    consumer_types: Mapping[str, str]  # By consumer. Nova's consumers are absent, because Nova gives them no type.
 
 
 def read_placement_records(connection: sa.Connection) -> PlacementRecords:

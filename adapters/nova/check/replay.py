@@ -45,7 +45,7 @@ class Replay:
     stored_specs: StoredSpecs
     translator: Translator
     shards_for: Callable[[Request], Sequence[str]]  # Returns the shards that a request's route allows.
-    explain: Callable[[Request], Explanation | Failed]
+    explain: Callable[[Request], Explanation | Failed]  # Schedules a request as a dry run.
 
     def translate(self, spec: RequestSpec) -> Translation:
         """Translate a stored spec. Raises Refusal."""
@@ -122,4 +122,4 @@ def _with_group_hosts(spec: RequestSpec, cloud: Cloud) -> RequestSpec:
     if group := spec.instance_group:
         hosts = set(cloud.hosts_of(group.members).values())
         spec = replace(spec, instance_group=replace(group, hosts=tuple(sorted(hosts))))
-    return with_updated_original(spec)
+    return with_updated_original(spec)  # The spec also carries Nova's original JSON, which must get the same changes.

@@ -73,10 +73,10 @@ class StockAdvisor:
         for shard in stock_isolation.find_open_shards(self.aggregates, self.routes, self.stock):
             rules, notes = self._choose_access_rules(shard)
             stock = _with_access_rules(stock, rules)
-            removals, removal_notes = self._remove_shared_hosts(shard)
+            removals, removal_notes = self._host_removal_commands(shard)
             commands = [*removals, *(command for rule in rules for command in rule.commands)]
             # The aggregates change last, so that no request is refused for a trait that it does not have yet.
-            commands += self._set_metadata(shard, rules)
+            commands += self._metadata_commands(shard, rules)
             notes += [*removal_notes, *(note for rule in rules for note in rule.notes)]
             yield ShardFinding(
                 shard.name, _describe(shard), tuple(commands), self._changed_options(stock), tuple(notes)
@@ -126,7 +126,7 @@ class StockAdvisor:
         per_key = 1 if self.stock.limit_tenants_to_placement_aggregate else per_key
         values = (",".join(projects[start : start + per_key]) for start in range(0, len(projects), per_key))
         metadata = {f"{TENANT_KEY}{number or ''}": value for number, value in enumerate(values)}
-        notes = [f"Nova 29 admits only the projects in the key {TENANT_KEY} itself."] if len(metadata) > 1 else []
+        notes = [f"Nova 29 reads only {TENANT_KEY}, and ignores the numbered keys."] if len(metadata) > 1 else []
         return [_AccessRule(metadata, stock_isolation.TENANT_FILTER, notes=notes)]
 
     def _flavor_rules(self, routes: Sequence[Route]) -> list[_AccessRule]:
@@ -157,12 +157,12 @@ class StockAdvisor:
             if aggregate.metadata.get(SHARD_KEY) == shard.name
             for host in aggregate.hosts
         }
-        rule.commands += [_add_trait(uuid, trait) for host in sorted(hosts) for uuid in self.providers_of(host)]
+        rule.commands += [_add_trait_command(uuid, trait) for host in sorted(hosts) for uuid in self.providers_of(host)]
         for flavor_id, request in self._flavor_requests().items():
             if shard.name in routed_shards(self.routes, request) and trait not in request.traits.required:
                 rule.commands.append(f"openstack flavor set --property {trait_property} -- {shlex.quote(flavor_id)}")
         for route in routes:
-            if image_commands := list(_set_image_property(route, trait_property)):
+            if image_commands := list(_image_property_commands(route, trait_property)):
                 rule.commands += image_commands
             elif not route.match.keys() <= _ROUTE_KEYS_OF_FLAVOR:
                 rule.notes.append(
@@ -179,7 +179,8 @@ class StockAdvisor:
             )
         rule.notes.append(
             "The shard's existing servers do not require the trait, so they cannot move within it while "
-            "enable_isolated_aggregate_filtering is on. To turn it off for shardsched alone, use shardsched.conf."
+            "enable_isolated_aggregate_filtering is on. Turning that option off in shardsched.conf affects only "
+            "shardsched."
         )
         return [rule]
 
@@ -193,14 +194,14 @@ class StockAdvisor:
                 requests[flavor_id] = Request((), dict(wanted.resources), flavor=flavor, traits=Traits(traits))
         return requests
 
-    def _set_metadata(self, shard: OpenShard, rules: Sequence[_AccessRule]) -> Iterator[str]:
+    def _metadata_commands(self, shard: OpenShard, rules: Sequence[_AccessRule]) -> Iterator[str]:
         for aggregate in (aggregate for aggregate in self.aggregates if _has_open_hosts(aggregate, shard)):
             entries = (entry for rule in rules for entry in rule.metadata.items())
             if new_entries := [f"{key}={value}" for key, value in entries if aggregate.metadata.get(key) != value]:
                 options = (word for entry in new_entries for word in ("--property", entry))
                 yield shlex.join(["openstack", "aggregate", "set", *options, "--", aggregate.name])
 
-    def _remove_shared_hosts(self, shard: OpenShard) -> tuple[list[str], list[str]]:
+    def _host_removal_commands(self, shard: OpenShard) -> tuple[list[str], list[str]]:
         """Return commands that remove this shard's hosts from other shards, and notes for the operator.
 
         If the other shard is isolated too, only the operator can choose between them, so the host gets a note instead.
@@ -236,14 +237,14 @@ def _with_access_rules(stock: StockSettings, rules: Sequence[_AccessRule]) -> St
     return dataclasses.replace(stock, enabled_filters=tuple(filters), enable_isolated_aggregate_filtering=uses_traits)
 
 
-def _add_trait(provider: str, trait: str) -> str:
+def _add_trait_command(provider: str, trait: str) -> str:
     """Return a command that adds a trait. `trait set` replaces all traits, so it runs only if they could be listed."""
     command, uuid = f"{_PLACEMENT_COMMAND} resource provider trait", shlex.quote(provider)
     all_traits = f"$(printf '%s\\n' $traits {trait} | sort -u | sed 's/^/--trait /')"
     return f"traits=$({command} list -f value {uuid}) && {command} set {all_traits} {uuid}"
 
 
-def _set_image_property(route: Route, entry: str) -> Iterator[str]:
+def _image_property_commands(route: Route, entry: str) -> Iterator[str]:
     """Yield commands that set a property on the route's images.
 
     This is possible only if the route's only key is `image` or `image_properties`, and its patterns have no globs.
@@ -263,5 +264,5 @@ def _describe(shard: OpenShard) -> str:
         causes.append("nova-scheduler would give its hosts to requests that are routed elsewhere")
     if shard.shared_hosts:
         count = len(shard.shared_hosts)
-        causes.append(f"nova-scheduler would use the {count:,} of its hosts that are also in another shard")
+        causes.append(f"nova-scheduler would use its hosts that are also in another shard ({count:,} in all)")
     return ", and ".join(causes)

@@ -30,7 +30,7 @@ def build_query(
     request: ResourceRequest, root_classes: frozenset[str], devices: Sequence[PciRequest], in_tree: str
 ) -> ProviderQuery:
     """Build the query, with the suffixed groups in the request's order. Raises Refusal if Placement would reject it."""
-    main = RequestGroup(
+    main = RequestGroup(  # This is Placement's unsuffixed group.
         tuple(sorted(request.main.resources.items())),
         tuple(frozenset([trait]) for trait in sorted(request.main.required_traits)),
         frozenset(request.main.forbidden_traits),
@@ -53,6 +53,7 @@ def useful_sharing_providers(
 ) -> tuple[SharingProvider, ...]:
     """Return the sharing providers that could satisfy some request group of the queries."""
     suffixed_groups = [group for query in queries for group in query.groups[1:]]
+    # A group that asks for no resources could match any provider.
     if any(not group.resources for group in suffixed_groups):
         return tuple(sharing)
     classes = {name for query in queries for group in query.groups for name, _ in group.resources}

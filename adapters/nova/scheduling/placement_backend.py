@@ -44,7 +44,8 @@ class PlacementBackend:
     ) -> None:
         self._ledger, self._translator, self._writer, self._checker = ledger, translator, writer, checker
         self._default_zone = zone
-        self._confirm = Coalescer(self._confirm_all)
+        self._confirm = Coalescer(self._confirm_all)  # Concurrent calls are confirmed together.
+        # How many aggregate changes Nova has announced, and for how many of them a request has waited for a sync pass.
         self._aggregate_changes = self._synced_aggregate_changes = 0
 
     def aggregates_changed(self) -> None:
@@ -92,8 +93,8 @@ class PlacementBackend:
         if unusable_hosts := {host for host, reason in reasons.items() if reason not in ignored_reasons}:
             self._request_sync()
         unusable_holds = [hold for hold in holds if hold.node.host in unusable_hosts and not hold.confirmed]
-        # An earlier attempt at this request may already have claimed the unusable host in Placement. That host is then
-        # kept, because choosing another host would claim twice.
+        # Other hosts must be chosen, unless an earlier attempt at this request has already claimed the unusable host in
+        # Placement. Choosing another host would then claim twice.
         makes_claims = translation.overrides.claim_mode == "hold"
         if unusable_holds and not (makes_claims and self._is_in_placement(call, unusable_holds[0])):
             raise NodesUnusable([hold.node.uuid for hold in unusable_holds])

@@ -11,7 +11,7 @@ from shardsched.adapters.nova.refusals import Refusal
 from shardsched.model.decision import Refused
 from shardsched.model.errors import ErrorCode, SchedulerError
 
-# Everything from a database's address onwards is the driver's text, which may name servers and accounts.
+# This matches a database's URL or path, and the driver's text after it. Both may name machines and accounts.
 _ADDRESS = re.compile(r"[ (]*\b\w+://.*|\(/.*| /.*", re.DOTALL)
 _NO_HOST: Final = "No host is available for this server."
 # Each message, with the names of the filter steps that it describes. A refusal gets the message of the step that

@@ -24,6 +24,6 @@ def discover(args: Namespace) -> int:
     resources = {VCPU: Resource(cpus), MEMORY: Resource(sum(cell.memory_mb for cell in numa))}
     reserved_cpus = numbers_in(parse_mask(args.reserved_cpus, ("--reserved-cpus",)))
     host = Host(name, resources, numa=numa, reserved_cpus=reserved_cpus)
-    inventory = parse_inventory(msgspec.to_builtins(Inventory((host,))))
+    inventory = parse_inventory(msgspec.to_builtins(Inventory((host,))))  # Validate it as if it came from a file.
     print_bytes([encode_json_line(to_builtins(inventory)) if args.format == "json" else to_yaml(inventory).encode()])
     return Exit.DONE
