@@ -1,6 +1,5 @@
 """The scheduling cycle: filter, weigh and select a host, once for each instance of a request."""
 
-import hashlib
 import random
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, pairwise
@@ -24,6 +23,7 @@ from shardsched.engine.framework.numa_fitter import NumaFitter
 from shardsched.engine.framework.pre_filters import run_pre_filters
 from shardsched.engine.framework.profile import Framework, applicable_plugins, call_plugin, plugin_name
 from shardsched.engine.framework.resize import alternates_first, without_current_claim
+from shardsched.engine.framework.shape_key import shape_key
 from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS, Filter, Weigher
 from shardsched.engine.plugins.questions import QuestionAdvisor
 from shardsched.engine.plugins.stopwatch import Stopwatch
@@ -37,7 +37,6 @@ from shardsched.model.requests.request import Request
 
 _HOSTS_EXPLAINED = 5
 _RUNNERS_UP = 2
-_MAX_SHAPE_KEY_BYTES = 4096
 
 
 class _PreparedShape(NamedTuple):
@@ -65,12 +64,6 @@ class _PartialSearch(NamedTuple):
 
 
 _Outcome = Plan | _PartialSearch
-
-
-def _shape_key(request: Request) -> bytes:
-    """Return the shape, or a digest of a large one, so that thousands of cached shapes take little memory."""
-    shape = request.shape
-    return shape if len(shape) <= _MAX_SHAPE_KEY_BYTES else hashlib.blake2b(shape).digest()
 
 
 class Engine:
@@ -382,7 +375,7 @@ class Engine:
         change = request.change
         in_place = (change.only_shrinks, *change.growth) if change and change.is_in_place else None
         # The key includes the order of the resources, because their filters run and are reported in that order.
-        key = (self, _shape_key(request), request.overrides.unrouted_shard, in_place, *request.resources)
+        key = (self, shape_key(request, self.framework), request.overrides.unrouted_shard, in_place, *request.resources)
         shape: _PreparedShape = hosts.shape_cache.get(key, prepare)
         self._last_prepared = request, shape
         return shape

@@ -64,9 +64,8 @@ class Framework:
         ]
         self.weighers += [cls(rules) for cls in constraints.weighers if cls not in built and not rules.driver]
         self.driver: extension_points.Driver | None = build(plugins.DRIVERS, rules.driver) if rules.driver else None
-        self.has_external_filters = any(
-            not type(plugin).__module__.startswith("shardsched.") for plugin in self.filters
-        )
+        self.has_external_filters = any(map(_is_external, self.filters))
+        self.has_external_weighers = any(map(_is_external, self.weighers))
         self.all_plugins: list[object] = list(built.values())
         self.queue_orders: list[extension_points.QueueOrder] = implementing(extension_points.QueueOrder)
         self.pre_filters: list[extension_points.PreFilter] = implementing(extension_points.PreFilter)
@@ -139,3 +138,7 @@ def applicable_plugins(candidates: Iterable[T], request: Request) -> list[T]:
         for plugin in candidates
         if not (applies := getattr(plugin, "applies", None)) or call_plugin(plugin, applies, request)
     ]
+
+
+def _is_external(plugin: object) -> bool:
+    return not type(plugin).__module__.startswith("shardsched.")

@@ -1,0 +1,43 @@
+"""The key under which the engine caches the filters and weighers that it has prepared for a request."""
+
+import hashlib
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from shardsched.engine.framework.profile import Framework
+from shardsched.model.requests.request import Affinity, Request, Spread
+
+_Rule = TypeVar("_Rule", Affinity, Spread)
+
+_MAX_KEY_BYTES = 4096
+
+
+def shape_key(request: Request, framework: Framework) -> bytes:
+    """Return the shape, or a digest of a large one, so that thousands of cached shapes take little memory."""
+    names_instances = request.labels or request.group or request.affinity or request.anti_affinity or request.spread
+    # A plugin from another package may read the names while it is prepared.
+    has_external_plugins = framework.has_external_filters or framework.has_external_weighers
+    if names_instances and not (has_external_plugins or request.is_from_adapter):
+        request = _without_names(request)
+    shape = request.shape
+    return shape if len(shape) <= _MAX_KEY_BYTES else hashlib.blake2b(shape).digest()
+
+
+def _without_names(request: Request) -> Request:
+    """Blank the labels, the group's name and the selectors of instances, so that many applications share one key.
+
+    The built-in rules read these for each decision. Preparing the rules depends only on whether they are present.
+    """
+    return replace(
+        request,
+        labels={"": ""} if request.labels else request.labels,
+        group=request.group and replace(request.group, name=""),
+        affinity=_without_selectors(request.affinity),
+        anti_affinity=_without_selectors(request.anti_affinity),
+        spread=_without_selectors(request.spread),
+    )
+
+
+def _without_selectors(rules: tuple[_Rule, ...]) -> tuple[_Rule, ...]:
+    return tuple([replace(rule, selector="") if rule.selector else rule for rule in rules])
