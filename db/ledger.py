@@ -64,22 +64,22 @@ _CONFIRMS_PER_TRANSACTION = 1000
 _MEMBER_CACHE_SECONDS = 10.0
 # For each action that Nova mode refuses: its name in the error message, and the `openstack` command to use instead.
 _NOVA_EQUIVALENTS = {
-    "schedule": ("schedule", "server create"),
-    "submit": ("submit", "server create"),
-    "cancel": ("cancel", "server delete"),
-    "pending": ("pending", "server list --status BUILD"),
-    "outcome": ("outcome", "server show"),
-    "adopt": ("adopt", "server create"),
-    "release": ("release", "server delete"),
-    "resize": ("resize", "server resize"),
-    "move": ("move", "server migrate"),
-    "reschedule": ("reschedule", "server evacuate"),
-    "confirm": ("confirm", "server migration confirm"),
-    "revert": ("revert", "server migration revert"),
-    "report": ("report (inventory load)", "aggregate set"),
-    "enable": ("host enable", "compute service set --enable"),
-    "disable": ("host disable", "compute service set --disable"),
-    "remove": ("remove (host remove)", "compute service delete"),
+    "schedule": ("`schedule`", "server create"),
+    "submit": ("`submit`", "server create"),
+    "cancel": ("`cancel`", "server delete"),
+    "pending": ("`pending`", "server list --status BUILD"),
+    "outcome": ("`outcome`", "server show"),
+    "adopt": ("`adopt`", "server create"),
+    "release": ("`release`", "server delete"),
+    "resize": ("`resize`", "server resize"),
+    "move": ("`move`", "server migrate"),
+    "reschedule": ("`reschedule`", "server evacuate"),
+    "confirm": ("`confirm`", "server migration confirm"),
+    "revert": ("`revert`", "server migration revert"),
+    "report": ("`report` (`inventory load`)", "aggregate set"),
+    "enable": ("`host enable`", "compute service set --enable"),
+    "disable": ("`host disable`", "compute service set --disable"),
+    "remove": ("`remove` (`host remove`)", "compute service delete"),
 }
 
 
@@ -147,7 +147,7 @@ class Ledger:
     def member_cache(self, previous: MemberCache | None = None) -> MemberCache:
         """Return a cache of where group members and labelled instances are, for `related_instances` and `claim`.
 
-        The `previous` batch's cache is reused until it expires, except in Nova mode, where it would seldom be valid.
+        `previous`, the last batch's cache, is reused until it expires. In Nova mode it is not, as it is seldom current.
         """
         if previous and not self.nova_mode and time.monotonic() < previous.created_at + _MEMBER_CACHE_SECONDS:
             return previous
@@ -236,7 +236,7 @@ class Ledger:
         return entries
 
     def expire(self, *, record_history: bool) -> int:
-        """End the claims, the reservations for queued requests, and the incomplete gangs that have expired.
+        """End everything that has expired: claims, reservations for queued requests, and incomplete gangs.
 
         Return the number of leases (claims that must be confirmed in time) and unconfirmed moves that ended.
         """
@@ -260,10 +260,13 @@ class Ledger:
     ) -> Reported:
         """Add or replace hosts and aggregates atomically. Call `check_conf_metadata` on the inventory first.
 
-        `memberships` is for a format such as CSV, in which each host lists its own aggregates and shard. The host's
-        aggregates become exactly those listed, which are created if missing. The host stays in its shard unless one of
-        those aggregates names another shard. If the host lists a shard, it leaves the aggregates of other shards and,
-        if needed, joins an aggregate named after that shard. Other hosts and the aggregates' metadata stay as they are.
+        `memberships` is for a format such as CSV, in which each host lists its own aggregates and shard:
+
+        - The host's aggregates become exactly those listed, which are created if missing. The host stays in its shard
+          unless one of those aggregates names another shard.
+        - If the host lists a shard, it leaves the aggregates of other shards and, if needed, joins an aggregate named
+          after that shard.
+        - Other hosts and the aggregates' metadata stay as they are.
 
         A report that has only samples of measured load does not lock the inventory, and Nova mode accepts it.
         """
@@ -333,7 +336,7 @@ class Ledger:
         return self._database.read(lambda connection: listings.shards_of_hosts(connection, hosts)) if hosts else {}
 
     def hosts_of(self, instances: Sequence[str]) -> dict[str, str]:
-        """Return each instance's host. For an instance that is not placed, use the host of its confirmed hold."""
+        """Return each instance's host. For an unplaced instance, use that of its confirmed hold (temporary claim)."""
         return self._database.read(lambda connection: listings.hosts_of(connection, instances)) if instances else {}
 
     def aggregate_metadata(self) -> dict[str, dict[str, str]]:

@@ -13,7 +13,7 @@ EXCHANGE: Final = "nova"
 NAMESPACE: Final = "shardsched"
 VERSION: Final = "1.0"
 
-# A caller that gets no heartbeat for this long retries on another server. A server sends two in this time.
+# A caller that gets no heartbeat for this long retries on another server. A server sends two heartbeats in this time.
 CALL_MONITOR_SECONDS: Final = 4
 
 # Keys of a call's context. Each attempt to send a call has a random token. CALL_KEY holds the token of this attempt,
@@ -21,8 +21,8 @@ CALL_MONITOR_SECONDS: Final = 4
 CALL_KEY: Final = "shardsched_call"
 ABANDONED_KEY: Final = "shardsched_abandoned"
 MAX_ABANDONED_TOKENS: Final = 1000
-# In a context, this key says that the caller can read a large reply that is stored in parts in the database. In the
-# arguments or the reply, this key holds the reference to such parts. See `rpc.large_messages`.
+# A message that is too large for the broker is stored in parts in the database. See `rpc.large_messages`. In a context,
+# this key says that the caller can read such a reply. In the arguments or the reply, it holds a reference to the parts.
 PARTS_KEY: Final = "shardsched_parts"
 # These methods change neither the fleet nor the queue, so an unanswered attempt need not be cancelled.
 READ_ONLY_METHODS: Final = frozenset(

@@ -53,13 +53,13 @@ class _PeerServer(RPCServer):  # type: ignore[misc]
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        # The library's own pool starts a thread for every call until it is full, and each idle thread polls.
+        # Replace the library's pool, which starts a thread for every call until it is full, and polls in idle threads.
         self._executor_cls = ThreadPoolExecutor
         self._heartbeats = HeartbeatSender()
 
     def _create_listener(self) -> Any:
         listener = super()._create_listener()
-        # Only the RabbitMQ driver has this connection.
+        # Only the RabbitMQ driver's listener has a poller with a `conn`. Other drivers are left as they are.
         poller = getattr(listener, "_poll_style_listener", None)
         if poller is not None and (connection := getattr(poller, "conn", None)):
             topic = self._target.topic

@@ -99,7 +99,7 @@ class ProfileBuilder:
                 self.omit(tls.path_of(f"{kind}Data"), f"save the data to a file and set extender_{kind}_file")
         skips_verification = extender.get("enableHTTPS", bool, False) and "caFile" not in tls and "caData" not in tls
         if (tls.get("insecure", bool, False) or skips_verification) and url.startswith("https:"):
-            reason = "the extender's certificate is always verified; set extender_ca_file"
+            reason = "shardsched always verifies the extender's certificate; set extender_ca_file"
             self.omit(extender.path_of("urlPrefix"), reason)
 
     def _set_managed_resources(self, resources: Sequence[FieldReader], path: Path) -> None:

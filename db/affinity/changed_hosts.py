@@ -32,7 +32,7 @@ class ChangedHosts(NamedTuple):
 
 
 def read(connection: sa.Connection, cursors: Heads, heads: Heads, max_nodes: int) -> ChangedHosts | None:
-    """Read the hosts that changed between the changelog positions `cursors` and `heads`, as they are now.
+    """Read the hosts that changed between the changelog positions `cursors` (last read) and `heads` (current).
 
     Return None if the caller must read everything instead. That is so if more than `max_nodes` nodes changed, or if
     something other than claims changed, such as a node's attributes.

@@ -75,23 +75,23 @@ def put_aggregates(
 
 
 def put_nodes(
-    connection: sa.Connection, records: Sequence[NodeColumns], gauges: Mapping[str, dict[str, float]]
+    connection: sa.Connection, updated: Sequence[NodeColumns], gauges: Mapping[str, dict[str, float]]
 ) -> dict[str, StoredNode]:
     """Add or update nodes by uuid. A node's host and name must not change. `gauges` are stored only for new nodes."""
     version = updates.lock_inventory(connection)
     query = sa.select(nodes.c.uuid, nodes.c.id)
-    uuids = [record.uuid for record in records]
+    uuids = [record.uuid for record in updated]
     existing_ids = dict(rows_among(connection, query, nodes.c.uuid, uuids))
-    new = [record for record in records if record.uuid not in existing_ids]
+    new = [record for record in updated if record.uuid not in existing_ids]
     blank = {"shard": DEFAULT_SHARD, "version": 0}
     rows = [{**blank, "usage": encode(NodeUsage(gauges=gauges[record.uuid])), **record._asdict()} for record in new]
     if rows:
         with pipelined(connection) as pipeline:
             pipeline.insert(nodes, rows)
     ids_by_uuid = dict(rows_among(connection, query, nodes.c.uuid, uuids)) if rows else existing_ids
-    edits = {ids_by_uuid[node.uuid]: _mutable_columns(node) if node.uuid in existing_ids else {} for node in records}
+    edits = {ids_by_uuid[node.uuid]: _mutable_columns(node) if node.uuid in existing_ids else {} for node in updated}
     updates.publish_edits(connection, version, edits, ())
-    return {record.uuid: _to_stored_node(ids_by_uuid[record.uuid], record) for record in records}
+    return {record.uuid: _to_stored_node(ids_by_uuid[record.uuid], record) for record in updated}
 
 
 def remove_nodes(connection: sa.Connection, node_ids: Sequence[int]) -> None:

@@ -52,7 +52,7 @@ class PlacementResult(NamedTuple):
 
 
 class PartialPlacement(Exception):
-    """Raised to roll back placements that were only partly claimed, or that freed reserved capacity and then failed."""
+    """Raised to roll back placements that were partly claimed, ended a nomination and then failed, or came too late."""
 
     def __init__(self, indexes: Collection[int]) -> None:
         self.indexes = indexes
@@ -113,8 +113,8 @@ def place(
     placed: dict[int, list[Ticket]] = {index: [] for index in won}
     placed |= _finish(connection, final, rows, now, with_victims=bool(displaced))
     seqs = changelog.log_changes(connection, EntryKind.USAGE, {shard: ids for shard, ids in changed.items() if ids})
-    nothing_freed = {shard: seq for shard, seq in seqs.items() if shard not in freed}
-    return PlacementResult(placed, placements.keys() - waiting.keys(), nothing_freed)
+    own_log_entries = {shard: seq for shard, seq in seqs.items() if shard not in freed}
+    return PlacementResult(placed, placements.keys() - waiting.keys(), own_log_entries)
 
 
 def confirm(connection: sa.Connection, placements: Placements) -> PlacementResult:
@@ -154,7 +154,7 @@ def _displaced_by(placement: ProposedPlacement, nominated: Sequence[NominatedCap
 def _finish(
     connection: sa.Connection, placements: Placements, rows: Mapping[int, TicketRow], now: float, *, with_victims: bool
 ) -> dict[int, list[Ticket]]:
-    """Mark the tickets as placed and post notifications. With `with_victims`, they list the instances preempted."""
+    """Mark the tickets as placed and post notifications. With `with_victims`, each ticket lists its victims."""
     ended = [
         rows[number]._replace(
             status=TicketStatus.PLACED,

@@ -101,7 +101,7 @@ class QueueStore:
             self._database.execute(unsent.delete())
 
     def has_routers(self) -> bool:
-        """Return whether a router has run the queue in the last day."""
+        """Return whether the deployment uses routers, which is assumed if one has run the queue in the last day."""
         is_recent = sa.select(queue_head.c.expires_at >= Now() - _RECENT_ROUTER_SECONDS)
         return bool(self._database.read(lambda connection: connection.scalar(is_recent)))
 
@@ -153,10 +153,11 @@ class QueueStore:
         return self._write_whole_placements(work, placements)
 
     def confirm(self, placements: Placements) -> PlacementResult:
+        """Finalize placements that were provisional (claimed while plugins were still running)."""
         return self._write_whole_placements(place.confirm, placements)
 
     def nominate(self, nomination: nominations.Nomination, limits: Quotas) -> bool:
-        """Store a nomination. Return False if the ledger has changed so that it is no longer valid."""
+        """Store a nomination. Return False if a change in the ledger has made the nomination invalid."""
         try:
             self._database.write(lambda connection: nominations.nominate(connection, nomination, limits))
         except nominations.StaleNomination:
@@ -175,7 +176,7 @@ class QueueStore:
             self._database.write(lambda connection: close.finish(connection, results, gang_timeout))
 
     def _write_whole_placements(self, work: Callable[..., PlacementResult], placements: Placements) -> PlacementResult:
-        """Run the transaction. If only part of a placement fits, run it again without that placement."""
+        """Run the transaction. If it claims only part of a placement, roll back and retry without that placement."""
         while placements:
             try:
                 return self._database.write(functools.partial(work, placements=placements))

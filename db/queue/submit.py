@@ -29,6 +29,7 @@ def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout:
     rows = submission.write(connection)
     repeated = [rows[answer] for answer in answers if isinstance(answer, int) and answer <= head.last_number]
     gathering = [row for row in rows.values() if row.status is TicketStatus.GATHERING]
+    # Only these tickets can have details that need more queries: reserved hosts, victims, or their gang's progress.
     detailed_rows = {row.number: row for row in (*repeated, *gathering)}
     detailed_tickets = dict(
         zip(detailed_rows, tickets.to_tickets(connection, list(detailed_rows.values())), strict=True)
@@ -57,7 +58,7 @@ class _Submission:
         for row in tickets.read_where_in(connection, table.c.gang_key, gang_keys, IS_OPEN):
             self._gangs.setdefault(row.request.gang_key, []).append(row)
         self._answered: dict[int, TicketRow] = {}  # The tickets that `admit` has returned, by number.
-        self._issued = head.last_number
+        self._last_number = head.last_number
         self._in_full_gangs: list[int] = []  # The tickets of the gangs that got their last member in this batch.
         self._free_slots = _count_free_slots(connection, head.last_number, len(requests), max_open)
 
@@ -97,7 +98,7 @@ class _Submission:
             with pipelined(connection) as pipeline:
                 pipeline.insert(table, [_to_columns(row, head.version) for row in new])
                 pipeline.insert(ticket_instances, instance_rows)
-            connection.execute(queue_head.update().values(issued=self._issued))
+            connection.execute(queue_head.update().values(issued=self._last_number))
         for numbers in chunks([number for number in self._in_full_gangs if number <= head.last_number]):
             ready = {"status": TicketStatus.WAITING.value, "due_at": None, "version": head.version}
             connection.execute(table.update().where(table.c.number.in_(numbers)).values(ready))
@@ -108,8 +109,8 @@ class _Submission:
         return row.number
 
     def _issue_ticket(self, request: Request, status: TicketStatus, **fields: object) -> TicketRow:
-        self._issued += 1
-        row = TicketRow(self._issued, status, request, self._head.now, **fields)  # type: ignore[arg-type]
+        self._last_number += 1
+        row = TicketRow(self._last_number, status, request, self._head.now, **fields)  # type: ignore[arg-type]
         self._answered[row.number] = self._by_id[request.id] = row
         return row
 
@@ -135,12 +136,12 @@ class _Submission:
         return members[-1].number
 
 
-def _count_free_slots(connection: sa.Connection, issued: int, batch_size: int, max_open: int) -> int:
+def _count_free_slots(connection: sa.Connection, last_number: int, batch_size: int, max_open: int) -> int:
     """Return how many more tickets fit in the queue, or just `batch_size` if the whole batch is sure to fit."""
     lowest = sa.select(sa.func.min(table.c.number))
     oldest = [lowest.where(table.c.status == status).scalar_subquery() for status in tickets.OPEN]
-    # Tickets are numbered in order, so this span is an upper bound on the open tickets, and is cheaper than a count.
-    span = issued + 1 - min(filter(None, connection.execute(sa.select(*oldest)).one()), default=issued + 1)
+    # The span from the oldest open ticket to the newest is an upper bound on their number, and is cheaper than a count.
+    span = last_number + 1 - min(filter(None, connection.execute(sa.select(*oldest)).one()), default=last_number + 1)
     if span + batch_size <= max_open:
         return batch_size
     return max_open - connection.execute(sa.select(sa.func.count()).where(IS_OPEN)).scalar_one()

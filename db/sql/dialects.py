@@ -57,7 +57,7 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
 
 
 def plus_one(column: sa.Column[int]) -> sa.ColumnElement[int]:
-    """Return `column + 1` with no bound parameter, as the `update` of `upsert` requires."""
+    """Return `column + 1` without a bound parameter, so that it can be used in the `update` argument of `upsert`."""
     return column + sa.literal_column("1", sa.Integer)
 
 
@@ -100,9 +100,9 @@ def connect_arguments(url: sa.URL) -> dict[str, Any]:
 
 
 def prepare_session(backend: str, connection: Any, idle_seconds: int | None) -> bool:
-    """Configure a new driver connection. MariaDB and MySQL end a transaction that is idle for `idle_seconds`.
+    """Configure a new driver connection, so that MariaDB and MySQL end a transaction that is idle for `idle_seconds`.
 
-    Return whether the server also closes the connection when it is idle for that long between transactions.
+    Return whether the server will also close the connection when it is idle for that long between transactions.
     """
     cursor, closes_when_idle = connection.cursor(), False
     if backend == "sqlite":
@@ -186,7 +186,7 @@ def upsert(
 ) -> None:
     """Insert the rows in order. Where a row already exists, apply `update` to it instead, or by default replace it.
 
-    `update` must have no bound parameters, which PyMySQL cannot place when it merges the rows into one statement.
+    `update` must have no bound parameters, because PyMySQL cannot fill them in when it inserts many rows at once.
     """
     # The import is here so that a process loads only its own dialect.
     insert = importlib.import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)

@@ -15,8 +15,8 @@ class AdvisorResults:
     """The advisors' answers for one instance, given the nodes that were chosen for the earlier instances.
 
     These objects form a tree. The root is for the request's first instance, and each of `choices` leads to the answers
-    for the next instance. Every node that was tried keeps its branch, because a request with affinity may be tried in
-    several hosts or racks.
+    for the next instance. There can be several choices, because a request with affinity may be tried on several hosts
+    or racks.
     """
 
     # The key is `id(advisor)`. The value keeps the advisor too, so that no other object can get that id.

@@ -83,7 +83,7 @@ class Engine:
     def decide(
         self, request: Request, attempt: int = 0, advice: AdvisorResults | None = None, *, is_new: bool = True
     ) -> Plan | Refused:
-        """Return the result of `search` as a plan or a refusal. With `is_new`, also call `record_request_type`."""
+        """Return the result of `search` as a plan or a refusal. `is_new` must be false for a retry or a dry run."""
         if is_new:
             self.record_request_type(request)
         outcome = self.search(request, attempt, advice)
@@ -140,7 +140,7 @@ class Engine:
             failed = shape.filters.failed_rules(request, steps, rows)
             return replace(trial, nodes=tuple(build_node_trials(self._shard, self._hosts, rows, failed, breakdown)))
         # If a later instance found no host, the reasons cannot be computed again, because its funnel counted the
-        # earlier instances and they are no longer in the table. A fit check does not read the reasons.
+        # earlier instances and they are no longer in the table. With `is_fit_check`, the caller needs no reasons.
         if request.overrides.is_fit_check or (not trial.fits and outcome.selections):
             return trial
         return replace(trial, reasons=shape.filters.removal_reasons(request, steps))
@@ -335,7 +335,7 @@ class Engine:
 
     def _add_alternates(self, request: Request, chosen: list[Selection], rows: Iterator[int]) -> tuple[Selection, ...]:
         """Add alternates to each selection: the next best nodes in its cell, on hosts not chosen for this request."""
-        # Without a group, only the chosen nodes are excluded, not their hosts: one host may have all bare-metal nodes.
+        # Without a group, exclude only the chosen nodes and not their hosts, as all Ironic nodes may be on one host.
         identity = attrgetter("host" if request.group else "id")
         used = {identity(selection.node) for selection in chosen}
         by_cell: dict[str, list[Node]] = {selection.node.cell: [] for selection in chosen}

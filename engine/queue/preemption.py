@@ -55,9 +55,9 @@ class _CandidateNode:
         self._leaving = [occupant for occupant in occupants if occupant.is_leaving]
         staying = [occupant for occupant in occupants if not occupant.is_leaving]
         staying.sort(key=lambda occupant: (occupant.priority, self._size(occupant)))
-        levels = sorted({occupant.priority for occupant in staying})
-        # Each of `pools` lists the possible victims up to one priority, the lowest priority first.
-        pools = [[occupant for occupant in staying if occupant.priority <= level] for level in levels]
+        priorities = sorted({occupant.priority for occupant in staying})
+        # There is one pool of possible victims for each priority. It has the occupants with at most that priority.
+        pools = [[occupant for occupant in staying if occupant.priority <= highest] for highest in priorities]
         # Try an empty pool first if some occupants are already leaving, because their departure may free enough
         # capacity without new victims.
         pools = [[], *pools] if self._leaving else pools
@@ -87,7 +87,7 @@ class _CandidateNode:
         best = greedy if self._vacancy.allows(greedy) else None  # `allows` checks the disruption budgets.
         sizes = range(self._min_victim_count(pool), len(pool) + 1)
         for tried, victims in enumerate(chain.from_iterable(combinations(pool, size) for size in sizes)):
-            # The sets come in order of size. Stop once they have more occupants than the best set has instances.
+            # The sets grow in size. One with more occupants than the best set has instances cannot be cheaper.
             if best is not None and len(victims) > cost_of(best)[1]:
                 break
             if tried == _MAX_VICTIM_SETS:
@@ -124,7 +124,7 @@ class _CandidateNode:
         return max(counts)
 
     def _size(self, occupant: Occupant) -> float:
-        """Return how much the occupant frees, as a sum of fractions of the amounts that the node lacks."""
+        """Return the fraction of the node's shortfall that the occupant frees, summed over the resource classes."""
         return sum(self._frees[occupant][name] / missing for name, missing in self._shortfall.items())
 
     def _rank(self, victims: Collection[Occupant]) -> tuple[Cost, float]:

@@ -7,8 +7,10 @@ Searching one node for one instance would miss three kinds of victims: those in 
 in the way only because of a rule such as anti-affinity, and those that only hold quota.
 
 Removing an occupant usually cannot harm the gang, so occupants are removed all together, and those that need not leave
-are spared afterwards. For two kinds of occupants, subsets must be tried instead: those that the gang's affinity or
-spread counts, because it may need some to stay, and those under a disruption budget, which lets only some leave.
+are spared afterwards. For two kinds of occupants, subsets must be tried instead:
+
+- "Counted" occupants match an affinity or spread rule of the gang, so the gang may need some of them to stay.
+- Occupants under a disruption budget may not all leave together.
 """
 
 import bisect
@@ -28,7 +30,7 @@ from shardsched.engine.queue.victims import VictimChoice
 from shardsched.model.labels import relations
 from shardsched.model.requests.request import Request
 
-# Each set of victims from `_small_sets` empties this many times as many nodes as the previous set.
+# From one set of victims to the next, `_small_sets` multiplies the number of emptied nodes by this.
 _GROWTH = 4
 # The search has a limit on its work. One unit of work is the cost of finding a host for one instance.
 _WORK_PER_BUDGET_CHECK = 0.1
@@ -38,7 +40,7 @@ _OCCUPANTS_SCANNED_PER_WORK_UNIT = 200
 class _VictimCandidates(NamedTuple):
     """The occupants whose removal could make a difference. Only removing `counted` ones can harm the gang."""
 
-    counted: list[Occupant]  # The gang's affinity or spread counts these.
+    counted: list[Occupant]  # These match an affinity or spread rule of the gang.
     repelling: list[Occupant]  # Anti-affinity keeps the gang away from these.
     holding_quota: list[Occupant]  # These belong to the gang's project, which is short of quota.
     by_node: list[list[Occupant]]  # The occupants of each node that could take an instance, the emptiest node first.
@@ -95,7 +97,7 @@ class VictimSearch:
         with_budget = [occupant for occupant in uncounted if occupant.has_budget]
         without_budget = [occupant for occupant in uncounted if not occupant.has_budget]
         for counted in self._subsets_of_counted(candidates.counted):
-            # If the gang does not fit even when the budgets are ignored, no subset of their members needs a trial.
+            # First ignore the disruption budgets. If the gang still does not fit, fewer victims cannot help.
             if not (choice := trials.try_without([*uncounted, *counted])):
                 continue
             if allows((choice := trials.spare_in_bulk(choice)).victims):
@@ -124,7 +126,7 @@ class VictimSearch:
         yield from (subset for subset in self._allowed_subsets(counted, ()) if 0 < len(subset) < len(counted))
 
     def _allowed_subsets(self, pool: Sequence[Occupant], others: Sequence[Occupant]) -> Iterator[Sequence[Occupant]]:
-        """Yield the subsets that the budgets allow together with `others`, smallest first."""
+        """Yield the subsets of `pool` that the disruption budgets let leave together with `others`, smallest first."""
         for size in range(len(pool) + 1):
             is_any_allowed = False
             for subset in combinations(pool, size):

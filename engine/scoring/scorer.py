@@ -29,7 +29,7 @@ class ScoreCaches:
 
 
 class ScoreBreakdown:
-    """The inputs of one ranking. The `raw` columns may be the table's own, so read them before the table changes."""
+    """The scores behind one ranking. Read it before the host table changes, as `parts` may use the table's arrays."""
 
     __slots__ = ("parts", "passed_count", "ranked_scores", "tied_count")
 
@@ -81,9 +81,9 @@ class Scorer:
         extra: Sequence[Weigher] = (),
         only: Mask | None = None,
     ) -> Iterator[int]:
-        """Return the rows of `only`, or else of `fits`, best first. There must be at least one.
+        """Return the rows of `fits`, best first. If `only` is given, return just its rows. Neither may be empty.
 
-        Either way, the scores are normalized over `fits`. The `extra` weighers are used for this ranking alone.
+        The scores are always normalized over `fits`. The `extra` weighers are used for this ranking alone.
         """
         totals, cache = self.score(request, fits, breakdown, extra)
         wanted = fits if only is None else only

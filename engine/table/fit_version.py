@@ -6,7 +6,7 @@ _MAX_AMOUNTS = 128
 
 
 class FitVersion:
-    """A version number that changes when a node's free amount crosses a watched amount, which a request asked for.
+    """A version number that changes when a node's free amount goes above or below a watched (requested) amount.
 
     Most placements leave their node with room for any flavor, so one capacity check can be reused for many decisions.
     """
@@ -21,7 +21,7 @@ class FitVersion:
         if amount not in (amounts := self._amounts.setdefault(resource_class, [])):
             insort(amounts, amount)
             self._amount_count += 1
-            # The amounts come from requests, so their number needs a limit.
+            # Requests can name any number of different amounts, so forget them all when there are too many.
             if self._amount_count > _MAX_AMOUNTS:
                 self.increment()
 

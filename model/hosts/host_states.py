@@ -1,4 +1,4 @@
-"""The states in which a host is out of service. A host that is not mirrored (copied) from Nova can only be disabled."""
+"""The states in which a host is out of service. All but DISABLED occur only for hosts mirrored (copied) from Nova."""
 
 from collections.abc import Mapping
 from typing import Any, Final
@@ -17,7 +17,7 @@ UNMAPPED: Final = "unmapped"
 # What each state of a mirrored node means, and what to do about it.
 DESCRIPTIONS: Final = {
     DISABLED: "its nova-compute service is disabled; `openstack compute service list --long` shows why",
-    FORCED_DOWN: "its nova-compute service is forced down; `openstack compute service set --up` ends that",
+    FORCED_DOWN: "its nova-compute service is forced down; `openstack compute service set --up` undoes that",
     DOWN: "its nova-compute service is down, as it has not reported within service_down_time; see that service's log",
     MALFORMED: "its row in Nova's compute_nodes table cannot be parsed; `shardsched status` shows why",
     UNMAPPED: "it is not mapped to its cell, so builds on it fail; run `nova-manage cell_v2 discover_hosts`",
@@ -28,7 +28,7 @@ def states_of(attributes: Mapping[str, Any], *, is_enabled: bool) -> tuple[str, 
     """Return a node's states, or an empty tuple if the node is in service."""
     stored_states = attributes.get(STATES_KEY)
     states = tuple(map(str, stored_states)) if isinstance(stored_states, list) else ()
-    # Planning commands enable and disable hosts in a scratch copy of the database, which does not update the attribute.
+    # Planning commands enable and disable hosts in a scratch copy of the database, without updating the attribute.
     # `is_enabled` therefore takes precedence.
     if is_enabled:
         return (UNMAPPED,) if UNMAPPED in states else ()

@@ -80,6 +80,7 @@ class HostTopologyMasks:
         cores = (
             sorted(core for group in self.groups if group.node == node for core in group.cores) for node in self.nodes
         )
+        # Partly reserved cores sort first, so that their other threads become sharable rather than pinnable.
         interleaved = sorted(filter(None, chain(*zip_longest(*cores))), key=lambda core: not core & self.reserved)
         order = [cpu for core in interleaved for cpu in bits(core & usable)]
         shared_count = max(0, len(order) - (sizes.exclusive or 0)) if sizes.shared is None else sizes.shared

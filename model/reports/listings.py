@@ -58,7 +58,7 @@ class HostCpus(msgspec.Struct, frozen=True):
 
 
 class Page(msgspec.Struct, Generic[Row], frozen=True):
-    """One page of rows in name order. `marker` fetches the next page, and is None on the last page."""
+    """One page of rows. Pass `marker` to the next call to get the next page. It is None on the last page."""
 
     items: tuple[Row, ...]
     marker: str | None
@@ -70,7 +70,7 @@ class Released(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
 
 
 class Reported(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
-    """The result of `report`. `changed` counts new or modified items, and the other numbers count all listed items."""
+    """The result of `report`. Each number counts what was reported, but `changed` only what is new or modified."""
 
     hosts: int
     aggregates: int

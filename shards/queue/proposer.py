@@ -69,6 +69,7 @@ class Proposer:
         return response
 
     def finish(self, placed: Mapping[str, bool]) -> None:
+        """Take the outcomes of earlier proposals: `placed` says, by binding token, whether each plan was placed."""
         with self._lock():
             self._bindings.finish(placed)
 

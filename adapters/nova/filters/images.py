@@ -9,13 +9,13 @@ from shardsched.model.plugins import Option
 from shardsched.model.requests.request import Request
 from shardsched.model.text.phrases import abbreviate
 
-_PREFIX_HELP = "If set, AggregateImagePropertiesIsolation reads only the keys that start with this and the separator."
+_PREFIX_HELP = "If set, AggregateImagePropertiesIsolation reads only the keys in this namespace."
 _NAMESPACE = Option("aggregate_image_properties_isolation_namespace", str, None, _PREFIX_HELP)
-_SEPARATOR_HELP = "The separator between that namespace and a key."
+_SEPARATOR_HELP = "The separator between AggregateImagePropertiesIsolation's namespace and the rest of a key."
 _SEPARATOR = Option("aggregate_image_properties_isolation_separator", str, ".", _SEPARATOR_HELP)
 _HOSTS = Option("isolated_hosts", list, (), "The hosts that IsolatedHostsFilter sets apart.")
 _IMAGES = Option("isolated_images", list, (), "The ids of the images that may run only on the isolated hosts.")
-_RESTRICT_HELP = "Whether the isolated hosts take no other image."
+_RESTRICT_HELP = "Whether the isolated hosts accept only the isolated images."
 _RESTRICT = Option("restrict_isolated_hosts_to_isolated_images", bool, True, _RESTRICT_HELP)
 
 # Nova treats a false flag or a zero as if the property were not set.

@@ -20,8 +20,8 @@ class PlannedMigration(NamedTuple):
     cell: str = ""
     project: str | None = None
     flavor: str | None = None
-    # This migration starts only after the moves of these servers have ended. They come earlier in the plan, and a rule
-    # such as anti-affinity relates them to this server.
+    # The servers whose moves must end before this one starts. Their moves come earlier in the plan, and a rule such as
+    # anti-affinity ties them to this server.
     waits_for: frozenset[str] = frozenset()
 
 
@@ -33,8 +33,8 @@ class ConcurrencyLimits(NamedTuple):
 def busy_hosts(migrations: Iterable[Migration], open_moves: Iterable[MoveRecord]) -> dict[str, set[str]]:
     """Return the source and destination hosts of each server that is being moved.
 
-    Nova creates a migration only some time after it is called. `open_moves`, which are shardsched's own records of the
-    unfinished migrations that any run has asked for, are therefore counted too.
+    Nova lists a migration only some time after it was requested, so `open_moves` count too. They are shardsched's own
+    records of the migrations that any of its commands has requested and that have not ended.
     """
     hosts: dict[str, set[str]] = {}
     moves: list[Migration | MoveRecord] = [*migrations, *open_moves]

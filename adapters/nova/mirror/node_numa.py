@@ -53,7 +53,7 @@ def _parse_cells(text: str | None) -> tuple[HostCell, ...]:
 
 
 def _convert_cell(cell: _NUMACell) -> HostCell:
-    pools = sorted((pool for pool in cell.mempages if pool.size_kb > 0), key=lambda pool: pool.size_kb)
+    mempages = sorted((pages for pages in cell.mempages if pages.size_kb > 0), key=lambda pages: pages.size_kb)
     return HostCell(
         cell.id,
         cell.memory,
@@ -63,7 +63,7 @@ def _convert_cell(cell: _NUMACell) -> HostCell:
         pinned=mask_of(cell.pinned_cpus),
         shared_used=cell.cpu_usage,
         memory_used=cell.memory_usage,
-        pages=tuple(PagePool(it.size_kb, it.total, it.total - it.used - it.reserved, it.reserved) for it in pools),
+        pages=tuple(PagePool(it.size_kb, it.total, it.total - it.used - it.reserved, it.reserved) for it in mempages),
         socket=cell.socket,
         networks=networks_of(cell.network_metadata),
     )

@@ -13,7 +13,7 @@ _UNSET_IN_A_BOOT = ("ignore_hosts", "force_hosts", "force_nodes", "instance_grou
 
 
 def encode_spec(primitive: Any) -> str:
-    """Return a serialized RequestSpec as JSON, without its cell's URLs. Return "" if `primitive` is no such object."""
+    """Return a serialized RequestSpec as JSON, without its cell's URLs. Return "" if `primitive` has no fields."""
     if not (fields := _fields_of(primitive)):
         return ""
     destination = fields.get("requested_destination")

@@ -112,7 +112,7 @@ def translate(
     is_forced = bool(spec.force_hosts or spec.force_nodes) and not spec.scheduler_hints.get(_CHECK_HINT)
     node_names = [node.name for node in named_nodes] if destination.node or spec.force_nodes else []
     required_cell = None if destination.allow_cross_cell_move else cell
-    # The unsuffixed group's aggregates apply to the node itself only if the node must supply part of that group.
+    # The unsuffixed request group's `member_of` applies to the node itself only if the node supplies part of the group.
     member_of = primary.member_of if uses_root_only or not root_classes.isdisjoint(primary.main.resources) else []
     rules = node_rules.build(node_names, required_cell, overview.dead_cells, spec.ignore_hosts, member_of)
     queries: tuple[ProviderQuery, ...] = ()
@@ -161,7 +161,7 @@ def translate(
 
 
 def _build_resource_requests(context: PrefilterContext, runtime_classes: RuntimeClasses) -> list[ResourceRequest]:
-    """Return the resource request, and a VCPU fallback for computes that pin CPUs without `cpu_dedicated_set`."""
+    """Return the resource request. If some computes may pin CPUs without reporting PCPU, add a fallback with VCPU."""
     spec, release = context.spec, context.cloud.release
     resource_requests = [build_resource_request(spec, release)]
     may_pin_on_vcpu = context.cloud.has_legacy_pinning or spec.force_hosts or spec.force_nodes
@@ -238,7 +238,7 @@ def _with_instance_hosts(request: Request, spec: RequestSpec, cloud: Cloud) -> R
     is_affinity_group = request.group is not None and request.group.policy == "affinity"
     current_hosts = tuple(hosts_of(request.instances)) if len(request.instances) == 1 else ()
     return request.with_overrides(
-        # `audit` must not blame the scheduler if a server that is being moved breaks a rule on other instances.
+        # `audit` must not blame the scheduler if a server that is being moved breaks a rule such as anti-affinity.
         waivers=request.waivers | {Waiver.AUDIT} if current_hosts else request.waivers,
         known_members=dict(Counter(group.hosts if group and is_affinity_group else hosts_of(members))),
         current_hosts=current_hosts,

@@ -65,8 +65,8 @@ def guess_header(source: InputFile) -> Row:
 def starts_with_comment(source: InputFile, row: Row) -> bool:
     """Return whether the row starts with `#`.
 
-    Raises InvalidInput if the first cell is a spreadsheet's error such as #N/A, because skipping the row would lose
-    data.
+    Raises InvalidInput if the first cell is a spreadsheet's error such as #N/A, because skipping that row as a comment
+    would lose data.
     """
     if _FORMULA_ERROR.fullmatch(row.cells[0]):
         raise source.error_at(row.line, f"{quoted(row.cells[0])} is a spreadsheet's error; write the cell's value")

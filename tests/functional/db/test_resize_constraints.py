@@ -89,12 +89,12 @@ def test_nova_mode_refuses_each_change_by_name(deploy, monkeypatch):
         "reschedule": client.reschedule("x"),
     }
     for name, answer in answers.items():
-        assert (answer.error, answer.message.startswith(f"{name} is refused in Nova")) == (
+        assert (answer.error, answer.message.startswith(f"`{name}` is refused in Nova")) == (
             ErrorCode.INVALID_REQUEST,
             True,
         )
     for name in ("confirm", "revert", "submit", "cancel", "outcome"):
-        with pytest.raises(InvalidInput, match=f"{name} is refused in Nova mode"):
+        with pytest.raises(InvalidInput, match=f"`{name}` is refused in Nova mode"):
             getattr(client, name)(["x"])
 
 

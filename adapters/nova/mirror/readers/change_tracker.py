@@ -1,7 +1,7 @@
 """Detects changed rows in a table that has no changelog.
 
 Reading only the rows after the last id or timestamp would miss changes: deletions leave no trace, timestamps have
-one-second resolution, and ids become visible out of order. Instead the server sums a hash of each row, and only the
+one-second resolution, and ids become visible out of order. Instead the database sums a hash of each row, and only the
 rows that changed the sum are fetched.
 """
 
@@ -17,7 +17,7 @@ import sqlalchemy as sa
 from shardsched.adapters.nova.mirror.readers.write_times import WriteTimes
 from shardsched.db.sql.database import chunks
 
-# The bucket count is prime, so that ids with a fixed step, as on Galera, still fill every `id % _BUCKETS`.
+# A row's bucket is `id % _BUCKETS`. The count is prime, so that ids with a fixed step, as on Galera, use every bucket.
 _BUCKETS: Final = 2039
 # MySQL returns this many rows as one JSON value, which stays far below a server's max_allowed_packet.
 _ROWS_PER_JSON_VALUE: Final = 1000
@@ -45,14 +45,14 @@ class ReadScope(NamedTuple):
     with_images: bool = False
     # A quick pass skips the instances and the `compute_nodes` rows, unless a compute node was added or removed.
     is_quick: bool = False
-    # True to skip the tables that the server says were not written since they were last read.
+    # True to skip the tables that the database says were not written since they were last read.
     skips_idle_tables: bool = False
 
 
 class RowChanges(NamedTuple):
     rows: Sequence[Any] = ()  # The new and updated rows. Each row starts with the columns `id` and `hash`.
     deleted_ids: Sequence[int] = ()
-    written_at: datetime.datetime | None = None  # When the table was last written, if that is known and not recent.
+    written_at: datetime.datetime | None = None  # When the table was last written. None if unknown or very recent.
 
 
 class ChangeTracker:

@@ -61,7 +61,7 @@ class InstanceRequest:
                 self.spec.instance_group.hosts.append(host)
 
     def add_earlier_instances(self, state: HostState) -> None:
-        """Add to the host's usage the request's earlier instances that were placed on it."""
+        """If earlier instances of the request were placed on this host, add them to its usage."""
         for instance in self._earlier_instances.get(state.uuid, ()):
             state.pci_stats = copy.deepcopy(state.pci_stats)  # Other requests share the cached object.
             state.consume_from_request(self.spec)
@@ -81,7 +81,7 @@ class CallHandler:
         self._request: InstanceRequest
 
     def load(self, log_level: int, filters: dict[str, Any], weighers: dict[str, Any]) -> dict[str, bool]:
-        """Load the classes, and return the properties of the filters that decide how the worker must call them."""
+        """Load the classes, and return two facts about the filters that tell the worker how to call them."""
         _forward_logs(self._channel, log_level)
         self._filters = loading.load_filters(self._channel, **filters)
         self._weighers = loading.load_weighers(self._channel, **weighers)
