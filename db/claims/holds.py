@@ -19,6 +19,7 @@ from shardsched.db.claims.records import Claim
 from shardsched.db.documents import decode_assignment, decode_attributes, decode_ids, decode_usage
 from shardsched.db.schema import aggregate_hosts, aggregate_metadata, claims, mirror, nodes
 from shardsched.db.sql.database import Database, rows_among
+from shardsched.db.sql.pipeline import fetch
 from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.hosts.host_states import states_of
 from shardsched.model.hosts.inventory import ZONE_KEY
@@ -33,7 +34,7 @@ _ZONE = (
     .scalar_subquery()
 )
 _NODE_REFS = sa.select(nodes.c.id, nodes.c.host, nodes.c.name, nodes.c.uuid, nodes.c.cell, nodes.c.shard, _ZONE)
-_NODE_REFS_BY_ID = _NODE_REFS.where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
+_NODE_REFS_BY_ID = PreparedStatement(_NODE_REFS.where(nodes.c.id.in_(sa.bindparam("ids", expanding=True))))
 # `mirror.begun` is the number of the last sync pass that has begun. Only a later pass may change the confirmed hold.
 _CONFIRM = PreparedStatement(
     claims.update()
@@ -155,8 +156,8 @@ def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[
     by_request = _claims_by_request(requests, records.read(connection, _instances(requests)))
     all_claims = chain.from_iterable(filter(None, by_request))
     ids = {node_id for claim in all_claims for node_id in (claim.node_id, *_alternate_ids(claim))}
-    rows: Sequence[Any] = connection.execute(_NODE_REFS_BY_ID, {"ids": list(ids)}).all() if ids else ()
-    refs = {row.id: NodeRef._make(row) for row in rows}
+    rows = fetch(connection, _NODE_REFS_BY_ID.bind(connection.dialect, ids=list(ids))) if ids else ()
+    refs = {ref.id: ref for ref in map(NodeRef._make, rows)}
 
     def to_hold(claim: Claim) -> Hold:
         alternates = tuple(refs[node_id] for node_id in _alternate_ids(claim) if node_id in refs)

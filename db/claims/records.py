@@ -14,7 +14,8 @@ from shardsched.db.nodes.node_locks import LockedNode, LockedNodes
 from shardsched.db.schema import claims, releases
 from shardsched.db.sql.database import chunks
 from shardsched.db.sql.dialects import Now, read_clock, upsert
-from shardsched.db.sql.pipeline import pipelined
+from shardsched.db.sql.pipeline import fetch, pipelined
+from shardsched.db.sql.prepared import PreparedStatement
 
 # The `charge` of a claim that takes no capacity from its node.
 NO_CHARGE: Final = "{}"
@@ -65,20 +66,27 @@ def charged_resources(request: str, charge: str | None) -> Mapping[str, int] | N
 _OF_INSTANCES = claims.c.instance.in_(sa.bindparam("instances", expanding=True))
 _NODE_IDS = sa.select(claims.c.node_id).where(_OF_INSTANCES)
 _CLAIMS = sa.select(*(claims.c[name] for name in Claim._fields)).where(_OF_INSTANCES)
-_CLAIMS_LOCKED = _CLAIMS.with_for_update().with_hint(claims, "FORCE INDEX (PRIMARY)", "mysql")
+_READ = PreparedStatement(_CLAIMS)
+_READ_AND_LOCK = PreparedStatement(_CLAIMS.with_for_update().with_hint(claims, "FORCE INDEX (PRIMARY)", "mysql"))
+_EXCUSED = Claim._fields.index("excused")
 _DELETE = claims.delete().where(_OF_INSTANCES, claims.c.slot == sa.bindparam("in_slot"))
 
 
 def read(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
     """Read the instances' claims in one statement, so that a concurrent commit cannot show half of a change."""
-    return list(map(Claim._make, connection.execute(_CLAIMS, {"instances": instances}).all()))
+    return _fetch_claims(connection, _READ, instances)
 
 
 def read_for_update(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
     """Read claims on locked nodes, and on MySQL lock the claims too."""
     # Galera detects only conflicting writes, and a move does not write its source node, so node locks are not enough.
-    query = _CLAIMS_LOCKED if connection.dialect.name == "mysql" else _CLAIMS
-    return list(map(Claim._make, connection.execute(query, {"instances": instances}).all()))
+    return _fetch_claims(connection, _READ_AND_LOCK if connection.dialect.name == "mysql" else _READ, instances)
+
+
+def _fetch_claims(connection: sa.Connection, query: PreparedStatement, instances: Sequence[str]) -> list[Claim]:
+    rows = fetch(connection, query.bind(connection.dialect, instances=list(instances))) if instances else ()
+    # MySQL and SQLite return a boolean as a number.
+    return [Claim._make((*row[:_EXCUSED], bool(row[_EXCUSED]), *row[_EXCUSED + 1 :])) for row in rows]
 
 
 def lock_following_moves(connection: sa.Connection, instances: Sequence[str]) -> tuple[LockedNodes, list[Claim]]:

@@ -17,7 +17,8 @@ from shardsched.db.claims import records
 from shardsched.db.claims.records import NO_CHARGE, Claim
 from shardsched.db.documents import decode_assignment, encode
 from shardsched.db.mirror.state import SyncPass
-from shardsched.db.schema import claims
+from shardsched.db.nodes import node_locks
+from shardsched.db.schema import claims, mirror
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.providers import ProviderAmounts
 from shardsched.model.requests.request import Group, Request
@@ -81,27 +82,36 @@ def reconcile(
 
 
 def find_outdated(
-    connection: sa.Connection, observed: Mapping[str, ObservedInstance], sync_pass: SyncPass, dead_nodes: Set[int]
-) -> tuple[list[str], set[str]]:
-    """Return the instances whose claims need an update, and the instances that have holds. Takes no lock."""
-    rows = records.read(connection, list(observed))
-    stored = _group_by_instance(rows)
+    stored_claims: Sequence[Claim], observed: Mapping[str, ObservedInstance], sync_pass: SyncPass, dead_nodes: Set[int]
+) -> dict[str, ObservedInstance]:
+    """Return the instances whose claims need an update."""
+    stored = _group_by_instance(stored_claims)
 
     def is_outdated(name: str, state: ObservedInstance) -> bool:
         # A new instance needs no comparison, and every instance is new in the first pass.
-        if not stored[name] and state.allocations and not dead_nodes:
+        if name not in stored and state.allocations and not dead_nodes:
             return True
         return reconcile(name, stored[name], state, sync_pass, dead_nodes) != set(stored[name])
 
-    return [name for name, state in observed.items() if is_outdated(name, state)], _held_instances(rows)
+    return {name: state for name, state in observed.items() if is_outdated(name, state)}
 
 
 def write(
-    connection: sa.Connection, observed: Mapping[str, ObservedInstance], sync_pass: SyncPass, dead_nodes: Set[int]
+    connection: sa.Connection,
+    observed: Mapping[str, ObservedInstance],
+    earlier_claims: Iterable[Claim],
+    sync_pass: SyncPass,
+    dead_nodes: Set[int],
 ) -> set[str]:
-    """Update the instances' claims, and return the instances that had holds."""
+    """Update the instances' claims, and return the instances that the next pass must check again.
+
+    `earlier_claims` were read without a lock, and only say which nodes to lock. A claim on any other node is a hold
+    that was made since then, which the next pass finds.
+    """
     node_ids = {node_id for state in observed.values() for node_id in (*state.allocations, state.current_node)}
-    locked, before = records.lock(connection, list(observed), (node_id for node_id in node_ids if node_id is not None))
+    node_ids.update(claim.node_id for claim in earlier_claims if claim.instance in observed)
+    locked = node_locks.lock(connection, (node_id for node_id in node_ids if node_id is not None))
+    before = [claim for claim in records.read(connection, list(observed)) if claim.node_id in locked]
     stored = _group_by_instance(before)
     after = [
         claim
@@ -111,11 +121,22 @@ def write(
         if claim.node_id in locked
     ]
     records.log_changes(connection, locked, records.replace(connection, locked, before, after, accept_excess=True))
-    return _held_instances(before)
+    return to_check_again(before, sync_pass)
 
 
-def instances_with_holds(connection: sa.Connection) -> set[str]:
-    return set(connection.scalars(sa.select(claims.c.instance).where(claims.c.state == ClaimState.HELD.value)))
+def to_check_again(rows: Iterable[Claim], sync_pass: SyncPass) -> set[str]:
+    """Return the instances with a hold that a later pass may change even if nothing changes in Nova.
+
+    Any other hold only waits for its instance to reach the node, or for its allocation to end.
+    """
+    holds = (claim for claim in rows if claim.state == ClaimState.HELD)
+    return {hold.instance for hold in holds if sync_pass.is_quick or not _pass_began_after_write(hold, sync_pass)}
+
+
+def instances_with_new_holds(connection: sa.Connection) -> set[str]:
+    """Return the instances with a hold that is not confirmed, or was confirmed since the last finished pass began."""
+    is_new = claims.c.expires_at.is_not(None) | (claims.c.after_pass >= sa.select(mirror.c.finished).scalar_subquery())
+    return set(connection.scalars(sa.select(claims.c.instance).where(claims.c.state == ClaimState.HELD.value, is_new)))
 
 
 def held_on_sharing_providers(connection: sa.Connection) -> dict[str, ProviderAmounts]:
@@ -199,7 +220,3 @@ def _group_by_instance(rows: Iterable[Claim]) -> defaultdict[str, list[Claim]]:
     for claim in rows:
         grouped[claim.instance].append(claim)
     return grouped
-
-
-def _held_instances(rows: Iterable[Claim]) -> set[str]:
-    return {claim.instance for claim in rows if claim.state == ClaimState.HELD}

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from shardsched.db.documents import decode_resources, decode_usage, encode
 from shardsched.db.schema import nodes
 from shardsched.db.sql.database import chunks
-from shardsched.db.sql.pipeline import Pipeline, fetch
+from shardsched.db.sql.pipeline import Pipeline, fetch, pipelined
 from shardsched.db.sql.prepared import BoundStatement, PreparedStatement
 from shardsched.model.hosts.fleet import NodeUsage
 from shardsched.model.resources import Resource
@@ -54,7 +54,8 @@ def lock(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, Locked
 
 def save_usage(connection: sa.Connection, usage: Mapping[int, NodeUsage]) -> None:
     """Like `write_usage`, for a caller that has no pipeline of statements."""
-    write_usage(Pipeline(connection), usage)
+    with pipelined(connection) as pipeline:
+        write_usage(pipeline, usage)
 
 
 def write_usage(pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:

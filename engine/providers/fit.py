@@ -6,8 +6,8 @@ A "hold" is a claim that Placement does not know of yet.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
-from itertools import chain, islice
+from functools import lru_cache, partial
+from itertools import islice
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -89,8 +89,15 @@ class ProviderFit:
         for required_guest in guests_to_try:
             for query in self._queries:
                 context = QueryContext(query, self._sharing, self._root_supply(query, row))
-                if self._named_nodes(query)[row] and (best := _best_choice(context, state, required_guest)):
-                    choice, uuids = best
+                if not self._named_nodes(query)[row]:
+                    continue
+                if required_guest:
+                    best = _best_choice(context, state, required_guest)
+                else:
+                    best = _best_in_tree(context, state.tree)
+                if best:
+                    choice, sharing_uuids = best
+                    uuids = state.uuids + sharing_uuids
                     devices = _device_providers(query, choice, uuids, guest) if guest else ()
                     return _to_allocation(query, choice, uuids), query, devices
         raise AssertionError(f"the providers of {node.host} cannot supply a request that passed the filter")
@@ -222,9 +229,16 @@ def _fits_with_guest(context: QueryContext, state: _NodeState, guest: Guest) -> 
     return next(_choices(context, state, candidates, guest, is_exact=False), None) is not None
 
 
+@lru_cache(maxsize=256)
+def _best_in_tree(context: QueryContext, tree: TreeState) -> tuple[ChosenProviders, tuple[str, ...]] | None:
+    """Without a guest, the choice depends on no uuid, so the nodes with equal trees share one search."""
+    return _best_choice(context, _NodeState(tree, (), PendingGuests.of(NodeUsage())), None)
+
+
 def _best_choice(
     context: QueryContext, state: _NodeState, guest: Guest | None
-) -> tuple[ChosenProviders, list[str]] | None:
+) -> tuple[ChosenProviders, tuple[str, ...]] | None:
+    """Return the best allocation, and the uuids of the sharing providers that follow the tree's own candidates."""
     candidates = context.candidates(state.tree)
     choices = list(islice(_choices(context, state, candidates, guest, is_exact=True), _ALLOCATIONS_COMPARED))
     # The exact search treats fewer providers as interchangeable, so it can run out of steps where the filter's search
@@ -232,7 +246,7 @@ def _best_choice(
     if not (choices := choices or list(islice(_choices(context, state, candidates, guest, is_exact=False), 1))):
         return None
     best = choices[0] if len(choices) == 1 else max(choices, key=partial(room_left, candidates))
-    return best, _uuids_of(state, candidates)
+    return best, _sharing_uuids(candidates)
 
 
 def _choices(
@@ -247,12 +261,13 @@ def _choices(
 
     With `is_exact`, providers that have different free amounts are not interchangeable.
     """
-    uuids, pools = _uuids_of(state, candidates), pools_by_provider(read_report(state.pending.report)) if guest else {}
+    uuids = state.uuids + _sharing_uuids(candidates)
+    pools = pools_by_provider(read_report(state.pending.report)) if guest else {}
     equivalence_keys: dict[int, Hashable] = {}
     for position, candidate in enumerate(candidates):
         free = tuple(supply.free for supply in candidate.supply.values()) if is_exact or guest else ()
         ancestors = candidate.ancestors - {position} if is_exact else None
-        equivalence_keys[position] = free, ancestors, pools.get(uuids[position])
+        equivalence_keys[position] = free, ancestors, pools.get(uuids[position]) if guest else None
     for choice in context.search(candidates, equivalence_keys):
         if guest is None:
             yield choice
@@ -262,8 +277,8 @@ def _choices(
                 yield choice
 
 
-def _uuids_of(state: _NodeState, candidates: Sequence[ProviderCandidate]) -> list[str]:
-    return list(chain(state.uuids, (candidate.sharing.uuid for candidate in candidates if candidate.sharing)))
+def _sharing_uuids(candidates: Sequence[ProviderCandidate]) -> tuple[str, ...]:
+    return tuple(candidate.sharing.uuid for candidate in candidates if candidate.sharing)
 
 
 def _device_providers(

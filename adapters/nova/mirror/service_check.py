@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -15,10 +16,16 @@ from shardsched.adapters.nova.mirror.readers.cell_monitor import CELL_TIMEOUT_SE
 from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import NovaSettings
 from shardsched.db.claims.holds import NodeRef
-from shardsched.db.sql.database import rows_among
+from shardsched.db.sql.database import chunks
+from shardsched.db.sql.pipeline import fetch
+from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.errors import SchedulerError, Unreachable
 
-_SERVICE_STATES = sa.select(services.c.host, services.c.disabled, services.c.forced_down).where(IS_COMPUTE)
+_SERVICE_STATES = PreparedStatement(
+    sa.select(services.c.host, services.c.disabled, services.c.forced_down).where(
+        IS_COMPUTE, services.c.host.in_(sa.bindparam("hosts", expanding=True))
+    )
+)
 
 
 class UnavailableReason(enum.Flag):
@@ -89,16 +96,20 @@ class ServiceChecker:
                 query.result.set_exception(error)
 
     def _query_services(self, cell: str, hosts: list[str]) -> dict[str, UnavailableReason]:
+        def read(connection: sa.Connection) -> list[tuple[Any, ...]]:
+            statements = (_SERVICE_STATES.bind(connection.dialect, hosts=list(chunk)) for chunk in chunks(hosts))
+            return [row for statement in statements for row in fetch(connection, statement)]
+
         try:
-            rows = self._get_source(cell).read(lambda conn: rows_among(conn, _SERVICE_STATES, services.c.host, hosts))
+            rows = self._get_source(cell).read(read)
         except SchedulerError:
             # The cell's URL may have changed, so the next query looks it up again.
             if source := self._sources.pop(cell, None):
                 source.close()
             raise
-        reasons = dict.fromkeys(set(hosts).difference(row.host for row in rows), UnavailableReason.DELETED)
-        reasons |= {row.host: UnavailableReason.FORCED_DOWN for row in rows if row.forced_down}
-        for host in (row.host for row in rows if row.disabled):
+        reasons = dict.fromkeys(set(hosts).difference(host for host, _, _ in rows), UnavailableReason.DELETED)
+        reasons |= {host: UnavailableReason.FORCED_DOWN for host, _, forced_down in rows if forced_down}
+        for host in (host for host, disabled, _ in rows if disabled):
             reasons[host] = reasons.get(host, UnavailableReason(0)) | UnavailableReason.DISABLED
         return reasons
 

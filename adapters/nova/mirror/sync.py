@@ -11,6 +11,7 @@ from shardsched.adapters.nova.mirror.node_numa import NO_REPORT
 from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, ReadScope
 from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import Settings
+from shardsched.db.claims import records
 from shardsched.db.inventory import aggregates
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror import claims, nodes
@@ -98,17 +99,16 @@ class MirrorSync:
             dirty.all_changed = True
         if dirty.all_changed:
             dirty.nodes |= cloud.all_nodes() | stored.nodes.keys()
-            dirty.instances |= cloud.all_instances() | self._state.read(claims.all_instances)
         # Aggregates are written first, so that a new node is never in the wrong shard.
         if dirty.aggregates_changed or dirty.all_changed or self._validated_with != self._out_of_tree:
             self._write_aggregates(sync_pass, stored)
         self._write_nodes(sync_pass, stored, dirty)
         # Write NUMA reports before claims, so that a guest is in its node's report before its temporary claim ends.
         self._write_reports(sync_pass, stored, dirty)
-        held_instances = self._write_claims(sync_pass, stored, dirty)
+        to_check_again = self._write_claims(sync_pass, stored, dirty)
         self._write_gauges(sync_pass, stored, dirty)
-        # Instances with holds (temporary claims) stay dirty, so their allocations count as soon as the holds end.
-        cloud.dirty = DirtySet(instances=held_instances, all_changed=False)
+        # Instances with new holds (temporary claims) stay dirty, so their allocations count as soon as the holds end.
+        cloud.dirty = DirtySet(instances=to_check_again, all_changed=False)
         self._stored = stored
         warnings = (*cloud.warnings, *self._aggregate_warnings, *sorted(self._duplicates.values()))[:_MAX_WARNINGS]
         held = self._state.read(claims.held_on_sharing_providers) if cloud.placement.has_sharing_providers else {}
@@ -210,24 +210,26 @@ class MirrorSync:
         stored.numa_reports.update(changed)
 
     def _write_claims(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> set[str]:
-        """Reconcile the claims of every instance that changed or has a hold. Return the instances with holds."""
+        """Reconcile the claims of every instance that changed or has a new hold. Return those to check again."""
         dead_cells = self._cloud.dead_cells
         dead_nodes = {node.id for node in stored.nodes.values() if node.cell in dead_cells} if dead_cells else set()
-        instances = dirty.instances | self._state.read(claims.instances_with_holds)
+        instances = dirty.instances | self._state.read(claims.instances_with_new_holds)
+        with_claims = instances
+        if dirty.all_changed:
+            with_claims = self._state.read(claims.all_instances)
+            instances = instances | with_claims | self._cloud.all_instances()
+
+        def write_batch(batch: Sequence[str]) -> set[str]:
+            observed = {instance: self._cloud.observe_instance(instance, stored.nodes) for instance in batch}
+            earlier = self._state.read(partial(records.read, instances=list(with_claims.intersection(batch))))
+            to_check_again = claims.to_check_again(earlier, sync_pass)
+            if outdated := claims.find_outdated(earlier, observed, sync_pass, dead_nodes):
+                to_check_again |= self._commit(sync_pass, claims.write, outdated, earlier, sync_pass, dead_nodes)
+            return to_check_again
+
         # A node's instances go into one batch, so that its row is locked and written only once.
         batches = chunks(sorted(instances, key=self._cloud.placement.root_id_of), _INSTANCE_BATCH)
-        return set().union(*_write_batches(partial(self._write_claim_batch, sync_pass, stored, dead_nodes), batches))
-
-    def _write_claim_batch(
-        self, sync_pass: SyncPass, stored: StoredFleet, dead_nodes: set[int], instances: Sequence[str]
-    ) -> set[str]:
-        observed = {instance: self._cloud.observe_instance(instance, stored.nodes) for instance in instances}
-        find_outdated = partial(claims.find_outdated, observed=observed, sync_pass=sync_pass, dead_nodes=dead_nodes)
-        outdated, held_instances = self._state.read(find_outdated)
-        if outdated:
-            updates = {instance: observed[instance] for instance in outdated}
-            held_instances |= self._commit(sync_pass, claims.write, updates, sync_pass, dead_nodes)
-        return held_instances
+        return set().union(*_write_batches(write_batch, batches))
 
     def _write_gauges(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> None:
         current = ((node.id, self._cloud.gauges(uuid)) for uuid in dirty.gauges if (node := stored.nodes.get(uuid)))

@@ -10,13 +10,16 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacity, PlacementClient, PlacementRejected
 
-# Fewer sender threads mean larger batches, so extra senders start only when a full batch is waiting.
+# Fewer sender threads mean larger batches, so extra senders run only while a full batch is waiting.
 _NORMAL_SENDERS = 2
 _MAX_SENDERS = 16
-_BATCH_CONSUMERS = 32
+# Placement's time for a call grows with its number of allocations, of which a plain boot has three. A larger batch
+# would save little more, and would keep one of Placement's processes busy while the others have no work.
+_BATCH_ALLOCATIONS = 96
 # A timeout leaves a write's outcome unknown, so even a write sent just before its deadline gets this timeout.
 _MIN_TIMEOUT_SECONDS = 10.0
 _MAX_THROTTLE_SECONDS = 0.5
@@ -34,6 +37,11 @@ class _PendingWrite:
     @property
     def providers(self) -> set[str]:
         return {provider for claim in self.claims for provider in claim.amounts_by_provider}
+
+    @cached_property
+    def allocations(self) -> int:
+        """The number of Placement's allocations, each of which is one resource class from one provider."""
+        return sum(len(amounts) for claim in self.claims for amounts in claim.amounts_by_provider.values())
 
 
 class WriteBatcher:
@@ -53,8 +61,7 @@ class WriteBatcher:
             self._waiting.append(write)
             # A sender that waits for a provider may be able to send this write.
             self._has_work.notify()
-            is_backed_up = len(self._waiting) >= _BATCH_CONSUMERS and self._senders < _MAX_SENDERS
-            if self._senders < _NORMAL_SENDERS or is_backed_up:
+            if self._senders < self._senders_needed():
                 self._senders += 1
                 self._threads.submit(self._run_sender)
         write.result.result()
@@ -78,7 +85,8 @@ class WriteBatcher:
         """Take the next writes from the queue. An empty batch ends the calling sender."""
         with self._lock:
             self._has_work.wait_for(lambda: not self._waiting or self._without_conflicts(), _MAX_PROVIDER_WAIT_SECONDS)
-            batch = _first_batch(self._without_conflicts() or self._waiting)
+            is_needed = self._senders <= self._senders_needed()
+            batch = _first_batch(self._without_conflicts() or self._waiting) if is_needed else []
             self._waiting = [write for write in self._waiting if write not in batch]
             self._providers_in_flight += _count_providers(batch)
             if not batch:
@@ -86,6 +94,10 @@ class WriteBatcher:
             self._has_work.notify_all()
             self._has_room.notify_all()
         return batch
+
+    def _senders_needed(self) -> int:
+        is_batch_full = sum(write.allocations for write in self._waiting) >= _BATCH_ALLOCATIONS
+        return _MAX_SENDERS if is_batch_full else _NORMAL_SENDERS
 
     def _without_conflicts(self) -> list[_PendingWrite]:
         return [write for write in self._waiting if self._providers_in_flight.keys().isdisjoint(write.providers)]
@@ -118,9 +130,11 @@ def _first_batch(writes: Sequence[_PendingWrite]) -> list[_PendingWrite]:
     """Return as many of the first writes as fit in one call, which names no consumer twice."""
     batch: list[_PendingWrite] = []
     consumers: set[str] = set()
+    allocations = 0
     for write in writes:
         next_consumers = {claim.consumer for claim in write.claims}
-        if batch and (len(consumers) + len(next_consumers) > _BATCH_CONSUMERS or consumers & next_consumers):
+        allocations += write.allocations
+        if batch and (allocations > _BATCH_ALLOCATIONS or consumers & next_consumers):
             break
         batch.append(write)
         consumers |= next_consumers

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
+from shardsched.adapters.nova.mirror.readers.change_tracker import ReadScope
 from shardsched.adapters.nova.request_spec import node_rules
 from shardsched.api import Refused
 from shardsched.model.providers import SHARING_TRAIT, ProviderQuery, RequestGroup
@@ -58,6 +59,25 @@ def test_a_boot_counts_once_at_every_step(mirror, vm):
     mirror.delete(vm)
     mirror.run_pass()
     assert (mirror.used(), mirror.members(group), mirror.states(vm)) == ({}, {}, [])
+
+
+def test_a_hold_that_a_quick_pass_kept_ends_in_the_next_full_pass(mirror, vm):
+    mirror.run(vm, "a")
+    mirror.run_pass()
+    mirror.hold_and_confirm(mirror.request(vm, host="a"))
+    for _ in range(2):
+        mirror.sync.run_pass(ReadScope(is_quick=True))
+    assert mirror.states(vm) == [("a", "held"), ("a", "placed")]
+    mirror.run_pass()
+    assert mirror.states(vm) == [("a", "placed")]
+
+
+@on_every_database
+def test_a_confirmed_hold_ends_if_its_allocation_was_released_before_any_pass_saw_it(mirror, vm):
+    mirror.hold_and_confirm(mirror.request(vm, host="a"))
+    mirror.fleet.placement.release(vm)
+    mirror.run_pass()
+    assert (mirror.states(vm), mirror.used()) == ([], {})
 
 
 def test_a_hold_counts_for_groups_and_is_dropped_when_placement_refuses(mirror, vm):
