@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.db import documents
+from shardsched.db import documents, schema
 from shardsched.db.claim_states import TARGET_SLOT, ClaimState
 from shardsched.db.claims.records import NO_CHARGE, charged_resources
 from shardsched.db.documents import NodeAttributes, decode_attributes, decode_resources, decode_usage
@@ -193,7 +193,9 @@ def shard_names(connection: sa.Connection) -> set[str]:
 
 
 def shards_with_hosts(connection: sa.Connection) -> set[str]:
-    return set(connection.scalars(sa.select(nodes.c.shard).distinct()))
+    # Routers ask this every second, and SELECT DISTINCT would read an index entry for every node.
+    has_nodes = sa.exists().where(nodes.c.shard == schema.shards.c.name)
+    return set(connection.scalars(sa.select(schema.shards.c.name).where(has_nodes)))
 
 
 def summaries(connection: sa.Connection, workers: Counter[str], extra_shards: Sequence[str]) -> list[ShardSummary]:
