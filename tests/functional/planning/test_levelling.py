@@ -58,7 +58,7 @@ def test_a_refused_move_keeps_the_rest_of_its_batch_and_frees_its_destination(de
     cloud.client.adopt([request(f"{name}1", f"{name}2", vcpu=vcpu, host=name) for name, vcpu in (("a", 7), ("b", 6))])
     with snapshot_of(cloud.ledger) as snapshot, snapshot.sandbox(cloud.loaded.settings) as sandbox:
         shared = {placed.instance: placed.request for placed in sandbox.database.list_instances()}
-        requests = SimpleNamespace(shared=shared, complete_request=(shared | {"a1": "its spec is broken"}).get)
+        requests = SimpleNamespace(shared_requests=shared, complete_request=(shared | {"a1": "its spec is broken"}).get)
         result = rebalance(Mover(sandbox, requests), RebalanceOptions(20, level=LevelOptions()), lambda _: None)
     assert [(move.instance, move.destination) for move in result.moves] == [("b1", "d"), ("a2", "c")]
 
