@@ -46,10 +46,7 @@ def _add_rebalance_command(commands: CommandGroup) -> None:
     goal = rebalance.add_mutually_exclusive_group()
     goal.add_argument("--no-pack", action="store_true", help="do not propose moves just to empty a host")
     goal.add_argument("--level", action="store_true", help="even out use within each shard, instead of packing")
-    text = (
-        "with --level: move only between hosts whose use differs by at least PERCENT of capacity; a large or bursty "
-        "instance needs less to leave a host whose measured CPU is hot (default: 10)"
-    )
+    text = "with --level: move only between hosts whose use differs by at least PERCENT of capacity (default: 10)"
     rebalance.add_argument("--min-gap", metavar="PERCENT", type=float, help=text)
     text = "with --level: compare hosts by their allocations, and ignore their measured load"
     rebalance.add_argument("--by-allocations", action="store_true", help=text)

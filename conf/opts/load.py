@@ -32,8 +32,8 @@ LOAD_OPTS: Final = index_opts(
     _seconds_opt(
         "window",
         0.1,
-        "Seconds over which load is smoothed; its deviation is smoothed four times as long. `rebalance --level` moves "
-        "only instances that have been measured on their host for this long.",
+        "Seconds over which load is smoothed. `rebalance --level` moves only instances that have been measured on "
+        "their host for this long.",
     ),
     _query_opt("host_cpu_query", "PromQL for each host's busy CPUs, with its name in the label `nodename`."),
     _query_opt("host_memory_query", "PromQL for each host's bytes in use, with its name in the label `nodename`."),

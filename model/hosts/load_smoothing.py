@@ -23,8 +23,6 @@ _UNMEASURED = InstanceSample()
 # A CPU counter that jumps gives an absurd rate, which would stay in the averages for days. The cap is a multiple of the
 # node's CPUs, because a machine can have more CPUs than it offers to instances.
 _MAX_CPU_LOAD = 2.0
-# A variance comes mostly from rare spikes, so it is smoothed over this many windows.
-_VARIANCE_WINDOWS = 4
 
 
 def add_sample(
@@ -66,8 +64,7 @@ def add_sample(
         else:
             weight = _weight(elapsed, now - warm_at, settings.window)
             deviation += load.cpus - smoothed.mean.cpus
-            variance_weight = _weight(elapsed, now - warm_at, _VARIANCE_WINDOWS * settings.window)
-            variance = _variance(smoothed.cpu_variance, load.cpus - smoothed.mean.cpus, variance_weight)
+            variance = _variance(smoothed.cpu_variance, load.cpus - smoothed.mean.cpus, weight)
             instances[name] = InstanceLoad(warm_at, SmoothedUse(load, _mean(smoothed.mean, load, weight), variance))
 
     weight = _weight(elapsed, now - history.since, settings.window) if previous else 1.0
@@ -76,8 +73,7 @@ def add_sample(
     other = _mean(history.other, other_sample, weight)
     # The node has its own variance, which is more than the sum of its instances' if they are busy at the same times.
     variance = previous.load.total.cpu_variance - sum(each.cpu_variance for each in departed) if previous else 0.0
-    variance_weight = _weight(elapsed, now - history.since, _VARIANCE_WINDOWS * settings.window) if previous else 1.0
-    variance = _variance(max(variance, 0.0), deviation + other_sample.cpus - history.other.cpus, variance_weight)
+    variance = _variance(max(variance, 0.0), deviation + other_sample.cpus - history.other.cpus, weight)
     mean = _sum([other, *(each.smoothed.mean for each in instances.values())])
     measured_allocations = (allocations[name] for name, each in instances.items() if now >= each.warm_at)
     node = NodeLoad(SmoothedUse(latest, mean, variance), _sum(measured_allocations))

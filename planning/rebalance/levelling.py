@@ -1,8 +1,8 @@
 """Evens out the use of resources within each shard, by moving instances from the fullest hosts to the emptiest.
 
-A host's level is the fraction of a resource that is in use. Each move lowers the level of one resource on its source.
-On the destination, every resource that the instance uses must stay below the level that the source had. Repeated runs
-therefore run out of moves, and never return to an earlier placement of the instances.
+A host's level is the fraction of a resource that is in use. Each move lowers the level of one resource on its source,
+and no resource that the instance uses ends up as high as that level on the destination. Repeated runs therefore end,
+and never return to an earlier placement of the instances.
 """
 
 import heapq
@@ -13,6 +13,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
+from shardsched.engine.columns import Mask, Vector
 from shardsched.model.labels.relations import has_relations
 from shardsched.planning.rebalance.destinations import DestinationFinder
 from shardsched.planning.rebalance.mover import Move, Mover, TrialMove
@@ -23,7 +24,7 @@ from shardsched.planning.rebalance.use import FleetUse
 # The cost of a migration is a fixed part plus a part for copying the instance's memory. The two parts are assumed to be
 # equal for an instance with this much memory.
 _MEMORY_MB_PER_FIXED_COST: Final = 16_384
-# An instance is not worth moving if it uses less than this fraction of what an average instance on its host uses.
+# An instance is not worth moving if it uses less than this fraction of the mean use of its host's instances.
 _MIN_SHARE_OF_MEAN: Final = 0.1
 # The plan gives up on an instance or a destination after the scheduler has refused it this often.
 _MAX_REFUSALS: Final = 3
@@ -44,11 +45,11 @@ class _CandidateMove(NamedTuple):
 
 
 class Leveller:
-    """Chooses levelling moves one at a time, and passes them in batches to `mover`, which tries to schedule them."""
+    """Chooses levelling moves one at a time, and tries them with the mover in batches."""
 
     def __init__(self, mover: Mover, use: FleetUse, options: LevelOptions, must_stay: Collection[str]) -> None:
         min_gap, self._excluded_hosts = options.min_gap, options.excluded_hosts
-        self._mover, self._fleet = mover, mover.fleet
+        self._mover, self._fleet, self._use, self._min_gap = mover, mover.fleet, use, min_gap
         self._finder = DestinationFinder(mover)
         self._shards = {shard: ShardUse(state.hosts, use, min_gap) for shard, state in self._fleet.shards.items()}
         self._must_stay = {*must_stay, *use.must_stay}
@@ -101,11 +102,9 @@ class Leveller:
     def _sources(self) -> Iterator[SourceHost]:
         for shard, use in self._shards.items():
             nodes = self._fleet.shards[shard].hosts.nodes
-            for name, resource in use.resources.items():
-                rows, lowest = np.isfinite(resource.levels).nonzero()[0].tolist(), use.lowest_level(name)
-                yield from (
-                    SourceHost(nodes[row].host, row, name) for row in rows if resource.needs_relief(row, lowest)
-                )
+            for resource, levels in use.levels.items():
+                is_high = np.isfinite(levels) & (levels >= use.lowest_level(resource) + self._min_gap)
+                yield from (SourceHost(nodes[row].host, row, resource) for row in is_high.nonzero()[0].tolist())
 
     def _level(self, source: SourceHost) -> float:
         return self._shards[self._fleet.shard_of[source.host]].level(source)
@@ -113,25 +112,26 @@ class Leveller:
     def _best_candidate(self, source: SourceHost) -> _CandidateMove | None:
         """Return the move off the source that gains the most for its cost."""
         use, best = self._shards[self._fleet.shard_of[source.host]], None
-        lowest, count = use.lowest_level(source.resource), len(self._fleet.instances_on[source.host])
-        if not use.resources[source.resource].needs_relief(source.row, lowest):
-            return None
-        # `bounds` has the most that each instance could gain per cost. Stop once no other instance can beat the best.
-        movable = self._movable_instances(source)
-        bounds = {name: use.max_gain(source, name, lowest, count) / self._cost(name) for name in movable}
+        # A move's gain is at most its relief, which is how far the source's level falls. The search can therefore end
+        # at the first instance whose relief is too small.
+        bounds = {
+            name: use.relief(source, self._use.instances[name]) / self._cost(name)
+            for name in self._movable_instances(source)
+        }
         for instance in sorted(bounds, key=lambda name: (-bounds[name], name)):
-            if bounds[instance] <= (best.gain_per_cost if best else 0):
+            if best and bounds[instance] <= best.gain_per_cost:
                 break
-            candidate = self._best_destination(source, instance)
-            if candidate and (best is None or candidate.gain_per_cost > best.gain_per_cost):
-                best = candidate
+            if (row := self._best_destination(source, instance)) is not None:
+                gain = use.gain(source, self._use.instances[instance], row) / self._cost(instance)
+                if best is None or gain > best.gain_per_cost:
+                    best = _CandidateMove(gain, instance, row)
         return best
 
     def _movable_instances(self, source: SourceHost) -> Iterator[str]:
         fleet, use = self._fleet, self._shards[self._fleet.shard_of[source.host]]
         instances = fleet.instances_on[source.host]
         for name in instances:
-            placed, relief = fleet.instances[name], use.relief(source, name)
+            placed, relief = fleet.instances[name], use.relief(source, self._use.instances.get(name, {}))
             if relief <= _MIN_SHARE_OF_MEAN * use.level(source) / len(instances):
                 continue
             may_move = placed.is_final and name not in self._must_stay and not fleet.asked_for_host(placed)
@@ -141,12 +141,13 @@ class Leveller:
     def _cost(self, instance: str) -> float:
         return 1 + self._fleet.instances[instance].request.resources.get("MEMORY_MB", 0) / _MEMORY_MB_PER_FIXED_COST
 
-    def _best_destination(self, source: SourceHost, instance: str) -> _CandidateMove | None:
-        shard, count = self._fleet.shard_of[source.host], len(self._fleet.instances_on[source.host])
+    def _best_destination(self, source: SourceHost, instance: str) -> int | None:
+        shard, amounts = self._fleet.shard_of[source.host], self._use.instances[instance]
         use, hosts = self._shards[shard], self._fleet.shards[shard].hosts
-        if not use.max_gain(source, instance, self._lowest_destination_level(source, instance), count):
+        if not use.may_gain(source, amounts, self._lowest_destination_level(source, instance)):
             return None
-        nodes, gains, preferences = use.destinations(source, instance, count)
+        peaks = use.peaks_after(amounts)
+        nodes = use.worthwhile(source, amounts, peaks)
         if nodes.any():
             nodes &= self._finder.allowed(instance)
         if nodes.any():
@@ -154,8 +155,7 @@ class Leveller:
             excluded = [*self._refused.get(instance, ()), *self._excluded_hosts.get(instance, ())]
             nodes &= ~hosts.named([*self._refusing_hosts, *excluded])
         if nodes.any():
-            row = int(np.where(nodes, preferences, -math.inf).argmax())
-            return _CandidateMove(gains.item(row) / self._cost(instance), instance, row)
+            return _lowest_row(peaks, nodes)
         # Drop the cached lowest level, because the hosts that had it may have filled up since.
         del self._lowest_levels[self._lowest_key(source, instance)]
         return None
@@ -182,7 +182,7 @@ class Leveller:
             return None
         shard, row = self._fleet.shard_of[source.host], best.row
         destination = self._fleet.shards[shard].hosts.nodes[row].host
-        low = self._shards[shard].resources[source.resource].levels.item(row)
+        low = self._shards[shard].levels[source.resource].item(row)
         detail = f"is on {source.host}, which uses {self._level(source):.0%} of its {source.resource}"
         return Move(best.instance, source.host, destination, "level", f"{detail} while {destination} uses {low:.0%}")
 
@@ -218,4 +218,8 @@ class Leveller:
         for host, count in ((move.source, -sign), (move.destination, sign)):
             shard = self._fleet.shard_of[host]
             row = self._fleet.shards[shard].hosts.row_of(self._fleet.nodes_of[host][0])
-            self._shards[shard].add(row, move.instance, count)
+            self._shards[shard].add(row, self._use.instances.get(move.instance, {}), count)
+
+
+def _lowest_row(values: Vector, nodes: Mask) -> int:
+    return int(np.where(nodes, values, math.inf).argmin())

@@ -1,21 +1,20 @@
 """Converts measured load into the input of levelling, which evens out the use of hosts by moving instances.
 
-Instances may move off a measured host only if it is hot. A host is hot if both of these are true of its CPUs or of its
-memory:
-- Its use reaches the configured limit: for about 1% of the time for CPUs, or on average for memory.
-- Its latest sample is not far below that limit.
+Instances may move off a measured host only if it is hot. A host is hot if its usual peak of CPU use, or its mean use of
+memory, reaches the configured limit, and its latest sample is not far below that limit.
 
 A host whose load is stale is left out of levelling. Levelling it by allocations during an outage of the monitoring
 would undo the moves that were made because of its load.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, Final
 
-from shardsched.engine.table.expected_load import MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU
+from shardsched.engine.table.expected_load import DEVIATIONS, MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU, usual_peak_cpus
 from shardsched.model.hosts.load import Load, LoadRecord, SmoothedUse
 from shardsched.planning.rebalance.planned_fleet import MeasuredFleet, PlannedFleet
-from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse, allocated_use, high_peak
+from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse, allocated_use
 
 # These names complete the sentence "which uses 95% of its ...".
 _CPU: Final = "CPUs at peak"
@@ -31,7 +30,6 @@ def measured_use(fleet: PlannedFleet) -> FleetUse:
         return allocated
     hosts, instances = dict(allocated.hosts), dict(allocated.instances)
     must_stay = set[str]()
-    variances: dict[str, Amounts] = {}
     # An instance that has just moved still has its averages on its former host.
     records = sorted(measured.records.values(), key=lambda record: record.measured_at)
     last_known = {name: each.smoothed for record in records for name, each in record.history.instances.items()}
@@ -48,13 +46,11 @@ def measured_use(fleet: PlannedFleet) -> FleetUse:
         options = fleet.shards[fleet.shard_of[host]].engine().rules.options
         sizes = {name: Load.allocated(fleet.instances[name].request.resources) for name in names_on[host]}
         loads = _instance_loads(record, sizes, last_known, options[NEW_INSTANCE_CPU.name])
-        hosts[host] = _host_use(record, loads, Load.physical(node.resources), options)
-        for name, each in loads.items():
-            instances[name] = {_CPU: each.mean.cpus, _MEMORY: each.mean.memory_mb}
-            variances[name] = {_CPU: each.cpu_variance}
+        hosts[host], instance_uses = _host_use(record, loads, Load.physical(node.resources), options)
+        instances |= instance_uses
         is_hot = _is_hot(hosts[host], record.load.total.latest)
         must_stay.update(name for name in sizes if not (is_hot and _is_measured_for_window(record, name, measured)))
-    return FleetUse(hosts, instances, must_stay, variances)
+    return FleetUse(hosts, instances, must_stay)
 
 
 def _instance_loads(
@@ -73,28 +69,31 @@ def _instance_loads(
     return loads
 
 
-def _host_use(record: LoadRecord, loads: Mapping[str, SmoothedUse], size: Load, options: Mapping[str, Any]) -> HostUse:
-    """Return the host's use with the instances that it has now."""
+def _host_use(
+    record: LoadRecord, loads: Mapping[str, SmoothedUse], size: Load, options: Mapping[str, Any]
+) -> tuple[HostUse, dict[str, Amounts]]:
+    """Return the host's use with the instances that it has now, and each instance's share of that use."""
     history = record.history
     cpus = history.other.cpus + sum(each.mean.cpus for each in loads.values())
     memory_mb = history.other.memory_mb + sum(each.mean.memory_mb for each in loads.values())
     variance = sum(each.cpu_variance for each in loads.values())
     sampled_variance = sum(each.smoothed.cpu_variance for each in history.instances.values())
-    # If the host's variance exceeds the sum of its instances' variances, they are busy at the same times, so add the
-    # difference. If it is below the sum, that is probably chance, so subtract nothing.
-    variance += max(record.load.total.cpu_variance - sampled_variance, 0.0)
-    used = {_CPU: cpus, _MEMORY: memory_mb}
+    variance = max(variance + record.load.total.cpu_variance - sampled_variance, 0.0)
+    instance_uses: dict[str, Amounts] = {}
+    for name, each in loads.items():
+        # The host's deviation is divided among its instances in proportion to their variances.
+        deviation = each.cpu_variance / math.sqrt(max(variance, each.cpu_variance)) if each.cpu_variance else 0.0
+        instance_uses[name] = {_CPU: each.mean.cpus + DEVIATIONS * deviation, _MEMORY: each.mean.memory_mb}
+    used = {_CPU: usual_peak_cpus(cpus, variance), _MEMORY: memory_mb}
     limits = {_CPU: options[MAX_CPU.name], _MEMORY: options[MAX_MEMORY.name]}
-    return HostUse(used, {_CPU: size.cpus, _MEMORY: size.memory_mb}, limits, {_CPU: variance})
+    return HostUse(used, {_CPU: size.cpus, _MEMORY: size.memory_mb}, limits), instance_uses
 
 
 def _is_hot(use: HostUse, latest: Load) -> bool:
-    for name, sample in ((_CPU, latest.cpus), (_MEMORY, latest.memory_mb)):
-        limit = use.limits[name] * use.capacity[name]
-        peak = high_peak(use.used[name], use.variances.get(name, 0))
-        if 0 < limit <= min(peak, sample + _COOLED_BY * use.capacity[name]):
-            return True
-    return False
+    return any(
+        0 < use.limits[name] * use.capacity[name] <= min(use.used[name], now + _COOLED_BY * use.capacity[name])
+        for name, now in ((_CPU, latest.cpus), (_MEMORY, latest.memory_mb))
+    )
 
 
 def _is_measured_for_window(record: LoadRecord, instance: str, measured: MeasuredFleet) -> bool:

@@ -1,4 +1,4 @@
-"""Holds the levels of all resources on one shard's hosts, and finds the destinations that are worth a move."""
+"""Holds the use of one shard's hosts as arrays, and calculates whether a move between two hosts is worthwhile."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,7 @@ import numpy as np
 
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
-from shardsched.planning.rebalance.resource_levels import InstanceUse, PeakLevels, SteadyLevels
-from shardsched.planning.rebalance.use import FleetUse, HostUse
+from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse
 
 _NO_USE = HostUse({}, {})
 
@@ -20,58 +19,66 @@ class SourceHost(NamedTuple):
     resource: str
 
 
-class Destinations(NamedTuple):
-    """What each host of the shard is worth as the destination of one instance."""
-
-    worthwhile: Mask
-    gains: Vector
-    preferences: Vector  # The highest is the best.
-
-
 class ShardUse:
-    """The level of each resource on each host. A level is a fraction of the resource's capacity."""
+    """The level of each resource on each host, which is the fraction of the resource that is in use.
+
+    The level is infinite for a host that levelling must leave alone.
+    """
 
     def __init__(self, hosts: HostTable, use: FleetUse, min_gap: float) -> None:
-        self._use = use
+        self._min_gap = min_gap
         host_uses = [use.hosts.get(node.host, _NO_USE) if node.enabled else _NO_USE for node in hosts.nodes]
-        varying_resources = {name for host in host_uses for name in host.variances}
-        self.resources = {
-            name: (PeakLevels if name in varying_resources else SteadyLevels)(name, host_uses, min_gap)
-            for name in sorted({name for host in host_uses for name in host.capacity})
-        }
+        self.levels: dict[str, Vector] = {}
+        self._per_unit: dict[str, Vector] = {}  # How much one unit of the resource adds to each host's level.
+        self._host_limits = [host.limits for host in host_uses]
+        limited = {name for host in host_uses for name in host.limits}
+        self._limits = {name: np.array([host.limits.get(name, np.inf) for host in host_uses]) for name in limited}
+        for name in sorted({name for host in host_uses for name in host.capacity}):
+            capacity = np.array([host.capacity.get(name, 0) for host in host_uses], np.float64)
+            used = np.array([host.used.get(name, 0) for host in host_uses], np.float64)
+            self._per_unit[name] = np.divide(1, capacity, out=np.zeros(len(host_uses)), where=capacity > 0)
+            self.levels[name] = np.where(capacity > 0, used * self._per_unit[name], np.inf)
 
-    def add(self, row: int, instance: str, count: int) -> None:
-        for name, resource in self.resources.items():
-            resource.add(row, self._use_of(instance, name), count)
+    def add(self, row: int, amounts: Amounts, count: int) -> None:
+        for name in amounts.keys() & self.levels.keys():
+            self.levels[name][row] += count * amounts[name] * self._per_unit[name][row]
 
     def level(self, source: SourceHost) -> float:
-        return self.resources[source.resource].levels.item(source.row)
+        return self.levels[source.resource].item(source.row)
 
-    def relief(self, source: SourceHost, instance: str) -> float:
-        """Return how far the source's level falls if the instance leaves."""
-        return self.resources[source.resource].relief(source.row, self._use_of(instance, source.resource))
+    def relief(self, source: SourceHost, amounts: Amounts) -> float:
+        """Return how far the source's level falls if these amounts leave."""
+        return amounts.get(source.resource, 0) * self._per_unit[source.resource].item(source.row)
 
     def lowest_level(self, resource: str, nodes: Mask | None = None) -> float:
-        return float(np.min(self.resources[resource].levels, initial=np.inf, where=True if nodes is None else nodes))
+        return float(np.min(self.levels[resource], initial=np.inf, where=True if nodes is None else nodes))
 
-    def max_gain(self, source: SourceHost, instance: str, lowest: float, instance_count: int) -> float:
-        use = self._use_of(instance, source.resource)
-        return self.resources[source.resource].max_gain(source.row, use, lowest, instance_count)
+    def may_gain(self, source: SourceHost, amounts: Amounts, lowest: float) -> bool:
+        """Return False if `worthwhile` cannot hold for any host whose level is `lowest` or more. This is cheap."""
+        is_high = self.level(source) >= self._host_limits[source.row].get(source.resource, 0)
+        return is_high and self.level(source) - self.relief(source, amounts) / 2 - lowest >= self._min_gap
 
-    def destinations(self, source: SourceHost, instance: str, instance_count: int) -> Destinations:
-        """A destination must gain enough, stay below its limits, and not end up as high as the source is."""
-        relieved = self.resources[source.resource]
-        gains = relieved.gains(source.row, self._use_of(instance, source.resource), instance_count)
-        worthwhile, highest_levels = gains > 0, np.zeros(len(gains))
-        for name in self.resources.keys() & self._use.instances[instance].keys():
-            resource, use = self.resources[name], self._use_of(instance, name)
-            after = resource.levels + resource.rises(use)
-            worthwhile &= (after < resource.limits) | np.isinf(resource.limits)
-            if any(use):
-                highest_levels = np.maximum(highest_levels, after)
-        worthwhile &= highest_levels < self.level(source)
-        return Destinations(worthwhile, gains, relieved.preferences(gains, highest_levels))
+    def peaks_after(self, amounts: Amounts) -> Vector:
+        """Return each host's highest level, among the resources in `amounts`, if it were to receive them."""
+        names = (name for name in self.levels if amounts.get(name))
+        peaks: Vector = np.max([self.levels[name] + amounts[name] * self._per_unit[name] for name in names], axis=0)
+        return peaks
 
-    def _use_of(self, instance: str, resource: str) -> InstanceUse:
-        amounts, variances = self._use.instances.get(instance, {}), self._use.variances.get(instance, {})
-        return InstanceUse(amounts.get(resource, 0), variances.get(resource, 0))
+    def worthwhile(self, source: SourceHost, amounts: Amounts, peaks: Vector) -> Mask:
+        """Return the destinations that are far enough below the source, and would not end up as high as it is.
+
+        The gap is measured halfway through the move, so a move that would only reverse the gap gains nothing.
+        """
+        name, level = source.resource, self.level(source)
+        halfway = self.levels[name] + amounts[name] / 2 * self._per_unit[name]
+        gap = level - self.relief(source, amounts) / 2 - halfway
+        destinations: Mask = (gap >= self._min_gap) & (peaks < level)
+        for limited in amounts.keys() & self._limits.keys():
+            destinations &= self.levels[limited] + amounts[limited] * self._per_unit[limited] < self._limits[limited]
+        return destinations
+
+    def gain(self, source: SourceHost, amounts: Amounts, row: int) -> float:
+        """Return how far a move to this row lowers the higher of the two hosts' levels."""
+        name = source.resource
+        destination_after = self.levels[name].item(row) + amounts[name] * self._per_unit[name].item(row)
+        return min(self.relief(source, amounts), self.level(source) - destination_after)

@@ -1,14 +1,11 @@
 """The input of levelling (`rebalance --level`): how much of each resource each host and each instance uses."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Final, NamedTuple
 
 from shardsched.planning.rebalance.planned_fleet import PlannedFleet
 
 _LEVELLED_CLASSES: Final[tuple[str, ...]] = ("VCPU", "PCPU", "MEMORY_MB")
-# The 99th percentile of a normal distribution is this many standard deviations above its mean.
-_HIGH_PEAK_DEVIATIONS: Final = 2.33
 
 # Amounts by the name of a resource. Any names and units will do, but hosts and instances must use the same ones.
 Amounts = Mapping[str, float]
@@ -20,7 +17,6 @@ class HostUse(NamedTuple):
     # The fraction of capacity at which each resource counts as hot. If a resource has a limit, levelling lowers it only
     # while it is hot, and no move may make it hot.
     limits: Amounts = {}
-    variances: Amounts = {}  # The variance of each resource whose use varies. Its `used` is then the mean.
 
 
 class FleetUse(NamedTuple):
@@ -29,12 +25,6 @@ class FleetUse(NamedTuple):
     hosts: Mapping[str, HostUse]
     instances: Mapping[str, Amounts]  # The amounts that a move takes from one host and adds to another.
     must_stay: Collection[str] = ()  # The instances that levelling may not move.
-    variances: Mapping[str, Amounts] = {}  # By instance, as in `HostUse`.
-
-
-def high_peak(mean: float, variance: float) -> float:
-    """Return the 99th percentile of the use. A host's resource is hot if this reaches the resource's limit."""
-    return mean + _HIGH_PEAK_DEVIATIONS * math.sqrt(variance)
 
 
 def allocated_use(fleet: PlannedFleet) -> FleetUse:

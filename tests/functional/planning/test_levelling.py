@@ -42,16 +42,6 @@ def test_idle_instances_do_not_move_in_place_of_a_busy_one_that_must_stay(cloud)
     assert plan(cloud, level=measured(a1=9, a2=0.1, a3=0.1), must_stay={"a1": "it is locked"}).moves == []
 
 
-def test_a_bursty_instance_goes_to_the_host_whose_peak_it_raises_least(cloud):
-    def use(mean, variance):
-        return HostUse({"cpu": mean}, {"cpu": 100}, {"cpu": 0.9}, {"cpu": variance})
-
-    # The usual peaks are 92, 78 and 80. The instance would raise the second by 11, and the third by less than 4.
-    hosts = {"a": use(82, 25), "b": use(78, 0), "c": use(40, 400)}
-    level = LevelOptions(use=FleetUse(hosts, {"a1": {"cpu": 1}}, variances={"a1": {"cpu": 25}}))
-    assert [(move.instance, move.destination) for move in plan(cloud, level=level).moves] == [("a1", "c")]
-
-
 def test_a_refused_move_keeps_the_rest_of_its_batch_and_frees_its_destination(deploy):
     cloud = deploy()
     cloud.client.report({"hosts": [host(name, 16) for name in "abcd"]})
