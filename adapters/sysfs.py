@@ -121,10 +121,10 @@ class _CpuReader:
 
     def _core_kind(self, cpu: int) -> tuple[CoreType, int]:
         """Return the CPU's core type, and its highest frequency in MHz or 0 if that is unknown."""
-        is_slow = 0 < self._read_number(cpu, "cpu_capacity") < _EFFICIENCY_CORE_RATIO * self._max_capacity
+        is_low_capacity_cpu = 0 < self._read_number(cpu, "cpu_capacity") < _EFFICIENCY_CORE_RATIO * self._max_capacity
         max_mhz = max(0, self._read_number(cpu, "cpufreq/cpuinfo_max_freq")) // 1000
         is_atom = bool(self._atom_cpus & (1 << cpu))
-        return ("efficiency" if is_atom or is_slow else "performance"), max_mhz
+        return ("efficiency" if is_atom or is_low_capacity_cpu else "performance"), max_mhz
 
     def _read_number(self, cpu: int, name: str) -> int:
         return _read_int(self._folder / f"cpu{cpu}" / name)
@@ -149,8 +149,8 @@ def _read_devices(root: Path) -> Iterator[tuple[int, Device]]:
         pci_class = _read_text(folder / "class")
         vendor, product = (_read_text(folder / name).removeprefix("0x") for name in ("vendor", "device"))
         kind = next((name for prefix, name in _DEVICE_CLASSES.items() if pci_class.startswith(prefix)), None)
-        is_console = kind == "gpu" and vendor in _CONSOLE_VENDORS
-        if kind and not is_console and (kind != "vf" or (folder / "physfn").exists()):
+        is_console_gpu = kind == "gpu" and vendor in _CONSOLE_VENDORS
+        if kind and not is_console_gpu and (kind != "vf" or (folder / "physfn").exists()):
             yield _read_int(folder / "numa_node"), Device(f"{kind}-{vendor}:{product}", folder.name)
 
 

@@ -19,7 +19,7 @@ from shardsched.model.numa.topology import (
 )
 from shardsched.model.plugins import Option
 from shardsched.model.queue.tickets import Ticket, TicketStatus, Victim
-from shardsched.model.reports.history import Account
+from shardsched.model.reports.history import HistoryRecord
 from shardsched.model.reports.listings import Allocation, HostCpus, HostRow, Released, Removed, Reported
 from shardsched.model.requests.request import (
     Affinity,
@@ -34,6 +34,8 @@ from shardsched.model.requests.request import (
     Traits,
 )
 from shardsched.model.resources import Resource
+
+Account = HistoryRecord  # The public name of the records that `Client.why` returns.
 
 __all__ = [
     "Account",

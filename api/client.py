@@ -12,7 +12,7 @@ from shardsched.model.decision import Decision, Explanation, Failed
 from shardsched.model.errors import InvalidInput, raise_if_failed
 from shardsched.model.hosts.inventory import Inventory
 from shardsched.model.queue.tickets import Ticket
-from shardsched.model.reports.history import Account
+from shardsched.model.reports.history import HistoryRecord
 from shardsched.model.reports.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported, all_rows
 from shardsched.model.requests.request import Flavor, Request
 from shardsched.model.text.names import new_id
@@ -90,9 +90,9 @@ class Client:
         )
         return explanation
 
-    def why(self, id: str) -> list[Account]:  # noqa: A002
+    def why(self, id: str) -> list[HistoryRecord]:  # noqa: A002
         """Return the recent decision history of a request id or an instance name, oldest first."""
-        return self._call("why", list[Account], id=id)
+        return self._call("why", list[HistoryRecord], id=id)
 
     def submit(self, requests: Sequence[RequestLike]) -> list[Ticket]:
         """Queue requests until they fit, and return a ticket (a status record) for each request.

@@ -37,7 +37,7 @@ MIN_LATENCY_SAMPLES, MAX_LATENCY_SAMPLES = 5, 200
 PROGRAMS = {"gunicorn": "Placement", "nova-scheduler": "nova-scheduler", ": nova sync": "sync"} | timing.PROGRAMS
 
 
-class Figures(NamedTuple):
+class SimulationFigures(NamedTuple):
     median_ms: float
     per_second: float
     requests: int
@@ -109,7 +109,7 @@ def measure(fleet, caller, hosts, callers, seconds, programs=PROGRAMS):
     spent = timing.cpu_seconds(programs) - spent
     cpu_ms = {name: 1000 * seconds / (len(caller.allocated) - earlier) for name, seconds in spent.items()}
     verify_and_release(fleet, caller.allocated)
-    return Figures(latency, rate, len(caller.allocated), cpu_ms)
+    return SimulationFigures(latency, rate, len(caller.allocated), cpu_ms)
 
 
 def compare(fleet, count, seconds, rounds):

@@ -80,7 +80,7 @@ def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
 
             with closing(LocalWorkers(ledger, settings)) as workers:
                 workers.catch_up(ledger.shard_names())
-        if ledger.queue.has_open():
+        if ledger.queue.has_open_tickets():
             with _open_local_router(settings, ledger) as router:
                 _run_queue(settings, ledger, router)
 
@@ -136,7 +136,7 @@ def _open_local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]
 def _run_queue(settings: Settings, ledger: Ledger, router: "Router") -> None:
     """Try to place the queued requests. An error is printed as a warning, because the command's own work is done."""
     try:
-        if ledger.queue.has_open():
+        if ledger.queue.has_open_tickets():
             from shardsched.router.queue.runner import QueueRunner
 
             ledger.queue.expire()

@@ -18,7 +18,7 @@ from shardsched.conf.routes import build_routes
 from shardsched.conf.settings import QueueSettings, RouterSettings, RuleSettings, Setting, Settings
 from shardsched.conf.validation.sections import Section, Sections, merge_blocks
 from shardsched.model.errors import InvalidInput
-from shardsched.model.hosts.load import LoadSettings
+from shardsched.model.hosts.load import HostLoadSettings
 
 
 @dataclass(frozen=True)
@@ -152,15 +152,15 @@ def _build_router_settings(sections: Sections, problems: list[Problem], *, in_no
     runtime_classes = sections.with_prefix(named_sections.RUNTIME_CLASS_PREFIX)
     values = sections["router"].with_defaults(service.ROUTER_OPTS)
     values["routes"] = build_routes(sections, problems)
-    load_settings = LoadSettings(**sections["load"].with_defaults(LOAD_OPTS))
-    if load_settings.prometheus_url and load_settings.max_age <= load_settings.interval:
+    host_load_settings = HostLoadSettings(**sections["load"].with_defaults(LOAD_OPTS))
+    if host_load_settings.prometheus_url and host_load_settings.max_age <= host_load_settings.interval:
         location = sections["load"].locations.get("interval") or sections["load"].locations["max_age"]
         message = "[load] max_age must be more than interval, or each sample goes stale before the next one is read"
         problems.append(location.error(message))
     return RouterSettings(
         **values,
         queue=QueueSettings(**sections["queue"].with_defaults(service.QUEUE_OPTS)),
-        load=load_settings,
+        load=host_load_settings,
         quotas=quotas,
         runtime_classes={name: section.values.get("overhead", {}) for name, section in runtime_classes.items()},
     )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardsched.model.hosts.load import LoadSettings
+from shardsched.model.hosts.load import HostLoadSettings
 from shardsched.model.out_of_tree import OutOfTreeSettings
 
 
@@ -69,7 +69,7 @@ class RouterSettings:
     runtime_classes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # Each runtime class's overhead.
     step_back_after: float = 15.0  # Seconds of failure before a router leaves Nova's requests to other schedulers.
     detailed_faults: bool = False
-    load: LoadSettings = field(default_factory=LoadSettings)
+    load: HostLoadSettings = field(default_factory=HostLoadSettings)
 
 
 @dataclass(frozen=True)

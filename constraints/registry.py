@@ -120,7 +120,7 @@ class ConstraintRegistry:
         return self._applicable_by_method(request)["allows"]
 
     def needs_audit(self, request: Request, node: Node) -> bool:
-        return dependencies_of(request).has_any or any(
+        return dependencies_of(request).depends_on_other_instances or any(
             constraint.applies(request) and constraint.needs_audit(request, node)
             for constraint in self._by_method["needs_audit"]
         )

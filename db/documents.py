@@ -63,8 +63,8 @@ decode_names = msgspec.json.Decoder(tuple[str, ...]).decode
 decode_resources = functools.lru_cache(maxsize=16_384)(msgspec.json.Decoder(Mapping[str, Resource]).decode)
 decode_amounts = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(Mapping[str, int]).decode)
 decode_attributes = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(NodeAttributes).decode)
-# A shape is a request without its id and instance names.
-decode_shape = functools.lru_cache(maxsize=64)(msgspec.json.Decoder(Request).decode)
+# A claim stores its request without the id and the instance names.
+decode_claim_request = functools.lru_cache(maxsize=64)(msgspec.json.Decoder(Request).decode)
 
 
 def encode(value: object) -> str:

@@ -2,7 +2,7 @@
 
 Writing a row and an index entry for each request would cost about as much as writing its claim. Instead one row holds
 a compressed batch of entries, and lists a checksum of each request id and instance name in the batch. A search by name,
-which is rare, scans those lists. Readers get each entry as an `Account`, the public record of one decision.
+which is rare, scans those lists. Readers get each entry as a `HistoryRecord`.
 """
 
 import base64
@@ -19,8 +19,16 @@ import sqlalchemy as sa
 
 from shardsched.db.schema import history
 from shardsched.db.sql.database import Database
-from shardsched.model.decision import Decision, Failed, Placed, Refused, Share
-from shardsched.model.reports.history import Account, Choice, HistoryFilter, RunnerUp, Visit, cause_of, decode_details
+from shardsched.model.decision import Decision, Failed, Placed, Refused, WeigherShare
+from shardsched.model.reports.history import (
+    HistoryFilter,
+    HistoryRecord,
+    HostChoice,
+    RunnerUp,
+    ShardVisit,
+    cause_of,
+    decode_details,
+)
 
 # The longest that a router buffers an entry before it starts to write it.
 LINGER_SECONDS: Final = 0.25
@@ -40,7 +48,7 @@ class StoredVisit(msgspec.Struct, array_like=True, gc=False):
 
 
 class HistoryEntry(msgspec.Struct, array_like=True, gc=False):
-    """The stored form of an Account (a decision record). The request's hints and image properties are never stored.
+    """The stored form of a `HistoryRecord`. The request's hints and image properties are never stored.
 
     Fields are stored by position, so a new field goes at the end and has a default.
     """
@@ -62,7 +70,7 @@ class HistoryEntry(msgspec.Struct, array_like=True, gc=False):
 
 
 class SearchResult(NamedTuple):
-    accounts: list[Account]  # The matching records, oldest first.
+    records: list[HistoryRecord]  # The matching records, oldest first.
     begins_at: float | None  # The time of the history's oldest entry, whether it matches or not.
     instances: int  # The number of instances that the whole history covers.
 
@@ -104,19 +112,19 @@ class History:
         if (last := self._database.snapshot(last_row_to_delete)) is not None:
             self._database.execute(history.delete().where(history.c.id <= last))
 
-    def why(self, name: str) -> list[Account]:
+    def why(self, name: str) -> list[HistoryRecord]:
         """Return the latest decision records of the requests with this id or instance, oldest first."""
 
         def is_named(entry: HistoryEntry) -> bool:
             return name == entry.request_id or name in entry.instances
 
         has_checksum = history.c.checksums.contains(_checksums([name]))
-        if not (accounts := self._latest(has_checksum, is_named, _MAX_RECORDS_PER_NAME)):
+        if not (records := self._latest(has_checksum, is_named, _MAX_RECORDS_PER_NAME)):
             time.sleep(2 * LINGER_SECONDS)  # A router may still be buffering the entry.
-            accounts = self._latest(has_checksum, is_named, _MAX_RECORDS_PER_NAME)
-        return accounts[::-1]
+            records = self._latest(has_checksum, is_named, _MAX_RECORDS_PER_NAME)
+        return records[::-1]
 
-    def refusals(self, count: int) -> list[Account]:
+    def refusals(self, count: int) -> list[HistoryRecord]:
         """Return the latest refusals, newest first."""
         return self._latest(history.c.refusals > 0, lambda entry: isinstance(entry.decision, Refused), count)
 
@@ -125,13 +133,13 @@ class History:
 
         Without `in_detail`, the records omit the shards that were tried and the hosts' scores, which is much faster.
         """
-        accounts, begins_at, instances = [], math.inf, 0
+        records, begins_at, instances = [], math.inf, 0
         for entry in self._all_entries():
             begins_at, instances = min(begins_at, entry.answered_at), instances + len(entry.instances)
             if wanted.matches(entry.answered_at, entry.project, entry.flavor, entry.decision):
-                accounts.append(_account(entry, in_detail=in_detail))
-        accounts.sort(key=lambda account: account.answered_at)
-        return SearchResult(accounts, None if begins_at == math.inf else begins_at, instances)
+                records.append(_to_record(entry, in_detail=in_detail))
+        records.sort(key=lambda record: record.answered_at)
+        return SearchResult(records, None if begins_at == math.inf else begins_at, instances)
 
     def _all_entries(self) -> Iterator[HistoryEntry]:
         def read_rows(below_id: int) -> Sequence[sa.Row[int, str]]:
@@ -151,7 +159,7 @@ class History:
 
     def _latest(
         self, where: sa.ColumnElement[bool], matches: Callable[[HistoryEntry], bool], count: int
-    ) -> list[Account]:
+    ) -> list[HistoryRecord]:
         """Return up to `count` records, newest first. `where` selects rows, and `matches` selects their entries."""
 
         def entries(connection: sa.Connection) -> Iterator[HistoryEntry]:
@@ -165,7 +173,7 @@ class History:
                     yield from filter(matches, reversed(_unpack(packed)))
 
         latest_entries = self._database.read(lambda connection: list(islice(entries(connection), count)))
-        return [_account(entry) for entry in sorted(latest_entries, key=lambda entry: -entry.answered_at)]
+        return [_to_record(entry) for entry in sorted(latest_entries, key=lambda entry: -entry.answered_at)]
 
 
 def _checksums(names: Sequence[str]) -> str:
@@ -177,9 +185,9 @@ def _unpack(packed: str) -> list[HistoryEntry]:
     return _decode(zlib.decompress(base64.b64decode(packed)))
 
 
-def _account(entry: HistoryEntry, *, in_detail: bool = True) -> Account:
+def _to_record(entry: HistoryEntry, *, in_detail: bool = True) -> HistoryRecord:
     route, route_reason, shards = entry.route
-    return Account(
+    return HistoryRecord(
         request_id=entry.request_id,
         instances=entry.instances,
         resources=entry.resources,
@@ -201,23 +209,23 @@ def _account(entry: HistoryEntry, *, in_detail: bool = True) -> Account:
     )
 
 
-def _choices(entry: HistoryEntry) -> Iterator[Choice]:
+def _choices(entry: HistoryEntry) -> Iterator[HostChoice]:
     """Yield why each placed instance got its host: the score from each weigher, and the next best hosts."""
     if isinstance(entry.decision, Placed) and entry.visits and entry.visits[-1].details:
         _, details_by_instance = decode_details(entry.visits[-1].details)
         for placement, details in zip(entry.decision.placements, details_by_instance, strict=False):
             host_count, passed_count, weigher_rows, runner_up_rows = details
-            weigher_shares = tuple(Share(*row) for row in weigher_rows)
+            weigher_shares = tuple(WeigherShare(*row) for row in weigher_rows)
             score = math.fsum(weigher.share for weigher in weigher_shares)
             runners_up = tuple(RunnerUp(*row) for row in runner_up_rows)
-            yield Choice(
+            yield HostChoice(
                 placement.instance, placement.host, host_count, passed_count, score, weigher_shares, runners_up
             )
 
 
-def _visit(visit: StoredVisit) -> Visit:
+def _visit(visit: StoredVisit) -> ShardVisit:
     attempts = decode_details(visit.details)[0] if visit.details else 0
     failure = visit.failure
     error, message = (failure.error, failure.message) if failure else (None, "")
-    funnel = failure.funnel if isinstance(failure, Refused) else ()
-    return Visit(visit.shard, visit.worker, attempts, visit.resends, error, message, funnel)
+    funnel = failure.funnel if isinstance(failure, Refused) else ()  # The host count after each filter.
+    return ShardVisit(visit.shard, visit.worker, attempts, visit.resends, error, message, funnel)

@@ -42,14 +42,14 @@ from shardsched.model import limits
 from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import InvalidInput
 from shardsched.model.hosts.fleet import GroupMembers, Plan
-from shardsched.model.hosts.inventory import Aggregate, Inventory, Membership
-from shardsched.model.hosts.load import LoadSettings
+from shardsched.model.hosts.inventory import Aggregate, HostMembership, Inventory
+from shardsched.model.hosts.load import HostLoadSettings
 from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
 from shardsched.model.queue.tickets import Waiter
 from shardsched.model.quotas import Quotas, QuotaUsage
-from shardsched.model.reports.history import Account
+from shardsched.model.reports.history import HistoryRecord
 from shardsched.model.reports.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
 from shardsched.model.requests.batching import first_batch_size
 from shardsched.model.requests.request import Request
@@ -111,7 +111,7 @@ class Ledger:
         self.processes = Processes(database)
         self.message_parts = MessageParts(database)
         self.holds = Holds(database, nova_mode=nova_mode)
-        self.provisional = ProvisionalClaims(database)
+        self.provisional = ProvisionalClaims(database)  # The claims that wait for the permit and bind plugins.
         self.mirror = MirrorState(database)
         self.moves = MoveStore(database)
 
@@ -160,7 +160,7 @@ class Ledger:
 
     def related_instances(self, requests: Sequence[Request], cache: MemberCache) -> related.RelatedInstances:
         """Return the placed instances that the requests' groups, affinity and spread constraints refer to."""
-        if not any(dependencies_of(request).has_any for request in requests):
+        if not any(dependencies_of(request).depends_on_other_instances for request in requests):
             return related.RelatedInstances({}, TopologyCounts())
         return self._database.read(lambda connection: related.read(connection, requests, cache))
 
@@ -184,10 +184,11 @@ class Ledger:
             cache.add_committed(committed, token.shard, token.registration.name, token.head)
         return result
 
-    def why(self, name: str) -> list[Account]:
+    def why(self, name: str) -> list[HistoryRecord]:
         """Return the history of a request or an instance, with its time in the queue, preemptions and migrations."""
-        accounts = with_tickets(self.history.why(name), self.queue.tickets_for(name))
-        return list(heapq.merge(accounts, self.moves.accounts(name), key=lambda account: account.answered_at))
+        request_records = with_tickets(self.history.why(name), self.queue.tickets_for(name))
+        move_records = self.moves.history_records(name)
+        return list(heapq.merge(request_records, move_records, key=lambda record: record.answered_at))
 
     def disruption_statuses(self, keys: Collection[str] | None = None) -> dict[str, DisruptionStatus]:
         """Return the status of these disruption budgets, or of all, by `Request.budget_key`."""
@@ -255,8 +256,8 @@ class Ledger:
     def report(
         self,
         inventory: Inventory,
-        memberships: Mapping[str, Membership] | None = None,
-        load_settings: LoadSettings | None = None,
+        memberships: Mapping[str, HostMembership] | None = None,
+        host_load_settings: HostLoadSettings | None = None,
     ) -> Reported:
         """Add or replace hosts and aggregates atomically. Call `check_conf_metadata` on the inventory first.
 
@@ -276,7 +277,7 @@ class Ledger:
             if not inventory.has_only_load:
                 reported = updates.report(connection, inventory, memberships or {})
             if inventory.load:
-                loads.report(connection, inventory.load, load_settings or LoadSettings())
+                loads.report(connection, inventory.load, host_load_settings or HostLoadSettings())
             return reported
 
         if not inventory.has_only_load:
@@ -306,8 +307,8 @@ class Ledger:
         Its locks block claims. A small change therefore gets a short idle timeout, so that a process that freezes
         during the change soon loses the locks.
         """
-        is_large = host_count > _LARGE_CHANGE_HOSTS
-        return self._database.write_long(work) if is_large else self._database.write_probably_short(work)
+        is_large_change = host_count > _LARGE_CHANGE_HOSTS
+        return self._database.write_long(work) if is_large_change else self._database.write_probably_short(work)
 
     def clean_up(self, shard: str) -> None:
         cleanup.delete_old_rows(self._database, shard)

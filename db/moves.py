@@ -13,7 +13,7 @@ from sqlalchemy.exc import IntegrityError
 from shardsched.db.schema import moves
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now, read_clock
-from shardsched.model.reports.history import Account
+from shardsched.model.reports.history import HistoryRecord
 from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
 RETENTION_SECONDS: Final = 90 * 86_400.0
@@ -52,8 +52,8 @@ class MoveStore:
 
         return self._database.snapshot(read)
 
-    def accounts(self, name: str | None = None) -> list[Account]:
-        """Return the moves made in Nova mode as history records (`Account`), oldest first.
+    def history_records(self, name: str | None = None) -> list[HistoryRecord]:
+        """Return the moves made in Nova mode as history records, oldest first.
 
         `name` is an instance or a request id, and selects only its moves.
         """
@@ -62,7 +62,7 @@ class MoveStore:
         if name is not None:
             query = query.where((moves.c.instance == name) | (moves.c.request_id == name))
         rows = self._database.read(lambda connection: connection.execute(query).all())
-        return sorted((_record(row).as_account() for row in rows), key=lambda account: account.answered_at)
+        return sorted((_record(row).as_history_record() for row in rows), key=lambda record: record.answered_at)
 
     def add(self, record: MoveRecord) -> bool:
         """Store a move whose id is a `next_id` from `since`. Return False if another move has taken that id meanwhile.

@@ -166,6 +166,7 @@ mirror = _table(
     sa.Column("begun", sa.BigInteger, nullable=False),
     sa.Column("finished", sa.BigInteger, nullable=False),
     # Like `wanted` and `finished`, but only for passes that read everything.
+    # The same for full passes, which also read the instances and the compute nodes.
     sa.Column("wanted_full", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("finished_full", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("fresh_at", sa.Double, nullable=False),  # When the last finished full pass began.

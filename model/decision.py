@@ -83,7 +83,7 @@ class InProgress(Failed, frozen=True):
 Decision = Placed | Refused | Failed
 
 
-class Share(msgspec.Struct, frozen=True):
+class WeigherShare(msgspec.Struct, frozen=True):
     """One weigher's contribution to a host's score: `share` = `multiplier` * (`raw` normalized to 0..1)."""
 
     weigher: str
@@ -97,7 +97,7 @@ class Candidate(msgspec.Struct, frozen=True):
 
     host: str
     score: float
-    shares: tuple[Share, ...]
+    shares: tuple[WeigherShare, ...]
 
 
 class FailedRule(msgspec.Struct, frozen=True):

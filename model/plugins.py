@@ -44,10 +44,10 @@ class Rules:
     host_subset_size: int = 1
     random_seed: int | None = None
     max_report_age: int = 0
-    plugins: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()  # The enabled plugins that are not filters or weighers, such as `Preemption`.
     driver: str | None = None
     profile: str | None = None
-    pool_sizes: PoolSizes | None = None
+    pool_sizes: PoolSizes | None = None  # How many CPUs of each host are for exclusive and for shared use.
     is_dry_run: bool = False
     """True when decisions are only predictions, made on a copy of the database."""
     out_of_tree: OutOfTreeClasses | None = None

@@ -116,6 +116,7 @@ class QuotaUsage:
         demands: dict[str, Counter[str]] = {}
         for request in requests:
             if (project := _charged_project(request)) in self.limits:
+                # A resize needs quota only for the amounts by which the instance grows.
                 per_instance = request.change.growth if request.change else request.resources
                 amounts = {name: amount * len(request.instances) for name, amount in per_instance.items()}
                 demands.setdefault(project, Counter()).update(amounts)
@@ -123,7 +124,7 @@ class QuotaUsage:
 
 
 def quota_refusal(shard: str, host_count: int, message: str) -> Refused:
-    funnel = FunnelStep("shard", host_count), FunnelStep("quota", 0)
+    funnel = FunnelStep("shard", host_count), FunnelStep("quota", 0)  # The host count after each filter.
     return Refused(shard=shard, error=ErrorCode.OVER_QUOTA, message=message, funnel=funnel)
 
 

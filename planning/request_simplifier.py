@@ -59,5 +59,5 @@ def without_instance_rules(request: Request) -> Request:
 
 @functools.lru_cache(maxsize=256)
 def _is_built_in(framework: Framework) -> bool:
-    are_all_ours = all(type(plugin).__module__.startswith("shardsched.") for plugin in framework.all_plugins)
-    return are_all_ours and not (framework.advisors or framework.driver)
+    are_all_built_in = all(type(plugin).__module__.startswith("shardsched.") for plugin in framework.all_plugins)
+    return are_all_built_in and not (framework.advisors or framework.driver)

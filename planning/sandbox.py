@@ -23,7 +23,7 @@ from shardsched.db.sql.database import chunks
 from shardsched.model import limits
 from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import ErrorCode, InvalidInput, SchedulerError
-from shardsched.model.hosts.inventory import Inventory, Membership
+from shardsched.model.hosts.inventory import HostMembership, Inventory
 from shardsched.model.queue.proposals import shapes_of
 from shardsched.model.requests.request import Request
 from shardsched.router.router import Router
@@ -40,7 +40,7 @@ GENERATED_NAME: Final = re.compile(r"shardsched-trial-\d+")
 _EXPECTED_ERRORS: Final = (ErrorCode.NO_VALID_HOST, ErrorCode.OVER_QUOTA, ErrorCode.CONFLICT, ErrorCode.INVALID_REQUEST)
 
 
-class Snapshot(NamedTuple):
+class LedgerSnapshot(NamedTuple):
     """A copy of the ledger at one moment. Any number of sandboxes can start from it."""
 
     path: Path
@@ -65,14 +65,16 @@ class Snapshot(NamedTuple):
 
 
 @contextlib.contextmanager
-def snapshot_of(ledger: Ledger) -> Iterator[Snapshot]:
+def snapshot_of(ledger: Ledger) -> Iterator[LedgerSnapshot]:
     with tempfile.TemporaryDirectory(prefix="shardsched-") as folder:
         path = Path(folder, "snapshot.db")
-        yield Snapshot(path, ledger.copy_to(path))
+        yield LedgerSnapshot(path, ledger.copy_to(path))
 
 
 @contextlib.contextmanager
-def snapshot_from(inventory: Inventory, memberships: dict[str, Membership] | None = None) -> Iterator[Snapshot]:
+def snapshot_from(
+    inventory: Inventory, memberships: dict[str, HostMembership] | None = None
+) -> Iterator[LedgerSnapshot]:
     """Create a snapshot of a fleet with this inventory and no instances."""
     with (
         tempfile.TemporaryDirectory(prefix="shardsched-") as folder,
@@ -116,6 +118,7 @@ class Sandbox:
 
     def with_overhead(self, request: Request) -> Request:
         """Add the runtime class's overhead. A request from the ledger or from Nova already includes the overhead."""
+        # `own_resources` is set once the overhead of the runtime class has been added to `resources`.
         needs_overhead = request.runtime_class and request.own_resources is None and not request.is_from_adapter
         return with_overhead(request, self.settings.router.runtime_classes) if needs_overhead else request
 
@@ -153,7 +156,7 @@ class Sandbox:
             refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
             # A request that depends on other instances may fit once more are placed, so its shape is not recorded.
             for unit in refused:
-                if not any(dependencies_of(request).has_any for request in unit):
+                if not any(dependencies_of(request).depends_on_other_instances for request in unit):
                     refused_shapes.add(shapes_of(unit))
             batch_size = min(2 * batch_size, limits.REQUESTS_PER_CALL)
         return outcomes

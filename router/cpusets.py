@@ -13,4 +13,5 @@ def read_cpusets(host: str, ledger: Ledger, rules: RuleSettings) -> HostCpus:
     if (shard := ledger.shards_of_hosts([host]).get(host)) is None:
         raise InvalidInput(f"no host is named {quoted(host)}")
     shard_rules = resolve(rules, shard, ledger.shard_aggregates()).rules
+    # The shard's `pool_sizes` say how many CPUs of each host are for exclusive and for shared use.
     return ledger.cpusets(host, shard_rules.pool_sizes)

@@ -10,13 +10,13 @@ from shardsched.db.claim_states import ClaimState
 from shardsched.db.claims import status
 from shardsched.db.claims.confirm import not_placed_message
 from shardsched.db.claims.status import ClaimOnHost, InstanceStatus
-from shardsched.db.documents import decode_names, decode_note, decode_shape
+from shardsched.db.documents import decode_claim_request, decode_names, decode_note
 from shardsched.db.ledger import Ledger
 from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import Conflict, ErrorCode, quoted
 from shardsched.model.hosts.daemon_sets import INSTANCE_PREFIX, REQUEST_PREFIX
 from shardsched.model.requests.request import Request
-from shardsched.model.requests.resize import Change, growth
+from shardsched.model.requests.resize import InstanceChange, growth
 from shardsched.model.requests.resize_pools import pool_and_device_sizes
 from shardsched.router.call import CallContext
 from shardsched.router.router import Router
@@ -71,7 +71,7 @@ def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Pla
     name = quoted(operation.instance)
     if main is None:
         raise Conflict(not_placed_message(operation.instance))
-    old = decode_shape(main.claim.request)
+    old = decode_claim_request(main.claim.request)
     if old.is_from_adapter:
         raise Conflict(f"{name} was placed through Nova's RPC methods, so only Nova can change it")
     if main.claim.request_id.startswith(REQUEST_PREFIX) and operation.instance.startswith(INSTANCE_PREFIX):
@@ -123,7 +123,7 @@ def _build_request(
     extra_resources = growth(old.resources, new.resources)
     grows = bool(extra_resources or growth(pool_and_device_sizes(old), pool_and_device_sizes(new)))
     is_reschedule = operation.kind == "reschedule"
-    change = Change(
+    change = InstanceChange(
         kind=operation.kind,
         digest=operation.digest,
         claim_digest=status.claim_digest(claim),

@@ -22,7 +22,7 @@ from shardsched.model.decision import (
 )
 from shardsched.model.errors import ErrorCode, SchedulerError, quoted, unknown_host_error
 from shardsched.model.quotas import applicable_quotas, quota_refusal
-from shardsched.model.reports.history import Account, Operation, ids_of
+from shardsched.model.reports.history import HistoryRecord, Operation, ids_of
 from shardsched.model.reports.listings import all_rows
 from shardsched.model.requests.batching import first_batch_size
 from shardsched.model.requests.request import Request
@@ -84,7 +84,7 @@ class Router:
     def track(self, placeholder: Request, operation: Operation) -> "TrackedRequest":
         return TrackedRequest(self, placeholder, operation)
 
-    def why(self, name: str) -> list[Account]:
+    def why(self, name: str) -> list[HistoryRecord]:
         """Return the history records of a request or an instance."""
         with contextlib.suppress(SchedulerError):
             self.recorder.flush()

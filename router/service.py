@@ -24,7 +24,7 @@ from shardsched.router.queue.notifier import Notifier
 from shardsched.router.queue.service import QueueService
 from shardsched.router.readiness.monitor import ReadinessMonitor
 from shardsched.router.readiness.shards import shard_check
-from shardsched.router.readiness.shared_queue import SharedQueue
+from shardsched.router.readiness.shared_queue import QueueSubscription
 from shardsched.router.router import Router
 from shardsched.router.status.collector import NameLookup
 from shardsched.router.status.monitoring import Monitoring
@@ -160,7 +160,9 @@ class RouterService:
             names = [name, settings.host]
             self._server = start_server(transport, topic, names, endpoints, _THREADS, role="standby", parts=parts)
             # The router shares the topic with nova-scheduler, and joins or leaves it as its readiness changes.
-            join_or_leave = partial(self._join_or_leave_topic, SharedQueue(topic, name, self._server.set_priority))
+            join_or_leave = partial(
+                self._join_or_leave_topic, QueueSubscription(topic, name, self._server.set_priority)
+            )
             self._tasks.start("join or leave the topic", _READINESS_SECONDS, join_or_leave)
         else:
             self._server = start_server(transport, topic, [name], endpoints, _THREADS, parts=parts)
@@ -183,7 +185,7 @@ class RouterService:
     def _readiness(self) -> Readiness:
         return Readiness(self._state, self._checks.problems())
 
-    def _join_or_leave_topic(self, rpc_queue: SharedQueue) -> None:
+    def _join_or_leave_topic(self, rpc_queue: QueueSubscription) -> None:
         problems, step_back_after = self._checks.problems(), self._settings.router.step_back_after
         rpc_queue.update(problems, time.monotonic(), step_back_after, may_step_back=self._frontend.may_step_back())
         self._state = rpc_queue.state

@@ -51,8 +51,8 @@ def audit(ledger: Ledger, settings: RuleSettings, router: RouterSettings | None 
             findings += _check_isolation(shard, state, snapshot.claim_counts, router.routes)
         findings += _check_constraints(snapshot)
     hosts = {node.host for state in snapshot.shards.values() for node in state.nodes}
-    # Count each instance once: skip claims that take no capacity (no `charge`) and destinations of moves (a `growth`).
-    counts = (count for claim, count in snapshot.claim_counts if claim.charge is not None and claim.growth is None)
+    # An instance can have several claims, but is counted once.
+    counts = (count for claim, count in snapshot.claim_counts if claim.takes_capacity and not claim.is_move_target)
     findings.sort(key=lambda finding: (finding.level, finding.check, finding.subject))
     return AuditReport(len(hosts), sum(counts), tuple(findings))
 
@@ -62,6 +62,7 @@ def _check_quotas(claim_counts: _ClaimCounts, quotas: Quotas) -> Iterator[Findin
     usage: dict[str | None, Counter[str]] = {project: Counter() for project in quotas}
     for claim, count in claim_counts:
         if claim.request.project in usage and Waiver.QUOTA not in claim.request.waivers:
+            # Only the target of a move has a `growth`: the amounts that the move adds to the instance's size.
             amounts = claim.request.resources if claim.growth is None else claim.growth
             usage[claim.request.project].update({name: amount * count for name, amount in amounts.items()})
     for project, limits in quotas.items():

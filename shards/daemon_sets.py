@@ -80,7 +80,7 @@ class DaemonSetController:
         try:
             requests = self._reconcile(settings)
             for chunk in chunks(requests, limits.REQUESTS_PER_CALL):
-                epoch = self._ledger.workers.live_worker(registration).epoch
+                epoch = self._ledger.workers.live_worker(registration).epoch  # The worker's fencing token.
                 deadline = self._ledger.now() + settings.timeout
                 batch = BatchRequest(tuple(chunk), epoch, deadline, quotas=applicable_quotas(settings.quotas, chunk))
                 for request, decision in zip(chunk, decide(batch), strict=True):

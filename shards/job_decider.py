@@ -19,7 +19,7 @@ from shardsched.shards.time_limit import TimeLimit
 
 LOG = logging.getLogger(__name__)
 
-# A plan to commit, a decision that claims nothing, or a question that an advisor plugin must answer first.
+# A plan to commit, a decision that claims nothing, or a question that an advisor (a slow plugin) must answer.
 Outcome = Plan | Decision | AdviceRequest
 
 
@@ -37,9 +37,9 @@ class JobDecider:
             engine = self._state.engine(request.profile)
             engine.records_scores = job.batch.with_details
             # The engine counts a new request in its statistics of request sizes. A retry must not count again.
-            is_new, job.is_new = job.is_new, False
+            is_first_decision, job.is_first_decision = job.is_first_decision, False
             with TimeLimit(self._state.hosts, job.stop_at):
-                outcome = engine.decide(request, attempt, job.advice, is_new=is_new)
+                outcome = engine.decide(request, attempt, job.advice, is_first_decision=is_first_decision)
             if isinstance(outcome, Plan) and request.overrides.claim_mode == "none":
                 # The caller wants hosts but no claim, as Nova does for a rebuild.
                 engine.withdraw(outcome)

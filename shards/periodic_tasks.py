@@ -26,7 +26,7 @@ class WorkerPeriodicTasks:
     def __init__(self, worker: Worker, ledger: Ledger, on_renamed: Callable[[], None]) -> None:
         self._worker, self._ledger, self._on_renamed = worker, ledger, on_renamed
         self._addressable = False
-        self._plugins_work = True
+        self._are_plugins_working = True
         self._renewal_lock = threading.Lock()
         self._tasks = PeriodicTasks()
         # The first argument completes the log line "Cannot ..." if the task fails.
@@ -59,11 +59,11 @@ class WorkerPeriodicTasks:
         try:
             self._worker.check_plugins()
         except PluginFailed:
-            self._plugins_work = False
+            self._are_plugins_working = False
             raise
-        if not self._plugins_work:
+        if not self._are_plugins_working:
             LOG.info("The plugins of the shard %s work again", self._worker.shard)
-        self._plugins_work = True
+        self._are_plugins_working = True
 
     def _renew(self) -> None:
         worker, workers = self._worker, self._ledger.workers
@@ -71,7 +71,7 @@ class WorkerPeriodicTasks:
             # A worker that has been busy for longer than any request may take is stuck, for example in a plugin that
             # never returns, and should get no more work.
             is_stuck = worker.busy_seconds > worker.settings.router.timeout
-            addressable = self._addressable and self._plugins_work and not is_stuck
+            addressable = self._addressable and self._are_plugins_working and not is_stuck
             if not workers.renew(worker.registration, addressable=addressable):
                 old_name = worker.registration.name
                 worker.registration = workers.register(worker.shard, worker.settings.host)

@@ -37,7 +37,7 @@ class PlanCommitter:
         self._plans: dict[Job, Plan] = {}
         self._unsent_jobs: list[Job] = []
         self._background_commit: Future[None] | None = None
-        self._may_use_background = not quotas
+        self._may_commit_in_background = not quotas
         self._latest_usage: dict[int, NodeUsage] = {}  # By node id, as the last transaction to lock the node left it.
 
     def add(self, job: Job, plan: Plan) -> None:
@@ -45,8 +45,14 @@ class PlanCommitter:
         self._unsent_jobs.append(job)
         # With quotas, or rules that count other instances, the batch stays one transaction. Each extra transaction
         # would count the project's usage or those instances again, which costs more than the background commit saves.
-        self._may_use_background = self._may_use_background and not dependencies_of(plan.request).has_any
-        if self._may_use_background and len(self._unsent_jobs) >= _MIN_PLANS_IN_BACKGROUND and self._may_send_next():
+        self._may_commit_in_background = (
+            self._may_commit_in_background and not dependencies_of(plan.request).depends_on_other_instances
+        )
+        if (
+            self._may_commit_in_background
+            and len(self._unsent_jobs) >= _MIN_PLANS_IN_BACKGROUND
+            and self._may_send_next()
+        ):
             jobs, self._unsent_jobs = self._unsent_jobs, []
             self._background_commit = run_in_thread(partial(self._commit, jobs))
 
@@ -65,7 +71,7 @@ class PlanCommitter:
             if job not in self.committed:
                 self._state.engine(job.request.profile).withdraw(plan)
                 job.unreserve()
-            elif plan.provisional_token:
+            elif plan.provisional_token:  # The claims are not final until the permit and bind plugins have run.
                 job.waiting_for, job.scores = job.binding_cycle, plan.scores
             else:
                 job.decision, job.scores = Placed(self._state.shard, plan.placements), plan.scores
@@ -80,6 +86,7 @@ class PlanCommitter:
     def _commit(self, jobs: list[Job], optimistic: OptimisticClaim | None = None) -> None:
         # Each worker writes its own stream of the shard's changelog, which is named after the worker.
         view, stream = self._state.view, self._registration.name
+        # The commit fails if the worker's epoch (a counter) or the stream's head (its last entry number) has changed.
         epoch, deadline = jobs[0].batch.epoch, min(job.deadline for job in jobs)
         token = FencingToken(self._registration, epoch, deadline, view.head_of(stream), self._quotas)
         result = self._ledger.claim([self._plans[job] for job in jobs], token, self._member_cache, optimistic)

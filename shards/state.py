@@ -85,8 +85,8 @@ class ShardState:
         name = self._rules.profile if profile is None else profile.lower()
         if (engine := self._engines.get(name)) is None:
             framework = self._frameworks.get(self._rules_of(profile))
-            needs_load = any(plugin.reads_load for plugin in (*framework.filters, *framework.weighers))
-            if needs_load and self._next_load_read_at == math.inf:
+            needs_host_load = any(plugin.reads_load for plugin in (*framework.filters, *framework.weighers))
+            if needs_host_load and self._next_load_read_at == math.inf:
                 self._read_load()
             engine = self._engines[name] = Engine(self.shard, self.hosts, framework, self._stopwatch)
         return engine
@@ -123,8 +123,8 @@ class ShardState:
     def _apply_settings(self, settings: RuleSettings, aggregates: tuple[Aggregate, ...]) -> None:
         resolved = resolve(settings, self.shard, aggregates)
         problems = [(logging.WARNING, warning) for warning in resolved.warnings]
-        needs_check = resolved.rules != self._rules and aggregates
-        if needs_check and (error := self._frameworks.find_error(settings, self.shard, aggregates)):
+        must_check_plugins = resolved.rules != self._rules and aggregates
+        if must_check_plugins and (error := self._frameworks.find_error(settings, self.shard, aggregates)):
             message = f"Ignoring the `conf:` metadata of the shard {self.shard}, because it causes an error: {error}"
             problems.append((logging.ERROR, message))
             last_good = self._resolved_from[1]

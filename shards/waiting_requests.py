@@ -63,6 +63,7 @@ class WaitingRequests:
         self._finished: dict[str, _FinishedJob] = {}
         self._resume, self._unreserve = _coalesce(worker.resume), _coalesce(worker.unreserve)
         self._find_previous_result = Coalescer(ledger.find_previous_results)
+        # A provisional claim is confirmed if the permit and bind plugins accept it, and is dropped otherwise.
         self._confirm, self._drop = Coalescer(ledger.provisional.confirm), _coalesce(ledger.provisional.drop)
 
     def __len__(self) -> int:

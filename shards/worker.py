@@ -71,7 +71,7 @@ class Worker:
         self._busy_since: float | None = None
         self._state.refresh()
         self.registration = ledger.workers.register(shard, settings.host)
-        self.renewer = ClaimRenewer(ledger.provisional)
+        self.renewer = ClaimRenewer(ledger.provisional)  # Renews the claims that wait for plugins.
         self.waiting_requests = WaitingRequests(self, ledger, self.renewer)
         self._observers = ObserverRunner(self._metrics.record_missed_observation)
         self.bindings = PendingBindings(shard, self.renewer, self._observers)
@@ -103,6 +103,7 @@ class Worker:
 
     def resume(self, jobs: Sequence[Job]) -> None:
         """Decide jobs again after they have waited for a plugin. They may come from different batches."""
+        # Jobs can commit together only if they have the same epoch, which is the worker's fencing token.
         for epoch in {job.batch.epoch for job in jobs}:
             remaining = [job for job in jobs if job.batch.epoch == epoch]
             while remaining:
@@ -244,7 +245,9 @@ class Worker:
     def _place_optimistically(self, job: Job) -> bool:
         """Try to place a simple request without refreshing the table. Any outcome but a placement is discarded."""
         request, state, started = job.request, self._state, time.monotonic()
-        needs_ledger = dependencies_of(request).has_any or request.may_have_claims or job.batch.quotas
+        needs_ledger = (
+            dependencies_of(request).depends_on_other_instances or request.may_have_claims or job.batch.quotas
+        )
         if needs_ledger or len(request.instances) > 1 or self._daemons.has_work or not state.try_skip_refresh():
             return False
         framework = state.built_framework(request.profile)
@@ -309,14 +312,14 @@ class Worker:
     ) -> None:
         """Give each job its own outcome or its request's stored result, or leave it pending to be decided again."""
         unclaimed: dict[Job, Decision | AdviceRequest | None] = {}
-        follows_withdrawn_plan = False
+        was_earlier_plan_withdrawn = False
         for job, outcome in outcomes.items():
             if not isinstance(outcome, Plan):
                 # A decision may be wrong if it counted an earlier plan that was then withdrawn.
-                is_outdated = follows_withdrawn_plan and not isinstance(outcome, AdviceRequest)
+                is_outdated = was_earlier_plan_withdrawn and not isinstance(outcome, AdviceRequest)
                 unclaimed[job] = None if is_outdated else outcome
                 continue
-            follows_withdrawn_plan = True
+            was_earlier_plan_withdrawn = True
             if has_repeated_request:
                 unclaimed[job] = None
             else:

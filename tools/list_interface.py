@@ -25,17 +25,25 @@ _DATA_TYPES = (
     *(api.Request, api.Inventory, api.Placed, api.Refused, api.Failed, api.Explanation, api.Account, api.Ticket),
     *(listings.Allocation, listings.HostRow, listings.HostCpus, listings.Released, listings.Removed, listings.Reported),
     *(
-        remaining.Capacity,
+        remaining.RemainingCapacity,
         Failover,
         fleet_plan.FleetPlan,
-        results.Figures,
-        planner.Stuck,
+        results.SimulationFigures,
+        planner.StuckInstance,
         startup_fit.StartupParameters,
         startup_fit.EstimateErrors,
     ),
 )
-# These private classes have been renamed. The page still lists their fields under the old names, as it did at release.
+# These classes have been renamed. The page still lists their fields under the old names, as it did at release.
 _HEADINGS = {
+    "HistoryRecord": "Account",
+    "WeigherShare": "Share",
+    "ShardVisit": "Visit",
+    "HostChoice": "Choice",
+    "HostAddition": "Addition",
+    "StuckInstance": "Stuck",
+    "SimulationFigures": "Figures",
+    "RemainingCapacity": "Capacity",
     "RemovableHost": "Spare",
     "DurationSummary": "Times",
     "StartupParameters": "Fitted",

@@ -97,8 +97,10 @@ class ProfileBuilder:
                 self._set_option(f"extender_{kind}_file", file, tls.path_of(f"{kind}File"))
             if tls.get_raw(f"{kind}Data"):
                 self.omit(tls.path_of(f"{kind}Data"), f"save the data to a file and set extender_{kind}_file")
-        skips_verification = extender.get("enableHTTPS", bool, False) and "caFile" not in tls and "caData" not in tls
-        if (tls.get("insecure", bool, False) or skips_verification) and url.startswith("https:"):
+        skips_tls_verification = (
+            extender.get("enableHTTPS", bool, False) and "caFile" not in tls and "caData" not in tls
+        )
+        if (tls.get("insecure", bool, False) or skips_tls_verification) and url.startswith("https:"):
             reason = "shardsched always verifies the extender's certificate; set extender_ca_file"
             self.omit(extender.path_of("urlPrefix"), reason)
 

@@ -98,7 +98,7 @@ class HTTPExtender(Plugin):
             if verb := self._config["filter_verb"]:
                 hosts, args = {node.host for node in nodes}, self._build_extender_args(request, nodes)
                 parse = partial(
-                    messages.parse_filter_result, hosts=hosts, sent_names=self._config["node_cache_capable"]
+                    messages.parse_filter_result, hosts=hosts, was_sent_only_names=self._config["node_cache_capable"]
                 )
                 reasons = self._call(verb, args, parse)
                 rejected = {host: reason[:_MAX_REASON_LENGTH] for host, reason in (reasons or {}).items()}

@@ -47,16 +47,16 @@ def build_binding_args(request: Request, instance: str, host: str) -> dict[str, 
     return {"PodName": name, "PodNamespace": namespace, "PodUID": uid, "Node": host}
 
 
-def parse_filter_result(body: bytes, hosts: Collection[str], *, sent_names: bool) -> dict[str, str]:
+def parse_filter_result(body: bytes, hosts: Collection[str], *, was_sent_only_names: bool) -> dict[str, str]:
     """Return the reason for each host that the extender rejected. Raises ErrorResponse or ValueError.
 
-    `sent_names` is true if the extender was sent the hosts' names rather than whole Node objects.
+    `was_sent_only_names` is true if the extender was sent the hosts' names rather than whole Node objects.
     """
     result = _convert(msgspec.json.decode(body), _FilterResult)
     if result.error:
         raise ErrorResponse(result.error)
     # An extender that was sent whole nodes answers in `Nodes`. Its `NodeNames` may then be wrong, and is ignored.
-    if result.nodenames is None or (result.nodes is not None and not sent_names):
+    if result.nodenames is None or (result.nodes is not None and not was_sent_only_names):
         items = _convert(result.nodes or {}, _NodeList).items or []
         passing_hosts = {_convert(_convert(item, _NodeObject).metadata, _Metadata).name for item in items}
     else:

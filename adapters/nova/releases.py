@@ -22,7 +22,7 @@ class BehaviorChange(Enum):
     OWNER_TRAIT = auto()
 
 
-class Release(NamedTuple):
+class NovaRelease(NamedTuple):
     number: int
     series: str  # OpenStack's name for the release.
     service_version: int  # What its services write to `services.version`.
@@ -33,8 +33,8 @@ class Release(NamedTuple):
 
 
 RELEASES: Final = (
-    Release(29, "2024.1", 67),
-    Release(
+    NovaRelease(29, "2024.1", 67),
+    NovaRelease(
         30,
         "2024.2",
         67,
@@ -47,10 +47,10 @@ RELEASES: Final = (
         image_properties_version=(1, 38),
         new_trait="COMPUTE_SECURITY_TPM_TIS",
     ),
-    Release(31, "2025.1", 68),
-    Release(32, "2025.2", 70, (BehaviorChange.VIRTIO_SOUND_TRAIT, BehaviorChange.MEMORY_ENCRYPTION_TRAIT)),
-    Release(33, "2026.1", 72, (BehaviorChange.TPM_SECRET_TRAIT,)),
-    Release(34, "2026.2", 74, (BehaviorChange.OWNER_TRAIT,)),
+    NovaRelease(31, "2025.1", 68),
+    NovaRelease(32, "2025.2", 70, (BehaviorChange.VIRTIO_SOUND_TRAIT, BehaviorChange.MEMORY_ENCRYPTION_TRAIT)),
+    NovaRelease(33, "2026.1", 72, (BehaviorChange.TPM_SECRET_TRAIT,)),
+    NovaRelease(34, "2026.2", 74, (BehaviorChange.OWNER_TRAIT,)),
 )
 FIRST_COMPUTE_VERSION_WITH_OWNER: Final = 73
 

@@ -1,4 +1,4 @@
-"""The commands that read the history of decisions: `history` and `why`. An `Account` is one record of the history."""
+"""The commands that read the history of decisions: `history` and `why`."""
 
 import math
 from argparse import Namespace
@@ -17,9 +17,9 @@ from shardsched.cli.views.server_names import ServerNames
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.settings import Settings
 from shardsched.db.history import SearchResult
-from shardsched.db.queue.history import account_of
+from shardsched.db.queue.history import history_record_of
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.reports.history import Account, HistoryFilter
+from shardsched.model.reports.history import HistoryFilter, HistoryRecord
 from shardsched.model.text.names import check_name
 
 _DEFAULT_TABLE_ROWS = 50
@@ -32,24 +32,24 @@ def history(args: Namespace) -> int:
         search_result = ledger.history.search(history_filter, in_detail=is_json)
         # A queued request enters the history only when it is placed, so the queue's failures are read from the queue.
         # The migrations of `drain` and `rebalance` are also stored apart from the history.
-        other_accounts = [account_of(ticket, request) for ticket, request in ledger.queue.failed_tickets()]
-        other_accounts += ledger.moves.accounts()
-    accounts = search_result.accounts + [
-        account
-        for account in other_accounts
-        if history_filter.matches(account.answered_at, account.project, account.flavor, account.decision)
+        other_records = [history_record_of(ticket, request) for ticket, request in ledger.queue.failed_tickets()]
+        other_records += ledger.moves.history_records()
+    records = search_result.records + [
+        record
+        for record in other_records
+        if history_filter.matches(record.answered_at, record.project, record.flavor, record.decision)
     ]
-    accounts.sort(key=lambda account: account.answered_at)
-    limit = args.limit or (len(accounts) if is_json else _DEFAULT_TABLE_ROWS)
-    listed_accounts = accounts[-limit:]
-    names = _read_names(settings, listed_accounts)
+    records.sort(key=lambda record: record.answered_at)
+    limit = args.limit or (len(records) if is_json else _DEFAULT_TABLE_ROWS)
+    listed_records = records[-limit:]
+    names = _read_names(settings, listed_records)
     if is_json:
-        print_json(_as_json(account, names) for account in listed_accounts)
-    elif accounts:
+        print_json(_as_json(record, names) for record in listed_records)
+    elif records:
         screen = Screen()
-        draw_requests(screen, listed_accounts, names)
+        draw_requests(screen, listed_records, names)
         screen.line()
-        draw_causes(screen, accounts, len(listed_accounts))
+        draw_causes(screen, records, len(listed_records))
     elif search_result.begins_at is not None:
         messages.note(f"No request matches. The history begins at {format_time(search_result.begins_at)}.")
     else:
@@ -63,9 +63,9 @@ def why(args: Namespace) -> int:
     settings = load_configuration(args).settings
     with Progress("Reading the history"), open_ledger(settings) as ledger:
         queried_id = resolve_instance(settings, args.id)
-        accounts = ledger.why(queried_id)
-        is_placed = not accounts and bool(ledger.instances_of([queried_id]) or ledger.hosts_of([queried_id]))
-    if not accounts:
+        records = ledger.why(queried_id)
+        is_placed = not records and bool(ledger.instances_of([queried_id]) or ledger.hosts_of([queried_id]))
+    if not records:
         size = settings.router.history_size
         retention = f"keeps the decisions for the last {size:,} instances" if size else "is disabled"
         if is_placed:
@@ -75,26 +75,26 @@ def why(args: Namespace) -> int:
             problem = "matches no instance or request in the history"
         messages.error(f"{quoted(args.id)} {problem}; the history {retention} ([router] history_size)")
         return Exit.REFUSED
-    names = _read_names(settings, accounts)
+    names = _read_names(settings, records)
     if args.format == "json":
-        print_json(_as_json(account, names) for account in accounts)
+        print_json(_as_json(record, names) for record in records)
         return Exit.DONE
     screen = Screen()
-    for index, account in enumerate(accounts):
+    for index, record in enumerate(records):
         if index:
             screen.line()
-        draw_past_decision(screen, account, queried_id, names)
+        draw_past_decision(screen, record, queried_id, names)
     return Exit.DONE
 
 
-def _read_names(settings: Settings, accounts: Sequence[Account]) -> ServerNames:
-    return read_server_names(settings, (instance for account in accounts for instance in account.instances))
+def _read_names(settings: Settings, records: Sequence[HistoryRecord]) -> ServerNames:
+    return read_server_names(settings, (instance for record in records for instance in record.instances))
 
 
-def _as_json(account: Account, names: ServerNames) -> dict[str, Any]:
+def _as_json(record: HistoryRecord, names: ServerNames) -> dict[str, Any]:
     """Return the record's JSON object. In Nova mode, add `name` for the first server and `names` for all servers."""
-    fields = names.add_to_json(account, next(iter(account.instances), ""))
-    return fields | {"names": [*map(names.get, account.instances)]} if "name" in fields else fields
+    fields = names.add_to_json(record, next(iter(record.instances), ""))
+    return fields | {"names": [*map(names.get, record.instances)]} if "name" in fields else fields
 
 
 def _build_filter(args: Namespace) -> HistoryFilter:

@@ -34,8 +34,8 @@ class _ReleaseEvent(InputStruct, frozen=True):
 def read_trace(path: str, seed: int = 0) -> TraceFile:
     """Read a trace from a file or from a public trace's folder. Events with equal times keep the file's order."""
     source = read_input_file(_default_file(Path(path)) if Path(path).is_dir() else path)
-    is_document = source.suffix in JSON_SUFFIXES + YAML_SUFFIXES
-    data_set = None if is_document else next((each for each in PUBLIC_TRACES if each.recognizes(source)), None)
+    is_json_or_yaml = source.suffix in JSON_SUFFIXES + YAML_SUFFIXES
+    data_set = None if is_json_or_yaml else next((each for each in PUBLIC_TRACES if each.recognizes(source)), None)
     unsorted_events = data_set.read_arrivals(source, seed) if data_set else _read_events(source)
     events = sorted(unsorted_events, key=lambda event: event.at)
     trace = Trace(Path(source.name).name, events, data_set.credit if data_set else "")

@@ -57,9 +57,9 @@ class Supervisor:
         now = time.monotonic()
         for name, child in self._children.items():
             if child.process and not child.process.is_alive():
-                was_stable = now - child.started_at > _STABLE_SECONDS
-                child.restart_at = now if was_stable else now + child.restart_delay
-                child.restart_delay = 0.0 if was_stable else min(2 * child.restart_delay or 1.0, _STABLE_SECONDS)
+                ran_long_enough = now - child.started_at > _STABLE_SECONDS
+                child.restart_at = now if ran_long_enough else now + child.restart_delay
+                child.restart_delay = 0.0 if ran_long_enough else min(2 * child.restart_delay or 1.0, _STABLE_SECONDS)
                 LOG.warning("The %s ended with status %s; starting another", name, child.process.exitcode)
                 child.process.close()
                 child.process = None

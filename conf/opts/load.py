@@ -5,16 +5,16 @@ from typing import Final
 from oslo_config import cfg
 
 from shardsched.conf.parsing.values import ValidatedOpt, index_opts
-from shardsched.model.hosts.load import LoadSettings
+from shardsched.model.hosts.load import HostLoadSettings
 from shardsched.model.text.urls import validate_http_url
 
 
 def _seconds_opt(name: str, minimum: float, help_text: str) -> cfg.Opt:
-    return cfg.FloatOpt(name, default=getattr(LoadSettings, name), min=minimum, max=86_400, help=help_text)
+    return cfg.FloatOpt(name, default=getattr(HostLoadSettings, name), min=minimum, max=86_400, help=help_text)
 
 
 def _query_opt(name: str, help_text: str) -> cfg.Opt:
-    return cfg.StrOpt(name, default=getattr(LoadSettings, name), help=help_text)
+    return cfg.StrOpt(name, default=getattr(HostLoadSettings, name), help=help_text)
 
 
 LOAD_OPTS: Final = index_opts(

@@ -27,7 +27,7 @@ _MAX_HOSTS_NAMED = 2
 
 
 class NumaFit(Constraint):
-    waived_by = frozenset()
+    waived_by = frozenset()  # No request may skip this rule.
 
     def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
         demand = demand_of(request)
@@ -70,7 +70,7 @@ class _TopologyFilter(Filter):
     name = "topology"
 
     def __init__(self, rules: Rules) -> None:
-        self._pool_sizes = rules.pool_sizes
+        self._pool_sizes = rules.pool_sizes  # How many CPUs of each host are for exclusive and for shared use.
 
     def _state(self, hosts: HostTable, row: int) -> HostNumaState | None:
         return numa_state_of(hosts.nodes[row], hosts.usage(row), self._pool_sizes)

@@ -12,7 +12,7 @@ from shardsched.model.text.phrases import abbreviate
 class NotOverfull(SimpleConstraint):
     name = "overfull"
     is_count_based = True  # It reads only amounts, so the number of instances that fit can be found without placing.
-    waived_by = ALL_FILTER_WAIVERS | {Waiver.OVERFULL}
+    waived_by = ALL_FILTER_WAIVERS | {Waiver.OVERFULL}  # A request with any of these waivers skips the rule.
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return hosts.within_capacity
@@ -20,13 +20,15 @@ class NotOverfull(SimpleConstraint):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         rows = left.nonzero()[0].tolist()
-        classes = {name for row in rows for name in hosts.usage(row).excess(hosts.nodes[row].resources)}
+        classes = {
+            name for row in rows for name in hosts.usage(row).used_in_overfull_classes(hosts.nodes[row].resources)
+        }
         return f"each is already over capacity in {' or '.join(sorted(classes))}"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
-        used_by_class = hosts.usage(row).excess(hosts.nodes[row].resources)
+        used_by_class = hosts.usage(row).used_in_overfull_classes(hosts.nodes[row].resources)
         amounts = [f"{used} of {int(hosts.capacity_of(name)[row])} {name}" for name, used in used_by_class.items()]
         return f"it is over capacity, as it uses {abbreviate(amounts)}"
 
     def allows(self, claim: ProposedClaim) -> bool:
-        return not claim.usage.excess(claim.resources)
+        return not claim.usage.used_in_overfull_classes(claim.resources)

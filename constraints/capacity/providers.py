@@ -13,7 +13,7 @@ from shardsched.model.requests.request import Request
 
 
 class ProviderCapacity(Constraint):
-    waived_by = frozenset()
+    waived_by = frozenset()  # No request may skip this rule.
 
     def applies(self, request: Request) -> bool:
         return bool(request.overrides.provider_queries)

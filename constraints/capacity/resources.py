@@ -19,7 +19,7 @@ from shardsched.model.requests.request import Request
 
 
 class ResourceFit(Constraint):
-    waived_by = frozenset({Waiver.REBUILD})
+    waived_by = frozenset({Waiver.REBUILD})  # Only a rebuild skips this rule.
 
     def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
         filters: list[Filter] = []
@@ -98,7 +98,7 @@ class FreeCapacity(_ResourceFilter):
 
     def _describe_shortage(self, hosts: HostTable, left: Mask) -> str:
         most = max(0, int(hosts.free(self.resource_class)[left].max()))
-        rows = np.flatnonzero(left & hosts.has_nominations).tolist()
+        rows = np.flatnonzero(left & hosts.has_nominations).tolist()  # Capacity is set aside there for the queue.
         nominated = sum(hosts.usage(row).nominated.get(self.resource_class, 0) for row in rows)
         remark = f", since {nominated} are reserved for queued requests" if nominated else ""
         return f"none has {self.amount} {self.name} free; the most is {most}{remark}"

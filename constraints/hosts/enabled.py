@@ -12,7 +12,7 @@ from shardsched.model.text.phrases import abbreviate
 class ComputeFilter(SimpleConstraint):
     name = "enabled"
     reads_use = False  # The filter does not read resource usage, so its result is cached.
-    blocks_new_only = True
+    blocks_only_new_instances = True
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return hosts.where(ComputeFilter, lambda node: node.enabled)  # The first argument is a cache key.

@@ -17,14 +17,14 @@ class UnambiguousShard(SimpleConstraint):
 
     name = "isolation"
     reads_use = False  # The filter does not read resource usage, so its result is cached.
-    blocks_new_only = True
+    blocks_only_new_instances = True
     waived_by = frozenset({Waiver.SHRINK})  # The check is skipped for a resize that only shrinks the instance.
 
     def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
         return not self.passes(hosts, request).all()
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.where(UnambiguousShard, lambda node: not isolation.is_isolated_in_ambiguous_shard(node))
+        return hosts.where(UnambiguousShard, lambda node: not isolation.is_isolated_but_not_in_one_shard(node))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return "each is isolated, and takes nothing until its aggregates name exactly one shard"

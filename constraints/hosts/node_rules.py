@@ -34,7 +34,7 @@ _SCANNED_FIELDS: dict[str, Callable[[Node], Iterable[str]]] = {
 class NodeRules(Constraint):
     """Applies only the node rules on `fields`. Each instance of this class has its own place in the filter order."""
 
-    waived_by = frozenset()
+    waived_by = frozenset()  # No request may skip this rule.
 
     def __init__(self, *fields: str) -> None:
         self._fields = fields
@@ -49,7 +49,7 @@ class NodeRuleFilter(Filter):
     reads_use = False  # The filter does not read resource usage, so its result is cached.
 
     def __init__(self, rule: NodeRule) -> None:
-        self._rule, self.name, self.blocks_new_only = rule, rule.step_name, rule.blocks_new_only
+        self._rule, self.name, self.blocks_only_new_instances = rule, rule.step_name, rule.blocks_only_new_instances
         self.waived_by = frozenset([Waiver.REBUILD] if rule.field == "aggregate" else [])
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:

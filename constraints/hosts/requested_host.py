@@ -22,8 +22,8 @@ class RequestedHost(SimpleConstraint):
         return hosts.named([request.host or ""])
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        should_suggest = len(hosts) <= _MAX_HOSTS_FOR_SUGGESTION and not self.passes(hosts, request).any()
-        names = (node.host for node in hosts.nodes) if should_suggest else ()
+        should_suggest_similar_name = len(hosts) <= _MAX_HOSTS_FOR_SUGGESTION and not self.passes(hosts, request).any()
+        names = (node.host for node in hosts.nodes) if should_suggest_similar_name else ()
         return f"none is named {quoted(request.host)}{suggestion(request.host or '', names)}"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:

@@ -10,7 +10,7 @@ from shardsched.model.requests.request import Request
 class RequiredTraits(SimpleConstraint):
     name = "traits"
     reads_use = False  # The filter does not read resource usage, so its result is cached.
-    waived_by = frozenset({Waiver.REBUILD, Waiver.SHRINK})
+    waived_by = frozenset({Waiver.REBUILD, Waiver.SHRINK})  # These kinds of request skip the rule.
 
     def applies(self, request: Request) -> bool:
         return bool(request.traits.required or request.traits.forbidden)

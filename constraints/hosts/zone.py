@@ -15,7 +15,7 @@ from shardsched.model.text.phrases import abbreviate
 class Zone(SimpleConstraint):
     name = "zone"
     reads_use = False  # The filter does not read resource usage, so its result is cached.
-    waived_by = ALL_FILTER_WAIVERS | {Waiver.ZONE}
+    waived_by = ALL_FILTER_WAIVERS | {Waiver.ZONE}  # A request with any of these waivers skips the rule.
 
     def applies(self, request: Request) -> bool:
         return request.zone is not None

@@ -48,8 +48,8 @@ class ServerGroupAffinityFilter(SimpleConstraint):
 
     def allows(self, claim: ProposedClaim) -> bool:
         host, group = claim.selection.node.host, claim.group
-        is_with_group = not group.by_host or host in group.by_host or host in claim.request.overrides.known_members
-        return is_with_group and not group.is_split_by_move
+        is_on_group_host = not group.by_host or host in group.by_host or host in claim.request.overrides.known_members
+        return is_on_group_host and not group.is_split_by_move
 
     def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterator[str]:
         if len(members_by_host) > 1:

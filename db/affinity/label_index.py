@@ -64,7 +64,7 @@ def key_of(request: Request) -> str | None:
 
 def lock_and_index(connection: sa.Connection, requests: Iterable[Request], shard: str | None) -> None:
     """Lock the requests' labels and cross-shard terms, and index their label sets. `shard` is None for adoption."""
-    requests = [request for request in requests if dependencies_of(request).need_domains]
+    requests = [request for request in requests if dependencies_of(request).needs_domain_counts]
     label_sets = {label_set for request in requests if (label_set := topology_counts.label_set_of(request))}
     terms = {term for request in requests for term in dependencies_of(request).locked_terms}
     cross_shard_terms = terms if shard else set()

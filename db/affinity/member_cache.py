@@ -110,7 +110,7 @@ class MemberCache:
         return {key: GroupMembers(group.by_host.copy(), rule=group.rule) for key, group in entries if group}
 
     def add_committed(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
-        """Add the worker's own plans, which were committed as entry `head + 1` of its changelog stream."""
+        """Add the worker's own plans, which were committed just after entry number `head` of its changelog stream."""
         if any(plan.request.may_have_claims for plan in plans) or (shard, stream, head) not in self._heads:
             # The plans may have replaced other claims, or the cache is not at `head`. In the second case the database
             # may have been restored from a backup, and this commit could make the heads match the cache's by chance.

@@ -28,7 +28,7 @@ class RelatedInstances(NamedTuple):
 
 def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCache) -> RelatedInstances:
     members, cached_keys = _read_groups(connection, requests, cache)
-    if not (needing_counts := [request for request in requests if dependencies_of(request).need_domains]):
+    if not (needing_counts := [request for request in requests if dependencies_of(request).needs_domain_counts]):
         return RelatedInstances(members, TopologyCounts())
     host_cache = cache.host_cache
     label_sets = _relevant_label_sets(connection, needing_counts)

@@ -43,7 +43,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
             node.usage.assign(assignment, len(request.instances))
             # The instances may exceed the node's capacity. Record the excess, so that the audit reports no fault.
             numa.accept_numa_excess(topologies.get(node_id), node.usage)
-            node.usage.accepted_excess = node.usage.excess(node.resources)
+            node.usage.accepted_excess = node.usage.used_in_overfull_classes(node.resources)
             location = node_id, (), assignment  # An adopted instance has no alternate hosts.
             rows += insert.rows_for(request, [location] * len(request.instances), rules_skipped=True)
             adopted.append((node_id, request))

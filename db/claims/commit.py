@@ -25,6 +25,7 @@ from shardsched.model.labels.topology_counts import TopologyCounts, label_set_of
 from shardsched.model.quotas import Quotas
 from shardsched.model.requests.overrides import Waiver
 
+# Updates the worker's row only if it still matches the `FencingToken` below, which explains `epoch` and `head`.
 _ADVANCE_STREAM = PreparedStatement(
     workers.update()
     .where(
@@ -125,7 +126,7 @@ def commit(
             continue
         quota_usage.spend([request])
         rules_skipped = is_group_split(counts, request, group) or Waiver.AUDIT in request.waivers
-        if request.overrides.claim_mode == "hold":
+        if request.overrides.claim_mode == "hold":  # A temporary claim, which an adapter confirms later.
             holds += insert.hold_rows(plan, committer.deadline, rules_skipped=rules_skipped)
         else:
             rows += insert.plan_rows(plan, rules_skipped=rules_skipped)
@@ -134,6 +135,7 @@ def commit(
     if change:
         if rows:
             pulling_nodes = images.record_pulls(connection, plans, rows)
+            # A plan has a provisional token if its claims must wait for the permit and bind plugins.
             changed = change.write(rows[0], shard, plans[0].provisional_token)
             provisional.mark(connection, plans)
             committer.finish(Pipeline(connection), changed)

@@ -11,7 +11,7 @@ from shardsched.db.claim_states import MAIN_SLOT, TARGET_SLOT, ClaimState
 from shardsched.db.claims import quotas, records, status
 from shardsched.db.claims.records import Claim
 from shardsched.db.claims.status import ClaimOnHost, InstanceStatus
-from shardsched.db.documents import ChangeNote, MoveOutcome, decode_note, decode_shape, encode
+from shardsched.db.documents import ChangeNote, MoveOutcome, decode_claim_request, decode_note, encode
 from shardsched.db.history import HistoryEntry
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.dialects import Now, read_clock
@@ -88,7 +88,7 @@ def _decide(
 ) -> _ClaimUpdate:
     # `main` is the instance's current claim, and `target` is the claim on the destination of its move.
     # `prior_signature` is set if a call with this `operation_id` has taken effect. For a confirm or a revert, it is the
-    # name of the action.
+    # name of the action. `is_provisional` is true while plugins are still running for an earlier call.
     main, target, prior_signature, is_provisional = current
     if main is None:
         return _conflict(not_placed_message(instance))
@@ -116,7 +116,8 @@ def _decide(
 
 
 def _as_main_claim(target: Claim) -> Claim:
-    request, charge = decode_shape(target.request), decode_note(target.note).charge
+    # `charge` is the amounts that the claim takes from its node, or None if they are the request's resources.
+    request, charge = decode_claim_request(target.request), decode_note(target.note).charge
     tally = quotas.tally(request.project, request.resources)
     return target._replace(slot=MAIN_SLOT, state=ClaimState.PLACED.value, expires_at=None, charge=charge, tally=tally)
 
@@ -142,7 +143,7 @@ def history_entry(
     action: str, request_id: str, instance: str, claim: Claim | None, decision: Decision, now: float
 ) -> HistoryEntry:
     """Build the history entry for a confirmation, revert or expiry. It has no route, because no shard decides these."""
-    request = decode_shape(claim.request) if claim else None
+    request = decode_claim_request(claim.request) if claim else None
     return HistoryEntry(
         request_id=request_id,
         instances=(instance,),

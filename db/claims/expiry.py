@@ -37,8 +37,8 @@ def sweep(database: Database, *, nova_mode: bool) -> Iterator[list[HistoryEntry]
     while any(expired := database.read(find_expired)):
         entries, any_deleted = database.write(lambda connection: _expire(connection, *expired, nova_mode=nova_mode))
         yield entries
-        may_be_more = max(map(len, expired)) >= _MAX_ROWS
-        if not (any_deleted and may_be_more):
+        may_have_more_expired = max(map(len, expired)) >= _MAX_ROWS
+        if not (any_deleted and may_have_more_expired):
             return
 
 

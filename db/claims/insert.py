@@ -58,7 +58,7 @@ def rows_for(request: Request, locations: Sequence[ClaimLocation], *, rules_skip
     shared = {
         "request_id": request.id,
         "fingerprint": request.fingerprint,
-        "request": request.shape.decode(),
+        "request": request.shape.decode(),  # The request's JSON, without its id and instance names.
         "group_key": request.group_key,
         "group_rule": request.group.rule if request.group else None,
         "kind": label_index.key_of(request),
@@ -166,7 +166,8 @@ def _previous_result(
         return None
     fingerprint = request.fingerprint
     for claim in stored_claims:
-        # Report an expired provisional claim as in progress, not as a conflict, because it is about to be deleted.
+        # A claim has a token while it waits for plugins. If it has expired, it is about to be deleted, so report it as
+        # in progress and not as a conflict.
         if claim.token and (claim.is_expired or claim.fingerprint == fingerprint):
             message = f"{quoted(claim.instance)} is waiting for plugins; repeat the request to learn its outcome"
             return InProgress(ErrorCode.UNREACHABLE, message, claim.shard)

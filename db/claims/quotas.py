@@ -16,7 +16,7 @@ import sqlalchemy as sa
 
 from shardsched.db.affinity import groups
 from shardsched.db.claim_states import TARGET_SLOT
-from shardsched.db.documents import decode_note, decode_shape
+from shardsched.db.documents import decode_claim_request, decode_note
 from shardsched.db.schema import claims
 from shardsched.model.quotas import Quotas, QuotaUsage, applicable_quotas
 from shardsched.model.requests.request import Request
@@ -81,7 +81,9 @@ def _project_usage(connection: sa.Connection, project: str) -> Counter[str]:
     usage: Counter[str] = Counter()
     for row in row_by_tally.values():
         # The destination of a move counts only for the amounts by which the instance grows.
-        amounts = decode_note(row.note).growth if row.slot == TARGET_SLOT else decode_shape(row.request).resources
+        amounts = (
+            decode_note(row.note).growth if row.slot == TARGET_SLOT else decode_claim_request(row.request).resources
+        )
         usage.update({name: amount * row.claim_count for name, amount in amounts.items()})
     return usage
 

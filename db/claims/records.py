@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.claim_states import MAIN_SLOT
-from shardsched.db.documents import decode_amounts, decode_assignment, decode_shape, encode
+from shardsched.db.documents import decode_amounts, decode_assignment, decode_claim_request, encode
 from shardsched.db.nodes import changelog, node_locks
 from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.nodes.node_locks import LockedNode, LockedNodes
@@ -60,7 +60,7 @@ class Claim(NamedTuple):
 
 def charged_resources(request: str, charge: str | None) -> Mapping[str, int] | None:
     """Return the amounts that a claim takes from its node, or None if it does not even count as an instance."""
-    return decode_shape(request).resources if charge is None else decode_amounts(charge) or None
+    return decode_claim_request(request).resources if charge is None else decode_amounts(charge) or None
 
 
 _OF_INSTANCES = claims.c.instance.in_(sa.bindparam("instances", expanding=True))
@@ -133,7 +133,9 @@ def replace(
     add_to_usage(nodes, added, 1)
     for node_id in old_usage:
         usage = nodes[node_id].usage
-        excess = usage.excess(nodes[node_id].resources) if accept_excess or usage.accepted_excess else {}
+        excess = (
+            usage.used_in_overfull_classes(nodes[node_id].resources) if accept_excess or usage.accepted_excess else {}
+        )
         # Without `accept_excess`, the excess that was accepted earlier can shrink with the usage, but never grows.
         reduced = {name: min(limit, excess[name]) for name, limit in usage.accepted_excess.items() if name in excess}
         usage.accepted_excess = excess if accept_excess else reduced

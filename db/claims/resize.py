@@ -17,7 +17,7 @@ from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.hosts.fleet import NodeUsage, ProvisionalToken
 from shardsched.model.requests.request import Request
-from shardsched.model.requests.resize import Change, growth
+from shardsched.model.requests.resize import InstanceChange, growth
 
 _decode_claims = msgspec.json.Decoder(list[Claim]).decode
 
@@ -30,7 +30,7 @@ class ClaimChange:
     `main_claim` is None if the claim has changed since the router read it.
     """
 
-    def __init__(self, connection: sa.Connection, request: Request, change: Change, nodes: LockedNodes) -> None:
+    def __init__(self, connection: sa.Connection, request: Request, change: InstanceChange, nodes: LockedNodes) -> None:
         self._connection, self._request, self._change = connection, request, change
         self._nodes = {node_id: node._replace(usage=copy.deepcopy(node.usage)) for node_id, node in nodes.items()}
         current = (claim for claim in records.read_for_update(connection, request.instances) if claim.slot == MAIN_SLOT)
@@ -45,6 +45,7 @@ class ClaimChange:
     def write(self, row: Mapping[str, Any], shard: str, provisional: ProvisionalToken | None) -> Collection[int]:
         """Apply the change, and return the ids of this shard's nodes that changed.
 
+        `provisional` is given if the change is not final until the permit and bind plugins have run.
         `row` is the claim that a new instance would get on the chosen node. `provisional` is set if permit and bind
         plugins have yet to run. The capacity is then only reserved, and `apply_deferred` completes the change.
         """
@@ -53,7 +54,7 @@ class ClaimChange:
         now = read_clock(connection)
         # The claim keeps its original request's identity, so a repeat of that request gets the instance's current host.
         new = Claim(**{"slot": MAIN_SLOT, "state": old.state, **row})._replace(
-            request=change.new_shape,
+            request=change.new_shape,  # The resized request, as JSON.
             request_id=old.request_id,
             fingerprint=old.fingerprint,
             group_key=old.group_key,
@@ -131,7 +132,7 @@ def _is_waiting_for(claim: Claim, tokens: Collection[str]) -> bool:
     return claim.slot == TARGET_SLOT and claim.holder in tokens
 
 
-def find_previous_result(connection: sa.Connection, request: Request, change: Change) -> Placed | Failed | None:
+def find_previous_result(connection: sa.Connection, request: Request, change: InstanceChange) -> Placed | Failed | None:
     """Return the request's answer if the instance's claim has changed since the router read it, or else None.
 
     If a duplicate of this request changed the claim, the answer is its placement. Otherwise the answer is a conflict.

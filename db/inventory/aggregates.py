@@ -38,7 +38,9 @@ def multi_shard_warnings(connection: sa.Connection, hosts: Sequence[str] | None 
     warnings = {}
     for host, shards in multi_shard_hosts.items():
         is_isolated = host in isolated_hosts or shards & isolated_shard_names
-        effect = "and is isolated, so it takes no instances" if is_isolated else f"so it counts as in {DEFAULT_SHARD}"
+        effect = (
+            "and is isolated, so it takes no instances" if is_isolated else f"so it is put in the shard {DEFAULT_SHARD}"
+        )
         warnings[host] = f"the host {host} is in the shards {' and '.join(sorted(shards))}, {effect}"
     return warnings
 

@@ -11,7 +11,7 @@ import msgspec
 import sqlalchemy as sa
 
 from shardsched.db.claims import records
-from shardsched.db.documents import decode_shape, encode
+from shardsched.db.documents import decode_claim_request, encode
 from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.schema import claims, daemon_sets, nodes
 from shardsched.db.sql.database import Database, chunks, delete_among, rows_among
@@ -43,7 +43,7 @@ class Daemon(NamedTuple):
 
     @property
     def resources(self) -> Mapping[str, int]:
-        return decode_shape(self.request).resources
+        return decode_claim_request(self.request).resources
 
 
 class DaemonSets:

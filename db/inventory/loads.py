@@ -15,7 +15,7 @@ from shardsched.db.sql.database import Database, chunks, delete_among, rows_amon
 from shardsched.db.sql.dialects import Now, read_clock, upsert
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, quoted, unknown_host_error
-from shardsched.model.hosts.load import HostSample, Load, LoadHistory, LoadRecord, LoadSettings, NodeLoad
+from shardsched.model.hosts.load import HostLoadSettings, HostSample, Load, LoadHistory, LoadRecord, NodeLoad
 from shardsched.model.hosts.load_smoothing import add_sample
 
 # A node that has had no sample for this long is treated as one that was never measured.
@@ -83,7 +83,7 @@ class LoadStore:
             for host, shard, state, resources, summary, measured_at in sorted(rows, key=lambda row: row.host)
         ]
 
-    def store_samples(self, samples: Sequence[HostSample], settings: LoadSettings) -> None:
+    def store_samples(self, samples: Sequence[HostSample], settings: HostLoadSettings) -> None:
         """Store samples from Prometheus in short transactions. Skip the hosts that another router has just stored."""
         for chunk in chunks(samples, _HOSTS_PER_TRANSACTION):
 
@@ -113,7 +113,7 @@ class LoadStore:
         return [row for row in rows if counts[row.host] == 1]
 
 
-def report(connection: sa.Connection, samples: Sequence[HostSample], settings: LoadSettings) -> None:
+def report(connection: sa.Connection, samples: Sequence[HostSample], settings: HostLoadSettings) -> None:
     """Store an agent's samples. Raises InvalidInput if a host is unknown. Unknown instances are ignored."""
     node_ids = _node_ids(connection, samples)
     for index, sample in enumerate(samples):
@@ -155,7 +155,7 @@ def _read(connection: sa.Connection, node_ids: Sequence[int] | None) -> dict[int
 
 
 def _store(
-    connection: sa.Connection, samples: Mapping[int, HostSample], settings: LoadSettings, min_age: float
+    connection: sa.Connection, samples: Mapping[int, HostSample], settings: HostLoadSettings, min_age: float
 ) -> None:
     """Add each node's sample to its record, unless the record is less than `min_age` seconds old.
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Inventory, Membership
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, HostMembership, Inventory
 
 
 def apply_memberships(
-    stored_by_name: Mapping[str, Aggregate], inventory: Inventory, memberships: Mapping[str, Membership]
+    stored_by_name: Mapping[str, Aggregate], inventory: Inventory, memberships: Mapping[str, HostMembership]
 ) -> tuple[list[Aggregate], list[str]]:
     """Return the new state of the affected aggregates, and warnings.
 
@@ -40,7 +40,7 @@ def apply_memberships(
     return changed, warnings
 
 
-def _new_aggregates(membership: Membership, before: set[str], metadata: dict[str, dict[str, str]]) -> set[str]:
+def _new_aggregates(membership: HostMembership, before: set[str], metadata: dict[str, dict[str, str]]) -> set[str]:
     """Return the names of the aggregates that a host should be in. `before` has the names of its current ones."""
 
     def shard_of(aggregate_name: str) -> str | None:

@@ -21,7 +21,7 @@ from shardsched.model import limits
 from shardsched.model.errors import Conflict, InvalidInput, Path, quoted, unknown_host_error
 from shardsched.model.hosts import isolation
 from shardsched.model.hosts.fleet import NodeUsage
-from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, HostMembership, Inventory
 from shardsched.model.reports.listings import Removed, Reported
 from shardsched.model.text.names import check_count
 
@@ -32,7 +32,7 @@ _MAX_WARNINGS = 100
 _EVERY_SHARD = sa.select(schema.shards.c.name)
 
 
-def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping[str, Membership]) -> Reported:
+def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping[str, HostMembership]) -> Reported:
     """Add or replace the inventory's items. `Ledger.report` describes `memberships`."""
     version = lock_inventory(connection)
     new_aggregates = [Aggregate(it.name, tuple(sorted(set(it.hosts))), it.metadata) for it in inventory.aggregates]
@@ -235,7 +235,10 @@ def publish_edits(
     new_usage = {}
     for node_id, columns in edited.items():
         usage, accepted = locked[node_id].usage, locked[node_id].usage.accepted_excess
-        if "resources" in columns and (excess := usage.excess(decode_resources(columns["resources"]))) != accepted:
+        if (
+            "resources" in columns
+            and (excess := usage.used_in_overfull_classes(decode_resources(columns["resources"]))) != accepted
+        ):
             new_usage[node_id] = msgspec.structs.replace(usage, accepted_excess=excess)
     in_use = [node_id for node_id in edited if "topology" in edited[node_id] and locked[node_id].usage.instances]
     for node_id, topology in numa.read_topologies(connection, in_use).items():

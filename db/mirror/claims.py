@@ -60,7 +60,7 @@ def reconcile(
             continue
         elif hold.node_id in dead_nodes:
             desired.add(hold)
-        elif observed.current_node == hold.node_id and not (observed.is_resizing or sync_pass.is_quick):
+        elif observed.current_node == hold.node_id and not (observed.is_resizing or sync_pass.is_quick_pass):
             origins[hold.node_id] = hold
         else:
             # The instance is not on the node yet, or a quick pass has not read whether it is.
@@ -130,7 +130,7 @@ def to_check_again(rows: Iterable[Claim], sync_pass: SyncPass) -> set[str]:
     Any other hold only waits for its instance to reach the node, or for its allocation to end.
     """
     holds = (claim for claim in rows if claim.state == ClaimState.HELD)
-    return {hold.instance for hold in holds if sync_pass.is_quick or not _pass_began_after_write(hold, sync_pass)}
+    return {hold.instance for hold in holds if sync_pass.is_quick_pass or not _pass_began_after_write(hold, sync_pass)}
 
 
 def instances_with_new_holds(connection: sa.Connection) -> set[str]:

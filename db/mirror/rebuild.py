@@ -83,9 +83,9 @@ class MirrorRebuilder:
         if (row := connection.execute(_PASSES).first()) is None:
             return "its rows are gone"
         # Tables in which no pass has begun are new, and need only be filled.
-        is_older = row.begun > 0 and (row.begun, row.finished) < self._newest_passes
+        has_lost_passes = row.begun > 0 and (row.begun, row.finished) < self._newest_passes
         # `finished` exceeds `begun` if a restore set both back while a pass was running, and that pass then finished.
-        if is_older or row.finished > row.begun:
+        if has_lost_passes or row.finished > row.begun:
             return "it has gone back to an earlier state"
         self._newest_passes = (row.begun, row.finished)
         return None

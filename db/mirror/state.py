@@ -65,8 +65,8 @@ class MirrorStatus(NamedTuple):
     last_finished_full_pass: int
     last_requested_full_pass: int
 
-    def has_finished(self, number: int, *, is_quick: bool = False) -> bool:
-        return (self.last_finished_pass if is_quick else self.last_finished_full_pass) >= number
+    def has_finished(self, number: int, *, is_quick_pass: bool = False) -> bool:
+        return (self.last_finished_pass if is_quick_pass else self.last_finished_full_pass) >= number
 
     @property
     def cells(self) -> dict[str, str]:
@@ -104,7 +104,7 @@ class SyncPass(NamedTuple):
     owner: str  # The leader's fencing token.
     number: int
     began_at: float  # On the database's clock.
-    is_quick: bool = False
+    is_quick_pass: bool = False
 
 
 class StaleMirror(Unreachable):
@@ -154,22 +154,22 @@ class MirrorState:
             self._cached = started_at, status
         return [status] * len(max_ages)
 
-    def request_pass(self, *, is_quick: bool = False) -> int:
+    def request_pass(self, *, is_quick_pass: bool = False) -> int:
         """Ask the sync service to start a pass soon. Return the lowest number that the pass can have."""
         status = self.status()
         number = status.last_started_pass + 1
-        if (status.last_requested_pass if is_quick else status.last_requested_full_pass) < number:
-            column = mirror.c.wanted if is_quick else mirror.c.wanted_full
+        if (status.last_requested_pass if is_quick_pass else status.last_requested_full_pass) < number:
+            column = mirror.c.wanted if is_quick_pass else mirror.c.wanted_full
             self._database.execute(mirror.update().where(column < number).values({column: number}))
         return number
 
-    def wait_for_pass(self, deadline: float, *, is_quick: bool = False) -> MirrorStatus:
+    def wait_for_pass(self, deadline: float, *, is_quick_pass: bool = False) -> MirrorStatus:
         """Wait for a pass that starts after this call. Raises StaleMirror at the monotonic `deadline`.
 
         All the calls that wait when a pass starts share that pass.
         """
-        number, backoff = self.request_pass(is_quick=is_quick), Backoff(_POLL_SECONDS, deadline=deadline)
-        while not (status := self.cached_status(_POLL_SECONDS)).has_finished(number, is_quick=is_quick):
+        number, backoff = self.request_pass(is_quick_pass=is_quick_pass), Backoff(_POLL_SECONDS, deadline=deadline)
+        while not (status := self.cached_status(_POLL_SECONDS)).has_finished(number, is_quick_pass=is_quick_pass):
             if not backoff.pause():
                 raise StaleMirror(status.stale_message)
         return status
@@ -189,11 +189,11 @@ class MirrorState:
     def release_lease(self, owner: str) -> None:
         self._database.write(lambda connection: _update_as_owner(connection, owner, owner="", expires_at=0))
 
-    def begin_pass(self, owner: str, *, is_quick: bool = False) -> SyncPass:
+    def begin_pass(self, owner: str, *, is_quick_pass: bool = False) -> SyncPass:
         def start(connection: sa.Connection) -> SyncPass:
             _update_as_owner(connection, owner, begun=plus_one(mirror.c.begun), expires_at=Now() + LEASE_SECONDS)
             number, now = connection.execute(sa.select(mirror.c.begun, Now())).one()
-            return SyncPass(owner, number, now, is_quick)
+            return SyncPass(owner, number, now, is_quick_pass)
 
         return self._database.write(start)
 
@@ -212,9 +212,9 @@ class MirrorState:
         return self._database.write(fenced)
 
     def finish_pass(self, sync_pass: SyncPass, findings: SyncFindings) -> None:
-        owner, number, began_at, is_quick = sync_pass
+        owner, number, began_at, is_quick_pass = sync_pass
         values: dict[str, object] = {"finished": number, "findings": encode(findings), "trouble": None}
-        values |= {} if is_quick else {"finished_full": number, "fresh_at": began_at}
+        values |= {} if is_quick_pass else {"finished_full": number, "fresh_at": began_at}
         self._database.write(lambda connection: _update_as_owner(connection, owner, **values))
 
     def record_error(self, owner: str, error: str) -> None:

@@ -11,7 +11,7 @@ import msgspec
 import sqlalchemy as sa
 
 from shardsched.db.claim_states import ClaimState
-from shardsched.db.documents import decode_shape, encode
+from shardsched.db.documents import decode_claim_request, encode
 from shardsched.db.nodes import node_locks
 from shardsched.db.schema import claims, images, node_images, nodes
 from shardsched.db.sql.database import chunks, delete_among, rows_among
@@ -70,7 +70,7 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], hosts_to_lock
     # Listing every state lets the query use the index on state and node.
     requests = sa.select(claims.c.node_id, claims.c.request).where(claims.c.state.in_([it.value for it in ClaimState]))
     for node_id, request_json in rows_among(connection, requests, claims.c.node_id, pulling_ids):
-        for name in images_of(decode_shape(request_json)):
+        for name in images_of(decode_claim_request(request_json)):
             if (arrival := before[node_id].get(name, 0)) > now:
                 after[node_id].setdefault(name, arrival)
     changed = {node_id: arrivals for node_id, arrivals in after.items() if arrivals != before.get(node_id, {})}

@@ -6,7 +6,7 @@ from typing import Final
 import sqlalchemy as sa
 
 from shardsched.db.queue import disruptions, nominations, notifications, tickets
-from shardsched.db.queue.tickets import IS_OPEN, QueueHead, TicketRow
+from shardsched.db.queue.tickets import IS_OPEN, QueueCounters, TicketRow
 from shardsched.db.schema import evictions, reservations, ticket_instances
 from shardsched.db.schema import tickets as table
 from shardsched.db.sql.database import Database, delete_among, rows_among
@@ -20,21 +20,22 @@ _Outcome = Placed | Failed | None
 _MAX_DELETED: Final = 5000
 # True for the ticket of a gang whose members did not all arrive in time.
 _IS_OVERDUE = (table.c.due_at <= Now()) & (table.c.status == TicketStatus.GATHERING.value)
+# A nomination is capacity that is set aside for a ticket.
 _EXPIRED_NOMINATIONS = sa.select(reservations.c.ticket).where(reservations.c.expires_at <= Now())
 _ANYTHING_DUE = sa.select(sa.exists().where(_IS_OVERDUE), _EXPIRED_NOMINATIONS.exists())
 
 
 def cancel(connection: sa.Connection, names: Sequence[str], gang_timeout: float) -> list[Ticket]:
     """Cancel the named tickets that are open, and return the resulting state of every named ticket."""
-    head = tickets.lock_head(connection)
+    counters = tickets.lock_counters(connection)
     numbers = [row.number for row in tickets.by_id_or_instance(connection, names).values() if row.status.is_open]
-    _close(connection, head, dict.fromkeys(numbers), gang_timeout)
+    _close(connection, counters, dict.fromkeys(numbers), gang_timeout)
     return tickets.outcomes(connection, names)
 
 
 def finish(connection: sa.Connection, results: Mapping[int, Placed | Failed], gang_timeout: float) -> None:
     """End tickets whose instances were placed in some other way, or can never be placed."""
-    _close(connection, tickets.lock_head(connection), results, gang_timeout)
+    _close(connection, tickets.lock_counters(connection), results, gang_timeout)
 
 
 def expire(database: Database) -> None:
@@ -54,7 +55,7 @@ def delete_old(database: Database, kept_seconds: float) -> None:
     old_times = sa.select(table.c.finished_at).where(is_old).order_by(table.c.finished_at)
 
     def delete(connection: sa.Connection) -> None:
-        tickets.lock_head(connection)
+        tickets.lock_counters(connection)
         cutoff = connection.scalar(old_times.offset(_MAX_DELETED).limit(1))
         old_tickets = sa.select(table.c.number).where(is_old if cutoff is None else table.c.finished_at <= cutoff)
         numbers = connection.scalars(old_tickets).all()
@@ -70,21 +71,23 @@ def delete_old(database: Database, kept_seconds: float) -> None:
         database.execute(evictions.delete().where(is_old_victim))
 
 
-def _close(connection: sa.Connection, head: QueueHead, outcomes: Mapping[int, _Outcome], gang_timeout: float) -> None:
+def _close(
+    connection: sa.Connection, counters: QueueCounters, outcomes: Mapping[int, _Outcome], gang_timeout: float
+) -> None:
     """End the tickets, as cancelled if the outcome is None. A gang that loses a member waits for a replacement."""
     keys = {key for (key,) in rows_among(connection, sa.select(table.c.gang_key), table.c.number, outcomes) if key}
     gang_members = rows_among(connection, sa.select(table.c.number).where(IS_OPEN), table.c.gang_key, keys)
     locked = tickets.lock(connection, {*outcomes, *(number for (number,) in gang_members)})
     still_open = [row for row in locked if row.status.is_open]
-    ended = [_ended(row, outcomes[row.number], head.now) for row in still_open if row.number in outcomes]
+    ended = [_ended(row, outcomes[row.number], counters.now) for row in still_open if row.number in outcomes]
     broken_gangs = {row.request.gang_key for row in ended if row.request.gang}
     regathering = [
-        row._replace(status=TicketStatus.GATHERING, due_at=head.now + gang_timeout, decision=None)
+        row._replace(status=TicketStatus.GATHERING, due_at=counters.now + gang_timeout, decision=None)
         for row in still_open
         if row.number not in outcomes and row.status is TicketStatus.WAITING and row.request.gang_key in broken_gangs
     ]
-    tickets.save(connection, ended + regathering, head.version)
-    notifications.post(connection, (row.to_ticket(head.now) for row in ended))
+    tickets.save(connection, ended + regathering, counters.version)
+    notifications.post(connection, (row.to_ticket(counters.now) for row in ended))
     nominations.release(connection, [row.number for row in ended + regathering])
 
 
@@ -94,15 +97,15 @@ def _ended(row: TicketRow, outcome: _Outcome, now: float) -> TicketRow:
 
 
 def _time_out(connection: sa.Connection) -> None:
-    head = tickets.lock_head(connection)
+    counters = tickets.lock_counters(connection)
     ended = []
     for members in tickets.by_gang(tickets.read(connection, _IS_OVERDUE)):
         name, size = (gang.name, gang.size) if (gang := members[0].request.gang) else ("", 0)
         message = f"only {len(members)} of {size} members of the gang {quoted(name)} came within [queue] gang_timeout"
         failure = Failed(ErrorCode.DEADLINE_EXCEEDED, message)
-        ended += [_ended(row, failure, head.now)._replace(status=TicketStatus.TIMED_OUT) for row in members]
-    tickets.save(connection, ended, head.version)
-    notifications.post(connection, (row.to_ticket(head.now) for row in ended))
+        ended += [_ended(row, failure, counters.now)._replace(status=TicketStatus.TIMED_OUT) for row in members]
+    tickets.save(connection, ended, counters.version)
+    notifications.post(connection, (row.to_ticket(counters.now) for row in ended))
 
 
 def _expire_nominations(connection: sa.Connection) -> None:

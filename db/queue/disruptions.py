@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.claim_states import MAIN_SLOT, ClaimState
-from shardsched.db.documents import decode_shape
+from shardsched.db.documents import decode_claim_request
 from shardsched.db.schema import claims, evictions
 from shardsched.db.sql.database import rows_among
 from shardsched.db.sql.dialects import Now
@@ -68,7 +68,7 @@ def read_statuses(connection: sa.Connection, keys: Collection[str] | None) -> di
     leaving_counts = Counter(row.budget_key for row in placed if row.instance in leaving)
     rules_by_key: dict[str, set[DisruptionBudget]] = {}
     for key, text in {(row.budget_key, row.request) for row in placed}:
-        if budget := decode_shape(text).disruption_budget:
+        if budget := decode_claim_request(text).disruption_budget:
             rules_by_key.setdefault(key, set()).add(budget)
     history = sa.select(evictions.c.budget_key, sa.func.max(evictions.c.members), sa.func.count(evictions.c.instance))
     history = history.where(evictions.c.expires_at > Now() - MISSING_SECONDS, ~IS_STILL_PLACED)

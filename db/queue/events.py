@@ -41,7 +41,7 @@ class ClusterEvents(NamedTuple):
     changed_shards: frozenset[str]
     # By shard, the free amounts of each node on which something was released. Reserved capacity counts as free.
     freed: Mapping[str, list[dict[str, int]]]
-    any_change: bool
+    has_any_change: bool
 
 
 class QueueUpdate(NamedTuple):
@@ -50,7 +50,7 @@ class QueueUpdate(NamedTuple):
     now: float
     rows: list[TicketRow]
     has_all_rows: bool
-    nominations: list[NominatedCapacity]
+    nominations: list[NominatedCapacity]  # The capacity that is set aside for tickets.
     leaving_victims: LeavingVictims
     events: ClusterEvents
 
@@ -74,19 +74,21 @@ class QueueWatcher:
         def read(connection: sa.Connection) -> tuple[int, tuple[object, object], dict[str, int], QueueUpdate]:
             version, now, shard_sum, worker_sum, any_nominations = connection.execute(_SUMMARY).one()
             # The version goes back if the database is restored from a backup. All waiting tickets are then reread.
-            reads_all = self._version is None or version < self._version
+            reads_all_tickets = self._version is None or version < self._version
             rows: list[TicketRow] = []
             if version != self._version:
                 ticket = ticket_table.c
-                wanted = ticket.status == TicketStatus.WAITING.value if reads_all else ticket.version > self._version
+                wanted = (
+                    ticket.status == TicketStatus.WAITING.value if reads_all_tickets else ticket.version > self._version
+                )
                 rows = tickets.read(connection, wanted, ticket.version <= version)
             heads = self._heads if shard_sum == self._seq_sums[0] else dict(connection.execute(sa.select(shards)).all())
-            changes = (frozenset(), {}) if reads_all else self._changes(connection, heads, get_full_shards)
+            changes = (frozenset(), {}) if reads_all_tickets else self._changes(connection, heads, get_full_shards)
             events = ClusterEvents(*changes, (shard_sum, worker_sum) != self._seq_sums)
             nominated = nominations.read(connection) if any_nominations else []
             # The victims are read last, so that no nomination is seen without its victims.
             leaving = leaving_victims(connection, now) if any(it.preempts for it in nominated) else LeavingVictims()
-            update = QueueUpdate(now, rows, reads_all, nominated, leaving, events)
+            update = QueueUpdate(now, rows, reads_all_tickets, nominated, leaving, events)
             return version, (shard_sum, worker_sum), heads, update
 
         self._version, self._seq_sums, self._heads, update = self._database.read(read)
@@ -97,6 +99,7 @@ class QueueWatcher:
         self, connection: sa.Connection, heads: Mapping[str, int], get_full_shards: Callable[[], Collection[str]]
     ) -> tuple[frozenset[str], dict[str, list[dict[str, int]]]]:
         changed_shards, freed = set(), {}
+        # A head is the number of the last entry in a shard's changelog.
         for shard, head in heads.items():
             seen = self._heads.get(shard, 0)
             if seen <= head and all((shard, seq) in self._skipped for seq in range(seen + 1, head + 1)):

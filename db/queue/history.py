@@ -10,7 +10,7 @@ from shardsched.db.queue.tickets import TicketAndRequest
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.queue.tickets import Ticket, TicketStatus
-from shardsched.model.reports.history import Account, cause_of, encode_details
+from shardsched.model.reports.history import HistoryRecord, cause_of, encode_details
 from shardsched.model.requests.request import Request
 
 _ChosenRoute = tuple[str | None, str, tuple[str, ...]]  # The route's name, why it was chosen, and its shards.
@@ -33,24 +33,24 @@ def entries_of(
     return entries
 
 
-def with_tickets(accounts: Sequence[Account], tickets: Sequence[TicketAndRequest]) -> list[Account]:
-    """Attach each ticket to the Account (decision record) of its placement, or else build a new Account for it."""
-    merged = list(accounts)
+def with_tickets(records: Sequence[HistoryRecord], tickets: Sequence[TicketAndRequest]) -> list[HistoryRecord]:
+    """Attach each ticket to the history record of its placement, or else build a new record for it."""
+    merged = list(records)
     for ticket, request in tickets:
         finished_at = (ticket.submitted_at or 0) + ticket.wait_seconds
-        for index, account in enumerate(merged):
-            if account.request_id == ticket.id and abs(account.answered_at - finished_at) < 1e-3:
-                merged[index] = replace(account, ticket=ticket)
+        for index, record in enumerate(merged):
+            if record.request_id == ticket.id and abs(record.answered_at - finished_at) < 1e-3:
+                merged[index] = replace(record, ticket=ticket)
                 break
         else:
-            merged.append(account_of(ticket, request))
-    return sorted(merged, key=lambda account: account.answered_at) if tickets else merged
+            merged.append(history_record_of(ticket, request))
+    return sorted(merged, key=lambda record: record.answered_at) if tickets else merged
 
 
-def account_of(ticket: Ticket, request: Request) -> Account:
+def history_record_of(ticket: Ticket, request: Request) -> HistoryRecord:
     """Return the record of a ticket that has no entry in the history."""
     decision = _decision(ticket)
-    return Account(
+    return HistoryRecord(
         request_id=ticket.id,
         instances=ticket.instances,
         resources=ticket.resources,

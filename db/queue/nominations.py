@@ -187,8 +187,10 @@ def _require_capacity(
         usage, inventory = locked[node_id].usage, locked[node_id].resources
         for name, amount in amounts.items():
             taken = usage.nominated.get(name, 0) if node_id in draining else usage.used_or_nominated(name)
-            is_wanted = any(by_node[node_id][name] for by_node in amounts_by_ticket.values() if node_id in by_node)
-            if is_wanted and taken + amount > inventory[name].capacity:
+            is_class_requested = any(
+                by_node[node_id][name] for by_node in amounts_by_ticket.values() if node_id in by_node
+            )
+            if is_class_requested and taken + amount > inventory[name].capacity:
                 raise StaleNomination
 
 
@@ -241,4 +243,5 @@ def _announce_victims(connection: sa.Connection, nomination: Nomination, budgets
 
 
 def _identity(placed: PlacedInstance) -> tuple[str, str, int, bytes]:
+    # A shape is a request without its id and instance names.
     return placed.instance, placed.request_id, placed.node_id, placed.request.shape

@@ -31,7 +31,7 @@ class ProposedPlacement(NamedTuple):
 
     @property
     def provisional_tokens(self) -> list[ProvisionalToken]:
-        """The tokens of the provisional claims. A placement with such claims is not final until `confirm`."""
+        """The tokens of the claims that wait for plugins. A placement with such claims is not final until `confirm`."""
         return [plan.provisional_token for _, plan in self.plans.values() if plan.provisional_token]
 
 

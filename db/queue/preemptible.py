@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from shardsched.db.claim_states import MAIN_SLOT, ClaimState
 from shardsched.db.claims import quotas
-from shardsched.db.documents import decode_names, decode_resources, decode_shape
+from shardsched.db.documents import decode_claim_request, decode_names, decode_resources
 from shardsched.db.reporting import placed_instances
 from shardsched.db.reporting.placed_instances import IS_PROVISIONAL
 from shardsched.db.schema import claims, holders, nodes
@@ -69,7 +69,7 @@ def read_project_usage(connection: sa.Connection) -> ProjectUse:
     used: dict[str | None, Counter[str]] = {}
     query = sa.select(claims.c.request, sa.func.count()).where(claims.c.slot == MAIN_SLOT).group_by(claims.c.request)
     for text, count in connection.execute(query):
-        request = decode_shape(text)
+        request = decode_claim_request(text)
         amounts = {name: amount * count for name, amount in request.resources.items()}
         used.setdefault(request.project, Counter()).update(amounts)
     return ProjectUse(capacity, used)

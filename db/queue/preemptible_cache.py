@@ -41,7 +41,7 @@ class PreemptibleCache:
 
         def read(connection: sa.Connection) -> PreemptionCandidates:
             self._refresh(connection, priority)
-            provisional = preemptible.provisional_instances(connection)
+            provisional = preemptible.provisional_instances(connection)  # Plugins are still running for these.
             cached = chain.from_iterable(self._by_node.values())
             lower_priority = [it for it in cached if it.request.priority < priority and it.instance not in provisional]
             instances = preemptible.add_gang_members(connection, lower_priority)
@@ -53,6 +53,7 @@ class PreemptibleCache:
         return self._database.snapshot(read)
 
     def _refresh(self, connection: sa.Connection, priority: int) -> None:
+        # The number of the last entry in each stream of the shard's changelog.
         heads = changelog.heads(connection, self._shard)
         cursors = self._cursors if priority <= self._below_priority else None
         changed = changelog.changed_nodes(connection, self._shard, cursors, heads)

@@ -72,7 +72,7 @@ class QueueStore:
 
         return self._database.snapshot(read)
 
-    def has_open(self) -> bool:
+    def has_open_tickets(self) -> bool:
         query = sa.select(sa.exists().where(tickets.IS_OPEN))
         return bool(self._database.read(lambda connection: connection.scalar(query)))
 
@@ -107,7 +107,7 @@ class QueueStore:
 
     def requeue_shard(self, shard: str) -> None:
         """Make the queue retry a shard's waiting requests, for example after the shard's rules have changed."""
-        if self.has_open():
+        if self.has_open_tickets():
             self._database.write(lambda it: changelog.log_changes(it, changelog.EntryKind.ATTRIBUTES, {shard: ()}))
 
     def try_lead(self, runner: str, *, is_leading: bool) -> bool:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from shardsched.db.claims import insert
 from shardsched.db.queue import tickets
-from shardsched.db.queue.tickets import IS_OPEN, QueueHead, TicketRow
+from shardsched.db.queue.tickets import IS_OPEN, QueueCounters, TicketRow
 from shardsched.db.schema import queue_head, ticket_instances
 from shardsched.db.schema import tickets as table
 from shardsched.db.sql.database import chunks
@@ -21,13 +21,13 @@ from shardsched.model.requests.request import Request
 
 def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout: float, max_open: int) -> list[Ticket]:
     """Submit one batch of requests, which must be within the size limits and name no instance twice."""
-    head = tickets.lock_head(connection)
-    submission = _Submission(connection, requests, head, gang_timeout, max_open)
+    counters = tickets.lock_counters(connection)
+    submission = _Submission(connection, requests, counters, gang_timeout, max_open)
     # Read the claims after the tickets, so that a request placed meanwhile is found as an open ticket or as a claim.
     previous = insert.find_previous_results(connection, requests)
     answers = [submission.admit(request, answer) for request, answer in zip(requests, previous, strict=True)]
     rows = submission.write(connection)
-    repeated = [rows[answer] for answer in answers if isinstance(answer, int) and answer <= head.last_number]
+    repeated = [rows[answer] for answer in answers if isinstance(answer, int) and answer <= counters.last_number]
     gathering = [row for row in rows.values() if row.status is TicketStatus.GATHERING]
     # Only these tickets can have details that need more queries: reserved hosts, victims, or their gang's progress.
     detailed_rows = {row.number: row for row in (*repeated, *gathering)}
@@ -37,7 +37,7 @@ def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout:
     return [
         Ticket.from_failure(answer, request.id)
         if isinstance(answer, Failed)
-        else detailed_tickets.get(answer) or rows[answer].to_ticket(head.now)
+        else detailed_tickets.get(answer) or rows[answer].to_ticket(counters.now)
         for request, answer in zip(requests, answers, strict=True)
     ]
 
@@ -46,9 +46,14 @@ class _Submission:
     """Decides which requests of one batch get a new ticket, repeat an earlier ticket or are rejected."""
 
     def __init__(
-        self, connection: sa.Connection, requests: Sequence[Request], head: QueueHead, timeout: float, max_open: int
+        self,
+        connection: sa.Connection,
+        requests: Sequence[Request],
+        counters: QueueCounters,
+        timeout: float,
+        max_open: int,
     ) -> None:
-        self._head, self._gang_timeout, self._max_open = head, timeout, max_open
+        self._counters, self._gang_timeout, self._max_open = counters, timeout, max_open
         instances = [name for request in requests for name in request.instances]
         self._by_instance = tickets.of_instances(connection, instances)
         same_id = tickets.read_where_in(connection, table.c.request_id, {request.id for request in requests}, IS_OPEN)
@@ -58,9 +63,9 @@ class _Submission:
         for row in tickets.read_where_in(connection, table.c.gang_key, gang_keys, IS_OPEN):
             self._gangs.setdefault(row.request.gang_key, []).append(row)
         self._answered: dict[int, TicketRow] = {}  # The tickets that `admit` has returned, by number.
-        self._last_number = head.last_number
+        self._last_number = counters.last_number
         self._in_full_gangs: list[int] = []  # The tickets of the gangs that got their last member in this batch.
-        self._free_slots = _count_free_slots(connection, head.last_number, len(requests), max_open)
+        self._free_slots = _count_free_slots(connection, counters.last_number, len(requests), max_open)
 
     def admit(self, request: Request, previous: Placed | Failed | None) -> int | Failed:
         """Return the number of the request's ticket, or the reason why it is rejected."""
@@ -70,11 +75,11 @@ class _Submission:
                 is_repeat = row.request.fingerprint == request.fingerprint
                 return self._reuse_ticket(row) if is_repeat else _duplicate_conflict(request, row)
         if isinstance(previous, Placed):
-            last = instance_tickets[0]
-            if last and last.status is TicketStatus.PLACED and last.request.fingerprint == request.fingerprint:
-                return self._reuse_ticket(last._replace(decision=previous))
+            ticket = instance_tickets[0]
+            if ticket and ticket.status is TicketStatus.PLACED and ticket.request.fingerprint == request.fingerprint:
+                return self._reuse_ticket(ticket._replace(decision=previous))
             return self._issue_ticket(
-                request, TicketStatus.PLACED, finished_at=self._head.now, decision=previous
+                request, TicketStatus.PLACED, finished_at=self._counters.now, decision=previous
             ).number
         if previous and not isinstance(previous, InProgress):
             return previous
@@ -88,19 +93,19 @@ class _Submission:
 
     def write(self, connection: sa.Connection) -> dict[int, TicketRow]:
         """Store the new tickets, and return every ticket that `admit` returned."""
-        head = self._head
+        counters = self._counters
         for number in set(self._in_full_gangs) & self._answered.keys():
             self._answered[number] = self._answered[number]._replace(status=TicketStatus.WAITING, due_at=None)
-        if new := [row for row in self._answered.values() if row.number > head.last_number]:
+        if new := [row for row in self._answered.values() if row.number > counters.last_number]:
             instance_rows = [{"instance": name, "ticket": row.number} for row in new for name in row.request.instances]
             if reused := [name for row in new for name in row.request.instances if name in self._by_instance]:
                 connection.execute(ticket_instances.delete().where(ticket_instances.c.instance.in_(reused)))
             with pipelined(connection) as pipeline:
-                pipeline.insert(table, [_to_columns(row, head.version) for row in new])
+                pipeline.insert(table, [_to_columns(row, counters.version) for row in new])
                 pipeline.insert(ticket_instances, instance_rows)
             connection.execute(queue_head.update().values(issued=self._last_number))
-        for numbers in chunks([number for number in self._in_full_gangs if number <= head.last_number]):
-            ready = {"status": TicketStatus.WAITING.value, "due_at": None, "version": head.version}
+        for numbers in chunks([number for number in self._in_full_gangs if number <= counters.last_number]):
+            ready = {"status": TicketStatus.WAITING.value, "due_at": None, "version": counters.version}
             connection.execute(table.update().where(table.c.number.in_(numbers)).values(ready))
         return self._answered
 
@@ -110,7 +115,7 @@ class _Submission:
 
     def _issue_ticket(self, request: Request, status: TicketStatus, **fields: object) -> TicketRow:
         self._last_number += 1
-        row = TicketRow(self._last_number, status, request, self._head.now, **fields)  # type: ignore[arg-type]
+        row = TicketRow(self._last_number, status, request, self._counters.now, **fields)  # type: ignore[arg-type]
         self._answered[row.number] = self._by_id[request.id] = row
         return row
 
@@ -129,7 +134,7 @@ class _Submission:
 
     def _join_gang(self, request: Request) -> int:
         members = self._gangs.setdefault(request.gang_key, [])
-        due_at = members[0].due_at if members else self._head.now + self._gang_timeout
+        due_at = members[0].due_at if members else self._counters.now + self._gang_timeout
         members.append(self._issue_ticket(request, TicketStatus.GATHERING, due_at=due_at))
         if request.gang and len(members) == request.gang.size:
             self._in_full_gangs += [row.number for row in members]

@@ -31,7 +31,7 @@ _NOMINATED_HOSTS = sa.select(reservations.c.ticket, nodes.c.host, reservations.c
 _VICTIMS = sa.select(evictions.c.ticket, evictions.c.victim, IS_STILL_PLACED).order_by(evictions.c.instance)
 
 
-class QueueHead(NamedTuple):
+class QueueCounters(NamedTuple):
     """The queue's counters, from the single row of the table `queue_head`. `now` is when that row was locked."""
 
     version: int  # The queue's version, which this transaction gives to the tickets that it changes.
@@ -55,7 +55,7 @@ class TicketRow(NamedTuple):
         if isinstance(decision, Placed):
             fields = {"shard": decision.shard, "placements": decision.placements}
         elif decision:
-            funnel = decision.funnel if isinstance(decision, Refused) else ()
+            funnel = decision.funnel if isinstance(decision, Refused) else ()  # The host count after each filter.
             fields = {"shard": decision.shard, "error": decision.error, "message": decision.message, "funnel": funnel}
         return Ticket(
             status=self.status,
@@ -82,10 +82,10 @@ def mutable_columns(row: TicketRow) -> dict[str, Any]:
     return {"number": row.number, "status": row.status.value, **times, "attempts": row.attempts, "decision": decision}
 
 
-def lock_head(connection: sa.Connection) -> QueueHead:
+def lock_counters(connection: sa.Connection) -> QueueCounters:
     """Increment the queue's version, which locks `queue_head` against other submissions and cancellations."""
     connection.execute(queue_head.update().values(version=plus_one(queue_head.c.version)))
-    return QueueHead(*connection.execute(sa.select(queue_head.c.version, queue_head.c.issued, Now())).one())
+    return QueueCounters(*connection.execute(sa.select(queue_head.c.version, queue_head.c.issued, Now())).one())
 
 
 def lock(connection: sa.Connection, numbers: Collection[int]) -> list[TicketRow]:

@@ -69,6 +69,7 @@ def read_snapshot(connection: sa.Connection) -> AuditSnapshot:
     constrained = []
     for instance_claims in placed_instances.read_all(connection):
         for claim in _count_once_in_group(instance_claims):
+            # `charge` is what the claim takes from its node. `growth` is what a move adds to the instance's size.
             amounts = _freeze(claim.charge), _freeze(claim.growth)
             # `read_all` returns the same object for equal requests, so `id` compares them cheaply.
             key = claim.node_id, id(claim.request), claim.rules_skipped, claim.group_key, amounts
@@ -143,7 +144,7 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
 
     if (stored.used, stored.instances) != (actual.used, actual.instances):
         yield report("fault", "usage", f"is recorded as holding {_format(stored)}, but holds {_format(actual)}")
-    for name, used in actual.excess(node.resources).items():
+    for name, used in actual.used_in_overfull_classes(node.resources).items():
         capacity = node.resources[name].capacity if name in node.resources else 0
         problem = f"holds {used} {name}, and its capacity is {capacity}"
         if used <= stored.accepted_excess.get(name, 0):
@@ -198,8 +199,8 @@ def _group_violations(members: list[tuple[PlacedInstance, int]]) -> list[str]:
     policies = {policy for policy, request in policies_and_requests if Waiver.GROUP_POLICY not in request.waivers}
     problems = [f"has members with different policies: {' and '.join(sorted(policies))}"] if len(policies) > 1 else []
     # A group with one member violates nothing, even while a move gives that member claims on two hosts.
-    is_alone = len({member.instance for member, _ in members}) == 1 and all(count == 1 for _, count in members)
-    if not is_alone:
+    has_one_member = len({member.instance for member, _ in members}) == 1 and all(count == 1 for _, count in members)
+    if not has_one_member:
         for request in dict(policies_and_requests).values():  # One request for each distinct policy.
             problems += CONSTRAINTS.group_violations(request, by_host)
     return problems

@@ -88,6 +88,7 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
     A claim is left out if it still waits for plugins, or if it takes no capacity and is not the destination of a move.
     """
     is_listed = claims.c.instance > (marker or "")
+    # Skip a claim that takes no capacity, unless it is a move's target, and one that still waits for plugins.
     is_listed &= claims.c.charge.is_distinct_from(NO_CHARGE) | (claims.c.slot == TARGET_SLOT)
     is_listed &= ~IS_PROVISIONAL
     names = "instance", "slot", "node_id", "request_id", "request", "charge", "assignment", "state", "expires_at"
@@ -108,7 +109,10 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
         rows = rows[:limit]
     items = []
     for row in rows:
-        request, resources = documents.decode_shape(row.request), dict(charged_resources(row.request, row.charge) or {})
+        request, resources = (
+            documents.decode_claim_request(row.request),
+            dict(charged_resources(row.request, row.charge) or {}),
+        )
         group = request.group.name if request.group else None
         claim_fields = row.request_id, request.project, group, row.state, row.expires_at
         assignment = documents.decode_assignment(row.assignment)

@@ -7,7 +7,7 @@ from typing import Final
 import sqlalchemy as sa
 
 from shardsched.db.claim_states import TARGET_SLOT, ClaimState
-from shardsched.db.documents import decode_amounts, decode_assignment, decode_note, decode_shape
+from shardsched.db.documents import decode_amounts, decode_assignment, decode_claim_request, decode_note
 from shardsched.db.schema import claims, holders, nodes
 from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.requests.request import Request
@@ -61,7 +61,9 @@ def _execute(connection: sa.Connection, query: sa.Executable) -> Iterator[Placed
         for row in rows:
             instance, request_json, node_id, host, shard, request_id, assignment, group_key, state = row[:9]
             is_provisional, rules_skipped, is_node_unchanged, charge, move_note = row[9:]
-            request = requests.get(request_json) or requests.setdefault(request_json, decode_shape(request_json))
+            request = requests.get(request_json) or requests.setdefault(
+                request_json, decode_claim_request(request_json)
+            )
             yield PlacedInstance(
                 instance,
                 request,

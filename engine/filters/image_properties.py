@@ -32,7 +32,7 @@ _ALIASES_BY_PROPERTY = {
 class ImagePropertiesFilter(Filter):
     options = (_DEFAULT_ARCHITECTURE,)
     reads_use = False  # The filter does not read resource usage, so its result is cached.
-    waived_by = IMAGE_FILTER_WAIVERS
+    waived_by = IMAGE_FILTER_WAIVERS  # A request with any of these waivers skips the filter.
 
     def applies(self, request: Request) -> bool:
         return bool(self._accepted_names(request))

@@ -17,7 +17,7 @@ class LoadFilter(Filter):
     """
 
     options = (MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU)
-    blocks_new_only = True
+    blocks_only_new_instances = True
     reads_load = True
 
     def __init__(self, rules: Rules) -> None:

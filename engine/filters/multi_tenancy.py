@@ -20,12 +20,12 @@ class AggregateMultiTenancyIsolation(Filter):
         # The request lists one or both of these modes, and the host must accept the project in each listed mode.
         key_matches = request.overrides.tenant_key_matches
 
-        def accepts_by(metadata: Metadata, match: TenantKeyMatch) -> bool:
+        def accepts_project(metadata: Metadata, match: TenantKeyMatch) -> bool:
             keys = [key for key in metadata if (key == _KEY if match == "exact" else key.startswith(_KEY))]
             return not keys or any(request.project in metadata_values(metadata, key) for key in keys)
 
         def accepts(metadata: Metadata) -> bool:
-            return all(accepts_by(metadata, match) for match in key_matches)
+            return all(accepts_project(metadata, match) for match in key_matches)
 
         return hosts.where_metadata((AggregateMultiTenancyIsolation, request.project, key_matches), accepts)
 

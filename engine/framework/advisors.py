@@ -48,7 +48,7 @@ class Advisors(NamedTuple):
 
     scopes: Sequence[tuple[QuestionAdvisor, AdviceScope]]
     results: AdvisorResults
-    asks_about_all: bool = False  # True for `explain` and driver plugins, which need an answer about every node.
+    asks_about_all_nodes: bool = False  # True for `explain` and driver plugins, which need an answer about every node.
 
 
 class AppliedAdvice(NamedTuple):
@@ -74,14 +74,14 @@ class AdviceRun:
         self._results, self._earlier_nodes = advisors.results, list[Node]()
         self.is_per_instance = len(request.instances) > 1 and any(state.scope.is_per_instance for state in self._states)
 
-    def apply(self, fits: Mask, *, repeats_choice: bool) -> AppliedAdvice:
+    def apply(self, fits: Mask, *, reuses_earlier_choice: bool) -> AppliedAdvice:
         """Narrow `fits`, the nodes that passed the other filters, to those that the advisors passed.
 
-        With `repeats_choice`, a node that an earlier search chose for this instance is the only one to pass, if it
-        still fits. Raises AdviceNeeded if no node passes, and an advisor has not been asked about some of them.
+        With `reuses_earlier_choice`, a node that an earlier search chose for this instance is the only one to pass,
+        if it still fits. Raises AdviceNeeded if no node passes, and an advisor has not been asked about some of them.
         """
         self._fits = fits
-        for row in self._current_rows(choice.node for choice in self._results.choices) if repeats_choice else ():
+        for row in self._current_rows(choice.node for choice in self._results.choices) if reuses_earlier_choice else ():
             if fits[row]:
                 return AppliedAdvice(np.arange(len(fits)) == row, fits)
         passed = scaled_over = fits
@@ -144,7 +144,7 @@ class AdviceRun:
 
     def _question(self, state: "_AdvisorState", unasked: Mask, weighers: Sequence[Weigher]) -> AdvisorQuestion:
         hosts, rows, wanted = self._hosts, unasked.nonzero()[0], None
-        if not (state.scope.needs_all_nodes or self._advisors.asks_about_all or len(rows) <= _FEW_NODES):
+        if not (state.scope.needs_all_nodes or self._advisors.asks_about_all_nodes or len(rows) <= _FEW_NODES):
             # Shuffle first, so that concurrent requests do not all ask about the same few of many tied nodes.
             rows = np.random.default_rng(self._rng.getrandbits(64)).permutation(rows)
             rows = rows[np.argsort(-self._score(self._fits, weighers)[rows], kind="stable")]
@@ -203,8 +203,8 @@ class _AdvisorState:
         This is judged from the numbers of nodes, and not from which nodes were asked about, because `explain` asks
         about every node but must show the ranking that a real request would get.
         """
-        has_enough = int(np.count_nonzero(self.passed)) > _SPARE_NODES
-        return not self.scope.needs_all_nodes and has_enough and int(np.count_nonzero(nodes)) > _FEW_NODES
+        has_enough_passing_nodes = int(np.count_nonzero(self.passed)) > _SPARE_NODES
+        return not self.scope.needs_all_nodes and has_enough_passing_nodes and int(np.count_nonzero(nodes)) > _FEW_NODES
 
     def weighers(self) -> list[Weigher]:
         if self._weighers is None:

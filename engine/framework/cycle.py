@@ -50,7 +50,7 @@ class _PreparedShape(NamedTuple):
 
 class _ExtraFilters(NamedTuple):
     filters: Sequence[Filter] = ()  # The filters that are specific to one search.
-    advisors: Advisors | None = None  # The advisors, which come after all filters.
+    advisors: Advisors | None = None  # Slow plugins that filter and score nodes. They come after all filters.
 
 
 _NO_EXTRA_FILTERS = _ExtraFilters()
@@ -81,10 +81,15 @@ class Engine:
         self._advisors = [it if isinstance(it, QuestionAdvisor) else HostAdvisor(it) for it in framework.advisors]
 
     def decide(
-        self, request: Request, attempt: int = 0, advice: AdvisorResults | None = None, *, is_new: bool = True
+        self,
+        request: Request,
+        attempt: int = 0,
+        advice: AdvisorResults | None = None,
+        *,
+        is_first_decision: bool = True,
     ) -> Plan | Refused:
-        """Return the result of `search` as a plan or a refusal. `is_new` must be false for a retry or a dry run."""
-        if is_new:
+        """Return what `search` finds, as a plan or a refusal. `is_first_decision` is false for a retry or a dry run."""
+        if is_first_decision:
             self.record_request_type(request)
         outcome = self.search(request, attempt, advice)
         return outcome if isinstance(outcome, Plan) else outcome.to_refusal(request)
@@ -113,7 +118,7 @@ class Engine:
         """Describe how the request would be decided. With `host`, also list every rule that this host's nodes fail."""
         extra = self._plugin_filters(request, advice)
         if extra.advisors and not request.overrides.is_fit_check:
-            extra = extra._replace(advisors=extra.advisors._replace(asks_about_all=True))
+            extra = extra._replace(advisors=extra.advisors._replace(asks_about_all_nodes=True))
         outcome, first_filters = self._search_domains(request, 0, extra)
         if isinstance(outcome, Plan):
             self.withdraw(outcome)
@@ -168,8 +173,10 @@ class Engine:
     def failed_filters(self, request: Request, node: Node) -> list[str]:
         """Return the filters that an instance already on the node fails. Capacity and group rules are not checked."""
         filters, row = self._prepare_shape(request).filters, self._hosts.row_of(node)
-        too_many = self._hosts.instances[row] > filters.instance_limit(row)
-        return filters.failed_attribute_filters(request, row) + (["max_instances_per_host"] if too_many else [])
+        has_too_many_instances = self._hosts.instances[row] > filters.instance_limit(row)
+        return filters.failed_attribute_filters(request, row) + (
+            ["max_instances_per_host"] if has_too_many_instances else []
+        )
 
     def _search(
         self, request: Request, attempt: int, advice: AdvisorResults | None, filters: Sequence[Filter]
@@ -184,8 +191,8 @@ class Engine:
         pre_filters = self.framework.pre_filters
         if not (pre_filters or self._advisors):
             return _NO_EXTRA_FILTERS
-        is_waived = request.waivers & ALL_FILTER_WAIVERS
-        filters = [] if is_waived else list(run_pre_filters(pre_filters, self._hosts, request))
+        skips_filters = request.waivers & ALL_FILTER_WAIVERS  # For example, a forced host skips the filters.
+        filters = [] if skips_filters else list(run_pre_filters(pre_filters, self._hosts, request))
         scopes = [(advisor, scope) for advisor in self._advisors if (scope := advisor.advice_scope(request))]
         return _ExtraFilters(filters, Advisors(scopes, advice or AdvisorResults()) if scopes else None)
 
@@ -200,7 +207,7 @@ class Engine:
             return shape.scorer.score(request, fits, ScoreBreakdown(), weighers)[0]
 
         # A driver may choose any host, and not only one of the best.
-        advisors = extra.advisors._replace(asks_about_all=True) if self.framework.driver else extra.advisors
+        advisors = extra.advisors._replace(asks_about_all_nodes=True) if self.framework.driver else extra.advisors
         needed = self.rules.host_subset_size + self.rules.max_alternates
         return AdviceRun(advisors, self._hosts, request, needed, score, rng)
 
@@ -255,7 +262,9 @@ class Engine:
                 hosts.check_time()
                 filters = own_filters if position else [*own_filters, *first_only]
                 breakdown = ScoreBreakdown()
-                ranking = self._rank(request, shape, filters, advice, driver, rng, breakdown, repeats_choice=not driver)
+                ranking = self._rank(
+                    request, shape, filters, advice, driver, rng, breakdown, reuses_earlier_choice=not driver
+                )
                 if not (shortlist := list(islice(ranking, self.rules.host_subset_size))):
                     filters = [*filters, *(advice.filters() if advice else ())]
                     filters += [driver.as_reject_all_filter()] if driver else []
@@ -303,14 +312,14 @@ class Engine:
         rng: random.Random,
         breakdown: ScoreBreakdown,
         *,
-        repeats_choice: bool = False,
+        reuses_earlier_choice: bool = False,
     ) -> Iterator[int]:
         """Return the rows that pass the filters and the advisors, best first. Raises AdviceNeeded."""
         # `scaled_over` has the nodes over which scores are normalized. Only advisors make it differ from `fits`.
         fits = scaled_over = shape.filters.passing_nodes(request, filters)
         weighers: Sequence[Weigher] = ()
         if advice:
-            fits, scaled_over, weighers = advice.apply(fits, repeats_choice=repeats_choice)
+            fits, scaled_over, weighers = advice.apply(fits, reuses_earlier_choice=reuses_earlier_choice)
         breakdown.passed_count = int(np.count_nonzero(scaled_over))
         if not (fits.any() if advice else breakdown.passed_count):
             return iter(())
@@ -369,7 +378,7 @@ class Engine:
                 FilterChain(hosts, request, filters, self._stopwatch),
                 Scorer(hosts, request, self.framework.weighers, self._score_caches, self._stopwatch),
                 hosts.images.known_names(request),
-                NumaFitter(hosts, request, self.rules.pool_sizes, applies_ratios=has_numa_filter),
+                NumaFitter(hosts, request, self.rules.pool_sizes, applies_allocation_ratios=has_numa_filter),
             )
 
         change = request.change

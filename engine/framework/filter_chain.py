@@ -135,7 +135,7 @@ class FilterChain:
         """Return the attribute filters that reject a node, except those that let its existing instances stay."""
         if self._eligible[row]:
             return []
-        steps = (step for step in self._attribute_filters if not step.blocks_new_only)
+        steps = (step for step in self._attribute_filters if not step.blocks_only_new_instances)
         return [step.name for step in steps if not self._run(step, request)[row]]
 
     def instance_capacity(self, request: Request) -> Vector | None:

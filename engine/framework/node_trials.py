@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from shardsched.engine.scoring.scorer import ScoreBreakdown
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.decision import Candidate, FailedRule, NodeTrial, Share
+from shardsched.model.decision import Candidate, FailedRule, NodeTrial, WeigherShare
 from shardsched.model.hosts import host_states
 
 
 def build_candidate(hosts: HostTable, breakdown: ScoreBreakdown, row: int) -> Candidate:
     """Return the total score of the node in this row, with each weigher's contribution."""
-    contributions = tuple(Share(*fields) for fields in breakdown.shares(row))
+    contributions = tuple(WeigherShare(*fields) for fields in breakdown.shares(row))
     score = math.fsum(contribution.share for contribution in contributions)
     return Candidate(hosts.nodes[row].host, score, contributions)
 

@@ -21,17 +21,17 @@ from shardsched.model.requests.request import Request
 class NumaFitter:
     """Makes the assignments for one kind of request.
 
-    A "guest" is an instance from Nova, described by its NUMA and PCI needs. `applies_ratios` says whether allocation
-    ratios apply to the guest's NUMA cells.
+    A "guest" is an instance from Nova, described by its NUMA and PCI needs. `applies_allocation_ratios` is about
+    the guest's NUMA cells. `pool_sizes` is how many CPUs of each host are for exclusive and for shared use.
     """
 
     def __init__(
-        self, hosts: HostTable, request: Request, pool_sizes: PoolSizes | None, *, applies_ratios: bool
+        self, hosts: HostTable, request: Request, pool_sizes: PoolSizes | None, *, applies_allocation_ratios: bool
     ) -> None:
         self._hosts, self._pool_sizes, self._resources = hosts, pool_sizes, request.resources
         self.request_type = request_type_of(request)
         guest = request.overrides.guest
-        self._guest = guest and replace(guest, applies_ratios=applies_ratios)
+        self._guest = guest and replace(guest, applies_allocation_ratios=applies_allocation_ratios)
 
     def assign(self, selection: Selection, request: Request) -> Selection:
         """Return the selection with its assignment. The node must have passed the filters."""

@@ -72,6 +72,7 @@ class Framework:
         self.post_filters: list[extension_points.PostFilter] = implementing(extension_points.PostFilter)
         self.preemption_plugins: list[extension_points.MakeRoom] = implementing(extension_points.MakeRoom)
         self.pre_scores: list[extension_points.PreScore] = implementing(extension_points.PreScore)
+        # Advisors are slow plugins that filter and score nodes. The engine does not wait for them.
         self.advisors: list[extension_points.Advisor | QuestionAdvisor] = implementing(extension_points.Advisor)
         self.advisors += implementing(QuestionAdvisor)
         self.reserves: list[extension_points.Reserve] = implementing(extension_points.Reserve)

@@ -9,16 +9,16 @@ import msgspec
 from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.numa.assignment import Assignment
-from shardsched.model.requests.resize import Change
+from shardsched.model.requests.resize import InstanceChange
 
 
-def assignment_of(change: Change) -> Assignment | None:
+def assignment_of(change: InstanceChange) -> Assignment | None:
     """Return the exact CPUs, memory and devices that the instance has now, if it has any."""
     return msgspec.json.decode(change.assignment, type=Assignment) if change.assignment else None
 
 
 @contextmanager
-def without_current_claim(hosts: HostTable, change: Change) -> Iterator[None]:
+def without_current_claim(hosts: HostTable, change: InstanceChange) -> Iterator[None]:
     """Remove the instance's current usage from the table during a search. Group counts already omit the instance."""
     assignment = assignment_of(change)
     hosts.adjust_usage(change.node_id, change.current_resources, assignment, -1)
@@ -28,7 +28,7 @@ def without_current_claim(hosts: HostTable, change: Change) -> Iterator[None]:
         hosts.adjust_usage(change.node_id, change.current_resources, assignment, 1)
 
 
-def alternates_first(hosts: HostTable, change: Change, fits: Mask, ranking: Iterator[int]) -> Iterator[int]:
+def alternates_first(hosts: HostTable, change: InstanceChange, fits: Mask, ranking: Iterator[int]) -> Iterator[int]:
     """Return the ranked rows, with the instance's alternate hosts that pass the filters (`fits`) moved to the front."""
     rows = [row for host in change.alternates for row in (hosts.named([host]) & fits).nonzero()[0].tolist()]
     return chain(rows, (row for row in ranking if row not in rows))

@@ -1,4 +1,7 @@
-"""The key under which the engine caches the filters and weighers that it has prepared for a request."""
+"""The key under which the engine caches the filters and weighers that it has prepared for a request.
+
+A request's "shape" is its JSON without its id and instance names.
+"""
 
 import hashlib
 from typing import TypeVar
@@ -15,10 +18,12 @@ _MAX_KEY_BYTES = 4096
 
 def shape_key(request: Request, framework: Framework) -> bytes:
     """Return the shape, or a digest of a large one, so that thousands of cached shapes take little memory."""
-    names_instances = request.labels or request.group or request.affinity or request.anti_affinity or request.spread
+    has_labels_group_or_selectors = (
+        request.labels or request.group or request.affinity or request.anti_affinity or request.spread
+    )
     # A plugin from another package may read the names while it is prepared.
     has_external_plugins = framework.has_external_filters or framework.has_external_weighers
-    if names_instances and not (has_external_plugins or request.is_from_adapter):
+    if has_labels_group_or_selectors and not (has_external_plugins or request.is_from_adapter):
         request = _without_names(request)
     shape = request.shape
     return shape if len(shape) <= _MAX_KEY_BYTES else hashlib.blake2b(shape).digest()

@@ -150,7 +150,7 @@ def _groups_in_order(
     within = requirement.cpu_mask
     groups = [
         (group, [core for core in whole if core & within == core])
-        for group, whole in zip(state.masks.groups, state.whole_cores, strict=True)
+        for group, whole in zip(state.masks.groups, state.free_cores_by_group, strict=True)
         if group.cpus & within
     ]
     if len(groups) > 1:

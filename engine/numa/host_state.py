@@ -48,15 +48,15 @@ class HostNumaState:
         return self._vcpu_of(self.unguaranteed_cpus) - self.non_pool_vcpus if self.masks.cpus else math.inf
 
     @functools.cached_property
-    def whole_cores(self) -> list[list[int]]:
+    def free_cores_by_group(self) -> list[list[int]]:
         """For each group of interchangeable cores, the masks of the cores whose threads are all free to pin."""
         free = self.free_cpus
         return [[core for core in group.cores if core & free == core] for group in self.masks.groups]
 
     @functools.cached_property
-    def in_whole_cores(self) -> int:
+    def free_cpus_in_whole_cores(self) -> int:
         """The mask of the free CPUs whose sibling threads are all free too."""
-        return sum(map(sum, self.whole_cores))
+        return sum(map(sum, self.free_cores_by_group))
 
     @functools.cached_property
     def equivalence_key(self) -> Hashable:
@@ -64,7 +64,7 @@ class HostNumaState:
         masks, numa_usage = self.masks, self.numa_usage
         cpus = tuple(
             (len(whole), (group.cpus & self.free_cpus).bit_count(), (group.cpus & self.shared_cpus).bit_count())
-            for group, whole in zip(masks.groups, self.whole_cores, strict=True)
+            for group, whole in zip(masks.groups, self.free_cores_by_group, strict=True)
         )
         devices = tuple(sorted((device.model, device.node, self.free_devices[device.id]) for device in masks.devices))
         amounts = numa_usage.shared_demands, numa_usage.system_vcpus, numa_usage.memory, self.non_pool_vcpus
@@ -103,6 +103,7 @@ class HostNumaState:
 
     def _find_violations(self) -> Iterator[str]:
         masks, numa_usage = self.masks, self.numa_usage
+        # `pinned_layers[1]` exists only if some CPUs are pinned by two or more claims, and is the mask of those CPUs.
         if len(numa_usage.pinned_layers) > 1:
             yield f"has given the CPUs {format_mask(numa_usage.pinned_layers[1])} to more than one exclusive pool"
         if invalid := numa_usage.pinned & (masks.reserved | ~masks.cpus):
@@ -128,7 +129,10 @@ _cached_state = functools.lru_cache(maxsize=16_384)(HostNumaState)
 
 
 def numa_state_of(node: Node, usage: NodeUsage, pool_sizes: PoolSizes | None) -> HostNumaState | None:
-    """Return the node's state under the shard's `pool_sizes`, or None if it reports no topology."""
+    """Return the node's state, or None if it reports no topology.
+
+    `pool_sizes` is the shard's setting for how many CPUs of each host are for exclusive and for shared use.
+    """
     if node.topology is None:
         return None
     ratio = node.resources[VCPU].allocation_ratio if VCPU in node.resources else 1.0

@@ -113,7 +113,7 @@ def _may_span_nodes(state: HostNumaState, pool: PoolDemand) -> bool:
 
 def _cpus_free(state: HostNumaState, pool: PoolDemand, node: int) -> int:
     topology = state.masks
-    pinnable = state.in_whole_cores if pool.whole_cores else state.free_cpus
+    pinnable = state.free_cpus_in_whole_cores if pool.whole_cores else state.free_cpus
     usable = state.shared_cpus if pool.type == "shared" else pinnable
     cpu_sets = topology.caches[node] if pool.same_cache else (topology.nodes[node],)
     free = max(((cpus & usable & eligible_cpus(topology, pool)).bit_count() for cpus in cpu_sets), default=0)

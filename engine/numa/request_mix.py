@@ -167,7 +167,7 @@ class MixSnapshot:
     def _usable_cpus(self, state: HostNumaState) -> Vector:
         matches, nodes = self._matches_on(state.masks), state.masks.nodes
         free_threads = [state.pinnable_cpus_on(node, state.free_cpus) for node in nodes]
-        free_in_whole_cores = [state.pinnable_cpus_on(node, state.in_whole_cores) for node in nodes]
+        free_in_whole_cores = [state.pinnable_cpus_on(node, state.free_cpus_in_whole_cores) for node in nodes]
         usable = np.zeros(len(self._frequencies))
         for index, pool in enumerate(self._largest_pools):
             if pool is None:

@@ -42,7 +42,7 @@ def eligible_cpus(topology: HostTopologyMasks, pool: PoolDemand) -> int:
     cpus = topology.matching_cpus(pool.core_type, pool.min_mhz)
     if pool.type != "exclusive":
         return cpus
-    return topology.in_whole_cores(cpus & topology.pinnable) if pool.whole_cores else cpus & topology.pinnable
+    return topology.keep_only_whole_cores(cpus & topology.pinnable) if pool.whole_cores else cpus & topology.pinnable
 
 
 @functools.lru_cache(maxsize=4096)
@@ -105,7 +105,7 @@ class LayoutSearch:
         if pool.type == "system":
             yield from self._place_pools(nodes, device_nodes, (*placements, PoolPlacement((), ())), shared_demands)
             return
-        pinnable = state.in_whole_cores if pool.whole_cores else state.free_cpus
+        pinnable = state.free_cpus_in_whole_cores if pool.whole_cores else state.free_cpus
         usable = state.shared_cpus if pool.type == "shared" else pinnable
         for placement in self._placements_for(pool, self._original.pools[len(placements)], nodes, usable):
             self._budget.spend()
@@ -121,8 +121,8 @@ class LayoutSearch:
         """Yield each set of NUMA nodes, or of caches within them, that has enough usable CPUs for the pool."""
         topology = self._topology
         cpus = eligible_cpus(topology, pool)
-        may_span = not pool.same_cache and len(nodes) > 1
-        spans = may_span and (pool.type == "shared" or exceeds_one_node(topology, original))
+        may_span_nodes = not pool.same_cache and len(nodes) > 1
+        spans = may_span_nodes and (pool.type == "shared" or exceeds_one_node(topology, original))
         min_cpus = 1 if spans else pool.cpus // pool.spread
         masks_by_node: dict[int, list[int]] = {}
         for node in nodes:
@@ -192,7 +192,7 @@ class LayoutSearch:
                 pinned[name] = pinned.get(name, 0) | cpus
             return pinned
         pool, placement = placed_pools[0]
-        pinnable = state.in_whole_cores if pool.whole_cores else state.free_cpus
+        pinnable = state.free_cpus_in_whole_cores if pool.whole_cores else state.free_cpus
         max_counts = [(mask & pinnable).bit_count() for mask in placement.masks]
         if pool.spread > 1:
             max_counts = [min(free, math.ceil(pool.cpus / pool.spread)) for free in max_counts]

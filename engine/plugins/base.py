@@ -55,7 +55,7 @@ class Filter(Plugin):
 
     waived_by: frozenset[Waiver] = ALL_FILTER_WAIVERS
     """The filter is skipped for a request that has one of these waivers."""
-    blocks_new_only: bool = False
+    blocks_only_new_instances: bool = False
     """True if failing this filter only blocks new instances, so that existing instances may stay on the node."""
     is_count_based: ClassVar[bool] = False
     """True if free amounts and `instance_limit` fully determine the result, so that capacity can be calculated."""

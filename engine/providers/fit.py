@@ -25,7 +25,12 @@ from shardsched.engine.providers.candidates import (
     requested_amounts,
     sharing_in_tree,
 )
-from shardsched.engine.providers.search import AllocationSearch, ChosenProviders, list_parts, room_left
+from shardsched.engine.providers.search import (
+    AllocationSearch,
+    ChosenProviders,
+    concentration_of_free_amounts,
+    list_parts,
+)
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.unit_limits import allows_amount, unit_limit
 from shardsched.model.hosts.fleet import Node, NodeUsage
@@ -115,7 +120,7 @@ class ProviderFit:
                 same_supply = remaining.copy()
                 for column in columns:
                     same_supply &= column == column[row]
-                yield QueryContext(query, sharing, self._root_supply(query, row, caps_free=True)), same_supply
+                yield QueryContext(query, sharing, self._root_supply(query, row, caps_free_amounts=True)), same_supply
                 remaining &= ~same_supply
 
     def _evaluate(
@@ -167,10 +172,10 @@ class ProviderFit:
                 columns.append(np.where(limit < min(amounts), 0, np.minimum(limit, sum(amounts))))
         return columns
 
-    def _root_supply(self, query: ProviderQuery, row: int, *, caps_free: bool = False) -> RootSupply:
+    def _root_supply(self, query: ProviderQuery, row: int, *, caps_free_amounts: bool = False) -> RootSupply:
         """Return what the node's root provider can supply for the query.
 
-        With `caps_free`, each free amount is capped at what the query can take, so that more roots compare equal.
+        With `caps_free_amounts`, no amount exceeds what the query can take, so that more roots compare equal.
         """
         supply = []
         for name, amounts in requested_amounts(query).items():
@@ -181,7 +186,7 @@ class ProviderFit:
             limit = free if name in query.root_classes else min(free, resource.max_amount, sum(amounts))
             if limit >= min(amounts):
                 allowed = frozenset(filter(resource.allows, amounts))
-                supply.append((name, Supply(limit if caps_free else free, limit, allowed)))
+                supply.append((name, Supply(limit if caps_free_amounts else free, limit, allowed)))
         return tuple(supply)
 
 
@@ -226,7 +231,7 @@ def _fits(context: QueryContext, tree: TreeState) -> bool:
 
 def _fits_with_guest(context: QueryContext, state: _NodeState, guest: Guest) -> bool:
     candidates = context.candidates(state.tree)
-    return next(_choices(context, state, candidates, guest, is_exact=False), None) is not None
+    return next(_choices(context, state, candidates, guest, compares_free_amounts=False), None) is not None
 
 
 @lru_cache(maxsize=256)
@@ -240,12 +245,16 @@ def _best_choice(
 ) -> tuple[ChosenProviders, tuple[str, ...]] | None:
     """Return the best allocation, and the uuids of the sharing providers that follow the tree's own candidates."""
     candidates = context.candidates(state.tree)
-    choices = list(islice(_choices(context, state, candidates, guest, is_exact=True), _ALLOCATIONS_COMPARED))
+    choices = list(
+        islice(_choices(context, state, candidates, guest, compares_free_amounts=True), _ALLOCATIONS_COMPARED)
+    )
     # The exact search treats fewer providers as interchangeable, so it can run out of steps where the filter's search
     # did not.
-    if not (choices := choices or list(islice(_choices(context, state, candidates, guest, is_exact=False), 1))):
+    if not (
+        choices := choices or list(islice(_choices(context, state, candidates, guest, compares_free_amounts=False), 1))
+    ):
         return None
-    best = choices[0] if len(choices) == 1 else max(choices, key=partial(room_left, candidates))
+    best = choices[0] if len(choices) == 1 else max(choices, key=partial(concentration_of_free_amounts, candidates))
     return best, _sharing_uuids(candidates)
 
 
@@ -255,18 +264,18 @@ def _choices(
     candidates: Sequence[ProviderCandidate],
     guest: Guest | None,
     *,
-    is_exact: bool,
+    compares_free_amounts: bool,
 ) -> Iterator[ChosenProviders]:
     """Yield the allocations that suit the guest.
 
-    With `is_exact`, providers that have different free amounts are not interchangeable.
+    With `compares_free_amounts`, providers that have different free amounts are not interchangeable.
     """
     uuids = state.uuids + _sharing_uuids(candidates)
     pools = pools_by_provider(read_report(state.pending.report)) if guest else {}
     equivalence_keys: dict[int, Hashable] = {}
     for position, candidate in enumerate(candidates):
-        free = tuple(supply.free for supply in candidate.supply.values()) if is_exact or guest else ()
-        ancestors = candidate.ancestors - {position} if is_exact else None
+        free = tuple(supply.free for supply in candidate.supply.values()) if compares_free_amounts or guest else ()
+        ancestors = candidate.ancestors - {position} if compares_free_amounts else None
         equivalence_keys[position] = free, ancestors, pools.get(uuids[position]) if guest else None
     for choice in context.search(candidates, equivalence_keys):
         if guest is None:

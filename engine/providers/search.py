@@ -233,7 +233,7 @@ class AllocationSearch:
         return bool(positions.intersection(*(self._candidates[position].ancestors for position in positions)))
 
 
-def room_left(candidates: Sequence[ProviderCandidate], choice: ChosenProviders) -> tuple[int, int]:
+def concentration_of_free_amounts(candidates: Sequence[ProviderCandidate], choice: ChosenProviders) -> tuple[int, int]:
     """Rate an allocation by the room that it leaves for large requests, first on providers and then in subtrees.
 
     The sum of the squares of the free amounts is highest when those amounts are concentrated.

@@ -42,7 +42,7 @@ class Backtracking:
     def __init__(self, planner: GangPlanner, requests: Sequence[Request]) -> None:
         self.steps, self.is_cut_off = 0, False
         self._planner, self._requests = planner, requests
-        self._order_matters = any(has_relations(request) or request.needs_assignment for request in requests)
+        self._request_order_matters = any(has_relations(request) or request.needs_assignment for request in requests)
         self._plans: list[Plan] = []  # The plan of each instance that has a host so far.
         self._seen: set[object] = set()
 
@@ -66,9 +66,9 @@ class Backtracking:
     def _place_requests(self, waiting: Sequence[Request]) -> bool:
         if not waiting:
             return True
-        candidates = waiting if self._order_matters else waiting[:1]
-        # Requests that differ only in their ids and instance names are interchangeable, so only one of them is tried
-        # next.
+        candidates = waiting if self._request_order_matters else waiting[:1]
+        # Requests of one shape differ only in their ids and instance names. They are interchangeable, so only one of
+        # them is tried next.
         distinct = {(request.shape, len(request.instances)): request for request in candidates}.values()
         return any(
             self._place_instances(request, 0, [other for other in waiting if other is not request])

@@ -62,7 +62,7 @@ class EvictionPlanner:
         # First ask the plugins, which look at one node for one instance. Then search the whole shard for better
         # victims. That search follows the policy of the `Preemption` plugin, so it runs only if that plugin is enabled:
         # another plugin may protect some instances.
-        may_search_shard = any(isinstance(plugin, Preemption) for plugin in plugins)
+        may_search_whole_shard = any(isinstance(plugin, Preemption) for plugin in plugins)
         search = VictimSearch(trials, self._occupancy, priority)
         choice, is_cut_off = ask_plugins(self._planner, requests, priority, self._occupancy)
         # For a single instance that has enough quota and no rules on other instances, only the victims on its own node
@@ -71,15 +71,15 @@ class EvictionPlanner:
             trials.instance_count == 1 and not has_relations(requests[0]) and not trials.quota_shortfall
         )
         if only_one_node_matters and (choice or not is_cut_off):
-            return choice or (NO_VICTIMS if may_search_shard else _describe_no_choice(plugins))
+            return choice or (NO_VICTIMS if may_search_whole_shard else _describe_no_choice(plugins))
         choice = choice and trials.try_without(choice.victims)
         # If several plugins are enabled, the choice may be another plugin's, which the search must not override.
-        if may_search_shard and not (choice and len(plugins) > 1):
+        if may_search_whole_shard and not (choice and len(plugins) > 1):
             highest_victim_priority = cost_of(choice.victims)[0] if choice else math.inf
             choice = search.find(below_level=highest_victim_priority) or choice
         if choice:
             return trials.spare_each(choice)  # Drop the victims that the requests can do without.
-        if not may_search_shard:
+        if not may_search_whole_shard:
             return _describe_no_choice(plugins)
         return CUT_OFF if search.is_cut_off or trials.is_cut_off else NO_VICTIMS
 

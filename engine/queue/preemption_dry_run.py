@@ -112,17 +112,18 @@ def plan_for_reservation(
     def make_room(unplaced: UnplacedInstance) -> bool:
         # Members of the request's own group may run for a long time, so they are removed only as a last resort.
         group = unplaced.request.group
-        may_wait_for_members = group is not None and group.policy != "affinity"
+        may_wait_for_members_to_leave = group is not None and group.policy != "affinity"
         freed = free_a_node(unplaced, unplaced.request.group_key)
-        return freed or (may_wait_for_members and free_a_node(unplaced, None))
+        return freed or (may_wait_for_members_to_leave and free_a_node(unplaced, None))
 
     def free_a_node(unplaced: UnplacedInstance, spared_group: str | None) -> bool:
+        # Skip the nodes on which capacity is already set aside (nominated) for a queued request.
         candidates = unplaced.eligible_nodes & ~hosts.has_nominations
         for row in _rows_closest_to_fitting(hosts, candidates, unplaced.need)[:_MAX_NODES]:
             removed_here: list[PlacedInstance] = []
             for placed in instances_on(hosts.nodes[row].id):
-                is_spared = spared_group and placed.request.group_key == spared_group
-                if placed.instance not in dry_run.removed and not is_spared:
+                is_in_spared_group = spared_group and placed.request.group_key == spared_group
+                if placed.instance not in dry_run.removed and not is_in_spared_group:
                     removed_here.append(placed)
                     dry_run.remove([placed])
                     if unplaced.fits(row):

@@ -55,6 +55,7 @@ class VictimSearch:
         self.is_cut_off = False  # True once the search has stopped at its work limit.
         self._trials, self._occupancy, self._priority = trials, occupancy, priority
         self._hosts = trials.planner.hosts
+        # A shape is a request without its id and instance names.
         self._distinct_requests = list({request.shape: request for request in trials.requests}.values())
         # The free amounts are copied now, so the search must be created before any occupant is removed from the table.
         self._free = {
@@ -128,13 +129,13 @@ class VictimSearch:
     def _allowed_subsets(self, pool: Sequence[Occupant], others: Sequence[Occupant]) -> Iterator[Sequence[Occupant]]:
         """Yield the subsets of `pool` that the disruption budgets let leave together with `others`, smallest first."""
         for size in range(len(pool) + 1):
-            is_any_allowed = False
+            has_allowed_subset = False
             for subset in combinations(pool, size):
                 self._trials.spend(_WORK_PER_BUDGET_CHECK)
                 if self._occupancy.allows([*others, *subset]):
-                    is_any_allowed = True
+                    has_allowed_subset = True
                     yield subset
-            if not is_any_allowed:
+            if not has_allowed_subset:
                 return
 
     def _candidates(self, level: float) -> _VictimCandidates:

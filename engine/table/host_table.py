@@ -259,7 +259,7 @@ class HostTable(NodeTable):
             column.values[row] = column.read(row)
 
     def _is_within_capacity(self, row: int) -> bool:
-        return not self._usage[row].excess(self._nodes[row].resources)
+        return not self._usage[row].used_in_overfull_classes(self._nodes[row].resources)
 
     def _cached_column(self, cache: LruCache[Column], key: Key, read: Callable[[int], float]) -> Vector:
         return cache.get(key, lambda: self._usage_column(read)).view

@@ -14,6 +14,8 @@ from shardsched.model.numa.topology import PoolSizes
 
 
 def numa_states(hosts: HostTable, pool_sizes: PoolSizes | None) -> StateCache[HostNumaState | None]:
+    """Return each node's NUMA state. `pool_sizes` divides a host's CPUs between exclusive and shared use."""
+
     def key_and_state(node: Node, usage: NodeUsage) -> tuple[Hashable, HostNumaState | None]:
         state = numa_state_of(node, usage, pool_sizes)
         return (state.equivalence_key if state else None), state

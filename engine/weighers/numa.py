@@ -26,7 +26,7 @@ StateAndFree = tuple[HostNumaState | None, dict[str, int]]
 class _TopologyWeigher(Weigher):
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
-        self._pool_sizes = rules.pool_sizes
+        self._pool_sizes = rules.pool_sizes  # How many CPUs of each host are for exclusive and for shared use.
 
 
 class TopologyPreferenceWeigher(_TopologyWeigher):

@@ -65,7 +65,7 @@ def should_run_on(daemon_set: DaemonSet, node: Node, routed_shards: Collection[s
     `routed_shards` are the shards to which the set's requests are routed. A node of an isolated shard gets an instance
     only if its shard is among them.
     """
-    if isolation.is_isolated_in_ambiguous_shard(node):
+    if isolation.is_isolated_but_not_in_one_shard(node):
         return False
     if (isolated_shard := isolation.isolated_shard_of(node)) is not None and isolated_shard not in routed_shards:
         return False

@@ -110,7 +110,7 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
             self.on_children = summed(self.on_children, assignment.on_children, count)
             self.on_sharing = summed(self.on_sharing, assignment.on_sharing, count)
 
-    def excess(self, inventory: Mapping[str, Resource]) -> dict[str, int]:
+    def used_in_overfull_classes(self, inventory: Mapping[str, Resource]) -> dict[str, int]:
         """Return the total used amount of each resource class that is over capacity."""
         return {
             name: used for name, used in self.used.items() if name not in inventory or used > inventory[name].capacity
@@ -182,6 +182,14 @@ class PlacedInstance(NamedTuple):
     # The node that a moving instance occupies until its move ends. Only the query `read_after_moves` sets it.
     source_node_id: int | None = None
 
+    @property
+    def takes_capacity(self) -> bool:
+        return self.charge is not None
+
+    @property
+    def is_move_target(self) -> bool:
+        return self.growth is not None
+
 
 class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
     """The node chosen for one instance."""
@@ -190,7 +198,8 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
     instance_limit: float  # The most instances that the shard's filters allow on the node.
     alternates: tuple[Node, ...] = ()
     assignment: Assignment | None = None  # The instance's exact CPUs, memory and devices.
-    pool_sizes: PoolSizes | None = None  # The shard's pool sizes, under which `assignment` was chosen.
+    # The shard's numbers of exclusive and shared CPUs for each host, at the time when `assignment` was chosen.
+    pool_sizes: PoolSizes | None = None
     startup: StartupEstimate | None = None
     # For an instance from Nova with NUMA or PCI needs: the node's `numa_report` and `numa.guests` when the fit was
     # checked. The commit requires both to be unchanged.

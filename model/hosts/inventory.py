@@ -78,7 +78,7 @@ class Inventory(InputStruct, frozen=True):
         return bool(self.load) and self == Inventory(load=self.load)
 
 
-class Membership(InputStruct, frozen=True):
+class HostMembership(InputStruct, frozen=True):
     """The shard and aggregates that one host should be in. None keeps the current value."""
 
     shard: str | None = None

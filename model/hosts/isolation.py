@@ -32,7 +32,7 @@ def is_host_isolated(metadata: Metadata, isolated_shard_names: Collection[str]) 
     return _has_isolated_aggregate(metadata) or any(shard in isolated_shard_names for shard in _shards_named(metadata))
 
 
-def is_isolated_in_ambiguous_shard(node: Node) -> bool:
+def is_isolated_but_not_in_one_shard(node: Node) -> bool:
     """Return whether the node is isolated although its aggregates name several shards, or none."""
     shard_count = len(node.metadata.get(SHARD_KEY, ()))
     return node.is_isolated and (shard_count > 1 or (not shard_count and _has_isolated_aggregate(node.metadata)))
@@ -40,7 +40,7 @@ def is_isolated_in_ambiguous_shard(node: Node) -> bool:
 
 def isolated_shard_of(node: Node) -> str | None:
     """Return an isolated node's shard. Return None if the node is not isolated, or is not in exactly one shard."""
-    if not node.is_isolated or is_isolated_in_ambiguous_shard(node):
+    if not node.is_isolated or is_isolated_but_not_in_one_shard(node):
         return None
     return min(_shards_named(node.metadata))
 

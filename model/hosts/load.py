@@ -11,7 +11,7 @@ from shardsched.model.structs import InputStruct
 
 
 @dataclass(frozen=True)
-class LoadSettings:
+class HostLoadSettings:
     """The options of `[load]`. The default queries suit node_exporter and inovex's libvirt exporter."""
 
     max_age: float = 300.0

@@ -8,13 +8,13 @@ import math
 from collections.abc import Iterable, Mapping
 
 from shardsched.model.hosts.load import (
+    HostLoadSettings,
     HostSample,
     InstanceLoad,
     InstanceSample,
     Load,
     LoadHistory,
     LoadRecord,
-    LoadSettings,
     NodeLoad,
     SmoothedUse,
 )
@@ -31,7 +31,7 @@ def add_sample(
     node_cpus: float,
     allocations: Mapping[str, Load],
     now: float,
-    settings: LoadSettings,
+    settings: HostLoadSettings,
 ) -> LoadRecord:
     """Return the node's new record. `allocations` has the CPUs and memory allocated to each of its instances now."""
     max_cpus = _MAX_CPU_LOAD * node_cpus

@@ -30,9 +30,9 @@ class Dependencies(NamedTuple):
     """A summary of the dependencies of all of a request's constraints."""
 
     # True if the request depends on any other instance.
-    has_any: bool = False
+    depends_on_other_instances: bool = False
     # True if the request needs counts by topology domain, beyond the number of group members on each host.
-    need_domains: bool = False
+    needs_domain_counts: bool = False
     # True if counts by domain can rule a host out, rather than only lower its score.
     can_exclude_hosts: bool = False
     # True if the members of the request's group must be counted by domain.
@@ -50,8 +50,8 @@ class Dependencies(NamedTuple):
             return NO_DEPENDENCIES
         by_domain = [each for each in all_dependencies if each.needs_domains]
         return cls(
-            has_any=True,
-            need_domains=bool(by_domain),
+            depends_on_other_instances=True,
+            needs_domain_counts=bool(by_domain),
             can_exclude_hosts=any(each.is_required for each in by_domain),
             count_group_by_domain=any(each.is_group for each in by_domain),
             group_spans_shards=any(each.is_group and each.spans_shards for each in all_dependencies),

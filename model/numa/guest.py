@@ -62,7 +62,7 @@ class Guest(_FrozenStruct, frozen=True):
     devices: tuple[GuestPciRequest, ...] = ()
     networks: Networks = Networks()
     packs_cells: bool = msgspec.field(default=False, name="packs")  # True if the fullest cells are tried first.
-    applies_ratios: bool = msgspec.field(default=True, name="limited")  # True if allocation ratios apply.
+    applies_allocation_ratios: bool = msgspec.field(default=True, name="limited")
     providers: DeviceProviders = ()
 
 

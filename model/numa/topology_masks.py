@@ -66,7 +66,7 @@ class HostTopologyMasks:
     def has_memory(self, node: int) -> bool:
         return any(kilobytes for (number, _), kilobytes in self.memory.items() if number == node)
 
-    def in_whole_cores(self, cpus: int) -> int:
+    def keep_only_whole_cores(self, cpus: int) -> int:
         """Return those of `cpus` whose sibling threads are all in `cpus` too."""
         return union(core for group in self.groups if group.cpus & cpus for core in group.cores if core & cpus == core)
 

@@ -20,6 +20,7 @@ class Nominees:
     """The nominees, from every shard, whose labels, group or rules could affect another request."""
 
     def __init__(self, nominees: Iterable[Nominee] = ()) -> None:
+        # By project, and then by shape, which is a request without its id and instance names.
         self._by_project: dict[str | None, dict[bytes, list[Nominee]]] = {}
         self._instances: set[str] = set()
         for nominee in nominees:

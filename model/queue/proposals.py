@@ -91,7 +91,7 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     # The ids of the requests that found no host.
     unplaced_ids: tuple[str, ...] = ()
     # True if every unit that differs only in its ids and instance names would be refused too.
-    applies_to_shape: bool = False
+    applies_to_identical_requests: bool = msgspec.field(default=False, name="applies_to_shape")
     # These are true if asking again with `may_preempt` or `may_nominate` might help the unit.
     could_preempt: bool = False
     could_nominate: bool = False

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from shardsched.model.decision import Decision, FunnelStep, Placed, Refused, Share
+from shardsched.model.decision import Decision, FunnelStep, Placed, Refused, WeigherShare
 from shardsched.model.errors import ErrorCode
 from shardsched.model.hosts.fleet import ScoreDetails
 from shardsched.model.queue.tickets import Ticket
@@ -18,7 +18,7 @@ class RunnerUp(msgspec.Struct, frozen=True):
     score: float
 
 
-class Choice(msgspec.Struct, frozen=True):
+class HostChoice(msgspec.Struct, frozen=True):
     """Why an instance got its host."""
 
     instance: str
@@ -26,11 +26,11 @@ class Choice(msgspec.Struct, frozen=True):
     hosts: int  # The number of hosts in the shard.
     passed: int  # The number of hosts that passed the filters.
     score: float
-    shares: tuple[Share, ...]  # Each weigher's contribution to `score`.
+    shares: tuple[WeigherShare, ...]  # Each weigher's contribution to `score`.
     runners_up: tuple[RunnerUp, ...]  # The hosts ranked as alternates. Only a request's last instance has any.
 
 
-class Visit(msgspec.Struct, frozen=True):
+class ShardVisit(msgspec.Struct, frozen=True):
     """One shard's attempt to place a request."""
 
     shard: str
@@ -43,8 +43,8 @@ class Visit(msgspec.Struct, frozen=True):
     funnel: tuple[FunnelStep, ...]  # The number of hosts left after each filter.
 
 
-class Account(msgspec.Struct, frozen=True):
-    """The history record of one answer to a request. `answered_at` is in seconds since the epoch.
+class HistoryRecord(msgspec.Struct, frozen=True):
+    """One answer to a request. Its public name is `api.Account`. `answered_at` is in seconds since the epoch.
 
     `shards` lists the shards that the route allowed, in order. `visits` covers the shards that were tried.
     `choices` is empty if the request repeats an earlier one, because it gets the earlier hosts and nothing is chosen.
@@ -65,9 +65,9 @@ class Account(msgspec.Struct, frozen=True):
     route: str | None
     route_reason: str
     shards: tuple[str, ...]
-    visits: tuple[Visit, ...]
+    visits: tuple[ShardVisit, ...]
     decision: Decision | None
-    choices: tuple[Choice, ...]
+    choices: tuple[HostChoice, ...]
     operation: str = "schedule"
     ticket: Ticket | None = None
     zone: str | None = None
@@ -102,7 +102,7 @@ class HistoryFilter(NamedTuple):
 
 
 def cause_of(decision: Decision | None) -> str | None:
-    """Return `Account.cause`: the filter that removed the last hosts, or else the error's code."""
+    """Return `HistoryRecord.cause`: the filter that removed the last hosts, or else the error's code."""
     if decision is None or isinstance(decision, Placed):
         return None
     return decision.funnel[-1].step if isinstance(decision, Refused) and decision.funnel else decision.error.value

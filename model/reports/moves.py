@@ -6,7 +6,7 @@ import msgspec
 
 from shardsched.model.decision import Decision, Failed, Placed, Placement
 from shardsched.model.errors import ErrorCode
-from shardsched.model.reports.history import Account
+from shardsched.model.reports.history import HistoryRecord
 
 
 class MoveStatus(StrEnum):
@@ -47,7 +47,7 @@ class MoveRecord(msgspec.Struct, frozen=True, kw_only=True, rename={"source": "f
     # The id of the server's newest migration before this move, or 0. The move's own migration has a higher id.
     previous_migration: int = 0
 
-    def as_account(self) -> Account:
+    def as_history_record(self) -> HistoryRecord:
         """Return the move as a record for `history` to list.
 
         While the move is running, the record's operation is `move`, as for a move outside Nova mode. Afterwards it is
@@ -58,7 +58,7 @@ class MoveRecord(msgspec.Struct, frozen=True, kw_only=True, rename={"source": "f
         if has_failed:
             # ErrorCode accepts codes that it does not list. It omits these, because no scheduling call returns them.
             decision = Failed(ErrorCode(f"migration_{self.status}"), f"to {self.destination}: {self.message}")
-        return Account(
+        return HistoryRecord(
             request_id=self.request_id or "-",
             instances=(self.instance,),
             resources={},

@@ -46,7 +46,7 @@ class NodeRule(msgspec.Struct, frozen=True, omit_defaults=True):
     # True if a spread rule compares only the domains that pass this rule.
     limits_spread_domains: bool = msgspec.field(default=False, name="narrows_spread")
     # True if the rule only blocks new instances, so that a node that fails it may keep its current instances.
-    blocks_new_only: bool = msgspec.field(default=False, name="is_temporary")
+    blocks_only_new_instances: bool = msgspec.field(default=False, name="is_temporary")
 
 
 class ExternalImage(msgspec.Struct, frozen=True):

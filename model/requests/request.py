@@ -9,7 +9,7 @@ import msgspec
 
 from shardsched.model.numa.topology import CpuPool, DevicesWanted, Memory
 from shardsched.model.requests.overrides import NO_OVERRIDES, Overrides, Waiver
-from shardsched.model.requests.resize import Change
+from shardsched.model.requests.resize import InstanceChange
 from shardsched.model.selectors import RawSelector
 from shardsched.model.structs import InputStruct
 
@@ -154,7 +154,7 @@ class Request(InputStruct, frozen=True, dict=True):
     """Internal. The resources without the runtime class's overhead. Set when that overhead is added to `resources`."""
 
     overrides: Overrides = NO_OVERRIDES  # Internal. The fields that an adapter adds.
-    change: Change | None = None  # Internal. Set for a resize, move or reschedule of a placed instance.
+    change: InstanceChange | None = None  # Internal. Set for a resize, move or reschedule of a placed instance.
 
     @property
     def needs_assignment(self) -> bool:

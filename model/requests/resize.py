@@ -11,7 +11,7 @@ ConfirmOrRevert = Literal["confirm", "revert"]
 OPERATIONS: Final = ("resize", "move", "reschedule", "confirm", "revert")
 
 
-class Change(msgspec.Struct, frozen=True, omit_defaults=True):
+class InstanceChange(msgspec.Struct, frozen=True, omit_defaults=True):
     """Marks a request for one instance as a change to its existing claim. Callers and files cannot set it.
 
     The request is scheduled like a new request, but never in a batch, and the existing claim is not counted. The

@@ -47,5 +47,5 @@ def _with_flavor_fields_only(request: Request) -> Request:
         memory=request.memory,
         devices=request.devices,
         runtime_class=request.runtime_class,
-        own_resources=request.own_resources,
+        own_resources=request.own_resources,  # The amounts without the overhead of the runtime class.
     )

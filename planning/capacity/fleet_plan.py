@@ -12,15 +12,15 @@ from msgspec.structs import replace
 
 from shardsched.conf.settings import Settings
 from shardsched.model.decision import Placed
-from shardsched.model.hosts.inventory import Inventory, Membership
+from shardsched.model.hosts.inventory import HostMembership, Inventory
 from shardsched.model.providers import total_capacity
 from shardsched.model.requests.request import Request
 from shardsched.planning.capacity.host_types import HostType, distinct_host_types, type_of_each_host
 from shardsched.planning.capacity.new_hardware import predict_hardware, requested_device_tags
-from shardsched.planning.capacity.scale_up import ScaleUpPlanner, Trial, Unit
+from shardsched.planning.capacity.scale_up import ScaleUpPlanner, ScaleUpTrial, Unit
 from shardsched.planning.rebalance.consolidation import unused_hosts, vacate_hosts
 from shardsched.planning.rebalance.mover import Move, Mover, MoveRequests
-from shardsched.planning.sandbox import GENERATED_NAME, Sandbox, Snapshot
+from shardsched.planning.sandbox import GENERATED_NAME, LedgerSnapshot, Sandbox
 from shardsched.planning.simulation.results import supply_of
 
 
@@ -30,11 +30,11 @@ class PlanInput(NamedTuple):
     requests: Sequence[Request]  # Scheduled after the queued requests.
     max_emptied: int  # The most hosts that the plan may empty by moving their instances.
     host_types: Inventory | None = None  # One example host for each type. Defaults to the fleet's hosts.
-    memberships: Mapping[str, Membership] | None = None  # The aggregates that the example hosts join, by host.
+    memberships: Mapping[str, HostMembership] | None = None  # The aggregates that the example hosts join, by host.
     move_requests: MoveRequests | None = None  # Builds the request for each move that empties a host.
 
 
-class Addition(msgspec.Struct, frozen=True):
+class HostAddition(msgspec.Struct, frozen=True):
     """A recommendation to add `count` copies of the host named in `like`. `resources` is the capacity of each copy."""
 
     like: str
@@ -64,13 +64,13 @@ class FleetPlan(msgspec.Struct, frozen=True):
 
     requests: int
     waiting: int  # How many of the requests came from the queue.
-    add: list[Addition]
+    add: list[HostAddition]
     unplaced: list[Unplaced]
     empty: list[RemovableHost]  # The hosts that are empty or can be emptied.
 
 
 def plan_fleet(
-    snapshot: Snapshot, settings: Settings, plan_input: PlanInput, report_progress: Callable[[int], None]
+    snapshot: LedgerSnapshot, settings: Settings, plan_input: PlanInput, report_progress: Callable[[int], None]
 ) -> tuple[FleetPlan, Inventory]:
     """Return the plan, and an inventory of the new hosts with the aggregates that they join."""
     with snapshot.sandbox(settings) as sandbox:
@@ -102,7 +102,7 @@ def plan_fleet(
         for type_index, hosts in trial.added_hosts.items():
             example, aggregate_names, hardware = host_types[type_index]
             supply = dict(Counter(supply_of(hosts[0])) + Counter(total_capacity(hardware.children)))
-            additions.append(Addition(example.name, len(hosts), shard_of[hosts[0].name], supply, aggregate_names))
+            additions.append(HostAddition(example.name, len(hosts), shard_of[hosts[0].name], supply, aggregate_names))
         removable = list(_removable_hosts(trial, plan_input, report_progress))
         return FleetPlan(len(requests), len(waiting), additions, unplaced, removable), _inventory_of_added_hosts(trial)
 
@@ -153,7 +153,7 @@ def _host_types(
 
 
 def _removable_hosts(
-    trial: Trial, plan_input: PlanInput, report_progress: Callable[[int], None]
+    trial: ScaleUpTrial, plan_input: PlanInput, report_progress: Callable[[int], None]
 ) -> Iterator[RemovableHost]:
     mover = Mover(trial.sandbox, plan_input.move_requests)
     fleet = mover.fleet
@@ -172,7 +172,7 @@ def _removable_hosts(
         moves_before = len(mover.moves)
 
 
-def _inventory_of_added_hosts(trial: Trial) -> Inventory:
+def _inventory_of_added_hosts(trial: ScaleUpTrial) -> Inventory:
     hosts = tuple(itertools.chain(*trial.added_hosts.values()))
     names = {host.name for host in hosts}
     aggregates = trial.sandbox.ledger.dump().aggregates if hosts else ()

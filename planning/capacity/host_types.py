@@ -50,6 +50,7 @@ def distinct_host_types(
 ) -> list[HostType]:
     """Return the distinct types among the enabled hosts."""
     # A label distinguishes two types only if a request or a daemon set mentions its key.
+    # A shape is a request's JSON without its id and instance names.
     request_json = b"".join({request.shape for request in requests}) + msgspec.json.encode(fleet.daemon_sets)
     keys = {key for host in fleet.hosts for key in host.labels}
     relevant_keys = {key for key in keys if msgspec.json.encode(key)[1:-1] in request_json}

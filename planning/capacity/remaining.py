@@ -19,7 +19,7 @@ from shardsched.router.routing.routed_request import combine_refusals
 MAX_PLACED: Final = 200_000
 
 
-class Capacity(msgspec.Struct, frozen=True):
+class RemainingCapacity(msgspec.Struct, frozen=True):
     """How many more copies of one request fit in the fleet, and what stops further copies."""
 
     instance: str  # The name of the request's first instance, which identifies the request in the report.
@@ -36,7 +36,7 @@ class Capacity(msgspec.Struct, frozen=True):
 
 def count_capacities(
     sandbox: Sandbox, requests: Sequence[Request], report_progress: Callable[[int], None]
-) -> Iterator[Capacity]:
+) -> Iterator[RemainingCapacity]:
     """Count how many copies of each request fit, as if it were the only one. `report_progress` follows each count."""
     scheduler = DryRunScheduler(sandbox)
     for request in requests:
@@ -49,13 +49,13 @@ def count_capacities(
         report_progress(1)
 
 
-def _count(scheduler: DryRunScheduler, sandbox: Sandbox, template: Request) -> Capacity:
+def _count(scheduler: DryRunScheduler, sandbox: Sandbox, template: Request) -> RemainingCapacity:
     instances_per_copy, by_shard = len(template.instances), Counter[str]()
 
-    def result(stopped: dict[str, int], message: str) -> Capacity:
+    def result(stopped: dict[str, int], message: str) -> RemainingCapacity:
         fits, message = by_shard.total(), GENERATED_NAME.sub("one more instance", message)
         limited_by = next(iter(stopped), None)
-        return Capacity(
+        return RemainingCapacity(
             template.instances[0], fits, fits * instances_per_copy, dict(+by_shard), limited_by, stopped, message
         )
 

@@ -14,7 +14,7 @@ from typing import Final, NamedTuple
 
 from shardsched.model.decision import Decision, Placed, Refused
 from shardsched.model.errors import ErrorCode
-from shardsched.model.hosts.inventory import Host, Inventory, Membership
+from shardsched.model.hosts.inventory import Host, HostMembership, Inventory
 from shardsched.model.requests.request import Request
 from shardsched.planning.capacity.host_bounds import HostBounds
 from shardsched.planning.capacity.host_types import HostType
@@ -30,7 +30,7 @@ Counts = Counter[int]
 _MAX_ROUNDS: Final = 16
 
 
-class Trial(NamedTuple):
+class ScaleUpTrial(NamedTuple):
     """The result of scheduling all requests in a sandbox (a private copy of the fleet) with extra hosts."""
 
     sandbox: Sandbox
@@ -77,11 +77,11 @@ class ScaleUpPlanner:
         return +counts  # The unary plus drops the types whose count is 0.
 
     @contextmanager
-    def trial(self, counts: Counts) -> Iterator[Trial]:
+    def trial(self, counts: Counts) -> Iterator[ScaleUpTrial]:
         """Add these hosts to a fresh copy of the fleet, and schedule all units there."""
         with self.open_sandbox() as sandbox:
             added = self._add_hosts(sandbox, counts, self.existing_names)
-            yield Trial(sandbox, added, sandbox.schedule_all(self.units))
+            yield ScaleUpTrial(sandbox, added, sandbox.schedule_all(self.units))
         self.report_progress(1)
 
     def _minimum_count(self, counts: Counts, type_index: int, unplaced: set[int]) -> int:
@@ -107,7 +107,7 @@ class ScaleUpPlanner:
             added = [host.name for host in self._add_hosts(sandbox, counts, self.existing_names)[type_index]]
             return int(min(HostBounds(sandbox, added, len(added)).fewest_copies(requests), len(added)))
 
-    def _hosts_for_refused(self, trial: Trial) -> Counts:
+    def _hosts_for_refused(self, trial: ScaleUpTrial) -> Counts:
         """Greedily add hosts to the trial's sandbox until the refused units fit or no type helps.
 
         Return those hosts.
@@ -152,6 +152,7 @@ class ScaleUpPlanner:
             names = [host.name for hosts in added.values() for host in hosts]
             placed = _placed_decisions(sandbox.schedule_what_fits(units))
             if not placed and hosts_per_type == 1 and largest_unit > 1:
+                # A shape is a request without its id and instance names.
                 distinct_units = {
                     tuple((member.shape, len(member.instances)) for member in unit): unit for unit in units
                 }
@@ -170,11 +171,11 @@ class ScaleUpPlanner:
     def _add_hosts(self, sandbox: Sandbox, counts: Counts, taken_names: Collection[str]) -> dict[int, list[Host]]:
         """Add new hosts to the sandbox, and return them by the index of their type."""
         added: dict[int, list[Host]] = {}
-        memberships: dict[str, Membership] = {}
+        memberships: dict[str, HostMembership] = {}
         for type_index in sorted(+counts):
             host_type = self.host_types[type_index]
             added[type_index] = list(itertools.islice(host_type.copies(taken_names), counts[type_index]))
-            memberships |= {host.name: Membership(aggregates=host_type.aggregates) for host in added[type_index]}
+            memberships |= {host.name: HostMembership(aggregates=host_type.aggregates) for host in added[type_index]}
         if added:
             sandbox.ledger.report(Inventory(tuple(itertools.chain(*added.values()))), memberships)
             for type_index, hosts in added.items():

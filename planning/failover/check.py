@@ -161,12 +161,13 @@ def _is_bound_to_host(request: Request) -> bool:
 
 
 def _depends_on_others(running: RunningInstance) -> bool:
-    return isinstance(running.request, Request) and dependencies_of(running.request).has_any
+    return isinstance(running.request, Request) and dependencies_of(running.request).depends_on_other_instances
 
 
 def _cause_of(refusals: Sequence[NoFit]) -> _StrandingCause:
     """Return why the shards refused. `limited_by` is the last filter step of the first shard with enabled hosts."""
     no_host_steps = ("shard", ComputeFilter.name)  # A shard with no enabled host refuses at one of these.
+    # The last step of a funnel (the host count after each filter) is the one that removed the last hosts.
     if refusals_with_hosts := [no_fit for no_fit in refusals if no_fit.funnel[-1].step not in no_host_steps]:
         reasons = (f"in the shard {refusal.shard}, {refusal.reason}" for refusal in refusals_with_hosts)
         return _StrandingCause(refusals_with_hosts[0].funnel[-1].step, "; ".join(reasons))

@@ -43,6 +43,7 @@ class FittingNodeCounter:
         self._scheduler = scheduler
         self.max_nodes_per_host = max(map(len, scheduler.nodes_of.values()), default=1)
         self._by_request: dict[tuple[int, str], FittingNodes] = {}
+        # A shape is a request without its id and instance names.
         self._by_shape: dict[tuple[bytes, str | None, tuple[str, ...]], FittingNodes] = {}
 
     def fitting_nodes(self, running: RunningInstance) -> FittingNodes:

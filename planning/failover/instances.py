@@ -27,7 +27,7 @@ class RunningInstance(NamedTuple):
 
 def running_instances(placed_instances: Iterable[PlacedInstance]) -> list[RunningInstance]:
     """Convert the placed instances. A request's `host` is dropped, because it applies only to the first placement."""
-    requests: dict[bytes, Request] = {}
+    requests: dict[bytes, Request] = {}  # By shape, which is a request without its id and instance names.
     running = []
     for placed in placed_instances:
         request = replace(placed.request, host=None, gang=None, lease=None)

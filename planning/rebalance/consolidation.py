@@ -69,8 +69,8 @@ def _try_to_empty(mover: Mover, finder: DestinationFinder, host: str, choices: S
         return False
     dependents = fleet.dependents_of(fleet.instances_on[host])
     conflicts_before = fleet.find_conflicts(dependents)
-    have_moved = all(_move_within_shard(mover, finder, placed, choices) for placed in leaving)
-    if not (have_moved and fleet.find_conflicts(dependents).keys() <= conflicts_before.keys()):
+    have_all_moved = all(_move_within_shard(mover, finder, placed, choices) for placed in leaving)
+    if not (have_all_moved and fleet.find_conflicts(dependents).keys() <= conflicts_before.keys()):
         mover.undo_after(moves_before)
     return len(mover.moves) > moves_before
 

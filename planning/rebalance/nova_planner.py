@@ -18,7 +18,7 @@ from shardsched.conf.settings import Settings
 from shardsched.constraints.registry import dependencies_of
 from shardsched.planning.rebalance.cool_down import CoolDown, PastMove, past_moves
 from shardsched.planning.rebalance.mover import Move, Mover
-from shardsched.planning.rebalance.planner import RebalanceOptions, RebalancePlan, Stuck, rebalance
+from shardsched.planning.rebalance.planner import RebalanceOptions, RebalancePlan, StuckInstance, rebalance
 from shardsched.planning.sandbox import snapshot_of
 
 
@@ -72,7 +72,7 @@ class NovaPlanner:
         )
         return [*past_moves(recent.records, recent.read_at, {}), *migrations]
 
-    def _correct_non_servers(self, stuck: Sequence[Stuck], servers: MovableServers) -> list[Stuck]:
+    def _correct_non_servers(self, stuck: Sequence[StuckInstance], servers: MovableServers) -> list[StuckInstance]:
         """Correct the entries of `stuck` that are Placement consumers other than servers.
 
         The planner mistakes such consumers for instances.
@@ -82,7 +82,7 @@ class NovaPlanner:
         migrations = migrations_with_uuids(self._databases, unknown)
         found_servers, cell_errors = with_uuids(self._databases, unknown)
         unknown -= {server.uuid for server in found_servers if not server.is_deleted}
-        rows: dict[tuple[str, str], Stuck] = {}
+        rows: dict[tuple[str, str], StuckInstance] = {}
         for row in stuck:
             # A migration holds its server's allocation on the source host until just after it has ended.
             if (migration := migrations.get(row.instance)) and migration.status in ENDED_STATUSES:

@@ -12,7 +12,7 @@ from shardsched.db.inventory import updates
 from shardsched.db.sql.database import chunks
 from shardsched.model.hosts.daemon_sets import INSTANCE_PREFIX
 from shardsched.model.hosts.fleet import Node, PlacedInstance
-from shardsched.model.hosts.load import LoadRecord, LoadSettings
+from shardsched.model.hosts.load import HostLoadSettings, LoadRecord
 from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.relations import InstanceRelations
 from shardsched.planning.request_simplifier import RequestSimplifier
@@ -31,7 +31,7 @@ class MeasuredFleet(NamedTuple):
 
     records: Mapping[int, LoadRecord]  # By node id. They include the stale ones.
     now: float
-    settings: LoadSettings
+    settings: HostLoadSettings
 
 
 class PlannedFleet:

@@ -30,7 +30,7 @@ class RebalanceOptions(NamedTuple):
     drain_only: bool = False  # If true, the plan has only the moves off the hosts in `drain`.
 
 
-class Stuck(msgspec.Struct, frozen=True):
+class StuckInstance(msgspec.Struct, frozen=True):
     """An instance that cannot move. `reason` and `detail` say why it should, and `obstacle` says why it cannot."""
 
     instance: str
@@ -42,7 +42,7 @@ class Stuck(msgspec.Struct, frozen=True):
 
 class RebalancePlan(NamedTuple):
     moves: list[Move]
-    stuck: list[Stuck]
+    stuck: list[StuckInstance]
     emptied: list[str]  # The hosts that packing frees.
     reached_limit: bool  # True if the plan has `max_moves` moves.
     # The drained hosts that must be disabled before the moves start, or topology spread rules would still count them.
@@ -84,7 +84,7 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
 
 def _move_misplaced(
     mover: Mover, draining: Sequence[str], options: RebalanceOptions, report_progress: Callable[[int], None]
-) -> list[Stuck]:
+) -> list[StuckInstance]:
     """Move the instances off the `draining` hosts, and then those whose host or shard no longer suits them."""
     fleet = mover.fleet
     leaving = [(host, instance) for host in draining for instance in sorted(fleet.instances_on[host])]
@@ -107,7 +107,7 @@ def _move_misplaced(
         is_in_wrong_shard = instance in misplaced and misplaced[instance].rule == "shard"
         move = _move_to_routed_shard if is_in_wrong_shard else _move_anywhere
         if obstacle := options.must_stay.get(instance) or move(mover, instance, cause):
-            stuck.append(Stuck(instance, fleet.host_of(instance), *cause, obstacle))
+            stuck.append(StuckInstance(instance, fleet.host_of(instance), *cause, obstacle))
         report_progress(1)
     return stuck
 
@@ -128,7 +128,7 @@ def _move_to_routed_shard(mover: Mover, instance: str, cause: MoveCause) -> str 
 
 def _repair_conflicts(
     mover: Mover, skipped: Collection[str], options: RebalanceOptions, report_progress: Callable[[int], None]
-) -> list[Stuck]:
+) -> list[StuckInstance]:
     """Move the instances that violate a rule between instances, such as affinity. A move may end several violations."""
     violating = mover.fleet.find_conflicts(mover.fleet.relations.related())
     stuck = []
@@ -136,16 +136,18 @@ def _repair_conflicts(
         if instance in violating and instance not in skipped and len(mover.moves) < options.max_moves:
             cause = violating[instance]
             if obstacle := options.must_stay.get(instance) or _repair(mover, instance, violating):
-                stuck.append(Stuck(instance, mover.fleet.host_of(instance), *cause, obstacle))
+                stuck.append(StuckInstance(instance, mover.fleet.host_of(instance), *cause, obstacle))
             report_progress(1)
     return [entry for entry in stuck if entry.instance in violating]
 
 
-def _unconfirmed_moves(fleet: PlannedFleet, hosts: Collection[str]) -> list[Stuck]:
+def _unconfirmed_moves(fleet: PlannedFleet, hosts: Collection[str]) -> list[StuckInstance]:
     """Return the instances that are moving off the hosts. A host is not empty until those moves are confirmed."""
     sources = ((name, fleet.nodes.get(placed.source_node_id or 0)) for name, placed in fleet.instances.items())
     return [
-        Stuck(name, node.host, "drain", f"is on {node.host}, which is to be drained", "its move is not yet confirmed")
+        StuckInstance(
+            name, node.host, "drain", f"is on {node.host}, which is to be drained", "its move is not yet confirmed"
+        )
         for name, node in sources
         if node and node.host in hosts and node.host != fleet.host_of(name)
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
-from shardsched.planning.simulation.results import DurationSummary, Figures, ShardResults, SimulationResult
+from shardsched.planning.simulation.results import DurationSummary, ShardResults, SimulationFigures, SimulationResult
 
 _CAUSES_SHOWN: Final = 5
 _NO_VALUE: Final = "-"
@@ -40,7 +40,7 @@ def format_bytes(amount: float) -> str:
     return f"{amount:g} B"
 
 
-def _rows(runs: Sequence[Figures]) -> Iterator[tuple[str, list[str]]]:
+def _rows(runs: Sequence[SimulationFigures]) -> Iterator[tuple[str, list[str]]]:
     yield "Hosts", [f"{run.hosts:,}" for run in runs]
     yield "Requests", [f"{run.requests:,}" for run in runs]
     yield "Accepted", [format_percent(run.acceptance) for run in runs]

@@ -32,7 +32,7 @@ class LayerStore:
     unpacking_until: float = 0.0
 
 
-class Network:
+class RegistryNetwork:
     """The links between the registry and the hosts, with the pulls that are in progress on them."""
 
     def __init__(self, registry_bytes_per_second: float) -> None:

@@ -45,7 +45,7 @@ class DurationSummary(msgspec.Struct, frozen=True):
     longest: float
 
 
-class Figures(msgspec.Struct, frozen=True):
+class SimulationFigures(msgspec.Struct, frozen=True):
     """The summary of a simulation. The start-up figures cover only the instances whose image is known."""
 
     hosts: int
@@ -93,10 +93,10 @@ class ShardResults:
         """The resource classes that were in use at some time."""
         return sorted({name for sample in self.samples for name in +sample.used})
 
-    def figures(self) -> Figures:
+    def figures(self) -> SimulationFigures:
         placed = len(self.waits)
         requests = placed + self.refused_by.total()
-        return Figures(
+        return SimulationFigures(
             hosts=self.hosts,
             requests=requests,
             placed=placed,

@@ -19,7 +19,7 @@ from shardsched.model.decision import Decision, Placed, Refused
 from shardsched.model.hosts.inventory import DEFAULT_SHARD
 from shardsched.model.requests.request import Request
 from shardsched.planning.sandbox import Sandbox
-from shardsched.planning.simulation.image_pulls import Network
+from shardsched.planning.simulation.image_pulls import RegistryNetwork
 from shardsched.planning.simulation.results import ShardResults, SimulationResult, UsageSampler
 from shardsched.planning.simulation.startup_times import StartupSimulator
 from shardsched.planning.simulation.trace import Arrival, Departure, Trace
@@ -62,7 +62,7 @@ class Simulation:
         self._samplers = {shard: UsageSampler(state.hosts, sizes) for shard, state in shards.items()}
         host_counts = {shard: len({node.host for node in state.hosts.nodes}) for shard, state in shards.items()}
         self._results = {shard: ShardResults(count) for shard, count in host_counts.items()}
-        self._network = Network(options.registry_mbps * BYTES_PER_MEGABIT)
+        self._network = RegistryNetwork(options.registry_mbps * BYTES_PER_MEGABIT)
         self._startups = StartupSimulator(shards, self._network, options.seed)
         # A heap of (end time, placement number, instance name). The number is needed because names can be reused.
         self._end_times: list[tuple[float, int, str]] = []
@@ -242,7 +242,7 @@ class Simulation:
 
 
 def _refusal_cause(refusal: Refused) -> str:
-    """Return the name of the filter step that removed the last hosts."""
+    """Return the name of the filter step that removed the last hosts. The funnel lists the steps in order."""
     return refusal.funnel[-1].step if len(refusal.funnel) > 1 else "no hosts"
 
 

@@ -9,7 +9,7 @@ from shardsched.engine.table.startup_time import BYTES_PER_MEGABIT, BYTES_PER_ME
 from shardsched.model.hosts.fleet import Node
 from shardsched.model.hosts.images import BANDWIDTH, BASE_SECONDS, BASE_SPREAD, PULL_SPREAD, UNPACK_RATE
 from shardsched.model.requests.request import Request
-from shardsched.planning.simulation.image_pulls import LayerStore, Network
+from shardsched.planning.simulation.image_pulls import LayerStore, RegistryNetwork
 from shardsched.shards.state import ShardState
 
 
@@ -30,7 +30,7 @@ class StartupSimulator:
     placement adds its images to the table as soon as their pulls begin.
     """
 
-    def __init__(self, shards: dict[str, ShardState], network: Network, seed: int) -> None:
+    def __init__(self, shards: dict[str, ShardState], network: RegistryNetwork, seed: int) -> None:
         self._network, self._seed = network, seed
         self._initial_state = {
             node.host: (state, node, tuple(state.hosts.images.on_node(node)))
@@ -51,7 +51,8 @@ class StartupSimulator:
         missing = {digest: size for digest, size in layers.items() if digest not in host.store.layers}
         if missing_bytes := sum(missing.values()):
             download_seconds = missing_bytes / host.store.bytes_per_second
-            # The random factor scales the whole pull, but only the unpacking time varies: `Network` times the download.
+            # The random factor scales the whole pull, but only the unpacking time varies here, because
+            # `RegistryNetwork` times the download.
             pull_seconds = pull_factor * (download_seconds + missing_bytes / host.unpack_rate)
             self._network.start_pull(host.store, missing, max(0, pull_seconds - download_seconds))
         pulls = {pull for digest in layers if (pull := host.store.layers.get(digest))}

@@ -9,7 +9,7 @@ from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.db.inventory.loads import LoadStore
 from shardsched.model import limits
 from shardsched.model.errors import quoted
-from shardsched.model.hosts.load import HostSample, InstanceSample, LoadSettings
+from shardsched.model.hosts.load import HostLoadSettings, HostSample, InstanceSample
 from shardsched.router.load import prometheus
 from shardsched.router.load.host_names import match_hosts
 from shardsched.router.load.prometheus import QueryFailed
@@ -22,7 +22,7 @@ _SETTINGS_CHECK_SECONDS: Final = 0.25
 class LoadCollector:
     """Polls Prometheus. Every router does so, and skips the hosts whose samples another router has just stored."""
 
-    def __init__(self, loads: LoadStore, settings: Callable[[], LoadSettings]) -> None:
+    def __init__(self, loads: LoadStore, settings: Callable[[], HostLoadSettings]) -> None:
         self._loads, self._settings = loads, settings
         self._last_poll_at = -math.inf
         self._tasks = PeriodicTasks()
@@ -39,7 +39,7 @@ class LoadCollector:
             collect(self._loads, settings)
 
 
-def collect(loads: LoadStore, settings: LoadSettings) -> None:
+def collect(loads: LoadStore, settings: HostLoadSettings) -> None:
     """Store a sample of each host. Raises QueryFailed.
 
     If only a query for instances fails, the hosts' samples are stored before the error is raised.
@@ -68,7 +68,7 @@ def collect(loads: LoadStore, settings: LoadSettings) -> None:
         loads.store_samples(samples, settings)
 
 
-def _query(settings: LoadSettings, option: str, label: str, unit: int = 1) -> dict[str, float]:
+def _query(settings: HostLoadSettings, option: str, label: str, unit: int = 1) -> dict[str, float]:
     """Run the query that `option` of `[load]` holds. Return its numbers divided by `unit`, keyed by `label`."""
     assert settings.prometheus_url
     if not (expression := getattr(settings, option)):

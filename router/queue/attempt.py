@@ -1,6 +1,7 @@
 """One attempt to place a batch of queue entries on the hosts that workers propose.
 
-Each entry gets its claims, or is refused, or nominates capacity (has capacity set aside while the entry waits).
+Each entry gets its claims, or is refused, or nominates capacity (has capacity set aside while the entry waits). A claim
+is "provisional" until the permit and bind plugins have accepted it.
 """
 
 import secrets
@@ -248,7 +249,7 @@ class Attempt:
         for shard, proposal in proposals.items():
             if proposal.refusal:
                 entry.current_attempt.record_refusal(shard, proposal)
-        self._result.refused[entry] = entry.current_attempt.to_failure()._replace(applies_to_shape=False)
+        self._result.refused[entry] = entry.current_attempt.to_failure()._replace(applies_to_identical_requests=False)
         self._result.changed_nominations = True
         return True
 
@@ -273,7 +274,7 @@ class Attempt:
         for entry, failure in result.refused.items():
             # An entry that lacks quota loses its nominations, unless its victims may still free the quota.
             rights = self._rights[entry]
-            lacks_quota = failure.requeue_on is RequeueOn.RELEASE
+            lacks_quota = failure.requeue_on is RequeueOn.RELEASE  # Only a lack of quota waits for any release.
             victims_may_free_quota = rights.awaits_victims and failure.could_preempt
             if lacks_quota and rights.own_nominations and not victims_may_free_quota:
                 self._release_nominations(entry)

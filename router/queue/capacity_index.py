@@ -44,14 +44,14 @@ class CapacityIndex:
     def includes(self, entry: QueueEntry) -> bool:
         return entry in self._positions
 
-    def add(self, entry: QueueEntry, failure: AttemptFailure, *, follows_identical: bool) -> None:
+    def add(self, entry: QueueEntry, failure: AttemptFailure, *, waits_for_older_identical: bool) -> None:
         """Add an entry that was refused for lack of capacity.
 
-        `follows_identical` is True if every older entry with identical requests must be placed before this one.
+        `waits_for_older_identical` is True if every older entry with identical requests must be placed before this one.
         """
         lack, amount = _scarcest(entry, failure) if failure.requeue_on is RequeueOn.FREE_CAPACITY else (None, 0)
-        key: Hashable = entry.shapes if follows_identical else entry.number
-        if follows_identical and failure.applies_to_any_labels:
+        key: Hashable = entry.shapes if waits_for_older_identical else entry.number
+        if waits_for_older_identical and failure.applies_to_any_labels:
             key = entry.shared_list_key = shared_list_key(entry, failure)
             self._shared.setdefault(key, {}).setdefault(entry.shapes, set()).add(entry)
         self._positions[entry] = failure.shards, lack, key
@@ -139,6 +139,7 @@ def _scarcest(entry: QueueEntry, failure: AttemptFailure) -> tuple[str, int]:
     For a gang the class is "", which stands for every class.
     """
     request, *others = entry.waiter.requests
+    # The last step of the funnel (the host count after each filter) removed the last hosts.
     funnel = failure.decision.funnel if isinstance(failure.decision, Refused) else ()
     name = funnel[-1].step if funnel and not others else ""
     return (name, request.resources[name]) if name in request.resources else ("", 0)

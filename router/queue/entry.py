@@ -22,7 +22,7 @@ class AttemptFailure(NamedTuple):
     decision: Refused | Failed
     requeue_on: RequeueOn
     shards: frozenset[str] = frozenset()
-    applies_to_shape: bool = False  # True if entries with identical requests would fail too.
+    applies_to_identical_requests: bool = False  # True if entries with identical requests would fail too.
     could_nominate_in: frozenset[str] = frozenset()  # The shards in which setting capacity aside might help.
     used_no_worker: bool = False  # True if the attempt took no worker's time.
     could_preempt: bool = False  # True if a shard that was asked has preemption, and victims there might help.
@@ -92,7 +92,7 @@ class AttemptProgress:
             combine_refusals(refusals),
             max(proposal.requeue_on for proposal in proposals.values()),
             frozenset(proposals),
-            all(proposal.applies_to_shape for proposal in proposals.values()),
+            all(proposal.applies_to_identical_requests for proposal in proposals.values()),
             frozenset(shard for shard, proposal in proposals.items() if proposal.could_nominate),
             all(refusal.error is ErrorCode.SHARD_UNAVAILABLE for refusal in refusals),
             any(proposal.could_preempt for proposal in proposals.values()),

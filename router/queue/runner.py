@@ -1,6 +1,7 @@
 """The queue's main loop: poll the ledger (the database), start attempts to place entries, and apply their results.
 
-An entry is one queued request, or a gang of requests that are placed together.
+An entry is one queued request, or a gang of requests that are placed together. A nomination is capacity that is set
+aside for an entry that does not fit yet.
 """
 
 import functools
@@ -222,9 +223,9 @@ class QueueRunner:
         attempt = Attempt(rights, representatives, self._ledger, client, self._settings, now)
         unfinished = set(batch.entries)
 
-        def report(result: AttemptResult, *, is_last: bool = False) -> None:
+        def report(result: AttemptResult, *, is_last_result: bool = False) -> None:
             unfinished.difference_update(result.entries)
-            self._events.put(functools.partial(self._apply_result, batch, result, is_last=is_last))
+            self._events.put(functools.partial(self._apply_result, batch, result, is_last_result=is_last_result))
 
         def run() -> None:
             try:
@@ -235,7 +236,7 @@ class QueueRunner:
                 failure = Failed.of(error if isinstance(error, SchedulerError) else SchedulerError(str(error)))
                 failures = dict.fromkeys(unfinished, AttemptFailure(failure, RequeueOn.BACKOFF, used_no_worker=True))
                 result = AttemptResult(list(unfinished), refused=failures, has_crashed=True)
-            report(result, is_last=True)
+            report(result, is_last_result=True)
 
         self._queue.start_attempt(batch.entries)
         self._busy |= dict.fromkeys(batch.shards, (batch, now))
@@ -263,9 +264,9 @@ class QueueRunner:
         seconds = max(now - entry.arrived_at, settings.preemption_hold) if may_nominate else 0.0
         return NominationRights(tuple(sorted(usable_nominations)), nominations, seconds, victims_have_left)
 
-    def _apply_result(self, batch: AttemptBatch, result: AttemptResult, *, is_last: bool) -> None:
+    def _apply_result(self, batch: AttemptBatch, result: AttemptResult, *, is_last_result: bool) -> None:
         scheduling_queue, now = self._queue, self._now()
-        if is_last:
+        if is_last_result:
             self._running_attempts -= 1
         self._busy = {shard: use for shard, use in self._busy.items() if use[0] is not batch}
         self._watcher.skip_log_entries(result.own_log_entries)
@@ -302,6 +303,7 @@ def _waits_only_for_backoff(entry: QueueEntry) -> bool:
 
 def _over_quota(entry: QueueEntry, excess: str) -> AttemptFailure:
     refusal = quota_refusal(min(entry.current_attempt.shards), 0, excess)
-    # The entry is also retried if the settings of these shards change, because that may turn preemption on.
+    # The entry is retried when any instance is released. It is also retried if the settings of these shards change,
+    # because that may turn preemption on.
     shards = entry.backoff.shards_without_preemption
     return AttemptFailure(replace(refusal, funnel=()), RequeueOn.RELEASE, shards, used_no_worker=True)

@@ -32,6 +32,7 @@ class SchedulingQueue:
         self.preemptors_without_victims: set[QueueEntry] = set()
         self._by_ticket: dict[int, QueueEntry] = {}
         self._unschedulable: dict[int, QueueEntry] = {}
+        # An entry that is over quota waits for RELEASE, which is the release of any instance in any shard.
         self._by_event: dict[RequeueOn, dict[int, QueueEntry]] = {RequeueOn.RELEASE: {}, RequeueOn.ANY_CHANGE: {}}
         self._short_of_capacity = CapacityIndex()
         self._rate_limited_until = 0.0
@@ -114,7 +115,7 @@ class SchedulingQueue:
         by_shape: dict[object, tuple[QueueEntry, AttemptFailure, list[ClusterEvents]]] = {}
         for entry, failure in refused.items():
             missed_events = entry.backoff.missed_events
-            applies_to_identical = failure.applies_to_shape and not self._uses_nominations(entry)
+            applies_to_identical = failure.applies_to_identical_requests and not self._uses_nominations(entry)
             earlier_identical = by_shape.get(entry.shapes) if applies_to_identical else None
             retry_at = earlier_identical[0].backoff.retry_at if earlier_identical else None
             self._record_failure(entry, failure, now, missed_events, retry_at)
@@ -218,7 +219,7 @@ class SchedulingQueue:
         return entry.may_nominate or bool(self.nominations_of(entry))
 
     def _apply_events(self, events: ClusterEvents) -> None:
-        if not events.any_change:
+        if not events.has_any_change:
             return
         for entry in self._entries_being_attempted():
             entry.backoff.missed_events.append(events)
@@ -237,7 +238,7 @@ class SchedulingQueue:
         """Make the entry wait for the event that it needs. Its backoff ends at `due`, which is calculated if None."""
         backoff, settings, nominated = entry.backoff, self.settings, self.nominations_of(entry)
         backoff.failure_count += 1
-        if failure.requeue_on is not RequeueOn.RELEASE:  # RELEASE means that the entry is over quota.
+        if failure.requeue_on is not RequeueOn.RELEASE:  # The entry is not over quota.
             self._release_reserved_quota(entry)
         elif not failure.could_preempt:
             backoff.shards_without_preemption = failure.shards
@@ -254,15 +255,15 @@ class SchedulingQueue:
         if entry.may_nominate:
             entry.may_nominate, entry.waiting_since = False, now
         backoff.retry_at, backoff.missed_events, entry.progress = due, [], None
-        # If the entry tried different shards this time, its refusal does not apply to the entries with other labels
-        # that were waiting for its outcome.
+        # Entries that differ only in their labels share one list in `CapacityIndex`, and wait for the outcome of the
+        # first. If this entry tried different shards this time, its refusal does not apply to the others.
         if failure.applies_to_any_labels and entry.shared_list_key != shared_list_key(entry, failure):
             self.wake_other_labels(entry)
         self._add_to_indexes(entry, failure, now)
         for events in missed:
             if _shards_changed(entry, events):
                 self._wake(entry, forget_failure=True)
-            elif _is_helped(entry, failure, events):
+            elif _could_events_help(entry, failure, events):
                 self._wake(entry)
 
     def _add_to_indexes(self, entry: QueueEntry, failure: AttemptFailure, now: float) -> None:
@@ -272,10 +273,15 @@ class SchedulingQueue:
             return
         del self.active[entry.number]
         backoff.indexes = [self._unschedulable]
-        lacks_capacity_but_may_preempt = failure.requeue_on is RequeueOn.ANY_CHANGE and failure.applies_to_shape
-        if failure.requeue_on is RequeueOn.FREE_CAPACITY or lacks_capacity_but_may_preempt:
-            follows_identical = self.settings.order in _OLDEST_FIRST_PLUGINS and not self._uses_nominations(entry)
-            self._short_of_capacity.add(entry, failure, follows_identical=follows_identical)
+        # An entry that lacks capacity waits for FREE_CAPACITY, or for ANY_CHANGE if it could preempt. No other failure
+        # that waits for ANY_CHANGE applies to identical requests.
+        if failure.requeue_on is RequeueOn.FREE_CAPACITY or (
+            failure.requeue_on is RequeueOn.ANY_CHANGE and failure.applies_to_identical_requests
+        ):
+            waits_for_older_identical = self.settings.order in _OLDEST_FIRST_PLUGINS and not self._uses_nominations(
+                entry
+            )
+            self._short_of_capacity.add(entry, failure, waits_for_older_identical=waits_for_older_identical)
         elif failure.requeue_on is not RequeueOn.HOST_CHANGE:
             backoff.indexes.append(self._by_event[failure.requeue_on])
         for index in backoff.indexes:
@@ -313,7 +319,7 @@ def _shards_changed(entry: QueueEntry, events: ClusterEvents) -> bool:
     return not events.changed_shards.isdisjoint(failure.shards) or any(each.host for each in entry.waiter.requests)
 
 
-def _is_helped(entry: QueueEntry, failure: AttemptFailure, events: ClusterEvents) -> bool:
+def _could_events_help(entry: QueueEntry, failure: AttemptFailure, events: ClusterEvents) -> bool:
     if failure.requeue_on is RequeueOn.FREE_CAPACITY:
         return any(might_fit(entry, largest_amounts(events.freed.get(shard, ())), 0) for shard in failure.shards)
     return bool(events.freed) if failure.requeue_on is RequeueOn.RELEASE else failure.requeue_on is RequeueOn.ANY_CHANGE

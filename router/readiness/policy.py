@@ -30,8 +30,8 @@ def choose_state(
     serious = [problem for problem in problems if problem.fails_at_once or is_overdue]
     # A router starts taking calls if it has no problems. It also starts if each problem is serious but affects only
     # some requests, because one broken shard must not keep the others from being served.
-    may_start = all(problem.is_partial and problem in serious for problem in problems)
-    if not current.takes_calls and not may_start:
+    may_start_taking_calls = all(problem.is_partial and problem in serious for problem in problems)
+    if not current.takes_calls and not may_start_taking_calls:
         return current if current is RouterState.STARTING or may_step_back else RouterState.PROTECTING_ISOLATION
     if not serious:
         return RouterState.SERVING

@@ -21,7 +21,7 @@ _WARNINGS: Final = {
 }
 
 
-class SharedQueue:
+class QueueSubscription:
     """Applies the state that `policy.choose_state` chooses for the router, and logs each change.
 
     `set_priority` sets the router's priority as a consumer of the queue, and returns whether that priority is in effect

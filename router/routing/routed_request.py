@@ -59,8 +59,8 @@ class RoutedRequest:
 
     def can_fall_back(self, refusal: Refused | Failed) -> bool:
         """Return whether the request may try its next shard. A worker that timed out may already have placed it."""
-        may_be_placed = self.timed_out and isinstance(refusal, Failed)
-        return len(self.shards) > 1 and allows_fallback(refusal) and not may_be_placed
+        may_already_be_placed = self.timed_out and isinstance(refusal, Failed)
+        return len(self.shards) > 1 and allows_fallback(refusal) and not may_already_be_placed
 
     def fall_back(self) -> None:
         self.shards, self.resends, self.timed_out = self.shards[1:], 0, False

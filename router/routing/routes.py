@@ -113,8 +113,8 @@ def _order_for_group(request: Request, members: GroupMembers, route: _CompiledRo
     member_counts: Counter[str] = Counter()
     for host, count in members.by_host.items():
         member_counts[members.shard_of[host]] += count
-    is_hard = request.group is not None and request.group.policy == "affinity"
-    promotable_shards = order.shards if is_hard else route.config.shards
+    has_hard_affinity = request.group is not None and request.group.policy == "affinity"
+    promotable_shards = order.shards if has_hard_affinity else route.config.shards
     shards = sorted(order.shards, key=lambda shard: -member_counts[shard] if shard in promotable_shards else 0)
     if not member_counts[shards[0]]:
         return order

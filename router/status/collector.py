@@ -14,7 +14,7 @@ from shardsched.db.inventory.loads import LoadCoverage
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.errors import SchedulerError
-from shardsched.model.reports.history import Account
+from shardsched.model.reports.history import HistoryRecord
 from shardsched.model.reports.readiness import Readiness, RouterState
 from shardsched.router.status.load_coverage import read_load_coverage
 from shardsched.router.status.warnings import DeploymentStatus
@@ -103,10 +103,10 @@ class StatusCollector:
     def load_coverage(self) -> dict[str, LoadCoverage] | None:
         return self._read("load", lambda: read_load_coverage(self._ledger, self.settings()))
 
-    def refusals(self) -> list[Account] | None:
+    def refusals(self) -> list[HistoryRecord] | None:
         return self._read("refusals", lambda: self._ledger.history.refusals(_REFUSALS_SHOWN))
 
-    def find_request(self, name: str) -> list[Account] | None:
+    def find_request(self, name: str) -> list[HistoryRecord] | None:
         """Return the history of a request or an instance, newest first, or None if it cannot be read in time."""
         return self._read_one_at_a_time(self._history_lock, f"request {name}", lambda: self._ledger.why(name)[::-1])
 

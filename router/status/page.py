@@ -17,7 +17,7 @@ from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings, Setting, Settings
 from shardsched.db.reporting.listings import ShardSummary
 from shardsched.model.errors import InvalidInput
-from shardsched.model.reports.history import Account
+from shardsched.model.reports.history import HistoryRecord
 from shardsched.model.text.names import check_name
 from shardsched.router.status import warnings
 from shardsched.router.status.collector import StatusCollector
@@ -42,7 +42,7 @@ class _OptionRow(NamedTuple):
 
 class _SearchResult(NamedTuple):
     text: str  # What the user searched for.
-    accounts: Sequence[Account] = ()  # The records that the history has for it.
+    records: Sequence[HistoryRecord] = ()  # The records that the history has for it.
     problem: str = ""  # The message to show if there are no records.
     found_id: str = ""  # The id that the records are about. It differs from `text` if that is a server's name.
     matching_ids: Sequence[str] = ()  # The ids to choose from, if several servers have the name.
@@ -78,9 +78,9 @@ def _search(collector: StatusCollector, text: str) -> _SearchResult:
         check_name(text, ())
     except InvalidInput as error:
         return _SearchResult(text, problem=f"This is not an id: {error}.")
-    accounts = collector.find_request(text)
-    if accounts is None or accounts:  # The read failed, or it found records.
-        return _search_result(collector, text, text, accounts)
+    records = collector.find_request(text)
+    if records is None or records:  # The read failed, or it found records.
+        return _search_result(collector, text, text, records)
     ids = collector.instances_named(text)
     if ids is None:
         problem = "The history does not have this id, and not all of Nova's cells could be searched for the name."
@@ -96,9 +96,9 @@ def _search(collector: StatusCollector, text: str) -> _SearchResult:
 
 
 def _search_result(
-    collector: StatusCollector, text: str, found_id: str, accounts: list[Account] | None
+    collector: StatusCollector, text: str, found_id: str, records: list[HistoryRecord] | None
 ) -> _SearchResult:
-    if accounts is None:
+    if records is None:
         return _SearchResult(text, problem="The history could not be read. Try again.")
     size = collector.settings().router.history_size
     retention = f"keeps the decisions for the last {size:,} instances" if size else "is off: see [router] history_size"
@@ -106,13 +106,13 @@ def _search_result(
         not_found = "No request or instance has this id in the history"
     else:
         not_found = f"The server {found_id} is not in the history"
-    return _SearchResult(text, accounts, f"{not_found}, which {retention}.", found_id)
+    return _SearchResult(text, records, f"{not_found}, which {retention}.", found_id)
 
 
-def _instances_in(refusals: Iterable[Account], search: _SearchResult | None) -> frozenset[str]:
+def _instances_in(refusals: Iterable[HistoryRecord], search: _SearchResult | None) -> frozenset[str]:
     """Return the instances that the page may name. A refusal shows only its first instance."""
-    in_search = (instance for account in (search.accounts if search else ()) for instance in account.instances)
-    in_refusals = (instance for account in refusals for instance in account.instances[:1])
+    in_search = (instance for record in (search.records if search else ()) for instance in record.instances)
+    in_refusals = (instance for record in refusals for instance in record.instances[:1])
     return frozenset((*in_search, *in_refusals))
 
 

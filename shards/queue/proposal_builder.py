@@ -203,7 +203,7 @@ class ProposalBuilder:
             # Retry a possible preemptor after any change, which may reduce the victims needed or relax a budget.
             requeue_on=max(failure.requeue_on, RequeueOn.ANY_CHANGE) if could_preempt else failure.requeue_on,
             unplaced_ids=tuple(request.id for request in failure.requests),
-            applies_to_shape=failure.requeue_on <= RequeueOn.FREE_CAPACITY,
+            applies_to_identical_requests=failure.requeue_on <= RequeueOn.FREE_CAPACITY,
             could_preempt=could_preempt,
             could_nominate=failure.could_nominate,
             has_stale_nomination=self._has_stale_nomination(unit),
@@ -218,7 +218,7 @@ class ProposalBuilder:
             plans = plan_for_reservation(self._planner, unit.requests, cache(self._queue.instances_on))
             if plans:
                 return self._nominate(proposal, plans, ())
-        if proposal.applies_to_shape:
+        if proposal.applies_to_identical_requests:
             proposal = replace(proposal, applies_to_any_labels=self._lacks_capacity(unit, could_preempt=could_preempt))
             self._refused[_refusal_key(unit)] = _CachedRefusal(unit, proposal, no_fit)
         return proposal

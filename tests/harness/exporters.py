@@ -4,11 +4,11 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from shardsched.model.hosts.load import LoadSettings
+from shardsched.model.hosts.load import HostLoadSettings
 
 # These are the default queries with a shorter range, because `rate()` is too low until its range is full of samples.
 QUERIES = {
-    name: getattr(LoadSettings, name).replace("[3m]", "[3s]") for name in ("host_cpu_query", "instance_cpu_query")
+    name: getattr(HostLoadSettings, name).replace("[3m]", "[3s]") for name in ("host_cpu_query", "instance_cpu_query")
 }
 MB = 2**20
 _CPUS = 4  # The busy time is divided among this many series.

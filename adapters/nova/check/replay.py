@@ -110,6 +110,7 @@ class Replay:
         if isinstance(answer, Failed):
             raise SchedulerError(f"cannot replay {server.uuid}: {answer.message}")
         if not answer.fits:
+            # The last step of a funnel (the host count after each filter) is the one that removed the last hosts.
             yield finding("cannot_evacuate", answer.message, answer.funnel[-1].step if answer.funnel else None)
         route_shards = self.shards_for(request.with_overrides(source_host=None))
         if shard and shard not in route_shards:

@@ -58,7 +58,7 @@ class _AccessRule:
 
 
 @dataclass(frozen=True)
-class StockAdvisor:
+class StockIsolationCheck:
     """Finds the open shards, and works out how to close each of them."""
 
     aggregates: Sequence[Aggregate]
@@ -114,7 +114,7 @@ class StockAdvisor:
             for aggregate in self.aggregates
         ]
         still_open = stock_isolation.find_open_shards(aggregates, self.routes, _with_access_rules(self.stock, rules))
-        return not any(other.name == shard.name and other.admits_others for other in still_open)
+        return not any(other.name == shard.name and other.admits_requests_routed_elsewhere for other in still_open)
 
     def _project_rules(self, routes: Sequence[Route]) -> list[_AccessRule]:
         projects = sorted({project for route in routes for project in route.match.get("project", ("*",))})
@@ -260,7 +260,7 @@ def _image_property_commands(route: Route, entry: str) -> Iterator[str]:
 
 def _describe(shard: OpenShard) -> str:
     causes = []
-    if shard.admits_others:
+    if shard.admits_requests_routed_elsewhere:
         causes.append("nova-scheduler would give its hosts to requests that are routed elsewhere")
     if shard.shared_hosts:
         count = len(shard.shared_hosts)

@@ -32,7 +32,9 @@ class OpenShard(NamedTuple):
     """An isolated shard whose hosts nova-scheduler would not reserve for the requests that are routed to it."""
 
     name: str
-    admits_others: bool  # True if nova-scheduler would give some host to a request that is routed elsewhere.
+    admits_requests_routed_elsewhere: (
+        bool  # True if nova-scheduler would give some host to a request that is routed elsewhere.
+    )
     open_hosts: tuple[str, ...]  # The hosts in the shard's aggregates that such a request could get.
     # The hosts that are also in another shard. shardsched places nothing on them, but nova-scheduler would.
     shared_hosts: tuple[str, ...]
@@ -67,9 +69,11 @@ def find_open_shards(aggregates: Sequence[Aggregate], routes: Sequence[Route], s
         open_hosts = tuple(host for host, host_limits in limits_by_host.items() if host_limits in loose_limits)
         shared_hosts = tuple(host for host in limits_by_host if len(shards_of[host]) > 1)
         # The default shard also has every host that is in no aggregate, and such a host has no limits.
-        admits_others = bool(open_hosts) or (shard == DEFAULT_SHARD and not _admits_only(shard, StockLimits(), routes))
-        if admits_others or shared_hosts:
-            open_shards.append(OpenShard(shard, admits_others, open_hosts, shared_hosts))
+        admits_requests_routed_elsewhere = bool(open_hosts) or (
+            shard == DEFAULT_SHARD and not _admits_only(shard, StockLimits(), routes)
+        )
+        if admits_requests_routed_elsewhere or shared_hosts:
+            open_shards.append(OpenShard(shard, admits_requests_routed_elsewhere, open_hosts, shared_hosts))
     return open_shards
 
 
@@ -109,22 +113,22 @@ def _is_routed_to(shard: str, request_values: dict[str, set[str]], routes: Seque
     is therefore assumed to meet every condition on flavors or images in the routes to the shard.
     """
     has_trait = bool(request_values["traits"])
-    may_go_elsewhere = False
+    may_be_routed_elsewhere = False
     for route in routes:
         unknown_keys = {key for key in route.match if not request_values.get(key)}
         if not all(_matches(request_values[key], route.match[key]) for key in route.match.keys() - unknown_keys):
             # A request can require more traits than the host's, so it may still match the route.
-            may_go_elsewhere |= "traits" in route.match and shard not in route.all_shards
+            may_be_routed_elsewhere |= "traits" in route.match and shard not in route.all_shards
         elif shard not in route.all_shards:
             # The route leads elsewhere. The request certainly matches it only if all of its keys are known.
             if not unknown_keys:
                 return False
-            may_go_elsewhere = True
+            may_be_routed_elsewhere = True
         elif not route.match:  # This route has no conditions, so it takes every request that earlier routes leave.
-            return has_trait or not may_go_elsewhere
+            return has_trait or not may_be_routed_elsewhere
         elif not unknown_keys or (has_trait and "project" not in unknown_keys):
             return True
-    return shard == DEFAULT_SHARD and (has_trait or not may_go_elsewhere)
+    return shard == DEFAULT_SHARD and (has_trait or not may_be_routed_elsewhere)
 
 
 def _matches(values: Iterable[str], globs: Sequence[str]) -> bool:

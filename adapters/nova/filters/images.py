@@ -27,7 +27,7 @@ class AggregateImagePropertiesIsolation(Filter):
 
     options = (_NAMESPACE, _SEPARATOR)
     reads_use = False
-    waived_by = IMAGE_FILTER_WAIVERS
+    waived_by = IMAGE_FILTER_WAIVERS  # A request with any of these waivers skips the filter.
 
     def applies(self, request: Request) -> bool:
         return bool(self._image_properties(request))

@@ -129,7 +129,7 @@ class MigrationExecutor:
             listener.warn(f"the migrations of one cell are not counted: {error}")
         if observation.hosts_by_moving_server.keys() != self._moving_servers:
             self._moving_servers, self._last_progress_at = observation.hosts_by_moving_server.keys(), self._read_at
-        followed = [move for move in observation.moves.records if self.state.follows(move)]
+        followed = [move for move in observation.moves.records if self.state.tracks_move(move)]
         self.running = [move for move in followed if move.ended_at is None]
         for move in followed:
             if move.ended_at is not None and move.id not in self.state.ended:

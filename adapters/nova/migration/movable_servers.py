@@ -87,5 +87,7 @@ class MovableServerReader:
 def _rules_excluding(hosts: Collection[str]) -> list[NodeRule]:
     names, reason = tuple(sorted(host.lower() for host in hosts)), "each was already tried as a destination"
     return (
-        [NodeRule("earlier move", "lowercase_host", names, reason, negate=True, blocks_new_only=True)] if names else []
+        [NodeRule("earlier move", "lowercase_host", names, reason, negate=True, blocks_only_new_instances=True)]
+        if names
+        else []
     )

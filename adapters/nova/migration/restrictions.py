@@ -72,7 +72,7 @@ class MigrationRestrictions:
             yield _hypervisor_rule("hypervisor version", new_enough, reason)
         if hosts := self._multi_node_hosts:
             reason = "each has several nodes, and the compute API cannot name a destination node"
-            yield NodeRule("nodes", "lowercase_host", hosts, reason, negate=True, blocks_new_only=True)
+            yield NodeRule("nodes", "lowercase_host", hosts, reason, negate=True, blocks_only_new_instances=True)
 
     def _feature_that_prevents_live_migration(
         self, state: ServerState, request: Request, host: ComputeHost
@@ -107,4 +107,4 @@ def _state_obstacle(state: ServerState) -> str | None:
 
 def _hypervisor_rule(step: str, hypervisors: list[tuple[str, int]], reason: str) -> NodeRule:
     values = tuple(hypervisor_of(kind, version) for kind, version in hypervisors)
-    return NodeRule(step, "hypervisor", values, reason, blocks_new_only=True)
+    return NodeRule(step, "hypervisor", values, reason, blocks_only_new_instances=True)

@@ -27,7 +27,7 @@ class RunState:
         self._failures_by_server: Counter[str] = Counter()
         self._outdated_counts: Counter[tuple[str, str]] = Counter()
 
-    def follows(self, move: MoveRecord) -> bool:
+    def tracks_move(self, move: MoveRecord) -> bool:
         if move.ended_at is not None and move.ended_at < self._began_at:
             return False
         return move.id in self.own_ids or move.started_at < self._began_at or move.source in self._drained_hosts

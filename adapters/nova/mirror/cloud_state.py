@@ -34,7 +34,7 @@ class CloudState:
     def __init__(self, settings: NovaSettings) -> None:
         self._settings = settings
         self.api, self.placement = ApiCache(open_api(settings)), PlacementCache(open_placement(settings))
-        self.release = ReleaseDetector(settings, self.api.source, self.placement.source)
+        self.release_detector = ReleaseDetector(settings, self.api.source, self.placement.source)
         self.dirty = DirtySet()  # The nodes and instances that may have changed.
         self.non_root_classes: tuple[str, ...] = ()
         self._labels_by_host: Mapping[str, LabelsAndTaints] = {}
@@ -64,8 +64,8 @@ class CloudState:
         # there before the instance appears in any other database.
         for host in self.api.refresh(self.dirty, scope):
             self.dirty.nodes.update(*(cell.nodes_by_host.get(host, ()) for _, cell in self._live_cells))
-        if not scope.is_quick:
-            self.release.refresh(self.oldest_compute_version)
+        if not scope.is_quick_pass:
+            self.release_detector.refresh(self.oldest_compute_version)
 
     @property
     def cell_names(self) -> dict[str, str]:
@@ -80,7 +80,7 @@ class CloudState:
         sources = (self.api.source, self.placement.source)
         revisions = [source.revision_warning for source in sources if source.revision_warning]
         of_cells = (warning for monitor in self._cells.values() for warning in monitor.warnings)
-        return [*self.release.warnings, *revisions, *of_cells]
+        return [*self.release_detector.warnings, *revisions, *of_cells]
 
     @property
     def oldest_compute_version(self) -> int:
@@ -175,7 +175,7 @@ class CloudState:
     def close(self) -> None:
         self.api.source.close()
         self.placement.source.close()
-        self.release.close()
+        self.release_detector.close()
         for cell in self._cells.values():
             cell.close()
 

@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from shardsched.adapters.nova.databases.connections import SourceDatabase, open_cell0
 from shardsched.adapters.nova.databases.schemas import API, CELL, PLACEMENT
 from shardsched.adapters.nova.mirror.readers.cell_monitor import CELL_TIMEOUT_SECONDS
-from shardsched.adapters.nova.releases import RELEASES, CloudRelease, Release
+from shardsched.adapters.nova.releases import RELEASES, CloudRelease, NovaRelease
 from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import SchedulerError
@@ -82,16 +82,16 @@ class ReleaseDetector:
     def _start_read(self) -> Future[int | None]:
         return run_in_thread(lambda: self._cell0.read(lambda connection: connection.scalar(_CONTROLLER_VERSION)))
 
-    def _narrow_same_service_version(self, releases: Sequence[Release]) -> list[Release]:
+    def _narrow_same_service_version(self, releases: Sequence[NovaRelease]) -> list[NovaRelease]:
         """If the first two releases share a service version, use other evidence to drop those that are not running."""
         first, second, *_ = releases
         if first.service_version != second.service_version:
             return list(releases)
-        version, is_recent = self._read_newest_spec()
+        version, is_spec_recent = self._read_newest_spec()
         if version >= second.image_properties_version:
             return list(releases[1:])
         # If nova-api stored a spec of the older version within service_down_time, the older release is still running.
-        if version and is_recent:
+        if version and is_spec_recent:
             return [first]
         # Placement is upgraded before Nova, so Nova cannot be the newer release if Placement lacks its new trait.
         query = sa.select(_traits.id).where(_traits.name == second.new_trait)
@@ -103,8 +103,8 @@ class ReleaseDetector:
         if row is None:
             return (), False
         now = datetime.datetime.now(datetime.UTC).replace(tzinfo=None)
-        is_recent = row.created_at is not None and now - row.created_at <= self._down_time
-        return _image_properties_version(row.spec), is_recent
+        is_spec_recent = row.created_at is not None and now - row.created_at <= self._down_time
+        return _image_properties_version(row.spec), is_spec_recent
 
 
 def _image_properties_version(stored_spec: str) -> tuple[int, ...]:

@@ -1,6 +1,8 @@
 """The `nova sync` service, which copies Nova's state to shardsched's database. That copy is the "mirror".
 
 A "pass" is one round of copying. Of several sync processes, the one that holds the lease is active and runs the passes.
+A routine pass runs on a timer. A router can also request a pass: either a full one, or a quick one, which skips the
+instances and the compute nodes.
 """
 
 import contextlib
@@ -102,7 +104,7 @@ class SyncService:
             self._burst_ends_at = now + _BURST_SECONDS
         if now >= self._next_pass_at:
             return ReadScope(skips_idle_tables=not is_requested)
-        return ReadScope(is_quick=not requested.full) if is_requested else None
+        return ReadScope(is_quick_pass=not requested.full) if is_requested else None
 
     def _is_mirror_intact(self) -> bool:
         """Return whether the mirror's database is intact. If it has been lost, try to rebuild it and return False.
@@ -143,7 +145,7 @@ class SyncService:
         self._failing_since = None
         duration = time.monotonic() - started_at
         LOG.debug("A pass took %.3f s", duration)
-        if not scope.is_quick:
+        if not scope.is_quick_pass:
             idle_seconds = min(max(_MIN_IDLE_SECONDS, _IDLE_FACTOR * duration), _MAX_IDLE_SECONDS)
             self._next_pass_at = time.monotonic() + idle_seconds
             if not scope.skips_idle_tables:

@@ -73,7 +73,7 @@ class MirrorSync:
         if not self.take_over():
             raise LeadershipLost
         try:
-            sync_pass = self._state.begin_pass(self.owner or "", is_quick=scope.is_quick)
+            sync_pass = self._state.begin_pass(self.owner or "", is_quick_pass=scope.is_quick_pass)
             self._cloud.refresh(scope=scope._replace(with_images=self._needs_images))
             findings = self._write(sync_pass)
             self._state.finish_pass(sync_pass, findings)
@@ -118,7 +118,7 @@ class MirrorSync:
             warnings=warnings,
             non_root_classes=cloud.non_root_classes,
             oldest_compute_version=cloud.oldest_compute_version,
-            nova_releases=cloud.release.possible,
+            nova_releases=cloud.release_detector.possible,
             sharing_providers=cloud.placement.sharing_providers(held),
             has_legacy_pinning=bool(self._nodes_without_pcpu),
         )

@@ -92,6 +92,7 @@ def set_flavor_group_over(request: Request, values: Values) -> Request:
 
 def set_runtime_class(request: Request, values: Values) -> Request:
     """Record the runtime class. Its overhead is already in the resources, because Placement allocates that too."""
+    # `own_resources` normally has the amounts without the overhead. Once it is set, no overhead is added.
     return replace(request, runtime_class=values[0].strip(), own_resources=request.resources)
 
 

@@ -27,10 +27,10 @@ def build(
         yield NodeRule("cell", "cell_status", ("enabled",), "each is in a disabled cell", limits_spread_domains=True)
     if dead_cells:
         reason = f"each is in a cell whose database does not answer ({abbreviate(dead_cells)}); see `shardsched status`"
-        yield NodeRule("cell database", "cell", tuple(dead_cells), reason, negate=True, blocks_new_only=True)
+        yield NodeRule("cell database", "cell", tuple(dead_cells), reason, negate=True, blocks_only_new_instances=True)
     if ignore_hosts:
         hosts, reason = tuple(host.lower() for host in ignore_hosts), _describe_ignored(ignore_hosts)
-        yield NodeRule("exclude", "lowercase_host", hosts, reason, negate=True, blocks_new_only=True)
+        yield NodeRule("exclude", "lowercase_host", hosts, reason, negate=True, blocks_only_new_instances=True)
     for step, aggregates, is_forbidden, description in member_of:
         kind = "forbids" if is_forbidden else "requires"
         where = description or f"an aggregate that the request {kind} ({abbreviate(aggregates)})"
@@ -48,4 +48,4 @@ def _describe_ignored(hosts: Sequence[str]) -> str:
 
 def exclude_rejected(node_uuids: Iterable[str]) -> NodeRule:
     reason = "each has been tried, and turned out to be full in Placement or out of service"
-    return NodeRule("claim", "uuid", tuple(sorted(node_uuids)), reason, negate=True, blocks_new_only=True)
+    return NodeRule("claim", "uuid", tuple(sorted(node_uuids)), reason, negate=True, blocks_only_new_instances=True)

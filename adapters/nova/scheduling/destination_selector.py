@@ -89,7 +89,7 @@ class ClaimBackend(Protocol):
     def identify_move(self, call: SelectCall, request: Request, move: Operation) -> Operation:
         """Return the kind of move that the call is for, or `move` if that is unknown. Never raises SchedulerError."""
 
-    def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
+    def wait_for_sync(self, deadline: float, *, is_quick_pass: bool) -> str:
         """Wait until the ledger has all changes made before this call. Return a note about unreachable cells, or ''."""
 
     def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
@@ -171,7 +171,7 @@ class DestinationSelector:
                 rejected_nodes.update(unusable.nodes)
                 rejections += 1
                 if rejections % _REJECTIONS_PER_REFRESH == 0:
-                    self._backend.wait_for_sync(call.deadline, is_quick=True)
+                    self._backend.wait_for_sync(call.deadline, is_quick_pass=True)
                 continue
             except Unreachable:
                 if not backoff.pause():
@@ -181,19 +181,19 @@ class DestinationSelector:
                 self._identify_move(call, tracked)
                 return outcome
             # Stale data may have caused the refusal, so sync and retry. For some refusals a quick pass is enough.
-            is_quick = isinstance(outcome, Refused) and needs_only_quick_pass(
+            is_quick_pass = isinstance(outcome, Refused) and needs_only_quick_pass(
                 tracked.request, [outcome, *tracked.refusals]
             )
-            is_refreshed = refreshes > 0 and (is_quick or has_had_full_pass)
+            has_had_needed_pass = refreshes > 0 and (is_quick_pass or has_had_full_pass)
             # The refusal is not final while nodes are excluded because Placement rejected them. Such a node could not
             # take all the instances that were sent to it, but it may take some, so it is tried again after a refresh.
-            is_final = is_refreshed and (not rejected_nodes or refreshes >= _MAX_REFRESHES)
-            if is_final or isinstance(outcome, Unsupported):
+            is_refusal_final = has_had_needed_pass and (not rejected_nodes or refreshes >= _MAX_REFRESHES)
+            if is_refusal_final or isinstance(outcome, Unsupported):
                 if isinstance(outcome, Refused):
                     self._identify_move(call, tracked)
                 raise NoHost(outcome, self._describe_for_tenant(call, outcome, tracked), cells_note)
-            refreshes, has_had_full_pass = refreshes + 1, has_had_full_pass or not is_quick
-            cells_note = self._backend.wait_for_sync(call.deadline, is_quick=is_quick)
+            refreshes, has_had_full_pass = refreshes + 1, has_had_full_pass or not is_quick_pass
+            cells_note = self._backend.wait_for_sync(call.deadline, is_quick_pass=is_quick_pass)
             rejected_nodes.clear()
 
     def _identify_move(self, call: SelectCall, tracked: TrackedCall) -> None:
@@ -234,8 +234,10 @@ class DestinationSelector:
             [selection, *(_selection(translation, hold, node) for node in hold.alternates if gives_alternates)]
             for selection, hold in zip(selections, holds, strict=True)
         ]
-        guest = holds[0].guest or translation.overrides.guest
-        return self._with_limits(choices, guest) if guest and guest.cells and guest.applies_ratios else choices
+        guest = holds[0].guest or translation.overrides.guest  # The server's NUMA and PCI needs.
+        if guest and guest.cells and guest.applies_allocation_ratios:
+            return self._with_limits(choices, guest)
+        return choices
 
     def _describe_for_tenant(self, call: SelectCall, refusal: _AnyRefusal, tracked: TrackedCall) -> str:
         if not isinstance(refusal, Refused):
@@ -243,6 +245,7 @@ class DestinationSelector:
         if not self._router.settings.detailed_faults:
             return tenant_messages.describe_refusal(refusal, tracked.request.resources)
         group, group_shards = call.spec.instance_group, set()
+        # The last step of a funnel (the host count after each filter) is the one that removed the last hosts.
         if group and "affinity" in (group.policy, *group.policies) and refusal.funnel[-1].step == "group":
             group_shards = {node.shard for node in self._holds.nodes(hosts=list(group.hosts))}
         return tenant_messages.describe_refusal_in_detail(refusal, group_shards, shards_tried=len(tracked.refusals))

@@ -35,6 +35,7 @@ class LedgerBackend:
         translation = translate(
             spec, call.instances, request_id=call.request_id, cloud=cloud, settings=settings, runtime_classes=classes
         )
+        # `guest` is set if the server has NUMA or PCI needs.
         if translation.overrides.guest or "PCPU" in translation.request.resources:
             filters = "NUMATopologyFilter and PciPassthroughFilter"
             raise Unsupported(f"{filters} need the computes' reports, which only Nova mode has")
@@ -46,7 +47,7 @@ class LedgerBackend:
         """Return `move` unchanged. Only Nova's databases could show which kind of move the call is for."""
         return move
 
-    def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
+    def wait_for_sync(self, deadline: float, *, is_quick_pass: bool) -> str:
         """Return at once and with no warning, because there are no Nova databases to copy from."""
         return ""
 

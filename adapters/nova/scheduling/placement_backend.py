@@ -60,7 +60,7 @@ class PlacementBackend:
         if changes != self._synced_aggregate_changes or self._is_new_zone(call.spec.availability_zone):
             deadline = min(call.deadline, time.monotonic() + _AGGREGATE_SYNC_WAIT_SECONDS)
             try:
-                self._ledger.mirror.wait_for_pass(deadline, is_quick=True)
+                self._ledger.mirror.wait_for_pass(deadline, is_quick_pass=True)
             except StaleMirror:
                 # The change may have added a host to an isolated shard, and stale data would let any request use it.
                 if isolated_shards(self._ledger.shard_aggregates()):
@@ -77,9 +77,9 @@ class PlacementBackend:
             # The kind of move is needed only for the history, so this error must not fail the call.
             return move
 
-    def wait_for_sync(self, deadline: float, *, is_quick: bool) -> str:
+    def wait_for_sync(self, deadline: float, *, is_quick_pass: bool) -> str:
         """Wait for a sync pass. Return a note about the cells that could not be read, or "" if there are none."""
-        dead_cell_count = len(self._ledger.mirror.wait_for_pass(deadline, is_quick=is_quick).dead_cells)
+        dead_cell_count = len(self._ledger.mirror.wait_for_pass(deadline, is_quick_pass=is_quick_pass).dead_cells)
         cells = "one cell" if dead_cell_count == 1 else f"{dead_cell_count} cells"
         return f"The hosts of {cells} whose database does not answer were left out." if dead_cell_count else ""
 
@@ -161,4 +161,4 @@ class PlacementBackend:
 
     def _request_sync(self) -> None:
         with contextlib.suppress(SchedulerError):
-            self._ledger.mirror.request_pass(is_quick=True)
+            self._ledger.mirror.request_pass(is_quick_pass=True)

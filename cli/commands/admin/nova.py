@@ -10,7 +10,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from shardsched.adapters.nova.check.replay import Replay, ReplayFinding
-from shardsched.adapters.nova.check.stock_commands import ShardFinding, StockAdvisor
+from shardsched.adapters.nova.check.stock_commands import ShardFinding, StockIsolationCheck
 from shardsched.cli.configuration import config_loader, load_configuration
 from shardsched.cli.services import launchers
 from shardsched.cli.services import nova as nova_wiring
@@ -59,7 +59,9 @@ def _find_open_shards(replay: Replay, routes: Sequence[Route], stock: StockSetti
         return [node.uuid for node in replay.translator.cloud.nodes_named(host, None)]
 
     flavors, release = replay.stored_specs.flavor_specs(), replay.translator.cloud.overview().release
-    return list(StockAdvisor(replay.ledger.all_aggregates(), routes, stock, flavors, providers_of, release).findings())
+    return list(
+        StockIsolationCheck(replay.ledger.all_aggregates(), routes, stock, flavors, providers_of, release).findings()
+    )
 
 
 def _draw_open_shards(findings: list[ShardFinding]) -> None:

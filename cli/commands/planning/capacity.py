@@ -49,7 +49,7 @@ def capacity(args: Namespace) -> int:
     if args.format == "json":
         print_json(capacities)
     else:
-        draw_capacities(Screen(), capacities, of_flavors=args.file is None, by_zone=by_zone)
+        draw_capacities(Screen(), capacities, rows_are_flavors=args.file is None, by_zone=by_zone)
     return Exit.DONE
 
 

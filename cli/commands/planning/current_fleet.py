@@ -25,7 +25,7 @@ from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.hosts.inventory import SHARD_KEY, Aggregate
 from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.mover import MoveRequests
-from shardsched.planning.sandbox import Sandbox, Snapshot, snapshot_of
+from shardsched.planning.sandbox import LedgerSnapshot, Sandbox, snapshot_of
 from shardsched.planning.zones import AvailabilityZones
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _KEYSTONE_ID = re.compile(r"[0-9a-f-]{32,64}")
 
 
 class CurrentFleet(NamedTuple):
-    snapshot: Snapshot
+    snapshot: LedgerSnapshot
     zones: AvailabilityZones
     nova: "Replay | None" = None  # Reads Nova's flavors and servers. None outside Nova mode.
 

@@ -58,7 +58,7 @@ def plan(args: Namespace) -> int:
 
 def _require_predictable(request: Request, *, has_host_types: bool) -> None:
     """Reject a Nova request if `plan` cannot predict whether it would fit on a host type from --kinds."""
-    if has_host_types and request.overrides.guest:
+    if has_host_types and request.overrides.guest:  # `guest` has the NUMA and PCI needs of a server.
         cause = "this request needs NUMA cells or PCI devices, which --kinds cannot describe to Nova"
         raise InvalidInput(f"{cause}; omit --kinds to add copies of the hosts that are in the cloud")
     if has_host_types and any(rule.field == "aggregate" and not rule.negate for rule in request.overrides.node_rules):

@@ -27,7 +27,7 @@ from shardsched.model.errors import InvalidInput
 from shardsched.model.hosts.images import images_of
 from shardsched.model.hosts.inventory import Host, Inventory
 from shardsched.model.resources import Resource
-from shardsched.planning.sandbox import Snapshot, snapshot_from
+from shardsched.planning.sandbox import LedgerSnapshot, snapshot_from
 from shardsched.planning.simulation import report
 from shardsched.planning.simulation.comparison import rows_of, sections_of
 from shardsched.planning.simulation.results import SimulationResult
@@ -100,7 +100,7 @@ def _settings_to_compare(args: Namespace) -> Iterator[tuple[str, Settings]]:
         yield unique_name, loaded.settings
 
 
-def _open_snapshot(args: Namespace, settings: Settings, trace_file: TraceFile, stack: ExitStack) -> Snapshot:
+def _open_snapshot(args: Namespace, settings: Settings, trace_file: TraceFile, stack: ExitStack) -> LedgerSnapshot:
     """Return the fleet to start from: that of --inventory, --hosts or the trace, or else the current fleet."""
     if args.inventory or args.hosts or trace_file.read_hosts:
         warn_of_out_of_tree_classes(settings)

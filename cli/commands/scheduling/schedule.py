@@ -44,10 +44,10 @@ def explain(args: Namespace) -> int:
         check_name(args.host, ("--host",))
     loaded = load_configuration(args)
     # In Nova mode, --host alone tries every flavor on that host.
-    is_about_flavors = args.flavor is not None or (not is_request_given and loaded.settings.nova is not None)
-    if not is_about_flavors and (args.project or args.zone):
+    explains_flavors = args.flavor is not None or (not is_request_given and loaded.settings.nova is not None)
+    if not explains_flavors and (args.project or args.zone):
         raise InvalidInput("--project and --zone require --flavor")
-    if is_about_flavors or args.instance is not None:
+    if explains_flavors or args.instance is not None:
         from shardsched.cli.commands.scheduling.nova_explain import explain as explain_in_nova
 
         return explain_in_nova(args, loaded.settings)

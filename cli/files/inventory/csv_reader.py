@@ -14,7 +14,7 @@ from shardsched.cli.files.formats.json_documents import read_json
 from shardsched.cli.files.inventory.csv_columns import FIELDS, CsvColumn, heading_warning, read_heading
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted, suggestion
-from shardsched.model.hosts.inventory import DEFAULT_SHARD, Membership
+from shardsched.model.hosts.inventory import DEFAULT_SHARD, HostMembership
 from shardsched.model.text.names import check_name
 
 
@@ -24,7 +24,7 @@ class ParsedCsv:
 
     source: InputFile
     hosts: list[dict[str, Any]] = field(default_factory=list)
-    memberships: dict[str, Membership] = field(default_factory=dict)  # The shard and the aggregates of each host.
+    memberships: dict[str, HostMembership] = field(default_factory=dict)  # The shard and the aggregates of each host.
     lines: list[int] = field(default_factory=list)  # The line number of each host.
     warnings: list[str] = field(default_factory=list)
 
@@ -125,7 +125,7 @@ def _add_row(parsed_csv: ParsedCsv, header: Row, columns: list[CsvColumn | None]
     shard = host.pop("shard", DEFAULT_SHARD if CsvColumn("shard") in columns else None)
     aggregates = host.pop("aggregates", () if CsvColumn("aggregates") in columns else None)
     if shard is not None or aggregates is not None:
-        parsed_csv.memberships[host["name"]] = Membership(shard, aggregates)
+        parsed_csv.memberships[host["name"]] = HostMembership(shard, aggregates)
     parsed_csv.hosts.append(host)
     parsed_csv.lines.append(row.line)
 

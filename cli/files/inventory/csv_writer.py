@@ -85,10 +85,10 @@ def _column_sort_key(column: CsvColumn) -> tuple[int, str, int]:
 def _check_heading(column: CsvColumn) -> None:
     heading = csv_cells.escape_formula(write_heading(column))
     try:
-        reads_back = read_heading(heading.strip()) == column
+        parses_to_same_column = read_heading(heading.strip()) == column
     except InvalidInput:
-        reads_back = False
-    if not reads_back or _INNER_FORMULA.search(heading):
+        parses_to_same_column = False
+    if not parses_to_same_column or _INNER_FORMULA.search(heading):
         raise _unsupported(f"the {'label' if column.kind == 'label' else 'resource class'} {quoted(column.key)}")
 
 

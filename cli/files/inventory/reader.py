@@ -14,7 +14,7 @@ from shardsched.cli.files.inventory.csv_reader import missing_header_error, pars
 from shardsched.conf.rules import check_conf_metadata
 from shardsched.conf.settings import Settings
 from shardsched.model.errors import InvalidInput
-from shardsched.model.hosts.inventory import Inventory, Membership
+from shardsched.model.hosts.inventory import HostMembership, Inventory
 
 _CSV_SUFFIXES = (".csv", ".tsv")
 # Only YAML or JSON starts like this, after any comments: with a bracket, a YAML marker or an inventory's top-level key.
@@ -28,7 +28,7 @@ _OPENS_WITH_KEY = re.compile(r"(?:\s++|#.*+)*+[\w-]++:\s")
 class InventoryFile(NamedTuple):
     inventory: Inventory
     locate_error: Callable[[InvalidInput], InvalidInput]  # Adds the file name and line number to an error found later.
-    memberships: dict[str, Membership] | None = None  # From a CSV file's `shard` and `aggregates` columns.
+    memberships: dict[str, HostMembership] | None = None  # From a CSV file's `shard` and `aggregates` columns.
     warnings: tuple[str, ...] = ()
 
 

@@ -10,27 +10,29 @@ from typing import Final
 from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, plural
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.model.requests.request import HOST
-from shardsched.planning.capacity.remaining import Capacity
+from shardsched.planning.capacity.remaining import RemainingCapacity
 from shardsched.planning.failover.check import Failover, StrandedInstance
 
 _MAX_CAUSES: Final = 20
 
 
-def draw_capacities(screen: Screen, capacities: Sequence[Capacity], *, of_flavors: bool, by_zone: bool) -> None:
-    """Print a row for each flavor if `of_flavors`, or else for each request. `capacity.instance` names either one."""
+def draw_capacities(
+    screen: Screen, capacities: Sequence[RemainingCapacity], *, rows_are_flavors: bool, by_zone: bool
+) -> None:
+    """Print a row for each flavor or for each request. `capacity.instance` is the name of that flavor or request."""
 
-    def row(capacity: Capacity) -> list[TableCell]:
+    def row(capacity: RemainingCapacity) -> list[TableCell]:
         count = f"over {capacity.fits:,}" if capacity.at_least else f"{capacity.fits:,}"
         fits = count if capacity.fits else Styled(count, "red")
         shards = ", ".join(f"{shard} {number:,}" for shard, number in capacity.by_shard.items())
         # `stopped` has the number of hosts that each resource or rule excludes.
         causes = ", ".join(f"{step} ({plural(hosts, 'host')})" for step, hosts in capacity.stopped.items())
         zone = [capacity.zone or "-"] if by_zone else []
-        instances = [] if of_flavors else [capacity.instances]
+        instances = [] if rows_are_flavors else [capacity.instances]
         return [capacity.instance, *zone, fits, *instances, shards or "-", causes or "-"]
 
-    subject = ["FLAVOR" if of_flavors else "REQUEST", *(["ZONE"] if by_zone else [])]
-    counts = [RightAligned("FITS"), *([] if of_flavors else [RightAligned("INSTANCES")])]
+    subject = ["FLAVOR" if rows_are_flavors else "REQUEST", *(["ZONE"] if by_zone else [])]
+    counts = [RightAligned("FITS"), *([] if rows_are_flavors else [RightAligned("INSTANCES")])]
     screen.table([*subject, *counts, "BY SHARD", "RUNS OUT"], map(row, capacities))
     for capacity in capacities:
         # The `topology` step covers several resources, and only the refusal message says which one ran out.

@@ -10,12 +10,12 @@ from shardsched.cli.views.planning.packing import note_packing
 from shardsched.cli.views.planning.plans import draw_rebalance_plan
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.planning.rebalance.mover import Move
-from shardsched.planning.rebalance.planner import RebalancePlan, Stuck
+from shardsched.planning.rebalance.planner import RebalancePlan, StuckInstance
 
 
 def print_plan(output_format: str, plan: RebalancePlan, names: ServerNames, *, is_applied: bool) -> None:
     if output_format == "json":
-        rows: list[Move | Stuck] = [*plan.moves, *plan.stuck]
+        rows: list[Move | StuckInstance] = [*plan.moves, *plan.stuck]
         print_json(names.add_to_json(row, row.instance) for row in rows)
     else:
         draw_rebalance_plan(Screen(), plan, names, moves_started=is_applied)

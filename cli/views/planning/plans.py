@@ -7,7 +7,7 @@ from shardsched.cli.views.output import RightAligned, Screen, Styled, plural
 from shardsched.cli.views.resources import format_resources
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.planning.capacity.fleet_plan import FleetPlan
-from shardsched.planning.rebalance.planner import RebalancePlan, Stuck
+from shardsched.planning.rebalance.planner import RebalancePlan, StuckInstance
 
 _MAX_LINES: Final = 20
 
@@ -53,7 +53,7 @@ def draw_rebalance_plan(screen: Screen, plan: RebalancePlan, names: ServerNames,
     draw_stuck(screen, plan.stuck, names)
 
 
-def draw_stuck(screen: Screen, stuck: Sequence[Stuck], names: ServerNames) -> None:
+def draw_stuck(screen: Screen, stuck: Sequence[StuckInstance], names: ServerNames) -> None:
     if stuck:
         screen.line(Styled(f"{plural(len(stuck), 'instance')} should move but cannot:", "yellow"))
         lines = [f"{names.label(item.instance)} {item.detail}, but {item.obstacle}" for item in stuck]

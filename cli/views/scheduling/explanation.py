@@ -101,7 +101,7 @@ def _draw_trial(screen: Screen, trial: Explanation | ShardTrial) -> None:
     profile = f", profile {trial.profile}" if trial.profile else ""
     screen.line(Styled(f"Shard {trial.shard}{profile}: ", "bold"), verdict)
     screen.line(f"  {trial.message}")
-    if trial.funnel:
+    if trial.funnel:  # The host count after each filter.
         draw_funnel(screen, trial.funnel, trial.reasons)
     if trial.best:
         draw_best_hosts(screen, trial.best)

@@ -1,6 +1,6 @@
 """Prints the result of `why`: a past request's route, the shards that it tried, and how its hosts were chosen.
 
-An `Account` is the history's record of one request. It has a `Visit` for each shard that was tried, a `Choice` for each
+A `HistoryRecord` is about one request. It has a `ShardVisit` for each shard that was tried, a `HostChoice` for each
 instance that was given a host, and a `ticket` if the request was queued.
 """
 
@@ -10,7 +10,7 @@ from shardsched.cli.views.scheduling.explanation import draw_best_hosts, draw_fu
 from shardsched.cli.views.scheduling.tickets import draw_queue_wait, draw_ticket
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.model.decision import Candidate, Placed
-from shardsched.model.reports.history import Account, Choice, Visit
+from shardsched.model.reports.history import HistoryRecord, HostChoice, ShardVisit
 
 _MAX_CHOICES = 5
 # The result to print for a successful operation. A "planned move" is a Nova migration run by `drain` or `rebalance`.
@@ -24,7 +24,7 @@ SUCCESS_LABELS = {
 }
 
 
-def draw_past_decision(screen: Screen, record: Account, queried_name: str, names: ServerNames) -> None:
+def draw_past_decision(screen: Screen, record: HistoryRecord, queried_name: str, names: ServerNames) -> None:
     """Print one past decision. If `queried_name` is one of its instances, show only that instance's host choice."""
     decision = record.decision
     if record.ticket and not record.visits:
@@ -59,7 +59,7 @@ def draw_past_decision(screen: Screen, record: Account, queried_name: str, names
         screen.line(f"  {decision.message}")
 
 
-def _draw_request(screen: Screen, record: Account, queried_name: str, names: ServerNames) -> None:
+def _draw_request(screen: Screen, record: HistoryRecord, queried_name: str, names: ServerNames) -> None:
     queried_first = sorted(record.instances, key=lambda instance: instance != queried_name)
     instances = abbreviate([*map(names.label, queried_first)], 1)
     title = "Request" if record.operation in ("schedule", "submit") else record.operation.capitalize()
@@ -71,7 +71,7 @@ def _draw_request(screen: Screen, record: Account, queried_name: str, names: Ser
             screen.field(title, value)
 
 
-def describe_result(record: Account) -> Styled:
+def describe_result(record: HistoryRecord) -> Styled:
     if isinstance(record.decision, Placed):
         # For a resize from Nova, the scheduler only chooses a host, so the result is "placed" and not "resized".
         # A placement has `nodes` only if the request came from Nova.
@@ -81,7 +81,7 @@ def describe_result(record: Account) -> Styled:
     return Styled(record.decision.error.value, "yellow")
 
 
-def _draw_visit(screen: Screen, visit: Visit, *, is_placed: bool) -> None:
+def _draw_visit(screen: Screen, visit: ShardVisit, *, is_placed: bool) -> None:
     success = Styled("placed", "green") if is_placed else "chose a host"
     result = Styled(visit.error.value, "yellow") if visit.error else success
     details = [f"{plural(visit.attempts, 'attempt')} by {visit.worker}"] if visit.attempts else []
@@ -95,7 +95,9 @@ def _draw_visit(screen: Screen, visit: Visit, *, is_placed: bool) -> None:
         draw_funnel(screen, visit.funnel)
 
 
-def _draw_placement(screen: Screen, record: Account, decision: Placed, queried_name: str, names: ServerNames) -> None:
+def _draw_placement(
+    screen: Screen, record: HistoryRecord, decision: Placed, queried_name: str, names: ServerNames
+) -> None:
     queried_placements = [placement for placement in decision.placements if placement.instance == queried_name]
     placements = queried_placements or decision.placements
     choices = {choice.instance: choice for choice in record.choices}
@@ -111,7 +113,7 @@ def _draw_placement(screen: Screen, record: Account, decision: Placed, queried_n
         screen.line(Styled(f"  To see the other {hidden_count:,}, name an instance or use --format json.", "dim"))
 
 
-def _draw_choice(screen: Screen, instance: str, choice: Choice) -> None:
+def _draw_choice(screen: Screen, instance: str, choice: HostChoice) -> None:
     passed = f"{choice.passed:,} of {plural(choice.hosts, 'host')} passed"
     screen.line(f"  {instance} went to ", Styled(choice.host, "bold"), f"; {passed}.")
     runners_up = (Candidate(other.host, other.score, ()) for other in choice.runners_up)

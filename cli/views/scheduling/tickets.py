@@ -33,7 +33,7 @@ def draw_ticket(screen: Screen, ticket: Ticket, queried_name: str) -> None:
     if detail := _format_detail(ticket):
         screen.line()
         screen.line(f"  {detail}")
-    if ticket.funnel and ticket.funnel[0].left:
+    if ticket.funnel and ticket.funnel[0].left:  # The host count after each filter.
         draw_funnel(screen, ticket.funnel)
 
 

@@ -48,7 +48,7 @@ def _cell_choices(report: HostNumaReport, guest: Guest, reasons: dict[str, None]
     budget = SearchBudget()
     tried: set[frozenset[int]] = set()
     guest_cells = list(guest.cells)
-    ratios = (report.cpu_ratio, report.ram_ratio) if guest.applies_ratios else None
+    ratios = (report.cpu_ratio, report.ram_ratio) if guest.applies_allocation_ratios else None
 
     @functools.cache
     def fit_at(host_cell: HostCell, position: int) -> HostCell | str:

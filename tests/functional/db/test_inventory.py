@@ -29,7 +29,7 @@ def test_aggregates_decide_the_shard(cloud):
     aggregates = [shard("x", "abd"), shard("y", "b"), shard("x", "a") | {"name": "x-too"}]
     reported = cloud.client.report({"hosts": [host(name) for name in "abcd"], "aggregates": aggregates})
     assert shards(cloud) == {"a": "x", "b": "default", "c": "default", "d": "x"}
-    assert reported.warnings == ("the host b is in the shards x and y, so it counts as in default",)
+    assert reported.warnings == ("the host b is in the shards x and y, so it is put in the shard default",)
     assert findings(cloud) == {("notice", "shard")}
     cloud.client.remove(aggregates=["x"])
     assert shards(cloud) == {"a": "x", "b": "y", "c": "default", "d": "default"}

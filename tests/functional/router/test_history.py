@@ -35,17 +35,17 @@ def test_why_shows_the_scores_that_explain_gave_before_the_placement(deploy, dat
     foreseen = client.explain(sent)
     decision = client.schedule(sent)
 
-    [account] = client.why("vm é%_")
+    [record] = client.why("vm é%_")
 
-    assert client.why("req-1") == [account]
-    assert (account.decision, account.project, account.flavor) == (decision, "shop", "ssd.small")
-    assert (account.route, account.route_reason, account.shards) == ("ssd", "flavor matches ssd.*", ("ssd", "default"))
-    assert 0 < account.seconds < 50
-    refused, placed = account.visits
+    assert client.why("req-1") == [record]
+    assert (record.decision, record.project, record.flavor) == (decision, "shop", "ssd.small")
+    assert (record.route, record.route_reason, record.shards) == ("ssd", "flavor matches ssd.*", ("ssd", "default"))
+    assert 0 < record.seconds < 50
+    refused, placed = record.visits
     assert (refused.shard, refused.error, refused.funnel[-1].left) == ("ssd", "no_valid_host", 0)
     assert refused.message == foreseen.others[0].message
     assert (placed.shard, placed.error, placed.attempts, placed.resends) == ("default", None, 1, 0)
-    [choice] = account.choices
+    [choice] = record.choices
     best, *rest = foreseen.best
     assert (choice.host, choice.score, choice.shares) == (best.host, best.score, best.shares)
     assert (choice.passed, choice.hosts) == (3, 4)
@@ -56,20 +56,20 @@ def test_why_shows_the_scores_that_explain_gave_before_the_placement(deploy, dat
 def test_each_instance_has_its_own_scores_and_runners_up_need_no_alternates(deploy):
     client = with_fleet(deploy(config="[scheduler]\nmax_attempts = 1\n")).client
     decision = client.schedule(request("x", "y", vcpu=2, group={"name": "g", "policy": "anti-affinity"}))
-    [account] = client.why("y")
-    assert [(each.instance, each.passed) for each in account.choices] == [("x", 3), ("y", 2)]
-    assert [each.host for each in account.choices] == hosts_of(decision)
-    assert [each.host for each in account.choices[1].runners_up] == ["a"]
+    [record] = client.why("y")
+    assert [(each.instance, each.passed) for each in record.choices] == [("x", 3), ("y", 2)]
+    assert [each.host for each in record.choices] == hosts_of(decision)
+    assert [each.host for each in record.choices[1].runners_up] == ["a"]
 
 
 def test_every_decision_for_an_instance_is_listed_in_order(deploy):
     client = with_fleet(deploy()).client
     sent = [request("x", vcpu=99), request("x"), request("x"), request("x", vcpu=2)]
     decisions = [client.schedule(each) for each in sent]
-    accounts = client.why("x")
-    assert [account.decision for account in accounts] == decisions
-    assert [account.visits[0].error for account in accounts] == ["no_valid_host", None, None, "conflict"]
-    assert [len(account.choices) for account in accounts] == [0, 1, 0, 0]
+    records = client.why("x")
+    assert [record.decision for record in records] == decisions
+    assert [record.visits[0].error for record in records] == ["no_valid_host", None, None, "conflict"]
+    assert [len(record.choices) for record in records] == [0, 1, 0, 0]
 
 
 def test_the_history_keeps_only_the_latest_entries(deploy, database_url):

@@ -66,7 +66,7 @@ def test_a_hold_that_a_quick_pass_kept_ends_in_the_next_full_pass(mirror, vm):
     mirror.run_pass()
     mirror.hold_and_confirm(mirror.request(vm, host="a"))
     for _ in range(2):
-        mirror.sync.run_pass(ReadScope(is_quick=True))
+        mirror.sync.run_pass(ReadScope(is_quick_pass=True))
     assert mirror.states(vm) == [("a", "held"), ("a", "placed")]
     mirror.run_pass()
     assert mirror.states(vm) == [("a", "placed")]

@@ -20,15 +20,15 @@ def test_a_quick_pass_reads_allocations_and_services_but_does_not_count_as_a_ful
     wanted = mirror.ledger.mirror.request_pass()
     mirror.allocate(new_uuid(), {"a": {"VCPU": 3}, "a_card": {"VGPU": 1}})
     mirror.sql("cell1", "UPDATE services SET disabled = 1")
-    mirror.sync.run_pass(ReadScope(is_quick=True))
+    mirror.sync.run_pass(ReadScope(is_quick_pass=True))
     host = mirror.hosts()["a"]
     assert (host.used["VCPU"], host.used["VGPU"], host.enabled) == (3, 1, False)
     status = mirror.ledger.mirror.status()
-    assert (status.has_finished(wanted, is_quick=True), status.has_finished(wanted)) == (True, False)
+    assert (status.has_finished(wanted, is_quick_pass=True), status.has_finished(wanted)) == (True, False)
 
 
 def test_a_quick_pass_sees_a_release_even_if_a_new_allocation_keeps_the_count_the_same(mirror):
-    first, second, quick = new_uuid(), new_uuid(), ReadScope(is_quick=True)
+    first, second, quick = new_uuid(), new_uuid(), ReadScope(is_quick_pass=True)
     mirror.allocate(first, {"a": {"VCPU": 3}})
     mirror.sync.run_pass(quick)
     mirror.fleet.placement.release(first)
@@ -42,7 +42,7 @@ def test_a_quick_pass_sees_a_release_even_if_a_new_allocation_keeps_the_count_th
 
 def test_a_quick_pass_sees_a_renamed_node(mirror):
     mirror.sql("cell1", "UPDATE compute_nodes SET hypervisor_hostname = 'renamed'")
-    mirror.sync.run_pass(ReadScope(is_quick=True))
+    mirror.sync.run_pass(ReadScope(is_quick_pass=True))
     assert list(mirror.nodes()) == ["renamed"]
 
 

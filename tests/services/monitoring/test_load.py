@@ -10,7 +10,7 @@ from harness.deployments import host, hosts_of, request, wait_until
 from harness.exporters import QUERIES, ComputeNode
 from harness.monitoring import LISTEN, StatusClient, program
 from harness.servers.prometheus import Prometheus
-from shardsched.model.hosts.load import LoadSettings
+from shardsched.model.hosts.load import HostLoadSettings
 from shardsched.router.load.collector import collect
 from shardsched.router.load.prometheus import QueryFailed
 
@@ -93,7 +93,7 @@ def test_a_wrong_query_is_named(deploy, prometheus, options, message, is_stored)
     cloud = deploy()
     fill(cloud)
     with pytest.raises(QueryFailed, match=message):
-        collect(cloud.ledger.loads, LoadSettings(prometheus_url=prometheus.url, **options))
+        collect(cloud.ledger.loads, HostLoadSettings(prometheus_url=prometheus.url, **options))
     assert bool(cloud.ledger.loads.read_all()) == is_stored
 
 
@@ -101,7 +101,7 @@ def test_the_unchanged_defaults_work_and_an_error_never_has_the_password(deploy,
     cloud = deploy()
     fill(cloud)
     with pytest.raises(QueryFailed, match=r"^\[load\] host_cpu_query failed: Prometheus cannot be reached$"):
-        collect(cloud.ledger.loads, LoadSettings(prometheus_url=f"http://user:secret@127.0.0.1:{closed_port}"))
-    collect(cloud.ledger.loads, LoadSettings(prometheus_url=prometheus.url.replace("//", "//user:secret@") + "/"))
+        collect(cloud.ledger.loads, HostLoadSettings(prometheus_url=f"http://user:secret@127.0.0.1:{closed_port}"))
+    collect(cloud.ledger.loads, HostLoadSettings(prometheus_url=prometheus.url.replace("//", "//user:secret@") + "/"))
     cool, hot = sorted(record.load.total.latest for record in cloud.ledger.loads.read_all().values())
     assert (cool.memory_mb, hot.memory_mb, 0 < cool.cpus < hot.cpus) == (512, 3072, True)

@@ -1,6 +1,6 @@
 """Tests the advice for isolated shards in the cases that tests/nova/test_isolated_shards.py does not run."""
 
-from shardsched.adapters.nova.check.stock_commands import StockAdvisor
+from shardsched.adapters.nova.check.stock_commands import StockIsolationCheck
 from shardsched.conf.settings import Route, StockSettings
 from shardsched.model.hosts.inventory import Aggregate
 
@@ -13,7 +13,7 @@ def isolated(shard, hosts=("a",), **metadata):
 
 def advice(aggregates, *matches, fallback=(), **stock):
     routes = [Route(f"r{number}", match, ("x",), fallback) for number, match in enumerate(matches)]
-    return list(StockAdvisor(aggregates, routes, StockSettings(**stock), {}, lambda host: [host]).findings())
+    return list(StockIsolationCheck(aggregates, routes, StockSettings(**stock), {}, lambda host: [host]).findings())
 
 
 def test_a_trait_that_the_route_already_matches_is_only_required_on_the_aggregate():

@@ -55,4 +55,4 @@ def test_a_long_lived_engine_plans_as_a_new_one_does(multiplier, memory_sizes):
         else:
             refusals += 1
     assert refusals > 0
-    assert not any(hosts.usage(row).excess(node.resources) for row, node in enumerate(hosts.nodes))
+    assert not any(hosts.usage(row).used_in_overfull_classes(node.resources) for row, node in enumerate(hosts.nodes))

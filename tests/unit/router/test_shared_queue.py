@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from shardsched.model.reports.readiness import Problem, RouterState
-from shardsched.router.readiness.shared_queue import SharedQueue
+from shardsched.router.readiness.shared_queue import QueueSubscription
 
 PLACEMENT, MIRROR = Problem("placement", "Placement is down"), Problem("stale_mirror", "the mirror is stale")
 
@@ -25,7 +25,7 @@ def update(queue, now, *problems):
     ],
 )
 def test_the_time_to_step_back_counts_from_when_the_router_last_had_no_problem(problems_by_time, state):
-    queue = SharedQueue("scheduler", "router", lambda _priority: True)
+    queue = QueueSubscription("scheduler", "router", lambda _priority: True)
     update(queue, 0)
     for now, problems in problems_by_time.items():
         update(queue, now, *problems)
@@ -35,7 +35,7 @@ def test_the_time_to_step_back_counts_from_when_the_router_last_had_no_problem(p
 def test_a_state_is_shown_and_logged_only_once_its_priority_is_in_effect(caplog):
     caplog.set_level(logging.INFO)
     in_effect = None
-    queue = SharedQueue("scheduler", "router", lambda priority: priority == in_effect)
+    queue = QueueSubscription("scheduler", "router", lambda priority: priority == in_effect)
     assert (update(queue, 0), caplog.messages) == (RouterState.STARTING, [])
     in_effect = 2
     assert update(queue, 1) is RouterState.SERVING

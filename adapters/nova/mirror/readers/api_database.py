@@ -32,7 +32,7 @@ class ApiCache:
         self._refresh_aggregates_and_groups(dirty, times)
         # A quick sync pass reads the host mappings only if they were never read. Requests wait for quick passes, and
         # no scheduling decision depends on the mappings.
-        return set() if scope.is_quick and self._mapped_hosts is not None else self._refresh_host_mappings(times)
+        return set() if scope.is_quick_pass and self._mapped_hosts is not None else self._refresh_host_mappings(times)
 
     def _refresh_aggregates_and_groups(self, dirty: DirtySet, times: WriteTimes) -> None:
         caches = (self._aggregates, self._hosts, self._metadata, self._groups, self._policies, self._members)

@@ -107,9 +107,9 @@ class CellCache:
             # A table with no new writes can be skipped. This one never is, because a service goes down without a write.
             services = self._services.read_changes(connection, {}, window)
             node_hosts = self._node_hosts.read_changes(connection, times)
-            # A quick pass stops here, unless a node was added, removed or renamed, or a node is malformed. A malformed
-            # node stays disabled until a read of its whole row shows that it has been repaired.
-            if scope.is_quick and not (node_hosts.rows or node_hosts.deleted_ids or self.malformed_nodes):
+            # A quick sync pass skips the reads below, unless a node was added, removed or renamed, or is malformed. A
+            # malformed node stays disabled until a read of its whole row shows that it has been repaired.
+            if scope.is_quick_pass and not (node_hosts.rows or node_hosts.deleted_ids or self.malformed_nodes):
                 return CellChanges(services, node_hosts)
             images = (self._image_properties, self._image_ids) if scope.with_images else ()
             caches = (self._nodes, self._instances, *images)

@@ -118,7 +118,9 @@ class PlacementCache:
     def refresh(self, dirty: DirtySet, scope: ReadScope) -> bool:
         """Read the changes, and add what they affect to `dirty`. Return whether any resource provider changed."""
         times = read_write_times(self.source) if scope.skips_idle_tables else {}
-        changes = self.source.snapshot(lambda connection: self._read(connection, times, is_quick=scope.is_quick))
+        changes = self.source.snapshot(
+            lambda connection: self._read(connection, times, is_quick_pass=scope.is_quick_pass)
+        )
         self._classes.update(changes.classes)
         self._aggregates.update(changes.aggregates)
         providers_changed = self._apply_providers(changes, dirty)
@@ -224,12 +226,16 @@ class PlacementCache:
     def _consumers_of(self, providers: Iterable[int]) -> set[str]:
         return {allocation.consumer for key in providers for allocation in self._by_provider.get(key, ())}
 
-    def _read(self, connection: sa.Connection, times: WriteTimes, *, is_quick: bool) -> _PlacementChanges:
+    def _read(self, connection: sa.Connection, times: WriteTimes, *, is_quick_pass: bool) -> _PlacementChanges:
         trackers = (self._generations, self._classes, self._links, self._aggregates)
         providers, classes, links, aggregates = (it.read_changes(connection, times) for it in trackers)
         # A new allocation increments its provider's generation. If no provider has changed, allocations can only have
         # been deleted. If their count is also the same, none has changed.
-        if is_quick and not (providers.rows or providers.deleted_ids) and self._allocations.has_same_count(connection):
+        if (
+            is_quick_pass
+            and not (providers.rows or providers.deleted_ids)
+            and self._allocations.has_same_count(connection)
+        ):
             allocations = RowChanges()
         else:
             allocations = self._allocations.read_changes(connection, times)

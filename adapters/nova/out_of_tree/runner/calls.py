@@ -87,7 +87,7 @@ class CallHandler:
         self._weighers = loading.load_weighers(self._channel, **weighers)
         return {
             "overrides_filter_all": any(map(loading.overrides_filter_all, self._filters)),
-            "filters_run_once": all(map(loading.runs_once, self._filters)),
+            "filters_run_once": all(map(loading.runs_once_per_request, self._filters)),
         }
 
     def begin(self, attributes_version: int, resources: dict[str, int], question: dict[str, Any]) -> None:

@@ -52,7 +52,7 @@ def overrides_filter_all(host_filter: Any) -> bool:
     return getattr(host_filter.filter_all, "__func__", None) is not filters.BaseHostFilter.filter_all
 
 
-def runs_once(host_filter: Any) -> bool:
+def runs_once_per_request(host_filter: Any) -> bool:
     """Return whether the filter is sure to run for only the first instance of a request."""
-    is_overridden = type(host_filter).run_filter_for_index is not filters.BaseHostFilter.run_filter_for_index
-    return bool(host_filter.run_filter_once_per_request) and not is_overridden
+    overrides_run_for_index = type(host_filter).run_filter_for_index is not filters.BaseHostFilter.run_filter_for_index
+    return bool(host_filter.run_filter_once_per_request) and not overrides_run_for_index
