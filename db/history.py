@@ -38,7 +38,7 @@ _ROWS_PER_READ: Final = 500
 
 
 class StoredVisit(msgspec.Struct, array_like=True, gc=False):
-    """The stored form of a Visit (what happened to a request in one shard)."""
+    """The stored form of a `ShardVisit` (what happened to a request in one shard)."""
 
     shard: str
     worker: str | None

@@ -94,7 +94,7 @@ def _draw_service_settings(screen: Screen, loaded: loading.LoadedConfig, *, with
 
 
 def _group_service_options(loaded: loading.LoadedConfig) -> dict[str, list[_OptionRow]]:
-    """Group the options under titles. The sections come from the registry, so a new one is listed without a change."""
+    """Group the options under titles. Every section in the registry of options is included."""
     settings = loaded.settings
     groups = {
         f"[{section}]": _list_section(opts, loaded.values.get(section, {}))
@@ -122,7 +122,7 @@ def _list_section(opts: Mapping[str, cfg.Opt], values: Mapping[str, Any]) -> lis
 
 
 def _list_nova_options(settings: Any) -> list[_OptionRow]:
-    """List the fields that have a plain default. A field with `repr=False` is skipped, as it may have a password."""
+    """List the fields that have a default value. A field with `repr=False` is skipped, as it may have a password."""
     return [
         (_NOVA_OPTION_NAMES.get(field.name, field.name), getattr(settings, field.name), field.default)
         for field in dataclasses.fields(settings)

@@ -17,7 +17,7 @@ from shardsched.db.sql.dialects import Now, read_clock, upsert
 from shardsched.db.sql.pipeline import fetch, pipelined
 from shardsched.db.sql.prepared import PreparedStatement
 
-# The `charge` of a claim that takes no capacity from its node.
+# A claim's `charge` is the amounts that it takes from its node. This value means that it takes nothing.
 NO_CHARGE: Final = "{}"
 
 
@@ -38,7 +38,7 @@ class Claim(NamedTuple):
     excused: bool = False  # True if the placement rules were skipped, as for an adopted instance.
     charge: str | None = None  # The amounts that the claim takes from its node, if they differ from its request.
     expires_at: float | None = None
-    after_pass: int | None = None  # For a confirmed hold, the last Nova sync pass that may not change the claim.
+    after_pass: int | None = None  # For a confirmed hold (temporary claim), only later sync passes may change it.
     start: str | None = None  # The start-up estimate.
     tally: str | None = None  # The key under which the claim counts against its project's quota.
     note: str | None = None  # The record of resizes and moves.
@@ -59,7 +59,7 @@ class Claim(NamedTuple):
 
 
 def charged_resources(request: str, charge: str | None) -> Mapping[str, int] | None:
-    """Return the amounts that a claim takes from its node, or None if it does not even count as an instance."""
+    """Return the amounts that a claim takes from its node. With None, it is not in the node's instance count either."""
     return decode_claim_request(request).resources if charge is None else decode_amounts(charge) or None
 
 
@@ -132,10 +132,8 @@ def replace(
     add_to_usage(nodes, removed, -1)
     add_to_usage(nodes, added, 1)
     for node_id in old_usage:
-        usage = nodes[node_id].usage
-        excess = (
-            usage.used_in_overfull_classes(nodes[node_id].resources) if accept_excess or usage.accepted_excess else {}
-        )
+        usage, inventory = nodes[node_id].usage, nodes[node_id].resources
+        excess = usage.used_in_overfull_classes(inventory) if accept_excess or usage.accepted_excess else {}
         # Without `accept_excess`, the excess that was accepted earlier can shrink with the usage, but never grows.
         reduced = {name: min(limit, excess[name]) for name, limit in usage.accepted_excess.items() if name in excess}
         usage.accepted_excess = excess if accept_excess else reduced

@@ -12,7 +12,7 @@ from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 
 _IS_SHARD_KEY = aggregate_metadata.c.key == SHARD_KEY
 # A row for each host of each aggregate that names a shard. The metadata's `value` is the shard.
-_MEMBERSHIP = aggregate_hosts.join(
+_HOSTS_WITH_SHARD = aggregate_hosts.join(
     aggregate_metadata, (aggregate_hosts.c.aggregate_id == aggregate_metadata.c.aggregate_id) & _IS_SHARD_KEY
 )
 _SHARD_COUNT = sa.func.count(aggregate_metadata.c.value.distinct())
@@ -21,13 +21,13 @@ _SHARD_COUNT = sa.func.count(aggregate_metadata.c.value.distinct())
 def shard_of(host: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
     """Return SQL for a host's shard. A host whose aggregates name no shard or several is in the default shard."""
     only_shard = sa.select(sa.case((_SHARD_COUNT == 1, sa.func.min(aggregate_metadata.c.value))))
-    of_host = only_shard.select_from(_MEMBERSHIP).where(aggregate_hosts.c.host == host)
+    of_host = only_shard.select_from(_HOSTS_WITH_SHARD).where(aggregate_hosts.c.host == host)
     return sa.func.coalesce(of_host.scalar_subquery(), DEFAULT_SHARD)
 
 
 def multi_shard_warnings(connection: sa.Connection, hosts: Sequence[str] | None = None) -> dict[str, str]:
     """Return a warning for each host whose aggregates name more than one shard."""
-    query = sa.select(aggregate_hosts.c.host, aggregate_metadata.c.value).select_from(_MEMBERSHIP)
+    query = sa.select(aggregate_hosts.c.host, aggregate_metadata.c.value).select_from(_HOSTS_WITH_SHARD)
     shards_by_host: dict[str, set[str]] = {}
     for host, shard in rows_among(connection, query, aggregate_hosts.c.host, hosts):
         shards_by_host.setdefault(host, set()).add(shard)
@@ -38,9 +38,9 @@ def multi_shard_warnings(connection: sa.Connection, hosts: Sequence[str] | None 
     warnings = {}
     for host, shards in multi_shard_hosts.items():
         is_isolated = host in isolated_hosts or shards & isolated_shard_names
-        effect = (
-            "and is isolated, so it takes no instances" if is_isolated else f"so it is put in the shard {DEFAULT_SHARD}"
-        )
+        effect = f"so it is put in the shard {DEFAULT_SHARD}"
+        if is_isolated:
+            effect = "and is isolated, so it takes no instances"
         warnings[host] = f"the host {host} is in the shards {' and '.join(sorted(shards))}, {effect}"
     return warnings
 
@@ -58,7 +58,7 @@ def _isolated_aggregates(connection: sa.Connection, *, with_hosts: bool) -> list
 
 def hosts_in_shards(connection: sa.Connection, shards: Collection[str]) -> set[str]:
     """Return the hosts of these shards, including each host whose aggregates also name another shard."""
-    members = sa.select(aggregate_hosts.c.host).select_from(_MEMBERSHIP)
+    members = sa.select(aggregate_hosts.c.host).select_from(_HOSTS_WITH_SHARD)
     rows = [
         *rows_among(connection, members, aggregate_metadata.c.value, shards),
         *rows_among(connection, sa.select(nodes.c.host), nodes.c.shard, shards),

@@ -48,13 +48,13 @@ def reconcile(
     """Return the claims that an instance should have. Claims on `dead_nodes`, in unreadable Nova cells, are kept."""
     desired: set[Claim] = set()
     mirrored = {claim.node_id: claim for claim in stored if claim.state != ClaimState.HELD}
-    origins = dict(mirrored)
-    kind = min((claim.kind for claim in stored if claim.kind), default=None)
-    pending_nodes: set[int] = set()
+    origins = dict(mirrored)  # By node, the claim whose request id and alternates the new mirrored claim keeps.
+    label_set_key = min((claim.kind for claim in stored if claim.kind), default=None)
+    nodes_with_recent_hold: set[int] = set()
     holds = (claim for claim in stored if claim.state == ClaimState.HELD)
     for hold in sorted(holds, key=lambda claim: (claim.after_pass or 0, claim.slot)):
         if not _pass_began_after_write(hold, sync_pass):
-            pending_nodes.add(hold.node_id)
+            nodes_with_recent_hold.add(hold.node_id)
             desired.add(hold)
         elif hold.node_id not in observed.allocations:
             continue
@@ -63,18 +63,18 @@ def reconcile(
         elif observed.current_node == hold.node_id and not (observed.is_resizing or sync_pass.is_quick_pass):
             origins[hold.node_id] = hold
         else:
-            # The instance is not on the node yet, or a quick pass has not read whether it is.
+            # The instance is not on the node yet, or this is a quick pass, which does not read where instances run.
             desired.add(_without_capacity(hold)._replace(expires_at=None, after_pass=hold.after_pass or 0))
     desired.update(claim for node_id, claim in mirrored.items() if node_id in dead_nodes)
     for node_id in {*observed.allocations, observed.current_node}:
         if node_id is None or node_id in dead_nodes:
             continue
         claim = _build_mirrored_claim(instance, node_id, observed, origins.get(node_id))
-        if kind and claim.state != ClaimState.ON_OLD_HOST:
+        if label_set_key and claim.state != ClaimState.ON_OLD_HOST:
             # Nova does not store an instance's labels, so they are copied from its earlier claims.
-            claim = claim._replace(kind=origins[node_id].kind if node_id in origins else kind)
+            claim = claim._replace(kind=origins[node_id].kind if node_id in origins else label_set_key)
         existing = mirrored.get(node_id)
-        if node_id in pending_nodes and not (existing and _capacity_of(existing) == _capacity_of(claim)):
+        if node_id in nodes_with_recent_hold and not (existing and _capacity_of(existing) == _capacity_of(claim)):
             # The hold already takes capacity for this allocation, so the mirrored claim must take none.
             claim = _without_capacity(claim)
         desired.add(claim)
@@ -88,7 +88,7 @@ def find_outdated(
     stored = _group_by_instance(stored_claims)
 
     def is_outdated(name: str, state: ObservedInstance) -> bool:
-        # A new instance needs no comparison, and every instance is new in the first pass.
+        # A new instance always needs claims. Skipping `reconcile` speeds up the first pass, where all are new.
         if name not in stored and state.allocations and not dead_nodes:
             return True
         return reconcile(name, stored[name], state, sync_pass, dead_nodes) != set(stored[name])

@@ -85,10 +85,10 @@ def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[Hos
 def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Page[Allocation]:
     """Return a page of allocations. A moving instance's two rows are on the same page.
 
-    A claim is left out if it still waits for plugins, or if it takes no capacity and is not the destination of a move.
+    A claim is left out if it is provisional (it still waits for plugins). It is also left out if it has no charge (it
+    takes no capacity), unless it is the destination of a move.
     """
     is_listed = claims.c.instance > (marker or "")
-    # Skip a claim that takes no capacity, unless it is a move's target, and one that still waits for plugins.
     is_listed &= claims.c.charge.is_distinct_from(NO_CHARGE) | (claims.c.slot == TARGET_SLOT)
     is_listed &= ~IS_PROVISIONAL
     names = "instance", "slot", "node_id", "request_id", "request", "charge", "assignment", "state", "expires_at"
@@ -109,10 +109,8 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
         rows = rows[:limit]
     items = []
     for row in rows:
-        request, resources = (
-            documents.decode_claim_request(row.request),
-            dict(charged_resources(row.request, row.charge) or {}),
-        )
+        request = documents.decode_claim_request(row.request)
+        resources = dict(charged_resources(row.request, row.charge) or {})
         group = request.group.name if request.group else None
         claim_fields = row.request_id, request.project, group, row.state, row.expires_at
         assignment = documents.decode_assignment(row.assignment)
@@ -234,7 +232,7 @@ def shards_of_hosts(connection: sa.Connection, names: Sequence[str]) -> dict[str
 
 
 def hosts_of(connection: sa.Connection, instances: Sequence[str]) -> dict[str, str]:
-    """Return each instance's host. A PLACED claim takes precedence over a HELD claim that has been confirmed."""
+    """Return each instance's host. A confirmed hold (temporary claim) counts if there is no PLACED claim."""
     states = [ClaimState.PLACED.value, ClaimState.HELD.value]
     query = sa.select(claims.c.instance, nodes.c.host, claims.c.state)
     query = query.join_from(claims, nodes, claims.c.node_id == nodes.c.id)

@@ -64,6 +64,7 @@ class Framework:
         ]
         self.weighers += [cls(rules) for cls in constraints.weighers if cls not in built and not rules.driver]
         self.driver: extension_points.Driver | None = build(plugins.DRIVERS, rules.driver) if rules.driver else None
+        # An external plugin is one from another package.
         self.has_external_filters = any(map(_is_external, self.filters))
         self.has_external_weighers = any(map(_is_external, self.weighers))
         self.all_plugins: list[object] = list(built.values())
@@ -95,7 +96,7 @@ class Framework:
             raise PluginFailed(f"the driver {rules.driver} has no method propose()")
 
     def check(self) -> None:
-        """Raise PluginFailed if an advisor is currently not working at all. This may be slow."""
+        """Raise PluginFailed if an advisor is currently unable to answer any question. This may be slow."""
         for advisor in self.advisors:
             if isinstance(advisor, QuestionAdvisor):
                 advisor.check()

@@ -21,7 +21,7 @@ from shardsched.model.numa.cpu_lists import mask_of, union
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, can_supply
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 
-# The most layouts to take from one search. The best come first, so more would rarely help.
+# The maximum number of layouts to take from one search. The best come first, so more would rarely help.
 _LAYOUTS_COMPARED = 16
 
 
@@ -121,19 +121,19 @@ class LayoutSearch:
         """Yield each set of NUMA nodes, or of caches within them, that has enough usable CPUs for the pool."""
         topology = self._topology
         cpus = eligible_cpus(topology, pool)
-        may_span_nodes = not pool.same_cache and len(nodes) > 1
-        spans = may_span_nodes and (pool.type == "shared" or exceeds_one_node(topology, original))
-        min_cpus = 1 if spans else pool.cpus // pool.spread
+        is_spanning_allowed = not pool.same_cache and len(nodes) > 1
+        may_span_nodes = is_spanning_allowed and (pool.type == "shared" or exceeds_one_node(topology, original))
+        min_cpus = 1 if may_span_nodes else pool.cpus // pool.spread
         masks_by_node: dict[int, list[int]] = {}
         for node in nodes:
             masks = (mask & cpus for mask in (topology.caches[node] if pool.same_cache else (topology.nodes[node],)))
             if large_enough_masks := [mask for mask in masks if (mask & usable).bit_count() >= min_cpus]:
                 masks_by_node[node] = sorted(large_enough_masks, key=lambda mask: (mask & usable).bit_count())
         order = list(masks_by_node)
-        if spans:
+        if may_span_nodes:
             # Try the nodes with the most usable CPUs first. A node's last mask is its largest.
             order.sort(key=lambda node: -(masks_by_node[node][-1] & usable).bit_count())
-        node_counts = range(1, len(order) + 1) if spans else (pool.spread,)
+        node_counts = range(1, len(order) + 1) if may_span_nodes else (pool.spread,)
         for node_count in node_counts:
             # Skip this number of nodes if even the nodes with the most usable CPUs have too few.
             if sum(sorted((masks_by_node[node][-1] & usable).bit_count() for node in order)[-node_count:]) >= pool.cpus:
@@ -148,8 +148,8 @@ class LayoutSearch:
         placed_pools = list(zip(demand.pools, placements, strict=True))
         cpu_nodes = _nodes_of(placed_pools, "exclusive") or _nodes_of(placed_pools, "shared")
         local_nodes = cpu_nodes or {share.node for share in device_shares}
-        spans_nodes = not local_nodes and len(nodes) > 1
-        if spans_nodes and demand.policy == "bound" and memory_fits_one_node(self._topology, demand):
+        memory_may_span_nodes = not local_nodes and len(nodes) > 1
+        if memory_may_span_nodes and demand.policy == "bound" and memory_fits_one_node(self._topology, demand):
             return None
         if (memory := place_memory(state, demand, local_nodes or set(nodes))) is None:
             return None

@@ -68,10 +68,10 @@ class _NodeState(NamedTuple):
 
 
 class ProviderFit:
-    """Evaluates a request's provider queries on the table as it is now. The first query that fits a node applies."""
+    """Evaluates a request's provider queries on the current host table. A node uses the first query that fits it."""
 
     def __init__(self, hosts: HostTable, request: Request, released: ProviderAmounts = ()) -> None:
-        """`released` has amounts on sharing providers that count as free for this request, although holds take them."""
+        """`released` has amounts that holds take from sharing providers, but that count as free for this request."""
         self._hosts, self._queries, self._released = hosts, request.overrides.provider_queries, dict(released)
         self._sharing = tuple(map(self._with_held_amounts, request.overrides.sharing_providers))
 
@@ -94,7 +94,7 @@ class ProviderFit:
         for required_guest in guests_to_try:
             for query in self._queries:
                 context = QueryContext(query, self._sharing, self._root_supply(query, row))
-                if not self._named_nodes(query)[row]:
+                if not self._nodes_matching_in_tree(query)[row]:
                     continue
                 if required_guest:
                     best = _best_choice(context, state, required_guest)
@@ -113,8 +113,8 @@ class ProviderFit:
         There are only a few such groups.
         """
         for query in self._queries:
-            columns, remaining = self._root_columns(query), among & self._named_nodes(query)
-            sharing = tuple(_without_surplus(shared, query) for shared in self._sharing)
+            columns, remaining = self._root_columns(query), among & self._nodes_matching_in_tree(query)
+            sharing = tuple(_with_free_amounts_capped(shared, query) for shared in self._sharing)
             while remaining.any():
                 row = int(remaining.argmax())
                 same_supply = remaining.copy()
@@ -142,7 +142,7 @@ class ProviderFit:
             used[name] += self._hosts.held_on_sharing[shared.uuid, name] - self._released.get((shared.uuid, name), 0)
         return replace(shared, used=tuple(sorted(used.items())))
 
-    def _named_nodes(self, query: ProviderQuery) -> Mask:
+    def _nodes_matching_in_tree(self, query: ProviderQuery) -> Mask:
         """Return the nodes that have every provider that an `in_tree` names, other than sharing providers."""
         named_uuids = {
             group.in_tree
@@ -181,7 +181,7 @@ class ProviderFit:
         for name, amounts in requested_amounts(query).items():
             if not (resource := self._hosts.nodes[row].resources.get(name)):
                 continue
-            # A class that only roots have is also in the request's `resources`, whose total another filter has checked.
+            # A class that only root providers have is also in the request's `resources`, so another filter checked it.
             free = sum(amounts) if name in query.root_classes else int(self._hosts.free(name)[row])
             limit = free if name in query.root_classes else min(free, resource.max_amount, sum(amounts))
             if limit >= min(amounts):
@@ -208,7 +208,7 @@ def _describe_node(node: Node, usage: NodeUsage, *, needs_uuid: bool = False) ->
     return state, state
 
 
-def _without_surplus(shared: SharingProvider, query: ProviderQuery) -> SharingProvider:
+def _with_free_amounts_capped(shared: SharingProvider, query: ProviderQuery) -> SharingProvider:
     """Return a copy of the provider whose free amounts are capped at the query's totals.
 
     Other claims seldom change that copy, so the results that are cached for it stay valid.
@@ -236,23 +236,20 @@ def _fits_with_guest(context: QueryContext, state: _NodeState, guest: Guest) -> 
 
 @lru_cache(maxsize=256)
 def _best_in_tree(context: QueryContext, tree: TreeState) -> tuple[ChosenProviders, tuple[str, ...]] | None:
-    """Without a guest, the choice depends on no uuid, so the nodes with equal trees share one search."""
+    """Return `_best_choice` without a guest. It then depends on no uuid, so nodes with equal trees share one search."""
     return _best_choice(context, _NodeState(tree, (), PendingGuests.of(NodeUsage())), None)
 
 
 def _best_choice(
     context: QueryContext, state: _NodeState, guest: Guest | None
 ) -> tuple[ChosenProviders, tuple[str, ...]] | None:
-    """Return the best allocation, and the uuids of the sharing providers that follow the tree's own candidates."""
+    """Return the best allocation, and the uuids of the sharing providers among the candidates, in order."""
     candidates = context.candidates(state.tree)
-    choices = list(
-        islice(_choices(context, state, candidates, guest, compares_free_amounts=True), _ALLOCATIONS_COMPARED)
-    )
-    # The exact search treats fewer providers as interchangeable, so it can run out of steps where the filter's search
-    # did not.
-    if not (
-        choices := choices or list(islice(_choices(context, state, candidates, guest, compares_free_amounts=False), 1))
-    ):
+    search = partial(_choices, context, state, candidates, guest)
+    choices = list(islice(search(compares_free_amounts=True), _ALLOCATIONS_COMPARED))
+    # That search treats fewer providers as interchangeable than the filter did, so it can run out of steps although the
+    # node passed. Then take the first result of the filter's search.
+    if not (choices := choices or list(islice(search(compares_free_amounts=False), 1))):
         return None
     best = choices[0] if len(choices) == 1 else max(choices, key=partial(concentration_of_free_amounts, candidates))
     return best, _sharing_uuids(candidates)

@@ -36,7 +36,7 @@ def _signed_member_counts(hosts: HostTable, request: Request, sign: int) -> Vect
 
     A host without the group's topology label (`over`) gets the lowest value.
     """
-    # `0 - x` and `0 + x` keep a count of zero from becoming -0.0.
+    # `-x` and `-1 * x` would turn a count of zero into -0.0. Writing `0 - x` and `0 + ...` avoids that.
     if request.group is None or request.group.over == HOST:
         return hosts.members(request) if sign > 0 else 0 - hosts.members(request)
     domains, over = hosts.domains, request.group.over

@@ -1,7 +1,7 @@
 """Adds a sample of measured CPU and memory use to a node's moving averages.
 
 Each instance has its own averages, and the node's mean is their sum plus the use that belongs to no instance. The mean
-therefore follows a move at once, and a host does not look busy for another hour after its busy instances have left.
+therefore changes as soon as an instance moves, and a host does not look busy long after its busy instances have left.
 """
 
 import math
@@ -20,9 +20,9 @@ from shardsched.model.hosts.load import (
 )
 
 _UNMEASURED = InstanceSample()
-# A CPU counter that jumps gives an absurd rate, which would stay in the averages for days. The cap is a multiple of the
-# node's CPUs, because a machine can have more CPUs than it offers to instances.
-_MAX_CPU_LOAD = 2.0
+# A CPU counter that jumps gives an absurd rate, which would stay in the averages for days. A sample is therefore capped
+# at this multiple of the node's CPUs. It exceeds 1 because a machine can have more CPUs than it offers to instances.
+_MAX_SAMPLE_PER_CPU = 2.0
 
 
 def add_sample(
@@ -34,7 +34,7 @@ def add_sample(
     settings: HostLoadSettings,
 ) -> LoadRecord:
     """Return the node's new record. `allocations` has the CPUs and memory allocated to each of its instances now."""
-    max_cpus = _MAX_CPU_LOAD * node_cpus
+    max_cpus = _MAX_SAMPLE_PER_CPU * node_cpus
     latest = Load(min(sample.cpus, max_cpus), sample.memory_mb)
     history = previous.history if previous else LoadHistory(now, {}, Load(), [])
     # A sample's weight grows with the time since the last sample, so that time is capped. Otherwise a spike after an
@@ -45,7 +45,7 @@ def add_sample(
     if departed:
         departures.append((now, sum(each.latest.cpus for each in departed)))
     # A sample is an average over some minutes, so it may still include the instances that have left. Subtract their
-    # CPUs, but do not go below the use that is expected without them.
+    # CPUs, but do not go below the use that is expected without them. `history.other` is the host's own use.
     expected_cpus = history.other.cpus + sum(
         each.smoothed.mean.cpus for name, each in history.instances.items() if name in allocations
     )
@@ -55,10 +55,10 @@ def add_sample(
     # A new instance shows fully in the samples only after `warm_up`, and counts by its allocation until then. Without a
     # recent sample, there is no way to tell which instances are new, so none gets a warm-up. Treating them all as new
     # would count each one twice, in the sample and by its allocation, and the host would look full.
-    new_warm_at = now + settings.warm_up if previous and now <= previous.expires_at else now
+    warm_at_if_new = now + settings.warm_up if previous and now <= previous.expires_at else now
     instances, deviation = {}, 0.0
     for name, load in loads.items():
-        warm_at, smoothed = history.instances.get(name) or (new_warm_at, None)
+        warm_at, smoothed = history.instances.get(name) or (warm_at_if_new, None)
         if smoothed is None or now < warm_at:
             instances[name] = InstanceLoad(warm_at, SmoothedUse(load, load))
         else:
@@ -87,12 +87,14 @@ def _instance_loads(
     measured = [samples.get(name, _UNMEASURED) for name in allocations]
     sizes = allocations.values()
     measured_cpus = [None if each.cpus is None else min(each.cpus, max_cpus) for each in measured]
-    cpus = _fill_in(host.cpus, measured_cpus, [each.cpus for each in sizes])
-    memory = _fill_in(host.memory_mb, [each.memory_mb for each in measured], [each.memory_mb for each in sizes])
+    cpus = _fill_in_unmeasured(host.cpus, measured_cpus, [each.cpus for each in sizes])
+    memory = _fill_in_unmeasured(
+        host.memory_mb, [each.memory_mb for each in measured], [each.memory_mb for each in sizes]
+    )
     return dict(zip(allocations, map(Load, cpus, memory), strict=True))
 
 
-def _fill_in(total: float, measured: list[float | None], sizes: list[float]) -> list[float]:
+def _fill_in_unmeasured(total: float, measured: list[float | None], sizes: list[float]) -> list[float]:
     """Divide the rest of the host's total among the instances without a sample, in proportion to their sizes."""
     pairs = list(zip(measured, sizes, strict=True))
     unmeasured_use = total - sum(filter(None, measured))

@@ -1,8 +1,8 @@
 """Evens out the use of resources within each shard, by moving instances from the fullest hosts to the emptiest.
 
-A host's level is the fraction of a resource that is in use. Each move lowers the level of one resource on its source,
-and no resource that the instance uses ends up as high as that level on the destination. Repeated runs therefore end,
-and never return to an earlier placement of the instances.
+A host's level is the fraction of a resource that is in use. Each move lowers the level of one resource on its source.
+On the destination, every resource that the instance uses must stay below the level that the source had. Repeated runs
+therefore end, and never return to an earlier placement of the instances.
 """
 
 import heapq
@@ -34,7 +34,7 @@ class LevelOptions(NamedTuple):
     min_gap: float = 0.1  # A move needs a destination that is this far below the source, as a fraction of capacity.
     # The use to even out. By default this is the measured load, or the allocations for a host that has no measurements.
     use: FleetUse | None = None
-    by_allocations: bool = False  # If true, the default ignores measured load.
+    by_allocations: bool = False  # If true and `use` is None, allocations are levelled on every host.
     excluded_hosts: Mapping[str, Collection[str]] = {}  # By instance, the hosts that it may not move to.
 
 
@@ -45,7 +45,7 @@ class _CandidateMove(NamedTuple):
 
 
 class Leveller:
-    """Chooses levelling moves one at a time, and tries them with the mover in batches."""
+    """Chooses levelling moves one at a time, and has the `Mover` try them in batches on a copy of the fleet."""
 
     def __init__(self, mover: Mover, use: FleetUse, options: LevelOptions, must_stay: Collection[str]) -> None:
         min_gap, self._excluded_hosts = options.min_gap, options.excluded_hosts
@@ -56,9 +56,10 @@ class Leveller:
         self._refused: dict[str, list[str]] = {}  # The destinations that the scheduler refused, by instance.
         self._refusals_by_host: Counter[str] = Counter()
         self._refusing_hosts: list[str] = []
-        # The lowest level among the hosts that accept a request, by shard, resource and `Request.shape`.
+        # The lowest level among the hosts that accept a request, by shard, resource and shape. A shape is a request
+        # without its id and instance names.
         self._lowest_levels: dict[tuple[str, str, bytes], float] = {}
-        self._shapes: dict[int, bytes] = {}  # The shape of each request's `general_request`, by `id(request)`.
+        self._shapes: dict[int, bytes] = {}  # Caches the shapes for those keys, by `id(request)`.
         for move in mover.moves:
             self._update_levels(move, 1)
 
@@ -114,12 +115,12 @@ class Leveller:
         use, best = self._shards[self._fleet.shard_of[source.host]], None
         # A move's gain is at most its relief, which is how far the source's level falls. The search can therefore end
         # at the first instance whose relief is too small.
-        bounds = {
+        max_gain_per_cost = {
             name: use.relief(source, self._use.instances[name]) / self._cost(name)
             for name in self._movable_instances(source)
         }
-        for instance in sorted(bounds, key=lambda name: (-bounds[name], name)):
-            if best and bounds[instance] <= best.gain_per_cost:
+        for instance in sorted(max_gain_per_cost, key=lambda name: (-max_gain_per_cost[name], name)):
+            if best and max_gain_per_cost[instance] <= best.gain_per_cost:
                 break
             if (row := self._best_destination(source, instance)) is not None:
                 gain = use.gain(source, self._use.instances[instance], row) / self._cost(instance)
@@ -146,8 +147,8 @@ class Leveller:
         use, hosts = self._shards[shard], self._fleet.shards[shard].hosts
         if not use.may_gain(source, amounts, self._lowest_destination_level(source, instance)):
             return None
-        peaks = use.peaks_after(amounts)
-        nodes = use.worthwhile(source, amounts, peaks)
+        highest_levels = use.highest_levels_after(amounts)
+        nodes = use.worthwhile_destinations(source, amounts, highest_levels)
         if nodes.any():
             nodes &= self._finder.allowed(instance)
         if nodes.any():
@@ -155,9 +156,9 @@ class Leveller:
             excluded = [*self._refused.get(instance, ()), *self._excluded_hosts.get(instance, ())]
             nodes &= ~hosts.named([*self._refusing_hosts, *excluded])
         if nodes.any():
-            return _lowest_row(peaks, nodes)
+            return _lowest_row(highest_levels, nodes)
         # Drop the cached lowest level, because the hosts that had it may have filled up since.
-        del self._lowest_levels[self._lowest_key(source, instance)]
+        del self._lowest_levels[self._lowest_level_key(source, instance)]
         return None
 
     def _lowest_destination_level(self, source: SourceHost, instance: str) -> float:
@@ -166,13 +167,13 @@ class Leveller:
         Only hosts that accept the request count, so that an empty host that takes no instances does not lower the
         bound.
         """
-        if (key := self._lowest_key(source, instance)) not in self._lowest_levels:
+        if (key := self._lowest_level_key(source, instance)) not in self._lowest_levels:
             shard = self._fleet.shard_of[source.host]
             nodes = self._finder.passing(shard, self._finder.general_request(instance))
             self._lowest_levels[key] = self._shards[shard].lowest_level(source.resource, nodes)
         return self._lowest_levels[key]
 
-    def _lowest_key(self, source: SourceHost, instance: str) -> tuple[str, str, bytes]:
+    def _lowest_level_key(self, source: SourceHost, instance: str) -> tuple[str, str, bytes]:
         if (identity := id(self._fleet.instances[instance].request)) not in self._shapes:
             self._shapes[identity] = self._finder.general_request(instance).shape
         return self._fleet.shard_of[source.host], source.resource, self._shapes[identity]
@@ -182,9 +183,10 @@ class Leveller:
             return None
         shard, row = self._fleet.shard_of[source.host], best.row
         destination = self._fleet.shards[shard].hosts.nodes[row].host
-        low = self._shards[shard].levels[source.resource].item(row)
+        destination_level = self._shards[shard].levels[source.resource].item(row)
         detail = f"is on {source.host}, which uses {self._level(source):.0%} of its {source.resource}"
-        return Move(best.instance, source.host, destination, "level", f"{detail} while {destination} uses {low:.0%}")
+        detail += f" while {destination} uses {destination_level:.0%}"
+        return Move(best.instance, source.host, destination, "level", detail)
 
     def _try_moves(self, batch: Sequence[Move]) -> None:
         """Try to schedule the moves, and restore the hosts' levels for those that fail."""
@@ -192,7 +194,7 @@ class Leveller:
             return
         last = batch[-1]
         dependents = self._fleet.dependents_of([last.instance])
-        violating = self._fleet.find_conflicts(dependents)
+        old_conflicts = self._fleet.find_conflicts(dependents)
         trials = [TrialMove(move.instance, MoveCause(move.reason, move.detail), move.destination) for move in batch]
         obstacles = self._mover.start_moves(trials)
         for move in batch:
@@ -200,7 +202,7 @@ class Leveller:
                 self._record_refusal(move.instance, move.destination)
                 self._update_levels(move, -1)
         # Undo the last move if it makes another instance break a rule such as affinity.
-        if last.instance not in obstacles and not self._fleet.find_conflicts(dependents).keys() <= violating.keys():
+        if last.instance not in obstacles and self._fleet.find_conflicts(dependents).keys() - old_conflicts.keys():
             self._mover.undo_after(len(self._mover.moves) - 1)
             self._must_stay.add(last.instance)
             self._update_levels(last, -1)

@@ -19,7 +19,7 @@ from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse, alloca
 # These names complete the sentence "which uses 95% of its ...".
 _CPU: Final = "CPUs at peak"
 _MEMORY: Final = "memory"
-# A host has cooled down if its latest sample is this far below the limit, however hot it was before.
+# A host has cooled down if its latest sample is this fraction of its capacity below the limit, whatever its averages.
 _COOLED_BY: Final = 0.15
 
 
@@ -56,7 +56,10 @@ def measured_use(fleet: PlannedFleet) -> FleetUse:
 def _instance_loads(
     record: LoadRecord, sizes: Mapping[str, Load], last_known: Mapping[str, SmoothedUse], new_instance_cpu: float
 ) -> dict[str, SmoothedUse]:
-    """Return each instance's load. Until it has warmed up here, it counts for at least what LoadFilter assumes."""
+    """Return each instance's load.
+
+    An instance that is too new on this host to show in its samples counts for at least what LoadFilter assumes.
+    """
     loads = {}
     for name, size in sizes.items():
         on_host = record.history.instances.get(name)
@@ -81,7 +84,7 @@ def _host_use(
     variance = max(variance + record.load.total.cpu_variance - sampled_variance, 0.0)
     instance_uses: dict[str, Amounts] = {}
     for name, each in loads.items():
-        # The host's deviation is divided among its instances in proportion to their variances.
+        # The host's standard deviation is divided among its instances in proportion to their variances.
         deviation = each.cpu_variance / math.sqrt(max(variance, each.cpu_variance)) if each.cpu_variance else 0.0
         instance_uses[name] = {_CPU: each.mean.cpus + DEVIATIONS * deviation, _MEMORY: each.mean.memory_mb}
     used = {_CPU: usual_peak_cpus(cpus, variance), _MEMORY: memory_mb}
@@ -91,8 +94,8 @@ def _host_use(
 
 def _is_hot(use: HostUse, latest: Load) -> bool:
     return any(
-        0 < use.limits[name] * use.capacity[name] <= min(use.used[name], now + _COOLED_BY * use.capacity[name])
-        for name, now in ((_CPU, latest.cpus), (_MEMORY, latest.memory_mb))
+        0 < use.limits[name] * use.capacity[name] <= min(use.used[name], sample + _COOLED_BY * use.capacity[name])
+        for name, sample in ((_CPU, latest.cpus), (_MEMORY, latest.memory_mb))
     )
 
 

@@ -54,17 +54,17 @@ class ShardUse:
         return float(np.min(self.levels[resource], initial=np.inf, where=True if nodes is None else nodes))
 
     def may_gain(self, source: SourceHost, amounts: Amounts, lowest: float) -> bool:
-        """Return False if `worthwhile` cannot hold for any host whose level is `lowest` or more. This is cheap."""
-        is_high = self.level(source) >= self._host_limits[source.row].get(source.resource, 0)
-        return is_high and self.level(source) - self.relief(source, amounts) / 2 - lowest >= self._min_gap
+        """Return whether a move might be worthwhile if no destination's level is below `lowest`. This is cheap."""
+        has_reached_limit = self.level(source) >= self._host_limits[source.row].get(source.resource, 0)
+        return has_reached_limit and self.level(source) - self.relief(source, amounts) / 2 - lowest >= self._min_gap
 
-    def peaks_after(self, amounts: Amounts) -> Vector:
+    def highest_levels_after(self, amounts: Amounts) -> Vector:
         """Return each host's highest level, among the resources in `amounts`, if it were to receive them."""
         names = (name for name in self.levels if amounts.get(name))
-        peaks: Vector = np.max([self.levels[name] + amounts[name] * self._per_unit[name] for name in names], axis=0)
-        return peaks
+        highest: Vector = np.max([self.levels[name] + amounts[name] * self._per_unit[name] for name in names], axis=0)
+        return highest
 
-    def worthwhile(self, source: SourceHost, amounts: Amounts, peaks: Vector) -> Mask:
+    def worthwhile_destinations(self, source: SourceHost, amounts: Amounts, highest_levels: Vector) -> Mask:
         """Return the destinations that are far enough below the source, and would not end up as high as it is.
 
         The gap is measured halfway through the move, so a move that would only reverse the gap gains nothing.
@@ -72,7 +72,7 @@ class ShardUse:
         name, level = source.resource, self.level(source)
         halfway = self.levels[name] + amounts[name] / 2 * self._per_unit[name]
         gap = level - self.relief(source, amounts) / 2 - halfway
-        destinations: Mask = (gap >= self._min_gap) & (peaks < level)
+        destinations: Mask = (gap >= self._min_gap) & (highest_levels < level)
         for limited in amounts.keys() & self._limits.keys():
             destinations &= self.levels[limited] + amounts[limited] * self._per_unit[limited] < self._limits[limited]
         return destinations

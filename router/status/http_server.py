@@ -28,7 +28,7 @@ class _Reply(NamedTuple):
 
 
 def _not_found(_query: Mapping[str, str]) -> _Reply:
-    return _Reply(b"There are /, /metrics, /healthz and /readyz.\n", status=HTTPStatus.NOT_FOUND)
+    return _Reply(b"No such page. The pages are /, /metrics, /healthz and /readyz.\n", status=HTTPStatus.NOT_FOUND)
 
 
 class Listener:
@@ -69,7 +69,7 @@ def _ok_or_errors(errors: list[str]) -> _Reply:
 
 
 class _Server(socketserver.ThreadingTCPServer):
-    """Replaces `http.server.ThreadingHTTPServer`, which looks up its own name in DNS when it binds."""
+    """Used instead of `http.server.ThreadingHTTPServer`, because that class makes a DNS lookup when it binds."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = _MAX_CONNECTIONS
@@ -81,7 +81,7 @@ class _Server(socketserver.ThreadingTCPServer):
         super().__init__(address, _Handler)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        """Return False, which makes `socketserver` close the connection, if too many connections are open."""
+        """Return False if too many connections are open. `socketserver` then closes this one."""
         return self._connection_slots.acquire(blocking=False)
 
     def process_request(self, request: Any, client_address: Any) -> None:

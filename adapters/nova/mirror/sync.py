@@ -44,20 +44,21 @@ class MirrorSync:
         self._cloud = CloudState(settings.nova)
         self._needs_images = False
         self.reconfigure(settings)
-        # A reload can make a `conf:` key's class name valid, so the aggregates are then validated again.
+        # The out-of-tree settings with which the aggregates were validated. If a reload changes them, a class name in
+        # an aggregate's `conf:` metadata may become valid, so the aggregates are validated again.
         self._validated_with = settings.rules.out_of_tree
-        self.owner: str | None = None
+        self.owner: str | None = None  # The token of the lease while this process is the active sync process.
         self._stored: StoredFleet | None = None
         self._aggregate_warnings: list[str] = []
-        self._duplicates: dict[str, str] = {}
+        self._duplicates: dict[str, str] = {}  # By uuid, a warning for each node that has another node's names.
         self._nodes_without_pcpu: set[str] = set()
 
     def reconfigure(self, settings: Settings) -> None:
         """Start mirroring the instances' image ids and properties if a configured weigher needs them."""
         self._out_of_tree = settings.rules.out_of_tree
-        for layer in (settings.rules.base, *settings.rules.shards.values(), *settings.rules.profiles.values()):
-            self._needs_images |= _IMAGE_MULTIPLIER in layer and bool(layer[_IMAGE_MULTIPLIER].value)
-            self._needs_images |= _WEIGHERS in layer and not _IMAGE_WEIGHERS.isdisjoint(layer[_WEIGHERS].value)
+        for options in (settings.rules.base, *settings.rules.shards.values(), *settings.rules.profiles.values()):
+            self._needs_images |= _IMAGE_MULTIPLIER in options and bool(options[_IMAGE_MULTIPLIER].value)
+            self._needs_images |= _WEIGHERS in options and not _IMAGE_WEIGHERS.isdisjoint(options[_WEIGHERS].value)
 
     def take_over(self) -> bool:
         """Become the active sync process unless another process is active. Return whether this process is active."""
@@ -91,7 +92,7 @@ class MirrorSync:
         self._cloud.close()
 
     def _write(self, sync_pass: SyncPass) -> SyncFindings:
-        cloud, dirty = self._cloud, self._cloud.dirty
+        cloud, dirty = self._cloud, self._cloud.dirty  # `dirty` has what changed in Nova and is not yet written.
         # Clear the cache until the pass succeeds, because after a failure we cannot tell which writes were committed.
         stored, self._stored = self._stored, None
         if stored is None:
@@ -103,7 +104,7 @@ class MirrorSync:
         if dirty.aggregates_changed or dirty.all_changed or self._validated_with != self._out_of_tree:
             self._write_aggregates(sync_pass, stored)
         self._write_nodes(sync_pass, stored, dirty)
-        # Write NUMA reports before claims, so that a guest is in its node's report before its temporary claim ends.
+        # Write NUMA reports before claims, so that a server is in its node's report before its temporary claim ends.
         self._write_reports(sync_pass, stored, dirty)
         to_check_again = self._write_claims(sync_pass, stored, dirty)
         self._write_gauges(sync_pass, stored, dirty)
@@ -214,14 +215,14 @@ class MirrorSync:
         dead_cells = self._cloud.dead_cells
         dead_nodes = {node.id for node in stored.nodes.values() if node.cell in dead_cells} if dead_cells else set()
         instances = dirty.instances | self._state.read(claims.instances_with_new_holds)
-        with_claims = instances
+        may_have_claims = instances
         if dirty.all_changed:
-            with_claims = self._state.read(claims.all_instances)
-            instances = instances | with_claims | self._cloud.all_instances()
+            may_have_claims = self._state.read(claims.all_instances)
+            instances = instances | may_have_claims | self._cloud.all_instances()
 
         def write_batch(batch: Sequence[str]) -> set[str]:
             observed = {instance: self._cloud.observe_instance(instance, stored.nodes) for instance in batch}
-            earlier = self._state.read(partial(records.read, instances=list(with_claims.intersection(batch))))
+            earlier = self._state.read(partial(records.read, instances=list(may_have_claims.intersection(batch))))
             to_check_again = claims.to_check_again(earlier, sync_pass)
             if outdated := claims.find_outdated(earlier, observed, sync_pass, dead_nodes):
                 to_check_again |= self._commit(sync_pass, claims.write, outdated, earlier, sync_pass, dead_nodes)
@@ -232,6 +233,7 @@ class MirrorSync:
         return set().union(*_write_batches(write_batch, batches))
 
     def _write_gauges(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> None:
+        """Write the values that nodes report and that change with their usage, such as `free_ram_mb`."""
         current = ((node.id, self._cloud.gauges(uuid)) for uuid in dirty.gauges if (node := stored.nodes.get(uuid)))
         changed = {key: gauges for key, gauges in current if gauges is not None and gauges != stored.gauges[key]}
         for node_ids in chunks(sorted(changed), _NODE_BATCH):
@@ -254,7 +256,7 @@ def _write_batches(write: Callable[[Sequence[str]], T], batches: Iterable[Sequen
 
 
 def _find_duplicates(names: Mapping[str, NodeName], stored: StoredFleet) -> dict[str, str]:
-    """Return a warning for each node, by uuid, whose names an earlier node has. Two cells can use the same names."""
+    """Return a warning, by uuid, for each node that has an earlier node's host and name, perhaps in another cell."""
     if names.keys() <= stored.nodes.keys():
         return {}
     warnings = {}

@@ -15,7 +15,7 @@ from shardsched.model.errors import SchedulerError, Unreachable
 
 LOG = logging.getLogger(__name__)
 
-# The same microversion as nova-scheduler. Each Selection carries it, for the conductor's claims of alternates.
+# The same microversion as nova-scheduler. It is sent in each Selection, and the conductor claims alternates with it.
 MICROVERSION: Final = "1.36"
 
 _CHECK_TIMEOUT_SECONDS = 10.0

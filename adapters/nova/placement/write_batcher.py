@@ -20,7 +20,7 @@ _MAX_SENDERS = 16
 # Placement's time for a call grows with its number of allocations, of which a plain boot has three. A larger batch
 # would save little more, and would keep one of Placement's processes busy while the others have no work.
 _BATCH_ALLOCATIONS = 96
-# A timeout leaves a write's outcome unknown, so even a write sent just before its deadline gets this timeout.
+# A timeout leaves a write's outcome unknown, so a write gets this long even if its deadline is sooner.
 _MIN_TIMEOUT_SECONDS = 10.0
 _MAX_THROTTLE_SECONDS = 0.5
 # A call that hangs delays other writes to its providers by no more than this.
@@ -39,7 +39,7 @@ class _PendingWrite:
         return {provider for claim in self.claims for provider in claim.amounts_by_provider}
 
     @cached_property
-    def allocations(self) -> int:
+    def allocation_count(self) -> int:
         """The number of Placement's allocations, each of which is one resource class from one provider."""
         return sum(len(amounts) for claim in self.claims for amounts in claim.amounts_by_provider.values())
 
@@ -48,7 +48,7 @@ class WriteBatcher:
     def __init__(self, placement: PlacementClient) -> None:
         self._placement = placement
         self._lock = threading.Lock()
-        self._has_work, self._has_room = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._has_work, self._batch_taken = threading.Condition(self._lock), threading.Condition(self._lock)
         self._waiting: list[_PendingWrite] = []
         self._providers_in_flight: Counter[str] = Counter()
         self._senders = 0
@@ -70,7 +70,7 @@ class WriteBatcher:
         """Delay a request while writes are queued. Its write would wait anyway, and delayed requests form a batch."""
         with self._lock:
             if self._waiting and self._senders >= _NORMAL_SENDERS:
-                self._has_room.wait(min(_MAX_THROTTLE_SECONDS, (deadline - time.monotonic()) / 2))
+                self._batch_taken.wait(min(_MAX_THROTTLE_SECONDS, (deadline - time.monotonic()) / 2))
 
     def close(self) -> None:
         self._threads.shutdown()
@@ -85,18 +85,18 @@ class WriteBatcher:
         """Take the next writes from the queue. An empty batch ends the calling sender."""
         with self._lock:
             self._has_work.wait_for(lambda: not self._waiting or self._without_conflicts(), _MAX_PROVIDER_WAIT_SECONDS)
-            is_needed = self._senders <= self._senders_needed()
-            batch = _first_batch(self._without_conflicts() or self._waiting) if is_needed else []
+            is_sender_needed = self._senders <= self._senders_needed()
+            batch = _first_batch(self._without_conflicts() or self._waiting) if is_sender_needed else []
             self._waiting = [write for write in self._waiting if write not in batch]
             self._providers_in_flight += _count_providers(batch)
             if not batch:
                 self._senders -= 1
             self._has_work.notify_all()
-            self._has_room.notify_all()
+            self._batch_taken.notify_all()
         return batch
 
     def _senders_needed(self) -> int:
-        is_batch_full = sum(write.allocations for write in self._waiting) >= _BATCH_ALLOCATIONS
+        is_batch_full = sum(write.allocation_count for write in self._waiting) >= _BATCH_ALLOCATIONS
         return _MAX_SENDERS if is_batch_full else _NORMAL_SENDERS
 
     def _without_conflicts(self) -> list[_PendingWrite]:
@@ -127,14 +127,14 @@ class WriteBatcher:
 
 
 def _first_batch(writes: Sequence[_PendingWrite]) -> list[_PendingWrite]:
-    """Return as many of the first writes as fit in one call, which names no consumer twice."""
+    """Return as many of the first writes as fit in one call. A call must not name a consumer twice."""
     batch: list[_PendingWrite] = []
     consumers: set[str] = set()
-    allocations = 0
+    allocation_count = 0
     for write in writes:
         next_consumers = {claim.consumer for claim in write.claims}
-        allocations += write.allocations
-        if batch and (allocations > _BATCH_ALLOCATIONS or consumers & next_consumers):
+        allocation_count += write.allocation_count
+        if batch and (allocation_count > _BATCH_ALLOCATIONS or consumers & next_consumers):
             break
         batch.append(write)
         consumers |= next_consumers

@@ -18,11 +18,12 @@ from shardsched.model.hosts.inventory import HostMembership, Inventory
 
 _CSV_SUFFIXES = (".csv", ".tsv")
 # Only YAML or JSON starts like this, after any comments: with a bracket, a YAML marker or an inventory's top-level key.
-_OPENS_AS_DOCUMENT = re.compile(
+_STARTS_AS_YAML_OR_JSON = re.compile(
     r"""(?:\s++|(?:#|//).*+)*+(?:[{\[]|---|%YAML|-\s|["']?(?:hosts|aggregates|images|daemon_sets|load)["']?\s*:)"""
 )
-# Any other `key: ` may be YAML, or a title above a CSV table. It counts as YAML only if no table is found.
-_OPENS_WITH_KEY = re.compile(r"(?:\s++|#.*+)*+[\w-]++:\s")
+# Text that starts with any other `key: ` may be YAML, or a title above a CSV table. It is read as YAML only if no
+# table is found.
+_STARTS_WITH_KEY = re.compile(r"(?:\s++|#.*+)*+[\w-]++:\s")
 
 
 class InventoryFile(NamedTuple):
@@ -39,14 +40,16 @@ def read_inventory(path: str) -> InventoryFile:
 def parse_inventory_file(source: InputFile) -> InventoryFile:
     if not source.text or source.text.isspace():
         raise InvalidInput(f"{source.name} is empty")
-    is_csv = source.suffix in _CSV_SUFFIXES
-    if source.suffix in JSON_SUFFIXES + YAML_SUFFIXES or (not is_csv and _OPENS_AS_DOCUMENT.match(source.text)):
+    has_csv_suffix = source.suffix in _CSV_SUFFIXES
+    if source.suffix in JSON_SUFFIXES + YAML_SUFFIXES or (
+        not has_csv_suffix and _STARTS_AS_YAML_OR_JSON.match(source.text)
+    ):
         return _from_document(source)
     if table := find_table(source, key_column="name"):
         parsed_csv = parse_csv(source, table)
         inventory = _parse({"hosts": parsed_csv.hosts}, parsed_csv.locate_error, from_yaml=False)
         return InventoryFile(inventory, parsed_csv.locate_error, parsed_csv.memberships, tuple(parsed_csv.warnings))
-    if not is_csv and _OPENS_WITH_KEY.match(source.text):
+    if not has_csv_suffix and _STARTS_WITH_KEY.match(source.text):
         return _from_document(source)
     raise missing_header_error(source)
 
@@ -75,7 +78,7 @@ def _parse(raw: object, locate: Callable[[InvalidInput], InvalidInput], *, from_
 
 
 def read_checked_inventory(path: str, settings: Settings) -> InventoryFile:
-    """Read an inventory, and check the options in its aggregates' `conf:` metadata and its runtime classes' names."""
+    """Read an inventory. Check the options in its aggregates' `conf:` metadata, and that its runtime classes exist."""
     file = read_inventory(path)
     try:
         check_conf_metadata(file.inventory, settings.rules.out_of_tree)
