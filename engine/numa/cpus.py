@@ -22,7 +22,7 @@ Demands = Sequence[SharedCpuDemand]
 class CpuRequirement(NamedTuple):
     cpu_mask: int  # The mask of CPUs to choose from.
     cpu_count: int  # The minimum number of CPUs to pin.
-    whole_cores: bool = False  # True to pin whole cores, as few as possible.
+    needs_whole_cores: bool = False  # True to pin whole cores, as few as possible.
 
 
 class TieBreaks(NamedTuple):
@@ -50,8 +50,8 @@ def pin(
         return [] if taken_cpus or can_supply(usable, shared_demands) else None
     requirement, later_requirements = requirements[0], requirements[1:]
     other_demands = [*((other.cpu_mask, other.cpu_count) for other in later_requirements), *shared_demands]
-    requirement = CpuRequirement(requirement.cpu_mask & usable, requirement.cpu_count, requirement.whole_cores)
-    if requirement.whole_cores:
+    requirement = CpuRequirement(requirement.cpu_mask & usable, requirement.cpu_count, requirement.needs_whole_cores)
+    if requirement.needs_whole_cores:
         masks = _whole_core_masks(state, requirement, other_demands, tie_breaks)
     else:
         masks = _thread_masks(state, requirement, usable, other_demands, tie_breaks)
@@ -154,7 +154,7 @@ def _groups_in_order(
         if group.cpus & within
     ]
     if len(groups) > 1:
-        usable = sum(sum(whole) for _, whole in groups) if requirement.whole_cores else within
+        usable = sum(sum(whole) for _, whole in groups) if requirement.needs_whole_cores else within
 
         def rank(group: CoreGroup) -> tuple[bool, bool, int]:
             free = (group.cache & usable).bit_count()

@@ -17,7 +17,7 @@ class PoolDemand(NamedTuple):
     amount: int  # The requested number of CPUs.
     cpus: int  # The number of CPUs to look for. A burst (optional extra CPUs) makes this larger than `amount`.
     spread: int = 1  # The number of NUMA nodes to spread over.
-    whole_cores: bool = False  # True if the pool needs whole cores.
+    needs_whole_cores: bool = False
     same_cache: bool = False
     near_devices: bool = False  # True if the pool must be on the NUMA nodes of the instance's devices.
     core_type: CoreType | None = None
@@ -90,7 +90,7 @@ def _pool_demand(pool: CpuPool) -> PoolDemand:
         amount=pool.cpus,
         cpus=pool.cpus,
         spread=pool.spread,
-        whole_cores=pool.siblings == "required",
+        needs_whole_cores=pool.siblings == "required",
         same_cache=pool.same_cache == "required",
         near_devices=pool.near_devices == "required",
         core_type=pool.core_type.required,
@@ -104,7 +104,7 @@ def _pool_preferences(index: int, pool: CpuPool) -> list[SoftPreference]:
         "near_devices": pool.near_devices == "preferred",
         "core_type": pool.core_type.preferred,
         "min_mhz": pool.min_mhz.preferred,
-        "whole_cores": pool.siblings == "preferred",
+        "needs_whole_cores": pool.siblings == "preferred",
         "same_cache": pool.same_cache == "preferred",
     }
     return [SoftPreference(index, field, value) for field, value in preferred.items() if value]

@@ -113,7 +113,7 @@ def _may_span_nodes(state: HostNumaState, pool: PoolDemand) -> bool:
 
 def _cpus_free(state: HostNumaState, pool: PoolDemand, node: int) -> int:
     topology = state.masks
-    pinnable = state.free_cpus_in_whole_cores if pool.whole_cores else state.free_cpus
+    pinnable = state.free_cpus_in_whole_cores if pool.needs_whole_cores else state.free_cpus
     usable = state.shared_cpus if pool.type == "shared" else pinnable
     cpu_sets = topology.caches[node] if pool.same_cache else (topology.nodes[node],)
     free = max(((cpus & usable & eligible_cpus(topology, pool)).bit_count() for cpus in cpu_sets), default=0)
@@ -127,7 +127,7 @@ def _devices_free(state: HostNumaState, wanted: DevicesWanted, node: int) -> int
 
 def _cpus_text(pool: PoolDemand, count: int) -> str:
     words = [str(count), pool.type, pool.core_type, "CPUs", f"of {pool.min_mhz} MHz or more" if pool.min_mhz else None]
-    words += ["in whole cores" if pool.whole_cores else None, "in one cache cluster" if pool.same_cache else None]
+    words += ["in whole cores" if pool.needs_whole_cores else None, "in one cache cluster" if pool.same_cache else None]
     return f"{' '.join(filter(None, words))} that {quoted(pool.name)} needs"
 
 

@@ -172,7 +172,7 @@ class MixSnapshot:
         for index, pool in enumerate(self._largest_pools):
             if pool is None:
                 continue
-            free = free_in_whole_cores if pool.whole_cores else free_threads
+            free = free_in_whole_cores if pool.needs_whole_cores else free_threads
             if matches.spans_nodes[index]:
                 instance_count = sum(free) // pool.cpus
             else:

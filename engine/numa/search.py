@@ -42,7 +42,9 @@ def eligible_cpus(topology: HostTopologyMasks, pool: PoolDemand) -> int:
     cpus = topology.matching_cpus(pool.core_type, pool.min_mhz)
     if pool.type != "exclusive":
         return cpus
-    return topology.keep_only_whole_cores(cpus & topology.pinnable) if pool.whole_cores else cpus & topology.pinnable
+    return (
+        topology.keep_only_whole_cores(cpus & topology.pinnable) if pool.needs_whole_cores else cpus & topology.pinnable
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -105,7 +107,7 @@ class LayoutSearch:
         if pool.type == "system":
             yield from self._place_pools(nodes, device_nodes, (*placements, PoolPlacement((), ())), shared_demands)
             return
-        pinnable = state.free_cpus_in_whole_cores if pool.whole_cores else state.free_cpus
+        pinnable = state.free_cpus_in_whole_cores if pool.needs_whole_cores else state.free_cpus
         usable = state.shared_cpus if pool.type == "shared" else pinnable
         for placement in self._placements_for(pool, self._original.pools[len(placements)], nodes, usable):
             self._budget.spend()
@@ -181,7 +183,7 @@ class LayoutSearch:
         state = self._state
         if not placed_pools:
             # Every pool has been divided. `pin` expects the requirements for whole cores to come first in the list.
-            requirements = sorted(requirements, key=lambda named: not named[1].whole_cores)
+            requirements = sorted(requirements, key=lambda named: not named[1].needs_whole_cores)
             cpu_masks = pin(
                 state, [requirement for _, requirement in requirements], shared_demands, self._tie_breaks, self._budget
             )
@@ -192,7 +194,7 @@ class LayoutSearch:
                 pinned[name] = pinned.get(name, 0) | cpus
             return pinned
         pool, placement = placed_pools[0]
-        pinnable = state.free_cpus_in_whole_cores if pool.whole_cores else state.free_cpus
+        pinnable = state.free_cpus_in_whole_cores if pool.needs_whole_cores else state.free_cpus
         max_counts = [(mask & pinnable).bit_count() for mask in placement.masks]
         if pool.spread > 1:
             max_counts = [min(free, math.ceil(pool.cpus / pool.spread)) for free in max_counts]
@@ -201,7 +203,7 @@ class LayoutSearch:
             self._budget.spend()
             masks_and_counts = zip(placement.masks, counts, strict=True)
             pool_requirements = [
-                (pool.name, CpuRequirement(mask, count, pool.whole_cores)) for mask, count in masks_and_counts
+                (pool.name, CpuRequirement(mask, count, pool.needs_whole_cores)) for mask, count in masks_and_counts
             ]
             pinned_by_pool = self._pin_pools(placed_pools[1:], [*requirements, *pool_requirements], shared_demands)
             if pinned_by_pool is not None:
