@@ -18,9 +18,6 @@ from shardsched.model.text.names import padding_warnings
 # With Python's default of 700, the imports or one large batch trigger dozens of garbage collections,
 # and some of those traverse every host.
 _GC_THRESHOLD = 50_000
-# A thread that returns from a socket call waits this long for a busy thread to give up the interpreter lock. With
-# Python's default of 5 ms, those waits dominate a transaction or an RPC call that runs beside a large batch.
-_THREAD_SWITCH_SECONDS = 0.0005
 # These arguments hold a name or a list of names, in whichever commands have them.
 _NAME_ARGUMENTS = ("drain", "flavor", "host", "id", "ids", "instance", "name", "names", "project", "shard", "zone")
 
@@ -32,7 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run(command: Callable[[], int]) -> int:
     """Run a command, print its error if it raises one, and return its exit status."""
     gc.set_threshold(_GC_THRESHOLD)
-    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Escape characters that the locale cannot encode, instead of crashing.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -36,8 +36,8 @@ def test_every_public_name_and_signature_still_exists(old_source):
 @pytest.mark.parametrize("name", ["shardsched.conf", "stacking.conf", "shardsched.conf.sample"])
 def test_configuration_files_give_the_same_settings(old, current, old_source, tmp_path, name):
     # The sample has every option as a comment. Those that have a default are turned into settings.
-    # The example's broker is left out, because `config check` would connect to it.
-    text = re.sub(r"(?m)^#(?!transport_url)(\w+ =(?! <))", r"\1", (old_source / "etc" / name).read_text())
+    # The example's broker and database are left out, because `config check` would connect to them.
+    text = re.sub(r"(?m)^#(?!transport_url|connection =)(\w+ =(?! <))", r"\1", (old_source / "etc" / name).read_text())
     (tmp_path / name).write_text(text)
     options = ["--config-file", tmp_path / name, "--config-dir", old_source / "etc/shardsched.conf.d"]
     old_result, result = (version.run(*options, "config", "check", "--format", "json") for version in (old, current))

@@ -99,7 +99,7 @@ def test_a_policy_is_read_bare_or_from_a_config_map(run, tmp_path):
         (HEAD.replace("/v1", "/v9"), "line 1: apiVersion: expected"),
         (HEAD + "profiles: {a: b}\n", "line 3: profiles: expected a list"),
         (HEAD + "profiles: [{}, {}]\n", "two profiles are named"),
-        (HEAD + 'profiles: [{schedulerName: "a]\\n[router"}]\n', "a profile's name is"),
+        (HEAD + 'profiles: [{schedulerName: "a]\\n[router"}]\n', "a profile's name must be"),
         (HEAD + "profiles:\n- plugins: {score: {enabled: [{name: X, weight: lots}]}}\n", "expected a whole number"),
         (HEAD + "extenders: [{urlPrefix: 'http://u:hunter2@h', bindVerb: b}]\n", "no user, password or query"),
         (HEAD + 'extenders: [{urlPrefix: "http://h", bindVerb: "b\\n[router]"}]\n', "a character that"),
