@@ -38,7 +38,7 @@ CALLERS, LATENCY_SAMPLES, RATE_SAMPLES = 32, 15, 160
 STOCK_SECONDS, PLACEMENT_BYTES = 20, 4 * 2**30
 MAX_MEGABYTES, MAX_START_SECONDS, MAX_IDLE_PERCENT = 500, 10, 5
 # The sync skips a table after it has been idle for a minute, and scans every table twice a minute.
-SETTLE_SECONDS, IDLE_SECONDS = 60, 30
+SETTLE_SECONDS, IDLE_SECONDS = 65, 60
 REFUSAL, VGPU_REFUSAL, SHARED_DISK = "a refusal", "a refusal of vGPUs", "shared disk"
 REFUSALS = (REFUSAL, VGPU_REFUSAL)
 PLAIN_BOOT = "a plain boot"
@@ -121,11 +121,6 @@ def measure_in_rounds(fleet, client, workloads, rounds):
     results = [{name: measure(fleet, client, name, spec) for name, spec in workloads.items()} for _ in range(rounds)]
     figures = {name: zip(*(result[name] for result in results), strict=True) for name in workloads}
     return {name: tuple(map(statistics.median, columns)) for name, columns in figures.items()}
-
-
-def seconds_to_start(scheduler):
-    """Start the scheduler on an empty mirror, and return the time until it takes Nova's requests."""
-    return timing.seconds(lambda _: scheduler.start(), None)
 
 
 def stock_latency(fleet, client, name, make_spec):
@@ -211,20 +206,29 @@ def run(fleet, count, args):
     print(f"\n{count:,} hosts")
     hosts, missed = identical_hosts(count), []
     fleet.seed(hosts)
-    if "start" in args.only:
-        scheduler = Shardsched(fleet)
-        missed += report("a start on an empty mirror", seconds_to_start(scheduler), MAX_START_SECONDS, " s")
-        scheduler.stop()
+    missed += measure_mirror(fleet, count, args, "without child providers")
     add_providers(fleet, list(providers_of(hosts)))
-    scheduler = Shardsched(fleet)
-    seconds = seconds_to_start(scheduler)
-    if "start" in args.only:
-        missed += report("a start with the child providers", seconds, MAX_START_SECONDS, " s")
-    if "idle" in args.only and count >= 10_000:
-        missed += report("idle MariaDB", idle_percent(), MAX_IDLE_PERCENT, "% of a core")
+    missed += measure_mirror(fleet, count, args, "with child providers")
     if "requests" in args.only:
-        missed += compare_requests(fleet, scheduler, hosts, args)
-    scheduler.stop()
+        with Shardsched(fleet) as scheduler:
+            missed += compare_requests(fleet, scheduler, hosts, args)
+    return missed
+
+
+def measure_mirror(fleet, count, args, kind):
+    """Print the time to start on an empty mirror and the idle mirror's cost. Return the names of the missed targets."""
+    missed = []
+    if "start" in args.only:
+        times = []
+        for _ in range(args.rounds):
+            scheduler = Shardsched(fleet)
+            times.append(timing.seconds(Shardsched.start, scheduler))
+            scheduler.stop()
+        name = f"a start {kind}, the median of {min(times):.1f} to {max(times):.1f} s"
+        missed += report(name, statistics.median(times), MAX_START_SECONDS, " s")
+    if "idle" in args.only and count >= 10_000:
+        with Shardsched(fleet):
+            missed += report(f"idle MariaDB {kind}", idle_percent(), MAX_IDLE_PERCENT, "% of a core")
     return missed
 
 

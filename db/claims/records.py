@@ -65,9 +65,14 @@ def charged_resources(request: str, charge: str | None) -> Mapping[str, int] | N
 
 _OF_INSTANCES = claims.c.instance.in_(sa.bindparam("instances", expanding=True))
 _NODE_IDS = sa.select(claims.c.node_id).where(_OF_INSTANCES)
-_CLAIMS = sa.select(*(claims.c[name] for name in Claim._fields)).where(_OF_INSTANCES)
+_CLAIMS = (
+    sa.select(*(claims.c[name] for name in Claim._fields))
+    .where(_OF_INSTANCES)
+    # Without the hint, MySQL scans the whole table while its statistics say that the table is small.
+    .with_hint(claims, "FORCE INDEX (PRIMARY)", "mysql")
+)
 _READ = PreparedStatement(_CLAIMS)
-_READ_AND_LOCK = PreparedStatement(_CLAIMS.with_for_update().with_hint(claims, "FORCE INDEX (PRIMARY)", "mysql"))
+_READ_AND_LOCK = PreparedStatement(_CLAIMS.with_for_update())
 _EXCUSED = Claim._fields.index("excused")
 _DELETE = claims.delete().where(_OF_INSTANCES, claims.c.slot == sa.bindparam("in_slot"))
 

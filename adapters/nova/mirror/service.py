@@ -30,7 +30,7 @@ _MIN_IDLE_SECONDS: Final = 1.0
 _MAX_IDLE_SECONDS: Final = 5.0
 # Before a router refuses a request, it asks for a pass and waits for it. Refusals come in bursts, so after a requested
 # pass the sync checks more often whether another is wanted.
-_BURST_POLL_SECONDS, _IDLE_POLL_SECONDS, _BURST_SECONDS = 0.004, 0.025, 2.0
+_BURST_POLL_SECONDS, _IDLE_POLL_SECONDS, _BURST_SECONDS = 0.004, 0.05, 2.0
 # A routine pass skips the tables that the database server reports as unchanged. That report may be wrong, so all tables
 # are scanned this often.
 _FULL_SCAN_SECONDS: Final = 30.0
