@@ -6,7 +6,11 @@ from collections.abc import Sequence
 from shardsched.adapters.nova.check.replay import ReplayFinding
 from shardsched.cli.views.output import Screen, Styled, plural
 
-_PROBLEM_LABELS = {"unsupported": "unsupported", "cannot_evacuate": "cannot be evacuated", "routes_away": "routed away"}
+_PROBLEM_LABELS = {
+    "unsupported": "unsupported",
+    "cannot_evacuate": "cannot be evacuated",
+    "routes_away": "routed to another shard",
+}
 _SERVERS_PER_CAUSE = 5
 
 

@@ -39,9 +39,9 @@ from shardsched.model.requests.request import Request, digest_of
 _DELETED_AT_ONCE: Final = 1000
 # A tag's label sets are counted only up to this number, so that a common label costs little.
 _COUNTED_AT_ONCE: Final = 1000
-# Adoption locks labels under this name in place of a shard's name. Adoption ignores constraints, so it takes the locks
-# only to keep the clean-up from deleting its label sets.
-_ADOPTION: Final = ""
+# The clean-up and `adopt` (which records running instances) use this in place of a shard's name when they lock labels.
+# `adopt` ignores constraints, so it takes the locks only to keep the clean-up from deleting its label sets.
+_NO_SHARD: Final = ""
 
 _TAGGED = sa.select(kinds.c.key, kinds.c.description).join_from(kind_tags, kinds, kind_tags.c.kind == kinds.c.key)
 _FIRST_ROWS = (
@@ -53,7 +53,7 @@ _FIRST_ROWS = (
 )
 _ROW_COUNTS = sa.select(_FIRST_ROWS.c.tag, sa.func.count()).group_by(_FIRST_ROWS.c.tag)
 _CHILDREN = sa.select(scopes.c.key, scopes.c.parent)
-_LOCK_COUNTS = sa.select(scopes.c.key, scopes.c.turns)
+_LOCK_COUNTS = sa.select(scopes.c.key, scopes.c.turns)  # `turns` counts how often a row was locked after its creation.
 _UNUSED = sa.select(kinds.c.key, kinds.c.description).where(~sa.exists().where(claims.c.kind == kinds.c.key))
 
 
@@ -70,7 +70,7 @@ def lock_and_index(connection: sa.Connection, requests: Iterable[Request], shard
     cross_shard_terms = terms if shard else set()
     if label_sets or cross_shard_terms:
         own_tags = {tag for label_set in label_sets for tag in _tags_to_lock(label_set)}
-        _lock(connection, shard or _ADOPTION, own_tags, _selected_tags(connection, cross_shard_terms, label_sets))
+        _lock(connection, shard or _NO_SHARD, own_tags, _selected_tags(connection, cross_shard_terms, label_sets))
         _insert(connection, {_key(label_set): label_set for label_set in label_sets})
 
 
@@ -119,7 +119,7 @@ def _child_key(tag: str, shard: str) -> str:
 
 def _delete(connection: sa.Connection, unused: dict[str, LabelSet]) -> None:
     # A claim locks every tag of its label set, so locking one tag is enough to block new claims with that label set.
-    _lock(connection, _ADOPTION, set(), {_tags_to_lock(label_set)[0] for label_set in unused.values()})
+    _lock(connection, _NO_SHARD, set(), {_tags_to_lock(label_set)[0] for label_set in unused.values()})
     for keys in chunks(sorted(key for key, _ in rows_among(connection, _UNUSED, kinds.c.key, unused))):
         connection.execute(kinds.delete().where(kinds.c.key.in_(keys)))
         connection.execute(kind_tags.delete().where(kind_tags.c.kind.in_(keys)))
@@ -152,8 +152,8 @@ def _tags_to_lock(label_set: LabelSet) -> Sequence[str]:
 
 def _tags_to_index(connection: sa.Connection, label_sets: Collection[LabelSet]) -> dict[LabelSet, list[str]]:
     terms = {term for label_set in label_sets for term in label_set.anti_affinity}
-    # The counts include the terms that are listed under each label. Otherwise many terms would be listed under a label
-    # that looks rare only because no instance has it yet.
+    # Count "shuns" tags as well as "has" tags. Otherwise many terms would be indexed by a label that looks rare only
+    # because no instance has it yet.
     counts = _count_label_sets(connection, terms, label_sets, ("has", "shuns"))
     tags = {}
     for label_set in label_sets:

@@ -32,7 +32,7 @@ class GangFailure(NamedTuple):
 
 
 class HostFitsGang(Filter):
-    """Passes the hosts with free `amounts`, which is the total for the gang's instances that must share one host."""
+    """Passes the hosts with room for `amounts`, the total resources of the gang's instances that must share a host."""
 
     name = "group"
 

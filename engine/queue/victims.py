@@ -105,10 +105,9 @@ def ask_plugins(
 
     with PreemptionDryRun(planner) as dry_run:
         plans = dry_run.place(requests, make_room)
-    # An advisor (a slow filter plugin) may reject the node on which the plugins made room. Other victims might then
-    # still succeed, so a search that chose any victims counts as having left some sets untried.
-    victim_choice = VictimChoice(plans, all_victims) if plans else None
-    return victim_choice, is_cut_off or bool(all_victims)
+    # An advisor (a slow filter plugin) may reject the node on which victims were chosen. Other victims may then work.
+    other_victims_may_work = is_cut_off or bool(all_victims)
+    return VictimChoice(plans, all_victims) if plans else None, other_victims_may_work
 
 
 def _validated(plugin: object, vacancy: Vacancy, choice: tuple[int, Sequence[Occupant]]) -> list[Occupant]:

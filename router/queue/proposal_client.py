@@ -1,4 +1,8 @@
-"""Calls workers for one queue attempt. After a worker proposes hosts, later calls for its shard go to that worker."""
+"""Calls workers during one attempt to place queued requests.
+
+A worker is asked to propose hosts, then to run its binding plugins, and is finally told the outcome. After a worker
+has proposed hosts, the later calls for its shard go to that worker.
+"""
 
 import logging
 import time
@@ -37,6 +41,7 @@ class ProposalClient:
         """Have each shard run its binding plugins, and return the failures.
 
         `shard_of` and the result are keyed by binding token, which identifies a plan to the worker that proposed it.
+        `claims` identifies the same plans' provisional claims in the database.
         """
 
         def bind_in(shard: str) -> dict[str, Refused | Failed]:

@@ -9,9 +9,9 @@ _LOAD_PLUGINS = frozenset({"LoadFilter", "LoadWeigher"})
 
 
 def read_load_coverage(ledger: Ledger, settings: Settings) -> dict[str, LoadCoverage]:
-    """Return the counts of the shards that have samples or enable a load plugin.
+    """Return the host counts for each shard that has load samples or enables a load plugin.
 
-    If Prometheus is configured, return the counts of all shards.
+    If Prometheus is configured, return them for every shard.
     """
     aggregates = ledger.shard_aggregates()
 

@@ -25,7 +25,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MAX_CLASSES = 50
 _MAX_WARNINGS_PER_KIND = 50
 _MAX_MESSAGE_LENGTH = 400
-# Warnings of these kinds get an empty `message` label. Their messages quote an age or a driver's error, so they would
+# Warnings of these kinds get an empty `message` label. Their messages quote an age or a database error, so they would
 # start a new series at every scrape.
 _KINDS_WITH_CHANGING_MESSAGES = ("stale_mirror", "dead_cell")
 

@@ -1,7 +1,7 @@
 """Checks that a host can build a new guest (a Nova instance) together with its in-flight guests.
 
-A guest is in flight if it has been placed on the host, but the host has not reported it yet. The builds may reach the
-host in any order.
+A guest is in flight if it has been placed on the host, but is not yet known to be in the host's report. The builds may
+reach the host in any order.
 """
 
 from collections.abc import Iterable, Sequence

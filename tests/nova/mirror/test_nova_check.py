@@ -33,5 +33,5 @@ def test_the_table_groups_servers_by_cause_and_json_lists_them_all(quick_mirror_
     assert largest[7:] == ["  and 4 more, which --format json lists"]
     assert ["shardsched:odd" in line for line in unsupported] == [True, False, False, False]
     assert without_spec[0].endswith("1 server in the shard default: Nova has no stored RequestSpec for the server")
-    assert summary == ["Replayed 13 servers: 3 unsupported, 9 cannot be evacuated, 0 routed away."]
+    assert summary == ["Replayed 13 servers: 3 unsupported, 9 cannot be evacuated, 0 routed to another shard."]
     assert len(check("--format=json").splitlines()) == 12
