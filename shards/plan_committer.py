@@ -45,9 +45,11 @@ class PlanCommitter:
         self._unsent_jobs.append(job)
         # With quotas, or rules that count other instances, the batch stays one transaction. Each extra transaction
         # would count the project's usage or those instances again, which costs more than the background commit saves.
-        self._may_commit_in_background = (
-            self._may_commit_in_background and not dependencies_of(plan.request).depends_on_other_instances
-        )
+        if dependencies_of(plan.request).depends_on_other_instances:
+            self._may_commit_in_background = False
+        # A provisional claim could expire if it were committed early, as its renewal starts only after the batch.
+        if plan.provisional_token:
+            self._may_commit_in_background = False
         if (
             self._may_commit_in_background
             and len(self._unsent_jobs) >= _MIN_PLANS_IN_BACKGROUND

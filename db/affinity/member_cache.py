@@ -79,8 +79,8 @@ class MemberCache:
 
     Every transaction that adds or removes a member also lists its node in the changelog. Each read, including the one
     that a claim makes under its locks, first reads the changelog's heads (last sequence numbers) and recounts the
-    hosts that were listed since the last read. A recount may include later commits. That does no harm, because their
-    hosts are recounted again next time. The worker's own commits are added to the cache without a recount.
+    hosts that were listed since the last read. A recount may include later commits, whose hosts are recounted again
+    next time. The worker's own commits are added to the cache without a recount.
     """
 
     def __init__(self, hosts: HostLabelCache) -> None:
@@ -163,7 +163,9 @@ class MemberCache:
             self.host_cache.load(connection, (row.node_id for row in counted))
         self._forget_hosts(changed.names)
         for node_id, label_set_key, group_key, policy, slot in counted:
-            if slot != MAIN_SLOT:
+            # If a move was confirmed after the heads were read, its member is now counted on both hosts, as during the
+            # move. Hard affinity must know that the group is moving, so such a group is read again in one statement.
+            if slot != MAIN_SLOT or (policy or "").startswith("affinity"):
                 self._groups.pop(group_key, None)
             # A node that was just removed has no host here, and its claims are gone too.
             if host := self.host_cache.host_of.get(node_id):

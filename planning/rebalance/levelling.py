@@ -68,7 +68,14 @@ class Leveller:
         heap = [(-self._level(source), source) for source in self._sources()]
         heapq.heapify(heap)
         while heap and len(self._mover.moves) < max_moves:
-            self._try_moves(self._choose_batch(heap, max_moves - len(self._mover.moves), report_progress))
+            expected_count = len(self._mover.moves)
+            batch = self._choose_batch(heap, max_moves - expected_count, report_progress)
+            self._try_moves(batch)
+            if len(self._mover.moves) < expected_count + len(batch):
+                # A move failed, so the heap's order and the cached lowest levels assume levels that are now wrong.
+                self._lowest_levels.clear()
+                heap = [(-self._level(source), source) for _, source in heap]
+                heapq.heapify(heap)
 
     def _choose_batch(
         self, heap: list[tuple[float, SourceHost]], max_size: int, report_progress: Callable[[int], None]

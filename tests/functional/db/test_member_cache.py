@@ -7,11 +7,11 @@ from contextlib import closing
 
 import pytest
 
-from harness.deployments import host, request, shard
+from harness.deployments import host, hosts_of, request, shard
 from harness.pausable import routes
 from shardsched.api.validation.requests import parse_request
 from shardsched.cli.wiring import build_database
-from shardsched.db.affinity import label_index, member_cache
+from shardsched.db.affinity import changed_hosts, label_index, member_cache
 
 HOSTS = [f"h{number}" for number in range(8)]
 RULES = [
@@ -109,6 +109,24 @@ def test_a_commit_between_the_heads_and_the_recount_is_counted_once(cloud, monke
         read(cloud, cache)
     label_sets, groups, _ = read(cloud, cache)
     assert label_sets[label_index.key_of(PARSED[1])] == groups[PARSED[1].group_key].by_host == {"h5": 2, "h6": 1}
+
+
+def test_an_affinity_group_is_not_seen_split_when_its_move_is_confirmed_during_a_recount(cloud, monkeypatch):
+    member = request("member", group={"name": "together", "policy": "affinity", "over": "rack"})
+    key, cache, read_changes = parse_request(member).group_key, cloud.ledger.member_cache(), changed_hosts.read
+    cloud.client.adopt([member | {"host": "h1"}])
+
+    def read_group():
+        return cloud.database.read(lambda connection: cache.read_groups(connection, {key}))[key].by_host
+
+    def read_after_the_confirmation(*arguments):
+        cloud.client.confirm(["member"])
+        return read_changes(*arguments)
+
+    assert read_group() == {"h1": 1}
+    assert hosts_of(cloud.client.move("member", host="h2")) == ["h2"]
+    monkeypatch.setattr(changed_hosts, "read", read_after_the_confirmation)
+    assert read_group() == {"h2": 1}
 
 
 def test_another_shards_commit_does_not_make_the_cache_read_everything(cloud, monkeypatch):

@@ -42,15 +42,29 @@ def test_idle_instances_do_not_move_in_place_of_a_busy_one_that_must_stay(cloud)
     assert plan(cloud, level=measured(a1=9, a2=0.1, a3=0.1), must_stay={"a1": "it is locked"}).moves == []
 
 
-def test_a_refused_move_keeps_the_rest_of_its_batch_and_frees_its_destination(deploy):
+def level_with_refusals(deploy, hosts, vcpu_by_host, refused, max_moves=20):
+    """Put two instances on each host in `vcpu_by_host`, and level while the scheduler refuses to move some."""
     cloud = deploy()
-    cloud.client.report({"hosts": [host(name, 16) for name in "abcd"]})
-    cloud.client.adopt([request(f"{name}1", f"{name}2", vcpu=vcpu, host=name) for name, vcpu in (("a", 7), ("b", 6))])
+    cloud.client.report({"hosts": [host(name, 16) for name in hosts]})
+    cloud.client.adopt([request(f"{name}1", f"{name}2", vcpu=vcpu, host=name) for name, vcpu in vcpu_by_host.items()])
     with snapshot_of(cloud.ledger) as snapshot, snapshot.sandbox(cloud.loaded.settings) as sandbox:
         shared = {placed.instance: placed.request for placed in sandbox.database.list_instances()}
-        requests = SimpleNamespace(shared_requests=shared, complete_request=(shared | {"a1": "its spec is broken"}).get)
-        result = rebalance(Mover(sandbox, requests), RebalanceOptions(20, level=LevelOptions()), lambda _: None)
-    assert [(move.instance, move.destination) for move in result.moves] == [("b1", "d"), ("a2", "c")]
+        complete = shared | dict.fromkeys(refused, "its spec is broken")
+        mover = Mover(sandbox, SimpleNamespace(shared_requests=shared, complete_request=complete.get))
+        result = rebalance(mover, RebalanceOptions(max_moves, level=LevelOptions()), lambda _: None)
+    return [(move.instance, move.destination) for move in result.moves]
+
+
+def test_a_refused_move_keeps_the_rest_of_its_batch_and_frees_its_destination(deploy):
+    assert level_with_refusals(deploy, "abcd", {"a": 7, "b": 6}, ["a1"]) == [("b1", "d"), ("a2", "c")]
+
+
+def test_the_destination_of_a_refused_move_is_offered_to_the_next_host(deploy):
+    assert level_with_refusals(deploy, "abc", {"a": 7, "b": 4}, ["a1", "a2"]) == [("b1", "c")]
+
+
+def test_the_fullest_host_keeps_its_turn_after_a_refused_move(deploy):
+    assert level_with_refusals(deploy, "abc", {"a": 7, "b": 6}, ["a1"], max_moves=2)[0] == ("a2", "c")
 
 
 def test_a_drain_reports_an_instance_that_must_stay_and_ignores_other_hosts(cloud):
