@@ -78,7 +78,7 @@ def boots_per_second(client, seconds):
 
 def measure_round(cloud, client, on, args):
     reconfigure(cloud, OFF)
-    # Workers read fresh samples whichever plugins are enabled, and the baseline must not pay for that.
+    # A worker that has once had a load plugin keeps reading fresh samples, and the baseline must not pay for that.
     cloud.ledger.loads.forget_all()
     off_rate = boots_per_second(client, args.seconds)
     reconfigure(cloud, on)
