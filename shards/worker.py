@@ -310,7 +310,11 @@ class Worker:
     def _finish_uncommitted(
         self, outcomes: dict[Job, Outcome], results: Counter[str], *, has_repeated_request: bool
     ) -> None:
-        """Give each job its own outcome or its request's stored result, or leave it pending to be decided again."""
+        """Finish the jobs that claimed nothing in this round.
+
+        A repeated request gets its stored result. Any other job gets its outcome from this round, unless its plan or an
+        earlier one was withdrawn. It then stays pending, to be decided again.
+        """
         unclaimed: dict[Job, Decision | AdviceRequest | None] = {}
         was_earlier_plan_withdrawn = False
         for job, outcome in outcomes.items():

@@ -73,7 +73,7 @@ def layouts(state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _N
 
 
 def _retention_score(assignment: Assignment, current: Assignment | None) -> float:
-    """Score how much of its current assignment the instance would keep.
+    """Score how much of its current CPUs, memory and devices a resized instance would keep.
 
     One device outweighs any number of CPUs, and one CPU outweighs any number of memory nodes.
     """

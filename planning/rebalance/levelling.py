@@ -68,10 +68,10 @@ class Leveller:
         heap = [(-self._level(source), source) for source in self._sources()]
         heapq.heapify(heap)
         while heap and len(self._mover.moves) < max_moves:
-            expected_count = len(self._mover.moves)
-            batch = self._choose_batch(heap, max_moves - expected_count, report_progress)
+            count_before = len(self._mover.moves)
+            batch = self._choose_batch(heap, max_moves - count_before, report_progress)
             self._try_moves(batch)
-            if len(self._mover.moves) < expected_count + len(batch):
+            if len(self._mover.moves) < count_before + len(batch):
                 # A move failed, so the heap's order and the cached lowest levels assume levels that are now wrong.
                 self._lowest_levels.clear()
                 heap = [(-self._level(source), source) for _, source in heap]

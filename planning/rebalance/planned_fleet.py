@@ -92,7 +92,10 @@ class PlannedFleet:
         self.instances_on[self.host_of(placed.instance)].add(placed.instance)
 
     def find_misplaced(self, names: Iterable[str]) -> dict[str, MoveCause]:
-        """Return those that are in the wrong shard or fail a filter. `find_conflicts` checks inter-instance rules."""
+        """Return the instances that are in the wrong shard or fail a filter.
+
+        Rules between instances, such as affinity, are checked by `find_conflicts` instead.
+        """
         causes: dict[str, MoveCause] = {}
         final = (placed for name in names if (placed := self.instances[name]).is_final)
         movable = (placed for placed in final if not placed.instance.startswith(INSTANCE_PREFIX))
