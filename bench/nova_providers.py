@@ -21,6 +21,7 @@ import stack  # noqa: F401  # isort: skip
 
 import oslo_messaging
 import psutil
+import sqlalchemy
 import timing
 from nova import exception, objects
 
@@ -43,6 +44,8 @@ REFUSAL, VGPU_REFUSAL, SHARED_DISK = "a refusal", "a refusal of vGPUs", "shared 
 REFUSALS = (REFUSAL, VGPU_REFUSAL)
 PLAIN_BOOT = "a plain boot"
 PARTS = ("start", "idle", "requests")
+# After this long without a refusal, the sync checks less often whether a router has asked for a pass.
+QUIET_SECONDS, QUIET_SAMPLES = 2.5, 7
 
 
 def gpus(count):
@@ -154,6 +157,37 @@ def idle_percent():
     return server.cpu_percent(IDLE_SECONDS)
 
 
+def seconds_until_changes_are_seen(fleet, scheduler, hosts):
+    """Delete some allocations in Placement, one at a time, and return how long each took to reach the ledger."""
+    rng, delays = random.Random(), []
+    ledger = sqlalchemy.create_engine(scheduler.ledger_url, isolation_level="AUTOCOMMIT", poolclass=sqlalchemy.NullPool)
+    with ledger.connect() as connection:
+
+        def usage_of(host):
+            return connection.exec_driver_sql("SELECT `usage` FROM nodes WHERE host = %s", (host.name,)).scalar_one()
+
+        for host in rng.sample([host for host in hosts if host.instances], QUIET_SAMPLES):
+            # The random pause makes the changes fall at any point between two of the sync's passes.
+            time.sleep(rng.uniform(0, QUIET_SECONDS))
+            before, started = usage_of(host), time.perf_counter()
+            fleet.placement.release(host.instances.pop().uuid)
+            while usage_of(host) == before:
+                time.sleep(0.02)
+            delays.append(time.perf_counter() - started)
+    return delays
+
+
+def latencies_after_quiet(fleet, client):
+    """Return the median latencies in ms of a plain boot and of a refusal, each sent after a pause."""
+    boots, seconds = [request_spec() for _ in range(QUIET_SAMPLES)], {PLAIN_BOOT: [], REFUSAL: []}
+    for boot in boots:
+        for name, spec in ((REFUSAL, WORKLOADS[REFUSAL]()), (PLAIN_BOOT, boot)):
+            time.sleep(QUIET_SECONDS)
+            seconds[name].append(seconds_for(client, name, spec))
+    release(fleet, boots)
+    return [1000 * statistics.median(each) for each in seconds.values()]
+
+
 def measure_stock(fleet, client, hosts, workloads):
     with stock_scheduler(fleet):
         client.announce(hosts)
@@ -186,6 +220,7 @@ def compare_requests(fleet, scheduler, hosts, args):
     workloads = {PLAIN_BOOT: request_spec} | {name: WORKLOADS[name] for name in WORKLOADS if name in args.work}
     with SchedulerClient(fleet) as client:
         ours = measure_in_rounds(fleet, client, workloads, args.rounds)
+        boot_ms, refusal_ms = latencies_after_quiet(fleet, client)
         memory = megabytes(scheduler)
         scheduler.stop()
         stock = {} if args.no_stock else measure_stock(fleet, client, hosts, workloads)
@@ -196,6 +231,7 @@ def compare_requests(fleet, scheduler, hosts, args):
                 ours |= measure_in_rounds(fleet, client, on_pool, args.rounds)
             stock |= {} if args.no_stock else measure_stock(fleet, client, hosts, on_pool)
     missed = report_requests(len(hosts), ours, stock)
+    print(f"after a pause: a plain boot {boot_ms:.0f} ms, a refusal {refusal_ms:.0f} ms ({refusal_ms / boot_ms:.2f} x)")
     for role, size in memory.items():
         missed += report(f"the {role}'s memory", size, MAX_MEGABYTES, " MB")
     return missed
@@ -206,16 +242,16 @@ def run(fleet, count, args):
     print(f"\n{count:,} hosts")
     hosts, missed = identical_hosts(count), []
     fleet.seed(hosts)
-    missed += measure_mirror(fleet, count, args, "without child providers")
+    missed += measure_mirror(fleet, hosts, args, "without child providers")
     add_providers(fleet, list(providers_of(hosts)))
-    missed += measure_mirror(fleet, count, args, "with child providers")
+    missed += measure_mirror(fleet, hosts, args, "with child providers")
     if "requests" in args.only:
         with Shardsched(fleet) as scheduler:
             missed += compare_requests(fleet, scheduler, hosts, args)
     return missed
 
 
-def measure_mirror(fleet, count, args, kind):
+def measure_mirror(fleet, hosts, args, kind):
     """Print the time to start on an empty mirror and the idle mirror's cost. Return the names of the missed targets."""
     missed = []
     if "start" in args.only:
@@ -226,9 +262,11 @@ def measure_mirror(fleet, count, args, kind):
             scheduler.stop()
         name = f"a start {kind}, the median of {min(times):.1f} to {max(times):.1f} s"
         missed += report(name, statistics.median(times), MAX_START_SECONDS, " s")
-    if "idle" in args.only and count >= 10_000:
-        with Shardsched(fleet):
+    if "idle" in args.only and len(hosts) >= 10_000:
+        with Shardsched(fleet) as scheduler:
             missed += report(f"idle MariaDB {kind}", idle_percent(), MAX_IDLE_PERCENT, "% of a core")
+            delays = seconds_until_changes_are_seen(fleet, scheduler, hosts)
+            print(f"a change is seen after {statistics.mean(delays):.1f} s, and at most {max(delays):.1f} s")
     return missed
 
 

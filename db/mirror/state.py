@@ -127,7 +127,7 @@ class MirrorState:
     def status(self) -> MirrorStatus:
         row = self._database.read(lambda connection: connection.execute(_STATUS).one_or_none())
         if row is None or row.fleet_version is None:
-            raise Unreachable(f"the database {self._database.location} has lost the rows that `db sync` created")
+            raise self._rows_missing_error()
         findings = msgspec.json.decode(row.findings, type=SyncFindings)
         age = row.now - row.fresh_at if row.finished else None
         passes = (row.begun, row.finished, row.wanted, row.finished_full, row.wanted_full)
@@ -137,8 +137,11 @@ class MirrorState:
         """Return which passes are requested. The sync calls this very often, so it reads much less than `status`."""
         rows = self._database.read(lambda connection: fetch(connection, _REQUESTED_PASSES.bind(connection.dialect)))
         if not rows:
-            raise Unreachable(f"the database {self._database.location} has lost the rows that `db sync` created")
+            raise self._rows_missing_error()
         return RequestedPasses(*map(bool, rows[0]))
+
+    def _rows_missing_error(self) -> Unreachable:
+        return Unreachable(f"the database {self._database.location} has lost the rows that `db sync` created")
 
     def cached_status(self, max_age: float) -> MirrorStatus:
         """Return a status at most `max_age` seconds old, and no older than the last result of `wait_for_pass`."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from shardsched.engine.columns import Mask
 from shardsched.model.hosts.fleet import PlacedInstance
+from shardsched.model.providers import total_capacity
 from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.destinations import DestinationFinder
 from shardsched.planning.rebalance.mover import Mover
@@ -30,8 +31,8 @@ def vacate_hosts(
     """
     fleet, finder = mover.fleet, DestinationFinder(mover)
     reserved_hosts = _reserved_hosts(fleet)
-    used = {host: _usage_of(fleet, host) for host in fleet.instances_on}
     capacity = {host: _capacity_of(fleet, host) for host in fleet.instances_on}
+    used = {host: _usage_of(fleet, host, capacity[host]) for host in fleet.instances_on}
     in_use = [host for host in sorted(fleet.instances_on) if fleet.instances_on[host] and host not in excluded]
     in_use.sort(key=lambda host: _fullness(used[host], capacity[host]))
     in_shard: dict[str, list[str]] = {}
@@ -121,13 +122,22 @@ def _hosts_to_keep(hosts: Sequence[str], used: dict[str, Counter[str]], capacity
     return kept_hosts
 
 
-def _usage_of(fleet: PlannedFleet, host: str) -> Counter[str]:
-    return sum((Counter(fleet.instances[name].request.resources) for name in fleet.instances_on[host]), Counter[str]())
+def _usage_of(fleet: PlannedFleet, host: str, own_classes: Collection[str]) -> Counter[str]:
+    """Return the host's usage, with that of its child providers. Other classes come from sharing providers."""
+    used = Counter[str]()
+    for instance in fleet.instances_on[host]:
+        request = fleet.instances[instance].request
+        used.update(request.resources)
+        used.update({name: it for name, it in request.overrides.provider_resources.items() if name in own_classes})
+    return used
 
 
 def _capacity_of(fleet: PlannedFleet, host: str) -> Counter[str]:
-    nodes = (Counter({name: res.capacity for name, res in node.resources.items()}) for node in fleet.nodes_of[host])
-    return sum(nodes, Counter[str]())
+    capacity = Counter[str]()
+    for node in fleet.nodes_of[host]:
+        capacity.update({name: resource.capacity for name, resource in node.resources.items()})
+        capacity.update(total_capacity(node.children))
+    return +capacity
 
 
 def _reserved_hosts(fleet: PlannedFleet) -> set[str]:

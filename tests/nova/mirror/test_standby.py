@@ -85,6 +85,24 @@ def test_a_pass_that_had_already_begun_does_not_end_the_wait(mirror_of):
         assert waits[0].result().last_finished_pass == 3
 
 
+def test_concurrent_waits_share_one_pass(mirror_of, monkeypatch):
+    mirror = mirror_of(full_host())
+    state, numbers = mirror.ledger.mirror, []
+    request_pass = state.request_pass
+
+    def request_and_record(**scope):
+        numbers.append(number := request_pass(**scope))
+        return number
+
+    monkeypatch.setattr(state, "request_pass", request_and_record)
+    with ThreadPoolExecutor(8) as pool:
+        waits = [pool.submit(state.wait_for_pass, soon(), is_quick_pass=bool(number % 2)) for number in range(8)]
+        wait_until(lambda: len(numbers) == 8, "every request for a pass")
+        mirror.run_pass()
+        assert [wait.result().last_started_pass for wait in waits] == [2] * 8
+    assert state.requested_passes() == (False, False)
+
+
 def test_waiting_for_a_pass_turns_a_stale_refusal_into_a_host(mirror_of):
     mirror = mirror_of(full_host())
     mirror.sync.step_down()
