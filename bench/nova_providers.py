@@ -44,7 +44,7 @@ REFUSAL, VGPU_REFUSAL, SHARED_DISK = "a refusal", "a refusal of vGPUs", "shared 
 REFUSALS = (REFUSAL, VGPU_REFUSAL)
 PLAIN_BOOT = "a plain boot"
 PARTS = ("start", "idle", "requests")
-# After this long without a refusal, the sync checks less often whether a router has asked for a pass.
+# A pause of this length makes a request or a change arrive at an idle deployment.
 QUIET_SECONDS, QUIET_SAMPLES = 2.5, 7
 
 

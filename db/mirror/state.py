@@ -157,21 +157,28 @@ class MirrorState:
             self._cached = started_at, status
         return [status] * len(max_ages)
 
-    def request_pass(self, *, is_quick_pass: bool = False) -> int:
-        """Ask the sync service to start a pass soon. Return the lowest number that the pass can have."""
+    def request_pass(self, *, is_quick_pass: bool = False, wake_sync: Callable[[], None] = lambda: None) -> int:
+        """Ask the sync service to start a pass soon. Return the lowest number that the pass can have.
+
+        `wake_sync` is called after the request is stored, unless another caller had already requested the same pass.
+        """
         status = self.status()
         number = status.last_started_pass + 1
         if (status.last_requested_pass if is_quick_pass else status.last_requested_full_pass) < number:
             column = mirror.c.wanted if is_quick_pass else mirror.c.wanted_full
-            self._database.execute(mirror.update().where(column < number).values({column: number}))
+            if self._database.execute(mirror.update().where(column < number).values({column: number})):
+                wake_sync()
         return number
 
-    def wait_for_pass(self, deadline: float, *, is_quick_pass: bool = False) -> MirrorStatus:
+    def wait_for_pass(
+        self, deadline: float, *, is_quick_pass: bool = False, wake_sync: Callable[[], None] = lambda: None
+    ) -> MirrorStatus:
         """Wait for a pass that starts after this call. Raises StaleMirror at the monotonic `deadline`.
 
         All the calls that wait when a pass starts share that pass.
         """
-        number, backoff = self.request_pass(is_quick_pass=is_quick_pass), Backoff(_POLL_SECONDS, deadline=deadline)
+        number = self.request_pass(is_quick_pass=is_quick_pass, wake_sync=wake_sync)
+        backoff = Backoff(_POLL_SECONDS, deadline=deadline)
         while not (status := self.cached_status(_POLL_SECONDS)).has_finished(number, is_quick_pass=is_quick_pass):
             if not backoff.pause():
                 raise StaleMirror(status.stale_message)

@@ -7,6 +7,7 @@ instances and the compute nodes.
 
 import contextlib
 import logging
+import threading
 import time
 from collections.abc import Callable
 from typing import Final
@@ -28,9 +29,8 @@ LOG = logging.getLogger(__name__)
 _IDLE_FACTOR: Final = 10
 _MIN_IDLE_SECONDS: Final = 1.0
 _MAX_IDLE_SECONDS: Final = 5.0
-# Before a router refuses a request, it asks for a pass and waits for it. Refusals come in bursts, so after a requested
-# pass the sync checks more often whether another is wanted.
-_BURST_POLL_SECONDS, _IDLE_POLL_SECONDS, _BURST_SECONDS = 0.004, 0.05, 2.0
+# How often the sync checks whether a pass has been requested. A router also wakes the sync, so that it checks at once.
+_POLL_SECONDS: Final = 0.1
 # A routine pass skips the tables that the database server reports as unchanged. That report may be wrong, so all tables
 # are scanned this often.
 _FULL_SCAN_SECONDS: Final = 30.0
@@ -54,27 +54,35 @@ class SyncService:
         self._is_new_leader = False
         self._logged_messages: set[str] = set()
         self._failing_since: float | None = None
-        self._next_pass_at = self._next_full_scan_at = self._burst_ends_at = 0.0
+        self._next_pass_at = self._next_full_scan_at = 0.0
+        self._wakeup = threading.Event()
         self._tasks = PeriodicTasks()
-        self._tasks.start("sync the mirror", _BURST_POLL_SECONDS, self._poll, run_at_once=True)
+        self._tasks.start("sync the mirror", 0, self._poll)
         # Renewal has its own thread, so that the lease does not expire during a long pass.
         self._tasks.start("renew the mirror's lease", LEASE_SECONDS / 4, self._renew_lease)
 
     def reconfigure(self, settings: Settings) -> None:
         self._sync.reconfigure(settings)
 
+    def wake(self) -> None:
+        """Check for a requested pass now, instead of at the next poll."""
+        self._wakeup.set()
+
     def stop(self) -> None:
+        self._tasks.stopping.set()
+        self.wake()
         self._tasks.stop(_STOP_TIMEOUT_SECONDS)
         self._step_down()
         self._sync.close()
         self._database.close()
 
     def _poll(self) -> None:
+        self._wakeup.clear()
         try:
             if (scope := self._scope_of_due_pass()) and self._is_mirror_intact() and self._ensure_active():
                 self._run_pass(scope)
-            elif time.monotonic() > self._burst_ends_at:
-                self._tasks.stopping.wait(_IDLE_POLL_SECONDS - _BURST_POLL_SECONDS)
+            elif scope is None:
+                self._wakeup.wait(min(_POLL_SECONDS, self._next_pass_at - time.monotonic()))
         except LeadershipLost:
             LOG.warning("Another sync has taken over; standing by")
         except UnreadableSchema as error:
@@ -100,8 +108,7 @@ class SyncService:
         except SchedulerError:
             # A pass finds out whether the database is lost or only unreachable.
             return ReadScope()
-        if is_requested := requested.quick or requested.full:
-            self._burst_ends_at = now + _BURST_SECONDS
+        is_requested = requested.quick or requested.full
         if now >= self._next_pass_at:
             return ReadScope(skips_idle_tables=not is_requested)
         return ReadScope(is_quick_pass=not requested.full) if is_requested else None

@@ -7,7 +7,7 @@ allocation. The mirror is the ledger's copy of Nova's state, and each sync pass 
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shardsched.adapters.nova.mirror.service_check import ServiceChecker, UnavailableReason
 from shardsched.adapters.nova.placement.allocation_writer import AllocationWriter
@@ -40,10 +40,16 @@ _AGGREGATE_SYNC_WAIT_SECONDS = 10.0
 
 class PlacementBackend:
     def __init__(
-        self, ledger: Ledger, translator: Translator, writer: AllocationWriter, checker: ServiceChecker, zone: str
+        self,
+        ledger: Ledger,
+        translator: Translator,
+        writer: AllocationWriter,
+        checker: ServiceChecker,
+        default_zone: str,
+        wake_sync: Callable[[], None],
     ) -> None:
         self._ledger, self._translator, self._writer, self._checker = ledger, translator, writer, checker
-        self._default_zone = zone
+        self._default_zone, self._wake_sync = default_zone, wake_sync
         self._confirm = Coalescer(self._confirm_all)  # Concurrent calls are confirmed together.
         # How many aggregate changes Nova has announced, and for how many of them a request has waited for a sync pass.
         self._aggregate_changes = self._synced_aggregate_changes = 0
@@ -60,7 +66,7 @@ class PlacementBackend:
         if changes != self._synced_aggregate_changes or self._is_new_zone(call.spec.availability_zone):
             deadline = min(call.deadline, time.monotonic() + _AGGREGATE_SYNC_WAIT_SECONDS)
             try:
-                self._ledger.mirror.wait_for_pass(deadline, is_quick_pass=True)
+                self.wait_for_sync(deadline, is_quick_pass=True)
             except StaleMirror:
                 # The change may have added a host to an isolated shard, and stale data would let any request use it.
                 if isolated_shards(self._ledger.shard_aggregates()):
@@ -79,7 +85,8 @@ class PlacementBackend:
 
     def wait_for_sync(self, deadline: float, *, is_quick_pass: bool) -> str:
         """Wait for a sync pass. Return a note about the cells that could not be read, or "" if there are none."""
-        dead_cell_count = len(self._ledger.mirror.wait_for_pass(deadline, is_quick_pass=is_quick_pass).dead_cells)
+        status = self._ledger.mirror.wait_for_pass(deadline, is_quick_pass=is_quick_pass, wake_sync=self._wake_sync)
+        dead_cell_count = len(status.dead_cells)
         cells = "one cell" if dead_cell_count == 1 else f"{dead_cell_count} cells"
         return f"The hosts of {cells} whose database does not answer were left out." if dead_cell_count else ""
 
@@ -161,4 +168,4 @@ class PlacementBackend:
 
     def _request_sync(self) -> None:
         with contextlib.suppress(SchedulerError):
-            self._ledger.mirror.request_pass(is_quick_pass=True)
+            self._ledger.mirror.request_pass(is_quick_pass=True, wake_sync=self._wake_sync)

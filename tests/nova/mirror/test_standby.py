@@ -8,11 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.deployments import COMMAND, wait_until
+from shardsched.adapters.nova.mirror import service
 from shardsched.adapters.nova.mirror.service import SyncService
+from shardsched.adapters.nova.rpc.sync_wakeup import WakeupClient
 from shardsched.api import Refused
+from shardsched.cli.services.nova import SyncProcess
+from shardsched.conf.loading import load
 from shardsched.db.mirror.state import LeadershipLost, StaleMirror
+from shardsched.rpc.transport import open_transport
 from stack.fleet import Host, Instance, uuid_of
 from stack.mirrored import new_uuid, on_every_database, small
+from stack.schedulers import consumers
 
 VM = uuid_of("vm")
 
@@ -115,6 +121,21 @@ def test_waiting_for_a_pass_turns_a_stale_refusal_into_a_host(mirror_of):
     mirror.callback(SyncService(mirror.ledger, mirror.settings).stop)
     mirror.ledger.mirror.wait_for_pass(soon())
     assert mirror.hold(request) == "a"
+
+
+def test_a_router_wakes_the_sync_over_the_broker(quick_mirror_of, monkeypatch):
+    for name in ("_POLL_SECONDS", "_MIN_IDLE_SECONDS", "_MAX_IDLE_SECONDS"):
+        monkeypatch.setattr(service, name, 600)
+    mirror = quick_mirror_of(full_host(), filled=False)
+    state, transport = mirror.ledger.mirror, open_transport(load(mirror.files).oslo_conf)
+    mirror.callback(transport.cleanup)
+    client = WakeupClient(transport, "scheduler")
+    client.wake_syncs()  # It is no error that no sync is listening.
+    mirror.callback(SyncProcess(transport, mirror.ledger, mirror.settings).stop)
+    wait_until(lambda: state.status().last_finished_pass, "the first pass")
+    wait_until(lambda: consumers(mirror.fleet.transport_url, "scheduler_sync"), "the sync to listen")
+    for _ in range(3):
+        assert state.wait_for_pass(soon(), wake_sync=client.wake_syncs).error is None
 
 
 def test_a_stale_mirror_names_the_unreachable_database(quick_mirror_of):
