@@ -1,10 +1,11 @@
 """Reads the labelled instances and group members on the hosts that have changed, in any shard."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.db.claim_states import ClaimState
+from shardsched.db.claim_states import MAIN_SLOT, ClaimState
+from shardsched.db.documents import decode_ids
 from shardsched.db.nodes import changelog
 from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.schema import claims, nodes
@@ -16,19 +17,32 @@ _changed = nodes.alias("changed")
 _NODES_OF_SAME_HOST = (
     sa.select(nodes.c.id, nodes.c.host).join_from(_changed, nodes, _changed.c.host == nodes.c.host).distinct()
 )
-# Listing every state lets the query use the index whose first column is `state`.
+# The node ids of a group of claims, separated by commas. The driver reads one string much faster than many rows.
+NODE_IDS = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ",")
+_GROUP_BY = (claims.c.kind, claims.c.group_key, claims.c.group_rule)
 _MEMBERS = (
-    sa.select(claims.c.node_id, claims.c.kind, claims.c.group_key, claims.c.group_rule, claims.c.slot)
+    sa.select(*_GROUP_BY, sa.func.max(claims.c.slot), NODE_IDS)
+    .group_by(*_GROUP_BY)
+    # Listing every state lets the query use the index whose first column is `state`.
     .where(claims.c.state.in_([state.value for state in ClaimState]))
     # COALESCE replaces two IS NOT NULL tests, which could make the database scan the indexes on these columns instead.
     .where(sa.func.coalesce(claims.c.kind, claims.c.group_key).is_not(None))
 )
 
 
+class Members(NamedTuple):
+    """Claims that have the same labels, group and policy."""
+
+    label_set_key: str | None
+    group_key: str | None
+    policy: str | None
+    has_extra_claim: bool  # True if any of them is not its instance's main claim. The target of a move is an example.
+    node_ids: list[int]  # The node of each claim.
+
+
 class ChangedHosts(NamedTuple):
     names: set[str]
-    # The rows of `_MEMBERS`: one for each claim on these hosts that has a label set (`kind`) or a group.
-    members: list[Any]
+    members: list[Members]  # All claims on these hosts that have labels or a group.
 
 
 def read(connection: sa.Connection, cursors: Heads, heads: Heads, max_nodes: int) -> ChangedHosts | None:
@@ -43,7 +57,19 @@ def read(connection: sa.Connection, cursors: Heads, heads: Heads, max_nodes: int
     host_of = dict(rows_among(connection, _NODES_OF_SAME_HOST, _changed.c.id, node_ids))
     if len(host_of) > max_nodes or not node_ids <= host_of.keys():
         return None
-    return ChangedHosts(set(host_of.values()), rows_among(connection, _MEMBERS, claims.c.node_id, host_of))
+    # MAIN_SLOT sorts first, so the last slot is another one if any claim has another one.
+    members = [
+        Members(label_set_key, group_key, policy, last_slot != MAIN_SLOT, parse_node_ids(text))
+        for label_set_key, group_key, policy, last_slot, text in rows_among(
+            connection, _MEMBERS, claims.c.node_id, host_of
+        )
+    ]
+    return ChangedHosts(set(host_of.values()), members)
+
+
+def parse_node_ids(text: str) -> list[int]:
+    """Parse a value of NODE_IDS."""
+    return decode_ids(f"[{text}]")
 
 
 def _changed_node_ids(connection: sa.Connection, cursors: Heads, heads: Heads, max_entries: int) -> set[int] | None:

@@ -15,8 +15,9 @@ from itertools import chain
 import sqlalchemy as sa
 
 from shardsched.db.affinity import changed_hosts, label_index
+from shardsched.db.affinity.changed_hosts import NODE_IDS, parse_node_ids
 from shardsched.db.claim_states import MAIN_SLOT
-from shardsched.db.documents import decode_attributes, decode_ids
+from shardsched.db.documents import decode_attributes
 from shardsched.db.nodes import changelog
 from shardsched.db.schema import claims, fleet, nodes
 from shardsched.db.sql.database import rows_among
@@ -26,13 +27,12 @@ from shardsched.model.labels.host_labels import HostLabels
 # A dummy key that pads each IN list. With only one key in the list, MariaDB sorts the rows and takes ten times as long.
 _NO_KEY = ""
 # Reading one changed node's claims costs about as much as reading this many members from the index.
-_MEMBERS_PER_CHANGED_NODE = 30
-_NODES = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ",")
+_MEMBERS_PER_CHANGED_NODE = 150
 # The column `kind` has the key of the claim's label set.
-_NODES_BY_LABEL_SET = sa.select(claims.c.kind, _NODES).group_by(claims.c.kind)
+_NODES_BY_LABEL_SET = sa.select(claims.c.kind, NODE_IDS).group_by(claims.c.kind)
 _GROUP_BY = (claims.c.group_key, claims.c.group_rule)
 # MAIN_SLOT sorts first, so the largest slot shows whether any member has another claim, such as a move's target.
-_NODES_BY_GROUP = sa.select(*_GROUP_BY, _NODES, sa.func.max(claims.c.slot)).group_by(*_GROUP_BY)
+_NODES_BY_GROUP = sa.select(*_GROUP_BY, NODE_IDS, sa.func.max(claims.c.slot)).group_by(*_GROUP_BY)
 _FLEET_VERSION = sa.select(fleet.c.version)
 _HOSTS = sa.select(nodes.c.id, nodes.c.host, nodes.c.shard, nodes.c.facts)
 _CHANGED = sa.select(nodes.c.id).where(nodes.c.version > sa.bindparam("since"))
@@ -94,7 +94,7 @@ class MemberCache:
         """Return the instance count on each host, for each of the label sets that has instances."""
         if missing := self._missing_keys(connection, keys, self._label_sets):
             rows = rows_among(connection, _NODES_BY_LABEL_SET, claims.c.kind, [*missing, _NO_KEY])
-            counts = self._by_host(connection, {key: _ids(text) for key, text in rows})
+            counts = self._by_host(connection, {key: parse_node_ids(text) for key, text in rows})
             self._label_sets |= {key: counts.get(key, {}) for key in missing}
         return {key: by_host.copy() for key in keys if (by_host := self._label_sets[key])}
 
@@ -121,18 +121,20 @@ class MemberCache:
             request, label_set_key = plan.request, label_index.key_of(plan.request)
             if label_set_key in self._label_sets or request.group_key in self._groups:
                 policy = request.group.rule if request.group else None
-                for selection in plan.selections:
-                    self._unloaded_node_ids.add(selection.node.id)
-                    self._add(selection.node.host, label_set_key, request.group_key, policy)
+                self._unloaded_node_ids.update([selection.node.id for selection in plan.selections])
+                hosts = [selection.node.host for selection in plan.selections]
+                self._add(hosts, label_set_key, request.group_key, policy)
 
-    def _add(self, host: str, label_set_key: str | None, group_key: str | None, policy: str | None) -> None:
+    def _add(self, hosts: list[str], label_set_key: str | None, group_key: str | None, policy: str | None) -> None:
+        """Count one instance for each item of `hosts`."""
         if label_set_key and (by_host := self._label_sets.get(label_set_key)) is not None:
-            by_host[host] = by_host.get(host, 0) + 1
-        if group_key and (group := self._groups.get(group_key)):
+            _increment(by_host, hosts)
+        if hosts and group_key and (group := self._groups.get(group_key)):
             if group.by_host and group.rule != policy:
                 del self._groups[group_key]
             else:
-                group.by_host[host], group.rule = group.by_host.get(host, 0) + 1, policy
+                _increment(group.by_host, hosts)
+                group.rule = policy
 
     def _missing_keys(self, connection: sa.Connection, keys: Collection[str], cache: Collection[str]) -> list[str]:
         """Bring the cache up to date, and then return the keys that are not in `cache`."""
@@ -158,18 +160,16 @@ class MemberCache:
         if changed is None:
             self._clear()
             return
-        counted = [row for row in changed.members if row.kind in self._label_sets or row.group_key in self._groups]
+        counted = [it for it in changed.members if it.label_set_key in self._label_sets or it.group_key in self._groups]
         if counted:
-            self.host_cache.load(connection, (row.node_id for row in counted))
+            self.host_cache.load(connection, chain.from_iterable(members.node_ids for members in counted))
         self._forget_hosts(changed.names)
-        for node_id, label_set_key, group_key, policy, slot in counted:
+        for label_set_key, group_key, policy, has_extra_claim, node_ids in counted:
             # If a move was confirmed after the heads were read, its member is now counted on both hosts, as during the
             # move. Hard affinity must know that the group is moving, so such a group is read again in one statement.
-            if slot != MAIN_SLOT or (policy or "").startswith("affinity"):
+            if group_key and (has_extra_claim or (policy or "").startswith("affinity")):
                 self._groups.pop(group_key, None)
-            # A node that was just removed has no host here, and its claims are gone too.
-            if host := self.host_cache.host_of.get(node_id):
-                self._add(host, label_set_key, group_key, policy)
+            self._add(self._hosts_of(node_ids), label_set_key, group_key, policy)
 
     def _forget_hosts(self, hosts: set[str]) -> None:
         """Remove the members on these hosts. Also forget which groups were omitted, as the reason may be gone."""
@@ -190,7 +190,7 @@ class MemberCache:
             if key in rules or last_slot != MAIN_SLOT:
                 nodes_of.pop(key, None)
             else:
-                nodes_of[key] = _ids(text)
+                nodes_of[key] = parse_node_ids(text)
             rules[key] = rule
         by_group = self._by_host(connection, nodes_of)
         return {key: GroupMembers(by_host, rule=rules.get(key)) for key, by_host in by_group.items()}
@@ -199,16 +199,19 @@ class MemberCache:
         """Turn each list of members' node ids into a count by host. This also loads those hosts into `host_cache`."""
         if any(nodes_of.values()):
             self.host_cache.load(connection, chain.from_iterable(nodes_of.values()))
+        return {key: _count_hosts(self._hosts_of(node_ids)) for key, node_ids in nodes_of.items()}
+
+    def _hosts_of(self, node_ids: Iterable[int]) -> list[str]:
         # A node that was just removed has no host here, and its claims are gone too.
-        host_of = self.host_cache.host_of.get
-        return {key: _count_hosts(list(filter(None, map(host_of, node_ids)))) for key, node_ids in nodes_of.items()}
+        return list(filter(None, map(self.host_cache.host_of.get, node_ids)))
+
+
+def _increment(by_host: dict[str, int], hosts: Iterable[str]) -> None:
+    for host in hosts:
+        by_host[host] = by_host.get(host, 0) + 1
 
 
 def _count_hosts(hosts: list[str]) -> dict[str, int]:
     """Count how often each host occurs. The usual case of one instance per host takes a faster path."""
     once = dict.fromkeys(hosts, 1)
     return once if len(once) == len(hosts) else dict(Counter(hosts))
-
-
-def _ids(text: str) -> list[int]:
-    return decode_ids(f"[{text}]")
