@@ -150,11 +150,11 @@ class Client:
         )
 
     def reschedule(self, instance: str, *, id: str | None = None) -> Decision:  # noqa: A002
-        """Move the claim of an instance whose build failed to an alternate host, or else to a newly chosen host."""
+        """After a failed build, move the instance's claim to an alternate host, or else to a newly chosen host."""
         return self._call_with_operation_id("reschedule", id, instance=instance)
 
     def confirm(self, instances: Sequence[str], *, id: str | None = None) -> list[Decision]:  # noqa: A002
-        """Make pending moves and leases (claims that expire) final. Return a decision with each instance's host."""
+        """Complete pending moves, and stop leased claims from expiring. Return a decision with each instance's host."""
         return self._call("confirm", list[Decision], instances=instances, id=id or new_id("confirm"))
 
     def revert(self, instances: Sequence[str], *, id: str | None = None) -> list[Decision]:  # noqa: A002

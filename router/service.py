@@ -59,7 +59,8 @@ class RpcWorkerClient:
 
     def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> protocol.BatchResponse:
         """Fetch the decisions of requests that the worker deferred because they wait for a slow plugin."""
-        # The worker waits up to `timeout` before it replies. Wait a second longer, so that no reply means it is down.
+        # The worker waits up to `timeout` before it replies. Wait a second longer, so that a slow plugin is not
+        # mistaken for a worker that is down.
         reply = self._call(worker, timeout + 1, "collect", job_ids=list(job_ids), seconds=timeout)
         return protocol.decode_batch_response(reply)
 
@@ -118,7 +119,7 @@ class Frontend(Protocol):
         """The source of instances' names, if the other system has names besides the ids."""
 
     def may_step_back(self) -> bool:
-        """Return whether this router may leave its calls to the other system's scheduler when it cannot answer them."""
+        """Return whether the other system's scheduler may take the calls while this router cannot answer them."""
 
     def prepare_to_stop(self) -> None:
         """End any wait that would only delay the router's shutdown."""

@@ -80,7 +80,7 @@ class LargeMessageDispatcher:
 def _reporting_size_refusal(send_reply: Callable[..., None]) -> Callable[..., None]:
     """Wrap `send_reply`, so that it sends an error in place of a reply that the broker refuses as too large.
 
-    oslo.messaging would leave the caller to time out.
+    Otherwise oslo.messaging would send nothing, and the caller would time out.
     """
 
     def reply(*arguments: Any, **options: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Final
 import msgspec
 import urllib3
 
-# The limit on concurrent calls. It applies once to bind calls, and once to filter and score calls together.
+# The limit on concurrent `bind` calls. The filter and score calls share a second limit of the same size.
 MAX_CALLS: Final = 64
 _MAX_RESPONSE_MB: Final = 256
 _CHUNK_BYTES: Final = 1 << 16

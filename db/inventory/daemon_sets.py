@@ -54,7 +54,7 @@ class DaemonSets:
         return self._database.read(read)
 
     def read_placed(self, shard: str, hosts: Collection[str] | None) -> tuple[tuple[DaemonSet, ...], list[Daemon]]:
-        """Return the daemon sets and, from the same snapshot, their instances on these hosts or on the whole shard."""
+        """Return the daemon sets and their instances on `hosts`, from one snapshot. None means the whole shard."""
         query = _DAEMONS.where(nodes.c.shard == shard)
         sets, rows = self._database.snapshot(lambda it: (read(it), rows_among(it, query, nodes.c.host, hosts)))
         return sets, list(map(Daemon._make, rows))

@@ -1,4 +1,4 @@
-"""Nova's tenant isolation filter. A host whose aggregates list projects in `filter_tenant_id*` takes only those."""
+"""Nova's tenant isolation filter. A host with `filter_tenant_id*` metadata takes only the projects listed there."""
 
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter

@@ -130,7 +130,7 @@ def _thread_masks(
 
 
 def _take_until(masks: Iterable[int], cpus_needed: int) -> int:
-    """Return the union of the first masks that together have `cpus_needed` CPUs, or of all if they have fewer."""
+    """Combine the masks in order until the result has at least `cpus_needed` CPUs, or the masks run out."""
     cpus = 0
     for mask in masks:
         cpus |= mask
@@ -144,8 +144,8 @@ def _groups_in_order(
 ) -> list[tuple[CoreGroup, list[int]]]:
     """Return the groups of interchangeable cores, each with its whole free cores, the best group first.
 
-    Groups with scarce CPUs come last. The rest are ordered by the free CPUs of their cache cluster: the cluster with
-    the fewest that still suffice comes first. If no cluster has enough, the one with the most comes first.
+    Groups with scarce CPUs come last. The rest are ordered by the free CPUs of their cache cluster. Clusters with
+    enough free CPUs come first, from fewest to most. The other clusters follow, from most to fewest.
     """
     within = requirement.cpu_mask
     groups = [

@@ -60,8 +60,9 @@ def cost_of(victims: Iterable[Occupant]) -> Cost:
 class Occupancy:
     """The occupants that may be preempted. A victim chosen for one request counts as leaving for later requests.
 
-    `leaving` names the instances that have already been preempted, and `overdue` those that did not stop in time. In
-    the methods, `below_priority` is the priority of the preempting request. Only occupants below it can be victims.
+    `leaving` names the instances that have already been preempted. `overdue` names the preempted instances that did not
+    stop in time. In the methods, `below_priority` is the priority of the preempting request. Only occupants with a
+    lower priority can be victims.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class Occupancy:
         is_leaving += [all(placed.instance in leaving for placed in gang) for gang in gangs]
         self._is_leaving = np.array(is_leaving, bool)
         # The remaining arrays have an "entry" for each instance in this shard, sorted by row and then by priority.
-        # `_owners` has the index of each entry's occupant, and `_first_entries` the index of each row's first entry.
+        # `_owners` has the index of each entry's occupant. `_first_entries` has the index of each row's first entry.
         entries = [*singles, *chain.from_iterable(gangs)]
         owners = np.repeat(np.arange(len(self)), self._sizes.astype(np.intp))
         row_of_id = {node.id: row for row, node in enumerate(hosts.nodes)}
@@ -154,7 +155,8 @@ class Occupancy:
         for name, gap in missing.items():
             largest = -self._min_by_row(-self._amounts(name), may_be_victim)[candidates]
             counts = np.maximum(counts, np.ceil(gap[candidates] / np.maximum(largest, 1)))
-        # The sum of the priorities is at least the highest priority for one victim, plus the lowest for each other one.
+        # To bound the sum of the priorities, give one victim the bound on the highest priority, and give every other
+        # victim the lowest priority among the node's possible victims.
         lowest: Vector = self._min_by_row(self._priorities, may_be_victim)[candidates]
         priority_sums = np.add(priority_bounds[candidates], np.multiply(counts - 1, lowest))
         for index in np.lexsort((priority_sums, counts, priority_bounds[candidates])).tolist():

@@ -117,7 +117,7 @@ class VictimTrials:
             while untried:
                 spared = untried.pop(0)
                 if smaller_choice := self.try_without([victim for victim in choice.victims if victim is not spared]):
-                    # Start again, because under affinity or spread the spared instance may make others needless.
+                    # Start again. With affinity or spread rules, sparing one victim may let others be spared too.
                     choice, untried = smaller_choice, _in_sparing_order(smaller_choice)
         except WorkLimitReached:
             pass
@@ -137,7 +137,7 @@ class VictimTrials:
         return plans
 
     def _not_needed_for_capacity(self, choice: VictimChoice) -> list[Occupant]:
-        """Return the victims whose capacity the plans do not need, those that are best to spare first."""
+        """Return the victims whose capacity the plans do not need. The best victim to spare comes first."""
         self.remove_only(choice.victims)
         hosts = self.planner.hosts
         slack: dict[tuple[int, str], float] = {}  # What stays free after the plans, by node id and resource class.
@@ -148,13 +148,13 @@ class VictimTrials:
                     slack[key] = slack.get(key, hosts.free(name)[hosts.row_of(selection.node)]) - amount
         not_needed = []
         for victim in _in_sparing_order(choice):
-            taken: Counter[tuple[int, str]] = Counter()
+            victim_usage: Counter[tuple[int, str]] = Counter()
             for placed in victim.instances:
                 for name, amount in placed.request.resources.items():
                     if (placed.node_id, name) in slack:
-                        taken[placed.node_id, name] += amount
-            if all(amount <= slack[key] for key, amount in taken.items()):
-                slack |= {key: slack[key] - amount for key, amount in taken.items()}
+                        victim_usage[placed.node_id, name] += amount
+            if all(amount <= slack[key] for key, amount in victim_usage.items()):
+                slack |= {key: slack[key] - amount for key, amount in victim_usage.items()}
                 not_needed.append(victim)
         return not_needed
 

@@ -37,7 +37,7 @@ def add_sample(
     max_cpus = _MAX_SAMPLE_PER_CPU * node_cpus
     latest = Load(min(sample.cpus, max_cpus), sample.memory_mb)
     history = previous.history if previous else LoadHistory(now, {}, Load(), [])
-    # A sample's weight grows with the time since the last sample, so that time is capped. Otherwise a spike after an
+    # A sample's weight grows with the time since the last sample. Cap that time, because otherwise a spike after an
     # outage of the monitoring would look like lasting load.
     elapsed = min(max(now - previous.measured_at, 0.0), settings.max_age) if previous else 0.0
     departed = [each.smoothed for name, each in history.instances.items() if name not in allocations]
@@ -71,7 +71,8 @@ def add_sample(
     instances_total = _sum(loads.values())
     other_sample = Load(cpus - instances_total.cpus, sample.memory_mb - instances_total.memory_mb)
     other = _mean(history.other, other_sample, weight)
-    # The node has its own variance, which is more than the sum of its instances' if they are busy at the same times.
+    # Track the node's variance separately. If its instances are busy at the same times, the node's variance is more
+    # than the sum of their variances.
     variance = previous.load.total.cpu_variance - sum(each.cpu_variance for each in departed) if previous else 0.0
     variance = _variance(max(variance, 0.0), deviation + other_sample.cpus - history.other.cpus, weight)
     mean = _sum([other, *(each.smoothed.mean for each in instances.values())])
@@ -104,7 +105,7 @@ def _fill_in_unmeasured(total: float, measured: list[float | None], sizes: list[
 
 
 def _weight(elapsed: float, age: float, window: float) -> float:
-    """Return the weight of a new sample. While the series is younger than the window, all samples count equally."""
+    """Return the weight of a new sample. While the average's `age` is below `window`, all samples count equally."""
     return max(1 - math.exp(-elapsed / window), elapsed / (max(age, 0.0) + elapsed)) if elapsed else 0.0
 
 

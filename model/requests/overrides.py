@@ -1,4 +1,4 @@
-"""The internal fields that an adapter such as Nova's can add to a request. Callers and files cannot set them."""
+"""The internal fields that an adapter such as Nova's can add to a request. API callers and files cannot set them."""
 
 from enum import StrEnum
 from typing import Any, Final, Literal
@@ -29,7 +29,7 @@ class Waiver(StrEnum):
     QUOTA = "quota"
     # The instance is allowed to break rules such as anti-affinity, so `audit` does not blame the scheduler if it does.
     AUDIT = "audit"
-    # The members of a group may have different policies.
+    # The members of a server group may have different policies.
     GROUP_POLICY = "group_policy"
 
 
@@ -59,10 +59,11 @@ class ExternalImage(msgspec.Struct, frozen=True):
 class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     """An adapter's additions to a request. They are stored with its claims, so they must hold no secret or URL."""
 
-    # "hold" makes a temporary claim that the adapter must confirm. With "none", hosts are chosen but not claimed.
+    # "final" makes an ordinary claim. "hold" makes a temporary claim that the adapter must confirm. With "none", hosts
+    # are chosen but not claimed.
     claim_mode: Literal["final", "hold", "none"] = msgspec.field(default="final", name="claim")
-    # A digest of the original call. A repeat of the call has the same key, even if the fields below, which the adapter
-    # looks up each time, have changed.
+    # A digest of the original call. The adapter looks up the fields below for each call, so they may differ when the
+    # call is repeated. This key stays the same.
     idempotency_key: str = ""
     waivers: frozenset[Waiver] = frozenset()
     node_rules: tuple[NodeRule, ...] = ()
@@ -72,17 +73,19 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     provider_traits: tuple[str, ...] = ()
     # A node's providers must be able to supply one of these. Earlier queries are preferred.
     provider_queries: tuple[ProviderQuery, ...] = ()
-    # The suffixes of the queries' groups, and the sharing providers that the groups could use. Both are left out of
-    # `Request.shape`, so they are not stored and do not affect caching.
+    # The suffixes of the queries' request groups, and the sharing providers that those groups could use. Both are left
+    # out of `Request.shape`, so they are not stored and do not affect caching.
     provider_suffixes: tuple[str, ...] = ()
     sharing_providers: tuple[SharingProvider, ...] = ()
     # The NUMA cells and PCI devices that the host itself will assign.
     guest: Guest | None = None
-    # The number of group members on each host according to the caller. They count even if the database lacks them.
+    # The number of server group members on each host, according to the caller. These members count even if the database
+    # has no record of them.
     known_members: dict[str, int] = {}
     # The hosts that the instance is on now. Anti-affinity does not keep it away from them.
     current_hosts: tuple[str, ...] = ()
-    # A move's source host, whose shard is tried before the route's shards. It is None if the flavor changes.
+    # A move's source host, whose shard is tried before the route's shards. It is None for a resize, because the new
+    # flavor decides the shard.
     source_host: str | None = None
     image: ExternalImage | None = None
     # Data for the adapter's own filters and weighers.

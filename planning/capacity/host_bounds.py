@@ -20,7 +20,8 @@ _SHAPES_COUNTED: Final = 8
 class HostBounds:
     """The fleet grows by whole copies of one set of hosts. This class finds a lower bound on the copies needed.
 
-    To show how much a copy holds, the sandbox must already have `copies` empty copies, whose hosts are `added_hosts`.
+    The sandbox must already have `copies` empty copies, so that this class can measure how many instances fit on one.
+    `added_hosts` names the hosts of those copies.
     """
 
     def __init__(self, sandbox: Sandbox, added_hosts: Collection[str], copies: int) -> None:

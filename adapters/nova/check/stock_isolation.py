@@ -1,8 +1,8 @@
-"""Finds the isolated shards whose hosts stock nova-scheduler would give to requests that are routed elsewhere.
+"""Finds the shards whose isolation the stock nova-scheduler would break. Such a shard is called "open".
 
-Such a shard is called open. nova-scheduler knows neither shards nor routes. It can limit a host to certain projects, to
-certain flavors, or to requests that require a trait. A shard stays isolated if those limits admit only requests whose
-route leads to the shard.
+An isolated shard takes only the requests that are routed to it. nova-scheduler knows neither shards nor routes, but it
+can limit a host to certain projects, to certain flavors, or to requests that require a trait. A shard stays isolated if
+those limits admit only requests whose route leads to the shard.
 """
 
 import itertools
@@ -32,9 +32,8 @@ class OpenShard(NamedTuple):
     """An isolated shard whose hosts nova-scheduler would not reserve for the requests that are routed to it."""
 
     name: str
-    admits_requests_routed_elsewhere: (
-        bool  # True if nova-scheduler would give some host to a request that is routed elsewhere.
-    )
+    # True if nova-scheduler would give some host to a request that is routed elsewhere.
+    admits_requests_routed_elsewhere: bool
     open_hosts: tuple[str, ...]  # The hosts in the shard's aggregates that such a request could get.
     # The hosts that are also in another shard. shardsched places nothing on them, but nova-scheduler would.
     shared_hosts: tuple[str, ...]
@@ -109,8 +108,8 @@ def _admits_only(shard: str, limits: StockLimits, routes: Sequence[Route]) -> bo
 def _is_routed_to(shard: str, request_values: dict[str, set[str]], routes: Sequence[Route]) -> bool:
     """Return whether a request is routed to the shard. `request_values` has its known values, by route key.
 
-    Aggregates do not show which flavors and images require a trait. A request that has the trait which the host demands
-    is therefore assumed to meet every condition on flavors or images in the routes to the shard.
+    Aggregates do not show which flavors and images require a trait. So if a request has the host's required trait,
+    assume that the request meets every flavor or image condition of the routes that lead to the shard.
     """
     has_trait = bool(request_values["traits"])
     may_be_routed_elsewhere = False
@@ -124,7 +123,7 @@ def _is_routed_to(shard: str, request_values: dict[str, set[str]], routes: Seque
             if not unknown_keys:
                 return False
             may_be_routed_elsewhere = True
-        elif not route.match:  # This route has no conditions, so it takes every request that earlier routes leave.
+        elif not route.match:  # This route has no conditions, so it takes every request that reaches it.
             return has_trait or not may_be_routed_elsewhere
         elif not unknown_keys or (has_trait and "project" not in unknown_keys):
             return True
