@@ -1,4 +1,4 @@
-"""Builds and validates the routes, which send requests to shards, from `[router] routes` and `[route:NAME]`."""
+"""Builds the routes from `[router] routes` and `[route:NAME]`, and validates them. Routes send requests to shards."""
 
 from shardsched.conf.opts.named_sections import ROUTE_PREFIX
 from shardsched.conf.parsing.problems import Problem, format_header, mask_password, quote_masked

@@ -151,9 +151,9 @@ def _describe_failure(error: Exception, address: str, virtual_host: str) -> Sche
 def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str) -> None:
     """Raise InvalidInput if the shared queue or its exchange has other flags than we would declare.
 
-    The broker names only one differing flag at a time. To find them all, the check is repeated with each one corrected.
+    The broker names only one differing flag at a time. To find the next one, the loop corrects that flag and retries.
     """
-    changes: dict[str, str] = {}
+    changes: dict[str, str] = {}  # The corrected options so far, with their new values.
     reported = None  # The first mismatch, which the error message names.
     while True:
         offline = _offline_connection(conf, url, changes)
@@ -164,8 +164,8 @@ def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str)
             raise InvalidInput(f"[{_SECTION}]: {error}") from None
         mismatch = _first_mismatch(broker, offline.declared_consumers)
         reported = reported or mismatch
-        # Stop when the flags match. Also stop when the corrections name no option that is not yet in `changes`: they
-        # could then only undo earlier corrections, so no set of options matches both the queue and the exchange.
+        # Stop when the flags match. Also stop when the corrections add no new option to `changes`. Such corrections
+        # could only undo earlier ones, so no set of options matches both the queue and the exchange.
         if not mismatch or not (corrections := _corrections(mismatch, topic)).keys() - changes.keys():
             break
         changes |= corrections
@@ -211,20 +211,20 @@ def _corrections(mismatch: _FlagMismatch, topic: str) -> dict[str, str]:
 
 def _first_mismatch(broker: Any, consumers: Sequence[Any]) -> _FlagMismatch | None:
     for consumer in consumers:
-        mismatch = _find_mismatch(broker, consumer, consumer.durable, consumer.exchange_auto_delete)
+        mismatch = _mismatch_with_flags(broker, consumer, consumer.durable, consumer.exchange_auto_delete)
         if not mismatch:
             continue
         # After a mismatch in `durable`, oslo.messaging declares the queue and the exchange again as transient. Only a
         # classic queue, which has no "x-queue-type", can be transient.
         may_fall_back = mismatch.flag == "durable" and "x-queue-type" not in consumer.queue_arguments
-        if not may_fall_back or _find_mismatch(
+        if not may_fall_back or _mismatch_with_flags(
             broker, consumer, durable=False, exchange_auto_delete=consumer.queue_auto_delete
         ):
             return mismatch
     return None
 
 
-def _find_mismatch(broker: Any, consumer: Any, durable: bool, exchange_auto_delete: bool) -> _FlagMismatch | None:
+def _mismatch_with_flags(broker: Any, consumer: Any, durable: bool, exchange_auto_delete: bool) -> _FlagMismatch | None:
     def declare_queue(channel: Any, passive: bool) -> None:
         flags = {"durable": durable, "auto_delete": consumer.queue_auto_delete, "arguments": consumer.queue_arguments}
         channel.queue_declare(consumer.queue_name, passive, **flags)

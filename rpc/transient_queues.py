@@ -1,6 +1,6 @@
 """Detects a broker that denies transient (non-durable) queues, as RabbitMQ 4.3 does.
 
-oslo.messaging would try to declare such a queue for ever.
+Without this check, oslo.messaging would retry the denied declaration for ever.
 """
 
 import secrets

@@ -167,9 +167,9 @@ def _by_host(rows: Iterable[Any]) -> dict[str, list[Any]]:
 
 
 def _merge_attributes(host_nodes: Sequence[Any]) -> NodeAttributes:
-    """Merge a host's nodes into the union of their traits, and the labels and attributes on which they all agree.
+    """Merge a host's nodes. Keep every trait, but keep a label or an attribute only if all the nodes agree on it.
 
-    The other fields describe the whole host, so they are the first node's.
+    The other fields describe the whole host, so they are taken from the first node.
     """
     first, *others = (decode_attributes(node.facts) for node in host_nodes)
     if not others:
@@ -232,7 +232,7 @@ def shards_of_hosts(connection: sa.Connection, names: Sequence[str]) -> dict[str
 
 
 def hosts_of(connection: sa.Connection, instances: Sequence[str]) -> dict[str, str]:
-    """Return each instance's host. A confirmed hold (temporary claim) counts if there is no PLACED claim."""
+    """Return the host of each instance's PLACED claim. If there is none, use a confirmed HELD claim."""
     states = [ClaimState.PLACED.value, ClaimState.HELD.value]
     query = sa.select(claims.c.instance, nodes.c.host, claims.c.state)
     query = query.join_from(claims, nodes, claims.c.node_id == nodes.c.id)

@@ -1,6 +1,6 @@
-"""Stores an RPC message that is too large for the broker as numbered parts, which every router and worker can read.
+"""Stores the numbered parts of RPC messages that are too large for the broker.
 
-A `token` is the id that all the parts of one message share.
+Every router and worker can read the parts. A `token` is the id that all the parts of one message share.
 """
 
 from typing import Final

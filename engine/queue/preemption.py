@@ -13,7 +13,7 @@ from shardsched.engine.queue.occupancy import NO_COST, Cost, Occupant, cost_of
 from shardsched.engine.queue.victims import Vacancy
 
 # The search finds the cheapest victims unless it reaches one of these limits, in which case it sets `is_cut_off`.
-# The nodes whose victims could cost the least are examined first.
+# Each node has a lower bound for the cost of its victims, and the nodes with the lowest bounds are examined first.
 _MAX_NODES = 300
 _MAX_VICTIM_SETS = 3000
 
@@ -46,15 +46,15 @@ class Preemption(Plugin):
 
 
 class _CandidateNode:
-    """Searches for victims on one node. It skips the sets that free too little, and runs the filters on the rest."""
+    """Searches for victims on one node. The filters run only for the sets of victims that free enough capacity."""
 
     def __init__(self, vacancy: Vacancy, row: int, occupants: Sequence[Occupant]) -> None:
         self._vacancy, self.row = vacancy, row
         self._shortfall = vacancy.shortfall(row)
-        self._frees = {occupant: occupant.frees(vacancy.hosts.nodes[row].id) for occupant in occupants}
+        self._freed_by = {occupant: occupant.frees(vacancy.hosts.nodes[row].id) for occupant in occupants}
         self._leaving = [occupant for occupant in occupants if occupant.is_leaving]
         staying = [occupant for occupant in occupants if not occupant.is_leaving]
-        staying.sort(key=lambda occupant: (occupant.priority, self._size(occupant)))
+        staying.sort(key=lambda occupant: (occupant.priority, self._fraction_freed(occupant)))
         priorities = sorted({occupant.priority for occupant in staying})
         # There is one pool of possible victims for each priority. It has the occupants with at most that priority.
         pools = [[occupant for occupant in staying if occupant.priority <= highest] for highest in priorities]
@@ -81,13 +81,16 @@ class _CandidateNode:
     def _cheapest(self, pool: Sequence[Occupant]) -> list[Occupant] | None:
         # Start with every occupant as a victim, and keep as many running as possible: first those with a disruption
         # budget, then those with a high priority, then the small ones.
-        order = sorted(pool, key=lambda occupant: (not occupant.has_budget, -occupant.priority, self._size(occupant)))
+        order = sorted(
+            pool, key=lambda occupant: (not occupant.has_budget, -occupant.priority, self._fraction_freed(occupant))
+        )
         needed_victims = self._without_unneeded([*self._leaving, *pool], order)
         greedy = [victim for victim in needed_victims if not victim.is_leaving]
         best = greedy if self._vacancy.allows(greedy) else None  # `allows` checks the disruption budgets.
         sizes = range(self._min_victim_count(pool), len(pool) + 1)
         for tried, victims in enumerate(chain.from_iterable(combinations(pool, size) for size in sizes)):
-            # The sets grow in size. One with more occupants than the best set has instances cannot be cheaper.
+            # The sets grow in size, and each occupant has at least one instance. Once the size exceeds the number of
+            # instances in `best`, no later set can be cheaper.
             if best is not None and len(victims) > cost_of(best)[1]:
                 break
             if tried == _MAX_VICTIM_SETS:
@@ -112,20 +115,22 @@ class _CandidateNode:
 
     def _frees_enough(self, removed: Collection[Occupant]) -> bool:
         """Return whether these occupants together free every amount that the node lacks."""
-        return all(sum(self._frees[victim][name] for victim in removed) >= gap for name, gap in self._shortfall.items())
+        return all(
+            sum(self._freed_by[victim][name] for victim in removed) >= gap for name, gap in self._shortfall.items()
+        )
 
     def _min_victim_count(self, pool: Sequence[Occupant]) -> int:
         """Return a lower bound of the number of occupants from the pool that are needed to free enough."""
         counts = [1]
         for name, missing in self._shortfall.items():
-            largest = sorted((self._frees[occupant][name] for occupant in pool), reverse=True)
-            sums = accumulate(largest, initial=sum(self._frees[occupant][name] for occupant in self._leaving))
+            largest = sorted((self._freed_by[occupant][name] for occupant in pool), reverse=True)
+            sums = accumulate(largest, initial=sum(self._freed_by[occupant][name] for occupant in self._leaving))
             counts.append(sum(freed < missing for freed in sums))
         return max(counts)
 
-    def _size(self, occupant: Occupant) -> float:
+    def _fraction_freed(self, occupant: Occupant) -> float:
         """Return the fraction of the node's shortfall that the occupant frees, summed over the resource classes."""
-        return sum(self._frees[occupant][name] / missing for name, missing in self._shortfall.items())
+        return sum(self._freed_by[occupant][name] / missing for name, missing in self._shortfall.items())
 
     def _rank(self, victims: Collection[Occupant]) -> tuple[Cost, float]:
-        return cost_of(victims), sum(map(self._size, victims))
+        return cost_of(victims), sum(map(self._fraction_freed, victims))

@@ -1,4 +1,4 @@
-"""Finds where queued requests would fit without some placed instances, by temporarily removing those instances."""
+"""Temporarily removes placed instances from the host table, to find where queued requests would then fit."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -64,7 +64,8 @@ class PreemptionDryRun:
         the search is then repeated.
         """
         planner = self._planner
-        # Requests with the fewest eligible hosts go first. A request whose affinity needs another of them goes last.
+        # Requests with the fewest eligible hosts go first. If a request has a required affinity to another of the
+        # `requests`, it goes last.
         ordered = sorted(
             requests, key=lambda request: (needs_other_member(request, requests), planner.eligible_nodes(request).sum())
         )
@@ -91,7 +92,7 @@ class PreemptionDryRun:
             hosts.add(node, placed.request, times, placed.assignment)
             return
         # The instance is in another shard, and is preempted with its gang (the instances that were placed with it).
-        # It uses no capacity here, but it counts in its group and in its topology domains.
+        # It uses no capacity here, but it counts in its server group and in its topology domains.
         request, counts = placed.request, hosts.domains.topology_counts
         if request.group:
             hosts.group(request).add(request.group, placed.host, times)
@@ -110,7 +111,7 @@ def plan_for_reservation(
     hosts = planner.hosts
 
     def make_room(unplaced: UnplacedInstance) -> bool:
-        # Members of the request's own group may run for a long time, so they are removed only as a last resort.
+        # Members of the request's server group may run for a long time, so they are removed only as a last resort.
         group = unplaced.request.group
         may_wait_for_members_to_leave = group is not None and group.policy != "affinity"
         freed = free_a_node(unplaced, unplaced.request.group_key)
@@ -136,9 +137,10 @@ def plan_for_reservation(
 
 
 def _rows_closest_to_fitting(hosts: HostTable, candidates: Mask, need: Mapping[str, int]) -> list[int]:
-    """Return the rows of the nodes that are large enough but too full, by the share of capacity that must be freed.
+    """Return the rows of the nodes that are large enough but too full.
 
-    A node with a NUMA topology is included even if its free totals suffice, because its cells may still be too full.
+    The rows are sorted by the fraction of capacity that must be freed, smallest first. A node with a NUMA topology is
+    included even if its free totals suffice, because its NUMA cells may still be too full.
     """
     distance = np.zeros(len(hosts))
     for name, amount in need.items():

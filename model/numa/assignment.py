@@ -27,7 +27,7 @@ class PoolCpus(NamedTuple):
     type: PoolType
     amount: int  # The amount of VCPU that the pool uses.
     cpus: int  # The mask of the CPUs that the pool runs on.
-    cpu_mask: int = 0  # For a shared pool, the CPUs that it may use. Its `cpus` are those of them that are not pinned.
+    cpu_mask: int = 0  # The CPUs that a shared pool may use. The pool's `cpus` is this mask without the pinned CPUs.
 
 
 class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -40,7 +40,7 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
     # The remaining fields are set only for an instance from Nova, which has none of the fields above.
     # `guest` has the instance's NUMA and PCI needs: a `Guest`, as JSON.
     guest: str = ""
-    # The amounts that the instance takes beyond its request's `resources`, from root, child and sharing providers.
+    # The amounts on root, child and sharing providers. They are in addition to the request's `resources`.
     on_root: tuple[tuple[str, int], ...] = ()
     on_children: ProviderAmounts = ()
     on_sharing: ProviderAmounts = ()
@@ -54,7 +54,7 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
     ) -> "Assignment":
         """Build the assignment for a provider allocation.
 
-        `claimed_classes` has the resource classes whose amounts the request's own `resources` already claim.
+        `claimed_classes` are left out of `on_root`, because the request's own `resources` already count them.
         """
         amounts, root = allocation.amounts, allocation.node
         return cls(
@@ -115,8 +115,8 @@ def public_fields(assignment: Assignment | None) -> dict[str, Any]:
 class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """The sum of the assignments on one node. The result does not depend on the order in which they were added."""
 
-    # Layer 0 is the mask of the CPUs that at least one claim pins, layer 1 of those that at least two claims pin, and
-    # so on. Removing a claim therefore never frees a CPU that another claim also pins.
+    # Each layer is a mask. Layer 0 has the CPUs pinned by at least one claim, layer 1 has those pinned by at least two
+    # claims, and so on. Removing a claim therefore never frees a CPU that another claim also pins.
     pinned_layers: tuple[int, ...] = msgspec.field(default=(), name="layers")
     pool_vcpus: int = msgspec.field(default=0, name="pooled")  # The VCPU of all pools, including system pools.
     system_vcpus: int = msgspec.field(default=0, name="system")

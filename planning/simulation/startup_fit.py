@@ -42,7 +42,7 @@ class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "clas
 
     @property
     def is_faster_than_link(self) -> bool:
-        """True if the cold starts took less time than their downloads alone need, so a size or a bandwidth is wrong."""
+        """True if the cold starts were faster than the link allows, which means that a size or a bandwidth is wrong."""
         return self.unpack_mb_per_second * BYTES_PER_MEGABYTE >= _FASTEST_UNPACKING
 
     def pull_seconds(self, start: MeasuredStart) -> float:
@@ -111,7 +111,10 @@ def _fit_rates(cold: Sequence[MeasuredStart], base_seconds: float, defaults: Sta
     """Return the unpacking rate in MB/s, and the bandwidth in Mbit/s of the hosts whose link speed is unknown."""
 
     def time_beyond_download(starts: Sequence[MeasuredStart], default_mbps: float) -> float:
-        """Estimate a pull's seconds per byte besides its download, as the value with the least total relative error."""
+        """Estimate the seconds per byte that a pull takes in addition to the download.
+
+        The weighted median gives the estimate with the least total relative error.
+        """
         per_byte = [
             (start.seconds - base_seconds) / start.bytes_pulled - 1 / ((start.mbps or default_mbps) * BYTES_PER_MEGABIT)
             for start in starts

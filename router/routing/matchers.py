@@ -13,7 +13,7 @@ from shardsched.model.requests.request import Request
 
 
 class Matcher:
-    """Base class for the test behind one key of a `[route:NAME]` section. The key is the name of the entry point."""
+    """Base class of matchers. The name of a matcher's entry point is also its key in a `[route:NAME]` section."""
 
     def __init__(self, values: tuple[str, ...]) -> None:
         """Store the values that the route lists. A ValueError raised here is reported as a configuration error."""

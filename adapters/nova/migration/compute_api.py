@@ -16,7 +16,7 @@ from openstack.config.loader import CONFIG_FILES, SECURE_FILES
 
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable
 
-# From this microversion a live migration cannot be forced, so the scheduler always checks the destination.
+# Since this microversion, a live migration cannot be forced, so the scheduler always checks the destination.
 MICROVERSION: Final = "2.68"
 _CALL_TIMEOUT_SECONDS: Final = 60
 _CREDENTIALS_HINT: Final = "choose a cloud from clouds.yaml with --os-cloud or OS_CLOUD, or set the OS_* variables"
@@ -81,7 +81,8 @@ class ComputeApi:
 
     def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> requests.Response:
         try:
-            # The library must not retry: Nova would reject the second copy of a call that had started a migration.
+            # The library must not retry. If the first attempt had started a migration, Nova would reject the second,
+            # and the running migration would be recorded as refused.
             response = self._connection.compute.request(
                 path,
                 method,

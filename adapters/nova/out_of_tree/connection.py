@@ -23,7 +23,7 @@ _SLOW_SECONDS = 0.25
 
 
 class CallFailed(Exception):
-    """Raised when a call raises an exception, times out, or its process ends.
+    """Raised when a call raises an exception or times out, or when the process ends.
 
     `culprit` is the name of the class that was running, or is empty.
     """
@@ -45,7 +45,7 @@ class Connection:
         self.on_slow: Callable[[], None] = lambda: None
 
     def call(self, method: str, timeout: float, **arguments: object) -> Any:
-        # If the process has ended, the read reports that.
+        # A failed send is ignored, because `read_result` raises NoReply if the process has ended.
         with suppress(OSError):
             self._socket.settimeout(timeout)
             self._socket.sendall(msgspec.json.encode({"method": method, "arguments": arguments}) + b"\n")

@@ -42,11 +42,11 @@ def submit(args: Namespace) -> int:
             updated_tickets = iter(client.outcome([ticket.id for ticket in tickets if ticket.status.is_open]))
             tickets = [next(updated_tickets) if ticket.status.is_open else ticket for ticket in tickets]
     _print_tickets(args, tickets)
-    statuses = {
+    exit_statuses = {
         exit_status_for(ticket.error or ErrorCode.INTERNAL_ERROR) if ticket.status in _FAILED_STATUSES else Exit.DONE
         for ticket in tickets
     }
-    return messages.combine_exit_statuses(statuses)
+    return messages.combine_exit_statuses(exit_statuses)
 
 
 def pending(args: Namespace) -> int:
