@@ -1,4 +1,4 @@
-"""Lets commands take and show the names of Nova's servers, which shardsched's database knows only by UUID.
+"""Lets commands accept and show the names of Nova's servers, which shardsched's database knows only by UUID.
 
 Outside Nova mode an instance's id is already its name, so these functions read nothing and change nothing.
 """

@@ -16,7 +16,7 @@ LIST_ENTRIES: Final = 2 * HOSTS
 DAEMON_SETS: Final = 256
 RULES_PER_FIELD: Final = 64
 SELECTOR_LENGTH: Final = 4096
-# These limits are for one new request. A request that was stored before they existed may exceed them.
+# The next two limits are for one new request. A request that an earlier release stored may exceed them.
 RESOURCE_CLASSES: Final = 1_000
 SELECTOR_REQUIREMENTS: Final = 256
 # A request's number of affinity, anti-affinity and spread rules, times its number of instances.

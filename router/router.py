@@ -72,8 +72,8 @@ class Router:
     ) -> list[Decision]:
         """Decide the requests in order. `deadline` is on the monotonic clock, and defaults to `[router] timeout`.
 
-        `resent` means that the caller has sent this call before. Its first copy may have been placed, so the ledger
-        (the database) is checked before any failure is returned, even when the shard is overloaded.
+        `resent` means that the caller has sent this call before. The earlier call may have placed the requests, so the
+        ledger (the database) is checked before any failure is returned, even when the shard is overloaded.
         """
         started = time.monotonic()
         results = self._decide(requests, deadline or started + self.settings.timeout, call_token, resent=resent)
@@ -157,7 +157,7 @@ class Router:
     def _explain_host(
         self, request: Request, host: str, order: ShardOrder, main: ShardTrial, deadline: float
     ) -> tuple[NodeTrial, ...] | Failed:
-        """Ask the host's shard about it, even if the route does not lead there, and add the router's own rules."""
+        """Try the request on `host`, even if the route does not lead to its shard. Add any route or quota failure."""
         if (shard := self._ledger.shards_of_hosts([host]).get(host)) is None:
             raise unknown_host_error(host, (row.name for row in all_rows(self._ledger.hosts)), ())
         trial = self.dispatcher.explain(shard, order.apply_to(request), deadline, host)
@@ -197,7 +197,7 @@ class Router:
         return f". But scheduling it would be a conflict: {previous.message}" if previous else ""
 
     def _verify_failures(self, failed: list[RoutedRequest]) -> None:
-        """Look for the failed requests in the ledger, in case an earlier copy or a crashed worker placed them."""
+        """Look for the failed requests in the ledger, in case an earlier call or a crashed worker placed them."""
         while failed:
             count = first_batch_size(routed.request for routed in failed)
             try:
@@ -222,8 +222,8 @@ class Router:
 class TrackedRequest:
     """A request that may be scheduled several times and may still fail afterwards, such as a request from Nova.
 
-    The metrics and the history record only its final outcome. If it is never scheduled, they record `placeholder`.
-    The router does not log that outcome, because the caller does.
+    Only its last outcome goes into the metrics and the history. The router does not log it, because the caller does.
+    If `schedule` is never called, `placeholder` is recorded as the request.
     """
 
     def __init__(self, router: Router, placeholder: Request, operation: Operation) -> None:

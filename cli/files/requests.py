@@ -16,7 +16,10 @@ RequestCheck = Callable[[Request], None]  # Raises InvalidInput to reject a requ
 
 
 def read_requests(path: str, check: RequestCheck | None = None, *, already_running: bool = False) -> list[Request]:
-    """Validate the file's requests, call `check` on each request, and return them in order."""
+    """Validate the file's requests, call `check` on each request, and return them in order.
+
+    Pass `already_running` for the `adopt` command, whose requests describe existing instances.
+    """
 
     def read(raw: object, from_yaml: bool) -> Request:
         request = parse_request(raw, from_yaml=from_yaml, already_running=already_running)

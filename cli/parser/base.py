@@ -47,7 +47,7 @@ class Parser(argparse.ArgumentParser):
         """Replace argparse's "invalid choice" error with one that has a hint."""
         if action.choices is None or value in action.choices:
             return
-        # In `shardsched --format json host list`, argparse takes `json` for the name of the command.
+        # In `shardsched --format json host list`, argparse reads `json` as the name of the command.
         if action.nargs == argparse.PARSER and value in ("table", "json", "yaml", "csv"):
             hint = "; --format goes after the command"
         else:
@@ -84,6 +84,11 @@ class CommandGroup:
 
 
 def add_config_options(parser: argparse.ArgumentParser, dest_prefix: str = "") -> None:
+    """Add the options that choose the configuration files.
+
+    They may come before or after the command's name. The command's parser needs a `dest_prefix`, because its values
+    would otherwise overwrite those of the top-level parser.
+    """
     # Both flags add to one list, because with --as-nova-scheduler, files and folders are read in the order given.
     dest = f"{dest_prefix}config_paths"
     for kind, help_text in (

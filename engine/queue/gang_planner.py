@@ -1,4 +1,4 @@
-"""Finds hosts for a gang, which is a set of requests that must be placed together or not at all."""
+"""Finds hosts for a gang, which is a set of requests. Either all of them are placed, or none is."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -18,7 +18,8 @@ from shardsched.model.labels.topology_counts import required_affinity
 from shardsched.model.queue.proposals import RequeueOn
 from shardsched.model.requests.request import Request, total_resources
 
-# Packing is greedy, so the planner retries with other member orders and other first hosts, up to these limits.
+# Packing is greedy, so a failed plan is retried with the members in another order, and with the first member in
+# another topology domain (such as a host or a rack). These constants limit the retries.
 _MAX_ORDERS = 8
 _MAX_FIRST_DOMAINS = 64
 
@@ -67,7 +68,7 @@ class GangPlanner:
         return self._engine_of(None).framework.preemption_plugins
 
     def eligible_nodes(self, request: Request) -> Mask:
-        """Return the nodes whose attributes and topology could take the request."""
+        """Return the nodes whose attributes and NUMA topology could take the request."""
         engine, demand = self.engine(request), demand_of(request)
         eligible = engine.eligible_nodes(request)
         return eligible & fits_when_empty(self.hosts, demand, engine.rules.pool_sizes) if demand else eligible
@@ -80,7 +81,10 @@ class GangPlanner:
             self.engine(plan.request).withdraw(plan)
 
     def same_host_filters(self, requests: Sequence[Request], index: int) -> list[HostFitsGang]:
-        """If the request at `index` starts a group that must share one host, return a filter for the group's total."""
+        """Return a filter that requires room for a server group's total resources, or an empty list.
+
+        There is a filter only if `requests[index]` is the first member of a server group that must share one host.
+        """
         request = requests[index]
         if not (request.group and request.group.requires_one_host) or self.hosts.group(request).by_host:
             return []
@@ -88,7 +92,7 @@ class GangPlanner:
         return [HostFitsGang(total_resources(members))] if len(members) > 1 else []
 
     def place(self, requests: Sequence[Request]) -> list[Plan] | GangFailure:
-        """Return a plan for every request, or the first failure.
+        """Return a plan for every request. If all attempts fail, return the failure of the first attempt.
 
         The plans are in the order in which they were made, and the host table counts their usage.
         """
@@ -156,14 +160,14 @@ class GangPlanner:
         fitting_counts = count_fitting(hosts, hosts.free, request.resources)[eligible]
         if fitting_counts.sum() < instance_count:
             return RequeueOn.FREE_CAPACITY, True
-        # Enough capacity is free, so another rule refused the request. A plugin may change its answer, or a silent host
-        # may report again, without any claim or release. In those cases only a timed retry helps.
+        # Enough capacity is free, so another rule refused the request. A plugin may change its answer, or a host
+        # may send an overdue report. Neither causes a claim or a release, so in those cases only a timed retry helps.
         framework = self.engine(request).framework
         asks_plugins = framework.pre_filters or framework.advisors or framework.driver
         has_external_cause = asks_plugins or not hosts.recently_reported().all()
         has_affinity = bool(request.group and request.group.policy == "affinity")
         # Reserving capacity may help if affinity limits the hosts, if some eligible host is full, or if a host's
-        # NUMA layout may be what is in the way.
+        # NUMA layout may have caused the refusal.
         could_nominate = has_affinity or not fitting_counts.all() or bool(has_topology(hosts)[eligible].any())
         requeue_on = RequeueOn.BACKOFF if has_external_cause else RequeueOn.ANY_CHANGE
         return requeue_on, could_nominate

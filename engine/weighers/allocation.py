@@ -130,7 +130,8 @@ class BalancedAllocationWeigher(_FullnessWeigher):
     _classes_option = _BALANCED
 
     def applies(self, request: Request) -> bool:
-        # An instance that uses none of the classes changes no score, so all such instances would go to the same host.
+        # Skip an instance that uses none of the classes. Placing it changes no host's score, so this weigher would
+        # send all such instances to the same host.
         return any(request.resources.get(name) for name in self._weights)
 
     def _score(self, fullness: Vector, class_weights: Vector) -> Vector:

@@ -47,10 +47,10 @@ class HistoryRecord(msgspec.Struct, frozen=True):
     """One answer to a request. Its public name is `api.Account`. `answered_at` is in seconds since the epoch.
 
     `shards` lists the shards that the route allowed, in order. `visits` covers the shards that were tried.
-    `choices` is empty if the request repeats an earlier one, because it gets the earlier hosts and nothing is chosen.
+    If the request repeats an earlier one, it gets the same hosts again, so `choices` is empty.
     `operation` is the command, such as `schedule` or `move`, or `lapse` for an expired lease or move.
     In Nova mode it is Nova's operation, such as `boot` or `evacuate`, or `move` if the kind of move is not known.
-    `ticket` is set for a queued request. Its `decision` is None before the first attempt and after a cancellation.
+    For a queued request, `ticket` is set, and `decision` is None before the first attempt and after a cancellation.
     `source_host` is the host that the instance was on, and `reason` says why the operation was started, if known.
     `cause` is the filter that removed the last hosts, or else the error's code. It is None if the request succeeded.
     """

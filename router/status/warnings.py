@@ -151,7 +151,7 @@ def _mirror_warnings(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iter
     yield from (ShardingWarning("bad_in_nova", "nova", text) for text in mirror.warnings if text not in duplicates)
     for cell, cell_and_cause in mirror.dead_cells.items():
         yield ShardingWarning("dead_cell", cell, f"ignoring the hosts of {cell_and_cause}")
-    # A stale mirror matters only while routers or workers are running. Until then, nothing refreshes it or uses it.
+    # A stale mirror matters only while routers or workers are running. Otherwise nothing refreshes it or uses it.
     if deployment.processes and mirror.is_stale:
         yield ShardingWarning("stale_mirror", "nova", mirror.stale_message)
 
@@ -182,10 +182,12 @@ def _process_warnings(deployment: DeploymentStatus) -> Iterator[ShardingWarning]
     peers = [("routers", "the routers", deployment.routers)]
     shards = [summary.shard for summary in deployment.shards]
     peers += [(shard, f"the workers of {shard}", deployment.workers(shard)) for shard in shards]
-    for subject, description, group in peers:
+    for subject, description, processes in peers:
         # Compare only the options that all processes have. The rest come from a differing version or set of plugins.
-        options = sorted(set.intersection(*(set(process.settings) for process in group))) if group else []
-        by_option = {name: _describe_differences(group, [each.settings[name] for each in group]) for name in options}
+        options = sorted(set.intersection(*(set(process.settings) for process in processes))) if processes else []
+        by_option = {
+            name: _describe_differences(processes, [each.settings[name] for each in processes]) for name in options
+        }
         if differences := [f"{name} is {differing}" for name, differing in by_option.items() if differing]:
             message = f"{description} have different settings: {'; '.join(differences)}. Fix the files, and send SIGHUP"
             yield ShardingWarning("settings_differ", subject, message)

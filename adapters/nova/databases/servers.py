@@ -30,7 +30,7 @@ class FoundServers(NamedTuple):
 
 
 def list_servers(databases: NovaDatabases) -> FoundServers:
-    """Return the servers of every cell except cell0, where servers that failed to schedule go. Skip deleted servers."""
+    """Return the servers that are not deleted. Skip cell0, which has the servers that failed to schedule."""
     return _read(databases, _VISIBLE.where(_INSTANCES.c.deleted == 0), None, with_cell0=False)
 
 
@@ -62,7 +62,7 @@ def _read(
     servers: dict[str, Server] = {}
     for cell, rows in rows_by_cell.items():
         for uuid, name, host, deleted in rows:
-            # A cross-cell resize leaves a deleted copy of the server in the cell that it left.
+            # A cross-cell resize leaves a deleted copy of the server in the source cell.
             if not deleted or uuid not in servers:
                 servers[uuid] = Server(uuid, name or "", host, cell.uuid, bool(deleted))
     return FoundServers(

@@ -21,8 +21,8 @@ from shardsched.model.out_of_tree import OutOfTreeClasses
 LOG = logging.getLogger(__name__)
 
 # Only this many questions run at once, so that a few processes handle them and their caches stay warm. A question that
-# turns out to be slow no longer counts against this limit. A class that hangs therefore delays no other request until
-# all processes hang.
+# turns out to be slow no longer counts against this limit. So if a class hangs, other requests are not delayed unless
+# all _MAX_PROCESSES processes hang.
 _MAX_QUICK_QUESTIONS = 4
 _MAX_PROCESSES = 32
 _IDLE_SECONDS = 60.0
@@ -33,7 +33,7 @@ class ClassProcess:
 
     def __init__(self, server: ForkServer, timeout: float) -> None:
         self.connection, self._pid = server.fork()
-        # This reference keeps the fork server alive, because the process would end with it.
+        # This reference keeps the fork server alive, because the process ends when the fork server does.
         self._server: ForkServer | None = server
         self._timeout, self.last_used = timeout, 0.0
 

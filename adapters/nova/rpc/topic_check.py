@@ -23,6 +23,7 @@ class BaseApi:
 
     A router is in Nova mode if it serves a real cloud. Any other router gives a special reply to the probe of
     `require_no_nova_on_topic`, so that it is not mistaken for a real cloud's scheduler.
+    `nova_protocol` is true if the router answers Nova's RPC API, with or without a real cloud.
     """
 
     target = oslo_messaging.Target(namespace="baseapi", version="1.1")

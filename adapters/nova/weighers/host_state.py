@@ -8,6 +8,7 @@ from shardsched.engine.table.host_attributes import hypervisor_version
 from shardsched.model.plugins import Option
 from shardsched.model.requests.request import Request
 
+# PCIWeigher subtracts a host's free PCI devices from this number, so that a host with fewer of them scores higher.
 _MAX_DEVICES = 100
 
 
