@@ -1,6 +1,6 @@
 """Translates old oslo.log and oslo.messaging option names in nova.conf to their current names.
 
-The library versions of Nova 29 to 33 accept the old names, but the newer versions that shardsched uses do not.
+Nova 29 to 33 use versions of these libraries that accept the old names. shardsched uses newer versions, which do not.
 """
 
 from collections.abc import Iterable, Iterator

@@ -86,7 +86,7 @@ def _publish_without_kombu() -> None:
         if timeout is not None:
             message.properties["expiration"] = str(int(timeout * 1000))
         mandatory = bool(transport_options and transport_options.at_least_once)
-        # Unlike amqp's own timeout, the socket timeout also limits how long closing the channel takes after a failure.
+        # After a failure, the channel is closed. The socket timeout limits that step too; amqp's own timeout would not.
         with connection._transport_socket_timeout(timeout):
             connection.channel.basic_publish(message, exchange.name, routing_key or "", mandatory)
 

@@ -40,8 +40,8 @@ class _TimeLimitedSession(session.Session):
         self._login_lock = threading.RLock()
 
     def get_auth_headers(self, *arguments: Any, **options: Any) -> Any:
-        # The auth plugin's own lock has no timeout, so without this lock each caller would wait for the logins of all
-        # the callers before it.
+        # The auth plugin's own lock has no timeout, so a caller could wait there for the logins of all earlier callers.
+        # Callers wait for this lock instead, and give up at their deadline.
         if not self._login_lock.acquire(timeout=_seconds_left()):
             raise exceptions.ConnectTimeout("Another call's login to Keystone did not end in time")
         try:

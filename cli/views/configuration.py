@@ -94,7 +94,7 @@ def _draw_service_settings(screen: Screen, loaded: loading.LoadedConfig, *, with
 
 
 def _group_service_options(loaded: loading.LoadedConfig) -> dict[str, list[_OptionRow]]:
-    """Group the options under titles. Every section in the registry of options is included."""
+    """Group the options under titles. This covers every section in conf/opts/registry.py except _RULE_SECTIONS."""
     settings = loaded.settings
     groups = {
         f"[{section}]": _list_section(opts, loaded.values.get(section, {}))
@@ -110,7 +110,7 @@ def _group_service_options(loaded: loading.LoadedConfig) -> dict[str, list[_Opti
 
 
 def _list_section(opts: Mapping[str, cfg.Opt], values: Mapping[str, Any]) -> list[_OptionRow]:
-    # Every database's section accepts the options of [database], although the registry lists only its `connection`.
+    # A section such as [api_database] accepts all options of [database], but `opts` then has only `connection`.
     database_opts = {name: opt for name, opt in DATABASE_OPTS.items() if name in values}
     rows: list[_OptionRow] = []
     for name, opt in {**database_opts, **opts}.items():

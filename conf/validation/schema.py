@@ -72,7 +72,10 @@ class Schema:
         raise UnknownNameError(f"unknown option {quote_masked(key)} in {format_header(section)}{hint}")
 
     def _iter_opt_tables(self, section: str) -> Iterator[Mapping[str, cfg.Opt]]:
-        """Yield the section's options. shardsched's own come first, so a lookup that finds one imports no library."""
+        """Yield the section's options, as tables keyed by option name.
+
+        shardsched's own tables come first, so that looking up one of their options does not import a library.
+        """
         kind, colon, _ = section.partition(":")
         if colon:
             yield self._named_sections.get(kind + colon, {})
@@ -87,7 +90,7 @@ class Schema:
         yield libraries.get_messaging_opts().get(section, {})
 
     def _suggest_section(self, header: str) -> str:
-        # Split at the first separator that a user might type for the colon, but not at the `_` in `runtime_class`.
+        # A user may type another separator instead of the colon. Split at the first one, except in `runtime_class`.
         kind, name = [*re.split(r"(?<!runtime)[\s:._-]+", header, maxsplit=1), ""][:2]
         # Only the prefix is compared, because a long name after it would make every prefix look similar.
         prefixes = difflib.get_close_matches(f"{kind[:80].lower()}:", PREFIXES, n=1)

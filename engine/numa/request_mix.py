@@ -20,10 +20,12 @@ from shardsched.model.requests.request import Request
 
 _MAX_TYPES_WEIGHED = 128  # A snapshot includes this many of the most common types.
 _MAX_TYPES_COUNTED = 1024  # Rarer types are counted too, so that one that becomes common can enter a snapshot.
-# A new snapshot invalidates every host's score, so the interval between snapshots doubles, up to this many requests.
+# A new snapshot invalidates every host's score, so snapshots should be rare. The interval between them doubles each
+# time, up to this many requests.
 _LONGEST_INTERVAL = 4096
 _DECAY = 0.75  # Once the interval is at its longest, each snapshot multiplies the counts by this.
-# Capacity that one request type cannot use (stranded) is only partly lost, because other types can still use it.
+# Capacity is stranded for a request type if another resource would run out first. Stranded capacity loses only this
+# fraction of its value, because other types can still use it.
 _STRANDED_PENALTY = 0.3
 _UNLIMITED = 1e9
 _ALMOST_ONE = 1 - 1e-12  # One, with a margin for floating-point error.
@@ -72,8 +74,9 @@ class MixSnapshot:
     """The request mix at one moment, as arrays with one element for each request type.
 
     A type that pins CPUs or uses devices can use free CPUs or devices only in multiples of its size.
-    If no type pins CPUs or uses devices, free VCPU is measured instead. Either way, a type can use nothing on a host
-    that lacks one of the type's resources, and can use less on a host where another resource would run out first.
+    If no type pins CPUs or uses devices, free VCPU is measured instead. Either way, if a host has too little of any
+    resource for one instance of a type, that type can use nothing there. If another resource would run out before the
+    measured one, the type can use less.
     Devices are measured in thousandths of a device ("milli").
     """
 
@@ -123,7 +126,7 @@ class MixSnapshot:
         instance_count = count_by_class.min(axis=0, initial=_UNLIMITED)
         usable: NDArray[np.float64]
         if self._mean_cpus or self._mean_milli or not self._classes:
-            usable = np.array([self._usable_of(state) for state in states])
+            usable = np.array([self._usable_cpus_and_devices(state) for state in states])
         else:
             # No type pins CPUs or uses devices, so measure free VCPU, or else the first resource class.
             measured_column = self._classes.index(VCPU) if VCPU in self._classes else 0
@@ -134,7 +137,7 @@ class MixSnapshot:
         return usable_capacity
 
     def scarce_cpus(self, topology: HostTopologyMasks) -> int:
-        """Return the CPUs with a core type or frequency that some request type requires."""
+        """Return a bit mask of the CPUs whose core type or frequency is required by some request type."""
         return self._matches_on(topology).scarce_cpus
 
     def _matches_on(self, topology: HostTopologyMasks) -> "_TopologyMatches":
@@ -142,7 +145,7 @@ class MixSnapshot:
             topology, lambda: _TopologyMatches(topology, self._largest_pools, self._largest_device_requests)
         )
 
-    def _usable_of(self, state: HostNumaState | None) -> Vector:
+    def _usable_cpus_and_devices(self, state: HostNumaState | None) -> Vector:
         """Return the free CPUs and devices that each request type could use, in units of an average request."""
         if state is None:
             return np.zeros(len(self._frequencies))

@@ -12,8 +12,8 @@ _MAX_INDEXES = 16
 class HostLabels:
     """An immutable snapshot of every host's labels, which threads can share.
 
-    An update does not copy every host. It goes into the small map `recent_changes`, which overrides the indexed
-    labels. The two are merged once the size of that map exceeds the square root of the number of indexed hosts.
+    To avoid copying every host, an update puts the new labels in the small map `recent_changes`, which overrides the
+    indexed labels. That map is merged into them once its size exceeds the square root of the number of indexed hosts.
     """
 
     def __init__(self) -> None:

@@ -107,7 +107,7 @@ def index_keys_of_labels(label_set: LabelSet) -> tuple[LabelIndexKey, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def index_keys_by_requirement(term: AffinityTerm) -> tuple[RequirementKeys, ...]:
-    """Return the index keys of each requirement of the selector, except those that a missing label satisfies.
+    """Return the index keys of each requirement of the selector. Skip requirements that a missing label satisfies.
 
     Every matching instance meets all requirements, so looking up the keys of any one requirement finds every match. The
     result is empty if an instance without labels would match.
@@ -129,7 +129,7 @@ def index_keys_by_requirement(term: AffinityTerm) -> tuple[RequirementKeys, ...]
 def rarest_index_keys(term: AffinityTerm, count: Callable[[LabelIndexKey], int]) -> RequirementKeys:
     """Return the index keys of the requirement with the lowest total `count`.
 
-    A lookup then takes the same time in whatever order the selector lists its requirements.
+    The speed of a lookup then does not depend on the order of the selector's requirements.
     """
     choices = index_keys_by_requirement(term)
     return choices[0] if len(choices) == 1 else min(choices, key=lambda keys: sum(map(count, keys)))
@@ -179,7 +179,7 @@ class LabelIndex:
 
 
 class TopologyCounts:
-    """Instance counts by domain, for any affinity term or group.
+    """Instance counts by domain, for any affinity term or server group.
 
     A count is computed on first use and then kept up to date.
     `host_labels` must cover every counted host whose labels are not passed to `add`.
@@ -191,10 +191,11 @@ class TopologyCounts:
         self._label_overrides: dict[str, Labels] = dict(self._host_labels.recent_changes)
         self._hosts_of: dict[LabelSet, dict[str, int]] = {}  # The number of instances with each label set, by host.
         self._index = LabelIndex()
+        # An instance or label set "owns" the terms of its own required anti-affinity.
         self._with_anti_affinity: dict[AffinityTerm, list[LabelSet]] = {}  # The label sets that own each term.
         self._matching: dict[AffinityTerm, DomainCounts] = {}  # Counts the instances that match each term.
         self._anti_affinity_counts: dict[AffinityTerm, DomainCounts] = {}  # Counts the instances that own each term.
-        self._members: dict[str | None, dict[str, DomainCounts]] = {}  # By group key, and then by topology key.
+        self._members: dict[str | None, dict[str, DomainCounts]] = {}  # By server group, and then by topology key.
         self.moving: dict[str, list[tuple[LabelSet, str]]] = {}
         """The label set and current host of each instance that is being moved."""
 
@@ -210,7 +211,10 @@ class TopologyCounts:
         return domain_counts
 
     def anti_affine_to(self, label_set: LabelSet) -> list[tuple[AffinityTerm, DomainCounts]]:
-        """Return the required anti-affinity terms that match the label set, each with counts of its owners."""
+        """Return the required anti-affinity terms that match the label set.
+
+        Each term comes with the counts of the instances that have the term in their anti-affinity.
+        """
         term_counts = []
         for term in self._index.terms_matching(label_set):
             if label_sets := self._with_anti_affinity.get(term):
@@ -221,14 +225,14 @@ class TopologyCounts:
         return term_counts
 
     def members(self, key: str | None, by_host: Mapping[str, int], over: str) -> DomainCounts:
-        """Return the counts of the group with this key, whose number of members on each host is `by_host`."""
+        """Count the members of the server group `key` by domain. `by_host` is its number of members on each host."""
         cached = self._members.setdefault(key, {})
         if over not in cached:
             cached[over] = self._count_by_domain([by_host], over)
         return cached[over]
 
     def forget_members(self, key: str | None = None) -> None:
-        """Discard the cached counts of one group, or of all groups, after members changed without a call to `add`."""
+        """Discard the cached counts of one server group, or of all. Call this if members changed without `add`."""
         if key is None:
             self._members.clear()
         else:

@@ -58,7 +58,8 @@ class SchedulingUnit(msgspec.Struct, frozen=True, omit_defaults=True):
     is_new: bool = False
     # If this is set, the unit can be placed only after victims of its own project have freed this much quota.
     quota_shortfall: QuotaShortfall | None = None
-    # True if more shards will be asked about the gang, so that victims in those shards could free the quota instead.
+    # True if more shards will be asked about the gang. If victims in this shard cannot free the quota, victims in those
+    # shards still might.
     has_later_shards: bool = False
     # True if the unit stands for other queued requests that differ from it only in their labels. Those requests are
     # left out of the message, and wait for this unit's outcome.
@@ -96,13 +97,14 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     could_preempt: bool = False
     could_nominate: bool = False
     victims: tuple[PlacedInstance, ...] = ()
-    # Nodes that must be set aside whole. They have enough free resources, but fail a rule such as anti-affinity.
+    # Nodes whose entire capacity must be set aside, because setting amounts aside is not enough. Such a node has a NUMA
+    # topology, or it has enough free resources but fails a rule such as anti-affinity.
     whole_nodes: tuple[int, ...] = ()
     # Tokens that identify the plans to the worker, whose plugins must be told whether each plan was placed.
     binding_tokens: tuple[str, ...] = ()
-    # True if the claims must not become final until the permit and bind plugins have run.
+    # True if the claims must stay provisional (able to be undone) until the permit and bind plugins have run.
     must_bind: bool = False
-    # True if a node that is nominated for this preemptor would no longer accept it.
+    # True if the unit has preempted instances on a node, and that node would no longer accept the unit.
     has_stale_nomination: bool = False
     # True if every unit that differs only in its ids, instance names and labels would be refused too.
     applies_to_any_labels: bool = False
@@ -137,7 +139,10 @@ def shapes_of(requests: Sequence[Request]) -> tuple[tuple[bytes, int], ...]:
 
 
 def with_short_alternates(response: ProposeResponse) -> ProposeResponse:
-    """Keep only the ids and names of the alternates. No claim reads their attributes, which are most of a message."""
+    """Keep only the ids and names of the alternate hosts.
+
+    Their attributes would make up most of the message, and the router does not need them to make a claim.
+    """
 
     def shorten_selection(selection: Selection) -> Selection:
         alternates = [Node(node.id, node.host, {}, uuid=node.uuid) for node in selection.alternates]

@@ -48,7 +48,7 @@ def requested_device_tags(requests: Sequence[Request]) -> dict[str, Tags]:
 def predict_hardware(node: Node, usage: NodeUsage, tags_by_class: Mapping[str, Tags]) -> NewHardware:
     """Return the hardware that an empty copy of the node would report.
 
-    A compute node reports only its free PCI devices, so the devices that are in use are taken from Placement.
+    A compute node reports only its free PCI devices, so the total number of devices is read from Placement.
     """
     report = read_report(usage.numa_report)
     untracked = (pool for pool in report.pools if pool.provider is None)

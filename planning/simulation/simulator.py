@@ -64,7 +64,8 @@ class Simulation:
         self._results = {shard: ShardResults(count) for shard, count in host_counts.items()}
         self._network = RegistryNetwork(options.registry_mbps * BYTES_PER_MEGABIT)
         self._startups = StartupSimulator(shards, self._network, options.seed)
-        # A heap of (end time, placement number, instance name). The number is needed because names can be reused.
+        # A heap of (end time, placement number, instance name). Names can be reused, so without the number an old
+        # entry could end a later instance that has the same name.
         self._end_times: list[tuple[float, int, str]] = []
         self._running: dict[str, int] = {}  # The placement number of each running instance.
         self._waiting: list[_PendingUnit] = []

@@ -110,7 +110,7 @@ def _search_result(
 
 
 def _instances_in(refusals: Iterable[HistoryRecord], search: _SearchResult | None) -> frozenset[str]:
-    """Return the instances that the page may name. A refusal shows only its first instance."""
+    """Return the instances whose names the page may show. For a refusal, it shows only the first instance."""
     in_search = (instance for record in (search.records if search else ()) for instance in record.instances)
     in_refusals = (instance for record in refusals for instance in record.instances[:1])
     return frozenset((*in_search, *in_refusals))
@@ -124,14 +124,14 @@ def _columns(shards: Iterable[ShardSummary]) -> list[str]:
 
 
 def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> list[_OptionRow]:
-    """Return a shard's options. A running worker's own report is preferred, as it may have different config files."""
+    """Return a shard's options. Prefer a running worker's report, as the worker may have different config files."""
     if workers := deployment.workers(shard):
         texts, sources = workers[0].settings, workers[0].sources
     else:
         rules = summaries.shard_settings(settings.rules, shard)
         texts, sources = summaries.as_texts(rules), summaries.sources(rules)
-    # Add the options that the shard's aggregates set with `conf:` metadata. Only the names of profiles are needed for
-    # that, to validate `conf:profile`. The profiles' own options are listed separately.
+    # Add the options that the shard's aggregates set with `conf:` metadata. The profiles are passed empty, because
+    # `resolve` needs only their names, to validate `conf:profile`. The profiles' own options are listed separately.
     profiles: dict[str, dict[str, Setting]] = {key.partition("profile:")[2]: {} for key in texts if "profile:" in key}
     resolved = resolve(RuleSettings(settings.rules.base, {}, profiles), shard, deployment.aggregates).settings
     from_metadata = {name: each for name, each in resolved.items() if each is not settings.rules.base.get(name)}

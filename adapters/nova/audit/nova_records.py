@@ -143,7 +143,7 @@ def _read_servers(connection: sa.Connection, consumers: set[str]) -> list[Server
             host=None if row.vm_state == "shelved_offloaded" else row.host,
             node=row.node,
             is_deleted=bool(row.deleted),
-            # Only a cross-cell resize hides a server.
+            # Nova sets `hidden` only for a cross-cell resize.
             is_busy=not row.deleted and bool(row.task_state or row.vm_state in _BUSY_VM_STATES or row.hidden),
             size=sizes.get(row.uuid),
             is_pinned_by_image=row.uuid in pinned_by_image,

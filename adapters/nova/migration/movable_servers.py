@@ -31,7 +31,7 @@ class MovableServers(NamedTuple):
 
     states: Mapping[str, ServerState]
     requests: EvacuationRequests  # Each request allows only the destinations that Nova would accept.
-    must_stay: dict[str, str]  # Why each server that cannot be moved must stay.
+    must_stay: dict[str, str]  # For each server that cannot be moved, the reason.
     cell_errors: list[str]  # Why each unreadable cell could not be read.
 
 
@@ -54,7 +54,8 @@ class MovableServerReader:
             return f"it is now {state.vm_state}"
         if isinstance(request := current.requests.from_stored_spec(planned.instance), str):
             return request
-        # Check the request as the conductor will send it: with the destination named, and so without `source_host`.
+        # Check the request in the form that the conductor will send. That request names the destination, and a request
+        # that names a destination has no `source_host`.
         request = replace(request, host=planned.destination)
         answer = self._replay.explain(request.with_overrides(source_host=None, is_fit_check=True))
         if isinstance(answer, Failed):

@@ -14,7 +14,7 @@ from shardsched.adapters.nova.objects.original_spec import encode_spec, with_con
 from shardsched.adapters.nova.refusals import Refusal
 
 _DATA_KEY = "nova_object.data"
-# The fields that shardsched may change when it replays a stored spec, which means scheduling it again as a dry run.
+# To replay a stored spec is to schedule it again as a dry run. A replay may change these fields.
 _REPLAYED_FIELDS = ("num_instances", "project_id", "availability_zone", "ignore_hosts", "force_hosts", "force_nodes")
 
 
@@ -161,7 +161,7 @@ def read_legacy_spec(request_spec: object, filter_properties: object) -> Request
 
 
 def with_updated_original(spec: RequestSpec) -> RequestSpec:
-    """Update the JSON in `original` with the fields that were changed in order to replay a stored spec."""
+    """Copy the fields that a replay may have changed from `spec` into the JSON in `spec.original`."""
     if not spec.original:
         return spec
     fields = {name: getattr(spec, name) for name in _REPLAYED_FIELDS}

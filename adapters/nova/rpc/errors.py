@@ -18,6 +18,7 @@ class NoValidHost(Exception):
 
 def raise_to_caller(error: Exception) -> NoReturn:
     """Fail the RPC call as an expected error, which is not logged. The caller's traceback shows only this function."""
+    # ExpectedException wraps the exception that is currently being handled, so `error` must first be raised and caught.
     try:
         raise error from None
     except type(error):

@@ -35,7 +35,7 @@ def plan_and_apply(
     disable_reason: str | None = None,
     cool_down_seconds: int = 0,
 ) -> int:
-    """Run the command. With a `disable_reason`, --apply first disables the hosts to drain.
+    """Run `drain` or `rebalance`. With a `disable_reason`, --apply first disables the hosts in `to_drain`.
 
     For `cool_down_seconds` after its last move, an instance is not moved again. After repeated failures, all moves
     pause for that long.
