@@ -84,7 +84,7 @@ def find_problems(sections: Sections) -> Iterator[Problem]:
 
 
 def find_unused_databases(sections: Sections) -> Iterator[Problem]:
-    """Report the sections that only Nova mode uses. Outside it, they suggest that nova.conf was left out by mistake."""
+    """Report Nova mode's database sections if that mode is off. The user has probably forgotten to pass nova.conf."""
     for name in ("shardsched_database", "placement_database"):
         if sections[name].values.get("connection"):
             message = f"[{name}] is used only in Nova mode; pass nova.conf too, which sets [api_database] connection"

@@ -6,12 +6,13 @@
     an adapter's request ---> HELD ----confirm---------------------> PLACED
 
 An adapter is a front end for another system, such as Nova. LEASED, TARGET and HELD claims have `expires_at`, and
-`expiry.sweep` deletes a claim that is not confirmed by then. A new claim in any state is also provisional (not final)
-while permit and bind plugins run. The same sweep deletes a provisional claim that its worker stops renewing. `release`
-deletes an instance's claims in every state.
+`expiry.sweep` deletes a claim that is not confirmed by then. While the permit and bind plugins run, a new claim is
+also marked as provisional, whatever its state. If the worker stops renewing a provisional claim, the same sweep deletes
+it. `release` deletes an instance's claims in every state.
 
 When shardsched replaces nova-scheduler, a sync service copies Nova's state into the database. Only that service writes
-ON_OLD_HOST claims. It also takes over the expiry of HELD claims, because Placement may already have their allocations.
+ON_OLD_HOST claims. That service also ends HELD claims, in place of the sweep, because a HELD claim may already have an
+allocation in Placement when it expires.
 """
 
 from enum import StrEnum
@@ -27,7 +28,7 @@ class ClaimState(StrEnum):
     # A hold: capacity that is reserved while an adapter allocates it in another system, such as Placement.
     HELD = "held"
     PLACED = "placed"
-    # Placed until `expires_at`, unless it is confirmed.
+    # Placed, but deleted at `expires_at` unless it is confirmed by then.
     LEASED = "leased"
     # The destination of a move.
     TARGET = "target"

@@ -12,7 +12,8 @@ class BehaviorChange(Enum):
     TENANT_KEY_PREFIX = auto()
     # A guest with pinned CPUs needs free pages on a NUMA cell. Before, it needed free memory of any page size.
     PINNED_GUESTS_NEED_FREE_PAGES = auto()
-    # After each of the next five changes, a request for the feature requires a trait that older computes do not report.
+    # Each of the next five changes concerns one feature. If a request uses that feature, the host must now have a
+    # trait, which older nova-compute services do not report.
     TPM_MODEL_TRAIT = auto()
     STATELESS_FIRMWARE_TRAIT = auto()
     VIRTIO_SOUND_TRAIT = auto()

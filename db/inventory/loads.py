@@ -1,4 +1,7 @@
-"""Stores each node's measured CPU and memory load, in its own table so that a sample never conflicts with a claim."""
+"""Stores each node's measured CPU and memory load.
+
+The loads have a separate table, so that writing a sample never conflicts with writing a claim.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -33,8 +36,9 @@ _FRESH_IN_SHARD: Final = (
     .join_from(node_loads, nodes, node_loads.c.node_id == nodes.c.id)
     .where(_IS_FRESH, nodes.c.shard == sa.bindparam("shard"))
 )
-# A claim's amounts are in its `charge`. Its request is read only if it has no `charge`. The condition names every state
-# and so excludes no claim, but it lets the database use the index on the state and the node.
+# The column `charge` has the amounts that a claim uses, if they differ from its request. The request is therefore read
+# only if `charge` is NULL. The WHERE clause lists every state and so excludes no claim, but it lets the database use
+# the index on the state and the node.
 _CLAIMS: Final = sa.select(
     claims.c.node_id, claims.c.instance, sa.case((claims.c.charge.is_(None), claims.c.request)), claims.c.charge
 ).where(claims.c.state.in_([state.value for state in ClaimState]))
@@ -64,7 +68,7 @@ class LoadStore:
         self._database = database
 
     def node_names(self) -> list[tuple[str, str]]:
-        """Return the host and the name of each node whose host has no other node."""
+        """Return (host name, node name) for each host that has exactly one node."""
         return [(host, name) for host, name in self._single_nodes(nodes.c.name)]
 
     def hosts(self) -> list[MeasuredHost]:
@@ -159,7 +163,7 @@ def _store(
 ) -> None:
     """Add each node's sample to its record, unless the record is less than `min_age` seconds old.
 
-    If two processes store samples of one node at once, one of the two samples is kept.
+    If two processes store samples for the same node at the same time, only one of the samples is kept.
     """
     now, stored = read_clock(connection), _read(connection, list(samples))
     due_ids = [

@@ -69,7 +69,7 @@ class Processes:
 
 
 class ProcessHeartbeat:
-    """Keeps this process listed until `close`. Each renewal calls `describe`, so reloaded settings are listed."""
+    """Keeps this process listed until `close`. Each renewal calls `describe`, to pick up reloaded settings."""
 
     def __init__(self, registry: Processes, describe: Callable[[], ProcessInfo]) -> None:
         self._registry, self._describe = registry, describe

@@ -28,7 +28,7 @@ def choices(
     budget: SearchBudget,
     earlier_shares: tuple[DeviceShare, ...] = (),
 ) -> Iterator[tuple[DeviceShare, ...]]:
-    """Yield each distinct way to meet the device `requests` on the NUMA `nodes`, the fullest devices first.
+    """Yield each distinct way to meet the device `requests` on the NUMA `nodes`, preferring the fullest devices.
 
     No device is used for two of the requests. `earlier_shares` has the devices that the recursion has chosen so far.
     """

@@ -10,7 +10,10 @@ class SearchBudgetExhausted(Exception):
 
 
 class SearchBudget:
-    """Limits the steps of one search. Fitting is bin packing, so an unusual request could otherwise stall a worker."""
+    """Limits the steps of one search for a NUMA layout.
+
+    The search is a bin packing problem, so without a limit an unusual request could stall a worker.
+    """
 
     def __init__(self) -> None:
         self._steps_left = _MAX_STEPS
@@ -34,7 +37,8 @@ def splits(total: int, upper_bounds: Sequence[int], lower_bound: int = 0) -> Ite
             remainder -= parts[index] - lower_bound
         yield tuple(parts)
         # Find the last part that can move one unit to the parts after it. Move that unit and refill those parts.
-        # `remainder` sums what the later parts hold above their lower bound, and `later_capacity` what they could hold.
+        # `remainder` is how much the later parts have above their lower bound. `later_capacity` is the most that they
+        # could have above it.
         later_capacity = 0
         for index in reversed(range(len(upper_bounds))):
             if parts[index] > lower_bound and later_capacity > remainder:

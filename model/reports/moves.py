@@ -11,7 +11,7 @@ from shardsched.model.reports.history import HistoryRecord
 
 class MoveStatus(StrEnum):
     RUNNING = "running"
-    STARTED = "started"  # A move outside Nova mode. The operator confirms or reverts it, and this status stays.
+    STARTED = "started"  # A move outside Nova mode. It keeps this status even after it is confirmed or reverted.
     COMPLETED = "completed"
     REFUSED = "refused"  # The compute API rejected the call, so Nova made no migration.
     FAILED = "failed"
@@ -56,7 +56,7 @@ class MoveRecord(msgspec.Struct, frozen=True, kw_only=True, rename={"source": "f
         has_failed = self.status not in (MoveStatus.RUNNING, MoveStatus.COMPLETED)
         decision: Decision = Placed("", (Placement(self.instance, self.destination, ()),))
         if has_failed:
-            # ErrorCode accepts codes that it does not list. It omits these, because no scheduling call returns them.
+            # ErrorCode accepts any code. It does not list the `migration_*` codes, as no scheduling call returns them.
             decision = Failed(ErrorCode(f"migration_{self.status}"), f"to {self.destination}: {self.message}")
         return HistoryRecord(
             request_id=self.request_id or "-",

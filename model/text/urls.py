@@ -18,7 +18,7 @@ _ESCAPE_HINT = "in a password, write @ as %40, / as %2F, # as %23, ? as %3F and 
 def validate_transport_url(url: str, schemes: tuple[str, ...] = _BROKER_SCHEMES) -> str:
     rest = _strip_scheme(url, schemes, "rabbit://USER:PASSWORD@HOST:5672/")
     servers, *tail = re.split(r"[/?#]", rest, maxsplit=1)
-    # An `@` after the first `/`, `?` or `#` suggests that this character is an unescaped part of the password.
+    # If the `@` comes only after a `/`, `?` or `#`, the password probably has an unescaped `/`, `?` or `#`.
     if ":" in servers and "@" not in servers and "@" in "".join(tail):
         raise ValueError(f"cannot separate the password from the host; {_ESCAPE_HINT}")
     for server in servers.split(","):

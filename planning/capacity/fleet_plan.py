@@ -139,8 +139,8 @@ def _host_types(
             for row, node in enumerate(table.nodes)
         }
         node_counts = Counter(node.host for table in tables for node in table.nodes)
-        with_several_nodes = {host for host, count in node_counts.items() if count > 1}
-        return distinct_host_types(fleet, hardware, requests, with_several_nodes), Inventory()
+        multi_node_hosts = {host for host, count in node_counts.items() if count > 1}
+        return distinct_host_types(fleet, hardware, requests, multi_node_hosts), Inventory()
     examples = plan_input.host_types
     existing = {aggregate.name: aggregate for aggregate in fleet.aggregates}
     aggregates = [replace(existing.get(listed.name, listed), hosts=listed.hosts) for listed in examples.aggregates]
@@ -160,7 +160,8 @@ def _removable_hosts(
     for decision in itertools.chain(*trial.outcomes):
         if isinstance(decision, Placed):
             for placement in decision.placements:
-                # Keep the planned requests on their hosts by marking them as not final, which stops any move.
+                # The instances that this plan has placed must stay on their hosts. The mover skips an instance whose
+                # claim can still be undone, so mark them that way with `is_final=False`.
                 fleet.put(fleet.instances[placement.instance]._replace(is_final=False))
     added_names = {host.name for hosts in trial.added_hosts.values() for host in hosts}
     yield from (

@@ -37,7 +37,7 @@ class RemainingCapacity(msgspec.Struct, frozen=True):
 def count_capacities(
     sandbox: Sandbox, requests: Sequence[Request], report_progress: Callable[[int], None]
 ) -> Iterator[RemainingCapacity]:
-    """Count how many copies of each request fit, as if it were the only one. `report_progress` follows each count."""
+    """Count how many copies of each request fit, ignoring the other requests. Report progress after each request."""
     scheduler = DryRunScheduler(sandbox)
     for request in requests:
         template = replace(sandbox.with_overhead(request), gang=None, lease=None)
@@ -71,7 +71,7 @@ def _count(scheduler: DryRunScheduler, sandbox: Sandbox, template: Request) -> R
             hosts_on_route = sum(shard in shards for shard in scheduler.shard_of.values())
             return result({"quota": hosts_on_route}, excess)
         if not isinstance(outcome := scheduler.place(request), Plan):
-            # A step that removes more hosts now than it did at the start names a resource or rule that ran out.
+            # If a filter step now removes more hosts than at the start, its resource or rule is what limits the copies.
             increases = _hosts_removed_by_step(scheduler, routed, shards) - removed_at_start
             # If there is no such step, blame the step that removed the last hosts. A funnel lists the filter steps in
             # order, each with the number of hosts left after it.

@@ -3,7 +3,7 @@
 A request that one shard refuses falls back to the next shard of its route. A request waits for an earlier request if
 the two share an instance, or if the earlier one may still fall back to the later one's shard. Requests in different
 shards also keep their order if a constraint or a nearly exhausted quota links them. Within a shard, only a deferred
-request (one that waits on its worker for a slow plugin) can be overtaken.
+request can be overtaken. A request is deferred while its worker waits for a slow plugin.
 """
 
 import queue
@@ -82,8 +82,9 @@ def _find_ready(undecided: Sequence[RoutedRequest], blocked_shards: set[str]) ->
 class _CrossShardDependencies:
     """Finds the earlier requests that are linked to a request by a server group, a label selector or a quota.
 
-    A request "reads" one of these if its decision depends on it, and "writes" it if its placement changes it. Two
-    requests are linked if one reads what the other writes. For each key, only the requests' shards are recorded.
+    Each server group, selector and quota is a key. A request "reads" the keys that its decision depends on, and
+    "writes" the keys that its placement changes. Two requests are linked if one reads a key that the other writes. For
+    each key, only the shards of its readers and writers are recorded.
     """
 
     def __init__(self) -> None:
@@ -92,7 +93,7 @@ class _CrossShardDependencies:
         self._labels = LabelIndex()
 
     def add(self, routed: RoutedRequest) -> set[str]:
-        """Add a request, and return the shards of the earlier requests that it affects or is affected by."""
+        """Add a request, and return the shards of the earlier requests that are linked to it."""
         request, dependencies = routed.request, dependencies_of(routed.request)
         reads: list[Hashable] = list(dependencies.cross_shard_terms)
         writes: list[Hashable] = []
@@ -134,8 +135,8 @@ def _apply_result(routed: RoutedRequest, batch: ShardBatch, index: int) -> None:
         routed.decision = result
         return
     routed.refusals.append(result)
-    # A `Failed` decision from the worker is final, as is an exceeded quota. After any other refusal, or if the shard
-    # gave no decision at all, the request may be able to fall back.
+    # A request never falls back after a `Failed` decision from the worker, or after it exceeds a quota. It may be able
+    # to fall back after any other refusal, or if the shard gave no decision at all.
     if isinstance(decision, Failed) or result.error is ErrorCode.OVER_QUOTA:
         routed.decision = result
     elif routed.can_fall_back(result):

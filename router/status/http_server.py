@@ -52,7 +52,10 @@ class Listener:
 
 
 def check_address(address: tuple[str, int]) -> None:
-    """Check that the address can be bound, so that the parent process does not keep restarting a failing child."""
+    """Raise InvalidInput if the address cannot be bound.
+
+    The supervisor checks this before it starts a router. Otherwise it would keep restarting a router that cannot bind.
+    """
     _bind(address).server_close()
 
 

@@ -21,8 +21,8 @@ _PLACEHOLDER_PREFIX: Final = "PROVIDER_OF_"
 class AllocationComparison:
     """Compares one snapshot of Nova's records with one snapshot of Placement's. It does no I/O.
 
-    In the methods below, `held` is a consumer's allocations, and `root` is the UUID of the root provider of the compute
-    node that Nova says the server is on. A server's `size` has the amounts that its flavor needs.
+    In the methods below, `held` is a consumer's allocations. `root` is the UUID of a root provider: that of the
+    server's compute node, according to Nova. A server's `size` has the amounts that its flavor needs.
     """
 
     def __init__(self, nova: NovaRecords, placement: PlacementRecords) -> None:
@@ -118,8 +118,8 @@ class AllocationComparison:
             )
         wanted = totals = _totals(on_own_host)
         problems = [f"is on {server.host}, but also holds {self._describe(misplaced)}"] if misplaced else []
-        # The legacy size, which counts a pinned server's dedicated CPUs as VCPU, is correct on any host. Only totals
-        # that differ from it are compared with the size that this host needs.
+        # `legacy_resources` counts a pinned server's dedicated CPUs as VCPU. Totals that match it are accepted on any
+        # host. Other totals are compared with what the flavor needs on this host.
         if server.size and totals != _with_size(totals, server.size.legacy_resources):
             wanted = _with_size(totals, self._size_on(root, server.size))
         if server.size and wanted != totals:
@@ -134,7 +134,7 @@ class AllocationComparison:
         return None
 
     def _split_by_host(self, server: ServerRecord, root: str, held: AmountsByProvider) -> list[AmountsByProvider]:
-        """Split the allocations into those on the server's host, on the sources of its evacuations, and on other nodes.
+        """Split the allocations by host: the server's own, those that it was evacuated from, and all others.
 
         Sharing providers, and providers that belong to no compute node, count as being on the server's host.
         """
@@ -142,7 +142,7 @@ class AllocationComparison:
         for uuid, amounts in held.items():
             provider = self._providers[uuid]
             node = self._nova.nodes.get(provider.root)
-            # A tree that has CPUs is a compute node's, even if the node's record is archived or cannot be read.
+            # A provider tree with CPUs belongs to a compute node, even if the node's record is archived or unreadable.
             is_on_node = node is not None or not self._providers[provider.root].classes.isdisjoint(("VCPU", "PCPU"))
             node_name = node.name if node else self._providers[provider.root].name
             if provider.root == root or provider.is_sharing or not is_on_node:
@@ -173,8 +173,8 @@ class AllocationComparison:
         allocations: dict[str, dict[str, int]] = defaultdict(dict)
         tree = self._trees[root]
         aggregates = set().union(*(provider.aggregates for provider in tree))
-        sharing = (provider for provider in self._sharing_providers if provider.aggregates & aggregates)
-        reachable = [*tree, *(provider for provider in sharing if provider.root != root)]
+        sharing_providers = (provider for provider in self._sharing_providers if provider.aggregates & aggregates)
+        reachable = [*tree, *(provider for provider in sharing_providers if provider.root != root)]
         for name, amount in wanted.items():
             amount_by_provider = {uuid: amounts[name] for uuid, amounts in current.items() if name in amounts}
             if sum(amount_by_provider.values()) != amount:
@@ -217,7 +217,7 @@ def _find_compute_providers(nova: NovaRecords, placement: PlacementRecords) -> d
 def _with_size(totals: Amounts, size: Amounts) -> dict[str, int]:
     """Return the totals, corrected to fit the flavor's amounts in `size`.
 
-    A class that only the flavor decides gets the flavor's amount. Any other class gets at least the flavor's amount.
+    Each class in `_FLAVOR_CLASSES` gets exactly the flavor's amount. Any other class gets at least the flavor's amount.
     """
     others = {name: amount for name, amount in totals.items() if name not in _FLAVOR_CLASSES}
     return others | {name: max(amount, others.get(name, 0)) for name, amount in size.items()}

@@ -31,7 +31,7 @@ from shardsched.model.requests.request import Flavor, Request, Traits
 # The length of Nova's column for a value of aggregate metadata.
 _MAX_VALUE_LENGTH: Final = 255
 _PLACEMENT_COMMAND: Final = "openstack --os-placement-api-version 1.6"
-# The keys of a route that a flavor alone can satisfy.
+# The route conditions that a request can meet through its flavor alone.
 _ROUTE_KEYS_OF_FLAVOR: Final = frozenset({"flavor", "extra_specs", "resources", "traits"})
 _GLOB: Final = re.compile(r"[*?\[]")
 
@@ -75,7 +75,8 @@ class StockIsolationCheck:
             stock = _with_access_rules(stock, rules)
             removals, removal_notes = self._host_removal_commands(shard)
             commands = [*removals, *(command for rule in rules for command in rule.commands)]
-            # The aggregates change last, so that no request is refused for a trait that it does not have yet.
+            # Change the aggregates last. If an aggregate required a trait before the flavors and images had it, the
+            # shard's requests would be refused.
             commands += self._metadata_commands(shard, rules)
             notes += [*removal_notes, *(note for rule in rules for note in rule.notes)]
             yield ShardFinding(
@@ -120,8 +121,9 @@ class StockIsolationCheck:
         projects = sorted({project for route in routes for project in route.match.get("project", ("*",))})
         if not projects or any(map(_GLOB.search, projects)):
             return []
-        # The pre-filter reads each value as a single project, so it needs one key for each project. Without the
-        # pre-filter, each key lists as many projects as fit, because Nova 29's filter reads only the first key.
+        # Nova's pre-filter `limit_tenants_to_placement_aggregate` reads each value as a single project, so it needs one
+        # key for each project. Without that pre-filter, each key lists as many projects as fit, because Nova 29's
+        # AggregateMultiTenancyIsolation reads only the first key.
         per_key = _MAX_VALUE_LENGTH // (max(map(len, projects)) + 1) or 1
         per_key = 1 if self.stock.limit_tenants_to_placement_aggregate else per_key
         values = (",".join(projects[start : start + per_key]) for start in range(0, len(projects), per_key))
@@ -171,7 +173,7 @@ class StockIsolationCheck:
         rule.notes.append(
             f"The shard's new hosts need {trait}, and its new flavors, images and volumes need {trait_property}."
         )
-        # A request with one of these flavors or images may also match an earlier route.
+        # A request whose flavor or image has the trait may match an earlier route, and so go to another shard.
         reachable = self.routes[: self.routes.index(routes[-1]) + 1] if routes else ()
         if other_shards := ", ".join(sorted({name for route in reachable for name in route.all_shards} - {shard.name})):
             rule.notes.append(
@@ -238,7 +240,10 @@ def _with_access_rules(stock: StockSettings, rules: Sequence[_AccessRule]) -> St
 
 
 def _add_trait_command(provider: str, trait: str) -> str:
-    """Return a command that adds a trait. `trait set` replaces all traits, so it runs only if they could be listed."""
+    """Return a command that adds a trait to a resource provider.
+
+    `trait set` replaces all of the provider's traits, so the command runs it only if `trait list` has succeeded.
+    """
     command, uuid = f"{_PLACEMENT_COMMAND} resource provider trait", shlex.quote(provider)
     all_traits = f"$(printf '%s\\n' $traits {trait} | sort -u | sed 's/^/--trait /')"
     return f"traits=$({command} list -f value {uuid}) && {command} set {all_traits} {uuid}"

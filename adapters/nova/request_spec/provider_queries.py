@@ -16,7 +16,7 @@ _MAX_GROUPS: Final = 256
 
 
 def root_classes_of(variants: Sequence[ResourceRequest], non_root_classes: Collection[str]) -> frozenset[str]:
-    """Return the resource classes that can be counted on the compute node alone.
+    """Return the resource classes that can be checked against the compute node's root provider alone.
 
     A class qualifies if only root providers have it, and all `variants` ask for the same total of it. The variants are
     the request itself and, if it has one, the fallback request that counts pinned CPUs as VCPU.
@@ -29,7 +29,7 @@ def root_classes_of(variants: Sequence[ResourceRequest], non_root_classes: Colle
 def build_query(
     request: ResourceRequest, root_classes: frozenset[str], devices: Sequence[PciRequest], in_tree: str
 ) -> ProviderQuery:
-    """Build the query, with the suffixed groups in the request's order. Raises Refusal if Placement would reject it."""
+    """Build the query, keeping the order of the request groups. Raises Refusal if Placement would reject the query."""
     main = RequestGroup(  # This is Placement's unsuffixed group.
         tuple(sorted(request.main.resources.items())),
         tuple(frozenset([trait]) for trait in sorted(request.main.required_traits)),
@@ -69,7 +69,7 @@ def as_allocation_request(allocation: ProviderAllocation, suffixes: Sequence[str
 
 
 def _suffixed_group(suffix: str, group: request_spec.RequestGroup, devices: Sequence[PciRequest]) -> RequestGroup:
-    # nova-api names the request groups of a PCI alias after the PCI request's id.
+    # If a request group is for a PCI alias, nova-api starts its suffix with the id of the PCI request.
     device_positions = (
         position
         for position, device in enumerate(devices)

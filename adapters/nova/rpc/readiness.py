@@ -24,8 +24,9 @@ class NovaReadiness:
         self._first_pass: int | None = None  # The number of the first pass that began after this router started.
         self._has_seen_first_pass = False
         self._isolation_inputs: object = None
-        # True if stock nova-scheduler would give an isolated shard's hosts to requests that are routed elsewhere. This
-        # keeps its last value while the database does not answer or the mirror is empty.
+        # An isolated shard's hosts are only for the requests that are routed to that shard. This flag is True if stock
+        # nova-scheduler would give those hosts to other requests. It keeps its last value while the database does not
+        # answer or the mirror is empty.
         self.stock_would_break_isolation = False
         self.checks = [
             ReadinessCheck(PLACEMENT, "Placement", _PLACEMENT_CHECK_SECONDS, partial(_check_placement, placement)),
@@ -33,12 +34,12 @@ class NovaReadiness:
         ]
 
     def _check_mirror(self) -> list[Problem]:
-        # The router did not receive Nova's casts about aggregates before it started, so it is ready only after a sync
-        # pass that begins later.
+        # Before it started, the router may have missed Nova's casts about changed aggregates. It is therefore not ready
+        # until a sync pass that began after its start has finished.
         self._first_pass = self._first_pass or self._ledger.mirror.request_pass()
         mirror = self._ledger.mirror.status()
         self._has_seen_first_pass |= mirror.has_finished(self._first_pass)
-        # The age is None while an empty mirror is being filled. Skip the check then, as aggregates may be missing.
+        # The age is None while an empty mirror is being filled. Aggregates may be missing then, so skip the check.
         if mirror.age is not None:
             self._check_isolation(mirror.fleet_version)
         if mirror.is_stale or not self._has_seen_first_pass:
