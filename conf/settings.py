@@ -115,9 +115,10 @@ class NovaRequestSettings:
 
 @dataclass(frozen=True)
 class StockSettings:
-    """The options that decide whether Nova's own ("stock") scheduler would keep an isolated shard isolated.
+    """The options that decide whether Nova's own ("stock") scheduler would respect an isolated shard.
 
-    They come only from Nova's own files, without the overrides in shardsched's files.
+    An isolated shard reserves its hosts for the requests that are routed to it. These options come only from Nova's own
+    files, without the overrides in shardsched's files.
     """
 
     enabled_filters: tuple[str, ...] = (

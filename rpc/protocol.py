@@ -16,13 +16,14 @@ VERSION: Final = "1.0"
 # A caller that gets no heartbeat for this long retries on another server. A server sends two heartbeats in this time.
 CALL_MONITOR_SECONDS: Final = 4
 
-# Keys of a call's context. Each attempt to send a call has a random token. CALL_KEY holds the token of this attempt,
-# and ABANDONED_KEY the tokens of earlier attempts that got no reply, which the router must cancel.
+# Keys of a call's context. Each attempt to send a call has a random token. CALL_KEY holds the token of this attempt.
+# ABANDONED_KEY holds the tokens of earlier attempts that got no reply. The router must cancel those attempts.
 CALL_KEY: Final = "shardsched_call"
 ABANDONED_KEY: Final = "shardsched_abandoned"
 MAX_ABANDONED_TOKENS: Final = 1000
-# A message that is too large for the broker is stored in parts in the database. See `rpc.large_messages`. In a context,
-# this key says that the caller can read such a reply. In the arguments or the reply, it holds a reference to the parts.
+# A message that is too large for the broker is stored in parts in the database. See `rpc.large_messages`.
+# In a call's context, PARTS_KEY says that the caller can read a reply that is stored in parts. In the arguments or the
+# reply, PARTS_KEY holds a reference to the parts.
 PARTS_KEY: Final = "shardsched_parts"
 # These methods change neither the fleet nor the queue, so an unanswered attempt need not be cancelled.
 READ_ONLY_METHODS: Final = frozenset(

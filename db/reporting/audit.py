@@ -104,7 +104,10 @@ def check(snapshot: AuditSnapshot) -> Iterator[Finding]:
 
 
 def _count_once_in_group(instance_claims: list[PlacedInstance]) -> Iterator[PlacedInstance]:
-    """Yield one instance's claims. If two are on the same node, only the first keeps its `group_key` and is counted."""
+    """Yield one instance's claims, changed so that a server group counts the instance only once on each node.
+
+    If two claims are on the same node, only the first keeps its `group_key`.
+    """
     node_ids = set()
     for claim in instance_claims:
         yield claim._replace(group_key=None) if claim.node_id in node_ids else claim
@@ -128,10 +131,10 @@ def _check_shard_membership(connection: sa.Connection) -> Iterator[Finding]:
 
 def _check_moves(connection: sa.Connection) -> Iterator[Finding]:
     main, now = claims.alias(), read_clock(connection)
-    has_source = sa.exists().where(main.c.instance == claims.c.instance, main.c.slot == MAIN_SLOT)
-    targets = sa.select(claims.c.instance, claims.c.note, has_source).where(claims.c.slot == TARGET_SLOT)
-    for instance, note, is_placed in connection.execute(targets).all():
-        if not is_placed:
+    source_exists = sa.exists().where(main.c.instance == claims.c.instance, main.c.slot == MAIN_SLOT)
+    targets = sa.select(claims.c.instance, claims.c.note, source_exists).where(claims.c.slot == TARGET_SLOT)
+    for instance, note, has_source in connection.execute(targets).all():
+        if not has_source:
             yield Finding("fault", "move", instance, f"{instance} has a move's destination claim, but no source claim")
         elif (seconds := now - decode_note(note).began_at) > _LONG_MOVE_SECONDS:
             message = f"{instance} has been moving for {seconds / 60:,.0f} minutes; confirm or revert it"
@@ -194,8 +197,8 @@ def _group_violations(members: list[tuple[PlacedInstance, int]]) -> list[str]:
     for member, count in members:
         by_host[member.host] += count
     policies_and_requests = [(group.rule, member.request) for member, _ in members if (group := member.request.group)]
-    # All members must have the same policy. The GROUP_POLICY waiver exempts requests from Nova, because in Nova each
-    # member's flavor sets the policy's topology key.
+    # All members must have the same policy, unless their requests have the GROUP_POLICY waiver. Nova's requests have
+    # that waiver, because each member's flavor can set a different topology key for the policy.
     policies = {policy for policy, request in policies_and_requests if Waiver.GROUP_POLICY not in request.waivers}
     problems = [f"has members with different policies: {' and '.join(sorted(policies))}"] if len(policies) > 1 else []
     # A group with one member violates nothing, even while a move gives that member claims on two hosts.

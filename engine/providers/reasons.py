@@ -33,7 +33,10 @@ class _ProviderNeed(NamedTuple):
 
 
 def describe_shortage(hosts: HostTable, request: Request, left: Mask) -> str:
-    """Say why no node in `left`, which passed the earlier filters, has providers for the request's first query."""
+    """Say why no node in `left` has providers for the request's first query.
+
+    `left` marks the nodes that passed the earlier filters.
+    """
     query, suffixes = request.overrides.provider_queries[0], request.overrides.provider_suffixes
     contexts = [
         (context, rows) for context, rows in ProviderFit(hosts, request).contexts(left) if context.query == query
@@ -56,7 +59,10 @@ def describe_shortage(hosts: HostTable, request: Request, left: Mask) -> str:
 
 
 def name_groups_that_ask_for(request: Request, resource_class: str) -> str:
-    """Return a remark that names the suffixed groups with this class, or an empty string if there are none."""
+    """List the suffixed request groups that ask for `resource_class`, as text to append to a refusal.
+
+    Return an empty string if there are no such groups.
+    """
     queries, suffixes = request.overrides.provider_queries, request.overrides.provider_suffixes
     groups = zip(suffixes, queries[0].groups[1:], strict=False) if queries else ()
     amounts = ((suffix, dict(group.resources).get(resource_class)) for suffix, group in groups)

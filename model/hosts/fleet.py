@@ -61,7 +61,8 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
 
     used: dict[str, int] = {}
     instances: int = 0
-    # The total usage of each class that is over capacity only because the node shrank or instances were adopted.
+    # A resource class may be over capacity because the node shrank, or because instances were adopted (recorded when
+    # they were already running). This maps each such class to the total usage that is accepted, not just the excess.
     accepted_excess: dict[str, int] = msgspec.field(default={}, name="excused")
     # Values that a mirrored node reports and that change with its usage, such as `free_ram_mb`.
     gauges: dict[str, float] = {}
@@ -75,7 +76,7 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
     numa_report: str = msgspec.field(default="", name="report")
     # The amounts that the node's claims take from its child providers.
     on_children: ProviderAmounts = ()
-    # The amounts that the node's holds take from sharing providers. A hold is a temporary claim that lasts until
+    # The amounts that the node's temporary claims ("holds") take from sharing providers. Such a claim lasts until
     # Placement has the allocation.
     on_sharing: ProviderAmounts = ()
 
@@ -130,9 +131,9 @@ class ShardDelta(msgspec.Struct, frozen=True):
 
 
 class GroupMembers(msgspec.Struct):
-    """The hosts of a group's members in all shards."""
+    """The hosts of a server group's members in all shards."""
 
-    by_host: dict[str, int] = {}
+    by_host: dict[str, int] = {}  # The number of members on each host.
     shard_of: dict[str, str] = {}  # The shard of each host. Filled only for a group with hard or soft affinity.
     rule: str | None = None  # The policy under which the members were placed.
     is_moving: bool = False  # True if a member has a move that is neither confirmed nor reverted.
@@ -198,7 +199,7 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
     instance_limit: float  # The most instances that the shard's filters allow on the node.
     alternates: tuple[Node, ...] = ()
     assignment: Assignment | None = None  # The instance's exact CPUs, memory and devices.
-    # The shard's numbers of exclusive and shared CPUs for each host, at the time when `assignment` was chosen.
+    # How many CPUs of each host are for exclusive and for shared use, as set for the shard when `assignment` was made.
     pool_sizes: PoolSizes | None = None
     startup: StartupEstimate | None = None
     # For an instance from Nova with NUMA or PCI needs: the node's `numa_report` and `numa.guests` when the fit was

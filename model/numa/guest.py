@@ -43,8 +43,8 @@ class GuestCell(_FrozenStruct, frozen=True):
     dedicated_cpus: int | None = msgspec.field(default=None, name="dedicated")
     thread_policy: str | None = None
     page_kb: int | None = None
-    # True if this cell's memory must fit in the host cell's free memory. The host cell's free pages are then checked
-    # only if `page_kb` is set.
+    # True if this cell's memory must fit in the host cell's total free memory, as older Nova releases require of a
+    # guest with pinned CPUs. The host cell's free pages are then checked only if `page_kb` is set.
     needs_free_memory: bool = False
 
 
@@ -114,7 +114,7 @@ class PciPool(_FrozenStruct, frozen=True):
 
 class HostNumaReport(_FrozenStruct, frozen=True):
     cells: tuple[HostCell, ...] = ()
-    pools: tuple[PciPool, ...] = ()  # In the order in which the compute uses the pools.
+    pools: tuple[PciPool, ...] = ()  # In the order in which nova-compute uses the pools.
     cpu_ratio: float = 1.0
     ram_ratio: float = 1.0
 

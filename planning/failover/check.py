@@ -73,17 +73,17 @@ class FailoverCheck:
         """
         all_instances = [running for host in hosts for running in self._instances_on[host]]
         # An instance of a daemon set belongs to its host, so it needs no new host.
-        lost = [running for running in all_instances if not running.instance.startswith(INSTANCE_PREFIX)]
-        lost.sort(key=_largest_first)
+        displaced = [running for running in all_instances if not running.instance.startswith(INSTANCE_PREFIX)]
+        displaced.sort(key=_largest_first)
         # In a full fleet, most instances fit on no other host even before the loss, so they are stranded without a
         # trial placement. This shortcut is only for a single host. For a larger domain, a trial gives a better reason.
-        prechecked = lost if len(hosts) == 1 else []
+        prechecked = displaced if len(hosts) == 1 else []
         refusals_of = {running.instance: self._node_counter.fitting_nodes(running).refusals for running in prechecked}
         causes = {instance: _cause_of(refusals) for instance, refusals in refusals_of.items() if refusals}
-        to_place = [running for running in lost if running.instance not in causes]
-        # An instance is sure to be placed if it fits on more hosts than can become unusable: the lost hosts, and one
-        # host for each instance that is placed before it. Such instances need no trial if they are at the end of the
-        # list, where they take no room from the others.
+        to_place = [running for running in displaced if running.instance not in causes]
+        # The only hosts that can become unusable for an instance are the failed hosts, and one host for each instance
+        # that is placed before it. If the instance fits on more hosts than that, it is sure to be placed. Such an
+        # instance needs no trial if it is last in the list, because it then takes no room from the others.
         while to_place and self._is_sure_to_fit(to_place[-1], len(hosts) + len(to_place) - 1):
             to_place.pop()
         report_progress(len(all_instances) - len(to_place))
@@ -91,12 +91,12 @@ class FailoverCheck:
             causes |= self._run_trial(hosts, all_instances, to_place, report_progress)
         stranded = [
             StrandedInstance(running.instance, running.name, running.host, *causes[running.instance])
-            for running in lost
+            for running in displaced
             if running.instance in causes
         ]
         ran_out = dict(Counter(stranded_instance.limited_by for stranded_instance in stranded).most_common())
         limited_by = next(iter(ran_out), None)
-        return Failover(domain, len(hosts), len(lost), len(stranded), limited_by, ran_out, tuple(stranded))
+        return Failover(domain, len(hosts), len(displaced), len(stranded), limited_by, ran_out, tuple(stranded))
 
     def _is_sure_to_fit(self, running: RunningInstance, unusable_host_count: int) -> bool:
         counter = self._node_counter
@@ -155,7 +155,8 @@ def _largest_first(running: RunningInstance) -> tuple[int, str]:
 def _is_bound_to_host(request: Request) -> bool:
     """Return whether the instance is a Nova server whose affinity group keeps it on its host.
 
-    Nova counts a server as being on its failed host until it has moved, so the group's other members cannot leave.
+    Until a server has moved, Nova still counts it on the failed host. The affinity policy therefore keeps the group's
+    other members on that host too.
     """
     return request.is_from_adapter and request.group is not None and request.group.requires_one_host
 

@@ -24,12 +24,14 @@ def choose_state(
     """Return the router's next state.
 
     `is_overdue` is True if the router has had problems for `[router] step_back_after` seconds. `may_step_back` is False
-    if nova-scheduler must not get the calls, because it would place any instance on the hosts of an isolated shard.
+    if nova-scheduler must not get the calls. An isolated shard reserves its hosts for the requests that are routed to
+    it, and nova-scheduler could place other instances on those hosts.
     """
     # A problem is serious if it makes requests fail at once. One that only delays them becomes serious when overdue.
     serious = [problem for problem in problems if problem.fails_at_once or is_overdue]
-    # A router starts taking calls if it has no problems. It also starts if each problem is serious but affects only
-    # some requests, because one broken shard must not keep the others from being served.
+    # A router starts taking calls if it has no problems. While a problem is not yet serious, the router waits for it to
+    # end. Once every problem is serious, the router starts anyway if each one affects only some requests, because one
+    # broken shard must not keep the other shards from being served.
     may_start_taking_calls = all(problem.is_partial and problem in serious for problem in problems)
     if not current.takes_calls and not may_start_taking_calls:
         return current if current is RouterState.STARTING or may_step_back else RouterState.PROTECTING_ISOLATION

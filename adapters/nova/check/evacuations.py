@@ -22,9 +22,9 @@ NO_REQUEST: Final = "its RequestSpec cannot be scheduled; `shardsched nova check
 class EvacuationRequests:
     """The evacuation requests of some servers.
 
-    `shared_requests` maps a server's UUID to a request that all servers with an equal spec share. It omits the servers
-    whose spec cannot be translated. A plan considers every server but moves only a few, so `complete_request` builds
-    the request of one server only when it is needed.
+    `shared_requests` maps each server's UUID to a request. Servers with equal specs share one request. A server is
+    omitted if its spec cannot be translated. A plan considers every server but moves only a few, so a server's own
+    request is built only on demand, by `complete_request`.
     """
 
     def __init__(self, replay: Replay, servers: Sequence[Server]) -> None:

@@ -91,12 +91,15 @@ class CallHandler:
         }
 
     def begin(self, attributes_version: int, resources: dict[str, int], question: dict[str, Any]) -> None:
-        """Start the work for one instance. `question` has the arguments of `InstanceRequest`."""
+        """Start the work for one instance. `question` has the arguments of `InstanceRequest`.
+
+        The worker increases `attributes_version` when any node's attributes change. Aggregates count as attributes.
+        """
         self._caches.aggregates.wanted_version = attributes_version
         self._resources, self._request = resources, InstanceRequest(**question)
 
     def filter(self, hosts: list[list[Any]], passed_before: list[str], is_forced: bool) -> dict[str, str]:
-        """Filter a batch of nodes. Return the name of the filter that rejected each rejected node, by the node's uuid.
+        """Filter a batch of nodes. Return a map from each rejected node's uuid to the name of the rejecting filter.
 
         `passed_before` lists the nodes that have already passed the filters for an earlier instance of the request.
         """

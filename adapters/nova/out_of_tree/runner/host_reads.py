@@ -16,7 +16,8 @@ from nova.scheduler import host_manager
 # also reads its hosts for every request.
 _FEW_HOSTS = 100
 _HOSTS_PER_QUERY = 500
-# A node is read again when its NodeInfo changes. A few changes leave the NodeInfo as it is, so entries also expire.
+# A node is read again when its NodeInfo changes. Some changes in Nova do not affect the NodeInfo, so cache entries also
+# expire at this age.
 _MAX_AGE_SECONDS = 600
 
 
@@ -43,7 +44,7 @@ class _CacheEntry(NamedTuple):
 
 
 class CellAttributeCache:
-    """The cache of one kind of attributes that come from the cells' databases."""
+    """Caches, for each node, the attributes that `read` gets from the database of the node's cell."""
 
     def __init__(self, read: _Read, max_age: float, on_progress: Callable[[], None]) -> None:
         self._read, self._max_age, self._on_progress = read, max_age, on_progress
@@ -72,7 +73,8 @@ class CellAttributeCache:
 class AggregateCache:
     """The cache of all aggregates.
 
-    The caller increases `wanted_version` when the aggregates of the worker's hosts change, so `refresh` reads again.
+    When the aggregates of the worker's hosts change, the caller increases `wanted_version`. The next `refresh` then
+    reads the aggregates again.
     """
 
     def __init__(self) -> None:
