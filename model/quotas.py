@@ -102,7 +102,7 @@ class QuotaUsage:
                 self.used[project].update(demand)
 
     def reserve(self, preemptors: Sequence[Request]) -> None:
-        """Count requests that have preempted instances and still wait, so that no other request takes their quota."""
+        """Count the preemptors that are still waiting to be placed, so that no other request takes their quota."""
         self.spend(preemptors)
         self._projects_with_preemptors.update(map(_charged_project, preemptors))
 

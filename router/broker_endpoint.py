@@ -18,7 +18,7 @@ LOG = logging.getLogger(__name__)
 class BrokerEndpoint(Endpoint):
     """Adds the internal RPC methods that `Client` uses to send or receive a message that is too large for the broker.
 
-    Such a message is split into parts. `token` identifies the message, and `number` the part.
+    Such a message is split into parts. `token` identifies the message, and `number` identifies the part.
     """
 
     target = oslo_messaging.Target(namespace=protocol.NAMESPACE, version=protocol.VERSION)

@@ -41,7 +41,7 @@ def request_for(operation: ChangeRequest, ledger: Ledger) -> Request:
 def _schedule(router: Router, ledger: Ledger, operation: ChangeRequest, call: CallContext) -> Decision:
     current, backoff = ledger.instance_status(operation.instance, operation.id), Backoff(_POLL_SECONDS)
     while time.monotonic() < call.deadline:
-        if current.is_provisional:  # Plugins are still running for an earlier call about this instance.
+        if current.is_provisional:  # Permit or bind plugins are still running for an earlier call on this instance.
             backoff.pause()
             current = ledger.instance_status(operation.instance, operation.id)
             continue
@@ -146,8 +146,8 @@ def _build_request(
         host=main.host if in_place else operation.host or new.host,
         exclude=(*new.exclude, *excluded),
         group=None if change.only_shrinks else new.group,
-        # Skip affinity and spread if the instance stays on its host. Its size does not affect these constraints, and
-        # releases of other instances may have broken them since the instance was placed.
+        # Skip affinity and spread if the instance stays on its host. The instance's size does not affect these
+        # constraints. They may also be unmet by now, if other instances were released after this one was placed.
         affinity=() if in_place else new.affinity,
         spread=() if in_place else new.spread,
         gang=None,

@@ -32,9 +32,10 @@ def start_server(
     """Start an RPC server and return it. This blocks for as long as the broker is unreachable.
 
     Every server takes the calls that are addressed to one of its `names`. `role` says whether it also consumes the
-    shared queue, which holds the calls that are addressed to the topic alone. A `peer` always does, a `standby` only
-    while `set_priority` has given it a priority, and a `direct` server never does. If `parts` is given, a call or reply
-    that is too large for the broker is passed through that store in parts.
+    shared queue, which holds the calls that are addressed to the topic alone. A `peer` always consumes that queue,
+    and a `direct` server never does. A `standby` consumes it only while it has a priority (see `set_priority`).
+
+    If `parts` is given, a call or reply that is too large for the broker is passed through that store in parts.
     """
     target = oslo_messaging.Target(topic=topic, server=names[0])
     server_class = {"peer": _PeerServer, "standby": _StandbyServer, "direct": _DirectServer}[role]
@@ -53,7 +54,8 @@ class _PeerServer(RPCServer):  # type: ignore[misc]
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        # Replace the library's pool, which starts a thread for every call until it is full, and polls in idle threads.
+        # Replace the library's thread pool. That pool starts a new thread for every call until the pool is full, and
+        # its idle threads keep polling for work.
         self._executor_cls = ThreadPoolExecutor
         self._heartbeats = HeartbeatSender()
 
@@ -160,7 +162,7 @@ def _consumer_of(connection: Any, queue_name: str) -> Any:
 
 
 def _stop_consuming(connection: Any, consumer: Any) -> None:
-    # A reconnection restores only the consumers that the connection lists.
+    # Remove the consumer from the connection's list, or else a reconnection would restart it.
     if (tag := connection._consumers.pop(consumer, None)) is None:
         return
     connection._new_tags.discard(tag)
@@ -180,9 +182,9 @@ def _start_consuming(connection: Any, consumer: Any) -> None:
 
 
 def _requeue_unread_calls_on_stop(listener: Any, connection: Any) -> None:
-    """Close the connection as soon as the server stops, so that the broker requeues the calls that it prefetched.
+    """Close the connection as soon as the server stops, so that the broker requeues the server's prefetched calls.
 
-    The library would leave those calls unread while it finishes its work, and then acknowledge and drop them.
+    The library would leave those calls unread while the server finishes its work, and then acknowledge and drop them.
     """
     original_stop = listener.stop
 

@@ -1,4 +1,7 @@
-"""Converts one profile of a KubeSchedulerConfiguration, starting from kube-scheduler's default plugins."""
+"""Converts one profile of a KubeSchedulerConfiguration to a shardsched profile.
+
+The conversion starts from kube-scheduler's default plugins, and applies the profile's changes to them.
+"""
 
 from typing import Final, NamedTuple
 

@@ -70,7 +70,7 @@ def _describe_missing_endpoint(section: str, adapter: Adapter) -> str:
     endpoints = (
         access.service_catalog.get_endpoints(adapter.service_type).get(adapter.service_type, []) if access else []
     )
-    # The catalog comes with the token, so an endpoint that is added later is found only with a new token.
+    # The catalog comes with the token. Discard the token, or else an endpoint that is added later would not be found.
     adapter.invalidate()
     subject = f"Keystone's catalog has no {adapter.service_type} endpoint"
     regions = sorted({endpoint.get("region_id") or endpoint.get("region") or "" for endpoint in endpoints})

@@ -15,11 +15,14 @@ _SIZES = sa.text(
 
 class BufferPool(NamedTuple):
     size_bytes: int
-    needed_bytes: int  # The size of the nodes and the claims, with their indexes.
+    needed_bytes: int  # The size of the `nodes` and `claims` tables, with their indexes.
 
 
 def read(connection: sa.Connection) -> BufferPool | None:
-    """Return the sizes on MariaDB or MySQL, or else None. Other databases can fall back on the system's file cache."""
+    """Return the sizes on MariaDB or MySQL, or else None.
+
+    Other databases need no such check, because they can fall back on the operating system's file cache.
+    """
     if connection.dialect.name != "mysql":
         return None
     return BufferPool(*map(int, connection.execute(_SIZES).one()))

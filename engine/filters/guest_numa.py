@@ -33,7 +33,7 @@ class _GuestFilter(Filter):
         return states.evaluate(guest, lambda distinct: [not failure_reason(host, guest) for host in distinct]) > 0
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        """Say why a few of the hosts in `left` fail. Hosts that report a NUMA topology are chosen first."""
+        """Say why a few of the remaining hosts (`left`) fail. Hosts that report a NUMA topology are chosen first."""
         rows = sorted(left.nonzero()[0].tolist(), key=lambda row: not hosts.usage(row).numa_report)[:_MAX_HOSTS_NAMED]
         reasons = {
             hosts.nodes[row].host: failure_reason(PendingGuests.of(hosts.usage(row)), self._guest(request))

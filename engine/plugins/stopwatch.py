@@ -18,15 +18,15 @@ class Stopwatch:
 
     def __init__(self, clock: Callable[[], float], record: Callable[[Plugin, float], None]) -> None:
         self.is_sampling = False
-        self._clock, self._record, self._timings = clock, record, 0
+        self._clock, self._record, self._timing_count = clock, record, 0
 
     def start_decision(self, *, is_sampled: bool) -> None:
-        self.is_sampling, self._timings = is_sampled, 0
+        self.is_sampling, self._timing_count = is_sampled, 0
 
     def time(self, plugin: Plugin, method: Callable[[HostTable, Request], T], hosts: HostTable, request: Request) -> T:
         started = self._clock()
         result = method(hosts, request)
         self._record(plugin, self._clock() - started)
-        self._timings += 1
-        self.is_sampling = self._timings < _MAX_TIMINGS_PER_DECISION
+        self._timing_count += 1
+        self.is_sampling = self._timing_count < _MAX_TIMINGS_PER_DECISION
         return result

@@ -1,7 +1,8 @@
 """Describes which other instances a request's placement depends on.
 
 Each constraint declares its dependencies, which determine what a worker reads, what a claim locks, and which
-requests of one call must wait for each other. A "domain" is a topology domain, such as one host or one rack.
+requests of one call must wait for each other. A "domain" is a topology domain, such as one host or one rack. A
+"group" is a server group.
 """
 
 from collections.abc import Iterable
@@ -13,8 +14,8 @@ from shardsched.model.labels.topology_counts import AffinityTerm
 class Dependency(NamedTuple):
     """One set of instances that a rule counts.
 
-    If `term` is set, they are the instances that match it. If `is_group` is set, they are the request's group.
-    Otherwise they are the instances whose own anti-affinity matches the request's labels.
+    If `term` is set, the rule counts the instances that match the term. If `is_group` is set, it counts the members of
+    the request's group. Otherwise it counts the instances whose own anti-affinity matches the request's labels.
     """
 
     is_required: bool  # False if the rule is only a preference.

@@ -32,11 +32,11 @@ class HostDevice(NamedTuple):
 class HostTopologyMasks:
     """A topology's CPUs, memory and devices. In this class, a "node" is a NUMA node's id.
 
-    Exclusive pools may use the `pinnable` CPUs, and shared pools the `sharable` CPUs. Without fixed pool sizes, every
-    unreserved CPU is in both sets.
+    An instance asks for CPUs in pools (see CpuPool). An exclusive pool may use the `pinnable` CPUs, and a shared pool
+    may use the `sharable` CPUs. Without fixed pool sizes, every unreserved CPU is in both sets.
 
-    `nodes` has each node's CPUs, and `caches` has the CPUs of each of its cache clusters. `memory` has kilobytes, by
-    node and page size.
+    `nodes` maps each node to the mask of its CPUs. `caches` maps each node to one CPU mask per cache cluster. `memory`
+    maps a node and a page size to kilobytes.
     """
 
     def __init__(self, topology: Topology, sizes: PoolSizes | None) -> None:

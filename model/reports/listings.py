@@ -28,7 +28,8 @@ class HostRow(msgspec.Struct, frozen=True):
 class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):
     """An instance's claim on one host.
 
-    `state` is `placed`, `leased`, or `target` for a move's destination. An unconfirmed claim ends at `expires_at`.
+    `state` is `placed`, `leased` (placed, but not yet confirmed) or `target` (a move's destination). A claim for
+    Nova can also be `held` or `left` (see `db/claim_states.py`). An unconfirmed claim ends at `expires_at`.
     """
 
     instance: str
@@ -70,7 +71,7 @@ class Released(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
 
 
 class Reported(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
-    """The result of `report`. Each number counts what was reported, but `changed` only what is new or modified."""
+    """The result of `report`. `changed` counts the new or modified items. Other numbers count all reported items."""
 
     hosts: int
     aggregates: int

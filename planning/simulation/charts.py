@@ -31,7 +31,7 @@ class Chart(NamedTuple):
 
 
 def chart(title: str, series: Sequence[Points], x: Axis, y: Axis) -> Chart:
-    # A range that is too small to divide into ticks is drawn like an empty one.
+    # If an axis has no values, or they are all too small to divide into ticks, the axis runs from 0 to 1.
     max_x = max((point[0] for line in series for point in line if point[0] >= _SMALLEST_RANGE), default=1)
     max_y = max((point[1] for line in series for point in line if point[1] >= _SMALLEST_RANGE), default=1)
     y_ticks = _ticks(max_y, y)

@@ -42,7 +42,7 @@ class LoadCollector:
 def collect(loads: LoadStore, settings: HostLoadSettings) -> None:
     """Store a sample of each host. Raises QueryFailed.
 
-    If only a query for instances fails, the hosts' samples are stored before the error is raised.
+    If the host queries succeed and an instance query fails, the hosts' samples are stored before the error is raised.
     """
     if not (nodes := loads.node_names()):
         return
@@ -69,7 +69,7 @@ def collect(loads: LoadStore, settings: HostLoadSettings) -> None:
 
 
 def _query(settings: HostLoadSettings, option: str, label: str, unit: int = 1) -> dict[str, float]:
-    """Run the query that `option` of `[load]` holds. Return its numbers divided by `unit`, keyed by `label`."""
+    """Run the query in the setting `[load] <option>`. Return the results divided by `unit`, keyed by `label`."""
     assert settings.prometheus_url
     if not (expression := getattr(settings, option)):
         return {}

@@ -43,7 +43,8 @@ def next_step(
     newer_migrations = [migration for migration in server.migrations if migration.id > move.previous_migration]
     is_being_moved = server.task_state in MOVING_TASK_STATES
     if not newer_migrations:
-        # If the conductor is busy, the server has its task state long before it has a migration.
+        # A busy conductor creates the migration long after the server gets a moving task state. So if the server has
+        # such a state, keep waiting.
         is_call_lost = now > move.started_at + START_SECONDS and not is_being_moved
         return EndMove(MoveStatus.FAILED, "Nova did not start a migration") if is_call_lost else None
     migration = newer_migrations[0]
@@ -75,7 +76,8 @@ def _belongs_to(migration: Migration, move: MoveRecord, server: ServerProgress) 
     if migration.destination not in (None, move.destination):
         return False
     if move.request_id is None:
-        # Nova's reply was not stored, so the run may have been killed before it called Nova.
+        # Nova's reply was not stored, so the run may have been killed before it called Nova. So the migration belongs
+        # to the move only if Nova created it soon after the move started.
         return migration.created_at < move.started_at + START_SECONDS
     # The move's call can fail before Nova creates a migration, so this migration may be from a later call. Nova accepts
     # a call only when no migration is in progress, so a migration in progress belongs to the newest call.

@@ -1,4 +1,7 @@
-"""Converts image properties from Glance's form, which old conductors and instances use, to Nova's form."""
+"""Converts image properties from Glance's form to Nova's form.
+
+Glance's form appears in the requests of old conductors, and in the system metadata of instances.
+"""
 
 from collections.abc import Mapping
 from typing import Any

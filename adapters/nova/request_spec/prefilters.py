@@ -133,7 +133,8 @@ def _image_and_device_traits(spec: RequestSpec, settings: NovaRequestSettings) -
 def _has_remote_managed_port(spec: RequestSpec) -> bool:
     """Return whether any of the server's ports is remote-managed.
 
-    Nova asks Neutron for this, but nova-api has already copied `remote_managed` to the ports' PCI requests.
+    Nova's pre-filter asks Neutron. That call is not needed, because nova-api has already copied `remote_managed` to the
+    ports' PCI requests.
     """
     has_port = any(network.port_id for network in spec.requested_networks.objects)
     port_tags = (tags for request in spec.pci_requests.requests if not request.alias_name for tags in request.spec)

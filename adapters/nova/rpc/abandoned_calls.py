@@ -1,4 +1,6 @@
-"""Detects a `select_destinations` call whose caller has given up. Nothing would release the claims of such a call.
+"""Detects a `select_destinations` call whose caller has given up.
+
+If such a call were scheduled, nothing would release the capacity that it claimed.
 
 A call can wait in the broker for 30 minutes, but Nova gives up after one minute. The message does not say when it was
 sent, so the proof that the caller has given up must come from Nova's databases or from the caller's reply queue.
@@ -24,16 +26,16 @@ _RECENT_SECONDS: Final = 5.0  # A call is not checked if its API request is youn
 _POLL_SECONDS: Final = 0.5
 # This is Nova's default rpc_response_timeout.
 _DEFAULT_TIMEOUT_SECONDS: Final = 60.0
-# The conductor records one of these events around each call for a server that already exists. Other events are ignored,
-# because they can fail while the conductor is still waiting, as when a live migration's first destination rejects the
-# server.
+# If a server already exists, the conductor records one of these events around each call to the scheduler. Other events
+# are ignored, because they can fail while the conductor is still waiting, as when a live migration's first destination
+# rejects the server.
 _CONDUCTOR_EVENTS: Final = (
     "conductor_migrate_server",
     "conductor_live_migrate_instance",
     "rebuild_server",
     "schedule_instances",
 )
-# These tables are not in `databases.schemas`, because a cloud that lacks them can still be served.
+# `databases.schemas` lists the required tables. It omits these, because shardsched can serve a cloud without them.
 _MAPPINGS = sa.table("instance_mappings", *map(sa.column, ("instance_uuid", "cell_id", "queued_for_delete")))
 _ACTIONS = sa.table("instance_actions", *map(sa.column, ("id", "instance_uuid", "request_id")))
 _EVENTS = sa.table("instance_actions_events", *map(sa.column, ("action_id", "event", "result")))

@@ -43,8 +43,8 @@ _STOP_TIMEOUT_SECONDS = 2.0
 class NovaFrontend:
     """The Nova endpoints that a router serves on its topic, and the connections and threads that they need.
 
-    In Nova mode the router serves a real cloud, and claims in Placement. With only `[router] nova_protocol`, it answers
-    Nova's RPC API from shardsched's own database.
+    In Nova mode the router serves a real cloud, and writes allocations to Placement. If only `[router] nova_protocol`
+    is set, the router answers Nova's RPC API from shardsched's own database.
     """
 
     def __init__(
@@ -54,7 +54,8 @@ class NovaFrontend:
         nova = settings().nova
         nova_protocol = nova is not None or router.settings.nova_protocol
         self.endpoints: list[object] = [BaseApi(nova_protocol=nova_protocol, nova_mode=nova is not None)]
-        # oslo.messaging reads this option only from the global configuration, which shardsched does not use.
+        # oslo.messaging would add this endpoint itself, but it reads the option only from the global configuration,
+        # which shardsched does not use.
         if getattr(transport.conf, "rpc_ping_enabled", False):
             self.endpoints.append(PingEndpoint())
         self.name_lookup: ServerNameLookup | None = None

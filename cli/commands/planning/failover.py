@@ -46,35 +46,37 @@ def failover(args: Namespace) -> int:
     return Exit.REFUSED if any(result.stranded for result in results) else Exit.DONE
 
 
-def _hosts_by_domain(scheduler: DryRunScheduler, zones: AvailabilityZones, over: str) -> dict[str | None, list[str]]:
+def _hosts_by_domain(
+    scheduler: DryRunScheduler, zones: AvailabilityZones, domain_kind: str
+) -> dict[str | None, list[str]]:
     """Return each domain's hosts. The hosts that are in no domain are under None."""
     hosts: dict[str | None, list[str]] = {}
     for host, (node, *_) in sorted(scheduler.nodes_of.items()):
         built_in_domains = {HOST: [host], "shard": [scheduler.shard_of[host]], "zone": zones.of_node(node)}
         # In a fleet without availability zones, `zone` is taken as the key of a label.
-        is_label = over not in built_in_domains or (over == "zone" and not zones.names)
-        for domain in [node.labels.get(over)] if is_label else built_in_domains[over]:
+        is_label = domain_kind not in built_in_domains or (domain_kind == "zone" and not zones.names)
+        for domain in [node.labels.get(domain_kind)] if is_label else built_in_domains[domain_kind]:
             hosts.setdefault(domain, []).append(host)
     if hosts.keys() == {None}:
         labels = {label for nodes in scheduler.nodes_of.values() for label in nodes[0].labels}
         choices = [HOST, "shard", *(["zone"] if zones.names else []), *sorted(labels)]
-        requirement = f"an aggregate with {ZONE_KEY}" if over == "zone" else f"the label {quoted(over)}"
-        hint = suggestion(over, choices) or f"; choose from {abbreviate(choices, 20)}"
+        requirement = f"an aggregate with {ZONE_KEY}" if domain_kind == "zone" else f"the label {quoted(domain_kind)}"
+        hint = suggestion(domain_kind, choices) or f"; choose from {abbreviate(choices, 20)}"
         raise InvalidInput(f"--over: no host has {requirement}{hint}")
     return hosts
 
 
 def _choose_domains(
-    hosts_by_domain: dict[str | None, list[str]], over: str, named_domains: Sequence[str]
+    hosts_by_domain: dict[str | None, list[str]], domain_kind: str, named_domains: Sequence[str]
 ) -> dict[str, list[str]]:
     """Return the hosts of each domain that the user named, or of every domain if the user named none."""
     all_domains = {domain for domain in hosts_by_domain if domain is not None}
     for domain in named_domains:
         if domain not in all_domains:
-            raise InvalidInput(f"no {over} is named {quoted(domain)}{suggestion(domain, all_domains)}")
+            raise InvalidInput(f"no {domain_kind} is named {quoted(domain)}{suggestion(domain, all_domains)}")
     if not named_domains and (unchecked_hosts := hosts_by_domain.get(None)):
         count = plural(len(unchecked_hosts), "host")
-        messages.warn(f"skipping {count} without a {over}: {abbreviate(unchecked_hosts)}")
+        messages.warn(f"skipping {count} without a {domain_kind}: {abbreviate(unchecked_hosts)}")
     return {domain: hosts_by_domain[domain] for domain in sorted(set(named_domains) or all_domains)}
 
 

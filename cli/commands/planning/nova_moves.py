@@ -57,7 +57,7 @@ def plan_and_migrate(
                 options = options._replace(drain=frozenset(hosts))
         warn_of_out_of_tree_classes(settings, replay.ledger.shard_aggregates())
         if disable_reason:
-            _warn_of_automatic_reasons(databases, nova, options.drain)
+            _warn_of_auto_disabled_hosts(databases, nova, options.drain)
         # With --apply, the mirror (our copy of Nova's data) is refreshed for each new plan. Without --apply there is
         # only one plan, and `open_replay` has just refreshed the mirror.
         refresh = (lambda: refresh_mirror(replay.ledger, settings)) if api else (lambda: None)
@@ -134,7 +134,7 @@ def _apply(
     display.summarize(state, executor.running, plan, _names_in(plan, settings), _hosts_to_empty(options))
     if is_interrupted():
         return Exit.INTERRUPTED
-    # A drain plans once more at its end, so `plan.moves` has the servers that could move but are still on the hosts.
+    # `drain` makes one more plan at its end, so `plan.moves` has the movable servers that are still on the hosts.
     is_unfinished = plan.moves if options.drain_only else executor.stop_reason or state.not_moved
     return Exit.REFUSED if is_unfinished or executor.running else exit_status_of(plan, options.drain)
 
@@ -150,7 +150,7 @@ def _apply_options(args: Namespace, options: RebalanceOptions) -> ApplyOptions:
     return ApplyOptions(limits, values["timeout"], values["max_failures"], options.max_moves, _hosts_to_empty(options))
 
 
-def _warn_of_automatic_reasons(databases: NovaDatabases, nova: NovaSettings, drained_hosts: Collection[str]) -> None:
+def _warn_of_auto_disabled_hosts(databases: NovaDatabases, nova: NovaSettings, drained_hosts: Collection[str]) -> None:
     for name, host in sorted(read_compute_hosts(databases, nova.service_down_time).items()):
         if name in drained_hosts and (host.disabled_reason or "").startswith(_AUTOMATIC_REASON_PREFIX):
             messages.warn(
@@ -168,7 +168,7 @@ def _check_credentials(api: ComputeApi, databases: NovaDatabases, nova: NovaSett
 
 
 def _disable(api: ComputeApi, hosts: Collection[str], reason: str) -> None:
-    # Read the services again, so that a host that somebody disabled during planning keeps its disabled reason.
+    # Read the services again. If somebody disabled a host during planning, their reason must not be overwritten.
     services = api.services()
     if unlisted_hosts := sorted(set(hosts).difference(services)):
         cause = f"Nova's API does not list the compute service of {unlisted_hosts[0]}"

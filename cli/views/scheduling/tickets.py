@@ -33,7 +33,8 @@ def draw_ticket(screen: Screen, ticket: Ticket, queried_name: str) -> None:
     if detail := _format_detail(ticket):
         screen.line()
         screen.line(f"  {detail}")
-    if ticket.funnel and ticket.funnel[0].left:  # The host count after each filter.
+    # The funnel is the number of hosts left after each filter. Skip it if there were no hosts to start with.
+    if ticket.funnel and ticket.funnel[0].left:
         draw_funnel(screen, ticket.funnel)
 
 
