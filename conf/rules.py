@@ -133,7 +133,7 @@ def _read_conf_metadata(
 
 
 def _opts_for(aggregates: Iterable[Aggregate], out_of_tree: OutOfTreeSettings | None) -> dict[str, cfg.Opt]:
-    """Return the options that `conf:` keys can set. Building them is slow, so that is skipped if there are no keys."""
+    """Return the options that `conf:` keys can set. They are slow to build, so return none if no key exists."""
     if not any(map(_list_conf_keys, aggregates)):
         return {}
     return get_shard_opts(out_of_tree.may_provide if out_of_tree else None)

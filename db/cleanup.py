@@ -52,7 +52,7 @@ def _delete_old_releases(database: Database, now: float) -> None:
 
 
 def _delete_unused_lock_rows(database: Database) -> None:
-    """Delete the rows of `scopes` that no claim's group or label needs. These rows exist only to be locked."""
+    """Delete each row of `scopes` unless its server group or label is in use. The rows exist only to be locked."""
     no_member = ~sa.exists().where(claims.c.group_key == scopes.c.key)
     no_label = ~sa.exists().where(kind_tags.c.tag == sa.func.coalesce(scopes.c.parent, scopes.c.key))
     unused_lock_rows = sa.select(scopes.c.key).where(no_member, no_label)

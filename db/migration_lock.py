@@ -18,7 +18,7 @@ from shardsched.model.errors import Unreachable
 _POSTGRESQL_LOCK_ID = 0x7368617264  # "shard" in ASCII.
 _WAIT_SECONDS = 600
 _LEASE_SECONDS = 30.0
-# On Galera, the lock is this table's one row. No migration creates the table, because the first one needs the lock.
+# On Galera, the lock is this table's one row. No migration creates the table, because every migration needs the lock.
 _LEASE = sa.Table(
     "shardsched_migration_lease",
     sa.MetaData(),
@@ -39,8 +39,8 @@ def migration_lock(database: Database, connection: sa.Connection) -> Iterator[No
         with _lease(database):
             yield
     else:
-        # A named lock outlasts transactions. `wait_timeout` makes the server close the connection of a frozen process,
-        # which is the only way to free its lock.
+        # A MySQL named lock outlasts transactions. If its process freezes, the lock is freed only when the connection
+        # closes. `wait_timeout` makes the server close such an idle connection.
         usual_timeout = connection.exec_driver_sql("SELECT @@wait_timeout").scalar_one()
         connection.exec_driver_sql(f"SET SESSION wait_timeout = {LONG_IDLE_SECONDS}")
         try:

@@ -154,7 +154,7 @@ class Sandbox:
         while indexes := list(itertools.islice(untried, batch_size)):
             outcomes.update(zip(indexes, self.schedule_all([units[index] for index in indexes]), strict=True))
             refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
-            # A request that depends on other instances may fit once more are placed, so its shape is not recorded.
+            # If a request depends on other instances, it may fit after later placements, so its shape is not recorded.
             for unit in refused:
                 if not any(dependencies_of(request).depends_on_other_instances for request in unit):
                     refused_shapes.add(shapes_of(unit))

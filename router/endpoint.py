@@ -255,7 +255,7 @@ class Endpoint:
         return with_overhead(request, self._router.settings.runtime_classes)
 
     def _log_padded_names(self, request_id: str, names: Iterable[str | None]) -> None:
-        """Do nothing. BrokerEndpoint overrides this to log names with surrounding spaces, which the CLI warns of."""
+        """Do nothing, because the CLI itself warns of names with surrounding spaces. BrokerEndpoint logs them."""
 
     def _parse_adopted(self, raw: object) -> Request:
         request = self._parse(raw, already_running=True)

@@ -32,7 +32,7 @@ def _normalize_host(host: Host, path: Path) -> Host:
         cause = f"expected 0.001 to {limits.AMOUNT:,} Mbit/s, got {host.bandwidth_mbps}"
         raise InvalidInput(cause, (*path, "bandwidth_mbps"))
     if host.architecture is not None:
-        host = replace(host, architecture=_architecture(host.architecture, (*path, "architecture")))
+        host = replace(host, architecture=_normalize_architecture(host.architecture, (*path, "architecture")))
     if host.images:
         for index, name in enumerate(host.images):
             check_name(name, (*path, "images", index))
@@ -46,7 +46,7 @@ def _normalize_image(image: KnownImage, path: Path) -> KnownImage:
     check_count(len(name), limits.NAME_LENGTH, "characters in a full image name", (*path, "name"))
     for architecture, size in image.size.items():
         _check_size(size, (*path, "size", architecture))
-    sizes = _by_architecture(image.size, (*path, "size"))
+    sizes = _normalize_architecture_keys(image.size, (*path, "size"))
     for architecture, layers in image.layers.items():
         for index, layer in enumerate(layers):
             check_name(layer.digest, (*path, "layers", architecture, index, "digest"))
@@ -56,7 +56,7 @@ def _normalize_image(image: KnownImage, path: Path) -> KnownImage:
         if total > (size := sizes.get(architecture_name(architecture), total)):
             cause = f"the layers total {total:,} bytes, which is more than the image's size of {size:,}"
             raise InvalidInput(cause, (*path, "layers", architecture))
-    return KnownImage(name, sizes, _by_architecture(image.layers, (*path, "layers")))
+    return KnownImage(name, sizes, _normalize_architecture_keys(image.layers, (*path, "layers")))
 
 
 def _check_size(size: int, path: Path) -> None:
@@ -64,16 +64,16 @@ def _check_size(size: int, path: Path) -> None:
         raise InvalidInput(f"expected a number of bytes from 0 to {limits.AMOUNT:,}, got {quoted(size)}", path)
 
 
-def _by_architecture(raw: Mapping[str, T], path: Path) -> dict[str, T]:
+def _normalize_architecture_keys(raw: Mapping[str, T], path: Path) -> dict[str, T]:
     normalized: dict[str, T] = {}
     for key, value in raw.items():
-        if (name := _architecture(key, (*path, key))) in normalized:
+        if (name := _normalize_architecture(key, (*path, key))) in normalized:
             raise InvalidInput(f"the architecture {name} is listed twice", (*path, key))
         normalized[name] = value
     return normalized
 
 
-def _architecture(raw: str, path: Path) -> str:
+def _normalize_architecture(raw: str, path: Path) -> str:
     check_name(raw, path)
     check_name(name := architecture_name(raw), path)
     return name

@@ -11,7 +11,7 @@ from shardsched.model.text.phrases import abbreviate
 
 class NotOverfull(SimpleConstraint):
     name = "overfull"
-    is_count_based = True  # It reads only amounts, so the number of instances that fit can be found without placing.
+    is_count_based = True  # The rule depends only on amounts, so the remaining capacity can be calculated.
     waived_by = ALL_FILTER_WAIVERS | {Waiver.OVERFULL}  # A request with any of these waivers skips the rule.
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:

@@ -1,6 +1,7 @@
 """The hosts of an isolated shard take only the requests whose route leads to that shard.
 
-An isolated host takes no requests at all while it is in several shards or in none.
+An operator isolates a shard or a host with the aggregate metadata `shardsched:isolated`. An isolated host takes no
+requests at all while it is in several shards or in none.
 """
 
 from shardsched.constraints.base import SimpleConstraint
@@ -37,8 +38,8 @@ class UnambiguousShard(SimpleConstraint):
 class RoutedToIsolatedShard(SimpleConstraint):
     """Rejects a shard's isolated hosts if the request's route does not lead to that shard.
 
-    A request tries such a shard, called its `unrouted_shard`, only if the request names a host there or moves an
-    instance that is there.
+    A request tries a shard outside its route only if it names a host in that shard, or moves an instance that is in
+    that shard. The shard is then the request's `unrouted_shard`.
     """
 
     name = "isolation"

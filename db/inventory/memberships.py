@@ -11,7 +11,8 @@ def apply_memberships(
 ) -> tuple[list[Aggregate], list[str]]:
     """Return the new state of the affected aggregates, and warnings.
 
-    `memberships` maps a host to the shard and aggregates that it should be in. No other host and no metadata changes.
+    `memberships` maps a host to the shard and aggregates that it should be in. Other hosts are not changed, and
+    neither is the metadata of existing aggregates.
     """
     metadata = {name: aggregate.metadata for name, aggregate in stored_by_name.items()}
     members = {name: set(aggregate.hosts) for name, aggregate in stored_by_name.items()}

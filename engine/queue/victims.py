@@ -85,7 +85,7 @@ class Vacancy:
 def ask_plugins(
     planner: GangPlanner, requests: Sequence[Request], priority: int, occupancy: Occupancy
 ) -> tuple[VictimChoice | None, bool]:
-    """Return the plugins' choice, and whether some sets of victims were left untried. The host table ends unchanged."""
+    """Return the plugins' choice, and whether other victims might work. The host table is left unchanged."""
     all_victims: list[Occupant] = []
     is_cut_off = False
 

@@ -1,4 +1,4 @@
-"""Counts the instances that match a request's affinity, anti-affinity or spread rule in each topology domain.
+"""Counts, for each topology domain, the instances that match a request's affinity, anti-affinity or spread rule.
 
 A topology domain is the set of hosts that share one value of a label. The parameter `over` names that label.
 """
@@ -13,7 +13,7 @@ from shardsched.model.requests.request import Request
 
 
 class MatchingInstances(NamedTuple):
-    """The number of instances in each domain that match `term`. If `term` is None, group members are counted."""
+    """How many instances match `term` in each domain. If `term` is None, server group members are counted."""
 
     over: str  # The topology key, such as a rack label, whose values are the domains.
     counts: DomainCounts
@@ -44,7 +44,7 @@ class MatchingInstances(NamedTuple):
 
 
 def group_members(counts: TopologyCounts, request: Request, by_host: Mapping[str, int], over: str) -> MatchingInstances:
-    """Count the other members of the request's group, whose number on each host is `by_host`."""
+    """Count the other members of the request's server group. `by_host` has the number of members on each host."""
     own_hosts = [host for host in request.overrides.current_hosts if host in by_host]
     return MatchingInstances(over, counts.members(request.group_key, by_host, over), _domains(counts, own_hosts, over))
 
@@ -58,7 +58,7 @@ def instances_matching(counts: TopologyCounts, request: Request, term: AffinityT
 
 
 def anti_affine_to(counts: TopologyCounts, request: Request) -> list[MatchingInstances]:
-    """Count the placed instances whose required anti-affinity matches the request's labels, for each such term."""
+    """For each required anti-affinity term that matches the request's labels, count the instances with that term."""
 
     def own_domains(term: AffinityTerm) -> tuple[str, ...]:
         return _own_domains(counts, request, term.over, lambda labels: term in labels.anti_affinity)
@@ -74,7 +74,7 @@ def anti_affine_to(counts: TopologyCounts, request: Request) -> list[MatchingIns
 def _own_domains(
     counts: TopologyCounts, request: Request, over: str, is_counted: Callable[[LabelSet], bool]
 ) -> tuple[str, ...]:
-    """Return the domains that the request's moving instances are in, for those whose labels pass `is_counted`."""
+    """Return the domains of the request's moving instances. Skip an instance if its labels fail `is_counted`."""
     hosts = [host for name in request.instances for labels, host in counts.moving.get(name, ()) if is_counted(labels)]
     return _domains(counts, hosts, over)
 

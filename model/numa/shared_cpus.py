@@ -1,4 +1,7 @@
-"""Checks whether a set of CPUs can meet several guarantees at once, each for a number of CPUs within a bit mask."""
+"""Checks whether a set of CPUs can meet several guarantees at once.
+
+A guarantee promises a number of CPUs, which must all be within its bit mask.
+"""
 
 from collections.abc import Sequence
 
@@ -6,7 +9,7 @@ SharedCpuDemand = tuple[int, int]  # One guarantee: a CPU mask, and the number o
 
 
 def can_supply(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
-    """Return whether every guarantee can be given CPUs from the mask `cpus` that no other guarantee uses."""
+    """Return whether the CPUs in the mask `cpus` can meet every guarantee, with no CPU given to two guarantees."""
     has_partial_overlap = False
     for mask, _ in guarantees:
         needed_within_mask = 0

@@ -10,7 +10,7 @@ from shardsched.model.requests.request import Request
 
 
 class RunningInstance(NamedTuple):
-    """An instance, with the request that would give it a new host. Equal requests are one shared object."""
+    """An instance, with the request that would give it a new host. Instances with equal requests share one object."""
 
     instance: str
     host: str
@@ -18,15 +18,18 @@ class RunningInstance(NamedTuple):
     name: str | None = None  # The name of a Nova server.
 
     def evacuation_request(self) -> Request:
-        """Return a copy of the shared request that names this instance."""
+        """Return a copy of the shared request, with this instance's name filled in."""
         assert isinstance(self.request, Request)
         request = replace(self.request, id=self.instance, instances=(self.instance,))
-        # An evacuation tries its source's shard first.
+        # `source_host` makes the evacuation try the shard of the instance's current host first.
         return request.with_overrides(source_host=self.host) if request.is_from_adapter else request
 
 
 def running_instances(placed_instances: Iterable[PlacedInstance]) -> list[RunningInstance]:
-    """Convert the placed instances. A request's `host` is dropped, because it applies only to the first placement."""
+    """Convert each PlacedInstance to a RunningInstance.
+
+    The request's `host` is dropped, because it applies only to the first placement.
+    """
     requests: dict[bytes, Request] = {}  # By shape, which is a request without its id and instance names.
     running = []
     for placed in placed_instances:

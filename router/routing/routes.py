@@ -1,6 +1,7 @@
 """Matches requests against the configured routes, to choose which shards each request tries and in what order.
 
-A route has conditions, primary shards that share its requests, and fallback shards that are tried after those.
+A route has conditions, primary shards and fallback shards. The requests that meet the conditions are divided among the
+primary shards. The fallback shards are tried after the primary ones.
 """
 
 import itertools
@@ -51,9 +52,10 @@ class RouteTable:
         self._ledger = ledger
 
     def choose_shards(self, requests: Sequence[Request]) -> list[ShardOrder | Failed]:
-        """Return each request's shard order, or a failure if a matcher raised.
+        """Return each request's shard order, or a failure if a matcher plugin raised an exception.
 
-        The ledger is read only for a named host, for a move, or for an affinity group that has a choice of shards.
+        A request needs a lookup in the ledger only if it names a host, moves an instance, or is in an affinity server
+        group and has a choice of shards.
         """
         matches = [(request, self._match(request)) for request in requests]
         hosts = {host for request in requests for host in (request.host, _source_host(request)) if host}
@@ -73,9 +75,9 @@ class RouteTable:
                 return route or _DEFAULT_ORDER
             if _has_group_affinity(request):
                 return _order_for_group(request, groups.get(request.group_key or "", GroupMembers()), route)
-            # Split the route's requests into consecutive blocks, one for each primary shard. A request is not sent to a
-            # shard while an earlier request may still fall back to that shard, so requests that alternated between
-            # shards would run one at a time.
+            # Split the route's requests into consecutive blocks, one for each primary shard. Alternating between the
+            # shards would make the requests run one at a time, because the router does not send a request to a shard
+            # while an earlier request may still fall back to that shard.
             block = routed_so_far[route] * len(route.config.shards) // request_counts[route]
             routed_so_far[route] += 1
             return route.shard_order(first_rotation[route] + block)
@@ -107,7 +109,10 @@ def _has_group_affinity(request: Request) -> bool:
 
 
 def _order_for_group(request: Request, members: GroupMembers, route: _CompiledRoute) -> ShardOrder:
-    """Try first the shard that has most of the group's members. Only hard affinity may put a fallback shard first."""
+    """Start with the shard that has the most members of the request's server group.
+
+    Only hard affinity may put a fallback shard first.
+    """
     # Rotate the shards by a hash of the group, so that all requests for a new group try the same shard first.
     order = route.shard_order(zlib.crc32((request.group_key or "").encode()))
     member_counts: Counter[str] = Counter()
@@ -122,7 +127,7 @@ def _order_for_group(request: Request, members: GroupMembers, route: _CompiledRo
 
 
 def _source_host(request: Request) -> str | None:
-    """Return the host that a moving instance is leaving, if its shard should be tried first."""
+    """Return the host that a moving instance is leaving, if that host's shard should be tried first."""
     if request.change and not request.host:
         return None if request.change.is_resized else request.change.current_host
     return None if request.host else request.overrides.source_host

@@ -11,7 +11,7 @@ _LOAD_PLUGINS = frozenset({"LoadFilter", "LoadWeigher"})
 def read_load_coverage(ledger: Ledger, settings: Settings) -> dict[str, LoadCoverage]:
     """Return the host counts for each shard that has load samples or enables a load plugin.
 
-    If Prometheus is configured, return them for every shard.
+    If the router is configured to read load from Prometheus, return the counts for every shard.
     """
     aggregates = ledger.shard_aggregates()
 

@@ -68,6 +68,7 @@ class Replay:
             translation = self.translate(spec)
         except Refusal as refusal:
             raise InvalidInput(f"the flavor {quoted(flavor)} cannot be scheduled: {refusal}") from None
+        # Use the claim mode of a real boot. A "hold" is a temporary claim.
         return translation.request.with_overrides(claim_mode="hold")
 
     def evacuation_requests(self, servers: Sequence[Server]) -> Iterator[tuple[str, Request]]:

@@ -1,4 +1,4 @@
-"""The filter that passes only the hosts that report every metric that MetricsWeigher weighs."""
+"""MetricsFilter, which passes a host only if the host reports all of MetricsWeigher's metrics."""
 
 import math
 

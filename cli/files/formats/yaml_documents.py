@@ -24,8 +24,8 @@ _KNOWN_TAGS = _TEXT_TAGS | {None, *(_CORE_TAG_PREFIX + name for name in ("int", 
 
 # These constants limit how far aliases may expand a file. They allow a template that every host shares, but not an
 # alias bomb. The expanded size may be `_BASE_EXPANSION` plus `_EXPANSION_RATIO` times the written size. The written
-# size counts the keys and values in the file. It leaves out comments and all but the start of a long text, so that
-# padding a file cannot raise its limit.
+# size counts the keys and values in the file. Comments do not count, and only the start of a long string counts, so
+# that padding a file cannot raise its limit.
 _BASE_EXPANSION = 4 * 2**20
 _EXPANSION_RATIO = 200
 _NODE_SIZE = 4  # Each YAML node (a key or a value) counts as this many bytes, in addition to its text.
@@ -74,7 +74,7 @@ class _DocumentBuilder:
                 number += 1
 
     def _document_values(self, event: Any) -> Iterator[Any]:
-        """Yield the document's value. If it is a list, yield instead a one-item list for each item."""
+        """Yield the document's value. If it is a list, yield its items one by one, each wrapped in its own list."""
         if type(event) is not yaml.SequenceStartEvent or event.tag not in _KNOWN_TAGS:
             if (value := self._node(event, depth=0)) is not None:
                 yield value
@@ -86,7 +86,10 @@ class _DocumentBuilder:
             event = self._next_event()
 
     def _node(self, event: Any, depth: int, key: str | None = None) -> Any:
-        """Build the value that starts with `event`. `key` is the value's key if its parent is a top-level map."""
+        """Build the value that starts with `event`.
+
+        If the value is directly in a top-level map, `key` is its key there. The key decides how long a list may be.
+        """
         if depth <= _ENTRY_DEPTH:
             self._nodes_before_entry = self._nodes
         if type(event) is yaml.AliasEvent:

@@ -1,6 +1,6 @@
 """Builds Nova's HostState objects for one request.
 
-Nova's databases are read only for the attributes that the out-of-tree filters and weighers use.
+An attribute is loaded from Nova's databases only if an out-of-tree filter or weigher uses it.
 """
 
 from __future__ import annotations
