@@ -66,8 +66,8 @@ def _warn_of_stale_mirror(ledger: Ledger) -> None:
 def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
     """Open the ledger to change the inventory.
 
-    Without a broker, no service reacts to the change. In that case this function places the daemon sets' missing
-    instances and the queued requests itself, after the `with` block.
+    Without a broker, no service reacts to the change, so this function does the services' work after the `with` block.
+    It places the missing instances of daemon sets, and then the queued requests.
     """
     with open_ledger(settings, warn_if_stale=False) as ledger:
         yield ledger
@@ -154,7 +154,8 @@ def _run_queue(settings: Settings, ledger: Ledger, router: "Router") -> None:
 class _DirectChannel:
     """Calls the RPC endpoint directly, in this process.
 
-    Queued requests are scheduled once, after all of a command's calls, so that priorities apply across a whole file.
+    Queued requests are scheduled once, after all of a command's calls, so that priorities apply across all the
+    requests in an input file.
     """
 
     def __init__(self, endpoint: object, run_queue: Callable[[], None]) -> None:

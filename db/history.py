@@ -1,6 +1,6 @@
 """Stores the history of scheduling decisions, which the commands `why` and `history` read.
 
-Writing a row and an index entry for each request would cost about as much as writing its claim. Instead one row holds
+Writing an indexed row for each request would cost about as much as writing the request's claim. Instead, one row holds
 a compressed batch of entries, and lists a checksum of each request id and instance name in the batch. A search by name,
 which is rare, scans those lists. Readers get each entry as a `HistoryRecord`.
 """
@@ -113,7 +113,7 @@ class History:
             self._database.execute(history.delete().where(history.c.id <= last))
 
     def why(self, name: str) -> list[HistoryRecord]:
-        """Return the latest decision records of the requests with this id or instance, oldest first."""
+        """Return the latest records that have `name` as their request id or as an instance name, oldest first."""
 
         def is_named(entry: HistoryEntry) -> bool:
             return name == entry.request_id or name in entry.instances

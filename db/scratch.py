@@ -46,7 +46,7 @@ class ScratchDatabase(Database):
     def add_hardware(
         self, hosts: Sequence[str], children: Sequence[Provider], report_for: Callable[[Sequence[str]], HostNumaReport]
     ) -> None:
-        """Give each host these nested providers, and the NUMA report that `report_for` returns for their uuids."""
+        """Give each host these nested providers and a NUMA report. `report_for` maps provider uuids to the report."""
 
         def write(connection: sa.Connection) -> None:
             version, nodes = updates.lock_inventory(connection), schema.nodes
@@ -102,7 +102,8 @@ def copy(source: Database, path: Path) -> float:
         for table in schema.metadata.sorted_tables:
             if table.name not in _TABLES_NOT_COPIED:
                 query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_ROWS_PER_CHUNK)
-                # Passing tuples straight to the driver is much faster. No column type needs SQLAlchemy to convert it.
+                # Passing tuples straight to the driver is much faster. It is safe, because no column needs
+                # SQLAlchemy's type conversion.
                 insert = str(table.insert().compile(writer))
                 with reader.execute(query) as rows:
                     for chunk in rows.partitions():

@@ -50,7 +50,7 @@ class DryRunScheduler:
         self._undo = contextlib.ExitStack()
 
     def set_related_instances(self, related: RelatedInstances) -> None:
-        """Tell every shard about the placed instances that server groups, affinity and spread constraints count."""
+        """Tell every shard which placed instances matter for server groups, affinity and spread constraints."""
         self._groups, self.topology_counts = related
         for state in self._states.values():
             state.hosts.set_topology_counts(related.counts)
@@ -69,7 +69,7 @@ class DryRunScheduler:
             self._undo.callback(table.apply, ShardDelta(tuple(nodes)))
 
     def stop_counting(self, request: Request, host: str) -> None:
-        """Remove an instance from the counts of groups and labels. Its host's usage does not change."""
+        """Remove an instance from the counts of server groups and labels. Its host's usage does not change."""
         self._adjust_counts(request, host, -1)
         self._undo.callback(self._adjust_counts, request, host, 1)
 
@@ -139,7 +139,7 @@ class DryRunScheduler:
         return members
 
     def _state_for(self, shard: str, request: Request) -> ShardState:
-        """Return a shard's state, after telling its host table where the members of the request's group are now."""
+        """Return a shard's state, after updating the members of the request's server group in its host table."""
         state = self._states[shard]
         if request.group:
             state.hosts.set_groups(self.group_members([request]))

@@ -87,13 +87,13 @@ def merge_blocks(
             sections.setdefault(name, Section(location))
             assignments += _match_entries(schema, name, block.entries, problems, from_nova=from_nova)
     problems += _find_duplicates([assignment for assignment in assignments if not assignment.from_nova])
-    final_assignments = {(assignment.section, assignment.opt.dest): assignment for assignment in assignments}
-    texts |= {key: assignment.entry.text for key, assignment in final_assignments.items()}
+    last_assignments = {(assignment.section, assignment.opt.dest): assignment for assignment in assignments}
+    texts |= {key: assignment.entry.text for key, assignment in last_assignments.items()}
     expander = ReferenceExpander(schema, texts)
     for assignment in assignments:
-        final = final_assignments[assignment.section, assignment.opt.dest]
+        last = last_assignments[assignment.section, assignment.opt.dest]
         # Overridden nova.conf values are skipped, so that shardsched's own file can replace an unsupported value.
-        if not assignment.from_nova or final is assignment or (assignment.opt.multi and final.from_nova):
+        if not assignment.from_nova or last is assignment or (assignment.opt.multi and last.from_nova):
             problems += _parse_into_section(assignment, expander, sections[assignment.section])
     return sections
 

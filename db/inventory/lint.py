@@ -14,7 +14,7 @@ STANDARD_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB", "PCPU", "VGPU", "PGPU", "FPG
 
 
 def check_hosts(hosts: Iterable[Host]) -> Iterator[str]:
-    """Yield warnings about hosts. A suspicious resource class or trait is reported only for its first host."""
+    """Yield warnings about hosts. A suspicious resource class or trait is reported once, even if many hosts have it."""
     first_host_by_class: dict[str, str] = {}
     first_host_by_trait: dict[str, str] = {}
     for host in hosts:
@@ -52,7 +52,7 @@ def _resembles(key: str, known_key: str) -> bool:
 
 
 def similar_standard_class(name: str) -> str | None:
-    """Return the standard resource class of which `name` looks like a misspelling, if any."""
+    """If `name` looks like a misspelling of a standard resource class, return that class."""
     if name in os_resource_classes.STANDARDS or name.startswith("CUSTOM_"):
         return None
     return next(iter(difflib.get_close_matches(name.strip().upper()[:255], STANDARD_CLASSES, n=1, cutoff=0.7)), None)

@@ -1,7 +1,7 @@
 """Stores the known images, and the images that each node has or is pulling.
 
-Images are stored apart from a node's attributes and usage, so reporting them never conflicts with a claim, and a claim
-without images never reads them. The lock on a node's row also protects its images.
+A node's images are stored separately from its attributes and usage. Reporting images therefore never conflicts with a
+claim, and a claim that needs no image never reads them. The lock on a node's row also protects its images.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -54,7 +54,9 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], hosts_to_lock
 
     A host may have made its report before an instance was placed on it. An image that the report omits is therefore
     kept if it is still being pulled for one of the host's instances.
-    `hosts_to_lock` are hosts that the transaction needs later. All nodes are locked at once here, to avoid a deadlock.
+
+    `hosts_to_lock` are the hosts that the transaction will change later. Their nodes are locked here together with the
+    reporting hosts' nodes, because locking in two steps could deadlock.
     """
     reported = {host.name: host.images for host in hosts if host.images is not None}
     if not reported:
@@ -79,10 +81,10 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], hosts_to_lock
 
 
 def record_pulls(connection: sa.Connection, plans: Iterable[Plan], rows: Sequence[dict[str, Any]]) -> set[int]:
-    """Record that the nodes which `plans` chose are pulling their instances' images. Return the nodes that changed.
+    """Record that each node in `plans` is pulling the images of its new instances. Return the nodes that changed.
 
-    `rows` are the claims that are about to be inserted. Each gets its start-up estimate here, so that a repeated
-    request gets the same estimate.
+    `rows` are the claims that are about to be inserted. The start-up estimate is added to each row here, so that a
+    repeated request gets the same estimate.
     """
     estimates: dict[str, str] = {}
     arrivals_by_node: dict[int, dict[str, float]] = {}
@@ -115,7 +117,10 @@ def record_running(connection: sa.Connection, running: Sequence[tuple[int, Reque
 
 
 def _add(connection: sa.Connection, added: Mapping[int, NodeImages]) -> set[int]:
-    """Add images to nodes, and return the nodes that changed. An image that a node has keeps its arrival time."""
+    """Add images to nodes, and return the nodes that changed.
+
+    If a node already has an image or is pulling it, the stored arrival time is kept.
+    """
     before = of_nodes(connection, added) if added else {}
     merged = {node_id: {**new_images, **before.get(node_id, {})} for node_id, new_images in added.items()}
     changed = {node_id: arrivals for node_id, arrivals in merged.items() if arrivals != before.get(node_id, {})}

@@ -1,6 +1,7 @@
 """A filter that passes the hosts which support the image's architecture, hypervisor type and VM mode.
 
-A host lists the supported triples in its `supported_instances` attribute. A host without that attribute passes.
+A host's `supported_instances` attribute lists the combinations ("triples") of the three that it supports.
+A host without that attribute passes.
 An image that sets any of the three properties may also require a hypervisor version and a physical address width.
 The version and the width are checked only on the hosts that report them.
 """
@@ -69,7 +70,10 @@ class ImagePropertiesFilter(Filter):
         return ", ".join(sorted({min(names) for names in self._accepted_names(request)})) + extra_needs
 
     def _accepted_names(self, request: Request) -> frozenset[frozenset[str]]:
-        """Return, for each property that the image has, the names that a host may use for its value."""
+        """Return the names that a host may use for the image's architecture, hypervisor type and VM mode.
+
+        Each of these properties, if specified, gives one set. The set has the property's value and its canonical name.
+        """
         properties = {"hw_architecture": self.settings.get(_DEFAULT_ARCHITECTURE.name)} | request.image.properties
         return frozenset(
             frozenset((value.lower(), aliases.get(value.lower(), value.lower())))

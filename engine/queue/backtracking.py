@@ -49,7 +49,7 @@ class Backtracking:
     def place(self) -> list[Plan] | None:
         """Return a plan for every request, or None.
 
-        The plans are in the order in which they were made, and the host table counts their usage.
+        The plans are in the order in which they were made, and their usage is already added to the host table.
         """
         if not has_capacity(self._planner, self._requests, self._planner.hosts.free):
             return None
@@ -67,8 +67,8 @@ class Backtracking:
         if not waiting:
             return True
         candidates = waiting if self._request_order_matters else waiting[:1]
-        # Requests of one shape differ only in their ids and instance names. They are interchangeable, so only one of
-        # them is tried next.
+        # Requests with the same shape and instance count differ only in their ids and instance names. They are
+        # interchangeable, so only one of them is tried next.
         distinct = {(request.shape, len(request.instances)): request for request in candidates}.values()
         return any(
             self._place_instances(request, 0, [other for other in waiting if other is not request])
@@ -96,7 +96,7 @@ class Backtracking:
 
     def _is_new_state(self, later_requests: Sequence[Request]) -> bool:
         """Record the placements so far, and return False if another order of choices has already led to them."""
-        # The sort is stable, because the order of the instances on one node decides which CPUs each of them gets.
+        # The sort must keep the order of the instances on each node, because that order decides which CPUs they get.
         by_node = sorted(self._plans, key=lambda plan: plan.selections[0].node.id)
         state = (
             tuple((plan.selections[0].node.id, plan.request.id) for plan in by_node),

@@ -21,11 +21,11 @@ from shardsched.planning.failover.instances import RunningInstance
 class FittingNodes(NamedTuple):
     """What is known, without a trial placement, about the nodes that could take an instance."""
 
-    # At least this many nodes could take the instance. Each placement of another instance rules out the nodes of at
-    # most one host.
+    # At least this many nodes could take the instance. Placing another instance can lower the number, but only by the
+    # nodes of one host.
     at_least: int
-    # Why each shard refuses the instance. This is set only if no node fits even when group and anti-affinity rules are
-    # ignored.
+    # Why each shard refuses the instance. This is set only if no node fits even when server group and anti-affinity
+    # rules are ignored.
     refusals: Sequence[NoFit] = ()
 
 
@@ -56,8 +56,8 @@ class FittingNodeCounter:
         routed, shards = self._scheduler.route(running.evacuation_request())
         if (excluded_count := self._count_excluded_hosts(routed)) is None:
             return _UNKNOWN
-        # A shape is a request without its id and instance names. Once their group, labels and project are removed, most
-        # requests have one of a few shapes, so they can share a count.
+        # Remove the server group, the labels and any unused fields. Most requests then have one of a few shapes, and
+        # requests with the same shape can share a count.
         hints = {name: value for name, value in routed.hints.items() if name != "group"}
         simplified = replace(routed, group=None, hints=hints, labels={}, anti_affinity=())
         simplified = self._scheduler.simplifier.without_unused_fields(simplified, shards)
@@ -67,8 +67,8 @@ class FittingNodeCounter:
         return FittingNodes(node_count - excluded_count * self.max_nodes_per_host, refusals)
 
     def _count_without_instance_rules(self, request: Request, shards: Sequence[str]) -> FittingNodes:
-        # With a rule that counts by domain, a sharing provider or an external plugin, a placement on one node may
-        # change whether other nodes pass.
+        # A count is useless if a placement on one node can change whether other nodes pass. That can happen with a
+        # sharing provider, an external plugin, or a rule that counts instances by topology domain.
         if dependencies_of(request).can_exclude_hosts or request.overrides.sharing_providers:
             return _UNKNOWN
         if not self._scheduler.simplifier.has_only_built_in_plugins(request, shards):
@@ -80,7 +80,7 @@ class FittingNodeCounter:
         return _UNKNOWN if isinstance(outcome, Plan) else FittingNodes(0, outcome)
 
     def _count_excluded_hosts(self, request: Request) -> int | None:
-        """Return the most hosts that the request's group and anti-affinity rules can exclude.
+        """Return the maximum number of hosts that the request's server group and anti-affinity rules can exclude.
 
         Return None if a single placement could exclude several hosts.
         """
@@ -91,8 +91,8 @@ class FittingNodeCounter:
             excluded += len(self._scheduler.members_of(request).by_host) if group.host_limit else 0
         counts = self._scheduler.topology_counts
         own_terms = [matching.instances_matching(counts, request, term) for term in required_anti_affinity(request)]
-        # Hosts are excluded by the request's own anti-affinity terms, and by the terms of placed instances that match
-        # the request. `over` is the kind of domain that a term applies to, like Kubernetes' topologyKey.
+        # The request's own anti-affinity terms exclude hosts. So does a placed instance's term, if that term matches
+        # the request's labels. `over` is the kind of domain that a term applies to, like Kubernetes' topologyKey.
         for matches in (*own_terms, *matching.anti_affine_to(counts, request)):
             if matches.over != HOST:
                 return None

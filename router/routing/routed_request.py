@@ -22,8 +22,9 @@ class ShardOrder(NamedTuple):
     reason: str  # Why these shards were chosen, as text for the user.
     shards: tuple[str, ...]
     profile: str | None = None  # The route's default profile.
-    # A shard that is tried although the route does not lead there, because the request names one of its hosts or moves
-    # from one. If that shard is isolated (it takes only the requests that are routed to it), it refuses the request.
+    # If a request names a host or moves an instance off a host, it can try that host's shard. This field names that
+    # shard if the route does not include it. An "isolated" shard takes only the requests that a route sends to it, so
+    # if `unrouted_shard` is isolated, it refuses the request.
     unrouted_shard: str | None = None
 
     def apply_to(self, request: Request) -> Request:
@@ -58,7 +59,10 @@ class RoutedRequest:
         return cls(order.apply_to(request), order.shards, order)
 
     def can_fall_back(self, refusal: Refused | Failed) -> bool:
-        """Return whether the request may try its next shard. A worker that timed out may already have placed it."""
+        """Return whether the request may try its next shard.
+
+        After a time-out and a failure it may not, because the worker that timed out may already have placed it.
+        """
         may_already_be_placed = self.timed_out and isinstance(refusal, Failed)
         return len(self.shards) > 1 and allows_fallback(refusal) and not may_already_be_placed
 

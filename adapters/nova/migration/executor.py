@@ -49,7 +49,7 @@ class ProgressListener(Protocol):
     def show_counts(self, completed: int, running: int, pending: int, others: int) -> None:
         """Show the run's progress.
 
-        `others` is the number of migrations that are not the run's, but count against its concurrency limits.
+        `others` is the number of migrations outside this run. They also count against the run's concurrency limits.
         """
 
     def warn(self, message: str) -> None:
@@ -70,7 +70,7 @@ class MigrationExecutor:
         """`began_at` is the database's time before the first plan was made. `exclusions` apply to every plan."""
         self._migrator, self._planner, self._options = migrator, planner, options
         self.state = RunState(began_at, options.drained_hosts, exclusions)
-        self.running: list[MoveRecord] = []  # The moves that have not ended and that this run waits for.
+        self.running: list[MoveRecord] = []  # The unfinished moves that this run tracks.
         self.stop_reason: str | None = None
         self._pending: list[PlannedMigration] = []
         self._began_at = self._read_at = self._last_progress_at = began_at
@@ -129,9 +129,9 @@ class MigrationExecutor:
             listener.warn(f"the migrations of one cell are not counted: {error}")
         if observation.hosts_by_moving_server.keys() != self._moving_servers:
             self._moving_servers, self._last_progress_at = observation.hosts_by_moving_server.keys(), self._read_at
-        followed = [move for move in observation.moves.records if self.state.tracks_move(move)]
-        self.running = [move for move in followed if move.ended_at is None]
-        for move in followed:
+        tracked = [move for move in observation.moves.records if self.state.tracks_move(move)]
+        self.running = [move for move in tracked if move.ended_at is None]
+        for move in tracked:
             if move.ended_at is not None and move.id not in self.state.ended:
                 self.state.note_ended(move)
                 self._has_move_ended_since_plan, self._last_progress_at = True, self._read_at

@@ -1,7 +1,7 @@
 """Starts migrations, and confirms, aborts or ends them.
 
-A move is shardsched's record of a migration that it asked for, and it is open until it ends. All state is in the ledger
-(shardsched's database) and in Nova, and none is kept here.
+A "move" is the record that shardsched stores for each migration that it asks Nova for. An "open" move has not ended
+yet. All state is in the ledger (shardsched's database) and in Nova, and none is kept here.
 """
 
 from collections.abc import Callable
@@ -63,8 +63,8 @@ class Migrator:
         Return None if the server's state has changed, or if another command has started a move since `observation`.
         """
         server = read_migration_state(self._databases, [planned.instance]).servers.get(planned.instance)
-        # The state is checked again, because Nova would also accept the cold migration of a server that its owner has
-        # just started, and would shut that server down.
+        # Check the state again, because the owner may have just started a stopped server. Nova would still accept the
+        # cold migration, and would shut the server down.
         if server is None or server.task_state or server.vm_state != ("active" if planned.is_live else "stopped"):
             return None
         now = self._moves.now()

@@ -13,15 +13,16 @@ from shardsched.model.requests.overrides import NodeRule
 from shardsched.model.requests.request import Request
 
 _POWER_STATE_RUNNING: Final = 1
-# The oldest versions that can live-migrate a server with a TPM, cold-migrate one with a share, and live-migrate one
-# with a vGPU. The first two are nova-compute's service versions, and the third is QEMU 8.1.0.
+# The oldest nova-compute service version that can live-migrate a server with a TPM.
 _LIVE_TPM_SERVICE_VERSION: Final = 72
+# The oldest nova-compute service version that can cold-migrate a server with a Manila share.
 _COLD_SHARE_SERVICE_VERSION: Final = 74
+# The oldest QEMU version (8.1.0) that can live-migrate a server with a vGPU.
 _LIVE_VGPU_QEMU_VERSION: Final = 8_001_000
 
 
 def is_live(state: ServerState) -> bool:
-    """Return whether moving the server takes a live migration. A stopped server takes a cold migration."""
+    """Return whether the server needs a live migration. A stopped server needs a cold migration."""
     return state.vm_state == "active"
 
 
@@ -56,7 +57,7 @@ class MigrationRestrictions:
         return None
 
     def destination_rules(self, state: ServerState) -> Iterator[NodeRule]:
-        """Yield the rules for the destination of a server that has no obstacle.
+        """Yield the rules that the server's destination must pass. Call this only if `obstacle` returned None.
 
         A rule's reason is shown when no host passes it, so "each" and "none" in a reason refer to hosts.
         """
@@ -86,7 +87,7 @@ class MigrationRestrictions:
                 return "a TPM"
             if extra_specs.get("hw:tpm_secret_security") != "host":
                 return "a TPM without hw:tpm_secret_security=host"
-        # A PCI request without an alias is for a port, which is no obstacle, because Nova reattaches it.
+        # A PCI request without an alias is for a Neutron port. Nova reattaches such a port, so it is no obstacle.
         for pci in state.pci_requests:
             if pci.alias_name and not (pci.spec and all(tags.get("live_migratable") == "true" for tags in pci.spec)):
                 return f"a PCI device whose alias {pci.alias_name} is not live_migratable"

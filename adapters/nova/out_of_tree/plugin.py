@@ -21,7 +21,7 @@ _MAX_BATCH_SIZE = 256
 class OutOfTreeClasses(Plugin):
     """Answers the engine's questions by running the classes in other processes.
 
-    A question asks which of some nodes can take one instance of a request, and how those nodes score.
+    A question lists some nodes. It asks which of them can take one instance of a request, and what their scores are.
     """
 
     def __init__(self, rules: Rules) -> None:

@@ -1,4 +1,4 @@
-"""Fits a Nova instance (a guest) onto the first host NUMA cells that satisfy it, in nova-compute's order."""
+"""Fits a Nova instance (a guest) onto a host's NUMA cells. It tries the cells in the same order as nova-compute."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ _MAX_REASONS = 4
 def fit_guest(report: HostNumaReport, guest: Guest) -> HostNumaReport | str:
     """Return the host's NUMA report with the guest added, or the reason why the guest does not fit.
 
-    A reason follows the host's name in a message, as in "needs 2 NUMA nodes and reports 1".
+    A reason is a phrase such as "needs 2 NUMA nodes and reports 1". Messages put it after the host's name.
     """
     if not guest.cells:
         pci_pools = allocate_pci_devices(report, guest)
@@ -53,7 +53,7 @@ def _cell_choices(report: HostNumaReport, guest: Guest, reasons: dict[str, None]
     @functools.cache
     def fit_at(host_cell: HostCell, position: int) -> HostCell | str:
         emulator_cpus = 1 if guest.isolates_emulator and position == 0 else 0
-        # nova-compute keeps the first page size that it finds for a cell, even if that fit then fails.
+        # As in nova-compute, a guest cell keeps the first page size that is chosen for it, even if this fit then fails.
         guest_cells[position] = with_page_size(host_cell, guest_cells[position])
         return fit_cell(host_cell, guest_cells[position], emulator_cpus, ratios)
 
