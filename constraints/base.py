@@ -32,7 +32,7 @@ class ProposedClaim(NamedTuple):
     is_node_enabled: bool
     resources: Mapping[str, Resource]
     usage: NodeUsage
-    group: GroupMembers  # The current members of the request's group.
+    group: GroupMembers  # The current members of the request's server group.
     counts: TopologyCounts  # The current number of related instances in each topology domain.
 
 
@@ -75,7 +75,7 @@ class Constraint:
         return {}
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
-        """Return the plan, extended with any data of the worker's that the method `allows` will need at commit."""
+        """Copy into the plan any data from the worker that `allows` will need at commit, and return the plan."""
         return plan
 
     def allows(self, claim: ProposedClaim) -> bool:
@@ -91,7 +91,7 @@ class Constraint:
         return ()
 
     def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterable[str]:
-        """Yield the ways in which the whole group breaks the constraint, as texts to follow "the group X"."""
+        """Yield the ways in which the server group breaks the constraint. Each text completes "the group X ..."."""
         return ()
 
 

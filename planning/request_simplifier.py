@@ -15,7 +15,7 @@ from shardsched.shards.state import ShardState
 
 
 class RequestSimplifier:
-    """Each method takes a request as its route modified it, and the shards whose filters will check it."""
+    """In each method, `routed` is a request with its route's changes applied, and `shards` will filter hosts for it."""
 
     def __init__(self, states: Mapping[str, ShardState]) -> None:
         self._states = states
@@ -32,7 +32,7 @@ class RequestSimplifier:
         return all(_is_built_in(self._states[shard].engine(routed.profile).framework) for shard in shards)
 
     def without_unused_fields(self, routed: Request, shards: Sequence[str]) -> Request:
-        """Return the request without its source host, and without its project if no filter will read that."""
+        """Return the request without its source host. Also remove its project, unless a filter may read that field."""
         if routed.overrides.source_host:
             routed = routed.with_overrides(source_host=None)
         if (
@@ -51,7 +51,7 @@ class RequestSimplifier:
 
 
 def without_instance_rules(request: Request) -> Request:
-    """Return the request without its group, its labels, and its affinity, anti-affinity and spread rules."""
+    """Return the request without its server group, its labels, and its affinity, anti-affinity and spread rules."""
     hints = {name: value for name, value in request.hints.items() if name != "group"}
     simplified = replace(request, group=None, hints=hints, labels={}, affinity=(), anti_affinity=(), spread=())
     return simplified.with_overrides(known_members={}) if simplified.overrides.known_members else simplified

@@ -1,4 +1,4 @@
-"""Converts kube-scheduler's legacy Policy file, which lists predicates and priorities."""
+"""Converts kube-scheduler's legacy Policy file, a list of predicates and priorities, to a shardsched profile."""
 
 from typing import Final
 

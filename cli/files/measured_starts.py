@@ -21,7 +21,7 @@ _RATE_LIMIT = re.compile(r"Bandwidth\(\s*mbit\s*=\s*(\d{1,9}(?:\.\d{1,9})?)[,)].
 
 
 def read_measured_starts(path: str, load_inventory: Callable[[], Inventory]) -> list[MeasuredStart]:
-    """Return the successful starts. `load_inventory` is called only for an image size that the `bytes` column lacks."""
+    """Return the successful starts. `load_inventory` is called only if a row lacks `bytes` and needs an image size."""
     source = read_input_file(path)
     sizes = _ImageSizes(load_inventory)
 

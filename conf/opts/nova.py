@@ -37,8 +37,8 @@ SHARDSCHED_SECTIONS: Final = (
     "shardsched_database",
     "placement_database",
 )
-# Each option of Nova's [metrics] is an alias of a [filter_scheduler] option with this prefix, which a shard can
-# override. For example, `[metrics] required` sets `metrics_required`.
+# Each option of Nova's [metrics] is an alias of a [filter_scheduler] option with this prefix. For example,
+# `[metrics] required` sets `metrics_required`. A shard can override the prefixed option.
 METRICS_PREFIX: Final = "metrics_"
 
 

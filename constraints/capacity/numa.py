@@ -41,7 +41,7 @@ class NumaFit(Constraint):
 
     def allows(self, claim: ProposedClaim) -> bool:
         request, selection, usage = claim.request, claim.selection, claim.usage
-        # An instance that only shrinks on its host is checked only if it gets a new assignment.
+        # A resize that shrinks the instance on its current host needs no check, unless it has a new NUMA assignment.
         if Waiver.SHRINK in request.waivers:
             return selection.assignment is None or selection_fits(selection, usage, request.resources)
         if usage.nominated and request.needs_assignment:

@@ -19,7 +19,7 @@ _SHARD_COUNT = sa.func.count(aggregate_metadata.c.value.distinct())
 
 
 def shard_of(host: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
-    """Return SQL for a host's shard. A host whose aggregates name no shard or several is in the default shard."""
+    """Return SQL for a host's shard. If its aggregates do not name exactly one shard, it is in the default shard."""
     only_shard = sa.select(sa.case((_SHARD_COUNT == 1, sa.func.min(aggregate_metadata.c.value))))
     of_host = only_shard.select_from(_HOSTS_WITH_SHARD).where(aggregate_hosts.c.host == host)
     return sa.func.coalesce(of_host.scalar_subquery(), DEFAULT_SHARD)
@@ -84,7 +84,7 @@ def read(
 
 
 def of_shard(connection: sa.Connection, shard: str | None = None) -> tuple[Aggregate, ...]:
-    """Return the aggregates that name this shard, or that name any shard if it is None. Their hosts are not read."""
+    """Return the aggregates that name `shard`, without their hosts. If `shard` is None, any shard matches."""
     query = sa.select(aggregates.c.name).join(aggregate_metadata).where(_IS_SHARD_KEY)
     names = connection.scalars(query if shard is None else query.where(aggregate_metadata.c.value == shard)).all()
     return tuple(read(connection, names, with_hosts=False).values())

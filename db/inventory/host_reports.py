@@ -1,4 +1,7 @@
-"""Records when each host last reported, in a separate table so that an agent's heartbeat never waits for a claim."""
+"""Records when each host last reported.
+
+The times have their own table. In `nodes`, an agent's heartbeat would have to wait while a claim locks the node's row.
+"""
 
 from collections.abc import Sequence
 

@@ -59,7 +59,10 @@ def save_usage(connection: sa.Connection, usage: Mapping[int, NodeUsage]) -> Non
 
 
 def write_usage(pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:
-    """Update many locked nodes in one statement. It is raw SQL, because compiling would cost more than running it."""
+    """Update many locked nodes in one statement.
+
+    The statement is raw SQL, because compiling it with SQLAlchemy would take longer than running it.
+    """
     placeholder = "?" if pipeline.dialect.paramstyle == "qmark" else "%s"
     column = "`usage`" if pipeline.dialect.name == "mysql" else "usage"
     for ids in chunks(sorted(usage), _ROWS_PER_UPDATE):

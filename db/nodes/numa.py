@@ -36,7 +36,8 @@ def read_topologies(connection: sa.Connection, node_ids: Sequence[int]) -> dict[
 def accept_numa_excess(node: Node | None, usage: NodeUsage) -> bool:
     """Set `usage.numa_excess_accepted` to whether the usage exceeds the node's topology. Return whether it changed.
 
-    The audit does not blame the scheduler for an accepted excess.
+    This is called after a host is updated or instances are adopted. The scheduler did not cause such an excess, so the
+    audit reports it as a notice instead of a fault.
     """
     was_accepted = usage.numa_excess_accepted
     usage.numa_excess_accepted = node is not None and bool(violations(node, usage))

@@ -3,7 +3,7 @@
 A token identifies each attempt at a call. A router checks at the end of each of its own transactions that the token is
 not cancelled. The router may also have sent work to workers. A cancellation therefore fences every worker: it
 increments the worker's epoch, and work that was sent under an older epoch cannot commit. A router rereads the
-cancellations whenever an epoch changes.
+cancellations whenever an epoch changes, so that it never sends a cancelled call's work under the new epoch.
 """
 
 from collections.abc import Collection
@@ -22,7 +22,7 @@ _FIND = sa.select(cancelled_calls.c.token).where(cancelled_calls.c.token == sa.b
 
 
 def cancel(database: Database, tokens: Collection[str]) -> None:
-    """Cancel calls. After this returns, a call can commit nothing, except a change whose locks it already holds."""
+    """Cancel calls. After this returns, a cancelled call can commit a change only if it already holds the locks."""
 
     def record(connection: sa.Connection) -> None:
         now = read_clock(connection)

@@ -1,8 +1,8 @@
 """Computes a NUMA host's free CPUs, memory and devices, for host selection, the claim transaction and the audit.
 
 Sets of CPUs are bit masks. A CPU pool is a group of one instance's CPUs, and has one of three types. An exclusive pool
-has pinned CPUs. A shared pool is guaranteed a number of CPUs from the shared set, which is the host's unpinned CPUs. A
-system pool runs on the reserved CPUs.
+has pinned CPUs. A shared pool is guaranteed a number of CPUs from the host's shared set, whose CPUs are neither
+reserved nor pinned. A system pool runs on the reserved CPUs.
 """
 
 import functools
@@ -60,7 +60,7 @@ class HostNumaState:
 
     @functools.cached_property
     def equivalence_key(self) -> Hashable:
-        """A key that is equal for states that fit the same requests, even if different cores or devices are free."""
+        """Two states with equal keys fit the same requests. The key ignores exactly which cores or devices are free."""
         masks, numa_usage = self.masks, self.numa_usage
         cpus = tuple(
             (len(whole), (group.cpus & self.free_cpus).bit_count(), (group.cpus & self.shared_cpus).bit_count())
@@ -87,7 +87,7 @@ class HostNumaState:
         return max(0, min((self.masks.nodes[numa_node] & cpus).bit_count(), self.unguaranteed_cpus_on(numa_node)))
 
     def shared_cpu_demands(self, extra_vcpus: int = 0) -> list[SharedCpuDemand]:
-        """Return the number of CPUs that the shared set must supply within each mask."""
+        """Return (mask, count) pairs. For each pair, the shared set must supply `count` of the CPUs in `mask`."""
         sharable = self.masks.sharable
         demands = [(mask & sharable, count) for mask, count in self.numa_usage.shared_demands]
         if self.masks.cpus and (non_pool_vcpus := self.non_pool_vcpus + extra_vcpus):

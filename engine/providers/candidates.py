@@ -1,4 +1,4 @@
-"""Lists the resource providers that one node can use for a Placement query, and the request groups each can supply."""
+"""Lists the resource providers that one node can use for a Placement query, and checks them against request groups."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -45,7 +45,7 @@ class ProviderCandidate(NamedTuple):
     provider: Provider
     supply: Mapping[str, Supply]
     ancestors: frozenset[int]  # The positions of this candidate and its ancestors in the list of candidates.
-    sharing: SharingProvider | None = None  # Set for a provider outside the node's tree.
+    sharing: SharingProvider | None = None  # Set only for a sharing provider outside the node's tree.
     # For a provider inside the node's tree, this has the uuids of the sharing providers that are in the same tree.
     sharing_in_own_tree: frozenset[str] = frozenset()
 
@@ -104,7 +104,7 @@ def list_candidates(
 
 
 def is_in_aggregates(candidate: ProviderCandidate, group: RequestGroup, root: ProviderCandidate | None) -> bool:
-    """Return whether the provider meets the group's required and forbidden aggregates.
+    """Return whether the provider meets the request group's required and forbidden aggregates.
 
     Pass `root` for the unsuffixed group, where the root's aggregates also count for its children.
     """
@@ -119,7 +119,7 @@ def is_in_aggregates(candidate: ProviderCandidate, group: RequestGroup, root: Pr
 
 
 def is_in_tree(candidate: ProviderCandidate, group: RequestGroup, sharing: Sequence[SharingProvider]) -> bool:
-    """Return whether the provider meets the group's `in_tree`.
+    """Return whether the provider meets the request group's `in_tree`.
 
     Unless `in_tree` names a sharing provider, the caller must have checked that it names a provider of this node.
     """
@@ -132,7 +132,7 @@ def is_in_tree(candidate: ProviderCandidate, group: RequestGroup, sharing: Seque
 
 
 def sharing_in_tree(uuid: str, sharing: Sequence[SharingProvider]) -> set[str]:
-    """Return the uuids of the sharing providers that are the provider `uuid` or are below it."""
+    """Return the uuids of the sharing providers in the subtree that starts at the provider `uuid`."""
     return {shared.uuid for shared in sharing if uuid in (shared.uuid, *shared.ancestors)}
 
 

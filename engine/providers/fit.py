@@ -71,7 +71,7 @@ class ProviderFit:
     """Evaluates a request's provider queries on the current host table. A node uses the first query that fits it."""
 
     def __init__(self, hosts: HostTable, request: Request, released: ProviderAmounts = ()) -> None:
-        """`released` has amounts that holds take from sharing providers, but that count as free for this request."""
+        """Amounts held on sharing providers count as used, except for the amounts in `released`."""
         self._hosts, self._queries, self._released = hosts, request.overrides.provider_queries, dict(released)
         self._sharing = tuple(map(self._with_held_amounts, request.overrides.sharing_providers))
 
@@ -108,9 +108,9 @@ class ProviderFit:
         raise AssertionError(f"the providers of {node.host} cannot supply a request that passed the filter")
 
     def contexts(self, among: Mask) -> Iterator[tuple[QueryContext, Mask]]:
-        """Yield, for each query, the groups of nodes whose root providers can supply the same amounts.
+        """For each query, split the nodes into sets whose root providers can supply the same amounts.
 
-        There are only a few such groups.
+        Yield the context and the mask of each set. There are only a few such sets.
         """
         for query in self._queries:
             columns, remaining = self._root_columns(query), among & self._nodes_matching_in_tree(query)
@@ -143,7 +143,7 @@ class ProviderFit:
         return replace(shared, used=tuple(sorted(used.items())))
 
     def _nodes_matching_in_tree(self, query: ProviderQuery) -> Mask:
-        """Return the nodes that have every provider that an `in_tree` names, other than sharing providers."""
+        """Return the nodes that meet every `in_tree` of the query. An `in_tree` for a sharing provider is ignored."""
         named_uuids = {
             group.in_tree
             for group in query.groups
@@ -181,7 +181,7 @@ class ProviderFit:
         for name, amounts in requested_amounts(query).items():
             if not (resource := self._hosts.nodes[row].resources.get(name)):
                 continue
-            # A class that only root providers have is also in the request's `resources`, so another filter checked it.
+            # A class in `root_classes` is also in the request's `resources`, so another filter checked its free amount.
             free = sum(amounts) if name in query.root_classes else int(self._hosts.free(name)[row])
             limit = free if name in query.root_classes else min(free, resource.max_amount, sum(amounts))
             if limit >= min(amounts):
@@ -247,8 +247,8 @@ def _best_choice(
     candidates = context.candidates(state.tree)
     search = partial(_choices, context, state, candidates, guest)
     choices = list(islice(search(compares_free_amounts=True), _ALLOCATIONS_COMPARED))
-    # That search treats fewer providers as interchangeable than the filter did, so it can run out of steps although the
-    # node passed. Then take the first result of the filter's search.
+    # The search above treats fewer providers as interchangeable than the filter's search did, so it can reach its step
+    # limit although the node passed. In that case, repeat the filter's search and take the first result.
     if not (choices := choices or list(islice(search(compares_free_amounts=False), 1))):
         return None
     best = choices[0] if len(choices) == 1 else max(choices, key=partial(concentration_of_free_amounts, candidates))

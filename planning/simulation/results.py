@@ -65,7 +65,10 @@ class SimulationFigures(msgspec.Struct, frozen=True):
 
 @dataclass
 class ShardResults:
-    """One shard's measurements. A request counts in the shard that placed it, or else the first shard to refuse it."""
+    """One shard's measurements.
+
+    A request counts in the shard that placed it. If no shard placed it, it counts in the first shard that refused it.
+    """
 
     hosts: int = 0
     waiting: int = 0
@@ -145,8 +148,9 @@ def supply_of(host: Host | Node) -> dict[str, int]:
 class UsageSampler:
     """Samples a shard's usage and its stranded capacity.
 
-    For one request, a host's free capacity is stranded if the request does not fit on that host. A sample has the mean
-    over the trace's most common request sizes, ignoring sizes that no host of the shard could ever hold.
+    For one request, a host's free capacity is stranded if the request does not fit on that host. A sample averages
+    the stranded capacity over the trace's most common request sizes. A size is ignored if it is too large for every
+    host of the shard, even an empty one.
     """
 
     def __init__(self, hosts: HostTable, sizes: Counter[tuple[tuple[str, int], ...]]) -> None:

@@ -37,7 +37,7 @@ class Monitoring:
     def _describe_process(self) -> ProcessInfo:
         settings = self._settings()
         routes = route_shards(settings.router.routes)
-        # This runs at every heartbeat, so a shard that a reload adds to a route soon has its metrics.
+        # This runs at every heartbeat. If a configuration reload adds a shard to a route, the shard soon gets metrics.
         for shards in routes.values():
             for shard in shards:
                 self._metrics.add_shard(shard)

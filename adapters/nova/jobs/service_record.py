@@ -28,7 +28,8 @@ class ServiceRecord:
 
     def _write_heartbeat(self, connection: sa.Connection) -> None:
         columns, now = _SERVICES.c, datetime.now(UTC).replace(tzinfo=None, microsecond=0)
-        # Nova's upgrade checks use the oldest version of any service, so this row copies the conductors' version.
+        # Nova's upgrade checks use the oldest version of any service. This row copies the conductors' version, because
+        # an older version would make the cloud look only partly upgraded.
         conductors = sa.select(sa.func.min(columns.version)).where(_NOT_DELETED, columns.binary == "nova-conductor")
         version = connection.scalar(conductors)
         heartbeat = {"last_seen_up": now, "updated_at": now} | ({"version": version} if version else {})

@@ -1,6 +1,7 @@
 """The `startup fit` command, which fits the model of instances' start-up times to measured starts.
 
-Each class of hosts gets its own parameters. In a warm start the host had the image, and in a cold start it pulled it.
+Each class of hosts gets its own parameters. A start is warm if the host already had the image, and cold if the host had
+to pull the image.
 """
 
 import functools
@@ -40,7 +41,7 @@ def fit(args: Namespace) -> int:
     check_starts = [start for path in args.check_files for start in read_measured_starts(path, load_inventory)]
     _warn_of_hosts_in_several_classes(starts)
     options = {name: setting.value for name, setting in settings.rules.base.items()}
-    # If a class's measured starts are not enough to determine a parameter, it keeps its configured value.
+    # If a class's measured starts are not enough to determine a parameter, that parameter keeps its configured value.
     defaults = StartupParameters(
         host_class="",
         hosts=(),
@@ -70,7 +71,7 @@ def fit(args: Namespace) -> int:
 
 
 def _warn_of_hosts_in_several_classes(starts: Sequence[MeasuredStart]) -> None:
-    """A host in several classes usually means a misspelt class name, whose starts are then fitted separately."""
+    """The usual cause is a misspelt class name. The starts with that name are then fitted as a separate class."""
     classes_by_host: defaultdict[str, set[str]] = defaultdict(set)
     for start in starts:
         classes_by_host[start.host].add(start.host_class)
