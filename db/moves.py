@@ -1,7 +1,8 @@
 """Stores the moves (migrations) that the commands `drain` and `rebalance` started.
 
 In Nova mode a move is stored before Nova is called, and is "open" until it has ended. Any run of those commands can
-therefore count it against the limits on concurrent moves, and can finish it if the run that started it is killed.
+therefore count the open moves against the limits on concurrent moves. If a run is killed, another run can finish the
+moves that it left open.
 """
 
 from typing import Any, Final, NamedTuple
@@ -55,7 +56,7 @@ class MoveStore:
     def history_records(self, name: str | None = None) -> list[HistoryRecord]:
         """Return the moves made in Nova mode as history records, oldest first.
 
-        `name` is an instance or a request id, and selects only its moves.
+        If `name` is given, return only the moves whose instance name or request id is `name`.
         """
         # Leave out the moves made outside Nova mode, whose status is STARTED, because the history already has them.
         query = _RECORDS.where(moves.c.status != MoveStatus.STARTED.value)
@@ -67,7 +68,8 @@ class MoveStore:
     def add(self, record: MoveRecord) -> bool:
         """Store a move whose id is a `next_id` from `since`. Return False if another move has taken that id meanwhile.
 
-        Two runs that saw the same open moves therefore cannot both start a move. This also holds on Galera.
+        Two runs that saw the same open moves therefore cannot both start a move. The check relies on the primary key
+        and not on a lock, so it also works on a Galera cluster.
         """
 
         def write(connection: sa.Connection) -> None:

@@ -74,7 +74,7 @@ class Failed(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="status"
 
 
 class InProgress(Failed, frozen=True):
-    """The answer to a repeat of a request whose claims still wait for the permit and bind plugins.
+    """The answer when a request is sent again while its claims are still waiting for the permit and bind plugins.
 
     The request's outcome is not known yet. Callers receive this answer as a plain Failed.
     """
@@ -112,7 +112,7 @@ class NodeTrial(msgspec.Struct, frozen=True):
     node: str
     shard: str
     failed_rules: tuple[FailedRule, ...]
-    rank: int | None = None  # The node's place by score, if it was scored. The best is 1, and tied nodes share a place.
+    rank: int | None = None  # The node's rank by score, if it was scored. The best is 1, and tied nodes share a rank.
     candidate: Candidate | None = None
     # Problems that break no rule but may still make a build fail, such as an unmapped host.
     warnings: tuple[str, ...] = ()

@@ -16,7 +16,8 @@ class OutOfTreeSettings:
     timeout: float = 20.0
     available_filters: tuple[str, ...] = (ALL_NOVA_FILTERS,)
     config_files: tuple[str, ...] = ()
-    # The classes read options of their own, so a reload restarts them if the files' content has changed.
+    # A hash of the options in `config_files`. The classes read their own options from those files, so a configuration
+    # reload restarts the classes if the hash has changed.
     config_digest: str = ""
 
     def lists_filter(self, name: str) -> bool:
@@ -46,5 +47,6 @@ class OutOfTreeClasses:
     filters: tuple[str, ...]  # Class names.
     weighers: tuple[str, ...]  # Dotted paths.
     built_in: tuple[str, ...]  # The shard's other enabled filters, which shardsched runs itself.
-    # True if `weighers` comes from aggregate metadata. A path must then name a class, and not a function to call.
+    # True if `weighers` comes from aggregate metadata. Each path must then name a class and not a function, because
+    # otherwise the metadata could make shardsched call any function.
     has_weighers_from_metadata: bool

@@ -41,7 +41,7 @@ class AvailabilityZones:
         raise InvalidInput(f"--zone: no zone is named {quoted(zone)}; {hint}")
 
     def confine(self, request: Request) -> Request:
-        """Restrict a request for the default zone to that zone's hosts, so that capacity can be counted by zone.
+        """If a request asks for the default zone, restrict it to that zone's hosts, to count capacity by zone.
 
         If the fleet has no default zone, a request without a zone is restricted to the hosts that are in no zone. This
         is only for counting: the scheduler itself may place such a request in any zone.
@@ -57,6 +57,6 @@ class AvailabilityZones:
             negate=True,
             limits_spread_domains=True,
         )
-        # The zone constraint knows only the zones that aggregates name, so it would refuse the default zone's hosts.
+        # Skip the zone constraint. It reads zones only from aggregates, so it would refuse the default zone's hosts.
         waivers = request.overrides.waivers | {Waiver.ZONE}
         return request.with_overrides(node_rules=(*request.overrides.node_rules, rule), waivers=waivers)

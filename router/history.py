@@ -25,7 +25,7 @@ class HistoryRecorder:
     """Buffers history entries and writes them in batches.
 
     `get_size` returns `[router] history_size`, the number of instances whose decisions are kept. A size of 0 turns the
-    history off. `on_dropped` is called with a number of entries that were lost.
+    history off. `on_dropped` is called with the number of entries that were discarded without being written.
     """
 
     def __init__(self, history: History, get_size: Callable[[], int], on_dropped: Callable[[int], None]) -> None:
@@ -83,8 +83,8 @@ class HistoryRecorder:
         """Write the buffered entries. If the database is unreachable, raise and keep them for the next flush."""
         with self._flush_lock:
             size = self._get_size()
-            # One database row holds many entries. Limit it to about a tenth of the history's size, because trimming
-            # deletes only whole rows.
+            # One database row holds many entries. Trimming deletes only whole rows, so limit a row to about a tenth of
+            # the history's size. With larger rows, trimming could not keep the history close to that size.
             tenth_of_size = max(1, size // 10)
             remaining = len(self._buffer)
             while remaining:

@@ -19,7 +19,8 @@ class Caller:
         self.timeout: float | None = timeout if isinstance(timeout, int | float) and timeout > 0 else None
 
     def send_heartbeat(self) -> None:
-        # A heartbeat fails if the caller is gone. oslo.messaging logs that when it tries to send the reply.
+        # A heartbeat fails if the caller is gone. Ignore the error, because oslo.messaging will log the missing caller
+        # when it tries to send the reply.
         with contextlib.suppress(Exception):
             if self.timeout:
                 self._message.heartbeat()
@@ -30,7 +31,7 @@ class Caller:
 
     def requeue_call(self) -> None:
         """Put the call back in its queue for another server, and send no reply to it. Raises Unreachable."""
-        # The library acknowledges a call when it arrives, so the broker no longer has it and it must be sent again.
+        # oslo.messaging acknowledges a call on arrival, so the broker no longer has it. Send the call again.
         original = self._message.message._raw_message
         exchange, topic = original.delivery_info["exchange"], original.delivery_info["routing_key"]
         expiration = original.properties.get("expiration")

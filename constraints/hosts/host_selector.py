@@ -44,8 +44,8 @@ class HostSelector(SimpleConstraint):
         """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         alternatives = selectors.alternatives(request.host_selector)
         if len(alternatives) == 1:
-            # Look for one requirement that every remaining host fails. Testing a requirement reads every host, so only
-            # the requirements that the first remaining host fails are tested.
+            # Look for one requirement that every remaining host fails. Testing a requirement reads every host, so test
+            # only the requirements that the first remaining host fails.
             labels = hosts.nodes[int(left.argmax())].labels if left.any() else {}
             failed = [requirement for requirement in alternatives[0].requirements if not requirement.matches(labels)]
             for requirement in failed[:_MAX_REQUIREMENTS_TESTED]:

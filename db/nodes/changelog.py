@@ -2,8 +2,8 @@
 
 Numbering all entries from one counter would serialize every commit, and auto-increment ids become visible out of order.
 The log therefore has many separately numbered streams: one for each worker's claims, and one for all other changes to
-each shard. A stream's head is its last sequence number. A writer locks the row that stores the head until it commits,
-so entries appear in order without gaps. A reader keeps a cursor for each stream, which is the last number it has read.
+each shard. A stream's head is its last sequence number. A writer keeps the head's row locked until the commit, so
+entries appear in order without gaps. For each stream, a reader keeps a cursor: the last number that it has read.
 """
 
 from collections.abc import Iterable, Mapping
@@ -87,7 +87,10 @@ def append(pipeline: Pipeline, shard: str, stream: str, seq: int, kind: EntryKin
 
 
 def log_changes(connection: sa.Connection, kind: EntryKind, by_shard: Mapping[str, Iterable[int]]) -> dict[str, int]:
-    """Log a change on the shards' own streams, and return their new heads. This locks the streams, so call it last."""
+    """Log a change on the shards' own streams, and return their new heads.
+
+    This locks the streams. To avoid deadlocks, call it after the transaction has taken all its other locks.
+    """
     new_heads = {}
     for shard in sorted(by_shard):
         upsert(connection, shards, [{"name": shard, "seq": 1}], {"seq": plus_one(shards.c.seq)})

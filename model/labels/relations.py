@@ -1,6 +1,7 @@
 """Finds the hard affinity, anti-affinity and spread rules that link two requests.
 
-The `*_keys` functions return the topology keys of those rules, such as `host` or `rack`. A rule has its key in `over`.
+The `*_keys` functions return the topology keys of those rules, such as `host` or `rack`. A rule stores its topology
+key in the field `over`.
 """
 
 from shardsched.model.labels.topology_counts import (
@@ -20,7 +21,10 @@ def has_relations(request: Request) -> bool:
 
 
 def anti_affinity_keys(request: Request, other: Request) -> set[str]:
-    """Return the keys of the anti-affinity rules that keep the two apart. Either request or their group may set one."""
+    """Return the keys of the anti-affinity rules that keep the two requests apart.
+
+    A rule may come from either request, or from a server group that both are in.
+    """
     keys = {term.over for term in required_anti_affinity(request) if is_selected(other, term)}
     keys |= {term.over for term in required_anti_affinity(other) if is_selected(request, term)}
     if (group := request.group) and request.group_key == other.group_key:
@@ -32,7 +36,10 @@ def anti_affinity_keys(request: Request, other: Request) -> set[str]:
 
 
 def affinity_keys(request: Request, other: Request) -> set[str]:
-    """Return the keys of the affinity rules that `other` matches. The rules are those of `request` and its group."""
+    """Return the keys of the affinity rules that `other` matches.
+
+    A rule may come from `request` or from its server group.
+    """
     keys = {term.over for term in required_affinity(request) if is_selected(other, term)}
     if (group := request.group) and group.policy == "affinity" and request.group_key == other.group_key:
         keys.add(group.over)

@@ -38,7 +38,7 @@ class CpuKind(_HashableInput, frozen=True):
 
 
 class Device(_HashableInput, frozen=True):
-    """One device with an `id`, such as its PCI address, or `count` devices that are numbered within the host."""
+    """Either one device with an `id` (such as its PCI address), or `count` devices numbered within the host."""
 
     model: str
     id: str | None = None

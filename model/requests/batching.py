@@ -9,8 +9,8 @@ from shardsched.model.requests.request import Request
 def first_batch_size(requests: Iterable[Request]) -> int:
     """Return how many requests from the start of the list fit in one batch. The first request always fits.
 
-    A batch stays within the size limits and names no instance twice. A resize or move is always alone, because it is
-    decided on a view of the fleet that leaves its instance out.
+    A batch stays within the size limits and names no instance twice. A resize or move gets a batch of its own, because
+    the scheduler decides it on a view of the fleet without the instance that is being resized or moved.
     """
     instances: set[str] = set()
     count = sent_bytes = stored_bytes = 0

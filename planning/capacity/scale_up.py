@@ -85,7 +85,7 @@ class ScaleUpPlanner:
         self.report_progress(1)
 
     def _minimum_count(self, counts: Counts, type_index: int, unplaced: set[int]) -> int:
-        """Return the fewest hosts of one type that still place every unit that is not in `unplaced`."""
+        """Return the fewest hosts of one type that are needed to place all units except those in `unplaced`."""
 
         def is_enough(count: int) -> bool:
             with self.trial(Counter({**counts, type_index: count})) as trial:
@@ -126,8 +126,8 @@ class ScaleUpPlanner:
             # A gang or a spread constraint may need several host types at once.
             if not (best := best or self._probe(sandbox, all_types, refused, taken_names)):
                 break
-            # Estimate the hosts needed for all refused units that are identical to those the probe placed. Add only
-            # half of them, so that the rest can be of another type.
+            # Other refused units may be identical to the units that the probe placed. Estimate the hosts needed for all
+            # of these units, but add only half that many hosts, so that the remaining hosts can be of another type.
             placed_keys = {_unit_key(refused[index]) for index in best.placed_indexes}
             identical_units = sum(_unit_key(unit) in placed_keys for unit in refused)
             scale = max(1, identical_units // len(best.placed_indexes) // 2)
@@ -163,7 +163,7 @@ class ScaleUpPlanner:
             sandbox.ledger.remove(names)
             self.report_progress(1)
             if placed:
-                return _to_probe(added, units, placed)
+                return _summarize_probe(added, units, placed)
             # Skip the counts that are too small for any unit.
             hosts_per_type = max(2 * hosts_per_type, int(min(lower_bound, 2 * largest_unit)))
         return None
@@ -187,7 +187,9 @@ class ScaleUpPlanner:
         return added
 
 
-def _to_probe(added: Mapping[int, Sequence[Host]], units: Sequence[Unit], placed: Mapping[int, list[Placed]]) -> _Probe:
+def _summarize_probe(
+    added: Mapping[int, Sequence[Host]], units: Sequence[Unit], placed: Mapping[int, list[Placed]]
+) -> _Probe:
     decisions = itertools.chain(*placed.values())
     used_names = {placement.host for decision in decisions for placement in decision.placements}
     used_by_type = {

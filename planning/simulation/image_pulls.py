@@ -1,7 +1,7 @@
 """Simulates image pulls in virtual time.
 
-A host's pulls share the host's link equally. All pulls also share the registry's link equally, except that bandwidth
-which a slow host cannot use goes to the pulls of faster hosts (max-min fairness).
+A host's pulls share the host's link equally. All pulls also share the registry's link equally. If a slow host cannot
+use its whole share, the spare bandwidth goes to the pulls of faster hosts (max-min fairness).
 """
 
 import math
@@ -90,7 +90,7 @@ class RegistryNetwork:
             self._rates = {}
             spare_rate, pulls_left = self._registry_bytes_per_second, sum(map(len, self._active_pulls.values()))
             link_rates = {store: store.bytes_per_second / len(pulls) for store, pulls in self._active_pulls.items()}
-            # The slowest pulls come first, so that the registry's bandwidth that they leave goes to the faster pulls.
+            # The slowest pulls come first, so that the faster pulls can share the registry's remaining bandwidth.
             for store in sorted(link_rates, key=link_rates.__getitem__):
                 pulls = self._active_pulls[store]
                 rate = self._rates[store] = min(link_rates[store], spare_rate / pulls_left)

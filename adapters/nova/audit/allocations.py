@@ -46,7 +46,8 @@ def audit_allocations(settings: NovaSettings) -> AllocationAudit:
 
 def _compare(databases: NovaDatabases, source: SourceDatabase) -> tuple[AllocationAudit, dict[str, str]]:
     """Return the result of one comparison, and the error of each unreadable cell."""
-    # Nova records a server or a migration before it allocates for it, so Placement is read first.
+    # Nova records a server or a migration before creating its allocation, so Placement is read first. In the other
+    # order, an allocation created between the two reads would seem to have no owner in Nova.
     placement = source.snapshot(read_placement_records)
     nova = read_nova_records(databases, placement.allocations.keys())
     comparison = AllocationComparison(nova, placement)

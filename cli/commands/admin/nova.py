@@ -1,7 +1,8 @@
 """The commands for an OpenStack Nova cloud: `nova check` and `nova sync`.
 
-`nova check` replays each server's stored RequestSpec as a dry run, and lists the problems. It also lists "open" shards.
-shardsched reserves such a shard for certain requests, but Nova's own ("stock") scheduler would place others there too.
+`nova check` replays each server's stored RequestSpec as a dry run, and lists the problems. It also checks the isolated
+shards, whose hosts are reserved for the requests that are routed to them. Such a shard is reported as "open" if Nova's
+own ("stock") scheduler would place other requests there too.
 `nova sync` keeps shardsched's copy of Nova's data up to date.
 """
 

@@ -30,7 +30,11 @@ class CsvRecord:
         return cell
 
     def number(self, column: str) -> float:
-        """Return a non-negative number. A point is a decimal mark, unless the file uses decimal commas."""
+        """Return the cell as a non-negative number.
+
+        The point in `1.024` is read as a decimal mark. If the file uses decimal commas, such a cell is rejected as
+        ambiguous instead, because the point could separate thousands.
+        """
         cell = self.required(column)
         if _DECIMAL_POINT.fullmatch(cell) and not self._has_decimal_commas:
             return float(cell)

@@ -95,7 +95,10 @@ def _read_header(parsed_csv: ParsedCsv, header: Row) -> list[CsvColumn | None]:
 
 
 def _check_title(source: InputFile, table: Table) -> None:
-    """Reject a host row above the header, which would be ignored as a title. Sorting a sheet can cause this."""
+    """Reject a host row that is above the header, because the row would be ignored as a title.
+
+    Sorting a spreadsheet can move a host row there.
+    """
     width = sum(map(bool, table.header.cells))
     for row in table.title:
         if len(row.cells) > width / 2 and any(cell.isdigit() for cell in row.cells):
