@@ -18,8 +18,8 @@ class Violation(NamedTuple):
     host: str
     rule: str
     detail: str  # The text that follows the instance's name in a message, as in "is on ...".
-    # True if the scheduler caused the violation. False if it came from adopting an existing instance, releasing
-    # another instance or changing a host.
+    # True if the scheduler caused the violation. False if the cause was that an existing instance was adopted, another
+    # instance was released or a host was changed.
     is_fault: bool = False
 
     @classmethod
@@ -33,7 +33,7 @@ class Violation(NamedTuple):
 
 
 def is_verified(placed: PlacedInstance) -> bool:
-    """Return whether the scheduler checked the instance's rules, and its host's attributes have not changed since."""
+    """Return True if the scheduler checked the instance's rules and the host's attributes have not changed since."""
     return not placed.rules_skipped and placed.is_node_unchanged
 
 
@@ -53,8 +53,8 @@ class FleetSnapshot:
         self.all_counts = TopologyCounts()
         self.scheduled_counts = TopologyCounts()  # Omits the instances that were placed without checking the rules.
         self.verified_counts = TopologyCounts()  # Counts only the instances that pass `is_verified`.
-        self.members_by_host: dict[str | None, Counter[str]] = {}  # By group key, and then by host.
-        # Maps a group's key and policy to the number of verified members in each domain.
+        self.members_by_host: dict[str | None, Counter[str]] = {}  # By server group key, and then by host.
+        # Maps a server group's key and policy to the number of verified members in each domain.
         self.verified_members: dict[tuple[str | None, str], Counter[str | None]] = {}
         self._nodes_by_shard = nodes_by_shard
         self._tables = dict(tables)
@@ -79,14 +79,17 @@ class FleetSnapshot:
         return self._tables[shard]
 
     def min_count(self, matches: MatchingInstances, domains: Collection[str]) -> int:
-        """Return the lowest count among the domains. It is computed once for all the instances that share a rule."""
+        """Return the lowest number of matching instances in any of the domains.
+
+        The result is cached, so that it is not computed again for every instance that has the same rule.
+        """
         if (key := (matches.counts, matches.own_domains, id(domains))) not in self._min_counts:
-            # The key has the `id` of `domains`. Storing `domains` too keeps another object from getting that id.
+            # The key contains `id(domains)`. Store `domains` too, so that Python cannot reuse that id.
             self._min_counts[key] = matches.min_count(domains), domains
         return self._min_counts[key][0]
 
     def group_counts(self, placed: PlacedInstance, over: str) -> Mapping[str, int]:
-        """Count the members of the instance's group in each domain of the topology key `over`."""
+        """Count the members of the instance's server group in each domain of the topology key `over`."""
         key = placed.request.group_key
         return self.all_counts.members(key, self.members_by_host[key], over).by_domain
 

@@ -33,18 +33,17 @@ class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
     """The record of resizes and moves in a claim's `note` column."""
 
     # These fields are set on an instance's current claim.
-    # The id of the last call that changed the claim, the id of its last move, and how that move ended.
-    operation_id: str = msgspec.field(default="", name="operation")
-    move_id: str = msgspec.field(default="", name="move")
-    move_outcome: MoveOutcome | None = msgspec.field(default=None, name="outcome")
+    operation_id: str = msgspec.field(default="", name="operation")  # The id of the last call that changed the claim.
+    move_id: str = msgspec.field(default="", name="move")  # The id of the instance's last move.
+    move_outcome: MoveOutcome | None = msgspec.field(default=None, name="outcome")  # How that move ended.
     failed_hosts: tuple[str, ...] = ()  # The hosts on which the instance's build failed.
 
-    # The remaining fields are set on the claim for the destination of a change.
+    # The remaining fields are set on the destination claim of a change (a resize, move or reschedule).
     digest: str = ""  # A digest of the arguments of the call that began the change.
     began_at: float = 0.0
     growth: dict[str, int] = {}  # How much a resize adds to each resource. These amounts count against the quota.
     charge: str | None = None  # The amounts, as JSON, that the claim will take from its node once it is confirmed.
-    # The instance's final claims, as JSON. They are written once the permit and bind plugins have succeeded.
+    # The claims, as JSON, that will replace the instance's claims once the permit and bind plugins have succeeded.
     deferred_claims: str | None = msgspec.field(default=None, name="deferred")
 
 
@@ -59,11 +58,11 @@ decode_ids = msgspec.json.Decoder(list[int]).decode
 decode_names = msgspec.json.Decoder(tuple[str, ...]).decode
 
 # Many hosts and requests have identical JSON, so caching saves time and memory. Callers must not modify the results.
-# Every claim calls `decode_resources` for its node, so its cache can hold a whole shard in which all hosts differ.
+# `decode_resources` runs for the node of every claim, so this cache is sized for a whole shard whose hosts all differ.
 decode_resources = functools.lru_cache(maxsize=16_384)(msgspec.json.Decoder(Mapping[str, Resource]).decode)
 decode_amounts = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(Mapping[str, int]).decode)
 decode_attributes = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(NodeAttributes).decode)
-# A claim stores its request without the id and the instance names.
+# A claim stores its request without the id and the instance names, so many claims have the same request JSON.
 decode_claim_request = functools.lru_cache(maxsize=64)(msgspec.json.Decoder(Request).decode)
 
 

@@ -23,7 +23,7 @@ class ErrorResponse(Exception):
 
 
 def build_pod(request: Request, resource_names: Mapping[str, str]) -> dict[str, Any]:
-    """Describe the request's first instance. `resource_names` maps resource classes to Kubernetes names."""
+    """Return a Pod for the request's first instance. `resource_names` maps resource classes to Kubernetes names."""
     amounts = _to_quantities(request.resources, resource_names)
     resources = {"requests": amounts, "limits": amounts}
     container = {"name": "instance", "image": request.image.name or "", "resources": resources}
@@ -107,7 +107,7 @@ class _HostPriority(msgspec.Struct):
 
 
 def _convert(raw: object, struct_type: type[T]) -> T:
-    """Convert JSON to a struct. Field names ignore case, as in Go, because extenders capitalize them differently."""
+    """Convert JSON to a struct. As in Go, field names match in any case, because extenders vary in capitalization."""
     fields = {key.lower(): value for key, value in raw.items()} if isinstance(raw, dict) else raw
     return msgspec.convert(fields, struct_type)
 

@@ -45,7 +45,7 @@ def escape_unprintable(text: str) -> str:
 
 
 def error(message: object, cause: BaseException | None = None) -> None:
-    """Print an error, followed by any notes on `cause`, which say how much of the work was done."""
+    """Print an error, followed by the exception notes of `cause`. The notes say how much of the work was done."""
     note("\n".join([f"error: {message}", *getattr(cause, "__notes__", ())]))
 
 

@@ -43,7 +43,7 @@ def _draw_group(screen: Screen, group: Sequence[ReplayFinding]) -> None:
     first_by_reason = {_reason_of(finding): finding for finding in reversed(group)}
 
     def sort_key(finding: ReplayFinding) -> tuple[bool, int]:
-        """Put one server for each reason first, and the most common reasons before the others."""
+        """Put the first server of each reason ahead of all other servers. Then put the most common reasons first."""
         reason = _reason_of(finding)
         return finding is not first_by_reason[reason], -reason_counts[reason]
 

@@ -24,7 +24,7 @@ class ReferenceExpander:
         self._schema, self._texts = schema, texts
 
     def expand(self, section: str, text: str, is_secret: bool, depth: int = 0) -> str:
-        """Expand the value of an option in `section`. Only a secret option may refer to another secret option."""
+        """Expand the value of an option in `section`. The value may refer to a secret option only if `is_secret`."""
 
         def replace(reference: re.Match[str]) -> str:
             if not (name := reference[1] or reference[2]):

@@ -15,7 +15,7 @@ class PoolDemand(NamedTuple):
     name: str
     type: PoolType
     amount: int  # The requested number of CPUs.
-    cpus: int  # The number of CPUs to look for. A burst (optional extra CPUs) makes this larger than `amount`.
+    cpus: int  # The number of CPUs to look for. It exceeds `amount` when trying for a burst (optional extra CPUs).
     spread: int = 1  # The number of NUMA nodes to spread over.
     needs_whole_cores: bool = False
     same_cache: bool = False
@@ -25,7 +25,7 @@ class PoolDemand(NamedTuple):
 
 
 class SoftPreference(NamedTuple):
-    """A preference, as the `field` and `value` to set in order to turn the preference into a requirement."""
+    """A preference. Setting `field` to `value` in the demand turns the preference into a requirement."""
 
     pool_index: int | None  # The index of the pool that has the field, or None for a field of NumaDemand.
     field: str
@@ -41,7 +41,7 @@ class NumaDemand(msgspec.Struct, frozen=True, cache_hash=True):
     policy: str = "preferred"  # The memory policy: bound, preferred or interleaved.
     non_pool_vcpus: int = 0  # How much of the requested VCPU belongs to no pool.
     preferences: tuple[SoftPreference, ...] = ()
-    # For each exclusive pool that has a burst, a preference that raises its `cpus` to the burst.
+    # For each exclusive pool that has a burst, a preference that raises the pool's `cpus` to its burst limit.
     bursts: tuple[SoftPreference, ...] = ()
     # True if the request itself states a preference. The default preference for local memory does not count.
     has_preferences: bool = False

@@ -40,7 +40,7 @@ def best_layouts(
     assignments = layouts(state, demand, tie_breaks).assignments
     if len(assignments) > 1:
         current = tie_breaks.current_assignment
-        # Prefer the layouts that keep most of a resized instance's assignment, and then those on the fewest NUMA nodes.
+        # Prefer the layouts that change a resized instance's assignment least, and then those on the fewest NUMA nodes.
         ranks = [(-_retention_score(layout, current), len(_nodes_used(state, layout))) for layout in assignments]
         best = min(ranks)
         assignments = tuple(assignment for assignment, rank in zip(assignments, ranks, strict=True) if rank == best)
@@ -68,7 +68,7 @@ def layouts(state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _N
         cpus, better = _largest_burst(state, strict_demand, demand, preference)
         strict_demand, layout = strict_demand.with_required(preference._replace(value=cpus)), better or layout
         unmet_count += 1 - cpus / preference.value
-    # A search with tie-breaks can exhaust its budget even though the search without them succeeded.
+    # Fall back to `layout`, which was found without tie-breaks, because the search with them can exhaust its budget.
     return Layouts(tuple(LayoutSearch(state, strict_demand, demand, tie_breaks).layouts()) or (layout,), unmet_count)
 
 

@@ -21,8 +21,8 @@ from shardsched.model.numa.cpu_lists import mask_of, union
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, can_supply
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 
-# The maximum number of layouts to take from one search. The best come first, so more would rarely help.
-_LAYOUTS_COMPARED = 16
+# The most layouts to take for each set of nodes that is searched. The best come first, so more would rarely help.
+_MAX_LAYOUTS = 16
 
 
 class PoolPlacement(NamedTuple):
@@ -85,7 +85,7 @@ class LayoutSearch:
     def _limited_layouts_on(self, nodes: NodeIds) -> Iterator[Assignment]:
         self._budget = SearchBudget()
         try:
-            yield from islice(self._layouts_on(nodes), _LAYOUTS_COMPARED)
+            yield from islice(self._layouts_on(nodes), _MAX_LAYOUTS)
         except SearchBudgetExhausted:
             self.gave_up = True
 
@@ -99,7 +99,7 @@ class LayoutSearch:
     def _place_pools(
         self, nodes: NodeIds, device_nodes: set[int], placements: Placements, shared_demands: list[SharedCpuDemand]
     ) -> Iterator[Placements]:
-        """Yield each way to choose nodes for the remaining CPU pools. `placements` has those of the earlier pools."""
+        """Yield each way to choose nodes for the remaining CPU pools. `placements` has the choices made so far."""
         if len(placements) == len(self._demand.pools):
             yield placements
             return
@@ -123,8 +123,9 @@ class LayoutSearch:
         """Yield each set of NUMA nodes, or of caches within them, that has enough usable CPUs for the pool."""
         topology = self._topology
         cpus = eligible_cpus(topology, pool)
-        is_spanning_allowed = not pool.same_cache and len(nodes) > 1
-        may_span_nodes = is_spanning_allowed and (pool.type == "shared" or exceeds_one_node(topology, original))
+        may_span_nodes = (
+            not pool.same_cache and len(nodes) > 1 and (pool.type == "shared" or exceeds_one_node(topology, original))
+        )
         min_cpus = 1 if may_span_nodes else pool.cpus // pool.spread
         masks_by_node: dict[int, list[int]] = {}
         for node in nodes:
@@ -151,6 +152,7 @@ class LayoutSearch:
         cpu_nodes = _nodes_of(placed_pools, "exclusive") or _nodes_of(placed_pools, "shared")
         local_nodes = cpu_nodes or {share.node for share in device_shares}
         memory_may_span_nodes = not local_nodes and len(nodes) > 1
+        # Bound memory may span nodes only if it is too large for every single node, even on an empty host.
         if memory_may_span_nodes and demand.policy == "bound" and memory_fits_one_node(self._topology, demand):
             return None
         if (memory := place_memory(state, demand, local_nodes or set(nodes))) is None:
@@ -179,7 +181,10 @@ class LayoutSearch:
         requirements: list[tuple[str, CpuRequirement]],
         shared_demands: list[SharedCpuDemand],
     ) -> dict[str, int] | None:
-        """Return each exclusive pool's CPUs, using the first division of the pools over their NUMA nodes that works."""
+        """Return each exclusive pool's CPUs, or None if the pools cannot be pinned.
+
+        Try each way to divide a pool's CPU count among its NUMA nodes, and use the first way that can be pinned.
+        """
         state = self._state
         if not placed_pools:
             # Every pool has been divided. `pin` expects the requirements for whole cores to come first in the list.

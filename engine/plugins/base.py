@@ -12,7 +12,7 @@ from shardsched.model.plugins import Option, Rules
 from shardsched.model.requests.overrides import Waiver
 from shardsched.model.requests.request import Request
 
-# A waiver is a request's reason to skip rules. By default, each of these waivers skips a filter.
+# A waiver is a request's reason to skip rules. By default, a filter is skipped if the request has any of these.
 ALL_FILTER_WAIVERS = frozenset({Waiver.FORCED_HOST, Waiver.REBUILD, Waiver.SHRINK})
 # A rebuild changes the image, so the filters that read the image still run.
 IMAGE_FILTER_WAIVERS = ALL_FILTER_WAIVERS - {Waiver.REBUILD}
@@ -41,7 +41,7 @@ class Plugin:
         return True
 
     def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
-        """Like `applies`, for a filter or weigher whose answer depends on the hosts' attributes."""
+        """Like `applies`, for a filter or weigher that needs the hosts' attributes to tell whether it applies."""
         return self.applies(request)
 
 
@@ -58,7 +58,10 @@ class Filter(Plugin):
     blocks_only_new_instances: bool = False
     """True if failing this filter only blocks new instances, so that existing instances may stay on the node."""
     is_count_based: ClassVar[bool] = False
-    """True if free amounts and `instance_limit` fully determine the result, so that capacity can be calculated."""
+    """True if `passes` depends only on free amounts and `instance_limit`.
+
+    The number of instances that fit on a node can then be calculated without placing them.
+    """
     is_constraint: ClassVar[bool] = False
     """True if the filter always runs, so that listing it in `enabled_filters` changes nothing."""
     requires_certain_hosts: ClassVar[bool] = False
@@ -80,7 +83,7 @@ class Filter(Plugin):
         return "none passes this filter"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
-        """Say why one node fails, with its own values, for `explain --host`."""
+        """Say why one node fails, quoting that node's values. `explain --host` prints the text."""
         if type(self).reason is Filter.reason:
             return "it does not pass this filter, which gives no reason"
         return self.reason(hosts, request, np.arange(len(hosts)) == row)

@@ -1,4 +1,4 @@
-"""Weighers that prefer the hosts with the most (soft-affinity) or fewest (soft-anti-affinity) members of a group."""
+"""Weighers that prefer the hosts with the most (soft-affinity) or fewest (soft-anti-affinity) server group members."""
 
 from shardsched.engine.columns import Vector
 from shardsched.engine.plugins.base import Weigher

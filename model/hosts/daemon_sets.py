@@ -31,7 +31,7 @@ def daemon_set_name(instance: str) -> str:
 def revision(daemon_set: DaemonSet) -> str:
     """Return a tag for this version of the set's instances. The id of each of the set's requests starts with the tag.
 
-    The tag changes when the set's instances would change, but not when the set only selects other hosts.
+    The tag changes when the set's instances would change. It stays the same if only the choice of hosts changes.
     """
     template = (
         daemon_set.resources,
@@ -49,7 +49,7 @@ def request_for(daemon_set: DaemonSet, host: str, request_id: str = "") -> Reque
 
 
 def should_stay_on(daemon_set: DaemonSet, node: Node) -> bool:
-    """Return whether the set's instance that is already on the node may stay there."""
+    """Return whether an existing instance of the set may stay on the node."""
     return (
         selectors.any_matches(selectors.alternatives(daemon_set.host_selector), node.labels)
         and node.traits.issuperset(daemon_set.traits.required)
@@ -62,8 +62,8 @@ def should_stay_on(daemon_set: DaemonSet, node: Node) -> bool:
 def should_run_on(daemon_set: DaemonSet, node: Node, routed_shards: Collection[str]) -> bool:
     """Return whether a node without an instance of the set should get one.
 
-    `routed_shards` are the shards to which the set's requests are routed. A node of an isolated shard gets an instance
-    only if its shard is among them.
+    `routed_shards` are the shards to which the set's requests are routed. An isolated shard takes only the requests
+    that are routed to it, so its nodes get an instance only if the shard is in `routed_shards`.
     """
     if isolation.is_isolated_but_not_in_one_shard(node):
         return False

@@ -68,7 +68,7 @@ class Load(NamedTuple):
 
     @classmethod
     def physical(cls, resources: Mapping[str, Resource]) -> "Load":
-        """Return a node's size without overcommit. It includes reserved amounts, as a sample does."""
+        """Return a node's size without overcommit. Reserved amounts count, because a sample covers the whole host."""
         return cls.allocated({name: resource.total for name, resource in resources.items()})
 
     @classmethod
@@ -109,7 +109,8 @@ class LoadHistory(msgspec.Struct, frozen=True):
     since: float  # The time of the node's first sample.
     instances: dict[str, InstanceLoad]
     other: Load  # The smoothed use that belongs to no instance.
-    # For each recent sample before which instances had left: the sample's time, and the CPUs that they had kept busy.
+    # Recent departures of instances from the node. Each entry has the time of the first sample after a departure, and
+    # the number of CPUs that the departed instances had kept busy.
     departures: list[tuple[float, float]]
 
 

@@ -26,8 +26,8 @@ class _SimulatedHost(NamedTuple):
 class StartupSimulator:
     """Simulates the image pulls and the start of each placed instance.
 
-    Create the simulator before placing anything. It treats every image in the host tables as already pulled, and a
-    placement adds its images to the table as soon as their pulls begin.
+    Create the simulator before placing anything, because it treats every image that is in the host tables at that time
+    as already pulled. A placement adds its images to the table when their pulls begin, not when they end.
     """
 
     def __init__(self, shards: dict[str, ShardState], network: RegistryNetwork, seed: int) -> None:
@@ -42,7 +42,7 @@ class StartupSimulator:
     def begin(self, instance: str, request: Request, host_name: str, on_ready: Callable[[float], None]) -> int:
         """Start an instance and return the bytes pulled. `on_ready` gets the ready time as soon as that is known."""
         host = self._hosts.get(host_name) or self._hosts.setdefault(host_name, self._build_host(host_name))
-        # The seed includes the name, so that an instance gets the same random factors under each configuration.
+        # Seed by instance name, so that an instance gets the same random factors under each scheduler configuration.
         rng = random.Random(f"{self._seed} {instance}")
         base_seconds = host.base_seconds * rng.lognormvariate(0, host.base_spread)
         pull_factor = rng.lognormvariate(0, host.pull_spread)
@@ -51,8 +51,8 @@ class StartupSimulator:
         missing = {digest: size for digest, size in layers.items() if digest not in host.store.layers}
         if missing_bytes := sum(missing.values()):
             download_seconds = missing_bytes / host.store.bytes_per_second
-            # The random factor scales the whole pull, but only the unpacking time varies here, because
-            # `RegistryNetwork` times the download.
+            # The random factor applies to the whole pull: downloading and unpacking. `RegistryNetwork` simulates the
+            # download time itself, so all of the variation is put into the unpacking time.
             pull_seconds = pull_factor * (download_seconds + missing_bytes / host.unpack_rate)
             self._network.start_pull(host.store, missing, max(0, pull_seconds - download_seconds))
         pulls = {pull for digest in layers if (pull := host.store.layers.get(digest))}
@@ -60,7 +60,7 @@ class StartupSimulator:
 
         def on_unpacked(at: float) -> None:
             ready_times.append(at)
-            if len(ready_times) > len(pulls):  # The list has the current time, and now also one time per pull.
+            if len(ready_times) > len(pulls):  # Every pull has added its time after the list's initial entry.
                 on_ready(max(ready_times) + base_seconds)
 
         for pull in pulls:

@@ -13,7 +13,7 @@ def shard_check(ledger: Ledger, routes: Callable[[], Sequence[Route]]) -> Readin
         shards_with_workers = {worker.shard for worker in ledger.workers.list_live().workers}
         return _find_problems(routes(), ledger.shards_with_hosts(), shards_with_workers)
 
-    # The check reads the database. If it raises or hangs, the router therefore reports a problem with the database.
+    # `run` reads the database, so if `run` raises or hangs, the router reports that the database does not answer.
     return ReadinessCheck(kind="database", subject="the database", interval=1.0, run=run)
 
 

@@ -34,7 +34,7 @@ def busy_hosts(migrations: Iterable[Migration], open_moves: Iterable[MoveRecord]
     """Return the source and destination hosts of each server that is being moved.
 
     Nova lists a migration only some time after it was requested, so `open_moves` count too. They are shardsched's own
-    records of the migrations that any of its commands has requested and that have not ended.
+    records of unfinished migrations, whichever shardsched command requested them.
     """
     hosts: dict[str, set[str]] = {}
     moves: list[Migration | MoveRecord] = [*migrations, *open_moves]

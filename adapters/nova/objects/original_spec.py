@@ -25,7 +25,7 @@ def encode_spec(primitive: Any) -> str:
 
 
 def encode_boot_spec(flavor: Mapping[str, Any]) -> str:
-    """Return the spec of a boot with these flavor fields and an image that has no properties."""
+    """Return, as JSON, a RequestSpec that boots a server with this flavor and an image that has no properties."""
     return encode_spec(
         to_primitive(
             "RequestSpec",
@@ -44,7 +44,7 @@ def encode_boot_spec(flavor: Mapping[str, Any]) -> str:
 def with_conductor_fields(
     text: str, fields: Mapping[str, Any], group_fields: Mapping[str, Any] | None, cell: str | None
 ) -> str:
-    """Add the fields that the conductor would add to a stored spec. `cell` is the cell that a move must stay in."""
+    """Complete a stored spec with the fields that the conductor would add. A move must stay in `cell`, if given."""
     primitive = msgspec.json.decode(text)
     stored_group = _fields_of(primitive).get("instance_group")
     group = _with_fields(stored_group, **group_fields) if stored_group and group_fields else None

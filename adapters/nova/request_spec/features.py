@@ -51,7 +51,7 @@ def trait_for(spec: RequestSpec, key: str, traits: Mapping[str, str | None], def
 
 
 def add_features(group: RequestGroup, spec: RequestSpec, release: CloudRelease) -> None:
-    """Add to the group the traits and resources that the guest's features need. Raises Refusal."""
+    """Extend the request group with the traits and resources that the guest's features need. Raises Refusal."""
     image = spec.image.properties
     traits = [
         trait_for(spec, "os:secure_boot", _SECURE_BOOT),

@@ -30,9 +30,9 @@ from shardsched.model.requests.request import Flavor, Group, Image, Policy, Requ
 # The key in `Overrides.plugin_data` that CrossCellWeigher reads.
 PREFERRED_CELL = "preferred_cell"
 # The checks that Nova requests skip. Nova enforces quotas and group membership itself, and treats zones as aggregates.
-# Placement lets a node that is over capacity in one class accept a request for other classes.
+# Placement lets a node that is over capacity in one resource class accept a request for other classes.
 NOVA_WAIVERS = frozenset({Waiver.QUOTA, Waiver.GROUP_POLICY, Waiver.ZONE, Waiver.OVERFULL})
-_CHECK_HINT = "_nova_check_type"
+_CHECK_HINT = "_nova_check_type"  # Nova sets this hint on a rebuild, so that forcing the host waives no checks.
 _INSTANCE_HINTS = ("same_host", "different_host")
 
 
@@ -60,7 +60,7 @@ class Translation:
         """Return an instance's allocation request on a node.
 
         `chosen` has the allocations that were stored with the instance's hold (its temporary claim). The result is None
-        for a rebuild, and for a request that needs nested or sharing providers but made no hold.
+        for a rebuild. It is also None if the request needs nested or sharing providers and no hold was made.
         """
         if allocation := next((candidate for candidate in chosen if candidate.node == node), None):
             suffixes = self.overrides.provider_suffixes
@@ -80,7 +80,10 @@ def translate(
     networks: NetworkServices | None = None,
     runtime_classes: RuntimeClasses | None = None,
 ) -> Translation:
-    """Translate a spec. Raises Refusal. The result depends on `cloud`, so translate again after that is refreshed."""
+    """Translate a spec into a request for the router. Raises Refusal.
+
+    The result depends on `cloud`, so translate the spec again after `cloud` is refreshed.
+    """
     rebuild = spec.is_rebuild
     overview = cloud.overview()
     if rebuild:
@@ -102,8 +105,8 @@ def translate(
         forbidden_traits = forbidden_traits | primary.main.forbidden_traits
     provider_traits = set() if uses_root_only else primary.group_traits
     if rebuild:
-        # A rebuild checks no traits. Routes can match on traits, however, so the rebuild still needs them to be routed
-        # to its host's shard.
+        # No traits are checked for a rebuild. The request still carries them, because routes can match on traits and
+        # the rebuild must reach its host's shard.
         provider_traits = boot_request.group_traits | boot_request.root_required
 
     named_nodes = _named_nodes(spec, cloud)
@@ -112,7 +115,7 @@ def translate(
     is_forced = bool(spec.force_hosts or spec.force_nodes) and not spec.scheduler_hints.get(_CHECK_HINT)
     node_names = [node.name for node in named_nodes] if destination.node or spec.force_nodes else []
     required_cell = None if destination.allow_cross_cell_move else cell
-    # The unsuffixed request group's `member_of` applies to the node itself only if the node supplies part of the group.
+    # The unsuffixed request group's `member_of` applies to the node only if the node supplies part of that group.
     member_of = primary.member_of if uses_root_only or not root_classes.isdisjoint(primary.main.resources) else []
     rules = node_rules.build(node_names, required_cell, overview.dead_cells, spec.ignore_hosts, member_of)
     queries: tuple[ProviderQuery, ...] = ()
@@ -161,7 +164,10 @@ def translate(
 
 
 def _build_resource_requests(context: PrefilterContext, runtime_classes: RuntimeClasses) -> list[ResourceRequest]:
-    """Return the resource request. If some computes may pin CPUs without reporting PCPU, add a fallback with VCPU."""
+    """Return the spec's resource request, followed by a fallback request if one is needed.
+
+    The fallback asks for pinned CPUs as VCPU, for computes that may pin CPUs without reporting PCPU.
+    """
     spec, release = context.spec, context.cloud.release
     resource_requests = [build_resource_request(spec, release)]
     may_pin_on_vcpu = context.cloud.has_legacy_pinning or spec.force_hosts or spec.force_nodes
@@ -224,7 +230,7 @@ def _group(spec: RequestSpec) -> Group | None:
 
 
 def _with_instance_hosts(request: Request, spec: RequestSpec, cloud: Cloud) -> Request:
-    """Add the hosts of the instances that the group and the hints refer to."""
+    """Add to the request the hosts of the server group's members, and of the instances that the hints name."""
     group = spec.instance_group if request.group else None
     hints = {hint: spec.scheduler_hints[hint] for hint in _INSTANCE_HINTS if spec.scheduler_hints.get(hint)}
     if not group and not hints:

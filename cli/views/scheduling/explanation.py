@@ -46,7 +46,7 @@ def draw_explanation(
 
 def draw_host_by_flavor(screen: Screen, host: str, results: Mapping[str, Explanation | Failed]) -> None:
     """Print which flavors one host can take, and why the others fail. Flavors with the same failure share a row."""
-    # A failure is a rule and a reason. The dicts whose values are None serve as ordered sets.
+    # A failure is a (rule, reason) pair. The dicts whose values are None serve as ordered sets.
     flavors_by_failure: dict[tuple[str, str], dict[str, None]] = {}
     warnings: dict[str, None] = {}
     accepted_flavors = []
