@@ -57,7 +57,8 @@ from shardsched.model.requests.resize import ConfirmOrRevert
 
 T = TypeVar("T")
 
-# A change to more hosts than this gets a longer idle timeout, because it computes for a long time between statements.
+# If a transaction changes more hosts than this, it gets a longer idle timeout, because it computes for a long time
+# between statements.
 _LARGE_CHANGE_HOSTS = 10_000
 _CONFIRMS_PER_TRANSACTION = 1000
 # A `MemberCache` grows with every set of labels and server group that it reads, so it is replaced after this long.
@@ -94,8 +95,8 @@ class Ledger:
 
     Arguments must already be validated, and every method may raise Unreachable.
 
-    In `nova_mode`, the ledger is a copy (mirror) of Nova's hosts and instances. Only the Nova sync service and holds
-    (temporary claims) change it.
+    In `nova_mode`, the ledger is a copy (mirror) of Nova's hosts and instances. It then changes only through the Nova
+    sync service and through holds (temporary claims).
 
     `clock` is the wall clock that workers use to decide whether an image pull has finished.
     """
@@ -145,9 +146,10 @@ class Ledger:
         return ShardView(self._database, shard, self._clock)
 
     def member_cache(self, previous: MemberCache | None = None) -> MemberCache:
-        """Return a cache of where group members and labelled instances are, for `related_instances` and `claim`.
+        """Return a cache of the hosts of server group members and labelled instances.
 
-        `previous`, the last batch's cache, is reused until it expires. In Nova mode it is not, as it is seldom current.
+        Pass the cache to `related_instances` and `claim`. `previous`, the last batch's cache, is reused until it
+        expires. Nova mode always gets a new cache, because there the previous one is seldom up to date.
         """
         if previous and not self.nova_mode and time.monotonic() < previous.created_at + _MEMBER_CACHE_SECONDS:
             return previous
@@ -159,7 +161,7 @@ class Ledger:
         return self._database.read(lambda connection: groups.members(connection, keys)) if keys else {}
 
     def related_instances(self, requests: Sequence[Request], cache: MemberCache) -> related.RelatedInstances:
-        """Return the placed instances that the requests' groups, affinity and spread constraints refer to."""
+        """Return the placed instances that the requests' server groups, affinity and spread rules refer to."""
         if not any(dependencies_of(request).depends_on_other_instances for request in requests):
             return related.RelatedInstances({}, TopologyCounts())
         return self._database.read(lambda connection: related.read(connection, requests, cache))
@@ -191,7 +193,7 @@ class Ledger:
         return list(heapq.merge(request_records, move_records, key=lambda record: record.answered_at))
 
     def disruption_statuses(self, keys: Collection[str] | None = None) -> dict[str, DisruptionStatus]:
-        """Return the status of these disruption budgets, or of all, by `Request.budget_key`."""
+        """Return the status of each disruption budget by `Request.budget_key`. If `keys` is None, read all budgets."""
         return self._database.snapshot(lambda connection: disruptions.read_statuses(connection, keys))
 
     def queue_waiters(self) -> list[Waiter]:
@@ -304,8 +306,8 @@ class Ledger:
     def _change_inventory(self, host_count: int, work: Work[T]) -> T:
         """Run a transaction that changes the inventory.
 
-        Its locks block claims. A small change therefore gets a short idle timeout, so that a process that freezes
-        during the change soon loses the locks.
+        The transaction's locks block claims. A small change therefore gets a short idle timeout: if the process freezes
+        during the change, the database soon releases the locks.
         """
         is_large_change = host_count > _LARGE_CHANGE_HOSTS
         return self._database.write_long(work) if is_large_change else self._database.write_probably_short(work)
@@ -337,7 +339,10 @@ class Ledger:
         return self._database.read(lambda connection: listings.shards_of_hosts(connection, hosts)) if hosts else {}
 
     def hosts_of(self, instances: Sequence[str]) -> dict[str, str]:
-        """Return each instance's host. For an unplaced instance, use that of its confirmed hold (temporary claim)."""
+        """Return each instance's host.
+
+        If an instance is not placed yet but has a confirmed hold (temporary claim), return the host of that hold.
+        """
         return self._database.read(lambda connection: listings.hosts_of(connection, instances)) if instances else {}
 
     def aggregate_metadata(self) -> dict[str, dict[str, str]]:

@@ -49,15 +49,16 @@ class RequestGroup(_FrozenStruct, frozen=True):
 class ProviderQuery(_FrozenStruct, frozen=True):
     """The query that Nova would send to Placement's GET /allocation_candidates.
 
-    The groups' suffixes are left out, so that requests that differ only in them are equal. The first group is the
-    unsuffixed one, whose classes can come from different providers. Each other group uses one provider.
+    The suffixes of the request groups are left out, so they do not affect whether two queries are equal. The first
+    group is the unsuffixed one, whose resource classes can come from different providers. Every other group is
+    supplied by a single provider.
     """
 
     groups: tuple[RequestGroup, ...]
     isolate: bool = False
     same_subtree: tuple[tuple[int, ...], ...] = ()  # Sets of positions in `groups`.
-    # The resource classes that only a root provider can supply. Their totals are in the request's own `resources`, and
-    # are checked and claimed from there.
+    # The resource classes that only a root provider can supply. Their totals are in `Request.resources`, so they
+    # are checked and claimed through that field and not through this query.
     root_classes: frozenset[str] = frozenset()
 
 
@@ -71,6 +72,7 @@ class ProviderAllocation(_FrozenStruct, frozen=True):
 
 @functools.lru_cache(maxsize=4096)
 def read_children(text: str | None) -> tuple[Provider, ...]:
+    """Decode a node's nested providers from their stored JSON."""
     return msgspec.json.decode(text or "[]", type=tuple[Provider, ...])
 
 

@@ -30,8 +30,8 @@ def history(args: Namespace) -> int:
     settings = load_configuration(args).settings
     with Progress("Reading the history"), open_ledger(settings) as ledger:
         search_result = ledger.history.search(history_filter, in_detail=is_json)
-        # A queued request enters the history only when it is placed, so the queue's failures are read from the queue.
-        # The migrations of `drain` and `rebalance` are also stored apart from the history.
+        # A queued request enters the history only when it is placed, so failed ones are read from the queue.
+        # The migrations that `drain` and `rebalance` make are not in the history either.
         other_records = [history_record_of(ticket, request) for ticket, request in ledger.queue.failed_tickets()]
         other_records += ledger.moves.history_records()
     records = search_result.records + [

@@ -89,7 +89,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args, unknown_arguments = _build_parser().parse_known_args(argv)
     if unknown_arguments:
         args.parser.reject_argument(unknown_arguments[0])
-    # argparse would let the options after a command replace those before it, so they are stored separately.
+    # These options may come both before and after the command. argparse would let the later values replace the earlier
+    # ones, so the later values are stored under `command_*` names and merged here.
     args.config_paths += getattr(args, "command_config_paths", [])
     args.as_nova_scheduler |= getattr(args, "command_as_nova_scheduler", False)
     return args
@@ -159,7 +160,7 @@ def _add_scheduling_commands(commands: CommandGroup) -> None:
     text = "explain evacuating this Nova server (uuid or name), or booting it if it has no host"
     subject.add_argument("--instance", metavar="ID", help=text)
     subject.add_argument("--flavor", metavar="NAME", help="explain booting a server with this Nova flavor (name or id)")
-    text = "list every rule that this host fails; with no request, try each Nova flavor, or 1 VCPU without Nova"
+    text = "list every rule that this host fails; with no request, try each Nova flavor (without Nova: 1 VCPU)"
     explain.add_argument("--host", metavar="NAME", help=text)
     explain.add_argument("--project", metavar="ID", help="for Nova flavors: the server's project")
     explain.add_argument("--zone", metavar="NAME", help="for Nova flavors: the availability zone")

@@ -1,4 +1,4 @@
-"""Options of the database sections."""
+"""Options of [database], and of the other database sections that Nova mode uses."""
 
 import copy
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The request's `resources`: each amount must be free on the host, and within its min_unit, max_unit and step_size."""
+"""Checks the request's `resources` against a host's free capacity, min_unit, max_unit and step_size."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -88,7 +88,7 @@ class UnitLimits(_ResourceFilter):
 
 
 class FreeCapacity(_ResourceFilter):
-    """Passes the nodes that have the amount free. Capacity nominated (reserved) for queued requests is not free."""
+    """Passes the nodes with enough free capacity. Capacity nominated (reserved) for queued requests counts as used."""
 
     is_count_based = True
     waived_by = frozenset({Waiver.SHRINK})

@@ -13,7 +13,7 @@ from shardsched.model.hosts.fleet import PlacedInstance
 from shardsched.model.requests.request import Request
 
 # A claim is provisional while it waits for permit and bind plugins. During that time, the token in its `holder` column
-# has a row in the table `holders`. The column alone shows nothing, because it is not cleared afterwards.
+# has a row in the table `holders`. Testing only the column is not enough, because the token stays there afterwards.
 IS_PROVISIONAL: Final = sa.exists().where(holders.c.token == claims.c.holder)
 
 _CLAIMS = (
@@ -39,7 +39,7 @@ def read_all(connection: sa.Connection) -> Iterator[list[PlacedInstance]]:
 
 
 def read_after_moves(connection: sa.Connection) -> Iterator[PlacedInstance]:
-    """Stream every instance once, on the node where it will be when its move, if any, is confirmed."""
+    """Yield one claim for each instance. If the instance is moving, yield the claim on its destination."""
 
     def preference(claim: PlacedInstance) -> tuple[bool, bool]:
         # A claim that awaits confirmation ranks above a PLACED claim, and a claim on a former host ranks lowest.

@@ -37,7 +37,10 @@ def place_memory(state: HostNumaState, demand: NumaDemand, local_nodes: Set[int]
 
 
 def interleaved_over(masks: HostTopologyMasks, page_kb: int, local_nodes: Set[int]) -> Set[int]:
-    """Return the nodes to interleave over: the instance's own if it has several, or else all with this page size."""
+    """Return the NUMA nodes to interleave memory over.
+
+    If the instance runs on several nodes, use those. Otherwise use every node that has memory of this page size.
+    """
     return local_nodes if len(local_nodes) > 1 else {node for node in masks.nodes if masks.memory.get((node, page_kb))}
 
 

@@ -1,7 +1,7 @@
 """Searches one node's resource providers for the allocations that satisfy a Placement query.
 
-Identical providers are interchangeable, and so are identical request groups. The search tries only one of each, so
-taking 8 of 8 identical devices costs 8 steps, whereas Placement lists all 40,320 permutations.
+Identical providers are interchangeable, and so are identical request groups. The search does not try their
+permutations, so taking 8 of 8 identical devices costs 8 steps, whereas Placement lists all 40,320 permutations.
 
 A "candidate" here is a provider that the node may use, and not one of Placement's allocation candidates. It is
 identified by its position in the list of candidates. The root provider is at position 0.
@@ -14,12 +14,12 @@ from typing import Final, NamedTuple
 from shardsched.engine.providers.candidates import ProviderCandidate, is_in_aggregates, is_in_tree, requested_amounts
 from shardsched.model.providers import ProviderQuery, RequestGroup, SharingProvider
 
-# Packing different groups onto different providers can take exponential time, so a search ends after this many steps.
+# If the request groups and the providers vary, a search can take exponential time, so it ends after this many steps.
 MAX_STEPS: Final = 20_000
 
 
 class GroupPart(NamedTuple):
-    """The amounts that one provider must supply: a suffixed group, or one class of the unsuffixed group."""
+    """What one provider must supply: a suffixed request group, or one resource class of the unsuffixed group."""
 
     group: int  # The group's index in the query. The unsuffixed group is 0.
     resources: tuple[tuple[str, int], ...]
@@ -65,6 +65,7 @@ def list_parts(
 def _options(
     group: RequestGroup, candidates: Sequence[ProviderCandidate], sharing: Sequence[SharingProvider]
 ) -> tuple[int, ...]:
+    """Return the positions of the candidates that could supply this suffixed request group."""
     # Placement finds no provider for a group that only forbids traits or aggregates.
     if not (group.resources or group.required or group.member_of):
         return ()
@@ -92,11 +93,12 @@ class AllocationSearch:
         self._query, self._candidates, self._equivalence_keys = query, candidates, equivalence_keys
         self._parts = [part._replace(options=self._fullest_first(part)) for part in parts]
         totals = {name: sum(amounts) for name, amounts in requested_amounts(query).items()}
-        # For each candidate, the amounts that the search may still take, and the kinds of the parts that it supplies.
+        # For each candidate, the amounts that the search may still take from it.
         self._available = [
             {name: min(supply.limit, totals[name]) for name, supply in candidate.supply.items()}
             for candidate in candidates
         ]
+        # For each candidate, the kinds of the parts that have been placed on it.
         self._taken_kinds: list[tuple[Hashable, ...]] = [() for _ in candidates]
         self._isolated: set[int] = set()  # Under group_policy=isolate, the candidates that a suffixed group has taken.
         self._chosen: list[int] = []  # The candidate of each part that has been placed so far.
@@ -156,13 +158,13 @@ class AllocationSearch:
 
     def _count_fitting(self, part: GroupPart, options: Sequence[int]) -> int:
         """Return how many parts like this one the candidates can still take."""
-        part_count, is_isolated = len(self._parts), self._query.isolate and part.group
+        part_count, needs_own_provider = len(self._parts), self._query.isolate and part.group
         total = 0
         for position in options:
             count = min(
                 (self._available[position][name] // amount for name, amount in part.resources), default=part_count
             )
-            total += min(count, position not in self._isolated) if is_isolated else count
+            total += min(count, position not in self._isolated) if needs_own_provider else count
         return total
 
     def _extend(self, first_option: int) -> Iterator[ChosenProviders]:
@@ -210,7 +212,10 @@ class AllocationSearch:
             self._isolated.discard(position)
 
     def _meets_group_rules(self) -> bool:
-        """Check each rule that spans several parts, if the part that was just placed is the last of them."""
+        """Check the rules that span several parts: `same_subtree`, and the unsuffixed group's required traits.
+
+        A rule is checked only when the last of its parts has just been placed.
+        """
         unsuffixed, group = self._query.groups[0], self._parts[len(self._chosen) - 1].group
         if not group:
             if len(self._chosen) < len(unsuffixed.resources):
@@ -234,9 +239,10 @@ class AllocationSearch:
 
 
 def concentration_of_free_amounts(candidates: Sequence[ProviderCandidate], choice: ChosenProviders) -> tuple[int, int]:
-    """Rate an allocation by the room that it leaves for large requests, first on providers and then in subtrees.
+    """Rate an allocation by the room that it leaves for large requests. Higher is better.
 
-    The sum of the squares of the free amounts is highest when those amounts are concentrated.
+    Return the sum of the squares of the free amounts, first per provider and then per subtree. Such a sum is highest
+    when the free amounts are concentrated in a few places.
     """
     free = Counter(
         {

@@ -45,7 +45,7 @@ class Layer(InputStruct, frozen=True):
 class KnownImage(InputStruct, frozen=True):
     """An image's `size` in bytes and some or all of its `layers`, by architecture.
 
-    An image that has neither is treated as if it were not listed.
+    An image with no `size` and no `layers` is treated as if it were not listed.
     """
 
     name: str
@@ -54,7 +54,10 @@ class KnownImage(InputStruct, frozen=True):
 
     @property
     def layers_by_architecture(self) -> dict[str, dict[str, int]]:
-        """The size of each layer, by architecture. Bytes that no listed layer covers form one more, unshared layer."""
+        """The size of each layer, by architecture.
+
+        If `size` exceeds the total of the listed layers, the remaining bytes become one extra layer.
+        """
         by_architecture = {}
         for architecture in {*self.size, *self.layers}:
             layers = {layer.digest: layer.size for layer in self.layers.get(architecture, ())}
@@ -71,7 +74,7 @@ class StartupEstimate(msgspec.Struct, frozen=True, omit_defaults=True):
 
     needed: tuple[str, ...]  # The images that the host must pull for the instance.
     seconds: float
-    # When each image that is needed, or is already being pulled, should arrive.
+    # The expected arrival time of each of the instance's images. Empty if the host already has them all.
     arrival_times: dict[str, float] = msgspec.field(default={}, name="awaited")
 
 

@@ -8,7 +8,7 @@ from shardsched.model.requests.request import DisruptionBudget, Request
 
 
 class DisruptionStatus(NamedTuple):
-    """The state of one budget's instances in all shards."""
+    """The state of one budget's members (the instances that name the budget), counted across all shards."""
 
     # Members may state different limits under one budget name. The strictest limit applies.
     budgets: frozenset[DisruptionBudget]
@@ -28,7 +28,10 @@ class DisruptionStatus(NamedTuple):
 
 
 class DisruptionsAllowed:
-    """Tracks the budgets while disruptions are planned. Each method takes one request for each disrupted instance."""
+    """Tracks what is left of each budget while disruptions are planned.
+
+    In each method, `disrupted` has one entry for each disrupted instance: that instance's request.
+    """
 
     def __init__(self, statuses: Mapping[str, DisruptionStatus]) -> None:
         """`statuses` is keyed by `Request.budget_key`."""

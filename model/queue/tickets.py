@@ -1,4 +1,4 @@
-"""A queued request as callers see it (a ticket), and as the plugins that order the queue see it."""
+"""Two views of a queued request: a `Ticket` for callers, and a `Waiter` for the plugins that order the queue."""
 
 from collections.abc import Mapping
 from enum import StrEnum

@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-# The `Problem.kind` of a problem with the Placement service. The status and the metrics show these separately.
+# The `Problem.kind` of a problem with the Placement service. The status and metrics show this kind separately.
 PLACEMENT: Final = "placement"
 
 
@@ -38,8 +38,8 @@ class RouterState(StrEnum):
     SERVING = "serving"
     # Some requests would fail, so the router takes calls only while no other scheduler is running.
     LAST_RESORT = "last_resort"
-    # The router is not ready, but still takes the calls that no ready router takes. Otherwise nova-scheduler would take
-    # them, and could place instances on the hosts that an isolated shard reserves for its own requests.
+    # The router is not ready, but it takes a call if no ready router does. Otherwise nova-scheduler would take the
+    # call, and could choose a host in an isolated shard, whose hosts are reserved for the requests routed to it.
     PROTECTING_ISOLATION = "protecting_isolation"
     # The router has stopped taking calls, so that other schedulers answer them until its problems end.
     STEPPED_BACK = "stepped_back"

@@ -79,7 +79,7 @@ class Affinity(InputStruct, frozen=True):
 
 
 class Spread(InputStruct, frozen=True):
-    """Spreads the request's group, or the instances that match `selector`, evenly over topology domains."""
+    """Spreads the request's server group, or the instances that match `selector`, evenly over topology domains."""
 
     over: str  # The topology key.
     max_skew: int = 1
@@ -97,7 +97,7 @@ class Gang(InputStruct, frozen=True):
 
 
 class DisruptionBudget(InputStruct, frozen=True):
-    """Limits how many of a project's instances with this budget name may be preempted or moved."""
+    """Limits preemptions and moves. Instances share a budget if they have the same project and budget `name`."""
 
     name: str
     max_unavailable: int | None = None
@@ -119,7 +119,10 @@ def cached_per_request(read: Callable[["Request"], T]) -> Callable[["Request"], 
 
 
 class Request(InputStruct, frozen=True, dict=True):
-    """A request for identical instances that each need `resources`. All are placed or none. Do not modify its dicts."""
+    """A request for identical instances that each need `resources`. Either all of them are placed, or none is.
+
+    Do not modify a request's dicts.
+    """
 
     instances: tuple[str, ...]
     resources: dict[str, int]
@@ -164,7 +167,7 @@ class Request(InputStruct, frozen=True, dict=True):
     @property
     def is_from_adapter(self) -> bool:
         """True if an adapter made the request for another system, which has its own records and its own tenants."""
-        return self.overrides.claim_mode != "final"
+        return self.overrides.claim_mode != "final"  # "final" is the mode of an ordinary claim.
 
     @property
     def may_have_claims(self) -> bool:
@@ -181,7 +184,7 @@ class Request(InputStruct, frozen=True, dict=True):
         return msgspec.structs.replace(self, overrides=msgspec.structs.replace(self.overrides, **changes))
 
     def with_unrouted_shard(self, shard: str | None) -> "Request":
-        """Return the request with a mark that it tries `shard`, which is outside its route. None removes the mark."""
+        """Return the request, marked as trying a shard that its route does not lead to. None removes the mark."""
         if shard == self.overrides.unrouted_shard:
             return self
         overrides = msgspec.structs.replace(self.overrides, unrouted_shard=shard)
@@ -205,7 +208,8 @@ class Request(InputStruct, frozen=True, dict=True):
     def fingerprint(self) -> str:
         """A digest that two requests share if, and only if, one is a repeat of the other."""
         if self.profile is not None:
-            # The profile is ignored: it affects only the choice of host, and a route may give a repeat another profile.
+            # The profile is ignored. It affects only the choice of host, and routing may choose a different profile
+            # when the request is sent again.
             return msgspec.structs.replace(self, profile=None).fingerprint
         if self.own_resources is not None:
             # The overhead is ignored because it may have been reconfigured since the request was first sent.
@@ -215,7 +219,7 @@ class Request(InputStruct, frozen=True, dict=True):
 
     @functools.cached_property
     def group_key(self) -> str | None:
-        """The key of the group in the database. Groups with the same name in different projects have different keys."""
+        """The server group's database key. Groups with the same name in different projects have different keys."""
         if (group := self.group) is None:
             return None
         return external_group_key(group.name) if self.is_from_adapter else digest_of((self.project, group.name))
@@ -239,7 +243,7 @@ def total_resources(requests: Iterable[Request]) -> dict[str, int]:
 
 
 def external_group_key(uuid: str) -> str:
-    """Return the `group_key` for an adapter's request. Its group is named by a uuid, so the key needs no project."""
+    """Return the `group_key` for an adapter's request. A uuid names the server group, so no project is needed."""
     return digest_of(uuid)
 
 

@@ -1,4 +1,4 @@
-"""Runs instant queries on Prometheus. It follows no redirect and uses no proxy, so it contacts no other URL."""
+"""Runs instant queries on Prometheus. Redirects and proxies are not used, so only the given URL is contacted."""
 
 import base64
 import math

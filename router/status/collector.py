@@ -22,8 +22,8 @@ from shardsched.rpc.protocol import MetricFamily
 
 T = TypeVar("T")
 
-# The timeouts for a read of the database, and for a health probe or a call to a worker. A scrape waits for a read and
-# then for a call, so their sum must stay below Prometheus's default timeout of 10 s.
+# The first timeout is for a database read. The second is for a health probe or a call to a worker. A Prometheus scrape
+# waits for a read and then for a call, so the sum of the two must stay below the default scrape timeout of 10 s.
 _READ_TIMEOUT_SECONDS = 5.0
 _CALL_TIMEOUT_SECONDS = 2.0
 _CACHE_SECONDS = 0.5  # Results are cached this long, so that HTTP clients cannot overload the database or the workers.
@@ -90,8 +90,8 @@ class StatusCollector:
     def readiness_notes(self) -> list[str]:
         """Return a note for each Nova cell that is down.
 
-        This is not a readiness error, because requests that need the cell would fail under any scheduler, and because
-        all routers would become unready at once, which would block their rolling restart.
+        A down cell is not a readiness error, because requests that need the cell would fail under any scheduler. Also,
+        an error would make all routers unready at once, which would block their rolling restart.
         """
         mirror = self._read("mirror", self._ledger.mirror.status) if self.settings().nova else None
         names = sorted(name for cell, name in mirror.cells.items() if cell in mirror.dead_cells) if mirror else []
@@ -117,7 +117,7 @@ class StatusCollector:
         return self._read_one_at_a_time(self._name_lookup_lock, f"named {name}", lambda: lookup.instances_named(name))
 
     def names_of(self, instances: frozenset[str]) -> dict[str, str]:
-        """Return the names that can be read in time, by id."""
+        """Return the instances' names by id, or an empty dict if the names cannot be read in time."""
         if (lookup := self._name_lookup) is None or not instances:
             return {}
         return self._read_one_at_a_time(self._name_lookup_lock, instances, lambda: lookup.names_of(instances)) or {}
@@ -153,7 +153,10 @@ class StatusCollector:
 
 
 class _BackgroundCalls:
-    """Runs each call on a thread, since it may hang. Callers with the same key share a running or recent call."""
+    """Runs each call on a thread, because the call may hang.
+
+    If a call with the same key is running or has just ended, `submit` returns that call's future instead.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

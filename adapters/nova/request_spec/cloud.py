@@ -40,7 +40,7 @@ class Cloud(Protocol):
         """Return the nodes with this host name (ignoring case), this node name, or both."""
 
     def hosts_of(self, instances: Collection[str]) -> Mapping[str, str]:
-        """Return the host of each instance that is on a host. Only groups and hints need this lookup."""
+        """Return the host of each instance that is on a host. Only server groups and hints need this lookup."""
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,10 @@ def add_spread(request: Request, values: Values) -> Request:
 
 
 def add_flavor_spread(request: Request, values: Values) -> Request:
-    """Add a flavor's spread rules. A rule with no selector spreads a group, so a server in no group skips it."""
+    """Add a flavor's spread rules.
+
+    A rule with no selector applies to the server group, so the rule is dropped if the server is in no group.
+    """
     return replace(request, spread=tuple(rule for rule in _parse_spreads(values) if rule.selector or request.group))
 
 
@@ -78,12 +81,12 @@ def set_group_over(request: Request, values: Values) -> Request:
     if request.group.policy == "affinity":
         cause = "nova-compute rejects a member of an affinity group that is on another host; use soft-affinity"
         raise InvalidInput(cause)
-    over, *extra_labels = _split_items(values)
+    topology_key, *extra_labels = _split_items(values)
     if extra_labels:
         raise InvalidInput("expected only one label")
-    if request.group.over not in (HOST, over):
+    if request.group.over not in (HOST, topology_key):
         raise InvalidInput(f"the flavor already sets the group's label to {quoted(request.group.over)}")
-    return replace(request, group=replace(request.group, over=over))
+    return replace(request, group=replace(request.group, over=topology_key))
 
 
 def set_flavor_group_over(request: Request, values: Values) -> Request:
@@ -91,8 +94,9 @@ def set_flavor_group_over(request: Request, values: Values) -> Request:
 
 
 def set_runtime_class(request: Request, values: Values) -> Request:
-    """Record the runtime class. Its overhead is already in the resources, because Placement allocates that too."""
-    # `own_resources` normally has the amounts without the overhead. Once it is set, no overhead is added.
+    """Record the runtime class. `resources` already includes its overhead, which Placement must also allocate."""
+    # Setting `own_resources` keeps the overhead from being added a second time. That field normally has the amounts
+    # without the overhead, but here it includes the overhead.
     return replace(request, runtime_class=values[0].strip(), own_resources=request.resources)
 
 

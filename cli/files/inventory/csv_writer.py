@@ -16,8 +16,8 @@ from shardsched.cli.views.output import abbreviate
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory
 
-# This matches a formula after a separator inside a cell. A spreadsheet that uses that separator would split the cell
-# and run the formula.
+# This matches a formula that follows a semicolon, tab or newline inside a cell. If a spreadsheet treats that character
+# as a separator, it splits the cell and runs the formula.
 _INNER_FORMULA = re.compile(r"""[;\t\n][\s"]*[=+\-@]""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _EMPTY_FLEET_COLUMNS = {CsvColumn("name"), CsvColumn("shard")}

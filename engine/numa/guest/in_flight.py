@@ -1,6 +1,6 @@
 """Checks that a host can build a new guest (a Nova instance) together with its in-flight guests.
 
-A guest is in flight if it has been placed on the host, but is not yet known to be in the host's report. The builds may
+A guest is in flight if it has been placed on the host, but the host's NUMA report may not count it yet. The builds may
 reach the host in any order.
 """
 
@@ -59,7 +59,8 @@ def _guests_that_fit(report: HostNumaReport, pending: PendingGuests) -> list[Gue
 def _arrival_orders(guests: Sequence[Guest]) -> Iterable[Sequence[Guest]]:
     """Return the arrival orders to check, starting with the given order.
 
-    A few guests are checked in every order. With more, each distinct guest is put first in one order, last in another.
+    If there are only a few guests, return every order. Otherwise add two orders for each distinct guest: one that
+    starts with that guest, and one that ends with it.
     """
     if len(guests) <= _MAX_GUESTS_FOR_ALL_ORDERS:
         return dict.fromkeys(permutations(guests))

@@ -29,7 +29,8 @@ def allocate_pci_devices(report: HostNumaReport, guest: Guest, cells: Collection
         not_requested = [tag for tag in _EXPLICIT_TAGS if all(tag not in spec for spec in wanted.specs)]
         usable = [index for index in usable if not any(tag in pools[index].tags for tag in not_requested)]
         if providers:
-            # Placement has chosen each device's provider, so a pool must supply all devices assigned to its provider.
+            # Placement has chosen a provider for each device. A pool is usable only if its provider was chosen, and
+            # if the pool can supply all the devices that were assigned to that provider.
             count_by_provider = Counter(providers)
             count_by_pool = {index: count_by_provider[pools[index].provider] for index in usable}
             usable = [index for index in usable if 0 < count_by_pool[index] <= pools[index].free]
@@ -61,7 +62,7 @@ def _matches(pool: PciPool, spec: Tags) -> bool:
 def _apply_affinity(
     report: HostNumaReport, pools: Sequence[PciPool], usable: list[int], wanted: GuestPciRequest, cells: Collection[int]
 ) -> list[int]:
-    """Return the indexes in `usable` of the pools that the PCI NUMA affinity policy allows for these cells."""
+    """Narrow `usable` (indexes into `pools`) to the pools that the PCI NUMA affinity policy allows for `cells`."""
 
     def pools_on(cell_ids: Collection[int | None]) -> list[int]:
         return [index for index in usable if pools[index].cell in cell_ids]
