@@ -18,7 +18,7 @@ from shardsched.model.text.names import padding_warnings
 # With Python's default of 700, the imports or one large batch trigger dozens of garbage collections,
 # and some of those traverse every host.
 _GC_THRESHOLD = 50_000
-# These arguments hold a name or a list of names, in whichever commands have them.
+# The arguments, from all commands, whose value is a name or a list of names.
 _NAME_ARGUMENTS = ("drain", "flavor", "host", "id", "ids", "instance", "name", "names", "project", "shard", "zone")
 
 
@@ -67,7 +67,7 @@ def _run_subcommand(argv: Sequence[str] | None) -> int:
 
 
 def _warn_of_padded_names(args: Namespace) -> None:
-    """Warn of the names on the command line that start or end with white space."""
+    """Warn if a name on the command line starts or ends with white space."""
     names = [item.partition("=")[0] for item in getattr(args, "spec", ())]
     for value in (getattr(args, argument, None) for argument in _NAME_ARGUMENTS):
         names += value if isinstance(value, list) else [value]

@@ -1,8 +1,7 @@
 """The tables of the ledger (the scheduler's database). Times are seconds since the epoch, on the database's clock.
 
-A `Document` column holds text of any length, usually JSON. Several tables have a counter named `turns`, whose value
-does not matter. A transaction increments it to lock the row, because on Galera two transactions conflict only if both
-write the same row.
+A `Document` column holds text of any length, usually JSON. Several tables have a counter named `turns`. A transaction
+increments it just to lock the row, because on Galera two transactions conflict only if both write the same row.
 """
 
 from typing import Any
@@ -37,7 +36,8 @@ fleet = _table(
 )
 
 # The compute nodes. `shard` is derived from the host's aggregates by `aggregates.shard_of`. It is stored in this row
-# because a claim must conflict with a change of the node's shard. On Galera, both must write the same row for that.
+# because a transaction that claims the node must conflict with one that changes the node's shard. On Galera, they
+# conflict only if both write the same row.
 nodes = _table(
     "nodes",
     sa.Column("id", Id, primary_key=True),
@@ -47,7 +47,7 @@ nodes = _table(
     sa.Column("cell", Name(), nullable=False),
     sa.Column("shard", Name(64), nullable=False, index=True),
     sa.Column("enabled", sa.Boolean, nullable=False),
-    # The fleet's version when any column but `usage` last changed.
+    # The fleet's version at the last change to this row. Changes to `usage` do not count.
     sa.Column("version", sa.BigInteger, nullable=False),
     sa.Column("resources", Document, nullable=False),
     sa.Column("facts", Document, nullable=False),  # A `NodeAttributes`.
@@ -82,8 +82,8 @@ aggregate_metadata = _table(
 )
 
 # A claim records that an instance uses capacity on a node. `slot` tells an instance's claims apart (see
-# `db.claim_states`). The slot of a hold (a temporary claim, such as one that waits for Placement) is its request's
-# fingerprint. The slot of a claim that was copied from Nova is named after its node.
+# `db.claim_states`). A hold is a temporary claim, such as one that waits for Placement. A hold's slot is its request's
+# fingerprint. If a claim was copied from Nova, its slot is named after its node.
 claims = _table(
     "claims",
     sa.Column("instance", Name(), primary_key=True),
@@ -111,8 +111,8 @@ claims = _table(
     # The exact CPUs, pages and devices. They count as used regardless of `charge`.
     sa.Column("assignment", Document),
     sa.Column("expires_at", sa.Double),
-    # For a confirmed hold: the number of the latest sync pass (see `mirror`) that had begun when it was confirmed. Only
-    # a later pass is sure to see the allocation in Placement, so only a later pass may change the hold.
+    # Set when a hold is confirmed, to the number of the latest sync pass (see `mirror`) that has begun. Only a later
+    # pass is sure to see the allocation in Placement, so only a later pass may change the hold.
     sa.Column("after_pass", sa.BigInteger),
     sa.Column("start", Document),  # A `StartupEstimate`.
     sa.Column("tally", Name(32)),  # A digest of the project and the amounts. See `db.claims.quotas`.
@@ -145,7 +145,7 @@ kind_tags = _table(
     sa.Column("kind", Name(32), primary_key=True, index=True),
 )
 
-# A row for each request whose claims are provisional, because plugins are still running. See `db.claims.provisional`.
+# A row for each request that has provisional claims (its plugins are still running). See `db.claims.provisional`.
 holders = _table(
     "holders",
     sa.Column("token", Name(32), primary_key=True),
@@ -165,8 +165,7 @@ mirror = _table(
     sa.Column("wanted", sa.BigInteger, nullable=False),
     sa.Column("begun", sa.BigInteger, nullable=False),
     sa.Column("finished", sa.BigInteger, nullable=False),
-    # Like `wanted` and `finished`, but only for passes that read everything.
-    # The same for full passes, which also read the instances and the compute nodes.
+    # Like `wanted` and `finished`, but only for full passes, which also read the instances and the compute nodes.
     sa.Column("wanted_full", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("finished_full", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("fresh_at", sa.Double, nullable=False),  # When the last finished full pass began.
@@ -266,14 +265,15 @@ workers = _table(
     sa.Column("seq", sa.BigInteger, nullable=False),
 )
 
-# `seq` is the number of the shard's last entry in `changes` for a change that no worker made, such as a release.
+# Changes that no worker makes, such as releases, go in the shard's own stream in `changes`. `seq` is the number of that
+# stream's last entry.
 shards = _table(
     "shards",
     sa.Column("name", Name(64), primary_key=True),
     sa.Column("seq", sa.BigInteger, nullable=False),
 )
 
-# The changelog. A row lists the nodes of one shard that one transaction changed. See `db.nodes.changelog`.
+# The changelog. A row lists the nodes that one transaction changed in one shard. See `db.nodes.changelog`.
 changes = _table(
     "changes",
     sa.Column("shard", Name(64), primary_key=True),
@@ -323,8 +323,8 @@ tickets = _table(
     sa.Column("request", Document, nullable=False),
     sa.Column("gang_key", Name(32)),
     sa.Column("submitted_at", sa.Double, nullable=False),
-    # For a member of an incomplete gang, the time at which the gang times out. For a request that had capacity reserved
-    # because it waited too long, the time at which that reservation expired.
+    # For a member of an incomplete gang, the time at which the gang times out. If a request got a reservation
+    # because it had waited too long, the time at which that reservation expired.
     sa.Column("due_at", sa.Double),
     sa.Column("finished_at", sa.Double),
     sa.Column("attempts", sa.Integer, nullable=False),
@@ -352,8 +352,8 @@ reservations = _table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# The instances that a ticket preempts (its victims). `request_id` is the victim's request. `members` is how many
-# instances the victim's disruption budget covered when the victim was chosen.
+# The instances that a ticket preempts (its victims). `request_id` is the victim's request. `members` is the number of
+# instances that were under the victim's disruption budget when the victim was chosen.
 evictions = _table(
     "evictions",
     sa.Column("ticket", sa.BigInteger, primary_key=True, autoincrement=False),
@@ -366,7 +366,7 @@ evictions = _table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# Notifications that have not been sent yet, with a row for each transaction that caused some.
+# Notifications that have not been sent yet. A row has the notifications of one transaction.
 notices = _table(
     "notices",
     sa.Column("id", Id, primary_key=True),

@@ -12,7 +12,7 @@ APPLY_DEFAULTS: Final = {"max_concurrent": 2, "max_per_host": 1, "timeout": 600,
 DEFAULT_COOL_DOWN: Final = 3600
 
 _DRAIN_EPILOG = """\
-see the moves and what cannot move, and then carry them out:
+list the moves and the instances that cannot move, and then carry out the moves:
   shardsched drain compute-7
   shardsched drain compute-7 --apply
 
@@ -39,14 +39,14 @@ def _add_drain_command(commands: CommandGroup) -> None:
 
 
 def _add_rebalance_command(commands: CommandGroup) -> None:
-    text = "propose moves that drain hosts, fix constraint violations, and pack instances or even out the hosts' use"
+    text = "propose moves that drain hosts, fix constraint violations, and either pack instances or balance host usage"
     rebalance = commands.add("rebalance", "planning.rebalance:rebalance", text)
     text = "move all instances off these hosts; disabled hosts are always drained"
     rebalance.add_argument("--drain", metavar="HOST", nargs="+", action="extend", default=[], help=text)
     goal = rebalance.add_mutually_exclusive_group()
     goal.add_argument("--no-pack", action="store_true", help="do not propose moves just to empty a host")
-    goal.add_argument("--level", action="store_true", help="even out use within each shard, instead of packing")
-    text = "with --level: move only between hosts whose use differs by at least PERCENT of capacity (default: 10)"
+    goal.add_argument("--level", action="store_true", help="balance host usage within each shard, instead of packing")
+    text = "with --level: move only between hosts whose usage differs by at least PERCENT of capacity (default: 10)"
     rebalance.add_argument("--min-gap", metavar="PERCENT", type=float, help=text)
     text = "with --level: compare hosts by their allocations, and ignore their measured load"
     rebalance.add_argument("--by-allocations", action="store_true", help=text)
@@ -61,7 +61,7 @@ def _add_rebalance_command(commands: CommandGroup) -> None:
 
 
 def _add_apply_options(parser: argparse.ArgumentParser, action: str) -> None:
-    text = f"{action}; in Nova mode, also wait for the moves; otherwise, you end each move with `confirm` or `revert`"
+    text = f"{action}; in Nova mode, also wait for the moves; in other modes, end each move with `confirm` or `revert`"
     parser.add_argument("--apply", action="store_true", help=text)
     text = "with --apply, outside Nova mode: revert the moves that are not confirmed within this time"
     parser.add_argument("--lease", metavar="SECONDS", type=int, help=text)
@@ -71,7 +71,7 @@ def _add_apply_options(parser: argparse.ArgumentParser, action: str) -> None:
         ("max_concurrent", "N", "start no move while the cloud has N migrations, whoever started them"),
         ("max_per_host", "N", "start no move to or from a host that has N migrations"),
         ("timeout", "SECONDS", "abort a live migration that takes longer than this"),
-        ("max_failures", "N", "start no more moves after N in a row do not complete"),
+        ("max_failures", "N", "start no more moves if N consecutive moves fail to complete"),
     ):
         option, help_text = f"--{name.replace('_', '-')}", f"{text} (default: {APPLY_DEFAULTS[name]})"
         nova.add_argument(option, metavar=metavar, type=parse_positive_int, help=help_text)

@@ -50,12 +50,12 @@ def draw_routers(screen: Screen, routers: Sequence[ProcessInfo]) -> None:
 def draw_allocations(screen: Screen, allocations: Sequence[Allocation], names: ServerNames) -> None:
     has_states = any(allocation.state != "placed" for allocation in allocations)
     rows = []
-    for claim in allocations:
-        row = [*names.table_cells(claim.instance), claim.host, claim.shard, claim.project or "-", claim.group or "-"]
-        row.append(format_resources(claim.resources))
+    for allocation in allocations:
+        row = [*names.table_cells(allocation.instance), allocation.host, allocation.shard]
+        row += [allocation.project or "-", allocation.group or "-", format_resources(allocation.resources)]
         if has_states:
-            expiry = "" if claim.expires_at is None else f" until {format_time(claim.expires_at)}"
-            row.append(claim.state + expiry)
+            expiry = "" if allocation.expires_at is None else f" until {format_time(allocation.expires_at)}"
+            row.append(allocation.state + expiry)
         rows.append(row)
     headings = [*names.headings, "HOST", "SHARD", "PROJECT", "GROUP", "RESOURCES"]
     screen.table([*headings, "STATE"] if has_states else headings, rows)

@@ -1,4 +1,7 @@
-"""The rules on a node's name, cell, hypervisor or aggregates that an adapter, such as Nova's, adds to a request."""
+"""Filters for a request's node rules, which restrict a node's name, cell, hypervisor or aggregates.
+
+An adapter, such as the one for Nova, adds these rules to the request.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -32,7 +35,7 @@ _SCANNED_FIELDS: dict[str, Callable[[Node], Iterable[str]]] = {
 
 
 class NodeRules(Constraint):
-    """Applies only the node rules on `fields`. Each instance of this class has its own place in the filter order."""
+    """Applies only the node rules on `fields`, so that each set of fields has its own place in the filter order."""
 
     waived_by = frozenset()  # No request may skip this rule.
 

@@ -31,7 +31,7 @@ class Reject:
 
 @dataclass(frozen=True)
 class Wait:
-    """Asks the worker to call the plugin again shortly. A request that still waits after `seconds` is refused."""
+    """Asks the worker to call the plugin again shortly. The request is refused if it waits longer than `seconds`."""
 
     seconds: float
     reason: str = "it was not permitted"
@@ -66,9 +66,9 @@ class QueueOrder(Protocol):
 @runtime_checkable
 class TakeTurns(Protocol):
     def take_turns(self, waiters: Sequence[Waiter], use: ProjectUse) -> Iterable[Waiter]:
-        """Reorder the queued requests and gangs, which `queue_key` has already sorted, given each project's usage.
+        """Reorder the queued requests and gangs according to each project's usage.
 
-        This is called only on the plugin that `[queue] order` names.
+        `waiters` is already sorted by `queue_key`. This is called only on the plugin that `[queue] order` names.
         """
 
 
@@ -121,7 +121,7 @@ class Reserve(Protocol):
         """Run after the hosts are chosen, and before the next request is decided."""
 
     def unreserve(self, binding: Binding) -> None:
-        """Run once if `reserve` was called and this attempt then does not place the request."""
+        """Undo `reserve`. This runs once if the attempt fails to place the request after `reserve` was called."""
 
 
 @runtime_checkable
@@ -133,7 +133,7 @@ class Advisor(Protocol):
 @runtime_checkable
 class Permit(Protocol):
     def permit(self, binding: Binding) -> Reject | Wait | None:
-        """Run after the resources are claimed, but before the claims are final. Return None to allow the request."""
+        """Run after the resources are claimed, while the claims are provisional. Return None to allow the request."""
 
 
 @runtime_checkable
@@ -154,6 +154,6 @@ class Observer(Protocol):
         """Receive a copy of each request after it is decided. The plugin's `metrics` appear in /metrics."""
 
 
-# The extension points that a plugin listed in `plugins` can implement.
+# The extension points that are available to the plugins in the `plugins` option.
 _SCHEDULING_POINTS = (QueueOrder, PreFilter, PostFilter, MakeRoom, PreScore, Advisor)
 PLUGIN_POINTS = (*_SCHEDULING_POINTS, Reserve, Permit, PreBind, Bind, Observer)

@@ -14,10 +14,10 @@ from shardsched.model.requests.request import Request
 
 
 class AdviceScope(NamedTuple):
-    """What an advisor must be asked about one request."""
+    """Says how the engine must consult an advisor for one request."""
 
     filter_names: Sequence[str]  # The names of the advisor's filters as a refusal shows them, in order.
-    # False if the advisor judges each node by itself, so that it need only be asked about the best nodes.
+    # False if the advisor judges each node independently of the others. The engine then asks only about the best nodes.
     needs_all_nodes: bool = True
     is_per_instance: bool = False  # True if its answer depends on the hosts of the request's earlier instances.
 
@@ -43,7 +43,7 @@ class Rejection(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """One weigher's numbers for each node that passed. A node's score gains `normalized` times its multiplier."""
+    """One weigher's numbers for each node that passed. `normalized * multiplier` is added to a node's score."""
 
     name: str
     raw: Sequence[float]

@@ -24,7 +24,7 @@ from shardsched.model.requests.request import Request
 NO_VICTIMS = "This shard has no preemptible instances of a lower priority whose removal would make room"
 CUT_OFF = "The search for instances to preempt was cut off at its limit, so preemption might still make room"
 
-# Asking the plugins for one instance's victims takes about as long as this many searches for a host.
+# Asking the plugins to choose victims for one instance takes about as long as this many searches for a host.
 _WORK_PER_INSTANCE = 10
 
 
@@ -60,13 +60,13 @@ class EvictionPlanner:
     def _choose(self, trials: VictimTrials, priority: int) -> VictimChoice | str:
         plugins, requests = self._planner.preemption_plugins, trials.requests
         # First ask the plugins, which look at one node for one instance. Then search the whole shard for better
-        # victims. That search follows the policy of the `Preemption` plugin, so it runs only if that plugin is enabled:
-        # another plugin may protect some instances.
+        # victims. That search follows the policy of the `Preemption` plugin, so it runs only if that plugin is enabled.
+        # Otherwise it could choose instances that the enabled plugins protect.
         may_search_whole_shard = any(isinstance(plugin, Preemption) for plugin in plugins)
         search = VictimSearch(trials, self._occupancy, priority)
         choice, is_cut_off = ask_plugins(self._planner, requests, priority, self._occupancy)
-        # For a single instance that has enough quota and no rules on other instances, only the victims on its own node
-        # can make a difference.
+        # If a single instance has enough quota, and no rule can link it to other instances, then only the victims on
+        # its own node can make a difference.
         only_one_node_matters = (
             trials.instance_count == 1 and not has_relations(requests[0]) and not trials.quota_shortfall
         )
@@ -89,10 +89,10 @@ def _describe_no_choice(plugins: Sequence[object]) -> str:
 
 
 def _nodes_to_reserve(hosts: HostTable, plans: Sequence[Plan], victims: Sequence[PlacedInstance]) -> list[int]:
-    """Return the nodes to reserve whole: those that have a victim, but already enough free capacity for the plans.
+    """Return the nodes to reserve entirely. Each has a victim, although it already has room for its planned instances.
 
-    Their victims leave to satisfy a rule such as anti-affinity. Reserving amounts alone would not keep other instances
-    off these nodes.
+    Such a victim leaves to satisfy a rule such as anti-affinity. Reserving only the planned amounts would not keep
+    other instances off the node.
     """
     planned: dict[int, Counter[str]] = {}
     for plan in plans:

@@ -3,14 +3,14 @@
 A gang is a set of requests that are placed together or not at all. An occupant is a possible victim: an instance, or
 all instances of a placed gang. Its "level" is its priority, or minus infinity if it is already leaving.
 
-Searching one node for one instance would miss three kinds of victims: those in another topology domain, those that are
-in the way only because of a rule such as anti-affinity, and those that only hold quota.
+A search of one node at a time, for one instance at a time, would miss three kinds of victims: those in another topology
+domain, those that block the gang only by a rule such as anti-affinity, and those that only use the gang's quota.
 
-Removing an occupant usually cannot harm the gang, so occupants are removed all together, and those that need not leave
-are spared afterwards. For two kinds of occupants, subsets must be tried instead:
+Removing an occupant usually cannot harm the gang. The search therefore removes many occupants at once, and then spares
+those that need not leave. For two kinds of occupants, it must try subsets instead:
 
 - "Counted" occupants match an affinity or spread rule of the gang, so the gang may need some of them to stay.
-- Occupants under a disruption budget may not all leave together.
+- Occupants under a disruption budget might exceed that budget if they all left together.
 """
 
 import bisect
@@ -30,7 +30,7 @@ from shardsched.engine.queue.victims import VictimChoice
 from shardsched.model.labels import relations
 from shardsched.model.requests.request import Request
 
-# From one set of victims to the next, `_small_sets` multiplies the number of emptied nodes by this.
+# In `_small_sets`, the number of nodes to empty grows by this factor from one set of victims to the next.
 _GROWTH = 4
 # The search has a limit on its work. One unit of work is the cost of finding a host for one instance.
 _WORK_PER_BUDGET_CHECK = 0.1
@@ -65,7 +65,7 @@ class VictimSearch:
     def find(self, below_level: float = math.inf) -> VictimChoice | None:
         """Return victims whose highest priority is as low as possible, and lower than `below_level`."""
         levels = [level for level in self._occupancy.levels(self._priority) if level < below_level]
-        # This is a binary search over the levels, starting from the lowest level that frees enough capacity.
+        # This is a binary search over the levels. Its lower bound is the lowest level that frees enough capacity.
         low, high = bisect.bisect_left(levels, True, key=self._has_capacity), len(levels)
         # The highest level is tried first, because if it fails, no lower level can succeed.
         best, index = None, high - 1
@@ -103,8 +103,8 @@ class VictimSearch:
                 continue
             if allows((choice := trials.spare_in_bulk(choice)).victims):
                 return choice
-            for members in self._allowed_subsets(with_budget, counted):
-                if choice := trials.try_without([*without_budget, *members, *counted]):
+            for budgeted in self._allowed_subsets(with_budget, counted):
+                if choice := trials.try_without([*without_budget, *budgeted, *counted]):
                     return trials.spare_in_bulk(choice)
         return None
 
@@ -127,7 +127,7 @@ class VictimSearch:
         yield from (subset for subset in self._allowed_subsets(counted, ()) if 0 < len(subset) < len(counted))
 
     def _allowed_subsets(self, pool: Sequence[Occupant], others: Sequence[Occupant]) -> Iterator[Sequence[Occupant]]:
-        """Yield the subsets of `pool` that the disruption budgets let leave together with `others`, smallest first."""
+        """Yield each subset of `pool`, smallest first, if the disruption budgets allow removing it and `others`."""
         for size in range(len(pool) + 1):
             has_allowed_subset = False
             for subset in combinations(pool, size):
@@ -143,7 +143,7 @@ class VictimSearch:
         up_to_level = (each for each in occupancy.occupants if each.priority < self._priority and each.level <= level)
         allowed = [occupant for occupant in up_to_level if not occupant.has_budget or occupancy.allows([occupant])]
         self._trials.spend(len(occupancy.occupants) / _OCCUPANTS_SCANNED_PER_WORK_UNIT)
-        # Instances with equal requests share one object, so each distinct request is compared with the gang once.
+        # Equal requests are the same object, so keying by `id` compares each distinct request with the gang only once.
         requests = {id(placed.request): placed.request for occupant in allowed for placed in occupant.instances}
         counted_ids = {key for key, other in requests.items() if self._is_counted_by_gang(other)}
         counted = _occupants_with_requests(allowed, counted_ids)

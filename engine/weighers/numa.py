@@ -30,7 +30,7 @@ class _TopologyWeigher(Weigher):
 
 
 class TopologyPreferenceWeigher(_TopologyWeigher):
-    """Scores the share of the request's CPU and memory preferences that a host can meet.
+    """Scores a host by the fraction of the request's CPU and memory preferences that it can meet.
 
     A CPU pool's burst (its optional extra CPUs) counts as one preference.
     """
@@ -46,11 +46,11 @@ class TopologyPreferenceWeigher(_TopologyWeigher):
             return np.zeros(len(hosts))
         preference_count = len(demand.preferences) + len(demand.bursts)
 
-        def share_met(state: HostNumaState | None) -> float:
+        def fraction_met(state: HostNumaState | None) -> float:
             return 1 - layouts(state, demand).unmet_preferences / preference_count if state else 0.0
 
         states = numa_states(hosts, self._pool_sizes)
-        return states.evaluate((layouts, demand), lambda distinct: [*map(share_met, distinct)])
+        return states.evaluate((layouts, demand), lambda distinct: [*map(fraction_met, distinct)])
 
     def normalise(self, raw: Vector, passed: Mask) -> Vector:
         return raw
@@ -67,7 +67,8 @@ class FragmentationWeigher(_TopologyWeigher):
         representatives: LruCache[HostNumaState] = LruCache(_MAX_CACHED_STATES)
 
         def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, StateAndFree]:
-            # Equivalent NUMA states share one object, so layouts are computed once even if other free amounts differ.
+            # Nodes with equivalent NUMA states share one state object. Their layouts are then computed only once, even
+            # if the nodes have different amounts in `free`.
             actual, free = numa_state_of(node, usage, pool_sizes), free_amounts(node, usage)
             state = actual and representatives.get(actual.equivalence_key, lambda: actual)
             return (state and state.equivalence_key, *free.items()), (state, free)

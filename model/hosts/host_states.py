@@ -1,9 +1,12 @@
-"""The states in which a host is out of service. All but DISABLED occur only for hosts mirrored (copied) from Nova."""
+"""The states in which a host is out of service.
+
+Any host can be DISABLED. The other states occur only for hosts that are mirrored (copied) from Nova.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Final
 
-# The key in the attributes of a mirrored node that lists its states. A node that is in service does not have the key.
+# A mirrored node's attributes list its states under this key. A node that is in service does not have the key.
 STATES_KEY: Final = "out_of_service"
 
 DISABLED: Final = "disabled"
@@ -11,7 +14,7 @@ FORCED_DOWN: Final = "forced down"
 DOWN: Final = "down"
 # The node's row in Nova's database cannot be parsed.
 MALFORMED: Final = "malformed"
-# Nova has not mapped the host to its cell. Like nova-scheduler, shardsched may choose it, and the build then fails.
+# Nova has not mapped the host to its cell. Like nova-scheduler, shardsched may choose the host. The build then fails.
 UNMAPPED: Final = "unmapped"
 
 # What each state of a mirrored node means, and what to do about it.

@@ -1,4 +1,4 @@
-"""Finds the isolated shards and hosts, which take only the requests that the router's routes send to their shard."""
+"""Finds the isolated shards and hosts. They accept a request only if a route of the router sends it to their shard."""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import Final
@@ -13,7 +13,7 @@ ISOLATED_KEY: Final = "shardsched:isolated"
 def means_isolated(value: str) -> bool:
     """Return whether a value of ISOLATED_KEY turns isolation on.
 
-    Every value but "false" does, so that a typing mistake never opens a host to all requests.
+    Any value other than "false" turns it on, so that a typing mistake never opens a host to all requests.
     """
     return value.strip().lower() != "false"
 

@@ -1,4 +1,4 @@
-"""Nominees: queued requests that have preempted instances, and have hosts reserved while those instances leave."""
+"""Nominees: queued requests that have triggered a preemption. Hosts are reserved for them while their victims leave."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Nominee(NamedTuple):
 
 
 class Nominees:
-    """The nominees, from every shard, whose labels, group or rules could affect another request."""
+    """The nominees, from every shard, whose labels, server group or rules could affect another request."""
 
     def __init__(self, nominees: Iterable[Nominee] = ()) -> None:
         # By project, and then by shape, which is a request without its id and instance names.

@@ -18,7 +18,7 @@ from shardsched.model.out_of_tree import OutOfTreeSettings
 _MAIN = Path(__file__).with_name("runner") / "main.py"
 # Importing Nova takes a few seconds, and far longer on a controller that starts all of its services at once.
 _START_SECONDS = 120.0
-# The time limit for a fork, and again for importing the classes. `[out_of_tree] timeout` does not apply to either.
+# A fork may take this long, and so may the import of the classes. `[out_of_tree] timeout` does not apply to either.
 LOAD_SECONDS = 30.0
 _STDERR = 2
 
@@ -61,7 +61,7 @@ class ForkServer:
 
 @functools.lru_cache(maxsize=1)
 def fork_server_for(settings: OutOfTreeSettings) -> ForkServer:
-    """Return a server that all shards and profiles in this process share, so that Nova is imported only once."""
+    """Return the fork server. All shards and profiles in this process share it, so that Nova is imported only once."""
     return ForkServer(settings)
 
 

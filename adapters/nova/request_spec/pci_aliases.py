@@ -52,7 +52,7 @@ def _build_request(position: int, entry: str, definitions: Sequence[_Definition]
     if not (matching := [definition for definition in definitions if definition.get("name", "").strip() == name]):
         raise Refusal(f"no [pci] alias is named {quoted(name)}; pass the nova.conf of nova-api, which defines it")
     policy = policy or matching[0].get("numa_policy")
-    # The dot keeps one request's id from being the prefix of another's.
+    # A request group is matched to its PCI request by id prefix. Without the dot, "pci1" would also match "pci10".
     return PciRequest(int(count), tuple(map(_device_spec, matching)), name, f"pci{position}.", policy)
 
 
@@ -68,7 +68,7 @@ def _device_spec(definition: _Definition) -> dict[str, str | None]:
 
 
 def _request_groups(request: PciRequest) -> Iterator[RequestGroup]:
-    """Yield one group for each device, because the devices may come from different providers."""
+    """Yield one request group for each device, because the devices may come from different providers."""
     device, *other_devices = request.spec
     if other_devices:
         raise Refusal(f"[pci] alias defines {quoted(request.alias_name)} twice, which pci_in_placement does not allow")

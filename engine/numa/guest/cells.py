@@ -42,8 +42,8 @@ def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
 
 def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
     """Return the host cell's page pools with the guest cell's memory taken, or the reason why it does not fit."""
-    # A guest that requests a page size may not overcommit pages. Nor may a guest with pinned CPUs, unless it has
-    # `needs_free_memory`, in which case `fit_cell` checks the host cell's free memory instead.
+    # A guest must not overcommit pages if it requests a page size or has pinned CPUs. The rule for pinned CPUs does not
+    # apply if `needs_free_memory` is set, because `fit_cell` then checks the host cell's free memory instead.
     may_overcommit = (cell.dedicated_cpus is None or cell.needs_free_memory) and not cell.page_kb
     if not host.pages and not cell.page_kb:
         available = host.memory_mb - (0 if may_overcommit else host.memory_used)
@@ -51,7 +51,7 @@ def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
             return f"needs {cell.memory_mb} MB of memory and has {max(0, available)} free"
         return ()
     kilobytes, reasons = cell.memory_mb * 1024, []
-    for pages in reversed(_sizes_allowed(host, cell.page_kb or SMALL_PAGES)):
+    for pages in reversed(_allowed_pools(host, cell.page_kb or SMALL_PAGES)):
         count, rest = divmod(kilobytes, pages.size_kb)
         available = pages.total if may_overcommit else pages.free
         if rest:
@@ -63,7 +63,7 @@ def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
     return ", or ".join(reasons) or "has no pages of the size that is needed"
 
 
-def _sizes_allowed(host: HostCell, page_kb: int) -> tuple[PagePool, ...]:
+def _allowed_pools(host: HostCell, page_kb: int) -> tuple[PagePool, ...]:
     pools_by_symbolic_size = {SMALL_PAGES: host.pages[:1], LARGE_PAGES: host.pages[1:], ANY_PAGES: host.pages}
     return pools_by_symbolic_size.get(page_kb, tuple(pages for pages in host.pages if pages.size_kb == page_kb))
 

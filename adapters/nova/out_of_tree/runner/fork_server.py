@@ -29,7 +29,7 @@ def serve(control_fd: int, config_files: list[str]) -> None:
     except BaseException as error:
         channel.send(error=describe_error(error))
         return
-    # The kernel reaps the children, because the worker watches their sockets and nothing reads their exit status.
+    # Let the kernel reap the children. Nothing needs their exit status, because the worker watches their sockets.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     channel.send(result=None)
 
@@ -55,8 +55,8 @@ def _import_nova(config_files: list[str]) -> Callable[[WorkerConnection], None]:
     config.parse_args(["nova-scheduler", *(f"--config-file={file}" for file in config_files)])
     from .calls import answer_calls
 
-    # Configure the mappers once, so that each forked process need not. Without `gc.freeze`, a forked process's first
-    # garbage collection would copy all the memory that it shares with this process.
+    # Configure SQLAlchemy's mappers here, so that no forked process has to repeat that work. Without `gc.freeze`, a
+    # forked process's first garbage collection would copy all the memory that it shares with this process.
     orm.configure_mappers()
     gc.freeze()
     return answer_calls
