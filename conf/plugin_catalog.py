@@ -74,7 +74,7 @@ def catalog() -> PluginCatalog:
 
 
 def resolve_filters(names: Iterable[str], may_be_out_of_tree: OutOfTreeCheck | None = None) -> tuple[str, ...]:
-    """Return the entry point names of filters, which may be given by their dotted paths in Nova.
+    """Return the entry point names of filters. A filter may also be given by the dotted path that it has in Nova.
 
     `may_be_out_of_tree` accepts the class names of out-of-tree filters. It is None outside Nova mode.
     """

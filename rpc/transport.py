@@ -22,7 +22,7 @@ SEND_RETRIES = 2
 # By default the pause between reconnections grows to 30 s, so a service could stay down for 30 s after the broker is
 # back.
 _MAX_RECONNECT_PAUSE_SECONDS = 2
-# A connection is replaced after two heartbeat timeouts of silence, which with the library's default takes two minutes.
+# A silent connection is replaced after twice this timeout. With the library's default, that would take two minutes.
 _HEARTBEAT_TIMEOUT_SECONDS = 8
 # Matches the broker's error for a message that is too large. oslo.messaging passes on only the error's text.
 _SIZE_REFUSAL = re.compile(r"message size (\d+) is larger than (?:configured )?max size (\d+)")
@@ -50,6 +50,7 @@ def _open(get_transport: Callable[[cfg.ConfigOpts], Any], conf: cfg.ConfigOpts, 
     try:
         transport = get_transport(conf)
     except (oslo_messaging.InvalidTransportURL, oslo_messaging.DriverLoadFailure) as error:
+        # The RabbitMQ driver raises a plain RuntimeError if its options conflict.
         if type(cause := getattr(error, "ex", None)) is RuntimeError:
             raise InvalidInput(f"[oslo_messaging_rabbit]: {cause}") from None
         # The library's message is dropped because it may contain the password.

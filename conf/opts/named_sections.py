@@ -1,4 +1,4 @@
-"""Validates the names and defines the options of sections such as [route:NAME] and [quota:PROJECT]."""
+"""Defines the options of named sections, such as [route:NAME] and [quota:PROJECT], and validates the section names."""
 
 import re
 from collections.abc import Collection, Mapping

@@ -1,4 +1,4 @@
-"""The request's `exclude`: the listed hosts do not pass."""
+"""Rejects the hosts that a request lists in `exclude`."""
 
 from shardsched.constraints.base import SimpleConstraint
 from shardsched.engine.columns import Mask

@@ -16,8 +16,9 @@ class AggregateMultiTenancyIsolation(Filter):
     reads_use = False  # The filter does not read resource usage, so its result is cached.
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        # Nova reads either the key `filter_tenant_id` alone ("exact") or every key that starts with it ("prefix").
-        # The request lists one or both of these modes, and the host must accept the project in each listed mode.
+        # Depending on its release, Nova reads either the key `filter_tenant_id` alone ("exact") or every key that
+        # starts with it ("prefix"). The request lists the mode to use, or both modes if the release is uncertain. The
+        # host must accept the project in each listed mode.
         key_matches = request.overrides.tenant_key_matches
 
         def accepts_project(metadata: Metadata, match: TenantKeyMatch) -> bool:

@@ -104,14 +104,15 @@ class PreemptionDryRun:
 def plan_for_reservation(
     planner: GangPlanner, requests: Sequence[Request], instances_on: Callable[[int], Sequence[PlacedInstance]]
 ) -> list[Plan] | None:
-    """Plan as if enough instances had left the nodes that are closest to fitting the requests.
+    """Find the nodes that are closest to fitting the requests, and plan as if enough instances there had ended.
 
-    A request that has waited too long can then reserve those nodes.
+    A request that has waited too long can then reserve those nodes, and wait for the instances to end on their own.
     """
     hosts = planner.hosts
 
     def make_room(unplaced: UnplacedInstance) -> bool:
-        # Members of the request's server group may run for a long time, so they are removed only as a last resort.
+        # The request will have to wait for the removed instances to end. Members of its server group may run for a long
+        # time, so they are removed only as a last resort.
         group = unplaced.request.group
         may_wait_for_members_to_leave = group is not None and group.policy != "affinity"
         freed = free_a_node(unplaced, unplaced.request.group_key)

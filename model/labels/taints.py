@@ -19,7 +19,7 @@ _FORM = re.compile(r"(\*(?!=)|[^\s=:,;|*]++)(?:=([^\s=:,;|]*+))?(?::(\w++))?")
 
 
 class TaintOrToleration(NamedTuple):
-    """A parsed taint or toleration. If a toleration omits the value or the effect, it matches any."""
+    """A parsed taint or toleration. In a toleration, an omitted value or effect acts as a wildcard."""
 
     key: str
     value: str | None

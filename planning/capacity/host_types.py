@@ -17,7 +17,7 @@ _SUFFIX_LENGTH = 16
 
 
 class HostType(NamedTuple):
-    """An example host, and the aggregates that its copies join. The aggregates decide their shard and zone."""
+    """An example host, and the aggregates that its copies join. The aggregates decide a copy's shard and zone."""
 
     host: Host
     aggregates: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Gives the status page the names of Nova's servers, which shardsched's own database knows only by UUID."""
+"""Looks up the names of Nova's servers for the status page. shardsched's own database has only their UUIDs."""
 
 from collections.abc import Collection
 

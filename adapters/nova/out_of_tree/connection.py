@@ -34,7 +34,7 @@ class CallFailed(Exception):
 
 
 class NoReply(CallFailed):
-    """Raised when the process hangs or has ended, so that it cannot be used again."""
+    """Raised when the process hangs or has ended. The process cannot be used again."""
 
 
 class Connection:
