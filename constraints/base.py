@@ -50,7 +50,7 @@ class Constraint:
         return True
 
     def dependencies(self, request: Request) -> Iterable[Dependency]:
-        """Return the sets of other instances that the constraint counts, for the claim transaction to lock and read."""
+        """Return the sets of other instances that the constraint counts. The claim transaction locks and reads them."""
         return ()
 
     def prepare(self, hosts: HostTable, request: Request) -> None:

@@ -42,7 +42,7 @@ class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
     digest: str = ""  # A digest of the arguments of the call that began the change.
     began_at: float = 0.0
     growth: dict[str, int] = {}  # How much a resize adds to each resource. These amounts count against the quota.
-    charge: str | None = None  # The amounts, as JSON, that the claim will take from its node once it is confirmed.
+    charge: str | None = None  # The amounts, as JSON, that the claim will take from its node after confirmation.
     # The claims, as JSON, that will replace the instance's claims once the permit and bind plugins have succeeded.
     deferred_claims: str | None = msgspec.field(default=None, name="deferred")
 

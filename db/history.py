@@ -30,7 +30,7 @@ from shardsched.model.reports.history import (
     decode_details,
 )
 
-# The longest that a router buffers an entry before it starts to write it.
+# The maximum time that an entry waits in a router's buffer before the router starts to write it.
 LINGER_SECONDS: Final = 0.25
 _MAX_RECORDS_PER_NAME: Final = 20
 _MAX_TRIMMED_ROWS: Final = 20_000

@@ -46,7 +46,10 @@ class ScratchDatabase(Database):
     def add_hardware(
         self, hosts: Sequence[str], children: Sequence[Provider], report_for: Callable[[Sequence[str]], HostNumaReport]
     ) -> None:
-        """Give each host these nested providers and a NUMA report. `report_for` maps provider uuids to the report."""
+        """Give each host a copy of the nested providers in `children`, and a NUMA report.
+
+        `report_for` builds one host's report from the uuids of that host's nested providers.
+        """
 
         def write(connection: sa.Connection) -> None:
             version, nodes = updates.lock_inventory(connection), schema.nodes
@@ -96,8 +99,8 @@ def copy(source: Database, path: Path) -> float:
     def fill(reader: sa.Connection, writer: sa.Connection) -> float:
         schema.metadata.drop_all(writer)
         schema.metadata.create_all(writer)
-        # Releases are recorded only to refuse delayed duplicates of requests. No duplicate ever reaches the copy, so
-        # this trigger discards those records.
+        # The table `releases` lists released instances, only so that a delayed duplicate of a request cannot place them
+        # again. No duplicate ever reaches the copy, so this trigger discards the table's new rows.
         writer.exec_driver_sql("CREATE TRIGGER forget BEFORE INSERT ON releases BEGIN SELECT RAISE(IGNORE); END")
         for table in schema.metadata.sorted_tables:
             if table.name not in _TABLES_NOT_COPIED:

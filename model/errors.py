@@ -118,7 +118,7 @@ def error_with_code(code: ErrorCode, message: str) -> SchedulerError:
 
 
 def raise_if_failed(answer: object) -> None:
-    """Raise the exception that an RPC method's error answer stands for."""
+    """If an RPC method's answer reports an error, raise the matching exception."""
     if isinstance(answer, dict) and answer.get("status") == "error":
         raise error_with_code(ErrorCode(answer["error"]), answer["message"])
 

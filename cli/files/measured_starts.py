@@ -31,7 +31,7 @@ def read_measured_starts(path: str, load_inventory: Callable[[], Inventory]) -> 
         pair = _FIRST_OF_PAIR.fullmatch(cells.required("host"))
         host = pair[1] if pair else cells.text("host")
         host_class = cells.text("class") or host
-        # The fitted parameters of a class are written to an aggregate named `startup-CLASS`, so that name is checked.
+        # Each class of hosts gets an aggregate named `startup-CLASS` for its fitted parameters. Check that name too.
         for column, name in (("host", host), ("class", f"startup-{host_class}")):
             check_name(name, (column,))
         if not (seconds := cells.number("duration")):

@@ -33,7 +33,7 @@ class _ProviderNeed(NamedTuple):
 
 
 def describe_shortage(hosts: HostTable, request: Request, left: Mask) -> str:
-    """Say why no node in `left` has providers for the request's first query.
+    """Say why no node in `left` has providers for the request's first (most preferred) Placement query.
 
     `left` marks the nodes that passed the earlier filters.
     """
@@ -73,13 +73,14 @@ def name_groups_that_ask_for(request: Request, resource_class: str) -> str:
 def _needs_of_each_group(
     query: ProviderQuery, suffixes: Sequence[str]
 ) -> Iterator[tuple[str, object, list[_ProviderNeed]]]:
-    """Yield a group's suffix, a cache key, and the needs that one provider must meet together."""
+    """Yield a request group's suffix, a cache key, and the needs that must all be met by a single provider."""
     unsuffixed = query.groups[0]
-    # Each class of the unsuffixed group can come from a different provider, and any of those providers can supply the
-    # group's traits.
+    # Each resource class of the unsuffixed group can come from a different provider, and any of those providers can
+    # supply the group's traits. So each resource class and each trait requirement gets its own list of needs.
     for name, amount in unsuffixed.resources:
         needs = list(_needs(replace(unsuffixed, resources=((name, amount),), required=()), is_unsuffixed=True))
-        # An earlier filter has already checked the amount of a class that only roots have.
+        # If only root providers can supply the resource class, an earlier filter has already checked the amount. Such a
+        # class is checked here only if it has other needs too.
         if name not in query.root_classes or len(needs) > 1:
             yield "", name, needs
     for suffix, group in zip(suffixes, query.groups[1:], strict=False):
@@ -89,7 +90,7 @@ def _needs_of_each_group(
 
 
 def _count_needs_met(context: QueryContext, needs: Sequence[_ProviderNeed], trees: Sequence[TreeState]) -> list[int]:
-    """Return, for each tree, the most needs that one of its providers meets, counting from the first need."""
+    """Return how many needs each tree's best provider meets. A provider's count stops at its first unmet need."""
 
     def count(usable: _UsableProvider) -> int:
         return len(list(takewhile(lambda need: need.test(usable), needs)))

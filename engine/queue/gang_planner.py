@@ -1,4 +1,4 @@
-"""Finds hosts for a gang, which is a set of requests. Either all of them are placed, or none is."""
+"""Finds hosts for a gang, which is a set of requests (its members). Either all of them are placed, or none is."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -77,6 +77,7 @@ class GangPlanner:
         return self.engine(request).search(request, 0, self._advice.get(request.id), filters)
 
     def withdraw(self, plans: Iterable[Plan]) -> None:
+        """Remove the plans' usage from the host table."""
         for plan in plans:
             self.engine(plan.request).withdraw(plan)
 
@@ -94,7 +95,7 @@ class GangPlanner:
     def place(self, requests: Sequence[Request]) -> list[Plan] | GangFailure:
         """Return a plan for every request. If all attempts fail, return the failure of the first attempt.
 
-        The plans are in the order in which they were made, and the host table counts their usage.
+        The plans are in the order in which they were made. Their usage has already been added to the host table.
         """
         first_outcome = outcome = self._try_domains(requests)
         order = list(requests)
@@ -160,8 +161,9 @@ class GangPlanner:
         fitting_counts = count_fitting(hosts, hosts.free, request.resources)[eligible]
         if fitting_counts.sum() < instance_count:
             return RequeueOn.FREE_CAPACITY, True
-        # Enough capacity is free, so another rule refused the request. A plugin may change its answer, or a host
-        # may send an overdue report. Neither causes a claim or a release, so in those cases only a timed retry helps.
+        # Enough capacity is free, so another rule refused the request. A retry after the next claim or release
+        # (ANY_CHANGE) is usually enough. But a plugin may change its answer, or a host may send an overdue report,
+        # without any claim or release. In those cases only a timed retry (BACKOFF) helps.
         framework = self.engine(request).framework
         asks_plugins = framework.pre_filters or framework.advisors or framework.driver
         has_external_cause = asks_plugins or not hosts.recently_reported().all()
@@ -174,7 +176,10 @@ class GangPlanner:
 
 
 def needs_other_member(request: Request, others: Sequence[Request]) -> bool:
-    """Return whether a required affinity of the request matches a member in `others` but not the request itself."""
+    """Return whether the request has a required affinity term that matches one of `others`.
+
+    A term is ignored if it also matches the request's own labels.
+    """
     unmet = (term.selector for term in required_affinity(request) if not term.selector.matches(request.labels))
     return any(selector.matches(member.labels) for selector in unmet for member in others)
 

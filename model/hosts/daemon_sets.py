@@ -29,9 +29,10 @@ def daemon_set_name(instance: str) -> str:
 
 
 def revision(daemon_set: DaemonSet) -> str:
-    """Return a tag for this version of the set's instances. The id of each of the set's requests starts with the tag.
+    """Return a tag that identifies the current version of the set's instance template.
 
-    The tag changes when the set's instances would change. It stays the same if only the choice of hosts changes.
+    The set's request ids start with the tag, so an outdated instance can be recognized by its request id. The tag stays
+    the same if only the set's host selector, traits or zone changes.
     """
     template = (
         daemon_set.resources,

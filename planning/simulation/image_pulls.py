@@ -70,7 +70,8 @@ class RegistryNetwork:
     def _transfer(self, until: float, *, completes_pull: bool) -> Iterator[tuple[LayerStore, Pull]]:
         """Transfer bytes at the current rates, and yield the pulls that finish."""
         rates = self._pull_rates()
-        # For a completion, `until - self.now` could round to zero and leave the pull unfinished for ever.
+        # If this step must complete a pull, the duration is computed from the bytes that are left. `until - self.now`
+        # could round to zero, and the pull would then never finish.
         seconds = self._seconds_to_next_completion() if completes_pull else until - self.now
         self.now = until
         for store, pulls in list(self._active_pulls.items()):

@@ -1,9 +1,9 @@
 """Sends one call's requests to their shards in parallel, with the same results as if they were sent one by one.
 
-A request that one shard refuses falls back to the next shard of its route. A request waits for an earlier request if
-the two share an instance, or if the earlier one may still fall back to the later one's shard. Requests in different
-shards also keep their order if a constraint or a nearly exhausted quota links them. Within a shard, only a deferred
-request can be overtaken. A request is deferred while its worker waits for a slow plugin.
+If a shard refuses a request, the request falls back to the next shard of its route. A request waits for an earlier
+request if the two share an instance, or if the earlier one may still fall back to the later one's shard. Requests in
+different shards also keep their order if a constraint or a nearly exhausted quota links them. Within a shard, a request
+can be overtaken only while it is "deferred", which means that its worker is waiting for a slow plugin.
 """
 
 import queue
@@ -19,7 +19,7 @@ from shardsched.model.requests.batching import first_batch_size
 from shardsched.router.dispatch.shard_batch import DeferredJob, ShardBatch
 from shardsched.router.routing.routed_request import RoutedRequest, combine_refusals
 
-# How long to wait for a batch after its deadline. A batch is that late only if the broker or the database hangs.
+# How long to wait for a batch after its deadline. Only a hung broker or database delays a batch for longer.
 _OVERRUN_SECONDS = 4.0
 
 

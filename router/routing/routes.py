@@ -95,8 +95,8 @@ def _order_for_host(host: str, shard: str, route: _CompiledRoute | Failed | None
     """Route to the named host's shard.
 
     If the request's route includes that shard, the route's profile applies. Otherwise the shard is marked as
-    "unrouted", and an isolated shard then refuses the request. For a request that matches no route, every shard except
-    the default one is unrouted.
+    "unrouted". For a request that matches no route, every shard except the default one is unrouted. If an unrouted
+    shard is isolated (reserved for the requests that are routed to it), it refuses the request.
     """
     order = ShardOrder(None, f"it names the host {quoted(host)}", (shard,))
     if isinstance(route, _CompiledRoute) and shard in route.all_shards:

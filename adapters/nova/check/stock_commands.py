@@ -64,7 +64,7 @@ class StockIsolationCheck:
     aggregates: Sequence[Aggregate]
     routes: Sequence[Route]
     stock: StockSettings
-    flavors: Mapping[str, RequestSpec]  # A boot spec for each flavor, by id.
+    flavors: Mapping[str, RequestSpec]  # For each flavor id, a RequestSpec that has only that flavor.
     providers_of: Callable[[str], Iterable[str]]  # Returns the uuids of a host's root providers.
     release: CloudRelease = field(default_factory=CloudRelease)
 
@@ -174,8 +174,9 @@ class StockIsolationCheck:
             f"The shard's new hosts need {trait}, and its new flavors, images and volumes need {trait_property}."
         )
         # A request whose flavor or image has the trait may match an earlier route, and so go to another shard.
-        reachable = self.routes[: self.routes.index(routes[-1]) + 1] if routes else ()
-        if other_shards := ", ".join(sorted({name for route in reachable for name in route.all_shards} - {shard.name})):
+        possible_routes = self.routes[: self.routes.index(routes[-1]) + 1] if routes else ()
+        possible_shards = {name for route in possible_routes for name in route.all_shards}
+        if other_shards := ", ".join(sorted(possible_shards - {shard.name})):
             rule.notes.append(
                 f"If a request that requires {trait} is routed to {other_shards}, it fits only hosts with that trait."
             )
@@ -242,7 +243,8 @@ def _with_access_rules(stock: StockSettings, rules: Sequence[_AccessRule]) -> St
 def _add_trait_command(provider: str, trait: str) -> str:
     """Return a command that adds a trait to a resource provider.
 
-    `trait set` replaces all of the provider's traits, so the command runs it only if `trait list` has succeeded.
+    `trait set` replaces all of the provider's traits, so the command first reads them with `trait list`. If that fails,
+    `trait set` is not run, because it would erase the existing traits.
     """
     command, uuid = f"{_PLACEMENT_COMMAND} resource provider trait", shlex.quote(provider)
     all_traits = f"$(printf '%s\\n' $traits {trait} | sort -u | sed 's/^/--trait /')"

@@ -14,8 +14,8 @@ _MAX_ATTEMPTS: Final = 2
 class RunState:
     """The results of one run of `drain --apply` or `rebalance --apply`.
 
-    A move is shardsched's record of a migration that it asked for. A run tracks (waits for and reports) its own moves,
-    the moves that were in progress when it began, and any move away from a host that it is draining.
+    When shardsched asks Nova for a migration, it records a "move". A run tracks (waits for and reports) its own moves,
+    the moves that were in progress when the run began, and any move away from a host that the run is draining.
     """
 
     def __init__(self, began_at: float, drained_hosts: Collection[str], exclusions: MoveExclusions) -> None:

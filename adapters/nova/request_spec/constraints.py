@@ -13,6 +13,7 @@ from shardsched.model.text.names import check_count
 
 RUNTIME_CLASS: Final = "shardsched:runtime_class"
 
+# The values of one key. An extra spec has one value, and a hint can have several.
 Values = tuple[str, ...]
 
 _NUMBER = re.compile(r"[0-9]{1,15}")
@@ -94,9 +95,9 @@ def set_flavor_group_over(request: Request, values: Values) -> Request:
 
 
 def set_runtime_class(request: Request, values: Values) -> Request:
-    """Record the runtime class. `resources` already includes its overhead, which Placement must also allocate."""
-    # Setting `own_resources` keeps the overhead from being added a second time. That field normally has the amounts
-    # without the overhead, but here it includes the overhead.
+    """Record the runtime class. Its overhead was added to `resources` earlier, because Placement must allocate it."""
+    # `with_overhead` skips a request whose `own_resources` is set, so the overhead is not added a second time. That
+    # field normally has the amounts without the overhead, but here it includes the overhead.
     return replace(request, runtime_class=values[0].strip(), own_resources=request.resources)
 
 
