@@ -61,7 +61,7 @@ T = TypeVar("T")
 # between statements.
 _LARGE_CHANGE_HOSTS = 10_000
 _CONFIRMS_PER_TRANSACTION = 1000
-# A `MemberCache` grows with every set of labels and server group that it reads, so it is replaced after this long.
+# A `MemberCache` grows with each server group and each set of labels that it reads, so it is replaced after this long.
 _MEMBER_CACHE_SECONDS = 10.0
 # For each action that Nova mode refuses: its name in the error message, and the `openstack` command to use instead.
 _NOVA_EQUIVALENTS = {
@@ -146,7 +146,7 @@ class Ledger:
         return ShardView(self._database, shard, self._clock)
 
     def member_cache(self, previous: MemberCache | None = None) -> MemberCache:
-        """Return a cache of the hosts of server group members and labelled instances.
+        """Return a cache that records which hosts have server group members or labelled instances.
 
         Pass the cache to `related_instances` and `claim`. `previous`, the last batch's cache, is reused until it
         expires. Nova mode always gets a new cache, because there the previous one is seldom up to date.
@@ -187,7 +187,7 @@ class Ledger:
         return result
 
     def why(self, name: str) -> list[HistoryRecord]:
-        """Return the history of a request or an instance, with its time in the queue, preemptions and migrations."""
+        """Return the history of a request or an instance, including preemptions, migrations and time in the queue."""
         request_records = with_tickets(self.history.why(name), self.queue.tickets_for(name))
         move_records = self.moves.history_records(name)
         return list(heapq.merge(request_records, move_records, key=lambda record: record.answered_at))
@@ -306,8 +306,8 @@ class Ledger:
     def _change_inventory(self, host_count: int, work: Work[T]) -> T:
         """Run a transaction that changes the inventory.
 
-        The transaction's locks block claims. A small change therefore gets a short idle timeout: if the process freezes
-        during the change, the database soon releases the locks.
+        Claims must wait while the transaction holds its locks. A small change therefore gets a short idle timeout: if
+        the process freezes during the change, the database soon releases the locks.
         """
         is_large_change = host_count > _LARGE_CHANGE_HOSTS
         return self._database.write_long(work) if is_large_change else self._database.write_probably_short(work)

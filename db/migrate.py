@@ -1,4 +1,4 @@
-"""Creates, upgrades and checks the schema."""
+"""Creates, upgrades and checks the schema of shardsched's database."""
 
 import logging
 from collections.abc import Callable
@@ -55,7 +55,7 @@ def create_or_upgrade(database: Database) -> UpgradeResult:
 
 
 def recreate_if(database: Database, is_needed: Callable[[sa.Connection], bool]) -> bool:
-    """Drop and recreate the tables if `is_needed` returns True under the migration lock. Return its answer."""
+    """Under the migration lock, drop and recreate the tables if `is_needed` returns True. Return whether it did."""
 
     def recreate(connection: sa.Connection) -> bool:
         with migration_lock(database, connection):
@@ -116,11 +116,12 @@ def _require_no_live_process(database: Database, connection: sa.Connection, revi
 def _drop_unfinished_schema(connection: sa.Connection) -> None:
     """Drop the tables of a first migration that was interrupted, since MySQL cannot roll their creation back."""
     names = set(sa.inspect(connection).get_table_names())
-    # Alembic creates its version table before any other, and stores the revision in it last.
+    # Alembic creates its version table first and stores the revision last. An interrupted first migration therefore
+    # leaves that table without a revision. If the table is missing, no migration has begun.
     if schema.VERSION_TABLE not in names:
         return
     tables = [table for table in reversed(schema.metadata.sorted_tables) if table.name in names]
-    # If any table has a user's data, the schema was once complete and has only lost its revision, so it is kept.
+    # If any table has a user's data, drop nothing: the schema was once complete, and only its revision is missing.
     counts = (sa.select(sa.func.count()).select_from(table) for table in tables if table not in _FILLED_BY_MIGRATION)
     if not any(map(connection.scalar, counts)):
         for table in tables:

@@ -66,10 +66,11 @@ class MoveStore:
         return sorted((_record(row).as_history_record() for row in rows), key=lambda record: record.answered_at)
 
     def add(self, record: MoveRecord) -> bool:
-        """Store a move whose id is a `next_id` from `since`. Return False if another move has taken that id meanwhile.
+        """Store a move, or return False if another move already has its id.
 
-        Two runs that saw the same open moves therefore cannot both start a move. The check relies on the primary key
-        and not on a lock, so it also works on a Galera cluster.
+        The id must be the `next_id` that `since()` returned. If two runs read the same moves, they get the same id, so
+        only one of the runs can start a move. The check relies on the primary key and not on a lock, so it also works
+        on a Galera cluster.
         """
 
         def write(connection: sa.Connection) -> None:

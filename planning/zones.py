@@ -41,10 +41,11 @@ class AvailabilityZones:
         raise InvalidInput(f"--zone: no zone is named {quoted(zone)}; {hint}")
 
     def confine(self, request: Request) -> Request:
-        """If a request asks for the default zone, restrict it to that zone's hosts, to count capacity by zone.
+        """If a request asks for the default zone, restrict the request to that zone's hosts.
 
         If the fleet has no default zone, a request without a zone is restricted to the hosts that are in no zone. This
-        is only for counting: the scheduler itself may place such a request in any zone.
+        method is only for counting capacity by zone: the scheduler itself may place a request without a zone on a host
+        in any zone.
         """
         if request.zone != self.default:
             return request

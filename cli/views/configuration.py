@@ -110,7 +110,8 @@ def _group_service_options(loaded: loading.LoadedConfig) -> dict[str, list[_Opti
 
 
 def _list_section(opts: Mapping[str, cfg.Opt], values: Mapping[str, Any]) -> list[_OptionRow]:
-    # A section such as [api_database] accepts all options of [database], but `opts` then has only `connection`.
+    # A section such as [api_database] accepts all options of [database], but its `opts` has only `connection`. The
+    # other options are therefore added here if they are in `values`.
     database_opts = {name: opt for name, opt in DATABASE_OPTS.items() if name in values}
     rows: list[_OptionRow] = []
     for name, opt in {**database_opts, **opts}.items():

@@ -17,7 +17,7 @@ _NO_TIE_BREAKS = TieBreaks()
 
 class Layouts(NamedTuple):
     assignments: tuple[Assignment, ...]  # All are equally good.
-    # The number of preferences that are not met. A partly met burst (a pool's optional extra CPUs) adds a fraction.
+    # How many preferences are not met. A partly met burst (a CPU pool's optional extra CPUs) adds a fraction.
     unmet_preferences: float = 0.0
 
 
@@ -49,7 +49,7 @@ def best_layouts(
 
 
 def layouts(state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _NO_TIE_BREAKS) -> Layouts:
-    """Return the layouts that meet the most preferences. A demand that `fits` has at least one layout."""
+    """Return the layouts that meet the most preferences. If `fits()` returns True, there is at least one."""
     # First try with every preference as a requirement. If that fails, or a pool has a burst, add the preferences one at
     # a time, in order of importance, and keep each one that can still be met.
     strict_demand = demand.with_required(*demand.preferences)
@@ -68,7 +68,7 @@ def layouts(state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _N
         cpus, better = _largest_burst(state, strict_demand, demand, preference)
         strict_demand, layout = strict_demand.with_required(preference._replace(value=cpus)), better or layout
         unmet_count += 1 - cpus / preference.value
-    # Fall back to `layout`, which was found without tie-breaks, because the search with them can exhaust its budget.
+    # A search with tie-breaks can exhaust its budget and find nothing. Then use `layout`, which was found without them.
     return Layouts(tuple(LayoutSearch(state, strict_demand, demand, tie_breaks).layouts()) or (layout,), unmet_count)
 
 

@@ -12,7 +12,7 @@ from shardsched.engine.plugins.base import Plugin
 from shardsched.engine.queue.occupancy import NO_COST, Cost, Occupant, cost_of
 from shardsched.engine.queue.victims import Vacancy
 
-# The search finds the cheapest victims unless it reaches one of these limits, in which case it sets `is_cut_off`.
+# The search finds the cheapest victims unless it reaches one of these limits. It then sets `Vacancy.is_cut_off`.
 # Each node has a lower bound for the cost of its victims, and the nodes with the lowest bounds are examined first.
 _MAX_NODES = 300
 _MAX_VICTIM_SETS = 3000
@@ -87,6 +87,7 @@ class _CandidateNode:
         needed_victims = self._without_unneeded([*self._leaving, *pool], order)
         greedy = [victim for victim in needed_victims if not victim.is_leaving]
         best = greedy if self._vacancy.allows(greedy) else None  # `allows` checks the disruption budgets.
+        # The greedy choice may not be the cheapest, or may break a budget, so also try the subsets of the pool.
         sizes = range(self._min_victim_count(pool), len(pool) + 1)
         for tried, victims in enumerate(chain.from_iterable(combinations(pool, size) for size in sizes)):
             # The sets grow in size, and each occupant has at least one instance. Once the size exceeds the number of

@@ -59,7 +59,7 @@ class HostCpus(msgspec.Struct, frozen=True):
 
 
 class Page(msgspec.Struct, Generic[Row], frozen=True):
-    """One page of rows. Pass `marker` to the next call to get the next page. It is None on the last page."""
+    """One page of rows. Pass `marker` to the next call to get the next page. On the last page, `marker` is None."""
 
     items: tuple[Row, ...]
     marker: str | None

@@ -5,10 +5,9 @@ from collections.abc import Collection, Sequence
 
 
 def match_hosts(nodes: Sequence[tuple[str, str]], prometheus_names: Collection[str]) -> dict[str, str]:
-    """Map each host that has a match to its name in Prometheus. `nodes` has pairs of a host and its node's name.
+    """Map each host to its name in Prometheus, if it has one. `nodes` has pairs of a host and its node's name.
 
-    Either side's name may lack its domain. A name that could mean two hosts matches neither, unless it is an exact
-    match.
+    Either side's name may lack its domain. If a name could mean two hosts, only an exact match counts.
     """
     by_name = {name.lower(): name for name in prometheus_names}
     by_short_name: dict[str, list[str]] = {}

@@ -9,7 +9,8 @@ from shardsched.router.readiness.policy import CONSUMER_PRIORITIES, choose_state
 
 LOG = logging.getLogger(__name__)
 
-# Even a normal start has brief problems. For this long after a start, a problem is logged only if it `fails_at_once`.
+# Even a normal start has brief problems. For this long after a start, a problem is logged only if it makes requests
+# fail immediately.
 _QUIET_START_SECONDS: Final = 3.0
 _WARNINGS: Final = {
     RouterState.STARTING: "Not serving the topic %s yet: %s",

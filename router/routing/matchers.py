@@ -24,7 +24,7 @@ class Matcher:
 
 
 class GlobMatcher(Matcher):
-    """Matches when any string that `read` returns matches any of the route's globs."""
+    """Gets strings from a request with `read`. The request matches if any string matches any of the route's globs."""
 
     def __init__(self, values: tuple[str, ...]) -> None:
         super().__init__(values)
@@ -38,7 +38,7 @@ class GlobMatcher(Matcher):
 
 
 class PairMatcher(Matcher):
-    """Matches when any entry of the map that `read` returns matches any of the route's `key=value` globs."""
+    """Gets a map from a request with `read`. The request matches if any entry matches any `key=value` glob."""
 
     def __init__(self, values: tuple[str, ...]) -> None:
         super().__init__(values)

@@ -94,7 +94,7 @@ class SourceDatabase:
         return list(self._schema.columns)
 
     def check_schema(self) -> None:
-        """Raise UnreadableSchema unless the database has every column that shardsched uses, and read its revision."""
+        """Raise UnreadableSchema if a column that shardsched uses is missing. Otherwise, update `revision_warning`."""
         self._require_columns()
         self.read(self._read_revision)
 

@@ -49,7 +49,7 @@ class ClassProcess:
             raise
 
     def kill(self) -> None:
-        # The id of a process that has ended may belong to another process by now.
+        # If the process has ended, send no signal, because another process may have its id by now.
         if self.is_usable:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)

@@ -53,7 +53,7 @@ def find_table(source: InputFile, key_column: str) -> Table | None:
 
 
 def guess_header(source: InputFile) -> Row:
-    """Return the row near the top that has the most cells, for the error message about a missing header."""
+    """Of the rows near the top, return the one with the most cells, for the error message about a missing header."""
     top_lines = list(islice(_NON_BLANK_LINE.finditer(source.text), _MAX_LINES_BEFORE_HEADER))
     splits = (
         (_split(non_blank[0], separator), non_blank.start()) for non_blank in top_lines for separator in SEPARATORS

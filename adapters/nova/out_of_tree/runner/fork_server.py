@@ -1,7 +1,8 @@
 """Imports Nova once, and then forks a process for each socket that the worker sends.
 
-Importing Nova takes seconds, and a fork takes milliseconds. This process runs no out-of-tree code and opens no
-database connection, so it cannot hang and is safe to fork.
+The forked processes run the out-of-tree filters and weighers. Importing Nova takes seconds, and a fork takes
+milliseconds. The fork server itself runs no out-of-tree code and opens no database connection, so it cannot hang and is
+safe to fork.
 """
 
 from __future__ import annotations
@@ -65,7 +66,7 @@ def _import_nova(config_files: list[str]) -> Callable[[WorkerConnection], None]:
 def _start_watchdog(control: socket.socket) -> None:
     """Fork a process that kills this process group when the worker's end of the socket closes.
 
-    Thus, even a process that hangs in a filter or weigher ends when its worker is killed.
+    If the worker is killed, all of its processes therefore end, even one that hangs in a filter or weigher.
     """
 
     def watch() -> None:
