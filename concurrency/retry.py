@@ -20,7 +20,7 @@ class Backoff:
         self._next_pause, self._longest, self._deadline = first, longest, deadline
 
     def pause(self) -> bool:
-        """Sleep until the next attempt. Return False at once if that attempt could start after the deadline."""
+        """Sleep until the next attempt. If the pause might reach the deadline, return False without sleeping."""
         if time.monotonic() + self._next_pause >= self._deadline:
             return False
         time.sleep(self._next_pause if self._longest is None else random.uniform(0, self._next_pause))

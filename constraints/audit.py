@@ -1,4 +1,4 @@
-"""Types for the audit, which checks placed instances against the constraints: a violation, and a fleet snapshot."""
+"""The violation and fleet snapshot types of the audit, which checks placed instances against the constraints."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -18,8 +18,8 @@ class Violation(NamedTuple):
     host: str
     rule: str
     detail: str  # The text that follows the instance's name in a message, as in "is on ...".
-    # True if the scheduler caused the violation. False if the cause was that an existing instance was adopted, another
-    # instance was released or a host was changed.
+    # True if the scheduler caused the violation. False if it came from adopting an existing instance, releasing another
+    # instance or changing a host.
     is_fault: bool = False
 
     @classmethod
@@ -33,7 +33,7 @@ class Violation(NamedTuple):
 
 
 def is_verified(placed: PlacedInstance) -> bool:
-    """Return True if the scheduler checked the instance's rules and the host's attributes have not changed since."""
+    """Return True if the instance's rules were checked at placement, and its host's attributes are still the same."""
     return not placed.rules_skipped and placed.is_node_unchanged
 
 

@@ -53,7 +53,7 @@ class Placed(msgspec.Struct, frozen=True, tag_field="status", tag="placed"):
 
 
 class Refused(msgspec.Struct, frozen=True, kw_only=True, tag_field="status", tag="refused"):
-    """The answer when no host fits. The funnel lists each step that removed hosts, until no host was left."""
+    """The answer when no host fits. The funnel lists each step that removed hosts, and ends with no host left."""
 
     shard: str
     error: ErrorCode = ErrorCode.NO_VALID_HOST
@@ -114,7 +114,7 @@ class NodeTrial(msgspec.Struct, frozen=True):
     failed_rules: tuple[FailedRule, ...]
     rank: int | None = None  # The node's rank by score, if it was scored. The best is 1, and tied nodes share a rank.
     candidate: Candidate | None = None
-    # Problems that break no rule but may still make a build fail, such as an unmapped host.
+    # Problems that break no rule but may still make a build fail, such as a host not mapped to its Nova cell.
     warnings: tuple[str, ...] = ()
 
 
@@ -137,8 +137,8 @@ class Explanation(msgspec.Struct, frozen=True, tag_field="status", tag="explaine
     """How a request would be decided now.
 
     `route` is the matching route, if any, and `shards` are in the order in which they are tried.
-    The fields from `shard` to `tied` describe the shard that would place the request, or else the first to refuse.
-    `others` describes the other shards that were asked. `profile` and `reasons` belong to `shard`.
+    `shard` is the shard that would place the request, or else the first shard that refused it. The fields from `fits`
+    to `tied`, and also `profile` and `reasons`, describe that shard. `others` describes the other shards asked.
     `nodes` describes the host that the caller asked about, whatever its shard.
     """
 

@@ -9,7 +9,8 @@ from shardsched.model.requests.request import Request
 
 T = TypeVar("T")
 
-# Timing a plugin costs as much as running it, and a request of many instances runs each plugin for every instance.
+# Without this limit, timing would slow down a request of many instances, which runs each plugin for every instance.
+# Timing a plugin costs as much as running it.
 _MAX_TIMINGS_PER_DECISION = 200
 
 

@@ -161,7 +161,7 @@ class Request(InputStruct, frozen=True, dict=True):
 
     @property
     def needs_assignment(self) -> bool:
-        """True if the request is given specific CPUs, memory nodes or devices."""
+        """True if the scheduler must choose specific CPUs, memory nodes or devices for the request."""
         return bool(self.cpu_pools or self.memory or self.devices)
 
     @property
@@ -212,7 +212,7 @@ class Request(InputStruct, frozen=True, dict=True):
             # when the request is sent again.
             return msgspec.structs.replace(self, profile=None).fingerprint
         if self.own_resources is not None:
-            # The overhead is ignored because it may have been reconfigured since the request was first sent.
+            # The runtime class's overhead is ignored. It may have been reconfigured since the request was first sent.
             return msgspec.structs.replace(self, resources=self.own_resources, own_resources=None).fingerprint
         content = canonical_json((self.id, self.overrides.idempotency_key)) if self.is_from_adapter else self.shape
         return _digest(content + canonical_json(sorted(self.instances)))

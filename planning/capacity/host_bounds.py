@@ -18,10 +18,10 @@ _SHAPES_COUNTED: Final = 8
 
 
 class HostBounds:
-    """The fleet grows by whole copies of one set of hosts. This class finds a lower bound on the copies needed.
+    """Finds a lower bound on how many copies of a set of hosts (such as one host of each type) the fleet needs.
 
-    The sandbox must already have `copies` empty copies, so that this class can measure how many instances fit on one.
-    `added_hosts` names the hosts of those copies.
+    The caller must first add empty copies of the set to the sandbox, so that this class can measure how many instances
+    fit on one copy. `copies` is the number of those copies, and `added_hosts` names their hosts.
     """
 
     def __init__(self, sandbox: Sandbox, added_hosts: Collection[str], copies: int) -> None:

@@ -37,7 +37,8 @@ class Monitoring:
     def _describe_process(self) -> ProcessInfo:
         settings = self._settings()
         routes = route_shards(settings.router.routes)
-        # This runs at every heartbeat. If a configuration reload adds a shard to a route, the shard soon gets metrics.
+        # A configuration reload may add a shard to a route. This method runs at every heartbeat, so it is also used to
+        # create the metrics of such shards.
         for shards in routes.values():
             for shard in shards:
                 self._metrics.add_shard(shard)

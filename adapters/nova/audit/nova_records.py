@@ -100,8 +100,8 @@ def read_nova_records(databases: NovaDatabases, consumers: Collection[str]) -> N
     if errors:
         mapped = sa.select(_mappings.instance_uuid).where(_mappings.cell_id.in_([cell.id for cell in errors]))
         unavailable.update(databases.api.snapshot(lambda connection: connection.scalars(mapped).all()))
-    # A cross-cell resize copies its records to the other cell. The dicts below keep the last copy of a record, so the
-    # current copy is sorted last.
+    # A cross-cell resize copies its records to the other cell. Sort the current copy of each record last, because the
+    # dicts below keep only the last copy.
     servers = [server for cell in cells.values() for server in cell.servers]
     servers.sort(key=lambda server: not server.is_deleted)
     migrations = [migration for cell in cells.values() for migration in cell.migrations]

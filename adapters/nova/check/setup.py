@@ -12,7 +12,10 @@ from shardsched.model.errors import SchedulerError, Unreachable
 
 
 def check_connections(settings: NovaSettings) -> list[Problem]:
-    """Run read-only checks. An unreachable service is only a warning, because the command may run on any machine."""
+    """Run read-only checks, and return the problems found.
+
+    An unreachable service is only a warning, because the command may run on a machine without access to the cloud.
+    """
     problems: list[Problem] = []
 
     def check_databases() -> None:

@@ -37,7 +37,8 @@ class Migrator:
         self._moves, self._databases, self._api = moves, databases, api
 
     def observe(self, ended_since: float) -> MigrationObservation:
-        # The ledger is read first. If another command starts a move after that, `record` rejects this observation.
+        # The ledger is read first. If another command starts a move after this read, that move takes `moves.next_id`.
+        # `record` then cannot store a move that was planned from this outdated observation.
         moves = self._moves.since(ended_since)
         return MigrationObservation(
             moves, read_migration_state(self._databases, [move.instance for move in moves.open])

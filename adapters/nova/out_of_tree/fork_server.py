@@ -18,7 +18,7 @@ from shardsched.model.out_of_tree import OutOfTreeSettings
 _MAIN = Path(__file__).with_name("runner") / "main.py"
 # Importing Nova takes a few seconds, and far longer on a controller that starts all of its services at once.
 _START_SECONDS = 120.0
-# A fork may take this long, and so may the import of the classes. `[out_of_tree] timeout` does not apply to either.
+# The timeout for a fork, and for importing the out-of-tree classes. `[out_of_tree] timeout` does not apply to either.
 LOAD_SECONDS = 30.0
 _STDERR = 2
 
@@ -98,7 +98,7 @@ class _Runner:
 
 
 def _stop(process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
-    """Stop the runner. Closing the socket makes its watchdog kill its whole process group."""
+    """Stop the runner. When the socket closes, the runner's watchdog process kills the runner's process group."""
     control.close()
     process.kill()
     process.wait()

@@ -42,8 +42,8 @@ def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
 
 def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
     """Return the host cell's page pools with the guest cell's memory taken, or the reason why it does not fit."""
-    # A guest must not overcommit pages if it requests a page size or has pinned CPUs. The rule for pinned CPUs does not
-    # apply if `needs_free_memory` is set, because `fit_cell` then checks the host cell's free memory instead.
+    # A guest must not overcommit pages if it requests a page size or has pinned CPUs. Older Nova releases check a
+    # pinned guest against the host cell's free memory instead. `needs_free_memory` makes `fit_cell` do that check.
     may_overcommit = (cell.dedicated_cpus is None or cell.needs_free_memory) and not cell.page_kb
     if not host.pages and not cell.page_kb:
         available = host.memory_mb - (0 if may_overcommit else host.memory_used)
