@@ -37,7 +37,7 @@ LOG = logging.getLogger(__name__)
 
 # A call occupies a thread until it is answered. `max_calls_per_shard` keeps any one shard from taking every thread.
 _THREADS = 8192
-_READINESS_SECONDS = 0.1
+_READINESS_SECONDS = 0.1  # How often a router in Nova mode decides whether to join or leave the topic.
 
 
 class RpcWorkerClient:
@@ -105,7 +105,7 @@ class RpcWorkerClient:
 
 
 class Frontend(Protocol):
-    """The RPC endpoints of another system, such as Nova, that the router serves on the same topic."""
+    """The RPC endpoints of another system, such as Nova. The router serves them on the same topic as its own API."""
 
     @property
     def endpoints(self) -> list[object]: ...
@@ -116,7 +116,7 @@ class Frontend(Protocol):
 
     @property
     def name_lookup(self) -> NameLookup | None:
-        """The source of instances' names, if the other system has names besides the ids."""
+        """The lookup of instances' display names, or None if the other system's instances have only ids."""
 
     def may_step_back(self) -> bool:
         """Return whether the other system's scheduler may take the calls while this router cannot answer them."""

@@ -24,9 +24,9 @@ _MIN_ATTEMPT_SECONDS = 0.25
 class RouterClient:
     """RPC client for the public API.
 
-    A router that does not reply may only be frozen, and could still run the call when it resumes. To prevent that,
-    each attempt has a token. Later calls carry the tokens of unanswered attempts, and the router that receives them
-    cancels those attempts.
+    If a router does not reply, it might be frozen rather than dead, and could still run the call when it resumes. To
+    prevent that, each attempt has a token. Later calls carry the tokens of unanswered attempts, and the router that
+    receives those tokens cancels the attempts.
     """
 
     def __init__(self, transport: Any, topic: str, exchange: str | None, timeout: float) -> None:
@@ -92,7 +92,7 @@ class RouterClient:
                 with self._lock:
                     self._unanswered_tokens.add(token)
             raise
-        # After an error reply the tokens are kept, because the router may have failed to cancel them.
+        # After an error reply the tokens are kept, because the router may have failed to cancel their attempts.
         if abandoned and not _is_error(reply):
             with self._lock:
                 self._unanswered_tokens.difference_update(abandoned)

@@ -82,8 +82,9 @@ def _azure_seconds(text: str) -> int:
 def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
     """Read Azure's arrivals. The trace gives only a range for each lifetime, so a value is drawn from that range.
 
-    Each line of `source` has a time and a flavor letter for each VM, with `|` between tenants. Three files beside it
-    have the size of each flavor, the seconds that belong to each range, and a lifetime code for each VM.
+    Each line of `source` has a time, followed by one flavor letter for each VM that arrives then, with `|` between
+    tenants. Three other files in the same folder give the size of each flavor, the possible lifetimes (in seconds) in
+    each range, and a lifetime code for each VM.
     """
     path = Path(source.name)
     version = path.name.partition(".")[0]

@@ -44,7 +44,7 @@ class NumaFit(Constraint):
         # A resize that shrinks the instance on its current host needs no check, unless it has a new NUMA assignment.
         if Waiver.SHRINK in request.waivers:
             return selection.assignment is None or selection_fits(selection, usage, request.resources)
-        if usage.nominated and request.needs_assignment:
+        if usage.nominated and request.needs_assignment:  # `NotNominated`, below, explains why.
             return False
         # For an instance from Nova, the worker predicted nova-compute's layout from the host's NUMA report and from the
         # instances placed since that report. Both must be unchanged.
@@ -90,7 +90,10 @@ class NumaAssignmentFits(_TopologyFilter):
         return states.evaluate((fits, demand), lambda distinct: [fits(state, demand) for state in distinct]) > 0
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        """Describe the remaining hosts with the most free CPUs or devices, which probably come closest to fitting."""
+        """Say what the best of the remaining hosts lack.
+
+        The hosts with the most free CPUs or devices count as best, because they probably come closest to fitting.
+        """
 
         def free_amount(state: HostNumaState | None) -> float:
             if state is None:

@@ -24,7 +24,8 @@ class ProviderCapacity(Constraint):
     def allows(self, claim: ProposedClaim) -> bool:
         """Check the capacity of the root provider and its children.
 
-        Sharing providers are left to Placement, because claims on other nodes use them too.
+        Placement checks the sharing providers. This method cannot, because it sees only one node's usage, and claims on
+        other nodes use the same sharing providers.
         """
         node, usage, assignment = claim.selection.node, claim.usage, claim.selection.assignment
         if assignment is None:

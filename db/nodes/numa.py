@@ -34,7 +34,7 @@ def read_topologies(connection: sa.Connection, node_ids: Sequence[int]) -> dict[
 
 
 def accept_numa_excess(node: Node | None, usage: NodeUsage) -> bool:
-    """Set `usage.numa_excess_accepted` to whether the usage exceeds the node's topology. Return whether it changed.
+    """Record in `usage.numa_excess_accepted` whether usage exceeds the topology. Return whether that flag changed.
 
     This is called after a host is updated or instances are adopted. The scheduler did not cause such an excess, so the
     audit reports it as a notice instead of a fault.
@@ -73,7 +73,8 @@ def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> 
     # Listing every claim state lets the query use the index on state and node.
     conditions = (claims.c.state.in_([each.value for each in ClaimState]), claims.c.node_id == row.id)
     query = sa.select(claims.c.instance, claims.c.state, claims.c.assignment).where(*conditions)
-    # An instance with two claims on this host runs on the CPUs of its PLACED claim, which sorts last and wins.
+    # If an instance has two claims on this host, it runs on the CPUs of its PLACED claim. That claim sorts last, so it
+    # overwrites the other claim's entry in `cpusets`.
     rows = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == ClaimState.PLACED))
     cpusets = {
         claim.instance: assignment.with_shared_cpus(state.shared_cpus).public_fields()["cpusets"]

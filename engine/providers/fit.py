@@ -60,7 +60,7 @@ class QueryContext(NamedTuple):
 
 
 class _NodeState(NamedTuple):
-    """A tree with the uuids and the NUMA report that link its providers to the host's PCI devices."""
+    """A node's tree of providers, plus the uuids and the NUMA report, which link the providers to PCI devices."""
 
     tree: TreeState
     uuids: tuple[str, ...]
@@ -85,7 +85,10 @@ class ProviderFit:
         return self._evaluate(_NodeState, _describe_node, partial(_fits_with_guest, guest=guest), guest)
 
     def choose(self, row: int, guest: Guest | None) -> tuple[ProviderAllocation, ProviderQuery, DeviceProviders]:
-        """Return the best allocation on a node that passes, its query, and the providers of the guest's devices."""
+        """Choose the best allocation on the node in `row`, which must have passed the filter.
+
+        Return the allocation, the query that it satisfies, and the providers of the guest's devices.
+        """
         node = self._hosts.nodes[row]
         state = _describe_node(node, self._hosts.usage(row), needs_uuid=True)[1]
         # The filters that check the guest are optional, so the guest may not fit. Then fall back to an allocation that
@@ -99,7 +102,7 @@ class ProviderFit:
                 if required_guest:
                     best = _best_choice(context, state, required_guest)
                 else:
-                    best = _best_in_tree(context, state.tree)
+                    best = _best_choice_without_guest(context, state.tree)
                 if best:
                     choice, sharing_uuids = best
                     uuids = state.uuids + sharing_uuids
@@ -161,8 +164,8 @@ class ProviderFit:
     def _root_columns(self, query: ProviderQuery) -> list[Vector | Mask]:
         """Return the columns that decide what a root provider can supply.
 
-        A free amount is capped at the query's total, and is 0 below the query's smallest amount, so that more roots
-        compare equal.
+        A free amount is capped at the query's total. If it is below the query's smallest amount, it counts as 0. More
+        root providers then compare equal, so that fewer searches are needed.
         """
         columns: list[Vector | Mask] = []
         for name, amounts in requested_amounts(query).items():
@@ -191,7 +194,7 @@ class ProviderFit:
 
 
 def has_devices(queries: Sequence[ProviderQuery]) -> bool:
-    """Return whether providers supply some of the guest's PCI devices."""
+    """Return whether any of the queries has a request group for one of the guest's PCI devices."""
     return any(group.device is not None for query in queries for group in query.groups)
 
 
@@ -211,7 +214,8 @@ def _describe_node(node: Node, usage: NodeUsage, *, needs_uuid: bool = False) ->
 def _with_free_amounts_capped(shared: SharingProvider, query: ProviderQuery) -> SharingProvider:
     """Return a copy of the provider whose free amounts are capped at the query's totals.
 
-    Other claims seldom change that copy, so the results that are cached for it stay valid.
+    The copy is part of a cache key. Without the cap, every claim on the provider would change the key. With the cap,
+    the key stays the same until the provider is nearly full.
     """
     totals, used = {name: sum(amounts) for name, amounts in requested_amounts(query).items()}, dict(shared.used)
     padded_usage = (
@@ -235,7 +239,9 @@ def _fits_with_guest(context: QueryContext, state: _NodeState, guest: Guest) -> 
 
 
 @lru_cache(maxsize=256)
-def _best_in_tree(context: QueryContext, tree: TreeState) -> tuple[ChosenProviders, tuple[str, ...]] | None:
+def _best_choice_without_guest(
+    context: QueryContext, tree: TreeState
+) -> tuple[ChosenProviders, tuple[str, ...]] | None:
     """Return `_best_choice` without a guest. It then depends on no uuid, so nodes with equal trees share one search."""
     return _best_choice(context, _NodeState(tree, (), PendingGuests.of(NodeUsage())), None)
 

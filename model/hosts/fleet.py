@@ -35,7 +35,7 @@ class Node(msgspec.Struct, frozen=True, omit_defaults=True):
     """A compute node's attributes, without its usage. Most hosts have one node."""
 
     id: int  # Never reused.
-    host: str  # Never changes. Groups and aggregates apply to the host, not to the node.
+    host: str  # Never changes. Server groups and aggregates apply to the host, not to the node.
     resources: Mapping[str, Resource]
     version: int = 0  # Changes whenever an attribute does.
     name: str = ""
@@ -66,7 +66,7 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
     accepted_excess: dict[str, int] = msgspec.field(default={}, name="excused")
     # Values that a mirrored node reports and that change with its usage, such as `free_ram_mb`.
     gauges: dict[str, float] = {}
-    # Capacity that is set aside for queued requests. It is not part of `used`, and the sum may exceed capacity.
+    # Capacity that is set aside for queued requests. It is not part of `used`. The two together may exceed capacity.
     nominated: dict[str, int] = msgspec.field(default={}, name="held")
     # The sum of the claims' exact CPUs, pages and devices.
     numa: NumaUsage = msgspec.field(default=NO_NUMA_USAGE, name="taken")
@@ -105,7 +105,7 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
         """Add a claim's exact CPUs, pages, devices and provider amounts, which `add` does not count."""
         if assignment:
             total_numa = self.numa.plus(assignment, count)
-            # The stored JSON omits a field only if it is the default object itself.
+            # Use the default object itself, so that the stored JSON omits the field. An equal copy would be written.
             self.numa = NO_NUMA_USAGE if total_numa == NO_NUMA_USAGE else total_numa
             self._add_used(assignment.on_root, count)
             self.on_children = summed(self.on_children, assignment.on_children, count)
@@ -178,7 +178,7 @@ class PlacedInstance(NamedTuple):
     is_node_unchanged: bool = True
     # The amounts that the claim adds to the node's usage, or None if another claim already counts the instance.
     charge: Mapping[str, int] | None = None
-    # For the target of a move, the amounts that the move adds to the instance's size.
+    # Set only on the target claim of a move: how much the instance grows, if the move also resizes it.
     growth: Mapping[str, int] | None = None
     # The node that a moving instance occupies until its move ends. Only the query `read_after_moves` sets it.
     source_node_id: int | None = None
@@ -218,15 +218,18 @@ class ProvisionalToken(NamedTuple):
     deadline: float
 
 
-# Why one instance got its host: the number of hosts in the shard, the number that passed the filters, (weigher, raw
-# value, multiplier, contribution) for each weigher, and (host, score) for each of the next best hosts.
+# Why one instance got its host. The items are:
+# - the number of hosts in the shard
+# - the number of hosts that passed the filters
+# - (weigher, raw value, multiplier, contribution) for each weigher
+# - (host, score) for each of the next best hosts
 ScoreDetails = tuple[int, int, list[tuple[str, float, float, float]], list[tuple[str, float]]]
 
 
 class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     """A selection for each of a request's instances, in order. It is only a proposal until the ledger commits it.
 
-    `spread_domains` maps the topology key of each hard spread rule, such as `rack`, to the domains that it compares.
+    `spread_domains` has the domains that each hard spread rule compares, by the rule's topology key (such as `rack`).
     """
 
     request: Request

@@ -43,12 +43,12 @@ class RoutedRequest:
     decision: Decision | None = None
     refusals: list[Refused | Failed] = field(default_factory=list)
     visits: list[StoredVisit] = field(default_factory=list)  # What happened in each shard so far, for the history.
-    # True if `decision` is a failure that the router produced because no worker answered. Nothing has then checked
-    # whether an earlier copy of the request was placed.
+    # True if `decision` is a failure that the router produced because no worker answered. An earlier copy of the
+    # request may have been placed, and no worker has checked for that, so the router must look in the database.
     failed_in_router: bool = False
     short_of_quota: bool = False  # True if the project's requests in this call together exceed its remaining quota.
-    is_deferred: bool = False  # True while the request waits on a worker for a slow plugin.
-    # For the current shard only: how many sends got no decision, and whether a worker timed out.
+    is_deferred: bool = False  # True while a worker has the request and is waiting for a slow plugin.
+    # For the current shard only: how often the request was sent and got no decision, and whether a worker timed out.
     resends: int = 0
     timed_out: bool = False
 
@@ -61,7 +61,8 @@ class RoutedRequest:
     def can_fall_back(self, refusal: Refused | Failed) -> bool:
         """Return whether the request may try its next shard.
 
-        After a time-out and a failure it may not, because the worker that timed out may already have placed it.
+        It may not if a worker timed out and the shard's reply is `Failed`, because that worker may already have placed
+        the request.
         """
         may_already_be_placed = self.timed_out and isinstance(refusal, Failed)
         return len(self.shards) > 1 and allows_fallback(refusal) and not may_already_be_placed

@@ -145,9 +145,9 @@ def _claim_and_quota_metrics(deployment: DeploymentStatus) -> Iterator[Metric]:
         yield _gauge(name, help_text, ["shard"], values)
     labels, quotas = ["project", "resource"], deployment.quota_usage.rows()
     usage = (([project, resource], used) for project, resource, used, _ in quotas)
-    yield _gauge("quota_used", "A project's usage of a class that its quota limits.", labels, usage)
+    yield _gauge("quota_used", "A project's usage of a resource class for which it has a quota.", labels, usage)
     limits = (([project, resource], limit) for project, resource, _, limit in quotas)
-    yield _gauge("quota_limit", "A project's quota for a class.", labels, limits)
+    yield _gauge("quota_limit", "A project's quota for a resource class.", labels, limits)
 
 
 def _worker_metrics(answers: Mapping[LiveWorker, list[MetricFamily] | None]) -> Iterator[Metric]:

@@ -21,8 +21,8 @@ _PLACEHOLDER_PREFIX: Final = "PROVIDER_OF_"
 class AllocationComparison:
     """Compares one snapshot of Nova's records with one snapshot of Placement's. It does no I/O.
 
-    In the methods below, `held` is a consumer's allocations. `root` is the UUID of a root provider: that of the
-    server's compute node, according to Nova. A server's `size` has the amounts that its flavor needs.
+    In the methods below, `held` is a consumer's allocations. `root` is the root provider's UUID for the compute node
+    that Nova says the server is on. A server's `size` has the amounts that its flavor needs.
     """
 
     def __init__(self, nova: NovaRecords, placement: PlacementRecords) -> None:
@@ -134,7 +134,7 @@ class AllocationComparison:
         return None
 
     def _split_by_host(self, server: ServerRecord, root: str, held: AmountsByProvider) -> list[AmountsByProvider]:
-        """Split the allocations by host: the server's own, those that it was evacuated from, and all others.
+        """Split the allocations into three: on the server's host, on hosts that it was evacuated from, and elsewhere.
 
         Sharing providers, and providers that belong to no compute node, count as being on the server's host.
         """
@@ -188,7 +188,10 @@ class AllocationComparison:
     def _fault_with_set_command(
         self, check: str, server: ServerRecord, problem: str, corrected: AmountsByProvider
     ) -> Finding:
-        """Return a fault whose repair command sets the allocations to `corrected`, or heals them if that is empty."""
+        """Return a fault whose repair command sets the allocations to `corrected`.
+
+        If `corrected` is empty, the repair command is `heal_allocations` instead.
+        """
         if not corrected:
             return _finding("fault", check, server, problem, commands.heal_allocations(server))
         if unknown := sorted(uuid for uuid in corrected if uuid not in self._providers):
@@ -203,10 +206,10 @@ class AllocationComparison:
 def _find_compute_providers(nova: NovaRecords, placement: PlacementRecords) -> dict[str, bool]:
     """Map the UUID of each compute node's root provider to whether the node is bare metal."""
     recorded = {uuid: node.is_bare_metal for uuid, node in nova.nodes.items() if uuid in placement.providers}
-    # After Nova archives a node's record, its provider remains while it has allocations. Such a provider is recognized
-    # by the trait COMPUTE_NODE. But a record is also missing if its cell cannot be read, and all records are missing if
-    # the two databases belong to different clouds. In those two cases the allocations are not leaks, so only the
-    # recorded nodes are returned.
+    # A provider that still has allocations stays in Placement after Nova archives its node's record. Such a provider is
+    # recognized by the trait COMPUTE_NODE. But a record is also missing if its cell cannot be read, and all records are
+    # missing if Nova's and Placement's databases belong to different clouds. In those two cases the allocations are not
+    # leaks, so only the recorded nodes are returned.
     if nova.cell_errors or not recorded:
         return recorded
     with_trait = (provider for provider in placement.providers.values() if provider.is_compute_node)

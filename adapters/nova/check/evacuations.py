@@ -48,7 +48,7 @@ class EvacuationRequests:
         self.shared_requests[uuid] = self._restricted_requests[key]
 
     def complete_request(self, uuid: str) -> Request | str:
-        """Return the request that moves the server in a planner's copy of the fleet, or why there is none."""
+        """Return the server's own request, for a planner to try on its copy of the fleet, or why there is none."""
         server, shared_spec = self._specs[uuid]
         spec = self._replay.stored_specs.spec_for(server, shared_spec)
         if group := spec.instance_group:
@@ -59,7 +59,10 @@ class EvacuationRequests:
         return self._with_added_rules(uuid, request).with_overrides(source_host=server.host)
 
     def from_stored_spec(self, uuid: str) -> Request | str:
-        """Like `complete_request`, but read the spec from Nova again, because out-of-tree plugins need its JSON."""
+        """Like `complete_request`, but read the spec from Nova again.
+
+        Out-of-tree plugins need the spec's original JSON, which a shared spec does not keep.
+        """
         server, _ = self._specs[uuid]
         request = dict(self._replay.evacuation_requests([server])).get(uuid)
         return self._with_added_rules(uuid, request) if request else NO_REQUEST
@@ -72,7 +75,7 @@ def shared_evacuation_requests(replay: Replay, servers: Sequence[Server]) -> Ite
     """Yield each server with its evacuation request, or with the reason why it has none.
 
     Servers with equal specs share one request. A request therefore does not name the instance, its host or the hosts of
-    its group, and the caller must supply them.
+    its server group, and the caller must supply them.
     """
     for server, _, request in _translate_shared(replay, servers, CachedHostsCloud(replay.ledger)):
         yield server, request

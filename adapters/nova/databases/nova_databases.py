@@ -57,7 +57,7 @@ class NovaDatabases:
     def read_cells(
         self, work: Callable[[sa.Connection], T], *, with_cell0: bool = False
     ) -> tuple[dict[connections.CellMapping, T], dict[connections.CellMapping, str]]:
-        """Run `work` on a snapshot of every cell at once. Return the results, and each failed cell's error."""
+        """Run `work` on a snapshot of each cell, in parallel. Return the results, and each failed cell's error."""
 
         def read(cell: connections.CellMapping) -> T:
             with closing(self.open_cell(cell)) as source:

@@ -116,7 +116,7 @@ def _unrequested_traits(metadata: Mapping[str, str], requested: set[str]) -> set
 
 def _image_and_device_traits(spec: RequestSpec, settings: NovaRequestSettings) -> Iterator[str]:
     if settings.query_placement_for_image_type_support and not spec.is_bfv:
-        # A disk format that has no standard trait requires nothing.
+        # If the disk format has no standard trait, no trait is required.
         yield from {f"COMPUTE_IMAGE_TYPE_{spec.image.disk_format}".upper()} & _STANDARD_TRAITS
     if settings.image_metadata_prefilter:
         image = spec.image.properties

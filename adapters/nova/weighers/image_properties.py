@@ -31,6 +31,6 @@ class ImagePropertiesWeigher(Weigher):
         for key, value in request.image.properties.items():
             ratio = self._ratios.get(key, 0.0) if self._ratios else 1.0
             if ratio:
-                # The gauge is the number of each host's instances whose image has this key and value.
+                # For each host, the gauge counts the instances whose image has this key and value.
                 total += ratio * hosts.gauge(image_gauge(key, value))
         return total
