@@ -48,7 +48,10 @@ class InvalidConfiguration(InvalidInput):
 
 
 def load(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> LoadedConfig:
-    """Load the configuration, or raise InvalidConfiguration. An empty list stands for the default files or folders."""
+    """Load the configuration, or raise InvalidConfiguration.
+
+    If `config_files` is empty, the default files are read. If `config_dirs` is empty, the default folders are read.
+    """
     return load_in_order(sources.with_defaults(config_files, config_dirs), {})
 
 
@@ -57,7 +60,7 @@ def load_in_order(
 ) -> LoadedConfig:
     """Load exactly these files and folders. `flags` are [DEFAULT] options from the command line, and take precedence.
 
-    With `needs_nova`, it is an error if the files do not enable Nova mode, in which shardsched replaces nova-scheduler.
+    If `needs_nova` is set, the files must enable Nova mode (the mode in which shardsched replaces nova-scheduler).
     """
     config, problems = _read(paths, flags, needs_nova=needs_nova)
     if any(problem.is_error for problem in problems):
@@ -130,7 +133,8 @@ def _parse_sources(files: Sequence[str], problems: list[Problem]) -> tuple[list[
     if nova_mode.is_enabled(itertools.chain(*blocks_by_file.values(), environment)):
         nova_files = {file for file in files if nova_mode.is_nova_file(blocks_by_file[file])}
         for file in nova_files:
-            # Parse Nova's files exactly as Nova does, because a ` #` in those files can be part of a password.
+            # Parse Nova's files exactly as Nova does. The lenient parser takes ` #` as the start of a comment, but in
+            # Nova's files it can be part of a password.
             if (strict_blocks := ini.parse_strict(contents[file], file)) is not None:
                 blocks_by_file[file], syntax_errors[file] = strict_blocks, []
     problems += itertools.chain(*syntax_errors.values())

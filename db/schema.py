@@ -82,8 +82,8 @@ aggregate_metadata = _table(
 )
 
 # A claim records that an instance uses capacity on a node. `slot` tells an instance's claims apart (see
-# `db.claim_states`). A hold is a temporary claim, such as one that waits for Placement. A hold's slot is its request's
-# fingerprint. If a claim was copied from Nova, its slot is named after its node.
+# `db.claim_states`). A hold is a temporary claim that reserves capacity while an allocation is made in another system,
+# such as Placement. A hold's slot is its request's fingerprint. A claim copied from Nova has the slot "on <node id>".
 claims = _table(
     "claims",
     sa.Column("instance", Name(), primary_key=True),
@@ -108,11 +108,11 @@ claims = _table(
     sa.Column("alternate_ids", Document),  # The node ids of a hold's alternates.
     # The amounts that the claim uses on its node, if they differ from its request.
     sa.Column("charge", Document),
-    # The exact CPUs, pages and devices. They count as used regardless of `charge`.
+    # The CPUs, memory pages and devices that are assigned to the instance. They count as used regardless of `charge`.
     sa.Column("assignment", Document),
     sa.Column("expires_at", sa.Double),
-    # Set when a hold is confirmed, to the number of the latest sync pass (see `mirror`) that has begun. Only a later
-    # pass is sure to see the allocation in Placement, so only a later pass may change the hold.
+    # The number of the last sync pass (see `mirror`) that had begun when the hold was confirmed. Only a later pass is
+    # sure to see the allocation in Placement, so only a later pass may change the hold.
     sa.Column("after_pass", sa.BigInteger),
     sa.Column("start", Document),  # A `StartupEstimate`.
     sa.Column("tally", Name(32)),  # A digest of the project and the amounts. See `db.claims.quotas`.
@@ -131,8 +131,8 @@ claims = _table(
     sparse_index("claims", "kind", "node_id"),
 )
 
-# `kinds` has each distinct set of instance labels, and `kind_tags` has the index keys by which a label selector finds
-# those sets. See `db.affinity.label_index`.
+# `kinds` has each distinct set of instance labels, and `kind_tags` indexes those sets, so that a label selector can
+# find the sets that match it. See `db.affinity.label_index`.
 kinds = _table(
     "kinds",
     sa.Column("key", Name(32), primary_key=True),
@@ -174,7 +174,7 @@ mirror = _table(
 )
 
 # The known images. `version` is the fleet's version when the image last changed. No image is ever removed, so a reader
-# stays up to date by reading the rows above the highest version that it has seen.
+# stays up to date by reading only the rows whose `version` is higher than any that it has seen.
 images = _table(
     "images",
     sa.Column("name", Name(), primary_key=True),
@@ -259,14 +259,14 @@ workers = _table(
     sa.Column("shard", Name(64), primary_key=True),
     sa.Column("name", Name(), primary_key=True),
     sa.Column("owner", Name(32), nullable=False),
-    sa.Column("epoch", sa.BigInteger, nullable=False),
+    sa.Column("epoch", sa.BigInteger, nullable=False),  # The worker's fencing token.
     sa.Column("addressable", sa.Boolean, nullable=False),  # True if routers may send work to the worker.
     sa.Column("expires_at", sa.Double, nullable=False),
     sa.Column("seq", sa.BigInteger, nullable=False),
 )
 
-# Changes that no worker makes, such as releases, go in the shard's own stream in `changes`. `seq` is the number of that
-# stream's last entry.
+# Each shard has its own stream in the table `changes`, for releases and other changes that are not made by a worker.
+# `seq` is the number of that stream's last entry.
 shards = _table(
     "shards",
     sa.Column("name", Name(64), primary_key=True),
@@ -323,8 +323,9 @@ tickets = _table(
     sa.Column("request", Document, nullable=False),
     sa.Column("gang_key", Name(32)),
     sa.Column("submitted_at", sa.Double, nullable=False),
-    # For a member of an incomplete gang, the time at which the gang times out. If a request got a reservation
-    # because it had waited too long, the time at which that reservation expired.
+    # For a member of an incomplete gang, the time at which the gang times out. For a request that got a
+    # reservation after waiting too long, the time at which that reservation expired. The wait for the request's next
+    # reservation counts from then.
     sa.Column("due_at", sa.Double),
     sa.Column("finished_at", sa.Double),
     sa.Column("attempts", sa.Integer, nullable=False),
@@ -341,8 +342,8 @@ ticket_instances = _table(
     sa.Column("ticket", sa.BigInteger, nullable=False, index=True),
 )
 
-# Capacity that is set aside (nominated) for a ticket which preempts others or has waited too long. A node's `usage` has
-# the sum of its reservations.
+# Capacity that is set aside (nominated) for a ticket, because the ticket preempts instances or has waited too long.
+# A node's `usage` has the sum of its reservations.
 reservations = _table(
     "reservations",
     sa.Column("ticket", sa.BigInteger, primary_key=True, autoincrement=False),

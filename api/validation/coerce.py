@@ -102,7 +102,7 @@ def _convert_entry(raw: object, kind: inspect.Type, path: Path) -> object:
 
 
 def _convert_union(raw: object, kinds: tuple[inspect.Type, ...], path: Path) -> object:
-    """Convert to the union's first type that has the form of `raw`: a list, a map or a scalar."""
+    """Convert `raw` to the first of `kinds` that has the same form as `raw` (list, map or scalar)."""
     non_null_kinds = [kind for kind in kinds if not isinstance(kind, inspect.NoneType)]
     if raw is None and len(non_null_kinds) < len(kinds):
         return None

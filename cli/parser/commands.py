@@ -83,8 +83,8 @@ class _VersionAction(argparse.Action):
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """Parse the command line.
 
-    In the result, `parser` is the innermost parser. `run` is the command's `module:function`, or None if the command
-    line names no command.
+    In the result, `parser` is the parser of the last command word, such as `list` in `host list`. `run` is the
+    command's `module:function`, or None if the command line names no command.
     """
     args, unknown_arguments = _build_parser().parse_known_args(argv)
     if unknown_arguments:
@@ -160,7 +160,7 @@ def _add_scheduling_commands(commands: CommandGroup) -> None:
     text = "explain evacuating this Nova server (uuid or name), or booting it if it has no host"
     subject.add_argument("--instance", metavar="ID", help=text)
     subject.add_argument("--flavor", metavar="NAME", help="explain booting a server with this Nova flavor (name or id)")
-    text = "list every rule that this host fails; with no request, try each Nova flavor (without Nova: 1 VCPU)"
+    text = "list every rule that this host fails (default request: each Nova flavor, or 1 VCPU outside Nova mode)"
     explain.add_argument("--host", metavar="NAME", help=text)
     explain.add_argument("--project", metavar="ID", help="for Nova flavors: the server's project")
     explain.add_argument("--zone", metavar="NAME", help="for Nova flavors: the availability zone")
@@ -175,7 +175,7 @@ def _add_resize_commands(commands: CommandGroup) -> None:
         commands.add(name, f"scheduling.resize:{name}", summary)
         for name, summary in (
             ("resize", "resize an instance on its current host"),
-            ("move", "claim a new host for an instance, until the move is confirmed or reverted"),
+            ("move", "claim capacity for an instance on another host; finish with `confirm` or `revert`"),
             ("reschedule", "choose another host for an instance that failed to build"),
             ("confirm", "make moves and leased claims permanent"),
             ("revert", "cancel moves; the instances stay on their current hosts"),
@@ -230,7 +230,7 @@ def _add_admin_commands(commands: CommandGroup) -> None:
     config = commands.add_group("config", "check the configuration, or import a kube-scheduler configuration")
     text = "list all problems, and show the settings that differ from the defaults"
     config_check = config.add("check", "admin.config_check:check", text)
-    config_check.add_argument("--all", action="store_true", help="also show the settings that have their defaults")
+    config_check.add_argument("--all", action="store_true", help="also show the settings with default values")
     text = "convert a kube-scheduler configuration to profiles"
     config_import = config.add("import", "admin.config_import:import_config", text)
     config_import.add_argument("file", metavar="FILE", help="a KubeSchedulerConfiguration or a Policy; - for stdin")

@@ -55,7 +55,8 @@ def _new_aggregates(membership: HostMembership, before: set[str], metadata: dict
     resulting_shard = next(iter(shards)) if len(shards) == 1 else DEFAULT_SHARD
     if membership.shard in (None, resulting_shard):
         return after
-    # The host asks for a different shard, so it leaves the aggregates of other shards and joins one of the new shard.
+    # The input names a different shard. The host must leave other shards' aggregates, and be in an aggregate that sets
+    # the named shard. The default shard needs no aggregate.
     for name in membership.aggregates or ():
         if shard_of(name) not in (None, membership.shard):
             raise InvalidInput(f"the aggregate {quoted(name)} is in the shard {shard_of(name)}, not {membership.shard}")

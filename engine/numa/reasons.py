@@ -47,8 +47,8 @@ def _host_shortages(state: HostNumaState, demand: NumaDemand) -> Iterator[str]:
             yield f"has no device of the model {quoted(wanted.model)}{suggestion(wanted.model, models)}"
         free = {node: _devices_free(state, wanted, node) for node in topology.nodes}
         if (total_free := sum(free.values())) < wanted.count:
-            most = max(state.free_devices[device.id] for device in matching_devices(topology, wanted))
-            emptiest = f"; the emptiest has {most} thousandths free" if 0 < most < wanted.milli else ""
+            most_milli = max(state.free_devices[device.id] for device in matching_devices(topology, wanted))
+            emptiest = f"; the emptiest has {most_milli} thousandths free" if 0 < most_milli < wanted.milli else ""
             yield f"has {total_free} of the {_devices_text(wanted)} needed ({_by_node(free)}{emptiest})"
     if (system_cpus := sum(pool.cpus for pool in demand.pools if pool.type == "system")) > state.free_system_vcpus:
         yield f"has {state.free_system_vcpus} of the {system_cpus} reserved CPUs that system pools need"
@@ -95,7 +95,7 @@ def _node_shortages(state: HostNumaState, demand: NumaDemand, node: int) -> Iter
 
 
 def _shared_set_shortage(state: HostNumaState, demand: NumaDemand) -> str:
-    """Explain a failure when no NUMA node lacks anything. Usually the unpinned CPUs (the shared set) are too few."""
+    """Explain a failure when no NUMA node has a shortage. The usual cause is too few unpinned CPUs (the shared set)."""
     guaranteed = sum(count for _, count in state.shared_cpu_demands(demand.non_pool_vcpus))
     wanted = sum(pool.cpus for pool in demand.pools if pool.type != "system")
     free = {node: (cpus & state.shared_cpus).bit_count() for node, cpus in state.masks.nodes.items()}

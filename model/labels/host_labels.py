@@ -5,7 +5,7 @@ from collections.abc import Mapping
 Labels = Mapping[str, str]
 
 _NO_LABELS: Labels = {}
-# Requests choose the topology keys, so the number of indexes needs a bound.
+# There is one index for each topology key. A request can name any key, so the number of indexes needs a limit.
 _MAX_INDEXES = 16
 
 
@@ -13,7 +13,8 @@ class HostLabels:
     """An immutable snapshot of every host's labels, which threads can share.
 
     To avoid copying every host, an update puts the new labels in the small map `recent_changes`, which overrides the
-    indexed labels. That map is merged into them once its size exceeds the square root of the number of indexed hosts.
+    indexed labels. When the size of `recent_changes` exceeds the square root of the number of indexed hosts, the
+    changes are merged into the indexed labels.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Splits a list of requests into batches that one transaction can claim."""
+"""Splits a list of requests into batches, each of which can be claimed in one database transaction."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ def first_batch_size(requests: Iterable[Request]) -> int:
     """Return how many requests from the start of the list fit in one batch. The first request always fits.
 
     A batch stays within the size limits and names no instance twice. A resize or move gets a batch of its own, because
-    the scheduler decides it on a view of the fleet without the instance that is being resized or moved.
+    it needs its own view of the fleet. That view leaves out the instance that is being resized or moved.
     """
     instances: set[str] = set()
     count = sent_bytes = stored_bytes = 0

@@ -14,7 +14,8 @@ from shardsched.model.requests.request import Request
 class NewHardware(NamedTuple):
     """The parts of a Nova host that an inventory cannot describe: its child providers, NUMA cells and PCI pools.
 
-    Each copy of the host gets new provider uuids, so a PCI pool's `provider` is here an index into `children`.
+    Each copy of the host gets new provider uuids, so in `report` a PCI pool's `provider` is not a uuid but an
+    index into `children`.
     """
 
     children: tuple[Provider, ...] = ()
@@ -65,5 +66,6 @@ def _tracked_pools(node: Node, report: HostNumaReport, tags_by_class: Mapping[st
             if pool := reported.get(uuid):
                 yield replace(pool, free=resource.capacity).on_provider(str(position))
             elif name in tags_by_class:
-                # All of this provider's devices are in use, so their NUMA cell is unknown.
+                # The node reports no pool for this provider, because all of its devices are in use. Their NUMA cell
+                # is therefore unknown.
                 yield PciPool(resource.capacity, tags_by_class[name]).on_provider(str(position))

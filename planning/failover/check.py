@@ -69,7 +69,8 @@ class FailoverCheck:
     def simulate_loss(self, domain: str, hosts: Sequence[str], report_progress: Callable[[int], None]) -> Failover:
         """Simulate the loss of these hosts.
 
-        `report_progress` gets the number of instances checked since its last call. The total is `count_instances`.
+        `report_progress` gets the number of instances checked since its last call. These numbers add up to the
+        result of `count_instances`.
         """
         all_instances = [running for host in hosts for running in self._instances_on[host]]
         # An instance of a daemon set belongs to its host, so it needs no new host.
@@ -81,9 +82,9 @@ class FailoverCheck:
         refusals_of = {running.instance: self._node_counter.fitting_nodes(running).refusals for running in prechecked}
         causes = {instance: _cause_of(refusals) for instance, refusals in refusals_of.items() if refusals}
         to_place = [running for running in displaced if running.instance not in causes]
-        # The only hosts that can become unusable for an instance are the failed hosts, and one host for each instance
-        # that is placed before it. If the instance fits on more hosts than that, it is sure to be placed. Such an
-        # instance needs no trial if it is last in the list, because it then takes no room from the others.
+        # An instance cannot use the failed hosts, and each earlier placement can rule out at most one more host. If the
+        # instance fits on more hosts than that total, it is sure to be placed. Such an instance needs no trial
+        # if it is last in the list, because it then takes no room from the others.
         while to_place and self._is_sure_to_fit(to_place[-1], len(hosts) + len(to_place) - 1):
             to_place.pop()
         report_progress(len(all_instances) - len(to_place))
@@ -123,7 +124,7 @@ class FailoverCheck:
                 if cause := cause_by_request.get(key) or self._place(running):
                     causes[running.instance] = cause
                     # The fleet only gets fuller, so an equal request would be refused too. The exception is a request
-                    # with a rule on other instances, which a later placement may satisfy.
+                    # with a rule about other instances, such as affinity. A later placement may satisfy that rule.
                     if not _depends_on_others(running):
                         cause_by_request[key] = cause
                 report_progress(1)
@@ -153,10 +154,10 @@ def _largest_first(running: RunningInstance) -> tuple[int, str]:
 
 
 def _is_bound_to_host(request: Request) -> bool:
-    """Return whether the instance is a Nova server whose affinity group keeps it on its host.
+    """Return whether the instance is a Nova server whose server group requires all members to be on one host.
 
-    Until a server has moved, Nova still counts it on the failed host. The affinity policy therefore keeps the group's
-    other members on that host too.
+    Until a server has moved, Nova still counts it on the failed host. The affinity policy therefore restricts the
+    server group's other members to the failed host.
     """
     return request.is_from_adapter and request.group is not None and request.group.requires_one_host
 
@@ -166,7 +167,10 @@ def _depends_on_others(running: RunningInstance) -> bool:
 
 
 def _cause_of(refusals: Sequence[NoFit]) -> _StrandingCause:
-    """Return why the shards refused. `limited_by` is the last filter step of the first shard with enabled hosts."""
+    """Return why the shards refused.
+
+    `limited_by` comes from the first shard that has enabled hosts. It names the step that removed the last of them.
+    """
     no_host_steps = ("shard", ComputeFilter.name)  # A shard with no enabled host refuses at one of these.
     # The last step of a funnel (the host count after each filter) is the one that removed the last hosts.
     if refusals_with_hosts := [no_fit for no_fit in refusals if no_fit.funnel[-1].step not in no_host_steps]:

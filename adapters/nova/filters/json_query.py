@@ -37,7 +37,10 @@ _OPERATORS: dict[str, Callable[[list[Any]], Any]] = {
 
 
 class JsonFilter(Filter):
-    """Passes the hosts for which the query is true. A `$variable` that a host lacks is dropped from the arguments."""
+    """Passes the hosts for which the query is true.
+
+    If a host has no value for a `$variable`, the variable is dropped from its operator's arguments.
+    """
 
     def applies(self, request: Request) -> bool:
         return bool(request.hints.get("query"))

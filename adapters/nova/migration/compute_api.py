@@ -16,7 +16,7 @@ from openstack.config.loader import CONFIG_FILES, SECURE_FILES
 
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable
 
-# Since this microversion, a live migration cannot be forced, so the scheduler always checks the destination.
+# From this microversion on, a live migration cannot be forced, so the scheduler always checks the destination.
 MICROVERSION: Final = "2.68"
 _CALL_TIMEOUT_SECONDS: Final = 60
 _CREDENTIALS_HINT: Final = "choose a cloud from clouds.yaml with --os-cloud or OS_CLOUD, or set the OS_* variables"
@@ -111,7 +111,8 @@ class ComputeApi:
 def _require_valid_yaml(*paths: str) -> None:
     """Raise YAMLError if the first readable file among `paths` is broken.
 
-    Recent releases of openstacksdk would log the parser's message, which can quote a password, and use the next file.
+    Without this check, recent releases of openstacksdk would skip the broken file and use the next one. They would also
+    log the parser's message, which can quote a password.
     """
     first = next((path for path in paths if os.access(path, os.R_OK) and Path(path).is_file()), None)
     if first and not first.endswith(".json"):

@@ -52,7 +52,8 @@ def _build_request(position: int, entry: str, definitions: Sequence[_Definition]
     if not (matching := [definition for definition in definitions if definition.get("name", "").strip() == name]):
         raise Refusal(f"no [pci] alias is named {quoted(name)}; pass the nova.conf of nova-api, which defines it")
     policy = policy or matching[0].get("numa_policy")
-    # A request group is matched to its PCI request by id prefix. Without the dot, "pci1" would also match "pci10".
+    # A request group belongs to the PCI request whose id is a prefix of the group's id. Without the dot at the
+    # end of the PCI request's id, "pci1" would also get the groups of "pci10".
     return PciRequest(int(count), tuple(map(_device_spec, matching)), name, f"pci{position}.", policy)
 
 

@@ -5,11 +5,12 @@ from decimal import Decimal
 
 from shardsched.model.errors import InvalidInput, quoted
 
-# The start of a comment or a formula, after any apostrophes. The `\u` codes are the full-width forms of = + - @.
+# Matches text that starts like a comment or a formula, ignoring leading apostrophes. The `\u` codes are the full-width
+# forms of = + - @.
 _FORMULA = re.compile(r"'*[#=+\-@\uff1d\uff0b\uff0d\uff20]")
 _LIST_SEPARATOR = re.compile(r"[;,|\n]")
 _PLAIN_INTEGER = re.compile(r"[+-]?\d{1,30}", re.ASCII)
-_AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # 1,024 could have a thousands mark or a decimal mark.
+_AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # 1,024 could mean 1024 or 1.024.
 _DECIMAL = re.compile(r"[+-]?(\d{1,30}[.,]\d{0,30}|[.,]\d{1,30})", re.ASCII)
 # A number such as 1,234,567.8. The groups are the whole part, its thousands mark, and the digits of the fraction.
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([.,'\u2019 _\xa0\u202f])\d{3}(?:\2\d{3}){0,8})(?:(?!\2)[.,](\d{1,30}))?")

@@ -11,7 +11,7 @@ from shardsched.model.numa.guest import PROVIDER_TAG, Guest, GuestPciRequest, Ho
 
 # A device with one of these tags is only given to a request that names the tag.
 _EXPLICIT_TAGS = (("dev_type", "type-pf"), ("dev_type", "vdpa"), ("remote_managed", "true"))
-# These tags differ between devices of the same kind.
+# These tags say where a device is, so they can differ even between devices of the same kind.
 _IDENTITY_TAGS = (PROVIDER_TAG, "address", "parent_addr", "parent_ifname")
 PciPools = tuple[PciPool, ...]
 
