@@ -103,7 +103,8 @@ def _open_rpc_client(loaded: LoadedConfig) -> Iterator[Client]:
     transport = open_transport(loaded.oslo_conf)
     try:
         client = Client(transport, topic=router.topic, timeout=router.timeout + 10)
-        # The broker's queue outlives the routers. If none is running, a ping fails much sooner than a real call.
+        # The broker accepts a call even if no router is running, and the call then waits until it times out. Ping
+        # first, because a ping has a much shorter timeout.
         client.ping()
         yield client
     finally:

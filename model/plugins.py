@@ -14,7 +14,7 @@ from shardsched.model.out_of_tree import OutOfTreeClasses
 FILTERS: Final = "shardsched.filters"
 WEIGHERS: Final = "shardsched.weighers"
 MATCHERS: Final = "shardsched.matchers"
-PLUGINS: Final = "shardsched.plugins"
+PLUGINS: Final = "shardsched.plugins"  # The entry point group for the remaining plugins, such as `Preemption`.
 DRIVERS: Final = "shardsched.drivers"
 
 
@@ -35,7 +35,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Rules:
-    """One shard's scheduling settings: its plugins by entry point name, and the value of every plugin option."""
+    """One shard's scheduling settings: the entry point names of its plugins, and the value of every plugin option."""
 
     filters: tuple[str, ...]
     weighers: tuple[str, ...]

@@ -229,7 +229,7 @@ class Endpoint:
         return {"status": "ok", "version": protocol.VERSION}
 
     def _resize_or_move(self, call: CallContext, kind: ChangeKind, **arguments: object) -> Decision:
-        # Parse once, outside the retries, because parsing may generate the operation's id.
+        # Parse before the retries, because parsing may generate the operation's id, and every retry needs the same id.
         operation = parse_change_request(kind, arguments)
         flavor_names = (operation.flavor.name, *operation.flavor.extra_specs) if operation.flavor else ()
         names = (operation.id, operation.instance, operation.host, *operation.resources, *flavor_names)
@@ -255,7 +255,10 @@ class Endpoint:
         return with_overhead(request, self._router.settings.runtime_classes)
 
     def _log_padded_names(self, request_id: str, names: Iterable[str | None]) -> None:
-        """Do nothing, because the CLI itself warns of names with surrounding spaces. BrokerEndpoint logs them."""
+        """A hook that BrokerEndpoint overrides to log the names that begin or end with white space.
+
+        This class serves the CLI, which prints its own warning about such names, so nothing is logged here.
+        """
 
     def _parse_adopted(self, raw: object) -> Request:
         request = self._parse(raw, already_running=True)

@@ -22,7 +22,10 @@ _FIND = sa.select(cancelled_calls.c.token).where(cancelled_calls.c.token == sa.b
 
 
 def cancel(database: Database, tokens: Collection[str]) -> None:
-    """Cancel calls. After this returns, a cancelled call can commit a change only if it already holds the locks."""
+    """Cancel the calls with these tokens.
+
+    After this returns, a cancelled call can commit only a transaction that has already taken its database locks.
+    """
 
     def record(connection: sa.Connection) -> None:
         now = read_clock(connection)
@@ -30,7 +33,8 @@ def cancel(database: Database, tokens: Collection[str]) -> None:
         upsert(connection, cancelled_calls, rows, {"cancelled_at": Now()})
 
     database.write(record)
-    # Each worker is fenced in its own transaction, so that waiting for a frozen worker's row blocks no other worker.
+    # A frozen worker may be keeping its row locked. Each worker is fenced in a separate transaction, so that no other
+    # worker's row stays locked during the wait for that row.
     all_workers = sa.select(workers.c.shard, workers.c.name)
     for shard, name in database.read(lambda connection: connection.execute(all_workers).all()):
         fence = workers.update().where(workers.c.shard == shard, workers.c.name == name)

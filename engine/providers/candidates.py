@@ -8,7 +8,7 @@ from shardsched.model.providers import SHARING_TRAIT, Provider, ProviderQuery, R
 
 
 class TreeState(NamedTuple):
-    """A node's providers and its children's usage.
+    """A node's provider tree, and the usage of the child providers in that tree.
 
     The root's inventory is left out, so nodes that differ only in that inventory have equal states.
     """
@@ -121,7 +121,8 @@ def is_in_aggregates(candidate: ProviderCandidate, group: RequestGroup, root: Pr
 def is_in_tree(candidate: ProviderCandidate, group: RequestGroup, sharing: Sequence[SharingProvider]) -> bool:
     """Return whether the provider meets the request group's `in_tree`.
 
-    Unless `in_tree` names a sharing provider, the caller must have checked that it names a provider of this node.
+    This function checks only an `in_tree` that names a sharing provider. For any other `in_tree`, the caller must
+    already have checked that the named provider belongs to this node.
     """
     if not group.in_tree:
         return True

@@ -1,4 +1,4 @@
-"""Holds the instances that preemption may choose from, and computes how much capacity they would free on each node.
+"""Tracks the instances that could be preempted, and computes how much capacity they would free on each node.
 
 An "occupant" is an instance, or a whole gang (instances that were placed together and are preempted together). A
 "victim" is an occupant that is chosen for preemption. A "row" is a node's row in the host table.
@@ -24,7 +24,7 @@ from shardsched.model.requests.request import Request
 Cost = tuple[float, float, float]
 NO_COST: Cost = (-math.inf, 0, 0)
 
-_OTHER_SHARD = -1  # The row of a gang's member that is not in this shard.
+_OTHER_SHARD = -1  # Stands in for the row of a gang member whose node is in another shard.
 
 
 @dataclass(eq=False)
@@ -132,9 +132,10 @@ class Occupancy:
         """Yield (lower bound of the cost, row) for each row where victims could free `shortfalls`, cheapest first."""
         is_excluded = np.zeros(len(self), bool)
         is_excluded[[self._index_of[occupant] for occupant in excluded]] = True
-        rows, is_usable = self._rows, (self._priorities < below_priority) & ~is_excluded[self._owners]
-        is_leaving = is_usable & self._is_leaving[self._owners]
-        is_staying = is_usable & ~is_leaving
+        rows, is_preemptible = self._rows, (self._priorities < below_priority) & ~is_excluded[self._owners]
+        is_leaving = is_preemptible & self._is_leaving[self._owners]
+        is_staying = is_preemptible & ~is_leaving
+        # These amounts will still be missing on each node after its leaving occupants are gone.
         missing = {name: gap - self._sum_by_row(self._amounts(name) * is_leaving) for name, gap in shortfalls.items()}
         # An entry is sufficient if it and the earlier entries of its node together free the missing amounts.
         is_sufficient = is_staying.copy()
@@ -155,8 +156,8 @@ class Occupancy:
         for name, gap in missing.items():
             largest = -self._min_by_row(-self._amounts(name), may_be_victim)[candidates]
             counts = np.maximum(counts, np.ceil(gap[candidates] / np.maximum(largest, 1)))
-        # To bound the sum of the priorities, give one victim the bound on the highest priority, and give every other
-        # victim the lowest priority among the node's possible victims.
+        # To bound the sum of the priorities, assume that one victim has the priority in `priority_bounds`, and that
+        # every other victim has the lowest priority among the node's possible victims.
         lowest: Vector = self._min_by_row(self._priorities, may_be_victim)[candidates]
         priority_sums = np.add(priority_bounds[candidates], np.multiply(counts - 1, lowest))
         for index in np.lexsort((priority_sums, counts, priority_bounds[candidates])).tolist():

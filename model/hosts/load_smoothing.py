@@ -21,7 +21,8 @@ from shardsched.model.hosts.load import (
 
 _UNMEASURED = InstanceSample()
 # A CPU counter that jumps gives an absurd rate, which would stay in the averages for days. A sample is therefore capped
-# at this multiple of the node's CPUs. It exceeds 1 because a machine can have more CPUs than it offers to instances.
+# at this multiple of the node's CPUs. The multiple is above 1 because a machine can have more CPUs than it offers to
+# instances.
 _MAX_SAMPLE_PER_CPU = 2.0
 
 
@@ -52,18 +53,19 @@ def add_sample(
     cpus = max(min(latest.cpus, expected_cpus), latest.cpus - sum(cpus for _, cpus in departures))
     loads = _instance_loads(Load(cpus, sample.memory_mb), sample.instances, allocations, max_cpus)
 
-    # A new instance shows fully in the samples only after `warm_up`, and counts by its allocation until then. Without a
-    # recent sample, there is no way to tell which instances are new, so none gets a warm-up. Treating them all as new
-    # would count each one twice, in the sample and by its allocation, and the host would look full.
+    # The samples show a new instance's full load only after `warm_up` seconds. Until then, its load is estimated from
+    # its allocation. Without a recent sample, there is no way to tell which instances are new, so none gets a warm-up.
+    # Treating them all as new would count each one twice, in the sample and by its allocation, and the host would look
+    # full.
     warm_at_if_new = now + settings.warm_up if previous and now <= previous.expires_at else now
-    instances, deviation = {}, 0.0
+    instances, instances_deviation = {}, 0.0
     for name, load in loads.items():
         warm_at, smoothed = history.instances.get(name) or (warm_at_if_new, None)
         if smoothed is None or now < warm_at:
             instances[name] = InstanceLoad(warm_at, SmoothedUse(load, load))
         else:
             weight = _weight(elapsed, now - warm_at, settings.window)
-            deviation += load.cpus - smoothed.mean.cpus
+            instances_deviation += load.cpus - smoothed.mean.cpus
             variance = _variance(smoothed.cpu_variance, load.cpus - smoothed.mean.cpus, weight)
             instances[name] = InstanceLoad(warm_at, SmoothedUse(load, _mean(smoothed.mean, load, weight), variance))
 
@@ -74,7 +76,7 @@ def add_sample(
     # Track the node's variance separately. If its instances are busy at the same times, the node's variance is more
     # than the sum of their variances.
     variance = previous.load.total.cpu_variance - sum(each.cpu_variance for each in departed) if previous else 0.0
-    variance = _variance(max(variance, 0.0), deviation + other_sample.cpus - history.other.cpus, weight)
+    variance = _variance(max(variance, 0.0), instances_deviation + other_sample.cpus - history.other.cpus, weight)
     mean = _sum([other, *(each.smoothed.mean for each in instances.values())])
     measured_allocations = (allocations[name] for name, each in instances.items() if now >= each.warm_at)
     node = NodeLoad(SmoothedUse(latest, mean, variance), _sum(measured_allocations))

@@ -1,8 +1,8 @@
 """The messages in which workers propose hosts for queued requests.
 
-The router's queue claims the proposed hosts itself, so that a gang (requests that are placed together or not at all)
-can span shards. Each queued request is identified by a ticket number. To "nominate" capacity is to set it aside for a
-queued request until other instances leave.
+The router, not the worker, makes the claims on the proposed hosts. A gang (requests that are placed together or not at
+all) can therefore span shards. Each queued request is identified by a ticket number. To "nominate" capacity is to set
+it aside for a queued request until other instances leave.
 """
 
 import json
@@ -67,7 +67,7 @@ class SchedulingUnit(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class ProposeRequest(msgspec.Struct, frozen=True):
-    """Asks a worker for proposals, whose plans must be claimed within `seconds`.
+    """Asks a worker for proposals. The router must claim the proposed plans within `seconds`.
 
     A unit's plans reduce the capacity for later units. With `check_only`, units are independent and reserve nothing.
     `with_details` asks for the scores that the history records.
@@ -100,7 +100,8 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     # Nodes whose entire capacity must be set aside, because setting amounts aside is not enough. Such a node has a NUMA
     # topology, or it has enough free resources but fails a rule such as anti-affinity.
     whole_nodes: tuple[int, ...] = ()
-    # Tokens that identify the plans to the worker, whose plugins must be told whether each plan was placed.
+    # The router sends these tokens back to identify the plans, because the worker's plugins must be told whether each
+    # plan was placed.
     binding_tokens: tuple[str, ...] = ()
     # True if the claims must stay provisional (able to be undone) until the permit and bind plugins have run.
     must_bind: bool = False
@@ -156,7 +157,8 @@ def with_short_alternates(response: ProposeResponse) -> ProposeResponse:
 
 
 def pack(message: object) -> str:
-    """Encode a message. Only the standard library's JSON supports both infinity and integers as wide as CPU masks."""
+    """Encode a message as JSON."""
+    # A message can contain infinity, and integers as wide as CPU masks. Only the standard library's JSON supports both.
     return json.dumps(msgspec.to_builtins(message, str_keys=True), separators=(",", ":"), check_circular=False)
 
 

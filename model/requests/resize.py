@@ -14,8 +14,8 @@ OPERATIONS: Final = ("resize", "move", "reschedule", "confirm", "revert")
 class InstanceChange(msgspec.Struct, frozen=True, omit_defaults=True):
     """Marks a request for one instance as a change to its existing claim. Callers and files cannot set it.
 
-    The request is scheduled like a new request, but never in a batch, and the existing claim is not counted. The
-    request's `host` and `exclude` say where the instance may go this time.
+    The request is scheduled like a new request, but never in a batch. During the search, the resources of the existing
+    claim count as free. The request's `host` and `exclude` say where the instance may go this time.
     """
 
     kind: ChangeKind

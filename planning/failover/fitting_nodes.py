@@ -21,8 +21,8 @@ from shardsched.planning.failover.instances import RunningInstance
 class FittingNodes(NamedTuple):
     """What is known, without a trial placement, about the nodes that could take an instance."""
 
-    # At least this many nodes could take the instance. Placing another instance can lower the number, but only by the
-    # nodes of one host.
+    # At least this many nodes could take the instance. Each placement of another instance lowers the number by at
+    # most one host's nodes.
     at_least: int
     # Why each shard refuses the instance. This is set only if no node fits even when server group and anti-affinity
     # rules are ignored.
@@ -62,11 +62,11 @@ class FittingNodeCounter:
         simplified = replace(routed, group=None, hints=hints, labels={}, anti_affinity=())
         simplified = self._scheduler.simplifier.without_unused_fields(simplified, shards)
         if (key := (simplified.shape, simplified.overrides.unrouted_shard, shards)) not in self._by_shape:
-            self._by_shape[key] = self._count_without_instance_rules(simplified, shards)
+            self._by_shape[key] = self._count_simplified(simplified, shards)
         node_count, refusals = self._by_shape[key]
         return FittingNodes(node_count - excluded_count * self.max_nodes_per_host, refusals)
 
-    def _count_without_instance_rules(self, request: Request, shards: Sequence[str]) -> FittingNodes:
+    def _count_simplified(self, request: Request, shards: Sequence[str]) -> FittingNodes:
         # A count is useless if a placement on one node can change whether other nodes pass. That can happen with a
         # sharing provider, an external plugin, or a rule that counts instances by topology domain.
         if dependencies_of(request).can_exclude_hosts or request.overrides.sharing_providers:

@@ -39,7 +39,10 @@ def build(
 
 
 def _describe_ignored(hosts: Sequence[str]) -> str:
-    """Describe `ignore_hosts`, which lists a move's source and then the hosts that failed a live migration's checks."""
+    """Return the reason for the `ignore_hosts` rule.
+
+    The first host is the one that the server is leaving. Any later hosts failed Nova's checks for a live migration.
+    """
     source, *tried = hosts
     if not tried:
         return f"the server is leaving {source}"
