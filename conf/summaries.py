@@ -56,7 +56,7 @@ def format_value(name: str, value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     text = ", ".join(map(str, value)) if isinstance(value, tuple | list) else "" if value is None else str(value)
-    # Only an option's name can mark a secret. A name with a colon, such as `profile:NAME`, is that of a section.
+    # A name with a colon, such as `profile:NAME`, names a section and not an option, so it never indicates a secret.
     has_secret_name = ":" not in name and is_secret_name(name)
     is_secret = text and (has_secret_name or mask_password(text) != text)
     return f"(hidden {_short_hash(text)[:4]})" if is_secret else text

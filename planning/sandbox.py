@@ -1,4 +1,4 @@
-"""Runs the real router and workers, with the real configuration, on a copy of the ledger (the database)."""
+"""A sandbox runs the real router and workers, with the real configuration, on a copy of the ledger (the database)."""
 
 import contextlib
 import dataclasses
@@ -102,7 +102,7 @@ class Sandbox:
         self._numbers = itertools.count()
 
     def place_daemons(self) -> None:
-        """Place the instances of daemon sets on the hosts that lack them, as running workers would have done."""
+        """Place each daemon set's instance on the hosts that lack it, as the workers of a live deployment would."""
         if self.ledger.daemon_sets.read_sets():
             self.workers.catch_up(self.ledger.shard_names())
 
@@ -110,7 +110,7 @@ class Sandbox:
         return f"shardsched-trial-{next(self._numbers)}"
 
     def route_all(self, requests: Sequence[Request]) -> Iterator[tuple[Request, tuple[str, ...]]]:
-        """Yield each request with its route's profile applied, and the shards that the route allows."""
+        """Apply each request's route profile. Yield the resulting request and the shards that its route allows."""
         for request, shard_order in zip(requests, self._routing.choose_shards(requests), strict=True):
             if isinstance(shard_order, Failed):
                 raise SchedulerError(shard_order.message)

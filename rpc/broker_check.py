@@ -28,7 +28,7 @@ _MISMATCH: Final = re.compile(
     r"inequivalent arg '(?P<flag>[^']+)' for (?P<kind>\w+) '(?P<name>[^']+)'"
     r".* current is (?:none|[^']*'(?P<value>[^']*)')"
 )
-# For each queue argument that sets a limit, the oslo.messaging option that its value comes from.
+# Maps each queue argument that is a limit to the oslo.messaging option that sets the argument.
 _OPTION_OF_LIMIT: Final = {
     "x-delivery-limit": "rabbit_quorum_delivery_limit",
     "x-max-in-memory-length": "rabbit_quorum_max_memory_length",
@@ -38,7 +38,7 @@ _OPTION_OF_LIMIT: Final = {
 
 
 class _FlagMismatch(NamedTuple):
-    """A flag in which an existing queue or exchange differs from what we would declare."""
+    """A flag whose value on an existing queue or exchange differs from the value that we would declare."""
 
     flag: str
     kind: str  # "queue" or "exchange".
@@ -57,7 +57,7 @@ class _OfflineConnection(RabbitConnection):
 
 
 def check_broker(conf: cfg.ConfigOpts, topic: str, private_topics: Sequence[str]) -> None:
-    """Check that the broker accepts our connection and queue flags. No lasting queue or exchange is changed or made.
+    """Check that the broker accepts our connection and queue flags. The check leaves no change on the broker.
 
     Other services, such as nova-scheduler, may share the queue of `topic`. Only our services declare the queues of
     `private_topics`. Raises Unreachable, or InvalidInput that names the options to change.
@@ -236,7 +236,7 @@ def _mismatch_with_flags(broker: Any, consumer: Any, durable: bool, exchange_aut
 
 
 def _redeclare(broker: Any, declare: Callable[[Any, bool], None]) -> _FlagMismatch | None:
-    """Declare a queue or an exchange again if it exists, which makes the broker compare the flags but change nothing.
+    """If a queue or an exchange exists, declare it again. The broker then compares the flags and changes nothing.
 
     `declare` takes a channel and AMQP's `passive` flag. A passive declaration only checks for existence.
     """

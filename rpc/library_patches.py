@@ -67,7 +67,7 @@ def _buffer_socket_reads() -> None:
 
 
 def _publish_without_kombu() -> None:
-    """Publish through amqp when there is nothing to declare or compress. The broker still confirms the message."""
+    """Bypass kombu when there is nothing to declare or compress. The broker still confirms the message."""
     original_publish = impl_rabbit.Connection._publish
 
     def publish(
@@ -86,7 +86,8 @@ def _publish_without_kombu() -> None:
         if timeout is not None:
             message.properties["expiration"] = str(int(timeout * 1000))
         mandatory = bool(transport_options and transport_options.at_least_once)
-        # After a failure, the channel is closed. The socket timeout limits that step too; amqp's own timeout would not.
+        # Use the socket's timeout and not amqp's own, because only the socket's timeout also limits how long it takes
+        # to close the channel after a failure.
         with connection._transport_socket_timeout(timeout):
             connection.channel.basic_publish(message, exchange.name, routing_key or "", mandatory)
 

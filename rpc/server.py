@@ -115,7 +115,7 @@ class _StandbyServer(_PeerServer):
     def _set_up_shared_queue(self, poller: Any, consumer: Any) -> None:
         self._connection = connection = poller.conn
         _stop_consuming(connection, consumer)
-        # A broker that restarts loses the shared queue, and drops the calls to it until some server declares it again.
+        # If the broker restarts, it loses the shared queue, and drops calls until some server redeclares that queue.
         # So this server declares the shared queue whenever it declares its private queue, even while not consuming.
         private_consumer = _consumer_of(connection, f"{self._target.topic}.{self._target.server}")
         _after_each_declare(private_consumer, lambda _queue: consumer.declare(connection))
@@ -147,8 +147,8 @@ class _DirectServer(_PeerServer):
     """A server that takes only the calls that are addressed to it by name."""
 
     def _set_up_shared_queue(self, poller: Any, consumer: Any) -> None:
-        # A shard's shared queue is named TOPIC.SHARD. If a router's host has the shard's name, that router's private
-        # queue has the same name, and this server must not take the router's calls.
+        # A shard's shared queue is named TOPIC.SHARD, and a router's private queue is named TOPIC.HOST. If a router's
+        # host has the shard's name, these are the same queue, and consuming it would take the router's calls.
         _stop_consuming(poller.conn, consumer)
 
     def _configure_queue(self, queue: Any) -> None:

@@ -81,8 +81,8 @@ class HTTPExtender(Plugin):
         self._node_cache: dict[str, tuple[Node, msgspec.Raw]] = {}
         self._advise_slots, self._bind_slots = (threading.Semaphore(MAX_CALLS), threading.Semaphore(MAX_CALLS))
         self._next_warning_at = 0.0
-        # Define a hook only if its verb is set. Even a `bind` hook that did nothing would have a cost, because it would
-        # keep each claim provisional until the bind ends.
+        # Define a hook only if its verb is set. Even a `bind` hook that did nothing would have a cost: each resource
+        # claim would stay provisional (expiring unless it is renewed) until the hook returned.
         if config["filter_verb"] or config["prioritize_verb"]:
             self.advise = self._advise
         if config["bind_verb"]:

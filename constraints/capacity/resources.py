@@ -31,7 +31,8 @@ class ResourceFit(Constraint):
         return filters
 
     def allows(self, claim: ProposedClaim) -> bool:
-        change = claim.request.change  # A resize or move. A resize in place is checked only in the classes that grow.
+        # `change` describes a resize or a move. A resize in place is checked only for the resource classes that grow.
+        change = claim.request.change
         for name, amount in claim.request.resources.items():
             if amount and not (change and change.has_enough(name)):
                 if not (resource := claim.resources.get(name)) or not resource.allows(amount):
@@ -98,8 +99,8 @@ class FreeCapacity(_ResourceFilter):
 
     def _describe_shortage(self, hosts: HostTable, left: Mask) -> str:
         most = max(0, int(hosts.free(self.resource_class)[left].max()))
-        rows = np.flatnonzero(left & hosts.has_nominations).tolist()  # Capacity is set aside there for the queue.
-        nominated = sum(hosts.usage(row).nominated.get(self.resource_class, 0) for row in rows)
+        rows_with_nominations = np.flatnonzero(left & hosts.has_nominations).tolist()
+        nominated = sum(hosts.usage(row).nominated.get(self.resource_class, 0) for row in rows_with_nominations)
         remark = f", since {nominated} are reserved for queued requests" if nominated else ""
         return f"none has {self.amount} {self.name} free; the most is {most}{remark}"
 

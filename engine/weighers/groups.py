@@ -34,13 +34,13 @@ class ServerGroupSoftAntiAffinityWeigher(Weigher):
 def _signed_member_counts(hosts: HostTable, request: Request, sign: int) -> Vector:
     """Return `sign` times the number of members in each node's topology domain, such as its host or its rack.
 
-    A host without the group's topology label (`over`) gets the lowest value.
+    The server group's `over` field is the topology key. If a host has no label with that key, it gets the lowest value.
     """
     # `-x` and `-1 * x` would turn a count of zero into -0.0. Writing `0 - x` and `0 + ...` avoids that.
     if request.group is None or request.group.over == HOST:
         return hosts.members(request) if sign > 0 else 0 - hosts.members(request)
-    domains, over = hosts.domains, request.group.over
-    members = group_members(domains.topology_counts, request, hosts.group(request).by_host, over)
+    domains, topology_key = hosts.domains, request.group.over
+    members = group_members(domains.topology_counts, request, hosts.group(request).by_host, topology_key)
     counts = 0 + sign * domains.counts(members)
     counts[NO_DOMAIN] = counts.min() - 1
-    return counts.take(domains.codes(over))
+    return counts.take(domains.codes(topology_key))

@@ -1,7 +1,7 @@
 """The NUMA and PCI needs of a guest (a Nova instance), and nova-compute's report of its NUMA cells and PCI pools.
 
-nova-compute does the final pinning. These internal types are stored as JSON, and are parsed only for requests that have
-such needs.
+nova-compute, not the scheduler, does the actual pinning. These internal types are stored as JSON, and are parsed only
+for requests that have NUMA or PCI needs.
 """
 
 import functools
@@ -29,9 +29,9 @@ class _FrozenStruct(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=
 
 
 class Networks(_FrozenStruct, frozen=True):
-    """The physical networks, and the tunneled network, that a guest needs or that are attached to a NUMA cell."""
+    """The networks that a guest needs, or the networks that are attached to a host's NUMA cell."""
 
-    physical: tuple[str, ...] = ()
+    physical: tuple[str, ...] = ()  # The names of the physical networks (physnets).
     tunneled: bool = False
 
 
@@ -44,12 +44,12 @@ class GuestCell(_FrozenStruct, frozen=True):
     thread_policy: str | None = None
     page_kb: int | None = None
     # True if this cell's memory must fit in the host cell's total free memory, as older Nova releases require of a
-    # guest with pinned CPUs. The host cell's free pages are then checked only if `page_kb` is set.
+    # guest with pinned CPUs. In that case, the host cell's free pages are checked only if `page_kb` is set.
     needs_free_memory: bool = False
 
 
 class GuestPciRequest(_FrozenStruct, frozen=True):
-    """A request for `count` devices, each of which must have all the tags of one of `specs`."""
+    """A request for `count` devices, each of which must have all the tags of at least one entry in `specs`."""
 
     count: int
     specs: tuple[Tags, ...]

@@ -22,7 +22,7 @@ from shardsched.planning.capacity.new_hardware import NewHardware
 from shardsched.planning.sandbox import Sandbox
 from shardsched.planning.simulation.results import demand_of, supply_of
 
-# A unit is what is placed whole or not at all: one request, or all members of a gang.
+# A unit is one request, or all the requests of a gang. It is placed completely or not at all.
 Unit = Sequence[Request]
 # The number of hosts of each type, keyed by the type's index.
 Counts = Counter[int]
@@ -110,7 +110,7 @@ class ScaleUpPlanner:
     def _hosts_for_refused(self, trial: ScaleUpTrial) -> Counts:
         """Greedily add hosts to the trial's sandbox until the refused units fit or no type helps.
 
-        Return those hosts.
+        Return how many hosts of each type to add.
         """
         sandbox = trial.sandbox
         hosts_to_add: Counts = Counter()
@@ -126,8 +126,8 @@ class ScaleUpPlanner:
             # A gang or a spread constraint may need several host types at once.
             if not (best := best or self._probe(sandbox, all_types, refused, taken_names)):
                 break
-            # Other refused units may be identical to the units that the probe placed. Estimate the hosts needed for all
-            # of these units, but add only half that many hosts, so that the remaining hosts can be of another type.
+            # Other refused units may be identical to the units that the probe placed. Estimate how many hosts all the
+            # identical units need. Add only half that many, so that the next iteration can choose another type.
             placed_keys = {_unit_key(refused[index]) for index in best.placed_indexes}
             identical_units = sum(_unit_key(unit) in placed_keys for unit in refused)
             scale = max(1, identical_units // len(best.placed_indexes) // 2)
@@ -196,7 +196,8 @@ def _summarize_probe(
         type_index: [host for host in hosts if host.name in used_names] for type_index, hosts in added.items()
     }
     if not any(used_by_type.values()):
-        # A new host can help without being used, by adding a domain to a spread constraint. Keep all hosts then.
+        # A new host can help even if nothing is placed on it, because it can add a topology domain for a spread
+        # constraint. So count every added host as needed.
         used_by_type = {type_index: list(hosts) for type_index, hosts in added.items()}
     demand, supply = Counter[str](), Counter[str]()
     for request in (request for index in placed for request in units[index]):

@@ -1,4 +1,4 @@
-"""Estimates the parameters of the start-up time model from measured instance starts, for each class of host.
+"""Estimates the parameters of the start-up time model for each class of host, from measured start-up times.
 
 A cold start pulls an image, and a warm start does not.
 """
@@ -28,7 +28,7 @@ class MeasuredStart(NamedTuple):
 
 
 class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "class"}):
-    """The parameters of one host class. A spread says how much the times vary, as a log-normal distribution's sigma."""
+    """The parameters of one host class. A spread is the sigma of a log-normal distribution: how much times vary."""
 
     host_class: str
     hosts: tuple[str, ...]
@@ -129,7 +129,8 @@ def _fit_rates(cold: Sequence[MeasuredStart], base_seconds: float, defaults: Sta
         if known_link and (download_per_byte := total_per_byte - max(time_beyond_download(known_link, mbps), 0)) > 0:
             mbps = 1 / (download_per_byte * BYTES_PER_MEGABIT)
         elif total_per_byte <= 1 / (mbps * BYTES_PER_MEGABIT):
-            # The starts are faster than the default bandwidth allows. Only the total is known, so each phase gets half.
+            # The starts are faster than the default bandwidth allows. Only the total time is known, so assume that the
+            # download and the unpacking each take half of it.
             mbps = 2 / (total_per_byte * BYTES_PER_MEGABIT)
     seconds_per_byte = max(time_beyond_download(cold, mbps), 1 / _FASTEST_UNPACKING)
     return max(1 / (seconds_per_byte * BYTES_PER_MEGABYTE), UNPACK_RATE.minimum or 0), max(mbps, BANDWIDTH.minimum or 0)

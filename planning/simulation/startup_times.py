@@ -26,8 +26,8 @@ class _SimulatedHost(NamedTuple):
 class StartupSimulator:
     """Simulates the image pulls and the start of each placed instance.
 
-    Create the simulator before placing anything, because it treats every image that is in the host tables at that time
-    as already pulled. A placement adds its images to the table when their pulls begin, not when they end.
+    Create the simulator before placing anything. The constructor treats every image in the host tables as already
+    pulled, but a placement adds its images to those tables as soon as the pulls begin.
     """
 
     def __init__(self, shards: dict[str, ShardState], network: RegistryNetwork, seed: int) -> None:
@@ -60,7 +60,7 @@ class StartupSimulator:
 
         def on_unpacked(at: float) -> None:
             ready_times.append(at)
-            if len(ready_times) > len(pulls):  # Every pull has added its time after the list's initial entry.
+            if len(ready_times) > len(pulls):  # The list has its initial entry plus a time for every pull.
                 on_ready(max(ready_times) + base_seconds)
 
         for pull in pulls:

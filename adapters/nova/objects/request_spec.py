@@ -1,6 +1,7 @@
 """Parses the parts of Nova's RequestSpec that scheduling uses. A cell's database and transport URLs are not kept.
 
-A repeated call is recognized by a stored hash of these structs' JSON, so field names and order must not change.
+The scheduler stores a hash of these structs' JSON to recognize a repeated RPC call. So the names and the order of the
+fields must not change.
 """
 
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from shardsched.adapters.nova.objects.original_spec import encode_spec, with_con
 from shardsched.adapters.nova.refusals import Refusal
 
 _DATA_KEY = "nova_object.data"
-# To replay a stored spec is to schedule it again as a dry run. A replay may change these fields.
+# A replay schedules a stored spec again as a dry run. These are the fields that a replay may change.
 _REPLAYED_FIELDS = ("num_instances", "project_id", "availability_zone", "ignore_hosts", "force_hosts", "force_nodes")
 
 
@@ -161,7 +162,7 @@ def read_legacy_spec(request_spec: object, filter_properties: object) -> Request
 
 
 def with_updated_original(spec: RequestSpec) -> RequestSpec:
-    """Copy the fields that a replay may have changed from `spec` into the JSON in `spec.original`."""
+    """Update the JSON in `spec.original` with the current value of each field that a replay may have changed."""
     if not spec.original:
         return spec
     fields = {name: getattr(spec, name) for name in _REPLAYED_FIELDS}

@@ -1,4 +1,7 @@
-"""Finds the aggregates of a routed network. For each segment, Neutron has an aggregate of the hosts that reach it."""
+"""Finds the aggregates of a routed network.
+
+For each segment of the network, Neutron keeps an aggregate of the hosts that can reach that segment.
+"""
 
 from typing import Any
 from urllib.parse import quote

@@ -1,6 +1,7 @@
 """The `rebalance` command, which proposes instance moves and, with --apply, starts them.
 
-By default the moves pack instances onto fewer hosts. With --level they even out the hosts' use instead ("levelling").
+By default the moves pack instances onto fewer hosts. With --level, the moves instead make the hosts' utilization more
+even, which is called "levelling".
 """
 
 from argparse import Namespace

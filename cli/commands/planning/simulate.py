@@ -88,7 +88,10 @@ def _simulation_options(args: Namespace) -> SimulationOptions:
 
 
 def _settings_to_compare(args: Namespace) -> Iterator[tuple[str, Settings]]:
-    """Yield a name and the settings for each --compare file. The name is its stem if unique, or else its path."""
+    """Yield a name and the settings for each --compare file.
+
+    The name is the file's stem if that stem is unique. Otherwise it is the file's path.
+    """
     stems = ["current", *(Path(path).stem for path in args.compare)]
     base_warnings = set(read_configuration(args).warnings)
     for path, stem in zip(args.compare, stems[1:], strict=True):
@@ -101,7 +104,7 @@ def _settings_to_compare(args: Namespace) -> Iterator[tuple[str, Settings]]:
 
 
 def _open_snapshot(args: Namespace, settings: Settings, trace_file: TraceFile, stack: ExitStack) -> LedgerSnapshot:
-    """Return the fleet to start from: that of --inventory, --hosts or the trace, or else the current fleet."""
+    """Return the starting fleet. It comes from --inventory, --hosts or the trace, or else it is the current fleet."""
     if args.inventory or args.hosts or trace_file.read_hosts:
         warn_of_out_of_tree_classes(settings)
     if args.inventory:

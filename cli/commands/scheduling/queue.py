@@ -37,8 +37,8 @@ def submit(args: Namespace) -> int:
                 error.add_note(f"{progress_note}. It is safe to run the file again.")
             raise
         if loaded.settings.transport_url is None:
-            # Without a broker, no service runs the queue, and the `outcome` call itself tries to place the queued
-            # requests. Call it for the tickets that are still open (waiting).
+            # Without a broker, no service processes the queue. Instead, `client.outcome` itself tries to place the
+            # queued requests, so call it for the tickets that are still open (waiting).
             updated_tickets = iter(client.outcome([ticket.id for ticket in tickets if ticket.status.is_open]))
             tickets = [next(updated_tickets) if ticket.status.is_open else ticket for ticket in tickets]
     _print_tickets(args, tickets)

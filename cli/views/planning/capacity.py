@@ -1,7 +1,7 @@
 """Prints the results of `capacity` and `failover`.
 
-`capacity` counts how many more instances fit. `failover` finds the instances that would be stranded, with no host to
-go to, if a failure domain such as a host or a rack were lost.
+`capacity` counts how many more instances fit. `failover` finds the instances that would be stranded if a failure
+domain, such as a host or a rack, went down. An instance is stranded if no other host can take it.
 """
 
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def draw_capacities(
     counts = [RightAligned("FITS"), *([] if rows_are_flavors else [RightAligned("INSTANCES")])]
     screen.table([*subject, *counts, "BY SHARD", "RUNS OUT"], map(row, capacities))
     for capacity in capacities:
-        # The `topology` step covers several resources, and only the refusal message says which one ran out.
+        # The `topology` (NUMA) rule covers several resources, and only the refusal message says which one ran out.
         if not capacity.fits or "topology" in capacity.stopped:
             where = f" in {capacity.zone or 'no zone'}" if by_zone else ""
             screen.line(f"{capacity.instance}{where}: {capacity.message}")

@@ -41,9 +41,9 @@ def failure_reason(pending: PendingGuests, guest: Guest) -> str | None:
 
 
 def _guests_that_fit(report: HostNumaReport, pending: PendingGuests) -> list[Guest]:
-    """Return the in-flight guests that fit the report.
+    """Return the in-flight guests that fit in the free resources that the report shows.
 
-    A guest that does not fit is left out. Either the report already counts it, or it was forced onto the host and its
+    If a guest does not fit, either the report already counts that guest, or the guest was forced onto the host and its
     build will fail.
     """
     guests = []
