@@ -133,7 +133,10 @@ def _read_conf_metadata(
 
 
 def _opts_for(aggregates: Iterable[Aggregate], out_of_tree: OutOfTreeSettings | None) -> dict[str, cfg.Opt]:
-    """Return the options that `conf:` keys can set. They are slow to build, so return none if no key exists."""
+    """Return the options that `conf:` keys can set.
+
+    Building the options is slow, so return an empty dict if no aggregate has a `conf:` key.
+    """
     if not any(map(_list_conf_keys, aggregates)):
         return {}
     return get_shard_opts(out_of_tree.may_provide if out_of_tree else None)

@@ -16,7 +16,7 @@ Rows = NDArray[np.intp]  # Row numbers.
 # Any hashable value. The type is not `Hashable` because mypy rejects a class there, and a plugin's class is a good key.
 Key = object
 
-# If more rows than this have changed, NumPy recomputes all rows faster than Python updates the changed ones.
+# If more rows than this have changed, it is faster to recompute all rows in NumPy than the changed rows in Python.
 _MAX_CHANGED_ROWS = 16
 
 Value = TypeVar("Value")

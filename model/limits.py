@@ -29,8 +29,8 @@ NAMES_PER_CALL: Final = 200_000
 # The largest amount of a resource. The engine counts in float64, which is exact for integers well above this.
 AMOUNT: Final = 10**15
 
-# Each claim stores its request, so a request's text is written once for each instance.
-REQUEST_BYTES: Final = 1024 * 1024
+REQUEST_BYTES: Final = 1024 * 1024  # The JSON of one request, without its id and its instance names.
+# A request's size times its number of instances, because each instance's claim stores a copy of the request.
 STORED_BYTES_PER_REQUEST: Final = 64 * 1024 * 1024
 # The JSON of one call's arguments or of its reply.
 MESSAGE_BYTES: Final = 256 * 1024 * 1024

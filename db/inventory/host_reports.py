@@ -1,6 +1,7 @@
 """Records when each host last reported.
 
-The times have their own table. In `nodes`, an agent's heartbeat would have to wait while a claim locks the node's row.
+The times have their own table. If they were in `nodes`, an agent's heartbeat would have to wait whenever a claim had
+locked the node's row.
 """
 
 from collections.abc import Sequence

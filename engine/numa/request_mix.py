@@ -1,4 +1,4 @@
-"""Learns the mix of request types that a shard receives, and estimates how much of a host that mix can use.
+"""Learns the mix of request types that a shard receives, and estimates how much of each host such requests can use.
 
 The estimate measures fragmentation: free CPUs or devices are worth little if typical requests do not fit in them.
 """
@@ -19,7 +19,7 @@ from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.requests.request import Request
 
 _MAX_TYPES_WEIGHED = 128  # A snapshot includes this many of the most common types.
-_MAX_TYPES_COUNTED = 1024  # Rarer types are counted too, so that one that becomes common can enter a snapshot.
+_MAX_TYPES_COUNTED = 1024  # Rarer types are counted too, because they may become common enough for a snapshot.
 # A new snapshot invalidates every host's score, so snapshots should be rare. The interval between them doubles each
 # time, up to this many requests.
 _LONGEST_INTERVAL = 4096
@@ -93,6 +93,7 @@ class MixSnapshot:
         self._largest_device_requests = [
             max(demand.devices, key=lambda wanted: wanted.count * wanted.milli, default=None) for demand in demands
         ]
+        # Each type's first (page size, kilobytes) entry. None if it has no entry, or only prefers local memory.
         self._bound_memory = [
             demand.memory[0] if demand.memory and demand.policy != "preferred" else None for demand in demands
         ]

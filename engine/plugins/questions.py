@@ -28,7 +28,7 @@ class AdvisorQuestion:
 
     request: Request
     nodes: Sequence[Node]  # These have passed every other filter.
-    wanted: int | None  # If set, the best nodes come first, and the advisor may stop once this many have passed.
+    wanted: int | None  # If set, `nodes` is sorted best first, and the advisor may stop once this many have passed.
     earlier: Sequence[Node]  # The nodes of the request's earlier instances.
     passed_before: Container[int]  # The ids of the nodes that the advisor passed for an earlier instance.
     # An advisor may cache data about the nodes. The next two fields change when that data may be stale.

@@ -14,7 +14,8 @@ from typing import Final, NamedTuple
 from shardsched.engine.providers.candidates import ProviderCandidate, is_in_aggregates, is_in_tree, requested_amounts
 from shardsched.model.providers import ProviderQuery, RequestGroup, SharingProvider
 
-# If the request groups and the providers vary, a search can take exponential time, so it ends after this many steps.
+# A search ends after this many steps. It can take exponential time if the request groups differ from one another, and
+# the providers do too.
 MAX_STEPS: Final = 20_000
 
 
@@ -23,7 +24,7 @@ class GroupPart(NamedTuple):
 
     group: int  # The group's index in the query. The unsuffixed group is 0.
     resources: tuple[tuple[str, int], ...]
-    options: tuple[int, ...]  # The positions of the candidates that could supply this part, if it were the only one.
+    options: tuple[int, ...]  # The positions of the candidates that could supply this part, ignoring the other parts.
     kind: Hashable  # Parts of one kind are interchangeable.
 
 
@@ -100,7 +101,8 @@ class AllocationSearch:
         ]
         # For each candidate, the kinds of the parts that have been placed on it.
         self._taken_kinds: list[tuple[Hashable, ...]] = [() for _ in candidates]
-        self._isolated: set[int] = set()  # Under group_policy=isolate, the candidates that a suffixed group has taken.
+        # The positions of the candidates that a suffixed group has taken. Empty unless group_policy=isolate.
+        self._taken_by_suffixed_groups: set[int] = set()
         self._chosen: list[int] = []  # The candidate of each part that has been placed so far.
         self._steps = 0
 
@@ -164,7 +166,7 @@ class AllocationSearch:
             count = min(
                 (self._available[position][name] // amount for name, amount in part.resources), default=part_count
             )
-            total += min(count, position not in self._isolated) if needs_own_provider else count
+            total += min(count, position not in self._taken_by_suffixed_groups) if needs_own_provider else count
         return total
 
     def _extend(self, first_option: int) -> Iterator[ChosenProviders]:
@@ -179,8 +181,8 @@ class AllocationSearch:
                 yield tuple(zip(self._parts, self._chosen, strict=True))
             return
         part, tried = self._parts[index], set()
-        identical_parts = sum(later.kind == part.kind for later in self._parts[index:])
-        if identical_parts > 1 and self._count_fitting(part, part.options[first_option:]) < identical_parts:
+        identical_count = sum(later.kind == part.kind for later in self._parts[index:])
+        if identical_count > 1 and self._count_fitting(part, part.options[first_option:]) < identical_count:
             return
         for option in range(first_option, len(part.options)):
             position = part.options[option]
@@ -192,7 +194,7 @@ class AllocationSearch:
             self._take(part, position)
             if self._meets_group_rules():
                 # Identical parts take their providers in order, so that no permutation of them is tried.
-                yield from self._extend(option if identical_parts > 1 else 0)
+                yield from self._extend(option if identical_count > 1 else 0)
             self._give_back(part, position)
 
     def _take(self, part: GroupPart, position: int) -> None:
@@ -201,7 +203,7 @@ class AllocationSearch:
         for name, amount in part.resources:
             self._available[position][name] -= amount
         if part.group and self._query.isolate:
-            self._isolated.add(position)
+            self._taken_by_suffixed_groups.add(position)
 
     def _give_back(self, part: GroupPart, position: int) -> None:
         self._chosen.pop()
@@ -209,7 +211,7 @@ class AllocationSearch:
         for name, amount in part.resources:
             self._available[position][name] += amount
         if part.group:
-            self._isolated.discard(position)
+            self._taken_by_suffixed_groups.discard(position)
 
     def _meets_group_rules(self) -> bool:
         """Check the rules that span several parts: `same_subtree`, and the unsuffixed group's required traits.

@@ -68,7 +68,7 @@ class Load(NamedTuple):
 
     @classmethod
     def physical(cls, resources: Mapping[str, Resource]) -> "Load":
-        """Return a node's size without overcommit. Reserved amounts count, because a sample covers the whole host."""
+        """Return a node's size without overcommit. It includes reserved amounts, as a sample covers the whole host."""
         return cls.allocated({name: resource.total for name, resource in resources.items()})
 
     @classmethod

@@ -99,8 +99,8 @@ def find(
 ) -> list[ShardingWarning]:
     """Return the warnings, in the order of KINDS.
 
-    With `use_running_routes`, the routes of any running routers are checked in place of those in `settings`. A command
-    needs this, because the config files on its machine may have no routes.
+    With `use_running_routes`, the routes of any running routers are checked in place of those in `settings`.
+    `shardsched status` needs this, because the config files on the machine where it runs may have no routes.
     """
     running_tables = [router.routes for router in deployment.routers] if use_running_routes else []
     all_warnings = [
@@ -192,6 +192,7 @@ def _process_warnings(deployment: DeploymentStatus) -> Iterator[ShardingWarning]
             message = f"{description} have different settings: {'; '.join(differences)}. Fix the files, and send SIGHUP"
             yield ShardingWarning("settings_differ", subject, message)
     topics = [process.settings.get("topic", "") for process in deployment.processes]
+    # If the routers disagree with one another on the topic, the loop above has already reported it.
     routers_agree = len({router.settings.get("topic") for router in deployment.routers}) == 1
     if routers_agree and (differing := _describe_differences(deployment.processes, topics)):
         yield ShardingWarning("settings_differ", "processes", f"routers and workers use different topics: {differing}")

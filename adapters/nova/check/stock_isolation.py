@@ -29,10 +29,10 @@ class StockLimits(NamedTuple):
 
 
 class OpenShard(NamedTuple):
-    """An isolated shard whose hosts nova-scheduler would not reserve for the requests that are routed to it."""
+    """An isolated shard that would not stay isolated under nova-scheduler."""
 
     name: str
-    # True if nova-scheduler would give some host to a request that is routed elsewhere.
+    # True if nova-scheduler would give one of the shard's hosts to a request that is routed elsewhere.
     admits_requests_routed_elsewhere: bool
     open_hosts: tuple[str, ...]  # The hosts in the shard's aggregates that such a request could get.
     # The hosts that are also in another shard. shardsched places nothing on them, but nova-scheduler would.
@@ -119,7 +119,7 @@ def _is_routed_to(shard: str, request_values: dict[str, set[str]], routes: Seque
             # A request can require more traits than the host's, so it may still match the route.
             may_be_routed_elsewhere |= "traits" in route.match and shard not in route.all_shards
         elif shard not in route.all_shards:
-            # The route leads elsewhere. The request certainly matches it only if all of its keys are known.
+            # The route leads elsewhere. If the request's value for a route key is unknown, the match is not certain.
             if not unknown_keys:
                 return False
             may_be_routed_elsewhere = True

@@ -42,7 +42,7 @@ def capacity(args: Namespace) -> int:
                 for zone_request in _request_per_zone(request, zones, from_zone_option=bool(args.zones))
             ]
         if by_zone:
-            # Each request must count only its own zone's hosts, even if it is for the default zone or for no zone.
+            # Without this, a request for the default zone or for no zone could be counted on the hosts of other zones.
             requests = list(map(fleet.zones.confine, requests))
         with Progress("Counting", len(requests)) as progress:
             capacities = list(count_capacities(sandbox, requests, progress.advance))
