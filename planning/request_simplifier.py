@@ -15,7 +15,10 @@ from shardsched.shards.state import ShardState
 
 
 class RequestSimplifier:
-    """In each method, `routed` is a request with its route's changes applied, and `shards` will filter hosts for it."""
+    """Removes the request fields that the filters of the given shards will not read.
+
+    In each method, `routed` is a request with its route's changes applied, and `shards` names the shards to be tried.
+    """
 
     def __init__(self, states: Mapping[str, ShardState]) -> None:
         self._states = states
@@ -27,7 +30,8 @@ class RequestSimplifier:
     def has_only_built_in_plugins(self, routed: Request, shards: Sequence[str]) -> bool:
         """Return whether the shards use only built-in plugins.
 
-        Built-in plugins read known fields and judge each node alone. Other plugins may read any field or compare nodes.
+        Built-in plugins read known fields and judge each node independently of the others. Other plugins may read any
+        field or compare nodes.
         """
         return all(_is_built_in(self._states[shard].engine(routed.profile).framework) for shard in shards)
 
@@ -44,7 +48,7 @@ class RequestSimplifier:
         return replace(routed, project=None)
 
     def for_attribute_filters(self, routed: Request, shards: Sequence[str]) -> Request:
-        """Simplify the request further, for use only with the filters that read a host's attributes, not its usage."""
+        """Simplify the request further. Use the result only with filters that read host attributes and ignore usage."""
         if not self.has_only_built_in_plugins(routed, shards):
             return routed
         return self.without_unused_fields(without_instance_rules(routed), shards)

@@ -1,8 +1,8 @@
-"""Sends heartbeats to the callers of long-running RPC calls, so that they do not time out.
+"""Sends heartbeats to the callers of long-running RPC calls, so that the calls do not time out.
 
-oslo.messaging starts a thread for every call that sets `call_monitor_timeout`, however short the call is, and threads
-that send at the same moment each open a connection. Here one thread sends the heartbeats of all calls, and more threads
-start only if that thread falls behind.
+oslo.messaging starts a thread for every call that sets `call_monitor_timeout`, however short the call is. If several
+of those threads send at the same moment, each opens a connection. Here one thread sends the heartbeats of all calls,
+and more threads start only if that thread falls behind.
 """
 
 import contextlib

@@ -41,6 +41,6 @@ def require_reply_queue_permitted(transport: Any) -> None:
     if driver._url.transport in ("rabbit", "kombu"):
         with driver._get_connection(retry=SEND_RETRIES) as pooled:
             if not pooled.rabbit_transient_quorum_queue:
-                # A denial closes the connection, so the pool's own connection is not used.
+                # A denial closes the connection, so probe on a clone to keep the pooled connection open.
                 with pooled.connection.connection.clone() as probe:
                     require_permitted(probe.connect())

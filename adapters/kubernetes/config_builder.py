@@ -21,7 +21,7 @@ _VERBS: Final = ("filter", "prioritize", "bind")
 _SECONDS_PER_UNIT: Final = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART: Final = r"(\d{1,20}(?:\.\d{1,20})?)(ns|us|µs|ms|s|m|h)"
 
-# The path of a setting that could not be imported exactly or at all, and the reason.
+# A setting that was not imported, or was imported only approximately: its path and the reason.
 Omission = tuple[Path, str]
 
 

@@ -60,7 +60,7 @@ def get_default(opt: cfg.Opt) -> Any:
 
 def _split_list(text: str) -> tuple[str, ...]:
     if _URL_WITH_PASSWORD.search(text):
-        # After a split at a comma, the rest of the password would look like an item and appear in messages.
+        # If the password has a comma, the split would turn its pieces into items, which messages would not mask.
         raise ValueError("expected a list, got a URL with a password; is it on the wrong line?")
     items = tuple(item for part in re.split(r"[,\n]", text) if (item := part.strip()))
     for item in items:

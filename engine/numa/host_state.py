@@ -25,7 +25,8 @@ class HostNumaState:
     """An immutable view of a host's free CPUs, memory and devices.
 
     `non_pool_vcpus` is the VCPU in use outside any CPU pool. A shared or reserved CPU supplies `cpu_ratio` VCPU.
-    The shared set is never stored. It is computed as the sharable CPUs minus the pinned CPUs, so the two never overlap.
+    The shared set is never stored. It is computed as `masks.sharable` (the CPUs that shared pools may use) minus the
+    pinned CPUs, so it never contains a pinned CPU.
     """
 
     def __init__(self, masks: HostTopologyMasks, numa_usage: NumaUsage, non_pool_vcpus: int, ratio: float) -> None:

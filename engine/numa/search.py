@@ -21,7 +21,7 @@ from shardsched.model.numa.cpu_lists import mask_of, union
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, can_supply
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 
-# The most layouts to take for each set of nodes that is searched. The best come first, so more would rarely help.
+# The maximum number of layouts for each set of nodes. The best layouts are found first, so more would rarely help.
 _MAX_LAYOUTS = 16
 
 
@@ -120,7 +120,7 @@ class LayoutSearch:
     def _placements_for(
         self, pool: PoolDemand, original: PoolDemand, nodes: NodeIds, usable: int
     ) -> Iterator[PoolPlacement]:
-        """Yield each set of NUMA nodes, or of caches within them, that has enough usable CPUs for the pool."""
+        """Yield each set of NUMA nodes with enough usable CPUs. For a `same_cache` pool, choose one cache per node."""
         topology = self._topology
         cpus = eligible_cpus(topology, pool)
         may_span_nodes = (
@@ -168,8 +168,8 @@ class LayoutSearch:
 
         def pool_cpus(pool: PoolDemand, placement: PoolPlacement) -> PoolCpus:
             if pool.type == "shared":
-                within = union(placement.masks)
-                return PoolCpus(pool.name, pool.type, pool.amount, within & still_shared, within)
+                allowed_cpus = union(placement.masks)
+                return PoolCpus(pool.name, pool.type, pool.amount, allowed_cpus & still_shared, allowed_cpus)
             return PoolCpus(pool.name, pool.type, pool.amount, pinned.get(pool.name, self._topology.reserved))
 
         memory_nodes = mask_of(node for node in local_nodes if self._topology.has_memory(node)) if demand.pools else 0
@@ -187,7 +187,7 @@ class LayoutSearch:
         """
         state = self._state
         if not placed_pools:
-            # Every pool has been divided. `pin` expects the requirements for whole cores to come first in the list.
+            # Every pool's CPU count is now divided among its nodes. `pin` expects whole-core requirements first.
             requirements = sorted(requirements, key=lambda named: not named[1].needs_whole_cores)
             cpu_masks = pin(
                 state, [requirement for _, requirement in requirements], shared_demands, self._tie_breaks, self._budget

@@ -37,7 +37,7 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
     memory: tuple[tuple[tuple[int, int], int], ...] = ()  # Kilobytes, by NUMA node and page size.
     memory_nodes: int = 0  # The mask of the NUMA nodes that are local to the instance's CPUs.
     devices: tuple[DeviceShare, ...] = ()
-    # The remaining fields are set only for an instance from Nova, which has none of the fields above.
+    # The remaining fields are set only for an instance from Nova. For such an instance, the fields above are empty.
     # `guest` has the instance's NUMA and PCI needs: a `Guest`, as JSON.
     guest: str = ""
     # The amounts on root, child and sharing providers. They are in addition to the request's `resources`.

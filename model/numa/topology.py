@@ -98,7 +98,8 @@ class CpuPool(_HashableInput, frozen=True):
     near_devices: Strength | None = None
     core_type: CoreTypeWanted = CoreTypeWanted()
     min_mhz: FrequencyWanted = FrequencyWanted()
-    cpuset: str | None = None  # The CPUs that a running instance has already pinned. Only `adopt` sets this.
+    # The CPUs that a running instance has already pinned. Only `adopt`, which records such instances, sets this.
+    cpuset: str | None = None
 
 
 class Memory(_HashableInput, frozen=True):

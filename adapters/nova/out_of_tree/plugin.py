@@ -14,7 +14,7 @@ from shardsched.model.plugins import Rules
 from shardsched.model.requests.overrides import Waiver
 from shardsched.model.requests.request import Request
 
-# Hosts are sent in batches that double up to this size. A class's time-out applies to each batch.
+# Hosts are sent in batches. The batch size doubles until it reaches this limit. Each batch has its own time-out.
 _MAX_BATCH_SIZE = 256
 
 

@@ -17,7 +17,7 @@ from shardsched.model.errors import InvalidInput
 from shardsched.model.hosts.inventory import HostMembership, Inventory
 
 _CSV_SUFFIXES = (".csv", ".tsv")
-# Only YAML or JSON starts like this, after any comments: with a bracket, a YAML marker or an inventory's top-level key.
+# Text is YAML or JSON if, after any comments, it starts with a bracket, a YAML marker or an inventory's top-level key.
 _STARTS_AS_YAML_OR_JSON = re.compile(
     r"""(?:\s++|(?:#|//).*+)*+(?:[{\[]|---|%YAML|-\s|["']?(?:hosts|aggregates|images|daemon_sets|load)["']?\s*:)"""
 )
