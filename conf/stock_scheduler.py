@@ -17,7 +17,7 @@ _BOOLEAN_OPTIONS = (
 
 
 def build_settings(all_blocks: Iterable[Block]) -> StockSettings:
-    """Read nova.conf, and Nova's other files in or below its folder. Later blocks take precedence."""
+    """Read nova.conf, and any other Nova file in or below nova.conf's folder. Later blocks take precedence."""
     blocks_by_file: dict[str, list[Block]] = {}
     for block in all_blocks:
         if block.location.file and not block.location.in_environment:

@@ -27,8 +27,8 @@ class RabbitConnection(impl_rabbit.Connection):  # type: ignore[misc]
     def ensure_connection(self) -> None:
         """Connect for the first time, or again after a failure."""
         if seconds := self.heartbeat_timeout_threshold:
-            # Set the socket's timeout now, because oslo.messaging sets it only after it has opened a channel and
-            # declared the queues.
+            # oslo.messaging sets the socket's timeout only after opening a channel and declaring the queues. Set the
+            # timeout now, so that a silent broker cannot block those steps forever.
             self.connection.transport_options |= {"read_timeout": seconds, "write_timeout": seconds}
         self._drop_socket()
         super().ensure_connection()

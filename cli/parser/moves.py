@@ -68,8 +68,8 @@ def _add_apply_options(parser: argparse.ArgumentParser, action: str) -> None:
     nova = parser.add_argument_group("with --apply, in Nova mode")
     nova.add_argument("--os-cloud", metavar="NAME", help="the cloud in clouds.yaml (default: OS_CLOUD, or OS_*)")
     for name, metavar, text in (
-        ("max_concurrent", "N", "start no move while the cloud has N migrations, whoever started them"),
-        ("max_per_host", "N", "start no move to or from a host that has N migrations"),
+        ("max_concurrent", "N", "start no move while the cloud has N migrations in progress, whoever started them"),
+        ("max_per_host", "N", "start no move to or from a host that has N migrations in progress"),
         ("timeout", "SECONDS", "abort a live migration that takes longer than this"),
         ("max_failures", "N", "start no more moves if N consecutive moves fail to complete"),
     ):

@@ -59,7 +59,8 @@ def _build_default_url() -> str:
     path = str(platformdirs.user_data_path(PROJECT) / f"{PROJECT}.sqlite")
     if "%" not in path and "?" not in path:
         return f"sqlite:///{path}"
-    # The escaping of % and ? depends on SQLAlchemy's version. SQLAlchemy imports slowly, so import it only here.
+    # SQLAlchemy must build this URL, because its versions escape % and ? differently. It is slow to import, so it is
+    # imported only here.
     from sqlalchemy import URL
 
     return URL.create("sqlite", database=path).render_as_string()

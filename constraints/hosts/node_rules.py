@@ -35,9 +35,12 @@ _SCANNED_FIELDS: dict[str, Callable[[Node], Iterable[str]]] = {
 
 
 class NodeRules(Constraint):
-    """Applies only the node rules on `fields`, so that each set of fields has its own place in the filter order."""
+    """Applies a request's node rules for the given `fields` only.
 
-    waived_by = frozenset()  # No request may skip this rule.
+    Each set of fields gets its own NodeRules object, and so its own position in the filter order.
+    """
+
+    waived_by = frozenset()  # No request may skip the whole constraint. Each NodeRuleFilter has its own waivers.
 
     def __init__(self, *fields: str) -> None:
         self._fields = fields

@@ -44,7 +44,7 @@ class ShardSummary(msgspec.Struct):
 
 
 def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[HostRow]:
-    """Return a page of hosts. A host with several nodes has their summed resources and all their traits."""
+    """Return a page of hosts. If a host has several nodes, their resources are summed and their traits are merged."""
     after_marker = sa.select(nodes.c.host).distinct().where(nodes.c.host > (marker or ""))
     names = connection.scalars(after_marker.order_by(nodes.c.host).limit(limit + 1)).all()
     shown = names[:limit]
@@ -123,7 +123,10 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
 
 
 def dump(connection: sa.Connection) -> Inventory:
-    """Return the whole inventory. A host with several nodes is written as their sum, with the loosest unit limits."""
+    """Return the whole inventory.
+
+    If a host has several nodes, their resources are summed. The sum gets the loosest min_unit, max_unit and step_size.
+    """
     all_hosts = []
     images_by_node = images.of_nodes(connection, connection.scalars(sa.select(node_images.c.node_id)).all())
     rows = connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()
@@ -201,6 +204,7 @@ def shards_with_hosts(connection: sa.Connection) -> set[str]:
 
 
 def summaries(connection: sa.Connection, workers: Counter[str], extra_shards: Sequence[str]) -> list[ShardSummary]:
+    """Return each shard's totals. `workers` has each shard's worker count. `extra_shards` are listed even if empty."""
     names = {*shard_names(connection), *workers, *extra_shards}
     by_shard = {shard: ShardSummary(shard, workers=workers[shard]) for shard in names}
     group_by = (nodes.c.shard, nodes.c.resources, nodes.c.children, nodes.c.usage)
@@ -232,7 +236,7 @@ def shards_of_hosts(connection: sa.Connection, names: Sequence[str]) -> dict[str
 
 
 def hosts_of(connection: sa.Connection, instances: Sequence[str]) -> dict[str, str]:
-    """Return the host of each instance's PLACED claim. If there is none, use a confirmed HELD claim."""
+    """Return the host of each instance's PLACED claim. If there is none, use a confirmed HELD claim (no expiry)."""
     states = [ClaimState.PLACED.value, ClaimState.HELD.value]
     query = sa.select(claims.c.instance, nodes.c.host, claims.c.state)
     query = query.join_from(claims, nodes, claims.c.node_id == nodes.c.id)

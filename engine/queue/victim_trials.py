@@ -32,7 +32,8 @@ class WorkLimitReached(Exception):
 class VictimTrials:
     """Tries to place the gang as if a set of victims had left. `dry_run` must not have removed anything yet.
 
-    `quota_shortfall` has the amounts by which the gang exceeds its quota. Only victims in its project can free them.
+    `quota_shortfall` has the amounts by which the gang exceeds its quota. A victim reduces the shortfall only if it
+    belongs to the gang's project.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class VictimTrials:
         return taken, missing
 
     def remove_only(self, victims: Iterable[Occupant]) -> None:
-        """Remove exactly these occupants from the table, and restore every other occupant."""
+        """Remove exactly these occupants from the host table, and restore every other occupant."""
         to_remove = set(victims)
         restored, removed = self._removed - to_remove, to_remove - self._removed
         self._dry_run.restore(placed for occupant in restored for placed in occupant.instances)
@@ -160,9 +161,10 @@ class VictimTrials:
 
 
 def _in_sparing_order(choice: VictimChoice) -> list[Occupant]:
-    """Sort the victims so that those which it is best to spare come first.
+    """Sort the victims so that the best victim to spare comes first.
 
-    The order is: highest priority, then those outside the planned nodes, then most instances, then smallest instances.
+    The highest priority comes first. Ties go to a victim outside the planned nodes, then to the victim with the most
+    instances, and then to the victim with the smallest instances.
     """
     planned = {selection.node.id for plan in choice.plans for selection in plan.selections}
 

@@ -48,7 +48,7 @@ class DisruptionsAllowed:
         return None
 
     def spend(self, disrupted: Iterable[Request], count: int = 1) -> None:
-        """Subtract these disruptions from their budgets. A negative count restores them."""
+        """Subtract these disruptions from their budgets. With a negative `count`, add to the budgets instead."""
         for request in disrupted:
             if key := request.budget_key:
                 self._remaining[key] = self._remaining.get(key, 0) - count

@@ -15,7 +15,7 @@ from shardsched.planning.dry_run import DryRunScheduler
 from shardsched.planning.sandbox import GENERATED_NAME, Sandbox
 from shardsched.router.routing.routed_request import combine_refusals
 
-# Counting by placement stops at this many instances, because a very small request might never fill the fleet.
+# When copies are placed one at a time, stop at this many instances. A very small request might never fill the fleet.
 MAX_PLACED: Final = 200_000
 
 
@@ -26,8 +26,8 @@ class RemainingCapacity(msgspec.Struct, frozen=True):
     fits: int  # The number of whole copies of the request that fit.
     instances: int  # The number of instances in those copies.
     by_shard: dict[str, int]  # How many of the copies would go to each shard.
-    limited_by: str | None  # The resource or rule that keeps the most hosts from taking another copy.
-    stopped: dict[str, int]  # How many hosts each resource or rule keeps from taking another copy.
+    limited_by: str | None  # The resource or rule that blocks another copy on the most hosts.
+    stopped: dict[str, int]  # For each resource or rule, the number of hosts on which it blocks another copy.
     message: str  # Why one more copy is refused.
     at_least: bool = False  # True if counting ended before the fleet was full, so that `fits` is only a lower bound.
     flavor: str | None = None

@@ -9,7 +9,7 @@ from shardsched.adapters.nova.objects.primitives import to_primitive
 
 _DATA_KEY = "nova_object.data"
 _CELL_URLS = ("transport_url", "database_connection")
-_UNSET_IN_A_BOOT = ("ignore_hosts", "force_hosts", "force_nodes", "instance_group", "retry", "limits", "user_id")
+_NULL_BOOT_FIELDS = ("ignore_hosts", "force_hosts", "force_nodes", "instance_group", "retry", "limits", "user_id")
 
 
 def encode_spec(primitive: Any) -> str:
@@ -36,7 +36,7 @@ def encode_boot_spec(flavor: Mapping[str, Any]) -> str:
             scheduler_hints={},
             requested_resources=[],
             is_bfv=False,
-            **dict.fromkeys(_UNSET_IN_A_BOOT),
+            **dict.fromkeys(_NULL_BOOT_FIELDS),
         )
     )
 
@@ -44,7 +44,10 @@ def encode_boot_spec(flavor: Mapping[str, Any]) -> str:
 def with_conductor_fields(
     text: str, fields: Mapping[str, Any], group_fields: Mapping[str, Any] | None, cell: str | None
 ) -> str:
-    """Complete a stored spec with the fields that the conductor would add. A move must stay in `cell`, if given."""
+    """Complete a stored spec with the fields that the conductor would add.
+
+    `group_fields` are set on the spec's server group. If `cell` is given, the spec allows a move only within that cell.
+    """
     primitive = msgspec.json.decode(text)
     stored_group = _fields_of(primitive).get("instance_group")
     group = _with_fields(stored_group, **group_fields) if stored_group and group_fields else None

@@ -82,7 +82,8 @@ def build_resource_request(
     add_features(request.main, spec, release)
     _drop_zeros(request)
     if len(request.suffixed) > 1 and not request.group_policy:
-        # Placement rejects several groups without a policy. A rebuild is exempt, because it never queries Placement.
+        # Placement needs a group_policy if a query has several suffixed groups. If the flavor alone defines several,
+        # the flavor must set the policy. A rebuild is exempt, because it never queries Placement.
         if flavor_group_count > 1 and not rebuild:
             reason = "the flavor has several numbered request groups, so it needs the extra spec group_policy"
             raise Refusal.shown_to_tenant(reason)
@@ -120,7 +121,7 @@ def _add_pinning(group: RequestGroup, spec: RequestSpec) -> None:
 
 
 def _add_sizes(request: ResourceRequest, spec: RequestSpec) -> None:
-    """Add the flavor's vCPUs, memory and disk, except for classes that a group already requests, even as 0."""
+    """Add the flavor's vCPUs, memory and disk. Skip a resource class if a request group has it, even with amount 0."""
     flavor, requested = spec.flavor, request.resources
     swap_gb = -(-flavor.swap // 1024)  # Rounded up.
     disk = flavor.ephemeral_gb + swap_gb + (0 if spec.is_bfv else flavor.root_gb)

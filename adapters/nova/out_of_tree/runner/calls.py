@@ -45,8 +45,8 @@ class InstanceRequest:
     """
 
     def __init__(self, spec: str, request_id: str, instances: list[str], earlier: list[tuple[str, str]]) -> None:
-        # After the last instance, the worker asks once more, for the alternates. Nova filters those with the last
-        # instance's index.
+        # After the last instance, the worker asks once more, for the alternates. When Nova filters the
+        # alternates, it uses the last instance's index.
         self.index = min(len(earlier), len(instances) - 1)
         self.spec = self.first_spec = build_spec(spec, request_id)
         self.first_spec.instance_uuid = instances[0]
@@ -81,7 +81,7 @@ class CallHandler:
         self._request: InstanceRequest
 
     def load(self, log_level: int, filters: dict[str, Any], weighers: dict[str, Any]) -> dict[str, bool]:
-        """Load the classes, and return two facts about the filters that tell the worker how to call them."""
+        """Load the classes. Return two flags, which tell the worker how to call the filters."""
         _forward_logs(self._channel, log_level)
         self._filters = loading.load_filters(self._channel, **filters)
         self._weighers = loading.load_weighers(self._channel, **weighers)
@@ -102,6 +102,7 @@ class CallHandler:
         """Filter a batch of nodes. Return a map from each rejected node's uuid to the name of the rejecting filter.
 
         `passed_before` lists the nodes that have already passed the filters for an earlier instance of the request.
+        `is_forced` is True if the request forces its hosts or nodes. As in Nova, no filter runs then.
         """
         request, rejected = self._request, dict[str, str]()
         states = build_states(self._caches, [NodeInfo(*host) for host in hosts], self._resources)
@@ -118,7 +119,7 @@ class CallHandler:
         return rejected
 
     def weigh(self) -> list[dict[str, Any]]:
-        """Return each weigher's numbers for the nodes that passed, in the order in which the nodes were sent."""
+        """Return each weigher's weights and multipliers for the nodes that passed. The nodes keep their order."""
         hosts = [weights.WeighedHost(state, 0.0) for state in self._request.passed]
         # Like Nova, do not weigh a single host.
         return [self._run_weigher(weigher, hosts) for weigher in self._weighers] if len(hosts) > 1 else []

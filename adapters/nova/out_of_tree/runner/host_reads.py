@@ -118,7 +118,8 @@ class HostAttributeCaches:
 def _read_compute_nodes(cell: Any, hosts: Sequence[NodeInfo]) -> list[Attributes]:
     """Read the nodes' attributes.
 
-    A node that has just been deleted gets HostState's defaults. Placement then refuses a claim on it.
+    A node that has just been deleted gets HostState's defaults. That is safe, because Placement refuses a claim on a
+    deleted node.
     """
     nodes = {node.uuid: node for node in objects.ComputeNodeList.get_all_by_uuids(cell, [host.uuid for host in hosts])}
     results = []
@@ -140,7 +141,7 @@ def _read_instances(cell: Any, hosts: Sequence[NodeInfo]) -> list[Attributes]:
 
 
 def _read_services(cell: Any, hosts: Sequence[NodeInfo]) -> list[Attributes]:
-    # Nova has no query for the services of several hosts.
+    # Query the table directly, because Nova's objects cannot look up services by a list of hosts.
     @api.pick_context_manager_reader  # type: ignore[untyped-decorator]
     def query(reader: Any) -> Any:
         services = api.model_query(reader, models.Service, read_deleted="no").filter_by(binary="nova-compute")

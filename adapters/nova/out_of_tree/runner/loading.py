@@ -22,8 +22,8 @@ def load_filters(channel: WorkerConnection, available: list[str], names: list[st
     for path in available:
         channel.set_running(path)
         for cls in filters.HostFilterHandler().get_matching_classes([path]):
-            # A class replaces a built-in filter only if `available_filters` lists the class's own path. Without this
-            # error, a replacement that a function returns would be silently ignored.
+            # A class replaces a built-in filter only if `available_filters` lists the class's own path. If the
+            # list only names a function that returns the class, the class would be silently ignored, so raise an error.
             if cls.__name__ in built_in and not cls.__module__.startswith("nova.scheduler.filters."):
                 class_path = f"{cls.__module__}.{cls.__name__}"
                 cause = f"it provides a replacement for Nova's {cls.__name__}, which must be listed by its own path"
