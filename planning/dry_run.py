@@ -56,7 +56,7 @@ class DryRunScheduler:
             state.hosts.set_topology_counts(related.counts)
 
     def trial(self) -> contextlib.ExitStack:
-        """Return a context that undoes, at its end, every change that was made in it."""
+        """Return a context manager. On exit, it undoes every change that was made inside the `with` block."""
         return self._undo
 
     def disable(self, hosts: Sequence[str]) -> None:
@@ -74,7 +74,7 @@ class DryRunScheduler:
         self._undo.callback(self._adjust_counts, request, host, 1)
 
     def route(self, request: Request) -> tuple[Request, tuple[str, ...]]:
-        """Return the request as the workers would get it, and the shards that it would try, in order."""
+        """Return the request in the form that workers would receive, and the shards to try, in order."""
         [shard_order] = self._routes.choose_shards([request])
         if isinstance(shard_order, Failed):
             raise SchedulerError(shard_order.message)
@@ -151,7 +151,7 @@ class DryRunScheduler:
         self.topology_counts.add(request, host, self.nodes_of[host][0].labels, count)
 
     def _adjust_usage(self, shard: str, request: Request, counts: Sequence[tuple[Node, int]], sign: int) -> None:
-        """Add each node's count of instances to its usage if `sign` is 1, or subtract them if `sign` is -1."""
+        """Add the usage of `count` instances to each node in `counts`. If `sign` is -1, subtract that usage instead."""
         table = self._state_for(shard, request).hosts
         for node, count in counts:
             table.add(node, request, sign * count)

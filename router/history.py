@@ -41,8 +41,8 @@ class HistoryRecorder:
     def record(self, results: Sequence[RoutedRequest], seconds: float, operation: Operation | None = None) -> None:
         """Add the decisions, which took `seconds`, to the history.
 
-        `operation` says what the requests are for, and defaults to "schedule". For a resize or move, the request's
-        `change` is used instead.
+        `operation` says what the requests are for, and defaults to "schedule". If a request has a `change` (a resize or
+        move), that change is recorded instead of `operation`.
         """
         if not self._get_size():
             return

@@ -145,7 +145,10 @@ class Router:
         self.recorder.record(results, seconds, operation)
 
     def _mark_short_of_quota(self, requests: Sequence[RoutedRequest]) -> None:
-        """Mark a project's requests if together they exceed its quota, so that they are decided in order."""
+        """Set `short_of_quota` on a project's requests if together they exceed the project's remaining quota.
+
+        Such requests are decided in order even across shards, so that a later one cannot take an earlier one's quota.
+        """
         if len(requests) > 1 and (limits := applicable_quotas(self.settings.quotas, (r.request for r in requests))):
             usage = self._ledger.quota_usage(limits)
             for project in limits:
@@ -157,7 +160,10 @@ class Router:
     def _explain_host(
         self, request: Request, host: str, order: ShardOrder, main: ShardTrial, deadline: float
     ) -> tuple[NodeTrial, ...] | Failed:
-        """Try the request on `host`, even if the route does not lead to its shard. Add any route or quota failure."""
+        """Try the request on each node of `host`, even if the request's route does not lead to the host's shard.
+
+        If the route or the quota would refuse the request, add that to each node's failed rules.
+        """
         if (shard := self._ledger.shards_of_hosts([host]).get(host)) is None:
             raise unknown_host_error(host, (row.name for row in all_rows(self._ledger.hosts)), ())
         trial = self.dispatcher.explain(shard, order.apply_to(request), deadline, host)
@@ -220,9 +226,9 @@ class Router:
 
 
 class TrackedRequest:
-    """A request that may be scheduled several times and may still fail afterwards, such as a request from Nova.
+    """Tracks a request that may be scheduled several times and may still fail afterwards, such as one from Nova.
 
-    Only its last outcome goes into the metrics and the history. The router does not log it, because the caller does.
+    `end` records only the last outcome in the metrics and the history. The caller, not the router, logs that outcome.
     If `schedule` is never called, `placeholder` is recorded as the request.
     """
 
@@ -247,7 +253,7 @@ class TrackedRequest:
         return self._routed.decision
 
     def fail(self, code: ErrorCode, message: str) -> None:
-        """Replace the last decision with a failure that has another cause."""
+        """Replace the last decision with a failure that the caller has detected."""
         previous = self._routed.decision
         self._routed.decision = Failed(code, message, previous.shard if previous else None)
 
@@ -256,7 +262,7 @@ class TrackedRequest:
 
 
 def _reject_gang_member(request: Request) -> Failed | None:
-    """Fail a new member of a gang, which cannot be placed alone. A placed member may be resized or moved."""
+    """Fail a new gang member, because it cannot be placed alone. Allow a resize or move of a placed member."""
     if request.gang is None or request.change:
         return None
     return Failed(ErrorCode.INVALID_REQUEST, "gang: a gang's members wait for each other, so use `submit`")

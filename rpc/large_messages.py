@@ -63,7 +63,7 @@ class LargeMessageDispatcher:
         self._dispatcher, self._store = dispatcher, store
 
     def dispatch(self, incoming: Any) -> Any:
-        incoming.reply = _reporting_size_refusal(incoming.reply)
+        incoming.reply = _with_error_if_too_large(incoming.reply)
         if not incoming.ctxt.get(PARTS_KEY):
             return self._dispatcher.dispatch(incoming)
         try:
@@ -77,7 +77,7 @@ class LargeMessageDispatcher:
             return _as_message(Failed(error.code, f"the call was carried out, but its reply was not sent: {error}"))
 
 
-def _reporting_size_refusal(send_reply: Callable[..., None]) -> Callable[..., None]:
+def _with_error_if_too_large(send_reply: Callable[..., None]) -> Callable[..., None]:
     """Wrap `send_reply`, so that it sends an error in place of a reply that the broker refuses as too large.
 
     Otherwise oslo.messaging would send nothing, and the caller would time out.

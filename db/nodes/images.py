@@ -1,4 +1,4 @@
-"""Stores the known images, and the images that each node has or is pulling.
+"""Stores the known images (those whose sizes the inventory lists), and the images that each node has or is pulling.
 
 A node's images are stored separately from its attributes and usage. Reporting images therefore never conflicts with a
 claim, and a claim that needs no image never reads them. The lock on a node's row also protects its images.
@@ -102,9 +102,9 @@ def record_pulls(connection: sa.Connection, plans: Iterable[Plan], rows: Sequenc
 
 
 def record_running(connection: sa.Connection, running: Sequence[tuple[int, Request]]) -> set[int]:
-    """Record that each node already has the images of its running request, and return the nodes that changed.
+    """Record that each node already has the images of the instances that run on it. Return the nodes that changed.
 
-    `running` has pairs of a locked node's id and a request whose instances run there.
+    Each item of `running` is a node's id and a request whose instances run on that node. The nodes must be locked.
     """
     names = {name for _, request in running for name in images_of(request)}
     known_names = {name for (name,) in rows_among(connection, sa.select(images.c.name), images.c.name, names)}

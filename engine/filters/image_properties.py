@@ -1,7 +1,7 @@
 """A filter that passes the hosts which support the image's architecture, hypervisor type and VM mode.
 
-A host's `supported_instances` attribute lists the combinations ("triples") of the three that it supports.
-A host without that attribute passes.
+A "triple" is one combination of these three properties. A host lists the triples that it supports in its
+`supported_instances` attribute. A host without that attribute passes.
 An image that sets any of the three properties may also require a hypervisor version and a physical address width.
 The version and the width are checked only on the hosts that report them.
 """

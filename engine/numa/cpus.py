@@ -1,7 +1,7 @@
 """Chooses which CPUs to pin, after the layout search has decided how many come from each NUMA node.
 
-Sets of CPUs are bit masks. The CPUs that stay unpinned must still meet the `shared_demands`, each of which is a mask
-and the number of CPUs that are guaranteed within it.
+Sets of CPUs are bit masks. The CPUs that stay unpinned must still meet the `shared_demands`. Each such demand is a pair
+of a mask and a count, and guarantees that at least that many CPUs in the mask stay unpinned.
 """
 
 import math
@@ -29,7 +29,8 @@ class TieBreaks(NamedTuple):
     """The preferences that choose among layouts that are otherwise equally good."""
 
     current_assignment: Assignment | None = None  # Among equal layouts, prefer to keep this assignment.
-    scarce_cpus: int = 0  # Among equal layouts, avoid the CPUs in this mask.
+    # The mask of CPUs whose core type or frequency some requests require. Among equal layouts, avoid these CPUs.
+    scarce_cpus: int = 0
 
 
 def pin(
@@ -46,7 +47,7 @@ def pin(
     """
     usable = (state.free_cpus | state.shared_cpus) & ~taken_cpus
     if not requirements:
-        # With `taken_cpus` this is a recursive call, and its caller has already checked the shared demands.
+        # If `taken_cpus` is set, this is a recursive call, and the caller has already checked the shared demands.
         return [] if taken_cpus or can_supply(usable, shared_demands) else None
     requirement, later_requirements = requirements[0], requirements[1:]
     other_demands = [*((other.cpu_mask, other.cpu_count) for other in later_requirements), *shared_demands]
@@ -106,8 +107,9 @@ def _thread_masks(
         yield from bits(kept)
         without_kept = requirement._replace(cpu_mask=requirement.cpu_mask & ~kept)
         for group, free_cores in _groups_in_order(state, without_kept, tie_breaks):
-            # Prefer single threads, whose siblings are in use. If those are too few, free cores are needed as well. Use
-            # those cores in full and take fewer single threads, to avoid splitting a free core.
+            # A "single thread" is an available CPU on a core that is not wholly available. Prefer single threads. If
+            # there are too few, free cores are needed as well. In that case, use those cores in full and take fewer
+            # single threads, to avoid splitting a free core.
             cpus = group.cpus & requirement.cpu_mask & ~kept
             single_threads = list(bits(cpus & ~sum(free_cores)))
             cpus_needed = requirement.cpu_count - yielded_count
@@ -144,8 +146,8 @@ def _groups_in_order(
 ) -> list[tuple[CoreGroup, list[int]]]:
     """Return the groups of interchangeable cores, each with its whole free cores, the best group first.
 
-    Groups with scarce CPUs come last. The rest are ordered by the free CPUs of their cache cluster. Clusters with
-    enough free CPUs come first, from fewest to most. The other clusters follow, from most to fewest.
+    Groups with scarce CPUs come last. Apart from that, groups are ordered by the number of free CPUs in their cache
+    cluster. Clusters with enough free CPUs come first, from fewest to most. The others follow, from most to fewest.
     """
     within = requirement.cpu_mask
     groups = [

@@ -93,7 +93,7 @@ def label_set_of(request: Request) -> LabelSet | None:
 
 
 def interned(value: T) -> T:
-    """Return one shared object for equal values, so that dictionary lookups succeed on identity."""
+    """Return one shared object for equal values, so that a dictionary lookup need not compare their fields."""
     return cast(T, _first_seen(value))
 
 
@@ -113,7 +113,7 @@ def index_keys_by_requirement(term: AffinityTerm) -> tuple[RequirementKeys, ...]
     result is empty if an instance without labels would match.
     """
     needing_label = [each for each in term.selector.requirements if each.operator not in ("notin", "absent")]
-    # Put the cheapest lookups first: those with few values, and among them those for exact values.
+    # Put the cheapest lookups first. Requirements with very many values go last. Otherwise, `in` requirements go first.
     needing_label.sort(key=lambda each: (len(each.values) > limits.RULES_PER_FIELD, each.operator != "in"))
     choices: list[RequirementKeys] = []
     key_count = 0
@@ -187,12 +187,12 @@ class TopologyCounts:
 
     def __init__(self, host_labels: HostLabels | None = None) -> None:
         self._host_labels = host_labels or HostLabels()
-        # By host, the labels that are newer than those in `host_labels`, and are used instead.
+        # The current labels of each host whose entry in `host_labels` is out of date.
         self._label_overrides: dict[str, Labels] = dict(self._host_labels.recent_changes)
         self._hosts_of: dict[LabelSet, dict[str, int]] = {}  # The number of instances with each label set, by host.
         self._index = LabelIndex()
         # An instance or label set "owns" the terms of its own required anti-affinity.
-        self._with_anti_affinity: dict[AffinityTerm, list[LabelSet]] = {}  # The label sets that own each term.
+        self._owners_of: dict[AffinityTerm, list[LabelSet]] = {}  # The label sets that own each term.
         self._matching: dict[AffinityTerm, DomainCounts] = {}  # Counts the instances that match each term.
         self._anti_affinity_counts: dict[AffinityTerm, DomainCounts] = {}  # Counts the instances that own each term.
         self._members: dict[str | None, dict[str, DomainCounts]] = {}  # By server group, and then by topology key.
@@ -217,7 +217,7 @@ class TopologyCounts:
         """
         term_counts = []
         for term in self._index.terms_matching(label_set):
-            if label_sets := self._with_anti_affinity.get(term):
+            if label_sets := self._owners_of.get(term):
                 if (domain_counts := self._anti_affinity_counts.get(term)) is None:
                     domain_counts = self._count_by_domain([self._hosts_of[each] for each in label_sets], term.over)
                     self._anti_affinity_counts[term] = domain_counts
@@ -239,7 +239,7 @@ class TopologyCounts:
             self._members.pop(key, None)
 
     def add(self, request: Request, host: str, labels: Labels, count: int = 1) -> None:
-        """Count an instance of the request on the host. A negative count removes it."""
+        """Add `count` instances of the request on the host. A negative `count` removes instances."""
         self._remember_labels(host, labels)
         if request.group and self._members:
             for over, domain_counts in self._members.get(request.group_key, {}).items():
@@ -248,14 +248,14 @@ class TopologyCounts:
             self.add_label_set(label_set, {host: count})
 
     def add_label_set(self, label_set: LabelSet, by_host: dict[str, int]) -> None:
-        """Count instances with this label set. This object may keep `by_host` and modify it."""
+        """Add instances with this label set. `by_host` is their number on each host, and may be kept and modified."""
         anti_affinity = dict.fromkeys(label_set.anti_affinity)
         if (hosts := self._hosts_of.get(label_set)) is None:
             self._hosts_of[label_set] = by_host
             self._index.add_label_set(label_set)
             for term in anti_affinity:
                 self._index.add_term(term)
-                self._with_anti_affinity.setdefault(term, []).append(label_set)
+                self._owners_of.setdefault(term, []).append(label_set)
         else:
             for host, count in by_host.items():
                 hosts[host] = hosts.get(host, 0) + count

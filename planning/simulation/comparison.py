@@ -1,4 +1,4 @@
-"""Formats the results of several configurations as table rows, for both the terminal and the HTML report."""
+"""Formats the simulation results of several configurations as table rows, for the terminal and the HTML report."""
 
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple

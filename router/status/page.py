@@ -130,8 +130,9 @@ def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> li
     else:
         rules = summaries.shard_settings(settings.rules, shard)
         texts, sources = summaries.as_texts(rules), summaries.sources(rules)
-    # Add the options that the shard's aggregates set with `conf:` metadata. The profiles are passed empty, because
-    # `resolve` needs only their names, to validate `conf:profile`. The profiles' own options are listed separately.
+    # Add the options that come from the `conf:` metadata of the shard's aggregates. `resolve` needs only the names of
+    # the profiles, to validate `conf:profile`, so each profile is passed without its options. Those are listed
+    # separately.
     profiles: dict[str, dict[str, Setting]] = {key.partition("profile:")[2]: {} for key in texts if "profile:" in key}
     resolved = resolve(RuleSettings(settings.rules.base, {}, profiles), shard, deployment.aggregates).settings
     from_metadata = {name: each for name, each in resolved.items() if each is not settings.rules.base.get(name)}

@@ -54,8 +54,8 @@ class Replay:
     def flavor_names(self) -> list[str]:
         """List the flavors, each in the form that `boot_request` takes.
 
-        A flavor is listed by its name. It is listed by its id if it has no name, or if its name is also some flavor's
-        id.
+        That form is normally the flavor's name. If the flavor has no name, or its name is also some flavor's id, the
+        flavor's own id is used instead.
         """
         specs = self.stored_specs.flavor_specs()
         names = ((flavor_id, spec.flavor.name) for flavor_id, spec in specs.items())
@@ -72,7 +72,7 @@ class Replay:
         return translation.request.with_overrides(claim_mode="hold")
 
     def evacuation_requests(self, servers: Sequence[Server]) -> Iterator[tuple[str, Request]]:
-        """Yield the uuid and evacuation request of each server that is on a host and whose spec can be translated."""
+        """Yield each server's uuid and evacuation request. Skip servers with no host or with an untranslatable spec."""
         on_hosts, cloud = [server for server in servers if server.host], CachedHostsCloud(self.ledger)
         # All servers' hosts are read at once, because `translate` would make several queries for each server.
         hosts = cloud.hosts_of([server.uuid for server in on_hosts])
@@ -120,7 +120,7 @@ class Replay:
 
 
 def _with_group_hosts(spec: RequestSpec, cloud: Cloud) -> RequestSpec:
-    """Add the hosts of the server's group, as the conductor does. A stored spec lacks them."""
+    """Add the server group's hosts to the spec, as Nova's conductor does. A stored spec lacks them."""
     if group := spec.instance_group:
         hosts = set(cloud.hosts_of(group.members).values())
         spec = replace(spec, instance_group=replace(group, hosts=tuple(sorted(hosts))))

@@ -1,7 +1,7 @@
 """Lists the tables and columns that shardsched uses in Nova's and Placement's databases.
 
-A database is accepted if it has these columns, whatever its schema revision. An upgrade of Nova that keeps them
-therefore needs no new version of shardsched.
+A database is accepted if it has these columns, whatever its schema revision. So if an upgrade of Nova keeps the
+columns, shardsched does not need to be upgraded too.
 """
 
 from collections.abc import Mapping

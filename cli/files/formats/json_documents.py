@@ -50,13 +50,17 @@ def read_json(source: InputFile) -> Iterator[Document]:
 
 
 class _Parser:
-    """Parses one top-level value. Its outer lists are decoded entry by entry, so that their length can be limited."""
+    """Parses one top-level value.
+
+    A list is decoded entry by entry if it is the top-level value or is directly under a top-level key. This allows a
+    list that is too long to be rejected early.
+    """
 
     def __init__(self, source: InputFile, offset: int) -> None:
         self._source, self._text, self.offset = source, source.text, offset
 
     def values(self) -> Iterator[Any]:
-        """Yield the value. If it is a list, yield instead a one-item list for each item, as `Document` describes."""
+        """Yield the value. If it is a list, split it and yield each item in a list of its own (see `Document`)."""
         if self._is_at("{"):
             yield self._map()
         elif not self._is_at("["):
@@ -70,8 +74,8 @@ class _Parser:
 
     def _map(self) -> Any:
         # A map that ends on its first line, as in JSON Lines, is decoded in one call, which is several times faster.
-        # That call checks no list's length, so it is used only if the line has fewer characters than a list may have
-        # entries (`limits.HOSTS`).
+        # That call does not check the length of lists, so it is used only for a line of fewer than `limits.HOSTS`
+        # characters. Such a line is too short to contain a list that is over the limit.
         end = self._text.find("\n", self.offset, self.offset + limits.HOSTS)
         if end > 0 and self._text[end - 1] == "}":
             with contextlib.suppress(json.JSONDecodeError):

@@ -39,7 +39,7 @@ class ParsedCsv:
 def parse_csv(source: InputFile, table: Table) -> ParsedCsv:
     parsed_csv = ParsedCsv(source)
     columns = _read_header(parsed_csv, table.header)
-    _check_title(source, table)
+    _reject_host_above_header(source, table)
     rows = list(islice(_host_rows(source, table, name_is_first=columns[0] == CsvColumn("name")), limits.HOSTS + 1))
     if len(rows) > limits.HOSTS:
         raise source.error_at(rows[-1].line, f"this row is over the limit of {limits.HOSTS:,} hosts")
@@ -94,7 +94,7 @@ def _read_header(parsed_csv: ParsedCsv, header: Row) -> list[CsvColumn | None]:
     return columns
 
 
-def _check_title(source: InputFile, table: Table) -> None:
+def _reject_host_above_header(source: InputFile, table: Table) -> None:
     """Reject a host row that is above the header, because the row would be ignored as a title.
 
     Sorting a spreadsheet can move a host row there.

@@ -126,7 +126,7 @@ def draw_funnel(screen: Screen, funnel: Sequence[FunnelStep], reasons: Mapping[s
 
 
 def draw_best_hosts(screen: Screen, best: Sequence[Candidate], heading: str = "BEST HOSTS") -> None:
-    """Print each host's score, and each weigher's contribution to that score (its "share")."""
+    """Print each host's score, and each weigher's "share", which is its contribution to that score."""
     multipliers: dict[str, set[float]] = {}
     for candidate in best:
         for share in candidate.shares:
