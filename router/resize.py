@@ -117,7 +117,8 @@ def _build_request(
     """Build the request to schedule. `old` is the instance's stored request, and `new` has the operation applied."""
     claim, in_place = main.claim, operation.kind == "resize" or operation.host == main.host
     # A move drops the stored request's `host`, which applied only to the first placement. A reschedule keeps `host`,
-    # unless the claim is `excused`: it was made without checking the placement rules, as for an adopted instance.
+    # unless the claim is `excused`. An excused claim may break the placement rules. One example is the claim of an
+    # adopted instance, whose `host` only records where the instance was already running.
     if not in_place and (operation.kind == "move" or claim.excused):
         new = msgspec.structs.replace(new, host=None)
     extra_resources = growth(old.resources, new.resources)

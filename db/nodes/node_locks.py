@@ -17,7 +17,7 @@ from shardsched.db.sql.prepared import BoundStatement, PreparedStatement
 from shardsched.model.hosts.fleet import NodeUsage
 from shardsched.model.resources import Resource
 
-# An update has a CASE with a branch for each row. The server tries the branches one by one for each row, so the cost
+# An update has a CASE with a branch for each row. The database tries the branches one by one for each row, so the cost
 # grows with the square of this number.
 _ROWS_PER_UPDATE = 250
 
@@ -26,7 +26,8 @@ _LOCK = PreparedStatement(
     .where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
     .order_by(nodes.c.id)
     .with_for_update()
-    # Without the hint, MySQL scans a small table and waits for other shards' rows.
+    # Without the hint, MySQL scans the whole table if it is small. The scan locks every row that it reads, so it would
+    # wait for nodes that other shards have locked.
     .with_hint(nodes, "FORCE INDEX (PRIMARY)", "mysql")
 )
 
@@ -59,7 +60,7 @@ def save_usage(connection: sa.Connection, usage: Mapping[int, NodeUsage]) -> Non
 
 
 def write_usage(pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:
-    """Update many locked nodes in one statement.
+    """Write the usage of nodes that are already locked. Each statement updates many nodes.
 
     The statement is raw SQL, because compiling it with SQLAlchemy would take longer than running it.
     """

@@ -89,10 +89,10 @@ def _describe_no_choice(plugins: Sequence[object]) -> str:
 
 
 def _nodes_to_reserve(hosts: HostTable, plans: Sequence[Plan], victims: Sequence[PlacedInstance]) -> list[int]:
-    """Return the nodes to reserve entirely. Each has a victim, although it already has room for its planned instances.
+    """Return the nodes to reserve entirely: those that have a victim but already have room for the planned instances.
 
-    Such a victim leaves to satisfy a rule such as anti-affinity. Reserving only the planned amounts would not keep
-    other instances off the node.
+    On such a node, the victim leaves to satisfy a rule such as anti-affinity. Reserving only the planned amounts would
+    not keep other instances off the node, and one of them could break the rule again.
     """
     planned: dict[int, Counter[str]] = {}
     for plan in plans:
@@ -102,7 +102,7 @@ def _nodes_to_reserve(hosts: HostTable, plans: Sequence[Plan], victims: Sequence
     return sorted(
         hosts.nodes[row].id
         for row, amounts in planned.items()
-        # Skip a node on which another request has reserved capacity. Reserving all of it would shut that request out.
+        # Skip a node on which another request has reserved capacity. Reserving the whole node would block that request.
         if hosts.nodes[row].id in victim_nodes and not hosts.has_nominations[row]
         if all(hosts.free(name)[row] >= amount for name, amount in amounts.items())
     )

@@ -1,13 +1,13 @@
 """Searches the whole shard for the instances to preempt (victims) for all requests of a gang at once.
 
 A gang is a set of requests that are placed together or not at all. An occupant is a possible victim: an instance, or
-all instances of a placed gang. Its "level" is its priority, or minus infinity if it is already leaving.
+all instances of a placed gang. An occupant's "level" is its priority, or minus infinity if it is already leaving.
 
 A search of one node at a time, for one instance at a time, would miss three kinds of victims: those in another topology
-domain, those that block the gang only by a rule such as anti-affinity, and those that only use the gang's quota.
+domain, those that block the gang only by a rule such as anti-affinity, and those that block it only by using its quota.
 
 Removing an occupant usually cannot harm the gang. The search therefore removes many occupants at once, and then spares
-those that need not leave. For two kinds of occupants, it must try subsets instead:
+those that need not leave. Two kinds of occupants cannot simply all be removed, so the search tries subsets of them:
 
 - "Counted" occupants match an affinity or spread rule of the gang, so the gang may need some of them to stay.
 - Occupants under a disruption budget might exceed that budget if they all left together.
@@ -31,7 +31,7 @@ from shardsched.model.labels import relations
 from shardsched.model.requests.request import Request
 
 # In `_small_sets`, the number of nodes to empty grows by this factor from one set of victims to the next.
-_GROWTH = 4
+_NODE_COUNT_FACTOR = 4
 # The search has a limit on its work. One unit of work is the cost of finding a host for one instance.
 _WORK_PER_BUDGET_CHECK = 0.1
 _OCCUPANTS_SCANNED_PER_WORK_UNIT = 200
@@ -116,7 +116,7 @@ class VictimSearch:
         while node_count < len(candidates.by_node):
             occupants = _distinct(candidates.repelling, for_quota, *candidates.by_node[:node_count])
             yield [occupant for occupant in occupants if not occupant.has_budget]
-            node_count *= _GROWTH
+            node_count *= _NODE_COUNT_FACTOR
 
     def _subsets_of_counted(self, counted: Sequence[Occupant]) -> Iterator[Sequence[Occupant]]:
         yield ()

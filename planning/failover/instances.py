@@ -10,7 +10,7 @@ from shardsched.model.requests.request import Request
 
 
 class RunningInstance(NamedTuple):
-    """An instance, with the request that would give it a new host. Instances with equal requests share one object."""
+    """An instance, with the request that would give it a new host. Equal requests are one shared `Request` object."""
 
     instance: str
     host: str

@@ -20,8 +20,8 @@ class PlannedMigration(NamedTuple):
     cell: str = ""
     project: str | None = None
     flavor: str | None = None
-    # The servers whose moves must end before this one starts. Their moves come earlier in the plan, and a rule such as
-    # anti-affinity ties them to this server.
+    # The servers whose moves must end before this one starts. Each of these servers comes earlier in the plan, and a
+    # rule such as anti-affinity may relate it to this server.
     waits_for: frozenset[str] = frozenset()
 
 

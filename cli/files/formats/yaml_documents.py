@@ -74,7 +74,7 @@ class _DocumentBuilder:
                 number += 1
 
     def _document_values(self, event: Any) -> Iterator[Any]:
-        """Yield the document's value. If it is a list, yield its items one by one, each wrapped in its own list."""
+        """Yield the document's value. If it is a list, yield each item in a list of its own (see `Document`)."""
         if type(event) is not yaml.SequenceStartEvent or event.tag not in _KNOWN_TAGS:
             if (value := self._node(event, depth=0)) is not None:
                 yield value
