@@ -38,8 +38,8 @@ class Client:
     """Calls the scheduler's RPC API. A client can be shared between threads, but not across a fork.
 
     `schedule`, `explain`, `resize`, `move` and `reschedule` return a failure as `Failed`. Methods that take a list
-    report a failure for each item, and raise SchedulerError if the whole call fails. All other methods raise
-    SchedulerError.
+    report an item's failure in that item's result, and raise SchedulerError if the whole call fails. All other methods
+    raise SchedulerError on failure.
 
     A call is sent again if its router dies or the broker restarts. If no answer arrives within `timeout`, the call
     raises Unreachable. The call may still have taken effect, but repeating it is safe.

@@ -26,7 +26,7 @@ class QuotaShortfall(NamedTuple):
     message: str
 
     def adjusted(self, added: Iterable[Request] = (), removed: Iterable[Request] = ()) -> "QuotaShortfall | None":
-        """Return the shortfall with one more instance of each `added` request, and one fewer of each `removed`.
+        """Return the shortfall after adding one instance per `added` request and removing one per `removed` request.
 
         Return None if no shortfall remains.
         """
@@ -86,7 +86,7 @@ class QuotaUsage:
         return any(demand[name] > limit for project, demand in demands for name, limit in self.limits[project].items())
 
     def would_take_quota_from(self, requests: Iterable[Request], others: Iterable[Request]) -> bool:
-        """Return whether the requests use a resource class in which `others` would exceed the quota."""
+        """Return whether `requests` need quota that `others` are short of, in the same project and resource class."""
         demands = self._requested_amounts(requests)
         return any(
             demands[project][name] and other_demand[name] and self.used[project][name] + other_demand[name] > limit
@@ -102,7 +102,7 @@ class QuotaUsage:
                 self.used[project].update(demand)
 
     def reserve(self, preemptors: Sequence[Request]) -> None:
-        """Count the preemptors that are still waiting to be placed, so that no other request takes their quota."""
+        """Add preemptors to the usage while they wait to be placed, so that no other request takes their quota."""
         self.spend(preemptors)
         self._projects_with_preemptors.update(map(_charged_project, preemptors))
 

@@ -40,7 +40,7 @@ def audit(args: Namespace) -> int:
                 placement_audit = audit_allocations(settings.nova)
             findings += placement_audit.findings
         except SchedulerError as error:
-            # The ledger's audit needs none of Nova's databases, so its result and its exit status still stand.
+            # The ledger's audit needs none of Nova's databases, so its findings and exit status are still valid.
             placement_error = str(error)
             messages.warn(
                 f"Nova's servers were not compared with Placement, so leaked allocations may be missed: {error}"

@@ -30,7 +30,7 @@ class Finding(msgspec.Struct, frozen=True):
 
     level: Literal["fault", "notice"]
     check: str  # The name of the check, such as "capacity".
-    subject: str  # The host, instance or group that the finding is about.
+    subject: str  # The host, instance or server group that the finding is about.
     message: str
     commands: tuple[str, ...] = ()  # The shell commands that fix the problem, if any are known.
     name: str | None = None  # The server's name in Nova, if the subject is a server.
@@ -167,7 +167,8 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
             yield report("fault", "topology", problem)
     if node.topology is None and actual.numa != NO_NUMA_USAGE:
         allocated = describe_usage(actual.numa)
-        # A node from Nova never has a `topology`, because its guests are fitted to nova-compute's own NUMA report.
+        # Only a node from Nova has `guests`. It is normal for such a node to have no `topology`, because its servers
+        # are checked against nova-compute's own NUMA report instead.
         if actual.numa.guests:
             problem = f"has room held for {allocated} until its nova-compute reports the server; nothing needs mending"
         else:
@@ -185,6 +186,7 @@ def _check_group(members: list[tuple[PlacedInstance, int]]) -> Iterator[Finding]
     example, _ = members[0]
     request = example.request
     name = "/".join(filter(None, (request.project, request.group.name if request.group else None)))
+    # First check only the members whose rules the scheduler enforced. Only a violation among those is a fault.
     if faults := _group_violations([(member, count) for member, count in members if not member.rules_skipped]):
         yield from (Finding("fault", "group", name, f"the group {name} {violation}") for violation in faults)
     else:

@@ -49,14 +49,14 @@ class Filter(Plugin):
     reads_use: ClassVar[bool] = True
     """True if `passes` reads the hosts' resource usage.
 
-    If this is False, the result of `passes` is cached. `passes` must then not read usage, or the request's `id` or
-    `instances`.
+    If this is False, the result of `passes` is cached. `passes` must then read none of these: the usage, the request's
+    `id` and the request's `instances`.
     """
 
     waived_by: frozenset[Waiver] = ALL_FILTER_WAIVERS
     """The filter is skipped for a request that has one of these waivers."""
     blocks_only_new_instances: bool = False
-    """True if failing this filter only blocks new instances, so that existing instances may stay on the node."""
+    """True if the filter blocks only new instances. A node that fails the filter may then keep its existing ones."""
     is_count_based: ClassVar[bool] = False
     """True if `passes` depends only on free amounts and `instance_limit`.
 
@@ -89,7 +89,10 @@ class Filter(Plugin):
         return self.reason(hosts, request, np.arange(len(hosts)) == row)
 
     def instance_limit(self, hosts: HostTable) -> Vector | None:
-        """Return the per-node instance limit that `passes` enforces. The commit rechecks the limit to prevent races."""
+        """Return the per-node instance limit that `passes` enforces.
+
+        The limit is checked again when a claim is committed, because another worker may have filled the node meanwhile.
+        """
         return None
 
 

@@ -22,7 +22,8 @@ class MoveStatus(StrEnum):
 class MoveRecord(msgspec.Struct, frozen=True, kw_only=True, rename={"source": "from", "destination": "to"}):
     """One attempt to move a server. Times are seconds since the epoch, on the database's clock.
 
-    `reason` and `detail` are those of the planned move. `message` says why a move did not complete.
+    `reason` is a code for why the move was planned, such as "drain", and `detail` explains that reason in words.
+    `message` says why a move did not complete.
     """
 
     id: int
@@ -50,8 +51,8 @@ class MoveRecord(msgspec.Struct, frozen=True, kw_only=True, rename={"source": "f
     def as_history_record(self) -> HistoryRecord:
         """Return the move as a record for `history` to list.
 
-        While the move is running, the record's operation is `move`, as for a move outside Nova mode. Afterwards it is
-        `planned move`.
+        The record's operation is `move` while the move is running, and `planned move` after it has ended. Moves
+        outside Nova mode also have the operation `move`.
         """
         has_failed = self.status not in (MoveStatus.RUNNING, MoveStatus.COMPLETED)
         decision: Decision = Placed("", (Placement(self.instance, self.destination, ()),))

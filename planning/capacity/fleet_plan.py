@@ -108,9 +108,10 @@ def plan_fleet(
 
 
 def _group_into_units(requests: Sequence[Request]) -> tuple[list[Unit], list[Unplaced]]:
-    """Group the requests into units. A unit is one request, or a whole gang at the position of its first member.
+    """Group the requests into units. A unit is one request or a whole gang.
 
-    An incomplete gang is returned as unplaced, because more hosts would not help it.
+    The units are in the order of their first requests. An incomplete gang is returned as unplaced, because more hosts
+    would not help it.
     """
     by_unit: dict[object, list[Request]] = {}
     # Repeats of a request have the same fingerprint, so they count once.
@@ -160,8 +161,8 @@ def _removable_hosts(
     for decision in itertools.chain(*trial.outcomes):
         if isinstance(decision, Placed):
             for placement in decision.placements:
-                # The instances that this plan has placed must stay on their hosts. The mover skips an instance whose
-                # claim can still be undone, so mark them that way with `is_final=False`.
+                # The instances that this plan has placed must stay on their hosts. `is_final=False` normally means
+                # that a claim can still be undone, and the mover never moves an instance with such a claim.
                 fleet.put(fleet.instances[placement.instance]._replace(is_final=False))
     added_names = {host.name for hosts in trial.added_hosts.values() for host in hosts}
     yield from (

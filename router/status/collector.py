@@ -191,7 +191,7 @@ def _describe_error(future: Future[T], component: str, deadline: float) -> str |
     try:
         future.result(max(0, deadline - time.monotonic()))
     except (SchedulerError, TimeoutError) as error:
-        # The error's own text may name a database user, and the status page has no authentication.
+        # Leave out the error's own text, because it may name a database user and the status page has no authentication.
         is_unreachable = not isinstance(error, SchedulerError) or error.code == "unreachable"
         return f"{component} does not answer" if is_unreachable else f"{component} fails; see the router's log"
     return None

@@ -16,8 +16,8 @@ from shardsched.model.errors import Unreachable
 from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
 _POLL_SECONDS: Final = 0.5
-# A move's end is committed slightly later than its `ended_at`, so each read of the moves overlaps the previous read by
-# this many seconds.
+# Each read of the moves overlaps the previous read by this many seconds. Otherwise a read could miss the end of a move,
+# because the end is committed slightly later than the time in `ended_at`.
 _OVERLAP_SECONDS: Final = 60.0
 # A run waits this long for a service that does not answer, or for a move that is past its deadline.
 _MAX_WAIT_SECONDS: Final = 120.0

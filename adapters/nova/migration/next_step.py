@@ -43,18 +43,19 @@ def next_step(
     newer_migrations = [migration for migration in server.migrations if migration.id > move.previous_migration]
     is_being_moved = server.task_state in MOVING_TASK_STATES
     if not newer_migrations:
-        # A busy conductor creates the migration long after the server gets a moving task state. So if the server has
-        # such a state, keep waiting.
+        # If the server's task state says that it is being moved, keep waiting. A busy conductor can create the
+        # migration long after that state is set.
         is_call_lost = now > move.started_at + START_SECONDS and not is_being_moved
         return EndMove(MoveStatus.FAILED, "Nova did not start a migration") if is_call_lost else None
     migration = newer_migrations[0]
     if not _belongs_to(migration, move, server):
         return EndMove(MoveStatus.CANCELLED, "somebody else started a migration of the server")
     if migration.status in ENDED_STATUSES:
-        # Nova ends the migration just before it updates the server, and the next plan must see the updated server.
+        # Nova ends the migration just before it updates the server. Wait for that update, because the next plan must
+        # see the updated server.
         awaits_server_update = len(newer_migrations) == 1 and (is_being_moved or server.vm_state == "resized")
         return None if awaits_server_update and now < move.deadline else _end_step(move, migration, server)
-    # A server has no task state for a moment at the end of a migration. If that lasts, somebody has reset its state.
+    # A server is idle for a moment at the end of a migration. If it stays idle, somebody has reset its state.
     is_idle = not is_being_moved and server.vm_state != "resized"
     if len(newer_migrations) > 1 or (is_idle and now > move.deadline + START_SECONDS):
         return EndMove(MoveStatus.FAILED, f"Nova left the migration in the status {migration.status}")
@@ -76,11 +77,12 @@ def _belongs_to(migration: Migration, move: MoveRecord, server: ServerProgress) 
     if migration.destination not in (None, move.destination):
         return False
     if move.request_id is None:
-        # Nova's reply was not stored, so the run may have been killed before it called Nova. So the migration belongs
-        # to the move only if Nova created it soon after the move started.
+        # No reply from Nova was stored, so the run may have been killed before it called Nova. Count the migration as
+        # the move's own only if Nova created the migration soon after the move started.
         return migration.created_at < move.started_at + START_SECONDS
     # The move's call can fail before Nova creates a migration, so this migration may be from a later call. Nova accepts
-    # a call only when no migration is in progress, so a migration in progress belongs to the newest call.
+    # a call only when no migration is in progress, so a migration in progress belongs to the newest call. A migration
+    # that has ended cannot be checked in this way, and is assumed to belong to the move.
     return migration.status in ENDED_STATUSES or server.last_request_id == move.request_id
 
 

@@ -29,10 +29,12 @@ from shardsched.model.requests.request import Flavor, Group, Image, Policy, Requ
 
 # The key in `Overrides.plugin_data` that CrossCellWeigher reads.
 PREFERRED_CELL = "preferred_cell"
-# The checks that Nova requests skip. Nova enforces quotas and group membership itself, and treats zones as aggregates.
-# Placement lets a node that is over capacity in one resource class accept a request for other classes.
+# The checks that are skipped for every request from Nova. Nova enforces quotas and server group membership itself, and
+# treats zones as aggregates. If a node is over capacity in one resource class, Placement still lets the node accept a
+# request for other classes.
 NOVA_WAIVERS = frozenset({Waiver.QUOTA, Waiver.GROUP_POLICY, Waiver.ZONE, Waiver.OVERFULL})
-_CHECK_HINT = "_nova_check_type"  # Nova sets this hint on a rebuild, so that forcing the host waives no checks.
+# Nova sets this hint on a rebuild. If a spec has this hint, a forced host is not a reason to skip filters.
+_CHECK_HINT = "_nova_check_type"
 _INSTANCE_HINTS = ("same_host", "different_host")
 
 
@@ -182,7 +184,7 @@ def _build_resource_requests(context: PrefilterContext, runtime_classes: Runtime
 
 
 def _tenant_key_matches(release: CloudRelease) -> tuple[TenantKeyMatch, ...]:
-    """Return how the release matches `filter_tenant_id` in aggregate metadata: as the exact key, or as a prefix."""
+    """Return how the Nova release matches `filter_tenant_id` in aggregate metadata: as the exact key or as a prefix."""
     if release.has(BehaviorChange.TENANT_KEY_PREFIX):
         return ("prefix",)
     # Each way of matching the keys admits some project that the other rejects. If the release is uncertain, a host must
@@ -203,7 +205,7 @@ def _instances(spec: RequestSpec, uuids: Sequence[str] | None) -> tuple[str, ...
 
 
 def _named_nodes(spec: RequestSpec, cloud: Cloud) -> list[NamedNode]:
-    """Return the nodes that a requested or forced destination names, if any. All of the nodes are on one host."""
+    """Return the nodes of the spec's requested or forced destination, if it has one. All the nodes are on one host."""
     host_name = spec.requested_destination.host or next(iter(spec.force_hosts), None)
     node_name = spec.requested_destination.node or next(iter(spec.force_nodes), None)
     if not host_name and not node_name:
@@ -230,7 +232,7 @@ def _group(spec: RequestSpec) -> Group | None:
 
 
 def _with_instance_hosts(request: Request, spec: RequestSpec, cloud: Cloud) -> Request:
-    """Add to the request the hosts of the server group's members, and of the instances that the hints name."""
+    """Add to the request the hosts of the server group's members, and of the instances named in the hints."""
     group = spec.instance_group if request.group else None
     hints = {hint: spec.scheduler_hints[hint] for hint in _INSTANCE_HINTS if spec.scheduler_hints.get(hint)}
     if not group and not hints:

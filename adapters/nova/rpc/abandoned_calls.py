@@ -35,7 +35,7 @@ _CONDUCTOR_EVENTS: Final = (
     "rebuild_server",
     "schedule_instances",
 )
-# `databases.schemas` lists the required tables. It omits these, because shardsched can serve a cloud without them.
+# These tables are not among the required ones in `databases.schemas`, because shardsched can schedule without them.
 _MAPPINGS = sa.table("instance_mappings", *map(sa.column, ("instance_uuid", "cell_id", "queued_for_delete")))
 _ACTIONS = sa.table("instance_actions", *map(sa.column, ("id", "instance_uuid", "request_id")))
 _EVENTS = sa.table("instance_actions_events", *map(sa.column, ("action_id", "event", "result")))
@@ -53,8 +53,8 @@ class AbandonedCalls:
     def find_proof_of_abandonment(self, caller: Caller, context: CallContext, instances: Sequence[str]) -> str | None:
         """Return the proof as a message, or None if the caller may still be waiting. Raises RouterStopping."""
         timeout = caller.timeout or _DEFAULT_TIMEOUT_SECONDS
-        # A call is sent after its API request began, so the call of a recent request cannot have timed out. An old API
-        # request does not prove that the call is old.
+        # A call is never older than the API request that led to it. So if that request is recent, the call cannot have
+        # timed out. If the request is old, the call may still be recent, so other proof is needed.
         age = context.seconds_since_api_request()
         if age is not None and abs(age) < min(_RECENT_SECONDS, timeout / 2):
             return None

@@ -29,7 +29,7 @@ def build_spec(text: str, request_id: str) -> Any:
 
 
 def _with_known_version(value: dict[str, Any]) -> dict[str, Any]:
-    """Lower an object's version to one that this Nova knows, so that it can read a newer conductor's object.
+    """Lower an object's version to one that the installed Nova knows, so that objects from a newer conductor load.
 
     The conductor is newer during an upgrade. Nova ignores the fields that it does not know.
     """
