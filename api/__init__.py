@@ -19,8 +19,8 @@ from shardsched.model.numa.topology import (
 )
 from shardsched.model.plugins import Option
 from shardsched.model.queue.tickets import Ticket, TicketStatus, Victim
+from shardsched.model.reports.call_results import Allocation, HostCpus, HostRow, Released, Removed, Reported
 from shardsched.model.reports.history import HistoryRecord
-from shardsched.model.reports.listings import Allocation, HostCpus, HostRow, Released, Removed, Reported
 from shardsched.model.requests.request import (
     Affinity,
     DisruptionBudget,

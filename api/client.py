@@ -12,8 +12,17 @@ from shardsched.model.decision import Decision, Explanation, Failed
 from shardsched.model.errors import InvalidInput, raise_if_failed
 from shardsched.model.hosts.inventory import Inventory
 from shardsched.model.queue.tickets import Ticket
+from shardsched.model.reports.call_results import (
+    Allocation,
+    HostCpus,
+    HostRow,
+    Page,
+    Released,
+    Removed,
+    Reported,
+    all_rows,
+)
 from shardsched.model.reports.history import HistoryRecord
-from shardsched.model.reports.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported, all_rows
 from shardsched.model.requests.request import Flavor, Request
 from shardsched.model.text.names import new_id
 from shardsched.rpc import protocol

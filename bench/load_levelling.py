@@ -137,7 +137,7 @@ def report_load(cloud, day, step, host_of, hosts):
         # A real host cannot report more busy CPUs than it has.
         cpus = min(sum(each.cpus for each in on_host.values()), HOST_CPUS)
         samples.append(HostSample(str(host), cpus, sum(each.memory_mb for each in on_host.values()), on_host))
-    cloud.ledger.report(Inventory(load=tuple(samples)), None, cloud.settings.router.load)
+    cloud.ledger.apply_inventory_report(Inventory(load=tuple(samples)), None, cloud.settings.router.load)
 
 
 def load_aware(day, hosts, config):

@@ -93,7 +93,7 @@ def in_ledger(resources, folder, hosts, servers):
     cloud = resources.enter_context(Deployment(folder, resources.enter_context(MariaDB()).new_database()))
     listed = [{"name": name, "resources": HOST_SIZE, "labels": {"rack": rack}} for name, (_, rack) in hosts.items()]
     zones = [{"name": it, "hosts": names, "metadata": {"availability_zone": it}} for it, names in members(hosts, 0)]
-    cloud.ledger.report(parse_inventory({"hosts": listed, "aggregates": zones}))
+    cloud.ledger.apply_inventory_report(parse_inventory({"hosts": listed, "aggregates": zones}))
     for start in range(0, len(servers), 1000):
         cloud.ledger.adopt([as_request(server) for server in servers[start : start + 1000]])
     return [*COMMAND, "--config-file", str(cloud.config_file)]

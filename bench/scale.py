@@ -36,7 +36,7 @@ class ShardedFleet:
         for index, name in enumerate(self.names):
             own = listed[index::shards]
             inventory = {"hosts": own, "aggregates": [shard(name, [each["name"] for each in own])]}
-            self.deployment.ledger.report(parse_inventory(inventory))
+            self.deployment.ledger.apply_inventory_report(parse_inventory(inventory))
         self.processes = self.deployment.start_all()
         # With two callers, the router works while the database writes.
         with ThreadPoolExecutor(2) as pool:

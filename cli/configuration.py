@@ -32,15 +32,15 @@ def config_sources(args: Namespace) -> list[sources.ConfigSource]:
     return sources.with_defaults(files, folders)
 
 
-def read_configuration(args: Namespace, last: Sequence[str] = ()) -> loading.LoadedConfig:
-    """Load the configuration, and print nothing. Files in `last` override the others."""
-    paths = [*config_sources(args), *map(sources.ConfigSource, last)]
+def load_configuration_quietly(args: Namespace, override_files: Sequence[str] = ()) -> loading.LoadedConfig:
+    """Load the configuration, and print nothing. Files in `override_files` override the others."""
+    paths = [*config_sources(args), *map(sources.ConfigSource, override_files)]
     return loading.load_in_order(paths, {}, needs_nova=args.as_nova_scheduler)
 
 
 def config_loader(args: Namespace) -> Callable[[], loading.LoadedConfig]:
     """Return a function that loads a service's configuration. Logging is not set up, because services use oslo.log."""
-    return functools.partial(read_configuration, args)
+    return functools.partial(load_configuration_quietly, args)
 
 
 def log_to_stderr() -> None:
@@ -50,7 +50,7 @@ def log_to_stderr() -> None:
 def load_configuration(args: Namespace, *, print_warnings: bool = False) -> loading.LoadedConfig:
     """Load a command's configuration. Only commands that set up or inspect a deployment pass `print_warnings`."""
     log_to_stderr()
-    loaded = read_configuration(args)
+    loaded = load_configuration_quietly(args)
     for warning in loaded.warnings if print_warnings else ():
         messages.warn(warning)
     return loaded

@@ -15,7 +15,7 @@ from shardsched.conf.opts.load import LOAD_OPTS
 from shardsched.conf.parsing import ini, sources, values
 from shardsched.conf.parsing.problems import Location, Problem, format_header
 from shardsched.conf.routes import build_routes
-from shardsched.conf.settings import QueueSettings, RouterSettings, RuleSettings, Setting, Settings
+from shardsched.conf.settings import QueueSettings, RouterSettings, RuleOptionValue, RuleSettings, Settings
 from shardsched.conf.validation.sections import Section, Sections, merge_blocks
 from shardsched.model.errors import InvalidInput
 from shardsched.model.hosts.load import HostLoadSettings
@@ -171,18 +171,20 @@ def _build_router_settings(sections: Sections, problems: list[Problem], *, in_no
 
 
 def _build_rule_settings(sections: Sections, problems: list[Problem], *, in_nova_mode: bool) -> RuleSettings:
-    base: dict[str, Setting] = {}
+    base: dict[str, RuleOptionValue] = {}
     opts_by_section = {"filter_scheduler": scheduler.get_filter_scheduler_opts(), "scheduler": scheduler.SCHEDULER_OPTS}
     for name, opts in opts_by_section.items():
         for key, opt in opts.items():
             if key not in sections[name].locations:
                 try:
-                    base[key] = Setting(values.get_default(opt))
+                    base[key] = RuleOptionValue(values.get_default(opt))
                 except ValueError as error:
                     problems.append(Location().error(f"[{name}] {key}: {error}"))
         base |= {key: setting for key, setting in _to_settings(name, sections[name]).items() if key in opts}
     if in_nova_mode and (weighers := base.get("weight_classes")) and weighers.is_default:
-        base["weight_classes"] = Setting(tuple(name for name in weighers.value if name in plugin_catalog.NOVA_WEIGHERS))
+        base["weight_classes"] = RuleOptionValue(
+            tuple(name for name in weighers.value if name in plugin_catalog.NOVA_WEIGHERS)
+        )
     base |= _to_settings("metrics", sections["metrics"])
     shards, profiles = (
         {name: _to_settings(prefix + name, section) for name, section in sections.with_prefix(prefix).items()}
@@ -197,5 +199,7 @@ def _build_rule_settings(sections: Sections, problems: list[Problem], *, in_nova
     return RuleSettings(base, shards, profiles)
 
 
-def _to_settings(name: str, section: Section) -> dict[str, Setting]:
-    return {key: Setting(value, f"[{name}] in {section.locations[key]}") for key, value in section.values.items()}
+def _to_settings(name: str, section: Section) -> dict[str, RuleOptionValue]:
+    return {
+        key: RuleOptionValue(value, f"[{name}] in {section.locations[key]}") for key, value in section.values.items()
+    }

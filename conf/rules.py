@@ -14,7 +14,7 @@ from shardsched.conf.opts.named_sections import describe_unknown_profile
 from shardsched.conf.opts.scheduler import get_shard_opts
 from shardsched.conf.parsing import values
 from shardsched.conf.plugin_catalog import is_dotted_path
-from shardsched.conf.settings import RuleSettings, Setting
+from shardsched.conf.settings import RuleOptionValue, RuleSettings
 from shardsched.model import plugins
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.hosts.inventory import OVERRIDE_PREFIX, SHARD_KEY, Aggregate, Inventory
@@ -28,7 +28,7 @@ class ShardRules:
     """A shard's resolved rules, with the settings that they were built from."""
 
     rules: Rules
-    settings: Mapping[str, Setting]  # The value and the source of every option.
+    settings: Mapping[str, RuleOptionValue]  # The value and the source of every option.
     warnings: tuple[str, ...]
 
 
@@ -49,7 +49,7 @@ def resolve(conf: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pro
     if profile is not None:
         if profile.lower() not in conf.profiles:
             raise InvalidInput(describe_unknown_profile(profile, conf.profiles), ("profile",))
-        settings["profile"] = Setting(profile.lower(), "the request or its route")
+        settings["profile"] = RuleOptionValue(profile.lower(), "the request or its route")
     settings |= conf.profiles.get(settings["profile"].value, {})
     options = {name: setting.value for name, setting in settings.items()}
     del options["shuffle_best_same_weighed_hosts"]  # This Nova option is accepted, but has no effect.
@@ -110,13 +110,13 @@ def check_conf_metadata(inventory: Inventory, out_of_tree: OutOfTreeSettings | N
 
 def _read_conf_metadata(
     aggregates: list[Aggregate], out_of_tree: OutOfTreeSettings | None
-) -> tuple[dict[str, Setting], list[str]]:
+) -> tuple[dict[str, RuleOptionValue], list[str]]:
     """Return the settings in the aggregates' `conf:` metadata, and any warnings.
 
     If several aggregates set an option, the first valid value is used.
     """
     opts = _opts_for(aggregates, out_of_tree)
-    settings: dict[str, Setting] = {}
+    settings: dict[str, RuleOptionValue] = {}
     warnings = []
     for aggregate in aggregates:
         for key in _list_conf_keys(aggregate):
@@ -126,7 +126,7 @@ def _read_conf_metadata(
             except ValueError as error:
                 warnings.append(f"{quoted(key)} on {source} is ignored: {error}")
                 continue
-            setting = settings.setdefault(name, Setting(value, source))
+            setting = settings.setdefault(name, RuleOptionValue(value, source))
             if setting.value != value:
                 warnings.append(f"{setting.source} and {source} disagree on {key}; the first one's value is used")
     return settings, warnings

@@ -73,7 +73,7 @@ class RouterSettings:
 
 
 @dataclass(frozen=True)
-class Setting:
+class RuleOptionValue:
     """The value of one filter or weigher option, and a description of where the option was set."""
 
     value: Any
@@ -81,16 +81,16 @@ class Setting:
 
     @property
     def is_default(self) -> bool:
-        return self.source == Setting.source
+        return self.source == RuleOptionValue.source
 
 
 @dataclass(frozen=True)
 class RuleSettings:
     """The filter and weigher options. `base` has every option. `shards` and `profiles` have only overrides."""
 
-    base: Mapping[str, Setting]
-    shards: Mapping[str, Mapping[str, Setting]]
-    profiles: Mapping[str, Mapping[str, Setting]] = field(default_factory=dict)
+    base: Mapping[str, RuleOptionValue]
+    shards: Mapping[str, Mapping[str, RuleOptionValue]]
+    profiles: Mapping[str, Mapping[str, RuleOptionValue]] = field(default_factory=dict)
     is_dry_run: bool = False  # True in a simulation, which skips the plugins that act on a placement or observe it.
     # How to load out-of-tree filters and weighers. Set only in Nova mode, where shardsched replaces nova-scheduler.
     out_of_tree: OutOfTreeSettings | None = None

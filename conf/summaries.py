@@ -5,10 +5,10 @@ import hashlib
 from collections.abc import Mapping
 
 from shardsched.conf.parsing.problems import is_secret_name, mask_password
-from shardsched.conf.settings import Route, RouterSettings, RuleSettings, Setting
+from shardsched.conf.settings import Route, RouterSettings, RuleOptionValue, RuleSettings
 
 
-def of_router(router: RouterSettings) -> dict[str, str]:
+def router_settings(router: RouterSettings) -> dict[str, str]:
     """Return the settings that should be equal on all routers. Limits that depend on a machine's size are omitted."""
     machine_limits = ("max_calls_per_shard", "max_requests_per_shard")
     nested_names = ("routes", "queue", "load", "quotas", "runtime_classes")
@@ -25,20 +25,20 @@ def of_router(router: RouterSettings) -> dict[str, str]:
     )
 
 
-def as_texts(settings: Mapping[str, Setting]) -> dict[str, str]:
+def as_texts(settings: Mapping[str, RuleOptionValue]) -> dict[str, str]:
     return {name: format_value(name, setting.value) for name, setting in settings.items()}
 
 
-def shard_settings(rules: RuleSettings, shard: str) -> dict[str, Setting]:
+def shard_settings(rules: RuleSettings, shard: str) -> dict[str, RuleOptionValue]:
     """Return a shard's settings from the configuration files, plus a `profile:NAME` entry for each profile."""
     settings = {**rules.base, **rules.shards.get(shard, {})}
     for name, profile in rules.profiles.items():
         text = "; ".join(f"{option} = {value}" for option, value in sorted(as_texts(profile).items()))
-        settings[f"profile:{name}"] = Setting(text, f"[profile:{name}]")
+        settings[f"profile:{name}"] = RuleOptionValue(text, f"[profile:{name}]")
     return settings
 
 
-def sources(settings: Mapping[str, Setting]) -> dict[str, str]:
+def sources(settings: Mapping[str, RuleOptionValue]) -> dict[str, str]:
     """Return where each option was set. Options that were left at their default are omitted."""
     return {name: setting.source for name, setting in settings.items() if not setting.is_default}
 

@@ -20,16 +20,16 @@ class Violation(NamedTuple):
     detail: str  # The text that follows the instance's name in a message, as in "is on ...".
     # True if the scheduler caused the violation. False if it came from adopting an existing instance, releasing another
     # instance or changing a host.
-    is_fault: bool = False
+    is_scheduler_fault: bool = False
 
     @classmethod
-    def of(cls, placed: PlacedInstance, rule: str, detail: str, *, is_fault: bool) -> "Violation":
-        return cls(placed.instance, placed.host, rule, detail, is_fault)
+    def of(cls, placed: PlacedInstance, rule: str, detail: str, *, is_scheduler_fault: bool) -> "Violation":
+        return cls(placed.instance, placed.host, rule, detail, is_scheduler_fault)
 
     @classmethod
     def missing_label(cls, placed: PlacedInstance, rule: str, label: str) -> "Violation":
         detail = f"is on {placed.host}, which lacks the label {quoted(label)}"
-        return cls.of(placed, rule, detail, is_fault=is_verified(placed))
+        return cls.of(placed, rule, detail, is_scheduler_fault=is_verified(placed))
 
 
 def is_verified(placed: PlacedInstance) -> bool:

@@ -49,8 +49,8 @@ from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
 from shardsched.model.queue.tickets import Waiter
 from shardsched.model.quotas import Quotas, QuotaUsage
+from shardsched.model.reports.call_results import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
 from shardsched.model.reports.history import HistoryRecord
-from shardsched.model.reports.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
 from shardsched.model.requests.batching import first_batch_size
 from shardsched.model.requests.request import Request
 from shardsched.model.requests.resize import ConfirmOrRevert
@@ -255,7 +255,7 @@ class Ledger:
     def count_unconfirmed(self) -> list[confirm.UnconfirmedCounts]:
         return self._database.read(confirm.count_unconfirmed)
 
-    def report(
+    def apply_inventory_report(
         self,
         inventory: Inventory,
         memberships: Mapping[str, HostMembership] | None = None,
@@ -279,7 +279,7 @@ class Ledger:
             if not inventory.has_only_load:
                 reported = updates.report(connection, inventory, memberships or {})
             if inventory.load:
-                loads.report(connection, inventory.load, host_load_settings or HostLoadSettings())
+                loads.store_reported_samples(connection, inventory.load, host_load_settings or HostLoadSettings())
             return reported
 
         if not inventory.has_only_load:
@@ -370,10 +370,10 @@ class Ledger:
     def shard_summaries(self, extra_shards: Sequence[str] = ()) -> list[listings.ShardSummary]:
         """Summarize the default shard, `extra_shards`, and every shard that has hosts, aggregates or workers."""
         counts = Counter(worker.shard for worker in self.workers.list_live().workers)
-        return self._database.snapshot(lambda connection: listings.summaries(connection, counts, extra_shards))
+        return self._database.snapshot(lambda connection: listings.shard_summaries(connection, counts, extra_shards))
 
     def zone_summaries(self, default_zone: str) -> list[zones.ZoneSummary]:
-        return self._database.snapshot(lambda connection: zones.summaries(connection, default_zone))
+        return self._database.snapshot(lambda connection: zones.zone_summaries(connection, default_zone))
 
     def buffer_pool(self) -> buffer_pool.BufferPool | None:
         return self._database.read(buffer_pool.read)

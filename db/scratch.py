@@ -71,7 +71,7 @@ class ScratchDatabase(Database):
             locked = node_locks.lock(connection, connection.scalars(sa.select(schema.reservations.c.node_id)))
             for node in locked.values():
                 node.usage.nominated = {}
-            node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
+            node_locks.write_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
             connection.execute(schema.reservations.delete())
             records.log_changes(connection, locked, locked.keys())
 

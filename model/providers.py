@@ -24,7 +24,8 @@ class Provider(_FrozenStruct, frozen=True):
     traits: frozenset[str] = frozenset()
     aggregates: frozenset[str] = frozenset()
     parent: int = 0  # The parent's position in the tree. The root is 0, and the node's `children` start at 1.
-    shared_as: str = ""  # This provider's own uuid if it is a sharing provider, and otherwise empty.
+    # This provider's own uuid if it is a sharing provider, and otherwise empty.
+    sharing_uuid: str = msgspec.field(default="", name="shared_as")
 
 
 class SharingProvider(_FrozenStruct, frozen=True):
@@ -71,7 +72,7 @@ class ProviderAllocation(_FrozenStruct, frozen=True):
 
 
 @functools.lru_cache(maxsize=4096)
-def read_children(text: str | None) -> tuple[Provider, ...]:
+def decode_child_providers(text: str | None) -> tuple[Provider, ...]:
     """Decode a node's nested providers from their stored JSON."""
     return msgspec.json.decode(text or "[]", type=tuple[Provider, ...])
 

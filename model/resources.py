@@ -1,6 +1,6 @@
 """A provider's inventory of one resource class."""
 
-from shardsched.model.structs import InputStruct
+from shardsched.model.input_struct import InputStruct
 
 
 class Resource(InputStruct, frozen=True):

@@ -14,7 +14,7 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from shardsched.api.validation.runtime_classes import with_overhead
-from shardsched.conf.settings import Setting, Settings
+from shardsched.conf.settings import RuleOptionValue, Settings
 from shardsched.constraints.registry import dependencies_of
 from shardsched.db import scratch
 from shardsched.db.ledger import Ledger
@@ -51,7 +51,7 @@ class LedgerSnapshot(NamedTuple):
         """Open a sandbox on a private copy. `seed` breaks ties, unless the configuration sets `random_seed`."""
         rules = dataclasses.replace(settings.rules, is_dry_run=True)
         if rules.base["random_seed"].value is None:
-            rules = dataclasses.replace(rules, base={**rules.base, "random_seed": Setting(seed, "the trial")})
+            rules = dataclasses.replace(rules, base={**rules.base, "random_seed": RuleOptionValue(seed, "the trial")})
         router_settings = dataclasses.replace(settings.router, timeout=_TIMEOUT_SECONDS, history_size=0)
         trial_settings = dataclasses.replace(
             settings, transport_url=None, nova=None, rules=rules, router=router_settings
@@ -82,7 +82,7 @@ def snapshot_from(
     ):
         require_current(database)
         ledger = Ledger(database)
-        ledger.report(inventory, memberships)
+        ledger.apply_inventory_report(inventory, memberships)
         with snapshot_of(ledger) as snapshot:
             yield snapshot
 

@@ -4,7 +4,7 @@ from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.reports.listings import HostCpus
+from shardsched.model.reports.call_results import HostCpus
 from shardsched.model.text.names import check_name
 
 

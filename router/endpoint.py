@@ -197,7 +197,9 @@ class Endpoint:
         parsed = parse_inventory(inventory)
         check_conf_metadata(parsed)
         check_runtime_classes(parsed, self._router.settings.runtime_classes)
-        reported = self._ledger.on_behalf_of(call.token).report(parsed, None, self._router.settings.load)
+        reported = self._ledger.on_behalf_of(call.token).apply_inventory_report(
+            parsed, None, self._router.settings.load
+        )
         for warning in reported.warnings:
             LOG.warning("%s", warning)
         return reported

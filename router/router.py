@@ -22,8 +22,8 @@ from shardsched.model.decision import (
 )
 from shardsched.model.errors import ErrorCode, SchedulerError, quoted, unknown_host_error
 from shardsched.model.quotas import applicable_quotas, quota_refusal
+from shardsched.model.reports.call_results import all_rows
 from shardsched.model.reports.history import HistoryRecord, Operation, ids_of
-from shardsched.model.reports.listings import all_rows
 from shardsched.model.requests.batching import first_batch_size
 from shardsched.model.requests.request import Request
 from shardsched.router.dispatch.dispatcher import MAX_WORKER_CALLS, Dispatcher
@@ -134,9 +134,9 @@ class Router:
         self._mark_short_of_quota(results)
         started = time.monotonic()
         decide_in_order(results, self.dispatcher.submit, deadline, call_token)
-        if results and all(routed.failed_in_router for routed in results):
+        if results and all(routed.no_worker_answered for routed in results):
             self._pacer.wait_for_turn(started, deadline)
-        uncertain = [it for it in results if it.failed_in_router or (resent and isinstance(it.decision, Failed))]
+        uncertain = [it for it in results if it.no_worker_answered or (resent and isinstance(it.decision, Failed))]
         self._verify_failures(uncertain)
         return results
 

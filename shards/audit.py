@@ -76,11 +76,11 @@ def _check_constraints(snapshot: AuditSnapshot) -> Iterator[Finding]:
     instances_by_violation: dict[tuple[str, str, bool], list[str]] = {}
     nodes_by_shard = {shard: state.nodes for shard, state in snapshot.shards.items()}
     for violation in CONSTRAINTS.violations(snapshot.constrained_instances, nodes_by_shard):
-        key = violation.rule, violation.detail, violation.is_fault
+        key = violation.rule, violation.detail, violation.is_scheduler_fault
         instances_by_violation.setdefault(key, []).append(violation.instance)
-    for (rule, detail, is_fault), (first, *others) in instances_by_violation.items():
+    for (rule, detail, is_scheduler_fault), (first, *others) in instances_by_violation.items():
         more = f" (the same is true of {len(others):,} more)" if others else ""
-        yield Finding("fault" if is_fault else "notice", rule, first, f"{first} {detail}{more}")
+        yield Finding("fault" if is_scheduler_fault else "notice", rule, first, f"{first} {detail}{more}")
 
 
 def _check_isolation(

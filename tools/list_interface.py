@@ -13,7 +13,7 @@ from shardsched.api.validation.coerce import INTERNAL_FIELDS
 from shardsched.cli.parser.commands import parse
 from shardsched.conf.opts import registry
 from shardsched.model import plugins
-from shardsched.model.reports import listings
+from shardsched.model.reports import call_results
 from shardsched.planning.capacity import fleet_plan, remaining
 from shardsched.planning.failover.check import Failover
 from shardsched.planning.rebalance import planner
@@ -23,7 +23,14 @@ from shardsched.router.endpoint import Endpoint
 # The "Data" list has the fields of these types, and of every type that they contain.
 _DATA_TYPES = (
     *(api.Request, api.Inventory, api.Placed, api.Refused, api.Failed, api.Explanation, api.Account, api.Ticket),
-    *(listings.Allocation, listings.HostRow, listings.HostCpus, listings.Released, listings.Removed, listings.Reported),
+    *(
+        call_results.Allocation,
+        call_results.HostRow,
+        call_results.HostCpus,
+        call_results.Released,
+        call_results.Removed,
+        call_results.Reported,
+    ),
     *(
         remaining.RemainingCapacity,
         Failover,
@@ -107,7 +114,7 @@ def _data() -> Iterator[str]:
     for kind in msgspec.inspect.multi_type_info(_DATA_TYPES):
         _collect_fields(kind, fields_by_struct)
     yield from (_line(_HEADINGS.get(name, name), fields) for name, fields in fields_by_struct.items())
-    yield _line("Page", listings.Page.__struct_fields__)
+    yield _line("Page", call_results.Page.__struct_fields__)
     yield _line("error", api.ErrorCode)
     yield _line("a ticket's status", api.TicketStatus)
 

@@ -37,7 +37,7 @@ class ProfileBuilder:
         for name in _ALWAYS_ON:
             self.options[self._weighers[name].multiplier_option] = "0"
 
-    def omit(self, path: Path, reason: str) -> None:
+    def report_omission(self, path: Path, reason: str) -> None:
         """Report that the setting at `path` is not imported, or not exactly. An empty path means the whole file."""
         self._omissions.append((path, reason))
 
@@ -45,7 +45,7 @@ class ProfileBuilder:
         if weight < 0:
             raise InvalidInput("a weight cannot be negative", path)
         if weigher not in self._weighers:
-            self.omit(path, f"the equivalent weigher, {weigher}, is not installed")
+            self.report_omission(path, f"the equivalent weigher, {weigher}, is not installed")
             return
         self._weights[weigher] = self._weights.get(weigher, 0) + weight
         self.options["weight_classes"] = ", ".join(name for name in self._weights if name not in _ALWAYS_ON)
@@ -72,7 +72,7 @@ class ProfileBuilder:
         verbs = {verb: text for verb in _VERBS if (text := extender.get(f"{verb}Verb", str, ""))}
         if not verbs or "plugins" in self.options:
             reason = "a profile can have only one extender" if verbs else "it has no filter, prioritize or bind verb"
-            self.omit(extender.path, reason)
+            self.report_omission(extender.path, reason)
             extender.ignore_all()
             return
         self.options["plugins"] = "HTTPExtender"
@@ -85,7 +85,7 @@ class ProfileBuilder:
             self._set_option("extender_weight", weight, extender.path_of("weight"))
             if not ignorable:
                 reason = "in shardsched a scoring error fails the request, unless extender_fail_open is set"
-                self.omit(extender.path_of("prioritizeVerb"), reason)
+                self.report_omission(extender.path_of("prioritizeVerb"), reason)
         if seconds := _read_timeout(extender):
             self._set_option("extender_timeout", f"{seconds:g}", extender.path_of("httpTimeout"))
         self.options["extender_fail_open"] = str(ignorable).lower()
@@ -96,13 +96,15 @@ class ProfileBuilder:
             if file := tls.get(f"{kind}File", str, ""):
                 self._set_option(f"extender_{kind}_file", file, tls.path_of(f"{kind}File"))
             if tls.get_raw(f"{kind}Data"):
-                self.omit(tls.path_of(f"{kind}Data"), f"save the data to a file and set extender_{kind}_file")
+                self.report_omission(
+                    tls.path_of(f"{kind}Data"), f"save the data to a file and set extender_{kind}_file"
+                )
         skips_tls_verification = (
             extender.get("enableHTTPS", bool, False) and "caFile" not in tls and "caData" not in tls
         )
         if (tls.get("insecure", bool, False) or skips_tls_verification) and url.startswith("https:"):
             reason = "shardsched always verifies the extender's certificate; set extender_ca_file"
-            self.omit(extender.path_of("urlPrefix"), reason)
+            self.report_omission(extender.path_of("urlPrefix"), reason)
 
     def _set_managed_resources(self, resources: Sequence[FieldReader], path: Path) -> None:
         if names := [resource.require_text("name") for resource in resources]:
@@ -111,7 +113,7 @@ class ProfileBuilder:
         for resource in resources:
             if resource.get("ignoredByScheduler", bool, False):
                 reason = "shardsched cannot ignore a resource, so the hosts' inventories must list this one"
-                self.omit(resource.path_of("ignoredByScheduler"), reason)
+                self.report_omission(resource.path_of("ignoredByScheduler"), reason)
 
     def _set_option(self, option: str, value: object, path: Path) -> None:
         text = str(value)
@@ -123,7 +125,9 @@ class ProfileBuilder:
         except ValueError as error:
             raise InvalidInput(f"not valid for the option {option}: {error}", path) from None
         if self.options.setdefault(option, text) != text:
-            self.omit(path, f"{option} is already {self.options[option]}, and a profile can set it only once")
+            self.report_omission(
+                path, f"{option} is already {self.options[option]}, and a profile can set it only once"
+            )
 
 
 def _to_resource_class(name: str) -> str:

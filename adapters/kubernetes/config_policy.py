@@ -37,7 +37,7 @@ def translate(policy: FieldReader, builder: ProfileBuilder) -> None:
         _check_predicates(policy, builder)
     else:
         # An empty path reports the omission for the whole file.
-        builder.omit((), "the default predicates on ports and volumes have no equivalent")
+        builder.report_omission((), "the default predicates on ports and volumes have no equivalent")
     if "priorities" in policy:
         for priority in policy.get_maps("priorities"):
             _translate_priority(priority, builder)
@@ -46,7 +46,9 @@ def translate(policy: FieldReader, builder: ProfileBuilder) -> None:
         if name not in _DISABLED_BY_DEFAULT:
             # These are kube-scheduler's default weights.
             builder.add_weigher(weigher, 2 if weigher == "SpreadWeigher" else 1, ())
-    builder.omit((), "the default priorities SelectorSpreadPriority and NodePreferAvoidPodsPriority have no equivalent")
+    builder.report_omission(
+        (), "the default priorities SelectorSpreadPriority and NodePreferAvoidPodsPriority have no equivalent"
+    )
 
 
 def _check_predicates(policy: FieldReader, builder: ProfileBuilder) -> None:
@@ -56,15 +58,15 @@ def _check_predicates(policy: FieldReader, builder: ProfileBuilder) -> None:
         name = predicate.require_text("name")
         listed_names.add(name)
         if name not in supported or "argument" in predicate:
-            builder.omit(predicate.path, f"the predicate {quoted(name)} has no equivalent")
+            builder.report_omission(predicate.path, f"the predicate {quoted(name)} has no equivalent")
             predicate.ignore_all()
         elif name == "GeneralPredicates":
-            builder.omit(predicate.path, "the port check in GeneralPredicates has no equivalent")
+            builder.report_omission(predicate.path, "the port check in GeneralPredicates has no equivalent")
     if unlisted_rules := [rule for rule, names in _ALWAYS_ENFORCED.items() if listed_names.isdisjoint(names)]:
         reason = (
             f"shardsched always enforces these rules, although no predicate lists them: {', '.join(unlisted_rules)}"
         )
-        builder.omit(policy.path_of("predicates"), reason)
+        builder.report_omission(policy.path_of("predicates"), reason)
 
 
 def _translate_priority(priority: FieldReader, builder: ProfileBuilder) -> None:
@@ -77,5 +79,5 @@ def _translate_priority(priority: FieldReader, builder: ProfileBuilder) -> None:
     elif name in _WEIGHERS:
         builder.add_weigher(_WEIGHERS[name], weight, priority.path)
     elif name != "EqualPriority":
-        builder.omit(priority.path, f"the priority {quoted(name)} has no equivalent")
+        builder.report_omission(priority.path, f"the priority {quoted(name)} has no equivalent")
         priority.ignore_all()

@@ -75,15 +75,19 @@ def translate(profile: FieldReader, version: str, builder: ProfileBuilder) -> No
     enabled = {name: plugin for plugin_set in plugin_sets.values() for name, plugin in plugin_set.enabled.items()}
     for name, plugin in enabled.items():
         if name not in _SUPPORTED_PLUGINS and name != "DefaultPreemption":
-            builder.omit(plugin.path, f"the plugin {quoted(name)} has no equivalent")
+            builder.report_omission(plugin.path, f"the plugin {quoted(name)} has no equivalent")
     filters = plugin_sets["filter"]
     if disabled := [name for name in _ALWAYS_ENFORCED if not _is_enabled(name, multi_point, filters)]:
         names = ", ".join(disabled)
-        builder.omit(plugins.path, f"constraints are always enforced, so these filters cannot be disabled: {names}")
+        builder.report_omission(
+            plugins.path, f"constraints are always enforced, so these filters cannot be disabled: {names}"
+        )
     if "*" not in multi_point.disabled | filters.disabled:
-        builder.omit((), "the default plugins for ports, volumes, claims and scheduling gates have no equivalent")
+        builder.report_omission(
+            (), "the default plugins for ports, volumes, claims and scheduling gates have no equivalent"
+        )
     if _is_enabled("DefaultPreemption", multi_point, plugin_sets["postFilter"]):
-        builder.omit((), "DefaultPreemption is enabled, but shardsched enables preemption per shard")
+        builder.report_omission((), "DefaultPreemption is enabled, but shardsched enables preemption per shard")
     defaults = {name: _EnabledPlugin(weight, profile.path) for name, weight in DEFAULT_WEIGHTS[version].items()}
     scoring = plugin_sets["score"].apply_to(multi_point.apply_to(defaults))
     arguments: dict[str, FieldReader] = {}
@@ -94,12 +98,14 @@ def translate(profile: FieldReader, version: str, builder: ProfileBuilder) -> No
         args.get_raw("apiVersion")  # Mark the field as read.
         args.get_raw("kind")  # Mark the field as read.
         if name not in _SUPPORTED_PLUGINS:
-            builder.omit(entry.path, f"the arguments of {quoted(name)} have no equivalent")
+            builder.report_omission(entry.path, f"the arguments of {quoted(name)} have no equivalent")
             entry.ignore_all()
     for name, plugin in scoring.items():
         _add_score_plugin(name, plugin, arguments.get(name) or FieldReader(None, plugin.path, from_yaml=False), builder)
     if "PodTopologySpread" in scoring:
-        builder.omit((), "PodTopologySpread's default constraints do not apply; a request states its own spread")
+        builder.report_omission(
+            (), "PodTopologySpread's default constraints do not apply; a request states its own spread"
+        )
 
 
 def _read_plugin_set(plugin_set: FieldReader) -> _PluginSet:

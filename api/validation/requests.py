@@ -10,7 +10,12 @@ import msgspec
 from shardsched.api.validation.coerce import coerce, parse_json_value
 from shardsched.api.validation.images import validate_and_normalize_images
 from shardsched.api.validation.load import check_sample
-from shardsched.api.validation.topology import check_adoption_fields, check_range, check_topology, with_pool_resources
+from shardsched.api.validation.topology import (
+    check_adoption_fields,
+    check_range,
+    check_topology,
+    validate_and_derive_resources,
+)
 from shardsched.constraints.hosts.taints import check_taints
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.model import limits, selectors
@@ -73,7 +78,7 @@ def parse_stored_request(raw: object, *, from_yaml: bool = False, already_runnin
         request = msgspec.structs.replace(request, id=new_id("req"))
     _check_instances(request.instances)
     if request.needs_assignment:
-        request = with_pool_resources(request)
+        request = validate_and_derive_resources(request)
         check_adoption_fields(request, already_running=already_running)
     check_name(request.id, ("id",))
     if not _has_known_valid_shape(request):

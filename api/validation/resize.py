@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from shardsched.api.validation.coerce import coerce, parse_json_value
 from shardsched.api.validation.requests import check_amount, check_lease, check_resource_classes, parse_stored_request
 from shardsched.model.errors import InvalidInput
+from shardsched.model.input_struct import InputStruct
 from shardsched.model.requests.request import Flavor, Request, digest_of
 from shardsched.model.requests.resize import ChangeKind, growth
 from shardsched.model.requests.resize_pools import with_new_size
-from shardsched.model.structs import InputStruct
 from shardsched.model.text.names import check_name, new_id
 
 

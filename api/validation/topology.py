@@ -50,7 +50,7 @@ def check_topology(host: Host, path: Path) -> None:
         check_range(sizes.exclusive, 0, usable_count - (sizes.shared or 0), (*path, "pool_sizes", "exclusive"))
 
 
-def with_pool_resources(request: Request) -> Request:
+def validate_and_derive_resources(request: Request) -> Request:
     """Validate CPU pools, memory and devices. Derive VCPU and MEMORY_MB from pools and huge pages, if omitted."""
     check_count(len(request.cpu_pools), limits.CPU_POOLS, "pools per instance", ("cpu_pools",))
     check_count(len(request.devices), limits.DEVICE_ENTRIES, "entries in `devices`", ("devices",))

@@ -20,7 +20,7 @@ from shardsched.conf import loading
 from shardsched.conf.settings import DatabaseSettings
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import SchedulerError
-from shardsched.model.reports.listings import all_rows
+from shardsched.model.reports.call_results import all_rows
 
 
 def demo(args: Namespace) -> int:
@@ -28,7 +28,7 @@ def demo(args: Namespace) -> int:
     with Progress("Scheduling"), tempfile.TemporaryDirectory(prefix="shardsched-demo-") as folder:
         loaded = _load_demo_configuration(Path(folder))
         with open_ledger(loaded.settings) as ledger:
-            ledger.report(demo_data.build_fleet())  # Store the hosts and aggregates.
+            ledger.apply_inventory_report(demo_data.build_fleet())  # Store the hosts and aggregates.
             with open_scheduler(loaded) as client:
                 decisions = client.schedule_many(requests)
                 if failure := next((decision for decision in decisions if isinstance(decision, Failed)), None):

@@ -13,7 +13,7 @@ from shardsched.cli.files.requests import read_entries, warn_of_padded_names
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
 from shardsched.model.hosts.inventory import Inventory
-from shardsched.model.structs import InputStruct
+from shardsched.model.input_struct import InputStruct
 from shardsched.planning.simulation.trace import Arrival, Departure, Trace
 
 

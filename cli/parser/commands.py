@@ -129,7 +129,7 @@ def _add_fleet_commands(commands: CommandGroup) -> None:
     host = commands.add_group("host", "list, enable, disable or remove hosts")
     host_list = host.add("list", "fleet.hosts:list_hosts", "list hosts with their shard and usage")
     host_list.add_argument("--shard", metavar="NAME", help="list only the hosts of this shard")
-    _add_host_filters(host_list, "only")
+    _add_host_selection_options(host_list, "only")
     host.add("load", "fleet.host_load:list_load", "list the measured use of hosts' CPUs and memory")
     cpusets = host.add("cpusets", "fleet.hosts:cpusets", "show a host's reserved, shared and exclusive CPUs")
     cpusets.add_argument("name", metavar="NAME", help="a host")
@@ -214,13 +214,13 @@ def _add_report_commands(commands: CommandGroup) -> None:
     allocations = commands.add("allocations", "fleet.allocations:allocations", "list placed instances and their hosts")
     text = "only this instance, or the Nova server with this name or UUID; repeatable"
     allocations.add_argument("--instance", dest="instances", metavar="ID", action="append", default=[], help=text)
-    _add_host_filters(allocations, "only the instances on")
+    _add_host_selection_options(allocations, "only the instances on")
     commands.add("status", "status:status", "show each shard's hosts, workers and usage, and warn of misconfiguration")
     add_history_commands(commands)
     commands.add("audit", "audit:audit", "check usage and constraints, and find leaked allocations in Placement")
 
 
-def _add_host_filters(parser: argparse.ArgumentParser, help_prefix: str) -> None:
+def _add_host_selection_options(parser: argparse.ArgumentParser, help_prefix: str) -> None:
     for kind, hosts in (("host", "this host"), ("aggregate", "this aggregate's hosts"), ("zone", "this zone's hosts")):
         text = f"{help_prefix} {hosts}; repeatable"
         parser.add_argument(f"--{kind}", dest=f"{kind}s", metavar="NAME", action="append", default=[], help=text)

@@ -13,7 +13,7 @@ from shardsched.conf.opts.registry import get_opts_by_section
 from shardsched.conf.parsing.problems import Problem
 from shardsched.conf.parsing.values import get_default
 from shardsched.conf.rules import ShardRules
-from shardsched.conf.settings import Route, Setting
+from shardsched.conf.settings import Route, RuleOptionValue
 from shardsched.model.hosts.inventory import DEFAULT_SHARD
 from shardsched.model.out_of_tree import OutOfTreeSettings
 
@@ -137,7 +137,7 @@ def _list_amounts(sections: Mapping[str, Mapping[str, int]]) -> list[_OptionRow]
     ]
 
 
-def _draw_rule_settings(screen: Screen, title: str, settings: Mapping[str, Setting]) -> None:
+def _draw_rule_settings(screen: Screen, title: str, settings: Mapping[str, RuleOptionValue]) -> None:
     screen.line()
     screen.line(Styled(title, "bold"), "" if settings else ": no settings of its own")
     rows: list[list[TableCell]] = []

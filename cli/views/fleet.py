@@ -9,7 +9,7 @@ from shardsched.conf.summaries import digest
 from shardsched.db.reporting.listings import ShardSummary
 from shardsched.db.services.processes import ProcessInfo
 from shardsched.model.quotas import QuotaUsage
-from shardsched.model.reports.listings import Allocation, HostCpus, HostRow
+from shardsched.model.reports.call_results import Allocation, HostCpus, HostRow
 
 
 def draw_hosts(screen: Screen, hosts: Sequence[HostRow]) -> None:

@@ -31,4 +31,4 @@ def draw_nova_status(screen: Screen, mirror: MirrorStatus, routers: Sequence[Pro
 
 
 def _sees_placement_down(router: ProcessInfo) -> bool:
-    return router.readiness.has(PLACEMENT)
+    return router.readiness.has_problem(PLACEMENT)

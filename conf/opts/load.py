@@ -35,10 +35,15 @@ LOAD_OPTS: Final = index_opts(
         "Seconds over which load is smoothed. `rebalance --level` moves only instances that have been measured on "
         "their host for this long.",
     ),
-    _query_opt("host_cpu_query", "PromQL for each host's busy CPUs, with its name in the label `nodename`."),
-    _query_opt("host_memory_query", "PromQL for each host's bytes in use, with its name in the label `nodename`."),
-    _query_opt("instance_cpu_query", "PromQL for each instance's busy CPUs, with its id in the label `instance_id`."),
+    _query_opt("host_cpu_query", "PromQL for each host's busy CPUs, with the host's name in the label `nodename`."),
     _query_opt(
-        "instance_memory_query", "PromQL for each instance's bytes in use, with its id in the label `instance_id`."
+        "host_memory_query", "PromQL for each host's bytes in use, with the host's name in the label `nodename`."
+    ),
+    _query_opt(
+        "instance_cpu_query", "PromQL for each instance's busy CPUs, with the instance's id in the label `instance_id`."
+    ),
+    _query_opt(
+        "instance_memory_query",
+        "PromQL for each instance's bytes in use, with the instance's id in the label `instance_id`.",
     ),
 )

@@ -30,15 +30,15 @@ SCHEDULER_OPTS: Final = index_opts(
 OUT_OF_TREE_OPTS: Final = index_opts(
     cfg.StrOpt(
         "python",
-        help="In Nova mode, the Python that has the cloud's Nova and its out-of-tree filters and weighers. "
-        "The default is the Python that runs shardsched.",
+        help="In Nova mode, the Python interpreter that can import the cloud's Nova and the out-of-tree filters and "
+        "weighers. The default is the interpreter that runs shardsched.",
     ),
     cfg.FloatOpt(
         "timeout",
         default=OutOfTreeSettings.timeout,
         min=0.1,
-        help="Seconds that one call to an out-of-tree class may take. After that its request fails, and its process "
-        "is replaced. Keep it below [router] timeout.",
+        help="Seconds that one call to an out-of-tree class may take. After that, the scheduling request fails, "
+        "and the process that ran the class is replaced. Keep it below [router] timeout.",
     ),
 )
 
@@ -87,7 +87,7 @@ _FILTER_SCHEDULER_OPTS: Final = index_opts(
         "max_report_age",
         default=0,
         min=0,
-        help="A host gets no new instances if no report or inventory load has listed it for this many seconds. "
+        help="A host gets no new instances if no report or loaded inventory has listed it for this many seconds. "
         "0 means that hosts do not need to report.",
     ),
     *(

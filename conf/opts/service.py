@@ -77,7 +77,7 @@ ROUTER_OPTS: Final = index_opts(
         default=[],
         help="Names of the [route:NAME] sections to try, in order. A request that matches no route goes to the default "
         "shard. Each section sets `shard`, optionally `fallback` and `profile`, and the fields to match: flavor, "
-        "project, zone, image, traits, resources, extra_specs, image_properties or hints.",
+        "project, zone, image, traits, resources, devices, extra_specs, image_properties or hints.",
     ),
     *(
         cfg.IntOpt(
@@ -93,15 +93,16 @@ ROUTER_OPTS: Final = index_opts(
         "history_size",
         default=RouterSettings.history_size,
         min=0,
-        help="Number of instances whose latest decisions are kept for `shardsched why` and the status page. "
-        "0 disables the history.",
+        help="Size of the history that `shardsched why` and the status page use, in instances. The oldest decisions "
+        "are deleted first. 0 disables the history.",
     ),
     cfg.FloatOpt(
         "step_back_after",
         default=RouterSettings.step_back_after,
         min=0,
-        help="In Nova mode, the seconds for which Placement, the mirror (shardsched's copy of Nova's hosts), the "
-        "database or the workers may fail before the router leaves Nova's requests to other schedulers.",
+        help="In Nova mode, the seconds of continuous failure after which the router leaves Nova's requests to other "
+        "schedulers. The failure can be in Placement, the mirror (shardsched's copy of Nova's hosts), the database or "
+        "the workers.",
     ),
     cfg.BoolOpt(
         "detailed_faults",
@@ -133,7 +134,7 @@ QUEUE_OPTS: Final = index_opts(
         "Seconds of waiting after which a request may reserve capacity as it becomes free. One request at a time "
         "can do so in each shard. 0 disables reservations, which lets small requests starve a large one.",
     ),
-    _seconds_opt("gang_timeout", 0.01, "Seconds from a gang's first request until the gang times out if incomplete."),
+    _seconds_opt("gang_timeout", 0.01, "Seconds after its first request at which an incomplete gang times out."),
     _seconds_opt(
         "preemption_hold", 0.01, "Seconds for which capacity is reserved for a preemptor while its victims are removed."
     ),

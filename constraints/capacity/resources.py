@@ -9,7 +9,7 @@ import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
 from shardsched.constraints.base import Constraint, ProposedClaim
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
-from shardsched.engine.providers.reasons import name_groups_that_ask_for
+from shardsched.engine.providers.reasons import describe_request_groups_asking_for
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.unit_limits import allows_amount, unit_limit
 from shardsched.model.errors import suggestion
@@ -51,7 +51,7 @@ class _ResourceFilter(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         """Say why the hosts in `left`, which passed the earlier filters, all fail."""
-        return self._describe_shortage(hosts, left) + name_groups_that_ask_for(request, self.resource_class)
+        return self._describe_shortage(hosts, left) + describe_request_groups_asking_for(request, self.resource_class)
 
     @abstractmethod
     def _describe_shortage(self, hosts: HostTable, left: Mask) -> str: ...

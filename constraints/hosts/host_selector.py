@@ -79,7 +79,7 @@ class HostSelector(SimpleConstraint):
         if not _matches(placed.request, node):
             detail = f"is on {node.host}, which its host_selector does not match"
             # The scheduler is at fault only if it checked the rule and the host has not changed since.
-            yield Violation.of(placed, self.name, detail, is_fault=is_verified(placed))
+            yield Violation.of(placed, self.name, detail, is_scheduler_fault=is_verified(placed))
 
 
 class HostPreferenceWeigher(PreferenceWeigher):

@@ -59,7 +59,7 @@ class Taints(SimpleConstraint):
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
         if node.taints and (blocking := _blocking_taints(node.taints, placed.request.tolerations)):
             detail = f"is on {node.host}, and does not tolerate {', '.join(blocking)}"
-            yield Violation.of(placed, self.name, detail, is_fault=is_verified(placed))
+            yield Violation.of(placed, self.name, detail, is_scheduler_fault=is_verified(placed))
 
 
 class TaintTolerationWeigher(PreferenceWeigher):

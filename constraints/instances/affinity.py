@@ -53,7 +53,7 @@ class InstanceAffinity(DomainAffinity):
             elif not (others.count(domain) or others.would_be_first(placed.request)):
                 # The scheduler is not to blame, because the matching instances may have been released.
                 detail = f"is in the {term.over} {domain} with no {describe_term(term)}"
-                yield Violation.of(placed, self.name, detail, is_fault=False)
+                yield Violation.of(placed, self.name, detail, is_scheduler_fault=False)
 
 
 class InstanceAffinityWeigher(PreferenceWeigher):

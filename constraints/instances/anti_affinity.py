@@ -48,9 +48,9 @@ class InstanceAntiAffinity(DomainAntiAffinity):
                 is_over_hosts = term.over == HOST
                 was_checked = not placed.rules_skipped if is_over_hosts else is_verified(placed)
                 checked_counts = fleet.scheduled_counts if is_over_hosts else fleet.verified_counts
-                is_fault = was_checked and other_matches(checked_counts, term, placed, node).count(domain) > 0
+                is_scheduler_fault = was_checked and other_matches(checked_counts, term, placed, node).count(domain) > 0
                 detail = f"shares the {term.over} {domain} with an {describe_term(term)}"
-                yield Violation.of(placed, self.name, detail, is_fault=is_fault)
+                yield Violation.of(placed, self.name, detail, is_scheduler_fault=is_scheduler_fault)
 
 
 class ExistingAntiAffinity(DomainAntiAffinity):

@@ -24,7 +24,7 @@ class ServerGroupAffinityFilter(SimpleConstraint):
     """Passes the host that has the group's members, or every host if the group has no members yet."""
 
     name = "group"
-    requires_certain_hosts = True  # A refusal then also says why the group's host fails the other filters.
+    requires_specific_hosts = True  # A refusal then also says why the group's host fails the other filters.
 
     def applies(self, request: Request) -> bool:
         return request.group is not None and request.group.requires_one_host
@@ -88,9 +88,11 @@ class GroupDomainAffinity(DomainAffinity):
         # The group's main domain is the one with the most members. A member in any other domain breaks the rule.
         elif domain != (main_domain := max(sorted(counts), key=counts.__getitem__)):
             # The scheduler is at fault only if the members that it checked are themselves in several domains.
-            is_fault = is_verified(placed) and len(fleet.verified_members[placed.request.group_key, group.rule]) > 1
+            is_scheduler_fault = (
+                is_verified(placed) and len(fleet.verified_members[placed.request.group_key, group.rule]) > 1
+            )
             detail = f"is in the {group.over} {domain}, and the group {group.name} is in {main_domain}"
-            yield Violation.of(placed, self.name, detail, is_fault=is_fault)
+            yield Violation.of(placed, self.name, detail, is_scheduler_fault=is_scheduler_fault)
 
 
 def is_group_split(counts: TopologyCounts, request: Request, members: GroupMembers) -> bool:

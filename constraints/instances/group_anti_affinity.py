@@ -68,9 +68,11 @@ class GroupDomainAntiAffinity(DomainAntiAffinity):
             yield Violation.missing_label(placed, self.name, group.over)
         elif fleet.group_counts(placed, group.over)[domain] > 1:
             # The scheduler is at fault only if it checked the rule for this member and for another in the same domain.
-            is_fault = is_verified(placed) and fleet.verified_members[placed.request.group_key, group.rule][domain] > 1
+            is_scheduler_fault = (
+                is_verified(placed) and fleet.verified_members[placed.request.group_key, group.rule][domain] > 1
+            )
             detail = f"shares the {group.over} {domain} with another member of the group {group.name}"
-            yield Violation.of(placed, self.name, detail, is_fault=is_fault)
+            yield Violation.of(placed, self.name, detail, is_scheduler_fault=is_scheduler_fault)
 
 
 def _host_limit(request: Request) -> int:

@@ -121,7 +121,7 @@ class TopologySpread(SimpleConstraint):
                 detail = f"is in the {rule.over} {domain}, which holds {count} while the emptiest holds {fewest}, "
                 detail += f"counting each {counted}; its max_skew is {rule.max_skew}"
                 # This is not a scheduler fault, because a release or a new domain can lower the smallest count.
-                yield Violation.of(placed, self.name, detail, is_fault=False)
+                yield Violation.of(placed, self.name, detail, is_scheduler_fault=False)
 
 
 class SpreadWeigher(PreferenceWeigher):

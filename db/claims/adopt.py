@@ -54,7 +54,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
             decisions.append(Failed(ErrorCode.INVALID_REQUEST, f"host: no host is named {quoted(request.host)}"))
     if rows:
         changed = {row["node_id"]: locked[row["node_id"]] for row in rows}
-        node_locks.save_usage(connection, {node_id: node.usage for node_id, node in changed.items()})
+        node_locks.write_usage(connection, {node_id: node.usage for node_id, node in changed.items()})
         insert.insert(Pipeline(connection), insert.with_expiry_times(connection, rows))
         records.log_changes(connection, locked, changed)
         records.log_changes(connection, locked, images.record_running(connection, adopted), EntryKind.IMAGES)

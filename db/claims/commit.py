@@ -159,8 +159,8 @@ def _write(
     pulling_nodes: set[int] = set()
     rows = insert.with_expiry_times(connection, rows)
     with pipelined(connection) as pipeline:
-        write_usage = optimistic.write_usage if optimistic else node_locks.write_usage
-        write_usage(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
+        write = optimistic.write_usage_in_pipeline if optimistic else node_locks.write_usage_in_pipeline
+        write(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
         if any(plan.selections[0].startup for plan in plans):
             pipeline.flush()
             pulling_nodes = images.record_pulls(connection, plans, rows)

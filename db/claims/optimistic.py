@@ -51,7 +51,7 @@ class OptimisticClaim(NamedTuple):
         node = self.node
         return {node.id: LockedNode(self.shard, node.enabled, node.version, node.resources, decode_usage(self.usage))}
 
-    def write_usage(self, pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:
+    def write_usage_in_pipeline(self, pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:
         """Write the node's new usage. Raises StaleCopy, at the latest when the pipeline is flushed."""
         node = self.node
         old = zip(_COMPARED, (node.id, self.shard, node.version, node.enabled, self.usage), strict=True)

@@ -143,7 +143,7 @@ def replace(
         reduced = {name: min(limit, excess[name]) for name, limit in usage.accepted_excess.items() if name in excess}
         usage.accepted_excess = excess if accept_excess else reduced
     changed = {node_id for node_id, text in old_usage.items() if encode(nodes[node_id].usage) != text}
-    node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
+    node_locks.write_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
     _delete(connection, removed)
     if added:
         with pipelined(connection) as pipeline:

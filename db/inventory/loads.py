@@ -120,7 +120,9 @@ class LoadStore:
         return [row for row in rows if counts[row.host] == 1]
 
 
-def report(connection: sa.Connection, samples: Sequence[HostSample], settings: HostLoadSettings) -> None:
+def store_reported_samples(
+    connection: sa.Connection, samples: Sequence[HostSample], settings: HostLoadSettings
+) -> None:
     """Store an agent's samples. Raises InvalidInput if a host is unknown. Unknown instances are ignored."""
     node_ids = _node_ids(connection, samples)
     for index, sample in enumerate(samples):

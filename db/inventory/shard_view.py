@@ -27,7 +27,7 @@ from shardsched.model.hosts.images import KnownImage
 from shardsched.model.hosts.inventory import Aggregate
 from shardsched.model.hosts.load import NodeLoad
 from shardsched.model.labels.taints import effective_taints
-from shardsched.model.providers import read_children
+from shardsched.model.providers import decode_child_providers
 
 _USAGE = sa.select(nodes.c.id, nodes.c.usage).where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
 
@@ -147,7 +147,7 @@ def read_shard(
             architecture=attributes.architecture,
             bandwidth_mbps=attributes.bandwidth_mbps,
             is_isolated=is_isolated[names],
-            children=read_children(row.children),
+            children=decode_child_providers(row.children),
             child_uuids=decode_names(row.child_uuids or "[]"),
         )
 

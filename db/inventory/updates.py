@@ -22,7 +22,7 @@ from shardsched.model.errors import Conflict, InvalidInput, Path, quoted, unknow
 from shardsched.model.hosts import isolation
 from shardsched.model.hosts.fleet import NodeUsage
 from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, HostMembership, Inventory
-from shardsched.model.reports.listings import Removed, Reported
+from shardsched.model.reports.call_results import Removed, Reported
 from shardsched.model.text.names import check_count
 
 Columns = Mapping[str, Any]
@@ -33,7 +33,7 @@ _EVERY_SHARD = sa.select(schema.shards.c.name)
 
 
 def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping[str, HostMembership]) -> Reported:
-    """Add or replace the inventory's items. `Ledger.report` describes `memberships`."""
+    """Add or replace the inventory's items. `Ledger.apply_inventory_report` describes `memberships`."""
     version = lock_inventory(connection)
     new_aggregates = [Aggregate(it.name, tuple(sorted(set(it.hosts))), it.metadata) for it in inventory.aggregates]
     warnings = list(lint.check_aggregates(new_aggregates))
@@ -245,7 +245,7 @@ def publish_edits(
         usage = new_usage.get(node_id, locked[node_id].usage)
         if numa.accept_numa_excess(topology, usage):
             new_usage[node_id] = usage
-    node_locks.save_usage(connection, new_usage)
+    node_locks.write_usage(connection, new_usage)
     for ids in chunks(sorted(locked)):
         update_version = nodes.update().values(version=version, shard=aggregates.shard_of(nodes.c.host))
         connection.execute(update_version.where(nodes.c.id.in_(ids)))

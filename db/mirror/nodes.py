@@ -116,7 +116,7 @@ def _put_usage_field(connection: sa.Connection, field: str, values: Mapping[int,
     locked = node_locks.lock(connection, values)
     for node_id, node in locked.items():
         setattr(node.usage, field, values[node_id])
-    node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
+    node_locks.write_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
     records.log_changes(connection, locked, locked)
 
 

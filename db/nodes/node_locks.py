@@ -53,13 +53,13 @@ def lock(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, Locked
     }
 
 
-def save_usage(connection: sa.Connection, usage: Mapping[int, NodeUsage]) -> None:
-    """Like `write_usage`, for a caller that has no pipeline of statements."""
+def write_usage(connection: sa.Connection, usage: Mapping[int, NodeUsage]) -> None:
+    """Like `write_usage_in_pipeline`, for a caller that has no pipeline of statements."""
     with pipelined(connection) as pipeline:
-        write_usage(pipeline, usage)
+        write_usage_in_pipeline(pipeline, usage)
 
 
-def write_usage(pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:
+def write_usage_in_pipeline(pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:
     """Write the usage of nodes that are already locked. Each statement updates many nodes.
 
     The statement is raw SQL, because compiling it with SQLAlchemy would take longer than running it.

@@ -21,7 +21,7 @@ from shardsched.model.numa.assignment import Assignment, PoolCpus
 from shardsched.model.numa.cpu_lists import format_mask, mask_of, parse_mask
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.numa.topology_masks import HostTopologyMasks
-from shardsched.model.reports.listings import HostCpus
+from shardsched.model.reports.call_results import HostCpus
 from shardsched.model.requests.request import Request
 
 _NODES = sa.select(nodes.c.id, nodes.c.host, nodes.c.resources, nodes.c.topology)
@@ -57,7 +57,7 @@ def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) ->
         if missing := cpus & ~masks.cpus:
             raise InvalidInput(f"the host lacks the CPUs {format_mask(missing)}", ("cpu_pools", index, "cpuset"))
         allowed_cpus = masks.cpus if pool.type == "shared" else 0
-        pools.append(PoolCpus(pool.name, pool.type, amount=pool.cpus, cpus=cpus, cpu_mask=allowed_cpus))
+        pools.append(PoolCpus(pool.name, pool.type, amount=pool.cpus, cpus=cpus, allowed_cpus=allowed_cpus))
     pinned = Assignment(tuple(pools)).pinned
     local_nodes = [number for number, cpus in masks.nodes.items() if cpus & pinned]
     memory = tuple(sorted(_adopted_memory(request, state.free_memory, local_nodes, list(masks.nodes))))

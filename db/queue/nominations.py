@@ -86,7 +86,7 @@ def release_locked(connection: sa.Connection, existing: Sequence[NominatedCapaci
     for capacity in existing:
         if capacity.node_id in locked:
             locked[capacity.node_id].usage.nominate(capacity.amounts, -1)
-    node_locks.save_usage(connection, {node_id: locked[node_id].usage for node_id in changed})
+    node_locks.write_usage(connection, {node_id: locked[node_id].usage for node_id in changed})
     delete_among(connection, reservations.c.ticket, sorted({capacity.ticket for capacity in existing}))
     return changed
 
@@ -154,7 +154,7 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
         for node_id, amounts in by_node.items():
             locked[node_id].usage.nominate(amounts)
             rows.append({"ticket": number, "node_id": node_id, "amounts": encode(dict(amounts))})
-    node_locks.save_usage(connection, {node_id: locked[node_id].usage for node_id in node_ids})
+    node_locks.write_usage(connection, {node_id: locked[node_id].usage for node_id in node_ids})
     common_columns = {"preempts": bool(victims), "expires_at": expires_at}
     connection.execute(reservations.insert(), [row | common_columns for row in rows])
     if victims:

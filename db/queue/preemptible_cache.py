@@ -27,7 +27,7 @@ class PreemptibleCache:
     """Holds one shard's instances whose priority is below that of the highest preemptor so far. It is not thread-safe.
 
     The changelog names every node on which a claim was added, removed or given another request. It does not show
-    confirmations, so the `state` and `is_final` of a cached instance may be out of date.
+    confirmations, so the `state` and `is_confirmed` of a cached instance may be out of date.
     """
 
     def __init__(self, database: Database, shard: str) -> None:

@@ -26,7 +26,7 @@ from shardsched.model.queue.nominees import Nominee
 from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import ProjectUse, Ticket
 from shardsched.model.quotas import Quotas
-from shardsched.model.reports.listings import Page
+from shardsched.model.reports.call_results import Page
 from shardsched.model.requests.batching import first_batch_size
 from shardsched.model.requests.request import Request
 

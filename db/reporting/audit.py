@@ -170,7 +170,7 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
         # Only a node from Nova has `guests`. It is normal for such a node to have no `topology`, because its servers
         # are checked against nova-compute's own NUMA report instead.
         if actual.numa.guests:
-            problem = f"has room held for {allocated} until its nova-compute reports the server; nothing needs mending"
+            problem = f"has {allocated} reserved until its nova-compute reports the server; no action is needed"
         else:
             problem = f"no longer reports a topology, but has allocated {allocated}"
         yield report("notice", "topology", problem)

@@ -20,8 +20,8 @@ from shardsched.db.sql.database import rows_among
 from shardsched.model.hosts.host_states import states_of
 from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory
 from shardsched.model.numa.assignment import public_fields
-from shardsched.model.providers import read_children, total_capacity, totals_by_class
-from shardsched.model.reports.listings import Allocation, HostRow, Page
+from shardsched.model.providers import decode_child_providers, total_capacity, totals_by_class
+from shardsched.model.reports.call_results import Allocation, HostRow, Page
 from shardsched.model.resources import Resource
 
 
@@ -36,7 +36,7 @@ class NodeTotals(Protocol):
 class ShardSummary(msgspec.Struct):
     shard: str
     hosts: int = 0
-    disabled: int = 0
+    disabled: int = 0  # The number of hosts that are out of service for any reason. The name is in `status`'s JSON.
     workers: int = 0
     instances: int = 0
     capacity: dict[str, int] = {}  # Includes disabled hosts.
@@ -58,7 +58,7 @@ def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[Hos
         instances = 0
         for node in host_nodes:
             capacity.update({key: resource.capacity for key, resource in decode_resources(node.resources).items()})
-            capacity.update(total_capacity(read_children(node.children)))
+            capacity.update(total_capacity(decode_child_providers(node.children)))
             usage = decode_usage(node.usage)
             used.update(usage.used)
             used.update(totals_by_class(usage.on_children))
@@ -203,7 +203,9 @@ def shards_with_hosts(connection: sa.Connection) -> set[str]:
     return set(connection.scalars(sa.select(schema.shards.c.name).where(has_nodes)))
 
 
-def summaries(connection: sa.Connection, workers: Counter[str], extra_shards: Sequence[str]) -> list[ShardSummary]:
+def shard_summaries(
+    connection: sa.Connection, workers: Counter[str], extra_shards: Sequence[str]
+) -> list[ShardSummary]:
     """Return each shard's totals. `workers` has each shard's worker count. `extra_shards` are listed even if empty."""
     names = {*shard_names(connection), *workers, *extra_shards}
     by_shard = {shard: ShardSummary(shard, workers=workers[shard]) for shard in names}
@@ -224,7 +226,7 @@ def add_nodes(totals: NodeTotals, resources: str, children: str | None, usage_te
     usage = decode_usage(usage_text)
     totals.instances += usage.instances * count
     root_capacity = ((name, resource.capacity) for name, resource in decode_resources(resources).items())
-    for name, capacity in (*root_capacity, *total_capacity(read_children(children)).items()):
+    for name, capacity in (*root_capacity, *total_capacity(decode_child_providers(children)).items()):
         totals.capacity[name] = totals.capacity.get(name, 0) + capacity * count
         totals.used.setdefault(name, 0)
     for name, used in (*usage.used.items(), *totals_by_class(usage.on_children).items()):

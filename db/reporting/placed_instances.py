@@ -74,7 +74,7 @@ def _execute(connection: sa.Connection, query: sa.Executable) -> Iterator[Placed
                 decode_assignment(assignment),
                 group_key,
                 state,
-                is_final=state == ClaimState.PLACED and not is_provisional,
+                is_confirmed=state == ClaimState.PLACED and not is_provisional,
                 rules_skipped=rules_skipped,
                 is_node_unchanged=bool(is_node_unchanged),
                 charge=request.resources if charge is None else decode_amounts(charge) or None,

@@ -26,7 +26,7 @@ class ZoneSummary(msgspec.Struct):
     used: dict[str, int] = {}
 
 
-def summaries(connection: sa.Connection, default_zone: str) -> list[ZoneSummary]:
+def zone_summaries(connection: sa.Connection, default_zone: str) -> list[ZoneSummary]:
     """Summarize each zone that has hosts. A host whose aggregates name no zone is in `default_zone`."""
     zones_of: dict[str, set[str]] = {}
     for host, zone in connection.execute(_ZONES):

@@ -6,7 +6,7 @@ A guest is an instance from Nova, described by its NUMA and PCI needs.
 from collections.abc import Hashable
 
 from shardsched.engine.columns import Mask
-from shardsched.engine.numa.guest.in_flight import PendingGuests, failure_reason
+from shardsched.engine.numa.guest.in_flight import ReportWithInFlightGuests, failure_reason
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.providers.fit import ProviderFit, has_devices
 from shardsched.engine.table.host_table import HostTable
@@ -29,14 +29,14 @@ class _GuestFilter(Filter):
         guest = self._guest(request)
         if has_devices(request.overrides.provider_queries):
             return ProviderFit(hosts, request).passing_nodes(guest)
-        states = hosts.distinct_states(PendingGuests, _key_and_state)
+        states = hosts.distinct_states(ReportWithInFlightGuests, _key_and_state)
         return states.evaluate(guest, lambda distinct: [not failure_reason(host, guest) for host in distinct]) > 0
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         """Say why a few of the remaining hosts (`left`) fail. Hosts that report a NUMA topology are chosen first."""
         rows = sorted(left.nonzero()[0].tolist(), key=lambda row: not hosts.usage(row).numa_report)[:_MAX_HOSTS_NAMED]
         reasons = {
-            hosts.nodes[row].host: failure_reason(PendingGuests.of(hosts.usage(row)), self._guest(request))
+            hosts.nodes[row].host: failure_reason(ReportWithInFlightGuests.of(hosts.usage(row)), self._guest(request))
             for row in rows
         }
         no_providers = "has no resource providers with enough of the requested devices free"
@@ -60,7 +60,7 @@ class PciPassthroughFilter(_GuestFilter):
         return Guest(devices=guest.devices) if guest.devices else None
 
 
-def _key_and_state(node: Node, usage: NodeUsage) -> tuple[Hashable, PendingGuests]:
+def _key_and_state(node: Node, usage: NodeUsage) -> tuple[Hashable, ReportWithInFlightGuests]:
     """Return the key by which the table groups equal nodes, and the state that they share."""
-    pending = PendingGuests.of(usage)
-    return pending, pending
+    guest_state = ReportWithInFlightGuests.of(usage)
+    return guest_state, guest_state

@@ -94,7 +94,7 @@ class FilterChain:
                 for earlier_step, removed in restricting_steps:
                     reasons.append(self._call_reason(earlier_step, earlier_step.reason, request, removed))
                 return Funnel(tuple(counts), "; ".join(reasons))
-            if step.requires_certain_hosts and (removed := remaining & ~after).any():
+            if step.requires_specific_hosts and (removed := remaining & ~after).any():
                 restricting_steps.append((step, removed))
             remaining = after
         return Funnel(tuple(counts), "")
@@ -186,7 +186,7 @@ class FilterChain:
     def _describe_failure(self, step: Filter, request: Request, remaining: Mask) -> str:
         count = np.count_nonzero(remaining)
         reason = self._call_reason(step, step.reason, request, remaining)
-        if step.requires_certain_hosts:
+        if step.requires_specific_hosts:
             reason += self._describe_required_host(step, request)
         return f"{step.name} removed the last {'host' if count == 1 else f'{count} hosts'}: {reason}"
 

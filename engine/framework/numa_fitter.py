@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from shardsched.engine.framework.resize import assignment_of
 from shardsched.engine.numa.cpus import TieBreaks
 from shardsched.engine.numa.demand import NumaDemand
-from shardsched.engine.numa.guest.in_flight import PendingGuests
+from shardsched.engine.numa.guest.in_flight import ReportWithInFlightGuests
 from shardsched.engine.numa.host_state import HostNumaState, free_amounts, numa_state_of
 from shardsched.engine.numa.layouts import best_layouts
 from shardsched.engine.numa.request_mix import request_type_of
@@ -81,8 +81,8 @@ class NumaFitter:
             guest = guest and replace(guest, providers=devices)
         if guest is None:
             return replace(selection, assignment=assignment)
-        pending = PendingGuests.of(self._hosts.usage(row))
-        return replace(selection, assignment=replace(assignment, guest=as_text(guest)), guest_state=pending)
+        guest_state = ReportWithInFlightGuests.of(self._hosts.usage(row))
+        return replace(selection, assignment=replace(assignment, guest=as_text(guest)), guest_state=guest_state)
 
     def _with_shared_cpus(self, selection: Selection) -> Selection:
         state = numa_state_of(selection.node, self._hosts.usage(self._hosts.row_of(selection.node)), self._pool_sizes)

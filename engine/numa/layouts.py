@@ -36,8 +36,11 @@ def fits(state: HostNumaState | None, demand: NumaDemand) -> bool:
 def best_layouts(
     state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _NO_TIE_BREAKS
 ) -> Sequence[LayoutResult]:
-    """Return the best results of `layouts()`, each with the host's resulting state. The tightest fit comes first."""
-    assignments = layouts(state, demand, tie_breaks).assignments
+    """Return the best results of `layouts_meeting_most_preferences()`, each with the host's resulting state.
+
+    The tightest fit comes first.
+    """
+    assignments = layouts_meeting_most_preferences(state, demand, tie_breaks).assignments
     if len(assignments) > 1:
         current = tie_breaks.current_assignment
         # Prefer the layouts that change a resized instance's assignment least, and then those on the fewest NUMA nodes.
@@ -48,7 +51,9 @@ def best_layouts(
     return tuple(sorted(results, key=lambda result: _remaining_capacity(*result)) if len(assignments) > 1 else results)
 
 
-def layouts(state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _NO_TIE_BREAKS) -> Layouts:
+def layouts_meeting_most_preferences(
+    state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _NO_TIE_BREAKS
+) -> Layouts:
     """Return the layouts that meet the most preferences. If `fits()` returns True, there is at least one."""
     # First try with every preference as a requirement. If that fails, or a pool has a burst, add the preferences one at
     # a time, in order of importance, and keep each one that can still be met.
@@ -85,7 +90,7 @@ def _retention_score(assignment: Assignment, current: Assignment | None) -> floa
 
 
 def _nodes_used(state: HostNumaState, assignment: Assignment) -> set[int]:
-    cpus = union(pool.cpus | pool.cpu_mask for pool in assignment.pools if pool.type != "system")
+    cpus = union(pool.cpus | pool.allowed_cpus for pool in assignment.pools if pool.type != "system")
     device_nodes = {share.node for share in assignment.devices}
     return {node for node, node_cpus in state.masks.nodes.items() if node_cpus & cpus} | device_nodes
 

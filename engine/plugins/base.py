@@ -64,7 +64,7 @@ class Filter(Plugin):
     """
     is_constraint: ClassVar[bool] = False
     """True if the filter always runs, so that listing it in `enabled_filters` changes nothing."""
-    requires_certain_hosts: ClassVar[bool] = False
+    requires_specific_hosts: ClassVar[bool] = False
     """True if the filter passes only hosts that the request singles out, as affinity does.
 
     If a later filter then removes those hosts, the refusal gives the reasons of both filters.

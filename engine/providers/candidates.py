@@ -19,8 +19,8 @@ class TreeState(NamedTuple):
 
     @classmethod
     def of(cls, node: Node, usage: NodeUsage) -> "TreeState":
-        shared_as = node.uuid if SHARING_TRAIT in node.traits else ""
-        root = Provider((), node.traits, frozenset(node.attributes.get(MEMBER_OF, ())), shared_as=shared_as)
+        sharing_uuid = node.uuid if SHARING_TRAIT in node.traits else ""
+        root = Provider((), node.traits, frozenset(node.attributes.get(MEMBER_OF, ())), sharing_uuid=sharing_uuid)
         if not usage.on_children:
             return cls(root, node.children, ())
         position_of = {uuid: position for position, uuid in enumerate(node.child_uuids, 1)}
@@ -45,7 +45,7 @@ class ProviderCandidate(NamedTuple):
     provider: Provider
     supply: Mapping[str, Supply]
     ancestors: frozenset[int]  # The positions of this candidate and its ancestors in the list of candidates.
-    sharing: SharingProvider | None = None  # Set only for a sharing provider outside the node's tree.
+    sharing_provider: SharingProvider | None = None  # Set only for a sharing provider outside the node's tree.
     # For a provider inside the node's tree, this has the uuids of the sharing providers that are in the same tree.
     sharing_in_own_tree: frozenset[str] = frozenset()
 
@@ -71,15 +71,15 @@ def requested_amounts(query: ProviderQuery) -> dict[str, list[int]]:
 
 
 def list_candidates(
-    state: TreeState, root_supply: RootSupply, sharing: Sequence[SharingProvider], query: ProviderQuery
+    state: TreeState, root_supply: RootSupply, sharing_providers: Sequence[SharingProvider], query: ProviderQuery
 ) -> list[ProviderCandidate]:
     """Return the root, then its children in order, and then the sharing providers that the tree can use."""
     requested = {name: amounts for name, amounts in requested_amounts(query).items() if name not in query.root_classes}
     used: dict[int, dict[str, int]] = {}
     for position, name, amount in state.used:
         used.setdefault(position, {})[name] = amount
-    tree = (state.root, *state.children) if sharing else ()  # This is needed only to match sharing providers.
-    sharing_in_own_tree = frozenset(provider.shared_as for provider in tree if provider.shared_as)
+    tree = (state.root, *state.children) if sharing_providers else ()  # This is needed only to match sharing providers.
+    sharing_in_own_tree = frozenset(provider.sharing_uuid for provider in tree if provider.sharing_uuid)
     candidates = [
         ProviderCandidate(state.root, dict(root_supply), frozenset([0]), sharing_in_own_tree=sharing_in_own_tree)
     ]
@@ -92,7 +92,7 @@ def list_candidates(
     aggregates = frozenset[str]().union(*(provider.aggregates for provider in tree))
     usable = [
         shared
-        for shared in sharing
+        for shared in sharing_providers
         if shared.uuid not in sharing_in_own_tree and not aggregates.isdisjoint(shared.provider.aggregates)
     ]
     position_of = {shared.uuid: position for position, shared in enumerate(usable, len(candidates))}
@@ -115,10 +115,14 @@ def is_in_aggregates(candidate: ProviderCandidate, group: RequestGroup, root: Pr
         return False
     if _has_one_of_each(aggregates, group.member_of):
         return True
-    return root is not None and not candidate.sharing and _has_one_of_each(root.provider.aggregates, group.member_of)
+    return (
+        root is not None
+        and not candidate.sharing_provider
+        and _has_one_of_each(root.provider.aggregates, group.member_of)
+    )
 
 
-def is_in_tree(candidate: ProviderCandidate, group: RequestGroup, sharing: Sequence[SharingProvider]) -> bool:
+def is_in_tree(candidate: ProviderCandidate, group: RequestGroup, sharing_providers: Sequence[SharingProvider]) -> bool:
     """Return whether the provider meets the request group's `in_tree`.
 
     This function checks only an `in_tree` that names a sharing provider. For any other `in_tree`, the caller must
@@ -126,15 +130,15 @@ def is_in_tree(candidate: ProviderCandidate, group: RequestGroup, sharing: Seque
     """
     if not group.in_tree:
         return True
-    named_sharing = sharing_in_tree(group.in_tree, sharing)
-    if candidate.sharing:
-        return candidate.sharing.uuid in named_sharing
+    named_sharing = sharing_in_tree(group.in_tree, sharing_providers)
+    if candidate.sharing_provider:
+        return candidate.sharing_provider.uuid in named_sharing
     return not named_sharing or not named_sharing.isdisjoint(candidate.sharing_in_own_tree)
 
 
-def sharing_in_tree(uuid: str, sharing: Sequence[SharingProvider]) -> set[str]:
+def sharing_in_tree(uuid: str, sharing_providers: Sequence[SharingProvider]) -> set[str]:
     """Return the uuids of the sharing providers in the subtree that starts at the provider `uuid`."""
-    return {shared.uuid for shared in sharing if uuid in (shared.uuid, *shared.ancestors)}
+    return {shared.uuid for shared in sharing_providers if uuid in (shared.uuid, *shared.ancestors)}
 
 
 def _supply_of(provider: Provider, used: Mapping[str, int], requested: Mapping[str, list[int]]) -> dict[str, Supply]:

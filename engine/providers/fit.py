@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardsched.engine.columns import Mask, Vector
-from shardsched.engine.numa.guest.in_flight import PendingGuests, failure_reason
+from shardsched.engine.numa.guest.in_flight import ReportWithInFlightGuests, failure_reason
 from shardsched.engine.numa.guest.pci import pools_by_provider
 from shardsched.engine.providers.candidates import (
     ProviderCandidate,
@@ -46,16 +46,16 @@ class QueryContext(NamedTuple):
     """A query, with everything that decides whether it fits a node, other than the node's tree of providers."""
 
     query: ProviderQuery
-    sharing: tuple[SharingProvider, ...]
+    sharing_providers: tuple[SharingProvider, ...]
     root_supply: RootSupply
 
     def candidates(self, tree: TreeState) -> list[ProviderCandidate]:
-        return list_candidates(tree, self.root_supply, self.sharing, self.query)
+        return list_candidates(tree, self.root_supply, self.sharing_providers, self.query)
 
     def search(
         self, candidates: Sequence[ProviderCandidate], equivalence_keys: dict[int, Hashable]
     ) -> Iterator[ChosenProviders]:
-        parts = list_parts(self.query, candidates, self.sharing)
+        parts = list_parts(self.query, candidates, self.sharing_providers)
         return iter(AllocationSearch(self.query, candidates, parts, equivalence_keys))
 
 
@@ -64,7 +64,7 @@ class _NodeState(NamedTuple):
 
     tree: TreeState
     uuids: tuple[str, ...]
-    pending: PendingGuests
+    guest_state: ReportWithInFlightGuests
 
 
 class ProviderFit:
@@ -117,13 +117,16 @@ class ProviderFit:
         """
         for query in self._queries:
             columns, remaining = self._root_columns(query), among & self._nodes_matching_in_tree(query)
-            sharing = tuple(_with_free_amounts_capped(shared, query) for shared in self._sharing)
+            sharing_providers = tuple(_with_free_amounts_capped(shared, query) for shared in self._sharing)
             while remaining.any():
                 row = int(remaining.argmax())
                 same_supply = remaining.copy()
                 for column in columns:
                     same_supply &= column == column[row]
-                yield QueryContext(query, sharing, self._root_supply(query, row, caps_free_amounts=True)), same_supply
+                yield (
+                    QueryContext(query, sharing_providers, self._root_supply(query, row, caps_free_amounts=True)),
+                    same_supply,
+                )
                 remaining &= ~same_supply
 
     def _evaluate(
@@ -207,7 +210,7 @@ def describe_tree(node: Node, usage: NodeUsage) -> tuple[Hashable, TreeState]:
 def _describe_node(node: Node, usage: NodeUsage, *, needs_uuid: bool = False) -> tuple[Hashable, _NodeState]:
     # The uuid of a node without children is not needed. Leaving it out lets many such nodes share one cached result.
     uuids = (node.uuid if needs_uuid or node.children else "", *node.child_uuids)
-    state = _NodeState(TreeState.of(node, usage), uuids, PendingGuests.of(usage))
+    state = _NodeState(TreeState.of(node, usage), uuids, ReportWithInFlightGuests.of(usage))
     return state, state
 
 
@@ -243,7 +246,7 @@ def _best_choice_without_guest(
     context: QueryContext, tree: TreeState
 ) -> tuple[ChosenProviders, tuple[str, ...]] | None:
     """Return `_best_choice` without a guest. It then depends on no uuid, so nodes with equal trees share one search."""
-    return _best_choice(context, _NodeState(tree, (), PendingGuests.of(NodeUsage())), None)
+    return _best_choice(context, _NodeState(tree, (), ReportWithInFlightGuests.of(NodeUsage())), None)
 
 
 def _best_choice(
@@ -274,7 +277,7 @@ def _choices(
     With `compares_free_amounts`, providers that have different free amounts are not interchangeable.
     """
     uuids = state.uuids + _sharing_uuids(candidates)
-    pools = pools_by_provider(read_report(state.pending.report)) if guest else {}
+    pools = pools_by_provider(read_report(state.guest_state.report)) if guest else {}
     equivalence_keys: dict[int, Hashable] = {}
     for position, candidate in enumerate(candidates):
         free = tuple(supply.free for supply in candidate.supply.values()) if compares_free_amounts or guest else ()
@@ -285,12 +288,12 @@ def _choices(
             yield choice
         else:
             providers = _device_providers(context.query, choice, uuids, guest)
-            if not failure_reason(state.pending, replace(guest, providers=providers)):
+            if not failure_reason(state.guest_state, replace(guest, providers=providers)):
                 yield choice
 
 
 def _sharing_uuids(candidates: Sequence[ProviderCandidate]) -> tuple[str, ...]:
-    return tuple(candidate.sharing.uuid for candidate in candidates if candidate.sharing)
+    return tuple(candidate.sharing_provider.uuid for candidate in candidates if candidate.sharing_provider)
 
 
 def _device_providers(

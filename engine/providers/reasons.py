@@ -58,7 +58,7 @@ def describe_shortage(hosts: HostTable, request: Request, left: Mask) -> str:
     return _describe_combination(query, suffixes)
 
 
-def name_groups_that_ask_for(request: Request, resource_class: str) -> str:
+def describe_request_groups_asking_for(request: Request, resource_class: str) -> str:
     """List the suffixed request groups that ask for `resource_class`, as text to append to a refusal.
 
     Return an empty string if there are no such groups.
@@ -117,7 +117,7 @@ def _needs(group: RequestGroup, *, is_unsuffixed: bool) -> Iterator[_ProviderNee
     if group.in_tree:
         yield _ProviderNeed(
             f"in the tree of {group.in_tree}",
-            lambda usable: is_in_tree(usable.candidate, group, usable.context.sharing),
+            lambda usable: is_in_tree(usable.candidate, group, usable.context.sharing_providers),
         )
 
 

@@ -24,7 +24,7 @@ class GroupPart(NamedTuple):
 
     group: int  # The group's index in the query. The unsuffixed group is 0.
     resources: tuple[tuple[str, int], ...]
-    options: tuple[int, ...]  # The positions of the candidates that could supply this part, ignoring the other parts.
+    suppliers: tuple[int, ...]  # The positions of the candidates that could supply this part, ignoring the other parts.
     kind: Hashable  # Parts of one kind are interchangeable.
 
 
@@ -33,7 +33,7 @@ ChosenProviders = tuple[tuple[GroupPart, int], ...]
 
 
 def list_parts(
-    query: ProviderQuery, candidates: Sequence[ProviderCandidate], sharing: Sequence[SharingProvider]
+    query: ProviderQuery, candidates: Sequence[ProviderCandidate], sharing_providers: Sequence[SharingProvider]
 ) -> list[GroupPart]:
     """Return the unsuffixed group's parts, and then one part for each suffixed group, the hardest to place first."""
     unsuffixed = query.groups[0]
@@ -41,7 +41,8 @@ def list_parts(
         position
         for position, candidate in enumerate(candidates)
         if candidate.lacks_forbidden_traits(unsuffixed) and is_in_aggregates(candidate, unsuffixed, candidates[0])
-        if is_in_tree(candidate, unsuffixed, sharing) and not (candidate.sharing and unsuffixed.in_tree)
+        if is_in_tree(candidate, unsuffixed, sharing_providers)
+        and not (candidate.sharing_provider and unsuffixed.in_tree)
     ]
     parts = []
     for class_and_amount in unsuffixed.resources:
@@ -51,20 +52,20 @@ def list_parts(
     for index, group in enumerate(query.groups[1:], 1):
         subtrees = tuple(number for number, members in enumerate(query.same_subtree) if index in members)
         by_kind.setdefault((subtrees, group), []).append(index)
-    options = {group: _options(group, candidates, sharing) for _, group in by_kind}
+    suppliers_by_group = {group: _suppliers_of(group, candidates, sharing_providers) for _, group in by_kind}
 
     def difficulty(kind: tuple[tuple[int, ...], RequestGroup]) -> tuple[object, ...]:
         subtrees, group = kind
-        return not subtrees, subtrees, len(options[group]), -sum(amount for _, amount in group.resources)
+        return not subtrees, subtrees, len(suppliers_by_group[group]), -sum(amount for _, amount in group.resources)
 
     for number, kind in enumerate(sorted(by_kind, key=difficulty)):
         _, group = kind
-        parts += [GroupPart(index, group.resources, options[group], number) for index in by_kind[kind]]
+        parts += [GroupPart(index, group.resources, suppliers_by_group[group], number) for index in by_kind[kind]]
     return parts
 
 
-def _options(
-    group: RequestGroup, candidates: Sequence[ProviderCandidate], sharing: Sequence[SharingProvider]
+def _suppliers_of(
+    group: RequestGroup, candidates: Sequence[ProviderCandidate], sharing_providers: Sequence[SharingProvider]
 ) -> tuple[int, ...]:
     """Return the positions of the candidates that could supply this suffixed request group."""
     # Placement finds no provider for a group that only forbids traits or aggregates.
@@ -74,7 +75,7 @@ def _options(
         position
         for position, candidate in enumerate(candidates)
         if candidate.can_supply(group.resources) and candidate.has_traits(group)
-        if is_in_aggregates(candidate, group, None) and is_in_tree(candidate, group, sharing)
+        if is_in_aggregates(candidate, group, None) and is_in_tree(candidate, group, sharing_providers)
     )
 
 
@@ -92,7 +93,7 @@ class AllocationSearch:
         equivalence_keys: Mapping[int, Hashable] = {},
     ) -> None:
         self._query, self._candidates, self._equivalence_keys = query, candidates, equivalence_keys
-        self._parts = [part._replace(options=self._fullest_first(part)) for part in parts]
+        self._parts = [part._replace(suppliers=self._fullest_first(part)) for part in parts]
         totals = {name: sum(amounts) for name, amounts in requested_amounts(query).items()}
         # For each candidate, the amounts that the search may still take from it.
         self._available = [
@@ -107,7 +108,7 @@ class AllocationSearch:
         self._steps = 0
 
     def __iter__(self) -> Iterator[ChosenProviders]:
-        if all(part.options for part in self._parts) and self._has_enough_in_total():
+        if all(part.suppliers for part in self._parts) and self._has_enough_in_total():
             self._signatures = [self._signature(position) for position in range(len(self._candidates))]
             yield from self._extend(0)
 
@@ -116,7 +117,7 @@ class AllocationSearch:
             candidate = self._candidates[position]
             return sum(candidate.supply[name].free for name, _ in part.resources), len(candidate.provider.traits)
 
-        return tuple(sorted(part.options, key=sort_key)) if len(part.options) > 1 else part.options
+        return tuple(sorted(part.suppliers, key=sort_key)) if len(part.suppliers) > 1 else part.suppliers
 
     def _signature(self, position: int) -> Hashable:
         """Return a value that is equal for two candidates only if they are interchangeable in this query."""
@@ -130,7 +131,7 @@ class AllocationSearch:
         return (
             position == 0,
             tree_position,
-            tuple(position in part.options for part in self._parts),
+            tuple(position in part.suppliers for part in self._parts),
             tuple(sorted(self._available[position].items())),
             tuple(candidate.provider.traits.isdisjoint(traits) for traits in unsuffixed.required),
             self._equivalence_keys.get(position),
@@ -146,33 +147,33 @@ class AllocationSearch:
         for part in self._parts:
             for name, amount in part.resources:
                 needed[name] += amount
-                suppliers.setdefault(name, set()).update(part.options)
+                suppliers.setdefault(name, set()).update(part.suppliers)
         if any(
             sum(self._available[position][name] for position in suppliers[name]) < amount
             for name, amount in needed.items()
         ):
             return False
         suffixed = [part for part in self._parts if part.group]
-        if self._query.isolate and len({position for part in suffixed for position in part.options}) < len(suffixed):
+        if self._query.isolate and len({position for part in suffixed for position in part.suppliers}) < len(suffixed):
             return False
         counts, examples = Counter(part.kind for part in suffixed), {part.kind: part for part in suffixed}
-        return all(self._count_fitting(part, part.options) >= counts[kind] for kind, part in examples.items())
+        return all(self._count_fitting(part, part.suppliers) >= counts[kind] for kind, part in examples.items())
 
-    def _count_fitting(self, part: GroupPart, options: Sequence[int]) -> int:
+    def _count_fitting(self, part: GroupPart, suppliers: Sequence[int]) -> int:
         """Return how many parts like this one the candidates can still take."""
         part_count, needs_own_provider = len(self._parts), self._query.isolate and part.group
         total = 0
-        for position in options:
+        for position in suppliers:
             count = min(
                 (self._available[position][name] // amount for name, amount in part.resources), default=part_count
             )
             total += min(count, position not in self._taken_by_suffixed_groups) if needs_own_provider else count
         return total
 
-    def _extend(self, first_option: int) -> Iterator[ChosenProviders]:
+    def _extend(self, first_supplier: int) -> Iterator[ChosenProviders]:
         """Place the next part in every distinct way, and yield each complete allocation.
 
-        The part's options before the index `first_option` are skipped.
+        The part's suppliers before the index `first_supplier` are skipped.
         """
         index = len(self._chosen)
         if index == len(self._parts):
@@ -182,10 +183,10 @@ class AllocationSearch:
             return
         part, tried = self._parts[index], set()
         identical_count = sum(later.kind == part.kind for later in self._parts[index:])
-        if identical_count > 1 and self._count_fitting(part, part.options[first_option:]) < identical_count:
+        if identical_count > 1 and self._count_fitting(part, part.suppliers[first_supplier:]) < identical_count:
             return
-        for option in range(first_option, len(part.options)):
-            position = part.options[option]
+        for supplier_index in range(first_supplier, len(part.suppliers)):
+            position = part.suppliers[supplier_index]
             state = self._signatures[position], self._taken_kinds[position]
             if state in tried or not self._count_fitting(part, [position]) or self._steps >= MAX_STEPS:
                 continue
@@ -194,7 +195,7 @@ class AllocationSearch:
             self._take(part, position)
             if self._meets_group_rules():
                 # Identical parts take their providers in order, so that no permutation of them is tried.
-                yield from self._extend(option if identical_count > 1 else 0)
+                yield from self._extend(supplier_index if identical_count > 1 else 0)
             self._give_back(part, position)
 
     def _take(self, part: GroupPart, position: int) -> None:

@@ -170,7 +170,7 @@ class GangPlanner:
         has_affinity = bool(request.group and request.group.policy == "affinity")
         # Reserving capacity may help if affinity limits the hosts, if some eligible host is full, or if a host's
         # NUMA layout may have caused the refusal.
-        could_nominate = has_affinity or not fitting_counts.all() or bool(has_topology(hosts)[eligible].any())
+        could_nominate = has_affinity or not fitting_counts.all() or bool(has_numa_topology(hosts)[eligible].any())
         requeue_on = RequeueOn.BACKOFF if has_external_cause else RequeueOn.ANY_CHANGE
         return requeue_on, could_nominate
 
@@ -184,6 +184,6 @@ def needs_other_member(request: Request, others: Sequence[Request]) -> bool:
     return any(selector.matches(member.labels) for selector in unmet for member in others)
 
 
-def has_topology(hosts: HostTable) -> Mask:
+def has_numa_topology(hosts: HostTable) -> Mask:
     """Return the nodes with a NUMA topology, where free amounts alone do not determine whether an instance fits."""
-    return hosts.where(has_topology, lambda node: node.topology is not None)
+    return hosts.where(has_numa_topology, lambda node: node.topology is not None)

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardsched.engine.columns import Mask
-from shardsched.engine.queue.gang_planner import GangPlanner, HostFitsGang, has_topology, needs_other_member
+from shardsched.engine.queue.gang_planner import GangPlanner, HostFitsGang, has_numa_topology, needs_other_member
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.hosts.fleet import PlacedInstance, Plan
 from shardsched.model.labels.topology_counts import label_set_of
@@ -51,11 +51,11 @@ class PreemptionDryRun:
     def remove(self, instances: Iterable[PlacedInstance]) -> None:
         for placed in instances:
             self.removed[placed.instance] = placed
-            self._count(placed, -1)
+            self._change_usage(placed, -1)
 
     def restore(self, instances: Iterable[PlacedInstance]) -> None:
         for placed in instances:
-            self._count(self.removed.pop(placed.instance), 1)
+            self._change_usage(self.removed.pop(placed.instance), 1)
 
     def place(self, requests: Sequence[Request], make_room: Callable[[UnplacedInstance], bool]) -> list[Plan] | None:
         """Return a plan for each request, or None. The host table does not keep the plans' usage.
@@ -85,7 +85,7 @@ class PreemptionDryRun:
         selections = {plan.request.instances[0]: plan.selections[0] for plan in plans}
         return [Plan(request, tuple(selections[name] for name in request.instances)) for request in requests]
 
-    def _count(self, placed: PlacedInstance, times: int) -> None:
+    def _change_usage(self, placed: PlacedInstance, times: int) -> None:
         """Add the instance to the table's usage if `times` is 1, or remove it if `times` is -1."""
         hosts = self._planner.hosts
         if node := hosts.node_by_id(placed.node_id):
@@ -148,6 +148,6 @@ def _rows_closest_to_fitting(hosts: HostTable, candidates: Mask, need: Mapping[s
         capacity = hosts.capacity_of(name)
         candidates = candidates & (capacity >= amount)
         distance = np.maximum(distance, (amount - hosts.free(name)) / np.maximum(capacity, 1))
-    rows = np.flatnonzero(candidates & ((distance > 0) | has_topology(hosts)))
+    rows = np.flatnonzero(candidates & ((distance > 0) | has_numa_topology(hosts)))
     nearest: list[int] = rows[np.argsort(distance[rows], kind="stable")].tolist()
     return nearest

@@ -51,7 +51,10 @@ def _parse_curve(items: Sequence[str]) -> list[tuple[float, float]]:
     return points
 
 
-_RESOURCES_HELP = "The classes that the allocation and utilization curve weighers average, as CLASS or CLASS:WEIGHT."
+_RESOURCES_HELP = (
+    "The resource classes to average in LeastAllocatedWeigher, MostAllocatedWeigher and UtilizationCurveWeigher, as "
+    "CLASS or CLASS:WEIGHT."
+)
 _RESOURCES = Option("allocation_resources", list, ("VCPU", "MEMORY_MB"), _RESOURCES_HELP, check=_parse_weights)
 _BALANCED_HELP = "The classes to keep equally full."
 _BALANCED = Option("balanced_allocation_resources", list, ("VCPU", "MEMORY_MB"), _BALANCED_HELP, check=_parse_weights)

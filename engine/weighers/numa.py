@@ -7,7 +7,7 @@ import numpy as np
 from shardsched.engine.columns import LruCache, Mask, Vector
 from shardsched.engine.numa.demand import demand_of
 from shardsched.engine.numa.host_state import HostNumaState, free_amounts, numa_state_of
-from shardsched.engine.numa.layouts import best_layouts, layouts
+from shardsched.engine.numa.layouts import best_layouts, layouts_meeting_most_preferences
 from shardsched.engine.numa.request_mix import MixSnapshot, RequestType, request_type_of
 from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
@@ -47,10 +47,16 @@ class TopologyPreferenceWeigher(_TopologyWeigher):
         preference_count = len(demand.preferences) + len(demand.bursts)
 
         def fraction_met(state: HostNumaState | None) -> float:
-            return 1 - layouts(state, demand).unmet_preferences / preference_count if state else 0.0
+            return (
+                1 - layouts_meeting_most_preferences(state, demand).unmet_preferences / preference_count
+                if state
+                else 0.0
+            )
 
         states = numa_states(hosts, self._pool_sizes)
-        return states.evaluate((layouts, demand), lambda distinct: [*map(fraction_met, distinct)])
+        return states.evaluate(
+            (layouts_meeting_most_preferences, demand), lambda distinct: [*map(fraction_met, distinct)]
+        )
 
     def normalise(self, raw: Vector, passed: Mask) -> Vector:
         return raw

@@ -171,7 +171,7 @@ class PlacedInstance(NamedTuple):
     state: str = "placed"
     # False while the claim can still be undone: it has a lease, waits for the permit and bind plugins, is the target of
     # a move, or waits for an adapter's confirmation.
-    is_final: bool = True
+    is_confirmed: bool = True
     # True if the instance was adopted, forced or mirrored, so that the scheduler did not check its constraints.
     rules_skipped: bool = False
     # True if the host's attributes are still those that the scheduler checked.

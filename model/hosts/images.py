@@ -6,9 +6,9 @@ from typing import Final
 
 import msgspec
 
+from shardsched.model.input_struct import InputStruct
 from shardsched.model.plugins import Option
 from shardsched.model.requests.request import Request
-from shardsched.model.structs import InputStruct
 
 _REGISTRY: Final = "docker.io"
 _ARCHITECTURES: Final = {

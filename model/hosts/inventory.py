@@ -4,11 +4,11 @@ from typing import Any, Final
 
 from shardsched.model.hosts.images import KnownImage
 from shardsched.model.hosts.load import HostSample
+from shardsched.model.input_struct import InputStruct
 from shardsched.model.numa.topology import NumaNode, PoolSizes, Topology
 from shardsched.model.requests.request import Traits
 from shardsched.model.resources import Resource
 from shardsched.model.selectors import RawSelector
-from shardsched.model.structs import InputStruct
 
 DEFAULT_SHARD: Final = "default"
 # Keys of aggregate metadata. A key with OVERRIDE_PREFIX sets an option for the aggregate's shard.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from shardsched.model.input_struct import InputStruct
 from shardsched.model.resources import Resource
-from shardsched.model.structs import InputStruct
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,8 @@ class DomainCounts:
                 del self.by_domain[domain]
 
 
-def domain_of(host: str, labels: Labels, over: str) -> str | None:
-    return host if over == HOST else labels.get(over)
+def domain_of(host: str, labels: Labels, topology_key: str) -> str | None:
+    return host if topology_key == HOST else labels.get(topology_key)
 
 
 def term_of(request: Request, rule: Affinity | Spread) -> AffinityTerm:
@@ -199,9 +199,9 @@ class TopologyCounts:
         self.moving: dict[str, list[tuple[LabelSet, str]]] = {}
         """The label set and current host of each instance that is being moved."""
 
-    def domain(self, host: str, over: str) -> str | None:
+    def domain(self, host: str, topology_key: str) -> str | None:
         labels = self._label_overrides[host] if host in self._label_overrides else self._host_labels.labels(host)
-        return domain_of(host, labels, over)
+        return domain_of(host, labels, topology_key)
 
     def matching(self, term: AffinityTerm) -> DomainCounts:
         if (domain_counts := self._matching.get(term)) is None:
@@ -224,12 +224,12 @@ class TopologyCounts:
                 term_counts.append((term, domain_counts))
         return term_counts
 
-    def members(self, key: str | None, by_host: Mapping[str, int], over: str) -> DomainCounts:
+    def members(self, key: str | None, by_host: Mapping[str, int], topology_key: str) -> DomainCounts:
         """Count the members of the server group `key` by domain. `by_host` is its number of members on each host."""
         cached = self._members.setdefault(key, {})
-        if over not in cached:
-            cached[over] = self._count_by_domain([by_host], over)
-        return cached[over]
+        if topology_key not in cached:
+            cached[topology_key] = self._count_by_domain([by_host], topology_key)
+        return cached[topology_key]
 
     def forget_members(self, key: str | None = None) -> None:
         """Discard the cached counts of one server group, or of all. Call this if members changed without `add`."""
@@ -242,8 +242,8 @@ class TopologyCounts:
         """Add `count` instances of the request on the host. A negative `count` removes instances."""
         self._remember_labels(host, labels)
         if request.group and self._members:
-            for over, domain_counts in self._members.get(request.group_key, {}).items():
-                domain_counts.add(domain_of(host, labels, over), count)
+            for topology_key, domain_counts in self._members.get(request.group_key, {}).items():
+                domain_counts.add(domain_of(host, labels, topology_key), count)
         if label_set := label_set_of(request):
             self.add_label_set(label_set, {host: count})
 
@@ -278,17 +278,17 @@ class TopologyCounts:
         if host in self._label_overrides or labels != self._host_labels.labels(host):
             self._label_overrides[host] = labels
 
-    def _count_by_domain(self, counts_by_host: Sequence[Mapping[str, int]], over: str) -> DomainCounts:
+    def _count_by_domain(self, counts_by_host: Sequence[Mapping[str, int]], topology_key: str) -> DomainCounts:
         """Sum several maps of host to instance count into one count for each domain."""
         # This runs for every match in every batch, so the common case of one instance per host avoids Python loops.
-        if over == HOST and len(counts_by_host) == 1 and all(counts_by_host[0].values()):
+        if topology_key == HOST and len(counts_by_host) == 1 and all(counts_by_host[0].values()):
             return DomainCounts(dict(counts_by_host[0]))
         counts: Counter[str | None] = Counter()
         for by_host in counts_by_host:
-            if over == HOST:
+            if topology_key == HOST:
                 counts.update(cast(Mapping[str | None, int], by_host))
                 continue
-            domain_by_host = self._host_labels.domains(over)
+            domain_by_host = self._host_labels.domains(topology_key)
             counts.update(map(domain_by_host.get, by_host))
             # Each host has now been counted once. Correct the hosts whose count is not 1, and then relabelled hosts.
             if list(by_host.values()).count(1) < len(by_host):
@@ -296,7 +296,7 @@ class TopologyCounts:
                     counts[domain_by_host.get(host)] += by_host[host] - 1
             for host in self._label_overrides.keys() & by_host.keys():
                 counts[domain_by_host.get(host)] -= by_host[host]
-                counts[self._label_overrides[host].get(over)] += by_host[host]
+                counts[self._label_overrides[host].get(topology_key)] += by_host[host]
         counts.pop(None, None)
         occupied = counts if all(counts.values()) else {domain: count for domain, count in counts.items() if count}
         return DomainCounts(cast(dict[str, int], dict(occupied)))

@@ -27,7 +27,9 @@ class PoolCpus(NamedTuple):
     type: PoolType
     amount: int  # The amount of VCPU that the pool uses.
     cpus: int  # The mask of the CPUs that the pool runs on.
-    cpu_mask: int = 0  # The CPUs that a shared pool may use. The pool's `cpus` is this mask without the pinned CPUs.
+    allowed_cpus: int = (
+        0  # The CPUs that a shared pool may use. The pool's `cpus` is this mask without the pinned CPUs.
+    )
 
 
 class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -77,7 +79,9 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def with_shared_cpus(self, shared: int) -> "Assignment":
         """Return the assignment with its shared pools updated for the host's current shared CPUs."""
-        pools = (pool._replace(cpus=pool.cpu_mask & shared) if pool.type == "shared" else pool for pool in self.pools)
+        pools = (
+            pool._replace(cpus=pool.allowed_cpus & shared) if pool.type == "shared" else pool for pool in self.pools
+        )
         return msgspec.structs.replace(self, pools=tuple(pools))
 
     def minus(self, old: "Assignment") -> "Assignment":
@@ -135,7 +139,7 @@ class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True
         pools, layers = assignment.pools, self.pinned_layers
         for _ in range(abs(count)):
             layers = _add_pins(layers, assignment.pinned) if count > 0 else _remove_pins(layers, assignment.pinned)
-        shared_demands = [(pool.cpu_mask, pool.amount) for pool in pools if pool.type == "shared"]
+        shared_demands = [(pool.allowed_cpus, pool.amount) for pool in pools if pool.type == "shared"]
         return NumaUsage(
             layers,
             self.pool_vcpus + count * sum(pool.amount for pool in pools),

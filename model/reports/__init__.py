@@ -1,1 +1,1 @@
-"""Types that commands report: listings, the history of requests and moves, and readiness."""
+"""Types that commands report: the results of calls, the history of requests and moves, and readiness."""

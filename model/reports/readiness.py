@@ -58,6 +58,6 @@ class Readiness(msgspec.Struct, frozen=True):
     def is_ready(self) -> bool:
         return self.state is RouterState.SERVING and not self.problems
 
-    def has(self, kind: str) -> bool:
+    def has_problem(self, kind: str) -> bool:
         """Return whether there is a problem of this kind."""
         return any(problem.kind == kind for problem in self.problems)

@@ -7,11 +7,11 @@ from typing import Any, Final, Literal, TypeVar
 
 import msgspec
 
+from shardsched.model.input_struct import InputStruct
 from shardsched.model.numa.topology import CpuPool, DevicesWanted, Memory
 from shardsched.model.requests.overrides import NO_OVERRIDES, Overrides, Waiver
 from shardsched.model.requests.resize import InstanceChange
 from shardsched.model.selectors import RawSelector
-from shardsched.model.structs import InputStruct
 
 T = TypeVar("T")
 Policy = Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]

@@ -87,7 +87,7 @@ def plan_fleet(
             # Free the capacity that is reserved for queued requests, because the plan schedules those requests itself.
             sandbox.database.free_nominations()
             if new_aggregates.aggregates:
-                sandbox.ledger.report(new_aggregates)
+                sandbox.ledger.apply_inventory_report(new_aggregates)
             yield sandbox
 
     planner = ScaleUpPlanner(open_sandbox, host_types, {host.name for host in fleet.hosts}, units, report_progress)
@@ -145,7 +145,7 @@ def _host_types(
     examples = plan_input.host_types
     existing = {aggregate.name: aggregate for aggregate in fleet.aggregates}
     aggregates = [replace(existing.get(listed.name, listed), hosts=listed.hosts) for listed in examples.aggregates]
-    sandbox.ledger.report(Inventory(examples.hosts, tuple(aggregates)), plan_input.memberships)
+    sandbox.ledger.apply_inventory_report(Inventory(examples.hosts, tuple(aggregates)), plan_input.memberships)
     new_fleet = sandbox.ledger.dump()
     new_aggregates = (
         replace(aggregate, hosts=()) for aggregate in new_fleet.aggregates if aggregate.name not in existing
@@ -161,9 +161,9 @@ def _removable_hosts(
     for decision in itertools.chain(*trial.outcomes):
         if isinstance(decision, Placed):
             for placement in decision.placements:
-                # The instances that this plan has placed must stay on their hosts. `is_final=False` normally means
+                # The instances that this plan has placed must stay on their hosts. `is_confirmed=False` normally means
                 # that a claim can still be undone, and the mover never moves an instance with such a claim.
-                fleet.put(fleet.instances[placement.instance]._replace(is_final=False))
+                fleet.put(fleet.instances[placement.instance]._replace(is_confirmed=False))
     added_names = {host.name for hosts in trial.added_hosts.values() for host in hosts}
     yield from (
         RemovableHost(host, fleet.shard_of[host], []) for host in unused_hosts(fleet) if host not in added_names

@@ -17,7 +17,7 @@ from shardsched.shards.state import ShardState
 _SHAPES_COUNTED: Final = 8
 
 
-class HostBounds:
+class AddedHostsLowerBound:
     """Finds a lower bound on how many copies of a set of hosts (such as one host of each type) the fleet needs.
 
     The caller must first add empty copies of the set to the sandbox, so that this class can measure how many instances

@@ -16,7 +16,7 @@ from shardsched.model.decision import Decision, Placed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.hosts.inventory import Host, HostMembership, Inventory
 from shardsched.model.requests.request import Request
-from shardsched.planning.capacity.host_bounds import HostBounds
+from shardsched.planning.capacity.host_bounds import AddedHostsLowerBound
 from shardsched.planning.capacity.host_types import HostType
 from shardsched.planning.capacity.new_hardware import NewHardware
 from shardsched.planning.sandbox import Sandbox
@@ -105,7 +105,7 @@ class ScaleUpPlanner:
         requests = (request for index, unit in enumerate(self.units) if index not in unplaced for request in unit)
         with self.open_sandbox() as sandbox:
             added = [host.name for host in self._add_hosts(sandbox, counts, self.existing_names)[type_index]]
-            return int(min(HostBounds(sandbox, added, len(added)).fewest_copies(requests), len(added)))
+            return int(min(AddedHostsLowerBound(sandbox, added, len(added)).fewest_copies(requests), len(added)))
 
     def _hosts_for_refused(self, trial: ScaleUpTrial) -> Counts:
         """Greedily add hosts to the trial's sandbox until the refused units fit or no type helps.
@@ -157,7 +157,7 @@ class ScaleUpPlanner:
                     tuple((member.shape, len(member.instances)) for member in unit): unit for unit in units
                 }
                 lower_bound = min(
-                    map(HostBounds(sandbox, names, hosts_per_type).fewest_copies, distinct_units.values())
+                    map(AddedHostsLowerBound(sandbox, names, hosts_per_type).fewest_copies, distinct_units.values())
                 )
             sandbox.release(itertools.chain(*placed.values()))
             sandbox.ledger.remove(names)
@@ -177,7 +177,7 @@ class ScaleUpPlanner:
             added[type_index] = list(itertools.islice(host_type.copies(taken_names), counts[type_index]))
             memberships |= {host.name: HostMembership(aggregates=host_type.aggregates) for host in added[type_index]}
         if added:
-            sandbox.ledger.report(Inventory(tuple(itertools.chain(*added.values()))), memberships)
+            sandbox.ledger.apply_inventory_report(Inventory(tuple(itertools.chain(*added.values()))), memberships)
             for type_index, hosts in added.items():
                 if (hardware := self.host_types[type_index].hardware) != NewHardware():
                     sandbox.database.add_hardware(

@@ -60,14 +60,14 @@ def past_moves(records: Sequence[MoveRecord], now: float, placed: Mapping[str, P
     """Convert stored moves, which must be given oldest first.
 
     A move with the status STARTED has no stored outcome. It counts as failed if the instance stayed on the source host,
-    which means that its next move began there or, if it has no next move, that its claim there is final.
+    which means that its next move began there or, if it has no next move, that its claim there is confirmed.
     """
     next_source: dict[str, str] = {}
     for record in reversed(records):
         has_failed = None if record.ended_at is None else record.status is not MoveStatus.COMPLETED
         if record.status is MoveStatus.STARTED:
             current = placed.get(record.instance)
-            host_after = next_source.get(record.instance, current.host if current and current.is_final else None)
+            host_after = next_source.get(record.instance, current.host if current and current.is_confirmed else None)
             has_failed = None if host_after is None else host_after == record.source
         next_source[record.instance] = record.source
         age = now - (record.ended_at or record.started_at)

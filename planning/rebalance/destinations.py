@@ -14,7 +14,7 @@ from shardsched.engine.columns import Mask
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import call_plugin
 from shardsched.engine.table.host_table import HostTable
-from shardsched.engine.weighers.groups import ServerGroupSoftAffinityWeigher, ServerGroupSoftAntiAffinityWeigher
+from shardsched.engine.weighers.server_groups import ServerGroupSoftAffinityWeigher, ServerGroupSoftAntiAffinityWeigher
 from shardsched.model.hosts.fleet import GroupMembers, PlacedInstance
 from shardsched.model.labels.host_labels import HostLabels
 from shardsched.model.labels.topology_counts import TopologyCounts
@@ -67,10 +67,10 @@ class DestinationFinder:
                     nodes &= scores >= scores[row]
         return nodes
 
-    def general_request(self, instance: str) -> Request:
+    def request_without_instance_rules(self, instance: str) -> Request:
         """Return the instance's request without its source host and its rules on other instances.
 
-        Many instances have the same general request, so one run of the filters serves them all. A node that fails it
+        The result is the same for many instances, so one run of the filters serves them all. A node that fails it
         cannot take any of those instances.
         """
         placed = self._fleet.instances[instance]

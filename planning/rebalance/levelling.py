@@ -142,7 +142,7 @@ class Leveller:
             placed, relief = fleet.instances[name], use.relief(source, self._use.instances.get(name, {}))
             if relief <= _MIN_SHARE_OF_MEAN * use.level(source) / len(instances):
                 continue
-            may_move = placed.is_final and name not in self._must_stay and not fleet.asked_for_host(placed)
+            may_move = placed.is_confirmed and name not in self._must_stay and not fleet.asked_for_host(placed)
             if may_move and not self._mover.disruptions_allowed.broken_by([placed.request]):
                 yield name
 
@@ -176,13 +176,13 @@ class Leveller:
         """
         if (key := self._lowest_level_key(source, instance)) not in self._lowest_levels:
             shard = self._fleet.shard_of[source.host]
-            nodes = self._finder.passing(shard, self._finder.general_request(instance))
+            nodes = self._finder.passing(shard, self._finder.request_without_instance_rules(instance))
             self._lowest_levels[key] = self._shards[shard].lowest_level(source.resource, nodes)
         return self._lowest_levels[key]
 
     def _lowest_level_key(self, source: SourceHost, instance: str) -> tuple[str, str, bytes]:
         if (identity := id(self._fleet.instances[instance].request)) not in self._shapes:
-            self._shapes[identity] = self._finder.general_request(instance).shape
+            self._shapes[identity] = self._finder.request_without_instance_rules(instance).shape
         return self._fleet.shard_of[source.host], source.resource, self._shapes[identity]
 
     def _best_move(self, source: SourceHost) -> Move | None:

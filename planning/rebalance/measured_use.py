@@ -13,7 +13,7 @@ from typing import Any, Final
 
 from shardsched.engine.table.expected_load import DEVIATIONS, MAX_CPU, MAX_MEMORY, NEW_INSTANCE_CPU, usual_peak_cpus
 from shardsched.model.hosts.load import Load, LoadRecord, SmoothedUse
-from shardsched.planning.rebalance.planned_fleet import MeasuredFleet, PlannedFleet
+from shardsched.planning.rebalance.planned_fleet import LoadReadings, PlannedFleet
 from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse, allocated_use
 
 # These names complete the sentence "which uses 95% of its ...".
@@ -25,22 +25,22 @@ _COOLED_BY: Final = 0.15
 
 def measured_use(fleet: PlannedFleet) -> FleetUse:
     """Return the measured load of the hosts that have any, and the allocations of the others."""
-    allocated, measured = allocated_use(fleet), fleet.read_loads()
-    if not measured.records:
+    allocated, readings = allocated_use(fleet), fleet.read_loads()
+    if not readings.records:
         return allocated
     hosts, instances = dict(allocated.hosts), dict(allocated.instances)
     must_stay = set[str]()
     # An instance that has just moved still has its averages on its former host.
-    records = sorted(measured.records.values(), key=lambda record: record.measured_at)
+    records = sorted(readings.records.values(), key=lambda record: record.measured_at)
     last_known = {name: each.smoothed for record in records for name, each in record.history.instances.items()}
     names_on: dict[str, list[str]] = {host: [] for host in fleet.nodes_of}
     for name in fleet.instances:
         names_on[fleet.host_of(name)].append(name)
     for host in allocated.hosts:
         node = fleet.nodes_of[host][0]
-        if (record := measured.records.get(node.id)) is None:
+        if (record := readings.records.get(node.id)) is None:
             continue
-        if record.expires_at < measured.now:
+        if record.expires_at < readings.now:
             del hosts[host]
             continue
         options = fleet.shards[fleet.shard_of[host]].engine().rules.options
@@ -49,7 +49,7 @@ def measured_use(fleet: PlannedFleet) -> FleetUse:
         hosts[host], instance_uses = _host_use(record, loads, Load.physical(node.resources), options)
         instances |= instance_uses
         is_hot = _is_hot(hosts[host], record.load.total.latest)
-        must_stay.update(name for name in sizes if not (is_hot and _is_measured_for_window(record, name, measured)))
+        must_stay.update(name for name in sizes if not (is_hot and _is_measured_for_window(record, name, readings)))
     return FleetUse(hosts, instances, must_stay)
 
 
@@ -99,10 +99,10 @@ def _is_hot(use: HostUse, latest: Load) -> bool:
     )
 
 
-def _is_measured_for_window(record: LoadRecord, instance: str, measured: MeasuredFleet) -> bool:
+def _is_measured_for_window(record: LoadRecord, instance: str, readings: LoadReadings) -> bool:
     """Return whether the instance has been measured on this host for a whole smoothing window.
 
     Requiring this also keeps an instance from being moved again soon after a move.
     """
     on_host = record.history.instances.get(instance)
-    return on_host is not None and record.measured_at >= on_host.warm_at + measured.settings.window
+    return on_host is not None and record.measured_at >= on_host.warm_at + readings.settings.window

@@ -98,14 +98,14 @@ class Mover:
         placed, source = self.fleet.instances[trial.instance], self.fleet.host_of(trial.instance)
         self.disruptions_allowed.spend([placed.request])
         node_id, shard = self.fleet.nodes_of[destination][0].id, self.fleet.shard_of[destination]
-        self.fleet.put(placed._replace(node_id=node_id, host=destination, shard=shard, is_final=False))
+        self.fleet.put(placed._replace(node_id=node_id, host=destination, shard=shard, is_confirmed=False))
         self.moves.append(Move(trial.instance, source, destination, *trial.cause))
         self._undo_log.append((placed, request))
 
     def _request(self, trial: TrialMove) -> Request | str:
         """Return the request that makes the move, or the reason why the instance cannot move."""
         placed = self.fleet.instances[trial.instance]
-        if not placed.is_final:
+        if not placed.is_confirmed:
             return "it is moving or not yet confirmed, or its original request is not known"
         if budget := self.disruptions_allowed.broken_by([placed.request]):
             return f"the disruption budget {budget.name} allows no more moves for now"

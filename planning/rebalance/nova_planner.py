@@ -12,7 +12,7 @@ from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.databases.servers import with_uuids
 from shardsched.adapters.nova.migration.migrations import ENDED_STATUSES, migrations_since, migrations_with_uuids
 from shardsched.adapters.nova.migration.movable_servers import MovableServerReader, MovableServers, MoveExclusions
-from shardsched.adapters.nova.migration.restrictions import is_live
+from shardsched.adapters.nova.migration.restrictions import needs_live_migration
 from shardsched.adapters.nova.migration.start_order import PlannedMigration
 from shardsched.conf.settings import Settings
 from shardsched.constraints.registry import dependencies_of
@@ -113,7 +113,7 @@ def _migrations(moves: Sequence[Move], servers: MovableServers) -> Iterator[Plan
             move.destination,
             move.reason,
             move.detail,
-            is_live(state),
+            needs_live_migration(state),
             state.server.cell,
             request.project,
             request.flavor.name,

@@ -26,7 +26,7 @@ class MoveCause(NamedTuple):
     detail: str  # Text that follows the instance's name in a sentence.
 
 
-class MeasuredFleet(NamedTuple):
+class LoadReadings(NamedTuple):
     """The stored load of every node, with the time at which it was read."""
 
     records: Mapping[int, LoadRecord]  # By node id. They include the stale ones.
@@ -51,8 +51,10 @@ class PlannedFleet:
         if move_requests is not None:
             for name, placed in self.instances.items():
                 request = move_requests.get(name)
-                # An instance that has no move request is marked as not final, which stops it from being moved.
-                self.instances[name] = placed._replace(request=request) if request else placed._replace(is_final=False)
+                # An instance that has no move request is marked as unconfirmed, which stops it from being moved.
+                self.instances[name] = (
+                    placed._replace(request=request) if request else placed._replace(is_confirmed=False)
+                )
         self.instances_on: dict[str, set[str]] = {host: set() for host in self.nodes_of}
         self._groups: dict[str, list[str]] = {}
         for name, placed in self.instances.items():
@@ -70,9 +72,9 @@ class PlannedFleet:
         self._sandbox.database.write(lambda connection: updates.set_enabled(connection, sorted(hosts), False))
         self._read_nodes()
 
-    def read_loads(self) -> MeasuredFleet:
+    def read_loads(self) -> LoadReadings:
         ledger = self._sandbox.ledger
-        return MeasuredFleet(ledger.loads.read_all(), ledger.now(), self._sandbox.settings.router.load)
+        return LoadReadings(ledger.loads.read_all(), ledger.now(), self._sandbox.settings.router.load)
 
     def route(self, request: Request) -> Request:
         """Return the request with its route's profile."""
@@ -97,8 +99,8 @@ class PlannedFleet:
         Rules between instances, such as affinity, are checked by `find_conflicts` instead.
         """
         causes: dict[str, MoveCause] = {}
-        final = (placed for name in names if (placed := self.instances[name]).is_final)
-        movable = (placed for placed in final if not placed.instance.startswith(INSTANCE_PREFIX))
+        confirmed = (placed for name in names if (placed := self.instances[name]).is_confirmed)
+        movable = (placed for placed in confirmed if not placed.instance.startswith(INSTANCE_PREFIX))
         simplifier = RequestSimplifier(self.shards)
         # Keep the instances that share a Request object together, so that each request is routed and prepared once.
         for chunk in chunks(sorted(movable, key=lambda placed: id(placed.request))):
@@ -125,7 +127,7 @@ class PlannedFleet:
 
         Anti-affinity is left out, because the scheduler already refuses a move that breaks it for another instance.
         """
-        requests = ((name, self.instances[name].request) for name in self.relations.counting(names))
+        requests = ((name, self.instances[name].request) for name in self.relations.instances_whose_rules_count(names))
         return {
             name for name, it in requests if it.affinity or it.spread or (it.group and it.group.policy == "affinity")
         }
@@ -134,7 +136,7 @@ class PlannedFleet:
         """Return those instances that violate an inter-instance rule, such as affinity."""
         if not (wanted := set(names)):
             return {}
-        related = [self.instances[name] for name in wanted | self.relations.counted_by(wanted)]
+        related = [self.instances[name] for name in wanted | self.relations.instances_counted_by_rules_of(wanted)]
         tables = {shard: state.hosts for shard, state in self.shards.items()}
         violations = CONSTRAINTS.violations(related, {shard: hosts.nodes for shard, hosts in tables.items()}, tables)
         causes = {violation.instance: MoveCause(violation.rule, violation.detail) for violation in reversed(violations)}

@@ -34,7 +34,7 @@ class InstanceRelations:
         """Return every instance that has a group, labels or a rule on other instances."""
         return list(self._instances)
 
-    def counting(self, names: Iterable[str]) -> set[str]:
+    def instances_whose_rules_count(self, names: Iterable[str]) -> set[str]:
         """Return the instances that have a rule which counts any of these instances."""
         requests = [self._instances[name].request for name in names if name in self._instances]
         label_sets = {label_set for request in requests if (label_set := label_set_of(request))}
@@ -42,7 +42,7 @@ class InstanceRelations:
         groups = {request.group_key for request in requests if request.group}
         return set().union(*(self._with_term[term] for term in terms), *(self._members[key] for key in groups))
 
-    def counted_by(self, names: Iterable[str]) -> set[str]:
+    def instances_counted_by_rules_of(self, names: Iterable[str]) -> set[str]:
         """Return the instances that are counted by a rule of any of these instances."""
         requests = [self._instances[name].request for name in names if name in self._instances]
         terms = {term for request in requests for term in _terms_of(request)}

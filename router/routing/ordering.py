@@ -143,4 +143,4 @@ def _apply_result(routed: RoutedRequest, batch: ShardBatch, index: int) -> None:
         routed.fall_back()
     else:
         routed.decision = combine_refusals(routed.refusals)
-        routed.failed_in_router = decision is None and result.error is not ErrorCode.OVERLOADED
+        routed.no_worker_answered = decision is None and result.error is not ErrorCode.OVERLOADED

@@ -45,7 +45,7 @@ class RoutedRequest:
     visits: list[StoredVisit] = field(default_factory=list)  # What happened in each shard so far, for the history.
     # True if `decision` is a failure that the router produced because no worker answered. An earlier copy of the
     # request may have been placed, and no worker has checked for that, so the router must look in the database.
-    failed_in_router: bool = False
+    no_worker_answered: bool = False
     short_of_quota: bool = False  # True if the project's requests in this call together exceed its remaining quota.
     is_deferred: bool = False  # True while a worker has the request and is waiting for a slow plugin.
     # For the current shard only: how often the request was sent and got no decision, and whether a worker timed out.

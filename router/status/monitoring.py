@@ -42,5 +42,5 @@ class Monitoring:
         for shards in routes.values():
             for shard in shards:
                 self._metrics.add_shard(shard)
-        options = summaries.of_router(settings.router)
+        options = summaries.router_settings(settings.router)
         return ProcessInfo("router", settings.host, options, routes=routes, readiness=self._readiness())

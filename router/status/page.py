@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from shardsched.conf import summaries
 from shardsched.conf.rules import resolve
-from shardsched.conf.settings import RuleSettings, Setting, Settings
+from shardsched.conf.settings import RuleOptionValue, RuleSettings, Settings
 from shardsched.db.reporting.listings import ShardSummary
 from shardsched.model.errors import InvalidInput
 from shardsched.model.reports.history import HistoryRecord
@@ -133,7 +133,9 @@ def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> li
     # Add the options that come from the `conf:` metadata of the shard's aggregates. `resolve` needs only the names of
     # the profiles, to validate `conf:profile`, so each profile is passed without its options. Those are listed
     # separately.
-    profiles: dict[str, dict[str, Setting]] = {key.partition("profile:")[2]: {} for key in texts if "profile:" in key}
+    profiles: dict[str, dict[str, RuleOptionValue]] = {
+        key.partition("profile:")[2]: {} for key in texts if "profile:" in key
+    }
     resolved = resolve(RuleSettings(settings.rules.base, {}, profiles), shard, deployment.aggregates).settings
     from_metadata = {name: each for name, each in resolved.items() if each is not settings.rules.base.get(name)}
     texts, sources = texts | summaries.as_texts(from_metadata), sources | summaries.sources(from_metadata)

@@ -53,7 +53,7 @@ def render(collector: StatusCollector, router_metrics: RouterMetrics) -> bytes:
         _gauge("router_state", "Always 1. The label names this router's state.", ["state"], [([readiness.state], 1)]),
     ]
     if settings.nova:
-        placement_up = [((), not readiness.has(PLACEMENT))]
+        placement_up = [((), not readiness.has_problem(PLACEMENT))]
         families.append(_gauge("placement_up", "Whether this router can use Placement.", [], placement_up))
     if not health.database_error:
         families += _worker_metrics(collector.worker_metrics())
@@ -89,7 +89,7 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
     yield _warnings_metric(warnings.find(deployment, settings))
 
 
-def _warnings_metric(all_warnings: Sequence[warnings.ShardingWarning]) -> Metric:
+def _warnings_metric(all_warnings: Sequence[warnings.DeploymentWarning]) -> Metric:
     counts: Counter[tuple[str, str, str]] = Counter()
     for kind in warnings.KINDS:
         of_kind = [each for each in all_warnings if each.kind == kind][:_MAX_WARNINGS_PER_KIND]

@@ -37,7 +37,7 @@ _MAX_HOSTS_NAMED: Final = 10
 _ShardsByRoute = Mapping[str, Sequence[str]]
 
 
-class ShardingWarning(msgspec.Struct, frozen=True):
+class DeploymentWarning(msgspec.Struct, frozen=True):
     kind: str  # One of KINDS.
     subject: str  # The name of a shard, host or aggregate, or else `routers`, `processes`, `nova`, `database` or empty.
     message: str
@@ -96,7 +96,7 @@ def route_shards(routes: Iterable[Route]) -> dict[str, tuple[str, ...]]:
 
 def find(
     deployment: DeploymentStatus, settings: Settings, *, use_running_routes: bool = False
-) -> list[ShardingWarning]:
+) -> list[DeploymentWarning]:
     """Return the warnings, in the order of KINDS.
 
     With `use_running_routes`, the routes of any running routers are checked in place of those in `settings`.
@@ -106,7 +106,10 @@ def find(
     all_warnings = [
         *_route_warnings(deployment, running_tables or [route_shards(settings.router.routes)]),
         *_aggregate_warnings(deployment, settings),
-        *(ShardingWarning("host_in_several_shards", host, text) for host, text in deployment.multi_shard_hosts.items()),
+        *(
+            DeploymentWarning("host_in_several_shards", host, text)
+            for host, text in deployment.multi_shard_hosts.items()
+        ),
         *(_mirror_warnings(deployment, deployment.mirror) if deployment.mirror else ()),
         *_process_warnings(deployment),
         *_buffer_pool_warnings(deployment.buffer_pool),
@@ -118,45 +121,45 @@ def find(
         limit = _MAX_HOSTS_NAMED if kind == "host_in_several_shards" else len(same_kind)
         listed += same_kind[:limit]
         if same_kind[limit:]:
-            listed.append(ShardingWarning(kind, "", f"{len(same_kind) - limit:,} more hosts are in several shards"))
+            listed.append(DeploymentWarning(kind, "", f"{len(same_kind) - limit:,} more hosts are in several shards"))
     return listed
 
 
-def _route_warnings(deployment: DeploymentStatus, tables: Sequence[_ShardsByRoute]) -> Iterator[ShardingWarning]:
+def _route_warnings(deployment: DeploymentStatus, tables: Sequence[_ShardsByRoute]) -> Iterator[DeploymentWarning]:
     shards_with_hosts = [summary.shard for summary in deployment.shards if summary.hosts]
     for summary in deployment.shards:
         shard = summary.shard
         routes = sorted({name for table in tables for name, shards in table.items() if shard in shards})
         if summary.hosts and not routes and not _shard_name_error(shard):
             message = f"no route reaches the shard {shard}, so its hosts take only requests that name them"
-            yield ShardingWarning("unreached_shard", shard, f"{message}; add a route with `shard = {shard}`")
+            yield DeploymentWarning("unreached_shard", shard, f"{message}; add a route with `shard = {shard}`")
         elif not summary.hosts and (names := [name for name in routes if name]):
             opening = f"the route {names[0]} leads" if len(names) == 1 else f"the routes {', '.join(names)} lead"
             advice = suggestion(shard, shards_with_hosts) or f"; put some in an aggregate with `{SHARD_KEY}: {shard}`"
-            yield ShardingWarning("empty_shard", shard, f"{opening} to the shard {shard}, which has no hosts{advice}")
+            yield DeploymentWarning("empty_shard", shard, f"{opening} to the shard {shard}, which has no hosts{advice}")
 
 
-def _aggregate_warnings(deployment: DeploymentStatus, settings: Settings) -> Iterator[ShardingWarning]:
+def _aggregate_warnings(deployment: DeploymentStatus, settings: Settings) -> Iterator[DeploymentWarning]:
     for aggregate in deployment.aggregates:
         if error := _shard_name_error(aggregate.metadata[SHARD_KEY]):
             message = f"on the aggregate {quoted(aggregate.name)}, {error}"
-            yield ShardingWarning("bad_shard_name", aggregate.name, message)
+            yield DeploymentWarning("bad_shard_name", aggregate.name, message)
     for shard in sorted({aggregate.metadata[SHARD_KEY] for aggregate in deployment.aggregates}):
         for warning in resolve(settings.rules, shard, deployment.aggregates).warnings:
-            yield ShardingWarning("bad_conf_metadata", shard, f"in the shard {shard}, {warning}")
+            yield DeploymentWarning("bad_conf_metadata", shard, f"in the shard {shard}, {warning}")
 
 
-def _mirror_warnings(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iterator[ShardingWarning]:
+def _mirror_warnings(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iterator[DeploymentWarning]:
     duplicates = set(deployment.multi_shard_hosts.values())  # These are already listed as `host_in_several_shards`.
-    yield from (ShardingWarning("bad_in_nova", "nova", text) for text in mirror.warnings if text not in duplicates)
+    yield from (DeploymentWarning("bad_in_nova", "nova", text) for text in mirror.warnings if text not in duplicates)
     for cell, cell_and_cause in mirror.dead_cells.items():
-        yield ShardingWarning("dead_cell", cell, f"ignoring the hosts of {cell_and_cause}")
+        yield DeploymentWarning("dead_cell", cell, f"ignoring the hosts of {cell_and_cause}")
     # A stale mirror matters only while routers or workers are running. Otherwise nothing refreshes it or uses it.
     if deployment.processes and mirror.is_stale:
-        yield ShardingWarning("stale_mirror", "nova", mirror.stale_message)
+        yield DeploymentWarning("stale_mirror", "nova", mirror.stale_message)
 
 
-def _buffer_pool_warnings(pool: BufferPool | None) -> Iterator[ShardingWarning]:
+def _buffer_pool_warnings(pool: BufferPool | None) -> Iterator[DeploymentWarning]:
     if pool and pool.size_bytes < pool.needed_bytes:
         # The advised size is a power of two, so that the message, which is also a metric's label, seldom changes.
         advised_megabytes = 1 << (2 * pool.needed_bytes >> 20).bit_length()
@@ -164,7 +167,7 @@ def _buffer_pool_warnings(pool: BufferPool | None) -> Iterator[ShardingWarning]:
             f"the database's buffer pool of {pool.size_bytes >> 20:,} MB cannot hold the hosts and claims, which slows "
             f"placements; set `innodb_buffer_pool_size = {advised_megabytes}M` or more"
         )
-        yield ShardingWarning("small_buffer_pool", "database", message)
+        yield DeploymentWarning("small_buffer_pool", "database", message)
 
 
 def _shard_name_error(shard: str) -> str | None:
@@ -175,9 +178,9 @@ def _shard_name_error(shard: str) -> str | None:
     return None
 
 
-def _process_warnings(deployment: DeploymentStatus) -> Iterator[ShardingWarning]:
+def _process_warnings(deployment: DeploymentStatus) -> Iterator[DeploymentWarning]:
     if differing := _describe_differences(deployment.processes, [process.version for process in deployment.processes]):
-        yield ShardingWarning("versions_differ", "processes", f"processes run different versions: {differing}")
+        yield DeploymentWarning("versions_differ", "processes", f"processes run different versions: {differing}")
     # Workers of different shards are not compared, because each shard may have its own config file.
     peers = [("routers", "the routers", deployment.routers)]
     shards = [summary.shard for summary in deployment.shards]
@@ -190,12 +193,14 @@ def _process_warnings(deployment: DeploymentStatus) -> Iterator[ShardingWarning]
         }
         if differences := [f"{name} is {differing}" for name, differing in by_option.items() if differing]:
             message = f"{description} have different settings: {'; '.join(differences)}. Fix the files, and send SIGHUP"
-            yield ShardingWarning("settings_differ", subject, message)
+            yield DeploymentWarning("settings_differ", subject, message)
     topics = [process.settings.get("topic", "") for process in deployment.processes]
     # If the routers disagree with one another on the topic, the loop above has already reported it.
     routers_agree = len({router.settings.get("topic") for router in deployment.routers}) == 1
     if routers_agree and (differing := _describe_differences(deployment.processes, topics)):
-        yield ShardingWarning("settings_differ", "processes", f"routers and workers use different topics: {differing}")
+        yield DeploymentWarning(
+            "settings_differ", "processes", f"routers and workers use different topics: {differing}"
+        )
 
 
 def _describe_differences(processes: Sequence[ProcessInfo], values: Sequence[str]) -> str:

@@ -48,7 +48,9 @@ class Host:
 
     def accepts(self, request, assignment):
         """Return whether the scheduler's assignment is a valid one."""
-        sets = {pool.name: members(pool.cpu_mask or pool.cpus) for pool in assignment.pools if pool.type != "system"}
+        sets = {
+            pool.name: members(pool.allowed_cpus or pool.cpus) for pool in assignment.pools if pool.type != "system"
+        }
         ids = iter(share.id for share in assignment.devices)
         devices = [[next(ids) for _ in range(each["count"])] for each in request["devices"]]
         memory = self._memory_free()
@@ -65,7 +67,8 @@ class Host:
         """
         pinned, demands, plain, system = [], [], 0, 0
         earlier = [
-            (r, {g.name: members(g.cpu_mask or g.cpus) for g in a.pools} if a else {}) for r, a in self.held.values()
+            (r, {g.name: members(g.allowed_cpus or g.cpus) for g in a.pools} if a else {})
+            for r, a in self.held.values()
         ]
         for each_request, pool_sets in (*earlier, (request, sets)):
             pools = each_request["cpu_pools"]

@@ -51,7 +51,7 @@ def make_deployment(tmp_path_factory, rabbitmq, mariadb):
         with PausableDeployment(
             tmp_path_factory.mktemp("stage"), mariadb.new_database(), rabbitmq.new_vhost(), config
         ) as deployment:
-            deployment.ledger.report(parse_inventory(inventory))
+            deployment.ledger.apply_inventory_report(parse_inventory(inventory))
             yield deployment
             assert [found for found in deployment.findings() if found.level == "fault"] == []
 

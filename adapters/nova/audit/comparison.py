@@ -166,7 +166,7 @@ class AllocationComparison:
         """
         if server.size is None:
             return True
-        return not server.is_pinned_by_image and server.size.resources.keys() <= self._providers[root].classes
+        return not server.image_has_pinning_property and server.size.resources.keys() <= self._providers[root].classes
 
     def _choose_providers(self, wanted: Amounts, root: str, current: AmountsByProvider) -> AmountsByProvider:
         """Choose providers for the wanted amounts. A class whose total is already right stays where it is."""

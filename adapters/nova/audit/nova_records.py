@@ -55,7 +55,7 @@ class ServerRecord(NamedTuple):
     is_deleted: bool
     is_busy: bool  # True during an operation that may change its allocations.
     size: ServerSize | None  # None if its flavor cannot be read.
-    is_pinned_by_image: bool  # True if its image has one of the _PINNING_KEYS, with any value.
+    image_has_pinning_property: bool  # True if its image has one of the _PINNING_KEYS, with any value.
 
 
 class MigrationRecord(NamedTuple):
@@ -131,7 +131,7 @@ def _read_cell(connection: sa.Connection, consumers: set[str]) -> _CellRecords:
 def _read_servers(connection: sa.Connection, consumers: set[str]) -> list[ServerRecord]:
     query = sa.select(*_instances)
     rows = list(connection.execute(query.where(_instances.deleted == 0)).all())
-    sizes, pinned_by_image = _read_sizes(connection, [row.uuid for row in rows])
+    sizes, with_pinning_property = _read_sizes(connection, [row.uuid for row in rows])
     other_consumers = consumers.difference(row.uuid for row in rows)
     rows += rows_among(connection, query.where(_instances.deleted != 0), _instances.uuid, other_consumers)
     return [
@@ -146,7 +146,7 @@ def _read_servers(connection: sa.Connection, consumers: set[str]) -> list[Server
             # Nova sets `hidden` only for a cross-cell resize.
             is_busy=not row.deleted and bool(row.task_state or row.vm_state in _BUSY_VM_STATES or row.hidden),
             size=sizes.get(row.uuid),
-            is_pinned_by_image=row.uuid in pinned_by_image,
+            image_has_pinning_property=row.uuid in with_pinning_property,
         )
         for row in rows
     ]

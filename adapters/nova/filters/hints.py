@@ -18,7 +18,7 @@ from shardsched.model.text.phrases import abbreviate
 
 class SameHostFilter(Filter):
     reads_use = False
-    requires_certain_hosts = True  # This makes a refusal also say why other filters reject the hint's hosts.
+    requires_specific_hosts = True  # This makes a refusal also say why other filters reject the hint's hosts.
 
     def applies(self, request: Request) -> bool:
         return "same_host" in request.overrides.plugin_data

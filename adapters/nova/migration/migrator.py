@@ -11,7 +11,7 @@ from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.migration.compute_api import CallRejected, ComputeApi
 from shardsched.adapters.nova.migration.migrations import MigrationState, read_migration_state
 from shardsched.adapters.nova.migration.next_step import AbortMigration, ConfirmMigration, EndMove, next_step
-from shardsched.adapters.nova.migration.start_order import PlannedMigration, busy_hosts
+from shardsched.adapters.nova.migration.start_order import PlannedMigration, hosts_by_moving_server
 from shardsched.db.moves import MoveStore, RecentMoves
 from shardsched.model.errors import InvalidInput
 from shardsched.model.reports.moves import MoveRecord, MoveStatus
@@ -29,7 +29,7 @@ class MigrationObservation(NamedTuple):
     @property
     def hosts_by_moving_server(self) -> dict[str, set[str]]:
         """The source and destination hosts of each server that is being moved."""
-        return busy_hosts(self.nova.in_progress, self.moves.open)
+        return hosts_by_moving_server(self.nova.in_progress, self.moves.open)
 
 
 class Migrator:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from shardsched.adapters.nova.check.evacuations import NO_REQUEST, EvacuationRequests
 from shardsched.adapters.nova.check.replay import Replay
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
-from shardsched.adapters.nova.migration.restrictions import MigrationRestrictions, is_live
+from shardsched.adapters.nova.migration.restrictions import MigrationRestrictions, needs_live_migration
 from shardsched.adapters.nova.migration.server_states import ServerState, read_compute_hosts, read_server_states
 from shardsched.adapters.nova.migration.start_order import PlannedMigration
 from shardsched.conf.settings import NovaSettings
@@ -23,7 +23,7 @@ class MoveExclusions:
     """What a plan must leave out because of earlier moves. Both mappings are keyed by the server's UUID."""
 
     must_stay: dict[str, str] = field(default_factory=dict)  # Why the server is not moved.
-    destinations: dict[str, set[str]] = field(default_factory=dict)  # The hosts that the server must not move to.
+    excluded_destinations: dict[str, set[str]] = field(default_factory=dict)  # The hosts that it must not move to.
 
 
 class MovableServers(NamedTuple):
@@ -50,7 +50,7 @@ class MovableServerReader:
             return f"it is no longer on {planned.source}"
         if obstacle := current.must_stay.get(planned.instance):
             return obstacle
-        if is_live(state) != planned.is_live:
+        if needs_live_migration(state) != planned.is_live:
             return f"it is now {state.vm_state}"
         if isinstance(request := current.requests.from_stored_spec(planned.instance), str):
             return request
@@ -79,7 +79,7 @@ class MovableServerReader:
                 must_stay[uuid] = obstacle
             elif rules := (
                 *restrictions.destination_rules(state),
-                *_rules_excluding(exclusions.destinations.get(uuid, ())),
+                *_rules_excluding(exclusions.excluded_destinations.get(uuid, ())),
             ):
                 requests.limit_destinations(uuid, rules)
         return MovableServers(states, requests, must_stay, cell_errors)

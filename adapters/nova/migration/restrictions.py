@@ -21,7 +21,7 @@ _COLD_SHARE_SERVICE_VERSION: Final = 74
 _LIVE_VGPU_QEMU_VERSION: Final = 8_001_000
 
 
-def is_live(state: ServerState) -> bool:
+def needs_live_migration(state: ServerState) -> bool:
     """Return whether the server needs a live migration. A stopped server needs a cold migration."""
     return state.vm_state == "active"
 
@@ -48,7 +48,7 @@ class MigrationRestrictions:
             return "Nova cannot migrate a server that has an accelerator"
         if state.has_share and self._oldest_service_version < _COLD_SHARE_SERVICE_VERSION:
             return "this release of Nova cannot migrate a server that has a share attached"
-        if not is_live(state):
+        if not needs_live_migration(state):
             return None
         if state.power_state != _POWER_STATE_RUNNING:
             return "it is active, but its guest is not running"
@@ -68,7 +68,7 @@ class MigrationRestrictions:
         if len(same_type) < len(self._hypervisors):
             yield _hypervisor_rule("hypervisor type", same_type, f"none has the hypervisor {source.hypervisor_type}")
         new_enough = [(kind, version) for kind, version in same_type if version >= source.hypervisor_version]
-        if is_live(state) and not self._skips_version_check and new_enough != same_type:
+        if needs_live_migration(state) and not self._skips_version_check and new_enough != same_type:
             reason = f"each has an older hypervisor than the source's {source.hypervisor_version}"
             yield _hypervisor_rule("hypervisor version", new_enough, reason)
         if hosts := self._multi_node_hosts:

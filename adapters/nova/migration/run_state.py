@@ -58,7 +58,7 @@ class RunState:
             return
         self.failures_in_a_row += 1
         self._failures_by_server[move.instance] += 1
-        self.exclusions.destinations.setdefault(move.instance, set()).add(move.destination)
+        self.exclusions.excluded_destinations.setdefault(move.instance, set()).add(move.destination)
         # A move that timed out or was cancelled is not retried. A live migration times out because its guest writes
         # memory too fast, which another destination would not change. A cancellation is deliberate.
         must_not_retry = move.status in (MoveStatus.TIMED_OUT, MoveStatus.CANCELLED)
@@ -74,4 +74,4 @@ class RunState:
         """
         self._outdated_counts[planned.instance, planned.destination] += 1
         if self._outdated_counts[planned.instance, planned.destination] >= _MAX_ATTEMPTS:
-            self.exclusions.destinations.setdefault(planned.instance, set()).add(planned.destination)
+            self.exclusions.excluded_destinations.setdefault(planned.instance, set()).add(planned.destination)

@@ -30,7 +30,7 @@ class ConcurrencyLimits(NamedTuple):
     per_host: int  # A migration counts on its source and on its destination.
 
 
-def busy_hosts(migrations: Iterable[Migration], open_moves: Iterable[MoveRecord]) -> dict[str, set[str]]:
+def hosts_by_moving_server(migrations: Iterable[Migration], open_moves: Iterable[MoveRecord]) -> dict[str, set[str]]:
     """Return the source and destination hosts of each server that is being moved.
 
     Nova lists a migration only some time after it was requested, so `open_moves` count too. They are shardsched's own
@@ -46,7 +46,7 @@ def busy_hosts(migrations: Iterable[Migration], open_moves: Iterable[MoveRecord]
 def choose_next(
     pending: Sequence[PlannedMigration], moving: dict[str, set[str]], limits: ConcurrencyLimits
 ) -> PlannedMigration | None:
-    """Return the first pending migration that may start now. `moving` is the result of `busy_hosts`.
+    """Return the first pending migration that may start now. `moving` is the result of `hosts_by_moving_server`.
 
     Migrations may start out of order, because no planned move relies on capacity that another one frees.
     """

@@ -49,15 +49,17 @@ def build_query(
 
 
 def useful_sharing_providers(
-    queries: Sequence[ProviderQuery], sharing: Sequence[SharingProvider]
+    queries: Sequence[ProviderQuery], sharing_providers: Sequence[SharingProvider]
 ) -> tuple[SharingProvider, ...]:
     """Return the sharing providers that could satisfy some request group of the queries."""
     suffixed_groups = [group for query in queries for group in query.groups[1:]]
     # A group that asks for no resources could match any provider.
     if any(not group.resources for group in suffixed_groups):
-        return tuple(sharing)
+        return tuple(sharing_providers)
     classes = {name for query in queries for group in query.groups for name, _ in group.resources}
-    return tuple(shared for shared in sharing if any(name in classes for name, _ in shared.provider.resources))
+    return tuple(
+        shared for shared in sharing_providers if any(name in classes for name, _ in shared.provider.resources)
+    )
 
 
 def as_allocation_request(allocation: ProviderAllocation, suffixes: Sequence[str]) -> AllocationRequest:

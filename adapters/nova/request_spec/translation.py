@@ -159,7 +159,7 @@ def translate(
         traits=Traits(tuple(sorted(required_traits)), tuple(sorted(forbidden_traits))),
         hints={key: values[0] if len(values) == 1 else values for key, values in spec.scheduler_hints.items()},
         host=named_nodes[0].host if named_nodes else None,
-        group=_group(spec),
+        group=_server_group(spec),
         overrides=overrides,
     )
     return Translation(apply_extensions(_with_instance_hosts(request, spec, cloud)), spec)
@@ -219,7 +219,7 @@ def _named_nodes(spec: RequestSpec, cloud: Cloud) -> list[NamedNode]:
     return [node for node in nodes if node.host == nodes[0].host]
 
 
-def _group(spec: RequestSpec) -> Group | None:
+def _server_group(spec: RequestSpec) -> Group | None:
     group = spec.instance_group
     if group is None or not (policy := group.policy or next(iter(group.policies), None)):
         return None

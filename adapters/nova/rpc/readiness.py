@@ -27,7 +27,7 @@ class NovaReadiness:
         # An isolated shard's hosts are only for the requests that are routed to that shard. This flag is True if stock
         # nova-scheduler would give those hosts to other requests. It keeps its last value while the database does not
         # answer or the mirror is empty.
-        self.stock_would_break_isolation = False
+        self.nova_scheduler_would_break_isolation = False
         self.checks = [
             ReadinessCheck(PLACEMENT, "Placement", _PLACEMENT_CHECK_SECONDS, partial(_check_placement, placement)),
             ReadinessCheck("database", "the database", _MIRROR_CHECK_SECONDS, self._check_mirror),
@@ -57,7 +57,7 @@ class NovaReadiness:
         if (fleet_version, settings) != self._isolation_inputs:
             # Reading every aggregate's hosts is slow in a large cloud, and most clouds have no isolated shard.
             aggregates = self._ledger.all_aggregates() if isolated_shards(self._ledger.shard_aggregates()) else ()
-            self.stock_would_break_isolation = bool(shards_open_under_stock(aggregates, settings))
+            self.nova_scheduler_would_break_isolation = bool(shards_open_under_stock(aggregates, settings))
             self._isolation_inputs = fleet_version, settings
 
 

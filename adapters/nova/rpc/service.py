@@ -75,7 +75,7 @@ class NovaFrontend:
 
     def may_step_back(self) -> bool:
         """Return whether nova-scheduler may safely take the calls while this router cannot answer them."""
-        return not (self._readiness and self._readiness.stock_would_break_isolation)
+        return not (self._readiness and self._readiness.nova_scheduler_would_break_isolation)
 
     def prepare_to_stop(self) -> None:
         if self._abandoned_calls:

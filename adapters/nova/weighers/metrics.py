@@ -17,7 +17,9 @@ from shardsched.model.requests.request import Request
 WEIGHT_SETTING = Option("metrics_weight_setting", list, (), "Metrics and their ratios, such as `cpu.percent=-1`.")
 _MULTIPLIER = Option("metrics_weight_multiplier", float, 1.0, "How much the metrics count.")
 _REQUIRED = Option("metrics_required", bool, True, "Whether a host must report even a metric whose ratio is 0.")
-_UNAVAILABLE = Option("metrics_weight_of_unavailable", float, -10_000.0, "The value of a host that lacks a metric.")
+_UNAVAILABLE = Option(
+    "metrics_weight_of_unavailable", float, -10_000.0, "The weight given to a host that lacks a metric."
+)
 
 
 def parse_ratios(entries: Iterable[str]) -> list[tuple[str, float]]:

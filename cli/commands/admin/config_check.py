@@ -23,7 +23,7 @@ from shardsched.db.migrate import require_current
 from shardsched.db.sql.database import Database
 from shardsched.model.errors import SchedulerError, Unreachable
 from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, ZONE_KEY, Aggregate
-from shardsched.model.reports.listings import all_rows
+from shardsched.model.reports.call_results import all_rows
 from shardsched.router.status import warnings
 from shardsched.shards.framework_cache import FrameworkCache
 
@@ -55,7 +55,7 @@ def check(args: Namespace) -> int:
 
         problems += find_service_problems(loaded)
     if settings.nova:
-        from shardsched.adapters.nova.check.setup import check_connections
+        from shardsched.adapters.nova.check.connections import check_connections
 
         problems += check_connections(settings.nova)
     if database_state.connection_error:

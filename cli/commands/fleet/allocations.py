@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from shardsched.cli.configuration import load_configuration
-from shardsched.cli.host_filters import select_hosts
+from shardsched.cli.host_selection import select_hosts
 from shardsched.cli.server_names import read_server_names, resolve_instance
 from shardsched.cli.views import messages
 from shardsched.cli.views.fleet import draw_allocations
@@ -11,7 +11,7 @@ from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
-from shardsched.model.reports.listings import all_rows
+from shardsched.model.reports.call_results import all_rows
 
 
 def allocations(args: Namespace) -> int:

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from shardsched.api.validation.requests import parse_names
 from shardsched.cli.configuration import load_configuration
-from shardsched.cli.host_filters import select_hosts
+from shardsched.cli.host_selection import select_hosts
 from shardsched.cli.views import messages
 from shardsched.cli.views.fleet import draw_cpusets, draw_hosts
 from shardsched.cli.views.messages import Exit
@@ -13,7 +13,7 @@ from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_ledger_for_update
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, quoted, suggestion
-from shardsched.model.reports.listings import all_rows
+from shardsched.model.reports.call_results import all_rows
 from shardsched.router.cpusets import read_cpusets
 
 

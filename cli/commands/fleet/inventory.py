@@ -23,7 +23,7 @@ def load(args: Namespace) -> int:
     with Progress(f"Loading {plural(len(file.inventory.hosts), 'host')}"), open_ledger_for_update(settings) as ledger:
         try:
             # `report` adds or replaces the hosts and aggregates in the database.
-            result = ledger.report(file.inventory, file.memberships, settings.router.load)
+            result = ledger.apply_inventory_report(file.inventory, file.memberships, settings.router.load)
         except InvalidInput as error:
             raise file.locate_error(error) from None
     result = msgspec.structs.replace(result, warnings=(*file.warnings, *result.warnings))

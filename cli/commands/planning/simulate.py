@@ -14,7 +14,7 @@ from shardsched.cli.commands.planning.current_fleet import (
     require_between,
     warn_of_out_of_tree_classes,
 )
-from shardsched.cli.configuration import load_configuration, read_configuration
+from shardsched.cli.configuration import load_configuration, load_configuration_quietly
 from shardsched.cli.files.inventory.reader import read_checked_inventory
 from shardsched.cli.files.traces import TraceFile, read_trace
 from shardsched.cli.views import messages
@@ -93,9 +93,9 @@ def _settings_to_compare(args: Namespace) -> Iterator[tuple[str, Settings]]:
     The name is the file's stem if that stem is unique. Otherwise it is the file's path.
     """
     stems = ["current", *(Path(path).stem for path in args.compare)]
-    base_warnings = set(read_configuration(args).warnings)
+    base_warnings = set(load_configuration_quietly(args).warnings)
     for path, stem in zip(args.compare, stems[1:], strict=True):
-        loaded = read_configuration(args, last=[path])
+        loaded = load_configuration_quietly(args, override_files=[path])
         for warning in loaded.warnings:
             if warning not in base_warnings:
                 messages.warn(warning)

@@ -16,7 +16,7 @@ from shardsched.cli.views.scheduling.tickets import draw_tickets
 from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.model.errors import ErrorCode, SchedulerError
 from shardsched.model.queue.tickets import Ticket, TicketStatus
-from shardsched.model.reports.listings import all_rows
+from shardsched.model.reports.call_results import all_rows
 
 _FAILED_STATUSES = (TicketStatus.ERROR, TicketStatus.TIMED_OUT, TicketStatus.UNKNOWN)
 

@@ -21,7 +21,7 @@ from shardsched.db.sql.database import chunks
 from shardsched.model import limits
 from shardsched.model.decision import Placed
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted, unknown_host_error
-from shardsched.model.reports.listings import Released
+from shardsched.model.reports.call_results import Released
 from shardsched.model.requests.request import Request
 from shardsched.model.text.names import check_name
 

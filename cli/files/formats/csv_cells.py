@@ -88,5 +88,5 @@ def _parse_decimal(text: str) -> int | float:
     return int(number) if number == int(number) else float(number)
 
 
-def with_underscores(heading: str) -> str:
+def underscore_heading(heading: str) -> str:
     return re.sub(r"[ -]+", "_", heading)

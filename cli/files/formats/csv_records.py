@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
-from shardsched.cli.files.formats.csv_cells import is_totals_label, read_number, with_underscores
+from shardsched.cli.files.formats.csv_cells import is_totals_label, read_number, underscore_heading
 from shardsched.cli.files.formats.csv_table import find_table, guess_header, starts_with_comment
 from shardsched.cli.files.formats.input_file import InputFile
 from shardsched.model.errors import InvalidInput, quoted, suggestion
@@ -63,7 +63,7 @@ def read_records(source: InputFile, required_columns: Collection[str], read_row:
     """
     table = find_table(source, next(iter(required_columns)))
     header = table.header if table else guess_header(source)
-    columns = [with_underscores(cell.lower()) for cell in header.cells]
+    columns = [underscore_heading(cell.lower()) for cell in header.cells]
     missing_columns = [column for column in required_columns if column not in columns]
     if missing_columns or table is None:
         hint = suggestion(missing_columns[0], columns).replace("did you mean", "is it") if missing_columns else ""

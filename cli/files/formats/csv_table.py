@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from shardsched.cli.files.formats.csv_cells import with_underscores
+from shardsched.cli.files.formats.csv_cells import underscore_heading
 from shardsched.cli.files.formats.input_file import InputFile
 from shardsched.model.errors import InvalidInput, quoted
 
@@ -41,9 +41,9 @@ def find_table(source: InputFile, key_column: str) -> Table | None:
     for non_blank in islice(_NON_BLANK_LINE.finditer(source.text), _MAX_LINES_BEFORE_HEADER):
         start = source.text.rfind("\n", 0, non_blank.start()) + 1
         text = source.text[start : non_blank.end()]
-        if key_column not in with_underscores(text.lower()):
+        if key_column not in underscore_heading(text.lower()):
             continue
-        splits = {separator: list(map(with_underscores, _split(text, separator))) for separator in separators}
+        splits = {separator: list(map(underscore_heading, _split(text, separator))) for separator in separators}
         candidates = [separator for separator, cells in splits.items() if len(cells) > 1 and key_column in cells]
         if candidates:
             separator = max(candidates, key=lambda separator: len(splits[separator]))

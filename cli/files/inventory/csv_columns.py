@@ -4,7 +4,7 @@ import difflib
 import re
 from typing import NamedTuple
 
-from shardsched.cli.files.formats.csv_cells import unescape_formula, with_underscores
+from shardsched.cli.files.formats.csv_cells import underscore_heading, unescape_formula
 from shardsched.db.inventory.lint import STANDARD_CLASSES, similar_standard_class
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.resources import Resource
@@ -26,7 +26,7 @@ class CsvColumn(NamedTuple):
 
 def read_heading(heading: str) -> CsvColumn:
     heading = unescape_formula(heading)
-    if (normalized_heading := with_underscores(heading.lower())) in FIELDS:
+    if (normalized_heading := underscore_heading(heading.lower())) in FIELDS:
         return CsvColumn(normalized_heading)
     prefix, colon, rest = (part.strip() for part in heading.partition(":"))
     if colon and prefix.lower() == "label":
@@ -34,7 +34,7 @@ def read_heading(heading: str) -> CsvColumn:
         # the key keeps its case only if the prefix is in lower case.
         return CsvColumn("label", rest if prefix == "label" else rest.lower())
     if colon:
-        field = with_underscores(rest.lower())
+        field = underscore_heading(rest.lower())
         if field not in RESOURCE_FIELDS:
             hint = suggestion(field, RESOURCE_FIELDS) or suggestion(heading, [f"label:{rest}"])
             forms = f"write label:KEY, or CLASS:FIELD with one of {', '.join(RESOURCE_FIELDS)}"
@@ -64,4 +64,4 @@ def heading_warning(heading: str, column: CsvColumn) -> str | None:
 
 
 def _resource_class(heading: str) -> str:
-    return with_underscores(heading.upper()) if _WORDS.fullmatch(heading) else heading
+    return underscore_heading(heading.upper()) if _WORDS.fullmatch(heading) else heading

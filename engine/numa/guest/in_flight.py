@@ -16,21 +16,21 @@ from shardsched.model.text.phrases import plural
 _MAX_GUESTS_FOR_ALL_ORDERS = 4
 
 
-class PendingGuests(NamedTuple):
+class ReportWithInFlightGuests(NamedTuple):
     """A node's last NUMA report, and the guests that have been placed on the node since."""
 
     report: str  # As JSON.
     in_flight: tuple[tuple[str, int], ...]  # Each distinct guest as JSON, with its count.
 
     @classmethod
-    def of(cls, usage: NodeUsage) -> "PendingGuests":
+    def of(cls, usage: NodeUsage) -> "ReportWithInFlightGuests":
         return cls(usage.numa_report, usage.numa.guests)
 
 
-def failure_reason(pending: PendingGuests, guest: Guest) -> str | None:
+def failure_reason(guest_state: ReportWithInFlightGuests, guest: Guest) -> str | None:
     """Return why the host might fail to build this guest or an in-flight guest, or None if every guest fits."""
-    report = read_report(pending.report)
-    in_flight = _guests_that_fit(report, pending)
+    report = read_report(guest_state.report)
+    in_flight = _guests_that_fit(report, guest_state)
     for order in _arrival_orders([*in_flight, guest]):
         state = report
         for next_guest in order:
@@ -40,14 +40,14 @@ def failure_reason(pending: PendingGuests, guest: Guest) -> str | None:
     return None
 
 
-def _guests_that_fit(report: HostNumaReport, pending: PendingGuests) -> list[Guest]:
+def _guests_that_fit(report: HostNumaReport, guest_state: ReportWithInFlightGuests) -> list[Guest]:
     """Return the in-flight guests that fit in the free resources that the report shows.
 
     If a guest does not fit, either the report already counts that guest, or the guest was forced onto the host and its
     build will fail.
     """
     guests = []
-    for text, count in pending.in_flight:
+    for text, count in guest_state.in_flight:
         guest = read_guest(text)
         for _ in range(count):
             if not isinstance(after := fit_guest(report, guest), str):

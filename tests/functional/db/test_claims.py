@@ -164,7 +164,9 @@ def test_a_frozen_report_loses_its_locks_and_is_repeated_when_it_resumes(deploy,
 
     with ThreadPoolExecutor() as pool:
         ledger = Ledger(database.checked_by(freeze_before_commit))
-        report = pool.submit(ledger.report, parse_inventory({"hosts": [host("a", labels={"rack": "r1"})]}))
+        report = pool.submit(
+            ledger.apply_inventory_report, parse_inventory({"hosts": [host("a", labels={"rack": "r1"})]})
+        )
         try:
             assert locked.wait(60)
             assert hosts_of(cloud.client.schedule({"instances": ["vm"], "resources": {"VCPU": 1}})) == ["a"]

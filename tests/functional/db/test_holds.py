@@ -63,7 +63,7 @@ def test_the_audit_describes_a_guest_in_words_and_as_a_fault_only_if_its_record_
     fault, notice = store(lambda text: schema.claims.update().values(assignment=text), assignment)
     assert (fault.level, notice.level) == ("fault", "notice")
     assert fault.message.endswith("have 1 of the guest (1 NUMA cell, 2 dedicated CPUs, 512 MB of memory)")
-    assert notice.message.endswith("until its nova-compute reports the server; nothing needs mending")
+    assert notice.message.endswith("until its nova-compute reports the server; no action is needed")
     usage = NodeUsage({"VCPU": 2}, 1, numa=NumaUsage().plus(assignment))
     update = schema.nodes.update().where(schema.nodes.c.host == "a")
     assert store(lambda text: update.values(usage=text), usage) == (notice,)

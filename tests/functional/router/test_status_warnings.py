@@ -9,7 +9,7 @@ from harness.servers import MariaDB
 from shardsched.api import Aggregate, Inventory
 from shardsched.cli.main import main
 from shardsched.conf import summaries
-from shardsched.conf.settings import Setting
+from shardsched.conf.settings import RuleOptionValue
 from shardsched.db.mirror.state import SyncFindings
 from shardsched.db.services.processes import ProcessInfo
 from shardsched.router.status import warnings
@@ -126,13 +126,13 @@ def test_a_worker_logs_a_problem_in_the_metadata_only_when_it_appears(cloud, cap
         return caplog.text.count("disagree on conf:max_attempts")
 
     assert count_after_setting("2") == 1
-    state.reconfigure(dataclasses.replace(rules, shards={"ssd": {"host_subset_size": Setting(2, "a reload")}}))
+    state.reconfigure(dataclasses.replace(rules, shards={"ssd": {"host_subset_size": RuleOptionValue(2, "a reload")}}))
     assert [count_after_setting(value) for value in "2312"] == [0, 0, 0, 1]
     assert state.engine().rules.host_subset_size == 2
 
 
 def test_an_invalid_shard_name_in_the_ledger_is_reported(cloud, capsys):
-    cloud.ledger.report(Inventory(aggregates=(Aggregate("rack", ("a",), {"shard": "Big Ones"}),)))
+    cloud.ledger.apply_inventory_report(Inventory(aggregates=(Aggregate("rack", ("a",), {"shard": "Big Ones"}),)))
     assert found(cloud) == [("bad_shard_name", "rack")]
     assert_commands_say(cloud, capsys, "'Big Ones' is not a shard name")
 

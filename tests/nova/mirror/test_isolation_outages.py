@@ -21,17 +21,17 @@ def mirror(quick_mirror_of):
 def test_an_emptied_mirror_does_not_make_it_safe_to_step_back(mirror):
     readiness = NovaReadiness(mirror.ledger, None, lambda: mirror.settings)
     readiness._check_mirror()
-    assert readiness.stock_would_break_isolation
+    assert readiness.nova_scheduler_would_break_isolation
 
     mirror.sql("api", "DELETE FROM aggregate_metadata")
     mirror.run_pass()
     mirror.in_ledger("UPDATE mirror SET finished = 0")
     readiness._check_mirror()
-    assert readiness.stock_would_break_isolation
+    assert readiness.nova_scheduler_would_break_isolation
 
     mirror.run_pass()
     readiness._check_mirror()
-    assert not readiness.stock_would_break_isolation
+    assert not readiness.nova_scheduler_would_break_isolation
 
 
 def test_a_probe_does_not_show_the_syncs_error(mirror):

@@ -285,7 +285,7 @@ def test_changes_that_would_bypass_nova_are_refused_by_name(quick_mirror_of, tmp
 def test_the_sync_refuses_a_ledger_that_has_a_native_fleet(quick_mirror_of):
     mirror = quick_mirror_of(two_cells(), filled=False)
     mirror.ledger.nova_mode = False
-    mirror.ledger.report(parse_inventory({"hosts": [{"name": "ours", "resources": {"VCPU": 1}}]}))
+    mirror.ledger.apply_inventory_report(parse_inventory({"hosts": [{"name": "ours", "resources": {"VCPU": 1}}]}))
     with pytest.raises(InvalidInput, match="hosts that are not Nova's"):
         mirror.run_pass()
     assert list(mirror.hosts()) == ["ours"]

@@ -11,7 +11,12 @@ from shardsched.adapters.nova.migration.migrations import InstanceFault, Migrati
 from shardsched.adapters.nova.migration.next_step import AbortMigration, ConfirmMigration, EndMove, next_step
 from shardsched.adapters.nova.migration.restrictions import MigrationRestrictions
 from shardsched.adapters.nova.migration.server_states import ComputeHost, ServerState
-from shardsched.adapters.nova.migration.start_order import ConcurrencyLimits, PlannedMigration, busy_hosts, choose_next
+from shardsched.adapters.nova.migration.start_order import (
+    ConcurrencyLimits,
+    PlannedMigration,
+    choose_next,
+    hosts_by_moving_server,
+)
 from shardsched.adapters.nova.objects.request_spec import PciRequest
 from shardsched.model.reports.moves import MoveRecord, MoveStatus
 from shardsched.model.requests.request import Flavor, Image, Request
@@ -100,7 +105,7 @@ def test_every_migration_starts_within_the_limits_and_after_those_that_it_waits_
         pending.append(PlannedMigration(f"vm-{number}", *rng.sample("abcdef", 2), waits_for=earlier))
     running, ended = [], set()
     while pending or running:
-        if planned := choose_next(pending, busy_hosts([], running), limits):
+        if planned := choose_next(pending, hosts_by_moving_server([], running), limits):
             assert planned.waits_for <= ended
             pending.remove(planned)
             running.append(planned)
@@ -135,7 +140,7 @@ def migration(status, kind="live-migration", **fields):
 
 
 def test_a_migration_counts_once_and_a_busy_host_does_not_delay_the_others():
-    moving = busy_hosts([migration("accepted", destination=None)], [LIVE])
+    moving = hosts_by_moving_server([migration("accepted", destination=None)], [LIVE])
     assert moving == {"vm": {"a", "b"}}
     pending = [PlannedMigration("x", "c", "b"), PlannedMigration("y", "c", "d")]
     assert choose_next(pending, moving, ConcurrencyLimits(2, 1)) == pending[1]

@@ -3,7 +3,7 @@
 import pytest
 
 from shardsched.conf.rules import check_conf_metadata, resolve
-from shardsched.conf.settings import Setting
+from shardsched.conf.settings import RuleOptionValue
 from shardsched.model.errors import InvalidInput
 from shardsched.model.hosts.inventory import Aggregate, Inventory
 
@@ -37,10 +37,10 @@ def test_aggregate_metadata_overrides_the_shard_section_which_overrides_the_comm
         aggregate("elsewhere", shard="other", ram_weight_multiplier="9", cpu_weight_multiplier="bad"),
     )
     assert [resolved.settings[f"{stem}_weight_multiplier"] for stem in ("ram", "cpu", "disk", "num_instances")] == [
-        Setting(-3, "aggregate 'fast'"),
-        Setting(2, "[shard:ssd] in s.conf:3"),
-        Setting(5, "[filter_scheduler] in s.conf:8"),
-        Setting(0, "default"),
+        RuleOptionValue(-3, "aggregate 'fast'"),
+        RuleOptionValue(2, "[shard:ssd] in s.conf:3"),
+        RuleOptionValue(5, "[filter_scheduler] in s.conf:8"),
+        RuleOptionValue(0, "default"),
     ]
     rules = resolved.rules
     assert (rules.filters, rules.max_alternates, rules.random_seed) == (("AllHostsFilter",), 0, 0)
@@ -50,7 +50,7 @@ def test_aggregate_metadata_overrides_the_shard_section_which_overrides_the_comm
 def test_the_first_valid_aggregate_by_name_wins_a_disagreement(rules_of):
     values = {"d": "2.0", "c": "3", "b": "2", "a": "nan"}
     resolved = rules_of("", *(aggregate(name, ram_weight_multiplier=text) for name, text in values.items()))
-    assert resolved.settings["ram_weight_multiplier"] == Setting(2, "aggregate 'b'")
+    assert resolved.settings["ram_weight_multiplier"] == RuleOptionValue(2, "aggregate 'b'")
     ignored, disagreement = resolved.warnings
     assert "on aggregate 'a' is ignored" in ignored
     assert "aggregate 'b' and aggregate 'c' disagree" in disagreement

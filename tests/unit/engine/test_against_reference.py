@@ -385,7 +385,7 @@ class ConstrainedScenario(Scenario):
         ]
         found = CONSTRAINTS.violations(placed_instances, {"s": self.hosts.nodes})
         self.seen.update(f"violation of {violation.rule}" for violation in found)
-        assert not [violation for violation in found if violation.is_fault and violation.rule != "group"]
+        assert not [violation for violation in found if violation.is_scheduler_fault and violation.rule != "group"]
         on_wrong_host = {violation.instance for violation in found if violation.rule in ("host_selector", "taints")}
         nodes = {node.id: node for node in self.hosts.nodes}
         assert on_wrong_host == {

@@ -217,8 +217,11 @@ class PlacementCache:
 
     def _as_provider(self, key: int, parent_position: int) -> Provider:
         provider = self._providers[key]
-        aggregates, shared_as = frozenset(self._aggregates_of(key)), provider.uuid if key in self._sharing_ids else ""
-        return Provider(provider.resources, provider.traits, aggregates, parent_position, shared_as)
+        aggregates, sharing_uuid = (
+            frozenset(self._aggregates_of(key)),
+            provider.uuid if key in self._sharing_ids else "",
+        )
+        return Provider(provider.resources, provider.traits, aggregates, parent_position, sharing_uuid)
 
     def _aggregates_of(self, provider_id: int) -> list[str]:
         return [self._aggregates.rows[key].uuid for key in self._aggregate_ids.get(provider_id, ())]

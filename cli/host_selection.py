@@ -8,7 +8,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.hosts.inventory import ZONE_KEY
-from shardsched.model.reports.listings import all_rows
+from shardsched.model.reports.call_results import all_rows
 
 
 def select_hosts(args: Namespace, ledger: Ledger, settings: Settings) -> set[str] | None:
