@@ -118,6 +118,9 @@ def prepare_session(backend: str, connection: Any, idle_seconds: int | None) -> 
             "innodb_lock_wait_timeout": LOCK_WAIT_SECONDS,
             # A long IN list must stay an index range, or a locking read would lock other shards' rows.
             "in_predicate_conversion_threshold": 0,
+            # Estimate the rows of a long IN list from the index itself. By default the server uses the table's
+            # statistics, and if those are out of date it scans a whole table while a claim has its nodes locked.
+            "eq_range_index_dive_limit": 0,
             # MemberCache reads many node ids as one value, which the default limit would silently truncate.
             "group_concat_max_len": 2**30,
             # On Galera, each statement must see everything that other servers committed before it.

@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+import sqlalchemy as sa
 from msgspec.structs import replace
 
 from harness.deployments import host, hosts_of, request
@@ -176,3 +177,31 @@ def test_a_claim_checks_the_nodes_row_even_if_the_changelog_shows_no_change(clou
         assert cloud.placed() == {}
         cloud.run_sql(update.values({column: original}))
     assert claim(worker, plan, optimistic=optimistic) == [True]
+
+
+def test_a_large_claim_does_not_scan_the_releases_when_mariadbs_statistics_are_out_of_date(deploy, mariadb):
+    cloud = deploy(mariadb.new_database())
+    cloud.client.report({"hosts": [host("a", vcpu=1000)]})
+    now, count = cloud.ledger.now(), 20_000
+
+    def record_releases(request_ids, instance="vm"):
+        rows = [
+            {"request_id": it, "instance": f"{instance}-{n}", "released_at": now} for n, it in enumerate(request_ids)
+        ]
+        cloud.run_sql(schema.releases.insert().values(rows))
+
+    with closing(Database(cloud.database_url)) as database:
+
+        def run(statement):
+            return database.write(lambda connection: connection.exec_driver_sql(statement).all())
+
+        # The statistics say that each request has thousands of instances.
+        record_releases(["large"] * 3000)
+        cloud.run_sql(sa.text("ALTER TABLE releases STATS_AUTO_RECALC = 0"))
+        run("ANALYZE TABLE releases")
+        record_releases([f"small-{number}" for number in range(count)])
+        [(_, before)] = run("SHOW GLOBAL STATUS LIKE 'Handler_read_next'")
+        decisions = cloud.client.schedule_many([request(f"new-{number}", group={"name": "g"}) for number in range(300)])
+        [(_, after)] = run("SHOW GLOBAL STATUS LIKE 'Handler_read_next'")
+    assert {type(decision) for decision in decisions} == {Placed}
+    assert int(after) - int(before) < count / 2
