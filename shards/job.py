@@ -19,7 +19,7 @@ WaitingFor = AdviceRequest | BindingCycle | InProgress
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """One request on a worker. If it ends with neither `decision` nor `waiting_for`, the router sends it again."""
+    """One request on a worker. The router resends it if the job ends with neither `decision` nor `waiting_for`."""
 
     request: Request
     batch: BatchRequest  # The job may claim only under `batch.epoch`, the worker's fencing token.

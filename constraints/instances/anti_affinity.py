@@ -1,6 +1,7 @@
-"""The `anti_affinity` of the request and of placed instances: matching instances must not share a topology domain.
+"""Enforces `anti_affinity` rules, which keep an instance out of the topology domains that have matching instances.
 
-A rule's `over` is the topology key, such as `host` or `rack`, that defines the domains.
+Both the request's rules and the rules of placed instances apply. A rule's `over` is the topology key, such as `host` or
+`rack`, that defines the domains.
 """
 
 from collections.abc import Iterator

@@ -79,11 +79,11 @@ class Holds:
         return self._database.read(lambda connection: _find(connection, requests)) if requests else []
 
     def confirm(self, requests: Sequence[Request]) -> list[bool]:
-        """Confirm each request's holds, all or none. The result is False for a request that has lost any hold."""
+        """Confirm each request's holds, all or none. A request's result is False if any of its holds is missing."""
         return self._database.write(lambda connection: self._confirm(connection, requests)) if requests else []
 
     def confirm_allocated(self, requests: Sequence[Request]) -> None:
-        """Confirm holds in Nova mode. Placement already has the allocations, so a lost hold does not matter."""
+        """Confirm holds in Nova mode. Placement already has the allocations, so a missing hold does not matter."""
         # A single update is enough, because no node's usage changes. A hold's `slot` is its request's fingerprint.
         slots = [request.fingerprint for request in requests]
         self._database.write(lambda connection: _CONFIRM.run(connection, instances=_instances(requests), slots=slots))

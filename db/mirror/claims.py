@@ -1,8 +1,9 @@
 """Reconciles the ledger's claims with the instances and allocations that one pass of the Nova sync service read.
 
 An instance has a mirrored claim (a copy of Nova's state) on each node where it runs or has an allocation. A pass also
-ends holds, the temporary claims that reserve capacity while a router writes to Placement. Workers and routers write
-holds too, so a pass may change a hold only if the pass began after that write to Placement had finished or timed out.
+ends holds, the temporary claims that reserve capacity while a router writes to Placement. A pass may change a hold
+only if the pass began after the router's write had finished or timed out. An earlier pass could miss the allocation,
+and would then free capacity that is in use.
 """
 
 import functools
@@ -39,7 +40,7 @@ class ObservedInstance(NamedTuple):
     is_resizing: bool = False  # True until the instance has its new flavor.
     project: str | None = None
     membership: GroupMembership | None = None
-    on_children: Mapping[int, ProviderAmounts] = {}  # By node id.
+    on_children: Mapping[int, ProviderAmounts] = {}  # By node id, the amounts on the node's child providers.
 
 
 def reconcile(
@@ -166,8 +167,8 @@ def _capacity_of(claim: Claim) -> object:
 def _without_capacity(claim: Claim) -> Claim:
     """Return a copy of the claim that takes no capacity, because its amounts are counted elsewhere.
 
-    Once a pass has seen a hold's allocation, the mirrored claim counts the amounts on the node, and the pass's findings
-    count the amounts on sharing providers.
+    Once a pass has seen a hold's allocation, the amounts on the node are counted in the mirrored claim, and the amounts
+    on sharing providers are counted in `SyncFindings`.
     """
     assignment = decode_assignment(claim.assignment) or _NO_ASSIGNMENT
     return claim._replace(charge=NO_CHARGE, assignment=_encode(assignment.without_provider_amounts()))

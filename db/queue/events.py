@@ -39,7 +39,8 @@ class ClusterEvents(NamedTuple):
 
     # The shards whose hosts or rules changed.
     changed_shards: frozenset[str]
-    # By shard, the free amounts of each node on which something was released. Reserved capacity counts as free.
+    # By shard, the free amounts of each node on which something was released. Capacity that is set aside for tickets
+    # counts as free.
     freed: Mapping[str, list[dict[str, int]]]
     has_any_change: bool
 
@@ -62,7 +63,7 @@ class QueueWatcher:
         # The sums of the shards' and of the workers' changelog sequence numbers. Any new entry changes one of them.
         self._seq_sums: tuple[object, object] = (None, None)
         self._heads: dict[str, int] = {}  # The last changelog sequence number that was read in each shard.
-        self._skipped: set[tuple[str, int]] = set()
+        self._skipped: set[tuple[str, int]] = set()  # The shard and sequence number of each entry to ignore.
 
     def skip_log_entries(self, seq_by_shard: Mapping[str, int]) -> None:
         """Ignore these changelog entries, which are known to have freed nothing."""

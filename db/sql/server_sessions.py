@@ -13,8 +13,8 @@ _APPLICATION: Final = "shardsched"
 _MYSQL_NAME: Final = "CONCAT(id, ' from ', host)"
 _MYSQL_OWN_NAME: Final = f"SELECT {_MYSQL_NAME} FROM information_schema.processlist WHERE id = CONNECTION_ID()"
 
-# A session that was busy in the last two seconds counts as busy, because one call to the driver can send many short
-# statements.
+# A session counts as busy for two seconds after its last statement, because one call to the database driver can send
+# many short statements.
 _IS_BUSY: Final = {
     "mysql": f"""
         SELECT {_MYSQL_NAME}, command <> 'Sleep' OR time < 2

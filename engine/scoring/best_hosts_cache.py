@@ -1,10 +1,10 @@
 """Caches the normalization range and the best-scoring nodes from one decision to the next.
 
-A weigher's values are normalized between their minimum and maximum over the nodes that fit, which is their range. A
-decision can reuse the cached scores if its range is the cached one. That is so if all nodes that fit are known to lie
-within the range, and they still include a node with the minimum and a node with the maximum of each weigher. The
-decision then takes its host and alternates from a sorted list of the best nodes, and scans the other nodes only if too
-few of the best fit. The result equals the result of a full scan, except within rounding error of a tie.
+A weigher's values are normalized to a range: their minimum and maximum among the nodes that fit. A decision can reuse
+the cached scores if its range is the cached one. That is so if all nodes that fit are known to lie within the range,
+and they still include a node with the minimum and a node with the maximum of each weigher. The decision then takes its
+host and alternates from a sorted list of the best nodes. It scans the other nodes only if too few nodes on the list
+fit. The result equals the result of a full scan, except within rounding error of a tie.
 """
 
 import math
@@ -17,7 +17,8 @@ from shardsched.engine.columns import ChangedRows, Mask
 from shardsched.engine.scoring.ranking import Tier, lowest_tied_score, score_tiers
 from shardsched.engine.scoring.score_cache import ScoreCache
 
-# A placement usually drops its node from the list of the best, so the list lasts for about this many decisions.
+# The length of the list of best nodes. A node usually leaves the list when it gets an instance, so one list lasts for
+# about this many decisions.
 _BEST_COUNT = 128
 # The list is rebuilt when fewer nodes than this are left in it.
 _MIN_BEST_COUNT = 32

@@ -1,7 +1,8 @@
 """Runs the filters in memory to find where an instance could move, which costs far less than a trial move.
 
-The result may include a host that the scheduler then refuses, because advisors (slow filter plugins) are not run and
-the CPUs that planned moves pin are not counted. Only a trial move with `Mover` shows that a host accepts the instance.
+The result may include a host that the scheduler then refuses, because this module does not run advisors (slow filter
+plugins) and does not count the pinned CPUs of planned moves. Only a trial move with `Mover` shows that a host accepts
+the instance.
 """
 
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ class DestinationFinder:
         self._mover, self._fleet = mover, mover.fleet
         self._counted_moves: list[Move] = []
         self._simplifier = RequestSimplifier(mover.fleet.shards)
-        self._routed: dict[int, Request] = {}  # The keys are the identities of the fleet's requests.
+        self._routed: dict[int, Request] = {}  # The results of `_route`, by the `id()` of the original request.
         fleet, sources = mover.fleet, {move.instance: move.source for move in mover.moves}
         labels = {host: nodes[0].labels for host, nodes in fleet.nodes_of.items()}
         counts = TopologyCounts(HostLabels().with_labels(labels))
@@ -68,10 +69,10 @@ class DestinationFinder:
         return nodes
 
     def request_without_instance_rules(self, instance: str) -> Request:
-        """Return the instance's request without its source host and its rules on other instances.
+        """Return the instance's request without its excluded hosts and its rules about other instances.
 
-        The result is the same for many instances, so one run of the filters serves them all. A node that fails it
-        cannot take any of those instances.
+        The result is the same for many instances, so one run of the filters serves them all. If the filters reject
+        a node for this request, the node cannot take any of those instances.
         """
         placed = self._fleet.instances[instance]
         request = without_instance_rules(replace(self._route(placed), exclude=()))

@@ -68,7 +68,8 @@ class Mover:
     def start_moves(self, trials: Sequence[TrialMove]) -> dict[str, str]:
         """Try the moves in one call to the scheduler. Return, by instance, the reason for each failure.
 
-        No two of the instances may share a disruption budget.
+        No two of the instances may share a disruption budget, because each move is checked against its budget before
+        any of the moves is counted.
         """
         requests = [self._request(trial) for trial in trials]
         decisions = iter(self._sandbox.schedule([request for request in requests if isinstance(request, Request)]))

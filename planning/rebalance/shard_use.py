@@ -1,4 +1,4 @@
-"""Holds the use of one shard's hosts as arrays, and calculates whether a move between two hosts is worthwhile."""
+"""Tracks resource use on one shard's hosts, and calculates whether a move between two hosts is worthwhile."""
 
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ class ShardUse:
         host_uses = [use.hosts.get(node.host, _NO_USE) if node.enabled else _NO_USE for node in hosts.nodes]
         self.levels: dict[str, Vector] = {}
         self._per_unit: dict[str, Vector] = {}  # How much one unit of the resource adds to each host's level.
+        # A limit is a level at which a resource counts as overloaded. See `HostUse.limits`.
         self._host_limits = [host.limits for host in host_uses]
         limited = {name for host in host_uses for name in host.limits}
         self._limits = {name: np.array([host.limits.get(name, np.inf) for host in host_uses]) for name in limited}
@@ -59,13 +60,13 @@ class ShardUse:
         return has_reached_limit and self.level(source) - self.relief(source, amounts) / 2 - lowest >= self._min_gap
 
     def highest_levels_after(self, amounts: Amounts) -> Vector:
-        """Return each host's highest level, among the resources in `amounts`, if it were to receive them."""
+        """Return each host's highest level, among the resources in `amounts`, if the host received those amounts."""
         names = (name for name in self.levels if amounts.get(name))
         highest: Vector = np.max([self.levels[name] + amounts[name] * self._per_unit[name] for name in names], axis=0)
         return highest
 
     def worthwhile_destinations(self, source: SourceHost, amounts: Amounts, highest_levels: Vector) -> Mask:
-        """Return the destinations that are far enough below the source, and would not end up as high as it is.
+        """Return the destinations that are far enough below the source, and would stay below its current level.
 
         The gap is measured halfway through the move, so a move that would only reverse the gap gains nothing.
         """

@@ -1,4 +1,7 @@
-"""Tracks the plans proposed to the queue, until the worker's plugins are told whether each plan was placed."""
+"""Tracks each plan (choice of hosts) that a worker proposes to the queue, and runs its reserve and bind plugins.
+
+A plan is pending until the worker's plugins are told whether it was placed.
+"""
 
 import secrets
 import time

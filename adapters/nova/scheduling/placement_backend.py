@@ -51,7 +51,7 @@ class PlacementBackend:
         self._ledger, self._translator, self._writer, self._checker = ledger, translator, writer, checker
         self._default_zone, self._wake_sync = default_zone, wake_sync
         self._confirm = Coalescer(self._confirm_all)  # Concurrent calls are confirmed together.
-        # How many aggregate changes Nova has announced, and for how many of them a request has waited for a sync pass.
+        # The number of aggregate changes that Nova has announced, and that number as of the last wait for a sync pass.
         self._aggregate_changes = self._synced_aggregate_changes = 0
 
     def aggregates_changed(self) -> None:
@@ -123,8 +123,8 @@ class PlacementBackend:
             AllocationWrite(hold.instance, amounts_of(allocation), call.project, call.user)
             for hold, allocation in zip(holds, allocations, strict=True)
         ]
-        # Existing allocations must be read before the write. They exist only for a repeated call and for an evacuation.
-        # A call may be an evacuation if it has one instance and sets `ignore_hosts`.
+        # A write replaces an instance's existing allocations, so they must be read first and kept. They exist only for
+        # a repeated call and for an evacuation. A call may be an evacuation if it has one instance and `ignore_hosts`.
         read_first = is_repeat or (len(claims) == 1 and bool(call.spec.ignore_hosts))
         pairs = list(zip(holds, claims, strict=True))
         try:

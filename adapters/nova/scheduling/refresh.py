@@ -1,4 +1,4 @@
-"""Decides whether a quick sync pass is enough to confirm a refusal, or whether a full pass is needed.
+"""Decides whether a quick sync pass is enough to recheck a refused request, or whether a full pass is needed.
 
 shardsched's copy of Nova's state may be slightly stale. A refused request is therefore tried again after a sync pass
 has refreshed that copy.
@@ -20,7 +20,7 @@ def needs_only_quick_pass(request: Request, refusals: Iterable[Refused | Failed]
     A refusal's funnel lists every filter step that removed a host. Only a change to the data of those steps could let a
     host pass.
     """
-    # The computes' reports, which only a full pass reads, decide whether pinned CPUs may come from VCPU instead.
+    # Whether pinned CPUs may be allocated as VCPU depends on the nodes' NUMA reports. Only a full pass reads those.
     if "PCPU" in request.resources | request.overrides.provider_resources:
         return False
     # The instance's current host, which only a full pass reads, decides the shard of a move.

@@ -27,7 +27,8 @@ _QUERY = sa.text(
 def read_write_times(source: SourceDatabase) -> WriteTimes:
     """Return when each table was last written.
 
-    Call this before reading the tables. In the other order, a write between the two reads would be taken as read.
+    Call this before reading the tables. In the other order, a write could come after the rows are read and still be
+    included in the time. The table would then look idle, and later syncs would miss that write.
     """
     return source.read(lambda connection: _read(connection, source.table_names))
 
