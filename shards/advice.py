@@ -1,7 +1,7 @@
 """Calls advisor plugins on behalf of the request queue and `explain`.
 
-An advisor filters or scores hosts by a slow call, like a kube-scheduler extender. The engine never waits for one. It
-returns the questions that it needs answered, and the decision is attempted again with the answers.
+An advisor filters or scores hosts by a slow call, like a kube-scheduler extender. The engine never waits for an
+advisor. Instead, the engine returns its questions, and the decision is attempted again with the advisors' answers.
 """
 
 from collections.abc import Callable, Sequence

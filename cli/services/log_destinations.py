@@ -1,6 +1,7 @@
 """Finds the log destinations in nova.conf that this process cannot use, and chooses what to use instead.
 
-The checks open no log file, because `config check` may run as root and would create one that the service cannot write.
+The checks never open a log file. `config check` may run as root, so opening could create a file that belongs to root,
+which the service could not write.
 """
 
 import ast

@@ -37,8 +37,8 @@ class InstanceAffinity(DomainAffinity):
     def dependencies(self, request: Request) -> Iterator[Dependency]:
         for rule in request.affinity:
             is_required = rule.weight is None
-            # A required rule needs counts from all shards, as it allows every host if no instance matches anywhere.
-            # So does a rule whose domain is larger than a host, because a domain such as a rack may span shards.
+            # A required rule needs counts from all shards, because it may allow every host if no shard has a match.
+            # A rule whose domain is larger than a host also needs them, because a rack, for example, may span shards.
             spans_shards = is_required or rule.over != HOST
             yield Dependency(is_required, spans_shards, term_of(request, rule))
 

@@ -84,7 +84,10 @@ class DomainAffinity(_DomainRule):
     """Passes the hosts whose domain has at least one of the instances that `find_matches` returns."""
 
     def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
-        """Return the topology keys whose domain the request's first instance decides, each with this rule's name."""
+        """Return the topology keys for which the request's first instance decides the domain.
+
+        Each key maps to this constraint's name.
+        """
         matches_by_rule = self._find_in_table(hosts, request)
         return {matches.over: self.name for matches in matches_by_rule if matches.would_be_first(request)}
 

@@ -125,7 +125,7 @@ class TopologySpread(SimpleConstraint):
 
 
 class SpreadWeigher(PreferenceWeigher):
-    """Prefers the hosts that would exceed a soft rule's `max_skew` the least. A host in no domain comes last."""
+    """Prefers hosts in domains that would exceed a soft rule's `max_skew` by less. A host in no domain comes last."""
 
     multiplier_option = "spread_weight_multiplier"
     options = (Option(multiplier_option, float, 2.0, "How much a soft spread counts.", 0),)
@@ -192,8 +192,9 @@ def _within_skew(hosts: HostTable, request: Request, rule: Spread) -> Mask:
 
 
 def eligible_domains(hosts: HostTable, request: Request, rule: Spread) -> EligibleDomains:
-    """Return the domains that a rule compares: those with an enabled host, full or not, that matches the request.
+    """Return the domains that a rule compares.
 
+    A domain is eligible if one of its enabled hosts matches the request, even if that host is full.
     The request's `host` and `exclude` are ignored, because naming a host would otherwise bypass the rule.
     """
     over = rule.over

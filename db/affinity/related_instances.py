@@ -1,4 +1,4 @@
-"""Reads, from all shards, the placed instances that affect a batch's group, affinity and spread constraints.
+"""Reads, from all shards, the placed instances that affect a batch's server group, affinity and spread constraints.
 
 Instances are counted by label set: the labels and the anti-affinity terms that some instances have in common.
 """
@@ -33,7 +33,7 @@ def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCa
     host_cache = cache.host_cache
     label_sets = _relevant_label_sets(connection, needing_counts)
     by_label_set = cache.read_label_sets(connection, label_sets)
-    # The hosts' labels are already loaded for the groups that came from the cache, so load them for the rest.
+    # Load the labels of the hosts that have group members. Skip cached groups, whose hosts are already loaded.
     group_keys = groups.keys_of(request for request in needing_counts if dependencies_of(request).count_group_by_domain)
     group_hosts = [host for key in group_keys - cached_keys for host in members[key].by_host]
     group_hosts += [host for request in needing_counts for host in request.overrides.known_members]

@@ -23,7 +23,8 @@ from shardsched.model.requests.request import Request
 
 _DIGEST_DIGITS: Final = 16
 
-# For each size in a project: the number of claims, and one example instance from whose claim the amounts can be read.
+# A size is one combination of resource amounts. For each size in a project, select the number of claims and one example
+# instance. The amounts are then read from the example's claim, because `tally` has only their digest.
 _SIZES = (
     sa.select(claims.c.tally, sa.func.count().label("claim_count"), sa.func.min(claims.c.instance).label("example"))
     .where(claims.c.tally.between(sa.bindparam("first"), sa.bindparam("last")))
@@ -76,7 +77,7 @@ def _tally_range(project: str) -> tuple[str, str]:
 
 def _project_usage(connection: sa.Connection, project: str) -> Counter[str]:
     first, last = _tally_range(project)
-    # An example instance can have two claims with one tally, so the query can return a size twice.
+    # An example instance can have two claims with the same tally, so the query can return a size twice.
     row_by_tally = {row.tally: row for row in connection.execute(_USAGE, {"first": first, "last": last}).all()}
     usage: Counter[str] = Counter()
     for row in row_by_tally.values():

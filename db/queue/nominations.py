@@ -1,4 +1,7 @@
-"""Stores and frees nominations, in the table `reservations`. Each sets capacity aside for a ticket (queued request)."""
+"""Stores and deletes nominations, which set capacity aside for a ticket (a queued request).
+
+Nominations are stored in the table `reservations`.
+"""
 
 import copy
 from collections import Counter
@@ -30,13 +33,13 @@ _PREEMPTORS_NODES = sa.select(reservations.c.ticket, reservations.c.node_id).whe
 
 
 class Nomination(NamedTuple):
-    """The plans for one queued request or gang, by ticket number, which will fit once capacity is freed."""
+    """The plans for one queued request or gang, by ticket number. The plans will fit once capacity is freed."""
 
     plans: Mapping[int, Plan]
     victims: Sequence[PlacedInstance]
     # The nodes whose entire capacity is nominated.
     whole_nodes: Collection[int]
-    # The nodes on which the plans wait for instances to end on their own. They need not have enough free capacity yet.
+    # The nodes on which the plans wait for instances to end on their own. These nodes may still lack free capacity.
     draining_nodes: Collection[int]
     # The other tickets whose nominated capacity the plans may take.
     usable_nominations: Collection[int]
@@ -73,8 +76,8 @@ def displaced_by(
 ) -> list[NominatedCapacity]:
     """Return the nominations in `existing` that must end when `own_tickets` take capacity on `node_ids`.
 
-    `existing` has their own nominations, which always end, and those of the other tickets whose capacity they may take.
-    If any of the latter is on one of the nodes, all of them end too.
+    The nominations of `own_tickets` always end. The rest of `existing` belongs to other tickets, whose capacity
+    `own_tickets` may take. If any of those other nominations is on a node in `node_ids`, they all end too.
     """
     has_conflict = any(capacity.node_id in node_ids for capacity in existing if capacity.ticket not in own_tickets)
     return [capacity for capacity in existing if has_conflict or capacity.ticket in own_tickets]

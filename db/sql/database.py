@@ -25,7 +25,7 @@ Work = Callable[[sa.Connection], T]
 # The server ends a transaction that is idle for this long, so that a frozen process cannot keep its locks.
 _IDLE_SECONDS: Final = 3
 LONG_IDLE_SECONDS: Final = 60
-# A pooled connection is replaced if the server would close it for idleness within this time.
+# A pooled connection is replaced if it is this close to the server's idle timeout.
 _IDLE_MARGIN_SECONDS: Final = 0.5
 _CONTENTION_TIMEOUT_SECONDS: Final = 40
 # Few reconnects are needed: after a server restart, the first failure discards all the dead connections in the pool.
@@ -196,7 +196,10 @@ def chunks(items: Sequence[T], size: int = 5000) -> Iterator[Sequence[T]]:
 def rows_among(
     connection: sa.Connection, query: Any, column: sa.ColumnElement[Any], values: Iterable[Any] | None
 ) -> list[Any]:
-    """Return the query's rows whose `column` is in `values` (of any length), or all its rows if `values` is None."""
+    """Return the query's rows whose `column` is in `values`, or all of its rows if `values` is None.
+
+    There may be any number of values, because they are sent in chunks.
+    """
     queries = [query] if values is None else (query.where(column.in_(chunk)) for chunk in chunks(list(values)))
     return [row for part in queries for row in connection.execute(part).all()]
 

@@ -1,8 +1,10 @@
 """SQL statements that are compiled once, for the queries that every claim runs.
 
-Even with its statement cache, SQLAlchemy spends more time on these statements than the server does, and far more on a
-statement with a list or many rows. The statements are prepared only in this process, and not on the server. They bypass
-SQLAlchemy's types, so parameters and results are plain strings and numbers.
+If these statements ran in the usual way, SQLAlchemy would spend more time on them than the server does, even with its
+statement cache. It would spend far more on a statement with a list or many rows.
+
+The statements are prepared only in this process, and not on the server. They bypass SQLAlchemy's types, so parameters
+and results are plain strings and numbers.
 """
 
 import copy

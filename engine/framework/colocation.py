@@ -1,4 +1,4 @@
-"""The filters that apply to the first of several instances that must share a host or another domain, such as a rack.
+"""Filters for the first instance of a request whose instances must share a host or another domain, such as a rack.
 
 The later instances must follow the first instance into its domain, so that domain needs capacity for every instance.
 `over` is the topology key that defines the domains.

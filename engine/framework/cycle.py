@@ -144,8 +144,8 @@ class Engine:
             rows = self._hosts.named([host]).nonzero()[0].tolist()
             failed = shape.filters.failed_rules(request, steps, rows)
             return replace(trial, nodes=tuple(build_node_trials(self._shard, self._hosts, rows, failed, breakdown)))
-        # If a later instance found no host, the reasons cannot be computed again, because its funnel counted the
-        # earlier instances and they are no longer in the table. With `is_fit_check`, the caller needs no reasons.
+        # With `is_fit_check`, the caller needs no reasons. If an instance after the first found no host, the reasons
+        # cannot be computed: they depend on the earlier instances, which have since been removed from the table.
         if request.overrides.is_fit_check or (not trial.fits and outcome.selections):
             return trial
         return replace(trial, reasons=shape.filters.removal_reasons(request, steps))
@@ -160,7 +160,7 @@ class Engine:
         return self._prepare_shape(request).filters.passing_nodes(request, extra).copy()
 
     def colocations(self, request: Request) -> dict[str, str]:
-        """Return the topology keys whose domain all instances must share, each with a filter name for refusals."""
+        """Return the topology keys whose value all instances must share. Each maps to the filter name for a refusal."""
         return self._constraints.colocations(self._hosts, request)
 
     def instance_capacity(self, request: Request) -> Vector | None:
@@ -171,7 +171,10 @@ class Engine:
         return self._prepare_shape(request).filters.instance_capacity(request)
 
     def failed_filters(self, request: Request, node: Node) -> list[str]:
-        """Return the filters that an instance already on the node fails. Capacity and group rules are not checked."""
+        """Return the filters that the node fails for an instance that is already on it.
+
+        Capacity and server group rules are not checked.
+        """
         filters, row = self._prepare_shape(request).filters, self._hosts.row_of(node)
         has_too_many_instances = self._hosts.instances[row] > filters.instance_limit(row)
         return filters.failed_attribute_filters(request, row) + (
@@ -284,19 +287,19 @@ class Engine:
                     hosts.images.start_pulls(selection.node, startup)
             updated = shape.fitter.update_shared_cpus(selections)
             if advice and advice.is_per_instance and self.rules.max_alternates and not driver:
-                # Any instance may move to an alternate, so the advisors must judge the alternates with all of the
-                # instances placed.
+                # Any of the instances may end up on an alternate, so rank again. The advisors then judge the alternates
+                # after all of the instances have been placed.
                 shortlist, breakdown = [], ScoreBreakdown()
                 ranking = self._rank(request, shape, own_filters, advice, None, rng, breakdown)
-            final = self._add_alternates(request, updated, chain(shortlist, ranking))
-            final = shape.fitter.allocate_on_alternates(final, request)
+            with_alternates = self._add_alternates(request, updated, chain(shortlist, ranking))
+            with_alternates = shape.fitter.allocate_on_alternates(with_alternates, request)
             if advice:
-                lacking = (each for each in final if len(each.alternates) < self.rules.max_alternates)
+                lacking = (each for each in with_alternates if len(each.alternates) < self.rules.max_alternates)
                 advice.ask_for_alternates({each.node.cell for each in lacking})
             if self.records_scores:
                 *_, runners_up = scores[-1]  # Only the last instance's details list the next best hosts.
                 runners_up[:] = self._runners_up(row, ranking, breakdown.ranked_scores)
-            plan = self._constraints.add_to_plan(hosts, Plan(request, final, tuple(scores)))
+            plan = self._constraints.add_to_plan(hosts, Plan(request, with_alternates, tuple(scores)))
             return plan
         finally:
             if plan is None:
@@ -344,7 +347,8 @@ class Engine:
 
     def _add_alternates(self, request: Request, chosen: list[Selection], rows: Iterator[int]) -> tuple[Selection, ...]:
         """Add alternates to each selection: the next best nodes in its cell, on hosts not chosen for this request."""
-        # Without a group, exclude only the chosen nodes and not their hosts, as all Ironic nodes may be on one host.
+        # If the request has no server group, exclude only the chosen nodes and not their hosts, because all Ironic
+        # nodes may be on one host.
         identity = attrgetter("host" if request.group else "id")
         used = {identity(selection.node) for selection in chosen}
         by_cell: dict[str, list[Node]] = {selection.node.cell: [] for selection in chosen}

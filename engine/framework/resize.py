@@ -1,4 +1,4 @@
-"""Adjusts the search for a host for a resize, move or reschedule, in which the instance already uses a host."""
+"""Adjusts the host search for an instance that already uses a host, as in a resize, move or reschedule."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,10 @@ def assignment_of(change: InstanceChange) -> Assignment | None:
 
 @contextmanager
 def without_current_claim(hosts: HostTable, change: InstanceChange) -> Iterator[None]:
-    """Remove the instance's current usage from the table during a search. Group counts already omit the instance."""
+    """Remove the instance's current usage from the table during a search.
+
+    The member counts of its server group need no change, because they already omit the instance.
+    """
     assignment = assignment_of(change)
     hosts.adjust_usage(change.node_id, change.current_resources, assignment, -1)
     try:

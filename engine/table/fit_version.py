@@ -1,4 +1,4 @@
-"""Tracks whether a change in usage can have changed which nodes have room for a request."""
+"""Tracks when a cached capacity check (which nodes have room for a request) may be out of date."""
 
 from bisect import bisect, insort
 

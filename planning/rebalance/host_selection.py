@@ -15,7 +15,7 @@ class HostSelection(NamedTuple):
     def hosts_in(self, inventory: Inventory, default_zone: str | None = None) -> list[str]:
         """Return the selected hosts. Raises InvalidInput for a name that selects none.
 
-        Under Nova, the hosts that no aggregate puts in a zone are in `default_zone`.
+        Under Nova, a host is in `default_zone` if none of its aggregates sets a zone.
         """
         by_name = {host.name: {host.name} for host in inventory.hosts}
         by_aggregate = {aggregate.name: set(aggregate.hosts) for aggregate in inventory.aggregates}

@@ -77,7 +77,7 @@ class PlannedFleet:
         return LoadReadings(ledger.loads.read_all(), ledger.now(), self._sandbox.settings.router.load)
 
     def route(self, request: Request) -> Request:
-        """Return the request with its route's profile."""
+        """Route the request, and return it with the scheduling profile that its route selects."""
         [(routed, _)] = self._sandbox.route_all([request])
         return routed
 
@@ -153,7 +153,7 @@ class PlannedFleet:
             self.nodes_of.setdefault(node.host, []).append(node)
 
     def _group_conflicts(self, members: list[str]) -> Iterator[tuple[str, MoveCause]]:
-        """Yield the violations of a server group's policy, which only adoption and forced hosts can cause."""
+        """Yield the violations of a server group's policy. Only adopted or forced instances can cause one."""
         counts = Counter(map(self.host_of, members))
         main_host = max(sorted(counts), key=counts.__getitem__)
         for instance in members:
@@ -175,5 +175,8 @@ class PlannedFleet:
         return replace(request, instances=(placed.instance,), host=host)
 
     def asked_for_host(self, placed: PlacedInstance) -> bool:
-        """Return whether the instance is on the host that it requested, and was not adopted, forced or mirrored."""
+        """Return whether the instance is on the host that it requested, and the scheduler checked that placement.
+
+        The scheduler does not check an instance that was adopted, forced onto a host or mirrored from Nova.
+        """
         return not placed.rules_skipped and placed.request.host == self.nodes[placed.node_id].host

@@ -1,8 +1,8 @@
 """Plans moves in three phases: drain hosts, repair rule violations, and either pack instances or even out host load.
 
-The first phase lowers the number of instances on an unsuitable host, and the second the number that violate a rule. The
-third lowers either the number of hosts in use or the load of the fullest hosts. No phase raises what an earlier phase
-lowers, so repeated runs eventually propose no more moves.
+The first phase lowers the number of instances on an unsuitable host. The second lowers the number of instances that
+violate a rule. The third lowers either the number of hosts in use or the load of the fullest hosts. No phase raises
+what an earlier phase lowers, so repeated runs eventually propose no more moves.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -31,7 +31,7 @@ class RebalanceOptions(NamedTuple):
 
 
 class StuckInstance(msgspec.Struct, frozen=True):
-    """An instance that cannot move. `reason` and `detail` say why it should, and `obstacle` says why it cannot."""
+    """An instance that cannot move. `reason` and `detail` say why it should move, and `obstacle` says what stops it."""
 
     instance: str
     host: str
@@ -85,7 +85,7 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
 def _move_misplaced(
     mover: Mover, draining: Sequence[str], options: RebalanceOptions, report_progress: Callable[[int], None]
 ) -> list[StuckInstance]:
-    """Move the instances off the `draining` hosts, and then those whose host or shard no longer suits them."""
+    """Move the instances off the `draining` hosts. Then move any instance whose host or shard no longer suits it."""
     fleet = mover.fleet
     leaving = [(host, instance) for host in draining for instance in sorted(fleet.instances_on[host])]
     # The largest instances go first, as in `failover`, so that small ones do not take the only host that fits a large
@@ -173,7 +173,7 @@ def _repair(mover: Mover, instance: str, violating: dict[str, MoveCause]) -> str
 
 
 def _hosts_ignored_by_spread_rules(mover: Mover, disabled: Collection[str]) -> list[str]:
-    """Return the `disabled` hosts whose domain was left out when a moved instance's hard spread rule was checked."""
+    """Return the `disabled` hosts whose domain was ignored by the hard spread rule of a moved instance."""
     fleet, hosts = mover.fleet, set[str]()
     moved = (fleet.instances[move.instance] for move in mover.moves)
     for placed in {(id(each.request), each.shard): each for each in moved}.values():

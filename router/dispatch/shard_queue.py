@@ -1,7 +1,8 @@
 """Queues one shard's batches, sends them to its workers, and fails over when a worker does not reply.
 
 A batch is one caller's requests for this shard. While the workers are busy, batches wait, and are then sent together.
-A request that waits on a worker for a slow plugin leaves the queue, and a separate call collects its decision.
+If a worker defers a request to wait for a slow plugin, the request leaves this queue, and a separate call collects its
+decision.
 """
 
 import logging
@@ -31,7 +32,7 @@ LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A decision that was committed just before the deadline gets this long to arrive.
+# How long to wait for a reply after the deadline, in case a decision was committed just before the deadline.
 _REPLY_GRACE_SECONDS = 0.5
 _FENCE_DELAY_SECONDS = 0.05
 _FENCE_RETRY_SECONDS = 0.25
@@ -56,7 +57,7 @@ class ShardQueue:
         self._workers, self._registry = registry.client, registry
         self._lock = threading.Lock()
         self._waiting: deque[ShardBatch] = deque()
-        self._collecting: set[ShardBatch] = set()  # The batches whose requests wait on a worker for a slow plugin.
+        self._collecting: set[ShardBatch] = set()  # The batches whose deferred decisions are being collected.
         self._chooser = WorkerChooser()
         self._call_count = self._request_count = 0
 
@@ -78,7 +79,8 @@ class ShardQueue:
     def query(self, call: Callable[[LiveWorker, float], T], deadline: float) -> T | Failed:
         """Run `call(worker, timeout)` on a live worker, failing over until the deadline.
 
-        The call must claim nothing, because a worker that does not reply is not fenced (blocked from claiming later).
+        The call must claim nothing. If a worker does not reply, this method does not fence it (block its later claims),
+        so the worker could still make the claim after the failover.
         """
         backoff = Backoff(_QUERY_RETRY_SECONDS)
         failed_workers: set[str] = set()

@@ -17,7 +17,7 @@ _RETRIES_PER_SECOND = 50
 _MAX_UNSCHEDULABLE_SECONDS = 300
 # These QueueOrder plugins always try entries with identical requests oldest first. Another plugin might not.
 _OLDEST_FIRST_PLUGINS = ("Priority", "FairShare")
-_Missed = Sequence[ClusterEvents]  # The events that happened while an entry was being attempted.
+_MissedEvents = Sequence[ClusterEvents]  # The events that happened while an entry was being attempted.
 
 
 class SchedulingQueue:
@@ -128,8 +128,10 @@ class SchedulingQueue:
             if entry.last_decision and entry not in refused and not self._uses_nominations(entry):
                 self._record_failure(entry, failure, now, missed_events, first.backoff.retry_at)
 
-    def mark_still_unschedulable(self, shard: str, most_free: Mapping[str, float], missed: _Missed, now: float) -> None:
-        """Mark entries as unschedulable again if other requests have taken the capacity that they were woken for."""
+    def mark_still_unschedulable(
+        self, shard: str, most_free: Mapping[str, float], missed: _MissedEvents, now: float
+    ) -> None:
+        """Mark an entry as unschedulable again if it was woken for capacity that other requests have since taken."""
         if not most_free or any(shard in events.freed for events in missed):
             return
         for entry in list(self.active.values()):
@@ -198,7 +200,7 @@ class SchedulingQueue:
     def _wake_preemptors(self, update: QueueUpdate) -> None:
         """Wake the preemptors whose victims have left.
 
-        Waiting for free capacity is not enough, because a victim may have freed only quota or a topology domain.
+        A free-capacity event might never wake them, because a victim may have freed only quota or a topology domain.
         """
         tickets, node_ids = update.leaving_victims  # The preemptors and the nodes that still have a victim.
 
@@ -233,7 +235,7 @@ class SchedulingQueue:
             self._wake(entry)
 
     def _record_failure(
-        self, entry: QueueEntry, failure: AttemptFailure, now: float, missed: _Missed, due: float | None
+        self, entry: QueueEntry, failure: AttemptFailure, now: float, missed: _MissedEvents, due: float | None
     ) -> None:
         """Make the entry wait for the event that it needs. Its backoff ends at `due`, which is calculated if None."""
         backoff, settings, nominated = entry.backoff, self.settings, self.nominations_of(entry)
@@ -255,8 +257,8 @@ class SchedulingQueue:
         if entry.may_nominate:
             entry.may_nominate, entry.waiting_since = False, now
         backoff.retry_at, backoff.missed_events, entry.progress = due, [], None
-        # Entries that differ only in their labels share one list in `CapacityIndex`, and wait for the outcome of the
-        # first. If this entry tried different shards this time, its refusal does not apply to the others.
+        # Entries that differ only in their labels share one list in `CapacityIndex`, and wait for the first entry's
+        # outcome. If this entry tried different shards than they did, its refusal does not apply to them.
         if failure.applies_to_any_labels and entry.shared_list_key != shared_list_key(entry, failure):
             self.wake_other_labels(entry)
         self._add_to_indexes(entry, failure, now)
@@ -273,8 +275,8 @@ class SchedulingQueue:
             return
         del self.active[entry.number]
         backoff.indexes = [self._unschedulable]
-        # An entry that lacks capacity waits for FREE_CAPACITY, or for ANY_CHANGE if it could preempt. No other failure
-        # that waits for ANY_CHANGE applies to identical requests.
+        # An entry that lacks capacity waits for FREE_CAPACITY, or for ANY_CHANGE if it could preempt. Other failures
+        # wait for ANY_CHANGE too, but they never set `applies_to_identical_requests`, so that flag tells them apart.
         if failure.requeue_on is RequeueOn.FREE_CAPACITY or (
             failure.requeue_on is RequeueOn.ANY_CHANGE and failure.applies_to_identical_requests
         ):

@@ -56,7 +56,8 @@ class StoredSpecs:
     def shared_specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, SpecOrRefusal]]:
         """Like `specs`, but leave out the server's UUID, user and host, and its group's members.
 
-        Servers whose specs are then equal get the same object. Until the iteration ends, `id(spec)` is a safe key.
+        Servers whose specs are then equal get the same object. Every spec is kept alive until the iteration ends, so
+        until then `id(spec)` is safe to use as a dictionary key.
         """
         groups = self._api.read(lambda connection: connection.scalars(sa.select(_GROUPS.c.uuid)).all())
         no_members: dict[str, list[str]] = {group: [] for group in groups}
@@ -90,7 +91,7 @@ class StoredSpecs:
         )
 
     def flavor_of(self, instance: str) -> NovaFlavor | None:
-        """Return the instance's current flavor. Nova saves the new flavor of a resize only after scheduling it."""
+        """Return the instance's current flavor. In a resize, Nova saves the new flavor only after scheduling."""
         spec = self._read_specs([instance]).get(instance)
         return spec.flavor if isinstance(spec, RequestSpec) else None
 

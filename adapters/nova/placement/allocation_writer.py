@@ -22,8 +22,9 @@ class AllocationWriter:
     def write(self, claims: Sequence[AllocationWrite], deadline: float, request_id: str, *, read_first: bool) -> None:
         """Write all allocations or none. Raises PlacementRejected, or Unreachable if the outcome is unknown.
 
-        With `read_first`, the consumers' existing allocations are read and kept. A new server has none. Every write
-        includes the consumer's generation, so a retry is safe: at most one attempt succeeds.
+        With `read_first`, the consumers' existing allocations are read and kept. A new server has no allocations, so it
+        does not need that read. Every write includes the consumer's generation, so a retry is safe: at most one attempt
+        succeeds.
         """
         backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, deadline=deadline)
         no_response: Unreachable | None = None

@@ -30,8 +30,8 @@ _TRANSIENT_ERRORS = (ErrorCode.SHARD_UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCod
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
 # After this many attempts whose nodes turned out to be unusable, the next attempt waits for a sync pass.
-_REJECTIONS_PER_REFRESH = 4
-_MAX_REFRESHES = 3
+_REJECTIONS_PER_SYNC = 4
+_MAX_SYNCS = 3
 # A request can be refused in two ways: the router returns Refused, or the translation raises Refusal.
 _AnyRefusal = Refused | Refusal
 
@@ -41,7 +41,7 @@ class SelectCall:
     """The arguments of one `select_destinations` call."""
 
     spec: RequestSpec
-    instances: Sequence[str] | None  # None if the caller makes the claims.
+    instances: Sequence[str] | None  # The UUIDs to claim for. None if Nova makes the claims itself.
     request_id: str
     project: str | None
     user: str | None
@@ -87,7 +87,10 @@ class ClaimBackend(Protocol):
     def translate(self, call: SelectCall) -> Translation: ...
 
     def identify_move(self, call: SelectCall, request: Request, move: Operation) -> Operation:
-        """Return the kind of move that the call is for, or `move` if that is unknown. Never raises SchedulerError."""
+        """Return the kind of move that the call is for. If the kind is unknown, return the argument `move`.
+
+        Never raises SchedulerError.
+        """
 
     def wait_for_sync(self, deadline: float, *, is_quick_pass: bool) -> str:
         """Wait until the ledger has all changes made before this call. Return a note about unreachable cells, or ''."""
@@ -102,7 +105,7 @@ class ClaimBackend(Protocol):
 class NoHost(Exception):
     """Raised when no host fits the request. The exception's text is for the log, and `tenant_message` for the user.
 
-    `note` says that the hosts of unreachable cells were left out, or is empty.
+    If the hosts of unreachable cells were left out, `note` says so. Otherwise it is empty.
     """
 
     def __init__(self, refusal: _AnyRefusal, tenant_message: str, note: str) -> None:
@@ -159,7 +162,7 @@ class DestinationSelector:
     def _select_with_retries(self, call: SelectCall, tracked: TrackedCall) -> NodeSelections:
         """Retry after transient errors and unusable nodes. A refusal is final only if it recurs after a sync pass."""
         rejected_nodes: set[str] = set()
-        rejections, refreshes, cells_note, has_had_full_pass = 0, 0, "", False
+        rejections, sync_count, cells_note, has_had_full_pass = 0, 0, "", False
         # Nova never repeats a call, so transient errors are retried here.
         backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, deadline=call.deadline)
         while True:
@@ -170,7 +173,7 @@ class DestinationSelector:
                     raise SchedulerError("the chosen hosts kept filling up or going out of service") from None
                 rejected_nodes.update(unusable.nodes)
                 rejections += 1
-                if rejections % _REJECTIONS_PER_REFRESH == 0:
+                if rejections % _REJECTIONS_PER_SYNC == 0:
                     self._backend.wait_for_sync(call.deadline, is_quick_pass=True)
                 continue
             except Unreachable:
@@ -184,15 +187,15 @@ class DestinationSelector:
             is_quick_pass = isinstance(outcome, Refused) and needs_only_quick_pass(
                 tracked.request, [outcome, *tracked.refusals]
             )
-            has_had_needed_pass = refreshes > 0 and (is_quick_pass or has_had_full_pass)
-            # The refusal is not final while nodes are excluded because Placement rejected them. Such a node could not
-            # take all the instances that were sent to it, but it may take some, so it is tried again after a refresh.
-            is_refusal_final = has_had_needed_pass and (not rejected_nodes or refreshes >= _MAX_REFRESHES)
+            has_had_needed_pass = sync_count > 0 and (is_quick_pass or has_had_full_pass)
+            # If Placement rejected some nodes, this attempt excluded them, so the refusal is not yet final. Such a node
+            # could not take all the instances that were sent to it, but it may take some, so retry it after a sync.
+            is_refusal_final = has_had_needed_pass and (not rejected_nodes or sync_count >= _MAX_SYNCS)
             if is_refusal_final or isinstance(outcome, Unsupported):
                 if isinstance(outcome, Refused):
                     self._identify_move(call, tracked)
                 raise NoHost(outcome, self._describe_for_tenant(call, outcome, tracked), cells_note)
-            refreshes, has_had_full_pass = refreshes + 1, has_had_full_pass or not is_quick_pass
+            sync_count, has_had_full_pass = sync_count + 1, has_had_full_pass or not is_quick_pass
             cells_note = self._backend.wait_for_sync(call.deadline, is_quick_pass=is_quick_pass)
             rejected_nodes.clear()
 
@@ -228,7 +231,7 @@ class DestinationSelector:
                     self._holds.drop([translation.request])
                 raise
         # Nova claims an alternate without calling the scheduler, and nova-compute's late check of server groups does
-        # not know shardsched's constraints. A request that depends on other instances therefore gets no alternates.
+        # not know shardsched's constraints. So a request gets no alternates if other instances can rule out its hosts.
         gives_alternates = call.wants_alternates and not dependencies_of(translation.request).can_exclude_hosts
         choices = [
             [selection, *(_selection(translation, hold, node) for node in hold.alternates if gives_alternates)]
