@@ -1,4 +1,4 @@
-"""Reads the labelled instances and group members on the hosts that have changed, in any shard."""
+"""Reads the labelled instances and server group members on the hosts that have changed, in any shard."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ _changed = nodes.alias("changed")
 _NODES_OF_SAME_HOST = (
     sa.select(nodes.c.id, nodes.c.host).join_from(_changed, nodes, _changed.c.host == nodes.c.host).distinct()
 )
-# The node ids of a group of claims, separated by commas. The driver reads one string much faster than many rows.
+# Joins the claims' node ids with commas, because the database driver reads one string much faster than many rows.
 NODE_IDS = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ",")
 _GROUP_BY = (claims.c.kind, claims.c.group_key, claims.c.group_rule)
 _MEMBERS = (
@@ -31,7 +31,7 @@ _MEMBERS = (
 
 
 class Members(NamedTuple):
-    """Claims that have the same labels, group and policy."""
+    """Claims that have the same labels, server group and group policy."""
 
     label_set_key: str | None
     group_key: str | None
@@ -42,7 +42,7 @@ class Members(NamedTuple):
 
 class ChangedHosts(NamedTuple):
     names: set[str]
-    members: list[Members]  # All claims on these hosts that have labels or a group.
+    members: list[Members]  # All claims on these hosts that have labels or a server group.
 
 
 def read(connection: sa.Connection, cursors: Heads, heads: Heads, max_nodes: int) -> ChangedHosts | None:
@@ -57,7 +57,7 @@ def read(connection: sa.Connection, cursors: Heads, heads: Heads, max_nodes: int
     host_of = dict(rows_among(connection, _NODES_OF_SAME_HOST, _changed.c.id, node_ids))
     if len(host_of) > max_nodes or not node_ids <= host_of.keys():
         return None
-    # MAIN_SLOT sorts first, so the last slot is another one if any claim has another one.
+    # MAIN_SLOT sorts first, so `last_slot` equals MAIN_SLOT only if all of the claims are main claims.
     members = [
         Members(label_set_key, group_key, policy, last_slot != MAIN_SLOT, parse_node_ids(text))
         for label_set_key, group_key, policy, last_slot, text in rows_among(

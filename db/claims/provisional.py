@@ -76,7 +76,7 @@ class ProvisionalClaims:
 
 
 def delete_expired(connection: sa.Connection, tokens: Collection[str]) -> dict[str, tuple[str, ...]]:
-    """Delete those of the tokens that have expired, and return their instances. The caller deletes the claims."""
+    """Delete any of `tokens` that have expired, and return their instances. The caller deletes the claims."""
     expired = _lock(connection, tokens, only_expired=True)
     delete_among(connection, holders.c.token, expired)
     return {token: decode_names(instances) for token, instances in expired.items()}
@@ -131,7 +131,7 @@ def confirm(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> l
 
 
 def _drop(connection: sa.Connection, locked_tokens: dict[str, str]) -> None:
-    """Delete tokens, as `_lock` returns them, and their claims."""
+    """Delete the tokens and their claims. `locked_tokens` is a result of `_lock`."""
     delete_among(connection, holders.c.token, locked_tokens)
     instances = sorted({name for names_json in locked_tokens.values() for name in decode_names(names_json)})
     for chunk in chunks(instances, limits.INSTANCES_PER_REQUEST):

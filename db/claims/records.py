@@ -38,7 +38,7 @@ class Claim(NamedTuple):
     excused: bool = False  # True if the placement rules were skipped, as for an adopted instance.
     charge: str | None = None  # The amounts that the claim takes from its node, if they differ from its request.
     expires_at: float | None = None
-    after_pass: int | None = None  # For a confirmed hold (temporary claim), only later sync passes may change it.
+    after_pass: int | None = None  # Only sync passes after this one may change a confirmed hold (temporary claim).
     start: str | None = None  # The start-up estimate.
     tally: str | None = None  # The key under which the claim counts against its project's quota.
     note: str | None = None  # The record of resizes and moves.
@@ -59,7 +59,10 @@ class Claim(NamedTuple):
 
 
 def charged_resources(request: str, charge: str | None) -> Mapping[str, int] | None:
-    """Return the amounts that a claim takes from its node. With None, it is not in the node's instance count either."""
+    """Return the amounts that a claim takes from its node.
+
+    None means that the claim takes nothing, and is also left out of the node's instance count.
+    """
     return decode_claim_request(request).resources if charge is None else decode_amounts(charge) or None
 
 
@@ -115,7 +118,7 @@ def lock(
     nodes = node_locks.lock(connection, [*connection.scalars(_NODE_IDS, {"instances": instances}), *extra_node_ids])
     if not nodes:
         return nodes, []
-    # Return only the claims on locked nodes, which cannot change. Any other claim was made after this call began.
+    # Return only the claims on locked nodes, because those cannot change. Any other was made after this call began.
     return nodes, [claim for claim in read(connection, instances) if claim.node_id in nodes]
 
 
@@ -149,8 +152,8 @@ def replace(
         with pipelined(connection) as pipeline:
             in_key_order = sorted(added, key=attrgetter("instance", "slot"))
             pipeline.insert(claims, [claim._asdict() for claim in in_key_order])
-    # Workers cache affinity counts and preemptible instances until the changelog shows a change, and those can change
-    # while the usage stays the same.
+    # A node's affinity counts and preemptible instances can change while its usage stays the same. Return such nodes
+    # too, because workers cache that data until the changelog names the node.
     return changed | {fields[0] for fields in _cached_fields(removed) ^ _cached_fields(added)}
 
 

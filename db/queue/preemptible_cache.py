@@ -24,10 +24,10 @@ class PreemptionCandidates(NamedTuple):
 
 
 class PreemptibleCache:
-    """Holds one shard's instances whose priority is below that of the highest preemptor so far. It is not thread-safe.
+    """Holds one shard's instances that have a lower priority than some preemptor seen so far. It is not thread-safe.
 
-    The changelog names every node on which a claim was added, removed or given another request. It does not show
-    confirmations, so the `state` and `is_confirmed` of a cached instance may be out of date.
+    A node is read again when the changelog shows that a claim on it was added, removed or given another request.
+    The changelog does not show that a claim was confirmed, so the cached `state` and `is_confirmed` may be out of date.
     """
 
     def __init__(self, database: Database, shard: str) -> None:

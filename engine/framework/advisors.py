@@ -1,6 +1,6 @@
 """Lets the engine use advisors, which are slow plugins that filter and score nodes, without waiting for them.
 
-A node that an advisor has not been asked about does not pass. The first search therefore raises AdviceNeeded with the
+A node cannot pass until the advisor has been asked about it. The first search therefore raises AdviceNeeded with the
 nodes that passed everything else. The worker asks the advisor outside its lock, and then searches again with the
 answers. If an advisor's answer depends on the hosts of the earlier instances, it is asked once for each instance, and
 every later search chooses the same hosts that the advisor was told about.
@@ -33,13 +33,13 @@ _MAX_REASONS_SHOWN = 3
 # If at most this many nodes are left, an advisor is asked about all of them, so that their scores are normalized
 # exactly as in Nova.
 _FEW_NODES = 100
-# An advisor checks nodes until this many more have passed than the request needs, because other requests may fill the
-# best nodes in the meantime.
+# An advisor is asked to find this many passing nodes beyond those that the request needs, because other requests may
+# fill the best nodes in the meantime.
 _SPARE_NODES = 16
 _cell_of = attrgetter("cell")
 
-# A function that returns every node's total score. It takes the nodes over which weights are normalized, and extra
-# weighers.
+# A function that returns every node's total score. Its arguments are the nodes over which to normalize the weights,
+# and any extra weighers.
 ScoreNodes = Callable[[Mask, Sequence[Weigher]], Vector]
 
 
@@ -77,8 +77,9 @@ class AdviceRun:
     def apply(self, fits: Mask, *, reuses_earlier_choice: bool) -> AppliedAdvice:
         """Narrow `fits`, the nodes that passed the other filters, to those that the advisors passed.
 
-        With `reuses_earlier_choice`, a node that an earlier search chose for this instance is the only one to pass,
-        if it still fits. Raises AdviceNeeded if no node passes, and an advisor has not been asked about some of them.
+        With `reuses_earlier_choice`, if an earlier search chose a node for this instance and that node still fits,
+        only that node passes. Raises AdviceNeeded if no node passes and an advisor has yet to be asked about some of
+        the nodes in `fits`.
         """
         self._fits = fits
         for row in self._current_rows(choice.node for choice in self._results.choices) if reuses_earlier_choice else ():
@@ -149,7 +150,7 @@ class AdviceRun:
             rows = np.random.default_rng(self._rng.getrandbits(64)).permutation(rows)
             rows = rows[np.argsort(-self._score(self._fits, weighers)[rows], kind="stable")]
             later_instances = 0 if state.scope.is_per_instance else len(self._request.instances) - 1
-            # `wanted` includes the number of nodes that have already passed, so each answer can double that number.
+            # Add the number of nodes that have already passed, so that each further question can double that number.
             wanted = _SPARE_NODES + self._needed + later_instances + int(np.count_nonzero(state.passed))
         nodes = tuple(map(hosts.nodes.__getitem__, rows.tolist()))
         earlier = tuple(self._earlier_nodes) if state.scope.is_per_instance else ()

@@ -21,16 +21,16 @@ def shape_key(request: Request, framework: Framework) -> bytes:
     has_labels_group_or_selectors = (
         request.labels or request.group or request.affinity or request.anti_affinity or request.spread
     )
-    # A plugin from another package may read the names while it is prepared.
+    # A plugin from another package may read the labels, group name or selectors while it is being prepared.
     has_external_plugins = framework.has_external_filters or framework.has_external_weighers
     if has_labels_group_or_selectors and not (has_external_plugins or request.is_from_adapter):
-        request = _without_names(request)
+        request = _blank_labels_group_and_selectors(request)
     shape = request.shape
     return shape if len(shape) <= _MAX_KEY_BYTES else hashlib.blake2b(shape).digest()
 
 
-def _without_names(request: Request) -> Request:
-    """Blank the labels, the group's name and the selectors of instances, so that many applications share one key.
+def _blank_labels_group_and_selectors(request: Request) -> Request:
+    """Blank the labels, the server group's name and the rules' selectors, so that many applications share one key.
 
     The built-in rules read these for each decision. Preparing the rules depends only on whether they are present.
     """

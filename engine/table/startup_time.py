@@ -66,7 +66,7 @@ class StartupEstimator:
         return self._base_seconds + self._until_unpacked(hosts, hosts.images.known_names(request), slice(None))
 
     def estimate(self, hosts: HostTable, names: tuple[str, ...], row: int) -> StartupEstimate:
-        """Estimate the start-up of an instance with these known images on one node."""
+        """Estimate the start-up of an instance on one node. `names` are the instance's images of known size."""
         self._refresh(hosts)
         images = hosts.images
         present = images.on_node(hosts.nodes[row])
@@ -80,8 +80,8 @@ class StartupEstimator:
     def _until_unpacked(self, hosts: HostTable, names: tuple[str, ...], rows: slice) -> Vector:
         """Return the seconds from now until each of these nodes has the images.
 
-        A node waits for those of the images' layers that it is already pulling. A layer that it neither has nor is
-        pulling must wait until all of the node's current pulls end, and is then pulled and unpacked.
+        If a node is already pulling one of the images' layers, it waits for that pull. Any other missing layer is
+        pulled and unpacked after all of the node's current pulls end.
         """
         images = hosts.images
         busy_until = images.pulls_end_at()[rows]

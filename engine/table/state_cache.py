@@ -40,7 +40,7 @@ class StateCache(Column, Generic[State]):
         version: object = None,
         among: Mask | None = None,
     ) -> Vector:
-        """Return a number for each node, with 0 for those that are not `among` the given nodes.
+        """Return the result of `compute` for each node's state. If `among` is given, the nodes outside it get 0.
 
         `compute` is called with the states that have no cached result. `key` identifies `compute` in the cache, and a
         new `version` discards its earlier results.

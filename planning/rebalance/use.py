@@ -14,8 +14,8 @@ Amounts = Mapping[str, float]
 class HostUse(NamedTuple):
     used: Amounts
     capacity: Amounts
-    # The fraction of capacity at which each resource counts as hot. Levelling lowers the use of a resource that has a
-    # limit only while the resource is hot, and no move may make it hot on the destination.
+    # The fraction of capacity at which each resource counts as hot. If a resource has a limit, levelling lowers its use
+    # only on hosts where it is hot, and no move may make the resource hot on the destination.
     limits: Amounts = {}
 
 

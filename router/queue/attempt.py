@@ -37,7 +37,7 @@ class NominationRights(NamedTuple):
 
     usable_nominations: tuple[int, ...] = ()  # The numbers of the tickets whose nominated capacity the entry may use.
     own_nominations: Sequence[NominatedCapacity] = ()  # The capacity that is nominated for the entry itself.
-    # How long the entry may nominate hosts for, while it waits for their instances to leave. 0 means that it may not.
+    # The entry may nominate hosts for this long while it waits for their instances to leave. If 0, it may not do so.
     nomination_seconds: float = 0.0
     victims_have_left: bool = False  # True if the entry has preempted, and has no victim left to wait for.
 
@@ -54,7 +54,8 @@ class AttemptResult:
     placed: dict[QueueEntry, tuple[ProposedPlacement, list[Ticket]]] = field(default_factory=dict)
     no_longer_waiting: set[QueueEntry] = field(default_factory=set)
     refused: dict[QueueEntry, AttemptFailure] = field(default_factory=dict)
-    own_log_entries: dict[str, int] = field(default_factory=dict)  # The changelog entry that was written in each shard.
+    # The sequence number of the changelog entry that this attempt wrote, by shard.
+    own_log_entries: dict[str, int] = field(default_factory=dict)
     # The most that any one node still has free, by shard and resource class.
     most_free: dict[str, dict[str, float]] = field(default_factory=dict)
     workers: dict[str, str] = field(default_factory=dict)  # The name of the worker that was asked, by shard.
@@ -212,8 +213,8 @@ class Attempt:
         self._result.changed_nominations |= any(placement.usable_nominations for placement in placements.values())
         claimed = {entry: placement for entry, placement in placements.items() if entry.number in outcome.placed}
         provisional = {entry: placement for entry, placement in claimed.items() if placement.provisional_tokens}
-        final = {entry: placement for entry, placement in placements.items() if entry not in provisional}
-        self._record_placements(outcome, final, self._result)
+        others = {entry: placement for entry, placement in placements.items() if entry not in provisional}
+        self._record_placements(outcome, others, self._result)
         return provisional, len(outcome.placed) == len(placements)
 
     def _record_placements(self, outcome: PlacementResult, placements: _Placements, result: AttemptResult) -> None:
@@ -232,6 +233,7 @@ class Attempt:
             result.refused[entry] = AttemptFailure(Failed(ErrorCode.CONFLICT, message), RequeueOn.BACKOFF)
 
     def _nominate(self, entry: QueueEntry, proposals: Mapping[str, Proposal]) -> bool:
+        """Set the proposed capacity aside for the entry. Return False if the nomination lost a race."""
         rights = self._rights[entry]
         victims = {victim.instance: victim for proposal in proposals.values() for victim in proposal.victims}
         draining = [plan for each in proposals.values() if each.refusal and not each.victims for plan in each.plans]
@@ -260,7 +262,7 @@ class Attempt:
         if not entry.current_attempt.fall_back(shard, proposal):
             self._result.refused[entry] = failure = entry.current_attempt.to_failure()
             rights = self._rights[entry]
-            # An entry that was free to nominate again and found no hosts has no use for its old nominations.
+            # If the entry was allowed to nominate again but found no hosts, its old nominations are of no use.
             could_renominate = rights.nomination_seconds or rights.victims_have_left
             if rights.own_nominations and could_renominate and failure.requeue_on is not RequeueOn.BACKOFF:
                 self._release_nominations(entry)
@@ -274,7 +276,7 @@ class Attempt:
         for entry, failure in result.refused.items():
             # An entry that lacks quota loses its nominations, unless its victims may still free the quota.
             rights = self._rights[entry]
-            lacks_quota = failure.requeue_on is RequeueOn.RELEASE  # Only a lack of quota waits for any release.
+            lacks_quota = failure.requeue_on is RequeueOn.RELEASE  # Only quota refusals use RELEASE.
             victims_may_free_quota = rights.awaits_victims and failure.could_preempt
             if lacks_quota and rights.own_nominations and not victims_may_free_quota:
                 self._release_nominations(entry)

@@ -1,4 +1,4 @@
-"""Indexes the queue entries that lack capacity, so that a release wakes only as many of them as it could place."""
+"""Indexes the queue entries that lack capacity, so that freed capacity wakes only as many entries as could fit."""
 
 import bisect
 import math
@@ -88,16 +88,16 @@ class CapacityIndex:
         return helped
 
     def next_identical(self, entry: QueueEntry) -> list[QueueEntry]:
-        """Return the next entries in the lists of entries that are identical to this one.
+        """Return the first two entries of each list whose entries are identical to this one.
 
-        Two are taken from each list, so that a long list needs few attempts.
+        Each entry that finds room thus wakes two more, so a long list needs few attempts.
         """
         keys = entry.shapes, entry.shared_list_key
         all_lists = (lists for by_lack in self._lists.values() for lists in by_lack.values())
         return [other for lists in all_lists for key in keys for other in lists.get(key, [])[:2]]
 
     def with_other_labels(self, entry: QueueEntry) -> Iterator[QueueEntry]:
-        """Yield the entries of this entry's most recent shared list whose labels differ from its own."""
+        """From the shared list that `entry` was last in, yield the entries whose labels differ from its labels."""
         for shapes, entries in self._shared.get(entry.shared_list_key, {}).items():
             if shapes != entry.shapes:
                 yield from entries
@@ -116,7 +116,10 @@ def largest_amounts(free_amounts: Iterable[_Amounts]) -> dict[str, float]:
 
 
 def might_fit(entry: QueueEntry, free: Mapping[str, float], default_free: float) -> bool:
-    """Return whether one instance of some request fits in `free`. A class that `free` omits has `default_free`."""
+    """Return whether one instance of any of the entry's requests fits in `free`.
+
+    If a resource class is missing from `free`, its free amount is `default_free`.
+    """
     needs = (request.resources.items() for request in entry.waiter.requests)
     return any(all(amount <= max(0, free.get(name, default_free)) for name, amount in need) for need in needs)
 

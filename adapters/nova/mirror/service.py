@@ -38,7 +38,8 @@ _STANDBY_SECONDS: Final = 0.5
 # After failing for this long, the service releases its lease, because a standby may be able to reach the databases.
 _STEP_DOWN_AFTER_SECONDS: Final = 5.0
 _STOP_TIMEOUT_SECONDS: Final = 5.0
-# A database that has lost data is rebuilt once it has not changed for this long, so that a restore can finish first.
+# If the mirror's database was emptied or restored from a backup, it is rebuilt. It must first stay unchanged for this
+# long, so that a restore in progress can finish.
 _REBUILD_DELAY_SECONDS: Final = 3.0
 
 
@@ -106,7 +107,7 @@ class SyncService:
         try:
             requested = self._state.requested_passes()
         except SchedulerError:
-            # A pass finds out whether the database is lost or only unreachable.
+            # Treat a pass as due, so that `_is_mirror_intact` checks whether the database was emptied or is only down.
             return ReadScope()
         is_requested = requested.quick or requested.full
         if now >= self._next_pass_at:
@@ -114,9 +115,9 @@ class SyncService:
         return ReadScope(is_quick_pass=not requested.full) if is_requested else None
 
     def _is_mirror_intact(self) -> bool:
-        """Return whether the mirror's database is intact. If it has been lost, try to rebuild it and return False.
+        """Return whether the mirror's database is intact. A standby process checks this too.
 
-        A standby process does this too.
+        If the database was emptied or restored from a backup, try to rebuild it and return False.
         """
         if (loss := self._rebuilder.find_loss()) is None:
             return True
@@ -140,7 +141,8 @@ class SyncService:
 
     def _run_pass(self, scope: ReadScope) -> None:
         started_at = time.monotonic()
-        # The database may have been replaced before this process took over, while routers and workers kept running.
+        # The database may have been replaced before this process took over. Routers and workers would then still
+        # remember the old database's version numbers, so the new numbers must be higher.
         if self._is_new_leader:
             self._rebuilder.advance_versions()
         self._log_new_warnings(self._sync.run_pass(scope))

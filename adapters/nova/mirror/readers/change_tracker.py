@@ -45,7 +45,7 @@ class ReadScope(NamedTuple):
     with_images: bool = False
     # A quick pass skips the instances and the `compute_nodes` rows, unless a compute node was added or removed.
     is_quick_pass: bool = False
-    # True to skip the tables that the database says were not written since they were last read.
+    # If true, a table is skipped when the database reports no write to it since it was last read.
     skips_idle_tables: bool = False
 
 
