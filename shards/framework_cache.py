@@ -17,7 +17,7 @@ from shardsched.model.plugins import Rules
 class FrameworkCache:
     """Keeps a Framework (a set of built plugins) for each `Rules` (a shard's resolved options).
 
-    Settings that are first checked and then used therefore have their plugins built only once.
+    If settings are checked and later used, the cache avoids building their plugins twice.
     """
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class FrameworkCache:
     def require_usable(self, settings: RuleSettings, shards: Iterable[str], aggregates: Sequence[Aggregate]) -> None:
         """Raise InvalidInput if some shard's plugins cannot be built with the settings in the config files."""
         for shard in sorted(shards):
-            # An error that goes away without the aggregates is due to their `conf:` metadata. Workers ignore invalid
-            # metadata, so that error is not raised.
+            # If the plugins can be built without the aggregates, the error comes from the aggregates' `conf:` metadata.
+            # Do not raise such an error, because workers ignore invalid metadata.
             if self.find_error(settings, shard, aggregates) and (error := self.find_error(settings, shard, ())):
                 raise InvalidInput(f"in the shard {shard}, {error}")

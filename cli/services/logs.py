@@ -39,7 +39,7 @@ def set_up_logging(loaded: LoadedConfig, program: str) -> None:
 
 
 def log_invalid_configuration(error: InvalidConfiguration, program: str) -> None:
-    """Log the configuration's errors, if the options that could be parsed send the log anywhere but the console."""
+    """Log the configuration's errors, but only if its valid options name a log destination other than the console."""
     conf = error.valid_part.oslo_conf
     if conf.log_file or conf.log_dir or conf.log_config_append or conf.use_syslog or conf.use_journal:
         # A failure to open the log is ignored, so that the caller can still print the configuration's errors.
@@ -59,9 +59,9 @@ def log_fatal_error() -> Iterator[None]:
 
 
 def _copy_nova_logger_config() -> None:
-    """Give shardsched's logger the level and handlers that the logging configuration gives to nova-scheduler's.
+    """Copy the level and handlers of nova-scheduler's logger to shardsched's logger.
 
-    Nothing changes if the configuration sets up shardsched's logger itself.
+    Nothing changes if the logging configuration has already set up shardsched's logger.
     """
     our_logger, scheduler_logger = logging.getLogger(_OUR_LOGGER), logging.getLogger("nova.scheduler")
     if our_logger.handlers or our_logger.level:

@@ -1,4 +1,4 @@
-"""The group policy `affinity`: all members must be on one host, or in one topology domain such as a rack."""
+"""The server group policy `affinity`: all members must be on one host, or in one topology domain such as a rack."""
 
 from collections.abc import Iterator, Mapping
 
@@ -103,5 +103,5 @@ def is_group_split(counts: TopologyCounts, request: Request, members: GroupMembe
 
 
 def _is_split_by_move(counts: TopologyCounts, request: Request, members: GroupMembers) -> bool:
-    """Return whether a pending move puts the group in two domains, so that its final domain is unknown."""
+    """Return whether a pending move puts the group in two domains, so that either may become the group's domain."""
     return members.is_moving and is_group_split(counts, request, members)

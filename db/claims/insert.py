@@ -27,17 +27,17 @@ LATE_COPY_SECONDS: Final = 600
 # A hold (an adapter's temporary claim) outlives its deadline by this long, because a write to Placement may be slow.
 HOLD_GRACE_SECONDS: Final = 30
 
-_IS_NAMED = claims.c.instance.in_(sa.bindparam("instances", expanding=True))
+_IS_AMONG_INSTANCES = claims.c.instance.in_(sa.bindparam("instances", expanding=True))
 _EXISTING_CLAIMS = (
     sa.select(claims.c.instance, claims.c.fingerprint, claims.c.request_id, claims.c.alternates, claims.c.start)
     .add_columns(holders.c.token, (holders.c.expires_at <= Now()).label("is_expired"))
     .add_columns(claims.c.slot, claims.c.alternate_ids, claims.c.assignment, nodes.c.host, nodes.c.shard, nodes.c.uuid)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     .outerjoin(holders, claims.c.holder == holders.c.token)
-    .where(_IS_NAMED)
+    .where(_IS_AMONG_INSTANCES)
 )
 _CONFIRMED_CLAIMS = PreparedStatement(
-    sa.select(claims.c.fingerprint).where(_IS_NAMED, claims.c.state != ClaimState.HELD.value)
+    sa.select(claims.c.fingerprint).where(_IS_AMONG_INSTANCES, claims.c.state != ClaimState.HELD.value)
 )
 _RELEASED = PreparedStatement(
     sa.select(releases.c.request_id, releases.c.instance)
@@ -61,7 +61,7 @@ def rows_for(request: Request, locations: Sequence[ClaimLocation], *, rules_skip
         "request": request.shape.decode(),  # The request's JSON, without its id and instance names.
         "group_key": request.group_key,
         "group_rule": request.group.rule if request.group else None,
-        "kind": label_index.key_of(request),
+        "kind": label_index.key_of(request),  # The key of the instance's set of labels.
         "node_version": None,
         "excused": rules_skipped,
         "priority": request.priority,
@@ -97,8 +97,8 @@ def insert_holds(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
             raise AlreadyAnswered
 
     insert(pipeline, rows)
-    # Confirming a hold changes its primary key, so the insert misses a repeat of a confirmed request. Look for that
-    # repeat after the insert, which waited for any confirmation to commit.
+    # Confirming a hold changes its primary key, so a repeat of a confirmed request does not collide in the insert.
+    # Look for confirmed claims after the insert, because the insert waits until a concurrent confirmation commits.
     pipeline.run(_CONFIRMED_CLAIMS.bind(pipeline.dialect, instances=[row["instance"] for row in rows]), check)
 
 
@@ -136,7 +136,8 @@ def find_previous_results(connection: sa.Connection, requests: Sequence[Request]
     rows = connection.execute(_EXISTING_CLAIMS, {"instances": instances}).all()
     released = set(map(tuple, _RELEASED.run(connection, ids=[request.id for request in requests])))
     main = {row.instance: row for row in rows if row.slot == MAIN_SLOT}
-    # An adapter moves an instance by sending a new request, so only claims with the same fingerprint count as repeats.
+    # An adapter moves an instance by sending a new request, which must not conflict with the instance's current claim.
+    # An adapter's request is therefore compared only with the claims that have its fingerprint.
     by_fingerprint: dict[str, dict[str, sa.Row[Any]]] = {}
     for row in rows:
         by_fingerprint.setdefault(row.fingerprint, {})[row.instance] = row
@@ -166,8 +167,8 @@ def _previous_result(
         return None
     fingerprint = request.fingerprint
     for claim in stored_claims:
-        # A claim has a token while it waits for plugins. If it has expired, it is about to be deleted, so report it as
-        # in progress and not as a conflict.
+        # A claim has a token while it waits for plugins. If the token has expired, the claim is about to be deleted, so
+        # report the claim as in progress and not as a conflict.
         if claim.token and (claim.is_expired or claim.fingerprint == fingerprint):
             message = f"{quoted(claim.instance)} is waiting for plugins; repeat the request to learn its outcome"
             return InProgress(ErrorCode.UNREACHABLE, message, claim.shard)

@@ -26,8 +26,8 @@ class ClaimChange:
     """Applies a resize, move or reschedule to `main_claim`, the instance's current claim.
 
     The constructor subtracts that claim from the usage in `nodes`, so that the caller checks the new claim as if the
-    old one were gone. The `usage` property is from a copy that still counts the old claim until `write` replaces it.
-    `main_claim` is None if the claim has changed since the router read it.
+    old one were gone. The `usage` property reads a separate copy of `nodes`, which counts the old claim until `write`
+    replaces that claim. `main_claim` is None if the claim has changed since the router read it.
     """
 
     def __init__(self, connection: sa.Connection, request: Request, change: InstanceChange, nodes: LockedNodes) -> None:
@@ -45,7 +45,6 @@ class ClaimChange:
     def write(self, row: Mapping[str, Any], shard: str, provisional: ProvisionalToken | None) -> Collection[int]:
         """Apply the change, and return the ids of this shard's nodes that changed.
 
-        `provisional` is given if the change is not final until the permit and bind plugins have run.
         `row` is the claim that a new instance would get on the chosen node. `provisional` is set if permit and bind
         plugins have yet to run. The capacity is then only reserved, and `apply_deferred` completes the change.
         """

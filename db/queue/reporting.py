@@ -95,14 +95,14 @@ def _check_gangs(connection: sa.Connection) -> Iterator[Finding]:
         by_transition.setdefault((row.request.gang_key, row.status, row.finished_at), []).append(row)
     for members in by_transition.values():
         gang, status = members[0].request.gang, members[0].status
-        # It is a fault if a complete gang is still gathering, or if an incomplete gang is not.
+        # It is a fault if a complete gang is still gathering, or if an incomplete gang has stopped gathering.
         if gang and (len(members) == gang.size) == (status is TicketStatus.GATHERING):
             message = f"the gang {gang.name} has {len(members)} of its {gang.size} members {status.value}"
             yield Finding("fault", "gang", gang.name, message)
-    is_ticket = (claims.c.gang_key == table.c.gang_key) & (claims.c.request_id == table.c.request_id)
+    is_claim_of_ticket = (claims.c.gang_key == table.c.gang_key) & (claims.c.request_id == table.c.request_id)
     # A claim is `excused` if it was made without the placement rules, as for an adopted instance. It is
     # provisional while it waits for the permit and bind plugins.
-    is_claimed = sa.exists().where(is_ticket, ~IS_PROVISIONAL, ~claims.c.excused)
+    is_claimed = sa.exists().where(is_claim_of_ticket, ~IS_PROVISIONAL, ~claims.c.excused)
     for row in tickets.read(connection, IS_OPEN, table.c.gang_key.is_not(None), is_claimed):
         message = f"{row.request.id} has a claim, though its gang is still {row.status.value}"
         yield Finding("fault", "gang", row.request.id, message)

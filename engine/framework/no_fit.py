@@ -7,7 +7,10 @@ from shardsched.model.requests.request import Request
 
 
 class NoFit(NamedTuple):
-    """Why the instance at `instance_index` found no host. It has no request id, so identical requests can share it."""
+    """Why the instance at `instance_index` found no host.
+
+    A NoFit has no request id, so identical requests can share one.
+    """
 
     shard: str
     instance_index: int

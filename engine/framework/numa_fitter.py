@@ -21,8 +21,9 @@ from shardsched.model.requests.request import Request
 class NumaFitter:
     """Makes the assignments for one kind of request.
 
-    A "guest" is an instance from Nova, described by its NUMA and PCI needs. `applies_allocation_ratios` is about
-    the guest's NUMA cells. `pool_sizes` is how many CPUs of each host are for exclusive and for shared use.
+    A "guest" is an instance from Nova, described by its NUMA and PCI needs. If `applies_allocation_ratios` is
+    true, the host's CPU and RAM allocation ratios limit how much a guest may take from each NUMA cell. `pool_sizes`
+    says how many CPUs of each host are for exclusive use, and how many are for shared use.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class NumaFitter:
         return [self._with_shared_cpus(selection) for selection in selections]
 
     def allocate_on_alternates(self, selections: tuple[Selection, ...], request: Request) -> tuple[Selection, ...]:
-        """Add an allocation request for each alternate host, which Nova's conductor claims if it needs that host."""
+        """Add an allocation request for each alternate host. Nova's conductor claims it when it tries that host."""
         if not request.overrides.provider_queries:
             return selections
         # The alternates passed the filters before the last instance took its amounts from the sharing providers, so

@@ -26,9 +26,9 @@ class WeigherScores(NamedTuple):
 
 
 def cache_key(parts: Sequence[WeigherScores]) -> object:
-    """Return a key that is equal for parts that give the same scores.
+    """Return a key for the parts' total scores. Lists of parts with equal keys give the same scores.
 
-    The key has the arrays' `id()`, so it is valid only until the arrays are freed.
+    The key contains the arrays' `id()`, so it is valid only until the arrays are freed.
     """
     return tuple(
         [

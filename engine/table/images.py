@@ -14,7 +14,8 @@ from shardsched.model.hosts.fleet import Node, ShardDelta
 from shardsched.model.hosts.images import KnownImage, NodeImages, StartupEstimate, images_of
 from shardsched.model.requests.request import Request
 
-# A Nova node whose instances use an image has a usage figure (gauge) named with this prefix and the image's id.
+# If an instance on a Nova node uses an image, the node has a gauge (a named number in its usage) for that image. The
+# gauge's name is this prefix followed by the image's id.
 IN_USE: Final = "image in use:"
 _CACHE_SIZE = 256
 

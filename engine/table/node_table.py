@@ -31,7 +31,7 @@ class NodeTable:
         self._rows_of_host: dict[str, list[int]] = {}
         self._attribute_columns: LruCache[Column] = LruCache(MAX_CACHED_COLUMNS)
         self._from_metadata: LruCache[NDArray[Any]] = LruCache(MAX_CACHED_COLUMNS)
-        # A number for each distinct aggregate metadata. Nodes with equal metadata have the same code.
+        # A code (a number) for each distinct set of aggregate metadata. Nodes with equal metadata share a code.
         self._metadata_codes: dict[frozenset[tuple[str, frozenset[str]]], int] = {}
         self._derived: LruCache[Any] = LruCache(_MAX_CACHED_VALUES)
         self._indexes: dict[Callable[[Node], str], dict[str, list[int]]] = {}

@@ -19,7 +19,8 @@ from shardsched.planning.rebalance.use import Amounts, FleetUse, HostUse, alloca
 # These names complete the sentence "which uses 95% of its ...".
 _CPU: Final = "CPUs at peak"
 _MEMORY: Final = "memory"
-# A host has cooled down if its latest sample is this fraction of its capacity below the limit, whatever its averages.
+# If a host's latest sample is below the limit by more than this fraction of the host's capacity, the host is not hot,
+# even if its averages are high.
 _COOLED_BY: Final = 0.15
 
 
@@ -30,7 +31,7 @@ def measured_use(fleet: PlannedFleet) -> FleetUse:
         return allocated
     hosts, instances = dict(allocated.hosts), dict(allocated.instances)
     must_stay = set[str]()
-    # An instance that has just moved still has its averages on its former host.
+    # If an instance has just moved, its averages are still in its former host's record, so search every host's record.
     records = sorted(readings.records.values(), key=lambda record: record.measured_at)
     last_known = {name: each.smoothed for record in records for name, each in record.history.instances.items()}
     names_on: dict[str, list[str]] = {host: [] for host in fleet.nodes_of}
@@ -58,7 +59,8 @@ def _instance_loads(
 ) -> dict[str, SmoothedUse]:
     """Return each instance's load.
 
-    An instance that is too new on this host to show in its samples counts for at least what LoadFilter assumes.
+    If an instance is too new to show in this host's samples, its load is estimated. The estimate is at least the load
+    that LoadFilter assumes for a new instance.
     """
     loads = {}
     for name, size in sizes.items():
@@ -81,6 +83,7 @@ def _host_use(
     memory_mb = history.other.memory_mb + sum(each.mean.memory_mb for each in loads.values())
     variance = sum(each.cpu_variance for each in loads.values())
     sampled_variance = sum(each.smoothed.cpu_variance for each in history.instances.values())
+    # Add the part of the host's measured variance that the sampled instances do not explain.
     variance = max(variance + record.load.total.cpu_variance - sampled_variance, 0.0)
     instance_uses: dict[str, Amounts] = {}
     for name, each in loads.items():

@@ -7,7 +7,8 @@ stacking policy, all but one of the workers must decide again.
 _ALLOWED_LOSSES_PER_REQUEST = 0.015
 # A shard that usually loses no races may lose this many in a row and still use all of its workers.
 _MAX_BALANCE = 15.0
-# Even one worker loses races to the queue or to other shards, so without this floor the balance could fall forever.
+# A worker that runs alone still loses races to the queue or to other shards. Without this floor, the balance could
+# therefore fall forever.
 _MIN_BALANCE = -1500.0
 
 

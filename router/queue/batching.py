@@ -35,7 +35,11 @@ class AttemptBatch:
 
 
 def find_quota_starved(entries: Iterable[QueueEntry], usage: QuotaUsage, since: float) -> dict[str | None, QueueEntry]:
-    """Return each project's oldest entry that arrived before `since` and is over quota, but would fit at zero usage."""
+    """Return each project's oldest starved entry.
+
+    An entry is starved if it arrived before `since` and is over quota. An entry does not count if it would exceed the
+    quota even in an empty project.
+    """
     starved: dict[str | None, QueueEntry] = {}
     for entry in sorted((each for each in entries if each.arrived_at < since), key=lambda each: each.number):
         requests = entry.waiter.requests
@@ -51,7 +55,7 @@ def build_batches(
     busy_shards: Collection[str],  # These shards have an attempt in progress.
     slow_shards: Collection[str],  # These shards are slow to answer, so their entries do not hold up other entries.
     usage: QuotaUsage,
-    preemptors: Collection[QueueEntry],  # These entries have preempted instances, so their quota is reserved.
+    preemptors: Collection[QueueEntry],  # These entries have preempted victims, so quota is reserved for them.
     yields_to: _YieldsTo,  # Given an entry, returns the starved entry, if any, that must get the quota first.
     lowest_priority: _LowestPriority,  # Returns the lowest priority among a project's instances.
 ) -> tuple[list[AttemptBatch], dict[QueueEntry, str]]:
@@ -59,7 +63,7 @@ def build_batches(
     batches: dict[frozenset[str], AttemptBatch] = {}
     over_quota: dict[QueueEntry, str] = {}
     blocked_shards, used_shards = set(busy_shards), set[str]()
-    # Two more views of quota usage. One adds the preemptors, and the other also adds the entries seen so far.
+    # Make two copies of the quota usage. Both count the preemptors, and the second also counts the entries seen so far.
     with_preemptors = usage.copy()
     with_preemptors.reserve([request for entry in preemptors for request in entry.waiter.requests])
     with_earlier_entries = with_preemptors.copy()
@@ -90,7 +94,7 @@ def build_batches(
             # Postpone this entry, because whether it is over quota depends on the outcome of the earlier entries.
             record_priority(entry, shards)
             continue
-        # An entry that is over quota and has failed before is not counted, because each of its retries would then
+        # If an entry is over quota and has failed before, do not count it. Otherwise each of its retries would
         # postpone the project's later entries.
         with_earlier_entries.spend(() if shortfall and entry.backoff.failure else requests)
         is_outranked = any(top_priority.get(shard, -math.inf) > entry.waiter.priority for shard in shards)
@@ -100,6 +104,7 @@ def build_batches(
         if is_added:
             used_shards |= shards
         if not is_added or len(shards) > 1:
+            # Later entries must neither overtake an unsent entry nor join the batch of a gang that spans shards.
             blocked_shards |= shards
     return list(batches.values()), over_quota
 

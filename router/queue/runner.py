@@ -46,7 +46,7 @@ _REFUSALS_PER_ATTEMPT = 1000
 
 
 class QueueRunner:
-    """Runs the queue on one thread. All of its state is read from the ledger, so it can be discarded at any time."""
+    """Runs the queue on one thread. All state comes from the ledger, so a runner can be discarded at any time."""
 
     def __init__(self, router: Router, ledger: Ledger, rules: RuleSettings) -> None:
         self.placed_count = 0
@@ -58,7 +58,7 @@ class QueueRunner:
         self._running_attempts = 0
         self._clock_offset = self._overdue_checked_at = 0.0
         self._known_workers: set[tuple[str, str]] = set()
-        self._ignores_backoff = self._has_changed = False
+        self._ignores_backoff = self._needs_poll = False
 
     def wake(self) -> None:
         """End the wait in `step`. Any thread may call this."""
@@ -68,7 +68,7 @@ class QueueRunner:
         """Start the attempts that are due, and wait up to `seconds` for an event."""
         self._poll()
         if self._queue:
-            self._follow_changes()
+            self._retry_after_reload_or_new_worker()
             if self._now() > self._overdue_checked_at + _OVERDUE_CHECK_SECONDS:
                 self._overdue_checked_at = self._now()
                 self._queue.wake_overdue(self._now())
@@ -83,8 +83,8 @@ class QueueRunner:
             self._dispatch()
             if self._running_attempts:
                 self._await_events(None)
-            elif self._has_changed:
-                self._has_changed = False
+            elif self._needs_poll:
+                self._needs_poll = False
                 self._poll()
             elif (checks := checks + 1) > _MAX_IDLE_CHECKS or not self._queue.wake_overdue(self._now()):
                 return
@@ -107,8 +107,8 @@ class QueueRunner:
         self._clock_offset = update.now - time.monotonic()
         self._queue.apply_update(update)
 
-    def _follow_changes(self) -> None:
-        """Retry waiting entries after a reload or when a shard has a new worker, because either may help them."""
+    def _retry_after_reload_or_new_worker(self) -> None:
+        """Retry waiting entries if the settings have changed or a shard has a new worker, because either may help."""
         settings, workers = self._router.settings, self._router.dispatcher.registry.worker_keys()
         if settings != self._settings:
             self._settings, self._queue.settings = settings, settings.queue
@@ -134,6 +134,7 @@ class QueueRunner:
             return
         unroutable = self._route(entries)
         ordered = self._sorter.sort([entry for entry in entries if entry not in unroutable])
+        # An entry in backoff is tried early only if a due entry comes after it, and would otherwise overtake it.
         while ordered and not self._is_due(ordered[-1], now):
             ordered.pop()
         in_flight = [entry for batch in {each for each, _ in self._busy.values()} for entry in batch.entries]
@@ -260,7 +261,8 @@ class QueueRunner:
         victims_have_left = entry in scheduling_queue.preemptors_without_victims
         is_starving = victims_have_left and 0 < settings.reserve_after <= now - entry.arrived_at
         may_nominate = entry.may_nominate or is_outdated or is_starving
-        # The nomination lasts as long as the entry has waited, so it eventually outlasts the instances in the way.
+        # A nomination lasts at least as long as the entry has already waited. Each new nomination is therefore longer,
+        # until one lasts long enough for the instances that occupy the capacity to end.
         seconds = max(now - entry.arrived_at, settings.preemption_hold) if may_nominate else 0.0
         return NominationRights(tuple(sorted(usable_nominations)), nominations, seconds, victims_have_left)
 
@@ -268,9 +270,9 @@ class QueueRunner:
         scheduling_queue, now = self._queue, self._now()
         if is_last_result:
             self._running_attempts -= 1
-        self._busy = {shard: use for shard, use in self._busy.items() if use[0] is not batch}
+        self._busy = {shard: running for shard, running in self._busy.items() if running[0] is not batch}
         self._watcher.skip_log_entries(result.own_log_entries)
-        self._has_changed |= bool(result.placed or result.no_longer_waiting) or result.changed_nominations
+        self._needs_poll |= bool(result.placed or result.no_longer_waiting) or result.changed_nominations
         if result.changed_nominations or result.has_crashed:
             try:
                 scheduling_queue.set_nominations(self._ledger.queue.read_nominations(), now)
@@ -303,7 +305,7 @@ def _waits_only_for_backoff(entry: QueueEntry) -> bool:
 
 def _over_quota(entry: QueueEntry, excess: str) -> AttemptFailure:
     refusal = quota_refusal(min(entry.current_attempt.shards), 0, excess)
-    # The entry is retried when any instance is released. It is also retried if the settings of these shards change,
-    # because that may turn preemption on.
+    # The entry is retried when any instance is released. It is also retried if the settings change in a shard that
+    # could not preempt for it, because the change may turn preemption on.
     shards = entry.backoff.shards_without_preemption
     return AttemptFailure(replace(refusal, funnel=()), RequeueOn.RELEASE, shards, used_no_worker=True)

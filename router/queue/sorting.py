@@ -13,7 +13,8 @@ from shardsched.router.queue.entry import QueueEntry
 
 LOG = logging.getLogger(__name__)
 
-# Counting every project's usage scans the claims. A slow scan's result is reused for _REUSE_FACTOR times its duration.
+# Counting every project's usage scans the claims. If a scan is slow, the next scan is not due until _REUSE_FACTOR times
+# the scan's duration has passed, and the result is reused until then.
 _SLOW_SCAN_SECONDS = 0.05
 _REUSE_FACTOR = 20
 

@@ -1,4 +1,4 @@
-"""Passes decisions to Observer plugins on a separate thread, so that they cannot affect scheduling."""
+"""Passes decisions to Observer plugins on a separate thread, so that the plugins cannot affect scheduling."""
 
 import copy
 import logging

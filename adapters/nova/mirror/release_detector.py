@@ -84,18 +84,18 @@ class ReleaseDetector:
 
     def _narrow_same_service_version(self, releases: Sequence[NovaRelease]) -> list[NovaRelease]:
         """If the first two releases share a service version, use other evidence to drop those that are not running."""
-        first, second, *_ = releases
-        if first.service_version != second.service_version:
+        older, newer, *_ = releases
+        if older.service_version != newer.service_version:
             return list(releases)
-        version, is_spec_recent = self._read_newest_spec()
-        if version >= second.image_properties_version:
+        spec_version, is_spec_recent = self._read_newest_spec()
+        if spec_version >= newer.image_properties_version:
             return list(releases[1:])
         # If nova-api stored a spec of the older version within service_down_time, the older release is still running.
-        if version and is_spec_recent:
-            return [first]
+        if spec_version and is_spec_recent:
+            return [older]
         # Placement is upgraded before Nova, so Nova cannot be the newer release if Placement lacks its new trait.
-        query = sa.select(_traits.id).where(_traits.name == second.new_trait)
-        return list(releases) if self._placement.read(lambda connection: connection.scalar(query)) else [first]
+        query = sa.select(_traits.id).where(_traits.name == newer.new_trait)
+        return list(releases) if self._placement.read(lambda connection: connection.scalar(query)) else [older]
 
     def _read_newest_spec(self) -> tuple[tuple[int, ...], bool]:
         """Return the version of the image properties in the newest RequestSpec, and whether that spec is recent."""

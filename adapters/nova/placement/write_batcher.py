@@ -1,7 +1,7 @@
 """Combines concurrent allocation writes into one call, which costs Placement far less than separate calls.
 
 Two concurrent calls that name the same provider, such as a shared disk, conflict on its generation, and Placement must
-repeat one of them. A write therefore waits until no call in progress names its provider, and then joins the next call.
+repeat one of them. So if a running call uses a write's provider, the write waits, and then joins the next call.
 """
 
 import threading
@@ -17,12 +17,12 @@ from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacit
 # Fewer sender threads mean larger batches, so extra senders run only while a full batch is waiting.
 _NORMAL_SENDERS = 2
 _MAX_SENDERS = 16
-# Placement's time for a call grows with its number of allocations, of which a plain boot has three. A larger batch
-# would save little more, and would keep one of Placement's processes busy while the others have no work.
+# The more allocations a call has, the longer Placement takes. A plain boot has three allocations. A batch above this
+# size would save little more, and would keep one of Placement's processes busy while the others have no work.
 _BATCH_ALLOCATIONS = 96
 # A timeout leaves a write's outcome unknown, so a write gets this long even if its deadline is sooner.
 _MIN_TIMEOUT_SECONDS = 10.0
-_MAX_THROTTLE_SECONDS = 0.5
+_MAX_PAUSE_SECONDS = 0.5
 # A call that hangs delays other writes to its providers by no more than this.
 _MAX_PROVIDER_WAIT_SECONDS = 2.0
 
@@ -59,7 +59,7 @@ class WriteBatcher:
         write = _PendingWrite(claims, deadline, request_id)
         with self._lock:
             self._waiting.append(write)
-            # A sender that waits for a provider may be able to send this write.
+            # Wake a sender that is waiting for a busy provider, because this write may need only other providers.
             self._has_work.notify()
             if self._senders < self._senders_needed():
                 self._senders += 1
@@ -70,7 +70,7 @@ class WriteBatcher:
         """Delay a request while writes are queued. Its write would wait anyway, and delayed requests form a batch."""
         with self._lock:
             if self._waiting and self._senders >= _NORMAL_SENDERS:
-                self._batch_taken.wait(min(_MAX_THROTTLE_SECONDS, (deadline - time.monotonic()) / 2))
+                self._batch_taken.wait(min(_MAX_PAUSE_SECONDS, (deadline - time.monotonic()) / 2))
 
     def close(self) -> None:
         self._threads.shutdown()

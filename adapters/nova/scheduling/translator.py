@@ -1,4 +1,7 @@
-"""Translates a RequestSpec, with the necessary lookups in shardsched's database, Placement and Neutron."""
+"""Translates Nova's RequestSpec into a shardsched request, with the lookups that this needs.
+
+The lookups go to shardsched's database, Placement and Neutron.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -50,7 +53,7 @@ class Translator:
         """Translate a spec. Raises Refusal or SchedulerError."""
         translation = self.translate_without_source(spec, instances, request_id)
         request = translation.request
-        # Nova's conductor names a cell when it moves an existing server.
+        # A requested cell means that this is a move: Nova's conductor names a cell when it moves an existing server.
         moves_to_any_host = spec.requested_destination.cell and not request.host
         if moves_to_any_host and (host := self._find_source_host(spec, request.instances[0])):
             request = request.with_overrides(source_host=host)
@@ -59,14 +62,14 @@ class Translator:
     def translate_without_source(
         self, spec: RequestSpec, instances: Sequence[str] | None, request_id: str, cloud: Cloud | None = None
     ) -> Translation:
-        """Like `translate`, but do not look up the host that a move leaves. `cloud` answers the other lookups."""
+        """Like `translate`, but do not look up a move's source host. `cloud` answers the other lookups."""
         cloud, classes = cloud or self.cloud, self._runtime_classes()
         return self._translate(spec, instances, request_id=request_id, cloud=cloud, runtime_classes=classes)
 
     def _find_source_host(self, spec: RequestSpec, instance: str) -> str | None:
-        """Return the host that a move leaves, if any. That host decides the move's shard.
+        """Return the move's source host, if any. That host's shard is tried first.
 
-        Return None for a resize, because the new flavor decides its shard.
+        Return None for a resize, because the new flavor decides the shard.
         """
         host = self.cloud.hosts_of([instance]).get(instance)
         with suppress(Unreachable):
