@@ -1,4 +1,4 @@
-"""Runs each request that waits for a slow plugin on its own thread, so that other batches can continue.
+"""Gives a request its own thread while it waits for a slow plugin, so that other batches can continue.
 
 A `Job` is the worker's state for one request. The router gets a job id for each waiting request, and collects the
 decision later. The threads' concurrent calls to the database and to the worker are merged into batches (coalesced), so
@@ -89,7 +89,7 @@ class WaitingRequests:
                 try:
                     start_daemon_thread(self._run_job, job_id, job, job.deadline - clock_offset)
                 except RuntimeError:
-                    # Any claims that the job holds need no clean-up, because they expire when nothing renews them.
+                    # If the job has claims, they need no clean-up, because they expire when nothing renews them.
                     job.decision = Failed(ErrorCode.OVERLOADED, "the worker is out of threads", self._worker.shard)
                     self._finish(job_id, job, job.deadline - clock_offset)
 
@@ -176,7 +176,7 @@ class WaitingRequests:
 
 
 def _coalesce(work: Callable[[Sequence[T]], None]) -> Coalescer[T, None]:
-    """Return a function of one item that merges concurrent calls into one call of `work`, which returns nothing."""
+    """Wrap `work`, which returns no results, in a Coalescer. Concurrent calls then merge into one call of `work`."""
 
     def with_results(items: Sequence[T]) -> list[None]:
         work(items)
@@ -186,5 +186,8 @@ def _coalesce(work: Callable[[Sequence[T]], None]) -> Coalescer[T, None]:
 
 
 def _retry_until(deadline: float, write: Callable[[], T]) -> T:
-    """Retry during a short database outage, because a bind plugin may already have changed another system."""
+    """Retry a write during a short database outage.
+
+    Otherwise the claims would expire unconfirmed, although a bind plugin may already have changed another system.
+    """
     return retry(write, Unreachable, Backoff(_PAUSE_SECONDS, deadline=deadline))

@@ -1,4 +1,7 @@
-"""A shard's worker. For each batch it refreshes the host table, decides, commits, and retries after lost races."""
+"""A shard's worker. For each batch of requests, it refreshes the host table, chooses hosts and commits the claims.
+
+If a claim fails because another commit came first (a "lost race"), the worker decides that request again.
+"""
 
 import logging
 import math
@@ -189,7 +192,8 @@ class Worker:
         groups, counts = self._ledger.related_instances(requests, self._member_cache)
         self._state.hosts.set_groups(groups)
         self._state.hosts.set_topology_counts(counts)
-        # Nominees are queued requests that wait for their victims to leave. An adapter's ledger has no queue.
+        # Nominees are queued requests that wait for preempted instances to leave. A request from an adapter needs no
+        # nominees, because an adapter's ledger has no queue.
         needs_nominees = any(has_relations(request) and not request.is_from_adapter for request in requests)
         self._state.hosts.nominees = Nominees(self._ledger.queue.nominees() if needs_nominees else ())
 
@@ -312,8 +316,8 @@ class Worker:
     ) -> None:
         """Finish the jobs that claimed nothing in this round.
 
-        A repeated request gets its stored result. Any other job gets its outcome from this round, unless its plan or an
-        earlier one was withdrawn. It then stays pending, to be decided again.
+        A repeated request gets its stored result. Any other job gets its outcome from this round. But if the job's own
+        plan or an earlier job's plan failed to commit and was withdrawn, the job stays pending, to be decided again.
         """
         unclaimed: dict[Job, Decision | AdviceRequest | None] = {}
         was_earlier_plan_withdrawn = False
@@ -337,7 +341,8 @@ class Worker:
     def _order_jobs(self, pending: list[Job], results: Counter[str]) -> list[Job]:
         """Return the jobs to decide, in the order that the QueueOrder plugins give.
 
-        A repeated request whose plugins have side effects gets its stored result here, so that they do not run again.
+        If a repeated request's plugins have side effects, the request gets its stored result here, so that the plugins
+        do not run again.
         """
         frameworks = {name: self._state.find_framework(name) for name in {job.request.profile for job in pending}}
         if with_side_effects := {name for name, each in frameworks.items() if each and each.has_side_effects}:

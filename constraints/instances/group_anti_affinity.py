@@ -1,4 +1,7 @@
-"""Limits a group's members on one host or in one topology domain, for the policy `anti-affinity` and `max_per_host`."""
+"""Enforces a server group's `anti-affinity` policy and its `max_per_host` limit.
+
+The policy applies either to each host or to each topology domain, such as a rack.
+"""
 
 from collections.abc import Iterator, Mapping
 

@@ -15,7 +15,8 @@ _GROUP_BY = (claims.c.group_key, nodes.c.host, nodes.c.shard)
 _UNEXCUSED_POLICY = sa.func.min(sa.case((~claims.c.excused, claims.c.group_rule)))
 _ANY_POLICY = sa.func.min(claims.c.group_rule)
 _MOVES = sa.func.count(sa.case((claims.c.slot == TARGET_SLOT, claims.c.slot)))
-# Count distinct instances, because under Nova one instance can have both a temporary and a synced claim on a host.
+# Count distinct instances, because under Nova one instance can have two claims on a host: the scheduler's temporary
+# claim, and the claim that the sync service copied from Nova.
 _MEMBERS = (
     sa.select(*_GROUP_BY, sa.func.count(claims.c.instance.distinct()), _UNEXCUSED_POLICY, _ANY_POLICY, _MOVES)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)

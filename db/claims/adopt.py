@@ -19,7 +19,7 @@ from shardsched.model.requests.request import Request
 
 
 def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decision]:
-    """Record one batch of requests. Raises AlreadyAnswered if another transaction claims an instance first."""
+    """Claim the instances on their hosts. Raises AlreadyAnswered if another transaction claims an instance first."""
     groups.lock(connection, groups.keys_of(requests))
     label_index.lock_and_index(connection, requests, shard=None)
     hosts = list({request.host for request in requests})

@@ -100,7 +100,7 @@ def commit(
 ) -> PlanResult:
     """Commit each plan whose instances all still fit. If this function raises, no plan is committed.
 
-    With `optimistic`, the worker's copy of the node is used instead of reading it. Raises StaleCopy if it is outdated.
+    With `optimistic`, the node is not read: the worker's copy is used. Raises StaleCopy if that copy is outdated.
     """
     requests, shard = [plan.request for plan in plans], committer.shard
     groups.lock(connection, groups.keys_of(requests))
@@ -176,7 +176,7 @@ def _write(
 
 
 def _add_plan(plan: Plan, shard: str, nodes: LockedNodes, group: GroupMembers, counts: TopologyCounts) -> bool:
-    """Add the plan to the locked nodes' usage, its group and the counts, if every instance passes every check."""
+    """If all the plan's instances pass every check, count them in `nodes`, `group` and `counts`, and return True."""
     request = plan.request
     constraints, is_shrink = CONSTRAINTS.checked_at_commit(request), Waiver.SHRINK in request.waivers
 
@@ -206,7 +206,8 @@ def _add_plan(plan: Plan, shard: str, nodes: LockedNodes, group: GroupMembers, c
                 add(earlier, -1)
             return False
         add(selection, 1)
-        # From now on the audit blames the scheduler if the node's NUMA usage does not fit its topology.
+        # The scheduler has now added to this node, so an earlier NUMA excess is no longer accepted. From now on the
+        # audit blames the scheduler if the node's NUMA usage does not fit its topology.
         nodes[selection.node.id].usage.numa_excess_accepted = False
     return True
 

@@ -83,8 +83,9 @@ def put_aggregates(connection: sa.Connection, updates: Sequence[Aggregate]) -> t
         else:
             hosts |= {*before.hosts, *after.hosts}
         shards |= _shards_named([before, after])
-        # An aggregate isolates its whole shard, so a change of isolation affects every host of the shard. Those hosts
-        # get a new version, so that a claim which was planned before the change cannot commit.
+        # An isolated shard accepts only the requests that a route sends to it. One aggregate isolates its whole shard,
+        # so a change of isolation affects every host of the shard. Those hosts get a new version, so that a claim which
+        # was planned before the change cannot commit.
         changed_isolation = isolation.isolated_shards([before]) ^ isolation.isolated_shards([after])
         hosts |= aggregates.hosts_in_shards(connection, changed_isolation)
     return hosts, shards, len(changed_aggregates)
@@ -142,6 +143,7 @@ def lock_inventory(connection: sa.Connection) -> int:
 
 
 def _columns(host: Host) -> dict[str, Any]:
+    """Convert a reported host to column values for the table `nodes`."""
     attributes = NodeAttributes(
         traits=frozenset(host.traits),
         labels=host.labels,
@@ -257,7 +259,8 @@ def publish_edits(
     attribute_entries |= changelog.by_shard([*old_shards, *new_shards, *deleted_nodes])
     image_entries = changelog.by_shard(rows_among(connection, ids_and_shards, nodes.c.id, image_changes))
     entries_by_kind = {changelog.EntryKind.ATTRIBUTES: attribute_entries, changelog.EntryKind.IMAGES: image_entries}
-    # Logging locks a shard's changelog, and shards must be locked in sorted order, so log both kinds shard by shard.
+    # `log_changes` locks a shard's changelog, and shards must be locked in sorted order. So log both kinds of entry for
+    # one shard before going on to the next shard.
     for shard in sorted({*attribute_entries, *image_entries}):
         for kind, by_shard in entries_by_kind.items():
             changelog.log_changes(connection, kind, {shard: by_shard[shard]} if shard in by_shard else {})

@@ -2,7 +2,7 @@
 
 The service works in passes, and each pass gets its number before it reads anything. If the last started pass is N,
 pass N + 1 is therefore sure to see everything that has happened so far. A quick pass is the exception: it reads
-Placement, the services and the aggregates, but not the instances or the computes' reports.
+Placement, the services and the aggregates, but not the instances or the compute nodes' reports.
 """
 
 import secrets
@@ -55,7 +55,7 @@ class MirrorStatus(NamedTuple):
 
     has_leader: bool  # Whether a sync process holds the lease.
     age: float | None  # The seconds since the last finished full pass began.
-    error: str | None  # Why a later pass failed.
+    error: str | None  # The error message, if the last pass failed.
     findings: SyncFindings
     fleet_version: int
     # Pass numbers.
@@ -120,7 +120,8 @@ class MirrorState:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        # Concurrent callers share one read, even if it fails. With a lock, each would time out after the one before it.
+        # Concurrent callers share one read, even if it fails. With a plain lock, they would read one at a time during
+        # an outage, and their timeouts would add up.
         self._refresh_cache = Coalescer(self._read_unless_cached)
         self._cached: tuple[float, MirrorStatus] | None = None
 
@@ -175,7 +176,7 @@ class MirrorState:
     ) -> MirrorStatus:
         """Wait for a pass that starts after this call. Raises StaleMirror at the monotonic `deadline`.
 
-        All the calls that wait when a pass starts share that pass.
+        One pass serves all the calls that were already waiting when it started.
         """
         number = self.request_pass(is_quick_pass=is_quick_pass, wake_sync=wake_sync)
         backoff = Backoff(_POLL_SECONDS, deadline=deadline)
@@ -215,7 +216,8 @@ class MirrorState:
 
         def fenced(connection: sa.Connection) -> T:
             result = work(connection)
-            # The check comes last, so a takeover rarely waits for it. A takeover that does wait sees this commit.
+            # The check locks the `mirror` row until the commit. It comes last, so that a process which takes over as
+            # leader rarely waits for the lock. If that process does wait, it then sees this commit.
             _update_as_owner(connection, sync_pass.owner)
             return result
 

@@ -1,7 +1,7 @@
 """Shares one TLS context among all PyMySQL connections that have no TLS options.
 
 PyMySQL would load the system's CA certificates for each such connection, although it does not verify the server. A
-burst of calls opens dozens of connections, and the shared context makes each open more than ten times as fast (see
+burst of calls opens dozens of connections. With the shared context, opening one is more than ten times as fast (see
 "Optimizations" in docs/performance.md).
 """
 

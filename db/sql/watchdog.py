@@ -37,7 +37,7 @@ _INFO_KEY: Final = "watched_connection"
 
 
 def start_wait(connection: sa.Connection, *_: object) -> None:
-    """Note that the connection waits for the server. Only code that bypasses SQLAlchemy has to call this."""
+    """Mark the connection as waiting for the server. Only code that bypasses SQLAlchemy has to call this."""
     if not connection.invalidated and (watched := connection.info.get(_INFO_KEY)):
         watched.waiting_since = watched.clock()
 
@@ -65,7 +65,8 @@ class Watchdog:
     def set_probe_engine(self, engine: sa.Engine) -> None:
         """Set the engine through which the watchdog asks the server about late replies.
 
-        The engine must have no pool. The timeout for a login also applies to each probe.
+        The engine must have no pool, because a probe needs new connections. Those connections are never marked as
+        logged in, so the login timeout also limits the probe's queries.
         """
         self._probe_engine = engine
         sa.event.listen(engine, "do_connect", self._connect)

@@ -141,7 +141,7 @@ class FilterChain:
     def instance_capacity(self, request: Request) -> Vector | None:
         """Return how many instances fit on each node.
 
-        Return None if the number depends on a filter that reads more than free amounts and instance limits.
+        Return None if the number depends on a filter that reads anything besides free amounts and instance limits.
         """
         if not all(step.is_count_based for step in self._usage_filters):
             return None

@@ -21,8 +21,8 @@ def build_node_trials(
 ) -> Iterator[NodeTrial]:
     """Yield, for each of these rows, the rules that its node fails and its rank among the scored nodes.
 
-    `failed` has the rules that each row fails. The ranking that fills `breakdown` is lazy, so the caller must have read
-    all of it.
+    `failed` has the rules that each row fails. The caller must first iterate over the scorer's whole ranking, because a
+    node's score is added to `breakdown.ranked_scores` only when the ranking yields that node.
     """
     scores = breakdown.ranked_scores
     for row, rules in zip(rows, failed, strict=True):

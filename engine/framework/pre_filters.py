@@ -13,7 +13,7 @@ from shardsched.model.requests.request import Request
 
 
 class PrecomputedFilter(Filter):
-    """A filter whose result, and whose reason for a refusal, a plugin has already supplied."""
+    """A filter that only returns what a plugin has already supplied: the passing nodes and the reason for a refusal."""
 
     name = ""  # Each filter is named after its plugin.
 

@@ -26,7 +26,7 @@ from shardsched.model.resources import Resource
 _MAX_RESOURCE_CLASSES = 64
 # Only a few `by_state` columns are cached, because placing an instance recomputes its node's row in each of them.
 _MAX_STATE_COLUMNS = 16
-# A shape is a request without its id and instance names, so each group or label set makes another shape.
+# A shape is a request without its id and instance names, so each server group or label set makes another shape.
 # Each cached shape takes two bytes per node. The limit covers all profiles together.
 _MAX_SHAPES = 2048
 
@@ -48,8 +48,8 @@ class HostTable(NodeTable):
         self.shape_cache: LruCache[Any] = LruCache(_MAX_SHAPES)
         # The results of `has_free` and `within_capacity` stay valid for as long as this version does not change.
         self.fit_version = FitVersion()
-        # The amounts that this shard's holds take from sharing providers, by provider uuid and resource class. A hold
-        # is a temporary claim that lasts while the same capacity is claimed in Placement.
+        # A "hold" is a temporary claim that lasts while the same capacity is claimed in Placement. These are the
+        # amounts that holds in this shard take from sharing providers, by provider uuid and resource class.
         self.held_on_sharing: Counter[tuple[str, str]] = Counter()
         self._usage: list[NodeUsage] = []
         self._loads: Mapping[int, NodeLoad] = {}  # By node id.
@@ -105,7 +105,7 @@ class HostTable(NodeTable):
                 self._reread(row, columns)
 
     def gauge(self, name: str, missing: float = 0.0) -> Vector:
-        """Return a usage figure that nodes mirrored from Nova report, such as `failed_builds`."""
+        """Return a usage figure, such as `failed_builds`, for each node. Only nodes mirrored from Nova report these."""
 
         def read(row: int) -> float:
             value = gauges.adjusted_value(self._usage[row], name)
@@ -136,11 +136,11 @@ class HostTable(NodeTable):
         return self.free(resource_class) >= amount
 
     def members(self, request: Request) -> Vector:
-        """Return the number of members of the request's group on each node's host."""
+        """Return the number of members of the request's server group on each node's host."""
         return read_only(self._counts_of(request))
 
     def group(self, request: Request) -> GroupMembers:
-        """Return the hosts of the request's group in all shards."""
+        """Return where the members of the request's server group are, in all shards."""
         key = request.group_key or ""
         return self._groups.get(key) or self._groups.setdefault(key, GroupMembers())
 
@@ -173,7 +173,7 @@ class HostTable(NodeTable):
                 self.domains.topology_counts.forget_members(request.group_key)
 
     def set_groups(self, groups: Mapping[str, GroupMembers]) -> None:
-        """Replace the members of all groups. Groups span shards, so they are read again for each batch."""
+        """Replace the members of all server groups. Groups span shards, so they are read again for each batch."""
         self._groups = dict(groups)
         self._member_counts.clear()
         self.domains.topology_counts.forget_members()
@@ -215,7 +215,7 @@ class HostTable(NodeTable):
         self._reread(row, self._usage_columns())
 
     def adjust_usage(self, node_id: int, amounts: Mapping[str, int], assignment: Assignment | None, count: int) -> None:
-        """Change a node's usage without changing group counts. A node outside this shard is ignored."""
+        """Change a node's usage without changing server groups' member counts. A node outside this shard is ignored."""
         if (row := self._row_of_id.get(node_id)) is not None:
             usage = copy.deepcopy(self._usage[row])
             usage.add(amounts, count)

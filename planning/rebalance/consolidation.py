@@ -13,7 +13,10 @@ from shardsched.planning.rebalance.planned_fleet import MoveCause, PlannedFleet
 
 
 def unused_hosts(fleet: PlannedFleet) -> list[str]:
-    """Return the hosts that will run only daemons and have no capacity reserved for a queued request."""
+    """Return the hosts that are empty after the planned moves, ignoring the instances of daemon sets.
+
+    A host with capacity reserved for a queued request is not returned.
+    """
     reserved = _reserved_hosts(fleet)
     return sorted(host for host, instances in fleet.instances_on.items() if not instances and host not in reserved)
 
@@ -25,7 +28,7 @@ def vacate_hosts(
     report_progress: Callable[[int], None],
     must_stay: Collection[str] = (),
 ) -> Iterator[str]:
-    """Plan the moves that empty hosts, least full host first, and yield the name of each host that is emptied.
+    """Plan moves to empty one host after another, starting with the least full. Yield each emptied host's name.
 
     No instance moves to or from an `excluded` host. `must_stay` names the instances that may not move.
     """
@@ -64,8 +67,8 @@ def _try_to_empty(mover: Mover, finder: DestinationFinder, host: str, choices: S
     fleet, moves_before = mover.fleet, len(mover.moves)
     on_host = (fleet.instances[name] for name in sorted(fleet.instances_on[host]))
     leaving = sorted(on_host, key=lambda placed: -sum(placed.request.resources.values()))
-    # Give up early if an instance has no destination. Those with affinity are not checked, because they may get a
-    # destination once their partners have moved.
+    # Give up early if an instance has no destination. An instance with affinity rules is not checked, because it may
+    # get a destination once the instances that it must be near have moved.
     if not all(it.request.affinity or (finder.allowed(it.instance) & choices[-1]).any() for it in leaving):
         return False
     dependents = fleet.dependents_of(fleet.instances_on[host])
@@ -123,7 +126,10 @@ def _hosts_to_keep(hosts: Sequence[str], used: dict[str, Counter[str]], capacity
 
 
 def _usage_of(fleet: PlannedFleet, host: str, own_classes: Collection[str]) -> Counter[str]:
-    """Return the host's usage, with that of its child providers. Other classes come from sharing providers."""
+    """Return the usage of the host and its child providers.
+
+    If a class in `provider_resources` is not in `own_classes`, it comes from a sharing provider and is left out.
+    """
     used = Counter[str]()
     for instance in fleet.instances_on[host]:
         request = fleet.instances[instance].request

@@ -57,10 +57,11 @@ class CoolDown(NamedTuple):
 
 
 def past_moves(records: Sequence[MoveRecord], now: float, placed: Mapping[str, PlacedInstance]) -> Iterator[PastMove]:
-    """Convert stored moves, which must be given oldest first.
+    """Convert each stored move to a PastMove. `records` must be sorted oldest first.
 
-    A move with the status STARTED has no stored outcome. It counts as failed if the instance stayed on the source host,
-    which means that its next move began there or, if it has no next move, that its claim there is confirmed.
+    A move with the status STARTED has no stored outcome. It counts as failed if the instance stayed on the source host.
+    The instance stayed if its next move began on that host. If there is no next move, the instance stayed if it has a
+    confirmed claim on that host.
     """
     next_source: dict[str, str] = {}
     for record in reversed(records):

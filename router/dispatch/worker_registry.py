@@ -32,7 +32,8 @@ class WorkerRegistry:
         """Reread the live workers and the cancelled calls. Concurrent callers may share one read."""
         arrived_at = time.monotonic()
         with self._lock:
-            # A read that began after this call did is reused if it failed, or if it found a worker for each shard.
+            # Another caller may have started a read since this call arrived. Reuse that read if it failed, or if it
+            # found a worker for each needed shard.
             if self._read_started_at > arrived_at and (self.last_error or all(map(self.live_workers, needed_shards))):
                 return
             self._read_started_at = time.monotonic()

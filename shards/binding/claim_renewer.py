@@ -23,7 +23,7 @@ class ClaimRenewer:
 
     @contextmanager
     def keep_renewed(self, cycles: CyclesByToken) -> Iterator[None]:
-        """Renew these tokens' claims until the block ends. If a token's claims are lost, interrupt its cycle."""
+        """Renew these tokens' claims until the block ends. If they expire or are released, interrupt the cycle."""
         with self._lock:
             self._cycles.update(cycles)
         try:

@@ -1,4 +1,4 @@
-"""The worker's side of the queue, which proposes hosts and learns which proposals were placed."""
+"""Proposes hosts for queued requests, and learns which proposals were placed. This code runs in the worker."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence

@@ -61,7 +61,7 @@ class ProviderBusy(PlacementRejected):
 
 
 class PlacementClient:
-    """Methods raise Unreachable if there is no response or a 5xx response. A write's outcome is then unknown."""
+    """Methods raise Unreachable if Placement returns a 5xx or does not respond. A write's outcome is then unknown."""
 
     def __init__(self, options: Mapping[str, str]) -> None:
         self._api = keystone.connect("placement", "placement", options)
@@ -118,7 +118,7 @@ class PlacementClient:
                 path, method, data=body, headers=headers, global_request_id=request_id, timeout=timeout, log=False
             )
         except exceptions.ClientException as error:
-            # The library's message contains addresses, so it is logged and left out of the fault that the tenant sees.
+            # The library's message contains addresses, so it goes only to the log. The tenant sees the raised error.
             LOG.warning("A call to Placement failed: %s", error)
             if mistake := keystone.describe_mistake("placement", self._api, error):
                 raise PlacementRejected(mistake) from None
