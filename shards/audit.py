@@ -27,7 +27,7 @@ from shardsched.model.hosts.fleet import PlacedInstance, ShardDelta
 from shardsched.model.quotas import Quotas
 from shardsched.model.requests.overrides import Waiver
 
-# Each pair is one example of a set of equivalent claims on a node, and the number of those claims.
+# Equivalent claims on one node are listed as a single pair: one of the claims, and how many there are.
 _ClaimCounts = Sequence[tuple[PlacedInstance, int]]
 
 
@@ -58,7 +58,10 @@ def audit(ledger: Ledger, settings: RuleSettings, router: RouterSettings | None 
 
 
 def _check_quotas(claim_counts: _ClaimCounts, quotas: Quotas) -> Iterator[Finding]:
-    """Report projects over quota as notices, because a quota can be lowered and adoption ignores it."""
+    """Report each project that is over its quota.
+
+    These are notices, because the quota may have been lowered, and `adopt` records running instances despite quotas.
+    """
     usage: dict[str | None, Counter[str]] = {project: Counter() for project in quotas}
     for claim, count in claim_counts:
         if claim.request.project in usage and Waiver.QUOTA not in claim.request.waivers:
@@ -86,9 +89,10 @@ def _check_constraints(snapshot: AuditSnapshot) -> Iterator[Finding]:
 def _check_isolation(
     shard: str, state: ShardSnapshot, claims: _ClaimCounts, routes: Sequence[Route]
 ) -> Iterator[Finding]:
-    """Report each instance that is in an isolated shard although its route does not lead there.
+    """Report each instance that is in an isolated shard although the instance's route does not lead there.
 
-    These are notices, because the instance may have been adopted, or placed before the isolation or the routes changed.
+    An isolated shard accepts only the requests that are routed to it. These findings are notices, because the instance
+    may have been adopted, or the isolation or the routes may have changed since the instance was placed.
     """
     isolated_hosts = {node.id: node.host for node in state.nodes if isolation.isolated_shard_of(node)}
     for claim, count in claims:
@@ -99,7 +103,7 @@ def _check_isolation(
 
 
 def _check_filters(shard: str, state: ShardSnapshot, claims: _ClaimCounts, settings: RuleSettings) -> Iterator[Finding]:
-    """Report instances that fail a filter as notices, because hosts and settings may change after placement."""
+    """Report each instance that fails a filter. These are notices, because hosts and settings may have changed."""
     hosts = HostTable()
     hosts.apply(ShardDelta(state.nodes, state.usage))
 

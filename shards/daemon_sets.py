@@ -167,7 +167,8 @@ class DaemonSetController:
         request_id = f"{revision(daemon_set)}-{secrets.token_hex(8)}"
         hosts_with_room = (node.host for node in target_nodes if node.host not in full_hosts)
         requests = (with_overhead(request_for(daemon_set, host, request_id), classes) for host in hosts_with_room)
-        # If the set's route does not lead to this shard, mark the requests so that an isolated host refuses them.
+        # If the set's route does not lead to this shard, mark the requests so that isolated hosts refuse them.
+        # An isolated host accepts only the requests that are routed to its shard.
         return [request.with_unrouted_shard(None if self._shard in shards else self._shard) for request in requests]
 
     def _warn_once(self, subject: str, message: str) -> None:
@@ -179,7 +180,11 @@ class DaemonSetController:
 def _unwanted_daemons(
     sets: Sequence[DaemonSet], placed: Sequence[Daemon], nodes: Mapping[int, Node], can_grow: _CanGrow
 ) -> list[Daemon]:
-    """Return the daemons whose set is gone or no longer matches their host, and outdated ones that can be replaced."""
+    """Return the daemons to release.
+
+    A daemon is released if its set was removed, or if the set no longer matches the daemon's host. A daemon from an old
+    revision of its set is released too, but only if the replacement will fit.
+    """
     # A revision is a digest of the set's template. It is the prefix of the request id of each up-to-date daemon.
     revisions = {each.name: (each, revision(each)) for each in sets}
 

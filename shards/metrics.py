@@ -24,7 +24,8 @@ _OUR_LABELS = ("shard", "worker", "profile")  # A plugin's label with one of the
 _RESULTS = ("placed", "refused", "error", "lost_race", "repeated", "redone", "deferred", "handed_back")
 _ATTEMPT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _PLUGIN_BUCKETS = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.1, 1)
-# Plugins are timed in one decision out of this many. A prime does not line up with a pattern in the requests.
+# Plugins are timed in one decision out of this many. The number is prime, so that a repeating pattern in the
+# requests is unlikely to bias the sample.
 _DECISIONS_PER_SAMPLE = 61
 
 
@@ -74,7 +75,8 @@ class WorkerMetrics:
         ]
 
     def _record_plugin_time(self, plugin: Plugin, seconds: float) -> None:
-        # Use the class name. Some filters take their `name` from the request, so it has unlimited possible values.
+        # Use the class name. Some filters take their `name` from the request, which would give the label `plugin` an
+        # unlimited number of values.
         kind = "filter" if isinstance(plugin, Filter) else "weigher"
         self._plugin_time.labels(type(plugin).__name__, kind).observe(seconds)
 

@@ -206,7 +206,7 @@ class _ServiceGroup:
             FrameworkCache().require_usable(settings.rules, self._list_shards(self._ledger, settings), aggregates)
         finally:
             # The check may have started a process for out-of-tree filters and weighers. Each worker starts its own, so
-            # this one is dropped from the cache, which ends it.
+            # this process is no longer needed. Clearing the cache ends the process.
             fork_server_for.cache_clear()
 
     def _wait_for_workers(self, shards: Iterable[str]) -> None:

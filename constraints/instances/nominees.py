@@ -1,7 +1,8 @@
 """Keeps new instances from breaking the affinity, anti-affinity and spread rules of nominees.
 
-A nominee is a queued request that has preempted other instances (its victims), and has hosts reserved while they leave.
-If another request broke the nominee's rules in the meantime, the victims would have been stopped for nothing.
+A nominee is a queued request that has preempted other instances (its victims). Hosts are reserved for the nominee while
+the victims leave. If another request broke the nominee's rules in the meantime, the victims would have been stopped for
+nothing.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Caches the hosts of the members of each large group, and of the instances that share each set of labels.
+"""Caches which hosts the instances are on, for each large server group and for each set of instance labels.
 
 A batch may depend on most of the fleet's instances, and reading a row for each would cost more than scheduling. The
 database therefore returns the nodes of a label set or a group as one string, from an index alone. Reusing the result
@@ -54,7 +54,7 @@ class HostLabelCache:
     def load(self, connection: sa.Connection, node_ids: Iterable[int] = (), hosts: Iterable[str] = ()) -> None:
         """Add the given nodes and hosts to the cache if they exist, and refresh the entries that have changed."""
         with self._lock:
-            # Inventory changes commit one at a time with increasing versions, so this cursor misses none.
+            # Inventory changes commit one at a time with increasing versions, so reading past `_version` misses none.
             version: int = connection.execute(_FLEET_VERSION).scalar_one()
             to_read = set(node_ids).difference(self.host_of)
             if version < self._version:
@@ -65,7 +65,7 @@ class HostLabelCache:
             rows = rows_among(connection, _HOSTS, nodes.c.id, to_read)
             rows += rows_among(connection, _HOSTS, nodes.c.host, list(set(hosts).difference(self.shard_of)))
             if rows:
-                # Host names are interned, as in a worker's table, so that lookups there succeed on identity.
+                # A worker's host table interns host names too, so lookups there need not compare characters.
                 labels = {sys.intern(row.host): decode_attributes(row.facts).labels for row in rows}
                 self.labels = self.labels.with_labels(labels)
             for node_id, name, shard, _ in rows:
@@ -102,7 +102,8 @@ class MemberCache:
         """Return each group's members. `shard_of` is left empty, because `host_cache` has the shards.
 
         A group is omitted if a member may have two claims, as during a move, because the cache would count both. It is
-        also omitted if its members have different policies, because a change to one could change the group's policy.
+        also omitted if its members have different policies, because a change to one member could then change the
+        group's policy.
         """
         if missing := self._missing_keys(connection, keys, self._groups):
             self._groups |= dict.fromkeys(missing) | self._query_groups(connection, missing)
@@ -112,8 +113,9 @@ class MemberCache:
     def add_committed(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
         """Add the worker's own plans, which were committed just after entry number `head` of its changelog stream."""
         if any(plan.request.may_have_claims for plan in plans) or (shard, stream, head) not in self._heads:
-            # The plans may have replaced other claims, or the cache is not at `head`. In the second case the database
-            # may have been restored from a backup, and this commit could make the heads match the cache's by chance.
+            # If the plans may have replaced other claims, adding the plans would give wrong counts. If the cache is not
+            # at `head`, the database may have been restored from a backup. This commit could then make the database's
+            # heads equal the cache's by chance, and the next read would trust the stale counts.
             self._clear()
             return
         self._heads ^= {(shard, stream, head), (shard, stream, head + 1)}
@@ -165,8 +167,9 @@ class MemberCache:
             self.host_cache.load(connection, chain.from_iterable(members.node_ids for members in counted))
         self._forget_hosts(changed.names)
         for label_set_key, group_key, policy, has_extra_claim, node_ids in counted:
-            # If a move was confirmed after the heads were read, its member is now counted on both hosts, as during the
-            # move. Hard affinity must know that the group is moving, so such a group is read again in one statement.
+            # If a move was confirmed after the heads were read, the moved member is now counted on both hosts, as
+            # during the move. Hard affinity must know about such a move. So if a group has hard affinity, or a member
+            # with a second claim, drop the group from the cache. It is then read again in one statement.
             if group_key and (has_extra_claim or (policy or "").startswith("affinity")):
                 self._groups.pop(group_key, None)
             self._add(self._hosts_of(node_ids), label_set_key, group_key, policy)

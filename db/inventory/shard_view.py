@@ -49,7 +49,7 @@ class ShardView:
         """
         heads, delta = self._database.read(self._read_usage_changes)
         if delta is None:
-            # One snapshot is needed, because a node's version must match the aggregates that the filters see.
+            # Read in one snapshot. Otherwise the filters could see aggregates that do not match their node's version.
             heads, delta, self._images_version = self._database.snapshot(self._read_all_changes)
         if delta.images is not None:
             self._images = {image.name: image for image in delta.images}

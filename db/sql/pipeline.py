@@ -123,7 +123,7 @@ class _MultiStatementPipeline(Pipeline):
             return
         self._buffer, self._buffered_characters = [], 0
         replies, failure = self._send(";".join(statement.sql for statement in statements))
-        # Run the checks before raising the server's error, because a statement whose check fails may have caused it.
+        # Run the checks first. If a check fails, the server's error in a later statement may be only a consequence.
         for statement, reply in zip(statements, replies, strict=False):
             if statement.check:
                 statement.check(reply)

@@ -36,7 +36,7 @@ class WatchedConnection:
         return False
 
     def shut_down(self) -> bool:
-        """Make the driver's read or write fail, as if the server had closed the connection. Return whether it did."""
+        """Make the driver's read or write fail, as if the server had closed the connection. Return True on success."""
         with suppress(OSError), self._duplicate_socket() as sock:
             sock.shutdown(socket.SHUT_RDWR)
             return True
@@ -58,7 +58,7 @@ def connect(
 ) -> Any:
     """Open and return a new driver connection.
 
-    `watch` hands the connection to the watchdog, before the first wait for which the driver has no timeout of its own.
+    `watch` hands the connection to the watchdog. It is called before any wait that the driver itself cannot time out.
     A MySQL connection is watched only if it uses PyMySQL over TCP.
     """
     connect_seconds = max(float(options.get("connect_timeout", 0)), dialects.CONNECT_SECONDS)

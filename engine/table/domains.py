@@ -1,4 +1,6 @@
-"""Counts instances per topology domain, such as a host or a rack. `over` is the label that defines the domains.
+"""Counts instances per topology domain, such as a host or a rack.
+
+An argument named `over` is a topology key: the host label, such as `rack`, whose values are the domains.
 
 Each domain has an integer code that indexes the arrays, so a rule runs once per domain and not once per node.
 """

@@ -84,7 +84,8 @@ class NovaPlanner:
         unknown -= {server.uuid for server in found_servers if not server.is_deleted}
         rows: dict[tuple[str, str], StuckInstance] = {}
         for row in stuck:
-            # A migration holds its server's allocation on the source host until just after it has ended.
+            # During a migration, the consumer of the allocation on the source host is the migration, not the server.
+            # That allocation is removed just after the migration ends, so an ended migration is not reported.
             if (migration := migrations.get(row.instance)) and migration.status in ENDED_STATUSES:
                 continue
             if migration:
@@ -99,11 +100,14 @@ class NovaPlanner:
 
 
 def _migrations(moves: Sequence[Move], servers: MovableServers) -> Iterator[PlannedMigration]:
-    """Yield a migration for each move. If a rule may relate two servers, the later migration waits for the earlier."""
+    """Yield a migration for each move.
+
+    If one rule, such as anti-affinity, may involve two of the servers, the later migration waits for the earlier one.
+    """
     last_in_scope: dict[tuple[str, str | None], str] = {}
     for move in moves:
         state, request = servers.states[move.instance], servers.requests.shared_requests[move.instance]
-        # A scope is a set of servers that one rule can relate: a group, or for a label selector, a whole project.
+        # A scope is the servers that one rule can involve: a server group, or a whole project if the rule uses labels.
         scopes: list[tuple[str, str | None]] = [("group", request.group_key)] if request.group else []
         if request.labels or dependencies_of(request).terms:
             scopes.append(("project", request.project))

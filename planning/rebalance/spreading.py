@@ -1,4 +1,4 @@
-"""Finds the shards whose weighers spread instances, where packing would work against the scheduler."""
+"""Finds the shards whose weighers spread instances. In such a shard, packing would work against the scheduler."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,10 @@ from shardsched.planning.rebalance.planned_fleet import PlannedFleet
 
 
 def spreading_shards(fleet: PlannedFleet) -> Iterator[str]:
-    """Yield each shard in use whose weighers prefer an empty copy of one of its hosts to a half-full copy."""
+    """Yield each shard whose weighers prefer an empty host to a half-full one.
+
+    The test scores two copies of a node that is in use. A shard with no instances, or with only one node, is skipped.
+    """
     for shard, state in fleet.shards.items():
         in_use = (node for node in state.hosts.nodes if fleet.instances_on[node.host])
         if len(state.hosts) < 2 or (node := next(in_use, None)) is None:

@@ -19,7 +19,10 @@ class WorkerClient(Protocol):
     def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse: ...
 
     def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> BatchResponse:
-        """Return the state of the jobs (requests that `schedule` left unfinished), once one ends or time runs out."""
+        """Wait until a job ends or time runs out, and return the state of the jobs.
+
+        A job is a request that `schedule` left unfinished.
+        """
 
     def explain(
         self, worker: LiveWorker, request: Request, timeout: float, host: str | None = None

@@ -68,7 +68,8 @@ class AttemptProgress:
         if not refusal or not allows_fallback(refusal):
             return False
         candidates = [routed for routed in self.routed if routed.shards[0] == shard and routed.can_fall_back(refusal)]
-        # If the unplaced requests have no other shard, the rest of the gang falls back, which may leave them room here.
+        # The requests that found no host move on to their next shard. If none of them can, the gang's other requests
+        # move on instead, which may leave enough room in this shard.
         if chosen := [routed for routed in candidates if routed.request.id in proposal.unplaced_ids] or candidates:
             for routed in chosen:
                 routed.fall_back()
@@ -86,7 +87,7 @@ class AttemptProgress:
 
     def to_failure(self) -> AttemptFailure:
         proposals = self._refusals
-        # Several shards may report the same excess of quota.
+        # Keep one refusal per message, because several shards may report the same exceeded quota.
         refusals = list({each.refusal.message: each.refusal for each in proposals.values() if each.refusal}.values())
         return AttemptFailure(
             combine_refusals(refusals),
@@ -108,9 +109,9 @@ class BackoffState:
     failure_count: int = 0
     retry_at: float = 0.0
     unschedulable_since: float = 0.0
-    # The entry's shards, once they have all answered that they cannot preempt to free its quota.
+    # If the entry is over quota and none of its shards can preempt, this lists those shards. Otherwise it is empty.
     shards_without_preemption: frozenset[str] = frozenset()
-    # The queue's dicts of unschedulable entries that hold this entry, so that it can be removed from them.
+    # The queue indexes unschedulable entries in several dicts. These are the dicts to remove this entry from.
     indexes: list[dict[int, "QueueEntry"]] = field(default_factory=list)
     missed_events: list[ClusterEvents] = field(default_factory=list)  # The events during the current attempt.
 
@@ -124,10 +125,11 @@ class QueueEntry:
         self.rows = {row.request.id: row for row in members}
         self.ticket_numbers = tuple(row.number for row in members)
         self.shapes = shapes_of(self.waiter.requests)
-        # The key of the last `CapacityIndex` list that this entry shared with entries that differ only in their labels.
+        # In `CapacityIndex`, entries that differ only in their labels can share a list. This is the key of the last
+        # shared list that this entry was in.
         self.shared_list_key: Hashable | None = None
         self.arrived_at = max(row.submitted_at for row in members)
-        # Capacity may be nominated (set aside) for the entry once it has waited long enough since this time.
+        # The entry's wait is measured from this time. After a long wait, capacity may be nominated (set aside) for it.
         self.waiting_since = max(row.due_at or row.submitted_at for row in members)
         self.last_decision = members[0].decision
         self.backoff = BackoffState()

@@ -46,7 +46,7 @@ from shardsched.shards.time_limit import TimeLimit
 
 LOG = logging.getLogger(__name__)
 
-# Other callers wait for the worker while it backtracks or looks for victims, so that work is limited in each message.
+# Other callers wait for the worker while it backtracks or looks for victims, so each message has a limit on this work.
 # One search for an instance's host counts as 1.
 _MAX_WORK = 3000
 _OTHER_SHARD = "another"  # A placeholder for the name of the shard that a plan came from.
@@ -76,7 +76,7 @@ class ProposalBuilder:
         self._refused: dict[object, _CachedRefusal] = {}
         # Why a search found no victims, by `_refusal_key` and quota shortfall. It is cleared when a unit gets plans.
         self._without_victims: dict[object, str] = {}
-        # For each project, the request of every instance that this message adds to its usage.
+        # By project, the requests that this message's plans add to the quota usage. Each is listed once per instance.
         self._charged: dict[str | None, list[Request]] = {}
         self._work = 0.0
         self._undo = ExitStack()
@@ -200,7 +200,8 @@ class ProposalBuilder:
         no_fit = failure.no_fit
         proposal = Proposal(
             refusal=no_fit.to_refusal(failure.requests[0]),
-            # Retry a possible preemptor after any change, which may reduce the victims needed or relax a budget.
+            # If the unit could preempt, retry it after any change. The unit may then need fewer victims, or a
+            # disruption budget may allow more.
             requeue_on=max(failure.requeue_on, RequeueOn.ANY_CHANGE) if could_preempt else failure.requeue_on,
             unplaced_ids=tuple(request.id for request in failure.requests),
             applies_to_identical_requests=failure.requeue_on <= RequeueOn.FREE_CAPACITY,
@@ -257,7 +258,7 @@ class ProposalBuilder:
         return self._nominate(proposal, eviction.plans, eviction.whole_nodes)
 
     def _has_stale_nomination(self, unit: SchedulingUnit) -> bool:
-        """Return whether a node on which the unit has preempted would no longer accept any of its requests."""
+        """Return whether the unit has preempted instances on a node that now rejects all of the unit's requests."""
         hosts = self._state.hosts
         nominations = (each for each in self._nominations if each.preempts and each.ticket in unit.tickets)
         rows = [hosts.row_of(node) for nomination in nominations if (node := hosts.node_by_id(nomination.node_id))]
@@ -274,7 +275,8 @@ class ProposalBuilder:
         """Propose a nomination, and record it in the host table so that later units cannot use the capacity."""
         hosts = self._state.hosts
         nominated = [(selection.node, plan.request.resources) for plan in plans for selection in plan.selections]
-        # Nominate the whole node if it has a NUMA topology, as amounts cannot keep exact CPUs, pages or devices free.
+        # If a node has a NUMA topology, nominate the whole node. Setting only amounts aside would not keep the
+        # particular CPUs, pages or devices free.
         whole_nodes = sorted({*whole_nodes, *(node.id for node, _ in nominated if node.topology)})
         whole = filter(None, map(hosts.node_by_id, whole_nodes))
         nominated += [(node, {name: resource.capacity for name, resource in node.resources.items()}) for node in whole]
@@ -297,7 +299,10 @@ class ProposalBuilder:
                 hosts.nominate(node, nomination.amounts, sign)
 
     def _count_other_shards(self, plans: Iterable[Plan]) -> None:
-        """Add other shards' plans to the group and topology counts. No undo is needed, as each message rereads them."""
+        """Add other shards' plans to the server group and topology counts.
+
+        No undo is needed, because the counts are read again for each message.
+        """
         hosts = self._state.hosts
         for plan in plans:
             for selection in plan.selections:
@@ -307,7 +312,7 @@ class ProposalBuilder:
                 hosts.domains.topology_counts.add(plan.request, selection.node.host, selection.node.labels)
 
     def _most_free(self) -> dict[str, float]:
-        """Return the most that any one node has free of each resource class that the cached refusals asked for."""
+        """For each resource class that the units in `_refused` need, return the largest free amount on any node."""
         hosts = self._state.hosts
         names = {name for cached in self._refused.values() for each in cached.unit.requests for name in each.resources}
         # Report no amounts if any capacity is nominated, because a higher-priority request may be able to use it.

@@ -50,8 +50,8 @@ class MirrorSync:
         self.owner: str | None = None  # The token of the lease while this process is the active sync process.
         self._stored: StoredFleet | None = None
         self._aggregate_warnings: list[str] = []
-        self._duplicates: dict[str, str] = {}  # By uuid, a warning for each node that has another node's names.
-        self._nodes_without_pcpu: set[str] = set()
+        self._duplicates: dict[str, str] = {}  # By uuid, a warning for each node that duplicates another node.
+        self._nodes_without_pcpu: set[str] = set()  # The nodes that can pin CPUs but have no PCPU inventory.
 
     def reconfigure(self, settings: Settings) -> None:
         """Start mirroring the instances' image ids and properties if a configured weigher needs them."""
@@ -69,7 +69,7 @@ class MirrorSync:
     def run_pass(self, scope: ReadScope = _EVERYTHING) -> SyncFindings:
         """Copy the cloud's changes to the ledger once.
 
-        Raises Unreachable, UnreadableSchema or LeadershipLost. Any other InvalidInput that it raises is fatal.
+        Raises Unreachable, UnreadableSchema or LeadershipLost. It can also raise a plain InvalidInput, which is fatal.
         """
         if not self.take_over():
             raise LeadershipLost
@@ -105,7 +105,7 @@ class MirrorSync:
             self._write_aggregates(sync_pass, stored)
         self._write_nodes(sync_pass, stored, dirty)
         # Write NUMA reports before claims, so that a server is in its node's report before its temporary claim ends.
-        self._write_reports(sync_pass, stored, dirty)
+        self._write_numa_reports(sync_pass, stored, dirty)
         to_check_again = self._write_claims(sync_pass, stored, dirty)
         self._write_gauges(sync_pass, stored, dirty)
         # Instances with new holds (temporary claims) stay dirty, so their allocations count as soon as the holds end.
@@ -196,7 +196,7 @@ class MirrorSync:
             stored.nodes.update(self._commit(sync_pass, nodes.put_nodes, changed, gauges))
             stored.gauges.update({stored.nodes[uuid].id: values for uuid, values in gauges.items()})
 
-    def _write_reports(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> None:
+    def _write_numa_reports(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> None:
         changed: dict[int, str] = {}
         self._nodes_without_pcpu -= dirty.nodes
         for uuid in dirty.nodes:
@@ -256,7 +256,7 @@ def _write_batches(write: Callable[[Sequence[str]], T], batches: Iterable[Sequen
 
 
 def _find_duplicates(names: Mapping[str, NodeName], stored: StoredFleet) -> dict[str, str]:
-    """Return a warning, by uuid, for each node that has an earlier node's host and name, perhaps in another cell."""
+    """Return a warning, by uuid, for each node with the same host and name as an earlier node in any cell."""
     if names.keys() <= stored.nodes.keys():
         return {}
     warnings = {}

@@ -54,7 +54,7 @@ class CellMonitor:
         except SchedulerError as error:
             self.error = str(error)
             return
-        # A cell that was dead may have missed any change, so it is read in full.
+        # Anything may have changed while a cell was dead, so such a cell is read in full.
         scope = ReadScope(scope.with_images) if self.error or not self.cache else scope
         self.cache = cache
         connected = self._connected = threading.Event()

@@ -79,7 +79,7 @@ class _PlacementChanges(NamedTuple):
 
 
 class PlacementCache:
-    """Identifies providers by uuid to its callers. Internally, a provider's `key` is its row id."""
+    """A copy of Placement's tables. Callers name a provider by uuid. Internally, a provider's `key` is its row id."""
 
     def __init__(self, source: SourceDatabase) -> None:
         self.source = source
@@ -190,7 +190,7 @@ class PlacementCache:
         return self._by_consumer.keys()
 
     def root_id_of(self, consumer: str) -> int:
-        """Return the id of the root provider (usually its node) above the consumer's first allocation, or else 0."""
+        """Return the root provider's id for the consumer's first allocation, or 0. The root is usually a node."""
         rows = self._by_consumer.get(consumer)
         provider = self._providers.get(rows[0].provider) if rows else None
         return provider.root_id if provider else 0
