@@ -81,7 +81,7 @@ class WorkerService:
             self._ledger.queue.requeue_shard(self._worker.shard)  # Queued requests may fit under the new rules.
 
     def stop(self) -> None:
-        """Finish the work in progress, and whatever routers send before they notice that the worker is stopping."""
+        """Finish the work in progress, and any work that arrives before the routers see that the worker is stopping."""
         self._tasks.set_addressable(False)
         time.sleep(_STOP_NOTICE_SECONDS)
         give_up_at = time.monotonic() + self._worker.settings.router.timeout

@@ -13,8 +13,8 @@ class _TimeLimitReached(BaseException):
 class TimeLimit:
     """A context manager that raises DeadlineExceeded if its block is still searching for hosts at `stop_at`.
 
-    `stop_at` is on the monotonic clock. The engine calls `hosts.check_time` during long searches, and this replaces
-    that hook for the length of the block.
+    `stop_at` is on the monotonic clock. The engine calls `hosts.check_time` during long searches. This class
+    replaces that hook while the block runs.
     """
 
     def __init__(self, hosts: HostTable, stop_at: float) -> None:

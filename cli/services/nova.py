@@ -121,8 +121,8 @@ def refresh_mirror(ledger: Ledger, settings: Settings) -> None:
         while not (status := ledger.mirror.cached_status(max_age=0)).has_finished(pass_number):
             if sync.failure:
                 raise sync.failure
-            # `status.error` may be left over from an earlier pass. Once a later pass has started, the requested pass
-            # must have failed, so the error is current.
+            # `status.error` may be left over from an earlier pass. But if a later pass has started while the requested
+            # pass is unfinished, the requested pass has failed, so the error is current.
             if (status.error and status.last_started_pass > pass_number) or not backoff.pause():
                 raise StaleMirror(status.stale_message)
     finally:

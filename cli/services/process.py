@@ -41,7 +41,7 @@ ConfigLoader = Callable[[], LoadedConfig]
 
 
 class SignalQueue:
-    """Queues signals, so that the main loop handles them instead of a signal handler."""
+    """Queues signals, so that they are processed in the main loop and not inside a signal handler."""
 
     def __init__(self, ignored: int | None = None) -> None:
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -113,7 +113,7 @@ def run(
         service = starting.result() if starting.done() else None
         if service is not None and wants_reload:
             wants_reload = False
-            # A parent process logs the warnings before it passes the signal on.
+            # A child process logs no warnings, because its parent logged them before it forwarded the signal.
             if new_settings := reload_settings(load_config, settings, service.reconfigure, log_warnings=not parent_pid):
                 settings = new_settings
                 LOG.info("Reloaded the configuration")

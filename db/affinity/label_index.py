@@ -6,8 +6,8 @@ label set gets a "has" tag for each of its own labels. For each anti-affinity te
 that the term selects. A lookup of the instances that a term matches, or of the terms that match an instance, thus
 reads only likely matches. The lock rows are in the table `scopes`.
 
-An instance matches a term's selector only if it meets every requirement. Any one requirement is therefore enough to
-search by, index or lock the term. The rarest one is used, and two processes need not choose the same one.
+An instance matches a term's selector only if it meets every requirement. To look up, index or lock a term, it is
+therefore enough to use any one of its requirements. The rarest is used, and two processes need not choose the same one.
 """
 
 import functools
@@ -39,8 +39,8 @@ from shardsched.model.requests.request import Request, digest_of
 _DELETED_AT_ONCE: Final = 1000
 # A tag's label sets are counted only up to this number, so that a common label costs little.
 _COUNTED_AT_ONCE: Final = 1000
-# The clean-up and `adopt` (which records running instances) use this in place of a shard's name when they lock labels.
-# `adopt` ignores constraints, so it takes the locks only to keep the clean-up from deleting its label sets.
+# The clean-up (`delete_unused`) and `adopt` (which records running instances) lock labels with this as the shard name.
+# `adopt` ignores constraints. It takes the locks only so that the clean-up does not delete the adopted label sets.
 _NO_SHARD: Final = ""
 
 _TAGGED = sa.select(kinds.c.key, kinds.c.description).join_from(kind_tags, kinds, kind_tags.c.kind == kinds.c.key)
@@ -145,7 +145,10 @@ def _decode(text: str) -> LabelSet:
 
 @functools.lru_cache(maxsize=4096)
 def _tags_to_lock(label_set: LabelSet) -> Sequence[str]:
-    """Return the tags that a claim locks in its own shard. They never vary, because the clean-up relies on them."""
+    """Return the tags that a claim locks in its own shard.
+
+    They must not depend on which labels are rare, because the clean-up locks one of the same tags to block new claims.
+    """
     avoided = (key for term in label_set.anti_affinity for key in index_keys_by_requirement(term)[0])
     return [*_label_tags(label_set), *(_tag_key("has", key) for key in avoided)]
 

@@ -142,7 +142,7 @@ def _conflict(message: str) -> _ClaimUpdate:
 def history_entry(
     action: str, request_id: str, instance: str, claim: Claim | None, decision: Decision, now: float
 ) -> HistoryEntry:
-    """Build the history entry for a confirmation, revert or expiry. It has no route, because no shard decides these."""
+    """Build the history entry for a confirmation, revert or expiry. These need no shard, so the entry has no route."""
     request = decode_claim_request(claim.request) if claim else None
     return HistoryEntry(
         request_id=request_id,

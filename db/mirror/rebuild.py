@@ -22,14 +22,15 @@ class MirrorLoss(NamedTuple):
     """The evidence that the mirror's database was emptied or restored."""
 
     cause: str
-    # Whether each table that exists has rows. This changes while a backup is being restored.
+    # For each existing table, whether it has rows. This changes while a backup is being restored, so the caller can
+    # compare two results of `find_loss` to notice a restore that is still running.
     has_rows: dict[str, bool]
 
 
 class MirrorRebuilder:
-    """Detects a restored database by remembering the newest sync pass that it has seen.
+    """Remembers the newest sync pass that it has seen, in order to detect a restored database.
 
-    If the database's latest pass is older than that, the database has been restored from a backup.
+    If the database's latest pass is older than the remembered one, the database has been restored from a backup.
     """
 
     def __init__(self, database: Database) -> None:
@@ -60,7 +61,7 @@ class MirrorRebuilder:
         return migrate.recreate_if(self._database, is_still_lost)
 
     def advance_versions(self) -> None:
-        """Advance the fleet's version and the pass number past any value remembered from a lost database."""
+        """Advance the fleet's version and the pass number past any value that they had before a restore or rebuild."""
         self._advance_to_clock(fleet.c.version, mirror.c.begun)
 
     def reload_workers(self) -> None:

@@ -74,7 +74,7 @@ def delete_old(database: Database, kept_seconds: float) -> None:
 def _close(
     connection: sa.Connection, counters: QueueCounters, outcomes: Mapping[int, _Outcome], gang_timeout: float
 ) -> None:
-    """End the tickets, as cancelled if the outcome is None. A gang that loses a member waits for a replacement."""
+    """End the tickets. An outcome of None means cancelled. If a gang loses a member, it waits for a replacement."""
     keys = {key for (key,) in rows_among(connection, sa.select(table.c.gang_key), table.c.number, outcomes) if key}
     gang_members = rows_among(connection, sa.select(table.c.number).where(IS_OPEN), table.c.gang_key, keys)
     locked = tickets.lock(connection, {*outcomes, *(number for (number,) in gang_members)})

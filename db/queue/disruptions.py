@@ -14,7 +14,8 @@ from shardsched.db.sql.dialects import Now
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
 from shardsched.model.requests.request import DisruptionBudget
 
-# A victim that was released and not replaced counts as missing from its budget, until this long after its deadline.
+# If a victim was released and has not been replaced, its disruption budget counts it as missing for this long
+# after the victim's deadline to stop.
 MISSING_SECONDS: Final = 3600
 # A victim that did not stop in time is not chosen again for this long.
 SPARED_SECONDS: Final = 600
@@ -73,7 +74,7 @@ def read_statuses(connection: sa.Connection, keys: Collection[str] | None) -> di
     history = sa.select(evictions.c.budget_key, sa.func.max(evictions.c.members), sa.func.count(evictions.c.instance))
     history = history.where(evictions.c.expires_at > Now() - MISSING_SECONDS, ~IS_STILL_PLACED)
     preempted = connection.execute(history.group_by(evictions.c.budget_key))
-    # A released victim counts as replaced if the budget has grown back to the size that it had at the preemption.
+    # The released victims count as replaced once the budget again has as many members as it had at the preemption.
     missing = {key: min(victim_count, max(0, peak_size - members[key])) for key, peak_size, victim_count in preempted}
     return {
         key: DisruptionStatus(frozenset(rules), members[key], leaving_counts[key], missing.get(key, 0))

@@ -1,6 +1,7 @@
 """Stores the queue's notifications, and sends them later.
 
-A notification is stored in the same transaction as the change that it reports, so it is sent only if that commits.
+A notification is stored in the same transaction as the change that it reports. It is therefore sent only if the change
+is committed.
 """
 
 from collections.abc import Callable, Iterable

@@ -24,8 +24,9 @@ def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout:
     counters = tickets.lock_counters(connection)
     submission = _Submission(connection, requests, counters, gang_timeout, max_open)
     # Read the claims after the tickets, so that a request placed meanwhile is found as an open ticket or as a claim.
-    previous = insert.find_previous_results(connection, requests)
-    answers = [submission.admit(request, answer) for request, answer in zip(requests, previous, strict=True)]
+    previous_results = insert.find_previous_results(connection, requests)
+    # Each answer is a ticket's number or a failure.
+    answers = [submission.admit(request, result) for request, result in zip(requests, previous_results, strict=True)]
     rows = submission.write(connection)
     repeated = [rows[answer] for answer in answers if isinstance(answer, int) and answer <= counters.last_number]
     gathering = [row for row in rows.values() if row.status is TicketStatus.GATHERING]
@@ -145,7 +146,8 @@ def _count_free_slots(connection: sa.Connection, last_number: int, batch_size: i
     """Return how many more tickets fit in the queue, or just `batch_size` if the whole batch is sure to fit."""
     lowest = sa.select(sa.func.min(table.c.number))
     oldest = [lowest.where(table.c.status == status).scalar_subquery() for status in tickets.OPEN]
-    # The span from the oldest open ticket to the newest is an upper bound on their number, and is cheaper than a count.
+    # Every open ticket is in the span from the oldest open ticket to the last ticket issued. The length of that span is
+    # therefore an upper bound on the count of open tickets, and it is cheaper to read than the count.
     span = last_number + 1 - min(filter(None, connection.execute(sa.select(*oldest)).one()), default=last_number + 1)
     if span + batch_size <= max_open:
         return batch_size

@@ -127,14 +127,14 @@ def prepare_session(backend: str, connection: Any, idle_seconds: int | None) -> 
             "wsrep_sync_wait": 7,
         }
         if idle_seconds:
-            # A client can also freeze in the middle of a statement or of its result.
+            # The `net_*` timeouts are for a client that freezes while it sends a statement or reads a result.
             timeouts = ("idle_transaction_timeout", "net_read_timeout", "net_write_timeout")
             variables |= dict.fromkeys(timeouts, idle_seconds)
         cursor.execute("SHOW VARIABLES WHERE Variable_name IN %s", (tuple(variables),))
         supported = {name: variables[name] for name, _ in cursor.fetchall()}
         if idle_seconds and "idle_transaction_timeout" not in supported:
             # MySQL lacks MariaDB's `idle_transaction_timeout`, so `wait_timeout` is set for the whole session. Setting
-            # it for each transaction would cost a claim two more round trips.
+            # it for each transaction would add two round trips to every claim.
             supported["wait_timeout"], closes_when_idle = idle_seconds, True
         cursor.execute("SET SESSION " + ", ".join(f"{name} = {value}" for name, value in supported.items()))
     cursor.close()

@@ -1,8 +1,8 @@
 """Evens out the use of resources within each shard, by moving instances from the fullest hosts to the emptiest.
 
-A host's level is the fraction of a resource that is in use. Each move lowers the level of one resource on its source.
-On the destination, every resource that the instance uses must stay below the level that the source had. Repeated runs
-therefore end, and never return to an earlier placement of the instances.
+A host's level is the fraction of a resource that is in use. Each move lowers one resource's level on the source host.
+On the destination, each of the instance's resources must stay below the level that the source had before the move.
+Repeated runs therefore reach a point where no move is left, and never return to an earlier placement of the instances.
 """
 
 import heapq
@@ -32,7 +32,8 @@ _MAX_REFUSALS: Final = 3
 
 class LevelOptions(NamedTuple):
     min_gap: float = 0.1  # A move needs a destination that is this far below the source, as a fraction of capacity.
-    # The use to even out. By default this is the measured load, or the allocations for a host that has no measurements.
+    # The usage figures to even out. The default is each host's measured load, or its allocations if it has no
+    # measurements.
     use: FleetUse | None = None
     by_allocations: bool = False  # If true and `use` is None, allocations are levelled on every host.
     excluded_hosts: Mapping[str, Collection[str]] = {}  # By instance, the hosts that it may not move to.
@@ -72,7 +73,7 @@ class Leveller:
             batch = self._choose_batch(heap, max_moves - count_before, report_progress)
             self._try_moves(batch)
             if len(self._mover.moves) < count_before + len(batch):
-                # A move failed, so the heap's order and the cached lowest levels assume levels that are now wrong.
+                # A move failed. The heap's order and the cached lowest levels assumed that it would succeed.
                 self._lowest_levels.clear()
                 heap = [(-self._level(source), source) for _, source in heap]
                 heapq.heapify(heap)
@@ -82,8 +83,8 @@ class Leveller:
     ) -> list[Move]:
         """Choose the next moves, and update the hosts' levels as if the scheduler will accept them.
 
-        Each move must stay valid if the scheduler refuses the others. So no two moves share a host, and only the last
-        one's instance may have a disruption budget or an inter-instance rule such as affinity.
+        Each move must stay valid if the scheduler refuses the others. So no two moves share a host. And if an instance
+        has a disruption budget or an inter-instance rule such as affinity, its move is the last in the batch.
         """
         batch: list[Move] = []
         hosts = set[str]()
@@ -171,8 +172,8 @@ class Leveller:
     def _lowest_destination_level(self, source: SourceHost, instance: str) -> float:
         """Return a lower bound on the level of the instance's possible destinations.
 
-        Only hosts that accept the request count, so that an empty host that takes no instances does not lower the
-        bound.
+        Hosts that reject the request are ignored. Otherwise, a host that is empty because it accepts no instances would
+        lower the bound.
         """
         if (key := self._lowest_level_key(source, instance)) not in self._lowest_levels:
             shard = self._fleet.shard_of[source.host]

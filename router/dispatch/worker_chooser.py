@@ -1,4 +1,4 @@
-"""Chooses which of a shard's workers gets the next call, from the calls that this router has open to each."""
+"""Chooses which of a shard's workers gets the next call, based on this router's open calls to each worker."""
 
 import random
 from collections import Counter
@@ -27,7 +27,8 @@ class WorkerChooser:
         """Choose a worker for a `schedule` call and count the call as open. Return None if the batch must wait."""
         responsive = [worker for worker in workers if not self._is_slow(worker, now)]
         if self.race_budget.is_exceeded:
-            # Workers are losing too many races for the same hosts, so use only one. Every router picks the first name.
+            # The workers are losing too many races for the same hosts, so use only one worker. Take the first by name,
+            # so that every router picks the same worker.
             responsive = sorted(responsive, key=lambda worker: worker.name)[:1]
         usable = [worker for worker in responsive if worker.name not in self._call_starts]
         if not usable and request_count >= _LARGE_BATCH_REQUESTS:

@@ -26,7 +26,7 @@ def drop_invalid_metadata(
 ) -> Aggregate:
     """Return the aggregate without its invalid metadata, and add a warning for each invalid value.
 
-    If the key has a valid value in `previous`, which is the aggregate's earlier metadata, that value is kept.
+    `previous` is the aggregate's earlier metadata. If a key's new value is invalid, a valid earlier value is kept.
     """
     name = aggregate.name
     valid: dict[str, str] = {}
@@ -68,7 +68,7 @@ def _find_error(
 
 
 def labels_by_host(aggregates: Iterable[Aggregate], warnings: list[str]) -> dict[str, LabelsAndTaints]:
-    """Collect each host's labels and taints. If two aggregates set one label, the one whose name sorts first wins."""
+    """Collect each host's labels and taints. If aggregates disagree on a label, the first aggregate by name wins."""
     by_host: dict[str, LabelsAndTaints] = {}
     for aggregate in sorted(aggregates, key=lambda aggregate: aggregate.name):
         metadata = aggregate.metadata

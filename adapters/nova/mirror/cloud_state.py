@@ -36,7 +36,7 @@ class CloudState:
         self.api, self.placement = ApiCache(open_api(settings)), PlacementCache(open_placement(settings))
         self.release_detector = ReleaseDetector(settings, self.api.source, self.placement.source)
         self.dirty = DirtySet()  # The nodes and instances that may have changed.
-        self.non_root_classes: tuple[str, ...] = ()
+        self.non_root_classes: tuple[str, ...] = ()  # The resource classes of nested and sharing providers.
         self._labels_by_host: Mapping[str, LabelsAndTaints] = {}
         self._cells: dict[str, CellMonitor] = {}
         self._live_cells: list[tuple[CellMonitor, CellCache]] = []
@@ -57,7 +57,7 @@ class CloudState:
             monitor.finish_read(self.dirty, is_first_pass=self._is_first_pass)
         self._is_first_pass = False
         live_cells = [(cell, cell.cache) for cell in self._cells.values() if cell.cache and not cell.error]
-        # Changes to an unreachable cell's nodes were skipped, so a cell that recovers needs a full comparison.
+        # While a cell is unreachable, changes to its nodes are skipped. So when it recovers, mark everything as dirty.
         self.dirty.all_changed |= any(cell not in self._live_cells for cell in live_cells)
         self._live_cells = live_cells
         # The API database is read last, so that every instance seen above has its server group. Nova records the group
@@ -79,8 +79,8 @@ class CloudState:
     def warnings(self) -> list[str]:
         sources = (self.api.source, self.placement.source)
         revisions = [source.revision_warning for source in sources if source.revision_warning]
-        of_cells = (warning for monitor in self._cells.values() for warning in monitor.warnings)
-        return [*self.release_detector.warnings, *revisions, *of_cells]
+        cell_warnings = (warning for monitor in self._cells.values() for warning in monitor.warnings)
+        return [*self.release_detector.warnings, *revisions, *cell_warnings]
 
     @property
     def oldest_compute_version(self) -> int:

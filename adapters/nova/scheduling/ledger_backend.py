@@ -48,7 +48,7 @@ class LedgerBackend:
         return move
 
     def wait_for_sync(self, deadline: float, *, is_quick_pass: bool) -> str:
-        """Return at once and with no warning, because there are no Nova databases to copy from."""
+        """Return "" (no unreadable cells) without waiting, because there are no Nova databases to copy from."""
         return ""
 
     def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:

@@ -15,12 +15,12 @@ UNKNOWN_MOVE = "move"
 
 
 def infer_operation(spec: RequestSpec, *, wants_alternates: bool) -> Operation:
-    """Infer the operation from the call alone. For UNKNOWN_MOVE, the `identify_move_*` functions can tell more."""
+    """Infer the operation from the call alone. If it is UNKNOWN_MOVE, `identify_move_*` may find the kind of move."""
     destination = spec.requested_destination
     if spec.is_rebuild:
         return Operation("rebuild", next(iter(spec.force_hosts), destination.host))
     if spec.ignore_hosts:
-        # A live migration appends the hosts that it has tried, so the source is always first.
+        # The source host is always first, because a live migration appends the hosts that it has tried.
         return Operation(UNKNOWN_MOVE, spec.ignore_hosts[0])
     if not (destination.cell or destination.allow_cross_cell_move):
         return Operation("boot")
@@ -28,12 +28,12 @@ def infer_operation(spec: RequestSpec, *, wants_alternates: bool) -> Operation:
 
 
 def identify_move_without_alternates(ledger: Ledger, checker: ServiceChecker, source_host: str) -> Operation:
-    """Tell an evacuation from a live migration.
+    """Decide whether a move is an evacuation or a live migration.
 
     Nova evacuates only from a host that is down, and live-migrates only from a host that is up.
     """
-    # The cell's database is read, because an evacuation often starts before shardsched's own copy of the services shows
-    # that the host was forced down.
+    # `checker` reads the service from the cell's database. shardsched's own copy is not enough, because an evacuation
+    # often starts before that copy shows the host as forced down.
     nodes = ledger.holds.nodes(hosts=[source_host])
     reasons = checker.find_unavailable(nodes).get(source_host, UnavailableReason(0))
     if not nodes or reasons & (UnavailableReason.CELL_DEAD | UnavailableReason.DELETED):
@@ -43,9 +43,10 @@ def identify_move_without_alternates(ledger: Ledger, checker: ServiceChecker, so
 
 
 def identify_move_with_alternates(ledger: Ledger, request: Request, source_host: str | None) -> Operation:
-    """Tell a cold migration from a resize.
+    """Decide whether a move is a cold migration or a resize.
 
-    `source_host` comes from the call, so it is newer than the host in shardsched's database, and takes precedence.
+    The `source_host` argument comes from Nova's call. It is preferred to `overrides.source_host` and to the host in
+    shardsched's database, because it is newer.
     """
     if request.overrides.source_host:
         return Operation("migrate", source_host or request.overrides.source_host)

@@ -39,7 +39,7 @@ _CAUSE_BY_STEP: Final = {step: cause for cause, steps in _CAUSES.items() for ste
 
 
 def describe_refusal(refused: Refused, resource_classes: Collection[str]) -> str:
-    """Return a fixed text for the step that removed the last hosts, as the step's own message may reveal host data."""
+    """Return a fixed text for the step that removed the last hosts. The step's own message may reveal host data."""
     # The funnel counts the shard's hosts, and then the hosts left after each step. An empty shard runs no step.
     step = refused.funnel[-1].step if len(refused.funnel) > 1 else "shard"
     if step in _CAUSE_BY_STEP:
@@ -51,7 +51,7 @@ def describe_refusal(refused: Refused, resource_classes: Collection[str]) -> str
 def describe_refusal_in_detail(refused: Refused, group_shards: Collection[str], shards_tried: int) -> str:
     """Describe a refusal with its filter step, its number of hosts and its shard.
 
-    If an affinity group's rule removed the last hosts, `group_shards` lists the shards that have the group's members.
+    If a server group's affinity policy removed the last hosts, `group_shards` lists the shards of the group's members.
     """
     *earlier_steps, last_step = refused.funnel
     if not earlier_steps:

@@ -74,7 +74,7 @@ class CellCache:
         names = [node.uuid, node.host, node.hypervisor_hostname]
         self._node_hosts = ChangeTracker(node.id, names, node.deleted == 0, is_named)
         resizing = instance.task_state.in_(_RESIZE_TASK_STATES).label("resizing")
-        # During a cross-cell resize the instance exists in both cells. The cell that does not run it hides it.
+        # During a cross-cell resize the instance exists in both cells. It is `hidden` in the cell that does not run it.
         visible = instance.hidden.is_(None) | (instance.hidden == sa.false())
         columns = [instance.uuid, instance.host, instance.node, instance.project_id, resizing]
         hash_columns = [instance.host, instance.node, resizing]
@@ -104,7 +104,8 @@ class CellCache:
             connected.set()
             now = datetime.datetime.now(datetime.UTC).replace(tzinfo=None)
             window = {"earliest": now - self._down_time, "latest": now + self._down_time}
-            # A table with no new writes can be skipped. This one never is, because a service goes down without a write.
+            # `times` lets a read skip a table that has no new writes. The services table is always read, because a
+            # service goes down without a write.
             services = self._services.read_changes(connection, {}, window)
             node_hosts = self._node_hosts.read_changes(connection, times)
             # A quick sync pass skips the reads below, unless a node was added, removed or renamed, or is malformed. A
@@ -141,7 +142,7 @@ class CellCache:
         hosts = {row.host for row in (*before, *after)} if self.image_properties or self.image_ids else set()
         before, after = self._image_properties.update(changes.image_properties)
         for row in before:
-            # Nothing in the schema stops two rows from having the same instance and key.
+            # The property may already be gone, because the schema allows two rows with the same instance and key.
             properties = self.image_properties.get(row.instance_uuid, {})
             properties.pop(row.key, None)
             if not properties:
