@@ -117,9 +117,9 @@ def _build_request(
     """Build the request to schedule. `old` is the instance's stored request, and `new` has the operation applied."""
     claim, in_place = main.claim, operation.kind == "resize" or operation.host == main.host
     # A move drops the stored request's `host`, which applied only to the first placement. A reschedule keeps `host`,
-    # unless the claim is `excused`. An excused claim may break the placement rules. One example is the claim of an
-    # adopted instance, whose `host` only records where the instance was already running.
-    if not in_place and (operation.kind == "move" or claim.excused):
+    # unless the instance was adopted. Its `host` then only records where the instance was already running.
+    was_adopted = claim.node_version is None  # Only the scheduler records the version of the node that it checked.
+    if not in_place and (operation.kind == "move" or was_adopted):
         new = msgspec.structs.replace(new, host=None)
     extra_resources = growth(old.resources, new.resources)
     grows = bool(extra_resources or growth(pool_and_device_sizes(old), pool_and_device_sizes(new)))

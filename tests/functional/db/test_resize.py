@@ -142,6 +142,12 @@ def test_a_reschedule_takes_the_alternates_and_never_goes_back(cloud, client):
     assert used(cloud) == {new: 8, first.alternates[1]: 1}
 
 
+def test_a_reschedule_keeps_the_requested_host_of_a_member_of_a_split_group(client):
+    client.adopt([request("old-a", host="a", **TOGETHER), request("old-b", host="b", **TOGETHER)])
+    assert hosts_of(client.schedule(request("vm", host="a", **TOGETHER))) == ["a"]
+    assert isinstance(client.reschedule("vm"), Refused)
+
+
 def test_a_late_duplicate_does_nothing(cloud, client):
     client.schedule(request("vm", host="a"))
     client.move("vm", host="b", id="move")
