@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import time
 from collections.abc import Callable
 
@@ -39,7 +38,7 @@ class ShardState:
         self.hosts = HostTable()
         self.delta_callbacks: list[Callable[[ShardDelta], None]] = []
         self.refreshed_at = time.monotonic()
-        self._next_load_read_at = math.inf  # Load is not read until a plugin that needs it is built.
+        self._next_load_read_at = self.refreshed_at
         self._frameworks, self._was_unchanged = frameworks, False
         self.shard, self._settings, self._stopwatch = shard, settings, stopwatch
         self._rules = resolve(settings, shard, ()).rules
@@ -72,7 +71,7 @@ class ShardState:
             self._apply_settings(*sources)
         if seconds := self._rules.max_report_age:
             self.hosts.set_silent_nodes(self.view.silent_node_ids(seconds))
-        if self.refreshed_at >= self._next_load_read_at:
+        if self.refreshed_at >= self._next_load_read_at and self._is_load_needed():
             self._read_load()
 
     def try_skip_refresh(self) -> bool:
@@ -85,8 +84,7 @@ class ShardState:
         name = self._rules.profile if profile is None else profile.lower()
         if (engine := self._engines.get(name)) is None:
             framework = self._frameworks.get(self._rules_of(profile))
-            needs_host_load = any(plugin.reads_load for plugin in (*framework.filters, *framework.weighers))
-            if needs_host_load and self._next_load_read_at == math.inf:
+            if _reads_load(framework) and not self._is_load_needed():
                 self._read_load()
             engine = self._engines[name] = Engine(self.shard, self.hosts, framework, self._stopwatch)
         return engine
@@ -114,6 +112,9 @@ class ShardState:
         """Raise PluginFailed if the default profile's plugins would fail every request. Any thread may call this."""
         if framework := self._frameworks.find(self._rules):
             framework.check()
+
+    def _is_load_needed(self) -> bool:
+        return any(_reads_load(engine.framework) for engine in self._engines.values())
 
     def _read_load(self) -> None:
         loads = self.view.fresh_loads()
@@ -152,3 +153,7 @@ class ShardState:
             return rules == self._rules_of(rules.profile)
         except InvalidInput:
             return False
+
+
+def _reads_load(framework: Framework) -> bool:
+    return any(plugin.reads_load for plugin in (*framework.filters, *framework.weighers))
