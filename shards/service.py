@@ -22,8 +22,8 @@ from shardsched.shards.worker import Worker
 
 LOG = logging.getLogger(__name__)
 
-# Each open call needs a thread. A router has one open `schedule` call to a worker, and one `collect` call for each
-# caller that waits for a slow plugin, so the limit is high. Threads are started on demand.
+# Each open call needs a thread. A router has at most two open `schedule` calls to a worker. But it has a `collect` call
+# for each caller that waits for a slow plugin, so the limit is high. Threads are started on demand.
 _THREADS = 8192
 _STOP_NOTICE_SECONDS = 0.8  # Long enough for every router to reread the live workers, and see that one is stopping.
 

@@ -264,7 +264,7 @@ class Worker:
         try:
             with closing(self._new_committer({})) as committer:
                 committer.add(job, plan)
-                committer.commit_remaining(OptimisticClaim.of(self.shard, state.view.heads, plan, usage))
+                committer.commit(OptimisticClaim.of(self.shard, state.view.heads, plan, usage))
         except (StaleCopy, AlreadyAnswered):
             return False
         job.attempts += 1
@@ -302,7 +302,7 @@ class Worker:
                 outcomes[job] = outcome = self._decider.decide(job, attempt, quota_usage)
                 if isinstance(outcome, Plan):
                     committer.add(job, outcome)
-            committer.commit_remaining()
+            committer.commit()
         except AlreadyAnswered:
             has_repeated_request = True
         finally:

@@ -12,7 +12,7 @@ from shardsched.engine import Advice, Plugin, Reject, Wait
 from shardsched.model.requests.overrides import Overrides
 from shardsched.model.requests.request import Request
 from shardsched.router.router import Router
-from shardsched.shards import plan_committer, waiting_requests
+from shardsched.shards import waiting_requests
 from shardsched.shards.local import LocalWorkers
 
 
@@ -39,14 +39,6 @@ def test_a_slow_plugin_delays_neither_its_batch_nor_the_next(using, gate, point)
     assert not call.done()
     gate.open()
     assert [type(decision) for decision in call.result()] == [Placed] * 3
-
-
-def test_provisional_claims_are_not_committed_while_their_batch_is_still_being_decided(using, gate, monkeypatch):
-    """Nothing renews a provisional claim until its whole batch has been decided."""
-    monkeypatch.setattr(plan_committer, "_MIN_PLANS_IN_BACKGROUND", 1)
-    monkeypatch.setattr(plan_committer, "run_in_thread", lambda _work: pytest.fail("committed in the background"))
-    cloud = using(stopping_at("bind", gate))
-    assert [type(each) for each in cloud.client.schedule_many([slow("first"), slow("second")])] == [Placed] * 2
 
 
 def test_during_a_bind_the_capacity_and_the_instance_are_claimed_and_a_repeat_waits(using, gate, database_url):

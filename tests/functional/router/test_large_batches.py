@@ -1,4 +1,4 @@
-"""A large batch is committed in several transactions, with the results that one transaction would have had."""
+"""A large batch is decided in order, also if it is sent early, loses a race or fails to commit."""
 
 import threading
 from collections import Counter
@@ -14,32 +14,28 @@ from shardsched.db.ledger import Ledger
 from shardsched.model.errors import Unreachable
 from shardsched.router.dispatch import worker_chooser
 from shardsched.router.router import Router
-from shardsched.shards import plan_committer
 from shardsched.shards.local import LocalWorkers
 
 BATCH = [request(f"vm-{number}", id=f"request-{number}") for number in range(40)]
 
 
 @pytest.fixture
-def cloud(deploy, database_url, monkeypatch):
-    monkeypatch.setattr(plan_committer, "_MIN_PLANS_IN_BACKGROUND", 10)
+def cloud(deploy, database_url):
     cloud = deploy(database_url)
     cloud.client.report({"hosts": [host("a", 20), host("b", 15)]})
     return cloud
 
 
-def before_transaction(monkeypatch, number, action):
-    """Run `action` before the claim transaction with this number, counted from 1."""
+def before_first_claim(monkeypatch, action):
     claim, started = Ledger.claim, []
 
     def claim_after_the_action(*arguments):
         started.append(True)
-        if len(started) == number:
+        if len(started) == 1:
             action()
         return claim(*arguments)
 
     monkeypatch.setattr(Ledger, "claim", claim_after_the_action)
-    return started
 
 
 def assert_placed_as_answered(cloud, decisions, placed_count):
@@ -48,10 +44,8 @@ def assert_placed_as_answered(cloud, decisions, placed_count):
     assert answered == {instance: where for instance, where in cloud.placed().items() if instance != "rival"}
 
 
-def test_the_first_requests_fill_the_hosts(cloud, monkeypatch):
-    transactions = before_transaction(monkeypatch, 0, None)
+def test_the_first_requests_fill_the_hosts(cloud):
     decisions = cloud.client.schedule_many(BATCH)
-    assert len(transactions) > 1
     assert_placed_as_answered(cloud, decisions, 35)
     assert all(isinstance(decision, Placed) for decision in decisions[:35])
 
@@ -60,7 +54,7 @@ def test_a_second_large_batch_is_sent_while_the_worker_has_the_first_but_a_third
     monkeypatch.setattr(worker_chooser, "_LARGE_BATCH_REQUESTS", 10)
     monkeypatch.setattr(worker_chooser, "_SLOW_CALL_SECONDS", 1000)
     settings, may_commit = cloud.loaded.settings, threading.Event()
-    before_transaction(monkeypatch, 1, may_commit.wait)
+    before_first_claim(monkeypatch, may_commit.wait)
     schedule, sent = LocalWorkers.schedule, []
     monkeypatch.setattr(LocalWorkers, "schedule", lambda *arguments: sent.append(True) or schedule(*arguments))
     with (
@@ -90,17 +84,16 @@ def test_a_repeated_request_keeps_its_host_and_takes_no_more_room(cloud, repeate
     assert all(isinstance(decision, Placed) for decision in decisions[:35])
 
 
-def test_plans_that_lose_a_race_in_the_background_are_decided_again(cloud, monkeypatch):
-    before_transaction(monkeypatch, 1, lambda: cloud.client.adopt([request("rival", vcpu=18, host="a")]))
+def test_plans_that_lose_a_race_are_decided_again(cloud, monkeypatch):
+    before_first_claim(monkeypatch, lambda: cloud.client.adopt([request("rival", vcpu=18, host="a")]))
     assert_placed_as_answered(cloud, cloud.client.schedule_many(BATCH), 17)
 
 
-@pytest.mark.parametrize("failed_transaction", [1, 2])
-def test_no_room_is_lost_when_a_transaction_fails(cloud, monkeypatch, failed_transaction):
+def test_no_room_is_lost_when_the_transaction_fails(cloud, monkeypatch):
     def fail():
         raise Unreachable("the database is down")
 
-    before_transaction(monkeypatch, failed_transaction, fail)
+    before_first_claim(monkeypatch, fail)
     decisions = cloud.client.schedule_many(BATCH)
     assert_placed_as_answered(cloud, decisions, 35)
     assert all(isinstance(decision, Placed) for decision in decisions[:35])
