@@ -23,7 +23,7 @@ _FORMS = "'key=value', 'key!=value', 'key in (a,b)', 'key notin (a,b)', 'key', '
 
 
 class _ValueSet(tuple[str, ...]):
-    """The values of `in` or `notin` in their written order. A lookup takes the same time however many there are."""
+    """The values of `in` or `notin` in their written order. A membership test takes constant time, as in a set."""
 
     @functools.cached_property
     def _members(self) -> frozenset[str]:

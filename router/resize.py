@@ -117,8 +117,8 @@ def _build_request(
     """Build the request to schedule. `old` is the instance's stored request, and `new` has the operation applied."""
     claim, in_place = main.claim, operation.kind == "resize" or operation.host == main.host
     # A move drops the stored request's `host`, which applied only to the first placement. A reschedule keeps `host`,
-    # unless the instance was adopted. Its `host` then only records where the instance was already running.
-    was_adopted = claim.node_version is None  # Only the scheduler records the version of the node that it checked.
+    # unless the instance was adopted. For an adopted instance, `host` only records where it was already running.
+    was_adopted = claim.node_version is None  # A claim has a node version only if the scheduler chose the node.
     if not in_place and (operation.kind == "move" or was_adopted):
         new = msgspec.structs.replace(new, host=None)
     extra_resources = growth(old.resources, new.resources)

@@ -143,7 +143,7 @@ class WaitingRequests:
             self._finish(job_id, job, deadline)
 
     def _await_duplicate(self, job: Job, deadline: float) -> None:
-        """Wait for the plugins of an earlier copy of the same request to finish, and take that copy's result if any."""
+        """Wait while plugins are running for an earlier copy of this request. If that copy has a result, use it."""
         while time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
             if not isinstance(previous := self._find_previous_result(job.request), InProgress):
@@ -159,7 +159,8 @@ class WaitingRequests:
             if job.decision is None and _retry_until(deadline, lambda: self._confirm(token)):
                 job.decision, job.binding_cycle = Placed(self._worker.shard, plan.placements), None
                 return
-        # Unreserve before dropping the claims, so that plugins see this attempt end before any worker starts the next.
+        # Unreserve first. Once the claims are dropped, any worker can start another attempt, and the plugins must
+        # already know that this attempt has ended.
         self._unreserve(job)
         _retry_until(deadline, lambda: self._drop(token))
 

@@ -1,4 +1,4 @@
-"""Reads, from all shards, the placed instances that affect a batch's server group, affinity and spread constraints.
+"""Reads the placed instances, in any shard, that affect the server group, affinity and spread constraints of a batch.
 
 Instances are counted by label set: the labels and the anti-affinity terms that some instances have in common.
 """
@@ -22,7 +22,7 @@ _CLAIMS = sa.select(claims.c.instance, claims.c.kind.label("label_set_key"), cla
 
 
 class RelatedInstances(NamedTuple):
-    groups: dict[str, GroupMembers]  # The members of the requests' groups, by group key.
+    groups: dict[str, GroupMembers]  # The members of the requests' server groups, by group key.
     counts: TopologyCounts  # The instance counts by topology domain.
 
 
@@ -42,7 +42,8 @@ def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCa
     counts = TopologyCounts(host_cache.labels)
     for key, by_host in by_label_set.items():
         counts.add_label_set(label_sets[key], by_host)
-    # An instance that is being moved must not count against itself, so its current hosts are recorded.
+    # An instance that is being moved must not count against itself. Record its current hosts, so that the constraints
+    # can leave it out of the counts.
     names = [name for it in needing_counts if by_label_set and it.may_have_claims for name in it.instances]
     for instance, key, node_id in rows_among(connection, _CLAIMS, claims.c.instance, names):
         if host_cache.host_of.get(node_id) in by_label_set.get(key, ()):
@@ -53,7 +54,7 @@ def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCa
 def _read_groups(
     connection: sa.Connection, requests: Sequence[Request], cache: MemberCache
 ) -> tuple[dict[str, GroupMembers], set[str]]:
-    """Return the members of each group, and the keys of the groups that came from the cache."""
+    """Return the members of each server group, and the keys of the groups that came from the cache."""
     keys = groups.keys_of(requests)
     if requests and requests[0].change:
         # An instance that is being resized or moved must not count against itself.
@@ -68,7 +69,11 @@ def _read_groups(
 
 
 def _relevant_label_sets(connection: sa.Connection, requests: Sequence[Request]) -> dict[str, LabelSet]:
-    """Return the label sets that match the requests' terms, or whose anti-affinity matches the requests."""
+    """Return the label sets that affect the requests, by key.
+
+    A label set affects a request if it matches one of the request's terms, or if one of its own anti-affinity terms
+    matches the request's labels.
+    """
     terms = {term for request in requests for term in dependencies_of(request).terms}
     own_label_sets = {label_set for it in requests if it.labels and (label_set := topology_counts.label_set_of(it))}
     batch_index = LabelIndex(terms, own_label_sets)

@@ -33,8 +33,8 @@ def cancel(database: Database, tokens: Collection[str]) -> None:
         upsert(connection, cancelled_calls, rows, {"cancelled_at": Now()})
 
     database.write(record)
-    # A frozen worker may be keeping its row locked. Each worker is fenced in a separate transaction, so that no other
-    # worker's row stays locked during the wait for that row.
+    # Fence each worker in a separate transaction. A frozen worker may be keeping its row locked, and a single
+    # transaction would keep other workers' rows locked while it waited for that row.
     all_workers = sa.select(workers.c.shard, workers.c.name)
     for shard, name in database.read(lambda connection: connection.execute(all_workers).all()):
         fence = workers.update().where(workers.c.shard == shard, workers.c.name == name)
@@ -49,7 +49,7 @@ def require_not_cancelled(connection: sa.Connection, token: str) -> None:
     """Raise Abandoned if the call is cancelled.
 
     Call this just before the commit. If the call is cancelled after this check and then sent again, the new attempt
-    waits for the locks that this transaction already holds.
+    waits for the locks that this transaction already holds. The new attempt therefore cannot overtake this one.
     """
     if connection.scalar(_FIND, {"token": token}):
         raise Abandoned

@@ -53,7 +53,10 @@ def totals_of(parts: Sequence[WeigherScores], row_count: int) -> Vector:
 
 
 class ScoreCache:
-    """Total scores for fixed normalization ranges. Raw values must be table columns, tracked by `changed_rows`."""
+    """The nodes' total scores, which are valid while each weigher's `low` and `high` stay the same.
+
+    Each part's `raw` must be a column of the host table, because `changed_rows` tracks changes only in that table.
+    """
 
     def __init__(self, parts: Sequence[WeigherScores], row_count: int, changed_rows: ChangedRows) -> None:
         self.parts, self._changed_rows, self._position = parts, changed_rows, changed_rows.position

@@ -14,8 +14,10 @@ from shardsched.model.plugins import Option
 DEVIATIONS: Final = 2.0
 
 # A host at either limit is called "hot", and LoadFilter rejects it.
-MAX_CPU: Final = Option("max_cpu_load", float, 0.9, "A host is hot at this fraction of its CPUs in use.", 0.01)
-MAX_MEMORY: Final = Option("max_memory_load", float, 0.95, "A host is hot at this fraction of its memory in use.", 0.01)
+MAX_CPU: Final = Option("max_cpu_load", float, 0.9, "A host is hot once this fraction of its CPUs is in use.", 0.01)
+MAX_MEMORY: Final = Option(
+    "max_memory_load", float, 0.95, "A host is hot once this fraction of its memory is in use.", 0.01
+)
 NEW_INSTANCE_CPU: Final = Option(
     "new_instance_cpu_load",
     float,

@@ -86,10 +86,10 @@ class FragmentationWeigher(_TopologyWeigher):
 def _usable_capacity_change(mix: MixSnapshot, request_type: RequestType, states: Sequence[StateAndFree]) -> Vector:
     """Return, for each state, how the best layout changes the capacity that typical requests can use."""
     free = mix.amounts([amounts for _, amounts in states])
-    states_after_by_host = [_states_after(state, request_type) for state, _ in states]
-    counts = [len(outcomes) for outcomes in states_after_by_host]
+    outcomes_by_state = [_states_after(state, request_type) for state, _ in states]
+    counts = [len(outcomes) for outcomes in outcomes_by_state]
     free_after = np.repeat(free - mix.amounts([dict(request_type.resources)]), counts, axis=0)
-    usable_after = mix.usable_capacity([state for outcomes in states_after_by_host for state in outcomes], free_after)
+    usable_after = mix.usable_capacity([state for outcomes in outcomes_by_state for state in outcomes], free_after)
     # `usable_after` has `counts[i]` consecutive values for state i. Take the highest of each state's values.
     best = np.maximum.reduceat(usable_after, np.cumsum([0, *counts[:-1]]))
     change: Vector = np.round(best - mix.usable_capacity([state for state, _ in states], free), 9)

@@ -38,7 +38,7 @@ class CpuKind(_HashableInput, frozen=True):
 
 
 class Device(_HashableInput, frozen=True):
-    """Either one device with an `id` (such as its PCI address), or `count` devices numbered within the host."""
+    """Either one device with an `id` (such as its PCI address), or `count` devices with generated ids like `a100/0`."""
 
     model: str
     id: str | None = None
@@ -84,8 +84,8 @@ class FrequencyWanted(_HashableInput, frozen=True):
 class CpuPool(_HashableInput, frozen=True):
     """A named set of CPUs that an instance asks for.
 
-    An `exclusive` pool has pinned CPUs of its own. A `shared` pool is guaranteed `cpus` of the host's unpinned CPUs. A
-    `system` pool runs on the host's reserved CPUs.
+    An `exclusive` pool has pinned CPUs of its own. A `shared` pool runs on the host's unpinned CPUs, and `cpus` is its
+    guaranteed share of them. A `system` pool runs on the host's reserved CPUs.
     """
 
     name: str
@@ -108,7 +108,7 @@ class Memory(_HashableInput, frozen=True):
 
 
 class DevicesWanted(_HashableInput, frozen=True):
-    """A request for `milli` thousandths of each of `count` devices that match the glob `model`.
+    """A request for `count` devices that match the glob `model`. `milli` is the share of each device, in thousandths.
 
     Only `adopt` sets `ids`, the devices that a running instance already has.
     """

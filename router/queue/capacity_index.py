@@ -20,9 +20,10 @@ _LackingClass = str | None
 
 
 class CapacityIndex:
-    """Keeps identical entries in one list, oldest first. A release wakes (retries) only the first entries of a list.
+    """Keeps identical entries in one list, oldest first.
 
-    The others are not retried, so after finding room for an entry, the caller must wake its `next_identical`.
+    When capacity is freed, only the first entries of a list are woken (retried). So whenever the caller finds room for
+    an entry, it must also wake the entries that `next_identical` returns.
 
     Entries that differ only in their labels are in one "shared" list if they lack capacity regardless of their labels.
     If one of them is later refused for a reason that may depend on its labels, the others might still fit, so the
@@ -49,7 +50,7 @@ class CapacityIndex:
 
         `waits_for_older_identical` is True if every older entry with identical requests must be placed before this one.
         """
-        lack, amount = _scarcest(entry, failure) if failure.requeue_on is RequeueOn.FREE_CAPACITY else (None, 0)
+        lack, amount = _unmet_need(entry, failure) if failure.requeue_on is RequeueOn.FREE_CAPACITY else (None, 0)
         key: Hashable = entry.shapes if waits_for_older_identical else entry.number
         if waits_for_older_identical and failure.applies_to_any_labels:
             key = entry.shared_list_key = shared_list_key(entry, failure)
@@ -88,7 +89,7 @@ class CapacityIndex:
         return helped
 
     def next_identical(self, entry: QueueEntry) -> list[QueueEntry]:
-        """Return the first two entries of each list whose entries are identical to this one.
+        """From each list of entries that are identical to `entry`, return the first two.
 
         Each entry that finds room thus wakes two more, so a long list needs few attempts.
         """
@@ -125,7 +126,10 @@ def might_fit(entry: QueueEntry, free: Mapping[str, float], default_free: float)
 
 
 def _entries_to_wake(entries: Sequence[QueueEntry], free_amounts: Sequence[_Amounts]) -> Sequence[QueueEntry]:
-    """Return as many entries as the amounts could hold, and one more, whose refusal shows that no capacity is left."""
+    """Return as many entries as could fit in `free_amounts`, plus one.
+
+    A refusal of the extra entry shows that no capacity is left.
+    """
     count = 1.0
     for request in entries[0].waiter.requests:
         need = [(name, amount) for name, amount in request.resources.items() if amount]
@@ -136,13 +140,13 @@ def _entries_to_wake(entries: Sequence[QueueEntry], free_amounts: Sequence[_Amou
     return entries[: int(min(count, len(entries)))]
 
 
-def _scarcest(entry: QueueEntry, failure: AttemptFailure) -> tuple[str, int]:
-    """Return the resource class that every host lacked, and the amount needed.
+def _unmet_need(entry: QueueEntry, failure: AttemptFailure) -> tuple[str, int]:
+    """Return the resource class that the last remaining hosts lacked, and the amount needed.
 
-    For a gang the class is "", which stands for every class.
+    For a gang, or if the refusal names no such class, the class is "", which stands for every class.
     """
     request, *others = entry.waiter.requests
-    # The last step of the funnel (the host count after each filter) removed the last hosts.
+    # The funnel lists how many hosts were left after each filter. Its last step is the filter that left none.
     funnel = failure.decision.funnel if isinstance(failure.decision, Refused) else ()
     name = funnel[-1].step if funnel and not others else ""
     return (name, request.resources[name]) if name in request.resources else ("", 0)

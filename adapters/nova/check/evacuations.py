@@ -48,7 +48,10 @@ class EvacuationRequests:
         self.shared_requests[uuid] = self._restricted_requests[key]
 
     def complete_request(self, uuid: str) -> Request | str:
-        """Return the server's own request, for a planner to try on its copy of the fleet, or why there is none."""
+        """Return the server's own request, or the reason why it has none.
+
+        A planner tries the request on its copy of the fleet.
+        """
         server, shared_spec = self._specs[uuid]
         spec = self._replay.stored_specs.spec_for(server, shared_spec)
         if group := spec.instance_group:
@@ -84,7 +87,7 @@ def shared_evacuation_requests(replay: Replay, servers: Sequence[Server]) -> Ite
 def _translate_shared(
     replay: Replay, servers: Sequence[Server], cloud: Cloud
 ) -> Iterator[tuple[Server, SpecOrRefusal, Request | str]]:
-    # Servers with equal specs share one spec object, so its `id` is the key.
+    # Servers with equal specs share one spec object, so the key is `id(spec)`.
     by_spec_identity: dict[int, Request | str] = {}
     by_spec_without_project: dict[str, Request | str] = {}
 
