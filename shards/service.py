@@ -51,7 +51,7 @@ class WorkerEndpoint:
         return protocol.encode(self._worker.bindings.bind(protocol.decode_bind_request(message)))
 
     def finish(self, _context: object, placed: dict[str, bool]) -> None:
-        """Tell the worker whether each plan that `propose` returned was placed."""
+        """Give the worker the outcome of each plan from `propose`: placed or not, by the plan's binding token."""
         self._worker.proposer.finish(placed)
 
     def metrics(self, _context: object) -> str:
@@ -93,7 +93,7 @@ class WorkerService:
         self._heartbeat.close()
 
     def _describe_process(self) -> ProcessInfo:
-        """Describe this process with only its own shard's rules, as each shard may have its own configuration file."""
+        """Describe this process. Omit other shards' rules, because each shard may have its own configuration file."""
         settings, shard = self._worker.settings, self._worker.shard
         rules = summaries.shard_settings(settings.rules, shard)
         texts = summaries.as_texts(rules) | {"topic": settings.router.topic}

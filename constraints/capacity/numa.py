@@ -90,9 +90,9 @@ class NumaAssignmentFits(_TopologyFilter):
         return states.evaluate((fits, demand), lambda distinct: [fits(state, demand) for state in distinct]) > 0
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        """Say what the best of the remaining hosts lack.
+        """Say what is missing on the remaining hosts that probably come closest to fitting.
 
-        The hosts with the most free CPUs or devices count as best, because they probably come closest to fitting.
+        These are the hosts with the most free CPUs, or with the most free devices if the request needs devices.
         """
 
         def free_amount(state: HostNumaState | None) -> float:

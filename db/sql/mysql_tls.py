@@ -1,8 +1,8 @@
 """Shares one TLS context among all PyMySQL connections that have no TLS options.
 
-PyMySQL would load the system's CA certificates for each such connection, although it does not verify the server. A
-burst of calls opens dozens of connections. With the shared context, opening one is more than ten times as fast (see
-"Optimizations" in docs/performance.md).
+PyMySQL would otherwise load the system's CA certificates for each such connection, even though these connections do
+not verify the server. A burst of calls opens dozens of connections. With the shared context, a connection opens more
+than ten times as fast (see "Optimizations" in docs/performance.md).
 """
 
 import ssl

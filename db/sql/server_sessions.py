@@ -36,7 +36,7 @@ def new_postgresql_name(configured_name: str | None) -> str:
     """Return a unique `application_name` for a new connection. It starts with the name that the operator configured.
 
     The server's process id cannot identify the session, because PgBouncer moves a connection between server processes.
-    PgBouncer does set this name on each of them.
+    PgBouncer does set the `application_name` on whichever process serves the connection.
     """
     # PostgreSQL keeps 63 bytes of the name, and replaces any that are not ASCII.
     prefix = (configured_name or "").encode("ascii", "ignore").decode()[:32]
@@ -44,7 +44,7 @@ def new_postgresql_name(configured_name: str | None) -> str:
 
 
 def read_mysql_name(driver_connection: Any) -> str | None:
-    """Return the name of the connection's session on a MySQL server, or None if a proxy does not list it."""
+    """Return the name of the connection's session on a MySQL server, or None if a proxy hides the session."""
     with driver_connection.cursor() as cursor:
         cursor.execute(_MYSQL_OWN_NAME)
         return next((str(name) for (name,) in cursor.fetchall()), None)

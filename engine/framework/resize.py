@@ -32,6 +32,6 @@ def without_current_claim(hosts: HostTable, change: InstanceChange) -> Iterator[
 
 
 def alternates_first(hosts: HostTable, change: InstanceChange, fits: Mask, ranking: Iterator[int]) -> Iterator[int]:
-    """Return the ranked rows, with the instance's alternate hosts that pass the filters (`fits`) moved to the front."""
+    """Return the ranked rows, but put the instance's alternate hosts first if they pass the filters (`fits`)."""
     rows = [row for host in change.alternates for row in (hosts.named([host]) & fits).nonzero()[0].tolist()]
     return chain(rows, (row for row in ranking if row not in rows))

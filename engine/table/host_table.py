@@ -26,7 +26,8 @@ from shardsched.model.resources import Resource
 _MAX_RESOURCE_CLASSES = 64
 # Only a few `by_state` columns are cached, because placing an instance recomputes its node's row in each of them.
 _MAX_STATE_COLUMNS = 16
-# A shape is a request without its id and instance names, so each server group or label set makes another shape.
+# A shape is a request without its id and instance names. Requests with different server groups or labels therefore
+# have different shapes.
 # Each cached shape takes two bytes per node. The limit covers all profiles together.
 _MAX_SHAPES = 2048
 
@@ -48,8 +49,8 @@ class HostTable(NodeTable):
         self.shape_cache: LruCache[Any] = LruCache(_MAX_SHAPES)
         # The results of `has_free` and `within_capacity` stay valid for as long as this version does not change.
         self.fit_version = FitVersion()
-        # A "hold" is a temporary claim that lasts while the same capacity is claimed in Placement. These are the
-        # amounts that holds in this shard take from sharing providers, by provider uuid and resource class.
+        # The amounts that this shard's temporary claims ("holds") take from sharing providers, by provider uuid and
+        # resource class. Such a claim lasts until Placement has the allocation.
         self.held_on_sharing: Counter[tuple[str, str]] = Counter()
         self._usage: list[NodeUsage] = []
         self._loads: Mapping[int, NodeLoad] = {}  # By node id.
@@ -59,7 +60,7 @@ class HostTable(NodeTable):
         self._instances = Column(lambda row: gauges.instance_count(self._usage[row]), np.zeros(0))
         self._within_capacity = Column(self._is_within_capacity, np.zeros(0, bool))
         self.request_mix = RequestMix()
-        # The queued requests of all shards that wait for preempted instances to leave. Each batch reads them again.
+        # The queued requests that wait for preempted instances to leave, in any shard. Each batch reads them again.
         self.nominees = Nominees()
         self._groups: dict[str, GroupMembers] = {}
         self._member_counts: LruCache[Vector] = LruCache(MAX_CACHED_COLUMNS)
@@ -164,7 +165,7 @@ class HostTable(NodeTable):
         return gauges.instance_count(usage) - usage.instances
 
     def include_members(self, request: Request, at_least: Mapping[str, int]) -> None:
-        """Increase the group's member count on each host to `at_least`, for members that the database lacks."""
+        """Raise the server group's member count on each host to `at_least[host]`, as the database may lack members."""
         by_host = self.group(request).by_host
         for host, count in at_least.items():
             if count > by_host.get(host, 0):

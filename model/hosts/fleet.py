@@ -27,7 +27,7 @@ CELL_DISABLED: Final = "cell_disabled"
 
 
 def hypervisor_of(hypervisor_type: object, version: object) -> str:
-    """Return the text that identifies one version of a hypervisor in a `NodeRule` on the field `hypervisor`."""
+    """Join a hypervisor's type and version into the value that a `NodeRule` on the field `hypervisor` compares."""
     return f"{hypervisor_type} {version}"
 
 
@@ -70,7 +70,7 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
     nominated: dict[str, int] = msgspec.field(default={}, name="held")
     # The sum of the claims' exact CPUs, pages and devices.
     numa: NumaUsage = msgspec.field(default=NO_NUMA_USAGE, name="taken")
-    # True if `numa` does not fit the node's topology, for a reason that the scheduler did not cause.
+    # True if `numa` exceeds the node's topology because the host was updated or instances were adopted.
     numa_excess_accepted: bool = msgspec.field(default=False, name="outgrown")
     # A mirrored node's last report of its NUMA cells and PCI pools, as JSON.
     numa_report: str = msgspec.field(default="", name="report")
@@ -199,7 +199,7 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
     instance_limit: float | None  # The most instances that the shard's filters allow on the node, or None for no limit.
     alternates: tuple[Node, ...] = ()
     assignment: Assignment | None = None  # The instance's exact CPUs, memory and devices.
-    # How many CPUs of each host are for exclusive and for shared use, as set for the shard when `assignment` was made.
+    # How many CPUs of each host are for exclusive and for shared use. `assignment` was made under this shard setting.
     pool_sizes: PoolSizes | None = None
     startup: StartupEstimate | None = None
     # For an instance from Nova with NUMA or PCI needs: the node's `numa_report` and `numa.guests` when the fit was

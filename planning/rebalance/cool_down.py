@@ -17,7 +17,8 @@ class PastMove(NamedTuple):
     source: str
     destination: str
     age: float  # In seconds.
-    has_failed: bool | None = None  # None if the move is still running, or if somebody else made it.
+    # None if the outcome is unknown, as for a move that is still running or that was read from Nova's database.
+    has_failed: bool | None = None
 
 
 class CoolDown(NamedTuple):

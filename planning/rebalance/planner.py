@@ -45,7 +45,8 @@ class RebalancePlan(NamedTuple):
     stuck: list[StuckInstance]
     emptied: list[str]  # The hosts that packing frees.
     reached_limit: bool  # True if the plan has `max_moves` moves.
-    # The drained hosts that must be disabled before the moves start, or topology spread rules would still count them.
+    # The drained hosts that must be disabled before the moves start. Otherwise, topology spread rules would still count
+    # these hosts' domains, and could refuse a move.
     hosts_to_disable: Sequence[str] = ()
     may_pack: bool = False  # True if the last phase looked for hosts to empty.
     # If the plan may pack, this lists the shards whose weighers spread instances, and so work against packing.
@@ -173,7 +174,10 @@ def _repair(mover: Mover, instance: str, violating: dict[str, MoveCause]) -> str
 
 
 def _hosts_ignored_by_spread_rules(mover: Mover, disabled: Collection[str]) -> list[str]:
-    """Return the `disabled` hosts whose domain was ignored by the hard spread rule of a moved instance."""
+    """Return each `disabled` host whose topology domain a hard spread rule no longer counts.
+
+    Only the rules of the instances that the plan moves are checked.
+    """
     fleet, hosts = mover.fleet, set[str]()
     moved = (fleet.instances[move.instance] for move in mover.moves)
     for placed in {(id(each.request), each.shard): each for each in moved}.values():

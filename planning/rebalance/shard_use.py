@@ -55,7 +55,7 @@ class ShardUse:
         return float(np.min(self.levels[resource], initial=np.inf, where=True if nodes is None else nodes))
 
     def may_gain(self, source: SourceHost, amounts: Amounts, lowest: float) -> bool:
-        """Return whether a move might be worthwhile if no destination's level is below `lowest`. This is cheap."""
+        """Check cheaply whether a move might be worthwhile. `lowest` is a lower bound on the destinations' levels."""
         has_reached_limit = self.level(source) >= self._host_limits[source.row].get(source.resource, 0)
         return has_reached_limit and self.level(source) - self.relief(source, amounts) / 2 - lowest >= self._min_gap
 
@@ -68,7 +68,8 @@ class ShardUse:
     def worthwhile_destinations(self, source: SourceHost, amounts: Amounts, highest_levels: Vector) -> Mask:
         """Return the destinations that are far enough below the source, and would stay below its current level.
 
-        The gap is measured halfway through the move, so a move that would only reverse the gap gains nothing.
+        The gap between the two levels is measured as if half of the amounts had moved. A move that would only swap the
+        two levels therefore has a gap of 0.
         """
         name, level = source.resource, self.level(source)
         halfway = self.levels[name] + amounts[name] / 2 * self._per_unit[name]

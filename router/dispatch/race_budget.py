@@ -1,7 +1,8 @@
-"""Limits the share of a shard's claims that lose a race, by telling the router when to use only one worker.
+"""Tells the router to use only one of a shard's workers when too many of the shard's claims lose a race.
 
 Workers that decide at the same time prefer the same hosts. If those hosts are nearly full, as they always are under a
-stacking policy, all but one of the workers must decide again.
+stacking policy, only the first claim to be committed fits. The other claims lose the race, and their workers must
+decide again.
 """
 
 _ALLOWED_LOSSES_PER_REQUEST = 0.015

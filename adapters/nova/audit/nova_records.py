@@ -91,7 +91,7 @@ class _CellRecords(NamedTuple):
 
 
 def read_nova_records(databases: NovaDatabases, consumers: Collection[str]) -> NovaRecords:
-    """Read every current record. Of the deleted servers and ended migrations, read only those among `consumers`."""
+    """Read every current record, plus any deleted server or ended migration whose UUID is in `consumers`."""
     # Nova creates a server in its cell before it deletes the build request. Reading the build requests before the
     # cells therefore misses no server.
     being_built = sa.select(_builds.instance_uuid)

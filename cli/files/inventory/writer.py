@@ -54,7 +54,7 @@ def _events(value: Any, depth: int) -> Iterator[yaml.Event]:
 
 
 def _fits_a_line(children: Collection[Any], depth: int) -> bool:
-    """Return whether to write a list or map on one line. A host or an aggregate (depth 2) always takes several."""
+    """Return whether to write a list or map on one line. A host or an aggregate (depth 2) is never on one line."""
     is_flat = not any(isinstance(child, dict | list | tuple) for child in children)
     return depth > 2 and is_flat and len(children) <= _MAX_ITEMS_PER_LINE
 
