@@ -128,7 +128,7 @@ class ShardTrial(msgspec.Struct, frozen=True, tag_field="status", tag="tried"):
     best: tuple[Candidate, ...] = ()  # The best hosts for the first instance.
     tied: int = 0  # The number of hosts that share the best score.
     profile: str | None = None
-    # Why each filter removed hosts, by filter name. For a filter that removed the last hosts, see `message` instead.
+    # Why each filter removed hosts, by filter name. If a filter left no hosts, its reason is in `message` instead.
     reasons: dict[str, str] = {}
     nodes: tuple[NodeTrial, ...] = ()  # The nodes of the host that the caller asked about.
 
@@ -138,8 +138,8 @@ class Explanation(msgspec.Struct, frozen=True, tag_field="status", tag="explaine
 
     `route` is the matching route, if any, and `shards` are in the order in which they are tried.
     `shard` is the shard that would place the request, or else the first shard that refused it. The fields from `fits`
-    to `tied`, and also `profile` and `reasons`, describe that shard. `others` describes the other shards asked.
-    `nodes` describes the host that the caller asked about, whatever its shard.
+    to `tied`, and also `profile` and `reasons`, describe that shard. `others` describes the other shards that
+    were asked. `nodes` describes the host that the caller asked about, whatever its shard.
     """
 
     route: str | None

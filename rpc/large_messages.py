@@ -23,7 +23,8 @@ from shardsched.model.errors import InvalidInput, SchedulerError, error_with_cod
 from shardsched.rpc.protocol import PARTS_KEY
 from shardsched.rpc.transport import describe_size_refusal
 
-# oslo.messaging escapes a message's JSON once more, which at most doubles it. RabbitMQ 4 accepts 16 MiB by default.
+# oslo.messaging wraps a message's JSON in a JSON string, and the escaping can double its size. Even then, a message
+# of this size stays below RabbitMQ 4's default limit of 16 MiB.
 MAX_DIRECT_BYTES: Final = 4 * 2**20
 PART_CHARACTERS: Final = 2**20
 _MAX_PARTS: Final = 2 * limits.MESSAGE_BYTES // PART_CHARACTERS
@@ -57,7 +58,7 @@ def call_with_parts(store: PartStore, send: Callable[[dict[str, Any]], Any], arg
 
 
 class LargeMessageDispatcher:
-    """Wraps a server's dispatcher, so that its endpoints need not know how large their arguments and replies are."""
+    """Wraps a server's dispatcher, so that the endpoints need no code for large arguments and replies."""
 
     def __init__(self, dispatcher: Any, store: PartStore) -> None:
         self._dispatcher, self._store = dispatcher, store

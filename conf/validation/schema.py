@@ -90,7 +90,8 @@ class Schema:
         yield libraries.get_messaging_opts().get(section, {})
 
     def _suggest_section(self, header: str) -> str:
-        # A user may type another separator instead of the colon. Split at the first one, except in `runtime_class`.
+        # A user may type another separator instead of the colon. Split at the first separator, but not at the
+        # underscore of `runtime_class`.
         kind, name = [*re.split(r"(?<!runtime)[\s:._-]+", header, maxsplit=1), ""][:2]
         # Only the prefix is compared, because a long name after it would make every prefix look similar.
         prefixes = difflib.get_close_matches(f"{kind[:80].lower()}:", PREFIXES, n=1)

@@ -1,6 +1,7 @@
 """Base classes for constraints that require a topology domain to have, or not to have, certain instances.
 
-A topology domain is one host, or the hosts that share a value of the label `over`, such as `rack`.
+A topology domain is one host, or the hosts that share one value of a label, such as `rack`. That label is the topology
+key, and the field `over` names it.
 """
 
 import functools
@@ -84,9 +85,10 @@ class DomainAffinity(_DomainRule):
     """Passes the hosts whose domain has at least one of the instances that `find_matches` returns."""
 
     def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
-        """Return the topology keys for which the request's first instance decides the domain.
+        """Return the topology keys whose value must be the same for all of the request's instances.
 
-        Each key maps to this constraint's name.
+        If no instance matches a rule yet, the request's first instance may go to any domain, and the others must join
+        it there. Each key maps to this constraint's name.
         """
         matches_by_rule = self._find_in_table(hosts, request)
         return {matches.over: self.name for matches in matches_by_rule if matches.would_be_first(request)}

@@ -3,11 +3,12 @@
 Each claim refers to a `LabelSet` (the instance's labels and anti-affinity terms), which is a row of the table `kinds`.
 The table `kind_tags` indexes the label sets by tag. A tag is a digest of a label and a relation, "has" or "shuns". A
 label set gets a "has" tag for each of its own labels. For each anti-affinity term, it gets a "shuns" tag for a label
-that the term selects. A lookup of the instances that a term matches, or of the terms that match an instance, thus
-reads only likely matches. The lock rows are in the table `scopes`.
+that the term selects. With these tags, a lookup reads only the likely matches, whether it looks for the instances that
+match a term or for the terms that match an instance. The lock rows are in the table `scopes`.
 
 An instance matches a term's selector only if it meets every requirement. To look up, index or lock a term, it is
-therefore enough to use any one of its requirements. The rarest is used, and two processes need not choose the same one.
+therefore enough to use any one of its requirements. This module picks the requirement with the rarest labels. Two
+processes need not pick the same requirement.
 """
 
 import functools
@@ -37,10 +38,10 @@ from shardsched.model.labels.topology_counts import (
 from shardsched.model.requests.request import Request, digest_of
 
 _DELETED_AT_ONCE: Final = 1000
-# A tag's label sets are counted only up to this number, so that a common label costs little.
+# The count of a tag's label sets stops at this number, because counting all of them would be slow for a common label.
 _COUNTED_AT_ONCE: Final = 1000
-# The clean-up (`delete_unused`) and `adopt` (which records running instances) lock labels with this as the shard name.
-# `adopt` ignores constraints. It takes the locks only so that the clean-up does not delete the adopted label sets.
+# The shard name under which the clean-up (`delete_unused`) and `adopt` lock labels. `adopt` records instances that are
+# already running, and ignores constraints. It locks only to stop the clean-up from deleting the adopted label sets.
 _NO_SHARD: Final = ""
 
 _TAGGED = sa.select(kinds.c.key, kinds.c.description).join_from(kind_tags, kinds, kind_tags.c.kind == kinds.c.key)
@@ -70,7 +71,7 @@ def lock_and_index(connection: sa.Connection, requests: Iterable[Request], shard
     cross_shard_terms = terms if shard else set()
     if label_sets or cross_shard_terms:
         own_tags = {tag for label_set in label_sets for tag in _tags_to_lock(label_set)}
-        _lock(connection, shard or _NO_SHARD, own_tags, _selected_tags(connection, cross_shard_terms, label_sets))
+        _lock(connection, shard or _NO_SHARD, own_tags, _tags_covering_terms(connection, cross_shard_terms, label_sets))
         _insert(connection, {_key(label_set): label_set for label_set in label_sets})
 
 
@@ -78,13 +79,13 @@ def find_label_sets(
     connection: sa.Connection, terms: Collection[AffinityTerm], own_label_sets: Collection[LabelSet]
 ) -> dict[str, LabelSet]:
     """Return the label sets that may match the terms, or whose anti-affinity may match `own_label_sets`."""
-    tags = _selected_tags(connection, terms, own_label_sets)
+    tags = _tags_covering_terms(connection, terms, own_label_sets)
     tags.update(_tag_key("shuns", key) for label_set in own_label_sets for key in index_keys_of_labels(label_set))
     return {key: _decode(text) for key, text in rows_among(connection, _TAGGED, kind_tags.c.tag, tags)}
 
 
 def delete_unused(database: Database) -> None:
-    """Delete every label set that no claim has. The transactions are short, because they block new claims."""
+    """Delete every label set that no claim refers to. Each transaction is kept short, because it blocks new claims."""
     unused = database.read(lambda connection: connection.execute(_UNUSED).all())
     for rows in chunks(unused, _DELETED_AT_ONCE):
         database.write(functools.partial(_delete, unused={key: _decode(text) for key, text in rows}))
@@ -93,15 +94,15 @@ def delete_unused(database: Database) -> None:
 def _lock(connection: sa.Connection, shard: str, own_tags: Set[str], cross_shard_tags: Set[str]) -> None:
     """Lock `own_tags` in this shard only, and `cross_shard_tags` in every shard.
 
-    This serializes the claim of a labelled instance with any claim whose required term could match it. With one lock
-    row per label, a label that all instances have would serialize every shard. Each shard therefore has its own child
-    row for the label, and an instance locks only that child. A term that spans shards locks the label's parent row and
-    then every child. A child is created only under the parent's lock, so the term misses no child.
+    If one claim's required term could match the instance of another claim, these locks make the two claims take turns.
+    With only one lock row per label, a common label would make all shards wait for each other. Each label therefore has
+    a parent row, and a child row for each shard. An instance locks only its own shard's child. A term that spans shards
+    locks the parent and then every child. A child is created only under the parent's lock, so the term misses no child.
     """
-    tag_of = {_child_key(tag, shard): tag for tag in own_tags - cross_shard_tags}
-    existing = dict(rows_among(connection, _LOCK_COUNTS, scopes.c.key, tag_of)).keys()
-    groups.lock(connection, cross_shard_tags | {tag for child, tag in tag_of.items() if child not in existing})
-    children = tag_of | dict(rows_among(connection, _CHILDREN, scopes.c.parent, cross_shard_tags))
+    tag_by_child = {_child_key(tag, shard): tag for tag in own_tags - cross_shard_tags}
+    existing = dict(rows_among(connection, _LOCK_COUNTS, scopes.c.key, tag_by_child)).keys()
+    groups.lock(connection, cross_shard_tags | {tag for child, tag in tag_by_child.items() if child not in existing})
+    children = tag_by_child | dict(rows_among(connection, _CHILDREN, scopes.c.parent, cross_shard_tags))
     if children:
         rows = [{"key": child, "parent": tag, "turns": 0} for child, tag in sorted(children.items())]
         upsert(connection, scopes, rows, {"turns": plus_one(scopes.c.turns)})
@@ -109,7 +110,7 @@ def _lock(connection: sa.Connection, shard: str, own_tags: Set[str], cross_shard
     # may be created only under its parent's lock, so that lock is taken now.
     # Locking the parent this late breaks the lock order and may deadlock, in which case the transaction is retried.
     counts = dict(rows_among(connection, _LOCK_COUNTS, scopes.c.key, existing))
-    groups.lock(connection, {tag_of[child] for child, count in counts.items() if not count})
+    groups.lock(connection, {tag_by_child[child] for child, count in counts.items() if not count})
 
 
 @functools.lru_cache(maxsize=16384)
@@ -147,7 +148,8 @@ def _decode(text: str) -> LabelSet:
 def _tags_to_lock(label_set: LabelSet) -> Sequence[str]:
     """Return the tags that a claim locks in its own shard.
 
-    They must not depend on which labels are rare, because the clean-up locks one of the same tags to block new claims.
+    The clean-up blocks new claims by locking one of these tags, so it must compute the same tags as a claim does. The
+    tags therefore must not depend on which labels are rare at the moment.
     """
     avoided = (key for term in label_set.anti_affinity for key in index_keys_by_requirement(term)[0])
     return [*_label_tags(label_set), *(_tag_key("has", key) for key in avoided)]
@@ -170,20 +172,25 @@ def _label_tags(label_set: LabelSet) -> Iterable[str]:
     return (_tag_key("has", key) for key in index_keys_of_labels(label_set))
 
 
-def _selected_tags(connection: sa.Connection, terms: Collection[AffinityTerm], new: Iterable[LabelSet]) -> set[str]:
+def _tags_covering_terms(
+    connection: sa.Connection, terms: Collection[AffinityTerm], new_label_sets: Iterable[LabelSet]
+) -> set[str]:
     """Return a set of tags such that every instance that matches one of the terms has at least one of the tags."""
-    counts = _count_label_sets(connection, terms, new, ("has",))
+    counts = _count_label_sets(connection, terms, new_label_sets, ("has",))
     return {_tag_key("has", key) for term in terms for key in rarest_index_keys(term, counts.__getitem__)}
 
 
 def _count_label_sets(
-    connection: sa.Connection, terms: Iterable[AffinityTerm], new: Iterable[LabelSet], relations: Sequence[str]
+    connection: sa.Connection,
+    terms: Iterable[AffinityTerm],
+    new_label_sets: Iterable[LabelSet],
+    relations: Sequence[str],
 ) -> Counter[LabelIndexKey]:
-    """Count the stored and `new` label sets by index key, for the terms that have several requirements."""
+    """Count the stored and the new label sets by index key, for the terms that have several requirements."""
     keys_by_term = (requirements for requirements in map(index_keys_by_requirement, terms) if len(requirements) > 1)
     if not (keys := {key for requirements in keys_by_term for requirement in requirements for key in requirement}):
         return Counter()
-    counts = Counter(key for label_set in new for key in index_keys_of_labels(label_set))
+    counts = Counter(key for label_set in new_label_sets for key in index_keys_of_labels(label_set))
     key_of_tag = {_tag_key(relation, key): key for key in keys for relation in relations}
     for tag, count in _count_rows(connection, key_of_tag).items():
         counts[key_of_tag[tag]] += count

@@ -1,7 +1,8 @@
-"""Commits a single claim from the worker's copy of its node, without reading or locking the node first.
+"""Commits a single claim without reading or locking the node first. It relies on the worker's copy of the node instead.
 
-The write updates the node's row only if the row still equals that copy, and is rolled back if the shard has any change
-that the worker has not read. This saves two round trips (see "Optimizations" in docs/performance.md).
+The node's row is updated only if it still equals that copy. The transaction is rolled back if the row differs, or if
+the shard has any change that the worker has not read. Skipping the read and the lock saves two round trips (see
+"Optimizations" in docs/performance.md).
 """
 
 from collections.abc import Mapping

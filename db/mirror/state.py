@@ -54,7 +54,7 @@ class MirrorStatus(NamedTuple):
     """How fresh the mirror (the ledger's copy of Nova's state) is."""
 
     has_leader: bool  # Whether a sync process holds the lease.
-    age: float | None  # The seconds since the last finished full pass began.
+    age: float | None  # The seconds since the start of the last full pass that finished.
     error: str | None  # The error message, if the last pass failed.
     findings: SyncFindings
     fleet_version: int
@@ -216,8 +216,8 @@ class MirrorState:
 
         def fenced(connection: sa.Connection) -> T:
             result = work(connection)
-            # The check locks the `mirror` row until the commit. It comes last, so that a process which takes over as
-            # leader rarely waits for the lock. If that process does wait, it then sees this commit.
+            # The check locks the `mirror` row until the commit. The check comes last to keep that time short, because
+            # another process must wait for the lock to become the leader. After such a wait, it sees this commit.
             _update_as_owner(connection, sync_pass.owner)
             return result
 
@@ -234,7 +234,8 @@ class MirrorState:
 
 
 def _update_as_owner(connection: sa.Connection, lease_owner: str, /, **values: object) -> None:
-    # Increment `turns` even if there are no values to set, because Galera detects only conflicting writes.
+    # Increment `turns` even if there are no values to set, so that this transaction conflicts with a takeover by
+    # another process. Galera does not replicate row locks, and detects a conflict only between writes.
     update = mirror.update().where(mirror.c.owner == lease_owner).values(turns=plus_one(mirror.c.turns), **values)
     if not connection.execute(update).rowcount:
         raise LeadershipLost

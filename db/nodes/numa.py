@@ -28,7 +28,7 @@ _NODES = sa.select(nodes.c.id, nodes.c.host, nodes.c.resources, nodes.c.topology
 
 
 def read_topologies(connection: sa.Connection, node_ids: Sequence[int]) -> dict[int, Node]:
-    """Return the given nodes that have a NUMA topology. Only the attributes needed to check usage are filled in."""
+    """Return those of the nodes that have a NUMA topology. Only the fields needed to check usage are filled in."""
     rows = rows_among(connection, _NODES.where(nodes.c.topology.is_not(None)), nodes.c.id, node_ids)
     return {row.id: _node(row) for row in rows}
 
@@ -70,7 +70,7 @@ def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> 
     row = connection.execute(_NODES.add_columns(nodes.c.usage).where(nodes.c.host == host)).first()
     if row is None or (state := numa_state_of(_node(row), decode_usage(row.usage), sizes)) is None:
         raise InvalidInput(f"the host {quoted(host)} reports no `numa` topology")
-    # Listing every claim state lets the query use the index on state and node.
+    # The condition on `state` matches every claim. It is there only so that the query can use the (state, node) index.
     conditions = (claims.c.state.in_([each.value for each in ClaimState]), claims.c.node_id == row.id)
     query = sa.select(claims.c.instance, claims.c.state, claims.c.assignment).where(*conditions)
     # If an instance has two claims on this host, it runs on the CPUs of its PLACED claim. That claim sorts last, so it

@@ -108,7 +108,8 @@ class QueueStore:
     def requeue_shard(self, shard: str) -> None:
         """Make the queue retry a shard's waiting requests, for example after the shard's rules have changed."""
         if self.has_open_tickets():
-            # The queue watches the changelog, and takes this entry as a change to the shard although it lists no nodes.
+            # The queue watches the changelog, and treats this entry as a change to the shard, even though the entry
+            # lists no nodes.
             self._database.write(lambda it: changelog.log_changes(it, changelog.EntryKind.ATTRIBUTES, {shard: ()}))
 
     def try_lead(self, runner: str, *, is_leading: bool) -> bool:

@@ -1,4 +1,6 @@
-"""Adjusts the usage figures that nova-compute reports ("gauges", such as free_ram_mb) for newer claims.
+"""Adjusts a node's gauges for the claims that were made or released since the node's last report.
+
+A gauge is a usage figure that nova-compute reports, such as free_ram_mb.
 
 A report is stored with a baseline: the claimed usage that its gauges already include. A gauge's adjusted value is its
 reported value, corrected by the difference between the usage that is claimed now and that baseline.
@@ -10,9 +12,9 @@ from typing import Final
 from shardsched.model.hosts.fleet import NodeUsage
 
 _INSTANCES: Final = "instances"  # Stands in for a resource class in the gauges that count instances.
-_BASELINE_PREFIX: Final = "counted:"  # The prefix of the baseline's keys among the gauges.
+_BASELINE_PREFIX: Final = "counted:"  # The baseline is stored with the gauges, under keys with this prefix.
 
-# For each gauge that a claim changes: the resource class that it tracks, and its change per unit claimed.
+# For each gauge that a claim changes: the gauge's resource class, and how much the gauge changes per unit claimed.
 CHANGED_BY_CLAIMS: Final = {
     "free_ram_mb": ("MEMORY_MB", -1),
     "free_disk_mb": ("DISK_GB", -1024),

@@ -1,4 +1,8 @@
-"""Estimates an instance's start-up time: the wait for earlier pulls, its own pull, unpacking, and a base time."""
+"""Estimates an instance's start-up time on each node.
+
+The estimate is the sum of a base time, the wait for the node's earlier image pulls, and the time to pull and unpack the
+instance's own images.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +22,7 @@ BYTES_PER_MEGABYTE = 1_000_000
 
 
 def startup_parameter(metadata: Metadata, option: Option, settings: Mapping[str, Any]) -> float:
-    """Return the smallest valid value that a host's aggregates give a start-up option, or else the configured value."""
+    """Return a start-up option's smallest valid value in a host's aggregate metadata, or else its configured value."""
     try:
         values = [float(text) for text in metadata.get(option.name, ())]
     except ValueError:
@@ -63,7 +67,7 @@ class StartupEstimator:
         if image := request.overrides.image:
             is_missing: Mask = hosts.gauge(f"{IN_USE}{image.id}") == 0
             return self._base_seconds + is_missing * self._seconds_per_byte * image.size
-        return self._base_seconds + self._until_unpacked(hosts, hosts.images.known_names(request), slice(None))
+        return self._base_seconds + self._seconds_until_unpacked(hosts, hosts.images.known_names(request), slice(None))
 
     def estimate(self, hosts: HostTable, names: tuple[str, ...], row: int) -> StartupEstimate:
         """Estimate the start-up of an instance on one node. `names` are the instance's images of known size."""
@@ -72,12 +76,12 @@ class StartupEstimator:
         present = images.on_node(hosts.nodes[row])
         if all(present.get(name, np.inf) <= images.now for name in names):
             return StartupEstimate((), round(self._base_seconds.item(row), 3))
-        wait = self._until_unpacked(hosts, names, slice(row, row + 1)).item()
+        wait = self._seconds_until_unpacked(hosts, names, slice(row, row + 1)).item()
         needed = tuple(name for name in names if name not in present)
         arrival_times = {name: present.get(name, images.now + wait) for name in names}
         return StartupEstimate(needed, round(self._base_seconds.item(row) + wait, 3), arrival_times)
 
-    def _until_unpacked(self, hosts: HostTable, names: tuple[str, ...], rows: slice) -> Vector:
+    def _seconds_until_unpacked(self, hosts: HostTable, names: tuple[str, ...], rows: slice) -> Vector:
         """Return the seconds from now until each of these nodes has the images.
 
         If a node is already pulling one of the images' layers, it waits for that pull. Any other missing layer is

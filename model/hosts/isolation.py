@@ -1,4 +1,4 @@
-"""Finds the isolated shards and hosts. They accept a request only if a route of the router sends it to their shard."""
+"""Finds the isolated shards and hosts. They accept only the requests that a route sends to their shard."""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import Final

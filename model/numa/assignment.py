@@ -27,9 +27,8 @@ class PoolCpus(NamedTuple):
     type: PoolType
     amount: int  # The amount of VCPU that the pool uses.
     cpus: int  # The mask of the CPUs that the pool runs on.
-    allowed_cpus: int = (
-        0  # The CPUs that a shared pool may use. The pool's `cpus` is this mask without the pinned CPUs.
-    )
+    # The CPUs that a shared pool may use. The pool's `cpus` is this mask without the pinned CPUs.
+    allowed_cpus: int = 0
 
 
 class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -46,8 +45,8 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
     on_root: tuple[tuple[str, int], ...] = ()
     on_children: ProviderAmounts = ()
     on_sharing: ProviderAmounts = ()
-    # The whole allocation on the node, and then on each alternate node. These only go into the reply to Nova, and do
-    # not count as usage.
+    # The instance's complete Placement allocation for the chosen node, followed by one for each alternate node. These
+    # are used only in the reply to Nova, and do not count as usage.
     allocations: tuple[ProviderAllocation, ...] = ()
 
     @classmethod

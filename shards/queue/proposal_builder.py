@@ -1,5 +1,6 @@
-"""Builds a worker's proposals for one message from the queue. It claims nothing, and undoes its host table changes.
+"""Builds a worker's proposals for one message from the queue.
 
+The builder claims nothing. It changes the host table while it works, and undoes those changes at the end.
 A unit is one request or one gang. A nomination is capacity that is set aside for a unit that does not fit yet.
 """
 
@@ -76,7 +77,7 @@ class ProposalBuilder:
         self._refused: dict[object, _CachedRefusal] = {}
         # Why a search found no victims, by `_refusal_key` and quota shortfall. It is cleared when a unit gets plans.
         self._without_victims: dict[object, str] = {}
-        # By project, the requests that this message's plans add to the quota usage. Each is listed once per instance.
+        # The requests whose plans in this message use quota, by project. A request is listed once per instance.
         self._charged: dict[str | None, list[Request]] = {}
         self._work = 0.0
         self._undo = ExitStack()
@@ -93,8 +94,9 @@ class ProposalBuilder:
                 proposal = proposals[index] = self._propose(unit, stop_at)
                 if self._message.check_only:
                     self._undo.close()
-                # A unit may represent queued requests that differ from it only in labels and are not in this message.
-                # If the unit is refused but they might fit, postpone the later units, which could take their capacity.
+                # A unit may stand for other queued requests, which differ from it only in labels. Those requests are
+                # not in this message, and they might fit even if the unit is refused. In that case, postpone the later
+                # units, because a later unit could take the capacity that those requests need.
                 others_may_fit = unit.represents_other_labels and proposal and proposal.may_depend_on_labels
                 if others_may_fit or self._work >= _MAX_WORK:
                     break
@@ -135,7 +137,7 @@ class ProposalBuilder:
         """Record the plans' effects on quotas and nominations, so that the later units of the message see them."""
         self._without_victims.clear()
         nominees = self._state.hosts.nominees
-        # The queue has already counted the quota of a unit that has preempted.
+        # If the unit preempted instances earlier, the queue already counts the unit in its project's quota usage.
         has_preempted = any(each.preempts and each.ticket in unit.tickets for each in usable)
         for request, selections in ((plan.request, plan.selections) for plan in proposal.plans):
             if not has_preempted and (proposal.victims or not proposal.refusal):
@@ -150,7 +152,8 @@ class ProposalBuilder:
     def _decide(self, unit: SchedulingUnit) -> Proposal:
         if unit.quota_shortfall:
             proposal = self._handle_over_quota(unit, unit.quota_shortfall)
-            # Go on to place the unit only if victims in a later shard could still free the quota.
+            # If preemption in this shard cannot free the quota, preemption in a later shard still might. Without that
+            # chance, there is no point in looking for hosts here.
             if proposal.plans or not (unit.may_preempt and unit.has_later_shards):
                 return proposal
         outcome = self._place(unit.requests)
@@ -172,7 +175,7 @@ class ProposalBuilder:
         if not (isinstance(outcome, GangFailure) and has_many_instances and self._planner.preemption_plugins):
             return outcome
         # The greedy planner can miss a placement, so search exhaustively. Otherwise instances could be preempted for a
-        # unit that already fits, or a preemptor could fail to find the placement that its victims have made possible.
+        # unit that already fits, or a preemptor could still be refused after its victims have left.
         search = Backtracking(self._planner, requests)
         plans = search.place()
         self._work += search.steps
@@ -275,8 +278,8 @@ class ProposalBuilder:
         """Propose a nomination, and record it in the host table so that later units cannot use the capacity."""
         hosts = self._state.hosts
         nominated = [(selection.node, plan.request.resources) for plan in plans for selection in plan.selections]
-        # If a node has a NUMA topology, nominate the whole node. Setting only amounts aside would not keep the
-        # particular CPUs, pages or devices free.
+        # If a node has a NUMA topology, nominate the whole node. Nominating only amounts would not stop other
+        # instances from taking the particular CPUs, pages or devices that the unit needs.
         whole_nodes = sorted({*whole_nodes, *(node.id for node, _ in nominated if node.topology)})
         whole = filter(None, map(hosts.node_by_id, whole_nodes))
         nominated += [(node, {name: resource.capacity for name, resource in node.resources.items()}) for node in whole]
@@ -312,7 +315,7 @@ class ProposalBuilder:
                 hosts.domains.topology_counts.add(plan.request, selection.node.host, selection.node.labels)
 
     def _most_free(self) -> dict[str, float]:
-        """For each resource class that the units in `_refused` need, return the largest free amount on any node."""
+        """Return the largest free amount on any node, for each resource class requested by a unit in `_refused`."""
         hosts = self._state.hosts
         names = {name for cached in self._refused.values() for each in cached.unit.requests for name in each.resources}
         # Report no amounts if any capacity is nominated, because a higher-priority request may be able to use it.
@@ -337,5 +340,5 @@ class _CachedRefusal(NamedTuple):
 
 def _refusal_key(unit: SchedulingUnit) -> object:
     """Return a key that is equal for units that would get the same refusal."""
-    rights = unit.usable_nominations, unit.may_preempt, unit.may_nominate
-    return shapes_of(unit.requests), unit.priority, unit.quota_shortfall is None, *rights
+    permissions = unit.usable_nominations, unit.may_preempt, unit.may_nominate
+    return shapes_of(unit.requests), unit.priority, unit.quota_shortfall is None, *permissions

@@ -62,8 +62,8 @@ class MigrationRestrictions:
         A rule's reason is shown when no host passes it, so "each" and "none" in a reason refer to hosts.
         """
         source = self._hosts[state.server.host or ""]
-        # The conductor checks the hypervisor's type only for a live migration. It is checked for a cold one too,
-        # because a guest's disks would not suit another type.
+        # The conductor checks the hypervisor's type only for a live migration. shardsched checks it for a cold
+        # migration too, because the guest's disks would not work on another type of hypervisor.
         same_type = [(kind, version) for kind, version in self._hypervisors if kind == source.hypervisor_type]
         if len(same_type) < len(self._hypervisors):
             yield _hypervisor_rule("hypervisor type", same_type, f"none has the hypervisor {source.hypervisor_type}")

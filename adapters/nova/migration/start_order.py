@@ -48,7 +48,7 @@ def choose_next(
 ) -> PlannedMigration | None:
     """Return the first pending migration that may start now. `moving` is the result of `hosts_by_moving_server`.
 
-    Migrations may start out of order, because no planned move relies on capacity that another one frees.
+    Migrations may start out of order, because no planned move needs the capacity freed by another move.
     """
     if len(moving) >= limits.total:
         return None

@@ -15,7 +15,7 @@ from shardsched.adapters.nova.objects.original_spec import encode_spec, with_con
 from shardsched.adapters.nova.refusals import Refusal
 
 _DATA_KEY = "nova_object.data"
-# A replay schedules a stored spec again as a dry run. These are the fields that a replay may change.
+# A replay is a dry run of a stored spec. These are the fields that a replay may change.
 _REPLAYED_FIELDS = ("num_instances", "project_id", "availability_zone", "ignore_hosts", "force_hosts", "force_nodes")
 
 

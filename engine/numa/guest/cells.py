@@ -14,7 +14,7 @@ def fit_cell(host: HostCell, cell: GuestCell, emulator_cpus: int, ratios: tuple[
     `emulator_cpus` is the number of extra CPUs to pin for emulator threads. `ratios` are the CPU and RAM allocation
     ratios, or None if they do not apply.
     """
-    if isinstance(pages := _pages_after(host, cell), str):
+    if isinstance(pages := _page_pools_after(host, cell), str):
         return pages
     if cell.needs_free_memory and cell.memory_mb > (free := host.memory_mb - host.memory_used):
         return f"needs {cell.memory_mb} MB of memory and has {max(0, free)} free"
@@ -32,7 +32,7 @@ def fit_cell(host: HostCell, cell: GuestCell, emulator_cpus: int, ratios: tuple[
 def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
     """Return the guest cell, with a page size such as "large" resolved to the size that this host cell would choose."""
     # "small", "large" and "any" are stored as negative sizes. The chosen size is that of the pool that lost free pages.
-    if (cell.page_kb or 0) < 0 and not isinstance(pools_after := _pages_after(host, cell), str):
+    if (cell.page_kb or 0) < 0 and not isinstance(pools_after := _page_pools_after(host, cell), str):
         changed_sizes = (
             after.size_kb for after, before in zip(pools_after, host.pages, strict=True) if after is not before
         )
@@ -40,10 +40,11 @@ def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
     return cell
 
 
-def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
+def _page_pools_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
     """Return the host cell's page pools with the guest cell's memory taken, or the reason why it does not fit."""
     # A guest must not overcommit pages if it requests a page size or has pinned CPUs. Older Nova releases check a
-    # pinned guest against the host cell's free memory instead. `needs_free_memory` makes `fit_cell` do that check.
+    # pinned guest against the host cell's free memory instead. For such a release, the guest cell has
+    # `needs_free_memory` set, and `fit_cell` does that check.
     may_overcommit = (cell.dedicated_cpus is None or cell.needs_free_memory) and not cell.page_kb
     if not host.pages and not cell.page_kb:
         available = host.memory_mb - (0 if may_overcommit else host.memory_used)

@@ -23,7 +23,7 @@ def load_filters(channel: WorkerConnection, available: list[str], names: list[st
         channel.set_running(path)
         for cls in filters.HostFilterHandler().get_matching_classes([path]):
             # A class replaces a built-in filter only if `available_filters` lists the class's own path. If the
-            # list only names a function that returns the class, the class would be silently ignored, so raise an error.
+            # class is only returned by a listed function, shardsched would silently run the built-in filter instead.
             if cls.__name__ in built_in and not cls.__module__.startswith("nova.scheduler.filters."):
                 class_path = f"{cls.__module__}.{cls.__name__}"
                 cause = f"it provides a replacement for Nova's {cls.__name__}, which must be listed by its own path"
@@ -42,8 +42,8 @@ def load_weighers(channel: WorkerConnection, paths: list[str], may_call_function
     loaded = []
     for path in paths:
         channel.set_running(path)
-        # If a path names a function, Nova calls it to get classes. That is refused for a path from aggregate metadata,
-        # which could otherwise run any function.
+        # If a path names a function, Nova calls it to get classes. A path from aggregate metadata must name a class,
+        # because otherwise the metadata could make this process call any function.
         if not may_call_functions and not inspect.isclass(importutils.import_class(path)):
             raise TypeError("an aggregate's conf:weight_classes can name only classes")
         loaded += [cls() for cls in weights.HostWeightHandler().get_matching_classes([path])]
