@@ -32,7 +32,7 @@ class PlanCommitter:
     def commit(self, optimistic: OptimisticClaim | None = None) -> None:
         if not (jobs := list(self._plans)):
             return
-        # Each worker writes its own stream of the shard's changelog, which is named after the worker.
+        # Each worker writes its own stream of the shard's changelog. The stream is named after the worker.
         view, stream = self._state.view, self._registration.name
         # The commit fails if the worker's epoch (a counter) or the stream's head (its last entry number) has changed.
         epoch, deadline = jobs[0].batch.epoch, min(job.deadline for job in jobs)
@@ -48,7 +48,7 @@ class PlanCommitter:
             if job not in self.committed:
                 self._state.engine(job.request.profile).withdraw(plan)
                 job.unreserve()
-            elif plan.provisional_token:  # The claims are not final until the permit and bind plugins have run.
+            elif plan.provisional_token:  # The claims are provisional until the permit and bind plugins have run.
                 job.waiting_for, job.scores = job.binding_cycle, plan.scores
             else:
                 job.decision, job.scores = Placed(self._state.shard, plan.placements), plan.scores

@@ -59,7 +59,7 @@ def _add_simulate_command(commands: CommandGroup) -> None:
     fleet = simulate.add_mutually_exclusive_group()
     fleet.add_argument("--inventory", metavar="FILE", help="start with the hosts in this file, all empty")
     fleet.add_argument("--hosts", metavar="N", type=int, help="start with N empty hosts of 48 CPUs and 192 GB")
-    text = "also simulate with this file overriding the configuration; repeatable"
+    text = "also simulate with the configuration overridden by this file; repeatable"
     simulate.add_argument("--compare", metavar="FILE", action="append", default=[], help=text)
     simulate.add_argument("--report", metavar="FILE", help="write an HTML report with charts")
     simulate.add_argument("--fill", action="store_true", help="never release instances, so that the fleet fills up")
@@ -72,7 +72,7 @@ def _add_simulate_command(commands: CommandGroup) -> None:
             "SECONDS",
             float,
             0.0,
-            "schedule in batches at this interval, to run faster (default: each arrival)",
+            "schedule in batches at this interval, to run faster (default: schedule at each arrival)",
         ),
     ):
         simulate.add_argument(option, metavar=metavar, type=value_type, default=default, help=text)

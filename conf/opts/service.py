@@ -93,8 +93,8 @@ ROUTER_OPTS: Final = index_opts(
         "history_size",
         default=RouterSettings.history_size,
         min=0,
-        help="Size of the history that `shardsched why` and the status page use, in instances. The oldest decisions "
-        "are deleted first. 0 disables the history.",
+        help="Number of instances whose decisions are kept in the history. `shardsched why` and the status page use "
+        "the history. The oldest decisions are deleted first. 0 disables the history.",
     ),
     cfg.FloatOpt(
         "step_back_after",
@@ -134,7 +134,7 @@ QUEUE_OPTS: Final = index_opts(
         "Seconds of waiting after which a request may reserve capacity as it becomes free. One request at a time "
         "can do so in each shard. 0 disables reservations, which lets small requests starve a large one.",
     ),
-    _seconds_opt("gang_timeout", 0.01, "Seconds after its first request at which an incomplete gang times out."),
+    _seconds_opt("gang_timeout", 0.01, "Seconds until an incomplete gang times out, counted from its first request."),
     _seconds_opt(
         "preemption_hold", 0.01, "Seconds for which capacity is reserved for a preemptor while its victims are removed."
     ),

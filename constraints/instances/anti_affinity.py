@@ -46,9 +46,9 @@ class InstanceAntiAffinity(DomainAntiAffinity):
             if other_matches(fleet.all_counts, term, placed, node).count(domain):
                 # The violation is the scheduler's fault only if the scheduler checked both instances. A host's labels
                 # can change, so if a label defines the domain, both hosts must also be unchanged since that check.
-                is_over_hosts = term.over == HOST
-                was_checked = not placed.rules_skipped if is_over_hosts else is_verified(placed)
-                checked_counts = fleet.scheduled_counts if is_over_hosts else fleet.verified_counts
+                domain_is_host = term.over == HOST
+                was_checked = not placed.rules_skipped if domain_is_host else is_verified(placed)
+                checked_counts = fleet.scheduled_counts if domain_is_host else fleet.verified_counts
                 is_scheduler_fault = was_checked and other_matches(checked_counts, term, placed, node).count(domain) > 0
                 detail = f"shares the {term.over} {domain} with an {describe_term(term)}"
                 yield Violation.of(placed, self.name, detail, is_scheduler_fault=is_scheduler_fault)

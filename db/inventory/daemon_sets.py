@@ -1,6 +1,6 @@
 """Stores daemon sets, each of which runs one instance on every matching host, as in Kubernetes.
 
-Those instances (daemons) have ordinary claims, which are recognized by the prefixes of their names and request ids.
+Those instances (daemons) have ordinary claims. Prefixes on the instance name and the request id mark a daemon's claim.
 """
 
 import functools
@@ -60,7 +60,7 @@ class DaemonSets:
         return sets, list(map(Daemon._make, rows))
 
     def release(self, daemons: Sequence[Daemon]) -> None:
-        """Delete these daemons' claims. A claim is kept if another worker has placed its daemon again meanwhile."""
+        """Delete these daemons' claims. If another worker has since placed a daemon again, the new claim is kept."""
         for chunk in chunks(daemons, _RELEASES_PER_TRANSACTION):
             self._database.write(functools.partial(_release, daemons=chunk))
 

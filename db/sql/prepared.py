@@ -1,9 +1,9 @@
 """SQL statements that are compiled once, for the queries that every claim runs.
 
-If these statements ran in the usual way, SQLAlchemy would spend more time on them than the server does, even with its
-statement cache. It would spend far more on a statement with a list or many rows.
+If these statements ran in the usual way, SQLAlchemy would spend more time on them than the database does, even with
+SQLAlchemy's statement cache. The overhead would be far higher for a statement with a list parameter or many rows.
 
-The statements are prepared only in this process, and not on the server. They bypass SQLAlchemy's types, so parameters
+The statements are prepared only in this process, and not in the database. They bypass SQLAlchemy's types, so parameters
 and results are plain strings and numbers.
 """
 

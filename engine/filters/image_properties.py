@@ -33,7 +33,7 @@ _ALIASES_BY_PROPERTY = {
 class ImagePropertiesFilter(Filter):
     options = (_DEFAULT_ARCHITECTURE,)
     reads_use = False  # The filter does not read resource usage, so its result is cached.
-    waived_by = IMAGE_FILTER_WAIVERS  # A request with any of these waivers skips the filter.
+    waived_by = IMAGE_FILTER_WAIVERS  # Unlike most filters, this one is not skipped for a rebuild.
 
     def applies(self, request: Request) -> bool:
         return bool(self._accepted_names(request))

@@ -1,4 +1,4 @@
-"""Runs a Driver plugin, which proposes hosts in place of the weighers, and checks each proposal against the filters."""
+"""Asks a Driver plugin to propose hosts, and checks each proposal against the filters. A driver replaces weighers."""
 
 from collections.abc import Callable, Iterator
 

@@ -43,7 +43,7 @@ class EvictionPlanner:
         self._planner, self._occupancy = planner, occupancy
 
     def preempt(self, requests: Sequence[Request], priority: int, quota_shortfall: Mapping[str, int]) -> Eviction | str:
-        """Return an eviction, or else a sentence for the refusal that says why there is none.
+        """Return an eviction. If none is found, return a sentence that says why, for the refusal's message.
 
         The host table is left unchanged. Raises the same exceptions as `Engine.search`.
         """
@@ -65,8 +65,8 @@ class EvictionPlanner:
         may_search_whole_shard = any(isinstance(plugin, Preemption) for plugin in plugins)
         search = VictimSearch(trials, self._occupancy, priority)
         choice, is_cut_off = ask_plugins(self._planner, requests, priority, self._occupancy)
-        # If a single instance has enough quota, and no rule can link it to other instances, then only the victims on
-        # its own node can make a difference.
+        # Victims on other nodes cannot help if there is only one instance to place, no rule can link it to other
+        # instances, and no quota needs to be freed.
         only_one_node_matters = (
             trials.instance_count == 1 and not has_relations(requests[0]) and not trials.quota_shortfall
         )

@@ -1,4 +1,4 @@
-"""Finds the types of host that a capacity plan may add. A type is one example host, which new hosts copy."""
+"""Finds the types of host that a capacity plan may add. Each new host is a copy of its type's example host."""
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -48,7 +48,7 @@ class ReleaseDetector:
         """
         self._read_controller_version()
         version = max(self._controller_version or 0, oldest_compute_version)
-        # A version between two releases belongs to a preview of the later one.
+        # A service version between those of two releases comes from a development build of the later release.
         releases = [release for release in RELEASES if release.service_version >= version] or [RELEASES[-1]]
         if self._controller_version:
             releases = [release for release in releases if release.service_version == releases[0].service_version]
@@ -93,7 +93,7 @@ class ReleaseDetector:
         # If nova-api stored a spec of the older version within service_down_time, the older release is still running.
         if spec_version and is_spec_recent:
             return [older]
-        # Placement is upgraded before Nova, so Nova cannot be the newer release if Placement lacks its new trait.
+        # Placement is upgraded before Nova. If Placement lacks the newer release's trait, Nova runs the older release.
         query = sa.select(_traits.id).where(_traits.name == newer.new_trait)
         return list(releases) if self._placement.read(lambda connection: connection.scalar(query)) else [older]
 

@@ -1,6 +1,7 @@
 """Infers the operation, such as a boot or an evacuation, for which Nova asks for a host.
 
 A `select_destinations` call does not name its operation, but each operation sets different fields of the RequestSpec.
+Among the moves, only a cold migration and a resize ask for alternates (alternate hosts to try if the first one fails).
 """
 
 from shardsched.adapters.nova.mirror.service_check import ServiceChecker, UnavailableReason
@@ -22,6 +23,7 @@ def infer_operation(spec: RequestSpec, *, wants_alternates: bool) -> Operation:
     if spec.ignore_hosts:
         # The source host is always first, because a live migration appends the hosts that it has tried.
         return Operation(UNKNOWN_MOVE, spec.ignore_hosts[0])
+    # Nova's conductor names a cell, or allows a cross-cell move, only for a server that already exists.
     if not (destination.cell or destination.allow_cross_cell_move):
         return Operation("boot")
     return Operation(UNKNOWN_MOVE if wants_alternates else "unshelve")
@@ -45,8 +47,8 @@ def identify_move_without_alternates(ledger: Ledger, checker: ServiceChecker, so
 def identify_move_with_alternates(ledger: Ledger, request: Request, source_host: str | None) -> Operation:
     """Decide whether a move is a cold migration or a resize.
 
-    The `source_host` argument comes from Nova's call. It is preferred to `overrides.source_host` and to the host in
-    shardsched's database, because it is newer.
+    The `source_host` argument comes from Nova's call, so it is newer than `overrides.source_host` and the host in
+    shardsched's database. Those two supply the source host only if the argument is None.
     """
     if request.overrides.source_host:
         return Operation("migrate", source_host or request.overrides.source_host)

@@ -83,8 +83,9 @@ class PlacementCache:
 
     def __init__(self, source: SourceDatabase) -> None:
         self.source = source
-        # Any change to a provider's inventory or traits increments its generation. Deleting an allocation does not, and
-        # a change of aggregates may not, so those two tables are tracked separately.
+        # Any change to a provider's inventory or traits increments its generation. The generation stays the same when
+        # an allocation is deleted, and may stay the same when the provider's aggregates change. Allocations and links
+        # to aggregates are therefore tracked separately.
         provider = _providers.c
         tree = [provider.root_provider_id, provider.parent_provider_id]
         self._generations = ChangeTracker(
@@ -155,7 +156,7 @@ class PlacementCache:
         return bool(self._sharing_ids)
 
     def sharing_providers(self, held: Mapping[str, ProviderAmounts]) -> tuple[SharingProvider, ...]:
-        """Return the sharing providers, with a usage that leaves out the allocations that are also in `held`.
+        """Return the sharing providers and their usage. If an amount is both allocated and in `held`, it is left out.
 
         `held` has each consumer's holds (temporary claims). Workers add the holds to the usage themselves, so those
         amounts would otherwise be counted twice.
@@ -279,7 +280,7 @@ class PlacementCache:
             if SHARING_TRAIT in new.traits:
                 self._sharing_ids.add(key)
         dirty.nodes.update(map(self._root_uuid, changed))
-        # A provider has moved if its uuid or its root, which are its first two fields, has changed.
+        # A provider counts as moved if its `uuid` or `root_id` has changed. `[:2]` selects those two fields.
         moved = (key for key, old in replaced.items() if key in changed and changed[key][:2] != old[:2])
         dirty.instances.update(self._consumers_of(moved))
         return bool(changed or replaced)

@@ -13,8 +13,8 @@ _PACKAGE = "shardsched_runner"
 
 def main() -> None:
     folder = Path(__file__).resolve().parent
-    # If this folder stayed on sys.path, its modules could shadow modules of the same name that an out-of-tree class
-    # imports. The folder is therefore taken off sys.path and imported as a package.
+    # An out-of-tree class may import a module with the same name as a file in this folder. To keep that file from
+    # shadowing the module, the folder is taken off sys.path and imported as a package.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]
     spec = importlib.util.spec_from_file_location(_PACKAGE, folder / "__init__.py")
     assert spec
