@@ -26,7 +26,7 @@ _GPU_NODE = re.compile(r"Node:\s*(\d+)")
 def discover(root: Path) -> tuple[NumaNode, ...]:
     """Return the machine's NUMA nodes, without offline CPUs. Raises InvalidInput if `root` is not a sysfs.
 
-    Facts that sysfs lacks are read from the `proc` folder beside `root`.
+    Some facts are not in sysfs. They are read from the `proc` folder beside `root`.
     """
     cpus, proc = _CpuReader(root), root.resolve().parent / "proc"
     if not cpus.online:
@@ -42,8 +42,8 @@ def discover(root: Path) -> tuple[NumaNode, ...]:
         node_id: _read_cpu_list_or_bitmap(node_folder / "cpulist", node_folder / "cpumap") & cpus.online
         for node_id, node_folder in folders.items()
     }
-    # A CPU can be online while its NUMA node is offline and has no folder. Such a CPU goes to the node that its own
-    # folder links to, or else to a new node.
+    # A CPU can be online while its NUMA node is offline and has no folder. If that CPU's folder links to a node, the
+    # CPU is assigned to that node. Otherwise it is assigned to a new node.
     first_unused_id = min(set(range(len(folders) + 1)) - folders.keys())
     for cpu in numbers_in(cpus.online & ~union(cpu_masks.values())):
         node_id = next(cpus.linked_nodes(cpu), first_unused_id)

@@ -15,7 +15,7 @@ from shardsched.rpc.large_messages import LargeMessageDispatcher, PartStore
 ServerRole = Literal["peer", "standby", "direct"]
 
 # A standby server can start or stop consuming the shared queue only between two reads of its connection. By default,
-# one read of an idle connection lasts 5 s.
+# one read of an idle connection lasts 5 s, so a standby server shortens its reads in order to react sooner.
 _LONGEST_READ_SECONDS = 0.25
 
 

@@ -31,7 +31,7 @@ LOG = logging.getLogger(__name__)
 
 _ROUTER = "router"
 _WORKER_START_TIMEOUT = 30
-# A child process is killed if it takes this much longer than `[router] timeout` to stop.
+# A child process gets `[router] timeout` plus this many seconds to stop. After that, it is killed.
 _STOP_MARGIN_SECONDS = 15
 
 # Returns the names of the shards that need workers.
@@ -205,8 +205,8 @@ class _ServiceGroup:
         try:
             FrameworkCache().require_usable(settings.rules, self._list_shards(self._ledger, settings), aggregates)
         finally:
-            # The check may have started a process for out-of-tree filters and weighers. Each worker starts its own, so
-            # this process is no longer needed. Clearing the cache ends the process.
+            # The check may have started a fork server, which is a process for out-of-tree filters and weighers. It is
+            # no longer needed, because each worker starts its own. Clearing the cache ends the fork server.
             fork_server_for.cache_clear()
 
     def _wait_for_workers(self, shards: Iterable[str]) -> None:

@@ -50,9 +50,9 @@ class NomineeRules(Constraint):
 
 
 class ReservedDomains(Filter):
-    """Passes the hosts outside the nominees' topology domains, or with `must_join` the hosts inside them.
+    """Passes the hosts outside the nominees' topology domains.
 
-    `over` is the topology key, such as `rack`.
+    With `must_join`, it passes the hosts inside those domains instead. `over` is the topology key, such as `rack`.
     """
 
     name = "held"  # The filter's name in refusals.
@@ -75,9 +75,9 @@ class ReservedDomains(Filter):
 def _keys_to_join(hosts: HostTable, request: Request, nominee_request: Request) -> list[str]:
     """Return the topology keys, such as `rack`, whose value the request must share with a nominee.
 
-    If an affinity rule matches both requests but no placed instance, the request that is placed first fixes the domain
-    for both. This request must therefore go to the domain that is reserved for the nominee. The same holds for two
-    members of one affinity group.
+    An affinity rule may match both requests while it matches no placed instance yet. The request that is placed first
+    then decides the domain for both. This request must therefore go to the domain that is reserved for the nominee. The
+    same is true of two members of a server group with the affinity policy.
     """
     keys = {
         term.over

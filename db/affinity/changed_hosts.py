@@ -25,7 +25,7 @@ _MEMBERS = (
     .group_by(*_GROUP_BY)
     # Listing every state lets the query use the index whose first column is `state`.
     .where(claims.c.state.in_([state.value for state in ClaimState]))
-    # COALESCE replaces two IS NOT NULL tests, which could make the database scan the indexes on these columns instead.
+    # COALESCE is used because, with two IS NOT NULL tests, the database might switch to the indexes on these columns.
     .where(sa.func.coalesce(claims.c.kind, claims.c.group_key).is_not(None))
 )
 
@@ -42,7 +42,7 @@ class Members(NamedTuple):
 
 class ChangedHosts(NamedTuple):
     names: set[str]
-    members: list[Members]  # All claims on these hosts that have labels or a server group.
+    members: list[Members]  # Covers every claim on these hosts, unless the claim has neither labels nor a server group.
 
 
 def read(connection: sa.Connection, cursors: Heads, heads: Heads, max_nodes: int) -> ChangedHosts | None:

@@ -2,7 +2,7 @@
 
 No running total is stored, because every process, even one with no quotas configured, would have to update it whenever
 it released a claim. Instead each claim has an indexed `tally` column, which is a digest of its project followed by a
-digest of its resource amounts. A scan of one range of that index counts how many claims of each size a project has. A
+digest of its resource amounts. A scan of one range of that index counts a project's claims, grouped by their amounts. A
 project without a quota needs no lock and no query.
 """
 
@@ -47,7 +47,10 @@ def read(connection: sa.Connection, quotas: Quotas) -> QuotaUsage:
 
 
 def lock(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> QuotaUsage:
-    """Lock the requests' projects until the commit, and read their usage. Lock any server groups before this call."""
+    """Lock the requests' projects until the commit, and read their usage.
+
+    To avoid deadlocks, lock any server groups before this call.
+    """
     limits = applicable_quotas(quotas, requests)
     # `groups.lock` locks any key, not only that of a server group.
     groups.lock(connection, [f"quota:{_digest(project)}" for project in limits])

@@ -22,7 +22,10 @@ def entries_of(
     routes: Mapping[str, _ChosenRoute],
     workers: Mapping[str, str],
 ) -> list[HistoryEntry]:
-    """Return a history entry for each ticket that was just placed. `routes` is by ticket id, and `workers` by shard."""
+    """Return a history entry for each ticket that was just placed.
+
+    `routes` is keyed by ticket id, and `workers` is keyed by shard.
+    """
     entries = []
     for (shard, plan), ticket in zip(placement.plans.values(), tickets, strict=True):
         request_fields = ticket.id, ticket.instances, ticket.resources, plan.request.flavor.name, ticket.project

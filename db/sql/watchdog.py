@@ -152,14 +152,14 @@ class Watchdog:
                 else:
                     watched.last_found_idle = asked_at
 
-    def _read_busy(self, names: Collection[str]) -> dict[str, bool]:
+    def _read_busy(self, sessions: Collection[str]) -> dict[str, bool]:
         is_busy: dict[str, bool] = {}
-        # The connections stay open together, so that a least-connections balancer sends each to another server.
+        # The connections stay open together, so that a least-connections balancer sends each to a different server.
         with ExitStack() as stack:
             for _ in range(_CONNECTIONS_PER_PROBE):
                 connection = stack.enter_context(self._probe_engine.connect())
-                is_busy |= server_sessions.read_busy(connection, names)
-                server_sessions.end_frozen_blockers(connection, names)
-                if len(is_busy) == len(names):
+                is_busy |= server_sessions.read_busy(connection, sessions)
+                server_sessions.end_frozen_blockers(connection, sessions)
+                if len(is_busy) == len(sessions):
                     break
         return is_busy

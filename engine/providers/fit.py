@@ -60,7 +60,7 @@ class QueryContext(NamedTuple):
 
 
 class _NodeState(NamedTuple):
-    """A node's tree of providers, plus the uuids and the NUMA report, which link the providers to PCI devices."""
+    """A node's tree of providers. The providers' uuids and the NUMA report link the providers to PCI devices."""
 
     tree: TreeState
     uuids: tuple[str, ...]
@@ -71,7 +71,7 @@ class ProviderFit:
     """Evaluates a request's provider queries on the current host table. A node uses the first query that fits it."""
 
     def __init__(self, hosts: HostTable, request: Request, released: ProviderAmounts = ()) -> None:
-        """Amounts held on sharing providers count as used, except for the amounts in `released`."""
+        """Count the holds on sharing providers as usage, except for the amounts in `released`."""
         self._hosts, self._queries, self._released = hosts, request.overrides.provider_queries, dict(released)
         self._sharing = tuple(map(self._with_held_amounts, request.overrides.sharing_providers))
 
@@ -85,7 +85,7 @@ class ProviderFit:
         return self._evaluate(_NodeState, _describe_node, partial(_fits_with_guest, guest=guest), guest)
 
     def choose(self, row: int, guest: Guest | None) -> tuple[ProviderAllocation, ProviderQuery, DeviceProviders]:
-        """Choose the best allocation on the node in `row`, which must have passed the filter.
+        """Choose the best allocation on the node in `row`. That node must be one of the `passing_nodes`.
 
         Return the allocation, the query that it satisfies, and the providers of the guest's devices.
         """
@@ -245,7 +245,7 @@ def _fits_with_guest(context: QueryContext, state: _NodeState, guest: Guest) -> 
 def _best_choice_without_guest(
     context: QueryContext, tree: TreeState
 ) -> tuple[ChosenProviders, tuple[str, ...]] | None:
-    """Return `_best_choice` without a guest. It then depends on no uuid, so nodes with equal trees share one search."""
+    """Call `_best_choice` without a guest. It needs no node uuids then, so nodes with equal trees share one search."""
     return _best_choice(context, _NodeState(tree, (), ReportWithInFlightGuests.of(NodeUsage())), None)
 
 

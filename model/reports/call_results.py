@@ -29,7 +29,8 @@ class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):
     """An instance's claim on one host.
 
     `state` is `placed`, `leased` (placed, but not yet confirmed) or `target` (a move's destination). A claim for
-    Nova can also be `held` or `left` (see `db/claim_states.py`). An unconfirmed claim ends at `expires_at`.
+    Nova can also be `held` (a temporary reservation) or `left` (still allocated on the instance's previous host). An
+    unconfirmed claim ends at `expires_at`. See `db/claim_states.py`.
     """
 
     instance: str

@@ -184,7 +184,10 @@ class Request(InputStruct, frozen=True, dict=True):
         return msgspec.structs.replace(self, overrides=msgspec.structs.replace(self.overrides, **changes))
 
     def with_unrouted_shard(self, shard: str | None) -> "Request":
-        """Return the request, marked as trying a shard that its route does not lead to. None removes the mark."""
+        """Return the request with a new `unrouted_shard`. None clears that field.
+
+        An unrouted shard is one that the request tries although the request's route does not include it.
+        """
         if shard == self.overrides.unrouted_shard:
             return self
         overrides = msgspec.structs.replace(self.overrides, unrouted_shard=shard)

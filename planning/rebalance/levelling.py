@@ -1,7 +1,7 @@
 """Evens out the use of resources within each shard, by moving instances from the fullest hosts to the emptiest.
 
 A host's level is the fraction of a resource that is in use. Each move lowers one resource's level on the source host.
-On the destination, each of the instance's resources must stay below the level that the source had before the move.
+For every resource that the instance uses, the destination's level must stay below the source's level before the move.
 Repeated runs therefore reach a point where no move is left, and never return to an earlier placement of the instances.
 """
 
@@ -164,7 +164,7 @@ class Leveller:
             excluded = [*self._refused.get(instance, ()), *self._excluded_hosts.get(instance, ())]
             nodes &= ~hosts.named([*self._refusing_hosts, *excluded])
         if nodes.any():
-            return _lowest_row(highest_levels, nodes)
+            return _row_with_lowest_value(highest_levels, nodes)
         # Drop the cached lowest level, because the hosts that had it may have filled up since.
         del self._lowest_levels[self._lowest_level_key(source, instance)]
         return None
@@ -231,5 +231,5 @@ class Leveller:
             self._shards[shard].add(row, self._use.instances.get(move.instance, {}), count)
 
 
-def _lowest_row(values: Vector, nodes: Mask) -> int:
+def _row_with_lowest_value(values: Vector, nodes: Mask) -> int:
     return int(np.where(nodes, values, math.inf).argmin())

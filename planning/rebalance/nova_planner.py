@@ -23,7 +23,7 @@ from shardsched.planning.sandbox import snapshot_of
 
 
 class NovaPlanner:
-    """Makes the plans of one run. `latest` is the last plan, and `cell_errors` reports the cells it could not read."""
+    """Makes the plans of one run. `latest` is the last plan, and `cell_errors` reports any unreadable cells."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class NovaPlanner:
         return self._reader.find_obstacle(planned)
 
     def pause_left(self) -> float:
-        """Return the seconds for which earlier failures forbid new moves, or 0."""
+        """If repeated failures have paused all moves, return the seconds until the pause ends. Otherwise return 0."""
         return self._cool_down.pause_left(self._read_past_moves(self._cool_down.window)) if self._cool_down else 0.0
 
     def _read_past_moves(self, window: float) -> list[PastMove]:

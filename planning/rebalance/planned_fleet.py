@@ -175,7 +175,7 @@ class PlannedFleet:
         return replace(request, instances=(placed.instance,), host=host)
 
     def asked_for_host(self, placed: PlacedInstance) -> bool:
-        """Return whether the instance is on the host that it requested, and the scheduler checked that placement.
+        """Return True if the instance is on its requested host, provided that the scheduler checked that placement.
 
         The scheduler does not check an instance that was adopted, forced onto a host or mirrored from Nova.
         """

@@ -38,7 +38,7 @@ def find_quota_starved(entries: Iterable[QueueEntry], usage: QuotaUsage, since: 
     """Return each project's oldest starved entry.
 
     An entry is starved if it arrived before `since` and is over quota. An entry does not count if it would exceed the
-    quota even in an empty project.
+    quota even if its project had no instances.
     """
     starved: dict[str | None, QueueEntry] = {}
     for entry in sorted((each for each in entries if each.arrived_at < since), key=lambda each: each.number):

@@ -41,7 +41,7 @@ class ProposalClient:
         """Have each shard run its binding plugins, and return the failures.
 
         `shard_of` and the result are keyed by binding token, which identifies a plan to the worker that proposed it.
-        `claims` identifies the same plans' provisional claims in the database.
+        Those plans also have provisional claims in the database, and `claims` identifies them.
         """
 
         def bind_in(shard: str) -> dict[str, Refused | Failed]:

@@ -44,7 +44,7 @@ class StoredSpecs:
         return list_servers(self._databases)
 
     def specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, SpecOrRefusal]]:
-        """Yield each server with its evacuation spec if it is on a host, and otherwise with its boot spec."""
+        """Yield each server with the spec that would evacuate it. A server without a host gets its boot spec."""
         for page in chunks(servers, _PAGE_SIZE):
             specs = self._read_specs([server.uuid for server in page])
             groups = (spec.instance_group for spec in specs.values() if isinstance(spec, RequestSpec))
@@ -54,7 +54,7 @@ class StoredSpecs:
                 yield server, _as_conductor_sends_it(spec, server, members) if isinstance(spec, RequestSpec) else spec
 
     def shared_specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, SpecOrRefusal]]:
-        """Like `specs`, but leave out the server's UUID, user and host, and its group's members.
+        """Like `specs`, but leave out the server's UUID, user and host, and the members of its server group.
 
         Servers whose specs are then equal get the same object. Every spec is kept alive until the iteration ends, so
         until then `id(spec)` is safe to use as a dictionary key.
@@ -84,14 +84,17 @@ class StoredSpecs:
                 yield server, by_text[key]
 
     def spec_for(self, server: Server, shared: RequestSpec) -> RequestSpec:
-        """Complete a spec from `shared_specs` with the server's UUID, its host and its group's members."""
+        """Complete a spec from `shared_specs` with the server's UUID and host, and the members of its server group."""
         group = shared.instance_group
         return _as_conductor_sends_it(
             shared, server, self._read_group_members([group.uuid]) if group and group.uuid else {}
         )
 
     def flavor_of(self, instance: str) -> NovaFlavor | None:
-        """Return the instance's current flavor. In a resize, Nova saves the new flavor only after scheduling."""
+        """Return the instance's current flavor.
+
+        While a resize is being scheduled, this is the old flavor, because Nova saves the new one only afterwards.
+        """
         spec = self._read_specs([instance]).get(instance)
         return spec.flavor if isinstance(spec, RequestSpec) else None
 

@@ -168,7 +168,7 @@ class MirrorSync:
             name, node = self._cloud.node_name(uuid), stored.nodes.get(uuid)
             if node and node.cell in dead_cells:
                 continue
-            # A node id belongs to one host, so recreate a node that moves to another host, as Ironic nodes do.
+            # A node id belongs to one host, so a node is recreated if it moves to another host. Ironic nodes can move.
             if node and name != (node.host, node.name):
                 removed[uuid] = node.host
             if name:
@@ -211,7 +211,7 @@ class MirrorSync:
         stored.numa_reports.update(changed)
 
     def _write_claims(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> set[str]:
-        """Reconcile the claims of every instance that changed or has a new hold. Return those to check again."""
+        """Reconcile the claims of every instance that changed or has a new hold. Return the instances to recheck."""
         dead_cells = self._cloud.dead_cells
         dead_nodes = {node.id for node in stored.nodes.values() if node.cell in dead_cells} if dead_cells else set()
         instances = dirty.instances | self._state.read(claims.instances_with_new_holds)
@@ -233,7 +233,7 @@ class MirrorSync:
         return set().union(*_write_batches(write_batch, batches))
 
     def _write_gauges(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> None:
-        """Write the values that nodes report and that change with their usage, such as `free_ram_mb`."""
+        """Write the nodes' gauges. A gauge is a reported value that changes with usage, such as `free_ram_mb`."""
         current = ((node.id, self._cloud.gauges(uuid)) for uuid in dirty.gauges if (node := stored.nodes.get(uuid)))
         changed = {key: gauges for key, gauges in current if gauges is not None and gauges != stored.gauges[key]}
         for node_ids in chunks(sorted(changed), _NODE_BATCH):

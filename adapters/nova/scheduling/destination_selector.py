@@ -93,7 +93,7 @@ class ClaimBackend(Protocol):
         """
 
     def wait_for_sync(self, deadline: float, *, is_quick_pass: bool) -> str:
-        """Wait until the ledger has all changes made before this call. Return a note about unreachable cells, or ''."""
+        """Wait until all earlier changes have reached the ledger. Return a note about unreachable cells, or ''."""
 
     def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
         """Drop alternates that have gone out of service. Raise NodesUnusable if a chosen host is out of service."""
@@ -231,7 +231,8 @@ class DestinationSelector:
                     self._holds.drop([translation.request])
                 raise
         # Nova claims an alternate without calling the scheduler, and nova-compute's late check of server groups does
-        # not know shardsched's constraints. So a request gets no alternates if other instances can rule out its hosts.
+        # not know shardsched's constraints. So if such a constraint lets other instances rule out a host, the request
+        # gets no alternates.
         gives_alternates = call.wants_alternates and not dependencies_of(translation.request).can_exclude_hosts
         choices = [
             [selection, *(_selection(translation, hold, node) for node in hold.alternates if gives_alternates)]

@@ -30,7 +30,7 @@ class WorkerConnection:
             self._connection.sendall(line)
 
     def set_running(self, name: str) -> None:
-        """Name the class that runs next. The worker starts its time-out again, and blames this class for a failure."""
+        """Tell the worker which class runs next. The worker restarts the time-out and blames failures on that class."""
         self._running = name
         self.send(running=name)
 
