@@ -153,7 +153,7 @@ class Client:
         lease: int | None = None,
         id: str | None = None,  # noqa: A002
     ) -> Decision:
-        """Claim a destination host. The move stays pending until `confirm`, `revert` or the end of `lease` seconds."""
+        """Claim a destination host. The move is pending until it is confirmed or reverted, or `lease` seconds pass."""
         return self._call_with_operation_id(
             "move", id, instance=instance, host=host, resources=resources, flavor=flavor, lease=lease
         )

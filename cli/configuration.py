@@ -48,7 +48,7 @@ def log_to_stderr() -> None:
 
 
 def load_configuration(args: Namespace, *, print_warnings: bool = False) -> loading.LoadedConfig:
-    """Load a command's configuration. Only commands that set up or inspect a deployment pass `print_warnings`."""
+    """Load a command's configuration. `print_warnings` is only for commands that set up or inspect a deployment."""
     log_to_stderr()
     loaded = load_configuration_quietly(args)
     for warning in loaded.warnings if print_warnings else ():

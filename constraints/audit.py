@@ -1,4 +1,4 @@
-"""The violation and fleet snapshot types of the audit, which checks placed instances against the constraints."""
+"""Defines `Violation` and `FleetSnapshot`, which the audit uses to check placed instances against the constraints."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence

@@ -11,8 +11,8 @@ also marked as provisional, whatever its state. If the worker stops renewing a p
 it. `release` deletes an instance's claims in every state.
 
 When shardsched replaces nova-scheduler, a sync service copies Nova's state into the database. Only that service writes
-ON_OLD_HOST claims. That service also ends HELD claims, in place of the sweep. An expired HELD claim may already have an
-allocation in Placement, so the sweep could free capacity that is in use.
+ON_OLD_HOST claims. That service also ends HELD claims. The sweep leaves them alone, because an expired HELD claim may
+already have an allocation in Placement, and deleting the claim would then free capacity that is in use.
 """
 
 from enum import StrEnum

@@ -58,7 +58,7 @@ class RpcWorkerClient:
         return protocol.decode_batch_response(self._call(worker, timeout, "schedule", batch=protocol.encode(batch)))
 
     def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> protocol.BatchResponse:
-        """Fetch the decisions of requests that the worker deferred because they wait for a slow plugin."""
+        """Fetch the decisions of deferred requests. The worker defers a request that must wait for a slow plugin."""
         # The worker waits up to `timeout` before it replies. Wait a second longer, so that a slow plugin is not
         # mistaken for a worker that is down.
         reply = self._call(worker, timeout + 1, "collect", job_ids=list(job_ids), seconds=timeout)
@@ -81,7 +81,7 @@ class RpcWorkerClient:
         return protocol.decode_bind_failures(self._call(worker, timeout + 1, "bind", message=protocol.encode(message)))
 
     def finish(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
-        """Tell the worker whether each plan that it proposed for a queued request was placed."""
+        """Tell the worker which of its proposals for queued requests were placed, and which were not."""
         self._call(worker, timeout, "finish", placed=dict(placed))
 
     def metrics(self, worker: LiveWorker, timeout: float) -> list[protocol.MetricFamily]:

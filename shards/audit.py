@@ -1,6 +1,6 @@
 """Runs the audit, which recounts the stored usage and checks each instance against its constraints and filters.
 
-A finding is a fault if the scheduler broke a guarantee, and a notice if the problem may have an outside cause.
+A finding is a "fault" if the scheduler broke a guarantee. It is a "notice" if the problem may have an outside cause.
 """
 
 import dataclasses

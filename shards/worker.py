@@ -192,8 +192,8 @@ class Worker:
         groups, counts = self._ledger.related_instances(requests, self._member_cache)
         self._state.hosts.set_groups(groups)
         self._state.hosts.set_topology_counts(counts)
-        # Nominees are queued requests that wait for preempted instances to leave. A request from an adapter needs no
-        # nominees, because an adapter's ledger has no queue.
+        # Nominees are queued requests that wait for preempted instances to leave. They are not read for a request from
+        # an adapter (a front end for another system, such as Nova), because an adapter's ledger has no queue.
         needs_nominees = any(has_relations(request) and not request.is_from_adapter for request in requests)
         self._state.hosts.nominees = Nominees(self._ledger.queue.nominees() if needs_nominees else ())
 
@@ -236,7 +236,7 @@ class Worker:
                     job.unreserve()
 
     def _decide_daemons(self, batch: BatchRequest) -> Sequence[Decision | None]:
-        """Decide the daemon sets' requests, with the lock held. If one waits for a plugin, its result is None."""
+        """Decide the daemon sets' requests, with the lock held. A request's result is None if it waits for a plugin."""
         jobs = [Job(request, batch, batch.deadline, self.waiting_requests.has_capacity) for request in batch.requests]
         try:
             self._decide_all(jobs)
@@ -255,7 +255,7 @@ class Worker:
         if needs_ledger or len(request.instances) > 1 or self._daemons.has_work or not state.try_skip_refresh():
             return False
         framework = state.built_framework(request.profile)
-        # Give up if the profile has plugins that would act on a decision, because this one may be discarded.
+        # Give up if the profile has plugins that would act on the decision, because the decision may be discarded.
         if not framework or framework.has_side_effects or framework.post_filters or framework.driver:
             return False
         if not isinstance(plan := self._decider.decide(job, 0, QuotaUsage({}, {})), Plan):
@@ -316,8 +316,8 @@ class Worker:
     ) -> None:
         """Finish the jobs that claimed nothing in this round.
 
-        A repeated request gets its stored result. Any other job gets its outcome from this round. But if the job's own
-        plan or an earlier job's plan failed to commit and was withdrawn, the job stays pending, to be decided again.
+        A repeated request gets its stored result. Any other job normally gets its outcome from this round. But a plan
+        that fails to commit is withdrawn. That plan's job and the later jobs then stay pending, to be decided again.
         """
         unclaimed: dict[Job, Decision | AdviceRequest | None] = {}
         was_earlier_plan_withdrawn = False

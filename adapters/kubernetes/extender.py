@@ -28,7 +28,10 @@ _MAX_REASON_LENGTH = 300
 _SECONDS_BETWEEN_WARNINGS = 10.0
 _BIND_HELP = "The verb that binds an instance to its host, if any."
 _FAIL_OPEN_HELP = "Whether to ignore the extender when it fails, rather than fail the request."
-_MANAGED_HELP = "Call the extender only for requests with one of these classes, each as CLASS or CLASS:KUBERNETES_NAME."
+_MANAGED_HELP = (
+    "Call the extender only for requests that use one of these resource classes. "
+    "Write each as CLASS or CLASS:KUBERNETES_NAME."
+)
 
 
 def _validate_verb(text: str) -> None:
@@ -57,7 +60,7 @@ class HTTPExtender(Plugin):
         Option("extender_filter_verb", str, None, "The verb that filters hosts, if any.", check=_validate_verb),
         Option("extender_prioritize_verb", str, None, "The verb that scores hosts, if any.", check=_validate_verb),
         Option("extender_bind_verb", str, None, _BIND_HELP, check=_validate_verb),
-        Option("extender_weight", float, 1.0, "The amount that the extender's best score, 10, adds to a host's score."),
+        Option("extender_weight", float, 1.0, "How much a host's score rises if the extender rates it 10 out of 10."),
         Option("extender_timeout", float, 5.0, "Seconds that each call to the extender may take.", 0.001),
         Option("extender_fail_open", bool, False, _FAIL_OPEN_HELP),
         Option("extender_node_cache_capable", bool, False, "Send the hosts' names, rather than whole Node objects."),

@@ -1,4 +1,4 @@
-"""Sets the services' RabbitMQ defaults, and checks that the broker is usable, at start-up and in `config check`."""
+"""Sets the services' RabbitMQ defaults. Also checks, at start-up and in `config check`, that the broker is usable."""
 
 import functools
 

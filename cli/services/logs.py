@@ -39,7 +39,7 @@ def set_up_logging(loaded: LoadedConfig, program: str) -> None:
 
 
 def log_invalid_configuration(error: InvalidConfiguration, program: str) -> None:
-    """Log the configuration's errors, but only if its valid options name a log destination other than the console."""
+    """Log the configuration's errors, but only if the valid part of it sends the log somewhere besides the console."""
     conf = error.valid_part.oslo_conf
     if conf.log_file or conf.log_dir or conf.log_config_append or conf.use_syslog or conf.use_journal:
         # A failure to open the log is ignored, so that the caller can still print the configuration's errors.
@@ -67,7 +67,7 @@ def _copy_nova_logger_config() -> None:
     if our_logger.handlers or our_logger.level:
         return
     our_logger.setLevel(scheduler_logger.getEffectiveLevel())
-    # Collect the handlers that a record of nova-scheduler would reach, up to the first logger that does not propagate.
+    # Collect the handlers that nova-scheduler's log records would reach. Stop after a logger that does not propagate.
     for logger in (scheduler_logger, logging.getLogger("nova")):
         if our_logger.propagate:
             our_logger.handlers, our_logger.propagate = [*our_logger.handlers, *logger.handlers], logger.propagate

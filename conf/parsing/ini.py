@@ -109,7 +109,7 @@ class _LenientParser(_StrictParser):
                 return
         self._option_indent = None
         if content.startswith("["):
-            # If the header is invalid, this unnamed block keeps its options out of the previous section.
+            # If the header is invalid, the options below it go into this unnamed block, not into the previous section.
             self.new_section("")
         if content:
             self.parse_lines([_to_strict_syntax(content)], number)

@@ -11,7 +11,7 @@ from shardsched.model.hosts import isolation
 from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 
 _IS_SHARD_KEY = aggregate_metadata.c.key == SHARD_KEY
-# If an aggregate names a shard, this join has a row for each of its hosts. The metadata's `value` is the shard.
+# If an aggregate names a shard, this join has a row for each host in the aggregate. The `value` column is the shard.
 _HOSTS_WITH_SHARD = aggregate_hosts.join(
     aggregate_metadata, (aggregate_hosts.c.aggregate_id == aggregate_metadata.c.aggregate_id) & _IS_SHARD_KEY
 )

@@ -2,8 +2,10 @@
 
 A node cannot pass until the advisor has been asked about it. The first search therefore raises AdviceNeeded with the
 nodes that passed everything else. The worker asks the advisor outside its lock, and then searches again with the
-answers. If an advisor's answer depends on the hosts of the earlier instances, it is asked once for each instance, and
-every later search chooses the same hosts that the advisor was told about.
+answers.
+
+An advisor's answer may depend on the hosts chosen for the request's earlier instances. Such an advisor is asked once
+for each instance, and is told those hosts. Every later search then chooses the same hosts for the earlier instances.
 """
 
 import random
@@ -77,9 +79,9 @@ class AdviceRun:
     def apply(self, fits: Mask, *, reuses_earlier_choice: bool) -> AppliedAdvice:
         """Narrow `fits`, the nodes that passed the other filters, to those that the advisors passed.
 
-        With `reuses_earlier_choice`, if an earlier search chose a node for this instance and that node still fits,
-        only that node passes. Raises AdviceNeeded if no node passes and an advisor has yet to be asked about some of
-        the nodes in `fits`.
+        An earlier search may have chosen a node for this instance. If `reuses_earlier_choice` is set and that node
+        still fits, only that node passes. Raises AdviceNeeded if no node passes and an advisor has yet to be asked
+        about some of the nodes in `fits`.
         """
         self._fits = fits
         for row in self._current_rows(choice.node for choice in self._results.choices) if reuses_earlier_choice else ():
@@ -120,7 +122,10 @@ class AdviceRun:
             self._ask_about(self._fits & self._hosts.where_key_in(_cell_of, cells))
 
     def filters(self) -> list[Filter]:
-        """Return the advisors' rejections as filters, so that a refusal can count them. Unasked nodes pass these."""
+        """Return the advisors' rejections as filters, so that a refusal can count the rejected nodes.
+
+        If an advisor has not been asked about a node, the node passes that advisor's filters.
+        """
         return [
             _RejectionFilter(
                 name,
@@ -146,7 +151,7 @@ class AdviceRun:
     def _question(self, state: "_AdvisorState", unasked: Mask, weighers: Sequence[Weigher]) -> AdvisorQuestion:
         hosts, rows, wanted = self._hosts, unasked.nonzero()[0], None
         if not (state.scope.needs_all_nodes or self._advisors.asks_about_all_nodes or len(rows) <= _FEW_NODES):
-            # Shuffle first, so that concurrent requests do not all ask about the same few of many tied nodes.
+            # Many nodes may have the same score. Shuffle first, so that concurrent requests ask about different ones.
             rows = np.random.default_rng(self._rng.getrandbits(64)).permutation(rows)
             rows = rows[np.argsort(-self._score(self._fits, weighers)[rows], kind="stable")]
             later_instances = 0 if state.scope.is_per_instance else len(self._request.instances) - 1
@@ -160,7 +165,7 @@ class AdviceRun:
 
 
 class _AdvisorState:
-    """One advisor's answers for the current instance, by row. An answer about a node that has changed is ignored."""
+    """One advisor's answers for the current instance, by row. If a node has changed, the answer about it is ignored."""
 
     def __init__(self, advisor: QuestionAdvisor, scope: AdviceScope, hosts: HostTable, first: AdvisorResults) -> None:
         self.advisor, self.scope, self._hosts = advisor, scope, hosts

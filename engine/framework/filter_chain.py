@@ -80,8 +80,8 @@ class FilterChain:
         if not len(remaining):
             named = f", so none is named {quoted(request.host)}" if request.host else ""
             return Funnel(tuple(counts), f"it has no hosts{named}")
-        # A rule such as affinity leaves only certain hosts. Its reason is added to the refusal, because the reason of
-        # the later step that removes those hosts would be misleading by itself.
+        # A rule such as affinity leaves only certain hosts. If a later step removes those hosts, the refusal also gives
+        # the rule's reason, because the later step's reason would be misleading by itself.
         restricting_steps: list[tuple[Filter, Mask]] = []
         for step in (*self._steps, *extra):
             after = remaining & self._run(step, request)
@@ -132,7 +132,7 @@ class FilterChain:
         return "the filters"
 
     def failed_attribute_filters(self, request: Request, row: int) -> list[str]:
-        """Return the attribute filters that reject a node, except those that let its existing instances stay."""
+        """Return the attribute filters that reject a node. Leave out the filters that block only new instances."""
         if self._eligible[row]:
             return []
         steps = (step for step in self._attribute_filters if not step.blocks_only_new_instances)
@@ -157,7 +157,8 @@ class FilterChain:
     def claim_limit(self, row: int) -> float | None:
         """Return how many claims the node may have, or None if there is no limit.
 
-        This is its instance limit, minus the instances that Nova reports there but that have no claim in the database.
+        Nova may report instances on the node that have no claim in the database. The result is the node's instance
+        limit minus those instances.
         """
         if not self.instance_limits or (limit := self.instance_limit(row)) == math.inf:
             return None

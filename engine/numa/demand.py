@@ -15,7 +15,7 @@ class PoolDemand(NamedTuple):
     name: str
     type: PoolType
     amount: int  # The requested number of CPUs.
-    cpus: int  # The number of CPUs to look for. It exceeds `amount` when trying for a burst (optional extra CPUs).
+    cpus: int  # The number of CPUs to look for. It exceeds `amount` if it includes a burst (optional extra CPUs).
     spread: int = 1  # The number of NUMA nodes to spread over.
     needs_whole_cores: bool = False
     same_cache: bool = False

@@ -33,7 +33,7 @@ class AdvisorQuestion:
     passed_before: Container[int]  # The ids of the nodes that the advisor passed for an earlier instance.
     # An advisor may cache data about the nodes. The next two fields change when that data may be stale.
     attributes_version: int  # Rises when an attribute of any node changes.
-    report_digests: Vector  # For each of `nodes`, a number that changes with the usage that the node reports.
+    report_digests: Vector  # For each of `nodes`, a hash of the usage that the node reports.
 
 
 class Rejection(NamedTuple):
@@ -74,4 +74,4 @@ class QuestionAdvisor(Protocol):
         """Raise PluginFailed if the advisor is currently unable to answer any question. This may be slow."""
 
     def close(self) -> None:
-        """Release the advisor after new settings have replaced it. It must still answer the questions in progress."""
+        """Close the advisor after new settings have replaced it. It must still answer the questions in progress."""

@@ -1,4 +1,4 @@
-"""Searches the whole shard for the instances to preempt (victims) for all requests of a gang at once.
+"""Searches the whole shard for instances to preempt (victims), so that all requests of a gang fit at once.
 
 A gang is a set of requests that are placed together or not at all. An occupant is a possible victim: an instance, or
 all instances of a placed gang. An occupant's "level" is its priority, or minus infinity if it is already leaving.
@@ -38,7 +38,7 @@ _OCCUPANTS_SCANNED_PER_WORK_UNIT = 200
 
 
 class _VictimCandidates(NamedTuple):
-    """The occupants whose removal could make a difference. Only removing `counted` ones can harm the gang."""
+    """The occupants whose removal could make a difference. A removal can harm the gang only if it is from `counted`."""
 
     counted: list[Occupant]  # These match an affinity or spread rule of the gang.
     repelling: list[Occupant]  # Anti-affinity keeps the gang away from these.
@@ -65,7 +65,8 @@ class VictimSearch:
     def find(self, below_level: float = math.inf) -> VictimChoice | None:
         """Return victims whose highest priority is as low as possible, and lower than `below_level`."""
         levels = [level for level in self._occupancy.levels(self._priority) if level < below_level]
-        # This is a binary search over the levels. Its lower bound is the lowest level that frees enough capacity.
+        # This is a binary search over the levels. To try a level is to allow victims up to that level. The lower bound
+        # is the lowest level at which the victims would free enough capacity.
         low, high = bisect.bisect_left(levels, True, key=self._has_capacity), len(levels)
         # The highest level is tried first, because if it fails, no lower level can succeed.
         best, index = None, high - 1
@@ -109,7 +110,7 @@ class VictimSearch:
         return None
 
     def _small_sets(self, candidates: _VictimCandidates) -> Iterator[list[Occupant]]:
-        """Yield sets that empty only some of the nodes. They are quick to try, and tend to have few victims."""
+        """Yield sets of victims that empty only some of the nodes. Such sets are quick to try, and tend to be small."""
         holding_quota = (occupant for occupant in candidates.holding_quota if not occupant.has_budget)
         for_quota, _ = self._trials.take_for_quota(holding_quota)
         node_count = self._trials.instance_count
@@ -127,7 +128,10 @@ class VictimSearch:
         yield from (subset for subset in self._allowed_subsets(counted, ()) if 0 < len(subset) < len(counted))
 
     def _allowed_subsets(self, pool: Sequence[Occupant], others: Sequence[Occupant]) -> Iterator[Sequence[Occupant]]:
-        """Yield each subset of `pool`, smallest first, if the disruption budgets allow removing it and `others`."""
+        """Yield subsets of `pool`, smallest first.
+
+        Skip a subset if removing both the subset and `others` would exceed a disruption budget.
+        """
         for size in range(len(pool) + 1):
             has_allowed_subset = False
             for subset in combinations(pool, size):

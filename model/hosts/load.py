@@ -88,8 +88,8 @@ class NodeLoad(msgspec.Struct, frozen=True):
     """A node's load as workers read it. This is stored as JSON, so the field names must not change."""
 
     total: SmoothedUse
-    # The allocations of the instances that have been on the node for long enough to show in the samples. Any other
-    # allocation is not yet in the samples.
+    # The total allocation of the instances whose load already shows in the samples. Any other instance is too new on
+    # the node to show in them.
     measured_allocations: Load
 
 
@@ -101,7 +101,7 @@ class InstanceLoad(NamedTuple):
 
 
 class LoadHistory(msgspec.Struct, frozen=True):
-    """The details, beyond a NodeLoad, that are needed to update the averages and to rebalance by load.
+    """The details that a NodeLoad leaves out. They are needed to update the averages and to rebalance by load.
 
     This is stored as JSON, so the field names must not change.
     """

@@ -38,16 +38,16 @@ def vacate_hosts(
     used = {host: _usage_of(fleet, host, capacity[host]) for host in fleet.instances_on}
     in_use = [host for host in sorted(fleet.instances_on) if fleet.instances_on[host] and host not in excluded]
     in_use.sort(key=lambda host: _fullness(used[host], capacity[host]))
-    in_shard: dict[str, list[str]] = {}
+    hosts_by_shard: dict[str, list[str]] = {}
     for host in reversed(in_use):
-        in_shard.setdefault(fleet.shard_of[host], []).append(host)
-    # The preferred destinations are the fullest hosts that together could hold every instance, so that the other hosts
-    # can still be emptied.
-    kept = {shard: _hosts_to_keep(hosts, used, capacity) for shard, hosts in in_shard.items()}
+        hosts_by_shard.setdefault(fleet.shard_of[host], []).append(host)
+    # Take the fullest hosts until together they could hold every instance. These hosts are the preferred destinations,
+    # so that the other hosts can still be emptied.
+    kept = {shard: _hosts_to_keep(hosts, used, capacity) for shard, hosts in hosts_by_shard.items()}
     preferred = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in kept.items()}
-    destinations = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in in_shard.items()}
+    destinations = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in hosts_by_shard.items()}
     # A host can be emptied only if enough other hosts remain to hold all of the shard's instances.
-    spare_count = {shard: len(hosts) - len(kept[shard]) for shard, hosts in in_shard.items()}
+    spare_count = {shard: len(hosts) - len(kept[shard]) for shard, hosts in hosts_by_shard.items()}
     for host in in_use:
         report_progress(1)
         shard, instances = fleet.shard_of[host], fleet.instances_on[host]
@@ -62,32 +62,32 @@ def vacate_hosts(
             yield host
 
 
-def _try_to_empty(mover: Mover, finder: DestinationFinder, host: str, choices: Sequence[Mask]) -> bool:
-    """Move all of the host's instances or none. `choices` are the sets of allowed destinations, best first."""
+def _try_to_empty(mover: Mover, finder: DestinationFinder, host: str, destination_masks: Sequence[Mask]) -> bool:
+    """Move all of the host's instances or none. `destination_masks` are the sets of nodes to try, best first."""
     fleet, moves_before = mover.fleet, len(mover.moves)
     on_host = (fleet.instances[name] for name in sorted(fleet.instances_on[host]))
     leaving = sorted(on_host, key=lambda placed: -sum(placed.request.resources.values()))
-    # Give up early if an instance has no destination. An instance with affinity rules is not checked, because it may
-    # get a destination once the instances that it must be near have moved.
-    if not all(it.request.affinity or (finder.allowed(it.instance) & choices[-1]).any() for it in leaving):
+    # Give up early if an instance has no destination. An instance with affinity rules is not checked, because it must
+    # be near other instances, and it may get a destination once they have moved.
+    if not all(it.request.affinity or (finder.allowed(it.instance) & destination_masks[-1]).any() for it in leaving):
         return False
     dependents = fleet.dependents_of(fleet.instances_on[host])
     conflicts_before = fleet.find_conflicts(dependents)
-    have_all_moved = all(_move_within_shard(mover, finder, placed, choices) for placed in leaving)
+    have_all_moved = all(_move_within_shard(mover, finder, placed, destination_masks) for placed in leaving)
     if not (have_all_moved and fleet.find_conflicts(dependents).keys() <= conflicts_before.keys()):
         mover.undo_after(moves_before)
     return len(mover.moves) > moves_before
 
 
 def _move_within_shard(
-    mover: Mover, finder: DestinationFinder, placed: PlacedInstance, choices: Sequence[Mask]
+    mover: Mover, finder: DestinationFinder, placed: PlacedInstance, destination_masks: Sequence[Mask]
 ) -> bool:
     fleet, group = mover.fleet, placed.request.group
     hosts, allowed = fleet.shards[placed.shard].hosts, finder.allowed(placed.instance)
     if group and group.policy == "soft-anti-affinity":
         allowed &= ~hosts.named(fleet.hosts_of_group(placed))
     cause = MoveCause("pack", f"is on {placed.host}, which can be emptied")
-    for nodes in (allowed & choice for choice in choices):
+    for nodes in (allowed & mask for mask in destination_masks):
         if nodes.any():
             avoid = {node.host for node in hosts.nodes} - {hosts.nodes[row].host for row in nodes.nonzero()[0].tolist()}
             if mover.start_move(placed.instance, cause, avoid) is None:
@@ -126,9 +126,9 @@ def _hosts_to_keep(hosts: Sequence[str], used: dict[str, Counter[str]], capacity
 
 
 def _usage_of(fleet: PlannedFleet, host: str, own_classes: Collection[str]) -> Counter[str]:
-    """Return the usage of the host and its child providers.
+    """Return the usage of the host and its child providers. `own_classes` are the resource classes that they have.
 
-    If a class in `provider_resources` is not in `own_classes`, it comes from a sharing provider and is left out.
+    Any other class in a request's `provider_resources` comes from a sharing provider, and is left out.
     """
     used = Counter[str]()
     for instance in fleet.instances_on[host]:

@@ -23,7 +23,7 @@ from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.mover import Move, Mover
 from shardsched.planning.request_simplifier import RequestSimplifier, without_instance_rules
 
-_PREFERENCES = (PreferenceWeigher, ServerGroupSoftAffinityWeigher, ServerGroupSoftAntiAffinityWeigher)
+_PREFERENCE_WEIGHERS = (PreferenceWeigher, ServerGroupSoftAffinityWeigher, ServerGroupSoftAntiAffinityWeigher)
 
 
 class DestinationFinder:
@@ -58,18 +58,18 @@ class DestinationFinder:
         return nodes & ~hosts.named([self._fleet.host_of(instance)])
 
     def no_less_preferred(self, instance: str) -> Mask:
-        """Return the nodes that meet each of the request's preferences at least as well as its current node does."""
+        """Return the other nodes that meet each of the instance's preferences at least as well as its own node does."""
         placed = self._fleet.instances[instance]
         with self._not_counting(placed) as (engine, hosts, request):
             nodes, row = ~hosts.named([placed.host]), hosts.row_of(self._fleet.nodes[placed.node_id])
             for weigher in engine.framework.weighers:
-                if isinstance(weigher, _PREFERENCES) and weigher.applies_to_hosts(hosts, request):
+                if isinstance(weigher, _PREFERENCE_WEIGHERS) and weigher.applies_to_hosts(hosts, request):
                     scores = call_plugin(weigher, weigher.weigh, hosts, request) * weigher.multiplier(hosts)
                     nodes &= scores >= scores[row]
         return nodes
 
     def request_without_instance_rules(self, instance: str) -> Request:
-        """Return the instance's request without its excluded hosts and its rules about other instances.
+        """Return the instance's request, leaving out its excluded hosts and its rules about other instances.
 
         The result is the same for many instances, so one run of the filters serves them all. If the filters reject
         a node for this request, the node cannot take any of those instances.
@@ -84,7 +84,7 @@ class DestinationFinder:
 
     @contextmanager
     def _not_counting(self, placed: PlacedInstance) -> Iterator[tuple[Engine, HostTable, Request]]:
-        """Leave the instance out of the counts of groups and labels during the block, as it must not count itself."""
+        """Take the instance out of the server group and label counts during the block, so its rules do not count it."""
         self._count_new_moves()
         state, node = self._fleet.shards[placed.shard], self._fleet.nodes[placed.node_id]
         request = self._route(placed)

@@ -13,7 +13,7 @@ from shardsched.router.dispatch.worker_client import WorkerClient
 
 LOG = logging.getLogger(__name__)
 
-_SUSPECT_SECONDS = 10.0
+_SUSPECT_SECONDS = 10.0  # How long a worker is avoided after it fails to reply.
 
 
 class WorkerRegistry:
@@ -39,7 +39,8 @@ class WorkerRegistry:
             self._read_started_at = time.monotonic()
             try:
                 live = self.client.list_workers(needed_shards)
-                # The local clock is read after the database's, so that a converted deadline errs on the early side.
+                # Read the local clock after the database's, so that `to_database_time` can make a deadline slightly
+                # early, but never late.
                 self._clock_offset = live.now - time.monotonic()
                 # Cancelling a call increments every worker's epoch (fencing token). Read the cancellations before using
                 # a new epoch, or a cancelled call could be sent under that epoch.
@@ -60,7 +61,10 @@ class WorkerRegistry:
 
     @property
     def is_reliable(self) -> bool:
-        """Whether an unlisted worker is really gone. During and just after a database outage, it may be healthy."""
+        """Whether the list of workers can be trusted.
+
+        During and just after a database outage, a healthy worker may be missing from the list.
+        """
         return not self.last_error and time.monotonic() - self._outage_at > REGISTRATION_SECONDS
 
     def worker_keys(self) -> set[tuple[str, str]]:

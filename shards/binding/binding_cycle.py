@@ -19,7 +19,7 @@ _LONGEST_PAUSE_SECONDS = 0.25
 
 
 class BindingInterrupted(Exception):
-    """Raised when the claims that hold the plan's capacity have expired or been released, or the deadline is past."""
+    """Raised if the deadline has passed, or if the plan's claims have expired or been released."""
 
 
 class BindingCycle:

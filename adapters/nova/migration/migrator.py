@@ -1,4 +1,4 @@
-"""Starts migrations, and confirms, aborts or ends them.
+"""Starts, confirms and aborts migrations in Nova, and records how each one ends.
 
 A "move" is the record that shardsched stores for each migration that it asks Nova for. An "open" move has not ended
 yet. All state is in the ledger (shardsched's database) and in Nova, and none is kept here.
@@ -37,8 +37,8 @@ class Migrator:
         self._moves, self._databases, self._api = moves, databases, api
 
     def observe(self, ended_since: float) -> MigrationObservation:
-        # The ledger is read first. If another command starts a move after this read, that move takes `moves.next_id`.
-        # `record` then cannot store a move that was planned from this outdated observation.
+        # The ledger is read first. If another command starts a move after this read, that move takes the id
+        # `moves.next_id`. `record` needs the same id, so it cannot store a move planned from this outdated observation.
         moves = self._moves.since(ended_since)
         return MigrationObservation(
             moves, read_migration_state(self._databases, [move.instance for move in moves.open])

@@ -58,8 +58,8 @@ class AbandonedCalls:
         age = context.seconds_since_api_request()
         if age is not None and abs(age) < min(_RECENT_SECONDS, timeout / 2):
             return None
-        # The heartbeat restarts the caller's timeout. Send it first, or else the caller could time out just after the
-        # checks below have found it still waiting.
+        # The heartbeat restarts the caller's timeout. Send the heartbeat first. Otherwise the checks below could find
+        # that the caller is still waiting, and the caller could time out a moment later.
         caller.send_heartbeat()
         try:
             return self._proof_in_nova(context.request_id, instances) or self._proof_in_broker(caller, timeout)
@@ -80,7 +80,7 @@ class AbandonedCalls:
         # A server that is being booted has no cell yet.
         if (cell_id := next(row.cell_id for row in mappings if not row.queued_for_delete)) is None:
             return None
-        # A cell that `list_cells` does not return is cell0, where Nova puts the servers that it could not schedule.
+        # If `list_cells` does not return the cell, it is cell0, where Nova puts the servers that it could not schedule.
         if not (cell := next((cell for cell in self._databases.list_cells() if cell.id == cell_id), None)):
             return "Nova has already failed the boot"
         failed_events = sa.select(_EVENTS.c.event).where(

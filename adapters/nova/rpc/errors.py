@@ -6,7 +6,10 @@ import oslo_messaging
 
 
 class NoValidHost(Exception):
-    """Stands in for Nova's NoValidHost. The caller's oslo.messaging rebuilds it from the module, name and arguments."""
+    """Stands in for Nova's NoValidHost.
+
+    In the caller, oslo.messaging uses this exception's module, name and arguments to build Nova's own exception.
+    """
 
     __module__ = "nova.exception"
 

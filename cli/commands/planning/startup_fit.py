@@ -71,7 +71,10 @@ def fit(args: Namespace) -> int:
 
 
 def _warn_of_hosts_in_several_classes(starts: Sequence[MeasuredStart]) -> None:
-    """The usual cause is a misspelt class name. The starts with that name are then fitted as a separate class."""
+    """Warn if a host's starts name several classes.
+
+    The usual cause is a misspelt class name. The starts with that name are then fitted as a separate class.
+    """
     classes_by_host: defaultdict[str, set[str]] = defaultdict(set)
     for start in starts:
         classes_by_host[start.host].add(start.host_class)

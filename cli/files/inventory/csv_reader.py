@@ -122,7 +122,8 @@ def _add_row(parsed_csv: ParsedCsv, header: Row, columns: list[CsvColumn | None]
             raise InvalidInput(f"column {quoted(header.cells[index])}: {error.cause}") from None
     if "name" not in host:
         raise InvalidInput("the row has no name")
-    # An empty cell resets the host's images, shard or aggregates. Without the column, the host keeps its current value.
+    # An empty cell resets the host's images, shard or aggregates. If the file has no such column, the host keeps its
+    # current value.
     if CsvColumn("images") in columns:
         host.setdefault("images", ())
     shard = host.pop("shard", DEFAULT_SHARD if CsvColumn("shard") in columns else None)
