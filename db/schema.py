@@ -54,7 +54,7 @@ nodes = _table(
     sa.Column("usage", Document, nullable=False),  # A `NodeUsage`, which sums the node's claims.
     sa.Column("topology", Document),  # The NUMA `Topology`.
     # The node's nested providers, and their uuids. The uuids have their own column, so that nodes with identical
-    # providers have equal `children`.
+    # providers have equal `children`, and can share cached search results.
     sa.Column("children", Document),
     sa.Column("child_uuids", Document),
     sa.UniqueConstraint("host", "name"),
@@ -168,7 +168,7 @@ mirror = _table(
     # Like `wanted` and `finished`, but only for full passes, which also read the instances and the compute nodes.
     sa.Column("wanted_full", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("finished_full", sa.BigInteger, nullable=False, server_default="0"),
-    sa.Column("fresh_at", sa.Double, nullable=False),  # When the last finished full pass began.
+    sa.Column("fresh_at", sa.Double, nullable=False),  # The start time of the last full pass that finished.
     sa.Column("findings", Document, nullable=False),  # A `SyncFindings`.
     sa.Column("trouble", Document),  # The error message, if the last pass failed.
 )
@@ -194,6 +194,7 @@ daemon_sets = _table(
     sa.Column("description", Document, nullable=False),
 )
 
+# When each host last reported. See `db.inventory.host_reports`.
 host_reports = _table(
     "host_reports",
     sa.Column("host", Name(), primary_key=True),
@@ -244,7 +245,8 @@ operations = _table(
 )
 
 # Rows that exist only to be locked, one for each server group, label or quota. They hold no state and can be deleted.
-# A label also has a row for each shard, whose `parent` is the key of the label's row. See `db.affinity.label_index`.
+# A label also has one child row for each shard. A child's `parent` is the key of the label's own row.
+# See `db.affinity.label_index`.
 scopes = _table(
     "scopes",
     sa.Column("key", Name(32), primary_key=True),
@@ -265,8 +267,8 @@ workers = _table(
     sa.Column("seq", sa.BigInteger, nullable=False),
 )
 
-# Each shard has its own stream in the table `changes`, for releases and other changes that are not made by a worker.
-# `seq` is the number of that stream's last entry.
+# Each shard has its own stream (a numbered sequence of entries) in the table `changes`. That stream records releases
+# and other changes that are not made by a worker. `seq` is the number of the stream's last entry.
 shards = _table(
     "shards",
     sa.Column("name", Name(64), primary_key=True),
@@ -301,9 +303,10 @@ processes = _table(
     sa.Column("profile", Document, nullable=False),  # A `ProcessInfo`.
 )
 
-# One row, with the state of the request queue. A transaction that adds or cancels tickets (queued requests) locks this
-# row first and copies `version` to those tickets, so versions become visible in order. `issued` is the last ticket's
-# number. `runner` is the router that runs the queue, until `expires_at`. No claim locks this row.
+# One row, with the state of the request queue. A transaction that adds or cancels tickets (queued requests) first
+# increments `version`, and then copies it to those tickets. The increment locks this row, so versions become visible in
+# order. `issued` is the last ticket's number. `runner` is the router that runs the queue, until `expires_at`. No claim
+# locks this row.
 queue_head = _table(
     "queue_head",
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),

@@ -110,6 +110,7 @@ class Router:
                 return trial
         if not trials:
             return unavailable[0]
+        # `main` is the trial that is explained in full. If the request fits in no shard, that is the first trial.
         main = trials[-1] if trials[-1].fits else trials[0]
         others = [trial for trial in trials if trial is not main]
         others += [ShardTrial(failure.shard or "", False, failure.message) for failure in unavailable]

@@ -14,7 +14,7 @@ def count_consumers(transport: Any, queue: str) -> int:
     counts: list[int] = []  # `ensure` returns nothing, so `count` leaves its result here.
 
     def count() -> None:
-        # The broker closes the channel if the queue is missing, so the pooled connection's own channel is not used.
+        # If the queue is missing, the broker closes the channel. So use a new channel, not the pooled connection's own.
         with connection.connection.channel() as channel:
             try:
                 counts.append(channel.queue_declare(queue, passive=True).consumer_count)

@@ -19,7 +19,7 @@ from shardsched.model.decision import Decision, Failed
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.requests.resize import ConfirmOrRevert
 
-# The end of the error message for an instance that has no move, by the outcome of its last move.
+# The end of the error message for an instance that is not moving, keyed by the outcome of its last move.
 _NOT_MOVING: Final[dict[MoveOutcome | None, str]] = {
     None: "is not moving",
     "confirmed": "is not moving: its last move was confirmed",
@@ -123,7 +123,10 @@ def _as_main_claim(target: Claim) -> Claim:
 
 
 def with_move_outcome(main: Claim, survivor: Claim, operation_id: str, outcome: MoveOutcome) -> Claim:
-    """Return `survivor`, the claim that remains after a move, with the note of `main` updated by the move's outcome."""
+    """Add the move's outcome to the note of `main`, and return `survivor` with that note.
+
+    `survivor` is the claim that remains after the move.
+    """
     note: ChangeNote = msgspec.structs.replace(decode_note(main.note), operation_id=operation_id, move_outcome=outcome)
     return survivor._replace(note=encode(note))
 

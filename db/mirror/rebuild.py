@@ -79,13 +79,14 @@ class MirrorRebuilder:
         self._database.write(advance)
 
     def _describe_loss(self, connection: sa.Connection) -> str | None:
+        """Return the evidence that the database was emptied or restored. If there is none, remember the newest pass."""
         if missing := _TABLES - _existing_tables(connection):
             return "its tables are gone" if missing == _TABLES else f"it lacks the tables {', '.join(sorted(missing))}"
         if (row := connection.execute(_PASSES).first()) is None:
             return "its rows are gone"
         # Tables in which no pass has begun are new, and need only be filled.
         has_lost_passes = row.begun > 0 and (row.begun, row.finished) < self._newest_passes
-        # `finished` exceeds `begun` if a restore set both back while a pass was running, and that pass then finished.
+        # If a restore lowers both numbers while a pass is running, `finished` exceeds `begun` once that pass ends.
         if has_lost_passes or row.finished > row.begun:
             return "it has gone back to an earlier state"
         self._newest_passes = (row.begun, row.finished)

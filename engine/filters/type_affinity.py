@@ -21,12 +21,12 @@ class AggregateTypeAffinityFilter(Filter):
         )
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return f"none has {_KEY} metadata that allows {_name_flavor(request)}"
+        return f"none has {_KEY} metadata that allows {_describe_flavor(request)}"
 
     def reason_for_host(self, hosts: HostTable, request: Request, row: int) -> str:
         flavors = describe_metadata(hosts.nodes[row].metadata, _KEY)
-        return f"its aggregates have {flavors}, which does not allow {_name_flavor(request)}"
+        return f"its aggregates have {flavors}, which does not allow {_describe_flavor(request)}"
 
 
-def _name_flavor(request: Request) -> str:
+def _describe_flavor(request: Request) -> str:
     return f"the flavor {quoted(request.flavor.name)}" if request.flavor.name else "a request with no flavor"

@@ -32,7 +32,8 @@ def shape_key(request: Request, framework: Framework) -> bytes:
 def _blank_labels_group_and_selectors(request: Request) -> Request:
     """Blank the labels, the server group's name and the rules' selectors, so that many applications share one key.
 
-    The built-in rules read these for each decision. Preparing the rules depends only on whether they are present.
+    The built-in filters and weighers read these values anew for each decision. Preparing a built-in filter or weigher
+    depends only on whether each value is present.
     """
     return replace(
         request,

@@ -78,7 +78,7 @@ class HostNumaState:
         return max(0, min(self.free_cpus.bit_count(), (self.free_cpus | self.shared_cpus).bit_count() - demands))
 
     def unguaranteed_cpus_on(self, numa_node: int) -> int:
-        """Return how many of a NUMA node's CPUs are neither pinned nor guaranteed to shared pools on it."""
+        """Return how many of a NUMA node's CPUs are neither pinned nor guaranteed to that node's shared pools."""
         cpus = self.masks.nodes[numa_node]
         guaranteed = sum(count for mask, count in self.numa_usage.shared_demands if mask & cpus == mask)
         return (cpus & (self.free_cpus | self.shared_cpus)).bit_count() - guaranteed
@@ -142,7 +142,7 @@ def numa_state_of(node: Node, usage: NodeUsage, pool_sizes: PoolSizes | None) ->
 
 
 def ordinary_memory_free(node: Node, usage: NodeUsage) -> float:
-    """Return the free MEMORY_MB outside huge pages, which are usable only by requests that ask for them."""
+    """Return the free MEMORY_MB outside huge pages. Only a request that asks for huge pages can use those pages."""
     resource = node.resources.get(MEMORY)
     if resource is None or node.topology is None or not (huge_kb := topology_masks(node.topology, None).huge_kb):
         return math.inf

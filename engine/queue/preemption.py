@@ -12,7 +12,7 @@ from shardsched.engine.plugins.base import Plugin
 from shardsched.engine.queue.occupancy import NO_COST, Cost, Occupant, cost_of
 from shardsched.engine.queue.victims import Vacancy
 
-# The search finds the cheapest victims unless it reaches one of these limits. It then sets `Vacancy.is_cut_off`.
+# If the search reaches one of these limits, it sets `Vacancy.is_cut_off`. Otherwise it finds the cheapest victims.
 # Each node has a lower bound for the cost of its victims, and the nodes with the lowest bounds are examined first.
 _MAX_NODES = 300
 _MAX_VICTIM_SETS = 3000
@@ -121,7 +121,7 @@ class _CandidateNode:
         )
 
     def _min_victim_count(self, pool: Sequence[Occupant]) -> int:
-        """Return a lower bound of the number of occupants from the pool that are needed to free enough."""
+        """Return a lower bound of how many of the pool's occupants must leave to cover the node's shortfall."""
         counts = [1]
         for name, missing in self._shortfall.items():
             largest = sorted((self._freed_by[occupant][name] for occupant in pool), reverse=True)

@@ -109,7 +109,7 @@ class VictimTrials:
         return choice
 
     def spare_each(self, choice: VictimChoice) -> VictimChoice:
-        """Spare victims one at a time, until the gang needs every victim or the work runs out."""
+        """Spare victims one at a time, until every remaining victim must leave or the work limit is reached."""
         if self.instance_count * len(choice.victims) > _MAX_WORK:
             return choice
         self._max_work = self.work + _MAX_WORK

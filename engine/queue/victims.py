@@ -48,7 +48,7 @@ class Vacancy:
         return rows
 
     def rows_by_least_cost(self) -> Iterator[tuple[Cost, int]]:
-        """Return (least possible cost, row) for each node where preemption could free enough, cheapest first."""
+        """Return (least possible cost, row) for each node where victims could free enough capacity, cheapest first."""
         self.remove_only(())
         shortfalls = {name: amount - self.hosts.free(name) for name, amount in self._unplaced.need.items()}
         eligible = self._unplaced.eligible_nodes

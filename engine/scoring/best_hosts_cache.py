@@ -1,10 +1,13 @@
 """Caches the normalization range and the best-scoring nodes from one decision to the next.
 
 A weigher's values are normalized to a range: their minimum and maximum among the nodes that fit. A decision can reuse
-the cached scores if its range is the cached one. That is so if all nodes that fit are known to lie within the range,
-and they still include a node with the minimum and a node with the maximum of each weigher. The decision then takes its
-host and alternates from a sorted list of the best nodes. It scans the other nodes only if too few nodes on the list
-fit. The result equals the result of a full scan, except within rounding error of a tie.
+the cached scores if its range equals the cached range. The two ranges are equal if both of these conditions hold:
+
+- Every node that fits is known to lie within the cached range.
+- For each weigher, the nodes that fit still include one with the minimum and one with the maximum.
+
+The decision then takes its host and alternates from a sorted list of the best nodes. It scans the other nodes only if
+too few of the listed nodes fit. The result equals the result of a full scan, except within rounding error of a tie.
 """
 
 import math
@@ -82,7 +85,8 @@ class BestHostsCache:
         is_best = scores > self._threshold
         self._listed_scores = dict(zip(rows[is_best].tolist(), scores[is_best].tolist(), strict=True))
         self._best = sorted((score, row) for row, score in self._listed_scores.items())
-        # If many nodes tie at the threshold, the new list is short too. So wait for this many more row changes.
+        # If many nodes tie at the threshold, even the new list is short, and every decision would rebuild it. So the
+        # next rebuild must wait until there have been `_MIN_BEST_COUNT` more row changes.
         self._next_rebuild_position = self._position + _MIN_BEST_COUNT
 
     def _has_extremes(self, fits: Mask) -> bool:

@@ -9,8 +9,8 @@ from typing import Final
 from shardsched.model.reports.readiness import Problem, RouterState
 
 # The broker gives a call to the consumer with the highest priority, and nova-scheduler's priority is 0. A ready router
-# has a higher priority, so nova-scheduler stays idle. Otherwise, when the operator stops nova-scheduler, it would drop
-# its calls in progress, and those boots would fail.
+# has a higher priority, so nova-scheduler stays idle. If nova-scheduler were busy when the operator stopped it, its
+# calls in progress would be dropped, and those boots would fail.
 CONSUMER_PRIORITIES: Final = {
     RouterState.SERVING: 2,
     RouterState.PROTECTING_ISOLATION: 1,
@@ -27,11 +27,11 @@ def choose_state(
     if nova-scheduler must not get the calls, because it could place any instance in an isolated shard. (The hosts of
     an isolated shard are reserved for the requests that are routed to that shard.)
     """
-    # A problem is serious if it makes requests fail at once. One that only delays them becomes serious when overdue.
+    # A problem is serious if it makes requests fail at once. If it only delays requests, it is serious once overdue.
     serious = [problem for problem in problems if problem.fails_at_once or is_overdue]
-    # A router that is not taking calls normally waits until it has no problems. It stops waiting if every problem has
-    # become serious and affects only some requests. Otherwise one broken shard would keep the router from ever serving
-    # the other shards.
+    # If a router is not taking calls, it waits until it has no problems. As an exception, it stops waiting if every
+    # problem has become serious and affects only some requests. Without this exception, one broken shard would keep the
+    # router from ever serving the other shards.
     may_start_taking_calls = all(problem.is_partial and problem in serious for problem in problems)
     if not current.takes_calls and not may_start_taking_calls:
         return current if current is RouterState.STARTING or may_step_back else RouterState.PROTECTING_ISOLATION

@@ -21,7 +21,8 @@ from shardsched.shards.binding.binding_cycle import BindingCycle, BindingInterru
 from shardsched.shards.binding.claim_renewer import ClaimRenewer
 from shardsched.shards.binding.observers import ObserverRunner
 
-# Wait this long past a plan's deadline, then read its outcome from the ledger. Nothing is claimed after the deadline.
+# If the router has not reported a plan's outcome this long after the plan's deadline, the worker reads the outcome from
+# the ledger. The outcome can no longer change, because nothing is claimed after the deadline.
 _GRACE_SECONDS = 2.0
 
 
@@ -76,7 +77,7 @@ class PendingBindings:
         return {token: outcome for token, outcome in outcomes.items() if outcome}
 
     def finish(self, is_placed_by_token: Mapping[str, bool]) -> None:
-        """Notify observers of the placed plans and unreserve unplaced plans. Call this under the worker's lock."""
+        """Report placed plans to the observers, and unreserve the other plans. Call this under the worker's lock."""
         for token, is_placed in is_placed_by_token.items():
             if pending := self._pending.pop(token, None):
                 plan = pending.cycle.plan

@@ -98,23 +98,25 @@ class CellCache:
         self.image_properties: dict[str, dict[str, str]] = {}
 
     def read(self, connected: threading.Event, scope: ReadScope) -> CellChanges:
-        times = read_write_times(self.source) if scope.skips_idle_tables else {}
+        """Return the rows that have changed. Set `connected` as soon as there is a database connection."""
+        write_times = read_write_times(self.source) if scope.skips_idle_tables else {}
 
         def read(connection: sa.Connection) -> CellChanges:
             connected.set()
             now = datetime.datetime.now(datetime.UTC).replace(tzinfo=None)
             window = {"earliest": now - self._down_time, "latest": now + self._down_time}
-            # `times` lets a read skip a table that has no new writes. The services table is always read, because a
-            # service goes down without a write.
+            # `write_times` lets a read skip a table that has no new writes. The services table is always read, because
+            # a service goes down without a write.
             services = self._services.read_changes(connection, {}, window)
-            node_hosts = self._node_hosts.read_changes(connection, times)
+            node_hosts = self._node_hosts.read_changes(connection, write_times)
             # A quick sync pass skips the reads below, unless a node was added, removed or renamed, or is malformed. A
             # malformed node stays disabled until a read of its whole row shows that it has been repaired.
             if scope.is_quick_pass and not (node_hosts.rows or node_hosts.deleted_ids or self.malformed_nodes):
                 return CellChanges(services, node_hosts)
             images = (self._image_properties, self._image_ids) if scope.with_images else ()
             caches = (self._nodes, self._instances, *images)
-            return CellChanges(services, node_hosts, *(cache.read_changes(connection, times) for cache in caches))
+            other_changes = (cache.read_changes(connection, write_times) for cache in caches)
+            return CellChanges(services, node_hosts, *other_changes)
 
         return self.source.snapshot(read)
 
@@ -138,7 +140,7 @@ class CellCache:
         before, after = self._instances.update(changes.instances)
         _reindex(self.instances, self.instances_by_host, before, after)
         dirty.instances.update(row.uuid for row in (*before, *after))
-        # Collect the hosts whose instances' images may have changed.
+        # A node's gauges also describe its instances' images, so collect the hosts where those images may have changed.
         hosts = {row.host for row in (*before, *after)} if self.image_properties or self.image_ids else set()
         before, after = self._image_properties.update(changes.image_properties)
         for row in before:
