@@ -1,6 +1,6 @@
 """Lists every constraint, and runs them during validation, host selection, the claim transaction and the audit.
 
-A "waiver" is a request's reason to skip some constraints, such as a forced host.
+A "waiver" exempts a request from some constraints. For example, a request that forces a host has a waiver.
 """
 
 import functools
@@ -102,7 +102,10 @@ class ConstraintRegistry:
         return [each for constraint in constraints for each in constraint.request_filters(hosts, request, rules)]
 
     def colocations(self, hosts: HostTable, request: Request) -> dict[str, str]:
-        """Map each topology key whose value the request's instances must share to the filter that a refusal names."""
+        """Return the topology keys, such as `rack`, whose value must be the same for all of the request's instances.
+
+        Each key maps to the filter name that a refusal shows.
+        """
         # If two constraints name one key, the earlier constraint's filter name is kept.
         constraints = reversed(self._applicable_by_method(request)["colocations"])
         return {
@@ -131,9 +134,10 @@ class ConstraintRegistry:
         nodes_by_shard: Mapping[str, Sequence[Node]],
         tables: Mapping[str, HostTable] | None = None,
     ) -> list[Violation]:
-        """Return the constraints that the instances of all shards break now.
+        """Return the current constraint violations in all shards.
 
-        Each instance is checked as if it alone were removed and requested again, so one move may fix many violations.
+        Each instance is checked as if it alone were removed and requested again. One conflict can therefore be reported
+        for several instances, and one move may fix all of those violations.
         """
         fleet = FleetSnapshot(instances, nodes_by_shard, tables or {})
         return [
@@ -190,8 +194,8 @@ CONSTRAINTS = ConstraintRegistry(
         HostSelector(),
         Taints(),
     ),
-    # These constraints depend on usage. Affinity comes before capacity, so that a refusal can say that the hosts
-    # which affinity requires are full.
+    # These constraints depend on usage. Affinity comes before capacity. If affinity allows only hosts that are full,
+    # the refusal can then say that those hosts are full.
     fit=(
         GroupPolicy(),
         ServerGroupAffinityFilter(),

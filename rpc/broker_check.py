@@ -211,20 +211,22 @@ def _corrections(mismatch: _FlagMismatch, topic: str) -> dict[str, str]:
 
 def _first_mismatch(broker: Any, consumers: Sequence[Any]) -> _FlagMismatch | None:
     for consumer in consumers:
-        mismatch = _mismatch_with_flags(broker, consumer, consumer.durable, consumer.exchange_auto_delete)
+        mismatch = _redeclare_with_flags(broker, consumer, consumer.durable, consumer.exchange_auto_delete)
         if not mismatch:
             continue
         # After a mismatch in `durable`, oslo.messaging declares the queue and the exchange again as transient. Only a
         # classic queue, which has no "x-queue-type", can be transient.
         may_fall_back = mismatch.flag == "durable" and "x-queue-type" not in consumer.queue_arguments
-        if not may_fall_back or _mismatch_with_flags(
+        if not may_fall_back or _redeclare_with_flags(
             broker, consumer, durable=False, exchange_auto_delete=consumer.queue_auto_delete
         ):
             return mismatch
     return None
 
 
-def _mismatch_with_flags(broker: Any, consumer: Any, durable: bool, exchange_auto_delete: bool) -> _FlagMismatch | None:
+def _redeclare_with_flags(
+    broker: Any, consumer: Any, durable: bool, exchange_auto_delete: bool
+) -> _FlagMismatch | None:
     def declare_queue(channel: Any, passive: bool) -> None:
         flags = {"durable": durable, "auto_delete": consumer.queue_auto_delete, "arguments": consumer.queue_arguments}
         channel.queue_declare(consumer.queue_name, passive, **flags)

@@ -55,7 +55,7 @@ class DaemonSetController:
 
     def __init__(self, ledger: Ledger, state: ShardState) -> None:
         self._shard, self._ledger, self._state = state.shard, ledger, state
-        self._is_placing = False
+        self._is_placing = False  # Prevents recursion, because the `decide` callback calls `place` again.
         self._sets: tuple[DaemonSet, ...] | None = None
         self._resync_at: float | None = None  # None while there are no daemon sets to look after.
         self._changed_hosts: set[str] = set()
@@ -123,8 +123,8 @@ class DaemonSetController:
         if is_resync:
             self._without_capacity.clear()
             self._resync_at = time.monotonic() + _RESYNC_SECONDS if self._sets else None
-        present = {daemon.instance for daemon in placed}
-        requests = [request for each in sets for request in self._missing_daemons(each, nodes, present, settings)]
+        placed_names = {daemon.instance for daemon in placed}
+        requests = [request for each in sets for request in self._missing_daemons(each, nodes, placed_names, settings)]
         self._changed_hosts = set()
         return requests
 
@@ -140,11 +140,11 @@ class DaemonSetController:
         return fits
 
     def _missing_daemons(
-        self, daemon_set: DaemonSet, nodes: Mapping[int, Node], present: set[str], settings: RouterSettings
+        self, daemon_set: DaemonSet, nodes: Mapping[int, Node], placed_names: set[str], settings: RouterSettings
     ) -> list[Request]:
         """Return a request for each of `nodes` that should run the set's daemon, has none, and has room for one.
 
-        `present` has the names of the daemons that are placed. The hosts without room are remembered for later.
+        `placed_names` has the names of the daemons that are placed. The hosts without room are remembered for later.
         """
         hosts, classes = self._state.hosts, settings.runtime_classes
         try:
@@ -153,7 +153,9 @@ class DaemonSetController:
             self._warn_once(daemon_set.name, str(error))
             return []
         has_capacity = _has_capacity(hosts, resources)
-        without_daemon = (node for node in nodes.values() if instance_name(daemon_set.name, node.host) not in present)
+        without_daemon = (
+            node for node in nodes.values() if instance_name(daemon_set.name, node.host) not in placed_names
+        )
         shards = routed_shards(settings.routes, request_for(daemon_set, ""))
         target_nodes = [node for node in without_daemon if should_run_on(daemon_set, node, shards)]
         _, full_hosts = self._without_capacity.pop(daemon_set.name, (resources, frozenset[str]()))
@@ -192,7 +194,7 @@ def _unwanted_daemons(
         daemon_set, current_revision = revisions.get(daemon_set_name(daemon.instance), (None, ""))
         if daemon_set is None:
             return False
-        # A node that has changed since the table was read is checked after the next refresh.
+        # If the node has changed since the host table was read, keep the daemon, and check it after the next refresh.
         node = nodes.get(daemon.node_id)
         if node is None or node.version != daemon.node_version:
             return True

@@ -8,7 +8,8 @@ from typing import Final, NamedTuple
 class BehaviorChange(Enum):
     """A change in how nova-scheduler chooses hosts."""
 
-    # AggregateMultiTenancyIsolation reads every key that starts with `filter_tenant_id`, and not only that key.
+    # AggregateMultiTenancyIsolation reads every key that starts with `filter_tenant_id`. Before, it read only the
+    # key with exactly that name.
     TENANT_KEY_PREFIX = auto()
     # A guest with pinned CPUs needs free pages on a NUMA cell. Before, it needed free memory of any page size.
     PINNED_GUESTS_NEED_FREE_PAGES = auto()

@@ -61,7 +61,7 @@ def _add_rebalance_command(commands: CommandGroup) -> None:
 
 
 def _add_apply_options(parser: argparse.ArgumentParser, action: str) -> None:
-    text = f"{action}; in Nova mode, also wait for the moves; in other modes, end each move with `confirm` or `revert`"
+    text = f"{action}; in Nova mode, also wait for the moves; in other modes, you then `confirm` or `revert` each move"
     parser.add_argument("--apply", action="store_true", help=text)
     text = "with --apply, outside Nova mode: revert the moves that are not confirmed within this time"
     parser.add_argument("--lease", metavar="SECONDS", type=int, help=text)

@@ -1,7 +1,7 @@
 """Stores the known images (those whose sizes the inventory lists), and the images that each node has or is pulling.
 
 A node's images are stored separately from its attributes and usage. Reporting images therefore never conflicts with a
-claim, and a claim that needs no image never reads them. The lock on a node's row also protects its images.
+claim. If a claim needs no image, the node's images are not read. The lock on a node's row also protects its images.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence

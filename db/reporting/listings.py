@@ -36,7 +36,8 @@ class NodeTotals(Protocol):
 class ShardSummary(msgspec.Struct):
     shard: str
     hosts: int = 0
-    disabled: int = 0  # The number of hosts that are out of service for any reason. The name is in `status`'s JSON.
+    # The number of hosts that are out of service for any reason. The JSON output of `status` uses this field's name.
+    disabled: int = 0
     workers: int = 0
     instances: int = 0
     capacity: dict[str, int] = {}  # Includes disabled hosts.
@@ -170,9 +171,10 @@ def _by_host(rows: Iterable[Any]) -> dict[str, list[Any]]:
 
 
 def _merge_attributes(host_nodes: Sequence[Any]) -> NodeAttributes:
-    """Merge a host's nodes. Keep every trait, but keep a label or an attribute only if all the nodes agree on it.
+    """Merge the `NodeAttributes` of a host's nodes into one.
 
-    The other fields describe the whole host, so they are taken from the first node.
+    Every trait is kept. A label or an attribute is kept only if all the nodes agree on it. The other fields describe
+    the whole host, so they are taken from the first node.
     """
     first, *others = (decode_attributes(node.facts) for node in host_nodes)
     if not others:

@@ -1,4 +1,4 @@
-"""Holds the advisors' answers about one request, which are kept from one search for hosts to the next.
+"""Keeps the advisors' answers about one request, so that they can be reused when the search for hosts is repeated.
 
 An advisor is a slow plugin that filters and scores nodes outside the worker's lock.
 """

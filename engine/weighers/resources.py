@@ -12,7 +12,7 @@ class RAMWeigher(Weigher):
     """Weighs hosts by free MEMORY_MB, without overcommit."""
 
     multiplier_option = "ram_weight_multiplier"
-    options = (Option(multiplier_option, float, 1.0, "How much free memory counts. Below 0, instances stack."),)
+    options = (Option(multiplier_option, float, 1.0, "Weight of free memory. A negative value stacks instances."),)
     minval = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
@@ -24,7 +24,7 @@ class CPUWeigher(Weigher):
     """Weighs hosts by free VCPU, with overcommit."""
 
     multiplier_option = "cpu_weight_multiplier"
-    options = (Option(multiplier_option, float, 1.0, "How much free VCPU counts. Below 0, instances stack."),)
+    options = (Option(multiplier_option, float, 1.0, "Weight of free VCPU. A negative value stacks instances."),)
     minval = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
@@ -35,7 +35,7 @@ class DiskWeigher(Weigher):
     """Weighs hosts by free DISK_GB, without overcommit."""
 
     multiplier_option = "disk_weight_multiplier"
-    options = (Option(multiplier_option, float, 1.0, "How much free disk counts. Below 0, instances stack."),)
+    options = (Option(multiplier_option, float, 1.0, "Weight of free disk. A negative value stacks instances."),)
     minval = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:

@@ -1,4 +1,4 @@
-"""Describes a resize, move or reschedule of a placed instance to the worker that decides it."""
+"""What a worker needs to know to decide a resize, move or reschedule of a placed instance."""
 
 from collections.abc import Mapping
 from typing import Final, Literal

@@ -1,4 +1,7 @@
-"""Tracks whether each queue entry is active, in flight, or unschedulable until a cluster event wakes the entry."""
+"""Tracks whether each queue entry is active (waiting for an attempt), in flight (being attempted) or unschedulable.
+
+An unschedulable entry waits for a cluster event that could help it. The event wakes the entry, which makes it active.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence, Set
@@ -81,7 +84,7 @@ class SchedulingQueue:
         return any(self._short_of_capacity.with_other_labels(entry))
 
     def wake_other_labels(self, entry: QueueEntry) -> None:
-        """Wake the entries that differ from this one only in their labels. Its refusal may not apply to them."""
+        """Wake the entries that differ from `entry` only in labels. The refusal of `entry` may not apply to them."""
         for other in list(self._short_of_capacity.with_other_labels(entry)):
             self._wake(other)
 
@@ -235,28 +238,28 @@ class SchedulingQueue:
             self._wake(entry)
 
     def _record_failure(
-        self, entry: QueueEntry, failure: AttemptFailure, now: float, missed: _MissedEvents, due: float | None
+        self, entry: QueueEntry, failure: AttemptFailure, now: float, missed: _MissedEvents, retry_at: float | None
     ) -> None:
-        """Make the entry wait for the event that it needs. Its backoff ends at `due`, which is calculated if None."""
+        """Make the entry wait for the event that it needs. If `retry_at` is None, calculate when the backoff ends."""
         backoff, settings, nominated = entry.backoff, self.settings, self.nominations_of(entry)
         backoff.failure_count += 1
         if failure.requeue_on is not RequeueOn.RELEASE:  # The entry is not over quota.
             self._release_reserved_quota(entry)
         elif not failure.could_preempt:
             backoff.shards_without_preemption = failure.shards
-        if due is None:
+        if retry_at is None:
             doublings = 0 if nominated else min(backoff.failure_count - 1, 32)
             longest = max(settings.max_backoff, settings.initial_backoff)
-            due = now + min(settings.initial_backoff * 2**doublings, longest)
+            retry_at = now + min(settings.initial_backoff * 2**doublings, longest)
             if backoff.failure_count > 1 and not (failure.used_no_worker or nominated):
                 self._rate_limited_until = max(self._rate_limited_until, now) + 1 / _RETRIES_PER_SECOND
-                due = max(due, self._rate_limited_until) if backoff.failure_count > 2 else due
+                retry_at = max(retry_at, self._rate_limited_until) if backoff.failure_count > 2 else retry_at
         if any(capacity.preempts for capacity in nominated) and failure.requeue_on is not RequeueOn.BACKOFF:
-            failure, due = failure._replace(requeue_on=RequeueOn.FREE_CAPACITY), now
+            failure, retry_at = failure._replace(requeue_on=RequeueOn.FREE_CAPACITY), now
             self._wake_next_identical(entry)
         if entry.may_nominate:
             entry.may_nominate, entry.waiting_since = False, now
-        backoff.retry_at, backoff.missed_events, entry.progress = due, [], None
+        backoff.retry_at, backoff.missed_events, entry.progress = retry_at, [], None
         # Entries that differ only in their labels share one list in `CapacityIndex`, and wait for the first entry's
         # outcome. If this entry tried different shards than they did, its refusal does not apply to them.
         if failure.applies_to_any_labels and entry.shared_list_key != shared_list_key(entry, failure):
@@ -275,8 +278,8 @@ class SchedulingQueue:
             return
         del self.active[entry.number]
         backoff.indexes = [self._unschedulable]
-        # An entry that lacks capacity waits for FREE_CAPACITY, or for ANY_CHANGE if it could preempt. Other failures
-        # wait for ANY_CHANGE too, but they never set `applies_to_identical_requests`, so that flag tells them apart.
+        # An entry that lacks capacity waits for FREE_CAPACITY, or for ANY_CHANGE if it could preempt. Entries that
+        # failed for other reasons can wait for ANY_CHANGE too, but for them `applies_to_identical_requests` is false.
         if failure.requeue_on is RequeueOn.FREE_CAPACITY or (
             failure.requeue_on is RequeueOn.ANY_CHANGE and failure.applies_to_identical_requests
         ):

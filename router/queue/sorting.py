@@ -13,8 +13,8 @@ from shardsched.router.queue.entry import QueueEntry
 
 LOG = logging.getLogger(__name__)
 
-# Counting every project's usage scans the claims. If a scan is slow, the next scan is not due until _REUSE_FACTOR times
-# the scan's duration has passed, and the result is reused until then.
+# Counting every project's usage scans the claims. If a scan is slow, its result is reused for _REUSE_FACTOR times as
+# long as the scan took, counted from the start of the scan.
 _SLOW_SCAN_SECONDS = 0.05
 _REUSE_FACTOR = 20
 

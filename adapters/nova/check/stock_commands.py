@@ -86,7 +86,8 @@ class StockIsolationCheck:
     def _choose_access_rules(self, shard: OpenShard) -> tuple[list[_AccessRule], list[str]]:
         """Return the simplest rules that close the shard, and any notes for the operator.
 
-        A required trait is tried last, because the requests of existing servers cannot be given a trait.
+        A limit by flavor is tried before a required trait, because a trait cannot be added to the requests of existing
+        servers.
         """
         if self._is_closed_by(shard, []):
             return [], []
@@ -188,7 +189,7 @@ class StockIsolationCheck:
         return [rule]
 
     def _flavor_requests(self) -> dict[str, Request]:
-        """Return a request for each flavor, by the flavor's id. It has only the fields that routes match on."""
+        """Return a request for each flavor, by flavor id. Each request has only the fields that routes match on."""
         requests = {}
         for flavor_id, spec in sorted(self.flavors.items()):
             with contextlib.suppress(Refusal):
@@ -251,7 +252,7 @@ def _add_trait_command(provider: str, trait: str) -> str:
     return f"traits=$({command} list -f value {uuid}) && {command} set {all_traits} {uuid}"
 
 
-def _image_property_commands(route: Route, entry: str) -> Iterator[str]:
+def _image_property_commands(route: Route, image_property: str) -> Iterator[str]:
     """Yield commands that set a property on the route's images.
 
     This is possible only if the route's only key is `image` or `image_properties`, and its patterns have no globs.
@@ -262,7 +263,7 @@ def _image_property_commands(route: Route, entry: str) -> Iterator[str]:
         for pattern in patterns:
             value = pattern if option == "--name" else "=".join(part.strip() for part in pattern.split("=", 1))
             images = f"openstack image list --all {shlex.quote(f'{option}={value}')} -f value -c ID"
-            yield f"{images} | xargs -r -n 1 openstack image set --property {entry}"
+            yield f"{images} | xargs -r -n 1 openstack image set --property {image_property}"
 
 
 def _describe(shard: OpenShard) -> str:

@@ -68,7 +68,8 @@ class PlacementBackend:
             try:
                 self.wait_for_sync(deadline, is_quick_pass=True)
             except StaleMirror:
-                # The change may have added a host to an isolated shard, and stale data would let any request use it.
+                # Go on with stale aggregates only if no shard is isolated. The change may have added a host to an
+                # isolated shard, and stale aggregates would let any request use that host.
                 if isolated_shards(self._ledger.shard_aggregates()):
                     raise
             self._synced_aggregate_changes = max(changes, self._synced_aggregate_changes)

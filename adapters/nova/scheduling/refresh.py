@@ -15,7 +15,7 @@ _QUICK_STEPS: Final = frozenset({"shard", "host", "enabled", "traits", "provider
 
 
 def needs_only_quick_pass(request: Request, refusals: Iterable[Refused | Failed]) -> bool:
-    """Return whether every host was removed by a filter step whose data a quick pass refreshes.
+    """Return whether a quick pass refreshes all the data that led to the refusals.
 
     A refusal's funnel lists every filter step that removed a host. Only a change to the data of those steps could let a
     host pass.

@@ -58,7 +58,7 @@ class RowChanges(NamedTuple):
 class ChangeTracker:
     """Tracks changes to `columns` in the rows that match `where`.
 
-    If `hash_columns` is given, only those columns are hashed, so every change must affect one of them.
+    If `hash_columns` is given, only those columns are hashed. An update that changes none of them is not detected.
 
     `row_type` makes a large table quicker to read. It is a NamedTuple with the fields `id`, `hash` and then `columns`,
     which must be integers, booleans or short strings.
@@ -156,7 +156,8 @@ class TableCache(ChangeTracker):
 
 
 def _row_hash(dialect: str, columns: Sequence[_Column]) -> sa.ColumnElement[int]:
-    # CONCAT_WS skips NULLs, so without separators a value that moves to an adjacent NULL column would hash the same.
+    # CONCAT_WS skips a NULL together with its separator, so each `|` is passed as a value instead. Otherwise the hash
+    # would not change when a value moves to an adjacent column that was NULL.
     parts = [part for column in columns for part in (column, sa.literal_column("'|'"))]
     text = sa.func.concat_ws(sa.literal_column("''"), *parts[:-1])
     if dialect == "postgresql":
