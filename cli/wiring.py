@@ -40,7 +40,8 @@ def open_ledger(settings: Settings, *, warn_if_stale: bool = True) -> Iterator[L
         require_current(database)
         ledger = Ledger(database, nova_mode=settings.nova is not None)
         if settings.transport_url is None:
-            # Without a broker there are no workers running, so each command expires claims and queued requests itself.
+            # Without a broker, no workers are running. So each command must itself end whatever has expired: claims,
+            # reservations for queued requests, and incomplete gangs.
             ledger.expire(record_history=settings.router.history_size > 0)
         if warn_if_stale:
             _warn_of_stale_mirror(ledger)

@@ -22,7 +22,7 @@ PREFIXES: Final = (SHARD_PREFIX, ROUTE_PREFIX, PROFILE_PREFIX, QUOTA_PREFIX, RUN
 
 
 def normalize_section_name(prefix: str, name: str) -> str:
-    """Validate the name after the prefix, and return the section's lookup key. Raise ValueError if it is invalid."""
+    """Return the section's lookup key. Raise ValueError if `name`, the part after the prefix, is invalid."""
     if prefix == SHARD_PREFIX:
         _validate_shard_names((name,))
     elif prefix == PROFILE_PREFIX:
@@ -61,6 +61,7 @@ def get_route_opts() -> dict[str, cfg.Opt]:
 def _validate_shard_names(names: tuple[str, ...]) -> tuple[str, ...]:
     for name in names:
         try:
+            # The error message quotes the name, which could be a pasted URL with a password.
             check_shard_name(mask_password(name))
         except InvalidInput as error:
             hint = suggestion(name, [name.lower()]) if re.fullmatch(r"[\w-]{1,64}", name, re.ASCII) else ""

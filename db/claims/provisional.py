@@ -1,10 +1,10 @@
-"""Provisional claims, which use capacity but are not final until the permit and bind plugins have succeeded.
+"""Provisional claims, which use capacity but are not confirmed until the permit and bind plugins have succeeded.
 
 One request's provisional claims share a token, which is stored in their `holder` column. They are provisional for as
-long as the token has a row in the table `holders`. Deleting only that row makes the claims final, and deleting the row
-together with the claims cancels them. A provisional claim has the same primary key as a final one, so no other request
-can claim the instance meanwhile. The token expires unless the worker renews it, and it is never renewed past the
-request's deadline, so neither a dead worker nor a hung plugin can keep the capacity.
+long as the token has a row in the table `holders`. To confirm the claims, only that row is deleted. To cancel them, the
+row and the claims are both deleted. A provisional claim has the same primary key as an ordinary claim, so no other
+request can claim the instance meanwhile. The token expires unless the worker renews it, and it is never renewed past
+the request's deadline, so neither a dead worker nor a hung plugin can keep the capacity.
 """
 
 from collections import Counter
@@ -36,7 +36,7 @@ def mark(connection: sa.Connection, plans: Sequence[Plan]) -> None:
     """For each plan with a token, mark its claims as provisional, in the transaction that inserted them.
 
     For a resize or move, this only stores the token. `resize.ClaimChange` marks the new claim, because the instance's
-    existing claim must stay final.
+    existing claim must not become provisional.
     """
     if not (pending := [(plan.request, plan.provisional_token) for plan in plans if plan.provisional_token]):
         return
@@ -64,7 +64,7 @@ class ProvisionalClaims:
         return self._database.write(lambda connection: _renew(connection, pending))
 
     def confirm(self, pending: Sequence[ProvisionalToken]) -> list[bool]:
-        """Make each token's claims final, and return whether that succeeded.
+        """Turn each token's claims into ordinary claims, and return whether that succeeded.
 
         If a token has expired or any of its instances was released, its claims are deleted instead.
         """

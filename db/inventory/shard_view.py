@@ -123,6 +123,7 @@ def read_shard(
     combinations = {names: names for names in ((), *aggregates_by_host.values())}
     by_name = aggregates.read(connection, list({name for names in combinations for name in names}), with_hosts=False)
     metadata = {names: _merge_metadata(by_name[name] for name in names) for names in combinations}
+    # An isolated shard or host accepts only the requests that a route sends to the shard.
     isolated_shards = aggregates.isolated_shards(connection)
     is_isolated = {names: isolation.is_host_isolated(metadata[names], isolated_shards) for names in combinations}
 

@@ -136,7 +136,7 @@ def remove(
 
 
 def lock_inventory(connection: sa.Connection) -> int:
-    """Lock the inventory until the commit by incrementing its version, and return the new version."""
+    """Increment the inventory's version, and return the new version. This locks the inventory until the commit."""
     connection.execute(fleet.update().values(version=fleet.c.version + 1))
     version: int = connection.execute(sa.select(fleet.c.version)).scalar_one()
     return version

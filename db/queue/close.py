@@ -48,7 +48,10 @@ def expire(database: Database) -> None:
 
 
 def delete_old(database: Database, kept_seconds: float) -> None:
-    """Delete old records of victims, and up to about _MAX_DELETED tickets that finished over `kept_seconds` ago."""
+    """Delete the tickets that finished more than `kept_seconds` ago, and old records of preemption victims.
+
+    One call deletes at most about _MAX_DELETED tickets.
+    """
     now = database.read(read_clock)
     is_old = table.c.finished_at < now - kept_seconds
     # The deletion stops at a finishing time, not at a count, so that all members of a gang are deleted together.
@@ -114,7 +117,7 @@ def _expire_nominations(connection: sa.Connection) -> None:
     all_nominations = nominations.read(connection, [row.number for row in rows])
     expired = [nomination for nomination in all_nominations if nomination.expires_at <= now]
     non_preemptors = {nomination.ticket for nomination in expired if not nomination.preempts}
-    # Record the expiry in `due_at`, because the ticket's wait for its next nomination counts from that time.
+    # A ticket that does not preempt gets a nomination only after a long wait. Setting `due_at` restarts that wait.
     tickets.save(connection, [row._replace(due_at=now) for row in rows if row.number in non_preemptors])
     preemptors = {nomination.ticket for nomination in expired if nomination.preempts}
     preemptor_tickets = tickets.to_tickets(connection, [row for row in rows if row.number in preemptors])

@@ -27,13 +27,16 @@ Send = Callable[[str, dict[str, Any]], None]
 def post(connection: sa.Connection, tickets: Iterable[Ticket], event: str | None = None) -> None:
     """Store a notification for each ticket. By default the event is named after the ticket's status."""
     if events := [(event or f"request.{ticket.status.value}", ticket) for ticket in tickets]:
-        # A pipeline escapes a large JSON text much faster than the driver does.
+        # The pipeline is used for its SQL quoting, which is much faster than the driver's on a large JSON text.
         with pipelined(connection) as pipeline:
             pipeline.run(_INSERT.bind(pipeline.dialect, events=encode(events)))
 
 
 def deliver(database: Database, send: Send) -> int:
-    """Send the oldest notifications, and return how many rows were sent. If `send` raises, the rest stay stored."""
+    """Send the oldest notifications, and return how many rows were sent. One row can have several notifications.
+
+    If `send` raises, the rows that were not sent completely stay stored.
+    """
     oldest = sa.select(notices).order_by(notices.c.id).limit(_ROWS_PER_DELIVERY)
     sent: list[int] = []
     try:

@@ -14,8 +14,8 @@ from typing import Final, NamedTuple
 from shardsched.engine.providers.candidates import ProviderCandidate, is_in_aggregates, is_in_tree, requested_amounts
 from shardsched.model.providers import ProviderQuery, RequestGroup, SharingProvider
 
-# A search ends after this many steps. It can take exponential time if the request groups differ from one another, and
-# the providers do too.
+# A search ends after this many steps. Without a limit, it could take exponential time when neither the request groups
+# nor the providers are interchangeable.
 MAX_STEPS: Final = 20_000
 
 
@@ -244,8 +244,8 @@ class AllocationSearch:
 def concentration_of_free_amounts(candidates: Sequence[ProviderCandidate], choice: ChosenProviders) -> tuple[int, int]:
     """Rate an allocation by the room that it leaves for large requests. Higher is better.
 
-    Return the sum of the squares of the free amounts, first per provider and then per subtree. Such a sum is highest
-    when the free amounts are concentrated in a few places.
+    Return two sums of squares: that of each provider's free amounts, and that of each subtree's free amounts. Such a
+    sum is highest when the free amounts are concentrated in a few places.
     """
     free = Counter(
         {

@@ -19,7 +19,7 @@ from shardsched.model.requests.request import HOST, Affinity, Request, Spread, c
 from shardsched.model.selectors import Selector
 
 T = TypeVar("T", bound=Hashable)
-# A project, a label key, and the label's value or None for any value. Selectors find instances through these keys.
+# (project, label key, label value), where a value of None means any value. Selectors find instances through these keys.
 LabelIndexKey = tuple[str | None, str, str | None]
 # The index keys of one requirement of a selector. An instance that meets the requirement has exactly one of them.
 RequirementKeys = tuple[LabelIndexKey, ...]
@@ -161,8 +161,8 @@ class LabelIndex:
     def add_term(self, term: AffinityTerm) -> None:
         if term not in self._added:
             self._added.add(term)
-            # List the term under its least used keys, counting both label sets and terms. Counting only label sets
-            # would put many terms under one common label while the index has no label sets yet.
+            # Index the term under the keys that the fewest label sets and terms use. If only label sets were counted,
+            # all keys would tie until a label set is added, and many terms would end up under one common label.
             for key in rarest_index_keys(term, lambda key: self._label_set_count(key) + len(self._terms.get(key, ()))):
                 self._terms.setdefault(key, []).append(term)
 
@@ -197,7 +197,7 @@ class TopologyCounts:
         self._anti_affinity_counts: dict[AffinityTerm, DomainCounts] = {}  # Counts the instances that own each term.
         self._members: dict[str | None, dict[str, DomainCounts]] = {}  # By server group, and then by topology key.
         self.moving: dict[str, list[tuple[LabelSet, str]]] = {}
-        """The label set and current host of each instance that is being moved."""
+        """Maps the name of each instance that is being moved to the label set and host of each of its claims."""
 
     def domain(self, host: str, topology_key: str) -> str | None:
         labels = self._label_overrides[host] if host in self._label_overrides else self._host_labels.labels(host)
@@ -248,7 +248,10 @@ class TopologyCounts:
             self.add_label_set(label_set, {host: count})
 
     def add_label_set(self, label_set: LabelSet, by_host: dict[str, int]) -> None:
-        """Add instances with this label set. `by_host` is their number on each host, and may be kept and modified."""
+        """Add instances with this label set.
+
+        `by_host` is their number on each host. This object may keep that dictionary and modify it.
+        """
         anti_affinity = dict.fromkeys(label_set.anti_affinity)
         if (hosts := self._hosts_of.get(label_set)) is None:
             self._hosts_of[label_set] = by_host

@@ -21,8 +21,8 @@ from shardsched.planning.failover.instances import RunningInstance
 class FittingNodes(NamedTuple):
     """What is known, without a trial placement, about the nodes that could take an instance."""
 
-    # At least this many nodes could take the instance. Each placement of another instance lowers the number by at
-    # most one host's nodes.
+    # At least this many nodes could take the instance. Placing another instance can rule out at most one host, so each
+    # placement lowers this number by at most `max_nodes_per_host`.
     at_least: int
     # Why each shard refuses the instance. This is set only if no node fits even when server group and anti-affinity
     # rules are ignored.

@@ -24,7 +24,7 @@ class Matcher:
 
 
 class GlobMatcher(Matcher):
-    """Gets strings from a request with `read`. The request matches if any string matches any of the route's globs."""
+    """Matches a request if any string that `read` returns matches any of the route's globs."""
 
     def __init__(self, values: tuple[str, ...]) -> None:
         super().__init__(values)
@@ -38,7 +38,7 @@ class GlobMatcher(Matcher):
 
 
 class PairMatcher(Matcher):
-    """Gets a map from a request with `read`. The request matches if any entry matches any `key=value` glob."""
+    """Matches a request if any entry of the map that `read` returns matches any of the route's `key=value` globs."""
 
     def __init__(self, values: tuple[str, ...]) -> None:
         super().__init__(values)

@@ -1,4 +1,4 @@
-"""Renews provisional claims while this worker runs permit and bind plugins, for `schedule` and for the queue.
+"""Renews provisional claims while this worker runs the permit and bind plugins of direct or queued requests.
 
 A provisional claim holds capacity until those plugins finish, and expires within seconds unless it is renewed. One
 token identifies all the provisional claims of a request.
@@ -12,7 +12,8 @@ from shardsched.db.claims.provisional import ProvisionalClaims
 from shardsched.model.hosts.fleet import ProvisionalToken
 from shardsched.shards.binding.binding_cycle import BindingCycle
 
-# A `BindingCycle` runs one request's permit and bind plugins. It is None if this worker has none to run for it.
+# A `BindingCycle` runs one request's permit and bind plugins. A token maps to None if this worker has no plugins to
+# run for the token's request.
 CyclesByToken = Mapping[ProvisionalToken, BindingCycle | None]
 
 
@@ -23,7 +24,7 @@ class ClaimRenewer:
 
     @contextmanager
     def keep_renewed(self, cycles: CyclesByToken) -> Iterator[None]:
-        """Renew these tokens' claims until the block ends. If they expire or are released, interrupt the cycle."""
+        """Renew these tokens until the block ends. If a token's claims expire or are released, interrupt its cycle."""
         with self._lock:
             self._cycles.update(cycles)
         try:

@@ -15,13 +15,17 @@ from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposal_builder import ProposalBuilder
 from shardsched.shards.state import ShardState
 
-# The share of a `propose` call's time that the search for hosts may take. The rest is left for the reply, and for the
-# claims of the units (single requests or gangs) that were decided in time.
+# The share of a `propose` call's time that the search for hosts may take. The rest is left for the reply, and for
+# claiming the hosts that the search found in time.
 _SEARCH_SHARE = 0.75
 
 
 class Proposer:
-    """Serves the queue's calls to one worker. `lock` takes the worker's lock, and `prepare` refreshes its hosts."""
+    """Serves the queue's calls to one worker.
+
+    `lock` takes the worker's lock, and `prepare` refreshes the worker's copy of the hosts. The queue asks for one
+    proposal per "unit", which is a single request or a gang.
+    """
 
     def __init__(
         self,
@@ -69,7 +73,7 @@ class Proposer:
         return response
 
     def finish(self, placed: Mapping[str, bool]) -> None:
-        """Take the outcomes of earlier proposals: `placed` says, by binding token, whether each plan was placed."""
+        """Finish earlier proposals. `placed` says, by binding token, whether each plan was placed."""
         with self._lock():
             self._bindings.finish(placed)
 

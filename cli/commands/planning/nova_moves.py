@@ -85,7 +85,8 @@ def plan_and_migrate(
         try:
             return _apply(executor, planner, settings, args.format, options)
         except InvalidInput as error:
-            # The error's type is changed, because InvalidInput's exit status tells the user that nothing was changed.
+            # The exit status of InvalidInput tells the user that nothing was changed. By now, hosts may have been
+            # disabled and migrations may have started, so raise another type of error.
             raise SchedulerError(f"{error}\n{_RESUME_HINT}") from None
         except (SchedulerError, KeyboardInterrupt, BrokenPipeError) as error:
             error.add_note(_RESUME_HINT)

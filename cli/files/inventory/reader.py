@@ -78,7 +78,7 @@ def _parse(raw: object, locate: Callable[[InvalidInput], InvalidInput], *, from_
 
 
 def read_checked_inventory(path: str, settings: Settings) -> InventoryFile:
-    """Read an inventory. Check the options in its aggregates' `conf:` metadata, and that its runtime classes exist."""
+    """Read an inventory, and check its aggregates' `conf:` options and its daemon sets' runtime class names."""
     file = read_inventory(path)
     try:
         check_conf_metadata(file.inventory, settings.rules.out_of_tree)
