@@ -58,7 +58,7 @@ decode_ids = msgspec.json.Decoder(list[int]).decode
 decode_names = msgspec.json.Decoder(tuple[str, ...]).decode
 
 # Many hosts and requests have identical JSON, so caching saves time and memory. Callers must not modify the results.
-# `decode_resources` runs for the node of every claim, so this cache is sized for a whole shard whose hosts all differ.
+# Every claim calls `decode_resources` for its node, so this cache must fit a whole shard even if all its hosts differ.
 decode_resources = functools.lru_cache(maxsize=16_384)(msgspec.json.Decoder(Mapping[str, Resource]).decode)
 decode_amounts = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(Mapping[str, int]).decode)
 decode_attributes = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(NodeAttributes).decode)

@@ -29,7 +29,7 @@ class Provider(_FrozenStruct, frozen=True):
 
 
 class SharingProvider(_FrozenStruct, frozen=True):
-    """A provider, such as shared storage, whose resources any provider tree in one of its aggregates can use."""
+    """A provider, such as shared storage, that offers its resources to every provider tree in its aggregates."""
 
     uuid: str
     provider: Provider

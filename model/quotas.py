@@ -26,9 +26,9 @@ class QuotaShortfall(NamedTuple):
     message: str
 
     def adjusted(self, added: Iterable[Request] = (), removed: Iterable[Request] = ()) -> "QuotaShortfall | None":
-        """Return the shortfall after adding one instance per `added` request and removing one per `removed` request.
+        """Return the shortfall after the project gains and loses some instances, or None if no shortfall remains.
 
-        Return None if no shortfall remains.
+        Each request in `added` or `removed` counts as one instance.
         """
         amounts = dict(self.amounts)
         for sign, requests in ((1, added), (-1, removed)):
@@ -86,7 +86,7 @@ class QuotaUsage:
         return any(demand[name] > limit for project, demand in demands for name, limit in self.limits[project].items())
 
     def would_take_quota_from(self, requests: Iterable[Request], others: Iterable[Request]) -> bool:
-        """Return whether `requests` need quota that `others` are short of, in the same project and resource class."""
+        """Return whether `others` would exceed a quota that `requests` also need (same project and resource class)."""
         demands = self._requested_amounts(requests)
         return any(
             demands[project][name] and other_demand[name] and self.used[project][name] + other_demand[name] > limit

@@ -84,7 +84,10 @@ class NodeRuleFilter(Filter):
 
 
 def spread_domain_rules(request: Request) -> list[NodeRule]:
-    """Return the node rules that also limit which topology domains a spread rule compares."""
+    """Return the node rules that also affect spreading.
+
+    A spread rule compares a topology domain, such as a rack, only if some node in the domain passes these node rules.
+    """
     return [rule for rule in request.overrides.node_rules if rule.limits_spread_domains]
 
 

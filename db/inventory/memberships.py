@@ -48,7 +48,8 @@ def _new_aggregates(membership: HostMembership, before: set[str], metadata: dict
         return metadata.get(aggregate_name, {}).get(SHARD_KEY)
 
     after = set(before if membership.aggregates is None else membership.aggregates)
-    # If none of the new aggregates names a shard, the host stays in the old ones that do, and so keeps its shard.
+    # If none of the new aggregates names a shard, the host keeps its shard. To do so, it stays in each old aggregate
+    # that names a shard.
     if not any(map(shard_of, after)):
         after |= set(filter(shard_of, before))
     shards = {shard_of(name) for name in after} - {None}

@@ -1,4 +1,4 @@
-"""Reads the placed instances that preemption may choose from, and the usage that fair share compares."""
+"""Reads the placed instances that preemption may choose from, and each project's usage for the FairShare plugin."""
 
 import math
 from collections import Counter
@@ -26,7 +26,7 @@ _IN_ANY_STATE = claims.c.state.in_([state.value for state in ClaimState])
 def find_below_priority(
     connection: sa.Connection, shard: str, priority: float, node_ids: Collection[int] | None
 ) -> list[PlacedInstance]:
-    """Return the shard's instances of a lower priority on these nodes, or on all nodes if `node_ids` is None."""
+    """Return the shard's instances whose priority is below `priority`. `node_ids` is None to search all nodes."""
     conditions = _IS_NOT_DAEMON, nodes.c.shard == shard, claims.c.priority < priority
     if node_ids is None:
         return _read(connection, *conditions)

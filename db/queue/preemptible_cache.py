@@ -24,9 +24,9 @@ class PreemptionCandidates(NamedTuple):
 
 
 class PreemptibleCache:
-    """Holds one shard's instances that have a lower priority than some preemptor seen so far. It is not thread-safe.
+    """Caches a shard's instances whose priority is below the highest preemptor priority so far. It is not thread-safe.
 
-    A node is read again when the changelog shows that a claim on it was added, removed or given another request.
+    A node is read again when the changelog shows that a claim on it was added or removed, or has a new request.
     The changelog does not show that a claim was confirmed, so the cached `state` and `is_confirmed` may be out of date.
     """
 

@@ -70,7 +70,7 @@ def connect(
         watch(watched)
         return connection
     if dialect.driver != "pymysql":
-        # MySQL's other drivers do not accept a socket.
+        # The other MySQL drivers cannot be given an open socket, so their connections cannot be watched.
         return dialect.connect(*arguments, **options)
     connection = _unopened_pymysql(dialect, arguments, options)
     if connection.unix_socket:

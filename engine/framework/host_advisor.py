@@ -15,7 +15,10 @@ from shardsched.model.requests.request import Request
 
 
 class HostAdvisor:
-    """Asks the plugin once about all of the remaining hosts. Its scores are added without being normalized."""
+    """Asks the plugin, in one call, about all hosts that passed the other filters.
+
+    The plugin's scores are added to the hosts' totals without being normalized.
+    """
 
     def __init__(self, plugin: Advisor) -> None:
         self._plugin, self._name = plugin, plugin_name(plugin)

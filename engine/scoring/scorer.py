@@ -81,9 +81,10 @@ class Scorer:
         extra: Sequence[Weigher] = (),
         only: Mask | None = None,
     ) -> Iterator[int]:
-        """Return the rows of `fits`, best first. If `only` is given, return just its rows. Neither may be empty.
+        """Return the host table rows that the mask `fits` selects, best first.
 
-        The scores are always normalized over `fits`. The `extra` weighers are used for this ranking alone.
+        If the mask `only` is given, it selects the rows instead, but the scores are still normalized over `fits`.
+        Each mask must select at least one row. The `extra` weighers are used for this ranking alone.
         """
         totals, cache = self.score(request, fits, breakdown, extra)
         wanted = fits if only is None else only
@@ -139,7 +140,8 @@ class _PassingRows:
         self._rows: Rows | None = None
 
     def extreme(self, raw: Vector, *, largest: bool) -> float:
-        """Return the lowest or highest value of the nodes that fit. For speed, try the extreme of all nodes first."""
+        """Return the lowest or highest value of the nodes that fit."""
+        # For speed, search all nodes first. If the node that is found also fits, no second search is needed.
         overall = raw.argmax() if largest else raw.argmin()
         if not math.isfinite(value := raw.item(overall)):
             raise ValueError(f"weigh() must give finite numbers, not {value}")
@@ -157,7 +159,7 @@ def _score_weigher(weigher: Weigher, multiplier: float | Vector, raw: Vector, pa
         if raw.shape != fits.shape:
             raise TypeError(f"weigh() must give {len(fits)} numbers, not {raw.shape}")
         if normalise := getattr(weigher, "normalise", None):
-            normalized = _checked(normalise(raw, read_only(fits)), fits)
+            normalized = _validate_normalized(normalise(raw, read_only(fits)), fits)
             return WeigherScores(weigher.name, multiplier, raw, 0.0, 0.0, normalized=normalized)
         high = passed.extreme(raw, largest=True)
         low = passed.extreme(raw, largest=False) if weigher.minval is None else weigher.minval
@@ -166,7 +168,7 @@ def _score_weigher(weigher: Weigher, multiplier: float | Vector, raw: Vector, pa
     return WeigherScores(weigher.name, multiplier, raw, low, high, weigher.minval is not None)
 
 
-def _checked(normalized: Vector, fits: Mask) -> Vector:
+def _validate_normalized(normalized: Vector, fits: Mask) -> Vector:
     if np.shape(normalized) != fits.shape:
         raise TypeError(f"normalise() must give {len(fits)} numbers, not {np.shape(normalized)}")
     scores = np.where(fits, normalized, 0.0)

@@ -17,7 +17,7 @@ class Nominee(NamedTuple):
 
 
 class Nominees:
-    """The nominees, from every shard, whose labels, server group or rules could affect another request."""
+    """The nominees of all shards. A nominee is kept only if its labels, server group or rules could affect others."""
 
     def __init__(self, nominees: Iterable[Nominee] = ()) -> None:
         # By project, and then by shape, which is a request without its id and instance names.

@@ -79,8 +79,8 @@ class ShardQueue:
     def query(self, call: Callable[[LiveWorker, float], T], deadline: float) -> T | Failed:
         """Run `call(worker, timeout)` on a live worker, failing over until the deadline.
 
-        The call must claim nothing. If a worker does not reply, this method does not fence it (block its later claims),
-        so the worker could still make the claim after the failover.
+        The call must not claim resources, because this method does not fence a worker (block its later claims) that
+        fails to reply. If the call did claim resources, that worker could still make its claim after the failover.
         """
         backoff = Backoff(_QUERY_RETRY_SECONDS)
         failed_workers: set[str] = set()
@@ -139,8 +139,8 @@ class ShardQueue:
             for batch in [batch for batch in self._waiting if batch.deadline <= now]:
                 self._fail([batch], self._deadline_exceeded(batch))
             workers = self._registry.live_workers(self._shard)
-            # Cancelling a call increments the workers' epochs (fencing tokens). Read the cancellations after the
-            # workers, so that a cancelled batch is never sent under a new, valid epoch.
+            # Cancelling a call increments the workers' epochs (fencing tokens). Read `live_workers` first and
+            # `cancelled_calls` second, so that a cancelled batch is never sent under a new, valid epoch.
             if cancelled_calls := self._registry.cancelled_calls:
                 cancelled = [batch for batch in self._waiting if batch.call_token in cancelled_calls]
                 self._fail(cancelled, Failed.of(Abandoned(), self._shard))

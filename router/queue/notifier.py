@@ -10,7 +10,10 @@ from shardsched.rpc.transport import SEND_RETRIES, open_notification_transport
 
 
 class _CheckedTransport(oslo_messaging.transport.NotificationTransport):  # type: ignore[misc]
-    """Records a failure to send, because the library's drivers only log failures and would lose the notification."""
+    """Records a failure to send, so that `Notifier.send` can report it.
+
+    oslo.messaging's drivers only log such a failure, so the caller would not know that the notification was lost.
+    """
 
     failure: Exception | None = None
 

@@ -7,7 +7,7 @@ from typing import Final
 from shardsched.adapters.nova.audit.nova_records import ServerRecord
 from shardsched.adapters.nova.placement.client import AmountsByProvider
 
-# From microversion 1.28, `set` and `unset` fail if the allocations change while they run. `delete` has no such check.
+# From microversion 1.28, `set` and `unset` fail if the allocations change concurrently. `delete` has no such check.
 _ALLOCATION_COMMAND: Final = ("openstack", "--os-placement-api-version", "1.28", "resource", "provider", "allocation")
 
 

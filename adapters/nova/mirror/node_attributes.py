@@ -73,7 +73,7 @@ def build_image_gauges(system_metadata: Iterable[Mapping[str, str]]) -> dict[str
 
 
 def image_gauge(key: str, value: object) -> str:
-    # Nova compares parsed values, so `true` equals `True` and `X86_64` equals `x86_64`.
+    # The value is lowercased because Nova compares parsed values: `true` equals `True`, and `X86_64` equals `x86_64`.
     return f"image:{key}={str(value).lower()}"
 
 

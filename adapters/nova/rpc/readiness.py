@@ -34,8 +34,8 @@ class NovaReadiness:
         ]
 
     def _check_mirror(self) -> list[Problem]:
-        # Before it started, the router may have missed Nova's casts about changed aggregates. It is therefore not ready
-        # until a sync pass that began after its start has finished.
+        # While this router was not running, it may have missed Nova's casts about changed aggregates. The router
+        # therefore requests a new sync pass, and is not ready until that pass has finished.
         self._first_pass = self._first_pass or self._ledger.mirror.request_pass()
         mirror = self._ledger.mirror.status()
         self._has_seen_first_pass |= mirror.has_finished(self._first_pass)

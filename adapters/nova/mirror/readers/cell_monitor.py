@@ -17,7 +17,7 @@ from shardsched.model.errors import SchedulerError
 LOG = logging.getLogger(__name__)
 
 CELL_TIMEOUT_SECONDS: Final = 4.0
-# The sync's first pass fetches every row, so it gives a cell more time once its database has responded.
+# The sync's first pass fetches every row. In that pass, a cell gets more time once the cell's database has responded.
 _FIRST_PASS_TIMEOUT_SECONDS: Final = 60.0
 # A cell that was dead gets a short timeout so that it does not slow every pass. Its read continues in the background.
 _DEAD_CELL_TIMEOUT_SECONDS: Final = 0.1
@@ -63,7 +63,7 @@ class CellMonitor:
         self._pending.add_done_callback(lambda _: connected.set())
 
     def finish_read(self, dirty: DirtySet, *, is_first_pass: bool) -> None:
-        # Do not wait for a read that started in an earlier pass, because it may have missed changes made since.
+        # If the read started in an earlier pass, do not wait for it. That read may have missed later changes.
         if self._pending is None or not self._started_this_pass:
             return
         timeout = _DEAD_CELL_TIMEOUT_SECONDS if self.error and not self._last_read_succeeded else CELL_TIMEOUT_SECONDS
