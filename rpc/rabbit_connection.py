@@ -15,8 +15,9 @@ class RabbitConnection(impl_rabbit.Connection):  # type: ignore[misc]
     """A connection that drops its socket after a timeout or missed heartbeats. oslo.messaging would reuse the socket.
 
     The connection also honours `ssl_enforce_hostname_verification = false`, which skips the check of the certificate's
-    host name. The certificate must still be signed by `ssl_ca_file`. The oslo.messaging of older Nova releases does not
-    check the name, so the certificate of a working cloud may lack the broker's name.
+    host name. The certificate must still be signed by `ssl_ca_file`. The option is needed because older Nova releases
+    use an oslo.messaging that does not check the name. Even in a working cloud, the certificate may therefore lack the
+    broker's name.
     """
 
     def __init__(self, conf: Any, *arguments: Any, **options: Any) -> None:
@@ -54,7 +55,7 @@ class RabbitConnection(impl_rabbit.Connection):  # type: ignore[misc]
         super().consume(timeout)
 
     def _drop_socket(self) -> None:
-        """Close the socket without the closing handshake, whose every step would wait for another timeout."""
+        """Close the socket without the closing handshake, because each step of the handshake would time out too."""
         if self.connection.connected and self.connection.supports_heartbeats:
             self.connection.connection.collect()
 

@@ -1,7 +1,7 @@
 """Calls advisor plugins on behalf of the request queue and `explain`.
 
-An advisor filters or scores hosts by a slow call, like a kube-scheduler extender. The engine never waits for an
-advisor. Instead, the engine returns its questions, and the decision is attempted again with the advisors' answers.
+An advisor is a slow plugin that filters or scores hosts, like a kube-scheduler extender. The engine never waits for an
+advisor. Instead, the engine returns questions for the advisors, and the decision is attempted again with the answers.
 """
 
 from collections.abc import Callable, Sequence

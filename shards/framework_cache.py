@@ -1,6 +1,6 @@
 """Builds and caches a shard's plugins.
 
-Building the plugins is also how settings are checked, because options that are each valid may conflict with each other.
+Settings are also checked by building their plugins, because individually valid options may conflict with each other.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -120,12 +120,12 @@ class TopologySpread(SimpleConstraint):
                 counted = describe_term(matches.term) if matches.term else f"member of {group_of(request).name}"
                 detail = f"is in the {rule.over} {domain}, which holds {count} while the emptiest holds {fewest}, "
                 detail += f"counting each {counted}; its max_skew is {rule.max_skew}"
-                # This is not a scheduler fault, because a release or a new domain can lower the smallest count.
+                # This is not a scheduler fault, because a released instance or a new domain can lower `fewest`.
                 yield Violation.of(placed, self.name, detail, is_scheduler_fault=False)
 
 
 class SpreadWeigher(PreferenceWeigher):
-    """Prefers hosts in domains that would exceed a soft rule's `max_skew` by less. A host in no domain comes last."""
+    """Penalizes a host by how far its domain would exceed a soft rule's `max_skew`. A host in no domain comes last."""
 
     multiplier_option = "spread_weight_multiplier"
     options = (Option(multiplier_option, float, 2.0, "How much a soft spread counts.", 0),)

@@ -11,7 +11,8 @@ from shardsched.model.hosts.fleet import GroupMembers
 from shardsched.model.requests.request import Request
 
 _GROUP_BY = (claims.c.group_key, nodes.c.host, nodes.c.shard)
-# A claim is `excused` if it may break the policy, for example because its instance was adopted or forced onto the host.
+# An `excused` claim is allowed to break the group's policy, for example because its instance was found already running
+# or was forced onto the host.
 _UNEXCUSED_POLICY = sa.func.min(sa.case((~claims.c.excused, claims.c.group_rule)))
 _ANY_POLICY = sa.func.min(claims.c.group_rule)
 _MOVES = sa.func.count(sa.case((claims.c.slot == TARGET_SLOT, claims.c.slot)))

@@ -103,7 +103,10 @@ def insert_holds(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
 
 
 def insert(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
-    """Insert rows from `with_expiry_times`. Repeats are rare, so they are caught by the primary key, not by a read."""
+    """Insert claim rows that `with_expiry_times` has prepared.
+
+    Repeated requests are rare, so a duplicate primary key detects them, instead of a query before the insert.
+    """
 
     def check(released: StatementResult) -> None:
         if released.rows and not set(map(itemgetter("request_id", "instance"), rows)).isdisjoint(released.rows):
@@ -130,7 +133,7 @@ def _with_expiry(row: Mapping[str, Any], now: float) -> dict[str, Any]:
 
 
 def find_previous_results(connection: sa.Connection, requests: Sequence[Request]) -> list[Placed | Failed | None]:
-    """Return each request's previous placement or its conflict, or None if it must be decided."""
+    """For each request, return its previous placement, a conflict, or None if the request still needs a decision."""
     # Read all claims in one statement, because a commit between two reads could make a request look half placed.
     instances = list({instance for request in requests for instance in request.instances})
     rows = connection.execute(_EXISTING_CLAIMS, {"instances": instances}).all()

@@ -162,8 +162,8 @@ class GangPlanner:
         if fitting_counts.sum() < instance_count:
             return RequeueOn.FREE_CAPACITY, True
         # Enough capacity is free, so another rule refused the request. A retry after the next claim or release
-        # (ANY_CHANGE) is usually enough. But a plugin may change its answer, or a host may send an overdue report,
-        # without any claim or release. In those cases only a timed retry (BACKOFF) helps.
+        # (ANY_CHANGE) is usually enough. But even without a claim or release, a plugin may change its answer, or a
+        # silent host may start reporting again. In those cases only a timed retry (BACKOFF) helps.
         framework = self.engine(request).framework
         asks_plugins = framework.pre_filters or framework.advisors or framework.driver
         has_external_cause = asks_plugins or not hosts.recently_reported().all()

@@ -1,4 +1,4 @@
-"""Calculates a lower bound on how many hosts must be added for requests to fit, so the planner need not try fewer."""
+"""Calculates a lower bound on how many hosts to add so that requests fit. The planner can skip smaller numbers."""
 
 import math
 from collections import Counter

@@ -3,8 +3,8 @@
 Instances may move off a measured host only if it is hot. A host is hot if its usual peak of CPU use, or its mean use of
 memory, reaches the configured limit, and its latest sample is not far below that limit.
 
-A host whose load is stale is left out of levelling. Levelling it by allocations during an outage of the monitoring
-would undo the moves that were made because of its load.
+A host whose load is stale is left out of levelling. If its allocations were used instead, then during a monitoring
+outage levelling would undo the earlier moves that were based on measured load.
 """
 
 import math
@@ -25,7 +25,7 @@ _COOLED_BY: Final = 0.15
 
 
 def measured_use(fleet: PlannedFleet) -> FleetUse:
-    """Return the measured load of the hosts that have any, and the allocations of the others."""
+    """Return each host's use: its measured load, or its allocations if it has no load record."""
     allocated, readings = allocated_use(fleet), fleet.read_loads()
     if not readings.records:
         return allocated

@@ -9,8 +9,8 @@ from shardsched.router.dispatch.race_budget import RaceBudget
 
 # A worker whose call has been open for this long may be stuck, so no batch is made to wait for that worker.
 _SLOW_CALL_SECONDS = 1.0
-# A batch of this many requests takes so long to send and decode that it is worth sending before a worker is idle. A
-# smaller batch waits in the router, where it can share a call with the batches that arrive meanwhile.
+# A batch of this many requests is slow to send and decode, so it may be sent to a worker that is still busy. A smaller
+# batch waits in the router, where it can share a call with the batches that arrive meanwhile.
 _LARGE_BATCH_REQUESTS = 500
 
 

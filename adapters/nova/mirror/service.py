@@ -38,8 +38,8 @@ _STANDBY_SECONDS: Final = 0.5
 # After failing for this long, the service releases its lease, because a standby may be able to reach the databases.
 _STEP_DOWN_AFTER_SECONDS: Final = 5.0
 _STOP_TIMEOUT_SECONDS: Final = 5.0
-# If the mirror's database was emptied or restored from a backup, it is rebuilt. It must first stay unchanged for this
-# long, so that a restore in progress can finish.
+# If the mirror's database was emptied or restored from a backup, it is rebuilt. The rebuild waits until the
+# database has stayed unchanged for this long, so that a restore in progress can finish.
 _REBUILD_DELAY_SECONDS: Final = 3.0
 
 
@@ -149,7 +149,7 @@ class SyncService:
         if self._is_new_leader:
             self._rebuilder.reload_workers()
             self._is_new_leader = False
-        # This call records the number of the pass, so that a later call notices if an older backup has been restored.
+        # `find_loss` also remembers this pass's number, so that a later call notices if an older backup is restored.
         self._rebuilder.find_loss()
         self._failing_since = None
         duration = time.monotonic() - started_at

@@ -1,4 +1,4 @@
-"""Tells the `nova sync` processes over the broker that a router has requested a pass.
+"""Wakes the `nova sync` processes over the broker when a router requests a pass (a round of copying Nova's state).
 
 The request itself is stored in the database, which each sync also polls. A lost message therefore only delays the pass.
 """

@@ -8,7 +8,7 @@ from shardsched.engine import HostTable, Vector, Weigher
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.requests.request import Request
 
-_MULTIPLIER_HELP = "Above 0 packs similar images, below 0 spreads them, and 0 disables this."
+_MULTIPLIER_HELP = "A positive value packs instances with similar images, a negative one spreads them, and 0 is off."
 _MULTIPLIER = Option("image_props_weight_multiplier", float, 0.0, _MULTIPLIER_HELP)
 _SETTING_HELP = "The weight of each image property, as in os_distro=2. If empty, each has weight 1."
 _SETTING = Option("image_props_weight_setting", list, (), _SETTING_HELP)
