@@ -43,14 +43,15 @@ class ShardState:
         self.shard, self._settings, self._stopwatch = shard, settings, stopwatch
         self._rules = resolve(settings, shard, ()).rules
         self._aggregates: tuple[Aggregate, ...] = ()
-        # `_rules` was resolved from `_resolved_from`. That differs from `_last_seen` if new metadata is unusable.
+        # `_resolved_from` has the settings and aggregates that produced `_rules`. `_last_seen` has those of the latest
+        # refresh. The two differ if the aggregates' latest metadata is unusable.
         self._resolved_from: tuple[RuleSettings, tuple[Aggregate, ...]] = settings, ()
         self._last_seen: tuple[RuleSettings, tuple[Aggregate, ...]] = self._resolved_from
         self._engines: dict[str | None, Engine] = {}  # By profile name.
         self._logged_problems: list[tuple[int, str]] = []  # The level and the text of each problem in the metadata.
 
     def reconfigure(self, settings: RuleSettings) -> None:
-        """Use the new settings from the next refresh. Unusable settings raise InvalidInput and change nothing."""
+        """Switch to these settings at the next refresh. Unusable settings raise InvalidInput and change nothing."""
         self._frameworks.require_usable(settings, [self.shard], self._aggregates)
         self._settings = settings
 
@@ -75,7 +76,10 @@ class ShardState:
             self._read_load()
 
     def try_skip_refresh(self) -> bool:
-        """Return whether `refresh` can be skipped, as it would probably find no change. Always update the clock."""
+        """Return True if `refresh` would probably find no change and can be skipped.
+
+        In either case, update the clock in `hosts.images`, as `refresh` does.
+        """
         self.hosts.images.now = self.view.clock()
         return self._was_unchanged and self._settings == self._last_seen[0] and not self._rules.max_report_age
 

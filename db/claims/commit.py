@@ -206,8 +206,8 @@ def _add_plan(plan: Plan, shard: str, nodes: LockedNodes, group: GroupMembers, c
                 add(earlier, -1)
             return False
         add(selection, 1)
-        # The scheduler has now added to this node, so an earlier NUMA excess is no longer accepted. From now on the
-        # audit blames the scheduler if the node's NUMA usage does not fit its topology.
+        # A node's NUMA usage can exceed its topology after the host is updated or instances are adopted, and the audit
+        # accepts that. But the scheduler has now added an instance to this node, so any excess counts as a fault.
         nodes[selection.node.id].usage.numa_excess_accepted = False
     return True
 

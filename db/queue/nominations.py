@@ -60,13 +60,13 @@ def read(connection: sa.Connection, numbers: Collection[int] | None = None) -> l
 
 def read_nominees(connection: sa.Connection, hosts: HostLabelCache) -> list[Nominee]:
     """Return each preemptor's request once for each node on which it has a nomination."""
-    if not (reserved := connection.execute(_PREEMPTORS_NODES).all()):
+    if not (nominated := connection.execute(_PREEMPTORS_NODES).all()):
         return []
-    requests = {row.number: row.request for row in tickets.by_numbers(connection, {number for number, _ in reserved})}
-    hosts.load(connection, [node_id for _, node_id in reserved])
+    requests = {row.number: row.request for row in tickets.by_numbers(connection, {number for number, _ in nominated})}
+    hosts.load(connection, [node_id for _, node_id in nominated])
     return [
         Nominee(requests[number], host, hosts.labels.labels(host))
-        for number, node_id in reserved
+        for number, node_id in nominated
         if number in requests and (host := hosts.host_of.get(node_id))
     ]
 
@@ -84,7 +84,7 @@ def displaced_by(
 
 
 def release_locked(connection: sa.Connection, existing: Sequence[NominatedCapacity], locked: LockedNodes) -> set[int]:
-    """Delete nominations whose tickets and nodes are locked, and return the nodes that changed."""
+    """Delete these nominations, and return the nodes that changed. The caller must lock their tickets and nodes."""
     changed = {capacity.node_id for capacity in existing if capacity.node_id in locked}
     for capacity in existing:
         if capacity.node_id in locked:
@@ -95,7 +95,10 @@ def release_locked(connection: sa.Connection, existing: Sequence[NominatedCapaci
 
 
 def release(connection: sa.Connection, numbers: Collection[int]) -> None:
-    """Delete the nominations of these locked tickets. Call this last, because it writes the changelog."""
+    """Delete the nominations of these locked tickets.
+
+    Call this last in the transaction. It locks the changelog, which must be the last lock taken, to avoid deadlocks.
+    """
     if existing := read(connection, numbers):
         locked = node_locks.lock(connection, (capacity.node_id for capacity in existing))
         changed = release_locked(connection, existing, locked)
@@ -104,7 +107,10 @@ def release(connection: sa.Connection, numbers: Collection[int]) -> None:
 
 
 def withdraw_victims(connection: sa.Connection, ended: Sequence[NominatedCapacity]) -> None:
-    """Tell the victims of withdrawn nominations that they may stay, unless only part of a gang would remain."""
+    """Tell the victims of withdrawn nominations that they may stay.
+
+    If one victim in a gang has already left, the other victims in that gang must still leave.
+    """
     if not (numbers := list({capacity.ticket for capacity in ended if capacity.preempts})):
         return
     query = sa.select(evictions.c.ticket, evictions.c.instance, evictions.c.gang_key, disruptions.IS_STILL_PLACED)

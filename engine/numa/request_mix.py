@@ -18,14 +18,15 @@ from shardsched.model.numa.topology import VCPU, DevicesWanted
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.requests.request import Request
 
-_MAX_TYPES_WEIGHED = 128  # A snapshot includes this many of the most common types.
+# Hosts are scored against a snapshot of the mix, which includes this many of the most common types.
+_MAX_TYPES_WEIGHED = 128
 _MAX_TYPES_COUNTED = 1024  # Rarer types are counted too, because they may become common enough for a snapshot.
 # A new snapshot invalidates every host's score, so snapshots should be rare. The interval between them doubles each
 # time, up to this many requests.
 _LONGEST_INTERVAL = 4096
 _DECAY = 0.75  # Once the interval is at its longest, each snapshot multiplies the counts by this.
-# Capacity is stranded for a request type if another resource would run out first. Stranded capacity loses only this
-# fraction of its value, because other types can still use it.
+# Free CPUs or devices are stranded for a request type if another resource, such as memory, would run out first.
+# Stranded capacity loses only this fraction of its value, because other types can still use it.
 _STRANDED_PENALTY = 0.3
 _UNLIMITED = 1e9
 _ALMOST_ONE = 1 - 1e-12  # One, with a margin for floating-point error.
@@ -120,9 +121,9 @@ class MixSnapshot:
     def usable_capacity(self, states: Sequence[HostNumaState | None], free: NDArray[np.float64]) -> Vector:
         """Return how much of each host a request type could use, averaged over the types by their frequency.
 
-        `free` comes from `amounts`, with one row for each state or one row for all states.
+        `free` is a matrix of free resources, built by `amounts()`. It has a row for each state, or one shared row.
         """
-        # The number of instances of each type that fit on a host is the smallest that any resource class allows.
+        # For each host and type, count the instances that each resource class allows. The smallest count is what fits.
         count_by_class = np.maximum(free, 0).T[:, :, None] * self._instances_per_unit + self._unlimited_if_unused
         instance_count = count_by_class.min(axis=0, initial=_UNLIMITED)
         usable: NDArray[np.float64]
@@ -188,7 +189,8 @@ class MixSnapshot:
                     parts = list(map(min, parts, by_memory))
                 instance_count = sum(parts) // pool.spread
                 if pool.spread > 1:
-                    # Each instance needs at least one part outside the node that fits the most parts.
+                    # An instance cannot have all of its parts on the NUMA node with the most room. So each instance
+                    # needs room for at least one part on the other nodes.
                     instance_count = min(instance_count, sum(parts) - max(parts))
             usable[index] = min(instance_count, state.spare_cpus // pool.cpus) * pool.cpus
         return usable

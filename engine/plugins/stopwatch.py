@@ -9,8 +9,8 @@ from shardsched.model.requests.request import Request
 
 T = TypeVar("T")
 
-# Without this limit, timing would slow down a request of many instances, which runs each plugin for every instance.
-# Timing a plugin costs as much as running it.
+# Timing a plugin costs as much as running it, and each plugin runs once for every instance of a request. Without this
+# limit, timing would slow down a request that has many instances.
 _MAX_TIMINGS_PER_DECISION = 200
 
 

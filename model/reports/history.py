@@ -44,11 +44,12 @@ class ShardVisit(msgspec.Struct, frozen=True):
 
 
 class HistoryRecord(msgspec.Struct, frozen=True):
-    """One answer to a request. Its public name is `api.Account`. `answered_at` is in seconds since the epoch.
+    """One answer to a request. The public name of this class is `api.Account`.
 
+    `answered_at` is in seconds since the epoch. `seconds` is how long the answer took.
     `shards` lists the shards that the route allowed, in order. `visits` covers the shards that were tried.
     If the request repeats an earlier one, it gets the same hosts again, so `choices` is empty.
-    `operation` is the command, such as `schedule` or `move`, or `lapse` for an expired lease or move.
+    `operation` is the command, such as `schedule` or `move`. If a lease or a move expired, it is `lapse`.
     In Nova mode it is Nova's operation, such as `boot` or `evacuate`, or `move` if the kind of move is not known.
     For a queued request, `ticket` is set, and `decision` is None before the first attempt and after a cancellation.
     `source_host` is the host that the instance was on, and `reason` says why the operation was started, if known.

@@ -104,7 +104,8 @@ class ProcessPool:
         # Filters log at INFO for every host that they reject, which would cost more than the filtering.
         level = logging.DEBUG if LOG.isEnabledFor(logging.DEBUG) else logging.WARNING
         filters = {"available": settings.available_filters, "names": classes.filters, "built_in": classes.built_in}
-        # A weigher's dotted path may name a function to call, but not if the path came from aggregate metadata.
+        # A weigher's dotted path may name a class or a function. A path from aggregate metadata must name a class,
+        # because otherwise the metadata could make the process call any function.
         weighers = {"paths": classes.weighers, "may_call_functions": not classes.has_weighers_from_metadata}
         with ExitStack() as on_failure:
             on_failure.callback(process.kill)

@@ -41,7 +41,7 @@ def add_host_selector(request: Request, values: Values) -> Request:
     for value in values:
         alternatives = _split_items((value,))
         check_count(len(any_of) * len(alternatives), limits.RULES_PER_FIELD, "selectors", ())
-        # A comma means "and", so this requires one existing selector and one added selector.
+        # Pair each existing alternative with each added one. A comma means "and", so a host must match both of a pair.
         any_of = [f"{existing},{added}" for existing in any_of for added in alternatives] if any_of else alternatives
     return replace(request, host_selector=tuple(any_of))
 

@@ -22,7 +22,6 @@ def load(args: Namespace) -> int:
         file = read_checked_inventory(args.file, settings)
     with Progress(f"Loading {plural(len(file.inventory.hosts), 'host')}"), open_ledger_for_update(settings) as ledger:
         try:
-            # `report` adds or replaces the hosts and aggregates in the database.
             result = ledger.apply_inventory_report(file.inventory, file.memberships, settings.router.load)
         except InvalidInput as error:
             raise file.locate_error(error) from None
