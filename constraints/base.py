@@ -54,10 +54,10 @@ class Constraint:
         return ()
 
     def prepare(self, hosts: HostTable, request: Request) -> None:
-        """Run before each search for hosts. This may raise Conflict."""
+        """Do any setup that is needed before each search for hosts. This may raise Conflict."""
 
     def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
-        """Return the filters. `rules` has the shard's settings.
+        """Return the filters that enforce the constraint. `rules` has the shard's settings.
 
         The filters are cached for identical requests until a host's attributes change.
         """

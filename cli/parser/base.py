@@ -73,7 +73,8 @@ class CommandGroup:
         parser.set_defaults(run=run, parser=parser)
         if formats:
             help_text = "output format; json prints one object per line (default: %(default)s)"
-            # The last format wins, so that a command line can override an alias or a wrapper script.
+            # "store" is used instead of `_StoreOnce`, so that the last --format wins. A command line can then override
+            # the format that an alias or a wrapper script sets.
             parser.add_argument("--format", "-f", action="store", choices=formats, default=formats[0], help=help_text)
         add_config_options(parser, dest_prefix="command_")
         return parser

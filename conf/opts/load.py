@@ -22,10 +22,13 @@ LOAD_OPTS: Final = index_opts(
         "prometheus_url",
         validate_http_url,
         secret=True,
-        help="The Prometheus from which routers read load, such as https://USER:PASSWORD@HOST:9090. "
-        "If unset, load comes only from agents' reports.",
+        help="The URL of the Prometheus server from which routers read load, such as "
+        "https://USER:PASSWORD@HOST:9090. If unset, load comes only from agents' reports.",
     ),
-    cfg.StrOpt("prometheus_ca_file", help="The certificates that verify Prometheus, instead of the system's."),
+    cfg.StrOpt(
+        "prometheus_ca_file",
+        help="A file of CA certificates with which to verify Prometheus. If unset, the system's CAs are used.",
+    ),
     _seconds_opt("interval", 0.1, "Seconds between two reads of Prometheus."),
     _seconds_opt("max_age", 0.1, "Seconds after which a host's last sample is stale."),
     _seconds_opt("warm_up", 0, "Seconds from an instance's arrival on a host until the samples show its whole load."),
@@ -37,13 +40,14 @@ LOAD_OPTS: Final = index_opts(
     ),
     _query_opt("host_cpu_query", "PromQL for each host's busy CPUs, with the host's name in the label `nodename`."),
     _query_opt(
-        "host_memory_query", "PromQL for each host's bytes in use, with the host's name in the label `nodename`."
+        "host_memory_query",
+        "PromQL for each host's used memory in bytes, with the host's name in the label `nodename`.",
     ),
     _query_opt(
         "instance_cpu_query", "PromQL for each instance's busy CPUs, with the instance's id in the label `instance_id`."
     ),
     _query_opt(
         "instance_memory_query",
-        "PromQL for each instance's bytes in use, with the instance's id in the label `instance_id`.",
+        "PromQL for each instance's used memory in bytes, with the instance's id in the label `instance_id`.",
     ),
 )

@@ -35,7 +35,8 @@ _ZONE = (
 )
 _NODE_REFS = sa.select(nodes.c.id, nodes.c.host, nodes.c.name, nodes.c.uuid, nodes.c.cell, nodes.c.shard, _ZONE)
 _NODE_REFS_BY_ID = PreparedStatement(_NODE_REFS.where(nodes.c.id.in_(sa.bindparam("ids", expanding=True))))
-# `mirror.begun` is the number of the last sync pass that has begun. Only a later pass may change the confirmed hold.
+# `mirror.begun` is the number of the last sync pass that has begun. Only a later pass is sure to see the allocation in
+# Placement, so only a later pass may change the confirmed hold.
 _CONFIRM = PreparedStatement(
     claims.update()
     .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))

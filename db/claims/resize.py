@@ -25,9 +25,11 @@ _decode_claims = msgspec.json.Decoder(list[Claim]).decode
 class ClaimChange:
     """Applies a resize, move or reschedule to `main_claim`, the instance's current claim.
 
-    The constructor subtracts that claim from the usage in `nodes`, so that the caller checks the new claim as if the
-    old one were gone. The `usage` property reads a separate copy of `nodes`, which counts the old claim until `write`
-    replaces that claim. `main_claim` is None if the claim has changed since the router read it.
+    `main_claim` is None if the claim has changed since the router read it.
+
+    The constructor subtracts `main_claim` from the usage in the caller's `nodes`, so that the caller checks the new
+    claim as if the old one were gone. Before that, it copies `nodes`. The copy still counts the old claim. `write`
+    updates the copy, and the `usage` property reads it.
     """
 
     def __init__(self, connection: sa.Connection, request: Request, change: InstanceChange, nodes: LockedNodes) -> None:
@@ -51,7 +53,8 @@ class ClaimChange:
         connection, change, old = self._connection, self._change, self.main_claim
         assert old is not None
         now = read_clock(connection)
-        # The claim keeps its original request's identity, so a repeat of that request gets the instance's current host.
+        # Keep the id and fingerprint of the request that first placed the instance. If that request is sent again, it
+        # still finds this claim, and is answered with the instance's current host.
         new = Claim(**{"slot": MAIN_SLOT, "state": old.state, **row})._replace(
             request=change.new_shape,  # The resized request, as JSON.
             request_id=old.request_id,

@@ -46,7 +46,10 @@ class ClusterEvents(NamedTuple):
 
 
 class QueueUpdate(NamedTuple):
-    """The result of one poll. `rows` are all waiting tickets if `has_all_rows`, and otherwise the changed tickets."""
+    """The result of one poll.
+
+    If `has_all_rows`, `rows` has every waiting ticket. Otherwise it has the changed tickets.
+    """
 
     now: float
     rows: list[TicketRow]
@@ -70,7 +73,11 @@ class QueueWatcher:
         self._skipped.update((shard, seq) for shard, seq in seq_by_shard.items() if seq > self._heads.get(shard, 0))
 
     def poll(self, get_full_shards: Callable[[], Collection[str]]) -> QueueUpdate:
-        """Read what has changed. Free amounts are read only for the full shards, where a ticket waits for capacity."""
+        """Read what has changed since the last poll.
+
+        `get_full_shards` returns the shards in which a ticket waits for capacity. The poll reads free amounts for those
+        shards only.
+        """
 
         def read(connection: sa.Connection) -> tuple[int, tuple[object, object], dict[str, int], QueueUpdate]:
             version, now, shard_sum, worker_sum, any_nominations = connection.execute(_SUMMARY).one()
@@ -87,7 +94,8 @@ class QueueWatcher:
             changes = (frozenset(), {}) if reads_all_tickets else self._changes(connection, heads, get_full_shards)
             events = ClusterEvents(*changes, (shard_sum, worker_sum) != self._seq_sums)
             nominated = nominations.read(connection) if any_nominations else []
-            # The victims are read last, so that no nomination is seen without its victims.
+            # Read the victims after the nominations. Otherwise a new nomination could be seen without its victims, and
+            # the queue would conclude that they had already left.
             leaving = leaving_victims(connection, now) if any(it.preempts for it in nominated) else LeavingVictims()
             update = QueueUpdate(now, rows, reads_all_tickets, nominated, leaving, events)
             return version, (shard_sum, worker_sum), heads, update

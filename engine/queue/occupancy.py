@@ -109,7 +109,7 @@ class Occupancy:
 
     @property
     def instance_counts(self) -> Vector:
-        """The number of instances on each node that belong to an occupant."""
+        """For each node, how many of its instances are part of an occupant."""
         return np.diff(self._first_entries).astype(np.float64)
 
     def on_row(self, row: int) -> list[Occupant]:
@@ -146,7 +146,8 @@ class Occupancy:
             is_sufficient &= totals[1:] - totals[self._first_entries[rows]] >= gap[rows]
             needs_no_victim &= gap <= 0
         yield from ((NO_COST, row) for row in np.flatnonzero(eligible & needs_no_victim).tolist())
-        # Bound the three parts of the cost. The highest priority is at least that of the first sufficient entry.
+        # Compute a lower bound for each of the three parts of `Cost`. The victims' highest priority is at least the
+        # priority of the node's first sufficient entry.
         priority_bounds = self._min_by_row(self._priorities, is_sufficient)
         candidates = np.flatnonzero(eligible & ~needs_no_victim & (priority_bounds < math.inf))
         may_be_victim = is_staying & (self._priorities <= priority_bounds[rows])

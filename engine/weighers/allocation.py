@@ -56,7 +56,7 @@ _RESOURCES_HELP = (
     "CLASS or CLASS:WEIGHT."
 )
 _RESOURCES = Option("allocation_resources", list, ("VCPU", "MEMORY_MB"), _RESOURCES_HELP, check=_parse_weights)
-_BALANCED_HELP = "The classes to keep equally full."
+_BALANCED_HELP = "The resource classes that BalancedAllocationWeigher keeps equally full."
 _BALANCED = Option("balanced_allocation_resources", list, ("VCPU", "MEMORY_MB"), _BALANCED_HELP, check=_parse_weights)
 _CURVE_HELP = "PERCENT:SCORE points, with scores from 0 to 10. Straight lines join them, and the ends are flat."
 _CURVE = Option("utilization_curve", list, ("0:0", "100:10"), _CURVE_HELP, check=_parse_curve)

@@ -43,7 +43,7 @@ class NodeRule(msgspec.Struct, frozen=True, omit_defaults=True):
     # The message when no node passes.
     reason: str
     negate: bool = False
-    # True if a spread rule compares only the domains that pass this rule.
+    # If True, a spread rule ignores a topology domain, such as a rack, unless some node there passes this node rule.
     limits_spread_domains: bool = msgspec.field(default=False, name="narrows_spread")
     # True if the rule only blocks new instances, so that a node that fails it may keep its current instances.
     blocks_only_new_instances: bool = msgspec.field(default=False, name="is_temporary")
@@ -57,21 +57,21 @@ class ExternalImage(msgspec.Struct, frozen=True):
 
 
 class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An adapter's additions to a request. They are stored with its claims, so they must hold no secret or URL."""
+    """An adapter's additions to a request. They are stored with its claims, so they must have no secret or URL."""
 
     # "final" makes an ordinary claim. "hold" makes a temporary claim that the adapter must confirm. With "none", hosts
     # are chosen but not claimed.
     claim_mode: Literal["final", "hold", "none"] = msgspec.field(default="final", name="claim")
-    # A digest of the original call. The adapter looks up the fields below for each call, so they may differ when the
-    # call is repeated. This key stays the same.
+    # A digest of the original call, by which a repeat of that call is recognized. The fields below cannot identify a
+    # repeat, because the adapter looks them up anew for each call and may get different values.
     idempotency_key: str = ""
     waivers: frozenset[Waiver] = frozenset()
     node_rules: tuple[NodeRule, ...] = ()
-    # Resources and traits that providers other than the node may supply. Routes match on these.
-    # `provider_queries` enforces them.
+    # Resources and traits that providers other than the node may supply. A route can match on these two fields, but
+    # it is `provider_queries` that makes sure the resources and traits are available.
     provider_resources: dict[str, int] = {}
     provider_traits: tuple[str, ...] = ()
-    # A node's providers must be able to supply one of these. Earlier queries are preferred.
+    # A node's providers must satisfy one of these queries. Earlier queries are preferred.
     provider_queries: tuple[ProviderQuery, ...] = ()
     # The suffixes of the queries' request groups, and the sharing providers that those groups could use. Both are left
     # out of `Request.shape`, so they are not stored and do not affect caching.
@@ -95,7 +95,8 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     original_request: str = ""
     # True if the caller of `explain` reads only whether the request fits, so the host counts need not be exact.
     is_fit_check: bool = False
-    # A shard that the request tries although its route does not lead there. Routing sets it, and it is not stored.
+    # A shard that the request tries although its route does not include that shard, as when the request names a host
+    # there. Routing sets this field, and it is not stored.
     unrouted_shard: str | None = None
     # The ways to match a host's `filter_tenant_id` keys. The host must accept the project under every one of them.
     tenant_key_matches: tuple[TenantKeyMatch, ...] = ("prefix",)

@@ -1,4 +1,7 @@
-"""Finds the instances that are linked by a group, affinity or spread rule, so that a move rechecks only those."""
+"""Finds the instances that are linked by a server group, an affinity rule or a spread rule.
+
+After a move, only the linked instances need to be checked again.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -10,10 +13,10 @@ from shardsched.model.requests.request import Request
 
 
 class InstanceRelations:
-    """An index between each instance that has a rule and the instances that the rule counts.
+    """A two-way index of which instances each rule counts, and which rules count each instance.
 
-    A rule "counts" the instances that match its selector, or the members of its group. The index depends only on the
-    instances' requests, so no move changes it.
+    A rule "counts" the instances that match its selector, or the members of its server group. The index depends only
+    on the instances' requests, so no move changes it.
     """
 
     def __init__(self, instances: Mapping[str, PlacedInstance]) -> None:
@@ -31,7 +34,7 @@ class InstanceRelations:
         self._index = LabelIndex(self._with_term, self._with_labels)
 
     def related(self) -> list[str]:
-        """Return every instance that has a group, labels or a rule on other instances."""
+        """Return every instance that has a server group, labels, or a rule about other instances."""
         return list(self._instances)
 
     def instances_whose_rules_count(self, names: Iterable[str]) -> set[str]:

@@ -59,7 +59,7 @@ class ResourceRequest:
 def build_resource_request(
     spec: RequestSpec, release: CloudRelease, *, use_pcpu: bool = True, rebuild: bool = False
 ) -> ResourceRequest:
-    """Build the request, without the pre-filters' additions. Raises Refusal.
+    """Build the spec's query for allocation candidates, before the pre-filters add to it. Raises Refusal.
 
     If `use_pcpu` is False, dedicated CPUs count as VCPU.
     """

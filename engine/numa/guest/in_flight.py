@@ -32,11 +32,12 @@ def failure_reason(guest_state: ReportWithInFlightGuests, guest: Guest) -> str |
     report = read_report(guest_state.report)
     in_flight = _guests_that_fit(report, guest_state)
     for order in _arrival_orders([*in_flight, guest]):
-        state = report
+        report_so_far = report
         for next_guest in order:
-            if isinstance(after := fit_guest(state, next_guest), str):
-                return f"{after}, counting {plural(len(in_flight), 'unreported instance')}" if in_flight else after
-            state = after
+            result = fit_guest(report_so_far, next_guest)  # The updated report, or why the guest does not fit.
+            if isinstance(result, str):
+                return f"{result}, counting {plural(len(in_flight), 'unreported instance')}" if in_flight else result
+            report_so_far = result
     return None
 
 
@@ -50,8 +51,8 @@ def _guests_that_fit(report: HostNumaReport, guest_state: ReportWithInFlightGues
     for text, count in guest_state.in_flight:
         guest = read_guest(text)
         for _ in range(count):
-            if not isinstance(after := fit_guest(report, guest), str):
-                report = after
+            if not isinstance(result := fit_guest(report, guest), str):
+                report = result
                 guests.append(guest)
     return guests
 
