@@ -20,12 +20,12 @@ MISSING_SECONDS: Final = 3600
 # A victim that did not stop in time is not chosen again for this long.
 SPARED_SECONDS: Final = 600
 
-_IS_VICTIMS_CLAIM = sa.and_(
+_IS_CLAIM_OF_VICTIM = sa.and_(
     claims.c.instance == evictions.c.instance,
     claims.c.slot == MAIN_SLOT,
     claims.c.request_id == evictions.c.request_id,
 )
-IS_STILL_PLACED: Final = sa.exists().where(_IS_VICTIMS_CLAIM)
+IS_STILL_PLACED: Final = sa.exists().where(_IS_CLAIM_OF_VICTIM)
 
 
 class NotifiedVictims(NamedTuple):
@@ -44,14 +44,14 @@ def notified_victims(connection: sa.Connection, among: Collection[str] | None = 
 
 
 class LeavingVictims(NamedTuple):
-    """The tickets (queued requests) that have a victim which still has time to stop, and the nodes of those victims."""
+    """The victims that still have time to stop: their nodes, and the tickets (queued requests) that preempted them."""
 
     tickets: Collection[int] = frozenset()
     node_ids: Collection[int] = frozenset()
 
 
 def leaving_victims(connection: sa.Connection, now: float) -> LeavingVictims:
-    query = sa.select(evictions.c.ticket, claims.c.node_id).join_from(evictions, claims, _IS_VICTIMS_CLAIM)
+    query = sa.select(evictions.c.ticket, claims.c.node_id).join_from(evictions, claims, _IS_CLAIM_OF_VICTIM)
     rows = connection.execute(query.where(evictions.c.expires_at > now)).all()
     return LeavingVictims({ticket for ticket, _ in rows}, {node_id for _, node_id in rows})
 

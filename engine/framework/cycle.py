@@ -88,7 +88,10 @@ class Engine:
         *,
         is_first_decision: bool = True,
     ) -> Plan | Refused:
-        """Return what `search` finds, as a plan or a refusal. `is_first_decision` is false for a retry or a dry run."""
+        """Return what `search` finds, as a plan or a refusal.
+
+        For a retry or a dry run, pass `is_first_decision=False` to keep the request out of the shard's statistics.
+        """
         if is_first_decision:
             self.record_request_type(request)
         outcome = self.search(request, attempt, advice)
@@ -100,7 +103,7 @@ class Engine:
         """Choose a host for each instance. The table changes only if the result is a plan.
 
         `advice` holds the advisors' answers so far. `filters` run in addition to the profile's filters.
-        May raise AdviceNeeded or PluginFailed. Raises Conflict if the request contradicts its group's policy.
+        May raise AdviceNeeded or PluginFailed. Raises Conflict if the request contradicts its server group's policy.
         """
         if request.change:
             with without_current_claim(self._hosts, request.change):
@@ -160,7 +163,10 @@ class Engine:
         return self._prepare_shape(request).filters.passing_nodes(request, extra).copy()
 
     def colocations(self, request: Request) -> dict[str, str]:
-        """Return the topology keys whose value all instances must share. Each maps to the filter name for a refusal."""
+        """Return the topology keys for which all of the request's instances must have the same value.
+
+        Each key maps to the name of the filter that a refusal reports if the instances do not fit together.
+        """
         return self._constraints.colocations(self._hosts, request)
 
     def instance_capacity(self, request: Request) -> Vector | None:
@@ -209,7 +215,7 @@ class Engine:
             self._pre_score(request, fits)
             return shape.scorer.score(request, fits, ScoreBreakdown(), weighers)[0]
 
-        # A driver may choose any host, and not only one of the best.
+        # A driver plugin replaces the weighers and may choose any host, so the advisors must judge all nodes.
         advisors = extra.advisors._replace(asks_about_all_nodes=True) if self.framework.driver else extra.advisors
         needed = self.rules.host_subset_size + self.rules.max_alternates
         return AdviceRun(advisors, self._hosts, request, needed, score, rng)
@@ -230,13 +236,14 @@ class Engine:
     def _search_domains(self, request: Request, attempt: int, extra: _ExtraFilters) -> tuple[_Outcome, list[Filter]]:
         """Choose a host for each instance. Return the outcome and the filters applied only to the first instance.
 
-        Under affinity the first instance decides the domain. If a later instance does not fit, another domain is tried.
+        Under affinity, the first instance decides the topology domain (such as a host or a rack) for all instances. If
+        a later instance does not fit there, another domain is tried.
         """
         self._constraints.prepare(self._hosts, request)
         shape = self._prepare_shape(request)
         colocations = self.colocations(request) if len(request.instances) > 1 else {}
         limits = shape.filters.instance_limits
-        first_filters: list[Filter] = [DomainFitsAll(over, step, limits) for over, step in colocations.items()]
+        first_filters: list[Filter] = [DomainFitsAll(key, name, limits) for key, name in colocations.items()]
         outcome = self._select_all(request, attempt, shape, first_filters, extra)
         tried: list[Node] = []
         narrowed = first_filters
@@ -297,7 +304,7 @@ class Engine:
                 lacking = (each for each in with_alternates if len(each.alternates) < self.rules.max_alternates)
                 advice.ask_for_alternates({each.node.cell for each in lacking})
             if self.records_scores:
-                *_, runners_up = scores[-1]  # Only the last instance's details list the next best hosts.
+                *_, runners_up = scores[-1]  # The next best hosts are recorded only for the last instance.
                 runners_up[:] = self._runners_up(row, ranking, breakdown.ranked_scores)
             plan = self._constraints.add_to_plan(hosts, Plan(request, with_alternates, tuple(scores)))
             return plan

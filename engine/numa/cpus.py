@@ -43,7 +43,8 @@ def pin(
 ) -> list[int] | None:
     """Return a CPU mask for each requirement, or None if no choice meets both the requirements and `shared_demands`.
 
-    Requirements for whole cores must come first in `requirements`.
+    Requirements for whole cores must come first in `requirements`. Only the recursive call passes `taken_cpus`, the
+    CPUs that were chosen for the earlier requirements.
     """
     usable = (state.free_cpus | state.shared_cpus) & ~taken_cpus
     if not requirements:
@@ -76,8 +77,9 @@ def _whole_core_masks(
         pinned = tie_breaks.current_assignment.pinned
         cores.sort(key=lambda core: not core & pinned)
     yield _take_until(cores, requirement.cpu_count)
-    # This is reached only if the first choice used cores that another requirement needs. Cores that are
-    # interchangeable for all other requirements form a class, so only the number taken from each class matters.
+    # This is reached only if the first choice used cores that another requirement needs. Sort the cores into
+    # classes. The other requirements cannot tell the cores of one class apart, so only the number of cores taken from
+    # each class matters.
     equivalent: dict[tuple[int, ...], list[int]] = {}
     for core in cores:
         equivalent.setdefault((core.bit_count(), *(bool(core & mask) for mask, _ in other_demands)), []).append(core)

@@ -104,7 +104,7 @@ class NodeTable:
         return None if row is None else self._nodes[row]
 
     def recently_reported(self) -> Mask:
-        """Return all nodes except those whose reports are overdue, which `set_silent_nodes` lists."""
+        """Return all nodes except the silent ones, whose reports are overdue. See `set_silent_nodes`."""
         silent = self._silent
         return self.where(("silent", silent), lambda node: node.id not in silent)
 

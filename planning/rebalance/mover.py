@@ -44,7 +44,7 @@ class MoveRequests(Protocol):
 
     @property
     def shared_requests(self) -> Mapping[str, Request]:
-        """Each instance's request without its name and its host. Instances with equal requests share one object."""
+        """The request of each instance, without the instance's name and host. Equal requests are the same object."""
 
     def complete_request(self, instance: str, /) -> Request | str:
         """Return the instance's whole request, or the reason why it has none."""

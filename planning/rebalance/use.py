@@ -15,7 +15,7 @@ class HostUse(NamedTuple):
     used: Amounts
     capacity: Amounts
     # The fraction of capacity at which each resource counts as hot. If a resource has a limit, levelling lowers its use
-    # only on hosts where it is hot, and no move may make the resource hot on the destination.
+    # only on hosts that have reached the limit. No move may bring its destination up to a limit.
     limits: Amounts = {}
 
 
@@ -38,7 +38,7 @@ def allocated_use(fleet: PlannedFleet) -> FleetUse:
             used[placed.host][resource] += amount
     hosts = {}
     for host, (node, *other_nodes) in fleet.nodes_of.items():
-        # A move names only a host, so it cannot choose among several nodes.
+        # Leave out a host that has several nodes, because a move names only a host and cannot choose among its nodes.
         if not other_nodes:
             capacity = {each: node.resources[each].capacity for each in _LEVELLED_CLASSES if each in node.resources}
             hosts[host] = HostUse(used[host], capacity)

@@ -25,14 +25,16 @@ class AttemptFailure(NamedTuple):
     applies_to_identical_requests: bool = False  # True if entries with identical requests would fail too.
     could_nominate_in: frozenset[str] = frozenset()  # The shards in which setting capacity aside might help.
     used_no_worker: bool = False  # True if the attempt took no worker's time.
-    could_preempt: bool = False  # True if a shard that was asked has preemption, and victims there might help.
+    could_preempt: bool = False  # True if preemption might help in at least one of the `shards`.
     applies_to_any_labels: bool = False  # True if entries that differ only in their labels would fail too.
 
 
 class AttemptProgress:
     """One attempt's progress through its requests' shards, with the same fallback rules as `schedule`.
 
-    Every shard is first asked for free capacity. Only a second pass, with `may_make_room`, may preempt or nominate.
+    If a request has several shards, the first pass asks each of them only for free capacity. A second pass, with
+    `may_make_room`, may then preempt instances or nominate capacity (set it aside). If no request has a second shard,
+    `may_make_room` is true from the start.
     """
 
     def __init__(self, requests: Sequence[Request], orders: Sequence[ShardOrder]) -> None:
@@ -41,7 +43,7 @@ class AttemptProgress:
         self.passed_fit_check = False  # True once a `check_only` call has found that the requests might get hosts.
         self.lost_races = 0
         self.refusal_may_depend_on_labels = False
-        self.quota_shortfall: QuotaShortfall | None = None  # The quota that victims must free.
+        self.quota_shortfall: QuotaShortfall | None = None  # The quota that preemption would have to free.
         self._refusals: dict[str, Proposal] = {}
 
     @property
@@ -63,7 +65,7 @@ class AttemptProgress:
         """Record a refusal, and return whether there is anything left to try."""
         self.record_refusal(shard, proposal)
         if (refusal := proposal.refusal) and refusal.error is ErrorCode.OVER_QUOTA:
-            # Unlike `schedule`, the queue may find victims that free the quota in another shard.
+            # Unlike `schedule`, the queue tries the next shard, because preemption there may free enough quota.
             refusal = replace(refusal, error=ErrorCode.NO_VALID_HOST)
         if not refusal or not allows_fallback(refusal):
             return False
@@ -111,7 +113,7 @@ class BackoffState:
     unschedulable_since: float = 0.0
     # If the entry is over quota and none of its shards can preempt, this lists those shards. Otherwise it is empty.
     shards_without_preemption: frozenset[str] = frozenset()
-    # The queue indexes unschedulable entries in several dicts. These are the dicts to remove this entry from.
+    # The queue keeps several indexes of unschedulable entries. These are the indexes that now contain this entry.
     indexes: list[dict[int, "QueueEntry"]] = field(default_factory=list)
     missed_events: list[ClusterEvents] = field(default_factory=list)  # The events during the current attempt.
 

@@ -116,7 +116,7 @@ def _is_routed_to(shard: str, request_values: dict[str, set[str]], routes: Seque
     for route in routes:
         unknown_keys = {key for key in route.match if not request_values.get(key)}
         if not all(_matches(request_values[key], route.match[key]) for key in route.match.keys() - unknown_keys):
-            # A request can require more traits than the host's, so it may still match the route.
+            # Only the traits that the host requires are known. A request may have more, and so still match the route.
             may_be_routed_elsewhere |= "traits" in route.match and shard not in route.all_shards
         elif shard not in route.all_shards:
             # The route leads elsewhere. If the request's value for a route key is unknown, the match is not certain.

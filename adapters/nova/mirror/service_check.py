@@ -44,7 +44,8 @@ class _PendingQuery:
 class ServiceChecker:
     """Reads the current state of compute services. It can be shared between threads.
 
-    Concurrent checks of a cell share one query. That query starts after all of them began, so none gets an old result.
+    Concurrent checks of a cell share one query. A check never joins a query that is already running, because that
+    query's result could be out of date.
     """
 
     def __init__(self, settings: NovaSettings) -> None:

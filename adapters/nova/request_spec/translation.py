@@ -168,7 +168,7 @@ def translate(
 def _build_resource_requests(context: PrefilterContext, runtime_classes: RuntimeClasses) -> list[ResourceRequest]:
     """Return the spec's resource request, followed by a fallback request if one is needed.
 
-    The fallback asks for pinned CPUs as VCPU, for computes that may pin CPUs without reporting PCPU.
+    The fallback asks for pinned CPUs as VCPU, for compute nodes that may pin CPUs without reporting PCPU.
     """
     spec, release = context.spec, context.cloud.release
     resource_requests = [build_resource_request(spec, release)]

@@ -16,7 +16,9 @@ from shardsched.model.requests.request import Request
 
 WEIGHT_SETTING = Option("metrics_weight_setting", list, (), "Metrics and their ratios, such as `cpu.percent=-1`.")
 _MULTIPLIER = Option("metrics_weight_multiplier", float, 1.0, "How much the metrics count.")
-_REQUIRED = Option("metrics_required", bool, True, "Whether a host must report even a metric whose ratio is 0.")
+_REQUIRED = Option(
+    "metrics_required", bool, True, "Whether all listed metrics are required, even those with a ratio of 0."
+)
 _UNAVAILABLE = Option(
     "metrics_weight_of_unavailable", float, -10_000.0, "The weight given to a host that lacks a metric."
 )

@@ -37,7 +37,7 @@ def plan_and_apply(
 ) -> int:
     """Run `drain` or `rebalance`. With a `disable_reason`, --apply first disables the hosts in `to_drain`.
 
-    For `cool_down_seconds` after its last move, an instance is not moved again. After repeated failures, all moves
+    After an instance has moved, it must stay on its host for `cool_down_seconds`. After repeated failures, all moves
     pause for that long.
     """
     settings = loaded.settings

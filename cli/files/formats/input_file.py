@@ -47,7 +47,7 @@ class Document(NamedTuple):
     """
 
     value: Any
-    from_yaml: bool  # True for YAML, whose scalars may have no quotes.
+    from_yaml: bool  # True for YAML. Its unquoted scalars get their types later, from the fields that they fill.
     # Returns the line number of the value at a key path, or of the value's nearest existing parent.
     # Each call parses the text again, because only an error message needs positions.
     line_of: Callable[[Path], int]

@@ -15,8 +15,8 @@ WriteTimes = Mapping[str, datetime.datetime]
 """The time of each table's last write. A table that was written within `_SETTLE_TIME` is left out."""
 
 # MariaDB records the second in which the last committed transaction began. Another transaction that began in that
-# second could commit later and leave the time unchanged. A time is therefore trusted only once it is older than the
-# lock wait timeout of 50 s.
+# second could commit later and leave the time unchanged. A time is therefore trusted only after such a transaction
+# should have ended: the time must be older than the lock wait timeout of 50 s.
 _SETTLE_TIME: Final = datetime.timedelta(seconds=60)
 _QUERY = sa.text(
     "SELECT table_name, COALESCE(update_time, create_time), NOW() FROM information_schema.tables "
