@@ -39,8 +39,8 @@ def migration_lock(database: Database, connection: sa.Connection) -> Iterator[No
         with _lease(database):
             yield
     else:
-        # A MySQL named lock outlasts transactions. If its process freezes, the lock is freed only when the connection
-        # closes. `wait_timeout` makes the server close such an idle connection.
+        # A MySQL named lock outlasts transactions. If the process that holds the lock freezes, the lock is freed only
+        # when the connection closes. `wait_timeout` makes the server close such an idle connection.
         usual_timeout = connection.exec_driver_sql("SELECT @@wait_timeout").scalar_one()
         connection.exec_driver_sql(f"SET SESSION wait_timeout = {LONG_IDLE_SECONDS}")
         try:

@@ -139,7 +139,7 @@ class DryRunScheduler:
         return members
 
     def _state_for(self, shard: str, request: Request) -> ShardState:
-        """Return a shard's state, after updating the members of the request's server group in its host table."""
+        """Return a shard's state. If the request has a server group, first copy the group's members to the shard."""
         state = self._states[shard]
         if request.group:
             state.hosts.set_groups(self.group_members([request]))

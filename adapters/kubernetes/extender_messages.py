@@ -55,7 +55,7 @@ def parse_filter_result(body: bytes, hosts: Collection[str], *, was_sent_only_na
     result = _convert(msgspec.json.decode(body), _FilterResult)
     if result.error:
         raise ErrorResponse(result.error)
-    # An extender that was sent whole nodes answers in `Nodes`. Its `NodeNames` may then be wrong, and is ignored.
+    # If the extender was sent whole Node objects, its answer is in `Nodes`. Ignore `NodeNames`, which may be wrong.
     if result.nodenames is None or (result.nodes is not None and not was_sent_only_names):
         items = _convert(result.nodes or {}, _NodeList).items or []
         passing_hosts = {_convert(_convert(item, _NodeObject).metadata, _Metadata).name for item in items}

@@ -37,8 +37,9 @@ class InstanceAffinity(DomainAffinity):
     def dependencies(self, request: Request) -> Iterator[Dependency]:
         for rule in request.affinity:
             is_required = rule.weight is None
-            # A required rule needs counts from all shards, because it may allow every host if no shard has a match.
-            # A rule whose domain is larger than a host also needs them, because a rack, for example, may span shards.
+            # Two kinds of rule need the counts of matching instances from all shards:
+            # - A required rule. If the new instance would be the only match in the whole fleet, it may use any domain.
+            # - A rule whose domain is larger than a host. A rack, for example, may span shards.
             spans_shards = is_required or rule.over != HOST
             yield Dependency(is_required, spans_shards, term_of(request, rule))
 
@@ -57,10 +58,10 @@ class InstanceAffinity(DomainAffinity):
 
 
 class InstanceAffinityWeigher(PreferenceWeigher):
-    """For each matching instance in a host's domain, adds the rule's weight. Anti-affinity weights are negated."""
+    """Adds a rule's weight to a host once for each matching instance in the host's domain. Anti-affinity subtracts."""
 
     multiplier_option = "instance_affinity_weight_multiplier"
-    options = (Option(multiplier_option, float, 2.0, "How much preferred affinity and anti-affinity count.", 0),)
+    options = (Option(multiplier_option, float, 2.0, "The multiplier for preferred affinity and anti-affinity.", 0),)
 
     def applies(self, request: Request) -> bool:
         return any(rule.weight for rule in (*request.affinity, *request.anti_affinity))

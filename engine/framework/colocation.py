@@ -1,7 +1,7 @@
-"""Filters for the first instance of a request whose instances must share a host or another domain, such as a rack.
+"""Filters that apply when all of a request's instances must share a host or another domain, such as a rack.
 
-The later instances must follow the first instance into its domain, so that domain needs capacity for every instance.
-`over` is the topology key that defines the domains.
+These filters run only for the first instance. The later instances must follow the first one into its domain, which
+therefore needs capacity for every instance. `over` is the topology key that defines the domains.
 """
 
 import functools
@@ -22,6 +22,7 @@ class DomainFitsAll(Filter):
     name = ""  # Each filter is named after the constraint that requires the shared domain.
 
     def __init__(self, over: str, name: str, instance_limits: Sequence[Vector]) -> None:
+        """Each vector in `instance_limits` comes from one filter, and gives each node's maximum number of instances."""
         self._over, self.name, self._instance_limits = over, name, instance_limits
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:

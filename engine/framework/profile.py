@@ -32,7 +32,7 @@ class ConstraintSet(Protocol):
 
 
 class Framework:
-    """The plugins of one profile. Each class is instantiated once, and the constructor may raise PluginFailed."""
+    """The plugins of one profile, with one object per plugin class. Creating a Framework may raise PluginFailed."""
 
     def __init__(self, rules: Rules, constraints: ConstraintSet) -> None:
         self.rules, self.constraints = rules, constraints
@@ -73,7 +73,7 @@ class Framework:
         self.post_filters: list[extension_points.PostFilter] = implementing(extension_points.PostFilter)
         self.preemption_plugins: list[extension_points.MakeRoom] = implementing(extension_points.MakeRoom)
         self.pre_scores: list[extension_points.PreScore] = implementing(extension_points.PreScore)
-        # Advisors are slow plugins that filter and score nodes. The engine does not wait for them.
+        # Advisors are slow plugins that filter and score nodes. They run outside the worker's lock.
         self.advisors: list[extension_points.Advisor | QuestionAdvisor] = implementing(extension_points.Advisor)
         self.advisors += implementing(QuestionAdvisor)
         self.reserves: list[extension_points.Reserve] = implementing(extension_points.Reserve)
@@ -84,8 +84,8 @@ class Framework:
         if rules.is_dry_run:
             self.reserves, self.permits, self.pre_binds, self.binds, self.observers = [], [], [], [], []
         self.has_binding_cycle = bool(self.reserves or self.permits or self.pre_binds or self.binds)
-        # Binding plugins and advisors have side effects, so they must not run for a repeat of a request that is already
-        # placed.
+        # Binding plugins and advisors have side effects. If a request is already placed and is sent again, they must
+        # not run again.
         self.has_side_effects = self.has_binding_cycle or bool(self.advisors)
         for name, plugin in zip(rules.plugins, listed_plugins, strict=True):
             if hasattr(plugin, "reserve") != hasattr(plugin, "unreserve"):
@@ -96,7 +96,7 @@ class Framework:
             raise PluginFailed(f"the driver {rules.driver} has no method propose()")
 
     def check(self) -> None:
-        """Raise PluginFailed if an advisor is currently unable to answer any question. This may be slow."""
+        """Raise PluginFailed if an advisor currently cannot answer questions at all. This may be slow."""
         for advisor in self.advisors:
             if isinstance(advisor, QuestionAdvisor):
                 advisor.check()

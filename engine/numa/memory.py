@@ -18,7 +18,7 @@ def place_memory(state: HostNumaState, demand: NumaDemand, local_nodes: Set[int]
     """
     placed = []
     for page_kb, kilobytes in demand.memory:
-        unit = page_kb or 1024  # Ordinary memory has the page size 0, and is divided in megabytes.
+        unit = page_kb or 1024  # Ordinary memory has the page size 0, and its unit is one megabyte.
         units_needed = kilobytes // unit
         free = {node: state.free_memory.get((node, page_kb), 0) // unit for node in state.masks.nodes}
         nodes = interleaved_over(state.masks, page_kb, local_nodes) if demand.policy == "interleaved" else local_nodes

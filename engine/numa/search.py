@@ -57,7 +57,7 @@ def exceeds_one_node(topology: HostTopologyMasks, pool: PoolDemand) -> bool:
 class LayoutSearch:
     """One bounded search for layouts.
 
-    `original` has the request's hard requirements. `demand` is the same, but may treat some preferences as required.
+    `original` has the request's hard requirements. `demand` has them too, plus any preferences to treat as required.
     Only `original` decides whether a pool may span NUMA nodes, so that a preference never causes a pool to span nodes.
     """
 
@@ -152,7 +152,7 @@ class LayoutSearch:
         cpu_nodes = _nodes_of(placed_pools, "exclusive") or _nodes_of(placed_pools, "shared")
         local_nodes = cpu_nodes or {share.node for share in device_shares}
         memory_may_span_nodes = not local_nodes and len(nodes) > 1
-        # Bound memory may span nodes only if it is too large for every single node, even on an empty host.
+        # Under the "bound" policy, memory may span nodes only if it fits in no single node, even on an empty host.
         if memory_may_span_nodes and demand.policy == "bound" and memory_fits_one_node(self._topology, demand):
             return None
         if (memory := place_memory(state, demand, local_nodes or set(nodes))) is None:

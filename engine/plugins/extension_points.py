@@ -108,7 +108,7 @@ class Normalise(Protocol):
 @runtime_checkable
 class Driver(Protocol):
     def propose(self, hosts: HostTable, request: Request, allowed: Callable[[], Mask]) -> Iterable[str]:
-        """Choose the hosts in place of the weighers. Return a host name for each instance, in order.
+        """Choose the hosts. This replaces the weighers. Return a host name for each instance, in order.
 
         Returning fewer names refuses the request. `allowed()` returns the nodes that pass the filters. That mask and
         `hosts` are updated after each name, as if that instance were already placed.
@@ -151,7 +151,10 @@ class Bind(Protocol):
 @runtime_checkable
 class Observer(Protocol):
     def observe(self, request: Request, decision: Decision) -> None:
-        """Receive a copy of each request after it is decided. The plugin's `metrics` appear in /metrics."""
+        """Receive a copy of each request after it is decided.
+
+        If the plugin has a `metrics` attribute, /metrics includes the Prometheus collectors that it lists.
+        """
 
 
 # The extension points that are available to the plugins in the `plugins` option.

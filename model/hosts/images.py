@@ -21,7 +21,9 @@ _ARCHITECTURES: Final = {
 }
 
 # Aggregate metadata can override each of these options for the aggregate's hosts.
-BASE_SECONDS: Final = Option("startup_base_seconds", float, 2.0, "Seconds to start when the host has the images.", 0)
+BASE_SECONDS: Final = Option(
+    "startup_base_seconds", float, 2.0, "Seconds that an instance takes to start if its host has the images.", 0
+)
 UNPACK_RATE: Final = Option(
     "startup_unpack_mb_per_second", float, 50.0, "Megabytes of pulled image that a host unpacks per second.", 0.001
 )

@@ -24,7 +24,10 @@ def sections_of(outcomes: Sequence[SimulationResult]) -> list[ReportSection]:
 
 
 def rows_of(section: ReportSection) -> list[list[str]]:
-    """Return the table rows that apply to the trace. Each row has a label, then one cell per configuration."""
+    """Return the section's table rows. Each row has a label, then one cell per configuration.
+
+    The rows about waiting and start-up are left out if no configuration has such results.
+    """
     return [[label, *cells] for label, cells in _rows([results.figures() for results in section.results])]
 
 

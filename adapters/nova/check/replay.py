@@ -73,10 +73,10 @@ class Replay:
 
     def evacuation_requests(self, servers: Sequence[Server]) -> Iterator[tuple[str, Request]]:
         """Yield each server's uuid and evacuation request. Skip servers with no host or with an untranslatable spec."""
-        on_hosts, cloud = [server for server in servers if server.host], CachedHostsCloud(self.ledger)
-        # All servers' hosts are read at once, because `translate` would make several queries for each server.
-        hosts = cloud.hosts_of([server.uuid for server in on_hosts])
-        for server, spec in self.stored_specs.specs(on_hosts):
+        servers_with_host, cloud = [server for server in servers if server.host], CachedHostsCloud(self.ledger)
+        # Read all the servers' hosts at once. Calling `translate` instead would make several queries for each server.
+        hosts = cloud.hosts_of([server.uuid for server in servers_with_host])
+        for server, spec in self.stored_specs.specs(servers_with_host):
             if isinstance(spec, RequestSpec):
                 with contextlib.suppress(Refusal):
                     complete_spec = _with_group_hosts(spec, cloud)

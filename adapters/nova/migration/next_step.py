@@ -1,7 +1,7 @@
 """Decides the next step of a move that has not ended, from its record and from Nova's state. Nothing here does I/O.
 
-A move is shardsched's record of a migration that it asked for. The decision does not depend on which run of the command
-started the move, so a new run carries on where a killed one stopped.
+A move is shardsched's record of a migration that it asked for. `drain --apply` and `rebalance --apply` start moves. The
+decision does not depend on which run started the move, so if a run is killed, a new run can continue its moves.
 """
 
 from typing import Final, NamedTuple
@@ -9,8 +9,8 @@ from typing import Final, NamedTuple
 from shardsched.adapters.nova.migration.migrations import ENDED_STATUSES, MOVING_TASK_STATES, Migration, ServerProgress
 from shardsched.model.reports.moves import MoveRecord, MoveStatus
 
-# If Nova has not acted on a call to its API after this long, the call was lost or never sent. This is longer than the
-# call's time-out.
+# If Nova has not acted on a call to its API after this long, the call was lost or never sent. This period is longer
+# than the call's time-out.
 START_SECONDS: Final = 90.0
 _ABORTABLE_STATUSES: Final = ("queued", "preparing", "running")
 
@@ -55,7 +55,8 @@ def next_step(
         # see the updated server.
         awaits_server_update = len(newer_migrations) == 1 and (is_being_moved or server.vm_state == "resized")
         return None if awaits_server_update and now < move.deadline else _end_step(move, migration, server)
-    # A server is idle for a moment at the end of a migration. If it stays idle, somebody has reset its state.
+    # The migration has not ended, so the server should look busy. A server is briefly idle just as its migration ends.
+    # But if the server stays idle, somebody has reset its state.
     is_idle = not is_being_moved and server.vm_state != "resized"
     if len(newer_migrations) > 1 or (is_idle and now > move.deadline + START_SECONDS):
         return EndMove(MoveStatus.FAILED, f"Nova left the migration in the status {migration.status}")

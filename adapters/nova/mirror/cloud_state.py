@@ -39,14 +39,14 @@ class CloudState:
         self.non_root_classes: tuple[str, ...] = ()  # The resource classes of nested and sharing providers.
         self._labels_by_host: Mapping[str, LabelsAndTaints] = {}
         self._cells: dict[str, CellMonitor] = {}
-        self._live_cells: list[tuple[CellMonitor, CellCache]] = []
+        self._live_cells: list[tuple[CellMonitor, CellCache]] = []  # The cells that were read without an error.
         self._is_first_pass = True
 
     def refresh(self, *, scope: ReadScope) -> None:
         """Read the changes in all databases.
 
-        Raises Unreachable or UnreadableSchema if the API or Placement database fails. A cell that fails raises nothing,
-        and is listed in `dead_cells`.
+        Raises Unreachable or UnreadableSchema if the API or Placement database fails. If a cell's database fails,
+        nothing is raised, and the cell is listed in `dead_cells`.
         """
         self._refresh_cell_mappings()
         for monitor in self._cells.values():
@@ -60,8 +60,8 @@ class CloudState:
         # While a cell is unreachable, changes to its nodes are skipped. So when it recovers, mark everything as dirty.
         self.dirty.all_changed |= any(cell not in self._live_cells for cell in live_cells)
         self._live_cells = live_cells
-        # The API database is read last, so that every instance seen above has its server group. Nova records the group
-        # there before the instance appears in any other database.
+        # Read the API database last, so that the server group of every instance read above is known. Nova records an
+        # instance's server group in the API database before the instance appears in any other database.
         for host in self.api.refresh(self.dirty, scope):
             self.dirty.nodes.update(*(cell.nodes_by_host.get(host, ()) for _, cell in self._live_cells))
         if not scope.is_quick_pass:
@@ -78,9 +78,9 @@ class CloudState:
     @property
     def warnings(self) -> list[str]:
         sources = (self.api.source, self.placement.source)
-        revisions = [source.revision_warning for source in sources if source.revision_warning]
+        revision_warnings = [source.revision_warning for source in sources if source.revision_warning]
         cell_warnings = (warning for monitor in self._cells.values() for warning in monitor.warnings)
-        return [*self.release_detector.warnings, *revisions, *cell_warnings]
+        return [*self.release_detector.warnings, *revision_warnings, *cell_warnings]
 
     @property
     def oldest_compute_version(self) -> int:
@@ -110,7 +110,7 @@ class CloudState:
         return next((NodeName(node.host, node.hypervisor_hostname or "") for _, _, node in self._find_node(uuid)), None)
 
     def node_columns(self, uuid: str) -> NodeColumns:
-        """Build the ledger row of a node for which `node_name` returns a name."""
+        """Build a node's row for shardsched's database. Call this only if `node_name` finds the node."""
         monitor, cell, node = next(self._find_node(uuid))
         host, mapping, root = node.host, monitor.mapping, self.placement.root_provider(uuid)
         service = cell.services[host]
@@ -154,6 +154,7 @@ class CloudState:
         return (root := self.placement.root_provider(uuid)) is not None and "PCPU" in dict(root.resources)
 
     def observe_instance(self, instance: str, stored: Mapping[str, StoredNode]) -> ObservedInstance:
+        """Return the instance's state in Nova and Placement. `stored` has shardsched's nodes, by UUID."""
         allocations: dict[int, dict[str, int]] = {}
         nested: dict[int, list[tuple[tuple[str, str], int]]] = {}
         for root, provider, resource_class, used in self.placement.allocations(instance):

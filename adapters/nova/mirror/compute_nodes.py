@@ -22,23 +22,23 @@ class ComputeNode(NamedTuple):
     attributes: Mapping[str, Any]
     gauges: Mapping[str, float]
     numa_report: HostNumaReport
-    warning: str | None = None  # Set if the row is malformed. The other fields then leave out its JSON columns.
+    warning: str | None = None  # Set if the row is malformed. The row's JSON columns are then ignored.
 
 
 def parse_compute_node(row: Mapping[str, Any]) -> ComputeNode:
     if node := _parse_if_valid(row):
         return node
     without_json = {**row, **dict.fromkeys(_JSON_COLUMNS)}
-    columns = [name for name in _JSON_COLUMNS if not _parse_if_valid(without_json | {name: row[name]})]
+    bad_columns = [name for name in _JSON_COLUMNS if not _parse_if_valid(without_json | {name: row[name]})]
     subject = f"the node {quoted(row['hypervisor_hostname'] or row['uuid'])} of the host {quoted(row['host'])}"
-    warning = f"{subject} is not used, because its row in compute_nodes has malformed {', '.join(columns)}"
+    warning = f"{subject} is not used, because its row in compute_nodes has malformed {', '.join(bad_columns)}"
     return _parse(without_json)._replace(warning=warning)
 
 
 def _parse_if_valid(row: Mapping[str, Any]) -> ComputeNode | None:
     try:
         node = _parse(row)
-        # Check that the node can be stored, and that workers can decode it. A number can be too large for them.
+        # Check that the node can be stored, and that workers can decode it. A number can be too large to decode.
         encode(node.attributes)
         decode_usage(encode(NodeUsage(gauges=dict(node.gauges))))
     except Exception:

@@ -16,7 +16,7 @@ class NamedNode(NamedTuple):
 
 @dataclass(frozen=True)
 class CloudOverview:
-    """The facts about the whole cloud that the translation of every RequestSpec needs."""
+    """Facts about the whole cloud. They are needed to translate every RequestSpec."""
 
     # The uuid and metadata of each aggregate. Without a Nova cloud, an aggregate's name is used as its uuid.
     aggregates: tuple[tuple[str, Mapping[str, str]], ...] = ()
@@ -37,7 +37,7 @@ class Cloud(Protocol):
         """Return the overview. Every request calls this, so the result should be cached."""
 
     def nodes_named(self, host: str | None, node: str | None) -> Sequence[NamedNode]:
-        """Return the nodes with this host name (ignoring case), this node name, or both."""
+        """Return the nodes that match both names. If a name is None, it is not compared. `host` may differ in case."""
 
     def hosts_of(self, instances: Collection[str]) -> Mapping[str, str]:
         """Return the host of each instance that is on a host. Only server groups and hints need this lookup."""
