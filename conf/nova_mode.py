@@ -1,4 +1,7 @@
-"""Detects Nova mode (replacing nova-scheduler), builds its settings from nova.conf, and reports unsupported options."""
+"""Detects Nova mode, builds its settings from nova.conf, and reports unsupported options.
+
+In Nova mode, shardsched replaces nova-scheduler.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
@@ -84,7 +87,7 @@ def find_problems(sections: Sections) -> Iterator[Problem]:
 
 
 def find_unused_databases(sections: Sections) -> Iterator[Problem]:
-    """Report Nova mode's database sections if that mode is off. The user has probably forgotten to pass nova.conf."""
+    """Outside Nova mode, report the databases that only Nova mode uses. The user probably forgot to pass nova.conf."""
     for name in ("shardsched_database", "placement_database"):
         if sections[name].values.get("connection"):
             message = f"[{name}] is used only in Nova mode; pass nova.conf too, which sets [api_database] connection"

@@ -76,7 +76,7 @@ def catalog() -> PluginCatalog:
 def resolve_filters(names: Iterable[str], may_be_out_of_tree: OutOfTreeCheck | None = None) -> tuple[str, ...]:
     """Return the entry point names of filters. A filter may also be given by the dotted path that it has in Nova.
 
-    `may_be_out_of_tree` accepts the class names of out-of-tree filters. It is None outside Nova mode.
+    `may_be_out_of_tree` says whether a class name could be an out-of-tree filter. It is None outside Nova mode.
     """
     names = [_NOVA_PATH.sub("", name) for name in names]
     out_of_tree_candidates = (name for name in names if name.isidentifier() and not _is_installed_or_retired(name))
@@ -84,7 +84,7 @@ def resolve_filters(names: Iterable[str], may_be_out_of_tree: OutOfTreeCheck | N
 
 
 def resolve_weighers(names: Iterable[str], may_be_out_of_tree: OutOfTreeCheck | None = None) -> tuple[str, ...]:
-    """Return the entry point names of weighers, with `all_weighers` expanded, and the paths of out-of-tree weighers."""
+    """Return each weigher's entry point name, or its dotted path if it is out of tree. Expand `all_weighers`."""
     weighers = plugins.installed(WEIGHERS)
     all_names = [name for name in NOVA_WEIGHERS if name in weighers.broken or _is_built_in(weighers.classes.get(name))]
     expanded_names: list[str] = []

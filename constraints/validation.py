@@ -69,7 +69,7 @@ def check_term(request: Request, rule: Affinity | Spread) -> None:
     check_name(rule.over, ("over",))
     if rule.selector is not None:
         check_at(("selector",), check_selector, rule.selector)
-        # Matching instances are looked up in an index of labels, so the selector must require some label.
+        # Matching instances are looked up in an index of labels, so the selector must require at least one label.
         if not (index_keys := index_keys_by_requirement(term_of(request, rule))):
             cause = "this would match instances that have no labels; also require a label, as in 'app,app!=web'"
             raise InvalidInput(cause, ("selector",))

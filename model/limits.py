@@ -14,11 +14,11 @@ NESTING: Final = 32  # The depth of lists and mappings inside one another.
 # The entries of one list inside a request or an inventory. The number of requests in a file is not limited.
 LIST_ENTRIES: Final = 2 * HOSTS
 DAEMON_SETS: Final = 256
-RULES_PER_FIELD: Final = 64
+RULES_PER_FIELD: Final = 64  # The rules, labels or selector values in one field, such as `affinity`.
 SELECTOR_LENGTH: Final = 4096
-# The next two limits are for one new request. A request that an earlier release stored may exceed them.
-RESOURCE_CLASSES: Final = 1_000
-SELECTOR_REQUIREMENTS: Final = 256
+# The next two limits apply only to new requests. A request that was stored by an earlier release may exceed them.
+RESOURCE_CLASSES: Final = 1_000  # In one request.
+SELECTOR_REQUIREMENTS: Final = 256  # In all of one request's selectors together.
 # A request's number of affinity, anti-affinity and spread rules, times its number of instances.
 RULES_TIMES_INSTANCES: Final = 100_000
 # The operators and operands in Nova's hint `query`, each of which is evaluated for every host.

@@ -52,7 +52,8 @@ CSV:
   ssd-01,64,262144,ssd,az1;fast,HW_CPU_X86_AVX2,r1
 
 The hosts and aggregates in the file are added or replaced in one transaction.
-A CSV row sets its host's aggregates, and leaves their other members alone. Loading changes no allocation."""
+A CSV row sets which aggregates its host is in; other hosts stay in their aggregates.
+Loading changes no allocation."""
 
 _SCHEDULE_EPILOG = """\
 example request (only `instances` and `resources` are required; resources are per instance):
@@ -157,10 +158,10 @@ def _add_scheduling_commands(commands: CommandGroup) -> None:
     explain = commands.add("explain", "scheduling.schedule:explain", text, _SCHEDULE_EPILOG)
     subject = explain.add_mutually_exclusive_group()
     subject.add_argument("file", metavar="FILE", nargs="?", help=REQUEST_FILE_HELP)
-    text = "explain evacuating this Nova server (uuid or name), or booting it if it has no host"
+    text = "explain an evacuation of this Nova server (uuid or name), or its boot if it has no host"
     subject.add_argument("--instance", metavar="ID", help=text)
     subject.add_argument("--flavor", metavar="NAME", help="explain booting a server with this Nova flavor (name or id)")
-    text = "list every rule that this host fails (default request: each Nova flavor, or 1 VCPU outside Nova mode)"
+    text = "list every rule that this host fails; with no request, try each flavor in Nova mode, or else 1 VCPU"
     explain.add_argument("--host", metavar="NAME", help=text)
     explain.add_argument("--project", metavar="ID", help="for Nova flavors: the server's project")
     explain.add_argument("--zone", metavar="NAME", help="for Nova flavors: the availability zone")

@@ -1,4 +1,4 @@
-"""A node's nested and sharing resource providers must be able to supply one of the request's Placement queries."""
+"""The constraint that a node's resource providers (nested or sharing) satisfy one of a request's Placement queries."""
 
 from collections.abc import Sequence
 

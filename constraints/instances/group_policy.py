@@ -14,7 +14,7 @@ from shardsched.model.text.names import check_name
 
 
 class GroupPolicy(Constraint):
-    """Validates the group, and checks its policy against that of the members that are already placed.
+    """Validates the request's server group, and checks that its policy matches the policy of the placed members.
 
     The policies themselves are enforced in group_affinity.py and group_anti_affinity.py.
     """

@@ -1,8 +1,9 @@
 """Caches which hosts the instances are on, for each large server group and for each set of instance labels.
 
-A batch may depend on most of the fleet's instances, and reading a row for each would cost more than scheduling. The
-database therefore returns the nodes of a label set or a group as one string, from an index alone. Reusing the result
-makes a single request with affinity up to twice as fast (see "Optimizations" in docs/performance.md).
+A batch of requests may depend on most of the fleet's instances, and reading a row for each instance would cost more
+than scheduling. The database therefore returns the node ids of a label set or a server group as one string, which it
+builds from an index alone. Caching the result makes a single request with affinity up to twice as fast (see
+"Optimizations" in docs/performance.md).
 """
 
 import sys
@@ -77,10 +78,11 @@ class HostLabelCache:
 class MemberCache:
     """One worker's cache of member counts by host. It returns copies, and does not see uncommitted claims.
 
-    Every transaction that adds or removes a member also lists its node in the changelog. Each read, including the one
-    that a claim makes under its locks, first reads the changelog's heads (last sequence numbers) and recounts the
-    hosts that were listed since the last read. A recount may include later commits, whose hosts are recounted again
-    next time. The worker's own commits are added to the cache without a recount.
+    Every transaction that adds or removes a member also lists the member's node in the changelog. Before each lookup,
+    the cache reads the changelog's heads (last sequence numbers), and recounts the hosts that were listed since the
+    previous lookup. It does so even for the lookup that a claim transaction makes under its locks. A recount may
+    include commits that are newer than the heads. Their hosts are recounted again next time. The worker's own commits
+    are added to the cache without a recount.
     """
 
     def __init__(self, hosts: HostLabelCache) -> None:
@@ -88,7 +90,7 @@ class MemberCache:
         self._heads: changed_hosts.Heads = set()
         self._unloaded_node_ids: set[int] = set()
         self._label_sets: dict[str, dict[str, int]] = {}
-        self._groups: dict[str, GroupMembers | None] = {}
+        self._groups: dict[str, GroupMembers | None] = {}  # None marks a group that `read_groups` omits.
 
     def read_label_sets(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, dict[str, int]]:
         """Return the instance count on each host, for each of the label sets that has instances."""
@@ -114,8 +116,8 @@ class MemberCache:
         """Add the worker's own plans, which were committed just after entry number `head` of its changelog stream."""
         if any(plan.request.may_have_claims for plan in plans) or (shard, stream, head) not in self._heads:
             # If the plans may have replaced other claims, adding the plans would give wrong counts. If the cache is not
-            # at `head`, the database may have been restored from a backup. This commit could then make the database's
-            # heads equal the cache's by chance, and the next read would trust the stale counts.
+            # at `head`, the database may have been restored from a backup. The plans' commit could then, by chance,
+            # make the database's heads equal to the cache's heads, and the next lookup would trust the stale counts.
             self._clear()
             return
         self._heads ^= {(shard, stream, head), (shard, stream, head + 1)}

@@ -1,4 +1,4 @@
-"""The transaction that records instances which are already running, without checking any constraint."""
+"""The `adopt` transaction, which records instances that are already running. It checks no constraint."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -46,10 +46,13 @@ class ObservedInstance(NamedTuple):
 def reconcile(
     instance: str, stored: Sequence[Claim], observed: ObservedInstance, sync_pass: SyncPass, dead_nodes: Set[int]
 ) -> set[Claim]:
-    """Return the claims that an instance should have. Claims on `dead_nodes`, in unreadable Nova cells, are kept."""
+    """Return the claims that an instance should have.
+
+    `dead_nodes` are the nodes of the Nova cells that could not be read. Their mirrored claims are kept as they are.
+    """
     desired: set[Claim] = set()
     mirrored = {claim.node_id: claim for claim in stored if claim.state != ClaimState.HELD}
-    origins = dict(mirrored)  # By node, the claim whose request id and alternates the new mirrored claim keeps.
+    origins = dict(mirrored)  # By node id. A new mirrored claim copies its request id and alternates from here.
     label_set_key = min((claim.kind for claim in stored if claim.kind), default=None)
     nodes_with_recent_hold: set[int] = set()
     holds = (claim for claim in stored if claim.state == ClaimState.HELD)
@@ -65,6 +68,7 @@ def reconcile(
             origins[hold.node_id] = hold
         else:
             # The instance is not on the node yet, or this is a quick pass, which does not read where instances run.
+            # So keep the hold, but without its capacity, because the mirrored claim now counts the allocation.
             desired.add(_without_capacity(hold)._replace(expires_at=None, after_pass=hold.after_pass or 0))
     desired.update(claim for node_id, claim in mirrored.items() if node_id in dead_nodes)
     for node_id in {*observed.allocations, observed.current_node}:
@@ -118,7 +122,8 @@ def write(
         claim
         for instance, state in observed.items()
         for claim in reconcile(instance, stored[instance], state, sync_pass, dead_nodes)
-        # A node can be missing only if another sync process has taken over, and then this transaction will not commit.
+        # A node is missing from `locked` only if another sync process has taken over. This transaction will then not
+        # commit.
         if claim.node_id in locked
     ]
     records.log_changes(connection, locked, records.replace(connection, locked, before, after, accept_excess=True))
@@ -126,9 +131,9 @@ def write(
 
 
 def to_check_again(rows: Iterable[Claim], sync_pass: SyncPass) -> set[str]:
-    """Return the instances with a hold that a later pass may change even if nothing changes in Nova.
+    """Return the instances whose holds a later pass may change, even if nothing changes in Nova.
 
-    Any other hold only waits for its instance to reach the node, or for its allocation to end.
+    The other holds change only when Nova does: when the instance reaches the node, or when its allocation ends.
     """
     holds = (claim for claim in rows if claim.state == ClaimState.HELD)
     return {hold.instance for hold in holds if sync_pass.is_quick_pass or not _pass_began_after_write(hold, sync_pass)}
@@ -182,8 +187,9 @@ def _build_mirrored_claim(instance: str, node_id: int, observed: ObservedInstanc
     if node_id == observed.current_node or (observed.current_node is None and len(observed.allocations) == 1):
         state = ClaimState.PLACED
     else:
-        # In a migration, the migration record takes over the source allocation, so the instance's allocation is on the
-        # destination. An evacuated instance keeps both allocations, so its other allocation is on the node it left.
+        # The instance has an allocation on a node where it does not run. In a migration, that node is the destination,
+        # because the migration record takes over the source allocation. An evacuated instance keeps both allocations.
+        # So if the instance also has an allocation where it runs, this is the node that it left.
         state = ClaimState.ON_OLD_HOST if observed.current_node in observed.allocations else ClaimState.TARGET
     resources, on_children = observed.allocations.get(node_id, {}), observed.on_children.get(node_id, ())
     membership = None if state is ClaimState.ON_OLD_HOST else observed.membership

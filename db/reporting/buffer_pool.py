@@ -1,4 +1,4 @@
-"""Reads the size of InnoDB's buffer pool, and the size of the tables that must fit in it for placements to be fast."""
+"""Reads the sizes of InnoDB's buffer pool and the main tables. Scheduling is slow if the tables outgrow the pool."""
 
 from typing import NamedTuple
 

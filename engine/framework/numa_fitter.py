@@ -19,7 +19,7 @@ from shardsched.model.requests.request import Request
 
 
 class NumaFitter:
-    """Makes the assignments for one kind of request.
+    """Makes the assignments for all requests that have the same `Request.shape`.
 
     A "guest" is an instance from Nova, described by its NUMA and PCI needs. If `applies_allocation_ratios` is
     true, the host's CPU and RAM allocation ratios limit how much a guest may take from each NUMA cell. `pool_sizes`
@@ -54,7 +54,7 @@ class NumaFitter:
         return [self._with_shared_cpus(selection) for selection in selections]
 
     def allocate_on_alternates(self, selections: tuple[Selection, ...], request: Request) -> tuple[Selection, ...]:
-        """Add an allocation request for each alternate host. Nova's conductor claims it when it tries that host."""
+        """Add an allocation request for each alternate host. Nova's conductor needs it to claim that host."""
         if not request.overrides.provider_queries:
             return selections
         # The alternates passed the filters before the last instance took its amounts from the sharing providers, so

@@ -47,7 +47,7 @@ def choices(
             interchangeable.setdefault(key, []).append(device)
     # The sort puts the devices that the instance already has first, and then those with the smallest free share.
     groups = [interchangeable[key] for key in sorted(interchangeable)]
-    # Try each way to divide the wanted number of devices among the groups.
+    # Try each way to divide the wanted number of devices among these groups of interchangeable devices.
     for counts in splits(wanted.count, [len(group) for group in groups]):
         budget.spend()
         devices = (device for group, count in zip(groups, counts, strict=True) for device in group[:count])

@@ -92,7 +92,10 @@ class DomainColumns:
         return is_occupied.take(node_codes)
 
     def numbering(self, over: str) -> _DomainNumbering:
-        """Return the label's numbering. A new object is made when the codes change, so it can serve as a cache key."""
+        """Return the numbering of the label's domains.
+
+        A numbering never changes a code that it has assigned, so the object can serve as a cache key.
+        """
         return self._numberings.get(over, lambda: _DomainNumbering(over))
 
     def replace_counts(self, topology_counts: TopologyCounts) -> None:

@@ -26,7 +26,7 @@ class StartupTimeWeigher(Weigher):
     """
 
     multiplier_option = "startup_time_weight_multiplier"
-    options = (Option(multiplier_option, float, 1.0, "How much a short start-up time counts."), *STARTUP_OPTIONS)
+    options = (Option(multiplier_option, float, 1.0, "The weight of a short start-up time."), *STARTUP_OPTIONS)
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
@@ -48,7 +48,7 @@ class ImageLocalityWeigher(Weigher):
     """Scores as kube-scheduler does: the size of each image on a host, times the share of nodes that have it."""
 
     multiplier_option = "image_locality_weight_multiplier"
-    options = (Option(multiplier_option, float, 1.0, "The weight of having the request's images."),)
+    options = (Option(multiplier_option, float, 1.0, "The weight of the request's images that a host already has."),)
 
     def applies_to_hosts(self, hosts: HostTable, request: Request) -> bool:
         return has_image_of_known_size(hosts, request)

@@ -10,7 +10,12 @@ from shardsched.model.requests.request import Request
 class NumInstancesWeigher(Weigher):
     multiplier_option = "num_instances_weight_multiplier"
     options = (
-        Option(multiplier_option, float, 0.0, "The weight of the instance count. Above 0 stacks, below 0 spreads."),
+        Option(
+            multiplier_option,
+            float,
+            0.0,
+            "The weight of a host's instance count. Positive values stack instances; negative values spread them.",
+        ),
     )
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:

@@ -11,7 +11,7 @@ from shardsched.model.requests.request import HOST, Request
 
 class ServerGroupSoftAffinityWeigher(Weigher):
     multiplier_option = "soft_affinity_weight_multiplier"
-    options = (Option(multiplier_option, float, 1.0, "How strongly a soft-affinity group keeps together.", 0),)
+    options = (Option(multiplier_option, float, 1.0, "The weight of a server group's soft-affinity policy.", 0),)
 
     def applies(self, request: Request) -> bool:
         return request.group is not None and request.group.policy == "soft-affinity"
@@ -22,7 +22,7 @@ class ServerGroupSoftAffinityWeigher(Weigher):
 
 class ServerGroupSoftAntiAffinityWeigher(Weigher):
     multiplier_option = "soft_anti_affinity_weight_multiplier"
-    options = (Option(multiplier_option, float, 1.0, "How strongly a soft-anti-affinity group keeps apart.", 0),)
+    options = (Option(multiplier_option, float, 1.0, "The weight of a server group's soft-anti-affinity policy.", 0),)
 
     def applies(self, request: Request) -> bool:
         return request.group is not None and request.group.policy == "soft-anti-affinity"

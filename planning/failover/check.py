@@ -76,15 +76,16 @@ class FailoverCheck:
         # An instance of a daemon set belongs to its host, so it needs no new host.
         displaced = [running for running in all_instances if not running.instance.startswith(INSTANCE_PREFIX)]
         displaced.sort(key=_largest_first)
-        # In a full fleet, most instances fit on no other host even before the loss, so they are stranded without a
-        # trial placement. This shortcut is only for a single host. For a larger domain, a trial gives a better reason.
+        # In a full fleet, most instances fit on no other host even before the loss, so they can be reported as stranded
+        # without a trial placement. This shortcut is used only if the domain is a single host. For a larger domain, a
+        # trial explains the refusal better.
         prechecked = displaced if len(hosts) == 1 else []
         refusals_of = {running.instance: self._node_counter.fitting_nodes(running).refusals for running in prechecked}
         causes = {instance: _cause_of(refusals) for instance, refusals in refusals_of.items() if refusals}
         to_place = [running for running in displaced if running.instance not in causes]
         # An instance cannot use the failed hosts, and each earlier placement can rule out at most one more host. If the
-        # instance fits on more hosts than that total, it is sure to be placed. Such an instance needs no trial
-        # if it is last in the list, because it then takes no room from the others.
+        # instance fits on more hosts than the failed and ruled-out hosts together, it is sure to be placed. Such an
+        # instance needs no trial if it is last in the list, because it then takes no room from the others.
         while to_place and self._is_sure_to_fit(to_place[-1], len(hosts) + len(to_place) - 1):
             to_place.pop()
         report_progress(len(all_instances) - len(to_place))
@@ -169,7 +170,7 @@ def _depends_on_others(running: RunningInstance) -> bool:
 def _cause_of(refusals: Sequence[NoFit]) -> _StrandingCause:
     """Return why the shards refused.
 
-    `limited_by` comes from the first shard that has enabled hosts. It names the step that removed the last of them.
+    `limited_by` comes from the first shard that has enabled hosts. It names the filter that removed the last host.
     """
     no_host_steps = ("shard", ComputeFilter.name)  # A shard with no enabled host refuses at one of these.
     # The last step of a funnel (the host count after each filter) is the one that removed the last hosts.

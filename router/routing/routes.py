@@ -54,8 +54,8 @@ class RouteTable:
     def choose_shards(self, requests: Sequence[Request]) -> list[ShardOrder | Failed]:
         """Return each request's shard order, or a failure if a matcher plugin raised an exception.
 
-        A request needs a lookup in the ledger only if it names a host, moves an instance, or is in an affinity server
-        group and has a choice of shards.
+        A request needs a lookup in the ledger in only three cases: it names a host, it moves an instance, or it is in
+        an affinity server group and its route has several shards.
         """
         matches = [(request, self._match(request)) for request in requests]
         hosts = {host for request in requests for host in (request.host, _source_host(request)) if host}
@@ -75,9 +75,9 @@ class RouteTable:
                 return route or _DEFAULT_ORDER
             if _has_group_affinity(request):
                 return _order_for_group(request, groups.get(request.group_key or "", GroupMembers()), route)
-            # Split the route's requests into consecutive blocks, one for each primary shard. Alternating between the
-            # shards would make the requests run one at a time, because the router does not send a request to a shard
-            # while an earlier request may still fall back to that shard.
+            # Split the route's requests into consecutive blocks, one for each primary shard. The router does not send
+            # a request to a shard while an earlier request may still fall back to that shard. So if the requests
+            # alternated between the shards, they would run one at a time.
             block = routed_so_far[route] * len(route.config.shards) // request_counts[route]
             routed_so_far[route] += 1
             return route.shard_order(first_rotation[route] + block)
@@ -127,7 +127,10 @@ def _order_for_group(request: Request, members: GroupMembers, route: _CompiledRo
 
 
 def _source_host(request: Request) -> str | None:
-    """Return the host that a moving instance is leaving, if that host's shard should be tried first."""
+    """Return the host that a moving instance is leaving, so that the host's shard can be tried first.
+
+    Return None if the request names its destination host, or if its `change` resizes the instance.
+    """
     if request.change and not request.host:
         return None if request.change.is_resized else request.change.current_host
     return None if request.host else request.overrides.source_host

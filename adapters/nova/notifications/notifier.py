@@ -1,4 +1,4 @@
-"""Sends `scheduler.select_destinations.start` and `.end` in the background, so that no boot waits for them."""
+"""Sends the notifications `scheduler.select_destinations.start` and `.end` in the background, so no boot waits."""
 
 import logging
 import queue

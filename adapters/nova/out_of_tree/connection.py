@@ -25,7 +25,7 @@ _SLOW_SECONDS = 0.25
 class CallFailed(Exception):
     """Raised when a call raises an exception or times out, or when the process ends.
 
-    `culprit` is the name of the class that was running, or is empty.
+    `culprit` is the name of the out-of-tree class that was running. It is empty if no class had started.
     """
 
     def __init__(self, culprit: str, cause: str) -> None:

@@ -18,8 +18,8 @@ _MAX_GROUPS: Final = 256
 def root_classes_of(variants: Sequence[ResourceRequest], non_root_classes: Collection[str]) -> frozenset[str]:
     """Return the resource classes that can be checked against the compute node's root provider alone.
 
-    A class qualifies if only root providers have it, and all `variants` ask for the same total of it. The variants are
-    the request itself and, if it has one, the fallback request that counts pinned CPUs as VCPU.
+    A class qualifies if only root providers have it, and all `variants` ask for the same total amount. The first
+    variant is the request itself. There may also be a fallback variant, which counts pinned CPUs as VCPU.
     """
     first, *others = (variant.resources for variant in variants)
     same_in_all = (name for name, amount in first.items() if all(other.get(name) == amount for other in others))

@@ -10,7 +10,7 @@ from shardsched.adapters.nova.request_spec.provider_queries import AllocationReq
 from shardsched.db.claims.holds import NodeRef
 from shardsched.model.numa.guest import Networks
 
-# A Selection must name a cell. This UUID is used without a Nova cloud, where the fleet has no cells.
+# A Selection must name a cell. If there is no Nova cloud, the fleet has no cells, so this UUID is used instead.
 _PLACEHOLDER_CELL = "00000000-0000-4000-8000-000000000001"
 
 

@@ -56,8 +56,8 @@ def simulate(args: Namespace) -> int:
             with Progress(title, len(trace.events)) as progress, snapshot.sandbox(variant, args.seed) as sandbox:
                 if not sandbox.ledger.hosts(limit=1).items:
                     raise InvalidInput("the fleet has no hosts; load some, or pass --inventory FILE or --hosts N")
-                # Drop the hosts' measured load. Each placement adds an estimate to that load until the host is measured
-                # again. A simulation measures nothing, so those estimates would stay for ever.
+                # Discard the hosts' measured load. Each placement adds an estimate to that load, and only the host's
+                # next measurement removes the estimate. A simulation measures nothing, so estimates would pile up.
                 sandbox.ledger.loads.forget_all()
                 outcomes.append(Simulation(sandbox, trace, options).run(name, progress.advance))
         seconds = time.monotonic() - started_at

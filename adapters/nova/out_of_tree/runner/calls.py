@@ -1,6 +1,6 @@
 """Runs the out-of-tree filters and weighers when a shardsched worker calls for them.
 
-The worker calls `load` once. Each time that it needs hosts filtered and weighed, it calls `begin`, then `filter` once
+The worker calls `load` once. Then, to filter and weigh the hosts for an instance, it calls `begin`, then `filter` once
 for each batch of hosts, and then `weigh` if there are weighers.
 """
 
@@ -45,8 +45,8 @@ class InstanceRequest:
     """
 
     def __init__(self, spec: str, request_id: str, instances: list[str], earlier: list[tuple[str, str]]) -> None:
-        # After the last instance, the worker asks once more, for the alternates. When Nova filters the
-        # alternates, it uses the last instance's index.
+        # After the last instance, the worker calls `begin` once more, to filter the alternate hosts. Like Nova, use the
+        # last instance's index for that round.
         self.index = min(len(earlier), len(instances) - 1)
         self.spec = self.first_spec = build_spec(spec, request_id)
         self.first_spec.instance_uuid = instances[0]
