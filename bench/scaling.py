@@ -75,11 +75,11 @@ def names(count):
     return [f"vm-{number}" for number in range(count)]
 
 
-def with_rule(field, selector, over="host"):
+def with_rule(field, selector, topology_key="host"):
     """Return the fields of an instance of app number N, which has a rule about its own app."""
     return lambda app: {
         "labels": {"app": f"a{app}", "env": "prod"},
-        field: [{"selector": selector.format(app), "over": over}],
+        field: [{"selector": selector.format(app), "over": topology_key}],
     }
 
 
@@ -173,12 +173,12 @@ def fill_hosts(cloud, count, lowest_priority=0):
 
 @case("preemptors, on 2,000 hosts", 50, hosts=2000)
 @case("100 preemptors, by hosts", 500, CONSTANT, preemptors=100)
-@case("20 preemptors with rack affinity, by hosts", 200, preemptors=20, over="rack")
-def preemption(cloud, size, hosts=None, preemptors=None, over=None):
+@case("20 preemptors with rack affinity, by hosts", 200, preemptors=20, topology_key="rack")
+def preemption(cloud, size, hosts=None, preemptors=None, topology_key=None):
     def preemptor(name):
-        if over is None:
+        if topology_key is None:
             return request(name, vcpu=4, priority=9)
-        group = {"name": name, "policy": "affinity", "over": over}
+        group = {"name": name, "policy": "affinity", "over": topology_key}
         return request(f"{name}-a", f"{name}-b", vcpu=4, priority=9, group=group)
 
     def work():

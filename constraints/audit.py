@@ -88,10 +88,10 @@ class FleetSnapshot:
             self._min_counts[key] = matches.min_count(domains), domains
         return self._min_counts[key][0]
 
-    def group_counts(self, placed: PlacedInstance, over: str) -> Mapping[str, int]:
-        """Count the members of the instance's server group in each domain of the topology key `over`."""
+    def server_group_counts(self, placed: PlacedInstance, topology_key: str) -> Mapping[str, int]:
+        """Count the members of the instance's server group in each domain of `topology_key`."""
         key = placed.request.group_key
-        return self.all_counts.members(key, self.members_by_host[key], over).by_domain
+        return self.all_counts.members(key, self.members_by_host[key], topology_key).by_domain
 
 
 def other_matches(counts: TopologyCounts, term: AffinityTerm, placed: PlacedInstance, node: Node) -> MatchingInstances:

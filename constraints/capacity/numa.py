@@ -48,7 +48,7 @@ class NumaFit(Constraint):
             return False
         # For an instance from Nova, the worker predicted nova-compute's layout from the host's NUMA report and from the
         # instances placed since that report. Both must be unchanged.
-        if selection.guest_state and selection.guest_state != (usage.numa_report, usage.numa.guests):
+        if selection.host_state and selection.host_state != (usage.numa_report, usage.numa.guests):
             return False
         return selection.node.topology is None or selection_fits(selection, usage, request.resources)
 

@@ -1,7 +1,7 @@
 """Base classes for constraints that require a topology domain to have, or not to have, certain instances.
 
 A topology domain is one host, or the hosts that share one value of a label, such as `rack`. That label is the topology
-key, and the field `over` names it.
+key.
 """
 
 import functools
@@ -35,18 +35,18 @@ class _DomainRule(SimpleConstraint):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         """Say why the hosts in `left`, which passed the earlier filters, all fail."""
         for matches in self._find_in_table(hosts, request):
-            if self.needs_label and not hosts.domains.codes(matches.over)[left].any():
-                return describe_missing_label(hosts, matches.over)
+            if self.needs_label and not hosts.domains.codes(matches.topology_key)[left].any():
+                return describe_missing_label(hosts, matches.topology_key)
             if not (left := left & self._mask(hosts, request, matches)).any():
                 break
-        verb = "holds" if matches.over == HOST else f"is in a {matches.over} that holds"
+        verb = "holds" if matches.topology_key == HOST else f"is in a {matches.topology_key} that holds"
         instance = f"an {describe_term(matches.term)}" if matches.term else "a member"
         return self._describe(hosts, matches, verb, instance)
 
     def allows(self, claim: ProposedClaim) -> bool:
         node = claim.selection.node
         for matches in self.find_matches(claim.counts, claim.request, claim.group):
-            domain = domain_of(node.host, node.labels, matches.over)
+            domain = domain_of(node.host, node.labels, matches.topology_key)
             if (domain is None and self.needs_label) or not self._allows_domain(claim.request, matches, domain):
                 return False
         return True
@@ -72,7 +72,7 @@ class DomainAntiAffinity(_DomainRule):
 
     def _mask(self, hosts: HostTable, request: Request, matches: MatchingInstances) -> Mask:
         unoccupied = ~hosts.domains.occupied(matches)
-        return unoccupied & hosts.domains.has_label(matches.over) if self.needs_label else unoccupied
+        return unoccupied & hosts.domains.has_label(matches.topology_key) if self.needs_label else unoccupied
 
     def _allows_domain(self, request: Request, matches: MatchingInstances, domain: str | None) -> bool:
         return not matches.count(domain)
@@ -91,18 +91,18 @@ class DomainAffinity(_DomainRule):
         it there. Each key maps to this constraint's name.
         """
         matches_by_rule = self._find_in_table(hosts, request)
-        return {matches.over: self.name for matches in matches_by_rule if matches.would_be_first(request)}
+        return {matches.topology_key: self.name for matches in matches_by_rule if matches.would_be_first(request)}
 
     def _mask(self, hosts: HostTable, request: Request, matches: MatchingInstances) -> Mask:
         domains = hosts.domains
-        return domains.has_label(matches.over) if matches.would_be_first(request) else domains.occupied(matches)
+        return domains.has_label(matches.topology_key) if matches.would_be_first(request) else domains.occupied(matches)
 
     def _allows_domain(self, request: Request, matches: MatchingInstances, domain: str | None) -> bool:
         return matches.count(domain) > 0 or matches.would_be_first(request)
 
     def _describe(self, hosts: HostTable, matches: MatchingInstances, verb: str, instance: str) -> str:
         if matches.is_empty:
-            return f"none {verb} {instance}; the project has no such instance in any {matches.over}"
+            return f"none {verb} {instance}; the project has no such instance in any {matches.topology_key}"
         elsewhere = "" if hosts.domains.occupied(matches).any() else "; all such hosts are in other shards"
         return f"none {verb} {instance}{elsewhere}"
 

@@ -82,7 +82,7 @@ class GroupDomainAffinity(DomainAffinity):
 
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
         group = group_of(placed.request)
-        counts = fleet.group_counts(placed, group.over)
+        counts = fleet.server_group_counts(placed, group.over)
         if (domain := node.labels.get(group.over)) is None:
             yield Violation.missing_label(placed, self.name, group.over)
         # The group's main domain is the one with the most members. A member in any other domain breaks the rule.

@@ -69,7 +69,7 @@ class GroupDomainAntiAffinity(DomainAntiAffinity):
         group = group_of(placed.request)
         if (domain := node.labels.get(group.over)) is None:
             yield Violation.missing_label(placed, self.name, group.over)
-        elif fleet.group_counts(placed, group.over)[domain] > 1:
+        elif fleet.server_group_counts(placed, group.over)[domain] > 1:
             # The scheduler is at fault only if it checked the rule for this member and for another in the same domain.
             is_scheduler_fault = (
                 is_verified(placed) and fleet.verified_members[placed.request.group_key, group.rule][domain] > 1

@@ -44,32 +44,35 @@ class NomineeRules(Constraint):
             keys_to_avoid |= relations.spread_keys(request, nominee_request)
             keys_to_avoid |= relations.anti_affinity_keys(request, nominee_request)
             keys_to_join = _keys_to_join(hosts, request, nominee_request)
-            filters += [ReservedDomains(nominees, over, must_join=False) for over in sorted(keys_to_avoid)]
-            filters += [ReservedDomains(nominees, over, must_join=True) for over in keys_to_join]
+            filters += [
+                ReservedDomains(nominees, topology_key, must_join=False) for topology_key in sorted(keys_to_avoid)
+            ]
+            filters += [ReservedDomains(nominees, topology_key, must_join=True) for topology_key in keys_to_join]
         return filters
 
 
 class ReservedDomains(Filter):
     """Passes the hosts outside the nominees' topology domains.
 
-    With `must_join`, it passes the hosts inside those domains instead. `over` is the topology key, such as `rack`.
+    With `must_join`, it passes the hosts inside those domains instead. `topology_key` is a label such as `rack`.
     """
 
     name = "held"  # The filter's name in refusals.
 
-    def __init__(self, nominees: Sequence[Nominee], over: str, *, must_join: bool) -> None:
-        self._nominees, self._over, self._must_join = nominees, over, must_join
+    def __init__(self, nominees: Sequence[Nominee], topology_key: str, *, must_join: bool) -> None:
+        self._nominees, self._topology_key, self._must_join = nominees, topology_key, must_join
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        codes, code_of = hosts.domains.codes(self._over), hosts.domains.numbering(self._over).code_of
-        domains = {domain_of(nominee.host, nominee.labels, self._over) for nominee in self._nominees} - {None}
+        codes, code_of = hosts.domains.codes(self._topology_key), hosts.domains.numbering(self._topology_key).code_of
+        domains = {domain_of(nominee.host, nominee.labels, self._topology_key) for nominee in self._nominees} - {None}
         return np.isin(codes, [code_of[domain] for domain in domains if domain in code_of], invert=not self._must_join)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        key = self._topology_key
         if self._must_join:
             instance = quoted(self._nominees[0].request.instances[0])
-            return f"affinity needs the {self._over} that is reserved for {instance}, which waits for its victims"
-        return f"anti-affinity or a spread rule reserves each host's {self._over} for a request that awaits its victims"
+            return f"affinity needs the {key} that is reserved for {instance}, which waits for its victims"
+        return f"anti-affinity or a spread rule reserves each host's {key} for a request that awaits its victims"
 
 
 def _keys_to_join(hosts: HostTable, request: Request, nominee_request: Request) -> list[str]:

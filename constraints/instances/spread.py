@@ -197,7 +197,7 @@ def eligible_domains(hosts: HostTable, request: Request, rule: Spread) -> Eligib
     A domain is eligible if one of its enabled hosts matches the request, even if that host is full.
     The request's `host` and `exclude` are ignored, because naming a host would otherwise bypass the rule.
     """
-    over = rule.over
+    topology_key = rule.over
 
     def find() -> EligibleDomains:
         filters: list[Filter] = [ComputeFilter(), RequiredTraits(), HostSelector()]
@@ -208,13 +208,16 @@ def eligible_domains(hosts: HostTable, request: Request, rule: Spread) -> Eligib
         filters += map(NodeRuleFilter, spread_domain_rules(request))
         masks = [host_filter.passes(hosts, request) for host_filter in filters if host_filter.applies(request)]
         masks += [
-            hosts.domains.has_label(label) for label in (over, *(hard_rule.over for hard_rule in _hard_rules(request)))
+            hosts.domains.has_label(label)
+            for label in (topology_key, *(hard_rule.over for hard_rule in _hard_rules(request)))
         ]
-        codes = np.unique(hosts.domains.codes(over)[np.logical_and.reduce(masks)])
-        return EligibleDomains(codes, hosts.domains.names(over, codes))
+        codes = np.unique(hosts.domains.codes(topology_key)[np.logical_and.reduce(masks)])
+        return EligibleDomains(codes, hosts.domains.names(topology_key, codes))
 
     tolerations = request.tolerations if rule.honor_taints else None
-    return hosts.cached((eligible_domains, hosts.domains.numbering(over), tolerations, _eligibility_key(request)), find)
+    return hosts.cached(
+        (eligible_domains, hosts.domains.numbering(topology_key), tolerations, _eligibility_key(request)), find
+    )
 
 
 @cached_per_request

@@ -105,7 +105,7 @@ def commit(
     requests, shard = [plan.request for plan in plans], committer.shard
     groups.lock(connection, groups.keys_of(requests))
     label_index.lock_and_index(connection, requests, shard)
-    quota_usage = quotas.lock(connection, committer.quotas, requests)
+    quota_usage = quotas.lock_and_read(connection, committer.quotas, requests)
     members, counts = related_instances.read(connection, requests, cache)
     selected = [selection.node.id for plan in plans for selection in plan.selections]
     # A resize, move or reschedule is always alone in its batch, and also locks the instance's current node.

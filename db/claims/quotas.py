@@ -46,7 +46,7 @@ def read(connection: sa.Connection, quotas: Quotas) -> QuotaUsage:
     return QuotaUsage(quotas, {project: _project_usage(connection, project) for project in quotas})
 
 
-def lock(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> QuotaUsage:
+def lock_and_read(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> QuotaUsage:
     """Lock the requests' projects until the commit, and read their usage.
 
     To avoid deadlocks, lock any server groups before this call.
@@ -64,7 +64,7 @@ def find_excess(
 
     One instance of each request in `leaving` is counted as already gone. The projects stay locked until the commit.
     """
-    usage = lock(connection, quotas, requests)
+    usage = lock_and_read(connection, quotas, requests)
     usage.free(leaving)
     return usage.find_excess(requests)
 

@@ -44,11 +44,15 @@ class ObservedInstance(NamedTuple):
 
 
 def reconcile(
-    instance: str, stored: Sequence[Claim], observed: ObservedInstance, sync_pass: SyncPass, dead_nodes: Set[int]
+    instance: str,
+    stored: Sequence[Claim],
+    observed: ObservedInstance,
+    sync_pass: SyncPass,
+    nodes_in_unreadable_cells: Set[int],
 ) -> set[Claim]:
     """Return the claims that an instance should have.
 
-    `dead_nodes` are the nodes of the Nova cells that could not be read. Their mirrored claims are kept as they are.
+    The mirrored claims on `nodes_in_unreadable_cells` are kept as they are.
     """
     desired: set[Claim] = set()
     mirrored = {claim.node_id: claim for claim in stored if claim.state != ClaimState.HELD}
@@ -62,7 +66,7 @@ def reconcile(
             desired.add(hold)
         elif hold.node_id not in observed.allocations:
             continue
-        elif hold.node_id in dead_nodes:
+        elif hold.node_id in nodes_in_unreadable_cells:
             desired.add(hold)
         elif observed.current_node == hold.node_id and not (observed.is_resizing or sync_pass.is_quick_pass):
             origins[hold.node_id] = hold
@@ -70,9 +74,9 @@ def reconcile(
             # The instance is not on the node yet, or this is a quick pass, which does not read where instances run.
             # So keep the hold, but without its capacity, because the mirrored claim now counts the allocation.
             desired.add(_without_capacity(hold)._replace(expires_at=None, after_pass=hold.after_pass or 0))
-    desired.update(claim for node_id, claim in mirrored.items() if node_id in dead_nodes)
+    desired.update(claim for node_id, claim in mirrored.items() if node_id in nodes_in_unreadable_cells)
     for node_id in {*observed.allocations, observed.current_node}:
-        if node_id is None or node_id in dead_nodes:
+        if node_id is None or node_id in nodes_in_unreadable_cells:
             continue
         claim = _build_mirrored_claim(instance, node_id, observed, origins.get(node_id))
         if label_set_key and claim.state != ClaimState.ON_OLD_HOST:
@@ -87,16 +91,19 @@ def reconcile(
 
 
 def find_outdated(
-    stored_claims: Sequence[Claim], observed: Mapping[str, ObservedInstance], sync_pass: SyncPass, dead_nodes: Set[int]
+    stored_claims: Sequence[Claim],
+    observed: Mapping[str, ObservedInstance],
+    sync_pass: SyncPass,
+    nodes_in_unreadable_cells: Set[int],
 ) -> dict[str, ObservedInstance]:
     """Return the instances whose claims need an update."""
     stored = _group_by_instance(stored_claims)
 
     def is_outdated(name: str, state: ObservedInstance) -> bool:
         # A new instance always needs claims. Skipping `reconcile` speeds up the first pass, where all are new.
-        if name not in stored and state.allocations and not dead_nodes:
+        if name not in stored and state.allocations and not nodes_in_unreadable_cells:
             return True
-        return reconcile(name, stored[name], state, sync_pass, dead_nodes) != set(stored[name])
+        return reconcile(name, stored[name], state, sync_pass, nodes_in_unreadable_cells) != set(stored[name])
 
     return {name: state for name, state in observed.items() if is_outdated(name, state)}
 
@@ -106,7 +113,7 @@ def write(
     observed: Mapping[str, ObservedInstance],
     earlier_claims: Iterable[Claim],
     sync_pass: SyncPass,
-    dead_nodes: Set[int],
+    nodes_in_unreadable_cells: Set[int],
 ) -> set[str]:
     """Update the instances' claims, and return the instances that the next pass must check again.
 
@@ -121,16 +128,16 @@ def write(
     after = [
         claim
         for instance, state in observed.items()
-        for claim in reconcile(instance, stored[instance], state, sync_pass, dead_nodes)
+        for claim in reconcile(instance, stored[instance], state, sync_pass, nodes_in_unreadable_cells)
         # A node is missing from `locked` only if another sync process has taken over. This transaction will then not
         # commit.
         if claim.node_id in locked
     ]
     records.log_changes(connection, locked, records.replace(connection, locked, before, after, accept_excess=True))
-    return to_check_again(before, sync_pass)
+    return instances_to_check_again(before, sync_pass)
 
 
-def to_check_again(rows: Iterable[Claim], sync_pass: SyncPass) -> set[str]:
+def instances_to_check_again(rows: Iterable[Claim], sync_pass: SyncPass) -> set[str]:
     """Return the instances whose holds a later pass may change, even if nothing changes in Nova.
 
     The other holds change only when Nova does: when the instance reaches the node, or when its allocation ends.

@@ -23,7 +23,7 @@ class MirrorLoss(NamedTuple):
 
     cause: str
     # For each existing table, whether it has rows. This changes while a backup is being restored, so the caller can
-    # compare two results of `find_loss` to notice a restore that is still running.
+    # compare two results of `check_for_loss` to notice a restore that is still running.
     has_rows: dict[str, bool]
 
 
@@ -37,7 +37,7 @@ class MirrorRebuilder:
         self._database = database
         self._newest_passes = (0, 0)  # The numbers of the last pass that began and of the last pass that finished.
 
-    def find_loss(self) -> MirrorLoss | None:
+    def check_for_loss(self) -> MirrorLoss | None:
         def find(connection: sa.Connection) -> MirrorLoss | None:
             if not (cause := self._describe_loss(connection)):
                 return None

@@ -72,11 +72,11 @@ class QueueWatcher:
         """Ignore these changelog entries, which are known to have freed nothing."""
         self._skipped.update((shard, seq) for shard, seq in seq_by_shard.items() if seq > self._heads.get(shard, 0))
 
-    def poll(self, get_full_shards: Callable[[], Collection[str]]) -> QueueUpdate:
+    def poll(self, get_shards_short_of_capacity: Callable[[], Collection[str]]) -> QueueUpdate:
         """Read what has changed since the last poll.
 
-        `get_full_shards` returns the shards in which a ticket waits for capacity. The poll reads free amounts for those
-        shards only.
+        `get_shards_short_of_capacity` returns the shards in which a ticket waits for capacity. The poll reads free
+        amounts for those shards only.
         """
 
         def read(connection: sa.Connection) -> tuple[int, tuple[object, object], dict[str, int], QueueUpdate]:
@@ -91,7 +91,11 @@ class QueueWatcher:
                 )
                 rows = tickets.read(connection, wanted, ticket.version <= version)
             heads = self._heads if shard_sum == self._seq_sums[0] else dict(connection.execute(sa.select(shards)).all())
-            changes = (frozenset(), {}) if reads_all_tickets else self._changes(connection, heads, get_full_shards)
+            changes = (
+                (frozenset(), {})
+                if reads_all_tickets
+                else self._changes(connection, heads, get_shards_short_of_capacity)
+            )
             events = ClusterEvents(*changes, (shard_sum, worker_sum) != self._seq_sums)
             nominated = nominations.read(connection) if any_nominations else []
             # Read the victims after the nominations. Otherwise a new nomination could be seen without its victims, and
@@ -105,7 +109,10 @@ class QueueWatcher:
         return update
 
     def _changes(
-        self, connection: sa.Connection, heads: Mapping[str, int], get_full_shards: Callable[[], Collection[str]]
+        self,
+        connection: sa.Connection,
+        heads: Mapping[str, int],
+        get_shards_short_of_capacity: Callable[[], Collection[str]],
     ) -> tuple[frozenset[str], dict[str, list[dict[str, int]]]]:
         changed_shards, freed = set(), {}
         # A head is the number of the last entry in a shard's changelog.
@@ -118,7 +125,7 @@ class QueueWatcher:
             if len(entries) != head - seen or any(entry.kind != EntryKind.USAGE for entry in entries):
                 changed_shards.add(shard)
             node_ids: set[int] = set()
-            if shard in get_full_shards():
+            if shard in get_shards_short_of_capacity():
                 releases = (entry for entry in entries if (shard, entry.seq) not in self._skipped)
                 node_ids = {node_id for entry in releases for node_id in decode_ids(entry.node_ids)}
             freed[shard] = _free_amounts(connection, node_ids)

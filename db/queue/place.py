@@ -92,7 +92,7 @@ def place(
         # Lock all shards' groups, quotas and nodes now, as the separate commits below would lock them out of order.
         plans = [plan for items in by_shard.values() for _, plan in items]
         groups.lock(connection, groups.keys_of(plan.request for plan in plans))
-        quotas.lock(connection, limits, [plan.request for plan in plans])
+        quotas.lock_and_read(connection, limits, [plan.request for plan in plans])
         locked = node_locks.lock(connection, [*_nodes_of(plans), *(capacity.node_id for capacity in displaced)])
         freed_node_ids = nominations.release_locked(connection, displaced, locked)
         freed = changelog.by_shard((node_id, locked[node_id].shard) for node_id in freed_node_ids)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from shardsched.engine.columns import Mask
 from shardsched.engine.filters.extra_specs_ops import parse_spec
 from shardsched.engine.plugins.base import Filter
-from shardsched.engine.table.host_attributes import changes_with_use, split_path, value_at
+from shardsched.engine.table.host_attributes import is_gauge_path, split_path, value_at
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
 from shardsched.model.hosts.fleet import Node, NodeUsage
@@ -29,7 +29,7 @@ class ComputeCapabilitiesFilter(Filter):
 
     def reads_use_for(self, request: Request) -> bool:
         """Return whether a spec names a value that changes with the host's usage, such as `free_ram_mb`."""
-        return any(changes_with_use(_path(key)) for key, _ in _specs(request))
+        return any(is_gauge_path(_path(key)) for key, _ in _specs(request))
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         # The table caches the resulting column, and calls `meets_all` only to build or update it. The specs are
@@ -74,7 +74,7 @@ def _path(key: str) -> list[str]:
 def _parse_specs(specs: tuple[tuple[str, str], ...]) -> Callable[[Node, NodeUsage | None], bool]:
     """Return a function that tests a node. It checks an unscoped spec only if the node has a value for it."""
     tests = {key: (_path(key), parse_spec(spec)) for key, spec in specs}
-    always_checked = [key for key, (path, _) in tests.items() if key.startswith(_SCOPE) or changes_with_use(path)]
+    always_checked = [key for key, (path, _) in tests.items() if key.startswith(_SCOPE) or is_gauge_path(path)]
     unscoped = tests.keys() - always_checked
 
     def meets(node: Node, usage: NodeUsage | None, key: str) -> bool:

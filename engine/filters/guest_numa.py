@@ -62,5 +62,5 @@ class PciPassthroughFilter(_GuestFilter):
 
 def _key_and_state(node: Node, usage: NodeUsage) -> tuple[Hashable, ReportWithInFlightGuests]:
     """Return the key by which the table groups equal nodes, and the state that they share."""
-    guest_state = ReportWithInFlightGuests.of(usage)
-    return guest_state, guest_state
+    host_state = ReportWithInFlightGuests.of(usage)
+    return host_state, host_state

@@ -57,7 +57,7 @@ class AppliedAdvice(NamedTuple):
     """The advisors' effect on one instance."""
 
     passed: Mask
-    scaled_over: Mask  # The nodes over which the weighers' values are normalized.
+    normalized_over: Mask  # The nodes over which the weighers' values are normalized.
     weighers: Sequence[Weigher] = ()
 
 
@@ -87,14 +87,16 @@ class AdviceRun:
         for row in self._current_rows(choice.node for choice in self._results.choices) if reuses_earlier_choice else ():
             if fits[row]:
                 return AppliedAdvice(np.arange(len(fits)) == row, fits)
-        passed = scaled_over = fits
+        passed = normalized_over = fits
         for state in self._states:
             before, passed = passed, passed & state.passed
             if not state.is_asked_about_only_best(before):
-                scaled_over = scaled_over & state.passed
+                normalized_over = normalized_over & state.passed
         if not passed.any():
             self._ask_about(fits)
-        return AppliedAdvice(passed, scaled_over, [weigher for state in self._states for weigher in state.weighers()])
+        return AppliedAdvice(
+            passed, normalized_over, [weigher for state in self._states for weigher in state.weighers()]
+        )
 
     def choose(self, node: Node, scores: ScoreDetails | None) -> ScoreDetails | None:
         """Record the node that was chosen for this instance, and go on to the next instance.

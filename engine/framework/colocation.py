@@ -1,7 +1,7 @@
 """Filters that apply when all of a request's instances must share a host or another domain, such as a rack.
 
 These filters run only for the first instance. The later instances must follow the first one into its domain, which
-therefore needs capacity for every instance. `over` is the topology key that defines the domains.
+therefore needs capacity for every instance. `topology_key` is the host label that defines the domains.
 """
 
 import functools
@@ -21,16 +21,16 @@ class DomainFitsAll(Filter):
 
     name = ""  # Each filter is named after the constraint that requires the shared domain.
 
-    def __init__(self, over: str, name: str, instance_limits: Sequence[Vector]) -> None:
+    def __init__(self, topology_key: str, name: str, instance_limits: Sequence[Vector]) -> None:
         """Each vector in `instance_limits` comes from one filter, and gives each node's maximum number of instances."""
-        self._over, self.name, self._instance_limits = over, name, instance_limits
+        self._topology_key, self.name, self._instance_limits = topology_key, name, instance_limits
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return self._capacity(hosts, request) >= len(request.instances)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         most = int(self._capacity(hosts, request)[left].max())
-        where = "on one host" if self._over == HOST else f"in one {self._over}"
+        where = "on one host" if self._topology_key == HOST else f"in one {self._topology_key}"
         return f"affinity needs all {len(request.instances)} instances {where}, and the most that fit is {most}"
 
     def _capacity(self, hosts: HostTable, request: Request) -> Vector:
@@ -38,10 +38,10 @@ class DomainFitsAll(Filter):
         by_node = count_fitting(hosts, hosts.free, request.resources)
         for limit in self._instance_limits:
             by_node = np.minimum(by_node, np.maximum(limit - hosts.instances, 0))
-        codes = hosts.domains.codes(self._over)  # Each node's domain, as an integer.
+        codes = hosts.domains.codes(self._topology_key)  # Each node's domain, as an integer.
         # Sum the counts by domain, and then give each node the sum of its domain.
         capacity: Vector = np.bincount(codes, by_node).astype(np.float64).take(codes)
-        if self._over == HOST and request.group and request.group.host_limit:
+        if self._topology_key == HOST and request.group and request.group.host_limit:
             capacity = np.minimum(capacity, request.group.host_limit - hosts.members(request))
         return capacity
 
@@ -55,7 +55,7 @@ class UntriedDomains(Filter):
         self._topology_keys, self._tried_nodes = topology_keys, tried_nodes
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        columns = [hosts.domains.codes(over) for over in self._topology_keys]
+        columns = [hosts.domains.codes(topology_key) for topology_key in self._topology_keys]
         untried_mask = np.ones(len(hosts), bool)
         # A node is untried if it differs from every tried node in at least one topology key.
         for row in map(hosts.row_of, self._tried_nodes):

@@ -286,7 +286,7 @@ class Engine:
                 selections.append(selection)
                 details: ScoreDetails | None = None
                 if self.records_scores:
-                    details = len(hosts), breakdown.passed_count, breakdown.shares(row), []
+                    details = len(hosts), breakdown.passed_count, breakdown.weigher_contributions(row), []
                 if details := advice.choose(selection.node, details) if advice else details:
                     scores.append(details)
                 hosts.add(selection.node, request, 1, selection.assignment)
@@ -325,20 +325,20 @@ class Engine:
         reuses_earlier_choice: bool = False,
     ) -> Iterator[int]:
         """Return the rows that pass the filters and the advisors, best first. Raises AdviceNeeded."""
-        # `scaled_over` has the nodes over which scores are normalized. Only advisors make it differ from `fits`.
-        fits = scaled_over = shape.filters.passing_nodes(request, filters)
+        # `normalized_over` has the nodes over which scores are normalized. Only advisors make it differ from `fits`.
+        fits = normalized_over = shape.filters.passing_nodes(request, filters)
         weighers: Sequence[Weigher] = ()
         if advice:
-            fits, scaled_over, weighers = advice.apply(fits, reuses_earlier_choice=reuses_earlier_choice)
-        breakdown.passed_count = int(np.count_nonzero(scaled_over))
+            fits, normalized_over, weighers = advice.apply(fits, reuses_earlier_choice=reuses_earlier_choice)
+        breakdown.passed_count = int(np.count_nonzero(normalized_over))
         if not (fits.any() if advice else breakdown.passed_count):
             return iter(())
         if driver:
             filters = [*filters, *(advice.filters() if advice else ())]
-            return iter(driver.rows(fits, lambda nodes: shape.filters.failing_filter(request, filters, nodes)))
+            return iter(driver.next_rows(fits, lambda nodes: shape.filters.failing_filter(request, filters, nodes)))
         if self.framework.pre_scores:
-            self._pre_score(request, scaled_over)
-        ranking = shape.scorer.ranking(request, scaled_over, rng, breakdown, weighers, fits if advice else None)
+            self._pre_score(request, normalized_over)
+        ranking = shape.scorer.ranking(request, normalized_over, rng, breakdown, weighers, fits if advice else None)
         return alternates_first(self._hosts, request.change, fits, ranking) if request.change else ranking
 
     def _pre_score(self, request: Request, fits: Mask) -> None:

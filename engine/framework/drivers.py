@@ -21,7 +21,7 @@ class DriverRun:
         self._fits = np.zeros(0, bool)
         self._names: Iterator[str] | None = None
 
-    def rows(self, fits: Mask, failing_filter: Callable[[Mask], str]) -> list[int]:
+    def next_rows(self, fits: Mask, failing_filter: Callable[[Mask], str]) -> list[int]:
         """Return `[row]` for the host that the driver proposes next, or `[]` if the driver has no more proposals.
 
         `fits` has the nodes that pass the filters. If the proposed host is not among them, this raises PluginFailed,

@@ -11,7 +11,7 @@ from shardsched.model.hosts import host_states
 
 def build_candidate(hosts: HostTable, breakdown: ScoreBreakdown, row: int) -> Candidate:
     """Return the total score of the node in this row, with each weigher's contribution."""
-    contributions = tuple(WeigherShare(*fields) for fields in breakdown.shares(row))
+    contributions = tuple(WeigherShare(*fields) for fields in breakdown.weigher_contributions(row))
     score = math.fsum(contribution.share for contribution in contributions)
     return Candidate(hosts.nodes[row].host, score, contributions)
 

@@ -82,8 +82,8 @@ class NumaFitter:
             guest = guest and replace(guest, providers=devices)
         if guest is None:
             return replace(selection, assignment=assignment)
-        guest_state = ReportWithInFlightGuests.of(self._hosts.usage(row))
-        return replace(selection, assignment=replace(assignment, guest=as_text(guest)), guest_state=guest_state)
+        host_state = ReportWithInFlightGuests.of(self._hosts.usage(row))
+        return replace(selection, assignment=replace(assignment, guest=as_text(guest)), host_state=host_state)
 
     def _with_shared_cpus(self, selection: Selection) -> Selection:
         state = numa_state_of(selection.node, self._hosts.usage(self._hosts.row_of(selection.node)), self._pool_sizes)

@@ -20,7 +20,7 @@ def matching_devices(topology: HostTopologyMasks, wanted: DevicesWanted) -> tupl
     return tuple(device for device in topology.devices if wanted.matches(device.model))
 
 
-def choices(
+def device_choices(
     state: HostNumaState,
     requests: Sequence[DevicesWanted],
     nodes: Collection[int],
@@ -52,4 +52,4 @@ def choices(
         budget.spend()
         devices = (device for group, count in zip(groups, counts, strict=True) for device in group[:count])
         shares = (*earlier_shares, *(DeviceShare(*device, wanted.milli) for device in devices))
-        yield from choices(state, requests[1:], nodes, tie_breaks, budget, shares)
+        yield from device_choices(state, requests[1:], nodes, tie_breaks, budget, shares)

@@ -106,13 +106,13 @@ def _remaining_capacity(assignment: Assignment, after: HostNumaState) -> tuple[i
     )
 
 
-def _first_layout(state: HostNumaState, demand: NumaDemand, original: NumaDemand) -> Assignment | None:
-    """Return any layout for `demand`. `original` is the demand before preferences were turned into requirements."""
-    return next(LayoutSearch(state, demand, original, _NO_TIE_BREAKS).layouts(), None)
+def _first_layout(state: HostNumaState, demand: NumaDemand, hard_demand: NumaDemand) -> Assignment | None:
+    """Return any layout for `demand`. `hard_demand` is the demand before preferences were turned into requirements."""
+    return next(LayoutSearch(state, demand, hard_demand, _NO_TIE_BREAKS).layouts(), None)
 
 
 def _largest_burst(
-    state: HostNumaState, strict_demand: NumaDemand, original: NumaDemand, preference: SoftPreference
+    state: HostNumaState, strict_demand: NumaDemand, hard_demand: NumaDemand, preference: SoftPreference
 ) -> tuple[int, Assignment | None]:
     """Return the most CPUs that a bursting pool can get, found by binary search, and a layout with that many.
 
@@ -122,7 +122,7 @@ def _largest_burst(
     low, high, best = strict_demand.pools[index].cpus, preference.value, None
     cpu_count = high
     while low < high:
-        layout = _first_layout(state, strict_demand.with_required(preference._replace(value=cpu_count)), original)
+        layout = _first_layout(state, strict_demand.with_required(preference._replace(value=cpu_count)), hard_demand)
         # Rounding up to whole cores must not exceed the burst limit.
         if layout and layout.pools[index].cpus.bit_count() <= preference.value:
             low, best = cpu_count, layout

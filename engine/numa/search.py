@@ -57,14 +57,16 @@ def exceeds_one_node(topology: HostTopologyMasks, pool: PoolDemand) -> bool:
 class LayoutSearch:
     """One bounded search for layouts.
 
-    `original` has the request's hard requirements. `demand` has them too, plus any preferences to treat as required.
-    Only `original` decides whether a pool may span NUMA nodes, so that a preference never causes a pool to span nodes.
+    `hard_demand` has the request's hard requirements. `demand` has them too, plus any preferences to treat as required.
+    Only `hard_demand` decides whether a pool may span NUMA nodes, so that a preference never makes it do so.
     """
 
-    def __init__(self, state: HostNumaState, demand: NumaDemand, original: NumaDemand, tie_breaks: TieBreaks) -> None:
+    def __init__(
+        self, state: HostNumaState, demand: NumaDemand, hard_demand: NumaDemand, tie_breaks: TieBreaks
+    ) -> None:
         self.gave_up = False
         self._state, self._topology = state, state.masks
-        self._demand, self._original, self._tie_breaks = demand, original, tie_breaks
+        self._demand, self._hard_demand, self._tie_breaks = demand, hard_demand, tie_breaks
         self._shared_demands = state.shared_cpu_demands(demand.non_pool_vcpus)
         self._budget = SearchBudget()
 
@@ -90,7 +92,9 @@ class LayoutSearch:
             self.gave_up = True
 
     def _layouts_on(self, nodes: NodeIds) -> Iterator[Assignment]:
-        for device_shares in devices.choices(self._state, self._demand.devices, nodes, self._tie_breaks, self._budget):
+        for device_shares in devices.device_choices(
+            self._state, self._demand.devices, nodes, self._tie_breaks, self._budget
+        ):
             device_nodes = {share.node for share in device_shares}
             for placements in self._place_pools(nodes, device_nodes, (), self._shared_demands):
                 if layout := self._to_assignment(nodes, placements, device_shares):
@@ -109,7 +113,7 @@ class LayoutSearch:
             return
         pinnable = state.free_cpus_in_whole_cores if pool.needs_whole_cores else state.free_cpus
         usable = state.shared_cpus if pool.type == "shared" else pinnable
-        for placement in self._placements_for(pool, self._original.pools[len(placements)], nodes, usable):
+        for placement in self._placements_for(pool, self._hard_demand.pools[len(placements)], nodes, usable):
             self._budget.spend()
             if pool.near_devices and not device_nodes.issubset(placement.nodes):
                 continue
@@ -118,13 +122,13 @@ class LayoutSearch:
                 yield from self._place_pools(nodes, device_nodes, (*placements, placement), demands_with_pool)
 
     def _placements_for(
-        self, pool: PoolDemand, original: PoolDemand, nodes: NodeIds, usable: int
+        self, pool: PoolDemand, hard_pool: PoolDemand, nodes: NodeIds, usable: int
     ) -> Iterator[PoolPlacement]:
         """Yield each set of NUMA nodes with enough usable CPUs. For a `same_cache` pool, choose one cache per node."""
         topology = self._topology
         cpus = eligible_cpus(topology, pool)
         may_span_nodes = (
-            not pool.same_cache and len(nodes) > 1 and (pool.type == "shared" or exceeds_one_node(topology, original))
+            not pool.same_cache and len(nodes) > 1 and (pool.type == "shared" or exceeds_one_node(topology, hard_pool))
         )
         min_cpus = 1 if may_span_nodes else pool.cpus // pool.spread
         masks_by_node: dict[int, list[int]] = {}

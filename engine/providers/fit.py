@@ -64,7 +64,7 @@ class _NodeState(NamedTuple):
 
     tree: TreeState
     uuids: tuple[str, ...]
-    guest_state: ReportWithInFlightGuests
+    host_state: ReportWithInFlightGuests
 
 
 class ProviderFit:
@@ -277,7 +277,7 @@ def _choices(
     With `compares_free_amounts`, providers that have different free amounts are not interchangeable.
     """
     uuids = state.uuids + _sharing_uuids(candidates)
-    pools = pools_by_provider(read_report(state.guest_state.report)) if guest else {}
+    pools = pools_by_provider(read_report(state.host_state.report)) if guest else {}
     equivalence_keys: dict[int, Hashable] = {}
     for position, candidate in enumerate(candidates):
         free = tuple(supply.free for supply in candidate.supply.values()) if compares_free_amounts or guest else ()
@@ -288,7 +288,7 @@ def _choices(
             yield choice
         else:
             providers = _device_providers(context.query, choice, uuids, guest)
-            if not failure_reason(state.guest_state, replace(guest, providers=providers)):
+            if not failure_reason(state.host_state, replace(guest, providers=providers)):
                 yield choice
 
 

@@ -91,7 +91,7 @@ class VictimSearch:
     def _find_up_to(self, level: float) -> VictimChoice | None:
         trials, allows, candidates = self._trials, self._occupancy.allows, self._candidates(level)
         uncounted = candidates.uncounted
-        if not trials.frees_quota([*candidates.holding_quota, *candidates.counted]):
+        if not trials.frees_enough_quota([*candidates.holding_quota, *candidates.counted]):
             return None
         for victims in self._small_sets(candidates):
             if choice := trials.try_without(victims):

@@ -58,7 +58,7 @@ class VictimTrials:
     def try_without(self, victims: Collection[Occupant]) -> VictimChoice | None:
         """Return the gang's plans and the victims, if the gang fits once the victims leave. Raises WorkLimitReached."""
         self.spend(1 + len(victims) / _VICTIMS_SCANNED_PER_SEARCH)
-        if not self.frees_quota(victims):
+        if not self.frees_enough_quota(victims):
             return None
         self.remove_only(victims)
         if (plans := self._place()) is None:
@@ -66,7 +66,7 @@ class VictimTrials:
         self.planner.withdraw(plans)
         return VictimChoice(plans, list(victims))
 
-    def frees_quota(self, victims: Iterable[Occupant]) -> bool:
+    def frees_enough_quota(self, victims: Iterable[Occupant]) -> bool:
         _, still_missing = self.take_for_quota(victims)
         return all(amount <= 0 for amount in still_missing.values())
 

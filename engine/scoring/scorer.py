@@ -38,9 +38,9 @@ class ScoreBreakdown:
         self.parts: Sequence[WeigherScores] = ()
         self.ranked_scores: dict[int, float] = {}
 
-    def shares(self, row: int) -> list[tuple[str, float, float, float]]:
+    def weigher_contributions(self, row: int) -> list[tuple[str, float, float, float]]:
         """Return each weigher's name, raw value, multiplier and contribution to the row's score."""
-        shares = []
+        contributions = []
         for name, multiplier, column, low, high, _, normalized in self.parts:
             factor = multiplier if isinstance(multiplier, float) else multiplier.item(row)
             raw = column.item(row)
@@ -49,8 +49,8 @@ class ScoreBreakdown:
             else:
                 share = factor * normalized.item(row)
             # Adding 0.0 turns -0.0 into 0.0.
-            shares.append((name, raw, factor, share + 0.0))
-        return shares
+            contributions.append((name, raw, factor, share + 0.0))
+        return contributions
 
 
 class Scorer:

@@ -1,6 +1,6 @@
 """Counts instances per topology domain, such as a host or a rack.
 
-An argument named `over` is a topology key: the host label, such as `rack`, whose values are the domains.
+A topology key is the host label, such as `rack`, whose values are the domains.
 
 Each domain has an integer code that indexes the arrays, so a rule runs once per domain and not once per node.
 """
@@ -31,12 +31,12 @@ _MAX_COUNT_ARRAYS = 256
 class _DomainNumbering:
     """The codes of one label's domains, assigned in order of first appearance."""
 
-    def __init__(self, over: str) -> None:
-        self.over = over
+    def __init__(self, topology_key: str) -> None:
+        self.topology_key = topology_key
         self.code_of: dict[str | None, int] = {None: NO_DOMAIN}
 
     def code_for_node(self, node: Node) -> int:
-        return self.code_of.setdefault(domain_of(node.host, node.labels, self.over), len(self.code_of))
+        return self.code_of.setdefault(domain_of(node.host, node.labels, self.topology_key), len(self.code_of))
 
 
 class _CountsByCode:
@@ -69,17 +69,17 @@ class DomainColumns:
         self._numberings: LruCache[_DomainNumbering] = LruCache(_MAX_NUMBERINGS)
         self._count_arrays: LruCache[_CountsByCode] = LruCache(_MAX_COUNT_ARRAYS)
 
-    def codes(self, over: str) -> Codes:
+    def codes(self, topology_key: str) -> Codes:
         """Return the code of each node's domain."""
-        numbering = self.numbering(over)
+        numbering = self.numbering(topology_key)
         return self._column(numbering, numbering.code_for_node)
 
-    def has_label(self, over: str) -> Mask:
-        labelled: Mask = self.codes(over) != NO_DOMAIN
+    def has_label(self, topology_key: str) -> Mask:
+        labelled: Mask = self.codes(topology_key) != NO_DOMAIN
         return labelled
 
-    def names(self, over: str, codes: Codes) -> tuple[str, ...]:
-        names_by_code = list(self.numbering(over).code_of)
+    def names(self, topology_key: str, codes: Codes) -> tuple[str, ...]:
+        names_by_code = list(self.numbering(topology_key).code_of)
         return tuple(name for code in codes.tolist() if (name := names_by_code[code]) is not None)
 
     def counts(self, matches: MatchingInstances) -> Vector:
@@ -91,12 +91,12 @@ class DomainColumns:
         is_occupied, node_codes = self._by_code(matches, np.bool_)
         return is_occupied.take(node_codes)
 
-    def numbering(self, over: str) -> _DomainNumbering:
+    def numbering(self, topology_key: str) -> _DomainNumbering:
         """Return the numbering of the label's domains.
 
         A numbering never changes a code that it has assigned, so the object can serve as a cache key.
         """
-        return self._numberings.get(over, lambda: _DomainNumbering(over))
+        return self._numberings.get(topology_key, lambda: _DomainNumbering(topology_key))
 
     def replace_counts(self, topology_counts: TopologyCounts) -> None:
         self.topology_counts = topology_counts
@@ -109,10 +109,10 @@ class DomainColumns:
 
     def _by_code(self, matches: MatchingInstances, dtype: type[np.generic]) -> tuple[NDArray[Any], Codes]:
         """Return the counts by code, and the code of each node."""
-        domain_counts, numbering = matches.counts, self.numbering(matches.over)
+        domain_counts, numbering = matches.counts, self.numbering(matches.topology_key)
         count_array = self._count_arrays.peek((domain_counts, dtype))
         if count_array is None or count_array.numbering is not numbering:
-            count_array = _CountsByCode(domain_counts, numbering, self.codes(matches.over), dtype)
+            count_array = _CountsByCode(domain_counts, numbering, self.codes(matches.topology_key), dtype)
             self._count_arrays.put((domain_counts, dtype), count_array)
         for domain in domain_counts.changed[count_array.applied_changes :]:
             if code := numbering.code_of.get(domain):

@@ -15,14 +15,14 @@ def split_path(text: str, separator: str) -> list[str]:
     return text.split(separator, limits.NESTING)
 
 
-def changes_with_use(path: Sequence[str]) -> bool:
+def is_gauge_path(path: Sequence[str]) -> bool:
     """Return whether the path names a figure that changes with the node's usage, such as `free_ram_mb`."""
     return gauges.is_gauge(path[1] if path[0] == _STATS and len(path) > 1 else path[0])
 
 
 def value_at(node: Node, path: Sequence[str], usage: NodeUsage | None = None) -> object:
     """Return the usage figure (gauge), attribute or label at a path, or None."""
-    if usage and usage.gauges and changes_with_use(path):
+    if usage and usage.gauges and is_gauge_path(path):
         is_stat = path[0] == _STATS
         gauge = gauges.adjusted_value(usage, path[-1]) if len(path) == (2 if is_stat else 1) else None
         if gauge is None:

@@ -203,8 +203,8 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
     pool_sizes: PoolSizes | None = None
     startup: StartupEstimate | None = None
     # For an instance from Nova with NUMA or PCI needs: the node's `numa_report` and `numa.guests` when the fit was
-    # checked. The commit requires both to be unchanged.
-    guest_state: tuple[str, tuple[tuple[str, int], ...]] | None = None
+    # checked. The commit requires both to be unchanged. The field's encoded name stays the same across versions.
+    host_state: tuple[str, tuple[tuple[str, int], ...]] | None = msgspec.field(default=None, name="guest_state")
 
 
 class ProvisionalToken(NamedTuple):

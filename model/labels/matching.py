@@ -1,6 +1,6 @@
 """Counts, for each topology domain, the instances that match a request's affinity, anti-affinity or spread rule.
 
-A topology domain is the set of hosts that share one value of a label. The parameter `over` names that label.
+A topology domain is the set of hosts that share one value of a label. `topology_key` names that label.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -15,7 +15,7 @@ from shardsched.model.requests.request import Request
 class MatchingInstances(NamedTuple):
     """How many instances match `term` in each domain. If `term` is None, server group members are counted."""
 
-    over: str  # The topology key, such as a rack label, whose values are the domains.
+    topology_key: str  # The host label, such as `rack`, whose values are the domains.
     counts: DomainCounts
     # The domains in which `counts` includes the request's own instance, as it does during a move. `count` subtracts
     # that instance, which must not count against itself.
@@ -43,10 +43,16 @@ class MatchingInstances(NamedTuple):
         return self.is_empty and self.includes(request)
 
 
-def group_members(counts: TopologyCounts, request: Request, by_host: Mapping[str, int], over: str) -> MatchingInstances:
+def group_members(
+    counts: TopologyCounts, request: Request, by_host: Mapping[str, int], topology_key: str
+) -> MatchingInstances:
     """Count the other members of the request's server group. `by_host` has the number of members on each host."""
     own_hosts = [host for host in request.overrides.current_hosts if host in by_host]
-    return MatchingInstances(over, counts.members(request.group_key, by_host, over), _domains(counts, own_hosts, over))
+    return MatchingInstances(
+        topology_key,
+        counts.members(request.group_key, by_host, topology_key),
+        _domains(counts, own_hosts, topology_key),
+    )
 
 
 def instances_matching(counts: TopologyCounts, request: Request, term: AffinityTerm) -> MatchingInstances:
@@ -72,12 +78,12 @@ def anti_affine_to(counts: TopologyCounts, request: Request) -> list[MatchingIns
 
 
 def _own_domains(
-    counts: TopologyCounts, request: Request, over: str, is_counted: Callable[[LabelSet], bool]
+    counts: TopologyCounts, request: Request, topology_key: str, is_counted: Callable[[LabelSet], bool]
 ) -> tuple[str, ...]:
     """Return the domains of the request's moving instances. Skip an instance if its labels fail `is_counted`."""
     hosts = [host for name in request.instances for labels, host in counts.moving.get(name, ()) if is_counted(labels)]
-    return _domains(counts, hosts, over)
+    return _domains(counts, hosts, topology_key)
 
 
-def _domains(counts: TopologyCounts, hosts: Collection[str], over: str) -> tuple[str, ...]:
-    return tuple(domain for host in hosts if (domain := counts.domain(host, over)) is not None) if hosts else ()
+def _domains(counts: TopologyCounts, hosts: Collection[str], topology_key: str) -> tuple[str, ...]:
+    return tuple(domain for host in hosts if (domain := counts.domain(host, topology_key)) is not None) if hosts else ()

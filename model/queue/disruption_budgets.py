@@ -11,7 +11,7 @@ class DisruptionStatus(NamedTuple):
     """The state of one budget's members (the instances that name the budget), counted across all shards."""
 
     # Members may state different limits under one budget name. The strictest limit applies.
-    budgets: frozenset[DisruptionBudget]
+    limits: frozenset[DisruptionBudget]
     members: int
     leaving: int = 0  # The members that are being preempted or moved.
     missing: int = 0  # The recently preempted members that have not been replaced.
@@ -20,10 +20,8 @@ class DisruptionStatus(NamedTuple):
     def disruptions_allowed(self) -> int:
         """The number of further members that may be disrupted now."""
         available, unavailable = self.members - self.leaving, self.leaving + self.missing
-        bounds = [available - budget.min_available for budget in self.budgets]
-        bounds += [
-            budget.max_unavailable - unavailable for budget in self.budgets if budget.max_unavailable is not None
-        ]
+        bounds = [available - limit.min_available for limit in self.limits]
+        bounds += [limit.max_unavailable - unavailable for limit in self.limits if limit.max_unavailable is not None]
         return max(0, min(bounds, default=available))
 
 

@@ -92,9 +92,9 @@ class FittingNodeCounter:
         counts = self._scheduler.topology_counts
         own_terms = [matching.instances_matching(counts, request, term) for term in required_anti_affinity(request)]
         # The request's own anti-affinity terms exclude hosts. So does a placed instance's term, if that term matches
-        # the request's labels. `over` is the kind of domain that a term applies to, like Kubernetes' topologyKey.
+        # the request's labels.
         for matches in (*own_terms, *matching.anti_affine_to(counts, request)):
-            if matches.over != HOST:
+            if matches.topology_key != HOST:
                 return None
             excluded += len(matches.counts.by_domain)
         return excluded

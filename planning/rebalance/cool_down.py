@@ -32,7 +32,7 @@ class CoolDown(NamedTuple):
         """The age, in seconds, of the oldest move that matters."""
         return max(self.seconds, _NO_RETURN_SECONDS)
 
-    def pause_left(self, past: Sequence[PastMove]) -> float:
+    def pause_seconds_left(self, past: Sequence[PastMove]) -> float:
         """Return the seconds until moves may start again, or 0."""
         ended = sorted((move for move in past if move.has_failed is not None), key=lambda move: move.age)
         latest = ended[: self.max_failures]

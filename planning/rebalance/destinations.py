@@ -57,7 +57,7 @@ class DestinationFinder:
             nodes = engine.passing_nodes(self._simplifier.without_unused_fields(request, [placed.shard]))
         return nodes & ~hosts.named([self._fleet.host_of(instance)])
 
-    def no_less_preferred(self, instance: str) -> Mask:
+    def at_least_as_preferred(self, instance: str) -> Mask:
         """Return the other nodes that meet each of the instance's preferences at least as well as its own node does."""
         placed = self._fleet.instances[instance]
         with self._not_counting(placed) as (engine, hosts, request):

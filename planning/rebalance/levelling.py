@@ -160,7 +160,7 @@ class Leveller:
         if nodes.any():
             nodes &= self._finder.allowed(instance)
         if nodes.any():
-            nodes &= self._finder.no_less_preferred(instance)
+            nodes &= self._finder.at_least_as_preferred(instance)
             excluded = [*self._refused.get(instance, ()), *self._excluded_hosts.get(instance, ())]
             nodes &= ~hosts.named([*self._refusing_hosts, *excluded])
         if nodes.any():

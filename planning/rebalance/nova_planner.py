@@ -57,9 +57,11 @@ class NovaPlanner:
     def find_obstacle(self, planned: PlannedMigration) -> str | None:
         return self._reader.find_obstacle(planned)
 
-    def pause_left(self) -> float:
+    def pause_seconds_left(self) -> float:
         """If repeated failures have paused all moves, return the seconds until the pause ends. Otherwise return 0."""
-        return self._cool_down.pause_left(self._read_past_moves(self._cool_down.window)) if self._cool_down else 0.0
+        if not self._cool_down:
+            return 0.0
+        return self._cool_down.pause_seconds_left(self._read_past_moves(self._cool_down.window))
 
     def _read_past_moves(self, window: float) -> list[PastMove]:
         """Return our moves and all of Nova's migrations, so that --level does not undo what an operator did."""

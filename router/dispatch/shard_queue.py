@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 # How long to wait for a reply after the deadline, in case a decision was committed just before the deadline.
 _REPLY_GRACE_SECONDS = 0.5
+# This pause keeps a batch that a worker keeps returning from being resent in a tight loop.
 _FENCE_DELAY_SECONDS = 0.05
 _FENCE_RETRY_SECONDS = 0.25
 _QUERY_RETRY_SECONDS = 0.4
@@ -54,7 +55,7 @@ class ShardQueue:
         self, shard: str, settings: Callable[[], RouterSettings], registry: WorkerRegistry, executor: Executor
     ) -> None:
         self._shard, self._settings, self._executor = shard, settings, executor
-        self._workers, self._registry = registry.client, registry
+        self._worker_client, self._registry = registry.client, registry
         self._lock = threading.Lock()
         self._waiting: deque[ShardBatch] = deque()
         self._collecting: set[ShardBatch] = set()  # The batches whose deferred decisions are being collected.
@@ -209,7 +210,7 @@ class ShardQueue:
             may_wait=len(self._collecting) < settings.max_calls_per_shard,
             seconds_left=seconds_left,
         )
-        response = self._workers.schedule(worker, message, seconds_left + _REPLY_GRACE_SECONDS)
+        response = self._worker_client.schedule(worker, message, seconds_left + _REPLY_GRACE_SECONDS)
         with self._lock:
             self._chooser.race_budget.record(len(requests), response.lost_races)
         return response
@@ -220,7 +221,7 @@ class ShardQueue:
         batch.last_worker, batch.send_count = worker.name, 1
         timeout = max(0, batch.deadline + _REPLY_GRACE_SECONDS - time.monotonic())
         slots = [(batch, index) for index in deferred]
-        self._call_worker(worker, [batch], slots, lambda: self._workers.collect(worker, job_ids, timeout))
+        self._call_worker(worker, [batch], slots, lambda: self._worker_client.collect(worker, job_ids, timeout))
         give_up_at = batch.deadline + (_REPLY_GRACE_SECONDS if batch.deferred_jobs else 0)
         if len(batch.decisions) < len(deferred) and time.monotonic() >= give_up_at:
             message = f"the plugins of the shard {self._shard} did not finish within {self._settings().timeout:g} s"

@@ -74,7 +74,7 @@ class ProposalBuilder:
         self._planner, self._preemptible = GangPlanner(state.hosts, self._engine, advice), preemptible
         usable = {number for unit in message.units for number in unit.usable_nominations}
         self._nominations = queue.read_nominations(usable) if usable else []
-        self._refused: dict[object, _CachedRefusal] = {}
+        self._cached_refusals: dict[object, _CachedRefusal] = {}
         # Why a search found no victims, by `_refusal_key` and quota shortfall. It is cleared when a unit gets plans.
         self._without_victims: dict[object, str] = {}
         # The requests whose plans in this message use quota, by project. A request is listed once per instance.
@@ -108,7 +108,7 @@ class ProposalBuilder:
         return engine
 
     def _propose(self, unit: SchedulingUnit, stop_at: float) -> Proposal | None:
-        if cached := self._refused.get(_refusal_key(unit)):
+        if cached := self._cached_refusals.get(_refusal_key(unit)):
             return cached.for_unit(unit)
         usable = [nomination for nomination in self._nominations if nomination.ticket in unit.usable_nominations]
         self._set_aside(usable, -1)
@@ -224,7 +224,7 @@ class ProposalBuilder:
                 return self._nominate(proposal, plans, ())
         if proposal.applies_to_identical_requests:
             proposal = replace(proposal, applies_to_any_labels=self._lacks_capacity(unit, could_preempt=could_preempt))
-            self._refused[_refusal_key(unit)] = _CachedRefusal(unit, proposal, no_fit)
+            self._cached_refusals[_refusal_key(unit)] = _CachedRefusal(unit, proposal, no_fit)
         return proposal
 
     def _lacks_capacity(self, unit: SchedulingUnit, *, could_preempt: bool) -> bool:
@@ -290,7 +290,7 @@ class ProposalBuilder:
 
     def _displace(self, displaced: Sequence[NominatedCapacity]) -> None:
         self._nominations = [nomination for nomination in self._nominations if nomination not in displaced]
-        self._refused.clear()
+        self._cached_refusals.clear()
         self._set_aside(displaced, -1)
         self._undo.callback(self._set_aside, displaced, 1)
 
@@ -315,9 +315,14 @@ class ProposalBuilder:
                 hosts.domains.topology_counts.add(plan.request, selection.node.host, selection.node.labels)
 
     def _most_free(self) -> dict[str, float]:
-        """Return the largest free amount on any node, for each resource class requested by a unit in `_refused`."""
+        """Return the largest free amount on any node, for each resource class in a cached refusal's requests."""
         hosts = self._state.hosts
-        names = {name for cached in self._refused.values() for each in cached.unit.requests for name in each.resources}
+        names = {
+            name
+            for cached in self._cached_refusals.values()
+            for each in cached.unit.requests
+            for name in each.resources
+        }
         # Report no amounts if any capacity is nominated, because a higher-priority request may be able to use it.
         if not len(hosts) or hosts.has_nominations.any():
             return {}

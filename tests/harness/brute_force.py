@@ -177,11 +177,11 @@ class Host:
             return not size or sum(free[at, size] for at in everywhere) >= wanted * unit
         if memory["policy"] == "bound":
             return sum(free[at, size] for at in local_nodes) >= wanted * unit
-        over = (
+        interleaved_nodes = (
             local_nodes
             if len(local_nodes) > 1
             else [at for at in everywhere if not size or self.numa[at]["huge_pages"]]
         )
-        least, extra = divmod(wanted, len(over) or 1)
-        has = [free[at, size] // unit for at in over]
-        return bool(over) and min(has) >= least and sum(each > least for each in has) >= extra
+        least, extra = divmod(wanted, len(interleaved_nodes) or 1)
+        has = [free[at, size] // unit for at in interleaved_nodes]
+        return bool(interleaved_nodes) and min(has) >= least and sum(each > least for each in has) >= extra

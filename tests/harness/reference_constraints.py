@@ -38,11 +38,11 @@ def untolerated(node, request):
     return effects
 
 
-def domain(node, over):
-    return node.host if over == "host" else node.labels.get(over)
+def domain(node, topology_key):
+    return node.host if topology_key == "host" else node.labels.get(topology_key)
 
 
-def matching_domains(state, request, over, selector=None):
+def matching_domains(state, request, topology_key, selector=None):
     """Return the domain of each placed instance that matches the selector, or else is in the request's group."""
 
     def counts(other):
@@ -50,7 +50,9 @@ def matching_domains(state, request, over, selector=None):
             return other.group and other.group.name == request.group.name
         return matches(selector, other.labels)
 
-    domains = [domain(on, over) for on, other in state.placed if other.project == request.project and counts(other)]
+    domains = [
+        domain(on, topology_key) for on, other in state.placed if other.project == request.project and counts(other)
+    ]
     return [each for each in domains if each is not None]
 
 
@@ -77,10 +79,10 @@ def passes_labels(_, node, request):
 
 
 def passes_affinity_and_spread(state, node, request):
-    def joins(over, selector=None):
-        others = matching_domains(state, request, over, selector)
+    def joins(topology_key, selector=None):
+        others = matching_domains(state, request, topology_key, selector)
         begins = not others and (selector is None or matches(selector, request.labels))
-        return domain(node, over) is not None and (begins or domain(node, over) in others)
+        return domain(node, topology_key) is not None and (begins or domain(node, topology_key) in others)
 
     results = [joins(rule.over, rule.selector) for rule in request.affinity if not rule.weight]
     results += [
@@ -107,11 +109,11 @@ def passes_affinity_and_spread(state, node, request):
     return all(results)
 
 
-def last_if_unlabelled(state, node, over, value):
+def last_if_unlabelled(state, node, topology_key, value):
     """Score a host without the topology label one point below the worst domain and below an empty domain."""
-    if domain(node, over) is not None:
-        return value(domain(node, over))
-    return min(map(value, [None, *(domain(other, over) for other in state.nodes)])) - 1
+    if domain(node, topology_key) is not None:
+        return value(domain(node, topology_key))
+    return min(map(value, [None, *(domain(other, topology_key) for other in state.nodes)])) - 1
 
 
 def by_taints(_, node, request):

@@ -119,13 +119,13 @@ class SyncService:
 
         If the database was emptied or restored from a backup, try to rebuild it and return False.
         """
-        if (loss := self._rebuilder.find_loss()) is None:
+        if (loss := self._rebuilder.check_for_loss()) is None:
             return True
         self._log_once(f"The mirror's database is lost: {loss.cause}")
         # Giving up the lease also discards what the sync remembers of the database's contents.
         self._step_down()
         is_stopping = self._tasks.stopping.wait(_REBUILD_DELAY_SECONDS)
-        if not is_stopping and self._rebuilder.find_loss() == loss and self._rebuilder.rebuild():
+        if not is_stopping and self._rebuilder.check_for_loss() == loss and self._rebuilder.rebuild():
             LOG.warning("The mirror's database has new tables, which the next pass fills")
         return False
 
@@ -149,8 +149,8 @@ class SyncService:
         if self._is_new_leader:
             self._rebuilder.reload_workers()
             self._is_new_leader = False
-        # `find_loss` also remembers this pass's number, so that a later call notices if an older backup is restored.
-        self._rebuilder.find_loss()
+        # This call remembers this pass's number, so that a later call notices if an older backup is restored.
+        self._rebuilder.check_for_loss()
         self._failing_since = None
         duration = time.monotonic() - started_at
         LOG.debug("A pass took %.3f s", duration)

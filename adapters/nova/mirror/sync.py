@@ -106,10 +106,10 @@ class MirrorSync:
         self._write_nodes(sync_pass, stored, dirty)
         # Write NUMA reports before claims, so that a server is in its node's report before its temporary claim ends.
         self._write_numa_reports(sync_pass, stored, dirty)
-        to_check_again = self._write_claims(sync_pass, stored, dirty)
+        instances_to_check_again = self._write_claims(sync_pass, stored, dirty)
         self._write_gauges(sync_pass, stored, dirty)
         # Instances with new holds (temporary claims) stay dirty, so their allocations count as soon as the holds end.
-        cloud.dirty = DirtySet(instances=to_check_again, all_changed=False)
+        cloud.dirty = DirtySet(instances=instances_to_check_again, all_changed=False)
         self._stored = stored
         warnings = (*cloud.warnings, *self._aggregate_warnings, *sorted(self._duplicates.values()))[:_MAX_WARNINGS]
         held = self._state.read(claims.held_on_sharing_providers) if cloud.placement.has_sharing_providers else {}
@@ -213,7 +213,9 @@ class MirrorSync:
     def _write_claims(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> set[str]:
         """Reconcile the claims of every instance that changed or has a new hold. Return the instances to recheck."""
         dead_cells = self._cloud.dead_cells
-        dead_nodes = {node.id for node in stored.nodes.values() if node.cell in dead_cells} if dead_cells else set()
+        nodes_in_unreadable_cells = (
+            {node.id for node in stored.nodes.values() if node.cell in dead_cells} if dead_cells else set()
+        )
         instances = dirty.instances | self._state.read(claims.instances_with_new_holds)
         may_have_claims = instances
         if dirty.all_changed:
@@ -223,10 +225,12 @@ class MirrorSync:
         def write_batch(batch: Sequence[str]) -> set[str]:
             observed = {instance: self._cloud.observe_instance(instance, stored.nodes) for instance in batch}
             earlier = self._state.read(partial(records.read, instances=list(may_have_claims.intersection(batch))))
-            to_check_again = claims.to_check_again(earlier, sync_pass)
-            if outdated := claims.find_outdated(earlier, observed, sync_pass, dead_nodes):
-                to_check_again |= self._commit(sync_pass, claims.write, outdated, earlier, sync_pass, dead_nodes)
-            return to_check_again
+            instances_to_check_again = claims.instances_to_check_again(earlier, sync_pass)
+            if outdated := claims.find_outdated(earlier, observed, sync_pass, nodes_in_unreadable_cells):
+                instances_to_check_again |= self._commit(
+                    sync_pass, claims.write, outdated, earlier, sync_pass, nodes_in_unreadable_cells
+                )
+            return instances_to_check_again
 
         # A node's instances go into one batch, so that its row is locked and written only once.
         batches = chunks(sorted(instances, key=self._cloud.placement.root_id_of), _INSTANCE_BATCH)

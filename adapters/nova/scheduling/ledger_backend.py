@@ -40,7 +40,7 @@ class LedgerBackend:
             filters = "NUMATopologyFilter and PciPassthroughFilter"
             raise Unsupported(f"{filters} need the computes' reports, which only Nova mode has")
         if translation.overrides.provider_queries:
-            raise Unsupported("the request has groups of resources, which need Placement and therefore Nova mode")
+            raise Unsupported("the request has granular request groups, which need Placement and therefore Nova mode")
         return translation
 
     def identify_move(self, call: SelectCall, request: Request, move: Operation) -> Operation:

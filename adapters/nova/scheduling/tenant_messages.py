@@ -58,9 +58,10 @@ def describe_refusal_in_detail(refused: Refused, group_shards: Collection[str], 
         return f"The shard {refused.shard} has no hosts."
     hosts_removed = earlier_steps[-1].left
     hosts = "host" if hosts_removed == 1 else f"{hosts_removed:,} hosts"
-    elsewhere = ", as the group is elsewhere" if group_shards and refused.shard not in group_shards else ""
+    is_in_other_shard = group_shards and refused.shard not in group_shards
+    cause = ", because the server group is in another shard" if is_in_other_shard else ""
     other_shards = " The other shards of its route refused it too." if shards_tried > 1 else ""
-    return f"{last_step.step} removed the last {hosts} in the shard {refused.shard}{elsewhere}.{other_shards}"
+    return f"{last_step.step} removed the last {hosts} in the shard {refused.shard}{cause}.{other_shards}"
 
 
 def describe_error(error: Exception, *, in_detail: bool) -> str:

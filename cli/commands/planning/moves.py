@@ -60,7 +60,8 @@ def plan_and_apply(
         mover, pause_seconds = Mover(sandbox), 0.0
         if cool_down:
             recent_moves = _read_past_moves(settings, cool_down.window, mover.fleet)
-            options, pause_seconds = cool_down.restrict(options, recent_moves), cool_down.pause_left(recent_moves)
+            options = cool_down.restrict(options, recent_moves)
+            pause_seconds = cool_down.pause_seconds_left(recent_moves)
         plan = rebalance(mover, options, progress.advance)
     if pause_seconds:
         warn_of_pause(pause_seconds)

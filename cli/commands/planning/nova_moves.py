@@ -63,7 +63,7 @@ def plan_and_migrate(
         refresh = (lambda: refresh_mirror(replay.ledger, settings)) if api else (lambda: None)
         planner = NovaPlanner(replay, databases, settings, options, cool_down, refresh)
         # After repeated failures, no move may start until a pause has passed.
-        if pause_seconds := planner.pause_left():
+        if pause_seconds := planner.pause_seconds_left():
             warn_of_pause(pause_seconds)
         if api is None:
             return _propose(planner, databases, settings, args, options, disable_reason)

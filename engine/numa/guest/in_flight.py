@@ -27,10 +27,10 @@ class ReportWithInFlightGuests(NamedTuple):
         return cls(usage.numa_report, usage.numa.guests)
 
 
-def failure_reason(guest_state: ReportWithInFlightGuests, guest: Guest) -> str | None:
+def failure_reason(host_state: ReportWithInFlightGuests, guest: Guest) -> str | None:
     """Return why the host might fail to build this guest or an in-flight guest, or None if every guest fits."""
-    report = read_report(guest_state.report)
-    in_flight = _guests_that_fit(report, guest_state)
+    report = read_report(host_state.report)
+    in_flight = _guests_that_fit(report, host_state)
     for order in _arrival_orders([*in_flight, guest]):
         report_so_far = report
         for next_guest in order:
@@ -41,14 +41,14 @@ def failure_reason(guest_state: ReportWithInFlightGuests, guest: Guest) -> str |
     return None
 
 
-def _guests_that_fit(report: HostNumaReport, guest_state: ReportWithInFlightGuests) -> list[Guest]:
+def _guests_that_fit(report: HostNumaReport, host_state: ReportWithInFlightGuests) -> list[Guest]:
     """Return the in-flight guests that fit in the free resources that the report shows.
 
     If a guest does not fit, either the report already counts that guest, or the guest was forced onto the host and its
     build will fail.
     """
     guests = []
-    for text, count in guest_state.in_flight:
+    for text, count in host_state.in_flight:
         guest = read_guest(text)
         for _ in range(count):
             if not isinstance(result := fit_guest(report, guest), str):

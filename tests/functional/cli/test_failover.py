@@ -85,8 +85,8 @@ def test_the_same_instances_are_refused_after_really_removing_the_hosts(run, see
         return len(lost), {name for name, it in zip(lost, decisions, strict=True) if it["status"] != "placed"}
 
     outcomes = Counter()
-    for over, hosts_by_domain in domains.items():
-        ran = run("failover -f json --over", over)
+    for topology_key, hosts_by_domain in domains.items():
+        ran = run("failover -f json --over", topology_key)
         said = {
             row["domain"]: (row["instances"], {it["instance"] for it in row["stranded_instances"]}) for row in ran.rows
         }

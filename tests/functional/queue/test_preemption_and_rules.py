@@ -11,9 +11,11 @@ OVER_ZONE = [{"selector": "app=web", "over": "zone"}]
 SHOP = {"project": "shop"}
 
 
-def fleet(over, **domains):
+def fleet(topology_key, **domains):
     """Return hosts of 4 VCPU. Each keyword is a domain, and its value has a letter for each of its hosts."""
-    return {"hosts": [host(name, 4, labels={over: domain}) for domain, names in domains.items() for name in names]}
+    return {
+        "hosts": [host(name, 4, labels={topology_key: domain}) for domain, names in domains.items() for name in names]
+    }
 
 
 def on(at, name=None, vcpu=4, **fields):
@@ -24,8 +26,8 @@ def with_quota(vcpu):
     return f"{PREEMPTING}[quota:shop]\nlimits = VCPU:{vcpu}\n"
 
 
-def group(policy, over):
-    return {"group": {"name": "g", "policy": policy, "over": over}}
+def group(policy, topology_key):
+    return {"group": {"name": "g", "policy": policy, "over": topology_key}}
 
 
 @pytest.mark.parametrize("rule", [group("affinity", "rack"), WEB | {"affinity": [{"selector": "app", "over": "rack"}]}])

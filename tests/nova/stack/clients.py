@@ -202,8 +202,8 @@ class Compute(_Api):
         return self.wait(server.id)
 
     def _after_move(self, server):
-        over = {"completed", "confirmed", "done", "error", "failed", "reverted"}
-        eventually(lambda: self.migrations(server)[-1]["status"], over.__contains__)
+        final_statuses = {"completed", "confirmed", "done", "error", "failed", "reverted"}
+        eventually(lambda: self.migrations(server)[-1]["status"], final_statuses.__contains__)
         return eventually(lambda: self.wait(server.id), lambda found: found.status != "VERIFY_RESIZE")
 
     def _create(self, flavor, *, image=None, hints=None, **fields):

@@ -313,16 +313,16 @@ class ConstrainedScenario(Scenario):
         def some(make, chance):
             return tuple(make() for _ in range(2) if rng.random() < chance)
 
-        def over():
+        def topology_key():
             return rng.choice(["host", "rack", "rack", "row"])
 
         def affinity():
-            return Affinity(rng.choice(SELECTORS), over(), rarely(rng, [1, 50], None, 0.4))
+            return Affinity(rng.choice(SELECTORS), topology_key(), rarely(rng, [1, 50], None, 0.4))
 
         def spread():
             selector = rng.choice(SELECTORS) if group is None or rng.random() < 0.3 else None
             soft, honor_taints = rng.random() < 0.3, rng.random() < 0.4
-            return Spread(over(), rng.choice([1, 1, 2]), soft, selector, rarely(rng, [3], 1), honor_taints)
+            return Spread(topology_key(), rng.choice([1, 1, 2]), soft, selector, rarely(rng, [3], 1), honor_taints)
 
         group = rarely(rng, DOMAIN_GROUPS, None, 0.4)
         return Request(
