@@ -30,6 +30,7 @@ from shardsched.router.status.collector import NameLookup
 from shardsched.router.status.monitoring import Monitoring
 from shardsched.rpc import protocol
 from shardsched.rpc.large_messages import call_with_parts
+from shardsched.rpc.proposal_encoding import decode_propose_response
 from shardsched.rpc.server import start_server
 from shardsched.rpc.transport import translate_errors
 
@@ -75,7 +76,7 @@ class RpcWorkerClient:
 
     def propose(self, worker: LiveWorker, message: ProposeRequest, timeout: float) -> ProposeResponse:
         reply = self._call(worker, timeout, "propose", message=protocol.encode(message))
-        return protocol.decode_propose_response(reply)
+        return decode_propose_response(reply)
 
     def bind(self, worker: LiveWorker, message: BindRequest, timeout: float) -> dict[str, Refused | Failed]:
         return protocol.decode_bind_failures(self._call(worker, timeout + 1, "bind", message=protocol.encode(message)))

@@ -13,8 +13,8 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.processes import ProcessHeartbeat, ProcessInfo
 from shardsched.model.errors import SchedulerError
-from shardsched.model.queue.proposals import with_short_alternates
 from shardsched.rpc import protocol
+from shardsched.rpc.proposal_encoding import encode_propose_response
 from shardsched.rpc.server import start_server
 from shardsched.shards.framework_cache import FrameworkCache
 from shardsched.shards.periodic_tasks import WorkerPeriodicTasks
@@ -45,7 +45,7 @@ class WorkerEndpoint:
 
     def propose(self, _context: object, message: str) -> str:
         response = self._worker.proposer.propose(protocol.decode_propose_request(message))
-        return protocol.encode(with_short_alternates(response))
+        return encode_propose_response(response)
 
     def bind(self, _context: object, message: str) -> str:
         return protocol.encode(self._worker.bindings.bind(protocol.decode_bind_request(message)))

@@ -10,10 +10,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
 from shardsched.model.decision import Failed, Refused
-from shardsched.model.hosts.fleet import Node, PlacedInstance, Plan, ProvisionalToken, Selection
+from shardsched.model.hosts.fleet import PlacedInstance, Plan, ProvisionalToken
 from shardsched.model.quotas import QuotaShortfall
 from shardsched.model.requests.request import Request
 
@@ -60,7 +59,7 @@ class SchedulingUnit(msgspec.Struct, frozen=True, omit_defaults=True):
     has_later_shards: bool = False
     # True if the unit stands for other queued requests that differ from it only in their labels. Those requests are
     # left out of the message, and wait for this unit's outcome.
-    represents_other_labels: bool = False
+    represents_others: bool = False
 
 
 class ProposeRequest(msgspec.Struct, frozen=True):
@@ -134,20 +133,3 @@ def shapes_of(requests: Sequence[Request]) -> tuple[tuple[bytes, int], ...]:
     The result serves as a key, which is equal for units that differ only in their ids and instance names.
     """
     return tuple((request.shape, len(request.instances)) for request in requests)
-
-
-def with_short_alternates(response: ProposeResponse) -> ProposeResponse:
-    """Keep only the ids and names of the alternate hosts.
-
-    Their attributes would make up most of the message, and the router does not need them to make a claim.
-    """
-
-    def shorten_selection(selection: Selection) -> Selection:
-        alternates = [Node(node.id, node.host, {}, uuid=node.uuid) for node in selection.alternates]
-        return replace(selection, alternates=tuple(alternates))
-
-    def shorten(proposal: Proposal) -> Proposal:
-        plans = [replace(plan, selections=tuple(map(shorten_selection, plan.selections))) for plan in proposal.plans]
-        return replace(proposal, plans=tuple(plans))
-
-    return replace(response, proposals=[proposal and shorten(proposal) for proposal in response.proposals])
