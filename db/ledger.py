@@ -51,7 +51,7 @@ from shardsched.model.queue.tickets import Waiter
 from shardsched.model.quotas import Quotas, QuotaUsage
 from shardsched.model.reports.call_results import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
 from shardsched.model.reports.history import HistoryRecord
-from shardsched.model.requests.batching import first_batch_size
+from shardsched.model.requests.batching import count_that_fits_one_batch
 from shardsched.model.requests.request import Request
 from shardsched.model.requests.resize import ConfirmOrRevert
 
@@ -178,7 +178,7 @@ class Ledger:
     ) -> commit.PlanResult:
         """Check each plan (the hosts chosen for a request) against the ledger, and commit those that are still valid.
 
-        The plans' requests must form one batch, as `first_batch_size` defines it.
+        The plans' requests must form one batch, as `count_that_fits_one_batch` defines it.
         """
         cache = cache or self.member_cache()
         result = self._database.write(lambda connection: commit.commit(connection, plans, token, cache, optimistic))
@@ -209,7 +209,7 @@ class Ledger:
         decisions: list[Decision] = []
         while remaining := requests[len(decisions) :]:
             try:
-                batch = remaining[: first_batch_size(remaining)]
+                batch = remaining[: count_that_fits_one_batch(remaining)]
                 decisions += self._database.write(functools.partial(adopt.adopt, requests=batch))
             except insert.AlreadyAnswered:
                 # Another transaction claimed one of the instances first. The next attempt finds that claim.

@@ -24,7 +24,7 @@ from shardsched.model.errors import ErrorCode, SchedulerError, quoted, unknown_h
 from shardsched.model.quotas import applicable_quotas, quota_refusal
 from shardsched.model.reports.call_results import all_rows
 from shardsched.model.reports.history import HistoryRecord, Operation, ids_of
-from shardsched.model.requests.batching import first_batch_size
+from shardsched.model.requests.batching import count_that_fits_one_batch
 from shardsched.model.requests.request import Request
 from shardsched.router.dispatch.dispatcher import MAX_WORKER_CALLS, Dispatcher
 from shardsched.router.dispatch.pacing import ReplyPacer
@@ -206,7 +206,7 @@ class Router:
     def _verify_failures(self, failed: list[RoutedRequest]) -> None:
         """Look for the failed requests in the ledger, in case an earlier call or a crashed worker placed them."""
         while failed:
-            count = first_batch_size(routed.request for routed in failed)
+            count = count_that_fits_one_batch(routed.request for routed in failed)
             try:
                 previous_results = self._ledger.find_previous_results([routed.request for routed in failed[:count]])
             except SchedulerError as error:

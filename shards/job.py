@@ -28,7 +28,7 @@ class Job:
     stop_at: float = math.inf  # The deadline on the monotonic clock, after which the engine stops working on the job.
     attempts: int = 0
     lost_races: int = 0  # How many of its claims failed because another commit came first.
-    is_first_decision: bool = True  # True until the engine has counted the request in its statistics of request sizes.
+    is_first_decision: bool = True  # False on a retry, which must not count again in the statistics of request sizes.
     scores: tuple[ScoreDetails, ...] = ()
     advice: AdvisorResults | None = None
     binding_cycle: BindingCycle | None = None

@@ -31,7 +31,7 @@ from shardsched.model.labels.relations import has_relations
 from shardsched.model.queue.nominees import Nominees
 from shardsched.model.quotas import Quotas, QuotaUsage
 from shardsched.model.reports.history import ids_of
-from shardsched.model.requests.batching import first_batch_size
+from shardsched.model.requests.batching import count_that_fits_one_batch
 from shardsched.model.requests.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse, MetricFamily
 from shardsched.shards.advice import CollectedAdvice, decide_with_advice
@@ -110,7 +110,7 @@ class Worker:
         for epoch in {job.batch.epoch for job in jobs}:
             remaining = [job for job in jobs if job.batch.epoch == epoch]
             while remaining:
-                count = first_batch_size(job.request for job in remaining)
+                count = count_that_fits_one_batch(job.request for job in remaining)
                 self._decide_batch(remaining[:count])
                 remaining = remaining[count:]
 

@@ -27,7 +27,7 @@ from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import ProjectUse, Ticket
 from shardsched.model.quotas import Quotas
 from shardsched.model.reports.call_results import Page
-from shardsched.model.requests.batching import first_batch_size
+from shardsched.model.requests.batching import count_that_fits_one_batch
 from shardsched.model.requests.request import Request
 
 LEADERSHIP_SECONDS: Final = 3.0
@@ -42,7 +42,7 @@ class QueueStore:
     def submit(self, requests: Sequence[Request], gang_timeout: float, max_open: int) -> list[Ticket]:
         results: list[Ticket] = []
         while remaining := requests[len(results) :]:
-            batch = remaining[: first_batch_size(remaining)]
+            batch = remaining[: count_that_fits_one_batch(remaining)]
             work = functools.partial(submit.submit, requests=batch, gang_timeout=gang_timeout, max_open=max_open)
             results += self._database.write(work)
         return results

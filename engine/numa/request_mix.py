@@ -75,9 +75,9 @@ class MixSnapshot:
     """The request mix at one moment, as arrays with one element for each request type.
 
     A type that pins CPUs or uses devices can use free CPUs or devices only in multiples of its size.
-    If no type pins CPUs or uses devices, free VCPU is measured instead. Either way, if a host has too little of any
-    resource for one instance of a type, that type can use nothing there. If another resource would run out before the
-    measured one, the type can use less.
+    If no type pins CPUs or uses devices, free VCPU is counted instead. Either way, if a host has too little of any
+    resource for one instance of a type, that type can use nothing there. If a resource such as memory would run out
+    first, some of the free CPUs or devices are stranded, and count for less.
     Devices are measured in thousandths of a device ("milli").
     """
 
@@ -181,7 +181,7 @@ class MixSnapshot:
             if matches.spans_nodes[index]:
                 instance_count = sum(free) // pool.cpus
             else:
-                # A pool is split into `spread` parts, each on a different NUMA node. Count the parts that fit per node.
+                # The requested CPUs form `spread` parts, each for a different NUMA node. Count the parts per node.
                 parts = [cpus * pool.spread // pool.cpus for cpus in free]
                 if pages := self._bound_memory[index]:
                     size, kilobytes = pages

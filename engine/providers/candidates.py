@@ -47,7 +47,7 @@ class ProviderCandidate(NamedTuple):
     ancestors: frozenset[int]  # The positions of this candidate and its ancestors in the list of candidates.
     sharing_provider: SharingProvider | None = None  # Set only for a sharing provider outside the node's tree.
     # For a provider inside the node's tree, this has the uuids of the sharing providers that are in the same tree.
-    sharing_in_own_tree: frozenset[str] = frozenset()
+    sharing_uuids_in_tree: frozenset[str] = frozenset()
 
     def can_supply(self, resources: Iterable[tuple[str, int]]) -> bool:
         return all(
@@ -79,21 +79,21 @@ def list_candidates(
     for position, name, amount in state.used:
         used.setdefault(position, {})[name] = amount
     tree = (state.root, *state.children) if sharing_providers else ()  # This is needed only to match sharing providers.
-    sharing_in_own_tree = frozenset(provider.sharing_uuid for provider in tree if provider.sharing_uuid)
+    sharing_uuids_in_tree = frozenset(provider.sharing_uuid for provider in tree if provider.sharing_uuid)
     candidates = [
-        ProviderCandidate(state.root, dict(root_supply), frozenset([0]), sharing_in_own_tree=sharing_in_own_tree)
+        ProviderCandidate(state.root, dict(root_supply), frozenset([0]), sharing_uuids_in_tree=sharing_uuids_in_tree)
     ]
     # A child always comes after its parent.
     for position, child in enumerate(state.children, 1):
         supply = _supply_of(child, used.get(position, {}), requested)
         ancestors = candidates[child.parent].ancestors | {position}
-        candidates.append(ProviderCandidate(child, supply, ancestors, sharing_in_own_tree=sharing_in_own_tree))
+        candidates.append(ProviderCandidate(child, supply, ancestors, sharing_uuids_in_tree=sharing_uuids_in_tree))
     # The tree can use a sharing provider of another tree if the two have an aggregate in common.
     aggregates = frozenset[str]().union(*(provider.aggregates for provider in tree))
     usable = [
         shared
         for shared in sharing_providers
-        if shared.uuid not in sharing_in_own_tree and not aggregates.isdisjoint(shared.provider.aggregates)
+        if shared.uuid not in sharing_uuids_in_tree and not aggregates.isdisjoint(shared.provider.aggregates)
     ]
     position_of = {shared.uuid: position for position, shared in enumerate(usable, len(candidates))}
     for shared in usable:
@@ -130,13 +130,13 @@ def is_in_tree(candidate: ProviderCandidate, group: RequestGroup, sharing_provid
     """
     if not group.in_tree:
         return True
-    named_sharing = sharing_in_tree(group.in_tree, sharing_providers)
+    allowed_uuids = sharing_uuids_under(group.in_tree, sharing_providers)
     if candidate.sharing_provider:
-        return candidate.sharing_provider.uuid in named_sharing
-    return not named_sharing or not named_sharing.isdisjoint(candidate.sharing_in_own_tree)
+        return candidate.sharing_provider.uuid in allowed_uuids
+    return not allowed_uuids or not allowed_uuids.isdisjoint(candidate.sharing_uuids_in_tree)
 
 
-def sharing_in_tree(uuid: str, sharing_providers: Sequence[SharingProvider]) -> set[str]:
+def sharing_uuids_under(uuid: str, sharing_providers: Sequence[SharingProvider]) -> set[str]:
     """Return the uuids of the sharing providers in the subtree that starts at the provider `uuid`."""
     return {shared.uuid for shared in sharing_providers if uuid in (shared.uuid, *shared.ancestors)}
 

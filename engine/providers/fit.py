@@ -23,7 +23,7 @@ from shardsched.engine.providers.candidates import (
     TreeState,
     list_candidates,
     requested_amounts,
-    sharing_in_tree,
+    sharing_uuids_under,
 )
 from shardsched.engine.providers.search import (
     AllocationSearch,
@@ -153,7 +153,7 @@ class ProviderFit:
         named_uuids = {
             group.in_tree
             for group in query.groups
-            if group.in_tree and not sharing_in_tree(group.in_tree, self._sharing)
+            if group.in_tree and not sharing_uuids_under(group.in_tree, self._sharing)
         }
         mask = np.ones(len(self._hosts), bool)
         for uuid in named_uuids:

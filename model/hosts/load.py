@@ -88,8 +88,8 @@ class NodeLoad(msgspec.Struct, frozen=True):
     """A node's load as workers read it. This is stored as JSON, so the field names must not change."""
 
     total: SmoothedUse
-    # The total allocation of the instances whose load already shows in the samples. Any other instance is too new on
-    # the node to show in them.
+    # The CPUs and memory that are allocated to the measured instances. An instance counts as measured once it has been
+    # on the node long enough for its load to show in the samples.
     measured_allocations: Load
 
 

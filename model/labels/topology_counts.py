@@ -107,13 +107,13 @@ def index_keys_of_labels(label_set: LabelSet) -> tuple[LabelIndexKey, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def index_keys_by_requirement(term: AffinityTerm) -> tuple[RequirementKeys, ...]:
-    """Return the index keys of each requirement of the selector. Skip requirements that a missing label satisfies.
+    """Return the index keys of each requirement of the selector, except the `notin` and `absent` requirements.
 
     Every matching instance meets all requirements, so looking up the keys of any one requirement finds every match. The
     result is empty if an instance without labels would match.
     """
     needing_label = [each for each in term.selector.requirements if each.operator not in ("notin", "absent")]
-    # Put the cheapest lookups first. Requirements with very many values go last. Otherwise, `in` requirements go first.
+    # Put the cheapest lookups first: short `in` lists, then the other operators, and last the very long lists.
     needing_label.sort(key=lambda each: (len(each.values) > limits.RULES_PER_FIELD, each.operator != "in"))
     choices: list[RequirementKeys] = []
     key_count = 0

@@ -6,7 +6,7 @@ from shardsched.model import limits
 from shardsched.model.requests.request import Request
 
 
-def first_batch_size(requests: Iterable[Request]) -> int:
+def count_that_fits_one_batch(requests: Iterable[Request]) -> int:
     """Return how many requests from the start of the list fit in one batch. The first request always fits.
 
     A batch stays within the size limits and names no instance twice. A resize or move gets a batch of its own, because

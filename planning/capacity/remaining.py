@@ -27,8 +27,7 @@ class RemainingCapacity(msgspec.Struct, frozen=True):
     instances: int  # The number of instances in those copies.
     by_shard: dict[str, int]  # How many of the copies would go to each shard.
     limited_by: str | None  # The resource or rule that blocks another copy on the most hosts.
-    # For each resource or rule, the number of hosts on which it blocks another copy. The name is public, and does not
-    # refer to stopped instances.
+    # For each resource or rule, the number of hosts on which it stopped the next copy from fitting.
     stopped: dict[str, int]
     message: str  # Why one more copy is refused.
     at_least: bool = False  # True if counting ended before the fleet was full, so that `fits` is only a lower bound.

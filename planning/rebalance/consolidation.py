@@ -100,7 +100,7 @@ def _is_movable(mover: Mover, host: str) -> bool:
     instances = [fleet.instances[name] for name in fleet.instances_on[host]]
     return (
         len(fleet.nodes_of[host]) == 1
-        and all(placed.is_confirmed and not fleet.asked_for_host(placed) for placed in instances)
+        and all(placed.is_confirmed and not fleet.is_on_requested_host(placed) for placed in instances)
         and not any(_has_soft_spread_or_anti_affinity(placed.request) for placed in instances)
         and not mover.disruptions_allowed.broken_by(placed.request for placed in instances)
     )

@@ -143,7 +143,7 @@ class Leveller:
             placed, relief = fleet.instances[name], use.relief(source, self._use.instances.get(name, {}))
             if relief <= _MIN_SHARE_OF_MEAN * use.level(source) / len(instances):
                 continue
-            may_move = placed.is_confirmed and name not in self._must_stay and not fleet.asked_for_host(placed)
+            may_move = placed.is_confirmed and name not in self._must_stay and not fleet.is_on_requested_host(placed)
             if may_move and not self._mover.disruptions_allowed.broken_by([placed.request]):
                 yield name
 

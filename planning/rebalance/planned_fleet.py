@@ -127,7 +127,7 @@ class PlannedFleet:
 
         Anti-affinity is left out, because the scheduler already refuses a move that breaks it for another instance.
         """
-        requests = ((name, self.instances[name].request) for name in self.relations.instances_whose_rules_count(names))
+        requests = ((name, self.instances[name].request) for name in self.relations.instances_with_rules_about(names))
         return {
             name for name, it in requests if it.affinity or it.spread or (it.group and it.group.policy == "affinity")
         }
@@ -167,16 +167,16 @@ class PlannedFleet:
                 )
 
     def _as_new(self, placed: PlacedInstance) -> Request:
-        """Return a request that would place the instance anew. It names a host only if `asked_for_host` is true."""
+        """Return a request that would place the instance anew. It names a host only if `is_on_requested_host`."""
         request = placed.request
         if request.is_from_adapter:
             return request.with_overrides(source_host=None) if request.overrides.source_host else request
-        host = request.host if self.asked_for_host(placed) else None
+        host = request.host if self.is_on_requested_host(placed) else None
         return replace(request, instances=(placed.instance,), host=host)
 
-    def asked_for_host(self, placed: PlacedInstance) -> bool:
-        """Return True if the instance is on its requested host, provided that the scheduler checked that placement.
+    def is_on_requested_host(self, placed: PlacedInstance) -> bool:
+        """Return whether the scheduler placed the instance on the host that its request named.
 
-        The scheduler does not check an instance that was adopted, forced onto a host or mirrored from Nova.
+        This is false for an instance that was adopted, forced onto a host or mirrored from Nova.
         """
         return not placed.rules_skipped and placed.request.host == self.nodes[placed.node_id].host

@@ -162,7 +162,7 @@ def _repair(mover: Mover, instance: str, violating: dict[str, MoveCause]) -> str
     moves_before = len(mover.moves)
     if obstacle := mover.start_move(instance, violating[instance], ()):
         return obstacle
-    affected = {instance, *mover.fleet.relations.instances_whose_rules_count([instance])}
+    affected = {instance, *mover.fleet.relations.instances_with_rules_about([instance])}
     violations = mover.fleet.find_conflicts(affected)
     if violator := next((name for name in violations if name == instance or name not in violating), None):
         mover.undo_after(moves_before)

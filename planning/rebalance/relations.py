@@ -37,7 +37,7 @@ class InstanceRelations:
         """Return every instance that has a server group, labels, or a rule about other instances."""
         return list(self._instances)
 
-    def instances_whose_rules_count(self, names: Iterable[str]) -> set[str]:
+    def instances_with_rules_about(self, names: Iterable[str]) -> set[str]:
         """Return the instances that have a rule which counts any of these instances."""
         requests = [self._instances[name].request for name in names if name in self._instances]
         label_sets = {label_set for request in requests if (label_set := label_set_of(request))}

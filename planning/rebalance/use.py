@@ -14,8 +14,8 @@ Amounts = Mapping[str, float]
 class HostUse(NamedTuple):
     used: Amounts
     capacity: Amounts
-    # The fraction of capacity at which each resource counts as hot. If a resource has a limit, levelling lowers its use
-    # only on hosts that have reached the limit. No move may bring its destination up to a limit.
+    # Optional limits on use, as fractions of capacity. If a resource has a limit, levelling lowers its use only on the
+    # hosts that have reached the limit. No move may bring its destination up to a limit.
     limits: Amounts = {}
 
 

@@ -22,7 +22,7 @@ from shardsched.model.decision import Failed
 from shardsched.model.errors import Abandoned, ErrorCode, Overloaded, SchedulerError, Unreachable
 from shardsched.model.quotas import applicable_quotas
 from shardsched.model.reports.history import ids_of
-from shardsched.model.requests.batching import first_batch_size
+from shardsched.model.requests.batching import count_that_fits_one_batch
 from shardsched.router.dispatch.shard_batch import DeferredJob, ShardBatch
 from shardsched.router.dispatch.worker_chooser import WorkerChooser
 from shardsched.router.dispatch.worker_registry import WorkerRegistry
@@ -34,8 +34,8 @@ T = TypeVar("T")
 
 # How long to wait for a reply after the deadline, in case a decision was committed just before the deadline.
 _REPLY_GRACE_SECONDS = 0.5
-# This pause keeps a batch that a worker keeps returning from being resent in a tight loop.
-_FENCE_DELAY_SECONDS = 0.05
+# Without this pause, the router would resend an undecided batch in a tight loop.
+_RESEND_PAUSE_SECONDS = 0.05
 _FENCE_RETRY_SECONDS = 0.25
 _QUERY_RETRY_SECONDS = 0.4
 
@@ -174,7 +174,7 @@ class ShardQueue:
 
     def _take_batches(self) -> list[ShardBatch]:
         """Remove and return as many of the first batches as fit in one call. The first batch is always taken."""
-        remaining = first_batch_size(request for batch in self._waiting for request in batch.requests)
+        remaining = count_that_fits_one_batch(request for batch in self._waiting for request in batch.requests)
         batches = [self._waiting.popleft()]
         remaining -= len(batches[0].requests)
         while self._waiting and (remaining := remaining - len(self._waiting[0].requests)) >= 0:
@@ -261,7 +261,7 @@ class ShardQueue:
         """Increment the worker's epoch (its fencing token), so that it cannot claim these requests after a failover."""
         give_up_at = max(batch.deadline for batch in batches) + 2 * _REPLY_GRACE_SECONDS
         if time.monotonic() < give_up_at:
-            time.sleep(_FENCE_DELAY_SECONDS)
+            time.sleep(_RESEND_PAUSE_SECONDS)
             try:
                 backoff = Backoff(_FENCE_RETRY_SECONDS, deadline=give_up_at)
                 retry(lambda: self._registry.fence(worker), SchedulerError, backoff)

@@ -34,14 +34,14 @@ class AttemptBatch:
         return True
 
 
-def find_quota_starved(entries: Iterable[QueueEntry], usage: QuotaUsage, since: float) -> dict[str | None, QueueEntry]:
+def find_quota_starved(entries: Iterable[QueueEntry], usage: QuotaUsage, cutoff: float) -> dict[str | None, QueueEntry]:
     """Return each project's oldest starved entry.
 
-    An entry is starved if it arrived before `since` and is over quota. An entry does not count if it would exceed the
-    quota even if its project had no instances.
+    An entry is starved if it is over quota and arrived before `cutoff`. An entry that is larger than the whole quota is
+    ignored, because it can never be placed.
     """
     starved: dict[str | None, QueueEntry] = {}
-    for entry in sorted((each for each in entries if each.arrived_at < since), key=lambda each: each.number):
+    for entry in sorted((each for each in entries if each.arrived_at < cutoff), key=lambda each: each.number):
         requests = entry.waiter.requests
         is_first = entry.waiter.project not in starved
         if is_first and usage.find_excess(requests) and not usage.exceeds_limit_alone(requests):
@@ -115,7 +115,8 @@ def _find_quota_refusal(
     """Return why quota keeps the entry from being sent, or None. An entry over quota is sent if it may preempt."""
     waiter = entry.waiter
     if shortfall := entry.current_attempt.quota_shortfall:
-        is_hopeless = entry.backoff.shards_without_preemption or usage.exceeds_limit_alone(waiter.requests)
+        no_shard_can_preempt = bool(entry.backoff.shards_without_preemption)
+        is_hopeless = no_shard_can_preempt or usage.exceeds_limit_alone(waiter.requests)
         may_preempt = not is_hopeless and (is_preemptor or lowest_priority(waiter.project) < waiter.priority)
         return None if may_preempt else shortfall.message
     if not is_preemptor and (starved_entry := yields_to(entry)):

@@ -220,7 +220,7 @@ class QueueRunner:
         client = ProposalClient(self._router.dispatcher, self._settings.timeout)
         rights = {entry: self._nomination_rights(entry, now) for entry in batch.entries}
         # Each of these entries is tried on behalf of other entries, which differ from it only in their labels.
-        representatives = {entry for entry in batch.entries if self._queue.represents_other_labels(entry)}
+        representatives = {entry for entry in batch.entries if self._queue.represents_others(entry)}
         attempt = Attempt(rights, representatives, self._ledger, client, self._settings, now)
         unfinished = set(batch.entries)
 
@@ -285,7 +285,7 @@ class QueueRunner:
         refused = {entry: result.refused[entry] for entry in still_queued if entry in result.refused}
         for entry in still_queued:
             if entry.progress and entry.progress.refusal_may_depend_on_labels:
-                scheduling_queue.wake_other_labels(entry)
+                scheduling_queue.wake_represented_entries(entry)
         scheduling_queue.mark_unschedulable(refused, now)
         for shard, most_free in result.most_free.items():
             scheduling_queue.mark_still_unschedulable(shard, most_free, missed_events, now)

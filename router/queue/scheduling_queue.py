@@ -79,11 +79,11 @@ class SchedulingQueue:
     def entries_over_quota(self) -> Iterable[QueueEntry]:
         return self._by_event[RequeueOn.RELEASE].values()
 
-    def represents_other_labels(self, entry: QueueEntry) -> bool:
+    def represents_others(self, entry: QueueEntry) -> bool:
         """Return whether this entry is retried on behalf of other entries, which differ from it only in labels."""
         return any(self._short_of_capacity.with_other_labels(entry))
 
-    def wake_other_labels(self, entry: QueueEntry) -> None:
+    def wake_represented_entries(self, entry: QueueEntry) -> None:
         """Wake the entries that differ from `entry` only in labels. The refusal of `entry` may not apply to them."""
         for other in list(self._short_of_capacity.with_other_labels(entry)):
             self._wake(other)
@@ -263,7 +263,7 @@ class SchedulingQueue:
         # Entries that differ only in their labels share one list in `CapacityIndex`, and wait for the first entry's
         # outcome. If this entry tried different shards than they did, its refusal does not apply to them.
         if failure.applies_to_any_labels and entry.shared_list_key != shared_list_key(entry, failure):
-            self.wake_other_labels(entry)
+            self.wake_represented_entries(entry)
         self._add_to_indexes(entry, failure, now)
         for events in missed:
             if _shards_changed(entry, events):
@@ -278,8 +278,8 @@ class SchedulingQueue:
             return
         del self.active[entry.number]
         backoff.indexes = [self._unschedulable]
-        # An entry that lacks capacity waits for FREE_CAPACITY, or for ANY_CHANGE if it could preempt. Entries that
-        # failed for other reasons can wait for ANY_CHANGE too, but for them `applies_to_identical_requests` is false.
+        # This tests whether the entry lacks capacity. Such an entry waits for FREE_CAPACITY, or for ANY_CHANGE if it
+        # could preempt. Among the failures that wait for ANY_CHANGE, only this kind applies to identical requests.
         if failure.requeue_on is RequeueOn.FREE_CAPACITY or (
             failure.requeue_on is RequeueOn.ANY_CHANGE and failure.applies_to_identical_requests
         ):

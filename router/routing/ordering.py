@@ -15,7 +15,7 @@ from shardsched.db.history import StoredVisit
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode
 from shardsched.model.labels.topology_counts import LabelIndex, label_set_of
-from shardsched.model.requests.batching import first_batch_size
+from shardsched.model.requests.batching import count_that_fits_one_batch
 from shardsched.router.dispatch.shard_batch import DeferredJob, ShardBatch
 from shardsched.router.routing.routed_request import RoutedRequest, combine_refusals
 
@@ -39,7 +39,7 @@ def decide_in_order(
     while undecided := [routed for routed in requests if routed.decision is None]:
         busy_shards = {batch.shard for batch, members in in_flight.items() if not members[0].is_deferred}
         for ready in _find_ready(undecided, busy_shards).values():
-            send(ready[: first_batch_size(routed.request for routed in ready)])
+            send(ready[: count_that_fits_one_batch(routed.request for routed in ready)])
         try:
             batch = finished.get(timeout=max(0, deadline + _OVERRUN_SECONDS - time.monotonic()))
         except queue.Empty:

@@ -75,9 +75,8 @@ class RouteTable:
                 return route or _DEFAULT_ORDER
             if _has_group_affinity(request):
                 return _order_for_group(request, groups.get(request.group_key or "", GroupMembers()), route)
-            # Split the route's requests into consecutive blocks, one for each primary shard. The router does not send
-            # a request to a shard while an earlier request may still fall back to that shard. So if the requests
-            # alternated between the shards, they would run one at a time.
+            # Give each primary shard a consecutive block of the requests, instead of using round robin. With round
+            # robin, each request would wait for the previous one, because that one might fall back to its shard.
             block = routed_so_far[route] * len(route.config.shards) // request_counts[route]
             routed_so_far[route] += 1
             return route.shard_order(first_rotation[route] + block)
@@ -94,9 +93,9 @@ class RouteTable:
 def _order_for_host(host: str, shard: str, route: _CompiledRoute | Failed | None) -> ShardOrder:
     """Route to the named host's shard.
 
-    If the request's route includes that shard, the route's profile applies. Otherwise the shard is marked as
-    "unrouted". For a request that matches no route, every shard except the default one is unrouted. If an unrouted
-    shard is isolated (reserved for the requests that are routed to it), it refuses the request.
+    If the request's route leads to that shard, the route's profile applies. A request with no route leads only to the
+    default shard. If the route does not lead there, `unrouted_shard` says so. A shard that is reserved for its own
+    routes (an isolated shard) then refuses the request.
     """
     order = ShardOrder(None, f"it names the host {quoted(host)}", (shard,))
     if isinstance(route, _CompiledRoute) and shard in route.all_shards:

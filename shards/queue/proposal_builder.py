@@ -97,7 +97,7 @@ class ProposalBuilder:
                 # A unit may stand for other queued requests, which differ from it only in labels. Those requests are
                 # not in this message, and they might fit even if the unit is refused. In that case, postpone the later
                 # units, because a later unit could take the capacity that those requests need.
-                others_may_fit = unit.represents_other_labels and proposal and proposal.may_depend_on_labels
+                others_may_fit = unit.represents_others and proposal and proposal.may_depend_on_labels
                 if others_may_fit or self._work >= _MAX_WORK:
                     break
             return ProposeResponse(proposals, self._most_free())

@@ -1,6 +1,7 @@
 """Requests for nested and sharing providers, sent to the running service by Nova's own client."""
 
 import itertools
+import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,10 @@ from differential import machines
 from nova import exception, objects
 from oslo_serialization import jsonutils
 
+from shardsched.adapters.nova.rpc.sync_wakeup import WakeupServer
+from shardsched.conf.loading import load
 from shardsched.model.providers import SHARING_TRAIT
+from shardsched.rpc.transport import open_transport
 from stack.clients import eventually
 from stack.fleet import Host, Instance, uuid_of
 from stack.placement_proxy import PlacementProxy
@@ -191,6 +195,19 @@ def test_a_device_that_was_just_freed_is_not_refused(nova):
 def test_a_refusal_names_the_group_and_the_class_and_the_trait(nova, extra_specs, reason):
     assert boot(nova, request_spec(extra_specs=extra_specs)) is None
     eventually(nova.ours.log.read_text, lambda log: reason in log, timeout=10)
+
+
+def test_a_router_wakes_every_sync_before_it_refuses(nova):
+    transport, woken = (
+        open_transport(load([str(nova.fleet.nova_conf), str(nova.ours.conf)]).oslo_conf),
+        threading.Event(),
+    )
+    standby = WakeupServer(transport, "scheduler", "standby", woken.set)
+    try:
+        eventually(lambda: boot(nova, request_spec(extra_specs={"resources:VGPU": "5"})) is None and woken.is_set())
+    finally:
+        standby.stop()
+        transport.cleanup()
 
 
 def planned_hosts(nova, flavor, count):

@@ -75,7 +75,7 @@ def add_flavor_spread(request: Request, values: Values) -> Request:
     return replace(request, spread=tuple(rule for rule in _parse_spreads(values) if rule.selector or request.group))
 
 
-def set_group_over(request: Request, values: Values) -> Request:
+def set_group_topology_key(request: Request, values: Values) -> Request:
     """Make the server group's policy apply to each value of a host label, such as `rack`, rather than to each host."""
     if request.group is None:
         raise InvalidInput("the server is in no group")
@@ -91,13 +91,12 @@ def set_group_over(request: Request, values: Values) -> Request:
 
 
 def set_flavor_group_over(request: Request, values: Values) -> Request:
-    return set_group_over(request, values) if request.group else request
+    return set_group_topology_key(request, values) if request.group else request
 
 
 def set_runtime_class(request: Request, values: Values) -> Request:
     """Record the runtime class. Its overhead was added to `resources` earlier, because Placement must allocate it."""
-    # `with_overhead` skips a request whose `own_resources` is set, so the overhead is not added a second time. That
-    # field normally has the amounts without the overhead, but here it includes the overhead.
+    # `own_resources` is set only to mark the overhead as added. Otherwise validation would add it a second time.
     return replace(request, runtime_class=values[0].strip(), own_resources=request.resources)
 
 

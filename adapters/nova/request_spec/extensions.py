@@ -22,7 +22,7 @@ HINTS: Final[Mapping[str, Extension]] = {
     "shardsched:affinity": constraints.add_affinity,
     "shardsched:anti_affinity": constraints.add_anti_affinity,
     "shardsched:spread": constraints.add_spread,
-    "shardsched:group_over": constraints.set_group_over,
+    "shardsched:group_over": constraints.set_group_topology_key,
 }
 # Any user can set a hint, so only a flavor may set tolerations, a runtime class or a profile.
 EXTRA_SPECS: Final[Mapping[str, Extension]] = {

@@ -1,7 +1,6 @@
 """Translates Nova's restrictions on cells, nodes and aggregates into node rules, which the engine filters nodes by.
 
 A NodeRule's arguments are its name, the node's field, the accepted values, and the reason to give if no node passes.
-In a reason, "each" and "none" refer to the nodes that the rule was tested on.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

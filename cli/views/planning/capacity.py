@@ -19,17 +19,17 @@ _MAX_CAUSES: Final = 20
 def draw_capacities(
     screen: Screen, capacities: Sequence[RemainingCapacity], *, rows_are_flavors: bool, by_zone: bool
 ) -> None:
-    """Print a row for each flavor or for each request. `capacity.instance` is the name of that flavor or request."""
+    """Print a row for each flavor or for each request."""
 
     def row(capacity: RemainingCapacity) -> list[TableCell]:
         count = f"over {capacity.fits:,}" if capacity.at_least else f"{capacity.fits:,}"
         fits = count if capacity.fits else Styled(count, "red")
         shards = ", ".join(f"{shard} {number:,}" for shard, number in capacity.by_shard.items())
-        # `stopped` has the number of hosts that each resource or rule excludes.
-        causes = ", ".join(f"{step} ({plural(hosts, 'host')})" for step, hosts in capacity.stopped.items())
+        row_name, blocked_hosts_by_cause = capacity.instance, capacity.stopped
+        causes = ", ".join(f"{cause} ({plural(hosts, 'host')})" for cause, hosts in blocked_hosts_by_cause.items())
         zone = [capacity.zone or "-"] if by_zone else []
         instances = [] if rows_are_flavors else [capacity.instances]
-        return [capacity.instance, *zone, fits, *instances, shards or "-", causes or "-"]
+        return [row_name, *zone, fits, *instances, shards or "-", causes or "-"]
 
     subject = ["FLAVOR" if rows_are_flavors else "REQUEST", *(["ZONE"] if by_zone else [])]
     counts = [RightAligned("FITS"), *([] if rows_are_flavors else [RightAligned("INSTANCES")])]

@@ -8,7 +8,7 @@ import pytest
 from harness.deployments import host, hosts_of, request
 from shardsched.api.validation.requests import parse_request
 from shardsched.model import limits
-from shardsched.model.requests.batching import first_batch_size
+from shardsched.model.requests.batching import count_that_fits_one_batch
 from shardsched.model.requests.request import Request
 from shardsched.rpc.protocol import BatchRequest
 from shardsched.shards.worker import Worker
@@ -87,6 +87,6 @@ def test_a_batch_is_cut_by_the_bytes_that_it_sends_and_stores():
     def batch_size(text_bytes, instances):
         hints = {"notes": "x" * text_bytes}
         names = [tuple(f"{index}-{number}" for number in range(instances)) for index in range(10)]
-        return first_batch_size(Request(each, {"VCPU": 1}, hints=hints) for each in names)
+        return count_that_fits_one_batch(Request(each, {"VCPU": 1}, hints=hints) for each in names)
 
     assert [batch_size(1000, 1), batch_size(900_000, 1), batch_size(20_000, 1000)] == [10, 2, 3]

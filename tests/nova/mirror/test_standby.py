@@ -123,7 +123,7 @@ def test_waiting_for_a_pass_turns_a_stale_refusal_into_a_host(mirror_of):
     assert mirror.hold(request) == "a"
 
 
-def test_a_router_wakes_the_sync_over_the_broker(quick_mirror_of, monkeypatch):
+def test_a_message_over_the_broker_starts_a_requested_pass(quick_mirror_of, monkeypatch):
     for name in ("_POLL_SECONDS", "_MIN_IDLE_SECONDS", "_MAX_IDLE_SECONDS"):
         monkeypatch.setattr(service, name, 600)
     mirror = quick_mirror_of(full_host(), filled=False)

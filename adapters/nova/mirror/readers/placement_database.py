@@ -156,7 +156,7 @@ class PlacementCache:
         return bool(self._sharing_ids)
 
     def sharing_providers(self, held: Mapping[str, ProviderAmounts]) -> tuple[SharingProvider, ...]:
-        """Return the sharing providers and their usage. If an amount is both allocated and in `held`, it is left out.
+        """Return the sharing providers. Their usage leaves out the allocations that are also in `held`.
 
         `held` has each consumer's holds (temporary claims). Workers add the holds to the usage themselves, so those
         amounts would otherwise be counted twice.
@@ -261,6 +261,7 @@ class PlacementCache:
             self._by_consumer.setdefault(row.consumer, []).append(row)
             self._by_provider.setdefault(row.provider, []).append(row)
         dirty.instances.update([row.consumer for row in (*old_rows, *changes.rows)])
+        # A new allocation also changes its node's gauges, which are values such as `free_ram_mb`.
         dirty.gauges.update(map(self._root_uuid, {row.provider for row in (*old_rows, *changes.rows)}))
 
     def _apply_providers(self, changes: _PlacementChanges, dirty: DirtySet) -> bool:
