@@ -15,7 +15,7 @@ from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers
 from shardsched.model.decision import Failed, Refused, ShardTrial
 from shardsched.model.errors import InvalidInput
-from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse
+from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse, pack, unpack
 from shardsched.model.reports.readiness import Readiness, ReadinessCheck, RouterState
 from shardsched.model.requests.request import Request
 from shardsched.router.broker_endpoint import BrokerEndpoint
@@ -30,7 +30,6 @@ from shardsched.router.status.collector import NameLookup
 from shardsched.router.status.monitoring import Monitoring
 from shardsched.rpc import protocol
 from shardsched.rpc.large_messages import call_with_parts
-from shardsched.rpc.proposal_encoding import decode_propose_response
 from shardsched.rpc.server import start_server
 from shardsched.rpc.transport import translate_errors
 
@@ -75,11 +74,10 @@ class RpcWorkerClient:
         return trial
 
     def propose(self, worker: LiveWorker, message: ProposeRequest, timeout: float) -> ProposeResponse:
-        reply = self._call(worker, timeout, "propose", message=protocol.encode(message))
-        return decode_propose_response(reply)
+        return unpack(self._call(worker, timeout, "propose", message=pack(message)), ProposeResponse)
 
     def bind(self, worker: LiveWorker, message: BindRequest, timeout: float) -> dict[str, Refused | Failed]:
-        return protocol.decode_bind_failures(self._call(worker, timeout + 1, "bind", message=protocol.encode(message)))
+        return unpack(self._call(worker, timeout + 1, "bind", message=pack(message)), dict[str, Refused | Failed])
 
     def finish(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
         """Tell the worker which of its proposals for queued requests were placed, and which were not."""

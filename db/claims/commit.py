@@ -186,7 +186,7 @@ def _add_plan(plan: Plan, shard: str, nodes: LockedNodes, group: GroupMembers, c
         # rechecked below, so a concurrent claim on a node that still has capacity causes no conflict.
         if node is None or node.shard != shard or node.version != selection.node.version:
             return False
-        if selection.instance_limit is not None and node.usage.instances >= selection.instance_limit and not is_shrink:
+        if node.usage.instances >= selection.instance_limit and not is_shrink:
             return False
         claim = ProposedClaim(request, plan, selection, node.enabled, node.resources, node.usage, group, counts)
         return all(constraint.allows(claim) for constraint in constraints)

@@ -154,15 +154,13 @@ class FilterChain:
     def instance_limit(self, row: int) -> float:
         return min((float(limits[row]) for limits in self.instance_limits), default=math.inf)
 
-    def claim_limit(self, row: int) -> float | None:
-        """Return how many claims the node may have, or None if there is no limit.
+    def claim_limit(self, row: int) -> float:
+        """Return how many claims the node may have.
 
         Nova may report instances on the node that have no claim in the database. The result is the node's instance
         limit minus those instances.
         """
-        if not self.instance_limits or (limit := self.instance_limit(row)) == math.inf:
-            return None
-        return limit - self._hosts.unclaimed_instances(row)
+        return self.instance_limit(row) - self._hosts.unclaimed_instances(row) if self.instance_limits else math.inf
 
     def _apply(self, steps: Sequence[Filter], nodes: Mask, request: Request) -> Mask:
         passing = nodes.copy()

@@ -196,7 +196,7 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
     """The node chosen for one instance."""
 
     node: Node
-    instance_limit: float | None  # The most instances that the shard's filters allow on the node, or None for no limit.
+    instance_limit: float  # The most instances that the shard's filters allow on the node.
     alternates: tuple[Node, ...] = ()
     assignment: Assignment | None = None  # The instance's exact CPUs, memory and devices.
     # How many CPUs of each host are for exclusive and for shared use. `assignment` was made under this shard setting.

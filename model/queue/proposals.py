@@ -5,16 +5,20 @@ all) can therefore span shards. Each queued request is identified by a ticket nu
 it aside for a queued request until other instances leave.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from shardsched.model.decision import Failed, Refused
-from shardsched.model.hosts.fleet import PlacedInstance, Plan, ProvisionalToken
+from shardsched.model.hosts.fleet import Node, PlacedInstance, Plan, ProvisionalToken, Selection
 from shardsched.model.quotas import QuotaShortfall
 from shardsched.model.requests.request import Request
+
+T = TypeVar("T")
 
 
 class RequeueOn(IntEnum):
@@ -59,7 +63,7 @@ class SchedulingUnit(msgspec.Struct, frozen=True, omit_defaults=True):
     has_later_shards: bool = False
     # True if the unit stands for other queued requests that differ from it only in their labels. Those requests are
     # left out of the message, and wait for this unit's outcome.
-    represents_others: bool = False
+    represents_others: bool = msgspec.field(default=False, name="represents_other_labels")
 
 
 class ProposeRequest(msgspec.Struct, frozen=True):
@@ -133,3 +137,30 @@ def shapes_of(requests: Sequence[Request]) -> tuple[tuple[bytes, int], ...]:
     The result serves as a key, which is equal for units that differ only in their ids and instance names.
     """
     return tuple((request.shape, len(request.instances)) for request in requests)
+
+
+def with_short_alternates(response: ProposeResponse) -> ProposeResponse:
+    """Keep only the ids and names of the alternate hosts.
+
+    Their attributes would make up most of the message, and the router does not need them to make a claim.
+    """
+
+    def shorten_selection(selection: Selection) -> Selection:
+        alternates = [Node(node.id, node.host, {}, uuid=node.uuid) for node in selection.alternates]
+        return replace(selection, alternates=tuple(alternates))
+
+    def shorten(proposal: Proposal) -> Proposal:
+        plans = [replace(plan, selections=tuple(map(shorten_selection, plan.selections))) for plan in proposal.plans]
+        return replace(proposal, plans=tuple(plans))
+
+    return replace(response, proposals=[proposal and shorten(proposal) for proposal in response.proposals])
+
+
+def pack(message: object) -> str:
+    """Encode a message as JSON."""
+    # A message can contain infinity, and integers as wide as CPU masks. Only the standard library's JSON supports both.
+    return json.dumps(msgspec.to_builtins(message, str_keys=True), separators=(",", ":"), check_circular=False)
+
+
+def unpack(text: str, kind: type[T]) -> T:
+    return msgspec.convert(json.loads(text), kind, str_keys=True)

@@ -145,13 +145,11 @@ class Attempt:
         own_victims = (victim for victim in victims if victim.project == entry.waiter.project)
         is_new = not entry.was_tried_before and shard not in entry.asked_shards
         entry.asked_shards.add(shard)
-        other_shard_plans = (plan for each in self._proposals[entry].values() if each for plan in each.plans)
         return SchedulingUnit(
             progress.requests_in(shard),
             entry.ticket_numbers,
             entry.waiter.priority,
-            # The worker does not need the scores, and JSON could not carry an infinite one.
-            other_shard_plans=tuple(replace(plan, scores=()) for plan in other_shard_plans),
+            other_shard_plans=tuple(plan for each in self._proposals[entry].values() if each for plan in each.plans),
             usable_nominations=rights.usable_nominations,
             may_preempt=may_make_room,
             may_nominate=may_make_room and rights.nomination_seconds > 0,
