@@ -41,7 +41,7 @@ def test_a_probe_does_not_show_the_syncs_error(mirror):
 
 
 def test_no_request_is_placed_while_an_aggregate_change_cannot_be_copied(mirror):
-    backend = PlacementBackend(mirror.ledger, None, None, None, "nova")
+    backend = PlacementBackend(mirror.ledger, None, None, None, "nova", wake_sync=lambda: None)
     backend.aggregates_changed()
     for _ in range(2):
         with pytest.raises(StaleMirror):
