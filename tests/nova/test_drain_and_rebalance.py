@@ -343,7 +343,10 @@ def test_nova_refuses_no_planned_move_of_a_quiet_cloud(operator):
 
     moves = apply("rebalance --level --cool-down 0") + apply("drain source", status=1)
     nova.update_service("source", status="enabled")
-    moves += apply("rebalance --limit 50") + apply("drain small", status=1)
+    moves += apply("rebalance --limit 50")
+    # Packing may have emptied the host, so it gets a server that cannot move.
+    nova.act(operator.boot(1, "small")[0], "lock")
+    moves += apply("drain small", status=1)
     assert moves.keys() == {(reason, "completed") for reason in ("level", "drain", "pack")}
     in_nova = Counter(status for each in operator.statuses_of(*servers) for status in each)
     assert in_nova.keys() == {"completed", "confirmed"}
