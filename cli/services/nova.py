@@ -17,7 +17,7 @@ from shardsched.adapters.nova.mirror.service import SyncService
 from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.placement.client import PlacementClient
 from shardsched.adapters.nova.rpc.service import NovaFrontend
-from shardsched.adapters.nova.rpc.sync_wakeup import WakeupServer
+from shardsched.adapters.nova.rpc.sync_wakeup import SyncWakeupServer
 from shardsched.adapters.nova.rpc.topic_check import require_no_nova_on_topic
 from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.cli.wiring import open_ledger, warn_of_dead_cells
@@ -71,7 +71,7 @@ class SyncProcess:
 
     def __init__(self, transport: Any, ledger: Ledger, settings: Settings) -> None:
         self._service = SyncService(ledger, settings, lambda: os.kill(os.getpid(), signal.SIGTERM))
-        self._wakeups = WakeupServer(transport, settings.router.topic, settings.host, self._service.wake)
+        self._wakeups = SyncWakeupServer(transport, settings.router.topic, settings.host, self._service.wake)
 
     def reconfigure(self, settings: Settings) -> None:
         self._service.reconfigure(settings)

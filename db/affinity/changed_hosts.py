@@ -30,7 +30,7 @@ _MEMBERS = (
 )
 
 
-class Members(NamedTuple):
+class SimilarClaims(NamedTuple):
     """Claims that have the same labels, server group and group policy."""
 
     label_set_key: str | None
@@ -42,7 +42,9 @@ class Members(NamedTuple):
 
 class ChangedHosts(NamedTuple):
     names: set[str]
-    members: list[Members]  # Covers every claim on these hosts, unless the claim has neither labels nor a server group.
+    members: list[
+        SimilarClaims
+    ]  # Covers every claim on these hosts, unless the claim has neither labels nor a server group.
 
 
 def read(connection: sa.Connection, cursors: Heads, heads: Heads, max_nodes: int) -> ChangedHosts | None:
@@ -59,7 +61,7 @@ def read(connection: sa.Connection, cursors: Heads, heads: Heads, max_nodes: int
         return None
     # MAIN_SLOT sorts first, so `last_slot` equals MAIN_SLOT only if all of the claims are main claims.
     members = [
-        Members(label_set_key, group_key, policy, last_slot != MAIN_SLOT, parse_node_ids(text))
+        SimilarClaims(label_set_key, group_key, policy, last_slot != MAIN_SLOT, parse_node_ids(text))
         for label_set_key, group_key, policy, last_slot, text in rows_among(
             connection, _MEMBERS, claims.c.node_id, host_of
         )

@@ -54,7 +54,10 @@ class DaemonSets:
         return self._database.read(read)
 
     def read_placed(self, shard: str, hosts: Collection[str] | None) -> tuple[tuple[DaemonSet, ...], list[Daemon]]:
-        """Return the daemon sets and their instances on `hosts`, from one snapshot. None means the whole shard."""
+        """Return the daemon sets, and their instances on `hosts` or, if that is None, in the whole shard.
+
+        Both are read from one snapshot.
+        """
         query = _DAEMONS.where(nodes.c.shard == shard)
         sets, rows = self._database.snapshot(lambda it: (read(it), rows_among(it, query, nodes.c.host, hosts)))
         return sets, list(map(Daemon._make, rows))

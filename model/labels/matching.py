@@ -80,7 +80,7 @@ def anti_affine_to(counts: TopologyCounts, request: Request) -> list[MatchingIns
 def _own_domains(
     counts: TopologyCounts, request: Request, topology_key: str, is_counted: Callable[[LabelSet], bool]
 ) -> tuple[str, ...]:
-    """Return the domains of the request's moving instances. Skip an instance if its labels fail `is_counted`."""
+    """Return the current domain of each of the request's instances that is moving and that the rule counts."""
     hosts = [host for name in request.instances for labels, host in counts.moving.get(name, ()) if is_counted(labels)]
     return _domains(counts, hosts, topology_key)
 

@@ -42,7 +42,7 @@ class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "clas
 
     @property
     def is_faster_than_link(self) -> bool:
-        """True if the cold starts were faster than the link allows, which means that a size or a bandwidth is wrong."""
+        """True if the measured starts were too fast for the host's bandwidth. A size or the bandwidth is then wrong."""
         return self.unpack_mb_per_second * BYTES_PER_MEGABYTE >= _FASTEST_UNPACKING
 
     def pull_seconds(self, start: MeasuredStart) -> float:

@@ -12,7 +12,7 @@ from differential import machines
 from nova import exception, objects
 from oslo_serialization import jsonutils
 
-from shardsched.adapters.nova.rpc.sync_wakeup import WakeupServer
+from shardsched.adapters.nova.rpc.sync_wakeup import SyncWakeupServer
 from shardsched.conf.loading import load
 from shardsched.model.providers import SHARING_TRAIT
 from shardsched.rpc.transport import open_transport
@@ -202,7 +202,7 @@ def test_a_router_wakes_every_sync_before_it_refuses(nova):
         open_transport(load([str(nova.fleet.nova_conf), str(nova.ours.conf)]).oslo_conf),
         threading.Event(),
     )
-    standby = WakeupServer(transport, "scheduler", "standby", woken.set)
+    standby = SyncWakeupServer(transport, "scheduler", "standby", woken.set)
     try:
         eventually(lambda: boot(nova, request_spec(extra_specs={"resources:VGPU": "5"})) is None and woken.is_set())
     finally:

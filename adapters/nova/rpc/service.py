@@ -20,7 +20,7 @@ from shardsched.adapters.nova.placement.client import PlacementClient
 from shardsched.adapters.nova.rpc.abandoned_calls import AbandonedCalls
 from shardsched.adapters.nova.rpc.endpoint import SchedulerEndpoint
 from shardsched.adapters.nova.rpc.readiness import NovaReadiness
-from shardsched.adapters.nova.rpc.sync_wakeup import WakeupClient
+from shardsched.adapters.nova.rpc.sync_wakeup import SyncWakeupClient
 from shardsched.adapters.nova.rpc.topic_check import BaseApi
 from shardsched.adapters.nova.scheduling.destination_selector import DestinationSelector, SchedulingRouter
 from shardsched.adapters.nova.scheduling.ledger_backend import LedgerBackend
@@ -108,7 +108,7 @@ class NovaFrontend:
         self._abandoned_calls = AbandonedCalls(databases)
         self.name_lookup = ServerNameLookup(databases)
         notifier = self._start_notifier(nova, host, resources)
-        wakeup = WakeupClient(self._transport, self._router.settings.topic)
+        wakeup = SyncWakeupClient(self._transport, self._router.settings.topic)
         default_zone = nova.requests.default_availability_zone
         backend = PlacementBackend(ledger, translator, writer, checker, default_zone, wakeup.wake_syncs)
         return self._build_endpoint(backend, nova.requests, notifier)

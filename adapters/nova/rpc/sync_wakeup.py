@@ -20,7 +20,7 @@ LOG = logging.getLogger(__name__)
 _STOP_TIMEOUT_SECONDS = 2.0
 
 
-class WakeupClient:
+class SyncWakeupClient:
     def __init__(self, transport: Any, router_topic: str) -> None:
         # The message goes to every sync, because a router does not know which of them is active.
         target = oslo_messaging.Target(topic=_sync_topic(router_topic), fanout=True)
@@ -34,7 +34,7 @@ class WakeupClient:
             LOG.debug("Cannot wake the sync: %s", error)
 
 
-class _WakeupEndpoint:
+class _SyncWakeupEndpoint:
     def __init__(self, on_wakeup: Callable[[], None]) -> None:
         self._on_wakeup = on_wakeup
 
@@ -42,8 +42,8 @@ class _WakeupEndpoint:
         self._on_wakeup()
 
 
-class WakeupServer:
-    """Calls `on_wakeup` for each message.
+class SyncWakeupServer:
+    """The RPC server of a sync process. It calls `on_wakeup` whenever a router says that it has requested a pass.
 
     The server starts and stops in other threads, because both steps block while the broker is down, and the sync must
     work without the broker.
@@ -52,7 +52,7 @@ class WakeupServer:
     def __init__(self, transport: Any, router_topic: str, host: str, on_wakeup: Callable[[], None]) -> None:
         def start() -> Any:
             try:
-                return start_server(transport, _sync_topic(router_topic), [host], [_WakeupEndpoint(on_wakeup)], 1)
+                return start_server(transport, _sync_topic(router_topic), [host], [_SyncWakeupEndpoint(on_wakeup)], 1)
             except Exception as error:
                 LOG.warning("Refusals will be slower, because routers cannot wake this sync: %s", error)
                 return None

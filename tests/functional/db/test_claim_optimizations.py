@@ -184,10 +184,8 @@ def test_a_large_claim_does_not_scan_the_releases_when_mariadbs_statistics_are_o
     cloud.client.report({"hosts": [host("a", vcpu=1000)]})
     now, count = cloud.ledger.now(), 20_000
 
-    def record_releases(request_ids, instance="vm"):
-        rows = [
-            {"request_id": it, "instance": f"{instance}-{n}", "released_at": now} for n, it in enumerate(request_ids)
-        ]
+    def record_releases(request_ids):
+        rows = [{"request_id": it, "instance": f"vm-{n}", "released_at": now} for n, it in enumerate(request_ids)]
         cloud.run_sql(schema.releases.insert().values(rows))
 
     with closing(Database(cloud.database_url)) as database:

@@ -10,7 +10,7 @@ import pytest
 from harness.deployments import COMMAND, wait_until
 from shardsched.adapters.nova.mirror import service
 from shardsched.adapters.nova.mirror.service import SyncService
-from shardsched.adapters.nova.rpc.sync_wakeup import WakeupClient
+from shardsched.adapters.nova.rpc.sync_wakeup import SyncWakeupClient
 from shardsched.api import Refused
 from shardsched.cli.services.nova import SyncProcess
 from shardsched.conf.loading import load
@@ -129,7 +129,7 @@ def test_a_message_over_the_broker_starts_a_requested_pass(quick_mirror_of, monk
     mirror = quick_mirror_of(full_host(), filled=False)
     state, transport = mirror.ledger.mirror, open_transport(load(mirror.files).oslo_conf)
     mirror.callback(transport.cleanup)
-    client = WakeupClient(transport, "scheduler")
+    client = SyncWakeupClient(transport, "scheduler")
     client.wake_syncs()  # It is no error that no sync is listening.
     mirror.callback(SyncProcess(transport, mirror.ledger, mirror.settings).stop)
     wait_until(lambda: state.status().last_finished_pass, "the first pass")
