@@ -13,14 +13,12 @@ from nova import exception, objects
 from oslo_serialization import jsonutils
 
 from shardsched.adapters.nova.rpc.sync_wakeup import SyncWakeupServer
-from shardsched.conf.loading import load
 from shardsched.model.providers import SHARING_TRAIT
-from shardsched.rpc.transport import open_transport
 from stack.clients import eventually
 from stack.fleet import Host, Instance, uuid_of
 from stack.placement_proxy import PlacementProxy
 from stack.provider_trees import ExtraProvider, add_providers
-from stack.rpc import SchedulerClient, request_spec
+from stack.rpc import SchedulerClient, plain_transport, request_spec
 from stack.shardsched_service import Shardsched
 
 CARD = machines.CARD_CLASS
@@ -198,10 +196,7 @@ def test_a_refusal_names_the_group_and_the_class_and_the_trait(nova, extra_specs
 
 
 def test_a_router_wakes_every_sync_before_it_refuses(nova):
-    transport, woken = (
-        open_transport(load([str(nova.fleet.nova_conf), str(nova.ours.conf)]).oslo_conf),
-        threading.Event(),
-    )
+    transport, woken = plain_transport(nova.fleet), threading.Event()
     standby = SyncWakeupServer(transport, "scheduler", "standby", woken.set)
     try:
         eventually(lambda: boot(nova, request_spec(extra_specs={"resources:VGPU": "5"})) is None and woken.is_set())

@@ -13,11 +13,10 @@ from shardsched.adapters.nova.mirror.service import SyncService
 from shardsched.adapters.nova.rpc.sync_wakeup import SyncWakeupClient
 from shardsched.api import Refused
 from shardsched.cli.services.nova import SyncProcess
-from shardsched.conf.loading import load
 from shardsched.db.mirror.state import LeadershipLost, StaleMirror
-from shardsched.rpc.transport import open_transport
 from stack.fleet import Host, Instance, uuid_of
 from stack.mirrored import new_uuid, on_every_database, small
+from stack.rpc import plain_transport
 from stack.schedulers import consumers
 
 VM = uuid_of("vm")
@@ -127,7 +126,7 @@ def test_a_message_over_the_broker_starts_a_requested_pass(quick_mirror_of, monk
     for name in ("_POLL_SECONDS", "_MIN_IDLE_SECONDS", "_MAX_IDLE_SECONDS"):
         monkeypatch.setattr(service, name, 600)
     mirror = quick_mirror_of(full_host(), filled=False)
-    state, transport = mirror.ledger.mirror, open_transport(load(mirror.files).oslo_conf)
+    state, transport = mirror.ledger.mirror, plain_transport(mirror.fleet)
     mirror.callback(transport.cleanup)
     client = SyncWakeupClient(transport, "scheduler")
     client.wake_syncs()  # It is no error that no sync is listening.

@@ -6,7 +6,9 @@ import nova.conf
 from nova import config, context, objects, rpc
 from nova.scheduler import rpcapi
 from nova.virt import hardware
+from oslo_config import cfg
 
+from shardsched.rpc.transport import open_transport
 from stack.clients import TOKEN
 from stack.deployment import describe
 from stack.fleet import PROJECT, USER
@@ -55,6 +57,16 @@ def server_group(policy, *, members=(), hosts=(), **rules):
 
 def _context(project):
     return context.RequestContext(USER, project, is_admin=False, roles=["member"], auth_token=TOKEN, overwrite=False)
+
+
+def plain_transport(deployment):
+    """Return a transport to the deployment's broker, with the library's default options.
+
+    shardsched's own options cannot be used in a test's process, because Nova's client changes a default that they copy.
+    """
+    conf = cfg.ConfigOpts()
+    conf([], default_config_files=[])
+    return open_transport(conf, deployment.transport_url)
 
 
 class SchedulerClient:
