@@ -3,6 +3,7 @@
 The estimate measures fragmentation: free CPUs or devices are worth little if typical requests do not fit in them.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -11,10 +12,11 @@ from numpy.typing import NDArray
 
 from shardsched.engine.columns import LruCache, Mask, Vector
 from shardsched.engine.numa.demand import NumaDemand, PoolDemand, demand_of
+from shardsched.engine.numa.device_shares import free_share_values
 from shardsched.engine.numa.host_state import HostNumaState
 from shardsched.engine.numa.search import exceeds_one_node
 from shardsched.model.numa.cpu_lists import union
-from shardsched.model.numa.topology import VCPU, DevicesWanted
+from shardsched.model.numa.topology import VCPU, WHOLE_DEVICE, DevicesWanted
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.requests.request import Request
 
@@ -28,6 +30,9 @@ _DECAY = 0.75  # Once the interval is at its longest, each snapshot multiplies t
 # Free CPUs or devices are stranded for a request type if another resource, such as memory, would run out first.
 # Stranded capacity loses only this fraction of its value, because other types can still use it.
 _STRANDED_PENALTY = 0.3
+# If requests share devices, the value of each device's free share (see `device_shares`) is added with this weight.
+# It is high, so that the other terms mostly decide between devices whose free shares would lose the same value.
+_FREE_SHARE_WEIGHT = 10
 _UNLIMITED = 1e9
 _ALMOST_ONE = 1 - 1e-12  # One, with a margin for floating-point error.
 _STATE_CACHE_SIZE = 16_384
@@ -110,6 +115,8 @@ class MixSnapshot:
             self._type_sizes = np.array(
                 [dict(request_type.resources).get(VCPU, _UNLIMITED) for request_type in request_types], np.float64
             )
+        self._shares_devices = any(wanted and wanted.milli < WHOLE_DEVICE for wanted in self._largest_device_requests)
+        self._share_values_by_model: LruCache[list[float]] = LruCache(_TOPOLOGY_CACHE_SIZE)
         self._usable_by_state: LruCache[Vector] = LruCache(_STATE_CACHE_SIZE)
         self._topology_matches: LruCache[_TopologyMatches] = LruCache(_TOPOLOGY_CACHE_SIZE)
 
@@ -136,6 +143,9 @@ class MixSnapshot:
         stranded = np.maximum(usable - instance_count * self._type_sizes, 0)
         value_by_type = (usable - _STRANDED_PENALTY * stranded) * (instance_count >= _ALMOST_ONE)
         usable_capacity: Vector = value_by_type @ self._frequencies
+        if self._shares_devices:
+            share_values = np.array([self._value_of_free_shares(state) if state else 0.0 for state in states])
+            usable_capacity += _FREE_SHARE_WEIGHT * share_values * WHOLE_DEVICE / self._mean_milli
         return usable_capacity
 
     def scarce_cpus(self, topology: HostTopologyMasks) -> int:
@@ -146,6 +156,21 @@ class MixSnapshot:
         return self._topology_matches.get(
             topology, lambda: _TopologyMatches(topology, self._largest_pools, self._largest_device_requests)
         )
+
+    def _value_of_free_shares(self, state: HostNumaState) -> float:
+        """Return what the host's free shares of devices are worth, in whole devices."""
+        free = state.free_devices
+        return sum(self._share_values(device.model)[max(free[device.id], 0)] for device in state.masks.devices)
+
+    def _share_values(self, model: str) -> list[float]:
+        def compute() -> list[float]:
+            frequencies: defaultdict[int, float] = defaultdict(float)
+            for wanted, frequency in zip(self._largest_device_requests, self._frequencies, strict=True):
+                if wanted and wanted.milli < WHOLE_DEVICE and wanted.matches(model):
+                    frequencies[wanted.milli] += frequency * wanted.count
+            return list(free_share_values(frequencies).tolist())
+
+        return self._share_values_by_model.get(model, compute)
 
     def _usable_cpus_and_devices(self, state: HostNumaState | None) -> Vector:
         """Return the free CPUs and devices that each request type could use, in units of an average request."""

@@ -201,6 +201,19 @@ def test_the_fragmentation_weigher_strands_no_device_for_lack_of_cpus(fleet):
     assert [hosts_of(client.schedule(request(name, vcpu=2))) for name in "uvwxyz"] == [["ample"]] * 6
 
 
+def test_shares_of_devices_are_paired_so_that_all_of_them_fit(fleet):
+    # Best fit would put the 320 beside the first 470. The second 470 and the 650 would then not both fit.
+    client = fleet(numa_host("h", 1, 8, each=gpus(2))).client
+
+    def share(name, milli):
+        return client.schedule({"instances": [name], "devices": [{"model": "a100", "milli": milli}]})
+
+    for number, milli in enumerate([470, 470, 650, 320] * 4):
+        only_placement(share(f"earlier-{number}", milli))
+        client.release([f"earlier-{number}"])
+    assert all(isinstance(share(name, milli), Placed) for name, milli in zip("abcd", (470, 320, 470, 650), strict=True))
+
+
 def test_adopting_records_the_cpus_and_devices_that_are_stated(fleet):
     cloud = fleet(numa_host("h", each=gpus(1, 0)))
     running = pool_request("old", pool(2, cpuset="0,8"), host="h", devices=[{"model": "a100", "ids": ["a100/0"]}])
