@@ -77,6 +77,8 @@ def _execute(connection: sa.Connection, query: sa.Executable) -> Iterator[Placed
                 is_confirmed=state == ClaimState.PLACED and not is_provisional,
                 rules_skipped=rules_skipped,
                 is_node_unchanged=bool(is_node_unchanged),
+                # Only the scheduler records a node's version. Without one, the comparison of the versions gives NULL.
+                was_scheduled=is_node_unchanged is not None,
                 charge=request.resources if charge is None else decode_amounts(charge) or None,
                 growth=decode_note(move_note).growth if move_note else None,
             )

@@ -182,6 +182,8 @@ class PlacedInstance(NamedTuple):
     growth: Mapping[str, int] | None = None
     # The node that a moving instance occupies until its move ends. Only the query `read_after_moves` sets it.
     source_node_id: int | None = None
+    # False if the instance was adopted or mirrored, so that the scheduler did not choose its host.
+    was_scheduled: bool = True
 
     @property
     def takes_capacity(self) -> bool:

@@ -13,6 +13,7 @@ from shardsched.db.sql.database import chunks
 from shardsched.model.hosts.daemon_sets import INSTANCE_PREFIX
 from shardsched.model.hosts.fleet import Node, PlacedInstance
 from shardsched.model.hosts.load import HostLoadSettings, LoadRecord
+from shardsched.model.requests.overrides import Waiver
 from shardsched.model.requests.request import Request
 from shardsched.planning.rebalance.relations import InstanceRelations
 from shardsched.planning.request_simplifier import RequestSimplifier
@@ -179,4 +180,5 @@ class PlannedFleet:
 
         This is false for an instance that was adopted, forced onto a host or mirrored from Nova.
         """
-        return not placed.rules_skipped and placed.request.host == self.nodes[placed.node_id].host
+        was_forced = Waiver.AUDIT in placed.request.waivers
+        return placed.was_scheduled and not was_forced and placed.request.host == self.nodes[placed.node_id].host

@@ -183,6 +183,16 @@ def test_packing_empties_hosts_and_terminates(run, seed):
     assert run("audit").status == 0
 
 
+def test_packing_leaves_a_member_of_a_split_group_on_its_requested_host(cloud):
+    together = {"group": {"name": "g", "policy": "affinity"}}
+    cloud("adopt", file=[request("old-1", host="a1", **together), request("old-2", host="a2", **together)])
+    assert statuses(cloud, [request("pinned", host="a1", **together)]) == ["placed"]
+    cloud("release", "old-1", "old-2")
+    assert statuses(cloud, [request("other", vcpu=4, host="a2")]) == ["placed"]
+    rebalance_until_stable(cloud)
+    assert where(cloud)["pinned"] == "a1"
+
+
 def test_packing_respects_soft_anti_affinity(cloud):
     cloud("schedule", file=[request("x", "y", group={"name": "g"}, spread=[{"over": "rack", "soft": True}])])
     assert len(set(where(cloud).values())) == 2
