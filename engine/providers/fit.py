@@ -6,7 +6,7 @@ A "hold" is a claim that Placement does not know of yet.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from typing import Final, NamedTuple
 
@@ -99,11 +99,7 @@ class ProviderFit:
                 context = QueryContext(query, self._sharing, self._root_supply(query, row))
                 if not self._nodes_matching_in_tree(query)[row]:
                     continue
-                if required_guest:
-                    best = _best_choice(context, state, required_guest)
-                else:
-                    best = _best_choice_without_guest(context, state.tree)
-                if best:
+                if best := _best_choice(context, state, required_guest):
                     choice, sharing_uuids = best
                     uuids = state.uuids + sharing_uuids
                     devices = _device_providers(query, choice, uuids, guest) if guest else ()
@@ -239,14 +235,6 @@ def _fits(context: QueryContext, tree: TreeState) -> bool:
 def _fits_with_guest(context: QueryContext, state: _NodeState, guest: Guest) -> bool:
     candidates = context.candidates(state.tree)
     return next(_choices(context, state, candidates, guest, compares_free_amounts=False), None) is not None
-
-
-@lru_cache(maxsize=256)
-def _best_choice_without_guest(
-    context: QueryContext, tree: TreeState
-) -> tuple[ChosenProviders, tuple[str, ...]] | None:
-    """Call `_best_choice` without a guest. It needs no node uuids then, so nodes with equal trees share one search."""
-    return _best_choice(context, _NodeState(tree, (), ReportWithInFlightGuests.of(NodeUsage())), None)
 
 
 def _best_choice(
