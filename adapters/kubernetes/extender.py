@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _VERB = re.compile(r"[\w.~-]+(/[\w.~-]+)*", re.ASCII)
 _MAX_REASON_LENGTH = 300
+_NODE_CACHE_SECONDS = 600
 _SECONDS_BETWEEN_WARNINGS = 10.0
 _BIND_HELP = "The verb that binds an instance to its host, if any."
 _FAIL_OPEN_HELP = "Whether to ignore the extender when it fails, rather than fail the request."
@@ -82,6 +83,7 @@ class HTTPExtender(Plugin):
         self._managed_resources = _parse_managed_resources(config["managed_resources"])
         self._resource_names = {name: alias for name, alias in self._managed_resources.items() if alias}
         self._node_cache: dict[str, tuple[Node, msgspec.Raw]] = {}
+        self._node_cache_expires_at = 0.0
         self._advise_slots, self._bind_slots = (threading.Semaphore(MAX_CALLS), threading.Semaphore(MAX_CALLS))
         self._next_warning_at = 0.0
         # Define a hook only if its verb is set. Even a `bind` hook that did nothing would have a cost: each resource
@@ -145,6 +147,9 @@ class HTTPExtender(Plugin):
         pod = messages.build_pod(request, self._resource_names)
         if self._config["node_cache_capable"]:
             return {"Pod": pod, "Nodes": None, "NodeNames": [node.host for node in nodes]}
+        if (now := time.monotonic()) >= self._node_cache_expires_at:
+            # A plugin is not told when a host is removed, so the cache would otherwise grow for ever.
+            self._node_cache, self._node_cache_expires_at = {}, now + _NODE_CACHE_SECONDS
         return {"Pod": pod, "Nodes": {"metadata": {}, "items": list(map(self._encode_node, nodes))}, "NodeNames": None}
 
     def _encode_node(self, node: Node) -> msgspec.Raw:
