@@ -39,10 +39,7 @@ from shardsched.model.labels.dependencies import Dependencies
 from shardsched.model.plugins import Rules
 from shardsched.model.requests.overrides import Waiver
 from shardsched.model.requests.request import Request, cached_per_request
-
-# A shape is a request as JSON, without its id and instance names. The constraints that apply are cached by shape.
-_MAX_CACHED_SHAPES = 4096
-_MAX_CACHED_SHAPE_BYTES = 4096
+from shardsched.model.requests.shape_cache import ShapeCache
 
 _ByMethod = Mapping[str, list[Constraint]]
 
@@ -58,9 +55,9 @@ class ConstraintRegistry:
     ) -> None:
         self.weighers = weighers
         self._all, self._eligibility = (*eligibility, *fit), frozenset(eligibility)
-        self._by_shape: dict[tuple[bytes, frozenset[Waiver]], _ByMethod] = {}
+        self._by_shape: ShapeCache[_ByMethod] = ShapeCache()
         # Shapes that differ only in their amounts or labels have the same constraints, and so share one result.
-        self._cached_group_by_method = functools.lru_cache(_MAX_CACHED_SHAPES)(self._group_by_method)
+        self._cached_group_by_method = functools.lru_cache(maxsize=4096)(self._group_by_method)
         self._by_method = {
             method: [constraint for constraint in self._all if getattr(type(constraint), method) is not default]
             for method, default in vars(Constraint).items()
@@ -159,10 +156,7 @@ class ConstraintRegistry:
         if (selected := self._by_shape.get(key)) is None:
             applying = tuple([each for each in self._all if each.applies(request)])
             selected = self._cached_group_by_method(applying, request.waivers)
-            if len(self._by_shape) >= _MAX_CACHED_SHAPES:
-                self._by_shape.clear()
-            if len(request.shape) <= _MAX_CACHED_SHAPE_BYTES:
-                self._by_shape[key] = selected
+            self._by_shape.put(key, selected)
         return selected
 
     def _group_by_method(self, applying: Sequence[Constraint], waivers: frozenset[Waiver]) -> _ByMethod:

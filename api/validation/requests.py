@@ -24,6 +24,7 @@ from shardsched.model.hosts.daemon_sets import request_for
 from shardsched.model.hosts.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, Host, Inventory
 from shardsched.model.requests.overrides import NO_OVERRIDES
 from shardsched.model.requests.request import Affinity, Preference, Request, Spread
+from shardsched.model.requests.shape_cache import ShapeCache
 from shardsched.model.resources import Resource
 from shardsched.model.text.names import check_count, check_name, new_id
 
@@ -40,11 +41,8 @@ _NOVA_HINTS = {
 }
 _NOVA_SPEC = re.compile(r"(resources|trait)[\w-]*:(.+)")
 
-# A shape is a request as JSON, without its id and its instance names. Most requests repeat a recent shape, so the
-# shapes that were found valid are remembered, each with its number of instances.
-_valid_shapes: set[tuple[bytes, int]] = set()
-_MAX_CACHED_SHAPES = 4096
-_MAX_CACHED_SHAPE_BYTES = 4096
+# The shapes that were found valid, each with its number of instances. A shape is a request without its id and names.
+_valid_shapes: ShapeCache[bool] = ShapeCache()
 
 
 def parse_request(raw: object, *, from_yaml: bool = False, already_running: bool = False) -> Request:
@@ -83,10 +81,7 @@ def parse_stored_request(raw: object, *, from_yaml: bool = False, already_runnin
     check_name(request.id, ("id",))
     if not _has_known_valid_shape(request):
         _check_shape(request)
-        if len(_valid_shapes) >= _MAX_CACHED_SHAPES:
-            _valid_shapes.clear()
-        if len(request.shape) <= _MAX_CACHED_SHAPE_BYTES:
-            _valid_shapes.add((request.shape, len(request.instances)))
+        _valid_shapes.put((request.shape, len(request.instances)), True)
     return request
 
 
