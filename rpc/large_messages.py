@@ -64,7 +64,7 @@ class LargeMessageDispatcher:
         self._dispatcher, self._store = dispatcher, store
 
     def dispatch(self, incoming: Any) -> Any:
-        incoming.reply = _with_error_if_too_large(incoming.reply)
+        _report_too_large_reply(incoming)
         if not incoming.ctxt.get(PARTS_KEY):
             return self._dispatcher.dispatch(incoming)
         try:
@@ -78,15 +78,18 @@ class LargeMessageDispatcher:
             return _as_message(Failed(error.code, f"the call was carried out, but its reply was not sent: {error}"))
 
 
-def _with_error_if_too_large(send_reply: Callable[..., None]) -> Callable[..., None]:
-    """Wrap `send_reply`, so that it sends an error in place of a reply that the broker refuses as too large.
+def _report_too_large_reply(incoming: Any) -> None:
+    """Make the call send an error in place of a reply that the broker refuses as too large.
 
     Otherwise oslo.messaging would send nothing, and the caller would time out.
     """
 
     def reply(*arguments: Any, **options: Any) -> None:
+        # Restore the library's method. This also ends a reference cycle, which would keep the call's arguments in
+        # memory until the next garbage collection.
+        del incoming.reply
         try:
-            send_reply(*arguments, **options)
+            incoming.reply(*arguments, **options)
         except oslo_messaging.MessageDeliveryFailure as error:
             if (refusal := describe_size_refusal(error)) is None:
                 raise
@@ -94,9 +97,9 @@ def _with_error_if_too_large(send_reply: Callable[..., None]) -> Callable[..., N
             try:
                 raise SchedulerError(f"the call was carried out, but its reply was not sent: {refusal}") from None
             except SchedulerError:
-                send_reply(failure=sys.exc_info())
+                incoming.reply(failure=sys.exc_info())
 
-    return reply
+    incoming.reply = reply
 
 
 def _store_if_large(store: PartStore, value: Any) -> Any:

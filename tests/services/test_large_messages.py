@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import oslo_messaging
+import psutil
 import pytest
 from oslo_config import cfg
 
@@ -133,3 +134,14 @@ def test_the_clean_up_deletes_only_old_parts(cloud):
     assert parts.get_part("new", 0) == "text"
     with pytest.raises(SchedulerError, match="expired"):
         parts.get_part("old", 0)
+
+
+def test_a_router_frees_each_calls_arguments_at_once(cloud, bare_call):
+    # Arguments that were left to the garbage collector would pile up, because a long text counts as only one object.
+    def routers_megabytes():
+        return sum(psutil.Process(router.pid).memory_info().rss for router in cloud.processes[:2]) / MEGABYTE
+
+    before = routers_megabytes()
+    for _ in range(300):
+        assert bare_call("why", id="x" * MEGABYTE)["error"] == "invalid_request"
+    assert routers_megabytes() - before < 200
