@@ -74,7 +74,7 @@ class ConstraintRegistry:
 
         Waived constraints are included, because the rules of other instances still count this instance.
         """
-        constraints = self._applicable_by_method(request)["dependencies"]
+        constraints = [constraint for constraint in self._by_method["dependencies"] if constraint.applies(request)]
         return Dependencies.of([each for constraint in constraints for each in constraint.dependencies(request)])
 
     def prepare(self, hosts: HostTable, request: Request) -> None:
@@ -163,7 +163,6 @@ class ConstraintRegistry:
         """Index the constraints by each method that they override, and by "eligibility" or "fit". Omit waived ones."""
         kept = [each for each in applying if each.waived_by.isdisjoint(waivers)]
         selected = {method: [each for each in kept if each in listed] for method, listed in self._by_method.items()}
-        selected["dependencies"] = [each for each in applying if each in self._by_method["dependencies"]]
         selected["eligibility"] = [each for each in kept if each in self._eligibility]
         selected["fit"] = [each for each in kept if each not in self._eligibility]
         return selected

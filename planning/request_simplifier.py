@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from shardsched.constraints.registry import dependencies_of
 from shardsched.engine.framework.profile import Framework
-from shardsched.model.labels.relations import has_relations
 from shardsched.model.requests.request import Request
 from shardsched.shards.state import ShardState
 
@@ -40,7 +40,7 @@ class RequestSimplifier:
         if routed.overrides.source_host:
             routed = routed.with_overrides(source_host=None)
         if (
-            has_relations(routed)
+            dependencies_of(routed).depends_on_other_instances
             or self._is_in_metadata(routed.project or "")
             or not self.has_only_built_in_plugins(routed, shards)
         ):

@@ -27,7 +27,6 @@ from shardsched.model.errors import (
     Unreachable,
 )
 from shardsched.model.hosts.fleet import Plan
-from shardsched.model.labels.relations import has_relations
 from shardsched.model.queue.nominees import Nominees
 from shardsched.model.quotas import Quotas, QuotaUsage
 from shardsched.model.reports.history import ids_of
@@ -194,7 +193,9 @@ class Worker:
         self._state.hosts.set_topology_counts(counts)
         # Nominees are queued requests that wait for preempted instances to leave. They are not read for a request from
         # an adapter (a front end for another system, such as Nova), because an adapter's ledger has no queue.
-        needs_nominees = any(has_relations(request) and not request.is_from_adapter for request in requests)
+        needs_nominees = any(
+            dependencies_of(request).depends_on_other_instances and not request.is_from_adapter for request in requests
+        )
         self._state.hosts.nominees = Nominees(self._ledger.queue.nominees() if needs_nominees else ())
 
     def _prepare_to_place(self, requests: Sequence[Request]) -> None:

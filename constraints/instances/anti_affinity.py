@@ -34,7 +34,10 @@ class InstanceAntiAffinity(DomainAntiAffinity):
     def dependencies(self, request: Request) -> Iterator[Dependency]:
         for rule in request.anti_affinity:
             yield Dependency(
-                is_required=rule.weight is None, spans_shards=rule.over != HOST, term=term_of(request, rule)
+                is_required=rule.weight is None,
+                spans_shards=rule.over != HOST,
+                term=term_of(request, rule),
+                is_broken_by_moves=False,
             )
 
     def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
@@ -68,7 +71,7 @@ class ExistingAntiAffinity(DomainAntiAffinity):
         return bool(request.labels)
 
     def dependencies(self, request: Request) -> Iterator[Dependency]:
-        yield Dependency(is_required=True, spans_shards=True)
+        yield Dependency(is_required=True, spans_shards=True, is_broken_by_moves=False)
 
     def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
         return anti_affine_to(counts, request)

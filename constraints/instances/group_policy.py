@@ -44,7 +44,13 @@ class GroupPolicy(Constraint):
         is_required = group.policy in ("affinity", "anti-affinity")
         needs_domains = group.over != HOST
         spans_shards = group.policy == "affinity" or needs_domains
-        yield Dependency(is_required, spans_shards, is_group=True, needs_domains=needs_domains)
+        yield Dependency(
+            is_required,
+            spans_shards,
+            is_group=True,
+            needs_domains=needs_domains,
+            is_broken_by_moves=group.policy == "affinity",
+        )
 
     def prepare(self, hosts: HostTable, request: Request) -> None:
         # Add the members that Nova listed in the request, because shardsched's database may not have them yet.

@@ -13,6 +13,7 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model import plugins
 from shardsched.model.errors import PluginFailed
 from shardsched.model.hosts.fleet import Plan
+from shardsched.model.labels.dependencies import Dependencies
 from shardsched.model.plugins import Rules
 from shardsched.model.requests.request import Request
 
@@ -24,6 +25,7 @@ class ConstraintSet(Protocol):
 
     weighers: Sequence[type[Weigher]]
 
+    def dependencies(self, request: Request) -> Dependencies: ...
     def prepare(self, hosts: HostTable, request: Request) -> None: ...
     def filters(self, hosts: HostTable, request: Request, rules: Rules, optional: Sequence[Filter]) -> list[Filter]: ...
     def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> list[Filter]: ...

@@ -15,7 +15,6 @@ from shardsched.engine.plugins.base import Filter
 from shardsched.engine.queue.gang_planner import GangPlanner
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.hosts.fleet import Plan
-from shardsched.model.labels.relations import has_relations
 from shardsched.model.requests.request import Request, total_resources
 
 _MAX_INSTANCES = 16
@@ -42,7 +41,9 @@ class Backtracking:
     def __init__(self, planner: GangPlanner, requests: Sequence[Request]) -> None:
         self.steps, self.is_cut_off = 0, False
         self._planner, self._requests = planner, requests
-        self._request_order_matters = any(has_relations(request) or request.needs_assignment for request in requests)
+        self._request_order_matters = any(
+            planner.depends_on_other_instances(request) or request.needs_assignment for request in requests
+        )
         self._plans: list[Plan] = []  # The plan of each instance that has a host so far.
         self._seen: set[object] = set()
 

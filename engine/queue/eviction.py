@@ -18,7 +18,6 @@ from shardsched.engine.queue.victim_trials import VictimTrials
 from shardsched.engine.queue.victims import VictimChoice, ask_plugins
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.hosts.fleet import PlacedInstance, Plan
-from shardsched.model.labels.relations import has_relations
 from shardsched.model.requests.request import Request
 
 NO_VICTIMS = "This shard has no preemptible instances of a lower priority whose removal would make room"
@@ -68,7 +67,9 @@ class EvictionPlanner:
         # Victims on other nodes cannot help if there is only one instance to place, no rule can link it to other
         # instances, and no quota needs to be freed.
         only_one_node_matters = (
-            trials.instance_count == 1 and not has_relations(requests[0]) and not trials.quota_shortfall
+            trials.instance_count == 1
+            and not self._planner.depends_on_other_instances(requests[0])
+            and not trials.quota_shortfall
         )
         if only_one_node_matters and (choice or not is_cut_off):
             return choice or (NO_VICTIMS if may_search_whole_shard else _describe_no_choice(plugins))

@@ -62,6 +62,9 @@ class GangPlanner:
     def engine(self, request: Request) -> Engine:
         return self._engine_of(request.profile)
 
+    def depends_on_other_instances(self, request: Request) -> bool:
+        return self.engine(request).framework.constraints.dependencies(request).depends_on_other_instances
+
     @property
     def preemption_plugins(self) -> Sequence[MakeRoom]:
         """Always the default profile's plugins, so that a request cannot choose how it preempts by naming a profile."""

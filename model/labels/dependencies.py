@@ -25,6 +25,9 @@ class Dependency(NamedTuple):
     is_group: bool = False
     # True if the rule needs counts by domain. False if it needs only the number of group members on each host.
     needs_domains: bool = True
+    # True if the rule needs the counted instances to stay where they are, as affinity and spread do. Anti-affinity does
+    # not, because the scheduler refuses to move an instance to a place where it would break that rule.
+    is_broken_by_moves: bool = True
 
 
 class Dependencies(NamedTuple):
@@ -40,6 +43,8 @@ class Dependencies(NamedTuple):
     count_group_by_domain: bool = False
     # True if a member of the group in another shard can change the result.
     group_spans_shards: bool = False
+    # True if moving another instance can break one of the request's rules.
+    is_broken_by_moves: bool = False
     terms: tuple[AffinityTerm, ...] = ()
     cross_shard_terms: tuple[AffinityTerm, ...] = ()
     # The required terms among `cross_shard_terms`. A claim must lock these in every shard.
@@ -56,6 +61,7 @@ class Dependencies(NamedTuple):
             can_exclude_hosts=any(each.is_required for each in by_domain),
             count_group_by_domain=any(each.is_group for each in by_domain),
             group_spans_shards=any(each.is_group and each.spans_shards for each in all_dependencies),
+            is_broken_by_moves=any(each.is_broken_by_moves for each in all_dependencies),
             terms=tuple(each.term for each in all_dependencies if each.term),
             cross_shard_terms=tuple(each.term for each in all_dependencies if each.term and each.spans_shards),
             locked_terms=tuple(

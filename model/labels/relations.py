@@ -16,7 +16,10 @@ from shardsched.model.requests.request import HOST, Request
 
 
 def has_relations(request: Request) -> bool:
-    """Return whether the request can be linked to any other request by a rule."""
+    """Return whether the `*_keys` functions can link the request to any other request.
+
+    To learn whether any constraint depends on other instances, use `dependencies_of` in `constraints.registry`.
+    """
     return bool(request.labels or request.group or request.affinity or request.anti_affinity or request.spread)
 
 

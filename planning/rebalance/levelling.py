@@ -13,8 +13,8 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
+from shardsched.constraints.registry import dependencies_of
 from shardsched.engine.columns import Mask, Vector
-from shardsched.model.labels.relations import has_relations
 from shardsched.planning.rebalance.destinations import DestinationFinder
 from shardsched.planning.rebalance.mover import Move, Mover, TrialMove
 from shardsched.planning.rebalance.planned_fleet import MoveCause
@@ -104,7 +104,7 @@ class Leveller:
             hosts.update([move.source, move.destination])
             self._update_levels(move, 1)
             request = self._fleet.instances[move.instance].request
-            if request.budget_key or has_relations(request):
+            if request.budget_key or dependencies_of(request).depends_on_other_instances:
                 break
         return batch
 

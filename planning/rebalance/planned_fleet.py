@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shardsched.constraints.registry import CONSTRAINTS
+from shardsched.constraints.registry import CONSTRAINTS, dependencies_of
 from shardsched.db.inventory import updates
 from shardsched.db.sql.database import chunks
 from shardsched.model.hosts.daemon_sets import INSTANCE_PREFIX
@@ -124,14 +124,9 @@ class PlannedFleet:
         return dict(sorted(causes.items()))
 
     def dependents_of(self, names: Iterable[str]) -> set[str]:
-        """Return the instances whose affinity or spread rules could break if the named instances moved.
-
-        Anti-affinity is left out, because the scheduler already refuses a move that breaks it for another instance.
-        """
-        requests = ((name, self.instances[name].request) for name in self.relations.instances_with_rules_about(names))
-        return {
-            name for name, it in requests if it.affinity or it.spread or (it.group and it.group.policy == "affinity")
-        }
+        """Return the instances whose rules, such as affinity or spread, could break if the named instances moved."""
+        with_rules = self.relations.instances_with_rules_about(names)
+        return {name for name in with_rules if dependencies_of(self.instances[name].request).is_broken_by_moves}
 
     def find_conflicts(self, names: Collection[str]) -> dict[str, MoveCause]:
         """Return those instances that violate an inter-instance rule, such as affinity."""

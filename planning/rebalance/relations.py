@@ -7,9 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from shardsched.constraints.registry import dependencies_of
 from shardsched.model.hosts.fleet import PlacedInstance
-from shardsched.model.labels.relations import has_relations
 from shardsched.model.labels.topology_counts import AffinityTerm, LabelIndex, LabelSet, label_set_of
-from shardsched.model.requests.request import Request
 
 
 class InstanceRelations:
@@ -20,14 +18,18 @@ class InstanceRelations:
     """
 
     def __init__(self, instances: Mapping[str, PlacedInstance]) -> None:
-        self._instances = {name: it for name, it in instances.items() if has_relations(it.request)}
+        self._instances = {
+            name: placed
+            for name, placed in instances.items()
+            if dependencies_of(placed.request).depends_on_other_instances
+        }
         self._with_labels: dict[LabelSet, list[str]] = {}
         self._with_term: dict[AffinityTerm, list[str]] = {}
         self._members: dict[str | None, list[str]] = {}
         for name, placed in self._instances.items():
             if label_set := label_set_of(placed.request):
                 self._with_labels.setdefault(label_set, []).append(name)
-            for term in _terms_of(placed.request):
+            for term in dependencies_of(placed.request).terms:
                 self._with_term.setdefault(term, []).append(name)
             if placed.request.group:
                 self._members.setdefault(placed.request.group_key, []).append(name)
@@ -48,12 +50,7 @@ class InstanceRelations:
     def instances_counted_by_rules_of(self, names: Iterable[str]) -> set[str]:
         """Return the instances that are counted by a rule of any of these instances."""
         requests = [self._instances[name].request for name in names if name in self._instances]
-        terms = {term for request in requests for term in _terms_of(request)}
+        terms = {term for request in requests for term in dependencies_of(request).terms}
         label_sets = {label_set for term in terms for label_set in self._index.label_sets_matching(term)}
         groups = {request.group_key for request in requests if request.group}
         return set().union(*(self._with_labels[each] for each in label_sets), *(self._members[key] for key in groups))
-
-
-def _terms_of(request: Request) -> tuple[AffinityTerm, ...]:
-    # `dependencies_of` is slow on a cache miss, which each new server group causes, so it is called only when needed.
-    return dependencies_of(request).terms if request.affinity or request.anti_affinity or request.spread else ()
