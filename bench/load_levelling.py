@@ -18,7 +18,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shardsched.api.validation.requests import parse_inventory, parse_request
+from shardsched.api.validation.inventory import parse_inventory
+from shardsched.api.validation.requests import parse_request
 from shardsched.cli.parser.moves import APPLY_DEFAULTS, DEFAULT_COOL_DOWN
 from shardsched.conf.loading import load
 from shardsched.model.hosts.inventory import Inventory

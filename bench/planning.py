@@ -29,7 +29,8 @@ from msgspec.structs import replace
 
 from harness.deployments import COMMAND, Deployment
 from harness.servers import MariaDB, RabbitMQ
-from shardsched.api.validation.requests import parse_inventory, parse_request
+from shardsched.api.validation.inventory import parse_inventory
+from shardsched.api.validation.requests import parse_request
 from shardsched.model.requests.request import Flavor, Group, Request
 
 MAX_SECONDS, MAX_PLAN_SECONDS, MAX_MEGABYTES = 60, 30, 1024

@@ -19,7 +19,7 @@ from workload import MAX_EXISTING_PER_HOST, adopt_existing, fleet, new_request, 
 from harness.deployments import Deployment, shard
 from harness.pausable import routes
 from harness.servers import MariaDB, RabbitMQ
-from shardsched.api.validation.requests import parse_inventory
+from shardsched.api.validation.inventory import parse_inventory
 
 CALLS, SIZE, IDLE_SECONDS = 10, 1000, 10
 # This gives the large fleet a little more than 10 instances for each host.

@@ -12,7 +12,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from shardsched.api.validation.requests import parse_inventory, parse_request
+from shardsched.api.validation.inventory import parse_inventory
+from shardsched.api.validation.requests import parse_request
 from shardsched.cli.files.traces import read_trace
 from shardsched.conf.plugin_catalog import catalog, resolve_weighers
 from shardsched.constraints.registry import CONSTRAINTS
@@ -20,7 +21,8 @@ from shardsched.engine import Weigher
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import Node, NodeUsage, Plan, ShardDelta
+from shardsched.model.hosts.fleet import Node, NodeUsage, ShardDelta
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.plugins import Rules
 
 OPTIONS = {name: option.default for name, option in catalog().options.items()}

@@ -10,7 +10,7 @@ from shardsched.cli.views import messages
 from shardsched.conf.loading import LoadedConfig
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
-from shardsched.db.migrate import require_current
+from shardsched.db.migrations.migrate import require_current
 from shardsched.db.mirror.state import MirrorStatus
 from shardsched.db.sql.database import Database
 from shardsched.model.errors import SchedulerError

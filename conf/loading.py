@@ -9,12 +9,13 @@ from typing import Any
 
 from oslo_config import cfg
 
-from shardsched.conf import nova_mode, out_of_tree, plugin_catalog, stock_scheduler
+from shardsched.conf import plugin_catalog
+from shardsched.conf.nova import nova_mode, out_of_tree, stock_scheduler
 from shardsched.conf.opts import database, libraries, named_sections, scheduler, service
 from shardsched.conf.opts.load import LOAD_OPTS
 from shardsched.conf.parsing import ini, sources, values
 from shardsched.conf.parsing.problems import Location, Problem, format_header
-from shardsched.conf.routes import build_routes
+from shardsched.conf.routing.routes import build_routes
 from shardsched.conf.settings import QueueSettings, RouterSettings, RuleOptionValue, RuleSettings, Settings
 from shardsched.conf.validation.sections import Section, Sections, merge_blocks
 from shardsched.model.errors import InvalidInput

@@ -19,7 +19,7 @@ from shardsched.model import plugins
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.hosts.inventory import OVERRIDE_PREFIX, SHARD_KEY, Aggregate, Inventory
 from shardsched.model.numa.topology import PoolSizes
-from shardsched.model.out_of_tree import PLUGIN_NAME, OutOfTreeClasses, OutOfTreeSettings
+from shardsched.model.out_of_tree import PLUGIN_NAME, EnabledClasses, OutOfTreeSettings
 from shardsched.model.plugins import Rules
 
 
@@ -88,7 +88,7 @@ def _separate_out_of_tree(rules: Rules, settings: OutOfTreeSettings, has_weigher
     moved_weighers = () if rules.driver else moved_weighers
     if not (moved_filters or moved_weighers):
         return rules
-    classes = OutOfTreeClasses(settings, moved_filters, moved_weighers, rules.filters, has_weighers_from_metadata)
+    classes = EnabledClasses(settings, moved_filters, moved_weighers, rules.filters, has_weighers_from_metadata)
     # A simulation (`is_dry_run`) leaves the plugin out, because the classes read the real cloud from Nova's databases.
     return replace(rules, out_of_tree=classes, plugins=rules.plugins + (() if rules.is_dry_run else (PLUGIN_NAME,)))
 

@@ -8,7 +8,8 @@ from shardsched.engine.columns import Vector
 from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS, Filter, Weigher
 from shardsched.engine.table.aggregate_metadata import smallest_number
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import GroupMembers, Node, NodeUsage, PlacedInstance, Plan, Selection
+from shardsched.model.hosts.fleet import GroupMembers, Node, NodeUsage, PlacedInstance
+from shardsched.model.hosts.plan import Plan, Selection
 from shardsched.model.labels.dependencies import Dependency
 from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.plugins import Rules

@@ -34,7 +34,8 @@ from shardsched.constraints.validation import check_rule_count
 from shardsched.engine.plugins.base import Filter, Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.weighers.numa import TopologyPreferenceWeigher
-from shardsched.model.hosts.fleet import Node, PlacedInstance, Plan
+from shardsched.model.hosts.fleet import Node, PlacedInstance
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.labels.dependencies import Dependencies
 from shardsched.model.plugins import Rules
 from shardsched.model.requests.overrides import Waiver

@@ -6,7 +6,7 @@ import heapq
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,6 +25,7 @@ from shardsched.db.history import History, HistoryEntry
 from shardsched.db.inventory import aggregates, loads, updates
 from shardsched.db.inventory.daemon_sets import DaemonSets
 from shardsched.db.inventory.shard_view import ShardView
+from shardsched.db.mirror.refused_actions import nova_mode_error
 from shardsched.db.mirror.state import MirrorState
 from shardsched.db.moves import MoveStore
 from shardsched.db.nodes import numa
@@ -40,10 +41,10 @@ from shardsched.db.sql.database import Database, Work, chunks
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model import limits
 from shardsched.model.decision import Decision, Failed, Placed
-from shardsched.model.errors import InvalidInput
-from shardsched.model.hosts.fleet import GroupMembers, Plan
+from shardsched.model.hosts.fleet import GroupMembers
 from shardsched.model.hosts.inventory import Aggregate, HostMembership, Inventory
 from shardsched.model.hosts.load import HostLoadSettings
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
@@ -63,31 +64,6 @@ _LARGE_CHANGE_HOSTS = 10_000
 _CONFIRMS_PER_TRANSACTION = 1000
 # A `MemberCache` grows with each server group and each set of labels that it reads, so it is replaced after this long.
 _MEMBER_CACHE_SECONDS = 10.0
-# For each action that Nova mode refuses: its name in the error message, and the `openstack` command to use instead.
-_NOVA_EQUIVALENTS = {
-    "schedule": ("`schedule`", "server create"),
-    "submit": ("`submit`", "server create"),
-    "cancel": ("`cancel`", "server delete"),
-    "pending": ("`pending`", "server list --status BUILD"),
-    "outcome": ("`outcome`", "server show"),
-    "adopt": ("`adopt`", "server create"),
-    "release": ("`release`", "server delete"),
-    "resize": ("`resize`", "server resize"),
-    "move": ("`move`", "server migrate"),
-    "reschedule": ("`reschedule`", "server evacuate"),
-    "confirm": ("`confirm`", "server migration confirm"),
-    "revert": ("`revert`", "server migration revert"),
-    "report": ("`report` (`inventory load`)", "aggregate set"),
-    "enable": ("`host enable`", "compute service set --enable"),
-    "disable": ("`host disable`", "compute service set --disable"),
-    "remove": ("`remove` (`host remove`)", "compute service delete"),
-}
-
-
-def nova_mode_error(action: str) -> InvalidInput:
-    """Return the error for an action that Nova mode does not allow. `action` is a key of `_NOVA_EQUIVALENTS`."""
-    name, command = _NOVA_EQUIVALENTS[action]
-    return InvalidInput(f"{name} is refused in Nova mode, where Nova manages the fleet; use `openstack {command}`")
 
 
 class Ledger:
@@ -192,9 +168,9 @@ class Ledger:
         move_records = self.moves.history_records(name)
         return list(heapq.merge(request_records, move_records, key=lambda record: record.answered_at))
 
-    def disruption_statuses(self, keys: Collection[str] | None = None) -> dict[str, DisruptionStatus]:
-        """Return the status of each disruption budget by `Request.budget_key`. If `keys` is None, read all budgets."""
-        return self._database.snapshot(lambda connection: disruptions.read_statuses(connection, keys))
+    def disruption_statuses(self) -> dict[str, DisruptionStatus]:
+        """Return the status of each disruption budget by `Request.budget_key`."""
+        return self._database.snapshot(lambda connection: disruptions.read_statuses(connection, None))
 
     def queue_waiters(self) -> list[Waiter]:
         """Return the queued requests, oldest first. The requests of a gang, complete or not, form one Waiter."""

@@ -3,9 +3,8 @@
 The host table has one row for each compute node. A column has one value for each row.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +12,10 @@ from numpy.typing import NDArray
 Mask = NDArray[np.bool_]  # A boolean for each node.
 Vector = NDArray[np.float64]  # A number for each node.
 Rows = NDArray[np.intp]  # Row numbers.
-# Any hashable value. The type is not `Hashable` because mypy rejects a class there, and a plugin's class is a good key.
-Key = object
 
 # If more rows than this have changed, it is faster to recompute all rows in NumPy than the changed rows in Python.
 _MAX_CHANGED_ROWS = 16
 
-Value = TypeVar("Value")
 Element = TypeVar("Element", bound=np.generic)
 
 
@@ -28,48 +24,6 @@ def read_only(column: NDArray[Element]) -> NDArray[Element]:
     view = column.view()
     view.flags.writeable = False
     return view
-
-
-class LruCache(Generic[Value]):
-    """A least-recently-used cache. Its size is limited because its keys come from requests."""
-
-    def __init__(self, max_size: int) -> None:
-        self._max_size = max_size
-        self._values: OrderedDict[Key, Value] = OrderedDict()
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def get(self, key: Key, make: Callable[[], Value]) -> Value:
-        if key in self._values:
-            self._values.move_to_end(key)
-            return self._values[key]
-        value = make()
-        self.put(key, value)
-        return value
-
-    def put(self, key: Key, value: Value) -> None:
-        self._values[key] = value
-        if len(self._values) > self._max_size:
-            self._values.popitem(last=False)
-
-    def peek(self, key: Key) -> Value | None:
-        """Return the cached value, or None, without making one. The entry counts as recently used."""
-        if (value := self._values.get(key)) is not None:
-            self._values.move_to_end(key)
-        return value
-
-    def items(self) -> Iterable[tuple[Key, Value]]:
-        return tuple(self._values.items())
-
-    def values(self) -> Iterable[Value]:
-        return self._values.values()
-
-    def forget(self, key: Key) -> None:
-        self._values.pop(key, None)
-
-    def clear(self) -> None:
-        self._values.clear()
 
 
 class Column:

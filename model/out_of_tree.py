@@ -40,7 +40,7 @@ class OutOfTreeSettings:
 
 
 @dataclass(frozen=True)
-class OutOfTreeClasses:
+class EnabledClasses:
     """The classes that one shard enables."""
 
     settings: OutOfTreeSettings

@@ -9,7 +9,7 @@ from typing import Any, Final
 from stevedore import ExtensionManager
 
 from shardsched.model.numa.topology import PoolSizes
-from shardsched.model.out_of_tree import OutOfTreeClasses
+from shardsched.model.out_of_tree import EnabledClasses
 
 FILTERS: Final = "shardsched.filters"
 WEIGHERS: Final = "shardsched.weighers"
@@ -50,7 +50,7 @@ class Rules:
     pool_sizes: PoolSizes | None = None  # How many CPUs of each host are for exclusive and for shared use.
     is_dry_run: bool = False
     """True when decisions are only predictions, made on a copy of the database."""
-    out_of_tree: OutOfTreeClasses | None = None
+    out_of_tree: EnabledClasses | None = None
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from shardsched.engine.framework.advice_results import AdviceNeeded, AdvisorResu
 from shardsched.engine.framework.no_fit import NoFit
 from shardsched.model.decision import Failed, FunnelStep, ShardTrial
 from shardsched.model.errors import Conflict, SchedulerError
-from shardsched.model.hosts.fleet import GroupMembers, Node, Plan, ShardDelta
+from shardsched.model.hosts.fleet import GroupMembers, Node, ShardDelta
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.requests.request import Request
 from shardsched.planning.request_simplifier import RequestSimplifier

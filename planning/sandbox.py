@@ -18,7 +18,7 @@ from shardsched.conf.settings import RuleOptionValue, Settings
 from shardsched.constraints.registry import dependencies_of
 from shardsched.db import scratch
 from shardsched.db.ledger import Ledger
-from shardsched.db.migrate import require_current
+from shardsched.db.migrations.migrate import require_current
 from shardsched.db.sql.database import chunks
 from shardsched.model import limits
 from shardsched.model.decision import Decision, Failed, Placed

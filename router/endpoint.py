@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from shardsched.api.validation.coerce import coerce
-from shardsched.api.validation.requests import names_in, parse_inventory, parse_names, parse_request
+from shardsched.api.validation.inventory import parse_inventory
+from shardsched.api.validation.requests import names_in, parse_names, parse_request
 from shardsched.api.validation.resize import parse_change_request, parse_id
 from shardsched.api.validation.runtime_classes import check_runtime_classes, with_overhead
 from shardsched.conf.rules import check_conf_metadata

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from shardsched.conf.route_matching import routed_shards
+from shardsched.conf.routing.matching import routed_shards
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import Route, RouterSettings, RuleSettings
 from shardsched.constraints.hosts.host_selector import HostSelector

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from shardsched.api.validation.runtime_classes import RuntimeClasses, with_overhead
-from shardsched.conf.route_matching import routed_shards
+from shardsched.conf.routing.matching import routed_shards
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.inventory.daemon_sets import Daemon
 from shardsched.db.ledger import Ledger

@@ -26,7 +26,7 @@ from shardsched.model.errors import (
     SchedulerError,
     Unreachable,
 )
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.queue.nominees import Nominees
 from shardsched.model.quotas import Quotas, QuotaUsage
 from shardsched.model.reports.history import ids_of
@@ -38,15 +38,15 @@ from shardsched.shards.binding.claim_renewer import ClaimRenewer
 from shardsched.shards.binding.observers import ObserverRunner
 from shardsched.shards.daemon_sets import DaemonSetController
 from shardsched.shards.framework_cache import FrameworkCache
-from shardsched.shards.job import Job, build_response, quotas_of
-from shardsched.shards.job_decider import JobDecider, Outcome
+from shardsched.shards.jobs.job import Job, build_response, quotas_of
+from shardsched.shards.jobs.job_decider import JobDecider, Outcome
+from shardsched.shards.jobs.plan_committer import PlanCommitter
+from shardsched.shards.jobs.waiting_requests import WaitingRequests
 from shardsched.shards.metrics import WorkerMetrics
-from shardsched.shards.plan_committer import PlanCommitter
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposer import Proposer
 from shardsched.shards.state import ShardState
 from shardsched.shards.time_limit import TimeLimit
-from shardsched.shards.waiting_requests import WaitingRequests
 
 LOG = logging.getLogger(__name__)
 

@@ -1,34 +1,23 @@
-"""Validates requests and inventories, whether they come from a file or over RPC."""
+"""Validates requests, whether they come from a file or over RPC."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import msgspec
 
-from shardsched.api.validation.coerce import coerce, parse_json_value
-from shardsched.api.validation.images import validate_and_normalize_images
-from shardsched.api.validation.load import check_sample
+from shardsched.api.validation.coerce import coerce
 from shardsched.api.validation.topology import (
     check_adoption_fields,
     check_range,
-    check_topology,
     validate_and_derive_resources,
 )
-from shardsched.constraints.hosts.taints import check_taints
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.model import limits, selectors
 from shardsched.model.errors import InvalidInput, Path, quoted
-from shardsched.model.hosts.daemon_sets import request_for
-from shardsched.model.hosts.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, Host, Inventory
 from shardsched.model.requests.overrides import NO_OVERRIDES
 from shardsched.model.requests.request import Affinity, Preference, Request, Spread
 from shardsched.model.requests.shape_cache import ShapeCache
-from shardsched.model.resources import Resource
 from shardsched.model.text.names import check_count, check_name, new_id
-
-_SHARD_NAME = re.compile(r"[a-z0-9_-]+")
 
 # Nova acts on these hints. Outside Nova they would have no effect, so they are rejected with this advice.
 _NOVA_HINTS = {
@@ -107,36 +96,17 @@ def _check_shape(request: Request) -> None:
     ):
         if name is not None:
             check_name(name, path)
-    _check_names(request.exclude, ("exclude",))
+    check_names(request.exclude, ("exclude",))
     check_count(len(request.images), limits.IMAGES_PER_REQUEST, "images per request", ("images",))
-    _check_names(request.images, ("images",))
-    _check_names(request.traits.required, ("traits", "required"))
-    _check_names(request.traits.forbidden, ("traits", "forbidden"))
+    check_names(request.images, ("images",))
+    check_names(request.traits.required, ("traits", "required"))
+    check_names(request.traits.forbidden, ("traits", "forbidden"))
     if conflicting_traits := set(request.traits.required).intersection(request.traits.forbidden):
         raise InvalidInput(f"{quoted(min(conflicting_traits))} is both required and forbidden", ("traits",))
     _check_queue_fields(request)
     CONSTRAINTS.validate(request)
     _check_size(request)
     _reject_unenforced_nova_keys(request)
-
-
-def parse_inventory(raw: object, *, from_yaml: bool = False) -> Inventory:
-    """Validate an inventory. The ledger (the scheduler's database) checks later that the aggregates' hosts exist."""
-    inventory = coerce(_expand_totals(raw), Inventory, from_yaml=from_yaml)
-    _check_unique([host.name for host in inventory.hosts], ("hosts",))
-    _check_unique([aggregate.name for aggregate in inventory.aggregates], ("aggregates",))
-    for index, host in enumerate(inventory.hosts):
-        _check_host(host, ("hosts", index))
-    for index, aggregate in enumerate(inventory.aggregates):
-        _check_aggregate(aggregate, ("aggregates", index))
-    check_count(len(inventory.daemon_sets), limits.DAEMON_SETS, "daemon sets", ("daemon_sets",))
-    _check_unique([daemon_set.name for daemon_set in inventory.daemon_sets], ("daemon_sets",))
-    for index, daemon_set in enumerate(inventory.daemon_sets):
-        _check_daemon_set(daemon_set, ("daemon_sets", index))
-    _check_unique([sample.host for sample in inventory.load], ("load",))
-    for index, sample in enumerate(inventory.load):
-        check_sample(sample, ("load", index))
-    return validate_and_normalize_images(inventory)
 
 
 def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
@@ -146,7 +116,7 @@ def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
     except InvalidInput as error:
         raise error.under_path(argument) from None
     check_count(len(names), maximum, "names per call", (argument,))
-    _check_names(names, (argument,))
+    check_names(names, (argument,))
     return tuple(dict.fromkeys(names))
 
 
@@ -175,18 +145,12 @@ def check_lease(seconds: int | None) -> None:
         raise InvalidInput(f"expected 1 to {limits.LEASE_SECONDS:,} seconds, got {quoted(seconds)}", ("lease",))
 
 
-def check_shard_name(name: str, path: Path = ()) -> None:
-    if not _SHARD_NAME.fullmatch(name):
-        raise InvalidInput(f"{quoted(name)} is not a shard name: use lower-case letters, digits, - and _", path)
-    check_count(len(name), limits.SHARD_NAME_LENGTH, "characters in a shard name", path)
-
-
-def _check_names(names: Iterable[str], path: Path) -> None:
+def check_names(names: Iterable[str], path: Path) -> None:
     for index, name in enumerate(names):
         check_name(name, (*path, index))
 
 
-def _check_unique(names: Sequence[str], path: Path) -> None:
+def check_unique(names: Sequence[str], path: Path) -> None:
     seen = set()
     for index, name in enumerate(names):
         if name in seen:
@@ -199,8 +163,8 @@ def _check_instances(instances: Sequence[str]) -> None:
     if not instances:
         raise InvalidInput("name at least one instance", path)
     check_count(len(instances), limits.INSTANCES_PER_REQUEST, "instances per request", path)
-    _check_names(instances, path)
-    _check_unique(instances, path)
+    check_names(instances, path)
+    check_unique(instances, path)
 
 
 def _check_amounts(request: Request) -> None:
@@ -261,77 +225,3 @@ def _is_also_in_request(request: Request, spec_prefix: str, name: str, value: st
     if spec_prefix == "resources":
         return str(request.resources.get(name, 0)) == value
     return name in {"required": request.traits.required, "forbidden": request.traits.forbidden}.get(value, ())
-
-
-def _expand_totals(raw: object) -> object:
-    """Expand the short form `MEMORY_MB: 4096` to `MEMORY_MB: {total: 4096}`."""
-    if not isinstance(raw, dict) or not isinstance(raw.get("hosts"), list | tuple):
-        return raw
-    check_count(len(raw["hosts"]), limits.HOSTS, "hosts", ("hosts",))
-
-    def expand(host: Any) -> Any:
-        if not isinstance(host, dict) or not isinstance(host.get("resources"), dict):
-            return host
-        entries = host["resources"].items()
-        resources = {name: value if isinstance(value, dict) else {"total": value} for name, value in entries}
-        return host | {"resources": resources}
-
-    return raw | {"hosts": [expand(host) for host in raw["hosts"]]}
-
-
-def _check_host(host: Host, path: Path) -> None:
-    check_name(host.name, (*path, "name"))
-    if not host.resources:
-        raise InvalidInput(f"the host {quoted(host.name)} has no resources", (*path, "resources"))
-    for name, resource in host.resources.items():
-        check_name(name, (*path, "resources", name))
-        _check_resource(resource, (*path, "resources", name))
-    _check_names(host.traits, (*path, "traits"))
-    _check_text_map(host.labels, (*path, "labels"))
-    if host.taints or host.conditions:
-        check_taints(host, path)
-    parse_json_value(host.attributes, (*path, "attributes"))
-    check_topology(host, path)
-
-
-def _check_resource(resource: Resource, path: Path) -> None:
-    check_range(resource.total, 0, limits.AMOUNT, (*path, "total"))
-    check_range(resource.reserved, 0, limits.AMOUNT, (*path, "reserved"))
-    check_range(resource.min_unit, 1, limits.AMOUNT, (*path, "min_unit"))
-    check_range(resource.step_size, 1, limits.AMOUNT, (*path, "step_size"))
-    if resource.max_unit is not None:
-        check_range(resource.max_unit, resource.min_unit, limits.AMOUNT, (*path, "max_unit"))
-    if resource.reserved > resource.total:
-        raise InvalidInput(f"{resource.reserved} is more than the total of {resource.total}", (*path, "reserved"))
-    ratio = resource.allocation_ratio
-    if not (math.isfinite(ratio) and ratio > 0 and resource.total * ratio <= limits.AMOUNT):
-        cause = f"expected a number above 0 that keeps capacity within {limits.AMOUNT:,}, got {ratio}"
-        raise InvalidInput(cause, (*path, "allocation_ratio"))
-
-
-def _check_aggregate(aggregate: Aggregate, path: Path) -> None:
-    check_name(aggregate.name, (*path, "name"))
-    _check_names(aggregate.hosts, (*path, "hosts"))
-    _check_text_map(aggregate.metadata, (*path, "metadata"))
-    if SHARD_KEY in aggregate.metadata:
-        check_shard_name(aggregate.metadata[SHARD_KEY], (*path, "metadata", SHARD_KEY))
-    if ZONE_KEY in aggregate.metadata:
-        check_name(aggregate.metadata[ZONE_KEY], (*path, "metadata", ZONE_KEY))
-
-
-def _check_daemon_set(daemon_set: DaemonSet, path: Path) -> None:
-    if not re.fullmatch(r"[\w.-]{1,64}", daemon_set.name):
-        cause = f"expected 1 to 64 letters, digits, dots, hyphens or underscores, got {quoted(daemon_set.name)}"
-        raise InvalidInput(cause, (*path, "name"))
-    try:
-        # `inventory dump` prints the daemon sets that an earlier release stored, and its output must load again. So a
-        # daemon set is validated as a stored request, which has fewer limits than a new request.
-        parse_stored_request(msgspec.to_builtins(request_for(daemon_set, "host")))
-    except InvalidInput as error:
-        raise error.under_path(*path) from None
-
-
-def _check_text_map(entries: Mapping[str, str], path: Path) -> None:
-    for key, value in entries.items():
-        check_name(key, (*path, key))
-        parse_json_value(value, (*path, key))

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from shardsched.api.validation.requests import parse_inventory, parse_request
+from shardsched.api.validation.inventory import parse_inventory
+from shardsched.api.validation.requests import parse_request
 from shardsched.model.hosts.inventory import Inventory
 from shardsched.model.requests.request import Request
 

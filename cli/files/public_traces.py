@@ -11,7 +11,8 @@ from typing import Any, Final, NamedTuple
 
 from msgspec.structs import replace
 
-from shardsched.api.validation.requests import parse_inventory, parse_request
+from shardsched.api.validation.inventory import parse_inventory
+from shardsched.api.validation.requests import parse_request
 from shardsched.cli.files.formats.csv_records import CsvRecord, read_records
 from shardsched.cli.files.formats.csv_table import find_table
 from shardsched.cli.files.formats.input_file import InputFile, read_input_file

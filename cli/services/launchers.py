@@ -19,7 +19,7 @@ from shardsched.concurrency.retry import Backoff
 from shardsched.conf.loading import InvalidConfiguration, LoadedConfig
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
-from shardsched.db.migrate import create_or_upgrade
+from shardsched.db.migrations.migrate import create_or_upgrade
 from shardsched.model.errors import InvalidInput, Unreachable
 from shardsched.model.hosts.inventory import Aggregate
 from shardsched.router.status.http_server import check_address

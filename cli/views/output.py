@@ -16,6 +16,7 @@ from shardsched.model.text.phrases import abbreviate as abbreviate  # noqa: PLC0
 from shardsched.model.text.phrases import plural as plural  # noqa: PLC0414
 
 # The C1 control characters, and Unicode's line and paragraph separators.
+_BAR_LENGTH = 24
 _JSON_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x80, 0xA0), 0x2028, 0x2029)}
 
 
@@ -101,10 +102,10 @@ class Screen:
             sys.stdout.write(f"{self._indent}{'  '.join(cells).rstrip(' ')}\n")
         sys.stdout.flush()
 
-    def bar(self, fraction: float, length: int = 24) -> str:
+    def bar(self, fraction: float) -> str:
         """Return a bar for a bar chart. Any fraction above zero gets at least one block."""
         block = "#" if self._console.options.ascii_only else "\u2588"
-        return block * max(round(fraction * length), fraction > 0)
+        return block * max(round(fraction * _BAR_LENGTH), fraction > 0)
 
     def _apply_style(self, cell: TableCell, text: str) -> str:
         if not isinstance(cell, Styled) or not text:

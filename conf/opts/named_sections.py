@@ -6,7 +6,7 @@ from typing import Final
 
 from oslo_config import cfg, types
 
-from shardsched.api.validation.requests import check_shard_name
+from shardsched.api.validation.inventory import check_shard_name
 from shardsched.conf.parsing.problems import mask_password, quote_masked
 from shardsched.conf.parsing.values import ValidatedOpt, index_opts
 from shardsched.model import limits, plugins

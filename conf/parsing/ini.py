@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from oslo_config import iniparser
 
-from shardsched.conf.encodings import encoding_of
+from shardsched.conf.parsing.encodings import encoding_of
 from shardsched.conf.parsing.problems import Location, Problem
 
 _HEADER = re.compile(r"\[([^\[\]]*)\]\s*([#;].*)?")

@@ -26,7 +26,7 @@ class Schema:
 
     def __init__(self, *, nova_mode: bool, auth_sections: Collection[str]) -> None:
         # In Nova mode, any unknown filter or weigher is accepted here as a possible out-of-tree class. Whether such a
-        # class can exist depends on other options, so `conf/out_of_tree.py` checks the names later.
+        # class can exist depends on other options, so `conf/nova/out_of_tree.py` checks the names later.
         may_be_out_of_tree = (lambda _: True) if nova_mode else None
         self._fixed_sections = registry.get_opts_by_section()
         self._fixed_sections["filter_scheduler"] = scheduler.get_filter_scheduler_opts(may_be_out_of_tree)

@@ -7,13 +7,13 @@ from typing import Any
 
 from oslo_config import cfg
 
-from shardsched.conf.old_names import renamed_blocks
 from shardsched.conf.opts import nova
 from shardsched.conf.parsing import values
 from shardsched.conf.parsing.ini import Block, Entry
 from shardsched.conf.parsing.problems import Location, Problem, format_header
-from shardsched.conf.removed_options import describe_removal
+from shardsched.conf.validation.old_names import renamed_blocks
 from shardsched.conf.validation.references import ReferenceExpander
+from shardsched.conf.validation.removed_options import describe_removal
 from shardsched.conf.validation.schema import Schema, UnknownNameError, is_misspelled_section
 
 

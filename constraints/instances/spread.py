@@ -26,7 +26,8 @@ from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.domains import NO_DOMAIN, Codes
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import InvalidInput
-from shardsched.model.hosts.fleet import Node, PlacedInstance, Plan
+from shardsched.model.hosts.fleet import Node, PlacedInstance
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.labels.dependencies import Dependency
 from shardsched.model.labels.matching import MatchingInstances, group_members, instances_matching
 from shardsched.model.labels.topology_counts import TopologyCounts, domain_of, term_of

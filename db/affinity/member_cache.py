@@ -22,7 +22,8 @@ from shardsched.db.documents import decode_attributes
 from shardsched.db.nodes import changelog
 from shardsched.db.schema import claims, fleet, nodes
 from shardsched.db.sql.database import rows_among
-from shardsched.model.hosts.fleet import GroupMembers, Plan
+from shardsched.model.hosts.fleet import GroupMembers
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.labels.host_labels import HostLabels
 
 # A dummy key that pads each IN list. With only one key in the list, MariaDB sorts the rows and takes ten times as long.

@@ -20,7 +20,8 @@ from shardsched.db.services.worker_registrations import WorkerRegistration
 from shardsched.db.sql.dialects import Now
 from shardsched.db.sql.pipeline import Pipeline, StatementResult, pipelined
 from shardsched.db.sql.prepared import PreparedStatement
-from shardsched.model.hosts.fleet import GroupMembers, NodeUsage, Plan, Selection
+from shardsched.model.hosts.fleet import GroupMembers, NodeUsage
+from shardsched.model.hosts.plan import Plan, Selection
 from shardsched.model.labels.topology_counts import TopologyCounts, label_set_of
 from shardsched.model.quotas import Quotas
 from shardsched.model.requests.overrides import Waiver

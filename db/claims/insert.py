@@ -17,7 +17,7 @@ from shardsched.db.sql.pipeline import Pipeline, StatementResult
 from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.decision import Failed, InProgress, Placed, Placement
 from shardsched.model.errors import ErrorCode, quoted
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.requests.overrides import Waiver
 from shardsched.model.requests.request import Request

@@ -16,7 +16,8 @@ from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.schema import nodes
 from shardsched.db.sql.pipeline import Pipeline, StatementResult
 from shardsched.db.sql.prepared import PreparedStatement
-from shardsched.model.hosts.fleet import Node, NodeUsage, Plan
+from shardsched.model.hosts.fleet import Node, NodeUsage
+from shardsched.model.hosts.plan import Plan
 
 _COMPARED = ("id", "shard", "version", "enabled", "usage")
 _COMPARE_AND_SWAP = PreparedStatement(

@@ -19,7 +19,7 @@ from shardsched.db.schema import claims, holders
 from shardsched.db.sql.database import Database, chunks, delete_among, rows_among
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.model import limits
-from shardsched.model.hosts.fleet import Plan, ProvisionalToken
+from shardsched.model.hosts.plan import Plan, ProvisionalToken
 
 # A token expires this long after it was created or last renewed.
 PROVISIONAL_SECONDS: Final = 5.0

@@ -111,11 +111,9 @@ def lock_following_moves(connection: sa.Connection, instances: Sequence[str]) ->
     return nodes, [claim for claim in stored_claims if claim.node_id in nodes]
 
 
-def lock(
-    connection: sa.Connection, instances: Sequence[str], extra_node_ids: Iterable[int] = ()
-) -> tuple[LockedNodes, list[Claim]]:
-    """Lock the instances' nodes and `extra_node_ids`. Return the locked nodes and the instances' claims."""
-    nodes = node_locks.lock(connection, [*connection.scalars(_NODE_IDS, {"instances": instances}), *extra_node_ids])
+def lock(connection: sa.Connection, instances: Sequence[str]) -> tuple[LockedNodes, list[Claim]]:
+    """Lock the instances' nodes. Return the locked nodes and the instances' claims."""
+    nodes = node_locks.lock(connection, connection.scalars(_NODE_IDS, {"instances": instances}).all())
     if not nodes:
         return nodes, []
     # Return only the claims on locked nodes, because those cannot change. Any other was made after this call began.

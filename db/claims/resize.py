@@ -15,7 +15,8 @@ from shardsched.db.nodes.node_locks import LockedNodes
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode, quoted
-from shardsched.model.hosts.fleet import NodeUsage, ProvisionalToken
+from shardsched.model.hosts.fleet import NodeUsage
+from shardsched.model.hosts.plan import ProvisionalToken
 from shardsched.model.requests.request import Request
 from shardsched.model.requests.resize import InstanceChange, growth
 

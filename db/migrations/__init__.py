@@ -1,1 +1,1 @@
-"""Schema migrations, for alembic."""
+"""Creates and upgrades the schema. `versions/` has the migrations, which alembic runs."""

@@ -1,4 +1,4 @@
-"""Alembic's environment script. It runs the migrations on the connection that `shardsched.db.migrate` provides."""
+"""Alembic's environment script. It runs the migrations on the connection that `migrate.py` provides."""
 
 from alembic import context
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.db import migrate, schema
+from shardsched.db import schema
+from shardsched.db.migrations import migrate
 from shardsched.db.schema import fleet, mirror, nodes, shards
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import read_clock

@@ -16,9 +16,9 @@ from shardsched.db.nodes import node_locks
 from shardsched.db.schema import claims, images, node_images, nodes
 from shardsched.db.sql.database import chunks, delete_among, rows_among
 from shardsched.db.sql.dialects import read_clock
-from shardsched.model.hosts.fleet import Plan
 from shardsched.model.hosts.images import KnownImage, NodeImages, StartupEstimate, images_of
 from shardsched.model.hosts.inventory import Host
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.requests.request import Request
 
 _decode_image = msgspec.json.Decoder(KnownImage).decode

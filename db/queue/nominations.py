@@ -21,7 +21,8 @@ from shardsched.db.schema import evictions, nodes, reservations
 from shardsched.db.sql.database import chunks, delete_among, rows_among
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.engine.numa.host_state import selection_fits
-from shardsched.model.hosts.fleet import PlacedInstance, Plan
+from shardsched.model.hosts.fleet import PlacedInstance
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed
 from shardsched.model.queue.nominees import Nominee
 from shardsched.model.queue.proposals import NominatedCapacity

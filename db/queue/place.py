@@ -17,7 +17,7 @@ from shardsched.db.queue.tickets import TicketRow
 from shardsched.db.sql.dialects import read_clock
 from shardsched.db.sql.pipeline import Pipeline
 from shardsched.model.decision import Placed
-from shardsched.model.hosts.fleet import Plan, ProvisionalToken
+from shardsched.model.hosts.plan import Plan, ProvisionalToken
 from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import Ticket, TicketStatus
 from shardsched.model.quotas import Quotas

@@ -6,7 +6,8 @@ An advisor is a slow plugin that filters and scores nodes outside the worker's l
 from dataclasses import dataclass, field
 
 from shardsched.engine.plugins.questions import AdvisorAnswer, AdvisorQuestion, QuestionAdvisor
-from shardsched.model.hosts.fleet import Node, ScoreDetails
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.hosts.plan import ScoreDetails
 from shardsched.model.requests.request import Request
 
 

@@ -28,7 +28,8 @@ from shardsched.engine.plugins.questions import (
     Weights,
 )
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import Node, NodeUsage, ScoreDetails
+from shardsched.model.hosts.fleet import Node, NodeUsage
+from shardsched.model.hosts.plan import ScoreDetails
 from shardsched.model.requests.request import Request
 
 _MAX_REASONS_SHOWN = 3

@@ -32,7 +32,8 @@ from shardsched.engine.scoring.scorer import ScoreBreakdown, ScoreCaches, Scorer
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.startup_time import StartupEstimator
 from shardsched.model.decision import Refused, ShardTrial
-from shardsched.model.hosts.fleet import Node, Plan, ScoreDetails, Selection
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.hosts.plan import Plan, ScoreDetails, Selection
 from shardsched.model.requests.request import Request
 
 _HOSTS_EXPLAINED = 5

@@ -11,7 +11,7 @@ from shardsched.engine.numa.layouts import best_layouts
 from shardsched.engine.numa.request_mix import request_type_of
 from shardsched.engine.providers.fit import ProviderFit
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import Selection
+from shardsched.model.hosts.plan import Selection
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.numa.guest import as_text
 from shardsched.model.numa.topology import PoolSizes

@@ -12,7 +12,7 @@ from shardsched.engine.plugins.questions import QuestionAdvisor
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model import plugins
 from shardsched.model.errors import PluginFailed
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.labels.dependencies import Dependencies
 from shardsched.model.plugins import Rules
 from shardsched.model.requests.request import Request

@@ -11,7 +11,8 @@ from collections.abc import Hashable, Iterator, Mapping
 
 import msgspec
 
-from shardsched.model.hosts.fleet import Node, NodeUsage, Selection
+from shardsched.model.hosts.fleet import Node, NodeUsage
+from shardsched.model.hosts.plan import Selection
 from shardsched.model.numa.assignment import ORDINARY_PAGES, Assignment, NumaUsage
 from shardsched.model.numa.cpu_lists import format_mask
 from shardsched.model.numa.guest import Guest, read_guest

@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shardsched.engine.columns import LruCache, Mask, Vector
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.lru_cache import LruCache
 from shardsched.engine.numa.demand import NumaDemand, PoolDemand, demand_of
 from shardsched.engine.numa.device_shares import free_share_values
 from shardsched.engine.numa.host_state import HostNumaState

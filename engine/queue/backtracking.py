@@ -14,7 +14,7 @@ from shardsched.engine.framework.colocation import count_fitting
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.queue.gang_planner import GangPlanner
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.requests.request import Request, total_resources
 
 _MAX_INSTANCES = 16

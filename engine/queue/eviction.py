@@ -17,7 +17,8 @@ from shardsched.engine.queue.victim_search import VictimSearch
 from shardsched.engine.queue.victim_trials import VictimTrials
 from shardsched.engine.queue.victims import VictimChoice, ask_plugins
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import PlacedInstance, Plan
+from shardsched.model.hosts.fleet import PlacedInstance
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.requests.request import Request
 
 NO_VICTIMS = "This shard has no preemptible instances of a lower priority whose removal would make room"

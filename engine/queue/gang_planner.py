@@ -13,7 +13,8 @@ from shardsched.engine.plugins.base import Filter
 from shardsched.engine.plugins.extension_points import MakeRoom
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.numa_states import fits_when_empty
-from shardsched.model.hosts.fleet import Node, Plan
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.labels.topology_counts import required_affinity
 from shardsched.model.queue.proposals import RequeueOn
 from shardsched.model.requests.request import Request, total_resources

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from shardsched.engine.columns import Mask
 from shardsched.engine.queue.gang_planner import GangPlanner, HostFitsGang, has_numa_topology, needs_other_member
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import PlacedInstance, Plan
+from shardsched.model.hosts.fleet import PlacedInstance
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.labels.topology_counts import label_set_of
 from shardsched.model.requests.request import Request
 

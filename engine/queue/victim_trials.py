@@ -12,7 +12,7 @@ from shardsched.engine.queue.gang_planner import GangFailure, GangPlanner
 from shardsched.engine.queue.occupancy import Occupant
 from shardsched.engine.queue.preemption_dry_run import PreemptionDryRun
 from shardsched.engine.queue.victims import VictimChoice
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.requests.request import Request
 
 # Work is measured in searches: one unit is the time taken to find a host for one instance.

@@ -13,7 +13,7 @@ from shardsched.engine.queue.gang_planner import GangPlanner
 from shardsched.engine.queue.occupancy import Cost, Occupancy, Occupant
 from shardsched.engine.queue.preemption_dry_run import PreemptionDryRun, UnplacedInstance
 from shardsched.model.errors import PluginFailed
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.requests.request import Request
 
 

@@ -7,7 +7,8 @@ from itertools import chain
 
 import numpy as np
 
-from shardsched.engine.columns import LruCache, Mask, Rows, Vector, read_only
+from shardsched.engine.columns import Mask, Rows, Vector, read_only
+from shardsched.engine.lru_cache import LruCache
 from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.scoring.best_hosts_cache import BestHostsCache

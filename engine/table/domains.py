@@ -12,7 +12,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from shardsched.engine.columns import Key, LruCache, Mask, Vector
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.lru_cache import Key, LruCache
 from shardsched.model import limits
 from shardsched.model.hosts.fleet import Node
 from shardsched.model.labels.matching import MatchingInstances

@@ -7,7 +7,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from shardsched.engine.columns import ChangedRows, Column, Key, LruCache, Mask, Vector, read_only
+from shardsched.engine.columns import ChangedRows, Column, Mask, Vector, read_only
+from shardsched.engine.lru_cache import Key, LruCache
 from shardsched.engine.numa.request_mix import RequestMix
 from shardsched.engine.table import gauges
 from shardsched.engine.table.domains import DomainColumns

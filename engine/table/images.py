@@ -9,7 +9,8 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from shardsched.engine.columns import LruCache, Mask, Vector
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.lru_cache import LruCache
 from shardsched.model.hosts.fleet import Node, ShardDelta
 from shardsched.model.hosts.images import KnownImage, NodeImages, StartupEstimate, images_of
 from shardsched.model.requests.request import Request

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardsched.engine.columns import Column, Key, LruCache, Mask, Vector, read_only
+from shardsched.engine.columns import Column, Mask, Vector, read_only
+from shardsched.engine.lru_cache import Key, LruCache
 from shardsched.model.hosts.fleet import Metadata, Node
 
 T = TypeVar("T")

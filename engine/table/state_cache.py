@@ -6,7 +6,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from shardsched.engine.columns import Column, Key, LruCache, Mask, Vector
+from shardsched.engine.columns import Column, Mask, Vector
+from shardsched.engine.lru_cache import Key, LruCache
 
 _MAX_CACHED_FUNCTIONS = 256
 _SPARE_STATES = 4096  # Unused states are dropped when the number of states exceeds twice the node count plus this.

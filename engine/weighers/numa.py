@@ -4,7 +4,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from shardsched.engine.columns import LruCache, Mask, Vector
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.lru_cache import LruCache
 from shardsched.engine.numa.demand import demand_of
 from shardsched.engine.numa.host_state import HostNumaState, free_amounts, numa_state_of
 from shardsched.engine.numa.layouts import best_layouts, layouts_meeting_most_preferences

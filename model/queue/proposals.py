@@ -14,7 +14,8 @@ import msgspec
 from msgspec.structs import replace
 
 from shardsched.model.decision import Failed, Refused
-from shardsched.model.hosts.fleet import Node, PlacedInstance, Plan, ProvisionalToken, Selection
+from shardsched.model.hosts.fleet import Node, PlacedInstance
+from shardsched.model.hosts.plan import Plan, ProvisionalToken, Selection
 from shardsched.model.quotas import QuotaShortfall
 from shardsched.model.requests.request import Request
 

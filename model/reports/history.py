@@ -8,7 +8,7 @@ import msgspec
 
 from shardsched.model.decision import Decision, FunnelStep, Placed, Refused, WeigherShare
 from shardsched.model.errors import ErrorCode
-from shardsched.model.hosts.fleet import ScoreDetails
+from shardsched.model.hosts.plan import ScoreDetails
 from shardsched.model.queue.tickets import Ticket
 from shardsched.model.requests.request import Request
 

@@ -6,11 +6,11 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-# The `Problem.kind` of a problem with the Placement service. The status and metrics show this kind separately.
+# The `ReadinessProblem.kind` of a problem with the Placement service. The status and metrics show this kind separately.
 PLACEMENT: Final = "placement"
 
 
-class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
+class ReadinessProblem(msgspec.Struct, frozen=True, omit_defaults=True):
     """A reason why requests would fail. The readiness probe is public, so `message` must not contain a user name."""
 
     kind: str
@@ -28,7 +28,7 @@ class ReadinessCheck(NamedTuple):
     kind: str
     subject: str
     interval: float
-    run: Callable[[], Sequence[Problem]]
+    run: Callable[[], Sequence[ReadinessProblem]]
 
 
 class RouterState(StrEnum):
@@ -52,11 +52,7 @@ class RouterState(StrEnum):
 
 class Readiness(msgspec.Struct, frozen=True):
     state: RouterState = RouterState.SERVING
-    problems: tuple[Problem, ...] = ()
-
-    @property
-    def is_ready(self) -> bool:
-        return self.state is RouterState.SERVING and not self.problems
+    problems: tuple[ReadinessProblem, ...] = ()
 
     def has_problem(self, kind: str) -> bool:
         """Return whether there is a problem of this kind."""

@@ -8,7 +8,7 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.quotas import applicable_quotas
 from shardsched.model.requests.request import Request
 from shardsched.planning.dry_run import DryRunScheduler

@@ -11,7 +11,8 @@ from shardsched.constraints.registry import dependencies_of
 from shardsched.db.affinity.related_instances import RelatedInstances
 from shardsched.engine.framework.no_fit import NoFit
 from shardsched.model.hosts.daemon_sets import INSTANCE_PREFIX
-from shardsched.model.hosts.fleet import GroupMembers, Plan
+from shardsched.model.hosts.fleet import GroupMembers
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.labels.host_labels import HostLabels
 from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.requests.request import Request

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from shardsched.constraints.registry import dependencies_of
 from shardsched.engine.framework.no_fit import NoFit
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.labels import matching
 from shardsched.model.labels.topology_counts import required_anti_affinity
 from shardsched.model.requests.request import HOST, Request

@@ -18,7 +18,7 @@ from shardsched.db.queue.nominations import Nomination
 from shardsched.db.queue.place import PlacementResult, ProposedPlacement
 from shardsched.model.decision import Failed, InProgress, Placed, Refused
 from shardsched.model.errors import ErrorCode, quoted
-from shardsched.model.hosts.fleet import Plan, ProvisionalToken
+from shardsched.model.hosts.plan import Plan, ProvisionalToken
 from shardsched.model.queue.proposals import NominatedCapacity, Proposal, ProposeRequest, RequeueOn, SchedulingUnit
 from shardsched.model.queue.tickets import Ticket
 from shardsched.model.quotas import applicable_quotas

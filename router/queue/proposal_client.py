@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import SchedulerError
-from shardsched.model.hosts.fleet import ProvisionalToken
+from shardsched.model.hosts.plan import ProvisionalToken
 from shardsched.model.queue.proposals import BindRequest, Proposal, ProposeRequest, ProposeResponse
 from shardsched.router.dispatch.dispatcher import Dispatcher
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Final
 
 from shardsched.concurrency.periodic import PeriodicTasks
-from shardsched.model.reports.readiness import Problem, ReadinessCheck
+from shardsched.model.reports.readiness import ReadinessCheck, ReadinessProblem
 
 # A check that is overdue by this long is reported as not answering.
 _CHECK_TIMEOUT_SECONDS: Final = 10.0
@@ -18,20 +18,20 @@ class ReadinessMonitor:
 
     def __init__(self, checks: Sequence[ReadinessCheck]) -> None:
         self._checks = checks
-        self._results: dict[ReadinessCheck, Sequence[Problem]] = {}
+        self._results: dict[ReadinessCheck, Sequence[ReadinessProblem]] = {}
         self._answered_at = dict.fromkeys(checks, time.monotonic())
         self._tasks = PeriodicTasks()
         for check in checks:
             self._tasks.start(f"check {check.subject}", check.interval, partial(self._run, check), run_at_once=True)
 
-    def problems(self) -> tuple[Problem, ...]:
+    def problems(self) -> tuple[ReadinessProblem, ...]:
         now = time.monotonic()
-        problems: list[Problem] = []
+        problems: list[ReadinessProblem] = []
         for check in self._checks:
             if now - self._answered_at[check] > check.interval + _CHECK_TIMEOUT_SECONDS:
                 problems.append(_no_answer(check))
             else:
-                unchecked = Problem("unchecked", f"{check.subject} has not been checked yet")
+                unchecked = ReadinessProblem("unchecked", f"{check.subject} has not been checked yet")
                 problems += self._results.get(check, [unchecked])
         return tuple(dict.fromkeys(problems))
 
@@ -49,5 +49,5 @@ class ReadinessMonitor:
             self._answered_at[check] = time.monotonic()
 
 
-def _no_answer(check: ReadinessCheck) -> Problem:
-    return Problem(check.kind, f"{check.subject} does not answer")
+def _no_answer(check: ReadinessCheck) -> ReadinessProblem:
+    return ReadinessProblem(check.kind, f"{check.subject} does not answer")

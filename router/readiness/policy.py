@@ -6,7 +6,7 @@ Under Nova, the routers and any running nova-scheduler consume one queue. A rout
 from collections.abc import Sequence
 from typing import Final
 
-from shardsched.model.reports.readiness import Problem, RouterState
+from shardsched.model.reports.readiness import ReadinessProblem, RouterState
 
 # The broker gives a call to the consumer with the highest priority, and nova-scheduler's priority is 0. A ready router
 # has a higher priority, so nova-scheduler stays idle. If nova-scheduler were busy when the operator stopped it, its
@@ -19,7 +19,7 @@ CONSUMER_PRIORITIES: Final = {
 
 
 def choose_state(
-    current: RouterState, problems: Sequence[Problem], *, is_overdue: bool, may_step_back: bool
+    current: RouterState, problems: Sequence[ReadinessProblem], *, is_overdue: bool, may_step_back: bool
 ) -> RouterState:
     """Return the router's next state.
 

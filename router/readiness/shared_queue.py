@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from shardsched.model.reports.readiness import Problem, RouterState
+from shardsched.model.reports.readiness import ReadinessProblem, RouterState
 from shardsched.router.readiness.policy import CONSUMER_PRIORITIES, choose_state
 
 LOG = logging.getLogger(__name__)
@@ -35,7 +35,9 @@ class QueueSubscription:
         self._problems_since: float | None = None
         self._last_situation: tuple[object, ...] = ()  # The state and the kinds of the problems at the last update.
 
-    def update(self, problems: Sequence[Problem], now: float, step_back_after: float, *, may_step_back: bool) -> None:
+    def update(
+        self, problems: Sequence[ReadinessProblem], now: float, step_back_after: float, *, may_step_back: bool
+    ) -> None:
         # Requests keep failing when one problem is followed by another, so `_problems_since` is reset only by an update
         # that has no problems.
         since = now if self._problems_since is None else self._problems_since
@@ -51,7 +53,7 @@ class QueueSubscription:
             problems = [problem for problem in problems if problem.fails_at_once]
         self._warn_once(problems)
 
-    def _warn_once(self, problems: Sequence[Problem]) -> None:
+    def _warn_once(self, problems: Sequence[ReadinessProblem]) -> None:
         situation = (self.state, *(problem.kind for problem in problems))
         has_changed, self._last_situation = situation != self._last_situation, situation
         if problems and self.state in _WARNINGS and has_changed:

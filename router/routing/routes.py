@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
-from shardsched.conf.route_matching import RouteMatcher
+from shardsched.conf.routing.matching import RouteMatcher
 from shardsched.conf.settings import Route
 from shardsched.model.decision import Failed
 from shardsched.model.errors import PluginFailed, quoted

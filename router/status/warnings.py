@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-from shardsched.api.validation.requests import check_shard_name
+from shardsched.api.validation.inventory import check_shard_name
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import Route, Settings
 from shardsched.db.claims.confirm import UnconfirmedCounts

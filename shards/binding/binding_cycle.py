@@ -10,7 +10,7 @@ from shardsched.engine.framework.profile import Framework, applicable_plugins, c
 from shardsched.engine.plugins.extension_points import Binding, Permit, Reject, Reserve, Wait
 from shardsched.model.decision import Failed, FunnelStep, Refused
 from shardsched.model.errors import ErrorCode, PluginFailed
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 
 LOG = logging.getLogger(__name__)
 

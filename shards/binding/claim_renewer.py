@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from shardsched.db.claims.provisional import ProvisionalClaims
-from shardsched.model.hosts.fleet import ProvisionalToken
+from shardsched.model.hosts.plan import ProvisionalToken
 from shardsched.shards.binding.binding_cycle import BindingCycle
 
 # A `BindingCycle` runs one request's permit and bind plugins. A token maps to None if this worker has no plugins to

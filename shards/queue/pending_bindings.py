@@ -15,7 +15,7 @@ from shardsched.concurrency.threads import start_daemon_thread
 from shardsched.engine.framework.profile import Framework
 from shardsched.model.decision import Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.queue.proposals import BindRequest, Proposal, ProposeRequest
 from shardsched.shards.binding.binding_cycle import BindingCycle, BindingInterrupted
 from shardsched.shards.binding.claim_renewer import ClaimRenewer

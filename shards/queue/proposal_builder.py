@@ -28,7 +28,7 @@ from shardsched.engine.queue.occupancy import Occupancy
 from shardsched.engine.queue.preemption_dry_run import plan_for_reservation
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import Conflict, DeadlineExceeded, ErrorCode, InvalidInput, PluginFailed
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.queue.nominees import Nominee
 from shardsched.model.queue.proposals import (
     NominatedCapacity,

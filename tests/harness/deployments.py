@@ -11,7 +11,7 @@ from harness.forking import Forked
 from shardsched.api import Client
 from shardsched.cli.wiring import build_database, open_ledger, open_scheduler
 from shardsched.conf.loading import load
-from shardsched.db.migrate import sync
+from shardsched.db.migrations.migrate import sync
 from shardsched.model.errors import Unreachable
 from shardsched.shards.audit import audit
 

@@ -2,7 +2,7 @@
 
 from shardsched.api.validation.requests import parse_request
 from shardsched.db.claims.commit import FencingToken
-from shardsched.model.hosts.fleet import Plan, Selection
+from shardsched.model.hosts.plan import Plan, Selection
 
 
 class StaleWorker:

@@ -15,7 +15,8 @@ from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import Plan, ShardDelta
+from shardsched.model.hosts.fleet import ShardDelta
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.requests.overrides import Overrides
 from shardsched.model.requests.request import Request, Traits
 from stack.clients import ApiError

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from shardsched.api.validation.requests import parse_inventory
+from shardsched.api.validation.inventory import parse_inventory
 
 
 @pytest.fixture(scope="package")

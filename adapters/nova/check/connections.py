@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 
-from shardsched.adapters.nova import keystone
+from shardsched.adapters.nova.auth import keystone
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.placement.client import PlacementClient
 from shardsched.conf.parsing.problems import Problem

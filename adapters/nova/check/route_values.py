@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases.connections import open_api, open_placement
 from shardsched.adapters.nova.databases.schemas import API, PLACEMENT
-from shardsched.conf.route_values import KnownValues
+from shardsched.conf.routing.unmatched_patterns import KnownValues
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.hosts.inventory import ZONE_KEY
 

@@ -21,7 +21,7 @@ from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.releases import CloudRelease
 from shardsched.adapters.nova.request_spec.resources import build_resource_request
-from shardsched.conf.route_matching import RouteMatcher, routed_shards
+from shardsched.conf.routing.matching import RouteMatcher, routed_shards
 from shardsched.conf.settings import Route, StockSettings
 from shardsched.model.errors import quoted
 from shardsched.model.hosts.inventory import SHARD_KEY, Aggregate

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases import connections
 from shardsched.adapters.nova.databases.schemas import API
-from shardsched.api.validation.requests import check_shard_name
+from shardsched.api.validation.inventory import check_shard_name
 from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import InvalidInput, SchedulerError

@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from shardsched.api.validation.requests import check_shard_name
+from shardsched.api.validation.inventory import check_shard_name
 from shardsched.conf.rules import check_conf_metadata
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.hosts import isolation

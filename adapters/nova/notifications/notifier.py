@@ -8,7 +8,7 @@ import oslo_messaging
 from oslo_config import cfg
 
 from shardsched.adapters.nova.notifications.payloads import Primitive, legacy_payload, versioned_payload
-from shardsched.adapters.nova.objects.context import CallContext
+from shardsched.adapters.nova.objects.context import RequestContext
 from shardsched.concurrency.threads import start_daemon_thread
 from shardsched.conf.settings import NovaSettings
 from shardsched.rpc.transport import open_notification_transport
@@ -41,11 +41,11 @@ class SchedulerNotifier:
             topics = list(settings.versioned_notifications_topics)
             notifier = oslo_messaging.Notifier(self._transport, f"nova-scheduler:{host}", topics=topics)
             self._formats.append((notifier, versioned_payload))
-        self._waiting: queue.SimpleQueue[tuple[Phase, CallContext, Primitive] | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[Phase, RequestContext, Primitive] | None] = queue.SimpleQueue()
         self._is_dropping = False
         self._thread = start_daemon_thread(self._send_waiting)
 
-    def notify(self, phase: Phase, context: CallContext, spec: Primitive) -> None:
+    def notify(self, phase: Phase, context: RequestContext, spec: Primitive) -> None:
         was_dropping, self._is_dropping = self._is_dropping, self._waiting.qsize() >= _MAX_WAITING
         if not self._is_dropping:
             self._waiting.put((phase, context, spec))

@@ -16,7 +16,7 @@ _IDENTITY_KEYS: Final = (
 )
 
 
-class CallContext:
+class RequestContext:
     """The request ids and the caller's identity, from the context of one RPC call."""
 
     def __init__(self, context: Mapping[str, Any]) -> None:

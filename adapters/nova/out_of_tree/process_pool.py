@@ -16,7 +16,7 @@ from typing import Any
 
 from shardsched.adapters.nova.out_of_tree.connection import NoReply
 from shardsched.adapters.nova.out_of_tree.fork_server import LOAD_SECONDS, ForkServer, fork_server_for
-from shardsched.model.out_of_tree import OutOfTreeClasses
+from shardsched.model.out_of_tree import EnabledClasses
 
 LOG = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class ProcessPool:
     The constructor loads the classes, and raises CallFailed if it cannot.
     """
 
-    def __init__(self, classes: OutOfTreeClasses) -> None:
+    def __init__(self, classes: EnabledClasses) -> None:
         self._classes = classes
         self._server: ForkServer | None = fork_server_for(classes.settings)
         self._quick_slots, self._slots = threading.Semaphore(_MAX_QUICK_QUESTIONS), threading.Semaphore(_MAX_PROCESSES)

@@ -10,7 +10,7 @@ import msgspec
 from keystoneauth1 import exceptions
 from requests import Response
 
-from shardsched.adapters.nova import keystone
+from shardsched.adapters.nova.auth import keystone
 from shardsched.model.errors import SchedulerError, Unreachable
 
 LOG = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from typing import Final
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
-from shardsched.adapters.nova.objects.context import CallContext
+from shardsched.adapters.nova.objects.context import RequestContext
 from shardsched.model.errors import SchedulerError
 from shardsched.rpc.callers import Caller
 
@@ -50,7 +50,9 @@ class AbandonedCalls:
         self._databases = databases
         self._stopping = threading.Event()
 
-    def find_proof_of_abandonment(self, caller: Caller, context: CallContext, instances: Sequence[str]) -> str | None:
+    def find_proof_of_abandonment(
+        self, caller: Caller, context: RequestContext, instances: Sequence[str]
+    ) -> str | None:
         """Return the proof as a message, or None if the caller may still be waiting. Raises RouterStopping."""
         timeout = caller.timeout or _DEFAULT_TIMEOUT_SECONDS
         # A call is never older than the API request that led to it. So if that request is recent, the call cannot have

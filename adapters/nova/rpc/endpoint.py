@@ -11,7 +11,7 @@ import oslo_messaging
 
 from shardsched.adapters.nova.notifications.notifier import SchedulerNotifier
 from shardsched.adapters.nova.notifications.payloads import with_instance_uuid
-from shardsched.adapters.nova.objects.context import CallContext
+from shardsched.adapters.nova.objects.context import RequestContext
 from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
 from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.rpc.abandoned_calls import AbandonedCalls, RouterStopping
@@ -54,7 +54,7 @@ class SchedulerEndpoint:
         return_objects: bool = False,
         return_alternates: bool = False,
     ) -> object:
-        call_context, settings = CallContext(context), self._settings()
+        call_context, settings = RequestContext(context), self._settings()
         deadline, request_id = time.monotonic() + settings.timeout, call_context.request_id
         with call_context.ids_in_log_lines():
             try:
@@ -93,7 +93,7 @@ class SchedulerEndpoint:
     def sync_instance_info(self, _context: object, host_name: object, instance_uuids: object) -> None:
         pass
 
-    def _should_schedule(self, call: SelectCall, context: CallContext) -> bool:
+    def _should_schedule(self, call: SelectCall, context: RequestContext) -> bool:
         """Return True if the caller still waits for an answer, and raise SchedulerError if it has given up.
 
         If the router stops before it can tell, put the call back in the broker's queue and return False.
@@ -121,7 +121,7 @@ class SchedulerEndpoint:
         self._selector.record_dropped(call, reason)
         raise SchedulerError(reason)
 
-    def _select(self, call: SelectCall, context: CallContext, spec_obj: Any) -> selections.NodeSelections:
+    def _select(self, call: SelectCall, context: RequestContext, spec_obj: Any) -> selections.NodeSelections:
         if not (self._notifier and spec_obj):
             return self._selector.select(call)
         self._notifier.notify("start", context, spec_obj)

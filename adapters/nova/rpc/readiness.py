@@ -12,7 +12,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import SchedulerError
 from shardsched.model.hosts.isolation import isolated_shards
-from shardsched.model.reports.readiness import PLACEMENT, Problem, ReadinessCheck
+from shardsched.model.reports.readiness import PLACEMENT, ReadinessCheck, ReadinessProblem
 
 _PLACEMENT_CHECK_SECONDS = 5.0
 _MIRROR_CHECK_SECONDS = 0.5
@@ -33,7 +33,7 @@ class NovaReadiness:
             ReadinessCheck("database", "the database", _MIRROR_CHECK_SECONDS, self._check_mirror),
         ]
 
-    def _check_mirror(self) -> list[Problem]:
+    def _check_mirror(self) -> list[ReadinessProblem]:
         # While this router was not running, it may have missed Nova's casts about changed aggregates. The router
         # therefore requests a new sync pass, and is not ready until that pass has finished.
         self._first_pass = self._first_pass or self._ledger.mirror.request_pass()
@@ -45,11 +45,11 @@ class NovaReadiness:
         if mirror.is_stale or not self._has_seen_first_pass:
             # The sync's error can name a database account, so it is kept out of the public readiness probe.
             redacted = mirror._replace(error=mirror.error and "its sync is failing, and `shardsched status` says why")
-            return [Problem("stale_mirror", redacted.stale_message)]
+            return [ReadinessProblem("stale_mirror", redacted.stale_message)]
         cells = mirror.findings.cells
         if cells and cells.keys() <= mirror.dead_cells.keys():
             message = f"no cell's database can be read ({', '.join(sorted(cells.values()))})"
-            return [Problem("no_cell", message, fails_at_once=True)]
+            return [ReadinessProblem("no_cell", message, fails_at_once=True)]
         return []
 
     def _check_isolation(self, fleet_version: int) -> None:
@@ -61,9 +61,9 @@ class NovaReadiness:
             self._isolation_inputs = fleet_version, settings
 
 
-def _check_placement(placement: PlacementClient) -> list[Problem]:
+def _check_placement(placement: PlacementClient) -> list[ReadinessProblem]:
     try:
         placement.check()
     except SchedulerError as error:
-        return [Problem(PLACEMENT, str(error))]
+        return [ReadinessProblem(PLACEMENT, str(error))]
     return []

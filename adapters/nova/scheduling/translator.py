@@ -12,7 +12,7 @@ from typing import Any
 from keystoneauth1 import exceptions
 from keystoneauth1.adapter import Adapter
 
-from shardsched.adapters.nova import keystone
+from shardsched.adapters.nova.auth import keystone
 from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
 from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec

@@ -15,11 +15,11 @@ from shardsched.cli.views.output import Screen, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.conf import loading
 from shardsched.conf.parsing.problems import Problem
-from shardsched.conf.route_values import KnownValues, find_unmatched_values
+from shardsched.conf.routing.unmatched_patterns import KnownValues, find_unmatched_values
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings, Settings
 from shardsched.db.ledger import Ledger
-from shardsched.db.migrate import require_current
+from shardsched.db.migrations.migrate import require_current
 from shardsched.db.sql.database import Database
 from shardsched.model.errors import SchedulerError, Unreachable
 from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, ZONE_KEY, Aggregate

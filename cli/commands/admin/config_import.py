@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from shardsched.adapters.kubernetes.config_import import KINDS, kind_of, translate
 from shardsched.cli.files.formats.documents import read_documents
-from shardsched.cli.files.formats.input_file import Document, InputFile, read_input_file
+from shardsched.cli.files.formats.input_file import InputFile, ParsedDocument, read_input_file
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit, escape_unprintable
 from shardsched.cli.views.output import print_json
@@ -40,7 +40,7 @@ def import_config(args: Namespace) -> int:
     return Exit.DONE
 
 
-def _find_configurations(source: InputFile) -> Iterator[tuple[InputFile, Document]]:
+def _find_configurations(source: InputFile) -> Iterator[tuple[InputFile, ParsedDocument]]:
     """Yield each kube-scheduler configuration in the file, with the file or the ConfigMap entry that contains it."""
     for document in read_documents(source):
         if (kind := kind_of(document.value)) in KINDS:

@@ -6,7 +6,7 @@ from shardsched.cli.configuration import load_configuration
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import print_result
 from shardsched.cli.views.progress import Progress
-from shardsched.db import migrate
+from shardsched.db.migrations import migrate
 
 
 def sync(args: Namespace) -> int:

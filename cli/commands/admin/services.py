@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from shardsched.api.validation.requests import check_shard_name
+from shardsched.api.validation.inventory import check_shard_name
 from shardsched.cli.configuration import config_loader
 from shardsched.cli.services import launchers
 

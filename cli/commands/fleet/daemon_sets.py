@@ -14,7 +14,7 @@ from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import RightAligned, Screen, abbreviate, plural, print_json, print_result
 from shardsched.cli.views.resources import format_resources
 from shardsched.cli.wiring import open_ledger, open_ledger_for_update
-from shardsched.conf.route_matching import routed_shards
+from shardsched.conf.routing.matching import routed_shards
 from shardsched.conf.settings import Route
 from shardsched.db.ledger import Ledger
 from shardsched.model import limits

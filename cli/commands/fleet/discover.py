@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from shardsched.adapters import sysfs
-from shardsched.api.validation.requests import parse_inventory
+from shardsched.api.validation.inventory import parse_inventory
 from shardsched.cli.files.inventory.writer import to_builtins, to_yaml
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import encode_json_line, print_bytes

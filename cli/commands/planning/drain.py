@@ -6,8 +6,8 @@ from argparse import Namespace
 from shardsched.cli.commands.planning.moves import plan_and_apply
 from shardsched.cli.configuration import load_configuration
 from shardsched.model.errors import InvalidInput
+from shardsched.model.hosts.host_selection import HostSelection
 from shardsched.model.text.names import check_name
-from shardsched.planning.rebalance.host_selection import HostSelection
 from shardsched.planning.rebalance.planner import RebalanceOptions
 
 _DEFAULT_REASON = "drained by shardsched"

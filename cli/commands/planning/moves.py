@@ -17,8 +17,8 @@ from shardsched.conf.loading import LoadedConfig
 from shardsched.conf.settings import Settings
 from shardsched.model.decision import Placed
 from shardsched.model.errors import InvalidInput
+from shardsched.model.hosts.host_selection import HostSelection
 from shardsched.planning.rebalance.cool_down import CoolDown, PastMove, past_moves
-from shardsched.planning.rebalance.host_selection import HostSelection
 from shardsched.planning.rebalance.mover import Mover
 from shardsched.planning.rebalance.planned_fleet import PlannedFleet
 from shardsched.planning.rebalance.planner import RebalanceOptions, RebalancePlan, rebalance
@@ -50,7 +50,7 @@ def plan_and_apply(
         return plan_and_migrate(settings, args, to_drain, options, disable_reason, cool_down)
     if to_drain.names or to_drain.aggregates or to_drain.zones:
         with open_ledger(settings) as ledger:
-            hosts = to_drain.hosts_in(ledger.dump())
+            hosts = to_drain.hosts_to_drain(ledger.dump())
         if args.apply and disable_reason:
             _disable(settings, hosts)
         options = options._replace(drain=frozenset(hosts))

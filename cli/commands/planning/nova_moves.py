@@ -26,8 +26,8 @@ from shardsched.cli.views.progress import Progress
 from shardsched.cli.views.server_names import ServerNames
 from shardsched.conf.settings import NovaSettings, Settings
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable
+from shardsched.model.hosts.host_selection import HostSelection
 from shardsched.planning.rebalance.cool_down import CoolDown
-from shardsched.planning.rebalance.host_selection import HostSelection
 from shardsched.planning.rebalance.nova_planner import NovaPlanner
 from shardsched.planning.rebalance.planner import RebalanceOptions, RebalancePlan
 
@@ -53,7 +53,7 @@ def plan_and_migrate(
             # A Replay schedules Nova's requests in this process, as dry runs.
             replay = stack.enter_context(open_replay(settings, nova))
             if any(to_drain):  # True if it names any host, aggregate or zone.
-                hosts = to_drain.hosts_in(replay.ledger.dump(), nova.requests.default_availability_zone)
+                hosts = to_drain.hosts_to_drain(replay.ledger.dump(), nova.requests.default_availability_zone)
                 options = options._replace(drain=frozenset(hosts))
         warn_of_out_of_tree_classes(settings, replay.ledger.shard_aggregates())
         if disable_reason:

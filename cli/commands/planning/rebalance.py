@@ -17,7 +17,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.moves import RETENTION_SECONDS
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
-from shardsched.planning.rebalance.host_selection import HostSelection
+from shardsched.model.hosts.host_selection import HostSelection
 from shardsched.planning.rebalance.levelling import LevelOptions
 from shardsched.planning.rebalance.planner import RebalanceOptions
 

@@ -16,7 +16,7 @@ from shardsched.cli.views.scheduling.decisions import DecisionTable
 from shardsched.cli.views.scheduling.explanation import draw_explanation, exit_status_for_explanation
 from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.conf.loading import LoadedConfig
-from shardsched.db.ledger import nova_mode_error
+from shardsched.db.mirror.refused_actions import nova_mode_error
 from shardsched.db.sql.database import chunks
 from shardsched.model import limits
 from shardsched.model.decision import Placed

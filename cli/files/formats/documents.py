@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from shardsched.cli.files.formats.input_file import Document, InputFile
+from shardsched.cli.files.formats.input_file import InputFile, ParsedDocument
 from shardsched.cli.files.formats.json_documents import NotJson, read_json
 from shardsched.cli.files.formats.yaml_documents import read_yaml
 from shardsched.model.errors import InvalidInput
@@ -18,7 +18,7 @@ _OPENS_WITH_BRACKET = re.compile(r"(?:\s++|(?:#|//).*+)*+[{\[]")
 _DOCUMENTS_READ_AHEAD = 1000
 
 
-def read_documents(source: InputFile) -> Iterator[Document]:
+def read_documents(source: InputFile) -> Iterator[ParsedDocument]:
     """Parse the documents one at a time, so that a caller can reject a huge file at its first invalid document."""
     if source.suffix in JSON_SUFFIXES:
         return read_json(source)
@@ -36,6 +36,6 @@ def read_documents(source: InputFile) -> Iterator[Document]:
             raise not_json from None
 
 
-def _read_ahead(documents: Iterator[Document]) -> Iterator[Document]:
+def _read_ahead(documents: Iterator[ParsedDocument]) -> Iterator[ParsedDocument]:
     """Parse the first documents now, so that a syntax error in them is raised here. Return all the documents."""
     return chain(list(islice(documents, _DOCUMENTS_READ_AHEAD)), documents)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
-from shardsched.conf.encodings import encoding_of
+from shardsched.conf.parsing.encodings import encoding_of
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path
 
@@ -39,11 +39,11 @@ class InputFile(NamedTuple):
         return InvalidInput(f"{self.name}, line {line}: {cause}")
 
 
-class Document(NamedTuple):
+class ParsedDocument(NamedTuple):
     """One top-level value of a JSON or YAML file.
 
-    A top-level list is split into one Document for each item, so that a huge list is rejected at its first invalid
-    item. The `value` of such a Document is a list that has only that item.
+    A top-level list is split into one document for each item, so that a huge list is rejected at its first invalid
+    item. The `value` of such a document is a list that has only that item.
     """
 
     value: Any

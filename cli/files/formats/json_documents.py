@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from shardsched.cli.files.formats.input_file import TOO_DEEP_MESSAGE, Document, InputFile, list_limit
+from shardsched.cli.files.formats.input_file import TOO_DEEP_MESSAGE, InputFile, ParsedDocument, list_limit
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted
 
@@ -33,7 +33,7 @@ class _RepeatedKey(Exception):
     pass
 
 
-def read_json(source: InputFile) -> Iterator[Document]:
+def read_json(source: InputFile) -> Iterator[ParsedDocument]:
     start = _skip(source.text, 0)
     while start < len(source.text):
         parser, line_of = _Parser(source, start), functools.partial(_line_of, source, start)
@@ -41,7 +41,7 @@ def read_json(source: InputFile) -> Iterator[Document]:
             for index, value in enumerate(parser.values()):
                 if _is_too_deep(value):
                     raise _structural_error(source, start)
-                yield Document(value, from_yaml=False, line_of=line_of, first_index=index)
+                yield ParsedDocument(value, from_yaml=False, line_of=line_of, first_index=index)
         except json.JSONDecodeError as error:
             raise NotJson(str(source.error_at(error.lineno, _syntax_cause(source, start, error)))) from None
         except (_RepeatedKey, RecursionError, ValueError):
@@ -60,7 +60,7 @@ class _Parser:
         self._source, self._text, self.offset = source, source.text, offset
 
     def values(self) -> Iterator[Any]:
-        """Yield the value. If it is a list, split it and yield each item in a list of its own (see `Document`)."""
+        """Yield the value. If it is a list, yield each item in a list of its own (see `ParsedDocument`)."""
         if self._is_at("{"):
             yield self._map()
         elif not self._is_at("["):

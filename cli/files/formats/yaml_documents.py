@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from shardsched.api.validation.coerce import UnquotedText
-from shardsched.cli.files.formats.input_file import TOO_DEEP_MESSAGE, Document, InputFile, list_limit
+from shardsched.cli.files.formats.input_file import TOO_DEEP_MESSAGE, InputFile, ParsedDocument, list_limit
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted
 
@@ -43,7 +43,7 @@ class _AnchoredValue(NamedTuple):
     height: int  # The levels of nesting inside the value.
 
 
-def read_yaml(source: InputFile) -> Iterator[Document]:
+def read_yaml(source: InputFile) -> Iterator[ParsedDocument]:
     """Yield the file's non-empty documents."""
     try:
         yield from _DocumentBuilder(source).documents()
@@ -64,17 +64,17 @@ class _DocumentBuilder:
         self._nodes = self._nodes_before_entry = 0  # The number of keys and values, with the aliases expanded.
         self._deepest = 0  # The greatest depth that has been reached in the current anchored value, or in the file.
 
-    def documents(self) -> Iterator[Document]:
+    def documents(self) -> Iterator[ParsedDocument]:
         number = 0
         while not isinstance(event := self._next_event(), yaml.StreamEndEvent):
             if isinstance(event, yaml.DocumentStartEvent):
                 line_of = functools.partial(_line_of, self._source, number)
                 for index, value in enumerate(self._document_values(self._next_event())):
-                    yield Document(value, from_yaml=True, line_of=line_of, first_index=index)
+                    yield ParsedDocument(value, from_yaml=True, line_of=line_of, first_index=index)
                 number += 1
 
     def _document_values(self, event: Any) -> Iterator[Any]:
-        """Yield the document's value. If it is a list, yield each item in a list of its own (see `Document`)."""
+        """Yield the document's value. If it is a list, yield each item in a list of its own (see `ParsedDocument`)."""
         if type(event) is not yaml.SequenceStartEvent or event.tag not in _KNOWN_TAGS:
             if (value := self._node(event, depth=0)) is not None:
                 yield value

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from shardsched.api.validation.coerce import UnquotedText, coerce
-from shardsched.api.validation.requests import check_shard_name
+from shardsched.api.validation.inventory import check_shard_name
 from shardsched.cli.files.formats import csv_cells
 from shardsched.cli.files.formats.csv_table import Row, Table, guess_header, starts_with_comment
 from shardsched.cli.files.formats.input_file import InputFile

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
-from shardsched.api.validation.requests import parse_inventory
+from shardsched.api.validation.inventory import parse_inventory
 from shardsched.api.validation.runtime_classes import check_runtime_classes
 from shardsched.cli.files.formats.csv_table import find_table
 from shardsched.cli.files.formats.documents import JSON_SUFFIXES, YAML_SUFFIXES, read_documents

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from harness.deployments import host, hosts_of, request, shard
 from harness.stale_worker import StaleWorker
 from shardsched.api import ErrorCode, Failed
-from shardsched.api.validation.requests import parse_inventory
+from shardsched.api.validation.inventory import parse_inventory
 from shardsched.db import schema
 from shardsched.db.claims import insert
 from shardsched.db.claims.commit import StaleFencingToken

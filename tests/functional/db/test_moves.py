@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from shardsched.db.migrate import sync
+from shardsched.db.migrations.migrate import sync
 from shardsched.db.moves import MoveStore
 from shardsched.db.sql.database import Database
 from shardsched.model.reports.moves import MoveRecord, MoveStatus

@@ -11,8 +11,9 @@ from alembic.migration import MigrationContext
 
 from harness.deployments import host, hosts_of, request
 from shardsched.api import InvalidInput, Unreachable
-from shardsched.db import migration_lock, schema
-from shardsched.db.migrate import create_or_upgrade, require_current, sync
+from shardsched.db import schema
+from shardsched.db.migrations import lock as migration_lock
+from shardsched.db.migrations.migrate import create_or_upgrade, require_current, sync
 from shardsched.db.sql.database import Database
 
 

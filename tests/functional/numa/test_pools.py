@@ -7,7 +7,8 @@ from harness.deployments import host, hosts_of, request, shard
 from harness.machines import cpus_in, numa_host, only_placement, pool, pool_request
 from harness.queues import pass_time, ticket_of
 from shardsched.api import InvalidInput, Placed, Refused
-from shardsched.api.validation.requests import parse_inventory, parse_request
+from shardsched.api.validation.inventory import parse_inventory
+from shardsched.api.validation.requests import parse_request
 from shardsched.db.schema import claims
 from shardsched.engine.numa.request_mix import RequestMix
 

@@ -14,7 +14,7 @@ from shardsched.db.claims.commit import FencingToken
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 
 PARTS = {"huge_pages": [{"size_kb": 2048, "count": 8}], "devices": [{"model": "gpu", "count": 2}]}
 HOSTS = [numa_host(name, each=[PARTS, PARTS], reserved_cpus=[0, 8]) for name in ("a", "b")]

@@ -12,7 +12,7 @@ from shardsched.engine import Advice, Plugin, Reject, Wait
 from shardsched.model.requests.overrides import Overrides
 from shardsched.model.requests.request import Request
 from shardsched.router.router import Router
-from shardsched.shards import waiting_requests
+from shardsched.shards.jobs import waiting_requests
 from shardsched.shards.local import LocalWorkers
 
 

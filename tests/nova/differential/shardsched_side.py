@@ -13,13 +13,13 @@ from shardsched.adapters.nova.request_spec.cloud import NetworkServices
 from shardsched.adapters.nova.request_spec.translation import translate
 from shardsched.conf import loading, rules
 from shardsched.constraints.registry import CONSTRAINTS
-from shardsched.db import migrate
 from shardsched.db.ledger import Ledger
+from shardsched.db.migrations import migrate
 from shardsched.db.sql.database import Database
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import Plan
+from shardsched.model.hosts.plan import Plan
 from stack.deployment import write_conf
 
 

@@ -13,7 +13,7 @@ from shardsched.adapters.nova.databases.servers import matching
 from shardsched.adapters.nova.mirror import service_check, sync
 from shardsched.adapters.nova.mirror.readers import cell_monitor
 from shardsched.api import InvalidInput
-from shardsched.api.validation.requests import parse_inventory
+from shardsched.api.validation.inventory import parse_inventory
 from shardsched.cli.main import main
 from shardsched.conf.rules import resolve
 from shardsched.db import schema

@@ -11,8 +11,8 @@ from harness.deployments import wait_until
 from shardsched.adapters.nova.mirror import service
 from shardsched.adapters.nova.mirror.service import SyncService
 from shardsched.db import schema
-from shardsched.db.migrate import sync
-from shardsched.db.migration_lock import migration_lock
+from shardsched.db.migrations.lock import migration_lock
+from shardsched.db.migrations.migrate import sync
 from shardsched.db.sql.database import Database
 from shardsched.model.errors import SchedulerError
 from stack.fleet import Aggregate, Host, uuid_of

@@ -13,7 +13,7 @@ from shardsched.adapters.nova.request_spec import node_rules
 from shardsched.adapters.nova.request_spec.translation import NOVA_WAIVERS
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.loading import load
-from shardsched.db.migrate import sync
+from shardsched.db.migrations.migrate import sync
 from shardsched.model.requests.overrides import Overrides
 from shardsched.model.requests.request import Group, Request
 from shardsched.router.router import Router

@@ -9,7 +9,7 @@ from shardsched.adapters.nova.migration import migrator
 from shardsched.adapters.nova.migration.compute_api import CallRejected
 from shardsched.adapters.nova.migration.migrations import Migration, MigrationState, ServerProgress
 from shardsched.adapters.nova.migration.start_order import PlannedMigration
-from shardsched.db.migrate import sync
+from shardsched.db.migrations.migrate import sync
 from shardsched.db.moves import MoveStore
 from shardsched.db.sql.database import Database
 

@@ -23,7 +23,8 @@ from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import Node, NodeUsage, PlacedInstance, Plan, Selection, ShardDelta
+from shardsched.model.hosts.fleet import Node, NodeUsage, PlacedInstance, ShardDelta
+from shardsched.model.hosts.plan import Plan, Selection
 from shardsched.model.plugins import Rules
 
 METADATA = {

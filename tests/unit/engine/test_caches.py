@@ -9,7 +9,8 @@ from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import Node, NodeUsage, Plan, ShardDelta
+from shardsched.model.hosts.fleet import Node, NodeUsage, ShardDelta
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.plugins import Rules
 
 NODES = 200

@@ -9,7 +9,8 @@ from shardsched.engine.framework.profile import Framework
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model import plugins
-from shardsched.model.hosts.fleet import Node, NodeUsage, Plan, ShardDelta
+from shardsched.model.hosts.fleet import Node, NodeUsage, ShardDelta
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.plugins import Rules
 from shardsched.model.requests.request import Affinity
 

@@ -1,6 +1,7 @@
 import math
 
-from shardsched.model.hosts.fleet import Node, Plan, Selection
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.hosts.plan import Plan, Selection
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.queue.proposals import Proposal, ProposeResponse, pack, unpack, with_short_alternates
 from shardsched.model.requests.request import Request

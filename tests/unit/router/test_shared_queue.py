@@ -4,10 +4,13 @@ import logging
 
 import pytest
 
-from shardsched.model.reports.readiness import Problem, RouterState
+from shardsched.model.reports.readiness import ReadinessProblem, RouterState
 from shardsched.router.readiness.shared_queue import QueueSubscription
 
-PLACEMENT, MIRROR = Problem("placement", "Placement is down"), Problem("stale_mirror", "the mirror is stale")
+PLACEMENT, MIRROR = (
+    ReadinessProblem("placement", "Placement is down"),
+    ReadinessProblem("stale_mirror", "the mirror is stale"),
+)
 
 
 def update(queue, now, *problems):

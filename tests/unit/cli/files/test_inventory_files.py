@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardsched.api.validation.requests import parse_inventory
+from shardsched.api.validation.inventory import parse_inventory
 from shardsched.cli.files.formats.input_file import InputFile
 from shardsched.cli.files.inventory import writer
 from shardsched.cli.files.inventory.csv_writer import to_csv

@@ -8,7 +8,8 @@ import msgspec
 import pytest
 
 from harness import brute_force
-from shardsched.api.validation.requests import parse_inventory, parse_request
+from shardsched.api.validation.inventory import parse_inventory
+from shardsched.api.validation.requests import parse_request
 from shardsched.conf.plugin_catalog import catalog
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.framework.cycle import Engine
@@ -16,7 +17,8 @@ from shardsched.engine.framework.profile import Framework
 from shardsched.engine.numa.host_state import selection_fits
 from shardsched.engine.numa.partitions import splits
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.hosts.fleet import Node, NodeUsage, Plan, ShardDelta
+from shardsched.model.hosts.fleet import Node, NodeUsage, ShardDelta
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.numa.shared_cpus import can_supply
 from shardsched.model.plugins import Rules
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from oslo_config import types
 
-from shardsched.conf import nova_mode
+from shardsched.conf.nova import nova_mode
 from shardsched.conf.parsing.ini import Block
 from shardsched.conf.settings import StockSettings
 

@@ -9,10 +9,10 @@ from shardsched.engine.framework.advice_results import AdviceNeeded, AdviceReque
 from shardsched.engine.framework.cycle import Engine
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.errors import Conflict, DeadlineExceeded, InvalidInput, Overloaded, PluginFailed
-from shardsched.model.hosts.fleet import Plan, ProvisionalToken
+from shardsched.model.hosts.plan import Plan, ProvisionalToken
 from shardsched.model.quotas import QuotaUsage, quota_refusal
 from shardsched.shards.binding.binding_cycle import BindingCycle
-from shardsched.shards.job import Job
+from shardsched.shards.jobs.job import Job
 from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.state import ShardState
 from shardsched.shards.time_limit import TimeLimit

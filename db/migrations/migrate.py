@@ -9,7 +9,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db import schema
-from shardsched.db.migration_lock import migration_lock
+from shardsched.db.migrations.lock import migration_lock
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now
 from shardsched.model.errors import InvalidInput, Unreachable

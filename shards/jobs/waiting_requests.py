@@ -23,7 +23,7 @@ from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
 from shardsched.rpc.protocol import BatchResponse
 from shardsched.shards.binding.binding_cycle import BindingCycle, BindingInterrupted
 from shardsched.shards.binding.claim_renewer import ClaimRenewer
-from shardsched.shards.job import Job, build_response
+from shardsched.shards.jobs.job import Job, build_response
 
 LOG = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shardsched.engine.framework.advice_results import AdviceRequest, AdvisorResults
 from shardsched.model.decision import Decision, InProgress
-from shardsched.model.hosts.fleet import ScoreDetails
+from shardsched.model.hosts.plan import ScoreDetails
 from shardsched.model.quotas import Quotas
 from shardsched.model.reports.history import encode_details
 from shardsched.model.requests.request import Request

@@ -8,7 +8,7 @@ from keystoneauth1 import exceptions, loading
 from keystoneauth1.adapter import Adapter
 from oslo_config import cfg
 
-from shardsched.adapters.nova.keystone_session import SessionLoader, TimeLimitedHttpAdapter, time_limit
+from shardsched.adapters.nova.auth.session import SessionLoader, TimeLimitedHttpAdapter, time_limit
 from shardsched.model.errors import InvalidInput, Unreachable, quoted
 
 _POOL_SIZE = 64

@@ -8,9 +8,10 @@ from shardsched.db.claims.optimistic import OptimisticClaim
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import WorkerRegistration
 from shardsched.model.decision import Placed
-from shardsched.model.hosts.fleet import NodeUsage, Plan, ShardDelta
+from shardsched.model.hosts.fleet import NodeUsage, ShardDelta
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.quotas import Quotas
-from shardsched.shards.job import Job
+from shardsched.shards.jobs.job import Job
 from shardsched.shards.state import ShardState
 
 

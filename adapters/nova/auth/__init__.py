@@ -1,0 +1,1 @@
+"""Logs in to OpenStack services through Keystone."""

@@ -1,0 +1,1 @@
+"""Builds the settings that come from nova.conf."""

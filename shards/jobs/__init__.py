@@ -1,0 +1,1 @@
+"""Decides and commits the requests of a batch. A job is one request while a worker handles it."""
