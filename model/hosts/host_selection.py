@@ -19,9 +19,9 @@ class HostSelection(NamedTuple):
     zones: Sequence[str] = ()
 
     def select(
-        self, hosts: set[str], aggregates: Sequence[Aggregate], default_zone: str | None, *, may_be_empty: bool = True
+        self, hosts: set[str], aggregates: Sequence[Aggregate], default_zone: str | None, *, is_drain: bool = False
     ) -> set[str]:
-        """Return the selected hosts. Raises InvalidInput for an unknown name."""
+        """Return the selected hosts. Raises InvalidInput for an unknown name, or for draining an empty aggregate."""
         # Each entry has a noun for error messages, the names that were given, and the hosts of each valid name.
         criteria: list[tuple[str, Sequence[str], Mapping[str, Collection[str]]]] = [
             ("host", self.names, {host: (host,) for host in hosts}),
@@ -31,17 +31,18 @@ class HostSelection(NamedTuple):
         for noun, names, hosts_by_name in criteria:
             for name in names:
                 if name not in hosts_by_name:
-                    raise InvalidInput(f"no {noun} is named {quoted(name)}{suggestion(name, hosts_by_name)}")
-                if not (hosts_by_name[name] or may_be_empty):
+                    option = "" if is_drain else f"--{noun}: "  # `drain` takes its hosts as plain arguments.
+                    raise InvalidInput(f"{option}no {noun} is named {quoted(name)}{suggestion(name, hosts_by_name)}")
+                if is_drain and not hosts_by_name[name]:
                     raise InvalidInput(f"the {noun} {quoted(name)} has no host")
             if names:
                 hosts = hosts & {host for name in names for host in hosts_by_name[name]}
         return hosts
 
     def hosts_to_drain(self, inventory: Inventory, default_zone: str | None = None) -> list[str]:
-        """Like `select`, but an empty selection has no hosts, and each name must select a host."""
+        """Return the selected hosts, sorted. Unlike in `select`, a selection that names nothing has no hosts."""
         hosts = {host.name for host in inventory.hosts}
-        return sorted(self.select(hosts, inventory.aggregates, default_zone, may_be_empty=False)) if any(self) else []
+        return sorted(self.select(hosts, inventory.aggregates, default_zone, is_drain=True)) if any(self) else []
 
 
 def _hosts_by_zone(hosts: set[str], aggregates: Iterable[Aggregate], default_zone: str | None) -> dict[str, set[str]]:

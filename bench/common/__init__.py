@@ -1,0 +1,1 @@
+"""The deployment, the workload and the timing functions that the benchmarks share."""

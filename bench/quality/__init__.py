@@ -1,0 +1,1 @@
+"""How good the chosen hosts are."""

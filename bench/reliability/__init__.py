@@ -1,0 +1,1 @@
+"""Whether the results stay correct under faults and on public traces."""
