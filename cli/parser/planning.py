@@ -17,6 +17,7 @@ a trace lists requests and releases, with times in seconds:
   {"at": 0, "duration": 600, "instances": ["web-1"], "resources": {"VCPU": 2}}
   {"at": 30, "instances": ["db-1"], "resources": {"VCPU": 8}}
   {"at": 900, "release": ["db-1"]}
+A line without "at" has the time of the line before it.
 
 The Azure 2017, Huawei and Alibaba GPU traces are also accepted; give the file or its directory.
 The simulation runs on a copy of the current fleet, unless the trace or an option provides the hosts."""

@@ -15,7 +15,7 @@ from shardsched.conf.settings import NovaRequestSettings, NovaSettings, StockSet
 from shardsched.conf.validation.sections import Sections
 
 _REQUIRED_OPTIONS = (
-    ("shardsched_database", "connection", "a separate database for shardsched, on the same server as Nova's"),
+    ("shardsched_database", "connection", "a separate database for shardsched, usually on the same server as Nova's"),
     ("placement_database", "connection", "Placement's database, as in placement.conf; a read-only user is enough"),
     ("database", "connection", "the cell0 database, as configured for nova-scheduler"),
     ("DEFAULT", "transport_url", "the broker that Nova's API and super-conductor use"),

@@ -34,7 +34,7 @@ def run(*command, status=0):
 
 def shardsched_commands(script):
     lines = (shlex.split(line, comments=True) for line in script.splitlines())
-    return [[*COMMAND, *OPTIONS, *words[1:]] for words in lines if words[0] == "shardsched"]
+    return [[*COMMAND, *OPTIONS, *words[1:]] for words in lines if words[0] == "sched"]
 
 
 def test_the_set_up_serves_the_commands_and_the_python_examples(rabbitmq, mariadb, tmp_path, monkeypatch):
@@ -44,9 +44,8 @@ def test_the_set_up_serves_the_commands_and_the_python_examples(rabbitmq, mariad
     statements = shlex.split(block_with("CREATE DATABASE"))[-1]
     run(mariadb.client, "--no-defaults", "--host=127.0.0.1", f"--port={mariadb.port}", "--user=root", "-e", statements)
     settings = block_with("transport_url").replace(BROKER, broker).replace(":3306/", f":{mariadb.port}/")
-    with Path("etc/shardsched.conf").open("a") as file:
-        file.write(settings)
-    *preparations, serve = shardsched_commands(block_with("shardsched serve"))
+    Path("etc/shardsched.conf.d/local.conf").write_text(settings)
+    *preparations, serve = shardsched_commands(block_with("sched serve"))
     for command in preparations:
         run(*command)
     service = Process(serve, tmp_path / "serve.log")
@@ -54,7 +53,7 @@ def test_the_set_up_serves_the_commands_and_the_python_examples(rabbitmq, mariad
         shards = ("default", "ssd", "gpu")
         lines = ("Serving the topic", *(f"Serving the shard {shard}" for shard in shards))
         service.wait_until(lambda: all(line in service.log.read_text() for line in lines))
-        for command in shardsched_commands(block_with("shardsched release")):
+        for command in shardsched_commands(block_with("sched release")):
             run(*command, status=int("etc/too-big.json" in command))
         for kind, text in (*STEPS, *blocks(ROOT / "docs/api.md")):
             if kind == "python":

@@ -14,6 +14,7 @@ from shardsched.cli.views.output import encode_json_line, plural, print_bytes, p
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_ledger_for_update
 from shardsched.model.errors import InvalidInput
+from shardsched.model.hosts.inventory import Inventory
 
 
 def load(args: Namespace) -> int:
@@ -28,6 +29,8 @@ def load(args: Namespace) -> int:
     result = msgspec.structs.replace(result, warnings=(*file.warnings, *result.warnings))
     for warning in result.warnings:
         messages.warn(warning)
+    if file.inventory == Inventory():
+        messages.warn("the file lists no hosts, and nothing else to load")
     optional_counts = {"daemon set": result.daemon_sets, "image": result.images}
     counts = [plural(count, noun) for noun, count in optional_counts.items() if count]
     counts.append(f"{plural(result.hosts, 'host')} and {plural(result.aggregates, 'aggregate')}")

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -22,7 +23,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    Path("etc").symlink_to(ROOT / "etc")
+    shutil.copytree(ROOT / "etc", "etc", ignore=shutil.ignore_patterns("local.conf"))
 
     def run(*arguments, text=""):
         Path("example").write_text(text)
@@ -35,12 +36,12 @@ def run_script(run, script):
     options = []
     for line in script.splitlines():
         words = shlex.split(line, comments=True)
-        if words[:1] == ["shardsched()"]:
-            options = words[3:-2]
+        if words[:1] == ["alias"]:
+            options = words[1].split()[1:]
         elif words[:1] == ["echo"]:
             assert run(*words[4:], text=words[1]) == 0, line
-        elif words[:1] == ["shardsched"]:
-            assert run(*options, *words[1:]) == ("too-big" in line), line
+        elif words[:1] in (["sched"], ["shardsched"]):
+            assert run(*(options if words[0] == "sched" else ()), *words[1:]) == ("too-big" in line), line
 
 
 def is_runnable(page, kind, text):
