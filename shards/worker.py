@@ -97,8 +97,8 @@ class Worker:
         # Each job gets its deadline twice: on the database's clock, and converted to the monotonic clock.
         jobs = [Job(request, batch, due, may_wait, stop_at + due - batch.deadline) for request, due in pairs]
         for request in batch.requests:
-            # The result is cached on the request. Compute it now, while the previous batch may still hold the lock.
-            dependencies_of(request)
+            # Both values are cached on the request. Compute them now, while the previous batch may still hold the lock.
+            _ = dependencies_of(request), request.shape
         self._decide_batch(jobs)
         self.report_finished(jobs)
         return build_response(jobs, self.waiting_requests.take_over(jobs))
