@@ -73,7 +73,8 @@ class ConstraintRegistry:
     def dependencies(self, request: Request) -> Dependencies:
         """Return the other instances that the request's placement depends on.
 
-        Waived constraints are included, because the rules of other instances still count this instance.
+        Waivers are ignored here. Even if the request skips its own checks, its claims must take the same locks, because
+        they can affect the constraints of concurrent requests.
         """
         constraints = [constraint for constraint in self._by_method["dependencies"] if constraint.applies(request)]
         return Dependencies.of([each for constraint in constraints for each in constraint.dependencies(request)])

@@ -58,7 +58,7 @@ decode_ids = msgspec.json.Decoder(list[int]).decode
 decode_names = msgspec.json.Decoder(tuple[str, ...]).decode
 
 # Many hosts and requests have identical JSON, so caching saves time and memory. Callers must not modify the results.
-# Every claim calls `decode_resources` for its node, so this cache must fit a whole shard even if all its hosts differ.
+# `decode_resources` runs for each node that a commit locks, so its cache needs room for every host of a shard.
 decode_resources = functools.lru_cache(maxsize=16_384)(msgspec.json.Decoder(Mapping[str, Resource]).decode)
 decode_amounts = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(Mapping[str, int]).decode)
 decode_attributes = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(NodeAttributes).decode)

@@ -65,9 +65,9 @@ def _schedule(router: Router, ledger: Ledger, operation: ChangeRequest, call: Ca
 
 def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Placed:
     """Return the request that carries out the operation, or Placed if nothing is left to do. Raises Conflict."""
-    # `main` is the instance's current claim, and `target` is the claim on the destination of its move. There is a
-    # `prior_signature` (a digest of the arguments) if a call with this operation's id has already taken effect.
-    main, target, prior_signature, _ = current
+    # `main` is the instance's current claim, and `target` is the claim on the destination of its move.
+    # If a call with this operation's id has taken effect, `prior_digest` is the digest of that call's arguments.
+    main, target, prior_digest, _ = current
     name = quoted(operation.instance)
     if main is None:
         raise Conflict(not_placed_message(operation.instance))
@@ -79,8 +79,8 @@ def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Pla
     new = operation.applied_to(old)
     pools_or_devices_differ = pool_and_device_sizes(new) != pool_and_device_sizes(old)
     is_resized = new.resources != old.resources or new.flavor != old.flavor or pools_or_devices_differ
-    if prior_signature:
-        return _result_of_repeat(operation, prior_signature, main, target, is_resized=is_resized)
+    if prior_digest:
+        return _result_of_repeat(operation, prior_digest, main, target, is_resized=is_resized)
     if target and decode_note(target.claim.note).digest == operation.digest:  # The same move is already under way.
         return target.as_decision
     if target:
@@ -95,10 +95,10 @@ def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Pla
 
 
 def _result_of_repeat(
-    operation: ChangeRequest, prior_signature: str, main: ClaimOnHost, target: ClaimOnHost | None, *, is_resized: bool
+    operation: ChangeRequest, prior_digest: str, main: ClaimOnHost, target: ClaimOnHost | None, *, is_resized: bool
 ) -> Placed:
     """Return the result of an operation whose id has already taken effect. Raises Conflict."""
-    if prior_signature != operation.digest:
+    if prior_digest != operation.digest:
         raise Conflict(f"the id {quoted(operation.id)} belongs to another call")
     note = decode_note(main.claim.note)
     if operation.kind == "move" and note.move_id == operation.id and note.move_outcome in (None, "confirmed"):

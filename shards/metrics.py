@@ -43,7 +43,8 @@ class WorkerMetrics:
         self._attempt_seconds = histogram("attempt_duration_seconds", help_text, buckets=_ATTEMPT_BUCKETS)
         help_text = "Seconds for one run of a filter or weigher, in a sample of the decisions."
         self._plugin_time = histogram("plugin_duration_seconds", help_text, ["plugin", "kind"], buckets=_PLUGIN_BUCKETS)
-        self.expired_claims = counter("lapsed", "Leases and moves that expired unconfirmed.")
+        # "lapsed" means expired. The metric's name is public, so it cannot change.
+        self.expired_claims = counter("lapsed", "Claims of leases and moves that expired before they were confirmed.")
         self.table_nodes = gauge("table_nodes", "Nodes in the worker's table.")
         self.table_age = gauge("table_age_seconds", "Time since the worker's table was last refreshed.")
         self.waiting_requests = gauge("requests_deferred", "Requests that wait for an advisor, a permit or a bind.")

@@ -54,7 +54,8 @@ LOG = logging.getLogger(__name__)
 # enforces their deadlines.
 _MAX_ROUNDS_WITHOUT_PROGRESS = 20
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.02
-# The metric label of an attempt that made no new claim, by the type of its outcome.
+# The metric label of an attempt that made no new claim, by the type of its outcome. `Placed` makes no claim
+# if the caller wanted only hosts, as for a rebuild. None means that the job will be decided again.
 _METRIC_LABELS = {Placed: "placed", Refused: "refused", Failed: "error", type(None): "redone"}
 
 
@@ -93,9 +94,10 @@ class Worker:
         may_wait = batch.may_wait and self.waiting_requests.has_capacity
         deadlines = batch.deadlines or (batch.deadline,) * len(batch.requests)
         pairs = zip(batch.requests, deadlines, strict=True)
-        stop_at = math.inf if batch.seconds_left is None else time.monotonic() + batch.seconds_left
-        # Each job gets its deadline twice: on the database's clock, and converted to the monotonic clock.
-        jobs = [Job(request, batch, due, may_wait, stop_at + due - batch.deadline) for request, due in pairs]
+        # Deadlines are on the database's clock. Adding `to_monotonic` converts one to this process's monotonic clock.
+        seconds_left = math.inf if batch.seconds_left is None else batch.seconds_left
+        to_monotonic = time.monotonic() + seconds_left - batch.deadline
+        jobs = [Job(request, batch, deadline, may_wait, deadline + to_monotonic) for request, deadline in pairs]
         for request in batch.requests:
             # Both values are cached on the request. Compute them now, while the previous batch may still hold the lock.
             _ = dependencies_of(request), request.shape
@@ -223,8 +225,8 @@ class Worker:
                 if len(jobs) != 1 or not self._place_optimistically(jobs[0]):
                     self._decide_all(jobs)
             except StaleFencingToken:
-                cause = "a cancellation, a deadline or an outdated changelog position"
-                LOG.info("Returning requests %s to the router, after %s", _ids(_pending(jobs)), cause)
+                cause = "a call was cancelled, a deadline passed, or this worker's state was out of date"
+                LOG.info("Returning requests %s to the router, because %s", _ids(_pending(jobs)), cause)
             except Unreachable as error:
                 LOG.warning("Returning requests %s to the router: %s", _ids(_pending(jobs)), error)
             except Exception:
@@ -299,7 +301,7 @@ class Worker:
         outcomes: dict[Job, Outcome] = {}
         committer, has_repeated_request = self._new_committer(quotas), False
         try:
-            for job in self._order_jobs(pending, results):
+            for job in self._in_queue_order(self._finish_repeats(pending, results)):
                 outcomes[job] = outcome = self._decider.decide(job, attempt, quota_usage)
                 if isinstance(outcome, Plan):
                     committer.add(job, outcome)
@@ -317,33 +319,32 @@ class Worker:
     ) -> None:
         """Finish the jobs that claimed nothing in this round.
 
-        A repeated request gets its stored result. Any other job normally gets its outcome from this round. But a plan
-        that fails to commit is withdrawn. That plan's job and the later jobs then stay pending, to be decided again.
+        A repeated request gets its stored result. A job whose plan failed to commit is decided again, and so are the
+        later jobs, because their decisions assumed that plan. The other jobs keep their outcome from this round.
         """
-        unclaimed: dict[Job, Decision | AdviceRequest | None] = {}
+        to_finish: dict[Job, Decision | AdviceRequest | None] = {}
         was_earlier_plan_withdrawn = False
         for job, outcome in outcomes.items():
             if not isinstance(outcome, Plan):
                 # A decision may be wrong if it counted an earlier plan that was then withdrawn.
                 is_outdated = was_earlier_plan_withdrawn and not isinstance(outcome, AdviceRequest)
-                unclaimed[job] = None if is_outdated else outcome
+                to_finish[job] = None if is_outdated else outcome
                 continue
             was_earlier_plan_withdrawn = True
             if has_repeated_request:
-                unclaimed[job] = None
+                to_finish[job] = None
             else:
                 results["lost_race"] += 1
                 job.lost_races += 1
         # A repeated request gets its original decision, even if it would not fit a second time.
-        previous = self._ledger.find_previous_results([job.request for job in unclaimed])
-        for (job, own_outcome), previous_result in zip(unclaimed.items(), previous, strict=True):
+        previous = self._ledger.find_previous_results([job.request for job in to_finish])
+        for (job, own_outcome), previous_result in zip(to_finish.items(), previous, strict=True):
             results[_finish_unclaimed(job, previous_result, own_outcome)] += 1
 
-    def _order_jobs(self, pending: list[Job], results: Counter[str]) -> list[Job]:
-        """Return the jobs to decide, in the order that the QueueOrder plugins give.
+    def _finish_repeats(self, pending: list[Job], results: Counter[str]) -> list[Job]:
+        """Give repeated requests their stored results, so that plugins do not act twice. Return the other jobs.
 
-        If a repeated request's plugins have side effects, the request gets its stored result here, so that the plugins
-        do not run again.
+        This checks only the requests whose profile has plugins with side effects. The commit detects other repeats.
         """
         frameworks = {name: self._state.find_framework(name) for name in {job.request.profile for job in pending}}
         if with_side_effects := {name for name, each in frameworks.items() if each and each.has_side_effects}:
@@ -353,6 +354,10 @@ class Worker:
                 if previous_result:
                     results[_finish_unclaimed(job, previous_result, None)] += 1
             pending = _pending(pending)
+        return pending
+
+    def _in_queue_order(self, pending: list[Job]) -> list[Job]:
+        """Sort the jobs with the QueueOrder plugins, if there are any."""
         if (default := self._state.find_framework()) and default.queue_orders:
             try:
                 return default.sort_waiting(pending, lambda job: job.request)

@@ -98,7 +98,7 @@ class NumaAssignmentFits(_TopologyFilter):
         def free_amount(state: HostNumaState | None) -> float:
             if state is None:
                 return -1
-            return sum(state.free_devices.values()) if self._demand.devices else state.spare_cpus
+            return sum(state.free_devices.values()) if self._demand.devices else state.spare_cpu_count
 
         cache_key = (NumaAssignmentFits, bool(self._demand.devices))
         rows = left.nonzero()[0]

@@ -76,11 +76,11 @@ def lock_and_index(connection: sa.Connection, requests: Iterable[Request], shard
 
 
 def find_label_sets(
-    connection: sa.Connection, terms: Collection[AffinityTerm], own_label_sets: Collection[LabelSet]
+    connection: sa.Connection, terms: Collection[AffinityTerm], request_label_sets: Collection[LabelSet]
 ) -> dict[str, LabelSet]:
-    """Return the label sets that may match the terms, or whose anti-affinity may match `own_label_sets`."""
-    tags = _tags_covering_terms(connection, terms, own_label_sets)
-    tags.update(_tag_key("shuns", key) for label_set in own_label_sets for key in index_keys_of_labels(label_set))
+    """Return the label sets that may match the terms, or whose anti-affinity may match `request_label_sets`."""
+    tags = _tags_covering_terms(connection, terms, request_label_sets)
+    tags.update(_tag_key("shuns", key) for label_set in request_label_sets for key in index_keys_of_labels(label_set))
     return {key: _decode(text) for key, text in rows_among(connection, _TAGGED, kind_tags.c.tag, tags)}
 
 

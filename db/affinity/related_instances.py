@@ -71,17 +71,17 @@ def _read_groups(
 def _relevant_label_sets(connection: sa.Connection, requests: Sequence[Request]) -> dict[str, LabelSet]:
     """Return the label sets that affect the requests, by key.
 
-    A label set affects a request if it matches one of the request's terms, or if one of its own anti-affinity terms
+    A stored label set affects a request if it matches one of the request's terms, or if its anti-affinity
     matches the request's labels.
     """
     terms = {term for request in requests for term in dependencies_of(request).terms}
-    own_label_sets = {label_set for it in requests if it.labels and (label_set := topology_counts.label_set_of(it))}
-    batch_index = LabelIndex(terms, own_label_sets)
+    request_label_sets = {label_set for it in requests if it.labels and (label_set := topology_counts.label_set_of(it))}
+    batch_index = LabelIndex(terms, request_label_sets)
 
     # `find_label_sets` tests only one requirement of each selector, so the whole selector is checked here.
     def is_relevant(label_set: LabelSet) -> bool:
-        avoided = (own for term in label_set.anti_affinity for own in batch_index.label_sets_matching(term))
-        return bool(batch_index.terms_matching(label_set)) or any(avoided)
+        repelled = (each for term in label_set.anti_affinity for each in batch_index.label_sets_matching(term))
+        return bool(batch_index.terms_matching(label_set)) or any(repelled)
 
-    index_matches = label_index.find_label_sets(connection, terms, own_label_sets)
+    index_matches = label_index.find_label_sets(connection, terms, request_label_sets)
     return {key: label_set for key, label_set in index_matches.items() if is_relevant(label_set)}

@@ -87,14 +87,14 @@ def _decide(
     action: ConfirmOrRevert, operation_id: str, instance: str, current: InstanceStatus, now: float
 ) -> _ClaimUpdate:
     # `main` is the instance's current claim, and `target` is the claim on the destination of its move.
-    # `prior_signature` is set if a call with this `operation_id` has taken effect. For a confirm or a revert, it is the
+    # `prior_digest` is set if a call with this `operation_id` has taken effect. For a confirm or a revert, it is the
     # name of the action. `is_provisional` is true while plugins are still running for an earlier call.
-    main, target, prior_signature, is_provisional = current
+    main, target, prior_digest, is_provisional = current
     if main is None:
         return _conflict(not_placed_message(instance))
-    if prior_signature == action:  # This call repeats one that has already taken effect.
+    if prior_digest == action:  # This call repeats one that has already taken effect.
         return _ClaimUpdate(main.as_decision)
-    if prior_signature:
+    if prior_digest:
         return _conflict(f"the id {quoted(operation_id)} belongs to another call")
     if is_provisional:
         return _conflict(f"plugins are still deciding on {quoted(instance)}; try again when they have finished")

@@ -61,12 +61,13 @@ def rows_for(request: Request, locations: Sequence[ClaimLocation], *, rules_skip
         "request": request.shape.decode(),  # The request's JSON, without its id and instance names.
         "group_key": request.group_key,
         "group_rule": request.group.rule if request.group else None,
-        "kind": label_index.key_of(request),  # The key of the instance's set of labels.
+        "kind": label_index.key_of(request),  # A digest of all of the instance's labels.
         "node_version": None,
         "excused": rules_skipped,
         "priority": request.priority,
         "gang_key": request.gang_key,
         "budget_key": request.budget_key,
+        # A digest of the project and the amounts, by which quota usage is counted.
         "tally": None if Waiver.QUOTA in request.waivers else quotas.tally(request.project, request.resources),
     }
     if request.lease:
@@ -170,8 +171,8 @@ def _previous_result(
         return None
     fingerprint = request.fingerprint
     for claim in stored_claims:
-        # A claim has a token while it waits for plugins. If the token has expired, the claim is about to be deleted, so
-        # report the claim as in progress and not as a conflict.
+        # A claim has a token while it waits for plugins. The caller should retry if that claim is this request's own.
+        # The caller should also retry if the token has expired, because the claim will soon be deleted.
         if claim.token and (claim.is_expired or claim.fingerprint == fingerprint):
             message = f"{quoted(claim.instance)} is waiting for plugins; repeat the request to learn its outcome"
             return InProgress(ErrorCode.UNREACHABLE, message, claim.shard)

@@ -36,7 +36,7 @@ class InstanceStatus(NamedTuple):
     target: ClaimOnHost | None = None
     # The signature of an earlier call with the same operation id, or None if no such call has taken effect. A signature
     # is "confirm", "revert", or the digest of the arguments of a resize, move or reschedule.
-    prior_signature: str | None = None
+    prior_digest: str | None = None
     # True while plugins are still running for the instance's placement, resize or move.
     is_provisional: bool = False
 
@@ -66,7 +66,7 @@ def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation_id: 
         name: InstanceStatus(
             main=by_slot.get((name, MAIN_SLOT)),
             target=by_slot.get((name, TARGET_SLOT)),
-            prior_signature=signatures.get(name),
+            prior_digest=signatures.get(name),
             is_provisional=name in provisional_instances,
         )
         for name in instances

@@ -48,9 +48,9 @@ def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) ->
     """Build an assignment from the CPUs and devices that a request names. Raises InvalidInput if one is unknown."""
     if not request.needs_assignment:
         return None
-    if node is None or (state := numa_state_of(node, usage, None)) is None:
+    if node is None or (numa_state := numa_state_of(node, usage, None)) is None:
         raise InvalidInput("the host has no `numa` topology, so it cannot provide pools, memory or devices", ("host",))
-    masks = state.masks
+    masks = numa_state.masks
     pools = []
     for index, pool in enumerate(request.cpu_pools):
         cpus = parse_mask(pool.cpuset) if pool.cpuset else masks.reserved
@@ -60,28 +60,30 @@ def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) ->
         pools.append(PoolCpus(pool.name, pool.type, amount=pool.cpus, cpus=cpus, allowed_cpus=allowed_cpus))
     pinned = Assignment(tuple(pools)).pinned
     local_nodes = [number for number, cpus in masks.nodes.items() if cpus & pinned]
-    memory = tuple(sorted(_adopted_memory(request, state.free_memory, local_nodes, list(masks.nodes))))
+    memory = tuple(sorted(_adopted_memory(request, numa_state.free_memory, local_nodes, list(masks.nodes))))
     assignment = Assignment(tuple(pools), memory, mask_of(local_nodes), tuple(_adopted_devices(request, masks)))
-    return assignment.with_shared_cpus(state.shared_cpus & ~pinned)
+    return assignment.with_shared_cpus(numa_state.shared_cpus & ~pinned)
 
 
 def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> HostCpus:
     """Return a host's CPU sets. Raises InvalidInput unless the host has a topology."""
     row = connection.execute(_NODES.add_columns(nodes.c.usage).where(nodes.c.host == host)).first()
-    if row is None or (state := numa_state_of(_node(row), decode_usage(row.usage), sizes)) is None:
+    if row is None or (numa_state := numa_state_of(_node(row), decode_usage(row.usage), sizes)) is None:
         raise InvalidInput(f"the host {quoted(host)} reports no `numa` topology")
-    # The condition on `state` matches every claim. It is there only so that the query can use the (state, node) index.
+    # The condition on `claims.state` matches every claim. It only lets the query use the (state, node) index.
     conditions = (claims.c.state.in_([each.value for each in ClaimState]), claims.c.node_id == row.id)
     query = sa.select(claims.c.instance, claims.c.state, claims.c.assignment).where(*conditions)
     # If an instance has two claims on this host, it runs on the CPUs of its PLACED claim. That claim sorts last, so it
     # overwrites the other claim's entry in `cpusets`.
     rows = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == ClaimState.PLACED))
     cpusets = {
-        claim.instance: assignment.with_shared_cpus(state.shared_cpus).public_fields()["cpusets"]
+        claim.instance: assignment.with_shared_cpus(numa_state.shared_cpus).public_fields()["cpusets"]
         for claim in rows
         if (assignment := decode_assignment(claim.assignment)) and assignment.pools
     }
-    reserved, shared, pinned = map(format_mask, (state.masks.reserved, state.shared_cpus, state.numa_usage.pinned))
+    reserved, shared, pinned = map(
+        format_mask, (numa_state.masks.reserved, numa_state.shared_cpus, numa_state.numa_usage.pinned)
+    )
     return HostCpus(host, reserved, shared, pinned, cpusets)
 
 

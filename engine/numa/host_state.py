@@ -41,13 +41,15 @@ class HostNumaState:
         for device, milli in numa_usage.devices:
             self.free_devices[device] = self.free_devices.get(device, 0) - milli
         self.free_system_vcpus = self._vcpu_of(masks.reserved.bit_count()) - numa_usage.system_vcpus
-        self.unguaranteed_cpus = self.shared_cpus.bit_count() - sum(count for _, count in numa_usage.shared_demands)
+        self.unguaranteed_cpu_count = self.shared_cpus.bit_count() - sum(
+            count for _, count in numa_usage.shared_demands
+        )
         self.violations = tuple(self._find_violations())
 
     @property
     def free_non_pool_vcpus(self) -> float:
         """How much more non-pool VCPU the shared set can supply. A topology that lists no cores sets no limit."""
-        return self._vcpu_of(self.unguaranteed_cpus) - self.non_pool_vcpus if self.masks.cpus else math.inf
+        return self._vcpu_of(self.unguaranteed_cpu_count) - self.non_pool_vcpus if self.masks.cpus else math.inf
 
     @functools.cached_property
     def free_cores_by_group(self) -> list[list[int]]:
@@ -73,20 +75,20 @@ class HostNumaState:
         return _EquivalenceKey((masks, cpus, devices, *amounts, self.cpu_ratio, self.violations))
 
     @functools.cached_property
-    def spare_cpus(self) -> int:
+    def spare_cpu_count(self) -> int:
         """The largest number of CPUs that can still be pinned."""
         demands = sum(count for _, count in self.shared_cpu_demands())
         return max(0, min(self.free_cpus.bit_count(), (self.free_cpus | self.shared_cpus).bit_count() - demands))
 
-    def unguaranteed_cpus_on(self, numa_node: int) -> int:
+    def unguaranteed_cpu_count_on(self, numa_node: int) -> int:
         """Return how many of a NUMA node's CPUs are neither pinned nor guaranteed to that node's shared pools."""
         cpus = self.masks.nodes[numa_node]
         guaranteed = sum(count for mask, count in self.numa_usage.shared_demands if mask & cpus == mask)
         return (cpus & (self.free_cpus | self.shared_cpus)).bit_count() - guaranteed
 
-    def pinnable_cpus_on(self, numa_node: int, cpus: int) -> int:
+    def pinnable_cpu_count_on(self, numa_node: int, cpus: int) -> int:
         """Return how many of the CPUs in the mask `cpus` can still be pinned on a NUMA node."""
-        return max(0, min((self.masks.nodes[numa_node] & cpus).bit_count(), self.unguaranteed_cpus_on(numa_node)))
+        return max(0, min((self.masks.nodes[numa_node] & cpus).bit_count(), self.unguaranteed_cpu_count_on(numa_node)))
 
     def shared_cpu_demands(self, extra_vcpus: int = 0) -> list[SharedCpuDemand]:
         """Return (mask, count) pairs. For each pair, the shared set must supply `count` of the CPUs in `mask`."""
@@ -100,8 +102,8 @@ class HostNumaState:
         numa_usage = self.numa_usage.plus(assignment) if assignment else self.numa_usage
         return _cached_state(self.masks, numa_usage, self.non_pool_vcpus + extra_vcpus, self.cpu_ratio)
 
-    def _vcpu_of(self, cpus: int) -> int:
-        return math.floor(round(cpus * self.cpu_ratio, 6))
+    def _vcpu_of(self, cpu_count: int) -> int:
+        return math.floor(round(cpu_count * self.cpu_ratio, 6))
 
     def _find_violations(self) -> Iterator[str]:
         masks, numa_usage = self.masks, self.numa_usage
@@ -133,7 +135,7 @@ _cached_state = functools.lru_cache(maxsize=16_384)(HostNumaState)
 def numa_state_of(node: Node, usage: NodeUsage, pool_sizes: PoolSizes | None) -> HostNumaState | None:
     """Return the node's state, or None if it reports no topology.
 
-    `pool_sizes` is the shard's setting for how many CPUs of each host are for exclusive and for shared use.
+    `pool_sizes` is the shard's setting that divides each host's CPUs between all exclusive and all shared pools.
     """
     if node.topology is None:
         return None

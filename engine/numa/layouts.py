@@ -101,7 +101,7 @@ def _remaining_capacity(assignment: Assignment, after: HostNumaState) -> tuple[i
     return (
         sum(after.free_devices[share.id] for share in assignment.devices),
         sum(after.free_devices[device.id] for device in after.masks.devices if device.node in nodes),
-        sum(map(after.unguaranteed_cpus_on, nodes)),
+        sum(map(after.unguaranteed_cpu_count_on, nodes)),
         sum(free for (node, _), free in after.free_memory.items() if node in nodes),
     )
 

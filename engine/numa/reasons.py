@@ -90,7 +90,7 @@ def _node_shortages(state: HostNumaState, demand: NumaDemand, node: int) -> Iter
             if free < units_needed and (not interleaved_nodes or node in interleaved_nodes):
                 yield f"{free} of the {describe_memory(units_needed * unit, page_kb)} needed"
     wanted_cpus = sum(cpus for _, cpus in cpus_per_node)
-    if (free := state.unguaranteed_cpus_on(node)) < wanted_cpus:
+    if (free := state.unguaranteed_cpu_count_on(node)) < wanted_cpus:
         yield f"{free} of the {wanted_cpus} CPUs that the pools need together"
 
 
@@ -117,7 +117,7 @@ def _cpus_free(state: HostNumaState, pool: PoolDemand, node: int) -> int:
     usable = state.shared_cpus if pool.type == "shared" else pinnable
     cpu_sets = topology.caches[node] if pool.same_cache else (topology.nodes[node],)
     free = max(((cpus & usable & eligible_cpus(topology, pool)).bit_count() for cpus in cpu_sets), default=0)
-    return min(free, state.unguaranteed_cpus_on(node))
+    return min(free, state.unguaranteed_cpu_count_on(node))
 
 
 def _devices_free(state: HostNumaState, wanted: DevicesWanted, node: int) -> int:

@@ -197,8 +197,8 @@ class MixSnapshot:
 
     def _usable_cpus(self, state: HostNumaState) -> Vector:
         matches, nodes = self._matches_on(state.masks), state.masks.nodes
-        free_threads = [state.pinnable_cpus_on(node, state.free_cpus) for node in nodes]
-        free_in_whole_cores = [state.pinnable_cpus_on(node, state.free_cpus_in_whole_cores) for node in nodes]
+        free_threads = [state.pinnable_cpu_count_on(node, state.free_cpus) for node in nodes]
+        free_in_whole_cores = [state.pinnable_cpu_count_on(node, state.free_cpus_in_whole_cores) for node in nodes]
         usable = np.zeros(len(self._frequencies))
         for index, pool in enumerate(self._largest_pools):
             if pool is None:
@@ -218,7 +218,7 @@ class MixSnapshot:
                     # An instance cannot have all of its parts on the NUMA node with the most room. So each instance
                     # needs room for at least one part on the other nodes.
                     instance_count = min(instance_count, sum(parts) - max(parts))
-            usable[index] = min(instance_count, state.spare_cpus // pool.cpus) * pool.cpus
+            usable[index] = min(instance_count, state.spare_cpu_count // pool.cpus) * pool.cpus
         return usable
 
 

@@ -55,8 +55,8 @@ class WaitingRequests:
     def __init__(self, worker: JobWorker, ledger: Ledger, renewer: ClaimRenewer) -> None:
         self._worker, self._ledger, self._renewer = worker, ledger, renewer
         self._lock = threading.Lock()
-        # The offset from the monotonic clock to the database's clock. It need not be exact: it only decides when a
-        # thread stops waiting, and the database itself enforces the deadline.
+        # The offset from the monotonic clock to the database's clock. Until `take_over` reads that clock, the local
+        # clock stands in. The offset only decides when a thread stops waiting, and the database enforces the deadline.
         self._clock_offset = time.time() - time.monotonic()
         # Both maps are keyed by job id. A running job has an event for each `collect` call that waits for it.
         self._running: dict[str, list[threading.Event]] = {}

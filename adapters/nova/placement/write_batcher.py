@@ -67,7 +67,10 @@ class WriteBatcher:
         write.result.result()
 
     def pause_if_backlogged(self, deadline: float) -> None:
-        """Delay a request while writes are queued. Its write would wait anyway, and delayed requests form a batch."""
+        """Call this before scheduling a request. It pauses while earlier writes are queued.
+
+        The pause costs nothing, as the request's write would queue too. Paused requests are then scheduled together.
+        """
         with self._lock:
             if self._waiting and self._senders >= _NORMAL_SENDERS:
                 self._batch_taken.wait(min(_MAX_PAUSE_SECONDS, (deadline - time.monotonic()) / 2))

@@ -188,8 +188,8 @@ class DestinationSelector:
                 tracked.request, [outcome, *tracked.refusals]
             )
             has_had_needed_pass = sync_count > 0 and (is_quick_pass or has_had_full_pass)
-            # If Placement rejected some nodes, this attempt excluded them, so the refusal is not yet final. Such a node
-            # could not take all the instances that were sent to it, but it may take some, so retry it after a sync.
+            # This attempt excluded the nodes that Placement rejected. A node that was too full for several instances
+            # may still fit one, so sync and try those nodes again before refusing.
             is_refusal_final = has_had_needed_pass and (not rejected_nodes or sync_count >= _MAX_SYNCS)
             if is_refusal_final or isinstance(outcome, Unsupported):
                 if isinstance(outcome, Refused):
@@ -231,8 +231,8 @@ class DestinationSelector:
                     self._holds.drop([translation.request])
                 raise
         # Nova claims an alternate without calling the scheduler, and nova-compute's late check of server groups does
-        # not know shardsched's constraints. So if such a constraint lets other instances rule out a host, the request
-        # gets no alternates.
+        # not know shardsched's constraints. A request therefore gets no alternates if one of those constraints depends
+        # on where other instances are.
         gives_alternates = call.wants_alternates and not dependencies_of(translation.request).can_exclude_hosts
         choices = [
             [selection, *(_selection(translation, hold, node) for node in hold.alternates if gives_alternates)]

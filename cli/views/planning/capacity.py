@@ -25,6 +25,8 @@ def draw_capacities(
         count = f"over {capacity.fits:,}" if capacity.at_least else f"{capacity.fits:,}"
         fits = count if capacity.fits else Styled(count, "red")
         shards = ", ".join(f"{shard} {number:,}" for shard, number in capacity.by_shard.items())
+        # Three fields keep their public JSON names: `instance` is the name of the flavor or request, `instances` is
+        # the number of instances in one request, and `stopped` has the number of hosts that each cause blocks.
         row_name, blocked_hosts_by_cause = capacity.instance, capacity.stopped
         causes = ", ".join(f"{cause} ({plural(hosts, 'host')})" for cause, hosts in blocked_hosts_by_cause.items())
         zone = [capacity.zone or "-"] if by_zone else []
