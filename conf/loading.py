@@ -181,14 +181,14 @@ def _build_rule_settings(sections: Sections, problems: list[Problem], *, in_nova
                     base[key] = RuleOptionValue(values.get_default(opt))
                 except ValueError as error:
                     problems.append(Location().error(f"[{name}] {key}: {error}"))
-        base |= {key: setting for key, setting in _to_settings(name, sections[name]).items() if key in opts}
+        base |= {key: value for key, value in _to_option_values(name, sections[name]).items() if key in opts}
     if in_nova_mode and (weighers := base.get("weight_classes")) and weighers.is_default:
         base["weight_classes"] = RuleOptionValue(
             tuple(name for name in weighers.value if name in plugin_catalog.NOVA_WEIGHERS)
         )
-    base |= _to_settings("metrics", sections["metrics"])
+    base |= _to_option_values("metrics", sections["metrics"])
     shards, profiles = (
-        {name: _to_settings(prefix + name, section) for name, section in sections.with_prefix(prefix).items()}
+        {name: _to_option_values(prefix + name, section) for name, section in sections.with_prefix(prefix).items()}
         for prefix in (named_sections.SHARD_PREFIX, named_sections.PROFILE_PREFIX)
     )
     for name, section in sections.items():
@@ -200,7 +200,7 @@ def _build_rule_settings(sections: Sections, problems: list[Problem], *, in_nova
     return RuleSettings(base, shards, profiles)
 
 
-def _to_settings(name: str, section: Section) -> dict[str, RuleOptionValue]:
+def _to_option_values(name: str, section: Section) -> dict[str, RuleOptionValue]:
     return {
         key: RuleOptionValue(value, f"[{name}] in {section.locations[key]}") for key, value in section.values.items()
     }

@@ -57,7 +57,8 @@ class ConstraintRegistry:
         self.weighers = weighers
         self._all, self._eligibility = (*eligibility, *fit), frozenset(eligibility)
         self._by_shape: ShapeCache[_ByMethod] = ShapeCache()
-        # Shapes that differ only in their amounts or labels have the same constraints, and so share one result.
+        # `_by_shape` caches by `Request.shape`, the request without its id and instance names. This second cache lets
+        # requests that differ only in their amounts or labels share one result, because they have the same constraints.
         self._cached_group_by_method = functools.lru_cache(maxsize=4096)(self._group_by_method)
         self._by_method = {
             method: [constraint for constraint in self._all if getattr(type(constraint), method) is not default]

@@ -11,8 +11,9 @@ also marked as provisional, whatever its state. If the worker stops renewing a p
 it. `release` deletes an instance's claims in every state.
 
 When shardsched replaces nova-scheduler, a sync service copies Nova's state into the database. Only that service writes
-ON_OLD_HOST claims. That service also ends HELD claims. The sweep leaves them alone, because an expired HELD claim may
-already have an allocation in Placement, and deleting the claim would then free capacity that is in use.
+ON_OLD_HOST claims. In this mode, confirming a HELD claim leaves it HELD but clears `expires_at`, and the sync service
+ends the claim later. The sweep leaves HELD claims alone, because an expired one may already have an allocation in
+Placement, and deleting the claim would then free capacity that is in use.
 """
 
 from enum import StrEnum

@@ -357,7 +357,7 @@ reservations = _table(
 )
 
 # The instances that a ticket preempts (its victims). `request_id` is the victim's request. `members` is the number of
-# instances that were under the victim's disruption budget when the victim was chosen.
+# instances that shared the victim's disruption budget when the victim was chosen.
 evictions = _table(
     "evictions",
     sa.Column("ticket", sa.BigInteger, primary_key=True, autoincrement=False),

@@ -23,7 +23,8 @@ class Provider(_FrozenStruct, frozen=True):
     resources: tuple[tuple[str, Resource], ...] = ()
     traits: frozenset[str] = frozenset()
     aggregates: frozenset[str] = frozenset()
-    parent: int = 0  # The parent's position in the tree. The root is 0, and the node's `children` start at 1.
+    # 0 if the parent is the root provider. Otherwise the parent's position, from 1, among the node's nested providers.
+    parent: int = 0
     # This provider's own uuid if it is a sharing provider, and otherwise empty.
     sharing_uuid: str = msgspec.field(default="", name="shared_as")
 

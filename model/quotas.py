@@ -86,7 +86,7 @@ class QuotaUsage:
         return any(demand[name] > limit for project, demand in demands for name, limit in self.limits[project].items())
 
     def would_take_quota_from(self, requests: Iterable[Request], others: Iterable[Request]) -> bool:
-        """Return whether `others` would exceed a quota that `requests` also need (same project and resource class)."""
+        """Return whether `requests` need a quota (a project's resource class) that has too little left for `others`."""
         demands = self._requested_amounts(requests)
         return any(
             demands[project][name] and other_demand[name] and self.used[project][name] + other_demand[name] > limit

@@ -76,8 +76,8 @@ class BatchResponse(msgspec.Struct, frozen=True):
     decisions: list[Decision | None]
     # The encoded details of each decision, if the batch asked for them.
     details: list[bytes] = []
-    # The ids of the jobs that the worker has not finished, by request index. To get a job's result, the router passes
-    # its id to the worker's `collect` method.
+    # A job id for each request that the worker is still handling, by request index. To get the request's decision, the
+    # router passes the job id to the worker's `collect` method.
     job_ids: dict[int, str] = {}
     # How many of the worker's plans for these requests failed to commit, because another commit got there first.
     lost_races: int = 0

@@ -39,7 +39,7 @@ class ShardState:
         self.delta_callbacks: list[Callable[[ShardDelta], None]] = []
         self.refreshed_at = time.monotonic()
         self._next_load_read_at = self.refreshed_at
-        self._frameworks, self._was_unchanged = frameworks, False
+        self._frameworks, self._last_refresh_found_no_change = frameworks, False
         self.shard, self._settings, self._stopwatch = shard, settings, stopwatch
         self._rules = resolve(settings, shard, ()).rules
         self._aggregates: tuple[Aggregate, ...] = ()
@@ -58,7 +58,7 @@ class ShardState:
     def refresh(self) -> None:
         changelog_positions = dict(self.view.heads)
         delta = self.view.refresh()
-        self._was_unchanged = changelog_positions == self.view.heads
+        self._last_refresh_found_no_change = changelog_positions == self.view.heads
         self.hosts.apply(delta)
         self.hosts.images.now = self.view.clock()
         for callback in self.delta_callbacks:
@@ -81,7 +81,11 @@ class ShardState:
         In either case, update the clock in `hosts.images`, as `refresh` does.
         """
         self.hosts.images.now = self.view.clock()
-        return self._was_unchanged and self._settings == self._last_seen[0] and not self._rules.max_report_age
+        return (
+            self._last_refresh_found_no_change
+            and self._settings == self._last_seen[0]
+            and not self._rules.max_report_age
+        )
 
     def engine(self, profile: str | None = None) -> Engine:
         """Return a profile's engine, or the default one. Raises InvalidInput (unknown profile) or PluginFailed."""
@@ -94,7 +98,7 @@ class ShardState:
         return engine
 
     def record_request_type(self, request: Request) -> None:
-        """Count a request in the engine's statistics of request sizes, unless its profile is unusable."""
+        """Count a request in the engine's statistics of request types, unless the request's profile is unusable."""
         with contextlib.suppress(InvalidInput, PluginFailed):
             self.engine(request.profile).record_request_type(request)
 
@@ -137,7 +141,7 @@ class ShardState:
             resolved = resolve(settings, self.shard, aggregates)
         self._log_new_problems(problems)
         self._resolved_from, self._rules = (settings, aggregates), resolved.rules
-        # Plugins may keep state, so they are rebuilt only if their own rules have changed.
+        # Plugins may keep state, so a profile's plugins are rebuilt only if that profile's rules have changed.
         self._engines = {name: engine for name, engine in self._engines.items() if self._is_current(engine.rules)}
         self._frameworks.keep_only(self._is_current)
 

@@ -202,7 +202,8 @@ class Worker:
 
     def _prepare_to_place(self, requests: Sequence[Request]) -> None:
         self._prepare(requests)
-        # Place daemons first, so that other instances cannot take the capacity that a daemon is waiting for.
+        # A daemon is an instance of a daemon set, as in Kubernetes. Place daemons first, so that other instances cannot
+        # take the capacity that a daemon is waiting for.
         if self._daemons.place(self.settings.router, self.registration, self._decide_daemons):
             self._prepare(requests)
 

@@ -15,8 +15,8 @@ from shardsched.cli.views.messages import escape_unprintable
 from shardsched.model.text.phrases import abbreviate as abbreviate  # noqa: PLC0414
 from shardsched.model.text.phrases import plural as plural  # noqa: PLC0414
 
-# The C1 control characters, and Unicode's line and paragraph separators.
 _BAR_LENGTH = 24
+# The C1 control characters, and Unicode's line and paragraph separators.
 _JSON_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x80, 0xA0), 0x2028, 0x2029)}
 
 

@@ -57,7 +57,7 @@ class ReferenceExpander:
                     is_secret = is_secret_name(key) or bool(re.search("key|connection|url", key))
                     return section, cfg.StrOpt(key, secret=is_secret)
             else:
-                # A keystoneauth section accepts any option name, so its options can be targets only if they are set.
+                # In a keystoneauth section, `find_opt` succeeds for any name, so only an option that is set counts.
                 if is_set or section not in KEYSTONEAUTH_SECTIONS:
                     return section, opt
         return None

@@ -87,7 +87,8 @@ class GroupDomainAffinity(DomainAffinity):
             yield Violation.missing_label(placed, self.name, group.over)
         # The group's main domain is the one with the most members. A member in any other domain breaks the rule.
         elif domain != (main_domain := max(sorted(counts), key=counts.__getitem__)):
-            # The scheduler is at fault only if the members that it checked are themselves in several domains.
+            # A member is verified if its rules were checked at placement and its host's attributes have not changed.
+            # The scheduler is at fault only if the verified members are themselves in several domains.
             is_scheduler_fault = (
                 is_verified(placed) and len(fleet.verified_members[placed.request.group_key, group.rule]) > 1
             )

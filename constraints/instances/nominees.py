@@ -36,18 +36,16 @@ class NomineeRules(Constraint):
         if hosts.nominees.includes(request) or (request.change and request.change.is_in_place):
             return ()
         filters = []
-        for nominees in hosts.nominees.of_project(request.project):
-            nominee_request = nominees[0].request
+        for identical_nominees in hosts.nominees.of_project(request.project):
+            nominee_request = identical_nominees[0].request
             # Under a spread rule, the request must avoid the nominee's whole domain, because one more instance there
             # might use up the allowed skew.
             keys_to_avoid = relations.spread_keys(nominee_request, request)
             keys_to_avoid |= relations.spread_keys(request, nominee_request)
             keys_to_avoid |= relations.anti_affinity_keys(request, nominee_request)
             keys_to_join = _keys_to_join(hosts, request, nominee_request)
-            filters += [
-                ReservedDomains(nominees, topology_key, must_join=False) for topology_key in sorted(keys_to_avoid)
-            ]
-            filters += [ReservedDomains(nominees, topology_key, must_join=True) for topology_key in keys_to_join]
+            filters += [ReservedDomains(identical_nominees, key, must_join=False) for key in sorted(keys_to_avoid)]
+            filters += [ReservedDomains(identical_nominees, key, must_join=True) for key in keys_to_join]
         return filters
 
 

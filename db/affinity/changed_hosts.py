@@ -11,7 +11,8 @@ from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.database import rows_among
 
-Heads = set[tuple[str, str, int]]  # The shard, name and last sequence number of each stream of the changelog.
+# The changelog consists of separately numbered streams. This has a (shard, stream name, sequence number) for each one.
+Heads = set[tuple[str, str, int]]
 
 _changed = nodes.alias("changed")
 _NODES_OF_SAME_HOST = (
@@ -42,9 +43,7 @@ class SimilarClaims(NamedTuple):
 
 class ChangedHosts(NamedTuple):
     names: set[str]
-    members: list[
-        SimilarClaims
-    ]  # Covers every claim on these hosts, unless the claim has neither labels nor a server group.
+    members: list[SimilarClaims]  # The claims on these hosts that have labels or a server group.
 
 
 def read(connection: sa.Connection, cursors: Heads, heads: Heads, max_nodes: int) -> ChangedHosts | None:

@@ -15,11 +15,12 @@ _GROUP_BY = (claims.c.group_key, nodes.c.host, nodes.c.shard)
 # or was forced onto the host.
 _UNEXCUSED_POLICY = sa.func.min(sa.case((~claims.c.excused, claims.c.group_rule)))
 _ANY_POLICY = sa.func.min(claims.c.group_rule)
-_MOVES = sa.func.count(sa.case((claims.c.slot == TARGET_SLOT, claims.c.slot)))
+# A claim in TARGET_SLOT is the destination of a move that is in progress.
+_MOVE_COUNT = sa.func.count(sa.case((claims.c.slot == TARGET_SLOT, claims.c.slot)))
 # Count distinct instances, because under Nova one instance can have two claims on a host: the scheduler's temporary
 # claim, and the claim that the sync service copied from Nova.
 _MEMBERS = (
-    sa.select(*_GROUP_BY, sa.func.count(claims.c.instance.distinct()), _UNEXCUSED_POLICY, _ANY_POLICY, _MOVES)
+    sa.select(*_GROUP_BY, sa.func.count(claims.c.instance.distinct()), _UNEXCUSED_POLICY, _ANY_POLICY, _MOVE_COUNT)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     .where(claims.c.group_key.in_(sa.bindparam("keys", expanding=True)))
     .group_by(*_GROUP_BY)
@@ -37,13 +38,14 @@ def members(connection: sa.Connection, keys: Collection[str], excluding: str | N
     if keys:
         query = _OTHER_MEMBERS if excluding else _MEMBERS
         rows = connection.execute(query, {"keys": list(keys), "without": excluding}).all()
+        # row[4] is `unexcused_policy`, and row[5] is `any_policy`.
         unexcused_first = sorted(rows, key=lambda row: (not row[4], row[5] or ""))
-        for key, host, shard, count, unexcused_policy, any_policy, moves in unexcused_first:
+        for key, host, shard, count, unexcused_policy, any_policy, move_count in unexcused_first:
             group = groups[key]
             group.by_host[host] = group.by_host.get(host, 0) + count
             group.shard_of[host] = shard
             group.rule = group.rule or unexcused_policy or any_policy
-            group.is_moving = group.is_moving or bool(moves)
+            group.is_moving = group.is_moving or bool(move_count)
     return groups
 
 

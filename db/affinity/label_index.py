@@ -119,7 +119,7 @@ def _child_key(tag: str, shard: str) -> str:
 
 
 def _delete(connection: sa.Connection, unused: dict[str, LabelSet]) -> None:
-    # A claim locks every tag of its label set, so locking one tag is enough to block new claims with that label set.
+    # A claim locks all of `_tags_to_lock(label_set)`, so locking one of those tags blocks new claims with that set.
     _lock(connection, _NO_SHARD, set(), {_tags_to_lock(label_set)[0] for label_set in unused.values()})
     for keys in chunks(sorted(key for key, _ in rows_among(connection, _UNUSED, kinds.c.key, unused))):
         connection.execute(kinds.delete().where(kinds.c.key.in_(keys)))

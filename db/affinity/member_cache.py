@@ -116,9 +116,10 @@ class MemberCache:
     def add_committed(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
         """Add the worker's own plans, which were committed just after entry number `head` of its changelog stream."""
         if any(plan.request.may_have_claims for plan in plans) or (shard, stream, head) not in self._heads:
-            # If the plans may have replaced other claims, adding the plans would give wrong counts. If the cache is not
-            # at `head`, the database may have been restored from a backup. The plans' commit could then, by chance,
-            # make the database's heads equal to the cache's heads, and the next lookup would trust the stale counts.
+            # If the plans may have replaced other claims, adding the plans would give wrong counts.
+            # If the cache is not at `head`, a restore from a backup may have moved the database's heads back. The
+            # plans' commit could then advance them to exactly the cache's heads. The next lookup would see no change,
+            # and would trust the stale counts.
             self._clear()
             return
         self._heads ^= {(shard, stream, head), (shard, stream, head + 1)}
@@ -170,9 +171,10 @@ class MemberCache:
             self.host_cache.load(connection, chain.from_iterable(members.node_ids for members in counted))
         self._forget_hosts(changed.names)
         for label_set_key, group_key, policy, has_extra_claim, node_ids in counted:
-            # If a move was confirmed after the heads were read, the moved member is now counted on both hosts, as
-            # during the move. Hard affinity must know about such a move. So if a group has hard affinity, or a member
-            # with a second claim, drop the group from the cache. It is then read again in one statement.
+            # If a move was confirmed after the heads were read, the cache may now count the moved member on both hosts,
+            # with no sign of a move. Hard affinity must know whether a move splits the group, because it then refuses
+            # new members. So if a group has hard affinity, or a member with a second claim, drop the group from the
+            # cache. The group is then read again in one statement.
             if group_key and (has_extra_claim or (policy or "").startswith("affinity")):
                 self._groups.pop(group_key, None)
             self._add(self._hosts_of(node_ids), label_set_key, group_key, policy)

@@ -162,6 +162,7 @@ def _write(
     with pipelined(connection) as pipeline:
         write = optimistic.write_usage_in_pipeline if optimistic else node_locks.write_usage_in_pipeline
         write(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
+        # `startup` is an estimate of the instance's start-up time, with the images that its node must pull.
         if any(plan.selections[0].startup for plan in plans):
             pipeline.flush()
             pulling_nodes = images.record_pulls(connection, plans, rows)

@@ -123,9 +123,9 @@ def _as_main_claim(target: Claim) -> Claim:
 
 
 def with_move_outcome(main: Claim, survivor: Claim, operation_id: str, outcome: MoveOutcome) -> Claim:
-    """Add the move's outcome to the note of `main`, and return `survivor` with that note.
+    """Return `survivor`, the claim that remains after a move, with `operation_id` and `outcome` in its note.
 
-    `survivor` is the claim that remains after the move.
+    A claim's note records its resizes and moves. The rest of the note is copied from `main`, the claim before the move.
     """
     note: ChangeNote = msgspec.structs.replace(decode_note(main.note), operation_id=operation_id, move_outcome=outcome)
     return survivor._replace(note=encode(note))

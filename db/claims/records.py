@@ -87,7 +87,8 @@ def read(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
 
 def read_for_update(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
     """Read claims on locked nodes, and on MySQL lock the claims too."""
-    # Galera detects only conflicting writes, and a move does not write its source node, so node locks are not enough.
+    # Node locks are not enough on Galera, which detects a conflict only if two transactions write the same row. A move
+    # does not write the row of its source node, so Galera would miss a conflict on that node.
     return _fetch_claims(connection, _READ_AND_LOCK if connection.dialect.name == "mysql" else _READ, instances)
 
 
@@ -116,7 +117,8 @@ def lock(connection: sa.Connection, instances: Sequence[str]) -> tuple[LockedNod
     nodes = node_locks.lock(connection, connection.scalars(_NODE_IDS, {"instances": instances}).all())
     if not nodes:
         return nodes, []
-    # Return only the claims on locked nodes, because those cannot change. Any other was made after this call began.
+    # Return only the claims on locked nodes, because those claims cannot change. A claim on any other node was made
+    # after this call began.
     return nodes, [claim for claim in read(connection, instances) if claim.node_id in nodes]
 
 

@@ -34,8 +34,8 @@ class InstanceStatus(NamedTuple):
     # The instance's current claim, and the claim on the destination of its move.
     main: ClaimOnHost | None = None
     target: ClaimOnHost | None = None
-    # The signature of an earlier call with the same operation id, or None if no such call has taken effect. A signature
-    # is "confirm", "revert", or the digest of the arguments of a resize, move or reschedule.
+    # The `digest` column of an earlier call with the same operation id, or None if no such call has taken effect. It
+    # holds the digest of the arguments of a resize, move or reschedule, or else the word "confirm" or "revert".
     prior_digest: str | None = None
     # True while plugins are still running for the instance's placement, resize or move.
     is_provisional: bool = False
@@ -57,7 +57,7 @@ def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation_id: 
     }
     instances = {claim.instance for claim in claims}
     with_same_id = sa.select(operations.c.instance, operations.c.digest).where(operations.c.id == operation_id)
-    signatures = dict(rows_among(connection, with_same_id, operations.c.instance, instances))
+    prior_digests = dict(rows_among(connection, with_same_id, operations.c.instance, instances))
     # A claim is provisional while the token in its `holder` column has a row in the table `holders`.
     tokens = {claim.holder for claim in claims if claim.holder}
     open_tokens = {token for (token,) in rows_among(connection, sa.select(holders.c.token), holders.c.token, tokens)}
@@ -66,7 +66,7 @@ def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation_id: 
         name: InstanceStatus(
             main=by_slot.get((name, MAIN_SLOT)),
             target=by_slot.get((name, TARGET_SLOT)),
-            prior_digest=signatures.get(name),
+            prior_digest=prior_digests.get(name),
             is_provisional=name in provisional_instances,
         )
         for name in instances
@@ -79,9 +79,9 @@ def claim_digest(main: Claim) -> str:
 
 
 def record_operation(
-    connection: sa.Connection, operation_id: str, signature: str, instances: Iterable[str], now: float
+    connection: sa.Connection, operation_id: str, digest: str, instances: Iterable[str], now: float
 ) -> None:
     """Record a completed operation, so that a delayed duplicate of the operation does nothing."""
-    columns = {"id": operation_id, "digest": signature, "done_at": now}
+    columns = {"id": operation_id, "digest": digest, "done_at": now}
     if rows := [{"instance": name, **columns} for name in sorted(instances)]:
         upsert(connection, operations, rows, {"done_at": Now()})

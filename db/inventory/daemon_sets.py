@@ -63,7 +63,7 @@ class DaemonSets:
         return sets, list(map(Daemon._make, rows))
 
     def release(self, daemons: Sequence[Daemon]) -> None:
-        """Delete these daemons' claims. If another worker has since placed a daemon again, the new claim is kept."""
+        """Delete these daemons' claims. A claim is kept if its request id has changed since the daemon was read."""
         for chunk in chunks(daemons, _RELEASES_PER_TRANSACTION):
             self._database.write(functools.partial(_release, daemons=chunk))
 

@@ -49,7 +49,8 @@ class ShardView:
         """
         heads, delta = self._database.read(self._read_usage_changes)
         if delta is None:
-            # Read in one snapshot. Otherwise the filters could see aggregates that do not match their node's version.
+            # A claim commits only if its node still has the version that the filters saw. Read in one snapshot, so
+            # that the filters cannot see a node's new version together with its old aggregates.
             heads, delta, self._images_version = self._database.snapshot(self._read_all_changes)
         if delta.images is not None:
             self._images = {image.name: image for image in delta.images}

@@ -57,6 +57,7 @@ def reconcile(
     desired: set[Claim] = set()
     mirrored = {claim.node_id: claim for claim in stored if claim.state != ClaimState.HELD}
     origins = dict(mirrored)  # By node id. A new mirrored claim copies its request id and alternates from here.
+    # A claim's `kind` column is the key of the instance's set of labels.
     label_set_key = min((claim.kind for claim in stored if claim.kind), default=None)
     nodes_with_recent_hold: set[int] = set()
     holds = (claim for claim in stored if claim.state == ClaimState.HELD)
@@ -194,9 +195,9 @@ def _build_mirrored_claim(instance: str, node_id: int, observed: ObservedInstanc
     if node_id == observed.current_node or (observed.current_node is None and len(observed.allocations) == 1):
         state = ClaimState.PLACED
     else:
-        # The instance has an allocation on a node where it does not run. In a migration, that node is the destination,
-        # because the migration record takes over the source allocation. An evacuated instance keeps both allocations.
-        # So if the instance also has an allocation where it runs, this is the node that it left.
+        # The instance has an allocation on `node_id`, but does not run there. If it also has an allocation where it
+        # runs, it was evacuated from `node_id`, because an evacuated instance keeps both allocations. Otherwise it is
+        # migrating to `node_id`, and Nova has transferred the source allocation to the migration record.
         state = ClaimState.ON_OLD_HOST if observed.current_node in observed.allocations else ClaimState.TARGET
     resources, on_children = observed.allocations.get(node_id, {}), observed.on_children.get(node_id, ())
     membership = None if state is ClaimState.ON_OLD_HOST else observed.membership

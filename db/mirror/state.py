@@ -116,7 +116,11 @@ class LeadershipLost(Exception):
 
 
 class MirrorState:
-    """Access to the `mirror` row. Methods that take an owner or a pass raise LeadershipLost after a takeover."""
+    """Reads and writes the single row of the table `mirror`.
+
+    An `owner` is the token that `acquire_lease` gives to the leader. A method that takes an `owner` or a SyncPass
+    raises LeadershipLost if another process has become the leader.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -217,7 +221,8 @@ class MirrorState:
         def fenced(connection: sa.Connection) -> T:
             result = work(connection)
             # The check locks the `mirror` row until the commit. The check comes last to keep that time short, because
-            # another process must wait for the lock to become the leader. After such a wait, it sees this commit.
+            # no other process can become the leader while the row is locked. A process that had to wait for the lock
+            # sees this commit when it becomes the leader.
             _update_as_owner(connection, sync_pass.owner)
             return result
 

@@ -54,7 +54,8 @@ def delete_old(database: Database, kept_seconds: float) -> None:
     """
     now = database.read(read_clock)
     is_old = table.c.finished_at < now - kept_seconds
-    # The deletion stops at a finishing time, not at a count, so that all members of a gang are deleted together.
+    # A gang's members that ended together have the same `finished_at`. The deletion stops at a `finished_at` value, not
+    # at an exact count, so that it deletes those members together.
     old_times = sa.select(table.c.finished_at).where(is_old).order_by(table.c.finished_at)
 
     def delete(connection: sa.Connection) -> None:

@@ -52,7 +52,11 @@ class PlacementResult(NamedTuple):
 
 
 class PartialPlacement(Exception):
-    """Raised to roll back placements that were partly claimed, ended a nomination and then failed, or came too late."""
+    """Rolls back the transaction, so that the caller can retry it without the placements in `indexes`.
+
+    It is raised if only part of a placement was claimed, if a placement's claim failed after reserved capacity had been
+    released for it, or if the deadline has passed.
+    """
 
     def __init__(self, indexes: Collection[int]) -> None:
         self.indexes = indexes
@@ -84,7 +88,8 @@ def place(
         for shard, plan in placement.plans.values():
             by_shard.setdefault(shard, []).append((index, plan))
     nominated = nominations.read(connection, _ticket_numbers(waiting.values()))
-    # A placement displaces (ends) its own nominations, and those of other tickets if it takes their reserved capacity.
+    # A nomination is capacity that is reserved for a ticket. A placement displaces (ends) the nominations of its
+    # tickets. It also displaces all of its `usable_nominations` if any of them is on a node that the placement uses.
     displaced_by_index = {index: _displaced_by(each, nominated) for index, each in waiting.items() if nominated}
     displaced = list({(old.ticket, old.node_id): old for old in chain(*displaced_by_index.values())}.values())
     freed: dict[str, set[int]] = {}

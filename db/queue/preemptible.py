@@ -36,6 +36,7 @@ def find_below_priority(
 
 def provisional_instances(connection: sa.Connection) -> set[str]:
     """Return the newly placed instances whose permit and bind plugins are still running."""
+    # The table `holders` has a row for each request whose plugins are still running.
     names = {name for listed in connection.scalars(sa.select(holders.c.instances)) for name in decode_names(listed)}
     query = sa.select(claims.c.instance).where(claims.c.slot == MAIN_SLOT, IS_PROVISIONAL)
     return {name for (name,) in rows_among(connection, query, claims.c.instance, names)}

@@ -16,6 +16,7 @@ from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.queue.tickets import Ticket, TicketStatus, Victim, Waiter
 from shardsched.model.requests.request import Request
 
+# A ticket is GATHERING until all the requests of its gang have been submitted.
 OPEN: Final = (TicketStatus.GATHERING.value, TicketStatus.WAITING.value)
 IS_OPEN: Final = tickets.c.status.in_(OPEN)
 

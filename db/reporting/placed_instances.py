@@ -42,7 +42,8 @@ def read_after_moves(connection: sa.Connection) -> Iterator[PlacedInstance]:
     """Yield one claim for each instance. If the instance is moving, yield the claim on its destination."""
 
     def preference(claim: PlacedInstance) -> tuple[bool, bool]:
-        # A claim that awaits confirmation ranks above a PLACED claim, and a claim on a former host ranks lowest.
+        # During a move, the source's claim is PLACED and the destination's awaits confirmation, so the destination
+        # ranks higher. A claim on a former host ranks lowest.
         return claim.state != ClaimState.ON_OLD_HOST, claim.state != ClaimState.PLACED
 
     for instance_claims in read_all(connection):
@@ -77,7 +78,7 @@ def _execute(connection: sa.Connection, query: sa.Executable) -> Iterator[Placed
                 is_confirmed=state == ClaimState.PLACED and not is_provisional,
                 rules_skipped=rules_skipped,
                 is_node_unchanged=bool(is_node_unchanged),
-                # Only the scheduler records a node's version. Without one, the comparison of the versions gives NULL.
+                # Only a claim that the scheduler made has a `node_version`. For other claims, the comparison is NULL.
                 was_scheduled=is_node_unchanged is not None,
                 charge=request.resources if charge is None else decode_amounts(charge) or None,
                 growth=decode_note(move_note).growth if move_note else None,

@@ -51,7 +51,8 @@ class Advisors(NamedTuple):
 
     scopes: Sequence[tuple[QuestionAdvisor, AdviceScope]]
     results: AdvisorResults
-    asks_about_all_nodes: bool = False  # True for `explain` and driver plugins, which need an answer about every node.
+    # True for `explain`, and for a driver plugin, which replaces the weighers and may choose any node.
+    asks_about_all_nodes: bool = False
 
 
 class AppliedAdvice(NamedTuple):
@@ -63,7 +64,7 @@ class AppliedAdvice(NamedTuple):
 
 
 class AdviceRun:
-    """Applies the advisors' answers to one pass over a request's instances.
+    """Applies the advisors' answers to a request's instances, one instance after another.
 
     `needed` is the number of nodes that must pass so that one host and its alternates can be chosen.
     """
@@ -106,6 +107,7 @@ class AdviceRun:
         """
         if not self.is_per_instance:
             return scores
+        # The results form a tree: each node chosen for this instance leads to the answers for the next instance.
         choices = self._results.choices
         same_node = (
             earlier for earlier in choices if (earlier.node.id, earlier.node.version) == (node.id, node.version)

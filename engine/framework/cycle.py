@@ -258,20 +258,25 @@ class Engine:
         return outcome, narrowed
 
     def _select_all(
-        self, request: Request, attempt: int, shape: _PreparedShape, first_only: Sequence[Filter], extra: _ExtraFilters
+        self,
+        request: Request,
+        attempt: int,
+        shape: _PreparedShape,
+        first_filters: Sequence[Filter],
+        extra: _ExtraFilters,
     ) -> _Outcome:
         hosts = self._hosts
         rng = rng_for(request, self.rules.random_seed, attempt)
         selections: list[Selection] = []
         scores: list[ScoreDetails] = []
         plan = None
-        own_filters = [*extra.filters, *self._request_filters(request)]
+        common_filters = [*extra.filters, *self._request_filters(request)]
         driver = DriverRun(self.framework.driver, hosts, request) if self.framework.driver else None
         advice = self._start_advice(request, shape, extra, rng)
         try:
             for position in range(len(request.instances)):
                 hosts.check_time()
-                filters = own_filters if position else [*own_filters, *first_only]
+                filters = common_filters if position else [*common_filters, *first_filters]
                 breakdown = ScoreBreakdown()
                 ranking = self._rank(
                     request, shape, filters, advice, driver, rng, breakdown, reuses_earlier_choice=not driver
@@ -295,10 +300,10 @@ class Engine:
                     hosts.images.start_pulls(selection.node, startup)
             updated = shape.fitter.update_shared_cpus(selections)
             if advice and advice.is_per_instance and self.rules.max_alternates and not driver:
-                # Any of the instances may end up on an alternate, so rank again. The advisors then judge the alternates
-                # after all of the instances have been placed.
+                # An advisor's answer depends on the instances placed so far, and any of them may end up on an
+                # alternate. So rank again, to have the advisors judge the alternates with all instances placed.
                 shortlist, breakdown = [], ScoreBreakdown()
-                ranking = self._rank(request, shape, own_filters, advice, None, rng, breakdown)
+                ranking = self._rank(request, shape, common_filters, advice, None, rng, breakdown)
             with_alternates = self._add_alternates(request, updated, chain(shortlist, ranking))
             with_alternates = shape.fitter.allocate_on_alternates(with_alternates, request)
             if advice:

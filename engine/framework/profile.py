@@ -98,7 +98,7 @@ class Framework:
             raise PluginFailed(f"the driver {rules.driver} has no method propose()")
 
     def check(self) -> None:
-        """Raise PluginFailed if an advisor currently cannot answer questions at all. This may be slow."""
+        """Raise PluginFailed if an advisor is currently unable to filter or score any nodes. This may be slow."""
         for advisor in self.advisors:
             if isinstance(advisor, QuestionAdvisor):
                 advisor.check()

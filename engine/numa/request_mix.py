@@ -32,7 +32,7 @@ _DECAY = 0.75  # Once the interval is at its longest, each snapshot multiplies t
 # Stranded capacity loses only this fraction of its value, because other types can still use it.
 _STRANDED_PENALTY = 0.3
 # If requests share devices, the value of each device's free share (see `device_shares`) is added with this weight.
-# It is high, so that the other terms mostly decide between devices whose free shares would lose the same value.
+# The weight is high, so a request goes where it reduces that value least. The rest of the estimate mostly breaks ties.
 _FREE_SHARE_WEIGHT = 10
 _UNLIMITED = 1e9
 _ALMOST_ONE = 1 - 1e-12  # One, with a margin for floating-point error.
@@ -100,7 +100,8 @@ class MixSnapshot:
         self._largest_device_requests = [
             max(demand.devices, key=lambda wanted: wanted.count * wanted.milli, default=None) for demand in demands
         ]
-        # Each type's first (page size, kilobytes) entry. None if it has no entry, or only prefers local memory.
+        # Each type's memory as (page size, kilobytes), for its first page size only. None if the type needs no memory
+        # from NUMA nodes, or only prefers local memory.
         self._bound_memory = [
             demand.memory[0] if demand.memory and demand.policy != "preferred" else None for demand in demands
         ]

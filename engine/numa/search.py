@@ -58,7 +58,7 @@ class LayoutSearch:
     """One bounded search for layouts.
 
     `hard_demand` has the request's hard requirements. `demand` has them too, plus any preferences to treat as required.
-    Only `hard_demand` decides whether a pool may span NUMA nodes, so that a preference never makes it do so.
+    Only `hard_demand` decides whether a pool may span NUMA nodes, so that a preference never splits a pool.
     """
 
     def __init__(

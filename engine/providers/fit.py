@@ -60,11 +60,11 @@ class QueryContext(NamedTuple):
 
 
 class _NodeState(NamedTuple):
-    """A node's tree of providers. The providers' uuids and the NUMA report link the providers to PCI devices."""
+    """A node's tree of providers. `uuids` and the NUMA report in `numa` link the providers to PCI devices."""
 
     tree: TreeState
     uuids: tuple[str, ...]
-    host_state: ReportWithInFlightGuests
+    numa: ReportWithInFlightGuests
 
 
 class ProviderFit:
@@ -265,7 +265,7 @@ def _choices(
     With `compares_free_amounts`, providers that have different free amounts are not interchangeable.
     """
     uuids = state.uuids + _sharing_uuids(candidates)
-    pools = pools_by_provider(read_report(state.host_state.report)) if guest else {}
+    pools = pools_by_provider(read_report(state.numa.report)) if guest else {}
     equivalence_keys: dict[int, Hashable] = {}
     for position, candidate in enumerate(candidates):
         free = tuple(supply.free for supply in candidate.supply.values()) if compares_free_amounts or guest else ()
@@ -276,7 +276,7 @@ def _choices(
             yield choice
         else:
             providers = _device_providers(context.query, choice, uuids, guest)
-            if not failure_reason(state.host_state, replace(guest, providers=providers)):
+            if not failure_reason(state.numa, replace(guest, providers=providers)):
                 yield choice
 
 

@@ -167,7 +167,7 @@ class GangPlanner:
             return RequeueOn.FREE_CAPACITY, True
         # Enough capacity is free, so another rule refused the request. A retry after the next claim or release
         # (ANY_CHANGE) is usually enough. But even without a claim or release, a plugin may change its answer, or a
-        # silent host may start reporting again. In those cases only a timed retry (BACKOFF) helps.
+        # host whose reports are overdue may report again. In those cases only a timed retry (BACKOFF) helps.
         framework = self.engine(request).framework
         asks_plugins = framework.pre_filters or framework.advisors or framework.driver
         has_external_cause = asks_plugins or not hosts.recently_reported().all()

@@ -21,7 +21,8 @@ class UnplacedInstance:
 
     def __init__(self, planner: GangPlanner, request: Request, filters: Sequence[HostFitsGang]) -> None:
         self.hosts, self.request = planner.hosts, request
-        # If later instances must share this one's host, `filters` has one filter, with the total for all of them.
+        # `filters` is empty unless later members of this instance's server group must share its host. It then has one
+        # filter, whose `amounts` are the total resources of this instance and those members.
         amounts = filters[0].amounts if filters else request.resources
         self.need = {name: amount for name, amount in amounts.items() if amount}
         self.eligible_nodes = planner.eligible_nodes(request)

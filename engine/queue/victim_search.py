@@ -147,7 +147,7 @@ class VictimSearch:
         up_to_level = (each for each in occupancy.occupants if each.priority < self._priority and each.level <= level)
         allowed = [occupant for occupant in up_to_level if not occupant.has_budget or occupancy.allows([occupant])]
         self._trials.spend(len(occupancy.occupants) / _OCCUPANTS_SCANNED_PER_WORK_UNIT)
-        # Equal requests are the same object, so keying by `id` compares each distinct request with the gang only once.
+        # Equal requests are one Python object. Keyed by `id()`, each is therefore compared with the gang only once.
         requests = {id(placed.request): placed.request for occupant in allowed for placed in occupant.instances}
         counted_ids = {key for key, other in requests.items() if self._is_counted_by_gang(other)}
         counted = _occupants_with_requests(allowed, counted_ids)

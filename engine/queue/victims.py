@@ -105,7 +105,8 @@ def ask_plugins(
 
     with PreemptionDryRun(planner) as dry_run:
         plans = dry_run.place(requests, make_room)
-    # An advisor (a slow filter plugin) may reject the node on which victims were chosen. Other victims may then work.
+    # Even if victims were chosen, there may be no plans, for example because an advisor (a slow filter plugin)
+    # rejected the victims' node. Other victims may then work.
     other_victims_may_work = is_cut_off or bool(all_victims)
     return VictimChoice(plans, all_victims) if plans else None, other_victims_may_work
 

@@ -31,9 +31,10 @@ class BestHostsCache:
     """Tracks the nodes whose raw values lie within the normalization range of `scores`, and the best of those nodes."""
 
     def __init__(self, scores: ScoreCache, fits: Mask, changed_rows: ChangedRows) -> None:
-        self.scores, self._changed_rows, self._position = scores, changed_rows, changed_rows.position
+        self.scores, self._changed_rows, self._changes_applied = scores, changed_rows, changed_rows.position
         self._in_range = fits.copy()
         # An extreme is one end of a weigher's range, stored as the weigher's column and the value at that end.
+        # `scores` has one part for each weigher. With `has_minval`, the low end is fixed, so no node needs to have it.
         self._extremes = [(part.raw, part.high) for part in scores.parts]
         self._extremes += [(part.raw, part.low) for part in scores.parts if not part.has_minval]
         self._rows_of_extremes = [0] * len(self._extremes)  # For each extreme, the row in which it was last found.
@@ -56,7 +57,7 @@ class BestHostsCache:
 
     def score_tiers(self, fits: Mask) -> Iterator[Tier]:
         """Yield the rows in `fits`, grouped by equal score, best first. The cache must cover those rows."""
-        if len(self._best) < _MIN_BEST_COUNT and self._position >= self._next_rebuild_position:
+        if len(self._best) < _MIN_BEST_COUNT and self._changes_applied >= self._next_rebuild_at:
             self._rebuild_best()
         tier: list[int] = []
         lowest_in_tier = lowest_yielded = math.inf
@@ -76,7 +77,7 @@ class BestHostsCache:
         # `_best` has the score and row of every node in range whose score is above the threshold, in ascending order.
         self._best: list[tuple[float, int]] = []
         self._listed_scores: dict[int, float] = {}  # The same nodes' scores, by row.
-        self._threshold, self._next_rebuild_position = math.inf, self._position
+        self._threshold, self._next_rebuild_at = math.inf, self._changes_applied
 
     def _rebuild_best(self) -> None:
         rows = self._in_range.nonzero()[0]
@@ -87,7 +88,7 @@ class BestHostsCache:
         self._best = sorted((score, row) for row, score in self._listed_scores.items())
         # If many nodes tie at the threshold, even the new list is short, and every decision would rebuild it. So the
         # next rebuild must wait until there have been `_MIN_BEST_COUNT` more row changes.
-        self._next_rebuild_position = self._position + _MIN_BEST_COUNT
+        self._next_rebuild_at = self._changes_applied + _MIN_BEST_COUNT
 
     def _has_extremes(self, fits: Mask) -> bool:
         """Return whether each extreme is still the value of some node in `fits`."""
@@ -102,7 +103,7 @@ class BestHostsCache:
 
     def _update(self) -> bool:
         """Apply the rows that have changed. Return False if one has left the range, or if too many have changed."""
-        if (changed := self._changed_rows.since(self._position)) is None or not self.scores.update():
+        if (changed := self._changed_rows.since(self._changes_applied)) is None or not self.scores.update():
             return False
         for row in filter(self._in_range.item, changed):
             for _, _, raw, low, high, has_minval, _ in self.scores.parts:
@@ -113,5 +114,5 @@ class BestHostsCache:
             if (score := self.scores.totals.item(row)) > self._threshold:
                 self._listed_scores[row] = score
                 insort(self._best, (score, row))
-        self._position = self._changed_rows.position
+        self._changes_applied = self._changed_rows.position
         return True

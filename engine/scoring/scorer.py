@@ -55,7 +55,7 @@ class ScoreBreakdown:
 
 
 class Scorer:
-    """Ranks hosts for identical requests, using only the weighers that apply and have a nonzero multiplier."""
+    """Ranks hosts with the weighers that apply and have a nonzero multiplier. Identical requests share a Scorer."""
 
     def __init__(
         self, hosts: HostTable, request: Request, weighers: list[Weigher], caches: ScoreCaches, timer: Stopwatch | None

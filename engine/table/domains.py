@@ -24,7 +24,7 @@ Codes = NDArray[np.intp]
 # The code of the nodes that lack the label. Its count is always 0.
 NO_DOMAIN: Final = 0
 
-# The cache is large enough for the domain codes of every topology key in one request.
+# Each topology key has one cached _DomainNumbering. This limit leaves room for all the keys of one request.
 _MAX_NUMBERINGS = limits.RULES_PER_FIELD + 1
 _MAX_COUNT_ARRAYS = 256
 

@@ -117,7 +117,7 @@ class HostTable(NodeTable):
         return self._cached_column(columns, (HostTable, name, repr(missing)), read)
 
     def free(self, resource_class: str, ceiling: Ceiling = capacity, *, reported: bool = False) -> Vector:
-        """Return each node's capacity, minus its usage and minus what is reserved for queued requests.
+        """Return each node's capacity, minus its usage and minus what is set aside for queued requests.
 
         `ceiling` computes the limit to use in place of capacity. It is a cache key, so pass a module-level function.
         With `reported`, a node that reports its free amount through Nova gets that figure instead.
@@ -166,7 +166,10 @@ class HostTable(NodeTable):
         return gauges.instance_count(usage) - usage.instances
 
     def include_members(self, request: Request, at_least: Mapping[str, int]) -> None:
-        """Raise the server group's member count on each host to `at_least[host]`, as the database may lack members."""
+        """Raise the server group's member count on each host to `at_least[host]`, if it is lower.
+
+        Nova's request can list members that shardsched's database does not have yet.
+        """
         by_host = self.group(request).by_host
         for host, count in at_least.items():
             if count > by_host.get(host, 0):

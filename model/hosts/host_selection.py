@@ -11,7 +11,7 @@ from shardsched.model.hosts.inventory import ZONE_KEY, Aggregate, Inventory
 class HostSelection(NamedTuple):
     """A host is selected if it matches at least one item of each list that is not empty.
 
-    Under Nova, a host is in the methods' `default_zone` if none of its aggregates sets a zone.
+    The methods take `default_zone`, which is Nova's zone for a host whose aggregates set no zone.
     """
 
     names: Sequence[str] = ()

@@ -20,11 +20,11 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
     instance_limit: float  # The most instances that the shard's filters allow on the node.
     alternates: tuple[Node, ...] = ()
     assignment: Assignment | None = None  # The instance's exact CPUs, memory and devices.
-    # How many CPUs of each host are for exclusive and for shared use. `assignment` was made under this shard setting.
+    # The shard's setting for how many CPUs of each host are exclusive and shared, as used to compute `assignment`.
     pool_sizes: PoolSizes | None = None
     startup: StartupEstimate | None = None
     # For an instance from Nova with NUMA or PCI needs: the node's `numa_report` and `numa.guests` when the fit was
-    # checked. The commit requires both to be unchanged. The field's encoded name stays the same across versions.
+    # checked. The commit requires both to be unchanged. The encoded name is `guest_state`, for compatibility.
     host_state: tuple[str, tuple[tuple[str, int], ...]] | None = msgspec.field(default=None, name="guest_state")
 
 

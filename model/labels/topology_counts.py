@@ -24,7 +24,8 @@ LabelIndexKey = tuple[str | None, str, str | None]
 # The index keys of one requirement of a selector. An instance that meets the requirement has exactly one of them.
 RequirementKeys = tuple[LabelIndexKey, ...]
 
-# This bounds the work of choosing among the requirements of a very long selector.
+# A lookup uses the index keys of only one of a selector's requirements. This limit bounds the work of choosing that
+# requirement in a very long selector.
 _MAX_KEYS_PER_TERM = 2 * limits.RULES_PER_FIELD
 
 

@@ -49,8 +49,9 @@ class HistoryRecord(msgspec.Struct, frozen=True):
     `answered_at` is in seconds since the epoch. `seconds` is how long the answer took.
     `shards` lists the shards that the route allowed, in order. `visits` covers the shards that were tried.
     If the request repeats an earlier one, it gets the same hosts again, so `choices` is empty.
-    `operation` is the command, such as `schedule` or `move`. If a lease or a move expired, it is `lapse`.
-    In Nova mode it is Nova's operation, such as `boot` or `evacuate`, or `move` if the kind of move is not known.
+    `operation` is the command, such as `schedule` or `move`. It is `lapse` if the record is for the expiry of a lease
+    or of an unconfirmed move. In Nova mode, `operation` is Nova's operation, such as `boot` or `evacuate`, or `move` if
+    the kind of move is not known.
     For a queued request, `ticket` is set, and `decision` is None before the first attempt and after a cancellation.
     `source_host` is the host that the instance was on, and `reason` says why the operation was started, if known.
     `cause` is the filter that removed the last hosts, or else the error's code. It is None if the request succeeded.

@@ -51,8 +51,8 @@ class MoveRecord(msgspec.Struct, frozen=True, kw_only=True, rename={"source": "f
     def as_history_record(self) -> HistoryRecord:
         """Return the move as a record for `history` to list.
 
-        The record's operation is `move` while the move is running, and `planned move` after it has ended. Moves
-        outside Nova mode also have the operation `move`.
+        The record's `operation` selects the result that `history` prints unless the move has failed: `move` is printed
+        as "moving", and `planned move` as "moved".
         """
         has_failed = self.status not in (MoveStatus.RUNNING, MoveStatus.COMPLETED)
         decision: Decision = Placed("", (Placement(self.instance, self.destination, ()),))

@@ -74,7 +74,7 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     # A node's providers must satisfy one of these queries. Earlier queries are preferred.
     provider_queries: tuple[ProviderQuery, ...] = ()
     # The suffixes of the queries' request groups, and the sharing providers that those groups could use. Both are left
-    # out of `Request.shape`, so they are not stored and do not affect caching.
+    # out of `Request.shape`, the form of the request that claims store and that caches use as their key.
     provider_suffixes: tuple[str, ...] = ()
     sharing_providers: tuple[SharingProvider, ...] = ()
     # The NUMA cells and PCI devices that the host itself will assign.

@@ -19,7 +19,7 @@ class InstanceChange(msgspec.Struct, frozen=True, omit_defaults=True):
     """
 
     kind: ChangeKind
-    digest: str  # A digest of the caller's arguments, without the id.
+    digest: str  # A digest of the arguments of the resize, move or reschedule call, except for the call's `id`.
     claim_digest: str  # The claim's digest when the router read it. The change commits only if this is unchanged.
     node_id: int = msgspec.field(name="node")  # The node that the instance is on now.
     current_host: str = msgspec.field(name="host")

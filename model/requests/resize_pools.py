@@ -14,7 +14,8 @@ _POOL, _DEVICE = "pool:", "device:"
 def with_new_size(request: Request, old_size: Mapping[str, int], amounts: Mapping[str, int]) -> Request:
     """Return the resized request. Raises InvalidInput for an unknown pool or device.
 
-    `old_size` excludes overhead. `amounts` may name `pool:NAME` and `device:MODEL` as well as resource classes.
+    `old_size` is the request's resources without the overhead of its runtime class.
+    `amounts` has the new amounts. Its keys are resource classes, `pool:NAME` or `device:MODEL`.
     If the change in VCPU differs from the total change in the pools' CPUs, the first pool is resized by the difference.
     """
     pool_and_device_names = [_POOL + pool.name for pool in request.cpu_pools] + [

@@ -62,7 +62,7 @@ class RemovableHost(msgspec.Struct, frozen=True):
 class FleetPlan(msgspec.Struct, frozen=True):
     """The hosts to add and remove. With the new hosts, every request fits unless it is listed in `unplaced`."""
 
-    requests: int
+    requests: int  # How many requests the plan covers.
     waiting: int  # How many of the requests came from the queue.
     add: list[HostAddition]
     unplaced: list[Unplaced]

@@ -90,7 +90,8 @@ def _move_within_shard(
     for nodes in (allowed & mask for mask in destination_masks):
         if nodes.any():
             avoid = {node.host for node in hosts.nodes} - {hosts.nodes[row].host for row in nodes.nonzero()[0].tolist()}
-            if mover.start_move(placed.instance, cause, avoid) is None:
+            failure_reason = mover.start_move(placed.instance, cause, avoid)
+            if failure_reason is None:
                 return fleet.instances[placed.instance].shard == placed.shard
     return False
 

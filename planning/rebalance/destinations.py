@@ -99,8 +99,8 @@ class DestinationFinder:
         """Return the request with its route's profile, and without the `host` that it may have asked for."""
         if (request := self._routed.get(id(placed.request))) is None:
             request = self._fleet.route(replace(placed.request, instances=(placed.instance,), host=None))
-            # `_not_counting` already takes the instance out of the counts, and Nova's `current_hosts` would take it out
-            # a second time.
+            # In a request from Nova, `current_hosts` makes the filters leave the instance out of its server group's
+            # counts. Clear that field, because `_not_counting` has already removed the instance from those counts.
             request = request.with_overrides(current_hosts=()) if request.is_from_adapter else request
             self._routed[id(placed.request)] = request
         return request

@@ -109,10 +109,10 @@ class Leveller:
         return batch
 
     def _sources(self) -> Iterator[SourceHost]:
-        for shard, use in self._shards.items():
+        for shard, shard_use in self._shards.items():
             nodes = self._fleet.shards[shard].hosts.nodes
-            for resource, levels in use.levels.items():
-                is_high = np.isfinite(levels) & (levels >= use.lowest_level(resource) + self._min_gap)
+            for resource, levels in shard_use.levels.items():
+                is_high = np.isfinite(levels) & (levels >= shard_use.lowest_level(resource) + self._min_gap)
                 yield from (SourceHost(nodes[row].host, row, resource) for row in is_high.nonzero()[0].tolist())
 
     def _level(self, source: SourceHost) -> float:
@@ -120,28 +120,28 @@ class Leveller:
 
     def _best_candidate(self, source: SourceHost) -> _CandidateMove | None:
         """Return the move off the source that gains the most for its cost."""
-        use, best = self._shards[self._fleet.shard_of[source.host]], None
+        shard_use, best = self._shards[self._fleet.shard_of[source.host]], None
         # A move's gain is at most its relief, which is how far the source's level falls. The search can therefore end
         # at the first instance whose relief is too small.
         max_gain_per_cost = {
-            name: use.relief(source, self._use.instances[name]) / self._cost(name)
+            name: shard_use.relief(source, self._use.instances[name]) / self._cost(name)
             for name in self._movable_instances(source)
         }
         for instance in sorted(max_gain_per_cost, key=lambda name: (-max_gain_per_cost[name], name)):
             if best and max_gain_per_cost[instance] <= best.gain_per_cost:
                 break
             if (row := self._best_destination(source, instance)) is not None:
-                gain = use.gain(source, self._use.instances[instance], row) / self._cost(instance)
+                gain = shard_use.gain(source, self._use.instances[instance], row) / self._cost(instance)
                 if best is None or gain > best.gain_per_cost:
                     best = _CandidateMove(gain, instance, row)
         return best
 
     def _movable_instances(self, source: SourceHost) -> Iterator[str]:
-        fleet, use = self._fleet, self._shards[self._fleet.shard_of[source.host]]
+        fleet, shard_use = self._fleet, self._shards[self._fleet.shard_of[source.host]]
         instances = fleet.instances_on[source.host]
         for name in instances:
-            placed, relief = fleet.instances[name], use.relief(source, self._use.instances.get(name, {}))
-            if relief <= _MIN_SHARE_OF_MEAN * use.level(source) / len(instances):
+            placed, relief = fleet.instances[name], shard_use.relief(source, self._use.instances.get(name, {}))
+            if relief <= _MIN_SHARE_OF_MEAN * shard_use.level(source) / len(instances):
                 continue
             may_move = placed.is_confirmed and name not in self._must_stay and not fleet.is_on_requested_host(placed)
             if may_move and not self._mover.disruptions_allowed.broken_by([placed.request]):
@@ -152,11 +152,11 @@ class Leveller:
 
     def _best_destination(self, source: SourceHost, instance: str) -> int | None:
         shard, amounts = self._fleet.shard_of[source.host], self._use.instances[instance]
-        use, hosts = self._shards[shard], self._fleet.shards[shard].hosts
-        if not use.may_gain(source, amounts, self._lowest_destination_level(source, instance)):
+        shard_use, hosts = self._shards[shard], self._fleet.shards[shard].hosts
+        if not shard_use.may_gain(source, amounts, self._lowest_destination_level(source, instance)):
             return None
-        highest_levels = use.highest_levels_after(amounts)
-        nodes = use.worthwhile_destinations(source, amounts, highest_levels)
+        highest_levels = shard_use.highest_levels_after(amounts)
+        nodes = shard_use.worthwhile_destinations(source, amounts, highest_levels)
         if nodes.any():
             nodes &= self._finder.allowed(instance)
         if nodes.any():

@@ -1,7 +1,8 @@
 """Converts measured load into the input of levelling, which evens out the use of hosts by moving instances.
 
 Instances may move off a measured host only if it is hot. A host is hot if its usual peak of CPU use, or its mean use of
-memory, reaches the configured limit, and its latest sample is not far below that limit.
+memory, reaches the configured limit, and its latest sample is not far below that limit. The "usual peak" is the
+smoothed mean plus `DEVIATIONS` standard deviations.
 
 A host whose load is stale is left out of levelling. If its allocations were used instead, then during a monitoring
 outage levelling would undo the earlier moves that were based on measured load.

@@ -64,7 +64,10 @@ class NovaPlanner:
         return self._cool_down.pause_seconds_left(self._read_past_moves(self._cool_down.window))
 
     def _read_past_moves(self, window: float) -> list[PastMove]:
-        """Return our moves and all of Nova's migrations, so that --level does not undo what an operator did."""
+        """Return shardsched's moves and Nova's migrations of the last `window` seconds.
+
+        Nova's migrations are included so that `rebalance --level` does not undo an operator's migration.
+        """
         moves = self._replay.ledger.moves
         recent = moves.since(moves.now() - window)
         migrations = (

@@ -30,7 +30,7 @@ class MoveCause(NamedTuple):
 class LoadReadings(NamedTuple):
     """The stored load of every node, with the time at which it was read."""
 
-    records: Mapping[int, LoadRecord]  # By node id. They include the stale ones.
+    records: Mapping[int, LoadRecord]  # By node id. Stale records are included.
     now: float
     settings: HostLoadSettings
 

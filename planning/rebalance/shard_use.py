@@ -1,4 +1,7 @@
-"""Tracks resource use on one shard's hosts, and calculates whether a move between two hosts is worthwhile."""
+"""Tracks resource use on one shard's hosts, and calculates whether a move between two hosts is worthwhile.
+
+Levelling evens out resource use by moving instances from the fullest hosts to the emptiest.
+"""
 
 from typing import NamedTuple
 
@@ -66,7 +69,7 @@ class ShardUse:
         return highest
 
     def worthwhile_destinations(self, source: SourceHost, amounts: Amounts, highest_levels: Vector) -> Mask:
-        """Return the destinations that are far enough below the source, and would stay below its current level.
+        """Return the hosts whose level is far enough below the source's, and would stay below the source's old level.
 
         The gap between the two levels is measured as if half of the amounts had moved. A move that would only swap the
         two levels therefore has a gap of 0.

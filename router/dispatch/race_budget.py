@@ -8,8 +8,8 @@ decide again.
 _ALLOWED_LOSSES_PER_REQUEST = 0.015
 # A shard that usually loses no races may lose this many in a row and still use all of its workers.
 _MAX_BALANCE = 15.0
-# A worker that runs alone still loses races to the queue or to other shards. Without this floor, the balance could
-# therefore fall forever.
+# Even if a shard uses only one worker, that worker still loses races to claims for queued requests and to other shards.
+# Without this floor, the balance of a `RaceBudget` could therefore fall forever.
 _MIN_BALANCE = -1500.0
 
 

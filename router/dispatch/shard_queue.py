@@ -140,7 +140,7 @@ class ShardQueue:
             for batch in [batch for batch in self._waiting if batch.deadline <= now]:
                 self._fail([batch], self._deadline_exceeded(batch))
             workers = self._registry.live_workers(self._shard)
-            # Cancelling a call increments the workers' epochs (fencing tokens). Read `live_workers` first and
+            # Cancelling a client's call increments the workers' epochs (fencing tokens). Read `live_workers` first and
             # `cancelled_calls` second, so that a cancelled batch is never sent under a new, valid epoch.
             if cancelled_calls := self._registry.cancelled_calls:
                 cancelled = [batch for batch in self._waiting if batch.call_token in cancelled_calls]
@@ -173,7 +173,7 @@ class ShardQueue:
             self._call_count, self._request_count = calls + 1, requests + request_count
 
     def _take_batches(self) -> list[ShardBatch]:
-        """Remove and return as many of the first batches as fit in one call. The first batch is always taken."""
+        """Remove and return as many of the first batches as fit in one call to a worker, and at least one batch."""
         remaining = count_that_fits_one_batch(request for batch in self._waiting for request in batch.requests)
         batches = [self._waiting.popleft()]
         remaining -= len(batches[0].requests)

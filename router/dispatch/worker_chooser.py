@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.router.dispatch.race_budget import RaceBudget
 
-# A worker whose call has been open for this long may be stuck, so no batch is made to wait for that worker.
+# A worker whose call has been open for this long may be stuck, so it gets no more batches until that call ends.
 _SLOW_CALL_SECONDS = 1.0
 # A batch of this many requests is slow to send and decode, so it may be sent to a worker that is still busy. A smaller
 # batch waits in the router, where it can share a call with the batches that arrive meanwhile.

@@ -42,8 +42,8 @@ class WorkerRegistry:
                 # Read the local clock after the database's, so that `to_database_time` can make a deadline slightly
                 # early, but never late.
                 self._clock_offset = live.now - time.monotonic()
-                # Cancelling a call increments every worker's epoch (fencing token). Read the cancellations before using
-                # a new epoch, or a cancelled call could be sent under that epoch.
+                # Cancelling a call increments every worker's epoch (fencing token), and so changes `live.workers`. Read
+                # the cancellations before using a new epoch, or a cancelled call could be sent under that epoch.
                 if live.workers != self._workers:
                     self.cancelled_calls, self._workers = self._ledger.cancelled_calls(), live.workers
             except SchedulerError as error:

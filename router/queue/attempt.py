@@ -236,12 +236,15 @@ class Attempt:
         """Set the proposed capacity aside for the entry. Return False if the nomination lost a race."""
         rights = self._rights[entry]
         victims = {victim.instance: victim for proposal in proposals.values() for victim in proposal.victims}
-        draining = [plan for each in proposals.values() if each.refusal and not each.victims for plan in each.plans]
+        # These plans preempt nothing. They wait for the instances on their nodes to leave.
+        waiting_plans = [
+            plan for each in proposals.values() if each.refusal and not each.victims for plan in each.plans
+        ]
         nomination = Nomination(
             {entry.rows[plan.request.id].number: plan for proposal in proposals.values() for plan in proposal.plans},
             list(victims.values()),
             [node_id for proposal in proposals.values() for node_id in proposal.whole_nodes],
-            [selection.node.id for plan in draining for selection in plan.selections],
+            [selection.node.id for plan in waiting_plans for selection in plan.selections],
             rights.usable_nominations,
             self._settings.queue.preemption_hold if victims else rights.nomination_seconds,
         )

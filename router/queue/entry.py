@@ -40,7 +40,8 @@ class AttemptProgress:
     def __init__(self, requests: Sequence[Request], orders: Sequence[ShardOrder]) -> None:
         self.routed = list(map(RoutedRequest.start, requests, orders))
         self.may_make_room = not any(order.shards[1:] for order in orders)
-        self.passed_fit_check = False  # True once a `check_only` call has found that the requests might get hosts.
+        # True once a preliminary check, which claims nothing, has found that the requests might get hosts.
+        self.passed_fit_check = False
         self.lost_races = 0
         self.refusal_may_depend_on_labels = False
         self.quota_shortfall: QuotaShortfall | None = None  # The quota that preemption would have to free.

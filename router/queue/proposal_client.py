@@ -40,8 +40,8 @@ class ProposalClient:
     def bind(self, shard_of: Mapping[str, str], claims: list[ProvisionalToken]) -> dict[str, Refused | Failed]:
         """Have each shard run its binding plugins, and return the failures.
 
-        `shard_of` and the result are keyed by binding token, which identifies a plan to the worker that proposed it.
-        Those plans also have provisional claims in the database, and `claims` identifies them.
+        `shard_of` and the result are keyed by binding token, which is a worker's id for a plan that it proposed.
+        `claims` identifies the provisional claims of all these plans. The workers keep those claims from expiring.
         """
 
         def bind_in(shard: str) -> dict[str, Refused | Failed]:

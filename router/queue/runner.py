@@ -256,6 +256,7 @@ class QueueRunner:
             if owner and self._may_overtake(entry, owner, now):
                 usable_nominations.update(owner.ticket_numbers)
         # Let the entry nominate again if the hosts have changed, because its nomination may be on the wrong nodes.
+        # A change to the hosts clears `backoff.failure`.
         is_outdated = bool(nominations) and not nominations[0].preempts and entry.backoff.failure is None
         # An entry can starve even after its victims have left: a gang may still wait for capacity in another shard.
         victims_have_left = entry in scheduling_queue.preemptors_without_victims

@@ -260,8 +260,8 @@ class SchedulingQueue:
         if entry.may_nominate:
             entry.may_nominate, entry.waiting_since = False, now
         backoff.retry_at, backoff.missed_events, entry.progress = retry_at, [], None
-        # Entries that differ only in their labels share one list in `CapacityIndex`, and wait for the first entry's
-        # outcome. If this entry tried different shards than they did, its refusal does not apply to them.
+        # Entries that differ only in their labels share one list in `CapacityIndex`, and one is retried on behalf of
+        # the others. If `entry` now failed in different shards than the others did, its refusal does not apply to them.
         if failure.applies_to_any_labels and entry.shared_list_key != shared_list_key(entry, failure):
             self.wake_represented_entries(entry)
         self._add_to_indexes(entry, failure, now)
@@ -278,8 +278,8 @@ class SchedulingQueue:
             return
         del self.active[entry.number]
         backoff.indexes = [self._unschedulable]
-        # This tests whether the entry lacks capacity. Such an entry waits for FREE_CAPACITY, or for ANY_CHANGE if it
-        # could preempt. Among the failures that wait for ANY_CHANGE, only this kind applies to identical requests.
+        # An entry that lacks capacity waits for FREE_CAPACITY, or for ANY_CHANGE if it could preempt. Entries also wait
+        # for ANY_CHANGE for other reasons, but their failures do not set `applies_to_identical_requests`.
         if failure.requeue_on is RequeueOn.FREE_CAPACITY or (
             failure.requeue_on is RequeueOn.ANY_CHANGE and failure.applies_to_identical_requests
         ):

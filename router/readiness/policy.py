@@ -30,8 +30,8 @@ def choose_state(
     # A problem is serious if it makes requests fail at once. If it only delays requests, it is serious once overdue.
     serious = [problem for problem in problems if problem.fails_at_once or is_overdue]
     # A router normally starts taking calls only when it has no problems. But one broken shard must not keep it from
-    # serving the other shards for ever. So it also starts if each problem affects only some requests, and has turned
-    # out to be more than a brief delay.
+    # serving the other shards for ever. So it also starts if each problem affects only some requests and is
+    # serious. A problem that is not yet serious may be only a brief delay, so the router waits for it to end.
     may_start_taking_calls = all(problem.is_partial and problem in serious for problem in problems)
     if not current.takes_calls and not may_start_taking_calls:
         return current if current is RouterState.STARTING or may_step_back else RouterState.PROTECTING_ISOLATION

@@ -22,9 +22,9 @@ class ShardOrder(NamedTuple):
     reason: str  # Why these shards were chosen, as text for the user.
     shards: tuple[str, ...]
     profile: str | None = None  # The route's default profile.
-    # If a request names a host or moves an instance off a host, it can try that host's shard. This field names that
-    # shard if the route does not include it. An "isolated" shard takes only the requests that a route sends to it, so
-    # if `unrouted_shard` is isolated, it refuses the request.
+    # The shard in `shards` that is outside the request's route, if any. The request tries it because it names a host
+    # there, or moves an instance from there. If that shard is "isolated" (reserved for the requests that a route sends
+    # to it), the shard refuses the request.
     unrouted_shard: str | None = None
 
     def apply_to(self, request: Request) -> Request:

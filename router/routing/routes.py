@@ -76,7 +76,7 @@ class RouteTable:
             if _has_group_affinity(request):
                 return _order_for_group(request, groups.get(request.group_key or "", GroupMembers()), route)
             # Give each primary shard a consecutive block of the requests, instead of using round robin. With round
-            # robin, each request would wait for the previous one, because that one might fall back to its shard.
+            # robin, each request would wait for the previous request, which might fall back to the same shard.
             block = routed_so_far[route] * len(route.config.shards) // request_counts[route]
             routed_so_far[route] += 1
             return route.shard_order(first_rotation[route] + block)
@@ -93,9 +93,9 @@ class RouteTable:
 def _order_for_host(host: str, shard: str, route: _CompiledRoute | Failed | None) -> ShardOrder:
     """Route to the named host's shard.
 
-    If the request's route leads to that shard, the route's profile applies. A request with no route leads only to the
-    default shard. If the route does not lead there, `unrouted_shard` says so. A shard that is reserved for its own
-    routes (an isolated shard) then refuses the request.
+    If the request's route includes the host's shard, the route's profile applies. Otherwise `unrouted_shard` names the
+    host's shard, which refuses the request if it is isolated (takes only the requests that a route sends to it). A
+    request that matches no route counts as routed to the default shard.
     """
     order = ShardOrder(None, f"it names the host {quoted(host)}", (shard,))
     if isinstance(route, _CompiledRoute) and shard in route.all_shards:

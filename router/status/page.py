@@ -131,8 +131,8 @@ def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> li
         rules = summaries.shard_settings(settings.rules, shard)
         texts, sources = summaries.as_texts(rules), summaries.sources(rules)
     # Add the options that come from the `conf:` metadata of the shard's aggregates. `resolve` needs only the names of
-    # the profiles, to validate `conf:profile`, so each profile is passed without its options. Those are listed
-    # separately.
+    # the profiles, to validate `conf:profile`, so each profile is passed without its options. `texts` already has a
+    # `profile:NAME` entry that shows each profile's options.
     profiles: dict[str, dict[str, RuleOptionValue]] = {
         key.partition("profile:")[2]: {} for key in texts if "profile:" in key
     }

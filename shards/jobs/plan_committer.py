@@ -35,7 +35,8 @@ class PlanCommitter:
             return
         # Each worker writes its own stream of the shard's changelog. The stream is named after the worker.
         view, stream = self._state.view, self._registration.name
-        # The commit fails if the worker's epoch (a counter) or the stream's head (its last entry number) has changed.
+        # The commit fails if the worker's epoch or the stream's head (its last entry number) has changed. The epoch
+        # is a counter that a router increments before it resends or cancels work.
         epoch, deadline = jobs[0].batch.epoch, min(job.deadline for job in jobs)
         token = FencingToken(self._registration, epoch, deadline, view.head_of(stream), self._quotas)
         result = self._ledger.claim(list(self._plans.values()), token, self._member_cache, optimistic)

@@ -76,7 +76,7 @@ class ProposalBuilder:
         self._nominations = queue.read_nominations(usable) if usable else []
         self._cached_refusals: dict[object, _CachedRefusal] = {}
         # Why a search found no victims, by `_refusal_key` and quota shortfall. It is cleared when a unit gets plans.
-        self._without_victims: dict[object, str] = {}
+        self._preemption_failures: dict[object, str] = {}
         # The requests whose plans in this message use quota, by project. A request is listed once per instance.
         self._charged: dict[str | None, list[Request]] = {}
         self._work = 0.0
@@ -135,7 +135,7 @@ class ProposalBuilder:
 
     def _record_plans(self, unit: SchedulingUnit, proposal: Proposal, usable: Sequence[NominatedCapacity]) -> None:
         """Record the plans' effects on quotas and nominations, so that the later units of the message see them."""
-        self._without_victims.clear()
+        self._preemption_failures.clear()
         nominees = self._state.hosts.nominees
         # If the unit preempted instances earlier, the queue already counts the unit in its project's quota usage.
         has_preempted = any(each.preempts and each.ticket in unit.tickets for each in usable)
@@ -152,8 +152,8 @@ class ProposalBuilder:
     def _decide(self, unit: SchedulingUnit) -> Proposal:
         if unit.quota_shortfall:
             proposal = self._handle_over_quota(unit, unit.quota_shortfall)
-            # If preemption in this shard cannot free the quota, preemption in a later shard still might. Without that
-            # chance, there is no point in looking for hosts here.
+            # If preemption in this shard did not free the quota, look for hosts here only if preemption in a later
+            # shard might still free it.
             if proposal.plans or not (unit.may_preempt and unit.has_later_shards):
                 return proposal
         outcome = self._place(unit.requests)
@@ -246,13 +246,13 @@ class ProposalBuilder:
 
     def _preempt(self, unit: SchedulingUnit, quota_shortfall: Mapping[str, int]) -> Eviction | str:
         key = _refusal_key(unit), *quota_shortfall.items()
-        if remark := self._without_victims.get(key):
+        if remark := self._preemption_failures.get(key):
             return remark
         planner = EvictionPlanner(self._planner, self._occupancy)
         outcome = planner.preempt(unit.requests, unit.priority, quota_shortfall)
         self._work += planner.work
         if isinstance(outcome, str):
-            self._without_victims[key] = outcome
+            self._preemption_failures[key] = outcome
         return outcome
 
     def _propose_eviction(self, proposal: Proposal, eviction: Eviction) -> Proposal:
@@ -323,7 +323,8 @@ class ProposalBuilder:
             for each in cached.unit.requests
             for name in each.resources
         }
-        # Report no amounts if any capacity is nominated, because a higher-priority request may be able to use it.
+        # The queue does not retry a request that needs more than these amounts. They leave out nominated capacity,
+        # which a higher-priority request may be able to use. So if any capacity is nominated, report no amounts.
         if not len(hosts) or hosts.has_nominations.any():
             return {}
         return {name: float(hosts.free(name).max()) for name in names}

@@ -50,7 +50,7 @@ class EvacuationRequests:
     def complete_request(self, uuid: str) -> Request | str:
         """Return the server's own request, or the reason why it has none.
 
-        A planner tries the request on its copy of the fleet.
+        Unlike a shared request, this request names the instance, its host and the hosts of its server group.
         """
         server, shared_spec = self._specs[uuid]
         spec = self._replay.stored_specs.spec_for(server, shared_spec)

@@ -38,7 +38,8 @@ class Migrator:
 
     def observe(self, ended_since: float) -> MigrationObservation:
         # The ledger is read first. If another command starts a move after this read, that move takes the id
-        # `moves.next_id`. `record` needs the same id, so it cannot store a move planned from this outdated observation.
+        # `moves.next_id`. `self.record` gives its move the same id, and ids are unique, so the ledger rejects a move
+        # that was planned from this outdated observation.
         moves = self._moves.since(ended_since)
         return MigrationObservation(
             moves, read_migration_state(self._databases, [move.instance for move in moves.open])

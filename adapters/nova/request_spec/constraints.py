@@ -90,7 +90,7 @@ def set_group_topology_key(request: Request, values: Values) -> Request:
     return replace(request, group=replace(request.group, over=topology_key))
 
 
-def set_flavor_group_over(request: Request, values: Values) -> Request:
+def set_flavor_group_topology_key(request: Request, values: Values) -> Request:
     return set_group_topology_key(request, values) if request.group else request
 
 

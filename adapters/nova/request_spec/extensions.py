@@ -28,7 +28,7 @@ HINTS: Final[Mapping[str, Extension]] = {
 EXTRA_SPECS: Final[Mapping[str, Extension]] = {
     **HINTS,
     "shardsched:spread": constraints.add_flavor_spread,
-    "shardsched:group_over": constraints.set_flavor_group_over,
+    "shardsched:group_over": constraints.set_flavor_group_topology_key,
     "shardsched:profile": constraints.set_profile,
     "shardsched:tolerations": constraints.add_tolerations,
     constraints.RUNTIME_CLASS: constraints.set_runtime_class,

@@ -187,8 +187,8 @@ def _tenant_key_matches(release: CloudRelease) -> tuple[TenantKeyMatch, ...]:
     """Return how the Nova release matches `filter_tenant_id` in aggregate metadata: as the exact key or as a prefix."""
     if release.has(BehaviorChange.TENANT_KEY_PREFIX):
         return ("prefix",)
-    # Each way of matching the keys admits some project that the other rejects. If the release is uncertain, a host must
-    # pass both.
+    # If the release is uncertain, a host must pass both ways of matching, because neither is always stricter. A key
+    # such as `filter_tenant_id2` can restrict an unrestricted host, or add projects to those in `filter_tenant_id`.
     return ("exact", "prefix") if release.may_have(BehaviorChange.TENANT_KEY_PREFIX) else ("exact",)
 
 

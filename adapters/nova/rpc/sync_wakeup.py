@@ -1,6 +1,7 @@
 """Wakes the `nova sync` processes over the broker when a router requests a pass (a round of copying Nova's state).
 
 The request itself is stored in the database, which each sync also polls. A lost message therefore only delays the pass.
+A router waits for a pass before it refuses a request, so a delayed pass also delays that refusal.
 """
 
 import logging

@@ -162,7 +162,7 @@ class DestinationSelector:
     def _select_with_retries(self, call: SelectCall, tracked: TrackedCall) -> NodeSelections:
         """Retry after transient errors and unusable nodes. A refusal is final only if it recurs after a sync pass."""
         rejected_nodes: set[str] = set()
-        rejections, sync_count, cells_note, has_had_full_pass = 0, 0, "", False
+        rejection_count, sync_count, cells_note, has_had_full_pass = 0, 0, "", False
         # Nova never repeats a call, so transient errors are retried here.
         backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, deadline=call.deadline)
         while True:
@@ -172,8 +172,8 @@ class DestinationSelector:
                 if not backoff.pause():
                     raise SchedulerError("the chosen hosts kept filling up or going out of service") from None
                 rejected_nodes.update(unusable.nodes)
-                rejections += 1
-                if rejections % _REJECTIONS_PER_SYNC == 0:
+                rejection_count += 1
+                if rejection_count % _REJECTIONS_PER_SYNC == 0:
                     self._backend.wait_for_sync(call.deadline, is_quick_pass=True)
                 continue
             except Unreachable:

@@ -21,7 +21,7 @@ def infer_operation(spec: RequestSpec, *, wants_alternates: bool) -> Operation:
     if spec.is_rebuild:
         return Operation("rebuild", next(iter(spec.force_hosts), destination.host))
     if spec.ignore_hosts:
-        # The source host is always first, because a live migration appends the hosts that it has tried.
+        # Nova puts the source host first. Any later entries are destinations that a live migration has already tried.
         return Operation(UNKNOWN_MOVE, spec.ignore_hosts[0])
     # Nova's conductor names a cell, or allows a cross-cell move, only for a server that already exists.
     if not (destination.cell or destination.allow_cross_cell_move):
@@ -50,10 +50,10 @@ def identify_move_with_alternates(ledger: Ledger, request: Request, source_host:
     The `source_host` argument comes from Nova's call, so it is newer than `overrides.source_host` and the host in
     shardsched's database. Those two supply the source host only if the argument is None.
     """
+    # The translator sets `overrides.source_host` only if a move keeps its flavor and names no destination.
     if request.overrides.source_host:
         return Operation("migrate", source_host or request.overrides.source_host)
-    # `overrides.source_host` is unset if the flavor changes, which means a resize. It is also unset if the call names a
-    # destination, which only a cold migration can do.
+    # Only a cold migration can name a destination (`request.host`). If none is named, assume that the flavor changes.
     instance = request.instances[0]
     if source_host := source_host or ledger.hosts_of([instance]).get(instance):
         return Operation("migrate" if request.host else "resize", source_host)

@@ -10,7 +10,7 @@ from typing import Final
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.requests.request import Request
 
-# These steps read only what a quick pass refreshes: Placement, the services, the cells and the aggregates.
+# These filter steps read only what a quick pass refreshes: Placement, the services, the cells and the aggregates.
 _QUICK_STEPS: Final = frozenset({"shard", "host", "enabled", "traits", "providers"})
 
 
@@ -23,7 +23,7 @@ def needs_only_quick_pass(request: Request, refusals: Iterable[Refused | Failed]
     # Whether pinned CPUs may be allocated as VCPU depends on the nodes' NUMA reports. Only a full pass reads those.
     if "PCPU" in request.resources | request.overrides.provider_resources:
         return False
-    # The instance's current host, which only a full pass reads, decides the shard of a move.
+    # A move is routed to a shard according to the instance's current host. Only a full pass reads that host.
     if request.overrides.source_host:
         return False
     quick_steps = {*_QUICK_STEPS, *request.resources, *(rule.step_name for rule in request.overrides.node_rules)}

@@ -12,6 +12,7 @@ from shardsched.model.errors import InvalidInput, quoted, suggestion
 T = TypeVar("T")
 
 _DECIMAL_POINT = re.compile(r"\d{1,15}\.\d{1,30}", re.ASCII)
+# Exactly three digits after the comma do not match, because the comma in `1,024` could separate thousands.
 _DECIMAL_COMMA = re.compile(r"\d{1,15},(\d{1,2}|\d{4,30})", re.ASCII)
 
 

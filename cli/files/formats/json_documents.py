@@ -75,7 +75,7 @@ class _Parser:
     def _map(self) -> Any:
         # A map that ends on its first line, as in JSON Lines, is decoded in one call, which is several times faster.
         # That call does not check the length of lists, so it is used only for a line of fewer than `limits.HOSTS`
-        # characters. Such a line is too short to contain a list that is over the limit.
+        # characters. `limits.HOSTS` is the lowest limit on a list's length, so no list in that line can be too long.
         end = self._text.find("\n", self.offset, self.offset + limits.HOSTS)
         if end > 0 and self._text[end - 1] == "}":
             with contextlib.suppress(json.JSONDecodeError):

@@ -91,7 +91,7 @@ class CallHandler:
         }
 
     def begin(self, attributes_version: int, resources: dict[str, int], question: dict[str, Any]) -> None:
-        """Start the work for one instance. `question` describes the request that the worker asks about.
+        """Start the work for one instance. `question` holds the keyword arguments of `InstanceRequest`.
 
         The worker increases `attributes_version` when any node's attributes change. Aggregates count as attributes.
         """
