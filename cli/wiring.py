@@ -50,8 +50,8 @@ def open_ledger(settings: Settings, *, warn_if_stale: bool = True) -> Iterator[L
 
 def warn_of_dead_cells(mirror: MirrorStatus) -> None:
     """Warn of each Nova cell whose database cannot be read."""
-    for cause in mirror.dead_cells.values():
-        messages.warn(f"the mirror is stale for the hosts and servers of {cause}")
+    for cell_and_cause in mirror.dead_cells.values():
+        messages.warn(f"the mirror is stale for the hosts and servers of {cell_and_cause}")
 
 
 def _warn_of_stale_mirror(ledger: Ledger) -> None:

@@ -56,9 +56,10 @@ class ConstraintRegistry:
     ) -> None:
         self.weighers = weighers
         self._all, self._eligibility = (*eligibility, *fit), frozenset(eligibility)
+        # Caches `_applicable_by_method` by waivers and `Request.shape` (the request without its id and instance names).
         self._by_shape: ShapeCache[_ByMethod] = ShapeCache()
-        # `_by_shape` caches by `Request.shape`, the request without its id and instance names. This second cache lets
-        # requests that differ only in their amounts or labels share one result, because they have the same constraints.
+        # Requests that differ only in their amounts or labels have different shapes but the same constraints. This
+        # cache is keyed by the constraints and waivers, so those requests share one result.
         self._cached_group_by_method = functools.lru_cache(maxsize=4096)(self._group_by_method)
         self._by_method = {
             method: [constraint for constraint in self._all if getattr(type(constraint), method) is not default]

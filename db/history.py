@@ -133,13 +133,13 @@ class History:
 
         Without `in_detail`, the records omit the shards that were tried and the hosts' scores, which is much faster.
         """
-        records, begins_at, instances = [], math.inf, 0
+        records, begins_at, instance_count = [], math.inf, 0
         for entry in self._all_entries():
-            begins_at, instances = min(begins_at, entry.answered_at), instances + len(entry.instances)
+            begins_at, instance_count = min(begins_at, entry.answered_at), instance_count + len(entry.instances)
             if wanted.matches(entry.answered_at, entry.project, entry.flavor, entry.decision):
                 records.append(_to_record(entry, in_detail=in_detail))
         records.sort(key=lambda record: record.answered_at)
-        return SearchResult(records, None if begins_at == math.inf else begins_at, instances)
+        return SearchResult(records, None if begins_at == math.inf else begins_at, instance_count)
 
     def _all_entries(self) -> Iterator[HistoryEntry]:
         def read_rows(below_id: int) -> Sequence[sa.Row[int, str]]:

@@ -326,9 +326,9 @@ tickets = _table(
     sa.Column("request", Document, nullable=False),
     sa.Column("gang_key", Name(32)),
     sa.Column("submitted_at", sa.Double, nullable=False),
-    # For a member of an incomplete gang, the time at which the gang times out. For a request that got a
-    # reservation after waiting too long, the time at which that reservation expired. The wait for the request's next
-    # reservation counts from then.
+    # For a member of an incomplete gang, the time at which the gang times out. The column has a second use. A request
+    # that waits too long gets capacity set aside (see `reservations`). If that reservation expires, the column records
+    # when, and the wait for the request's next reservation counts from then.
     sa.Column("due_at", sa.Double),
     sa.Column("finished_at", sa.Double),
     sa.Column("attempts", sa.Integer, nullable=False),

@@ -36,7 +36,7 @@ STORED_BYTES_PER_REQUEST: Final = 64 * 1024 * 1024
 MESSAGE_BYTES: Final = 256 * 1024 * 1024
 # Requests are sent in batches of about this size, so that a batch is one message and is decided quickly.
 BATCH_BYTES: Final = 2 * 1024 * 1024
-LEASE_SECONDS: Final = 30 * 86_400
+LEASE_SECONDS: Final = 30 * 86_400  # A request's `lease`, after which its claims expire unless they are confirmed.
 
 # A shard's name is part of its queue names, which AMQP limits to 255 bytes.
 SHARD_NAME_LENGTH: Final = 64

@@ -86,7 +86,7 @@ class QuotaUsage:
         return any(demand[name] > limit for project, demand in demands for name, limit in self.limits[project].items())
 
     def would_take_quota_from(self, requests: Iterable[Request], others: Iterable[Request]) -> bool:
-        """Return whether `requests` need a quota (a project's resource class) that has too little left for `others`."""
+        """Return whether `others` would exceed a project's limit on a resource class that `requests` also need."""
         demands = self._requested_amounts(requests)
         return any(
             demands[project][name] and other_demand[name] and self.used[project][name] + other_demand[name] > limit

@@ -17,7 +17,8 @@ from shardsched.shards.state import ShardState
 class RequestSimplifier:
     """Removes the request fields that the filters of the given shards will not read.
 
-    In each method, `routed` is a request with its route's changes applied, and `shards` names the shards to be tried.
+    In each method, `routed` is a request as the router would send it to a worker (routing may set its profile), and
+    `shards` names the shards to be tried.
     """
 
     def __init__(self, states: Mapping[str, ShardState]) -> None:

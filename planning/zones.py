@@ -43,9 +43,9 @@ class AvailabilityZones:
     def confine(self, request: Request) -> Request:
         """If a request asks for the default zone, restrict the request to that zone's hosts.
 
-        If the fleet has no default zone, a request without a zone is restricted to the hosts that are in no zone. This
-        method is only for counting capacity by zone: the scheduler itself may place a request without a zone on a host
-        in any zone.
+        If the fleet has no default zone, a request without a zone is restricted to the hosts that are in no zone.
+        That is stricter than the scheduler, which may place a request without a zone on any host. Use this method only
+        to count capacity by zone.
         """
         if request.zone != self.default:
             return request

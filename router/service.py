@@ -135,7 +135,7 @@ class RouterService:
     """A running router. It serves until `stop`, and consumes no message before `open_frontend` has returned."""
 
     def __init__(self, transport: Any, ledger: Ledger, settings: Settings, open_frontend: FrontendFactory) -> None:
-        # A router listens on TOPIC.NAME, and workers on TOPIC.SHARD. No shard name has "@", so the two never clash.
+        # A router listens on TOPIC.router@HOST, and workers on TOPIC.SHARD. No shard name has "@", so they never clash.
         topic, name = settings.router.topic, f"router@{settings.host}"
         self._settings, workers = settings, RpcWorkerClient(transport, topic, name, ledger)
         self._router = Router(settings.router, ledger, workers)

@@ -164,8 +164,8 @@ def _check_shared_flags(broker: Any, conf: cfg.ConfigOpts, url: Any, topic: str)
             raise InvalidInput(f"[{_SECTION}]: {error}") from None
         mismatch = _first_mismatch(broker, offline.declared_consumers)
         reported = reported or mismatch
-        # Stop when the flags match. Also stop when the corrections add no new option to `changes`. Such corrections
-        # could only undo earlier ones, so no set of options matches both the queue and the exchange.
+        # Stop when the flags match. Also stop when the corrections add no new option to `changes`. In that case, either
+        # no option sets the flag, or the options that set it were already corrected for an earlier mismatch.
         if not mismatch or not (corrections := _corrections(mismatch, topic)).keys() - changes.keys():
             break
         changes |= corrections

@@ -147,8 +147,9 @@ class _DirectServer(_PeerServer):
     """A server that takes only the calls that are addressed to it by name."""
 
     def _set_up_shared_queue(self, poller: Any, consumer: Any) -> None:
-        # A worker's topic, and so its shared queue, is named like "scheduler.gpu". A router on a host named "gpu" has
-        # a private queue of the same name. A worker that consumed the queue would take that router's calls.
+        # A worker's topic, and so its shared queue, is named like "scheduler.gpu". A private queue is named
+        # "TOPIC.SERVER", so a router with the topic "scheduler" on a host named "gpu" has a queue of the same name.
+        # A worker that consumed the queue would take that router's calls.
         _stop_consuming(poller.conn, consumer)
 
     def _configure_queue(self, queue: Any) -> None:

@@ -27,7 +27,7 @@ class LocalWorkers:
             for shard in set(needed_shards).difference(self._running):
                 worker = Worker(shard, self._ledger, self._settings)
                 self._running[shard] = worker, WorkerPeriodicTasks(worker, self._ledger, on_renamed=lambda: None)
-                # A CLI command seldom runs long enough to reach the first periodic clean-up.
+                # Clean up now, because a CLI command usually exits before the periodic tasks first do so.
                 self._ledger.clean_up(shard)
                 worker.expire_claims()
             registrations = [worker.registration for worker, _ in self._running.values()]

@@ -43,8 +43,9 @@ class ShardState:
         self.shard, self._settings, self._stopwatch = shard, settings, stopwatch
         self._rules = resolve(settings, shard, ()).rules
         self._aggregates: tuple[Aggregate, ...] = ()
-        # `_resolved_from` has the settings and aggregates that produced `_rules`. `_last_seen` has those of the latest
-        # refresh. The two differ if the aggregates' latest metadata is unusable.
+        # Aggregate metadata whose key starts with `conf:` overrides the settings. `_resolved_from` has the settings and
+        # aggregates that produced `_rules`. `_last_seen` has those of the latest refresh. The two differ if the latest
+        # `conf:` metadata causes an error and is therefore ignored.
         self._resolved_from: tuple[RuleSettings, tuple[Aggregate, ...]] = settings, ()
         self._last_seen: tuple[RuleSettings, tuple[Aggregate, ...]] = self._resolved_from
         self._engines: dict[str | None, Engine] = {}  # By profile name.

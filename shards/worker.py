@@ -324,14 +324,14 @@ class Worker:
         later jobs, because their decisions assumed that plan. The other jobs keep their outcome from this round.
         """
         to_finish: dict[Job, Decision | AdviceRequest | None] = {}
-        was_earlier_plan_withdrawn = False
+        did_earlier_plan_fail = False
         for job, outcome in outcomes.items():
             if not isinstance(outcome, Plan):
-                # A decision may be wrong if it counted an earlier plan that was then withdrawn.
-                is_outdated = was_earlier_plan_withdrawn and not isinstance(outcome, AdviceRequest)
+                # A decision may be wrong if it assumed an earlier plan that then failed to commit.
+                is_outdated = did_earlier_plan_fail and not isinstance(outcome, AdviceRequest)
                 to_finish[job] = None if is_outdated else outcome
                 continue
-            was_earlier_plan_withdrawn = True
+            did_earlier_plan_fail = True
             if has_repeated_request:
                 to_finish[job] = None
             else:
@@ -339,8 +339,8 @@ class Worker:
                 job.lost_races += 1
         # A repeated request gets its original decision, even if it would not fit a second time.
         previous = self._ledger.find_previous_results([job.request for job in to_finish])
-        for (job, own_outcome), previous_result in zip(to_finish.items(), previous, strict=True):
-            results[_finish_unclaimed(job, previous_result, own_outcome)] += 1
+        for (job, new_outcome), previous_result in zip(to_finish.items(), previous, strict=True):
+            results[_finish_unclaimed(job, previous_result, new_outcome)] += 1
 
     def _finish_repeats(self, pending: list[Job], results: Counter[str]) -> list[Job]:
         """Give repeated requests their stored results, so that plugins do not act twice. Return the other jobs.
@@ -378,9 +378,9 @@ def _ids(jobs: Sequence[Job]) -> str:
     return ids_of(job.request for job in jobs)
 
 
-def _finish_unclaimed(job: Job, previous: Placed | Failed | None, own_outcome: Decision | AdviceRequest | None) -> str:
+def _finish_unclaimed(job: Job, previous: Placed | Failed | None, new_outcome: Decision | AdviceRequest | None) -> str:
     """Finish a job that claimed nothing, preferring its request's stored result. Return the metric label."""
-    outcome = previous or own_outcome
+    outcome = previous or new_outcome
     if isinstance(outcome, AdviceRequest) or (isinstance(outcome, InProgress) and job.may_wait):
         job.waiting_for = outcome
         return "deferred"

@@ -30,7 +30,7 @@ _NOVA_HINTS = {
 }
 _NOVA_SPEC = re.compile(r"(resources|trait)[\w-]*:(.+)")
 
-# The shapes that were found valid, each with its number of instances. A shape is a request without its id and names.
+# The (shape, instance count) pairs that were found valid. A shape is a request without its id and instance names.
 _valid_shapes: ShapeCache[bool] = ShapeCache()
 
 

@@ -123,7 +123,7 @@ def _list_section(opts: Mapping[str, cfg.Opt], values: Mapping[str, Any]) -> lis
 
 
 def _list_nova_options(settings: Any) -> list[_OptionRow]:
-    """List the fields that have a default value. A field with `repr=False` is skipped, as it may have a password."""
+    """List the fields that declare a default. A field with `repr=False` is skipped, as it may have a password."""
     return [
         (_NOVA_OPTION_NAMES.get(field.name, field.name), getattr(settings, field.name), field.default)
         for field in dataclasses.fields(settings)

@@ -66,7 +66,7 @@ def _drop_ignored_parameters(url: str) -> str:
 
 
 def _escape_dollars(value: Any) -> Any:
-    """Escape each `$`, so that oslo.config does not expand `$name` references in the value a second time."""
+    """Escape each `$`. The value's `$name` references are already expanded, and oslo.config would expand it again."""
     if isinstance(value, tuple):
         return [_escape_dollars(item) for item in value]
     return value.replace("$", r"\$") if isinstance(value, str) else value

@@ -93,7 +93,8 @@ class Schema:
         # A user may type another separator instead of the colon. Split at the first separator, but not at the
         # underscore of `runtime_class`.
         kind, name = [*re.split(r"(?<!runtime)[\s:._-]+", header, maxsplit=1), ""][:2]
-        # Only the prefix is compared, because a long name after it would make every prefix look similar.
+        # Choose the closest prefix before appending `name`. With the same long name appended to each prefix, every
+        # candidate would look similar to the header.
         prefixes = difflib.get_close_matches(f"{kind[:80].lower()}:", PREFIXES, n=1)
         candidates = [*self._fixed_sections, *libraries.get_messaging_opts()]
         hint = suggestion(header, candidates + [prefix + (name or "NAME") for prefix in prefixes])

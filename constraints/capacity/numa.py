@@ -1,4 +1,4 @@
-"""The request's `cpu_pools`, `memory` and `devices`: an instance must fit the host's NUMA topology.
+"""Checks that a request's `cpu_pools`, `memory` and `devices` fit the host's NUMA topology.
 
 An instance that asks for none of these is checked too. Its VCPU must fit the host's shared set (the CPUs that are
 neither reserved nor pinned), and its memory must fit outside the huge pages.

@@ -11,7 +11,7 @@ from shardsched.model.text.phrases import abbreviate
 class ExcludedHosts(SimpleConstraint):
     name = "exclude"
     reads_use = False  # The filter does not read resource usage, so its result is cached.
-    waived_by = frozenset({Waiver.SHRINK})  # The rule is skipped for a resize that only shrinks the instance.
+    waived_by = frozenset({Waiver.SHRINK})  # The filter is skipped for a resize that only shrinks the instance.
 
     def applies(self, request: Request) -> bool:
         return bool(request.exclude)

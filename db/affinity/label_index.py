@@ -148,6 +148,8 @@ def _decode(text: str) -> LabelSet:
 def _tags_to_lock(label_set: LabelSet) -> Sequence[str]:
     """Return the tags that a claim locks in its own shard.
 
+    They are the "has" tags for the claim's labels and for the first requirement of each of its anti-affinity terms.
+
     The clean-up blocks new claims by locking one of these tags, so it must compute the same tags as a claim does. The
     tags therefore must not depend on which labels are rare at the moment.
     """
@@ -157,8 +159,8 @@ def _tags_to_lock(label_set: LabelSet) -> Sequence[str]:
 
 def _tags_to_index(connection: sa.Connection, label_sets: Collection[LabelSet]) -> dict[LabelSet, list[str]]:
     terms = {term for label_set in label_sets for term in label_set.anti_affinity}
-    # Count "shuns" tags as well as "has" tags. Otherwise many terms would be indexed by a label that looks rare only
-    # because no instance has it yet.
+    # Each term is indexed by its rarest requirement. To judge rarity, count "shuns" tags as well as "has" tags.
+    # Otherwise a label that no instance has yet would keep looking rare, however many terms were indexed by it.
     counts = _count_label_sets(connection, terms, label_sets, ("has", "shuns"))
     tags = {}
     for label_set in label_sets:

@@ -33,7 +33,8 @@ _MEMBERS_PER_CHANGED_NODE = 150
 # The column `kind` has the key of the claim's label set.
 _NODES_BY_LABEL_SET = sa.select(claims.c.kind, NODE_IDS).group_by(claims.c.kind)
 _GROUP_BY = (claims.c.group_key, claims.c.group_rule)
-# MAIN_SLOT sorts first, so the largest slot shows whether any member has another claim, such as a move's target.
+# Each claim of an instance has a different `slot`, and MAIN_SLOT (the current placement) sorts first. So the largest
+# slot shows whether any member has a second claim, such as a move's target.
 _NODES_BY_GROUP = sa.select(*_GROUP_BY, NODE_IDS, sa.func.max(claims.c.slot)).group_by(*_GROUP_BY)
 _FLEET_VERSION = sa.select(fleet.c.version)
 _HOSTS = sa.select(nodes.c.id, nodes.c.host, nodes.c.shard, nodes.c.facts)
@@ -79,11 +80,11 @@ class HostLabelCache:
 class MemberCache:
     """One worker's cache of member counts by host. It returns copies, and does not see uncommitted claims.
 
-    Every transaction that adds or removes a member also lists the member's node in the changelog. Before each lookup,
-    the cache reads the changelog's heads (last sequence numbers), and recounts the hosts that were listed since the
-    previous lookup. It does so even for the lookup that a claim transaction makes under its locks. A recount may
-    include commits that are newer than the heads. Their hosts are recounted again next time. The worker's own commits
-    are added to the cache without a recount.
+    Every transaction that adds or removes a member also lists the member's node in the changelog. The changelog
+    consists of separately numbered streams, and a stream's "head" is its last sequence number. Before each lookup, the
+    cache reads the heads, and recounts the hosts that were listed since the previous lookup. It does so even for the
+    lookup that a claim transaction makes under its locks. A recount may include commits that are newer than the heads.
+    The next lookup recounts those commits' hosts. The worker's own commits are added to the cache without a recount.
     """
 
     def __init__(self, hosts: HostLabelCache) -> None:
@@ -117,9 +118,9 @@ class MemberCache:
         """Add the worker's own plans, which were committed just after entry number `head` of its changelog stream."""
         if any(plan.request.may_have_claims for plan in plans) or (shard, stream, head) not in self._heads:
             # If the plans may have replaced other claims, adding the plans would give wrong counts.
-            # If the cache is not at `head`, a restore from a backup may have moved the database's heads back. The
-            # plans' commit could then advance them to exactly the cache's heads. The next lookup would see no change,
-            # and would trust the stale counts.
+            # If the cached head of this stream is not `head`, the database may have been restored from a backup, which
+            # lowers its heads. The plans' commit could then raise the database's heads to exactly the cached ones. The
+            # next lookup would see no change, and would trust the counts from before the restore.
             self._clear()
             return
         self._heads ^= {(shard, stream, head), (shard, stream, head + 1)}

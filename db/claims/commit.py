@@ -101,7 +101,8 @@ def commit(
 ) -> PlanResult:
     """Commit each plan whose instances all still fit. If this function raises, no plan is committed.
 
-    With `optimistic`, the node is not read: the worker's copy is used. Raises StaleCopy if that copy is outdated.
+    With `optimistic`, there is one plan for one node, and the worker's copy of that node is used instead of reading it.
+    Raises StaleCopy if that copy is outdated.
     """
     requests, shard = [plan.request for plan in plans], committer.shard
     groups.lock(connection, groups.keys_of(requests))

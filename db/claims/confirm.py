@@ -87,8 +87,9 @@ def _decide(
     action: ConfirmOrRevert, operation_id: str, instance: str, current: InstanceStatus, now: float
 ) -> _ClaimUpdate:
     # `main` is the instance's current claim, and `target` is the claim on the destination of its move.
-    # `prior_digest` is set if a call with this `operation_id` has taken effect. For a confirm or a revert, it is the
-    # name of the action. `is_provisional` is true while plugins are still running for an earlier call.
+    # `prior_digest` is set if an earlier call with this `operation_id` has taken effect. If that call was a confirm or
+    # a revert, the value is not a hash, but the word "confirm" or "revert".
+    # `is_provisional` is true while plugins are still running for the instance's placement, resize or move.
     main, target, prior_digest, is_provisional = current
     if main is None:
         return _conflict(not_placed_message(instance))

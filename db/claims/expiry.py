@@ -21,7 +21,8 @@ _MAX_ROWS: Final = 1000
 _EXPIRING_STATES = [state.value for state in (ClaimState.HELD, ClaimState.LEASED, ClaimState.TARGET)]
 _IS_EXPIRED = claims.c.state.in_(_EXPIRING_STATES) & (claims.c.expires_at < Now())
 _EXPIRED_INSTANCES = sa.select(claims.c.instance).where(_IS_EXPIRED).limit(_MAX_ROWS)
-# A token stands for one request's provisional claims, which wait for plugins. See `db.claims.provisional`.
+# A claim is provisional until its permit and bind plugins succeed. One request's provisional claims share a token,
+# which is their `holder`, and they expire with that token. See `db.claims.provisional`.
 _EXPIRED_TOKENS = sa.select(holders.c.token).where(holders.c.expires_at <= Now()).limit(_MAX_ROWS)
 
 

@@ -86,7 +86,11 @@ def plan_rows(plan: Plan, *, rules_skipped: bool) -> Iterator[dict[str, Any]]:
 
 
 def hold_rows(plan: Plan, deadline: float, *, rules_skipped: bool) -> Iterator[dict[str, Any]]:
-    """Yield a hold's rows. The primary key includes the request's fingerprint, so only a repeated request collides."""
+    """Yield a hold's rows.
+
+    The primary key is (instance, slot). A hold's slot is its request's fingerprint, so only a repeat of the request
+    collides.
+    """
     for selection, row in zip(plan.selections, plan_rows(plan, rules_skipped=rules_skipped), strict=True):
         held = {"slot": row["fingerprint"], "state": ClaimState.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
         yield row | held | {"alternate_ids": encode([node.id for node in selection.alternates])}

@@ -38,7 +38,9 @@ class Claim(NamedTuple):
     excused: bool = False  # True if the placement rules were skipped, as for an adopted instance.
     charge: str | None = None  # The amounts that the claim takes from its node, if they differ from its request.
     expires_at: float | None = None
-    after_pass: int | None = None  # Only sync passes after this one may change a confirmed hold (temporary claim).
+    # For a confirmed hold (temporary claim): the number of the last sync pass that had begun when it was confirmed.
+    # Only a later pass may change the hold.
+    after_pass: int | None = None
     start: str | None = None  # The start-up estimate.
     tally: str | None = None  # The key under which the claim counts against its project's quota.
     note: str | None = None  # The record of resizes and moves.

@@ -68,6 +68,7 @@ class ClaimChange:
         )
         if new.node_id == old.node_id:
             new = new._replace(alternates=old.alternates, excused=old.excused, node_version=old.node_version)
+        # A claim's `note` column records the instance's resizes, moves and reschedules.
         note = msgspec.structs.replace(decode_note(old.note), operation_id=self._request.id)
         if change.kind == "reschedule":
             note = msgspec.structs.replace(note, failed_hosts=(*note.failed_hosts, change.current_host))
@@ -77,8 +78,8 @@ class ClaimChange:
         else:
             after = [new._replace(note=encode(note))]
         if provisional:
-            # Defer the change, but rewrite the old claim's note now. That alters the claim's digest, so a concurrent
-            # change sees that the claim is no longer as it was read.
+            # Defer the change, but rewrite the old claim's note now. A concurrent change then finds that the
+            # claim's digest differs from the one that its router read, and fails with a conflict.
             interim_note = msgspec.structs.replace(decode_note(old.note), operation_id=provisional.token)
             target = self._target_claim(old, new._replace(expires_at=None), now, deferred=encode(after))
             after = [old._replace(note=encode(interim_note)), target]

@@ -36,9 +36,9 @@ _FRESH_IN_SHARD: Final = (
     .join_from(node_loads, nodes, node_loads.c.node_id == nodes.c.id)
     .where(_IS_FRESH, nodes.c.shard == sa.bindparam("shard"))
 )
-# If a claim's amounts differ from those of its request, the column `charge` has the claim's amounts. The request is
-# therefore read only if `charge` is NULL. The WHERE clause lists every state and so excludes no claim, but it lets the
-# database use the index on the state and the node.
+# If a claim's amounts differ from those of its request, the column `charge` has the claim's amounts. So the query
+# fetches `request` only if `charge` is NULL. The WHERE clause lists every state and so excludes no claim, but it lets
+# the database use the index on the state and the node.
 _CLAIMS: Final = sa.select(
     claims.c.node_id, claims.c.instance, sa.case((claims.c.charge.is_(None), claims.c.request)), claims.c.charge
 ).where(claims.c.state.in_([state.value for state in ClaimState]))

@@ -69,7 +69,7 @@ class ShardView:
 
     @property
     def heads(self) -> Mapping[str, int]:
-        """The number of the last entry that this view has read from each stream."""
+        """This view's cursors, which are the streams' heads as the view last saw them."""
         return self._cursors or {}
 
     def head_of(self, stream: str) -> int:

@@ -4,6 +4,9 @@ An instance has a mirrored claim (a copy of Nova's state) on each node where it 
 ends holds, the temporary claims that reserve capacity while a router writes to Placement. A pass may change a hold
 only if the pass began after the router's write had finished or timed out. An earlier pass could miss the allocation,
 and would then free capacity that is in use.
+
+After a successful write, the router confirms the hold. That clears the hold's `expires_at`, and sets its `after_pass`
+to the number of the last pass that has begun.
 """
 
 import functools
@@ -56,7 +59,7 @@ def reconcile(
     """
     desired: set[Claim] = set()
     mirrored = {claim.node_id: claim for claim in stored if claim.state != ClaimState.HELD}
-    origins = dict(mirrored)  # By node id. A new mirrored claim copies its request id and alternates from here.
+    origins = dict(mirrored)  # By node id, the claim whose request id and alternates the new mirrored claim gets.
     # A claim's `kind` column is the key of the instance's set of labels.
     label_set_key = min((claim.kind for claim in stored if claim.kind), default=None)
     nodes_with_recent_hold: set[int] = set()

@@ -239,8 +239,8 @@ class MirrorState:
 
 
 def _update_as_owner(connection: sa.Connection, lease_owner: str, /, **values: object) -> None:
-    # Increment `turns` even if there are no values to set, so that this transaction conflicts with a takeover by
-    # another process. Galera does not replicate row locks, and detects a conflict only between writes.
+    # Incrementing the counter `turns` changes the row even if there are no values to set, so this transaction conflicts
+    # with a takeover by another process. Galera does not replicate row locks, and detects only conflicting writes.
     update = mirror.update().where(mirror.c.owner == lease_owner).values(turns=plus_one(mirror.c.turns), **values)
     if not connection.execute(update).rowcount:
         raise LeadershipLost

@@ -59,9 +59,9 @@ def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) ->
         allowed_cpus = masks.cpus if pool.type == "shared" else 0
         pools.append(PoolCpus(pool.name, pool.type, amount=pool.cpus, cpus=cpus, allowed_cpus=allowed_cpus))
     pinned = Assignment(tuple(pools)).pinned
-    local_nodes = [number for number, cpus in masks.nodes.items() if cpus & pinned]
-    memory = tuple(sorted(_adopted_memory(request, numa_state.free_memory, local_nodes, list(masks.nodes))))
-    assignment = Assignment(tuple(pools), memory, mask_of(local_nodes), tuple(_adopted_devices(request, masks)))
+    local_numa_nodes = [number for number, cpus in masks.nodes.items() if cpus & pinned]
+    memory = tuple(sorted(_adopted_memory(request, numa_state.free_memory, local_numa_nodes, list(masks.nodes))))
+    assignment = Assignment(tuple(pools), memory, mask_of(local_numa_nodes), tuple(_adopted_devices(request, masks)))
     return assignment.with_shared_cpus(numa_state.shared_cpus & ~pinned)
 
 
@@ -92,22 +92,26 @@ def _node(row: Any) -> Node:
 
 
 def _adopted_memory(
-    request: Request, free: Mapping[tuple[int, int], int], local_nodes: Sequence[int], all_nodes: Sequence[int]
+    request: Request,
+    free: Mapping[tuple[int, int], int],
+    local_numa_nodes: Sequence[int],
+    all_numa_nodes: Sequence[int],
 ) -> Iterator[tuple[tuple[int, int], int]]:
     """Yield ((NUMA node, page size), kilobytes) for an adopted instance's memory. `free` has the same keys and unit.
 
-    The memory is counted where the kernel would allocate it: first on `local_nodes`, which have the instance's CPUs.
+    The memory is counted where the kernel would allocate it: first on `local_numa_nodes`, which have the instance's
+    pinned CPUs.
     """
-    if not (local_nodes or request.memory):
+    if not (local_numa_nodes or request.memory):
         return
     for size, total_kb in memory_by_page_size(request):
         remaining_kb = total_kb
         by_numa_node = {}
-        for numa_node in dict.fromkeys((*local_nodes, *all_nodes)):
+        for numa_node in dict.fromkeys((*local_numa_nodes, *all_numa_nodes)):
             by_numa_node[numa_node] = max(0, min(remaining_kb, free.get((numa_node, size), 0)))
             remaining_kb -= by_numa_node[numa_node]
         if size:  # Huge pages that fit nowhere are counted on the first NUMA node. Ordinary pages have the size 0.
-            by_numa_node[(local_nodes or all_nodes)[0]] += remaining_kb
+            by_numa_node[(local_numa_nodes or all_numa_nodes)[0]] += remaining_kb
         yield from (((numa_node, size), kilobytes) for numa_node, kilobytes in by_numa_node.items() if kilobytes)
 
 

@@ -1,4 +1,7 @@
-"""Closes tickets (queued requests) that the queue does not place, and frees the capacity reserved for them."""
+"""Closes tickets (queued requests) that the queue does not place, and ends their nominations.
+
+A nomination is capacity that is set aside for a ticket. Nominations are stored in the table `reservations`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Final
@@ -20,7 +23,6 @@ _Outcome = Placed | Failed | None
 _MAX_DELETED: Final = 5000
 # True for the ticket of a gang whose members did not all arrive in time.
 _IS_OVERDUE = (table.c.due_at <= Now()) & (table.c.status == TicketStatus.GATHERING.value)
-# A nomination is capacity that is set aside for a ticket.
 _EXPIRED_NOMINATIONS = sa.select(reservations.c.ticket).where(reservations.c.expires_at <= Now())
 _ANYTHING_DUE = sa.select(sa.exists().where(_IS_OVERDUE), _EXPIRED_NOMINATIONS.exists())
 
@@ -39,7 +41,7 @@ def finish(connection: sa.Connection, results: Mapping[int, Placed | Failed], ga
 
 
 def expire(database: Database) -> None:
-    """Time out incomplete gangs, and end expired nominations (reservations of capacity for a ticket)."""
+    """Time out incomplete gangs, and end expired nominations."""
     any_overdue, any_expired = database.read(lambda connection: connection.execute(_ANYTHING_DUE).one())
     if any_overdue:
         database.write(_time_out)
@@ -118,7 +120,8 @@ def _expire_nominations(connection: sa.Connection) -> None:
     all_nominations = nominations.read(connection, [row.number for row in rows])
     expired = [nomination for nomination in all_nominations if nomination.expires_at <= now]
     non_preemptors = {nomination.ticket for nomination in expired if not nomination.preempts}
-    # A ticket that does not preempt gets a nomination only after a long wait. Setting `due_at` restarts that wait.
+    # A ticket that does not preempt gets a nomination only after a long wait. Restart that wait. For a WAITING ticket,
+    # `due_at` is not a deadline but the time from which the wait is measured.
     tickets.save(connection, [row._replace(due_at=now) for row in rows if row.number in non_preemptors])
     preemptors = {nomination.ticket for nomination in expired if nomination.preempts}
     preemptor_tickets = tickets.to_tickets(connection, [row for row in rows if row.number in preemptors])

@@ -65,7 +65,7 @@ def read_statuses(connection: sa.Connection, keys: Collection[str] | None) -> di
     moving = {row.instance for row in rows if row.state == ClaimState.TARGET}
     leaving = notified_victims(connection).leaving | moving
     placed = [row for row in rows if row.state in (ClaimState.PLACED, ClaimState.LEASED)]
-    members = Counter(row.budget_key for row in placed)
+    member_counts = Counter(row.budget_key for row in placed)
     leaving_counts = Counter(row.budget_key for row in placed if row.instance in leaving)
     rules_by_key: dict[str, set[DisruptionBudget]] = {}
     for key, text in {(row.budget_key, row.request) for row in placed}:
@@ -74,9 +74,12 @@ def read_statuses(connection: sa.Connection, keys: Collection[str] | None) -> di
     history = sa.select(evictions.c.budget_key, sa.func.max(evictions.c.members), sa.func.count(evictions.c.instance))
     history = history.where(evictions.c.expires_at > Now() - MISSING_SECONDS, ~IS_STILL_PLACED)
     preempted = connection.execute(history.group_by(evictions.c.budget_key))
-    # The released victims count as replaced once the budget again has as many members as it had at the preemption.
-    missing = {key: min(victim_count, max(0, peak_size - members[key])) for key, peak_size, victim_count in preempted}
+    # `peak_size` is the most instances that the budget covered at any of these preemptions. The released victims count
+    # as replaced once the budget covers that many instances again.
+    missing = {
+        key: min(victim_count, max(0, peak_size - member_counts[key])) for key, peak_size, victim_count in preempted
+    }
     return {
-        key: DisruptionStatus(frozenset(rules), members[key], leaving_counts[key], missing.get(key, 0))
+        key: DisruptionStatus(frozenset(rules), member_counts[key], leaving_counts[key], missing.get(key, 0))
         for key, rules in rules_by_key.items()
     }

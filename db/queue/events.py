@@ -62,10 +62,11 @@ class QueueUpdate(NamedTuple):
 class QueueWatcher:
     def __init__(self, database: Database) -> None:
         self._database = database
+        # The queue's version at the last poll. Adding or cancelling tickets increments it and stores it in their rows.
         self._version: int | None = None
         # The sums of the shards' and of the workers' changelog sequence numbers. Any new entry changes one of them.
         self._seq_sums: tuple[object, object] = (None, None)
-        self._heads: dict[str, int] = {}  # The last changelog sequence number that was read in each shard.
+        self._heads: dict[str, int] = {}  # Each shard's head (its last changelog sequence number) at the last poll.
         self._skipped: set[tuple[str, int]] = set()  # The shard and sequence number of each entry to ignore.
 
     def skip_log_entries(self, seq_by_shard: Mapping[str, int]) -> None:
@@ -115,7 +116,6 @@ class QueueWatcher:
         get_shards_short_of_capacity: Callable[[], Collection[str]],
     ) -> tuple[frozenset[str], dict[str, list[dict[str, int]]]]:
         changed_shards, freed = set(), {}
-        # A head is the number of the last entry in a shard's changelog.
         for shard, head in heads.items():
             seen = self._heads.get(shard, 0)
             if seen <= head and all((shard, seq) in self._skipped for seq in range(seen + 1, head + 1)):

@@ -48,7 +48,7 @@ class Nomination(NamedTuple):
 
 
 class StaleNomination(Exception):
-    """Raised to roll back a nomination when the ledger is no longer as the worker saw it."""
+    """Raised to roll back a nomination when the database has changed since the worker made the plans."""
 
 
 def read(connection: sa.Connection, numbers: Collection[int] | None = None) -> list[NominatedCapacity]:
@@ -73,15 +73,15 @@ def read_nominees(connection: sa.Connection, hosts: HostLabelCache) -> list[Nomi
 
 
 def displaced_by(
-    existing: Sequence[NominatedCapacity], own_tickets: Collection[int], node_ids: Collection[int]
+    existing: Sequence[NominatedCapacity], takers: Collection[int], node_ids: Collection[int]
 ) -> list[NominatedCapacity]:
-    """Return the nominations in `existing` that must end when `own_tickets` take capacity on `node_ids`.
+    """Return the nominations in `existing` that must end when the tickets in `takers` take capacity on `node_ids`.
 
-    The nominations of `own_tickets` always end. The rest of `existing` belongs to other tickets, whose capacity
-    `own_tickets` may take. If any of those other nominations is on a node in `node_ids`, they all end too.
+    The takers' earlier nominations always end. The rest of `existing` are other tickets' nominations, whose capacity
+    the takers are allowed to use. If at least one of the rest is on a node in `node_ids`, all of the rest end too.
     """
-    has_conflict = any(capacity.node_id in node_ids for capacity in existing if capacity.ticket not in own_tickets)
-    return [capacity for capacity in existing if has_conflict or capacity.ticket in own_tickets]
+    has_conflict = any(capacity.node_id in node_ids for capacity in existing if capacity.ticket not in takers)
+    return [capacity for capacity in existing if has_conflict or capacity.ticket in takers]
 
 
 def release_locked(connection: sa.Connection, existing: Sequence[NominatedCapacity], locked: LockedNodes) -> set[int]:

@@ -80,7 +80,8 @@ def place(
 ) -> PlacementResult:
     """Claim the placements. Raises PartialPlacement or AlreadyAnswered.
 
-    Nothing is claimed after `deadline`, because the workers then stop reserving capacity for the plans.
+    Nothing is claimed after `deadline`, because a worker may then treat an unclaimed plan as failed and run its
+    plugins' `unreserve`.
     """
     rows, waiting = _lock(connection, placements)
     by_shard: dict[str, list[tuple[int, Plan]]] = {}

@@ -26,7 +26,8 @@ class PreemptionCandidates(NamedTuple):
 class PreemptibleCache:
     """Caches a shard's instances whose priority is below the highest preemptor priority so far. It is not thread-safe.
 
-    A node is read again when the changelog shows that a claim on it was added or removed, or has a new request.
+    A node is read again when the changelog shows that one of its claims was added or removed, or that the request
+    stored with one of its claims has changed.
     The changelog does not show that a claim was confirmed, so the cached `state` and `is_confirmed` may be out of date.
     """
 
@@ -37,11 +38,12 @@ class PreemptibleCache:
         self._by_node: dict[int, list[PlacedInstance]] = {}
 
     def candidates(self, priority: int) -> PreemptionCandidates:
-        """Return the candidates for a preemptor of this priority. Instances that are still being bound are left out."""
+        """Return the candidates for a preemptor of this priority. Provisional instances are left out."""
 
         def read(connection: sa.Connection) -> PreemptionCandidates:
             self._refresh(connection, priority)
-            provisional = preemptible.provisional_instances(connection)  # Plugins are still running for these.
+            # An instance is provisional while its permit and bind plugins are still running.
+            provisional = preemptible.provisional_instances(connection)
             cached = chain.from_iterable(self._by_node.values())
             lower_priority = [it for it in cached if it.request.priority < priority and it.instance not in provisional]
             instances = preemptible.add_gang_members(connection, lower_priority)

@@ -101,7 +101,8 @@ class QueueStore:
             self._database.execute(unsent.delete())
 
     def has_routers(self) -> bool:
-        """Return whether the deployment uses routers, which is assumed if one has run the queue in the last day."""
+        """Return whether the deployment uses routers, which is assumed if one has led the queue in the last day."""
+        # `queue_head` has one row. Its `runner` is the router that leads the queue, until `expires_at`.
         is_recent = sa.select(queue_head.c.expires_at >= Now() - _RECENT_ROUTER_SECONDS)
         return bool(self._database.read(lambda connection: connection.scalar(is_recent)))
 

@@ -101,7 +101,11 @@ def lock_waiting(connection: sa.Connection, numbers: Collection[int]) -> set[int
 
 
 def save(connection: sa.Connection, rows: Sequence[TicketRow], version: int | None = None) -> None:
-    """Update locked tickets. Pass `version` so that the router that runs the queue sees the change at once."""
+    """Update locked tickets.
+
+    The router that runs the queue polls for tickets with a newer version. To make it see this change at once, pass the
+    `version` from `lock_counters`.
+    """
     stamp = {} if version is None else {"version": version}
     for chunk in chunks([mutable_columns(row) | stamp for row in rows], _ROWS_PER_UPDATE):
         _update(connection, chunk)

@@ -46,9 +46,9 @@ def cancelled(connection: sa.Connection) -> frozenset[str]:
 
 
 def require_not_cancelled(connection: sa.Connection, token: str) -> None:
-    """Raise Abandoned if the call is cancelled.
+    """Raise Abandoned if the RPC call is cancelled.
 
-    Call this just before the commit. If the call is cancelled after this check and then sent again, the new attempt
+    Run this check just before the commit. If the call is cancelled after the check and then sent again, the new attempt
     waits for the locks that this transaction already holds. The new attempt therefore cannot overtake this one.
     """
     if connection.scalar(_FIND, {"token": token}):

@@ -88,5 +88,5 @@ class ProcessHeartbeat:
         try:
             self._registry.renew(self._key, self._describe())
         except SchedulerError as error:
-            # Log at debug level only, because the workers' registrations already report a database outage.
+            # Log at debug level only, because each worker already logs a warning when the database is down.
             LOG.debug("Cannot renew this process's entry in the list of processes: %s", error)

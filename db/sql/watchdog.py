@@ -65,9 +65,9 @@ class Watchdog:
     def set_probe_engine(self, engine: sa.Engine) -> None:
         """Set the engine through which the watchdog asks the server about late replies.
 
-        The engine must have no pool, because a probe needs new connections. The watchdog closes any connection that
-        is silent for `connect_seconds` before it is marked as logged in. A probe's connections are never marked, so
-        that timeout also limits the probe's queries.
+        The engine must have no pool, because a probe needs new connections. The watchdog never sets `is_logged_in` on
+        this engine's connections. It therefore closes them when the login timeout (`connect_seconds`) passes in
+        silence, even if they are already running the probe's queries.
         """
         self._probe_engine = engine
         sa.event.listen(engine, "do_connect", self._connect)

@@ -81,7 +81,7 @@ class AdviceRun:
     def apply(self, fits: Mask, *, reuses_earlier_choice: bool) -> AppliedAdvice:
         """Narrow `fits`, the nodes that passed the other filters, to those that the advisors passed.
 
-        An earlier search may have chosen a node for this instance. If `reuses_earlier_choice` is set and that node
+        A previous search may have chosen a node for this instance. If `reuses_earlier_choice` is set and that node
         still fits, only that node passes. Raises AdviceNeeded if no node passes and an advisor has yet to be asked
         about some of the nodes in `fits`.
         """
@@ -103,15 +103,13 @@ class AdviceRun:
     def choose(self, node: Node, scores: ScoreDetails | None) -> ScoreDetails | None:
         """Record the node that was chosen for this instance, and go on to the next instance.
 
-        Return `scores`, or the earlier scores if an earlier search chose the same node.
+        Return `scores`. If a previous search chose the same node, return that search's scores instead.
         """
         if not self.is_per_instance:
             return scores
         # The results form a tree: each node chosen for this instance leads to the answers for the next instance.
         choices = self._results.choices
-        same_node = (
-            earlier for earlier in choices if (earlier.node.id, earlier.node.version) == (node.id, node.version)
-        )
+        same_node = (each for each in choices if (each.node.id, each.node.version) == (node.id, node.version))
         if (choice := next(same_node, None)) is None:
             choices.append(choice := ChosenNode(node, scores))
         self._results = choice.next
@@ -160,7 +158,8 @@ class AdviceRun:
             rows = np.random.default_rng(self._rng.getrandbits(64)).permutation(rows)
             rows = rows[np.argsort(-self._score(self._fits, weighers)[rows], kind="stable")]
             later_instances = 0 if state.scope.is_per_instance else len(self._request.instances) - 1
-            # Add the number of nodes that have already passed, so that each further question can double that number.
+            # The advisor may stop once `wanted` nodes pass. `wanted` grows by the number of nodes that have already
+            # passed, so that each further question can double the number of passing nodes.
             wanted = _SPARE_NODES + self._needed + later_instances + int(np.count_nonzero(state.passed))
         nodes = tuple(map(hosts.nodes.__getitem__, rows.tolist()))
         earlier = tuple(self._earlier_nodes) if state.scope.is_per_instance else ()

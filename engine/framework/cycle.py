@@ -300,8 +300,8 @@ class Engine:
                     hosts.images.start_pulls(selection.node, startup)
             updated = shape.fitter.update_shared_cpus(selections)
             if advice and advice.is_per_instance and self.rules.max_alternates and not driver:
-                # An advisor's answer depends on the instances placed so far, and any of them may end up on an
-                # alternate. So rank again, to have the advisors judge the alternates with all instances placed.
+                # An advisor's answer depends on the instances placed so far, and an alternate may be used for any
+                # instance. So rank again, to have the advisors judge the alternates with all instances placed.
                 shortlist, breakdown = [], ScoreBreakdown()
                 ranking = self._rank(request, shape, common_filters, advice, None, rng, breakdown)
             with_alternates = self._add_alternates(request, updated, chain(shortlist, ranking))

@@ -41,7 +41,7 @@ class HostAdvisor:
         return AdvisorAnswer(passed, rejected, [weights])
 
     def check(self) -> None:
-        """Do nothing, because such a plugin has no health check."""
+        """Do nothing, because a plugin that implements `Advisor` has no health check."""
 
     def close(self) -> None:
         pass

@@ -123,7 +123,7 @@ def _largest_burst(
     cpu_count = high
     while low < high:
         layout = _first_layout(state, strict_demand.with_required(preference._replace(value=cpu_count)), hard_demand)
-        # Rounding up to whole cores must not exceed the burst limit.
+        # A pool that needs whole cores can get more than `cpu_count` CPUs, so check the burst limit too.
         if layout and layout.pools[index].cpus.bit_count() <= preference.value:
             low, best = cpu_count, layout
         else:

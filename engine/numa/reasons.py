@@ -59,7 +59,7 @@ def _host_shortages(state: HostNumaState, demand: NumaDemand) -> Iterator[str]:
             free = {node: _cpus_free(state, pool, node) for node in topology.nodes}
             if sum(free.values()) < pool.cpus:
                 yield f"has {sum(free.values())} of the {_cpus_text(pool, pool.cpus)} ({_by_node(free)})"
-    # Ordinary memory has the page size 0, and is counted in megabytes.
+    # `free` counts huge pages. For ordinary memory, which has the page size 0, it counts megabytes.
     for page_kb, kilobytes in demand.memory:
         free = {node: state.free_memory.get((node, page_kb), 0) // (page_kb or 1024) for node in topology.nodes}
         if (page_kb or demand.policy != "preferred") and sum(free.values()) * (page_kb or 1024) < kilobytes:

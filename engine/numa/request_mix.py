@@ -31,8 +31,9 @@ _DECAY = 0.75  # Once the interval is at its longest, each snapshot multiplies t
 # Free CPUs or devices are stranded for a request type if another resource, such as memory, would run out first.
 # Stranded capacity loses only this fraction of its value, because other types can still use it.
 _STRANDED_PENALTY = 0.3
-# If requests share devices, the value of each device's free share (see `device_shares`) is added with this weight.
-# The weight is high, so a request goes where it reduces that value least. The rest of the estimate mostly breaks ties.
+# If requests take fractions of a device, `device_shares` gives a value to each device's unused fraction (its free
+# share). These values are added to the estimate with this weight. The weight is high, so a request goes to the host
+# whose free shares would lose the least value. The rest of the estimate mostly breaks ties.
 _FREE_SHARE_WEIGHT = 10
 _UNLIMITED = 1e9
 _ALMOST_ONE = 1 - 1e-12  # One, with a margin for floating-point error.

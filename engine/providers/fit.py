@@ -244,8 +244,8 @@ def _best_choice(
     candidates = context.candidates(state.tree)
     search = partial(_choices, context, state, candidates, guest)
     choices = list(islice(search(compares_free_amounts=True), _ALLOCATIONS_COMPARED))
-    # The search above treats fewer providers as interchangeable than the filter's search did, so it can reach its step
-    # limit although the node passed. In that case, repeat the filter's search and take the first result.
+    # The search above treats fewer providers as interchangeable than the search in `passing_nodes` did, so it can reach
+    # its step limit although the node passed. In that case, search as `passing_nodes` did, and take the first result.
     if not (choices := choices or list(islice(search(compares_free_amounts=False), 1))):
         return None
     best = choices[0] if len(choices) == 1 else max(choices, key=partial(concentration_of_free_amounts, candidates))

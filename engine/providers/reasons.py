@@ -18,7 +18,7 @@ _MAX_GROUPS_NAMED: Final = 8
 
 
 class _UsableProvider(NamedTuple):
-    """A provider that one of the remaining nodes can use."""
+    """A provider that is available to a node which passed the earlier filters."""
 
     candidate: ProviderCandidate
     root: ProviderCandidate

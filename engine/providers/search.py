@@ -58,9 +58,9 @@ def list_parts(
         subtrees, group = kind
         return not subtrees, subtrees, len(suppliers_by_group[group]), -sum(amount for _, amount in group.resources)
 
-    for number, kind in enumerate(sorted(by_kind, key=difficulty)):
+    for kind_id, kind in enumerate(sorted(by_kind, key=difficulty)):
         _, group = kind
-        parts += [GroupPart(index, group.resources, suppliers_by_group[group], number) for index in by_kind[kind]]
+        parts += [GroupPart(index, group.resources, suppliers_by_group[group], kind_id) for index in by_kind[kind]]
     return parts
 
 

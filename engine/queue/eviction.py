@@ -64,7 +64,7 @@ class EvictionPlanner:
         # Otherwise it could choose instances that the enabled plugins protect.
         may_search_whole_shard = any(isinstance(plugin, Preemption) for plugin in plugins)
         search = VictimSearch(trials, self._occupancy, priority)
-        choice, is_cut_off = ask_plugins(self._planner, requests, priority, self._occupancy)
+        choice, other_victims_may_work = ask_plugins(self._planner, requests, priority, self._occupancy)
         # Victims on other nodes cannot help if there is only one instance to place, no rule can link it to other
         # instances, and no quota needs to be freed.
         only_one_node_matters = (
@@ -72,7 +72,7 @@ class EvictionPlanner:
             and not self._planner.depends_on_other_instances(requests[0])
             and not trials.quota_shortfall
         )
-        if only_one_node_matters and (choice or not is_cut_off):
+        if only_one_node_matters and (choice or not other_victims_may_work):
             return choice or (NO_VICTIMS if may_search_whole_shard else _describe_no_choice(plugins))
         choice = choice and trials.try_without(choice.victims)
         # If several plugins are enabled, the choice may be another plugin's, which the search must not override.

@@ -151,14 +151,14 @@ class Occupancy:
         priority_bounds = self._min_by_row(self._priorities, is_sufficient)
         candidates = np.flatnonzero(eligible & ~needs_no_victim & (priority_bounds < math.inf))
         may_be_victim = is_staying & (self._priorities <= priority_bounds[rows])
-        # The number of victims is at least the size of the smallest occupant, and at least the missing amount divided
-        # by the most that one instance frees.
+        # The number of preempted instances is at least the number in the smallest occupant, and at least the missing
+        # amount divided by the most that one instance frees.
         counts = self._min_by_row(self._sizes[self._owners], may_be_victim)[candidates]
         for name, gap in missing.items():
             largest = -self._min_by_row(-self._amounts(name), may_be_victim)[candidates]
             counts = np.maximum(counts, np.ceil(gap[candidates] / np.maximum(largest, 1)))
-        # To bound the sum of the priorities, assume that one victim has the priority in `priority_bounds`, and that
-        # every other victim has the lowest priority among the node's possible victims.
+        # To bound the sum of the priorities, assume that one instance has the priority in `priority_bounds`, and that
+        # every other instance has the lowest priority among the node's possible victims.
         lowest: Vector = self._min_by_row(self._priorities, may_be_victim)[candidates]
         priority_sums = np.add(priority_bounds[candidates], np.multiply(counts - 1, lowest))
         for index in np.lexsort((priority_sums, counts, priority_bounds[candidates])).tolist():

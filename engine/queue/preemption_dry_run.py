@@ -114,7 +114,7 @@ def plan_for_reservation(
 
     def make_room(unplaced: UnplacedInstance) -> bool:
         # The request will have to wait for the removed instances to end. Members of its server group may run for a long
-        # time, so they are removed only as a last resort. Members of an affinity group are never removed.
+        # time, so they are removed only as a last resort. If the group's policy is affinity, they are never removed.
         group = unplaced.request.group
         may_wait_for_members_to_leave = group is not None and group.policy != "affinity"
         freed = free_a_node(unplaced, unplaced.request.group_key)

@@ -43,7 +43,7 @@ class _VictimCandidates(NamedTuple):
     counted: list[Occupant]  # These match an affinity or spread rule of the gang.
     repelling: list[Occupant]  # Anti-affinity keeps the gang away from these.
     holding_quota: list[Occupant]  # These belong to the gang's project, which is short of quota.
-    by_node: list[list[Occupant]]  # The occupants of each node that could take an instance, the emptiest node first.
+    by_node: list[list[Occupant]]  # One list per node that could host a gang instance, the emptiest node first.
 
     @property
     def uncounted(self) -> list[Occupant]:

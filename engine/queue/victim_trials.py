@@ -15,7 +15,7 @@ from shardsched.engine.queue.victims import VictimChoice
 from shardsched.model.hosts.plan import Plan
 from shardsched.model.requests.request import Request
 
-# Work is measured in searches: one unit is the time taken to find a host for one instance.
+# One unit of work is the time of one search, which finds a host for one instance.
 # This many changes to the host table count as one unit.
 _CHANGES_PER_SEARCH = 25
 # Looking through this many victims counts as one unit.
@@ -26,7 +26,7 @@ _MAX_WHOLE_PLANS = 20
 
 
 class WorkLimitReached(Exception):
-    """Raised when a search for victims has done as much work as it may."""
+    """Raised when finding a gang's victims has used all the allowed units of work."""
 
 
 class VictimTrials:

@@ -34,7 +34,8 @@ class BestHostsCache:
         self.scores, self._changed_rows, self._changes_applied = scores, changed_rows, changed_rows.position
         self._in_range = fits.copy()
         # An extreme is one end of a weigher's range, stored as the weigher's column and the value at that end.
-        # `scores` has one part for each weigher. With `has_minval`, the low end is fixed, so no node needs to have it.
+        # `scores` has one part for each weigher. If a weigher has a fixed `minval`, that is the low end of its range
+        # whichever nodes fit, so that end is not tracked.
         self._extremes = [(part.raw, part.high) for part in scores.parts]
         self._extremes += [(part.raw, part.low) for part in scores.parts if not part.has_minval]
         self._rows_of_extremes = [0] * len(self._extremes)  # For each extreme, the row in which it was last found.
@@ -102,7 +103,7 @@ class BestHostsCache:
         return True
 
     def _update(self) -> bool:
-        """Apply the rows that have changed. Return False if one has left the range, or if too many have changed."""
+        """Update the cache for the changed rows. Return False if a row has left the range, or if too many changed."""
         if (changed := self._changed_rows.since(self._changes_applied)) is None or not self.scores.update():
             return False
         for row in filter(self._in_range.item, changed):

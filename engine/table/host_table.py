@@ -99,7 +99,7 @@ class HostTable(NodeTable):
         return self._loads.get(node.id)
 
     def set_loads(self, loads: Mapping[int, NodeLoad]) -> None:
-        """Replace the measured load of all nodes. A new load does not change a node's version."""
+        """Replace the measured load of all nodes. Load is not an attribute, so `Node.version` does not change."""
         before, self._loads = self._loads, loads
         columns = list(self._states.values())
         for node_id in before.keys() | loads.keys():

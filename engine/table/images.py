@@ -45,7 +45,7 @@ class ImageTable:
         self._row_of: Mapping[int, int] = {}
         self._image_sets: LruCache[ImageSet] = LruCache(_CACHE_SIZE)
         self._arrivals: LruCache[tuple[frozenset[str], Vector]] = LruCache(_CACHE_SIZE)
-        self._busy_until: Vector | None = None
+        self._pulls_end_at: Vector | None = None
         # The distinct architectures, and each node's index in that list.
         self._architectures: tuple[list[str], np.typing.NDArray[np.intp]] | None = None
 
@@ -83,11 +83,11 @@ class ImageTable:
 
     def pulls_end_at(self) -> Vector:
         """Return when each node is expected to finish the pulls that it has started."""
-        if self._busy_until is None:
-            self._busy_until = np.zeros(len(self._nodes))
+        if self._pulls_end_at is None:
+            self._pulls_end_at = np.zeros(len(self._nodes))
             for node_id, images in self._images_by_node.items():
-                self._busy_until[self._row_of[node_id]] = max(images.values(), default=0)
-        return self._busy_until
+                self._pulls_end_at[self._row_of[node_id]] = max(images.values(), default=0)
+        return self._pulls_end_at
 
     def start_pulls(self, node: Node, startup: StartupEstimate) -> None:
         if startup.needed:
@@ -104,7 +104,7 @@ class ImageTable:
             self._nodes, self._row_of = nodes, row_of
             self._image_sets.clear()
             self._arrivals.clear()
-            self._busy_until = self._architectures = None
+            self._pulls_end_at = self._architectures = None
         if delta.images is not None:
             self._index(delta.images)
         if delta.removed:
@@ -138,8 +138,8 @@ class ImageTable:
         for names, column in self._arrivals.values():
             if not names.isdisjoint(changed):
                 column[self._row_of[node_id]] = min((images[name] for name in names & images.keys()), default=math.inf)
-        if self._busy_until is not None:
-            self._busy_until[self._row_of[node_id]] = max(images.values(), default=0)
+        if self._pulls_end_at is not None:
+            self._pulls_end_at[self._row_of[node_id]] = max(images.values(), default=0)
 
     def _build_for(self, name: str, architecture: str) -> tuple[str, Mapping[str, int]]:
         """Return the image's build for an architecture, or its largest build if it has none for that architecture."""

@@ -66,7 +66,7 @@ def should_run_on(daemon_set: DaemonSet, node: Node, routed_shards: Collection[s
     `routed_shards` are the shards to which the set's requests are routed. An isolated shard takes only the requests
     that are routed to it, so its nodes get an instance only if the shard is in `routed_shards`.
     """
-    if isolation.is_isolated_but_not_in_one_shard(node):
+    if isolation.is_isolated_but_not_in_one_shard(node):  # Its aggregates name several shards, or none.
         return False
     if (isolated_shard := isolation.isolated_shard_of(node)) is not None and isolated_shard not in routed_shards:
         return False

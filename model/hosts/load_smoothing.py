@@ -46,7 +46,8 @@ def add_sample(
     if departed:
         departures.append((now, sum(each.latest.cpus for each in departed)))
     # A sample is an average over some minutes, so it may still include the instances that have left. Subtract their
-    # CPUs, but do not go below the use that is expected without them. `history.other` is the host's own use.
+    # CPUs, but do not go below the use that is expected without them.
+    # `history.other` is the smoothed use that belongs to no instance.
     expected_cpus = history.other.cpus + sum(
         each.smoothed.mean.cpus for name, each in history.instances.items() if name in allocations
     )

@@ -127,13 +127,13 @@ def index_keys_by_requirement(term: AffinityTerm) -> tuple[RequirementKeys, ...]
     return tuple(choices)
 
 
-def rarest_index_keys(term: AffinityTerm, count: Callable[[LabelIndexKey], int]) -> RequirementKeys:
-    """Return the index keys of the requirement with the lowest total `count`.
+def rarest_index_keys(term: AffinityTerm, count_uses: Callable[[LabelIndexKey], int]) -> RequirementKeys:
+    """Return the index keys of the requirement whose keys have the fewest uses in total.
 
     The speed of a lookup then does not depend on the order of the selector's requirements.
     """
     choices = index_keys_by_requirement(term)
-    return choices[0] if len(choices) == 1 else min(choices, key=lambda keys: sum(map(count, keys)))
+    return choices[0] if len(choices) == 1 else min(choices, key=lambda keys: sum(map(count_uses, keys)))
 
 
 @functools.lru_cache(maxsize=16384)

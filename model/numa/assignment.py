@@ -1,4 +1,4 @@
-"""The exact CPUs, memory and devices of one instance, and their sum over a node. CPU sets are bit masks."""
+"""The exact CPUs, memory and devices of one instance, and their sum over a host. CPU sets are bit masks."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, Final, NamedTuple, TypeVar
@@ -45,7 +45,7 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
     on_root: tuple[tuple[str, int], ...] = ()
     on_children: ProviderAmounts = ()
     on_sharing: ProviderAmounts = ()
-    # The instance's complete Placement allocation for the chosen node, followed by one for each alternate node. These
+    # The instance's complete Placement allocation for the chosen host, followed by one for each alternate host. These
     # are used only in the reply to Nova, and do not count as usage.
     allocations: tuple[ProviderAllocation, ...] = ()
 
@@ -116,7 +116,7 @@ def public_fields(assignment: Assignment | None) -> dict[str, Any]:
 
 
 class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """The sum of the assignments on one node. The result does not depend on the order in which they were added."""
+    """The sum of the assignments on one host. The result does not depend on the order in which they were added."""
 
     # Each layer is a mask. Layer 0 has the CPUs pinned by at least one claim, layer 1 has those pinned by at least two
     # claims, and so on. Removing a claim therefore never frees a CPU that another claim also pins.

@@ -57,7 +57,7 @@ class SchedulingUnit(msgspec.Struct, frozen=True, omit_defaults=True):
     # True the first time that this shard is asked about the unit. The shard's statistics of request sizes count the
     # unit only then.
     is_new: bool = False
-    # If this is set, the unit can be placed only after victims of its own project have freed this much quota.
+    # How far the unit would exceed its project's quota. Victims in the same project must first free this much quota.
     quota_shortfall: QuotaShortfall | None = None
     # True if more shards will be asked about the gang. If victims in this shard cannot free the quota, victims in those
     # shards still might.
@@ -125,7 +125,8 @@ class ProposeResponse(msgspec.Struct, frozen=True):
 class BindRequest(msgspec.Struct, frozen=True):
     """Asks a worker to run the permit and bind plugins for its proposals, and to keep `claims` from expiring.
 
-    `claims` includes the claims in other shards, because the queue confirms them only when every shard has finished.
+    `claims` includes the claims in other shards. The queue confirms no claim until every shard has run its plugins, so
+    the claims of a shard that finishes early could otherwise expire.
     """
 
     binding_tokens: list[str]

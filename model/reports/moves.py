@@ -49,7 +49,7 @@ class MoveRecord(msgspec.Struct, frozen=True, kw_only=True, rename={"source": "f
     previous_migration: int = 0
 
     def as_history_record(self) -> HistoryRecord:
-        """Return the move as a record for `history` to list.
+        """Return the move as a record for `history` to list. This is not called for a move with the status STARTED.
 
         The record's `operation` selects the result that `history` prints unless the move has failed: `move` is printed
         as "moving", and `planned move` as "moved".

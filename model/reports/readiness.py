@@ -16,7 +16,8 @@ class ReadinessProblem(msgspec.Struct, frozen=True, omit_defaults=True):
     kind: str
     message: str
     is_partial: bool = False  # True if only some requests would fail.
-    fails_at_once: bool = False  # True if requests fail immediately. False if they are only delayed at first.
+    # True if requests fail immediately. False if the problem delays requests, which fail only if it lasts.
+    fails_at_once: bool = False
 
 
 class ReadinessCheck(NamedTuple):

@@ -63,15 +63,16 @@ class ScaleUpPlanner:
 
     def hosts_to_add(self) -> Counts:
         counts: Counts = Counter()
-        for attempt in range(_MAX_ROUNDS + 1):
+        for round_index in range(_MAX_ROUNDS + 1):
             with self.trial(counts) as trial:
                 unplaced = trial.unplaced
-                missing = self._hosts_for_refused(trial) if attempt < _MAX_ROUNDS else Counter()
+                missing = self._hosts_for_refused(trial) if round_index < _MAX_ROUNDS else Counter()
             if not missing:
                 break
             # From the third round on, add 2, 4, 8… times the missing hosts, because a spreading weigher can give the
             # new hosts to earlier requests and leave the refused ones without room again.
-            counts.update({type_index: count * 2 ** max(0, attempt - 1) for type_index, count in missing.items()})
+            factor = 2 ** max(0, round_index - 1)
+            counts.update({type_index: count * factor for type_index, count in missing.items()})
         for type_index in sorted(counts, key=counts.__getitem__):
             counts[type_index] = self._minimum_count(counts, type_index, unplaced)
         return +counts  # The unary plus drops the types whose count is 0.
@@ -152,7 +153,8 @@ class ScaleUpPlanner:
             names = [host.name for hosts in added.values() for host in hosts]
             placed = _placed_decisions(sandbox.schedule_what_fits(units))
             if not placed and hosts_per_type == 1 and largest_unit > 1:
-                # A shape is a request without its id and instance names.
+                # Find a lower bound on the hosts per type that are needed to place even one unit. Units with equal
+                # instance counts and shapes are checked once. A shape is a request without its id and instance names.
                 distinct_units = {
                     tuple((member.shape, len(member.instances)) for member in unit): unit for unit in units
                 }

@@ -39,8 +39,8 @@ class Failover(msgspec.Struct, frozen=True):
     """What would happen if one failure domain were lost. An instance is stranded if it would find no new host."""
 
     domain: str
-    hosts: int
-    instances: int
+    hosts: int  # The number of hosts in the domain.
+    instances: int  # The number of instances that would need a new host.
     stranded: int
     limited_by: str | None  # The resource or rule that strands the most instances.
     ran_out: dict[str, int]  # How many instances each resource or rule strands.
@@ -70,8 +70,8 @@ class FailoverCheck:
     def simulate_loss(self, domain: str, hosts: Sequence[str], report_progress: Callable[[int], None]) -> Failover:
         """Simulate the loss of these hosts.
 
-        `report_progress` gets the number of instances checked since its last call. These numbers add up to the
-        result of `count_instances`.
+        `report_progress` is called with the number of instances checked since its last call. In total, it is told of
+        every instance on these hosts, as `count_instances` counts them.
         """
         all_instances = [running for host in hosts for running in self._instances_on[host]]
         # An instance of a daemon set belongs to its host, so it needs no new host.

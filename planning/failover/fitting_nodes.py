@@ -56,8 +56,8 @@ class FittingNodeCounter:
         routed, shards = self._scheduler.route(running.evacuation_request())
         if (excluded_count := self._count_excluded_hosts(routed)) is None:
             return _UNKNOWN
-        # Remove the server group, the labels and any unused fields. Most requests then have one of a few shapes, and
-        # requests with the same shape can share a count.
+        # Remove the server group, the labels and the fields that no filter reads. Most requests then have one of a few
+        # shapes, and requests with the same shape can share a count.
         hints = {name: value for name, value in routed.hints.items() if name != "group"}
         simplified = replace(routed, group=None, hints=hints, labels={}, anti_affinity=())
         simplified = self._scheduler.simplifier.without_unused_fields(simplified, shards)

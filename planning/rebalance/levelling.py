@@ -119,10 +119,13 @@ class Leveller:
         return self._shards[self._fleet.shard_of[source.host]].level(source)
 
     def _best_candidate(self, source: SourceHost) -> _CandidateMove | None:
-        """Return the move off the source that gains the most for its cost."""
+        """Return the move off the source that gains the most for its cost.
+
+        A move's gain is how far it lowers the higher of the two hosts' levels.
+        """
         shard_use, best = self._shards[self._fleet.shard_of[source.host]], None
-        # A move's gain is at most its relief, which is how far the source's level falls. The search can therefore end
-        # at the first instance whose relief is too small.
+        # A move's gain is at most its relief, which is how far the source's level falls. So the instances are tried by
+        # descending relief per cost, until that figure is no higher than the best gain per cost so far.
         max_gain_per_cost = {
             name: shard_use.relief(source, self._use.instances[name]) / self._cost(name)
             for name in self._movable_instances(source)

@@ -149,7 +149,10 @@ class PlannedFleet:
             self.nodes_of.setdefault(node.host, []).append(node)
 
     def _group_conflicts(self, members: list[str]) -> Iterator[tuple[str, MoveCause]]:
-        """Yield the violations of a server group's policy. Only adopted or forced instances can cause one."""
+        """Yield the violations of a server group's policy.
+
+        Only an instance that was forced onto a host or adopted (recorded when already running) can cause a violation.
+        """
         counts = Counter(map(self.host_of, members))
         main_host = max(sorted(counts), key=counts.__getitem__)
         for instance in members:

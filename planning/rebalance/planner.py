@@ -67,7 +67,7 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
     emptied: list[str] = []
     may_pack = options.consolidate and not (options.drain_only or options.level)
     if not options.drain_only:
-        stuck += _repair_conflicts(mover, {entry.instance for entry in stuck}, options, report_progress)
+        stuck += _repair_violations(mover, {entry.instance for entry in stuck}, options, report_progress)
         if options.level and use_to_level:
             Leveller(mover, use_to_level, options.level, options.must_stay).run(options.max_moves, report_progress)
         elif may_pack:
@@ -121,13 +121,13 @@ def _move_anywhere(mover: Mover, instance: str, cause: MoveCause) -> str | None:
 def _move_to_routed_shard(mover: Mover, instance: str, cause: MoveCause) -> str | None:
     """Move an instance out of the wrong shard. If that fails and its host is being drained, move it to any host."""
     fleet = mover.fleet
-    # Without this, the move would try the instance's current shard first.
+    # Exclude the hosts of the instance's current shard, because the scheduler would otherwise try that shard first.
     avoid = [node.host for node in fleet.shards[fleet.shard_of[fleet.host_of(instance)]].hosts.nodes]
     obstacle = mover.start_move(instance, cause, avoid)
     return _move_anywhere(mover, instance, cause) if obstacle and cause.rule == "drain" else obstacle
 
 
-def _repair_conflicts(
+def _repair_violations(
     mover: Mover, skipped: Collection[str], options: RebalanceOptions, report_progress: Callable[[int], None]
 ) -> list[StuckInstance]:
     """Move the instances that violate a rule between instances, such as affinity. A move may end several violations."""

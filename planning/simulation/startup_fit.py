@@ -42,7 +42,8 @@ class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "clas
 
     @property
     def is_faster_than_link(self) -> bool:
-        """True if the measured starts were too fast for the host's bandwidth. A size or the bandwidth is then wrong."""
+        """True if the starts were too fast for the hosts' bandwidth, so an image size or a bandwidth is wrong."""
+        # The download alone then uses up the measured time, so the fitted unpacking rate reaches its upper limit.
         return self.unpack_mb_per_second * BYTES_PER_MEGABYTE >= _FASTEST_UNPACKING
 
     def pull_seconds(self, start: MeasuredStart) -> float:

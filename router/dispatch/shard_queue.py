@@ -140,8 +140,9 @@ class ShardQueue:
             for batch in [batch for batch in self._waiting if batch.deadline <= now]:
                 self._fail([batch], self._deadline_exceeded(batch))
             workers = self._registry.live_workers(self._shard)
-            # Cancelling a client's call increments the workers' epochs (fencing tokens). Read `live_workers` first and
-            # `cancelled_calls` second, so that a cancelled batch is never sent under a new, valid epoch.
+            # Cancelling a client's call increments the workers' epochs (fencing tokens), so that its batches can no
+            # longer claim. A cancelled batch must therefore never be sent with a new epoch. The registry updates
+            # `cancelled_calls` before `live_workers`, so reading them in the opposite order misses no cancellation.
             if cancelled_calls := self._registry.cancelled_calls:
                 cancelled = [batch for batch in self._waiting if batch.call_token in cancelled_calls]
                 self._fail(cancelled, Failed.of(Abandoned(), self._shard))
@@ -174,6 +175,7 @@ class ShardQueue:
 
     def _take_batches(self) -> list[ShardBatch]:
         """Remove and return as many of the first batches as fit in one call to a worker, and at least one batch."""
+        # In the name of this helper, "batch" means one message to a worker (a BatchRequest), not a ShardBatch.
         remaining = count_that_fits_one_batch(request for batch in self._waiting for request in batch.requests)
         batches = [self._waiting.popleft()]
         remaining -= len(batches[0].requests)

@@ -127,7 +127,7 @@ class Attempt:
     def _request_proposals(self, entries: Sequence[QueueEntry], shards: Set[str], *, check_only: bool) -> None:
         self._proposals = {entry: {} for entry in entries}
         for shard in sorted(shards):
-            # A gang that one shard has refused is not sent to the next.
+            # A gang's members may go to several shards. If one shard returns no plans, the later shards are not asked.
             if viable_entries := [entry for entry in entries if _all_have_plans(self._proposals[entry].values())]:
                 units = tuple(self._build_unit(entry, shard, check_only=check_only) for entry in viable_entries)
                 message = ProposeRequest(units, self._settings.timeout, self._settings.history_size > 0, check_only)
@@ -320,7 +320,10 @@ class Attempt:
         return result
 
     def _binding_tokens(self, entry: QueueEntry) -> dict[str, str]:
-        """Return the shard of each of the entry's binding tokens."""
+        """Return the shard of each of the entry's binding tokens.
+
+        A binding token identifies a plan to the worker that proposed it. A provisional token identifies claims instead.
+        """
         proposals = self._proposals[entry]
         return {token: shard for shard, proposal in proposals.items() if proposal for token in proposal.binding_tokens}
 

@@ -79,17 +79,18 @@ def build_batches(
             record_priority(entry, entry.current_attempt.later_shards)
             with_earlier_entries.spend(() if entry in preemptors else entry.waiter.requests)
     for entry in ordered:
-        progress = entry.current_attempt
+        attempt = entry.current_attempt
         requests = () if entry in preemptors else entry.waiter.requests  # A preemptor's quota is already counted.
-        shards = frozenset(progress.shards)
+        shards = frozenset(attempt.shards)
+        # A preemptor is checked against the plain usage, because `with_preemptors` already includes its requests.
         shortfall = (with_preemptors if requests else usage).find_shortfall(entry.waiter.requests)
-        progress.quota_shortfall = shortfall
+        attempt.quota_shortfall = shortfall
         if refusal := _find_quota_refusal(entry, usage, entry in preemptors, yields_to, lowest_priority):
             over_quota[entry] = refusal
             continue
         if not shards.isdisjoint(slow_shards):
             continue
-        record_priority(entry, progress.later_shards - shards)
+        record_priority(entry, attempt.later_shards - shards)
         if not shortfall and with_earlier_entries.find_excess(requests):
             # Postpone this entry, because whether it is over quota depends on the outcome of the earlier entries.
             record_priority(entry, shards)

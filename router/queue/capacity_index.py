@@ -25,7 +25,7 @@ class CapacityIndex:
     When capacity is freed, only the first entries of a list are woken (retried). So whenever the caller finds room for
     an entry, it must also wake the entries that `next_identical` returns.
 
-    Entries that differ only in their labels are in one "shared" list if they lack capacity regardless of their labels.
+    Entries that differ only in labels are also kept in one list, a "shared" list, if labels did not affect the refusal.
     If one of them is later refused for a reason that may depend on its labels, the others might still fit, so the
     caller must wake the entries that `with_other_labels` yields.
     """
@@ -91,7 +91,7 @@ class CapacityIndex:
     def next_identical(self, entry: QueueEntry) -> list[QueueEntry]:
         """From each list of entries that are identical to `entry`, return the first two.
 
-        Each entry that finds room thus wakes two more, so a long list needs few attempts.
+        Each entry that finds room wakes two more, so the number of woken entries can double in each round of retries.
         """
         keys = entry.shapes, entry.shared_list_key
         all_lists = (lists for by_lack in self._lists.values() for lists in by_lack.values())
@@ -141,7 +141,7 @@ def _entries_to_wake(entries: Sequence[QueueEntry], free_amounts: Sequence[_Amou
 
 
 def _unmet_need(entry: QueueEntry, failure: AttemptFailure) -> tuple[str, int]:
-    """Return the resource class that the last remaining hosts lacked, and the amount needed.
+    """Return the resource class whose shortage ruled out the last candidate hosts, and the amount needed.
 
     For a gang, or if the refusal names no such class, the class is "", which stands for every class.
     """

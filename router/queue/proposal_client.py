@@ -58,7 +58,7 @@ class ProposalClient:
     def finish(self, outcomes: Mapping[str, Mapping[str, bool]]) -> None:
         """Tell workers which plans were placed. `outcomes` is keyed by shard, and then by binding token.
 
-        If a call fails, that worker reads the outcome from the database once its proposals are overdue.
+        If a call fails, that worker reads the outcome from the database after the plans' deadline has passed.
         """
         for shard, placed in outcomes.items():
             try:

@@ -34,7 +34,8 @@ from shardsched.router.routing.routed_request import ShardOrder
 
 LOG = logging.getLogger(__name__)
 
-# If an attempt on a shard takes this long, entries for other shards stop waiting for that attempt.
+# An entry may wait for another entry's attempt if the two compete for quota or for a fallback shard. It stops waiting
+# once that attempt has taken this long.
 _SLOW_SHARD_SECONDS = 1.0
 _OVERDUE_CHECK_SECONDS = 1.0
 
@@ -134,7 +135,8 @@ class QueueRunner:
             return
         unroutable = self._route(entries)
         ordered = self._sorter.sort([entry for entry in entries if entry not in unroutable])
-        # An entry in backoff is tried early only if a due entry comes after it, and would otherwise overtake it.
+        # Drop the entries at the end that are still in backoff. Those before a due entry stay and are tried early, so
+        # that the due entry does not overtake them.
         while ordered and not self._is_due(ordered[-1], now):
             ordered.pop()
         in_flight = [entry for batch in {each for each, _ in self._busy.values()} for entry in batch.entries]
@@ -183,7 +185,7 @@ class QueueRunner:
         return not entry.backoff.retry_at or not _waits_only_for_backoff(entry)
 
     def _entries_to_try(self, now: float) -> list[QueueEntry]:
-        """Return the entries that are due, and the entries in backoff that a later entry would otherwise overtake."""
+        """Return the entries that are due, and the entries in backoff that `_dispatch` may try early."""
         active = self._queue.active.values()
         if self._ignores_backoff:
             return [entry for entry in active if self._is_due(entry, now)]
@@ -212,7 +214,8 @@ class QueueRunner:
         return failed
 
     def _start(self, batch: AttemptBatch, refused: Mapping[QueueEntry, AttemptFailure], now: float) -> None:
-        # Under fair share, first find the requests that cannot fit, so that they do not use up their project's turns.
+        # A queue order such as FairShare lets projects take turns. An entry that cannot fit would waste its project's
+        # turn, so a `check_only` attempt first finds those entries, and claims nothing.
         unchecked = [entry for entry in batch.entries if not refused and not entry.current_attempt.passed_fit_check]
         check_only = self._sorter.takes_turns and bool(unchecked) and len({e.waiter.project for e in batch.entries}) > 1
         if check_only:

@@ -1,5 +1,6 @@
 """Tracks whether each queue entry is active (waiting for an attempt), in flight (being attempted) or unschedulable.
 
+An entry is one request or one gang. Each of its requests has a ticket, which is the request's row in the database.
 An unschedulable entry waits for a cluster event that could help it. The event wakes the entry, which makes it active.
 """
 
@@ -38,6 +39,7 @@ class SchedulingQueue:
         # An entry that is over quota waits for RELEASE, which is the release of any instance in any shard.
         self._by_event: dict[RequeueOn, dict[int, QueueEntry]] = {RequeueOn.RELEASE: {}, RequeueOn.ANY_CHANGE: {}}
         self._short_of_capacity = CapacityIndex()
+        # Each rate-limited retry moves this time forward by 1 / _RETRIES_PER_SECOND seconds.
         self._rate_limited_until = 0.0
 
     def __bool__(self) -> bool:
@@ -176,7 +178,7 @@ class SchedulingQueue:
                 and entry.number not in self.in_flight
             ):
                 starving.append((entry.waiting_since, entry.number, entry, failure.could_nominate_in))
-        any_promoted = False
+        any_newly_allowed = False
         for _, _, entry, shards in sorted(starving):
             nominated = self.nominations_of(entry)
             # An entry that has a nomination is retried too, because other hosts may now be closer to fitting it.
@@ -184,9 +186,9 @@ class SchedulingQueue:
             if not is_preempting and (nominated or nominated_shards.isdisjoint(shards)):
                 nominated_shards |= shards
                 entry.may_nominate, entry.backoff.retry_at = True, 0.0
-                any_promoted = True
+                any_newly_allowed = True
                 self._wake(entry)
-        return any_promoted
+        return any_newly_allowed
 
     def set_nominations(self, nominated: Sequence[NominatedCapacity], now: float) -> None:
         before, self.nominations, self.preemptors_without_victims = self.nominations, {}, set()
@@ -278,8 +280,8 @@ class SchedulingQueue:
             return
         del self.active[entry.number]
         backoff.indexes = [self._unschedulable]
-        # An entry that lacks capacity waits for FREE_CAPACITY, or for ANY_CHANGE if it could preempt. Entries also wait
-        # for ANY_CHANGE for other reasons, but their failures do not set `applies_to_identical_requests`.
+        # Test whether the entry lacks capacity. If so, it waits for FREE_CAPACITY, or for ANY_CHANGE if it could
+        # preempt. ANY_CHANGE has other causes too, but only a lack of capacity sets `applies_to_identical_requests`.
         if failure.requeue_on is RequeueOn.FREE_CAPACITY or (
             failure.requeue_on is RequeueOn.ANY_CHANGE and failure.applies_to_identical_requests
         ):

@@ -43,10 +43,10 @@ class RoutedRequest:
     decision: Decision | None = None
     refusals: list[Refused | Failed] = field(default_factory=list)
     visits: list[StoredVisit] = field(default_factory=list)  # What happened in each shard so far, for the history.
-    # True if `decision` is a failure that the router produced because no worker answered. An earlier copy of the
-    # request may have been placed, and no worker has checked for that, so the router must look in the database.
+    # True if `decision` is a failure that the router produced because no worker answered. The same request may have
+    # been sent and placed earlier. No worker has checked for that, so the router must look in the database.
     no_worker_answered: bool = False
-    short_of_quota: bool = False  # True if the project's requests in this call together exceed its remaining quota.
+    short_of_quota: bool = False  # True if the project's requests in one `schedule` call exceed its remaining quota.
     is_deferred: bool = False  # True while a worker has the request and is waiting for a slow plugin.
     # For the current shard only: how often the request was sent and got no decision, and whether a worker timed out.
     resends: int = 0

@@ -75,8 +75,9 @@ class RouteTable:
                 return route or _DEFAULT_ORDER
             if _has_group_affinity(request):
                 return _order_for_group(request, groups.get(request.group_key or "", GroupMembers()), route)
-            # Give each primary shard a consecutive block of the requests, instead of using round robin. With round
-            # robin, each request would wait for the previous request, which might fall back to the same shard.
+            # Give each primary shard a consecutive block of the requests, instead of using round robin. To keep the
+            # requests in order, a request waits for any earlier one that might still fall back to its shard. With
+            # round robin, every request would therefore wait for the previous one.
             block = routed_so_far[route] * len(route.config.shards) // request_counts[route]
             routed_so_far[route] += 1
             return route.shard_order(first_rotation[route] + block)

@@ -89,6 +89,6 @@ class PendingBindings:
                     pending.cycle.unreserve()
 
     def overdue_plans(self) -> dict[str, Plan]:
-        """Return the plans that are past their deadline, because their router died or could not reach this worker."""
+        """Return the plans still pending after their deadline. Their router died or could not reach this worker."""
         cutoff = time.monotonic() - _GRACE_SECONDS
         return {token: each.cycle.plan for token, each in self._pending.copy().items() if each.deadline < cutoff}

@@ -152,8 +152,8 @@ class ProposalBuilder:
     def _decide(self, unit: SchedulingUnit) -> Proposal:
         if unit.quota_shortfall:
             proposal = self._handle_over_quota(unit, unit.quota_shortfall)
-            # If preemption in this shard did not free the quota, look for hosts here only if preemption in a later
-            # shard might still free it.
+            # A gang can span shards. Even if preemption in this shard cannot free the quota, preemption in one of the
+            # gang's later shards might. Only in that case, go on and look for hosts in this shard.
             if proposal.plans or not (unit.may_preempt and unit.has_later_shards):
                 return proposal
         outcome = self._place(unit.requests)
@@ -323,8 +323,8 @@ class ProposalBuilder:
             for each in cached.unit.requests
             for name in each.resources
         }
-        # The queue does not retry a request that needs more than these amounts. They leave out nominated capacity,
-        # which a higher-priority request may be able to use. So if any capacity is nominated, report no amounts.
+        # The queue does not retry a request that needs more than these amounts. Nominated capacity does not count as
+        # free, but a higher-priority request may be able to use it. So if any capacity is nominated, report no amounts.
         if not len(hosts) or hosts.has_nominations.any():
             return {}
         return {name: float(hosts.free(name).max()) for name in names}

@@ -108,9 +108,9 @@ def _admits_only(shard: str, limits: StockLimits, routes: Sequence[Route]) -> bo
 def _is_routed_to(shard: str, request_values: dict[str, set[str]], routes: Sequence[Route]) -> bool:
     """Return whether a request is routed to the shard. `request_values` has its known values, by route key.
 
-    A host that requires a trait admits only the flavors and images that ask for that trait, but its aggregates do not
-    show which ones those are. This function assumes that they meet every flavor or image condition of the routes that
-    lead to the shard.
+    A host that requires a trait admits only the flavors and images that ask for that trait, but the aggregates do not
+    name those flavors and images. So if the host requires a trait, this function assumes that the request meets every
+    flavor or image condition of the routes that lead to the shard.
     """
     has_trait = bool(request_values["traits"])
     may_be_routed_elsewhere = False

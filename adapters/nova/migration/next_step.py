@@ -78,8 +78,8 @@ def _belongs_to(migration: Migration, move: MoveRecord, server: ServerProgress) 
     if migration.destination not in (None, move.destination):
         return False
     if move.request_id is None:
-        # No reply from Nova was stored, so the run may have been killed before it called Nova. Count the migration as
-        # the move's own only if Nova created the migration soon after the move started.
+        # `request_id` comes from Nova's reply. No reply was stored, so the run may have been killed before it called
+        # Nova. Assume that the move caused the migration only if Nova created it soon after the move started.
         return migration.created_at < move.started_at + START_SECONDS
     # The move's call can fail before Nova creates a migration, so this migration may be from a later call. Nova accepts
     # a call only when no migration is in progress, so a migration in progress belongs to the newest call. A migration

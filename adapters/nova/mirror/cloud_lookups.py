@@ -10,7 +10,8 @@ from shardsched.db.ledger import Ledger
 class LedgerCloud:
     """Implements the `Cloud` protocol of request_spec/cloud.py. It works whether or not a Nova cloud is connected.
 
-    The overview may be up to `cache_seconds` old. Waiting for a sync (`ledger.mirror.wait_for_pass`) refreshes it.
+    The overview may be up to `cache_seconds` old. It is also refreshed by `ledger.mirror.wait_for_pass`, which waits
+    until Nova's data has been copied into the ledger again.
     """
 
     def __init__(self, ledger: Ledger, cache_seconds: float = 0.2) -> None:

@@ -136,8 +136,8 @@ class CloudState:
     def gauges(self, uuid: str) -> dict[str, float] | None:
         """Return the node's reported values that change with its usage, such as `free_ram_mb`."""
         for _, cell, node in self._find_node(uuid):
-            # Store Placement's usage as a baseline. Any usage above it is from temporary claims that nova-compute has
-            # not seen yet, so the engine adjusts the reported values by the difference.
+            # Store Placement's usage as a baseline. If shardsched's claims on the node add up to more, the extra usage
+            # is from new claims that nova-compute has not seen yet. The engine adjusts the reported values for it.
             gauges = {**node.gauges, **usage_baseline(*self.placement.usage(uuid))}
             instances = cell.instances_by_host.get(node.host, ())
             if cell.image_properties:

@@ -93,7 +93,8 @@ class ReleaseDetector:
         # If nova-api stored a spec of the older version within service_down_time, the older release is still running.
         if spec_version and is_spec_recent:
             return [older]
-        # Placement is upgraded before Nova. If Placement lacks the newer release's trait, Nova runs the older release.
+        # The newer release needs Placement to have the standard trait `new_trait`, and Placement is upgraded before
+        # Nova. So if Placement lacks that trait, Nova runs the older release.
         query = sa.select(_traits.id).where(_traits.name == newer.new_trait)
         return list(releases) if self._placement.read(lambda connection: connection.scalar(query)) else [older]
 

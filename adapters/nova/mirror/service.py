@@ -52,7 +52,7 @@ class SyncService:
         self._sync = MirrorSync(ledger, settings)
         self._database = Database(settings.database.url, pool_size=1)
         self._rebuilder = MirrorRebuilder(self._database)
-        self._is_new_leader = False
+        self._is_newly_active = False
         self._logged_messages: set[str] = set()
         self._failing_since: float | None = None
         self._next_pass_at = self._next_full_scan_at = 0.0
@@ -136,20 +136,20 @@ class SyncService:
                 self._tasks.stopping.wait(_STANDBY_SECONDS)
                 return False
             LOG.info("This is now the active sync")
-            self._is_new_leader = True
+            self._is_newly_active = True
         return True
 
     def _run_pass(self, scope: ReadScope) -> None:
         started_at = time.monotonic()
-        # The database may have been replaced before this process took over. Routers and workers would then still
-        # remember the old database's version numbers, so the new numbers must be higher.
-        if self._is_new_leader:
+        # The database may have been rebuilt or restored before this process took over, which lowers the fleet's version
+        # and the pass number. Routers and workers still remember the earlier values, so raise both above those values.
+        if self._is_newly_active:
             self._rebuilder.advance_versions()
         self._log_new_warnings(self._sync.run_pass(scope))
-        if self._is_new_leader:
+        if self._is_newly_active:
             self._rebuilder.reload_workers()
-            self._is_new_leader = False
-        # This call remembers this pass's number, so that a later call notices if an older backup is restored.
+            self._is_newly_active = False
+        # `check_for_loss` also remembers the latest pass number, so that it can later detect a restored backup.
         self._rebuilder.check_for_loss()
         self._failing_since = None
         duration = time.monotonic() - started_at

@@ -104,12 +104,13 @@ class MirrorSync:
         if dirty.aggregates_changed or dirty.all_changed or self._validated_with != self._out_of_tree:
             self._write_aggregates(sync_pass, stored)
         self._write_nodes(sync_pass, stored, dirty)
-        # Write NUMA reports before claims, so that a server is in its node's report before its hold ends.
-        # A hold is a temporary claim that reserves capacity while a router writes the allocation to Placement.
+        # A hold is a temporary claim that reserves capacity while a router writes the allocation to Placement. Writing
+        # the claims can end a server's hold, so first write the NUMA report that counts the server.
         self._write_numa_reports(sync_pass, stored, dirty)
         instances_to_check_again = self._write_claims(sync_pass, stored, dirty)
         self._write_gauges(sync_pass, stored, dirty)
-        # Instances with new holds stay dirty, so that their allocations count as soon as the holds end.
+        # This pass may not end a new hold. The instance stays dirty, so that a later pass replaces the hold with the
+        # instance's allocation even if nothing more changes in Nova.
         cloud.dirty = DirtySet(instances=instances_to_check_again, all_changed=False)
         self._stored = stored
         warnings = (*cloud.warnings, *self._aggregate_warnings, *sorted(self._duplicates.values()))[:_MAX_WARNINGS]

@@ -40,7 +40,7 @@ class RequestContext:
     def ids_in_log_lines(self) -> Iterator[None]:
         """Have oslo.log add the request's ids to this thread's log lines, as it does in Nova's own services."""
         ids: dict[str, Any] = {key: _read_id(self.identity, key) for key in ("user_id", "project_id")}
-        # Creating a RequestContext makes it the thread's current context, which is where oslo.log reads the ids.
+        # oslo.context's constructor makes the new object the thread's current context, where oslo.log reads the ids.
         oslo_context.RequestContext(request_id=self.request_id, global_request_id=self.global_request_id, **ids)
         try:
             yield

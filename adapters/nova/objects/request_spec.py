@@ -1,4 +1,6 @@
-"""Parses the parts of Nova's RequestSpec that scheduling uses. A cell's database and transport URLs are not kept.
+"""Parses the parts of Nova's RequestSpec that scheduling uses.
+
+A spec's `requested_destination` can include a cell with its database and transport URLs. These URLs are dropped.
 
 The scheduler stores a hash of these structs' JSON to recognize a repeated RPC call. So the names and the order of the
 fields must not change.

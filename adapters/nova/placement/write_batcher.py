@@ -17,8 +17,8 @@ from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacit
 # Fewer sender threads mean larger batches, so extra senders run only while a full batch is waiting.
 _NORMAL_SENDERS = 2
 _MAX_SENDERS = 16
-# The more allocations a call has, the longer Placement takes. A plain boot has three allocations. A batch above this
-# size would save little more, and would keep one of Placement's processes busy while the others have no work.
+# The more allocations a call has, the longer Placement takes. A plain boot has three allocations. Raising this limit
+# would save little more time, and a batch would keep one of Placement's processes busy while the others have no work.
 _BATCH_ALLOCATIONS = 96
 # A timeout leaves a write's outcome unknown, so a write gets this long even if its deadline is sooner.
 _MIN_TIMEOUT_SECONDS = 10.0

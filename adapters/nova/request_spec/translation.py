@@ -33,7 +33,7 @@ PREFERRED_CELL = "preferred_cell"
 # treats zones as aggregates. If a node is over capacity in one resource class, Placement still lets the node accept a
 # request for other classes.
 NOVA_WAIVERS = frozenset({Waiver.QUOTA, Waiver.GROUP_POLICY, Waiver.ZONE, Waiver.OVERFULL})
-# Nova sets this hint on a rebuild. If a spec has this hint, a forced host is not a reason to skip filters.
+# Nova sets this hint on a rebuild. A forced host normally skips the filters, but not if the spec has this hint.
 _CHECK_HINT = "_nova_check_type"
 _INSTANCE_HINTS = ("same_host", "different_host")
 
@@ -246,7 +246,8 @@ def _with_instance_hosts(request: Request, spec: RequestSpec, cloud: Cloud) -> R
     is_affinity_group = request.group is not None and request.group.policy == "affinity"
     current_hosts = tuple(hosts_of(request.instances)) if len(request.instances) == 1 else ()
     return request.with_overrides(
-        # `audit` must not blame the scheduler if a server that is being moved breaks a rule such as anti-affinity.
+        # A server that already has a host is being moved. If it then breaks a rule such as anti-affinity, the command
+        # `shardsched audit` must not blame the scheduler.
         waivers=request.waivers | {Waiver.AUDIT} if current_hosts else request.waivers,
         known_members=dict(Counter(group.hosts if group and is_affinity_group else hosts_of(members))),
         current_hosts=current_hosts,

@@ -30,7 +30,7 @@ _TRANSIENT_ERRORS = (ErrorCode.SHARD_UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCod
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
 # After this many attempts whose nodes turned out to be unusable, the next attempt waits for a sync pass.
-_REJECTIONS_PER_SYNC = 4
+_UNUSABLE_ATTEMPTS_PER_SYNC = 4
 _MAX_SYNCS = 3
 # A request can be refused in two ways: the router returns Refused, or the translation raises Refusal.
 _AnyRefusal = Refused | Refusal
@@ -161,19 +161,19 @@ class DestinationSelector:
 
     def _select_with_retries(self, call: SelectCall, tracked: TrackedCall) -> NodeSelections:
         """Retry after transient errors and unusable nodes. A refusal is final only if it recurs after a sync pass."""
-        rejected_nodes: set[str] = set()
-        rejection_count, sync_count, cells_note, has_had_full_pass = 0, 0, "", False
+        unusable_nodes: set[str] = set()
+        unusable_attempts, sync_count, cells_note, has_had_full_pass = 0, 0, "", False
         # Nova never repeats a call, so transient errors are retried here.
         backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, deadline=call.deadline)
         while True:
             try:
-                outcome = self._attempt(call, rejected_nodes, tracked)
+                outcome = self._attempt(call, unusable_nodes, tracked)
             except NodesUnusable as unusable:
                 if not backoff.pause():
                     raise SchedulerError("the chosen hosts kept filling up or going out of service") from None
-                rejected_nodes.update(unusable.nodes)
-                rejection_count += 1
-                if rejection_count % _REJECTIONS_PER_SYNC == 0:
+                unusable_nodes.update(unusable.nodes)
+                unusable_attempts += 1
+                if unusable_attempts % _UNUSABLE_ATTEMPTS_PER_SYNC == 0:
                     self._backend.wait_for_sync(call.deadline, is_quick_pass=True)
                 continue
             except Unreachable:
@@ -188,28 +188,28 @@ class DestinationSelector:
                 tracked.request, [outcome, *tracked.refusals]
             )
             has_had_needed_pass = sync_count > 0 and (is_quick_pass or has_had_full_pass)
-            # This attempt excluded the nodes that Placement rejected. A node that was too full for several instances
+            # This attempt excluded `unusable_nodes`. A node that Placement found too full for several instances
             # may still fit one, so sync and try those nodes again before refusing.
-            is_refusal_final = has_had_needed_pass and (not rejected_nodes or sync_count >= _MAX_SYNCS)
+            is_refusal_final = has_had_needed_pass and (not unusable_nodes or sync_count >= _MAX_SYNCS)
             if is_refusal_final or isinstance(outcome, Unsupported):
                 if isinstance(outcome, Refused):
                     self._identify_move(call, tracked)
                 raise NoHost(outcome, self._describe_for_tenant(call, outcome, tracked), cells_note)
             sync_count, has_had_full_pass = sync_count + 1, has_had_full_pass or not is_quick_pass
             cells_note = self._backend.wait_for_sync(call.deadline, is_quick_pass=is_quick_pass)
-            rejected_nodes.clear()
+            unusable_nodes.clear()
 
     def _identify_move(self, call: SelectCall, tracked: TrackedCall) -> None:
         if tracked.operation.name == UNKNOWN_MOVE and self._router.settings.history_size:
             tracked.operation = self._backend.identify_move(call, tracked.request, tracked.operation)
 
-    def _attempt(self, call: SelectCall, rejected: set[str], tracked: TrackedCall) -> NodeSelections | _AnyRefusal:
+    def _attempt(self, call: SelectCall, excluded: set[str], tracked: TrackedCall) -> NodeSelections | _AnyRefusal:
         try:
             translation = self._backend.translate(call)
         except Refusal as refusal:
             return refusal
-        if rejected:
-            translation = translation.excluding(rejected)
+        if excluded:
+            translation = translation.excluding(excluded)
         decision = tracked.schedule(translation.request, call.deadline)
         if isinstance(decision, Failed):
             raise (_TransientRouterFailure if decision.error in _TRANSIENT_ERRORS else _RouterFailure)(decision.message)

@@ -49,7 +49,7 @@ class ParsedDocument(NamedTuple):
     value: Any
     from_yaml: bool  # True for YAML. Its unquoted scalars get their types later, from the fields that they fill.
     # Returns the line number of the value at a key path, or of the value's nearest existing parent.
-    # Each call parses the text again, because only an error message needs positions.
+    # Line numbers are not stored, because only error messages need them. Each call therefore parses the text again.
     line_of: Callable[[Path], int]
     first_index: int = 0  # If the value is part of a top-level list, its position in that list.
 

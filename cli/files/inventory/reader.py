@@ -58,8 +58,8 @@ def _from_document(source: InputFile) -> InventoryFile:
     if not (documents := list(islice(read_documents(source), 2))):
         raise InvalidInput(f"{source.name} is empty")
     document, *later_documents = documents
-    # `read_documents` may split a top-level list into several results. `first_index` is a result's position in that
-    # list, so only a 0 means that the file has a second document. A list is rejected later, by `_parse`.
+    # `read_documents` yields one result for each item of a top-level list, so a second result is not always a second
+    # document. It starts a new document only if its `first_index` is 0. `_parse` rejects a top-level list later.
     if later_documents and later_documents[0].first_index == 0:
         cause = "found a second document; an inventory is one map, with a list of `hosts` and a list of `aggregates`"
         raise source.error_at(later_documents[0].line_of(()), cause)

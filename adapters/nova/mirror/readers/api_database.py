@@ -30,8 +30,8 @@ class ApiCache:
         """Read the changes, and add what they affect to `dirty`. Return the hosts whose cell mapping may differ."""
         times = read_write_times(self.source) if scope.skips_idle_tables else {}
         self._refresh_aggregates_and_groups(dirty, times)
-        # A quick sync pass reads the host mappings only if they were never read. Requests wait for quick passes, and
-        # no scheduling decision depends on the mappings.
+        # A quick pass is a partial sync that a request waits for, so it must be short. It skips the host mappings,
+        # unless they were never read, because no scheduling decision depends on them.
         return set() if scope.is_quick_pass and self._mapped_hosts is not None else self._refresh_host_mappings(times)
 
     def _refresh_aggregates_and_groups(self, dirty: DirtySet, times: WriteTimes) -> None:

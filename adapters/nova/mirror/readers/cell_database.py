@@ -72,6 +72,7 @@ class CellCache:
         is_named = node.uuid.is_not(None) & node.host.is_not(None)
         self._nodes = TableCache(node.id, [node[name] for name in NODE_COLUMNS], node.deleted == 0, is_named)
         names = [node.uuid, node.host, node.hypervisor_hostname]
+        # This tracks only each node's uuid and names, to detect cheaply that a node was added, removed or renamed.
         self._node_hosts = ChangeTracker(node.id, names, node.deleted == 0, is_named)
         resizing = instance.task_state.in_(_RESIZE_TASK_STATES).label("resizing")
         # During a cross-cell resize the instance exists in both cells. It is `hidden` in the cell that does not run it.

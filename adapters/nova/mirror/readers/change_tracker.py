@@ -17,7 +17,8 @@ import sqlalchemy as sa
 from shardsched.adapters.nova.mirror.readers.write_times import WriteTimes
 from shardsched.db.sql.database import chunks
 
-# A row's bucket is `id % _BUCKETS`. The count is prime, so that ids with a fixed step, as on Galera, use every bucket.
+# To locate a change, the hashes are also summed per bucket. A row's bucket is `id % _BUCKETS`. The number of buckets is
+# prime, so that ids with a fixed step, as on Galera, use every bucket.
 _BUCKETS: Final = 2039
 # MySQL returns this many rows as one JSON value, which stays far below a server's max_allowed_packet.
 _ROWS_PER_JSON_VALUE: Final = 1000

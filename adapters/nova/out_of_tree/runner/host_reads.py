@@ -1,4 +1,7 @@
-"""Reads the parts of a HostState from Nova's databases with Nova's own objects, and caches them."""
+"""Reads the parts of a HostState from Nova's databases with Nova's own objects, and caches them.
+
+This code runs in a subprocess. "The worker" is the shardsched process that started it and sends it requests.
+"""
 
 from __future__ import annotations
 
