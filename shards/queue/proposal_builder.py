@@ -69,9 +69,15 @@ class ProposalBuilder:
         message: ProposeRequest,
         advice: _Advice,
     ) -> None:
+        # This is not a method, because a reference cycle through the planner would keep the message in memory.
+        def engine_of(profile: str | None) -> Engine:
+            engine = state.engine(profile)
+            engine.records_scores = message.with_details
+            return engine
+
         self.advice_requests: list[AdviceRequest] = []
         self._state, self._queue, self._bindings, self._message = state, queue, bindings, message
-        self._planner, self._preemptible = GangPlanner(state.hosts, self._engine, advice), preemptible
+        self._planner, self._preemptible = GangPlanner(state.hosts, engine_of, advice), preemptible
         usable = {number for unit in message.units for number in unit.usable_nominations}
         self._nominations = queue.read_nominations(usable) if usable else []
         self._cached_refusals: dict[object, _CachedRefusal] = {}
@@ -101,11 +107,6 @@ class ProposalBuilder:
                 if others_may_fit or self._work >= _MAX_WORK:
                     break
             return ProposeResponse(proposals, self._most_free())
-
-    def _engine(self, profile: str | None) -> Engine:
-        engine = self._state.engine(profile)
-        engine.records_scores = self._message.with_details
-        return engine
 
     def _propose(self, unit: SchedulingUnit, stop_at: float) -> Proposal | None:
         if cached := self._cached_refusals.get(_refusal_key(unit)):
