@@ -39,12 +39,18 @@ def fleet(size):
         yield {"name": f"host-{number:06}", "resources": resources, "labels": {"rack": f"r{number // 40}"}}
 
 
-def new_request(instances=1):
+def random_flavor():
+    """Return a flavor's name, VCPU, MEMORY_MB and DISK_GB."""
     [(vcpu, memory, disk)] = _rng.choices(FLAVORS, _FLAVOR_WEIGHTS)
+    return f"m{vcpu}.{memory}.{disk}", vcpu, memory, disk
+
+
+def new_request(instances=1):
+    name, vcpu, memory, disk = random_flavor()
     return {
         "instances": [f"vm-{_rng.getrandbits(64):016x}-{next(_numbers)}" for _ in range(instances)],
         "resources": {"VCPU": vcpu, "MEMORY_MB": memory, "DISK_GB": disk},
-        "flavor": {"name": f"m{vcpu}.{memory}.{disk}"},
+        "flavor": {"name": name},
     }
 
 
@@ -64,15 +70,17 @@ def populate(client, hosts):
     return adopt_existing(client, hosts, MAX_EXISTING_PER_HOST)
 
 
+def existing_on(host, most):
+    """Return a request for a random number of instances on this host. The number may be 0."""
+    request = new_request(_rng.randint(0, most))
+    # Adoption checks no capacity, and eight of the largest instances would overfill the smallest hosts.
+    memory = host["resources"]["MEMORY_MB"]
+    count = (memory["total"] - memory["reserved"]) // request["resources"]["MEMORY_MB"]
+    return request | {"instances": request["instances"][:count], "host": host["name"]}
+
+
 def adopt_existing(client, hosts, most_per_host):
-    existing = []
-    for host in hosts:
-        request = new_request(_rng.randint(0, most_per_host))
-        # Adoption checks no capacity, and eight of the largest instances would overfill the smallest hosts.
-        memory = host["resources"]["MEMORY_MB"]
-        count = (memory["total"] - memory["reserved"]) // request["resources"]["MEMORY_MB"]
-        if instances := request["instances"][:count]:
-            existing.append(request | {"instances": instances, "host": host["name"]})
+    existing = [request for host in hosts if (request := existing_on(host, most_per_host))["instances"]]
     for first in range(0, len(existing), 1000):
         client.adopt(existing[first : first + 1000])
     names = [name for request in existing for name in request["instances"]]
@@ -80,12 +88,12 @@ def adopt_existing(client, hosts, most_per_host):
 
 
 @contextlib.contextmanager
-def releasing(transport_url, instances):
-    """Release the instances from another process for as long as the block runs."""
+def releasing(url, instances, program=__name__):
+    """Release the instances from another process, which runs the module `program`, for as long as the block runs."""
     with tempfile.TemporaryFile("w+") as names:
         names.write("\n".join(instances))
         names.seek(0)
-        with subprocess.Popen([sys.executable, "-m", __name__, transport_url], stdin=names) as process:
+        with subprocess.Popen([sys.executable, "-m", program, url], stdin=names) as process:
             try:
                 yield
                 if process.poll() is not None:
@@ -94,13 +102,15 @@ def releasing(transport_url, instances):
                 process.terminate()
 
 
+def call_steadily(release, arguments):
+    for argument in arguments:
+        time.sleep(max(0, 1 / RELEASE_CALLS_PER_SECOND - timing.seconds(release, argument)))
+
+
 def _release_steadily(transport_url):
     client, names = timing.bare_client(transport_url), sys.stdin.read().split()
-    for first in range(0, len(names), RELEASES_PER_CALL):
-        seconds = timing.seconds(
-            lambda some: client.call({}, "release", instances=some), names[first : first + RELEASES_PER_CALL]
-        )
-        time.sleep(max(0, 1 / RELEASE_CALLS_PER_SECOND - seconds))
+    calls = (names[first : first + RELEASES_PER_CALL] for first in range(0, len(names), RELEASES_PER_CALL))
+    call_steadily(lambda some: client.call({}, "release", instances=some), calls)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ from out_of_tree import BLAZAR, python_on_loopback
 
 from bench.common import timing
 from bench.nova import throughput
+from bench.nova.workload import differing_hosts
 from harness.servers import MariaDB, RabbitMQ
-from stack.fleet import Aggregate, identical_hosts, uuid_of
+from stack.fleet import Aggregate, uuid_of
 from stack.rpc import SchedulerClient
 from stack.seeded import SeededFleet
 from stack.shardsched_service import Shardsched
@@ -29,9 +30,10 @@ PROGRAMS = {"runner/main.py": "classes"} | throughput.PROGRAMS
 
 def compare(fleet, count, reserved, seconds, rounds):
     """Yield the figures without and with BlazarFilter for each round."""
-    hosts = identical_hosts(count)
-    # Blazar's free pool is empty, so its hosts are among the best, and the filter must reject them for every boot.
-    free_pool = [host.name for host in hosts if not host.instances][:reserved]
+    hosts = differing_hosts(count)
+    # Blazar's free pool has the largest empty hosts. They score best, so the filter must reject them for every boot.
+    by_size = sorted(hosts, key=lambda host: -host.resources["MEMORY_MB"]["total"])
+    free_pool = [host.name for host in by_size if not host.instances][:reserved]
     fleet.seed(hosts, [Aggregate("freepool", free_pool)])
     print(f"\n{count:,} hosts, of which {len(free_pool):,} empty ones are in Blazar's free pool")
     with_blazar = {

@@ -1,5 +1,6 @@
 """Compares nova-scheduler and shardsched on the same fleet, with Nova's own client and real claims in Placement.
 
+The hosts differ in size and in use, the requests have 36 flavors, and another process releases instances meanwhile.
 It needs Nova and Placement installed beside shardsched, as in tox's `nova` environment.
 """
 
@@ -15,8 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from bench.common import timing
+from bench.common.workload import random_flavor
+from bench.nova.workload import differing_hosts, releasing
 from harness.servers import MariaDB, RabbitMQ
-from stack.fleet import identical_hosts
 from stack.rpc import SchedulerClient, request_spec
 from stack.schedulers import stock_scheduler
 from stack.seeded import SeededFleet
@@ -31,11 +33,16 @@ MIN_LATENCY_SAMPLES, MAX_LATENCY_SAMPLES = 5, 200
 PROGRAMS = {"gunicorn": "Placement", "nova-scheduler": "nova-scheduler", ": nova sync": "sync"} | timing.PROGRAMS
 
 
-class SimulationFigures(NamedTuple):
+class Figures(NamedTuple):
     median_ms: float
     per_second: float
     requests: int
     cpu_ms: dict
+
+
+def new_spec():
+    name, vcpus, ram, disk = random_flavor()
+    return request_spec(flavor=name, vcpus=vcpus, ram=ram, disk=disk)
 
 
 class Caller:
@@ -45,7 +52,7 @@ class Caller:
 
     def boot(self, spec=None):
         """Schedule one server and return the call's duration in seconds. A refusal ends the benchmark."""
-        spec = spec or request_spec()
+        spec = spec or new_spec()
         started = time.perf_counter()
         [[chosen, *_]] = self._client.select(spec)
         took = time.perf_counter() - started
@@ -96,28 +103,30 @@ def measure(fleet, caller, hosts, callers, seconds, programs=PROGRAMS):
     with ThreadPoolExecutor(PROCESSES) as pool:
         list(pool.map(lambda _: caller.boot(), range(PROCESSES)))
     latency = median_ms(caller, seconds / 2)
-    # The emptiest hosts have room for 32 and the fullest for 16, so nothing is refused.
-    specs = [request_spec() for _ in range(min(60 * callers, 10 * len(hosts)))]
+    # The fleet has room for ten more instances a host, so nothing is refused.
+    specs = [new_spec() for _ in range(min(60 * callers, 10 * len(hosts)))]
     earlier, spent = len(caller.allocated), timing.cpu_seconds(programs)
     rate = per_second(caller, callers, seconds, specs)
     spent = timing.cpu_seconds(programs) - spent
     cpu_ms = {name: 1000 * seconds / (len(caller.allocated) - earlier) for name, seconds in spent.items()}
     verify_and_release(fleet, caller.allocated)
-    return SimulationFigures(latency, rate, len(caller.allocated), cpu_ms)
+    return Figures(latency, rate, len(caller.allocated), cpu_ms)
 
 
 def compare(fleet, count, seconds, rounds):
     """Yield nova-scheduler's and shardsched's figures for each round. Only one of the two runs at a time."""
-    hosts = identical_hosts(count)
-    fleet.seed(hosts)
+    hosts = differing_hosts(count)
     with SchedulerClient(fleet) as client:
         for _ in range(rounds):
-            with stock_scheduler(fleet, workers=PROCESSES):
+            # Seeding restores the released instances, so that both schedulers start from the same fleet.
+            fleet.seed(hosts)
+            with releasing(fleet, hosts), stock_scheduler(fleet, workers=PROCESSES):
                 # Computes send these lists too. Without them, nova-scheduler would query each host's instances for
                 # every request.
                 client.announce(hosts)
                 stock = measure(fleet, Caller(client), hosts, STOCK_CALLERS, seconds)
-            with Shardsched(fleet):
+            fleet.seed(hosts)
+            with releasing(fleet, hosts), Shardsched(fleet):
                 yield stock, measure(fleet, Caller(client), hosts, OUR_CALLERS, seconds)
 
 

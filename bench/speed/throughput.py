@@ -1,7 +1,6 @@
 """Measures rates and latency on RabbitMQ and MariaDB, each against a no-op oslo.messaging call in the same round."""
 
 import argparse
-import signal
 import statistics
 import subprocess
 import sys
@@ -52,35 +51,6 @@ def measure_round(scheduler, baseline):
     return figures
 
 
-def compare_history(cloud, rounds):
-    """Compare the bulk rate with the history on and off, on the same processes. The order alternates between rounds."""
-    router, client = cloud.processes[0], timing.bare_client(cloud.transport_url)
-
-    def measure(setting):
-        reloads = router.log.read_text().count("Reloaded")
-        cloud.configure(f"[router]\n{setting}")
-        router.send_signal(signal.SIGHUP)
-        while router.log.read_text().count("Reloaded") == reloads:
-            time.sleep(0.05)
-        calls, before = [requests(1000) for _ in range(6)], timing.own_cpu_seconds()
-        rate = timing.calls_per_second(
-            lambda some: require_placed(client.call({}, "schedule_many", requests=some)), calls, 2
-        )
-        # The last history entries are written after the last reply.
-        time.sleep(0.5)
-        return 1000 * rate, 1000 * (timing.own_cpu_seconds() - before) / len(calls)
-
-    settings = ["", "history_size = 0"]
-    _warm_up, *pairs = ({each: measure(each) for each in settings[:: (-1) ** turn]} for turn in range(rounds + 1))
-    for index, what in enumerate(("placements a second", "CPU of router and workers, us a placement")):
-        on, off = ([pair[setting][index] for pair in pairs] for setting in settings)
-        ratios = [one / other for one, other in zip(on, off, strict=True)]
-        print(
-            f"{what}: history on {statistics.median(on):,.0f}, off {statistics.median(off):,.0f}; "
-            f"{statistics.median(ratios):.3f} x ({min(ratios):.2f} to {max(ratios):.2f} in {rounds} rounds)"
-        )
-
-
 def engine_microseconds(cloud):
     """Time one decision with its alternates, under the default rules, on the fleet as the rounds left it."""
     hosts = HostTable()
@@ -129,16 +99,11 @@ def main():
     parser.add_argument("--hosts", type=int, default=10_000)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--history", action="store_true", help="only compare the bulk rate with and without history")
     args = parser.parse_args()
     with timing.deployment() as cloud:
         url = cloud.transport_url
         _, worker, *_ = cloud.start_all(default=args.workers)
         existing = populate(cloud.client, list(fleet(args.hosts)))
-        if args.history:
-            print(f"{args.hosts:,} hosts, {args.workers} worker(s), {timing.describe_machine()}")
-            compare_history(cloud, args.rounds)
-            return
         noop = [sys.executable, "-m", "bench.common.noop_server", url]
         with subprocess.Popen(noop, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server, releasing(url, existing):
             server.stdout.readline()
