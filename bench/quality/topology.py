@@ -158,7 +158,8 @@ def alibaba(folder, seeds, policies):
 def main():
     policies = ["random", "best fit", "fragmentation"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--alibaba", type=Path, metavar="FOLDER", help="fill its GPUs, instead of timing decisions")
+    alibaba_help = "the trace's folder, or one of its pod lists: fill its GPUs, instead of timing decisions"
+    parser.add_argument("--alibaba", type=Path, metavar="PATH", help=alibaba_help)
     parser.add_argument("--seeds", type=int, default=10, help="default: 10")
     parser.add_argument("--policy", choices=policies, action="append", help="default: each")
     parser.add_argument("--hosts", type=int, default=10_000, help="default: 10000")
