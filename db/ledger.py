@@ -151,15 +151,24 @@ class Ledger:
         token: commit.FencingToken,
         cache: MemberCache | None = None,
         optimistic: OptimisticClaim | None = None,
+        before_commit: Callable[[], None] = lambda: None,
     ) -> commit.PlanResult:
         """Check each plan (the hosts chosen for a request) against the ledger, and commit those that are still valid.
 
-        The plans' requests must form one batch, as `count_that_fits_one_batch` defines it.
+        The plans' requests must form one batch, as `count_that_fits_one_batch` defines it. `before_commit` is called
+        after the transaction's last statement, and again if the transaction is retried.
         """
         cache = cache or self.member_cache()
-        result = self._database.write(lambda connection: commit.commit(connection, plans, token, cache, optimistic))
+
+        def write(connection: sa.Connection) -> commit.PlanResult:
+            result = commit.commit(connection, plans, token, cache, optimistic)
+            before_commit()
+            return result
+
+        result = self._database.write(write)
         if committed := list(itertools.compress(plans, result.accepted)):
-            cache.add_committed(committed, token.shard, token.registration.name, token.head)
+            with cache.lock:
+                cache.add_committed(committed, token.shard, token.registration.name, token.head)
         return result
 
     def why(self, name: str) -> list[HistoryRecord]:

@@ -17,6 +17,7 @@ from shardsched.model.hosts.fleet import ShardDelta
 from shardsched.model.hosts.inventory import Aggregate
 from shardsched.model.plugins import Rules
 from shardsched.model.requests.request import Request
+from shardsched.shards.assumed_plans import AssumedPlans
 from shardsched.shards.framework_cache import FrameworkCache
 
 LOG = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class ShardState:
         stopwatch: Stopwatch | None,
     ) -> None:
         self.view = view
-        self.hosts = HostTable()
+        self.hosts, self.assumed = HostTable(), AssumedPlans()
         self.delta_callbacks: list[Callable[[ShardDelta], None]] = []
         self.refreshed_at = time.monotonic()
         self._next_load_read_at = self.refreshed_at
@@ -57,9 +58,10 @@ class ShardState:
         self._settings = settings
 
     def refresh(self) -> None:
-        changelog_positions = dict(self.view.heads)
-        delta = self.view.refresh()
-        self._last_refresh_found_no_change = changelog_positions == self.view.heads
+        with self.assumed.lock:
+            changelog_positions = dict(self.view.heads)
+            delta = self.assumed.add_to(self.view.refresh())
+            self._last_refresh_found_no_change = changelog_positions == self.view.heads
         self.hosts.apply(delta)
         self.hosts.images.now = self.view.clock()
         for callback in self.delta_callbacks:
@@ -79,11 +81,14 @@ class ShardState:
     def try_skip_refresh(self) -> bool:
         """Return True if `refresh` would probably find no change and can be skipped.
 
-        In either case, update the clock in `hosts.images`, as `refresh` does.
+        In either case, do the part of `refresh` that needs no query.
         """
+        with self.assumed.lock:
+            self.hosts.apply(self.assumed.add_to(ShardDelta()))
         self.hosts.images.now = self.view.clock()
         return (
             self._last_refresh_found_no_change
+            and not self.view.has_nodes_to_read_again
             and self._settings == self._last_seen[0]
             and not self._rules.max_report_age
         )

@@ -1,15 +1,15 @@
 """A shard's worker. For each batch of requests, it refreshes the host table, chooses hosts and commits the claims.
 
-If a claim fails because another commit came first (a "lost race"), the worker decides that request again.
+If a claim fails because another commit came first (a "lost race"), the worker decides that request again. A batch
+commits without the worker's lock, so the next batch can be decided meanwhile. See `shards.assumed_plans`.
 """
 
 import logging
 import math
-import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import closing, nullcontext, suppress
 
 from shardsched.concurrency.retry import Backoff
 from shardsched.conf.settings import Settings
@@ -19,7 +19,7 @@ from shardsched.db.claims.insert import AlreadyAnswered
 from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.ledger import Ledger
 from shardsched.engine.framework.advice_results import AdviceNeeded, AdviceRequest
-from shardsched.model.decision import Decision, Failed, InProgress, Placed, Refused, ShardTrial
+from shardsched.model.decision import Decision, Failed, ShardTrial
 from shardsched.model.errors import (
     Conflict,
     PluginFailed,
@@ -34,6 +34,7 @@ from shardsched.model.requests.batching import count_that_fits_one_batch
 from shardsched.model.requests.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse, MetricFamily
 from shardsched.shards.advice import CollectedAdvice, decide_with_advice
+from shardsched.shards.assumed_plans import AssumedBatch
 from shardsched.shards.binding.claim_renewer import ClaimRenewer
 from shardsched.shards.binding.observers import ObserverRunner
 from shardsched.shards.daemon_sets import DaemonSetController
@@ -41,12 +42,14 @@ from shardsched.shards.framework_cache import FrameworkCache
 from shardsched.shards.jobs.job import Job, build_response, quotas_of
 from shardsched.shards.jobs.job_decider import JobDecider, Outcome
 from shardsched.shards.jobs.plan_committer import PlanCommitter
+from shardsched.shards.jobs.unclaimed import finish_repeats, finish_uncommitted
 from shardsched.shards.jobs.waiting_requests import WaitingRequests
 from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposer import Proposer
 from shardsched.shards.state import ShardState
 from shardsched.shards.time_limit import TimeLimit
+from shardsched.shards.worker_lock import WorkerLock
 
 LOG = logging.getLogger(__name__)
 
@@ -54,13 +57,10 @@ LOG = logging.getLogger(__name__)
 # enforces their deadlines.
 _MAX_ROUNDS_WITHOUT_PROGRESS = 20
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.02
-# The metric label of an attempt that made no new claim, by the type of its outcome. `Placed` makes no claim
-# if the caller wanted only hosts, as for a rebuild. None means that the job will be decided again.
-_METRIC_LABELS = {Placed: "placed", Refused: "refused", Failed: "error", type(None): "redone"}
 
 
 class Worker:
-    """Decides one batch at a time, on the thread that delivers it."""
+    """Decides and commits each batch on the thread that delivers it."""
 
     def __init__(self, shard: str, ledger: Ledger, settings: Settings, cache: FrameworkCache | None = None) -> None:
         self.shard, self.settings = shard, settings
@@ -70,21 +70,18 @@ class Worker:
         self._state = ShardState(shard, ledger.shard_view(shard), settings.rules, frameworks, self._metrics.stopwatch)
         self._decider = JobDecider(self._state, self._metrics)
         self._daemons = DaemonSetController(ledger, self._state)
-        self._lock = threading.Lock()
-        self._busy_since: float | None = None
+        self._lock = WorkerLock(self._state.assumed)
         self._state.refresh()
         self.registration = ledger.workers.register(shard, settings.host)
         self.renewer = ClaimRenewer(ledger.provisional)  # Renews the claims that wait for plugins.
         self.waiting_requests = WaitingRequests(self, ledger, self.renewer)
         self._observers = ObserverRunner(self._metrics.record_missed_observation)
         self.bindings = PendingBindings(shard, self.renewer, self._observers)
-        self.proposer = Proposer(self._state, ledger, self._locked, self._prepare_for_queue, self.bindings)
+        self.proposer = Proposer(self._state, ledger, self._lock.hold, self._prepare_for_queue, self.bindings)
 
     @property
     def busy_seconds(self) -> float:
-        """How long the current work has held the worker's lock."""
-        since = self._busy_since
-        return 0.0 if since is None else time.monotonic() - since
+        return self._lock.busy_seconds
 
     def reconfigure(self, settings: Settings) -> None:
         self._state.reconfigure(settings.rules)
@@ -116,9 +113,10 @@ class Worker:
                 remaining = remaining[count:]
 
     def unreserve(self, jobs: Sequence[Job]) -> None:
-        with self._locked():
-            for job in jobs:
-                job.unreserve()
+        if reserved := [job for job in jobs if job.binding_cycle]:
+            with self._lock.hold(during_commit=True):
+                for job in reserved:
+                    job.unreserve()
 
     def report_finished(self, jobs: Sequence[Job]) -> None:
         """Log finished jobs and pass them to Observer plugins."""
@@ -152,7 +150,7 @@ class Worker:
             if advice.failures:
                 raise advice.failures[request.id]
             try:
-                with self._locked():
+                with self._lock.hold():
                     self._prepare([request])
                     with TimeLimit(self._state.hosts, stop_at):
                         engine = self._state.engine(request.profile)
@@ -169,43 +167,44 @@ class Worker:
 
     def refresh_if_idle(self) -> None:
         """Refresh the table if the worker is idle, so that the next request has fewer changes to read."""
-        if not self._lock.locked():
-            with self._locked(), suppress(StaleFencingToken):
+        if self._lock.is_idle:
+            with self._lock.hold(), suppress(StaleFencingToken):
                 self._state.refresh()
                 self._daemons.place(self.settings.router, self.registration, self._decide_daemons)
 
     def close(self) -> None:
         self._observers.close()
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with self._lock:
-            self._busy_since = time.monotonic()
-            try:
-                yield
-            finally:
-                self._busy_since = None
+    def _prepare(self, requests: Sequence[Request]) -> AssumedBatch | None:
+        """Read the ledger after the requests have arrived, so that a refusal is never based on older state.
 
-    def _prepare(self, requests: Sequence[Request]) -> None:
-        """Read the ledger after the requests have arrived, so that a refusal is never based on older state."""
-        self._state.refresh()
-        self._member_cache = self._ledger.member_cache(self._member_cache)
-        groups, counts = self._ledger.related_instances(requests, self._member_cache)
-        self._state.hosts.set_groups(groups)
-        self._state.hosts.set_topology_counts(counts)
+        Return the batch whose commit is still in progress, if there is one. The host table counts its plans.
+        """
+        hosts, assumed = self._state.hosts, self._state.assumed
+        dependent = [request for request in requests if dependencies_of(request).depends_on_other_instances]
+        with assumed.lock:
+            self._state.refresh()
+            self._member_cache = self._ledger.member_cache(self._member_cache)
+            groups, counts = self._ledger.related_instances(dependent, self._member_cache)
+            committing = next(iter(assumed.batches), None)
+        hosts.set_groups(groups)
+        hosts.set_topology_counts(counts)
+        for plan in committing.plans if committing and dependent else ():
+            for selection in plan.selections:
+                hosts.add_related(selection.node, plan.request)
         # Nominees are queued requests that wait for preempted instances to leave. They are not read for a request from
         # an adapter (a front end for another system, such as Nova), because an adapter's ledger has no queue.
-        needs_nominees = any(
-            dependencies_of(request).depends_on_other_instances and not request.is_from_adapter for request in requests
-        )
-        self._state.hosts.nominees = Nominees(self._ledger.queue.nominees() if needs_nominees else ())
+        needs_nominees = any(not request.is_from_adapter for request in dependent)
+        hosts.nominees = Nominees(self._ledger.queue.nominees() if needs_nominees else ())
+        return committing
 
-    def _prepare_to_place(self, requests: Sequence[Request]) -> None:
-        self._prepare(requests)
+    def _prepare_to_place(self, requests: Sequence[Request]) -> AssumedBatch | None:
+        committing = self._prepare(requests)
         # A daemon is an instance of a daemon set, as in Kubernetes. Place daemons first, so that other instances cannot
         # take the capacity that a daemon is waiting for.
         if self._daemons.place(self.settings.router, self.registration, self._decide_daemons):
-            self._prepare(requests)
+            return self._prepare(requests)
+        return committing
 
     def _prepare_for_queue(self, requests: Sequence[Request]) -> None:
         try:
@@ -214,14 +213,17 @@ class Worker:
             raise Conflict(f"the shard {self.shard} must place its daemons first, and was interrupted") from None
 
     def _read_quota_usage(self, quotas: Quotas) -> QuotaUsage:
-        usage = self._ledger.quota_usage(quotas)
-        if quotas:
-            usage.reserve(list({each.request.id: each.request for each in self._ledger.queue.nominees()}.values()))
+        if not quotas:
+            return QuotaUsage({}, {})
+        with self._state.assumed.lock:
+            usage = self._ledger.quota_usage(quotas)
+            usage.spend(plan.request for plan in self._state.assumed.plans)
+        usage.reserve(list({each.request.id: each.request for each in self._ledger.queue.nominees()}.values()))
         return usage
 
     def _decide_batch(self, jobs: list[Job]) -> None:
         """Decide jobs that form one batch and have the same epoch (the worker's fencing token)."""
-        with self._locked():
+        with self._lock.hold() if self._must_run_alone(jobs) else nullcontext():
             try:
                 if len(jobs) != 1 or not self._place_optimistically(jobs[0]):
                     self._decide_all(jobs)
@@ -236,8 +238,17 @@ class Worker:
                     job.waiting_for = None
                 raise
             finally:
-                for job in _pending(jobs):
-                    job.unreserve()
+                self.unreserve(_pending(jobs))
+
+    def _must_run_alone(self, jobs: Sequence[Job]) -> bool:
+        """Return whether no other batch may be decided or committed at the same time as this one.
+
+        A plan for an instance that has claims may replace them, so it cannot be assumed by adding its amounts. A plugin
+        with side effects must not run for a repeated request, and only a finished commit shows that it is a repeat.
+        """
+        frameworks = map(self._state.built_framework, {job.request.profile for job in jobs})
+        may_have_side_effects = any(not framework or framework.has_side_effects for framework in frameworks)
+        return may_have_side_effects or any(job.request.may_have_claims for job in jobs)
 
     def _decide_daemons(self, batch: BatchRequest) -> Sequence[Decision | None]:
         """Decide the daemon sets' requests, with the lock held. A request's result is None if it waits for a plugin."""
@@ -245,8 +256,7 @@ class Worker:
         try:
             self._decide_all(jobs)
         finally:
-            for job in _pending(jobs):
-                job.unreserve()
+            self.unreserve(_pending(jobs))
         self.report_finished(jobs)
         return build_response(jobs, self.waiting_requests.take_over(jobs)).decisions
 
@@ -256,21 +266,23 @@ class Worker:
         needs_ledger = (
             dependencies_of(request).depends_on_other_instances or request.may_have_claims or job.batch.quotas
         )
-        if needs_ledger or len(request.instances) > 1 or self._daemons.has_work or not state.try_skip_refresh():
+        if needs_ledger or len(request.instances) > 1 or self._daemons.has_work or not self._lock.is_idle:
             return False
-        framework = state.built_framework(request.profile)
-        # Give up if the profile has plugins that would act on the decision, because the decision may be discarded.
-        if not framework or framework.has_side_effects or framework.post_filters or framework.driver:
-            return False
-        if not isinstance(plan := self._decider.decide(job, 0, QuotaUsage({}, {})), Plan):
-            return False
-        usage = state.hosts.usage(state.hosts.row_of(plan.selections[0].node))
-        try:
+        with self._lock.hold():
+            framework = state.built_framework(request.profile)
+            # Give up if the profile has plugins that would act on the decision, because the decision may be discarded.
+            if not framework or framework.has_side_effects or framework.post_filters or framework.driver:
+                return False
+            plan = self._decider.decide(job, 0, QuotaUsage({}, {})) if state.try_skip_refresh() else None
+            if not isinstance(plan, Plan):
+                return False
             with closing(self._new_committer({})) as committer:
                 committer.add(job, plan)
-                committer.commit(OptimisticClaim.of(self.shard, state.view.heads, plan, usage))
-        except (StaleCopy, AlreadyAnswered):
-            return False
+                usage = state.hosts.usage(state.hosts.row_of(plan.selections[0].node))
+                try:
+                    committer.commit(OptimisticClaim.of(self.shard, state.view.heads, plan, usage))
+                except (StaleCopy, AlreadyAnswered):
+                    return False
         job.attempts += 1
         self._metrics.record_attempts(Counter(placed=1), time.monotonic() - started)
         return True
@@ -296,66 +308,42 @@ class Worker:
         """Decide the jobs and commit their plans. Count each job that gets a result in `results`, by metric label."""
         for job in pending:
             job.attempts += 1
-        self._prepare_to_place([job.request for job in pending])
-        quotas = quotas_of(pending)
-        quota_usage = self._read_quota_usage(quotas)
         outcomes: dict[Job, Outcome] = {}
-        committer, has_repeated_request = self._new_committer(quotas), False
+        committer, has_repeated_request = None, False
         try:
-            for job in self._in_queue_order(self._finish_repeats(pending, results)):
-                outcomes[job] = outcome = self._decider.decide(job, attempt, quota_usage)
-                if isinstance(outcome, Plan):
-                    committer.add(job, outcome)
+            # A retry assumes no other batch's plans, so that their failure cannot make it fail again.
+            with self._lock.hold(during_commit=not attempt):
+                committing = self._prepare_to_place([job.request for job in pending])
+                quotas = quotas_of(pending)
+                quota_usage = self._read_quota_usage(quotas)
+                results += finish_repeats(self._ledger, self._with_side_effects(pending))
+                committer = self._new_committer(quotas)
+                for job in self._in_queue_order(_pending(pending)):
+                    outcomes[job] = outcome = self._decider.decide(job, attempt, quota_usage)
+                    if isinstance(outcome, Plan):
+                        committer.add(job, outcome)
             committer.commit()
         except AlreadyAnswered:
             has_repeated_request = True
         finally:
-            committer.close()
-            results.update("placed" if job.decision else "deferred" for job in committer.committed)
+            if committer:
+                committer.close()
+                results.update("placed" if job.decision else "deferred" for job in committer.committed)
+        assert committer
         uncommitted = {job: outcome for job, outcome in outcomes.items() if job not in committer.committed}
-        self._finish_uncommitted(uncommitted, results, has_repeated_request=has_repeated_request)
+        self.unreserve(list(uncommitted))
+        results += finish_uncommitted(
+            self._ledger,
+            uncommitted,
+            has_repeated_request=has_repeated_request,
+            did_earlier_plan_fail=bool(committing and not committing.is_fully_committed),
+        )
 
-    def _finish_uncommitted(
-        self, outcomes: dict[Job, Outcome], results: Counter[str], *, has_repeated_request: bool
-    ) -> None:
-        """Finish the jobs that claimed nothing in this round.
-
-        A repeated request gets its stored result. A job whose plan failed to commit is decided again, and so are the
-        later jobs, because their decisions assumed that plan. The other jobs keep their outcome from this round.
-        """
-        to_finish: dict[Job, Decision | AdviceRequest | None] = {}
-        did_earlier_plan_fail = False
-        for job, outcome in outcomes.items():
-            if not isinstance(outcome, Plan):
-                # A decision may be wrong if it assumed an earlier plan that then failed to commit.
-                is_outdated = did_earlier_plan_fail and not isinstance(outcome, AdviceRequest)
-                to_finish[job] = None if is_outdated else outcome
-                continue
-            did_earlier_plan_fail = True
-            if has_repeated_request:
-                to_finish[job] = None
-            else:
-                results["lost_race"] += 1
-                job.lost_races += 1
-        # A repeated request gets its original decision, even if it would not fit a second time.
-        previous = self._ledger.find_previous_results([job.request for job in to_finish])
-        for (job, new_outcome), previous_result in zip(to_finish.items(), previous, strict=True):
-            results[_finish_unclaimed(job, previous_result, new_outcome)] += 1
-
-    def _finish_repeats(self, pending: list[Job], results: Counter[str]) -> list[Job]:
-        """Give repeated requests their stored results, so that plugins do not act twice. Return the other jobs.
-
-        This checks only the requests whose profile has plugins with side effects. The commit detects other repeats.
-        """
-        frameworks = {name: self._state.find_framework(name) for name in {job.request.profile for job in pending}}
-        if with_side_effects := {name for name, each in frameworks.items() if each and each.has_side_effects}:
-            checked = [job for job in pending if job.request.profile in with_side_effects]
-            previous = self._ledger.find_previous_results([job.request for job in checked])
-            for job, previous_result in zip(checked, previous, strict=True):
-                if previous_result:
-                    results[_finish_unclaimed(job, previous_result, None)] += 1
-            pending = _pending(pending)
-        return pending
+    def _with_side_effects(self, jobs: list[Job]) -> list[Job]:
+        """Return the jobs that must not be decided if they are repeats. The commit detects the other repeats."""
+        frameworks = {name: self._state.find_framework(name) for name in {job.request.profile for job in jobs}}
+        profiles = {name for name, framework in frameworks.items() if framework and framework.has_side_effects}
+        return [job for job in jobs if job.request.profile in profiles] if profiles else []
 
     def _in_queue_order(self, pending: list[Job]) -> list[Job]:
         """Sort the jobs with the QueueOrder plugins, if there are any."""
@@ -376,13 +364,3 @@ def _pending(jobs: Sequence[Job]) -> list[Job]:
 
 def _ids(jobs: Sequence[Job]) -> str:
     return ids_of(job.request for job in jobs)
-
-
-def _finish_unclaimed(job: Job, previous: Placed | Failed | None, new_outcome: Decision | AdviceRequest | None) -> str:
-    """Finish a job that claimed nothing, preferring its request's stored result. Return the metric label."""
-    outcome = previous or new_outcome
-    if isinstance(outcome, AdviceRequest) or (isinstance(outcome, InProgress) and job.may_wait):
-        job.waiting_for = outcome
-        return "deferred"
-    job.decision = outcome
-    return "repeated" if isinstance(previous, Placed) else _METRIC_LABELS.get(type(outcome), "error")

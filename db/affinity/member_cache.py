@@ -89,6 +89,8 @@ class MemberCache:
 
     def __init__(self, hosts: HostLabelCache) -> None:
         self.host_cache, self.created_at = hosts, time.monotonic()
+        # Callers hold this lock, because one batch may use the cache to commit while the next uses it to decide.
+        self.lock = threading.Lock()
         self._heads: changed_hosts.Heads = set()
         self._unloaded_node_ids: set[int] = set()
         self._label_sets: dict[str, dict[str, int]] = {}

@@ -27,6 +27,11 @@ class RelatedInstances(NamedTuple):
 
 
 def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCache) -> RelatedInstances:
+    with cache.lock:
+        return _read(connection, requests, cache)
+
+
+def _read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCache) -> RelatedInstances:
     members, cached_keys = _read_groups(connection, requests, cache)
     if not (needing_counts := [request for request in requests if dependencies_of(request).needs_domain_counts]):
         return RelatedInstances(members, TopologyCounts())

@@ -23,7 +23,7 @@ from shardsched.db.schema import nodes
 from shardsched.db.sql.database import Database, chunks, rows_among
 from shardsched.model.hosts import isolation
 from shardsched.model.hosts.fleet import Metadata, Node, NodeUsage, ShardDelta
-from shardsched.model.hosts.images import KnownImage
+from shardsched.model.hosts.images import KnownImage, NodeImages
 from shardsched.model.hosts.inventory import Aggregate
 from shardsched.model.hosts.load import NodeLoad
 from shardsched.model.labels.taints import effective_taints
@@ -39,6 +39,7 @@ class ShardView:
         self._shard = shard
         self._cursors: dict[str, int] | None = None
         self._node_ids: set[int] = set()
+        self._ids_to_read_again: set[int] = set()
         self._images: dict[str, KnownImage] = {}
         self._images_version = 0
 
@@ -54,7 +55,7 @@ class ShardView:
             heads, delta, self._images_version = self._database.snapshot(self._read_all_changes)
         if delta.images is not None:
             self._images = {image.name: image for image in delta.images}
-        self._cursors = heads
+        self._cursors, self._ids_to_read_again = heads, set()
         self._node_ids.difference_update(delta.removed)
         self._node_ids.update(node.id for node in delta.nodes)
         return delta
@@ -80,19 +81,37 @@ class ShardView:
         if self._cursors is not None:
             self._cursors[stream] = self.head_of(stream) + 1
 
-    def _read_usage_changes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta | None]:
-        """Return the heads and the delta. The delta is None if anything but the nodes' usage or images changed."""
+    def read_again(self, node_ids: Iterable[int]) -> None:
+        """Make the next refresh return these nodes' usage and images, even if the changelog does not list them."""
+        self._ids_to_read_again.update(node_ids)
+
+    @property
+    def has_nodes_to_read_again(self) -> bool:
+        return bool(self._ids_to_read_again)
+
+    def _read_changelog(self, connection: sa.Connection) -> tuple[dict[str, int], dict[EntryKind, set[int]]]:
+        """Return the heads, and the ids of the nodes to read."""
         heads = changelog.heads(connection, self._shard)
         changed = changelog.changed_nodes(connection, self._shard, self._cursors, heads)
+        for kind in (EntryKind.USAGE, EntryKind.IMAGES) if self._ids_to_read_again else ():
+            changed.setdefault(kind, set()).update(self._ids_to_read_again)
+        return heads, changed
+
+    def _read_images(self, connection: sa.Connection, node_ids: set[int]) -> dict[int, NodeImages]:
+        # The ledger omits a node that has no images, but the worker's copy may have the pulls of a plan that failed.
+        return {node_id: {} for node_id in self._ids_to_read_again} | images.of_nodes(connection, node_ids)
+
+    def _read_usage_changes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta | None]:
+        """Return the heads and the delta. The delta is None if anything but the nodes' usage or images changed."""
+        heads, changed = self._read_changelog(connection)
         if EntryKind.ATTRIBUTES in changed or EntryKind.EVERYTHING in changed:
             return heads, None
-        node_images = images.of_nodes(connection, changed[EntryKind.IMAGES]) if EntryKind.IMAGES in changed else {}
+        node_images = self._read_images(connection, changed.get(EntryKind.IMAGES, set()))
         return heads, ShardDelta(usage=_usage(connection, changed.get(EntryKind.USAGE, ())), node_images=node_images)
 
     def _read_all_changes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta, int]:
         """Return the heads, the delta, and the version up to which the known images have now been read."""
-        heads = changelog.heads(connection, self._shard)
-        changed = changelog.changed_nodes(connection, self._shard, self._cursors, heads)
+        heads, changed = self._read_changelog(connection)
         is_full_reload = EntryKind.EVERYTHING in changed
         updated_ids = self._node_ids if is_full_reload else changed.get(EntryKind.ATTRIBUTES, set())
         new_nodes, usage = read_shard(connection, self._shard, None if is_full_reload else sorted(updated_ids))
@@ -106,7 +125,7 @@ class ShardView:
             old_images = {} if is_full_reload else self._images
             all_images = tuple((old_images | {image.name: image for image in new_images}).values())
         image_node_ids = {*(node.id for node in new_nodes), *changed.get(EntryKind.IMAGES, ())}
-        node_images = images.of_nodes(connection, image_node_ids)
+        node_images = self._read_images(connection, image_node_ids)
         shard_aggregates, all_daemon_sets = aggregates.of_shard(connection, self._shard), daemon_sets.read(connection)
         delta = ShardDelta(new_nodes, usage, tuple(removed), shard_aggregates, all_images, node_images, all_daemon_sets)
         return heads, delta, version

@@ -206,12 +206,16 @@ class HostTable(NodeTable):
         if self._states:
             for column in self._states.values():
                 column.values[row] = column.read(row)
+        if request.group or label_set_of(request):
+            self.add_related(self._nodes[row], request, count)
+
+    def add_related(self, node: Node, request: Request, count: int = 1) -> None:
+        """Count an instance in its server group and its topology domains, but not in the node's usage."""
         if request.group:
             if self._member_counts and (counts := self._member_counts.peek(request.group_key)) is not None:
                 counts[self._rows_of_host[node.host]] += count
             self.group(request).add(request.group, node.host, count)
-        if request.group or label_set_of(request):
-            self.domains.topology_counts.add(request, node.host, self._nodes[row].labels, count)
+        self.domains.topology_counts.add(request, node.host, node.labels, count)
 
     def nominate(self, node: Node, amounts: Mapping[str, int], count: int = 1) -> None:
         """Set capacity on the node aside for a queued request. A negative count frees the capacity."""

@@ -1,14 +1,16 @@
-"""Commits a batch's plans in one transaction, and then updates the batch's jobs and the worker's host table."""
+"""Commits a batch's plans in one transaction, and gives the committed jobs their results."""
 
+import time
+from contextlib import ExitStack
 from itertools import compress
 
 from shardsched.db.affinity.member_cache import MemberCache
-from shardsched.db.claims.commit import FencingToken
+from shardsched.db.claims.commit import FencingToken, StaleFencingToken
 from shardsched.db.claims.optimistic import OptimisticClaim
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import WorkerRegistration
 from shardsched.model.decision import Placed
-from shardsched.model.hosts.fleet import NodeUsage, ShardDelta
+from shardsched.model.hosts.fleet import NodeUsage
 from shardsched.model.hosts.plan import Plan
 from shardsched.model.quotas import Quotas
 from shardsched.shards.jobs.job import Job
@@ -16,7 +18,11 @@ from shardsched.shards.state import ShardState
 
 
 class PlanCommitter:
-    """Call `add` for each plan, then `commit`, and finally `close`, even after an error."""
+    """Call `add` for each plan, then `commit`, and finally `close`, even after an error.
+
+    The constructor and `add` need the worker's lock. The other methods do not use the host table, so another thread can
+    decide the next batch meanwhile.
+    """
 
     def __init__(
         self, state: ShardState, ledger: Ledger, registration: WorkerRegistration, members: MemberCache, quotas: Quotas
@@ -24,35 +30,51 @@ class PlanCommitter:
         self.committed: set[Job] = set()
         self._state, self._ledger, self._registration = state, ledger, registration
         self._member_cache, self._quotas = members, quotas
-        self._plans: dict[Job, Plan] = {}
+        self._jobs: list[Job] = []
         self._usage_after_commit: dict[int, NodeUsage] = {}  # By node id.
+        self._until_close = ExitStack()
+        self._batch = state.assumed.start()
 
     def add(self, job: Job, plan: Plan) -> None:
-        self._plans[job] = plan
+        self._jobs.append(job)
+        self._batch.plans.append(plan)
 
     def commit(self, optimistic: OptimisticClaim | None = None) -> None:
-        if not (jobs := list(self._plans)):
+        """Wait until the previous batch's commit has ended, and then commit the plans, if there are any."""
+        assumed, view = self._state.assumed, self._state.view
+        assumed.wait_until_first(self._batch)
+        if not (jobs := self._jobs):
             return
+
+        def before_commit() -> None:
+            self._until_close.enter_context(assumed.lock)
+            # The transaction has checked the deadline, but the wait for the lock came after that.
+            if time.monotonic() > stop_at:
+                raise StaleFencingToken
+
         # Each worker writes its own stream of the shard's changelog. The stream is named after the worker.
-        view, stream = self._state.view, self._registration.name
+        stream, stop_at = self._registration.name, min([job.stop_at for job in jobs])
         # The commit fails if the worker's epoch or the stream's head (its last entry number) has changed. The epoch
         # is a counter that a router increments before it resends or cancels work.
-        epoch, deadline = jobs[0].batch.epoch, min(job.deadline for job in jobs)
+        epoch, deadline = jobs[0].batch.epoch, min([job.deadline for job in jobs])
         token = FencingToken(self._registration, epoch, deadline, view.head_of(stream), self._quotas)
-        result = self._ledger.claim(list(self._plans.values()), token, self._member_cache, optimistic)
+        result = self._ledger.claim(self._batch.plans, token, self._member_cache, optimistic, before_commit)
         self.committed, self._usage_after_commit = set(compress(jobs, result.accepted)), result.usage
         if self.committed:
             view.skip_own_entry(stream)
 
     def close(self) -> None:
-        """Give the committed jobs their results, and withdraw the other plans from the host table."""
-        for job, plan in self._plans.items():
-            if job not in self.committed:
-                self._state.engine(job.request.profile).withdraw(plan)
-                job.unreserve()
-            elif plan.provisional_token:  # The claims are provisional until the permit and bind plugins have run.
-                job.waiting_for, job.scores = job.binding_cycle, plan.scores
+        """Give the committed jobs their results. The next refresh removes the other plans from the host table."""
+        plans, assumed = dict(zip(self._jobs, self._batch.plans, strict=True)), self._state.assumed
+        failed = [plan for job, plan in plans.items() if job not in self.committed]
+        with self._until_close, assumed.lock:
+            self._state.view.read_again(selection.node.id for plan in failed for selection in plan.selections)
+            self._batch.is_fully_committed = not failed
+            assumed.finish(self._batch, self._usage_after_commit)
+        for job in self.committed:
+            plan = plans[job]
+            job.scores = plan.scores
+            if plan.provisional_token:  # The claims are provisional until the permit and bind plugins have run.
+                job.waiting_for = job.binding_cycle
             else:
-                job.decision, job.scores = Placed(self._state.shard, plan.placements), plan.scores
-        if self._usage_after_commit:
-            self._state.hosts.apply(ShardDelta(usage=self._usage_after_commit))
+                job.decision = Placed(self._state.shard, plan.placements)

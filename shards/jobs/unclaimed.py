@@ -1,0 +1,60 @@
+"""Finishes the jobs that claimed nothing in a round, or leaves them to be decided again."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from shardsched.db.ledger import Ledger
+from shardsched.engine.framework.advice_results import AdviceRequest
+from shardsched.model.decision import Decision, Failed, InProgress, Placed, Refused
+from shardsched.model.hosts.plan import Plan
+from shardsched.shards.jobs.job import Job
+from shardsched.shards.jobs.job_decider import Outcome
+
+# The metric label of an attempt that made no new claim, by the type of its outcome. `Placed` makes no claim
+# if the caller wanted only hosts, as for a rebuild. None means that the job will be decided again.
+_METRIC_LABELS = {Placed: "placed", Refused: "refused", Failed: "error", type(None): "redone"}
+
+
+def finish_repeats(ledger: Ledger, jobs: Sequence[Job]) -> Counter[str]:
+    """Give the repeated requests among the jobs their stored results. Return the count of each metric label."""
+    pairs = zip(jobs, ledger.find_previous_results([job.request for job in jobs]), strict=True)
+    return Counter(_finish(job, previous_result, None) for job, previous_result in pairs if previous_result)
+
+
+def finish_uncommitted(
+    ledger: Ledger, outcomes: Mapping[Job, Outcome], *, has_repeated_request: bool, did_earlier_plan_fail: bool
+) -> Counter[str]:
+    """Finish the jobs, which are in the order of their decisions. Return the count of each metric label.
+
+    A repeated request gets its stored result. A job whose plan failed to commit is decided again, and so are the later
+    jobs, because their decisions assumed that plan. The other jobs keep their outcome from this round.
+    `did_earlier_plan_fail` says whether the decisions assumed a plan of the previous batch that failed to commit.
+    """
+    results: Counter[str] = Counter()
+    to_finish: dict[Job, Decision | AdviceRequest | None] = {}
+    for job, outcome in outcomes.items():
+        if not isinstance(outcome, Plan):
+            is_outdated = did_earlier_plan_fail and not isinstance(outcome, AdviceRequest)
+            to_finish[job] = None if is_outdated else outcome
+            continue
+        did_earlier_plan_fail = True
+        if has_repeated_request:
+            to_finish[job] = None
+        else:
+            results["lost_race"] += 1
+            job.lost_races += 1
+    # A repeated request gets its original decision, even if it would not fit a second time.
+    previous = ledger.find_previous_results([job.request for job in to_finish])
+    for (job, new_outcome), previous_result in zip(to_finish.items(), previous, strict=True):
+        results[_finish(job, previous_result, new_outcome)] += 1
+    return results
+
+
+def _finish(job: Job, previous: Placed | Failed | None, new_outcome: Decision | AdviceRequest | None) -> str:
+    """Finish a job, preferring its request's stored result. Return the metric label."""
+    outcome = previous or new_outcome
+    if isinstance(outcome, AdviceRequest) or (isinstance(outcome, InProgress) and job.may_wait):
+        job.waiting_for = outcome
+        return "deferred"
+    job.decision = outcome
+    return "repeated" if isinstance(previous, Placed) else _METRIC_LABELS.get(type(outcome), "error")
