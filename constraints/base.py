@@ -1,7 +1,8 @@
 """The base classes of constraints (hard rules) and preferences, and the state that a constraint checks at commit."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from shardsched.constraints.audit import FleetSnapshot, Violation
 from shardsched.engine.columns import Vector
@@ -21,7 +22,7 @@ from shardsched.model.resources import Resource
 NO_SETTINGS = Rules((), (), {})
 
 
-class ProposedClaim(NamedTuple):
+class ProposedClaim(msgspec.Struct, frozen=True):
     """One instance of a worker's plan, with the state that the claim transaction has read under its locks.
 
     The transaction has checked that the node's version is unchanged, so `selection.node` is still current.

@@ -39,8 +39,7 @@ from shardsched.model.hosts.plan import Plan
 from shardsched.model.labels.dependencies import Dependencies
 from shardsched.model.plugins import Rules
 from shardsched.model.requests.overrides import Waiver
-from shardsched.model.requests.request import Request, cached_per_request
-from shardsched.model.requests.shape_cache import ShapeCache
+from shardsched.model.requests.request import Request, cached_per_shape
 
 _ByMethod = Mapping[str, list[Constraint]]
 
@@ -56,8 +55,7 @@ class ConstraintRegistry:
     ) -> None:
         self.weighers = weighers
         self._all, self._eligibility = (*eligibility, *fit), frozenset(eligibility)
-        # Caches `_applicable_by_method` by waivers and `Request.shape` (the request without its id and instance names).
-        self._by_shape: ShapeCache[_ByMethod] = ShapeCache()
+        self._applicable_by_method = cached_per_shape(self._find_applicable)
         # Requests that differ only in their amounts or labels have different shapes but the same constraints. This
         # cache is keyed by the constraints and waivers, so those requests share one result.
         self._cached_group_by_method = functools.lru_cache(maxsize=4096)(self._group_by_method)
@@ -99,8 +97,10 @@ class ConstraintRegistry:
         return [host_filter for host_filter in filters if host_filter.waived_by.isdisjoint(waivers)]
 
     def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> list[Filter]:
-        constraints = self._applicable_by_method(request)["request_filters"]
-        return [each for constraint in constraints for each in constraint.request_filters(hosts, request, rules)]
+        filters: list[Filter] = []
+        for constraint in self._applicable_by_method(request)["request_filters"]:
+            filters += constraint.request_filters(hosts, request, rules)
+        return filters
 
     def colocations(self, hosts: HostTable, request: Request) -> dict[str, str]:
         """Return the topology keys, such as `rack`, whose value must be the same for all of the request's instances.
@@ -154,14 +154,10 @@ class ConstraintRegistry:
             if constraint.applies(request):
                 yield from constraint.group_violations(request, members_by_host)
 
-    def _applicable_by_method(self, request: Request) -> _ByMethod:
-        """Return the constraints that apply to the request, by method name. Identical requests share the result."""
-        key = (request.shape, request.waivers)
-        if (selected := self._by_shape.get(key)) is None:
-            applying = tuple([each for each in self._all if each.applies(request)])
-            selected = self._cached_group_by_method(applying, request.waivers)
-            self._by_shape.put(key, selected)
-        return selected
+    def _find_applicable(self, request: Request) -> _ByMethod:
+        """Return the constraints that apply to the request, by method name."""
+        applying = tuple([each for each in self._all if each.applies(request)])
+        return self._cached_group_by_method(applying, request.waivers)
 
     def _group_by_method(self, applying: Sequence[Constraint], waivers: frozenset[Waiver]) -> _ByMethod:
         """Index the constraints by each method that they override, and by "eligibility" or "fit". Omit waived ones."""
@@ -219,7 +215,7 @@ CONSTRAINTS = ConstraintRegistry(
 )
 
 
-@cached_per_request
+@cached_per_shape
 def dependencies_of(request: Request) -> Dependencies:
     """Return the other instances that the request's placement depends on."""
     return CONSTRAINTS.dependencies(request)

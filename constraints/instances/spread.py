@@ -33,7 +33,7 @@ from shardsched.model.labels.matching import MatchingInstances, group_members, i
 from shardsched.model.labels.topology_counts import TopologyCounts, domain_of, term_of
 from shardsched.model.plugins import Option
 from shardsched.model.requests.overrides import Waiver
-from shardsched.model.requests.request import HOST, Request, Spread, cached_per_request, canonical_json
+from shardsched.model.requests.request import HOST, Request, Spread, cached_per_shape, canonical_json
 
 
 class TopologySpread(SimpleConstraint):
@@ -150,7 +150,7 @@ class EligibleDomains(NamedTuple):
     names: tuple[str, ...]
 
 
-@cached_per_request
+@cached_per_shape
 def _hard_rules(request: Request) -> list[Spread]:
     return [rule for rule in request.spread if not rule.soft]
 
@@ -221,7 +221,7 @@ def eligible_domains(hosts: HostTable, request: Request, rule: Spread) -> Eligib
     )
 
 
-@cached_per_request
+@cached_per_shape
 def _eligibility_key(request: Request) -> bytes:
     """Return every part of a request that `eligible_domains` reads, other than its tolerations."""
     labels = [rule.over for rule in _hard_rules(request)]

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from shardsched.db.affinity import groups, label_index
 from shardsched.db.claims import insert, records
+from shardsched.db.documents import encode_optional
 from shardsched.db.nodes import images, node_locks, numa
 from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.schema import nodes
@@ -44,8 +45,9 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
             # The instances may exceed the node's capacity. Record the excess, so that the audit reports no fault.
             numa.accept_numa_excess(topologies.get(node_id), node.usage)
             node.usage.accepted_excess = node.usage.used_in_overfull_classes(node.resources)
-            location = node_id, (), assignment  # An adopted instance has no alternate hosts.
-            rows += insert.rows_for(request, [location] * len(request.instances), rules_skipped=True)
+            location = {"node_id": node_id, "alternates": "[]", "assignment": encode_optional(assignment)}
+            shared = insert.request_columns(request, rules_skipped=True) | location
+            rows += [shared | {"instance": instance} for instance in request.instances]
             adopted.append((node_id, request))
             numa_fields = public_fields(assignment)
             placements = tuple(Placement(name, request.host or "", (), **numa_fields) for name in request.instances)

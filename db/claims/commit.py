@@ -6,12 +6,11 @@ from typing import Any, NamedTuple, Protocol
 
 import sqlalchemy as sa
 
-from shardsched.constraints.base import ProposedClaim
 from shardsched.constraints.instances.group_affinity import is_group_split
-from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.db.affinity import groups, label_index, related_instances
 from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.claims import insert, provisional, quotas, records, resize
+from shardsched.db.claims.locked_state import LockedState
 from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.nodes import changelog, images, node_locks
 from shardsched.db.nodes.node_locks import LockedNodes
@@ -21,8 +20,7 @@ from shardsched.db.sql.dialects import Now
 from shardsched.db.sql.pipeline import Pipeline, StatementResult, pipelined
 from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.hosts.fleet import GroupMembers, NodeUsage
-from shardsched.model.hosts.plan import Plan, Selection
-from shardsched.model.labels.topology_counts import TopologyCounts, label_set_of
+from shardsched.model.hosts.plan import Plan
 from shardsched.model.quotas import Quotas
 from shardsched.model.requests.overrides import Waiver
 
@@ -117,13 +115,14 @@ def commit(
     change = resize.ClaimChange(connection, requests[0], wanted_change, nodes) if wanted_change else None
     if change and not change.main_claim:
         raise insert.AlreadyAnswered  # The instance's claim has changed since the router read it.
+    state = LockedState(shard, nodes, counts)
     accepted: list[bool] = []
     rows: list[dict[str, Any]] = []
     holds: list[dict[str, Any]] = []  # The rows of temporary claims, which are made for Nova's requests.
     for plan in plans:
         request = plan.request
         group = members.get(request.group_key or "") or GroupMembers()
-        accepted.append(not quota_usage.find_excess([request]) and _add_plan(plan, shard, nodes, group, counts))
+        accepted.append(not quota_usage.find_excess([request]) and state.try_add(plan, group))
         if not accepted[-1]:
             continue
         quota_usage.spend([request])
@@ -176,43 +175,6 @@ def _write(
             provisional.mark(connection, plans)
         committer.finish(pipeline, changed)
     records.log_changes(connection, nodes, pulling_nodes, changelog.EntryKind.IMAGES)
-
-
-def _add_plan(plan: Plan, shard: str, nodes: LockedNodes, group: GroupMembers, counts: TopologyCounts) -> bool:
-    """If all the plan's instances pass every check, count them in `nodes`, `group` and `counts`, and return True."""
-    request = plan.request
-    constraints, is_shrink = CONSTRAINTS.checked_at_commit(request), Waiver.SHRINK in request.waivers
-
-    def is_allowed(selection: Selection) -> bool:
-        node = nodes.get(selection.node.id)
-        # Reject a node whose version changed, because the filters saw its old attributes. Usage has no version and is
-        # rechecked below, so a concurrent claim on a node that still has capacity causes no conflict.
-        if node is None or node.shard != shard or node.version != selection.node.version:
-            return False
-        if node.usage.instances >= selection.instance_limit and not is_shrink:
-            return False
-        claim = ProposedClaim(request, plan, selection, node.enabled, node.resources, node.usage, group, counts)
-        return all(constraint.allows(claim) for constraint in constraints)
-
-    def add(selection: Selection, count: int) -> None:
-        node, usage = selection.node, nodes[selection.node.id].usage
-        usage.add(request.resources, count)
-        usage.assign(selection.assignment, count)
-        if request.group:
-            group.add(request.group, node.host, count)
-        if request.group or label_set_of(request):
-            counts.add(request, node.host, node.labels, count)
-
-    for position, selection in enumerate(plan.selections):
-        if not is_allowed(selection):
-            for earlier in plan.selections[:position]:
-                add(earlier, -1)
-            return False
-        add(selection, 1)
-        # A node's NUMA usage can exceed its topology after the host is updated or instances are adopted, and the audit
-        # accepts that. But the scheduler has now added an instance to this node, so any excess counts as a fault.
-        nodes[selection.node.id].usage.numa_excess_accepted = False
-    return True
 
 
 def _require_advanced(reply: StatementResult) -> None:

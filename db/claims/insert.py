@@ -18,9 +18,8 @@ from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.decision import Failed, InProgress, Placed, Placement
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.hosts.plan import Plan
-from shardsched.model.numa.assignment import Assignment
 from shardsched.model.requests.overrides import Waiver
-from shardsched.model.requests.request import Request
+from shardsched.model.requests.request import Request, cached_per_shape
 
 # For this long after a release, a delayed duplicate of the instance's request is refused.
 LATE_COPY_SECONDS: Final = 600
@@ -50,39 +49,42 @@ class AlreadyAnswered(Exception):
     """Raised to roll back a transaction that has a repeated or conflicting request. See `find_previous_results`."""
 
 
-# A node's id, the alternate hosts, and the assignment on the node.
-ClaimLocation = tuple[int, Sequence[str], Assignment | None]
-
-
-def rows_for(request: Request, locations: Sequence[ClaimLocation], *, rules_skipped: bool) -> Iterator[dict[str, Any]]:
-    shared = {
-        "request_id": request.id,
-        "fingerprint": request.fingerprint,
+@cached_per_shape
+def _shape_columns(request: Request) -> Mapping[str, Any]:
+    """Return the columns that are the same for all requests of one shape."""
+    columns = {
         "request": request.shape.decode(),  # The request's JSON, without its id and instance names.
         "group_key": request.group_key,
         "group_rule": request.group.rule if request.group else None,
         "kind": label_index.key_of(request),  # A digest of all of the instance's labels.
-        "node_version": None,
-        "excused": rules_skipped,
         "priority": request.priority,
         "gang_key": request.gang_key,
         "budget_key": request.budget_key,
         # A digest of the project and the amounts, by which quota usage is counted.
         "tally": None if Waiver.QUOTA in request.waivers else quotas.tally(request.project, request.resources),
     }
-    if request.lease:
-        shared["lease"] = request.lease
-    for instance, (node_id, alternates, assignment) in zip(request.instances, locations, strict=True):
-        location = {"node_id": node_id, "alternates": encode(alternates), "assignment": encode_optional(assignment)}
-        yield {"instance": instance, **location, **shared}
+    return columns | {"lease": request.lease} if request.lease else columns
 
 
-def plan_rows(plan: Plan, *, rules_skipped: bool) -> Iterator[dict[str, Any]]:
-    locations = [(it.node.id, [node.host for node in it.alternates], it.assignment) for it in plan.selections]
-    rows = rows_for(plan.request, locations, rules_skipped=rules_skipped)
-    for selection, row in zip(plan.selections, rows, strict=True):
-        row["node_version"] = selection.node.version
-        yield row
+def request_columns(request: Request, *, rules_skipped: bool) -> dict[str, Any]:
+    """Return the columns that are the same for all of a request's claims."""
+    own_columns = {"request_id": request.id, "fingerprint": request.fingerprint, "excused": rules_skipped}
+    return {**_shape_columns(request), **own_columns}
+
+
+def plan_rows(plan: Plan, *, rules_skipped: bool) -> list[dict[str, Any]]:
+    shared = request_columns(plan.request, rules_skipped=rules_skipped)
+    return [
+        {
+            **shared,
+            "instance": instance,
+            "node_id": selection.node.id,
+            "node_version": selection.node.version,
+            "alternates": encode(selection.alternate_hosts),
+            "assignment": encode_optional(selection.assignment),
+        }
+        for instance, selection in zip(plan.request.instances, plan.selections, strict=True)
+    ]
 
 
 def hold_rows(plan: Plan, deadline: float, *, rules_skipped: bool) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from shardsched.db.claim_states import MAIN_SLOT, TARGET_SLOT, ClaimState
 from shardsched.db.claims import quotas, records, status
@@ -35,7 +36,7 @@ class ClaimChange:
 
     def __init__(self, connection: sa.Connection, request: Request, change: InstanceChange, nodes: LockedNodes) -> None:
         self._connection, self._request, self._change = connection, request, change
-        self._nodes = {node_id: node._replace(usage=copy.deepcopy(node.usage)) for node_id, node in nodes.items()}
+        self._nodes = {node_id: replace(node, usage=copy.deepcopy(node.usage)) for node_id, node in nodes.items()}
         current = (claim for claim in records.read_for_update(connection, request.instances) if claim.slot == MAIN_SLOT)
         self.main_claim = next((claim for claim in current if status.claim_digest(claim) == change.claim_digest), None)
         if self.main_claim:
@@ -69,18 +70,18 @@ class ClaimChange:
         if new.node_id == old.node_id:
             new = new._replace(alternates=old.alternates, excused=old.excused, node_version=old.node_version)
         # A claim's `note` column records the instance's resizes, moves and reschedules.
-        note = msgspec.structs.replace(decode_note(old.note), operation_id=self._request.id)
+        note = replace(decode_note(old.note), operation_id=self._request.id)
         if change.kind == "reschedule":
-            note = msgspec.structs.replace(note, failed_hosts=(*note.failed_hosts, change.current_host))
+            note = replace(note, failed_hosts=(*note.failed_hosts, change.current_host))
         if change.kind == "move":
-            note = msgspec.structs.replace(note, move_id=self._request.id, move_outcome=None)
+            note = replace(note, move_id=self._request.id, move_outcome=None)
             after = [old._replace(note=encode(note)), self._target_claim(old, new, now)]
         else:
             after = [new._replace(note=encode(note))]
         if provisional:
             # Defer the change, but rewrite the old claim's note now. A concurrent change then finds that the
             # claim's digest differs from the one that its router read, and fails with a conflict.
-            interim_note = msgspec.structs.replace(decode_note(old.note), operation_id=provisional.token)
+            interim_note = replace(decode_note(old.note), operation_id=provisional.token)
             target = self._target_claim(old, new._replace(expires_at=None), now, deferred=encode(after))
             after = [old._replace(note=encode(interim_note)), target]
         else:

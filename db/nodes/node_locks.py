@@ -5,8 +5,8 @@ then claims, and the changelog last.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
+import msgspec
 import sqlalchemy as sa
 
 from shardsched.db.documents import decode_resources, decode_usage, encode
@@ -32,7 +32,7 @@ _LOCK = PreparedStatement(
 )
 
 
-class LockedNode(NamedTuple):
+class LockedNode(msgspec.Struct, frozen=True):
     shard: str
     enabled: bool
     version: int

@@ -102,21 +102,21 @@ class _MultiStatementPipeline(Pipeline):
         self._buffered_characters = 0
 
     def run(self, statement: BoundStatement, check: Callable[[StatementResult], None] | None = None) -> None:
-        self._add(_BufferedStatement(statement.sql % tuple(map(self._quote, statement.parameters)), check, None))
+        self._add(_BufferedStatement(statement.sql % tuple(self._quote_all(statement.parameters)), check, None))
 
     def insert(self, table: sa.Table, rows: Rows, on_duplicate: type[Exception] | None = None) -> None:
         columns = _non_null_columns(rows)
         prefix = f"INSERT INTO `{table.name}` (`{'`,`'.join(columns)}`) VALUES "
+        literals_by_column = [self._quote_column(list(map(itemgetter(name), rows))) for name in columns]
         row_literals: list[str] = []
         characters = 0
-        values_by_column = zip(*map(itemgetter(*columns), rows), strict=True)
-        for values in zip(*map(self._quote_column, values_by_column), strict=True):
+        for literal in map(",".join, zip(*literals_by_column, strict=True)):
             if characters > _MAX_QUERY_CHARACTERS:
-                self._add(_BufferedStatement(prefix + ",".join(row_literals), None, on_duplicate))
+                self._add(_BufferedStatement(f"{prefix}({'),('.join(row_literals)})", None, on_duplicate))
                 row_literals, characters = [], 0
-            row_literals.append(f"({','.join(values)})")
-            characters += len(row_literals[-1])
-        self._add(_BufferedStatement(prefix + ",".join(row_literals), None, on_duplicate))
+            row_literals.append(literal)
+            characters += len(literal)
+        self._add(_BufferedStatement(f"{prefix}({'),('.join(row_literals)})", None, on_duplicate))
 
     def flush(self) -> None:
         if not (statements := self._buffer):
@@ -133,18 +133,22 @@ class _MultiStatementPipeline(Pipeline):
                 raise failure
 
     def _quote(self, value: object) -> str:
-        # The driver is slow to escape JSON, because it escapes every double quote. Double quotes need no escaping
-        # inside single quotes, so a string with nothing else to escape is quoted here.
-        if type(value) is str and "'" not in value and "\\" not in value and value.isprintable():
+        if type(value) is str and _needs_no_escaping(value):
             return f"'{value}'"
         literal: str = str(value) if type(value) is int else self._driver_connection.escape(value)
         return literal
 
-    def _quote_column(self, column: Sequence[object]) -> Iterable[str]:
+    def _quote_column(self, column: Sequence[Any]) -> Iterable[str]:
         # In most columns, every row of a batch has the same value.
         if column.count(column[0]) == len(column):
             return [self._quote(column[0])] * len(column)
-        return map(self._quote, column)
+        return self._quote_all(column)
+
+    def _quote_all(self, values: Sequence[Any]) -> Iterable[str]:
+        types = set(map(type, values))
+        if types == {str} and _needs_no_escaping("".join(values)):
+            return [f"'{text}'" for text in values]
+        return map(str if types == {int} else self._quote, values)
 
     def _add(self, statement: _BufferedStatement) -> None:
         if self._buffered_characters + len(statement.sql) > _MAX_QUERY_CHARACTERS:
@@ -175,6 +179,14 @@ class _MultiStatementPipeline(Pipeline):
         return replies, None
 
 
+def _needs_no_escaping(text: str) -> bool:
+    """Return whether the text may be put in single quotes as it is.
+
+    The driver is slow to escape JSON, because it also escapes double quotes, which need no escaping there.
+    """
+    return "'" not in text and "\\" not in text and text.isprintable()
+
+
 @contextmanager
 def _translate_duplicate_key(on_duplicate: type[Exception] | None) -> Iterator[None]:
     try:
@@ -186,7 +198,10 @@ def _translate_duplicate_key(on_duplicate: type[Exception] | None) -> Iterator[N
 
 
 def _non_null_columns(rows: Rows) -> tuple[str, ...]:
-    return tuple(name for name in rows[0] if any(row[name] is not None for row in rows))
+    def has_value(name: str) -> bool:
+        return rows[0][name] is not None or list(map(itemgetter(name), rows)).count(None) < len(rows)
+
+    return tuple(filter(has_value, rows[0]))
 
 
 @functools.lru_cache(maxsize=256)

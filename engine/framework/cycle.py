@@ -3,10 +3,8 @@
 import random
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, pairwise
-from operator import attrgetter
 from typing import NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
 from shardsched.engine.columns import Mask, Vector, read_only
@@ -242,13 +240,14 @@ class Engine:
         """
         self._constraints.prepare(self._hosts, request)
         shape = self._prepare_shape(request)
-        colocations = self.colocations(request) if len(request.instances) > 1 else {}
+        if len(request.instances) == 1 or not (colocations := self.colocations(request)):
+            return self._select_all(request, attempt, shape, (), extra), []
         limits = shape.filters.instance_limits
         first_filters: list[Filter] = [DomainFitsAll(key, name, limits) for key, name in colocations.items()]
         outcome = self._select_all(request, attempt, shape, first_filters, extra)
         tried: list[Node] = []
         narrowed = first_filters
-        while colocations and isinstance(outcome, _PartialSearch) and outcome.selections:
+        while isinstance(outcome, _PartialSearch) and outcome.selections:
             tried.append(outcome.selections[0].node)
             narrowed = [*first_filters, UntriedDomains(colocations, tried)]
             retry = self._select_all(request, attempt, shape, narrowed, extra)
@@ -336,7 +335,7 @@ class Engine:
         weighers: Sequence[Weigher] = ()
         if advice:
             fits, normalized_over, weighers = advice.apply(fits, reuses_earlier_choice=reuses_earlier_choice)
-        breakdown.passed_count = int(np.count_nonzero(normalized_over))
+        breakdown.passed_count = shape.filters.count(normalized_over)
         if not (fits.any() if advice else breakdown.passed_count):
             return iter(())
         if driver:
@@ -356,23 +355,27 @@ class Engine:
         while len(scores) <= _RUNNERS_UP and next(ranking, None) is not None:
             pass
         scores.pop(winner, None)
-        return [(self._hosts.nodes[row].host, scores[row]) for row in islice(scores, _RUNNERS_UP)]
+        nodes = self._hosts.nodes
+        return [(nodes[row].host, score) for row, score in scores.items()][:_RUNNERS_UP]
 
     def _add_alternates(self, request: Request, chosen: list[Selection], rows: Iterator[int]) -> tuple[Selection, ...]:
         """Add alternates to each selection: the next best nodes in its cell, on hosts not chosen for this request."""
+        nodes, wanted = self._hosts.nodes, self.rules.max_alternates
         # If the request has no server group, exclude only the chosen nodes and not their hosts, because all Ironic
         # nodes may be on one host.
-        identity = attrgetter("host" if request.group else "id")
-        used = {identity(selection.node) for selection in chosen}
-        by_cell: dict[str, list[Node]] = {selection.node.cell: [] for selection in chosen}
-        missing = self.rules.max_alternates * len(by_cell)
+        used: set[str | int] = set()
+        by_cell: dict[str, tuple[Node, ...]] = {}
+        for selection in chosen:
+            used.add(selection.node.host if request.group else selection.node.id)
+            by_cell[selection.node.cell] = ()
+        missing = wanted * len(by_cell)
         while missing and (row := next(rows, None)) is not None:
-            node = self._hosts.nodes[row]
+            node = nodes[row]
             alternates = by_cell.get(node.cell)
-            if alternates is not None and len(alternates) < self.rules.max_alternates and identity(node) not in used:
-                alternates.append(node)
+            if alternates is not None and len(alternates) < wanted and not (node.id in used or node.host in used):
+                by_cell[node.cell] = (*alternates, node)
                 missing -= 1
-        return tuple([replace(each, alternates=tuple(by_cell[each.node.cell])) for each in chosen])
+        return tuple([replace(each, alternates=by_cell[each.node.cell]) for each in chosen])
 
     def _undo(self, request: Request, selections: Sequence[Selection]) -> None:
         for selection in selections:
@@ -387,21 +390,23 @@ class Engine:
             self._score_caches, self._last_prepared = ScoreCaches(), None
         if self._last_prepared and self._last_prepared[0] is request:
             return self._last_prepared[1]
-
-        def prepare() -> _PreparedShape:
-            filters = self._constraints.filters(hosts, request, self.rules, self.framework.filters)
-            has_numa_filter = any(isinstance(step, NUMATopologyFilter) for step in filters)
-            return _PreparedShape(
-                FilterChain(hosts, request, filters, self._stopwatch),
-                Scorer(hosts, request, self.framework.weighers, self._score_caches, self._stopwatch),
-                hosts.images.known_names(request),
-                NumaFitter(hosts, request, self.rules.pool_sizes, applies_allocation_ratios=has_numa_filter),
-            )
-
         change = request.change
         in_place = (change.only_shrinks, *change.growth) if change and change.is_in_place else None
         # The key includes the order of the resources, because their filters run and are reported in that order.
         key = (self, shape_key(request, self.framework), request.overrides.unrouted_shard, in_place, *request.resources)
-        shape: _PreparedShape = hosts.shape_cache.get(key, prepare)
+        shape: _PreparedShape | None = hosts.shape_cache.peek(key)
+        if shape is None:
+            hosts.shape_cache.put(key, shape := self._build_shape(request))
         self._last_prepared = request, shape
         return shape
+
+    def _build_shape(self, request: Request) -> _PreparedShape:
+        hosts = self._hosts
+        filters = self._constraints.filters(hosts, request, self.rules, self.framework.filters)
+        has_numa_filter = any(isinstance(step, NUMATopologyFilter) for step in filters)
+        return _PreparedShape(
+            FilterChain(hosts, request, filters, self._stopwatch),
+            Scorer(hosts, request, self.framework.weighers, self._score_caches, self._stopwatch),
+            hosts.images.known_names(request),
+            NumaFitter(hosts, request, self.rules.pool_sizes, applies_allocation_ratios=has_numa_filter),
+        )

@@ -61,6 +61,7 @@ class FilterChain:
         self.eligible_nodes = read_only(self._eligible)
         # The eligible nodes that pass the capacity filters, and the table's `fit_version` when they were found.
         self._nodes_with_room, self._fit_version = self.eligible_nodes, -1
+        self._count_with_room = int(np.count_nonzero(self._eligible))
 
     def passing_nodes(self, request: Request, extra: Sequence[Filter] = ()) -> Mask:
         """Return the nodes that pass every step. The caller must not modify the result."""
@@ -68,10 +69,14 @@ class FilterChain:
             return self.eligible_nodes
         if self._fit_version != (version := self._hosts.fit_version.number):
             self._nodes_with_room = read_only(self._apply(self._capacity_filters, self._eligible, request))
-            self._fit_version = version
+            self._fit_version, self._count_with_room = version, int(np.count_nonzero(self._nodes_with_room))
         if not (self._usage_filters or extra):
             return self._nodes_with_room
         return self._apply([*self._usage_filters, *extra], self._nodes_with_room, request)
+
+    def count(self, nodes: Mask) -> int:
+        """Count the nodes. This needs no scan if they are a cached result of `passing_nodes`."""
+        return self._count_with_room if nodes is self._nodes_with_room else int(np.count_nonzero(nodes))
 
     def funnel(self, request: Request, extra: Sequence[Filter] = ()) -> Funnel:
         """Count the nodes that each step leaves, up to the first step that leaves none."""
@@ -163,10 +168,9 @@ class FilterChain:
         return self.instance_limit(row) - self._hosts.unclaimed_instances(row) if self.instance_limits else math.inf
 
     def _apply(self, steps: Sequence[Filter], nodes: Mask, request: Request) -> Mask:
-        passing = nodes.copy()
         for step in steps:
-            passing &= self._run(step, request)
-        return passing
+            nodes = nodes & self._run(step, request)
+        return nodes
 
     def _run(self, step: Filter, request: Request) -> Mask:
         self._hosts.check_time()

@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from shardsched.engine.framework.profile import Framework
-from shardsched.model.requests.request import Affinity, Request, Spread
+from shardsched.model.requests.request import Affinity, Request, Spread, cached_per_shape
 
 _Rule = TypeVar("_Rule", Affinity, Spread)
 
@@ -18,14 +18,17 @@ _MAX_KEY_BYTES = 4096
 
 def shape_key(request: Request, framework: Framework) -> bytes:
     """Return the shape, or a digest of a large one, so that thousands of cached shapes take little memory."""
-    has_labels_group_or_selectors = (
-        request.labels or request.group or request.affinity or request.anti_affinity or request.spread
-    )
     # A plugin from another package may read the labels, group name or selectors while it is being prepared.
     has_external_plugins = framework.has_external_filters or framework.has_external_weighers
-    if has_labels_group_or_selectors and not (has_external_plugins or request.is_from_adapter):
-        request = _blank_labels_group_and_selectors(request)
-    shape = request.shape
+    return _shorten(request.shape) if has_external_plugins else _key_for_built_in_plugins(request)
+
+
+@cached_per_shape
+def _key_for_built_in_plugins(request: Request) -> bytes:
+    return _shorten((request if request.is_from_adapter else _blank_labels_group_and_selectors(request)).shape)
+
+
+def _shorten(shape: bytes) -> bytes:
     return shape if len(shape) <= _MAX_KEY_BYTES else hashlib.blake2b(shape).digest()
 
 

@@ -27,6 +27,10 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
     # checked. The commit requires both to be unchanged. The encoded name is `guest_state`, for compatibility.
     host_state: tuple[str, tuple[tuple[str, int], ...]] | None = msgspec.field(default=None, name="guest_state")
 
+    @property
+    def alternate_hosts(self) -> tuple[str, ...]:
+        return tuple([node.host for node in self.alternates])
+
 
 class ProvisionalToken(NamedTuple):
     """Identifies the claims of one attempt at a request while they wait for the permit and bind plugins.
@@ -61,16 +65,12 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        is_from_adapter = self.request.is_from_adapter
-        return tuple(
-            Placement(
-                instance,
-                selection.node.host,
-                tuple(node.host for node in selection.alternates),
-                nodes=tuple(node.uuid for node in (selection.node, *selection.alternates)) if is_from_adapter else (),
-                **public_fields(selection.assignment),
-                needed_images=selection.startup.needed if selection.startup else None,
-                startup_seconds=selection.startup.seconds if selection.startup else None,
-            )
-            for instance, selection in zip(self.request.instances, self.selections, strict=True)
-        )
+        return tuple(map(self._placement, self.request.instances, self.selections))
+
+    def _placement(self, instance: str, selection: Selection) -> Placement:
+        optional = public_fields(selection.assignment)
+        if self.request.is_from_adapter:
+            optional["nodes"] = tuple(node.uuid for node in (selection.node, *selection.alternates))
+        if startup := selection.startup:
+            optional |= {"needed_images": startup.needed, "startup_seconds": startup.seconds}
+        return Placement(instance, selection.node.host, selection.alternate_hosts, **optional)

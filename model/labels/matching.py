@@ -5,14 +5,15 @@ A topology domain is the set of hosts that share one value of a label. `topology
 
 from collections.abc import Callable, Collection, Mapping
 from itertools import repeat
-from typing import NamedTuple
+
+import msgspec
 
 from shardsched.model.labels import topology_counts
 from shardsched.model.labels.topology_counts import AffinityTerm, DomainCounts, LabelSet, TopologyCounts, matches_term
 from shardsched.model.requests.request import Request
 
 
-class MatchingInstances(NamedTuple):
+class MatchingInstances(msgspec.Struct, frozen=True):
     """How many instances match `term` in each domain. If `term` is None, server group members are counted."""
 
     topology_key: str  # The host label, such as `rack`, whose values are the domains.
@@ -47,12 +48,9 @@ def group_members(
     counts: TopologyCounts, request: Request, by_host: Mapping[str, int], topology_key: str
 ) -> MatchingInstances:
     """Count the other members of the request's server group. `by_host` has the number of members on each host."""
-    own_hosts = [host for host in request.overrides.current_hosts if host in by_host]
-    return MatchingInstances(
-        topology_key,
-        counts.members(request.group_key, by_host, topology_key),
-        _domains(counts, own_hosts, topology_key),
-    )
+    current = request.overrides.current_hosts
+    own_domains = _domains(counts, [host for host in current if host in by_host], topology_key) if current else ()
+    return MatchingInstances(topology_key, counts.members(request.group_key, by_host, topology_key), own_domains)
 
 
 def instances_matching(counts: TopologyCounts, request: Request, term: AffinityTerm) -> MatchingInstances:

@@ -15,7 +15,7 @@ import msgspec
 
 from shardsched.model import limits, selectors
 from shardsched.model.labels.host_labels import HostLabels, Labels
-from shardsched.model.requests.request import HOST, Affinity, Request, Spread, cached_per_request
+from shardsched.model.requests.request import HOST, Affinity, Request, Spread, cached_per_shape
 from shardsched.model.selectors import Selector
 
 T = TypeVar("T", bound=Hashable)
@@ -74,17 +74,17 @@ def term_of(request: Request, rule: Affinity | Spread) -> AffinityTerm:
     return interned(AffinityTerm(request.project, selectors.parse(rule.selector or {}), rule.over))
 
 
-@cached_per_request
+@cached_per_shape
 def required_affinity(request: Request) -> tuple[AffinityTerm, ...]:
     return tuple(term_of(request, rule) for rule in request.affinity if rule.weight is None)
 
 
-@cached_per_request
+@cached_per_shape
 def required_anti_affinity(request: Request) -> tuple[AffinityTerm, ...]:
     return tuple(term_of(request, rule) for rule in request.anti_affinity if rule.weight is None)
 
 
-@cached_per_request
+@cached_per_shape
 def label_set_of(request: Request) -> LabelSet | None:
     """Return the request's label set, or None if it has no labels and no required anti-affinity."""
     anti_affinity = required_anti_affinity(request)

@@ -11,6 +11,7 @@ from shardsched.model.input_struct import InputStruct
 from shardsched.model.numa.topology import CpuPool, DevicesWanted, Memory
 from shardsched.model.requests.overrides import NO_OVERRIDES, Overrides, Waiver
 from shardsched.model.requests.resize import InstanceChange
+from shardsched.model.requests.shape_cache import ShapeCache
 from shardsched.model.selectors import RawSelector
 
 T = TypeVar("T")
@@ -104,18 +105,20 @@ class DisruptionBudget(InputStruct, frozen=True):
     min_available: int = 0
 
 
-def cached_per_request(read: Callable[["Request"], T]) -> Callable[["Request"], T]:
-    """Decorate a function of a request so that its result is cached on the request."""
-    name = f"{read.__module__}.{read.__qualname__}"
+def cached_per_shape(read: Callable[["Request"], T]) -> Callable[["Request"], T]:
+    """Cache a function that reads only a request's `shape` and `waivers`. Callers must not modify its results."""
 
     @functools.wraps(read)
     def cached(request: "Request") -> T:
-        cache: dict[str, T] = request.__dict__
-        if name not in cache:
-            cache[name] = read(request)
-        return cache[name]
+        results: dict[object, T] = request.shape_results
+        if read not in results:
+            results[read] = read(request)
+        return results[read]
 
     return cached
+
+
+_results_by_shape: ShapeCache[dict[object, Any]] = ShapeCache()
 
 
 class Request(InputStruct, frozen=True, dict=True):
@@ -200,12 +203,20 @@ class Request(InputStruct, frozen=True, dict=True):
 
         Requests with the same shape share cached work, and each claim stores its request's shape.
         """
-        common = self.with_unrouted_shard(None)
+        common = self if self.overrides is NO_OVERRIDES else self.with_unrouted_shard(None)
         if self.is_from_adapter:
             common = common.with_overrides(
                 idempotency_key="", original_request="", provider_suffixes=(), sharing_providers=()
             )
         return canonical_json(msgspec.structs.replace(common, id="", instances=(), change=None))
+
+    @functools.cached_property
+    def shape_results(self) -> dict[object, Any]:
+        """The results of the functions that `cached_per_shape` decorates, shared with requests of the same shape."""
+        key = self.shape, self.waivers
+        if (results := _results_by_shape.get(key)) is None:
+            _results_by_shape.put(key, results := {})
+        return results
 
     @property
     def fingerprint(self) -> str:
@@ -220,12 +231,10 @@ class Request(InputStruct, frozen=True, dict=True):
         content = canonical_json((self.id, self.overrides.idempotency_key)) if self.is_from_adapter else self.shape
         return _digest(content + canonical_json(sorted(self.instances)))
 
-    @functools.cached_property
+    @property
     def group_key(self) -> str | None:
         """The server group's database key. Groups with the same name in different projects have different keys."""
-        if (group := self.group) is None:
-            return None
-        return external_group_key(group.name) if self.is_from_adapter else digest_of((self.project, group.name))
+        return _group_key(self) if self.group else None
 
     @property
     def gang_key(self) -> str | None:
@@ -235,6 +244,13 @@ class Request(InputStruct, frozen=True, dict=True):
     def budget_key(self) -> str | None:
         budget = self.disruption_budget
         return digest_of(("budget", self.project, budget.name)) if budget else None
+
+
+@cached_per_shape
+def _group_key(request: Request) -> str:
+    assert request.group
+    name = request.group.name
+    return external_group_key(name) if request.is_from_adapter else digest_of((request.project, name))
 
 
 def total_resources(requests: Iterable[Request]) -> dict[str, int]:
