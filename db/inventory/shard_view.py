@@ -93,13 +93,13 @@ class ShardView:
         """Return the heads, and the ids of the nodes to read."""
         heads = changelog.heads(connection, self._shard)
         changed = changelog.changed_nodes(connection, self._shard, self._cursors, heads)
-        for kind in (EntryKind.USAGE, EntryKind.IMAGES) if self._ids_to_read_again else ():
-            changed.setdefault(kind, set()).update(self._ids_to_read_again)
+        changed.setdefault(EntryKind.USAGE, set()).update(self._ids_to_read_again)
         return heads, changed
 
     def _read_images(self, connection: sa.Connection, node_ids: set[int]) -> dict[int, NodeImages]:
-        # The ledger omits a node that has no images, but the worker's copy may have the pulls of a plan that failed.
-        return {node_id: {} for node_id in self._ids_to_read_again} | images.of_nodes(connection, node_ids)
+        # A plan for a known image may have added pulls to the worker's copy. The ledger omits a node without images.
+        again = self._ids_to_read_again if self._images else set()
+        return {node_id: {} for node_id in again} | images.of_nodes(connection, node_ids | again)
 
     def _read_usage_changes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta | None]:
         """Return the heads and the delta. The delta is None if anything but the nodes' usage or images changed."""

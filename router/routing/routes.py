@@ -86,9 +86,12 @@ class RouteTable:
 
     def _match(self, request: Request) -> _CompiledRoute | Failed | None:
         try:
-            return next((route for route in self._routes if route.matches(request)), None)
+            for route in self._routes:
+                if route.matches(request):
+                    return route
         except PluginFailed as error:
             return Failed.of(error)
+        return None
 
 
 def _order_for_host(host: str, shard: str, route: _CompiledRoute | Failed | None) -> ShardOrder:
