@@ -126,8 +126,8 @@ def _open_local_client(settings: Settings) -> Iterator[Client]:
 @contextmanager
 def _open_local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]:
     from shardsched.router.router import Router
-    from shardsched.shards.framework_cache import FrameworkCache
     from shardsched.shards.local import LocalWorkers
+    from shardsched.shards.state.framework_cache import FrameworkCache
 
     FrameworkCache().require_usable(settings.rules, configured_shards(settings), ledger.shard_aggregates())
     workers = LocalWorkers(ledger, settings)

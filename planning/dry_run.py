@@ -25,7 +25,7 @@ from shardsched.model.requests.request import Request
 from shardsched.planning.request_simplifier import RequestSimplifier
 from shardsched.planning.sandbox import Sandbox
 from shardsched.router.routing.routes import RouteTable
-from shardsched.shards.state import ShardState
+from shardsched.shards.state.shard_state import ShardState
 
 T = TypeVar("T")
 

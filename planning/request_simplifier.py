@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from shardsched.constraints.registry import dependencies_of
 from shardsched.engine.framework.profile import Framework
 from shardsched.model.requests.request import Request
-from shardsched.shards.state import ShardState
+from shardsched.shards.state.shard_state import ShardState
 
 
 class RequestSimplifier:

@@ -28,9 +28,9 @@ from shardsched.model.queue.proposals import shapes_of
 from shardsched.model.requests.request import Request
 from shardsched.router.router import Router
 from shardsched.router.routing.routes import RouteTable
-from shardsched.shards.framework_cache import FrameworkCache
 from shardsched.shards.local import LocalWorkers
-from shardsched.shards.state import ShardState
+from shardsched.shards.state.framework_cache import FrameworkCache
+from shardsched.shards.state.shard_state import ShardState
 
 _TIMEOUT_SECONDS: Final = 86_400.0
 _FIRST_BATCH_SIZE: Final = 8

@@ -34,7 +34,7 @@ from shardsched.model.quotas import applicable_quotas
 from shardsched.model.requests.request import Request
 from shardsched.model.requests.resize import growth
 from shardsched.rpc.protocol import BatchRequest
-from shardsched.shards.state import ShardState
+from shardsched.shards.state.shard_state import ShardState
 
 LOG = logging.getLogger(__name__)
 

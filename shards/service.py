@@ -16,8 +16,8 @@ from shardsched.model.errors import SchedulerError
 from shardsched.model.queue import proposals
 from shardsched.rpc import protocol
 from shardsched.rpc.server import start_server
-from shardsched.shards.framework_cache import FrameworkCache
 from shardsched.shards.periodic_tasks import WorkerPeriodicTasks
+from shardsched.shards.state.framework_cache import FrameworkCache
 from shardsched.shards.worker import Worker
 
 LOG = logging.getLogger(__name__)

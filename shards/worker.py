@@ -1,7 +1,7 @@
 """A shard's worker. For each batch of requests, it refreshes the host table, chooses hosts and commits the claims.
 
 If a claim fails because another commit came first (a "lost race"), the worker decides that request again. A batch
-commits without the worker's lock, so the next batch can be decided meanwhile. See `shards.assumed_plans`.
+commits without the worker's lock, so the next batch can be decided meanwhile. See `shards.state.assumed_plans`.
 """
 
 import logging
@@ -34,11 +34,9 @@ from shardsched.model.requests.batching import count_that_fits_one_batch
 from shardsched.model.requests.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse, MetricFamily
 from shardsched.shards.advice import CollectedAdvice, decide_with_advice
-from shardsched.shards.assumed_plans import AssumedBatch
 from shardsched.shards.binding.claim_renewer import ClaimRenewer
 from shardsched.shards.binding.observers import ObserverRunner
 from shardsched.shards.daemon_sets import DaemonSetController
-from shardsched.shards.framework_cache import FrameworkCache
 from shardsched.shards.jobs.job import Job, build_response, quotas_of
 from shardsched.shards.jobs.job_decider import JobDecider, Outcome
 from shardsched.shards.jobs.plan_committer import PlanCommitter
@@ -47,9 +45,11 @@ from shardsched.shards.jobs.waiting_requests import WaitingRequests
 from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposer import Proposer
-from shardsched.shards.state import ShardState
-from shardsched.shards.time_limit import TimeLimit
-from shardsched.shards.worker_lock import WorkerLock
+from shardsched.shards.state.assumed_plans import AssumedBatch
+from shardsched.shards.state.framework_cache import FrameworkCache
+from shardsched.shards.state.shard_state import ShardState
+from shardsched.shards.state.time_limit import TimeLimit
+from shardsched.shards.state.worker_lock import WorkerLock
 
 LOG = logging.getLogger(__name__)
 

@@ -24,8 +24,8 @@ from shardsched.model.errors import InvalidInput, Unreachable
 from shardsched.model.hosts.inventory import Aggregate
 from shardsched.router.status.http_server import check_address
 from shardsched.rpc.library_patches import apply_patches
-from shardsched.shards.framework_cache import FrameworkCache
 from shardsched.shards.service import WorkerService
+from shardsched.shards.state.framework_cache import FrameworkCache
 
 LOG = logging.getLogger(__name__)
 

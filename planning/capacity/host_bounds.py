@@ -10,7 +10,7 @@ import numpy as np
 from shardsched.engine.framework.colocation import count_fitting
 from shardsched.model.requests.request import Request
 from shardsched.planning.sandbox import Sandbox
-from shardsched.shards.state import ShardState
+from shardsched.shards.state.shard_state import ShardState
 
 # A shape is a request without its id and instance names. Only the shapes with the most instances are counted, because
 # the other shapes would seldom raise the bound.

@@ -10,7 +10,7 @@ from shardsched.model.hosts.fleet import Node
 from shardsched.model.hosts.images import BANDWIDTH, BASE_SECONDS, BASE_SPREAD, PULL_SPREAD, UNPACK_RATE
 from shardsched.model.requests.request import Request
 from shardsched.planning.simulation.image_pulls import LayerStore, RegistryNetwork
-from shardsched.shards.state import ShardState
+from shardsched.shards.state.shard_state import ShardState
 
 
 class _SimulatedHost(NamedTuple):

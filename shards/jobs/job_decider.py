@@ -14,8 +14,8 @@ from shardsched.model.quotas import QuotaUsage, quota_refusal
 from shardsched.shards.binding.binding_cycle import BindingCycle
 from shardsched.shards.jobs.job import Job
 from shardsched.shards.metrics import WorkerMetrics
-from shardsched.shards.state import ShardState
-from shardsched.shards.time_limit import TimeLimit
+from shardsched.shards.state.shard_state import ShardState
+from shardsched.shards.state.time_limit import TimeLimit
 
 LOG = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from shardsched.model.hosts.fleet import NodeUsage
 from shardsched.model.hosts.plan import Plan
 from shardsched.model.quotas import Quotas
 from shardsched.shards.jobs.job import Job
-from shardsched.shards.state import ShardState
+from shardsched.shards.state.shard_state import ShardState
 
 
 class PlanCommitter:

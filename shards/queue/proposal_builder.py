@@ -42,8 +42,8 @@ from shardsched.model.queue.proposals import (
 from shardsched.model.quotas import QuotaShortfall
 from shardsched.model.requests.request import Request
 from shardsched.shards.queue.pending_bindings import PendingBindings
-from shardsched.shards.state import ShardState
-from shardsched.shards.time_limit import TimeLimit
+from shardsched.shards.state.shard_state import ShardState
+from shardsched.shards.state.time_limit import TimeLimit
 
 LOG = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from shardsched.model.requests.request import Request
 from shardsched.shards.advice import CollectedAdvice, decide_with_advice
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposal_builder import ProposalBuilder
-from shardsched.shards.state import ShardState
+from shardsched.shards.state.shard_state import ShardState
 
 # The share of a `propose` call's time that the search for hosts may take. The rest is left for the reply, and for
 # claiming the hosts that the search found in time.

@@ -25,7 +25,7 @@ from shardsched.model.errors import SchedulerError, Unreachable
 from shardsched.model.hosts.inventory import DEFAULT_SHARD, SHARD_KEY, ZONE_KEY, Aggregate
 from shardsched.model.reports.call_results import all_rows
 from shardsched.router.status import warnings
-from shardsched.shards.framework_cache import FrameworkCache
+from shardsched.shards.state.framework_cache import FrameworkCache
 
 
 class _DatabaseState(NamedTuple):

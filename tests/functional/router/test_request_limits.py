@@ -63,7 +63,7 @@ def test_a_worker_stops_in_the_middle_of_a_request_at_its_deadline(deploy, monke
     with monkeypatch.context() as patch:
         ticks = iter(range(10**6))
         clock = SimpleNamespace(monotonic=lambda: time.monotonic() + next(ticks))
-        patch.setattr("shardsched.shards.time_limit.time", clock)
+        patch.setattr("shardsched.shards.state.time_limit.time", clock)
         assert schedule("late", 100).error == "deadline_exceeded"
         assert next(ticks) <= 101
     assert hosts_of(schedule("next", 600)) == ["a"] * 1000

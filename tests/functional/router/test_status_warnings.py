@@ -13,8 +13,8 @@ from shardsched.conf.settings import RuleOptionValue
 from shardsched.db.mirror.state import SyncFindings
 from shardsched.db.services.processes import ProcessInfo
 from shardsched.router.status import warnings
-from shardsched.shards.framework_cache import FrameworkCache
-from shardsched.shards.state import ShardState
+from shardsched.shards.state.framework_cache import FrameworkCache
+from shardsched.shards.state.shard_state import ShardState
 
 ROUTE = "[router]\nroutes = ssd\n[route:ssd]\nflavor = ssd.*\nshard = ssd\n"
 

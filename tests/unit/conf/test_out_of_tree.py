@@ -9,7 +9,7 @@ import pytest
 from shardsched.adapters.nova.out_of_tree import runner
 from shardsched.conf.rules import resolve
 from shardsched.model.hosts.inventory import Aggregate
-from shardsched.shards.framework_cache import FrameworkCache
+from shardsched.shards.state.framework_cache import FrameworkCache
 
 NOVA_CONF = """\
 [DEFAULT]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shardsched.shards.assumed_plans import AssumedPlans
+from shardsched.shards.state.assumed_plans import AssumedPlans
 
 
 class WorkerLock:

@@ -17,8 +17,8 @@ from shardsched.model.hosts.fleet import ShardDelta
 from shardsched.model.hosts.inventory import Aggregate
 from shardsched.model.plugins import Rules
 from shardsched.model.requests.request import Request
-from shardsched.shards.assumed_plans import AssumedPlans
-from shardsched.shards.framework_cache import FrameworkCache
+from shardsched.shards.state.assumed_plans import AssumedPlans
+from shardsched.shards.state.framework_cache import FrameworkCache
 
 LOG = logging.getLogger(__name__)
 
