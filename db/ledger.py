@@ -151,18 +151,19 @@ class Ledger:
         token: commit.FencingToken,
         cache: MemberCache | None = None,
         optimistic: OptimisticClaim | None = None,
-        before_commit: Callable[[], None] = lambda: None,
+        wait_to_commit: Callable[[], bool] = lambda: False,
     ) -> commit.PlanResult:
         """Check each plan (the hosts chosen for a request) against the ledger, and commit those that are still valid.
 
-        The plans' requests must form one batch, as `count_that_fits_one_batch` defines it. `before_commit` is called
-        after the transaction's last statement, and again if the transaction is retried.
+        The plans' requests must form one batch, as `count_that_fits_one_batch` defines it. `wait_to_commit` is called
+        after the last statement of each try of the transaction, and returns whether it had to wait.
         """
         cache = cache or self.member_cache()
 
         def write(connection: sa.Connection) -> commit.PlanResult:
             result = commit.commit(connection, plans, token, cache, optimistic)
-            before_commit()
+            if wait_to_commit() and read_clock(connection) >= token.deadline:
+                raise commit.StaleFencingToken
             return result
 
         result = self._database.write(write)

@@ -9,7 +9,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 
 from shardsched.concurrency.retry import Backoff
 from shardsched.conf.settings import Settings
@@ -45,7 +45,6 @@ from shardsched.shards.jobs.waiting_requests import WaitingRequests
 from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposer import Proposer
-from shardsched.shards.state.assumed_plans import AssumedBatch
 from shardsched.shards.state.framework_cache import FrameworkCache
 from shardsched.shards.state.shard_state import ShardState
 from shardsched.shards.state.time_limit import TimeLimit
@@ -175,36 +174,31 @@ class Worker:
     def close(self) -> None:
         self._observers.close()
 
-    def _prepare(self, requests: Sequence[Request]) -> AssumedBatch | None:
-        """Read the ledger after the requests have arrived, so that a refusal is never based on older state.
-
-        Return the batch whose commit is still in progress, if there is one. The host table counts its plans.
-        """
+    def _prepare(self, requests: Sequence[Request]) -> None:
+        """Read the ledger after the requests have arrived, so that a refusal is never based on older state."""
+        self._state.refresh()
         hosts, assumed = self._state.hosts, self._state.assumed
         dependent = [request for request in requests if dependencies_of(request).depends_on_other_instances]
+        self._member_cache = self._ledger.member_cache(self._member_cache)
         with assumed.lock:
-            self._state.refresh()
-            self._member_cache = self._ledger.member_cache(self._member_cache)
             groups, counts = self._ledger.related_instances(dependent, self._member_cache)
-            committing = next(iter(assumed.batches), None)
+            assumed_plans = assumed.plans if dependent else []
         hosts.set_groups(groups)
         hosts.set_topology_counts(counts)
-        for plan in committing.plans if committing and dependent else ():
+        for plan in assumed_plans:
             for selection in plan.selections:
                 hosts.add_related(selection.node, plan.request)
         # Nominees are queued requests that wait for preempted instances to leave. They are not read for a request from
         # an adapter (a front end for another system, such as Nova), because an adapter's ledger has no queue.
         needs_nominees = any(not request.is_from_adapter for request in dependent)
         hosts.nominees = Nominees(self._ledger.queue.nominees() if needs_nominees else ())
-        return committing
 
-    def _prepare_to_place(self, requests: Sequence[Request]) -> AssumedBatch | None:
-        committing = self._prepare(requests)
+    def _prepare_to_place(self, requests: Sequence[Request]) -> None:
+        self._prepare(requests)
         # A daemon is an instance of a daemon set, as in Kubernetes. Place daemons first, so that other instances cannot
         # take the capacity that a daemon is waiting for.
         if self._daemons.place(self.settings.router, self.registration, self._decide_daemons):
-            return self._prepare(requests)
-        return committing
+            self._prepare(requests)
 
     def _prepare_for_queue(self, requests: Sequence[Request]) -> None:
         try:
@@ -223,32 +217,21 @@ class Worker:
 
     def _decide_batch(self, jobs: list[Job]) -> None:
         """Decide jobs that form one batch and have the same epoch (the worker's fencing token)."""
-        with self._lock.hold() if self._must_run_alone(jobs) else nullcontext():
-            try:
-                if len(jobs) != 1 or not self._place_optimistically(jobs[0]):
-                    self._decide_all(jobs)
-            except StaleFencingToken:
-                cause = "a call was cancelled, a deadline passed, or this worker's state was out of date"
-                LOG.info("Returning requests %s to the router, because %s", _ids(_pending(jobs)), cause)
-            except Unreachable as error:
-                LOG.warning("Returning requests %s to the router: %s", _ids(_pending(jobs)), error)
-            except Exception:
-                # These jobs will not be resumed. Their provisional claims are left to expire.
-                for job in jobs:
-                    job.waiting_for = None
-                raise
-            finally:
-                self.unreserve(_pending(jobs))
-
-    def _must_run_alone(self, jobs: Sequence[Job]) -> bool:
-        """Return whether no other batch may be decided or committed at the same time as this one.
-
-        A plan for an instance that has claims may replace them, so it cannot be assumed by adding its amounts. A plugin
-        with side effects must not run for a repeated request, and only a finished commit shows that it is a repeat.
-        """
-        frameworks = map(self._state.built_framework, {job.request.profile for job in jobs})
-        may_have_side_effects = any(not framework or framework.has_side_effects for framework in frameworks)
-        return may_have_side_effects or any(job.request.may_have_claims for job in jobs)
+        try:
+            if len(jobs) != 1 or not self._place_optimistically(jobs[0]):
+                self._decide_all(jobs)
+        except StaleFencingToken:
+            cause = "a call was cancelled, a deadline passed, or this worker's state was out of date"
+            LOG.info("Returning requests %s to the router, because %s", _ids(_pending(jobs)), cause)
+        except Unreachable as error:
+            LOG.warning("Returning requests %s to the router: %s", _ids(_pending(jobs)), error)
+        except Exception:
+            # These jobs will not be resumed. Their provisional claims are left to expire.
+            for job in jobs:
+                job.waiting_for = None
+            raise
+        finally:
+            self.unreserve(_pending(jobs))
 
     def _decide_daemons(self, batch: BatchRequest) -> Sequence[Decision | None]:
         """Decide the daemon sets' requests, with the lock held. A request's result is None if it waits for a plugin."""
@@ -266,9 +249,12 @@ class Worker:
         needs_ledger = (
             dependencies_of(request).depends_on_other_instances or request.may_have_claims or job.batch.quotas
         )
-        if needs_ledger or len(request.instances) > 1 or self._daemons.has_work or not self._lock.is_idle:
+        # A busy worker takes the usual path, which can decide during another batch's commit.
+        if needs_ledger or len(request.instances) > 1 or not self._lock.is_idle:
             return False
         with self._lock.hold():
+            if self._daemons.has_work:
+                return False
             framework = state.built_framework(request.profile)
             # Give up if the profile has plugins that would act on the decision, because the decision may be discarded.
             if not framework or framework.has_side_effects or framework.post_filters or framework.driver:
@@ -308,36 +294,48 @@ class Worker:
         """Decide the jobs and commit their plans. Count each job that gets a result in `results`, by metric label."""
         for job in pending:
             job.attempts += 1
-        outcomes: dict[Job, Outcome] = {}
-        committer, has_repeated_request = None, False
-        try:
-            # A retry assumes no other batch's plans, so that their failure cannot make it fail again.
-            with self._lock.hold(during_commit=not attempt):
-                committing = self._prepare_to_place([job.request for job in pending])
-                quotas = quotas_of(pending)
-                quota_usage = self._read_quota_usage(quotas)
-                results += finish_repeats(self._ledger, self._with_side_effects(pending))
-                committer = self._new_committer(quotas)
+        with ExitStack() as locked:
+            # A retry does not assume another batch's plans, so that their failure cannot make it fail again.
+            locked.enter_context(self._lock.hold(during_commit=attempt == 0))
+            previous_batch = self._state.assumed.last_batch
+            self._prepare_to_place([job.request for job in pending])
+            if previous_batch and self._must_run_alone(pending):
+                locked.enter_context(self._lock.hold())
+                previous_batch = None
+                self._prepare_to_place([job.request for job in pending])
+            quotas = quotas_of(pending)
+            quota_usage = self._read_quota_usage(quotas)
+            results += finish_repeats(self._ledger, self._with_side_effects(pending))
+            outcomes: dict[Job, Outcome] = {}
+            committer, has_repeated_request = self._new_committer(quotas), False
+            try:
                 for job in self._in_queue_order(_pending(pending)):
                     outcomes[job] = outcome = self._decider.decide(job, attempt, quota_usage)
                     if isinstance(outcome, Plan):
                         committer.add(job, outcome)
-            committer.commit()
-        except AlreadyAnswered:
-            has_repeated_request = True
-        finally:
-            if committer:
+                if not self._must_run_alone(pending):
+                    locked.close()
+                committer.wait_for_turn()
+                if previous_batch and not previous_batch.is_fully_committed:
+                    results["redone"] += len(outcomes)  # The decisions assumed a plan that has failed.
+                    return
+                committer.commit()
+            except AlreadyAnswered:
+                has_repeated_request = True
+            finally:
                 committer.close()
                 results.update("placed" if job.decision else "deferred" for job in committer.committed)
-        assert committer
-        uncommitted = {job: outcome for job, outcome in outcomes.items() if job not in committer.committed}
-        self.unreserve(list(uncommitted))
-        results += finish_uncommitted(
-            self._ledger,
-            uncommitted,
-            has_repeated_request=has_repeated_request,
-            did_earlier_plan_fail=bool(committing and not committing.is_fully_committed),
-        )
+                uncommitted = {job: outcome for job, outcome in outcomes.items() if job not in committer.committed}
+                self.unreserve(list(uncommitted))
+            results += finish_uncommitted(self._ledger, uncommitted, has_repeated_request=has_repeated_request)
+
+    def _must_run_alone(self, jobs: list[Job]) -> bool:
+        """Return whether no other batch may be decided or committed at the same time as this one.
+
+        A plan for an instance that has claims may replace them, so it cannot be assumed by adding its amounts. A plugin
+        with side effects must not run for a repeated request, and only a finished commit shows that it is a repeat.
+        """
+        return bool(self._with_side_effects(jobs)) or any(job.request.may_have_claims for job in jobs)
 
     def _with_side_effects(self, jobs: list[Job]) -> list[Job]:
         """Return the jobs that must not be decided if they are repeats. The commit detects the other repeats."""

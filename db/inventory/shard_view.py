@@ -43,13 +43,14 @@ class ShardView:
         self._images: dict[str, KnownImage] = {}
         self._images_version = 0
 
-    def refresh(self) -> ShardDelta:
+    def refresh(self, before_long_read: Callable[[], None] = lambda: None) -> ShardDelta:
         """Return every change committed since the last call, and possibly older ones.
 
-        The first call returns the whole shard.
+        The first call returns the whole shard. `before_long_read` is called if more than usage and images has changed.
         """
         heads, delta = self._database.read(self._read_usage_changes)
         if delta is None:
+            before_long_read()
             # A claim commits only if its node still has the version that the filters saw. Read in one snapshot, so
             # that the filters cannot see a node's new version together with its old aggregates.
             heads, delta, self._images_version = self._database.snapshot(self._read_all_changes)

@@ -1,11 +1,10 @@
 """Commits a batch's plans in one transaction, and gives the committed jobs their results."""
 
-import time
 from contextlib import ExitStack
 from itertools import compress
 
 from shardsched.db.affinity.member_cache import MemberCache
-from shardsched.db.claims.commit import FencingToken, StaleFencingToken
+from shardsched.db.claims.commit import FencingToken
 from shardsched.db.claims.optimistic import OptimisticClaim
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import WorkerRegistration
@@ -18,7 +17,7 @@ from shardsched.shards.state.shard_state import ShardState
 
 
 class PlanCommitter:
-    """Call `add` for each plan, then `commit`, and finally `close`, even after an error.
+    """Call `add` for each plan, then `wait_for_turn` and `commit`, and finally `close`, even after an error.
 
     The constructor and `add` need the worker's lock. The other methods do not use the host table, so another thread can
     decide the next batch meanwhile.
@@ -39,26 +38,20 @@ class PlanCommitter:
         self._jobs.append(job)
         self._batch.plans.append(plan)
 
+    def wait_for_turn(self) -> None:
+        """Wait until the previous batch's commit has ended. A caller that knows it has ended may skip this."""
+        self._state.assumed.wait_until_first(self._batch)
+
     def commit(self, optimistic: OptimisticClaim | None = None) -> None:
-        """Wait until the previous batch's commit has ended, and then commit the plans, if there are any."""
-        assumed, view = self._state.assumed, self._state.view
-        assumed.wait_until_first(self._batch)
         if not (jobs := self._jobs):
             return
-
-        def before_commit() -> None:
-            self._until_close.enter_context(assumed.lock)
-            # The transaction has checked the deadline, but the wait for the lock came after that.
-            if time.monotonic() > stop_at:
-                raise StaleFencingToken
-
         # Each worker writes its own stream of the shard's changelog. The stream is named after the worker.
-        stream, stop_at = self._registration.name, min([job.stop_at for job in jobs])
+        view, stream = self._state.view, self._registration.name
         # The commit fails if the worker's epoch or the stream's head (its last entry number) has changed. The epoch
         # is a counter that a router increments before it resends or cancels work.
         epoch, deadline = jobs[0].batch.epoch, min([job.deadline for job in jobs])
         token = FencingToken(self._registration, epoch, deadline, view.head_of(stream), self._quotas)
-        result = self._ledger.claim(self._batch.plans, token, self._member_cache, optimistic, before_commit)
+        result = self._ledger.claim(self._batch.plans, token, self._member_cache, optimistic, self._exclude_readers)
         self.committed, self._usage_after_commit = set(compress(jobs, result.accepted)), result.usage
         if self.committed:
             view.skip_own_entry(stream)
@@ -78,3 +71,14 @@ class PlanCommitter:
                 job.waiting_for = job.binding_cycle
             else:
                 job.decision = Placed(self._state.shard, plan.placements)
+
+    def _exclude_readers(self) -> bool:
+        """Take `AssumedPlans.lock` until `close`, and return whether that needed a wait.
+
+        The next batch then sees the commit together with its effects on the view, the member cache and assumed plans.
+        """
+        lock = self._state.assumed.lock
+        if must_wait := not lock.acquire(blocking=False):
+            lock.acquire()
+        self._until_close.callback(lock.release)
+        return must_wait

@@ -21,17 +21,15 @@ def finish_repeats(ledger: Ledger, jobs: Sequence[Job]) -> Counter[str]:
     return Counter(_finish(job, previous_result, None) for job, previous_result in pairs if previous_result)
 
 
-def finish_uncommitted(
-    ledger: Ledger, outcomes: Mapping[Job, Outcome], *, has_repeated_request: bool, did_earlier_plan_fail: bool
-) -> Counter[str]:
+def finish_uncommitted(ledger: Ledger, outcomes: Mapping[Job, Outcome], *, has_repeated_request: bool) -> Counter[str]:
     """Finish the jobs, which are in the order of their decisions. Return the count of each metric label.
 
     A repeated request gets its stored result. A job whose plan failed to commit is decided again, and so are the later
     jobs, because their decisions assumed that plan. The other jobs keep their outcome from this round.
-    `did_earlier_plan_fail` says whether the decisions assumed a plan of the previous batch that failed to commit.
     """
     results: Counter[str] = Counter()
     to_finish: dict[Job, Decision | AdviceRequest | None] = {}
+    did_earlier_plan_fail = False
     for job, outcome in outcomes.items():
         if not isinstance(outcome, Plan):
             is_outdated = did_earlier_plan_fail and not isinstance(outcome, AdviceRequest)

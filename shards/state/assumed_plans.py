@@ -27,6 +27,7 @@ class AssumedPlans:
 
     A thread holds `lock` while it reads the ledger for the host table. Another holds it from just before a batch's
     COMMIT statement until `finish`. A reader therefore finds each plan in the ledger or in `plans`, and never in both.
+    A reader must be brief, because the waiting transaction keeps its database locks. The lock is re-entrant.
     """
 
     def __init__(self) -> None:
@@ -38,6 +39,10 @@ class AssumedPlans:
     def batches(self) -> tuple[AssumedBatch, ...]:
         """The batches whose commits have not ended, oldest first."""
         return self._batches
+
+    @property
+    def last_batch(self) -> AssumedBatch | None:
+        return batches[-1] if (batches := self._batches) else None
 
     @property
     def plans(self) -> list[Plan]:

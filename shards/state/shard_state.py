@@ -60,7 +60,7 @@ class ShardState:
     def refresh(self) -> None:
         with self.assumed.lock:
             changelog_positions = dict(self.view.heads)
-            delta = self.assumed.add_to(self.view.refresh())
+            delta = self.assumed.add_to(self.view.refresh(before_long_read=lambda: self.assumed.wait_until_at_most(0)))
             self._last_refresh_found_no_change = changelog_positions == self.view.heads
         self.hosts.apply(delta)
         self.hosts.images.now = self.view.clock()

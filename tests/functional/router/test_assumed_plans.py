@@ -5,14 +5,17 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
 from harness.deployments import host, hosts_of, request, wait_until
 from shardsched.api import Placed, Refused
 from shardsched.api.validation.requests import parse_request
+from shardsched.db.inventory import shard_view
 from shardsched.db.ledger import Ledger
+from shardsched.engine import Plugin
+from shardsched.model import plugins
 from shardsched.model.errors import Unreachable
 from shardsched.rpc.protocol import BatchRequest
 from shardsched.shards.jobs.plan_committer import PlanCommitter
@@ -27,13 +30,13 @@ class OneWorker:
         self.worker = Worker("default", cloud.ledger, cloud.loaded.settings)
         self.worker.explain(parse_request(request("builds-the-plugins")))
         self.decided_batches = 0
-        commit = PlanCommitter.commit
+        wait_for_turn = PlanCommitter.wait_for_turn
 
-        def count_and_commit(*arguments):
+        def count_and_wait(committer):
             self.decided_batches += 1
-            commit(*arguments)
+            wait_for_turn(committer)
 
-        monkeypatch.setattr(PlanCommitter, "commit", count_and_commit)
+        monkeypatch.setattr(PlanCommitter, "wait_for_turn", count_and_wait)
 
     def send(self, requests, seconds=60, **fields):
         deadline = self.cloud.ledger.now() + seconds
@@ -60,9 +63,9 @@ class OneWorker:
                     raise error
 
         def claim_with_a_pause(*arguments):
-            *others, before_commit = arguments
+            *others, wait_to_commit = arguments
             pause("its start")
-            result = claim(*others, lambda: pause("its last statement") or before_commit())
+            result = claim(*others, lambda: pause("its last statement") or wait_to_commit())
             pause("its end")
             return result
 
@@ -84,7 +87,7 @@ class OneWorker:
 
 
 @pytest.fixture
-def one(deploy, database_url, monkeypatch):
+def one(monkeypatch, deploy, database_url):
     cloud = deploy(database_url)
     cloud.client.report({"hosts": [host(name, 4, labels={"rack": name}) for name in "abcd"]})
     with ThreadPoolExecutor(4) as pool:
@@ -147,7 +150,7 @@ def test_a_plan_that_needs_an_instance_of_a_failed_batch_is_not_committed(one):
 def test_a_plan_is_not_counted_twice_just_after_its_commit(one):
     with one.paused_commit(batch("first", 2, host="a"), at="its end"):
         second = one.send(batch("second", 2, host="a"))
-        assert wait([second], timeout=0.2).not_done
+        assert not wait([second], timeout=0.2).done
     assert outcomes(second) == [Placed] * 2
 
 
@@ -159,12 +162,35 @@ def test_assumed_plans_stay_counted_when_their_nodes_are_read_again(one):
     assert second.result().lost_races == 0
 
 
-def test_a_host_may_be_removed_while_a_plan_for_it_is_assumed(one):
+def test_a_batch_waits_for_the_commit_if_a_host_has_been_removed(one):
     rule = ONE_PER_HOST["a server group"]
     with one.paused_commit(batch("first", 4, **rule), at="its start") as first:
         one.cloud.client.remove(hosts=["a"])
-        second = one.decide(batch("second", 2, **rule))
+        second = one.send(batch("second", 2, **rule))
+        assert not wait([second], timeout=0.2).done
     assert Counter(outcomes(first) + outcomes(second)) == {Placed: 3, Refused: 3}
+
+
+def test_a_commit_does_not_wait_while_the_next_batch_reloads_hosts(one, monkeypatch):
+    read_shard, may_read = shard_view.read_shard, threading.Event()
+    with one.paused_commit(batch("first", 2), at="its start") as first:
+        one.cloud.client.report({"hosts": [host("e")]})
+        monkeypatch.setattr(shard_view, "read_shard", lambda *arguments: may_read.wait() and read_shard(*arguments))
+        second = one.send(batch("second", 2, host="e"))
+        assert not wait([second], timeout=0.2).done
+    try:
+        assert first.result(timeout=60).decisions
+    finally:
+        may_read.set()
+    assert outcomes(first) + outcomes(second) == [Placed] * 4
+
+
+def test_a_batch_keeps_its_order_if_the_previous_batch_had_a_repeat(one):
+    repeat = batch("first", 2, host="a")[:1]
+    one.send(repeat).result()
+    with one.paused_commit([*repeat, request("other", host="b")], at="its start"):
+        second = one.decide([request("big", vcpu=3, host="a"), request("small", host="a")])
+    assert outcomes(second) == [Placed, Refused]
 
 
 @pytest.mark.parametrize("vcpu", [1, 3])
@@ -175,14 +201,33 @@ def test_a_repeat_of_the_batch_that_is_committing_gets_the_same_hosts(one, vcpu)
     assert second.result().decisions == first.result().decisions
 
 
-def test_the_image_pulls_of_a_failed_batch_are_forgotten(one):
+def test_an_image_that_a_failed_batch_would_have_pulled_is_still_needed(one):
     one.cloud.client.report({"images": [{"name": "web", "size": {"x86_64": 10**9}}]})
-    with one.paused_commit(batch("first", 2, image={"name": "web"}), error=Unreachable("it is down")) as first:
-        hosts = one.worker._state.hosts
-        assert any(hosts.images.on_node(node) for node in hosts.nodes)
-    first.result()
-    one.worker.refresh_if_idle()
-    assert not any(hosts.images.on_node(node) for node in hosts.nodes)
+    fields = {"image": {"name": "web"}, "host": "a"}
+    with one.paused_commit(batch("first", 2, **fields), error=Unreachable("it is down")):
+        second = one.decide(batch("second", 2, **fields))
+    assert [len(decision.placements[0].needed_images) for decision in second.result().decisions] == [1, 0]
+
+
+def test_a_plugin_that_a_reload_adds_reserves_once_for_two_copies_of_a_batch(one, monkeypatch):
+    calls = []
+
+    class Reserving(Plugin):
+        def reserve(self, binding):
+            calls.append(f"reserve {binding.request.id}")
+
+        def unreserve(self, binding):
+            calls.append(f"unreserve {binding.request.id}")
+
+    monkeypatch.setitem(plugins.installed(plugins.PLUGINS).classes, "Reserving", Reserving)
+    with one.paused_commit(batch("first", 2)):
+        one.cloud.configure("[profile:reserving]\nplugins = Reserving\n")
+        one.worker.reconfigure(one.cloud.loaded.settings)
+        copies = [one.send(batch("second", 2, profile="reserving")) for _ in range(2)]
+        assert not wait(copies, timeout=0.2).done
+        assert calls == []
+    assert outcomes(copies[0]) == outcomes(copies[1]) == [Placed] * 2
+    assert calls == ["reserve second-0", "reserve second-1"]
 
 
 def test_a_third_batch_is_not_decided_until_the_first_has_committed(one):
@@ -201,8 +246,10 @@ def test_a_worker_is_busy_for_as_long_as_a_commit_lasts(one):
     assert one.worker.busy_seconds == 0
 
 
-def test_nothing_is_claimed_if_the_deadline_passes_after_the_last_statement(one):
-    with one.paused_commit(batch("first", 2), seconds=2) as first:
+def test_nothing_is_claimed_if_the_deadline_passes_while_the_commit_waits_for_a_reader(one):
+    with ExitStack() as reading:
+        with one.paused_commit(batch("first", 2), seconds=2) as first:
+            reading.enter_context(one.worker._state.assumed.lock)
         time.sleep(2)
     assert first.result().decisions == [None] * 2
     assert one.cloud.placed() == {}

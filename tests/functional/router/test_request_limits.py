@@ -75,7 +75,7 @@ def test_a_queued_request_that_runs_out_of_time_fails_alone(deploy, monkeypatch)
     cloud.client.report({"hosts": [host("a", vcpu=2000)]})
     ticks = iter(range(10**6))
     clock = SimpleNamespace(monotonic=lambda: next(ticks))
-    for module in ("time_limit", "queue.proposer"):
+    for module in ("state.time_limit", "queue.proposer"):
         monkeypatch.setattr(f"shardsched.shards.{module}.time", clock)
     slow = request(*(f"slow-{number}" for number in range(1000)), id="slow")
     cloud.client.submit([request("before"), slow, request("after")])
