@@ -162,6 +162,7 @@ class Ledger:
 
         def write(connection: sa.Connection) -> commit.PlanResult:
             result = commit.commit(connection, plans, token, cache, optimistic)
+            # The last statement checked the deadline, but the deadline may pass during a wait.
             if wait_to_commit() and read_clock(connection) >= token.deadline:
                 raise commit.StaleFencingToken
             return result

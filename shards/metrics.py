@@ -19,7 +19,7 @@ LOG = logging.getLogger(__name__)
 _OUR_PREFIX = "shardsched_"  # A plugin's metric may not use this prefix.
 _OUR_LABELS = ("shard", "worker", "profile")  # A plugin's label with one of these names is renamed.
 # The results of an attempt. "lost_race": another commit came first. "repeated": the request was answered before.
-# "redone": another request of the batch forced a new attempt. "deferred": the request waits for a plugin.
+# "redone": another request's failure forced a new attempt. "deferred": the request waits for a plugin.
 # "handed_back": the request returns to the router undecided.
 _RESULTS = ("placed", "refused", "error", "lost_race", "repeated", "redone", "deferred", "handed_back")
 _ATTEMPT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)

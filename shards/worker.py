@@ -1,14 +1,14 @@
 """A shard's worker. For each batch of requests, it refreshes the host table, chooses hosts and commits the claims.
 
-If a claim fails because another commit came first (a "lost race"), the worker decides that request again. A batch
-commits without the worker's lock, so the next batch can be decided meanwhile. See `shards.state.assumed_plans`.
+If a claim fails because another commit came first (a "lost race"), the worker decides that request again. Most
+batches commit without the worker's lock, so the next can be decided meanwhile. See `shards.state.assumed_plans`.
 """
 
 import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 
 from shardsched.concurrency.retry import Backoff
@@ -40,11 +40,12 @@ from shardsched.shards.daemon_sets import DaemonSetController
 from shardsched.shards.jobs.job import Job, build_response, quotas_of
 from shardsched.shards.jobs.job_decider import JobDecider, Outcome
 from shardsched.shards.jobs.plan_committer import PlanCommitter
-from shardsched.shards.jobs.unclaimed import finish_repeats, finish_uncommitted
+from shardsched.shards.jobs.uncommitted import finish_repeats, finish_uncommitted, may_rely_on_earlier_plans
 from shardsched.shards.jobs.waiting_requests import WaitingRequests
 from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposer import Proposer
+from shardsched.shards.state.assumed_plans import AssumedBatch
 from shardsched.shards.state.framework_cache import FrameworkCache
 from shardsched.shards.state.shard_state import ShardState
 from shardsched.shards.state.time_limit import TimeLimit
@@ -95,8 +96,7 @@ class Worker:
         to_monotonic = time.monotonic() + seconds_left - batch.deadline
         jobs = [Job(request, batch, deadline, may_wait, deadline + to_monotonic) for request, deadline in pairs]
         for request in batch.requests:
-            # Both values are cached on the request. Compute them now, while the previous batch may still hold the lock.
-            _ = dependencies_of(request), request.shape
+            dependencies_of(request)  # Cache this now, while the previous batch may still hold the lock.
         self._decide_batch(jobs)
         self.report_finished(jobs)
         return build_response(jobs, self.waiting_requests.take_over(jobs))
@@ -113,7 +113,7 @@ class Worker:
 
     def unreserve(self, jobs: Sequence[Job]) -> None:
         if reserved := [job for job in jobs if job.binding_cycle]:
-            with self._lock.hold(during_commit=True):
+            with self._lock.hold(allow_one_commit=True):
                 for job in reserved:
                     job.unreserve()
 
@@ -279,55 +279,65 @@ class Worker:
         while pending and rounds_without_progress < _MAX_ROUNDS_WITHOUT_PROGRESS:
             if rounds_without_progress:
                 backoff.pause()
-            started, results = time.monotonic(), Counter[str]()
-            try:
-                self._run_round(pending, attempt, results)
-            finally:
-                results["handed_back"] = len(pending) - results.total()
-                self._metrics.record_attempts(results, time.monotonic() - started)
+            with ExitStack() as locked:
+                # A retry does not assume another batch's plans, so that their failure cannot make it fail again.
+                locked.enter_context(self._lock.hold(allow_one_commit=attempt == 0))
+                started, results = time.monotonic(), Counter[str]()
+                try:
+                    self._run_round(pending, attempt, results, unlock=locked.close)
+                finally:
+                    results["handed_back"] = len(pending) - results.total()
+                    self._metrics.record_attempts(results, time.monotonic() - started)
             still_pending = _pending(pending)
             rounds_without_progress = 0 if len(still_pending) < len(pending) else rounds_without_progress + 1
             pending = still_pending
             attempt += 1
 
-    def _run_round(self, pending: list[Job], attempt: int, results: Counter[str]) -> None:
-        """Decide the jobs and commit their plans. Count each job that gets a result in `results`, by metric label."""
+    def _run_round(self, pending: list[Job], attempt: int, results: Counter[str], unlock: Callable[[], None]) -> None:
+        """Decide the jobs and commit their plans. Count each job that gets a result in `results`, by metric label.
+
+        `unlock` releases the worker's lock, unless the round is for daemons and so runs inside other locked work.
+        """
         for job in pending:
             job.attempts += 1
-        with ExitStack() as locked:
-            # A retry does not assume another batch's plans, so that their failure cannot make it fail again.
-            locked.enter_context(self._lock.hold(during_commit=attempt == 0))
-            previous_batch = self._state.assumed.last_batch
-            self._prepare_to_place([job.request for job in pending])
-            if previous_batch and self._must_run_alone(pending):
-                locked.enter_context(self._lock.hold())
-                previous_batch = None
-                self._prepare_to_place([job.request for job in pending])
-            quotas = quotas_of(pending)
-            quota_usage = self._read_quota_usage(quotas)
-            results += finish_repeats(self._ledger, self._with_side_effects(pending))
-            outcomes: dict[Job, Outcome] = {}
-            committer, has_repeated_request = self._new_committer(quotas), False
-            try:
-                for job in self._in_queue_order(_pending(pending)):
-                    outcomes[job] = outcome = self._decider.decide(job, attempt, quota_usage)
-                    if isinstance(outcome, Plan):
-                        committer.add(job, outcome)
-                if not self._must_run_alone(pending):
-                    locked.close()
-                committer.wait_for_turn()
-                if previous_batch and not previous_batch.is_fully_committed:
-                    results["redone"] += len(outcomes)  # The decisions assumed a plan that has failed.
-                    return
-                committer.commit()
-            except AlreadyAnswered:
-                has_repeated_request = True
-            finally:
-                committer.close()
-                results.update("placed" if job.decision else "deferred" for job in committer.committed)
-                uncommitted = {job: outcome for job, outcome in outcomes.items() if job not in committer.committed}
-                self.unreserve(list(uncommitted))
-            results += finish_uncommitted(self._ledger, uncommitted, has_repeated_request=has_repeated_request)
+        previous_batch = self._prepare_round(pending)
+        quotas = quotas_of(pending)
+        quota_usage = self._read_quota_usage(quotas)
+        results += finish_repeats(self._ledger, self._with_side_effects(pending))
+        outcomes: dict[Job, Outcome] = {}
+        committer, has_repeated_request = self._new_committer(quotas), False
+        try:
+            for job in self._in_queue_order(_pending(pending)):
+                outcomes[job] = outcome = self._decider.decide(job, attempt, quota_usage)
+                if isinstance(outcome, Plan):
+                    committer.add(job, outcome)
+            if not self._must_run_alone(pending):
+                unlock()
+            committer.wait_for_turn()
+            has_previous_failed = previous_batch and not previous_batch.is_fully_committed
+            if has_previous_failed and any(map(may_rely_on_earlier_plans, outcomes.values())):
+                results["redone"] += len(outcomes)
+                return
+            committer.commit()
+        except AlreadyAnswered:
+            has_repeated_request = True
+        finally:
+            committer.close()
+            results.update("placed" if job.decision else "deferred" for job in committer.committed)
+            uncommitted = {job: outcome for job, outcome in outcomes.items() if job not in committer.committed}
+            self.unreserve(list(uncommitted))
+        results += finish_uncommitted(self._ledger, uncommitted, has_repeated_request=has_repeated_request)
+
+    def _prepare_round(self, jobs: list[Job]) -> AssumedBatch | None:
+        """Read the ledger for the jobs. Return the batch whose uncommitted plans the host table may count, if any."""
+        previous_batch, requests = self._state.assumed.last_batch, [job.request for job in jobs]
+        self._prepare_to_place(requests)
+        # This is asked after the refresh, because the refresh may apply new settings.
+        if previous_batch and self._must_run_alone(jobs):
+            self._state.assumed.wait_until_at_most(0)
+            self._prepare_to_place(requests)
+            return None
+        return previous_batch
 
     def _must_run_alone(self, jobs: list[Job]) -> bool:
         """Return whether no other batch may be decided or committed at the same time as this one.

@@ -78,7 +78,7 @@ class ShardView:
         return self.heads.get(stream, 0)
 
     def skip_own_entry(self, stream: str) -> None:
-        """Advance past the entry that this worker has just committed, because its copy already has the change."""
+        """Advance past the entry that this worker has just committed, because the worker already knows the change."""
         if self._cursors is not None:
             self._cursors[stream] = self.head_of(stream) + 1
 

@@ -9,8 +9,8 @@ from shardsched.router.dispatch.race_budget import RaceBudget
 
 # A worker whose call has been open for this long may be stuck, so it gets no more batches until that call ends.
 _SLOW_CALL_SECONDS = 1.0
-# A batch of at least this many requests may be sent to a busy worker, so that its slow transfer and decoding overlap
-# with the worker's current call. A smaller batch waits in the router, where it can share a call with later batches.
+# A batch of at least this many requests may be sent to a busy worker, which decodes and decides it during the previous
+# batch's commit. A smaller batch waits in the router, where it can share a call with later batches.
 _LARGE_BATCH_REQUESTS = 500
 
 

@@ -66,11 +66,15 @@ class AssumedPlans:
             self.lock.wait_for(lambda: self._batches[0] is batch)
 
     def wait_until_at_most(self, batch_count: int) -> None:
+        """Wait for commits to end. If the caller holds `lock`, it is released during the wait."""
         with self.lock:
             self.lock.wait_for(lambda: len(self._batches) <= batch_count)
 
     def add_to(self, delta: ShardDelta) -> ShardDelta:
-        """Return the delta with this worker's own changes. The caller must have held `lock` since it read the delta."""
+        """Return the delta with the assumed plans, and with the usage of the commits since the last call.
+
+        The caller must have held `lock` since it read the delta, and must not use the original delta again.
+        """
         usage = self._committed_usage
         # The delta was read after those commits, so its usage is the newer.
         usage.update(delta.usage)

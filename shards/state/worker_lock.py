@@ -27,13 +27,13 @@ class WorkerLock:
         return now - min([self._held_since or now, *(batch.started_at for batch in self._assumed.batches)])
 
     @contextmanager
-    def hold(self, *, during_commit: bool = False) -> Iterator[None]:
-        """Take the lock, and wait for the commits in progress. With `during_commit`, one may still be in progress."""
+    def hold(self, *, allow_one_commit: bool = False) -> Iterator[None]:
+        """Take the lock, and wait for other batches' commits to end. With `allow_one_commit`, the last may go on."""
         with self._lock:
             outer_since = self._held_since
             self._held_since = outer_since or time.monotonic()
             try:
-                self._assumed.wait_until_at_most(1 if during_commit else 0)
+                self._assumed.wait_until_at_most(1 if allow_one_commit else 0)
                 yield
             finally:
                 self._held_since = outer_since

@@ -29,7 +29,7 @@ class OneWorker:
         self.cloud, self._monkeypatch, self._pool = cloud, monkeypatch, pool
         self.worker = Worker("default", cloud.ledger, cloud.loaded.settings)
         self.worker.explain(parse_request(request("builds-the-plugins")))
-        self.decided_batches = 0
+        self.decided_batches, self._responses = 0, []
         wait_for_turn = PlanCommitter.wait_for_turn
 
         def count_and_wait(committer):
@@ -41,7 +41,8 @@ class OneWorker:
     def send(self, requests, seconds=60, **fields):
         deadline = self.cloud.ledger.now() + seconds
         batch = BatchRequest(tuple(map(parse_request, requests)), 0, deadline, seconds_left=seconds, **fields)
-        return self._pool.submit(self.worker.schedule, batch)
+        self._responses.append(self._pool.submit(self.worker.schedule, batch))
+        return self._responses[-1]
 
     def decide(self, requests, **fields):
         """Send a batch, and wait until it is decided. Return the future of its response."""
@@ -78,6 +79,8 @@ class OneWorker:
             may_go_on.set()
 
     def assert_table_equals_ledger(self):
+        for response in self._responses:
+            response.result()
         self.worker.refresh_if_idle()
         stored, hosts = self.cloud.ledger.shard_view("default").refresh(), self.worker._state.hosts
         for node in stored.nodes:
@@ -139,6 +142,13 @@ def test_a_refusal_is_decided_again_if_the_previous_batch_fails_to_commit(one, r
         second = one.decide(batch("second", 4, **ONE_PER_HOST[rule]))
     assert first.result().decisions == [None] * 4
     assert outcomes(second) == [Placed] * 4
+
+
+def test_plans_that_need_only_capacity_are_not_decided_again_if_the_previous_batch_fails(one):
+    with one.paused_commit(batch("first", 2), error=Unreachable("it is down")):
+        second = one.decide(batch("second", 2))
+    assert outcomes(second) == [Placed] * 2
+    assert one.decided_batches == 2
 
 
 def test_a_plan_that_needs_an_instance_of_a_failed_batch_is_not_committed(one):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from shardsched.constraints.registry import dependencies_of
 from shardsched.db.ledger import Ledger
 from shardsched.engine.framework.advice_results import AdviceRequest
 from shardsched.model.decision import Decision, Failed, InProgress, Placed, Refused
@@ -13,6 +14,16 @@ from shardsched.shards.jobs.job_decider import Outcome
 # The metric label of an attempt that made no new claim, by the type of its outcome. `Placed` makes no claim
 # if the caller wanted only hosts, as for a rebuild. None means that the job will be decided again.
 _METRIC_LABELS = {Placed: "placed", Refused: "refused", Failed: "error", type(None): "redone"}
+
+
+def may_rely_on_earlier_plans(outcome: Outcome) -> bool:
+    """Return whether the outcome may be wrong if an earlier plan has failed to commit.
+
+    A plan that needs only capacity still fits. A start-up estimate counts the images that earlier plans would pull.
+    """
+    if not isinstance(outcome, Plan):
+        return True
+    return dependencies_of(outcome.request).depends_on_other_instances or bool(outcome.selections[0].startup)
 
 
 def finish_repeats(ledger: Ledger, jobs: Sequence[Job]) -> Counter[str]:
