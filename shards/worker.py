@@ -340,7 +340,7 @@ class Worker:
         return previous_batch
 
     def _must_run_alone(self, jobs: list[Job]) -> bool:
-        """Return whether no other batch may be decided or committed at the same time as this one.
+        """Return True if this batch must not overlap with any other batch.
 
         A plan for an instance that has claims may replace them, so it cannot be assumed by adding its amounts. A plugin
         with side effects must not run for a repeated request, and only a finished commit shows that it is a repeat.
@@ -348,7 +348,7 @@ class Worker:
         return bool(self._with_side_effects(jobs)) or any(job.request.may_have_claims for job in jobs)
 
     def _with_side_effects(self, jobs: list[Job]) -> list[Job]:
-        """Return the jobs that must not be decided if they are repeats. The commit detects the other repeats."""
+        """Return the jobs whose plugins have side effects, and so must not run again for a repeated request."""
         frameworks = {name: self._state.find_framework(name) for name in {job.request.profile for job in jobs}}
         profiles = {name for name, framework in frameworks.items() if framework and framework.has_side_effects}
         return [job for job in jobs if job.request.profile in profiles] if profiles else []

@@ -45,6 +45,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
             # The instances may exceed the node's capacity. Record the excess, so that the audit reports no fault.
             numa.accept_numa_excess(topologies.get(node_id), node.usage)
             node.usage.accepted_excess = node.usage.used_in_overfull_classes(node.resources)
+            # An adopted instance has no alternate hosts.
             location = {"node_id": node_id, "alternates": "[]", "assignment": encode_optional(assignment)}
             shared = insert.request_columns(request, rules_skipped=True) | location
             rows += [shared | {"instance": instance} for instance in request.instances]

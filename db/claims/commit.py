@@ -10,8 +10,8 @@ from shardsched.constraints.instances.group_affinity import is_group_split
 from shardsched.db.affinity import groups, label_index, related_instances
 from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.claims import insert, provisional, quotas, records, resize
-from shardsched.db.claims.locked_state import LockedState
 from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
+from shardsched.db.claims.plan_checker import PlanChecker
 from shardsched.db.nodes import changelog, images, node_locks
 from shardsched.db.nodes.node_locks import LockedNodes
 from shardsched.db.schema import workers
@@ -115,14 +115,14 @@ def commit(
     change = resize.ClaimChange(connection, requests[0], wanted_change, nodes) if wanted_change else None
     if change and not change.main_claim:
         raise insert.AlreadyAnswered  # The instance's claim has changed since the router read it.
-    state = LockedState(shard, nodes, counts)
+    checker = PlanChecker(shard, nodes, counts)
     accepted: list[bool] = []
     rows: list[dict[str, Any]] = []
     holds: list[dict[str, Any]] = []  # The rows of temporary claims, which are made for Nova's requests.
     for plan in plans:
         request = plan.request
         group = members.get(request.group_key or "") or GroupMembers()
-        accepted.append(not quota_usage.find_excess([request]) and state.try_add(plan, group))
+        accepted.append(not quota_usage.find_excess([request]) and checker.try_add(plan, group))
         if not accepted[-1]:
             continue
         quota_usage.spend([request])

@@ -51,7 +51,7 @@ class AlreadyAnswered(Exception):
 
 @cached_per_shape
 def _shape_columns(request: Request) -> Mapping[str, Any]:
-    """Return the columns that are the same for all requests of one shape."""
+    """Return the claim's column values that do not depend on the request's id, its instance names or its hosts."""
     columns = {
         "request": request.shape.decode(),  # The request's JSON, without its id and instance names.
         "group_key": request.group_key,
@@ -67,7 +67,7 @@ def _shape_columns(request: Request) -> Mapping[str, Any]:
 
 
 def request_columns(request: Request, *, rules_skipped: bool) -> dict[str, Any]:
-    """Return the columns that are the same for all of a request's claims."""
+    """Return the column values that are the same in the claim of each of the request's instances."""
     own_columns = {"request_id": request.id, "fingerprint": request.fingerprint, "excused": rules_skipped}
     return {**_shape_columns(request), **own_columns}
 

@@ -91,7 +91,7 @@ class ShardView:
         return bool(self._ids_to_read_again)
 
     def _read_changelog(self, connection: sa.Connection) -> tuple[dict[str, int], dict[EntryKind, set[int]]]:
-        """Return the heads, and the ids of the nodes to read."""
+        """Return each changelog stream's last entry number, and the ids of the nodes to read, by kind of change."""
         heads = changelog.heads(connection, self._shard)
         changed = changelog.changed_nodes(connection, self._shard, self._cursors, heads)
         changed.setdefault(EntryKind.USAGE, set()).update(self._ids_to_read_again)
@@ -103,7 +103,7 @@ class ShardView:
         return {node_id: {} for node_id in again} | images.of_nodes(connection, node_ids | again)
 
     def _read_usage_changes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta | None]:
-        """Return the heads and the delta. The delta is None if anything but the nodes' usage or images changed."""
+        """Return each stream's last entry number, and the changes, or None if more than usage and images changed."""
         heads, changed = self._read_changelog(connection)
         if EntryKind.ATTRIBUTES in changed or EntryKind.EVERYTHING in changed:
             return heads, None

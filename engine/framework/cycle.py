@@ -356,7 +356,7 @@ class Engine:
             pass
         scores.pop(winner, None)
         nodes = self._hosts.nodes
-        return [(nodes[row].host, score) for row, score in scores.items()][:_RUNNERS_UP]
+        return [(nodes[row].host, score) for row, score in islice(scores.items(), _RUNNERS_UP)]
 
     def _add_alternates(self, request: Request, chosen: list[Selection], rows: Iterator[int]) -> tuple[Selection, ...]:
         """Add alternates to each selection: the next best nodes in its cell, on hosts not chosen for this request."""
@@ -394,9 +394,7 @@ class Engine:
         in_place = (change.only_shrinks, *change.growth) if change and change.is_in_place else None
         # The key includes the order of the resources, because their filters run and are reported in that order.
         key = (self, shape_key(request, self.framework), request.overrides.unrouted_shard, in_place, *request.resources)
-        shape: _PreparedShape | None = hosts.shape_cache.peek(key)
-        if shape is None:
-            hosts.shape_cache.put(key, shape := self._build_shape(request))
+        shape: _PreparedShape = hosts.shape_cache.get(key, lambda: self._build_shape(request))
         self._last_prepared = request, shape
         return shape
 

@@ -65,7 +65,8 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        return tuple(map(self._placement, self.request.instances, self.selections))
+        pairs = zip(self.request.instances, self.selections, strict=True)
+        return tuple([self._placement(instance, selection) for instance, selection in pairs])
 
     def _placement(self, instance: str, selection: Selection) -> Placement:
         optional = public_fields(selection.assignment)

@@ -203,7 +203,7 @@ class Request(InputStruct, frozen=True, dict=True):
 
         Requests with the same shape share cached work, and each claim stores its request's shape.
         """
-        common = self if self.overrides is NO_OVERRIDES else self.with_unrouted_shard(None)
+        common = self.with_unrouted_shard(None)
         if self.is_from_adapter:
             common = common.with_overrides(
                 idempotency_key="", original_request="", provider_suffixes=(), sharing_providers=()

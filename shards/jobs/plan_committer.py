@@ -1,4 +1,4 @@
-"""Commits a batch's plans in one transaction, and gives the committed jobs their results."""
+"""Commits a batch's plans in one transaction, and records the hosts of each request that was placed."""
 
 from contextlib import ExitStack
 from itertools import compress
@@ -39,7 +39,7 @@ class PlanCommitter:
         self._batch.plans.append(plan)
 
     def wait_for_turn(self) -> None:
-        """Wait until the previous batch's commit has ended. A caller that knows it has ended may skip this."""
+        """Wait until the previous batch's commit has ended, so that batches commit in the order of their decisions."""
         self._state.assumed.wait_until_first(self._batch)
 
     def commit(self, optimistic: OptimisticClaim | None = None) -> None:
@@ -49,7 +49,7 @@ class PlanCommitter:
         view, stream = self._state.view, self._registration.name
         # The commit fails if the worker's epoch or the stream's head (its last entry number) has changed. The epoch
         # is a counter that a router increments before it resends or cancels work.
-        epoch, deadline = jobs[0].batch.epoch, min([job.deadline for job in jobs])
+        epoch, deadline = jobs[0].batch.epoch, min(job.deadline for job in jobs)
         token = FencingToken(self._registration, epoch, deadline, view.head_of(stream), self._quotas)
         result = self._ledger.claim(self._batch.plans, token, self._member_cache, optimistic, self._exclude_readers)
         self.committed, self._usage_after_commit = set(compress(jobs, result.accepted)), result.usage

@@ -27,7 +27,7 @@ def may_rely_on_earlier_plans(outcome: Outcome) -> bool:
 
 
 def finish_repeats(ledger: Ledger, jobs: Sequence[Job]) -> Counter[str]:
-    """Give the repeated requests among the jobs their stored results. Return the count of each metric label."""
+    """Answer each request that was sent before with its stored result. Return how many jobs got each result."""
     pairs = zip(jobs, ledger.find_previous_results([job.request for job in jobs]), strict=True)
     return Counter(_finish(job, previous_result, None) for job, previous_result in pairs if previous_result)
 

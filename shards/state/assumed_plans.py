@@ -1,4 +1,4 @@
-"""Tracks the plans that a worker's host table counts although the ledger does not have them yet.
+"""Tracks the plans that a worker has decided but not yet committed. The worker treats their capacity as used.
 
 kube-scheduler calls such plans "assumed". They let a worker decide the next batch while the last one commits. Batches
 commit one at a time, in the order in which they were decided.
@@ -17,13 +17,15 @@ from shardsched.model.hosts.plan import Plan
 
 @dataclass(eq=False)
 class AssumedBatch:
+    """The plans of one batch, from their decision until the end of their commit."""
+
     plans: list[Plan] = field(default_factory=list)
     started_at: float = field(default_factory=time.monotonic)
     is_fully_committed: bool = False
 
 
 class AssumedPlans:
-    """Any thread may use this class.
+    """The batches that are decided but not yet committed. Any thread may use this class.
 
     A thread holds `lock` while it reads the ledger for the host table. Another holds it from just before a batch's
     COMMIT statement until `finish`. A reader therefore finds each plan in the ledger or in `plans`, and never in both.
@@ -71,7 +73,7 @@ class AssumedPlans:
             self.lock.wait_for(lambda: len(self._batches) <= batch_count)
 
     def add_to(self, delta: ShardDelta) -> ShardDelta:
-        """Return the delta with the assumed plans, and with the usage of the commits since the last call.
+        """Add this worker's uncommitted plans and latest commits to the changes that were read from the database.
 
         The caller must have held `lock` since it read the delta, and must not use the original delta again.
         """

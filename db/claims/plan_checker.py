@@ -10,8 +10,8 @@ from shardsched.model.requests.overrides import Waiver
 from shardsched.model.requests.request import Request
 
 
-class LockedState:
-    """The locked nodes and the counts of related instances, with the plans that have been accepted so far."""
+class PlanChecker:
+    """Checks one transaction's plans in turn. Each accepted plan counts against the plans that follow it."""
 
     def __init__(self, shard: str, nodes: LockedNodes, counts: TopologyCounts) -> None:
         self._shard, self._nodes, self._counts = shard, nodes, counts
