@@ -15,7 +15,7 @@ from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers
 from shardsched.model.decision import Failed, Refused, ShardTrial
 from shardsched.model.errors import InvalidInput
-from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse, pack, unpack
+from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse
 from shardsched.model.reports.readiness import Readiness, ReadinessCheck, RouterState
 from shardsched.model.requests.request import Request
 from shardsched.router.broker_endpoint import BrokerEndpoint
@@ -74,10 +74,11 @@ class RpcWorkerClient:
         return trial
 
     def propose(self, worker: LiveWorker, message: ProposeRequest, timeout: float) -> ProposeResponse:
-        return unpack(self._call(worker, timeout, "propose", message=pack(message)), ProposeResponse)
+        reply = self._call(worker, timeout, "propose", message=protocol.encode(message))
+        return protocol.decode_propose_response(reply)
 
     def bind(self, worker: LiveWorker, message: BindRequest, timeout: float) -> dict[str, Refused | Failed]:
-        return unpack(self._call(worker, timeout + 1, "bind", message=pack(message)), dict[str, Refused | Failed])
+        return protocol.decode_bind_failures(self._call(worker, timeout + 1, "bind", message=protocol.encode(message)))
 
     def finish(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
         """Tell the worker which of its proposals for queued requests were placed, and which were not."""

@@ -4,7 +4,8 @@ from typing import Final, NamedTuple
 
 import msgspec
 
-from shardsched.model.decision import Decision, Failed, ShardTrial
+from shardsched.model.decision import Decision, Failed, Refused, ShardTrial
+from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse
 from shardsched.model.quotas import Quotas
 from shardsched.model.requests.request import Request
 
@@ -96,7 +97,11 @@ class MetricFamily(NamedTuple):
 # oslo.messaging would.
 decode_batch_request = msgspec.json.Decoder(BatchRequest).decode
 decode_batch_response = msgspec.json.Decoder(BatchResponse).decode
+decode_bind_request = msgspec.json.Decoder(BindRequest).decode
+decode_bind_failures = msgspec.json.Decoder(dict[str, Refused | Failed]).decode
 decode_metric_families = msgspec.json.Decoder(list[MetricFamily]).decode
+decode_propose_request = msgspec.json.Decoder(ProposeRequest).decode
+decode_propose_response = msgspec.json.Decoder(ProposeResponse).decode
 decode_request = msgspec.json.Decoder(Request).decode
 decode_trial = msgspec.json.Decoder(ShardTrial | Failed).decode
 

@@ -13,7 +13,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.processes import ProcessHeartbeat, ProcessInfo
 from shardsched.model.errors import SchedulerError
-from shardsched.model.queue import proposals
+from shardsched.model.queue.proposals import with_short_alternates
 from shardsched.rpc import protocol
 from shardsched.rpc.server import start_server
 from shardsched.shards.periodic_tasks import WorkerPeriodicTasks
@@ -44,11 +44,11 @@ class WorkerEndpoint:
         return protocol.encode(self._worker.explain(protocol.decode_request(request), host))
 
     def propose(self, _context: object, message: str) -> str:
-        response = self._worker.proposer.propose(proposals.unpack(message, proposals.ProposeRequest))
-        return proposals.pack(proposals.with_short_alternates(response))
+        response = self._worker.proposer.propose(protocol.decode_propose_request(message))
+        return protocol.encode(with_short_alternates(response))
 
     def bind(self, _context: object, message: str) -> str:
-        return proposals.pack(self._worker.bindings.bind(proposals.unpack(message, proposals.BindRequest)))
+        return protocol.encode(self._worker.bindings.bind(protocol.decode_bind_request(message)))
 
     def finish(self, _context: object, placed: dict[str, bool]) -> None:
         """Give the worker the outcome of each plan from `propose`: placed or not, by the plan's binding token."""

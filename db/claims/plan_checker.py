@@ -35,7 +35,8 @@ class PlanChecker:
         # rechecked below, so a concurrent claim on a node that still has capacity causes no conflict.
         if node is None or node.shard != self._shard or node.version != selection.node.version:
             return False
-        if node.usage.instances >= selection.instance_limit and Waiver.SHRINK not in request.waivers:
+        limit = selection.instance_limit
+        if limit is not None and node.usage.instances >= limit and Waiver.SHRINK not in request.waivers:
             return False
         claim = ProposedClaim(request, plan, selection, node.enabled, node.resources, node.usage, group, self._counts)
         return all(constraint.allows(claim) for constraint in CONSTRAINTS.checked_at_commit(request))

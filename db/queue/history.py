@@ -30,7 +30,7 @@ def entries_of(
     for (shard, plan), ticket in zip(placement.plans.values(), tickets, strict=True):
         request_fields = ticket.id, ticket.instances, ticket.resources, plan.request.flavor.name, ticket.project
         times = (ticket.submitted_at or 0) + ticket.wait_seconds, ticket.wait_seconds
-        visit = StoredVisit(shard, workers.get(shard), 0, encode_details((ticket.attempts, plan.scores)), None)
+        visit = StoredVisit(shard, workers.get(shard), 0, encode_details(ticket.attempts, plan.scores), None)
         route, decision = routes[ticket.id], Placed(shard, ticket.placements)
         entries.append(HistoryEntry(*request_fields, *times, route, [visit], decision, "submit", plan.request.zone))
     return entries

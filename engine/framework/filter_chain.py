@@ -159,13 +159,13 @@ class FilterChain:
     def instance_limit(self, row: int) -> float:
         return min((float(limits[row]) for limits in self.instance_limits), default=math.inf)
 
-    def claim_limit(self, row: int) -> float:
-        """Return how many claims the node may have.
+    def claim_limit(self, row: int) -> float | None:
+        """Return how many claims the node may have, or None if no filter limits them.
 
         Nova may report instances on the node that have no claim in the database. The result is the node's instance
         limit minus those instances.
         """
-        return self.instance_limit(row) - self._hosts.unclaimed_instances(row) if self.instance_limits else math.inf
+        return self.instance_limit(row) - self._hosts.unclaimed_instances(row) if self.instance_limits else None
 
     def _apply(self, steps: Sequence[Filter], nodes: Mask, request: Request) -> Mask:
         for step in steps:

@@ -17,7 +17,7 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
     """The node chosen for one instance."""
 
     node: Node
-    instance_limit: float  # The most instances that the shard's filters allow on the node.
+    instance_limit: float | None = None  # The most instances that the shard's filters allow on the node, if any.
     alternates: tuple[Node, ...] = ()
     assignment: Assignment | None = None  # The instance's exact CPUs, memory and devices.
     # The shard's setting for how many CPUs of each host are exclusive and shared, as used to compute `assignment`.
@@ -50,6 +50,10 @@ class ProvisionalToken(NamedTuple):
 # - (host, score) for each of the next best hosts
 ScoreDetails = tuple[int, int, list[tuple[str, float, float, float]], list[tuple[str, float]]]
 
+# Only the decision history reads scores, so they are encoded once, in the history's format. Unlike JSON, that format
+# can hold an infinite raw value.
+encode_scores = msgspec.msgpack.Encoder().encode
+
 
 class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     """A selection for each of a request's instances, in order. It is only a proposal until the ledger commits it.
@@ -59,7 +63,7 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
 
     request: Request
     selections: tuple[Selection, ...]
-    scores: tuple[ScoreDetails, ...] = ()
+    scores: tuple[bytes, ...] = ()  # Each instance's encoded ScoreDetails, if the engine records them.
     provisional_token: ProvisionalToken | None = msgspec.field(default=None, name="provisional")
     spread_domains: Mapping[str, Collection[str]] = {}
 

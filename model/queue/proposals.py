@@ -5,10 +5,9 @@ all) can therefore span shards. Each queued request is identified by a ticket nu
 it aside for a queued request until other instances leave.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -18,8 +17,6 @@ from shardsched.model.hosts.fleet import Node, PlacedInstance
 from shardsched.model.hosts.plan import Plan, ProvisionalToken, Selection
 from shardsched.model.quotas import QuotaShortfall
 from shardsched.model.requests.request import Request
-
-T = TypeVar("T")
 
 
 class RequeueOn(IntEnum):
@@ -156,13 +153,3 @@ def with_short_alternates(response: ProposeResponse) -> ProposeResponse:
         return replace(proposal, plans=tuple(plans))
 
     return replace(response, proposals=[proposal and shorten(proposal) for proposal in response.proposals])
-
-
-def pack(message: object) -> str:
-    """Encode a message as JSON."""
-    # A message can contain infinity, and integers as wide as CPU masks. Only the standard library's JSON supports both.
-    return json.dumps(msgspec.to_builtins(message, str_keys=True), separators=(",", ":"), check_circular=False)
-
-
-def unpack(text: str, kind: type[T]) -> T:
-    return msgspec.convert(json.loads(text), kind, str_keys=True)

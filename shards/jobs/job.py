@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from shardsched.engine.framework.advice_results import AdviceRequest, AdvisorResults
 from shardsched.model.decision import Decision, InProgress
-from shardsched.model.hosts.plan import ScoreDetails
 from shardsched.model.quotas import Quotas
 from shardsched.model.reports.history import encode_details
 from shardsched.model.requests.request import Request
@@ -29,7 +28,7 @@ class Job:
     attempts: int = 0
     lost_races: int = 0  # How many of its claims failed because another commit came first.
     is_first_decision: bool = True  # False on a retry, which must not count again in the statistics of request sizes.
-    scores: tuple[ScoreDetails, ...] = ()
+    scores: tuple[bytes, ...] = ()  # The `scores` of its committed plan.
     advice: AdvisorResults | None = None
     binding_cycle: BindingCycle | None = None
     waiting_for: WaitingFor | None = None
@@ -53,6 +52,6 @@ def build_response(jobs: Sequence[Job | None], job_ids: dict[int, str]) -> Batch
     """
     finished = [None if index in job_ids else job for index, job in enumerate(jobs)] if job_ids else jobs
     with_details = any(job and job.batch.with_details for job in jobs)
-    details = [encode_details((job.attempts, job.scores)) if job else b"" for job in finished] if with_details else []
+    details = [encode_details(job.attempts, job.scores) if job else b"" for job in finished] if with_details else []
     lost_races = sum(job.lost_races for job in finished if job)
     return BatchResponse([job.decision if job else None for job in finished], details, job_ids, lost_races)
