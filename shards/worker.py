@@ -27,7 +27,6 @@ from shardsched.model.errors import (
     Unreachable,
 )
 from shardsched.model.hosts.plan import Plan
-from shardsched.model.queue.nominees import Nominees
 from shardsched.model.quotas import Quotas, QuotaUsage
 from shardsched.model.reports.history import ids_of
 from shardsched.model.requests.batching import count_that_fits_one_batch
@@ -47,6 +46,7 @@ from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposer import Proposer
 from shardsched.shards.state.assumed_plans import AssumedBatch
 from shardsched.shards.state.framework_cache import FrameworkCache
+from shardsched.shards.state.ledger_reader import LedgerReader
 from shardsched.shards.state.shard_state import ShardState
 from shardsched.shards.state.time_limit import TimeLimit
 from shardsched.shards.state.worker_lock import WorkerLock
@@ -64,10 +64,10 @@ class Worker:
 
     def __init__(self, shard: str, ledger: Ledger, settings: Settings, cache: FrameworkCache | None = None) -> None:
         self.shard, self.settings = shard, settings
-        self._ledger, self._member_cache = ledger, ledger.member_cache()
-        self._metrics = WorkerMetrics()
+        self._ledger, self._metrics = ledger, WorkerMetrics()
         frameworks = cache or FrameworkCache()
         self._state = ShardState(shard, ledger.shard_view(shard), settings.rules, frameworks, self._metrics.stopwatch)
+        self._reader = LedgerReader(ledger, self._state)
         self._decider = JobDecider(self._state, self._metrics)
         self._daemons = DaemonSetController(ledger, self._state)
         self._lock = WorkerLock(self._state.assumed)
@@ -150,7 +150,7 @@ class Worker:
                 raise advice.failures[request.id]
             try:
                 with self._lock.hold():
-                    self._prepare([request])
+                    self._reader.read_for([request])
                     with TimeLimit(self._state.hosts, stop_at):
                         engine = self._state.engine(request.profile)
                         return engine.explain(request, advice.results.get(request.id), host), ()
@@ -174,46 +174,18 @@ class Worker:
     def close(self) -> None:
         self._observers.close()
 
-    def _prepare(self, requests: Sequence[Request]) -> None:
-        """Read the ledger after the requests have arrived, so that a refusal is never based on older state."""
-        self._state.refresh()
-        hosts, assumed = self._state.hosts, self._state.assumed
-        dependent = [request for request in requests if dependencies_of(request).depends_on_other_instances]
-        self._member_cache = self._ledger.member_cache(self._member_cache)
-        with assumed.lock:
-            groups, counts = self._ledger.related_instances(dependent, self._member_cache)
-            assumed_plans = assumed.plans if dependent else []
-        hosts.set_groups(groups)
-        hosts.set_topology_counts(counts)
-        for plan in assumed_plans:
-            for selection in plan.selections:
-                hosts.add_related(selection.node, plan.request)
-        # Nominees are queued requests that wait for preempted instances to leave. They are not read for a request from
-        # an adapter (a front end for another system, such as Nova), because an adapter's ledger has no queue.
-        needs_nominees = any(not request.is_from_adapter for request in dependent)
-        hosts.nominees = Nominees(self._ledger.queue.nominees() if needs_nominees else ())
-
     def _prepare_to_place(self, requests: Sequence[Request]) -> None:
-        self._prepare(requests)
+        self._reader.read_for(requests)
         # A daemon is an instance of a daemon set, as in Kubernetes. Place daemons first, so that other instances cannot
         # take the capacity that a daemon is waiting for.
         if self._daemons.place(self.settings.router, self.registration, self._decide_daemons):
-            self._prepare(requests)
+            self._reader.read_for(requests)
 
     def _prepare_for_queue(self, requests: Sequence[Request]) -> None:
         try:
             self._prepare_to_place(requests)
         except StaleFencingToken:
             raise Conflict(f"the shard {self.shard} must place its daemons first, and was interrupted") from None
-
-    def _read_quota_usage(self, quotas: Quotas) -> QuotaUsage:
-        if not quotas:
-            return QuotaUsage({}, {})
-        with self._state.assumed.lock:
-            usage = self._ledger.quota_usage(quotas)
-            usage.spend(plan.request for plan in self._state.assumed.plans)
-        usage.reserve(list({each.request.id: each.request for each in self._ledger.queue.nominees()}.values()))
-        return usage
 
     def _decide_batch(self, jobs: list[Job]) -> None:
         """Decide jobs that form one batch and have the same epoch (the worker's fencing token)."""
@@ -302,7 +274,7 @@ class Worker:
             job.attempts += 1
         previous_batch = self._prepare_round(pending)
         quotas = quotas_of(pending)
-        quota_usage = self._read_quota_usage(quotas)
+        quota_usage = self._reader.quota_usage(quotas)
         results += finish_repeats(self._ledger, self._with_side_effects(pending))
         outcomes: dict[Job, Outcome] = {}
         committer, has_repeated_request = self._new_committer(quotas), False
@@ -363,7 +335,7 @@ class Worker:
         return pending
 
     def _new_committer(self, quotas: Quotas) -> PlanCommitter:
-        return PlanCommitter(self._state, self._ledger, self.registration, self._member_cache, quotas)
+        return PlanCommitter(self._state, self._ledger, self.registration, self._reader.member_cache, quotas)
 
 
 def _pending(jobs: Sequence[Job]) -> list[Job]:

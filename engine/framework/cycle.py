@@ -8,25 +8,24 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardsched.engine.columns import Mask, Vector, read_only
-from shardsched.engine.filters.guest_numa import NUMATopologyFilter
 from shardsched.engine.framework.advice_results import AdvisorResults
 from shardsched.engine.framework.advisors import AdviceRun, Advisors
+from shardsched.engine.framework.alternates import add_alternates, find_runners_up
 from shardsched.engine.framework.colocation import DomainFitsAll, UntriedDomains
 from shardsched.engine.framework.drivers import DriverRun
-from shardsched.engine.framework.filter_chain import FilterChain, Funnel
+from shardsched.engine.framework.filter_chain import Funnel
 from shardsched.engine.framework.host_advisor import HostAdvisor
 from shardsched.engine.framework.no_fit import NoFit
 from shardsched.engine.framework.node_trials import build_candidate, build_node_trials
-from shardsched.engine.framework.numa_fitter import NumaFitter
 from shardsched.engine.framework.pre_filters import run_pre_filters
+from shardsched.engine.framework.prepared_shape import PreparedShape, ShapePreparer
 from shardsched.engine.framework.profile import Framework, applicable_plugins, call_plugin, plugin_name
 from shardsched.engine.framework.resize import alternates_first, without_current_claim
-from shardsched.engine.framework.shape_key import shape_key
 from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS, Filter, Weigher
 from shardsched.engine.plugins.questions import QuestionAdvisor
 from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.scoring.ranking import rng_for
-from shardsched.engine.scoring.scorer import ScoreBreakdown, ScoreCaches, Scorer
+from shardsched.engine.scoring.scorer import ScoreBreakdown
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.startup_time import StartupEstimator
 from shardsched.model.decision import Refused, ShardTrial
@@ -35,16 +34,6 @@ from shardsched.model.hosts.plan import Plan, ScoreDetails, Selection, encode_sc
 from shardsched.model.requests.request import Request
 
 _HOSTS_EXPLAINED = 5
-_RUNNERS_UP = 2
-
-
-class _PreparedShape(NamedTuple):
-    """Objects built once per shape. Requests have the same shape if they differ only in `id` and `instances`."""
-
-    filters: FilterChain
-    scorer: Scorer
-    images: tuple[str, ...]
-    fitter: NumaFitter
 
 
 class _ExtraFilters(NamedTuple):
@@ -71,12 +60,9 @@ class Engine:
     def __init__(self, shard: str, hosts: HostTable, framework: Framework, stopwatch: Stopwatch | None = None) -> None:
         self.framework, self.rules = framework, framework.rules
         self.records_scores = False
-        self._shard, self._hosts, self._stopwatch = shard, hosts, stopwatch
+        self._shard, self._hosts, self._shapes = shard, hosts, ShapePreparer(hosts, framework, stopwatch)
         self._constraints = framework.constraints
         self._estimator = StartupEstimator(self.rules.options)
-        self._score_caches = ScoreCaches()
-        self._attributes_version = hosts.attributes_version
-        self._last_prepared: tuple[Request, _PreparedShape] | None = None
         self._advisors = [it if isinstance(it, QuestionAdvisor) else HostAdvisor(it) for it in framework.advisors]
 
     def decide(
@@ -111,7 +97,7 @@ class Engine:
 
     def record_request_type(self, request: Request) -> None:
         """Add a request to the shard's statistics of request types. A retry or a dry run must not be added."""
-        self._hosts.request_mix.record(self._prepare_shape(request).fitter.request_type)
+        self._hosts.request_mix.record(self._shapes.prepare(request).fitter.request_type)
 
     def withdraw(self, plan: Plan) -> None:
         self._undo(plan.request, plan.selections)
@@ -124,7 +110,7 @@ class Engine:
         outcome, first_filters = self._search_domains(request, 0, extra)
         if isinstance(outcome, Plan):
             self.withdraw(outcome)
-        shape, driver = self._prepare_shape(request), self.framework.driver
+        shape, driver = self._shapes.prepare(request), self.framework.driver
         filters = [*extra.filters, *self._request_filters(request), *first_filters]
         rng = rng_for(request, self.rules.random_seed, 0)
         advice_run = self._start_advice(request, shape, extra, rng)
@@ -154,12 +140,12 @@ class Engine:
 
     def eligible_nodes(self, request: Request) -> Mask:
         """Return the nodes that pass the filters which read only host attributes."""
-        return self._prepare_shape(request).filters.eligible_nodes
+        return self._shapes.prepare(request).filters.eligible_nodes
 
     def passing_nodes(self, request: Request, filters: Sequence[Filter] = ()) -> Mask:
         """Return the nodes that could take one instance now, without asking advisors or a driver."""
         extra = [*self._plugin_filters(request, None).filters, *self._request_filters(request), *filters]
-        return self._prepare_shape(request).filters.passing_nodes(request, extra).copy()
+        return self._shapes.prepare(request).filters.passing_nodes(request, extra).copy()
 
     def colocations(self, request: Request) -> dict[str, str]:
         """Return the topology keys for which all of the request's instances must have the same value.
@@ -173,14 +159,14 @@ class Engine:
         framework = self.framework
         if framework.pre_filters or framework.advisors or framework.driver or self._request_filters(request):
             return None
-        return self._prepare_shape(request).filters.instance_capacity(request)
+        return self._shapes.prepare(request).filters.instance_capacity(request)
 
     def failed_filters(self, request: Request, node: Node) -> list[str]:
         """Return the filters that the node fails for an instance that is already on it.
 
         Capacity and server group rules are not checked.
         """
-        filters, row = self._prepare_shape(request).filters, self._hosts.row_of(node)
+        filters, row = self._shapes.prepare(request).filters, self._hosts.row_of(node)
         has_too_many_instances = self._hosts.instances[row] > filters.instance_limit(row)
         return filters.failed_attribute_filters(request, row) + (
             ["max_instances_per_host"] if has_too_many_instances else []
@@ -205,7 +191,7 @@ class Engine:
         return _ExtraFilters(filters, Advisors(scopes, advice or AdvisorResults()) if scopes else None)
 
     def _start_advice(
-        self, request: Request, shape: _PreparedShape, extra: _ExtraFilters, rng: random.Random
+        self, request: Request, shape: PreparedShape, extra: _ExtraFilters, rng: random.Random
     ) -> AdviceRun | None:
         if extra.advisors is None:
             return None
@@ -239,7 +225,7 @@ class Engine:
         a later instance does not fit there, another domain is tried.
         """
         self._constraints.prepare(self._hosts, request)
-        shape = self._prepare_shape(request)
+        shape = self._shapes.prepare(request)
         if len(request.instances) == 1 or not (colocations := self.colocations(request)):
             return self._select_all(request, attempt, shape, (), extra), []
         limits = shape.filters.instance_limits
@@ -260,7 +246,7 @@ class Engine:
         self,
         request: Request,
         attempt: int,
-        shape: _PreparedShape,
+        shape: PreparedShape,
         first_filters: Sequence[Filter],
         extra: _ExtraFilters,
     ) -> _Outcome:
@@ -303,14 +289,14 @@ class Engine:
                 # instance. So rank again, to have the advisors judge the alternates with all instances placed.
                 shortlist, breakdown = [], ScoreBreakdown()
                 ranking = self._rank(request, shape, common_filters, advice, None, rng, breakdown)
-            with_alternates = self._add_alternates(request, updated, chain(shortlist, ranking))
+            with_alternates = add_alternates(hosts.nodes, request, updated, chain(shortlist, ranking), self.rules)
             with_alternates = shape.fitter.allocate_on_alternates(with_alternates, request)
             if advice:
                 lacking = (each for each in with_alternates if len(each.alternates) < self.rules.max_alternates)
                 advice.ask_for_alternates({each.node.cell for each in lacking})
             if self.records_scores:
                 *_, runners_up = scores[-1]  # The next best hosts are recorded only for the last instance.
-                runners_up[:] = self._runners_up(row, ranking, breakdown.ranked_scores)
+                runners_up[:] = find_runners_up(hosts.nodes, row, ranking, breakdown.ranked_scores)
             encoded_scores = tuple(map(encode_scores, scores))
             plan = self._constraints.add_to_plan(hosts, Plan(request, with_alternates, encoded_scores))
             return plan
@@ -321,7 +307,7 @@ class Engine:
     def _rank(
         self,
         request: Request,
-        shape: _PreparedShape,
+        shape: PreparedShape,
         filters: Sequence[Filter],
         advice: AdviceRun | None,
         driver: DriverRun | None,
@@ -351,61 +337,8 @@ class Engine:
         for plugin in applicable_plugins(self.framework.pre_scores, request):
             call_plugin(plugin, plugin.pre_score, self._hosts, request, read_only(fits))
 
-    def _runners_up(self, winner: int, ranking: Iterator[int], scores: dict[int, float]) -> list[tuple[str, float]]:
-        # Each row read from `ranking` is added to `scores`. Finding alternates has usually read enough rows already.
-        while len(scores) <= _RUNNERS_UP and next(ranking, None) is not None:
-            pass
-        scores.pop(winner, None)
-        nodes = self._hosts.nodes
-        return [(nodes[row].host, score) for row, score in islice(scores.items(), _RUNNERS_UP)]
-
-    def _add_alternates(self, request: Request, chosen: list[Selection], rows: Iterator[int]) -> tuple[Selection, ...]:
-        """Add alternates to each selection: the next best nodes in its cell, on hosts not chosen for this request."""
-        nodes, wanted = self._hosts.nodes, self.rules.max_alternates
-        # If the request has no server group, exclude only the chosen nodes and not their hosts, because all Ironic
-        # nodes may be on one host.
-        used: set[str | int] = set()
-        by_cell: dict[str, tuple[Node, ...]] = {}
-        for selection in chosen:
-            used.add(selection.node.host if request.group else selection.node.id)
-            by_cell[selection.node.cell] = ()
-        missing = wanted * len(by_cell)
-        while missing and (row := next(rows, None)) is not None:
-            node = nodes[row]
-            alternates = by_cell.get(node.cell)
-            if alternates is not None and len(alternates) < wanted and not (node.id in used or node.host in used):
-                by_cell[node.cell] = (*alternates, node)
-                missing -= 1
-        return tuple([replace(each, alternates=by_cell[each.node.cell]) for each in chosen])
-
     def _undo(self, request: Request, selections: Sequence[Selection]) -> None:
         for selection in selections:
             self._hosts.add(selection.node, request, -1, selection.assignment)
             if selection.startup:
                 self._hosts.images.cancel_pulls(selection.node, selection.startup)
-
-    def _prepare_shape(self, request: Request) -> _PreparedShape:
-        hosts = self._hosts
-        if self._attributes_version != hosts.attributes_version:
-            self._attributes_version = hosts.attributes_version
-            self._score_caches, self._last_prepared = ScoreCaches(), None
-        if self._last_prepared and self._last_prepared[0] is request:
-            return self._last_prepared[1]
-        change = request.change
-        in_place = (change.only_shrinks, *change.growth) if change and change.is_in_place else None
-        # The key includes the order of the resources, because their filters run and are reported in that order.
-        key = (self, shape_key(request, self.framework), request.overrides.unrouted_shard, in_place, *request.resources)
-        shape: _PreparedShape = hosts.shape_cache.get(key, lambda: self._build_shape(request))
-        self._last_prepared = request, shape
-        return shape
-
-    def _build_shape(self, request: Request) -> _PreparedShape:
-        hosts = self._hosts
-        filters = self._constraints.filters(hosts, request, self.rules, self.framework.filters)
-        has_numa_filter = any(isinstance(step, NUMATopologyFilter) for step in filters)
-        return _PreparedShape(
-            FilterChain(hosts, request, filters, self._stopwatch),
-            Scorer(hosts, request, self.framework.weighers, self._score_caches, self._stopwatch),
-            hosts.images.known_names(request),
-            NumaFitter(hosts, request, self.rules.pool_sizes, applies_allocation_ratios=has_numa_filter),
-        )

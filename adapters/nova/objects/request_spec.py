@@ -61,7 +61,9 @@ class ServerGroup(msgspec.Struct, frozen=True):
     hosts: tuple[str, ...] = ()
 
 
-class RequestGroup(msgspec.Struct):
+class NovaRequestGroup(msgspec.Struct):
+    """Nova's RequestGroup object. `provider_queries.py` translates it to the engine's `RequestGroup`."""
+
     requester_id: str = ""
     resources: dict[str, int] = {}
     required_traits: set[str] = set()
@@ -132,7 +134,7 @@ class RequestSpec(msgspec.Struct, frozen=True):
     force_hosts: tuple[str, ...] = ()
     force_nodes: tuple[str, ...] = ()
     requested_destination: Destination = Destination()
-    requested_resources: tuple[RequestGroup, ...] = ()
+    requested_resources: tuple[NovaRequestGroup, ...] = ()
     request_level_params: RequestLevelParams = RequestLevelParams()
     requested_networks: NetworkRequests = NetworkRequests()
     numa_topology: NumaTopology = NumaTopology()

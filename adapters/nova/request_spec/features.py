@@ -7,7 +7,7 @@ from typing import Any
 
 from oslo_utils.strutils import bool_from_string
 
-from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
+from shardsched.adapters.nova.objects.request_spec import NovaRequestGroup, RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.releases import BehaviorChange, CloudRelease
 from shardsched.model.errors import quoted
@@ -50,7 +50,7 @@ def trait_for(spec: RequestSpec, key: str, traits: Mapping[str, str | None], def
     return traits[value]
 
 
-def add_features(group: RequestGroup, spec: RequestSpec, release: CloudRelease) -> None:
+def add_features(group: NovaRequestGroup, spec: RequestSpec, release: CloudRelease) -> None:
     """Extend the request group with the traits and resources that the guest's features need. Raises Refusal."""
     image = spec.image.properties
     traits = [

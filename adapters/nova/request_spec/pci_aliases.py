@@ -11,7 +11,7 @@ import os_traits  # type: ignore[import-untyped, unused-ignore]
 from msgspec.structs import replace
 from oslo_utils.strutils import bool_from_string
 
-from shardsched.adapters.nova.objects.request_spec import PciRequest, PciRequests, RequestGroup, RequestSpec
+from shardsched.adapters.nova.objects.request_spec import NovaRequestGroup, PciRequest, PciRequests, RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
 from shardsched.conf.settings import NovaRequestSettings
 from shardsched.model.errors import quoted
@@ -68,7 +68,7 @@ def _device_spec(definition: _Definition) -> dict[str, str | None]:
     return spec
 
 
-def _request_groups(request: PciRequest) -> Iterator[RequestGroup]:
+def _request_groups(request: PciRequest) -> Iterator[NovaRequestGroup]:
     """Yield one request group for each device, because the devices may come from different providers."""
     device, *other_devices = request.spec
     if other_devices:
@@ -76,7 +76,7 @@ def _request_groups(request: PciRequest) -> Iterator[RequestGroup]:
     resource_class = device.get("resource_class") or f"CUSTOM_PCI_{device.get('vendor_id')}_{device.get('product_id')}"
     traits = {_trait_name(trait) for trait in (device.get("traits") or "").split(",") if trait}
     for number in range(request.count):
-        yield RequestGroup(f"{request.request_id}{number}", {_class_name(resource_class.upper()): 1}, set(traits))
+        yield NovaRequestGroup(f"{request.request_id}{number}", {_class_name(resource_class.upper()): 1}, set(traits))
 
 
 def _class_name(name: str) -> str:

@@ -3,8 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Final
 
-from shardsched.adapters.nova.objects import request_spec
-from shardsched.adapters.nova.objects.request_spec import PciRequest
+from shardsched.adapters.nova.objects.request_spec import NovaRequestGroup, PciRequest
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.resources import ResourceRequest
 from shardsched.model.errors import quoted
@@ -70,7 +69,7 @@ def as_allocation_request(allocation: ProviderAllocation, suffixes: Sequence[str
     return {"allocations": allocations, "mappings": {suffix: list(uuids) for suffix, uuids in mappings if uuids}}
 
 
-def _suffixed_group(suffix: str, group: request_spec.RequestGroup, devices: Sequence[PciRequest]) -> RequestGroup:
+def _suffixed_group(suffix: str, group: NovaRequestGroup, devices: Sequence[PciRequest]) -> RequestGroup:
     # If a request group is for a PCI alias, nova-api starts its suffix with the id of the PCI request.
     device_positions = (
         position

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
 
-from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
+from shardsched.adapters.nova.objects.request_spec import NovaRequestGroup, RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.releases import CloudRelease
 from shardsched.adapters.nova.request_spec.features import add_features
@@ -31,8 +31,8 @@ class MemberOf(NamedTuple):
 class ResourceRequest:
     """A query for allocation candidates. `main` is the unsuffixed group, and `member_of` applies to it."""
 
-    main: RequestGroup = field(default_factory=RequestGroup)
-    suffixed: dict[str, RequestGroup] = field(default_factory=dict)
+    main: NovaRequestGroup = field(default_factory=NovaRequestGroup)
+    suffixed: dict[str, NovaRequestGroup] = field(default_factory=dict)
     group_policy: str | None = None
     root_required: set[str] = field(default_factory=set)
     root_forbidden: set[str] = field(default_factory=set)
@@ -40,7 +40,7 @@ class ResourceRequest:
     member_of: list[MemberOf] = field(default_factory=list)
 
     @property
-    def groups(self) -> list[RequestGroup]:
+    def groups(self) -> list[NovaRequestGroup]:
         return [self.main, *self.suffixed.values()]
 
     @property
@@ -101,7 +101,7 @@ def _add_extra_specs(request: ResourceRequest, extra_specs: dict[str, str]) -> N
         if not (match := _GROUP_SPEC.fullmatch(key)):
             continue
         kind, suffix, name = match.groups()
-        group = request.suffixed.setdefault(suffix, RequestGroup(suffix)) if suffix else request.main
+        group = request.suffixed.setdefault(suffix, NovaRequestGroup(suffix)) if suffix else request.main
         if kind == "resources":
             with suppress(ValueError):
                 if (name in _STANDARD_CLASSES or name.startswith("CUSTOM_")) and (amount := int(value)) >= 0:
@@ -112,7 +112,7 @@ def _add_extra_specs(request: ResourceRequest, extra_specs: dict[str, str]) -> N
             group.forbidden_traits.add(name)
 
 
-def _add_pinning(group: RequestGroup, spec: RequestSpec) -> None:
+def _add_pinning(group: NovaRequestGroup, spec: RequestSpec) -> None:
     group.resources |= pinned_resources(spec)
     if (threads := thread_policy(spec)) == "require":
         group.required_traits.add("HW_CPU_HYPERTHREADING")

@@ -8,7 +8,7 @@ from typing import cast, get_args
 
 import msgspec
 
-from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
+from shardsched.adapters.nova.objects.request_spec import NovaRequestGroup, RequestSpec
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.releases import BehaviorChange, CloudRelease
 from shardsched.adapters.nova.request_spec import node_rules, provider_queries
@@ -90,7 +90,7 @@ def translate(
     overview = cloud.overview()
     if rebuild:
         boot_request = build_resource_request(spec, overview.release, rebuild=True)
-        resource_requests = [ResourceRequest(RequestGroup(resources=boot_request.resources))]
+        resource_requests = [ResourceRequest(NovaRequestGroup(resources=boot_request.resources))]
     else:
         context = PrefilterContext(spec, overview, settings, networks)
         resource_requests = _build_resource_requests(context, runtime_classes or {})

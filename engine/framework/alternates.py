@@ -1,0 +1,49 @@
+"""Reads the rest of a ranking, for the alternate hosts that a caller may retry on and for the history's runners-up."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from msgspec.structs import replace
+
+from shardsched.model.hosts.fleet import Node
+from shardsched.model.hosts.plan import Selection
+from shardsched.model.plugins import Rules
+from shardsched.model.requests.request import Request
+
+_RUNNERS_UP = 2
+
+
+def add_alternates(
+    nodes: Sequence[Node], request: Request, chosen: Sequence[Selection], ranking: Iterator[int], rules: Rules
+) -> tuple[Selection, ...]:
+    """Add alternates to each selection: the next best nodes in its cell, on hosts not chosen for this request.
+
+    `ranking` yields indexes into `nodes`, best first.
+    """
+    wanted = rules.max_alternates
+    # If the request has no server group, exclude only the chosen nodes and not their hosts, because all Ironic nodes
+    # may be on one host.
+    used: set[str | int] = set()
+    by_cell: dict[str, tuple[Node, ...]] = {}
+    for selection in chosen:
+        used.add(selection.node.host if request.group else selection.node.id)
+        by_cell[selection.node.cell] = ()
+    missing = wanted * len(by_cell)
+    while missing and (row := next(ranking, None)) is not None:
+        node = nodes[row]
+        alternates = by_cell.get(node.cell)
+        if alternates is not None and len(alternates) < wanted and not (node.id in used or node.host in used):
+            by_cell[node.cell] = (*alternates, node)
+            missing -= 1
+    return tuple([replace(each, alternates=by_cell[each.node.cell]) for each in chosen])
+
+
+def find_runners_up(
+    nodes: Sequence[Node], chosen_row: int, ranking: Iterator[int], scores: dict[int, float]
+) -> list[tuple[str, float]]:
+    """Return the host and score of the best nodes after the chosen one. `ranking` adds each row to `scores`."""
+    # Finding alternates has usually read enough rows already.
+    while len(scores) <= _RUNNERS_UP and next(ranking, None) is not None:
+        pass
+    scores.pop(chosen_row, None)
+    return [(nodes[row].host, score) for row, score in islice(scores.items(), _RUNNERS_UP)]
