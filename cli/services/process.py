@@ -1,6 +1,7 @@
 """Runs one service as a process: waits for the database, reloads on SIGHUP and shuts down gracefully on SIGTERM."""
 
 import functools
+import gc
 import logging
 import os
 import queue
@@ -142,6 +143,10 @@ def _open_service(
         service = start_service(transport, ledger, settings)
         stack.callback(service.stop)
         resources.push(stack.pop_all())
+    # A full garbage collection stops every thread. Most of its time would go to modules and other objects that live as
+    # long as the process, so exclude the objects that exist now.
+    gc.collect()
+    gc.freeze()
     return service
 
 
