@@ -205,7 +205,7 @@ def _count_rows(connection: sa.Connection, tags: Iterable[str]) -> dict[str, int
     for chunk in chunks(sorted(tags), _COUNTED_AT_ONCE // 4):
         remaining = list(chunk)
         while remaining:
-            counted = dict(connection.execute(_ROW_COUNTS, {"tags": remaining}).tuples().all())
+            counted = dict(connection.execute(_ROW_COUNTS, {"tags": remaining}).all())
             counts |= counted
             if sum(counted.values()) < _COUNTED_AT_ONCE:
                 break
