@@ -103,6 +103,9 @@ class PluginFailed(SchedulerError):
 
     code = ErrorCode.PLUGIN_FAILED
 
+    def __init__(self, message: str) -> None:
+        super().__init__(escape_surrogates(message))
+
     @classmethod
     def from_error(cls, plugin: str, error: Exception) -> "PluginFailed":
         return cls(f"the plugin {plugin} failed: {type(error).__name__}: {error}")
@@ -127,6 +130,11 @@ def quoted(value: object) -> str:
     """Format a user's value for a message: truncated, and with control characters escaped."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def escape_surrogates(text: str) -> str:
+    """Make a plugin's text safe to send and store. It may name a file whose name is not valid UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def suggestion(word: str, known_names: Iterable[str]) -> str:

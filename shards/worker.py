@@ -150,7 +150,7 @@ class Worker:
                 raise advice.failures[request.id]
             try:
                 with self._lock.hold():
-                    self._reader.read_for([request])
+                    self._reader.refresh_table([request])
                     with TimeLimit(self._state.hosts, stop_at):
                         engine = self._state.engine(request.profile)
                         return engine.explain(request, advice.results.get(request.id), host), ()
@@ -175,11 +175,11 @@ class Worker:
         self._observers.close()
 
     def _prepare_to_place(self, requests: Sequence[Request]) -> None:
-        self._reader.read_for(requests)
+        self._reader.refresh_table(requests)
         # A daemon is an instance of a daemon set, as in Kubernetes. Place daemons first, so that other instances cannot
         # take the capacity that a daemon is waiting for.
         if self._daemons.place(self.settings.router, self.registration, self._decide_daemons):
-            self._reader.read_for(requests)
+            self._reader.refresh_table(requests)
 
     def _prepare_for_queue(self, requests: Sequence[Request]) -> None:
         try:

@@ -144,7 +144,7 @@ def _open_service(
         stack.callback(service.stop)
         resources.push(stack.pop_all())
     # A full garbage collection stops every thread. Most of its time would go to modules and other objects that live as
-    # long as the process, so exclude the objects that exist now.
+    # long as the process, so make later collections skip the objects that exist now.
     gc.collect()
     gc.freeze()
     return service

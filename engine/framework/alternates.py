@@ -1,4 +1,4 @@
-"""Reads the rest of a ranking, for the alternate hosts that a caller may retry on and for the history's runners-up."""
+"""Finds the next best hosts after the chosen ones: the alternates for a retry, and the runners-up for the history."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -41,7 +41,10 @@ def add_alternates(
 def find_runners_up(
     nodes: Sequence[Node], chosen_row: int, ranking: Iterator[int], scores: dict[int, float]
 ) -> list[tuple[str, float]]:
-    """Return the host and score of the best nodes after the chosen one. `ranking` adds each row to `scores`."""
+    """Return the host and score of the best nodes after the chosen one.
+
+    `scores` has the score of each row that `ranking` has yielded so far. This function removes the chosen row from it.
+    """
     # Finding alternates has usually read enough rows already.
     while len(scores) <= _RUNNERS_UP and next(ranking, None) is not None:
         pass

@@ -30,7 +30,7 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.startup_time import StartupEstimator
 from shardsched.model.decision import Refused, ShardTrial
 from shardsched.model.hosts.fleet import Node
-from shardsched.model.hosts.plan import Plan, ScoreDetails, Selection, encode_scores
+from shardsched.model.hosts.plan import Plan, ScoreDetails, Selection, encode_score_details
 from shardsched.model.requests.request import Request
 
 _HOSTS_EXPLAINED = 5
@@ -297,7 +297,7 @@ class Engine:
             if self.records_scores:
                 *_, runners_up = scores[-1]  # The next best hosts are recorded only for the last instance.
                 runners_up[:] = find_runners_up(hosts.nodes, row, ranking, breakdown.ranked_scores)
-            encoded_scores = tuple(map(encode_scores, scores))
+            encoded_scores = tuple(map(encode_score_details, scores))
             plan = self._constraints.add_to_plan(hosts, Plan(request, with_alternates, encoded_scores))
             return plan
         finally:

@@ -14,7 +14,7 @@ from shardsched.engine.plugins.base import Filter
 from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.decision import FailedRule, FunnelStep
-from shardsched.model.errors import PluginFailed, quoted
+from shardsched.model.errors import PluginFailed, escape_surrogates, quoted
 from shardsched.model.requests.request import Request
 
 T = TypeVar("T")
@@ -165,7 +165,9 @@ class FilterChain:
         Nova may report instances on the node that have no claim in the database. The result is the node's instance
         limit minus those instances.
         """
-        return self.instance_limit(row) - self._hosts.unclaimed_instances(row) if self.instance_limits else None
+        if not self.instance_limits or (limit := self.instance_limit(row)) == math.inf:
+            return None
+        return limit - self._hosts.unclaimed_instances(row)
 
     def _apply(self, steps: Sequence[Filter], nodes: Mask, request: Request) -> Mask:
         for step in steps:
@@ -206,6 +208,6 @@ class FilterChain:
         self, step: Filter, reason: Callable[[HostTable, Request, T], str], request: Request, nodes: T
     ) -> str:
         try:
-            return str(reason(self._hosts, request, nodes))
+            return escape_surrogates(str(reason(self._hosts, request, nodes)))
         except Exception as error:
             raise PluginFailed.from_error(step.name, error) from error

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from shardsched.model.decision import FunnelStep, Refused
+from shardsched.model.errors import escape_surrogates
 from shardsched.model.requests.request import Request
 
 
@@ -19,7 +20,7 @@ class NoFit(NamedTuple):
     remarks: tuple[str, ...] = ()  # Sentences to add to the message, such as a PostFilter plugin's advice.
 
     def with_remark(self, remark: str) -> "NoFit":
-        return self._replace(remarks=(*self.remarks, remark))
+        return self._replace(remarks=(*self.remarks, escape_surrogates(remark)))
 
     def to_refusal(self, request: Request) -> Refused:
         message = ". ".join((f"{self._subject(request)}: {self.reason}", *self.remarks))

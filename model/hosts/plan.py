@@ -17,7 +17,8 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
     """The node chosen for one instance."""
 
     node: Node
-    instance_limit: float | None = None  # The most instances that the shard's filters allow on the node, if any.
+    # The most instances that the shard's filters allow on the node. None means that there is no limit.
+    instance_limit: float | None = None
     alternates: tuple[Node, ...] = ()
     assignment: Assignment | None = None  # The instance's exact CPUs, memory and devices.
     # The shard's setting for how many CPUs of each host are exclusive and shared, as used to compute `assignment`.
@@ -50,9 +51,9 @@ class ProvisionalToken(NamedTuple):
 # - (host, score) for each of the next best hosts
 ScoreDetails = tuple[int, int, list[tuple[str, float, float, float]], list[tuple[str, float]]]
 
-# Only the decision history reads scores, so they are encoded once, in the history's format. Unlike JSON, that format
-# can hold an infinite raw value.
-encode_scores = msgspec.msgpack.Encoder().encode
+# Only the decision history reads ScoreDetails, so a plan carries them in the history's format, which is MessagePack.
+# JSON would not do, because a weigher's raw value can be infinite.
+encode_score_details = msgspec.msgpack.Encoder().encode
 
 
 class Plan(msgspec.Struct, frozen=True, omit_defaults=True):

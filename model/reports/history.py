@@ -110,14 +110,15 @@ def cause_of(decision: Decision | None) -> str | None:
     return decision.funnel[-1].step if isinstance(decision, Refused) and decision.funnel else decision.error.value
 
 
-# A worker's number of attempts at one request, and the scores of each instance that it placed. This is stored for every
-# request, so it is a plain tuple. Only `why` converts it to the types above.
+# A worker's number of attempts at one request, and the scores of each instance that it placed. The history stores this
+# compact form, and `why` converts it to the types above.
 DecisionDetails = tuple[int, tuple[ScoreDetails, ...]]
 
 decode_details = msgspec.msgpack.Decoder(DecisionDetails).decode
 
 
 def encode_details(attempts: int, encoded_scores: Iterable[bytes]) -> bytes:
+    """Encode DecisionDetails. The scores are already encoded, so `Raw` copies them unchanged."""
     return msgspec.msgpack.encode((attempts, list(map(msgspec.Raw, encoded_scores))))
 
 

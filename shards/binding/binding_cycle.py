@@ -9,7 +9,7 @@ from types import MappingProxyType
 from shardsched.engine.framework.profile import Framework, applicable_plugins, call_plugin, plugin_name
 from shardsched.engine.plugins.extension_points import Binding, Permit, Reject, Reserve, Wait
 from shardsched.model.decision import Failed, FunnelStep, Refused
-from shardsched.model.errors import ErrorCode, PluginFailed
+from shardsched.model.errors import ErrorCode, PluginFailed, escape_surrogates
 from shardsched.model.hosts.plan import Plan
 
 LOG = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class BindingCycle:
                 return self._refusal(plugin, f"after a wait of {wait.seconds:g} s, {wait.reason}")
             if now >= deadline:
                 message = f"{plugin_name(plugin)} was still waiting at the request's deadline: {wait.reason}"
-                return Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
+                return Failed(ErrorCode.DEADLINE_EXCEEDED, escape_surrogates(message), self._shard)
             if self.claims_lost.wait(min(pause, started + wait.seconds - now, deadline - now)):
                 raise BindingInterrupted
             undecided_plugins = [permit for permit, _ in waits]
@@ -106,4 +106,4 @@ class BindingCycle:
         # A refusal's funnel lists how many hosts were left after each step.
         host_count = len({selection.node.id for selection in self.plan.selections})
         funnel = FunnelStep("picked", host_count), FunnelStep(name, 0)
-        return Refused(shard=self._shard, message=message, funnel=funnel)
+        return Refused(shard=self._shard, message=escape_surrogates(message), funnel=funnel)

@@ -11,13 +11,13 @@ from shardsched.shards.state.shard_state import ShardState
 
 
 class LedgerReader:
-    """Each result also counts the worker's plans that are not committed yet. Callers must hold the worker's lock."""
+    """Reads the ledger, and adds the worker's uncommitted plans to what it reads. Callers hold the worker's lock."""
 
     def __init__(self, ledger: Ledger, state: ShardState) -> None:
         self._ledger, self._state = ledger, state
-        self.member_cache = ledger.member_cache()  # The batch's commit reuses the cache that its decisions used.
+        self.member_cache = ledger.member_cache()  # The worker also passes this cache to the commit.
 
-    def read_for(self, requests: Sequence[Request]) -> None:
+    def refresh_table(self, requests: Sequence[Request]) -> None:
         """Refresh the host table, and give it the instances that the requests' rules depend on.
 
         Call this after the requests have arrived, so that a refusal is never based on older state.

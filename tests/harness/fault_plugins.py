@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from shardsched.engine import Reject
 from shardsched.engine.plugins.base import Filter, Plugin, Weigher
 
 GATES = Path(__file__).parent / "gates"
@@ -40,6 +41,8 @@ class FaultWeigher(Weigher):
 class FaultBind(Plugin):
     def bind(self, binding):
         _misbehave("bind", binding.request)
+        is_rejected = binding.request.instances[0].startswith("rejected")
+        return Reject("no volume is named " + os.fsdecode(b"caf\xe9")) if is_rejected else None
 
 
 class FaultMatcher:

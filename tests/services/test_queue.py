@@ -158,6 +158,15 @@ def test_a_gang_is_placed_only_when_all_its_binds_have_ended(deployment):
     assert deployment.placed().keys() == {"meanwhile", *members}
 
 
+def test_a_bind_that_fails_or_rejects_is_reported_and_the_rest_of_its_batch_is_placed(deployment):
+    names = ("breaks-bind", "rejected", "accepted")
+    deployment.client.submit([flavor_request("left", name, profile="binding") for name in names])
+    assert refused(deployment, "breaks-bind").error is ErrorCode.PLUGIN_FAILED
+    assert refused(deployment, "rejected").message.endswith(r"no volume is named caf\udce9")
+    deployment.listener.wait_for("request.placed", "accepted")
+    assert list(deployment.placed()) == ["accepted"]
+
+
 def test_a_stuck_shard_delays_no_other_and_another_router_takes_over(deployment):
     gate = deployment.gate("stuck")
     deployment.client.submit([flavor_request("left", "stuck")])

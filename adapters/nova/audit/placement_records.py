@@ -47,7 +47,7 @@ class PlacementRecords(NamedTuple):
 
 
 def read_placement_records(connection: sa.Connection) -> PlacementRecords:
-    class_names = dict(connection.execute(sa.select(_classes.id, _classes.name)).tuples().all())
+    class_names = dict(connection.execute(sa.select(_classes.id, _classes.name)).all())
     sharing_ids = set(connection.scalars(_WITH_TRAIT.where(_traits.name == SHARING_TRAIT)))
     compute_ids = set(connection.scalars(_WITH_TRAIT.where(_traits.name == "COMPUTE_NODE")))
     rows = connection.execute(sa.select(_providers.id, _providers.uuid, _providers.name, _providers.root_provider_id))
@@ -75,5 +75,5 @@ def read_placement_records(connection: sa.Connection) -> PlacementRecords:
     for consumer, provider_id, class_id, used in connection.execute(_ALLOCATIONS):
         if provider_id in providers:
             allocations[consumer].setdefault(providers[provider_id].uuid, {})[class_names[class_id]] = used
-    types = dict(connection.execute(_CONSUMER_TYPES).tuples().all())
+    types = dict(connection.execute(_CONSUMER_TYPES).all())
     return PlacementRecords({provider.uuid: provider for provider in providers.values()}, dict(allocations), types)

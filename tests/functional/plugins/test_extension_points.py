@@ -5,7 +5,7 @@ import pytest
 
 from harness.deployments import host, hosts_of, request, shard, wait_until
 from shardsched.api import ErrorCode, Placed, Refused
-from shardsched.engine import Advice, HostWeigher, Plugin, Reject
+from shardsched.engine import Advice, HostWeigher, Plugin, Reject, Wait
 from shardsched.model import plugins
 
 
@@ -84,6 +84,33 @@ def test_a_plugin_that_rejects_or_raises_frees_the_capacity_and_undoes_each_rese
         assert cause in failure.message
     assert [{name: node.host for name, node in binding.nodes.items()} for binding in held] == [cloud.placed()]
     assert (sorted(hosts_of(placed)), cloud.used()) == (["a", "b"], 8)
+
+
+FILE_NAME = b"caf\xe9".decode(errors="surrogateescape")
+
+
+def fail_to_read(*_arguments):
+    raise OSError(f"cannot read {FILE_NAME}")
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        pytest.param({"pre_filter": fail_to_read}, id="exception"),
+        pytest.param({"pre_filter": lambda *_: Reject(FILE_NAME)}, id="pre_filter"),
+        pytest.param({"pre_filter": lambda *_: Reject("no"), "post_filter": lambda *_: FILE_NAME}, id="post_filter"),
+        pytest.param({"advise": lambda *_: Advice({"a": FILE_NAME, "b": FILE_NAME})}, id="advise"),
+        pytest.param({"permit": lambda *_: Wait(0, FILE_NAME)}, id="permit"),
+        pytest.param({"bind": lambda *_: Reject(FILE_NAME)}, id="bind"),
+    ],
+)
+def test_a_plugins_text_that_is_not_valid_unicode_is_escaped_in_the_answer_and_the_history(using, methods, caplog):
+    caplog.set_level("CRITICAL", "shardsched")  # pytest-xdist cannot report a log that has the plugin's own traceback.
+    cloud = using(type("Volumes", (Plugin,), methods))
+    unplaced, placed = cloud.client.schedule_many([slow("vm"), request("other")])
+    assert r"caf\udce9" in unplaced.message
+    assert isinstance(placed, Placed)
+    assert cloud.client.why("vm")[0].decision == unplaced
 
 
 def test_an_advisor_is_asked_once_about_the_hosts_that_passed(using):

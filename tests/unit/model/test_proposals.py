@@ -1,7 +1,7 @@
 import math
 
 from shardsched.model.hosts.fleet import Node
-from shardsched.model.hosts.plan import Plan, Selection, encode_scores
+from shardsched.model.hosts.plan import Plan, Selection, encode_score_details
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.queue.proposals import Proposal, ProposeResponse, with_short_alternates
 from shardsched.model.reports.history import decode_details, encode_details
@@ -23,14 +23,7 @@ def test_a_sent_proposal_keeps_its_chosen_node_and_its_placements():
 def test_a_sent_proposal_keeps_an_infinite_score_and_a_mask_that_is_wider_than_64_bits():
     selection = Selection(Node(1, "h", {}), 8.0, assignment=Assignment(memory_nodes=1 << 500 | 1))
     scores = (2, 2, [("Headroom", math.inf, 1.0, 1.0)], [("other", 0.5)])
-    response = ProposeResponse([Proposal((Plan(Request(("vm",), {}), (selection,), (encode_scores(scores),)),))])
+    response = ProposeResponse([Proposal((Plan(Request(("vm",), {}), (selection,), (encode_score_details(scores),)),))])
     received = decode_propose_response(encode(response))
     assert received == response
     assert decode_details(encode_details(1, received.proposals[0].plans[0].scores)) == (1, (scores,))
-
-
-def test_an_infinite_instance_limit_is_received_as_no_limit():
-    """A filter gives this limit to the hosts that it does not limit."""
-    plan = Plan(Request(("vm",), {}), (Selection(Node(1, "h", {}), math.inf),))
-    [proposal] = decode_propose_response(encode(ProposeResponse([Proposal((plan,))]))).proposals
-    assert proposal.plans[0].selections[0].instance_limit is None
