@@ -133,7 +133,10 @@ def quoted(value: object) -> str:
 
 
 def escape_surrogates(text: str) -> str:
-    """Make a plugin's text safe to send and store. It may name a file whose name is not valid UTF-8."""
+    """Replace the characters that UTF-8 cannot encode with backslash escapes, so that the text can be sent and stored.
+
+    A plugin's message has such characters if, for example, it includes a file name that is not valid UTF-8.
+    """
     return text.encode(errors="backslashreplace").decode()
 
 

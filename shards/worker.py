@@ -45,8 +45,8 @@ from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposer import Proposer
 from shardsched.shards.state.assumed_plans import AssumedBatch
+from shardsched.shards.state.batch_state_reader import BatchStateReader
 from shardsched.shards.state.framework_cache import FrameworkCache
-from shardsched.shards.state.ledger_reader import LedgerReader
 from shardsched.shards.state.shard_state import ShardState
 from shardsched.shards.state.time_limit import TimeLimit
 from shardsched.shards.state.worker_lock import WorkerLock
@@ -67,7 +67,7 @@ class Worker:
         self._ledger, self._metrics = ledger, WorkerMetrics()
         frameworks = cache or FrameworkCache()
         self._state = ShardState(shard, ledger.shard_view(shard), settings.rules, frameworks, self._metrics.stopwatch)
-        self._reader = LedgerReader(ledger, self._state)
+        self._reader = BatchStateReader(ledger, self._state)
         self._decider = JobDecider(self._state, self._metrics)
         self._daemons = DaemonSetController(ledger, self._state)
         self._lock = WorkerLock(self._state.assumed)
@@ -301,7 +301,10 @@ class Worker:
         results += finish_uncommitted(self._ledger, uncommitted, has_repeated_request=has_repeated_request)
 
     def _prepare_round(self, jobs: list[Job]) -> AssumedBatch | None:
-        """Read the ledger for the jobs. Return the batch whose uncommitted plans the host table may count, if any."""
+        """Refresh the host table for the jobs, and return the previous batch if it was still committing.
+
+        The jobs' decisions then assume that the previous batch commits, so the caller must check that it did.
+        """
         previous_batch, requests = self._state.assumed.last_batch, [job.request for job in jobs]
         self._prepare_to_place(requests)
         # This is asked after the refresh, because the refresh may apply new settings.

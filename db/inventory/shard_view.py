@@ -78,7 +78,7 @@ class ShardView:
         return self.heads.get(stream, 0)
 
     def skip_own_entry(self, stream: str) -> None:
-        """Advance past the entry that this worker has just committed, because the worker already knows the change."""
+        """Mark the changelog entry of this worker's own commit as read, so that the next refresh does not read it."""
         if self._cursors is not None:
             self._cursors[stream] = self.head_of(stream) + 1
 
@@ -103,7 +103,10 @@ class ShardView:
         return {node_id: {} for node_id in again} | images.of_nodes(connection, node_ids | again)
 
     def _read_usage_changes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta | None]:
-        """Return each stream's last entry number, and the changes, or None if more than usage and images changed."""
+        """Return the new position in the changelog, and the changes to the nodes' usage and images.
+
+        If anything else has changed, such as a node's attributes, return None in place of the changes.
+        """
         heads, changed = self._read_changelog(connection)
         if EntryKind.ATTRIBUTES in changed or EntryKind.EVERYTHING in changed:
             return heads, None

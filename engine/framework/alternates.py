@@ -7,20 +7,19 @@ from msgspec.structs import replace
 
 from shardsched.model.hosts.fleet import Node
 from shardsched.model.hosts.plan import Selection
-from shardsched.model.plugins import Rules
 from shardsched.model.requests.request import Request
 
 _RUNNERS_UP = 2
 
 
 def add_alternates(
-    nodes: Sequence[Node], request: Request, chosen: Sequence[Selection], ranking: Iterator[int], rules: Rules
+    nodes: Sequence[Node], request: Request, chosen: Sequence[Selection], ranking: Iterator[int], wanted: int
 ) -> tuple[Selection, ...]:
-    """Add alternates to each selection: the next best nodes in its cell, on hosts not chosen for this request.
+    """Give each instance up to `wanted` alternate nodes, on which the caller can retry a failed build.
 
-    `ranking` yields indexes into `nodes`, best first.
+    An instance's alternates are the best unchosen nodes in the same cell. `ranking` yields indexes into `nodes`, best
+    first.
     """
-    wanted = rules.max_alternates
     # If the request has no server group, exclude only the chosen nodes and not their hosts, because all Ironic nodes
     # may be on one host.
     used: set[str | int] = set()

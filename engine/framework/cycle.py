@@ -18,7 +18,7 @@ from shardsched.engine.framework.host_advisor import HostAdvisor
 from shardsched.engine.framework.no_fit import NoFit
 from shardsched.engine.framework.node_trials import build_candidate, build_node_trials
 from shardsched.engine.framework.pre_filters import run_pre_filters
-from shardsched.engine.framework.prepared_shape import PreparedShape, ShapePreparer
+from shardsched.engine.framework.prepared_plugins import PreparedPlugins, PreparedPluginsCache
 from shardsched.engine.framework.profile import Framework, applicable_plugins, call_plugin, plugin_name
 from shardsched.engine.framework.resize import alternates_first, without_current_claim
 from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS, Filter, Weigher
@@ -60,7 +60,7 @@ class Engine:
     def __init__(self, shard: str, hosts: HostTable, framework: Framework, stopwatch: Stopwatch | None = None) -> None:
         self.framework, self.rules = framework, framework.rules
         self.records_scores = False
-        self._shard, self._hosts, self._shapes = shard, hosts, ShapePreparer(hosts, framework, stopwatch)
+        self._shard, self._hosts, self._prepared = shard, hosts, PreparedPluginsCache(hosts, framework, stopwatch)
         self._constraints = framework.constraints
         self._estimator = StartupEstimator(self.rules.options)
         self._advisors = [it if isinstance(it, QuestionAdvisor) else HostAdvisor(it) for it in framework.advisors]
@@ -97,7 +97,7 @@ class Engine:
 
     def record_request_type(self, request: Request) -> None:
         """Add a request to the shard's statistics of request types. A retry or a dry run must not be added."""
-        self._hosts.request_mix.record(self._shapes.prepare(request).fitter.request_type)
+        self._hosts.request_mix.record(self._prepared.get(request).fitter.request_type)
 
     def withdraw(self, plan: Plan) -> None:
         self._undo(plan.request, plan.selections)
@@ -110,42 +110,42 @@ class Engine:
         outcome, first_filters = self._search_domains(request, 0, extra)
         if isinstance(outcome, Plan):
             self.withdraw(outcome)
-        shape, driver = self._shapes.prepare(request), self.framework.driver
+        prepared, driver = self._prepared.get(request), self.framework.driver
         filters = [*extra.filters, *self._request_filters(request), *first_filters]
         rng = rng_for(request, self.rules.random_seed, 0)
-        advice_run = self._start_advice(request, shape, extra, rng)
+        advice_run = self._start_advice(request, prepared, extra, rng)
         steps = [*filters, *(advice_run.filters() if advice_run else ())]
         breakdown = ScoreBreakdown()
         if isinstance(outcome, _PartialSearch):
             message = self._no_fit(request, outcome).to_refusal(request).message
             trial = ShardTrial(self._shard, False, message, outcome.funnel.steps, profile=self.rules.profile)
         else:
-            funnel = shape.filters.funnel(request, steps).steps
+            funnel = prepared.filters.funnel(request, steps).steps
             message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
             if driver:
                 message += f", and the driver {plugin_name(driver)} proposes {outcome.selections[0].node.host}"
-            ranking = () if driver else self._rank(request, shape, filters, advice_run, None, rng, breakdown)
+            ranking = () if driver else self._rank(request, prepared, filters, advice_run, None, rng, breakdown)
             rows = list(islice(ranking, None if host else _HOSTS_EXPLAINED))
             best = tuple(build_candidate(self._hosts, breakdown, row) for row in rows[:_HOSTS_EXPLAINED])
             trial = ShardTrial(self._shard, True, message, funnel, best, breakdown.tied_count, self.rules.profile)
         if host:
             rows = self._hosts.named([host]).nonzero()[0].tolist()
-            failed = shape.filters.failed_rules(request, steps, rows)
+            failed = prepared.filters.failed_rules(request, steps, rows)
             return replace(trial, nodes=tuple(build_node_trials(self._shard, self._hosts, rows, failed, breakdown)))
         # With `is_fit_check`, the caller needs no reasons. If an instance after the first found no host, the reasons
         # cannot be computed: they depend on the earlier instances, which have since been removed from the table.
         if request.overrides.is_fit_check or (not trial.fits and outcome.selections):
             return trial
-        return replace(trial, reasons=shape.filters.removal_reasons(request, steps))
+        return replace(trial, reasons=prepared.filters.removal_reasons(request, steps))
 
     def eligible_nodes(self, request: Request) -> Mask:
         """Return the nodes that pass the filters which read only host attributes."""
-        return self._shapes.prepare(request).filters.eligible_nodes
+        return self._prepared.get(request).filters.eligible_nodes
 
     def passing_nodes(self, request: Request, filters: Sequence[Filter] = ()) -> Mask:
         """Return the nodes that could take one instance now, without asking advisors or a driver."""
         extra = [*self._plugin_filters(request, None).filters, *self._request_filters(request), *filters]
-        return self._shapes.prepare(request).filters.passing_nodes(request, extra).copy()
+        return self._prepared.get(request).filters.passing_nodes(request, extra).copy()
 
     def colocations(self, request: Request) -> dict[str, str]:
         """Return the topology keys for which all of the request's instances must have the same value.
@@ -159,14 +159,14 @@ class Engine:
         framework = self.framework
         if framework.pre_filters or framework.advisors or framework.driver or self._request_filters(request):
             return None
-        return self._shapes.prepare(request).filters.instance_capacity(request)
+        return self._prepared.get(request).filters.instance_capacity(request)
 
     def failed_filters(self, request: Request, node: Node) -> list[str]:
         """Return the filters that the node fails for an instance that is already on it.
 
         Capacity and server group rules are not checked.
         """
-        filters, row = self._shapes.prepare(request).filters, self._hosts.row_of(node)
+        filters, row = self._prepared.get(request).filters, self._hosts.row_of(node)
         has_too_many_instances = self._hosts.instances[row] > filters.instance_limit(row)
         return filters.failed_attribute_filters(request, row) + (
             ["max_instances_per_host"] if has_too_many_instances else []
@@ -191,14 +191,14 @@ class Engine:
         return _ExtraFilters(filters, Advisors(scopes, advice or AdvisorResults()) if scopes else None)
 
     def _start_advice(
-        self, request: Request, shape: PreparedShape, extra: _ExtraFilters, rng: random.Random
+        self, request: Request, prepared: PreparedPlugins, extra: _ExtraFilters, rng: random.Random
     ) -> AdviceRun | None:
         if extra.advisors is None:
             return None
 
         def score(fits: Mask, weighers: Sequence[Weigher]) -> Vector:
             self._pre_score(request, fits)
-            return shape.scorer.score(request, fits, ScoreBreakdown(), weighers)[0]
+            return prepared.scorer.score(request, fits, ScoreBreakdown(), weighers)[0]
 
         # A driver plugin replaces the weighers and may choose any host, so the advisors must judge all nodes.
         advisors = extra.advisors._replace(asks_about_all_nodes=True) if self.framework.driver else extra.advisors
@@ -225,18 +225,18 @@ class Engine:
         a later instance does not fit there, another domain is tried.
         """
         self._constraints.prepare(self._hosts, request)
-        shape = self._shapes.prepare(request)
+        prepared = self._prepared.get(request)
         if len(request.instances) == 1 or not (colocations := self.colocations(request)):
-            return self._select_all(request, attempt, shape, (), extra), []
-        limits = shape.filters.instance_limits
+            return self._select_all(request, attempt, prepared, (), extra), []
+        limits = prepared.filters.instance_limits
         first_filters: list[Filter] = [DomainFitsAll(key, name, limits) for key, name in colocations.items()]
-        outcome = self._select_all(request, attempt, shape, first_filters, extra)
+        outcome = self._select_all(request, attempt, prepared, first_filters, extra)
         tried: list[Node] = []
         narrowed = first_filters
         while isinstance(outcome, _PartialSearch) and outcome.selections:
             tried.append(outcome.selections[0].node)
             narrowed = [*first_filters, UntriedDomains(colocations, tried)]
-            retry = self._select_all(request, attempt, shape, narrowed, extra)
+            retry = self._select_all(request, attempt, prepared, narrowed, extra)
             if isinstance(retry, _PartialSearch) and not retry.selections:
                 break
             outcome = retry
@@ -246,7 +246,7 @@ class Engine:
         self,
         request: Request,
         attempt: int,
-        shape: PreparedShape,
+        prepared: PreparedPlugins,
         first_filters: Sequence[Filter],
         extra: _ExtraFilters,
     ) -> _Outcome:
@@ -257,23 +257,23 @@ class Engine:
         plan = None
         common_filters = [*extra.filters, *self._request_filters(request)]
         driver = DriverRun(self.framework.driver, hosts, request) if self.framework.driver else None
-        advice = self._start_advice(request, shape, extra, rng)
+        advice = self._start_advice(request, prepared, extra, rng)
         try:
             for position in range(len(request.instances)):
                 hosts.check_time()
                 filters = common_filters if position else [*common_filters, *first_filters]
                 breakdown = ScoreBreakdown()
                 ranking = self._rank(
-                    request, shape, filters, advice, driver, rng, breakdown, reuses_earlier_choice=not driver
+                    request, prepared, filters, advice, driver, rng, breakdown, reuses_earlier_choice=not driver
                 )
                 if not (shortlist := list(islice(ranking, self.rules.host_subset_size))):
                     filters = [*filters, *(advice.filters() if advice else ())]
                     filters += [driver.as_reject_all_filter()] if driver else []
-                    return _PartialSearch(shape.filters.funnel(request, filters), selections)
+                    return _PartialSearch(prepared.filters.funnel(request, filters), selections)
                 row = shortlist.pop(rng.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
-                startup = self._estimator.estimate(hosts, shape.images, row) if shape.images else None
-                selection = Selection(hosts.nodes[row], shape.filters.claim_limit(row), startup=startup)
-                selection = shape.fitter.assign(selection, request)
+                startup = self._estimator.estimate(hosts, prepared.images, row) if prepared.images else None
+                selection = Selection(hosts.nodes[row], prepared.filters.claim_limit(row), startup=startup)
+                selection = prepared.fitter.assign(selection, request)
                 selections.append(selection)
                 details: ScoreDetails | None = None
                 if self.records_scores:
@@ -283,14 +283,16 @@ class Engine:
                 hosts.add(selection.node, request, 1, selection.assignment)
                 if startup:
                     hosts.images.start_pulls(selection.node, startup)
-            updated = shape.fitter.update_shared_cpus(selections)
+            updated = prepared.fitter.update_shared_cpus(selections)
             if advice and advice.is_per_instance and self.rules.max_alternates and not driver:
                 # An advisor's answer depends on the instances placed so far, and an alternate may be used for any
                 # instance. So rank again, to have the advisors judge the alternates with all instances placed.
                 shortlist, breakdown = [], ScoreBreakdown()
-                ranking = self._rank(request, shape, common_filters, advice, None, rng, breakdown)
-            with_alternates = add_alternates(hosts.nodes, request, updated, chain(shortlist, ranking), self.rules)
-            with_alternates = shape.fitter.allocate_on_alternates(with_alternates, request)
+                ranking = self._rank(request, prepared, common_filters, advice, None, rng, breakdown)
+            with_alternates = add_alternates(
+                hosts.nodes, request, updated, chain(shortlist, ranking), self.rules.max_alternates
+            )
+            with_alternates = prepared.fitter.allocate_on_alternates(with_alternates, request)
             if advice:
                 lacking = (each for each in with_alternates if len(each.alternates) < self.rules.max_alternates)
                 advice.ask_for_alternates({each.node.cell for each in lacking})
@@ -307,7 +309,7 @@ class Engine:
     def _rank(
         self,
         request: Request,
-        shape: PreparedShape,
+        prepared: PreparedPlugins,
         filters: Sequence[Filter],
         advice: AdviceRun | None,
         driver: DriverRun | None,
@@ -318,19 +320,19 @@ class Engine:
     ) -> Iterator[int]:
         """Return the rows that pass the filters and the advisors, best first. Raises AdviceNeeded."""
         # `normalized_over` has the nodes over which scores are normalized. Only advisors make it differ from `fits`.
-        fits = normalized_over = shape.filters.passing_nodes(request, filters)
+        fits = normalized_over = prepared.filters.passing_nodes(request, filters)
         weighers: Sequence[Weigher] = ()
         if advice:
             fits, normalized_over, weighers = advice.apply(fits, reuses_earlier_choice=reuses_earlier_choice)
-        breakdown.passed_count = shape.filters.count(normalized_over)
+        breakdown.passed_count = prepared.filters.count(normalized_over)
         if not (fits.any() if advice else breakdown.passed_count):
             return iter(())
         if driver:
             filters = [*filters, *(advice.filters() if advice else ())]
-            return iter(driver.next_rows(fits, lambda nodes: shape.filters.failing_filter(request, filters, nodes)))
+            return iter(driver.next_rows(fits, lambda nodes: prepared.filters.failing_filter(request, filters, nodes)))
         if self.framework.pre_scores:
             self._pre_score(request, normalized_over)
-        ranking = shape.scorer.ranking(request, normalized_over, rng, breakdown, weighers, fits if advice else None)
+        ranking = prepared.scorer.ranking(request, normalized_over, rng, breakdown, weighers, fits if advice else None)
         return alternates_first(self._hosts, request.change, fits, ranking) if request.change else ranking
 
     def _pre_score(self, request: Request, fits: Mask) -> None:

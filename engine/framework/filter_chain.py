@@ -160,7 +160,7 @@ class FilterChain:
         return min((float(limits[row]) for limits in self.instance_limits), default=math.inf)
 
     def claim_limit(self, row: int) -> float | None:
-        """Return how many claims the node may have, or None if no filter limits them.
+        """Return the most instances that the database may record on the node, or None if no filter sets a limit.
 
         Nova may report instances on the node that have no claim in the database. The result is the node's instance
         limit minus those instances.

@@ -1,4 +1,4 @@
-"""Commits a batch's plans in one transaction, and records the hosts of each request that was placed."""
+"""Claims the hosts that a worker chose for a batch of requests, in one database transaction."""
 
 from contextlib import ExitStack
 from itertools import compress

@@ -17,9 +17,10 @@ _METRIC_LABELS = {Placed: "placed", Refused: "refused", Failed: "error", type(No
 
 
 def may_rely_on_earlier_plans(outcome: Outcome) -> bool:
-    """Return whether the outcome may be wrong if an earlier plan has failed to commit.
+    """Return whether a request must be decided again if a plan that was decided before it fails to commit.
 
-    A plan that needs only capacity still fits. A start-up estimate counts the images that earlier plans would pull.
+    A refusal must, because the failed plan's capacity is free again. So must a plan that depends on other instances, or
+    whose start-up estimate counts on the images that earlier plans would pull. Any other plan is still valid.
     """
     if not isinstance(outcome, Plan):
         return True
@@ -27,7 +28,7 @@ def may_rely_on_earlier_plans(outcome: Outcome) -> bool:
 
 
 def finish_repeats(ledger: Ledger, jobs: Sequence[Job]) -> Counter[str]:
-    """Answer each request that was sent before with its stored result. Return how many jobs got each result."""
+    """Finish each job whose request already has a result in the database. Return the count of each metric label."""
     pairs = zip(jobs, ledger.find_previous_results([job.request for job in jobs]), strict=True)
     return Counter(_finish(job, previous_result, None) for job, previous_result in pairs if previous_result)
 

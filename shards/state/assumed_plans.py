@@ -73,7 +73,7 @@ class AssumedPlans:
             self.lock.wait_for(lambda: len(self._batches) <= batch_count)
 
     def add_to(self, delta: ShardDelta) -> ShardDelta:
-        """Add this worker's uncommitted plans and latest commits to the changes that were read from the database.
+        """Return `delta`, the changes just read from the database, with this worker's own plans in the nodes' usage.
 
         The caller must have held `lock` since it read the delta, and must not use the original delta again.
         """

@@ -28,7 +28,10 @@ class WorkerLock:
 
     @contextmanager
     def hold(self, *, allow_one_commit: bool = False) -> Iterator[None]:
-        """Take the lock, and wait for other batches' commits to end. With `allow_one_commit`, the last may go on."""
+        """Take the lock, and wait until no batch is committing.
+
+        With `allow_one_commit`, wait only until at most one batch is committing.
+        """
         with self._lock:
             outer_since = self._held_since
             self._held_since = outer_since or time.monotonic()

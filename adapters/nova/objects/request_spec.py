@@ -62,7 +62,7 @@ class ServerGroup(msgspec.Struct, frozen=True):
 
 
 class NovaRequestGroup(msgspec.Struct):
-    """Nova's RequestGroup object. `provider_queries.py` translates it to the engine's `RequestGroup`."""
+    """The resources, traits and aggregates that one part of a server needs, as in Nova's RequestGroup object."""
 
     requester_id: str = ""
     resources: dict[str, int] = {}

@@ -10,7 +10,7 @@ from shardsched.model.requests.request import Request
 from shardsched.shards.state.shard_state import ShardState
 
 
-class LedgerReader:
+class BatchStateReader:
     """Reads the ledger, and adds the worker's uncommitted plans to what it reads. Callers hold the worker's lock."""
 
     def __init__(self, ledger: Ledger, state: ShardState) -> None:

@@ -16,23 +16,25 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model.requests.request import Request
 
 
-class PreparedShape(NamedTuple):
+class PreparedPlugins(NamedTuple):
+    """A profile's filters and weighers, set up for all requests that differ only in their ids and instance names."""
+
     filters: FilterChain
     scorer: Scorer
     images: tuple[str, ...]  # The request's images whose sizes the shard knows.
     fitter: NumaFitter
 
 
-class ShapePreparer:
-    """Prepares shapes for one profile. The host table caches them, and drops them when a host's attributes change."""
+class PreparedPluginsCache:
+    """Builds one profile's PreparedPlugins for each request shape, and reuses them until a host's attributes change."""
 
     def __init__(self, hosts: HostTable, framework: Framework, stopwatch: Stopwatch | None) -> None:
         self._hosts, self._framework, self._stopwatch = hosts, framework, stopwatch
         self._score_caches = ScoreCaches()
         self._attributes_version = hosts.attributes_version
-        self._last_prepared: tuple[Request, PreparedShape] | None = None
+        self._last_prepared: tuple[Request, PreparedPlugins] | None = None
 
-    def prepare(self, request: Request) -> PreparedShape:
+    def get(self, request: Request) -> PreparedPlugins:
         hosts = self._hosts
         if self._attributes_version != hosts.attributes_version:
             self._attributes_version = hosts.attributes_version
@@ -44,15 +46,15 @@ class ShapePreparer:
         unrouted_shard = request.overrides.unrouted_shard
         # The key includes the order of the resources, because their filters run and are reported in that order.
         key = (self, shape_key(request, self._framework), unrouted_shard, in_place, *request.resources)
-        shape: PreparedShape = hosts.shape_cache.get(key, lambda: self._build(request))
-        self._last_prepared = request, shape
-        return shape
+        prepared: PreparedPlugins = hosts.shape_cache.get(key, lambda: self._build(request))
+        self._last_prepared = request, prepared
+        return prepared
 
-    def _build(self, request: Request) -> PreparedShape:
+    def _build(self, request: Request) -> PreparedPlugins:
         hosts, framework = self._hosts, self._framework
         filters = framework.constraints.filters(hosts, request, framework.rules, framework.filters)
         has_numa_filter = any(isinstance(step, NUMATopologyFilter) for step in filters)
-        return PreparedShape(
+        return PreparedPlugins(
             FilterChain(hosts, request, filters, self._stopwatch),
             Scorer(hosts, request, framework.weighers, self._score_caches, self._stopwatch),
             hosts.images.known_names(request),
